@@ -1,0 +1,1 @@
+"""What the apps must agree on exactly. Imports no training framework."""

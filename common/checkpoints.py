@@ -1,0 +1,170 @@
+"""Checkpoints and exports: folders of a framework's files, vouched for by a manifest."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.errors import UsageError
+from common.files import sha256, sync, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: Path
+    manifest: dict[str, Any]
+
+    def file(self, suffix: str) -> Path:
+        return self.folder / next(str(n) for n in self.manifest["files"] if n.endswith(suffix))
+
+
+class DamagedError(UsageError):
+    pass
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{folder} was written by a newer release. Upgrade to read it.")
+        if not all(isinstance(manifest[key], str) for key in ("app", "kind")):
+            raise TypeError
+        if any(Path(name).name != name for name in dict(manifest["files"])):
+            raise ValueError
+    except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or invalid.") from error
+    return manifest
+
+
+def verify(folder: Path, app: str) -> Stored:
+    manifest = _read_manifest(folder)
+    if manifest["app"] != app:
+        raise UsageError(f"{folder} belongs to {manifest['app']}. Open it with that app.")
+    for name, checksum in manifest["files"].items():
+        if not (folder / name).is_file() or sha256(folder / name) != checksum:
+            raise DamagedError(f"{folder} is damaged: {name} is missing or fails its checksum.")
+    return Stored(folder, manifest)
+
+
+def epoch_folders(parent: Path) -> list[Path]:
+    """The folders in `parent` that are named by a number, the highest first."""
+    found = [path for path in parent.glob("*") if path.name.isdecimal() and path.is_dir()]
+    return sorted(found, key=lambda path: -int(path.name))
+
+
+def latest(run: Path, app: str, warn: Callable[[str], None]) -> Stored | None:
+    """The newest sound checkpoint of a run, or None if it never wrote one."""
+    groups = (epoch_folders(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
+    folders = next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
+    for folder in folders:
+        try:
+            return verify(folder, app)
+        except DamagedError as error:
+            warn(f"{error} Trying the checkpoint before it.")
+    if folders:
+        raise UsageError(f"every checkpoint in {run} is damaged. Restore one, or start a new run.")
+    return None
+
+
+def find(path: Path, app: str, warn: Callable[[str], None]) -> Stored | None:
+    """What a path means: a run, one checkpoint, an export, or a file in one of the last two."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Give a run folder or one checkpoint.")
+    folder = path.parent if path.is_file() else path
+    if (folder / MANIFEST).exists():
+        stored = verify(folder, app)
+        return stored if path.name in (folder.name, MANIFEST, *stored.manifest["files"]) else None
+    return latest(path, app, warn) if path.is_dir() else None
+
+
+@contextmanager
+def _staged(staging: Path, what: Path) -> Iterator[Path]:
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are kept. "
+            "Free some space or check the permissions, then run the same command again."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
+    files = sorted(staging.iterdir())
+    for file in files:
+        sync(file)
+    checksums = {file.name: sha256(file) for file in files}
+    manifest = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
+    write_json(staging / MANIFEST, manifest)
+    return manifest
+
+
+def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Stored:
+    """Have `write` fill a hidden folder, then give it its name in one step."""
+    with _staged(folder.with_name(".partial"), folder) as staging:
+        write(staging)
+        manifest = _seal(staging, "checkpoint", details)
+        if folder.exists():  # it was found damaged; someone may want to look at it
+            names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in itertools.count(1))
+            folder.rename(next(name for name in names if not name.exists()))
+        staging.rename(folder)
+        sync(folder.parent)
+    return Stored(folder, manifest)
+
+
+def prune(parent: Path, keep: Callable[[int], bool]) -> None:
+    """Remove checkpoints besides the last two, unless wanted or holding someone else's files."""
+    for folder in epoch_folders(parent)[2:]:
+        if keep(int(folder.name)):
+            continue
+        own = _own_files(folder)
+        if own and all(path.name in own for path in folder.iterdir()):
+            with _staged(parent / ".partial", folder) as trash:
+                folder.rename(trash / folder.name)
+
+
+def _own_files(folder: Path, kind: str = "checkpoint") -> set[str]:
+    try:
+        manifest = _read_manifest(folder)
+    except DamagedError:
+        return set()
+    return {MANIFEST, *manifest["files"]} if manifest["kind"] == kind else set()
+
+
+def check_export_folder(folder: Path, names: list[str]) -> None:
+    """Refuse a place where an export would replace files that no export wrote."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Export somewhere else.")
+    for name in {*names, MANIFEST} - _own_files(folder, "export"):
+        if (folder / name).exists():
+            raise UsageError(f"an export would replace {folder / name}. Export somewhere else.")
+
+
+def save_export(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> None:
+    """Write and check in a hidden folder, then replace an earlier export's files and no others."""
+    with _staged(folder / ".partial", folder) as staging:
+        write(staging)
+        names = list(_seal(staging, "export", details)["files"])
+        check_export_folder(folder, names)
+        for name in _own_files(folder, "export") - {MANIFEST, *names}:
+            (folder / name).unlink(missing_ok=True)
+        # The manifest goes first: it claims the names, and its checksums expose a half-done move.
+        for name in (MANIFEST, *names):
+            (staging / name).replace(folder / name)
+
+
+def is_export_of(folder: Path, app: str, weights_sha256: str) -> bool:
+    try:
+        return bool(verify(folder, app).manifest.get("weights_sha256") == weights_sha256)
+    except DamagedError:
+        return False

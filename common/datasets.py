@@ -1,0 +1,137 @@
+"""Data that a recipe can name: the generated sample and public sets; and pretrained weights."""
+
+import math
+import shutil
+import sys
+import tarfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image, ImageDraw
+
+from common.errors import UsageError
+from common.files import cache_folder
+
+SAMPLE = "sample"
+_SHAPES = ("cross", "disc", "ring", "triangle")
+
+
+class Archive(NamedTuple):
+    url: str
+    md5: str
+    folder: str  # the data's folder inside it
+
+
+PUBLIC = {
+    "imagenette": Archive(
+        "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz",
+        "e793b78cc4c9e9a4ccc0c1155377a412",
+        "imagenette2-160",
+    ),
+}
+
+
+def locate(name: str) -> Path:
+    """The folder of a named data set, generated or downloaded on first use."""
+    if name == SAMPLE:
+        return _once(cache_folder() / "sample-shapes", write_sample)
+    archive = PUBLIC[name]
+    return _once(cache_folder() / name, lambda into: _unpack(archive, into)) / archive.folder
+
+
+def _once(folder: Path, make: Callable[[Path], None]) -> Path:
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.is_dir():
+            partial = folder.with_name(f".{folder.name}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            make(partial)
+            partial.rename(folder)
+    return folder
+
+
+def _unpack(archive: Archive, into: Path) -> None:
+    import pooch  # slow to import, and rarely needed
+
+    file = cache_folder() / archive.url.rpartition("/")[2]
+    try:
+        checksum, bar = f"md5:{archive.md5}", sys.stderr.isatty()
+        pooch.retrieve(archive.url, checksum, file.name, file.parent, progressbar=bar)
+    except (OSError, ValueError) as error:
+        cause = "its checksum is wrong" if isinstance(error, ValueError) else type(error).__name__
+        raise UsageError(
+            f"cannot download {archive.url} ({cause}). Save that file as {file}, or give --data."
+        ) from error
+    with tarfile.open(file) as tar:
+        for member in tar:
+            name = PurePosixPath(member.name)
+            if name.is_absolute() or ".." in name.parts:
+                raise UsageError(f"{file} has a member outside its folder: {name}. Give --data.")
+            if member.isfile() and (content := tar.extractfile(member)):
+                (into / name).parent.mkdir(parents=True, exist_ok=True)
+                (into / name).write_bytes(content.read())
+
+
+def write_sample(
+    root: Path, train: int = 192, val: int = 50, size: tuple[int, int] = (56, 48)
+) -> None:
+    """JPEG files of four shapes in random colours and places; counts are per class."""
+    random = np.random.default_rng(0)
+    for split, count in (("train", train), ("val", val)):
+        for shape in _SHAPES:
+            (root / split / shape).mkdir(parents=True)
+            for number in range(count):
+                path = root / split / shape / f"{shape}_{number:03}.jpg"
+                _draw(shape, size, random).save(path, quality=90)
+
+
+def _draw(shape: str, size: tuple[int, int], random: np.random.Generator) -> Image.Image:
+    noise = random.normal(random.uniform(20, 100, 3), 12, (size[1], size[0], 3))
+    image = Image.fromarray(noise.clip(0, 255).astype(np.uint8))
+    pen, colour = ImageDraw.Draw(image), tuple(random.integers(140, 256, 3).tolist())
+    x, y = (side * random.uniform(0.42, 0.58) for side in size)
+    radius, turn = min(size) * random.uniform(0.24, 0.36), random.uniform(0, math.tau)
+
+    def corners(count: int) -> list[tuple[float, float]]:
+        angles = [turn + math.tau * corner / count for corner in range(count)]
+        return [(x + radius * math.cos(a), y + radius * math.sin(a)) for a in angles]
+
+    if shape == "triangle":
+        pen.polygon(corners(3), colour)
+    elif shape == "cross":
+        for start in (0, 1):
+            pen.line(corners(4)[start::2], colour, round(radius / 3))
+    else:
+        pen.circle((x, y), radius, colour if shape == "disc" else None, colour, round(radius / 3))
+    return image
+
+
+def pretrained_file(name: str) -> Path:
+    """A local safetensors file, or that of a model on the Hugging Face hub."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        return local
+    if local.exists() or name.count("/") != 1 or name.startswith(".") or "safetensors" in name:
+        raise UsageError(
+            f"--pretrained {name} is neither a safetensors file nor a name on the "
+            "Hugging Face hub, such as timm/resnet50.a1_in1k."
+        )
+    import huggingface_hub as hub
+
+    hub.logging.set_verbosity_error()
+    try:
+        cached = hub.try_to_load_from_cache(name, "model.safetensors")
+        if not isinstance(cached, str):
+            print(f"Downloading {name} from huggingface.co", file=sys.stderr)
+            cached = hub.hf_hub_download(name, "model.safetensors")
+    except Exception as error:  # the client's errors share no base class
+        raise UsageError(
+            f"cannot download {name} ({type(error).__name__}). Check the name, or save "
+            f"https://huggingface.co/{name}/resolve/main/model.safetensors and give its path."
+        ) from error
+    return Path(cached)

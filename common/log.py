@@ -1,0 +1,136 @@
+"""DLLogger's format in a file and on a pipe, a progress bar on a terminal, TensorBoard events."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from common.errors import UsageError
+
+_PREFIX = "DLLL "
+
+
+class Log:
+    """Does nothing unless `active`, which is for rank 0."""
+
+    def __init__(
+        self, file: Path | None = None, events: Path | None = None, active: bool = True
+    ) -> None:
+        self._active, self._started = active, time.time()
+        self._file = file if active else None
+        self._events = events if active else None
+        self._writer: Any = None
+        self._bar: tqdm[Any] | None = None
+        if self._file:
+            _prepare_to_append(self._file)
+
+    def say(self, text: str) -> None:
+        """A line for people, shown on terminals and pipes."""
+        if self._active:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    def record(
+        self, step: Sequence[int] | str, data: Mapping[str, Any], line: str | None = None
+    ) -> None:
+        """One record in the file. A pipe gets `line`, by default in DLLogger's console format."""
+        now = time.time()
+        stamp = str(datetime.fromtimestamp(now))
+        if self._file:
+            times = {"timestamp": str(now), "datetime": stamp}
+            times["elapsedtime"] = str(now - self._started)
+            strict = {k: str(v) if _is_not_finite(v) else v for k, v in data.items()}
+            entry = {**times, "type": "LOG", "step": step, "data": strict}
+            with self._file.open("a", encoding="utf-8") as file:
+                file.write(_PREFIX + json.dumps(entry) + "\n")
+        if line is None:
+            pairs = " ".join(f"{key} : {value} " for key, value in data.items())
+            line = f"DLL {stamp} - {_step_text(step)} {pairs}"
+        if line and not sys.stdout.isatty():
+            self.say(line)
+
+    def epoch(self, scores: Mapping[str, float], epochs: int) -> None:
+        """An epoch's scores, for TensorBoard and for a terminal."""
+        epoch = int(scores["epoch"])
+        values = {name: value for name, value in scores.items() if name != "epoch"}
+        if self._events:
+            from tensorboardX import SummaryWriter
+
+            self._writer = self._writer or SummaryWriter(str(self._events))
+            for name, value in values.items():
+                self._writer.add_scalar(name.replace(".", "/"), value, epoch)
+        if sys.stdout.isatty():
+            shown = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+            self.say(f"epoch {epoch + 1}/{epochs}  {shown}")
+
+    @contextmanager
+    def progress(self, title: str, total: int, done: int = 0) -> Iterator[None]:
+        """A bar over samples. One that opens inside another stays hidden."""
+        outer = self._bar
+        hidden = outer is not None or not (self._active and sys.stdout.isatty())
+        options: dict[str, Any] = {"unit": "img", "leave": False, "dynamic_ncols": True}
+        with tqdm(
+            desc=title, total=total, initial=done, file=sys.stdout, disable=hidden, **options
+        ) as self._bar:
+            try:
+                yield
+            finally:
+                self._bar = outer
+
+    def advance(self, samples: int, loss: float | None = None) -> None:
+        if self._bar is not None:
+            if loss is not None:
+                self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            self._bar.update(samples)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+def _prepare_to_append(path: Path) -> None:
+    """Refuse a file that is not a log, and cut off a line that a killed run left unfinished."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.is_file():
+        return
+    content = path.read_bytes()
+    if not _PREFIX.encode().startswith(content[: len(_PREFIX)]):
+        raise UsageError(f"{path} exists and is not a log. Move it, or log somewhere else.")
+    os.truncate(path, content.rfind(b"\n") + 1)
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _step_text(step: Sequence[int] | str) -> str:
+    if isinstance(step, str):
+        return step
+    parts = zip(("Epoch", "Iteration"), step, strict=False)
+    return "".join(f"{name}: {number} " for name, number in parts) or "Summary:"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Drop what Python and native code print meanwhile, unless REPRISE_VERBOSE is set."""
+    streams = {} if os.environ.get("REPRISE_VERBOSE") else {1: sys.stdout, 2: sys.stderr}
+    saved = {descriptor: os.dup(descriptor) for descriptor in streams}
+    with open(os.devnull, "w") as sink:
+        for descriptor, stream in streams.items():
+            stream.flush()
+            os.dup2(sink.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        for descriptor, stream in streams.items():
+            stream.flush()
+            os.dup2(saved[descriptor], descriptor)
+            os.close(saved[descriptor])

@@ -1,0 +1,98 @@
+"""What this machine has, and the packages that a run needs on it."""
+
+import importlib
+import os
+import platform
+import re
+import resource
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from common.errors import UsageError
+
+
+def cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota = _system_file("/sys/fs/cgroup/cpu.max").split()
+    if quota and quota[0].isdecimal():
+        count = min(count, max(1, int(quota[0]) // int(quota[1])))
+    return count
+
+
+def memory_bytes() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = _system_file("/sys/fs/cgroup/memory.max").strip()
+    return min(total, int(limit)) if limit.isdecimal() else total
+
+
+def peak_memory_mb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+
+
+def cpu_fact(key: str) -> str:
+    found = re.search(rf"^{key}\s*: (.*)$", _system_file("/proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _system_file(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def hardware() -> dict[str, Any]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": cpu_fact("model name") or platform.processor(),
+        "cores": cores(),
+        "memory_gb": round(memory_bytes() / 2**30, 1),
+    }
+
+
+def describe() -> list[str]:
+    """The doctor's lines about the machine."""
+    lines = [", ".join(f"{name} {value}" for name, value in hardware().items())]
+    if os.path.isdir("/dev/shm"):
+        lines.append(f"shared memory {shutil.disk_usage('/dev/shm').free / 2**30:.1f} GB free")
+    return lines
+
+
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    found = {package: version for package in packages if (version := installed(package))}
+    return {"python": platform.python_version(), **found}
+
+
+def pinned(requirements: Path) -> dict[str, str]:
+    """The versions that a requirements file pins for this platform."""
+    from packaging.requirements import Requirement
+
+    lines = [line.partition("#")[0].strip() for line in requirements.read_text().splitlines()]
+    wanted = [Requirement(line) for line in lines if line and not line.startswith("-")]
+    applies = [r for r in wanted if r.marker is None or r.marker.evaluate()]
+    return {r.name: str(r.specifier).lstrip("=") for r in applies}
+
+
+def require(requirements: Path, purpose: str) -> None:
+    """Install an optional part into the environment that run.sh made; any other is left alone."""
+    if not os.environ.get("REPRISE_VENV"):
+        raise UsageError(f"{purpose} needs more packages: pip install -r {requirements}")
+    script = Path(__file__).with_name("setup.sh")
+    command = ["bash", str(script), str(requirements.parent), requirements.name]
+    if subprocess.call(command, env={**os.environ, "PYTHON": ""}, stdout=subprocess.DEVNULL):
+        raise UsageError(f"{purpose} needs {requirements}, which could not be installed.")
+    importlib.invalidate_caches()

@@ -1,0 +1,75 @@
+"""Exact scores of a classifier, and measures of speed."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+
+
+def top5(logits: NDArray[Any]) -> NDArray[np.intp]:
+    """The best five classes of each row, or all if there are fewer; ties go to the first."""
+    return np.argsort(-logits, axis=1, kind="stable")[:, :5]
+
+
+class Tally:
+    """One row for each validation example. Rows of other processes are zero, so tables add up."""
+
+    def __init__(self, labels: NDArray[np.int64]) -> None:
+        self.labels = labels
+        self.table = np.zeros((len(labels), 4))  # times seen, predicted class, in top 5, loss
+
+    def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
+        """Record a batch and give its scores."""
+        labels, best = self.labels[items], top5(logits)
+        losses = -log_softmax(logits)[np.arange(len(items)), labels]
+        near = (best == labels[:, None]).any(axis=1)
+        self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses])
+        return self._scores(items)
+
+    def scores(self) -> dict[str, float]:
+        assert (self.table[:, 0] == 1).all(), "each example must be scored exactly once"
+        return self._scores(range(len(self.labels)))
+
+    def _scores(self, items: Sequence[int]) -> dict[str, float]:
+        _, predicted, near, losses = self.table[items].T
+        top1 = (predicted == self.labels[items]).mean()
+        return {"top1": float(top1), "top5": float(near.mean()), "loss": float(losses.mean())}
+
+    @property
+    def predicted(self) -> NDArray[np.int64]:
+        return self.table[:, 1].astype(np.int64)
+
+    @property
+    def losses(self) -> NDArray[np.float64]:
+        return self.table[:, 3]
+
+
+def predictions(
+    files: Sequence[str], logits: NDArray[Any], classes: Sequence[str]
+) -> list[dict[str, Any]]:
+    """The records of predictions.jsonl."""
+    rows = zip(files, top5(logits), np.exp(log_softmax(logits)).round(6), strict=True)
+    return [
+        {"file": file, "classes": [classes[i] for i in best], "scores": scores[best].tolist()}
+        for file, best, scores in rows
+    ]
+
+
+def latency_ms(seconds: Sequence[float]) -> dict[str, float]:
+    quantiles = {f"latency_p{q}": float(np.percentile(seconds, q)) * 1e3 for q in (50, 90, 95, 99)}
+    return {"latency_avg": float(np.mean(seconds)) * 1e3, **quantiles}
+
+
+def weights_sha256(weights: Mapping[str, NDArray[Any]]) -> str:
+    """A digest of the values alone, which does not depend on the file that holds them."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode() + np.ascontiguousarray(weights[name]).tobytes())
+    return digest.hexdigest()

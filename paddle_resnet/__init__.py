@@ -1,0 +1,7 @@
+"""ResNet on PaddlePaddle, after NVIDIA's ResNet-50 v1.5."""
+
+from pathlib import Path
+
+APP = "paddle_resnet"
+FOLDER = Path(__file__).resolve().parent
+PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "nvidia-dali-cuda130", "numpy", "pillow")

@@ -1,0 +1,61 @@
+"""The entry points: read the command line, then run the command here or under the launcher."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from common import datasets, processes
+from common.errors import RunError
+from paddle_resnet import arguments, doctor, launch
+from paddle_resnet.config import Config
+
+
+def main(argv: Sequence[str] | None = None, reference: bool = False) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
+    return processes.run_as_rank(lambda: _start(words, reference), rank)
+
+
+def reference_main(argv: Sequence[str] | None = None) -> int:
+    return main(argv, reference=True)
+
+
+def _start(argv: Sequence[str], reference: bool) -> None:
+    command, config, files = arguments.read(argv, reference)
+    if command == "doctor":
+        return doctor.examine(config)
+    if config.dataset and command in ("train", "eval", "time_scope"):
+        config = dataclasses.replace(config, data=datasets.locate(config.dataset))
+    if command not in ("export", "predict") and not launch.is_launched():
+        cluster = processes.cluster(config)
+        if cluster.size > 1:
+            return launch.launch(config, cluster, argv, reference)
+    launch.import_paddle(config)
+    try:
+        _run(command, config, files)
+    except (OSError, RuntimeError, ValueError) as error:
+        # Paddle has no exception class for a broken connection.
+        if launch.is_launched() and any(word in str(error) for word in ("gloo", "NCCL", "TCP")):
+            cause = " ".join(str(error).split())[:300]
+            raise RunError(f"lost contact with another rank; see its machine. {cause}") from error
+        raise
+
+
+def _run(command: str, config: Config, files: list[Path]) -> None:
+    # These import Paddle, which reads its environment once and so must not load any earlier.
+    from paddle_resnet import benchmark, evaluation, exporting, prediction, runtime, training
+
+    if command == "export":
+        return exporting.export_command(config)
+    group = runtime.join(config)
+    if command == "predict":
+        return prediction.predict(config, group, files)
+    commands = {
+        "train": training.train,
+        "eval": evaluation.eval_command,
+        "benchmark": benchmark.compare,
+        "time_scope": benchmark.time_scope,
+    }
+    commands[command](config, group)

@@ -1,0 +1,34 @@
+"""The doctor command."""
+
+import shutil
+
+from common import doctor, machine
+from common.errors import UsageError
+from paddle_resnet import FOLDER, launch
+from paddle_resnet.config import Config
+
+
+def examine(config: Config) -> None:
+    requirements = FOLDER / "requirements.txt"
+    problems = doctor.check_packages(requirements, {"paddlepaddle": "paddlepaddle-gpu"})
+    for package, needed in machine.pinned(FOLDER / "requirements-dali.txt").items():
+        found = machine.installed(package) or "is not installed"
+        print(f"{package} {found} (needed for --loader dali: {needed})")
+    try:
+        device = launch.import_paddle(config)
+        print(f"devices: cpu and {launch.gpu_count()} GPUs; this would run on {device}")
+        if shutil.which("nvidia-smi") and not launch.gpu_count():
+            print("nvidia-smi is installed, but Paddle sees no GPU: see requirements-gpu.txt")
+        if config.checkpoint or config.pretrained:
+            from paddle_resnet import sources
+
+            source = sources.load(config, problems.append)
+            assert source
+            print(f"{source.path}: a {source.architecture} with {source.outputs} classes")
+    except UsageError as error:
+        problems.append(str(error))
+    except (ImportError, OSError) as error:
+        problems.append(f"Paddle does not load ({error}): pip install -r {requirements}")
+    if config.data:
+        problems += doctor.check_images(config)
+    doctor.conclude(problems)

@@ -1,0 +1,139 @@
+"""Scoring a network on the validation images, each exactly once."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from common import datasets, order, report, runs, settings
+from common.errors import RunError, UsageError
+from common.files import write_json
+from common.image_folders import DEFAULT_VAL_FRACTION, Split
+from common.log import Log
+from common.metrics import Tally
+from paddle_resnet import APP, PACKAGES, data, exporting, model, precision, runtime, sources
+from paddle_resnet.config import Config
+from paddle_resnet.loaders import Loader
+from paddle_resnet.meters import Clock, keyed, log_settings
+from paddle_resnet.profiler import Profiler
+from paddle_resnet.runtime import Group
+from paddle_resnet.sources import Source
+
+Classifier = Callable[[paddle.Tensor], NDArray[Any]]  # from images to logits
+_DATA_SETTINGS = ("data", "dataset", "val_labels", "val_fraction", "seed", "skip_bad_files")
+
+
+def classifier(config: Config, network: model.ResNet) -> Classifier:
+    def classify(images: paddle.Tensor) -> NDArray[Any]:
+        network.eval()
+        with paddle.no_grad(), precision.autocast(config):
+            return np.asarray(network(images).astype("float32").numpy())
+
+    return classify
+
+
+def open_classifier(config: Config, group: Group, source: Source) -> Classifier:
+    if source.is_export:
+        if config.amp:
+            raise UsageError("--amp has no effect on an export, which is float32. Leave it out.")
+        predictor = exporting.paddle_predictor(source.path / source.architecture, group.gpu)
+        return lambda images: predictor(images.numpy())
+    network = model.create(config, source.outputs, sources.fit(config, source.weights))
+    precision.cast_network(config, network)
+    return classifier(config, network)
+
+
+def evaluate(
+    config: Config,
+    group: Group,
+    classify: Classifier,
+    loader: Loader,
+    val: Split,
+    log: Log,
+    epoch: int = 0,
+) -> tuple[Tally, dict[str, float]]:
+    """Every example's result, and the scores with the speed."""
+    tally, clock, profiler = Tally(val.labels), Clock(), Profiler(group.gpu is not None)
+    plan = order.evaluation_batches(len(val), config.batch_size, group.rank, group.size)
+    with log.progress("evaluating", len(val)):
+        for step, batch in enumerate(clock.waiting_for(loader.batches(val, plan)), start=1):
+            with profiler.step(step - 1, "Evaluation"):
+                logits = classify(batch.images)
+            if not np.isfinite(logits).all():
+                raise RunError(
+                    "the network's outputs are not finite, so its training has diverged; earlier "
+                    "checkpoints are kept. Start a run with a lower --lr."
+                )
+            latest = tally.add(batch.items, logits)
+            log.advance(len(batch.items) * group.size, latest["loss"])
+            if step % config.print_interval == 0:
+                times = clock.lap(step, config.batch_size * group.size)
+                log.record([epoch, step], keyed("val", latest | times))
+    tally.table = group.sum(tally.table)
+    scores = tally.scores() | clock.total(len(val))
+    log.record([epoch], keyed("val", scores))
+    return tally, scores
+
+
+def _with_data_of_run(config: Config, source: Source) -> Config:
+    """With no --data, or with the run's own, score the images that the run scored."""
+    folders = source.path.parents[:3] if source.manifest else ()
+    run = next(filter(None, (runs.stored_settings(folder, APP) for folder in folders)), None)
+    if run and (config.data is None or str(config.data) == run["data"]):
+        config = settings.inherit(config, run, _DATA_SETTINGS)
+        if source.manifest.get("held_out") and config.val_fraction is None:
+            config = dataclasses.replace(config, val_fraction=DEFAULT_VAL_FRACTION)
+    if config.dataset:
+        return dataclasses.replace(config, data=datasets.locate(config.dataset))
+    if config.data is None:
+        raise UsageError("eval needs --data DIR, since these weights come with no run.")
+    return config
+
+
+def eval_command(config: Config, group: Group) -> None:
+    started = time.perf_counter()
+    source = sources.require(config, group.say)
+    config = _with_data_of_run(sources.adopt(config, source), source)
+    config = runtime.with_cpu_defaults(config, group, batch_size=16)
+    images = data.load(config, group, sources.class_names(config, source), training=False)
+    if len(images.classes) != source.outputs:
+        raise UsageError(
+            f"the network has {source.outputs} classes and {config.data} has "
+            f"{len(images.classes)}. Give --classes FILE, with its classes in order."
+        )
+    out = config.out if group.leads else None
+    with ExitStack() as stack:
+        if out:
+            stack.enter_context(runs.claim(out, APP, "eval"))
+            runs.write_settings(config, APP, "eval")
+        log = Log(config.report_file or (out / runs.LOG if out else None), active=group.leads)
+        log_settings(log, config, start_epoch=0)
+        log.say(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
+        classify = open_classifier(config, group, source)
+        tally, scores = evaluate(config, group, classify, Loader(config, group), images.val, log)
+        log.record([], keyed("val", scores))
+        summary = runs.summarise(
+            config,
+            APP,
+            PACKAGES,
+            device=group.device_name,
+            processes=group.size,
+            sizes={"val": len(images.val)},
+            metrics=tally.scores(),
+            samples=len(images.val),
+            seconds=time.perf_counter() - started,
+            weights_sha256=source.sha256,
+            trained=False,
+        )
+        if out:
+            sections = report.classifier_sections(tally, images.val, images.classes)
+            report.write(out / runs.REPORT, summary, None, sections)
+            write_json(out / runs.SUMMARY, summary)
+    if config.inference_dir and group.leads:
+        exporting.export(config, source, images.classes, config.inference_dir)
+    log.say(runs.describe(summary))

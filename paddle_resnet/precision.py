@@ -1,0 +1,54 @@
+"""Mixed precision. Without --amp every method leaves things in float32."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_resnet.config import Config
+
+
+def cast_network(config: Config, network: paddle.nn.Layer) -> None:
+    if config.use_pure_fp16:
+        paddle.amp.decorate(network, level="O2", dtype="float16")
+
+
+def autocast(config: Config) -> AbstractContextManager[Any]:
+    level: Any = "O2" if config.use_pure_fp16 else "O1"
+    return paddle.amp.auto_cast(enable=config.amp, level=level, dtype="float16")
+
+
+class LossScaler:
+    """Paddle's scaler, counting the steps that it skips."""
+
+    def __init__(self, config: Config) -> None:
+        self._scaler: Any = paddle.amp.GradScaler(
+            enable=config.amp,
+            init_loss_scaling=config.scale_loss,
+            use_dynamic_loss_scaling=config.use_dynamic_loss_scaling,
+            incr_every_n_steps=1000,  # this and the next two are fleet's, which the reference used
+            decr_every_n_nan_or_inf=2,
+            decr_ratio=0.8,
+        )
+        self.skipped = 0
+
+    def backward(self, loss: paddle.Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def step(self, optimizer: Any) -> bool:
+        """Update the weights, unless a gradient overflowed."""
+        self._scaler.step(optimizer)
+        overflowed = self._scaler.is_enable() and bool(self._scaler._found_inf)
+        self._scaler.update()
+        self.skipped += overflowed
+        return not overflowed
+
+    def state(self) -> dict[str, Any]:
+        values = {name: np.asarray(v).tolist() for name, v in self._scaler.state_dict().items()}
+        return {"skipped": self.skipped, "scaler": values}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.skipped = state["skipped"]
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])

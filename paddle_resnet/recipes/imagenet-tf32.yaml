@@ -1,0 +1,10 @@
+# NVIDIA's 90 epochs of ImageNet on eight GPUs, in TF32. Fewer GPUs accumulate gradients.
+epochs: 90
+replicas: 8
+batch_size: 256
+save_interval: 10
+expected:
+  metrics: {top1: 0.7691}
+  tolerance: 0.003  # about twice the published deviation of 0.13 points
+  source: NVIDIA DeepLearningExamples, PaddlePaddle/Classification/RN50v1.5, 8 x A100 in TF32
+  examples: {train: 1281167, val: 50000}

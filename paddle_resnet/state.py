@@ -1,0 +1,130 @@
+"""A training run's state: where it starts, and its checkpoints."""
+
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from common import checkpoints, runs, settings
+from common.checkpoints import Stored
+from common.errors import UsageError
+from common.image_folders import ImageData
+from paddle_resnet import model, optimizer, program, sources, weight_files
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config
+from paddle_resnet.program import Program
+from paddle_resnet.runtime import Group
+from paddle_resnet.sources import Source
+
+
+@dataclass
+class Progress:
+    next_epoch: int = 0
+    history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
+    samples: int = 0
+    started: float = field(default_factory=time.perf_counter)  # earlier attempts are taken off
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+
+def _identity(data: ImageData) -> dict[str, Any]:
+    return {"train": len(data.train), "sha256": data.train.fingerprint(data.classes)}
+
+
+def resumed_config(config: Config, last: Stored, data: ImageData, group: Group) -> Config:
+    """The configuration with which `last` goes on, if it is the same training."""
+    stored = last.manifest["settings"]
+    has_start = config.checkpoint or config.pretrained or config.from_checkpoint
+    config = settings.inherit(config, stored, ["replicas"])
+    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING) if has_start else ())
+    # The reference resumes with these two flags; here the run's own checkpoint has that job.
+    names = {"from_checkpoint", "last_epoch_of_checkpoint"}
+    if config.from_checkpoint:
+        group.say(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
+    config = settings.inherit(
+        dataclasses.replace(config, given=config.given - names), stored, names
+    )
+    runs.check_same_training(config, last.manifest, _identity(data))
+    return config
+
+
+def _restore_optimizer(built: Program, source: Source) -> None:
+    config = built.config
+    stored = weight_files.read_optimizer(source.path.with_suffix(".pdopt"), source.architecture)
+    optimizer.restore(built.optimizer, built.network, *(sources.fit(config, s) for s in stored))
+
+
+def resume(config: Config, group: Group, last: Stored, progress: Progress) -> Program:
+    source = sources.from_stored(last)
+    built = program.build(config, model.create(config, source.outputs, source.weights), group)
+    _restore_optimizer(built, source)
+    built.scaler.restore(last.manifest["amp"])
+    progress.next_epoch, progress.history = last.manifest["epoch"] + 1, last.manifest["history"]
+    progress.samples = last.manifest["samples"]
+    progress.started -= last.manifest["seconds"]
+    group.say(f"Resuming from {last.folder}: {progress.next_epoch} of {config.epochs} epochs done")
+    return built
+
+
+def start(
+    config: Config, group: Group, source: Source | None, classes: list[str], progress: Progress
+) -> Program:
+    if source is None:
+        return program.build(config, model.create(config, len(classes)), group)
+    if source.is_export:
+        raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
+    weights = sources.fit(config, source.weights)
+    same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+    if config.from_checkpoint and not same:
+        raise UsageError(f"{source.path} has other classes. Use --checkpoint for a warm start.")
+    if not same:
+        weights = {name: values for name, values in weights.items() if not name.startswith("fc.")}
+    classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
+    group.say(f"Starting from {config.pretrained or source.path}, with {classifier}")
+    built = program.build(config, model.create(config, len(classes), weights), group)
+    if config.from_checkpoint:
+        _restore_optimizer(built, source)
+        progress.next_epoch = _last_epoch(config, source) + 1
+    return built
+
+
+def _last_epoch(config: Config, source: Source) -> int:
+    folder = source.path.parent.name
+    known = source.manifest.get("epoch", int(folder) if folder.isdecimal() else -1)
+    named = config.last_epoch_of_checkpoint
+    last = int(known if named == "auto" else named or -1)
+    if last + 1 >= config.epochs:
+        raise UsageError(f"{source.path} ends with epoch {last}. Raise --epochs to go on.")
+    return last
+
+
+def save(built: Program, data: ImageData, progress: Progress) -> None:
+    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    config, epoch = built.config, progress.next_epoch - 1
+    assert config.out
+    weights: dict[str, Any] = built.network.weights()
+
+    def write(folder: Path) -> None:
+        paddle.save(weights, str(folder / f"{config.model_prefix}.pdparams"))
+        paddle.save(optimizer.state(built.optimizer), str(folder / f"{config.model_prefix}.pdopt"))
+
+    details = {
+        "epoch": epoch,
+        **sources.describe(config, data.classes, weights),
+        "settings": settings.plain(config, only_training=True),
+        "data": _identity(data),
+        "held_out": data.val.root == data.train.root and len(data.val) > 0,
+        "amp": built.scaler.state(),
+        "samples": progress.samples,
+        "seconds": progress.seconds,
+        "history": progress.history,
+    }
+    parent = config.out / config.model_arch_name
+    checkpoints.save(parent / str(epoch), write, details)
+    best = max(progress.history, key=lambda scores: scores.get("val.top1", -1))["epoch"]
+    interval = config.save_interval
+    checkpoints.prune(parent, lambda e: e == best or (interval > 0 and e % interval == 0))

@@ -1,0 +1,197 @@
+"""The train command: resume or start, run the epochs, then export and report."""
+
+import dataclasses
+import shlex
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from common import checkpoints, datasets, order, processes, report, runs
+from common.checkpoints import Stored
+from common.errors import UsageError
+from common.files import write_json
+from common.image_folders import ImageData
+from common.log import Log
+from common.metrics import Tally
+from paddle_resnet import APP, PACKAGES, evaluation, exporting, program, runtime, sources, state
+from paddle_resnet import data as data_module
+from paddle_resnet.architectures import ARCHITECTURES
+from paddle_resnet.config import Config
+from paddle_resnet.loaders import Loader
+from paddle_resnet.meters import keyed, log_settings
+from paddle_resnet.profiler import Profiler
+from paddle_resnet.program import Program
+from paddle_resnet.runtime import Group
+from paddle_resnet.state import Progress
+
+
+def train(config: Config, group: Group) -> None:
+    out, progress = config.out, Progress()
+    assert out
+    data = data_module.load(config, group)
+    with ExitStack() as stack:
+        if group.leads:
+            stack.enter_context(runs.claim(out, APP, "train", also_writes=ARCHITECTURES))
+        group.barrier()
+        if last := checkpoints.latest(out, APP, group.say):
+            config = state.resumed_config(config, last, data, group)
+            if _is_finished(config, data, last):
+                group.say("This run is already finished. To train anew, choose another --out.")
+                return _say_result(config, group, runs.read_summary(out))
+            built = state.resume(_checked(config, group), group, last, progress)
+        else:
+            source = sources.load(config, group.say)
+            config = _checked(sources.adopt(config, source) if source else config, group)
+            built = state.start(config, group, source, data.classes, progress)
+        loader = Loader(config, group)
+        log = Log(config.report_file or out / runs.LOG, out / "tensorboard", group.leads)
+        stack.enter_context(closing(log))
+        group.barrier()  # every rank has read the folder before rank 0 changes it
+        if group.leads:
+            runs.write_settings(config, APP, "train")
+            stack.enter_context(runs.recording_failure(out, _summary(built, data, progress)))
+        tally = _run_epochs(built, loader, data, progress, log)
+        if group.leads:
+            _finish(built, data, progress, tally)
+
+
+def _checked(config: Config, group: Group) -> Config:
+    """Fix the replicas, and raise now what would otherwise stop the run later."""
+    replicas = config.replicas or group.size
+    if replicas % group.size:
+        raise UsageError(
+            f"this training is for {replicas} replicas, which {group.size} processes cannot share. "
+            f"Use a --nproc that divides {replicas}, or start a run with --replicas {group.size}."
+        )
+    runtime.check_memory(config, group)
+    checkpoints.check_export_folder(_export_folder(config), exporting.file_names(config))
+    profiler = Profiler(group.gpu is not None)
+    if profiler.enabled:
+        group.say(f"Profiling: each epoch ends at step {profiler.stop}.")
+    return dataclasses.replace(config, replicas=replicas)
+
+
+def _run_epochs(
+    built: Program, loader: Loader, data: ImageData, progress: Progress, log: Log
+) -> Tally | None:
+    """Train the remaining epochs; give the results of the final weights."""
+    config, group = built.config, built.group
+    shape = (len(data.train), config.batch_size, built.micro_batches * group.size)
+    steps = order.steps_per_epoch(*shape)
+    per_epoch = steps * shape[1] * shape[2]
+    classify = evaluation.classifier(config, built.network)
+    is_scored, tally, last = config.run_scope != "train_only", None, {}
+    log_settings(log, config, progress.next_epoch)
+    log.say(_opening(built, loader, data))
+    for epoch in range(progress.next_epoch, config.epochs):
+        plan = order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
+        title = f"epoch {epoch + 1}/{config.epochs}"
+        with log.progress(title, config.epochs * per_epoch, epoch * per_epoch):
+            last = {
+                "train": program.run(built, loader.batches(data.train, plan), epoch, steps, log)
+            }
+        log.record([epoch], keyed("train", last["train"]))
+        if is_scored and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
+            tally, last["val"] = evaluation.evaluate(
+                config, group, classify, loader, data.val, log, epoch
+            )
+        scores = {f"{m}.{k}": v[k] for m, v in last.items() for k in ("loss", "top1", "ips")}
+        progress.history.append({"epoch": epoch, **scores})
+        progress.next_epoch, progress.samples = epoch + 1, progress.samples + per_epoch
+        if group.leads:
+            state.save(built, data, progress)
+        log.epoch(progress.history[-1], config.epochs)
+    if is_scored and tally is None:  # the last checkpoint was there already
+        tally, last["val"] = evaluation.evaluate(
+            config, group, classify, loader, data.val, log, config.epochs - 1
+        )
+    for mode, values in last.items():
+        log.record([], keyed(mode, values))
+    return tally
+
+
+def _opening(built: Program, loader: Loader, data: ImageData) -> str:
+    config, group = built.config, built.group
+    where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+    return (
+        f"Training {config.model_arch_name} on {where}: {len(data.train)} training and "
+        f"{len(data.val)} validation images of {len(data.classes)} classes\n"
+        f"{group.size} x {group.device_name}, {loader.name} loader, "
+        f"batches of {config.replicas} x {config.batch_size}"
+    )
+
+
+def _export_folder(config: Config) -> Path:
+    assert config.out
+    return config.inference_dir or config.out / runs.EXPORT
+
+
+def _is_finished(config: Config, data: ImageData, last: Stored) -> bool:
+    assert config.out
+    summary, digest = runs.read_summary(config.out), last.manifest["weights_sha256"]
+    return (
+        summary.get("status") == "complete"
+        and summary["weights_sha256"] == digest
+        and (config.run_scope == "train_only" or summary["examples"] == len(data.val))
+        and (config.out / runs.REPORT).exists()
+        and checkpoints.is_export_of(_export_folder(config), APP, digest)
+    )
+
+
+def _summary(
+    built: Program,
+    data: ImageData,
+    progress: Progress,
+    tally: Tally | None = None,
+    digest: str | None = None,
+) -> dict[str, Any]:
+    summary = runs.summarise(
+        built.config,
+        APP,
+        PACKAGES,
+        device=built.group.device_name,
+        processes=built.group.size,
+        sizes={"train": len(data.train), "val": len(data.val)},
+        metrics=tally.scores() if tally else {},
+        samples=progress.samples,
+        seconds=progress.seconds,
+        weights_sha256=digest,
+    )
+    if built.config.amp:
+        summary["skipped_steps"] = built.scaler.skipped
+    if built.config.skip_bad_files:
+        summary["skipped_files"] = data.skipped
+    return summary
+
+
+def _finish(built: Program, data: ImageData, progress: Progress, tally: Tally | None) -> None:
+    config = built.config
+    assert config.out
+    last = checkpoints.verify(config.out / config.model_arch_name / str(config.epochs - 1), APP)
+    source = sources.from_stored(last)
+    exporting.export(config, source, data.classes, _export_folder(config))
+    processes.heartbeat()
+    summary = _summary(built, data, progress, tally, source.sha256)
+    sections = {"Curves": report.history_charts(progress.history)}
+    if tally:
+        sections |= report.classifier_sections(tally, data.val, data.classes)
+    report.write(config.out / runs.REPORT, summary, config.expected, sections)
+    write_json(config.out / runs.SUMMARY, summary)
+    _say_result(config, built.group, summary)
+
+
+def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:
+    assert config.out
+    out, export = runs.shown(config.out), runs.shown(_export_folder(config))
+    lines = [
+        "",
+        runs.describe(summary),
+        f"Report:       {out / runs.REPORT}",
+        f"Checkpoints:  {out / config.model_arch_name}",
+        f"Export:       {export} (Paddle and ONNX)",
+        f"Use it:       bash run.sh predict PHOTOS --checkpoint {shlex.quote(str(export))}",
+    ]
+    if config.dataset == datasets.SAMPLE:
+        lines.append(f"The sample:   {config.data}")
+        lines.append("Real data:    bash run.sh train --recipe transfer --data FOLDER_OF_CLASSES")
+    group.say("\n".join(lines))
