@@ -30,15 +30,22 @@ class Stopped(BaseException):
         self.status = 128 + number
 
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _ignore_signals() -> None:
+    """Launchers repeat a signal, which would cut the clean-up or the message short."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _stop(number: int, _frame: FrameType | None) -> NoReturn:
-    # Launchers repeat the signal, which would cut the clean-up short.
-    for repeated in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(repeated, signal.SIG_IGN)
+    _ignore_signals()
     raise Stopped(number)
 
 
 def stop_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _SIGNALS:
         signal.signal(number, _stop)
 
 
@@ -50,9 +57,13 @@ def exit_status(
     command: Callable[[], object], report: Callable[[str, int], None] = print_error
 ) -> int:
     """Run a command and give its exit status. A bug keeps its traceback."""
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
     stop_on_signals()
     try:
-        command()
+        try:
+            command()
+        finally:
+            _ignore_signals()
     except (RunError, Stopped) as error:
         report(str(error), error.status)
         return error.status
@@ -63,4 +74,7 @@ def exit_status(
         cause = f"{error.strerror or error}{place}"
         report(f"{cause}. Check the path, its permissions and the disk's free space.", 2)
         return 2
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return 0

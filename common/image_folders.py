@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from common.images import EXTENSIONS
 from common.labels import NameIndex, read_labels
 
 VAL_NAMES = ("val", "valid", "validation")
-DEFAULT_VAL_FRACTION = 0.2
+_DEFAULT_VAL_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class ImageData:
     train: Split
     val: Split
     notes: list[str] = field(default_factory=list)
+    held_out: dict[str, Any] | None = None  # how one folder was divided, if it was
     skipped: int = 0  # unreadable files that were left out
 
 
@@ -149,6 +151,7 @@ def list_images(
         raise UsageError(f"{root} has {val_folder.name}/ but no train/. Add it, or use eval.")
     classes = classes or _subfolders(train_folder or val_folder or root)
     train = val = Split(root, [], np.zeros(0, dtype=np.int64))
+    held_out = None
     if training or not val_folder:
         train = _by_folder(train_folder or root, classes, others, notes)
     if val_folder and val_labels:
@@ -162,7 +165,9 @@ def list_images(
     elif val_folder:
         val = _by_folder(val_folder, classes, others, notes)
     elif (training and scoring) or val_fraction is not None:
-        train, val = _hold_out(train, val_fraction or DEFAULT_VAL_FRACTION, seed)
+        fraction = val_fraction or _DEFAULT_VAL_FRACTION
+        train, val = _hold_out(train, fraction, seed)
+        held_out = {"val_fraction": fraction, "seed": seed, "sha256": val.fingerprint(classes)}
         notes.append(f"No val/ folder: holding out {len(val)} images, the same share of each class")
     elif scoring:
         train, val = val, train
@@ -170,7 +175,16 @@ def list_images(
         raise UsageError(f"{root} has no validation images. Add val/, or more images to a class.")
     if training:
         _check_trainable(train, classes, notes)
-    return ImageData(classes, train, val, notes + describe_others(others))
+    return ImageData(classes, train, val, notes + describe_others(others), held_out)
+
+
+def was_divided(root: Path, classes: list[str], held_out: dict[str, Any]) -> bool:
+    """Whether `root` holds the very images that were divided as `held_out` says."""
+    how = {name: held_out[name] for name in ("val_fraction", "seed")}
+    try:
+        return list_images(root, classes=classes, training=False, **how).held_out == held_out
+    except UsageError:
+        return False
 
 
 def _check_trainable(train: Split, classes: list[str], notes: list[str]) -> None:

@@ -25,7 +25,7 @@ CONFIG, SUMMARY, REPORT, LOG, EXPORT = (
     "log.json",
     "export",
 )
-_ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:[^/\n]*[^/\s]/)*""")
+_ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:(?:(?! -)[^/\n])*[^/\s]/)*""")
 
 
 def _header(app: str, command: str) -> str:

@@ -3,11 +3,12 @@
 import argparse
 import dataclasses
 import difflib
+import itertools
 import math
 import os
 import types
 import typing
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -170,6 +171,7 @@ def parse_flags(
     all_rules, hints = rules(schema), typing.get_type_hints(schema)
     sections = {group: parser.add_argument_group(group) for group in groups}
     known: list[str] = []
+    switches: list[str] = []
     for name, rule in all_rules.items():
         spellings = [flag(alias) for alias in (name, *rule.aliases)]
         known += spellings
@@ -177,12 +179,13 @@ def parse_flags(
         text = rule.help + ("" if default in (None, ()) else f" (default: {default})")
         options: dict[str, Any] = {"metavar": "|".join(rule.choices) or "X"}
         if hints[name] is bool:
-            options = {"nargs": "?", "const": "true", "metavar": "BOOL"}
+            options = {"metavar": "[BOOL]"}
+            switches += spellings
         elif Ellipsis in typing.get_args(hints[name]):
             options["nargs"] = "+"
         shown = text.replace("%", "%%") if rule.group in groups else argparse.SUPPRESS
         sections.get(rule.group, parser).add_argument(*spellings, dest=name, help=shown, **options)
-    parsed, words = parser.parse_known_args([_hyphenated(word) for word in argv])
+    parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))
     for word in words:
         if word.startswith("--"):
             raise UsageError(f"unknown flag {word}.{nearest(word, known)}")
@@ -195,6 +198,10 @@ def parse_flags(
     return values, words
 
 
-def _hyphenated(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _normalised(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:
+    """Spell flags with hyphens. A switch takes the next word only if that means true or false."""
+    for word, following in itertools.zip_longest(argv, argv[1:], fillvalue=""):
+        name, equals, value = word.partition("=")
+        if word.startswith("--"):
+            word = name.replace("_", "-") + equals + value
+        yield f"{word}=true" if word in switches and following.lower() not in _TRUTH else word

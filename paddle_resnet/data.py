@@ -33,7 +33,7 @@ def load(
     train = readable(config, group, data.train) if training else data.train
     val = readable(config, group, data.val)
     skipped = len(data.train) + len(data.val) - len(train) - len(val)
-    return ImageData(data.classes + unused, train, val, data.notes, skipped)
+    return ImageData(data.classes + unused, train, val, data.notes, data.held_out, skipped)
 
 
 def readable(config: Config, group: Group, split: Split) -> Split:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from common import datasets, order, report, runs, settings
 from common.errors import RunError, UsageError
 from common.files import write_json
-from common.image_folders import DEFAULT_VAL_FRACTION, Split
+from common.image_folders import Split, was_divided
 from common.log import Log
 from common.metrics import Tally
 from paddle_resnet import APP, PACKAGES, data, exporting, model, precision, runtime, sources
@@ -25,7 +25,7 @@ from paddle_resnet.runtime import Group
 from paddle_resnet.sources import Source
 
 Classifier = Callable[[paddle.Tensor], NDArray[Any]]  # from images to logits
-_DATA_SETTINGS = ("data", "dataset", "val_labels", "val_fraction", "seed", "skip_bad_files")
+_DATA_SETTINGS = ("data", "dataset", "val_labels", "skip_bad_files")
 
 
 def classifier(config: Config, network: model.ResNet) -> Classifier:
@@ -80,25 +80,27 @@ def evaluate(
     return tally, scores
 
 
-def _with_data_of_run(config: Config, source: Source) -> Config:
-    """With no --data, or with the run's own, score the images that the run scored."""
+def _with_data(config: Config, group: Group, source: Source) -> Config:
+    """With no --data, score the images that the checkpoint's run scored."""
     folders = source.path.parents[:3] if source.manifest else ()
     run = next(filter(None, (runs.stored_settings(folder, APP) for folder in folders)), None)
-    if run and (config.data is None or str(config.data) == run["data"]):
+    if run and config.data is None:
         config = settings.inherit(config, run, _DATA_SETTINGS)
-        if source.manifest.get("held_out") and config.val_fraction is None:
-            config = dataclasses.replace(config, val_fraction=DEFAULT_VAL_FRACTION)
     if config.dataset:
-        return dataclasses.replace(config, data=datasets.locate(config.dataset))
+        config = dataclasses.replace(config, data=datasets.locate(config.dataset))
     if config.data is None:
         raise UsageError("eval needs --data DIR, since these weights come with no run.")
+    if held_out := source.manifest.get("held_out"):
+        if was_divided(config.data, source.manifest["classes"], held_out):
+            return settings.inherit(config, held_out, ("val_fraction", "seed"))
+        group.say(f"{config.data} is not what the run divided; images it trained on may count.")
     return config
 
 
 def eval_command(config: Config, group: Group) -> None:
     started = time.perf_counter()
     source = sources.require(config, group.say)
-    config = _with_data_of_run(sources.adopt(config, source), source)
+    config = _with_data(sources.adopt(config, source), group, source)
     config = runtime.with_cpu_defaults(config, group, batch_size=16)
     images = data.load(config, group, sources.class_names(config, source), training=False)
     if len(images.classes) != source.outputs:

@@ -3,6 +3,7 @@
 import errno
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,19 @@ def onnx_predictor(prefix: Path) -> Predictor:
     return lambda images: np.asarray(session.run(None, {"data": images})[0])
 
 
-def _write(config: Config, network: model.ResNet, prefix: Path) -> None:
+class _Exported(paddle.nn.Layer):
+    """Takes the configured layout but computes in NCHW, since paddle2onnx aborts on any other."""
+
+    def __init__(self, config: Config, classes: int, weights: model.Weights) -> None:
+        super().__init__()
+        self.channels_last = config.data_layout == "NHWC"
+        self.network = model.create(replace(config, data_layout="NCHW"), classes, weights)
+
+    def forward(self, data: paddle.Tensor) -> Any:
+        return self.network(data.transpose([0, 3, 1, 2]) if self.channels_last else data)
+
+
+def _write(config: Config, network: _Exported, prefix: Path) -> None:
     network.eval()
     probe = np.random.default_rng(0).standard_normal(config.batch_shape(2), dtype=np.float32)
     with paddle.no_grad():
@@ -86,7 +99,7 @@ def export(config: Config, source: Source, classes: list[str], folder: Path) -> 
         # Paddle's writers do not report a full disk.
         if shutil.disk_usage(staging).free < 2.1 * sum(w.nbytes for w in source.weights.values()):
             raise OSError(errno.ENOSPC, "No space left on device")
-        network = model.create(config, len(classes), sources.fit(config, source.weights))
+        network = _Exported(config, len(classes), sources.fit(config, source.weights))
         _write(config, network, staging / config.model_arch_name)
 
     details = sources.describe(config, classes, source.weights)

@@ -117,7 +117,7 @@ def save(built: Program, data: ImageData, progress: Progress) -> None:
         **sources.describe(config, data.classes, weights),
         "settings": settings.plain(config, only_training=True),
         "data": _identity(data),
-        "held_out": data.val.root == data.train.root and len(data.val) > 0,
+        "held_out": data.held_out,
         "amp": built.scaler.state(),
         "samples": progress.samples,
         "seconds": progress.seconds,

@@ -1,0 +1,42 @@
+import os
+import shutil
+from importlib.util import find_spec
+
+import pytest
+import yaml
+
+from tests.contract.apps import APPS
+from tests.contract.driver import EPOCHS, Driver
+
+CHOSEN = os.environ.get("REPRISE_APP")
+UNDER_TEST = [a for a in APPS if (a.name == CHOSEN if CHOSEN else find_spec(a.framework))]
+assert UNDER_TEST, "the app needs an entry in tests/contract/apps.py"
+
+
+@pytest.fixture(scope="session", params=UNDER_TEST, ids=lambda app: app.name)
+def driver(request, tmp_path_factory):
+    app = request.param
+    driver = Driver(app, tmp_path_factory.mktemp(app.name))
+    app.write_data(driver.data)
+    figure = {"metrics": {app.score: 0.1}, "tolerance": 0.1, "source": "<none>"}
+    recipe = app.recipe | {"epochs": EPOCHS, "expected": figure | {"examples": app.sizes}}
+    driver.recipe.write_text(yaml.safe_dump(recipe))
+    return driver
+
+
+@pytest.fixture(autouse=True)
+def _end_what_a_failed_test_left(driver):
+    yield
+    driver.end_all()
+
+
+@pytest.fixture(scope="session")
+def unbroken(driver):
+    """A finished run in one process. Tests only read it."""
+    driver.train("unbroken").finish()
+    return driver.home / "unbroken"
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")

@@ -1,0 +1,115 @@
+"""Drives an app through run.sh, as a user would."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+EPOCHS = 4
+
+
+class Command:
+    def __init__(self, app, words, cwd, **options):
+        self._mark = uuid.uuid4().hex  # inherited by every process that the command starts
+        # One thread: results are bit for bit the same only at the same thread count.
+        env = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "CONTRACT_MARK": self._mark}
+        self.process = subprocess.Popen(
+            ["bash", ROOT / app.name / "run.sh", *map(str, words)],
+            cwd=cwd,
+            env=os.environ | env,
+            text=True,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+        )
+
+    def finish(self, status=0):
+        """Wait and check the exit status; None stands for any failure."""
+        self.out, self.err = self.process.communicate(timeout=240)
+        code = self.process.returncode
+        assert code != 0 if status is None else code == status, f"{self.out}\n{self.err}"
+        assert "Traceback" not in self.err, self.err
+        wait_until(lambda: not self.processes(), seconds=10)
+        return self
+
+    def refused(self, *words):
+        self.finish(2)
+        assert len(self.err.splitlines()) <= 5, self.err
+        for word in words:
+            assert str(word) in self.err
+        return self
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("CONTRACT_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def wait_for_checkpoint(self, run):
+        wait_until(lambda: checkpoints(run) or self.process.poll() is not None)
+        assert self.process.poll() is None, self.process.communicate()
+
+
+class Driver:
+    def __init__(self, app, home):
+        self.app, self.home, self.started = app, home, []
+        self.data, self.recipe = home / "my data", home / "tiny.yaml"
+
+    def start(self, *words, **options):
+        self.started.append(Command(self.app, words, self.home, **options))
+        return self.started[-1]
+
+    def train(self, out, *words, **options):
+        common = ("--recipe", self.recipe, "--data", self.data.name, "--device", "cpu")
+        return self.start("train", *common, "--out", out, *words, **options)
+
+    def weights(self, run):
+        (file,) = checkpoints(run)[-1].glob(f"*{self.app.weights_suffix}")
+        return self.app.read_weights(file)
+
+    def end_all(self):
+        for command in self.started:
+            if command.process.poll() is None:
+                command.process.kill()
+                command.process.communicate()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+def checkpoints(run):
+    """A run's checkpoint folders, the oldest first."""
+    folders = [path.parent for path in run.glob("*/*/manifest.json")]
+    return sorted((f for f in folders if f.name.isdecimal()), key=lambda f: int(f.name))
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def log_records(run):
+    lines = (run / "log.json").read_text().splitlines()
+    assert all(line.startswith("DLLL ") for line in lines)
+    return [json.loads(line[5:]) for line in lines]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def free_master():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"

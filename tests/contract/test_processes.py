@@ -1,0 +1,83 @@
+"""Several processes train as one does, and a failure ends them all."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from tests.contract.driver import checkpoints, free_master, summary
+
+ENDLESS = ("--epochs", 100000)
+
+
+def assert_same_training(driver, run, unbroken):
+    ours, theirs = driver.weights(run), driver.weights(unbroken)
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-4, err_msg=name)
+    assert summary(run)["examples"] == driver.app.sizes["val"]
+    assert summary(run)["verdict"] == "reproduced"
+
+
+def node(driver, out, rank, master, *words):
+    return driver.train(out, "--nnodes", 2, "--node-rank", rank, "--master", master, *words)
+
+
+def test_two_machines_give_the_weights_of_one_process(driver, unbroken, tmp_path):
+    master = free_master()
+    first, second = (node(driver, tmp_path, rank, master) for rank in (0, 1))
+    assert (first.finish().err, second.finish().err, second.out) == ("", "", "")
+    assert_same_training(driver, tmp_path, unbroken)
+
+
+def test_a_run_resumes_on_another_process_count(driver, unbroken, tmp_path):
+    first = driver.train(tmp_path, "--nproc", 2)
+    first.wait_for_checkpoint(tmp_path)
+    first.process.kill()
+    first.finish(-signal.SIGKILL)  # which also sees that no rank outlives it
+    assert "Resuming" in driver.train(tmp_path).finish().out
+    assert_same_training(driver, tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(("processes", "batch"), [(1, 1), (2, 5)])
+def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
+    driver, unbroken, tmp_path, processes, batch
+):
+    flags = ("--nproc", processes, "--batch-size", batch, "--out", tmp_path)
+    driver.start("eval", "--checkpoint", unbroken, *flags).finish()
+    assert summary(tmp_path)["examples"] == driver.app.sizes["val"]
+    assert summary(tmp_path)["weights_sha256"] == summary(unbroken)["weights_sha256"]
+    assert summary(tmp_path)["metrics"] == pytest.approx(summary(unbroken)["metrics"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
+def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
+    run = driver.train(tmp_path, *ENDLESS, "--nproc", processes)
+    run.wait_for_checkpoint(tmp_path)
+    run.process.send_signal(number)
+    assert number.name in run.finish(128 + number).err
+    assert summary(tmp_path)["status"] == "failed"
+
+
+def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
+    master = free_master()
+    first, second = (node(driver, tmp_path, rank, master, *ENDLESS) for rank in (0, 1))
+    first.wait_for_checkpoint(tmp_path)
+    max(second.processes(), key=lambda process: len(process.parents())).kill()
+    assert "rank 1 died" in second.finish(1).err
+    assert "rank" in first.finish(1).err
+
+
+@pytest.mark.parametrize("ranks", [(0,), (0, 0)], ids=["absent", "doubled"])
+def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, ranks):
+    master = free_master()
+    for started in [node(driver, tmp_path, r, master, "--rank-timeout", 7) for r in ranks]:
+        assert "--node-rank" in started.finish(1).err
+    assert not checkpoints(tmp_path)
+
+
+def test_a_loss_that_is_not_finite_stops_training(driver, tmp_path):
+    assert "not finite" in driver.train(tmp_path, *driver.app.diverging).finish(1).err
+    assert summary(tmp_path)["status"] == "failed"
+    if checkpoints(tmp_path):
+        assert all(np.isfinite(values).all() for values in driver.weights(tmp_path).values())

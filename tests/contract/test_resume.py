@@ -1,0 +1,72 @@
+"""Running a command again resumes it, and checkpoints are whole or absent."""
+
+import resource
+import shutil
+import signal
+
+import pytest
+
+from tests.contract.driver import EPOCHS, checkpoints, contents, log_records, summary
+
+
+def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
+    driver, unbroken, tmp_path
+):
+    first = driver.train(tmp_path)
+    first.wait_for_checkpoint(tmp_path)
+    first.process.send_signal(signal.SIGSTOP)
+    driver.train(tmp_path).refused("live run", "--out")
+    first.process.kill()
+    first.finish(-signal.SIGKILL)
+    done = int(checkpoints(tmp_path)[-1].name) + 1
+    assert done < EPOCHS
+    assert f"{done} of {EPOCHS}" in driver.train(tmp_path).finish().out
+    assert summary(tmp_path)["weights_sha256"] == summary(unbroken)["weights_sha256"]
+    assert summary(tmp_path)["metrics"] == summary(unbroken)["metrics"]
+    assert sum(record["step"] == "PARAMETER" for record in log_records(tmp_path)) == 2
+
+
+def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_path):
+    before = contents(copy)
+    again = driver.train(copy).finish()
+    assert "already finished" in again.out and again.err == ""
+    assert f"{summary(copy)['metrics'][driver.app.score]:.4f}" in again.out
+    other = shutil.copytree(driver.data, tmp_path / "other")
+    next(path for path in (other / "train").rglob("*") if path.is_file()).unlink()
+    changed = driver.train(copy, "--batch-size", 3, "--data", other)
+    changed.refused("--batch-size", "other training files", "--out")
+    assert contents(copy) == before
+
+
+def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, copy):
+    *_, good, last = checkpoints(copy)
+    (weights,) = last.glob(f"*{driver.app.weights_suffix}")
+    size = weights.stat().st_size
+    weights.write_bytes(weights.read_bytes()[:-9] + b"bit flips")
+    (last / "notes.txt").write_text("mine")
+    before = contents(good)
+
+    def leave_no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, size // 2))
+
+    driver.train(copy, preexec_fn=leave_no_room).refused("cannot write", "space")
+    assert contents(good) == before
+    assert summary(copy)["status"] == "failed"
+
+    assert f"{last} is damaged" in driver.train(copy).finish().out
+    assert summary(copy)["weights_sha256"] == summary(unbroken)["weights_sha256"]
+    assert [path.read_text() for path in copy.rglob("notes.txt")] == ["mine"]
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_missing_checkpoint_is_an_error(driver, tmp_path, command):
+    (tmp_path / "empty").mkdir()
+    flags = ("--data", driver.data, "--out", tmp_path / "out")
+    driver.start(command, "--checkpoint", tmp_path / "empty", *flags).refused(tmp_path / "empty")
+    assert not checkpoints(tmp_path / "out")
+
+
+def test_a_folder_with_someone_elses_files_is_left_alone(driver, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine: 1")
+    driver.train(tmp_path).refused("config.yaml", "--out")
+    assert contents(tmp_path) == {tmp_path / "config.yaml": b"mine: 1"}

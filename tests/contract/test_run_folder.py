@@ -1,0 +1,77 @@
+"""The demo, the files of a run, and its verdict."""
+
+import json
+import os
+import pty
+import re
+import termios
+from contextlib import suppress
+
+from tests.contract.driver import EPOCHS, checkpoints, log_records, summary
+
+
+def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    demo = driver.start(stdout=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):  # how Linux ends a terminal's output
+        while block := os.read(screen, 1 << 16):
+            shown += block
+    assert demo.finish().err == ""
+    text, run = shown.decode(), driver.home / "runs" / "demo"
+    assert summary(run)["metrics"][driver.app.score] >= driver.app.demo_score
+    assert summary(run)["verdict"] is None
+    assert re.search(r"\d+%.*<\d\d:\d\d.*/s, loss \d", text)
+    assert "DLL" not in text
+    for word in ("sample", "runs/demo/report.html", "runs/demo/export", "--data"):
+        assert word in text
+
+
+def test_the_summary_is_complete_and_has_no_absolute_path(driver, unbroken):
+    result = summary(unbroken)
+    assert (result["app"], result["recipe"]) == (driver.app.name, "tiny")
+    assert (result["status"], result["verdict"]) == ("complete", "reproduced")
+    assert result["departures"] == []
+    assert result["examples"] == driver.app.sizes["val"]
+    assert result["throughput"] > 0 and result["seconds"] > 0
+    assert re.fullmatch("[0-9a-f]{64}", result["weights_sha256"])
+    assert result["versions"]["python"] and result["hardware"]["device"] == "cpu"
+    assert "--recipe" in result["command"]
+    assert str(driver.home.parent) not in json.dumps(result)
+
+
+def test_the_log_is_in_dllogger_format(unbroken):
+    records = log_records(unbroken)
+    assert records[0]["step"] == "PARAMETER" and records[-1]["step"] == []
+    for record in records:
+        assert list(record) == ["timestamp", "datetime", "elapsedtime", "type", "step", "data"]
+    assert {r["step"][0] for r in records if len(r["step"]) == 1} == set(range(EPOCHS))
+
+
+def test_the_report_is_one_offline_page(unbroken):
+    page = (unbroken / "report.html").read_text()
+    assert "reproduced" in page and "&lt;none&gt;" in page
+    assert {source[:5] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+    assert "image/svg" in page and "image/jpeg" in page
+    assert list(unbroken.rglob("events.out.tfevents.*"))
+
+
+def test_the_last_two_checkpoints_are_kept_and_at_most_the_best_besides(unbroken):
+    kept = checkpoints(unbroken)
+    assert [int(folder.name) for folder in kept[-2:]] == [EPOCHS - 2, EPOCHS - 1]
+    assert len(kept) <= 3
+    manifest = json.loads((kept[-1] / "manifest.json").read_text())
+    assert {"format_version", "files", "classes", "preprocessing"} <= manifest.keys()
+
+
+def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe(driver, tmp_path):
+    driver.train(tmp_path / "short", "--epochs", 1, "--seed", 5).finish()
+    recipe = tmp_path / "short" / "config.yaml"
+    driver.start("train", "--recipe", recipe, "--out", tmp_path / "again").finish()
+    first, again = summary(tmp_path / "short"), summary(tmp_path / "again")
+    assert first["weights_sha256"] == again["weights_sha256"]
+    for result in (first, again):
+        assert result["verdict"] == "not comparable"
+        assert result["departures"] == [f"epochs is 1, not {EPOCHS}"]

@@ -1,0 +1,44 @@
+import signal
+
+import pytest
+
+from common.datasets import write_sample
+from paddle_resnet import launch
+from paddle_resnet.config import Config
+
+
+def pytest_configure():
+    launch.import_paddle(Config())  # before a test module imports it untuned
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sample")
+    write_sample(root, train=5, val=3)
+    return root
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    """Runs a command line in this process and in `tmp_path`; gives what it printed."""
+    from paddle_resnet.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        words = line.split()
+        is_reference = words[0] == "train.py"
+        code = main(words[is_reference:], is_reference)
+        printed = "".join(capfd.readouterr())
+        assert code == status, printed
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def tiny(sample):
+    """Flags for a training of a second."""
+    network = "--model-arch-name ResNet8 --image-shape 3,16,16 --device cpu"
+    return f"--data {sample} {network} --batch-size 4 --epochs 2 --lr 0.01"
