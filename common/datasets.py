@@ -5,6 +5,7 @@ import shutil
 import sys
 import tarfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from PIL import Image, ImageDraw
 
 from common.errors import UsageError
 from common.files import cache_folder
+from common.settings import Config
 
 SAMPLE = "sample"
 _SHAPES = ("cross", "disc", "ring", "triangle")
@@ -40,6 +42,11 @@ def locate(name: str) -> Path:
         return _once(cache_folder() / "sample-shapes", write_sample)
     archive = PUBLIC[name]
     return _once(cache_folder() / name, lambda into: _unpack(archive, into)) / archive.folder
+
+
+def located(config: Config) -> Config:
+    """The configuration with --data set, if it names a data set."""
+    return replace(config, data=locate(config.dataset)) if config.dataset else config
 
 
 def _once(folder: Path, make: Callable[[Path], None]) -> Path:

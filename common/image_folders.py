@@ -51,6 +51,10 @@ class ImageData:
     held_out: dict[str, Any] | None = None  # how one folder was divided, if it was
     skipped: int = 0  # unreadable files that were left out
 
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a run to resume."""
+        return {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
+
 
 def walk_images(
     folder: Path, others: Counter[str], prefix: str = "", above: tuple[str, ...] = ()

@@ -13,9 +13,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common import machine, settings
+from common import checkpoints, machine, settings
 from common.errors import Stopped, UsageError
 from common.files import read_text, write_json, write_text
+from common.settings import Config
 from common.verdict import judge
 
 CONFIG, SUMMARY, REPORT, LOG, EXPORT = (
@@ -95,6 +96,28 @@ def check_same_training(config: Any, manifest: Mapping[str, Any], data: Mapping[
         )
 
 
+def with_replicas(config: Config, processes: int) -> Config:
+    replicas = config.replicas or processes
+    if replicas % processes:
+        raise UsageError(
+            f"this training is for {replicas} replicas, which {processes} processes cannot share. "
+            f"Use a --nproc that divides {replicas}, or start a run with --replicas {processes}."
+        )
+    return dataclasses.replace(config, replicas=replicas)
+
+
+def is_finished(out: Path, export: Path, last: Mapping[str, Any], examples: int | None) -> bool:
+    """Whether summary, report and export are there, and are those of the `last` manifest."""
+    summary, digest = read_summary(out), last["weights_sha256"]
+    return (
+        summary.get("status") == "complete"
+        and summary["weights_sha256"] == digest
+        and examples in (None, summary["examples"])
+        and (out / REPORT).exists()
+        and checkpoints.is_export_of(export, last["app"], digest)
+    )
+
+
 def without_absolute_paths(text: str) -> str:
     return _ABSOLUTE_PATH.sub(".../", text)
 
@@ -162,6 +185,21 @@ def describe(summary: Mapping[str, Any]) -> str:
     lines = [f"{scores}  on {summary['examples']} examples of {data}" if scores else "Not scored"]
     if summary["verdict"]:
         lines += [f"Verdict: {summary['verdict']}", *(f"  {d}" for d in summary["departures"])]
+    return "\n".join(lines)
+
+
+def conclusion(config: Any, summary: Mapping[str, Any], group: str, export: Path) -> str:
+    """The last words of a training: its scores, and where its files are."""
+    out, export = shown(config.out), shown(export)
+    lines = [
+        f"\n{describe(summary)}",
+        f"Report:       {out / REPORT}",
+        f"Checkpoints:  {out / group}",
+        f"Export:       {export}",
+        f"Use it:       bash run.sh predict FILES --checkpoint {shlex.quote(str(export))}",
+    ]
+    if config.dataset == "sample":
+        lines.append(f"The sample:   {config.data}")
     return "\n".join(lines)
 
 

@@ -1,5 +1,6 @@
 """Whether a run reproduced the figure that its recipe states."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,11 @@ def read_expected(block: Any, recipe: Any, origin: Path) -> Expected | None:
     return expected
 
 
+def _is_same(value: Any, stated: Any) -> bool:
+    """Where a recipe starts from a file, the file's place makes no difference."""
+    return value == stated or all(isinstance(v, str) and os.path.isabs(v) for v in (value, stated))
+
+
 def judge(
     expected: Expected | None,
     training: Mapping[str, Any],
@@ -60,7 +66,7 @@ def judge(
     departures = [
         f"{name} is {value}, not {expected.settings[name]}"
         for name, value in training.items()
-        if name != "seed" and expected.settings.get(name, value) != value
+        if name != "seed" and not _is_same(value, expected.settings.get(name, value))
     ]
     departures += [
         f"{examples.get(split, 0)} {split} examples, not {count}"

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import runs, settings
+from common import commands, settings
 from common.errors import UsageError
 from common.settings import flag
-from common.verdict import read_expected
-from paddle_resnet import APP, FOLDER
+from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
 
 _ABOUT = """Train, evaluate and export ResNet image classifiers on PaddlePaddle.
@@ -32,29 +31,27 @@ GROUPS = {
     "benchmark": "recipe input device data network precision processes speed log",
     "doctor": "recipe input device data weights",
 }
-_STARTS = ("checkpoint", "pretrained", "from_checkpoint")
 _NEED_AMP = ("scale_loss", "use_dynamic_loss_scaling", "use_pure_fp16", "dali_output_fp16")
 _COMPRESSION = ("asp", "prune_model", "mask_algo", "qat")
 
 
 def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, list[Path]]:
     """The command, its configuration and its files. `reference` is for train.py."""
-    named = not reference and bool(argv) and not argv[0].startswith("-")
-    command = argv[0] if named else "train"
-    if command not in GROUPS:
-        raise UsageError(f"unknown command {command!r}. Use one of: {', '.join(GROUPS)}.")
+    named, rest = (None, argv) if reference else commands.split(argv, GROUPS)
+    command = named or "train"
     for word in argv:
         if word.startswith("--") and word[2:].partition("=")[0].replace("-", "_") in _COMPRESSION:
             raise UsageError(f"{word}: this release has no sparsity or quantisation. Leave it out.")
     program = ("python", "train.py") if reference else ("bash", "run.sh")
     usage = " ".join(program) + ("" if reference else " [COMMAND]") + " [flags]"
     groups = GROUPS[command].split()
-    flags, words = settings.parse_flags(Config, argv[named:], usage, _ABOUT, groups)
+    flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, groups)
     if words and command != "predict":
         raise UsageError(f"unexpected argument {words[0]!r}. A folder of images goes after --data.")
     if not (named or reference or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
-    values = _with_recipe(flags, command)
+    recipe = commands.recipe_under(flags, FOLDER, _complete, trains=command == "train")
+    values = _resized(recipe, flags) | flags
     if reference:
         values = _reference_defaults(values, argv) | values
     config = dataclasses.replace(_complete(values), command=(*program, *argv))
@@ -63,29 +60,15 @@ def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, lis
     return command, config, [Path(word) for word in words]
 
 
-def _with_recipe(flags: dict[str, Any], command: str) -> dict[str, Any]:
-    if not flags.get("recipe"):
-        return flags
-    path = settings.find_recipe(flags["recipe"], FOLDER / "recipes")
-    recipe = {"name": path.stem} | settings.read_recipe(Config, path)
-    if recipe.pop("recipe", None):
-        raise UsageError(f"{path}: a recipe cannot name another. Copy its lines instead.")
-    block = recipe.pop("expected", None)
-    recipe = {name: value for name, value in recipe.items() if value is not None}
-    recipe["expected"] = read_expected(block, _complete({"replicas": 1} | recipe), path)
-    # What a flag chooses in one way, the recipe must not also choose in another.
-    overridden: list[str] = []
-    for alternatives in (_STARTS, ("data", "dataset"), ("image_shape", "crop_size")):
-        if flags.keys() & alternatives:
-            overridden += alternatives
-    if "image_shape" in overridden:
-        size = flags.get("crop_size") or flags["image_shape"][1]
-        before = _complete(recipe)
-        recipe["resize_short"] = round(before.resize_short * size / before.crop_size)
-        flags = {"image_shape": (before.channels, size, size)} | flags
-    if command != "train" and not runs.stored_settings(path.parent, APP, "eval"):
-        overridden += [*_STARTS, "report_file"]  # they are about the training, not its result
-    return {name: value for name, value in recipe.items() if name not in overridden} | flags
+def _resized(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The recipe at the size that a flag gives, with its own channels and margin."""
+    size = flags.get("crop_size") or flags.get("image_shape", (0, 0))[1]
+    if not (recipe and size):
+        return recipe
+    before = _complete(recipe)
+    resize_short = round(before.resize_short * size / before.crop_size)
+    shape = (before.channels, size, size)
+    return recipe | {"image_shape": shape, "crop_size": size, "resize_short": resize_short}
 
 
 def _reference_defaults(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
@@ -106,18 +89,12 @@ def _complete(values: dict[str, Any]) -> Config:
     if size := values.get("crop_size"):
         values.setdefault("image_shape", (Config.image_shape[0], size, size))
         values.setdefault("resize_short", round(size * Config.resize_short / Config.crop_size))
-    if values.get("data"):
-        values["dataset"] = None
-    if values.get("pretrained") and Path(values["pretrained"]).expanduser().is_file():
-        values["pretrained"] = str(Path(values["pretrained"]).expanduser().absolute())
-    values.pop("recipe", None)
-    return Config(**values, given=frozenset(values))
+    return commands.configure(Config, values)
 
 
 def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Config]:
     """Decide what is read and where results go; the reference's scopes become commands."""
-    run = config.out or Path("runs", config.name).absolute()
-    has_weights = any(getattr(config, name) for name in _STARTS)
+    run = commands.run_folder(config)
     if command == "train" and config.benchmark:
         if config.run_scope == "train_eval":
             raise UsageError("--benchmark needs --run-scope train_only or eval_only.")
@@ -125,7 +102,7 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
     if command == "train" and config.run_scope == "eval_only":
         return "eval", dataclasses.replace(
             config,
-            checkpoint=config.checkpoint if has_weights else run,
+            checkpoint=config.checkpoint if commands.starts(config) else run,
             out=None,
             inference_dir=flags.get("inference_dir"),
         )
@@ -133,16 +110,14 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
         return command, dataclasses.replace(config, out=run)
     if command == "eval":
         config = dataclasses.replace(config, inference_dir=None)
-    if has_weights or command in ("benchmark", "doctor"):
-        return command, dataclasses.replace(config, out=flags.get("out"))
-    if not {"out", "recipe"} & flags.keys():
-        raise UsageError(f"{command} needs --checkpoint (such as runs/demo) or --pretrained.")
-    return command, dataclasses.replace(config, checkpoint=run, out=None)
+    if command in ("benchmark", "doctor"):
+        return command, config
+    return command, commands.reading_weights(command, config, flags)
 
 
 def _check(config: Config, command: str) -> None:
     _, height, width = config.image_shape
-    starts = [flag(name) for name in _STARTS if getattr(config, name)]
+    starts = commands.starts(config)
     last_epoch = config.last_epoch_of_checkpoint
     problems = {
         f"--image-shape is C,H,W with 3 or 4 channels, not {config.channels}": (
@@ -176,5 +151,4 @@ def _check(config: Config, command: str) -> None:
     for name in _NEED_AMP:
         is_changed = getattr(config, name) != getattr(Config, name)
         problems[f"{flag(name)} has no effect without --amp"] = is_changed and not config.amp
-    if found := [message for message, applies in problems.items() if applies]:
-        raise UsageError(".\n".join(found) + ".")
+    commands.refuse(problems)

@@ -1,6 +1,5 @@
 """The entry points: read the command line, then run the command here or under the launcher."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -26,8 +25,8 @@ def _start(argv: Sequence[str], reference: bool) -> None:
     command, config, files = arguments.read(argv, reference)
     if command == "doctor":
         return doctor.examine(config)
-    if config.dataset and command in ("train", "eval", "time_scope"):
-        config = dataclasses.replace(config, data=datasets.locate(config.dataset))
+    if command in ("train", "eval", "time_scope"):
+        config = datasets.located(config)
     if command not in ("export", "predict") and not launch.is_launched():
         cluster = processes.cluster(config)
         if cluster.size > 1:

@@ -1,6 +1,5 @@
 """Scoring a network on the validation images, each exactly once."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,13 +9,13 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from common import datasets, order, report, runs, settings
+from common import classification, order, report, runs
 from common.errors import RunError, UsageError
 from common.files import write_json
-from common.image_folders import Split, was_divided
+from common.image_folders import Split
 from common.log import Log
 from common.metrics import Tally
-from paddle_resnet import APP, PACKAGES, data, exporting, model, precision, runtime, sources
+from paddle_resnet import APP, PACKAGES, exporting, model, precision, runtime, sources
 from paddle_resnet.config import Config
 from paddle_resnet.loaders import Loader
 from paddle_resnet.meters import Clock, keyed, log_settings
@@ -25,7 +24,6 @@ from paddle_resnet.runtime import Group
 from paddle_resnet.sources import Source
 
 Classifier = Callable[[paddle.Tensor], NDArray[Any]]  # from images to logits
-_DATA_SETTINGS = ("data", "dataset", "val_labels", "skip_bad_files")
 
 
 def classifier(config: Config, network: model.ResNet) -> Classifier:
@@ -80,34 +78,13 @@ def evaluate(
     return tally, scores
 
 
-def _with_data(config: Config, group: Group, source: Source) -> Config:
-    """With no --data, score the images that the checkpoint's run scored."""
-    folders = source.path.parents[:3] if source.manifest else ()
-    run = next(filter(None, (runs.stored_settings(folder, APP) for folder in folders)), None)
-    if run and config.data is None:
-        config = settings.inherit(config, run, _DATA_SETTINGS)
-    if config.dataset:
-        config = dataclasses.replace(config, data=datasets.locate(config.dataset))
-    if config.data is None:
-        raise UsageError("eval needs --data DIR, since these weights come with no run.")
-    if held_out := source.manifest.get("held_out"):
-        if was_divided(config.data, source.manifest["classes"], held_out):
-            return settings.inherit(config, held_out, ("val_fraction", "seed"))
-        group.say(f"{config.data} is not what the run divided; images it trained on may count.")
-    return config
-
-
 def eval_command(config: Config, group: Group) -> None:
     started = time.perf_counter()
     source = sources.require(config, group.say)
-    config = _with_data(sources.adopt(config, source), group, source)
+    config = sources.adopt(config, source)
+    config = classification.with_data_of_run(config, group, source.path, source.manifest)
     config = runtime.with_cpu_defaults(config, group, batch_size=16)
-    images = data.load(config, group, sources.class_names(config, source), training=False)
-    if len(images.classes) != source.outputs:
-        raise UsageError(
-            f"the network has {source.outputs} classes and {config.data} has "
-            f"{len(images.classes)}. Give --classes FILE, with its classes in order."
-        )
+    images = classification.load_for_scoring(config, group, source.manifest, source.outputs)
     out = config.out if group.leads else None
     with ExitStack() as stack:
         if out:

@@ -11,10 +11,10 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from common import checkpoints, machine, runs
+from common import checkpoints, classification, commands, machine
 from common.errors import RunError, UsageError
 from common.log import quiet
-from paddle_resnet import APP, model, sources
+from paddle_resnet import model, sources
 from paddle_resnet.config import Config
 from paddle_resnet.sources import Source
 
@@ -116,10 +116,7 @@ def export(config: Config, source: Source, classes: list[str], folder: Path) -> 
 def export_command(config: Config) -> None:
     source = sources.require(config, print)
     config = sources.adopt(config, source)
-    home = config.out or Path("runs", Path(config.pretrained or "reference").name).absolute()
-    if config.checkpoint and source.manifest and not config.out:
-        is_run = runs.stored_settings(config.checkpoint, APP) is not None
-        home = config.checkpoint if is_run else source.path.parent
-    folder = config.inference_dir or home / runs.EXPORT
-    export(config, source, sources.names_or_numbers(config, source), folder)
+    folder = config.inference_dir or commands.export_folder(config, source.path, source.manifest)
+    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    export(config, source, classes, folder)
     print(f"Exported {source.path} to {folder}, and checked it in Paddle and onnxruntime.")

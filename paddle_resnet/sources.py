@@ -11,7 +11,6 @@ import numpy as np
 from common import checkpoints, datasets, settings
 from common.checkpoints import Stored
 from common.errors import UsageError
-from common.labels import read_classes
 from common.metrics import weights_sha256
 from paddle_resnet import APP, weight_files
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config
@@ -108,17 +107,3 @@ def fit(config: Config, arrays: Arrays) -> Arrays:
     stem = arrays["conv1.weight"][:, : config.channels]
     missing = [(0, 0), (0, config.channels - stem.shape[1]), (0, 0), (0, 0)]
     return {**arrays, "conv1.weight": np.pad(stem, missing)}
-
-
-def class_names(config: Config, source: Source) -> list[str] | None:
-    """The names of the source's outputs, from --classes or its manifest."""
-    names = read_classes(config.classes) if config.classes else source.manifest.get("classes")
-    if names and len(names) != source.outputs:
-        raise UsageError(
-            f"{config.classes} lists {len(names)} classes, but the network has {source.outputs}."
-        )
-    return names
-
-
-def names_or_numbers(config: Config, source: Source) -> list[str]:
-    return class_names(config, source) or [str(index) for index in range(source.outputs)]

@@ -1,8 +1,6 @@
 """A training run's state: where it starts, and its checkpoints."""
 
 import dataclasses
-import time
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +10,12 @@ from common import checkpoints, runs, settings
 from common.checkpoints import Stored
 from common.errors import UsageError
 from common.image_folders import ImageData
+from common.progress import Progress
 from paddle_resnet import model, optimizer, program, sources, weight_files
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config
 from paddle_resnet.program import Program
 from paddle_resnet.runtime import Group
 from paddle_resnet.sources import Source
-
-
-@dataclass
-class Progress:
-    next_epoch: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
-    samples: int = 0
-    started: float = field(default_factory=time.perf_counter)  # earlier attempts are taken off
-
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self.started
-
-
-def _identity(data: ImageData) -> dict[str, Any]:
-    return {"train": len(data.train), "sha256": data.train.fingerprint(data.classes)}
 
 
 def resumed_config(config: Config, last: Stored, data: ImageData, group: Group) -> Config:
@@ -48,7 +31,7 @@ def resumed_config(config: Config, last: Stored, data: ImageData, group: Group) 
     config = settings.inherit(
         dataclasses.replace(config, given=config.given - names), stored, names
     )
-    runs.check_same_training(config, last.manifest, _identity(data))
+    runs.check_same_training(config, last.manifest, data.identity())
     return config
 
 
@@ -63,9 +46,7 @@ def resume(config: Config, group: Group, last: Stored, progress: Progress) -> Pr
     built = program.build(config, model.create(config, source.outputs, source.weights), group)
     _restore_optimizer(built, source)
     built.scaler.restore(last.manifest["amp"])
-    progress.next_epoch, progress.history = last.manifest["epoch"] + 1, last.manifest["history"]
-    progress.samples = last.manifest["samples"]
-    progress.started -= last.manifest["seconds"]
+    progress.restore(last.manifest)
     group.say(f"Resuming from {last.folder}: {progress.next_epoch} of {config.epochs} epochs done")
     return built
 
@@ -113,18 +94,15 @@ def save(built: Program, data: ImageData, progress: Progress) -> None:
         paddle.save(optimizer.state(built.optimizer), str(folder / f"{config.model_prefix}.pdopt"))
 
     details = {
-        "epoch": epoch,
         **sources.describe(config, data.classes, weights),
         "settings": settings.plain(config, only_training=True),
-        "data": _identity(data),
+        "data": data.identity(),
         "held_out": data.held_out,
         "amp": built.scaler.state(),
-        "samples": progress.samples,
-        "seconds": progress.seconds,
-        "history": progress.history,
+        **progress.stored(),
     }
     parent = config.out / config.model_arch_name
     checkpoints.save(parent / str(epoch), write, details)
-    best = max(progress.history, key=lambda scores: scores.get("val.top1", -1))["epoch"]
+    best = progress.best_epoch("val.top1")
     interval = config.save_interval
     checkpoints.prune(parent, lambda e: e == best or (interval > 0 and e % interval == 0))

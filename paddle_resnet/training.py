@@ -1,20 +1,16 @@
 """The train command: resume or start, run the epochs, then export and report."""
 
-import dataclasses
-import shlex
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from common import checkpoints, datasets, order, processes, report, runs
-from common.checkpoints import Stored
-from common.errors import UsageError
+from common import checkpoints, classification, datasets, order, processes, report, runs
 from common.files import write_json
 from common.image_folders import ImageData
 from common.log import Log
 from common.metrics import Tally
+from common.progress import Progress
 from paddle_resnet import APP, PACKAGES, evaluation, exporting, program, runtime, sources, state
-from paddle_resnet import data as data_module
 from paddle_resnet.architectures import ARCHITECTURES
 from paddle_resnet.config import Config
 from paddle_resnet.loaders import Loader
@@ -22,20 +18,20 @@ from paddle_resnet.meters import keyed, log_settings
 from paddle_resnet.profiler import Profiler
 from paddle_resnet.program import Program
 from paddle_resnet.runtime import Group
-from paddle_resnet.state import Progress
 
 
 def train(config: Config, group: Group) -> None:
     out, progress = config.out, Progress()
     assert out
-    data = data_module.load(config, group)
+    data = classification.load(config, group, scoring=config.run_scope != "train_only")
     with ExitStack() as stack:
         if group.leads:
             stack.enter_context(runs.claim(out, APP, "train", also_writes=ARCHITECTURES))
         group.barrier()
         if last := checkpoints.latest(out, APP, group.say):
             config = state.resumed_config(config, last, data, group)
-            if _is_finished(config, data, last):
+            examples = None if config.run_scope == "train_only" else len(data.val)
+            if runs.is_finished(out, _export_folder(config), last.manifest, examples):
                 group.say("This run is already finished. To train anew, choose another --out.")
                 return _say_result(config, group, runs.read_summary(out))
             built = state.resume(_checked(config, group), group, last, progress)
@@ -57,18 +53,13 @@ def train(config: Config, group: Group) -> None:
 
 def _checked(config: Config, group: Group) -> Config:
     """Fix the replicas, and raise now what would otherwise stop the run later."""
-    replicas = config.replicas or group.size
-    if replicas % group.size:
-        raise UsageError(
-            f"this training is for {replicas} replicas, which {group.size} processes cannot share. "
-            f"Use a --nproc that divides {replicas}, or start a run with --replicas {group.size}."
-        )
+    config = runs.with_replicas(config, group.size)
     runtime.check_memory(config, group)
     checkpoints.check_export_folder(_export_folder(config), exporting.file_names(config))
     profiler = Profiler(group.gpu is not None)
     if profiler.enabled:
         group.say(f"Profiling: each epoch ends at step {profiler.stop}.")
-    return dataclasses.replace(config, replicas=replicas)
+    return config
 
 
 def _run_epochs(
@@ -95,9 +86,7 @@ def _run_epochs(
             tally, last["val"] = evaluation.evaluate(
                 config, group, classify, loader, data.val, log, epoch
             )
-        scores = {f"{m}.{k}": v[k] for m, v in last.items() for k in ("loss", "top1", "ips")}
-        progress.history.append({"epoch": epoch, **scores})
-        progress.next_epoch, progress.samples = epoch + 1, progress.samples + per_epoch
+        progress.finish_epoch(per_epoch, **last)
         if group.leads:
             state.save(built, data, progress)
         log.epoch(progress.history[-1], config.epochs)
@@ -124,18 +113,6 @@ def _opening(built: Program, loader: Loader, data: ImageData) -> str:
 def _export_folder(config: Config) -> Path:
     assert config.out
     return config.inference_dir or config.out / runs.EXPORT
-
-
-def _is_finished(config: Config, data: ImageData, last: Stored) -> bool:
-    assert config.out
-    summary, digest = runs.read_summary(config.out), last.manifest["weights_sha256"]
-    return (
-        summary.get("status") == "complete"
-        and summary["weights_sha256"] == digest
-        and (config.run_scope == "train_only" or summary["examples"] == len(data.val))
-        and (config.out / runs.REPORT).exists()
-        and checkpoints.is_export_of(_export_folder(config), APP, digest)
-    )
 
 
 def _summary(
@@ -181,17 +158,6 @@ def _finish(built: Program, data: ImageData, progress: Progress, tally: Tally | 
 
 
 def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:
-    assert config.out
-    out, export = runs.shown(config.out), runs.shown(_export_folder(config))
-    lines = [
-        "",
-        runs.describe(summary),
-        f"Report:       {out / runs.REPORT}",
-        f"Checkpoints:  {out / config.model_arch_name}",
-        f"Export:       {export} (Paddle and ONNX)",
-        f"Use it:       bash run.sh predict PHOTOS --checkpoint {shlex.quote(str(export))}",
-    ]
+    group.say(runs.conclusion(config, summary, config.model_arch_name, _export_folder(config)))
     if config.dataset == datasets.SAMPLE:
-        lines.append(f"The sample:   {config.data}")
-        lines.append("Real data:    bash run.sh train --recipe transfer --data FOLDER_OF_CLASSES")
-    group.say("\n".join(lines))
+        group.say("Real data:    bash run.sh train --recipe transfer --data FOLDER_OF_CLASSES")

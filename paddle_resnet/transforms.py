@@ -1,11 +1,8 @@
 """Which part of an image the network sees. Both loaders take their windows from here."""
 
-import math
 from typing import NamedTuple
 
-import numpy as np
-
-from common.order import Sample
+from common.order import Sample, random_box
 from paddle_resnet.config import Config
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom in the upright image
@@ -21,7 +18,9 @@ def window(config: Config, sample: Sample, width: int, height: int) -> Window:
         return Window(_centre_box(config, width, height), mirror=False)
     random = sample.generator()
     mirror = bool(random.random() < 0.5)
-    return Window(_random_box(config, random, width, height), mirror)
+    return Window(
+        random_box(random, width, height, config.rand_crop_scale, config.rand_crop_ratio), mirror
+    )
 
 
 def _centre_box(config: Config, width: int, height: int) -> Box:
@@ -34,20 +33,6 @@ def _centre_box(config: Config, width: int, height: int) -> Box:
 
     (left, right), (top, bottom) = span(width), span(height)
     return left, top, right, bottom
-
-
-def _random_box(config: Config, random: np.random.Generator, width: int, height: int) -> Box:
-    narrowest, widest = config.rand_crop_ratio
-    for _ in range(100):
-        area = width * height * random.uniform(*config.rand_crop_scale)
-        ratio = math.exp(random.uniform(math.log(narrowest), math.log(widest)))
-        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < w <= width and 0 < h <= height:
-            break
-    else:  # a panorama or a strip: the largest window of an allowed shape
-        w, h = min(width, math.ceil(height * widest)), min(height, math.ceil(width / narrowest))
-    left, top = int(random.integers(width - w + 1)), int(random.integers(height - h + 1))
-    return left, top, left + w, top + h
 
 
 def pixel_statistics(config: Config) -> tuple[list[float], list[float]]:
