@@ -23,6 +23,8 @@ from common.image_folders import (
 from common.labels import read_classes
 from common.settings import Config
 
+DATA = ("data", "dataset", "val_labels", "skip_bad_files")  # the settings that name a run's images
+
 
 class Ranks(Protocol):
     @property
@@ -41,6 +43,8 @@ def load(
     scoring: bool = True,
 ) -> ImageData:
     """List --data, with the classes of --classes, else `classes`, else its own folders."""
+    if config.data is None:
+        raise UsageError("give --data DIR, a folder with the images.")
     data = list_images(
         config.data,
         classes=read_classes(config.classes) if config.classes else classes,
@@ -87,7 +91,7 @@ def with_data_of_run(
     folders = weights.parents[:3] if manifest else ()
     run = next(filter(None, (runs.stored_settings(f, manifest["app"]) for f in folders)), None)
     if run and config.data is None:
-        config = settings.inherit(config, run, ("data", "dataset", "val_labels", "skip_bad_files"))
+        config = settings.inherit(config, run, DATA)
     config = datasets.located(config)
     if config.data is None:
         raise UsageError("these weights come with no run, so give --data DIR.")

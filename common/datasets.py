@@ -5,14 +5,16 @@ import shutil
 import sys
 import tarfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from PIL import Image, ImageDraw
 
+from common import processes
 from common.errors import UsageError
 from common.files import cache_folder
 from common.settings import Config
@@ -39,9 +41,9 @@ PUBLIC = {
 def locate(name: str) -> Path:
     """The folder of a named data set, generated or downloaded on first use."""
     if name == SAMPLE:
-        return _once(cache_folder() / "sample-shapes", write_sample)
+        return once(cache_folder() / "sample-shapes", write_sample)
     archive = PUBLIC[name]
-    return _once(cache_folder() / name, lambda into: _unpack(archive, into)) / archive.folder
+    return once(cache_folder() / name, lambda into: _unpack(archive, into)) / archive.folder
 
 
 def located(config: Config) -> Config:
@@ -49,16 +51,23 @@ def located(config: Config) -> Config:
     return replace(config, data=locate(config.dataset)) if config.dataset else config
 
 
-def _once(folder: Path, make: Callable[[Path], None]) -> Path:
+def once(folder: Path, make: Callable[[Path], None]) -> Path:
+    """Have one process `make` a folder, whole or not at all, while any others wait."""
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if not folder.is_dir():
-            partial = folder.with_name(f".{folder.name}.partial")
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    partial = folder.with_name(f".{folder.name}.partial")
+    while not folder.is_dir():
+        processes.heartbeat()
+        with suppress(Timeout), lock.acquire(timeout=1):
             shutil.rmtree(partial, ignore_errors=True)
-            make(partial)
-            partial.rename(folder)
+            try:
+                if not folder.is_dir():
+                    make(partial)
+                    partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 

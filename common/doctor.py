@@ -1,6 +1,7 @@
 """The doctor command's checks. Each prints what it found and returns the problems."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ from common.image_folders import VAL_NAMES, list_images, walk_images
 from common.labels import read_classes
 
 
-def check_packages(requirements: Path, also_called: dict[str, str]) -> list[str]:
-    """`also_called` names the builds that stand in for a package."""
+def check_packages(files: list[Path], also_called: Mapping[str, str] | None = None) -> list[str]:
+    """Later requirements files override earlier ones; `also_called` names stand-in builds."""
     print("\n".join(machine.describe()))
     print(f"python {machine.versions(())['python']} (tested: 3.11)")
     problems = []
-    for package, needed in machine.pinned(requirements).items():
-        found = machine.installed(package) or machine.installed(also_called.get(package, package))
+    pins = {name: pin for file in files for name, pin in machine.pinned(file).items()}
+    for package, needed in pins.items():
+        other = (also_called or {}).get(package, package)
+        found = machine.installed(package) or machine.installed(other)
         print(f"{package} {found or 'is missing'} (needed: {needed})")
-        if (found or "").partition("+")[0] != needed:
+        if needed not in (found, (found or "").partition("+")[0]):
             problems.append(f"{package} is {found or 'missing'}: pip install {package}=={needed}")
     return problems
 

@@ -58,6 +58,11 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
         raise BadImageError(path, getattr(error, "strerror", None) or str(error)) from error
 
 
+def is_whole_jpeg(content: bytes) -> bool:
+    """Other decoders fill the rest of a cut-off JPEG with grey, where Pillow objects."""
+    return content.endswith(b"\xff\xd9")
+
+
 def orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 (upright) where it is absent or damaged."""
     try:

@@ -54,7 +54,12 @@ class Log:
         if line is None:
             pairs = " ".join(f"{key} : {value} " for key, value in data.items())
             line = f"DLL {stamp} - {_step_text(step)} {pairs}"
-        if line and not sys.stdout.isatty():
+        if line:
+            self.plain(line)
+
+    def plain(self, line: str) -> None:
+        """One of the reference's lines, for a pipe; a terminal has the bar instead."""
+        if not sys.stdout.isatty():
             self.say(line)
 
     def epoch(self, scores: Mapping[str, float], epochs: int) -> None:

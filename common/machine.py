@@ -1,5 +1,6 @@
 """What this machine has, and the packages that a run needs on it."""
 
+import ctypes
 import importlib
 import os
 import platform
@@ -34,6 +35,18 @@ def memory_bytes() -> int:
 def peak_memory_mb() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+
+
+def keep_freed_memory() -> None:
+    """For training on a CPU, where glibc would unmap each activation and fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-4, 0)  # M_MMAP_MAX
+        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
+
+
+def cpu_has(*flags: str) -> bool:
+    return set(flags) <= set(cpu_fact("flags").split())
 
 
 def cpu_fact(key: str) -> str:

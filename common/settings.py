@@ -178,7 +178,7 @@ def parse_flags(
         default = getattr(schema, name)
         text = rule.help + ("" if default in (None, ()) else f" (default: {default})")
         options: dict[str, Any] = {"metavar": "|".join(rule.choices) or "X"}
-        if hints[name] is bool:
+        if hints[name] in (bool, bool | None):
             options = {"metavar": "[BOOL]"}
             switches += spellings
         elif Ellipsis in typing.get_args(hints[name]):

@@ -54,7 +54,7 @@ def take_turns(
 
     Each turn first drops `settle` steps, which fill or empty the loader's queue.
     """
-    rounds = np.array_split(range(config.benchmark_steps), min(config.benchmark_steps, 4))
+    rounds = np.array_split(range(config.benchmark_steps), min(config.benchmark_steps, 12))
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for number, timed in enumerate(rounds):
         for name, loop in loops.items():

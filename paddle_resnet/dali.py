@@ -18,7 +18,6 @@ from paddle_resnet import transforms
 from paddle_resnet.config import Config
 
 _INPUTS = ("encoded", "start", "end", "mirror")
-_JPEG_END = b"\xff\xd9"
 
 
 def _pipeline(config: Config, gpu: int | None) -> Any:
@@ -53,10 +52,12 @@ def _pipeline(config: Config, gpu: int | None) -> Any:
 
 
 def _encoded(path: Path) -> tuple[bytes, int, int]:
-    """Bytes that DALI decodes as Pillow would, and the upright width and height."""
+    """Bytes that DALI decodes as Pillow would, and the upright width and height.
+
+    Pillow unpacks all but JPEG, since DALI cannot read every format (GIF is one).
+    """
     with images.opened(path) as (image, content):
-        # DALI cannot read GIF, and fills the rest of a cut-off JPEG with grey where Pillow objects.
-        if image.format == "JPEG" and content.endswith(_JPEG_END):
+        if image.format == "JPEG" and images.is_whole_jpeg(content):
             width, height = image.size[:: -1 if images.orientation(image) in (5, 6, 7, 8) else 1]
             return content, width, height
     upright, bitmap = images.decode(path), io.BytesIO()

@@ -10,7 +10,7 @@ from paddle_resnet.config import Config
 
 def examine(config: Config) -> None:
     requirements = FOLDER / "requirements.txt"
-    problems = doctor.check_packages(requirements, {"paddlepaddle": "paddlepaddle-gpu"})
+    problems = doctor.check_packages([requirements], {"paddlepaddle": "paddlepaddle-gpu"})
     for package, needed in machine.pinned(FOLDER / "requirements-dali.txt").items():
         found = machine.installed(package) or "is not installed"
         print(f"{package} {found} (needed for --loader dali: {needed})")

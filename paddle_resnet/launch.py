@@ -24,7 +24,7 @@ def _tune_cpu() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.cores() // ranks_here)))
     # Paddle's MKL 2019 uses its slowest kernels on AMD processors unless it is told of AVX2.
     is_amd = machine.cpu_fact("vendor_id") == "AuthenticAMD"
-    if is_amd and {"avx2", "fma"} <= set(machine.cpu_fact("flags").split()):
+    if is_amd and machine.cpu_has("avx2", "fma"):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 
 

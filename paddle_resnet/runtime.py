@@ -75,6 +75,7 @@ def join(config: Config) -> Group:
         gpu = int(os.environ.get("FLAGS_selected_gpus", "0").split(",")[0])
         paddle.set_flags({k: v for k, v in gpu_flags(config.amp).items() if k not in os.environ})
     else:
+        machine.keep_freed_memory()
         # Otherwise a static program runs in the executor's own threads, which use one core each.
         paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
     paddle.set_device("cpu" if gpu is None else f"gpu:{gpu}")

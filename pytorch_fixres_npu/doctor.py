@@ -1,0 +1,28 @@
+"""The doctor command."""
+
+from common import doctor, machine
+from common.errors import UsageError
+from pytorch_fixres_npu import FOLDER
+from pytorch_fixres_npu.config import Config
+
+
+def examine(config: Config) -> None:
+    files = [FOLDER / "requirements.txt"]
+    if config.device == "npu" or machine.installed("torch-npu"):
+        files.append(FOLDER / "requirements-npu.txt")
+    problems = doctor.check_packages(files)
+    try:
+        from pytorch_fixres_npu import device, loader, ranks, sources
+
+        chosen = device.select(config.device)
+        workers = loader.worker_count(config, ranks.Group(chosen))
+        print(f"this would run on {chosen.name}, with {workers} loader processes")
+        if source := sources.load(config, problems.append):
+            print(f"{source.path}: a {source.architecture} with {source.outputs} classes")
+    except UsageError as error:
+        problems.append(str(error))
+    except (ImportError, OSError, RuntimeError) as error:
+        problems.append(f"PyTorch does not load ({error}): pip install -r {files[0]}")
+    if config.data:
+        problems += doctor.check_images(config)
+    doctor.conclude(problems)

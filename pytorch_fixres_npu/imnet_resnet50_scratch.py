@@ -1,0 +1,54 @@
+"""The reference's Python interface: `Trainer(TrainerConfig(...), ClusterConfig(...))()`."""
+
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+if not __package__:  # imported under the reference's name, from this folder
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common.errors import UsageError
+from pytorch_fixres_npu import arguments, ranks, training
+from pytorch_fixres_npu.device import BACKENDS
+
+
+class TrainerConfig(NamedTuple):
+    data_folder: str | None  # unused, as in the reference
+    epochs: int
+    lr: float
+    input_size: int
+    batch_per_gpu: int
+    save_folder: str  # the run is in <save_folder>/<job_id>
+    workers: int
+    imnet_path: str
+    local_rank: int = 0
+    global_rank: int = 0
+    num_tasks: int = 1
+    job_id: str = "0"
+
+
+class ClusterConfig(NamedTuple):
+    dist_backend: str  # hccl, nccl or gloo, which chooses the device
+    dist_url: str = "env://"  # tcp://HOST:PORT; any other means MASTER_ADDR and MASTER_PORT
+
+
+class Trainer:
+    """Trains from scratch, or resumes. `more` sets other flags, as in architecture="ResNet18"."""
+
+    def __init__(self, train_cfg: TrainerConfig, cluster_cfg: ClusterConfig, **more: Any) -> None:
+        devices = {backend: device for device, backend in BACKENDS.items()}
+        if cluster_cfg.dist_backend not in devices:
+            raise UsageError(f"dist_backend is one of {', '.join(devices)}.")
+        flags = {**train_cfg._asdict(), "device": devices[cluster_cfg.dist_backend]}
+        flags["batch"] = flags.pop("batch_per_gpu")
+        flags["shared_folder_path"] = flags.pop("save_folder")
+        del flags["data_folder"]
+        if str(cluster_cfg.dist_url).startswith("tcp://"):
+            flags["addr"] = cluster_cfg.dist_url.removeprefix("tcp://")
+        words = [f"--{name}={value}" for name, value in (flags | more).items()]
+        _, self.config, _ = arguments.read(words, "main_resnet50_scratch.py")
+
+    def __call__(self) -> float:
+        """The validation top-1. A failure raises."""
+        with ranks.join(self.config, title="train") as group:
+            return training.train(self.config, group)

@@ -1,0 +1,16 @@
+# ResNet-18 from scratch at 64 px, sized for two CPU cores.
+dataset: imagenette
+architecture: ResNet18
+input_size: 64
+epochs: 30
+repeats: 1
+replicas: 1
+batch_size: 64
+learning_rate: 0.05
+schedule: cosine
+warmup_epochs: 3
+expected:
+  metrics: {top1: 0.77}
+  tolerance: 0.02
+  source: stock PyTorch with the same settings, on 500 + 200 images of each class
+  examples: {train: 5000, val: 2000}
