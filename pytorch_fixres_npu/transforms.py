@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
-from torchvision.io import decode_jpeg
 
 from common import images
 from common.order import random_box
@@ -20,9 +20,9 @@ def read(path: Path) -> Pixels:
     with images.opened(path) as (image, content):
         is_ordinary = image.format == "JPEG" and image.mode in ("RGB", "L")
         if is_ordinary and images.is_whole_jpeg(content) and images.orientation(image) == 1:
-            encoded = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-            decoded: Pixels = decode_jpeg(encoded, "RGB").permute(1, 2, 0).numpy()
-            return decoded
+            flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+            if (decoded := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is not None:
+                return np.asarray(decoded, np.uint8)
     return np.array(images.decode(path))
 
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from common.datasets import write_sample
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_no_cluster(tmp_path_factory):
@@ -18,3 +20,10 @@ def real_data():
     if not os.environ.get("REPRISE_DATA"):
         pytest.skip("needs real files: make test DATA=FOLDER")
     return Path(os.environ["REPRISE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sample")
+    write_sample(root, train=5, val=3)
+    return root

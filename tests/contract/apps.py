@@ -23,6 +23,13 @@ class App:
     export_suffixes: frozenset[str]
 
 
+def read_torch_weights(path):
+    import torch
+
+    tensors = torch.load(path, weights_only=True)["model"]
+    return {name: t.numpy() for name, t in tensors.items() if t.is_floating_point()}
+
+
 APPS = [
     App(
         name="paddle_resnet",
@@ -44,5 +51,26 @@ APPS = [
         weights_suffix=".pdparams",
         read_weights=lambda path: pickle.loads(path.read_bytes()),
         export_suffixes=frozenset({".json", ".pdiparams", ".onnx"}),
+    ),
+    App(
+        name="pytorch_fixres_npu",
+        framework="torch",
+        write_data=lambda root: write_sample(root, train=11, val=7),
+        sizes={"train": 44, "val": 28},
+        recipe={
+            "architecture": "ResNet8",
+            "input_size": 16,
+            "batch_size": 8,
+            "replicas": 2,
+            "repeats": 2,
+            "learning_rate": 0.01,
+            "precision": "float32",  # bfloat16 would magnify the rounding that tests allow
+        },
+        score="top1",
+        demo_score=0.9,
+        diverging=("--learning-rate", "1e30"),
+        weights_suffix=".pth",
+        read_weights=read_torch_weights,
+        export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
     ),
 ]

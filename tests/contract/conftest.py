@@ -39,4 +39,4 @@ def unbroken(driver):
 
 @pytest.fixture
 def copy(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "copy")
+    return shutil.copytree(unbroken, tmp_path / "copy", symlinks=True)

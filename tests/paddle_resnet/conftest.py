@@ -2,7 +2,6 @@ import signal
 
 import pytest
 
-from common.datasets import write_sample
 from paddle_resnet import launch
 from paddle_resnet.config import Config
 
@@ -10,13 +9,6 @@ from paddle_resnet.config import Config
 def pytest_configure():
     launch.import_paddle(Config())  # before a test module imports it untuned
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@pytest.fixture(scope="session")
-def sample(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sample")
-    write_sample(root, train=5, val=3)
-    return root
 
 
 @pytest.fixture

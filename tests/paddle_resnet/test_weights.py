@@ -12,8 +12,9 @@ import paddle
 import pytest
 from safetensors.numpy import save_file
 
-from paddle_resnet import exporting, model, weight_files
+from paddle_resnet import exporting, model, sources, weight_files
 from paddle_resnet.config import Config
+from tests import known_logits
 from tests.contract.driver import summary
 
 SMALL = Config(model_arch_name="ResNet8", image_shape=(3, 16, 16), seed=3)
@@ -111,3 +112,11 @@ def test_the_pretrained_resnet50_gets_the_known_answer(real_data, run, loader, s
     run(f"eval --pretrained timm/resnet50.a1_in1k {flags}")
     metrics = summary(Path("a"))["metrics"]
     assert (metrics["top1"] * 300, metrics["top5"] * 300) == pytest.approx((256, 285), abs=slack)
+
+
+def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
+    source = sources.require(Config(pretrained=known_logits.PRETRAINED), print)
+    network = model.create(Config(image_shape=(3, 224, 224)), 1000, source.weights)
+    network.eval()
+    logits = network(paddle.to_tensor(known_logits.tensor())).numpy()
+    np.testing.assert_allclose(logits, known_logits.logits(), rtol=0, atol=5e-4)
