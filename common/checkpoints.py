@@ -36,7 +36,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             raise UsageError(f"{folder} was written by a newer release. Upgrade to read it.")
         if not all(isinstance(manifest[key], str) for key in ("app", "kind")):
             raise TypeError
-        if any(Path(name).name != name for name in dict(manifest["files"])):
+        if any({"", ".", ".."} & set(name.split("/")) for name in dict(manifest["files"])):
             raise ValueError
     except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or invalid.") from error
@@ -100,10 +100,10 @@ def _staged(staging: Path, what: Path) -> Iterator[Path]:
 
 
 def _seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
-    files = sorted(staging.iterdir())
+    files = sorted(path for path in staging.rglob("*") if path.is_file())
     for file in files:
         sync(file)
-    checksums = {file.name: sha256(file) for file in files}
+    checksums = {str(file.relative_to(staging)): sha256(file) for file in files}
     manifest = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
     write_json(staging / MANIFEST, manifest)
     return manifest
@@ -160,6 +160,7 @@ def save_export(folder: Path, write: Callable[[Path], None], details: Mapping[st
             (folder / name).unlink(missing_ok=True)
         # The manifest goes first: it claims the names, and its checksums expose a half-done move.
         for name in (MANIFEST, *names):
+            (folder / name).parent.mkdir(exist_ok=True)
             (staging / name).replace(folder / name)
 
 

@@ -11,15 +11,8 @@ from numpy.typing import NDArray
 
 from common import datasets, images, machine, processes, runs, settings
 from common.errors import UsageError
-from common.files import write_text
-from common.image_folders import (
-    ImageData,
-    Split,
-    describe_others,
-    list_images,
-    walk_images,
-    was_divided,
-)
+from common.files import describe_others, write_text
+from common.image_folders import ImageData, Split, list_images, walk_images, was_divided
 from common.labels import read_classes
 from common.settings import Config
 

@@ -72,13 +72,14 @@ def reading_weights(command: str, config: Config, flags: Mapping[str, Any]) -> C
     if starts(config):
         return dataclasses.replace(config, out=flags.get("out"))
     if not {"out", "recipe"} & flags.keys():
-        raise UsageError(f"{command} needs --checkpoint (such as runs/demo) or --pretrained.")
+        other = " or --pretrained" if hasattr(config, "pretrained") else ""
+        raise UsageError(f"{command} needs --checkpoint (such as runs/demo){other}.")
     return dataclasses.replace(config, checkpoint=run_folder(config), out=None)
 
 
 def export_folder(config: Any, weights: Path, manifest: Mapping[str, Any]) -> Path:
     """In --out; else in the run or the one checkpoint that was named; else in runs/."""
-    home = Path("runs", Path(config.pretrained or weights).name).absolute()
+    home = Path("runs", Path(getattr(config, "pretrained", None) or weights).name).absolute()
     if manifest:
         is_run = runs.stored_settings(config.checkpoint, manifest["app"]) is not None
         home = config.checkpoint if is_run else weights.parent

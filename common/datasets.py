@@ -35,6 +35,11 @@ PUBLIC = {
         "e793b78cc4c9e9a4ccc0c1155377a412",
         "imagenette2-160",
     ),
+    "hippocampus": Archive(
+        "https://msd-for-monai.s3-us-west-2.amazonaws.com/Task04_Hippocampus.tar",
+        "9d24dba78a72977dbd1d2e110310f31b",
+        "Task04_Hippocampus",
+    ),
 }
 
 
@@ -42,8 +47,12 @@ def locate(name: str) -> Path:
     """The folder of a named data set, generated or downloaded on first use."""
     if name == SAMPLE:
         return once(cache_folder() / "sample-shapes", write_sample)
+    return download(name, cache_folder())
+
+
+def download(name: str, parent: Path) -> Path:
     archive = PUBLIC[name]
-    return once(cache_folder() / name, lambda into: _unpack(archive, into)) / archive.folder
+    return once(parent / archive.folder, lambda into: _unpack(archive, into))
 
 
 def located(config: Config) -> Config:
@@ -88,9 +97,11 @@ def _unpack(archive: Archive, into: Path) -> None:
             name = PurePosixPath(member.name)
             if name.is_absolute() or ".." in name.parts:
                 raise UsageError(f"{file} has a member outside its folder: {name}. Give --data.")
-            if member.isfile() and (content := tar.extractfile(member)):
-                (into / name).parent.mkdir(parents=True, exist_ok=True)
-                (into / name).write_bytes(content.read())
+            is_data = member.isfile() and name.is_relative_to(archive.folder)
+            if is_data and (content := tar.extractfile(member)):
+                path = into / name.relative_to(archive.folder)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.read())
 
 
 def write_sample(

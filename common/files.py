@@ -1,9 +1,11 @@
-"""Reading text as people save it, and writing files that are whole or absent."""
+"""Reading text and folders as people save them, and writing files that are whole or absent."""
 
 import codecs
 import hashlib
 import json
 import os
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,34 @@ def read_text(path: Path) -> str:
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        return sorted((e for e in found if not is_hidden(e.name)), key=lambda e: e.name)
+
+
+def walk(folder: Path, suffixes: tuple[str, ...], others: Counter[str]) -> Iterator[str]:
+    """Files below a folder that end in a suffix, sorted. `others` counts the rest by extension."""
+
+    def below(place: Path, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+        real = os.path.realpath(place)
+        if real in above:  # a link back to a folder that is being listed
+            return
+        for entry in entries(place):
+            if entry.is_dir():
+                yield from below(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+            elif entry.name.lower().endswith(suffixes):
+                yield prefix + entry.name
+            else:
+                others[os.path.splitext(entry.name)[1].lower() or "no extension"] += 1
+
+    return below(folder, "", ())
+
+
+def describe_others(others: Counter[str], kind: str = "images") -> list[str]:
+    counts = ", ".join(f"{count} {extension}" for extension, count in others.most_common())
+    return [f"Passed over files that are not {kind}: {counts}"] if others else []
 
 
 def sha256(path: Path) -> str:

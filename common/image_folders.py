@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from common.files import is_hidden
+from common.files import describe_others, entries, walk
 from common.images import EXTENSIONS
 from common.labels import NameIndex, read_labels
 
@@ -56,35 +56,12 @@ class ImageData:
         return {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
 
 
-def walk_images(
-    folder: Path, others: Counter[str], prefix: str = "", above: tuple[str, ...] = ()
-) -> Iterator[str]:
-    """Image files below a folder, sorted. Other files are counted by extension in `others`."""
-    real = os.path.realpath(folder)
-    if real in above:  # a link back to a folder that is being listed
-        return
-    for entry in _entries(folder):
-        extension = os.path.splitext(entry.name)[1].lower()
-        if entry.is_dir():
-            yield from walk_images(Path(entry), others, f"{prefix}{entry.name}/", (*above, real))
-        elif extension in EXTENSIONS:
-            yield prefix + entry.name
-        else:
-            others[extension or "no extension"] += 1
-
-
-def describe_others(others: Counter[str]) -> list[str]:
-    counts = ", ".join(f"{count} {extension}" for extension, count in others.most_common())
-    return [f"Passed over files that are not images: {counts}"] if others else []
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted((e for e in entries if not is_hidden(e.name)), key=lambda e: e.name)
+def walk_images(folder: Path, others: Counter[str]) -> Iterator[str]:
+    return walk(folder, tuple(EXTENSIONS), others)
 
 
 def _subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in _entries(folder) if entry.is_dir()]
+    return [entry.name for entry in entries(folder) if entry.is_dir()]
 
 
 def _split_folder(root: Path, names: Sequence[str]) -> Path | None:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -22,8 +22,14 @@ class Log:
     """Does nothing unless `active`, which is for rank 0."""
 
     def __init__(
-        self, file: Path | None = None, events: Path | None = None, active: bool = True
+        self,
+        file: Path | None = None,
+        events: Path | None = None,
+        active: bool = True,
+        step_text: Callable[[Sequence[int]], str] | None = None,
+        unit: str = "img",
     ) -> None:
+        self._step_text, self._unit = step_text or _epoch_and_iteration, unit
         self._active, self._started = active, time.time()
         self._file = file if active else None
         self._events = events if active else None
@@ -53,7 +59,9 @@ class Log:
                 file.write(_PREFIX + json.dumps(entry) + "\n")
         if line is None:
             pairs = " ".join(f"{key} : {value} " for key, value in data.items())
-            line = f"DLL {stamp} - {_step_text(step)} {pairs}"
+            line = (
+                f"DLL {stamp} - {step if isinstance(step, str) else self._step_text(step)} {pairs}"
+            )
         if line:
             self.plain(line)
 
@@ -81,7 +89,7 @@ class Log:
         """A bar over samples. One that opens inside another stays hidden."""
         outer = self._bar
         hidden = outer is not None or not (self._active and sys.stdout.isatty())
-        options: dict[str, Any] = {"unit": "img", "leave": False, "dynamic_ncols": True}
+        options: dict[str, Any] = {"unit": self._unit, "leave": False, "dynamic_ncols": True}
         with tqdm(
             desc=title, total=total, initial=done, file=sys.stdout, disable=hidden, **options
         ) as self._bar:
@@ -116,9 +124,7 @@ def _is_not_finite(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def _step_text(step: Sequence[int] | str) -> str:
-    if isinstance(step, str):
-        return step
+def _epoch_and_iteration(step: Sequence[int]) -> str:
     parts = zip(("Epoch", "Iteration"), step, strict=False)
     return "".join(f"{name}: {number} " for name, number in parts) or "Summary:"
 

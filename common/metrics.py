@@ -62,6 +62,15 @@ def predictions(
     ]
 
 
+def flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Scores by label under one name each, such as dice.liver."""
+    named: dict[str, Any] = {}
+    for name, value in metrics.items():
+        is_by_label = isinstance(value, Mapping)
+        named |= {f"{name}.{k}": v for k, v in value.items()} if is_by_label else {name: value}
+    return named
+
+
 def latency_ms(seconds: Sequence[float]) -> dict[str, float]:
     quantiles = {f"latency_p{q}": float(np.percentile(seconds, q)) * 1e3 for q in (50, 90, 95, 99)}
     return {"latency_avg": float(np.mean(seconds)) * 1e3, **quantiles}

@@ -19,8 +19,8 @@ class Progress:
 
     def finish_epoch(self, samples: int, **modes: Mapping[str, float]) -> None:
         """`modes` has the epoch's results under `train` and, if it was evaluated, `val`."""
-        kept = ("loss", "top1", "ips")
-        scores = {f"{mode}.{name}": values[name] for mode, values in modes.items() for name in kept}
+        kept = ("loss", "top1", "mean_dice", "ips")
+        scores = {f"{mode}.{n}": own[n] for mode, own in modes.items() for n in kept if n in own}
         self.history.append({"epoch": self.next_epoch, **scores})
         self.next_epoch, self.samples = self.next_epoch + 1, self.samples + samples
 

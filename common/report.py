@@ -13,7 +13,7 @@ from PIL import ImageOps
 from common import images
 from common.files import write_text
 from common.image_folders import Split
-from common.metrics import Tally
+from common.metrics import Tally, flat
 from common.verdict import Expected
 
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # label: x values, y values
@@ -28,6 +28,7 @@ h1 { margin-bottom: 0 } h2 { margin-top: 1.6em; border-bottom: 1px solid #d8dde4
 table { border-collapse: collapse } .scroll { max-height: 30em; overflow: auto }
 td, th { text-align: left; padding: .15em 1.6em .15em 0; vertical-align: top }
 figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
+.wide { width: 100% } .wide img { max-width: 100% }
 .chart { width: 490px; max-width: 100% } .wrong { color: #b3261e }
 """
 
@@ -40,7 +41,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return f'<div class="scroll"><table>{body}</table></div>'
 
 
-def _embedded(content: io.BytesIO, kind: str, attributes: str) -> str:
+def embedded(content: io.BytesIO, kind: str, attributes: str) -> str:
     encoded = base64.b64encode(content.getvalue()).decode()
     return f'<img {attributes} src="data:image/{kind};base64,{encoded}">'
 
@@ -60,13 +61,13 @@ def chart(title: str, x_label: str, curves: Curves) -> str:
     axes.legend(frameon=False)
     content = io.BytesIO()
     figure.savefig(content, format="svg")
-    return _embedded(content, "svg+xml", f'class="chart" alt="{escape(title)}"')
+    return embedded(content, "svg+xml", f'class="chart" alt="{escape(title)}"')
 
 
 def history_charts(history: Sequence[Mapping[str, float]]) -> str:
     """A chart for each score, with its training and validation curves."""
     charts = []
-    for score in ("loss", "top1"):
+    for score in ("loss", "top1", "mean_dice"):
         curves = {}
         for split in ("train", "val"):
             key = f"{split}.{score}"
@@ -94,7 +95,7 @@ def classifier_sections(tally: Tally, val: Split, classes: Sequence[str]) -> dic
             truth, guess = classes[val.labels[item]], classes[tally.predicted[item]]
             mistake = f'<br><span class="wrong">taken for {escape(guess)}</span>' * (guess != truth)
             name = escape(val.files[item])
-            picture = _embedded(content, "jpeg", f'alt="{name}" title="{name}"')
+            picture = embedded(content, "jpeg", f'alt="{name}" title="{name}"')
             figures.append(
                 f"<figure>{picture}<figcaption>{escape(truth)}{mistake}</figcaption></figure>"
             )
@@ -124,7 +125,7 @@ def write(
     """`sections` maps headings to HTML from this module's functions; empty ones are left out."""
     title = escape(f"{summary['app']}: {summary['recipe']}")
     data = "a generated sample" if summary["data"] == "sample" else summary["data"]
-    numbers = {name: f"{value:.4f}" for name, value in summary["metrics"].items()}
+    numbers = {name: f"{value:.4f}" for name, value in flat(summary["metrics"]).items()}
     numbers |= {"examples": summary["examples"], "seconds": summary["seconds"]}
     numbers["samples/s"] = summary["throughput"]
     cards = "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in numbers.items())

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from common import checkpoints, machine, settings
 from common.errors import Stopped, UsageError
 from common.files import read_text, write_json, write_text
+from common.metrics import flat
 from common.settings import Config
 from common.verdict import judge
 
@@ -144,7 +145,7 @@ def summarise(
         "app": app,
         "recipe": config.name,
         "status": "complete",
-        "data": config.dataset or config.data.name,
+        "data": config.dataset or (config.data or config.images).name,
         "metrics": dict(metrics),
         "examples": sizes["val"] if metrics else 0,
         "throughput": round(samples / seconds, 2),
@@ -180,7 +181,9 @@ def recording_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
 
 def describe(summary: Mapping[str, Any]) -> str:
     """The scores and the verdict, for the console."""
-    scores = "  ".join(f"{name} {value:.4f}" for name, value in summary["metrics"].items())
+    metrics = flat(summary["metrics"])
+    gap = "  " if len(metrics) == len(summary["metrics"]) else "\n"
+    scores = gap.join(f"{name} {value:.4f}" for name, value in metrics.items())
     data = "the generated sample" if summary["data"] == "sample" else summary["data"]
     lines = [f"{scores}  on {summary['examples']} examples of {data}" if scores else "Not scored"]
     if summary["verdict"]:

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Makes an app's virtual environment. Sourced by each run.sh, or run on its own:
 #   bash common/setup.sh APP_FOLDER [REQUIREMENTS_FILE...]   prints the path of its Python
-# A requirements file may have the comment lines
-#   "# size: N MB" (on disk), "# platforms: Linux-x86_64 ..." and "# replaces: PACKAGE".
+# A requirements file may state facts in comment lines:
+#   size: N MB (on disk)    platforms: Linux-x86_64 ...    python: 3.11    replaces: PACKAGE
+#   environment: NAME       if named first, it takes requirements.txt's place, in .venv-NAME
+#   compiles: PACKAGE       that one is built against the others, with "variables: NAME=VALUE ..."
 
 reprise_fail() {
     printf 'error: %s\n' "$*" >&2
@@ -12,15 +14,15 @@ reprise_fail() {
 reprise_fact() { sed -n "s/^# $1: //p" "$2" | tr -d '\r'; }
 
 reprise_find_python() {
-    local candidate
-    local check='import sys, ensurepip; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))'
+    local candidate versions=${1:-3.11 or 3.12}
+    local check='import sys, ensurepip; sys.exit("%d.%d" % sys.version_info[:2] not in sys.argv[1].split())'
     for candidate in python3.11 python3.12 python3 python; do
-        if "$candidate" -c "$check" 2>/dev/null; then
+        if "$candidate" -c "$check" "$versions" 2>/dev/null; then
             printf '%s\n' "$candidate"
             return
         fi
     done
-    reprise_fail "found no Python 3.11 or 3.12 with venv. Install one (Debian, Ubuntu:" \
+    reprise_fail "found no Python $versions with venv. Install one (Debian, Ubuntu:" \
         "apt install python3-venv), or set PYTHON to an environment that has the requirements."
 }
 
@@ -33,6 +35,10 @@ reprise_check_machine() {
         reprise_fail "$file has builds for $platforms, but this is $platform." \
             "Use one of those (on Windows: WSL), or set PYTHON to an environment of your own."
     fi
+    if [[ -n $(reprise_fact compiles "$file") ]] && ! { hash "${CXX:-g++}" make; } 2>/dev/null; then
+        reprise_fail "$file compiles a package, which needs g++ and make" \
+            "(Debian, Ubuntu: apt install g++ make python3-dev)."
+    fi
     size=$(reprise_fact size "$file")
     free=$(df -Pm "$(dirname "$venv")" | awk 'NR == 2 { print $4 }')
     if ((free < ${size% MB} + 0)); then
@@ -41,21 +47,36 @@ reprise_check_machine() {
     fi
 }
 
+reprise_compile() {
+    local file=$1 venv=$2 package=$3 variables
+    local install=("$venv/bin/python" -m pip --disable-pip-version-check install)
+    read -ra variables <<<"$(reprise_fact variables "$file")"
+    grep -v "^$package==" "$file" >"$venv/before-compiling.txt"
+    # No cache: a wheel from it could have been built against another version of the framework.
+    "${install[@]}" -r "$venv/before-compiling.txt" &&
+        env "${variables[@]}" PATH="$venv/bin:$PATH" MAKEFLAGS="-j$(nproc)" \
+            "${install[@]}" --no-build-isolation --no-cache-dir -r "$file"
+}
+
 # A stamp is written last, so the next call finishes an interrupted install.
 reprise_install() {
-    local file=$1 venv=$2 python replaced stamp
+    local file=$1 venv=$2 base=$3 python replaced compiled stamp
     stamp="$venv/installed-$(basename "$file")"
     cmp -s "$file" "$stamp" && return
     reprise_check_machine "$file" "$venv"
-    if [[ $(basename "$file") == requirements.txt ]]; then
-        python=$(reprise_find_python) || exit
+    if [[ $file == "$base" ]]; then
+        python=$(reprise_find_python "$(reprise_fact python "$file")") || exit
         "$python" -m venv --clear "$venv" || reprise_fail "cannot create $venv."
     fi
     echo "Installing $file into $venv, once (about $(reprise_fact size "$file")):" >&2
     sed -n 's/^\([A-Za-z][^ ;]*\).*/\1/p' "$file" | cut -d= -f1 | uniq | paste -sd' ' - >&2
     local pip=("$venv/bin/python" -m pip --disable-pip-version-check) log="$venv/install.log"
     replaced=$(reprise_fact replaces "$file")
-    if [[ -n $replaced ]]; then
+    compiled=$(reprise_fact compiles "$file")
+    if [[ -n $compiled ]]; then
+        echo "Compiling $compiled takes about ten minutes." >&2
+        reprise_compile "$file" "$venv" "$compiled" >"$log" 2>&1
+    elif [[ -n $replaced ]]; then
         # Fetch first: with no network the environment then stays as it was.
         "${pip[@]}" download --no-deps -d "$venv/wheels" -r "$file" >"$log" 2>&1 &&
             "${pip[@]}" uninstall -y "$replaced" >>"$log" 2>&1 &&
@@ -72,7 +93,7 @@ reprise_install() {
 
 # Sets PYTHON, unless it is set, to the app's environment with the named files installed.
 reprise_setup() {
-    local app file
+    local app file base name='' files=()
     app=$(cd "$1" && pwd)
     shift
     if [[ -n ${PYTHON:-} ]]; then
@@ -80,10 +101,17 @@ reprise_setup() {
         unset REPRISE_VENV
         return
     fi
-    export REPRISE_VENV="$app/.venv"
+    for file in requirements.txt "$@"; do
+        [[ $file == */* ]] || file="$app/$file"
+        files+=("$file")
+    done
+    (($# == 0)) || name=$(reprise_fact environment "${files[1]}")
+    [[ -z $name ]] || files=("${files[@]:1}")
+    base=${files[0]}
+    export REPRISE_VENV="$app/.venv${name:+-$name}"
     if [[ -n ${REPRISE_VENVS:-} ]]; then
         mkdir -p "$REPRISE_VENVS"
-        REPRISE_VENV="$(cd "$REPRISE_VENVS" && pwd)/$(basename "$app")"
+        REPRISE_VENV="$(cd "$REPRISE_VENVS" && pwd)/$(basename "$app")${name:+-$name}"
     fi
     (
         # Two first calls at once must not install over each other.
@@ -91,10 +119,9 @@ reprise_setup() {
             exec 9<"$(dirname "$REPRISE_VENV")"
             flock 9 || true
         fi
-        [[ -x $REPRISE_VENV/bin/python ]] || rm -f "$REPRISE_VENV/installed-requirements.txt"
-        for file in requirements.txt "$@"; do
-            [[ $file == */* ]] || file="$app/$file"
-            reprise_install "$file" "$REPRISE_VENV"
+        [[ -x $REPRISE_VENV/bin/python ]] || rm -f "$REPRISE_VENV/installed-$(basename "$base")"
+        for file in "${files[@]}"; do
+            reprise_install "$file" "$REPRISE_VENV" "$base"
         done
     ) || exit
     PYTHON="$REPRISE_VENV/bin/python"

@@ -8,6 +8,7 @@ from typing import Any
 
 from common import settings
 from common.errors import UsageError
+from common.metrics import flat
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def read_expected(block: Any, recipe: Any, origin: Path) -> Expected | None:
             typed = settings.convert(type(recipe), name, value, f"{origin}: expected {name}")
             baseline[name] = settings.plain_value(typed)
         expected = Expected(
-            metrics={name: float(value) for name, value in block["metrics"].items()},
+            metrics={name: float(value) for name, value in flat(block["metrics"]).items()},
             tolerance=float(block["tolerance"]),
             source=str(block["source"]),
             examples={name: int(count) for name, count in block["examples"].items()},
@@ -63,6 +64,7 @@ def judge(
     """The verdict and the departures from the recipe."""
     if expected is None:
         return None, []
+    metrics = flat(metrics)
     departures = [
         f"{name} is {value}, not {expected.settings[name]}"
         for name, value in training.items()

@@ -1,0 +1,10 @@
+"""The reference's example. See --help."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+    from tensorflow_vnet.scripts import example
+
+    sys.exit(example("benchmark", sys.argv[1:]))

@@ -1,0 +1,123 @@
+"""This process's place among the ranks. An engine gives one thing: the sum of a tensor over all."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from common import errors
+from common.errors import RunError, UsageError
+from common.log import Log, quiet
+from tensorflow_vnet import launch, runtime
+from tensorflow_vnet.config import Config
+
+
+@dataclass(frozen=True)
+class Group:
+    device: str = "cpu"
+    engine: str = "strategy"
+    rank: int = 0
+    size: int = 1
+    all_reduce: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Every rank must call this, and the three methods below."""
+        return np.asarray(self.all_reduce(tf.constant(values, tf.float64)))
+
+    def barrier(self) -> None:
+        self.sum(np.zeros(1))
+
+    def average(self, tensors: Sequence[tf.Tensor], weight: float = 1) -> list[tf.Tensor]:
+        """All in one message. Usable inside tf.function."""
+        if self.size == 1:
+            return list(tensors)
+        joined = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+        total = self.all_reduce(joined * (weight / self.size))
+        parts = tf.split(total, [tensor.shape.num_elements() for tensor in tensors])
+        return [tf.reshape(part, like.shape) for part, like in zip(parts, tensors, strict=True)]
+
+    def agree(self, variables: Sequence[tf.Variable], on_leader: bool = False) -> None:
+        """Give the variables their mean over the ranks, or rank 0's values."""
+        if self.size > 1:
+            weight = self.size * self.leads if on_leader else 1
+            for variable, value in zip(variables, self.average(variables, weight), strict=True):
+                variable.assign(value)
+
+    def say(self, text: str) -> None:
+        Log(active=self.leads).say(text)
+
+    def log(self, file: Path | None = None, events: Path | None = None) -> Log:
+        return Log(file, events, self.leads, step_text=lambda step: str(tuple(step)), unit="vol")
+
+
+def _horovod(config: Config) -> Group:
+    import horovod.tensorflow as hvd
+
+    if launch.is_under_mpirun() and not hvd.mpi_built():
+        raise UsageError(
+            "this Horovod was built without MPI. Use --nproc or horovodrun, or install "
+            "libopenmpi-dev and remove .venv-horovod, so that it is built again."
+        )
+    os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # ranks wait while rank 0 exports
+    hvd.init()
+    device = runtime.select_device(config.device, hvd.local_rank(), hvd.local_size())
+    return Group(device, "horovod", hvd.rank(), hvd.size(), lambda t: hvd.allreduce(t, op=hvd.Sum))
+
+
+def _strategy(config: Config) -> Group:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = runtime.select_device(
+        config.device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    )
+    if not launch.is_launched():
+        return Group(device)
+    try:
+        described = json.loads(os.environ["TF_CONFIG"])
+        size = sum(len(described["cluster"].get(job, ())) for job in ("chief", "worker"))
+        rank = int(described["task"]["index"])
+        rank += described["task"]["type"] == "worker" and "chief" in described["cluster"]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            'TF_CONFIG must be {"cluster": {"worker": ["HOST:PORT", ...]}, '
+            '"task": {"type": "worker", "index": N}}. Mend or unset it.'
+        ) from error
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+
+    # Variables stay outside the strategy's scope, so a checkpoint is the same under any engine.
+    @tf.function  # type: ignore[untyped-decorator]
+    def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
+        total = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", tensor))
+        return strategy.experimental_local_results(total)[0]
+
+    return Group(device, "strategy", rank, size, all_reduce)
+
+
+@contextmanager
+def join(config: Config) -> Iterator[Group]:
+    """Select the device and meet the other ranks."""
+    with quiet():
+        group = (_horovod if config.engine == "horovod" else _strategy)(config)
+        group.barrier()
+    errors.stop_on_signals()  # the strategy takes SIGTERM for itself
+    try:
+        yield group
+        group.barrier()  # a rank that left early would be taken for dead
+    except tf.errors.ResourceExhaustedError as error:
+        raise UsageError(
+            f"{group.device} is out of memory. Lower --batch-size or --input-shape."
+        ) from error
+    except tf.errors.OpError as error:
+        if group.size > 1 and any(w in error.message.lower() for w in ("collective", "horovod")):
+            raise RunError("lost contact with another rank; see its output.") from error
+        raise

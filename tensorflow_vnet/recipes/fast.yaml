@@ -1,0 +1,22 @@
+# The published network, grid and split, in a tenth of the epochs.
+dataset: hippocampus
+train_split: 0.9
+shuffle_split: false
+epochs: 8
+batch_size: 2
+loss: dice_ce
+optimizer: adamw
+base_lr: 2e-3
+weight_decay: 0.05
+schedule: cosine
+lr_warmup_steps: 50
+gradient_clipping: none
+bn_decay: 0.9
+augment: true
+flip_axes: [x]
+mirror: true
+expected:
+  metrics: {soft_dice.Anterior: 0.8537}
+  tolerance: 0.0037
+  source: NVIDIA/DeepLearningExamples, TensorFlow/Segmentation/VNet, README, one GPU, 80 epochs
+  examples: {train: 234, val: 26}

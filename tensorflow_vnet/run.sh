@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# bash run.sh [COMMAND | SCRIPT.py] [flags]: sets up on first use, then runs. Try --help.
+set -euo pipefail
+app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=common/setup.sh
+source "$app/../common/setup.sh"
+
+has_gpu=''
+if [[ " $* " != *" --device"[\ =]"cpu "* ]] && nvidia-smi -L 2>/dev/null | grep GPU >/dev/null; then
+    has_gpu=1
+fi
+if [[ " $* " == *" --engine"[\ =]"horovod "* ||
+    -n ${HOROVOD_RANK:-}${OMPI_COMM_WORLD_RANK:-}${MPI_LOCALRANKID:-} ]]; then
+    # Horovod is compiled against the machine's own CUDA and NCCL.
+    [[ -z $has_gpu ]] || export HOROVOD_GPU_OPERATIONS=${HOROVOD_GPU_OPERATIONS:-NCCL}
+    reprise_setup "$app" requirements-horovod.txt
+else
+    reprise_setup "$app" ${has_gpu:+requirements-gpu.txt}
+fi
+
+if [[ ${1:-} =~ ^(main|export|download_dataset|examples/vnet_[a-z_]+)\.py$ && -f $app/$1 ]]; then
+    exec "$PYTHON" "$app/$1" "${@:2}"
+fi
+exec "$PYTHON" "$app/__main__.py" "$@"
