@@ -1,4 +1,4 @@
-# make test [APP=paddle_resnet] [DATA=../shared/data]    make lint
+# make test [APP=paddle_resnet] [DATA=FOLDER] [HOROVOD=1]    make lint
 SHELL := bash
 APPS := $(patsubst %/run.sh,%,$(wildcard */run.sh))
 APP ?= $(APPS)
@@ -6,6 +6,13 @@ export REPRISE_DATA := $(abspath $(DATA))
 
 # Optional parts that an app's tests cover.
 EXTRAS_paddle_resnet := $(if $(filter Linux,$(shell uname -s)),requirements-dali.txt)
+
+# Horovod has an environment of its own, which takes about ten minutes to compile.
+ifeq ($(HOROVOD),1)
+BEFORE_tensorflow_vnet := \
+    REPRISE_HOROVOD_PYTHON=$$(PYTHON= bash common/setup.sh tensorflow_vnet requirements-horovod.txt) && \
+    export REPRISE_HOROVOD_PYTHON &&
+endif
 
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
 
@@ -23,7 +30,7 @@ test:
 
 # common/ is tested in each app's environment, since their versions differ.
 $(APPS:%=test-%): test-%:
-	@python=$$($(call python,$*)) && \
+	@$(BEFORE_$*) python=$$($(call python,$*)) && \
 	REPRISE_APP=$* "$$python" -m pytest -q tests/common tests/$* tests/contract
 
 lint: $(APP:%=types-%)

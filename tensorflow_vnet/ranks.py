@@ -95,12 +95,14 @@ def _strategy(config: Config) -> Group:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
 
     # Variables stay outside the strategy's scope, so a checkpoint is the same under any engine.
-    @tf.function  # type: ignore[untyped-decorator]
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
-        total = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", tensor))
-        return strategy.experimental_local_results(total)[0]
+        def in_replica() -> tf.Tensor:
+            placed = tf.identity(tensor)  # the strategy refuses a tensor with no device
+            return tf.distribute.get_replica_context().all_reduce("SUM", placed)
 
-    return Group(device, "strategy", rank, size, all_reduce)
+        return strategy.experimental_local_results(strategy.run(in_replica))[0]
+
+    return Group(device, "strategy", rank, size, tf.function(all_reduce, autograph=False))
 
 
 @contextmanager

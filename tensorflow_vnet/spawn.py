@@ -69,8 +69,8 @@ def main(host: str, nproc: int, nnodes: int, node_rank: int, master: str, *comma
         variables["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
         environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
         ranks.append(subprocess.Popen(command, env=environment))
-    for rank in ranks:
-        rank.wait()
+    statuses = [rank.wait() for rank in ranks]
+    sys.exit(int(any(statuses)))
 
 
 if __name__ == "__main__":

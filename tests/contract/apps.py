@@ -5,22 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.datasets import write_sample
+from tests.contract.kinds import Images, Volumes
 
 
 @dataclass(frozen=True)
 class App:
     name: str
     framework: str  # the module that shows that this is the app's environment
-    write_data: Callable[[Path], None]
-    sizes: dict[str, int]  # of that data; no batch size in the tests divides them
-    recipe: dict  # a tiny training for two replicas
-    score: str
+    kind: Images | Volumes
+    recipe: dict  # a tiny training
     demo_score: float
     diverging: tuple[str, ...]  # flags that make the loss overflow
     weights_suffix: str
     read_weights: Callable[[Path], dict]
     export_suffixes: frozenset[str]
+
+    @property
+    def accumulates(self):
+        """Whether one process trains as two do. If not, another count is a departure."""
+        return self.recipe.get("replicas") == 2
 
 
 def read_torch_weights(path):
@@ -30,12 +33,19 @@ def read_torch_weights(path):
     return {name: t.numpy() for name, t in tensors.items() if t.is_floating_point()}
 
 
+def read_tensorflow_weights(path):
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(path.with_name(path.name.partition(".data-")[0])))
+    names = [name for name in reader.get_variable_to_shape_map() if name.startswith("network")]
+    return {name: reader.get_tensor(name) for name in names}
+
+
 APPS = [
     App(
         name="paddle_resnet",
         framework="paddle",
-        write_data=lambda root: write_sample(root, train=11, val=7),
-        sizes={"train": 44, "val": 28},
+        kind=Images(),
         recipe={
             "model_arch_name": "ResNet8",
             "image_shape": "3,16,16",
@@ -45,7 +55,6 @@ APPS = [
             "warmup_epochs": 1,
             "save_interval": 0,
         },
-        score="top1",
         demo_score=0.9,
         diverging=("--lr", "1e30"),
         weights_suffix=".pdparams",
@@ -55,8 +64,7 @@ APPS = [
     App(
         name="pytorch_fixres_npu",
         framework="torch",
-        write_data=lambda root: write_sample(root, train=11, val=7),
-        sizes={"train": 44, "val": 28},
+        kind=Images(),
         recipe={
             "architecture": "ResNet8",
             "input_size": 16,
@@ -66,11 +74,32 @@ APPS = [
             "learning_rate": 0.01,
             "precision": "float32",  # bfloat16 would magnify the rounding that tests allow
         },
-        score="top1",
         demo_score=0.9,
         diverging=("--learning-rate", "1e30"),
         weights_suffix=".pth",
         read_weights=read_torch_weights,
         export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
+    ),
+    App(
+        name="tensorflow_vnet",
+        framework="tensorflow",
+        kind=Volumes(),
+        recipe={
+            "input_shape": [16, 16, 16],
+            "downscale_blocks": [1, 1],
+            "upscale_blocks": [1],
+            "base_width": 8,
+            "train_split": 0.75,
+            "shuffle_split": False,
+            "optimizer": "adamw",
+            "base_lr": 0.01,
+            "bn_decay": 0.8,
+            "augment": True,
+        },
+        demo_score=0.8,
+        diverging=("--base-lr", "1e30"),
+        weights_suffix=".data-00000-of-00001",
+        read_weights=read_tensorflow_weights,
+        export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
     ),
 ]

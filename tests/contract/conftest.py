@@ -17,9 +17,9 @@ assert UNDER_TEST, "the app needs an entry in tests/contract/apps.py"
 def driver(request, tmp_path_factory):
     app = request.param
     driver = Driver(app, tmp_path_factory.mktemp(app.name))
-    app.write_data(driver.data)
-    figure = {"metrics": {app.score: 0.1}, "tolerance": 0.1, "source": "<none>"}
-    recipe = app.recipe | {"epochs": EPOCHS, "expected": figure | {"examples": app.sizes}}
+    app.kind.write(driver.data)
+    figure = {"metrics": {app.kind.score: 0.1}, "tolerance": 0.1, "source": "<none>"}
+    recipe = app.recipe | {"epochs": EPOCHS, "expected": figure | {"examples": app.kind.sizes}}
     driver.recipe.write_text(yaml.safe_dump(recipe))
     return driver
 

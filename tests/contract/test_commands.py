@@ -1,32 +1,21 @@
 """Export, predict, benchmark, doctor, and bad input."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.contract.driver import checkpoints, summary
-
-
-def predictions(folder):
-    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+from tests.contract.driver import checkpoints, contents, summary
 
 
 def test_an_export_alone_predicts_as_its_checkpoint(driver, unbroken, copy, tmp_path):
     driver.start("export", "--checkpoint", copy, "--out", tmp_path).finish()
     shutil.rmtree(copy)
-    assert {path.suffix for path in (tmp_path / "export").iterdir()} == driver.app.export_suffixes
-    for name, source in (("a", tmp_path / "export"), ("b", checkpoints(unbroken)[-1])):
-        flags = ("--checkpoint", source, "--out", tmp_path / name)
-        assert driver.start("predict", driver.data / "val", *flags).finish().err == ""
-    exported, stored = predictions(tmp_path / "a"), predictions(tmp_path / "b")
-    assert len(exported) == driver.app.sizes["val"]
-    for ours, theirs in zip(exported, stored, strict=True):
-        assert (ours["file"], ours["classes"][0]) == (theirs["file"], theirs["classes"][0])
-        assert ours["scores"] == pytest.approx(theirs["scores"], abs=1e-4)
-    right = sum(Path(line["file"]).parent.name == line["classes"][0] for line in exported)
-    assert right / len(exported) == summary(unbroken)["metrics"]["top1"]
+    assert {path.suffix for path in contents(tmp_path / "export")} == driver.app.export_suffixes
+    kind, outs = driver.app.kind, (tmp_path / "a", tmp_path / "b")
+    for out, source in zip(outs, (tmp_path / "export", checkpoints(unbroken)[-1]), strict=True):
+        words = (*kind.files(driver.data, "val"), "--checkpoint", source, "--out", out)
+        assert driver.start("predict", *words).finish().err == ""
+    kind.check_predictions(driver.data, *outs, summary(unbroken)["metrics"])
 
 
 def test_benchmark_needs_no_data_and_touches_no_run(driver):
@@ -39,7 +28,7 @@ def test_benchmark_needs_no_data_and_touches_no_run(driver):
 
 def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     data = shutil.copytree(driver.data, tmp_path / "data")
-    cut, empty = (next((data / split).rglob("*.*")) for split in ("train", "val"))
+    cut, empty = (driver.app.kind.files(data, split)[0] for split in ("train", "val"))
     cut.write_bytes(cut.read_bytes()[:-200])
     empty.write_bytes(b"")
     problems = driver.start("doctor", "--data", data).finish(2).err
@@ -47,7 +36,7 @@ def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     out = tmp_path / "out"
     driver.train(out, "--data", data, "--nproc", 2).refused(cut, "--skip-bad-files")
     driver.train(out, "--data", data, "--skip-bad-files", "--epochs", 1).finish()
-    assert summary(out)["examples"] == driver.app.sizes["val"] - 1
+    assert summary(out)["examples"] == driver.app.kind.sizes["val"] - 1
     assert summary(out)["skipped_files"] == 2
 
 

@@ -5,6 +5,7 @@ import signal
 import numpy as np
 import pytest
 
+from common.metrics import flat
 from tests.contract.driver import checkpoints, free_master, summary
 
 ENDLESS = ("--epochs", 100000)
@@ -15,7 +16,7 @@ def assert_same_training(driver, run, unbroken):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-4, err_msg=name)
-    assert summary(run)["examples"] == driver.app.sizes["val"]
+    assert summary(run)["examples"] == driver.app.kind.sizes["val"]
     assert summary(run)["verdict"] == "reproduced"
 
 
@@ -23,20 +24,34 @@ def node(driver, out, rank, master, *words):
     return driver.train(out, "--nnodes", 2, "--node-rank", rank, "--master", master, *words)
 
 
-def test_two_machines_give_the_weights_of_one_process(driver, unbroken, tmp_path):
-    master = free_master()
-    first, second = (node(driver, tmp_path, rank, master) for rank in (0, 1))
+@pytest.fixture(scope="session")
+def on_two_machines(driver):
+    master, out = free_master(), driver.home / "two machines"
+    first, second = (node(driver, out, rank, master) for rank in (0, 1))
     assert (first.finish().err, second.finish().err, second.out) == ("", "", "")
-    assert_same_training(driver, tmp_path, unbroken)
+    return out
 
 
-def test_a_run_resumes_on_another_process_count(driver, unbroken, tmp_path):
+def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, on_two_machines):
+    if driver.app.accumulates:
+        assert_same_training(driver, on_two_machines, unbroken)
+    else:
+        assert summary(on_two_machines)["departures"] == ["replicas is 2, not 1"]
+        assert summary(on_two_machines)["examples"] == driver.app.kind.sizes["val"]
+
+
+def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_path):
     first = driver.train(tmp_path, "--nproc", 2)
     first.wait_for_checkpoint(tmp_path)
     first.process.kill()
     first.finish(-signal.SIGKILL)  # which also sees that no rank outlives it
-    assert "Resuming" in driver.train(tmp_path).finish().out
-    assert_same_training(driver, tmp_path, unbroken)
+    if driver.app.accumulates:
+        assert "Resuming" in driver.train(tmp_path).finish().out
+        assert_same_training(driver, tmp_path, unbroken)
+    else:
+        driver.train(tmp_path).refused("2 processes", "--nproc")
+        assert "Resuming" in driver.train(tmp_path, "--nproc", 2).finish().out
+        assert summary(tmp_path)["weights_sha256"] == summary(on_two_machines)["weights_sha256"]
 
 
 @pytest.mark.parametrize(("processes", "batch"), [(1, 1), (2, 5)])
@@ -45,9 +60,11 @@ def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
 ):
     flags = ("--nproc", processes, "--batch-size", batch, "--out", tmp_path)
     driver.start("eval", "--checkpoint", unbroken, *flags).finish()
-    assert summary(tmp_path)["examples"] == driver.app.sizes["val"]
+    assert summary(tmp_path)["examples"] == driver.app.kind.sizes["val"]
     assert summary(tmp_path)["weights_sha256"] == summary(unbroken)["weights_sha256"]
-    assert summary(tmp_path)["metrics"] == pytest.approx(summary(unbroken)["metrics"], rel=1e-5)
+    assert flat(summary(tmp_path)["metrics"]) == pytest.approx(
+        flat(summary(unbroken)["metrics"]), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])

@@ -23,16 +23,20 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
     assert f"{done} of {EPOCHS}" in driver.train(tmp_path).finish().out
     assert summary(tmp_path)["weights_sha256"] == summary(unbroken)["weights_sha256"]
     assert summary(tmp_path)["metrics"] == summary(unbroken)["metrics"]
-    assert sum(record["step"] == "PARAMETER" for record in log_records(tmp_path)) == 2
+    once, twice = (
+        sum(record["step"] == "PARAMETER" for record in log_records(run))
+        for run in (unbroken, tmp_path)
+    )
+    assert twice == 2 * once > 0
 
 
 def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_path):
     before = contents(copy)
     again = driver.train(copy).finish()
     assert "already finished" in again.out and again.err == ""
-    assert f"{summary(copy)['metrics'][driver.app.score]:.4f}" in again.out
+    assert f"{summary(copy)['metrics'][driver.app.kind.score]:.4f}" in again.out
     other = shutil.copytree(driver.data, tmp_path / "other")
-    next(path for path in (other / "train").rglob("*") if path.is_file()).unlink()
+    driver.app.kind.drop_a_training_example(other)
     changed = driver.train(copy, "--batch-size", 3, "--data", other)
     changed.refused("--batch-size", "other training files", "--out")
     assert contents(copy) == before

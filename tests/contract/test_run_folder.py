@@ -21,7 +21,7 @@ def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver):
             shown += block
     assert demo.finish().err == ""
     text, run = shown.decode(), driver.home / "runs" / "demo"
-    assert summary(run)["metrics"][driver.app.score] >= driver.app.demo_score
+    assert summary(run)["metrics"][driver.app.kind.score] >= driver.app.demo_score
     assert summary(run)["verdict"] is None
     assert re.search(r"\d+%.*<\d\d:\d\d.*/s, loss \d", text)
     assert "DLL" not in text
@@ -34,7 +34,7 @@ def test_the_summary_is_complete_and_has_no_absolute_path(driver, unbroken):
     assert (result["app"], result["recipe"]) == (driver.app.name, "tiny")
     assert (result["status"], result["verdict"]) == ("complete", "reproduced")
     assert result["departures"] == []
-    assert result["examples"] == driver.app.sizes["val"]
+    assert result["examples"] == driver.app.kind.sizes["val"]
     assert result["throughput"] > 0 and result["seconds"] > 0
     assert re.fullmatch("[0-9a-f]{64}", result["weights_sha256"])
     assert result["versions"]["python"] and result["hardware"]["device"] == "cpu"
@@ -47,7 +47,8 @@ def test_the_log_is_in_dllogger_format(unbroken):
     assert records[0]["step"] == "PARAMETER" and records[-1]["step"] == []
     for record in records:
         assert list(record) == ["timestamp", "datetime", "elapsedtime", "type", "step", "data"]
-    assert {r["step"][0] for r in records if len(r["step"]) == 1} == set(range(EPOCHS))
+    scored = {r["step"][0] for r in records if len(r["step"]) == 1 and "val.loss" in r["data"]}
+    assert len(scored) == EPOCHS
 
 
 def test_the_report_is_one_offline_page(unbroken):

@@ -1,0 +1,39 @@
+"""Started by test_engines.py as each rank: one step, then what this rank saw and holds."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tensorflow_vnet import cases, runtime, task
+from tensorflow_vnet.config import Config
+
+
+def first_step(data, group=None, engine="strategy", rank=0):
+    """With no group, the step that `rank` of two would take alone."""
+    from tensorflow_vnet.model import VNet
+    from tensorflow_vnet.ranks import Group
+    from tensorflow_vnet.step import Step
+
+    network = {"downscale_blocks": (1,), "upscale_blocks": (), "input_shape": (8, 8, 8)}
+    config = Config(data=Path(data), engine=engine, gradient_clipping="none", **network)
+    found = task.read(config)
+    (loaded,) = cases.load(config, found, [found.cases], print)
+    volumes, masks = next(cases.training_batches(config, loaded, 0, rank, world=2))
+    step = Step(config, group or Group(), VNet(config, 1, 3))
+    step(volumes, masks, 0.1)
+
+    def joined(variables):
+        return np.concatenate([variable.numpy().ravel() for variable in variables])
+
+    gradients = joined(step.optimizer.mean) * 10
+    return {"volumes": volumes, "gradients": gradients, "weights": joined(step.variables)}
+
+
+if __name__ == "__main__":
+    engine, data, out = sys.argv[1:]
+    runtime.load()
+    from tensorflow_vnet import ranks
+
+    with ranks.join(Config(engine=engine, device="cpu")) as group:
+        np.savez(Path(out, f"{group.rank}.npz"), **first_step(data, group, engine, group.rank))
