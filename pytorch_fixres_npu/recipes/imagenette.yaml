@@ -3,6 +3,7 @@ dataset: imagenette
 architecture: ResNet18
 input_size: 64
 epochs: 30
+eval_interval: 5
 repeats: 1
 replicas: 1
 batch_size: 64

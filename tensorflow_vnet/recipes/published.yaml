@@ -3,6 +3,7 @@ dataset: hippocampus
 train_split: 0.9
 shuffle_split: false
 epochs: 80
+eval_interval: 5
 batch_size: 2
 base_lr: 1e-4
 gradient_clipping: none
