@@ -34,10 +34,8 @@ def compare(config: Config, group: Group) -> None:
         if is_generated and config.data:
             config = replace(config, cache_dir=config.data / ".cache")
         decoded = cache.open_cache(config, data.train) if config.cache else None
-        source, workers = (
-            Loader(config, group, data.train, decoded),
-            loader.worker_count(config, group),
-        )
+        source = Loader(config, group, data.train, decoded)
+        workers = loader.worker_count(config, group)
         log.say(
             f"Timing {config.architecture} at {config.input_size} px on {group.size} x "
             f"{group.device.name} ({group.device.precision(config)}), batch {config.batch_size}, "

@@ -54,14 +54,14 @@ def train(config: Config, group: Group, is_last_stage: bool = True) -> float:
 
 def _with_source(config: Config, group: Group) -> tuple[Config, Source | None]:
     """The starting weights, unless the run resumes. Fine-tuning takes its data from their run."""
-    assert config.out
-    source = None
-    if not any((config.out / CHECKPOINTS).glob(f"[0-9]*/{checkpoints.MANIFEST}")):
+    out, source = config.out, None
+    assert out
+    if not any((out / CHECKPOINTS).glob(f"[0-9]*/{checkpoints.MANIFEST}")):
         source = sources.load(config, group.say)
     if source and config.is_finetune:
         config = classification.with_data_of_run(config, group, source.path, source.manifest)
     elif config.is_finetune:
-        own = runs.stored_settings(config.out, APP) or {}
+        own = runs.stored_settings(out, APP) or {}
         config = settings.inherit(config, own, (*classification.DATA, "val_fraction", "seed"))
     return datasets.located(config), source
 

@@ -35,7 +35,11 @@ _SCRIPTS = {
     "main.py": f"{GROUPS['train']} benchmark main.py",
     "export.py": f"{GROUPS['export']} data speed export.py",
 }
-_REFERENCE = {"train_split": 1.0, "shuffle_split": False, "gradient_clipping": "none"}
+_REFERENCE: dict[str, Any] = {
+    "train_split": 1.0,
+    "shuffle_split": False,
+    "gradient_clipping": "none",
+}
 _MODES = {"predict": "predict", "evaluate": "eval"}  # the others train
 
 

@@ -163,7 +163,8 @@ def _load(
             (on_grid, grid.mask_to_grid(config, mask)),
         )
 
-    kept, shapes, packed = [], [], []
+    kept: list[Case] = []
+    shapes, packed = [], []
     for case, result in zip(chosen, each(prepare, chosen, show), strict=True):
         if isinstance(result, BadFileError):
             if not config.skip_bad_files:
@@ -171,7 +172,7 @@ def _load(
             say(f"Skipped {result.path}: {result.cause}")
             continue
         if result[2]:
-            scans[len(shapes)], masks[len(shapes)] = result[2]
+            scans[len(kept)], masks[len(kept)] = result[2]
         kept.append(case)
         shapes.append(result[0])
         packed.append(result[1])

@@ -34,9 +34,8 @@ def _write(config: Config, source: Source, folder: Path) -> None:
         except tf.errors.OpError as error:
             raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
         saved = tf.saved_model.load(str(folder))
-        loaded[SAVED_MODEL] = lambda x: saved.signatures["serving_default"](tf.constant(x))[
-            "logits"
-        ]
+        served = saved.signatures["serving_default"]
+        loaded[SAVED_MODEL] = lambda volumes: served(tf.constant(volumes))["logits"]
     if config.to != "savedmodel":
         import tf2onnx
 

@@ -66,7 +66,7 @@ class AdamW(tf.Module):
             )
 
 
-OPTIMIZERS = {"rmsprop": CentredRMSProp, "adamw": AdamW}
+OPTIMIZERS: dict[str, type[CentredRMSProp | AdamW]] = {"rmsprop": CentredRMSProp, "adamw": AdamW}
 
 
 def learning_rate(config: Config, step: int, total_steps: int) -> float:

@@ -102,10 +102,8 @@ def predict(config: Config, files: Sequence[Path], folder: Path, log: Log) -> No
     source = sources.load(config, log.say)
     config = sources.adopt(config, source)
     names, outputs = _mask_names(files, folder), _Outputs(folder)
-    predictor, scans = (
-        Predictor.of(config, source, log.say),
-        _scans(config, files, source.modalities, log),
-    )
+    predictor = Predictor.of(config, source, log.say)
+    scans = _scans(config, files, source.modalities, log)
     values = np.array(list(source.labels), np.min_scalar_type(max(source.labels)))
     on_grid: list[NDArray[Any] | None] = [None] * len(files)
     written = 0

@@ -45,7 +45,7 @@ def write(
 
     training, test = [], []
     for number in range(cases + tests):
-        scan, mask = _draw([side - random.integers(side // 5 + 1) for side in largest], random)
+        scan, mask = _draw([side - int(random.integers(side // 5 + 1)) for side in largest], random)
         name = f"sample_{number:03}.nii.gz"
         if number < cases:
             image, label = save(scan, f"imagesTr/{name}"), save(mask, f"labelsTr/{name}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -62,11 +63,8 @@ def describe(config: Config, found: Task, network: VNet) -> dict[str, Any]:
 
 def load(config: Config, warn: Callable[[str], None]) -> Source:
     assert config.checkpoint
-    place = config.checkpoint
-    if (
-        index := place.with_name(f"{place.name}.index")
-    ).is_file():  # TensorFlow's own way to name one
-        place = index
+    index = Path(f"{config.checkpoint}.index")  # TensorFlow names a checkpoint by its prefix
+    place = index if index.is_file() else config.checkpoint
     if not (stored := checkpoints.find(place, APP, warn)):
         raise UsageError(f"{place} holds no checkpoint of this app. Check the path.")
     return Source(stored.folder, stored.manifest)

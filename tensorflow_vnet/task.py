@@ -76,7 +76,8 @@ def _lower_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_index(path: Path) -> Task:
     def file(entry: Any, key: str) -> Path:
-        text = _lower_keys(entry)[key] if isinstance(entry, dict) or key != "image" else entry
+        is_bare = key == "image" and not isinstance(entry, dict)
+        text: str = entry if is_bare else _lower_keys(entry)[key]
         return path.parent / text.strip().replace("\\", "/")
 
     try:
@@ -107,7 +108,7 @@ def _read_index(path: Path) -> Task:
 def relative_names(paths: Sequence[Path]) -> list[str]:
     """Files' names, below the deepest folder that holds them all."""
     plain = [Path(os.path.abspath(path)) for path in paths]
-    top = os.path.commonpath([path.parent for path in plain] or ["."])
+    top = os.path.commonpath([path.parent for path in plain] or [Path()])
     return [str(path.relative_to(top)) for path in plain]
 
 
@@ -165,14 +166,14 @@ def require_tests(found: Task) -> list[Path]:
 
 def split(config: Config, cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
     """The cases that train and those that are held out, each in the task's order."""
-    order = np.arange(len(cases))
+    order = list(range(len(cases)))
     if config.fold is not None:  # scikit-learn's KFold(5, shuffle=True, random_state=12345)
         by_name = np.array(sorted(order, key=lambda index: cases[index].name))
         np.random.RandomState(12345).shuffle(by_name)
         held_out = set(np.array_split(by_name, 5)[config.fold])
     else:
         if config.shuffle_split:
-            order = np.random.default_rng([3, config.split_seed]).permutation(len(cases))
+            order = np.random.default_rng([3, config.split_seed]).permutation(order).tolist()
         held_out = set(order[int(round(len(cases) * config.train_split, 6)) :])
     train = [case for index, case in enumerate(cases) if index not in held_out]
     return train, [case for index, case in enumerate(cases) if index in held_out]

@@ -44,9 +44,7 @@ def test_predict_wipes_nothing(run, trained, task_folder, tmp_path):
     run(f"predict scans --checkpoint {trained}")
     first = contents(tmp_path / "predictions")
     assert "earlier/1" in run(f"predict scans --checkpoint {trained} --input-shape 8 8 8")
-    assert sorted(contents(tmp_path / "predictions" / "earlier").values()) == sorted(
-        first.values()
-    )
+    assert sorted(contents(tmp_path / "predictions" / "earlier").values()) == sorted(first.values())
 
 
 def test_main_trains_evaluates_and_predicts_with_the_references_keys(
