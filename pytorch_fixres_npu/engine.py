@@ -1,5 +1,6 @@
 """The training step and the epoch."""
 
+import inspect
 import itertools
 import time
 from collections.abc import Iterable, Iterator
@@ -42,6 +43,13 @@ class Objective(nn.Module):
         return loss, torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
 
 
+def _data_parallel(module: nn.Module) -> DistributedDataParallel:
+    """Each rank keeps its own BN statistics. Older versions of torch call that another name."""
+    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+    return DistributedDataParallel(module, **options)
+
+
 class Engine:
     def __init__(self, config: Config, group: Group, network: nn.Module) -> None:
         self.config, self.group, device = config, group, group.device
@@ -61,7 +69,7 @@ class Engine:
         objective = Objective(self.network, device, device.dtype(config))
         self.objective = device.compiled(config, objective)
         if group.size > 1:
-            self.objective = DistributedDataParallel(self.objective, broadcast_buffers=False)
+            self.objective = _data_parallel(self.objective)
 
     def _count_update(self, *_: Any) -> None:
         self.updates += 1
