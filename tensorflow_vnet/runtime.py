@@ -53,6 +53,7 @@ def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
         )
     if not cards:
         tf.config.set_visible_devices([], "GPU")
+        machine.keep_freed_memory()
         return "cpu"
     if max(local_rank + 1, neighbours) > len(cards):
         raise UsageError(f"{neighbours} ranks need a GPU each, and there are {len(cards)}.")
