@@ -1,17 +1,24 @@
 """The original's plain pipeline, for `benchmark --baseline`: Pillow, float32, eager."""
 
+import multiprocessing
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
+from common.errors import RunError
 from common.image_folders import ImageData, Split
 from common.timing import Loop
 from pytorch_fixres_npu import loader, networks
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.ranks import Group
+
+_steps_in_child: Iterator[float]
 
 
 class _Augmented(Dataset[tuple[torch.Tensor, int]]):
@@ -35,12 +42,10 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
             return self.transform(image.convert("RGB")), int(self.split.labels[item])
 
 
-def loop(config: Config, group: Group, data: ImageData) -> Loop:
-    """With the same batch, augmentation and loader processes as the fast path."""
-    place, images = group.device.place, _Augmented(config, data.train)
+def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
+    images = _Augmented(config, data.train)
     network = networks.create(config.architecture, len(data.classes)).to(place)
     optimizer = torch.optim.SGD(network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
-    workers = loader.worker_count(config, group)
     batches = DataLoader(
         images,
         config.batch_size,
@@ -59,3 +64,38 @@ def loop(config: Config, group: Group, data: ImageData) -> Loop:
             yield loss.item()
 
     return steps
+
+
+def _start_child(config: Config, data: ImageData, workers: int, threads: int) -> None:
+    global _steps_in_child
+    loader.start_worker(0)
+    torch.set_num_threads(threads)
+    _steps_in_child = _plain_loop(config, data, torch.device("cpu"), workers)()
+
+
+def _step_in_child() -> float:
+    return next(_steps_in_child)
+
+
+@contextmanager
+def loop(config: Config, group: Group, data: ImageData) -> Iterator[Loop]:
+    """With the same batch, augmentation, threads and loader processes as the fast path."""
+    workers = loader.worker_count(config, group)
+    if group.device.kind != "cpu":
+        yield _plain_loop(config, data, group.device.place, workers)
+        return
+    # On a CPU the fast path retunes malloc for good, so the original gets a process of its own.
+    arguments = (config, data, workers, torch.get_num_threads())
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, _start_child, arguments) as child:
+
+        def steps() -> Iterator[float]:
+            while True:
+                yield child.submit(_step_in_child).result()
+
+        try:
+            yield steps
+        except BrokenProcessPool as error:
+            raise RunError(
+                "the baseline's process died, probably for lack of memory. Lower --batch-size."
+            ) from error

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 
 from common import classification, settings, timing
@@ -28,8 +29,9 @@ def compare(config: Config, group: Group) -> None:
     if config.baseline and config.is_finetune:
         raise UsageError("--baseline times the first stage. Give a recipe of that stage.")
     log, is_generated = Log(config.report_file, active=group.leads), config.data is None
-    with timing.with_images(replace(config, replicas=group.size), config.input_size) as found:
-        config, origin = found
+    config = replace(config, replicas=group.size)
+    with ExitStack() as stack:
+        config, origin = stack.enter_context(timing.with_images(config, config.input_size))
         data = classification.load(config, group, scoring=False)
         if is_generated and config.data:
             config = replace(config, cache_dir=config.data / ".cache")
@@ -57,7 +59,7 @@ def compare(config: Config, group: Group) -> None:
             "whole": lambda: _steps(engine, batches()),
         }
         if config.baseline:
-            loops["baseline"] = baseline.loop(config, group, data)
+            loops["baseline"] = stack.enter_context(baseline.loop(config, group, data))
         settle = 2 * loader.BATCHES_AHEAD * workers
         seconds = timing.take_turns(loops, config, group.device.wait, settle)
     timing.report(log, seconds, config.batch_size * group.size, group.device.peak_bytes())

@@ -1,5 +1,6 @@
 """Fine-tuning, sweeps, and weights from elsewhere."""
 
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
@@ -82,3 +83,10 @@ def test_the_pretrained_resnet50_gets_the_known_answers(real_data, run):
     run(f"eval --pretrained {known_logits.PRETRAINED} {flags}")
     metrics = summary(Path("a"))["metrics"]
     assert (metrics["top1"] * 300, metrics["top5"] * 300) == pytest.approx((256, 285), abs=1.01)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_benchmark_times_the_baseline_and_leaves_no_process(run, workers):
+    flags = f"--architecture ResNet8 --input-size 16 --batch 4 --device cpu --workers {workers}"
+    assert "times the baseline" in run(f"benchmark --baseline --benchmark-steps 1 {flags}")
+    assert not multiprocessing.active_children()
