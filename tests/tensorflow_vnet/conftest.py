@@ -30,7 +30,8 @@ def task_folder(tmp_path_factory):
 def trained(task_folder, tmp_path_factory):
     """A finished run. Tests only read it."""
     out = tmp_path_factory.mktemp("trained")
-    line = f"train --data {task_folder} --out {out} --epochs 8 --train-split 0.75 --mirror {TINY}"
+    line = f"train --data {task_folder} --out {out} --train-split 0.75 --mirror {TINY}"
+    line += " --epochs 25 --eval-interval 25 --schedule cosine"
     assert cli.main(line.split()) == 0
     return out
 

@@ -89,7 +89,7 @@ def test_paired_folders_with_channels_ct_and_label_values_of_their_own(run, own,
     masks[1].unlink()
     (own / "imagesTr" / "._sample_002.nii.gz").write_text("macOS")
     data = f"--images {own}/imagesTr --masks {own}/labelsTr --modality CT,PET"
-    text = run(f"train {data} --labels '4=<i>,300=big one' --epochs 8 --out out {tiny}")
+    text = run(f"train {data} --labels '4=<i>,300=big one' --epochs 25 --out out {tiny}")
     assert f"no mask, left out (1): {scans[1].name}" in text
     assert f"no scan, left out (1): {masks[0].name}" in text
     dice = summary(tmp_path / "out")["metrics"]["dice"]
