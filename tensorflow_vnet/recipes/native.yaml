@@ -3,7 +3,7 @@ dataset: hippocampus
 fold: 0
 fit: pad
 input_shape: [48, 64, 48]
-epochs: 10
+epochs: 15
 eval_interval: 5
 batch_size: 2
 loss: dice_ce
