@@ -2,9 +2,11 @@
 
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class RunError(Exception):
@@ -49,6 +51,32 @@ def stop_on_signals() -> None:
         signal.signal(number, _stop)
 
 
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Signals raise `Stopped` inside the block, and are ignored after it."""
+    usual_hook, repeats = sys.unraisablehook, []
+
+    def repeat_signal(dropped: Any) -> None:
+        # Python drops what is raised inside a finaliser, and the command would go on.
+        if not isinstance(dropped.exc_value, Stopped):
+            return usual_hook(dropped)
+        again = (threading.get_ident(), dropped.exc_value.status - 128)
+        repeats.append(threading.Timer(0.05, signal.pthread_kill, again))
+        repeats[-1].start()
+        stop_on_signals()
+
+    sys.unraisablehook = repeat_signal
+    stop_on_signals()
+    try:
+        yield
+    finally:
+        _ignore_signals()
+        sys.unraisablehook = usual_hook
+        for timer in repeats:
+            timer.cancel()
+            timer.join()
+
+
 def print_error(message: str, _status: int) -> None:
     print(f"error: {message}", file=sys.stderr)
 
@@ -58,12 +86,9 @@ def exit_status(
 ) -> int:
     """Run a command and give its exit status. A bug keeps its traceback."""
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    stop_on_signals()
     try:
-        try:
+        with _stoppable():
             command()
-        finally:
-            _ignore_signals()
     except (RunError, Stopped) as error:
         report(str(error), error.status)
         return error.status
