@@ -11,7 +11,7 @@ from common.errors import UsageError
 from common.settings import Config
 from common.verdict import read_expected
 
-STARTS = ("checkpoint", "pretrained", "from_checkpoint")  # the ways to name weights
+STARTS = ("checkpoint", "pretrained", "from_checkpoint", "pre_trained")  # ways to name weights
 
 
 def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequence[str]]:
@@ -28,12 +28,13 @@ def recipe_under(
     app: Path,
     complete: Callable[[dict[str, Any]], Any],
     trains: bool,
+    read: Callable[[type, Path], dict[str, Any]] = settings.read_recipe,
 ) -> dict[str, Any]:
     """The settings of --recipe that go under `flags`. `complete` makes a configuration."""
     if not flags.get("recipe"):
         return {}
     path = settings.find_recipe(flags["recipe"], app / "recipes")
-    written = settings.read_recipe(type(complete({})), path)
+    written = read(type(complete({})), path)
     recipe = {"name": path.stem} | {name: v for name, v in written.items() if v is not None}
     if "recipe" in recipe:
         raise UsageError(f"{path}: a recipe cannot name another. Copy its lines instead.")

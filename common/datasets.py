@@ -35,6 +35,11 @@ PUBLIC = {
         "e793b78cc4c9e9a4ccc0c1155377a412",
         "imagenette2-160",
     ),
+    "cifar10": Archive(
+        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+        "c32a1d4ab5d03f1284b67883e8d87530",
+        "cifar-10-batches-bin",
+    ),
     "hippocampus": Archive(
         "https://msd-for-monai.s3-us-west-2.amazonaws.com/Task04_Hippocampus.tar",
         "9d24dba78a72977dbd1d2e110310f31b",

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from common.errors import UsageError
 from common.files import describe_others, entries, walk
-from common.images import EXTENSIONS
+from common.images import EXTENSIONS, decode
 from common.labels import NameIndex, read_labels
 
 VAL_NAMES = ("val", "valid", "validation")
@@ -31,6 +32,9 @@ class Split:
 
     def path(self, index: int) -> Path:
         return self.root / self.files[index]
+
+    def image(self, index: int) -> Image:
+        return decode(self.path(index))
 
     def subset(self, keep: NDArray[np.bool_]) -> "Split":
         return Split(self.root, [self.files[i] for i in np.flatnonzero(keep)], self.labels[keep])

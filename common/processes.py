@@ -80,6 +80,12 @@ def route_to(master: str | None) -> tuple[str, str]:
     return address, next(name for name, held in cards if any(a.address == address for a in held))
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 def die_with_parent() -> None:
     """Even `kill -9` of the parent then leaves no orphan (Linux only)."""
     if sys.platform == "linux":

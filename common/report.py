@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import ImageOps
 
-from common import images
 from common.files import write_text
 from common.image_folders import Split
 from common.metrics import Tally, flat
@@ -46,7 +45,7 @@ def embedded(content: io.BytesIO, kind: str, attributes: str) -> str:
     return f'<img {attributes} src="data:image/{kind};base64,{encoded}">'
 
 
-def chart(title: str, x_label: str, curves: Curves) -> str:
+def chart(title: str, x_label: str, curves: Curves, y_scale: str = "linear") -> str:
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
     from matplotlib.ticker import MaxNLocator
 
@@ -54,7 +53,7 @@ def chart(title: str, x_label: str, curves: Curves) -> str:
     axes = figure.subplots()
     for label, (x, y) in curves.items():
         axes.plot(x, y, marker=".", label=label)
-    axes.set(title=title, xlabel=x_label)
+    axes.set(title=title, xlabel=x_label, yscale=y_scale)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
@@ -91,7 +90,7 @@ def classifier_sections(tally: Tally, val: Split, classes: Sequence[str]) -> dic
         figures = []
         for item in items:
             content = io.BytesIO()
-            ImageOps.fit(images.decode(val.path(item)), (112, 112)).save(content, "JPEG")
+            ImageOps.fit(val.image(item), (112, 112)).save(content, "JPEG")
             truth, guess = classes[val.labels[item]], classes[tally.predicted[item]]
             mistake = f'<br><span class="wrong">taken for {escape(guess)}</span>' * (guess != truth)
             name = escape(val.files[item])

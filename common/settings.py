@@ -130,13 +130,25 @@ class _RecipeLoader(yaml.BaseLoader):
 
 
 def read_recipe(schema: type, path: Path) -> dict[str, Any]:
-    """Typed settings by field name; the `expected` block is passed on as it is."""
+    return typed(schema, read_yaml(path), path)
+
+
+def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
     try:
-        written = yaml.load(read_text(path).expandtabs(2), _RecipeLoader) or {}
+        text = read_text(path).expandtabs(2)
+        if first_of_several:
+            written = next(yaml.load_all(text, _RecipeLoader), None) or {}
+        else:
+            written = yaml.load(text, _RecipeLoader) or {}
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(written, dict):
         raise UsageError(f"{path} must hold lines such as 'epochs: 10'.")
+    return written
+
+
+def typed(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A file's settings by field name; the `expected` block is passed on as it is."""
     fields = {a: name for name, rule in rules(schema).items() for a in (name, *rule.aliases)}
     fields["expected"] = "expected"
     values: dict[str, Any] = {}

@@ -1,7 +1,6 @@
 """Starting several processes under torchrun."""
 
 import os
-import socket
 import sys
 from collections.abc import Sequence
 
@@ -15,12 +14,6 @@ def is_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def _free_master() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def launch(
     config: Config, cluster: processes.Cluster, argv: Sequence[str], script: str | None
 ) -> None:
@@ -29,7 +22,7 @@ def launch(
     if config.pretrained:
         datasets.pretrained_file(config.pretrained)  # downloaded once, and with no time limit
     address, interface = processes.route_to(cluster.master)
-    host, port = (cluster.master or _free_master()).split(":")
+    host, port = (cluster.master or f"127.0.0.1:{processes.free_port()}").split(":")
     threads = str(max(1, machine.cores() // cluster.nproc))
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": threads, **os.environ}
     options = {
