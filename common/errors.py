@@ -59,7 +59,8 @@ def _stoppable() -> Iterator[None]:
     def repeat_signal(dropped: Any) -> None:
         # Python drops what is raised inside a finaliser, and the command would go on.
         if not isinstance(dropped.exc_value, Stopped):
-            return usual_hook(dropped)
+            usual_hook(dropped)
+            return
         again = (threading.get_ident(), dropped.exc_value.status - 128)
         repeats.append(threading.Timer(0.05, signal.pthread_kill, again))
         repeats[-1].start()

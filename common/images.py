@@ -1,4 +1,4 @@
-"""Decoding an image file to upright 8-bit RGB, whatever its name says it is."""
+"""Decoding an image file to upright 8-bit RGB, whatever its name says it is, and cropping it."""
 
 import io
 import warnings
@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from common.errors import UsageError
+from common.order import random_box
 
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 1 << 30
@@ -77,6 +79,20 @@ def decode(path: Path) -> Image.Image:
         turn = _UPRIGHT.get(orientation(image))
         rgb = _eight_bits(image).convert("RGB")
         return rgb if turn is None else rgb.transpose(turn)
+
+
+def photo_view(
+    image: Image.Image, side: int, random: np.random.Generator | None, scale: tuple[float, float]
+) -> NDArray[np.uint8]:
+    """A random crop, mirrored half of the time; without `random`, the central 224 of 256."""
+    half, x, y = min(image.size) * 112 / 256, image.width / 2, image.height / 2
+    box = (
+        random_box(random, *image.size, scale)
+        if random
+        else (x - half, y - half, x + half, y + half)
+    )
+    pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
+    return pixels[:, ::-1] if random and random.random() < 0.5 else pixels
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

@@ -27,9 +27,14 @@ class Tally:
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
         """Record a batch and give its scores."""
-        labels, best = self.labels[items], top5(logits)
-        losses = -log_softmax(logits)[np.arange(len(items)), labels]
-        near = (best == labels[:, None]).any(axis=1)
+        losses = -log_softmax(logits)[np.arange(len(items)), self.labels[items]]
+        return self.add_ranked(items, top5(logits), losses)
+
+    def add_ranked(
+        self, items: Sequence[int], best: NDArray[Any], losses: NDArray[Any]
+    ) -> dict[str, float]:
+        """The same from each example's best five classes, where nobody holds all logits."""
+        near = (best == self.labels[items][:, None]).any(axis=1)
         self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses])
         return self._scores(items)
 

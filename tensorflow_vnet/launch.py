@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
-from common import processes
+from common import processes, spawn
 from common.errors import UsageError
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.config import Config
@@ -57,10 +57,9 @@ def launch(config: Config, cluster: processes.Cluster, words: Sequence[str]) -> 
         launcher = ["-m", "horovod.runner.launch", "--gloo", "--network-interface", interface]
         launcher += ["-np", str(cluster.nproc), "-H", f"{address}:{cluster.nproc}"]
         launcher += ["--start-timeout", str(round(config.rank_timeout))]
+        command = [sys.executable, *launcher, sys.executable, *words]
     else:
-        place = (address, cluster.nproc, cluster.nnodes, cluster.node_rank, cluster.master or "")
-        launcher = ["-I", str(FOLDER / "spawn.py"), *map(str, place)]
-    command = [sys.executable, *launcher, sys.executable, *words]
+        command = spawn.command(address, cluster, words)
     # Ranks arrive seconds apart, and Gloo would wait only 30.
     environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(round(config.rank_timeout)), **os.environ}
     processes.supervise(lambda _: command, environment, cluster, config.rank_timeout)

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from common import spawn
 from common.metrics import flat
+from common.processes import Cluster
 from tensorflow_vnet import FOLDER
 from tests.contract.driver import checkpoints, summary
 from tests.tensorflow_vnet.one_rank import first_step
@@ -29,8 +31,8 @@ def call(*words, python=sys.executable):
 
 @pytest.mark.parametrize("engine", ["strategy", pytest.param("horovod", marks=needs_horovod)])
 def test_ranks_see_different_data_and_take_the_mean_step(task_folder, tmp_path, engine):
-    spawn = [sys.executable, "-I", FOLDER / "spawn.py", "127.0.0.1", 2, 1, 0, "", sys.executable]
-    launcher = [*HOROVODRUN, HOROVOD_PYTHON] if engine == "horovod" else spawn
+    own = spawn.command("127.0.0.1", Cluster(2, 1, 0, None), [])
+    launcher = [*HOROVODRUN, HOROVOD_PYTHON] if engine == "horovod" else own
     call(*launcher, Path(__file__).with_name("one_rank.py"), engine, task_folder, tmp_path)
     first, second = (np.load(tmp_path / f"{rank}.npz") for rank in (0, 1))
     assert len({v.tobytes() for rank in (first, second) for v in rank["volumes"]}) == 4

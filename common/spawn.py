@@ -1,6 +1,6 @@
 """The launcher that TensorFlow lacks: machines exchange addresses, then each starts its ranks.
 
-spawn.py ADDRESS NPROC NNODES NODE_RANK MASTER COMMAND...    launch.py supervises it.
+spawn.py ADDRESS NPROC NNODES NODE_RANK MASTER COMMAND...    `command` gives that line.
 """
 
 import json
@@ -9,8 +9,15 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
+
+
+def command(address: str, cluster: Any, rank: Sequence[str]) -> list[str]:
+    """The line for `processes.supervise`. `rank` is a script and its arguments."""
+    place = (address, cluster.nproc, cluster.nnodes, cluster.node_rank, cluster.master or "")
+    return [sys.executable, "-I", __file__, *map(str, place), sys.executable, *rank]
 
 
 def _free_addresses(host: str, count: int) -> list[str]:
@@ -52,7 +59,7 @@ def _report(master: tuple[str, int], own: list[str], node_rank: int) -> list[lis
         time.sleep(0.2)
 
 
-def main(host: str, nproc: int, nnodes: int, node_rank: int, master: str, *command: str) -> None:
+def main(host: str, nproc: int, nnodes: int, node_rank: int, master: str, *words: str) -> None:
     nodes = [_free_addresses(host, nproc)]
     if nnodes > 1:
         place = (master.partition(":")[0], int(master.partition(":")[2]))
@@ -68,7 +75,7 @@ def main(host: str, nproc: int, nnodes: int, node_rank: int, master: str, *comma
         variables = {"RANK": task["index"], "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": nproc}
         variables["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
         environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
-        ranks.append(subprocess.Popen(command, env=environment))
+        ranks.append(subprocess.Popen(words, env=environment))
     statuses = [rank.wait() for rank in ranks]
     sys.exit(int(any(statuses)))
 
