@@ -6,6 +6,7 @@ export REPRISE_DATA := $(abspath $(DATA))
 
 # Optional parts that an app's tests cover.
 EXTRAS_paddle_resnet := $(if $(filter Linux,$(shell uname -s)),requirements-dali.txt)
+EXTRAS_mindspore_slb := requirements-oracle.txt
 
 # Horovod has an environment of its own, which takes about ten minutes to compile.
 ifeq ($(HOROVOD),1)

@@ -1,0 +1,11 @@
+"""Searching for Low-Bit Weights (SLB) on MindSpore, after Huawei's Golden Stick example."""
+
+import os
+from pathlib import Path
+
+APP = "mindspore_slb"
+FOLDER = Path(__file__).resolve().parent
+PACKAGES = ("mindspore", "numpy", "pillow")
+
+# With AVX-512, MindSpore's oneDNN falls back to convolutions that are about 100 times slower.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")

@@ -1,0 +1,101 @@
+"""Export to the packed file, MindIR and ONNX, each read back and checked."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+from numpy.typing import NDArray
+
+from common import checkpoints, classification, commands, processes
+from common.errors import RunError
+from common.files import write_bytes
+from common.log import quiet
+from mindspore_slb import model, packing, sources
+from mindspore_slb.config import Config
+from mindspore_slb.quant_types import QUANT_TYPES
+from mindspore_slb.runtime import Group
+from mindspore_slb.sources import Source
+
+SUFFIXES = {"SLB": packing.SUFFIX, "MINDIR": ".mindir", "ONNX": ".onnx"}
+# Of the largest logit. With A8, another runtime's last bit can move a value by a whole step.
+TOLERANCE, TOLERANCE_WITH_A8 = 1e-3, 5e-2
+
+
+def file_names(config: Config) -> list[str]:
+    return [config.net_name + suffix for suffix in SUFFIXES.values()]
+
+
+def describe(sizes: Mapping[str, int]) -> str:
+    smaller = sizes["float_network"] / sizes["packed_file"]
+    return f"{sizes['packed_file'] / 1000:,.0f} kB, {smaller:.1f} times smaller than in float32"
+
+
+def _through_mindir(network: nn.Cell, probe: NDArray[Any], path: Path) -> NDArray[Any]:
+    any_batch = Tensor(shape=(None, *probe.shape[1:]), dtype=ms.float32)
+    ms.export(network, any_batch, file_name=str(path), file_format="MINDIR")
+    return np.asarray(nn.GraphCell(ms.load(str(path)))(Tensor(probe)).asnumpy())
+
+
+def _through_onnx(network: nn.Cell, probe: NDArray[Any], path: Path) -> NDArray[Any]:
+    import onnxruntime
+
+    names = {"input_names": ["images"], "output_names": ["logits"]}
+    any_batch = {"images": {0: "batch"}, "logits": {0: "batch"}}
+    ms.onnx.export(network, Tensor(probe[:1]), file_name=str(path), dynamic_axes=any_batch, **names)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return np.asarray(session.run(None, {"images": probe})[0])
+
+
+def _write_graphs(config: Config, source: Source, prefix: Path) -> None:
+    shape = (config.height or config.eval_image_size, config.width or config.eval_image_size)
+    probe = np.random.default_rng(0).standard_normal((2, 3, *shape), dtype=np.float32)
+    expected = model.for_inference(config, source.weights)(Tensor(probe)).asnumpy()
+    tolerance = TOLERANCE_WITH_A8 if QUANT_TYPES[config.quant_type].activations else TOLERANCE
+    for kind, through in (("MINDIR", _through_mindir), ("ONNX", _through_onnx)):
+        network = model.for_inference(config, source.weights)  # an instance exports only once
+        # MindSpore refuses paths with spaces, and makes its files readable by their owner alone.
+        with TemporaryDirectory(prefix="reprise-") as scratch, quiet():
+            path = Path(scratch, prefix.name + SUFFIXES[kind])
+            outputs = through(network, probe, path)
+            shutil.copyfile(path, prefix.with_name(path.name))
+        processes.heartbeat()
+        error = float(np.abs(outputs - expected).max())
+        if not error <= tolerance * max(1.0, np.abs(expected).max()):
+            raise RunError(f"the {kind} file is {error:.2g} from the network, so it was not kept.")
+
+
+def export(config: Config, source: Source, classes: list[str], folder: Path) -> None:
+    checkpoints.check_export_folder(folder, file_names(config))
+    details = sources.describe(config, classes, source.weights)
+    details["held_out"] = source.manifest.get("held_out")
+
+    def write(staging: Path) -> None:
+        packed = staging / f"{config.net_name}{packing.SUFFIX}"
+        packing.write(packed, source.weights, details)
+        _write_graphs(config, Source(packed, *packing.read(packed)), staging / config.net_name)
+
+    checkpoints.save_export(folder, write, details)
+
+
+def export_command(config: Config, group: Group) -> None:
+    config, source = sources.for_inference(config, group.say)
+    sources.require_transforms(config, source)
+    is_in_export = source.is_packed and (source.path.parent / checkpoints.MANIFEST).exists()
+    folder = commands.export_folder(config, source.path, source.manifest)
+    if is_in_export and not config.out:
+        folder = source.path.parent
+    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    export(config, source, classes, folder)
+    sizes = packing.sizes(folder / f"{config.net_name}{packing.SUFFIX}")
+    print(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
+    print(f"The packed file has {describe(sizes)}.")
+    if config.file_name:
+        suffix = SUFFIXES[config.file_format]
+        copy = Path(str(config.file_name).removesuffix(suffix) + suffix)
+        write_bytes(copy, (folder / f"{config.net_name}{suffix}").read_bytes())
+        print(f"Wrote {copy}")

@@ -1,0 +1,118 @@
+"""Starting MindSpore: in this process, or in several under `msrun`."""
+
+import logging
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from common import machine, processes
+from common.errors import UsageError
+from common.log import quiet
+from mindspore_slb import FOLDER
+from mindspore_slb.config import Config
+
+TARGETS = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}  # in the order that auto prefers
+_NEEDS = {
+    "npu": "an Ascend card, its driver and CANN's set_env.sh",
+    "cuda": "an NVIDIA GPU, and CUDA 11.1 or 11.6 with cuDNN 8 on LD_LIBRARY_PATH",
+}
+_NODE_RANK = "REPRISE_NODE_RANK"
+
+
+def role() -> str | None:
+    """MS_WORKER or MS_SCHED in a process that msrun started."""
+    return os.environ.get("MS_ROLE")
+
+
+def import_mindspore() -> None:
+    """Load MindSpore quietly, with the settings that it reads only once."""
+    if not find_spec("mindspore"):
+        raise UsageError(f"MindSpore is missing: pip install -r {FOLDER / 'requirements.txt'}")
+    if not os.environ.get("REPRISE_VERBOSE"):
+        os.environ.setdefault("GLOG_v", "4")  # its errors also arrive as exceptions
+        logging.disable(logging.ERROR)
+    with quiet():
+        import mindspore  # noqa: F401
+    if not os.environ.get("REPRISE_VERBOSE"):
+        warnings.simplefilter("ignore")
+
+
+def as_child() -> None:
+    processes.die_with_parent()
+    import_mindspore()
+
+
+def available_devices() -> list[str]:
+    from mindspore import device_context
+
+    found = {"npu": device_context.ascend, "cuda": device_context.gpu, "cpu": device_context.cpu}
+    with quiet():
+        return [name for name in TARGETS if found[name].is_available()]
+
+
+def choose_device(config: Config) -> str:
+    available = available_devices()
+    if config.device not in ("auto", *available):
+        raise UsageError(
+            f"--device {config.device} (device_target {TARGETS[config.device]}) needs "
+            f"{_NEEDS[config.device]}, and MindSpore finds none. Or pass --device cpu."
+        )
+    return available[0] if config.device == "auto" else config.device
+
+
+def schedule_ranks(config: Config) -> None:
+    """msrun runs the program once more, as the place where the ranks meet."""
+    processes.die_with_parent()
+    if os.environ.get(_NODE_RANK, "0") != "0":  # a second launcher on the master's machine
+        return
+    import_mindspore()
+    import mindspore
+
+    mindspore.set_device(TARGETS[choose_device(config)])
+    mindspore.communication.init()
+
+
+def silence_native_errors() -> None:
+    """Ranks log their connections whatever GLOG_v says. Python's own stderr stays."""
+    if not os.environ.get("REPRISE_VERBOSE"):
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def launch(config: Config, cluster: processes.Cluster, argv: Sequence[str], script: str) -> None:
+    address, _ = processes.route_to(cluster.master)
+    host, _, port = (cluster.master or f"{address}:{processes.free_port()}").partition(":")
+    environment = {
+        "OMP_NUM_THREADS": str(max(1, machine.cores() // cluster.nproc)),
+        "MS_WORKER_IP": address,
+        "MS_NODE_TIMEOUT": "15",  # seconds until a dead rank ends those of other machines
+        # MindSpore's own limits must not end a rank that is waiting for a busy one.
+        "MS_RECEIVE_MSG_TIMEOUT": str(round(config.rank_timeout) + 60),
+        **os.environ,
+        _NODE_RANK: str(cluster.node_rank),
+    }
+    options = {
+        "worker_num": cluster.size,
+        "local_worker_num": cluster.nproc,
+        "node_rank": cluster.node_rank,
+        "master_addr": host,
+        "master_port": port,
+        "cluster_time_out": round(config.rank_timeout) + 60,
+        "join": True,
+        "tail_worker_log": cluster.size,  # no such rank: a tail would outlive a killed run
+    }
+
+    def command(scratch: Path) -> list[str]:
+        # msrun starts whatever `python` is on the path.
+        (scratch / "python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        (scratch / "python").chmod(0o700)
+        path = f"PATH={scratch}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+        flags = [f"--{name}={value}" for name, value in {**options, "log_dir": scratch}.items()]
+        msrun = [sys.executable, "-m", "mindspore.parallel.cluster.run"]
+        return ["env", path, *msrun, *flags, "--", str(FOLDER / script), *argv]
+
+    processes.supervise(command, environment, cluster, config.rank_timeout)

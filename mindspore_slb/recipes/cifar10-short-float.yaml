@@ -1,0 +1,15 @@
+# ResNet-20 in float, on the first two of CIFAR-10's five training batches; sized for a CPU.
+dataset: cifar10
+net_name: resnet20
+quant_type: float
+train_image_size: 32
+epochs: 10
+batch_size: 64
+warmup_epochs: 0.5
+decay_bn: true
+save_checkpoint: false
+expected:
+  metrics: {top1: 0.762}
+  tolerance: 0.022
+  source: a separate PyTorch implementation, on the first 5,000 test images
+  examples: {train: 20000, val: 10000}

@@ -1,0 +1,17 @@
+# ResNet-20 in W4A8, on the first two of CIFAR-10's five training batches; sized for a CPU.
+dataset: cifar10
+net_name: resnet20
+quant_type: W4A8
+train_image_size: 32
+epochs: 10
+batch_size: 64
+warmup_epochs: 0.5
+decay_bn: true
+t_schedule: step
+t_end_time: 0.9
+save_checkpoint: false
+expected:
+  metrics: {top1: 0.764}
+  tolerance: 0.025
+  source: a separate PyTorch implementation without A8, on the first 5,000 test images
+  examples: {train: 20000, val: 10000}

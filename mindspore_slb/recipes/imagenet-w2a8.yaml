@@ -1,0 +1,21 @@
+# The published run: ResNet-18 for 100 epochs. Give --data and --nproc 8.
+dataset: imagenet2012
+class_num: 1001
+quant_type: W2A8
+replicas: 8
+batch_size: 256
+dense_init: TruncatedNormal
+decay_bn: true
+lr_decay_mode: linear
+warmup_epochs: 2
+lr_init: 0
+lr_max: 0.8
+lr_end: 0
+t_start_time: 0.4
+t_end_time: 0.9
+t_factor: 1.12
+expected:
+  metrics: {top1: 0.6792}
+  tolerance: 0.005
+  source: MindSpore's models, official/cv/ResNet/README.md, without BN calibration
+  examples: {train: 1281167, val: 50000}

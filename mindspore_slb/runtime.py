@@ -1,0 +1,82 @@
+"""This process's device, and its place among the ranks."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, communication, nn, ops
+from numpy.typing import NDArray
+
+from common import machine
+from common.log import Log, quiet
+from mindspore_slb import launch
+from mindspore_slb.config import Config
+from mindspore_slb.quant_types import Arrays
+
+
+class _Sum(nn.Cell):
+    def __init__(self) -> None:
+        super().__init__()
+        self.all_reduce = ops.AllReduce()
+
+    def construct(self, values: Tensor) -> Any:
+        return self.all_reduce(values)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    device: str = "cpu"
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @cached_property
+    def _sum(self) -> _Sum:
+        return _Sum()
+
+    def sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """The sum over all ranks, which MindSpore takes in float32. Every rank must call it."""
+        if self.size > 1:
+            values = self._sum(Tensor(values.astype(np.float32))).asnumpy()
+        return values.astype(np.float64)
+
+    def mean(self, arrays: Arrays) -> Arrays:
+        """Of vectors, over all ranks."""
+        joined = (self.sum(np.concatenate(list(arrays.values()))) / self.size).astype(np.float32)
+        ends = np.cumsum([len(values) for values in arrays.values()])
+        return dict(zip(arrays, np.split(joined, ends[:-1]), strict=True))
+
+    def barrier(self) -> None:
+        self.sum(np.zeros(1))
+
+    def say(self, text: str) -> None:
+        Log(active=self.leads).say(text)
+
+
+def join(config: Config) -> Group:
+    """Select the device and the mode and, under msrun, meet the other ranks."""
+    device = launch.choose_device(config)
+    ms.set_context(mode=ms.GRAPH_MODE if config.mode_name == "GRAPH" else ms.PYNATIVE_MODE)
+    ms.set_device(launch.TARGETS[device])
+    if device == "cpu":
+        machine.keep_freed_memory()
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        count = int(threads) if threads.isdecimal() else machine.cores()
+        ms.device_context.cpu.op_tuning.threads_num(max(count, 1))
+    group = Group(device=device)
+    if launch.role():
+        with quiet():
+            communication.init()
+        group = Group(communication.get_rank(), communication.get_group_size(), device)
+        ms.set_auto_parallel_context(
+            parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True, device_num=group.size
+        )
+    if config.unused:
+        group.say(f"Unused: {', '.join(config.unused)}")
+    return group

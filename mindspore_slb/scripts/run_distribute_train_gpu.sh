@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# bash run_distribute_train_gpu.sh PYTHON_PATH CONFIG_FILE DATASET_PATH [PRETRAINED CKPT_PATH] [flags]
+# shellcheck source=mindspore_slb/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+train --output_path train_parallel --run_distribute True --device_num "${RANK_SIZE:-8}" -- "$@"

@@ -1,0 +1,119 @@
+"""SLB as a transform of any network's convolutions: `create_slb("W1").apply(network)`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, Tensor, nn, ops
+from numpy.typing import NDArray
+
+from common.errors import UsageError
+from mindspore_slb.layers import ActivationQuantiser, FixedConv2d, SlbConv2d
+from mindspore_slb.quant_types import FLOAT, QUANT_TYPES, Arrays
+
+Initialiser = Callable[[np.random.Generator, tuple[int, ...]], NDArray[np.float32]]
+
+
+def normal_scores(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    scores = random.standard_normal(shape, dtype=np.float32)
+    scores *= math.sqrt(2 * shape[1] / math.prod(shape))
+    return scores
+
+
+@dataclass(frozen=True)
+class Slb:
+    quant_type: str
+    seed: int = 0
+    draw_scores: Initialiser = normal_scores
+
+    def apply(self, network: nn.Cell) -> Any:
+        """Replace every `nn.Conv2d`, in place. Its float weights are thrown away."""
+        bits, activations = QUANT_TYPES[self.quant_type]
+        random = np.random.default_rng([3, self.seed])
+
+        def searching(conv: nn.Conv2d) -> nn.Cell:
+            scores = self.draw_scores(random, (*conv.weight.shape, 2**bits))
+            return SlbConv2d(conv, activations, scores)
+
+        return self._replace(network, searching)
+
+    def apply_for_inference(self, network: nn.Cell) -> Any:
+        """The same network without scores, to be given `hard_weights` or `soft_weights`."""
+        activations = QUANT_TYPES[self.quant_type].activations
+        return self._replace(network, lambda conv: FixedConv2d(conv, activations))
+
+    def _replace(self, network: nn.Cell, make: Callable[[nn.Conv2d], nn.Cell]) -> nn.Cell:
+        if self.quant_type == FLOAT:
+            return network
+        holder = nn.SequentialCell([network])  # so that a lone convolution has a parent too
+        made: dict[int, nn.Cell] = {}  # a convolution that is used twice stays one
+        for _, parent in list(holder.cells_and_names()):
+            for name, child in list(parent._cells.items()):
+                if not isinstance(child, nn.Conv2d):
+                    continue
+                if id(child) not in made:
+                    made[id(child)] = make(child)
+                if isinstance(parent, nn.SequentialCell | nn.CellList):
+                    parent[list(parent._cells).index(name)] = made[id(child)]
+                else:
+                    setattr(parent, name, made[id(child)])
+        if not made:
+            raise UsageError("SLB quantises nn.Conv2d cells, and this network has none.")
+        holder[0].update_parameters_name()
+        return holder[0]
+
+
+def create_slb(quant_type: str, seed: int = 0, draw_scores: Initialiser = normal_scores) -> Slb:
+    if quant_type not in QUANT_TYPES:
+        raise UsageError(f"quant_type is one of {', '.join(QUANT_TYPES)}; not {quant_type!r}.")
+    return Slb(quant_type, seed, draw_scores)
+
+
+def assign(parameter: Parameter, values: Any) -> None:
+    """In place: after `set_data`, a compiled graph with branches goes on with the old values."""
+    ops.assign(parameter, Tensor(values))
+
+
+def cells_of(network: nn.Cell, kind: type) -> list[Any]:
+    return [cell for _, cell in network.cells_and_names() if isinstance(cell, kind)]
+
+
+def set_temperature(network: nn.Cell, temperature: float) -> None:
+    for conv in cells_of(network, SlbConv2d):
+        assign(conv.temperature, np.array([temperature], np.float32))
+
+
+def quantise_activations(network: nn.Cell, active: bool = True) -> None:
+    for quantiser in cells_of(network, ActivationQuantiser):
+        assign(quantiser.active, np.array([active], np.float32))
+
+
+def end_search(network: nn.Cell) -> None:
+    """Set the end flag. Train on with a new optimiser and `ms.Model`, which skip the scores."""
+    for conv in cells_of(network, SlbConv2d):
+        assign(conv.weight, conv.hard_weight())
+        conv.scores.requires_grad, conv.has_ended = False, True
+
+
+def hard_weights(network: nn.Cell) -> Arrays:
+    """The parameters of the network for inference: each weight at its best level."""
+    return _weights(network, SlbConv2d.hard_weight)
+
+
+def soft_weights(network: nn.Cell) -> Arrays:
+    """The same with the weights that training sees."""
+    return _weights(network, SlbConv2d.soft_weight)
+
+
+def is_search_state(name: str) -> bool:
+    return name.rpartition(".")[2] in ("scores", "temperature")
+
+
+def _weights(network: nn.Cell, weight_of: Callable[[SlbConv2d], Tensor]) -> Arrays:
+    values = {p.name: p for p in network.get_parameters() if not is_search_state(p.name)}
+    for conv in cells_of(network, SlbConv2d):
+        if not conv.has_ended:
+            values[conv.weight.name] = weight_of(conv)
+    return {name: tensor.asnumpy().copy() for name, tensor in values.items()}

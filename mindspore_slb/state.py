@@ -1,0 +1,158 @@
+"""A training run's state: where it starts, and its checkpoints."""
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from common import checkpoints, runs, settings
+from common.checkpoints import Stored
+from common.errors import RunError, UsageError
+from common.image_folders import ImageData
+from common.progress import Progress
+from mindspore_slb import model, sources
+from mindspore_slb.config import NETWORK, PREPROCESSING, Config
+from mindspore_slb.data import with_transforms
+from mindspore_slb.quant_types import Arrays
+from mindspore_slb.runtime import Group
+from mindspore_slb.schedules import Schedule
+from mindspore_slb.sources import OPTIMIZER, Source
+
+
+@dataclass
+class Run:
+    config: Config
+    group: Group
+    data: ImageData
+    schedule: Schedule
+    network: Any
+    progress: Progress
+    first_epoch: int = 0  # above 0 after --pre-trained
+    optimizer_state: Arrays = field(default_factory=dict)
+
+    @property
+    def checkpoints(self) -> Path:
+        assert self.config.out
+        return self.config.out / self.config.checkpoint_path
+
+
+def resumed_config(config: Config, last: Stored, data: ImageData, group: Group) -> Config:
+    """The configuration with which `last` goes on, if it is the same training."""
+    stored = last.manifest["settings"]
+    if stored["replicas"] != group.size:
+        raise UsageError(
+            f"{config.out} holds a run of {stored['replicas']} processes. Resume it with that "
+            "--nproc, or choose another --out."
+        )
+    if config.checkpoint or config.pre_trained:
+        config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING))
+    config = dataclasses.replace(config, checkpoint_path=last.folder.parent.name)
+    config = with_transforms(config)
+    runs.check_same_training(config, last.manifest, data.identity())
+    return config
+
+
+def _optimizer_state(arrays: Arrays) -> Arrays:
+    return {n.removeprefix(OPTIMIZER): a for n, a in arrays.items() if n.startswith(OPTIMIZER)}
+
+
+def only_momentum(state: Arrays) -> Arrays:
+    """Without the step counters, for an optimiser that starts at another step."""
+    return {name: values for name, values in state.items() if name.startswith("moments.")}
+
+
+def resume(run: Run, last: Stored) -> None:
+    arrays = sources.from_stored(last).arrays
+    model.load(run.network, arrays)
+    run.optimizer_state, run.first_epoch = _optimizer_state(arrays), last.manifest["first_epoch"]
+    run.progress.restore(last.manifest)
+    done = f"{run.progress.next_epoch} of {run.config.epochs} epochs done"
+    run.group.say(f"Resuming from {last.folder}: {done}")
+
+
+def start_from(run: Run, source: Source) -> None:
+    config, classes = run.config, run.data.classes
+    if source.is_packed:
+        raise UsageError(
+            f"{source.path} has no scores. Training starts from a run or a checkpoint."
+        )
+    same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+    if config.pre_trained and not (same or config.filter_weight):
+        raise UsageError(f"{source.path} has other classes. Pass --filter-weight True.")
+    keeps = same and not config.filter_weight
+    arrays = {name: a for name, a in source.arrays.items() if keeps or "end_point." not in name}
+    fresh = {p.name: p.asnumpy() for p in run.network.end_point.get_parameters()}
+    model.load(run.network, fresh | arrays)
+    classifier = "its classifier" if keeps else f"a new classifier for {len(classes)} classes"
+    run.group.say(f"Starting from {source.path}, with {classifier}")
+    if config.pre_trained:
+        done = int(arrays["epoch_num"]) if "epoch_num" in arrays else config.has_trained_epoch
+        if done >= config.epochs:
+            raise UsageError(f"{source.path} has had {done} epochs. Raise --epoch-size to go on.")
+        run.optimizer_state = only_momentum(_optimizer_state(arrays))
+        run.first_epoch = run.progress.next_epoch = done
+
+
+def save(run: Run, weights: Arrays) -> None:
+    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    config, done = run.config, run.progress.next_epoch
+    arrays = {p.name: p.asnumpy() for p in run.network.get_parameters()} | weights
+    arrays |= {OPTIMIZER + name: values for name, values in run.optimizer_state.items()}
+    if not all(np.isfinite(values).all() for values in arrays.values()):
+        raise diverged("the weights are")
+    steps = run.schedule.steps_per_epoch
+    file = f"resnet-{done}_{steps}.ckpt"
+    details = {
+        **sources.describe(config, run.data.classes, weights),
+        "settings": settings.plain(config, only_training=True),
+        "data": run.data.identity(),
+        "held_out": run.data.held_out,
+        "first_epoch": run.first_epoch,
+        **run.progress.stored(),
+    }
+    counters = {"epoch_num": done, "step_num": done * steps}
+    checkpoints.save(
+        run.checkpoints / str(done - 1), lambda into: _write(into / file, arrays, counters), details
+    )
+    interval = config.save_checkpoint_epochs
+    wanted = range(interval - 1, done if config.save_checkpoint else 0, interval)
+    kept = {*wanted[-config.keep_checkpoint_max :], run.progress.best_epoch("val.top1")}
+    checkpoints.prune(run.checkpoints, kept.__contains__)
+    _link(run, run.checkpoints / str(done - 1) / file)
+
+
+def diverged(what: str) -> RunError:
+    return RunError(
+        f"{what} not finite, so the training has diverged; earlier checkpoints are kept. "
+        "Start a run with a lower --lr-max."
+    )
+
+
+def _write(path: Path, arrays: Arrays, counters: dict[str, int]) -> None:
+    entries = [{"name": name, "data": Tensor.from_numpy(a)} for name, a in arrays.items()]
+    ms.save_checkpoint(entries, str(path), append_dict=counters)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # MindSpore makes it private and read-only
+
+
+def _link(run: Run, file: Path) -> None:
+    """Show the kept checkpoints where the reference has them."""
+    folder = run.checkpoints / "ckpt_0" if run.group.size > 1 else run.checkpoints
+    folder.mkdir(exist_ok=True)
+    for link in folder.glob("resnet-*.ckpt"):
+        is_ours = link.is_symlink() and re.fullmatch(
+            rf"(\.\./)?\d+/{re.escape(link.name)}", os.readlink(link)
+        )
+        if is_ours and not link.exists():
+            link.unlink()
+    try:
+        (folder / file.name).symlink_to(os.path.relpath(file, folder))
+    except FileExistsError:
+        pass
+    except OSError as error:
+        run.group.say(f"Cannot link {folder / file.name} ({error.strerror}); the file is {file}")

@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mindspore_slb import FOLDER, launch
+
+
+def pytest_configure():
+    launch.import_mindspore()  # before a test module imports it untuned
+
+
+@pytest.fixture(scope="session", autouse=True)
+def group():
+    from mindspore_slb import runtime
+    from mindspore_slb.config import Config
+
+    return runtime.join(Config(device="cpu"))
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs one of the app's shell scripts in `tmp_path` and checks its exit status."""
+
+    def run(script, *words, status=0):
+        done = subprocess.run(
+            ["bash", FOLDER / script, *map(str, words)],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

@@ -1,0 +1,59 @@
+"""Input as the reference's users have it."""
+
+import numpy as np
+
+USERS_FILE = """\
+# Builtin Configurations
+enable_modelarts: False
+data_url: ""
+run_distribute: False
+data_path: "/cache/data"
+output_path: "/cache/train"
+load_path: "/cache/checkpoint_path/"
+device_target: "GPU"
+checkpoint_path: "./checkpoint/"
+checkpoint_file_path: ""
+
+optimizer: "Momentum"
+class_num: 10
+batch_size: 32
+loss_scale: 1024
+weight_decay: 0.0001
+epoch_size: 100
+save_checkpoint: True
+save_checkpoint_epochs: 5
+use_label_smooth: True
+lars_epsilon: 0.0
+comp_algo: "SLB"
+quant_type: "W1"
+net_name: "resnet18"
+dataset: "cifar10"
+device_num: 1
+pre_trained: ""
+filter_weight: False
+mode_name: "GRAPH"
+boost_mode: "O0"
+conv_init: "XavierUniform"
+train_image_size: 224
+eval_image_size: 224
+all_reduce_fusion_config:
+    - 2
+    - 115
+has_trained_epoch: 0
+has_trained_step: 0
+width: 224
+height: 224
+file_name: "resnet18"
+file_format: "MINDIR"
+
+---
+enable_modelarts: "Whether to train in the cloud"
+batch_size: "Images in a batch"
+"""
+
+
+def write_cifar(path, count):
+    records = np.random.default_rng(count).integers(256, size=(count, 3073), dtype=np.uint8)
+    records[:, 0] = np.arange(count) % 10
+    path.parent.mkdir(parents=True, exist_ok=True)
+    records.tofile(path)

@@ -1,0 +1,57 @@
+"""One of two ranks under msrun: trains, and writes what it ends with. Arguments: data, out."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+from common import processes
+from common.log import Log
+from common.metrics import weights_sha256
+from common.progress import Progress
+from mindspore_slb import launch
+from mindspore_slb.config import Config
+
+
+def train():
+    launch.import_mindspore()
+    launch.silence_native_errors()
+    import mindspore as ms
+
+    from mindspore_slb import data, model, runtime, state, step
+    from mindspore_slb.epochs import Trainer
+    from mindspore_slb.schedules import Schedule
+
+    sample, out = map(Path, sys.argv[1:])
+    sizes = {"net_name": "resnet8", "train_image_size": 16, "eval_image_size": 16, "batch_size": 5}
+    config = Config(
+        **sizes, data=sample, out=out, epochs=1, t_schedule="step", transforms="cifar10"
+    )
+    group = runtime.join(config)
+
+    # The gradient of this weight is 1 on the first rank and 2 on the second.
+    dense = ms.nn.Dense(1, 2, "zeros", has_bias=False)
+    plain = Config(use_label_smooth=False)
+    x = ms.Tensor([[2.0 * (group.rank + 1)]])
+    step.build(plain, dense, 1.0).train_network(x, ms.Tensor([1], ms.int32))
+
+    network = model.for_training(config, 4)
+    images = data.for_training(config, group)
+    run = state.Run(config, group, images, Schedule(config, 2), network, Progress())
+
+    def digest():
+        return weights_sha256({p.name: p.asnumpy() for p in network.get_parameters()})
+
+    found = {"weight_after_one_step": float(dense.weight[0, 0]), "weights_before": digest()}
+    log = out / f"{group.rank}.log"
+    Trainer(run, Log(log)).train()
+    first_loss = json.loads(log.read_text().splitlines()[0][5:])["data"]["train.loss"]
+    found |= {"weights": digest(), "first_loss": first_loss}
+    (out / f"{group.rank}.json").write_text(json.dumps(found))
+
+
+if launch.role() == "MS_SCHED":
+    launch.schedule_ranks(Config(device="cpu"))
+else:
+    sys.exit(processes.run_as_rank(train, int(os.environ["MS_NODE_ID"])))
