@@ -11,7 +11,7 @@ from tests.contract.kinds import Images, Volumes
 @dataclass(frozen=True)
 class App:
     name: str
-    framework: str  # the module that shows that this is the app's environment
+    framework: str  # a module that shows that this environment can run the app
     kind: Images | Volumes
     recipe: dict  # a tiny training
     demo_score: float
@@ -19,6 +19,7 @@ class App:
     weights_suffix: str
     read_weights: Callable[[Path], dict]
     export_suffixes: frozenset[str]
+    turns_sigint_into_sigterm: bool = False  # MindSpore does, while a graph runs
 
     @property
     def accumulates(self):
@@ -39,6 +40,12 @@ def read_tensorflow_weights(path):
     reader = tf.train.load_checkpoint(str(path.with_name(path.name.partition(".data-")[0])))
     names = [name for name in reader.get_variable_to_shape_map() if name.startswith("network")]
     return {name: reader.get_tensor(name) for name in names}
+
+
+def read_mindspore_weights(path):
+    import mindspore
+
+    return {name: p.asnumpy() for name, p in mindspore.load_checkpoint(str(path)).items()}
 
 
 APPS = [
@@ -82,7 +89,7 @@ APPS = [
     ),
     App(
         name="tensorflow_vnet",
-        framework="tensorflow",
+        framework="tf2onnx",
         kind=Volumes(),
         recipe={
             "input_shape": [16, 16, 16],
@@ -101,5 +108,44 @@ APPS = [
         weights_suffix=".data-00000-of-00001",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
+    ),
+    App(
+        name="mindspore_slb",
+        framework="mindspore",
+        kind=Images(),
+        recipe={
+            "net_name": "resnet8",
+            "train_image_size": 16,
+            "batch_size": 8,
+            "warmup_epochs": 1,
+            "t_schedule": "step",
+            "t_end_time": 0.75,
+        },
+        demo_score=0.9,
+        diverging=("--lr-max", "1e30"),
+        weights_suffix=".ckpt",
+        read_weights=read_mindspore_weights,
+        export_suffixes=frozenset({".json", ".slb", ".mindir", ".onnx"}),
+        turns_sigint_into_sigterm=True,
+    ),
+    App(
+        name="tensorflow_epl_resnet",
+        framework="keras",
+        kind=Images(),
+        recipe={
+            "depth": 8,
+            "image_size": 16,
+            "batch_size": 8,
+            "replicas": 2,
+            "optimizer": "sgd",
+            "zero": True,
+            "gc": True,
+            "split": True,
+        },
+        demo_score=0.9,
+        diverging=("--learning-rate", "1e30"),
+        weights_suffix=".data-00000-of-*",
+        read_weights=read_tensorflow_weights,
+        export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001"}),
     ),
 ]

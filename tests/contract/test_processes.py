@@ -72,7 +72,9 @@ def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
     run = driver.train(tmp_path, *ENDLESS, "--nproc", processes)
     run.wait_for_checkpoint(tmp_path)
     run.process.send_signal(number)
-    assert number.name in run.finish(128 + number).err
+    seen = signal.Signals(run.finish(None).process.returncode - 128)
+    assert seen == number or (seen == signal.SIGTERM and driver.app.turns_sigint_into_sigterm)
+    assert seen.name in run.err
     assert summary(tmp_path)["status"] == "failed"
 
 

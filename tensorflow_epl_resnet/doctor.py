@@ -1,0 +1,27 @@
+"""The doctor command."""
+
+from common import doctor
+from common.errors import UsageError
+from tensorflow_epl_resnet import FOLDER, launch, sources
+from tensorflow_epl_resnet.config import Config
+
+
+def examine(config: Config) -> None:
+    requirements = FOLDER / "requirements.txt"
+    problems = doctor.check_packages([requirements], {"tensorflow": "tensorflow-cpu"})
+    try:
+        print(f"this would run on {launch.select_device(config)}")
+    except UsageError as error:
+        problems.append(str(error))
+    except (ImportError, OSError) as error:
+        problems.append(f"TensorFlow does not load ({error}): pip install -r {requirements}")
+    try:
+        if config.checkpoint:
+            found, source = sources.load(config, problems.append)
+            classes = len(source.manifest["classes"])
+            print(f"{source.folder}: a ResNet-{found.depth} with {classes} classes")
+    except UsageError as error:
+        problems.append(str(error))
+    if config.data:
+        problems += doctor.check_images(config)
+    doctor.conclude(problems)

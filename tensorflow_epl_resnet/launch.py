@@ -1,0 +1,71 @@
+"""Loading TensorFlow, and starting several workers as `epl-launch` did."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from common import machine, processes, spawn
+from common.errors import UsageError
+from common.log import quiet
+from tensorflow_epl_resnet import FOLDER
+from tensorflow_epl_resnet.config import Config
+
+
+def is_launched() -> bool:
+    return bool(os.environ.get("TF_CONFIG"))
+
+
+def import_tensorflow() -> Any:
+    if not (find_spec("tensorflow") and find_spec("keras")):
+        raise UsageError(f"TensorFlow is missing: pip install -r {FOLDER / 'requirements.txt'}")
+    if not os.environ.get("REPRISE_VERBOSE"):
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        logging.disable(logging.ERROR)
+    with quiet():
+        import keras  # noqa: F401
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+    return tf
+
+
+def select_device(config: Config) -> str:
+    """Show TensorFlow this worker's GPU alone, or none, and give the device's name."""
+    tf = import_tensorflow()
+    place, neighbours = int(os.getenv("LOCAL_RANK", 0)), int(os.getenv("LOCAL_WORLD_SIZE", 1))
+    cards = [] if config.device == "cpu" else tf.config.list_physical_devices("GPU")
+    if cards:
+        if neighbours > len(cards):
+            raise UsageError(f"{neighbours} workers need a GPU each, and there are {len(cards)}.")
+        tf.config.set_visible_devices(cards[place], "GPU")
+        tf.config.experimental.set_memory_growth(cards[place], True)
+        return (
+            f"cuda ({tf.config.experimental.get_device_details(cards[place]).get('device_name')})"
+        )
+    if config.device == "cuda":
+        raise UsageError(
+            "--device cuda: TensorFlow sees no GPU. Check nvidia-smi and requirements-gpu.txt, "
+            "or pass --device cpu."
+        )
+    tf.config.set_visible_devices([], "GPU")
+    named = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(named) if named.isdecimal() else max(1, machine.cores() // neighbours)
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    machine.keep_freed_memory()
+    return "cpu"
+
+
+def launch(
+    config: Config,
+    cluster: processes.Cluster,
+    argv: Sequence[str],
+    script: str | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> None:
+    address, _ = processes.route_to(cluster.master)
+    command = spawn.command(address, cluster, [str(FOLDER / (script or "__main__.py")), *argv])
+    environment = {**os.environ, **(variables or {})}
+    processes.supervise(lambda _: command, environment, cluster, config.rank_timeout)

@@ -1,0 +1,18 @@
+# ResNet-18 from scratch at 64 px, sized for two CPU cores.
+dataset: imagenette
+depth: 18
+image_size: 64
+epochs: 15
+replicas: 2
+batch_size: 32
+optimizer: sgd
+learning_rate: 0.05
+lr_schedule: cosine
+warmup_epochs: 2
+weight_decay: 5e-3  # not amplified by the momentum, so like an L2 term of 5e-4
+rand_crop_scale: 0.35,1
+expected:
+  metrics: {top1: 0.71}
+  tolerance: 0.05
+  source: stock PyTorch with torchvision's ResNet-18, on 500 + 200 images of each class
+  examples: {train: 5000, val: 2000}

@@ -1,0 +1,122 @@
+"""The strategies' parts, in one process."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from common.errors import UsageError
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.parallel import gradients
+from tensorflow_epl_resnet.parallel.loss_scale import LossScale
+from tests.tensorflow_epl_resnet import problem
+
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+@pytest.fixture(autouse=True)
+def _plain_keys():
+    parallel.init()
+    yield
+    parallel.init(parallel.Config({"amp.level": ""}))
+
+
+def flat_model():
+    """Residual connections with no layer for a block, as in keras.applications."""
+    x = inputs = keras.Input((5, 5, 3))
+    for _ in range(4):
+        branch = keras.layers.BatchNormalization()(keras.layers.Conv2D(3, 1)(x))
+        x = keras.layers.ReLU()(x + keras.layers.Dropout(0.3)(branch))
+    return keras.Model(inputs, keras.layers.Dense(problem.CLASSES)(keras.layers.Flatten()(x)))
+
+
+def nested_model():
+    def block():
+        dense = keras.layers.Dense(4, kernel_regularizer="l2")
+        return keras.Sequential(
+            [dense, keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
+        )
+
+    head = [keras.layers.Flatten(), keras.layers.Dense(problem.CLASSES)]
+    return keras.Sequential([keras.Input((5, 5, 3)), block(), block(), *head])
+
+
+@pytest.mark.parametrize("make", [flat_model, nested_model])
+def test_recomputation_is_exact_with_dropout_and_moves_bn_once(make):
+    weights, products = {}, {}
+    for kind in ("", "auto"):
+        parallel.init(parallel.Config({"gradient_checkpoint.type": kind}))
+        keras.utils.set_random_seed(0)
+        model = make()
+        trainer = parallel.Trainer(model, problem.sgd(), LOSS)
+        for step in range(problem.STEPS):
+            trainer.step(*problem.batch(step, 0))
+        graph = trainer.step.get_concrete_function(*problem.batch(0, 0)).graph
+        products[kind] = sum(op.type == "Rsqrt" for op in graph.get_operations())
+        weights[kind] = model.get_weights()
+    assert products["auto"] > products[""] > 0  # BN's forward pass is in the graph again
+    for plain, recomputed in zip(*weights.values(), strict=True):
+        np.testing.assert_allclose(recomputed, plain, atol=1e-6)
+
+
+def test_variables_set_keys_and_code_wins(monkeypatch):
+    monkeypatch.setenv("EPL_ZERO_LEVEL", "V0")
+    monkeypatch.setenv("EPL_PIPELINE_NUM_MICRO_BATCH", "4")
+    config = parallel.Config({"zero.level": "v1"})
+    assert (config["zero.level"], config["pipeline.num_micro_batch"]) == ("v1", 4)
+    monkeypatch.setenv("EPL_OFFLOAD_LEVEL", "v0")
+    with pytest.raises(UsageError, match="EPL_OFFLOAD_LEVEL is not implemented"):
+        parallel.Config()
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("pipeline.num_stages", 2),
+        ("auto.auto_parallel", True),
+        ("zero.level", "v2"),
+        ("amp.loss_scale", -1),
+        ("cluster.colocate_split_and_replicate", False),
+    ],
+)
+def test_keys_and_values_that_are_not_implemented_are_refused_by_name(key, value):
+    with pytest.raises(UsageError, match=key):
+        parallel.Config({key: value})
+
+
+def test_what_would_silently_do_nothing_is_refused():
+    with pytest.raises(UsageError, match="Classifier"), parallel.split(1):
+        keras.layers.Dense(3)
+    with pytest.raises(UsageError, match=r"replicate\(4\)"):
+        parallel.replicate(4)
+    built_too_early = problem.network()
+    for keys, named in (
+        ({"amp.level": "O1"}, "after init"),
+        ({"gradient_checkpoint.type": "collection"}, "mark_for"),
+    ):
+        parallel.init(parallel.Config(keys))
+        with pytest.raises(UsageError, match=named):
+            parallel.Trainer(built_too_early, problem.sgd(), LOSS)
+
+
+def test_the_dynamic_scale_doubles_after_2000_clean_steps_and_a_fixed_one_stays():
+    dynamic, fixed = LossScale("dynamic"), LossScale(10000.0)
+    dynamic.clean_steps.assign(1998)
+    seen = []
+    for is_finite in (True, True, True, False):
+        for scale in (dynamic, fixed):
+            scale.update(tf.constant(is_finite))
+        seen.append(float(dynamic.scale))
+    assert seen == [2**15, 2**16, 2**16, 2**15]
+    assert (float(fixed.scale), int(fixed.skipped_steps)) == (10000, 1)
+
+
+def test_dealing_and_grouping_cover_each_variable_once_and_balance():
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        sizes, count = random.integers(1, 1000, random.integers(1, 40)), int(random.integers(1, 7))
+        groups, shares = gradients.fused_groups(sizes, count), gradients.deal(sizes, count)
+        assert len(groups) <= count and np.concatenate(groups).tolist() == list(range(len(sizes)))
+        assert sorted(index for own in shares for index in own) == list(range(len(sizes)))
+        assert np.ptp([sizes[own].sum() for own in shares]) <= sizes.max()
