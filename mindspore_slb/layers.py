@@ -94,7 +94,9 @@ class ActivationQuantiser(nn.Cell):
         step = self._step(self.minimum, self.maximum)
         lowest, margin = ops.floor(self.minimum / step + 0.5), (1 - self.active) * 2.0**60
         index = ops.floor(x * (self.one / step) + 0.5)
-        return ops.clamp(index, lowest - margin, lowest + 255 + margin) * step
+        # On a CPU, bounds with an axis make the clamp 15 times slower.
+        bounds = (lowest - margin).squeeze(0), (lowest + 255 + margin).squeeze(0)
+        return ops.clamp(index, *bounds) * step
 
     def _step(self, low: Tensor, high: Tensor) -> Any:
         return self.active * (high - low) / 255 + 2.0**-40
