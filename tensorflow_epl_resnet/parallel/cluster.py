@@ -3,16 +3,25 @@
 import itertools
 import json
 import os
+import subprocess
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from common.errors import UsageError
+from common.errors import RunError, UsageError
 
 _GROUP_KEY = 1 << 20  # clear of those that tf.distribute gives out
+
+# TensorFlow waits for ever and holds the interpreter's lock, so only another process can end it.
+_WATCHDOG = """
+import os, select, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+if not select.select([sys.stdin], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(os.getppid(), signal.SIGKILL)
+"""
 
 
 def _place_in_tf_config() -> tuple[int, int]:
@@ -33,11 +42,20 @@ def _place_in_tf_config() -> tuple[int, int]:
     return index, len(addresses)
 
 
-def _give_up(timeout: float) -> None:
-    # The main thread waits inside TensorFlow, where no exception reaches it.
-    cause = "Start each index of TF_CONFIG exactly once."
-    print(f"error: not every worker arrived in {timeout:g} s. {cause}", file=sys.stderr, flush=True)
-    os._exit(1)
+def _meet(timeout: float) -> Any:
+    """Start the server and wait for the other workers."""
+    late = f"not every worker arrived in {timeout:g} s. Start each index of TF_CONFIG once."
+    watchdog = [sys.executable, "-I", "-c", _WATCHDOG, str(timeout), f"error: {late}"]
+    try:
+        with subprocess.Popen(watchdog, stdin=subprocess.PIPE):
+            return tf.distribute.MultiWorkerMirroredStrategy()
+    except tf.errors.OpError as error:
+        cause = error.message.splitlines()[0][:200]
+        raise RunError(f"cannot join the other workers ({cause}). Check TF_CONFIG.") from error
+    except RuntimeError as error:
+        if "program startup" not in str(error):
+            raise
+        raise UsageError("call init() before making any tensor, layer or optimiser.") from error
 
 
 class Cluster:
@@ -56,21 +74,10 @@ class Cluster:
         self._has_gpu = bool(tf.config.get_visible_devices("GPU"))
         if self.worker_num == 1:
             return
-        watchdog = threading.Timer(timeout, _give_up, [timeout])
-        watchdog.start()
-        try:
-            # It starts the server and watches the peers. Variables stay outside its scope.
-            self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
-            self._device = self._strategy.extended.worker_devices[0]
-            with tf.device(self._device):
-                self._order = tf.Variable(0.0)  # ops that share it run in the order of the code
-            self.sum(tf.zeros(1))
-        except RuntimeError as error:
-            if "program startup" not in str(error):
-                raise
-            raise UsageError("call init() before making any tensor, layer or optimiser.") from error
-        finally:
-            watchdog.cancel()
+        self._strategy = _meet(timeout)  # variables stay outside its scope
+        self._device = self._strategy.extended.worker_devices[0]
+        with tf.device(self._device):
+            self._order = tf.Variable(0.0)  # ops that share it run in the order of the code
 
     def _run(self, collective: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
         with tf.device(self._device):

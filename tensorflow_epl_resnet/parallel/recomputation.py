@@ -34,7 +34,8 @@ def _in_segments(model: Any) -> Any:
     """A flat functional model as a chain of about sqrt(N) parts, cut where one tensor passes."""
     nodes = [n for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for n in level]
     uses = Counter(id(t) for t in (*model.outputs, *(t for n in nodes for t in n.input_tensors)))
-    alive, cuts = {id(tensor): tensor for tensor in model.inputs}, []
+    alive = {id(tensor): tensor for tensor in model.inputs}
+    cuts: list[Any] = []
     for node in nodes:
         uses.subtract(id(tensor) for tensor in node.input_tensors)
         alive |= {id(tensor): tensor for tensor in node.outputs}
@@ -88,7 +89,8 @@ class _Recomputed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_inside:
             return self.original(*args, **kwargs)
-        block, new_state, result = self.block, [], []
+        block, result = self.block, []
+        new_state: list[tf.Tensor] = []
         kwargs.setdefault("training", block._get_call_context().get_value("training"))
         leaves = keras.tree.flatten((args, kwargs))
         places = [

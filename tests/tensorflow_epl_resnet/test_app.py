@@ -101,7 +101,7 @@ def test_a_worker_of_tf_config_does_not_wait_for_ever(shell):
     cluster = {"cluster": {"worker": [free_master(), free_master()]}}
     described = json.dumps(cluster | {"task": {"type": "worker", "index": 0}})
     words = ("run.sh", "resnet_dp.py", "--rank-timeout", 1)
-    assert "not every worker arrived" in shell(*words, status=1, TF_CONFIG=described).stderr
+    assert "not every worker arrived" in shell(*words, status=-9, TF_CONFIG=described).stderr
     described = json.dumps(cluster | {"task": {"type": "worker", "index": 2}})
     assert "TF_CONFIG must be" in shell(*words, status=2, TF_CONFIG=described).stderr
 
