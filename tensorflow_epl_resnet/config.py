@@ -103,7 +103,7 @@ class Config:
     amp: bool = setting(
         False, "float16: --amp-level o1 --amp-loss-scale 10000 --amp-debug-log", "switches")
     gradient_checkpoint_type: str | None = setting(
-        None, "recompute every unit (auto), or those of two stages", "switches",
+        None, "collection recomputes only the stem and the first stage", "switches",
         choices=("auto", "collection"))
     zero_level: str | None = setting(
         None, "v1 sends a gradient to its owner alone", "switches", choices=("v0", "v1"))

@@ -54,7 +54,6 @@ def select_device(config: Config) -> str:
     named = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(named) if named.isdecimal() else max(1, machine.cores() // neighbours)
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    machine.keep_freed_memory()
     return "cpu"
 
 

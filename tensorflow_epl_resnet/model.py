@@ -45,6 +45,17 @@ class ConvBn(keras.layers.Layer):
         return x
 
 
+class Stem(keras.layers.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__(name="stem")
+        _, width, _, self.is_large = ARCHITECTURES[config.depth]
+        self.conv = ConvBn(width, *((7, 2) if self.is_large else (3, 1)), config.bn_decay, "conv1")
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        x = self.conv(x, training=training)
+        return tf.nn.relu(tf.nn.max_pool2d(x, 3, 2, "SAME") if self.is_large else x)
+
+
 class Unit(keras.layers.Layer):
     def __init__(self, config: Config, inputs: int, width: int, stride: int, name: str) -> None:
         super().__init__(name=name)
@@ -72,26 +83,21 @@ class Backbone(keras.Model):
 
     def __init__(self, config: Config) -> None:
         super().__init__(name="resnet")
-        counts, width, _, self.has_large_stem = ARCHITECTURES[config.depth]
-        self.stem = ConvBn(
-            width, *((7, 2) if self.has_large_stem else (3, 1)), config.bn_decay, "stem"
-        )
+        counts, width, *_ = ARCHITECTURES[config.depth]
+        self.stem = parallel.mark_for_recomputation(Stem(config))
         self.features, self.units = width, []
         for stage, count in enumerate(counts):
             for number in range(1, count + 1):
                 stride = 2 if number == count and stage < len(counts) - 1 else 1
                 name = f"block{stage + 1}_unit{number}"
                 unit = Unit(config, self.features, width << stage, stride, name)
-                # For the type collection: the early units hold most of the activations.
-                self.units.append(parallel.mark_for_recomputation(unit) if stage < 2 else unit)
+                # For the type collection: the first stage has the largest activations.
+                self.units.append(parallel.mark_for_recomputation(unit) if stage == 0 else unit)
                 self.features = unit.outputs
         self(tf.zeros((1, 8, 8, 3)))
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
-        x = (tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION
-        x = tf.nn.relu(self.stem(x, training=training))
-        if self.has_large_stem:
-            x = tf.nn.max_pool2d(x, 3, 2, "SAME")
+        x = self.stem((tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION, training=training)
         for unit in self.units:
             x = unit(x, training=training)
         return tf.reduce_mean(x, (1, 2))

@@ -100,7 +100,9 @@ class Exchange:
 
 def average(variables: Sequence[Any], weight: float) -> None:
     """Give the variables the sum over the workers of `weight` times their values."""
-    if variables:
-        total = Env.get().cluster.sum(_flat([variable.value for variable in variables]) * weight)
-        for variable, value in zip(variables, _shaped(total, variables), strict=True):
+    env, sizes = Env.get(), [math.prod(variable.shape) for variable in variables]
+    for group in fused_groups(sizes, env.config["communication.max_splits"]) if sizes else ():
+        members = [variables[index] for index in group]
+        total = env.cluster.sum(_flat([variable.value for variable in members]) * weight)
+        for variable, value in zip(members, _shaped(total, members), strict=True):
             variable.assign(value)

@@ -1,10 +1,7 @@
 """Gradient checkpointing: a block keeps its input, and runs again in the backward pass."""
 
-import itertools
-import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -13,69 +10,21 @@ import tensorflow as tf
 from common.errors import UsageError
 
 
-def mark_for_recomputation(layer: Any) -> Any:
-    """Add a layer to those that the type `collection` recomputes."""
-    layer.is_marked_for_recomputation = True
-    return layer
-
-
-def _children(layer: Any) -> list[Any]:
-    return list(layer._flatten_layers(include_self=False, recursive=False))
-
-
-def _outermost(layer: Any, is_block: Any) -> list[Any]:
-    found = (
-        [child] if is_block(child) else _outermost(child, is_block) for child in _children(layer)
-    )
-    return list({id(block): block for blocks in found for block in blocks}.values())
-
-
-def _in_segments(model: Any) -> Any:
-    """A flat functional model as a chain of about sqrt(N) parts, cut where one tensor passes."""
-    nodes = [n for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for n in level]
-    uses = Counter(id(t) for t in (*model.outputs, *(t for n in nodes for t in n.input_tensors)))
-    alive = {id(tensor): tensor for tensor in model.inputs}
-    cuts: list[Any] = []
-    for node in nodes:
-        uses.subtract(id(tensor) for tensor in node.input_tensors)
-        alive |= {id(tensor): tensor for tensor in node.outputs}
-        alive = {key: tensor for key, tensor in alive.items() if uses[key]}
-        if len(alive) == 1 and not node.is_input:
-            cuts += alive.values()
-    inner = cuts[:-1]
-    stride = max(1, round(math.sqrt(len(inner))))
-    ends = [model.input, *inner[stride - 1 :: stride], model.output]
-    return [keras.Model(start, end) for start, end in itertools.pairwise(ends)]
-
-
-def plan(model: Any, kind: str) -> tuple[list[Any], list[Any]]:
-    """The parts that compute the model one after another, and the blocks to recompute."""
-    if not kind:
-        return [model], []
-    if kind == "collection":
-        blocks = _outermost(model, lambda layer: hasattr(layer, "is_marked_for_recomputation"))
-        if not blocks:
-            raise UsageError("gradient_checkpoint.type collection needs mark_for_recomputation.")
-        return [model], blocks
-    counts = Counter(type(layer) for layer in model._flatten_layers(include_self=False))
-    if blocks := _outermost(model, lambda layer: _children(layer) and counts[type(layer)] > 1):
-        return [model], blocks
-    functional = getattr(model, "_functional", model)  # that of a Sequential
-    if not hasattr(functional, "_nodes_by_depth") or len(parts := _in_segments(functional)) < 2:
-        raise UsageError(f"{model.name} has no repeated blocks. Mark some, and use collection.")
-    return parts, parts[:-1]
-
-
 @contextmanager
-def recomputing(blocks: Sequence[Any]) -> Iterator[None]:
-    """Calls of the blocks inside are recomputed when their gradient is taken."""
+def replacing_calls(blocks: Sequence[Any], replacement: Callable[[Any], Any]) -> Iterator[None]:
+    originals = [block.call for block in blocks]
     for block in blocks:
-        block.call = _Recomputed(block)
+        block.call = replacement(block)
     try:
         yield
     finally:
-        for block in blocks:
-            block.call = block.call.original
+        for block, original in zip(blocks, originals, strict=True):
+            block.call = original
+
+
+def recomputing(blocks: Sequence[Any]) -> AbstractContextManager[None]:
+    """Calls of the blocks inside are recomputed when their gradient is taken."""
+    return replacing_calls(blocks, _Recomputed)
 
 
 class _Recomputed:
@@ -126,7 +75,9 @@ class _Recomputed:
                 with tf.GradientTape() as tape:
                     tape.watch(again)
                     outputs = keras.tree.flatten(run(again)[0])
-                return tape.gradient(outputs, again, list(gradients))
+                found = tape.gradient(outputs, again, list(gradients))
+                # All of them before the next block starts, or two blocks' activations pile up.
+                return tf.tuple(found)
 
             return keras.tree.flatten(outputs), backward
 

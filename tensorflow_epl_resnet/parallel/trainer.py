@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from common.errors import UsageError
-from tensorflow_epl_resnet.parallel import gradients, recomputation
+from tensorflow_epl_resnet.parallel import blocks, gradients, recomputation
 from tensorflow_epl_resnet.parallel.classifier import Classifier
 from tensorflow_epl_resnet.parallel.env import Env
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
@@ -31,7 +31,7 @@ class Trainer:
             raise UsageError("the model has no trainable weights. Build it before the Trainer.")
         self.exchange = gradients.Exchange(self.replicated)
         self.owned = [*self.exchange.owned, *self.split]
-        self.parts, self.blocks = recomputation.plan(model, self.config["gradient_checkpoint.type"])
+        self.parts, self.blocks = blocks.plan(model, self.config["gradient_checkpoint.type"])
         self.loss_scale = LossScale(
             self.config["amp.loss_scale"] if self.config["amp.level"] else 1
         )
@@ -74,6 +74,8 @@ class Trainer:
     def _step(self, inputs: Any, labels: Any) -> tf.Tensor:
         before = [tf.identity(variable.value) for variable in self.statistics]
         loss, local = self._accumulate(inputs, labels, before)
+        if self.blocks:  # memory counts, so the buffers below wait until the activations are gone
+            local = tf.tuple(local)
         count = len(self.replicated)
         is_sum = self.config["communication.gradients_reduce_method"] == "sum"
         owned = self.exchange.reduce(local[:count])
@@ -125,7 +127,10 @@ class Trainer:
 
     def _gradients(self, inputs: Any, labels: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
         variables = [variable.value for variable in (*self.replicated, *self.split)]
-        with recomputation.recomputing(self.blocks):
+        recomputed = self.blocks
+        if self.config["gradient_checkpoint.type"] == "auto":
+            recomputed = blocks.without_the_small_last(self.parts, self.blocks, inputs)
+        with recomputation.recomputing(recomputed):
             with tf.GradientTape() as tape:
                 for part in self.parts:
                     inputs = part(inputs, training=True)

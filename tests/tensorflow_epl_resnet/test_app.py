@@ -69,7 +69,7 @@ def test_the_rate_warms_up_and_only_kernels_decay():
         (
             "dp",
             ("--gc", "--amp", "--zero"),
-            "AMP: resnet/stem computes in float16, weights in float32",
+            "AMP: resnet/stem/conv1 computes in float16, weights in float32",
         ),
         ("split", (), "split classifier"),
     ],
