@@ -7,5 +7,5 @@ APP = "mindspore_slb"
 FOLDER = Path(__file__).resolve().parent
 PACKAGES = ("mindspore", "numpy", "pillow")
 
-# With AVX-512, MindSpore's oneDNN falls back to convolutions that are about 100 times slower.
+# With AVX-512, MindSpore's oneDNN falls back to convolutions that are up to 120 times slower.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
