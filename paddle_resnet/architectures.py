@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+BN_EPSILON = 1e-5
+
 
 class Architecture(NamedTuple):
     depths: tuple[int, ...]

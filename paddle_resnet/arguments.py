@@ -20,6 +20,7 @@ commands (each has its own --help):
   export     write Paddle's inference format and ONNX
   predict    classify FILE_OR_FOLDER... into predictions.jsonl
   benchmark  time the input, the model and both
+  inference  time an export in Paddle, onnxruntime or TensorRT
   doctor     check the installation and, with --data, every image"""
 
 _RUNNING = "recipe output input device"
@@ -31,17 +32,18 @@ GROUPS = {
     "benchmark": "recipe input device data network precision processes speed log",
     "doctor": "recipe input device data weights",
 }
-_NEED_AMP = ("scale_loss", "use_dynamic_loss_scaling", "use_pure_fp16", "dali_output_fp16")
-_COMPRESSION = ("asp", "prune_model", "mask_algo", "qat")
+_DEPENDENTS = {
+    "amp": ("scale_loss", "use_dynamic_loss_scaling", "use_pure_fp16", "dali_output_fp16"),
+    "asp": ("prune_model",),
+    "prune_model": ("mask_algo",),
+    "qat": ("weight_bits",),
+}
 
 
 def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, list[Path]]:
     """The command, its configuration and its files. `reference` is for train.py."""
-    named, rest = (None, argv) if reference else commands.split(argv, GROUPS)
+    named, rest = (None, argv) if reference else commands.split(argv, [*GROUPS, "inference"])
     command = named or "train"
-    for word in argv:
-        if word.startswith("--") and word[2:].partition("=")[0].replace("-", "_") in _COMPRESSION:
-            raise UsageError(f"{word}: this release has no sparsity or quantisation. Leave it out.")
     program = ("python", "train.py") if reference else ("bash", "run.sh")
     usage = " ".join(program) + ("" if reference else " [COMMAND]") + " [flags]"
     groups = GROUPS[command].split()
@@ -139,6 +141,9 @@ def _check(config: Config, command: str) -> None:
         "--freeze-backbone needs weights to freeze: give --pretrained or --checkpoint": (
             config.freeze_backbone and command == "train" and not starts
         ),
+        "--qat keeps its weights in float32: leave out --use-pure-fp16": (
+            config.qat and config.use_pure_fp16
+        ),
         "--model-prefix is a file name, without folders": "/" in config.model_prefix,
         "--device npu: this app runs on cpu or cuda": config.device == "npu",
         "train needs --data DIR, or a --recipe that names its data": (
@@ -148,7 +153,17 @@ def _check(config: Config, command: str) -> None:
     for name in ("rand_crop_scale", "rand_crop_ratio"):
         low, high = getattr(config, name)
         problems[f"{flag(name)} is low,high; not {low},{high}"] = low > high
-    for name in _NEED_AMP:
-        is_changed = getattr(config, name) != getattr(Config, name)
-        problems[f"{flag(name)} has no effect without --amp"] = is_changed and not config.amp
+    for switch, names in _DEPENDENTS.items():
+        for name in names:
+            is_changed = getattr(config, name) != getattr(Config, name)
+            problems[f"{flag(name)} has no effect without {flag(switch)}"] = (
+                is_changed and not getattr(config, switch)
+            )
+    for name in [name for name in ("asp", "qat") if getattr(config, name)]:
+        problems[f"{flag(name)} starts from trained weights: give --checkpoint or --pretrained"] = (
+            command == "train" and not starts
+        )
+        problems[f"{flag(name)} trains every layer: leave out --freeze-backbone"] = (
+            config.freeze_backbone
+        )
     commands.refuse(problems)

@@ -83,7 +83,7 @@ def compare(config: Config, group: Group) -> None:
         def batches() -> Generator[Batch, None, None]:
             return loader.batches(data.train, _endless(config, group, data.train))
 
-        built = program.build(config, model.create(config, len(data.classes)), group)
+        built = state.start(config, group, None, data.classes, Progress())
         loops = {
             "input": batches,
             "model": _bare_loop(config, len(data.classes), next(batches())),
@@ -97,9 +97,10 @@ def compare(config: Config, group: Group) -> None:
 def time_scope(config: Config, group: Group) -> None:
     """--benchmark: time training or evaluation on the real data, with the reference's keys."""
     source = sources.load(config, group.say)
-    config = sources.adopt(config, source) if source else config
-    config = dataclasses.replace(config, replicas=group.size)
     is_training = config.run_scope == "train_only"
+    if source:
+        config = (sources.adopt if is_training else sources.as_trained)(config, source)
+    config = dataclasses.replace(config, replicas=group.size)
     images = classification.load(config, group, training=is_training, scoring=not is_training)
     split = images.train if is_training else images.val
     batches = Loader(config, group).batches(split, _endless(config, group, split, is_training))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import datasets, processes
 from common.errors import RunError
-from paddle_resnet import arguments, doctor, launch
+from paddle_resnet import arguments, doctor, launch, serving_config
 from paddle_resnet.config import Config
 
 
@@ -22,6 +22,8 @@ def reference_main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str], reference: bool) -> None:
+    if not reference and list(argv[:1]) == ["inference"]:
+        return _serve(serving_config.read(argv[1:]))
     command, config, files = arguments.read(argv, reference)
     if command == "doctor":
         return doctor.examine(config)
@@ -40,6 +42,13 @@ def _start(argv: Sequence[str], reference: bool) -> None:
             cause = " ".join(str(error).split())[:300]
             raise RunError(f"lost contact with another rank; see its machine. {cause}") from error
         raise
+
+
+def _serve(config: serving_config.ServingConfig) -> None:
+    launch.import_paddle(config.for_loader())
+    from paddle_resnet import serving
+
+    serving.serve(config)
 
 
 def _run(command: str, config: Config, files: list[Path]) -> None:

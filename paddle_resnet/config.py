@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from common import datasets
 from common.settings import setting
 from common.verdict import Expected
 from paddle_resnet.architectures import ARCHITECTURES
+from paddle_resnet.sparsity import ALGORITHMS
 
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("model_arch_name", "image_shape", "data_layout")
 PREPROCESSING = ("resize_short", "crop_size", "normalize_scale", "normalize_mean", "normalize_std")
+Some = TypeVar("Some", bound="Config")
 
 
 # fmt: off
@@ -108,6 +111,15 @@ class Config:
     last_epoch_of_checkpoint: str | None = setting(
         None, "its epoch, or auto; training goes on with the next", "training", trains=True)
     benchmark: bool = setting(False, "only time train_only or eval_only on the data", "training")
+
+    asp: bool = setting(False, "train with two of each four weights zero", "training", trains=True)
+    prune_model: bool = setting(False, "first prune the dense weights", "training", trains=True)
+    mask_algo: str = setting(
+        "mask_1d", "how pruning chooses", "training", trains=True, choices=tuple(ALGORITHMS))
+    qat: bool = setting(False, "train with INT8's rounding; export INT8", "training", trains=True)
+    weight_bits: int = setting(
+        8, "with --qat; 7 is faster on x86 CPUs without VNNI", "training",
+        trains=True, low=7, high=8)
 
     amp: bool = setting(False, "mixed precision, on a GPU", "precision", trains=True)
     scale_loss: float = setting(1.0, "the (first) loss scale", "precision", trains=True, low=1e-9)

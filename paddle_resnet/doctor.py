@@ -10,7 +10,8 @@ from paddle_resnet.config import Config
 
 def examine(config: Config) -> None:
     requirements = FOLDER / "requirements.txt"
-    problems = doctor.check_packages([requirements], {"paddlepaddle": "paddlepaddle-gpu"})
+    gpu_builds = {name: f"{name}-gpu" for name in ("paddlepaddle", "onnxruntime")}
+    problems = doctor.check_packages([requirements], gpu_builds)
     for package, needed in machine.pinned(FOLDER / "requirements-dali.txt").items():
         found = machine.installed(package) or "is not installed"
         print(f"{package} {found} (needed for --loader dali: {needed})")

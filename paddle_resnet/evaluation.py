@@ -15,7 +15,17 @@ from common.files import write_json
 from common.image_folders import Split
 from common.log import Log
 from common.metrics import Tally
-from paddle_resnet import APP, PACKAGES, exporting, model, precision, runtime, sources
+from paddle_resnet import (
+    APP,
+    PACKAGES,
+    engines,
+    exporting,
+    int8,
+    model,
+    precision,
+    runtime,
+    sources,
+)
 from paddle_resnet.config import Config
 from paddle_resnet.loaders import Loader
 from paddle_resnet.meters import Clock, keyed, log_settings
@@ -38,8 +48,15 @@ def classifier(config: Config, network: model.ResNet) -> Classifier:
 def open_classifier(config: Config, group: Group, source: Source) -> Classifier:
     if source.is_export:
         if config.amp:
-            raise UsageError("--amp has no effect on an export, which is float32. Leave it out.")
-        predictor = exporting.paddle_predictor(source.path / source.architecture, group.gpu)
+            raise UsageError(
+                "--amp has no effect on an export, whose precision is fixed. Leave it out."
+            )
+        prefix = source.path / source.architecture
+        if source.weight_bits:
+            group.say(f"Using {prefix.name}{int8.SUFFIX}, in onnxruntime on the CPU")
+            predictor = engines.onnx_predictor(prefix, int8.SUFFIX, source.weight_bits)
+        else:
+            predictor = engines.paddle_predictor(prefix, group.gpu)
         return lambda images: predictor(images.numpy())
     network = model.create(config, source.outputs, sources.fit(config, source.weights))
     precision.cast_network(config, network)
@@ -81,7 +98,7 @@ def evaluate(
 def eval_command(config: Config, group: Group) -> None:
     started = time.perf_counter()
     source = sources.require(config, group.say)
-    config = sources.adopt(config, source)
+    config = sources.as_trained(config, source)
     config = classification.with_data_of_run(config, group, source.path, source.manifest)
     config = runtime.with_cpu_defaults(config, group, batch_size=16)
     images = classification.load_for_scoring(config, group, source.manifest, source.outputs)

@@ -14,7 +14,7 @@ def predict(config: Config, group: Group, places: list[Path]) -> None:
     log = Log()
     images = classification.find_images(config, group, places)
     source = sources.require(config, log.say)
-    config = runtime.with_cpu_defaults(sources.adopt(config, source), group, batch_size=16)
+    config = runtime.with_cpu_defaults(sources.as_trained(config, source), group, batch_size=16)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     classify = evaluation.open_classifier(config, group, source)
     plan = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,9 @@ from paddle_resnet.loaders import Batch
 from paddle_resnet.meters import Clock, keyed
 from paddle_resnet.model import ResNet
 from paddle_resnet.profiler import Profiler
+from paddle_resnet.quantisation import Ranges
 from paddle_resnet.runtime import Group
+from paddle_resnet.sparsity import Masks
 
 FETCHES = ("loss", "top1", "top5")
 
@@ -49,6 +51,9 @@ class Program:
     objective: Any  # static unless --eager; data parallel with several ranks
     optimizer: Any
     scaler: precision.LossScaler
+    ranges: Ranges | None = None
+    masks: Masks = field(default_factory=dict)
+    _masked: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
 
     @property
     def micro_batches(self) -> int:
@@ -58,6 +63,19 @@ class Program:
         self.objective.train()
         if self.config.freeze_backbone:
             self.network.eval()
+
+    def prune(self, masks: Masks) -> None:
+        """Zero the weights outside `masks`, now and after each step."""
+        self.masks, named = masks, self.network.state_dict()
+        self._masked = [
+            (named[n], paddle.to_tensor(masks[n]).astype(named[n].dtype)) for n in masks
+        ]
+        self._apply_masks()
+
+    def _apply_masks(self) -> None:
+        with paddle.no_grad():
+            for weight, mask in self._masked:
+                weight.multiply_(mask)
 
     def step(self, batches: Iterator[Batch]) -> paddle.Tensor | None:
         """One update, from this rank's share of the replicas. None if AMP skipped it."""
@@ -70,8 +88,13 @@ class Program:
                     loss, fetched = self.objective(batch.images, batch.labels)
                 self.scaler.backward(loss / count)
             fetches.append(fetched.detach())
+            if self.ranges:
+                self.ranges.note()
         with paddle.utils.unique_name.guard():  # the first step names the optimiser's state
             updated = self.scaler.step(self.optimizer)
+        self._apply_masks()
+        if self.ranges:
+            self.ranges.update()
         self.optimizer.clear_grad(set_to_zero=self.group.size > 1)
         return paddle.add_n(fetches) / count if updated else None
 
@@ -124,7 +147,9 @@ def build(config: Config, network: ResNet, group: Group) -> Program:
         backend: Any = None if group.gpu is None else "CINN"
         objective = paddle.jit.to_static(objective, full_graph=True, backend=backend)
     objective, optimizer = dist_optimizer(objective, optimizers.create(config, network), group)
-    return Program(config, group, network, objective, optimizer, precision.LossScaler(config))
+    ranges = Ranges(network, config.replicas or group.size, group.size) if config.qat else None
+    scaler = precision.LossScaler(config)
+    return Program(config, group, network, objective, optimizer, scaler, ranges)
 
 
 def run(

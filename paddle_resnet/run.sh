@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash run.sh [COMMAND | train.py] [flags]: sets up on first use, then runs. Try --help.
+# bash run.sh [COMMAND | train.py | inference.py] [flags]: sets up on first use, then runs. Try --help.
 set -euo pipefail
 app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
@@ -11,7 +11,7 @@ else
     reprise_setup "$app"
 fi
 
-if [[ ${1:-} == train.py ]]; then
-    exec "$PYTHON" "$app/train.py" "${@:2}"
+if [[ ${1:-} == train.py || ${1:-} == inference.py ]]; then
+    exec "$PYTHON" "$app/$1" "${@:2}"
 fi
 exec "$PYTHON" "$app/__main__.py" "$@"

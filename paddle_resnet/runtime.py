@@ -17,7 +17,7 @@ from common import machine
 from common.errors import UsageError
 from common.log import Log, quiet
 from paddle_resnet import launch
-from paddle_resnet.config import Config
+from paddle_resnet.config import Config, Some
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _report_unused(config: Config, group: Group) -> None:
         group.say("Unused: --enable-cpu-affinity, which places a rank near its GPU.")
 
 
-def with_cpu_defaults(config: Config, group: Group, **defaults: Any) -> Config:
+def with_cpu_defaults(config: Some, group: Group, **defaults: Any) -> Some:
     """The reference's defaults are for an 80 GB card; these replace those that were not given."""
     open_ones = {name: value for name, value in defaults.items() if name not in config.given}
     return dataclasses.replace(config, **open_ones) if group.gpu is None else config

@@ -13,7 +13,7 @@ from common.checkpoints import Stored
 from common.errors import UsageError
 from common.metrics import weights_sha256
 from paddle_resnet import APP, weight_files
-from paddle_resnet.config import NETWORK, PREPROCESSING, Config
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config, Some
 from paddle_resnet.weight_files import Arrays
 
 
@@ -33,6 +33,12 @@ class Source:
         return len(self.manifest.get("classes") or self.weights.get("fc.bias", ()))
 
     @property
+    def weight_bits(self) -> int | None:
+        """Of a network that was trained with --qat."""
+        bits: int | None = self.manifest.get("weight_bits")
+        return bits
+
+    @property
     def sha256(self) -> str:
         return str(self.manifest.get("weights_sha256") or weights_sha256(self.weights))
 
@@ -46,6 +52,7 @@ def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, A
         "preprocessing": {name: values[name] for name in PREPROCESSING},
         "weights_sha256": weights_sha256(weights),
         "classes": classes,
+        **({"weight_bits": config.weight_bits} if config.qat else {}),
     }
 
 
@@ -83,7 +90,7 @@ def require(config: Config, warn: Callable[[str], None]) -> Source:
     return source
 
 
-def adopt(config: Config, source: Source) -> Config:
+def adopt(config: Some, source: Source) -> Some:
     """Take the source's network and preprocessing, where recipe and flags leave them open."""
     stored: dict[str, Any] = {"model_arch_name": source.architecture}
     stored |= source.manifest.get("network", {}) | source.manifest.get("preprocessing", {})
@@ -98,6 +105,16 @@ def adopt(config: Config, source: Source) -> Config:
     if source.is_export and list(config.image_shape) != stored["image_shape"]:
         raise UsageError(f"{source.path} takes only {stored['image_shape']}. Use a checkpoint.")
     return config
+
+
+def as_trained(config: Config, source: Source) -> Config:
+    """`adopt`, for running the source as it is: rounded if it was trained so."""
+    if config.qat and not source.weight_bits:
+        raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
+    bits = source.weight_bits or Config.weight_bits
+    return dataclasses.replace(
+        adopt(config, source), qat=bool(source.weight_bits), weight_bits=bits
+    )
 
 
 def fit(config: Config, arrays: Arrays) -> Arrays:

@@ -11,7 +11,7 @@ from common.checkpoints import Stored
 from common.errors import UsageError
 from common.image_folders import ImageData
 from common.progress import Progress
-from paddle_resnet import model, optimizer, program, sources, weight_files
+from paddle_resnet import model, optimizer, program, sources, sparsity, weight_files
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config
 from paddle_resnet.program import Program
 from paddle_resnet.runtime import Group
@@ -46,6 +46,8 @@ def resume(config: Config, group: Group, last: Stored, progress: Progress) -> Pr
     built = program.build(config, model.create(config, source.outputs, source.weights), group)
     _restore_optimizer(built, source)
     built.scaler.restore(last.manifest["amp"])
+    if config.asp:
+        built.prune(sparsity.load(last.folder, source.weights))
     progress.restore(last.manifest)
     group.say(f"Resuming from {last.folder}: {progress.next_epoch} of {config.epochs} epochs done")
     return built
@@ -55,7 +57,7 @@ def start(
     config: Config, group: Group, source: Source | None, classes: list[str], progress: Progress
 ) -> Program:
     if source is None:
-        return program.build(config, model.create(config, len(classes)), group)
+        return _pruned(program.build(config, model.create(config, len(classes)), group))
     if source.is_export:
         raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
     weights = sources.fit(config, source.weights)
@@ -70,6 +72,25 @@ def start(
     if config.from_checkpoint:
         _restore_optimizer(built, source)
         progress.next_epoch = _last_epoch(config, source) + 1
+    return _pruned(built, source)
+
+
+def _pruned(built: Program, source: Source | None = None) -> Program:
+    config, weights = built.config, sparsity.prunable(built.network.weights())
+    is_sparse = sparsity.has_pattern(weights)
+    if config.prune_model:
+        built.prune({name: sparsity.mask(w, config.mask_algo) for name, w in weights.items()})
+    elif config.asp and not is_sparse:
+        raise UsageError(
+            "--asp keeps a 2:4 pattern, and these weights are dense. Add --prune-model."
+        )
+    elif config.asp and source and sparsity.FILE in source.manifest.get("files", ()):
+        stored = sparsity.load(source.path.parent, source.weights)
+        built.prune({name: stored.get(name, w != 0) for name, w in weights.items()})
+    elif config.asp:
+        built.prune({name: w != 0 for name, w in weights.items()})
+    elif is_sparse and not config.freeze_backbone:
+        built.group.say("These weights are 2:4 sparse. Without --asp their zeros will fill in.")
     return built
 
 
@@ -92,6 +113,8 @@ def save(built: Program, data: ImageData, progress: Progress) -> None:
     def write(folder: Path) -> None:
         paddle.save(weights, str(folder / f"{config.model_prefix}.pdparams"))
         paddle.save(optimizer.state(built.optimizer), str(folder / f"{config.model_prefix}.pdopt"))
+        if config.asp:
+            sparsity.save(built.masks, folder)
 
     details = {
         **sources.describe(config, data.classes, weights),

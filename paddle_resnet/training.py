@@ -1,6 +1,7 @@
 """The train command: resume or start, run the epochs, then export and report."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,17 @@ from common.image_folders import ImageData
 from common.log import Log
 from common.metrics import Tally
 from common.progress import Progress
-from paddle_resnet import APP, PACKAGES, evaluation, exporting, program, runtime, sources, state
+from paddle_resnet import (
+    APP,
+    PACKAGES,
+    evaluation,
+    exporting,
+    int8,
+    program,
+    runtime,
+    sources,
+    state,
+)
 from paddle_resnet.architectures import ARCHITECTURES
 from paddle_resnet.config import Config
 from paddle_resnet.loaders import Loader
@@ -148,13 +159,29 @@ def _finish(built: Program, data: ImageData, progress: Progress, tally: Tally | 
     source = sources.from_stored(last)
     exporting.export(config, source, data.classes, _export_folder(config))
     processes.heartbeat()
-    summary = _summary(built, data, progress, tally, source.sha256)
+    about_int8: dict[str, Any] = {}
+    if config.qat and tally:
+        tally, about_int8 = _scored_as_int8(built, data, tally)
+    summary = _summary(built, data, progress, tally, source.sha256) | about_int8
     sections = {"Curves": report.history_charts(progress.history)}
     if tally:
         sections |= report.classifier_sections(tally, data.val, data.classes)
     report.write(config.out / runs.REPORT, summary, config.expected, sections)
     write_json(config.out / runs.SUMMARY, summary)
     _say_result(config, built.group, summary)
+
+
+def _scored_as_int8(built: Program, data: ImageData, own: Tally) -> tuple[Tally, dict[str, Any]]:
+    """The results of the file that will be served. The other ranks have ended by now."""
+    config = replace(built.config, amp=False, dali_output_fp16=False)
+    alone, folder = Group(gpu=built.group.gpu), _export_folder(config)
+    source = sources.from_stored(checkpoints.verify(folder, APP))
+    classify = evaluation.open_classifier(config, alone, source)
+    loader, silent = Loader(config, alone), Log(active=False)
+    tally, _ = evaluation.evaluate(config, alone, classify, loader, data.val, silent)
+    names = [config.model_arch_name + suffix for suffix in (int8.SUFFIX, ".onnx")]
+    sizes = {name: (folder / name).stat().st_size for name in names}
+    return tally, {"scored_from": names[0], "checkpoint_metrics": own.scores(), "bytes": sizes}
 
 
 def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:

@@ -67,7 +67,8 @@ def _recognise(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
         convolutions = sum(bool(re.fullmatch(r"conv2d_\d+\.w_0", name)) for name in arrays)
         if convolutions == len(ARCHITECTURES[architecture].units()):
             named = _from_generated(arrays, architecture, "")
-        if named.keys() - {"fc.weight", "fc.bias"} == _names(architecture):
+        optional = {"fc.weight", "fc.bias", *(name for name in named if name.endswith(".range"))}
+        if named.keys() - optional == _names(architecture):
             if not all(np.isfinite(values).all() for values in named.values()):
                 raise UsageError(f"{path} holds values that are not finite. Give other weights.")
             return architecture, {k: np.ascontiguousarray(v, np.float32) for k, v in named.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from paddle_resnet import FOLDER, arguments, launch
+from paddle_resnet import FOLDER, arguments, launch, serving_config
 from tests.contract.driver import summary
 
 
@@ -78,7 +78,10 @@ def test_scopes_and_benchmarks_leave_the_run_alone(run, tiny):
         ("--from-checkpoint . --last-epoch-of-checkpoint auto", "holds no checkpoint"),
         ("--run-scope eval_only", "does not exist"),
         ("--num-of-class 3", "there are 4 classes"),
-        ("--asp", "--asp"),
+        ("--asp", "--asp starts from trained weights"),
+        ("--qat --from-pretrained-params gone", "does not exist"),
+        ("--prune-model", "--prune-model has no effect without --asp"),
+        ("--weight-bits 7", "--weight-bits has no effect without --qat"),
     ],
 )
 def test_the_references_silent_faults_are_errors(run, tiny, flags, message):
@@ -91,13 +94,32 @@ def test_an_absent_gpu_is_named(run, tiny):
     assert "--device cuda" in run(f"train {tiny} --device cuda", status=2)
 
 
+def words_of(script, *flags):
+    env = os.environ | {"PYTHON": "echo"}
+    command = ["bash", FOLDER / "scripts" / script, *flags]
+    return subprocess.check_output(command, env=env, text=True).split()[1:]
+
+
+def test_the_scripts_chain_from_the_dense_run_and_write_elsewhere():
+    names = {"dense": "90E", "asp": "ASP_90E", "qat": "QAT_10E"}
+    scripts = {kind: f"training/train_resnet50_AMP_{n}_DGXA100.sh" for kind, n in names.items()}
+    dense, asp, qat = (arguments.read(words_of(s), reference=True)[1] for s in scripts.values())
+    assert asp.checkpoint == qat.checkpoint == dense.out / "ResNet50" / str(dense.epochs - 1)
+    places = [p for c in (dense, asp, qat) for p in (c.out, c.inference_dir, c.report_file)]
+    assert len(set(places)) == 9
+    assert (asp.asp, asp.prune_model, asp.expected.metrics) == (True, True, {"top1": 0.7672})
+    assert (qat.qat, qat.epochs, qat.lr * qat.replicas) == (True, 10, 4e-4)
+    _, other, _ = arguments.read(words_of(scripts["qat"], "/a", "b", "--nproc", "1"), True)
+    assert (other.checkpoint, other.model_prefix, other.nproc) == (Path("/a"), "b", 1)
+    for name, trained, precision in (("AMP", dense, "FP16"), ("QAT", qat, "INT8")):
+        served = serving_config.read(words_of(f"inference/infer_resnet50_{name}.sh"))
+        assert (served.inference_dir, served.precision) == (trained.inference_dir, precision)
+
+
 @pytest.mark.parametrize(("name", "amp", "top1"), [("TF32", False, 0.7691), ("AMP", True, 0.7693)])
 def test_the_launch_scripts_ask_for_the_published_training(name, amp, top1):
-    script = FOLDER / "scripts" / "training" / f"train_resnet50_{name}_90E_DGXA100.sh"
-    env = os.environ | {"PYTHON": "echo"}
-    entry, *words = subprocess.check_output(["bash", script, "--nproc", "1"], env=env).split()
-    assert entry.endswith(b"train.py")
-    _, config, _ = arguments.read([word.decode() for word in words], reference=True)
+    words = words_of(f"training/train_resnet50_{name}_90E_DGXA100.sh", "--nproc", "1")
+    _, config, _ = arguments.read(words, reference=True)
     assert (config.nproc, config.replicas, config.batch_size, config.lr) == (1, 8, 256, 0.256)
     assert (config.epochs, config.image_shape, config.data) == (
         90,

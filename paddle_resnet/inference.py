@@ -1,0 +1,10 @@
+"""The reference's inference script, with its flags and report keys."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from paddle_resnet.cli import main
+
+    sys.exit(main(["inference", *sys.argv[1:]]))

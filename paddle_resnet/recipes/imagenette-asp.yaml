@@ -1,0 +1,19 @@
+# The imagenette run, pruned to 2:4 and trained back.
+dataset: imagenette
+checkpoint: runs/imagenette
+asp: true
+prune_model: true
+epochs: 3
+replicas: 2
+batch_size: 32
+lr: 0.005
+warmup_epochs: 0
+momentum: 0.9
+weight_decay: 5e-4
+rand_crop_scale: 0.35,1
+save_interval: 0
+expected:
+  metrics: {top1: 0.738}
+  tolerance: 0.02
+  source: the dense imagenette run, on 500 + 200 images of each class
+  examples: {train: 5000, val: 2000}

@@ -1,0 +1,18 @@
+# The imagenette run, adapted to INT8. It is scored from the INT8 file.
+dataset: imagenette
+checkpoint: runs/imagenette
+qat: true
+epochs: 2
+replicas: 2
+batch_size: 32
+lr: 0.0005
+warmup_epochs: 0
+momentum: 0.9
+weight_decay: 5e-4
+rand_crop_scale: 0.35,1
+save_interval: 0
+expected:
+  metrics: {top1: 0.738}
+  tolerance: 0.015
+  source: the dense imagenette run, on 500 + 200 images of each class
+  examples: {train: 5000, val: 2000}
