@@ -1,0 +1,28 @@
+# From the repository's root: make image APP=paddle_resnet. See docs/install.md.
+ARG BASE=docker.io/library/debian:bookworm-slim
+FROM $BASE
+USER root
+
+# cpu, or cuda (with DALI and TensorRT)
+ARG VARIANT=cpu
+ARG PIP_NO_INDEX
+ARG PIP_FIND_LINKS
+COPY common/setup.sh common/image.sh /reprise/common/
+COPY paddle_resnet/requirements*.txt /reprise/paddle_resnet/
+RUN files='' && case $VARIANT in \
+    cpu) ;; \
+    cuda) files='requirements-gpu.txt requirements-dali.txt requirements-tensorrt.txt' ;; \
+    *) echo "error: paddle_resnet has no VARIANT $VARIANT" >&2 && exit 2 ;; \
+    esac && bash /reprise/common/image.sh /reprise/paddle_resnet $files
+
+COPY common /reprise/common
+COPY paddle_resnet /reprise/paddle_resnet
+RUN chmod -R a+rX /reprise
+
+# Any user id works: nothing needs an entry in /etc/passwd, or a home of its own.
+ENV PYTHON=/opt/venv/bin/python USER=reprise HOME=/tmp \
+    REPRISE_CACHE=/work/.cache/reprise HF_HOME=/work/.cache/huggingface
+USER 1000:1000
+WORKDIR /work
+ENTRYPOINT ["bash", "/reprise/paddle_resnet/run.sh"]
+CMD []
