@@ -1,7 +1,9 @@
-# make test [APP=paddle_resnet] [DATA=FOLDER] [HOROVOD=1]    make lint
+# make test [APP=paddle_resnet] [DATA=FOLDER] [HOROVOD=1]    make lint    make results
+# make image APP=paddle_resnet [VARIANT=cuda] [BASE=IMAGE] [ENGINE=podman] [BUILD_FLAGS=...]
 SHELL := bash
 APPS := $(patsubst %/run.sh,%,$(wildcard */run.sh))
 APP ?= $(APPS)
+VARIANT ?= cpu
 export REPRISE_DATA := $(abspath $(DATA))
 
 # Optional parts that an app's tests cover.
@@ -17,7 +19,7 @@ endif
 
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
 
-.PHONY: test lint
+.PHONY: test lint results image
 
 # Goes on past a failing app, and ends with a line for each.
 test:
@@ -40,4 +42,10 @@ lint: $(APP:%=types-%)
 	git ls-files -z '*.sh' .ci/run | xargs -0 "$$(dirname "$$python")/shellcheck" -x
 
 $(APPS:%=types-%): types-%:
-	@python=$$($(call python,$*)) && "$$python" -m mypy --cache-dir .mypy_cache/$* common $*
+	@python=$$($(call python,$*)) && "$$python" -m mypy --cache-dir .mypy_cache/$* common tools $*
+
+results:
+	@python=$$($(call python,$(firstword $(APP)))) && "$$python" -m tools.results
+
+image:
+	@bash tools/image.sh "$(APP)" "$(VARIANT)" $(BUILD_FLAGS)

@@ -85,10 +85,16 @@ def once(folder: Path, make: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _unpack(archive: Archive, into: Path) -> None:
+def _fetch(archive: Archive) -> Path:
     import pooch  # slow to import, and rarely needed
 
     file = cache_folder() / archive.url.rpartition("/")[2]
+    if file.exists():  # someone may have put it there, so it is never replaced
+        if pooch.file_hash(file, "md5") != archive.md5:
+            raise UsageError(f"{file} fails its checksum. Remove it, or replace it: {archive.url}")
+        return file
+    pooch.get_logger().setLevel("WARNING")
+    print(f"Downloading {archive.url}", file=sys.stderr)
     try:
         checksum, bar = f"md5:{archive.md5}", sys.stderr.isatty()
         pooch.retrieve(archive.url, checksum, file.name, file.parent, progressbar=bar)
@@ -97,6 +103,12 @@ def _unpack(archive: Archive, into: Path) -> None:
         raise UsageError(
             f"cannot download {archive.url} ({cause}). Save that file as {file}, or give --data."
         ) from error
+    return file
+
+
+def _unpack(archive: Archive, into: Path) -> None:
+    """Only plain files are written, so no link can lead outside."""
+    file = _fetch(archive)
     with tarfile.open(file) as tar:
         for member in tar:
             name = PurePosixPath(member.name)

@@ -1,5 +1,6 @@
 """How a command ends: 0 done, 2 wrong flags, data or environment, otherwise a failure."""
 
+import io
 import signal
 import sys
 import threading
@@ -87,6 +88,8 @@ def exit_status(
 ) -> int:
     """Run a command and give its exit status. A bug keeps its traceback."""
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may hold what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _stoppable():
             command()

@@ -1,5 +1,6 @@
 """Class lists and label files."""
 
+import csv
 import re
 import unicodedata
 from collections import Counter
@@ -11,14 +12,18 @@ from common.files import read_text
 
 _SYNSET = re.compile(r"(n\d{8})\s")  # ImageNet's files follow the id with words or boxes
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
+_FILE_TITLE = re.compile(r"(image|img|file)[ _]?(id|name|path)?|path|name|id", re.IGNORECASE)
+_CLASS_TITLE = re.compile(
+    r"(class|label|category)([ _]?(id|name))?|predictionstring", re.IGNORECASE
+)
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 class NameIndex:
-    """Finds a name exactly or, where only one matches, in any letter case and Unicode form."""
+    """Finds a name exactly or, where only one matches, in any case, spacing and Unicode form."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._exact = {name: index for index, name in enumerate(names)}
@@ -32,6 +37,24 @@ class NameIndex:
 def _lines(path: Path) -> list[tuple[int, str]]:
     numbered = enumerate(read_text(path).split("\n"), start=1)
     return [(number, line.strip()) for number, line in numbered if line.strip()]
+
+
+def _name_and_class_lines(path: Path) -> list[tuple[int, str]]:
+    """A table whose header names both columns may have them in any order, among others."""
+    numbered = enumerate(read_text(path).split("\n"), start=1)
+    lines = [(number, line) for number, line in numbered if line.strip()]
+    for delimiter in ",;\t" if lines else "":
+        header = [text.strip('" ') for text in lines[0][1].split(delimiter)]
+        files, classes = (
+            [column for column, text in enumerate(header) if title.fullmatch(text)]
+            for title in (_FILE_TITLE, _CLASS_TITLE)
+        )
+        if len(files) == len(classes) == 1:
+            rows = (next(csv.reader([line], delimiter=delimiter)) for _, line in lines)
+            filled = (row + [""] * len(header) for row in rows)
+            pairs = (f"{row[files[0]].strip()},{row[classes[0]]}" for row in filled)
+            return [(number, pair) for (number, _), pair in zip(lines, pairs, strict=True)]
+    return _lines(path)
 
 
 def _class_name(text: str) -> str:
@@ -67,7 +90,7 @@ def read_labels(path: Path, files: Sequence[str], classes: Sequence[str]) -> tup
 
     labels: dict[int, int] = {}
     unused = 0
-    for number, line in _lines(path):
+    for number, line in _name_and_class_lines(path):
         if (entry := split(line)) is None:
             unused += 1
             continue
@@ -87,6 +110,6 @@ def read_labels(path: Path, files: Sequence[str], classes: Sequence[str]) -> tup
     if missing:
         raise UsageError(
             f"{path} has no class for {len(missing)} images, such as {missing[0]}. "
-            "Add a line 'name class' for each."
+            "Add a line 'name class' for each, or head a table's columns 'name' and 'class'."
         )
     return [labels[index] for index in range(len(files))], unused

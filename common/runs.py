@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,12 +14,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common import checkpoints, machine, settings
+from common import checkpoints, machine, report, settings
 from common.errors import Stopped, UsageError
 from common.files import read_text, write_json, write_text
 from common.metrics import flat
 from common.settings import Config
-from common.verdict import judge
+from common.verdict import Expected, judge
 
 CONFIG, SUMMARY, REPORT, LOG, EXPORT = (
     "config.yaml",
@@ -74,6 +75,17 @@ def claim(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) ->
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def scoring(config: Any, app: str, leads: bool) -> Iterator[Path | None]:
+    """The folder that this rank writes an evaluation to, if there is one."""
+    if not (config.out and leads):
+        yield None
+        return
+    with claim(config.out, app, "eval"):
+        write_settings(config, app, "eval")
+        yield config.out
 
 
 def check_same_training(config: Any, manifest: Mapping[str, Any], data: Mapping[str, Any]) -> None:
@@ -159,6 +171,14 @@ def summarise(
     }
 
 
+def write_result(
+    out: Path, summary: Mapping[str, Any], expected: Expected | None, sections: Mapping[str, str]
+) -> None:
+    """The summary goes last, since it marks the run as finished."""
+    report.write(out / REPORT, summary, expected, sections)
+    write_json(out / SUMMARY, summary)
+
+
 def read_summary(out: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((out / SUMMARY).read_bytes()))
@@ -199,11 +219,19 @@ def conclusion(config: Any, summary: Mapping[str, Any], group: str, export: Path
         f"Report:       {out / REPORT}",
         f"Checkpoints:  {out / group}",
         f"Export:       {export}",
-        f"Use it:       bash run.sh predict FILES --checkpoint {shlex.quote(str(export))}",
+        f"Use it:       {program()} predict FILES --checkpoint {shlex.quote(str(export))}",
     ]
     if config.dataset == "sample":
         lines.append(f"The sample:   {config.data}")
     return "\n".join(lines)
+
+
+def program() -> str:
+    """How the user started the app. Ranks learn it from the environment."""
+    name = Path(sys.argv[0]).name
+    if name.startswith("reprise-"):
+        os.environ["REPRISE_PROGRAM"] = name
+    return os.environ.get("REPRISE_PROGRAM", "bash run.sh")
 
 
 def shown(path: Path) -> Path:

@@ -6,6 +6,7 @@ import difflib
 import itertools
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from common.files import read_text
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}
 Config = typing.TypeVar("Config", bound=Any)
+_LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -135,7 +137,9 @@ def read_recipe(schema: type, path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
     try:
-        text = read_text(path).expandtabs(2)
+        # Text that was copied from a web page has no-break spaces in its indents and after keys.
+        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
+        text = text.expandtabs(2)
         if first_of_several:
             written = next(yaml.load_all(text, _RecipeLoader), None) or {}
         else:

@@ -40,7 +40,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     """The command, its configuration and its files."""
     named, rest = (Path(script).stem, argv) if script else commands.split(argv, GROUPS)
     command = named or "train"
-    program = ("python", script) if script else ("bash", "run.sh")
+    program = ("python", script) if script else tuple(runs.program().split())
     usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
     rest, unused = _without_unused(rest, GROUPS[command].split() if script else None)
     flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, GROUPS[command].split())

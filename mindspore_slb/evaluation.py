@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from common import classification, order, report, runs, settings
 from common.errors import RunError
-from common.files import write_json
 from common.image_folders import Split
 from common.log import Log
 from common.metrics import Tally
@@ -60,11 +58,7 @@ def eval_command(config: Config, group: Group) -> None:
     config = classification.with_data_of_run(config, group, source.path, source.manifest)
     config = data.with_transforms(config)
     images = data.for_scoring(config, group, source.manifest, source.outputs)
-    out = config.out if group.leads else None
-    with ExitStack() as stack:
-        if out:
-            stack.enter_context(runs.claim(out, APP, "eval"))
-            runs.write_settings(config, APP, "eval")
+    with runs.scoring(config, APP, group.leads) as out:
         log = Log(out / runs.LOG if out else None, active=group.leads)
         log.record("PARAMETER", settings.plain(config), line="")
         log.say(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
@@ -89,6 +83,5 @@ def eval_command(config: Config, group: Group) -> None:
         summary |= {"quant_type": config.quant_type, "scored_from": source.path.name}
         if out:
             sections = report.classifier_sections(tally, images.val, images.classes)
-            report.write(out / runs.REPORT, summary, None, sections)
-            write_json(out / runs.SUMMARY, summary)
+            runs.write_result(out, summary, None, sections)
     log.say(runs.describe(summary))

@@ -7,7 +7,6 @@ from typing import Any
 
 from common import checkpoints, datasets, order, processes, report, runs, settings
 from common.errors import RunError
-from common.files import write_json
 from common.image_folders import ImageData
 from common.log import Log
 from common.metrics import Tally
@@ -128,8 +127,7 @@ def _finish(run: Run, trainer: Trainer, log: Log) -> None:
     sections = charts.sections(run.schedule, run.progress.history, summary["bytes"])
     if tally:
         sections |= report.classifier_sections(tally, run.data.val, run.data.classes)
-    report.write(config.out / runs.REPORT, summary, config.expected, sections)
-    write_json(config.out / runs.SUMMARY, summary)
+    runs.write_result(config.out, summary, config.expected, sections)
     _say_result(config, group, summary)
 
 
@@ -137,4 +135,4 @@ def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:
     group.say(runs.conclusion(config, summary, config.checkpoint_path, _export_folder(config)))
     group.say(f"Packed:       {summary['scored_from']}, {exporting.describe(summary['bytes'])}")
     if config.dataset == datasets.SAMPLE:
-        group.say("Real data:    bash run.sh train --recipe photos --data FOLDER_OF_CLASSES")
+        group.say(f"Real data:    {runs.program()} train --recipe photos --data CLASS_FOLDERS")

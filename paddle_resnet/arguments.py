@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import commands, settings
+from common import commands, runs, settings
 from common.errors import UsageError
 from common.settings import flag
 from paddle_resnet import FOLDER
@@ -44,7 +44,7 @@ def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, lis
     """The command, its configuration and its files. `reference` is for train.py."""
     named, rest = (None, argv) if reference else commands.split(argv, [*GROUPS, "inference"])
     command = named or "train"
-    program = ("python", "train.py") if reference else ("bash", "run.sh")
+    program = ("python", "train.py") if reference else tuple(runs.program().split())
     usage = " ".join(program) + ("" if reference else " [COMMAND]") + " [flags]"
     groups = GROUPS[command].split()
     flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, groups)

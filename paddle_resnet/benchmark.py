@@ -17,7 +17,7 @@ from common.metrics import latency_ms
 from common.progress import Progress
 from paddle_resnet import evaluation, model, precision, program, runtime, sources, state
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Batch, Loader
+from paddle_resnet.loader import Batch, Loader
 from paddle_resnet.meters import keyed, log_settings
 from paddle_resnet.profiler import Profiler
 from paddle_resnet.program import Program

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from common import classification, order, report, runs
 from common.errors import RunError, UsageError
-from common.files import write_json
 from common.image_folders import Split
 from common.log import Log
 from common.metrics import Tally
@@ -27,7 +25,7 @@ from paddle_resnet import (
     sources,
 )
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Loader
+from paddle_resnet.loader import Loader
 from paddle_resnet.meters import Clock, keyed, log_settings
 from paddle_resnet.profiler import Profiler
 from paddle_resnet.runtime import Group
@@ -102,11 +100,7 @@ def eval_command(config: Config, group: Group) -> None:
     config = classification.with_data_of_run(config, group, source.path, source.manifest)
     config = runtime.with_cpu_defaults(config, group, batch_size=16)
     images = classification.load_for_scoring(config, group, source.manifest, source.outputs)
-    out = config.out if group.leads else None
-    with ExitStack() as stack:
-        if out:
-            stack.enter_context(runs.claim(out, APP, "eval"))
-            runs.write_settings(config, APP, "eval")
+    with runs.scoring(config, APP, group.leads) as out:
         log = Log(config.report_file or (out / runs.LOG if out else None), active=group.leads)
         log_settings(log, config, start_epoch=0)
         log.say(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
@@ -128,8 +122,7 @@ def eval_command(config: Config, group: Group) -> None:
         )
         if out:
             sections = report.classifier_sections(tally, images.val, images.classes)
-            report.write(out / runs.REPORT, summary, None, sections)
-            write_json(out / runs.SUMMARY, summary)
+            runs.write_result(out, summary, None, sections)
     if config.inference_dir and group.leads:
         exporting.export(config, source, images.classes, config.inference_dir)
     log.say(runs.describe(summary))

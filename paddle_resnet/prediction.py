@@ -6,7 +6,7 @@ from common import classification, metrics, order
 from common.log import Log
 from paddle_resnet import evaluation, runtime, sources
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Loader
+from paddle_resnet.loader import Loader
 from paddle_resnet.runtime import Group
 
 

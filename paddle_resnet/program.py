@@ -12,10 +12,9 @@ from paddle.distributed import fleet
 
 from common.errors import RunError
 from common.log import Log, quiet
-from paddle_resnet import optimizer as optimizers
-from paddle_resnet import precision
+from paddle_resnet import optimizers, precision
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Batch
+from paddle_resnet.loader import Batch
 from paddle_resnet.meters import Clock, keyed
 from paddle_resnet.model import ResNet
 from paddle_resnet.profiler import Profiler

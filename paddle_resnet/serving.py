@@ -19,7 +19,7 @@ from common.log import Log
 from common.metrics import Tally, latency_ms
 from paddle_resnet import APP, FOLDER, engines, int8, launch, runtime, sources
 from paddle_resnet.engines import Predictor
-from paddle_resnet.loaders import Loader
+from paddle_resnet.loader import Loader
 from paddle_resnet.meters import log_settings
 from paddle_resnet.runtime import Group
 from paddle_resnet.serving_config import TENSORRT_ONLY, ServingConfig

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import commands, settings
+from common import commands, runs, settings
 from common.errors import UsageError
 from common.settings import setting
 from paddle_resnet.config import Config
@@ -61,7 +61,7 @@ class ServingConfig(Config):
 
 
 def read(argv: Sequence[str]) -> ServingConfig:
-    usage = "bash run.sh inference [flags], or python inference.py [flags]"
+    usage = f"{runs.program()} inference [flags], or python inference.py [flags]"
     groups = ("serving", "tensorrt", "data", "input", "network", "log")
     flags, words = settings.parse_flags(ServingConfig, argv, usage, _ABOUT, groups)
     if words:

@@ -11,7 +11,7 @@ from common.checkpoints import Stored
 from common.errors import UsageError
 from common.image_folders import ImageData
 from common.progress import Progress
-from paddle_resnet import model, optimizer, program, sources, sparsity, weight_files
+from paddle_resnet import model, optimizers, program, sources, sparsity, weight_files
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config
 from paddle_resnet.program import Program
 from paddle_resnet.runtime import Group
@@ -38,7 +38,7 @@ def resumed_config(config: Config, last: Stored, data: ImageData, group: Group) 
 def _restore_optimizer(built: Program, source: Source) -> None:
     config = built.config
     stored = weight_files.read_optimizer(source.path.with_suffix(".pdopt"), source.architecture)
-    optimizer.restore(built.optimizer, built.network, *(sources.fit(config, s) for s in stored))
+    optimizers.restore(built.optimizer, built.network, *(sources.fit(config, s) for s in stored))
 
 
 def resume(config: Config, group: Group, last: Stored, progress: Progress) -> Program:
@@ -112,7 +112,7 @@ def save(built: Program, data: ImageData, progress: Progress) -> None:
 
     def write(folder: Path) -> None:
         paddle.save(weights, str(folder / f"{config.model_prefix}.pdparams"))
-        paddle.save(optimizer.state(built.optimizer), str(folder / f"{config.model_prefix}.pdopt"))
+        paddle.save(optimizers.state(built.optimizer), str(folder / f"{config.model_prefix}.pdopt"))
         if config.asp:
             sparsity.save(built.masks, folder)
 

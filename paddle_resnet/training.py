@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoints, classification, datasets, order, processes, report, runs
-from common.files import write_json
 from common.image_folders import ImageData
 from common.log import Log
 from common.metrics import Tally
@@ -24,7 +23,7 @@ from paddle_resnet import (
 )
 from paddle_resnet.architectures import ARCHITECTURES
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Loader
+from paddle_resnet.loader import Loader
 from paddle_resnet.meters import keyed, log_settings
 from paddle_resnet.profiler import Profiler
 from paddle_resnet.program import Program
@@ -166,8 +165,7 @@ def _finish(built: Program, data: ImageData, progress: Progress, tally: Tally | 
     sections = {"Curves": report.history_charts(progress.history)}
     if tally:
         sections |= report.classifier_sections(tally, data.val, data.classes)
-    report.write(config.out / runs.REPORT, summary, config.expected, sections)
-    write_json(config.out / runs.SUMMARY, summary)
+    runs.write_result(config.out, summary, config.expected, sections)
     _say_result(config, built.group, summary)
 
 
@@ -187,4 +185,6 @@ def _scored_as_int8(built: Program, data: ImageData, own: Tally) -> tuple[Tally,
 def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:
     group.say(runs.conclusion(config, summary, config.model_arch_name, _export_folder(config)))
     if config.dataset == datasets.SAMPLE:
-        group.say("Real data:    bash run.sh train --recipe transfer --data FOLDER_OF_CLASSES")
+        group.say(
+            f"Real data:    {runs.program()} train --recipe transfer --data FOLDER_OF_CLASSES"
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from common import commands, settings
+from common import commands, runs, settings
 from common.errors import UsageError
 from common.settings import flag
 from pytorch_fixres_npu import FOLDER
@@ -53,7 +53,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
             if part.lower().replace("-", "_") in _NOT_OFFERED:
                 raise UsageError(f"{part} is not offered. Use a ResNet or ResNeXt; see --help.")
     groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
-    program = ("python", script) if script else ("bash", "run.sh")
+    program = ("python", script) if script else tuple(runs.program().split())
     usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
     flags, words = settings.parse_flags(
         Config, rest, usage, _ABOUT, [*groups, "reference"] if script else groups

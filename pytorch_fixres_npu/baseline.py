@@ -14,9 +14,9 @@ from torchvision import transforms
 from common.errors import RunError
 from common.image_folders import ImageData, Split
 from common.timing import Loop
-from pytorch_fixres_npu import loader, networks
+from pytorch_fixres_npu import loader, model
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
 
 _steps_in_child: Iterator[float]
 
@@ -44,7 +44,7 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
 
 def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
     images = _Augmented(config, data.train)
-    network = networks.create(config.architecture, len(data.classes)).to(place)
+    network = model.create(config.architecture, len(data.classes)).to(place)
     optimizer = torch.optim.SGD(network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
     batches = DataLoader(
         images,

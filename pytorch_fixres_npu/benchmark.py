@@ -8,11 +8,11 @@ from dataclasses import replace
 from common import classification, settings, timing
 from common.errors import UsageError
 from common.log import Log
-from pytorch_fixres_npu import baseline, cache, loader, networks, sampler
+from pytorch_fixres_npu import baseline, cache, loader, model, sampler
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.engine import Engine
 from pytorch_fixres_npu.loader import Batch, Loader
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
+from pytorch_fixres_npu.step import Engine
 
 _ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
 
@@ -51,7 +51,7 @@ def compare(config: Config, group: Group) -> None:
             )
             return source.batches(itertools.chain.from_iterable(epochs))
 
-        engine = Engine(config, group, networks.create(config.architecture, len(data.classes)))
+        engine = Engine(config, group, model.create(config.architecture, len(data.classes)))
         one_batch = itertools.repeat(next(batches()))
         loops: dict[str, timing.Loop] = {
             "input": batches,

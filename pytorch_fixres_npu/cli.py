@@ -39,11 +39,11 @@ def _start(argv: Sequence[str], script: str | None) -> None:
 
 def _run(command: str, config: Config, files: list[Path]) -> None:
     # These import torch, which takes seconds that --help and a wrong flag should not wait for.
-    from pytorch_fixres_npu import benchmark, evaluation, exporting, prediction, ranks, training
+    from pytorch_fixres_npu import benchmark, evaluation, exporting, prediction, runtime, training
 
     if command == "export":
         return exporting.export_command(config)
-    with ranks.join(config, title="train" if command == "demo" else command) as group:
+    with runtime.join(config, title="train" if command == "demo" else command) as group:
         if command == "demo":
             training.train(config, group, is_last_stage=False)
             group.barrier()

@@ -12,10 +12,10 @@ def examine(config: Config) -> None:
         files.append(FOLDER / "requirements-npu.txt")
     problems = doctor.check_packages(files)
     try:
-        from pytorch_fixres_npu import device, loader, ranks, sources
+        from pytorch_fixres_npu import device, loader, runtime, sources
 
         chosen = device.select(config.device)
-        workers = loader.worker_count(config, ranks.Group(chosen))
+        workers = loader.worker_count(config, runtime.Group(chosen))
         print(f"this would run on {chosen.name}, with {workers} loader processes")
         if source := sources.load(config, problems.append):
             print(f"{source.path}: a {source.architecture} with {source.outputs} classes")

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +11,15 @@ from numpy.typing import NDArray
 
 from common import classification, order, report, runs, settings
 from common.errors import RunError
-from common.files import write_json
 from common.image_folders import Split
 from common.log import Log
 from common.metrics import Tally
-from pytorch_fixres_npu import APP, PACKAGES, networks, sources
+from pytorch_fixres_npu import APP, PACKAGES, model, sources
 from pytorch_fixres_npu.augment import Augment
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.loader import Loader
-from pytorch_fixres_npu.networks import Weights
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.model import Weights
+from pytorch_fixres_npu.runtime import Group
 
 Sweep = dict[str, dict[str, float]]  # by size, as text: its top1 and, if fine-tuned, top1_before
 
@@ -77,8 +75,8 @@ def sweep(
     """Top-1 by test size. `known` has what was already measured at the network's own size."""
     log, variants = Log(active=group.leads), {"top1": network}
     if before:
-        weights = networks.weights_of(network) | dict(before)
-        original = networks.create(config.architecture, len(weights["fc.bias"]), weights=weights)
+        weights = model.weights_of(network) | dict(before)
+        original = model.create(config.architecture, len(weights["fc.bias"]), weights=weights)
         variants["top1_before"] = group.device.adopt(original)
     results: Sweep = {}
     for size in sorted({config.input_size, *sizes}):
@@ -118,11 +116,7 @@ def eval_command(config: Config, group: Group) -> None:
     config = sources.adopt(config, source)
     config = classification.with_data_of_run(config, group, source.path, source.manifest)
     data = classification.load_for_scoring(config, group, source.manifest, source.outputs)
-    out = config.out if group.leads else None
-    with ExitStack() as stack:
-        if out:
-            stack.enter_context(runs.claim(out, APP, "eval"))
-            runs.write_settings(config, APP, "eval")
+    with runs.scoring(config, APP, group.leads) as out:
         log = Log(config.report_file or (out / runs.LOG if out else None), active=group.leads)
         log.record("PARAMETER", settings.plain(config), line="")
         log.say(
@@ -152,8 +146,7 @@ def eval_command(config: Config, group: Group) -> None:
         summary |= {"input_size": config.input_size, "sizes": sizes}
         if out:
             sections = report.classifier_sections(tally, data.val, data.classes)
-            report.write(out / runs.REPORT, summary, None, sweep_section(sizes) | sections)
-            write_json(out / runs.SUMMARY, summary)
+            runs.write_result(out, summary, None, sweep_section(sizes) | sections)
     if sizes:
         log.say(describe_sweep(sizes))
     log.say(runs.describe(summary))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save
 
 from common import checkpoints, classification, commands
 from common.errors import RunError
-from pytorch_fixres_npu import networks, sources
+from pytorch_fixres_npu import model, sources
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.sources import Source
 
@@ -44,7 +44,7 @@ def _check(folder: Path, source: Source, network: torch.nn.Module, probe: torch.
 
     session = onnxruntime.InferenceSession(folder / ONNX, providers=["CPUExecutionProvider"])
     weights = load_file(folder / SAFETENSORS)
-    reloaded = networks.create(source.architecture, source.outputs, weights=weights).eval()
+    reloaded = model.create(source.architecture, source.outputs, weights=weights).eval()
     with torch.no_grad():
         expected = network(probe).numpy()
         found = {SAFETENSORS: reloaded(probe).numpy()}
@@ -64,7 +64,7 @@ def export(config: Config, source: Source, classes: list[str], folder: Path) -> 
 
     def write(staging: Path) -> None:
         metadata = {name: json.dumps(details[name]) for name in ("classes", "preprocessing")}
-        (staging / SAFETENSORS).write_bytes(save(networks.weights_of(network), metadata))
+        (staging / SAFETENSORS).write_bytes(save(model.weights_of(network), metadata))
         (staging / ONNX).write_bytes(_onnx(network, probe[:1]))
         _check(staging, source, network, probe)
 

@@ -8,7 +8,7 @@ if not __package__:  # imported under the reference's name, from this folder
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.errors import UsageError
-from pytorch_fixres_npu import arguments, ranks, training
+from pytorch_fixres_npu import arguments, runtime, training
 from pytorch_fixres_npu.device import BACKENDS
 
 
@@ -50,5 +50,5 @@ class Trainer:
 
     def __call__(self) -> float:
         """The validation top-1. A failure raises."""
-        with ranks.join(self.config, title="train") as group:
+        with runtime.join(self.config, title="train") as group:
             return training.train(self.config, group)

@@ -18,7 +18,7 @@ from common.order import Sample
 from pytorch_fixres_npu import augment, transforms
 from pytorch_fixres_npu.cache import Cache
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
 
 BATCHES_AHEAD = 2  # per worker
 _V2_JITTER = 0.05

@@ -14,7 +14,7 @@ from common.log import Log
 from pytorch_fixres_npu import evaluation, softmax, sources
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.loader import Loader
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
 
 
 def predict(config: Config, group: Group, places: list[Path]) -> None:

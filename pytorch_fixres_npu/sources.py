@@ -13,9 +13,9 @@ from common import checkpoints, datasets, settings
 from common.checkpoints import Stored
 from common.errors import UsageError
 from common.metrics import weights_sha256
-from pytorch_fixres_npu import APP, networks
+from pytorch_fixres_npu import APP, model
 from pytorch_fixres_npu.config import ARCHITECTURES, DEVIATION, MEAN, PREPROCESSING, Config
-from pytorch_fixres_npu.networks import Weights
+from pytorch_fixres_npu.model import Weights
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Source:
         return len(self.weights.get("fc.bias", ()))
 
     def network(self) -> Any:
-        return networks.create(self.architecture, self.outputs, weights=self.weights)
+        return model.create(self.architecture, self.outputs, weights=self.weights)
 
 
 def digest(weights: Weights) -> str:
@@ -75,7 +75,7 @@ def _read(path: Path, manifest: dict[str, Any]) -> Source:
             f"{path} is damaged, or holds more than tensors and plain values "
             f"({type(error).__name__}). Give a checkpoint or a safetensors file."
         ) from error
-    architecture = manifest.get("network", {}).get("architecture") or networks.recognise(weights)
+    architecture = manifest.get("network", {}).get("architecture") or model.recognise(weights)
     if architecture is None:
         raise UsageError(
             f"{path} does not hold every tensor of one of {', '.join(ARCHITECTURES)} under "

@@ -11,12 +11,12 @@ from common import checkpoints, settings
 from common.checkpoints import Stored
 from common.image_folders import ImageData
 from common.progress import Progress
-from pytorch_fixres_npu import networks, sources
+from pytorch_fixres_npu import model, sources
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.engine import Engine
-from pytorch_fixres_npu.networks import Weights
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.model import Weights
+from pytorch_fixres_npu.runtime import Group
 from pytorch_fixres_npu.sources import Source
+from pytorch_fixres_npu.step import Engine
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint.pth"
 
@@ -41,10 +41,10 @@ def start(
         weights = {n: t for n, t in source.weights.items() if same or not n.startswith("fc.")}
         classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
         group.say(f"Starting from {config.pretrained or source.path}, with {classifier}")
-    network = networks.create(config.architecture, len(classes), config.seed, weights)
+    network = model.create(config.architecture, len(classes), config.seed, weights)
     state = State(Engine(config, group, network), data, progress)
     if source and config.is_finetune:
-        state.before = networks.head(network)
+        state.before = model.head(network)
         state.trained_at = source.manifest.get("preprocessing", {}).get("input_size")
     return state
 
@@ -93,7 +93,7 @@ def save(state: State) -> None:
     """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
     config, epoch = state.engine.config, state.progress.next_epoch - 1
     assert config.out
-    weights, content = networks.weights_of(state.engine.network), io.BytesIO()
+    weights, content = model.weights_of(state.engine.network), io.BytesIO()
     torch.save(_content(state, weights), content)  # on a file, it would not report a full disk
 
     def write(folder: Path) -> None:

@@ -4,19 +4,18 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from common import checkpoints, classification, datasets, processes, report, runs, settings
-from common.files import write_json
 from common.log import Log
 from common.metrics import Tally
 from common.progress import Progress
 from pytorch_fixres_npu import APP, PACKAGES, cache, evaluation, exporting, sampler, sources
 from pytorch_fixres_npu import state as states
 from pytorch_fixres_npu.config import PREPROCESSING, Config
-from pytorch_fixres_npu.engine import run_epoch
 from pytorch_fixres_npu.evaluation import Sweep
 from pytorch_fixres_npu.loader import Loader
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
 from pytorch_fixres_npu.sources import Source
 from pytorch_fixres_npu.state import CHECKPOINTS, LATEST, State
+from pytorch_fixres_npu.step import run_epoch
 
 
 def train(config: Config, group: Group, is_last_stage: bool = True) -> float:
@@ -171,8 +170,7 @@ def _finish(state: State, tally: Tally) -> dict[str, Any]:
     sections = evaluation.sweep_section(sizes)
     sections["Curves"] = report.history_charts(state.progress.history)
     sections |= report.classifier_sections(tally, data.val, data.classes)
-    report.write(config.out / runs.REPORT, summary, config.expected, sections)
-    write_json(config.out / runs.SUMMARY, summary)
+    runs.write_result(config.out, summary, config.expected, sections)
     return summary
 
 
@@ -184,6 +182,8 @@ def _conclude(config: Config, group: Group, summary: dict[str, Any], is_last_sta
     if not is_last_stage:
         group.say("")
     elif config.dataset == datasets.SAMPLE:
-        group.say("Real data:    bash run.sh train --data FOLDER, then finetune --checkpoint RUN")
+        group.say(
+            f"Real data:    {runs.program()} train --data FOLDER, then finetune --checkpoint RUN"
+        )
     Log(active=group.leads).plain(f"Validation accuracy: {summary['metrics']['top1']}")
     return float(summary["metrics"]["top1"])

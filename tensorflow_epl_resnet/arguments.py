@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import commands, settings
+from common import commands, runs, settings
 from common.errors import UsageError
 from common.settings import flag
 from tensorflow_epl_resnet import FOLDER
@@ -48,7 +48,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     named, rest = (None, argv) if script else commands.split(argv, GROUPS)
     has_data = any(re.match("--(data|dataset|recipe)(=|$)", word) for word in argv)
     command = named or ("train" if has_data or not script else "mock")
-    program = ("python", script) if script else ("bash", "run.sh")
+    program = ("python", script) if script else tuple(runs.program().split())
     usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
     groups = GROUPS.get(command, _MOCK).split()
     rest = [re.sub("^--no(gc|zero|amp|split)$", r"--\1=false", word) for word in rest]  # as absl

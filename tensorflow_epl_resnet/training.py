@@ -10,7 +10,6 @@ from typing import Any
 
 from common import checkpoints, classification, datasets, order, processes, report, runs, settings
 from common.errors import RunError
-from common.files import write_json
 from common.log import Log
 from common.metrics import Tally
 from common.progress import Progress
@@ -150,12 +149,11 @@ def _finish(run: Run, tally: Tally, log: Log) -> None:
     log.record([], {f"val.{name}": value for name, value in tally.scores().items()}, "[Finished]")
     sections = {"Curves": report.history_charts(run.progress.history)}
     sections |= report.classifier_sections(tally, run.data.val, run.data.classes)
-    report.write(config.out / runs.REPORT, summary, config.expected, sections)
-    write_json(config.out / runs.SUMMARY, summary)
+    runs.write_result(config.out, summary, config.expected, sections)
     _say_result(config, run.group, summary)
 
 
 def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:
     group.say(runs.conclusion(config, summary, CHECKPOINTS, _export_folder(config)))
     if config.dataset == datasets.SAMPLE:
-        group.say("Real data:    bash run.sh train --recipe photos --data FOLDER_OF_CLASSES")
+        group.say(f"Real data:    {runs.program()} train --recipe photos --data CLASS_FOLDERS")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import commands, settings
+from common import commands, runs, settings
 from common.errors import UsageError
 from common.settings import flag
 from tensorflow_vnet import FOLDER
@@ -54,7 +54,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     """`script` is one of the reference's."""
     named, rest = (None, argv) if script else commands.split(argv, GROUPS)
     groups = (_SCRIPTS[script] if script else GROUPS[named or "train"]).split()
-    program = ("python", script) if script else ("bash", "run.sh")
+    program = ("python", script) if script else tuple(runs.program().split())
     usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
     flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, groups)
     command = _command_of(script, flags) if script else named or "train"

@@ -17,7 +17,7 @@ from tensorflow_vnet import cases, evaluation, grid, inference, sample, task
 from tensorflow_vnet.cases import Batch, Cases
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.model import VNet
-from tensorflow_vnet.ranks import Group
+from tensorflow_vnet.runtime import Group
 from tensorflow_vnet.step import Step
 from tensorflow_vnet.task import Task
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import processes
 from common.errors import UsageError
-from tensorflow_vnet import FOLDER, arguments, doctor, launch, runtime
+from tensorflow_vnet import FOLDER, arguments, device, doctor, launch
 from tensorflow_vnet.config import Config
 
 
@@ -39,7 +39,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
                 return launch.launch(
                     config, cluster, [str(FOLDER / (script or "__main__.py")), *argv]
                 )
-        runtime.load()
+        device.load()
         _run(command, config, files, unused, script)
     except ModuleNotFoundError as error:
         raise UsageError(f"{error}: pip install -r {FOLDER / 'requirements.txt'}") from error
@@ -49,9 +49,17 @@ def _run(
     command: str, config: Config, files: list[Path], unused: list[str], script: str | None
 ) -> None:
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
-    from tensorflow_vnet import benchmark, evaluation, exporting, prediction, ranks, task, training
+    from tensorflow_vnet import (
+        benchmark,
+        evaluation,
+        exporting,
+        prediction,
+        runtime,
+        task,
+        training,
+    )
 
-    with ranks.join(replace(config, device="cpu") if command == "export" else config) as group:
+    with runtime.join(replace(config, device="cpu") if command == "export" else config) as group:
         for line in unused:
             group.say(line)
         if command == "train":

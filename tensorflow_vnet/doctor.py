@@ -2,7 +2,7 @@
 
 from common import doctor, machine
 from common.errors import UsageError
-from tensorflow_vnet import FOLDER, runtime
+from tensorflow_vnet import FOLDER, device
 from tensorflow_vnet.config import Config
 
 
@@ -34,7 +34,7 @@ def examine(config: Config) -> None:
     file = FOLDER / ("requirements-horovod.txt" if is_horovod else "requirements.txt")
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
     try:
-        print(f"this would run on {runtime.select_device(config.device, 0, 1)}")
+        print(f"this would run on {device.select_device(config.device, 0, 1)}")
         if config.checkpoint:
             from tensorflow_vnet import sources
 

@@ -1,15 +1,13 @@
 """Scoring a network on the held-out cases, each exactly once."""
 
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from common import order, processes, report, runs, settings
+from common import order, processes, runs, settings
 from common.errors import UsageError
-from common.files import write_json
 from common.log import Log
 from tensorflow_vnet import (
     APP,
@@ -26,7 +24,7 @@ from tensorflow_vnet import (
 from tensorflow_vnet.cases import Cases
 from tensorflow_vnet.config import PLACES, SPLIT, Config
 from tensorflow_vnet.inference import Predictor
-from tensorflow_vnet.ranks import Group
+from tensorflow_vnet.runtime import Group
 from tensorflow_vnet.scores import Tally
 from tensorflow_vnet.sources import Source
 from tensorflow_vnet.task import Case, Task
@@ -115,11 +113,7 @@ def eval_command(config: Config, group: Group) -> None:
         group.say(note)
     chosen = _held_out(config, source, found, group.log())
     (val,) = cases.load(config, found, [chosen], group.say, group.leads)
-    out = config.out if group.leads else None
-    with ExitStack() as stack:
-        if out:
-            stack.enter_context(runs.claim(out, APP, "eval"))
-            runs.write_settings(config, APP, "eval")
+    with runs.scoring(config, APP, group.leads) as out:
         log = group.log(config.report_file or (out / runs.LOG if out else None))
         log_settings(log, config)
         log.say(f"Evaluating {source.folder} on {len(val)} cases of {found.name}")
@@ -139,6 +133,5 @@ def eval_command(config: Config, group: Group) -> None:
         )
         if out:
             sections = pictures.sections(predictor, found, val, tally)
-            report.write(out / runs.REPORT, summary, None, sections)
-            write_json(out / runs.SUMMARY, summary)
+            runs.write_result(out, summary, None, sections)
     log.say(f"{scores.LEGEND}\n{runs.describe(summary)}")

@@ -1,63 +1,124 @@
-"""Starting TensorFlow: its variables, its threads and this rank's device."""
+"""This process's place among the ranks. An engine gives one thing: the sum of a tensor over all."""
 
-import logging
+import json
 import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from common import machine
-from common.errors import UsageError
-from common.log import quiet
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
 
-_VARIABLES = {
-    "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on some CPUs, where it triples the speed
-    "NO_GCE_CHECK": "true",  # or it looks for a cloud's metadata server
-    # The reference's, for GPUs.
-    "TF_GPU_THREAD_MODE": "gpu_private",
-    "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT": "1",
-    "TF_ENABLE_WINOGRAD_NONFUSED": "1",
-    "TF_SYNC_ON_FINISH": "0",
-    "TF_AUTOTUNE_THRESHOLD": "2",
-    "TF_DISABLE_NVTX_RANGES": "1",
-    "CUDA_CACHE_DISABLE": "0",
-    "HOROVOD_GPU_ALLREDUCE": "NCCL",
-}
-_SILENCE = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "HOROVOD_LOG_LEVEL": "fatal"}
+from common import errors
+from common.errors import RunError, UsageError
+from common.log import Log, quiet
+from tensorflow_vnet import launch
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.device import select_device
 
 
-def load() -> Any:
-    """Call this before anything imports TensorFlow, which reads its variables only then."""
-    is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
-    for name, value in (_VARIABLES if is_verbose else _VARIABLES | _SILENCE).items():
-        os.environ.setdefault(name, value)
-    with quiet():
-        import tensorflow as tf
+@dataclass(frozen=True)
+class Group:
+    device: str = "cpu"
+    engine: str = "strategy"
+    rank: int = 0
+    size: int = 1
+    all_reduce: Callable[[tf.Tensor], tf.Tensor] = tf.identity
 
-        tf.config.list_physical_devices()
-    if not is_verbose:
-        tf.get_logger().setLevel(logging.CRITICAL)
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
-    return tf
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Every rank must call this, and the three methods below."""
+        return np.asarray(self.all_reduce(tf.constant(values, tf.float64)))
+
+    def barrier(self) -> None:
+        self.sum(np.zeros(1))
+
+    def average(self, tensors: Sequence[tf.Tensor], weight: float = 1) -> list[tf.Tensor]:
+        """All in one message. Usable inside tf.function."""
+        if self.size == 1:
+            return list(tensors)
+        joined = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+        total = self.all_reduce(joined * (weight / self.size))
+        parts = tf.split(total, [tensor.shape.num_elements() for tensor in tensors])
+        return [tf.reshape(part, like.shape) for part, like in zip(parts, tensors, strict=True)]
+
+    def agree(self, variables: Sequence[tf.Variable], on_leader: bool = False) -> None:
+        """Give the variables their mean over the ranks, or rank 0's values."""
+        if self.size > 1:
+            weight = self.size * self.leads if on_leader else 1
+            for variable, value in zip(variables, self.average(variables, weight), strict=True):
+                variable.assign(value)
+
+    def say(self, text: str) -> None:
+        Log(active=self.leads).say(text)
+
+    def log(self, file: Path | None = None, events: Path | None = None) -> Log:
+        return Log(file, events, self.leads, step_text=lambda step: str(tuple(step)), unit="vol")
 
 
-def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
-    """Show TensorFlow this rank's GPU alone, or none, and give the device's name."""
-    tf = load()
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    share = int(threads) if threads.isdecimal() else max(1, machine.cores() // neighbours)
-    tf.config.threading.set_intra_op_parallelism_threads(share)
-    cards = [] if wanted == "cpu" else tf.config.list_physical_devices("GPU")
-    if wanted == "cuda" and not cards:
+def _horovod(config: Config) -> Group:
+    import horovod.tensorflow as hvd
+
+    if launch.is_under_mpirun() and not hvd.mpi_built():
         raise UsageError(
-            "--device cuda: TensorFlow sees no GPU. Check nvidia-smi, and that "
-            "requirements-gpu.txt is installed; or pass --device cpu."
+            "this Horovod was built without MPI. Use --nproc or horovodrun, or install "
+            "libopenmpi-dev and remove .venv-horovod, so that it is built again."
         )
-    if not cards:
-        tf.config.set_visible_devices([], "GPU")
-        machine.keep_freed_memory()
-        return "cpu"
-    if max(local_rank + 1, neighbours) > len(cards):
-        raise UsageError(f"{neighbours} ranks need a GPU each, and there are {len(cards)}.")
-    tf.config.set_visible_devices(cards[local_rank], "GPU")
-    tf.config.experimental.set_memory_growth(cards[local_rank], True)
-    details = tf.config.experimental.get_device_details(cards[local_rank])
-    return f"cuda ({details.get('device_name', 'unknown card')})"
+    os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # ranks wait while rank 0 exports
+    hvd.init()
+    device = select_device(config.device, hvd.local_rank(), hvd.local_size())
+    return Group(device, "horovod", hvd.rank(), hvd.size(), lambda t: hvd.allreduce(t, op=hvd.Sum))
+
+
+def _strategy(config: Config) -> Group:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = select_device(config.device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if not launch.is_launched():
+        return Group(device)
+    try:
+        described = json.loads(os.environ["TF_CONFIG"])
+        size = sum(len(described["cluster"].get(job, ())) for job in ("chief", "worker"))
+        rank = int(described["task"]["index"])
+        rank += described["task"]["type"] == "worker" and "chief" in described["cluster"]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            'TF_CONFIG must be {"cluster": {"worker": ["HOST:PORT", ...]}, '
+            '"task": {"type": "worker", "index": N}}. Mend or unset it.'
+        ) from error
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+
+    # Variables stay outside the strategy's scope, so a checkpoint is the same under any engine.
+    def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
+        def in_replica() -> tf.Tensor:
+            placed = tf.identity(tensor)  # the strategy refuses a tensor with no device
+            return tf.distribute.get_replica_context().all_reduce("SUM", placed)
+
+        return strategy.experimental_local_results(strategy.run(in_replica))[0]
+
+    return Group(device, "strategy", rank, size, tf.function(all_reduce, autograph=False))
+
+
+@contextmanager
+def join(config: Config) -> Iterator[Group]:
+    """Select the device and meet the other ranks."""
+    with quiet():
+        group = (_horovod if config.engine == "horovod" else _strategy)(config)
+        group.barrier()
+    errors.stop_on_signals()  # the strategy takes SIGTERM for itself
+    try:
+        yield group
+        group.barrier()  # a rank that left early would be taken for dead
+    except tf.errors.ResourceExhaustedError as error:
+        raise UsageError(
+            f"{group.device} is out of memory. Lower --batch-size or --input-shape."
+        ) from error
+    except tf.errors.OpError as error:
+        if group.size > 1 and any(w in error.message.lower() for w in ("collective", "horovod")):
+            raise RunError("lost contact with another rank; see its output.") from error
+        raise

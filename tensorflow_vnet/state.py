@@ -16,7 +16,7 @@ from tensorflow_vnet import cases, sources, task
 from tensorflow_vnet.cases import Cases
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.model import VNet
-from tensorflow_vnet.ranks import Group
+from tensorflow_vnet.runtime import Group
 from tensorflow_vnet.sources import Source
 from tensorflow_vnet.step import Step
 from tensorflow_vnet.task import Task

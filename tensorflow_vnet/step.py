@@ -11,7 +11,7 @@ from tensorflow_vnet import losses
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.model import VNet
 from tensorflow_vnet.optimizers import OPTIMIZERS
-from tensorflow_vnet.ranks import Group
+from tensorflow_vnet.runtime import Group
 
 _GROWTH_STEPS = 2000
 

@@ -86,7 +86,7 @@ def _read_index(path: Path) -> Task:
         if not any(value.strip().isdecimal() for value, _ in pairs):  # nnU-Net v2 has name: value
             pairs = [(value, name) for name, value in pairs]
         channels = index.get("modality") or index.get("channel_names") or {}
-        modalities = [str(channels[key]) for key in sorted(channels, key=int)]
+        modalities = [channels[key].strip() for key in sorted(channels, key=int)]
         files = [(file(entry, "image"), file(entry, "label")) for entry in index["training"]]
         tests = [file(entry, "image") for entry in index.get("test") or ()]
     except json.JSONDecodeError as error:
@@ -159,7 +159,7 @@ def require_tests(found: Task) -> list[Path]:
     if not found.tests:
         raise UsageError(
             f'{found.name} lists no "test" scans. Add them to its {INDEX}, or name the files: '
-            "bash run.sh predict FILES --checkpoint RUN."
+            "predict FILES --checkpoint RUN."
         )
     return found.tests
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from common import checkpoints, datasets, processes, report, runs, settings
 from common.errors import RunError, UsageError
-from common.files import write_json
 from common.log import Log
 from common.progress import Progress
 from tensorflow_vnet import APP, cases, evaluation, exporting, inference, pictures, scores, sources
@@ -17,7 +16,7 @@ from tensorflow_vnet import state as states
 from tensorflow_vnet.config import NETWORK, PREPROCESSING, Config
 from tensorflow_vnet.inference import Predictor
 from tensorflow_vnet.optimizers import learning_rate
-from tensorflow_vnet.ranks import Group
+from tensorflow_vnet.runtime import Group
 from tensorflow_vnet.scores import Tally
 from tensorflow_vnet.sources import Source
 from tensorflow_vnet.state import CHECKPOINTS, LATEST, State
@@ -171,8 +170,7 @@ def _finish(state: State, predictor: Predictor, tally: Tally | None) -> dict[str
     sections = {"Curves": report.history_charts(state.progress.history)}
     if tally:
         sections |= pictures.sections(predictor, data.task, data.val, tally)
-    report.write(config.out / runs.REPORT, summary, config.expected, sections)
-    write_json(config.out / runs.SUMMARY, summary)
+    runs.write_result(config.out, summary, config.expected, sections)
     return summary
 
 
@@ -181,4 +179,4 @@ def _conclude(config: Config, group: Group, summary: dict[str, Any]) -> None:
     legend = f"\n{scores.LEGEND}" if summary["metrics"] else ""
     group.say(legend + runs.conclusion(config, summary, CHECKPOINTS, config.out / runs.EXPORT))
     if config.dataset == datasets.SAMPLE:
-        group.say("Real data:    bash run.sh train --recipe fast --data FOLDER")
+        group.say(f"Real data:    {runs.program()} train --recipe fast --data FOLDER")

@@ -1,3 +1,4 @@
+import io
 import signal
 import time
 
@@ -36,3 +37,10 @@ def test_it_does_not_outlive_a_command_that_fails_first(capsys):
     assert exit_status(command) in (2, 128 + signal.SIGINT)
     time.sleep(0.2)
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_name_that_the_locale_cannot_show_is_escaped(monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", console)
+    assert exit_status(lambda: print("caf\xe9")) == 0
+    assert console.buffer.getvalue() == b"caf\\xe9\n"

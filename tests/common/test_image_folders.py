@@ -73,6 +73,9 @@ def test_a_flat_val_folder_with_kaggles_labels(tmp_path):
         "\ufeffmy 1.jpg big cat\r\n\r\n2.jpg\tant\r\n",
         'name,class\n"my 1.jpg","Big Cat"\nval/2.JPG,ant,\n',
         "my 1; 1\n2 0\n",
+        "my  1.jpg big\xa0cat\n2.jpg ant\n",
+        'Label;note;File_Name\nbig cat;"a; b";my 1.jpg\nant;;2.jpg\n',
+        "\timage\t\tclass\n\tmy 1\t\t1\n\t2\t\t0\n",
     ],
 )
 def test_label_files_as_people_write_them(tmp_path, text):

@@ -6,28 +6,44 @@ import pytest
 from common import metrics, order
 
 
-def epoch(world, number=0):
-    """The batches of 4 replicas, in the order in which one process would take them."""
-    ranks = [list(order.training_batches(50, 3, 4, 7, number, r, world)) for r in range(world)]
+def epoch(*training, world=1):
+    """The batches of all ranks, in the order in which one process would take them."""
+    ranks = [list(order.training_batches(*training, rank, world)) for rank in range(world)]
     return [batch for together in zip(*ranks, strict=True) for batch in together]
 
 
-def test_order_and_draws_do_not_depend_on_the_process_count():
-    assert epoch(1) == epoch(2) == epoch(4)
-    samples = [sample for batch in epoch(1) for sample in batch]
-    assert len(samples) == 60 and sorted(s.item for s in samples[:50]) == list(range(50))
-    assert len({sample.generator().random() for sample in samples}) == 60
-    assert [s.item for s in epoch(1, number=1)[0]] != [s.item for s in samples[:3]]
+def test_for_any_training_the_order_does_not_depend_on_the_process_count():
+    drawn = np.random.default_rng(0).integers(1, [200, 20, 13, 2**31, 100], (100, 5)).tolist()
+    for training in drawn:
+        size, batch, replicas = training[:3]
+        alone = epoch(*training)
+        for world in [count for count in range(2, 13) if replicas % count == 0]:
+            assert epoch(*training, world=world) == alone, (training, world)
+        samples = [sample for samples in alone for sample in samples]
+        assert {len(samples) for samples in alone} == {batch}, training
+        assert size <= len(samples) < size + batch * replicas, training
+        assert sorted(sample.item for sample in samples[:size]) == list(range(size)), training
+        assert len({sample.draw for sample in samples}) == len(samples), training
+
+
+def test_seed_and_epoch_each_change_the_order_and_the_draws():
+    firsts = [epoch(50, 8, 1, seed, number)[0] for seed, number in ((0, 0), (0, 1), (1, 0))]
+    assert len({tuple(sample.item for sample in batch) for batch in firsts}) == 3
+    assert len({sample.generator().random() for batch in firsts for sample in batch}) == 24
 
 
 def test_imagenet_has_the_references_626_steps():
     assert order.steps_per_epoch(1281167, 256, 8) == 626
 
 
-@pytest.mark.parametrize(("batch", "world"), [(1, 1), (4, 3), (64, 2)])
-def test_each_validation_example_is_dealt_once(batch, world):
-    dealt = [b for rank in range(world) for b in order.evaluation_batches(11, batch, rank, world)]
-    assert sorted(sample.item for samples in dealt for sample in samples) == list(range(11))
+def test_for_any_sharding_each_validation_example_is_dealt_once_in_the_same_batch():
+    for case in np.random.default_rng(0).integers([0, 1, 1], [120, 70, 10], (200, 3)).tolist():
+        size, batch, world = case
+        shares = [order.evaluation_batches(size, batch, rank, world) for rank in range(world)]
+        dealt = sorted(samples for share in shares for samples in share)
+        assert dealt == order.evaluation_batches(size, batch, 0, 1), case
+        assert [sample.item for samples in dealt for sample in samples] == list(range(size)), case
+        assert max(map(len, shares)) - min(map(len, shares)) <= 1, case
 
 
 def test_scores_of_a_known_case():

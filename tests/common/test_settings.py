@@ -30,7 +30,7 @@ def flags(line, groups="ab"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
-    text = "lr: 1e-4\r\n\r\nBatch-Size:\t010\r\nshape: [3, 4]\r\namp: Yes\r\nlayout: nhwc\r\n"
+    text = "lr: 1e-4\r\n\r\nBatch-Size:\t010\r\nshape: [3, 4]\r\namp:\xa0Yes\r\nlayout: nhwc\r\n"
     expected = {"lr": 0.0001, "batch_size": 10, "shape": (3, 4), "amp": True, "layout": "NHWC"}
     assert recipe(tmp_path, text, encoding) == expected
 

@@ -11,7 +11,7 @@ from common.image_folders import Split
 from common.images import EXTENSIONS
 from paddle_resnet import transforms
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Loader
+from paddle_resnet.loader import Loader
 from paddle_resnet.runtime import Group
 
 CONFIG = Config(image_shape=(3, 32, 32), crop_size=32, resize_short=36, batch_size=4)

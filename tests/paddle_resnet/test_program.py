@@ -10,9 +10,9 @@ import paddle
 import pytest
 
 from common.log import Log
-from paddle_resnet import model, optimizer, precision, profiler, program
+from paddle_resnet import model, optimizers, precision, profiler, program
 from paddle_resnet.config import Config
-from paddle_resnet.loaders import Batch
+from paddle_resnet.loader import Batch
 from paddle_resnet.runtime import Group
 
 TINY = Config(model_arch_name="ResNet8", image_shape=(3, 16, 16), batch_size=6, replicas=1)
@@ -44,9 +44,9 @@ def test_the_networks_have_their_published_size(name, count):
 
 
 def test_the_schedule_is_the_references():
-    rates = [optimizer.learning_rate(Config(replicas=8), s, 10) for s in (0, 25, 50, 475, 900)]
+    rates = [optimizers.learning_rate(Config(replicas=8), s, 10) for s in (0, 25, 50, 475, 900)]
     assert rates == pytest.approx([0, 1.024, 2.048, 1.024, 0])
-    assert optimizer.learning_rate(Config(epochs=2), 10, 10) == pytest.approx(0.128)
+    assert optimizers.learning_rate(Config(epochs=2), 10, 10) == pytest.approx(0.128)
 
 
 def test_the_loss_is_cross_entropy_against_smoothed_labels():

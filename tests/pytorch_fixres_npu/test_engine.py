@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from common.errors import UsageError
-from pytorch_fixres_npu import device, networks
+from pytorch_fixres_npu import device, model
 from pytorch_fixres_npu.augment import Augment
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
-from pytorch_fixres_npu.engine import Engine
 from pytorch_fixres_npu.loader import Batch
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
+from pytorch_fixres_npu.step import Engine
 
 TINY = Config(architecture="ResNet8", precision="float32", batch_size=6)
 PIXELS = torch.randint(256, (6, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
@@ -22,7 +22,7 @@ BATCH = Batch(torch.arange(6), PIXELS, torch.tensor([0, 1, 2, 2, 1, 0]), None)
 
 def engine(**changes):
     config = replace(TINY, **changes)
-    built = Engine(config, Group(device.Device("cpu")), networks.create(config.architecture, 3))
+    built = Engine(config, Group(device.Device("cpu")), model.create(config.architecture, 3))
     built.set_training()
     return built
 
@@ -30,12 +30,12 @@ def engine(**changes):
 def trained(built, steps=3):
     for _ in range(steps):
         built.step(itertools.repeat(BATCH), lr=0.01)
-    return {n: t for n, t in networks.weights_of(built.network).items() if t.is_floating_point()}
+    return {n: t for n, t in model.weights_of(built.network).items() if t.is_floating_point()}
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_the_fast_step_equals_a_plain_loop(replicas):
-    network = networks.create("ResNet8", 3)
+    network = model.create("ResNet8", 3)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=0.1, foreach=False)
     inputs = Augment(torch.contiguous_format)(PIXELS)
     for _ in range(3):
@@ -72,19 +72,19 @@ def test_float16_skips_and_counts_an_overflow():
 
 def test_fine_tuning_changes_the_classifier_and_the_last_statistics_alone():
     built = engine(architecture="ResNet50", stage="finetune")
-    before = networks.weights_of(built.network)
+    before = model.weights_of(built.network)
     changed = {name for name, t in trained(built, 1).items() if not torch.equal(t, before[name])}
     statistics = {"layer4.2.bn3.running_mean", "layer4.2.bn3.running_var"}
-    assert changed == {"fc.weight", "fc.bias"} | statistics == networks.head(built.network).keys()
+    assert changed == {"fc.weight", "fc.bias"} | statistics == model.head(built.network).keys()
 
 
 def test_every_architecture_is_recognised_from_its_tensors():
     for name in ARCHITECTURES[:2] + ARCHITECTURES[5:6] + ARCHITECTURES[-2:]:
         with torch.device("meta"):
-            weights = networks.create(name, 7).state_dict()
-        assert networks.recognise(weights) == name
+            weights = model.create(name, 7).state_dict()
+        assert model.recognise(weights) == name
     del weights["bn1.bias"]
-    assert networks.recognise(weights) is None
+    assert model.recognise(weights) is None
 
 
 @pytest.mark.parametrize(("kind", "named"), [("npu", "torch-npu"), ("cuda", "nvidia-smi")])

@@ -19,7 +19,7 @@ from pytorch_fixres_npu import augment, cache, sampler, transforms
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.device import Device
 from pytorch_fixres_npu.loader import Loader
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
 
 PUBLISHED = Config(replicas=8)
 CPU = Group(Device("cpu"))

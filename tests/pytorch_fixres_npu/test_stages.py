@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 
-from pytorch_fixres_npu import networks, sources
+from pytorch_fixres_npu import model, sources
 from pytorch_fixres_npu.config import Config
 from tests import known_logits
 from tests.contract.driver import summary
@@ -40,7 +40,7 @@ def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):
 
 @pytest.mark.parametrize("prefix", ["", "module."])
 def test_the_references_checkpoints_load(run, sample, prefix):
-    weights = networks.weights_of(networks.create("ResNet8", 4, seed=5))
+    weights = model.weights_of(model.create("ResNet8", 4, seed=5))
     stored = {prefix + name: tensor for name, tensor in weights.items()}
     content = {"epoch": 119, "accuracy": np.float64(0.77), "model": stored, "optimizer": {}}
     torch.save(content, "old.pth", _use_new_zipfile_serialization=False)

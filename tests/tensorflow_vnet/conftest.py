@@ -2,10 +2,10 @@ import shlex
 
 import pytest
 
-from tensorflow_vnet import cli, runtime, sample
+from tensorflow_vnet import cli, device, sample
 
-runtime.load()  # before a test module imports TensorFlow
-runtime.select_device("cpu", 0, 1)
+device.load()  # before a test module imports TensorFlow
+device.select_device("cpu", 0, 1)
 
 TINY = (
     "--input-shape 16 16 16 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 4 --device cpu "

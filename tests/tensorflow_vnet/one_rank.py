@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorflow_vnet import cases, runtime, task
+from tensorflow_vnet import cases, device, task
 from tensorflow_vnet.config import Config
 
 
 def first_step(data, group=None, engine="strategy", rank=0):
     """With no group, the step that `rank` of two would take alone."""
     from tensorflow_vnet.model import VNet
-    from tensorflow_vnet.ranks import Group
+    from tensorflow_vnet.runtime import Group
     from tensorflow_vnet.step import Step
 
     network = {"downscale_blocks": (1,), "upscale_blocks": (), "input_shape": (8, 8, 8)}
@@ -32,8 +32,8 @@ def first_step(data, group=None, engine="strategy", rank=0):
 
 if __name__ == "__main__":
     engine, data, out = sys.argv[1:]
-    runtime.load()
-    from tensorflow_vnet import ranks
+    device.load()
+    from tensorflow_vnet import runtime
 
-    with ranks.join(Config(engine=engine, device="cpu")) as group:
+    with runtime.join(Config(engine=engine, device="cpu")) as group:
         np.savez(Path(out, f"{group.rank}.npz"), **first_step(data, group, engine, group.rank))

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow_vnet import losses, optimizers
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.model import Convolution, Unit, VNet
-from tensorflow_vnet.ranks import Group
+from tensorflow_vnet.runtime import Group
 from tensorflow_vnet.step import Step
 
 RANDOM = np.random.default_rng(0)

@@ -57,6 +57,7 @@ def test_an_index_as_other_tools_save_it(own):
     ("text", "cause"),
     [
         ("{", "not valid JSON"),
+        ('{"labels": {"1": "a"}, "modality": {"0": null}, "training": []}', '"modality"'),
         ('{"labels": {"0": "a", "1": "b"}}', "no 'training'"),
         ('{"labels": {"0": "a", "1": "A"}, "training": []}', "its own name"),
         ('{"labels": {"0": "a"}, "training": []}', "besides the background"),

@@ -1,6 +1,7 @@
 """NIfTI files in every form, and the way to the network's grid and back."""
 
 import gzip
+import itertools
 
 import nibabel
 import numpy as np
@@ -50,6 +51,22 @@ def test_a_turned_sheared_scaled_big_endian_file(tmp_path):
     image.set_data_dtype(np.int16)
     nibabel.save(image, tmp_path / "scan.nii")
     assert assert_read_and_written_back(tmp_path / "scan.nii", tmp_path).shape == (6, 7, 5)
+
+
+def test_in_all_48_orientations_each_voxel_keeps_its_place_in_the_world(tmp_path):
+    random = np.random.default_rng(0)
+    signs = itertools.product((1, -1), repeat=3)
+    for axes, flips in itertools.product(itertools.permutations(range(3)), signs):
+        affine = np.eye(4)
+        tilted = np.eye(3)[:, axes] * flips + random.uniform(-0.1, 0.1, (3, 3))
+        affine[:3, :3], affine[:3, 3] = tilted * random.uniform(0.5, 3, 3), random.normal(0, 50, 3)
+        voxels = random.normal(size=random.integers(2, 7, 3)).astype(np.float32)
+        nibabel.save(nibabel.Nifti1Image(voxels, affine), tmp_path / "scan.nii")
+        scan = assert_read_and_written_back(tmp_path / "scan.nii", tmp_path)
+        assert nibabel.aff2axcodes(scan.affine) == ("R", "A", "S"), (axes, flips)
+        index = random.integers(voxels.shape)
+        inside = np.linalg.solve(scan.affine, affine @ [*index, 1])[:3].round().astype(int)
+        assert scan.voxels[(*inside, 0)] == voxels[tuple(index)], (axes, flips)
 
 
 def test_compression_is_known_by_content(tmp_path):

@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common.errors import RunError
 from common.log import Log
-from pytorch_fixres_npu import networks, sampler
+from pytorch_fixres_npu import model, sampler
 from pytorch_fixres_npu.augment import Augment
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.device import Device
 from pytorch_fixres_npu.loader import Batch
-from pytorch_fixres_npu.ranks import Group
+from pytorch_fixres_npu.runtime import Group
 
 
 class Objective(nn.Module):
@@ -76,7 +76,7 @@ class Engine:
 
     def set_training(self) -> None:
         self.network.train(not self.config.is_finetune)
-        networks.last_bn(self.network)[1].train()
+        model.last_bn(self.network)[1].train()
 
     def step(self, batches: Iterator[Batch], lr: float) -> torch.Tensor:
         """One update, from this rank's share of the replicas; gives its loss and top-1."""

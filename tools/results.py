@@ -1,0 +1,76 @@
+"""make results: writes the table in docs/results.md from the apps' recipes/ and results/."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from common import settings
+from common.files import write_text
+from common.metrics import flat
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs" / "results.md"
+START, END = "<!-- make results -->", "<!-- end -->"
+HEADER = ("App", "Recipe", "Stated figure", "Ours", "Verdict", "Hardware", "Minutes", "Command")
+
+
+def _command(summary: Mapping[str, Any]) -> str:
+    words = shlex.split(summary["command"].removeprefix("bash run.sh "))
+    flags = ["", *words]
+    return " ".join("DIR" if f == "--data" else w for f, w in zip(flags, words, strict=False))
+
+
+def _measured(summary: Mapping[str, Any], names: list[str]) -> list[str]:
+    metrics, machine = flat(summary["metrics"]), summary["hardware"]
+    device = machine["device"]
+    if device == "cpu":
+        device = f"{machine['cores']} cores, {machine['cpu']}"
+    return [
+        ", ".join(f"{metrics[name]:.4f}" for name in names),
+        summary["verdict"],
+        device,
+        f"{summary['seconds'] / 60:.0f}",
+        f"`{_command(summary)}`",
+    ]
+
+
+def _rows(app: Path, sources: list[str]) -> Iterator[list[str]]:
+    """A row for each recipe that states a figure. Their sources are added to `sources`."""
+    summaries = [json.loads(path.read_bytes()) for path in sorted(app.glob("results/*.json"))]
+    by_recipe = {summary["recipe"]: summary for summary in summaries}
+    for recipe in sorted(app.glob("recipes/*.yaml"), key=lambda path: path.stem):
+        written = settings.read_yaml(recipe)
+        if not (expected := written.get("expected")):
+            continue
+        if expected["source"] not in sources:
+            sources.append(expected["source"])
+        figures = flat(expected["metrics"])
+        stated = ", ".join(f"{name} {value}" for name, value in figures.items())
+        stated += f" (-{expected['tolerance']}) [{sources.index(expected['source']) + 1}]"
+        command = "finetune" if written.get("stage") == "finetune" else "train"
+        found = ["", "not run", "", "", f"`{command} --recipe {recipe.stem} --data DIR`"]
+        if summary := by_recipe.pop(recipe.stem, None):
+            found = _measured(summary, list(figures))
+        yield [f"`{app.name}`", f"`{recipe.stem}`", stated, *found]
+    if by_recipe:
+        raise SystemExit(f"{app.name}: no recipe states a figure for {', '.join(by_recipe)}.")
+
+
+def table() -> str:
+    sources: list[str] = []
+    rows = [row for run in sorted(ROOT.glob("*/run.sh")) for row in _rows(run.parent, sources)]
+    rows.sort(key=lambda row: "not run" in row)
+    lines = ["| " + " | ".join(cells) + " |" for cells in (HEADER, ["---"] * len(HEADER), *rows)]
+    return "\n".join([*lines, "", *(f"{n}. {text}" for n, text in enumerate(sources, start=1))])
+
+
+def page() -> str:
+    text = PAGE.read_text(encoding="utf-8")
+    return re.sub(f"{START}.*{END}", lambda _: f"{START}\n{table()}\n{END}", text, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    write_text(PAGE, page())
