@@ -185,6 +185,4 @@ def _scored_as_int8(built: Program, data: ImageData, own: Tally) -> tuple[Tally,
 def _say_result(config: Config, group: Group, summary: dict[str, Any]) -> None:
     group.say(runs.conclusion(config, summary, config.model_arch_name, _export_folder(config)))
     if config.dataset == datasets.SAMPLE:
-        group.say(
-            f"Real data:    {runs.program()} train --recipe transfer --data FOLDER_OF_CLASSES"
-        )
+        group.say(f"Real data:    {runs.program()} train --recipe transfer --data CLASS_FOLDERS")

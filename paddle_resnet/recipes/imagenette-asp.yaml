@@ -1,6 +1,8 @@
 # The imagenette run, pruned to 2:4 and trained back.
 dataset: imagenette
 checkpoint: runs/imagenette
+model_arch_name: ResNet18
+image_shape: 3,64,64
 asp: true
 prune_model: true
 epochs: 3

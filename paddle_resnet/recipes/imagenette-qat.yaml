@@ -1,6 +1,8 @@
 # The imagenette run, adapted to INT8. It is scored from the INT8 file.
 dataset: imagenette
 checkpoint: runs/imagenette
+model_arch_name: ResNet18
+image_shape: 3,64,64
 qat: true
 epochs: 2
 replicas: 2
