@@ -83,13 +83,18 @@ def print_error(message: str, _status: int) -> None:
     print(f"error: {message}", file=sys.stderr)
 
 
+def escape_unprintable() -> None:
+    """Names may hold what the locale cannot show."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def exit_status(
     command: Callable[[], object], report: Callable[[str, int], None] = print_error
 ) -> int:
     """Run a command and give its exit status. A bug keeps its traceback."""
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names may hold what the locale cannot show
-        sys.stdout.reconfigure(errors="backslashreplace")
+    escape_unprintable()
     try:
         with _stoppable():
             command()

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.errors import RunError, UsageError, exit_status, print_error
+from common.errors import RunError, UsageError, escape_unprintable, exit_status, print_error
 
 _ADDRESS = "REPRISE_SUPERVISOR"
 _GRACE_SECONDS = 5
@@ -98,6 +98,7 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
     if not (address := os.environ.pop(_ADDRESS, None)):
         return exit_status(command, print_error)
     die_with_parent()
+    escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
     _supervisor = socket.socket(socket.AF_UNIX)
     _supervisor.connect(address)
     for target, descriptor in enumerate(socket.recv_fds(_supervisor, 1, 2)[1], start=1):
