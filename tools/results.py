@@ -27,7 +27,8 @@ def _measured(summary: Mapping[str, Any], names: list[str]) -> list[str]:
     metrics, machine = flat(summary["metrics"]), summary["hardware"]
     device = machine["device"]
     if device == "cpu":
-        device = f"{machine['cores']} cores, {machine['cpu']}"
+        cores = machine["cores"]
+        device = f"{cores} {'core' if cores == 1 else 'cores'}, {machine['cpu']}"
     return [
         ", ".join(f"{metrics[name]:.4f}" for name in names),
         summary["verdict"],
