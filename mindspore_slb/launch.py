@@ -86,12 +86,14 @@ def silence_native_errors() -> None:
 def launch(config: Config, cluster: processes.Cluster, argv: Sequence[str], script: str) -> None:
     address, _ = processes.route_to(cluster.master)
     host, _, port = (cluster.master or f"{address}:{processes.free_port()}").partition(":")
+    # MindSpore's own limits must not end a rank that is waiting for a busy one.
+    patience = round(config.rank_timeout) + 60
     environment = {
         "OMP_NUM_THREADS": str(max(1, machine.cores() // cluster.nproc)),
         "MS_WORKER_IP": address,
-        "MS_NODE_TIMEOUT": "15",  # seconds until a dead rank ends those of other machines
-        # MindSpore's own limits must not end a rank that is waiting for a busy one.
-        "MS_RECEIVE_MSG_TIMEOUT": str(round(config.rank_timeout) + 60),
+        "MS_NODE_TIMEOUT": str(patience),
+        "MS_RECEIVE_MSG_TIMEOUT": str(patience),
+        "MS_CPU_COMM_OP_TIMEOUT": str(patience),
         **os.environ,
         _NODE_RANK: str(cluster.node_rank),
     }
@@ -101,7 +103,7 @@ def launch(config: Config, cluster: processes.Cluster, argv: Sequence[str], scri
         "node_rank": cluster.node_rank,
         "master_addr": host,
         "master_port": port,
-        "cluster_time_out": round(config.rank_timeout) + 60,
+        "cluster_time_out": patience,
         "join": True,
         "tail_worker_log": cluster.size,  # no such rank: a tail would outlive a killed run
     }

@@ -11,6 +11,7 @@ from mindspore import Tensor, communication, nn, ops
 from numpy.typing import NDArray
 
 from common import machine
+from common.errors import RunError
 from common.log import Log, quiet
 from mindspore_slb import launch
 from mindspore_slb.config import Config
@@ -59,6 +60,17 @@ class Group:
         Log(active=self.leads).say(text)
 
 
+def _meet_ranks() -> None:
+    try:
+        with quiet():
+            communication.init()
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        raise RunError(
+            f"the ranks could not meet ({cause}). Each machine needs its own --node-rank."
+        ) from error
+
+
 def join(config: Config) -> Group:
     """Select the device and the mode and, under msrun, meet the other ranks."""
     device = launch.choose_device(config)
@@ -71,8 +83,7 @@ def join(config: Config) -> Group:
         ms.device_context.cpu.op_tuning.threads_num(max(count, 1))
     group = Group(device=device)
     if launch.role():
-        with quiet():
-            communication.init()
+        _meet_ranks()
         group = Group(communication.get_rank(), communication.get_group_size(), device)
         ms.set_auto_parallel_context(
             parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True, device_num=group.size

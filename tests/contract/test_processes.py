@@ -79,8 +79,8 @@ def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
 
 
 def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
-    master = free_master()
-    first, second = (node(driver, tmp_path, rank, master, *ENDLESS) for rank in (0, 1))
+    master, flags = free_master(), (*ENDLESS, "--rank-timeout", 75)
+    first, second = (node(driver, tmp_path, rank, master, *flags) for rank in (0, 1))
     first.wait_for_checkpoint(tmp_path)
     max(second.processes(), key=lambda process: len(process.parents())).kill()
     assert "rank 1 died" in second.finish(1).err

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
@@ -48,6 +49,9 @@ def train():
     Trainer(run, Log(log)).train()
     first_loss = json.loads(log.read_text().splitlines()[0][5:])["data"]["train.loss"]
     found |= {"weights": digest(), "first_loss": first_loss}
+    if group.leads:
+        time.sleep(20)  # as in an export; left to itself, MindSpore waits 15 s
+    group.barrier()
     (out / f"{group.rank}.json").write_text(json.dumps(found))
 
 
