@@ -4,6 +4,7 @@ checkpoint: runs/imagenette
 model_arch_name: ResNet18
 image_shape: 3,64,64
 qat: true
+weight_bits: 7  # fast on every x86 CPU; 8 bits need VNNI for that
 epochs: 2
 replicas: 2
 batch_size: 32
