@@ -65,7 +65,8 @@ def _meet_ranks() -> None:
         with quiet():
             communication.init()
     except RuntimeError as error:
-        cause = str(error).strip().splitlines()[0][:200]
+        # The rest points to msrun's logs, which are gone by the time that this is read.
+        cause = str(error).strip().splitlines()[0].partition(". ")[0][:200]
         raise RunError(
             f"the ranks could not meet ({cause}). Each machine needs its own --node-rank."
         ) from error

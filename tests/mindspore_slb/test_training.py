@@ -19,7 +19,7 @@ from mindspore_slb import FOLDER, data, launch, loader, model, slb, sources, sta
 from mindspore_slb.config import Config
 from mindspore_slb.epochs import Trainer
 from mindspore_slb.schedules import Schedule
-from tests.contract.driver import checkpoints, log_records, summary
+from tests.contract.driver import checkpoints, free_master, log_records, summary
 from tests.mindspore_slb.files import USERS_FILE, write_cifar
 
 TINY = {"net_name": "resnet8", "train_image_size": 16, "eval_image_size": 16, "batch_size": 5}
@@ -92,6 +92,17 @@ def test_ranks_end_with_equal_weights_and_take_mean_gradients(sample, tmp_path):
     assert first["weights"] == second["weights"] != first["weights_before"]
     assert first["first_loss"] != second["first_loss"]
     assert first["weight_after_one_step"] == second["weight_after_one_step"] == pytest.approx(-1.5)
+
+
+def test_a_rank_that_finds_no_scheduler_names_the_remedy(shell, sample, monkeypatch):
+    host, port = free_master().split(":")
+    from_msrun = {"ROLE": "MS_WORKER", "NODE_ID": 0, "WORKER_NUM": 2, "WORKER_IP": host}
+    from_msrun |= {"SCHED_HOST": host, "SCHED_PORT": port, "TOPO_TIMEOUT": 3, "NODE_TIMEOUT": 3}
+    for name, value in from_msrun.items():
+        monkeypatch.setenv(f"MS_{name}", str(value))
+    done = shell("run.sh", "train", "--recipe", "demo", "--data", sample, "--nproc", 2, status=1)
+    (line,) = done.stderr.splitlines()
+    assert "could not meet" in line and "--node-rank" in line and "log directory" not in line
 
 
 def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group, sample, tmp_path):
