@@ -20,6 +20,7 @@ class App:
     read_weights: Callable[[Path], dict]
     export_suffixes: frozenset[str]
     turns_sigint_into_sigterm: bool = False  # MindSpore does, while a graph runs
+    notices_a_lost_machine: bool = True  # or only at --rank-timeout
 
     @property
     def accumulates(self):
@@ -127,6 +128,7 @@ APPS = [
         read_weights=read_mindspore_weights,
         export_suffixes=frozenset({".json", ".slb", ".mindir", ".onnx"}),
         turns_sigint_into_sigterm=True,
+        notices_a_lost_machine=False,
     ),
     App(
         name="tensorflow_epl_resnet",

@@ -79,7 +79,9 @@ def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
 
 
 def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
-    master, flags = free_master(), (*ENDLESS, "--rank-timeout", 75)
+    # 600 s is longer than finish() waits, so there the timeout cannot be what ends the run.
+    patience = 600 if driver.app.notices_a_lost_machine else 75
+    master, flags = free_master(), (*ENDLESS, "--rank-timeout", patience)
     first, second = (node(driver, tmp_path, rank, master, *flags) for rank in (0, 1))
     first.wait_for_checkpoint(tmp_path)
     max(second.processes(), key=lambda process: len(process.parents())).kill()
