@@ -10,6 +10,7 @@ import torch
 
 from common import machine
 from common.errors import UsageError
+from pytorch_fixres_npu import toolchain
 from pytorch_fixres_npu.config import Config
 
 BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
@@ -83,9 +84,14 @@ class Device:
         is_fused = self.dtype(config) != torch.float16
         return torch.optim.SGD(parameters, 0.0, fused=is_fused or None, **rates)
 
+    def compiles(self, config: Config) -> bool:
+        return self.kind == "cuda" if config.compile is None else config.compile
+
     def compiled(self, config: Config, module: torch.nn.Module) -> Any:
-        if not (self.kind == "cuda" if config.compile is None else config.compile):
+        if not self.compiles(config):
             return module
+        if problems := toolchain.problems(self.kind):
+            raise UsageError(problems[0])
         mode = "reduce-overhead" if self.kind == "cuda" else None  # that mode is CUDA graphs
         return torch.compile(module, mode=mode, fullgraph=True, dynamic=False)
 

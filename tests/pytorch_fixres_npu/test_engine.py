@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common.errors import UsageError
-from pytorch_fixres_npu import device, model
+from pytorch_fixres_npu import device, doctor, model, toolchain
 from pytorch_fixres_npu.augment import Augment
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
 from pytorch_fixres_npu.loader import Batch
@@ -49,9 +49,26 @@ def test_the_fast_step_equals_a_plain_loop(replicas):
 def test_the_step_compiles_as_one_graph(monkeypatch):
     # Inductor would need a C++ compiler and a minute; this backend traces the same graph.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(toolchain, "problems", lambda kind: [])
     compiled = engine(compile=True, replicas=2)
     assert hasattr(compiled.objective, "_orig_mod")
     torch.testing.assert_close(trained(compiled), trained(engine(replicas=2)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "asked", "name"), [("cpu", True, "CXX"), ("cuda", None, "CC")])
+def test_compiling_without_a_compiler_is_refused(monkeypatch, kind, asked, name):
+    monkeypatch.setenv(name, "no-such-compiler")
+    module = torch.nn.Identity()
+    with pytest.raises(UsageError, match=r"no-such-compiler.*--compile false"):
+        device.Device(kind).compiled(replace(TINY, compile=asked), module)
+    assert device.Device(kind).compiled(replace(TINY, compile=False), module) is module
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep the headers elsewhere")
+def test_the_doctor_names_missing_headers(monkeypatch, tmp_path):
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(UsageError, match="Python's headers"):
+        doctor.examine(replace(TINY, device="cpu", compile=True))
 
 
 def test_bfloat16_stays_near_float32():
