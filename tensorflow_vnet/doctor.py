@@ -2,7 +2,7 @@
 
 from common import doctor, machine
 from common.errors import UsageError
-from tensorflow_vnet import FOLDER, device
+from tensorflow_vnet import FOLDER, device, launch
 from tensorflow_vnet.config import Config
 
 
@@ -33,6 +33,7 @@ def examine(config: Config) -> None:
     is_horovod = config.engine == "horovod" or machine.installed("horovod")
     file = FOLDER / ("requirements-horovod.txt" if is_horovod else "requirements.txt")
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
+    problems += launch.gloo_problems() if config.engine == "horovod" else []
     try:
         print(f"this would run on {device.select_device(config.device, 0, 1)}")
         if config.checkpoint:

@@ -1,6 +1,7 @@
 """Choosing the engine, and starting several processes under its launcher."""
 
 import os
+import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,6 +47,19 @@ def with_engine(config: Config, words: Sequence[str]) -> Config:
         "Horovod is not in this environment. Start with run.sh and no PYTHON, or install "
         f"{FOLDER / 'requirements-horovod.txt'} as its first lines say."
     )
+
+
+def gloo_problems() -> list[str]:
+    """Horovod's Gloo looks up this machine's name on any interface, and crashes if that fails."""
+    name = socket.gethostname()
+    try:
+        socket.getaddrinfo(name, None)
+    except (OSError, UnicodeError):
+        return [
+            f"Horovod needs an address for this machine's name, {name}, and there is none. "
+            "Add the name to /etc/hosts, or pass --engine strategy."
+        ]
+    return []
 
 
 def launch(config: Config, cluster: processes.Cluster, words: Sequence[str]) -> None:

@@ -70,6 +70,8 @@ def _horovod(config: Config) -> Group:
             "this Horovod was built without MPI. Use --nproc or horovodrun, or install "
             "libopenmpi-dev and remove .venv-horovod, so that it is built again."
         )
+    if not launch.is_under_mpirun() and (problems := launch.gloo_problems()):
+        raise UsageError(problems[0])
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # ranks wait while rank 0 exports
     hvd.init()
     device = select_device(config.device, hvd.local_rank(), hvd.local_size())

@@ -42,6 +42,24 @@ def test_ranks_see_different_data_and_take_the_mean_step(task_folder, tmp_path, 
 
 
 @needs_horovod
+@pytest.mark.parametrize("command", ["train --recipe demo --data", "doctor --data"])
+def test_horovod_refuses_a_machine_whose_name_has_no_address(task_folder, tmp_path, command):
+    # An empty label fails the lookup before any name server is asked.
+    program = "import socket; socket.gethostname = lambda: 'no..name'\n"
+    program += "from tensorflow_vnet.cli import main; raise SystemExit(main())"
+    done = subprocess.run(
+        [HOROVOD_PYTHON, "-c", program, *command.split(), task_folder, "--engine", "horovod"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(FOLDER.parent)},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert "no..name" in done.stderr and "/etc/hosts" in done.stderr
+
+
+@needs_horovod
 def test_a_run_moves_between_the_engines(run, task_folder, tiny, tmp_path):
     out = tmp_path / "out"
     train = ["bash", FOLDER / "run.sh", "train", "--data", task_folder, "--out", out, "--epochs", 3]
