@@ -123,14 +123,25 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
 
 
 def prune(parent: Path, keep: Callable[[int], bool]) -> None:
-    """Remove checkpoints besides the last two, unless wanted or holding someone else's files."""
-    for folder in epoch_folders(parent)[2:]:
+    """Remove checkpoints before the last two sound ones, unless wanted or holding other files."""
+    sound = 0
+    for folder in epoch_folders(parent):
+        if sound < 2:
+            sound += _is_sound(folder)
+            continue
         if keep(int(folder.name)):
             continue
         own = _own_files(folder)
         if own and all(path.name in own for path in folder.iterdir()):
             with _staged(parent / ".partial", folder) as trash:
                 folder.rename(trash / folder.name)
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        return bool(verify(folder, _read_manifest(folder)["app"]).manifest["kind"] == "checkpoint")
+    except DamagedError:
+        return False
 
 
 def _own_files(folder: Path, kind: str = "checkpoint") -> set[str]:

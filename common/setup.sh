@@ -58,37 +58,89 @@ reprise_compile() {
             "${install[@]}" --no-build-isolation --no-cache-dir -r "$file"
 }
 
+# Prints what a file asks of pip: no comments, and the files that it includes written out.
+reprise_requirements() {
+    local line
+    awk '{ sub(/(^|[ \t])#.*/, ""); sub(/[ \t\r]+$/, "") } NF' "$1" | while read -r line; do
+        if [[ $line == '-r '* ]]; then
+            reprise_requirements "$(dirname "$1")/${line#-r }"
+        else
+            printf '%s\n' "$line"
+        fi
+    done
+}
+
+reprise_is_installed() {
+    local venv=$1 file stamp
+    [[ -x $venv/bin/python ]] || return
+    for file in "${@:2}"; do
+        stamp="$venv/installed-$(basename "$file")"
+        [[ -f $stamp && $(reprise_requirements "$file") == "$(reprise_requirements "$stamp")" ]] ||
+            return
+    done
+}
+
+# Refuses a folder that this script did not make. The first release left no marker, only a stamp.
+reprise_check_owner() {
+    local venv=$1 stamps=("$1"/installed-requirements*.txt)
+    [[ -e $venv && -n $(ls -A "$venv") ]] || return 0
+    [[ ! -f $venv/made-by-reprise ]] || return 0
+    [[ -f $venv/pyvenv.cfg && (-f ${stamps[0]} || -f $venv/install.log) ]] ||
+        reprise_fail "$venv is not an environment that Reprise made, so it is left alone." \
+            "Move it, set REPRISE_VENVS to another folder, or set PYTHON to an environment of yours."
+}
+
+# Anything else that someone has put into the environment's folder stays.
+reprise_create() {
+    local python=$1 venv=$2
+    mkdir -p "$venv" && touch "$venv/made-by-reprise" &&
+        rm -rf "${venv:?}"/{installed-*.txt,bin,include,lib,lib64,share,wheels} &&
+        "$python" -m venv "$(cd "$venv" && pwd -P)"
+}
+
 # A stamp is written last, so the next call finishes an interrupted install.
 reprise_install() {
-    local file=$1 venv=$2 base=$3 python replaced compiled stamp
-    stamp="$venv/installed-$(basename "$file")"
-    cmp -s "$file" "$stamp" && return
+    local file=$1 venv=$2 base=$3 python replaced compiled
+    reprise_is_installed "$venv" "$file" && return
+    reprise_check_owner "$venv"
     reprise_check_machine "$file" "$venv"
     if [[ $file == "$base" ]]; then
         python=$(reprise_find_python "$(reprise_fact python "$file")") || exit
-        "$python" -m venv --clear "$venv" || reprise_fail "cannot create $venv."
+        reprise_create "$python" "$venv" || reprise_fail "cannot create $venv."
     fi
-    echo "Installing $file into $venv, once (about $(reprise_fact size "$file")):" >&2
-    sed -n 's/^\([A-Za-z][^ ;]*\).*/\1/p' "$file" | cut -d= -f1 | uniq | paste -sd' ' - >&2
-    local pip=("$venv/bin/python" -m pip --disable-pip-version-check) log="$venv/install.log"
+    local pip=("$venv/bin/python" -m pip --disable-pip-version-check)
+    local log="$venv/install.log" wanted="$venv/installing.txt"
     replaced=$(reprise_fact replaces "$file")
     compiled=$(reprise_fact compiles "$file")
+    reprise_requirements "$file" | sed "/^$replaced==/d" >"$wanted"
+    echo "Installing $file into $venv, once (about $(reprise_fact size "$file")):" >&2
+    sed -n 's/^\([A-Za-z][^ ;]*\).*/\1/p' "$wanted" | cut -d= -f1 | uniq | paste -sd' ' - >&2
     if [[ -n $compiled ]]; then
         echo "Compiling $compiled takes about ten minutes." >&2
         reprise_compile "$file" "$venv" "$compiled" >"$log" 2>&1
     elif [[ -n $replaced ]]; then
         # Fetch first: with no network the environment then stays as it was.
-        "${pip[@]}" download --no-deps -d "$venv/wheels" -r "$file" >"$log" 2>&1 &&
+        "${pip[@]}" download --no-deps -d "$venv/wheels" -r "$wanted" >"$log" 2>&1 &&
             "${pip[@]}" uninstall -y "$replaced" >>"$log" 2>&1 &&
-            "${pip[@]}" install --find-links "$venv/wheels" -r "$file" >>"$log" 2>&1 &&
+            "${pip[@]}" install --find-links "$venv/wheels" -r "$wanted" >>"$log" 2>&1 &&
             rm -r "$venv/wheels"
     else
-        "${pip[@]}" install -r "$file" >"$log" 2>&1
+        "${pip[@]}" install -r "$wanted" >"$log" 2>&1
     fi || {
         tail -n 5 "$log" >&2
         reprise_fail "pip failed; see $log. Check the network, then run the command again."
     }
-    cp "$file" "$stamp"
+    reprise_requirements "$file" >"$venv/installed-$(basename "$file")"
+}
+
+# Holds descriptor 9 until the shell ends. NFS passes on a lock only for a file open for writing.
+reprise_lock() {
+    local lock
+    lock="$(dirname "$1")/.$(basename "$1" | sed 's/^\.//').lock"
+    command -v flock >/dev/null || return 0
+    { exec 9>>"$lock"; } 2>/dev/null ||
+        reprise_fail "cannot write to $(dirname "$1"). Set REPRISE_VENVS to a folder of yours."
+    flock 9 || echo "warning: cannot lock $lock, so install from one machine at a time." >&2
 }
 
 # Sets PYTHON, unless it is set, to the app's environment with the named files installed.
@@ -113,13 +165,8 @@ reprise_setup() {
         mkdir -p "$REPRISE_VENVS"
         REPRISE_VENV="$(cd "$REPRISE_VENVS" && pwd)/$(basename "$app")${name:+-$name}"
     fi
-    (
-        # Two first calls at once must not install over each other.
-        if command -v flock >/dev/null; then
-            exec 9<"$(dirname "$REPRISE_VENV")"
-            flock 9 || true
-        fi
-        [[ -x $REPRISE_VENV/bin/python ]] || rm -f "$REPRISE_VENV/installed-$(basename "$base")"
+    reprise_is_installed "$REPRISE_VENV" "${files[@]}" || (
+        reprise_lock "$REPRISE_VENV" # two first calls at once must not install over each other
         for file in "${files[@]}"; do
             reprise_install "$file" "$REPRISE_VENV" "$base"
         done

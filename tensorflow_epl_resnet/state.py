@@ -88,6 +88,8 @@ def save(run: Run) -> None:
     run.group.barrier()
     try:
         shards.write(run.trainer, parts / sources.PREFIX)
+    except tf.errors.InvalidArgumentError:
+        raise  # not the disk's fault
     except tf.errors.OpError as error:
         raise UsageError(
             f"cannot write {folder}: {error.message.rpartition('; ')[2].partition(' [')[0]}. "

@@ -107,6 +107,8 @@ class Cluster:
         return x if self.worker_num == 1 else self._run(tf.raw_ops.CollectiveGatherV2, x)
 
     def sum_own_row(self, rows: tf.Tensor) -> tf.Tensor:
-        """Worker i gets the sum of all workers' row i. Reduce-scatter itself fails on a CPU."""
-        received = self._run(tf.raw_ops.CollectiveAllToAllV2, rows)
-        return tf.reduce_sum(tf.ensure_shape(received, rows.shape), 0)
+        """Worker i gets the sum of all workers' row i.
+
+        Reduce-scatter has no CPU kernel, and NCCL's all-to-all stays within one process.
+        """
+        return tf.ensure_shape(self.sum(rows), rows.shape)[self.worker_index]

@@ -55,6 +55,8 @@ def write(trainer: Trainer, prefix: Path) -> None:
     """This worker's part. Once all have written theirs, one of them calls `merge`."""
     is_first = trainer.cluster.worker_index == 0
     own = {name: e for name, e in entries(trainer).items() if is_first or not e.is_everywhere}
+    if not own:  # plain data parallelism; SaveV2 refuses an empty list
+        return
     with tf.device("CPU"):
         tf.raw_ops.SaveV2(
             prefix=f"{prefix}-{trainer.cluster.worker_index}",
@@ -66,6 +68,8 @@ def write(trainer: Trainer, prefix: Path) -> None:
 
 def merge(prefix: Path, workers: int) -> None:
     parts = [f"{prefix}-{index}" for index in range(workers)]
+    if not any(Path(f"{part}.index").exists() for part in parts[1:]):
+        parts = parts[:1]  # with ZeRO or a split every worker writes; with neither, only the first
     tf.raw_ops.MergeV2Checkpoints(
         checkpoint_prefixes=parts, destination_prefix=str(prefix), delete_old_dirs=False
     )

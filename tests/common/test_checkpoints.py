@@ -28,6 +28,19 @@ def test_pruning_keeps_the_last_two_the_wanted_and_what_is_not_ours(tmp_path):
     assert names(tmp_path / "net") == ["1", "10", "2", "4", "9"]
 
 
+def test_damaged_or_foreign_later_folders_do_not_displace_good_checkpoints(tmp_path):
+    save(tmp_path, 7, 8, 9)
+    (tmp_path / "net/7/weights").write_text("x")
+    (tmp_path / "net/8/weights").unlink()
+    (tmp_path / "net/9/manifest.json").write_text("{")
+    (tmp_path / "net/2024").mkdir()
+    for epoch in (0, 1, 2):
+        save(tmp_path, epoch)
+        checkpoints.prune(tmp_path / "net", lambda epoch: False)
+        assert checkpoints.latest(tmp_path, "a", print).folder.name == str(epoch)
+    assert names(tmp_path / "net") == ["1", "2", "2024", "7", "8", "9"]
+
+
 def test_damage_is_named_and_never_means_a_fresh_start(tmp_path):
     warnings = []
     assert checkpoints.latest(tmp_path, "a", warnings.append) is None
