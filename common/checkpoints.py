@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common import processes
 from common.errors import UsageError
 from common.files import sha256, sync, write_json
 
@@ -43,6 +44,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+@processes.busy()
 def verify(folder: Path, app: str) -> Stored:
     manifest = _read_manifest(folder)
     if manifest["app"] != app:
@@ -89,7 +91,8 @@ def _staged(staging: Path, what: Path) -> Iterator[Path]:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
-        yield staging
+        with processes.busy():
+            yield staging
     except OSError as error:
         raise UsageError(
             f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are kept. "

@@ -78,7 +78,8 @@ def once(folder: Path, make: Callable[[Path], None]) -> Path:
             shutil.rmtree(partial, ignore_errors=True)
             try:
                 if not folder.is_dir():
-                    make(partial)
+                    with processes.busy():
+                        make(partial)
                     partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -155,6 +156,7 @@ def _draw(shape: str, size: tuple[int, int], random: np.random.Generator) -> Ima
     return image
 
 
+@processes.busy()
 def pretrained_file(name: str) -> Path:
     """A local safetensors file, or that of a model on the Hugging Face hub."""
     local = Path(name).expanduser()

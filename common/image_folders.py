@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from common import processes
 from common.errors import UsageError
 from common.files import describe_others, entries, walk
 from common.images import EXTENSIONS, decode
@@ -108,6 +109,7 @@ def _hold_out(everything: Split, fraction: float, seed: int) -> tuple[Split, Spl
     return everything.subset(~held), everything.subset(held)
 
 
+@processes.busy()
 def list_images(
     root: Path,
     *,

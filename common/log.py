@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from common import processes
 from common.errors import UsageError
 
 _PREFIX = "DLLL "
@@ -131,10 +132,10 @@ def _epoch_and_iteration(step: Sequence[int]) -> str:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Drop what Python and native code print meanwhile, unless REPRISE_VERBOSE is set."""
+    """Keep what Python and native code print from the console, unless REPRISE_VERBOSE is set."""
     streams = {} if os.environ.get("REPRISE_VERBOSE") else {1: sys.stdout, 2: sys.stderr}
     saved = {descriptor: os.dup(descriptor) for descriptor in streams}
-    with open(os.devnull, "w") as sink:
+    with open(processes.open_log(), "w") as sink:
         for descriptor, stream in streams.items():
             stream.flush()
             os.dup2(sink.fileno(), descriptor)

@@ -29,6 +29,7 @@ td, th { text-align: left; padding: .15em 1.6em .15em 0; vertical-align: top }
 figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 .wide { width: 100% } .wide img { max-width: 100% }
 .chart { width: 490px; max-width: 100% } .wrong { color: #b3261e }
+.warning { background: #fff4e0; border-left: 4px solid #c77700; padding: .6em 1em }
 """
 
 
@@ -132,10 +133,11 @@ def write(
     facts |= summary["hardware"] | summary["versions"]
     sections = {**sections, "This run": table((), facts.items())}
     body = "".join(f"<h2>{escape(name)}</h2>{html}" for name, html in sections.items() if html)
+    warnings = "".join(f'<p class="warning">{escape(w)}</p>' for w in summary.get("warnings", ()))
     write_text(
         path,
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
-        f"<h1>{title}</h1><p>Data: {escape(data)}</p>{_verdict(summary, expected)}"
+        f"<h1>{title}</h1><p>Data: {escape(data)}</p>{warnings}{_verdict(summary, expected)}"
         f'<div class="cards">{cards}</div>{body}</html>\n',
     )

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common import checkpoints, machine, report, settings
+from common import checkpoints, machine, processes, report, settings
 from common.errors import Stopped, UsageError
 from common.files import read_text, write_json, write_text
 from common.metrics import flat
@@ -148,6 +148,7 @@ def summarise(
     seconds: float,
     weights_sha256: str | None,
     trained: bool = True,
+    warnings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """summary.json. Only a run that `trained` is judged against its recipe."""
     training = settings.plain(config, only_training=True)
@@ -165,12 +166,14 @@ def summarise(
         "weights_sha256": weights_sha256,
         "verdict": verdict,
         "departures": [without_absolute_paths(text) for text in departures],
+        "warnings": [without_absolute_paths(text) for text in warnings],
         "command": without_absolute_paths(shlex.join(words)),
         "versions": machine.versions(packages),
         "hardware": {**machine.hardware(), "device": device, "processes": processes},
     }
 
 
+@processes.busy()
 def write_result(
     out: Path, summary: Mapping[str, Any], expected: Expected | None, sections: Mapping[str, str]
 ) -> None:
@@ -208,6 +211,7 @@ def describe(summary: Mapping[str, Any]) -> str:
     lines = [f"{scores}  on {summary['examples']} examples of {data}" if scores else "Not scored"]
     if summary["verdict"]:
         lines += [f"Verdict: {summary['verdict']}", *(f"  {d}" for d in summary["departures"])]
+    lines += [f"Warning: {text}" for text in summary.get("warnings", ())]
     return "\n".join(lines)
 
 

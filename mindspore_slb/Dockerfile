@@ -10,7 +10,8 @@ ARG PIP_FIND_LINKS
 COPY common/setup.sh common/image.sh /reprise/common/
 COPY mindspore_slb/requirements*.txt /reprise/mindspore_slb/
 RUN files='' && case $VARIANT in \
-    cpu | cuda | ascend) ;; \
+    cpu | cuda) ;; \
+    ascend) files=requirements-npu.txt ;; \
     *) echo "error: mindspore_slb has no VARIANT $VARIANT" >&2 && exit 2 ;; \
     esac && bash /reprise/common/image.sh /reprise/mindspore_slb $files
 

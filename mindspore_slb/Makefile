@@ -1,6 +1,6 @@
 # So that make works from here as from the root.
-.PHONY: test lint results image
-test lint results:
+.PHONY: test test-cluster lint results image
+test test-cluster lint results:
 	@$(MAKE) --no-print-directory -C .. $@ DATA="$(abspath $(DATA))"
 image:
 	@$(MAKE) --no-print-directory -C .. $@ APP=mindspore_slb

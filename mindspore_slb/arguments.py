@@ -22,7 +22,8 @@ commands (each has its own --help):
   export     write the packed file, MindIR and ONNX
   predict    classify FILE_OR_FOLDER... into predictions.jsonl
   benchmark  time the input, the model and both; with --compare, each number of bits
-  doctor     check the installation and, with --data, every file"""
+  doctor     check the installation and, with --data, every file;
+             doctor --self-test checks that the device computes correctly"""
 
 _RUNNING = "recipe output input device"
 GROUPS = {

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from common import processes
 from common.errors import UsageError
 from common.files import entries, read_text
 from common.image_folders import VAL_NAMES, ImageData, Split
@@ -86,6 +87,7 @@ def _split(root: Path, paths: list[Path], skipped: list[str] | None) -> Records:
     return Records(paths[0].parent if paths else root, names, records[:, 0].astype("i8"), pixels)
 
 
+@processes.busy()
 def read(root: Path, training: bool, skip_bad_files: bool) -> ImageData:
     train_files, test_files = files(root)
     skipped: list[str] | None = [] if skip_bad_files else None

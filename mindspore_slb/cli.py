@@ -3,11 +3,13 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from common import datasets, processes
 from common.errors import RunError, Stopped
-from mindspore_slb import arguments, doctor, launch
+from common.self_test import asks_for_self_test
+from mindspore_slb import arguments, doctor, launch, self_test
 from mindspore_slb.config import Config
 
 
@@ -25,6 +27,8 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 
 
 def _start(argv: Sequence[str], script: str | None) -> None:
+    if asks_for_self_test(argv):
+        return self_test.run(argv)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.examine(config)
@@ -52,7 +56,8 @@ def _run(command: str, config: Config, files: list[Path]) -> None:
     # These import MindSpore, which reads its environment once and so must not load any earlier.
     from mindspore_slb import benchmark, evaluation, exporting, prediction, runtime, training
 
-    group = runtime.join(config)
+    is_export = command == "export" and config.device == "auto"
+    group = runtime.join(replace(config, device="cpu") if is_export else config)
     if command == "predict":
         return prediction.predict(config, group, files)
     commands = {

@@ -111,6 +111,8 @@ class Config:
     boost_mode: str = setting(
         "O0", "O1 adds gradient freezing, O2 also AdaSum", "training",
         trains=True, choices=("O0", "O1", "O2"))
+    data_sink: bool | None = setting(
+        None, "queue batches on the device (default: on a GPU or an NPU)", "training")
 
     t_schedule: str = setting(
         "epoch", "the temperature rises each epoch by --t-factor, or each step to --t-end-val",

@@ -1,6 +1,6 @@
 """The doctor command."""
 
-from common import doctor
+from common import accelerators, doctor
 from common.errors import UsageError
 from mindspore_slb import FOLDER, cifar, launch
 from mindspore_slb.config import Config
@@ -12,7 +12,8 @@ def examine(config: Config) -> None:
     try:
         launch.import_mindspore()
         print(f"devices: {', '.join(launch.available_devices())}")
-        print(f"this would run on {launch.choose_device(config)}")
+        print(f"this would run on {(chosen := launch.choose_device(config))}")
+        problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
         if config.checkpoint:
             from mindspore_slb import sources
 

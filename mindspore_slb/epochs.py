@@ -5,7 +5,7 @@ import numpy as np
 from common.log import Log
 from mindspore_slb import callbacks, evaluation, loader, model, slb, state, step
 from mindspore_slb.calibration import Calibrator, is_bn_statistic
-from mindspore_slb.quant_types import FLOAT, QUANT_TYPES, Arrays
+from mindspore_slb.quant_types import FLOAT, Arrays
 from mindspore_slb.state import Run
 
 
@@ -45,15 +45,12 @@ class Trainer:
         ]
         plan = loader.training_plan(config, run.group, len(run.data.train), left)
         with loader.dataset(config, run.data.train, plan, len(left) * steps) as batches:
-            if run.group.device == "cpu":
+            if run.group.device == "cpu" or config.data_sink is False:
                 trainer.train(1, batches, hooks, dataset_sink_mode=False)
-            else:
-                sunk = 1 if self._changes_within_epochs() else steps
-                trainer.train(len(left) * steps // sunk, batches, hooks, True, sunk)
-
-    def _changes_within_epochs(self) -> bool:
-        config = self.run.config
-        return config.t_schedule == "step" or QUANT_TYPES[config.quant_type].activations
+            else:  # a step at a time, since callbacks run only between sunk parts
+                trainer.train(
+                    len(left) * steps, batches, hooks, dataset_sink_mode=True, sink_size=1
+                )
 
     def _end_epoch(self, results: dict[str, float]) -> None:
         run, epoch = self.run, self.run.progress.next_epoch

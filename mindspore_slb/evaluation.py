@@ -73,6 +73,7 @@ def eval_command(config: Config, group: Group) -> None:
             PACKAGES,
             device=group.device,
             processes=group.size,
+            warnings=group.warnings,
             sizes={"val": len(images.val)},
             metrics=scores,
             samples=len(images.val),

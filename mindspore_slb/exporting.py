@@ -1,7 +1,9 @@
 """Export to the packed file, MindIR and ONNX, each read back and checked."""
 
+import multiprocessing
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,11 +13,11 @@ import numpy as np
 from mindspore import Tensor, nn
 from numpy.typing import NDArray
 
-from common import checkpoints, classification, commands, processes
+from common import checkpoints, classification, commands
 from common.errors import RunError
 from common.files import write_bytes
 from common.log import quiet
-from mindspore_slb import model, packing, sources
+from mindspore_slb import launch, model, packing, sources
 from mindspore_slb.config import Config
 from mindspore_slb.quant_types import QUANT_TYPES
 from mindspore_slb.runtime import Group
@@ -63,10 +65,18 @@ def _write_graphs(config: Config, source: Source, prefix: Path) -> None:
             path = Path(scratch, prefix.name + SUFFIXES[kind])
             outputs = through(network, probe, path)
             shutil.copyfile(path, prefix.with_name(path.name))
-        processes.heartbeat()
         error = float(np.abs(outputs - expected).max())
         if not error <= tolerance * max(1.0, np.abs(expected).max()):
             raise RunError(f"the {kind} file is {error:.2g} from the network, so it was not kept.")
+
+
+def _write_graphs_on_cpu(config: Config, source: Source, prefix: Path) -> None:
+    """A card's convolutions round by about TOLERANCE, and a process cannot change its device."""
+    if ms.get_context("device_target") == "CPU":
+        return _write_graphs(config, source, prefix)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), launch.as_child) as child:
+        child.submit(ms.set_device, "CPU").result()
+        child.submit(_write_graphs, config, source, prefix).result()
 
 
 def export(config: Config, source: Source, classes: list[str], folder: Path) -> None:
@@ -77,7 +87,8 @@ def export(config: Config, source: Source, classes: list[str], folder: Path) -> 
     def write(staging: Path) -> None:
         packed = staging / f"{config.net_name}{packing.SUFFIX}"
         packing.write(packed, source.weights, details)
-        _write_graphs(config, Source(packed, *packing.read(packed)), staging / config.net_name)
+        unpacked = Source(packed, *packing.read(packed))
+        _write_graphs_on_cpu(config, unpacked, staging / config.net_name)
 
     checkpoints.save_export(folder, write, details)
 

@@ -3,23 +3,22 @@
 import logging
 import os
 import shlex
+import shutil
+import subprocess
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from common import machine, processes
+from common import accelerators, machine, processes
 from common.errors import UsageError
 from common.log import quiet
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 
 TARGETS = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}  # in the order that auto prefers
-_NEEDS = {
-    "npu": "an Ascend card, its driver and CANN's set_env.sh",
-    "cuda": "an NVIDIA GPU, and CUDA 11.1 or 11.6 with cuDNN 8 on LD_LIBRARY_PATH",
-}
 _NODE_RANK = "REPRISE_NODE_RANK"
 
 
@@ -28,10 +27,23 @@ def role() -> str | None:
     return os.environ.get("MS_ROLE")
 
 
+def _find_cuda_11() -> Path | None:
+    """MindSpore loads its GPU back end only if $CUDA_HOME/bin/nvcc says that it is CUDA 11."""
+    named = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    on_path = [Path(nvcc).resolve().parents[1]] if (nvcc := shutil.which("nvcc")) else []
+    for home in (*named, *on_path, *sorted(Path("/usr/local").glob("cuda-11*"), reverse=True)):
+        with suppress(OSError, subprocess.CalledProcessError):
+            if b"release 11." in subprocess.check_output([home / "bin/nvcc", "--version"]):
+                return home
+    return None
+
+
 def import_mindspore() -> None:
     """Load MindSpore quietly, with the settings that it reads only once."""
     if not find_spec("mindspore"):
         raise UsageError(f"MindSpore is missing: pip install -r {FOLDER / 'requirements.txt'}")
+    if "mindspore" not in sys.modules and (home := _find_cuda_11()):
+        os.environ["CUDA_HOME"] = str(home)
     if not os.environ.get("REPRISE_VERBOSE"):
         os.environ.setdefault("GLOG_v", "4")  # its errors also arrive as exceptions
         logging.disable(logging.ERROR)
@@ -42,8 +54,32 @@ def import_mindspore() -> None:
 
 
 def as_child() -> None:
+    """Load MindSpore in a child process, which is none of msrun's ranks even if its parent is."""
     processes.die_with_parent()
+    for name in ("MS_ROLE", "MS_WORKER_NUM", "MS_SCHED_HOST", "RANK_ID", "RANK_SIZE"):
+        os.environ.pop(name, None)
     import_mindspore()
+
+
+def build() -> accelerators.Build:
+    from mindspore._c_expression import MSContext
+
+    said = MSContext.get_instance().load_plugin_error().splitlines()  # a line for each library
+    failures = {
+        kind: next((f" ({line.strip()})" for line in said if f"libmindspore_{kind}.so" in line), "")
+        for kind in ("gpu", "ascend")
+    }
+    gpu_cause = "it needs CUDA 11.6 to 11.8 with nvcc, and cuDNN 8. Install them, and set CUDA_HOME"
+    if home := _find_cuda_11():
+        gpu_cause = (
+            f"its GPU back end does not load{failures['gpu']}. "
+            f"Put {home / 'lib64'} and cuDNN 8 on LD_LIBRARY_PATH"
+        )
+    npu_cause = (
+        f"its Ascend back end does not load{failures['ascend']}. "
+        "Install CANN 9.1 and source its set_env.sh, as run.sh does"
+    )
+    return accelerators.Build("MindSpore", 11, gpu_cause, npu_cause)
 
 
 def available_devices() -> list[str]:
@@ -57,10 +93,9 @@ def available_devices() -> list[str]:
 def choose_device(config: Config) -> str:
     available = available_devices()
     if config.device not in ("auto", *available):
-        raise UsageError(
-            f"--device {config.device} (device_target {TARGETS[config.device]}) needs "
-            f"{_NEEDS[config.device]}, and MindSpore finds none. Or pass --device cpu."
-        )
+        why = accelerators.why_no_gpu if config.device == "cuda" else accelerators.why_no_npu
+        named = f"--device {config.device} (device_target {TARGETS[config.device]})"
+        raise UsageError(f"{named}: {why(build())}")
     return available[0] if config.device == "auto" else config.device
 
 
@@ -80,14 +115,13 @@ def silence_native_errors() -> None:
     """Ranks log their connections whatever GLOG_v says. Python's own stderr stays."""
     if not os.environ.get("REPRISE_VERBOSE"):
         sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.dup2(processes.open_log(), 2)
 
 
 def launch(config: Config, cluster: processes.Cluster, argv: Sequence[str], script: str) -> None:
     address, _ = processes.route_to(cluster.master)
     host, _, port = (cluster.master or f"{address}:{processes.free_port()}").partition(":")
-    # MindSpore's own limits must not end a rank that is waiting for a busy one.
-    patience = round(config.rank_timeout) + 60
+    patience = processes.PATIENCE_SECONDS
     environment = {
         "OMP_NUM_THREADS": str(max(1, machine.cores() // cluster.nproc)),
         "MS_WORKER_IP": address,
@@ -117,4 +151,4 @@ def launch(config: Config, cluster: processes.Cluster, argv: Sequence[str], scri
         msrun = [sys.executable, "-m", "mindspore.parallel.cluster.run"]
         return ["env", path, *msrun, *flags, "--", str(FOLDER / script), *argv]
 
-    processes.supervise(command, environment, cluster, config.rank_timeout)
+    processes.supervise(command, environment, cluster, config.rank_timeout, config.out)

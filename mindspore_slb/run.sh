@@ -4,7 +4,15 @@ set -euo pipefail
 app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
 source "$app/../common/setup.sh"
-reprise_setup "$app"
+# shellcheck source=common/devices.sh
+source "$app/../common/devices.sh"
+
+if reprise_has_npu "$@"; then
+    reprise_load_cann
+    reprise_setup "$app" requirements-npu.txt
+else
+    reprise_setup "$app"
+fi
 
 case ${1:-} in
 train.py | eval.py | export.py) exec "$PYTHON" "$app/$1" "${@:2}" ;;

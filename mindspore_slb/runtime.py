@@ -10,8 +10,8 @@ import numpy as np
 from mindspore import Tensor, communication, nn, ops
 from numpy.typing import NDArray
 
-from common import machine
-from common.errors import RunError
+from common import accelerators, machine
+from common.errors import RunError, UsageError
 from common.log import Log, quiet
 from mindspore_slb import launch
 from mindspore_slb.config import Config
@@ -32,6 +32,7 @@ class Group:
     rank: int = 0
     size: int = 1
     device: str = "cpu"
+    warnings: tuple[str, ...] = ()
 
     @property
     def leads(self) -> bool:
@@ -65,7 +66,7 @@ def _meet_ranks() -> None:
         with quiet():
             communication.init()
     except RuntimeError as error:
-        # The rest points to msrun's logs, which are gone by the time that this is read.
+        # The rest points to a temporary folder; what was there is kept in the run's logs/.
         cause = str(error).strip().splitlines()[0].partition(". ")[0][:200]
         raise RunError(
             f"the ranks could not meet ({cause}). Each machine needs its own --node-rank."
@@ -75,6 +76,8 @@ def _meet_ranks() -> None:
 def join(config: Config) -> Group:
     """Select the device and the mode and, under msrun, meet the other ranks."""
     device = launch.choose_device(config)
+    if config.data_sink and device == "cpu":
+        raise UsageError("--data-sink needs a GPU or an NPU. Leave it out.")
     ms.set_context(mode=ms.GRAPH_MODE if config.mode_name == "GRAPH" else ms.PYNATIVE_MODE)
     ms.set_device(launch.TARGETS[device])
     if device == "cpu":
@@ -82,10 +85,11 @@ def join(config: Config) -> Group:
         threads = os.environ.get("OMP_NUM_THREADS", "")
         count = int(threads) if threads.isdecimal() else machine.cores()
         ms.device_context.cpu.op_tuning.threads_num(max(count, 1))
-    group = Group(device=device)
+    warnings = accelerators.warn_if_unused(config.device, launch.build()) if device == "cpu" else ()
+    group = Group(device=device, warnings=warnings)
     if launch.role():
         _meet_ranks()
-        group = Group(communication.get_rank(), communication.get_group_size(), device)
+        group = Group(communication.get_rank(), communication.get_group_size(), device, warnings)
         ms.set_auto_parallel_context(
             parallel_mode=ms.ParallelMode.DATA_PARALLEL, gradients_mean=True, device_num=group.size
         )

@@ -91,6 +91,7 @@ def _summary(run: Run, tally: Tally | None = None, packed: Source | None = None)
         PACKAGES,
         device=run.group.device,
         processes=run.group.size,
+        warnings=run.group.warnings,
         sizes={"train": len(run.data.train), "val": len(run.data.val)},
         metrics=tally.scores() if tally else {},
         samples=run.progress.samples,

@@ -3,7 +3,7 @@ ARG BASE=docker.io/library/debian:bookworm-slim
 FROM $BASE
 USER root
 
-# cpu, or cuda (with DALI and TensorRT)
+# cpu, cuda (with DALI and TensorRT), or cu126 (with DALI)
 ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
@@ -12,6 +12,7 @@ COPY paddle_resnet/requirements*.txt /reprise/paddle_resnet/
 RUN files='' && case $VARIANT in \
     cpu) ;; \
     cuda) files='requirements-gpu.txt requirements-dali.txt requirements-tensorrt.txt' ;; \
+    cu126) files=requirements-cu126.txt ;; \
     *) echo "error: paddle_resnet has no VARIANT $VARIANT" >&2 && exit 2 ;; \
     esac && bash /reprise/common/image.sh /reprise/paddle_resnet $files
 

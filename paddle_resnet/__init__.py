@@ -4,4 +4,7 @@ from pathlib import Path
 
 APP = "paddle_resnet"
 FOLDER = Path(__file__).resolve().parent
-PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "nvidia-dali-cuda130", "numpy", "pillow")
+PACKAGES = (
+    *("paddlepaddle", "paddlepaddle-gpu", "nvidia-dali-cuda130", "nvidia-dali-cuda120"),
+    *("numpy", "pillow"),
+)

@@ -21,7 +21,8 @@ commands (each has its own --help):
   predict    classify FILE_OR_FOLDER... into predictions.jsonl
   benchmark  time the input, the model and both
   inference  time an export in Paddle, onnxruntime or TensorRT
-  doctor     check the installation and, with --data, every image"""
+  doctor     check the installation and, with --data, every image;
+             doctor --self-test checks that the device computes correctly"""
 
 _RUNNING = "recipe output input device"
 GROUPS = {

@@ -1,13 +1,15 @@
 """The entry points: read the command line, then run the command here or under the launcher."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from common import datasets, processes
-from common.errors import RunError
-from paddle_resnet import arguments, doctor, launch, serving_config
+from common.errors import RunError, UsageError
+from common.self_test import asks_for_self_test
+from paddle_resnet import arguments, doctor, launch, self_test, serving_config
 from paddle_resnet.config import Config
 
 
@@ -22,6 +24,8 @@ def reference_main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str], reference: bool) -> None:
+    if asks_for_self_test(argv):
+        return self_test.run(argv)
     if not reference and list(argv[:1]) == ["inference"]:
         return _serve(serving_config.read(argv[1:]))
     command, config, files = arguments.read(argv, reference)
@@ -37,7 +41,12 @@ def _start(argv: Sequence[str], reference: bool) -> None:
     try:
         _run(command, config, files)
     except (OSError, RuntimeError, ValueError) as error:
-        # Paddle has no exception class for a broken connection.
+        # Paddle has no exception class for its compiler's failures, or for a broken connection.
+        if re.search("cinn|nvrtc", str(error), re.IGNORECASE):
+            raise UsageError(
+                f"Paddle's compiler, CINN, failed: {' '.join(str(error).split())[-400:]}\n"
+                "Set ENABLE_CINN_IN_DY2ST=0, which keeps the static graph without it."
+            ) from error
         if launch.is_launched() and any(word in str(error) for word in ("gloo", "NCCL", "TCP")):
             cause = " ".join(str(error).split())[:300]
             raise RunError(f"lost contact with another rank; see its machine. {cause}") from error

@@ -1,8 +1,6 @@
 """The doctor command."""
 
-import shutil
-
-from common import doctor, machine
+from common import accelerators, doctor, machine
 from common.errors import UsageError
 from paddle_resnet import FOLDER, launch
 from paddle_resnet.config import Config
@@ -13,13 +11,12 @@ def examine(config: Config) -> None:
     gpu_builds = {name: f"{name}-gpu" for name in ("paddlepaddle", "onnxruntime")}
     problems = doctor.check_packages([requirements], gpu_builds)
     for package, needed in machine.pinned(FOLDER / "requirements-dali.txt").items():
-        found = machine.installed(package) or "is not installed"
-        print(f"{package} {found} (needed for --loader dali: {needed})")
+        found = machine.installed(package) or machine.installed("nvidia-dali-cuda120")
+        print(f"{package} {found or 'is not installed'} (needed for --loader dali: {needed})")
     try:
         device = launch.import_paddle(config)
         print(f"devices: cpu and {launch.gpu_count()} GPUs; this would run on {device}")
-        if shutil.which("nvidia-smi") and not launch.gpu_count():
-            print("nvidia-smi is installed, but Paddle sees no GPU: see requirements-gpu.txt")
+        problems += accelerators.unused(config.device, launch.build()) if device == "cpu" else ()
         if config.checkpoint or config.pretrained:
             from paddle_resnet import sources
 

@@ -113,6 +113,7 @@ def eval_command(config: Config, group: Group) -> None:
             PACKAGES,
             device=group.device_name,
             processes=group.size,
+            warnings=group.warnings,
             sizes={"val": len(images.val)},
             metrics=tally.scores(),
             samples=len(images.val),

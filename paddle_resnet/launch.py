@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from common import datasets, machine, processes
+from common import accelerators, datasets, machine, processes
 from common.errors import UsageError, stop_on_signals
 from common.log import quiet
 from paddle_resnet import FOLDER
@@ -32,6 +32,8 @@ def import_paddle(config: Config) -> str:
     """Load Paddle quietly, with the settings that it reads only once; give the device to use."""
     if not find_spec("paddle"):
         raise UsageError(f"Paddle is not installed: pip install -r {FOLDER / 'requirements.txt'}")
+    # CINN would take its headers from there, and a cluster's module may name another CUDA.
+    os.environ.pop("CUDA_PATH", None)
     _tune_cpu()
     is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
     if not is_verbose:
@@ -47,24 +49,38 @@ def import_paddle(config: Config) -> str:
     return choose_device(config)
 
 
-def gpu_count() -> int:
+def build() -> accelerators.Build:
     import paddle
 
-    return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+    if paddle.is_compiled_with_cuda():
+        cause = "its CUDA runtime counts no device. Check CUDA_VISIBLE_DEVICES and LD_LIBRARY_PATH"
+        return accelerators.Build("Paddle", int(str(paddle.version.cuda()).split(".")[0]), cause)
+    cause = (
+        "this is its CPU build. Install requirements-gpu.txt (driver 580 or later) or "
+        "requirements-cu126.txt (up to Hopper), as run.sh does"
+    )
+    return accelerators.Build("Paddle", None, cause)
+
+
+def gpu_count() -> int:
+    """The GPUs that this build has kernels for."""
+    import paddle
+
+    count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+    is_fit = count and accelerators.has_kernels_for(
+        build().cuda, paddle.device.cuda.get_device_capability(0)
+    )
+    return count if is_fit else 0
 
 
 def choose_device(config: Config) -> str:
-    import paddle
-
-    gpus = gpu_count()
+    gpus = 0 if config.device == "cpu" else gpu_count()
     if config.device == "cuda" and not gpus:
-        missing = "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        if not paddle.is_compiled_with_cuda():
-            missing = "this is Paddle's CPU build. It needs an NVIDIA GPU and requirements-gpu.txt"
-        raise UsageError(f"--device cuda: {missing}.")
-    device = "cuda" if gpus and config.device != "cpu" else "cpu"
+        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+    device = "cuda" if gpus else "cpu"
     if config.amp and device == "cpu":
-        raise UsageError("--amp needs a GPU: on a CPU Paddle would stay in float32. Leave it out.")
+        refusal = "--amp needs a GPU: on a CPU Paddle would stay in float32. Leave it out."
+        raise UsageError("\n".join([refusal, *accelerators.unused(config.device, build())]))
     if device == "cuda" and config.nproc > gpus:
         raise UsageError(f"--nproc {config.nproc} needs as many GPUs, and {gpus} are visible.")
     return device
@@ -89,6 +105,7 @@ def launch(
         datasets.pretrained_file(config.pretrained)  # downloaded once, and with no time limit
     address, interface = processes.route_to(cluster.master)
     environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    environment.pop("CUDA_PATH", None)
     environment.pop("POD_IP", None)  # the launcher would prefer it to --host
     if device == "cpu":
         environment["PADDLE_DISTRI_BACKEND"] = "gloo"
@@ -104,4 +121,4 @@ def launch(
         script = FOLDER / ("train.py" if reference else "__main__.py")
         return [sys.executable, "-m", "paddle.distributed.launch", *flags, str(script), *argv]
 
-    processes.supervise(command, environment, cluster, config.rank_timeout)
+    processes.supervise(command, environment, cluster, config.rank_timeout, config.out)

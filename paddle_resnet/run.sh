@@ -4,12 +4,15 @@ set -euo pipefail
 app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
 source "$app/../common/setup.sh"
+# shellcheck source=common/devices.sh
+source "$app/../common/devices.sh"
 
-if [[ " $* " != *" --device"[\ =]"cpu "* ]] && nvidia-smi -L 2>/dev/null | grep GPU >/dev/null; then
-    reprise_setup "$app" requirements-gpu.txt
-else
-    reprise_setup "$app"
-fi
+cuda=$(reprise_cuda 10 "$@")
+case $cuda in
+13) reprise_setup "$app" requirements-gpu.txt ;;
+12) reprise_setup "$app" requirements-cu126.txt ;;
+*) reprise_setup "$app" ;;
+esac
 
 if [[ ${1:-} == train.py || ${1:-} == inference.py ]]; then
     exec "$PYTHON" "$app/$1" "${@:2}"

@@ -13,7 +13,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle.distributed import fleet
 
-from common import machine
+from common import accelerators, machine
 from common.errors import UsageError
 from common.log import Log, quiet
 from paddle_resnet import launch
@@ -25,6 +25,7 @@ class Group:
     rank: int = 0
     size: int = 1
     gpu: int | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def leads(self) -> bool:
@@ -80,7 +81,8 @@ def join(config: Config) -> Group:
         paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
     paddle.set_device("cpu" if gpu is None else f"gpu:{gpu}")
     size = int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
-    group = Group(int(os.environ.get("PADDLE_TRAINER_ID", 0)), size, gpu)
+    warnings = accelerators.warn_if_unused(config.device, launch.build()) if gpu is None else ()
+    group = Group(int(os.environ.get("PADDLE_TRAINER_ID", 0)), size, gpu, warnings)
     if config.enable_cpu_affinity and gpu is not None:
         _pin_near(gpu, group)
     if size > 1:

@@ -126,6 +126,8 @@ def _open(config: ServingConfig, group: Group, source: Source, way: Way) -> Pred
     if paddle.device.cuda.get_device_capability(group.gpu) < (7, 5):
         raise UsageError(f"TensorRT needs Turing or later, not {group.device_name}. Use Paddle.")
     if not machine.installed("onnxruntime-gpu"):
+        if launch.build().cuda != 13:
+            raise UsageError("TensorRT needs the CUDA 13 build, and so driver 580. Use Paddle.")
         machine.require(FOLDER / "requirements-tensorrt.txt", "TensorRT")
     graph = onnx.load(way.file(source))
     graph = int8.for_tensorrt(graph) if is_int8 else graph

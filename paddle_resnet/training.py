@@ -138,6 +138,7 @@ def _summary(
         PACKAGES,
         device=built.group.device_name,
         processes=built.group.size,
+        warnings=built.group.warnings,
         sizes={"train": len(data.train), "val": len(data.val)},
         metrics=tally.scores() if tally else {},
         samples=progress.samples,

@@ -3,7 +3,7 @@ ARG BASE=docker.io/library/debian:bookworm-slim
 FROM $BASE
 USER root
 
-# cpu, cuda, or ascend (with a CANN image as BASE)
+# cpu, cuda, cu126, or ascend (with a CANN image as BASE)
 ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
@@ -12,6 +12,7 @@ COPY pytorch_fixres_npu/requirements*.txt /reprise/pytorch_fixres_npu/
 RUN files='' && case $VARIANT in \
     cpu) ;; \
     cuda) export REPRISE_COMPILER=1 ;; \
+    cu126) files=requirements-cu126.txt && export REPRISE_COMPILER=1 ;; \
     ascend) files=requirements-npu.txt ;; \
     *) echo "error: pytorch_fixres_npu has no VARIANT $VARIANT" >&2 && exit 2 ;; \
     esac && bash /reprise/common/image.sh /reprise/pytorch_fixres_npu $files

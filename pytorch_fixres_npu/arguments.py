@@ -21,7 +21,8 @@ commands (each has its own --help):
   export     write ONNX and safetensors
   predict    classify FILE_OR_FOLDER... into predictions.jsonl
   benchmark  time the input, the model and both; with --baseline, the original too
-  doctor     check the installation and, with --data, every image"""
+  doctor     check the installation and, with --data, every image;
+             doctor --self-test checks that the device computes correctly"""
 
 _SCORING = "recipe output input device data weights network processes by_hand log"
 GROUPS = {

@@ -36,6 +36,7 @@ class Cache:
         return self._pixels[self._starts[item] : self._starts[item + 1]].reshape(self._shapes[item])
 
 
+@processes.busy()
 def _key(split: Split, side: int | None) -> str:
     """Changes when a file does."""
     digest = hashlib.sha256(f"1 {side}".encode())

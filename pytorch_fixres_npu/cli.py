@@ -8,7 +8,8 @@ from pathlib import Path
 
 from common import datasets, processes
 from common.errors import UsageError
-from pytorch_fixres_npu import FOLDER, arguments, doctor, launch
+from common.self_test import asks_for_self_test
+from pytorch_fixres_npu import FOLDER, arguments, doctor, launch, self_test
 from pytorch_fixres_npu.config import Config
 
 
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 
 
 def _start(argv: Sequence[str], script: str | None) -> None:
+    if asks_for_self_test(argv):
+        return self_test.run(argv)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.examine(config)

@@ -1,6 +1,7 @@
 """All that differs between Ascend, CUDA and the CPU."""
 
 import importlib
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from common import machine
+from common import accelerators, machine
 from common.errors import UsageError
 from pytorch_fixres_npu import toolchain
 from pytorch_fixres_npu.config import Config
@@ -25,7 +26,7 @@ def _torch_npu() -> Any:
     except (ImportError, RuntimeError) as error:
         raise UsageError(
             f"torch-npu does not load: {' '.join(str(error).split())[:300]} It needs "
-            "requirements-npu.txt and test/env_npu.sh; --device cpu or cuda does without it."
+            "requirements-npu.txt and CANN's set_env.sh; --device cpu or cuda does without it."
         ) from error
 
 
@@ -85,7 +86,12 @@ class Device:
         return torch.optim.SGD(parameters, 0.0, fused=is_fused or None, **rates)
 
     def compiles(self, config: Config) -> bool:
-        return self.kind == "cuda" if config.compile is None else config.compile
+        if config.compile is not None:
+            return config.compile
+        # Triton, which writes the kernels, starts with Volta.
+        return self.kind == "cuda" and not (
+            _has_gpu() and torch.cuda.get_device_capability() < (7,)
+        )
 
     def compiled(self, config: Config, module: torch.nn.Module) -> Any:
         if not self.compiles(config):
@@ -103,21 +109,44 @@ class Device:
         return None if self.kind == "cpu" else int(_api(self.kind).max_memory_allocated())
 
 
+def build() -> accelerators.Build:
+    cuda = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
+    gpu_cause = "this build has no CUDA. Install requirements.txt or requirements-cu126.txt"
+    if cuda:
+        gpu_cause = (
+            "its CUDA runtime does not start. Check CUDA_VISIBLE_DEVICES and LD_LIBRARY_PATH"
+        )
+    npu_cause = "torch-npu is missing. Install CANN and requirements-npu.txt, as run.sh does"
+    if find_spec("torch_npu"):
+        npu_cause = "torch-npu counts no device. Check CANN's set_env.sh and the access to the card"
+    return accelerators.Build("PyTorch", cuda, gpu_cause, npu_cause)
+
+
+def _has_gpu() -> bool:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # an unfit driver or card is reported with its remedy
+        return torch.cuda.is_available() and accelerators.has_kernels_for(
+            build().cuda, torch.cuda.get_device_capability()
+        )
+
+
 def select(wanted: str, index: int = 0) -> Device:
     kind = wanted
     if wanted == "auto":
-        kind = "cuda" if torch.cuda.is_available() else "cpu"
+        kind = "cuda" if _has_gpu() else "cpu"
         if kind == "cpu" and find_spec("torch_npu") and _api("npu").is_available():
             kind = "npu"
     if kind == "cpu":
         machine.keep_freed_memory()
         return Device(kind)
-    count = _api(kind).device_count() if _api(kind).is_available() else 0
-    if index >= count:
-        tool = "nvidia-smi and that torch is a CUDA build" if kind == "cuda" else "npu-smi info"
-        remedy = "Lower --nproc or --local-rank" if count else f"Check {tool}"
+    if kind == "cuda" and not _has_gpu():
+        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+    if kind == "npu" and not _api(kind).is_available():
+        raise UsageError(f"--device npu: {accelerators.why_no_npu(build())}")
+    if index >= (count := _api(kind).device_count()):
         raise UsageError(
-            f"--device {kind} needs device {index}, and {count} are visible. {remedy}."
+            f"--device {kind} needs device {index}, and {count} are visible. "
+            "Lower --nproc or --local-rank."
         )
     _api(kind).set_device(index)
     if kind == "cuda":

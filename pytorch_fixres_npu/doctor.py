@@ -1,6 +1,6 @@
 """The doctor command."""
 
-from common import doctor, machine
+from common import accelerators, doctor, machine
 from common.errors import UsageError
 from pytorch_fixres_npu import FOLDER, toolchain
 from pytorch_fixres_npu.config import Config
@@ -17,6 +17,8 @@ def examine(config: Config) -> None:
         chosen = device.select(config.device)
         workers = loader.worker_count(config, runtime.Group(chosen))
         print(f"this would run on {chosen.name}, with {workers} loader processes")
+        if chosen.kind == "cpu":
+            problems += accelerators.unused(config.device, device.build())
         if chosen.compiles(config):
             problems += toolchain.problems(chosen.kind)
         if source := sources.load(config, problems.append):

@@ -136,6 +136,7 @@ def eval_command(config: Config, group: Group) -> None:
             PACKAGES,
             device=group.device.name,
             processes=group.size,
+            warnings=group.warnings,
             sizes={"val": len(data.val)},
             metrics=tally.scores(),
             samples=len(data.val) * max(1, sum(len(s) for s in sizes.values())),

@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from common import datasets, machine, processes
 from common.errors import UsageError
 from pytorch_fixres_npu import FOLDER
 from pytorch_fixres_npu.config import Config
+
+STORE = "REPRISE_STORE"  # the file in which the ranks of one machine meet
 
 
 def is_launched() -> bool:
@@ -22,24 +25,22 @@ def launch(
     if config.pretrained:
         datasets.pretrained_file(config.pretrained)  # downloaded once, and with no time limit
     address, interface = processes.route_to(cluster.master)
-    host, port = (cluster.master or f"127.0.0.1:{processes.free_port()}").split(":")
     threads = str(max(1, machine.cores() // cluster.nproc))
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": threads, **os.environ}
-    options = {
-        "nproc-per-node": cluster.nproc,
-        "nnodes": cluster.nnodes,
-        "node-rank": cluster.node_rank,
-        "master-addr": host,
-        "master-port": port,
-        "local-addr": address,
-    }
-    torchrun = [sys.executable, "-m", "torch.distributed.run"]
-    torchrun += [f"--{name}={value}" for name, value in options.items()]
-    # The "--" keeps torchrun from taking our flags for abbreviations of its own.
-    entry = ["--", str(FOLDER / (script or "__main__.py")), *argv]
-    processes.supervise(
-        lambda scratch: [*torchrun, f"--log-dir={scratch}", *entry],
-        environment,
-        cluster,
-        config.rank_timeout,
-    )
+    options = {"nproc-per-node": cluster.nproc, "nnodes": cluster.nnodes, "local-addr": address}
+
+    def command(scratch: Path) -> list[str]:
+        if cluster.master:
+            host, port = cluster.master.split(":")
+            place = {"node-rank": cluster.node_rank, "master-addr": host, "master-port": port}
+            variables = []
+        else:  # in files, since torch's TCP store listens on every interface
+            place = {"rdzv-backend": "c10d", "rdzv-conf": "store_type=file"}
+            place["rdzv-endpoint"] = scratch / "rendezvous"
+            variables = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", f"{STORE}={scratch / 'store'}"]
+        flags = [f"--{n}={value}" for n, value in {**options, **place, "log-dir": scratch}.items()]
+        # The "--" keeps torchrun from taking our flags for abbreviations of its own.
+        entry = ["--", str(FOLDER / (script or "__main__.py")), *argv]
+        return ["env", *variables, sys.executable, "-m", "torch.distributed.run", *flags, *entry]
+
+    processes.supervise(command, environment, cluster, config.rank_timeout, config.out)

@@ -4,11 +4,15 @@ set -euo pipefail
 app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
 source "$app/../common/setup.sh"
+# shellcheck source=common/devices.sh
+source "$app/../common/devices.sh"
 
-if [[ " $* " != *" --device"[\ =]c* ]] && npu-smi info >/dev/null 2>&1; then
-    # shellcheck source=pytorch_fixres_npu/test/env_npu.sh
-    source "$app/test/env_npu.sh"
+cuda=$(reprise_cuda 10 "$@")
+if reprise_has_npu "$@"; then
+    reprise_load_cann
     reprise_setup "$app" requirements-npu.txt
+elif [[ $cuda == 12 ]]; then
+    reprise_setup "$app" requirements-cu126.txt
 else
     reprise_setup "$app"
 fi

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from common import machine, processes
+from common import accelerators, machine, processes
 from common.errors import RunError, UsageError
 from common.log import Log, quiet
 from pytorch_fixres_npu import device as devices
@@ -32,6 +32,7 @@ class Group:
     rank: int = 0
     size: int = 1
     neighbours: int = 1  # ranks that share this machine's cores
+    warnings: tuple[str, ...] = ()
 
     @property
     def leads(self) -> bool:
@@ -128,6 +129,16 @@ def _meet_by_hand(config: Config, group: Group) -> dist.Store:
     return store
 
 
+def _rendezvous(config: Config, group: Group) -> dict[str, Any]:
+    limit = processes.PATIENCE_SECONDS if processes.is_supervised() else config.rank_timeout
+    options: dict[str, Any] = {"timeout": timedelta(seconds=limit), "rank": group.rank}
+    if not launch.is_launched():
+        options["store"] = _meet_by_hand(config, group)
+    elif file := os.environ.get(launch.STORE):
+        options["store"] = dist.FileStore(file, group.size)
+    return options
+
+
 @contextmanager
 def join(config: Config, title: str) -> Iterator[Group]:
     """Name the process, select the device and meet the other ranks."""
@@ -137,7 +148,10 @@ def join(config: Config, title: str) -> Iterator[Group]:
 
     setproctitle(f"FIXRES - {title}")
     rank, size, local_rank, neighbours = _position(config)
-    group = Group(devices.select(config.device, local_rank), rank, size, neighbours)
+    device = devices.select(config.device, local_rank)
+    is_cpu = device.kind == "cpu"
+    warnings = accelerators.warn_if_unused(config.device, devices.build()) if is_cpu else ()
+    group = Group(device, rank, size, neighbours, warnings)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), group.cores))
     if config.node is not None:
@@ -145,11 +159,8 @@ def join(config: Config, title: str) -> Iterator[Group]:
     try:
         if size > 1:
             with quiet():
-                options: dict[str, Any] = {"timeout": timedelta(seconds=config.rank_timeout)}
-                if not launch.is_launched():
-                    options |= {"store": _meet_by_hand(config, group), "rank": rank}
                 backend = devices.BACKENDS[group.device.kind]
-                dist.init_process_group(backend, world_size=size, **options)
+                dist.init_process_group(backend, world_size=size, **_rendezvous(config, group))
         yield group
     except torch.OutOfMemoryError as error:
         raise UsageError(

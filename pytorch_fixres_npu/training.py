@@ -132,6 +132,7 @@ def _summary(state: State, tally: Tally | None = None, digest: str | None = None
         PACKAGES,
         device=engine.group.device.name,
         processes=engine.group.size,
+        warnings=engine.group.warnings,
         sizes={"train": len(data.train), "val": len(data.val)},
         metrics=tally.scores() if tally else {},
         samples=state.progress.samples,

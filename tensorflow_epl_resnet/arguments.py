@@ -23,7 +23,8 @@ commands (each has its own --help):
   export     write a SavedModel
   predict    classify FILE_OR_FOLDER... into predictions.jsonl
   benchmark  time the input, the model and both; with --compare, each switch
-  doctor     check the installation and, with --data, every image"""
+  doctor     check the installation and, with --data, every image;
+             doctor --self-test checks that the device computes correctly"""
 
 _RUNNING = "recipe output input device"
 _STEP = "network size optimiser split switches processes"

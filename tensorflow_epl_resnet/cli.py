@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from common import datasets, processes
-from tensorflow_epl_resnet import arguments, comparison, doctor, launch
+from common.self_test import asks_for_self_test
+from tensorflow_epl_resnet import arguments, comparison, doctor, launch, self_test
 from tensorflow_epl_resnet.config import Config
 
 
@@ -22,6 +24,8 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 
 
 def _start(argv: Sequence[str], script: str | None) -> None:
+    if asks_for_self_test(argv):
+        return self_test.run(argv)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.examine(config)
@@ -56,7 +60,7 @@ def _run(command: str, config: Config, files: list[Path]) -> None:
         "mock": mock.train,
         "benchmark": benchmark.measure_row if config.compare else benchmark.measure,
     }
-    with runtime.join(config) as group:
+    with runtime.join(replace(config, device="cpu") if command == "export" else config) as group:
         if command == "predict":
             return prediction.predict(config, group, files)
         commands[command](config, group)

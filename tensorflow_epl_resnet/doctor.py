@@ -1,6 +1,6 @@
 """The doctor command."""
 
-from common import doctor
+from common import accelerators, doctor
 from common.errors import UsageError
 from tensorflow_epl_resnet import FOLDER, launch, sources
 from tensorflow_epl_resnet.config import Config
@@ -10,7 +10,8 @@ def examine(config: Config) -> None:
     requirements = FOLDER / "requirements.txt"
     problems = doctor.check_packages([requirements], {"tensorflow": "tensorflow-cpu"})
     try:
-        print(f"this would run on {launch.select_device(config)}")
+        print(f"this would run on {(chosen := launch.select_device(config))}")
+        problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:

@@ -103,6 +103,7 @@ def eval_command(config: Config, group: Group) -> None:
             PACKAGES,
             device=group.device,
             processes=group.size,
+            warnings=group.warnings,
             sizes={"val": len(images.val)},
             metrics=tally.scores(),
             samples=len(images.val),

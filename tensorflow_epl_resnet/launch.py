@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from common import machine, processes, spawn
+from common import accelerators, machine, processes, spawn
 from common.errors import UsageError
 from common.log import quiet
 from tensorflow_epl_resnet import FOLDER
@@ -24,12 +24,17 @@ def import_tensorflow() -> Any:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         logging.disable(logging.ERROR)
+    accelerators.preload_cusolver()
     with quiet():
         import keras  # noqa: F401
         import tensorflow as tf
 
         tf.config.list_physical_devices()
     return tf
+
+
+def build() -> accelerators.Build:
+    return accelerators.tensorflow_build(import_tensorflow().test.is_built_with_cuda())
 
 
 def select_device(config: Config) -> str:
@@ -46,10 +51,7 @@ def select_device(config: Config) -> str:
             f"cuda ({tf.config.experimental.get_device_details(cards[place]).get('device_name')})"
         )
     if config.device == "cuda":
-        raise UsageError(
-            "--device cuda: TensorFlow sees no GPU. Check nvidia-smi and requirements-gpu.txt, "
-            "or pass --device cpu."
-        )
+        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
     tf.config.set_visible_devices([], "GPU")
     named = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(named) if named.isdecimal() else max(1, machine.cores() // neighbours)
@@ -67,4 +69,4 @@ def launch(
     address, _ = processes.route_to(cluster.master)
     command = spawn.command(address, cluster, [str(FOLDER / (script or "__main__.py")), *argv])
     environment = {**os.environ, **(variables or {})}
-    processes.supervise(lambda _: command, environment, cluster, config.rank_timeout)
+    processes.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

@@ -4,12 +4,12 @@ set -euo pipefail
 app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
 source "$app/../common/setup.sh"
+# shellcheck source=common/devices.sh
+source "$app/../common/devices.sh"
 
-if [[ " $* " != *" --device"[\ =]"cpu "* ]] && nvidia-smi -L 2>/dev/null | grep GPU >/dev/null; then
-    reprise_setup "$app" requirements-gpu.txt
-else
-    reprise_setup "$app"
-fi
+# TensorFlow has one build, for CUDA 12, which compiles its kernels anew for a later card.
+has_gpu=$(reprise_cuda 99 "$@")
+reprise_setup "$app" ${has_gpu:+requirements-gpu.txt}
 
 case ${1:-} in
 resnet_dp.py | resnet_split.py) exec "$PYTHON" "$app/$1" "${@:2}" ;;

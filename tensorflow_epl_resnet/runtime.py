@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from common import errors, machine
+from common import accelerators, errors, machine
 from common.errors import RunError, UsageError
 from common.log import Log, quiet
 from tensorflow_epl_resnet import launch, parallel
@@ -16,10 +16,10 @@ from tensorflow_epl_resnet.config import Config
 
 
 class Group:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, warnings: tuple[str, ...] = ()) -> None:
         cluster = parallel.Env.get().cluster
         self.device, self.rank, self.size = device, cluster.worker_index, cluster.worker_num
-        self.leads = self.rank == 0
+        self.leads, self.warnings = self.rank == 0, warnings
         self._sum = tf.function(cluster.sum, autograph=False)
 
     def sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
@@ -48,10 +48,11 @@ def join(config: Config) -> Iterator[Group]:
     """Select the device and meet the other workers."""
     with quiet():
         device = launch.select_device(config)
+    warnings = accelerators.warn_if_unused(config.device, launch.build()) if device == "cpu" else ()
     # A little later than the supervisor, whose message knows more.
     parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + 5)
     errors.stop_on_signals()  # tf.distribute takes SIGTERM for itself
-    group = Group(device)
+    group = Group(device, warnings)
     try:
         yield group
         group.barrier()  # a worker that left early would be taken for dead

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common import checkpoints, runs, settings
+from common import checkpoints, processes, runs, settings
 from common.checkpoints import Stored
 from common.errors import RunError, UsageError
 from common.image_folders import ImageData
@@ -87,7 +87,8 @@ def save(run: Run) -> None:
         parts.mkdir(parents=True)
     run.group.barrier()
     try:
-        shards.write(run.trainer, parts / sources.PREFIX)
+        with processes.busy():
+            shards.write(run.trainer, parts / sources.PREFIX)
     except tf.errors.InvalidArgumentError:
         raise  # not the disk's fault
     except tf.errors.OpError as error:
@@ -103,6 +104,7 @@ def save(run: Run) -> None:
         checkpoints.prune(parent, lambda e: e == best or (interval > 0 and (e + 1) % interval == 0))
 
 
+@processes.busy()
 def _merged(run: Run, parts: Path) -> tuple[Callable[[Path], None], dict[str, Any]]:
     """A function that moves the merged files into a folder, and their manifest."""
     shards.merge(parts / sources.PREFIX, run.group.size)

@@ -20,7 +20,8 @@ commands (each has its own --help):
   export     write a SavedModel and ONNX
   predict    write a NIfTI mask for each scan in FILE_OR_FOLDER...
   benchmark  time the input, the model and both
-  doctor     check the installation and, with --data, every case"""
+  doctor     check the installation and, with --data, every case;
+             doctor --self-test checks that the device computes correctly"""
 
 _RUNNING = "recipe input device engine data pairs grid network speed log processes"
 GROUPS = {

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -62,11 +63,10 @@ def each(
             return BadFileError(error.path, error.cause)  # the traceback would hold the voxels
 
     threads, hidden = min(machine.cores(), _READERS), None if show else True
+    style: dict[str, Any] = {"desc": "reading", "unit": "case", "leave": False, "delay": 1}
     with (
         ThreadPoolExecutor(threads) as pool,
-        tqdm(
-            desc="reading", total=len(cases), unit="case", leave=False, disable=hidden, delay=1
-        ) as bar,
+        tqdm(total=len(cases), file=sys.stdout, disable=hidden, **style) as bar,
     ):
         for start in range(0, len(cases), 4 * threads):
             for result in pool.map(attempt, cases[start : start + 4 * threads]):

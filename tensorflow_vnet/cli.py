@@ -8,7 +8,8 @@ from pathlib import Path
 
 from common import processes
 from common.errors import UsageError
-from tensorflow_vnet import FOLDER, arguments, device, doctor, launch
+from common.self_test import asks_for_self_test
+from tensorflow_vnet import FOLDER, arguments, device, doctor, launch, self_test
 from tensorflow_vnet.config import Config
 
 
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 
 
 def _start(argv: Sequence[str], script: str | None) -> None:
+    if asks_for_self_test(argv):
+        return self_test.run(argv)
     command, config, files, unused = arguments.read(argv, script)
     if command == "doctor":
         return doctor.examine(config)

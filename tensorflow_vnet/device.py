@@ -4,7 +4,7 @@ import logging
 import os
 from typing import Any
 
-from common import machine
+from common import accelerators, machine
 from common.errors import UsageError
 from common.log import quiet
 
@@ -29,6 +29,7 @@ def load() -> Any:
     is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
     for name, value in (_VARIABLES if is_verbose else _VARIABLES | _SILENCE).items():
         os.environ.setdefault(name, value)
+    accelerators.preload_cusolver()
     with quiet():
         import tensorflow as tf
 
@@ -39,6 +40,12 @@ def load() -> Any:
     return tf
 
 
+def build() -> accelerators.Build:
+    found = accelerators.tensorflow_build(load().test.is_built_with_cuda())
+    cause = "beside Horovod it needs the machine's CUDA 12 and cuDNN 8. Put them on LD_LIBRARY_PATH"
+    return found._replace(gpu_cause=cause) if machine.installed("horovod") else found
+
+
 def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
     """Show TensorFlow this rank's GPU alone, or none, and give the device's name."""
     tf = load()
@@ -47,10 +54,7 @@ def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
     tf.config.threading.set_intra_op_parallelism_threads(share)
     cards = [] if wanted == "cpu" else tf.config.list_physical_devices("GPU")
     if wanted == "cuda" and not cards:
-        raise UsageError(
-            "--device cuda: TensorFlow sees no GPU. Check nvidia-smi, and that "
-            "requirements-gpu.txt is installed; or pass --device cpu."
-        )
+        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
     if not cards:
         tf.config.set_visible_devices([], "GPU")
         machine.keep_freed_memory()

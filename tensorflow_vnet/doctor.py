@@ -1,6 +1,6 @@
 """The doctor command."""
 
-from common import doctor, machine
+from common import accelerators, doctor, machine
 from common.errors import UsageError
 from tensorflow_vnet import FOLDER, device, launch
 from tensorflow_vnet.config import Config
@@ -35,7 +35,8 @@ def examine(config: Config) -> None:
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
     problems += launch.gloo_problems() if config.engine == "horovod" else []
     try:
-        print(f"this would run on {device.select_device(config.device, 0, 1)}")
+        print(f"this would run on {(chosen := device.select_device(config.device, 0, 1))}")
+        problems += accelerators.unused(config.device, device.build()) if chosen == "cpu" else ()
         if config.checkpoint:
             from tensorflow_vnet import sources
 

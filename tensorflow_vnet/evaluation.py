@@ -62,6 +62,7 @@ def summarise(
     config: Config, group: Group, tally: Tally | None, skipped: int, **facts: Any
 ) -> dict[str, Any]:
     metrics = tally.scores() if tally else {}
+    facts["warnings"] = group.warnings
     summary = runs.summarise(
         config, APP, PACKAGES, device=group.device, processes=group.size, metrics=metrics, **facts
     )

@@ -76,4 +76,4 @@ def launch(config: Config, cluster: processes.Cluster, words: Sequence[str]) -> 
         command = spawn.command(address, cluster, words)
     # Ranks arrive seconds apart, and Gloo would wait only 30.
     environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(round(config.rank_timeout)), **os.environ}
-    processes.supervise(lambda _: command, environment, cluster, config.rank_timeout)
+    processes.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

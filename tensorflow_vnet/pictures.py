@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common import report
+from common import processes, report
 from tensorflow_vnet import cases, grid, scores
 from tensorflow_vnet.cases import Cases
 from tensorflow_vnet.inference import Predictor
@@ -52,6 +52,7 @@ def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: l
     return report.embedded(content, "jpeg", 'alt="three slices"')
 
 
+@processes.busy()
 def sections(predictor: Predictor, found: Task, val: Cases, tally: Tally) -> dict[str, str]:
     names, means, case_dice = tally.labels, tally.scores(), tally.case_dice
     ranked = np.argsort(case_dice, kind="stable").tolist()

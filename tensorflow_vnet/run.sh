@@ -4,11 +4,11 @@ set -euo pipefail
 app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
 source "$app/../common/setup.sh"
+# shellcheck source=common/devices.sh
+source "$app/../common/devices.sh"
 
-has_gpu=''
-if [[ " $* " != *" --device"[\ =]"cpu "* ]] && nvidia-smi -L 2>/dev/null | grep GPU >/dev/null; then
-    has_gpu=1
-fi
+# TensorFlow has one build, for CUDA 12, which compiles its kernels anew for a later card.
+has_gpu=$(reprise_cuda 99 "$@")
 if [[ " $* " == *" --engine"[\ =]"horovod "* ||
     -n ${HOROVOD_RANK:-}${OMPI_COMM_WORLD_RANK:-}${MPI_LOCALRANKID:-} ]]; then
     # Horovod is compiled against the machine's own CUDA and NCCL.

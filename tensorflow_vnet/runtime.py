@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from common import errors
+from common import accelerators, errors
 from common.errors import RunError, UsageError
 from common.log import Log, quiet
 from tensorflow_vnet import launch
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.device import select_device
+from tensorflow_vnet.device import build, select_device
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Group:
     rank: int = 0
     size: int = 1
     all_reduce: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+    warnings: tuple[str, ...] = ()
 
     @property
     def leads(self) -> bool:
@@ -93,17 +94,25 @@ def _strategy(config: Config) -> Group:
             'TF_CONFIG must be {"cluster": {"worker": ["HOST:PORT", ...]}, '
             '"task": {"type": "worker", "index": N}}. Mend or unset it.'
         ) from error
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    all_reduce = all_reduce_of(tf.distribute.MultiWorkerMirroredStrategy(), device)
+    return Group(device, "strategy", rank, size, all_reduce)
 
-    # Variables stay outside the strategy's scope, so a checkpoint is the same under any engine.
+
+def all_reduce_of(strategy: Any, device: str) -> Any:
+    """Variables stay outside the strategy's scope, so a checkpoint is the same under any engine."""
+    ways = tf.distribute.experimental.CommunicationImplementation
+    # Left to itself, the strategy takes the gRPC ring on GPUs too.
+    way = ways.RING if device == "cpu" else ways.NCCL
+    options = tf.distribute.experimental.CommunicationOptions(implementation=way)
+
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
         def in_replica() -> tf.Tensor:
             placed = tf.identity(tensor)  # the strategy refuses a tensor with no device
-            return tf.distribute.get_replica_context().all_reduce("SUM", placed)
+            return tf.distribute.get_replica_context().all_reduce("SUM", placed, options)
 
         return strategy.experimental_local_results(strategy.run(in_replica))[0]
 
-    return Group(device, "strategy", rank, size, tf.function(all_reduce, autograph=False))
+    return tf.function(all_reduce, autograph=False)
 
 
 @contextmanager
@@ -112,6 +121,8 @@ def join(config: Config) -> Iterator[Group]:
     with quiet():
         group = (_horovod if config.engine == "horovod" else _strategy)(config)
         group.barrier()
+    if group.device == "cpu":
+        group = replace(group, warnings=accelerators.warn_if_unused(config.device, build()))
     errors.stop_on_signals()  # the strategy takes SIGTERM for itself
     try:
         yield group

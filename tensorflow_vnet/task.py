@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from common import processes
 from common.errors import UsageError
 from common.files import describe_others, read_text, walk
 from common.labels import NameIndex
@@ -36,6 +37,7 @@ class Task:
     notes: list[str] = field(default_factory=list)
 
 
+@processes.busy()
 def read(config: Config) -> Task:
     if config.images and config.masks:
         return _pair(config, config.images, config.masks)

@@ -1,0 +1,152 @@
+"""The self-test's short trainings, and how far one lies from its reference on the CPU."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from common import checkpoints, processes, runs
+from common.checkpoints import Stored
+from common.errors import RunError
+
+Weights = Mapping[str, NDArray[Any]]
+BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS = 8, 2, 2
+PICTURE_SIDE = 32
+_LIMIT_SECONDS = 1200
+
+
+class Errors(NamedTuple):
+    loss: float  # the largest relative error of an epoch's training or validation loss
+    weights: float  # the distance from the reference's weights, over the way that those moved
+
+
+class Switch(NamedTuple):
+    name: str
+    flags: str = ""  # these must not change the result
+    shared: str = ""  # these change it, so the reference gets them too
+    precision: str = "float32"
+    needs_accelerator: bool = False
+    skipped: str = ""  # why it cannot be tried here
+
+    @property
+    def words(self) -> list[str]:
+        return [*self.flags.split(), *self.shared.split()]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an app's self-test trains."""
+
+    folder: Path
+    packages: Sequence[str]
+    flags: str  # a tiny network
+    plain: str  # float32, with no compiler or other aid
+    switches: Sequence[Switch]
+    read_weights: Callable[[Stored], Weights]  # the trained ones, without BN's statistics
+    write_data: Callable[[Path, int, bool], None]  # see write_pictures
+    # Without gradient accumulation, one process stands for several by a larger batch. BN then
+    # gives the same result only if all examples look alike and differ in their labels.
+    accumulates: bool = True
+
+
+class Result(NamedTuple):
+    summary: dict[str, Any]
+    losses: list[float]
+    weights: NDArray[np.float64]
+
+
+def write_pictures(root: Path, count: int, are_alike: bool) -> None:
+    """`count` training pictures in four classes. Mirroring one leaves it as it is."""
+    for split, size in (("train", count), ("val", 12)):
+        for number in range(size):
+            half = np.random.default_rng(0 if are_alike else number).integers(256, size=(8, 4, 3))
+            coarse = Image.fromarray(np.hstack([half, half[:, ::-1]]).astype(np.uint8))
+            picture = coarse.resize((PICTURE_SIDE, PICTURE_SIDE), Image.Resampling.BILINEAR)
+            path = root / split / f"class_{number % 4}" / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path, quality=100, subsampling=0)
+
+
+def compare(trial: Result, reference: Result, start: Result) -> Errors:
+    loss = np.abs(np.divide(trial.losses, reference.losses) - 1).max()
+    moved = np.linalg.norm(reference.weights - start.weights)
+    return Errors(float(loss), float(np.linalg.norm(trial.weights - reference.weights) / moved))
+
+
+@dataclass
+class Trials:
+    """Runs the app's own train command, so that what is tested is what users run."""
+
+    plan: Plan
+    home: Path
+    nproc: int
+    placement: Sequence[str]  # the flags that choose the device and the engine
+    _references: dict[str, Result] = field(default_factory=dict)
+
+    def start(self) -> Result:
+        """Write the data, and the weights that all start from: devices draw other ones."""
+        count = STEPS_PER_EPOCH * BATCH_SIZE * self.nproc
+        are_alike = self.nproc > 1 and not self.plan.accumulates
+        self.plan.write_data(self.home / "data", count, are_alike)
+        return self._train("start", [*self._on_device(), *self.plan.plain.split(), "--epochs=1"])
+
+    def reference(self, switch: Switch) -> Result:
+        """One float32 process on the CPU, never interrupted."""
+        if switch.shared not in self._references:
+            as_one = f"--batch-size={BATCH_SIZE * self.nproc}"
+            flags = [f"--replicas={self.nproc}" if self.plan.accumulates else as_one]
+            flags += ["--device=cpu", "--checkpoint=start", *self.plan.plain.split()]
+            name = f"reference-{len(self._references)}"
+            self._references[switch.shared] = self._train(name, flags + switch.shared.split())
+        return self._references[switch.shared]
+
+    def trial(self, switch: Switch) -> Result:
+        """Train, take the last epoch away, then resume and export."""
+        flags = [*self._on_device(), "--checkpoint=start", *switch.words]
+        self._train(switch.name, flags)
+        shutil.rmtree(self._last(switch.name).folder)
+        shutil.rmtree(self.home / switch.name / runs.EXPORT)
+        return self._train(switch.name, flags, must_say="Resuming from")
+
+    def _on_device(self) -> list[str]:
+        return [*self.placement, f"--nproc={self.nproc}"]
+
+    def _last(self, name: str) -> Stored:
+        last = checkpoints.latest(self.home / name, self.plan.folder.name, print)
+        assert last, "a run that ends well has a checkpoint"
+        return last
+
+    def _train(self, name: str, flags: list[str], must_say: str = "") -> Result:
+        command = [sys.executable, str(self.plan.folder / "__main__.py"), "train", "--nnodes=1"]
+        command += ["--data=data", f"--out={name}", f"--batch-size={BATCH_SIZE}"]
+        command += [f"--epochs={EPOCHS}", *self.plan.flags.split(), *flags]
+        try:
+            done = subprocess.run(
+                command,
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=_LIMIT_SECONDS,
+                preexec_fn=processes.die_with_parent,
+            )
+        except subprocess.TimeoutExpired:
+            raise RunError(f"the training did not end within {_LIMIT_SECONDS} s.") from None
+        if done.returncode:
+            said = done.stderr.partition(processes.LOGS_POINTER)[0].strip()[-4000:]
+            status = 2 if done.returncode == 2 else 1
+            raise RunError(said.removeprefix("error: ") or f"status {done.returncode}.", status)
+        if must_say not in done.stdout:
+            raise RunError("the run started anew, where it should have resumed.")
+        last = self._last(name)
+        history, weights = last.manifest["history"], self.plan.read_weights(last)
+        losses = [epoch[key] for epoch in history for key in epoch if key.endswith(".loss")]
+        joined = np.concatenate([weights[key].ravel() for key in sorted(weights)], dtype=np.float64)
+        return Result(runs.read_summary(self.home / name), losses, joined)
