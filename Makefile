@@ -1,8 +1,11 @@
-# make test [APP=paddle_resnet] [DATA=FOLDER] [HOROVOD=1]    make lint    make results
+# make test [APP=paddle_resnet] [DEVICE=cuda] [DATA=FOLDER] [HOROVOD=1] [JOBS=2]
+# make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
 # make image APP=paddle_resnet [VARIANT=cuda] [BASE=IMAGE] [ENGINE=podman] [BUILD_FLAGS=...]
 SHELL := bash
 APPS := $(patsubst %/run.sh,%,$(wildcard */run.sh))
-APP ?= $(APPS)
+DEVICE ?= cpu
+APP ?= $(if $(filter npu,$(DEVICE)),$(subst /,,$(dir $(wildcard */requirements-npu.txt))),$(APPS))
+JOBS ?= 1
 VARIANT ?= cpu
 export REPRISE_DATA := $(abspath $(DATA))
 
@@ -18,23 +21,26 @@ BEFORE_tensorflow_vnet := \
 endif
 
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
+pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$(1))
 
-.PHONY: test lint results image
+.PHONY: test test-cluster lint results image
 
 # Goes on past a failing app, and ends with a line for each.
-test:
-	@lines=""; status=0; \
+test test-cluster:
+	@passed=$$(mktemp -d); \
+	$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(if $(filter-out 1,$(JOBS)),-O) \
+	    PASSED="$$passed" $(APP:%=$@-%); status=$$?; echo; \
 	for app in $(APP); do \
-	    if $(MAKE) --no-print-directory test-$$app; then result=passed; \
-	    else result=FAILED; status=1; fi; \
-	    lines+="$$app: $$result\n"; \
+	    if [[ -e $$passed/$$app ]]; then echo "$$app: passed"; else echo "$$app: FAILED"; fi; \
 	done; \
-	printf "\n$$lines"; exit $$status
+	rm -r "$$passed"; exit $$status
 
-# common/ is tested in each app's environment, since their versions differ.
+# common/ is tested once, in the first app's environment.
 $(APPS:%=test-%): test-%:
-	@$(BEFORE_$*) python=$$($(call python,$*)) && \
-	REPRISE_APP=$* "$$python" -m pytest -q tests/common tests/$* tests/contract
+	@$(BEFORE_$*) $(call pytest,$*,$(if $(filter $*,$(firstword $(APP))),tests/common) tests/$* tests/contract)
+
+$(APPS:%=test-cluster-%): test-cluster-%:
+	@$(call pytest,$*,tests/cluster)
 
 lint: $(APP:%=types-%)
 	@python=$$($(call python,$(firstword $(APP)))) && \

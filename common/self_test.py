@@ -13,7 +13,7 @@ from common import accelerators, machine, runs, settings, trials
 from common.errors import RunError, UsageError
 from common.files import write_json
 from common.settings import setting
-from common.trials import Errors, Plan, Result, Switch, Trials
+from common.trials import Errors, Plan, Switch, Trials
 
 FILE = "self-test.json"
 # A card's float32 convolutions (TF32, HF32) keep as many bits as float16.
@@ -21,6 +21,7 @@ TOLERANCES = {
     "float32": Errors(loss=0.001, weights=0.02),
     "float16": Errors(loss=0.02, weights=0.2),
     "bfloat16": Errors(loss=0.05, weights=0.35),
+    "int8": Errors(loss=0.05, weights=0.5),  # a last bit can move a value by a whole level
 }
 _ABOUT = """Train a tiny network with the defaults and under each switch, resume and export it,
 and compare its losses and weights with those of one float32 process on the CPU."""
@@ -77,13 +78,14 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
     try:
         with tempfile.TemporaryDirectory(prefix="reprise-") as home:
             runner = Trials(plan, Path(home), options.nproc, options.placement())
+            runner.write_data()
             start = runner.start()
             hardware |= start.summary["hardware"]
             report["problems"] += start.summary["warnings"]
             print(f"{options.nproc} x {hardware['device']}", *report["problems"], sep="\n")
             print(f"{'switch':<16}{'result':<10}{'loss (limit)':<18}weights (limit)", flush=True)
             for switch in switches:
-                rows.append(_try(runner, switch, start))
+                rows.append(_try(runner, switch, hardware["device"] == "cpu"))
                 print(_line(rows[-1]), flush=True)
         _conclude(report, file)
         report["self_test"] = "passed"
@@ -94,9 +96,9 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
         write_json(file, report)
 
 
-def _try(runner: Trials, switch: Switch, start: Result) -> dict[str, Any]:
+def _try(runner: Trials, switch: Switch, is_on_cpu: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"switch": switch.name, "flags": " ".join(switch.words)}
-    is_on_cpu, started = start.summary["hardware"]["device"] == "cpu", time.monotonic()
+    started = time.monotonic()
     if switch.skipped or (switch.needs_accelerator and is_on_cpu):
         return row | {"result": "skipped", "note": switch.skipped or "it needs an accelerator"}
     try:
@@ -105,7 +107,7 @@ def _try(runner: Trials, switch: Switch, start: Result) -> dict[str, Any]:
         return row | {"result": "failed", "note": runs.without_absolute_paths(str(error))}
     precision = trial.summary.get("precision", switch.precision)
     limits = TOLERANCES["float16" if precision == "float32" and not is_on_cpu else precision]
-    errors = trials.compare(trial, reference, start)
+    errors = trials.compare(trial, reference, runner.start(switch.network))
     agrees = all(error <= limit for error, limit in zip(errors, limits, strict=True))
     row |= {"result": "ok" if agrees else "mismatch", "seconds": round(time.monotonic() - started)}
     row["errors"] = {n: e if math.isfinite(e) else None for n, e in errors._asdict().items()}

@@ -1,5 +1,6 @@
 """The self-test's short trainings, and how far one lies from its reference on the CPU."""
 
+import math
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ Weights = Mapping[str, NDArray[Any]]
 BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS = 8, 2, 2
 PICTURE_SIDE = 32
 _LIMIT_SECONDS = 1200
+_NO_WAY = 1e-12  # for frozen layers, which must not move at all
 
 
 class Errors(NamedTuple):
@@ -31,13 +33,14 @@ class Switch(NamedTuple):
     name: str
     flags: str = ""  # these must not change the result
     shared: str = ""  # these change it, so the reference gets them too
+    network: str = ""  # these change the network, so the starting weights get them too
     precision: str = "float32"
     needs_accelerator: bool = False
     skipped: str = ""  # why it cannot be tried here
 
     @property
     def words(self) -> list[str]:
-        return [*self.flags.split(), *self.shared.split()]
+        return f"{self.flags} {self.shared} {self.network}".split()
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Plan:
 class Result(NamedTuple):
     summary: dict[str, Any]
     losses: list[float]
-    weights: NDArray[np.float64]
+    weights: Weights
 
 
 def write_pictures(root: Path, count: int, are_alike: bool) -> None:
@@ -75,9 +78,21 @@ def write_pictures(root: Path, count: int, are_alike: bool) -> None:
 
 
 def compare(trial: Result, reference: Result, start: Result) -> Errors:
+    def distance(result: Result, names: list[str]) -> float:
+        return math.hypot(
+            *(np.linalg.norm(result.weights[n] - reference.weights[n]) for n in names)
+        )
+
+    # Kernels count apart, or the classifier's larger steps would hide their errors.
+    kernels = [name for name, values in reference.weights.items() if values.ndim > 2]
+    others = [name for name in reference.weights if name not in kernels]
+    shares = [distance(trial, own) / (distance(start, own) or _NO_WAY) for own in (kernels, others)]
     loss = np.abs(np.divide(trial.losses, reference.losses) - 1).max()
-    moved = np.linalg.norm(reference.weights - start.weights)
-    return Errors(float(loss), float(np.linalg.norm(trial.weights - reference.weights) / moved))
+    return Errors(float(loss), float(np.max(shares)))
+
+
+def _folder(role: str, variant: str) -> str:
+    return role + "".join(variant.split())
 
 
 @dataclass
@@ -88,32 +103,42 @@ class Trials:
     home: Path
     nproc: int
     placement: Sequence[str]  # the flags that choose the device and the engine
-    _references: dict[str, Result] = field(default_factory=dict)
+    _finished: dict[str, Result] = field(default_factory=dict)
 
-    def start(self) -> Result:
-        """Write the data, and the weights that all start from: devices draw other ones."""
+    def write_data(self) -> None:
         count = STEPS_PER_EPOCH * BATCH_SIZE * self.nproc
         are_alike = self.nproc > 1 and not self.plan.accumulates
         self.plan.write_data(self.home / "data", count, are_alike)
-        return self._train("start", [*self._on_device(), *self.plan.plain.split(), "--epochs=1"])
+
+    def start(self, network: str = "") -> Result:
+        """The weights that a trial and its reference start from: devices would draw other ones."""
+        return self._once("start", network, self._on_device())
 
     def reference(self, switch: Switch) -> Result:
         """One float32 process on the CPU, never interrupted."""
-        if switch.shared not in self._references:
-            as_one = f"--batch-size={BATCH_SIZE * self.nproc}"
-            flags = [f"--replicas={self.nproc}" if self.plan.accumulates else as_one]
-            flags += ["--device=cpu", "--checkpoint=start", *self.plan.plain.split()]
-            name = f"reference-{len(self._references)}"
-            self._references[switch.shared] = self._train(name, flags + switch.shared.split())
-        return self._references[switch.shared]
+        larger_batch = f"--batch-size={BATCH_SIZE * self.nproc}"
+        as_one = f"--replicas={self.nproc}" if self.plan.accumulates else larger_batch
+        flags = ["--device=cpu", as_one, self._from_start(switch)]
+        return self._once("reference", f"{switch.shared} {switch.network}", flags)
 
     def trial(self, switch: Switch) -> Result:
         """Train, take the last epoch away, then resume and export."""
-        flags = [*self._on_device(), "--checkpoint=start", *switch.words]
+        flags = [*self._on_device(), self._from_start(switch), *switch.words]
         self._train(switch.name, flags)
         shutil.rmtree(self._last(switch.name).folder)
         shutil.rmtree(self.home / switch.name / runs.EXPORT)
         return self._train(switch.name, flags, must_say="Resuming from")
+
+    def _from_start(self, switch: Switch) -> str:
+        self.start(switch.network)
+        return f"--checkpoint={_folder('start', switch.network)}"
+
+    def _once(self, role: str, variant: str, flags: list[str]) -> Result:
+        """A plain training that several switches may share."""
+        if (name := _folder(role, variant)) not in self._finished:
+            words = [*flags, *self.plan.plain.split(), *variant.split()]
+            self._finished[name] = self._train(name, words)
+        return self._finished[name]
 
     def _on_device(self) -> list[str]:
         return [*self.placement, f"--nproc={self.nproc}"]
@@ -146,7 +171,6 @@ class Trials:
         if must_say not in done.stdout:
             raise RunError("the run started anew, where it should have resumed.")
         last = self._last(name)
-        history, weights = last.manifest["history"], self.plan.read_weights(last)
+        history = last.manifest["history"]
         losses = [epoch[key] for epoch in history for key in epoch if key.endswith(".loss")]
-        joined = np.concatenate([weights[key].ravel() for key in sorted(weights)], dtype=np.float64)
-        return Result(runs.read_summary(self.home / name), losses, joined)
+        return Result(runs.read_summary(self.home / name), losses, self.plan.read_weights(last))

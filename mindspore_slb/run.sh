@@ -13,6 +13,7 @@ if reprise_has_npu "$@"; then
 else
     reprise_setup "$app"
 fi
+[[ ${BASH_SOURCE[0]} == "$0" ]] || return 0 # sourced, it only sets up
 
 case ${1:-} in
 train.py | eval.py | export.py) exec "$PYTHON" "$app/$1" "${@:2}" ;;

@@ -7,17 +7,18 @@ from common.checkpoints import Stored
 from common.trials import Plan, Switch, Weights
 from mindspore_slb import FOLDER, PACKAGES, launch
 
-# The search lasts for both epochs, so that the resumed one has scores to restore.
+# The first epoch searches, and the second trains with the weights that it found.
 _FLAGS = f"""--net-name resnet8 --train-image-size {trials.PICTURE_SIDE} --transforms imagenet
-    --rand-crop-scale 1,1 --warmup-epochs 0 --lr-init 0.01 --lr-max 0.01"""
+    --rand-crop-scale 1,1 --warmup-epochs 0 --lr-init 0.01 --lr-max 0.01 --t-end-time 1"""
+_WHOLE_SEARCH = "--t-schedule step --t-end-val 2"
 _SWITCHES = (
     Switch("defaults"),
     Switch("pynative", "--mode-name PYNATIVE"),
     Switch("data-sink", "--data-sink", needs_accelerator=True),
     Switch("no-data-sink", "--data-sink false", needs_accelerator=True),
-    Switch("step-schedule", shared="--t-schedule step --t-end-time 0.9 --t-end-val 4"),
-    Switch("calibration", shared="--enable-bn-calibration"),
-    Switch("boost", shared="--boost-mode O1"),
+    Switch("calibration", shared=f"{_WHOLE_SEARCH} --enable-bn-calibration"),
+    Switch("boost", shared=f"{_WHOLE_SEARCH} --boost-mode O1"),
+    Switch("w4a8", network="--quant-type W4A8 --act-quant-delay 1", precision="int8"),
 )
 
 
@@ -26,11 +27,9 @@ def _weights(checkpoint: Stored) -> Weights:
     from mindspore_slb import sources
 
     arrays = sources.from_stored(checkpoint).arrays
-    return {
-        n: a
-        for n, a in arrays.items()
-        if not n.startswith(sources.OPTIMIZER) and a.ndim and "moving" not in n
-    }
+    trained = ("scores", "gamma", "beta", "end_point.weight", "end_point.bias")
+    own = [name for name in arrays if not name.startswith(sources.OPTIMIZER)]
+    return {name: arrays[name] for name in own if name.endswith(trained)}
 
 
 def run(argv: Sequence[str]) -> None:

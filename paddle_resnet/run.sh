@@ -13,6 +13,7 @@ case $cuda in
 12) reprise_setup "$app" requirements-cu126.txt ;;
 *) reprise_setup "$app" ;;
 esac
+[[ ${BASH_SOURCE[0]} == "$0" ]] || return 0 # sourced, it only sets up
 
 if [[ ${1:-} == train.py || ${1:-} == inference.py ]]; then
     exec "$PYTHON" "$app/$1" "${@:2}"

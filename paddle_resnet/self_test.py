@@ -40,7 +40,7 @@ def run(argv: Sequence[str]) -> None:
         ),
         Switch("frozen", shared="--freeze-backbone"),
         Switch("asp", shared="--asp --prune-model"),
-        Switch("qat", shared="--qat", precision="bfloat16"),
+        Switch("qat", shared="--qat", precision="int8"),
     ]
     plain = "--eager --loader plain"
     plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, switches, _weights, trials.write_pictures)

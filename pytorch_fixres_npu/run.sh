@@ -16,6 +16,7 @@ elif [[ $cuda == 12 ]]; then
 else
     reprise_setup "$app"
 fi
+[[ ${BASH_SOURCE[0]} == "$0" ]] || return 0 # sourced, it only sets up
 
 if [[ ${1:-} == main_*.py && -f $app/$1 ]]; then
     exec "$PYTHON" "$app/$1" "${@:2}"

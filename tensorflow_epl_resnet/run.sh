@@ -10,6 +10,7 @@ source "$app/../common/devices.sh"
 # TensorFlow has one build, for CUDA 12, which compiles its kernels anew for a later card.
 has_gpu=$(reprise_cuda 99 "$@")
 reprise_setup "$app" ${has_gpu:+requirements-gpu.txt}
+[[ ${BASH_SOURCE[0]} == "$0" ]] || return 0 # sourced, it only sets up
 
 case ${1:-} in
 resnet_dp.py | resnet_split.py) exec "$PYTHON" "$app/$1" "${@:2}" ;;

@@ -17,6 +17,7 @@ if [[ " $* " == *" --engine"[\ =]"horovod "* ||
 else
     reprise_setup "$app" ${has_gpu:+requirements-gpu.txt}
 fi
+[[ ${BASH_SOURCE[0]} == "$0" ]] || return 0 # sourced, it only sets up
 
 if [[ ${1:-} =~ ^(main|export|download_dataset|examples/vnet_[a-z_]+)\.py$ && -f $app/$1 ]]; then
     exec "$PYTHON" "$app/$1" "${@:2}"

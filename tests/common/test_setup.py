@@ -1,18 +1,21 @@
 import os
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from common import processes
+from tests.contract.driver import contents
+from tests.devices import stand_in
 
 SETUP = Path(__file__).resolve().parents[2] / "common" / "setup.sh"
 
 
 def set_up(app, requirements, **variables):
-    (app / "requirements.txt").write_text(requirements)
+    if requirements:
+        (app / "requirements.txt").write_text(requirements)
     env = {k: v for k, v in os.environ.items() if k not in ("PYTHON", "REPRISE_VENVS")}
     env |= {"PIP_NO_INDEX": "1", **variables}
     return subprocess.run(["bash", SETUP, app], env=env, capture_output=True, text=True)
@@ -41,9 +44,69 @@ def test_a_failed_install_is_finished_by_the_next_call(tmp_path):
     assert (again.stdout, again.stderr) == (f"{tmp_path}/.venv/bin/python\n", "")
 
 
-def test_slurm_supplies_the_cluster():
-    flags = SimpleNamespace(nproc=8, nnodes=None, node_rank=None, master=None)
-    slurm = {"SLURM_NNODES": "3", "SLURM_NODEID": "2", "SLURM_JOB_ID": "51234"}
-    slurm["SLURM_JOB_NODELIST"] = "127.0.0.[1-2,7],other"
-    assert processes.cluster(flags, slurm) == processes.Cluster(8, 3, 2, "127.0.0.1:21234")
-    assert processes.cluster(flags, {}) == processes.Cluster(8, 1, 0, None)
+@pytest.mark.parametrize("files", [["thesis.tex"], ["pyvenv.cfg", "bin/python", "lib/mine.py"]])
+def test_a_folder_that_it_did_not_make_is_left_alone(tmp_path, files):
+    mine = tmp_path / "venvs" / tmp_path.name
+    for name in files:
+        (mine / name).parent.mkdir(parents=True, exist_ok=True)
+        (mine / name).write_text("mine")
+    before = contents(mine)
+    refused = set_up(tmp_path, "pip\n", REPRISE_VENVS=str(mine.parent))
+    assert refused.returncode == 2 and "left alone" in refused.stderr
+    assert contents(mine) == before
+
+
+def test_only_changed_requirements_rebuild_an_environment_and_other_files_stay(tmp_path):
+    set_up(tmp_path, "# size: 1 MB\npip\n")
+    notes, package = tmp_path / ".venv/notes.txt", tmp_path / ".venv/lib/package"
+    notes.touch()
+    package.touch()
+    assert set_up(tmp_path, "# Why.\r\n# size: 2 MB\r\n\r\npip  # needed\r\n").stderr == ""
+    assert package.exists()
+    assert "Installing" in set_up(tmp_path, "pip>=1\n").stderr
+    assert notes.exists() and not package.exists()
+
+
+def test_an_environment_of_the_first_release_is_used_as_it_is(tmp_path):
+    stand_in(tmp_path / ".venv/bin", "python", "exit 1")
+    (tmp_path / ".venv/installed-requirements.txt").write_text("# size: 1 MB\nabsent==1\n")
+    result = set_up(tmp_path, "# A comment.\nabsent==1\n")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_lock_is_a_plain_file_open_for_writing_as_nfs_needs(tmp_path):
+    check = f"[[ -f /dev/fd/$1 ]] && echo >&$1 && touch {tmp_path}/locked"
+    set_up(tmp_path, "# size: 999999999 MB\n", PATH=stand_in(tmp_path / "bin", "flock", check))
+    assert (tmp_path / "locked").exists()
+
+
+def test_two_calls_at_once_install_once(tmp_path):
+    (tmp_path / "requirements.txt").write_text("pip\n")
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: set_up(tmp_path, None), range(2)))
+    assert [result.returncode for result in results] == [0, 0]
+    assert sum("Installing" in result.stderr for result in results) == 1
+
+
+def test_a_compiled_package_gets_its_variables(tmp_path):
+    horovod = SETUP.parents[1] / "tensorflow_vnet" / "requirements-horovod.txt"
+    stand_in(tmp_path / "bin", "python", 'echo "$CXXFLAGS"')
+    line = 'source "$1"; reprise_compile "$2" "$3" horovod'
+    command = ["bash", "-c", line, "bash", SETUP, horovod, tmp_path]
+    printed = subprocess.check_output(command, text=True)
+    assert printed.splitlines()[-1] == "-includestdexcept"  # GCC 13 needs it
+
+
+@pytest.mark.parametrize(
+    ("requirements", "also"), [("", set()), ("requirements-npu.txt", {"g++", "python3.11-dev"})]
+)
+def test_an_image_brings_its_own_python_to_a_base_with_an_old_one(tmp_path, requirements, also):
+    # The stand-in fails to install, which stops the script before it changes this machine.
+    stand_in(tmp_path, "apt-get", '[[ $1 == update ]] || { echo "$@"; exit 9; }')
+    stand_in(tmp_path, "apt-cache", "printf '%s\\n' python3.10 python3.11-venv python3.11")
+    for name in ("dirname", "grep", "sort", "sed"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    command = [shutil.which("bash"), SETUP.with_name("image.sh"), "app", requirements]
+    done = subprocess.run(command, env={"PATH": tmp_path}, capture_output=True, text=True)
+    assert done.returncode == 9
+    assert {"python3.11", "python3.11-venv", *also} <= set(done.stdout.split())

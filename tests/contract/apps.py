@@ -19,6 +19,7 @@ class App:
     weights_suffix: str
     read_weights: Callable[[Path], dict]
     export_suffixes: frozenset[str]
+    wrong_collective: tuple[str, str, str]  # a file, code in it, and code that exchanges wrongly
     turns_sigint_into_sigterm: bool = False  # MindSpore does, while a graph runs
     notices_a_lost_machine: bool = True  # or only at --rank-timeout
 
@@ -68,6 +69,7 @@ APPS = [
         weights_suffix=".pdparams",
         read_weights=lambda path: pickle.loads(path.read_bytes()),
         export_suffixes=frozenset({".json", ".pdiparams", ".onnx"}),
+        wrong_collective=("program.py", "and index < count", "and index <= count"),
     ),
     App(
         name="pytorch_fixres_npu",
@@ -87,6 +89,7 @@ APPS = [
         weights_suffix=".pth",
         read_weights=read_torch_weights,
         export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
+        wrong_collective=("step.py", "and index < count", "and index <= count"),
     ),
     App(
         name="tensorflow_vnet",
@@ -109,6 +112,7 @@ APPS = [
         weights_suffix=".data-00000-of-00001",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
+        wrong_collective=("runtime.py", 'all_reduce("SUM"', 'all_reduce("MEAN"'),
     ),
     App(
         name="mindspore_slb",
@@ -127,6 +131,7 @@ APPS = [
         weights_suffix=".ckpt",
         read_weights=read_mindspore_weights,
         export_suffixes=frozenset({".json", ".slb", ".mindir", ".onnx"}),
+        wrong_collective=("runtime.py", "gradients_mean=True", "gradients_mean=False"),
         turns_sigint_into_sigterm=True,
         notices_a_lost_machine=False,
     ),
@@ -149,5 +154,10 @@ APPS = [
         weights_suffix=".data-00000-of-*",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001"}),
+        wrong_collective=(
+            "parallel/cluster.py",
+            'self._reduce(x, "Add")',
+            'self._reduce(x, "Max")',
+        ),
     ),
 ]

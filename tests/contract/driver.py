@@ -8,30 +8,35 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pytest
+
+from tests.devices import DEVICE, cards
 
 ROOT = Path(__file__).resolve().parents[2]
 EPOCHS = 4
 
 
 class Command:
-    def __init__(self, app, words, cwd, **options):
+    def __init__(self, app, words, cwd, variables=(), root=ROOT, **options):
         self._mark = uuid.uuid4().hex  # inherited by every process that the command starts
         # One thread: results are bit for bit the same only at the same thread count.
         env = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "CONTRACT_MARK": self._mark}
         self.process = subprocess.Popen(
-            ["bash", ROOT / app.name / "run.sh", *map(str, words)],
+            ["bash", root / app.name / "run.sh", *map(str, words)],
             cwd=cwd,
-            env=os.environ | env,
+            env=os.environ | env | dict(variables),
             text=True,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
         )
 
-    def finish(self, status=0):
+    def finish(self, status=0, seconds=240):
         """Wait and check the exit status; None stands for any failure."""
-        self.out, self.err = self.process.communicate(timeout=240)
+        self.out, self.err = self.process.communicate(timeout=seconds)
         code = self.process.returncode
         assert code != 0 if status is None else code == status, f"{self.out}\n{self.err}"
         assert "Traceback" not in self.err, self.err
@@ -64,16 +69,31 @@ class Driver:
         self.data, self.recipe = home / "my data", home / "tiny.yaml"
 
     def start(self, *words, **options):
+        several = {("--nproc", 2), ("--nnodes", 2)} & set(pairwise(words))
+        if several and DEVICE != "cpu" and len(cards()) < 2:
+            pytest.skip("needs two cards")
+        if "export" not in words[:1]:  # first, so that a test can name another
+            words = (*words[:1], "--device", DEVICE, *words[1:])
         self.started.append(Command(self.app, words, self.home, **options))
         return self.started[-1]
 
     def train(self, out, *words, **options):
-        common = ("--recipe", self.recipe, "--data", self.data.name, "--device", "cpu")
+        common = ("--recipe", self.recipe, "--data", self.data.name)
         return self.start("train", *common, "--out", out, *words, **options)
 
     def weights(self, run):
         (file,) = checkpoints(run)[-1].glob(f"*{self.app.weights_suffix}")
         return self.app.read_weights(file)
+
+    def assert_same_weights(self, run, other):
+        """Bit for bit on a CPU. A card adds up in no fixed order."""
+        if DEVICE == "cpu":
+            assert summary(run)["weights_sha256"] == summary(other)["weights_sha256"]
+            assert summary(run)["metrics"] == summary(other)["metrics"]
+            return
+        ours, theirs = self.weights(run), self.weights(other)
+        differences = np.concatenate([np.ravel(ours[name] - theirs[name]) for name in theirs])
+        assert np.abs(differences).mean() < 1e-3
 
     def end_all(self):
         for command in self.started:

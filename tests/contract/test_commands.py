@@ -5,6 +5,9 @@ import shutil
 import pytest
 
 from tests.contract.driver import checkpoints, contents, summary
+from tests.devices import DEVICE
+
+ABSENT = "cuda" if DEVICE == "npu" else "npu"
 
 
 def test_an_export_alone_predicts_as_its_checkpoint(driver, unbroken, copy, tmp_path):
@@ -47,7 +50,7 @@ def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
         (("--batch-size", 0), "--batch-size"),
         (("--recipe", "nothing"), "demo"),
         (("--data", "nowhere"), "nowhere"),
-        (("--device", "npu"), "npu"),
+        (("--device", ABSENT), ABSENT),
         (("--nnodes", 2), "--node-rank"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 from common.metrics import flat
 from tests.contract.driver import checkpoints, free_master, summary
+from tests.devices import DEVICE, VISIBLE, cards
 
 ENDLESS = ("--epochs", 100000)
 
@@ -21,7 +22,9 @@ def assert_same_training(driver, run, unbroken):
 
 
 def node(driver, out, rank, master, *words):
-    return driver.train(out, "--nnodes", 2, "--node-rank", rank, "--master", master, *words)
+    own_card = {} if DEVICE == "cpu" else {VISIBLE[DEVICE]: cards()[-rank]}
+    place = ("--nnodes", 2, "--node-rank", rank, "--master", master)
+    return driver.train(out, *place, *words, variables=own_card)
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +43,11 @@ def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, 
         assert summary(on_two_machines)["examples"] == driver.app.kind.sizes["val"]
 
 
+def test_the_logs_do_not_list_the_environment(on_two_machines):
+    logs = [file.read_text() for file in (on_two_machines / "logs").iterdir()]
+    assert len(logs) == 4 and not any("CONTRACT_MARK" in text for text in logs)
+
+
 def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_path):
     first = driver.train(tmp_path, "--nproc", 2)
     first.wait_for_checkpoint(tmp_path)
@@ -51,7 +59,7 @@ def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_p
     else:
         driver.train(tmp_path).refused("2 processes", "--nproc")
         assert "Resuming" in driver.train(tmp_path, "--nproc", 2).finish().out
-        assert summary(tmp_path)["weights_sha256"] == summary(on_two_machines)["weights_sha256"]
+        driver.assert_same_weights(tmp_path, on_two_machines)
 
 
 @pytest.mark.parametrize(("processes", "batch"), [(1, 1), (2, 5)])
@@ -86,6 +94,8 @@ def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
     first.wait_for_checkpoint(tmp_path)
     max(second.processes(), key=lambda process: len(process.parents())).kill()
     assert "rank 1 died" in second.finish(1).err
+    assert f"is in {tmp_path / 'logs'}" in second.err
+    assert {"rank-1.log", "launcher-1.log"} <= {file.name for file in tmp_path.glob("logs/*")}
     assert "rank" in first.finish(1).err
 
 

@@ -21,8 +21,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
     done = int(checkpoints(tmp_path)[-1].name) + 1
     assert done < EPOCHS
     assert f"{done} of {EPOCHS}" in driver.train(tmp_path).finish().out
-    assert summary(tmp_path)["weights_sha256"] == summary(unbroken)["weights_sha256"]
-    assert summary(tmp_path)["metrics"] == summary(unbroken)["metrics"]
+    driver.assert_same_weights(tmp_path, unbroken)
     once, twice = (
         sum(record["step"] == "PARAMETER" for record in log_records(run))
         for run in (unbroken, tmp_path)
@@ -58,7 +57,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, cop
     assert summary(copy)["status"] == "failed"
 
     assert f"{last} is damaged" in driver.train(copy).finish().out
-    assert summary(copy)["weights_sha256"] == summary(unbroken)["weights_sha256"]
+    driver.assert_same_weights(copy, unbroken)
     assert [path.read_text() for path in copy.rglob("notes.txt")] == ["mine"]
 
 

@@ -8,6 +8,7 @@ import termios
 from contextlib import suppress
 
 from tests.contract.driver import EPOCHS, checkpoints, log_records, summary
+from tests.devices import DEVICE
 
 
 def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver):
@@ -37,7 +38,8 @@ def test_the_summary_is_complete_and_has_no_absolute_path(driver, unbroken):
     assert result["examples"] == driver.app.kind.sizes["val"]
     assert result["throughput"] > 0 and result["seconds"] > 0
     assert re.fullmatch("[0-9a-f]{64}", result["weights_sha256"])
-    assert result["versions"]["python"] and result["hardware"]["device"] == "cpu"
+    assert result["versions"]["python"] and result["warnings"] == []
+    assert (result["hardware"]["device"] == "cpu") == (DEVICE == "cpu")
     assert "--recipe" in result["command"]
     assert str(driver.home.parent) not in json.dumps(result)
 
@@ -72,7 +74,7 @@ def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe
     recipe = tmp_path / "short" / "config.yaml"
     driver.start("train", "--recipe", recipe, "--out", tmp_path / "again").finish()
     first, again = summary(tmp_path / "short"), summary(tmp_path / "again")
-    assert first["weights_sha256"] == again["weights_sha256"]
+    driver.assert_same_weights(tmp_path / "short", tmp_path / "again")
     for result in (first, again):
         assert result["verdict"] == "not comparable"
         assert result["departures"] == [f"epochs is 1, not {EPOCHS}"]

@@ -28,7 +28,7 @@ def test_a_stored_run_scores_as_it_did_and_resumes(driver, tmp_path):
         shutil.unpack_archive(archive, old.home)
         scores = json.loads((old.home / "scores.json").read_text())
         for number, (weights, loss) in enumerate(scores["losses"].items()):
-            flags = ("--checkpoint", weights, "--data", old.data, "--device", "cpu")
+            flags = ("--checkpoint", weights, "--data", old.data)
             old.start("eval", *flags, "--out", number).finish()
             assert summary(old.home / str(number))["metrics"]["loss"] == pytest.approx(loss, 1e-3)
         assert "1 of 2" in old.train("run").finish().out

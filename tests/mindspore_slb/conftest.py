@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from mindspore_slb import FOLDER, launch
+from tests.devices import DEVICE
 
 
 def pytest_configure():
@@ -16,7 +17,7 @@ def group():
     from mindspore_slb import runtime
     from mindspore_slb.config import Config
 
-    return runtime.join(Config(device="cpu"))
+    return runtime.join(Config(device=DEVICE))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import pytest
 
 from paddle_resnet import launch
 from paddle_resnet.config import Config
+from tests.devices import DEVICE
 
 
 def pytest_configure():
@@ -32,5 +33,5 @@ def run(tmp_path, monkeypatch, capfd):
 @pytest.fixture
 def tiny(sample):
     """Flags for a training of a second."""
-    network = "--model-arch-name ResNet8 --image-shape 3,16,16 --device cpu"
+    network = f"--model-arch-name ResNet8 --image-shape 3,16,16 --device {DEVICE}"
     return f"--data {sample} {network} --batch-size 4 --epochs 2 --lr 0.01"

@@ -1,6 +1,7 @@
 import pytest
 
 from pytorch_fixres_npu import cli, softmax
+from tests.devices import DEVICE
 
 
 @pytest.fixture
@@ -24,6 +25,5 @@ def run(tmp_path, monkeypatch, capfd):
 @pytest.fixture
 def tiny(sample):
     """Flags for a training of a second."""
-    return (
-        f"--data {sample} --architecture ResNet8 --input-size 16 --batch 4 --epochs 2 --device cpu"
-    )
+    network = f"--architecture ResNet8 --input-size 16 --device {DEVICE}"
+    return f"--data {sample} {network} --batch 4 --epochs 2"

@@ -14,6 +14,7 @@ from pytorch_fixres_npu.config import ARCHITECTURES, Config
 from pytorch_fixres_npu.loader import Batch
 from pytorch_fixres_npu.runtime import Group
 from pytorch_fixres_npu.step import Engine
+from tests.devices import nvidia_smi
 
 TINY = Config(architecture="ResNet8", precision="float32", batch_size=6)
 PIXELS = torch.randint(256, (6, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
@@ -122,3 +123,12 @@ def test_only_npu_and_auto_import_torch_npu(tmp_path, monkeypatch):
         with pytest.raises(UsageError, match="does not load: two accelerators"):
             device.select(wanted)
     assert device.Device("npu").layout == torch.contiguous_format
+
+
+def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "580.65.06", "7.0"))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    with pytest.raises(UsageError, match="requirements-cu126"):
+        device.select("cuda")

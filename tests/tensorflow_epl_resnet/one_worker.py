@@ -61,6 +61,13 @@ def adam_on_given_gradients(level):
     return state(trainer)
 
 
+def collectives_of_zero():
+    trainer, _ = build({"zero.level": "v1"}, problem.sgd())
+    ones = [tf.ones(variable.shape) for variable in trainer.replicated]
+    graph = tf.function(trainer.exchange.reduce).get_concrete_function(ones).graph
+    return {"kinds": sorted({op.type for op in graph.get_operations() if "Collective" in op.type})}
+
+
 def sharded_checkpoint(out, earlier):
     trainer, index = build(SHARDED, keras.optimizers.Adam(0.01))
     if earlier:
@@ -79,6 +86,7 @@ def main(out, earlier):
     parallel.init(timeout=120)
     results = {name: train(keys) for name, keys in CASES.items()}
     results |= {f"adam {level}": adam_on_given_gradients(level) for level in ("v0", "v1")}
+    results["collectives"] = collectives_of_zero()
     results["checkpoint"] = sharded_checkpoint(out, earlier)
     cluster = parallel.Env.get().cluster
     for name, arrays in results.items():

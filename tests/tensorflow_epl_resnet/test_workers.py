@@ -154,3 +154,7 @@ def test_a_checkpoint_of_two_workers_is_read_by_three_and_by_tensorflow(folders)
     for name, values in written.items():
         np.testing.assert_array_equal(read[name], values, err_msg=name)
         np.testing.assert_array_equal(reader.get_tensor(name), values, err_msg=name)
+
+
+def test_zero_uses_no_collective_that_nccl_keeps_within_one_process(folders):
+    assert list(results(folders, 2, "collectives")[0]["kinds"]) == ["CollectiveReduceV2"]

@@ -3,13 +3,14 @@ import shlex
 import pytest
 
 from tensorflow_vnet import cli, device, sample
+from tests.devices import DEVICE
 
 device.load()  # before a test module imports TensorFlow
-device.select_device("cpu", 0, 1)
+device.select_device(DEVICE, 0, 1)
 
 TINY = (
-    "--input-shape 16 16 16 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 4 --device cpu "
-    "--optimizer adamw --base-lr 0.02 --bn-decay 0.7 --loss dice_ce"
+    "--input-shape 16 16 16 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 4 "
+    f"--device {DEVICE} --optimizer adamw --base-lr 0.02 --bn-decay 0.7 --loss dice_ce"
 )
 
 

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs tests in the environment that an app's run.sh makes for a device:
+#   bash tools/test.sh APP DEVICE "EXTRA_REQUIREMENTS_FILES" PYTEST_ARGUMENT...
+set -euo pipefail
+export REPRISE_APP=$1 REPRISE_DEVICE=$2
+read -ra extras <<<"$3"
+# shellcheck disable=SC1090,SC1091
+source "$REPRISE_APP/run.sh" --device "$REPRISE_DEVICE"
+
+if [[ -n ${REPRISE_VENV:-} ]]; then
+    [[ $REPRISE_VENV != *-cu126 ]] || extras=() # it has its own build of DALI
+    for file in requirements-dev.txt "${extras[@]/#/$REPRISE_APP/}"; do
+        reprise_install "$file" "$REPRISE_VENV" ''
+    done
+    unset REPRISE_VENV
+fi
+if [[ $REPRISE_DEVICE != cpu ]]; then
+    "$PYTHON" "$REPRISE_APP/__main__.py" doctor --device "$REPRISE_DEVICE"
+    export NVIDIA_TF32_OVERRIDE=0 # the tests' tolerances are those of float32
+fi
+exec "$PYTHON" -m pytest -q "${@:4}"
