@@ -1,9 +1,11 @@
 """This process's device, and its place among the ranks."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from common.errors import UsageError
 from common.log import Log, quiet
 from paddle_resnet import launch
 from paddle_resnet.config import Config, Some
+
+_BARRIERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Group:
         return np.asarray(total.numpy())
 
     def barrier(self) -> None:
+        if self.size > 1 and self.gpu is None:
+            _wait_for_all(self.size)
         self.sum(np.zeros(1))
 
     def wait_for_device(self) -> None:
@@ -51,6 +57,14 @@ class Group:
 
     def say(self, text: str) -> None:
         Log(active=self.leads).say(text)
+
+
+def _wait_for_all(size: int) -> None:
+    """Paddle's gloo gives up after 30 s, which listing a large data set can outlast."""
+    store, key = paddle.base.core.create_or_get_global_tcp_store(), f"barrier {next(_BARRIERS)}"
+    store.add(key, 1)
+    while store.add(key, 0) < size:
+        time.sleep(0.01)
 
 
 def create_strategy() -> fleet.DistributedStrategy:

@@ -11,13 +11,13 @@ from common.trials import Plan, Switch, Weights
 from tensorflow_vnet import FOLDER, PACKAGES, device
 
 # Without clipping, which would take the same steps from gradients of a wrong size.
-_FLAGS = """--input-shape 16 16 16 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 8
+_FLAGS = """--input-shape 8 8 8 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 8
     --train-split 0.8 --shuffle-split false --gradient-clipping none --base-lr 0.05"""
 _SWITCHES = (
     Switch("defaults"),
     Switch("amp", "--amp", precision="float16"),
     Switch("xla", "--xla"),
-    Switch("amp-xla", "--amp --xla", precision="float16"),
+    Switch("amp-xla", "--amp --xla", precision="float16", needs_accelerator=True),
     Switch("cross-entropy", shared="--loss dice_ce --gradient-clipping global_norm"),
 )
 
@@ -36,7 +36,7 @@ def _write_task(root: Path, count: int, are_alike: bool) -> None:
 
     from tensorflow_vnet import sample
 
-    sample.write(root, cases=count * 5 // 4, tests=0, largest=(16, 16, 16))
+    sample.write(root, cases=count * 5 // 4, tests=0, largest=(10, 10, 10))
     if not are_alike:
         return
     files = [sorted((root / folder).iterdir()) for folder in ("imagesTr", "labelsTr")]

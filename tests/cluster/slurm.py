@@ -70,9 +70,13 @@ class Slurm:
     def node(self, name):
         apart = ("--net", "--uts", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child")
         reaper = ("bash", "-c", "echo; while :; do sleep 1000 & wait; done")
-        options = {"stdout": subprocess.PIPE, "preexec_fn": die_with_parent}
+        options = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "preexec_fn": die_with_parent,
+        }
         with subprocess.Popen(["unshare", *apart, *reaper], **options) as holder:
-            assert holder.stdout.readline(), "namespaces cannot be made here"
+            assert holder.stdout.readline(), holder.stderr.read()
             (first,) = psutil.Process(holder.pid).children()
             self.first_processes[name] = first.pid
             try:

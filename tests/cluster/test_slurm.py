@@ -50,7 +50,7 @@ def test_the_demo_in_an_allocation_stays_on_one_node(slurm, driver, tmp_path):
 def submit_and_interrupt(slurm, folder, out, flags, interrupt, after_epoch=0):
     """Returns the job's output, once it has been requeued and has then ended."""
     output = out.with_name("job.txt")
-    words = ["sbatch", "--parsable", "--output", output, EXAMPLE, *flags]
+    words = ["sbatch", "--parsable", "--output", output, EXAMPLE, *flags, "--nproc", 1]
     job = slurm.run(*words, cwd=folder).stdout.strip()
 
     def has_ended():
