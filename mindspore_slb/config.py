@@ -152,7 +152,7 @@ class Config:
     nproc: int = setting(1, "processes on this machine", "processes", low=1)
     run_distribute: bool = setting(False, "start --device-num processes", "processes")
     device_num: int = setting(1, "their number", "processes", low=1)
-    nnodes: int | None = setting(None, "machines (default: those of srun, or 1)", "processes", low=1)
+    nnodes: int | None = setting(None, "machines (default: from srun, or 1)", "processes", low=1)
     node_rank: int | None = setting(None, "this machine's number, from 0", "processes", low=0)
     master: str | None = setting(None, "HOST:PORT of machine 0", "processes")
     rank_timeout: float = setting(

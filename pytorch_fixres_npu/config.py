@@ -120,7 +120,7 @@ class Config:
 
     device: str = setting("auto", "where to run", "device", choices=("auto", "cpu", "cuda", "npu"))
     nproc: int = setting(1, "processes on this machine", "processes", low=1)
-    nnodes: int | None = setting(None, "machines (default: those of srun, or 1)", "processes", low=1)
+    nnodes: int | None = setting(None, "machines (default: from srun, or 1)", "processes", low=1)
     node_rank: int | None = setting(None, "this machine's number, from 0", "processes", low=0)
     master: str | None = setting(None, "HOST:PORT of machine 0", "processes")
     rank_timeout: float = setting(

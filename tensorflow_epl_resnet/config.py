@@ -106,7 +106,7 @@ class Config:
         None, "collection recomputes only the stem and the first stage", "switches",
         choices=("auto", "collection"))
     zero_level: str | None = setting(
-        None, "with v1, a worker keeps only the gradients that it owns", "switches", choices=("v0", "v1"))
+        None, "v1 keeps a gradient at its owner alone", "switches", choices=("v0", "v1"))
     amp_level: str | None = setting(
         None, "float16 compute on float32 weights", "switches", trains=True, choices=("o1",))
     amp_loss_scale: str = setting("dynamic", "a number, or dynamic", "switches", trains=True)
@@ -122,7 +122,7 @@ class Config:
 
     device: str = setting("auto", "where to run", "device", choices=("auto", "cpu", "cuda", "npu"))
     nproc: int = setting(1, "workers on this machine", "processes", aliases=("num_workers",), low=1)
-    nnodes: int | None = setting(None, "machines (default: those of srun, or 1)", "processes", low=1)
+    nnodes: int | None = setting(None, "machines (default: from srun, or 1)", "processes", low=1)
     node_rank: int | None = setting(None, "this machine's number, from 0", "processes", low=0)
     master: str | None = setting(None, "HOST:PORT of machine 0", "processes")
     rank_timeout: float = setting(
