@@ -67,14 +67,15 @@ class Result(NamedTuple):
 
 def write_pictures(root: Path, count: int, are_alike: bool) -> None:
     """`count` training pictures in four classes. Mirroring one leaves it as it is."""
+    suffix = ".png" if are_alike else ".jpg"  # JPEG tests DALI's decoder, but breaks the symmetry
     for split, size in (("train", count), ("val", 12)):
         for number in range(size):
-            half = np.random.default_rng(0 if are_alike else number).integers(256, size=(8, 4, 3))
-            coarse = Image.fromarray(np.hstack([half, half[:, ::-1]]).astype(np.uint8))
-            picture = coarse.resize((PICTURE_SIDE, PICTURE_SIDE), Image.Resampling.BILINEAR)
-            path = root / split / f"class_{number % 4}" / f"{number}.jpg"
+            noise = np.random.default_rng(0 if are_alike else number).integers(256, size=(8, 4, 3))
+            half = Image.fromarray(noise.astype(np.uint8)).resize((PICTURE_SIDE // 2, PICTURE_SIDE))
+            path = root / split / f"class_{number % 4}" / f"{number}{suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
-            picture.save(path, quality=100, subsampling=0)
+            whole = np.hstack([np.asarray(half), np.asarray(half)[:, ::-1]])
+            Image.fromarray(whole).save(path, quality=100, subsampling=0)
 
 
 def compare(trial: Result, reference: Result, start: Result) -> Errors:
