@@ -1,11 +1,12 @@
-# make test [APP=paddle_resnet] [DEVICE=cuda] [DATA=FOLDER] [HOROVOD=1] [JOBS=2]
+# make test [APP=paddle_resnet] [FULL=1] [DEVICE=cuda] [DATA=FOLDER] [HOROVOD=1] [JOBS=1]
 # make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
+# make lock [APP=paddle_resnet] [UPGRADE=1]
 # make image APP=paddle_resnet [VARIANT=cuda] [BASE=IMAGE] [ENGINE=podman] [BUILD_FLAGS=...]
 SHELL := bash
 APPS := $(patsubst %/run.sh,%,$(wildcard */run.sh))
 DEVICE ?= cpu
 APP ?= $(if $(filter npu,$(DEVICE)),$(subst /,,$(dir $(wildcard */requirements-npu.txt))),$(APPS))
-JOBS ?= 1
+JOBS ?= $(if $(filter cpu,$(DEVICE)),2,1)
 VARIANT ?= cpu
 export REPRISE_DATA := $(abspath $(DATA))
 
@@ -23,7 +24,7 @@ endif
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
 pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$(1))
 
-.PHONY: test test-cluster lint results image
+.PHONY: test test-cluster lint lock results image
 
 # Goes on past a failing app, and ends with a line for each.
 test test-cluster:
@@ -37,7 +38,8 @@ test test-cluster:
 
 # common/ is tested once, in the first app's environment.
 $(APPS:%=test-%): test-%:
-	@$(BEFORE_$*) $(call pytest,$*,$(if $(filter $*,$(firstword $(APP))),tests/common) tests/$* tests/contract)
+	@$(BEFORE_$*) $(call pytest,$*,$(if $(filter $*,$(firstword $(APP))),tests/common) tests/$* \
+	    tests/contract tests/released $(if $(filter 1,$(FULL)),,-m 'not slow'))
 
 $(APPS:%=test-cluster-%): test-cluster-%:
 	@$(call pytest,$*,tests/cluster)
@@ -49,6 +51,10 @@ lint: $(APP:%=types-%)
 
 $(APPS:%=types-%): types-%:
 	@python=$$($(call python,$*)) && "$$python" -m mypy --cache-dir .mypy_cache/$* common tools $*
+
+lock:
+	@python=$$($(call python,$(firstword $(APP)))) && \
+	"$$python" -m tools.lock $(if $(UPGRADE),--upgrade) $(APP)
 
 results:
 	@python=$$($(call python,$(firstword $(APP)))) && "$$python" -m tools.results

@@ -1,4 +1,4 @@
-"""Checkpoints and exports: folders of a framework's files, vouched for by a manifest."""
+"""Checkpoints and exports: folders of a framework's files, with a manifest of their checksums."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import processes
+from common import watchdog
 from common.errors import UsageError
 from common.files import sha256, sync, write_json
 
@@ -18,7 +18,7 @@ MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
-class Stored:
+class Checkpoint:
     folder: Path
     manifest: dict[str, Any]
 
@@ -44,25 +44,25 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-@processes.busy()
-def verify(folder: Path, app: str) -> Stored:
+@watchdog.busy()
+def verify(folder: Path, app: str) -> Checkpoint:
     manifest = _read_manifest(folder)
     if manifest["app"] != app:
         raise UsageError(f"{folder} belongs to {manifest['app']}. Open it with that app.")
     for name, checksum in manifest["files"].items():
         if not (folder / name).is_file() or sha256(folder / name) != checksum:
             raise DamagedError(f"{folder} is damaged: {name} is missing or fails its checksum.")
-    return Stored(folder, manifest)
+    return Checkpoint(folder, manifest)
 
 
 def epoch_folders(parent: Path) -> list[Path]:
-    """The folders in `parent` that are named by a number, the highest first."""
+    """Return the folders in `parent` that are named by a number, the highest first."""
     found = [path for path in parent.glob("*") if path.name.isdecimal() and path.is_dir()]
     return sorted(found, key=lambda path: -int(path.name))
 
 
-def latest(run: Path, app: str, warn: Callable[[str], None]) -> Stored | None:
-    """The newest sound checkpoint of a run, or None if it never wrote one."""
+def latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
+    """Return a run's newest undamaged checkpoint, or None if it never wrote one."""
     groups = (epoch_folders(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
     folders = next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
     for folder in folders:
@@ -75,8 +75,8 @@ def latest(run: Path, app: str, warn: Callable[[str], None]) -> Stored | None:
     return None
 
 
-def find(path: Path, app: str, warn: Callable[[str], None]) -> Stored | None:
-    """What a path means: a run, one checkpoint, an export, or a file in one of the last two."""
+def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
+    """Open a path that names a run, a checkpoint, an export, or a file in one of the last two."""
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder or one checkpoint.")
     folder = path.parent if path.is_file() else path
@@ -91,7 +91,7 @@ def _staged(staging: Path, what: Path) -> Iterator[Path]:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
-        with processes.busy():
+        with watchdog.busy():
             yield staging
     except OSError as error:
         raise UsageError(
@@ -112,8 +112,8 @@ def _seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any
     return manifest
 
 
-def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Stored:
-    """Have `write` fill a hidden folder, then give it its name in one step."""
+def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Checkpoint:
+    """Write a checkpoint atomically: `write` fills a hidden folder, which is then renamed."""
     with _staged(folder.with_name(".partial"), folder) as staging:
         write(staging)
         manifest = _seal(staging, "checkpoint", details)
@@ -122,11 +122,11 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
             folder.rename(next(name for name in names if not name.exists()))
         staging.rename(folder)
         sync(folder.parent)
-    return Stored(folder, manifest)
+    return Checkpoint(folder, manifest)
 
 
 def prune(parent: Path, keep: Callable[[int], bool]) -> None:
-    """Remove checkpoints before the last two sound ones, unless wanted or holding other files."""
+    """Remove checkpoints older than the last two sound ones, unless kept or holding other files."""
     sound = 0
     for folder in epoch_folders(parent):
         if sound < 2:

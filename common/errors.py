@@ -92,7 +92,7 @@ def escape_unprintable() -> None:
 def exit_status(
     command: Callable[[], object], report: Callable[[str, int], None] = print_error
 ) -> int:
-    """Run a command and give its exit status. A bug keeps its traceback."""
+    """Run a command and return its exit status. A bug keeps its traceback."""
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
     escape_unprintable()
     try:

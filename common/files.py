@@ -1,9 +1,10 @@
-"""Reading text and folders as people save them, and writing files that are whole or absent."""
+"""Reading text and folders as people save them, and writing files atomically."""
 
 import codecs
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import Any
 
 from common.errors import UsageError
 
+_ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:(?:(?! -)[^/\n])*[^/\s]/)*""")
+
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark; any line ends."""
+    """Read UTF-8, or UTF-16 with a byte-order mark, with any line ends."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -36,7 +39,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def walk(folder: Path, suffixes: tuple[str, ...], others: Counter[str]) -> Iterator[str]:
-    """Files below a folder that end in a suffix, sorted. `others` counts the rest by extension."""
+    """Yield the files below a folder that have a suffix, sorted. `others` counts the rest."""
 
     def below(place: Path, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
         real = os.path.realpath(place)
@@ -94,6 +97,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def cache_folder() -> Path:
-    """Where samples and downloaded data sets live."""
+    """Return the folder for generated samples and downloaded data sets."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("REPRISE_CACHE") or base / "reprise").absolute()
+
+
+def without_absolute_paths(text: str) -> str:
+    return _ABSOLUTE_PATH.sub(".../", text)

@@ -18,7 +18,7 @@ from common.errors import UsageError
 
 
 def cores() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Return the number of cores that this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quota = _system_file("/sys/fs/cgroup/cpu.max").split()
     if quota and quota[0].isdecimal():
@@ -38,7 +38,7 @@ def peak_memory_mb() -> float:
 
 
 def keep_freed_memory() -> None:
-    """For training on a CPU, where glibc would unmap each activation and fault it in again."""
+    """Stop glibc from unmapping freed activations, which each CPU step would fault in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-4, 0)  # M_MMAP_MAX
@@ -71,7 +71,7 @@ def hardware() -> dict[str, Any]:
 
 
 def describe() -> list[str]:
-    """The doctor's lines about the machine."""
+    """Return the doctor's lines about the machine."""
     lines = [", ".join(f"{name} {value}" for name, value in hardware().items())]
     if os.path.isdir("/dev/shm"):
         lines.append(f"shared memory {shutil.disk_usage('/dev/shm').free / 2**30:.1f} GB free")
@@ -91,7 +91,7 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def pinned(requirements: Path) -> dict[str, str]:
-    """The versions that a requirements file pins for this platform."""
+    """Return the versions that a requirements file pins for this platform."""
     from packaging.requirements import Requirement
 
     lines = [line.partition("#")[0].strip() for line in requirements.read_text().splitlines()]

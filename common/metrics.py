@@ -14,26 +14,29 @@ def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def top5(logits: NDArray[Any]) -> NDArray[np.intp]:
-    """The best five classes of each row, or all if there are fewer; ties go to the first."""
+    """Return the best five classes of each row, or all if there are fewer; ties go to the first."""
     return np.argsort(-logits, axis=1, kind="stable")[:, :5]
 
 
-class Tally:
-    """One row for each validation example. Rows of other processes are zero, so tables add up."""
+class ClassificationMetrics:
+    """Results by validation example.
+
+    Other ranks' rows are zero, so an all-reduce joins the tables.
+    """
 
     def __init__(self, labels: NDArray[np.int64]) -> None:
         self.labels = labels
         self.table = np.zeros((len(labels), 4))  # times seen, predicted class, in top 5, loss
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
-        """Record a batch and give its scores."""
+        """Record a batch and return its scores."""
         losses = -log_softmax(logits)[np.arange(len(items)), self.labels[items]]
         return self.add_ranked(items, top5(logits), losses)
 
     def add_ranked(
         self, items: Sequence[int], best: NDArray[Any], losses: NDArray[Any]
     ) -> dict[str, float]:
-        """The same from each example's best five classes, where nobody holds all logits."""
+        """Record a batch from each example's best five classes, for a classifier that is split."""
         near = (best == self.labels[items][:, None]).any(axis=1)
         self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses])
         return self._scores(items)
@@ -59,7 +62,7 @@ class Tally:
 def predictions(
     files: Sequence[str], logits: NDArray[Any], classes: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """The records of predictions.jsonl."""
+    """Return the records of predictions.jsonl."""
     rows = zip(files, top5(logits), np.exp(log_softmax(logits)).round(6), strict=True)
     return [
         {"file": file, "classes": [classes[i] for i in best], "scores": scores[best].tolist()}
@@ -68,7 +71,7 @@ def predictions(
 
 
 def flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Scores by label under one name each, such as dice.liver."""
+    """Flatten nested scores to one name each, such as dice.liver."""
     named: dict[str, Any] = {}
     for name, value in metrics.items():
         is_by_label = isinstance(value, Mapping)
@@ -82,7 +85,7 @@ def latency_ms(seconds: Sequence[float]) -> dict[str, float]:
 
 
 def weights_sha256(weights: Mapping[str, NDArray[Any]]) -> str:
-    """A digest of the values alone, which does not depend on the file that holds them."""
+    """Hash the names and values of weights, whatever file format holds them."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode() + np.ascontiguousarray(weights[name]).tobytes())

@@ -1,27 +1,21 @@
-"""An app's configuration is one dataclass; this fills it from a recipe and flags."""
+"""An app's configuration is one dataclass. This declares, converts and stores its fields."""
 
-import argparse
 import dataclasses
 import difflib
-import itertools
 import math
 import os
-import re
 import types
 import typing
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
-
-import yaml
+from typing import Any
 
 from common.errors import UsageError
-from common.files import read_text
+from common.protocols import RunConfig
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}
-Config = typing.TypeVar("Config", bound=Any)
-_LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
+TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}
+Config = typing.TypeVar("Config", bound=RunConfig)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -34,10 +28,11 @@ class Rule:
     choices: tuple[str, ...] = ()
     low: float = -math.inf
     high: float = math.inf
+    metavar: str = ""  # its placeholder in --help; by default its choices, or one for its type
 
 
 def setting(default: Any, help: str, group: str, **rule: Any) -> Any:
-    """A field of an app's configuration."""
+    """Declare a field of an app's configuration, which is also a flag and a recipe key."""
     return dataclasses.field(default=default, metadata={"rule": Rule(help, group, **rule)})
 
 
@@ -54,7 +49,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def convert(schema: type, name: str, value: Any, origin: str) -> Any:
-    """Give a setting, written as text or as JSON, its declared type and check its range."""
+    """Convert a setting from text or JSON to its declared type, and check its range."""
     kind = typing.get_type_hints(schema)[name]
     if isinstance(kind, types.UnionType):
         if value is None or value in ("", "null", "None", "~"):
@@ -84,7 +79,7 @@ def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
                 return choice
         raise UsageError(f"{origin} is one of {', '.join(rule.choices)}; not {text!r}.")
     try:
-        result = _TRUTH[text.strip().lower()] if kind is bool else kind(text)
+        result = TRUTH[text.strip().lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
         raise UsageError(f"{origin} takes {_KINDS[kind]}, not {text!r}.") from None
     if kind in (int, float) and not (math.isfinite(result) and rule.low <= result <= rule.high):
@@ -93,13 +88,13 @@ def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
     return result
 
 
-def plain(config: Any, only_training: bool = False) -> dict[str, Any]:
-    """The settings as YAML and JSON hold them."""
+def to_dict(config: RunConfig, only_training: bool = False) -> dict[str, Any]:
+    """Return the settings as values that YAML and JSON can hold."""
     names = [name for name, rule in rules(config).items() if rule.trains or not only_training]
-    return {name: plain_value(getattr(config, name)) for name in names}
+    return {name: to_json_value(getattr(config, name)) for name in names}
 
 
-def plain_value(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(value)
     return str(value) if isinstance(value, Path) else value
@@ -112,112 +107,7 @@ def inherit(config: Config, stored: Mapping[str, Any], names: Iterable[str]) -> 
     return dataclasses.replace(config, **values, given=config.given | set(values))
 
 
-def find_recipe(name: str, folder: Path) -> Path:
-    known = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-    path = known.get(name) or Path(name).expanduser()
-    if not path.is_file():
-        raise UsageError(f"--recipe {name} is neither a file nor one of: {', '.join(known)}.")
-    return path
-
-
-class _RecipeLoader(yaml.BaseLoader):
-    """Leaves every value as text, for `convert`: YAML would read 1e-4 as a word and 010 as 8."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise yaml.YAMLError(f"{key} is set twice")
-        return super().construct_mapping(node, deep)
-
-
-def read_recipe(schema: type, path: Path) -> dict[str, Any]:
-    return typed(schema, read_yaml(path), path)
-
-
-def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
-    try:
-        # Text that was copied from a web page has no-break spaces in its indents and after keys.
-        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
-        text = text.expandtabs(2)
-        if first_of_several:
-            written = next(yaml.load_all(text, _RecipeLoader), None) or {}
-        else:
-            written = yaml.load(text, _RecipeLoader) or {}
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(written, dict):
-        raise UsageError(f"{path} must hold lines such as 'epochs: 10'.")
-    return written
-
-
-def typed(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A file's settings by field name; the `expected` block is passed on as it is."""
-    fields = {a: name for name, rule in rules(schema).items() for a in (name, *rule.aliases)}
-    fields["expected"] = "expected"
-    values: dict[str, Any] = {}
-    for key, value in written.items():
-        spelled = key.lower().replace("-", "_")
-        if spelled not in fields:
-            raise UsageError(f"{path}: unknown key {key!r}.{nearest(spelled, fields)}")
-        name = fields[spelled]
-        if name in values:
-            raise UsageError(f"{path}: {name} is set twice, once as {key!r}. Keep one.")
-        is_setting = name != "expected"
-        values[name] = convert(schema, name, value, f"{path}: {key}") if is_setting else value
-    return values
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help.")
-
-
-def parse_flags(
-    schema: type, argv: Sequence[str], usage: str, about: str, groups: Collection[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """The settings that flags give, and the other words. Flags outside `groups` are refused."""
-    parser = _Parser(
-        usage=usage,
-        description=about,
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    all_rules, hints = rules(schema), typing.get_type_hints(schema)
-    sections = {group: parser.add_argument_group(group) for group in groups}
-    known: list[str] = []
-    switches: list[str] = []
-    for name, rule in all_rules.items():
-        spellings = [flag(alias) for alias in (name, *rule.aliases)]
-        known += spellings
-        default = getattr(schema, name)
-        text = rule.help + ("" if default in (None, ()) else f" (default: {default})")
-        options: dict[str, Any] = {"metavar": "|".join(rule.choices) or "X"}
-        if hints[name] in (bool, bool | None):
-            options = {"metavar": "[BOOL]"}
-            switches += spellings
-        elif Ellipsis in typing.get_args(hints[name]):
-            options["nargs"] = "+"
-        shown = text.replace("%", "%%") if rule.group in groups else argparse.SUPPRESS
-        sections.get(rule.group, parser).add_argument(*spellings, dest=name, help=shown, **options)
-    parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))
-    for word in words:
-        if word.startswith("--"):
-            raise UsageError(f"unknown flag {word}.{nearest(word, known)}")
-    values = {}
-    for name, value in vars(parsed).items():
-        if all_rules[name].group not in groups:
-            raise UsageError(f"{flag(name)} has no effect on this command. Leave it out.")
-        text = ",".join(value) if isinstance(value, list) else value
-        values[name] = convert(schema, name, text, flag(name))
-    return values, words
-
-
-def _normalised(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:
-    """Spell flags with hyphens. A switch takes the next word only if that means true or false."""
-    for word, following in itertools.zip_longest(argv, argv[1:], fillvalue=""):
-        name, equals, value = word.partition("=")
-        if word.startswith("--"):
-            word = name.replace("_", "-") + equals + value
-        yield f"{word}=true" if word in switches and following.lower() not in _TRUTH else word
+def refuse(problems: Mapping[str, object]) -> None:
+    """Raise with every message whose condition holds."""
+    if found := [message for message, applies in problems.items() if applies]:
+        raise UsageError(".\n".join(found) + ".")

@@ -49,7 +49,7 @@ reprise_check_machine() {
 
 reprise_compile() {
     local file=$1 venv=$2 package=$3 variables
-    local install=("$venv/bin/python" -m pip --disable-pip-version-check install)
+    local install=("$venv/bin/python" -m pip --disable-pip-version-check install -c "$venv/constraints.txt")
     read -ra variables <<<"$(reprise_fact variables "$file")"
     grep -v "^$package==" "$file" >"$venv/before-compiling.txt"
     # No cache: a wheel from it could have been built against another version of the framework.
@@ -98,6 +98,19 @@ reprise_create() {
         "$python" -m venv "$(cd "$venv" && pwd -P)"
 }
 
+# Prints the locked versions that apply: those of constraints.txt, or of the environment's own file.
+reprise_constraints() {
+    local venv=$1 base=$2 wanted=$3 lock unlocked='^$'
+    lock="$(dirname "$base")/$(basename "$base" | sed 's/^requirements/constraints/')"
+    [[ -f $lock ]] || lock="$(dirname "$base")/constraints.txt"
+    [[ -f $lock ]] || return 0
+    # A build from a vendor's index, which the lock has not seen, chooses its own CUDA libraries.
+    if grep -qs -e --extra-index-url "$wanted" "$venv"/installed-*.txt; then
+        unlocked='^(torch|triton|nvidia-|cuda-)'
+    fi
+    grep -Ev "$unlocked" "$lock"
+}
+
 # A stamp is written last, so the next call finishes an interrupted install.
 reprise_install() {
     local file=$1 venv=$2 base=$3 python replaced compiled
@@ -109,10 +122,11 @@ reprise_install() {
         reprise_create "$python" "$venv" || reprise_fail "cannot create $venv."
     fi
     local pip=("$venv/bin/python" -m pip --disable-pip-version-check)
-    local log="$venv/install.log" wanted="$venv/installing.txt"
+    local log="$venv/install.log" wanted="$venv/installing.txt" locked=(-c "$venv/constraints.txt")
     replaced=$(reprise_fact replaces "$file")
     compiled=$(reprise_fact compiles "$file")
     reprise_requirements "$file" | sed "/^$replaced==/d" >"$wanted"
+    reprise_constraints "$venv" "$base" "$wanted" >"$venv/constraints.txt"
     echo "Installing $file into $venv, once (about $(reprise_fact size "$file")):" >&2
     sed -n 's/^\([A-Za-z][^ ;]*\).*/\1/p' "$wanted" | cut -d= -f1 | uniq | paste -sd' ' - >&2
     if [[ -n $compiled ]]; then
@@ -122,10 +136,10 @@ reprise_install() {
         # Fetch first: with no network the environment then stays as it was.
         "${pip[@]}" download --no-deps -d "$venv/wheels" -r "$wanted" >"$log" 2>&1 &&
             "${pip[@]}" uninstall -y "$replaced" >>"$log" 2>&1 &&
-            "${pip[@]}" install --find-links "$venv/wheels" -r "$wanted" >>"$log" 2>&1 &&
+            "${pip[@]}" install "${locked[@]}" --find-links "$venv/wheels" -r "$wanted" >>"$log" 2>&1 &&
             rm -r "$venv/wheels"
     else
-        "${pip[@]}" install -r "$wanted" >"$log" 2>&1
+        "${pip[@]}" install "${locked[@]}" -r "$wanted" >"$log" 2>&1
     fi || {
         tail -n 5 "$log" >&2
         reprise_fail "pip failed; see $log. Check the network, then run the command again."

@@ -8,7 +8,7 @@ ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
 COPY common/setup.sh common/image.sh /reprise/common/
-COPY mindspore_slb/requirements*.txt /reprise/mindspore_slb/
+COPY mindspore_slb/requirements*.txt mindspore_slb/constraints*.txt /reprise/mindspore_slb/
 RUN files='' && case $VARIANT in \
     cpu | cuda) ;; \
     ascend) files=requirements-npu.txt ;; \

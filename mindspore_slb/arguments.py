@@ -6,24 +6,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import commands, runs, settings
+from common import settings
+from common.cli import command_line
+from common.cli.help import Help
 from common.errors import UsageError
+from common.run import run_folder
 from common.settings import flag
-from mindspore_slb import FOLDER, reference_files
-from mindspore_slb.config import Config
-from mindspore_slb.quant_types import FLOAT, QUANT_TYPES
+from mindspore_slb import FOLDER, PACKAGES, reference_files
+from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 
-_ABOUT = """Train ResNets with 1-, 2- or 4-bit weights on MindSpore, and pack them at that size.
-
-commands (each has its own --help):
-  (none)     the demo: train, evaluate and export on a generated sample
-  train      train, evaluate and export; run it again to resume
-  eval       score a checkpoint, an export or a packed file
-  export     write the packed file, MindIR and ONNX
-  predict    classify FILE_OR_FOLDER... into predictions.jsonl
-  benchmark  time the input, the model and both; with --compare, each number of bits
-  doctor     check the installation and, with --data, every file;
-             doctor --self-test checks that the device computes correctly"""
+_HELP = Help(
+    FOLDER,
+    PACKAGES,
+    summary="Train ResNets with 1-, 2- or 4-bit weights on MindSpore, and pack them at that size.",
+    examples=[
+        "",
+        "train --recipe photos --data CLASS_FOLDERS",
+        "train --recipe cifar10-short --quant-type W2",
+    ],
+    commands={"export": "write the packed file, MindIR and ONNX"},
+    main_flags="recipe data out checkpoint quant_type net_name train_image_size "
+    "epochs batch_size lr_max device nproc",
+)
 
 _RUNNING = "recipe output input device"
 GROUPS = {
@@ -38,28 +42,26 @@ _DEVICES = {"GPU": "cuda", "Ascend": "npu"}
 
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
-    """The command, its configuration and its files."""
-    named, rest = (Path(script).stem, argv) if script else commands.split(argv, GROUPS)
+    """Return the command, its config and its files."""
+    named, rest = (Path(script).stem, argv) if script else command_line.split(argv, GROUPS)
     command = named or "train"
-    program = ("python", script) if script else tuple(runs.program().split())
-    usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
     rest, unused = _without_unused(rest, GROUPS[command].split() if script else None)
-    flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, GROUPS[command].split())
-    if words and command != "predict":
-        raise UsageError(f"unexpected argument {words[0]!r}. A folder of images goes after --data.")
+    flags, files = command_line.read_flags(
+        Config, _HELP, rest, script, command, GROUPS[command].split()
+    )
     if not (named or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
     flags = reference_files.with_transforms(flags)
     is_training = command == "train"
-    recipe = commands.recipe_under(flags, FOLDER, _complete, is_training, reference_files.read)
+    recipe = command_line.recipe_under(flags, FOLDER, _complete, is_training, reference_files.read)
     if "train_image_size" in flags:
         recipe.pop("eval_image_size", None)
     values = _for_command(recipe, command, script) | flags
     values["unused"] = (*recipe.get("unused", ()), *unused)
-    config = dataclasses.replace(_complete(values), command=(*program, *argv))
+    config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
     config = _place(command, config, flags, script)
     _check(config, command, flags)
-    return command, config, [Path(word) for word in words]
+    return command, config, files
 
 
 def _without_unused(argv: Sequence[str], groups: list[str] | None) -> tuple[list[str], list[str]]:
@@ -99,24 +101,24 @@ def _complete(values: dict[str, Any]) -> Config:
         values["checkpoint_path"] = os.path.normpath(values["checkpoint_path"])
     if file := values.pop("checkpoint_file_path", None):
         values.setdefault("checkpoint", file)
-    return commands.configure(Config, values)
+    return command_line.configure(Config, values)
 
 
 def _place(command: str, config: Config, flags: dict[str, Any], script: str | None) -> Config:
     """Decide what is read and where results go."""
     if command == "train":
-        return dataclasses.replace(config, out=commands.run_folder(config))
+        return dataclasses.replace(config, out=command_line.output_folder(config))
     if command in ("benchmark", "doctor"):
         return config
     if script == "export.py" and not config.file_name:
         config = dataclasses.replace(config, file_name=Path(config.net_name).absolute())
     if script and config.checkpoint:  # there output_path is the training's, and is not written
         flags = {name: value for name, value in flags.items() if name != "out"}
-    return commands.reading_weights(command, config, flags)
+    return command_line.with_weights_to_read(command, config, flags)
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, folder = commands.starts(config), config.checkpoint_path
+    starts, folder = command_line.weight_flags(config), config.checkpoint_path
     problems = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         "train needs --data DIR, or a --recipe that names data to download": (
@@ -126,7 +128,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
             config.t_start_time >= config.t_end_time
         ),
         f"--checkpoint-path is one folder's name, not {folder}. Its place is --output-path": (
-            "/" in folder or folder.startswith(".") or folder in (runs.EXPORT, "tensorboard")
+            "/" in folder or folder.startswith(".") or folder in (run_folder.EXPORT, "tensorboard")
         ),
         "--replicas follows the number of processes here. Use --nproc": "replicas" in flags,
         "--compare times one process. Leave out --nproc": config.compare and config.nproc > 1,
@@ -134,7 +136,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     for name, reason in _without_effect(config).items():
         is_changed = name in flags and flags[name] != getattr(Config, name)
         problems[f"{flag(name)} has no effect {reason}. Leave it out"] = is_changed
-    commands.refuse(problems)
+    settings.refuse(problems)
 
 
 def _without_effect(config: Config) -> dict[str, str]:
@@ -152,7 +154,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("with --t-schedule step", config.t_schedule == "step", ["t_factor"]),
         ("with --t-schedule epoch", config.t_schedule == "epoch", ["t_end_val"]),
         ("without --pre-trained", not config.pre_trained, ["has_trained_epoch"]),
-        ("without weights to start from", not commands.starts(config), ["filter_weight"]),
+        ("without weights to start from", not command_line.weight_flags(config), ["filter_weight"]),
         ("without --file-name", not config.file_name, ["file_format"]),
     ]
     return {name: reason for reason, applies, names in cases if applies for name in names}

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from common import datasets, processes
+from common import watchdog
+from common.cli.self_test import asks_for_self_test
+from common.data import datasets
+from common.distributed.cluster import find_cluster
 from common.errors import RunError, Stopped
-from common.self_test import asks_for_self_test
-from mindspore_slb import arguments, doctor, launch, self_test
+from mindspore_slb import arguments
+from mindspore_slb.commands import doctor, self_test
 from mindspore_slb.config import Config
+from mindspore_slb.distributed import launch
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -19,10 +23,9 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     if launch.role() == "MS_SCHED":
         launch.schedule_ranks(arguments.read(words, script)[1])
         return 0
-    status = processes.run_as_rank(lambda: _start(words, script), int(os.getenv("MS_NODE_ID", 0)))
+    status = watchdog.run_as_rank(lambda: _start(words, script), int(os.getenv("MS_NODE_ID", 0)))
     if status and launch.role():
-        sys.stdout.flush()
-        os._exit(status)  # an orderly exit would wait for the other ranks, which wait for this one
+        watchdog.exit_at_once(status)
     return status
 
 
@@ -31,11 +34,11 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
-        return doctor.examine(config)
+        return doctor.run(config)
     if command in ("train", "eval"):
         config = datasets.located(config)
     if command not in ("export", "predict") and not launch.role():
-        cluster = processes.cluster(config)
+        cluster = find_cluster(config)
         if cluster.size > 1:
             return launch.launch(config, cluster, argv, script or "__main__.py")
     launch.import_mindspore()
@@ -54,16 +57,17 @@ def _start(argv: Sequence[str], script: str | None) -> None:
 
 def _run(command: str, config: Config, files: list[Path]) -> None:
     # These import MindSpore, which reads its environment once and so must not load any earlier.
-    from mindspore_slb import benchmark, evaluation, exporting, prediction, runtime, training
+    from mindspore_slb.commands import benchmark, evaluate, export, predict, train
+    from mindspore_slb.distributed import process_group
 
     is_export = command == "export" and config.device == "auto"
-    group = runtime.join(replace(config, device="cpu") if is_export else config)
+    group = process_group.init(replace(config, device="cpu") if is_export else config)
     if command == "predict":
-        return prediction.predict(config, group, files)
+        return predict.predict(config, group, files)
     commands = {
-        "train": training.train,
-        "eval": evaluation.eval_command,
-        "export": exporting.export_command,
-        "benchmark": benchmark.measure,
+        "train": train.train,
+        "eval": evaluate.evaluate,
+        "export": export.export,
+        "benchmark": benchmark.run,
     }
     commands[command](config, group)

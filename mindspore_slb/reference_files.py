@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from common import settings
+from common.cli import recipes
 
 # They stand in users' files, and the reference's SLB scripts never read them.
 UNREAD = frozenset(
@@ -19,10 +19,10 @@ _TRANSFORMS = {"cifar10": "cifar10", "imagenet2012": "imagenet"}
 
 def read(schema: type, path: Path) -> dict[str, Any]:
     """The settings of the file's first document; later ones are help texts."""
-    written = settings.read_yaml(path, first_of_several=True)
+    written = recipes.read_yaml(path, first_of_several=True)
     unread = [key for key in written if key.lower().replace("-", "_") in UNREAD]
     kept = {key: value for key, value in written.items() if key not in unread}
-    values = settings.typed(schema, kept, path)
+    values = recipes.typed(schema, kept, path)
     return with_transforms(values) | ({"unused": tuple(unread)} if unread else {})
 
 

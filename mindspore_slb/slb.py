@@ -10,8 +10,9 @@ from mindspore import Parameter, Tensor, nn, ops
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from mindspore_slb.layers import ActivationQuantiser, FixedConv2d, SlbConv2d
-from mindspore_slb.quant_types import FLOAT, QUANT_TYPES, Arrays
+from mindspore_slb.config import FLOAT, QUANT_TYPES
+from mindspore_slb.modeling.layers import ActivationQuantiser, FixedConv2d, SlbConv2d
+from mindspore_slb.modeling.quant_types import Arrays
 
 Initialiser = Callable[[np.random.Generator, tuple[int, ...]], NDArray[np.float32]]
 
@@ -72,7 +73,7 @@ def create_slb(quant_type: str, seed: int = 0, draw_scores: Initialiser = normal
 
 
 def assign(parameter: Parameter, values: Any) -> None:
-    """In place: after `set_data`, a compiled graph with branches goes on with the old values."""
+    """Assign in place: after `set_data`, a compiled graph with branches keeps the old values."""
     ops.assign(parameter, Tensor(values))
 
 
@@ -103,7 +104,7 @@ def hard_weights(network: nn.Cell) -> Arrays:
 
 
 def soft_weights(network: nn.Cell) -> Arrays:
-    """The same with the weights that training sees."""
+    """Return the parameters for inference with the softmax-weighted weights that training sees."""
     return _weights(network, SlbConv2d.soft_weight)
 
 

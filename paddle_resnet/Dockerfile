@@ -8,7 +8,7 @@ ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
 COPY common/setup.sh common/image.sh /reprise/common/
-COPY paddle_resnet/requirements*.txt /reprise/paddle_resnet/
+COPY paddle_resnet/requirements*.txt paddle_resnet/constraints*.txt /reprise/paddle_resnet/
 RUN files='' && case $VARIANT in \
     cpu) ;; \
     cuda) files='requirements-gpu.txt requirements-dali.txt requirements-tensorrt.txt' ;; \

@@ -5,24 +5,30 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import commands, runs, settings
+from common import settings
+from common.cli import command_line
+from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
-from paddle_resnet import FOLDER
+from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
 
-_ABOUT = """Train, evaluate and export ResNet image classifiers on PaddlePaddle.
-
-commands (each has its own --help):
-  (none)     the demo: train, evaluate and export on a generated sample
-  train      train, evaluate and export; run it again to resume
-  eval       score a checkpoint, an export or pretrained weights
-  export     write Paddle's inference format and ONNX
-  predict    classify FILE_OR_FOLDER... into predictions.jsonl
-  benchmark  time the input, the model and both
-  inference  time an export in Paddle, onnxruntime or TensorRT
-  doctor     check the installation and, with --data, every image;
-             doctor --self-test checks that the device computes correctly"""
+_HELP = Help(
+    FOLDER,
+    PACKAGES,
+    summary="Train, evaluate and export ResNet image classifiers on PaddlePaddle.",
+    examples=[
+        "",
+        "train --recipe transfer --data CLASS_FOLDERS",
+        "train --recipe imagenet-amp --data DIR --nproc 8",
+    ],
+    commands={
+        "export": "write Paddle's inference format and ONNX",
+        "inference": "time an export in Paddle, onnxruntime or TensorRT",
+    },
+    main_flags="recipe data out checkpoint pretrained model_arch_name crop_size "
+    "epochs batch_size lr device nproc",
+)
 
 _RUNNING = "recipe output input device"
 GROUPS = {
@@ -42,25 +48,21 @@ _DEPENDENTS = {
 
 
 def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, list[Path]]:
-    """The command, its configuration and its files. `reference` is for train.py."""
-    named, rest = (None, argv) if reference else commands.split(argv, [*GROUPS, "inference"])
-    command = named or "train"
-    program = ("python", "train.py") if reference else tuple(runs.program().split())
-    usage = " ".join(program) + ("" if reference else " [COMMAND]") + " [flags]"
+    """Return the command, its config and its files. `reference` is for train.py."""
+    named, rest = (None, argv) if reference else command_line.split(argv, [*GROUPS, "inference"])
+    command, script = named or "train", "train.py" if reference else None
     groups = GROUPS[command].split()
-    flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, groups)
-    if words and command != "predict":
-        raise UsageError(f"unexpected argument {words[0]!r}. A folder of images goes after --data.")
+    flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or reference or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
-    recipe = commands.recipe_under(flags, FOLDER, _complete, trains=command == "train")
+    recipe = command_line.recipe_under(flags, FOLDER, _complete, trains=command == "train")
     values = _resized(recipe, flags) | flags
     if reference:
         values = _reference_defaults(values, argv) | values
-    config = dataclasses.replace(_complete(values), command=(*program, *argv))
+    config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
     command, config = _place(command, config, flags)
     _check(config, command)
-    return command, config, [Path(word) for word in words]
+    return command, config, files
 
 
 def _resized(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -92,12 +94,12 @@ def _complete(values: dict[str, Any]) -> Config:
     if size := values.get("crop_size"):
         values.setdefault("image_shape", (Config.image_shape[0], size, size))
         values.setdefault("resize_short", round(size * Config.resize_short / Config.crop_size))
-    return commands.configure(Config, values)
+    return command_line.configure(Config, values)
 
 
 def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Config]:
     """Decide what is read and where results go; the reference's scopes become commands."""
-    run = commands.run_folder(config)
+    run = command_line.output_folder(config)
     if command == "train" and config.benchmark:
         if config.run_scope == "train_eval":
             raise UsageError("--benchmark needs --run-scope train_only or eval_only.")
@@ -105,7 +107,7 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
     if command == "train" and config.run_scope == "eval_only":
         return "eval", dataclasses.replace(
             config,
-            checkpoint=config.checkpoint if commands.starts(config) else run,
+            checkpoint=config.checkpoint if command_line.weight_flags(config) else run,
             out=None,
             inference_dir=flags.get("inference_dir"),
         )
@@ -115,12 +117,12 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
         config = dataclasses.replace(config, inference_dir=None)
     if command in ("benchmark", "doctor"):
         return command, config
-    return command, commands.reading_weights(command, config, flags)
+    return command, command_line.with_weights_to_read(command, config, flags)
 
 
 def _check(config: Config, command: str) -> None:
     _, height, width = config.image_shape
-    starts = commands.starts(config)
+    starts = command_line.weight_flags(config)
     last_epoch = config.last_epoch_of_checkpoint
     problems = {
         f"--image-shape is C,H,W with 3 or 4 channels, not {config.channels}": (
@@ -167,4 +169,4 @@ def _check(config: Config, command: str) -> None:
         problems[f"{flag(name)} trains every layer: leave out --freeze-backbone"] = (
             config.freeze_backbone
         )
-    commands.refuse(problems)
+    settings.refuse(problems)

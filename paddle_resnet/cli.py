@@ -6,17 +6,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import datasets, processes
+from common import watchdog
+from common.cli.self_test import asks_for_self_test
+from common.data import datasets
+from common.distributed.cluster import find_cluster
 from common.errors import RunError, UsageError
-from common.self_test import asks_for_self_test
-from paddle_resnet import arguments, doctor, launch, self_test, serving_config
+from paddle_resnet import arguments
+from paddle_resnet.commands import doctor, inference_config, self_test
 from paddle_resnet.config import Config
+from paddle_resnet.distributed import launch
 
 
 def main(argv: Sequence[str] | None = None, reference: bool = False) -> int:
     words = sys.argv[1:] if argv is None else argv
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
-    return processes.run_as_rank(lambda: _start(words, reference), rank)
+    return watchdog.run_as_rank(lambda: _start(words, reference), rank)
 
 
 def reference_main(argv: Sequence[str] | None = None) -> int:
@@ -27,14 +31,14 @@ def _start(argv: Sequence[str], reference: bool) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
     if not reference and list(argv[:1]) == ["inference"]:
-        return _serve(serving_config.read(argv[1:]))
+        return _serve(inference_config.read(argv[1:]))
     command, config, files = arguments.read(argv, reference)
     if command == "doctor":
-        return doctor.examine(config)
+        return doctor.run(config)
     if command in ("train", "eval", "time_scope"):
         config = datasets.located(config)
     if command not in ("export", "predict") and not launch.is_launched():
-        cluster = processes.cluster(config)
+        cluster = find_cluster(config)
         if cluster.size > 1:
             return launch.launch(config, cluster, argv, reference)
     launch.import_paddle(config)
@@ -53,26 +57,27 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         raise
 
 
-def _serve(config: serving_config.ServingConfig) -> None:
+def _serve(config: inference_config.ServingConfig) -> None:
     launch.import_paddle(config.for_loader())
-    from paddle_resnet import serving
+    from paddle_resnet.commands import inference
 
-    serving.serve(config)
+    inference.serve(config)
 
 
 def _run(command: str, config: Config, files: list[Path]) -> None:
     # These import Paddle, which reads its environment once and so must not load any earlier.
-    from paddle_resnet import benchmark, evaluation, exporting, prediction, runtime, training
+    from paddle_resnet.commands import benchmark, evaluate, export, predict, train
+    from paddle_resnet.distributed import process_group
 
     if command == "export":
-        return exporting.export_command(config)
-    group = runtime.join(config)
+        return export.export(config)
+    group = process_group.init(config)
     if command == "predict":
-        return prediction.predict(config, group, files)
+        return predict.predict(config, group, files)
     commands = {
-        "train": training.train,
-        "eval": evaluation.eval_command,
-        "benchmark": benchmark.compare,
+        "train": train.train,
+        "eval": evaluate.evaluate,
+        "benchmark": benchmark.run,
         "time_scope": benchmark.time_scope,
     }
     commands[command](config, group)

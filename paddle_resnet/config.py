@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from common import datasets
+from common.cli.options import shared
+from common.run.verdict import Expected
 from common.settings import setting
-from common.verdict import Expected
-from paddle_resnet.architectures import ARCHITECTURES
-from paddle_resnet.sparsity import ALGORITHMS
 
+MODELS = ("ResNet50", "ResNet18", "ResNet8")
+MASK_ALGORITHMS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("model_arch_name", "image_shape", "data_layout")
 PREPROCESSING = ("resize_short", "crop_size", "normalize_scale", "normalize_mean", "normalize_std")
@@ -19,130 +19,144 @@ Some = TypeVar("Some", bound="Config")
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = setting("default", "the run's name (a recipe gives its own)", "training")
-    out: Path | None = setting(
-        None, "where results go; for training, runs/<recipe>", "output",
-        aliases=("checkpoint_dir", "output_dir"))
-    report_file: Path | None = setting(None, "moves log.json", "log")
-    inference_dir: Path | None = setting(None, "moves export/", "export")
-    print_interval: int = setting(10, "steps between log lines", "log", low=1)
-    show_config: bool = setting(True, "print the settings when output is piped", "log")
+    name: str = shared("name")
+    out: Path | None = shared("out", aliases=("checkpoint_dir", "output_dir"))
+    report_file: Path | None = shared("report_file")
+    inference_dir: Path | None = setting(
+        None, "write the export here instead of to export/", "export")
+    print_interval: int = shared("print_interval")
+    show_config: bool = setting(
+        True, "print every setting at the start when the output is piped", "log")
 
-    checkpoint: Path | None = setting(
-        None, "a run folder or one checkpoint; for training, a warm start", "weights",
-        trains=True, aliases=("from_pretrained_params",))
-    pretrained: str | None = setting(
-        None, "a hub name such as timm/resnet50.a1_in1k, or a safetensors file", "weights",
-        trains=True)
-    classes: Path | None = setting(None, "a file with one class name on each line", "weights")
-    model_prefix: str = setting("resnet_50_paddle", "the name of checkpoint files", "weights")
+    checkpoint: Path | None = shared("checkpoint", aliases=("from_pretrained_params",))
+    pretrained: str | None = shared("pretrained")
+    classes: Path | None = shared("classes")
+    model_prefix: str = setting(
+        "resnet_50_paddle", "file name of a checkpoint's weights, without the extension", "weights",
+        metavar="NAME")
 
-    data: Path | None = setting(
-        None, "train/ and val/ with a folder per class, or class folders alone", "data",
-        aliases=("image_root",))
-    dataset: str | None = setting(
-        None, "generated or downloaded when --data is absent", "data",
-        choices=(datasets.SAMPLE, "imagenette"))
-    val_labels: Path | None = setting(None, "the classes of a flat val/ folder", "data")
-    val_fraction: float | None = setting(
-        None, "the share held out where there is no val/ (training: 0.2)", "data",
-        trains=True, low=0.001, high=0.9)
-    seed: int = setting(
-        42, "seeds the weights, the order, the augmentation and the hold-out", "data",
-        trains=True, aliases=("dali_random_seed",), low=0, high=2**31 - 1)
+    data: Path | None = shared("data", aliases=("image_root",))
+    dataset: str | None = shared("dataset")
+    val_labels: Path | None = shared("val_labels")
+    val_fraction: float | None = shared("val_fraction")
+    seed: int = shared("seed", default=42, aliases=("dali_random_seed",))
 
-    batch_size: int = setting(256, "images per replica", "input", trains=True, low=1)
+    batch_size: int = shared("batch_size", default=256)
     loader: str = setting(
-        "auto", "auto is DALI on a GPU and plain on a CPU", "input",
+        "auto", "data loader; auto is DALI on a GPU and Pillow (plain) on a CPU", "input",
         choices=("auto", "plain", "dali"))
     dali_num_threads: int = setting(
-        4, "decoding threads per process, in either loader; fewer on a CPU", "input",
+        4, "number of decoding threads in each process, for either loader; fewer on a CPU", "input",
         aliases=("workers",), low=1)
-    skip_bad_files: bool = setting(False, "leave out and count unreadable images", "input")
+    skip_bad_files: bool = shared("skip_bad_files")
 
     model_arch_name: str = setting(
-        "ResNet50", "the network", "network", trains=True, choices=tuple(ARCHITECTURES))
+        "ResNet50", "network architecture", "network", trains=True, choices=MODELS)
     image_shape: tuple[int, int, int] = setting(
-        (4, 224, 224), "C,H,W; a fourth channel is zeros", "network", trains=True, low=1)
-    data_layout: str = setting("NCHW", "the order of axes", "network", choices=("NCHW", "NHWC"))
-    crop_size: int = setting(224, "the input's side", "network", trains=True, low=8, high=4096)
+        (4, 224, 224), "shape of the network's input; a fourth channel is filled with zeros",
+        "network", metavar="C,H,W", trains=True, low=1)
+    data_layout: str = setting(
+        "NCHW", "memory layout of the activations; NHWC is faster with --amp", "network",
+        choices=("NCHW", "NHWC"))
+    crop_size: int = setting(
+        224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096)
     resize_short: int = setting(
-        256, "the shorter side before the centre crop; follows --crop-size", "network",
-        trains=True, low=8)
-    normalize_scale: float = setting(1 / 255, "times each pixel", "network", trains=True, low=1e-9)
+        256, "resize the shorter side to this before the centre crop; follows --crop-size",
+        "network", trains=True, low=8)
+    normalize_scale: float = setting(
+        1 / 255, "factor that each pixel value is multiplied by before normalisation", "network",
+        trains=True, low=1e-9)
     normalize_mean: tuple[float, float, float] = setting(
-        (0.485, 0.456, 0.406), "then subtracted", "network", trains=True)
+        (0.485, 0.456, 0.406), "per-channel mean for input normalisation", "network",
+        metavar="R,G,B", trains=True)
     normalize_std: tuple[float, float, float] = setting(
-        (0.229, 0.224, 0.225), "then divided by", "network", trains=True, low=1e-9)
+        (0.229, 0.224, 0.225), "per-channel standard deviation for input normalisation", "network",
+        metavar="R,G,B", trains=True, low=1e-9)
 
     run_scope: str = setting(
-        "train_eval", "what a run does", "training",
+        "train_eval", "whether to train, evaluate or do both", "training",
         choices=("train_eval", "train_only", "eval_only"))
-    epochs: int = setting(90, "passes over the data", "training", trains=True, low=1)
-    replicas: int | None = setting(
-        None, "devices that the recipe is for; fewer processes accumulate gradients "
-        "(default: the number of processes)", "training", trains=True, low=1)
-    num_of_class: int | None = setting(
-        None, "the network's outputs (default: the data's classes)", "training",
-        trains=True, low=2)
-    freeze_backbone: bool = setting(False, "train the classifier alone", "training", trains=True)
-    optimizer: str = setting("Momentum", "the optimiser", "training", choices=("Momentum",))
-    lr_scheduler: str = setting("Cosine", "the schedule", "training", choices=("Cosine",))
+    epochs: int = shared("epochs")
+    replicas: int | None = shared("replicas")
+    num_of_class: int | None = shared("num_of_class")
+    freeze_backbone: bool = setting(
+        False, "train only the classifier, on a frozen backbone", "training", trains=True)
+    optimizer: str = setting(
+        "Momentum", "optimiser; Momentum is SGD with momentum", "training", choices=("Momentum",))
+    lr_scheduler: str = setting(
+        "Cosine", "learning rate schedule after the warm-up", "training", choices=("Cosine",))
     lr: float = setting(
-        0.256, "the peak is this times the replicas, whatever the batch size", "training",
+        0.256, "peak learning rate for each replica; it is multiplied by --replicas, not by the "
+        "batch size", "training", trains=True, low=0)
+    warmup_epochs: int = setting(
+        5, "number of epochs of linear learning rate warm-up, at most --epochs", "training",
         trains=True, low=0)
-    warmup_epochs: int = setting(5, "at most --epochs", "training", trains=True, low=0)
-    warmup_start_lr: float = setting(0.0, "the first step's rate", "training", trains=True, low=0)
-    momentum: float = setting(0.875, "of SGD", "training", trains=True, low=0, high=1)
-    weight_decay: float = setting(2**-15, "L2 decay", "training", trains=True, low=0)
-    bn_weight_decay: bool = setting(False, "decay BN's scale and shift", "training", trains=True)
-    label_smoothing: float = setting(0.1, "in training", "training", trains=True, low=0, high=1)
-    rand_crop_scale: tuple[float, float] = setting(
-        (0.08, 1.0), "a training crop's share of the area", "training",
-        trains=True, low=1e-4, high=1)
+    warmup_start_lr: float = setting(
+        0.0, "learning rate of the first warm-up step", "training", trains=True, low=0)
+    momentum: float = shared("momentum", default=0.875)
+    weight_decay: float = setting(
+        2**-15, "strength of the L2 weight decay", "training", trains=True, low=0)
+    bn_weight_decay: bool = setting(
+        False, "also apply weight decay to batch normalisation's scale and shift", "training",
+        trains=True)
+    label_smoothing: float = setting(
+        0.1, "amount of label smoothing in the training loss", "training", metavar="FRACTION",
+        trains=True, low=0, high=1)
+    rand_crop_scale: tuple[float, float] = shared("rand_crop_scale")
     rand_crop_ratio: tuple[float, float] = setting(
-        (0.75, 4 / 3), "its width over its height", "training", trains=True, low=1e-2, high=1e2)
-    eval_interval: int = setting(1, "epochs between evaluations", "training", low=1)
-    save_interval: int = setting(
-        1, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",
-        low=0)
+        (0.75, 4 / 3), "range of a training crop's aspect ratio", "training", metavar="LOW,HIGH",
+        trains=True, low=1e-2, high=1e2)
+    eval_interval: int = shared("eval_interval")
+    save_interval: int = shared("save_interval", default=1)
     from_checkpoint: Path | None = setting(
-        None, "start from another run's weights and momentum", "training", trains=True)
+        None, "continue from another run's weights and momentum", "training", metavar="PATH",
+        trains=True)
     last_epoch_of_checkpoint: str | None = setting(
-        None, "its epoch, or auto; training goes on with the next", "training", trains=True)
-    benchmark: bool = setting(False, "only time train_only or eval_only on the data", "training")
+        None, "the epoch of --from-checkpoint, or auto; training continues with the next",
+        "training", metavar="EPOCH", trains=True)
+    benchmark: bool = setting(
+        False, "only time the train_only or eval_only scope on the data", "training")
 
-    asp: bool = setting(False, "train with two of each four weights zero", "training", trains=True)
-    prune_model: bool = setting(False, "first prune the dense weights", "training", trains=True)
+    asp: bool = setting(False, "train with 2:4 structured sparsity (ASP)", "training", trains=True)
+    prune_model: bool = setting(
+        False, "prune dense weights to 2:4 before training with --asp", "training", trains=True)
     mask_algo: str = setting(
-        "mask_1d", "how pruning chooses", "training", trains=True, choices=tuple(ALGORITHMS))
-    qat: bool = setting(False, "train with INT8's rounding; export INT8", "training", trains=True)
+        "mask_1d", "algorithm that chooses the weights to prune", "training", trains=True,
+        choices=MASK_ALGORITHMS)
+    qat: bool = setting(
+        False, "use quantisation-aware training, and export an INT8 model", "training", trains=True)
     weight_bits: int = setting(
-        8, "with --qat; 7 is faster on x86 CPUs without VNNI", "training",
+        8, "bits of each weight with --qat; 7 is faster on x86 CPUs without VNNI", "training",
         trains=True, low=7, high=8)
 
-    amp: bool = setting(False, "mixed precision, on a GPU", "precision", trains=True)
-    scale_loss: float = setting(1.0, "the (first) loss scale", "precision", trains=True, low=1e-9)
-    use_dynamic_loss_scaling: bool = setting(False, "adapt the scale", "precision", trains=True)
+    amp: bool = setting(False, "use automatic mixed precision, on a GPU", "precision", trains=True)
+    scale_loss: float = setting(
+        1.0, "loss scale with --amp; with dynamic scaling, its initial value", "precision",
+        trains=True, low=1e-9)
+    use_dynamic_loss_scaling: bool = setting(
+        False, "lower the loss scale after an overflow, and raise it over time", "precision",
+        trains=True)
     use_pure_fp16: bool = setting(
-        False, "float16 weights with float32 masters", "precision", trains=True)
-    dali_output_fp16: bool = setting(False, "load images as float16", "precision")
-    fuse_resunit: bool = setting(False, "unused: Paddle 3 has no such pass", "precision")
+        False, "keep the weights in float16, with float32 master copies", "precision", trains=True)
+    dali_output_fp16: bool = setting(False, "have the loader return float16 images", "precision")
+    fuse_resunit: bool = setting(
+        False, "accepted and unused, since Paddle 3 leaves fusion to its compiler", "precision")
 
-    device: str = setting("auto", "where to run", "device", choices=("auto", "cpu", "cuda", "npu"))
-    nproc: int = setting(1, "processes on this machine", "processes", low=1)
-    nnodes: int | None = setting(None, "machines (default: from srun, or 1)", "processes", low=1)
-    node_rank: int | None = setting(None, "this machine's number, from 0", "processes", low=0)
-    master: str | None = setting(None, "HOST:PORT of machine 0", "processes")
-    rank_timeout: float = setting(
-        600.0, "seconds without progress after which the ranks are ended", "processes", low=1)
-    enable_cpu_affinity: bool = setting(True, "pin a rank to the cores near its GPU", "processes")
+    device: str = shared("device")
+    nproc: int = shared("nproc")
+    nnodes: int | None = shared("nnodes")
+    node_rank: int | None = shared("node_rank")
+    master: str | None = shared("master")
+    rank_timeout: float = shared("rank_timeout")
+    enable_cpu_affinity: bool = setting(
+        True, "pin each rank to the cores near its GPU", "processes")
 
-    eager: bool = setting(False, "train without compiling to a static program", "speed")
-    benchmark_steps: int = setting(100, "timed steps", "speed", low=1)
-    benchmark_warmup_steps: int = setting(100, "steps before them", "speed", low=0)
+    eager: bool = setting(
+        False, "train in eager mode, without compiling to a static graph", "speed")
+    benchmark_steps: int = shared("benchmark_steps")
+    benchmark_warmup_steps: int = shared("benchmark_warmup_steps")
 
-    recipe: str | None = setting(None, "the name of a recipe, or a YAML file", "recipe")
+    recipe: str | None = shared("recipe")
     expected: Expected | None = None
     given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
     command: tuple[str, ...] = ()

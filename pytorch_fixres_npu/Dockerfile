@@ -8,7 +8,7 @@ ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
 COPY common/setup.sh common/image.sh /reprise/common/
-COPY pytorch_fixres_npu/requirements*.txt /reprise/pytorch_fixres_npu/
+COPY pytorch_fixres_npu/requirements*.txt pytorch_fixres_npu/constraints*.txt /reprise/pytorch_fixres_npu/
 RUN files='' && case $VARIANT in \
     cpu) ;; \
     cuda) export REPRISE_COMPILER=1 ;; \

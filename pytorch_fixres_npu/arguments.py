@@ -5,24 +5,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from common import commands, runs, settings
+from common import settings
+from common.cli import command_line
+from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
-from pytorch_fixres_npu import FOLDER
+from pytorch_fixres_npu import FOLDER, PACKAGES
 from pytorch_fixres_npu.config import FINETUNE_DEFAULTS, Config
 
-_ABOUT = """FixRes: train an image classifier at one size, then fine-tune it for a larger one.
-
-commands (each has its own --help):
-  (none)     the demo: both stages on a generated sample
-  train      train from scratch, evaluate and export; run it again to resume
-  finetune   adapt a --checkpoint or --pretrained weights to the test size
-  eval       score a checkpoint, an export or pretrained weights, at any --sizes
-  export     write ONNX and safetensors
-  predict    classify FILE_OR_FOLDER... into predictions.jsonl
-  benchmark  time the input, the model and both; with --baseline, the original too
-  doctor     check the installation and, with --data, every image;
-             doctor --self-test checks that the device computes correctly"""
+_HELP = Help(
+    FOLDER,
+    PACKAGES,
+    summary="FixRes: train an image classifier at one size, then fine-tune it for a larger one.",
+    examples=[
+        "",
+        "train --data CLASS_FOLDERS --architecture ResNet18 --out runs/mine",
+        "finetune --checkpoint runs/mine --input-size 320",
+    ],
+    commands={
+        "export": "write ONNX and safetensors",
+        "finetune": "adapt a --checkpoint or --pretrained weights to the test size",
+    },
+    main_flags="recipe data out checkpoint pretrained architecture input_size "
+    "epochs batch_size learning_rate device nproc",
+)
 
 _SCORING = "recipe output input device data weights network processes by_hand log"
 GROUPS = {
@@ -46,36 +52,32 @@ _TRAINS = ("train", "finetune")
 
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
-    """The command, its configuration and its files. `script` is one of the reference's."""
-    named, rest = (_SCRIPTS[script][0], argv) if script else commands.split(argv, GROUPS)
+    """Return the command, its config and its files. `script` is one of the reference's."""
+    named, rest = (_SCRIPTS[script][0], argv) if script else command_line.split(argv, GROUPS)
     command = named or "train"
     for word in argv:
         for part in word.lstrip("-").split("="):
             if part.lower().replace("-", "_") in _NOT_OFFERED:
                 raise UsageError(f"{part} is not offered. Use a ResNet or ResNeXt; see --help.")
     groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
-    program = ("python", script) if script else tuple(runs.program().split())
-    usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
-    flags, words = settings.parse_flags(
-        Config, rest, usage, _ABOUT, [*groups, "reference"] if script else groups
+    flags, files = command_line.read_flags(
+        Config, _HELP, rest, script, command, [*groups, "reference"] if script else groups
     )
-    if words and command != "predict":
-        raise UsageError(f"unexpected argument {words[0]!r}. A folder of images goes after --data.")
     if not (named or {"recipe", "data"} & flags.keys()):
         command, flags["recipe"] = "demo", "demo"
     if command == "finetune":
         flags["stage"] = "finetune"
     trains = command in (*_TRAINS, "demo")
-    values = commands.recipe_under(flags, FOLDER, complete, trains) | flags
+    values = command_line.recipe_under(flags, FOLDER, complete, trains) | flags
     if script:
         values = _script_defaults(script, values) | values
-    config = replace(complete(values), command=(*program, *argv))
+    config = replace(complete(values), command=(*command_line.program(script), *argv))
     if trains:
-        config = replace(config, out=commands.run_folder(config))
+        config = replace(config, out=command_line.output_folder(config))
     elif command not in ("benchmark", "doctor"):
-        config = commands.reading_weights(command, config, flags)
+        config = command_line.with_weights_to_read(command, config, flags)
     check(config, command, flags)
-    return "train" if command == "finetune" else command, config, [Path(w) for w in words]
+    return "train" if command == "finetune" else command, config, files
 
 
 def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -91,13 +93,13 @@ def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
 
 def complete(values: dict[str, Any]) -> Config:
     is_finetune = values.get("stage") == "finetune"
-    return commands.configure(Config, FINETUNE_DEFAULTS | values if is_finetune else values)
+    return command_line.configure(Config, FINETUNE_DEFAULTS | values if is_finetune else values)
 
 
 def second_stage_of_demo(first: Config) -> Config:
     """Fine-tune the demo's run where and how that ran."""
     assert first.out
-    recipe = commands.recipe_under({"recipe": "demo-finetune"}, FOLDER, complete, trains=True)
+    recipe = command_line.recipe_under({"recipe": "demo-finetune"}, FOLDER, complete, trains=True)
     rules = settings.rules(Config)
     shared = ("data", "device", "processes", "by_hand", "speed")
     kept = {name: getattr(first, name) for name in first.given if name in rules}
@@ -109,7 +111,7 @@ def second_stage_of_demo(first: Config) -> Config:
 
 
 def check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, trains = commands.starts(config), command in (*_TRAINS, "demo")
+    starts, trains = command_line.weight_flags(config), command in (*_TRAINS, "demo")
     rank = config.global_rank or config.local_rank
     problems = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
@@ -136,4 +138,4 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems[f"{flag(name)} has no effect without --cache"] = (
             trains and getattr(config, name) and not config.cache
         )
-    commands.refuse(problems)
+    settings.refuse(problems)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import datasets
+from common.cli.options import shared
+from common.run.verdict import Expected
 from common.settings import setting
-from common.verdict import Expected
 
 # All but the last are torchvision's, in lower case.
 ARCHITECTURES = (
@@ -22,116 +22,120 @@ FINETUNE_DEFAULTS = {"input_size": 384, "learning_rate": 1e-3, "epochs": 1, "nam
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = setting("default", "the run's name (a recipe gives its own)", "training")
-    out: Path | None = setting(None, "where results go; for training, runs/<recipe>", "output")
+    name: str = shared("name")
+    out: Path | None = shared("out")
     shared_folder_path: Path | None = setting(
-        None, "with --job-id, sets --out as the reference does", "reference")
-    job_id: str = setting("0", "the run's folder in that one", "reference")
-    save_path: Path | None = setting(None, "the folder for the .npy files", "extraction")
-    report_file: Path | None = setting(None, "moves log.json", "log")
-    print_interval: int = setting(10, "steps between log lines", "log", low=1)
+        None, "parent of the run's folder; with --job-id it sets --out, as in the reference",
+        "reference")
+    job_id: str = setting(
+        "0", "name of the run's folder inside --shared-folder-path", "reference", metavar="NAME")
+    save_path: Path | None = setting(
+        None, "folder to write the extracted .npy files to", "extraction")
+    report_file: Path | None = shared("report_file")
+    print_interval: int = shared("print_interval")
 
-    checkpoint: Path | None = setting(
-        None, "a run folder or one checkpoint; for training, a warm start", "weights",
-        trains=True, aliases=("resnet_weight_path", "weight_path"))
-    pretrained: str | None = setting(
-        None, "a hub name such as timm/resnet50.a1_in1k, or a safetensors file", "weights",
-        trains=True)
-    classes: Path | None = setting(None, "a file with one class name on each line", "weights")
+    checkpoint: Path | None = shared("checkpoint", aliases=("resnet_weight_path", "weight_path"))
+    pretrained: str | None = shared("pretrained")
+    classes: Path | None = shared("classes")
 
-    data: Path | None = setting(
-        None, "train/ and val/ with a folder per class, or class folders alone", "data",
-        aliases=("imnet_path", "dataset_path"))
-    dataset: str | None = setting(
-        None, "generated or downloaded when --data is absent", "data",
-        choices=(datasets.SAMPLE, "imagenette"))
-    val_labels: Path | None = setting(None, "the classes of a flat val/ folder", "data")
-    val_fraction: float | None = setting(
-        None, "the share held out where there is no val/ (training: 0.2)", "data",
-        trains=True, low=0.001, high=0.9)
-    seed: int = setting(
-        0, "seeds the weights, the order, the augmentation and the hold-out", "data",
-        trains=True, low=0, high=2**31 - 1)
+    data: Path | None = shared("data", aliases=("imnet_path", "dataset_path"))
+    dataset: str | None = shared("dataset")
+    val_labels: Path | None = shared("val_labels")
+    val_fraction: float | None = shared("val_fraction")
+    seed: int = shared("seed")
 
-    batch_size: int = setting(
-        64, "images per replica", "input", trains=True, aliases=("batch",), low=1)
+    batch_size: int = shared("batch_size", default=64, aliases=("batch",))
     workers: int | None = setting(
-        None, "processes per rank; the loader gets one fewer (default: the rank's share of the "
-        "cores, or 1 when the CPU also trains)", "input", low=1)
-    skip_bad_files: bool = setting(False, "leave out and count unreadable images", "input")
+        None, "number of processes for each rank, of which all but one load data (default: the "
+        "rank's share of the cores, or 1 when the CPU also trains)", "input", low=1)
+    skip_bad_files: bool = shared("skip_bad_files")
 
     architecture: str = setting(
-        "ResNet50", "the network", "network", trains=True, choices=ARCHITECTURES)
+        "ResNet50", "network architecture", "network", trains=True, choices=ARCHITECTURES)
     input_size: int = setting(
-        224, "the crop's side (finetune: 384)", "network", trains=True, low=8, high=4096)
+        224, "side of the network's input, in pixels (finetune: 384)", "network", trains=True,
+        low=8, high=4096)
     resize: str = setting(
-        "shorter", "the side that is scaled before the centre crop; the reference's is height",
+        "shorter",
+        "the side that is resized before the centre crop; the reference resizes the height",
         "network", trains=True, choices=("shorter", "height"))
-    sizes: tuple[int, ...] = setting((), "more test sizes to score", "sweep", low=8, high=4096)
+    sizes: tuple[int, ...] = setting(
+        (), "further test sizes to evaluate at, in pixels", "sweep", low=8, high=4096)
     transform: str = setting(
-        "v1", "fine-tuning data: v1 is the test transform, v2 adds flip, shift and jitter",
-        "transform", trains=True, aliases=("version",), choices=("v1", "v2"))
+        "v1", "fine-tuning transform: v1 is the test transform, and v2 adds flip, shift and colour "
+        "jitter", "transform", trains=True, aliases=("version",), choices=("v1", "v2"))
 
     stage: str = setting(
-        "scratch", "finetune trains the classifier and the last BN's statistics", "training",
-        trains=True, choices=("scratch", "finetune"))
-    epochs: int = setting(120, "(finetune: 1)", "training", trains=True, low=1)
-    replicas: int | None = setting(
-        None, "devices that the recipe is for; fewer processes accumulate gradients "
-        "(default: the number of processes)", "training", trains=True, low=1)
-    num_of_class: int | None = setting(
-        None, "the network's outputs (default: the data's classes)", "training",
-        trains=True, low=2)
+        "scratch", "what to train; finetune updates only the classifier and the last batch "
+        "normalisation's statistics", "training", trains=True, choices=("scratch", "finetune"))
+    epochs: int = shared(
+        "epochs", help="number of passes over the training data (finetune: 1)", default=120)
+    replicas: int | None = shared("replicas")
+    num_of_class: int | None = shared("num_of_class")
     learning_rate: float = setting(
-        0.02, "per 64 images of the global batch (finetune: 0.001)", "training",
+        0.02, "learning rate for each 64 images of the global batch (finetune: 0.001)", "training",
         trains=True, aliases=("lr",), low=0)
     schedule: str = setting(
-        "step", "a tenth every --step-epochs, or a cosine to zero", "training",
-        trains=True, choices=("step", "cosine"))
-    step_epochs: int = setting(30, "of the step schedule", "training", trains=True, low=1)
-    warmup_epochs: float = setting(0.0, "of a linear rise", "training", trains=True, low=0)
-    momentum: float = setting(0.9, "of SGD", "training", trains=True, low=0, high=1)
-    weight_decay: float = setting(1e-4, "on all that trains", "training", trains=True, low=0)
-    eval_interval: int = setting(1, "epochs between evaluations", "training", low=1)
-    save_interval: int = setting(
-        10, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",
-        low=0)
+        "step",
+        "learning rate schedule: divide by ten every --step-epochs, or a cosine decay to zero",
+        "training", trains=True, choices=("step", "cosine"))
+    step_epochs: int = setting(
+        30, "number of epochs between the step schedule's drops", "training", trains=True, low=1)
+    warmup_epochs: float = setting(
+        0.0, "number of epochs of linear learning rate warm-up; may be a fraction", "training",
+        trains=True, low=0)
+    momentum: float = shared("momentum")
+    weight_decay: float = setting(
+        1e-4, "strength of the L2 weight decay, on every trained parameter", "training",
+        trains=True, low=0)
+    eval_interval: int = shared("eval_interval")
+    save_interval: int = shared("save_interval", default=10)
 
-    repeats: int = setting(3, "copies of each image in a row", "scratch", trains=True, low=1)
+    repeats: int = setting(
+        3, "number of differently augmented copies of each image (repeated augmentation)",
+        "scratch", trains=True, low=1)
     max_epoch_samples: int = setting(
-        5005 * 512, "an epoch ends here at the latest", "scratch", trains=True, low=1)
+        5005 * 512, "largest number of samples in an epoch", "scratch", trains=True, low=1)
     crop_scale: tuple[float, float] = setting(
-        (0.08, 1.0), "a training crop's share of the area", "scratch",
-        trains=True, low=1e-4, high=1)
+        (0.08, 1.0), "range of the share of an image's area that a training crop covers", "scratch",
+        metavar="LOW,HIGH", trains=True, low=1e-4, high=1)
     jitter: float = setting(
-        0.3, "of brightness, contrast and saturation", "scratch", trains=True, low=0, high=1)
+        0.3, "strength of the colour jitter in brightness, contrast and saturation", "scratch",
+        metavar="FRACTION", trains=True, low=0, high=1)
 
     precision: str = setting(
-        "auto", "of training; auto is bfloat16 where the card or CPU has it, else float16 on a "
+        "auto", "training precision; auto is bfloat16 where the hardware has it, else float16 on a "
         "card and float32 on a CPU", "speed", choices=("auto", "float32", "bfloat16", "float16"))
-    compile: bool | None = setting(None, "use torch.compile (default: on CUDA)", "speed")
-    cache: bool = setting(False, "decode the training images once, into a file", "speed")
-    cache_dir: Path | None = setting(None, "its folder (default: the user's cache)", "speed")
+    compile: bool | None = setting(
+        None, "compile the training step with torch.compile (default: on CUDA)", "speed")
+    cache: bool = setting(
+        False, "decode the training images once, into a memory-mapped file", "speed")
+    cache_dir: Path | None = setting(
+        None, "folder for the file of --cache (default: the user's cache folder)", "speed")
     cache_size: int | None = setting(
-        None, "shrink cached images to this shorter side", "speed", trains=True, low=8)
-    baseline: bool = setting(False, "also time the original's plain pipeline", "benchmark")
-    benchmark_steps: int = setting(400, "timed steps; fewer on a CPU", "benchmark", low=1)
-    benchmark_warmup_steps: int = setting(20, "steps before them", "benchmark", low=0)
+        None, "shrink cached images to this shorter side, in pixels", "speed", trains=True, low=8)
+    baseline: bool = setting(False, "also time the original program's pipeline", "benchmark")
+    benchmark_steps: int = shared(
+        "benchmark_steps", help="number of timed steps; fewer on a CPU", default=400,
+        group="benchmark")
+    benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=20, group="benchmark")
 
-    device: str = setting("auto", "where to run", "device", choices=("auto", "cpu", "cuda", "npu"))
-    nproc: int = setting(1, "processes on this machine", "processes", low=1)
-    nnodes: int | None = setting(None, "machines (default: from srun, or 1)", "processes", low=1)
-    node_rank: int | None = setting(None, "this machine's number, from 0", "processes", low=0)
-    master: str | None = setting(None, "HOST:PORT of machine 0", "processes")
-    rank_timeout: float = setting(
-        600.0, "seconds without progress after which the ranks are ended", "processes", low=1)
-    num_tasks: int | None = setting(None, "the number of ranks started by hand", "by_hand", low=1)
-    local_rank: int = setting(0, "this rank's device", "by_hand", low=0)
-    global_rank: int = setting(0, "this rank's number; 0 means --local-rank", "by_hand", low=0)
-    addr: str | None = setting(None, "HOST[:PORT] of rank 0 (127.0.0.1:29688)", "by_hand")
-    node: int | None = setting(None, "unused, as in the reference", "reference")
+    device: str = shared("device")
+    nproc: int = shared("nproc")
+    nnodes: int | None = shared("nnodes")
+    node_rank: int | None = shared("node_rank")
+    master: str | None = shared("master")
+    rank_timeout: float = shared("rank_timeout")
+    num_tasks: int | None = setting(
+        None, "total number of ranks, when they are started by hand", "by_hand", low=1)
+    local_rank: int = setting(0, "index of this rank's device on its machine", "by_hand", low=0)
+    global_rank: int = setting(
+        0, "index of this rank among all; 0 means --local-rank", "by_hand", low=0)
+    addr: str | None = setting(
+        None, "address of rank 0 (default: 127.0.0.1:29688)", "by_hand", metavar="HOST[:PORT]")
+    node: int | None = setting(None, "accepted and unused, as in the reference", "reference")
 
-    recipe: str | None = setting(None, "the name of a recipe, or a YAML file", "recipe")
+    recipe: str | None = shared("recipe")
     expected: Expected | None = None
     given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
     command: tuple[str, ...] = ()

@@ -8,8 +8,10 @@ if not __package__:  # imported under the reference's name, from this folder
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common.errors import UsageError
-from pytorch_fixres_npu import arguments, runtime, training
-from pytorch_fixres_npu.device import BACKENDS
+from pytorch_fixres_npu import arguments
+from pytorch_fixres_npu.commands import train
+from pytorch_fixres_npu.distributed import process_group
+from pytorch_fixres_npu.distributed.device import BACKENDS
 
 
 class TrainerConfig(NamedTuple):
@@ -50,5 +52,5 @@ class Trainer:
 
     def __call__(self) -> float:
         """The validation top-1. A failure raises."""
-        with runtime.join(self.config, title="train") as group:
-            return training.train(self.config, group)
+        with process_group.init(self.config, title="train") as group:
+            return train.train(self.config, group)

@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from pytorch_fixres_npu.softmax import main
+    from pytorch_fixres_npu.commands.softmax import main
 
     sys.exit(main())

@@ -7,24 +7,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import commands, runs, settings
-from common.errors import UsageError
+from common import settings
+from common.cli import command_line
+from common.cli.help import Help
 from common.settings import flag
-from tensorflow_epl_resnet import FOLDER
+from tensorflow_epl_resnet import FOLDER, PACKAGES
 from tensorflow_epl_resnet.config import EPL_KEYS, Config
 
-_ABOUT = """Train ResNets on TensorFlow with EPL's strategies: replicate, split, ZeRO,
-recomputation and AMP.
-
-commands (each has its own --help):
-  (none)     the demo: train, evaluate and export on a generated sample
-  train      train, evaluate and export; run it again to resume
-  eval       score a checkpoint or an export
-  export     write a SavedModel
-  predict    classify FILE_OR_FOLDER... into predictions.jsonl
-  benchmark  time the input, the model and both; with --compare, each switch
-  doctor     check the installation and, with --data, every image;
-             doctor --self-test checks that the device computes correctly"""
+_HELP = Help(
+    FOLDER,
+    PACKAGES,
+    summary="Train ResNets on TensorFlow with ZeRO, gradient checkpointing, "
+    "AMP and a split classifier.",
+    examples=[
+        "",
+        "train --recipe photos --data CLASS_FOLDERS",
+        "train --recipe imagenette --nproc 2 --zero --gc",
+    ],
+    commands={"export": "write a SavedModel"},
+    main_flags="recipe data out checkpoint depth "
+    "epochs batch_size learning_rate device nproc zero gc amp",
+)
 
 _RUNNING = "recipe output input device"
 _STEP = "network size optimiser split switches processes"
@@ -45,30 +48,28 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
-    """The command, its configuration and its files. A script without data has the command mock."""
-    named, rest = (None, argv) if script else commands.split(argv, GROUPS)
+    """Return the command, its config and its files. A script without data has the command mock."""
+    named, rest = (None, argv) if script else command_line.split(argv, GROUPS)
     has_data = any(re.match("--(data|dataset|recipe)(=|$)", word) for word in argv)
     command = named or ("train" if has_data or not script else "mock")
-    program = ("python", script) if script else tuple(runs.program().split())
-    usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
     groups = GROUPS.get(command, _MOCK).split()
     rest = [re.sub("^--no(gc|zero|amp|split)$", r"--\1=false", word) for word in rest]  # as absl
-    flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, groups)
-    if words and command != "predict":
-        raise UsageError(f"unexpected argument {words[0]!r}. A folder of images goes after --data.")
+    flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or script or has_data):
         flags["recipe"] = "demo"
-    recipe = commands.recipe_under(flags, FOLDER, _complete, trains=command == "train")
+    recipe = command_line.recipe_under(flags, FOLDER, _complete, trains=command == "train")
     values = _from_variables() if "switches" in groups else {}
     values |= {"split": True} if script == "resnet_split.py" else {}
     values |= _spelled_out(recipe) | _spelled_out(flags)
-    config = dataclasses.replace(commands.configure(Config, values), command=(*program, *argv))
+    config = dataclasses.replace(
+        command_line.configure(Config, values), command=(*command_line.program(script), *argv)
+    )
     if command == "train":
-        config = dataclasses.replace(config, out=commands.run_folder(config))
+        config = dataclasses.replace(config, out=command_line.output_folder(config))
     elif command in ("eval", "export", "predict"):
-        config = commands.reading_weights(command, config, flags)
+        config = command_line.with_weights_to_read(command, config, flags)
     _check(config, command, flags)
-    return command, config, [Path(word) for word in words]
+    return command, config, files
 
 
 def _from_variables() -> dict[str, Any]:
@@ -91,7 +92,7 @@ def _spelled_out(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _complete(values: dict[str, Any]) -> Config:
-    return commands.configure(Config, _spelled_out(values))
+    return command_line.configure(Config, _spelled_out(values))
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
@@ -116,4 +117,4 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     }
     for name, (other, is_on) in needs.items():
         problems[f"{flag(name)} has no effect without {other}"] = flags.get(name) and not is_on
-    commands.refuse(problems)
+    settings.refuse(problems)

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from common import datasets, processes
-from common.self_test import asks_for_self_test
-from tensorflow_epl_resnet import arguments, comparison, doctor, launch, self_test
+from common import watchdog
+from common.cli.self_test import asks_for_self_test
+from common.data import datasets
+from common.distributed.cluster import find_cluster
+from tensorflow_epl_resnet import arguments
+from tensorflow_epl_resnet.commands import comparison, doctor, self_test
 from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.distributed import launch
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     """`script` names the reference's entry script that was called, if one was."""
     words = sys.argv[1:] if argv is None else argv
-    status = processes.run_as_rank(lambda: _start(words, script), int(os.getenv("RANK") or 0))
+    status = watchdog.run_as_rank(lambda: _start(words, script), int(os.getenv("RANK") or 0))
     if status and launch.is_launched():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)  # an orderly exit would wait for the others, which wait for this one
+        watchdog.exit_at_once(status)
     return status
 
 
@@ -28,14 +30,14 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
-        return doctor.examine(config)
+        return doctor.run(config)
     if command in ("train", "eval"):
         config = datasets.located(config)
     if command in ("export", "predict"):
         os.environ.pop("TF_CONFIG", None)  # they are one process's work
     elif config.compare and not comparison.is_row():
         return comparison.compare(config, argv)
-    elif not launch.is_launched() and (cluster := processes.cluster(config)).size > 1:
+    elif not launch.is_launched() and (cluster := find_cluster(config)).size > 1:
         return launch.launch(config, cluster, argv, script)
     launch.import_tensorflow()
     _run(command, config, files)
@@ -43,24 +45,19 @@ def _start(argv: Sequence[str], script: str | None) -> None:
 
 def _run(command: str, config: Config, files: list[Path]) -> None:
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
-    from tensorflow_epl_resnet import (
-        benchmark,
-        evaluation,
-        exporting,
-        mock,
-        prediction,
-        runtime,
-        training,
-    )
+    from tensorflow_epl_resnet.commands import benchmark, evaluate, export, mock, predict, train
+    from tensorflow_epl_resnet.distributed import process_group
 
     commands = {
-        "train": training.train,
-        "eval": evaluation.eval_command,
-        "export": exporting.export_command,
+        "train": train.train,
+        "eval": evaluate.evaluate,
+        "export": export.export,
         "mock": mock.train,
-        "benchmark": benchmark.measure_row if config.compare else benchmark.measure,
+        "benchmark": benchmark.measure_row if config.compare else benchmark.run,
     }
-    with runtime.join(replace(config, device="cpu") if command == "export" else config) as group:
+    with process_group.init(
+        replace(config, device="cpu") if command == "export" else config
+    ) as group:
         if command == "predict":
-            return prediction.predict(config, group, files)
+            return predict.predict(config, group, files)
         commands[command](config, group)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import datasets
+from common.cli.options import shared
+from common.run.verdict import Expected
 from common.settings import setting
-from common.verdict import Expected
 
 
 class Architecture(NamedTuple):
@@ -44,99 +44,110 @@ EPL_KEYS = (
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = setting("default", "the run's name (a recipe gives its own)", "training")
-    out: Path | None = setting(None, "where results go; for training, runs/<recipe>", "output")
+    name: str = shared("name")
+    out: Path | None = shared("out")
 
-    checkpoint: Path | None = setting(
-        None, "a run folder, one checkpoint or an export; for training, a warm start", "weights",
-        trains=True)
-    classes: Path | None = setting(None, "a file with one class name on each line", "weights")
+    checkpoint: Path | None = shared("checkpoint")
+    classes: Path | None = shared("classes")
 
-    data: Path | None = setting(
-        None, "train/ and val/ with a folder per class, or class folders alone", "data")
-    dataset: str | None = setting(
-        None, "generated or downloaded when --data is absent", "data",
-        choices=(datasets.SAMPLE, "imagenette"))
-    val_labels: Path | None = setting(None, "the classes of a flat val/ folder", "data")
-    val_fraction: float | None = setting(
-        None, "the share held out where there is no val/ (training: 0.2)", "data",
-        trains=True, low=0.001, high=0.9)
-    seed: int = setting(
-        0, "seeds the weights, the order, the augmentation and the hold-out", "data",
-        trains=True, low=0, high=2**31 - 1)
+    data: Path | None = shared("data")
+    dataset: str | None = shared("dataset")
+    val_labels: Path | None = shared("val_labels")
+    val_fraction: float | None = shared("val_fraction")
+    seed: int = shared("seed")
 
-    batch_size: int = setting(32, "images per replica", "input", trains=True, low=1)
-    skip_bad_files: bool = setting(False, "leave out and count unreadable images", "input")
+    batch_size: int = shared("batch_size")
+    skip_bad_files: bool = shared("skip_bad_files")
 
-    depth: str = setting("50", "the ResNet's", "network", trains=True, choices=tuple(ARCHITECTURES))
-    image_size: int = setting(224, "the input's side", "network", trains=True, low=8, high=4096)
+    depth: str = setting(
+        "50", "depth of the ResNet", "network", trains=True, choices=tuple(ARCHITECTURES))
+    image_size: int = setting(
+        224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096)
     class_num: int | None = setting(
-        None, "the network's outputs (default: the data's classes; with no data, 10000)", "size",
-        trains=True, aliases=("num_of_class",), low=2)
+        None, "number of outputs of the network (default: the data's classes; with no data, 10000)",
+        "size", trains=True, aliases=("num_of_class",), low=2)
 
-    epochs: int = setting(90, "passes over the data", "training", trains=True, low=1)
-    replicas: int | None = setting(
-        None, "devices that the recipe is for; fewer workers use more micro-batches "
-        "(default: the number of workers)", "training", trains=True, low=1)
+    epochs: int = shared("epochs")
+    replicas: int | None = shared("replicas")
     lr_schedule: str = setting(
-        "constant", "the rate after the warm-up", "training",
-        trains=True, choices=("constant", "cosine"))
-    warmup_epochs: float = setting(0.0, "of a rise from zero", "training", trains=True, low=0)
-    rand_crop_scale: tuple[float, float] = setting(
-        (0.08, 1.0), "a training crop's share of the area", "training",
-        trains=True, low=1e-4, high=1)
-    bn_decay: float = setting(0.9, "of BN's statistics", "training", trains=True, low=0, high=1)
-    save_interval: int = setting(
-        0, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",
-        low=0)
+        "constant", "learning rate schedule after the warm-up", "training", trains=True,
+        choices=("constant", "cosine"))
+    warmup_epochs: float = setting(
+        0.0, "number of epochs of linear learning rate warm-up; may be a fraction", "training",
+        trains=True, low=0)
+    rand_crop_scale: tuple[float, float] = shared("rand_crop_scale")
+    bn_decay: float = setting(
+        0.9, "decay of batch normalisation's running statistics", "training", metavar="FRACTION",
+        trains=True, low=0, high=1)
+    save_interval: int = shared("save_interval")
 
     optimizer: str = setting(
-        "adam", "sgd has momentum 0.9", "optimiser", trains=True, choices=("adam", "sgd"))
+        "adam", "optimiser; sgd has a momentum of 0.9", "optimiser", trains=True,
+        choices=("adam", "sgd"))
     learning_rate: float = setting(
-        0.01, "the peak, whatever the batch size", "optimiser", trains=True, aliases=("lr",), low=0)
+        0.01, "peak learning rate, whatever the batch size", "optimiser", trains=True,
+        aliases=("lr",), low=0)
     weight_decay: float = setting(
-        0.0, "each step shrinks kernels by this times the rate", "optimiser", trains=True, low=0)
+        0.0, "strength of the decoupled weight decay, on the kernels", "optimiser", trains=True,
+        low=0)
 
-    split: bool = setting(False, "give each worker a slice of the classifier", "split")
-    gc: bool = setting(False, "recompute: --gradient-checkpoint-type auto", "switches")
-    zero: bool = setting(False, "share out the optimiser's state: --zero-level v1", "switches")
+    split: bool = setting(
+        False, "split the classifier's classes between the workers (model parallelism)", "split")
+    gc: bool = setting(
+        False, "use gradient checkpointing; short for --gradient-checkpoint-type auto", "switches")
+    zero: bool = setting(
+        False, "shard the optimiser's state between the workers; short for --zero-level v1",
+        "switches")
     amp: bool = setting(
-        False, "float16: --amp-level o1 --amp-loss-scale 10000 --amp-debug-log", "switches")
+        False,
+        "use mixed precision; short for --amp-level o1 --amp-loss-scale 10000 --amp-debug-log",
+        "switches")
     gradient_checkpoint_type: str | None = setting(
-        None, "collection recomputes only the stem and the first stage", "switches",
+        None, "blocks to recompute; collection is only the stem and the first stage", "switches",
         choices=("auto", "collection"))
     zero_level: str | None = setting(
-        None, "v1 keeps a gradient at its owner alone", "switches", choices=("v0", "v1"))
+        None, "level of ZeRO: v0 shards the optimiser's state, and v1 also the reduced gradients",
+        "switches", choices=("v0", "v1"))
     amp_level: str | None = setting(
-        None, "float16 compute on float32 weights", "switches", trains=True, choices=("o1",))
-    amp_loss_scale: str = setting("dynamic", "a number, or dynamic", "switches", trains=True)
-    amp_debug_log: bool = setting(False, "print each layer's types", "switches")
+        None, "level of mixed precision: o1 computes in float16 on float32 weights", "switches",
+        trains=True, choices=("o1",))
+    amp_loss_scale: str = setting(
+        "dynamic", "loss scale with mixed precision: a number, or dynamic", "switches",
+        metavar="SCALE", trains=True)
+    amp_debug_log: bool = setting(
+        False, "print each layer's data types under mixed precision", "switches")
     pipeline_num_micro_batch: int = setting(
-        1, "parts in which a replica's batch is computed", "switches", trains=True, low=1)
-    communication_fp16: bool = setting(False, "send gradients as float16", "switches", trains=True)
+        1, "number of micro-batches in each replica's batch (gradient accumulation)", "switches",
+        trains=True, low=1)
+    communication_fp16: bool = setting(
+        False, "send gradients between workers as float16", "switches", trains=True)
     communication_fp16_scale: float = setting(
-        128.0, "times this", "switches", trains=True, low=1e-9)
-    communication_max_splits: int = setting(5, "groups in which they travel", "switches", low=1)
+        128.0, "factor that gradients are scaled by before they are sent as float16", "switches",
+        trains=True, low=1e-9)
+    communication_max_splits: int = setting(
+        5, "largest number of buckets that gradients are fused into for all-reduce", "switches",
+        low=1)
     communication_gradients_reduce_method: str = setting(
-        "mean", "over the workers", "switches", trains=True, choices=("mean", "sum"))
+        "mean", "how the workers' gradients are combined", "switches", trains=True,
+        choices=("mean", "sum"))
 
-    device: str = setting("auto", "where to run", "device", choices=("auto", "cpu", "cuda", "npu"))
-    nproc: int = setting(1, "workers on this machine", "processes", aliases=("num_workers",), low=1)
-    nnodes: int | None = setting(None, "machines (default: from srun, or 1)", "processes", low=1)
-    node_rank: int | None = setting(None, "this machine's number, from 0", "processes", low=0)
-    master: str | None = setting(None, "HOST:PORT of machine 0", "processes")
-    rank_timeout: float = setting(
-        600.0, "seconds without progress after which the workers are ended", "processes", low=1)
+    device: str = shared("device")
+    nproc: int = shared("nproc", aliases=("num_workers",))
+    nnodes: int | None = shared("nnodes")
+    node_rank: int | None = shared("node_rank")
+    master: str | None = shared("master")
+    rank_timeout: float = shared("rank_timeout")
 
-    steps: int = setting(20, "steps on the mock data", "mock", low=1)
-    compare: bool = setting(False, "what each switch costs and saves", "speed")
+    steps: int = setting(20, "number of steps to train on the mock data", "mock", low=1)
+    compare: bool = setting(
+        False, "measure the time and memory that each switch costs or saves", "speed")
     rows: tuple[str, ...] = setting(
-        (), "the rows of --compare besides off (default: all)", "speed",
+        (), "rows of --compare to measure besides the one with no switch (default: all)", "speed",
         choices=("bare", "zero", "gc", "amp", "split", "all"))
-    benchmark_steps: int = setting(6, "timed steps", "speed", low=1)
-    benchmark_warmup_steps: int = setting(1, "steps before them", "speed", low=0)
+    benchmark_steps: int = shared("benchmark_steps", default=6)
+    benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=1)
 
-    recipe: str | None = setting(None, "the name of a recipe, or a YAML file", "recipe")
+    recipe: str | None = shared("recipe")
     expected: Expected | None = None
     given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
     command: tuple[str, ...] = ()

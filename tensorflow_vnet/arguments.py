@@ -5,23 +5,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import commands, runs, settings
+from common import settings
+from common.cli import command_line
+from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
-from tensorflow_vnet import FOLDER
+from tensorflow_vnet import FOLDER, PACKAGES
 from tensorflow_vnet.config import PLACES, SPLIT, Config
 
-_ABOUT = """V-Net: segment 3-D medical images.
-
-commands (each has its own --help):
-  (none)     the demo: train on a generated sample
-  train      train, evaluate and export; run it again to resume
-  eval       score a checkpoint or an export
-  export     write a SavedModel and ONNX
-  predict    write a NIfTI mask for each scan in FILE_OR_FOLDER...
-  benchmark  time the input, the model and both
-  doctor     check the installation and, with --data, every case;
-             doctor --self-test checks that the device computes correctly"""
+_HELP = Help(
+    FOLDER,
+    PACKAGES,
+    summary="V-Net: segment 3-D medical images.",
+    examples=[
+        "",
+        "train --recipe fast --data Task04_Hippocampus",
+        "train --recipe fast --images SCANS --masks MASKS",
+    ],
+    commands={
+        "export": "write a SavedModel and ONNX",
+        "predict": "write a NIfTI mask for each scan in FILE_OR_FOLDER...",
+    },
+    main_flags="recipe data images masks out checkpoint input_shape "
+    "epochs batch_size base_lr device nproc",
+)
 
 _RUNNING = "recipe input device engine data pairs grid network speed log processes"
 GROUPS = {
@@ -53,29 +60,25 @@ class Request(NamedTuple):
 
 def read(argv: Sequence[str], script: str | None = None) -> Request:
     """`script` is one of the reference's."""
-    named, rest = (None, argv) if script else commands.split(argv, GROUPS)
+    named, rest = (None, argv) if script else command_line.split(argv, GROUPS)
     groups = (_SCRIPTS[script] if script else GROUPS[named or "train"]).split()
-    program = ("python", script) if script else tuple(runs.program().split())
-    usage = " ".join(program) + ("" if script else " [COMMAND]") + " [flags]"
-    flags, words = settings.parse_flags(Config, rest, usage, _ABOUT, groups)
+    flags, files = command_line.read_flags(Config, _HELP, rest, script, named or "train", groups)
     command = _command_of(script, flags) if script else named or "train"
-    if words and (script or command != "predict"):
-        raise UsageError(f"unexpected argument {words[0]!r}. A task's folder goes after --data.")
     if not (named or script or {"recipe", "data", "images"} & flags.keys()):
         flags["recipe"] = "demo"
-    recipe = commands.recipe_under(flags, FOLDER, complete, trains=command == "train")
+    recipe = command_line.recipe_under(flags, FOLDER, complete, trains=command == "train")
     config = complete(_under(flags, recipe, groups) | flags)
     if script == "main.py" and "recipe" not in flags:
         config = replace(config, **{n: v for n, v in _REFERENCE.items() if n not in config.given})
-    config = replace(config, command=(*program, *argv))
+    config = replace(config, command=(*command_line.program(script), *argv))
     if command == "train":
-        config = replace(config, out=commands.run_folder(config))
+        config = replace(config, out=command_line.output_folder(config))
     elif command not in ("benchmark", "doctor"):
-        config = commands.reading_weights(command, config, flags)
+        config = command_line.with_weights_to_read(command, config, flags)
     if command in ("train", "benchmark") and not config.checkpoint:
         config.check_network()  # otherwise once the checkpoint has given its settings
     _check(config, command, flags)
-    return Request(command, config, [Path(word) for word in words], _unused(config, flags, script))
+    return Request(command, config, files, _unused(config, flags, script))
 
 
 def _command_of(script: str, flags: dict[str, Any]) -> str:
@@ -97,7 +100,7 @@ def _under(flags: dict[str, Any], recipe: dict[str, Any], groups: list[str]) -> 
 
 
 def complete(values: dict[str, Any]) -> Config:
-    return commands.configure(Config, values)
+    return command_line.configure(Config, values)
 
 
 def _unused(config: Config, flags: dict[str, Any], script: str | None) -> list[str]:
@@ -146,4 +149,4 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems[f"{flag(name)} is for --images; a dataset.json has its own"] = (
             name in flags and not config.images
         )
-    commands.refuse(problems)
+    settings.refuse(problems)

@@ -1,26 +1,25 @@
 """The entry points: read the command line, then run the command here or under a launcher."""
 
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from common import processes
+from common import watchdog
+from common.cli.self_test import asks_for_self_test
+from common.distributed.cluster import find_cluster
 from common.errors import UsageError
-from common.self_test import asks_for_self_test
-from tensorflow_vnet import FOLDER, arguments, device, doctor, launch, self_test
+from tensorflow_vnet import FOLDER, arguments
+from tensorflow_vnet.commands import doctor, self_test
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.distributed import device, launch
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    status = processes.run_as_rank(lambda: _start(words, script), launch.rank())
+    status = watchdog.run_as_rank(lambda: _start(words, script), launch.rank())
     if status and launch.is_launched():
-        # An orderly exit would wait for the other ranks, which wait for this one.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+        watchdog.exit_at_once(status)
     return status
 
 
@@ -29,15 +28,15 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     command, config, files, unused = arguments.read(argv, script)
     if command == "doctor":
-        return doctor.examine(config)
+        return doctor.run(config)
     config = launch.with_engine(config, [script, *argv] if script else argv)
     try:
-        from tensorflow_vnet import sample
+        from tensorflow_vnet.dataloading import sample
 
         if command in ("train", "eval") or config.exec_mode:
             config = sample.located(config)
         if command not in ("export", "predict") and not launch.is_launched():
-            cluster = processes.cluster(config)
+            cluster = find_cluster(config)
             if cluster.size > 1:
                 return launch.launch(
                     config, cluster, [str(FOLDER / (script or "__main__.py")), *argv]
@@ -52,35 +51,30 @@ def _run(
     command: str, config: Config, files: list[Path], unused: list[str], script: str | None
 ) -> None:
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
-    from tensorflow_vnet import (
-        benchmark,
-        evaluation,
-        exporting,
-        prediction,
-        runtime,
-        task,
-        training,
-    )
+    from tensorflow_vnet.commands import benchmark, evaluate, export, predict, train
+    from tensorflow_vnet.dataloading import task
+    from tensorflow_vnet.distributed import process_group
+    from tensorflow_vnet.engine import evaluation
 
-    with runtime.join(replace(config, device="cpu") if command == "export" else config) as group:
+    with process_group.init(
+        replace(config, device="cpu") if command == "export" else config
+    ) as group:
         for line in unused:
-            group.say(line)
+            group.info(line)
         if command == "train":
-            training.train(config, group)
+            train.train(config, group)
         elif command == "eval":
-            evaluation.eval_command(config, group)
+            evaluate.evaluate(config, group)
         elif command == "benchmark":
-            (benchmark.as_reference if script else benchmark.compare)(config, group)
-        if not group.leads:
+            (benchmark.as_reference if script else benchmark.run)(config, group)
+        if not group.is_main:
             return
         if command == "export":
             is_placed = config.out or not script
-            exporting.export_command(config, None if is_placed else Path("saved_model").absolute())
+            export.export(config, None if is_placed else Path("saved_model").absolute())
         elif command == "predict" and not script:
-            folder = config.out or Path(prediction.FOLDER).absolute()
-            prediction.predict(
-                config, prediction.find_scans(files, group.log()), folder, group.log()
-            )
+            folder = config.out or Path(predict.FOLDER).absolute()
+            predict.predict(config, predict.find_scans(files, group.log()), folder, group.log())
         elif command == "predict" or (command, config.exec_mode) == ("train", "train_and_predict"):
             home, log = config.out or config.checkpoint, group.log(config.report_file)
             assert home
@@ -89,4 +83,4 @@ def _run(
             else:
                 evaluation.log_settings(log, config)
             tests = task.require_tests(task.read(config))
-            prediction.predict(config, tests, home / prediction.FOLDER, log)
+            predict.predict(config, tests, home / predict.FOLDER, log)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from common.datasets import write_sample
+from common.data.datasets import write_sample
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from common import accelerators
+from common.distributed import accelerators
 
 DEVICE = os.environ.get("REPRISE_DEVICE", "cpu")
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}

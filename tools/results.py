@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from common import settings
+from common.cli import recipes
 from common.files import write_text
 from common.metrics import flat
 
@@ -43,7 +43,7 @@ def _rows(app: Path, sources: list[str]) -> Iterator[list[str]]:
     summaries = [json.loads(path.read_bytes()) for path in sorted(app.glob("results/*.json"))]
     by_recipe = {summary["recipe"]: summary for summary in summaries}
     for recipe in sorted(app.glob("recipes/*.yaml"), key=lambda path: path.stem):
-        written = settings.read_yaml(recipe)
+        written = recipes.read_yaml(recipe)
         if not (expected := written.get("expected")):
             continue
         if expected["source"] not in sources:

@@ -40,7 +40,7 @@ class Classifier(keras.layers.Layer):
         self.built = True
 
     def _glorot_uniform(self, features: int, seed: int) -> NDArray[np.float32]:
-        """A class's first weights do not depend on the worker that holds it."""
+        """Draw initial weights by class, so that they do not depend on the split."""
         start, stop = self.own.start, self.own.stop
         rows = np.empty((stop - start, features), np.float32)
         for first in range(start - start % _BLOCK, stop, _BLOCK):
@@ -52,7 +52,7 @@ class Classifier(keras.layers.Layer):
         return rows
 
     def logits(self, features: tf.Tensor) -> tf.Tensor:
-        """Of this worker's classes, computed in the features' type."""
+        """Return the logits of this worker's classes, in the features' type."""
         kernel = tf.cast(self.kernel.value, features.dtype)
         return tf.cast(tf.matmul(features, kernel, transpose_b=True), tf.float32) + self.bias
 
@@ -95,7 +95,7 @@ class Classifier(keras.layers.Layer):
         return gather(features)
 
     def _split_losses(self, logits: tf.Tensor, own_labels: tf.Tensor) -> tf.Tensor:
-        """Of all workers' examples. Three numbers per example travel, and no logits."""
+        """Return all workers' losses, by exchanging three numbers per example and no logits."""
         labels = self.cluster.gather(tf.cast(own_labels, tf.int64))
         is_known = tf.reduce_all((labels >= 0) & (labels < self.classes))
         targets = tf.one_hot(labels - self.own.start, len(self.own))  # zero for others' classes

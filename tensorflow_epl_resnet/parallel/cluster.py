@@ -42,7 +42,7 @@ def _place_in_tf_config() -> tuple[int, int]:
     return index, len(addresses)
 
 
-def _meet(timeout: float) -> Any:
+def _rendezvous(timeout: float) -> Any:
     """Start the server and wait for the other workers."""
     late = f"not every worker arrived in {timeout:g} s. Start each index of TF_CONFIG once."
     watchdog = [sys.executable, "-I", "-c", _WATCHDOG, str(timeout), f"error: {late}"]
@@ -74,7 +74,7 @@ class Cluster:
         self._has_gpu = bool(tf.config.get_visible_devices("GPU"))
         if self.worker_num == 1:
             return
-        self._strategy = _meet(timeout)  # variables stay outside its scope
+        self._strategy = _rendezvous(timeout)  # variables stay outside its scope
         self._device = self._strategy.extended.worker_devices[0]
         with tf.device(self._device):
             self._order = tf.Variable(0.0)  # ops that share it run in the order of the code

@@ -38,13 +38,13 @@ class Env:
             raise UsageError("call init() first, before TensorFlow runs anything.")
         return cls.current
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         if self.cluster.worker_index == 0:
             print(text, flush=True)
 
 
 def init(config: Config | None = None, timeout: float = 600) -> None:
-    """Meet the other workers within `timeout` seconds. A later call only changes the keys."""
+    """Join the other workers within `timeout` seconds. A later call only changes the keys."""
     config = config or Config()
     Env.current = Env(config, Env.current.cluster if Env.current else Cluster(timeout))
     keras.config.set_dtype_policy("mixed_float16" if config["amp.level"] else "float32")

@@ -23,14 +23,14 @@ def _shaped(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
 
 
 def fused_groups(sizes: Sequence[int], count: int) -> list[list[int]]:
-    """At most `count` runs of neighbours, of about one size."""
+    """Divide the variables, in order, into at most `count` all-reduce buckets of about one size."""
     middles = np.cumsum(sizes) - np.array(sizes) / 2
     group_of = (middles * count / sum(sizes)).astype(int)
     return [np.flatnonzero(group_of == group).tolist() for group in np.unique(group_of)]
 
 
 def deal(sizes: Sequence[int], workers: int) -> list[list[int]]:
-    """Each worker's variables: the largest that is left goes to the one that has least."""
+    """Assign variables to workers greedily: the largest that is left goes to the least loaded."""
     owned: list[list[int]] = [[] for _ in range(workers)]
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         min(owned, key=lambda indices: sum(sizes[i] for i in indices)).append(index)
@@ -38,7 +38,7 @@ def deal(sizes: Sequence[int], workers: int) -> list[list[int]]:
 
 
 class Exchange:
-    """For variables of which each worker has a copy. `owned` are those that this worker updates."""
+    """Reduces the gradients of replicated variables. `owned` are those that this worker updates."""
 
     def __init__(self, variables: Sequence[Any]) -> None:
         env = Env.get()
@@ -46,7 +46,7 @@ class Exchange:
         self.sizes = [math.prod(variable.shape) for variable in variables]
         self.zero = self.config["zero.level"] if self.cluster.worker_num > 1 else ""
         if self.config["zero.level"] and not self.zero:
-            env.say("ZeRO is off, since there is one worker.")
+            env.info("ZeRO is off, since there is one worker.")
         self.shares = deal(self.sizes, self.cluster.worker_num)
         self.length = max(sum(self.sizes[i] for i in indices) for indices in self.shares)
         self.own = self.shares[self.cluster.worker_index] if self.zero else range(len(variables))

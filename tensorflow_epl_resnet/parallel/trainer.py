@@ -64,7 +64,7 @@ class Trainer:
         for layer in layers if self.config["amp.debug_log"] else ():
             if layer._trainable_variables:
                 types = f"computes in {layer.compute_dtype}, weights in {layer.variable_dtype}"
-                env.say(f"AMP: {layer._trainable_variables[0].path.rpartition('/')[0]} {types}")
+                env.info(f"AMP: {layer._trainable_variables[0].path.rpartition('/')[0]} {types}")
 
     def _average_statistics(self) -> None:
         """BN's statistics follow each worker's own batches; call this before scoring or saving."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 
-from common.processes import die_with_parent
+from common.watchdog import die_with_parent
 from tests.contract.driver import wait_until
 
 NODES = {"node1": "192.0.2.1", "node2": "192.0.2.2"}  # reserved for examples

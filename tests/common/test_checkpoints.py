@@ -4,7 +4,7 @@ import pytest
 
 from common import checkpoints
 from common.errors import UsageError
-from common.log import Log
+from common.logging import Log
 
 
 def writing(name, text="w"):

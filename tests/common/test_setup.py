@@ -3,14 +3,13 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from tests.contract.driver import contents
+from tests.contract.driver import ROOT, contents
 from tests.devices import stand_in
 
-SETUP = Path(__file__).resolve().parents[2] / "common" / "setup.sh"
+SETUP = ROOT / "common" / "setup.sh"
 
 
 def set_up(app, requirements, **variables):
@@ -110,3 +109,18 @@ def test_an_image_brings_its_own_python_to_a_base_with_an_old_one(tmp_path, requ
     done = subprocess.run(command, env={"PATH": tmp_path}, capture_output=True, text=True)
     assert done.returncode == 9
     assert {"python3.11", "python3.11-venv", *also} <= set(done.stdout.split())
+
+
+@pytest.mark.parametrize("index", ["", "--extra-index-url file:///vendor\n"])
+def test_the_lock_reaches_pip_and_leaves_cuda_to_a_vendors_build(tmp_path, index):
+    (tmp_path / "requirements.txt").write_text("base\n")
+    (tmp_path / "more.txt").write_text(f"{index}more\n")
+    (tmp_path / "constraints.txt").write_text("# A lock.\nnvidia-cublas==13\nsix==1.17.0\n")
+    pip = 'while (($#)); do [[ $1 != -c ]] || cat "$2"; shift; done'
+    stand_in(tmp_path / ".venv/bin", "python", pip)
+    (tmp_path / ".venv/installed-requirements.txt").write_text("base\n")
+    (tmp_path / ".venv/made-by-reprise").touch()
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHON", "REPRISE_VENVS")}
+    subprocess.run(["bash", SETUP, tmp_path, "more.txt"], env=env, check=True, capture_output=True)
+    given = (tmp_path / ".venv/install.log").read_text()
+    assert "six==1.17.0" in given and ("nvidia-cublas" in given) == (not index)

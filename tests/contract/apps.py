@@ -69,7 +69,7 @@ APPS = [
         weights_suffix=".pdparams",
         read_weights=lambda path: pickle.loads(path.read_bytes()),
         export_suffixes=frozenset({".json", ".pdiparams", ".onnx"}),
-        wrong_collective=("program.py", "and index < count", "and index <= count"),
+        wrong_collective=("engine/program.py", "and index < count", "and index <= count"),
     ),
     App(
         name="pytorch_fixres_npu",
@@ -89,7 +89,7 @@ APPS = [
         weights_suffix=".pth",
         read_weights=read_torch_weights,
         export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
-        wrong_collective=("step.py", "and index < count", "and index <= count"),
+        wrong_collective=("engine/trainer.py", "and index < count", "and index <= count"),
     ),
     App(
         name="tensorflow_vnet",
@@ -112,7 +112,7 @@ APPS = [
         weights_suffix=".data-00000-of-00001",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
-        wrong_collective=("runtime.py", 'all_reduce("SUM"', 'all_reduce("MEAN"'),
+        wrong_collective=("distributed/process_group.py", 'all_reduce("SUM"', 'all_reduce("MEAN"'),
     ),
     App(
         name="mindspore_slb",
@@ -131,7 +131,11 @@ APPS = [
         weights_suffix=".ckpt",
         read_weights=read_mindspore_weights,
         export_suffixes=frozenset({".json", ".slb", ".mindir", ".onnx"}),
-        wrong_collective=("runtime.py", "gradients_mean=True", "gradients_mean=False"),
+        wrong_collective=(
+            "distributed/process_group.py",
+            "gradients_mean=True",
+            "gradients_mean=False",
+        ),
         turns_sigint_into_sigterm=True,
         notices_a_lost_machine=False,
     ),

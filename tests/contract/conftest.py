@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.contract.apps import APPS
-from tests.contract.driver import EPOCHS, Driver
+from tests.contract.driver import EPOCHS, Driver, summary
 
 CHOSEN = os.environ.get("REPRISE_APP")
 UNDER_TEST = [a for a in APPS if (a.name == CHOSEN if CHOSEN else find_spec(a.framework))]
@@ -18,16 +18,25 @@ def driver(request, tmp_path_factory):
     app = request.param
     driver = Driver(app, tmp_path_factory.mktemp(app.name))
     app.kind.write(driver.data)
-    figure = {"metrics": {app.kind.score: 0.1}, "tolerance": 0.1, "source": "<none>"}
-    recipe = app.recipe | {"epochs": EPOCHS, "expected": figure | {"examples": app.kind.sizes}}
-    driver.recipe.write_text(yaml.safe_dump(recipe))
+
+    def state(score, tolerance):
+        figure = {"metrics": {app.kind.score: score}, "tolerance": tolerance, "source": "<none>"}
+        recipe = app.recipe | {"epochs": EPOCHS, "expected": figure | {"examples": app.kind.sizes}}
+        driver.recipe.write_text(yaml.safe_dump(recipe))
+
+    # A first run misses a perfect score. Later ones must come within an image of its own.
+    state(1.0, 0.0)
+    driver.train("first").finish()
+    state(summary(driver.home / "first")["metrics"][app.kind.score], 0.04)
     return driver
 
 
 @pytest.fixture(autouse=True)
-def _end_what_a_failed_test_left(driver):
+def _end_what_a_failed_test_left(request):
+    driver = request.getfixturevalue("driver") if "driver" in request.fixturenames else None
     yield
-    driver.end_all()
+    if driver:
+        driver.end_all()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from common.datasets import write_sample
+from common.data.datasets import write_sample
 
 
 class Images:
@@ -47,7 +47,7 @@ class Volumes:
         self.score = "mean_dice"
 
     def write(self, root):
-        from tensorflow_vnet import sample
+        from tensorflow_vnet.dataloading import sample
 
         sample.write(root, cases=28, tests=0, largest=(14, 16, 12))
 

@@ -87,8 +87,7 @@ def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
 
 
 def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
-    # 600 s is longer than finish() waits, so there the timeout cannot be what ends the run.
-    patience = 600 if driver.app.notices_a_lost_machine else 75
+    patience = 600 if driver.app.notices_a_lost_machine else 45
     master, flags = free_master(), (*ENDLESS, "--rank-timeout", patience)
     first, second = (node(driver, tmp_path, rank, master, *flags) for rank in (0, 1))
     first.wait_for_checkpoint(tmp_path)
@@ -96,14 +95,20 @@ def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
     assert "rank 1 died" in second.finish(1).err
     assert f"is in {tmp_path / 'logs'}" in second.err
     assert {"rank-1.log", "launcher-1.log"} <= {file.name for file in tmp_path.glob("logs/*")}
-    assert "rank" in first.finish(1).err
+    if driver.app.notices_a_lost_machine:
+        assert "lost contact with another rank" in first.finish(1, seconds=20).err
+    else:
+        assert "--rank-timeout" in first.finish(1).err
 
 
 @pytest.mark.parametrize("ranks", [(0,), (0, 0)], ids=["absent", "doubled"])
 def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, ranks):
     master = free_master()
-    for started in [node(driver, tmp_path, r, master, "--rank-timeout", 7) for r in ranks]:
-        assert "--node-rank" in started.finish(1).err
+    started = [node(driver, tmp_path, rank, master, "--rank-timeout", 7) for rank in ranks]
+    errors = [command.finish(1).err for command in started]
+    assert all("--node-rank" in error for error in errors)
+    assert sum("no progress for 7 s" in error for error in errors) == 1
+    assert sum("--node-rank 0 is already in use" in error for error in errors) == len(ranks) - 1
     assert not checkpoints(tmp_path)
 
 

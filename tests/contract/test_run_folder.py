@@ -44,6 +44,13 @@ def test_the_summary_is_complete_and_has_no_absolute_path(driver, unbroken):
     assert str(driver.home.parent) not in json.dumps(result)
 
 
+def test_a_score_under_the_stated_figure_is_below(driver, unbroken):
+    first = summary(driver.home / "first")
+    assert 0.04 < first["metrics"][driver.app.kind.score] < 1
+    assert (first["verdict"], first["departures"]) == ("below", [])
+    driver.assert_same_weights(driver.home / "first", unbroken)
+
+
 def test_the_log_is_in_dllogger_format(unbroken):
     records = log_records(unbroken)
     assert records[0]["step"] == "PARAMETER" and records[-1]["step"] == []

@@ -32,7 +32,7 @@ def test_a_stored_run_scores_as_it_did_and_resumes(driver, tmp_path):
             old.start("eval", *flags, "--out", number).finish()
             assert summary(old.home / str(number))["metrics"]["loss"] == pytest.approx(loss, 1e-3)
         assert "1 of 2" in old.train("run").finish().out
-        assert summary(old.home / "run")["metrics"]["loss"] == pytest.approx(scores["end"], 0.05)
+        assert summary(old.home / "run")["metrics"]["loss"] == pytest.approx(scores["end"], 2e-3)
 
 
 def store(app, home):

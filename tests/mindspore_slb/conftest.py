@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from mindspore_slb import FOLDER, launch
+from mindspore_slb import FOLDER
+from mindspore_slb.distributed import launch
 from tests.devices import DEVICE
 
 
@@ -14,10 +15,10 @@ def pytest_configure():
 
 @pytest.fixture(scope="session", autouse=True)
 def group():
-    from mindspore_slb import runtime
     from mindspore_slb.config import Config
+    from mindspore_slb.distributed import process_group
 
-    return runtime.join(Config(device=DEVICE))
+    return process_group.init(Config(device=DEVICE))
 
 
 @pytest.fixture

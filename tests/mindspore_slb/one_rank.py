@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from common import processes
-from common.log import Log
+from common import watchdog
+from common.logging import Log
 from common.metrics import weights_sha256
-from common.progress import Progress
-from mindspore_slb import launch
+from common.run.training_state import TrainingState
 from mindspore_slb.config import Config
+from mindspore_slb.distributed import launch
 
 
 def train():
@@ -20,26 +20,29 @@ def train():
     launch.silence_native_errors()
     import mindspore as ms
 
-    from mindspore_slb import data, model, runtime, state, step
-    from mindspore_slb.epochs import Trainer
-    from mindspore_slb.schedules import Schedule
+    from mindspore_slb.dataloading import splits
+    from mindspore_slb.distributed import process_group
+    from mindspore_slb.engine import checkpointing, optimizers
+    from mindspore_slb.engine.schedules import Schedule
+    from mindspore_slb.engine.trainer import Trainer
+    from mindspore_slb.modeling import resnet
 
     sample, out = map(Path, sys.argv[1:])
     sizes = {"net_name": "resnet8", "train_image_size": 16, "eval_image_size": 16, "batch_size": 5}
     config = Config(
         **sizes, data=sample, out=out, epochs=1, t_schedule="step", transforms="cifar10"
     )
-    group = runtime.join(config)
+    group = process_group.init(config)
 
     # The gradient of this weight is 1 on the first rank and 2 on the second.
     dense = ms.nn.Dense(1, 2, "zeros", has_bias=False)
     plain = Config(use_label_smooth=False)
     x = ms.Tensor([[2.0 * (group.rank + 1)]])
-    step.build(plain, dense, 1.0).train_network(x, ms.Tensor([1], ms.int32))
+    optimizers.build(plain, dense, 1.0).train_network(x, ms.Tensor([1], ms.int32))
 
-    network = model.for_training(config, 4)
-    images = data.for_training(config, group)
-    run = state.Run(config, group, images, Schedule(config, 2), network, Progress())
+    network = resnet.for_training(config, 4)
+    images = splits.load_for_training(config, group)
+    run = checkpointing.Run(config, group, images, Schedule(config, 2), network, TrainingState())
 
     def digest():
         return weights_sha256({p.name: p.asnumpy() for p in network.get_parameters()})
@@ -49,7 +52,7 @@ def train():
     Trainer(run, Log(log)).train()
     first_loss = json.loads(log.read_text().splitlines()[0][5:])["data"]["train.loss"]
     found |= {"weights": digest(), "first_loss": first_loss}
-    if group.leads:
+    if group.is_main:
         time.sleep(20)  # as in an export; left to itself, MindSpore waits 15 s
     group.barrier()
     (out / f"{group.rank}.json").write_text(json.dumps(found))
@@ -58,4 +61,4 @@ def train():
 if launch.role() == "MS_SCHED":
     launch.schedule_ranks(Config(device="cpu"))
 else:
-    sys.exit(processes.run_as_rank(train, int(os.environ["MS_NODE_ID"])))
+    sys.exit(watchdog.run_as_rank(train, int(os.environ["MS_NODE_ID"])))

@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
-from paddle_resnet import launch
 from paddle_resnet.config import Config
+from paddle_resnet.distributed import launch
 from tests.devices import DEVICE
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from pytorch_fixres_npu import cli, softmax
+from pytorch_fixres_npu import cli
+from pytorch_fixres_npu.commands import softmax
 from tests.devices import DEVICE
 
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tensorflow_epl_resnet import FOLDER, launch
+from tensorflow_epl_resnet import FOLDER
+from tensorflow_epl_resnet.distributed import launch
 
 
 def pytest_configure():

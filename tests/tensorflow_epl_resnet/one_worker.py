@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from tensorflow_epl_resnet import launch
+from tensorflow_epl_resnet.distributed import launch
 
 tf = launch.import_tensorflow()
 tf.config.threading.set_intra_op_parallelism_threads(1)

@@ -2,7 +2,9 @@ import shlex
 
 import pytest
 
-from tensorflow_vnet import cli, device, sample
+from tensorflow_vnet import cli
+from tensorflow_vnet.dataloading import sample
+from tensorflow_vnet.distributed import device
 from tests.devices import DEVICE
 
 device.load()  # before a test module imports TensorFlow

@@ -5,22 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorflow_vnet import cases, device, task
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases, task
+from tensorflow_vnet.distributed import device
 
 
 def first_step(data, group=None, engine="strategy", rank=0):
     """With no group, the step that `rank` of two would take alone."""
-    from tensorflow_vnet.model import VNet
-    from tensorflow_vnet.runtime import Group
-    from tensorflow_vnet.step import Step
+    from tensorflow_vnet.distributed.process_group import ProcessGroup
+    from tensorflow_vnet.engine.step import TrainStep
+    from tensorflow_vnet.modeling.vnet import VNet
 
     network = {"downscale_blocks": (1,), "upscale_blocks": (), "input_shape": (8, 8, 8)}
     config = Config(data=Path(data), engine=engine, gradient_clipping="none", **network)
     found = task.read(config)
-    (loaded,) = cases.load(config, found, [found.cases], print)
+    (loaded,) = cases.load_splits(config, found, [found.cases], print)
     volumes, masks = next(cases.training_batches(config, loaded, 0, rank, world=2))
-    step = Step(config, group or Group(), VNet(config, 1, 3))
+    step = TrainStep(config, group or ProcessGroup(), VNet(config, 1, 3))
     step(volumes, masks, 0.1)
 
     def joined(variables):
@@ -33,7 +34,7 @@ def first_step(data, group=None, engine="strategy", rank=0):
 if __name__ == "__main__":
     engine, data, out = sys.argv[1:]
     device.load()
-    from tensorflow_vnet import runtime
+    from tensorflow_vnet.distributed import process_group
 
-    with runtime.join(Config(engine=engine, device="cpu")) as group:
+    with process_group.init(Config(engine=engine, device="cpu")) as group:
         np.savez(Path(out, f"{group.rank}.npz"), **first_step(data, group, engine, group.rank))

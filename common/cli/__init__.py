@@ -1,0 +1,1 @@
+"""Flags, recipes, help and the doctor command."""

@@ -1,0 +1,50 @@
+"""The opening of --help, and --version."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common import __version__, machine
+
+_COMMANDS = {
+    "(none)": "run the demo: train, evaluate and export on a generated sample",
+    "train": "train, evaluate and export; run it again to resume",
+    "eval": "evaluate a checkpoint or an export",
+    "export": "write the network for inference",
+    "predict": "classify FILE_OR_FOLDER... into predictions.jsonl",
+    "benchmark": "time the input pipeline, the model and both",
+    "doctor": "check the installation and the data; with --self-test, the device",
+}
+_EXAMPLES = {
+    "eval": ("eval --checkpoint runs/demo", "eval --checkpoint runs/demo --data DIR --out scores"),
+    "export": ("export --checkpoint runs/demo", "export --checkpoint runs/demo --out DIR"),
+    "predict": ("predict FILE --checkpoint runs/demo", "predict DIR --checkpoint runs/demo/export"),
+    "benchmark": ("benchmark --recipe demo", "benchmark --data DIR --batch-size 8"),
+    "doctor": ("doctor", "doctor --data DIR", "doctor --self-test --nproc 2"),
+}
+
+
+class Help(NamedTuple):
+    folder: Path
+    packages: Sequence[str]
+    summary: str
+    examples: Sequence[str]  # of training
+    commands: Mapping[str, str]  # those that the app adds or describes in its own way
+    main_flags: str
+
+    def opening(self, program: str, command: str) -> str:
+        examples = [
+            f"  {program} {line}".rstrip() for line in _EXAMPLES.get(command, self.examples)
+        ]
+        names = ", ".join(sorted(file.stem for file in self.folder.glob("recipes/*.yaml")))
+        recipes = textwrap.wrap(names, 78, break_on_hyphens=False)
+        commands = {**_COMMANDS, **self.commands}
+        lines = [self.summary, "", "examples:", *examples]
+        lines += ["", "recipes:", *(f"  {line}" for line in recipes)]
+        lines += ["", "commands (each has its own --help):"]
+        return "\n".join([*lines, *(f"  {name:<11}{text}" for name, text in commands.items())])
+
+    def version(self) -> str:
+        found = ", ".join(" ".join(pair) for pair in machine.versions(self.packages).items())
+        return f"reprise {__version__}, {self.folder.name} ({found})"

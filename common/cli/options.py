@@ -1,0 +1,87 @@
+"""Settings that mean the same in the apps that have them."""
+
+from typing import Any
+
+from common.data import datasets
+from common.settings import setting
+
+# fmt: off
+_SHARED = {
+    "name": setting(
+        "default", "name of the run, and of its folder under runs/; a recipe gives its own",
+        "training", metavar="NAME"),
+    "out": setting(None, "folder for the results; training defaults to runs/<recipe>", "output"),
+    "report_file": setting(
+        None, "write the log here instead of to log.json", "log", metavar="FILE"),
+    "print_interval": setting(10, "number of steps between log lines", "log", low=1),
+    "checkpoint": setting(
+        None, "a run folder, a checkpoint or an export; training takes its weights as a warm start",
+        "weights", metavar="PATH", trains=True),
+    "pretrained": setting(
+        None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, or a safetensors file",
+        "weights", metavar="NAME", trains=True),
+    "classes": setting(
+        None, "text file with one class name on each line, in the order of the network's outputs",
+        "weights", metavar="FILE"),
+    "data": setting(
+        None,
+        "folder with train/ and val/, each with a folder per class; or with class folders alone",
+        "data"),
+    "dataset": setting(
+        None, "data set to generate or download when --data is not given", "data",
+        choices=(datasets.SAMPLE, "imagenette")),
+    "val_labels": setting(
+        None, "file that gives the class of each image in a flat val/ folder", "data",
+        metavar="FILE"),
+    "val_fraction": setting(
+        None, "share of the images to validate on where there is no val/ (training: 0.2)", "data",
+        metavar="FRACTION", trains=True, low=0.001, high=0.9),
+    "seed": setting(
+        0, "random seed of the initial weights, the sample order, the augmentation and the "
+        "validation split", "data", trains=True, low=0, high=2**31 - 1),
+    "batch_size": setting(
+        32, "number of images in each replica's batch", "input", trains=True, low=1),
+    "skip_bad_files": setting(
+        False, "skip and count unreadable files instead of stopping at the first", "input"),
+    "epochs": setting(
+        90, "number of passes over the training data", "training", trains=True, low=1),
+    "replicas": setting(
+        None, "number of devices that the recipe is for; fewer processes use gradient accumulation "
+        "(default: the number of processes)", "training", trains=True, low=1),
+    "num_of_class": setting(
+        None, "number of outputs of the network (default: the data's classes)", "training",
+        trains=True, low=2),
+    "momentum": setting(0.9, "momentum of SGD", "training", trains=True, low=0, high=1),
+    "rand_crop_scale": setting(
+        (0.08, 1.0), "range of the share of an image's area that a training crop covers",
+        "training", metavar="LOW,HIGH", trains=True, low=1e-4, high=1),
+    "eval_interval": setting(1, "number of epochs between evaluations", "training", low=1),
+    "save_interval": setting(
+        0, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",
+        low=0),
+    "device": setting(
+        "auto", "device to run on; auto takes an accelerator if there is one", "device",
+        choices=("auto", "cpu", "cuda", "npu")),
+    "nproc": setting(
+        1, "number of processes on this machine, one for each device", "processes", low=1),
+    "nnodes": setting(None, "number of machines (default: from srun, or 1)", "processes", low=1),
+    "node_rank": setting(None, "index of this machine, from 0", "processes", low=0),
+    "master": setting(
+        None, "address of machine 0, where the ranks rendezvous", "processes", metavar="HOST:PORT"),
+    "rank_timeout": setting(
+        600.0, "stop all ranks after this long without progress", "processes", metavar="SECONDS",
+        low=1),
+    "benchmark_steps": setting(100, "number of timed steps", "speed", low=1),
+    "benchmark_warmup_steps": setting(
+        100, "number of untimed steps before the timed ones", "speed", low=0),
+    "recipe": setting(
+        None, "a recipe from the list above, or a YAML file whose keys are flag names", "recipe",
+        metavar="NAME"),
+}
+# fmt: on
+
+
+def shared(name: str, **changes: Any) -> Any:
+    """Return the field of a shared setting. `changes` are arguments of `setting`."""
+    field = _SHARED[name]
+    return setting(**{"default": field.default, **vars(field.metadata["rule"]), **changes})

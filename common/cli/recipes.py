@@ -1,0 +1,70 @@
+"""Reading a recipe: a YAML file whose keys are settings."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.errors import UsageError
+from common.files import read_text
+from common.settings import convert, nearest, rules
+
+_LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
+
+
+def find_recipe(name: str, folder: Path) -> Path:
+    known = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    path = known.get(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise UsageError(f"--recipe {name} is neither a file nor one of: {', '.join(known)}.")
+    return path
+
+
+class _RecipeLoader(yaml.BaseLoader):
+    """Leaves every value as text, for `convert`: YAML would read 1e-4 as a word and 010 as 8."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise yaml.YAMLError(f"{key} is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_recipe(schema: type, path: Path) -> dict[str, Any]:
+    return typed(schema, read_yaml(path), path)
+
+
+def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
+    try:
+        # Text that was copied from a web page has no-break spaces in its indents and after keys.
+        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
+        text = text.expandtabs(2)
+        if first_of_several:
+            written = next(yaml.load_all(text, _RecipeLoader), None) or {}
+        else:
+            written = yaml.load(text, _RecipeLoader) or {}
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(written, dict):
+        raise UsageError(f"{path} must hold lines such as 'epochs: 10'.")
+    return written
+
+
+def typed(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Convert a file's settings, by field name. The `expected` block is passed on as it is."""
+    fields = {a: name for name, rule in rules(schema).items() for a in (name, *rule.aliases)}
+    fields["expected"] = "expected"
+    values: dict[str, Any] = {}
+    for key, value in written.items():
+        spelled = key.lower().replace("-", "_")
+        if spelled not in fields:
+            raise UsageError(f"{path}: unknown key {key!r}.{nearest(spelled, fields)}")
+        name = fields[spelled]
+        if name in values:
+            raise UsageError(f"{path}: {name} is set twice, once as {key!r}. Keep one.")
+        is_setting = name != "expected"
+        values[name] = convert(schema, name, value, f"{path}: {key}") if is_setting else value
+    return values

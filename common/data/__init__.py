@@ -1,0 +1,1 @@
+"""Listing and decoding images, labels, sample order and downloads."""

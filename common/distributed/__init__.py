@@ -1,0 +1,1 @@
+"""Accelerators, clusters, and the supervisor of a launcher."""

@@ -1,0 +1,145 @@
+"""The cards that the vendors' tools list, and why a framework cannot use them."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from common import watchdog
+
+# The oldest driver and compute capability for each CUDA. common/devices.sh has the same limits.
+_LEAST = {11: (450, 5.3), 12: (525, 6.0), 13: (580, 7.5)}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+class Build(NamedTuple):
+    """A framework as it is installed. The causes hold where driver and card are fit."""
+
+    framework: str
+    cuda: int | None  # the major version; None for a build without CUDA
+    gpu_cause: str
+    npu_cause: str = "it has no Ascend back end. The FixRes and SLB apps have one"
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: int | None = None
+    capability: float | None = None
+    fault: str = ""  # why nvidia-smi cannot reach it
+
+
+def _ask(*command: str) -> tuple[bool, str]:
+    """Whether a vendor's tool succeeded, and what it printed."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return False, f"{command[0]} is missing or does not answer"
+    return done.returncode == 0, (done.stdout + done.stderr).strip()
+
+
+def _query(fields: str) -> str:
+    return _ask("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")[1]
+
+
+def _has_nvidia_on_the_bus() -> bool:
+    with suppress(OSError):
+        return any(
+            (device / "vendor").read_text().strip() == "0x10de"
+            and (device / "class").read_text().startswith("0x03")
+            for device in _PCI_DEVICES.iterdir()
+        )
+    return False
+
+
+def gpus() -> list[Gpu]:
+    works, listing = _ask("nvidia-smi", "-L")
+    names = re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing, re.MULTILINE)
+    rows = re.findall(r"(\d+)\.[\d.]+, *(\d+\.\d+)", _query("driver_version,compute_cap"))
+    if rows:
+        names += ["an NVIDIA GPU"] * (len(rows) - len(names))
+        return [Gpu(name, int(d), float(c)) for name, (d, c) in zip(names, rows, strict=False)]
+    if names:  # drivers before 510 do not know compute_cap
+        driver = re.match(r"\d+", _query("driver_version"))
+        return [Gpu(name, int(driver[0]) if driver else None) for name in names]
+    if not works and (re.search("NVML|NVIDIA driver", listing) or _has_nvidia_on_the_bus()):
+        return [Gpu("an NVIDIA GPU", fault=listing.partition("\n")[0].rstrip(". "))]
+    return []
+
+
+def has_kernels_for(cuda: int | None, capability: tuple[int, int]) -> bool:
+    """A card that is too old is counted as a device, and then fails at its first kernel."""
+    return capability[0] + capability[1] / 10 >= _LEAST.get(cuda or 0, (0, 0.0))[1]
+
+
+def _misfit(gpu: Gpu, cuda: int) -> str:
+    driver, capability = _LEAST.get(cuda, (0, 0.0))
+    if gpu.capability is not None and gpu.capability < capability:
+        return (
+            f"its compute capability is {gpu.capability}, and CUDA {cuda} builds need "
+            f"{capability}. Use a later card"
+        )
+    if gpu.driver is not None and gpu.driver < driver:
+        return f"the driver is {gpu.driver}, and CUDA {cuda} needs {driver}. Update the driver"
+    return ""
+
+
+def why_no_gpu(build: Build) -> str:
+    """The cause and the remedy, as whole sentences."""
+    found = gpus()
+    if not found:
+        return f"{build.framework} sees no GPU, and nvidia-smi lists none. Check the driver."
+    gpu = min(found, key=lambda gpu: gpu.capability or 0)
+    visible, cause = os.environ.get("CUDA_VISIBLE_DEVICES"), _misfit(gpu, build.cuda or 12)
+    if gpu.fault:
+        cause = f"{gpu.fault}. Install or reload the driver; give a container or a job its GPUs"
+    elif visible is not None and visible.strip().lower() in ("", "-1", "none", "nodevfiles"):
+        cause = f"CUDA_VISIBLE_DEVICES={visible} hides it. Unset that"
+    elif cause and build.cuda == 13 and not _misfit(gpu, 12) and (gpu.capability or 0) < 10:
+        cause += ", or install requirements-cu126.txt, as run.sh does"
+    return f"{build.framework} cannot use {gpu.name}: {cause or build.gpu_cause}."
+
+
+def why_no_npu(build: Build) -> str:
+    return f"{build.framework} cannot use the Ascend NPU: {build.npu_cause}."
+
+
+def unused(wanted: str, build: Build) -> tuple[str, ...]:
+    """For a command that has come to the CPU: a warning for each kind of card that it leaves."""
+    if wanted != "auto":
+        return ()
+    causes = [why_no_gpu(build)] if gpus() else []
+    if _ask("npu-smi", "info")[0] or Path("/dev/davinci_manager").exists():
+        causes.append(why_no_npu(build))
+    return tuple(f"{cause} This runs on the CPU; --device cpu asks for that." for cause in causes)
+
+
+def warn_if_unused(wanted: str, build: Build) -> tuple[str, ...]:
+    """Show `unused` now, and return it for the summary."""
+    warnings = unused(wanted, build)
+    watchdog.warn(warnings)
+    return warnings
+
+
+def _in_wheels(pattern: str) -> list[Path]:
+    return [file for folder in sys.path for file in Path(folder, "nvidia").glob(pattern)]
+
+
+def preload_cusolver() -> None:
+    """TensorFlow 2.21 does not search that wheel's folder, and without it drops every GPU."""
+    for file in _in_wheels("cusolver/lib/libcusolver.so.11")[:1]:
+        with suppress(OSError):  # TensorFlow then finds no GPU, which `unused` reports
+            ctypes.CDLL(str(file))
+
+
+def tensorflow_build(is_built_with_cuda: bool) -> Build:
+    if not is_built_with_cuda:
+        cause = "this build has no CUDA. Install requirements-gpu.txt"
+    elif not _in_wheels("cudnn/lib/libcudnn.so.*"):
+        cause = "it finds no libraries of CUDA 12 and cuDNN. Install requirements-gpu.txt"
+    else:
+        cause = "a CUDA library does not load. REPRISE_VERBOSE=1 TF_CPP_MAX_VLOG_LEVEL=1 names it"
+    return Build("TensorFlow", 12, cause)

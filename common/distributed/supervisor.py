@@ -1,0 +1,216 @@
+"""Supervising a framework's launcher, so that ranks share one console and all end if one fails.
+
+Each rank on this machine connects to the supervisor over a private socket (see watchdog.py).
+"""
+
+import json
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from common import watchdog
+from common.distributed import node_files
+from common.distributed.cluster import Cluster, route_to
+from common.errors import RunError
+from common.watchdog import ADDRESS
+
+_GRACE_SECONDS = 5
+LOGS_POINTER = "The error output of the ranks and the launcher is in"
+
+
+class _Rank:
+    def __init__(self, connection: socket.socket, log: Path) -> None:
+        self.connection, self.log = connection, log
+        self.unread, self.gone = b"", False
+        self.said: dict[str, Any] = {}
+        self.errors, theirs = os.pipe()
+        os.set_blocking(self.errors, False)
+        with log.open("ab") as file:
+            socket.send_fds(connection, [b"."], [1, theirs, file.fileno()])
+        os.close(theirs)
+
+    def listen(self) -> None:
+        try:
+            received = self.connection.recv(1 << 16)
+        except ConnectionError:
+            received = b""
+        *lines, self.unread = (self.unread + received).split(b"\n")
+        for line in lines:
+            self.said |= json.loads(line)
+        self.gone = not received
+
+    def relay_errors(self) -> None:
+        """To the console and to the log."""
+        with suppress(OSError):  # nothing to read, a closed console or a full disk
+            if content := os.read(self.errors, 1 << 16):
+                os.write(2, content)
+                with self.log.open("ab") as file:
+                    file.write(content)
+
+    def kept_output(self) -> bytes:
+        ending = f"error: {self.said['error']}\n" if "error" in self.said else ""
+        return self.log.read_bytes() + ending.encode(errors="backslashreplace")
+
+    def failure(self) -> RunError | None:
+        if "error" in self.said:
+            return RunError(self.said["error"], self.said["status"])
+        if self.gone and "status" not in self.said:
+            cause = "it was killed, ran out of memory or crashed"
+            return RunError(
+                f"rank {self.said.get('rank', '?')} died: {cause}. Run again to resume."
+            )
+        return None
+
+
+def supervise(
+    launcher: Callable[[Path], Sequence[str]],
+    environment: Mapping[str, str],
+    where: Cluster,
+    timeout: float,
+    out: Path | None = None,
+) -> None:
+    """Run `launcher(scratch folder)` until its ranks finish, one fails, or none makes progress.
+
+    The launcher's and the ranks' error output is kept in `out`, the run's folder.
+    """
+    ranks: list[_Rank] = []
+    lock = (
+        node_files.lock_node_rank(out, where.node_rank) if out and where.master else nullcontext()
+    )
+    with lock, tempfile.TemporaryDirectory(prefix="reprise-") as name:
+        scratch, failure = Path(name), None
+        try:
+            _run(launcher(scratch), environment, scratch, ranks, where, timeout, out)
+        except RunError as error:
+            failure = error
+        finally:
+            # A refusal says all, and may be about a folder that is someone else's.
+            is_refused = failure is not None and failure.status == 2
+            logs = {f"rank-{rank.said.get('rank', 'x')}.log": rank.kept_output() for rank in ranks}
+            logs[f"launcher-{where.node_rank}.log"] = node_files.launcher_output(scratch)
+            kept = node_files.keep_logs(out, logs) if out and not is_refused else None
+    if failure:
+        pointer = f"\n{LOGS_POINTER} {kept}" if kept else ""
+        raise RunError(f"{failure}{pointer}", failure.status)
+
+
+def _run(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    scratch: Path,
+    ranks: list[_Rank],
+    where: Cluster,
+    timeout: float,
+    out: Path | None,
+) -> None:
+    if where.nnodes == 1:
+        environment = {"NCCL_SOCKET_IFNAME": route_to(None)[1], **environment}
+    shared = node_files.SharedProgress(out if where.nnodes > 1 else None, timeout / 4)
+    with (
+        socket.socket(socket.AF_UNIX) as server,
+        open(scratch / "launcher.log", "w+", errors="replace") as output,
+        closing(shared),
+    ):
+        server.bind(f"{scratch}/socket")
+        server.listen()
+        process = subprocess.Popen(
+            command,
+            env={**environment, ADDRESS: server.getsockname()},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone
+            preexec_fn=watchdog.die_with_parent,
+        )
+        try:
+            if not _watch(server, process, ranks, where, timeout, shared):
+                output.seek(0)
+                ending = "".join(output.readlines()[-3:]).strip()
+                raise RunError(f"the launcher ended before its ranks. {_advice(where)}\n{ending}")
+        finally:
+            _end(process, ranks)
+
+
+def _watch(
+    server: socket.socket,
+    launcher: subprocess.Popen[bytes],
+    ranks: list[_Rank],
+    where: Cluster,
+    timeout: float,
+    shared: node_files.SharedProgress,
+) -> bool:
+    """Returns False if the launcher ends before its ranks."""
+    scratch, warned = Path(server.getsockname()).parent, set[str]()
+    with selectors.DefaultSelector() as selector:
+        selector.register(server, selectors.EVENT_READ)
+        deadline = time.monotonic() + timeout
+        while len(ranks) < where.nproc or not all(rank.gone for rank in ranks):
+            events = selector.select(0.2)
+            for key, _ in events:
+                if key.data is None:
+                    ranks.append(_Rank(server.accept()[0], scratch / f"rank-{len(ranks)}"))
+                    selector.register(ranks[-1].connection, selectors.EVENT_READ, ranks[-1])
+                    continue
+                key.data.listen()
+                if key.data.gone:
+                    selector.unregister(key.fileobj)
+            for rank in ranks:
+                rank.relay_errors()
+                new = [text for text in rank.said.pop("warnings", ()) if text not in warned]
+                watchdog.print_warnings(new)
+                warned.update(new)
+            # A silent death or bad input comes first: the other ranks' errors follow from it.
+            for rank in sorted(ranks, key=lambda rank: rank.said.get("status", 2) != 2):
+                if failure := rank.failure():
+                    raise failure
+            if not events and launcher.poll() is not None:
+                return False
+            here = bool(events) or any(rank.said.get("busy") for rank in ranks)
+            if shared.exchange(here) or here:
+                deadline = time.monotonic() + timeout
+            if time.monotonic() > deadline:
+                what = "a rank hangs or is gone" if ranks else "not every rank has arrived"
+                waited = f"no progress for {timeout:g} s (--rank-timeout)"
+                raise RunError(f"{what}: {waited}. {_advice(where)}")
+    return True
+
+
+def _advice(where: Cluster) -> str:
+    if where.nnodes == 1:
+        return "Run the same command again to resume."
+    return (
+        f"Each of the {where.nnodes} machines must run this command with its own --node-rank, "
+        f"none of them twice, and reach {where.master}."
+    )
+
+
+def _end(launcher: subprocess.Popen[bytes], ranks: list[_Rank]) -> None:
+    def signal_ranks(number: int) -> None:
+        for rank in ranks:
+            if not rank.gone and "pid" in rank.said:
+                with suppress(ProcessLookupError):
+                    os.kill(rank.said["pid"], number)
+
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        signal_ranks(number)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for rank in ranks:
+            with suppress(TimeoutError):
+                while not rank.gone:
+                    rank.connection.settimeout(max(deadline - time.monotonic(), 0.01))
+                    rank.listen()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(launcher.pid, signal.SIGKILL)
+    launcher.wait()
+    for rank in ranks:
+        rank.relay_errors()
+        rank.connection.close()
+        os.close(rank.errors)

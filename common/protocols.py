@@ -1,0 +1,77 @@
+"""What `common` needs of an app's configuration, data and process group."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+# Frozen, so that mypy takes the fields for read-only, as those of the apps' dataclasses are.
+@dataclass(frozen=True, init=False, match_args=False)
+class RunConfig(Protocol):
+    name: str
+    out: Path | None
+    checkpoint: Path | None
+    data: Path | None
+    dataset: str | None
+    skip_bad_files: bool
+    epochs: int
+    replicas: int | None
+    nproc: int
+    nnodes: int | None
+    node_rank: int | None
+    master: str | None
+    expected: Any  # a verdict.Expected, if the recipe states a figure
+    given: frozenset[str]  # the settings that the recipe or flags named
+    command: tuple[str, ...]
+
+
+@dataclass(frozen=True, init=False, match_args=False)
+class ClassifierConfig(RunConfig, Protocol):
+    classes: Path | None
+    val_labels: Path | None
+    val_fraction: float | None
+    seed: int
+
+    @property
+    def num_of_class(self) -> int | None: ...
+
+
+AnyClassifierConfig = TypeVar("AnyClassifierConfig", bound=ClassifierConfig)
+
+
+@dataclass(frozen=True, init=False, match_args=False)
+class BenchmarkConfig(Protocol):
+    benchmark_steps: int
+    benchmark_warmup_steps: int
+
+
+class TrainingData(Protocol):
+    @property
+    def train(self) -> Sized: ...
+    @property
+    def val(self) -> Sized: ...
+    @property
+    def skipped(self) -> int: ...
+    def identity(self) -> dict[str, Any]: ...
+
+
+class ProcessGroup(Protocol):
+    """The ranks of a run. Every rank must call `all_reduce_sum` and `barrier` in the same order."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def is_main(self) -> bool: ...
+    @property
+    def device_name(self) -> str: ...
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+    def all_reduce_sum(self, values: NDArray[Any]) -> NDArray[np.float64]: ...
+    def barrier(self) -> None: ...
+    def info(self, text: str) -> None: ...

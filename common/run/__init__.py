@@ -1,0 +1,1 @@
+"""The protocol of a run, its folder and its results."""

@@ -1,0 +1,55 @@
+"""The protocol of the eval command, which writes files only if it is given --out."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from common.logging import Log
+from common.protocols import ProcessGroup, RunConfig
+from common.run import run_folder, summaries
+
+
+class EvaluationRun:
+    def __init__(self, app: str, packages: Sequence[str], group: ProcessGroup) -> None:
+        self._app, self._packages, self._group = app, packages, group
+        self._started = time.perf_counter()
+
+    @contextmanager
+    def open(
+        self, config: RunConfig, log_file: Path | None = None, **options: Any
+    ) -> Iterator[Log]:
+        """Lock --out, if there is one, and return the log."""
+        with run_folder.evaluation_folder(config, self._app, self._group.is_main) as out:
+            self._config, self.out = config, out
+            file = log_file or (out / run_folder.LOG if out else None)
+            yield Log(file, active=self._group.is_main, **options)
+
+    def finish(
+        self,
+        metrics: Mapping[str, Any],
+        examples: int,
+        weights_sha256: str,
+        sections: Callable[[], Mapping[str, str]],
+        details: Mapping[str, Any] | None = None,
+        passes: int = 1,
+    ) -> str:
+        """Write the report and the summary, and return the scores as text for the console."""
+        summary = summaries.summarise(
+            self._config,
+            self._app,
+            self._packages,
+            device=self._group.device_name,
+            processes=self._group.size,
+            warnings=self._group.warnings,
+            sizes={"val": examples},
+            metrics=metrics,
+            samples=examples * passes,
+            seconds=time.perf_counter() - self._started,
+            weights_sha256=weights_sha256,
+            trained=False,
+        )
+        if self.out:
+            run_folder.write_result(self.out, {**summary, **(details or {})}, None, sections())
+        return summaries.describe(summary)

@@ -1,0 +1,159 @@
+"""A run's folder: its lock, its settings and its result files."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from common import checkpoints, settings, watchdog
+from common.errors import Stopped, UsageError
+from common.files import read_text, without_absolute_paths, write_json, write_text
+from common.protocols import RunConfig
+from common.run import report
+from common.run.verdict import Expected
+from common.settings import Config
+
+CONFIG, SUMMARY, REPORT, LOG, EXPORT = (
+    "config.yaml",
+    "summary.json",
+    "report.html",
+    "log.json",
+    "export",
+)
+
+
+def _header(app: str, command: str) -> str:
+    return f"# Every setting of this {app} {command} run. Valid as --recipe.\n"
+
+
+def stored_settings(out: Path, app: str, command: str = "train") -> dict[str, Any] | None:
+    """Return the settings in a folder's config.yaml, if this app's `command` wrote it."""
+    if not (out / CONFIG).is_file():
+        return None
+    text = read_text(out / CONFIG)
+    try:
+        return dict(yaml.safe_load(text)) if text.startswith(_header(app, command)) else None
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise UsageError(f"{out / CONFIG} is no longer valid YAML. Undo the edit.") from error
+
+
+def write_settings(config: RunConfig, app: str, command: str) -> None:
+    assert config.out
+    values = settings.to_dict(config)
+    if config.dataset:
+        values["data"] = None  # the data set's name finds it on any machine
+    if config.expected:
+        values["expected"] = dataclasses.asdict(config.expected)
+    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    write_text(config.out / CONFIG, _header(app, command) + text)
+
+
+@contextmanager
+def lock(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) -> Iterator[None]:
+    """Lock a folder for this process. The system drops the lock when the process ends."""
+    if stored_settings(out, app, command) is None:
+        for name in (CONFIG, SUMMARY, REPORT, *also_writes):
+            if (out / name).exists():
+                raise UsageError(
+                    f"{out / name} was not written by {app}'s {command}. Choose another --out."
+                )
+    out.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"a live run is using {out}. Stop it, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def evaluation_folder(config: RunConfig, app: str, is_main: bool) -> Iterator[Path | None]:
+    """Lock --out for an evaluation and yield it; yield None on other ranks or without --out."""
+    if not (config.out and is_main):
+        yield None
+        return
+    with lock(config.out, app, "eval"):
+        write_settings(config, app, "eval")
+        yield config.out
+
+
+def check_same_training(
+    config: RunConfig, manifest: Mapping[str, Any], data: Mapping[str, Any]
+) -> None:
+    """Refuse to resume a checkpoint with settings or data that would train something else."""
+    # A setting that is newer than the checkpoint had its default then.
+    before = settings.to_dict(type(config)(), only_training=True) | manifest["settings"]
+    changes = [
+        f"{settings.flag(name)} {before[name]} (now {value})"
+        for name, value in settings.to_dict(config, only_training=True).items()
+        if before[name] != value
+    ]
+    if manifest["data"] != data:
+        changes.append(
+            f"other training files or classes ({manifest['data']['train']} files, "
+            f"now {data['train']})"
+        )
+    if changes:
+        raise UsageError(
+            f"{config.out} holds a run with {'; '.join(changes)}. Restore that to resume it, or "
+            f"choose another --out (with --checkpoint {config.out} to start from its weights)."
+        )
+
+
+def with_replicas(config: Config, processes: int) -> Config:
+    replicas = config.replicas or processes
+    if replicas % processes:
+        raise UsageError(
+            f"this training is for {replicas} replicas, which {processes} processes cannot share. "
+            f"Use a --nproc that divides {replicas}, or start a run with --replicas {processes}."
+        )
+    return dataclasses.replace(config, replicas=replicas)
+
+
+def is_finished(out: Path, export: Path, last: Mapping[str, Any], examples: int | None) -> bool:
+    """Return whether the summary, report and export exist and belong to the `last` manifest."""
+    summary, digest = read_summary(out), last["weights_sha256"]
+    return (
+        summary.get("status") == "complete"
+        and summary["weights_sha256"] == digest
+        and examples in (None, summary["examples"])
+        and (out / REPORT).exists()
+        and checkpoints.is_export_of(export, last["app"], digest)
+    )
+
+
+@watchdog.busy()
+def write_result(
+    out: Path, summary: Mapping[str, Any], expected: Expected | None, sections: Mapping[str, str]
+) -> None:
+    """Write the report, then the summary, which marks the run as finished."""
+    report.write(out / REPORT, summary, expected, sections)
+    write_json(out / SUMMARY, summary)
+
+
+def read_summary(out: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((out / SUMMARY).read_bytes()))
+    except (FileNotFoundError, TypeError, ValueError):
+        return {}
+
+
+@contextmanager
+def recording_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
+    """Write `summary`, marked as failed, if the block raises."""
+    (out / SUMMARY).unlink(missing_ok=True)
+    try:
+        yield
+    except (Exception, Stopped) as error:
+        failure = {"status": "failed", "error": without_absolute_paths(str(error))}
+        with suppress(OSError):  # the cause may be a full disk
+            write_json(out / SUMMARY, {**summary, **failure, "verdict": None})
+        raise

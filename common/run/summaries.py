@@ -1,0 +1,95 @@
+"""summary.json, and the result as the console shows it."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from common import machine, settings
+from common.files import without_absolute_paths
+from common.metrics import flat
+from common.protocols import RunConfig
+from common.run.run_folder import REPORT
+from common.run.verdict import judge
+
+
+def summarise(
+    config: RunConfig,
+    app: str,
+    packages: Sequence[str],
+    *,
+    device: str,
+    processes: int,
+    sizes: Mapping[str, int],
+    metrics: Mapping[str, Any],
+    samples: int,
+    seconds: float,
+    weights_sha256: str | None,
+    trained: bool = True,
+    warnings: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Build summary.json. Only a run that `trained` is judged against its recipe."""
+    training = settings.to_dict(config, only_training=True)
+    verdict, departures = judge(config.expected if trained else None, training, sizes, metrics)
+    words = [f".../{Path(w).name}" if os.path.isabs(w) else w for w in config.command]
+    return {
+        "app": app,
+        "recipe": config.name,
+        "status": "complete",
+        "data": config.dataset or (config.data or vars(config)["images"]).name,
+        "metrics": dict(metrics),
+        "examples": sizes["val"] if metrics else 0,
+        "throughput": round(samples / seconds, 2),
+        "seconds": round(seconds, 1),
+        "weights_sha256": weights_sha256,
+        "verdict": verdict,
+        "departures": [without_absolute_paths(text) for text in departures],
+        "warnings": [without_absolute_paths(text) for text in warnings],
+        "command": without_absolute_paths(shlex.join(words)),
+        "versions": machine.versions(packages),
+        "hardware": {**machine.hardware(), "device": device, "processes": processes},
+    }
+
+
+def describe(summary: Mapping[str, Any]) -> str:
+    """Format the scores and the verdict for the console."""
+    metrics = flat(summary["metrics"])
+    gap = "  " if len(metrics) == len(summary["metrics"]) else "\n"
+    scores = gap.join(f"{name} {value:.4f}" for name, value in metrics.items())
+    data = "the generated sample" if summary["data"] == "sample" else summary["data"]
+    lines = [f"{scores}  on {summary['examples']} examples of {data}" if scores else "Not scored"]
+    if summary["verdict"]:
+        lines += [f"Verdict: {summary['verdict']}", *(f"  {d}" for d in summary["departures"])]
+    lines += [f"Warning: {text}" for text in summary.get("warnings", ())]
+    return "\n".join(lines)
+
+
+def conclusion(config: RunConfig, summary: Mapping[str, Any], group: str, export: Path) -> str:
+    """Format the end of a training's output: its scores, and where its files are."""
+    assert config.out
+    out, export = shown(config.out), shown(export)
+    lines = [
+        f"\n{describe(summary)}",
+        f"Report:       {out / REPORT}",
+        f"Checkpoints:  {out / group}",
+        f"Export:       {export}",
+        f"Use it:       {program()} predict FILES --checkpoint {shlex.quote(str(export))}",
+    ]
+    if config.dataset == "sample":
+        lines.append(f"The sample:   {config.data}")
+    return "\n".join(lines)
+
+
+def program() -> str:
+    """Return the command that the user started the app with. Ranks get it from the environment."""
+    name = Path(sys.argv[0]).name
+    if name.startswith("reprise-"):
+        os.environ["REPRISE_PROGRAM"] = name
+    return os.environ.get("REPRISE_PROGRAM", "bash run.sh")
+
+
+def shown(path: Path) -> Path:
+    """Return a path relative to the working folder, if it lies below that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,93 @@
+"""The benchmark command's method: interleaved timing of loops, and the table of their speeds."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from common import machine, watchdog
+from common.data import datasets
+from common.logging import Log
+from common.metrics import latency_ms
+from common.protocols import AnyClassifierConfig, BenchmarkConfig
+
+Loop = Callable[[], Any]  # gives a generator that does one step for each `next`
+_TITLES = {"input": "input alone", "model": "model alone", "whole": "both"}
+
+
+@contextmanager
+def with_images(
+    config: AnyClassifierConfig, side: int
+) -> Iterator[tuple[AnyClassifierConfig, str]]:
+    """Yield a config with data, generated if it names none, and a description of that data."""
+    if config.data:
+        yield config, f"the images of {config.data}"
+        return
+    size = (side * 500 // 224, side * 375 // 224)  # an ImageNet photo, for a crop of 224
+    with TemporaryDirectory(prefix="reprise-") as scratch:
+        datasets.write_sample(Path(scratch), train=32, val=1, size=size)
+        generated = replace(
+            config, data=Path(scratch), classes=None, val_labels=None, val_fraction=None
+        )
+        yield generated, f"a generated sample of {size[0]} x {size[1]} JPEG files"
+
+
+def time_steps(steps: Iterator[object], count: int, wait: Callable[[], None]) -> list[float]:
+    """Return the seconds of each step.
+
+    The device is synchronised once, at the end, as in training.
+    """
+    marks = [time.perf_counter()]
+    for index in range(count):
+        next(steps)
+        if index == count - 1:
+            wait()
+        marks.append(time.perf_counter())
+        watchdog.heartbeat()
+    return list(np.diff(marks))
+
+
+def time_interleaved(
+    loops: Mapping[str, Loop], config: BenchmarkConfig, wait: Callable[[], None], settle: int = 1
+) -> dict[str, list[float]]:
+    """Time each loop in several rounds, so that a change in the machine's speed meets them all.
+
+    Each turn first drops `settle` steps, which fill or empty the loader's queue.
+    """
+    rounds = np.array_split(range(config.benchmark_steps), min(config.benchmark_steps, 12))
+    seconds: dict[str, list[float]] = {name: [] for name in loops}
+    for number, timed in enumerate(rounds):
+        for name, loop in loops.items():
+            with closing(loop()) as steps:
+                time_steps(steps, max(settle, 0 if number else config.benchmark_warmup_steps), wait)
+                seconds[name] += time_steps(steps, len(timed), wait)
+    return seconds
+
+
+def report(
+    log: Log, seconds: Mapping[str, list[float]], per_step: int, device_bytes: int | None
+) -> None:
+    speed = {name: per_step / statistics.fmean(times) for name, times in seconds.items()}
+    record: dict[str, float | str] = {}
+    log.info(f"{'':12}{'samples/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}")
+    for name, times in seconds.items():
+        latency = latency_ms(times)
+        record |= {f"{name}.{key}": value for key, value in {"ips": speed[name], **latency}.items()}
+        cells = [speed[name], *(latency[f"latency_p{q}"] for q in (50, 90, 99))]
+        log.info(f"{_TITLES.get(name, name):12}" + "".join(f"{cell:10.1f}" for cell in cells))
+    record["limit"] = min(("input", "model"), key=speed.__getitem__)
+    log.info(f"The limit is the {record['limit']}.")
+    for name in [name for name in speed if name not in ("input", "whole")]:
+        record[f"whole_over_{name}"] = ratio = speed["whole"] / speed[name]
+        log.info(f"The whole step runs at {ratio:.2f} times the {_TITLES.get(name, name)}.")
+    memory = {"peak_memory_mb": machine.peak_memory_mb()}
+    if device_bytes is not None:
+        memory["peak_device_memory_mb"] = device_bytes / 2**20
+    log.info("Peak memory: " + " and on the device ".join(f"{mb:.0f} MB" for mb in memory.values()))
+    log.record([], record | memory, line="")

@@ -1,0 +1,166 @@
+"""The protocol of a training run. An app calls it, and keeps its own epoch loop."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from pathlib import Path
+from typing import Any, Self
+
+from common import checkpoints, watchdog
+from common.checkpoints import Checkpoint
+from common.data import datasets
+from common.errors import UsageError
+from common.logging import Log
+from common.protocols import ProcessGroup, RunConfig, TrainingData
+from common.run import run_folder, summaries
+from common.run.training_state import TrainingState
+
+CHECKPOINTS = "checkpoints"
+
+
+class TrainingRun:
+    """Locks the run's folder, finds the checkpoint to resume from, and records how the run ends.
+
+    Inside the `with` block every rank calls `is_finished`, `start`, and `end_epoch` for each of
+    `epochs`. The main rank then exports `last_checkpoint` and calls `finish`.
+    """
+
+    def __init__(
+        self,
+        app: str,
+        packages: Sequence[str],
+        config: RunConfig,
+        data: TrainingData,
+        group: ProcessGroup,
+        progress: TrainingState,
+        reserved: Iterable[str] = (CHECKPOINTS,),
+        export_folder: Path | None = None,
+    ) -> None:
+        """`reserved` has the names in the run's folder that the app itself writes."""
+        assert config.out
+        self.config, self.data, self.group, self.progress = config, data, group, progress
+        self.out, self.export_folder = config.out, export_folder or config.out / run_folder.EXPORT
+        self.checkpoint: Checkpoint | None = None  # the one to resume from
+        self.log = Log(active=group.is_main)
+        self.summary: dict[str, Any] = {}  # on the main rank, once the run is finished
+        self._app, self._packages, self._reserved = app, packages, reserved
+        self._stack, self._checkpoints = ExitStack(), CHECKPOINTS
+        self._details: Mapping[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self.group.is_main:
+                stack.enter_context(run_folder.lock(self.out, self._app, "train", self._reserved))
+            self.group.barrier()
+            self.checkpoint = checkpoints.latest(self.out, self._app, self.group.info)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
+
+    def require_same_size(self) -> None:
+        """For an app without gradient accumulation, where another size is another training."""
+        before = self.checkpoint.manifest["settings"]["replicas"] if self.checkpoint else None
+        if before not in (None, self.group.size):
+            raise UsageError(
+                f"{self.out} holds a run of {before} processes. Resume it with as many (--nproc), "
+                f"or choose another --out (with --checkpoint {self.out} to start from its weights)."
+            )
+
+    def is_finished(self, config: RunConfig, is_evaluated: bool = True) -> bool:
+        """Return whether nothing is left to do. Refuses to resume with other settings or data."""
+        if not (last := self.checkpoint):
+            return False
+        run_folder.check_same_training(config, last.manifest, self.data.identity())
+        examples = len(self.data.val) if is_evaluated else None
+        if not run_folder.is_finished(self.out, self.export_folder, last.manifest, examples):
+            return False
+        self.group.info("This run is already finished. To train anew, choose another --out.")
+        self.summary, self._checkpoints = run_folder.read_summary(self.out), last.folder.parent.name
+        return True
+
+    def start(
+        self,
+        config: RunConfig,
+        export_files: list[str],
+        details: Mapping[str, Any],
+        checkpoint_folder: str = CHECKPOINTS,
+        log_file: Path | None = None,
+        **log_options: Any,
+    ) -> None:
+        """Write the final settings and open the log. From here on, a failure leaves a summary.
+
+        `details` are the app's own keys of the summary.
+        """
+        checkpoints.check_export_folder(self.export_folder, export_files)
+        self.config, self._details, self._checkpoints = config, details, checkpoint_folder
+        places = (log_file or self.out / run_folder.LOG, self.out / "tensorboard")
+        self.log = self._stack.enter_context(
+            closing(Log(*places, self.group.is_main, **log_options))
+        )
+        self.group.barrier()  # every rank has read the folder before the main one changes it
+        if self.group.is_main:
+            run_folder.write_settings(config, self._app, "train")
+            self._stack.enter_context(run_folder.recording_failure(self.out, self._summarise({})))
+
+    def epochs(self) -> range:
+        return range(self.progress.next_epoch, self.config.epochs)
+
+    def progress_bar(self, samples: int) -> AbstractContextManager[None]:
+        """Show the whole run's progress during the next epoch, which has that many samples."""
+        epoch, epochs = self.progress.next_epoch, self.config.epochs
+        return self.log.progress(f"epoch {epoch + 1}/{epochs}", epochs * samples, epoch * samples)
+
+    def end_epoch(
+        self,
+        samples: int,
+        scores: Mapping[str, Mapping[str, Any]],
+        save: Callable[[], None],
+        is_sharded: bool = False,
+    ) -> None:
+        """Record the scores by split, then `save` on the main rank or, if sharded, on all."""
+        self.progress.finish_epoch(samples, **scores)
+        if self.group.is_main or is_sharded:
+            save()
+        self.log.epoch(self.progress.history[-1], self.config.epochs)
+
+    def last_checkpoint(self) -> Checkpoint:
+        folder = self.out / self._checkpoints / str(self.config.epochs - 1)
+        return checkpoints.verify(folder, self._app)
+
+    def finish(
+        self, metrics: Mapping[str, Any], sections: Mapping[str, str], **details: Any
+    ) -> None:
+        """Write the report, with its `sections`, and the summary. The export must be there."""
+        watchdog.heartbeat()
+        exported = checkpoints.verify(self.export_folder, self._app).manifest
+        self.summary = self._summarise(metrics, exported["weights_sha256"]) | details
+        run_folder.write_result(self.out, self.summary, self.config.expected, sections)
+
+    def print_result(self, real_data: str, before: str = "", after: str = "") -> None:
+        """Show the scores and the files. After the demo, suggest the command `real_data`."""
+        if not self.group.is_main:
+            return
+        text = summaries.conclusion(
+            self.config, self.summary, self._checkpoints, self.export_folder
+        )
+        self.group.info(before + text + after)
+        if real_data and self.config.dataset == datasets.SAMPLE:
+            self.group.info(f"Real data:    {summaries.program()} {real_data}")
+
+    def _summarise(self, metrics: Mapping[str, Any], digest: str | None = None) -> dict[str, Any]:
+        summary = summaries.summarise(
+            self.config,
+            self._app,
+            self._packages,
+            device=self.group.device_name,
+            processes=self.group.size,
+            warnings=self.group.warnings,
+            sizes={"train": len(self.data.train), "val": len(self.data.val)},
+            metrics=metrics,
+            samples=self.progress.samples,
+            seconds=self.progress.seconds,
+            weights_sha256=digest,
+        )
+        skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
+        return {**summary, **self._details, **skipped}

@@ -1,0 +1,84 @@
+"""Whether a run reproduced the figure that its recipe states."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import settings
+from common.errors import UsageError
+from common.metrics import flat
+from common.protocols import RunConfig
+
+
+@dataclass(frozen=True)
+class Expected:
+    metrics: dict[str, float]
+    tolerance: float
+    source: str
+    examples: dict[str, int]
+    # The recipe's own training settings. A run's config.yaml carries them along, so that
+    # using that file as a recipe does not hide what the run changed.
+    settings: dict[str, Any]
+
+
+def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | None:
+    """Check a recipe's `expected` block. `recipe` is its configuration before any flag."""
+    if block in (None, "", "null"):
+        return None
+    shape = "metrics: {NAME: fraction}, tolerance, source and examples: {train: N, val: N}"
+    try:
+        for key in block.keys() - Expected.__annotations__.keys():
+            hint = settings.nearest(key, Expected.__annotations__)
+            raise UsageError(f"{origin}: unknown key {key!r} under expected.{hint}")
+        baseline = settings.to_dict(recipe, only_training=True)
+        for name, value in block.get("settings", {}).items():
+            typed = settings.convert(type(recipe), name, value, f"{origin}: expected {name}")
+            baseline[name] = settings.to_json_value(typed)
+        expected = Expected(
+            metrics={name: float(value) for name, value in flat(block["metrics"]).items()},
+            tolerance=float(block["tolerance"]),
+            source=str(block["source"]),
+            examples={name: int(count) for name, count in block["examples"].items()},
+            settings=baseline,
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{origin}: expected needs {shape}.") from error
+    figures = [*expected.metrics.values(), expected.tolerance]
+    if not expected.metrics or not all(0 <= figure <= 1 for figure in figures):
+        raise UsageError(f"{origin}: expected figures are fractions: write 0.769 for 76.9%.")
+    return expected
+
+
+def _is_same(value: Any, stated: Any) -> bool:
+    """Compare two settings, taking any two absolute paths for equal."""
+    return value == stated or all(isinstance(v, str) and os.path.isabs(v) for v in (value, stated))
+
+
+def judge(
+    expected: Expected | None,
+    training: Mapping[str, Any],
+    examples: Mapping[str, int],
+    metrics: Mapping[str, Any],
+) -> tuple[str | None, list[str]]:
+    """Return the verdict, and the ways in which the run departs from its recipe."""
+    if expected is None:
+        return None, []
+    metrics = flat(metrics)
+    departures = [
+        f"{name} is {value}, not {expected.settings[name]}"
+        for name, value in training.items()
+        if name != "seed" and not _is_same(value, expected.settings.get(name, value))
+    ]
+    departures += [
+        f"{examples.get(split, 0)} {split} examples, not {count}"
+        for split, count in expected.examples.items()
+        if examples.get(split, 0) != count
+    ]
+    departures += [f"{name} was not measured" for name in expected.metrics if name not in metrics]
+    if departures:
+        return "not comparable", departures
+    # Rounded, since 0.71 - 0.03 is not exactly 0.68.
+    floors = {name: round(v - expected.tolerance, 12) for name, v in expected.metrics.items()}
+    return "reproduced" if all(metrics[n] >= floor for n, floor in floors.items()) else "below", []

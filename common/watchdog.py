@@ -1,0 +1,105 @@
+"""A rank's side of the supervisor's socket: heartbeats, warnings, its log and its exit status."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from common.errors import escape_unprintable, exit_status, print_error
+
+ADDRESS = "REPRISE_SUPERVISOR"
+# For the frameworks' own time limits under a supervisor, which alone can tell busy from hung.
+PATIENCE_SECONDS = 24 * 3600
+_supervisor: socket.socket | None = None
+_log: int | None = None
+_open_phases = 0
+
+
+def die_with_parent() -> None:
+    """Even `kill -9` of the parent then leaves no orphan (Linux only)."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def run_as_rank(command: Callable[[], object], rank: int) -> int:
+    """Run a command, under the supervisor if there is one, and return its exit status."""
+    global _supervisor, _log
+    if not (address := os.environ.pop(ADDRESS, None)):
+        return exit_status(command, print_error)
+    die_with_parent()
+    escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
+    _supervisor = socket.socket(socket.AF_UNIX)
+    _supervisor.connect(address)
+    *streams, _log = socket.recv_fds(_supervisor, 1, 3)[1]
+    for target, descriptor in enumerate(streams, start=1):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    faulthandler.enable(_log)  # a crash in native code then leaves its place
+    _send(rank=rank, pid=os.getpid())
+    try:
+        status = exit_status(command, lambda error, status: _send(error=error, status=status))
+    except Exception:
+        status = 1
+        _send(error=f"rank {rank} failed:\n{traceback.format_exc()}", status=status)
+    if status == 0:
+        _send(status=0)
+    return status
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """End a failed rank: an orderly exit would wait for the others, which wait for this one."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def heartbeat() -> None:
+    """Tell the supervisor that this rank is making progress."""
+    _send()
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    """Suspend the rank timeout for long local work. The block must not wait for another rank."""
+    global _open_phases
+    _open_phases += 1
+    _send(busy=True)
+    try:
+        yield
+    finally:
+        _open_phases -= 1
+        _send(busy=_open_phases > 0)
+
+
+def warn(warnings: Sequence[str]) -> None:
+    """Show warnings once on each machine, even if all of its ranks have them."""
+    if _supervisor:
+        _send(warnings=list(warnings))
+    else:
+        print_warnings(warnings)
+
+
+def print_warnings(warnings: Sequence[str]) -> None:
+    for text in warnings:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def is_supervised() -> bool:
+    return _supervisor is not None
+
+
+def open_log() -> int:
+    """Return a new descriptor of the rank's log file or, without a supervisor, of /dev/null."""
+    return os.open(os.devnull, os.O_WRONLY) if _log is None else os.dup(_log)
+
+
+def _send(**message: Any) -> None:
+    if _supervisor:
+        _supervisor.sendall(json.dumps(message).encode() + b"\n")

@@ -1,0 +1,48 @@
+"""The benchmark command. It touches no run."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import mindspore as ms
+
+from common.logging import Log
+from common.run import timing
+from mindspore_slb import slb
+from mindspore_slb.commands import comparison
+from mindspore_slb.config import Config
+from mindspore_slb.dataloading import loader, splits
+from mindspore_slb.distributed.process_group import ProcessGroup
+from mindspore_slb.modeling import resnet
+
+
+def run(config: Config, group: ProcessGroup) -> None:
+    log = Log(active=group.is_main)
+    if config.compare:
+        return comparison.compare(config, log)
+    with timing.with_images(config, config.train_image_size) as (config, origin):
+        config = splits.with_transforms(replace(config, replicas=group.size))
+        images = splits.load_for_training(config, group, scoring=False)
+        log.info(
+            f"Timing {config.net_name} ({config.quant_type}) at {config.train_image_size} px on "
+            f"{group.size} x {group.device}, batch {config.batch_size}, with {origin}."
+        )
+        network = resnet.for_training(config, len(images.classes))
+        slb.quantise_activations(network)
+        train = comparison.step_function(config, network)
+        plan = loader.training_plan(config, group, len(images.train), range(2**30))
+
+        def batches() -> Iterator[Any]:
+            with loader.dataset(config, images.train, plan, 2**30) as rows:
+                yield from rows.create_tuple_iterator(num_epochs=1)
+
+        first = next(batches())
+        loops = {
+            "input": batches,
+            "model": lambda: (train(*batch) for batch in itertools.repeat(first)),
+            "whole": lambda: (train(*batch) for batch in batches()),
+        }
+        seconds = timing.time_interleaved(loops, config, lambda: None)
+    peak = None if group.device == "cpu" else ms.runtime.max_memory_allocated()
+    timing.report(log, seconds, config.batch_size * group.size, peak)

@@ -1,0 +1,44 @@
+"""The doctor command."""
+
+from common.cli import doctor
+from common.distributed import accelerators
+from common.errors import UsageError
+from mindspore_slb import FOLDER
+from mindspore_slb.config import Config
+from mindspore_slb.dataloading import cifar
+from mindspore_slb.distributed import launch
+
+
+def run(config: Config) -> None:
+    requirements = FOLDER / "requirements.txt"
+    problems = doctor.check_packages([requirements])
+    try:
+        launch.import_mindspore()
+        print(f"devices: {', '.join(launch.available_devices())}")
+        print(f"this would run on {(chosen := launch.choose_device(config))}")
+        problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
+        if config.checkpoint:
+            from mindspore_slb.deploy import weight_loader
+
+            found, source = weight_loader.for_inference(config, problems.append)
+            print(f"{source.path}: a {found.quant_type} {found.net_name}, {source.outputs} classes")
+    except UsageError as error:
+        problems.append(str(error))
+    except (ImportError, OSError) as error:
+        problems.append(f"MindSpore does not load ({error}): pip install -r {requirements}")
+    if config.data:
+        problems += (
+            _check_cifar(config) if cifar.is_in(config.data) else doctor.check_images(config)
+        )
+    doctor.conclude(problems)
+
+
+def _check_cifar(config: Config) -> list[str]:
+    assert config.data
+    problems = []
+    for path in (path for split in cifar.files(config.data) for path in split):
+        try:
+            print(f"{path}: {len(cifar.read_file(path))} images")
+        except UsageError as error:
+            problems.append(str(error))
+    return problems

@@ -1,0 +1,34 @@
+"""The eval command."""
+
+from functools import partial
+
+from common import settings
+from common.run import report
+from common.run.evaluation_run import EvaluationRun
+from common.run.weights import with_data_of_run
+from mindspore_slb import APP, PACKAGES
+from mindspore_slb.config import Config
+from mindspore_slb.dataloading import splits
+from mindspore_slb.deploy import weight_loader
+from mindspore_slb.distributed.process_group import ProcessGroup
+from mindspore_slb.engine.evaluation import Classifier
+
+
+def evaluate(config: Config, group: ProcessGroup) -> None:
+    run = EvaluationRun(APP, PACKAGES, group)
+    config, source = weight_loader.for_inference(config, group.info)
+    config = with_data_of_run(config, group, source.path, source.manifest)
+    config = splits.with_transforms(config)
+    images = splits.load_for_evaluation(config, group, source.manifest, source.outputs)
+    with run.open(config) as log:
+        log.record("PARAMETER", settings.to_dict(config), line="")
+        log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
+        meter = Classifier(config, source.weights).score(images.val, group, log)
+        scores = meter.scores()
+        accuracies = {"top_1_accuracy": scores["top1"], "top_5_accuracy": scores["top5"]}
+        line = f"result: {accuracies} ckpt= {source.path}"
+        log.record([], {f"val.{name}": value for name, value in scores.items()}, line)
+        sections = partial(report.classification_sections, meter, images.val, images.classes)
+        details = {"quant_type": config.quant_type, "scored_from": source.path.name}
+        result = run.finish(scores, len(images.val), source.sha256, sections, details)
+    log.info(result)

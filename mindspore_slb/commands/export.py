@@ -1,0 +1,31 @@
+"""The export command."""
+
+from pathlib import Path
+
+from common import checkpoints
+from common.cli import command_line
+from common.data import classification
+from common.files import write_bytes
+from mindspore_slb.config import Config
+from mindspore_slb.deploy import exporting, packing, weight_loader
+from mindspore_slb.deploy.exporting import SUFFIXES
+from mindspore_slb.distributed.process_group import ProcessGroup
+
+
+def export(config: Config, group: ProcessGroup) -> None:
+    config, source = weight_loader.for_inference(config, group.info)
+    weight_loader.require_transforms(config, source)
+    is_in_export = source.is_packed and (source.path.parent / checkpoints.MANIFEST).exists()
+    folder = command_line.export_folder(config, source.path, source.manifest)
+    if is_in_export and not config.out:
+        folder = source.path.parent
+    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    exporting.export(config, source, classes, folder)
+    sizes = packing.sizes(folder / f"{config.net_name}{packing.SUFFIX}")
+    print(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
+    print(f"The packed file has {exporting.describe(sizes)}.")
+    if config.file_name:
+        suffix = SUFFIXES[config.file_format]
+        copy = Path(str(config.file_name).removesuffix(suffix) + suffix)
+        write_bytes(copy, (folder / f"{config.net_name}{suffix}").read_bytes())
+        print(f"Wrote {copy}")

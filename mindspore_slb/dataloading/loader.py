@@ -1,0 +1,85 @@
+"""Batches through `mindspore.dataset`, in an order that follows from seed, epoch and position."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import mindspore.dataset as ds
+import numpy as np
+from numpy.typing import NDArray
+
+from common import machine, watchdog
+from common.data import order
+from common.data.image_folders import Split
+from common.data.order import Sample
+from common.errors import RunError
+from mindspore_slb.config import Config
+from mindspore_slb.dataloading import cifar, transforms
+from mindspore_slb.distributed.process_group import ProcessGroup
+
+Plan = Callable[[], Iterable[list[Sample]]]
+
+
+class _Batches:
+    """Restarts for each iterator, since MindSpore makes one just to learn the shapes."""
+
+    def __init__(self, config: Config, split: Split, plan: Plan, count: int) -> None:
+        self.config, self.split, self.plan, self.count = config, split, plan, count
+        self.failure: RunError | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def _view(self, sample: Sample) -> NDArray[np.uint8]:
+        return transforms.view(self.config, self.split.image(sample.item), sample)
+
+    def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[np.int32]]]:
+        with ThreadPoolExecutor(min(machine.cores(), 12)) as pool:
+            # Threads cost more than they save on images that need no decoding or resizing.
+            is_light = isinstance(self.split, cifar.Records) and self.config.train_image_size <= 32
+            for samples in self.plan():
+                try:
+                    views = list((map if is_light else pool.map)(self._view, samples))
+                except RunError as error:
+                    self.failure = error
+                    raise
+                labels = self.split.labels[[sample.item for sample in samples]]
+                yield transforms.normalise(self.config, views), labels.astype(np.int32)
+
+
+@contextmanager
+def dataset(config: Config, split: Split, plan: Plan, count: int) -> Iterator[Any]:
+    """The `count` batches of `plan`. A bad file's error comes out as itself, not as MindSpore's."""
+    ds.config.set_prefetch_size(2)  # a row is a whole batch
+    source = _Batches(config, split, plan, count)
+    try:
+        yield ds.GeneratorDataset(
+            source, ["image", "label"], shuffle=False, python_multiprocessing=False
+        )
+    except RuntimeError:
+        if source.failure:
+            raise source.failure from None
+        raise
+
+
+def training_plan(config: Config, group: ProcessGroup, size: int, epochs: range) -> Plan:
+    def plan() -> Iterator[list[Sample]]:
+        shape = (size, config.batch_size, group.size)
+        for epoch in epochs:
+            yield from order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
+
+    return plan
+
+
+def images(
+    config: Config, split: Split, plan: list[list[Sample]]
+) -> Iterator[tuple[list[int], NDArray[Any]]]:
+    """Each batch's items and pixels."""
+    if not plan:
+        return
+    with dataset(config, split, lambda: plan, len(plan)) as batches:
+        rows = batches.create_tuple_iterator(num_epochs=1, output_numpy=True)
+        for samples, (pixels, _) in zip(plan, rows, strict=True):
+            watchdog.heartbeat()
+            yield [sample.item for sample in samples], pixels

@@ -1,0 +1,90 @@
+"""Export to the packed file, MindIR and ONNX, each read back and checked."""
+
+import multiprocessing
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+from numpy.typing import NDArray
+
+from common import checkpoints
+from common.logging import quiet
+from common.run.weights import check_export
+from mindspore_slb.config import QUANT_TYPES, Config
+from mindspore_slb.deploy import packing, weight_loader
+from mindspore_slb.deploy.weight_loader import Weights
+from mindspore_slb.distributed import launch
+from mindspore_slb.modeling import resnet
+
+SUFFIXES = {"SLB": packing.SUFFIX, "MINDIR": ".mindir", "ONNX": ".onnx"}
+# Of the largest logit. With A8, another runtime's last bit can move a value by a whole step.
+TOLERANCE, TOLERANCE_WITH_A8 = 1e-3, 5e-2
+
+
+def file_names(config: Config) -> list[str]:
+    return [config.net_name + suffix for suffix in SUFFIXES.values()]
+
+
+def describe(sizes: Mapping[str, int]) -> str:
+    smaller = sizes["float_network"] / sizes["packed_file"]
+    return f"{sizes['packed_file'] / 1000:,.0f} kB, {smaller:.1f} times smaller than in float32"
+
+
+def _through_mindir(network: nn.Cell, probe: NDArray[Any], path: Path) -> NDArray[Any]:
+    any_batch = Tensor(shape=(None, *probe.shape[1:]), dtype=ms.float32)
+    ms.export(network, any_batch, file_name=str(path), file_format="MINDIR")
+    return np.asarray(nn.GraphCell(ms.load(str(path)))(Tensor(probe)).asnumpy())
+
+
+def _through_onnx(network: nn.Cell, probe: NDArray[Any], path: Path) -> NDArray[Any]:
+    import onnxruntime
+
+    names = {"input_names": ["images"], "output_names": ["logits"]}
+    any_batch = {"images": {0: "batch"}, "logits": {0: "batch"}}
+    ms.onnx.export(network, Tensor(probe[:1]), file_name=str(path), dynamic_axes=any_batch, **names)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return np.asarray(session.run(None, {"images": probe})[0])
+
+
+def _write_graphs(config: Config, source: Weights, prefix: Path) -> None:
+    shape = (config.height or config.eval_image_size, config.width or config.eval_image_size)
+    probe = np.random.default_rng(0).standard_normal((2, 3, *shape), dtype=np.float32)
+    expected = resnet.for_inference(config, source.weights)(Tensor(probe)).asnumpy()
+    tolerance = TOLERANCE_WITH_A8 if QUANT_TYPES[config.quant_type].activations else TOLERANCE
+    for kind, through in (("MINDIR", _through_mindir), ("ONNX", _through_onnx)):
+        network = resnet.for_inference(config, source.weights)  # an instance exports only once
+        # MindSpore refuses paths with spaces, and makes its files readable by their owner alone.
+        with TemporaryDirectory(prefix="reprise-") as scratch, quiet():
+            path = Path(scratch, prefix.name + SUFFIXES[kind])
+            outputs = through(network, probe, path)
+            shutil.copyfile(path, prefix.with_name(path.name))
+        check_export(f"the {kind} file", outputs, expected, tolerance)
+
+
+def _write_graphs_on_cpu(config: Config, source: Weights, prefix: Path) -> None:
+    """Export in a CPU child process, since a card's convolutions round by about TOLERANCE."""
+    if ms.get_context("device_target") == "CPU":
+        return _write_graphs(config, source, prefix)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), launch.as_child) as child:
+        child.submit(ms.set_device, "CPU").result()
+        child.submit(_write_graphs, config, source, prefix).result()
+
+
+def export(config: Config, source: Weights, classes: list[str], folder: Path) -> None:
+    checkpoints.check_export_folder(folder, file_names(config))
+    details = weight_loader.describe(config, classes, source.weights)
+    details["held_out"] = source.manifest.get("held_out")
+
+    def write(staging: Path) -> None:
+        packed = staging / f"{config.net_name}{packing.SUFFIX}"
+        packing.write(packed, source.weights, details)
+        unpacked = Weights(packed, *packing.read(packed))
+        _write_graphs_on_cpu(config, unpacked, staging / config.net_name)
+
+    checkpoints.save_export(folder, write, details)

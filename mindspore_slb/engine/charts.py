@@ -1,0 +1,41 @@
+"""The report's sections about the search and the sizes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from common.run import report
+from mindspore_slb.config import FLOAT
+from mindspore_slb.engine.schedules import Schedule
+
+
+def sections(
+    schedule: Schedule, history: Sequence[Mapping[str, float]], sizes: Mapping[str, int]
+) -> dict[str, str]:
+    rows = [
+        (title, f"{plain:,}", f"{packed:,}", f"{plain / packed:.1f}")
+        for title, plain, packed in (
+            ("convolution weights", sizes["float_convolutions"], sizes["packed_convolutions"]),
+            ("whole network", sizes["float_network"], sizes["packed_file"]),
+        )
+    ]
+    return {
+        "Sizes": report.table(("", "float32 bytes", "packed bytes", "times smaller"), rows),
+        "Curves": report.history_charts(history),
+        "The search": "" if schedule.config.quant_type == FLOAT else _search(schedule, history),
+    }
+
+
+def _search(schedule: Schedule, history: Sequence[Mapping[str, float]]) -> str:
+    steps = np.linspace(0, schedule.search_epochs * schedule.steps_per_epoch - 1, 100).astype(int)
+    epochs = ((steps + 1) / schedule.steps_per_epoch).tolist()
+    temperature = {"T": (epochs, [schedule.temperature(step) for step in steps])}
+    charts = report.chart("temperature, until the end flag", "epoch", temperature, "log")
+    if scored := [entry for entry in history if "val.top1" in entry]:
+        epochs = [entry["epoch"] + 1 for entry in scored]
+        hard = [entry["val.top1"] for entry in scored]
+        soft = [entry.get("soft.top1", entry["val.top1"]) for entry in scored]
+        curves = {"soft weights": (epochs, soft), "hard weights": (epochs, hard)}
+        curves["gap"] = (epochs, np.subtract(soft, hard).tolist())
+        charts += report.chart("validation top1", "epoch", curves)
+    return charts

@@ -1,0 +1,112 @@
+"""The training loop: `ms.Model` runs the search, and another one the epochs after the end flag."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from common.logging import Log
+from mindspore_slb import slb
+from mindspore_slb.config import FLOAT
+from mindspore_slb.dataloading import loader
+from mindspore_slb.engine import callbacks, checkpointing, evaluation, optimizers
+from mindspore_slb.engine.calibration import Calibrator, is_bn_statistic
+from mindspore_slb.engine.checkpointing import Run
+from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling.quant_types import Arrays
+
+
+class Trainer:
+    def __init__(self, run: Run, log: Log) -> None:
+        self.run, self.log, self.calibrator = run, log, Calibrator(run)
+        self.classifier = evaluation.Classifier(run.config, slb.hard_weights(run.network))
+        self.per_epoch = run.schedule.steps_per_epoch * run.config.batch_size * run.group.size
+
+    def train(self) -> None:
+        """Train and save the remaining epochs, for a program that has no `TrainingRun`."""
+
+        def end_epoch(losses: dict[str, float]) -> None:
+            weights, scores = self.evaluate(losses)
+            self.run.progress.finish_epoch(self.per_epoch, **scores)
+            if self.run.group.is_main:
+                checkpointing.save_checkpoint(self.run, weights)
+            self.log.epoch(self.run.progress.history[-1], self.run.config.epochs)
+
+        for epochs, boost in self.phases():
+            self.train_epochs(epochs, boost, end_epoch)
+
+    def phases(self) -> Iterator[tuple[range, str]]:
+        """Yield the epochs and the boost mode of the search, end it, then yield those after it."""
+        run, epochs = self.run, self.run.config.epochs
+        end_flag = max(run.schedule.search_epochs, run.first_epoch)
+        done = run.progress.next_epoch * self.per_epoch
+        with self.log.progress("training", epochs * self.per_epoch, done):
+            yield range(run.first_epoch, end_flag), run.config.boost_mode
+            slb.end_search(run.network)
+            yield range(end_flag, epochs), "O0"  # no convolution is left to freeze
+
+    def train_epochs(
+        self, epochs: range, boost: str, end_epoch: Callable[[dict[str, float]], None]
+    ) -> None:
+        """Run what is left of a phase in one call of `ms.Model`, so that it compiles once."""
+        run, steps = self.run, self.run.schedule.steps_per_epoch
+        config, left = run.config, range(run.progress.next_epoch, epochs.stop)
+        if not left:
+            return
+        rates = run.schedule.learning_rates()[epochs.start * steps : epochs.stop * steps]
+        model = optimizers.build(config, run.network, rates.tolist(), boost)
+        if left == epochs:
+            run.optimizer_state = checkpointing.only_momentum(run.optimizer_state)
+        optimizers.restore(model, run.optimizer_state)
+
+        def after_epoch(losses: dict[str, float]) -> None:
+            run.optimizer_state = optimizers.optimizer_state(model)
+            end_epoch(losses)
+
+        hooks = [
+            callbacks.SearchSchedule(run.network, run.schedule, left.start * steps),
+            callbacks.Monitor(run.schedule, left.start * steps, self.log, after_epoch),
+        ]
+        plan = loader.training_plan(config, run.group, len(run.data.train), left)
+        with loader.dataset(config, run.data.train, plan, len(left) * steps) as batches:
+            if run.group.device == "cpu" or config.data_sink is False:
+                model.train(1, batches, hooks, dataset_sink_mode=False)
+            else:  # a step at a time, since callbacks run only between sunk parts
+                model.train(len(left) * steps, batches, hooks, dataset_sink_mode=True, sink_size=1)
+
+    def evaluate(self, results: dict[str, float]) -> tuple[Arrays, dict[str, dict[str, float]]]:
+        """Return the quantised weights after an epoch, and its scores by split."""
+        run, epoch = self.run, self.run.progress.next_epoch
+        is_searching = run.config.quant_type != FLOAT and epoch < run.schedule.search_epochs
+        self._average_statistics()
+        scores = {"train": results | {"loss": self._mean_over_ranks(results["loss"])}}
+        if is_searching and len(run.data.val):
+            scores["soft"] = self._score(slb.soft_weights(run.network), epoch, "soft")
+        weights = slb.hard_weights(run.network)
+        is_warm = run.config.quant_type != FLOAT and epoch >= run.schedule.cold_epochs
+        if run.config.enable_bn_calibration and is_warm:
+            weights |= self.calibrator.measure(weights, epoch)
+            resnet.load(run.network, weights, whole=False)
+        if len(run.data.val):
+            scores["val"] = self._score(weights, epoch, "val", may_overflow=is_searching)
+        return weights, scores
+
+    def _mean_over_ranks(self, value: float) -> float:
+        return float(self.run.group.all_reduce_sum(np.array([value]))[0] / self.run.group.size)
+
+    def _average_statistics(self) -> None:
+        """Average BN's statistics and A8's ranges, which each rank measured on its own batches."""
+        own = {
+            p.name: p.asnumpy()
+            for p in self.run.network.get_parameters()
+            if is_bn_statistic(p.name) or p.name.endswith(("minimum", "maximum"))
+        }
+        resnet.load(self.run.network, self.run.group.mean(own), whole=False)
+
+    def _score(
+        self, weights: Arrays, epoch: int, mode: str, may_overflow: bool = False
+    ) -> dict[str, float]:
+        resnet.load(self.classifier.network, weights)
+        val, group = self.run.data.val, self.run.group
+        scores = self.classifier.score(val, group, self.log, may_overflow).scores()
+        self.log.record([epoch], {f"{mode}.{key}": value for key, value in scores.items()})
+        return scores

@@ -1,0 +1,114 @@
+"""ResNet-18 in its ImageNet form, and ResNet-20 and ResNet-8 for 32 px."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn, ops
+from numpy.typing import NDArray
+
+from common.errors import UsageError
+from mindspore_slb import slb
+from mindspore_slb.config import ARCHITECTURES, Config
+from mindspore_slb.modeling.quant_types import Arrays
+
+
+def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, "pad", size // 2, weight_init="zeros")
+
+
+class Block(nn.Cell):
+    def __init__(self, inputs: int, outputs: int, stride: int, bn_momentum: float) -> None:
+        super().__init__()
+        self.conv1 = _conv(inputs, outputs, 3, stride)
+        self.bn1 = nn.BatchNorm2d(outputs, momentum=bn_momentum)
+        self.conv2 = _conv(outputs, outputs, 3)
+        self.bn2 = nn.BatchNorm2d(outputs, momentum=bn_momentum)
+        self.shortcut = None
+        if inputs != outputs:
+            self.shortcut = nn.SequentialCell(
+                _conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs, momentum=bn_momentum)
+            )
+
+    def construct(self, x: Tensor) -> Any:
+        branch = self.bn2(self.conv2(ops.relu(self.bn1(self.conv1(x)))))
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        return ops.relu(branch + x)
+
+
+class ResNet(nn.Cell):
+    def __init__(self, name: str, classes: int, bn_momentum: float = 0.9) -> None:
+        super().__init__()
+        widths, depth, self.has_large_stem = ARCHITECTURES[name]
+        self.conv1 = _conv(3, widths[0], *((7, 2) if self.has_large_stem else (3, 1)))
+        self.bn1 = nn.BatchNorm2d(widths[0], momentum=bn_momentum)
+        self.pad, self.pool = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1))), nn.MaxPool2d(3, 2)
+        outputs = [width for width in widths for _ in range(depth)]
+        pairs = zip([widths[0], *outputs], outputs, strict=False)
+        self.blocks = nn.SequentialCell([Block(a, b, b // a, bn_momentum) for a, b in pairs])
+        self.mean = ops.ReduceMean()
+        self.end_point = nn.Dense(widths[-1], classes, "zeros", "zeros")
+
+    def construct(self, images: Tensor) -> Any:
+        x = ops.relu(self.bn1(self.conv1(images)))
+        if self.has_large_stem:
+            x = self.pool(self.pad(x))
+        return self.end_point(self.mean(self.blocks(x), (2, 3)))
+
+
+def _truncated_normal(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    values = random.standard_normal(shape, dtype=np.float32)
+    while (outside := np.abs(values) > 2).any():
+        values[outside] = random.standard_normal(int(outside.sum()), dtype=np.float32)
+    return values
+
+
+def _xavier_uniform(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    bound = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2] * shape[3]))
+    return (random.random(shape, dtype=np.float32) * 2 - 1) * np.float32(bound)
+
+
+def _variance_scaling(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    deviation_after_truncation = 0.87962566
+    scale = 1 / math.sqrt(math.prod(shape[1:4])) / deviation_after_truncation
+    return _truncated_normal(random, shape) * np.float32(scale)
+
+
+_CONV_INITS = {"XavierUniform": _xavier_uniform, "TruncatedNormal": _variance_scaling}
+
+
+def for_training(config: Config, classes: int) -> Any:
+    """Create the network with initial weights that depend only on the seed, alike on all ranks."""
+    network, random = ResNet(config.net_name, classes), np.random.default_rng([2, config.seed])
+    shape = network.end_point.weight.shape
+    is_truncated = config.dense_init == "TruncatedNormal"
+    dense = _truncated_normal(random, shape) if is_truncated else random.standard_normal(shape)
+    slb.assign(network.end_point.weight, (0.01 * dense).astype(np.float32))
+    draw = _CONV_INITS[config.conv_init]
+    for conv in slb.cells_of(network, nn.Conv2d):
+        slb.assign(conv.weight, draw(random, conv.weight.shape))
+    scores = draw if config.score_init == "conv_init" else slb.normal_scores
+    return slb.create_slb(config.quant_type, config.seed, scores).apply(network)
+
+
+def for_inference(config: Config, weights: Arrays, bn_momentum: float = 0.9) -> Any:
+    network = ResNet(config.net_name, len(weights["end_point.bias"]), bn_momentum)
+    network = slb.create_slb(config.quant_type).apply_for_inference(network)
+    load(network, weights)
+    return network.set_train(False)
+
+
+def load(network: nn.Cell, arrays: Mapping[str, NDArray[Any]], whole: bool = True) -> None:
+    """Set each parameter that `arrays` names; with `whole`, none may be missing."""
+    for parameter in network.get_parameters():
+        values = arrays.get(parameter.name)
+        if values is None and not whole:
+            continue
+        if values is None or values.shape != parameter.shape:
+            raise UsageError(
+                f"the weights have no {parameter.name} of shape {parameter.shape}. "
+                "Give a checkpoint or a packed file that this app wrote."
+            )
+        slb.assign(parameter, values)

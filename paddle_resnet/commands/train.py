@@ -1,0 +1,122 @@
+"""The train command: resume or start, run the epochs, then export and report."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common import checkpoints
+from common.data import classification, datasets, order
+from common.data.image_folders import ImageData
+from common.logging import Log
+from common.metrics import ClassificationMetrics
+from common.run import report, run_folder
+from common.run.training_run import TrainingRun
+from common.run.training_state import TrainingState
+from paddle_resnet import APP, PACKAGES
+from paddle_resnet.config import MODELS, Config
+from paddle_resnet.dataloading.loader import Loader
+from paddle_resnet.deploy import exporting, int8, weight_loader
+from paddle_resnet.distributed import process_group
+from paddle_resnet.distributed.process_group import ProcessGroup
+from paddle_resnet.engine import checkpointing, evaluation, program
+from paddle_resnet.engine.meters import keyed, log_settings
+from paddle_resnet.engine.profiler import Profiler
+from paddle_resnet.engine.program import Program
+
+
+def train(config: Config, group: ProcessGroup) -> None:
+    progress, is_evaluated = TrainingState(), config.run_scope != "train_only"
+    data = classification.load_images(config, group, scoring=is_evaluated)
+    export_folder = config.inference_dir
+    with TrainingRun(APP, PACKAGES, config, data, group, progress, MODELS, export_folder) as run:
+        if run.checkpoint:
+            config = checkpointing.inherit_settings(config, run.checkpoint, group)
+        if not run.is_finished(config, is_evaluated):
+            _run_epochs(run, *_start(run, config, group, data), data)
+    run.print_result("train --recipe transfer --data CLASS_FOLDERS")
+
+
+def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageData) -> None:
+    """Train the remaining epochs, then export and report the final weights."""
+    config, group, log = trainer.config, trainer.group, run.log
+    shape = (len(data.train), config.batch_size, trainer.micro_batches * group.size)
+    steps = order.steps_per_epoch(*shape)
+    samples = steps * shape[1] * shape[2]
+    classify = evaluation.classifier(config, trainer.network)
+    evaluate = partial(evaluation.evaluate, config, group, classify, loader, data.val, log)
+    save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
+    is_evaluated, meter, scores = config.run_scope != "train_only", None, {}
+    for epoch in run.epochs():
+        plan = order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
+        with run.progress_bar(samples):
+            batches = loader.batches(data.train, plan)
+            scores = {"train": program.run(trainer, batches, epoch, steps, log)}
+        log.record([epoch], keyed("train", scores["train"]))
+        if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
+            meter, scores["val"] = evaluate(epoch)
+        run.end_epoch(samples, scores, save)
+    if is_evaluated and meter is None:  # the last checkpoint was there already
+        meter, scores["val"] = evaluate(config.epochs - 1)
+    for split, values in scores.items():
+        log.record([], keyed(split, values))
+    if group.is_main:
+        _finish(run, trainer, data, meter)
+
+
+def _start(
+    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData
+) -> tuple[Program, Loader]:
+    """Build the program from the run's checkpoint, from named weights or from scratch."""
+    source = None if run.checkpoint else weight_loader.load(config, group.info)
+    config = weight_loader.adopt(config, source) if source else config
+    config = run_folder.with_replicas(config, group.size)
+    process_group.check_memory(config, group)
+    if (profiler := Profiler(group.gpu is not None)).enabled:
+        group.info(f"Profiling: each epoch ends at step {profiler.stop}.")
+    if run.checkpoint:
+        trainer = checkpointing.resume(config, group, run.checkpoint, run.progress)
+    else:
+        trainer = checkpointing.start(config, group, source, data.classes, run.progress)
+    loader = Loader(config, group)
+    run.start(config, exporting.file_names(config), {}, config.model_arch_name, config.report_file)
+    log_settings(run.log, config, run.progress.next_epoch)
+    run.log.info(_opening(trainer, loader, data))
+    return trainer, loader
+
+
+def _opening(trainer: Program, loader: Loader, data: ImageData) -> str:
+    config, group = trainer.config, trainer.group
+    where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+    return (
+        f"Training {config.model_arch_name} on {where}: {len(data.train)} training and "
+        f"{len(data.val)} validation images of {len(data.classes)} classes\n"
+        f"{group.size} x {group.device_name}, {loader.name} loader, "
+        f"batches of {config.replicas} x {config.batch_size}"
+    )
+
+
+def _finish(
+    run: TrainingRun, trainer: Program, data: ImageData, meter: ClassificationMetrics | None
+) -> None:
+    config, source = trainer.config, weight_loader.from_stored(run.last_checkpoint())
+    exporting.export(config, source, data.classes, run.export_folder)
+    details: dict[str, Any] = {"skipped_steps": trainer.scaler.skipped} if config.amp else {}
+    if config.qat and meter:
+        names = [config.model_arch_name + suffix for suffix in (int8.SUFFIX, ".onnx")]
+        sizes = {name: (run.export_folder / name).stat().st_size for name in names}
+        details |= {"scored_from": names[0], "checkpoint_metrics": meter.scores(), "bytes": sizes}
+        meter = _evaluate_int8(trainer, data, run.export_folder)
+    sections = {"Curves": report.history_charts(run.progress.history)}
+    if meter:
+        sections |= report.classification_sections(meter, data.val, data.classes)
+    run.finish(meter.scores() if meter else {}, sections, **details)
+
+
+def _evaluate_int8(trainer: Program, data: ImageData, export: Path) -> ClassificationMetrics:
+    """Evaluate the file that will be served, on this rank alone: the others have ended."""
+    config = replace(trainer.config, amp=False, dali_output_fp16=False)
+    alone = ProcessGroup(gpu=trainer.group.gpu)
+    source = weight_loader.from_stored(checkpoints.verify(export, APP))
+    classify, loader = evaluation.open_classifier(config, alone, source), Loader(config, alone)
+    return evaluation.evaluate(config, alone, classify, loader, data.val, Log(active=False))[0]

@@ -1,0 +1,1 @@
+"""Saved weights, export formats and inference engines."""

@@ -1,0 +1,125 @@
+"""The weights that --checkpoint, --from-checkpoint or --pretrained name."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import checkpoints, settings
+from common.checkpoints import Checkpoint
+from common.data import datasets
+from common.errors import UsageError
+from common.metrics import weights_sha256
+from common.run.weights import manifest_of
+from paddle_resnet import APP
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config, Some
+from paddle_resnet.deploy import weight_files
+from paddle_resnet.deploy.weight_files import Arrays
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    architecture: str
+    weights: Arrays  # empty for an export, whose weights only its runtime reads
+    manifest: dict[str, Any] = field(default_factory=dict)  # empty for files from elsewhere
+
+    @property
+    def is_export(self) -> bool:
+        return self.manifest.get("kind") == "export"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.manifest.get("classes") or self.weights.get("fc.bias", ()))
+
+    @property
+    def weight_bits(self) -> int | None:
+        """Of a network that was trained with --qat."""
+        bits: int | None = self.manifest.get("weight_bits")
+        return bits
+
+    @property
+    def sha256(self) -> str:
+        return str(self.manifest.get("weights_sha256") or weights_sha256(self.weights))
+
+
+def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
+    """Return the manifest's keys that make saved weights usable alone."""
+    return manifest_of(APP, config, NETWORK, PREPROCESSING) | {
+        "weights_sha256": weights_sha256(weights),
+        "classes": classes,
+        **({"weight_bits": config.weight_bits} if config.qat else {}),
+    }
+
+
+def from_stored(stored: Checkpoint) -> Weights:
+    if stored.manifest["kind"] == "export":
+        architecture = stored.manifest["network"]["model_arch_name"]
+        return Weights(stored.folder, architecture, {}, stored.manifest)
+    path = stored.file(".pdparams")
+    return Weights(path, *weight_files.read_params(path), stored.manifest)
+
+
+def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
+    if config.pretrained:
+        path = datasets.pretrained_file(config.pretrained)
+        return Weights(path, *weight_files.read_safetensors(path))
+    if not (place := config.checkpoint or config.from_checkpoint):
+        return None
+    if stored := checkpoints.find(place, APP, warn):
+        return from_stored(stored)
+    # The reference's checkpoints have no manifest.
+    numbered = [*checkpoints.epoch_folders(place), *checkpoints.epoch_folders(place / "ResNet50")]
+    in_folders = [folder / f"{config.model_prefix}.pdparams" for folder in (*numbered, place)]
+    for path in (place, *in_folders):
+        if path.is_file() and (config.checkpoint or path.with_suffix(".pdopt").is_file()):
+            return Weights(path, *weight_files.read_params(path))
+    needed = f"{config.model_prefix}.pdparams" + ("" if config.checkpoint else " and .pdopt")
+    raise UsageError(f"{place} holds no checkpoint, nor {needed}. Check the path.")
+
+
+def require(config: Config, warn: Callable[[str], None]) -> Weights:
+    source = load(config, warn)
+    assert source, "the arguments name weights for every command that needs them"
+    if not source.outputs:
+        raise UsageError(f"{source.path} has no classifier (fc), so it can only start a training.")
+    return source
+
+
+def adopt(config: Some, source: Weights) -> Some:
+    """Take the source's network and preprocessing, where recipe and flags leave them open."""
+    stored: dict[str, Any] = {"model_arch_name": source.architecture}
+    stored |= source.manifest.get("network", {}) | source.manifest.get("preprocessing", {})
+    if source.is_export:  # its graph is fixed
+        config = dataclasses.replace(config, given=config.given - {"data_layout"})
+    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING))
+    if config.model_arch_name != source.architecture:
+        raise UsageError(
+            f"{source.path} holds a {source.architecture}, not a {config.model_arch_name}. "
+            f"Pass --model-arch-name {source.architecture}, or give other weights."
+        )
+    if source.is_export and list(config.image_shape) != stored["image_shape"]:
+        raise UsageError(f"{source.path} takes only {stored['image_shape']}. Use a checkpoint.")
+    return config
+
+
+def as_trained(config: Config, source: Weights) -> Config:
+    """Like `adopt`, and also switch on quantisation if the weights were trained with it."""
+    if config.qat and not source.weight_bits:
+        raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
+    bits = source.weight_bits or Config.weight_bits
+    return dataclasses.replace(
+        adopt(config, source), qat=bool(source.weight_bits), weight_bits=bits
+    )
+
+
+def fit(config: Config, arrays: Arrays) -> Arrays:
+    """Add or drop the stem's weights for a fourth channel, which only ever sees zeros."""
+    if "conv1.weight" not in arrays:
+        return arrays
+    stem = arrays["conv1.weight"][:, : config.channels]
+    missing = [(0, 0), (0, config.channels - stem.shape[1]), (0, 0), (0, 0)]
+    return {**arrays, "conv1.weight": np.pad(stem, missing)}

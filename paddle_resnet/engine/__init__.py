@@ -1,0 +1,1 @@
+"""The training step, the optimiser, evaluation and checkpoints."""

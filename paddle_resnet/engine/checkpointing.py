@@ -1,0 +1,132 @@
+"""Starting a training from scratch or from weights, saving it, and resuming it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from common import settings
+from common.checkpoints import Checkpoint
+from common.data.image_folders import ImageData
+from common.errors import UsageError
+from common.run.training_state import TrainingState
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config
+from paddle_resnet.deploy import weight_files, weight_loader
+from paddle_resnet.deploy.weight_loader import Weights
+from paddle_resnet.distributed.process_group import ProcessGroup
+from paddle_resnet.engine import optimizers, program
+from paddle_resnet.engine.program import Program
+from paddle_resnet.modeling import resnet, sparsity
+
+
+def inherit_settings(config: Config, last: Checkpoint, group: ProcessGroup) -> Config:
+    """Return the configuration with what it leaves open taken from the run's own checkpoint."""
+    stored = last.manifest["settings"]
+    has_start = config.checkpoint or config.pretrained or config.from_checkpoint
+    config = settings.inherit(config, stored, ["replicas"])
+    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING) if has_start else ())
+    # The reference resumes with these two flags; here the run's own checkpoint has that job.
+    names = {"from_checkpoint", "last_epoch_of_checkpoint"}
+    if config.from_checkpoint:
+        group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
+    config = dataclasses.replace(config, given=config.given - names)
+    return settings.inherit(config, stored, names)
+
+
+def _restore_optimizer(trainer: Program, source: Weights) -> None:
+    config = trainer.config
+    stored = weight_files.read_optimizer(source.path.with_suffix(".pdopt"), source.architecture)
+    optimizers.restore(
+        trainer.optimizer, trainer.network, *(weight_loader.fit(config, s) for s in stored)
+    )
+
+
+def resume(
+    config: Config, group: ProcessGroup, last: Checkpoint, progress: TrainingState
+) -> Program:
+    source = weight_loader.from_stored(last)
+    trainer = program.build(config, resnet.create(config, source.outputs, source.weights), group)
+    _restore_optimizer(trainer, source)
+    trainer.scaler.restore(last.manifest["amp"])
+    if config.asp:
+        trainer.prune(sparsity.load(last.folder, source.weights))
+    progress.resume(last, config, group)
+    return trainer
+
+
+def start(
+    config: Config,
+    group: ProcessGroup,
+    source: Weights | None,
+    classes: list[str],
+    progress: TrainingState,
+) -> Program:
+    if source is None:
+        return _pruned(program.build(config, resnet.create(config, len(classes)), group))
+    if source.is_export:
+        raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
+    weights = weight_loader.fit(config, source.weights)
+    same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+    if config.from_checkpoint and not same:
+        raise UsageError(f"{source.path} has other classes. Use --checkpoint for a warm start.")
+    if not same:
+        weights = {name: values for name, values in weights.items() if not name.startswith("fc.")}
+    classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
+    group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
+    trainer = program.build(config, resnet.create(config, len(classes), weights), group)
+    if config.from_checkpoint:
+        _restore_optimizer(trainer, source)
+        progress.next_epoch = _last_epoch(config, source) + 1
+    return _pruned(trainer, source)
+
+
+def _pruned(trainer: Program, source: Weights | None = None) -> Program:
+    config, weights = trainer.config, sparsity.prunable(trainer.network.weights())
+    is_sparse = sparsity.has_pattern(weights)
+    if config.prune_model:
+        trainer.prune({name: sparsity.mask(w, config.mask_algo) for name, w in weights.items()})
+    elif config.asp and not is_sparse:
+        raise UsageError(
+            "--asp keeps a 2:4 pattern, and these weights are dense. Add --prune-model."
+        )
+    elif config.asp and source and sparsity.FILE in source.manifest.get("files", ()):
+        stored = sparsity.load(source.path.parent, source.weights)
+        trainer.prune({name: stored.get(name, w != 0) for name, w in weights.items()})
+    elif config.asp:
+        trainer.prune({name: w != 0 for name, w in weights.items()})
+    elif is_sparse and not config.freeze_backbone:
+        trainer.group.info("These weights are 2:4 sparse. Without --asp their zeros will fill in.")
+    return trainer
+
+
+def _last_epoch(config: Config, source: Weights) -> int:
+    folder = source.path.parent.name
+    known = source.manifest.get("epoch", int(folder) if folder.isdecimal() else -1)
+    named = config.last_epoch_of_checkpoint
+    last = int(known if named == "auto" else named or -1)
+    if last + 1 >= config.epochs:
+        raise UsageError(f"{source.path} ends with epoch {last}. Raise --epochs to go on.")
+    return last
+
+
+def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) -> None:
+    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    config = trainer.config
+    assert config.out
+    weights: dict[str, Any] = trainer.network.weights()
+
+    def write(folder: Path) -> None:
+        paddle.save(weights, str(folder / f"{config.model_prefix}.pdparams"))
+        paddle.save(
+            optimizers.state(trainer.optimizer), str(folder / f"{config.model_prefix}.pdopt")
+        )
+        if config.asp:
+            sparsity.save(trainer.masks, folder)
+
+    manifest = weight_loader.describe(config, data.classes, weights)
+    manifest |= {"held_out": data.held_out, "amp": trainer.scaler.state()}
+    manifest |= progress.to_manifest(config, data)
+    interval, parent = config.save_interval, config.out / config.model_arch_name
+    # The reference counts from epoch 0.
+    progress.save(parent, write, manifest, lambda epoch: interval > 0 and epoch % interval == 0)

@@ -1,0 +1,205 @@
+"""The training program: `build` compiles it, `dist_optimizer` shares it, `run` does an epoch."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed import fleet
+
+from common.errors import RunError
+from common.logging import Log, quiet
+from paddle_resnet.config import Config
+from paddle_resnet.dataloading.loader import Batch
+from paddle_resnet.distributed.process_group import ProcessGroup
+from paddle_resnet.engine import optimizers, precision
+from paddle_resnet.engine.meters import Clock, keyed
+from paddle_resnet.engine.profiler import Profiler
+from paddle_resnet.modeling.quantisation import Ranges
+from paddle_resnet.modeling.resnet import ResNet
+from paddle_resnet.modeling.sparsity import Masks
+
+FETCHES = ("loss", "top1", "top5")
+
+
+class Objective(paddle.nn.Layer):
+    """From the feeds `data` and `label` to the loss, and to the fetches in one tensor."""
+
+    def __init__(self, network: ResNet, smoothing: float) -> None:
+        super().__init__()
+        self.network, self.smoothing = network, smoothing
+
+    def forward(self, data: paddle.Tensor, label: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        logits = self.network(data).astype("float32")
+        log_p = paddle.nn.functional.log_softmax(logits)
+        own = (log_p * paddle.nn.functional.one_hot(label, logits.shape[1])).sum(1, keepdim=True)
+        loss = -(1 - self.smoothing) * own.mean() - self.smoothing * log_p.mean()
+        ahead = (log_p > own).astype("float32").sum(1)
+        top1, top5 = (ahead < 1).astype("float32").mean(), (ahead < 5).astype("float32").mean()
+        return loss, paddle.stack([loss.detach(), top1, top5])
+
+
+@dataclass
+class Program:
+    config: Config
+    group: ProcessGroup
+    network: ResNet
+    objective: Any  # static unless --eager; data parallel with several ranks
+    optimizer: Any
+    scaler: precision.LossScaler
+    ranges: Ranges | None = None
+    masks: Masks = field(default_factory=dict)
+    _masked: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
+
+    @property
+    def micro_batches(self) -> int:
+        return (self.config.replicas or self.group.size) // self.group.size
+
+    def set_training(self) -> None:
+        self.objective.train()
+        if self.config.freeze_backbone:
+            self.network.eval()
+
+    def prune(self, masks: Masks) -> None:
+        """Zero the weights outside `masks`, now and after each step."""
+        self.masks, named = masks, self.network.state_dict()
+        self._masked = [
+            (named[n], paddle.to_tensor(masks[n]).astype(named[n].dtype)) for n in masks
+        ]
+        self._apply_masks()
+
+    def _apply_masks(self) -> None:
+        with paddle.no_grad():
+            for weight, mask in self._masked:
+                weight.multiply_(mask)
+
+    def step(self, batches: Iterator[Batch]) -> paddle.Tensor | None:
+        """Do one optimiser step, with gradient accumulation.
+
+        Returns the fetches, or None if AMP skipped it.
+        """
+        count = self.micro_batches
+        fetches = []
+        for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
+            is_early = self.group.size > 1 and index < count
+            with self.objective.no_sync() if is_early else nullcontext():
+                with precision.autocast(self.config):
+                    loss, fetched = self.objective(batch.images, batch.labels)
+                self.scaler.backward(loss / count)
+            fetches.append(fetched.detach())
+            if self.ranges:
+                self.ranges.note()
+        with paddle.utils.unique_name.guard():  # the first step names the optimiser's state
+            updated = self.scaler.step(self.optimizer)
+        self._apply_masks()
+        if self.ranges:
+            self.ranges.update()
+        self.optimizer.clear_grad(set_to_zero=self.group.size > 1)
+        return paddle.add_n(fetches) / count if updated else None
+
+    def _as_replicas(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Start each batch from the same BN statistics and average them after, as devices would."""
+        if self.micro_batches == 1:
+            yield from batches
+            return
+        start, ends = paddle.concat(self.network.statistics()), []
+        for batch in batches:
+            yield batch
+            ends.append(paddle.concat(self.network.statistics()))
+            is_last = len(ends) == self.micro_batches
+            self._set_statistics(paddle.add_n(ends) / len(ends) if is_last else start)
+
+    def _set_statistics(self, joined: paddle.Tensor) -> None:
+        tensors = self.network.statistics()
+        for tensor, values in zip(
+            tensors, joined.split([t.shape[0] for t in tensors]), strict=True
+        ):
+            paddle.assign(values, tensor)
+
+    def average_statistics(self) -> None:
+        """Average BN's running statistics over the ranks, so that all evaluate the same network."""
+        if self.group.size > 1:
+            mean = (
+                self.group.all_reduce_sum(paddle.concat(self.network.statistics()))
+                / self.group.size
+            )
+            self._set_statistics(paddle.to_tensor(mean.astype(np.float32)))
+
+
+def dist_optimizer(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple[Any, Any]:
+    """Average gradients over the ranks. Fleet refuses a single process, which needs no wrapper."""
+    if group.size == 1:
+        return objective, optimizer
+    with quiet():
+        return fleet.distributed_model(objective), fleet.distributed_optimizer(optimizer)
+
+
+def freeze_backbone(network: ResNet) -> None:
+    for name, parameter in network.named_parameters():
+        parameter.trainable = name.startswith("fc.")
+
+
+def build(config: Config, network: ResNet, group: ProcessGroup) -> Program:
+    if config.freeze_backbone:
+        freeze_backbone(network)
+    precision.cast_network(config, network)
+    objective: Any = Objective(network, config.label_smoothing)
+    if not config.eager:
+        # On a GPU the CINN compiler does the fusions that the reference switched on one by one.
+        backend: Any = None if group.gpu is None else "CINN"
+        objective = paddle.jit.to_static(objective, full_graph=True, backend=backend)
+    objective, optimizer = dist_optimizer(objective, optimizers.create(config, network), group)
+    ranges = Ranges(network, config.replicas or group.size, group.size) if config.qat else None
+    scaler = precision.LossScaler(config)
+    return Program(config, group, network, objective, optimizer, scaler, ranges)
+
+
+def run(
+    program: Program, batches: Iterator[Batch], epoch: int, steps: int, log: Log
+) -> dict[str, float]:
+    """Train for one epoch of `steps`; return its mean fetches over all ranks, and its speed."""
+    config, group = program.config, program.group
+    clock, profiler = Clock(), Profiler(group.gpu is not None)
+    batches = clock.waiting_for(batches)
+    per_step = config.batch_size * program.micro_batches * group.size
+    total, updates = paddle.zeros([len(FETCHES)]), 0
+    program.set_training()
+    for step in range(1, profiler.steps(steps) + 1):
+        with profiler.step(step - 1, "Training"):
+            with profiler.range(step - 1, "LR Step"):
+                lr = optimizers.learning_rate(config, epoch * steps + step - 1, steps)
+                program.optimizer.set_lr(lr)
+            fetched = program.step(batches)
+        log.advance(per_step)
+        if fetched is None:
+            continue
+        total, updates = total + fetched, updates + 1
+        if step % config.print_interval == 0:  # the only read-back, which makes a GPU wait
+            latest = _read(fetched, group, epoch)
+            log.record(
+                [epoch, step], keyed("train", {**latest, "lr": lr, **clock.lap(step, per_step)})
+            )
+            log.advance(0, latest["loss"])
+    program.average_statistics()
+    means = _read(total / updates, group, epoch)
+    if not all(np.isfinite(values).all() for values in program.network.weights().values()):
+        raise _diverged("a weight", epoch)
+    return means | clock.total(profiler.steps(steps) * per_step)
+
+
+def _read(fetched: paddle.Tensor, group: ProcessGroup, epoch: int) -> dict[str, float]:
+    values = group.all_reduce_sum(fetched) / group.size
+    if not np.isfinite(values).all():
+        raise _diverged("the loss", epoch)
+    return dict(zip(FETCHES, values.tolist(), strict=True))
+
+
+def _diverged(what: str, epoch: int) -> RunError:
+    return RunError(
+        f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
+        "kept. Start a run with a lower --lr or more --warmup-epochs (with --amp: a lower "
+        "--scale-loss)."
+    )

@@ -1,0 +1,102 @@
+"""The original's plain pipeline, for `benchmark --baseline`: Pillow, float32, eager."""
+
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torchvision import transforms
+
+from common.data.image_folders import ImageData, Split
+from common.errors import RunError
+from common.run.timing import Loop
+from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
+from pytorch_fixres_npu.dataloading import loader
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.modeling import resnet
+
+_steps_in_child: Iterator[float]
+
+
+class _Augmented(Dataset[tuple[torch.Tensor, int]]):
+    def __init__(self, config: Config, split: Split) -> None:
+        self.split = split
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomResizedCrop(config.input_size, config.crop_scale),
+                transforms.RandomHorizontalFlip(),
+                transforms.ColorJitter(config.jitter, config.jitter, config.jitter),
+                transforms.ToTensor(),
+                transforms.Normalize(MEAN, DEVIATION),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, item: int) -> tuple[torch.Tensor, int]:
+        with Image.open(self.split.path(item)) as image:
+            return self.transform(image.convert("RGB")), int(self.split.labels[item])
+
+
+def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
+    images = _Augmented(config, data.train)
+    network = resnet.create(config.architecture, len(data.classes)).to(place)
+    optimizer = torch.optim.SGD(network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
+    batches = DataLoader(
+        images,
+        config.batch_size,
+        sampler=RandomSampler(images, replacement=True, num_samples=2**40),
+        num_workers=workers,
+        pin_memory=place.type != "cpu",
+        worker_init_fn=loader.start_worker,
+    )
+
+    def steps() -> Iterator[float]:
+        for inputs, labels in batches:
+            loss = torch.nn.functional.cross_entropy(network(inputs.to(place)), labels.to(place))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    return steps
+
+
+def _start_child(config: Config, data: ImageData, workers: int, threads: int) -> None:
+    global _steps_in_child
+    loader.start_worker(0)
+    torch.set_num_threads(threads)
+    _steps_in_child = _plain_loop(config, data, torch.device("cpu"), workers)()
+
+
+def _step_in_child() -> float:
+    return next(_steps_in_child)
+
+
+@contextmanager
+def loop(config: Config, group: ProcessGroup, data: ImageData) -> Iterator[Loop]:
+    """Yield the baseline's loop, with the fast path's batch, augmentation, threads and loaders."""
+    workers = loader.worker_count(config, group)
+    if group.device.kind != "cpu":
+        yield _plain_loop(config, data, group.device.place, workers)
+        return
+    # On a CPU the fast path retunes malloc for good, so the original gets a process of its own.
+    arguments = (config, data, workers, torch.get_num_threads())
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, _start_child, arguments) as child:
+
+        def steps() -> Iterator[float]:
+            while True:
+                yield child.submit(_step_in_child).result()
+
+        try:
+            yield steps
+        except BrokenProcessPool as error:
+            raise RunError(
+                "the baseline's process died, probably for lack of memory. Lower --batch-size."
+            ) from error

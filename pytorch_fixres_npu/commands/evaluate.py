@@ -1,0 +1,54 @@
+"""The eval command."""
+
+from common import settings
+from common.data import classification
+from common.run import report
+from common.run.evaluation_run import EvaluationRun
+from common.run.weights import with_data_of_run
+from pytorch_fixres_npu import APP, PACKAGES
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.dataloading.loader import Loader
+from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import evaluation
+
+
+def evaluate(config: Config, group: ProcessGroup) -> None:
+    run = EvaluationRun(APP, PACKAGES, group)
+    source = weight_loader.require(config, group.info)
+    config = weight_loader.adopt(config, source)
+    config = with_data_of_run(config, group, source.path, source.manifest)
+    data = classification.load_validation_images(config, group, source.manifest, source.outputs)
+    with run.open(config, config.report_file) as log:
+        log.record("PARAMETER", settings.to_dict(config), line="")
+        log.info(
+            f"Evaluating {config.pretrained or source.path} at {config.input_size} px "
+            f"on {len(data.val)} images of {data.val.root}"
+        )
+        network = group.device.adopt(source.network())
+        meter, scores = evaluation.evaluate(
+            config, group, network, Loader(config, group, data.val), log
+        )
+        evaluation.log_scores(log, [], scores, len(data.val))
+        before = source.content.get("before", {}) if config.sizes else {}
+        sizes = evaluation.sweep(
+            config, group, network, data.val, before, config.sizes, {"top1": scores["top1"]}
+        )
+        result = run.finish(
+            meter.scores(),
+            len(data.val),
+            weight_loader.digest(source.weights),
+            lambda: (
+                evaluation.sweep_section(sizes)
+                | report.classification_sections(meter, data.val, data.classes)
+            ),
+            {"input_size": config.input_size, "sizes": sizes},
+            passes=max(1, sum(map(len, sizes.values()))),
+        )
+    if sizes:
+        log.info(evaluation.describe_sweep(sizes))
+    log.info(result)
+    if sizes and not run.out:
+        log.info("With --out DIR this also writes a report with the plot.")
+    percent = {f"val_{name}": round(100 * scores[name], 4) for name in ("top1", "top5")}
+    log.plain(f"{percent}\nValidation accuracy: {tuple(percent.values())}")

@@ -1,0 +1,15 @@
+"""The export command."""
+
+from common.cli import command_line
+from common.data import classification
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.deploy import exporting, weight_loader
+
+
+def export(config: Config) -> None:
+    source = weight_loader.require(config, print)
+    config = weight_loader.adopt(config, source)
+    folder = command_line.export_folder(config, source.path, source.manifest)
+    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    exporting.export(config, source, classes, folder)
+    print(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")

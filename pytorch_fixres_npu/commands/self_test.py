@@ -1,0 +1,33 @@
+"""What `doctor --self-test` trains."""
+
+from collections.abc import Sequence
+
+from common.checkpoints import Checkpoint
+from common.cli import self_test, trials
+from common.cli.trials import Plan, Switch, Weights
+from pytorch_fixres_npu import FOLDER, PACKAGES
+
+_FLAGS = f"--architecture ResNet8 --input-size {trials.PICTURE_SIDE} --repeats 1 --lr 0.02"
+_PLAIN = "--precision float32 --compile false --workers 1"
+_SWITCHES = (
+    Switch("defaults"),
+    Switch("float32", _PLAIN),
+    Switch("bfloat16", f"{_PLAIN} --precision bfloat16"),
+    Switch("float16", f"{_PLAIN} --precision float16"),
+    Switch("compile", f"{_PLAIN} --compile"),
+    Switch("cache", f"{_PLAIN} --cache --cache-dir cache-files"),
+    Switch("workers", f"{_PLAIN} --workers 3"),
+    Switch("finetune", _PLAIN, shared="--stage finetune --input-size 48"),
+)
+
+
+def _weights(checkpoint: Checkpoint) -> Weights:
+    from pytorch_fixres_npu.deploy import weight_loader
+
+    weights = weight_loader.from_stored(checkpoint).weights
+    return {name: t.numpy() for name, t in weights.items() if name.endswith(("weight", "bias"))}
+
+
+def run(argv: Sequence[str]) -> None:
+    plan = Plan(FOLDER, PACKAGES, _FLAGS, _PLAIN, _SWITCHES, _weights, trials.write_pictures)
+    self_test.run(plan, argv)

@@ -1,0 +1,59 @@
+"""The files that extraction writes, and their score. Needs no framework."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.cli.flags import parse_flags
+from common.errors import UsageError, exit_status
+from common.settings import setting
+
+
+@dataclass(frozen=True)
+class Options:
+    save_path: Path = setting(Path(), "folder that main_extract.py wrote", "files")
+    architecture: str = setting(
+        "ResNet50", "architecture that the softmax file is named after", "files", metavar="NAME"
+    )
+    version: str = setting(
+        "v1", "transform that the softmax file was extracted with", "files", choices=("v1", "v2")
+    )
+
+
+def files(folder: Path, architecture: str, version: str) -> dict[str, Path]:
+    ending = ".npy" if version == "v1" else f"_{version}.npy"
+    outputs = {name: folder / f"{architecture}_{name}{ending}" for name in ("embedding", "softmax")}
+    return {"labels": folder / "labels.npy", **outputs}
+
+
+def read(path: Path) -> NDArray[Any]:
+    try:
+        return np.asarray(np.load(path, allow_pickle=False))
+    except (EOFError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "it is not an array of numbers"
+        raise UsageError(f"cannot read {path}: {cause}. main_extract.py writes it.") from error
+
+
+def _score(argv: Sequence[str]) -> None:
+    usage, about = "python main_evaluate_softmax.py [flags]", "Score extracted softmax outputs."
+    flags, words = parse_flags(Options, argv, usage, about, ["files"])
+    if words:
+        raise UsageError(f"unexpected argument {words[0]!r}. The folder goes after --save-path.")
+    options = Options(**flags)
+    paths = files(options.save_path, options.architecture, options.version)
+    labels, softmax = read(paths["labels"]).ravel(), read(paths["softmax"])
+    if softmax.ndim != 2 or not 0 < len(labels) == len(softmax):
+        raise UsageError(
+            f"{paths['softmax']} has the shape {list(softmax.shape)}, but there are "
+            f"{len(labels)} labels. Extract both from the same data."
+        )
+    print(f"Top-1 Accuracy: {100 * (softmax.argmax(axis=1) == labels).mean():.1f}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: _score(sys.argv[1:] if argv is None else argv))

@@ -1,0 +1,140 @@
+"""Either stage as a run: resume or start, run the epochs, then export and report."""
+
+from functools import partial
+
+from common import checkpoints, settings
+from common.data import classification, datasets
+from common.data.image_folders import ImageData
+from common.metrics import ClassificationMetrics
+from common.run import report, run_folder
+from common.run.training_run import TrainingRun
+from common.run.training_state import TrainingState
+from common.run.weights import DATA, with_data_of_run
+from pytorch_fixres_npu import APP, PACKAGES
+from pytorch_fixres_npu.config import PREPROCESSING, Config
+from pytorch_fixres_npu.dataloading import cache, sampler
+from pytorch_fixres_npu.dataloading.loader import Loader
+from pytorch_fixres_npu.deploy import exporting, weight_loader
+from pytorch_fixres_npu.deploy.weight_loader import Weights
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import checkpointing, evaluation
+from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
+from pytorch_fixres_npu.engine.trainer import train_one_epoch
+
+
+def train(config: Config, group: ProcessGroup, is_last_stage: bool = True) -> float:
+    """Train one stage, and return its validation top-1."""
+    progress = TrainingState()
+    config, source = _with_source(config, group)
+    data = classification.load_images(config, group)
+    with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
+        if run.checkpoint:
+            is_warm_start = config.checkpoint or config.pretrained
+            names = ("replicas", "architecture", *PREPROCESSING) if is_warm_start else ("replicas",)
+            config = settings.inherit(config, run.checkpoint.manifest["settings"], names)
+        if run.is_finished(config):
+            top1 = float(run.summary["metrics"]["top1"])
+        else:
+            state = _start(run, config, group, data, source)
+            top1 = _finish(run, state, _run_epochs(run, state))
+    sweep = evaluation.describe_sweep(sizes) + "\n" if (sizes := run.summary.get("sizes")) else ""
+    if is_last_stage:
+        run.print_result("train --data FOLDER, then finetune --checkpoint RUN", before=sweep)
+    else:
+        run.print_result("", before=sweep, after="\n")
+    run.log.plain(f"Validation accuracy: {top1}")
+    return top1
+
+
+def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
+    """Train the remaining epochs, and return the validation results of the final weights."""
+    trainer, data, log, meter = state.engine, state.data, run.log, None
+    config, group = trainer.config, trainer.group
+    decoded = cache.open_cache(config, data.train) if config.cache else None
+    loader, val = Loader(config, group, data.train, decoded), Loader(config, group, data.val)
+    evaluate = partial(evaluation.evaluate, config, group, trainer.network, val, log)
+    steps = sampler.steps(config, len(data.train))
+    samples = steps * config.batch_size * trainer.micro_batches * group.size
+    if config.is_finetune and run.progress.next_epoch == 0:
+        state.top1_before = evaluate()[1]["top1"]
+        log.info(f"Accuracy before fine-tuning : {state.top1_before}")
+    for epoch in run.epochs():
+        log.plain(f"Start epoch {epoch}")
+        plan = sampler.batches(config, len(data.train), epoch, group.rank, group.size)
+        with run.progress_bar(samples):
+            scores = {"train": train_one_epoch(trainer, loader.batches(plan), epoch, steps, log)}
+        values = {f"train.{name}": value for name, value in scores["train"].items()}
+        log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
+        if (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
+            meter, scores["val"] = evaluate()
+            evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
+            log.plain(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
+        run.end_epoch(samples, scores, partial(checkpointing.save_checkpoint, state))
+    meter = meter or evaluate()[0]  # with no epoch left, the last checkpoint was there already
+    log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
+    return meter
+
+
+def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
+    """Load the starting weights, unless the run resumes.
+
+    Fine-tuning takes the data of their run.
+    """
+    out, source = config.out, None
+    assert out
+    if not any((out / CHECKPOINTS).glob(f"[0-9]*/{checkpoints.MANIFEST}")):
+        source = weight_loader.load(config, group.info)
+    if source and config.is_finetune:
+        config = with_data_of_run(config, group, source.path, source.manifest)
+    elif config.is_finetune:
+        own = run_folder.stored_settings(out, APP) or {}
+        config = settings.inherit(config, own, (*DATA, "val_fraction", "seed"))
+    return datasets.located(config), source
+
+
+def _start(
+    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
+) -> State:
+    """Build the trainer from the run's checkpoint, from named weights or from scratch."""
+    config = weight_loader.adopt(config, source) if source else config
+    config = run_folder.with_replicas(config, group.size)
+    if run.checkpoint:
+        state = checkpointing.resume(config, group, data, run.checkpoint, run.progress)
+    else:
+        state = checkpointing.start(config, group, data, source, run.progress)
+    details = {"input_size": config.input_size, "precision": group.device.precision(config)}
+    run.start(config, [exporting.ONNX, exporting.SAFETENSORS], details, log_file=config.report_file)
+    run.log.record("PARAMETER", settings.to_dict(config), line="")
+    run.log.info(_opening(state))
+    return state
+
+
+def _opening(state: State) -> str:
+    config, group, data = state.engine.config, state.engine.group, state.data
+    where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+    return (
+        f"{'Fine-tuning' if config.is_finetune else 'Training'} {config.architecture} at "
+        f"{config.input_size} px on {where}: {len(data.train)} training and {len(data.val)} "
+        f"validation images of {len(data.classes)} classes\n{group.size} x {group.device.name}, "
+        f"{group.device.precision(config)}, batches of {config.replicas} x {config.batch_size}"
+    )
+
+
+def _finish(run: TrainingRun, state: State, meter: ClassificationMetrics) -> float:
+    """Evaluate at the other test sizes, export and report. Returns the top-1."""
+    trainer, data, known = state.engine, state.data, {"top1": meter.scores()["top1"]}
+    config, group = trainer.config, trainer.group
+    if state.top1_before is not None:
+        known["top1_before"] = state.top1_before
+    sizes = [*config.sizes, *filter(None, [state.trained_at])]
+    sweep = evaluation.sweep(config, group, trainer.network, data.val, state.before, sizes, known)
+    if group.is_main:
+        last = run.last_checkpoint()
+        checkpointing.link(run.out, last)
+        exporting.export(config, weight_loader.from_stored(last), data.classes, run.export_folder)
+        sections = evaluation.sweep_section(sweep)
+        sections["Curves"] = report.history_charts(run.progress.history)
+        sections |= report.classification_sections(meter, data.val, data.classes)
+        skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
+        run.finish(meter.scores(), sections, sizes=sweep, **skipped)
+    return known["top1"]

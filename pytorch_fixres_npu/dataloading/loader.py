@@ -1,0 +1,125 @@
+"""Batches of 8-bit crops, made in worker processes and sent to the device as they are."""
+
+import shutil
+import signal
+import sys
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from common import watchdog
+from common.data.image_folders import Split
+from common.data.order import Sample
+from common.errors import UsageError
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.dataloading import augment, transforms
+from pytorch_fixres_npu.dataloading.cache import Cache
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+
+BATCHES_AHEAD = 2  # per worker
+_V2_JITTER = 0.05
+
+
+class Batch(NamedTuple):
+    items: torch.Tensor  # stays on the host
+    pixels: torch.Tensor  # uint8, N x H x W x 3
+    labels: torch.Tensor
+    draws: torch.Tensor | None  # for `Augment`
+
+
+class _Batches(Dataset[Batch | str]):
+    def __init__(self, config: Config, split: Split, cache: Cache | None) -> None:
+        self.config, self.split, self.cache = config, split, cache
+
+    def __getitem__(self, samples: list[Sample]) -> Batch | str:
+        try:
+            return self._load(samples)
+        except UsageError as error:
+            return str(error)  # raised in a worker, it would come back wrapped in a traceback
+
+    def _load(self, samples: list[Sample]) -> Batch:
+        config, items = self.config, [sample.item for sample in samples]
+        pixels = np.empty((len(items), config.input_size, config.input_size, 3), np.uint8)
+        draws = []
+        for row, sample in enumerate(samples):
+            path = self.split.path(sample.item)
+            image = self.cache[sample.item] if self.cache else transforms.read(path)
+            if sample.draw is None or (config.is_finetune and config.transform == "v1"):
+                pixels[row] = transforms.centre_crop(config, image)
+                continue
+            random = sample.generator()
+            draws.append(augment.draw(random, _V2_JITTER if config.is_finetune else config.jitter))
+            if config.is_finetune:
+                pixels[row] = transforms.centre_crop(config, image, shift=random.uniform(-1, 1))
+            else:
+                pixels[row] = transforms.random_crop(config, image, random)
+        labels = torch.from_numpy(self.split.labels[items])
+        drawn = torch.from_numpy(np.stack(draws)) if draws else None
+        return Batch(torch.tensor(items), torch.from_numpy(pixels), labels, drawn)
+
+
+class _Plan:
+    """A sampler whose batches can be replaced, since a DataLoader's own is fixed."""
+
+    batches: Iterable[list[Sample]] = ()
+
+    def __iter__(self) -> Iterator[list[Sample]]:
+        return iter(self.batches)
+
+
+def start_worker(_number: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+    watchdog.die_with_parent()
+
+
+def worker_count(config: Config, group: ProcessGroup) -> int:
+    """Return the number of loader processes: by default none on a CPU, whose cores all train."""
+    count = (config.workers or (1 if group.device.kind == "cpu" else min(group.cores, 32))) - 1
+    needed = count * (BATCHES_AHEAD + 1) * config.batch_size * 3 * config.input_size**2
+    if sys.platform == "linux" and needed > (free := shutil.disk_usage("/dev/shm").free):
+        raise UsageError(
+            f"{count} loader processes need {needed >> 20} MB of shared memory, and {free >> 20} "
+            "are free. Enlarge /dev/shm (docker run --shm-size 8g), or lower --workers."
+        )
+    return count
+
+
+class Loader:
+    """A DataLoader whose worker processes persist from one epoch to the next."""
+
+    def __init__(
+        self, config: Config, group: ProcessGroup, split: Split, cache: Cache | None = None
+    ) -> None:
+        self.split, self._place = split, group.device.place
+        self._plan = _Plan()
+        workers = worker_count(config, group)
+        options: dict[str, Any] = {"persistent_workers": True, "prefetch_factor": BATCHES_AHEAD}
+        if sys.platform == "linux":
+            options["multiprocessing_context"] = "fork"
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        self._loader = DataLoader(
+            _Batches(config, split, cache),
+            batch_size=None,
+            sampler=self._plan,
+            num_workers=workers,
+            pin_memory=group.device.kind != "cpu",
+            worker_init_fn=start_worker,
+            **(options if workers else {}),
+        )
+
+    def batches(self, plan: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
+        self._plan.batches = plan
+        for batch in self._loader:
+            if isinstance(batch, str):
+                raise UsageError(batch)
+            watchdog.heartbeat()
+            pixels, labels = self._send(batch.pixels), self._send(batch.labels)
+            draws = None if batch.draws is None else self._send(batch.draws)
+            yield Batch(batch.items, pixels, labels, draws)
+
+    def _send(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._place, non_blocking=True)

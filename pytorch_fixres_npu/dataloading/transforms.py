@@ -1,0 +1,51 @@
+"""The transforms that run in the loader: from a file to a square of 8-bit pixels."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from common.data import images
+from common.data.order import random_box
+from pytorch_fixres_npu.config import Config
+
+Pixels = NDArray[np.uint8]  # height, width, RGB
+
+
+def read(path: Path) -> Pixels:
+    """What `images.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
+    with images.opened(path) as (image, content):
+        is_ordinary = image.format == "JPEG" and image.mode in ("RGB", "L")
+        if is_ordinary and images.is_whole_jpeg(content) and images.orientation(image) == 1:
+            flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+            if (decoded := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is not None:
+                return np.asarray(decoded, np.uint8)
+    return np.array(images.decode(path))
+
+
+def resize(pixels: Pixels, height: int, width: int) -> Pixels:
+    """Antialiased and bilinear like Pillow's. torch's fast kernel wants exactly this layout."""
+    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    resized = functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
+def random_crop(config: Config, pixels: Pixels, random: np.random.Generator) -> Pixels:
+    left, top, right, bottom = random_box(random, pixels.shape[1], len(pixels), config.crop_scale)
+    return resize(pixels[top:bottom, left:right], config.input_size, config.input_size)
+
+
+def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
+    """The test transform. `shift`, from -1 to 1, moves the crop sideways across the margin."""
+    size, (height, width) = config.input_size, pixels.shape[:2]
+    side, target = height if config.resize == "height" else min(height, width), size * 256 // 224
+    height, width = height * target // side, max(1, width * target // side)
+    pixels = resize(pixels, height, width)
+    if width < size:  # a narrow portrait, resized by its height, gets black bars
+        missing = size - width
+        pixels, width = np.pad(pixels, [(0, 0), (missing // 2, -(-missing // 2)), (0, 0)]), size
+    top, left = round((height - size) / 2), round((width - size) / 2 * (1 + shift))
+    return pixels[top : top + size, left : left + size]

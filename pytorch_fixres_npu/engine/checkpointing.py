@@ -1,0 +1,125 @@
+"""Starting a training from scratch or from weights, saving it, and resuming it."""
+
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.checkpoints import Checkpoint
+from common.data.image_folders import ImageData
+from common.run.training_state import TrainingState, every
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.deploy.weight_loader import Weights
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine.trainer import Trainer
+from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling.resnet import StateDict
+
+CHECKPOINTS, LATEST = "checkpoints", "checkpoint.pth"
+
+
+@dataclass
+class State:
+    engine: Trainer
+    data: ImageData
+    progress: TrainingState
+    # Only in fine-tuning: the tensors that it changes as they were, and the size they were for.
+    before: StateDict = field(default_factory=dict)
+    trained_at: int | None = None
+    top1_before: float | None = None  # at the new size; measured again after a resume
+
+
+def start(
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    source: Weights | None,
+    progress: TrainingState,
+) -> State:
+    weights, classes = {}, data.classes
+    if source:
+        same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+        weights = {n: t for n, t in source.weights.items() if same or not n.startswith("fc.")}
+        classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
+        group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
+    network = resnet.create(config.architecture, len(classes), config.seed, weights)
+    state = State(Trainer(config, group, network), data, progress)
+    if source and config.is_finetune:
+        state.before = resnet.head(network)
+        state.trained_at = source.manifest.get("preprocessing", {}).get("input_size")
+    return state
+
+
+def resume(
+    config: Config, group: ProcessGroup, data: ImageData, last: Checkpoint, progress: TrainingState
+) -> State:
+    source = weight_loader.from_stored(last)
+    trainer, content = Trainer(config, group, source.network()), source.content
+    # Not load_state_dict: that would bring along another device's layout and optimiser options.
+    for index, stored in content["optimizer"]["state"].items():
+        if (momentum := stored.get("momentum_buffer")) is not None:
+            parameter = trainer.trained[index]
+            buffer = torch.empty_like(parameter).copy_(momentum)
+            trainer.optimizer.state[parameter]["momentum_buffer"] = buffer
+    if content["scaler"]:
+        trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
+    trainer.skipped = content["skipped_steps"]
+    progress.resume(last, config, group)
+    return State(trainer, data, progress, content["before"], last.manifest["trained_at"])
+
+
+def _content(state: State, weights: StateDict) -> dict[str, Any]:
+    """The reference's five keys, then ours."""
+    trainer, progress = state.engine, state.progress
+    optimizer = trainer.optimizer.state_dict()
+    optimizer["state"] = {
+        index: {name: t if t is None else t.cpu() for name, t in values.items()}
+        for index, values in optimizer["state"].items()
+    }
+    schedule = {"step_size": trainer.config.step_epochs, "gamma": 0.1}
+    return {
+        "epoch": progress.next_epoch - 1,
+        "accuracy": progress.history[-1].get("val.top1"),
+        "model": weights,
+        "optimizer": optimizer,
+        "lr_scheduler": schedule | {"last_epoch": progress.next_epoch},
+        "scaler": trainer.scaler.state_dict(),
+        "skipped_steps": trainer.skipped,
+        "before": state.before,
+    }
+
+
+def save_checkpoint(state: State) -> None:
+    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    config, epoch = state.engine.config, state.progress.next_epoch - 1
+    assert config.out
+    weights, content = resnet.weights_of(state.engine.network), io.BytesIO()
+    torch.save(_content(state, weights), content)  # on a file, it would not report a full disk
+
+    def write(folder: Path) -> None:
+        (folder / f"checkpoint_{epoch}.pth").write_bytes(content.getbuffer())
+
+    manifest = weight_loader.describe(config, state.data.classes, weights)
+    manifest |= {"held_out": state.data.held_out, "trained_at": state.trained_at}
+    manifest |= state.progress.to_manifest(config, state.data)
+    keep = every(config.save_interval)
+    link(config.out, state.progress.save(config.out / CHECKPOINTS, write, manifest, keep))
+
+
+def link(out: Path, last: Checkpoint) -> None:
+    """Give the checkpoints the reference's names in the run's folder."""
+    file, partial = last.file(".pth"), out / ".link"
+    partial.unlink(missing_ok=True)
+    try:
+        for name in (file.name, LATEST):
+            if (out / name).is_symlink() or not (out / name).exists():
+                partial.symlink_to(file.relative_to(out))
+                partial.replace(out / name)
+    except OSError:
+        return  # a file system without links still has the checkpoints themselves
+    for path in out.glob("checkpoint_*.pth"):
+        if path.is_symlink() and not path.exists() and path.readlink().parts[0] == CHECKPOINTS:
+            path.unlink()

@@ -1,0 +1,151 @@
+"""The training step and the epoch."""
+
+import inspect
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from common.errors import RunError
+from common.logging import Log
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.dataloading.loader import Batch
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import optimizers
+from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling.objective import Objective
+
+
+def _data_parallel(module: nn.Module) -> DistributedDataParallel:
+    """Wrap in DDP without syncing BN's buffers, an option that older versions name differently."""
+    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+    return DistributedDataParallel(module, **options)
+
+
+class Trainer:
+    def __init__(self, config: Config, group: ProcessGroup, network: nn.Module) -> None:
+        self.config, self.group, device = config, group, group.device
+        self.network = device.adopt(network)
+        self.micro_batches = (config.replicas or group.size) // group.size
+        if config.is_finetune:
+            self.network.requires_grad_(False).fc.requires_grad_(True)
+        self.trained = [p for p in self.network.parameters() if p.requires_grad]
+        self.optimizer = optimizers.create(config, device, self.trained)
+        self.scaler = device.scaler(config)
+        self.optimizer.register_step_post_hook(self._count_update)
+        self.updates = self.skipped = 0
+        # NpuFusedSGD joins the gradients in one buffer, and a CUDA graph reuses its own for the
+        # next micro-batch, so in both cases they must stay where they are.
+        self._keeps_gradients = device.kind == "npu" or self.micro_batches > 1
+        for parameter in self.trained if self._keeps_gradients else ():
+            parameter.grad = torch.zeros_like(parameter)
+        objective = Objective(self.network, device, device.dtype(config))
+        self.objective = device.compiled(config, objective)
+        if group.size > 1:
+            self.objective = _data_parallel(self.objective)
+
+    def _count_update(self, *_: Any) -> None:
+        self.updates += 1
+
+    def set_training(self) -> None:
+        self.network.train(not self.config.is_finetune)
+        resnet.last_bn(self.network)[1].train()
+
+    def step(self, batches: Iterator[Batch], lr: float) -> torch.Tensor:
+        """Do one optimiser step, with gradient accumulation. Returns its loss and top-1."""
+        count, results, updates = self.micro_batches, [], self.updates
+        self.optimizer.param_groups[0]["lr"] = lr
+        for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
+            if self.group.device.kind == "cuda":
+                torch.compiler.cudagraph_mark_step_begin()
+            is_early = self.group.size > 1 and index < count
+            with self.objective.no_sync() if is_early else nullcontext():
+                loss, result = self.objective(batch.pixels, batch.labels, batch.draws)
+                results.append(result.detach() / count)  # a copy: the graph's output is reused
+                self.scaler.scale(loss / count).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+        self.skipped += self.updates == updates
+        return torch.stack(results).sum(0)
+
+    def _statistics(self) -> list[torch.Tensor]:
+        norms = [m for m in self.network.modules() if isinstance(m, nn.BatchNorm2d) and m.training]
+        return [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
+
+    def _as_replicas(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Start each batch from the same BN statistics and average them after, as devices would."""
+        if self.micro_batches == 1:
+            yield from batches
+            return
+        statistics = self._statistics()
+        start, ends = torch.cat(statistics), []
+        for batch in batches:
+            yield batch
+            ends.append(torch.cat(statistics))
+            is_last = len(ends) == self.micro_batches
+            _assign(statistics, torch.stack(ends).mean(0) if is_last else start)
+
+    def average_statistics(self) -> None:
+        """Average BN's running statistics over the ranks, so that all evaluate the same network."""
+        if self.group.size > 1:
+            joined = torch.cat(self._statistics())
+            torch.distributed.all_reduce(joined)
+            _assign(self._statistics(), joined / self.group.size)
+
+
+def _assign(tensors: list[torch.Tensor], joined: torch.Tensor) -> None:
+    torch._foreach_copy_(tensors, joined.split([len(tensor) for tensor in tensors]))
+
+
+def train_one_epoch(
+    trainer: Trainer, batches: Iterator[Batch], epoch: int, steps: int, log: Log
+) -> dict[str, float]:
+    """Train for `steps`; return the mean loss and top-1 over all ranks, and the speed."""
+    config, group = trainer.config, trainer.group
+    per_step = config.batch_size * trainer.micro_batches * group.size
+    results: list[torch.Tensor] = []
+    started = lap_started = time.perf_counter()
+    trainer.set_training()
+    for step in range(steps):
+        lr = optimizers.learning_rate(config, epoch * steps + step, steps)
+        results.append(trainer.step(batches, lr))
+        log.advance(per_step)
+        if (step + 1) % config.print_interval == 0:
+            # The only wait for the device.
+            loss = _read(results[-config.print_interval :], trainer, epoch)["loss"]
+            seconds = (time.perf_counter() - lap_started) / config.print_interval
+            values = {"train.loss": loss, "train.lr": lr, "train.ips": per_step / seconds}
+            line = f"[{epoch:02}, {step:05}] loss: {loss:.3f} time: {seconds:.3f}"
+            log.record([epoch, step + 1], values, line)
+            log.advance(0, loss)
+            lap_started = time.perf_counter()
+    trainer.average_statistics()
+    means = _read(results, trainer, epoch)
+    if not all(tensor.isfinite().all() for tensor in trainer.network.state_dict().values()):
+        raise _diverged("a weight", epoch)
+    return means | {"ips": steps * per_step / (time.perf_counter() - started)}
+
+
+def _read(results: list[torch.Tensor], trainer: Trainer, epoch: int) -> dict[str, float]:
+    steps = torch.stack(results).cpu().numpy()
+    if trainer.scaler.is_enabled():  # the scaler skipped, and counted, the steps that overflowed
+        steps = steps[np.isfinite(steps[:, 0])]
+    loss, top1, count = trainer.group.all_reduce_sum(np.array([*steps.sum(axis=0), len(steps)]))
+    if not (count and np.isfinite(loss)):
+        raise _diverged("the loss", epoch)
+    return {"loss": float(loss / count), "top1": float(top1 / count)}
+
+
+def _diverged(what: str, epoch: int) -> RunError:
+    return RunError(
+        f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
+        "kept. Start a run with a lower --learning-rate or more --warmup-epochs."
+    )

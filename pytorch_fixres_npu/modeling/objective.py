@@ -1,0 +1,28 @@
+"""The network with its input transforms and its loss."""
+
+import torch
+from torch import nn
+
+from pytorch_fixres_npu.dataloading.augment import Augment
+from pytorch_fixres_npu.distributed.device import Device
+
+
+class Objective(nn.Module):
+    """From 8-bit pixels to the loss in one module, so that it compiles as one graph."""
+
+    def __init__(self, network: nn.Module, device: Device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network, self.augment = network, Augment(device.layout).to(device.place)
+        self.kind, self.dtype = device.kind, dtype
+
+    def forward(
+        self, pixels: torch.Tensor, labels: torch.Tensor, draws: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        images = self.augment(pixels, draws)
+        if self.dtype == torch.float32:
+            logits = self.network(images)
+        else:
+            with torch.autocast(self.kind, self.dtype):
+                logits = self.network(images).float()
+        loss = nn.functional.cross_entropy(logits, labels)
+        return loss, torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])

@@ -1,0 +1,32 @@
+"""The predict command."""
+
+from pathlib import Path
+
+import tensorflow as tf
+
+from common import metrics
+from common.data import classification
+from common.logging import Log
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.dataloading import loader
+from tensorflow_epl_resnet.deploy import exporting, weight_loader
+from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+
+
+def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
+    log = Log()
+    images = classification.list_inputs(config, group, places)
+    config, source = weight_loader.load(config, log.info)
+    outputs = len(source.manifest["classes"])
+    classes = classification.names_or_numbers(config, source.manifest, outputs)
+    if weight_loader.is_export(source):
+        classify = exporting.open_export(source.folder)
+    else:
+        classify = tf.function(exporting.open_checkpoint(config, source)[0], autograph=False)
+    predictions = []
+    with log.progress("predicting", len(images)):
+        for items, pixels, _ in loader.padded_batches(config, group, images):
+            logits = classify(pixels).numpy()[: len(items)]
+            predictions += metrics.predictions([images.files[i] for i in items], logits, classes)
+            log.advance(len(items))
+    classification.write_predictions(config.out, predictions)

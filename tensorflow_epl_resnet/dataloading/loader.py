@@ -1,0 +1,61 @@
+"""Batches through `tf.data`. Pillow decodes, so that files are read as in the other apps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from common import watchdog
+from common.data import images, order
+from common.data.image_folders import Split
+from common.data.order import Sample
+from common.errors import RunError
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+
+
+def batches(
+    config: Config, split: Split, samples: Sequence[Sample], size: int
+) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
+    """Pixels and labels; `size` divides the number of samples."""
+    failures: list[RunError] = []
+
+    def view(position: int) -> NDArray[np.uint8]:
+        sample = samples[position]
+        try:
+            image = split.image(sample.item)
+        except RunError as error:
+            failures.append(error)
+            raise
+        random = None if sample.draw is None else sample.generator()
+        return images.photo_view(image, config.image_size, random, config.rand_crop_scale)
+
+    def load(position: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        pixels = tf.numpy_function(view, [position], tf.uint8)
+        return tf.ensure_shape(pixels, (config.image_size, config.image_size, 3)), label
+
+    labels = split.labels[[sample.item for sample in samples]]
+    dataset = tf.data.Dataset.from_tensor_slices((np.arange(len(samples)), labels))
+    dataset = dataset.map(tf.autograph.experimental.do_not_convert(load), tf.data.AUTOTUNE)
+    try:
+        for pixels, own_labels in dataset.batch(size, drop_remainder=True).prefetch(2):
+            watchdog.heartbeat()
+            yield pixels, own_labels
+    except tf.errors.OpError:
+        if failures:  # TensorFlow wraps it in a traceback
+            raise failures[0] from None
+        raise
+
+
+def padded_batches(
+    config: Config, group: ProcessGroup, split: Split
+) -> Iterator[tuple[list[int], Any, Any]]:
+    """Yield this worker's items, pixels and labels, padded to batches of one size on all."""
+    size = min(config.batch_size, len(split))
+    plan = order.evaluation_batches(len(split), size, group.rank, group.size)
+    plan += [[]] * (order.steps_per_epoch(len(split), size, group.size) - len(plan))
+    filled = [sample for own in plan for sample in own + [Sample(0)] * (size - len(own))]
+    for own, (pixels, labels) in zip(plan, batches(config, split, filled, size), strict=True):
+        yield [sample.item for sample in own], pixels, labels

@@ -1,0 +1,114 @@
+"""Starting a training from scratch or from weights, saving it, and resuming it."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from common import settings, watchdog
+from common.checkpoints import Checkpoint
+from common.data.image_folders import ImageData
+from common.errors import RunError, UsageError
+from common.run.training_state import TrainingState, every
+from common.run.weights import manifest_of
+from tensorflow_epl_resnet import APP, parallel
+from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
+from tensorflow_epl_resnet.deploy import weight_loader
+from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+from tensorflow_epl_resnet.parallel import shards
+
+CHECKPOINTS = "checkpoints"
+
+
+@dataclass
+class Run:
+    config: Config
+    group: ProcessGroup
+    data: ImageData
+    trainer: parallel.Trainer
+    progress: TrainingState
+
+
+def diverged(what: str) -> RunError:
+    return RunError(
+        f"{what} not finite, so the training has diverged; earlier checkpoints are kept. "
+        "Start a run with a lower --learning-rate."
+    )
+
+
+def inherit_settings(config: Config, last: Checkpoint) -> Config:
+    """Return the configuration with what it leaves open taken from the run's own checkpoint."""
+    inherited = ["replicas", *((*NETWORK, *PREPROCESSING) if config.checkpoint else ())]
+    return settings.inherit(config, last.manifest["settings"], inherited)
+
+
+def resume(run: Run, last: Checkpoint) -> None:
+    shards.restore(weight_loader.prefix(last), shards.entries(run.trainer))
+    run.progress.resume(last, run.config, run.group)
+
+
+def start_from(run: Run, source: Checkpoint) -> None:
+    if weight_loader.is_export(source):
+        raise UsageError(f"{source.folder} is an export. Training starts from a checkpoint.")
+    is_same = source.manifest["classes"] == run.data.classes
+    wanted = shards.weight_entries(run.trainer.model, run.trainer.loss if is_same else None)
+    shards.restore(weight_loader.prefix(source), wanted)
+    classifier = "its classifier" if is_same else "a new classifier"
+    run.group.info(f"Starting from {source.folder}, with {classifier}")
+
+
+def _digest(run: Run, prefix: Path) -> str:
+    """`metrics.weights_sha256` of the stored weights, read one worker's slice at a time."""
+    digest, classes = hashlib.sha256(), len(run.data.classes)
+    for name, entry in sorted(shards.weight_entries(run.trainer.model, run.trainer.loss).items()):
+        digest.update(name.encode())
+        shape = (classes, *entry.variable.shape[1:])
+        for part in shards.in_parts(prefix, name, shape, run.group.size if entry.rows else 1):
+            if not np.isfinite(part).all():
+                raise diverged("the weights are")
+            digest.update(np.asarray(part).tobytes())
+    return digest.hexdigest()
+
+
+def save_checkpoint(run: Run) -> None:
+    """Each worker writes what it owns; the first one then makes a checkpoint of the parts."""
+    assert run.config.out
+    parent = run.config.out / CHECKPOINTS
+    folder, parts = parent / str(run.progress.next_epoch - 1), parent / ".shards"
+    if run.group.is_main:
+        shutil.rmtree(parts, ignore_errors=True)
+        parts.mkdir(parents=True)
+    run.group.barrier()
+    try:
+        with watchdog.busy():
+            shards.write(run.trainer, parts / weight_loader.PREFIX)
+    except tf.errors.InvalidArgumentError:
+        raise  # not the disk's fault
+    except tf.errors.OpError as error:
+        raise UsageError(
+            f"cannot write {folder}: {error.message.rpartition('; ')[2].partition(' [')[0]}. "
+            "Earlier checkpoints are kept. Free some space, then run the same command again."
+        ) from error
+    run.group.barrier()
+    if run.group.is_main:
+        _merge(run, parts)
+
+
+@watchdog.busy()
+def _merge(run: Run, parts: Path) -> None:
+    """Make a checkpoint of the workers' shards."""
+    shards.merge(parts / weight_loader.PREFIX, run.group.size)
+
+    def move(into: Path) -> None:
+        for file in parts.iterdir():
+            file.rename(into / file.name)
+
+    manifest = manifest_of(APP, run.config, NETWORK, PREPROCESSING)
+    manifest |= {"weights_sha256": _digest(run, parts / weight_loader.PREFIX)}
+    manifest |= {"classes": run.data.classes, "held_out": run.data.held_out}
+    manifest |= run.progress.to_manifest(run.config, run.data)
+    run.progress.save(parts.parent, move, manifest, every(run.config.save_interval))
+    parts.rmdir()

@@ -1,0 +1,55 @@
+"""Evaluating a network on the validation images, each once, also with a split classifier."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from common.data.image_folders import Split
+from common.logging import Log
+from common.metrics import ClassificationMetrics
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.dataloading import loader
+from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+from tensorflow_epl_resnet.engine import checkpointing
+from tensorflow_epl_resnet.modeling import resnet
+
+Rank = Callable[[tf.Tensor, tf.Tensor], Any]  # from images and labels to best classes and losses
+
+
+def ranking_function(backbone: resnet.Backbone, classifier: parallel.Classifier) -> Rank:
+    def rank(images: tf.Tensor, labels: tf.Tensor) -> Any:
+        return classifier.best_and_losses(backbone(images), labels)
+
+    compiled: Rank = tf.function(rank, autograph=False)
+    return compiled
+
+
+def of_trainer(config: Config, trainer: parallel.Trainer) -> Callable[[], Rank]:
+    """Return a function that gives the evaluation step for the trainer's current weights."""
+    backbone = resnet.in_float32(config) if config.amp_level else trainer.model
+    rank = ranking_function(backbone, trainer.loss)
+
+    def current() -> Rank:
+        if backbone is not trainer.model:
+            backbone.set_weights(trainer.model.get_weights())
+        return rank
+
+    return current
+
+
+def evaluate(
+    config: Config, group: ProcessGroup, rank: Rank, val: Split, log: Log
+) -> ClassificationMetrics:
+    meter = ClassificationMetrics(val.labels)
+    with log.progress("evaluating", len(val)):
+        for items, pixels, labels in loader.padded_batches(config, group, val):
+            best, losses = (part.numpy()[: len(items)] for part in rank(pixels, labels))
+            if not np.isfinite(losses).all():
+                raise checkpointing.diverged("the network's outputs are")
+            if items:
+                log.advance(len(items) * group.size, meter.add_ranked(items, best, losses)["loss"])
+    meter.table = group.all_reduce_sum(meter.table)
+    return meter

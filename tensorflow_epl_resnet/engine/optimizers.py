@@ -1,0 +1,59 @@
+"""The optimiser with its learning rate schedule, and the `parallel.Trainer` that uses it."""
+
+from typing import Any
+
+import keras
+
+from common.errors import UsageError
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.modeling import resnet
+
+
+def optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
+    """Create the optimiser. Without `steps_per_epoch`, its learning rate is constant."""
+    rate: Any = config.learning_rate
+    if steps_per_epoch:
+        steps = config.epochs * steps_per_epoch
+        warm_up = min(round(config.warmup_epochs * steps_per_epoch), steps - 1)
+        rate = keras.optimizers.schedules.CosineDecay(
+            0.0 if warm_up else rate,
+            steps - warm_up,
+            alpha=float(config.lr_schedule == "constant"),
+            warmup_target=rate if warm_up else None,
+            warmup_steps=warm_up,
+        )
+    options = {"learning_rate": rate, "weight_decay": config.weight_decay or None}
+    is_adam = config.optimizer == "adam"
+    made = (
+        keras.optimizers.Adam(**options)
+        if is_adam
+        else keras.optimizers.SGD(momentum=0.9, **options)
+    )
+    made.exclude_from_weight_decay(var_names=["gamma", "beta", "bias"])
+    return made
+
+
+def build(config: Config, classes: int, steps_per_epoch: int | None = None) -> parallel.Trainer:
+    """Build the trainer. With fewer workers than replicas, it uses gradient accumulation."""
+    workers = parallel.Env.get().cluster.worker_num
+    shares, keys = (config.replicas or workers) // workers, config.epl_keys()
+    if shares > 1 and config.communication_gradients_reduce_method == "sum":
+        raise UsageError(f"summed gradients need a worker for each of {config.replicas} replicas.")
+    keys["pipeline.num_micro_batch"] *= shares
+    parallel.init(parallel.Config(keys))
+    parallel.set_default_strategy(parallel.replicate(device_count=1))
+    backbone, classifier = resnet.create(config, classes)
+    return parallel.Trainer(backbone, optimizer(config, steps_per_epoch), classifier)
+
+
+def describe(config: Config) -> str:
+    """Name the switches that are on."""
+    switches = {
+        "split classifier": config.split,
+        f"ZeRO {config.zero_level}": config.zero_level,
+        "recomputation": config.gradient_checkpoint_type,
+        "AMP": config.amp_level,
+        "float16 transfer": config.communication_fp16,
+    }
+    return ", ".join(name for name, is_on in switches.items() if is_on) or "data parallel"

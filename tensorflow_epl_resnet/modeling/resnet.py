@@ -1,0 +1,122 @@
+"""TF-slim's ResNet v1 up to its features, in Keras. A stage's stride is on its last unit."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.config import ARCHITECTURES, Config
+
+MEAN, DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of ImageNet's pixels
+_EPSILON = 1e-5
+
+
+class ConvBn(keras.layers.Layer):
+    """With TensorFlow's fused batch normalisation, which Keras 3's own layer does not use."""
+
+    def __init__(self, width: int, size: int, stride: int, bn_decay: float, name: str) -> None:
+        super().__init__(name=name)
+        self.width, self.size, self.stride, self.bn_decay = width, size, stride, bn_decay
+
+    def build(self, shape: Any) -> None:
+        kernel = (self.size, self.size, shape[-1], self.width)
+        self.kernel = self.add_weight(kernel, "he_normal", name="kernel")
+        self.gamma, self.beta, self.mean, self.variance = (
+            self.add_weight([self.width], first, trainable=learns, autocast=False, name=name)
+            for name, first, learns in (
+                ("gamma", "ones", True),
+                ("beta", "zeros", True),
+                ("moving_mean", "zeros", False),
+                ("moving_variance", "ones", False),
+            )
+        )
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        margin = [self.size // 2] * 2  # as slim pads, whatever the input's size
+        padding = "SAME" if self.stride == 1 else [[0, 0], margin, margin, [0, 0]]
+        x = tf.nn.conv2d(x, self.kernel, self.stride, padding)
+        stored = (None, None) if training else (self.mean, self.variance)
+        x, mean, variance = tf.compat.v1.nn.fused_batch_norm(
+            x, self.gamma, self.beta, *stored, _EPSILON, is_training=bool(training)
+        )
+        for moving, now in ((self.mean, mean), (self.variance, variance)) if training else ():
+            moving.assign(self.bn_decay * moving + (1 - self.bn_decay) * now)
+        return x
+
+
+class Stem(keras.layers.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__(name="stem")
+        _, width, _, self.is_large = ARCHITECTURES[config.depth]
+        self.conv = ConvBn(width, *((7, 2) if self.is_large else (3, 1)), config.bn_decay, "conv1")
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        x = self.conv(x, training=training)
+        return tf.nn.relu(tf.nn.max_pool2d(x, 3, 2, "SAME") if self.is_large else x)
+
+
+class Unit(keras.layers.Layer):
+    def __init__(self, config: Config, inputs: int, width: int, stride: int, name: str) -> None:
+        super().__init__(name=name)
+        shapes = [(width, 3, stride), (width, 3, 1)]
+        if ARCHITECTURES[config.depth].is_bottleneck:
+            shapes = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        self.convs = [ConvBn(*s, config.bn_decay, f"conv{n}") for n, s in enumerate(shapes, 1)]
+        self.stride, self.outputs, self.shortcut = stride, shapes[-1][0], None
+        if inputs != self.outputs:
+            self.shortcut = ConvBn(self.outputs, 1, stride, config.bn_decay, "shortcut")
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        branch = x
+        for conv in self.convs[:-1]:
+            branch = tf.nn.relu(conv(branch, training=training))
+        if self.shortcut is not None:
+            x = self.shortcut(x, training=training)
+        elif self.stride > 1:
+            x = x[:, :: self.stride, :: self.stride]
+        return tf.nn.relu(x + self.convs[-1](branch, training=training))
+
+
+class Backbone(keras.Model):
+    """From pixels of 0 to 255, [batch, height, width, 3], to [batch, features]."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(name="resnet")
+        counts, width, *_ = ARCHITECTURES[config.depth]
+        self.stem = parallel.mark_for_recomputation(Stem(config))
+        self.features, self.units = width, []
+        for stage, count in enumerate(counts):
+            for number in range(1, count + 1):
+                stride = 2 if number == count and stage < len(counts) - 1 else 1
+                name = f"block{stage + 1}_unit{number}"
+                unit = Unit(config, self.features, width << stage, stride, name)
+                # For the type collection: the first stage has the largest activations.
+                self.units.append(parallel.mark_for_recomputation(unit) if stage == 0 else unit)
+                self.features = unit.outputs
+        self(tf.zeros((1, 8, 8, 3)))
+
+    def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
+        x = self.stem((tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION, training=training)
+        for unit in self.units:
+            x = unit(x, training=training)
+        return tf.reduce_mean(x, (1, 2))
+
+
+def create(config: Config, classes: int) -> tuple[Backbone, parallel.Classifier]:
+    """Create the backbone and the classifier, with initial weights that depend only on the seed."""
+    keras.utils.set_random_seed(config.seed)
+    with parallel.replicate():
+        backbone = Backbone(config)
+    with parallel.split() if config.split else parallel.replicate():
+        return backbone, parallel.Classifier(backbone.features, classes, config.seed)
+
+
+def in_float32(config: Config) -> Backbone:
+    """Create a float32 backbone, which evaluation and export use even after a training with AMP."""
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        return Backbone(config)
+    finally:
+        keras.config.set_dtype_policy(policy)

@@ -1,0 +1,111 @@
+"""The benchmark command, and main.py's --benchmark. Neither touches a run."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from common import settings
+from common.metrics import latency_ms
+from common.run import timing
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases, grid, sample, task
+from tensorflow_vnet.dataloading.cases import Batch, Cases
+from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.deploy import inference
+from tensorflow_vnet.distributed.process_group import ProcessGroup
+from tensorflow_vnet.engine import evaluation
+from tensorflow_vnet.engine.step import TrainStep
+from tensorflow_vnet.modeling.vnet import VNet
+
+_ON_A_CPU = {"warmup_steps": 24}
+
+
+def _load(config: Config, group: ProcessGroup) -> tuple[Task, Cases]:
+    found = cases.completed(task.read(config))
+    return found, cases.load_splits(config, found, [found.cases], group.info, group.is_main)[0]
+
+
+def _batches(config: Config, group: ProcessGroup, loaded: Cases) -> Iterator[Batch]:
+    for epoch in itertools.count():
+        yield from cases.training_batches(config, loaded, epoch, group.rank, group.size)
+
+
+def _steps(step: TrainStep, batches: Iterator[Batch]) -> Iterator[tf.Tensor]:
+    return (step(volumes, masks, step.config.base_lr) for volumes, masks in batches)
+
+
+def _wait() -> None:
+    tf.test.experimental.sync_devices()
+
+
+def _for_device(config: Config, group: ProcessGroup) -> Config:
+    return settings.inherit(config, _ON_A_CPU, _ON_A_CPU) if group.device == "cpu" else config
+
+
+def run(config: Config, group: ProcessGroup) -> None:
+    config, log = _for_device(config, group), group.log(config.report_file)
+    if config.data or config.images:
+        found, loaded = _load(config, group)
+    else:
+        with TemporaryDirectory(prefix="reprise-") as scratch:
+            sample.write(Path(scratch), cases=8, tests=0, largest=config.input_shape)
+            found, loaded = _load(replace(config, data=Path(scratch)), group)
+        found = replace(found, name="a generated sample")
+    log.info(
+        f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "
+        f"{group.device}, batch {config.batch_size}, with {found.name}."
+    )
+    step = TrainStep(config, group, VNet(config, len(found.modalities), len(found.labels)))
+    on_device = tuple(tf.constant(values) for values in next(_batches(config, group, loaded)))
+    loops: dict[str, timing.Loop] = {
+        "input": lambda: _batches(config, group, loaded),
+        "model": lambda: _steps(step, itertools.repeat(on_device)),
+        "whole": lambda: _steps(step, _batches(config, group, loaded)),
+    }
+    counts: Any = SimpleNamespace(benchmark_steps=config.warmup_steps, benchmark_warmup_steps=5)
+    seconds = timing.time_interleaved(loops, counts, _wait)
+    peak = (
+        None if group.device == "cpu" else tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    )
+    timing.report(log, seconds, config.batch_size * group.size, peak)
+
+
+def _predictions(config: Config, found: Task) -> Iterator[object]:
+    files = task.require_tests(found)
+    scans = (cases.read_scan(file, found.modalities) for file in files)
+    prepared = []
+    for scan in scans:
+        grid.check_fit(config, {str(scan.path): scan.shape})
+        prepared.append(grid.scan_to_grid(config, scan.voxels, found.modalities))
+    network = VNet(config, len(found.modalities), len(found.labels))
+    forward = inference.compiled(network, config.use_amp, config.use_xla)
+    endless = itertools.cycle(prepared)
+    while True:
+        yield forward(np.stack(list(itertools.islice(endless, config.batch_size)))).numpy()
+
+
+def as_reference(config: Config, group: ProcessGroup) -> None:
+    """Twice --warmup-steps steps of an untrained network, the second half timed one by one."""
+    config, log = _for_device(config, group), group.log(config.report_file)
+    evaluation.log_settings(log, config)
+    steps: Iterator[object]
+    if config.exec_mode == "predict":
+        steps = _predictions(config, cases.completed(task.read(config)))
+    else:
+        found, loaded = _load(config, group)
+        step = TrainStep(config, group, VNet(config, len(found.modalities), len(found.labels)))
+        steps = map(float, _steps(step, _batches(config, group, loaded)))
+    seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait)[config.warmup_steps :]
+    latency, speed = latency_ms(seconds), config.batch_size * group.size / statistics.fmean(seconds)
+    record = {"Throughput Avg": speed, "Latency Avg:": latency["latency_avg"]}
+    record |= {f"Latency_{q}%:": latency[f"latency_p{q}"] for q in (90, 95, 99)}
+    log.record([], {key: str(value) for key, value in record.items()})
+    log.info(f"{speed:.1f} volumes/s, {latency['latency_avg']:.1f} ms a step")

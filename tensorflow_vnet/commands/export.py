@@ -1,0 +1,37 @@
+"""The export command."""
+
+import io
+import tarfile
+from pathlib import Path
+
+from common import checkpoints
+from common.cli import command_line
+from common.errors import UsageError
+from common.files import write_bytes
+from tensorflow_vnet import APP
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.deploy import exporting, weight_loader
+
+
+def _compress(folder: Path, archive: Path) -> None:
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as tar:
+        for name in (checkpoints.MANIFEST, *checkpoints.verify(folder, APP).manifest["files"]):
+            tar.add(folder / name, f"{folder.name}/{name}")
+    write_bytes(archive, content.getvalue())
+
+
+def export(config: Config, folder: Path | None = None) -> None:
+    source = weight_loader.load(config, print)
+    config = weight_loader.adopt(config, source)
+    folder = folder or command_line.export_folder(
+        config, source.folder / checkpoints.MANIFEST, source.manifest
+    )
+    archive = folder.with_name(f"{folder.name}.tar.gz")
+    if config.compress and archive.exists():
+        raise UsageError(f"{archive} exists. Remove it, or export somewhere else.")
+    exporting.export(config, source, folder)
+    print(f"Exported {source.folder} to {folder}, and checked it by loading it again.")
+    if config.compress:
+        _compress(folder, archive)
+        print(f"Wrote {archive}")

@@ -1,0 +1,62 @@
+"""What `doctor --self-test` trains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.checkpoints import Checkpoint
+from common.cli import self_test
+from common.cli.trials import Plan, Switch, Weights
+from common.settings import setting
+from tensorflow_vnet import FOLDER, PACKAGES
+from tensorflow_vnet.distributed import device
+
+# Without clipping, which would take the same steps from gradients of a wrong size.
+_FLAGS = """--input-shape 8 8 8 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 8
+    --train-split 0.8 --shuffle-split false --gradient-clipping none --base-lr 0.05"""
+_SWITCHES = (
+    Switch("defaults"),
+    Switch("amp", "--amp", precision="float16"),
+    Switch("xla", "--xla"),
+    Switch("amp-xla", "--amp --xla", precision="float16", needs_accelerator=True),
+    Switch("cross-entropy", shared="--loss dice_ce --gradient-clipping global_norm"),
+)
+
+
+@dataclass(frozen=True)
+class Options(self_test.Options):
+    engine: str = setting(
+        "strategy", "engine to test", "self-test", choices=("strategy", "horovod")
+    )
+
+    def placement(self) -> list[str]:
+        return [*super().placement(), f"--engine={self.engine}"]
+
+
+def _write_task(root: Path, count: int, are_alike: bool) -> None:
+    import nibabel
+    import numpy as np
+
+    from tensorflow_vnet.dataloading import sample
+
+    sample.write(root, cases=count * 5 // 4, tests=0, largest=(10, 10, 10))
+    if not are_alike:
+        return
+    files = [sorted((root / folder).iterdir()) for folder in ("imagesTr", "labelsTr")]
+    scan, mask = (nibabel.Nifti1Image.from_filename(paths[0]).get_fdata() for paths in files)
+    for number, (scan_file, mask_file) in enumerate(zip(*files, strict=True)):
+        shifted = np.roll(mask, (number, number // 4), axis=(0, 1))
+        nibabel.save(nibabel.Nifti1Image(scan.astype(np.int16), np.eye(4)), scan_file)
+        nibabel.save(nibabel.Nifti1Image(shifted.astype(np.uint8), np.eye(4)), mask_file)
+
+
+def _weights(checkpoint: Checkpoint) -> Weights:
+    reader = device.load().train.load_checkpoint(str(checkpoint.file(".index").with_suffix("")))
+    names = [name for name in reader.get_variable_to_shape_map() if name.startswith("network/")]
+    trained = [name for name in names if name.split("/")[-3] not in ("mean", "variance")]
+    return {name: reader.get_tensor(name) for name in trained}
+
+
+def run(argv: Sequence[str]) -> None:
+    plan = Plan(FOLDER, PACKAGES, _FLAGS, "", _SWITCHES, _weights, _write_task, accumulates=False)
+    self_test.run(plan, argv, Options)

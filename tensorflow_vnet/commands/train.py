@@ -1,0 +1,115 @@
+"""A training as a run: resume or start, run the epochs, then export and report."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from common import checkpoints, settings
+from common.data import datasets
+from common.run import report
+from common.run.training_run import TrainingRun
+from common.run.training_state import TrainingState
+from tensorflow_vnet import APP, PACKAGES
+from tensorflow_vnet.config import NETWORK, PREPROCESSING, Config
+from tensorflow_vnet.dataloading import splits
+from tensorflow_vnet.dataloading.splits import Data
+from tensorflow_vnet.deploy import exporting, inference, weight_loader
+from tensorflow_vnet.deploy.inference import Predictor
+from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
+from tensorflow_vnet.engine import checkpointing, evaluation, figures, scores
+from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
+from tensorflow_vnet.engine.epoch import train_one_epoch
+from tensorflow_vnet.engine.scores import SegmentationMetrics
+
+
+def train(config: Config, group: ProcessGroup) -> None:
+    progress = TrainingState()
+    if config.replicas not in (None, group.size):
+        group.info(f"The recipe is for {config.replicas} processes, and this run has {group.size}.")
+    config, source = _with_source(replace(config, replicas=group.size), group)
+    data = splits.load_data(config, group)
+    with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
+        run.require_same_size()
+        if not run.is_finished(config):
+            _run_epochs(run, _start(run, config, group, data, source))
+    legend = f"\n{scores.LEGEND}" if run.summary.get("metrics") else ""
+    run.print_result("train --recipe fast --data FOLDER", before=legend)
+
+
+def _run_epochs(run: TrainingRun, state: State) -> None:
+    """Train the remaining epochs, then export and report the final weights."""
+    config, group, data, log = state.step.config, state.step.group, state.data, run.log
+    samples, meter = state.steps_per_epoch * config.batch_size * group.size, None
+    statistics = [variable for variable in state.step.network.variables if not variable.trainable]
+    predictor = Predictor(config, inference.compiled(state.step.network))
+    evaluate = partial(evaluation.evaluate, predictor, group, data.task, data.val, log)
+    for epoch in run.epochs():
+        started = time.perf_counter()
+        with run.progress_bar(samples):
+            loss = train_one_epoch(state, epoch, log)
+        results = {"train": {"loss": loss, "ips": samples / (time.perf_counter() - started)}}
+        group.average_variables(statistics)  # so that every rank evaluates the saved network
+        is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
+        if is_due and len(data.val):
+            meter = evaluate()
+            results["val"] = meter.scores()
+        run.end_epoch(samples, results, partial(checkpointing.save_checkpoint, state))
+        record = {name: str(value) for name, value in run.progress.history[-1].items()}
+        log.record([(epoch + 1) * state.steps_per_epoch - 1], record)
+    if len(data.val):
+        meter = meter or evaluate()  # with no epoch left, the last checkpoint was there already
+        log.record([], scores.reference_record(meter.scores()))
+    if group.is_main:
+        _finish(run, state, predictor, meter)
+
+
+def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
+    """Load a warm start's weights and settings, unless the run has its own checkpoint."""
+    assert config.out
+    if not config.checkpoint:
+        return config, None
+    if last := checkpoints.latest(config.out, APP, warn=lambda _: None):
+        return settings.inherit(config, last.manifest["settings"], (*NETWORK, *PREPROCESSING)), None
+    source = weight_loader.load(config, group.info)
+    return weight_loader.adopt(config, source), source
+
+
+def _start(
+    run: TrainingRun, config: Config, group: ProcessGroup, data: Data, source: Weights | None
+) -> State:
+    """Build the network from the run's checkpoint, from named weights or from scratch."""
+    if run.checkpoint:
+        last = Weights(run.checkpoint.folder, run.checkpoint.manifest)
+        state = checkpointing.resume(config, group, data, last, run.progress)
+    else:
+        state = checkpointing.start(config, group, data, source, run.progress)
+    details = {"engine": group.engine}
+    run.start(config, exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
+    evaluation.log_settings(run.log, config)
+    run.log.info(_opening(state))
+    return state
+
+
+def _opening(state: State) -> str:
+    config, group, data = state.step.config, state.step.group, state.data
+    where = "the generated sample" if config.dataset == datasets.SAMPLE else data.task.name
+    parameters = sum(variable.shape.num_elements() for variable in state.step.variables)
+    return (
+        f"Training a V-Net of {parameters:,} parameters on {where}: {len(data.train)} training "
+        f"and {len(data.val)} held-out cases, labels {', '.join(data.task.labels.values())}\n"
+        f"{group.size} x {group.device}, engine {group.engine}, batches of {group.size} x "
+        f"{config.batch_size} at {' x '.join(map(str, config.input_shape))}"
+    )
+
+
+def _finish(
+    run: TrainingRun, state: State, predictor: Predictor, meter: SegmentationMetrics | None
+) -> None:
+    config, data, last = state.step.config, state.data, run.last_checkpoint()
+    exporting.export(config, Weights(last.folder, last.manifest), run.export_folder)
+    sections = {"Curves": report.history_charts(run.progress.history)}
+    if meter:
+        sections |= figures.report_sections(predictor, data.task, data.val, meter)
+    skipped = {"skipped_steps": int(state.step.loss_scale.skipped_steps)} if config.use_amp else {}
+    run.finish(meter.scores() if meter else {}, sections, **skipped)

@@ -1,0 +1,58 @@
+"""Export to SavedModel and ONNX, each checked by loading it again."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from common import checkpoints, settings
+from common.logging import quiet
+from common.run.weights import check_export
+from tensorflow_vnet.config import PREPROCESSING, Config
+from tensorflow_vnet.deploy import inference
+from tensorflow_vnet.deploy.weight_loader import Weights
+
+ONNX, SAVED_MODEL = "model.onnx", "saved_model.pb"
+FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]
+TOLERANCE = 1e-3  # of the largest logit
+_CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values", "held_out")
+
+
+def _write(config: Config, source: Weights, folder: Path) -> None:
+    root, channels = tf.Module(), len(source.modalities)
+    root.network = network = source.network(config)  # named as in a checkpoint: both load alike
+    signature = [tf.TensorSpec((None, None, None, None, channels), name="volumes")]
+    serve = tf.function(lambda volumes: {"logits": network(volumes)}, signature, autograph=False)
+    loaded: dict[str, inference.Forward] = {}
+    if config.to != "onnx":
+        try:
+            tf.saved_model.save(root, str(folder), signatures=serve)
+        except tf.errors.OpError as error:
+            raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
+        saved = tf.saved_model.load(str(folder))
+        served = saved.signatures["serving_default"]
+        loaded[SAVED_MODEL] = lambda volumes: served(tf.constant(volumes))["logits"]
+    if config.to != "savedmodel":
+        import tf2onnx
+
+        logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+        model, _ = tf2onnx.convert.from_function(serve, signature, opset=17)
+        (folder / ONNX).write_bytes(model.SerializeToString())
+        loaded[ONNX] = inference.from_onnx(folder / ONNX)
+    # Sides that differ show swapped axes, and small ones keep the check quick on any grid.
+    shape = (2, *(config.stride * times for times in (2, 3, 1)), channels)
+    probe = np.random.default_rng(0).standard_normal(shape, np.float32)
+    expected = network(tf.constant(probe)).numpy()
+    for name, forward in loaded.items():
+        check_export(name, forward(probe), expected, TOLERANCE)
+
+
+def export(config: Config, source: Weights, folder: Path) -> None:
+    """Write and check an export, in float32 on the CPU so that no card's rounding enters."""
+    checkpoints.check_export_folder(folder, FILES)
+    chosen = {name: settings.to_json_value(getattr(config, name)) for name in PREPROCESSING}
+    details = {name: source.manifest[name] for name in _CARRIED}
+    details["preprocessing"] = source.manifest["preprocessing"] | chosen
+    with quiet(), tf.device("CPU"):
+        checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)

@@ -1,0 +1,83 @@
+"""Choosing the engine, and starting several processes under its launcher."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from common.distributed import spawn, supervisor
+from common.distributed.cluster import Cluster, route_to
+from common.errors import UsageError
+from tensorflow_vnet import FOLDER
+from tensorflow_vnet.config import Config
+
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
+
+
+def is_under_mpirun() -> bool:
+    return any(name in os.environ for name in _MPI_RANKS)
+
+
+def _is_under_horovod() -> bool:
+    return "HOROVOD_RANK" in os.environ or is_under_mpirun()
+
+
+def is_launched() -> bool:
+    return _is_under_horovod() or bool(os.environ.get("TF_CONFIG"))
+
+
+def rank() -> int:
+    return int(os.environ.get("HOROVOD_RANK") or os.environ.get("RANK") or 0)
+
+
+def with_engine(config: Config, words: Sequence[str]) -> Config:
+    """Resolve --engine auto. If a recipe asks for Horovod, restart run.sh in that environment."""
+    if config.engine == "strategy" and _is_under_horovod():
+        raise UsageError("--engine strategy cannot run under horovodrun or mpirun. Use --nproc.")
+    if config.engine != "horovod" and not _is_under_horovod():
+        return replace(config, engine="strategy")
+    if (config.nnodes or 1) > 1:
+        raise UsageError("Horovod reaches other machines through horovodrun -H, not --nnodes.")
+    if find_spec("horovod"):
+        return replace(config, engine="horovod")
+    if not os.environ.get("REPRISE_VENV", "-horovod").endswith("-horovod"):
+        os.execvp("bash", ["bash", str(FOLDER / "run.sh"), *words, "--engine", "horovod"])
+    raise UsageError(
+        "Horovod is not in this environment. Start with run.sh and no PYTHON, or install "
+        f"{FOLDER / 'requirements-horovod.txt'} as its first lines say."
+    )
+
+
+def gloo_problems() -> list[str]:
+    """Horovod's Gloo looks up this machine's name on any interface, and crashes if that fails."""
+    name = socket.gethostname()
+    try:
+        socket.getaddrinfo(name, None)
+    except (OSError, UnicodeError):
+        return [
+            f"Horovod needs an address for this machine's name, {name}, and there is none. "
+            "Add the name to /etc/hosts, or pass --engine strategy."
+        ]
+    return []
+
+
+def launch(config: Config, cluster: Cluster, words: Sequence[str]) -> None:
+    """Start the ranks under the engine's launcher.
+
+    `words` are a rank's script and its arguments.
+    """
+    address, interface = route_to(cluster.master)
+    if config.engine == "horovod":
+        if cluster.nnodes > 1:
+            raise UsageError("start Horovod on several machines with horovodrun, or --nnodes 1.")
+        launcher = ["-m", "horovod.runner.launch", "--gloo", "--network-interface", interface]
+        launcher += ["-np", str(cluster.nproc), "-H", f"{address}:{cluster.nproc}"]
+        launcher += ["--start-timeout", str(round(config.rank_timeout))]
+        command = [sys.executable, *launcher, sys.executable, *words]
+    else:
+        command = spawn.command(address, cluster, words)
+    # Ranks arrive seconds apart, and Gloo would wait only 30.
+    environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(round(config.rank_timeout)), **os.environ}
+    supervisor.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

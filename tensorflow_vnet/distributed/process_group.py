@@ -1,0 +1,153 @@
+"""The process group: this rank's device, and its collectives with the other ranks."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from common import errors
+from common.distributed import accelerators
+from common.errors import RunError, UsageError
+from common.logging import Log, quiet
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.distributed import launch
+from tensorflow_vnet.distributed.device import build, select_device
+
+LOG_STYLE: dict[str, Any] = {"step_text": lambda step: str(tuple(step)), "unit": "vol"}
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    device: str = "cpu"
+    engine: str = "strategy"
+    rank: int = 0
+    size: int = 1
+    all_reduce: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def device_name(self) -> str:
+        return self.device
+
+    def all_reduce_sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the sum over all ranks. Every rank must call this, and each collective below."""
+        return np.asarray(self.all_reduce(tf.constant(values, tf.float64)))
+
+    def barrier(self) -> None:
+        self.all_reduce_sum(np.zeros(1))
+
+    def average(self, tensors: Sequence[tf.Tensor], weight: float = 1) -> list[tf.Tensor]:
+        """Return the means over the ranks, from one all-reduce. Usable inside tf.function."""
+        if self.size == 1:
+            return list(tensors)
+        joined = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+        total = self.all_reduce(joined * (weight / self.size))
+        parts = tf.split(total, [tensor.shape.num_elements() for tensor in tensors])
+        return [tf.reshape(part, like.shape) for part, like in zip(parts, tensors, strict=True)]
+
+    def average_variables(self, variables: Sequence[tf.Variable], weight: float = 1) -> None:
+        """Give the variables their mean over the ranks, each rank's times its `weight`."""
+        if self.size > 1:
+            for variable, value in zip(variables, self.average(variables, weight), strict=True):
+                variable.assign(value)
+
+    def broadcast(self, variables: Sequence[tf.Variable]) -> None:
+        self.average_variables(variables, weight=self.size * self.is_main)
+
+    def agree(self, variables: Sequence[tf.Variable], on_leader: bool = False) -> None:
+        (self.broadcast if on_leader else self.average_variables)(variables)  # the released form
+
+    def info(self, text: str) -> None:
+        Log(active=self.is_main).info(text)
+
+    leads, say, sum = is_main, info, all_reduce_sum  # the released names
+
+    def log(self, file: Path | None = None, events: Path | None = None) -> Log:
+        return Log(file, events, self.is_main, **LOG_STYLE)
+
+
+def _horovod(config: Config) -> ProcessGroup:
+    import horovod.tensorflow as hvd
+
+    if launch.is_under_mpirun() and not hvd.mpi_built():
+        raise UsageError(
+            "this Horovod was built without MPI. Use --nproc or horovodrun, or install "
+            "libopenmpi-dev and remove .venv-horovod, so that it is built again."
+        )
+    if not launch.is_under_mpirun() and (problems := launch.gloo_problems()):
+        raise UsageError(problems[0])
+    os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # ranks wait while rank 0 exports
+    hvd.init()
+    device = select_device(config.device, hvd.local_rank(), hvd.local_size())
+    return ProcessGroup(
+        device, "horovod", hvd.rank(), hvd.size(), lambda t: hvd.allreduce(t, op=hvd.Sum)
+    )
+
+
+def _strategy(config: Config) -> ProcessGroup:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = select_device(config.device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if not launch.is_launched():
+        return ProcessGroup(device)
+    try:
+        described = json.loads(os.environ["TF_CONFIG"])
+        size = sum(len(described["cluster"].get(job, ())) for job in ("chief", "worker"))
+        rank = int(described["task"]["index"])
+        rank += described["task"]["type"] == "worker" and "chief" in described["cluster"]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            'TF_CONFIG must be {"cluster": {"worker": ["HOST:PORT", ...]}, '
+            '"task": {"type": "worker", "index": N}}. Mend or unset it.'
+        ) from error
+    all_reduce = all_reduce_of(tf.distribute.MultiWorkerMirroredStrategy(), device)
+    return ProcessGroup(device, "strategy", rank, size, all_reduce)
+
+
+def all_reduce_of(strategy: Any, device: str) -> Any:
+    """Variables stay outside the strategy's scope, so a checkpoint is the same under any engine."""
+    ways = tf.distribute.experimental.CommunicationImplementation
+    # Left to itself, the strategy takes the gRPC ring on GPUs too.
+    way = ways.RING if device == "cpu" else ways.NCCL
+    options = tf.distribute.experimental.CommunicationOptions(implementation=way)
+
+    def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
+        def in_replica() -> tf.Tensor:
+            placed = tf.identity(tensor)  # the strategy refuses a tensor with no device
+            return tf.distribute.get_replica_context().all_reduce("SUM", placed, options)
+
+        return strategy.experimental_local_results(strategy.run(in_replica))[0]
+
+    return tf.function(all_reduce, autograph=False)
+
+
+@contextmanager
+def init(config: Config) -> Iterator[ProcessGroup]:
+    """Select the device and join the process group."""
+    with quiet():
+        group = (_horovod if config.engine == "horovod" else _strategy)(config)
+        group.barrier()
+    if group.device == "cpu":
+        group = replace(group, warnings=accelerators.warn_if_unused(config.device, build()))
+    errors.stop_on_signals()  # the strategy takes SIGTERM for itself
+    try:
+        yield group
+        group.barrier()  # a rank that left early would be taken for dead
+    except tf.errors.ResourceExhaustedError as error:
+        raise UsageError(
+            f"{group.device} is out of memory. Lower --batch-size or --input-shape."
+        ) from error
+    except tf.errors.OpError as error:
+        if group.size > 1 and any(w in error.message.lower() for w in ("collective", "horovod")):
+            raise RunError("lost contact with another rank; see its output.") from error
+        raise

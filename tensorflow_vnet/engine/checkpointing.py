@@ -1,0 +1,98 @@
+"""Starting a training from scratch or from weights, saving it, and resuming it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from common.data.order import steps_per_epoch
+from common.errors import RunError
+from common.files import write_text
+from common.run.training_state import TrainingState, every
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases
+from tensorflow_vnet.dataloading.splits import Data
+from tensorflow_vnet.deploy import weight_loader
+from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.distributed.process_group import ProcessGroup
+from tensorflow_vnet.engine.step import TrainStep
+from tensorflow_vnet.modeling.vnet import VNet
+
+CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
+
+
+@dataclass(frozen=True)
+class State:
+    step: TrainStep
+    data: Data
+    progress: TrainingState
+
+    @property
+    def steps_per_epoch(self) -> int:
+        step = self.step
+        return steps_per_epoch(len(self.data.train), step.config.batch_size, step.group.size)
+
+    def tracked(self) -> tf.train.Checkpoint:
+        step = self.step
+        return tf.train.Checkpoint(
+            network=step.network, optimizer=step.optimizer, loss_scale=step.loss_scale
+        )
+
+
+def start(
+    config: Config, group: ProcessGroup, data: Data, source: Weights | None, progress: TrainingState
+) -> State:
+    network = VNet(config, len(data.task.modalities), len(data.task.labels))
+    if source:
+        fresh = {}
+        if source.labels != data.task.labels:
+            fresh["a new last layer for other labels"] = network.output
+        if len(source.modalities) != len(data.task.modalities):
+            fresh["a new first layer for other channels"] = network.first
+        kept = {variable.ref() for layer in fresh.values() for variable in layer.variables}
+        for ours, theirs in zip(network.variables, source.network(config).variables, strict=True):
+            if ours.ref() not in kept:
+                ours.assign(theirs)
+        group.info(", with ".join([f"Starting from {source.folder}", *fresh]))
+    group.broadcast(network.variables)
+    return State(TrainStep(config, group, network), data, progress)
+
+
+def resume(
+    config: Config, group: ProcessGroup, data: Data, last: Weights, progress: TrainingState
+) -> State:
+    network = VNet(config, len(last.modalities), len(last.labels))
+    state = State(TrainStep(config, group, network), data, progress)
+    state.tracked().read(last.prefix).assert_consumed()
+    progress.resume(last, config, group)
+    return state
+
+
+def save_checkpoint(state: State) -> None:
+    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    config, data, progress = state.step.config, state.data, state.progress
+    assert config.out
+    if not all(np.isfinite(variable.numpy()).all() for variable in state.step.network.variables):
+        raise RunError(
+            "the weights are not finite; earlier checkpoints are kept. "
+            "Start a run with a lower --base-lr."
+        )
+    name = f"model.ckpt-{progress.next_epoch * state.steps_per_epoch}"
+
+    def write(folder: Path) -> None:
+        try:
+            state.tracked().write(str(folder / name))
+        except tf.errors.OpError as error:
+            raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
+
+    held_out: dict[str, Any] = {"sha256": cases.fingerprint(sorted(data.task.cases))}
+    held_out["cases"] = [case.name for case in data.val.cases]
+    manifest = weight_loader.describe(config, data.task, state.step.network)
+    manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
+    keep = every(config.save_interval)
+    saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
+    # The file that tf.train.latest_checkpoint reads.
+    prefix = saved.folder.relative_to(config.out) / name
+    write_text(config.out / LATEST, f'model_checkpoint_path: "{prefix}"\n')

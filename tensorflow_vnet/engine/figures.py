@@ -1,0 +1,85 @@
+"""The report's sections on cases: their scores, and slices with both outlines."""
+
+import io
+from html import escape
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common import watchdog
+from common.run import report
+from tensorflow_vnet.dataloading import cases, grid
+from tensorflow_vnet.dataloading.cases import Cases
+from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.dataloading.volumes import Volume
+from tensorflow_vnet.deploy.inference import Predictor
+from tensorflow_vnet.engine import scores
+from tensorflow_vnet.engine.scores import SegmentationMetrics
+
+_PLANES = ("sagittal", "coronal", "axial")
+_COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff")
+
+
+def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: list[str]) -> str:
+    """In each direction, the slice with the most foreground."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    voxels = np.nan_to_num(scan.voxels[..., 0], nan=0, posinf=0, neginf=0)
+    low, high = np.percentile(voxels, (1, 99.5))
+    foreground, keys = (truth if truth.any() else predicted) > 0, {}
+    for axis, axes in enumerate(figure.subplots(1, 3)):
+        across, up = (other for other in range(3) if other != axis)
+        index = int(foreground.sum((across, up)).argmax())
+        aspect = scan.spacing[up] / scan.spacing[across]
+        axes.imshow(
+            voxels.take(index, axis).T, "gray", vmin=low, vmax=high, origin="lower", aspect=aspect
+        )
+        for mask, style in ((truth, "solid"), (predicted, "dotted")):
+            plane = mask.take(index, axis).T
+            for label in np.unique(plane[plane > 0]) if min(plane.shape) > 1 else ():
+                colour = _COLOURS[(label - 1) % len(_COLOURS)]
+                axes.contour(plane == label, [0.5], colors=colour, linestyles=style, linewidths=1.6)
+                keys[names[label].replace("$", r"\$")] = Line2D([], [], color=colour)
+        axes.set(title=f"{_PLANES[axis]} {index}", xticks=[], yticks=[])
+    keys["solid: the data's mask"] = Line2D([], [], color="black")
+    keys["dotted: predicted"] = Line2D([], [], color="black", linestyle="dotted")
+    figure.legend(
+        list(keys.values()), list(keys), loc="outside lower center", ncols=6, frameon=False
+    )
+    content = io.BytesIO()
+    figure.savefig(content, format="jpeg", pil_kwargs={"quality": 92, "subsampling": 0})
+    return report.embedded(content, "jpeg", 'alt="three slices"')
+
+
+@watchdog.busy()
+def report_sections(
+    predictor: Predictor, found: Task, val: Cases, meter: SegmentationMetrics
+) -> dict[str, str]:
+    names, means, case_dice = meter.labels, meter.scores(), meter.case_dice
+    ranked = np.argsort(case_dice, kind="stable").tolist()
+    chosen = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
+    figures = []
+    for title, item in chosen.items():
+        scan, truth = cases.read_case(found, val.cases[item])
+        probabilities = predictor(val.scans[[item]])[1][0]
+        predicted = grid.mask_from_grid(predictor.config, probabilities, scan.shape)
+        caption = f"{title}: {escape(val.cases[item].name)}, Dice {case_dice[item]:.3f}"
+        picture = _slices(scan, truth, predicted, names)
+        figures.append(f'<figure class="wide"><h3>{caption}</h3>{picture}</figure>')
+
+    def cell(value: float) -> str:
+        return "" if np.isnan(value) else f"{value:.4f}"
+
+    by_label = [(n, cell(means["dice"].get(n, np.nan)), cell(means["soft_dice"][n])) for n in names]
+    dice = meter.dice
+    by_case = [(val.cases[item].name, *map(cell, dice[item])) for item in ranked]
+    rule = "A label that is in neither mask of a case is left out of that label's dice."
+    return {
+        "Scores by label": f"<p>{escape(scores.LEGEND)} {escape(rule)}</p>"
+        + report.table(("label", "dice", "soft_dice"), by_label),
+        "Cases": "".join(figures),
+        "Dice by case, the worst first": report.table(("case", *names[1:]), by_case),
+    }

@@ -1,0 +1,78 @@
+"""One training step: gradients, their mean over the ranks, and the update."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.distributed.process_group import ProcessGroup
+from tensorflow_vnet.engine.optimizers import OPTIMIZERS
+from tensorflow_vnet.modeling import losses
+from tensorflow_vnet.modeling.vnet import VNet
+
+_GROWTH_STEPS = 2000
+
+
+class LossScale(tf.Module):
+    """A dynamic loss scale: halved by an overflow, and doubled after 2,000 steps without one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.value = tf.Variable(2.0**15, trainable=False)
+        self.good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.skipped_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def update(self, is_finite: tf.Tensor) -> None:
+        good = (self.good_steps + 1) * tf.cast(is_finite, tf.int64)
+        factor = tf.where(is_finite, tf.where(good == _GROWTH_STEPS, 2.0, 1.0), 0.5)
+        self.value.assign(tf.maximum(self.value * factor, 1.0))
+        self.good_steps.assign(good % _GROWTH_STEPS)
+        self.skipped_steps.assign_add(tf.cast(~is_finite, tf.int64))
+
+
+class TrainStep:
+    def __init__(self, config: Config, group: ProcessGroup, network: VNet) -> None:
+        self.config, self.group, self.network = config, group, network
+        self.variables = list(network.trainable_variables)
+        self.optimizer = OPTIMIZERS[config.optimizer](config, self.variables)
+        self.loss_scale = LossScale()
+        # Collectives do not compile under XLA, so only this part is compiled.
+        self._gradients = tf.function(
+            self._differentiate, jit_compile=config.use_xla, autograph=False
+        )
+        self._step = tf.function(self._train, autograph=False)
+
+    def __call__(self, volumes: NDArray[Any], masks: NDArray[Any], rate: float) -> tf.Tensor:
+        """Do one optimiser step.
+
+        Returns the loss, averaged over the ranks, without waiting for a GPU.
+        """
+        return self._step(volumes, masks, np.asarray(rate, np.float32))
+
+    def _differentiate(self, volumes: tf.Tensor, masks: tf.Tensor) -> list[tf.Tensor]:
+        amp = self.config.use_amp
+        with tf.GradientTape() as tape:
+            logits = self.network(tf.cast(volumes, tf.float16) if amp else volumes, training=True)
+            loss = tf.reduce_mean(losses.case_losses(self.config.loss, logits, masks))
+            scaled = loss * self.loss_scale.value if amp else loss
+        gradients = tape.gradient(scaled, self.variables)
+        return [loss, *(g / self.loss_scale.value if amp else g for g in gradients)]
+
+    def _apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
+        if self.config.gradient_clipping == "global_norm":
+            gradients = tf.clip_by_global_norm(gradients, 1.0)[0]
+        self.optimizer.apply(self.variables, gradients, rate)
+
+    def _train(self, volumes: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        loss, *gradients = self.group.average(self._gradients(volumes, masks))
+        if self.config.use_amp:
+            # After the mean, so that an overflow on one rank skips the step on all.
+            is_finite = tf.math.is_finite(tf.linalg.global_norm(gradients))
+            tf.cond(is_finite, lambda: self._apply(gradients, rate), lambda: None)
+            self.loss_scale.update(is_finite)
+        else:
+            self._apply(gradients, rate)
+        return loss

@@ -1,0 +1,68 @@
+"""The supervisor, over ranks that need no framework."""
+
+import os
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from common.distributed import supervisor
+from common.distributed.cluster import Cluster
+from common.errors import RunError
+from tests.contract.driver import ROOT
+
+ALONE = Cluster(1, 1, 0, None)
+RANK = """
+import os, sys, time
+from common import errors, log, processes
+print("from the launcher", flush=True)
+def work():
+{}
+sys.exit(processes.run_as_rank(work, {}))
+"""
+
+
+def supervise(work, out, where=ALONE, timeout=60):
+    program = RANK.format(textwrap.indent(work, "    "), where.node_rank)
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    supervisor.supervise(
+        lambda _: [sys.executable, "-c", program], environment, where, timeout, out
+    )
+
+
+def test_error_output_is_kept_and_the_failure_points_to_it(tmp_path, capfd):
+    work = "with log.quiet(): os.write(2, b'native')\nos.write(2, b'last words')\nos.abort()"
+    for _ in range(2):
+        with pytest.raises(RunError, match=f"(?s)rank 0 died.*is in {tmp_path / 'logs'}"):
+            supervise(work, tmp_path)
+    assert capfd.readouterr().err == "last words" * 2
+    kept = (tmp_path / "logs/rank-0.log").read_text()
+    assert [kept.count(text) for text in ("native", "last words", "in work")] == [2, 2, 2]
+    assert "from the launcher" in (tmp_path / "logs/launcher-0.log").read_text()
+
+
+def test_a_refusal_writes_nothing(tmp_path):
+    with pytest.raises(RunError, match=r"^no$"):
+        supervise("raise errors.UsageError('no')", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_quiet_phase_may_outlast_the_timeout_and_a_hang_after_it_may_not(tmp_path):
+    work = f"with processes.busy(): time.sleep(7)\nopen({str(tmp_path / 'done')!r}, 'w')\n"
+    with pytest.raises(RunError, match=r"hangs .* no progress for 5 s"):
+        supervise(work + "time.sleep(60)", None, timeout=5)
+    assert (tmp_path / "done").exists()
+
+
+def test_a_machine_waits_for_another_that_is_busy(tmp_path):
+    done = repr(str(tmp_path / "done"))
+    busy = f"with processes.busy(): time.sleep(10)\nopen({done}, 'w')"
+    waiting = f"while not os.path.exists({done}): time.sleep(0.1)"
+    with ThreadPoolExecutor() as pool:
+        machines = [
+            pool.submit(supervise, work, tmp_path, Cluster(1, 2, rank, "127.0.0.1:1"), 6)
+            for rank, work in enumerate((busy, waiting))
+        ]
+    assert [machine.exception() for machine in machines] == [None, None]
+    assert {path.name for path in tmp_path.iterdir() if path.suffix != ".lock"} == {"done", "logs"}

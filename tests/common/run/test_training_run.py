@@ -1,0 +1,151 @@
+"""The protocol of a run, over an app whose one weight counts the epochs."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from common import checkpoints
+from common.cli.options import shared
+from common.errors import RunError, UsageError
+from common.run import run_folder
+from common.run.training_run import TrainingRun
+from common.run.training_state import TrainingState, every
+from tests.contract.driver import checkpoints as saved
+from tests.contract.driver import contents, summary
+
+
+@dataclass(frozen=True)
+class Config:
+    out: Path | None = shared("out")
+    epochs: int = shared("epochs", default=6)
+    replicas: int | None = shared("replicas", default=1)
+    save_interval: int = shared("save_interval", default=0)
+    name, dataset, data, skip_bad_files, expected, command = "toy", "sample", None, False, None, ()
+
+
+def train(config, fail_at=None, rank=0, size=1, examples=3):
+    """Return the epochs that were trained, and what was shown."""
+    lines, trained, progress = [], [], TrainingState()
+    group = SimpleNamespace(rank=rank, size=size, is_main=rank == 0, device_name="cpu", warnings=())
+    group.barrier, group.info = lambda: None, lines.append
+    data = SimpleNamespace(
+        train=range(examples), val=range(2), identity=lambda: {"train": examples}
+    )
+
+    def write(folder):
+        (folder / "weight").write_text(str(weight))
+
+    def save():
+        manifest = {"app": "toy", "weights_sha256": str(weight)} | progress.to_manifest(
+            config, data
+        )
+        progress.save(run.out / "checkpoints", write, manifest, every(config.save_interval))
+
+    with TrainingRun("toy", (), config, data, group, progress) as run:
+        run.require_same_size()
+        if not run.is_finished(config):
+            weight = int(run.checkpoint.file("weight").read_text()) if run.checkpoint else 0
+            if run.checkpoint:
+                progress.resume(run.checkpoint, config, group)
+            run.start(config, ["weight"], {"kind": "toy"})
+            for epoch in run.epochs():
+                if epoch == fail_at:
+                    raise RunError(f"{run.out}/file broke")
+                trained.append(epoch)
+                weight += 1
+                run.end_epoch(examples, {"val": {"top1": 0.9 if epoch == 0 else 0.5}}, save)
+            if group.is_main:
+                digest = run.last_checkpoint().manifest["weights_sha256"]
+                checkpoints.save_export(
+                    run.export_folder, write, {"app": "toy", "weights_sha256": digest}
+                )
+                run.finish({"top1": 0.5}, {}, extra=1)
+    run.print_result("train --data DIR")
+    return trained, "\n".join(lines)
+
+
+@pytest.fixture
+def config(tmp_path):
+    return Config(out=tmp_path / "run")
+
+
+def test_a_run_keeps_the_best_the_periodic_and_the_last_two_checkpoints(config):
+    trained, text = train(replace(config, save_interval=3))
+    assert trained == [0, 1, 2, 3, 4, 5]
+    assert [folder.name for folder in saved(config.out)] == ["0", "2", "4", "5"]
+    expected = {
+        "status": "complete",
+        "weights_sha256": "6",
+        "examples": 2,
+        "kind": "toy",
+        "extra": 1,
+    }
+    assert expected.items() <= summary(config.out).items()
+    assert "top1 0.5000" in text and "train --data DIR" in text
+
+
+def test_a_failure_is_recorded_and_the_same_call_resumes(config):
+    with pytest.raises(RunError):
+        train(config, fail_at=4)
+    failure = {"status": "failed", "error": ".../file broke", "kind": "toy"}
+    assert failure.items() <= summary(config.out).items()
+    trained, text = train(config)
+    assert trained == [4, 5] and "4 of 6 epochs done" in text
+    assert summary(config.out)["weights_sha256"] == "6"
+
+
+def test_a_finished_run_shows_its_result_and_changes_nothing(config):
+    train(config)
+    before = contents(config.out)
+    trained, text = train(config)
+    assert trained == [] and "already finished" in text and "top1 0.5000" in text
+    assert contents(config.out) == before
+
+
+@pytest.mark.parametrize("lost", ["export/weight", "report.html", "summary.json"])
+def test_a_lost_result_is_written_again_without_training(config, lost):
+    train(config)
+    (config.out / lost).unlink()
+    assert train(config)[0] == [] and (config.out / lost).exists()
+
+
+@pytest.mark.parametrize(
+    ("epochs", "options", "named"),
+    [(7, {}, "--epochs 6"), (6, {"examples": 4}, "other training"), (6, {"size": 2}, "--nproc")],
+)
+def test_another_training_is_refused_and_changes_nothing(config, epochs, options, named):
+    train(config)
+    before = contents(config.out)
+    with pytest.raises(UsageError, match=named):
+        train(replace(config, epochs=epochs), **options)
+    assert contents(config.out) == before
+
+
+def test_damaged_checkpoints_are_trained_again_and_kept_aside(config):
+    train(config)
+    for folder in saved(config.out)[-2:]:
+        (folder / "weight").write_text("9")
+    trained, text = train(config)
+    assert trained == [1, 2, 3, 4, 5] and text.count("is damaged") == 2
+    assert summary(config.out)["weights_sha256"] == "6"
+    assert len(list(config.out.glob("checkpoints/*.damaged-1"))) == 2
+
+
+def test_a_live_run_and_a_users_files_are_guarded(config):
+    with run_folder.lock(config.out, "toy", "train"), pytest.raises(UsageError, match="live run"):
+        train(config)
+    for name in ("checkpoints/mine", "export/weight"):
+        (config.out / name).parent.mkdir()
+        (config.out / name).write_text("mine")
+        with pytest.raises(UsageError, match=name.partition("/")[0]):
+            train(config)
+        assert (config.out / name).read_text() == "mine"
+        shutil.rmtree((config.out / name).parent)
+
+
+def test_another_rank_trains_and_writes_nothing(config):
+    assert train(config, rank=1, size=2)[0] == [0, 1, 2, 3, 4, 5]
+    assert not config.out.exists()

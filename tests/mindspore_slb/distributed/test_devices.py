@@ -1,0 +1,69 @@
+"""What the app does for a GPU or an NPU, seen without one."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import mindspore as ms
+import pytest
+
+from common.logging import Log
+from mindspore_slb import FOLDER, slb
+from mindspore_slb.config import Config
+from mindspore_slb.deploy import exporting, weight_loader
+from mindspore_slb.engine import optimizers
+from mindspore_slb.engine.trainer import Trainer, callbacks
+from mindspore_slb.modeling import resnet
+from tests.devices import nvidia_smi, stand_in
+from tests.mindspore_slb.commands.test_training import TINY, new_run
+
+
+def test_a_card_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
+    group, sample, tmp_path, monkeypatch
+):
+    build, sunk, beats = optimizers.build, [], []
+
+    def build_for_a_cpu(*words):
+        trainer = build(*words)
+        usual = trainer.train
+
+        def train(parts, batches, hooks, dataset_sink_mode, sink_size):
+            sunk.append((parts, dataset_sink_mode, sink_size))
+            usual(1, batches, hooks, dataset_sink_mode=False)
+
+        trainer.train = train
+        return trainer
+
+    monkeypatch.setattr(optimizers, "build", build_for_a_cpu)
+    monkeypatch.setattr(callbacks, "watchdog", SimpleNamespace(heartbeat=lambda: beats.append(1)))
+    run = new_run(replace(group, device="cuda"), sample, tmp_path, epochs=2, t_end_time=1.0)
+    Trainer(run, Log(active=False)).train()
+    assert sunk == [(8, True, 1)]
+    assert len(beats) == 8 and len(run.progress.history) == 2
+
+
+def test_cuda_11_is_found_by_its_compiler_and_the_loaders_error_is_shown(tmp_path):
+    stand_in(tmp_path / "bin", "nvcc", "echo 'Cuda compilation tools, release 11.6, V11.6.1'")
+    variables = {"PATH": nvidia_smi(tmp_path / "bin", "535.104.05", "8.0")}
+    hidden = ("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
+    kept = {name: value for name, value in os.environ.items() if name not in hidden}
+    doctor = [sys.executable, FOLDER / "__main__.py", "doctor"]
+    done = subprocess.run(doctor, env=kept | variables, capture_output=True, text=True)
+    if "would run on cuda" in done.stdout:
+        pytest.skip("the system's own CUDA 11 loads")
+    assert done.returncode == 2
+    assert "libmindspore_gpu.so.11.6" in done.stderr and "ascend" not in done.stderr
+    assert f"Put {tmp_path}/lib64" in done.stderr
+
+
+def test_the_export_of_a_run_on_a_card_is_checked_by_a_child_on_the_cpu(tmp_path, monkeypatch):
+    config = Config(**TINY)
+    source = weight_loader.Weights(tmp_path, slb.hard_weights(resnet.for_training(config, 3)))
+    monkeypatch.setattr(
+        exporting, "ms", SimpleNamespace(get_context=lambda _: "GPU", set_device=ms.set_device)
+    )
+    monkeypatch.setenv("MS_ROLE", "MS_WORKER")  # the child must not wait for other ranks
+    exporting.export(config, source, list("abc"), tmp_path)  # here, it would find no ms.export
+    assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".slb", ".mindir", ".onnx"}

@@ -1,0 +1,44 @@
+"""What the app does for a GPU, seen without one."""
+
+import os
+
+import paddle
+import pytest
+
+from common.distributed import supervisor
+from common.distributed.cluster import Cluster
+from common.errors import UsageError
+from paddle_resnet.commands import train
+from paddle_resnet.config import Config
+from paddle_resnet.distributed import launch
+from tests.devices import nvidia_smi
+
+
+def test_another_cudas_headers_reach_neither_a_rank_nor_this_process(monkeypatch):
+    given = {}
+    monkeypatch.setattr(supervisor, "supervise", lambda _, variables, *__: given.update(variables))
+    monkeypatch.setenv("CUDA_PATH", "/opt/cuda-11")
+    launch.launch(Config(device="cpu", nproc=2), Cluster(2, 1, 0, None), [], False)
+    assert "PATH" in given and "CUDA_PATH" not in given
+    monkeypatch.setenv("CUDA_PATH", "/opt/cuda-11")
+    launch.import_paddle(Config(device="cpu"))
+    assert "CUDA_PATH" not in os.environ
+
+
+def test_a_failure_of_the_compiler_names_the_way_round_it(run, tiny, monkeypatch):
+    def fail(*_):
+        raise OSError("(External) NVRTC error: cannot open source file (at nvrtc_util.cc:153)")
+
+    monkeypatch.setattr(train, "train", fail)
+    assert "ENABLE_CINN_IN_DY2ST=0" in run(f"train {tiny}", status=2)
+
+
+def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "580.65.06", "7.0"))
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.version, "cuda", lambda: "13.0")
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda _: (7, 0))
+    assert launch.choose_device(Config()) == "cpu"
+    with pytest.raises(UsageError, match="requirements-cu126"):
+        launch.choose_device(Config(device="cuda"))

@@ -1,0 +1,95 @@
+"""Fine-tuning, sweeps, and weights from elsewhere."""
+
+import multiprocessing
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.modeling import resnet
+from tests import known_logits
+from tests.contract.driver import summary
+
+
+def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):
+    shutil.copytree(sample / "train", "photos")
+    run(f"train {tiny} --data photos --seed 4 --out first")
+    stage = "finetune --checkpoint first --input-size 32 --batch 4 --epochs 3 --transform v2"
+    assert "Accuracy before fine-tuning : " in run(f"{stage} --lr 0.5 --sizes 24 --out second")
+    result = summary(Path("second"))
+    assert result["examples"] == 4 and list(result["sizes"]) == ["16", "24", "32"]
+    assert result["sizes"]["32"]["top1"] == result["metrics"]["top1"]
+    run("eval --checkpoint first --sizes 24 32 --out a")
+    run("eval --checkpoint second/checkpoint.pth --sizes 16 24 --out b")
+    assert summary(Path("b"))["sizes"] == result["sizes"]
+    for size, scores in summary(Path("a"))["sizes"].items():
+        assert scores == {"top1": result["sizes"][size]["top1_before"]}
+    assert "before fine-tuning" in Path("b/report.html").read_text()
+
+    shutil.rmtree("first")
+    shutil.rmtree("second/checkpoints/2")
+    assert "2 of 3 epochs done" in run(f"{stage} --lr 0.5 --sizes 24 --out second")
+    for key in ("weights_sha256", "sizes"):
+        assert summary(Path("second"))[key] == result[key]
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_the_references_checkpoints_load(run, sample, prefix):
+    weights = resnet.weights_of(resnet.create("ResNet8", 4, seed=5))
+    stored = {prefix + name: tensor for name, tensor in weights.items()}
+    content = {"epoch": 119, "accuracy": np.float64(0.77), "model": stored, "optimizer": {}}
+    torch.save(content, "old.pth", _use_new_zipfile_serialization=False)
+    run(f"eval --checkpoint old.pth --data {sample} --input-size 16 --out a")
+    assert summary(Path("a"))["weights_sha256"] == weight_loader.digest(weights)
+    del stored[f"{prefix}bn1.bias"]
+    torch.save(content, "old.pth")
+    assert "every tensor" in run(f"eval --checkpoint old.pth --data {sample}", status=2)
+
+
+def test_a_pickle_that_would_run_code_is_refused(run, sample, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"model": Trap()}, "w.pth")
+    assert "more than tensors" in run(f"eval --checkpoint w.pth --data {sample}", status=2)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_export_runs_at_any_size_and_starts_a_run_on_other_classes(run, tiny, sample):
+    run(f"train {tiny} --out a")
+    network = weight_loader.require(Config(checkpoint=Path("a")), print).network().eval()
+    images = torch.randn(3, 3, 40, 40)
+    (logits,) = onnxruntime.InferenceSession("a/export/model.onnx").run(
+        None, {"images": images.numpy()}
+    )
+    np.testing.assert_allclose(logits, network(images).detach(), atol=1e-4)
+    shutil.copytree(sample / "train", "three", ignore=shutil.ignore_patterns("ring"))
+    flags = "--pretrained a/export/model.safetensors --data three --input-size 16 --batch 4"
+    assert "a new classifier for 3 classes" in run(f"finetune {flags}")
+
+
+def test_the_pretrained_resnet50_gets_the_known_answers(real_data, run):
+    network = (
+        weight_loader.require(Config(pretrained=known_logits.PRETRAINED), print).network().eval()
+    )
+    logits = network(torch.from_numpy(known_logits.tensor())).detach()
+    np.testing.assert_allclose(logits, known_logits.logits(), rtol=0, atol=5e-4)
+    Path("data").symlink_to(real_data / "imagenet-val-300")
+    flags = "--data data --classes data/classes.txt --out a"
+    run(f"eval --pretrained {known_logits.PRETRAINED} {flags}")
+    metrics = summary(Path("a"))["metrics"]
+    assert (metrics["top1"] * 300, metrics["top5"] * 300) == pytest.approx((256, 285), abs=1.01)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_benchmark_times_the_baseline_and_leaves_no_process(run, workers):
+    flags = f"--architecture ResNet8 --input-size 16 --batch 4 --device cpu --workers {workers}"
+    assert "times the baseline" in run(f"benchmark --baseline --benchmark-steps 1 {flags}")
+    assert not multiprocessing.active_children()

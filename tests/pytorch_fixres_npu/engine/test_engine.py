@@ -1,0 +1,138 @@
+import copy
+import functools
+import itertools
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from common.errors import UsageError
+from pytorch_fixres_npu.commands import doctor
+from pytorch_fixres_npu.config import ARCHITECTURES, Config
+from pytorch_fixres_npu.dataloading.augment import Augment
+from pytorch_fixres_npu.dataloading.loader import Batch
+from pytorch_fixres_npu.distributed import device, toolchain
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine.trainer import Trainer
+from pytorch_fixres_npu.modeling import resnet
+from tests.devices import nvidia_smi
+
+TINY = Config(architecture="ResNet8", precision="float32", batch_size=6)
+PIXELS = torch.randint(256, (6, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
+BATCH = Batch(torch.arange(6), PIXELS, torch.tensor([0, 1, 2, 2, 1, 0]), None)
+
+
+def engine(**changes):
+    config = replace(TINY, **changes)
+    trainer = Trainer(
+        config, ProcessGroup(device.Device("cpu")), resnet.create(config.architecture, 3)
+    )
+    trainer.set_training()
+    return trainer
+
+
+def trained(trainer, steps=3):
+    for _ in range(steps):
+        trainer.step(itertools.repeat(BATCH), lr=0.01)
+    return {n: t for n, t in resnet.weights_of(trainer.network).items() if t.is_floating_point()}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_fast_step_equals_a_plain_loop(replicas):
+    network = resnet.create("ResNet8", 3)
+    optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=0.1, foreach=False)
+    inputs = Augment(torch.contiguous_format)(PIXELS)
+    for _ in range(3):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(inputs), BATCH.labels).backward()
+        optimizer.step()
+    for name, tensor in trained(engine(replicas=replicas, weight_decay=0.1)).items():
+        torch.testing.assert_close(tensor, network.state_dict()[name], atol=1e-4, rtol=1e-4)
+
+
+def test_the_step_compiles_as_one_graph(monkeypatch):
+    # Inductor would need a C++ compiler and a minute; this backend traces the same graph.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(toolchain, "problems", lambda kind: [])
+    compiled = engine(compile=True, replicas=2)
+    assert hasattr(compiled.objective, "_orig_mod")
+    torch.testing.assert_close(trained(compiled), trained(engine(replicas=2)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "asked", "name"), [("cpu", True, "CXX"), ("cuda", None, "CC")])
+def test_compiling_without_a_compiler_is_refused(monkeypatch, kind, asked, name):
+    monkeypatch.setenv(name, "no-such-compiler")
+    module = torch.nn.Identity()
+    with pytest.raises(UsageError, match=r"no-such-compiler.*--compile false"):
+        device.Device(kind).compiled(replace(TINY, compile=asked), module)
+    assert device.Device(kind).compiled(replace(TINY, compile=False), module) is module
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep the headers elsewhere")
+def test_the_doctor_names_missing_headers(monkeypatch, tmp_path):
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(UsageError, match="Python's headers"):
+        doctor.run(replace(TINY, device="cpu", compile=True))
+
+
+def test_bfloat16_stays_near_float32():
+    half, full = trained(engine(precision="bfloat16"), 1), trained(engine(), 1)
+    assert not torch.equal(half["fc.weight"], full["fc.weight"])
+    torch.testing.assert_close(half, full, atol=5e-3, rtol=1e-2)
+
+
+def test_float16_skips_and_counts_an_overflow():
+    trainer = engine(precision="float16")
+    trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": 2.0**40})
+    before = copy.deepcopy(trainer.network.fc.weight)
+    assert torch.equal(trained(trainer, 2)["fc.weight"], before)
+    assert (trainer.skipped, trainer.scaler.get_scale()) == (2, 2.0**38)
+    trainer.scaler.update(new_scale=8.0)
+    assert not torch.equal(trained(trainer, 1)["fc.weight"], before) and trainer.skipped == 2
+
+
+def test_fine_tuning_changes_the_classifier_and_the_last_statistics_alone():
+    trainer = engine(architecture="ResNet50", stage="finetune")
+    before = resnet.weights_of(trainer.network)
+    changed = {name for name, t in trained(trainer, 1).items() if not torch.equal(t, before[name])}
+    statistics = {"layer4.2.bn3.running_mean", "layer4.2.bn3.running_var"}
+    assert changed == {"fc.weight", "fc.bias"} | statistics == resnet.head(trainer.network).keys()
+
+
+def test_every_architecture_is_recognised_from_its_tensors():
+    for name in ARCHITECTURES[:2] + ARCHITECTURES[5:6] + ARCHITECTURES[-2:]:
+        with torch.device("meta"):
+            weights = resnet.create(name, 7).state_dict()
+        assert resnet.recognise(weights) == name
+    del weights["bn1.bias"]
+    assert resnet.recognise(weights) is None
+
+
+@pytest.mark.parametrize(("kind", "named"), [("npu", "torch-npu"), ("cuda", "nvidia-smi")])
+def test_an_absent_device_is_named(kind, named):
+    if torch.cuda.is_available() or device.find_spec("torch_npu"):
+        pytest.skip("there is an accelerator")
+    with pytest.raises(UsageError, match=named):
+        device.select(kind)
+
+
+def test_only_npu_and_auto_import_torch_npu(tmp_path, monkeypatch):
+    (tmp_path / "torch_npu.py").write_text("raise RuntimeError('two accelerators')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert device.select("cpu").kind == "cpu"
+    for wanted in ("npu", "auto"):
+        with pytest.raises(UsageError, match="does not load: two accelerators"):
+            device.select(wanted)
+    assert device.Device("npu").layout == torch.contiguous_format
+
+
+def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "580.65.06", "7.0"))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    with pytest.raises(UsageError, match="requirements-cu126"):
+        device.select("cuda")

@@ -1,0 +1,160 @@
+"""Real worker processes, against a plain loop in one process."""
+
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from common.distributed import spawn
+from common.distributed.cluster import Cluster
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.parallel.classifier import share
+from tests.tensorflow_epl_resnet import problem
+from tests.tensorflow_epl_resnet.cases import CASES
+
+EXACT, IN_FLOAT16 = 1e-5, 2e-3
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Three workers start from the checkpoint that two have written."""
+    made = {count: tmp_path_factory.mktemp(f"workers{count}") for count in (2, 3)}
+    for count, out in made.items():
+        words = [
+            Path(__file__).parents[1] / "one_worker.py",
+            out,
+            made[2] / "state" if count > 2 else "",
+        ]
+        command = spawn.command("127.0.0.1", Cluster(count, 1, 0, None), words)
+        subprocess.run(command, check=True, timeout=600)
+    return made
+
+
+def results(folders, workers, case):
+    return [dict(np.load(folders[workers] / f"{case}-{index}.npz")) for index in range(workers)]
+
+
+def plain_network():
+    parallel.init()
+    network, dense = problem.network(), keras.layers.Dense(problem.CLASSES)
+    dense.build((None, problem.FEATURES))
+    dense.kernel.assign(parallel.Classifier(problem.FEATURES, problem.CLASSES).kernel.numpy().T)
+    return network, dense
+
+
+def by_name(network, dense):
+    named = {f"network/{variable.path}": variable.numpy() for variable in network.weights}
+    return named | {
+        "network/logits/kernel": dense.kernel.numpy().T,
+        "network/logits/bias": dense.bias.numpy(),
+    }
+
+
+def losses_of(labels, logits):
+    return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+
+
+@cache
+def plain_training(workers, parts, is_summed):
+    (network, dense), optimizer, losses = plain_network(), problem.sgd(), []
+    variables = network.trainable_variables + dense.trainable_variables
+    for step in range(problem.STEPS):
+        images, labels = map(
+            np.concatenate, zip(*(problem.batch(step, w) for w in range(workers)), strict=True)
+        )
+        before, after, total = [v.numpy() for v in network.non_trainable_variables], [], 0
+        with tf.GradientTape() as tape:
+            for chosen in np.split(np.arange(len(labels)), workers * parts):
+                for variable, values in zip(network.non_trainable_variables, before, strict=True):
+                    variable.assign(values)
+                logits = dense(network(images[chosen], training=True))
+                total += tf.reduce_mean(losses_of(labels[chosen], logits)) / (workers * parts)
+                after.append([v.numpy() for v in network.non_trainable_variables])
+            objective = total * (workers if is_summed else 1)
+        optimizer.apply(tape.gradient(objective, variables), variables)
+        for variable, values in zip(
+            network.non_trainable_variables, np.mean(after, 0), strict=True
+        ):
+            variable.assign(values)
+        losses.append(float(total))
+    return network, dense, losses
+
+
+def assert_holds(found, expected, worker, workers, tolerance):
+    for name, values in expected.items():
+        if found[name].shape != values.shape:
+            own = share(problem.CLASSES, worker, workers)
+            values = values[own.start : own.stop]
+        np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("case", CASES)
+def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, workers):
+    keys = CASES[case]
+    is_summed = "communication.gradients_reduce_method" in keys
+    network, dense, losses = plain_training(
+        workers, keys.get("pipeline.num_micro_batch", 1), is_summed
+    )
+    tolerance = IN_FLOAT16 if keys.get("communication.fp16") else EXACT
+    for worker, found in enumerate(results(folders, workers, case)):
+        assert_holds(found, by_name(network, dense), worker, workers, tolerance)
+        assert (len(found["network/logits/kernel"]) < problem.CLASSES) == ("split" in keys)
+        np.testing.assert_allclose(found["losses"], losses, atol=tolerance)
+        images, labels = problem.batch(9, worker)
+        logits = dense(network(images)).numpy()
+        np.testing.assert_allclose(found["val_losses"], losses_of(labels, logits), atol=tolerance)
+        if tolerance == EXACT:
+            np.testing.assert_array_equal(found["best"], np.argsort(-logits)[:, :5])
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_an_overflow_on_one_worker_skips_the_step_on_all(folders, workers):
+    for found in results(folders, workers, "together with amp"):
+        assert (found["amp/skipped_steps"], found["after/amp/skipped_steps"]) == (0, 1)
+        assert (found["amp/scale"], found["after/amp/scale"]) == (2**15, 2**14)
+        for name in [name for name in found if name.startswith(("network/", "optimizer/"))]:
+            np.testing.assert_array_equal(found[f"after/{name}"], found[name], err_msg=name)
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("level", ["v0", "v1"])
+def test_sharded_adam_is_adam_and_each_state_has_one_owner(folders, level, workers):
+    expected, everyones = by_name(*plain_network()), results(folders, workers, f"adam {level}")
+    trained = [name for name in expected if "moving" not in name]
+    for name in trained:
+        first = second = 0
+        for step in range(problem.STEPS):
+            shape = expected[name].shape
+            gradient = np.mean([problem.given_gradient(step, w, shape) for w in range(workers)], 0)
+            first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+            rate = 0.01 * np.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1))
+            expected[name] = expected[name] - rate * first / (np.sqrt(second) + 1e-7)
+        assert sum(f"optimizer/velocity/{name}" in found for found in everyones) == 1
+    for worker, found in enumerate(everyones):
+        assert_holds(found, expected, worker, workers, EXACT)
+
+
+def test_a_checkpoint_of_two_workers_is_read_by_three_and_by_tensorflow(folders):
+    def joined(workers):
+        everyones, whole = results(folders, workers, "checkpoint"), {}
+        for name in {name for found in everyones for name in found}:
+            parts = [found[name] for found in everyones if name in found]
+            whole[name] = np.concatenate(parts) if "/logits/" in name else parts[0]
+        return whole
+
+    written, read = joined(2), joined(3)
+    reader = tf.train.load_checkpoint(str(folders[2] / "state"))
+    assert written.keys() == read.keys() == reader.get_variable_to_shape_map().keys()
+    assert written["optimizer/velocity/network/logits/kernel"].all()
+    for name, values in written.items():
+        np.testing.assert_array_equal(read[name], values, err_msg=name)
+        np.testing.assert_array_equal(reader.get_tensor(name), values, err_msg=name)
+
+
+def test_zero_uses_no_collective_that_nccl_keeps_within_one_process(folders):
+    assert list(results(folders, 2, "collectives")[0]["kinds"]) == ["CollectiveReduceV2"]
