@@ -16,7 +16,6 @@ from common.errors import RunError, UsageError
 from common.logging import Log, quiet
 from mindspore_slb.config import Config
 from mindspore_slb.distributed import launch
-from mindspore_slb.modeling.quant_types import Arrays
 
 
 class _Sum(nn.Cell):
@@ -53,7 +52,7 @@ class ProcessGroup:
             values = self._sum(Tensor(values.astype(np.float32))).asnumpy()
         return values.astype(np.float64)
 
-    def mean(self, arrays: Arrays) -> Arrays:
+    def mean(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Return the mean of each vector over all ranks."""
         joined = (self.all_reduce_sum(np.concatenate(list(arrays.values()))) / self.size).astype(
             np.float32
