@@ -47,7 +47,7 @@ $(APPS:%=test-cluster-%): test-cluster-%:
 lint: $(APP:%=types-%)
 	@python=$$($(call python,$(firstword $(APP)))) && \
 	"$$python" -m ruff check && "$$python" -m ruff format --check && \
-	git ls-files -z '*.sh' .ci/run | xargs -0 "$$(dirname "$$python")/shellcheck" -x
+	git ls-files -z '*.sh' '*.sbatch' .ci/run | xargs -0 "$$(dirname "$$python")/shellcheck" -x
 
 $(APPS:%=types-%): types-%:
 	@python=$$($(call python,$*)) && "$$python" -m mypy --cache-dir .mypy_cache/$* common tools $*

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What the machine has, for run.sh to choose a build. common/accelerators.py has the same limits.
+# What the machine has, for run.sh to choose a build. distributed/accelerators.py has the same limits.
 
 # reprise_allows DEVICE WORD...: whether the last --device among the words leaves that one open.
 reprise_allows() {

@@ -15,7 +15,7 @@ from typing import Any
 
 
 def command(address: str, cluster: Any, rank: Sequence[str]) -> list[str]:
-    """The line for `processes.supervise`. `rank` is a script and its arguments."""
+    """Return the launcher's line for the supervisor. `rank` is a script and its arguments."""
     place = (address, cluster.nproc, cluster.nnodes, cluster.node_rank, cluster.master or "")
     return [sys.executable, "-I", __file__, *map(str, place), sys.executable, *rank]
 

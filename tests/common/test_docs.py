@@ -9,7 +9,7 @@ def test_the_results_table_is_current():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    pages = [results.ROOT / "README.md", *results.ROOT.glob("docs/*.md")]
+    pages = [*results.ROOT.glob("*.md"), *results.ROOT.glob("docs/*.md")]
     pages += [run.with_name("README.md") for run in results.ROOT.glob("*/run.sh")]
     for page in pages:
         for link in re.findall(r"]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
