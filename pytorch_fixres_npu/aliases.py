@@ -32,7 +32,7 @@ ALIASES = {
     "step": "engine.trainer",
     "step.Engine": "engine.trainer.Trainer",
     "step.Objective": "modeling.objective.Objective",
-    "step.run_epoch": "engine.trainer.train_one_epoch",
+    "step.run_epoch": "engine.trainer.train_one_epoch engine=trainer",
     "toolchain": "distributed.toolchain",
     "training": "commands.train",
     "transforms": "dataloading.transforms",

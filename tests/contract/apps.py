@@ -112,7 +112,7 @@ APPS = [
         weights_suffix=".data-00000-of-00001",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
-        wrong_collective=("distributed/process_group.py", 'all_reduce("SUM"', 'all_reduce("MEAN"'),
+        wrong_collective=("distributed/process_group.py", "(weight / self.size)", "weight"),
     ),
     App(
         name="mindspore_slb",

@@ -6,6 +6,7 @@ import inspect
 import subprocess
 import sys
 import textwrap
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import pytest
@@ -25,12 +26,14 @@ def check(module, name, parameters):
     owner = getattr(owner, owners[0]) if owners else owner
     if owners and not hasattr(owner, last):
         tree = ast.parse(textwrap.dedent(inspect.getsource(owner)))
-        fields = {field for base in owner.__mro__ for field in inspect.get_annotations(base)}
-        assert last in fields | interface.instance_attributes(tree)
+        typed = {field for base in owner.__mro__ for field in inspect.get_annotations(base)}
+        assert last in typed | interface.instance_attributes(tree)
         return
     found = getattr(owner, last)
     if not parameters or not callable(found):
         return
+    if is_dataclass(found) and is_dataclass(base := found.__base__):  # only its own are listed
+        parameters = [field.name for field in fields(base)] + parameters
     signature, names = inspect.signature(found), [p.rstrip("=") for p in parameters]
     if inspect.ismethod(found):  # a class method, which has its first argument already
         parameters, names = parameters[1:], names[1:]
