@@ -59,10 +59,16 @@ class _Rank:
         ending = f"error: {self.said['error']}\n" if "error" in self.said else ""
         return self.log.read_bytes() + ending.encode(errors="backslashreplace")
 
+    def has_lost_contact(self) -> bool:
+        """Gloo aborts a process whose peer goes while one of its own threads is sending."""
+        return self.gone and b"gloo::IoException" in self.log.read_bytes()
+
     def failure(self) -> RunError | None:
         if "error" in self.said:
             return RunError(self.said["error"], self.said["status"])
         if self.gone and "status" not in self.said:
+            if self.has_lost_contact():
+                return RunError("lost contact with another rank; see its output.")
             cause = "it was killed, ran out of memory or crashed"
             return RunError(
                 f"rank {self.said.get('rank', '?')} died: {cause}. Run again to resume."
@@ -168,7 +174,7 @@ def _watch(
                 watchdog.print_warnings(new)
                 warned.update(new)
             # A silent death or bad input comes first: the other ranks' errors follow from it.
-            for rank in sorted(ranks, key=lambda rank: rank.said.get("status", 2) != 2):
+            for rank in sorted(ranks, key=_is_consequence):
                 if failure := rank.failure():
                     raise failure
             if not events and launcher.poll() is not None:
@@ -181,6 +187,10 @@ def _watch(
                 waited = f"no progress for {timeout:g} s (--rank-timeout)"
                 raise RunError(f"{what}: {waited}. {_advice(where)}")
     return True
+
+
+def _is_consequence(rank: _Rank) -> bool:
+    return rank.said.get("status", 2) != 2 or rank.has_lost_contact()
 
 
 def _advice(where: Cluster) -> str:

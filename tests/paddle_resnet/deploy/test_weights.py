@@ -96,7 +96,7 @@ def test_eval_of_a_divided_folder_scores_the_held_out_images(run, tiny, sample):
 
 def test_an_export_that_disagrees_is_not_kept(run, tiny, monkeypatch):
     monkeypatch.setattr(exporting, "onnx_predictor", lambda _: lambda images: np.full((2, 4), 9))
-    assert "ONNX export" in run(f"train {tiny} --out a", status=1)
+    assert "the export was not kept" in run(f"train {tiny} --out a", status=1)
     assert not list(Path("a/export").iterdir())
     assert summary(Path("a"))["status"] == "failed"
     monkeypatch.setattr(exporting, "onnx_predictor", exporting.paddle_predictor)
