@@ -22,6 +22,7 @@ ALIASES = {
     "image_folders": "data.image_folders",
     "images": "data.images",
     "labels": "data.labels",
+    "labels.read_labels": "data.tables.read_labels",
     "log": "logging",
     "metrics.Tally": "metrics.ClassificationMetrics",
     "order": "data.order",

@@ -1,20 +1,26 @@
 """Checkpoints and exports: folders of a framework's files, with a manifest of their checksums."""
 
+import hashlib
 import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from common import watchdog
-from common.errors import UsageError
-from common.files import sha256, sync, write_json
+from common.errors import FREE_SPACE, UsageError, remedy_for
+from common.files import sha256, sync, write_text
 
 FORMAT_VERSION = 1
+# Of the rules for reading data and for BN's statistics. A run keeps those that it began under.
+REVISION = 2
 MANIFEST = "manifest.json"
+_CHECKSUM = "manifest_sha256"
+_TO_RESUME = {"settings", "data", "epoch", "samples", "seconds", "history"}
+_TO_USE = {"network", "preprocessing", "classes", "weights_sha256"}
 
 
 @dataclass(frozen=True)
@@ -23,23 +29,70 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     def file(self, suffix: str) -> Path:
-        return self.folder / next(str(n) for n in self.manifest["files"] if n.endswith(suffix))
+        for name in self.manifest["files"]:
+            if name.endswith(suffix):
+                return self.folder / str(name)
+        raise DamagedError(f"{self.folder} is damaged: {MANIFEST} lists no {suffix} file.")
 
 
 class DamagedError(UsageError):
     pass
 
 
+def revision_of(manifest: Mapping[str, Any]) -> int:
+    """Return the revision that weights were trained under. Those from elsewhere get today's."""
+    return int(manifest.get("revision", 1)) if manifest else REVISION
+
+
+class _Entries(dict[str, Any]):
+    """A part of a manifest, in which an absent key is damage."""
+
+    def __init__(self, folder: Path, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self.folder = folder
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise DamagedError(f"{self.folder} is damaged: {MANIFEST} has no {key!r}.")
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != _CHECKSUM}
+    text = json.dumps(json.loads(json.dumps(rest)), sort_keys=True)  # keys as a reader finds them
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _is_intact(manifest: Mapping[str, Any]) -> bool:
+    if _CHECKSUM in manifest:
+        return bool(manifest[_CHECKSUM] == _checksum(manifest))
+    # The first release wrote no checksum, so its manifests must agree with themselves.
+    keys = manifest.keys()
+    if not keys & {"network", "preprocessing"}:
+        return True  # a program's own, not an app's
+    if manifest["kind"] == "export":
+        return keys >= _TO_USE
+    return keys >= _TO_USE | _TO_RESUME and manifest["history"][-1]["epoch"] == manifest["epoch"]
+
+
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        text = (folder / MANIFEST).read_bytes()
+        manifest: dict[str, Any] = json.loads(text, object_hook=lambda d: _Entries(folder, d))
         if manifest["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} was written by a newer release. Upgrade to read it.")
         if not all(isinstance(manifest[key], str) for key in ("app", "kind")):
             raise TypeError
         if any({"", ".", ".."} & set(name.split("/")) for name in dict(manifest["files"])):
             raise ValueError
-    except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError) as error:
+        if not _is_intact(manifest):
+            raise DamagedError(f"{folder} is damaged: {MANIFEST} has been changed.")
+    except (
+        FileNotFoundError,
+        AttributeError,
+        IndexError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or invalid.") from error
     return manifest
 
@@ -61,10 +114,23 @@ def epoch_folders(parent: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name))
 
 
+def _checkpoint_folders(run: Path) -> list[Path]:
+    groups = (epoch_folders(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
+    return next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
+
+
+def newest_manifest(path: Path) -> dict[str, Any]:
+    """Return the manifest of a run, a checkpoint or an export, or {}. No weights are read."""
+    folder = path.resolve().parent if path.is_file() else path
+    for place in [folder] if (folder / MANIFEST).exists() else _checkpoint_folders(path):
+        with suppress(DamagedError):
+            return _read_manifest(place)
+    return {}
+
+
 def latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
     """Return a run's newest undamaged checkpoint, or None if it never wrote one."""
-    groups = (epoch_folders(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
-    folders = next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
+    folders = _checkpoint_folders(run)
     for folder in folders:
         try:
             return verify(folder, app)
@@ -96,7 +162,7 @@ def _staged(staging: Path, what: Path) -> Iterator[Path]:
     except OSError as error:
         raise UsageError(
             f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are kept. "
-            "Free some space or check the permissions, then run the same command again."
+            f"{remedy_for(error) or FREE_SPACE}, then run the same command again."
         ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -108,8 +174,14 @@ def _seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any
         sync(file)
     checksums = {str(file.relative_to(staging)): sha256(file) for file in files}
     manifest = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
-    write_json(staging / MANIFEST, manifest)
+    manifest[_CHECKSUM] = _checksum(manifest)
+    write_text(staging / MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")
     return manifest
+
+
+def _place_for_damaged(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Checkpoint:
@@ -118,8 +190,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
         write(staging)
         manifest = _seal(staging, "checkpoint", details)
         if folder.exists():  # it was found damaged; someone may want to look at it
-            names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in itertools.count(1))
-            folder.rename(next(name for name in names if not name.exists()))
+            folder.rename(_place_for_damaged(folder))
         staging.rename(folder)
         sync(folder.parent)
     return Checkpoint(folder, manifest)
@@ -155,10 +226,22 @@ def _own_files(folder: Path, kind: str = "checkpoint") -> set[str]:
     return {MANIFEST, *manifest["files"]} if manifest["kind"] == kind else set()
 
 
+def _of_damaged_export(folder: Path, names: list[str]) -> list[Path]:
+    """Return an export's files and its manifest, if that is there but cannot be read."""
+    files = [folder / name for name in names if (folder / name).exists()]
+    try:
+        _read_manifest(folder)
+    except DamagedError:
+        return [*files, folder / MANIFEST] if files and (folder / MANIFEST).exists() else []
+    return []
+
+
 def check_export_folder(folder: Path, names: list[str]) -> None:
     """Refuse a place where an export would replace files that no export wrote."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Export somewhere else.")
+    if _of_damaged_export(folder, names):
+        return  # `save_export` moves them aside
     for name in {*names, MANIFEST} - _own_files(folder, "export"):
         if (folder / name).exists():
             raise UsageError(f"an export would replace {folder / name}. Export somewhere else.")
@@ -169,6 +252,11 @@ def save_export(folder: Path, write: Callable[[Path], None], details: Mapping[st
     with _staged(folder / ".partial", folder) as staging:
         write(staging)
         names = list(_seal(staging, "export", details)["files"])
+        aside = _place_for_damaged(folder / "export")
+        for file in _of_damaged_export(folder, names):
+            moved = aside / file.relative_to(folder)
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(moved)
         check_export_folder(folder, names)
         for name in _own_files(folder, "export") - {MANIFEST, *names}:
             (folder / name).unlink(missing_ok=True)

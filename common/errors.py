@@ -1,13 +1,31 @@
 """How a command ends: 0 done, 2 wrong flags, data or environment, otherwise a failure."""
 
+import errno
 import io
+import os
+import re
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
+
+# What a terminal would obey: control characters besides tab and line feed, and bidi overrides.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+FREE_SPACE = "Free some space, or raise the quota"
+_REMEDIES = {
+    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG): FREE_SPACE,
+    (errno.EACCES, errno.EPERM, errno.EROFS): "Check the permissions, or choose another folder",
+    (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP): "Check the path",
+    (errno.ENAMETOOLONG,): "Choose a shorter path",
+    (errno.EMFILE, errno.ENFILE): "Raise the limit on open files (ulimit -n)",
+    (errno.ENOMEM,): "Lower --batch-size or --nproc",
+    (errno.EADDRINUSE,): "Choose another port",
+    (errno.EIO, errno.ESTALE): "Check the disk or its network mount",
+}
 
 
 class RunError(Exception):
@@ -79,8 +97,22 @@ def _stoppable() -> Iterator[None]:
             timer.join()
 
 
+def printable(text: str) -> str:
+    """Spell out the control characters that a file's or a class's name may hold."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def show(text: str) -> None:
+    """Print a line that may hold users' names."""
+    print(printable(text))
+
+
 def print_error(message: str, _status: int) -> None:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def remedy_for(error: OSError) -> str | None:
+    return next((text for codes, text in _REMEDIES.items() if error.errno in codes), None)
 
 
 def escape_unprintable() -> None:
@@ -92,7 +124,7 @@ def escape_unprintable() -> None:
 def exit_status(
     command: Callable[[], object], report: Callable[[str, int], None] = print_error
 ) -> int:
-    """Run a command and return its exit status. A bug keeps its traceback."""
+    """Run a command and return its exit status. An unforeseen error keeps its traceback."""
     handlers = {number: signal.getsignal(number) for number in _SIGNALS}
     escape_unprintable()
     try:
@@ -104,9 +136,12 @@ def exit_status(
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
+        if not (remedy := remedy_for(error)):
+            raise
+        if os.environ.get("REPRISE_VERBOSE"):
+            traceback.print_exc()
         place = f": {error.filename}" if error.filename else ""
-        cause = f"{error.strerror or error}{place}"
-        report(f"{cause}. Check the path, its permissions and the disk's free space.", 2)
+        report(f"{error.strerror}{place}. {remedy}. REPRISE_VERBOSE=1 shows the traceback.", 2)
         return 2
     finally:
         for number, handler in handlers.items():

@@ -5,8 +5,9 @@ import hashlib
 import json
 import os
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,23 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
         return sorted((e for e in found if not is_hidden(e.name)), key=lambda e: e.name)
 
 
-def walk(folder: Path, suffixes: tuple[str, ...], others: Counter[str]) -> Iterator[str]:
-    """Yield the files below a folder that have a suffix, sorted. `others` counts the rest."""
+def leads_up(link: Path, listed: Iterable[str]) -> bool:
+    """Return whether `link` leads to one of the real folders `listed`, or to one above them."""
+    return any(Path(folder).is_relative_to(os.path.realpath(link)) for folder in listed)
+
+
+def walk(
+    folder: Path, suffixes: tuple[str, ...], others: Counter[str], loops: list[Path] | None = None
+) -> Iterator[str]:
+    """Yield the files below a folder that have a suffix, sorted. `others` counts the rest.
+
+    Given `loops`, links that lead upwards are added to it and are not followed.
+    """
 
     def below(place: Path, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+        if loops is not None and leads_up(place, above):
+            loops.append(place)
+            return
         real = os.path.realpath(place)
         if real in above:  # a link back to a folder that is being listed
             return
@@ -90,6 +104,19 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_writable(path: Path, flag: str = "--out") -> None:
+    """Refuse a file that could not be written, before the work that fills it. Creates nothing."""
+    folder = next(place for place in path.absolute().parents if os.path.lexists(place))
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}. Choose another {flag}."
+        ) from error
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,10 +1,12 @@
 """DLLogger's format in a file and on a pipe, a progress bar on a terminal, TensorBoard events."""
 
+import itertools
 import json
 import math
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -14,9 +16,14 @@ from typing import Any
 from tqdm import tqdm
 
 from common import watchdog
-from common.errors import UsageError
+from common.errors import UsageError, printable
+from common.files import write_bytes
 
 _PREFIX = "DLLL "
+PARAMETER = "PARAMETER"  # the step of the records of settings, with which a command opens its log
+_EVENTS_SUFFIX = ".reprise"
+
+Mark = Mapping[str, Any]
 
 
 class Log:
@@ -35,6 +42,7 @@ class Log:
         self._file = file if active else None
         self._events = events if active else None
         self._writer: Any = None
+        self._is_continued = False
         self._bar: tqdm[Any] | None = None
         if self._file:
             _prepare_to_append(self._file)
@@ -42,7 +50,7 @@ class Log:
     def info(self, text: str) -> None:
         """Print a message, on a terminal and on a pipe."""
         if self._active:
-            tqdm.write(text)
+            tqdm.write(printable(text))
             sys.stdout.flush()
 
     say = info  # the released name
@@ -56,7 +64,7 @@ class Log:
         """
         now = time.time()
         stamp = str(datetime.fromtimestamp(now))
-        if self._file:
+        if self._file and not (self._is_continued and step == PARAMETER):
             times = {"timestamp": str(now), "datetime": stamp}
             times["elapsedtime"] = str(now - self._started)
             strict = {k: str(v) if _is_not_finite(v) else v for k, v in data.items()}
@@ -76,16 +84,41 @@ class Log:
         if not sys.stdout.isatty():
             self.info(line)
 
+    def mark(self) -> Mark | None:
+        """Return the place where the file now ends, for `rewind`."""
+        if not self._file:
+            return None
+        content = self._file.read_bytes() if self._file.is_file() else b""
+        return {"file": self._file.name, "bytes": len(content), "crc32": zlib.crc32(content)}
+
+    def rewind(
+        self, mark: Mark | None, history: Sequence[Mapping[str, float]], seconds: float
+    ) -> None:
+        """Go back to an epoch's end, or with no `history` to the start, as if never interrupted."""
+        if self._file and self._file.is_file() and mark and mark["file"] == self._file.name:
+            self._is_continued = _cut(self._file, mark, is_start=not history) and bool(history)
+            self._started -= seconds
+        # A killed writer loses what it had queued, so the events are written anew.
+        for file in self._events.glob(f"events.out.*{_EVENTS_SUFFIX}") if self._events else ():
+            file.unlink()
+        for scores in history:
+            self._add_events(scores)
+
+    def _add_events(self, scores: Mapping[str, float]) -> None:
+        if not self._events:
+            return
+        from tensorboardX import SummaryWriter
+
+        options = {"filename_suffix": _EVENTS_SUFFIX, "flush_secs": 10}
+        self._writer = self._writer or SummaryWriter(str(self._events), **options)
+        for name in (name for name in scores if name != "epoch"):
+            self._writer.add_scalar(name.replace(".", "/"), scores[name], int(scores["epoch"]))
+
     def epoch(self, scores: Mapping[str, float], epochs: int) -> None:
         """Write an epoch's scores to TensorBoard and to a terminal."""
         epoch = int(scores["epoch"])
         values = {name: value for name, value in scores.items() if name != "epoch"}
-        if self._events:
-            from tensorboardX import SummaryWriter
-
-            self._writer = self._writer or SummaryWriter(str(self._events))
-            for name, value in values.items():
-                self._writer.add_scalar(name.replace(".", "/"), value, epoch)
+        self._add_events(scores)
         if sys.stdout.isatty():
             shown = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
             self.info(f"epoch {epoch + 1}/{epochs}  {shown}")
@@ -124,6 +157,25 @@ def _prepare_to_append(path: Path) -> None:
     if not _PREFIX.encode().startswith(content[: len(_PREFIX)]):
         raise UsageError(f"{path} exists and is not a log. Move it, or log somewhere else.")
     os.truncate(path, content.rfind(b"\n") + 1)
+
+
+def _cut(path: Path, mark: Mark, is_start: bool) -> bool:
+    """Remove the run's records after `mark`, and keep those of other commands that share the file.
+
+    Returns False if the file no longer starts as it did.
+    """
+    content = path.read_bytes()
+    kept, lines = content[: mark["bytes"]], content[mark["bytes"] :].splitlines(keepends=True)
+    if zlib.crc32(kept) != mark["crc32"]:
+        return False
+    opening = f'"step": "{PARAMETER}"'.encode()
+    after = list(itertools.dropwhile(lambda line: is_start and opening in line, lines))
+    others = b"".join(after[next((i for i, s in enumerate(after) if opening in s), len(after)) :])
+    if others:
+        write_bytes(path, kept + others)
+    else:
+        os.truncate(path, len(kept))
+    return True
 
 
 def _is_not_finite(value: Any) -> bool:

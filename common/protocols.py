@@ -1,6 +1,6 @@
 """What `common` needs of an app's configuration, data and process group."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -56,6 +56,9 @@ class TrainingData(Protocol):
     def val(self) -> Sized: ...
     @property
     def skipped(self) -> int: ...
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+    def index(self) -> Mapping[str, Mapping[str, str]]: ...
     def identity(self) -> dict[str, Any]: ...
 
 

@@ -9,10 +9,10 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from typing import Any, NoReturn
 
-from common.errors import escape_unprintable, exit_status, print_error
+from common.errors import escape_unprintable, exit_status, print_error, printable
 
 ADDRESS = "REPRISE_SUPERVISOR"
 # For the frameworks' own time limits under a supervisor, which alone can tell busy from hung.
@@ -36,7 +36,8 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
     die_with_parent()
     escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
     _supervisor = socket.socket(socket.AF_UNIX)
-    _supervisor.connect(address)
+    with chdir(os.path.dirname(address)):  # a socket's path is limited to about 100 bytes
+        _supervisor.connect(os.path.basename(address))
     *streams, _log = socket.recv_fds(_supervisor, 1, 3)[1]
     for target, descriptor in enumerate(streams, start=1):
         os.dup2(descriptor, target)
@@ -88,7 +89,7 @@ def warn(warnings: Sequence[str]) -> None:
 
 def print_warnings(warnings: Sequence[str]) -> None:
     for text in warnings:
-        print(f"warning: {text}", file=sys.stderr, flush=True)
+        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def is_supervised() -> bool:

@@ -32,7 +32,7 @@ _HELP = Help(
 _RUNNING = "recipe output input device"
 GROUPS = {
     "train": f"{_RUNNING} data weights network training search saving processes",
-    "eval": f"{_RUNNING} data weights reading network processes",
+    "eval": f"{_RUNNING} data weights reading network processes evaluation",
     "export": "recipe output device weights reading network export",
     "predict": f"{_RUNNING} weights reading",
     "benchmark": "recipe input device data network processes speed",

@@ -33,7 +33,7 @@ _HELP = Help(
 _RUNNING = "recipe output input device"
 GROUPS = {
     "train": f"{_RUNNING} data weights network training precision processes speed log export",
-    "eval": f"{_RUNNING} data weights network precision processes log",
+    "eval": f"{_RUNNING} data weights network precision processes log evaluation",
     "export": "recipe output weights network export",
     "predict": f"{_RUNNING} weights",
     "benchmark": "recipe input device data network precision processes speed log",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ _SCORING = "recipe output input device data weights network processes by_hand lo
 GROUPS = {
     "train": f"{_SCORING} sweep training scratch speed",
     "finetune": f"{_SCORING} sweep training transform speed",
-    "eval": f"{_SCORING} sweep",
+    "eval": f"{_SCORING} sweep evaluation",
     "export": "recipe output weights network",
     "predict": "recipe output input device weights network",
     "benchmark": "recipe input device data network processes scratch speed benchmark log",
@@ -55,10 +56,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     """Return the command, its config and its files. `script` is one of the reference's."""
     named, rest = (_SCRIPTS[script][0], argv) if script else command_line.split(argv, GROUPS)
     command = named or "train"
-    for word in argv:
-        for part in word.lstrip("-").split("="):
-            if part.lower().replace("-", "_") in _NOT_OFFERED:
-                raise UsageError(f"{part} is not offered. Use a ResNet or ResNeXt; see --help.")
+    _refuse_other_networks(argv)
     groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
     flags, files = command_line.read_flags(
         Config, _HELP, rest, script, command, [*groups, "reference"] if script else groups
@@ -78,6 +76,16 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
         config = command_line.with_weights_to_read(command, config, flags)
     check(config, command, flags)
     return "train" if command == "finetune" else command, config, files
+
+
+def _refuse_other_networks(argv: Sequence[str]) -> None:
+    """Name the reference's networks that are not offered, as a flag or as --architecture."""
+    words = [p for word in argv for p in (word.split("=", 1) if word.startswith("--") else [word])]
+    for before, word in pairwise(["", *words]):
+        names_network = word.startswith("--") or before == "--architecture"
+        if names_network and word.lstrip("-").lower().replace("-", "_") in _NOT_OFFERED:
+            name = word.lstrip("-")
+            raise UsageError(f"{name} is not offered. Use a ResNet or ResNeXt; see --help.")
 
 
 def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ _RUNNING = "recipe output input device"
 _STEP = "network size optimiser split switches processes"
 GROUPS = {
     "train": f"{_RUNNING} data weights training {_STEP}",
-    "eval": f"{_RUNNING} data weights network split processes",
+    "eval": f"{_RUNNING} data weights network split processes evaluation",
     "export": "recipe output weights network",
     "predict": f"{_RUNNING} weights",
     "benchmark": f"recipe input device data speed {_STEP}",
@@ -54,6 +54,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     command = named or ("train" if has_data or not script else "mock")
     groups = GROUPS.get(command, _MOCK).split()
     rest = [re.sub("^--no(gc|zero|amp|split)$", r"--\1=false", word) for word in rest]  # as absl
+    rest = _with_eval_split(rest)
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or script or has_data):
         flags["recipe"] = "demo"
@@ -70,6 +71,13 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
         config = command_line.with_weights_to_read(command, config, flags)
     _check(config, command, flags)
     return command, config, files
+
+
+def _with_eval_split(words: list[str]) -> list[str]:
+    """Take `--split test` as the other apps do. Alone, --split divides the classifier."""
+    names = "|".join(settings.rules(Config)["eval_split"].choices)
+    line = re.sub(f"(?<![^\0])--split(?=[=\0]({names})(\0|$))", "--eval-split", "\0".join(words))
+    return line.split("\0") if words else []
 
 
 def _from_variables() -> dict[str, Any]:

@@ -151,6 +151,13 @@ class Config:
     expected: Expected | None = None
     given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
     command: tuple[str, ...] = ()
+
+    # Fields that are newer than the first release come last, so that the others keep their places.
+    train_labels: Path | None = shared("train_labels")
+    eval_split: str = shared("eval_split", aliases=())
+    alpha: str | None = shared("alpha")
+    pixel_range: tuple[float, float] | None = shared("pixel_range")
+    recalibrate_bn: bool | None = shared("recalibrate_bn")
     # fmt: on
 
     @property

@@ -170,6 +170,9 @@ class Config:
     expected: Expected | None = None
     given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
     command: tuple[str, ...] = ()
+
+    # Fields that are newer than the first release come last, so that the others keep their places.
+    recalibrate_bn: bool | None = shared("recalibrate_bn")
     # fmt: on
 
     @property

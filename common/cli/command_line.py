@@ -8,15 +8,13 @@ from typing import Any
 
 from common import settings
 from common.cli import recipes
-from common.cli.flags import parse_flags
+from common.cli.flags import STARTS, parse_flags
 from common.cli.help import Help
 from common.errors import UsageError
 from common.protocols import RunConfig
 from common.run import run_folder, summaries
 from common.run.verdict import read_expected
 from common.settings import Config
-
-STARTS = ("checkpoint", "pretrained", "from_checkpoint", "pre_trained")  # ways to name weights
 
 
 def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequence[str]]:

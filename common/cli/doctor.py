@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from common import machine
-from common.data import images
-from common.data.image_folders import VAL_NAMES, list_images, walk_images
-from common.data.labels import read_classes
-from common.errors import UsageError
+from common import checkpoints, machine
+from common.data import classification, images, inspection, layout
+from common.data.image_folders import list_images, walk_images
+from common.data.pixels import Reading
+from common.errors import UsageError, show
 from common.protocols import ClassifierConfig
 
 
@@ -35,29 +36,34 @@ def check_packages(files: list[Path], also_called: Mapping[str, str] | None = No
 def check_images(config: ClassifierConfig) -> list[str]:
     """Check the layout of --data, and decode every image in it even if the layout is wrong."""
     assert config.data
-    problems = []
+    manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else {}
+    problems, reading = [], classification.reading_of(config, manifest)
     try:
-        classes = read_classes(config.classes) if config.classes else None
-        has_train = any(path.name.lower() == "train" for path in config.data.glob("*"))
-        has_val = any(path.name.lower() in VAL_NAMES for path in config.data.glob("*"))
-        data = list_images(
-            config.data,
-            classes=classes,
-            val_labels=config.val_labels,
-            val_fraction=config.val_fraction,
-            training=has_train or not has_val,
-        )
-        sizes = f"{len(data.train)} training and {len(data.val)} validation images"
-        print("\n".join([f"{config.data}: {sizes} of {len(data.classes)} classes", *data.notes]))
+        problems += _check_layout(config, config.data, reading)
     except UsageError as error:
         problems.append(str(error))
     if config.data.is_dir():
         paths = [config.data / file for file in walk_images(config.data, Counter())]
         with tqdm(total=len(paths), desc="decoding", disable=None, leave=False) as bar:
-            unreadable = images.find_unreadable(paths, machine.cores(), bar.update)
+            unreadable = images.find_unreadable(paths, machine.cores(), bar.update, reading)
         remedy = "Replace or remove it, or pass --skip-bad-files."
         problems += [f"{problem}. {remedy}" for problem in unreadable.values()]
     return problems
+
+
+def _check_layout(config: ClassifierConfig, root: Path, reading: Reading) -> list[str]:
+    options = classification.listing_options(config)
+    has_tables = bool(options["train_labels"] or config.val_labels)
+    folders = layout.split_folders(root, has_tables) if root.is_dir() else {}
+    training = "train" in folders or not folders or bool(options["train_labels"])
+    data = list_images(root, training=training, **options)
+    sizes = f"{len(data.train)} training and {len(data.val)} validation images"
+    show("\n".join([f"{root}: {sizes} of {len(data.classes)} classes", *data.notes]))
+    splits = [replace(split, reading=reading) for split in (data.train, data.val)]
+    findings = inspection.pixel_warnings(splits, limit=None) | inspection.overlap(*splits)
+    for text in (text for text, is_grave in findings.items() if not is_grave):
+        show(f"Warning: {text}")
+    return [text for text, is_grave in findings.items() if is_grave]
 
 
 def conclude(problems: list[str]) -> None:

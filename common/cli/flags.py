@@ -10,6 +10,7 @@ from common.errors import UsageError
 from common.settings import TRUTH, Rule, convert, flag, nearest, rules
 
 _PLACEHOLDERS = {"Path": "DIR", "int": "N", "float": "NUMBER", "str": "NAME"}
+STARTS = ("checkpoint", "pretrained", "from_checkpoint", "pre_trained")  # ways to name weights
 _TITLES = {
     "input": "batches",
     "by_hand": "ranks started by hand",
@@ -24,6 +25,17 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
+class _Once(argparse.Action):
+    """For weights, where a second flag could be meant as an ensemble. Elsewhere the last counts."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if (first := vars(namespace).setdefault(self.dest, values)) != values:
+            raise UsageError(
+                f"{option_string} is given twice, as {first} and {values}, and a command reads "
+                "one network. Run it once for each."
+            )
+
+
 def _options(rule: Rule, kind: Any, default: Any) -> dict[str, Any]:
     """Return what argparse needs to read and to describe one setting."""
     values = default if isinstance(default, tuple) else [default]
@@ -34,7 +46,7 @@ def _options(rule: Rule, kind: Any, default: Any) -> dict[str, Any]:
         else f"{rule.help} (default: {shown})"
     )
     scalar, *others = typing.get_args(kind) or [kind]
-    typed = "[BOOL]" if scalar is bool else _PLACEHOLDERS[scalar.__name__]
+    typed = "[BOOL]" if scalar is bool else _PLACEHOLDERS.get(scalar.__name__, "")
     options = {"metavar": rule.metavar or "|".join(rule.choices) or typed}
     options["help"] = text.replace("%", "%%")
     return options | ({"nargs": "+"} if Ellipsis in others else {})
@@ -74,6 +86,8 @@ def parse_flags(
         options = _options(rule, hints[name], getattr(schema, name))
         if rule.group not in groups:
             options["help"] = argparse.SUPPRESS
+        if name in (*STARTS, "checkpoint_file_path"):
+            options["action"] = _Once
         section = main if name in main_flags else sections.get(rule.group, main)
         section.add_argument(*spellings, dest=name, **options)
     parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))

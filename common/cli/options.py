@@ -30,9 +30,25 @@ _SHARED = {
     "dataset": setting(
         None, "data set to generate or download when --data is not given", "data",
         choices=(datasets.SAMPLE, "imagenette")),
-    "val_labels": setting(
-        None, "file that gives the class of each image in a flat val/ folder", "data",
+    "train_labels": setting(
+        None, "CSV or TSV table that gives the class of each training image", "data",
         metavar="FILE"),
+    "val_labels": setting(
+        None, "table that gives the class of each image to evaluate on, as in a flat val/ folder",
+        "data", metavar="FILE"),
+    "eval_split": setting(
+        "val", "split of the data to evaluate on", "evaluation", aliases=("split",),
+        choices=("val", "test", "train")),
+    "alpha": setting(
+        None, "show transparent images on white, or drop their alpha channel (default: as the "
+        "weights were trained, else white)", "input", choices=("white", "drop")),
+    "pixel_range": setting(
+        None, "values of black and white in files of 16 bits or floats, such as 0,4095 for a bit "
+        "depth of 12 (default: as the weights were trained, else 0,65535)", "input",
+        metavar="BLACK,WHITE"),
+    "recalibrate_bn": setting(
+        None, "recompute batch normalisation's statistics for the final weights (default: after a "
+        "training too short for their running averages)", "training", trains=True),
     "val_fraction": setting(
         None, "share of the images to validate on where there is no val/ (training: 0.2)", "data",
         metavar="FRACTION", trains=True, low=0.001, high=0.9),

@@ -1,6 +1,7 @@
 """Reading a recipe: a YAML file whose keys are settings."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,7 @@ from typing import Any
 import yaml
 
 from common.errors import UsageError
-from common.files import read_text
-from common.settings import convert, nearest, rules
+from common.settings import check_yaml_limits, convert, nearest, read_settings, rules
 
 _LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
 
@@ -26,9 +26,9 @@ class _RecipeLoader(yaml.BaseLoader):
     """Leaves every value as text, for `convert`: YAML would read 1e-4 as a word and 010 as 8."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for key, count in Counter(keys).items():
+            if count > 1:
                 raise yaml.YAMLError(f"{key} is set twice")
         return super().construct_mapping(node, deep)
 
@@ -40,14 +40,17 @@ def read_recipe(schema: type, path: Path) -> dict[str, Any]:
 def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
     try:
         # Text that was copied from a web page has no-break spaces in its indents and after keys.
-        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
+        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_settings(path))
         text = text.expandtabs(2)
+        check_yaml_limits(text, path)
         if first_of_several:
             written = next(yaml.load_all(text, _RecipeLoader), None) or {}
         else:
             written = yaml.load(text, _RecipeLoader) or {}
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not written:
+        raise UsageError(f"{path} is empty. Write lines such as 'epochs: 10' in it.")
     if not isinstance(written, dict):
         raise UsageError(f"{path} must hold lines such as 'epochs: 10'.")
     return written

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from common.distributed import accelerators
 from common.errors import RunError, UsageError
 from common.files import without_absolute_paths, write_json
 from common.run import summaries
+from common.scratch import scratch_folder
 from common.settings import setting
 
 FILE = "self-test.json"
@@ -80,8 +80,8 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
     report |= {"versions": machine.versions(plan.packages), "hardware": hardware}
     print("Self-test: a few steps under each switch, against one float32 process on the CPU.")
     try:
-        with tempfile.TemporaryDirectory(prefix="reprise-") as home:
-            runner = Trials(plan, Path(home), options.nproc, options.placement())
+        with scratch_folder() as home:
+            runner = Trials(plan, home, options.nproc, options.placement())
             runner.write_data()
             start = runner.start()
             hardware |= start.summary["hardware"]

@@ -1,20 +1,60 @@
 """The images and class names that a classifier's commands work on."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common import machine, watchdog
-from common.data import images
-from common.data.image_folders import ImageData, Split, list_images, walk_images
+from common import checkpoints, machine, watchdog
+from common.data import fingerprints, images, inspection, layout
+from common.data.image_folders import list_images, walk_images
 from common.data.labels import read_classes
-from common.errors import UsageError
-from common.files import describe_others, write_text
+from common.data.pixels import Reading
+from common.data.splits import ImageData, Split, as_begun
+from common.errors import UsageError, show
+from common.files import describe_others, require_writable, write_text
 from common.protocols import ClassifierConfig, ProcessGroup
+
+_PREDICTIONS = "predictions.jsonl"
+_UNUSED = re.compile(r"\(unused \d+\)")
+# Newer settings are read with getattr, since a program's own config may lack them.
+
+
+def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
+    """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
+    first = Reading(alpha="drop") if checkpoints.revision_of(manifest) == 1 else Reading()
+    stored = manifest.get("reading") or asdict(first)
+    pixel_range = getattr(config, "pixel_range", None) or stored["pixel_range"]
+    if pixel_range and pixel_range[0] >= pixel_range[1]:
+        raise UsageError("--pixel-range is BLACK,WHITE, with the lower value first.")
+    alpha = getattr(config, "alpha", None) or stored["alpha"]
+    return Reading(alpha, (pixel_range[0], pixel_range[1]) if pixel_range else None)
+
+
+def listing_options(
+    config: ClassifierConfig, classes: list[str] | None = None, earlier: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return the arguments of `list_images` that the flags give."""
+    assert config.data
+    if config.classes:
+        is_there = config.data.is_dir()
+        parent = layout.split_folders(config.data).get("train", config.data) if is_there else None
+        folders = layout.subfolders(parent) if parent else ()
+        classes = read_classes(config.classes, {*(classes or earlier), *folders})
+    return {
+        "classes": classes,
+        "earlier": earlier,
+        "train_labels": getattr(config, "train_labels", None),
+        "val_labels": config.val_labels,
+        "val_fraction": config.val_fraction,
+        "seed": config.seed,
+        "split": getattr(config, "eval_split", "val"),
+    }
 
 
 def load_images(
@@ -23,27 +63,52 @@ def load_images(
     classes: list[str] | None = None,
     training: bool = True,
     scoring: bool = True,
+    manifest: Mapping[str, Any] | None = None,
 ) -> ImageData:
-    """List --data, with the classes of --classes, else `classes`, else its own folders."""
+    """List --data, with the classes of --classes, else `classes`, else its own.
+
+    Images are read as for `manifest`, or for the checkpoint that a training continues from.
+    """
     if config.data is None:
         raise UsageError("give --data DIR, a folder with the images.")
-    data = list_images(
-        config.data,
-        classes=read_classes(config.classes) if config.classes else classes,
-        val_labels=config.val_labels,
-        val_fraction=config.val_fraction,
-        seed=config.seed,
-        training=training,
-        scoring=scoring,
-    )
+    out, flags = getattr(config, "out", None), ("checkpoint", "from_checkpoint", "pre_trained")
+    start = next(filter(None, (getattr(config, name, None) for name in flags)), None)
+    own = checkpoints.newest_manifest(out) if out and training else {}
+    if manifest is None:
+        manifest = own or (checkpoints.newest_manifest(start) if start else {})
+    options = listing_options(config, classes, manifest.get("classes") or ())
+    if own or (not training and config.val_fraction):  # the run's own split, by its own rules
+        options["revision"] = checkpoints.revision_of(manifest)
+    if options.get("revision") == 1 and config.classes:  # a header was a class then
+        options["classes"] = [name for name in manifest["classes"] if not _UNUSED.fullmatch(name)]
+    data = list_images(config.data, training=training, scoring=scoring, **options)
+    data = _completed(config, group, data, reading_of(config, manifest), training)
+    if out and own and config.skip_bad_files:
+        data = as_begun(data, fingerprints.read_index(out), own)
+    warnings = inspection.pixel_warnings([data.train, data.val] if training else [data.val])
+    if training and scoring and not data.began_as:
+        warnings |= inspection.overlap(data.train, data.val)
+    data = replace(data, warnings=(*data.warnings, *warnings))
+    for text in data.warnings:
+        group.info(f"Warning: {text}")
+    return data
+
+
+def _completed(
+    config: ClassifierConfig, group: ProcessGroup, data: ImageData, reading: Reading, training: bool
+) -> ImageData:
+    """Add the classes of unused outputs, and leave out what cannot be read."""
     for note in data.notes:
         group.info(note)
     outputs = config.num_of_class or len(data.classes)
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
     unused = [f"(unused {index})" for index in range(len(data.classes), outputs)]
-    train = _readable(config, group, data.train) if training else data.train
-    val = _readable(config, group, data.val)
+    train, val = replace(data.train, reading=reading), replace(data.val, reading=reading)
+    train, val = (
+        _readable(config, group, train) if training else train,
+        _readable(config, group, val),
+    )
     skipped = len(data.train) + len(data.val) - len(train) - len(val)
     return ImageData(data.classes + unused, train, val, data.notes, data.held_out, skipped)
 
@@ -55,7 +120,8 @@ def _readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Sp
     share = range(group.rank, len(split), group.size)
     paths = [split.path(item) for item in share]
     bad = np.zeros(len(split))
-    for index in images.find_unreadable(paths, machine.cores(), lambda _: watchdog.heartbeat()):
+    threads, reading = machine.cores(), split.reading
+    for index in images.find_unreadable(paths, threads, lambda _: watchdog.heartbeat(), reading):
         bad[share[index]] = 1
     bad = group.all_reduce_sum(bad)
     if bad.all():
@@ -70,7 +136,8 @@ def output_names(
     config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
 ) -> list[str] | None:
     """Return the class names of a trained network's outputs, from --classes or its manifest."""
-    names = read_classes(config.classes) if config.classes else manifest.get("classes")
+    own: list[str] | None = manifest.get("classes")
+    names = read_classes(config.classes, own or ()) if config.classes else own
     if names and len(names) != outputs:
         raise UsageError(f"{config.classes} lists {len(names)} classes; the network has {outputs}.")
     return names
@@ -85,7 +152,8 @@ def names_or_numbers(
 def load_validation_images(
     config: ClassifierConfig, group: ProcessGroup, manifest: Mapping[str, Any], outputs: int
 ) -> ImageData:
-    data = load_images(config, group, output_names(config, manifest, outputs), training=False)
+    names = output_names(config, manifest, outputs)
+    data = load_images(config, group, names, training=False, manifest=manifest)
     if len(data.classes) != outputs:
         raise UsageError(
             f"the network has {outputs} classes and {config.data} has {len(data.classes)}. "
@@ -94,8 +162,14 @@ def load_validation_images(
     return data
 
 
-def list_inputs(config: ClassifierConfig, group: ProcessGroup, places: Sequence[Path]) -> Split:
-    """List the image files and folders that predict was given."""
+def list_inputs(
+    config: ClassifierConfig,
+    group: ProcessGroup,
+    places: Sequence[Path],
+    manifest: Mapping[str, Any] | None = None,
+) -> Split:
+    """List the image files and folders that predict was given, for the weights of `manifest`."""
+    require_writable((getattr(config, "out", None) or Path()) / _PREDICTIONS)
     files: list[str] = []
     others: Counter[str] = Counter()
     for place in places:
@@ -107,12 +181,16 @@ def list_inputs(config: ClassifierConfig, group: ProcessGroup, places: Sequence[
         group.info(note)
     if not files:
         raise UsageError("predict found no images. Give image files or folders of them.")
-    return _readable(config, group, Split(Path(), files, np.zeros(len(files), dtype=np.int64)))
+    labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
+    split = _readable(config, group, Split(Path(), files, labels, reading=reading))
+    for text in inspection.pixel_warnings([split]):
+        group.info(f"Warning: {text}")
+    return split
 
 
 def write_predictions(out: Path | None, predictions: Sequence[Mapping[str, Any]]) -> None:
-    path = (out or Path()) / "predictions.jsonl"
+    path = (out or Path()) / _PREDICTIONS
     write_text(path, "".join(json.dumps(p, ensure_ascii=False) + "\n" for p in predictions))
     for shown in predictions[:10]:
-        print(f"{shown['file']}: {shown['classes'][0]} ({shown['scores'][0]:.2f})")
-    print(f"Wrote {len(predictions)} predictions to {path}")
+        show(f"{shown['file']}: {shown['classes'][0]} ({shown['scores'][0]:.2f})")
+    show(f"Wrote {len(predictions)} predictions to {path}")

@@ -1,103 +1,149 @@
-"""Listing a data set of one folder per class."""
+"""Listing a data set of images, whose classes come from folders or from tables."""
 
-import hashlib
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL.Image import Image
 
 from common import watchdog
-from common.data.images import EXTENSIONS, decode
-from common.data.labels import NameIndex, read_labels
+from common.checkpoints import REVISION
+from common.data import layout, tables
+from common.data.images import EXTENSIONS, HEIF_EXTENSIONS
+from common.data.labels import NameIndex, in_order
+from common.data.splits import ImageData, Split
 from common.errors import UsageError
-from common.files import describe_others, entries, walk
+from common.files import describe_others, walk
 
-VAL_NAMES = ("val", "valid", "validation")
+VAL_NAMES = layout.VAL_NAMES
 _DEFAULT_VAL_FRACTION = 0.2
 
 
-@dataclass(frozen=True)
-class Split:
-    root: Path
-    files: list[str]  # relative to the root: text is a fifth of a Path's size
-    labels: NDArray[np.int64]
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def path(self, index: int) -> Path:
-        return self.root / self.files[index]
-
-    def image(self, index: int) -> Image:
-        return decode(self.path(index))
-
-    def subset(self, keep: NDArray[np.bool_]) -> "Split":
-        return Split(self.root, [self.files[i] for i in np.flatnonzero(keep)], self.labels[keep])
-
-    def fingerprint(self, classes: Sequence[str]) -> str:
-        """Hash the file names, labels and classes, but not the folder's location."""
-        digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-        digest.update(os.fsencode("\0".join([*classes, *self.files])))
-        return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class ImageData:
-    classes: list[str]
-    train: Split
-    val: Split
-    notes: list[str] = field(default_factory=list)
-    held_out: dict[str, Any] | None = None  # how one folder was divided, if it was
-    skipped: int = 0  # unreadable files that were left out
-
-    def identity(self) -> dict[str, Any]:
-        """Return what must stay the same about the data for a run to resume."""
-        return {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
-
-
 def walk_images(folder: Path, others: Counter[str]) -> Iterator[str]:
-    return walk(folder, tuple(EXTENSIONS), others)
+    return walk(folder, tuple(EXTENSIONS), others, loops=[])
 
 
-def _subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in entries(folder) if entry.is_dir()]
+class _Lister:
+    """Lists the folders of one data set, and collects what a user should be told of them."""
 
+    def __init__(self, root: Path, has_tables: bool, revision: int) -> None:
+        self.root, self.revision = root, revision
+        self.folders = layout.split_folders(root, has_tables, revision)
+        self.notes: list[str] = []
+        self.others: Counter[str] = Counter()
+        self._files: dict[Path, list[str]] = {}
 
-def _split_folder(root: Path, names: Sequence[str]) -> Path | None:
-    found = [name for name in _subfolders(root) if name.lower() in names]
-    if len(found) > 1:
-        raise UsageError(f"{root} has both {found[0]}/ and {found[1]}/. Keep one of them.")
-    return root / found[0] if found else None
+    def files(self, folder: Path) -> list[str]:
+        if folder not in self._files:
+            is_first, loops = self.revision == 1, list[Path]()
+            suffixes = tuple(EXTENSIONS - HEIF_EXTENSIONS if is_first else EXTENSIONS)
+            found = walk(folder, suffixes, self.others, None if is_first else loops)
+            apart = tuple(f"{name}/" for name in self._elsewhere(folder) if folder == self.root)
+            self._files[folder] = [file for file in found if not file.startswith(apart)]
+            self.notes += [f"Passed over {link}, a link to a folder above it" for link in loops[:3]]
+        return self._files[folder]
 
-
-def _by_folder(folder: Path, classes: list[str], others: Counter[str], notes: list[str]) -> Split:
-    found = list(walk_images(folder, others))
-    files = [file for file in found if "/" in file]
-    if not files:
-        flat = found and folder.name.lower() in VAL_NAMES
-        remedy = ", or name their classes with --val-labels FILE" if flat else ""
-        raise UsageError(
-            f"{folder} has no images in class folders. Put each class's images in a folder "
-            f"of its own{remedy}.{''.join(' ' + note for note in describe_others(others))}"
+    def classes(self, folder: Path, earlier: Sequence[str]) -> list[str]:
+        """Return the names of the class folders. Numbers keep the order of `earlier` weights."""
+        names = layout.subfolders(folder)
+        if folder == self.root:
+            names = [name for name in names if name not in self._elsewhere(folder)]
+            self.notes += [
+                f"{name}/ is taken for a class" for name in names if layout.is_split(name)
+            ]
+        if self.revision == 1 or in_order(names) == names:
+            return names
+        if set(names) <= set(earlier):
+            return [name for name in earlier if name in set(names)]
+        self.notes.append(
+            "The classes are numbers, so they are in the order 1, 2, 10. "
+            "For weights that were trained in the order 1, 10, 2, give --classes FILE"
         )
-    if len(found) > len(files):
-        notes.append(f"Left out {len(found) - len(files)} images in {folder}: in no class folder")
-    index = NameIndex(classes)
-    label_of = {name: index.find(name) for name in _subfolders(folder)}
-    labels = [label_of[file.partition("/")[0]] for file in files]
-    if None in labels:
-        name = files[labels.index(None)].partition("/")[0]
-        raise UsageError(
-            f"{folder / name} is not one of the {len(classes)} classes "
-            f"({', '.join(classes[:3])}, ...). Rename or remove it, or check --classes."
-        )
-    return Split(folder, files, np.array(labels, dtype=np.int64))
+        return in_order(names)
+
+    def by_folder(self, folder: Path, classes: list[str], table_flag: str) -> Split:
+        found = self.files(folder)
+        files = [file for file in found if "/" in file]
+        remedy = f", or name their classes with {table_flag} FILE" if found else ""
+        if not files:
+            passed_over = "".join(f" {note}" for note in describe_others(self.others))
+            raise UsageError(
+                f"{folder} has no images in class folders. Put each class's images in a folder "
+                f"of its own{remedy}.{passed_over}"
+            )
+        if loose := len(found) - len(files):
+            self.notes.append(f"Left out {loose} images in {folder}: in no class folder")
+        index = NameIndex(classes)
+        label_of = {name: index.find(name) for name in layout.subfolders(folder)}
+        labels = [label_of[file.partition("/")[0]] for file in files]
+        if None in labels:
+            name = files[labels.index(None)].partition("/")[0]
+            raise UsageError(
+                f"{folder / name} is not one of the {len(classes)} classes "
+                f"({', '.join(classes[:3])}, ...). Rename or remove it, check --classes{remedy}."
+            )
+        values = np.array(labels, dtype=np.int64)
+        if self.revision > 1 and all(name.isdecimal() for name in classes):
+            order = np.argsort(values, kind="stable")  # as if the numbers had leading zeros
+            return Split(folder, [files[item] for item in order], values[order])
+        return Split(folder, files, values)
+
+    def has_class_folders(self, folder: Path, classes: list[str]) -> bool:
+        names, index = layout.subfolders(folder), NameIndex(classes)
+        return bool(names) and all(index.find(name) is not None for name in names)
+
+    def _elsewhere(self, folder: Path) -> set[str]:
+        return {other.name for other in self.folders.values() if other != folder}
+
+    def table(self, folder: Path, path: Path, classes: Sequence[str]) -> tables.Table:
+        table = tables.read_table(path, self.files(folder), classes, self._elsewhere(folder))
+        if not table.rows:
+            raise UsageError(f"no row of {path} names an image in {folder}. Check both paths.")
+        return table
+
+    def by_table(self, folder: Path, table: tables.Table, classes: list[str]) -> Split:
+        """List the images that a table names. Kaggle keeps unlabelled ones in the same folder."""
+        files = self.files(folder)
+        labels = dict(sorted(table.labels(files, classes).items()))
+        self._note_unused(table.path, table.unused, folder)
+        if len(labels) < len(files):
+            self.notes.append(
+                f"{table.path} names {len(labels)} of {len(files)} images in {folder}"
+            )
+        return Split(folder, [files[i] for i in labels], np.array(list(labels.values()), np.int64))
+
+    def by_whole_table(self, folder: Path, path: Path, classes: list[str]) -> Split:
+        """List a split to evaluate on, where every image must have a class."""
+        if not classes:
+            raise UsageError(
+                f"--val-labels needs a class list: add {self.root}/train, or --classes."
+            )
+        files = self.files(folder)
+        labels, unused = tables.read_labels(path, files, classes, self._elsewhere(folder))
+        self._note_unused(path, unused, folder)
+        return Split(folder, files, np.array(labels, dtype=np.int64))
+
+    def _note_unused(self, path: Path, unused: int, folder: Path) -> None:
+        if unused > 1:  # one is a header
+            self.notes.append(f"{unused} lines of {path} name no image in {folder}")
+
+
+def _scored_folder(
+    lister: _Lister, split: str, classes: list[str], has_table: bool, holds_out: bool
+) -> Path | None:
+    """Return the folder to evaluate on: test/ if it is asked for, or if it can stand for val/."""
+    val, test = lister.folders.get("val"), lister.folders.get("test")
+    if split == "test" and not test:
+        raise UsageError(f"--split test needs a folder test/ in {lister.root}.")
+    if split == "test" or not test:
+        return test or val
+    is_labelled = lister.has_class_folders(test, classes)
+    if not (val or holds_out) and (is_labelled or has_table):
+        return test
+    use = "eval --split test scores it" if is_labelled else "predict takes it"
+    lister.notes.append(f"{test.name}/ is not used here; {use}")
+    return val
 
 
 def _hold_out(everything: Split, fraction: float, seed: int) -> tuple[Split, Split]:
@@ -119,57 +165,92 @@ def list_images(
     seed: int = 0,
     training: bool = True,
     scoring: bool = True,
+    train_labels: Path | None = None,
+    split: str = "val",
+    earlier: Sequence[str] = (),
+    revision: int = REVISION,
 ) -> ImageData:
-    """List both splits. Without `training` or `scoring`, that split may be absent.
+    """List the images to train on, and those of `split` to evaluate on.
 
-    Data with no validation folder is divided by `val_fraction`; if none is given, a fifth
-    is held out for training, and all of it is scored otherwise.
+    Without `training` or `scoring`, that part may be absent. Data with no folder to evaluate on
+    is divided by `val_fraction`; if none is given, a fifth is held out for training, and all of it
+    is scored otherwise. `earlier` has the classes of the weights that a training continues from.
     """
     if not root.is_dir():
         raise UsageError(f"--data {root} is not a folder. Give one with a folder for each class.")
-    others: Counter[str] = Counter()
-    notes: list[str] = []
-    train_folder, val_folder = _split_folder(root, ["train"]), _split_folder(root, VAL_NAMES)
-    if val_folder is None and val_labels:
-        raise UsageError(f"--val-labels needs a folder val/ in {root}.")
-    if val_folder and val_fraction is not None:
-        raise UsageError(f"--val-fraction has no effect, since {val_folder} exists. Leave it out.")
-    if val_folder and not train_folder and training:
-        raise UsageError(f"{root} has {val_folder.name}/ but no train/. Add it, or use eval.")
-    classes = classes or _subfolders(train_folder or val_folder or root)
+    lister = _Lister(root, bool(val_labels or train_labels), revision)
+    folders, notes = lister.folders, lister.notes
+    source, table = folders.get("train", root), None
+    _check_layout(lister, training, bool(train_labels), val_labels, val_fraction)
+    if train_labels and (training or not classes or split == "train" or "val" not in folders):
+        table = lister.table(source, train_labels, classes or ())
+    if not classes:
+        only = folders.get("val", folders.get("test", root)) if not training else root
+        classes = table.classes() if table else lister.classes(folders.get("train", only), earlier)
+    scored = _scored_folder(lister, split, classes, bool(val_labels), val_fraction is not None)
     train = val = Split(root, [], np.zeros(0, dtype=np.int64))
+    if training or not scored or split == "train":
+        train = (
+            lister.by_table(source, table, classes)
+            if table
+            else lister.by_folder(source, classes, "--train-labels")
+        )
     held_out = None
-    if training or not val_folder:
-        train = _by_folder(train_folder or root, classes, others, notes)
-    if val_folder and val_labels:
-        files = list(walk_images(val_folder, others))
-        if not classes:
-            raise UsageError(f"--val-labels needs a class list: add {root}/train, or --classes.")
-        labels, unused = read_labels(val_labels, files, classes)
-        val = Split(val_folder, files, np.array(labels, dtype=np.int64))
-        if unused > 1:  # one is a header
-            notes.append(f"{unused} lines of {val_labels} name no image in {val_folder}")
-    elif val_folder:
-        val = _by_folder(val_folder, classes, others, notes)
+    if scored and val_labels:
+        val = lister.by_whole_table(scored, val_labels, classes)
+    elif scored:
+        val = lister.by_folder(scored, classes, "--val-labels")
+    elif val_labels:
+        val = lister.by_table(source, lister.table(source, val_labels, classes), classes)
     elif (training and scoring) or val_fraction is not None:
         fraction = val_fraction or _DEFAULT_VAL_FRACTION
         train, val = _hold_out(train, fraction, seed)
         held_out = {"val_fraction": fraction, "seed": seed, "sha256": val.fingerprint(classes)}
         notes.append(f"No val/ folder: holding out {len(val)} images, the same share of each class")
-    elif scoring:
+    elif scoring and split != "train":
         train, val = val, train
+    val = train if split == "train" else val
     if scoring and not len(val):
         raise UsageError(f"{root} has no validation images. Add val/, or more images to a class.")
     if training:
         _check_trainable(train, classes, notes)
-    return ImageData(classes, train, val, notes + describe_others(others), held_out)
+    notes = _roles(source if training else None, scored) + notes + describe_others(lister.others)
+    return ImageData(classes, train, val, notes, held_out)
 
 
-def was_divided(root: Path, classes: list[str], held_out: dict[str, Any]) -> bool:
+def _check_layout(
+    lister: _Lister,
+    training: bool,
+    has_table: bool,
+    val_labels: Path | None,
+    fraction: float | None,
+) -> None:
+    root, folders, val = lister.root, lister.folders, lister.folders.get("val")
+    if val_labels and not (val or "test" in folders or has_table):
+        raise UsageError(f"--val-labels needs a folder val/ in {root}, or --train-labels.")
+    if (val or val_labels) and fraction is not None:
+        raise UsageError(
+            f"--val-fraction has no effect, since {val or val_labels} exists. Leave it out."
+        )
+    if val and training and not ("train" in folders or has_table):
+        raise UsageError(f"{root} has {val.name}/ but no train/. Add it, or use eval.")
+
+
+def _roles(train: Path | None, scored: Path | None) -> list[str]:
+    """Say which folder is which split, unless they have the plain names."""
+    if not scored or (
+        scored.name.lower() in VAL_NAMES and (not train or train.name.lower() == "train")
+    ):
+        return []
+    trained = f"{train.name}/ is the training split, and " if train else ""
+    return [f"{trained}{scored.name}/ is the split that is scored"]
+
+
+def was_divided(root: Path, classes: list[str], held_out: dict[str, Any], **options: Any) -> bool:
     """Whether `root` holds the very images that were divided as `held_out` says."""
-    how = {name: held_out[name] for name in ("val_fraction", "seed")}
+    options |= {name: held_out[name] for name in ("val_fraction", "seed")}
     try:
-        return list_images(root, classes=classes, training=False, **how).held_out == held_out
+        return list_images(root, classes=classes, training=False, **options).held_out == held_out
     except UsageError:
         return False
 

@@ -1,26 +1,33 @@
 """Decoding an image file to upright 8-bit RGB, whatever its name says it is, and cropping it."""
 
+import functools
 import io
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from common.data import pixels
 from common.data.order import random_box
+from common.data.pixels import Reading
 from common.errors import UsageError
 
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 1 << 30
-EXTENSIONS = frozenset(
+HEIF_EXTENSIONS = frozenset({".avif", ".heic", ".heif", ".hif"})
+EXTENSIONS = HEIF_EXTENSIONS | frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
     | {".ppm", ".pgm", ".pbm"}
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "HEIF")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _EXIF_ORIENTATION = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -32,7 +39,9 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a 200-megapixel phone; ours replaces it
+# Pillow refuses twice this, also for a GIF's frame, before it takes the memory.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it reports each tag that it mends
 warnings.filterwarnings("ignore", module=r"PIL\.")  # remarks on metadata that is not used
 
 
@@ -42,22 +51,76 @@ class BadImageError(UsageError):
         super().__init__(f"{self.problem}. Replace or remove it, or pass --skip-bad-files.")
 
 
+class Stored(NamedTuple):
+    """An image as its file holds it."""
+
+    image: Image.Image | None  # None for a TIFF that only tifffile reads
+    deep: NDArray[Any] | None  # the values, where `image` lacks some of their bits
+    orientation: int
+
+
+@functools.cache
+def _register_heif() -> None:
+    import pillow_heif  # V-Net reads no photos, and does not install it
+
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
-    """Yield the parsed header and the file's bytes. Any failure in the block names the file."""
+def _content(path: Path) -> Iterator[bytes]:
+    """Yield a file's bytes. Any failure in the block names the file."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
-        content = path.read_bytes()
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                size = f"{image.width} x {image.height}"
-                raise ValueError(f"{size} is over the limit of {MAX_PIXELS // 10**6} megapixels")
-            yield image, content
+        yield path.read_bytes()
     except UnidentifiedImageError as error:
         raise BadImageError(path, f"it is not one of {', '.join(_FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        cause = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+        raise BadImageError(path, cause) from error
     except Exception as error:  # decoders raise all kinds on damaged input
         raise BadImageError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def _open(content: bytes) -> Image.Image:
+    is_heif = content[4:8] == b"ftyp"
+    if is_heif:
+        _register_heif()
+    return Image.open(io.BytesIO(content), formats=_FORMATS if is_heif else _FORMATS[:-1])
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
+    """Yield the parsed header and the file's bytes. Any failure in the block names the file."""
+    with _content(path) as content, _open(content) as image:
+        yield image, content
+
+
+def read_jpeg(path: Path) -> tuple[Image.Image, bytes] | None:
+    """Return the header and the bytes of a whole JPEG, for a faster decoder; else None."""
+    with _content(path) as content:
+        is_jpeg = content.startswith(b"\xff\xd8") and is_whole_jpeg(content)
+        return (image, content) if is_jpeg and (image := _open(content)).format == "JPEG" else None
+
+
+@contextmanager
+def stored(path: Path, all_bits: bool = True) -> Iterator[Stored]:
+    """Yield a file's first page. Any failure in the block names the file."""
+    with _content(path) as content:
+        try:
+            image: Any = _open(content)
+        except UnidentifiedImageError:
+            if not content.startswith(_TIFF_STARTS):
+                raise
+            yield Stored(None, *pixels.read_tiff(content))
+            return
+        is_cut = pixels.has_deep_colours(image, content)
+        if all_bits and is_cut and image.format == "TIFF":
+            yield Stored(None, *pixels.read_tiff(content))
+            return
+        image.load()
+        deep = pixels.deep_values(image, content) if all_bits or not is_cut else None
+        yield Stored(image, deep, orientation(image))
 
 
 def is_whole_jpeg(content: bytes) -> bool:
@@ -73,12 +136,22 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
-def decode(path: Path) -> Image.Image:
-    with opened(path) as (image, _):
-        image.load()
-        turn = _UPRIGHT.get(orientation(image))
-        rgb = _eight_bits(image).convert("RGB")
-        return rgb if turn is None else rgb.transpose(turn)
+def has_more_pages(path: Path) -> bool:
+    """Return whether a file is a stack or an animation. A phone's MPO only adds a preview."""
+    with _content(path) as content:
+        if content.startswith(_TIFF_STARTS):
+            return pixels.count_tiff_pages(content) > 1
+        image = _open(content)
+        return image.format != "MPO" and bool(getattr(image, "is_animated", False))
+
+
+def decode(path: Path, reading: Reading = Reading()) -> Image.Image:
+    with stored(path, all_bits=reading.pixel_range is not None) as (image, deep, turn):
+        if deep is not None:
+            image = pixels.to_eight_bits(deep, reading.pixel_range)
+        assert image
+        rgb = pixels.to_rgb(image, reading.alpha)
+        return rgb.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else rgb
 
 
 def photo_view(
@@ -91,27 +164,21 @@ def photo_view(
         if random
         else (x - half, y - half, x + half, y + half)
     )
-    pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
-    return pixels[:, ::-1] if random and random.random() < 0.5 else pixels
-
-
-def _eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    values = np.asarray(image)
-    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-        raise ValueError("its pixels are not 8 or 16 bits, so their range is unknown")
-    return Image.fromarray(np.rint(values / 257).astype(np.uint8))
+    view = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
+    return view[:, ::-1] if random and random.random() < 0.5 else view
 
 
 def find_unreadable(
-    paths: Sequence[Path], threads: int, done: Callable[[int], object] = lambda _: None
+    paths: Sequence[Path],
+    threads: int,
+    done: Callable[[int], object] = lambda _: None,
+    reading: Reading = Reading(),
 ) -> dict[int, str]:
     """Decode every file; the problem of each bad one, by its index."""
 
     def problem(path: Path) -> str | None:
         try:
-            decode(path)
+            decode(path, reading)
         except BadImageError as error:
             return error.problem
         return None

@@ -9,10 +9,9 @@ import selectors
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import chdir, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from common import watchdog
 from common.distributed import node_files
 from common.distributed.cluster import Cluster, route_to
 from common.errors import RunError
+from common.scratch import scratch_folder
 from common.watchdog import ADDRESS
 
 _GRACE_SECONDS = 5
@@ -91,8 +91,8 @@ def supervise(
     lock = (
         node_files.lock_node_rank(out, where.node_rank) if out and where.master else nullcontext()
     )
-    with lock, tempfile.TemporaryDirectory(prefix="reprise-") as name:
-        scratch, failure = Path(name), None
+    with lock, scratch_folder() as scratch:
+        failure = None
         try:
             _run(launcher(scratch), environment, scratch, ranks, where, timeout, out)
         except RunError as error:
@@ -125,11 +125,12 @@ def _run(
         open(scratch / "launcher.log", "w+", errors="replace") as output,
         closing(shared),
     ):
-        server.bind(f"{scratch}/socket")
+        with chdir(scratch):  # a socket's path is limited to about 100 bytes
+            server.bind("socket")
         server.listen()
         process = subprocess.Popen(
             command,
-            env={**environment, ADDRESS: server.getsockname()},
+            env={**environment, ADDRESS: f"{scratch}/socket"},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -137,7 +138,7 @@ def _run(
             preexec_fn=watchdog.die_with_parent,
         )
         try:
-            if not _watch(server, process, ranks, where, timeout, shared):
+            if not _watch(server, scratch, process, ranks, where, timeout, shared):
                 output.seek(0)
                 ending = "".join(output.readlines()[-3:]).strip()
                 raise RunError(f"the launcher ended before its ranks. {_advice(where)}\n{ending}")
@@ -147,6 +148,7 @@ def _run(
 
 def _watch(
     server: socket.socket,
+    scratch: Path,
     launcher: subprocess.Popen[bytes],
     ranks: list[_Rank],
     where: Cluster,
@@ -154,7 +156,7 @@ def _watch(
     shared: node_files.SharedProgress,
 ) -> bool:
     """Returns False if the launcher ends before its ranks."""
-    scratch, warned = Path(server.getsockname()).parent, set[str]()
+    warned = set[str]()
     with selectors.DefaultSelector() as selector:
         selector.register(server, selectors.EVENT_READ)
         deadline = time.monotonic() + timeout

@@ -14,6 +14,7 @@ from common.run import run_folder, summaries
 class EvaluationRun:
     def __init__(self, app: str, packages: Sequence[str], group: ProcessGroup) -> None:
         self._app, self._packages, self._group = app, packages, group
+        self.warnings = group.warnings  # an app adds those about its data
         self._started = time.perf_counter()
 
     @contextmanager
@@ -42,7 +43,7 @@ class EvaluationRun:
             self._packages,
             device=self._group.device_name,
             processes=self._group.size,
-            warnings=self._group.warnings,
+            warnings=self.warnings,
             sizes={"val": examples},
             metrics=metrics,
             samples=examples * passes,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,11 @@ def stored_settings(out: Path, app: str, command: str = "train") -> dict[str, An
     if not (out / CONFIG).is_file():
         return None
     text = read_text(out / CONFIG)
+    if _header(app, command).strip() not in map(str.strip, text.splitlines()):
+        return None
     try:
-        return dict(yaml.safe_load(text)) if text.startswith(_header(app, command)) else None
+        settings.check_yaml_limits(text, out / CONFIG)
+        return dict(yaml.safe_load(text))
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UsageError(f"{out / CONFIG} is no longer valid YAML. Undo the edit.") from error
 
@@ -86,9 +89,15 @@ def evaluation_folder(config: RunConfig, app: str, is_main: bool) -> Iterator[Pa
 
 
 def check_same_training(
-    config: RunConfig, manifest: Mapping[str, Any], data: Mapping[str, Any]
+    config: RunConfig,
+    manifest: Mapping[str, Any],
+    data: Mapping[str, Any],
+    describe: Callable[[str], str] = lambda _split: "",
 ) -> None:
-    """Refuse to resume a checkpoint with settings or data that would train something else."""
+    """Refuse to resume a checkpoint with settings or data that would train something else.
+
+    `describe` says how the files of a split have changed.
+    """
     # A setting that is newer than the checkpoint had its default then.
     before = settings.to_dict(type(config)(), only_training=True) | manifest["settings"]
     changes = [
@@ -96,16 +105,28 @@ def check_same_training(
         for name, value in settings.to_dict(config, only_training=True).items()
         if before[name] != value
     ]
-    if manifest["data"] != data:
-        changes.append(
-            f"other training files or classes ({manifest['data']['train']} files, "
-            f"now {data['train']})"
-        )
+    changes += _data_changes(manifest, data, describe, config.epochs)
     if changes:
         raise UsageError(
             f"{config.out} holds a run with {'; '.join(changes)}. Restore that to resume it, or "
             f"choose another --out (with --checkpoint {config.out} to start from its weights)."
         )
+
+
+def _data_changes(
+    manifest: Mapping[str, Any], now: Mapping[str, Any], describe: Callable[[str], str], epochs: int
+) -> list[str]:
+    before, changes = manifest["data"], []
+    changed = {key for key in before if before[key] != now.get(key)}
+    if "reading" in changed:
+        changes.append(f"{before['reading']} (now {now['reading']})")
+    if changed - {"reading", "val_contents"}:
+        detail = describe("train") or f"{before['train']} files, now {now['train']}"
+        changes.append(f"other training files or classes ({detail})")
+    # With no epoch left, the new validation files are scored and nothing is mixed.
+    if "val_contents" in changed and manifest["epoch"] + 1 < epochs:
+        changes.append(f"other validation files ({describe('val') or 'their contents differ'})")
+    return changes
 
 
 def with_replicas(config: Config, processes: int) -> Config:
@@ -123,8 +144,8 @@ def is_finished(out: Path, export: Path, last: Mapping[str, Any], examples: int 
     summary, digest = read_summary(out), last["weights_sha256"]
     return (
         summary.get("status") == "complete"
-        and summary["weights_sha256"] == digest
-        and examples in (None, summary["examples"])
+        and summary.get("weights_sha256") == digest
+        and examples in (None, summary.get("examples"))
         and (out / REPORT).exists()
         and checkpoints.is_export_of(export, last["app"], digest)
     )

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from common.data import datasets
 from common.logging import Log
 from common.metrics import latency_ms
 from common.protocols import AnyClassifierConfig, BenchmarkConfig
+from common.scratch import scratch_folder
 
 Loop = Callable[[], Any]  # gives a generator that does one step for each `next`
 _TITLES = {"input": "input alone", "model": "model alone", "whole": "both"}
@@ -30,11 +29,11 @@ def with_images(
         yield config, f"the images of {config.data}"
         return
     size = (side * 500 // 224, side * 375 // 224)  # an ImageNet photo, for a crop of 224
-    with TemporaryDirectory(prefix="reprise-") as scratch:
-        datasets.write_sample(Path(scratch), train=32, val=1, size=size)
-        generated = replace(
-            config, data=Path(scratch), classes=None, val_labels=None, val_fraction=None
-        )
+    with scratch_folder() as scratch:
+        datasets.write_sample(scratch, train=32, val=1, size=size)
+        labels = ("classes", "train_labels", "val_labels", "val_fraction")
+        unset: dict[str, Any] = {name: None for name in labels if hasattr(config, name)}
+        generated = replace(config, data=scratch, **unset)
         yield generated, f"a generated sample of {size[0]} x {size[1]} JPEG files"
 
 

@@ -1,20 +1,25 @@
 """The protocol of a training run. An app calls it, and keeps its own epoch loop."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
-from common import checkpoints, watchdog
+from common import checkpoints, settings, watchdog
 from common.checkpoints import Checkpoint
-from common.data import datasets
+from common.data import datasets, fingerprints
 from common.errors import UsageError
+from common.files import write_json
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 from common.run import run_folder, summaries
 from common.run.training_state import TrainingState
+from common.settings import Config
 
 CHECKPOINTS = "checkpoints"
+_LOG_START = ".log-start.json"  # where the run's records begin, until a checkpoint says more
+_SAVING = ("save_interval", "save_checkpoint", "save_checkpoint_epochs", "keep_checkpoint_max")
 
 
 class TrainingRun:
@@ -67,16 +72,29 @@ class TrainingRun:
                 f"or choose another --out (with --checkpoint {self.out} to start from its weights)."
             )
 
+    def with_saving_of_run(self, config: Config) -> Config:
+        """Return `config` with the earlier attempt's settings on which checkpoints to keep."""
+        earlier = run_folder.stored_settings(self.out, self._app) if self.checkpoint else None
+        return settings.inherit(config, earlier or {}, _SAVING)
+
+    def _describe_change(self, split: str) -> str:
+        before = fingerprints.read_index(self.out).get(split)
+        return fingerprints.describe(before, self.data.index()[split]) if before else ""
+
     def is_finished(self, config: RunConfig, is_evaluated: bool = True) -> bool:
         """Return whether nothing is left to do. Refuses to resume with other settings or data."""
         if not (last := self.checkpoint):
             return False
-        run_folder.check_same_training(config, last.manifest, self.data.identity())
+        identity, summary = self.data.identity(), run_folder.read_summary(self.out)
+        run_folder.check_same_training(config, last.manifest, identity, self._describe_change)
+        if summary.get("val_sha256") not in (None, self._val_sha256()):
+            self.group.info("The validation files have changed, so the run is scored again.")
+            return False
         examples = len(self.data.val) if is_evaluated else None
         if not run_folder.is_finished(self.out, self.export_folder, last.manifest, examples):
             return False
         self.group.info("This run is already finished. To train anew, choose another --out.")
-        self.summary, self._checkpoints = run_folder.read_summary(self.out), last.folder.parent.name
+        self.summary, self._checkpoints = summary, last.folder.parent.name
         return True
 
     def start(
@@ -102,6 +120,18 @@ class TrainingRun:
         if self.group.is_main:
             run_folder.write_settings(config, self._app, "train")
             self._stack.enter_context(run_folder.recording_failure(self.out, self._summarise({})))
+            self._rewind_log()
+            if not self.checkpoint or "val_contents" not in self.checkpoint.manifest["data"]:
+                fingerprints.write_index(self.out, self.data.index())
+
+    def _rewind_log(self) -> None:
+        """Drop what an earlier attempt logged after its last checkpoint."""
+        progress, start = self.progress, self.out / _LOG_START
+        if not self.checkpoint and start.exists():
+            progress.log_mark = json.loads(start.read_bytes())
+        self.log.rewind(progress.log_mark, progress.history, progress.seconds)
+        if not self.checkpoint:
+            write_json(start, self.log.mark())
 
     def epochs(self) -> range:
         return range(self.progress.next_epoch, self.config.epochs)
@@ -120,6 +150,7 @@ class TrainingRun:
     ) -> None:
         """Record the scores by split, then `save` on the main rank or, if sharded, on all."""
         self.progress.finish_epoch(samples, **scores)
+        self.progress.log_mark = self.log.mark()
         if self.group.is_main or is_sharded:
             save()
         self.log.epoch(self.progress.history[-1], self.config.epochs)
@@ -155,7 +186,7 @@ class TrainingRun:
             self._packages,
             device=self.group.device_name,
             processes=self.group.size,
-            warnings=self.group.warnings,
+            warnings=(*self.group.warnings, *self.data.warnings),
             sizes={"train": len(self.data.train), "val": len(self.data.val)},
             metrics=metrics,
             samples=self.progress.samples,
@@ -163,4 +194,7 @@ class TrainingRun:
             weights_sha256=digest,
         )
         skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
-        return {**summary, **self._details, **skipped}
+        return {**summary, "val_sha256": self._val_sha256(), **self._details, **skipped}
+
+    def _val_sha256(self) -> str:
+        return fingerprints.by_split({"val": self.data.index()["val"]})["val_contents"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
+from common.logging import Mark
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 
 
@@ -17,31 +18,53 @@ class TrainingState:
     history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
     samples: int = 0
     started: float = field(default_factory=time.perf_counter)  # moved back by earlier attempts
+    revision: int = checkpoints.REVISION
+    log_mark: Mark | None = None  # where the log ended with the last epoch
+    periodic: list[int] = field(default_factory=list)  # epochs whose checkpoints are kept
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.started
+
+    def entry(self, **modes: Mapping[str, float]) -> dict[str, float]:
+        """Return the history's entry for the current epoch, from its results by split."""
+        kept = ("loss", "top1", "top5", "mean_dice", "ips")
+        scores = {f"{mode}.{n}": own[n] for mode, own in modes.items() for n in kept if n in own}
+        return {"epoch": self.next_epoch, **scores}
 
     def finish_epoch(self, samples: int, **modes: Mapping[str, float]) -> None:
         """Add an epoch to the history.
 
         `modes` has its results under `train` and, if evaluated, `val`.
         """
-        kept = ("loss", "top1", "mean_dice", "ips")
-        scores = {f"{mode}.{n}": own[n] for mode, own in modes.items() for n in kept if n in own}
-        self.history.append({"epoch": self.next_epoch, **scores})
+        self.history.append(self.entry(**modes))
         self.next_epoch, self.samples = self.next_epoch + 1, self.samples + samples
 
     def best_epoch(self, score: str) -> float:
         return max(self.history, key=lambda scores: scores.get(score, -1))["epoch"]
 
+    def needs_recalibration(
+        self, config: Any, steps: int, decay: float, is_frozen: bool = False
+    ) -> bool:
+        """Return whether BN's statistics are to be recomputed after the current epoch of `steps`.
+
+        Their running average spans 1 / (1 - decay) steps, and lags in a training of few such
+        spans. It catches up sooner if the network before it `is_frozen`.
+        """
+        spans = config.epochs * steps * (1 - decay)
+        is_short = self.revision > 1 and spans < (7 if is_frozen else 15)
+        is_wanted = is_short if config.recalibrate_bn is None else config.recalibrate_bn
+        return bool(is_wanted and decay < 1 and self.next_epoch == config.epochs - 1)
+
     def stored(self) -> dict[str, Any]:
         counts = {"epoch": self.next_epoch - 1, "samples": self.samples, "seconds": self.seconds}
-        return {**counts, "history": self.history}
+        more = {"revision": self.revision, "log": self.log_mark}
+        return {**counts, "history": self.history, **more}
 
     def restore(self, manifest: Mapping[str, Any]) -> None:
         self.next_epoch, self.history = manifest["epoch"] + 1, manifest["history"]
-        self.samples = manifest["samples"]
+        self.samples, self.revision = manifest["samples"], checkpoints.revision_of(manifest)
+        self.log_mark, self.periodic = manifest.get("log"), list(manifest.get("periodic", ()))
         self.started -= manifest["seconds"]
 
     def resume(self, last: Checkpoint, config: RunConfig, group: ProcessGroup) -> None:
@@ -60,11 +83,18 @@ class TrainingState:
         manifest: Mapping[str, Any],
         keep: Callable[[int], bool],
         score: str = "val.top1",
+        is_lasting: bool = True,
     ) -> Checkpoint:
-        """Save the epoch that has just ended, then prune all but the best and those to `keep`."""
-        saved = checkpoints.save(parent / str(self.next_epoch - 1), write, manifest)
-        best = self.best_epoch(score)
-        checkpoints.prune(parent, lambda epoch: epoch == best or keep(epoch))
+        """Save the epoch that has just ended, then prune all but the best and those to `keep`.
+
+        If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
+        """
+        epoch, best = self.next_epoch - 1, self.best_epoch(score)
+        self.periodic += [epoch] * (is_lasting and keep(epoch))
+        saved = checkpoints.save(
+            parent / str(epoch), write, {**manifest, "periodic": self.periodic}
+        )
+        checkpoints.prune(parent, lambda old: old == best or old in self.periodic or keep(old))
         return saved
 
 

@@ -2,7 +2,7 @@
 
 from common.cli import doctor
 from common.distributed import accelerators
-from common.errors import UsageError
+from common.errors import UsageError, show
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar
@@ -14,14 +14,14 @@ def run(config: Config) -> None:
     problems = doctor.check_packages([requirements])
     try:
         launch.import_mindspore()
-        print(f"devices: {', '.join(launch.available_devices())}")
-        print(f"this would run on {(chosen := launch.choose_device(config))}")
+        show(f"devices: {', '.join(launch.available_devices())}")
+        show(f"this would run on {(chosen := launch.choose_device(config))}")
         problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
         if config.checkpoint:
             from mindspore_slb.deploy import weight_loader
 
             found, source = weight_loader.for_inference(config, problems.append)
-            print(f"{source.path}: a {found.quant_type} {found.net_name}, {source.outputs} classes")
+            show(f"{source.path}: a {found.quant_type} {found.net_name}, {source.outputs} classes")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:
@@ -38,7 +38,7 @@ def _check_cifar(config: Config) -> list[str]:
     problems = []
     for path in (path for split in cifar.files(config.data) for path in split):
         try:
-            print(f"{path}: {len(cifar.read_file(path))} images")
+            show(f"{path}: {len(cifar.read_file(path))} images")
         except UsageError as error:
             problems.append(str(error))
     return problems

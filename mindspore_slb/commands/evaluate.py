@@ -20,6 +20,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
     config = with_data_of_run(config, group, source.path, source.manifest)
     config = splits.with_transforms(config)
     images = splits.load_for_evaluation(config, group, source.manifest, source.outputs)
+    run.warnings += images.warnings
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")

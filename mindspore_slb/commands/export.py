@@ -5,6 +5,7 @@ from pathlib import Path
 from common import checkpoints
 from common.cli import command_line
 from common.data import classification
+from common.errors import show
 from common.files import write_bytes
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import exporting, packing, weight_loader
@@ -22,10 +23,10 @@ def export(config: Config, group: ProcessGroup) -> None:
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     exporting.export(config, source, classes, folder)
     sizes = packing.sizes(folder / f"{config.net_name}{packing.SUFFIX}")
-    print(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
-    print(f"The packed file has {exporting.describe(sizes)}.")
+    show(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
+    show(f"The packed file has {exporting.describe(sizes)}.")
     if config.file_name:
         suffix = SUFFIXES[config.file_format]
         copy = Path(str(config.file_name).removesuffix(suffix) + suffix)
         write_bytes(copy, (folder / f"{config.net_name}{suffix}").read_bytes())
-        print(f"Wrote {copy}")
+        show(f"Wrote {copy}")

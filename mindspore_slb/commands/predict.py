@@ -13,9 +13,9 @@ from mindspore_slb.engine.evaluation import Classifier
 
 def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
-    images = classification.list_inputs(config, group, places)
     config, source = weight_loader.for_inference(config, log.info)
     weight_loader.require_transforms(config, source)
+    images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     predictions = []
     with log.progress("predicting", len(images)):

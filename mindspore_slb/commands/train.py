@@ -26,6 +26,7 @@ def train(config: Config, group: ProcessGroup) -> None:
     progress, config = TrainingState(), replace(config, replicas=group.size)
     data = splits.load_for_training(config, group)
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
+        config = run.with_saving_of_run(config)
         run.require_same_size()
         if run.checkpoint:
             config = checkpointing.inherit_settings(config, run.checkpoint)

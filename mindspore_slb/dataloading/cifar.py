@@ -1,7 +1,9 @@
 """CIFAR-10's binary files. They are read here, since `Cifar10Dataset` takes only whole batches."""
 
 import re
+import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common import watchdog
+from common.data.fingerprints import Fingerprints
 from common.data.image_folders import VAL_NAMES, ImageData, Split
 from common.errors import UsageError
 from common.files import entries, read_text
@@ -26,6 +29,10 @@ class Records(Split):
 
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(self.pixels[index])
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints([f"{zlib.crc32(image):08x}" for image in self.pixels], [0] * len(self))
 
 
 def _named(folder: Path, pattern: str) -> list[Path]:

@@ -47,10 +47,12 @@ def load_for_evaluation(
 
 def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: bool) -> ImageData:
     assert config.data
-    if config.val_labels or config.val_fraction or config.classes:
-        flags = "--val-labels, --val-fraction and --classes"
+    if config.train_labels or config.val_labels or config.val_fraction or config.classes:
+        flags = "--train-labels, --val-labels, --val-fraction and --classes"
         raise UsageError(f"{flags} have no effect on CIFAR-10's files. Leave them out.")
-    images = cifar.read(config.data, training, config.skip_bad_files)
+    is_train = config.eval_split == "train"
+    images = cifar.read(config.data, training or is_train, config.skip_bad_files)
+    images = replace(images, val=images.train) if is_train else images
     for note in images.notes:
         group.info(note)
     count = len(images.classes)

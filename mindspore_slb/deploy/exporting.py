@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import mindspore as ms
@@ -15,7 +14,8 @@ from numpy.typing import NDArray
 
 from common import checkpoints
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run.weights import check_export, origin_of
+from common.scratch import scratch_folder
 from mindspore_slb.config import QUANT_TYPES, Config
 from mindspore_slb.deploy import packing, weight_loader
 from mindspore_slb.deploy.weight_loader import Weights
@@ -60,7 +60,7 @@ def _write_graphs(config: Config, source: Weights, prefix: Path) -> None:
     for kind, through in (("MINDIR", _through_mindir), ("ONNX", _through_onnx)):
         network = resnet.for_inference(config, source.weights)  # an instance exports only once
         # MindSpore refuses paths with spaces, and makes its files readable by their owner alone.
-        with TemporaryDirectory(prefix="reprise-") as scratch, quiet():
+        with scratch_folder() as scratch, quiet():
             path = Path(scratch, prefix.name + SUFFIXES[kind])
             outputs = through(network, probe, path)
             shutil.copyfile(path, prefix.with_name(path.name))
@@ -79,7 +79,7 @@ def _write_graphs_on_cpu(config: Config, source: Weights, prefix: Path) -> None:
 def export(config: Config, source: Weights, classes: list[str], folder: Path) -> None:
     checkpoints.check_export_folder(folder, file_names(config))
     details = weight_loader.describe(config, classes, source.weights)
-    details["held_out"] = source.manifest.get("held_out")
+    details |= origin_of(source.manifest)
 
     def write(staging: Path) -> None:
         packed = staging / f"{config.net_name}{packing.SUFFIX}"

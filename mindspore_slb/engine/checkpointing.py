@@ -99,7 +99,7 @@ def save_checkpoint(run: Run, weights: Arrays) -> None:
     steps = run.schedule.steps_per_epoch
     file = f"resnet-{done}_{steps}.ckpt"
     manifest = weight_loader.describe(config, run.data.classes, weights)
-    manifest |= {"held_out": run.data.held_out, "first_epoch": run.first_epoch}
+    manifest |= run.data.to_manifest() | {"first_epoch": run.first_epoch}
     manifest |= run.progress.to_manifest(config, run.data)
     counters, interval = (
         {"epoch_num": done, "step_num": done * steps},
@@ -111,6 +111,7 @@ def save_checkpoint(run: Run, weights: Arrays) -> None:
         lambda folder: _write(folder / file, arrays, counters),
         manifest,
         keep=periodic[-config.keep_checkpoint_max :].__contains__,
+        is_lasting=False,
     )
     _link(run, saved.folder / file)
 

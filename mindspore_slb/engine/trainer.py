@@ -83,7 +83,9 @@ class Trainer:
             scores["soft"] = self._score(slb.soft_weights(run.network), epoch, "soft")
         weights = slb.hard_weights(run.network)
         is_warm = run.config.quant_type != FLOAT and epoch >= run.schedule.cold_epochs
-        if run.config.enable_bn_calibration and is_warm:
+        steps = run.schedule.steps_per_epoch
+        lags = run.progress.needs_recalibration(run.config, steps, resnet.BN_DECAY)
+        if lags or (run.config.enable_bn_calibration and is_warm):
             weights |= self.calibrator.measure(weights, epoch)
             resnet.load(run.network, weights, whole=False)
         if len(run.data.val):

@@ -13,6 +13,8 @@ from mindspore_slb import slb
 from mindspore_slb.config import ARCHITECTURES, Config
 from mindspore_slb.modeling.quant_types import Arrays
 
+BN_DECAY = 0.9
+
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, "pad", size // 2, weight_init="zeros")
@@ -39,7 +41,7 @@ class Block(nn.Cell):
 
 
 class ResNet(nn.Cell):
-    def __init__(self, name: str, classes: int, bn_momentum: float = 0.9) -> None:
+    def __init__(self, name: str, classes: int, bn_momentum: float = BN_DECAY) -> None:
         super().__init__()
         widths, depth, self.has_large_stem = ARCHITECTURES[name]
         self.conv1 = _conv(3, widths[0], *((7, 2) if self.has_large_stem else (3, 1)))
@@ -93,7 +95,7 @@ def for_training(config: Config, classes: int) -> Any:
     return slb.create_slb(config.quant_type, config.seed, scores).apply(network)
 
 
-def for_inference(config: Config, weights: Arrays, bn_momentum: float = 0.9) -> Any:
+def for_inference(config: Config, weights: Arrays, bn_momentum: float = BN_DECAY) -> Any:
     network = ResNet(config.net_name, len(weights["end_point.bias"]), bn_momentum)
     network = slb.create_slb(config.quant_type).apply_for_inference(network)
     load(network, weights)

@@ -3,7 +3,7 @@
 from common import machine
 from common.cli import doctor
 from common.distributed import accelerators
-from common.errors import UsageError
+from common.errors import UsageError, show
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
@@ -15,17 +15,17 @@ def run(config: Config) -> None:
     problems = doctor.check_packages([requirements], gpu_builds)
     for package, needed in machine.pinned(FOLDER / "requirements-dali.txt").items():
         found = machine.installed(package) or machine.installed("nvidia-dali-cuda120")
-        print(f"{package} {found or 'is not installed'} (needed for --loader dali: {needed})")
+        show(f"{package} {found or 'is not installed'} (needed for --loader dali: {needed})")
     try:
         device = launch.import_paddle(config)
-        print(f"devices: cpu and {launch.gpu_count()} GPUs; this would run on {device}")
+        show(f"devices: cpu and {launch.gpu_count()} GPUs; this would run on {device}")
         problems += accelerators.unused(config.device, launch.build()) if device == "cpu" else ()
         if config.checkpoint or config.pretrained:
             from paddle_resnet.deploy import weight_loader
 
             source = weight_loader.load(config, problems.append)
             assert source
-            print(f"{source.path}: a {source.architecture} with {source.outputs} classes")
+            show(f"{source.path}: a {source.architecture} with {source.outputs} classes")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:

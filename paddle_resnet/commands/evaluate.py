@@ -23,6 +23,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
     config = with_data_of_run(config, group, source.path, source.manifest)
     config = process_group.with_cpu_defaults(config, group, batch_size=16)
     images = classification.load_validation_images(config, group, source.manifest, source.outputs)
+    run.warnings += images.warnings
     with run.open(config, config.report_file) as log:
         log_settings(log, config, start_epoch=0)
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")

@@ -2,6 +2,7 @@
 
 from common.cli import command_line
 from common.data import classification
+from common.errors import show
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import exporting, weight_loader
 
@@ -14,4 +15,4 @@ def export(config: Config) -> None:
     )
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     exporting.export(config, source, classes, folder)
-    print(f"Exported {source.path} to {folder}, and checked it in Paddle and onnxruntime.")
+    show(f"Exported {source.path} to {folder}, and checked it in Paddle and onnxruntime.")

@@ -15,11 +15,11 @@ from paddle_resnet.engine import evaluation
 
 def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
-    images = classification.list_inputs(config, group, places)
     source = weight_loader.require(config, log.info)
     config = process_group.with_cpu_defaults(
         weight_loader.as_trained(config, source), group, batch_size=16
     )
+    images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     classify = evaluation.open_classifier(config, group, source)
     plan = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)

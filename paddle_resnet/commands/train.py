@@ -23,6 +23,7 @@ from paddle_resnet.engine import checkpointing, evaluation, program
 from paddle_resnet.engine.meters import keyed, log_settings
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
+from paddle_resnet.modeling.architectures import BN_DECAY
 
 
 def train(config: Config, group: ProcessGroup) -> None:
@@ -30,6 +31,7 @@ def train(config: Config, group: ProcessGroup) -> None:
     data = classification.load_images(config, group, scoring=is_evaluated)
     export_folder = config.inference_dir
     with TrainingRun(APP, PACKAGES, config, data, group, progress, MODELS, export_folder) as run:
+        config = run.with_saving_of_run(config)
         if run.checkpoint:
             config = checkpointing.inherit_settings(config, run.checkpoint, group)
         if not run.is_finished(config, is_evaluated):
@@ -44,20 +46,25 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
     steps = order.steps_per_epoch(*shape)
     samples = steps * shape[1] * shape[2]
     classify = evaluation.classifier(config, trainer.network)
-    evaluate = partial(evaluation.evaluate, config, group, classify, loader, data.val, log)
+    evaluate = partial(evaluation.evaluate, config, group, classify, loader, data.val)
     save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
     is_evaluated, meter, scores = config.run_scope != "train_only", None, {}
     for epoch in run.epochs():
-        plan = order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
+        plan = partial(order.training_batches, *shape, config.seed, epoch, group.rank, group.size)
         with run.progress_bar(samples):
-            batches = loader.batches(data.train, plan)
+            batches = loader.batches(data.train, plan())
             scores = {"train": program.run(trainer, batches, epoch, steps, log)}
+        if not config.freeze_backbone and run.progress.needs_recalibration(config, steps, BN_DECAY):
+            trainer.recalibrate(loader.batches(data.train, plan()))
         log.record([epoch], keyed("train", scores["train"]))
         if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
-            meter, scores["val"] = evaluate(epoch)
+            meter, scores["val"] = evaluate(log, epoch)
         run.end_epoch(samples, scores, save)
-    if is_evaluated and meter is None:  # the last checkpoint was there already
-        meter, scores["val"] = evaluate(config.epochs - 1)
+    if not scores:  # the last checkpoint was there already, and its epoch is in the log
+        last = run.progress.history[-1].items()
+        scores = {"train": {k.removeprefix("train."): v for k, v in last if k.startswith("train.")}}
+        if is_evaluated:
+            meter, scores["val"] = evaluate(Log(active=False))
     for split, values in scores.items():
         log.record([], keyed(split, values))
     if group.is_main:

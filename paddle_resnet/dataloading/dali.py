@@ -13,6 +13,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from common.data import images
 from common.data.order import Sample
+from common.data.pixels import Reading
 from common.errors import UsageError
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
@@ -51,16 +52,16 @@ def _pipeline(config: Config, gpu: int | None) -> Any:
     return pipeline
 
 
-def _encoded(path: Path) -> tuple[bytes, int, int]:
+def _encoded(path: Path, reading: Reading) -> tuple[bytes, int, int]:
     """Bytes that DALI decodes as Pillow would, and the upright width and height.
 
     Pillow unpacks all but JPEG, since DALI cannot read every format (GIF is one).
     """
-    with images.opened(path) as (image, content):
-        if image.format == "JPEG" and images.is_whole_jpeg(content):
-            width, height = image.size[:: -1 if images.orientation(image) in (5, 6, 7, 8) else 1]
-            return content, width, height
-    upright, bitmap = images.decode(path), io.BytesIO()
+    if jpeg := images.read_jpeg(path):
+        image, content = jpeg
+        width, height = image.size[:: -1 if images.orientation(image) in (5, 6, 7, 8) else 1]
+        return content, width, height
+    upright, bitmap = images.decode(path, reading), io.BytesIO()
     upright.save(bitmap, "BMP")
     return bitmap.getvalue(), upright.width, upright.height
 
@@ -70,21 +71,25 @@ class DaliDecoder:
         self._config, self._pool = config, pool
         self._pipeline = _pipeline(config, gpu)
 
-    def _inputs(self, path: Path, sample: Sample) -> tuple[NDArray[Any], ...]:
-        content, width, height = _encoded(path)
+    def _inputs(self, path: Path, sample: Sample, reading: Reading) -> tuple[NDArray[Any], ...]:
+        content, width, height = _encoded(path, reading)
         (left, top, right, bottom), mirror = transforms.window(self._config, sample, width, height)
         corners = np.array([[top, left], [bottom, right]], np.float32)
         return np.frombuffer(content, np.uint8), *corners, np.array(mirror, np.int32)
 
-    def decode(self, paths: Sequence[Path], samples: Sequence[Sample]) -> Any:
-        columns = zip(*self._pool.map(self._inputs, paths, samples), strict=True)
+    def decode(
+        self, paths: Sequence[Path], samples: Sequence[Sample], reading: Reading = Reading()
+    ) -> Any:
+        columns = zip(
+            *self._pool.map(self._inputs, paths, samples, [reading] * len(paths)), strict=True
+        )
         for name, column in zip(_INPUTS, columns, strict=True):
             self._pipeline.feed_input(name, list(column))
         try:
             return self._pipeline.run()[0]
         except RuntimeError as error:
             for path in paths:  # DALI does not say which file it was
-                images.decode(path)
+                images.decode(path, reading)
             raise UsageError(
                 f"DALI failed on the batch that starts with {paths[0]}, which --loader plain "
                 f"can read: {' '.join(str(error).split())[-300:]}"

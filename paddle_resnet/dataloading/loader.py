@@ -16,6 +16,7 @@ from common import machine, watchdog
 from common.data import images
 from common.data.image_folders import Split
 from common.data.order import Sample
+from common.data.pixels import Reading
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 from paddle_resnet.distributed import launch
@@ -31,7 +32,9 @@ class Batch(NamedTuple):
 
 
 class Decoder(Protocol):
-    def decode(self, paths: Sequence[Path], samples: Sequence[Sample]) -> Any:
+    def decode(
+        self, paths: Sequence[Path], samples: Sequence[Sample], reading: Reading = Reading()
+    ) -> Any:
         """Runs in a background thread."""
 
     def to_tensor(self, decoded: Any) -> paddle.Tensor: ...
@@ -45,15 +48,17 @@ class PlainDecoder:
         mean, deviation = (np.array(v)[:, None] for v in transforms.pixel_statistics(config))
         self._normalised = ((np.arange(256) - mean) / deviation).astype(np.float32)
 
-    def decode(self, paths: Sequence[Path], samples: Sequence[Sample]) -> NDArray[Any]:
+    def decode(
+        self, paths: Sequence[Path], samples: Sequence[Sample], reading: Reading = Reading()
+    ) -> NDArray[Any]:
         dtype = np.float16 if self._config.dali_output_fp16 else np.float32
         batch = np.zeros(self._config.batch_shape(len(paths)), dtype)
         planes = batch.transpose(0, 3, 1, 2) if self._config.data_layout == "NHWC" else batch
-        list(self._pool.map(self._fill, planes, paths, samples))
+        list(self._pool.map(self._fill, planes, paths, samples, [reading] * len(paths)))
         return batch
 
-    def _fill(self, planes: NDArray[Any], path: Path, sample: Sample) -> None:
-        image, side = images.decode(path), self._config.crop_size
+    def _fill(self, planes: NDArray[Any], path: Path, sample: Sample, reading: Reading) -> None:
+        image, side = images.decode(path, reading), self._config.crop_size
         box, mirror = transforms.window(self._config, sample, *image.size)
         pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
         for channel, table in enumerate(self._normalised):
@@ -90,7 +95,8 @@ class Loader:
             for samples in plan:
                 items = [sample.item for sample in samples]
                 paths = [split.path(item) for item in items]
-                pending.append((items, self._ahead.submit(self._decoder.decode, paths, samples)))
+                work = self._ahead.submit(self._decoder.decode, paths, samples, split.reading)
+                pending.append((items, work))
                 if len(pending) > _BATCHES_AHEAD:
                     yield oldest()
             while pending:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from common import checkpoints
 from common.errors import UsageError
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run.weights import check_export, origin_of
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import int8, weight_loader
 from paddle_resnet.deploy.engines import onnx_predictor, paddle_predictor
@@ -94,8 +94,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     device = paddle.get_device()
     paddle.set_device("cpu")
     try:
-        checkpoints.save_export(
-            folder, write, details | {"held_out": source.manifest.get("held_out")}
-        )
+        checkpoints.save_export(folder, write, details | origin_of(source.manifest))
     finally:
         paddle.set_device(device)

@@ -125,7 +125,7 @@ def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) 
             sparsity.save(trainer.masks, folder)
 
     manifest = weight_loader.describe(config, data.classes, weights)
-    manifest |= {"held_out": data.held_out, "amp": trainer.scaler.state()}
+    manifest |= data.to_manifest() | {"amp": trainer.scaler.state()}
     manifest |= progress.to_manifest(config, data)
     interval, parent = config.save_interval, config.out / config.model_arch_name
     # The reference counts from epoch 0.

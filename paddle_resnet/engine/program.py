@@ -12,6 +12,7 @@ from paddle.distributed import fleet
 
 from common.errors import RunError
 from common.logging import Log, quiet
+from common.run.recalibration import mean_statistics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -19,10 +20,13 @@ from paddle_resnet.engine import optimizers, precision
 from paddle_resnet.engine.meters import Clock, keyed
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.modeling.quantisation import Ranges
-from paddle_resnet.modeling.resnet import ResNet
+from paddle_resnet.modeling.resnet import BN_DECAY, ResNet
 from paddle_resnet.modeling.sparsity import Masks
 
 FETCHES = ("loss", "top1", "top5")
+# On a CPU, log_softmax takes a time quadratic in the classes. Up to ImageNet's count that is
+# little, and it keeps the rounding that the recipes' results were trained with.
+_FEW_CLASSES = 1000
 
 
 class Objective(paddle.nn.Layer):
@@ -34,7 +38,10 @@ class Objective(paddle.nn.Layer):
 
     def forward(self, data: paddle.Tensor, label: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         logits = self.network(data).astype("float32")
-        log_p = paddle.nn.functional.log_softmax(logits)
+        if logits.shape[1] <= _FEW_CLASSES:
+            log_p = paddle.nn.functional.log_softmax(logits)
+        else:
+            log_p = logits - paddle.logsumexp(logits, 1, keepdim=True)
         own = (log_p * paddle.nn.functional.one_hot(label, logits.shape[1])).sum(1, keepdim=True)
         loss = -(1 - self.smoothing) * own.mean() - self.smoothing * log_p.mean()
         ahead = (log_p > own).astype("float32").sum(1)
@@ -118,6 +125,20 @@ class Program:
             tensors, joined.split([t.shape[0] for t in tensors]), strict=True
         ):
             paddle.assign(values, tensor)
+
+    def recalibrate(self, batches: Iterable[Batch]) -> None:
+        """Give BN the statistics of the current weights on these batches."""
+        zeros = paddle.zeros_like(paddle.concat(self.network.statistics()))
+
+        def from_zero(batch: Batch) -> Any:
+            self._set_statistics(zeros)
+            with paddle.no_grad(), precision.autocast(self.config):
+                self.network(batch.images)
+            return paddle.concat(self.network.statistics()).numpy()
+
+        self.network.train()
+        mean = mean_statistics(batches, from_zero, BN_DECAY, self.group)
+        self._set_statistics(paddle.to_tensor(mean))
 
     def average_statistics(self) -> None:
         """Average BN's running statistics over the ranks, so that all evaluate the same network."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-BN_EPSILON = 1e-5
+BN_DECAY, BN_EPSILON = 0.9, 1e-5
 
 
 class Architecture(NamedTuple):

@@ -13,7 +13,7 @@ from paddle.nn.functional import relu
 from common.errors import UsageError
 from paddle_resnet.config import Config
 from paddle_resnet.modeling import quantisation
-from paddle_resnet.modeling.architectures import ARCHITECTURES, BN_EPSILON, Architecture
+from paddle_resnet.modeling.architectures import ARCHITECTURES, BN_DECAY, BN_EPSILON, Architecture
 
 StateDict = Mapping[str, NDArray[Any]]
 
@@ -26,7 +26,7 @@ def _conv(inputs: int, outputs: int, size: int, stride: int, layout: Any, bits: 
 
 
 def _bn(channels: int, layout: Any) -> nn.BatchNorm2D:
-    return nn.BatchNorm2D(channels, momentum=0.9, epsilon=BN_EPSILON, data_format=layout)
+    return nn.BatchNorm2D(channels, momentum=BN_DECAY, epsilon=BN_EPSILON, data_format=layout)
 
 
 def _rounding(bits: int, signed: bool = False) -> nn.Layer:

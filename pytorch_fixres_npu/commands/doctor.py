@@ -3,7 +3,7 @@
 from common import machine
 from common.cli import doctor
 from common.distributed import accelerators
-from common.errors import UsageError
+from common.errors import UsageError, show
 from pytorch_fixres_npu import FOLDER
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import toolchain
@@ -21,13 +21,13 @@ def run(config: Config) -> None:
 
         chosen = device.select(config.device)
         workers = loader.worker_count(config, process_group.ProcessGroup(chosen))
-        print(f"this would run on {chosen.name}, with {workers} loader processes")
+        show(f"this would run on {chosen.name}, with {workers} loader processes")
         if chosen.kind == "cpu":
             problems += accelerators.unused(config.device, device.build())
         if chosen.compiles(config):
             problems += toolchain.problems(chosen.kind)
         if source := weight_loader.load(config, problems.append):
-            print(f"{source.path}: a {source.architecture} with {source.outputs} classes")
+            show(f"{source.path}: a {source.architecture} with {source.outputs} classes")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError, RuntimeError) as error:

@@ -19,6 +19,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
     config = weight_loader.adopt(config, source)
     config = with_data_of_run(config, group, source.path, source.manifest)
     data = classification.load_validation_images(config, group, source.manifest, source.outputs)
+    run.warnings += data.warnings
     with run.open(config, config.report_file) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(

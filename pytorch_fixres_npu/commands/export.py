@@ -2,6 +2,7 @@
 
 from common.cli import command_line
 from common.data import classification
+from common.errors import show
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import exporting, weight_loader
 
@@ -12,4 +13,4 @@ def export(config: Config) -> None:
     folder = command_line.export_folder(config, source.path, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     exporting.export(config, source, classes, folder)
-    print(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")
+    show(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")

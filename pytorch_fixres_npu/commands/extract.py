@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from common import metrics
 from common.data import classification
 from common.errors import UsageError
-from common.files import write_bytes
+from common.files import require_writable, write_bytes
 from common.logging import Log
 from common.run.weights import with_data_of_run
 from pytorch_fixres_npu.commands import softmax
@@ -29,6 +29,7 @@ def extract(config: Config, group: ProcessGroup) -> None:
     assert config.save_path
     paths = softmax.files(config.save_path, config.architecture, config.transform)
     for name, path in paths.items():
+        require_writable(path, "--save-path")
         if path.exists() and not (
             name == "labels" and np.array_equal(softmax.read(path), val.labels)
         ):

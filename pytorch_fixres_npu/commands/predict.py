@@ -13,9 +13,9 @@ from pytorch_fixres_npu.engine import evaluation
 
 
 def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
-    images = classification.list_inputs(config, group, places)
     source = weight_loader.require(config, group.info)
     config = weight_loader.adopt(config, source)
+    images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     network, loader = group.device.adopt(source.network()), Loader(config, group, images)
     predictions = []

@@ -19,7 +19,7 @@ from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import checkpointing, evaluation
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
-from pytorch_fixres_npu.engine.trainer import train_one_epoch
+from pytorch_fixres_npu.engine.trainer import BN_DECAY, train_one_epoch
 
 
 def train(config: Config, group: ProcessGroup, is_last_stage: bool = True) -> float:
@@ -28,10 +28,12 @@ def train(config: Config, group: ProcessGroup, is_last_stage: bool = True) -> fl
     config, source = _with_source(config, group)
     data = classification.load_images(config, group)
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
+        config = run.with_saving_of_run(config)
         if run.checkpoint:
             is_warm_start = config.checkpoint or config.pretrained
             names = ("replicas", "architecture", *PREPROCESSING) if is_warm_start else ("replicas",)
             config = settings.inherit(config, run.checkpoint.manifest["settings"], names)
+            checkpointing.check_precision(config, group, run.checkpoint)
         if run.is_finished(config):
             top1 = float(run.summary["metrics"]["top1"])
         else:
@@ -60,9 +62,11 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
         log.info(f"Accuracy before fine-tuning : {state.top1_before}")
     for epoch in run.epochs():
         log.plain(f"Start epoch {epoch}")
-        plan = sampler.batches(config, len(data.train), epoch, group.rank, group.size)
+        plan = partial(sampler.batches, config, len(data.train), epoch, group.rank, group.size)
         with run.progress_bar(samples):
-            scores = {"train": train_one_epoch(trainer, loader.batches(plan), epoch, steps, log)}
+            scores = {"train": train_one_epoch(trainer, loader.batches(plan()), epoch, steps, log)}
+        if run.progress.needs_recalibration(config, steps, BN_DECAY, config.is_finetune):
+            trainer.recalibrate(loader.batches(plan()))
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
         if (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:

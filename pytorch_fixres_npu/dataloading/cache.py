@@ -40,7 +40,7 @@ class Cache:
 @watchdog.busy()
 def _key(split: Split, side: int | None) -> str:
     """Return a cache key that changes when any of the files does."""
-    digest = hashlib.sha256(f"1 {side}".encode())
+    digest = hashlib.sha256(f"2 {side} {split.reading}".encode())
     for item, name in enumerate(split.files):
         status = split.path(item).stat()
         digest.update(os.fsencode(f"{name}\0{status.st_size} {status.st_mtime_ns}\0"))
@@ -49,7 +49,7 @@ def _key(split: Split, side: int | None) -> str:
 
 def _decoded(split: Split, items: range, side: int | None) -> Iterator[Pixels]:
     def decode(item: int) -> Pixels:
-        pixels = transforms.read(split.path(item))
+        pixels = transforms.read(split.path(item), split.reading)
         scale = (side or np.inf) / min(pixels.shape[:2])
         if scale >= 1:
             return pixels

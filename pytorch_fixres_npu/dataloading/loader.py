@@ -1,8 +1,10 @@
 """Batches of 8-bit crops, made in worker processes and sent to the device as they are."""
 
+import os
 import shutil
 import signal
 import sys
+import tempfile
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 
 BATCHES_AHEAD = 2  # per worker
 _V2_JITTER = 0.05
+_LONGEST_TMPDIR = 70  # multiprocessing adds 32 bytes, and a socket's path has at most 103
 
 
 class Batch(NamedTuple):
@@ -46,8 +49,8 @@ class _Batches(Dataset[Batch | str]):
         pixels = np.empty((len(items), config.input_size, config.input_size, 3), np.uint8)
         draws = []
         for row, sample in enumerate(samples):
-            path = self.split.path(sample.item)
-            image = self.cache[sample.item] if self.cache else transforms.read(path)
+            path, reading = self.split.path(sample.item), self.split.reading
+            image = self.cache[sample.item] if self.cache else transforms.read(path, reading)
             if sample.draw is None or (config.is_finetune and config.transform == "v1"):
                 pixels[row] = transforms.centre_crop(config, image)
                 continue
@@ -84,6 +87,11 @@ def worker_count(config: Config, group: ProcessGroup) -> int:
         raise UsageError(
             f"{count} loader processes need {needed >> 20} MB of shared memory, and {free >> 20} "
             "are free. Enlarge /dev/shm (docker run --shm-size 8g), or lower --workers."
+        )
+    if count and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR:
+        raise UsageError(
+            f"loader processes need a TMPDIR of at most {_LONGEST_TMPDIR} bytes for their sockets. "
+            "Set a shorter one, or pass --workers 1."
         )
     return count
 

@@ -10,20 +10,21 @@ from torch.nn import functional
 
 from common.data import images
 from common.data.order import random_box
+from common.data.pixels import Reading
 from pytorch_fixres_npu.config import Config
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
 
-def read(path: Path) -> Pixels:
+def read(path: Path, reading: Reading = Reading()) -> Pixels:
     """What `images.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
-    with images.opened(path) as (image, content):
-        is_ordinary = image.format == "JPEG" and image.mode in ("RGB", "L")
-        if is_ordinary and images.is_whole_jpeg(content) and images.orientation(image) == 1:
+    if jpeg := images.read_jpeg(path):
+        image, content = jpeg
+        if image.mode in ("RGB", "L") and images.orientation(image) == 1:
             flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
             if (decoded := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is not None:
                 return np.asarray(decoded, np.uint8)
-    return np.array(images.decode(path))
+    return np.array(images.decode(path, reading))
 
 
 def resize(pixels: Pixels, height: int, width: int) -> Pixels:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from common import checkpoints
-from common.run.weights import check_export
+from common.run.weights import check_export, origin_of
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
@@ -66,4 +66,4 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         (staging / ONNX).write_bytes(_onnx(network, probe[:1]))
         _check(staging, source, network, probe)
 
-    checkpoints.save_export(folder, write, details | {"held_out": source.manifest.get("held_out")})
+    checkpoints.save_export(folder, write, details | origin_of(source.manifest))

@@ -1,7 +1,7 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,10 @@ import torch
 
 from common.checkpoints import Checkpoint
 from common.data.image_folders import ImageData
+from common.errors import UsageError
+from common.run import run_folder
 from common.run.training_state import TrainingState, every
+from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
@@ -51,6 +54,24 @@ def start(
         state.before = resnet.head(network)
         state.trained_at = source.manifest.get("preprocessing", {}).get("input_size")
     return state
+
+
+def check_precision(config: Config, group: ProcessGroup, last: Checkpoint) -> None:
+    """Refuse to resume in another precision. With auto, the device may have changed, so warn."""
+    assert config.out
+    written = (run_folder.stored_settings(config.out, APP) or {}).get("precision", "auto")
+    before = last.manifest.get("precision") or written
+    before, now = (
+        group.device.precision(replace(config, precision=p)) for p in (before, config.precision)
+    )
+    if before == now:
+        return
+    if config.precision != "auto" or written != "auto":
+        raise UsageError(
+            f"{config.out} holds a run with --precision {before} (now {now}). "
+            "Restore that to resume it, or choose another --out."
+        )
+    group.info(f"Warning: the run began in {before}, and on this device it goes on in {now}.")
 
 
 def resume(
@@ -103,7 +124,8 @@ def save_checkpoint(state: State) -> None:
         (folder / f"checkpoint_{epoch}.pth").write_bytes(content.getbuffer())
 
     manifest = weight_loader.describe(config, state.data.classes, weights)
-    manifest |= {"held_out": state.data.held_out, "trained_at": state.trained_at}
+    manifest |= state.data.to_manifest() | {"trained_at": state.trained_at}
+    manifest["precision"] = state.engine.group.device.precision(config)
     manifest |= state.progress.to_manifest(config, state.data)
     keep = every(config.save_interval)
     link(config.out, state.progress.save(config.out / CHECKPOINTS, write, manifest, keep))

@@ -14,12 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common.errors import RunError
 from common.logging import Log
+from common.run.recalibration import mean_statistics
 from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.modeling import resnet
 from pytorch_fixres_npu.modeling.objective import Objective
+
+BN_DECAY = 0.9  # torch calls the rest, 0.1, the momentum
 
 
 def _data_parallel(module: nn.Module) -> DistributedDataParallel:
@@ -92,6 +96,21 @@ class Trainer:
             ends.append(torch.cat(statistics))
             is_last = len(ends) == self.micro_batches
             _assign(statistics, torch.stack(ends).mean(0) if is_last else start)
+
+    def recalibrate(self, batches: Iterable[Batch]) -> None:
+        """Give BN the statistics of the current weights on these batches, in float32."""
+        device, statistics = self.group.device, self._statistics()
+        augment = Augment(device.layout).to(device.place)
+
+        @torch.no_grad()
+        def from_zero(batch: Batch) -> Any:
+            for tensor in statistics:
+                tensor.zero_()
+            self.network(augment(batch.pixels, batch.draws))
+            return torch.cat(statistics).cpu().numpy()
+
+        mean = mean_statistics(batches, from_zero, BN_DECAY, self.group)
+        _assign(statistics, torch.from_numpy(mean).to(device.place))
 
     def average_statistics(self) -> None:
         """Average BN's running statistics over the ranks, so that all evaluate the same network."""

@@ -4,10 +4,10 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from common.distributed.cluster import Cluster
 from common.errors import UsageError
+from common.scratch import scratch_folder
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed import launch
 
@@ -38,7 +38,7 @@ def hand_back(figures: Mapping[str, float]) -> None:
 
 def _measure(config: Config, argv: Sequence[str], name: str, workers: int) -> dict[str, float]:
     words = [*argv, *_OFF, *_SWITCHES.get(name, ())]
-    with TemporaryDirectory(prefix="reprise-") as scratch:
+    with scratch_folder() as scratch:
         file, cluster = Path(scratch, name), Cluster(workers, 1, 0, None)
         launch.launch(config, cluster, words, variables={_ROW: str(file)})
         return dict(json.loads(file.read_text()))

@@ -2,7 +2,7 @@
 
 from common.cli import doctor
 from common.distributed import accelerators
-from common.errors import UsageError
+from common.errors import UsageError, show
 from tensorflow_epl_resnet import FOLDER
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import weight_loader
@@ -13,7 +13,7 @@ def run(config: Config) -> None:
     requirements = FOLDER / "requirements.txt"
     problems = doctor.check_packages([requirements], {"tensorflow": "tensorflow-cpu"})
     try:
-        print(f"this would run on {(chosen := launch.select_device(config))}")
+        show(f"this would run on {(chosen := launch.select_device(config))}")
         problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
     except UsageError as error:
         problems.append(str(error))
@@ -23,7 +23,7 @@ def run(config: Config) -> None:
         if config.checkpoint:
             found, source = weight_loader.load(config, problems.append)
             classes = len(source.manifest["classes"])
-            print(f"{source.folder}: a ResNet-{found.depth} with {classes} classes")
+            show(f"{source.folder}: a ResNet-{found.depth} with {classes} classes")
     except UsageError as error:
         problems.append(str(error))
     if config.data:

@@ -47,6 +47,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
     images = classification.load_validation_images(
         config, group, manifest, len(manifest["classes"])
     )
+    run.warnings += images.warnings
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(f"Evaluating {source.folder} on {len(images.val)} images of {images.val.root}")

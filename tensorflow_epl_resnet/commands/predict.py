@@ -15,9 +15,9 @@ from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
-    images = classification.list_inputs(config, group, places)
     config, source = weight_loader.load(config, log.info)
     outputs = len(source.manifest["classes"])
+    images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, outputs)
     if weight_loader.is_export(source):
         classify = exporting.open_export(source.folder)

@@ -15,13 +15,14 @@ from tensorflow_epl_resnet.deploy import exporting, weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine import checkpointing, evaluation, optimizers
 from tensorflow_epl_resnet.engine.checkpointing import Run
-from tensorflow_epl_resnet.engine.epoch import train_one_epoch
+from tensorflow_epl_resnet.engine.epoch import recalibrate, train_one_epoch
 
 
 def train(config: Config, group: ProcessGroup) -> None:
     progress = TrainingState()
     data = classification.load_images(config, group)
     with TrainingRun(APP, PACKAGES, config, data, group, progress) as run:
+        config = run.with_saving_of_run(config)
         if run.checkpoint:
             config = checkpointing.inherit_settings(config, run.checkpoint)
         if not run.is_finished(config):
@@ -38,6 +39,8 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
         with run.progress_bar(samples):
             losses = train_one_epoch(state, epoch, steps, log)
         state.trainer.average_statistics()
+        if run.progress.needs_recalibration(config, steps, config.bn_decay):
+            recalibrate(state, epoch)
         meter = evaluation.evaluate(config, group, ranking(), val, log)
         scores = {"train": losses, "val": meter.scores()}
         log.record([epoch], flat(scores))

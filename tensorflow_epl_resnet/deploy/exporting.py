@@ -12,7 +12,7 @@ from common.checkpoints import Checkpoint
 from common.data import classification
 from common.errors import UsageError
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run.weights import check_export, origin_of
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import weight_loader
@@ -59,7 +59,9 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
     checkpoints.check_export_folder(folder, FILES)
     manifest = source.manifest
-    details = {name: manifest[name] for name in ("app", "network", "weights_sha256", "held_out")}
+    details = {name: manifest[name] for name in ("app", "network", "weights_sha256")} | origin_of(
+        manifest
+    )
     details["preprocessing"] = {"image_size": config.image_size}
     details["classes"] = classification.output_names(config, manifest, len(manifest["classes"]))
     with quiet(), tf.device("CPU"):

@@ -108,7 +108,7 @@ def _merge(run: Run, parts: Path) -> None:
 
     manifest = manifest_of(APP, run.config, NETWORK, PREPROCESSING)
     manifest |= {"weights_sha256": _digest(run, parts / weight_loader.PREFIX)}
-    manifest |= {"classes": run.data.classes, "held_out": run.data.held_out}
+    manifest |= {"classes": run.data.classes} | run.data.to_manifest()
     manifest |= run.progress.to_manifest(run.config, run.data)
     run.progress.save(parts.parent, move, manifest, every(run.config.save_interval))
     parts.rmdir()

@@ -4,8 +4,6 @@ import itertools
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +13,7 @@ import tensorflow as tf
 from common import settings
 from common.metrics import latency_ms
 from common.run import timing
+from common.scratch import scratch_folder
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, grid, sample, task
 from tensorflow_vnet.dataloading.cases import Batch, Cases
@@ -55,9 +54,9 @@ def run(config: Config, group: ProcessGroup) -> None:
     if config.data or config.images:
         found, loaded = _load(config, group)
     else:
-        with TemporaryDirectory(prefix="reprise-") as scratch:
-            sample.write(Path(scratch), cases=8, tests=0, largest=config.input_shape)
-            found, loaded = _load(replace(config, data=Path(scratch)), group)
+        with scratch_folder() as scratch:
+            sample.write(scratch, cases=8, tests=0, largest=config.input_shape)
+            found, loaded = _load(replace(config, data=scratch), group)
         found = replace(found, name="a generated sample")
     log.info(
         f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "

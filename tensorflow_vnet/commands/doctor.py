@@ -3,7 +3,7 @@
 from common import machine
 from common.cli import doctor
 from common.distributed import accelerators
-from common.errors import UsageError
+from common.errors import UsageError, show
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.distributed import device, launch
@@ -15,9 +15,9 @@ def _check_cases(config: Config) -> list[str]:
 
     found = cases.completed(task.read(config))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"
-    print(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
+    show(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
     for note in found.notes:
-        print(note)
+        show(note)
     tests = [task.Case(path.name, path, path) for path in found.tests]
     results = [
         *cases.each(lambda case: cases.read_case(found, case)[0].shape, found.cases, show=True),
@@ -38,14 +38,14 @@ def run(config: Config) -> None:
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
     problems += launch.gloo_problems() if config.engine == "horovod" else []
     try:
-        print(f"this would run on {(chosen := device.select_device(config.device, 0, 1))}")
+        show(f"this would run on {(chosen := device.select_device(config.device, 0, 1))}")
         problems += accelerators.unused(config.device, device.build()) if chosen == "cpu" else ()
         if config.checkpoint:
             from tensorflow_vnet.deploy import weight_loader
 
             source = weight_loader.load(config, problems.append)
             config = weight_loader.adopt(config, source)
-            print(f"{source.folder}: a V-Net for {source.modalities}, labels {source.labels}")
+            show(f"{source.folder}: a V-Net for {source.modalities}, labels {source.labels}")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError, RuntimeError) as error:

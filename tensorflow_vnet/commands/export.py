@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common import checkpoints
 from common.cli import command_line
-from common.errors import UsageError
+from common.errors import UsageError, show
 from common.files import write_bytes
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
@@ -31,7 +31,7 @@ def export(config: Config, folder: Path | None = None) -> None:
     if config.compress and archive.exists():
         raise UsageError(f"{archive} exists. Remove it, or export somewhere else.")
     exporting.export(config, source, folder)
-    print(f"Exported {source.folder} to {folder}, and checked it by loading it again.")
+    show(f"Exported {source.folder} to {folder}, and checked it by loading it again.")
     if config.compress:
         _compress(folder, archive)
-        print(f"Wrote {archive}")
+        show(f"Wrote {archive}")

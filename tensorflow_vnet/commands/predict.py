@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.errors import UsageError
-from common.files import describe_others, walk, write_bytes
+from common.files import describe_others, require_writable, walk, write_bytes
 from common.logging import Log
 from common.run import summaries
 from tensorflow_vnet.config import Config
@@ -101,9 +101,10 @@ def _scans(
 
 def predict(config: Config, files: Sequence[Path], folder: Path, log: Log) -> None:
     """Write a mask for each scan and, under main.py, the reference's list of masks on the grid."""
+    names, outputs = _mask_names(files, folder), _Outputs(folder)
+    require_writable(folder / names[0])
     source = weight_loader.load(config, log.info)
     config = weight_loader.adopt(config, source)
-    names, outputs = _mask_names(files, folder), _Outputs(folder)
     predictor = Predictor.load(config, source, log.info)
     scans = _scans(config, files, source.modalities, log)
     values = np.array(list(source.labels), np.min_scalar_type(max(source.labels)))

@@ -19,7 +19,7 @@ from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import checkpointing, evaluation, figures, scores
 from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
-from tensorflow_vnet.engine.epoch import train_one_epoch
+from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 
@@ -30,6 +30,7 @@ def train(config: Config, group: ProcessGroup) -> None:
     config, source = _with_source(replace(config, replicas=group.size), group)
     data = splits.load_data(config, group)
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
+        config = run.with_saving_of_run(config)
         run.require_same_size()
         if not run.is_finished(config):
             _run_epochs(run, _start(run, config, group, data, source))
@@ -50,13 +51,15 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
             loss = train_one_epoch(state, epoch, log)
         results = {"train": {"loss": loss, "ips": samples / (time.perf_counter() - started)}}
         group.average_variables(statistics)  # so that every rank evaluates the saved network
+        if run.progress.needs_recalibration(config, state.steps_per_epoch, config.bn_decay):
+            recalibrate(state, epoch)
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
         if is_due and len(data.val):
             meter = evaluate()
             results["val"] = meter.scores()
-        run.end_epoch(samples, results, partial(checkpointing.save_checkpoint, state))
-        record = {name: str(value) for name, value in run.progress.history[-1].items()}
+        record = {name: str(value) for name, value in run.progress.entry(**results).items()}
         log.record([(epoch + 1) * state.steps_per_epoch - 1], record)
+        run.end_epoch(samples, results, partial(checkpointing.save_checkpoint, state))
     if len(data.val):
         meter = meter or evaluate()  # with no epoch left, the last checkpoint was there already
         log.record([], scores.reference_record(meter.scores()))

@@ -1,6 +1,7 @@
 """A task's cases, checked and held on the network's grid, and their training batches."""
 
 import hashlib
+import math
 import os
 import sys
 import tempfile
@@ -126,11 +127,29 @@ def read_case(found: Task, case: Case) -> tuple[Volume, NDArray[np.uint8]]:
 
 def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
     """Allocate an array in memory or, if it is large, in a temporary file."""
-    if np.prod(shape, dtype=np.int64) * np.dtype(dtype).itemsize < machine.memory_bytes() / 16:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < machine.memory_bytes() / 16:
         return np.zeros(shape, dtype)
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_folder()) as file:
-        return np.memmap(file, dtype, "w+", shape=shape)
+    with tempfile.TemporaryFile(dir=cache_folder(), buffering=0) as file:
+        try:
+            _reserve(file, size)
+        except OSError as error:
+            raise UsageError(
+                f"cannot keep {size / 2**30:.1f} GB of cases in {cache_folder()}: "
+                f"{error.strerror}. Free some space, or set REPRISE_CACHE to a larger disk."
+            ) from error
+        return np.memmap(file, dtype, "r+", shape=shape)
+
+
+@watchdog.busy()
+def _reserve(file: Any, size: int) -> None:
+    """Take the disk's blocks now: a mapped file that runs out of them ends in a bus error."""
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        while file.tell() < size:
+            file.write(bytes(min(1 << 24, size - file.tell())))
 
 
 def load_splits(

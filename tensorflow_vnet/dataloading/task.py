@@ -91,7 +91,7 @@ def _read_index(path: Path) -> Task:
         modalities = [channels[key].strip() for key in sorted(channels, key=int)]
         files = [(file(entry, "image"), file(entry, "label")) for entry in index["training"]]
         tests = [file(entry, "image") for entry in index.get("test") or ()]
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         missing = f"has no {error} and " if isinstance(error, KeyError) else ""

@@ -1,6 +1,7 @@
 """NIfTI files. In memory, axes run left to right, back to front and down to up (RAS)."""
 
 import gzip
+import io
 import itertools
 import logging
 import math
@@ -19,6 +20,7 @@ from common.errors import UsageError
 SUFFIXES = (".nii.gz", ".nii")
 MAX_VOXELS = 1 << 30  # over all channels
 MAX_FILE_BYTES = 8 << 30
+MAX_HEADER_BYTES = 64 << 20  # with its extensions
 _MARK = b"reprise V-Net mask"  # in the header of each mask that this app writes
 _RAS = orientations.axcodes2ornt("RAS")
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
@@ -72,7 +74,12 @@ def _header(file: Any) -> Any:
     file.seek(0)
     for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         if kind.may_contain_header(start):
-            return kind.from_fileobj(file)
+            fixed = kind(start[: kind.sizeof_hdr], check=False)
+            if not (size := float(fixed["vox_offset"])) <= MAX_HEADER_BYTES:
+                limit = MAX_HEADER_BYTES >> 20
+                raise ValueError(f"its header and extensions are over the limit of {limit} MB")
+            # From a copy, since an extension may claim any size.
+            return kind.from_fileobj(io.BytesIO(file.read(max(int(size), kind.single_vox_offset))))
     raise ValueError("it is not a NIfTI file")
 
 

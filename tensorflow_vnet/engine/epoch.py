@@ -1,10 +1,14 @@
-"""One epoch of training."""
+"""Passes over the training data: an epoch of updates, and one that only measures BN."""
+
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from common import watchdog
 from common.errors import RunError
 from common.logging import Log
+from common.run.recalibration import mean_statistics
 from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.engine.checkpointing import State
 from tensorflow_vnet.engine.optimizers import learning_rate
@@ -30,6 +34,24 @@ def train_one_epoch(state: State, epoch: int, log: Log) -> float:
     if not np.isfinite(losses).any():
         raise RunError("the loss was not finite for a whole epoch. Leave out --amp.")
     return float(np.mean([loss for loss in losses if np.isfinite(loss)]))
+
+
+def recalibrate(state: State, epoch: int) -> None:
+    """Give BN the statistics of the current weights on an epoch's batches, in float32."""
+    config, group, network = state.step.config, state.step.group, state.step.network
+    statistics = [variable for variable in network.variables if not variable.trainable]
+
+    def from_zero(batch: cases.Batch) -> Any:
+        for variable in statistics:
+            variable.assign(tf.zeros_like(variable))
+        network(tf.constant(batch[0]), training=True)
+        return tf.concat(statistics, 0).numpy()
+
+    batches = cases.training_batches(config, state.data.train, epoch, group.rank, group.size)
+    mean = mean_statistics(batches, from_zero, config.bn_decay, group)
+    parts = tf.split(mean, [variable.shape[0] for variable in statistics])
+    for variable, part in zip(statistics, parts, strict=True):
+        variable.assign(part)
 
 
 def _checked(state: State, loss: float, number: int) -> float:

@@ -24,9 +24,8 @@ _COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff")
 def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: list[str]) -> str:
     """In each direction, the slice with the most foreground."""
     from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(10, 3.5), layout="constrained")
     voxels = np.nan_to_num(scan.voxels[..., 0], nan=0, posinf=0, neginf=0)
     low, high = np.percentile(voxels, (1, 99.5))
     foreground, keys = (truth if truth.any() else predicted) > 0, {}
@@ -42,16 +41,15 @@ def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: l
             for label in np.unique(plane[plane > 0]) if min(plane.shape) > 1 else ():
                 colour = _COLOURS[(label - 1) % len(_COLOURS)]
                 axes.contour(plane == label, [0.5], colors=colour, linestyles=style, linewidths=1.6)
-                keys[names[label].replace("$", r"\$")] = Line2D([], [], color=colour)
+                keys[names[label]] = colour
         axes.set(title=f"{_PLANES[axis]} {index}", xticks=[], yticks=[])
-    keys["solid: the data's mask"] = Line2D([], [], color="black")
-    keys["dotted: predicted"] = Line2D([], [], color="black", linestyle="dotted")
-    figure.legend(
-        list(keys.values()), list(keys), loc="outside lower center", ncols=6, frameon=False
-    )
     content = io.BytesIO()
     figure.savefig(content, format="jpeg", pil_kwargs={"quality": 92, "subsampling": 0})
-    return report.embedded(content, "jpeg", 'alt="three slices"')
+    # The legend is text, since the browser has fonts for scripts that matplotlib lacks.
+    legend = [f'<span style="color:{c}">\u25a0</span> {escape(name)}' for name, c in keys.items()]
+    styles = "Solid: the data's mask. Dotted: predicted."
+    picture = report.embedded(content, "jpeg", 'alt="three slices"')
+    return f"{picture}<figcaption>{' '.join(legend)}<br>{styles}</figcaption>"
 
 
 @watchdog.busy()

@@ -86,3 +86,28 @@ def test_a_log_drops_a_torn_line_and_never_appends_to_another_file(tmp_path, cap
     with pytest.raises(UsageError, match="not a log"):
         Log(path)
     assert path.read_text() == "my notes"
+
+
+APPS_OWN = {"app": "a", "network": {"depth": 8}, "preprocessing": {}, "classes": [], "settings": {}}
+APPS_OWN |= {"weights_sha256": "", "data": {}, "samples": 1, "seconds": 1}
+
+
+@pytest.mark.parametrize("has_checksum", [True, False], ids=["now", "first release"])
+@pytest.mark.parametrize("edit", ["epoch", "history", "classes", "files", "seconds"])
+def test_a_manifest_with_another_epoch_or_without_a_key_is_damaged(tmp_path, has_checksum, edit):
+    for epoch in (0, 1):
+        details = APPS_OWN | {"epoch": epoch, "history": [{"epoch": epoch}]}
+        saved = checkpoints.save(tmp_path / f"net/{epoch}", writing("weights"), details)
+        manifest = {
+            k: v for k, v in saved.manifest.items() if has_checksum or k != "manifest_sha256"
+        }
+        if epoch == 1 and edit == "epoch":
+            manifest["epoch"] = 7
+        elif epoch == 1:
+            del manifest[edit]
+        (saved.folder / "manifest.json").write_text(json.dumps(manifest))
+    warnings = []
+    sound = checkpoints.latest(tmp_path, "a", warnings.append)
+    assert sound.folder.name == "0" and "net/1 is damaged" in warnings[0]
+    with pytest.raises(checkpoints.DamagedError, match="has no 'width'"):
+        sound.manifest["network"]["width"]

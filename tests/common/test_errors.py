@@ -1,10 +1,14 @@
+import errno
 import io
+import os
 import signal
 import time
 
 import pytest
 
+from common import errors
 from common.errors import UsageError, exit_status
+from common.logging import Log
 
 
 def drop_a_generator_that_is_signalled(number):
@@ -44,3 +48,28 @@ def test_a_name_that_the_locale_cannot_show_is_escaped(monkeypatch):
     monkeypatch.setattr("sys.stdout", console)
     assert exit_status(lambda: print("caf\xe9")) == 0
     assert console.buffer.getvalue() == b"caf\\xe9\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "remedy"),
+    [(errno.ENOSPC, "Free some space"), (errno.EACCES, "permissions"), (errno.EMFILE, "ulimit")],
+)
+def test_an_os_error_gets_its_own_remedy(code, remedy, capsys, monkeypatch):
+    def fail():
+        raise OSError(code, os.strerror(code), "a\x1b[2Jb")
+
+    assert errors.exit_status(fail) == 2
+    text = capsys.readouterr().err
+    assert remedy in text and r"a\x1b[2Jb" in text and "Traceback" not in text
+    monkeypatch.setenv("REPRISE_VERBOSE", "1")
+    assert errors.exit_status(fail) == 2 and "in fail" in capsys.readouterr().err
+
+
+def test_an_unforeseen_os_error_keeps_its_traceback():
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        errors.exit_status(lambda: os.close(-1))
+
+
+def test_names_cannot_steer_the_terminal(capsys):
+    Log().info("\u732b\x1b]0;title\x07\r\x9b.jpg\n\tnext")
+    assert capsys.readouterr().out == "\u732b\\x1b]0;title\\x07\\r\\x9b.jpg\n\tnext\n"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -123,6 +124,28 @@ def log_records(run):
     lines = (run / "log.json").read_text().splitlines()
     assert all(line.startswith("DLLL ") for line in lines)
     return [json.loads(line[5:]) for line in lines]
+
+
+def logged(run):
+    """A run's records in log.json and its scalars in TensorBoard, without times and places."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    def lasting(data):
+        return {
+            k: v
+            for k, v in data.items()
+            if not re.search(r"time|ips", k) and str(run) not in str(v)
+        }
+
+    scalars = []
+    for file in sorted(run.glob("tensorboard/events.*")):
+        content = file.read_bytes()
+        while content:  # a length, its checksum, an event, and that one's checksum
+            length = int.from_bytes(content[:8], "little")
+            event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
+            scalars += [(v.tag, event.step, v.simple_value) for v in event.summary.value]
+    records = [(record["step"], lasting(record["data"])) for record in log_records(run)]
+    return records, [scalar for scalar in scalars if not scalar[0].endswith("ips")]
 
 
 def contents(folder):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from common.data.datasets import write_sample
 
@@ -24,6 +25,9 @@ class Images:
 
     def drop_a_training_example(self, root):
         self.files(root, "train")[0].unlink()
+
+    def alter(self, file):
+        Image.open(file).rotate(180).save(file)
 
     def check_predictions(self, root, first, second, metrics):
         """Two folders of predictions for the validation files agree, and give the run's score."""
@@ -59,6 +63,13 @@ class Volumes:
         index = json.loads((root / "dataset.json").read_text())
         del index["training"][0]
         (root / "dataset.json").write_text(json.dumps(index))
+
+    def alter(self, scan):
+        """Empty the scan's mask."""
+        import nibabel
+
+        mask = nibabel.load(file := scan.parents[1] / "labelsTr" / scan.name)
+        nibabel.Nifti1Image(np.zeros(mask.shape, np.uint8), mask.affine).to_filename(file)
 
     def check_predictions(self, root, first, second, metrics):
         import nibabel

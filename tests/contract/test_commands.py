@@ -52,6 +52,7 @@ def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
         (("--data", "nowhere"), "nowhere"),
         (("--device", ABSENT), ABSENT),
         (("--nnodes", 2), "--node-rank"),
+        (("--checkpoint", "a", "--checkpoint", "b"), "given twice"),
     ],
 )
 def test_wrong_flags_are_named_and_nothing_is_written(driver, tmp_path, flags, named):

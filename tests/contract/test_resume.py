@@ -1,12 +1,14 @@
 """Running a command again resumes it, and checkpoints are whole or absent."""
 
+import json
 import resource
 import shutil
 import signal
 
 import pytest
 
-from tests.contract.driver import EPOCHS, checkpoints, contents, log_records, summary
+from tests.contract.driver import EPOCHS, checkpoints, contents, logged, summary
+from tests.devices import DEVICE
 
 
 def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
@@ -22,11 +24,29 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
     assert done < EPOCHS
     assert f"{done} of {EPOCHS}" in driver.train(tmp_path).finish().out
     driver.assert_same_weights(tmp_path, unbroken)
-    once, twice = (
-        sum(record["step"] == "PARAMETER" for record in log_records(run))
-        for run in (unbroken, tmp_path)
-    )
-    assert twice == 2 * once > 0
+    (records, scalars), (their_records, their_scalars) = logged(tmp_path), logged(unbroken)
+    assert [step for step, _ in records] == [step for step, _ in their_records]
+    assert {step for _, step, _ in scalars} == set(range(EPOCHS))
+    if DEVICE == "cpu":
+        assert (records, scalars) == (their_records, their_scalars)
+
+
+def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
+    driver, unbroken, copy, tmp_path
+):
+    last = checkpoints(copy)[-1]
+    manifest = json.loads((last / "manifest.json").read_text())
+    (last / "manifest.json").write_text(json.dumps(manifest | {"epoch": EPOCHS + 3}))
+    data = shutil.copytree(driver.data, tmp_path / "data")
+    first, second, *_ = driver.app.kind.files(data, "train")
+    driver.app.kind.alter(first)
+    driver.train(copy, "--data", data).refused("1 changed", first.name.partition(".")[0])
+    shutil.copy(driver.data / first.relative_to(data), first)
+    second.unlink()
+    driver.train(copy, "--data", data).refused("--skip-bad-files")
+    text = driver.train(copy, "--data", data, "--skip-bad-files").finish().out
+    assert f"{last} is damaged" in text and f"{EPOCHS - 1} of {EPOCHS}" in text
+    assert summary(copy)["skipped_files"] == 1 and "gone" in summary(copy)["warnings"][0]
 
 
 def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_path):

@@ -1,8 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from common.data.image_folders import list_images
-from common.data.labels import read_classes, read_labels
+from common.data.image_folders import list_images, was_divided
 from common.errors import UsageError
 
 
@@ -21,7 +22,7 @@ def test_folders_as_people_have_them(tmp_path):
     root = tree(
         tmp_path / "data",
         *("Train/ant/1.JPG", "Train/big cat/deep/2.png", "Train/caf\u00e9/3.jpeg"),
-        *("Train/ant/._1.JPG", "Train/__MACOSX/x.jpg", "Train/ant/a.txt", "Train/ant/b.HEIC"),
+        *("Train/ant/._1.JPG", "Train/__MACOSX/x.jpg", "Train/ant/a.txt", "Train/ant/b.CR2"),
         *("Validation/Cafe\u0301/4.jpg", "Validation/ant/.DS_Store"),
     )
     (root / "Validation/big cat").symlink_to(tree(tmp_path / "elsewhere", "5.jpg"))
@@ -30,7 +31,10 @@ def test_folders_as_people_have_them(tmp_path):
     assert data.classes == ["ant", "big cat", "caf\u00e9"]
     assert labelled(data.train) == {"ant/1.JPG": 0, "big cat/deep/2.png": 1, "caf\u00e9/3.jpeg": 2}
     assert labelled(data.val) == {"Cafe\u0301/4.jpg": 2, "big cat/5.jpg": 1}
-    assert data.notes == ["Passed over files that are not images: 1 .txt, 1 .heic"]
+    assert data.notes == [
+        f"Passed over {root / 'Train/ant/loop'}, a link to a folder above it",
+        "Passed over files that are not images: 1 .txt, 1 .cr2",
+    ]
 
 
 def test_class_folders_are_split_by_seed_and_class(tmp_path):
@@ -67,40 +71,104 @@ def test_a_flat_val_folder_with_kaggles_labels(tmp_path):
     assert labelled(list_images(tmp_path, val_labels=labels).val) == {"v1.JPEG": 1, "v2.JPEG": 0}
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeffmy 1.jpg big cat\r\n\r\n2.jpg\tant\r\n",
-        'name,class\n"my 1.jpg","Big Cat"\nval/2.JPG,ant,\n',
-        "my 1; 1\n2 0\n",
-        "my  1.jpg big\xa0cat\n2.jpg ant\n",
-        'Label;note;File_Name\nbig cat;"a; b";my 1.jpg\nant;;2.jpg\n',
-        "\timage\t\tclass\n\tmy 1\t\t1\n\t2\t\t0\n",
-    ],
-)
-def test_label_files_as_people_write_them(tmp_path, text):
-    (tmp_path / "l").write_text(text)
-    assert read_labels(tmp_path / "l", ["2.jpg", "my 1.jpg"], ["ant", "big cat"])[0] == [0, 1]
+def classes_in(root, *folders, classes="ab"):
+    return tree(
+        root, *(f"{f}/{name}/{n}.jpg" for f in folders for name in classes for n in range(5))
+    )
 
 
 @pytest.mark.parametrize(
-    ("text", "classes", "message"),
+    ("train", "val"),
     [
-        ("1.jpg a", "ab", "no class for 1 images, such as 2.jpg"),
-        ("1.jpg a\n2.jpg 2", "ab", "line 2: '2' is not a class"),
-        ("1.jpg 0\n2.jpg 1", "12", "line 1: '0' is not a class"),
-        ("1.jpg a\n2.jpg b\n1.jpg b", "ab", "two classes"),
+        ("Training", "Testing"),
+        ("train", "test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("train_set", "Validation Set"),
+        ("ILSVRC2012_img_train", "ILSVRC2012_img_val"),
+        ("TrainImages", "val2017"),
     ],
 )
-def test_wrong_labels_are_refused(tmp_path, text, classes, message):
-    (tmp_path / "l").write_text(text)
-    with pytest.raises(UsageError, match=message):
-        read_labels(tmp_path / "l", ["1.jpg", "2.jpg"], list(classes))
+def test_splits_under_their_usual_names(tmp_path, train, val):
+    data = list_images(tree(classes_in(tmp_path, train, val), "annotations/all.json"))
+    assert (data.train.root, data.val.root) == (tmp_path / train, tmp_path / val)
+    assert (data.classes, len(data.train), len(data.val)) == (["a", "b"], 10, 10)
+    assert all(f"{Path(name).name}/ is the" in data.notes[0] for name in (train, val))
 
 
-def test_class_lists(tmp_path):
-    (tmp_path / "c").write_text("\ufeffn01440764 tench, Tinca tinca\r\n\r\n big cat \r\n")
-    assert read_classes(tmp_path / "c") == ["n01440764", "big cat"]
-    (tmp_path / "c").write_text("a\nb\na\n")
-    with pytest.raises(UsageError, match="'a' 2 times"):
-        read_classes(tmp_path / "c")
+@pytest.mark.parametrize(
+    "classes", [["bus", "train"], ["invalid", "valid"], ["bus", "steam train", "test tube"]]
+)
+def test_classes_may_be_named_like_splits(tmp_path, classes):
+    assert list_images(classes_in(tmp_path, ".", classes=classes)).classes == classes
+
+
+def test_a_test_folder_is_named_and_can_be_evaluated(tmp_path):
+    classes_in(tmp_path, "train", "val", "test")
+    assert list_images(tmp_path).notes == ["test/ is not used here; eval --split test scores it"]
+    for split in ("train", "val", "test"):
+        assert list_images(tmp_path, training=False, split=split).val.root == tmp_path / split
+
+
+def test_an_unlabelled_test_folder_is_left_to_predict(tmp_path):
+    data = list_images(tree(classes_in(tmp_path, "train"), "test/1.jpg"))
+    assert (len(data.train), len(data.val)) == (8, 2) and "predict" in data.notes[0]
+    with pytest.raises(UsageError, match="--val-labels"):
+        list_images(tmp_path, training=False, split="test")
+
+
+def test_numbered_classes_are_in_numeric_order_unless_weights_have_their_own(tmp_path):
+    classes_in(tmp_path, "train", "val", classes=["1", "10", "2"])
+    data = list_images(tmp_path)
+    assert data.classes == ["1", "2", "10"] and labelled(data.val)["10/0.jpg"] == 2
+    assert data.train.labels.tolist() == sorted(data.train.labels)
+    assert list_images(tmp_path, earlier=["1", "10", "2"]).classes == ["1", "10", "2"]
+    assert labelled(list_images(tmp_path, classes=["10", "02", "01"]).val)["2/0.jpg"] == 1
+
+
+def test_a_link_upwards_brings_no_other_split_in(tmp_path):
+    classes_in(tmp_path, "train", "val")
+    (tmp_path / "train/a/all").symlink_to("../..")
+    (tmp_path / "train/top").symlink_to("..")
+    data = list_images(tmp_path)
+    assert (data.classes, len(data.train)) == (["a", "b"], 10)
+    assert "train/a/all" in data.notes[0] and "train/top" in data.notes[1]
+
+
+def test_the_first_revision_lists_as_the_first_release_did(tmp_path):
+    tree(classes_in(tmp_path, "train", "test", classes=["10", "9"]), "train/9/phone.heic")
+    first = list_images(tmp_path, revision=1)
+    assert (first.classes, len(first.train), len(first.val)) == (["10", "9"], 8, 2)
+    assert len(list_images(tmp_path).train) == 11
+
+
+def test_tiny_imagenets_layout(tmp_path):
+    tree(tmp_path, "train/a/images/1.jpg", "train/b/images/2.jpg", "val/images/v.jpg")
+    (table := tmp_path / "val/val_annotations.txt").write_text("v.jpg\tb\t0\t1\t44\t62\n")
+    assert labelled(list_images(tmp_path, val_labels=table).val) == {"images/v.jpg": 1}
+    with pytest.raises(UsageError, match="--val-labels"):
+        list_images(tmp_path)
+
+
+def test_kaggles_layout_with_a_table_for_training(tmp_path):
+    tree(tmp_path, *(f"{f}_images/{n}.jpg" for f in ("train", "test") for n in range(11)))
+    rows = "".join(f"{n},{('pug', 'Collie')[n % 2]}\n" for n in range(10))
+    (table := tmp_path / "train.csv").write_text(f"id,breed\n{rows}")
+    data = list_images(tmp_path, train_labels=table)
+    assert data.classes == ["Collie", "pug"] and (len(data.train), len(data.val)) == (8, 2)
+    assert labelled(data.train) | labelled(data.val) == {f"{n}.jpg": 1 - n % 2 for n in range(10)}
+    assert any("names 10 of 11 images" in note for note in data.notes)
+    assert was_divided(tmp_path, data.classes, data.held_out, train_labels=table)
+    with pytest.raises(UsageError, match="--train-labels"):
+        list_images(tmp_path)
+
+
+def test_two_tables_over_one_folder_and_one_table_over_two(tmp_path):
+    one, both = tree(tmp_path / "one", *(f"images/{n}.jpg" for n in "xyz")), tmp_path / "both.csv"
+    (one / "t.csv").write_text("x.jpg,10\ny.jpg,2.0\n")
+    (one / "v.csv").write_text("z.jpg,10\n")
+    data = list_images(one, train_labels=one / "t.csv", val_labels=one / "v.csv")
+    assert (data.classes, labelled(data.val)) == (["2", "10"], {"images/z.jpg": 1})
+    both.write_text("path,label\ntrain/1.jpg,a\ntrain/2.jpg,b\nval/1.jpg,b\n")
+    two = tree(tmp_path / "two", "train/1.jpg", "train/2.jpg", "val/1.jpg")
+    data = list_images(two, train_labels=both, val_labels=both)
+    assert (labelled(data.train)["1.jpg"], labelled(data.val)) == (0, {"1.jpg": 1})

@@ -6,7 +6,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from common.data import images
+from common.data.pixels import Reading
 from common.errors import UsageError
+from tests.limits import refusal
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)
 
@@ -26,9 +28,62 @@ def test_sixteen_bits_are_scaled_whatever_the_name(tmp_path, kind):
     assert np.array_equal(images.decode(tmp_path / "a.jpg"), PIXELS[..., [0, 0, 0]])
 
 
-def test_alpha_is_dropped(tmp_path):
+def test_alpha_is_shown_on_white_or_dropped(tmp_path):
     Image.fromarray(np.dstack([PIXELS, PIXELS[..., 0]])).save(tmp_path / "a.png")
-    assert np.array_equal(images.decode(tmp_path / "a.png"), PIXELS)
+    share = PIXELS[..., :1] / 255
+    shown = np.asarray(images.decode(tmp_path / "a.png"))
+    assert np.abs(shown - (PIXELS * share + 255 * (1 - share))).max() <= 1
+    assert np.array_equal(images.decode(tmp_path / "a.png", Reading(alpha="drop")), PIXELS)
+
+
+@pytest.mark.parametrize(("ink", "channels"), [(0, 3), (255, 3), (0, 1)])
+def test_a_drawing_in_the_alpha_channel_is_dark_on_white(tmp_path, ink, channels):
+    strokes = np.dstack([np.full_like(PIXELS[..., :channels], ink), 255 - PIXELS[..., 0]])
+    Image.fromarray(strokes).save(tmp_path / "a.png")
+    assert np.array_equal(images.decode(tmp_path / "a.png"), PIXELS[..., [0, 0, 0]])
+
+
+@pytest.mark.parametrize("suffix", [".avif", ".heic"])
+def test_phone_photos(tmp_path, suffix):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    Image.new("RGB", (64, 48), (200, 60, 20)).save(tmp_path / f"a{suffix}", quality=95)
+    photo = images.decode(tmp_path / f"a{suffix}")
+    assert suffix in images.EXTENSIONS and photo.size == (64, 48)
+    assert photo.getpixel((9, 9)) == pytest.approx((200, 60, 20), abs=4)
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "white"),
+    [
+        ("png", "u2", 4095),
+        ("grey", "u2", 4095),
+        ({}, "u2", 1023),
+        ({"compression": "lzw", "byteorder": ">"}, "u2", 1023),
+        ({}, "f4", 1),
+        ({"compression": "jpeg2000"}, "u1", 255),
+    ],
+)
+def test_deep_pixels_are_scaled_by_their_range(tmp_path, form, dtype, white):
+    tifffile, codecs = pytest.importorskip("tifffile"), pytest.importorskip("imagecodecs")
+    values, file = PIXELS * (white / 255), tmp_path / "a"
+    values = (values if dtype == "f4" else values.round()).astype(dtype)
+    if isinstance(form, dict):
+        tifffile.imwrite(file, values, photometric="rgb", **form)
+    else:
+        file.write_bytes(codecs.png_encode(values if form == "png" else values[..., 0].copy()))
+    expected = PIXELS[..., [0, 0, 0]] if form == "grey" else PIXELS
+    assert np.array_equal(images.decode(file, Reading(pixel_range=(0, white))), expected)
+    if dtype == "f4":
+        with pytest.raises(UsageError, match=r"a TIFF of floats, from .* --pixel-range"):
+            images.decode(file)
+
+
+def test_a_small_gif_with_a_huge_frame_is_refused_in_little_memory(tmp_path):
+    screen = b"GIF89a" + struct.pack("<HHBBB", 1, 1, 0x80, 0, 0) + bytes(6)
+    restores_background = b"\x21\xf9\x04\x08\0\0\0\0"
+    frame = b"," + struct.pack("<HHHHB", 0, 0, 65535, 65535, 0) + b"\x02\x02\x44\x01\0;"
+    (tmp_path / "a.gif").write_bytes(screen + restores_background + frame)
+    assert "over the limit of 250" in refusal("common.data.images", "decode", tmp_path / "a.gif")
 
 
 def test_the_pixel_limit_is_checked_from_the_header(tmp_path):
@@ -37,7 +92,7 @@ def test_the_pixel_limit_is_checked_from_the_header(tmp_path):
     content[16:24] = struct.pack(">II", 20000, 20000)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     (tmp_path / "a.png").write_bytes(content)
-    with pytest.raises(UsageError, match=r"a\.png: 20000 x 20000 is over the limit"):
+    with pytest.raises(UsageError, match=r"a\.png: it is over the limit of 250 megapixels"):
         images.decode(tmp_path / "a.png")
 
 

@@ -48,6 +48,13 @@ def test_a_rank_that_gloo_aborts_is_said_to_have_lost_another(tmp_path):
         supervise(work, tmp_path)
 
 
+def test_a_long_tmpdir_does_not_break_the_socket(tmp_path, monkeypatch, capfd):
+    (long := tmp_path / ("x" * 150)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(long))
+    supervise("print(os.getcwd())", None)
+    assert capfd.readouterr().out == f"{os.getcwd()}\n" and not list(long.iterdir())
+
+
 def test_a_refusal_writes_nothing(tmp_path):
     with pytest.raises(RunError, match=r"^no$"):
         supervise("raise errors.UsageError('no')", tmp_path)

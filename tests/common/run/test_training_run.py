@@ -9,12 +9,14 @@ import pytest
 
 from common import checkpoints
 from common.cli.options import shared
+from common.data import fingerprints
 from common.errors import RunError, UsageError
+from common.logging import Log
 from common.run import run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState, every
 from tests.contract.driver import checkpoints as saved
-from tests.contract.driver import contents, summary
+from tests.contract.driver import contents, logged, summary
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,18 @@ class Config:
     epochs: int = shared("epochs", default=6)
     replicas: int | None = shared("replicas", default=1)
     save_interval: int = shared("save_interval", default=0)
+    given: frozenset = frozenset()
     name, dataset, data, skip_bad_files, expected, command = "toy", "sample", None, False, None, ()
 
 
-def train(config, fail_at=None, rank=0, size=1, examples=3):
+def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
     """Return the epochs that were trained, and what was shown."""
     lines, trained, progress = [], [], TrainingState()
     group = SimpleNamespace(rank=rank, size=size, is_main=rank == 0, device_name="cpu", warnings=())
     group.barrier, group.info = lambda: None, lines.append
-    data = SimpleNamespace(
-        train=range(examples), val=range(2), identity=lambda: {"train": examples}
-    )
+    data = SimpleNamespace(train=range(examples), val=range(2), warnings=())
+    data.index = lambda: {"train": dict.fromkeys(map(str, data.train), ""), "val": {"v": val}}
+    data.identity = lambda: {"train": examples} | fingerprints.by_split(data.index())
 
     def write(folder):
         (folder / "weight").write_text(str(weight))
@@ -45,18 +48,23 @@ def train(config, fail_at=None, rank=0, size=1, examples=3):
         progress.save(run.out / "checkpoints", write, manifest, every(config.save_interval))
 
     with TrainingRun("toy", (), config, data, group, progress) as run:
+        config = run.with_saving_of_run(config)
         run.require_same_size()
         if not run.is_finished(config):
             weight = int(run.checkpoint.file("weight").read_text()) if run.checkpoint else 0
             if run.checkpoint:
                 progress.resume(run.checkpoint, config, group)
             run.start(config, ["weight"], {"kind": "toy"})
+            run.log.record("PARAMETER", {"epochs": config.epochs})
             for epoch in run.epochs():
+                run.log.record([epoch, 0], {"weight": weight})
                 if epoch == fail_at:
                     raise RunError(f"{run.out}/file broke")
                 trained.append(epoch)
                 weight += 1
-                run.end_epoch(examples, {"val": {"top1": 0.9 if epoch == 0 else 0.5}}, save)
+                run.end_epoch(
+                    examples, {"val": {"top1": 0.9 if epoch == 0 else 0.5, "top5": 1.0}}, save
+                )
             if group.is_main:
                 digest = run.last_checkpoint().manifest["weights_sha256"]
                 checkpoints.save_export(
@@ -149,3 +157,81 @@ def test_a_live_run_and_a_users_files_are_guarded(config):
 def test_another_rank_trains_and_writes_nothing(config):
     assert train(config, rank=1, size=2)[0] == [0, 1, 2, 3, 4, 5]
     assert not config.out.exists()
+
+
+@pytest.mark.parametrize("failures", [[0], [0, 0, 3], [2, 5]])
+def test_a_resumed_runs_logs_are_an_unbroken_runs(config, tmp_path, failures):
+    for epoch in failures:
+        with pytest.raises(RunError):
+            train(config, fail_at=epoch)
+        for events in config.out.glob("tensorboard/*"):
+            events.write_bytes(events.read_bytes()[:60])
+    train(config)
+    train(replace(config, out=tmp_path / "unbroken"))
+    records, scalars = logged(config.out)
+    assert (records, scalars) == logged(tmp_path / "unbroken")
+    assert len(records) == 7 and [step for tag, step, _ in scalars if tag == "val/top5"] == [
+        *range(6)
+    ]
+
+
+def test_resuming_keeps_what_others_wrote_in_the_log(config):
+    def other(name):
+        Log(config.out / "log.json").record("PARAMETER", {"other": name})
+        Log(config.out / "log.json").record([0, 0], {"other": name})
+
+    other("before")
+    for epoch in (0, 2):
+        with pytest.raises(RunError):
+            train(config, fail_at=epoch)
+        other(epoch)
+    train(config)
+    records = [data for _, data in logged(config.out)[0]]
+    assert [data["other"] for data in records if "other" in data] == [
+        "before",
+        "before",
+        0,
+        0,
+        2,
+        2,
+    ]
+    assert [data["weight"] for data in records if "weight" in data] == [*range(6)]
+
+
+@pytest.mark.parametrize(
+    ("again", "kept"),
+    [({}, "013567"), ({"save_interval": 5}, "013467")],
+)
+def test_periodic_checkpoints_outlast_a_resume(config, again, kept):
+    config = replace(config, epochs=8)
+    with pytest.raises(RunError):
+        train(replace(config, save_interval=2), fail_at=4)
+    train(replace(config, **again, given=frozenset(again)))
+    assert "".join(folder.name for folder in saved(config.out)) == kept
+
+
+def test_changed_validation_files_are_refused_midway_and_scored_at_the_end(config):
+    with pytest.raises(RunError):
+        train(config, fail_at=2)
+    with pytest.raises(UsageError, match=r"other validation files \(1 changed, such as v\)"):
+        train(config, val="b")
+    train(config)
+    trained, text = train(config, val="b")
+    assert trained == [] and "scored again" in text
+    assert "already finished" in train(config, val="b")[1]
+
+
+def test_a_comment_above_the_settings_does_not_stop_a_resume(config):
+    train(config)
+    file = config.out / "config.yaml"
+    file.write_text("# my first try\n\n" + file.read_text())
+    assert "already finished" in train(config)[1]
+
+
+def test_an_export_with_a_cut_manifest_is_kept_aside_and_written_again(config):
+    train(config)
+    manifest = config.out / "export/manifest.json"
+    manifest.write_bytes(manifest.read_bytes()[:50])
+    assert train(config)[0] == []
+    assert checkpoints.verify(config.out / "export", "toy").file("weight").read_text() == "6"
+    assert (config.out / "export/export.damaged-1/weight").exists()

@@ -25,9 +25,9 @@ def batches(images=IMAGES):
     return itertools.repeat(Batch([], paddle.to_tensor(images), paddle.to_tensor(LABELS)))
 
 
-def build(**changes):
+def build(classes=7, **changes):
     config = dataclasses.replace(TINY, **changes)
-    trainer = program.build(config, resnet.create(config, 7), ProcessGroup())
+    trainer = program.build(config, resnet.create(config, classes), ProcessGroup())
     trainer.optimizer.set_lr(0.1)
     return trainer
 
@@ -50,11 +50,12 @@ def test_the_schedule_is_the_references():
     assert optimizers.learning_rate(Config(epochs=2), 10, 10) == pytest.approx(0.128)
 
 
-def test_the_loss_is_cross_entropy_against_smoothed_labels():
-    trainer = build()
+@pytest.mark.parametrize("classes", [7, 1500])
+def test_the_loss_is_cross_entropy_against_smoothed_labels(classes):
+    trainer = build(classes)
     logits = trainer.network(paddle.to_tensor(IMAGES)).numpy().astype(np.float64)
     log_p = logits - np.log(np.exp(logits).sum(1, keepdims=True))
-    loss = -((0.9 * np.eye(7)[LABELS] + 0.1 / 7) * log_p).sum(1).mean()
+    loss = -((0.9 * np.eye(classes)[LABELS] + 0.1 / classes) * log_p).sum(1).mean()
     place = (np.argsort(-logits) == LABELS[:, None]).argmax(1)
     expected = [loss, (place < 1).mean(), (place < 5).mean()]
     assert trainer.step(batches()).numpy() == pytest.approx(expected, rel=1e-5)

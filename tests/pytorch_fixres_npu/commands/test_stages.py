@@ -10,8 +10,14 @@ import onnxruntime
 import pytest
 import torch
 
+from common.data.image_folders import list_images
 from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.dataloading import sampler
+from pytorch_fixres_npu.dataloading.augment import Augment
+from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.distributed import device
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.modeling import resnet
 from tests import known_logits
 from tests.contract.driver import summary
@@ -93,3 +99,25 @@ def test_the_benchmark_times_the_baseline_and_leaves_no_process(run, workers):
     flags = f"--architecture ResNet8 --input-size 16 --batch 4 --device cpu --workers {workers}"
     assert "times the baseline" in run(f"benchmark --baseline --benchmark-steps 1 {flags}")
     assert not multiprocessing.active_children()
+
+
+def test_a_run_resumes_only_in_its_precision_and_may_have_any_name(run, tiny):
+    line = f"train {tiny} --out efficientnet"
+    run(f"{line} --precision float32")
+    assert "--precision float32 (now bfloat16)" in run(f"{line} --precision bfloat16", status=2)
+
+
+def test_after_few_steps_the_statistics_are_those_of_the_final_weights(run, tiny, sample):
+    run(f"train {tiny} --batch 60 --out a")  # one batch an epoch
+    source = weight_loader.require(Config(checkpoint=Path("a")), print)
+    config = Config(input_size=16, batch_size=60)
+    train, plan = list_images(sample).train, sampler.batches(config, 20, 1, 0, 1)
+    (batch,) = Loader(config, ProcessGroup(device.select("cpu")), train).batches(plan)
+    with torch.no_grad():
+        features = source.network().conv1(
+            Augment(torch.contiguous_format)(batch.pixels, batch.draws)
+        )
+    for name, expected in (("mean", features.mean((0, 2, 3))), ("var", features.var((0, 2, 3)))):
+        torch.testing.assert_close(
+            source.weights[f"bn1.running_{name}"], expected, rtol=1e-3, atol=1e-4
+        )

@@ -146,3 +146,16 @@ def test_refusals_come_before_any_work(run, task_folder, tmp_path, line, named):
 def test_every_recipe_reads(recipe):
     config = arguments.read(["train", "--recipe", recipe]).config
     assert config.name == recipe and (config.expected or recipe == "demo")
+
+
+def test_the_reports_legend_is_text_in_any_script(run, task_folder, tiny, tmp_path):
+    pairs = f"--images {task_folder}/imagesTr --masks {task_folder}/labelsTr"
+    text = run(f"train {pairs} --labels '\u809d\u81d3,<b>' {tiny} --epochs 1 --out a")
+    page = (tmp_path / "a/report.html").read_text()
+    assert "</span> \u809d\u81d3" in page and "</span> &lt;b&gt;" in page and "Glyph" not in text
+
+
+def test_predict_checks_first_that_it_can_write(run, task_folder, tmp_path):
+    (tmp_path / "taken").touch()
+    line = f"predict {task_folder}/imagesTs --checkpoint absent --out taken/masks"
+    assert "cannot write" in run(line, status=2)

@@ -2,6 +2,8 @@
 
 import gzip
 import itertools
+import resource
+import struct
 
 import nibabel
 import numpy as np
@@ -9,8 +11,9 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import grid, volumes
+from tensorflow_vnet.dataloading import cases, grid, task, volumes
 from tensorflow_vnet.engine import scores
+from tests.limits import refusal
 
 AWKWARD = {
     "S0_10slices.nii.gz": 1,
@@ -119,3 +122,25 @@ def test_a_label_in_neither_mask_is_left_out_and_a_false_one_scores_zero():
     for item, pair in enumerate(np.array(masks, np.uint8)):
         meter.add(item, 0.0, np.zeros(4), scores.overlaps(*pair, labels=4))
     assert meter.scores()["dice"] == pytest.approx({"a": (2 / 3 + 1) / 2, "b": 0.5})
+
+
+@pytest.mark.parametrize("offset", [2e9, 400], ids=["with room for it", "without"])
+def test_a_huge_extension_is_refused_in_little_memory(tmp_path, offset):
+    header = nibabel.Nifti1Image(VOXELS, np.eye(4)).header
+    header["vox_offset"] = offset
+    extension = struct.pack("<4B2i", 1, 0, 0, 0, 2_000_000_000, 4)
+    (tmp_path / "a.nii.gz").write_bytes(gzip.compress(header.binaryblock + extension + bytes(900)))
+    assert "extension" in refusal(volumes.__name__, "read", tmp_path / "a.nii.gz")
+
+
+def test_a_disk_too_small_for_the_cases_is_refused_before_they_are_read(task_folder, monkeypatch):
+    monkeypatch.setattr("common.machine.memory_bytes", lambda: 0)
+    config = Config(data=task_folder, input_shape=(16, 16, 16))
+    found, limits = task.read(config), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert cases.load_splits(config, found, [found.cases], print)[0].scans.std() > 0
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(UsageError, match="set REPRISE_CACHE"):
+            cases.load_splits(config, found, [found.cases], print)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,0 +1,82 @@
+"""Finding images that decode without an error and yet not as their owner would expect."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common import watchdog
+from common.data import fingerprints, images
+from common.data.pixels import Reading
+from common.data.splits import Split
+
+SAMPLE = 64  # files that a run looks at
+_JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")  # which has none of these troubles
+
+Findings = dict[str, bool]  # each warning, and whether it makes the scores worthless
+
+
+def overlap(train: Split, val: Split) -> Findings:
+    same = list(fingerprints.shared(train.fingerprints, val.fingerprints))
+    if not same:
+        return {}
+    if len(same) == len(val) and val.root != train.root:
+        text = (
+            f"{val.root} and {train.root} are the same files, so the scores will be too high. "
+            f"Remove {val.root.name}/; --val-fraction then holds some images out."
+        )
+    else:
+        text = (
+            f"{len(same)} of {len(val)} validation images are also training images, such as "
+            f"{val.path(same[0])}, so the scores will be too high. Keep one copy of each."
+        )
+    return {text: len(same) > len(val) / 2}
+
+
+@watchdog.busy()
+def pixel_warnings(splits: Sequence[Split], limit: int | None = SAMPLE) -> Findings:
+    """Look at `limit` files, spread over the splits, or at all."""
+    files = [(s, name) for s in splits for name in s.files if not name.lower().endswith(_JPEG)]
+    chosen = files[:: -(-len(files) // limit)] if files and limit else files
+    reading, paths = splits[0].reading, [split.root / name for split, name in chosen]
+    paged, transparent, peaks = _look_at(paths, reading)
+    of = f"of {len(paths)} {'sampled ' * (len(paths) < len(files))}files"
+    found = {}
+    if paged:
+        text = (
+            f"{len(paged)} {of} have several pages or frames, such as {paged[0]}, and only the "
+            "first page is used. To use another, save it as a file of its own."
+        )
+        found[text] = False
+    if transparent:
+        text = (
+            f"{len(transparent)} {of} are transparent in part, such as {transparent[0]}, and "
+            "their alpha is dropped. --alpha white shows them on white."
+        )
+        found[text] = False
+    if peaks and 0 < (peak := max(peaks)) < 1 << 14:
+        bits = max(8, peak.bit_length() + peak.bit_length() % 2)
+        text = (
+            f"{len(peaks)} {of} have 16 bits but reach only {peak}, so they are read as nearly "
+            f"black. For a bit depth of {bits}, pass --pixel-range 0,{2**bits - 1}."
+        )
+        found[text] = True
+    return found
+
+
+def _look_at(paths: Sequence[Path], reading: Reading) -> tuple[list[Path], list[Path], list[int]]:
+    """Return the files with several pages, those that lose alpha, and the peaks of deep ones."""
+    paged, transparent, peaks = [], [], []
+    for path in paths:
+        try:
+            paged += [path] * images.has_more_pages(path)
+            with images.stored(path) as (image, deep, _):
+                if reading.alpha == "drop" and image and image.has_transparency_data:
+                    opacity = np.asarray(image.convert("RGBA").getchannel("A"))
+                    transparent += [path] * int(opacity.min() < 255)
+                if deep is not None and deep.itemsize > 1 and deep.dtype.kind != "f":
+                    colours = np.atleast_3d(deep)
+                    peaks.append(int(colours[..., : 3 if colours.shape[2] > 2 else 1].max()))
+        except images.BadImageError:
+            continue  # it is reported where it is decoded
+    return paged, transparent, [] if reading.pixel_range else peaks

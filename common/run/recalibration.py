@@ -1,0 +1,31 @@
+"""Batch normalisation's statistics for the final weights, in place of their running averages."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common import watchdog
+from common.protocols import ProcessGroup
+
+Batch = TypeVar("Batch")
+
+
+def mean_statistics(
+    batches: Iterable[Batch],
+    from_zero: Callable[[Batch], NDArray[Any]],
+    decay: float,
+    group: ProcessGroup,
+) -> NDArray[np.float32]:
+    """Return the mean of the batches' own statistics, over all ranks, in one vector.
+
+    `from_zero` zeroes the running averages, runs a batch in training mode, and returns them:
+    they are then that batch's statistics times 1 - `decay`.
+    """
+    total: Any = 0
+    for batch in batches:
+        total = total + np.append(from_zero(batch), 1 - decay).astype(np.float64)
+        watchdog.heartbeat()
+    total = group.all_reduce_sum(total)
+    return np.asarray(total[:-1] / total[-1], np.float32)

@@ -1,0 +1,40 @@
+"""Temporary folders that do not outlive a killed process."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PREFIX, _LOCK = "reprise-", ".scratch.lock"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a private folder, which a shell removes once this process closes their pipe or dies."""
+    _remove_abandoned()
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
+    remover = ["sh", "-c", 'read -r _; rm -rf -- "$0"', str(folder)]
+    with (
+        subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True) as shell,
+        open(folder / ".new", "w") as lock,
+    ):
+        with suppress(OSError):  # without locks, the folder is never taken for abandoned
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.rename(lock.name, folder / _LOCK)
+        try:
+            yield folder
+        finally:
+            shell.communicate(b"\n")  # a forked child may still hold the pipe open
+
+
+def _remove_abandoned() -> None:
+    """Clean up after processes that were killed together with their shell, as Slurm does."""
+    for file in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
+        with suppress(OSError), file.open("r+") as lock:
+            if file.parent.lstat().st_uid == os.getuid():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(file.parent)
