@@ -22,13 +22,14 @@ def overlap(train: Split, val: Split) -> Findings:
         return {}
     if len(same) == len(val) and val.root != train.root:
         text = (
-            f"{val.root} and {train.root} are the same files, so the scores will be too high. "
-            f"Remove {val.root.name}/; --val-fraction then holds some images out."
+            f"{val.root.name}/ and {train.root.name}/ are the same files, so the scores will be "
+            f"too high. Remove {val.root.name}/; --val-fraction then holds some images out."
         )
     else:
         text = (
             f"{len(same)} of {len(val)} validation images are also training images, such as "
-            f"{val.path(same[0])}, so the scores will be too high. Keep one copy of each."
+            f"{val.root.name}/{val.files[same[0]]}, so the scores will be too high. "
+            "Keep one copy of each."
         )
     return {text: len(same) > len(val) / 2}
 
