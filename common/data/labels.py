@@ -21,7 +21,7 @@ _NUMBERED = re.compile(r"(\d{1,9})\s*[,;:\t]\s*(\S.*)")
 
 
 def _folded(name: str) -> str:
-    folded = " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(folded)) else folded
 
 
@@ -51,7 +51,8 @@ def distinct_classes(names: Iterable[str]) -> list[str]:
     """Return the classes that a table's cells name, each in its most common spelling."""
     spellings: dict[str, str] = {}
     for name, _ in Counter(names).most_common():
-        spellings.setdefault(_folded(name), name)
+        is_letter = len(name) == 1  # A and a are two classes of handwriting
+        spellings.setdefault(name if is_letter else _folded(name), name)
     return in_order(key if key.isdecimal() else name for key, name in spellings.items())
 
 

@@ -61,6 +61,8 @@ class Table:
         is_named = not any(name.isdecimal() for name in classes)
         by_number = NameIndex([str(index) for index in range(len(classes) * is_named)])
         for number, file, name in self.rows:
+            if not name:
+                raise UsageError(f"{self.path}, line {number}: {files[file]} has no class. Add it.")
             label = by_class.find(name)
             if label is None and (label := by_number.find(name)) is None:
                 example = f", such as {classes[0]!r}," if classes else ""
@@ -133,7 +135,10 @@ def _class_names(
     found = [index for index in columns if CLASS_TITLE.fullmatch(titles[index])]
     if not found:
         filled = [index for index, cells in columns.items() if any(cells)] or list(columns)
-        found = [i for i in filled if not (header and _ROW_TITLE.fullmatch(titles[i]))] or filled
+        found = [i for i in filled if not (header and _ROW_TITLE.fullmatch(titles[i]))]
+        found = found or [i for i in filled if len(set(columns[i])) < len(rows)]  # no row numbers
+        if not found:
+            raise UsageError(f"{path} has no column of classes. Add one, and head it 'label'.")
         if header and (names := _one_hot({titles[index]: columns[index] for index in found})):
             return names
     found = [i for i in found if None not in map(known.find, set(columns[i]))] or found

@@ -1,7 +1,7 @@
 import pytest
 
 from common.data.labels import read_classes
-from common.data.tables import read_labels
+from common.data.tables import read_labels, read_table
 from common.errors import UsageError
 
 
@@ -35,13 +35,29 @@ def test_label_files_as_people_write_them(tmp_path, text):
         ("1.jpg 0\n2.jpg 1", "12", "line 1: '0' is not a class"),
         ("1.jpg a\n2.jpg b\n1.jpg b", "ab", "two classes"),
         ("file,a,b\n1.jpg,1,1\n2.jpg,0,1", "ab", "could be in the columns 'a', 'b'"),
-        ("file,label\n1.jpg,a\n2.jpg,", "ab", "line 3: '' is not a class"),
+        ("file,label\n1.jpg,a\n2.jpg,", "ab", "line 3: 2.jpg has no class"),
+        ("id,file\n0,1.jpg\n1,2.jpg", "ab", "no column of classes"),
     ],
 )
 def test_wrong_labels_are_refused(tmp_path, text, classes, message):
     (tmp_path / "l").write_text(text)
     with pytest.raises(UsageError, match=message):
         read_labels(tmp_path / "l", ["1.jpg", "2.jpg"], list(classes))
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "labels"),
+    [
+        (["cat", "Cat.", "\uff43at", "cat", "c++", "c"], ["c", "c++", "cat"], [2, 2, 2, 2, 1, 0]),
+        (["a", "A", "a"], ["A", "a"], [1, 0, 1]),
+    ],
+)
+def test_a_stray_spelling_makes_no_class_of_its_own(tmp_path, names, classes, labels):
+    files = [f"{index}.jpg" for index in range(len(names))]
+    (tmp_path / "l").write_text("\n".join(map(",".join, zip(files, names, strict=True))))
+    table = read_table(tmp_path / "l", files)
+    assert table.classes() == classes
+    assert list(table.labels(files, classes).values()) == labels
 
 
 def test_class_lists(tmp_path):
