@@ -70,9 +70,10 @@ class Result(NamedTuple):
 def write_pictures(root: Path, count: int, are_alike: bool) -> None:
     """`count` training pictures in four classes. Mirroring one leaves it as it is."""
     suffix = ".png" if are_alike else ".jpg"  # JPEG tests DALI's decoder, but breaks the symmetry
-    for split, size in (("train", count), ("val", 12)):
+    for split, first, size in (("train", 0, count), ("val", count, 12)):
         for number in range(size):
-            noise = np.random.default_rng(0 if are_alike else number).integers(256, size=(8, 4, 3))
+            seed = first if are_alike else first + number
+            noise = np.random.default_rng(seed).integers(256, size=(8, 4, 3))
             half = Image.fromarray(noise.astype(np.uint8)).resize((PICTURE_SIDE // 2, PICTURE_SIDE))
             path = root / split / f"class_{number % 4}" / f"{number}{suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)

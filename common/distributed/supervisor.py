@@ -5,6 +5,7 @@ Each rank on this machine connects to the supervisor over a private socket (see 
 
 import json
 import os
+import re
 import selectors
 import signal
 import socket
@@ -61,7 +62,7 @@ class _Rank:
 
     def has_lost_contact(self) -> bool:
         """Gloo aborts a process whose peer goes while one of its own threads is sending."""
-        return self.gone and b"gloo::IoException" in self.log.read_bytes()
+        return self.gone and bool(re.search(rb"gloo::(Io|Timeout)Exception", self.log.read_bytes()))
 
     def failure(self) -> RunError | None:
         if "error" in self.said:

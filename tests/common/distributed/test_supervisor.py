@@ -42,8 +42,9 @@ def test_error_output_is_kept_and_the_failure_points_to_it(tmp_path, capfd):
     assert "from the launcher" in (tmp_path / "logs/launcher-0.log").read_text()
 
 
-def test_a_rank_that_gloo_aborts_is_said_to_have_lost_another(tmp_path):
-    work = "os.write(2, b'terminate called after throwing gloo::IoException')\nos.abort()"
+@pytest.mark.parametrize("kind", ["IoException", "TimeoutException"])
+def test_a_rank_that_gloo_aborts_is_said_to_have_lost_another(tmp_path, kind):
+    work = f"os.write(2, b'terminate called after throwing gloo::{kind}')\nos.abort()"
     with pytest.raises(RunError, match=r"^lost contact with another rank"):
         supervise(work, tmp_path)
 
