@@ -33,7 +33,7 @@ def check(module, name, parameters):
     if not parameters or not callable(found):
         return
     if is_dataclass(found) and is_dataclass(base := found.__base__):  # only its own are listed
-        parameters = [field.name for field in fields(base)] + parameters
+        parameters = [field.name for field in fields(base) if not field.kw_only] + parameters
     signature, names = inspect.signature(found), [p.rstrip("=") for p in parameters]
     if inspect.ismethod(found):  # a class method, which has its first argument already
         parameters, names = parameters[1:], names[1:]
