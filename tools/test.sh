@@ -18,4 +18,7 @@ if [[ $REPRISE_DEVICE != cpu ]]; then
     "$PYTHON" "$REPRISE_APP/__main__.py" doctor --device "$REPRISE_DEVICE"
     export NVIDIA_TF32_OVERRIDE=0 # the tests' tolerances are those of float32
 fi
+# Tests start hundreds of processes, beside another app's: none should recompile or spin.
+unset PYTHONDONTWRITEBYTECODE
+export OMP_WAIT_POLICY=passive
 exec "$PYTHON" -m pytest -q "${@:4}"

@@ -29,6 +29,7 @@ def test_benchmark_needs_no_data_and_touches_no_run(driver):
     assert set(driver.home.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     data = shutil.copytree(driver.data, tmp_path / "data")
     cut, empty = (driver.app.kind.files(data, split)[0] for split in ("train", "val"))

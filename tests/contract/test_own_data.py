@@ -39,6 +39,7 @@ def test_deep_and_transparent_files_in_a_test_folder_score_as_their_twins(
     assert summary(tmp_path / "out")["metrics"] == pytest.approx(summary(unbroken)["metrics"], 1e-4)
 
 
+@pytest.mark.slow
 def test_after_few_steps_the_statistics_are_recomputed_and_nothing_else_changes(
     driver, unbroken, tmp_path
 ):

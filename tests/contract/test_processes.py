@@ -48,6 +48,7 @@ def test_the_logs_do_not_list_the_environment(on_two_machines):
     assert len(logs) == 4 and not any("CONTRACT_MARK" in text for text in logs)
 
 
+@pytest.mark.slow
 def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_path):
     first = driver.train(tmp_path, "--nproc", 2)
     first.wait_for_checkpoint(tmp_path)
@@ -76,6 +77,7 @@ def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
 
 
 @pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
+@pytest.mark.slow
 def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
     run = driver.train(tmp_path, *ENDLESS, "--nproc", processes)
     run.wait_for_checkpoint(tmp_path)
@@ -86,6 +88,7 @@ def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
     assert summary(tmp_path)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
     patience = 600 if driver.app.notices_a_lost_machine else 45
     master, flags = free_master(), (*ENDLESS, "--rank-timeout", patience)
@@ -102,6 +105,7 @@ def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [(0,), (0, 0)], ids=["absent", "doubled"])
+@pytest.mark.slow
 def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, ranks):
     master = free_master()
     started = [node(driver, tmp_path, rank, master, "--rank-timeout", 7) for rank in ranks]

@@ -31,6 +31,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
         assert (records, scalars) == (their_records, their_scalars)
 
 
+@pytest.mark.slow
 def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
     driver, unbroken, copy, tmp_path
 ):
@@ -41,7 +42,7 @@ def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
     first, second, *_ = driver.app.kind.files(data, "train")
     driver.app.kind.alter(first)
     driver.train(copy, "--data", data).refused("1 changed", first.name.partition(".")[0])
-    shutil.copy(driver.data / first.relative_to(data), first)
+    shutil.copytree(driver.data, data, dirs_exist_ok=True)
     second.unlink()
     driver.train(copy, "--data", data).refused("--skip-bad-files")
     text = driver.train(copy, "--data", data, "--skip-bad-files").finish().out
@@ -61,6 +62,7 @@ def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_
     assert contents(copy) == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, copy):
     *_, good, last = checkpoints(copy)
     (weights,) = last.glob(f"*{driver.app.weights_suffix}")

@@ -7,10 +7,13 @@ import re
 import termios
 from contextlib import suppress
 
+import pytest
+
 from tests.contract.driver import EPOCHS, checkpoints, log_records, summary
 from tests.devices import DEVICE
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
@@ -76,6 +79,7 @@ def test_the_last_two_checkpoints_are_kept_and_at_most_the_best_besides(unbroken
     assert {"format_version", "files", "classes", "preprocessing"} <= manifest.keys()
 
 
+@pytest.mark.slow
 def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe(driver, tmp_path):
     driver.train(tmp_path / "short", "--epochs", 1, "--seed", 5).finish()
     recipe = tmp_path / "short" / "config.yaml"

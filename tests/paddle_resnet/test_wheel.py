@@ -6,9 +6,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.contract.driver import ROOT, summary
 
 
+@pytest.mark.slow
 def test_the_wheel_has_every_app_and_its_command_runs_the_demo(tmp_path):
     apps = [run.parent.name for run in ROOT.glob("*/run.sh")]
     source, site = tmp_path / "source", tmp_path / "site"

@@ -42,6 +42,7 @@ def arrays(folder):
     return weight_loader.read_ckpt(next(folder.glob("*.ckpt")))
 
 
+@pytest.mark.slow
 def test_the_references_scripts_train_go_on_evaluate_and_export(shell, tmp_path):
     (tmp_path / "mine.yaml").write_text(USERS_FILE)
     write_cifar(tmp_path / "cifar-10-batches-bin" / "data_batch_1.bin", 20)
@@ -77,6 +78,7 @@ def test_the_references_scripts_train_go_on_evaluate_and_export(shell, tmp_path)
     assert graph(ms.ops.ones((3, 3, 24, 20))).shape == (3, 10)
 
 
+@pytest.mark.slow
 def test_a_lone_packed_file_scores_as_its_a8_run_on_two_ranks(shell, sample, tmp_path):
     flags = ("--recipe", "demo", "--data", sample, "--quant-type", "W2A8", "--act-quant-delay", 1)
     shell("run.sh", "train", *flags, "--epochs", 1, "--nproc", 2, "--batch-size", 4)
@@ -90,6 +92,7 @@ def test_a_lone_packed_file_scores_as_its_a8_run_on_two_ranks(shell, sample, tmp
     assert "packed bytes" in page and 'alt="temperature' in page
 
 
+@pytest.mark.slow
 def test_ranks_end_with_equal_weights_and_take_mean_gradients(sample, tmp_path):
     script, cluster = Path(__file__).parents[1] / "one_rank.py", Cluster(2, 1, 0, None)
     launch.launch(Config(rank_timeout=200), cluster, [str(sample), str(tmp_path)], str(script))
@@ -126,6 +129,7 @@ def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group
     assert run.network.bn1.use_batch_statistics is None
 
 
+@pytest.mark.slow
 def test_boost_freezes_gradients_and_resumes_to_the_same_bits(group, sample, tmp_path):
     settings = {"boost_mode": "O2", "t_end_time": 1.0, "epochs": 2}
     runs = [new_run(group, sample, tmp_path / name, **settings) for name in ("whole", "resumed")]

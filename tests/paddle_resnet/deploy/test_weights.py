@@ -105,6 +105,7 @@ def test_an_export_that_disagrees_is_not_kept(run, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(("loader", "slack"), [("plain", 2), ("dali", 4)])
+@pytest.mark.slow
 def test_the_pretrained_resnet50_gets_the_known_answer(real_data, run, loader, slack):
     if loader == "dali" and sys.platform != "linux":
         pytest.skip("DALI is for Linux")

@@ -98,6 +98,7 @@ def by_hand(tiny, out, size, ranks):
             process.kill()
 
 
+@pytest.mark.slow
 def test_ranks_started_by_hand_get_their_own_data(run, tiny, tmp_path):
     """As in the port's scripts, only --local_rank tells them apart."""
     flags = f"{tiny} --precision float32 --epochs 1"
@@ -109,6 +110,7 @@ def test_ranks_started_by_hand_get_their_own_data(run, tiny, tmp_path):
         torch.testing.assert_close(two[name], one[name], atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_rank_started_twice_by_hand_ends_them_all(tiny, tmp_path):
     results = by_hand(tiny, tmp_path, 3, ["", "--global_rank 1", "--global_rank 1"])
     assert all(status and "Traceback" not in text for text, status in results), results
@@ -121,6 +123,7 @@ def case(name, folder, *words):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_ports_cases_chain_from_training_to_evaluation(sample, tmp_path):
     flags = (f"--data_path={sample}", "--device=cpu", "--batch=4")
     train = case(

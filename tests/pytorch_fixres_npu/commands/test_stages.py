@@ -81,6 +81,7 @@ def test_an_export_runs_at_any_size_and_starts_a_run_on_other_classes(run, tiny,
     assert "a new classifier for 3 classes" in run(f"finetune {flags}")
 
 
+@pytest.mark.slow
 def test_the_pretrained_resnet50_gets_the_known_answers(real_data, run):
     network = (
         weight_loader.require(Config(pretrained=known_logits.PRETRAINED), print).network().eval()
@@ -107,6 +108,7 @@ def test_a_run_resumes_only_in_its_precision_and_may_have_any_name(run, tiny):
     assert "--precision float32 (now bfloat16)" in run(f"{line} --precision bfloat16", status=2)
 
 
+@pytest.mark.slow
 def test_after_few_steps_the_statistics_are_those_of_the_final_weights(run, tiny, sample):
     run(f"train {tiny} --batch 60 --out a")  # one batch an epoch
     source = weight_loader.require(Config(checkpoint=Path("a")), print)

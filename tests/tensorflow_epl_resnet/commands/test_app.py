@@ -99,6 +99,7 @@ def test_absls_spellings_and_epls_variables(monkeypatch):
         arguments.read(["--amp-loss-scale", "8"], "resnet_dp.py")
 
 
+@pytest.mark.slow
 def test_a_worker_of_tf_config_does_not_wait_for_ever(shell):
     cluster = {"cluster": {"worker": [free_master(), free_master()]}}
     described = json.dumps(cluster | {"task": {"type": "worker", "index": 0}})
@@ -108,6 +109,7 @@ def test_a_worker_of_tf_config_does_not_wait_for_ever(shell):
     assert "TF_CONFIG must be" in shell(*words, status=2, TF_CONFIG=described).stderr
 
 
+@pytest.mark.slow
 def test_amp_and_split_train_score_and_start_another_run(shell, sample, tmp_path):
     flags = ("train", "--recipe", "demo", "--data", sample, "--epochs", 1, "--batch-size", 2)
     shell("run.sh", *flags, "--amp", "--amp-loss-scale", "dynamic", "--split", "--nproc", 2)
@@ -123,6 +125,7 @@ def test_amp_and_split_train_score_and_start_another_run(shell, sample, tmp_path
     assert "with a new classifier" in text
 
 
+@pytest.mark.slow
 def test_compare_prints_a_row_for_each_switch(shell):
     words = ("benchmark", "--compare", "--rows", "zero", "--nproc", 2, "--benchmark-steps", 1)
     text = shell("run.sh", *words, *SMALL).stdout

@@ -60,6 +60,7 @@ def test_horovod_refuses_a_machine_whose_name_has_no_address(task_folder, tmp_pa
 
 
 @needs_horovod
+@pytest.mark.slow
 def test_a_run_moves_between_the_engines(run, task_folder, tiny, tmp_path):
     out = tmp_path / "out"
     train = ["bash", FOLDER / "run.sh", "train", "--data", task_folder, "--out", out, "--epochs", 3]
