@@ -91,7 +91,7 @@ def _open(content: bytes) -> Image.Image:
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
-    """Yield the parsed header and the file's bytes. Any failure in the block names the file."""
+    """Yield the parsed header and the file's bytes. A released name; the apps use `stored`."""
     with _content(path) as content, _open(content) as image:
         yield image, content
 

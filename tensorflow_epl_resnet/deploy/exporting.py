@@ -59,9 +59,8 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
     checkpoints.check_export_folder(folder, FILES)
     manifest = source.manifest
-    details = {name: manifest[name] for name in ("app", "network", "weights_sha256")} | origin_of(
-        manifest
-    )
+    details = {name: manifest[name] for name in ("app", "network", "weights_sha256")}
+    details |= origin_of(manifest)
     details["preprocessing"] = {"image_size": config.image_size}
     details["classes"] = classification.output_names(config, manifest, len(manifest["classes"]))
     with quiet(), tf.device("CPU"):
