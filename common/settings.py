@@ -33,6 +33,7 @@ class Rule:
     low: float = -math.inf
     high: float = math.inf
     metavar: str = ""  # its placeholder in --help; by default its choices, or one for its type
+    words: tuple[str, ...] = ()  # what it takes besides a number
 
 
 def setting(default: Any, help: str, group: str, **rule: Any) -> Any:
@@ -77,6 +78,8 @@ def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
     text = str(value)
     if kind is Path:
         return Path(os.path.abspath(os.path.expanduser(text)))
+    if text.strip().lower() in rule.words:
+        return text.strip().lower()
     if rule.choices:
         for choice in rule.choices:
             if choice.casefold() == text.strip().casefold():
@@ -85,7 +88,8 @@ def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
     try:
         result = TRUTH[text.strip().lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
-        raise UsageError(f"{origin} takes {_KINDS[kind]}, not {text!r}.") from None
+        taken = " or ".join((_KINDS[kind], *rule.words))
+        raise UsageError(f"{origin} takes {taken}, not {text!r}.") from None
     if kind in (int, float) and not (math.isfinite(result) and rule.low <= result <= rule.high):
         upper = f"to {rule.high:g}" if math.isfinite(rule.high) else "up"
         raise UsageError(f"{origin} takes a finite number from {rule.low:g} {upper}, not {text}.")
@@ -100,7 +104,7 @@ def to_dict(config: RunConfig, only_training: bool = False) -> dict[str, Any]:
 
 def to_json_value(value: Any) -> Any:
     if isinstance(value, tuple):
-        return list(value)
+        return [to_json_value(part) for part in value]
     return str(value) if isinstance(value, Path) else value
 
 

@@ -1,5 +1,6 @@
 """From a command line to a checked configuration: flags over the recipe over the defaults."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
 from tensorflow_vnet import FOLDER, PACKAGES
-from tensorflow_vnet.config import PLACES, SPLIT, Config
+from tensorflow_vnet.config import NETWORK, SPLIT, Config
 
 _HELP = Help(
     FOLDER,
@@ -19,25 +20,25 @@ _HELP = Help(
     summary="V-Net: segment 3-D medical images.",
     examples=[
         "",
-        "train --recipe fast --data Task04_Hippocampus",
-        "train --recipe fast --images SCANS --masks MASKS",
+        "train --recipe auto --data Task04_Hippocampus",
+        "train --recipe auto --images SCANS --masks MASKS",
     ],
     commands={
         "export": "write a SavedModel and ONNX",
-        "predict": "write a NIfTI mask for each scan in FILE_OR_FOLDER...",
+        "predict": "write a mask for each scan in FILE_OR_FOLDER...",
     },
-    main_flags="recipe data images masks out checkpoint input_shape "
+    main_flags="recipe data images masks out checkpoint fold budget input_shape "
     "epochs batch_size base_lr device nproc",
 )
 
-_RUNNING = "recipe input device engine data pairs grid network speed log processes"
+_RUNNING = "recipe input device engine data pairs grid network plan speed log processes"
 GROUPS = {
-    "train": f"{_RUNNING} output weights split training step fixed",
-    "eval": f"{_RUNNING} output weights split",
-    "export": "recipe output weights grid network export",
-    "predict": "recipe output input device weights grid network speed",
+    "train": f"{_RUNNING} output weights split training schedule step scores fixed",
+    "eval": f"{_RUNNING} output weights ensemble predictions split scores",
+    "export": "recipe output weights grid network plan export",
+    "predict": "recipe output input device weights ensemble grid network plan speed",
     "benchmark": f"{_RUNNING} step benchmark",
-    "doctor": "recipe input device engine data pairs weights grid network",
+    "doctor": "recipe input device engine data pairs weights grid network plan",
 }
 _SCRIPTS = {
     "main.py": f"{GROUPS['train']} benchmark main.py",
@@ -73,11 +74,14 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     config = replace(config, command=(*command_line.program(script), *argv))
     if command == "train":
         config = replace(config, out=command_line.output_folder(config))
+    elif config.predictions:
+        config = replace(config, out=flags.get("out"))
     elif command not in ("benchmark", "doctor"):
         config = command_line.with_weights_to_read(command, config, flags)
-    if command in ("train", "benchmark") and not config.checkpoint:
-        config.check_network()  # otherwise once the checkpoint has given its settings
+    if command in ("train", "benchmark") and not (config.checkpoint or config.uses_patches):
+        config.check_network()  # otherwise once the checkpoint or the plan has given its settings
     _check(config, command, flags)
+    _check_plan(config, flags)
     return Request(command, config, files, _unused(config, flags, script))
 
 
@@ -92,8 +96,8 @@ def _command_of(script: str, flags: dict[str, Any]) -> str:
 def _under(flags: dict[str, Any], recipe: dict[str, Any], groups: list[str]) -> dict[str, Any]:
     """What flags choose in one way, the recipe must not also choose in another."""
     dropped = ["exec_mode", "benchmark"] + ([] if "engine" in groups else ["engine"])
-    if flags.keys() & {"data", "dataset", "images"}:
-        dropped += [name for name in PLACES if name != "skip_bad_files"]
+    if flags.keys() & {"data", "dataset", "images", "masks"}:
+        dropped += ["data", "dataset", "images", "masks"]
     if "train_split" in flags:
         dropped.append("fold")
     return {name: value for name, value in recipe.items() if name not in dropped}
@@ -122,8 +126,20 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         "give --data DIR, --images DIR --masks DIR, or a --recipe that names its data": (
             not has_data and (command == "train" or config.benchmark)
         ),
-        "--images and --masks go together": bool(config.images) != bool(config.masks),
-        "--data and --images exclude each other. Give one": config.data and config.images,
+        "--images and --masks go together": bool(config.images or config.predictions)
+        < bool(config.masks)
+        or bool(config.images) > bool(config.masks),
+        "--data and --images exclude each other. Give one": config.data and config.masks,
+        "--predictions are scored instead of a network. Leave out --checkpoint": (
+            config.predictions and config.checkpoint
+        ),
+        "--predictions needs the true masks: give --data DIR or --masks DIR": (
+            config.predictions and not (has_data or config.masks)
+        ),
+        "--fold all is for the train command": (
+            flags.get("fold") == "all" and (command != "train" or config.exec_mode)
+        ),
+        "--bfloat16 and --amp exclude each other. Give one": config.bfloat16 and config.use_amp,
         "train_and_evaluate needs cases to score: pass --train_split 0.9, or --fold": (
             config.exec_mode == "train_and_evaluate" and not (holds_out or config.benchmark)
         ),
@@ -132,7 +148,9 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         ),
         "--ct-window is low,high": config.ct_window[0] >= config.ct_window[1],
         "--momentum is RMSProp's": flags.get("momentum") and config.optimizer != "rmsprop",
-        "--weight-decay is AdamW's": flags.get("weight_decay") and config.optimizer != "adamw",
+        "--weight-decay is AdamW's or Muon's": (
+            flags.get("weight_decay") and config.optimizer == "rmsprop"
+        ),
         "--flip-axes has no effect without --augment": "flip_axes" in flags and not config.augment,
         "--to tftrt: TF-TRT has left TensorFlow. Use --to onnx, which TensorRT reads": (
             config.to == "tftrt"
@@ -143,10 +161,31 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     }
     for name in SPLIT:
         problems[f"{flag(name)} has no effect with --fold"] = (
-            name != "fold" and name in flags and config.fold is not None
+            name not in ("fold", "group_by") and name in flags and config.fold is not None
         )
-    for name in ("labels", "modality"):
-        problems[f"{flag(name)} is for --images; a dataset.json has its own"] = (
-            name in flags and not config.images
-        )
+    settings.refuse(problems)
+
+
+def _check_plan(config: Config, flags: dict[str, Any]) -> None:
+    rules, problems = settings.rules(Config), dict[str, object]()
+    is_known = "fit" in config.given or not config.checkpoint
+    for name, value in settings.to_dict(config).items():
+        if rules[name].group in ("plan", "schedule") and is_known and not config.uses_patches:
+            is_set = value != settings.to_json_value(getattr(Config, name))
+            problems[f"{flag(name)} is for --recipe auto, or --fit patch"] = is_set
+        elif name in NETWORK and config.uses_patches:
+            problems[f"{flag(name)} is not for --fit patch, which has --widths"] = name in flags
+    for name, digits in (("strides", "124"), ("kernels", "135")):
+        text = f"each of {flag(name)} is three of the digits {digits}, as in {digits[1] * 2}1"
+        problems[text] = not all(re.fullmatch(f"[{digits}]{{3}}", v) for v in getattr(config, name))
+    problems |= {
+        "--spacing takes three sides in mm": len(config.spacing) not in (0, 3),
+        "--input-shape takes three sides": config.uses_patches and len(config.input_shape) != 3,
+        "--widths and --kernels need two levels or more": 1
+        in map(len, (config.widths, config.kernels)),
+        "--ct-statistics is a mean, then a deviation above 0": config.ct_statistics[1] <= 0,
+        "--budget has no effect with --epochs": "budget" in flags and "epochs" in config.given,
+        "main.py's --benchmark is for the reference's network": config.benchmark
+        and config.uses_patches,
+    }
     settings.refuse(problems)

@@ -51,7 +51,15 @@ def _run(
     command: str, config: Config, files: list[Path], unused: list[str], script: str | None
 ) -> None:
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
-    from tensorflow_vnet.commands import benchmark, evaluate, export, predict, train
+    from tensorflow_vnet.commands import (
+        benchmark,
+        cross_validate,
+        evaluate,
+        export,
+        predict,
+        score_masks,
+        train,
+    )
     from tensorflow_vnet.dataloading import task
     from tensorflow_vnet.distributed import process_group
     from tensorflow_vnet.engine import evaluation
@@ -62,7 +70,9 @@ def _run(
         for line in unused:
             group.info(line)
         if command == "train":
-            train.train(config, group)
+            (cross_validate.cross_validate if config.fold == "all" else train.train)(config, group)
+        elif command == "eval" and config.predictions:
+            score_masks.score_masks(config, group)
         elif command == "eval":
             evaluate.evaluate(config, group)
         elif command == "benchmark":

@@ -1,5 +1,6 @@
 """Every setting of the app. Names and defaults are the reference's, where it has them."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,18 @@ from common.settings import refuse, setting
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("downscale_blocks", "upscale_blocks", "convolution_size", "base_width")
 PREPROCESSING = ("input_shape", "fit", "ct_window", "mirror")
+# What it stores as well with --fit patch, which has a network of its own.
+LIGHT_NETWORK = ("widths", "strides", "kernels")
+PATCH_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_component")
+# What a plan chooses, where no flag does.
+PLAN = (
+    *(*PATCH_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
+    *("batch_size", "epochs", "epoch_steps"),
+)
+THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
 # The settings that say where a run's cases are, and which of them it held out.
-PLACES = ("data", "dataset", "images", "masks", "skip_bad_files")
-SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
+PLACES = ("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry")
+SPLIT = ("train_split", "shuffle_split", "split_seed", "fold", "group_by")
 
 
 def _only(choice: str) -> Any:
@@ -32,12 +42,13 @@ class Config:
     checkpoint: Path | None = shared("checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"))
 
     data: Path | None = shared(
-        "data", help="folder of a Decathlon task, with its dataset.json", aliases=("data_dir",))
+        "data", help="folder of a Decathlon or nnU-Net task, with its dataset.json",
+        aliases=("data_dir",))
     dataset: str | None = shared("dataset", choices=(datasets.SAMPLE, "hippocampus"))
     images: Path | None = setting(
-        None, "folder of NIfTI scans, for data without a dataset.json", "pairs")
+        None, "folder of scans, for data without a dataset.json", "pairs")
     masks: Path | None = setting(
-        None, "folder of those scans' masks, under the same file names", "pairs")
+        None, "folder of those scans' masks, under the same names", "pairs")
     labels: str | None = setting(
         None, "names of the masks' values, as in liver,tumour or 1=liver,4=tumour (default: the "
         "values found)", "pairs", metavar="NAMES")
@@ -53,9 +64,10 @@ class Config:
     split_seed: int = setting(
         0, "random seed of the shuffle before splitting", "split", trains=True, low=0,
         high=2**31 - 1)
-    fold: int | None = setting(
-        None, "validate on this one of nnU-Net's five folds, instead of using --train-split",
-        "split", trains=True, low=0, high=4)
+    fold: int | str | None = setting(
+        None, "validate on this fold, from 0, of the task's splits_final.json or of nnU-Net's "
+        "five, instead of using --train-split; all trains each fold in turn and pools them",
+        "split", metavar="N|all", trains=True, low=0, high=99, words=("all",))
 
     batch_size: int = shared(
         "batch_size", help="number of volumes in each process's batch", default=2)
@@ -63,11 +75,11 @@ class Config:
 
     input_shape: tuple[int, ...] = setting(
         (32, 32, 32),
-        "size of the network's grid in voxels: left to right, back to front, down to up", "grid",
-        trains=True, low=1, high=2048)
+        "size of the network's grid, or of a patch, in voxels: left to right, back to front, down "
+        "to up", "grid", trains=True, low=1, high=2048)
     fit: str = setting(
-        "resize", "how a volume is fitted to the grid: resized, or padded at its own resolution",
-        "grid", trains=True, choices=("resize", "pad"))
+        "resize", "how a volume is fitted to the grid: resized, padded at its own resolution, or "
+        "cut into patches as a plan says", "grid", trains=True, choices=("resize", "pad", "patch"))
     ct_window: tuple[float, float] = setting(
         (-1000.0, 1000.0), "range in Hounsfield units that CT is clipped to before normalisation",
         "grid", metavar="LOW,HIGH", trains=True)
@@ -110,22 +122,26 @@ class Config:
     save_interval: int = shared("save_interval")
 
     loss: str = setting(
-        "dice", "training loss; dice_ce is half the Dice loss plus cross-entropy", "step",
-        trains=True, choices=("dice", "dice_ce"))
+        "dice", "training loss; dice_ce is half the Dice loss plus cross-entropy, and "
+        "batch_dice_ce is the whole batch's foreground Dice loss plus cross-entropy", "step",
+        trains=True, choices=("dice", "dice_ce", "batch_dice_ce"))
     optimizer: str = setting(
         "rmsprop", "optimiser; rmsprop is centred RMSProp", "step", trains=True,
-        choices=("rmsprop", "adamw"))
+        choices=("rmsprop", "adamw", "muon"))
     momentum: float = shared("momentum", help="momentum of RMSProp", default=0.0, group="step")
     weight_decay: float = setting(
-        0.0, "strength of AdamW's weight decay, on the kernels", "step", trains=True, low=0)
+        0.0, "strength of AdamW's or Muon's weight decay, on the kernels", "step", trains=True,
+        low=0)
     gradient_clipping: str = setting(
         "global_norm",
         "clip gradients to a global norm of 1; the reference, and main.py by default, do not",
         "step", trains=True, choices=("global_norm", "none"))
-    augment: bool = setting(False, "flip the training volumes at random", "step", trains=True)
+    augment: bool = setting(
+        False, "flip the training volumes at random; patches also vary in rotation, scale and "
+        "intensity", "step", trains=True)
     flip_axes: tuple[str, ...] = setting(
         ("x", "y"), "axes that --augment flips; x is left to right", "step", trains=True,
-        choices=("x", "y", "z"))
+        choices=("x", "y", "z", "none"))
 
     use_amp: bool = setting(
         False, "use mixed precision: float16 with a dynamic loss scale", "speed", trains=True,
@@ -173,23 +189,102 @@ class Config:
 
     # Fields that are newer than the first release come last, so that the others keep their places.
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    group_by: str | None = setting(
+        None, "keep each patient's cases on one side of the split: a regular expression that finds "
+        "the patient in a case's name, as in 'patient[0-9]+', or a .csv file of cases and patients",
+        "split", metavar="PATTERN|FILE", trains=True)
+    mask_geometry: str = setting(
+        "own", "where a mask lies: where its own header says, or voxel for voxel on its scan",
+        "data", choices=("own", "scan"))
+    ensemble: tuple[Path, ...] = setting(
+        (), "more networks to average with --checkpoint's; repeating --checkpoint does the same",
+        "ensemble")
+    predictions: Path | None = setting(
+        None, "folder of masks from any program, to score instead of a network", "predictions")
+    surface_tolerance: float = setting(
+        2.0, "distance in mm within which two surfaces agree, for the surface Dice", "scores",
+        metavar="MM", low=0)
+    bfloat16: bool | None = setting(
+        None, "compute in bfloat16 (default: with --fit patch, on a CPU that has it)", "speed")
+
+    # These are for --fit patch.
+    budget: float = setting(
+        1.0, "factor on the planned number of steps", "schedule", trains=True, low=1e-4, high=1000)
+    epoch_steps: int | None = setting(
+        None, "number of steps in an epoch of patches", "schedule", trains=True, low=1)
+    spacing: tuple[float, ...] = setting(
+        (), "size in mm of the voxels that scans are resampled to: x, y, z", "plan", metavar="MM",
+        trains=True, low=1e-6)
+    normalization: tuple[str, ...] = setting(
+        (), "normalisation of each channel: by --ct-window and --ct-statistics, or a z-score over "
+        "the scan or over its voxels that are not 0", "plan", trains=True,
+        choices=("ct", "zscore", "nonzero"))
+    ct_statistics: tuple[float, float] = setting(
+        (0.0, 1.0), "mean and deviation that CT is standardised with", "plan",
+        metavar="MEAN,DEVIATION", trains=True)
+    largest_component: bool = setting(
+        False, "keep only the largest connected part of a mask's foreground", "plan", trains=True)
+    widths: tuple[int, ...] = setting(
+        (), "number of channels at each level", "plan", trains=True, low=1, high=4096)
+    strides: tuple[str, ...] = setting(
+        (), "stride along x, y and z from each level to the next, as in 221 222", "plan",
+        metavar="XYZ", trains=True)
+    kernels: tuple[str, ...] = setting(
+        (), "kernel size along x, y and z at each level, as in 331 333 333", "plan", metavar="XYZ",
+        trains=True)
     # fmt: on
 
     @property
+    def uses_patches(self) -> bool:
+        return self.fit == "patch"
+
+    @property
+    def stored_network(self) -> tuple[str, ...]:
+        return LIGHT_NETWORK if self.uses_patches else NETWORK
+
+    @property
+    def stored_preprocessing(self) -> tuple[str, ...]:
+        return PREPROCESSING + (PATCH_PREPROCESSING if self.uses_patches else ())
+
+    @property
+    def slice_axis(self) -> int | None:
+        """The axis of the plan's thick slices, if it has such."""
+        if not self.spacing or max(self.spacing) <= THICK * sorted(self.spacing)[1]:
+            return None
+        return self.spacing.index(max(self.spacing))
+
+    @property
+    def flipped_axes(self) -> list[int]:
+        return [axis for axis, name in enumerate("xyz") if name in self.flip_axes]
+
+    @property
     def stride(self) -> int:
-        """Each side of the grid is a multiple of this."""
+        """Each side of the reference's grid is a multiple of this."""
         return 1 << len(self.downscale_blocks)
 
+    @property
+    def multiples(self) -> list[int]:
+        """What each side of the grid, or of a patch, is a multiple of."""
+        if not self.uses_patches:
+            return [self.stride] * 3
+        return [math.prod(int(stride[axis]) for stride in self.strides) for axis in range(3)]
+
     def check_network(self) -> None:
-        down, up, stride = len(self.downscale_blocks), len(self.upscale_blocks), self.stride
-        fitting = [max(1, int(side / stride + 0.5)) * stride for side in self.input_shape]
-        shape, nearest = (" ".join(map(str, sides)) for sides in (self.input_shape, fitting))
-        refuse(
-            {
-                f"--input-shape takes three sides, not {shape}": len(fitting) != 3,
-                f"--input-shape {shape} cannot be halved {down} times. The nearest that can is "
-                f"{nearest}": shape != nearest,
-                f"--upscale-blocks needs {down - 1} values, one fewer than --downscale-blocks, "
-                f"not {up}": up != down - 1,
+        shape = " ".join(map(str, self.input_shape))
+        refuse({f"--input-shape takes three sides, not {shape}": len(self.input_shape) != 3})
+        pairs = zip(self.input_shape, self.multiples, strict=True)
+        nearest = " ".join(str(max(1, int(side / step + 0.5)) * step) for side, step in pairs)
+        down, up = len(self.downscale_blocks), len(self.upscale_blocks)
+        cut = f"halved {down} times"
+        problems = {
+            f"--upscale-blocks needs {down - 1} values, one fewer than --downscale-blocks, "
+            f"not {up}": up != down - 1
+        }
+        if self.uses_patches:
+            levels, cut = len(self.strides) + 1, f"divided by --strides {' '.join(self.strides)}"
+            problems = {
+                f"--{name} needs {levels} values, one for each level, not {count}": count != levels
+                for name, count in (("widths", len(self.widths)), ("kernels", len(self.kernels)))
             }
-        )
+        misfit = f"--input-shape {shape} cannot be {cut}. The nearest that can is {nearest}"
+        refuse({misfit: shape != nearest} | problems)

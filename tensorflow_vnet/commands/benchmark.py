@@ -15,26 +15,31 @@ from common.metrics import latency_ms
 from common.run import timing
 from common.scratch import scratch_folder
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, sample, task
-from tensorflow_vnet.dataloading.cases import Batch, Cases
+from tensorflow_vnet.dataloading import cases, grid, sample, splits, task
+from tensorflow_vnet.dataloading.cases import Batch
+from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import evaluation
 from tensorflow_vnet.engine.step import TrainStep
+from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
 
 _ON_A_CPU = {"warmup_steps": 24}
 
 
-def _load(config: Config, group: ProcessGroup) -> tuple[Task, Cases]:
+def _load(config: Config, group: ProcessGroup) -> tuple[Config, Task, Split]:
     found = cases.completed(task.read(config))
-    return found, cases.load_splits(config, found, [found.cases], group.info, group.is_main)[0]
+    if config.uses_patches:
+        config, data = splits.planned(config, found, (found.cases, ()), group)
+        return config, data.task, data.train
+    return config, found, splits.load_split(config, found, found.cases, group)
 
 
-def _batches(config: Config, group: ProcessGroup, loaded: Cases) -> Iterator[Batch]:
+def _batches(config: Config, group: ProcessGroup, loaded: Split) -> Iterator[Batch]:
     for epoch in itertools.count():
-        yield from cases.training_batches(config, loaded, epoch, group.rank, group.size)
+        yield from splits.training_batches(config, loaded, epoch, group)
 
 
 def _steps(step: TrainStep, batches: Iterator[Batch]) -> Iterator[tf.Tensor]:
@@ -52,17 +57,17 @@ def _for_device(config: Config, group: ProcessGroup) -> Config:
 def run(config: Config, group: ProcessGroup) -> None:
     config, log = _for_device(config, group), group.log(config.report_file)
     if config.data or config.images:
-        found, loaded = _load(config, group)
+        config, found, loaded = _load(config, group)
     else:
         with scratch_folder() as scratch:
             sample.write(scratch, cases=8, tests=0, largest=config.input_shape)
-            found, loaded = _load(replace(config, data=scratch), group)
+            config, found, loaded = _load(replace(config, data=scratch), group)
         found = replace(found, name="a generated sample")
     log.info(
         f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "
         f"{group.device}, batch {config.batch_size}, with {found.name}."
     )
-    step = TrainStep(config, group, VNet(config, len(found.modalities), len(found.labels)))
+    step = TrainStep(config, group, build_network(config, len(found.modalities), len(found.labels)))
     on_device = tuple(tf.constant(values) for values in next(_batches(config, group, loaded)))
     loops: dict[str, timing.Loop] = {
         "input": lambda: _batches(config, group, loaded),
@@ -99,7 +104,7 @@ def as_reference(config: Config, group: ProcessGroup) -> None:
     if config.exec_mode == "predict":
         steps = _predictions(config, cases.completed(task.read(config)))
     else:
-        found, loaded = _load(config, group)
+        config, found, loaded = _load(config, group)
         step = TrainStep(config, group, VNet(config, len(found.modalities), len(found.labels)))
         steps = map(float, _steps(step, _batches(config, group, loaded)))
     seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait)[config.warmup_steps :]

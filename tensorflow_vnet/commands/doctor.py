@@ -10,7 +10,7 @@ from tensorflow_vnet.distributed import device, launch
 
 
 def _check_cases(config: Config) -> list[str]:
-    from tensorflow_vnet.dataloading import cases, grid, task
+    from tensorflow_vnet.dataloading import cases, folds, grid, planning, profiles, survey, task
     from tensorflow_vnet.dataloading.volumes import BadFileError
 
     found = cases.completed(task.read(config))
@@ -19,17 +19,25 @@ def _check_cases(config: Config) -> list[str]:
     for note in found.notes:
         show(note)
     tests = [task.Case(path.name, path, path) for path in found.tests]
-    results = [
-        *cases.each(lambda case: cases.read_case(found, case)[0].shape, found.cases, show=True),
-        *cases.each(lambda case: cases.read_scan(case.image, found.modalities).shape, tests),
-    ]
-    problems = [str(result) for result in results if isinstance(result, BadFileError)]
-    named = zip([*found.cases, *tests], results, strict=True)
+    read = list(cases.each(lambda case: survey.measure(found, case), found.cases, True, 2))
+    shapes = list(cases.each(lambda c: cases.read_scan(c.image, found.modalities).shape, tests))
+    problems = [str(result) for result in (*read, *shapes) if isinstance(result, BadFileError)]
+    pairs = zip(found.cases, read, strict=True)
+    sound = {case.name: one for case, one in pairs if not isinstance(one, BadFileError)}
+    measures = list(sound.values())
+    sizes = {c.name: s for c, s in zip(tests, shapes, strict=True) if isinstance(s, tuple)}
     try:
-        grid.check_fit(config, {c.name: r for c, r in named if not isinstance(r, BadFileError)})
+        grid.check_fit(config, {**{name: tuple(one.shape) for name, one in sound.items()}, **sizes})
+        folds.count(config, found)
+        if measures and not any(any(one.labels) for one in measures):
+            raise UsageError(cases.NO_FOREGROUND)
+        if measures and config.uses_patches:
+            found = planning.with_modalities(found, measures, show)
+            show(planning.describe(config := planning.plan(config, found, measures)))
     except UsageError as error:
         problems.append(str(error))
-    return problems
+    seen = {name: one.profile for name, one in sound.items()}
+    return problems + profiles.warnings(config, seen, found.modalities)
 
 
 def run(config: Config) -> None:

@@ -5,19 +5,22 @@ from functools import partial
 from typing import Any
 
 from common import settings
+from common.data import fingerprints
 from common.errors import UsageError
 from common.logging import Log
 from common.run import run_folder
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES
 from tensorflow_vnet.config import PLACES, SPLIT, Config
-from tensorflow_vnet.dataloading import cases, sample, task
+from tensorflow_vnet.dataloading import cases, folds, profiles, sample, splits, task
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
-from tensorflow_vnet.engine import evaluation, figures, scores
+from tensorflow_vnet.engine import case_table, evaluation, figures, scores
+
+_MARK = 16  # characters of a case's digest that stand for its scan
 
 
 def _with_data_of_run(config: Config, source: Weights) -> Config:
@@ -30,49 +33,78 @@ def _with_data_of_run(config: Config, source: Weights) -> Config:
     return sample.located(config)
 
 
-def _validation_cases(config: Config, source: Weights, found: Task, log: Log) -> list[Case]:
-    """Choose the run's validation cases if this is its task, else all.
+def _is_own_task(source: Weights, found: Task) -> bool:
+    """Names alone do not tell, since many tasks call their cases case_001 and so on."""
+    stored = source.manifest["held_out"]
+    if stored["sha256"] != cases.fingerprint(sorted(found.cases)):
+        return False
+    marks = stored.get("trained") or _marks_in_run(source)
+    alike = (
+        cases.digest(found, c)[:_MARK] == marks[c.name][:_MARK]
+        for c in found.cases
+        if c.name in marks
+    )
+    return not marks or any(alike)
+
+
+def _marks_in_run(source: Weights) -> dict[str, str]:
+    """Earlier releases kept the training scans' digests only in the run's folder."""
+    runs = [f for f in source.folder.parents[:2] if run_folder.stored_settings(f, APP)]
+    index = fingerprints.read_index(runs[0]) if runs else {}
+    return dict(index.get("train", {}))
+
+
+def _validation_cases(config: Config, sources: list[Weights], found: Task, log: Log) -> list[Case]:
+    """Choose the cases that every network held out if this is their task, else all.
 
     Split flags override that.
     """
-    stored = source.manifest["held_out"]
-    is_own_task = stored["sha256"] == cases.fingerprint(sorted(found.cases))
-    own = [case for case in found.cases if case.name in set(stored["cases"])]
-    if config.given & set(SPLIT):
-        chosen = task.split(config, found.cases)[1]
-    else:
-        chosen = own if is_own_task else found.cases
+    own = [source for source in sources if _is_own_task(source, found)]
+    held_out = [set(source.manifest["held_out"]["cases"]) for source in own]
+    unseen = [case for case in found.cases if all(case.name in names for names in held_out)]
+    is_split = config.given & set(SPLIT) and config.fold != "all"
+    chosen = folds.divide(config, found)[1] if is_split else unseen
+    if not chosen and sources[1:]:
+        raise UsageError(
+            "each case trained one of these networks, so give the ensemble other data. The "
+            "summary of a run with --fold all has the scores of its held-out cases."
+        )
     if not chosen:
         raise UsageError(
             "no case was held out. Give other data, or --fold 0 to score cases that it trained on."
         )
-    if not is_own_task:
+    if not own:
         log.info(
             f"{found.name} is not the task that the run divided; cases it trained on may count."
         )
-    elif seen := len(set(chosen) - set(own)):
+    elif seen := len(set(chosen) - set(unseen)):
         log.info(f"The network trained on {seen} of these cases, so their scores are too high.")
     return chosen
 
 
 def evaluate(config: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
-    source = weight_loader.load(config, group.info)
-    config = replace(weight_loader.adopt(config, source), loss=source.manifest["loss"])
+    source, *_ = sources = weight_loader.load_ensemble(config, group.info)
     config = _with_data_of_run(config, source)
+    config = replace(weight_loader.adopt(config, source), loss=source.manifest["loss"])
     found = weight_loader.for_task(source, task.read(config))
     for note in found.notes:
         group.info(note)
-    chosen = _validation_cases(config, source, found, group.log())
-    (val,) = cases.load_splits(config, found, [chosen], group.info, group.is_main)
+    chosen = _validation_cases(config, sources, found, group.log())
+    val = splits.load_split(config, found, chosen, group)
+    seen, trained = splits.named_profiles(val), source.manifest.get("trained_on")
+    run.warnings += tuple(profiles.warnings(config, seen, found.modalities, trained))
+    case_table.check_place(config.out)
     with run.open(config, config.report_file, **LOG_STYLE) as log:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {found.name}")
-        predictor = Predictor.load(config, source, group.info)
-        meter = evaluation.evaluate(predictor, group, found, val, log)
+        predictor = Predictor.load_ensemble(config, sources, group.info)
+        meter = evaluation.evaluate(predictor, group, found, val, log, with_surfaces=True)
         log.record([], scores.reference_record(meter.scores()))
         details: dict[str, Any] = {"engine": group.engine}
         details |= {"skipped_files": val.skipped} if config.skip_bad_files else {}
+        details |= case_table.summary_keys(meter, config.surface_tolerance)
+        where = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
         sections = partial(figures.report_sections, predictor, found, val, meter)
-        digest = source.manifest["weights_sha256"]
+        digest = "+".join(one.manifest["weights_sha256"] for one in sources)
         result = run.finish(meter.scores(), len(val), digest, sections, details)
-    log.info(f"{scores.LEGEND}\n{result}")
+    log.info(f"{where}\n{case_table.describe({**details, 'metrics': meter.scores()})}\n{result}")

@@ -17,12 +17,31 @@ from common.files import describe_others, require_writable, walk, write_bytes
 from common.logging import Log
 from common.run import summaries
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, task, volumes
+from tensorflow_vnet.dataloading import cases, grid, itk_files, profiles, task, volumes
 from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
+from tensorflow_vnet.deploy.weight_loader import Weights
 
 FOLDER, PICKLE, EARLIER = "predictions", "predictions.pkl", "earlier"
+_GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, or folders of them."
+
+
+def _in_folder(folder: Path, others: Counter[str]) -> Iterator[Path]:
+    """The scans below a folder: files, and folders that hold a DICOM series."""
+    series: dict[Path, None] = {}
+    for name in walk(folder, ("",), others):
+        path = folder / name
+        if not name.lower().endswith(volumes.SUFFIXES):
+            if path.parent in series or itk_files.is_dicom(path):
+                series[path.parent] = None
+            else:
+                others[path.suffix.lower() or "no extension"] += 1
+        elif volumes.is_predicted_mask(path):
+            others["predicted masks"] += 1
+        else:
+            yield path
+    yield from series
 
 
 def find_scans(places: Sequence[Path], log: Log) -> list[Path]:
@@ -30,19 +49,17 @@ def find_scans(places: Sequence[Path], log: Log) -> list[Path]:
     others: Counter[str] = Counter()
     for place in places:
         if not place.exists():
-            raise UsageError(f"{place} does not exist. Give NIfTI files or folders of them.")
-        if not place.is_dir():
+            raise UsageError(f"{place} does not exist. {_GIVE}")
+        if place.is_dir():
+            files += _in_folder(place, others)
+        elif not itk_files.is_dicom(place):
             files.append(place)
-            continue
-        for name in walk(place, volumes.SUFFIXES, others):
-            if volumes.is_predicted_mask(place / name):
-                others["predicted masks"] += 1
-            else:
-                files.append(place / name)
-    for note in describe_others(others, "NIfTI scans"):
+        elif place.parent not in files:  # a slice stands for its series
+            files.append(place.parent)
+    for note in describe_others(others, "scans"):
         log.info(note)
     if not files:
-        raise UsageError("predict found no scans. Give NIfTI files or folders of them.")
+        raise UsageError(f"predict found no scans. {_GIVE}")
     return files
 
 
@@ -70,10 +87,7 @@ class _Outputs:
 
 
 def _mask_names(files: Sequence[Path], folder: Path) -> list[str]:
-    names = task.relative_names(files)
-    names = [
-        name if name.lower().endswith(volumes.SUFFIXES) else f"{name}.nii.gz" for name in names
-    ]
+    names = list(map(volumes.mask_name, task.relative_names(files)))
     owners: dict[str, Path] = {}
     for name, file in zip(names, files, strict=True):
         path = folder / name
@@ -84,43 +98,73 @@ def _mask_names(files: Sequence[Path], folder: Path) -> list[str]:
     return names
 
 
+def _without_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
+    later = {path for file in files for path in task.channel_files(file, channels)[1:]}
+    # Numbered scans that each hold all channels are scans of their own.
+    return (
+        list(files)
+        if not later or _has_channels(min(later))
+        else [f for f in files if f not in later]
+    )
+
+
+def _has_channels(file: Path) -> bool:
+    try:
+        return bool(volumes.read(file).voxels.shape[3] > 1)
+    except BadFileError:
+        return False  # reading its scan reports it
+
+
 def _scans(
-    config: Config, files: Sequence[Path], modalities: list[str], log: Log
+    config: Config, files: Sequence[Path], source: Weights, log: Log
 ) -> Iterator[tuple[int, Volume]]:
     for index, file in enumerate(files):
         try:
-            scan = cases.read_scan(file, modalities)
+            with watchdog.busy():
+                scan = cases.read_scan(file, source.modalities)
         except BadFileError as error:
-            if not config.skip_bad_files:
-                raise
-            log.info(f"Skipped {error.path}: {error.cause}")
+            cases.skip_or_raise(config, error, log.info)
             continue
         grid.check_fit(config, {str(file): scan.shape})
+        seen, trained = {str(file): profiles.of_scan(scan)}, source.manifest.get("trained_on")
+        for text in profiles.warnings(config, seen, source.modalities, trained):
+            log.info(f"Warning: {text}")
         yield index, scan
+
+
+def _masks(
+    predictor: Predictor, scans: Iterator[tuple[int, Volume]], modalities: list[str]
+) -> Iterator[tuple[int, Volume, NDArray[np.uint8], NDArray[Any]]]:
+    """Each scan with its mask, and with the mask on the network's grid if there is one grid."""
+    config = predictor.config
+    if config.uses_patches:
+        for index, scan in scans:
+            mask = predictor.segment(scan, modalities)
+            yield index, scan, mask, mask
+    while batch := list(itertools.islice(scans, config.batch_size)):
+        inputs = [grid.scan_to_grid(config, scan.voxels, modalities) for _, scan in batch]
+        for (index, scan), chances in zip(batch, predictor(np.stack(inputs))[1], strict=True):
+            yield index, scan, grid.mask_from_grid(config, chances, scan.shape), chances.argmax(-1)
 
 
 def predict(config: Config, files: Sequence[Path], folder: Path, log: Log) -> None:
     """Write a mask for each scan and, under main.py, the reference's list of masks on the grid."""
-    names, outputs = _mask_names(files, folder), _Outputs(folder)
-    require_writable(folder / names[0])
-    source = weight_loader.load(config, log.info)
+    require_writable(folder / _mask_names(files, folder)[0])
+    source, *_ = sources = weight_loader.load_ensemble(config, log.info)
     config = weight_loader.adopt(config, source)
-    predictor = Predictor.load(config, source, log.info)
-    scans = _scans(config, files, source.modalities, log)
+    predictor = Predictor.load_ensemble(config, sources, log.info)
+    files = _without_later_channels(files, len(source.modalities))
+    names, outputs = _mask_names(files, folder), _Outputs(folder)
     values = np.array(list(source.labels), np.min_scalar_type(max(source.labels)))
     on_grid: list[NDArray[Any] | None] = [None] * len(files)
     written = 0
     with log.progress("predicting", len(files)):
-        while batch := list(itertools.islice(scans, config.batch_size)):
-            inputs = [
-                grid.scan_to_grid(config, scan.voxels, source.modalities) for _, scan in batch
-            ]
-            for (index, scan), chances in zip(batch, predictor(np.stack(inputs))[1], strict=True):
-                mask, name = values[grid.mask_from_grid(config, chances, scan.shape)], names[index]
-                outputs.write(name, volumes.encode_mask(mask, scan, name.lower().endswith(".gz")))
-                on_grid[index] = values[chances.argmax(-1)] if config.exec_mode else None
-            written += len(batch)
-            log.advance(len(batch))
+        scans = _scans(config, files, source, log)
+        for index, scan, mask, small in _masks(predictor, scans, source.modalities):
+            outputs.write(names[index], volumes.encode_mask_as(names[index], values[mask], scan))
+            on_grid[index] = values[small] if config.exec_mode else None
+            written += 1
+            log.advance(1)
             watchdog.heartbeat()
     if not written:
         raise UsageError(f"none of the {len(files)} scans could be read.")

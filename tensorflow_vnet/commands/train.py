@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from common import checkpoints, settings
 from common.data import datasets
@@ -10,17 +11,18 @@ from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_vnet import APP, PACKAGES
-from tensorflow_vnet.config import NETWORK, PREPROCESSING, Config
-from tensorflow_vnet.dataloading import splits
+from tensorflow_vnet.config import PLAN, Config
+from tensorflow_vnet.dataloading import planning, splits
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.deploy import exporting, inference, weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
-from tensorflow_vnet.engine import checkpointing, evaluation, figures, scores
+from tensorflow_vnet.engine import case_table, checkpointing, evaluation, figures, forecast, scores
 from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
 from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.modeling.networks import compute_type
 
 
 def train(config: Config, group: ProcessGroup) -> None:
@@ -28,14 +30,15 @@ def train(config: Config, group: ProcessGroup) -> None:
     if config.replicas not in (None, group.size):
         group.info(f"The recipe is for {config.replicas} processes, and this run has {group.size}.")
     config, source = _with_source(replace(config, replicas=group.size), group)
-    data = splits.load_data(config, group)
-    with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
+    config, data = splits.load(config, group)
+    reserved = (CHECKPOINTS, LATEST, case_table.FILE)
+    with TrainingRun(APP, PACKAGES, config, data, group, progress, reserved) as run:
         config = run.with_saving_of_run(config)
         run.require_same_size()
         if not run.is_finished(config):
             _run_epochs(run, _start(run, config, group, data, source))
-    legend = f"\n{scores.LEGEND}" if run.summary.get("metrics") else ""
-    run.print_result("train --recipe fast --data FOLDER", before=legend)
+    legend = case_table.describe(run.summary)
+    run.print_result("train --recipe auto --data FOLDER", before=legend and f"\n{legend}")
 
 
 def _run_epochs(run: TrainingRun, state: State) -> None:
@@ -43,7 +46,8 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
     config, group, data, log = state.step.config, state.step.group, state.data, run.log
     samples, meter = state.steps_per_epoch * config.batch_size * group.size, None
     statistics = [variable for variable in state.step.network.variables if not variable.trainable]
-    predictor = Predictor(config, inference.compiled(state.step.network))
+    dtype = compute_type(replace(config, use_amp=False))
+    predictor = Predictor(config, inference.compiled(state.step.network, dtype=dtype))
     evaluate = partial(evaluation.evaluate, predictor, group, data.task, data.val, log)
     for epoch in run.epochs():
         started = time.perf_counter()
@@ -55,27 +59,35 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
             recalibrate(state, epoch)
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
         if is_due and len(data.val):
-            meter = evaluate()
+            meter = evaluate(with_surfaces=epoch + 1 == config.epochs)
             results["val"] = meter.scores()
         record = {name: str(value) for name, value in run.progress.entry(**results).items()}
         log.record([(epoch + 1) * state.steps_per_epoch - 1], record)
         run.end_epoch(samples, results, partial(checkpointing.save_checkpoint, state))
     if len(data.val):
-        meter = meter or evaluate()  # with no epoch left, the last checkpoint was there already
+        meter = meter or evaluate(with_surfaces=True)  # if no epoch was left
         log.record([], scores.reference_record(meter.scores()))
     if group.is_main:
         _finish(run, state, predictor, meter)
 
 
 def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
-    """Load a warm start's weights and settings, unless the run has its own checkpoint."""
+    """Load a warm start's weights and settings, unless the run has its own checkpoint.
+
+    A run keeps the plan that it began with.
+    """
     assert config.out
+    if stored := checkpoints.newest_manifest(config.out).get("settings"):
+        config = settings.inherit(config, stored, ["fit"] if config.checkpoint else [])
+        if config.checkpoint:
+            names = (*config.stored_network, *config.stored_preprocessing)
+            config = settings.inherit(config, stored, names)
+        is_planned = config.uses_patches and stored.get("fit") == "patch"
+        return settings.inherit(config, stored, PLAN if is_planned else ()), None
     if not config.checkpoint:
         return config, None
-    if last := checkpoints.latest(config.out, APP, warn=lambda _: None):
-        return settings.inherit(config, last.manifest["settings"], (*NETWORK, *PREPROCESSING)), None
     source = weight_loader.load(config, group.info)
-    return weight_loader.adopt(config, source), source
+    return weight_loader.adopt(config, source, replans=True), source
 
 
 def _start(
@@ -87,10 +99,15 @@ def _start(
         state = checkpointing.resume(config, group, data, last, run.progress)
     else:
         state = checkpointing.start(config, group, data, source, run.progress)
-    details = {"engine": group.engine}
+    details: dict[str, object] = {"engine": group.engine}
+    if config.uses_patches:
+        details |= {"plan": planning.stored(config), "precision": compute_type(config).name}
     run.start(config, exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
-    run.log.info(_opening(state))
+    for line in (_opening(state), *(f"Warning: {text}" for text in data.warnings)):
+        run.log.info(line)
+    if config.uses_patches and run.epochs():
+        run.log.info(f"{planning.describe(config)}\n{forecast.describe(state)}")
     return state
 
 
@@ -112,7 +129,11 @@ def _finish(
     config, data, last = state.step.config, state.data, run.last_checkpoint()
     exporting.export(config, Weights(last.folder, last.manifest), run.export_folder)
     sections = {"Curves": report.history_charts(run.progress.history)}
+    details: dict[str, Any] = {}
     if meter:
         sections |= figures.report_sections(predictor, data.task, data.val, meter)
-    skipped = {"skipped_steps": int(state.step.loss_scale.skipped_steps)} if config.use_amp else {}
-    run.finish(meter.scores() if meter else {}, sections, **skipped)
+        case_table.write(run.out, [case.name for case in data.val.cases], meter)
+        details |= case_table.summary_keys(meter, config.surface_tolerance)
+    if config.use_amp:
+        details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
+    run.finish(meter.scores() if meter else {}, sections, **details)

@@ -8,7 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,15 +18,18 @@ from tqdm import tqdm
 
 from common import machine, watchdog
 from common.data import order
+from common.data.fingerprints import hash_file
 from common.errors import UsageError
 from common.files import cache_folder
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import grid, task, volumes
+from tensorflow_vnet.dataloading import grid, itk_files, masks, profiles, task, volumes
+from tensorflow_vnet.dataloading.profiles import Profile
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
 
 Result = TypeVar("Result")
 Batch = tuple[NDArray[np.float32], NDArray[np.uint8]]
+NO_FOREGROUND = "no mask to train on holds a label: all are background. Check the masks."
 _READERS = 4  # at most: each holds a whole scan
 
 
@@ -38,6 +41,11 @@ class Cases:
     shapes: list[tuple[int, ...]]
     packed_masks: list[bytes]  # on their own grids
     skipped: int = 0
+    profiles: list[Profile] = field(default_factory=list)
+
+    @property
+    def has_foreground(self) -> bool:
+        return any(self.own_mask(item).any() for item in range(len(self)))
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -53,8 +61,23 @@ def fingerprint(cases: Iterable[Case], *more: object) -> str:
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()
 
 
+def digest(found: Task, case: Case) -> str:
+    """Hash the contents of all of a case's files, the scan's first."""
+    files: list[Path] = []
+    for place in (*task.channel_files(case.image, len(found.modalities)), case.mask):
+        files += filter(Path.is_file, sorted(place.rglob("[!.]*"))) if place.is_dir() else [place]
+    files += [data for header in files for data in itk_files.data_files(header)]
+    return "".join(map(hash_file, files))
+
+
+def skip_or_raise(config: Config, error: BadFileError, info: Callable[[str], None]) -> None:
+    if not config.skip_bad_files:
+        raise error
+    info(f"Skipped {error.path}: {error.cause}")
+
+
 def each(
-    work: Callable[[Case], Result], cases: Sequence[Case], show: bool = False
+    work: Callable[[Case], Result], cases: Sequence[Case], show: bool = False, most: int = _READERS
 ) -> Iterator[Result | BadFileError]:
     """Map a function over cases in threads, in order. A bad file's error replaces its result."""
 
@@ -64,7 +87,7 @@ def each(
         except BadFileError as error:
             return BadFileError(error.path, error.cause)  # the traceback would hold the voxels
 
-    threads, hidden = min(machine.cores(), _READERS), None if show else True
+    threads, hidden = min(machine.cores(), _READERS, most), None if show else True
     style: dict[str, Any] = {"desc": "reading", "unit": "case", "leave": False, "delay": 1}
     with (
         ThreadPoolExecutor(threads) as pool,
@@ -77,32 +100,35 @@ def each(
                 yield result
 
 
-def _mask_values(mask: Volume) -> NDArray[np.uint16]:
-    if mask.voxels.shape[3] > 1:
-        raise BadFileError(mask.path, f"a mask has one channel, not {mask.voxels.shape[3]}")
-    values = np.rint(mask.voxels[..., 0])
-    if not (np.abs(values - mask.voxels[..., 0]) < 0.01).all() or not (
-        values.min() >= 0 and values.max() < 1 << 16
-    ):
-        raise BadFileError(mask.path, "its values are not all whole numbers from 0 to 65535")
-    return np.asarray(values, np.uint16)
+def labels_in(cases: Sequence[Case]) -> dict[int, str]:
+    """The labels that the masks name or, if they name none, the values that they hold."""
+    origin = cases[0].mask.parent
+    if names := {masks.folded(name): name for case in cases for name in masks.names_in(case.mask)}:
+        return task.checked_labels(enumerate(names.values(), start=1), origin)
+    read = each(lambda case: np.unique(masks.whole_values(volumes.read(case.mask))), cases)
+    values = {int(v) for own in read if not isinstance(own, BadFileError) for v in own}
+    if values == {0}:
+        raise UsageError(NO_FOREGROUND)
+    return task.labels_found(values, origin)
 
 
 def completed(found: Task) -> Task:
     """Return the task with any missing labels and channels read from its files."""
     if not found.labels:
-        read = each(lambda case: np.unique(_mask_values(volumes.read(case.mask))), found.cases)
-        values = {int(v) for own in read if not isinstance(own, BadFileError) for v in own}
-        found = replace(found, labels=task.labels_found(values, found.cases[0].mask.parent))
+        found = replace(found, labels=labels_in(found.cases))
     if not found.modalities:
-        counts = each(lambda case: volumes.read(case.image).voxels.shape[3], found.cases)
+        counts = each(lambda case: volumes.read(case.image).voxels.shape[3], found.cases, most=1)
         count = next((count for count in counts if not isinstance(count, BadFileError)), 1)
-        found = replace(found, modalities=["MRI"] * count)
+        found = replace(found, modalities=["MRI"] * count, are_modalities_assumed=True)
     return found
 
 
 def read_scan(path: Path, modalities: Sequence[str]) -> Volume:
+    """Read a scan whose channels lie on a fourth axis, or in nnU-Net's numbered files."""
     scan = volumes.read(path)
+    if scan.voxels.shape[3] == 1 and (files := task.channel_files(path, len(modalities))[1:]):
+        others = [masks.on_grid(volumes.read(file), scan).voxels for file in files]
+        scan = replace(scan, voxels=np.concatenate([scan.voxels, *others], axis=3))
     if (count := scan.voxels.shape[3]) != len(modalities):
         expected = f"{len(modalities)} ({', '.join(modalities)})"
         raise BadFileError(path, f"it has {count} channels, not {expected}")
@@ -111,18 +137,8 @@ def read_scan(path: Path, modalities: Sequence[str]) -> Volume:
 
 def read_case(found: Task, case: Case) -> tuple[Volume, NDArray[np.uint8]]:
     """The scan, and its mask as indices into the labels."""
-    scan, mask = read_scan(case.image, found.modalities), volumes.read(case.mask)
-    if mask.shape != scan.shape:
-        raise BadFileError(case.mask, f"its shape is {mask.shape}, and its scan's {scan.shape}")
-    if apart := volumes.distance(scan, mask):
-        raise BadFileError(case.mask, f"its geometry is up to {apart:.3g} mm from its scan's")
-    values, index_of = _mask_values(mask), np.full(1 << 16, -1, np.int16)
-    index_of[list(found.labels)] = range(len(found.labels))
-    indices = index_of[values]
-    if indices.min() < 0:
-        strangers = ", ".join(map(str, np.unique(values[indices < 0])[:5]))
-        raise BadFileError(case.mask, f"it holds {strangers}, which no label declares")
-    return scan, indices.astype(np.uint8)
+    scan = read_scan(case.image, found.modalities)
+    return scan, masks.read(case.mask, scan, found.labels, found.mask_geometry)
 
 
 def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
@@ -170,50 +186,46 @@ def _load(
     config: Config, found: Task, chosen: Sequence[Case], info: Callable[[str], None], show: bool
 ) -> Cases:
     sides = (len(chosen), *config.input_shape)
-    scans, masks = _storage((*sides, len(found.modalities)), np.float32), _storage(sides, np.uint8)
+    scans, truths = _storage((*sides, len(found.modalities)), np.float32), _storage(sides, np.uint8)
 
-    def prepare(case: Case) -> tuple[tuple[int, ...], bytes, Batch | None]:
+    def prepare(case: Case) -> tuple[tuple[int, ...], bytes, Profile, Batch | None]:
         scan, mask = read_case(found, case)
+        facts = scan.shape, zlib.compress(mask.tobytes(), 1), profiles.of_scan(scan)
         if not grid.fits(config, scan.shape):
-            return scan.shape, b"", None
+            return *facts, None
         on_grid = grid.scan_to_grid(config, scan.voxels, found.modalities)
-        return (
-            scan.shape,
-            zlib.compress(mask.tobytes(), 1),
-            (on_grid, grid.mask_to_grid(config, mask)),
-        )
+        return *facts, (on_grid, grid.mask_to_grid(config, mask))
 
     kept: list[Case] = []
-    shapes, packed = [], []
+    shapes, packed, seen = [], [], []
     for case, result in zip(chosen, each(prepare, chosen, show), strict=True):
         if isinstance(result, BadFileError):
-            if not config.skip_bad_files:
-                raise result
-            info(f"Skipped {result.path}: {result.cause}")
+            skip_or_raise(config, result, info)
             continue
-        if result[2]:
-            scans[len(kept)], masks[len(kept)] = result[2]
+        if result[3]:
+            scans[len(kept)], truths[len(kept)] = result[3]
         kept.append(case)
         shapes.append(result[0])
         packed.append(result[1])
+        seen.append(result[2])
     if chosen and not kept:
         raise UsageError(f"none of {len(chosen)} cases can be used. The doctor command says why.")
     count = len(kept)
-    return Cases(kept, scans[:count], masks[:count], shapes, packed, len(chosen) - count)
+    return Cases(kept, scans[:count], truths[:count], shapes, packed, len(chosen) - count, seen)
 
 
 def training_batches(
     config: Config, cases: Cases, epoch: int, rank: int, world: int
 ) -> Iterator[Batch]:
-    axes = np.array(sorted({"xyz".index(axis) for axis in config.flip_axes}), np.intp)
+    axes = np.array(config.flipped_axes, np.intp)
     plan = order.training_batches(
         len(cases), config.batch_size, world, config.seed, epoch, rank, world
     )
     for samples in plan:
-        scans, masks = [], []
+        scans, truths = [], []
         for sample in samples:
             drawn = sample.generator().random(3)[axes] < 0.5
             flipped = tuple(axes[drawn]) if config.augment else ()
             scans.append(np.flip(cases.scans[sample.item], flipped))
-            masks.append(np.flip(cases.masks[sample.item], flipped))
-        yield np.stack(scans), np.stack(masks)
+            truths.append(np.flip(cases.masks[sample.item], flipped))
+        yield np.stack(scans), np.stack(truths)

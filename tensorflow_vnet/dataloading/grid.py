@@ -45,7 +45,7 @@ def _pad(values: NDArray[Any], grid: Shape) -> NDArray[Any]:
 
 
 def fits(config: Config, shape: Shape) -> bool:
-    return config.fit == "resize" or bool(np.less_equal(shape, config.input_shape).all())
+    return config.fit != "pad" or bool(np.less_equal(shape, config.input_shape).all())
 
 
 def check_fit(config: Config, shapes: dict[str, Shape]) -> None:

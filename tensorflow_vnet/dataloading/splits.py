@@ -1,6 +1,6 @@
 """A task's training and validation splits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,20 +8,23 @@ from typing import Any
 
 from common import checkpoints, watchdog
 from common.data import fingerprints
-from common.data.fingerprints import Index, hash_file
+from common.data.fingerprints import Index
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, task
-from tensorflow_vnet.dataloading.cases import Cases
+from tensorflow_vnet.dataloading import cases, folds, patches, planning, profiles, survey, task
+from tensorflow_vnet.dataloading.cases import Batch, Cases
+from tensorflow_vnet.dataloading.survey import SurveyedCases
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import ProcessGroup
+
+Split = Cases | SurveyedCases
 
 
 @dataclass(frozen=True)
 class Data:
     task: Task
-    train: Cases
-    val: Cases
+    train: Split
+    val: Split
     warnings: tuple[str, ...] = ()
     began_as: Mapping[str, Any] | None = None  # the run's identity, if cases have gone since
 
@@ -36,7 +39,7 @@ class Data:
     def _index(self) -> Index:
         with watchdog.busy():
             return {
-                name: {c.name: hash_file(c.image) + hash_file(c.mask) for c in split.cases}
+                name: {c.name: cases.digest(self.task, c) for c in split.cases}
                 for name, split in (("train", self.train), ("val", self.val))
             }
 
@@ -47,11 +50,19 @@ class Data:
         return dict(self.began_as or now)
 
 
-def _split(config: Config, found: Task, began: Index) -> tuple[list[Case], list[Case]]:
+def _divide(config: Config, found: Task, manifest: Mapping[str, Any]) -> folds.Sides:
+    if manifest and config.fold is not None:  # a run keeps the folds of the release that began it
+        train, val = folds.split_by_whole_names(config, found.cases)
+        if [case.name for case in val] == manifest.get("held_out", {}).get("cases"):
+            return train, val
+    return folds.divide(config, found)
+
+
+def _split(config: Config, found: Task, manifest: Mapping[str, Any], began: Index) -> folds.Sides:
     """Divide the cases. If some have gone, the rest stay on the sides where the run began."""
     left = {case.name: case for case in found.cases}
     if all(name in left for marks in began.values() for name in marks):
-        return task.split(config, found.cases)
+        return _divide(config, found, manifest)
     train, val = ([left.pop(n) for n in began[side] if n in left] for side in ("train", "val"))
     return [*train, *left.values()], val
 
@@ -64,25 +75,72 @@ def _as_begun(data: Data, began: Index, stored: Mapping[str, Any]) -> Data:
     )
     if not (is_same_task and (warning := fingerprints.if_only_gone(began, data.index()))):
         return data
-    return replace(data, warnings=(warning,), began_as=stored)
+    return replace(data, warnings=(*data.warnings, warning), began_as=stored)
 
 
-def load_data(config: Config, group: ProcessGroup) -> Data:
+def load_split(config: Config, found: Task, chosen: Sequence[Case], group: ProcessGroup) -> Split:
+    """Check cases that are to be scored."""
+    if config.uses_patches:
+        return survey.survey(config, found, chosen, group.info, group.is_main)
+    return cases.load_splits(config, found, [chosen], group.info, group.is_main)[0]
+
+
+def training_batches(
+    config: Config, train: Split, epoch: int, group: ProcessGroup
+) -> Iterator[Batch]:
+    if isinstance(train, Cases):
+        return cases.training_batches(config, train, epoch, group.rank, group.size)
+    return patches.training_batches(config, train.folders, epoch, group.rank, group.size)
+
+
+def named_profiles(*splits: Split) -> dict[str, profiles.Profile]:
+    return {c.name: p for one in splits for c, p in zip(one.cases, one.profiles, strict=True)}
+
+
+def planned(
+    config: Config, found: Task, sides: Sequence[Sequence[Case]], group: ProcessGroup
+) -> tuple[Config, Data]:
+    """Plan from both sides, so that all folds share one plan, and prepare the first."""
+    train, val = (survey.survey(config, found, side, group.info, group.is_main) for side in sides)
+    if not train.has_foreground:
+        raise UsageError(cases.NO_FOREGROUND)
+    by_case = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
+    measures = [one for _, one in by_case]
+    found = planning.with_modalities(found, measures, group.info)
+    config = planning.plan(config, found, measures)
+    return config, Data(found, survey.prepared(config, found, train, group.is_main), val)
+
+
+def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
+    """Return the data, and the configuration with its plan if it trains on patches."""
     found = task.read(config)
     for note in found.notes:
         group.info(note)
     if config.exec_mode == "train_and_predict":
         task.require_tests(found)
-    out = config.out if config.skip_bad_files else None
-    manifest = checkpoints.newest_manifest(out) if out else {}
-    began = fingerprints.read_index(out) if out and manifest else {}
-    train, val = _split(config, found, began)
+    manifest = checkpoints.newest_manifest(config.out) if config.out else {}
+    is_lenient = manifest and config.skip_bad_files
+    began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
+    train, val = _split(config, found, manifest, began)
     if not train or (not val and (config.train_split < 1 or config.fold is not None)):
         raise UsageError(
             f"{len(found.cases)} cases leave {len(train)} to train on and {len(val)} to score. "
             "Add cases, or choose another --train-split."
         )
+    if left_out := len(found.cases) - len(train) - len(val):
+        group.info(f"{left_out} cases are on neither side of this fold, and are left out.")
     found = cases.completed(found)
-    loaded = cases.load_splits(config, found, [train, val], group.info, group.is_main)
-    data = Data(found, loaded[0], loaded[1])
-    return _as_begun(data, began, manifest["data"]) if began else data
+    if config.uses_patches:
+        config, data = planned(config, found, (train, val), group)
+    else:
+        loaded = cases.load_splits(config, found, [train, val], group.info, group.is_main)
+        data = Data(found, loaded[0], loaded[1])
+        if not data.train.has_foreground:
+            raise UsageError(cases.NO_FOREGROUND)
+    warnings = profiles.warnings(config, named_profiles(data.train, data.val), data.task.modalities)
+    data = replace(data, warnings=tuple(warnings))
+    return config, _as_begun(data, began, manifest["data"]) if began else data
+
+
+def load_data(config: Config, group: ProcessGroup) -> Data:
+    return load(config, group)[1]

@@ -9,7 +9,7 @@ import tensorflow as tf
 from common import checkpoints, settings
 from common.logging import quiet
 from common.run.weights import check_export
-from tensorflow_vnet.config import PREPROCESSING, Config
+from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 
@@ -17,6 +17,7 @@ ONNX, SAVED_MODEL = "model.onnx", "saved_model.pb"
 FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]
 TOLERANCE = 1e-3  # of the largest logit
 _CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values", "held_out")
+_IF_THERE = ("plan", "trained_on")
 
 
 def _write(config: Config, source: Weights, folder: Path) -> None:
@@ -41,7 +42,7 @@ def _write(config: Config, source: Weights, folder: Path) -> None:
         (folder / ONNX).write_bytes(model.SerializeToString())
         loaded[ONNX] = inference.from_onnx(folder / ONNX)
     # Sides that differ show swapped axes, and small ones keep the check quick on any grid.
-    shape = (2, *(config.stride * times for times in (2, 3, 1)), channels)
+    shape = (2, *np.multiply(config.multiples, (2, 3, 1)), channels)
     probe = np.random.default_rng(0).standard_normal(shape, np.float32)
     expected = network(tf.constant(probe)).numpy()
     for name, forward in loaded.items():
@@ -51,8 +52,11 @@ def _write(config: Config, source: Weights, folder: Path) -> None:
 def export(config: Config, source: Weights, folder: Path) -> None:
     """Write and check an export, in float32 on the CPU so that no card's rounding enters."""
     checkpoints.check_export_folder(folder, FILES)
-    chosen = {name: settings.to_json_value(getattr(config, name)) for name in PREPROCESSING}
+    chosen = {
+        name: settings.to_json_value(getattr(config, name)) for name in config.stored_preprocessing
+    }
     details = {name: source.manifest[name] for name in _CARRIED}
+    details |= {name: source.manifest[name] for name in _IF_THERE if name in source.manifest}
     details["preprocessing"] = source.manifest["preprocessing"] | chosen
     with quiet(), tf.device("CPU"):
         checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)

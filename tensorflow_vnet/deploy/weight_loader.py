@@ -1,4 +1,4 @@
-"""The trained network that --checkpoint names: a checkpoint or an export."""
+"""The trained network that --checkpoint names: a checkpoint, an export, or the original's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,9 +13,14 @@ from common.errors import UsageError
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from tensorflow_vnet import APP
-from tensorflow_vnet.config import NETWORK, PREPROCESSING, Config
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import masks, resampling, task
 from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.deploy import original
+from tensorflow_vnet.modeling.networks import Network, build_network
 from tensorflow_vnet.modeling.vnet import VNet, weights_of
+
+FOLD = "fold-"  # a run of all folds has a run in each fold-N
 
 
 @dataclass(frozen=True)
@@ -40,17 +45,26 @@ class Weights(Checkpoint):
             raise UsageError(f"{self.folder} holds ONNX alone. Give a checkpoint or a SavedModel.")
         return str(self.file(".index").with_suffix(""))
 
-    def network(self, config: Config) -> VNet:
-        network = VNet(config, len(self.modalities), len(self.labels))
+    def with_network(self, config: Config) -> Config:
+        """Return `config` with the settings of this network, whatever it had."""
+        stored = self.manifest["network"]
+        return settings.inherit(replace(config, given=config.given - set(stored)), stored, stored)
+
+    def network(self, config: Config) -> Network:
+        network = build_network(config, len(self.modalities), len(self.labels))
+        if self.manifest.get("original") and isinstance(network, VNet):
+            original.restore(network, Path(self.prefix))
+            return network
         status = tf.train.Checkpoint(network=network).read(self.prefix)
         status.expect_partial().assert_existing_objects_matched()
         return network
 
 
-def describe(config: Config, found: Task, network: VNet) -> dict[str, Any]:
+def describe(config: Config, found: Task, network: Network) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, NETWORK, PREPROCESSING)
+    manifest = manifest_of(APP, config, config.stored_network, config.stored_preprocessing)
     manifest["preprocessing"] |= {"modalities": found.modalities, "orientation": "RAS"}
+    manifest["preprocessing"] |= {"method": resampling.METHOD} if config.uses_patches else {}
     return manifest | {
         "loss": config.loss,
         "weights_sha256": weights_sha256(weights_of(network)),
@@ -63,30 +77,88 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights:
     assert config.checkpoint
     index = Path(f"{config.checkpoint}.index")  # TensorFlow names a checkpoint by its prefix
     place = index if index.is_file() else config.checkpoint
-    if not (stored := checkpoints.find(place, APP, warn)):
-        raise UsageError(f"{place} holds no checkpoint of this app. Check the path.")
-    return Weights(stored.folder, stored.manifest)
+    if stored := checkpoints.find(place, APP, warn):
+        return Weights(stored.folder, stored.manifest)
+    if prefix := original.find(place):
+        return Weights(prefix.parent, original.describe(prefix))
+    if folds := fold_runs(place):
+        raise UsageError(f"{place} holds a network for each fold. Give one, such as {folds[0]}.")
+    raise UsageError(f"{place} holds no checkpoint of this app. Check the path.")
 
 
-def adopt(config: Config, source: Weights) -> Config:
-    """Take the source's network and preprocessing, where recipe and flags leave them open."""
+def fold_runs(place: Path) -> list[Path]:
+    return sorted(run for run in place.glob(f"{FOLD}*") if checkpoints.newest_manifest(run))
+
+
+def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
+    """Load each network that is named; a run of all folds stands for those."""
+    assert config.checkpoint
+    named = dict.fromkeys((config.checkpoint, *config.ensemble))
+    places = [run for place in named for run in fold_runs(place) or [place]]
+    first, *others = sources = [load(replace(config, checkpoint=p), warn) for p in places]
+    wanted = adopt(config, first)
+    for other in others:
+        own = adopt(config, other)
+        # The first network's other settings suit the rest too.
+        names = ("fit", "spacing", "normalization", "ct_window", "ct_statistics", "input_shape")
+        differences = [settings.flag(n) for n in names if getattr(own, n) != getattr(wanted, n)]
+        differences += ["labels"] * conflict(first.labels, other.labels)
+        differences += ["channels"] * (len(first.modalities) != len(other.modalities))
+        if differences:
+            raise UsageError(
+                f"{first.folder} and {other.folder} differ in {', '.join(differences)}. The "
+                "networks of an ensemble share their labels and their preprocessing."
+            )
+    if others:
+        warn(f"An ensemble of {len(sources)} networks.")
+    return sources
+
+
+def adopt(config: Config, source: Weights, replans: bool = False) -> Config:
+    """Take the source's network and preprocessing, where recipe and flags leave them open.
+
+    A training on patches `replans`: it keeps the network, and measures the rest on its own data.
+    """
     network = source.manifest["network"]
     stored = {**network, **source.manifest["preprocessing"]}
-    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING))
-    for name in NETWORK:
+    config = settings.inherit(config, stored, ["fit"])
+    if config.uses_patches != (stored.get("fit") == "patch"):
+        raise UsageError(
+            f"{source.folder} has --fit {stored.get('fit', 'resize')}, and --fit {config.fit} "
+            "takes another network. Give other weights, or the recipe that made these."
+        )
+    replans &= config.uses_patches
+    names = config.stored_network + (() if replans else config.stored_preprocessing)
+    config = settings.inherit(config, stored, names)
+    for name in config.stored_network:
         if settings.to_json_value(getattr(config, name)) != network[name]:
             raise UsageError(
                 f"{source.folder} has {settings.flag(name)} {network[name]}. "
                 "Pass that or leave the setting out, or give other weights."
             )
-    config.check_network()
+    if not replans:
+        config.check_network()
     return config
+
+
+def conflict(first: dict[int, str], second: dict[int, str]) -> bool:
+    """Whether two sets of labels differ in their values, or in names that both have."""
+    if list(first) != list(second):
+        return True
+    if task.is_unnamed(first) or task.is_unnamed(second):
+        return False
+    return any(
+        masks.folded(first[value]) != masks.folded(second[value]) for value in first if value
+    )
 
 
 def for_task(source: Weights, found: Task) -> Task:
     """Check a task against the network's labels and channels, and fill in those that it lacks."""
-    if found.labels and list(found.labels) != list(source.labels):
-        raise UsageError(f"the network's labels are {source.labels}, the data's {found.labels}.")
+    if found.labels and conflict(source.labels, found.labels):
+        raise UsageError(
+            f"the network's labels are {source.labels}, the data's {found.labels}. If they mean "
+            "the same, give the data's labels the network's names."
+        )
     if found.modalities and len(found.modalities) != len(source.modalities):
         raise UsageError(f"the network takes {source.modalities}; the data has {found.modalities}.")
     return replace(found, labels=found.labels or source.labels, modalities=source.modalities)

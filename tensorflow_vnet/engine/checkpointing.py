@@ -1,5 +1,7 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,17 @@ from common.errors import RunError
 from common.files import write_text
 from common.run.training_state import TrainingState, every
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases
+from tensorflow_vnet.dataloading import cases, planning, profiles, splits
+from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.step import TrainStep
-from tensorflow_vnet.modeling.vnet import VNet
+from tensorflow_vnet.modeling.networks import build_network
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
+_MARKS = 20  # training cases whose digests tell this task from another with the same names
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,11 @@ class State:
 
     @property
     def steps_per_epoch(self) -> int:
-        step = self.step
-        return steps_per_epoch(len(self.data.train), step.config.batch_size, step.group.size)
+        config, size = self.step.config, self.step.group.size
+        return config.epoch_steps or steps_per_epoch(len(self.data.train), config.batch_size, size)
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        return splits.training_batches(self.step.config, self.data.train, epoch, self.step.group)
 
     def tracked(self) -> tf.train.Checkpoint:
         step = self.step
@@ -44,10 +51,10 @@ class State:
 def start(
     config: Config, group: ProcessGroup, data: Data, source: Weights | None, progress: TrainingState
 ) -> State:
-    network = VNet(config, len(data.task.modalities), len(data.task.labels))
+    network = build_network(config, len(data.task.modalities), len(data.task.labels))
     if source:
         fresh = {}
-        if source.labels != data.task.labels:
+        if weight_loader.conflict(source.labels, data.task.labels):
             fresh["a new last layer for other labels"] = network.output
         if len(source.modalities) != len(data.task.modalities):
             fresh["a new first layer for other channels"] = network.first
@@ -63,7 +70,7 @@ def start(
 def resume(
     config: Config, group: ProcessGroup, data: Data, last: Weights, progress: TrainingState
 ) -> State:
-    network = VNet(config, len(last.modalities), len(last.labels))
+    network = build_network(config, len(last.modalities), len(last.labels))
     state = State(TrainStep(config, group, network), data, progress)
     state.tracked().read(last.prefix).assert_consumed()
     progress.resume(last, config, group)
@@ -89,8 +96,11 @@ def save_checkpoint(state: State) -> None:
 
     held_out: dict[str, Any] = {"sha256": cases.fingerprint(sorted(data.task.cases))}
     held_out["cases"] = [case.name for case in data.val.cases]
+    held_out["trained"] = dict(itertools.islice(data.index()["train"].items(), _MARKS))
     manifest = weight_loader.describe(config, data.task, state.step.network)
     manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
+    manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
+    manifest |= {"plan": planning.stored(config)} if config.uses_patches else {}
     keep = every(config.save_interval)
     saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
     # The file that tf.train.latest_checkpoint reads.

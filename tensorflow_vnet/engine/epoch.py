@@ -17,9 +17,8 @@ from tensorflow_vnet.engine.optimizers import learning_rate
 def train_one_epoch(state: State, epoch: int, log: Log) -> float:
     """Train for one epoch, and return the mean loss."""
     config, group, steps = state.step.config, state.step.group, state.steps_per_epoch
-    batches = cases.training_batches(config, state.data.train, epoch, group.rank, group.size)
     pending, losses = [], []
-    for number, (volumes, masks) in enumerate(batches, start=epoch * steps):
+    for number, (volumes, masks) in enumerate(state.batches(epoch), start=epoch * steps):
         rate = learning_rate(config, number, config.epochs * steps)
         pending.append(state.step(volumes, masks, rate))
         is_logged = number % config.log_every == 0
@@ -47,8 +46,7 @@ def recalibrate(state: State, epoch: int) -> None:
         network(tf.constant(batch[0]), training=True)
         return tf.concat(statistics, 0).numpy()
 
-    batches = cases.training_batches(config, state.data.train, epoch, group.rank, group.size)
-    mean = mean_statistics(batches, from_zero, config.bn_decay, group)
+    mean = mean_statistics(state.batches(epoch), from_zero, config.bn_decay, group)
     parts = tf.split(mean, [variable.shape[0] for variable in statistics])
     for variable, part in zip(statistics, parts, strict=True):
         variable.assign(part)

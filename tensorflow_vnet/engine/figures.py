@@ -1,6 +1,7 @@
 """The report's sections on cases: their scores, and slices with both outlines."""
 
 import io
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -9,12 +10,12 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.run import report
-from tensorflow_vnet.dataloading import cases, grid
-from tensorflow_vnet.dataloading.cases import Cases
+from tensorflow_vnet.dataloading import cases
+from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.dataloading.volumes import Volume
 from tensorflow_vnet.deploy.inference import Predictor
-from tensorflow_vnet.engine import scores
+from tensorflow_vnet.engine import case_table, scores
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 _PLANES = ("sagittal", "coronal", "axial")
@@ -54,30 +55,39 @@ def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: l
 
 @watchdog.busy()
 def report_sections(
-    predictor: Predictor, found: Task, val: Cases, meter: SegmentationMetrics
+    predictor: Predictor, found: Task, val: Split, meter: SegmentationMetrics
 ) -> dict[str, str]:
-    names, means, case_dice = meter.labels, meter.scores(), meter.case_dice
+    names, case_dice = meter.labels, meter.case_dice
     ranked = np.argsort(case_dice, kind="stable").tolist()
     chosen = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
     figures = []
     for title, item in chosen.items():
         scan, truth = cases.read_case(found, val.cases[item])
-        probabilities = predictor(val.scans[[item]])[1][0]
-        predicted = grid.mask_from_grid(predictor.config, probabilities, scan.shape)
+        predicted = predictor.segment(scan, found.modalities)
         caption = f"{title}: {escape(val.cases[item].name)}, Dice {case_dice[item]:.3f}"
         picture = _slices(scan, truth, predicted, names)
         figures.append(f'<figure class="wide"><h3>{caption}</h3>{picture}</figure>')
+    return tables([case.name for case in val.cases], meter, "".join(figures))
 
+
+def tables(cases: Sequence[str], meter: SegmentationMetrics, figures: str = "") -> dict[str, str]:
     def cell(value: float) -> str:
         return "" if np.isnan(value) else f"{value:.4f}"
 
-    by_label = [(n, cell(means["dice"].get(n, np.nan)), cell(means["soft_dice"][n])) for n in names]
-    dice = meter.dice
-    by_case = [(val.cases[item].name, *map(cell, dice[item])) for item in ranked]
-    rule = "A label that is in neither mask of a case is left out of that label's dice."
+    means, dice = meter.scores() | meter.surface_scores(), meter.dice
+    kinds = [kind for kind in ("dice", "soft_dice", "hd95_mm", "surface_dice") if kind in means]
+    names = meter.labels[0 if "soft_dice" in means else 1 :]
+    by_label = [(n, *(cell(means[kind].get(n, np.nan)) for kind in kinds)) for n in names]
+    ranked = np.argsort(meter.case_dice, kind="stable")
+    by_case = [(cases[item], *map(cell, dice[item])) for item in ranked]
+    rule = (
+        "A label that is in neither mask of a case is left out of that label's scores. "
+        f"{case_table.FILE} has every score of every case."
+    )
+    legend = scores.LEGEND if "soft_dice" in means else ""
     return {
-        "Scores by label": f"<p>{escape(scores.LEGEND)} {escape(rule)}</p>"
-        + report.table(("label", "dice", "soft_dice"), by_label),
-        "Cases": "".join(figures),
-        "Dice by case, the worst first": report.table(("case", *names[1:]), by_case),
+        "Scores by label": f"<p>{escape(legend)} {escape(rule)}</p>"
+        + report.table(("label", *kinds), by_label),
+        "Cases": figures,
+        "Dice by case, the worst first": report.table(("case", *meter.labels[1:]), by_case),
     }

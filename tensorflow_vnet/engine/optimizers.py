@@ -66,7 +66,54 @@ class AdamW(tf.Module):
             )
 
 
-OPTIMIZERS: dict[str, type[CentredRMSProp | AdamW]] = {"rmsprop": CentredRMSProp, "adamw": AdamW}
+def _orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+    """Bring all singular values near 1, by five Newton-Schulz steps."""
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    x = tf.transpose(matrix) if is_wide else matrix
+    x /= tf.norm(x) + 1e-12
+    for _ in range(5):
+        gram = tf.matmul(x, x, transpose_a=True)
+        x @= 3.4445 * tf.eye(x.shape[1]) - 4.775 * gram + 2.0315 * (gram @ gram)
+    return tf.transpose(x) if is_wide else x
+
+
+def _is_hidden_kernel(variable: tf.Variable) -> bool:
+    shape = variable.shape.as_list()
+    return len(shape) == 5 and math.prod(shape[:3]) > 1 and min(shape[3:]) >= 8
+
+
+class Muon(tf.Module):
+    """Orthogonalised Nesterov momentum for the hidden kernels, and AdamW for the rest.
+
+    Updates are scaled to the size of AdamW's, so that both take the same rate and decay.
+    """
+
+    def __init__(self, config: Config, variables: Sequence[tf.Variable]) -> None:
+        super().__init__()
+        self.decay = config.weight_decay
+        self.velocity = _slots([v for v in variables if _is_hidden_kernel(v)], 0.0)
+        self.rest = AdamW(config, [v for v in variables if not _is_hidden_kernel(v)])
+
+    def apply(
+        self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
+    ) -> None:
+        pairs = list(zip(variables, gradients, strict=True))
+        rest = [pair for pair in pairs if not _is_hidden_kernel(pair[0])]
+        self.rest.apply([v for v, _ in rest], [g for _, g in rest], rate)
+        kernels = [pair for pair in pairs if _is_hidden_kernel(pair[0])]
+        for (kernel, gradient), velocity in zip(kernels, self.velocity, strict=True):
+            ahead = gradient + 0.95 * velocity.assign(0.95 * velocity + gradient)
+            matrix = tf.reshape(ahead, [-1, kernel.shape[-1]])
+            size = rate * 0.2 * math.sqrt(max(matrix.shape))
+            update = tf.reshape(_orthogonalised(matrix), kernel.shape)
+            kernel.assign(kernel * (1 - rate * self.decay) - size * update)
+
+
+OPTIMIZERS: dict[str, type[CentredRMSProp | AdamW | Muon]] = {
+    "rmsprop": CentredRMSProp,
+    "adamw": AdamW,
+    "muon": Muon,
+}
 
 
 def learning_rate(config: Config, step: int, total_steps: int) -> float:

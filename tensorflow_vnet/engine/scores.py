@@ -1,10 +1,12 @@
-"""Dice scores of each validation case, and their means."""
+"""Scores of each validation case, and their means."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tensorflow_vnet.engine import surfaces
 
 LEGEND = (
     "dice is hard and taken on each scan's own grid; "
@@ -16,14 +18,16 @@ def overlaps(predicted: NDArray[np.uint8], truth: NDArray[np.uint8], labels: int
     """For each label: twice the voxels in both masks, and the sum of the masks' sizes."""
 
     def count(values: NDArray[np.uint8]) -> NDArray[np.intp]:
-        return np.bincount(values.ravel(), minlength=labels)
+        counts = np.bincount(values[values > 0], minlength=labels)  # it copies to 8 bytes each
+        counts[0] = values.size - counts.sum()
+        return counts
 
     return np.stack([2 * count(truth[predicted == truth]), count(predicted) + count(truth)])
 
 
 def _mean(values: NDArray[np.float64]) -> float:
-    """Return the mean of the values that are not NaN."""
-    known = values[~np.isnan(values)]
+    """Return the mean of the finite values."""
+    known = values[np.isfinite(values)]
     return float(known.mean()) if len(known) else np.nan
 
 
@@ -34,9 +38,27 @@ class SegmentationMetrics:
         self.labels = list(labels)
         # For each label: times seen, loss, soft Dice, and the two results of `overlaps`.
         self.table = np.zeros((cases, 5, len(labels)))
+        self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
 
     def add(self, item: int, loss: float, soft: NDArray[Any], overlap: NDArray[Any]) -> None:
         self.table[item] += [np.ones_like(soft), np.full_like(soft, loss), soft, *overlap]
+
+    def add_mask(self, item: int, overlap: NDArray[Any]) -> None:
+        """For a mask with no one grid of probabilities behind it, and so no loss or soft Dice."""
+        self.add(item, np.nan, np.full(len(self.labels), np.nan), overlap)
+
+    def _means(self, by_case: NDArray[np.float64]) -> dict[str, float]:
+        means = zip(self.labels[1:], map(_mean, by_case.T), strict=True)
+        return {label: mean for label, mean in means if not np.isnan(mean)}
+
+    def surface_scores(self) -> dict[str, dict[str, float]]:
+        """Means by label. HD95 leaves out the `unmatched` cases, where one mask lacks it."""
+        unmatched = np.isinf(self.surfaces[..., 0]).sum(0).tolist()
+        return {
+            "hd95_mm": self._means(self.surfaces[..., 0]),
+            "surface_dice": self._means(self.surfaces[..., 1]),
+            "unmatched": {n: c for n, c in zip(self.labels[1:], unmatched, strict=True) if c},
+        }
 
     @property
     def dice(self) -> NDArray[np.float64]:
@@ -51,11 +73,14 @@ class SegmentationMetrics:
 
     def scores(self) -> dict[str, Any]:
         assert (self.table[:, 0] == 1).all(), "each case must be scored exactly once"
-        hard = dict(zip(self.labels[1:], map(_mean, self.dice.T), strict=True))
-        hard = {label: value for label, value in hard.items() if not np.isnan(value)}
-        return {
+        hard = self._means(self.dice)
+        means = {
             **({"mean_dice": float(np.mean(list(hard.values())))} if hard else {}),
             "dice": hard,
+        }
+        if np.isnan(self.table[:, 1]).all():
+            return means
+        return means | {
             "soft_dice": dict(zip(self.labels, self.table[:, 2].mean(0).tolist(), strict=True)),
             "loss": float(self.table[:, 1, 0].mean()),
         }
@@ -67,5 +92,5 @@ def reference_record(scores: dict[str, Any]) -> dict[str, str]:
     return {
         f"{label.lower().replace(' ', '_')}_{suffix}": str(value)
         for kind, suffix in kinds.items()
-        for label, value in scores[kind].items()
+        for label, value in scores.get(kind, {}).items()
     }

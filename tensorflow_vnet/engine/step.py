@@ -11,7 +11,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.optimizers import OPTIMIZERS
 from tensorflow_vnet.modeling import losses
-from tensorflow_vnet.modeling.vnet import VNet
+from tensorflow_vnet.modeling.networks import Network, compute_type
 
 _GROWTH_STEPS = 2000
 
@@ -34,7 +34,7 @@ class LossScale(tf.Module):
 
 
 class TrainStep:
-    def __init__(self, config: Config, group: ProcessGroup, network: VNet) -> None:
+    def __init__(self, config: Config, group: ProcessGroup, network: Network) -> None:
         self.config, self.group, self.network = config, group, network
         self.variables = list(network.trainable_variables)
         self.optimizer = OPTIMIZERS[config.optimizer](config, self.variables)
@@ -55,7 +55,7 @@ class TrainStep:
     def _differentiate(self, volumes: tf.Tensor, masks: tf.Tensor) -> list[tf.Tensor]:
         amp = self.config.use_amp
         with tf.GradientTape() as tape:
-            logits = self.network(tf.cast(volumes, tf.float16) if amp else volumes, training=True)
+            logits = self.network(tf.cast(volumes, compute_type(self.config)), training=True)
             loss = tf.reduce_mean(losses.case_losses(self.config.loss, logits, masks))
             scaled = loss * self.loss_scale.value if amp else loss
         gradients = tape.gradient(scaled, self.variables)

@@ -1,4 +1,4 @@
-"""The reference's soft Dice, and the losses made from it."""
+"""The reference's soft Dice, and the losses."""
 
 import tensorflow as tf
 
@@ -13,8 +13,26 @@ def soft_dice(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     return (2 * both + _EPSILON) / (tf.reduce_sum(predicted + truth, _VOXELS) + _EPSILON)
 
 
+def _batch_dice_ce(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """Dice is pooled over the batch, since a single patch often lacks a label."""
+    labels = logits.shape[-1]
+    # With the labels first, each operation runs along the voxels, which is much faster on a CPU.
+    scores = tf.transpose(tf.reshape(logits, [-1, labels]))
+    truth = tf.one_hot(tf.reshape(masks, [-1]), labels, axis=0)
+    scores -= tf.stop_gradient(tf.reduce_max(scores, 0))
+    powers = tf.exp(scores)
+    totals = tf.reduce_sum(powers, 0)
+    predicted = powers * tf.math.reciprocal(totals)
+    surprise = tf.reduce_mean(tf.math.log(totals) - tf.reduce_sum(truth * scores, 0))
+    sizes = tf.reduce_sum(predicted, 1) + tf.reduce_sum(truth, 1)
+    dice = (2 * tf.reduce_sum(predicted * truth, 1) + 1) / (sizes + 1)
+    return surprise + 1 - tf.reduce_mean(dice[1:])
+
+
 def case_losses(kind: str, logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     """The Dice loss is a sum over the labels, background included."""
+    if kind == "batch_dice_ce":
+        return tf.fill(tf.shape(masks)[:1], _batch_dice_ce(logits, masks))
     dice = tf.reduce_sum(1 - soft_dice(logits, masks), axis=-1)
     if kind == "dice":
         return dice

@@ -42,7 +42,7 @@ class Convolution(tf.Module):
 class Unit(tf.Module):
     """Convolution, batch normalisation, ReLU."""
 
-    def __init__(self, convolution: Convolution, decay: float) -> None:
+    def __init__(self, convolution: tf.Module, decay: float) -> None:
         super().__init__()
         self.convolution, self.decay, width = convolution, decay, convolution.outputs
         self.gamma, self.beta = tf.Variable(tf.ones(width)), tf.Variable(tf.zeros(width))
@@ -125,6 +125,6 @@ class VNet(tf.Module):
         return tf.cast(self.output(self.last(x, training)), tf.float32)
 
 
-def weights_of(network: VNet) -> dict[str, NDArray[Any]]:
+def weights_of(network: tf.Module) -> dict[str, NDArray[Any]]:
     """Return the weights by their index in tf.Module's order, which follows attribute names."""
     return {f"{index:04}": variable.numpy() for index, variable in enumerate(network.variables)}

@@ -1,0 +1,84 @@
+"""train --fold all: a run for each fold, then their held-out cases pooled."""
+
+import shlex
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from common import checkpoints
+from common.errors import UsageError
+from common.run import report, run_folder, summaries
+from tensorflow_vnet import APP, PACKAGES
+from tensorflow_vnet.commands import train
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import folds, task
+from tensorflow_vnet.deploy.weight_loader import FOLD
+from tensorflow_vnet.distributed.process_group import ProcessGroup
+from tensorflow_vnet.engine import case_table, figures
+from tensorflow_vnet.engine.scores import SegmentationMetrics
+
+
+def cross_validate(config: Config, group: ProcessGroup) -> None:
+    assert config.out
+    if checkpoints.newest_manifest(config.out):
+        raise UsageError(f"{config.out} holds a run of one split. Choose another --out.")
+    count = folds.count(config, task.read(config))
+    runs = [config.out / f"{FOLD}{fold}" for fold in range(count)]
+    with ExitStack() as stack:
+        if group.is_main:
+            stack.enter_context(run_folder.lock(config.out, APP, "train", [case_table.FILE]))
+        for fold, out in enumerate(runs):
+            group.info(f"\nFold {fold} of 0 to {count - 1}")
+            train.train(replace(config, fold=fold, out=out, expected=None), group)
+        if group.is_main:
+            _pool(config, group, runs)
+
+
+def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
+    labels = checkpoints.newest_manifest(runs[0])["classes"]
+    names, meters = zip(*(case_table.read(run, labels) for run in runs), strict=True)
+    meter = SegmentationMetrics(0, labels)
+    meter.table = np.concatenate([one.table for one in meters])
+    meter.surfaces = np.concatenate([one.surfaces for one in meters])
+    return [name for own in names for name in own], meter
+
+
+def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
+    assert config.out
+    parts, (names, meter) = [run_folder.read_summary(run) for run in runs], _pooled_cases(runs)
+    summary = summaries.summarise(
+        config,
+        APP,
+        PACKAGES,
+        device=group.device_name,
+        processes=group.size,
+        sizes={"val": len(names)},
+        metrics=meter.scores(),
+        samples=sum(round(part["throughput"] * part["seconds"]) for part in parts),
+        seconds=sum(part["seconds"] for part in parts),
+        weights_sha256=None,
+        warnings=list(dict.fromkeys(text for part in parts for text in part["warnings"])),
+    )
+    summary |= {key: parts[0][key] for key in ("engine", "plan", "precision") if key in parts[0]}
+    summary |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
+    kept = ("metrics", "examples", "seconds", "weights_sha256")
+    summary["folds"] = [{key: part[key] for key in kept} for part in parts]
+    rows = [
+        (run.name, part["examples"], f"{part['metrics'].get('mean_dice', np.nan):.4f}")
+        for run, part in zip(runs, parts, strict=True)
+    ]
+    sections = {"Folds": report.table(("run", "cases", "mean_dice"), rows)}
+    run_folder.write_settings(config, APP, "train")
+    case_table.write(config.out, names, meter)
+    run_folder.write_result(
+        config.out, summary, config.expected, sections | figures.tables(names, meter)
+    )
+    out = summaries.shown(config.out)
+    group.info(
+        f"\nAll {len(runs)} folds, each case scored by the network that did not train on it\n"
+        f"{case_table.describe(summary)}\n{summaries.describe(summary)}\n"
+        f"Report:       {out / run_folder.REPORT}\n"
+        f"Ensemble:     {summaries.program()} predict FILES --checkpoint {shlex.quote(str(out))}"
+    )

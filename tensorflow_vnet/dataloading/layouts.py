@@ -1,0 +1,194 @@
+"""Listing a task's cases from the folder layouts that people keep them in."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from common import settings, watchdog
+from common.data.labels import NameIndex
+from common.errors import UsageError
+from common.files import describe_others, entries, read_text, walk
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import itk_files, task, volumes
+from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, INDEX, Case, Task
+
+FOLDS, ORGANS = "splits_final.json", "segmentations"
+_MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt|pred|prediction)$", re.I)
+_SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
+_LATER_CHANNEL = re.compile(r"(.*)_000[1-9]")
+
+
+@watchdog.busy()
+def read(config: Config) -> Task:
+    return replace(_list(config), mask_geometry=config.mask_geometry)
+
+
+def _list(config: Config) -> Task:
+    if config.masks:
+        return _pair(config, config.images or config.masks, config.masks)
+    if config.data is None:
+        raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
+    found = [config.data] if config.data.is_file() else sorted(config.data.glob("*"))
+    for path in found:
+        if path == config.data or path.name.lower() == INDEX:
+            for name in ("labels", "modality"):
+                text = f"--{name} is for --images; a {INDEX} has its own"
+                settings.refuse({text: getattr(config, name)})
+            return _read_index(path)
+    if folders := [folder for folder in (config.data, *found) if (folder / ORGANS).is_dir()]:
+        return _by_organ(config, config.data, folders)
+    cause = f"has no {INDEX}" if config.data.exists() else "does not exist"
+    raise UsageError(f"{config.data} {cause}. Give a task's folder, or --images DIR --masks DIR.")
+
+
+def _lower_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in entry.items()}
+
+
+def _listed_file(folder: Path, entry: Any, key: str) -> Path:
+    is_bare = key == "image" and not isinstance(entry, dict)
+    text: str = entry if is_bare else _lower_keys(entry)[key]
+    path = folder / text.strip().replace("\\", "/")
+    stem = volumes.stem(path.name)  # nnU-Net v1 lists scans without their channel's number
+    numbered = path.parent / f"{stem}{FIRST_CHANNEL}{path.name[len(stem) :]}"
+    return numbered if key == "image" and not path.exists() and numbered.exists() else path
+
+
+def _listed_cases(path: Path, listed: list[Any]) -> list[Case]:
+    files = [[_listed_file(path.parent, one, key) for key in ("image", "label")] for one in listed]
+    for image, count in Counter(image for image, _ in files).most_common(1):
+        if count > 1:  # it could be trained on and scored
+            raise UsageError(f"{path} lists {image} {count} times. Keep one.")
+    names = map(volumes.stem, task.relative_names([image for image, _ in files]))
+    return [Case(name, *pair) for name, pair in zip(names, files, strict=True)]
+
+
+def _label_pairs(path: Path, index: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    pairs = list(index["labels"].items())
+    if any(value.strip().isdecimal() for value, _ in pairs):
+        return pairs
+    for name, value in pairs:  # nnU-Net v2 has name: value
+        if isinstance(value, list) or (name == "ignore" and "training" not in index):
+            raise UsageError(
+                f"{path}: {name!r} is a region or the ignore label, which this app does not have. "
+                "Give each value of the masks a name of its own."
+            )
+    return [(value, name) for name, value in pairs]
+
+
+def _read_index(path: Path) -> Task:
+    folder, notes = path.parent, list[str]()
+    try:
+        index = _lower_keys(json.loads(read_text(path)))
+        pairs = _label_pairs(path, index)
+        channels = index.get("modality") or index.get("channel_names") or {}
+        modalities = [channels[key].strip() for key in sorted(channels, key=int)]
+        tests = [_listed_file(folder, entry, "image") for entry in index.get("test") or ()]
+        if "training" in index or not (folder / "imagesTr").is_dir():
+            cases = _listed_cases(path, index["training"])
+        else:
+            cases, notes = _paired_cases(folder / "imagesTr", folder / "labelsTr")
+            cases = [case._replace(name=case.name.removesuffix(FIRST_CHANNEL)) for case in cases]
+            listed = by_stem(folder / "imagesTs") if (folder / "imagesTs").is_dir() else {}
+            tests = [file for name, file in listed.items() if not _LATER_CHANNEL.fullmatch(name)]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        missing = f"has no {error} and " if isinstance(error, KeyError) else ""
+        raise UsageError(
+            f'{path} {missing}must hold "labels": {{"0": "background", ...}}, "modality": '
+            '{"0": "MRI", ...} and "training": [{"image": PATH, "label": PATH}, ...]. '
+            "nnU-Net's needs no list if imagesTr and labelsTr lie beside it."
+        ) from error
+    folds = folder / FOLDS if (folder / FOLDS).exists() else None
+    labels = task.checked_labels(pairs, path)
+    return Task(folder.name, labels, modalities, cases, tests, notes, folds)
+
+
+def by_stem(folder: Path, others: Counter[str] | None = None) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Give a folder of NIfTI, NRRD or MHA files.")
+    files: dict[str, Path] = {}
+    for name in walk(folder, volumes.SUFFIXES, Counter() if others is None else others):
+        if (first := files.setdefault(volumes.stem(name), folder / name)) != folder / name:
+            raise UsageError(f"{first} and {folder / name} have the same name. Keep one.")
+    return files
+
+
+class MaskFinder:
+    """Finds a scan's mask: of its name, with an ending such as _seg, or a folder of organs."""
+
+    def __init__(self, folder: Path, files: Mapping[str, Path]) -> None:
+        plain = {_MASK_ENDING.sub("", name): file for name, file in files.items()}
+        claims = Counter(_MASK_ENDING.sub("", name) for name in files)
+        self._doubtful = {name for name in plain if claims[name] > 1 and name not in files}
+        parents = {str(Path(name).parent): file.parent for name, file in files.items()}
+        parents = {name.removesuffix(f"/{ORGANS}"): path for name, path in parents.items()}
+        self._files, self._folder = parents | plain | dict(files), folder
+        self._index, self._names = NameIndex(list(self._files)), list(self._files)
+
+    def find(self, name: str) -> Path | None:
+        plain = _SCAN_ENDING.sub("", name)
+        for wanted in (name, plain, plain + FIRST_CHANNEL, _MASK_ENDING.sub("", name)):
+            if (found := self._index.find(wanted)) is not None:
+                if self._names[found] in self._doubtful:
+                    raise UsageError(f"{self._folder} has several masks for {name}. Keep one.")
+                return self._files[self._names[found]]
+        return None
+
+
+def _paired_cases(image_folder: Path, mask_folder: Path) -> tuple[list[Case], list[str]]:
+    others: Counter[str] = Counter()
+    images, masks = by_stem(image_folder, others), by_stem(mask_folder, others)
+    ended = {name: file for name, file in masks.items() if _MASK_ENDING.search(name)}
+    if image_folder == mask_folder and 0 < len(ended) < len(masks):  # both kinds in one folder
+        images, masks = {name: file for name, file in images.items() if name not in ended}, ended
+    finder = MaskFinder(mask_folder, masks)
+    pairs = ((name, image, finder.find(name)) for name, image in images.items())
+    cases = [Case(name, image, mask) for name, image, mask in pairs if mask]
+    if not cases:
+        raise UsageError(f"no scan in {image_folder} has a mask of its name in {mask_folder}.")
+    paired = {path for case in cases for path in (case.image, case.mask)}
+    paired |= {file for case in cases for file in task.channel_files(case.image, 10)}
+    notes = describe_others(others, "NIfTI, NRRD or MHA")
+    for kind, files in (("Scans with no mask", images), ("Masks with no scan", masks)):
+        if alone := [path.name for path in files.values() if not {path, path.parent} & paired]:
+            notes.append(f"{kind}, left out ({len(alone)}): {', '.join(alone)}")
+    return cases, notes
+
+
+def _pair(config: Config, images: Path, masks: Path) -> Task:
+    if images.is_file() or itk_files.is_series(images):
+        cases, notes = [Case(volumes.stem(images.name), images, masks)], list[str]()
+    else:
+        cases, notes = _paired_cases(images, masks)
+    modalities = config.modality.split(",") if config.modality else []
+    scans = {case.image for case in cases}
+    files = [f for f in task.channel_files(cases[0].image, 10)[1:] if f.exists() and f not in scans]
+    is_assumed = bool(files and not modalities)
+    return Task(
+        images.parent.name,
+        task.named_labels(config.labels),
+        ["MRI"] * (len(files) + 1) if is_assumed else modalities,
+        cases,
+        notes=notes,
+        are_modalities_assumed=is_assumed,
+    )
+
+
+def _by_organ(config: Config, root: Path, folders: list[Path]) -> Task:
+    """TotalSegmentator's: each case's folder holds its scan, and a folder of one mask an organ."""
+    cases = []
+    for folder in folders:
+        files = [Path(e) for e in entries(folder) if e.name.lower().endswith(volumes.SUFFIXES)]
+        scans = [f for f in files if volumes.stem(f.name).lower() in ("ct", "mr", "mri")] or files
+        if len(scans) != 1:
+            raise UsageError(f"{folder} must hold one scan beside {ORGANS}, such as ct.nii.gz.")
+        cases.append(Case(folder.name, scans[0], folder / ORGANS))
+    is_ct = all(volumes.stem(case.image.name).lower() == "ct" for case in cases)
+    modalities = config.modality.split(",") if config.modality else ["CT"] * is_ct
+    return Task(root.name, task.named_labels(config.labels), modalities, cases)

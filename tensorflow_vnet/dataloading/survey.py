@@ -1,0 +1,149 @@
+"""What a plan needs to know about each case, measured once and kept in the cache."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from common.errors import UsageError
+from common.files import write_json
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cache, cases, masks, profiles, volumes
+from tensorflow_vnet.dataloading.profiles import Profile
+from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.dataloading.volumes import BadFileError
+
+_SAMPLES = 2000  # of a case's foreground intensities
+_VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
+
+
+class Measures(NamedTuple):
+    shape: list[int]
+    spacing: list[float]
+    intensities: list[list[float]]  # as in a profile
+    foreground: list[list[float]]  # by channel, a sample of the labelled voxels
+    filled: float  # the share of the scan within the box of voxels that are not 0
+    connected: float  # the share of the foreground in its largest part
+    # By label: mL, volume over surface in mm, and the centre's x, y and z in mm. None if absent.
+    labels: list[list[float] | None]
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(self.spacing, self.intensities)
+
+
+@dataclass(frozen=True)
+class SurveyedCases:
+    """Cases that stay on disk. Those to train on have `folders` in the cache."""
+
+    cases: list[Case]
+    measures: list[Measures]
+    skipped: int = 0
+    folders: list[Path] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return [one.profile for one in self.measures]
+
+    @property
+    def has_foreground(self) -> bool:
+        return any(any(one.labels) for one in self.measures)
+
+
+def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list[float]:
+    volume, padded = own.sum() * spacing.prod(), np.pad(own, 1)
+    faces = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
+    area = np.dot(faces, spacing.prod() / spacing)
+    centre = [(side.start + side.stop) / 2 for side in box] * spacing
+    return [volume / 1000, volume / area, *centre]
+
+
+def _largest_part(inside: NDArray[np.bool_]) -> float:
+    parts, _ = ndimage.label(inside, np.ones((3, 3, 3)))
+    return float(np.bincount(parts[inside]).max() / inside.sum())
+
+
+def measure(found: Task, case: Case) -> Measures:
+    scan, mask = cases.read_case(found, case)
+    boxes = ndimage.find_objects(mask, len(found.labels) - 1)
+    labels = [b and _label(mask[b] == n, b, scan.spacing) for n, b in enumerate(boxes, start=1)]
+    filled = ndimage.find_objects(scan.voxels.any(axis=3).view(np.uint8))
+    share = mask[filled[0]].size / mask.size if filled else 1.0
+    values, connected = scan.voxels[:0, 0, 0], 1.0
+    for box in ndimage.find_objects((mask > 0).view(np.uint8)):
+        inside = mask[box] > 0
+        values, connected = scan.voxels[box][inside], _largest_part(inside)
+        values = np.random.default_rng(0).choice(values, _SAMPLES)
+    foreground = [channel[np.isfinite(channel)].tolist() for channel in values.T]
+    profile = profiles.of_scan(scan)
+    return Measures(list(scan.shape), *profile, foreground, share, connected, labels)
+
+
+def _key(found: Task, case: Case) -> list[object]:
+    reading = [list(found.labels.items()), len(found.modalities), found.mask_geometry]
+    organs = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
+    return [cases.digest(found, case), *organs, *reading]
+
+
+def _measured(found: Task, case: Case) -> Measures:
+    def make(folder: Path) -> None:
+        write_json(folder / "measures.json", measure(found, case)._asdict())
+
+    folder = cache.entry(make, "measures", *_key(found, case))
+    try:
+        return Measures(**json.loads((folder / "measures.json").read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise cache.damaged(folder, error) from error
+
+
+def _threads(measures: Sequence[Measures]) -> int:
+    voxels = [int(np.prod(one.shape)) * len(one.intensities) for one in measures]
+    return max(1, _VOXELS_AT_ONCE // max(voxels, default=_VOXELS_AT_ONCE))
+
+
+def survey(
+    config: Config, found: Task, chosen: Sequence[Case], info: Callable[[str], None], show: bool
+) -> SurveyedCases:
+    """Measure every case now, so that a bad one stops the run before it starts."""
+    kept: list[Case] = []
+    measures: list[Measures] = []
+    for part in (chosen[:1], chosen[1:]):  # the first shows how many fit in memory at once
+        results = cases.each(lambda case: _measured(found, case), part, show, _threads(measures))
+        for case, result in zip(part, results, strict=True):
+            if isinstance(result, BadFileError):
+                cases.skip_or_raise(config, result, info)
+            else:
+                kept.append(case)
+                measures.append(result)
+    if chosen and not kept:
+        raise UsageError(f"none of {len(chosen)} cases can be used. The doctor command says why.")
+    return SurveyedCases(kept, measures, len(chosen) - len(kept))
+
+
+def prepared(config: Config, found: Task, surveyed: SurveyedCases, show: bool) -> SurveyedCases:
+    """Put the cases into the cache as the plan in `config` prepares them."""
+    plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
+
+    def prepare(case: Case) -> Path:
+        def make(folder: Path) -> None:
+            scan, mask = cases.read_case(found, case)
+            turned = volumes.with_slices_along(scan, config.slice_axis)
+            mask = volumes.turn_between(mask, scan.turn, turned.turn)
+            cache.write_case(config, turned.voxels, turned.spacing, mask, folder)
+
+        return cache.entry(make, "case", *plan, *_key(found, case))
+
+    folders = []
+    for result in cases.each(prepare, surveyed.cases, show, _threads(surveyed.measures)):
+        if isinstance(result, BadFileError):  # it has changed since it was measured
+            raise result
+        folders.append(result)
+    return replace(surveyed, folders=folders)

@@ -1,0 +1,23 @@
+"""Which network a configuration asks for, and in which precision it computes."""
+
+import tensorflow as tf
+
+from common import machine
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.modeling.light_vnet import LightVNet
+from tensorflow_vnet.modeling.vnet import VNet
+
+Network = VNet | LightVNet
+
+
+def build_network(config: Config, channels: int, labels: int) -> Network:
+    return (LightVNet if config.uses_patches else VNet)(config, channels, labels)
+
+
+def compute_type(config: Config) -> tf.DType:
+    if config.use_amp:
+        return tf.float16
+    if config.bfloat16 is not None:
+        return tf.bfloat16 if config.bfloat16 else tf.float32
+    is_native = machine.cpu_has("avx512_bf16") and not tf.config.get_visible_devices("GPU")
+    return tf.bfloat16 if config.uses_patches and is_native else tf.float32
