@@ -27,7 +27,7 @@ _HELP = Help(
         "export": "write a SavedModel and ONNX",
         "predict": "write a mask for each scan in FILE_OR_FOLDER...",
     },
-    main_flags="recipe data images masks out checkpoint fold budget input_shape "
+    main_flags="recipe data images masks out checkpoint fold budget "
     "epochs batch_size base_lr device nproc",
 )
 
@@ -98,7 +98,8 @@ def _under(flags: dict[str, Any], recipe: dict[str, Any], groups: list[str]) -> 
     dropped = ["exec_mode", "benchmark"] + ([] if "engine" in groups else ["engine"])
     if flags.keys() & {"data", "dataset", "images", "masks"}:
         dropped += ["data", "dataset", "images", "masks"]
-    if "train_split" in flags:
+    is_planned_and_trained = recipe.get("fit") == "patch" and "training" not in groups
+    if "train_split" in flags or is_planned_and_trained:  # its run knows what it held out
         dropped.append("fold")
     return {name: value for name, value in recipe.items() if name not in dropped}
 

@@ -31,7 +31,7 @@ def _measured(summary: Mapping[str, Any], names: list[str]) -> list[str]:
         device = f"{cores} {'core' if cores == 1 else 'cores'}, {machine['cpu']}"
     return [
         ", ".join(f"{metrics[name]:.4f}" for name in names),
-        summary["verdict"],
+        summary["verdict"] or "",
         device,
         f"{summary['seconds'] / 60:.0f}",
         f"`{_command(summary)}`",
@@ -39,12 +39,17 @@ def _measured(summary: Mapping[str, Any], names: list[str]) -> list[str]:
 
 
 def _rows(app: Path, sources: list[str]) -> Iterator[list[str]]:
-    """A row for each recipe that states a figure. Their sources are added to `sources`."""
+    """A row for each stated figure, whose source is added to `sources`, and each other result."""
     summaries = [json.loads(path.read_bytes()) for path in sorted(app.glob("results/*.json"))]
     by_recipe = {summary["recipe"]: summary for summary in summaries}
     for recipe in sorted(app.glob("recipes/*.yaml"), key=lambda path: path.stem):
         written = recipes.read_yaml(recipe)
-        if not (expected := written.get("expected")):
+        if not (expected := written.get("expected")):  # it is for any data
+            by_recipe.pop(recipe.stem, None)
+            for own in (one for one in summaries if one["recipe"] == recipe.stem):
+                names = [name for name in flat(own["metrics"]) if name.startswith("dice.")]
+                where = f"`{recipe.stem}` on {own['data']}"
+                yield [f"`{app.name}`", where, f"none; {', '.join(names)}", *_measured(own, names)]
             continue
         if expected["source"] not in sources:
             sources.append(expected["source"])
@@ -57,7 +62,7 @@ def _rows(app: Path, sources: list[str]) -> Iterator[list[str]]:
             found = _measured(summary, list(figures))
         yield [f"`{app.name}`", f"`{recipe.stem}`", stated, *found]
     if by_recipe:
-        raise SystemExit(f"{app.name}: no recipe states a figure for {', '.join(by_recipe)}.")
+        raise SystemExit(f"{app.name}: there is no recipe for {', '.join(by_recipe)}.")
 
 
 def table() -> str:

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import typing
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from common.errors import UsageError
@@ -34,6 +35,14 @@ class _Once(argparse.Action):
                 f"{option_string} is given twice, as {first} and {values}, and a command reads "
                 "one network. Run it once for each."
             )
+
+
+class _Ensemble(argparse.Action):
+    """For an app with an `ensemble` setting, which takes the values after the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if vars(namespace).setdefault(self.dest, values) != values:
+            vars(namespace).setdefault("ensemble", []).append(values)
 
 
 def _options(rule: Rule, kind: Any, default: Any) -> dict[str, Any]:
@@ -87,7 +96,9 @@ def parse_flags(
         if rule.group not in groups:
             options["help"] = argparse.SUPPRESS
         if name in (*STARTS, "checkpoint_file_path"):
-            options["action"] = _Once
+            options["action"] = _Ensemble if "ensemble" in groups else _Once
+        elif name == "ensemble":
+            options["action"] = "extend"
         section = main if name in main_flags else sections.get(rule.group, main)
         section.add_argument(*spellings, dest=name, **options)
     parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))
@@ -98,7 +109,8 @@ def parse_flags(
     for name, value in vars(parsed).items():
         if all_rules[name].group not in groups:
             raise UsageError(f"{flag(name)} has no effect on this command. Leave it out.")
-        text = ",".join(value) if isinstance(value, list) else value
+        is_words = isinstance(value, list) and Path not in typing.get_args(hints[name])
+        text = ",".join(value) if is_words else value
         values[name] = convert(schema, name, text, flag(name))
     return values, words
 

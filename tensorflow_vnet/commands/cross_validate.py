@@ -29,6 +29,8 @@ def cross_validate(config: Config, group: ProcessGroup) -> None:
     with ExitStack() as stack:
         if group.is_main:
             stack.enter_context(run_folder.lock(config.out, APP, "train", [case_table.FILE]))
+            if not (config.out / run_folder.CONFIG).exists():  # it marks the folder as taken
+                run_folder.write_settings(config, APP, "train")
         for fold, out in enumerate(runs):
             group.info(f"\nFold {fold} of 0 to {count - 1}")
             train.train(replace(config, fold=fold, out=out, expected=None), group)

@@ -37,7 +37,12 @@ def _check_cases(config: Config) -> list[str]:
     except UsageError as error:
         problems.append(str(error))
     seen = {name: one.profile for name, one in sound.items()}
-    return problems + profiles.warnings(config, seen, found.modalities)
+    warnings = profiles.warnings(config, seen, found.modalities)
+    if any(profiles.has_offset(config, one, found.modalities) for one in seen.values()):
+        return problems + warnings  # the whole body would be clipped
+    for text in warnings:
+        show(f"Warning: {text}")
+    return problems
 
 
 def run(config: Config) -> None:

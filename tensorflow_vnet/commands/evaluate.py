@@ -12,7 +12,7 @@ from common.run import run_folder
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES
 from tensorflow_vnet.config import PLACES, SPLIT, Config
-from tensorflow_vnet.dataloading import cases, folds, profiles, sample, splits, task
+from tensorflow_vnet.dataloading import cases, folds, sample, splits, task
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
@@ -92,8 +92,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
         group.info(note)
     chosen = _validation_cases(config, sources, found, group.log())
     val = splits.load_split(config, found, chosen, group)
-    seen, trained = splits.named_profiles(val), source.manifest.get("trained_on")
-    run.warnings += tuple(profiles.warnings(config, seen, found.modalities, trained))
+    run.warnings += tuple(source.misfits(config, splits.named_profiles(val)))
     case_table.check_place(config.out)
     with run.open(config, config.report_file, **LOG_STYLE) as log:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {found.name}")

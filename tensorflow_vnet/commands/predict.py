@@ -126,8 +126,7 @@ def _scans(
             cases.skip_or_raise(config, error, log.info)
             continue
         grid.check_fit(config, {str(file): scan.shape})
-        seen, trained = {str(file): profiles.of_scan(scan)}, source.manifest.get("trained_on")
-        for text in profiles.warnings(config, seen, source.modalities, trained):
+        for text in source.misfits(config, {str(file): profiles.of_scan(scan)}):
             log.info(f"Warning: {text}")
         yield index, scan
 

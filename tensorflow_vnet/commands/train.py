@@ -7,7 +7,8 @@ from typing import Any
 
 from common import checkpoints, settings
 from common.data import datasets
-from common.run import report
+from common.errors import UsageError
+from common.run import report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_vnet import APP, PACKAGES
@@ -27,6 +28,8 @@ from tensorflow_vnet.modeling.networks import compute_type
 
 def train(config: Config, group: ProcessGroup) -> None:
     progress = TrainingState()
+    if config.out and (run_folder.stored_settings(config.out, APP) or {}).get("fold") == "all":
+        raise UsageError(f"{config.out} holds a run with --fold all. Choose another --out.")
     if config.replicas not in (None, group.size):
         group.info(f"The recipe is for {config.replicas} processes, and this run has {group.size}.")
     config, source = _with_source(replace(config, replicas=group.size), group)

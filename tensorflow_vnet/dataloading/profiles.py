@@ -12,8 +12,7 @@ from tensorflow_vnet.dataloading.volumes import Volume
 
 _AIR = -1024  # scanners fill the corners with values below it
 _SAMPLES = 64  # voxels along each axis, at least
-_FAR = {"patch": 2.0}  # a factor on the spacing; without resampling, _NEAR is already far
-_NEAR = 1.3
+_FAR, _FAR_IF_RESAMPLED = 1.3, 2.0  # factors on the training's spacings
 
 
 class Profile(NamedTuple):
@@ -39,7 +38,7 @@ def looks_like_ct(intensities: Sequence[float]) -> bool:
 
 
 def planned_spacing(spacing: Sequence[float], axis: int | None) -> list[float]:
-    """A scan's spacing, or shape, once its slices lie along `axis`."""
+    """A scan's spacing once its slices lie along `axis`."""
     return swapped(spacing, volumes.slice_axis(spacing), axis)
 
 
@@ -62,30 +61,33 @@ def _sides(spacing: Any) -> str:
     return " x ".join(f"{side:.3g}" for side in spacing)
 
 
+def has_offset(config: Config, profile: Profile, modalities: Sequence[str]) -> bool:
+    """Whether a CT has its air near 0, as scanners store it, and the window is not moved too."""
+    channels = zip(profile.intensities, modalities, strict=True)
+    is_offset = any(is_ct(m) and -50 < low < 100 and high > 900 for (low, _, high), m in channels)
+    return is_offset and sum(config.ct_window) / 2 < 600
+
+
 def _about_units(config: Config, profile: Profile, modalities: Sequence[str]) -> Iterator[str]:
-    bottom, top = config.ct_window
+    if has_offset(config, profile, modalities):
+        (bottom, top), (mean, deviation) = config.ct_window, config.ct_statistics
+        more = f" --ct-statistics {mean - _AIR:g},{deviation:g}" if config.uses_patches else ""
+        yield (
+            "the values do not look like Hounsfield units, where air is -1000. If 1024 was added "
+            f"to them, pass --ct-window {bottom - _AIR:g},{top - _AIR:g}{more}"
+        )
     for intensities, modality in zip(profile.intensities, modalities, strict=True):
-        low, _, high = intensities
         if not is_ct(modality) and looks_like_ct(intensities):
             yield (
                 f"the values look like Hounsfield units, but are taken for {modality}. To train on "
                 'CT, pass --modality CT or write "CT" in dataset.json'
             )
-        elif is_ct(modality) and -50 < low < 100 and high > 900 and bottom < -50:
-            yield (
-                f"the values run from {low:.0f} to {high:.0f}, which does not look like Hounsfield "
-                "units. If 1024 was added to them, subtract it"
-                + (
-                    ""
-                    if config.uses_patches
-                    else f", or pass --ct-window {bottom + 1024:g},{top + 1024:g}"
-                )
-            )
 
 
 def _about_spacing(config: Config, profile: Profile, trained: Mapping[str, Any]) -> Iterator[str]:
     least, most = np.array(trained["spacing"])
-    spacing, far = planned_spacing(profile.spacing, config.slice_axis), _FAR.get(config.fit, _NEAR)
+    spacing = planned_spacing(profile.spacing, config.slice_axis)
+    far = _FAR_IF_RESAMPLED if config.uses_patches else _FAR
     if (spacing > most * far).any() or (spacing < least / far).any():
         known = " to ".join(dict.fromkeys((_sides(least), _sides(most))))
         way = "Resample the scan to that, or train with --recipe auto, which resamples"
@@ -123,8 +125,9 @@ def warnings(
     kinds: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for name, profile in profiles.items():
         found = {"values": list(_about_units(config, profile, modalities))}
+        if trained and "intensities" in trained:
+            found["values"] += _about_intensities(profile, modalities, trained)
         if trained:
-            found["values"] = found["values"] or [*_about_intensities(profile, modalities, trained)]
             found["spacing"] = list(_about_spacing(config, profile, trained))
         for kind, texts in found.items():
             if texts:

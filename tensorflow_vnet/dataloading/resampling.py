@@ -23,8 +23,9 @@ METHOD = [
     "with Keys's cubic kernel (a = -0.5), widened when shrinking and scaled to sum to 1. Leave "
     "the plan's coarse axis as it is if the two spacings are within a factor of 2.",
     "Centre the result among zeros along each axis that is shorter than input_shape.",
-    "Average the logits of evenly spread windows of input_shape that overlap by at least half, "
-    "with Gaussian weights of sigma input_shape / 8. With mirror, also of each flipped along x.",
+    "Average the logits of evenly spread windows of input_shape, with Gaussian weights of sigma "
+    "input_shape / 8. They overlap by at least half or, if that takes over 256, by a quarter. With "
+    "mirror, add the logits of each window flipped along x, and flipped back.",
     "Resample the logits linearly to the scan's grid, and take label_values[argmax]. With "
     "largest_component, keep the largest 26-connected part of the foreground.",
 ]

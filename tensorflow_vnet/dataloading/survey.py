@@ -28,7 +28,7 @@ class Measures(NamedTuple):
     intensities: list[list[float]]  # as in a profile
     foreground: list[list[float]]  # by channel, a sample of the labelled voxels
     filled: float  # the share of the scan within the box of voxels that are not 0
-    connected: float  # the share of the foreground in its largest part
+    connected: float  # the least share of a label that lies in the foreground's largest part
     # By label: mL, volume over surface in mm, and the centre's x, y and z in mm. None if absent.
     labels: list[list[float] | None]
 
@@ -66,9 +66,12 @@ def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list
     return [volume / 1000, volume / area, *centre]
 
 
-def _largest_part(inside: NDArray[np.bool_]) -> float:
-    parts, _ = ndimage.label(inside, np.ones((3, 3, 3)))
-    return float(np.bincount(parts[inside]).max() / inside.sum())
+def _connected(mask: NDArray[np.uint8]) -> float:
+    inside = mask > 0
+    parts, labels = ndimage.label(inside, np.ones((3, 3, 3)))[0][inside], mask[inside]
+    sizes = np.bincount(labels)
+    kept = np.bincount(labels[parts == np.bincount(parts).argmax()], minlength=len(sizes))
+    return float((kept[sizes > 0] / sizes[sizes > 0]).min())
 
 
 def measure(found: Task, case: Case) -> Measures:
@@ -79,8 +82,7 @@ def measure(found: Task, case: Case) -> Measures:
     share = mask[filled[0]].size / mask.size if filled else 1.0
     values, connected = scan.voxels[:0, 0, 0], 1.0
     for box in ndimage.find_objects((mask > 0).view(np.uint8)):
-        inside = mask[box] > 0
-        values, connected = scan.voxels[box][inside], _largest_part(inside)
+        values, connected = scan.voxels[box][mask[box] > 0], _connected(mask[box])
         values = np.random.default_rng(0).choice(values, _SAMPLES)
     foreground = [channel[np.isfinite(channel)].tolist() for channel in values.T]
     profile = profiles.of_scan(scan)

@@ -1,6 +1,6 @@
 """The trained network that --checkpoint names: a checkpoint, an export, or the original's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.errors import UsageError
 from common.metrics import weights_sha256
+from common.run import summaries
 from common.run.weights import manifest_of
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import masks, resampling, task
+from tensorflow_vnet.dataloading import masks, profiles, resampling, task
+from tensorflow_vnet.dataloading.profiles import Profile
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import original
 from tensorflow_vnet.modeling.networks import Network, build_network
@@ -44,6 +46,22 @@ class Weights(Checkpoint):
         if not self.has_variables:
             raise UsageError(f"{self.folder} holds ONNX alone. Give a checkpoint or a SavedModel.")
         return str(self.file(".index").with_suffix(""))
+
+    def has_labels(self, labels: dict[int, str]) -> bool:
+        """Whether the last layer is for these labels. The original's has no names to compare."""
+        if self.manifest.get("original"):
+            return list(labels) == list(self.labels)
+        ours, theirs = (
+            {v: masks.folded(n) for v, n in own.items()} for own in (self.labels, labels)
+        )
+        return ours == theirs
+
+    def misfits(self, config: Config, scans: Mapping[str, Profile]) -> list[str]:
+        """Return warnings about scans that are unlike those that this network trained on."""
+        trained = dict(self.manifest.get("trained_on", {}))
+        if list(config.ct_window) != self.manifest["preprocessing"].get("ct_window"):
+            trained.pop("intensities", None)  # the user has allowed for them
+        return profiles.warnings(config, scans, self.modalities, trained)
 
     def with_network(self, config: Config) -> Config:
         """Return `config` with the settings of this network, whatever it had."""
@@ -87,7 +105,8 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights:
 
 
 def fold_runs(place: Path) -> list[Path]:
-    return sorted(run for run in place.glob(f"{FOLD}*") if checkpoints.newest_manifest(run))
+    runs = [] if checkpoints.newest_manifest(place) else place.glob(f"{FOLD}[0-9]*")
+    return sorted(run for run in runs if checkpoints.newest_manifest(run))
 
 
 def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
@@ -109,8 +128,8 @@ def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
                 f"{first.folder} and {other.folder} differ in {', '.join(differences)}. The "
                 "networks of an ensemble share their labels and their preprocessing."
             )
-    if others:
-        warn(f"An ensemble of {len(sources)} networks.")
+    if places != [config.checkpoint]:
+        warn(f"An ensemble of {', '.join(str(summaries.shown(one.folder)) for one in sources)}")
     return sources
 
 

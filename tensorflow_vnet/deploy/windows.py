@@ -10,23 +10,32 @@ from numpy.typing import NDArray
 from common import watchdog
 
 Floats = NDArray[np.float32]
+_MANY = 256  # windows; a scan that needs more overlaps them by a quarter, in a third of the time
 
 
-def _starts(size: int, side: int) -> list[int]:
-    """Evenly spread from end to end, at most half a window apart."""
+def _spread(size: int, side: int, share: float) -> list[int]:
+    """Evenly from end to end, at most that share of a window apart."""
     room = max(0, size - side)
-    count = math.ceil(room / max(1, side // 2)) + 1
+    count = math.ceil(room / max(1, int(side * share))) + 1
     return [round(start) for start in np.linspace(0, room, count)]
 
 
+def _starts(shape: Sequence[int], patch: Sequence[int]) -> list[list[int]]:
+    """Where windows begin along each axis."""
+    close, wide = (
+        [_spread(*s, share) for s in zip(shape, patch, strict=True)] for share in (0.5, 0.75)
+    )
+    return wide if math.prod(map(len, close)) > _MANY else close
+
+
 def count(shape: Sequence[int], patch: Sequence[int]) -> int:
-    return math.prod(len(_starts(*sides)) for sides in zip(shape, patch, strict=True))
+    return math.prod(map(len, _starts(shape, patch)))
 
 
-def _windows(size: int, side: int) -> list[tuple[slice, Floats]]:
+def _windows(starts: list[int], side: int) -> list[tuple[slice, Floats]]:
     """Each window along one axis, with Gaussian weights that sum to 1 at every voxel."""
     bell = np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (side / 8)) ** 2)
-    places, total = [slice(start, start + side) for start in _starts(size, side)], np.zeros(size)
+    places, total = [slice(start, start + side) for start in starts], np.zeros(starts[-1] + side)
     for place in places:
         total[place] += bell
     return [(place, (bell / total[place]).astype(np.float32)) for place in places]
@@ -35,7 +44,7 @@ def _windows(size: int, side: int) -> list[tuple[slice, Floats]]:
 def _padded_planes(
     forward: Callable[[Floats], Floats], scan: Floats, patch: Sequence[int], batch_size: int
 ) -> Iterator[Floats]:
-    along_x, *others = (_windows(*sides) for sides in zip(scan.shape[:3], patch, strict=True))
+    along_x, *others = map(_windows, _starts(scan.shape[:3], patch), patch)
     across, band = list(itertools.product(*others)), None
     ends = [x.start for x, _ in along_x[1:]] + [len(scan)]
     for (x, x_weights), end in zip(along_x, ends, strict=True):

@@ -54,7 +54,7 @@ def start(
     network = build_network(config, len(data.task.modalities), len(data.task.labels))
     if source:
         fresh = {}
-        if weight_loader.conflict(source.labels, data.task.labels):
+        if not source.has_labels(data.task.labels):
             fresh["a new last layer for other labels"] = network.output
         if len(source.modalities) != len(data.task.modalities):
             fresh["a new first layer for other channels"] = network.first

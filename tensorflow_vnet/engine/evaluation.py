@@ -1,5 +1,6 @@
 """Evaluating a network on the validation cases, each exactly once."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,6 +71,7 @@ def evaluate(
             if with_surfaces:
                 spacing = val.profiles[item].spacing
                 meter.surfaces[item] = surfaces.by_label(mask, truth, count, spacing, tolerance)
+                meter.packed_masks[item] = zlib.compress(mask.tobytes(), 1)
             log.advance(group.size)
             watchdog.heartbeat()
     meter.table, meter.surfaces = map(group.all_reduce_sum, (meter.table, meter.surfaces))

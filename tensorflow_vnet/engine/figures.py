@@ -1,6 +1,7 @@
 """The report's sections on cases: their scores, and slices with both outlines."""
 
 import io
+import zlib
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.run import report
-from tensorflow_vnet.dataloading import cases
+from tensorflow_vnet.dataloading import cases, profiles
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.dataloading.volumes import Volume
@@ -27,16 +28,14 @@ def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: l
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.5), layout="constrained")
-    voxels = np.nan_to_num(scan.voxels[..., 0], nan=0, posinf=0, neginf=0)
-    low, high = np.percentile(voxels, (1, 99.5))
+    low, _, high = profiles.of_scan(scan).intensities[0]
     foreground, keys = (truth if truth.any() else predicted) > 0, {}
     for axis, axes in enumerate(figure.subplots(1, 3)):
         across, up = (other for other in range(3) if other != axis)
         index = int(foreground.sum((across, up)).argmax())
         aspect = scan.spacing[up] / scan.spacing[across]
-        axes.imshow(
-            voxels.take(index, axis).T, "gray", vmin=low, vmax=high, origin="lower", aspect=aspect
-        )
+        values = np.nan_to_num(np.moveaxis(scan.voxels, axis, 0)[index, ..., 0], posinf=0, neginf=0)
+        axes.imshow(values.T, "gray", vmin=low, vmax=high, origin="lower", aspect=aspect)
         for mask, style in ((truth, "solid"), (predicted, "dotted")):
             plane = mask.take(index, axis).T
             for label in np.unique(plane[plane > 0]) if min(plane.shape) > 1 else ():
@@ -63,7 +62,10 @@ def report_sections(
     figures = []
     for title, item in chosen.items():
         scan, truth = cases.read_case(found, val.cases[item])
-        predicted = predictor.segment(scan, found.modalities)
+        if packed := meter.packed_masks.get(item):
+            predicted = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(scan.shape)
+        else:
+            predicted = predictor.segment(scan, found.modalities)
         caption = f"{title}: {escape(val.cases[item].name)}, Dice {case_dice[item]:.3f}"
         picture = _slices(scan, truth, predicted, names)
         figures.append(f'<figure class="wide"><h3>{caption}</h3>{picture}</figure>')

@@ -39,6 +39,7 @@ class SegmentationMetrics:
         # For each label: times seen, loss, soft Dice, and the two results of `overlaps`.
         self.table = np.zeros((cases, 5, len(labels)))
         self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
+        self.packed_masks: dict[int, bytes] = {}  # this rank's predictions, for the report
 
     def add(self, item: int, loss: float, soft: NDArray[Any], overlap: NDArray[Any]) -> None:
         self.table[item] += [np.ones_like(soft), np.full_like(soft, loss), soft, *overlap]

@@ -144,8 +144,8 @@ def test_refusals_come_before_any_work(run, task_folder, tmp_path, line, named):
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in FOLDER.glob("recipes/*")))
 def test_every_recipe_reads(recipe):
-    config = arguments.read(["train", "--recipe", recipe]).config
-    assert config.name == recipe and (config.expected or recipe == "demo")
+    config = arguments.read(["train", "--recipe", recipe, "--data", "D"]).config
+    assert config.name == recipe and (config.expected or recipe in ("demo", "auto"))
 
 
 def test_the_reports_legend_is_text_in_any_script(run, task_folder, tiny, tmp_path):

@@ -1,0 +1,110 @@
+"""nnU-Net's layouts and folds, masks with endings, and patients."""
+
+import json
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+
+from common.errors import UsageError
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases, folds, task
+from tests.contract.driver import summary
+
+
+def as_nnunet(source, root, version=2, channels=1, ending=""):
+    for folder in ("imagesTr", "labelsTr"):
+        (root / folder).mkdir(parents=True)
+    for case in task.read(Config(data=source)).cases:
+        image = nibabel.load(case.image)
+        for channel in range(channels):
+            own = nibabel.Nifti1Image(image.get_fdata() + channel, image.affine)
+            nibabel.save(own, root / "imagesTr" / f"{case.name}_{channel:04}.nii.gz")
+        (root / "labelsTr" / f"{case.name}{ending}.nii.gz").write_bytes(case.mask.read_bytes())
+    names = {str(channel): "MRI" for channel in range(channels)}
+    index = json.loads((source / "dataset.json").read_text()) | {"modality": names, "test": []}
+    if version == 2:
+        index = {"channel_names": names, "labels": {"background": 0, "ball": 1, "block": 2}}
+    (root / "dataset.json").write_text(json.dumps(index))
+    return root
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, "two folders"])
+def test_nnunets_layouts_hold_the_same_cases(task_folder, tmp_path, version, channels):
+    root = as_nnunet(task_folder, tmp_path, version, channels)
+    folders = Config(images=root / "imagesTr", masks=root / "labelsTr")
+    found = cases.completed(task.read(Config(data=root) if version in (1, 2) else folders))
+    twin = task.read(Config(data=task_folder))
+    assert len(found.cases) == 14 and not found.notes
+    (scan, mask), (wanted, its_mask) = (cases.read_case(t, t.cases[3]) for t in (found, twin))
+    np.testing.assert_array_equal(scan.voxels, wanted.voxels + np.arange(channels))
+    np.testing.assert_array_equal(mask, its_mask)
+
+
+@pytest.mark.parametrize("ending", ["_seg", "_mask", "-label"])
+def test_a_masks_name_may_have_an_ending(task_folder, tmp_path, ending):
+    root = as_nnunet(task_folder, tmp_path, ending=ending)
+    config = Config(images=root / "imagesTr", masks=root / "labelsTr")
+    assert task.read(config).cases[5].mask.name == f"sample_005{ending}.nii.gz"
+    (root / "labelsTr" / "sample_005_gt.nii").touch()
+    with pytest.raises(UsageError, match="several masks for sample_005"):
+        task.read(config)
+
+
+@pytest.mark.parametrize("labels", [{"whole": [1, 2]}, {"ball": 1, "ignore": 2}])
+def test_regions_and_the_ignore_label_are_refused(task_folder, tmp_path, labels):
+    (as_nnunet(task_folder, tmp_path) / "dataset.json").write_text(json.dumps({"labels": labels}))
+    with pytest.raises(UsageError, match="region or the ignore label"):
+        task.read(Config(data=tmp_path))
+
+
+def named(names):
+    return [task.Case(name, Path(), Path()) for name in names]
+
+
+def test_the_channels_number_does_not_change_the_order_of_folds():
+    plain = [f"case{number}" for number in range(25)]
+    for fold in range(5):
+        wanted = [f"{c.name}_0000" for c in folds.split(Config(fold=fold), named(plain))[1]]
+        assert folds.split(Config(fold=fold), named(f"{n}_0000" for n in plain))[1] == named(wanted)
+
+
+def test_a_tasks_own_folds_are_used_but_a_begun_run_keeps_its_own(run, task_folder, tiny, tmp_path):
+    root = as_nnunet(task_folder, tmp_path / "task")
+    line, names = f"train --data {root} --fold 0 {tiny}", [f"sample_{n:03}" for n in range(14)]
+    run(f"{line} --out before")
+    (root / "splits_final.json").write_text(json.dumps([{"train": names[5:], "val": names[:4]}]))
+    assert "already finished" in run(f"{line} --out before")
+    assert "1 cases are on neither side" in run(f"{line} --out after")
+    assert [summary(tmp_path / out)["examples"] for out in ("before", "after")] == [3, 4]
+    assert "--fold takes 0 to 0" in run(f"{line} --fold 1", status=2)
+    for val, cause in ((["sample_005"], "both sides"), (["other"], "such as other")):
+        (root / "splits_final.json").write_text(json.dumps([{"train": names[5:], "val": val}]))
+        assert cause in run(line, status=2)
+
+
+@pytest.mark.parametrize("way", [{"fold": 2}, {"train_split": 0.8}], ids=str)
+def test_a_patients_cases_stay_on_one_side(tmp_path, way):
+    every = named(f"p{patient:02}_visit{visit}" for visit in range(3) for patient in range(10))
+    rows = "".join(f"{case.name}.nii.gz; {case.name[:3]}\r\n" for case in every)
+    (tmp_path / "patients.csv").write_text(f"case;patient\r\n{rows}", "utf-8-sig")
+    choices = (r"p\d+", "^([^_]+)_visit.", str(tmp_path / "patients.csv"))
+    (train, val), *others = (folds.split(Config(group_by=by, **way), every) for by in choices)
+    assert len(val) == 6 and not {c.name[:3] for c in train} & {c.name[:3] for c in val}
+    assert others == [(train, val)] * 2
+    for wrong, cause in (("visit0", "no patient for p00_visit1"), ("(", "regular expression")):
+        with pytest.raises(UsageError, match=cause):
+            folds.split(Config(group_by=wrong, **way), every)
+
+
+def test_masks_with_no_label_are_refused(run, task_folder, tiny, tmp_path):
+    root = as_nnunet(task_folder, tmp_path / "task")
+    for number, path in enumerate(sorted((root / "labelsTr").iterdir())):
+        if number == 7:
+            run(f"doctor --data {root}")
+        image = nibabel.load(path)
+        nibabel.save(nibabel.Nifti1Image(np.zeros(image.shape, np.uint8), image.affine), path)
+    for command in ("doctor", f"train {tiny}", "train --recipe auto"):
+        assert "all are background" in run(f"{command} --data {root}", status=2)

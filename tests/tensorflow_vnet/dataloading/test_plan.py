@@ -1,0 +1,188 @@
+"""Plans for data sets of each kind, resampling, patches, and warnings about misfits."""
+
+from dataclasses import replace
+
+import nibabel
+import numpy as np
+import pytest
+
+from tensorflow_vnet import arguments
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cache, patches, planning, profiles, resampling, survey
+from tensorflow_vnet.dataloading.profiles import Profile
+from tensorflow_vnet.dataloading.survey import Measures
+from tensorflow_vnet.dataloading.task import Case, Task
+
+MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]
+
+
+def case(shape, spacing, intensities=MRI, thickness=1.0, places=((9, 9, 9),), **others):
+    labels = [[5, thickness, *place] for place in places]
+    foreground = [np.linspace(-50, 150, 2001).tolist()]
+    return Measures(shape, spacing, intensities, foreground, 1.0, 1.0, labels)._replace(**others)
+
+
+def plan(measures, names=("organ",), modality="MRI", flags=""):
+    config = arguments.read(f"train --recipe auto --data D {flags}".split()).config
+    found = Task("", dict(enumerate(("background", *names))), [modality], [])
+    return planning.plan(config, found, measures)
+
+
+def test_small_scans_are_seen_whole():
+    config = plan([case([35, 50, 36], [1, 1, 1])])
+    assert (config.input_shape, config.batch_size) == ((40, 56, 40), 2)
+    assert (config.strides, config.kernels) == (("222",) * 3, ("333",) * 4)
+    assert config.epochs * config.epoch_steps == planning.STEPS and config.largest_component
+
+
+def test_thick_slices_are_handled_apart_whichever_way_they_tilt():
+    upright = [case([216, 256, 10], [1.5, 1.5, z]) for z in (5, 5, 10, 10, 10, 10)]
+    config = plan([*upright, *[case([216, 10, 256], [1.5, 10, 1.5])] * 4])
+    assert config.spacing == (1.5, 1.5, 5) and config.slice_axis == 2
+    assert config.strides[:2] == ("221", "221") and config.kernels[0] == "331"
+    assert config.input_shape[2] <= 8 and config.kernels[-1] == "333"
+
+
+def test_a_large_ct_is_coarsened_only_as_far_as_its_thinnest_label_allows():
+    def planned(thickness):
+        return plan([case([512, 512, 300], [0.8, 0.8, 1.5], CT, thickness)], modality="ct")
+
+    assert planned(1).spacing == (0.8, 0.8, 1.5)
+    assert 2 < min(planned(4.5).spacing) == max(planned(4.5).spacing) <= 2.25
+    assert max(planned(50).spacing) < 3.5
+    config = planned(1)
+    assert (config.normalization, config.ct_window) == (("ct",), (-49, 149))
+    assert config.ct_statistics == pytest.approx((50, 200 / 12**0.5), rel=0.01)
+
+
+def test_skull_stripped_scans_and_labels_in_several_parts():
+    config = plan([case([240, 240, 155], [1, 1, 1], filled=0.4, connected=0.6)])
+    assert config.normalization == ("nonzero",) and not config.largest_component
+
+
+def test_a_small_label_apart_from_the_others_is_never_removed(tmp_path):
+    mask = np.zeros((30, 20, 20), np.uint8)
+    mask[:20], mask[25, 5, 5] = 1, 2
+    nibabel.save(nibabel.Nifti1Image(mask, np.diag([2, 1, 1, 1])), path := tmp_path / "a.nii")
+    found = Task("", {0: "background", 1: "organ", 2: "node"}, ["MRI"], [])
+    measures = survey.measure(found, Case("a", path, path))
+    assert measures.labels[0][:2] == pytest.approx([16, 16_000 / 4000])  # mL; volume over surface
+    assert not plan([measures], ("organ", "node")).largest_component
+
+
+@pytest.mark.parametrize(
+    ("names", "places", "is_mirrored"),
+    [
+        (("kidney_left", "kidney_right"), None, False),
+        (("L Parotid", "R Parotid"), None, False),
+        (("LungLeft", "LungRight"), None, False),
+        (("RV", "LVC"), None, True),
+        (("left atrium", "liver"), None, True),
+        (("label 1", "label 2"), ((10, 50, 50), (90, 55, 48)), False),
+        (("label 1", "label 2"), ((50, 10, 50), (55, 90, 48)), True),
+    ],
+)
+def test_left_and_right_are_not_mirrored(names, places, is_mirrored):
+    config = plan([case([64] * 3, [1] * 3, places=places or ((0, 0, 0),) * 2)], names)
+    assert (config.mirror, config.flipped_axes) == (is_mirrored, [0] * is_mirrored)
+
+
+def test_flags_override_a_part_and_the_rest_follows():
+    measures = [case([100, 100, 100], [1, 1, 1])]
+    assert plan(measures, flags="--spacing 4 4 4").input_shape == (28, 28, 28)
+    assert plan(measures, flags="--input-shape 32 32 6").strides == ("221",) * 3
+    assert len(plan(measures, flags="--widths 8 16").kernels) == 2
+    config = plan(measures, flags="--budget 0.25")
+    assert config.epochs * config.epoch_steps == pytest.approx(planning.STEPS / 4, abs=3)
+    flags = " ".join(planning.describe(config).splitlines()[1:])
+    assert planning.stored(plan([case([9] * 3, [3] * 3)], flags=flags)) == planning.stored(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--recipe fast --spacing 1 1 1", "is for --recipe auto"),
+        ("--recipe auto --base-width 8", "has --widths"),
+        ("--recipe auto --strides 22", "as in 221"),
+        ("--recipe auto --budget 2 --epochs 3", "no effect with --epochs"),
+        ("--recipe auto --fold some", "a whole number or all"),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(run, flags, cause):
+    assert cause in run(f"train --data D {flags}", status=2)
+
+
+def test_resampling_keeps_places_in_the_world_and_comes_back():
+    config = Config(spacing=(1.0, 1.0, 1.0), normalization=("ct",), ct_window=(-1e4, 1e4))
+    shape, spacing = (12, 30, 10), (2.0, 0.5, 1.0)
+
+    def ramp(shape, spacing):
+        return sum((index + 0.5) * s for index, s in zip(np.indices(shape), spacing, strict=True))
+
+    voxels = ramp(shape, spacing).astype(np.float32)[..., None]
+    prepared, inner = resampling.prepare_scan(config, voxels, spacing), np.s_[3:-3, 3:-3, :, 0]
+    np.testing.assert_allclose(prepared[inner], ramp((24, 15, 10), (1, 1, 1))[inner[:3]], atol=1e-3)
+    back = np.stack(list(resampling.restore_planes(iter(prepared), 24, shape)))
+    np.testing.assert_allclose(back[2:-2, 6:-6], voxels[2:-2, 6:-6], atol=1e-3)
+
+
+def test_a_resampled_mask_has_no_label_between_two_others():
+    mask = np.zeros((6, 4, 4), np.uint8)
+    mask[1:3], mask[3:5] = 1, 3
+    assert (
+        resampling.prepare_mask(mask, (12, 2, 4))[:, 0, 0].tolist()
+        == np.repeat(mask[:, 0, 0], 2).tolist()
+    )
+
+
+def test_thick_slices_near_the_plans_are_kept():
+    config = Config(spacing=(1.0, 1.0, 10.0))
+    shapes = [resampling.planned_shape(config, (8, 8, 20), (2, 2, z)) for z in (7, 15, 2)]
+    assert shapes == [(16, 16, 20), (16, 16, 20), (16, 16, 4)]
+
+
+def test_patches_favour_a_tiny_label_and_move_with_their_masks(tmp_path):
+    config = Config(
+        input_shape=(12, 16, 8), spacing=(1.0, 1.0, 1.0), normalization=("ct",), epoch_steps=50
+    )
+    config = replace(config, augment=True, flip_axes=("x",))
+    mask = np.zeros((60, 50, 40), np.uint8)
+    mask[40:46, 5:12, 30:35] = 1
+    cache.write_case(
+        config, 10 * mask[..., None].astype(np.float32), config.spacing, mask, tmp_path
+    )
+    batches = list(patches.training_batches(config, [tmp_path], epoch=0, rank=0, world=1))
+    scans, masks = (np.concatenate(part) for part in zip(*batches, strict=True))
+    assert 0.55 < masks.any((1, 2, 3)).mean() < 0.85
+    bright = scans[..., 0] > 5
+    assert 2 * (bright & (masks == 1)).sum() / (bright.sum() + masks.sum()) > 0.92
+    assert len({int(own.sum()) for own in masks}) > 20
+    (second, *_) = patches.training_batches(config, [tmp_path], epoch=0, rank=1, world=2)
+    np.testing.assert_array_equal(second[0], batches[1][0])
+
+
+@pytest.mark.parametrize(
+    ("modality", "fit", "spacing", "intensities", "words"),
+    [
+        ("MRI", "resize", [1.1, 1, 2], [[0, 200, 900]], None),
+        (
+            "MRI",
+            "resize",
+            [1.5, 1.5, 3],
+            MRI,
+            "1.5 x 1.5 x 3 mm, and the network trained on 1 x 1 x 2",
+        ),
+        ("MRI", "patch", [1.5, 1.5, 3], MRI, None),
+        ("MRI", "patch", [4, 4, 4], MRI, "The scan is resampled"),
+        ("MRI", "patch", [1, 1, 2], [[0, 0.3, 1]], "from 0 to 1, and"),
+        ("MRI", "patch", [1, 1, 2], CT, "taken for MRI"),
+        ("CT", "pad", [1, 1, 2], [[-3024, -900, 1400]], None),
+        ("CT", "pad", [1, 1, 2], [[0, 900, 1700]], "--ct-window 24,2024"),
+        ("CT", "patch", [1, 1, 2], MRI, "Check the modality"),
+    ],
+)
+def test_a_scan_unlike_the_training_data_gets_a_warning(modality, fit, spacing, intensities, words):
+    config = Config(fit=fit)
+    trained = profiles.ranges(config, [Profile([1, 1, 2], CT if modality == "CT" else MRI)])
+    found = profiles.warnings(config, {"a": Profile(spacing, intensities)}, [modality], trained)
+    assert [words in text for text in found] == [True] if words else not found
