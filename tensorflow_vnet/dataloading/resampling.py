@@ -20,13 +20,13 @@ METHOD = [
     "ct_statistics[0]) / ct_statistics[1]; zscore is over the scan; nonzero is over the voxels "
     "that are not 0, and leaves the others.",
     "Resample each axis to round(size * the scan's spacing / spacing) voxels over the same box, "
-    "with Keys's cubic kernel (a = -0.5), widened when shrinking and scaled to sum to 1. Leave "
+    "with the three-lobed Lanczos kernel, widened when shrinking and scaled to sum to 1. Leave "
     "the plan's coarse axis as it is if the two spacings are within a factor of 2.",
     "Centre the result among zeros along each axis that is shorter than input_shape.",
     "Average the logits of evenly spread windows of input_shape, with Gaussian weights of sigma "
     "input_shape / 8. They overlap by at least half or, if that takes over 256, by a quarter. With "
-    "mirror, add the logits of each window flipped along x, and flipped back.",
-    "Resample the logits linearly to the scan's grid, and take label_values[argmax]. With "
+    "mirror, a window's logits are the mean with those of its mirror image along x.",
+    "Resample their softmax linearly to the scan's grid, and take label_values[argmax]. With "
     "largest_component, keep the largest 26-connected part of the foreground.",
 ]
 
@@ -43,13 +43,10 @@ def _centres(old: int, new: int) -> NDArray[np.float64]:
     return (np.arange(new) + 0.5) * old / new - 0.5
 
 
-def _weights(old: int, new: int, is_cubic: bool) -> Floats:
-    """The matrix (new, old) that resamples one axis."""
+def _weights(old: int, new: int, is_sharp: bool) -> Floats:
+    """The matrix (new, old) that resamples one axis: Lanczos's if `is_sharp`, else linear."""
     far = np.abs(_centres(old, new)[:, None] - np.arange(old)) / max(1, old / new)
-    weights = np.maximum(1 - far, 0)
-    if is_cubic:
-        outer = np.where(far < 2, ((2.5 - 0.5 * far) * far - 4) * far + 2, 0)
-        weights = np.where(far < 1, (1.5 * far - 2.5) * far**2 + 1, outer)
+    weights = np.sinc(far) * np.sinc(far / 3) * (far < 3) if is_sharp else np.maximum(1 - far, 0)
     return np.asarray(weights / weights.sum(1, keepdims=True), np.float32)
 
 
@@ -84,7 +81,7 @@ def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
         values = _normalised(config, voxels[..., channel], kind)
         for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
             if old != new:
-                values = _along(values, axis, _weights(old, new, is_cubic=True))
+                values = _along(values, axis, _weights(old, new, is_sharp=True))
         channels.append(values)
     return np.stack(channels, axis=-1)
 
@@ -93,7 +90,7 @@ def prepare_mask(mask: NDArray[np.uint8], shape: tuple[int, ...]) -> NDArray[np.
     """Resample each label linearly, within its own box. The largest share wins."""
     if mask.shape == shape:
         return mask
-    matrices = [_weights(*sides, is_cubic=False) for sides in zip(mask.shape, shape, strict=True)]
+    matrices = [_weights(*sides, is_sharp=False) for sides in zip(mask.shape, shape, strict=True)]
     result = np.zeros(shape, np.uint8)
     best, background = np.zeros(shape, np.float16), np.ones(shape, np.float16)
     for label, box in enumerate(ndimage.find_objects(mask), start=1):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
-from scipy import ndimage
+from scipy import ndimage, special
 
 from common import watchdog
 from common.errors import RunError
@@ -98,7 +98,9 @@ class Predictor:
 
     def _window_logits(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
         logits = self._logits(batch)
-        return logits + self._logits(batch[:, ::-1])[:, ::-1] if self.config.mirror else logits
+        if not self.config.mirror:
+            return logits
+        return (logits + self._logits(batch[:, ::-1])[:, ::-1]) / 2
 
     def segment(self, scan: Volume, modalities: Sequence[str]) -> NDArray[np.uint8]:
         """Return the index of the likeliest label at each of a scan's voxels."""
@@ -112,9 +114,11 @@ class Predictor:
         planes = windows.logit_planes(
             self._window_logits, prepared, config.input_shape, config.batch_size
         )
-        mask = np.empty(turned.shape, np.uint8)
-        for x, logits in enumerate(resampling.restore_planes(planes, len(prepared), mask.shape)):
-            mask[x] = logits.argmax(-1)
+        if prepared.shape[:3] != turned.shape:
+            # Logits would move each border towards the less certain of its two labels.
+            chances = (special.softmax(plane, axis=-1) for plane in planes)
+            planes = resampling.restore_planes(chances, len(prepared), turned.shape)
+        mask = np.stack([plane.argmax(-1).astype(np.uint8) for plane in planes])
         if config.largest_component:
             keep_largest_component(mask)
         return turn_between(mask, turned.turn, scan.turn)
