@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common import checkpoints
+from common import checkpoints, settings
 from common.errors import UsageError
 from common.run import report, run_folder, summaries
 from tensorflow_vnet import APP, PACKAGES
@@ -22,14 +22,19 @@ from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 def cross_validate(config: Config, group: ProcessGroup) -> None:
     assert config.out
-    if checkpoints.newest_manifest(config.out):
-        raise UsageError(f"{config.out} holds a run of one split. Choose another --out.")
+    home = config.out
+    if checkpoints.newest_manifest(home):
+        raise UsageError(f"{home} holds a run of one split. Choose another --out.")
+    stored = run_folder.stored_settings(home, APP) or {}
+    config = settings.inherit(config, stored, ["surface_tolerance"])
+    if (before := stored.get("surface_tolerance")) not in (None, config.surface_tolerance):
+        raise UsageError(f"the folds in {home} are scored at --surface-tolerance {before}.")
     count = folds.count(config, task.read(config))
-    runs = [config.out / f"{FOLD}{fold}" for fold in range(count)]
+    runs = [home / f"{FOLD}{fold}" for fold in range(count)]
     with ExitStack() as stack:
         if group.is_main:
-            stack.enter_context(run_folder.lock(config.out, APP, "train", [case_table.FILE]))
-            if not (config.out / run_folder.CONFIG).exists():  # it marks the folder as taken
+            stack.enter_context(run_folder.lock(home, APP, "train", [case_table.FILE]))
+            if not (home / run_folder.CONFIG).exists():  # it marks the folder as taken
                 run_folder.write_settings(config, APP, "train")
         for fold, out in enumerate(runs):
             group.info(f"\nFold {fold} of 0 to {count - 1}")

@@ -10,13 +10,14 @@ from tensorflow_vnet.distributed import device, launch
 
 
 def _check_cases(config: Config) -> list[str]:
-    from tensorflow_vnet.dataloading import cases, folds, grid, planning, profiles, survey, task
+    from tensorflow_vnet.dataloading import cases, folds, grid, profiles, task
+    from tensorflow_vnet.dataloading.auto import planning, survey
     from tensorflow_vnet.dataloading.volumes import BadFileError
 
     found = cases.completed(task.read(config))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"
     show(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
-    for note in found.notes:
+    for note in (*found.notes, *cases.unmatched_names(found)):
         show(note)
     tests = [task.Case(path.name, path, path) for path in found.tests]
     read = list(cases.each(lambda case: survey.measure(found, case), found.cases, True, 2))

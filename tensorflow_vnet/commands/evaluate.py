@@ -88,7 +88,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
     config = _with_data_of_run(config, source)
     config = replace(weight_loader.adopt(config, source), loss=source.manifest["loss"])
     found = weight_loader.for_task(source, task.read(config))
-    for note in found.notes:
+    for note in (*found.notes, *cases.unmatched_names(found)):
         group.info(note)
     chosen = _validation_cases(config, sources, found, group.log())
     val = splits.load_split(config, found, chosen, group)

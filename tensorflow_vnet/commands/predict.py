@@ -100,12 +100,9 @@ def _mask_names(files: Sequence[Path], folder: Path) -> list[str]:
 
 def _without_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
     later = {path for file in files for path in task.channel_files(file, channels)[1:]}
-    # Numbered scans that each hold all channels are scans of their own.
-    return (
-        list(files)
-        if not later or _has_channels(min(later))
-        else [f for f in files if f not in later]
-    )
+    if later and _has_channels(min(later)):  # then they are scans of their own
+        return list(files)
+    return [file for file in files if file not in later]
 
 
 def _has_channels(file: Path) -> bool:

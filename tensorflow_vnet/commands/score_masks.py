@@ -25,7 +25,7 @@ def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
         if len(chosen) > 1:
             raise UsageError(f"{place} is one mask, for {len(chosen)} cases. Give a folder.")
         return {chosen[0]: place}
-    finder = layouts.MaskFinder(place, layouts.by_stem(place))
+    finder = layouts.MaskFinder(place, layouts.by_stem(place), are_predictions=True)
     paths = {case: finder.find(case.name) for case in chosen}
     if not any(paths.values()):
         raise UsageError(f"{place} has no mask with the name of a case, such as {chosen[0].name}.")
@@ -57,6 +57,10 @@ def score_masks(config: Config, group: ProcessGroup) -> None:
     predicted = _predictions(config.predictions, chosen)
     if lost := [case.name for case in chosen if case not in predicted]:
         run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)
+    if same := [
+        case.name for case, path in predicted.items() if path.resolve() == case.mask.resolve()
+    ]:
+        run.warnings += (f"{len(same)} predictions are the true masks themselves, as {same[0]}.",)
     found, results = _with_labels(found, predicted), {}
     work = partial(_score, config, found, predicted)
     for case, result in zip(predicted, cases.each(work, list(predicted), True, 2), strict=True):
@@ -76,4 +80,8 @@ def score_masks(config: Config, group: ProcessGroup) -> None:
         where = case_table.write_if_asked(run.out, list(results), meter)
         sections = partial(figures.tables, list(results), meter)
         text = run.finish(meter.scores(), len(results), "", sections, details)
-    log.info("\n".join([*found.notes, where, case_table.describe(details), text]))
+    log.info(
+        "\n".join(
+            [*found.notes, *cases.unmatched_names(found), where, case_table.describe(details), text]
+        )
+    )

@@ -13,7 +13,8 @@ from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_vnet import APP, PACKAGES
 from tensorflow_vnet.config import PLAN, Config
-from tensorflow_vnet.dataloading import planning, splits
+from tensorflow_vnet.dataloading import splits
+from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.deploy import exporting, inference, weight_loader
 from tensorflow_vnet.deploy.inference import Predictor

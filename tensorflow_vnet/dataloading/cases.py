@@ -103,13 +103,33 @@ def each(
 def labels_in(cases: Sequence[Case]) -> dict[int, str]:
     """The labels that the masks name or, if they name none, the values that they hold."""
     origin = cases[0].mask.parent
-    if names := {masks.folded(name): name for case in cases for name in masks.names_in(case.mask)}:
+    by_case = [masks.names_in(case.mask) for case in cases]
+    if names := {masks.folded(name): name for own in by_case for name in own}:
+        pairs = {(value, masks.folded(name)) for own in by_case for name, value in own.items()}
+        if len(pairs) == len(names) == len({value for value, _ in pairs if value}):
+            return task.checked_labels(((value, names[name]) for value, name in pairs), origin)
+        if any(
+            not own and not volumes.is_segmentation(c.mask)
+            for c, own in zip(cases, by_case, strict=True)
+        ):
+            raise UsageError(
+                "some masks name their labels, and others hold only values. Say which value each "
+                f"name has, as in --labels 1={next(iter(names.values()))},2=NAME."
+            )
         return task.checked_labels(enumerate(names.values(), start=1), origin)
     read = each(lambda case: np.unique(masks.whole_values(volumes.read(case.mask))), cases)
     values = {int(v) for own in read if not isinstance(own, BadFileError) for v in own}
     if values == {0}:
         raise UsageError(NO_FOREGROUND)
     return task.labels_found(values, origin)
+
+
+def unmatched_names(found: Task) -> list[str]:
+    """A note on organs and segments that no label stands for: a choice, or a misspelling."""
+    known = {masks.folded(name) for name in found.labels.values()}
+    names = {name for case in found.cases for name in masks.names_in(case.mask)}
+    lost = ", ".join(sorted(name for name in names if masks.folded(name) not in known))
+    return [f"Organs or segments with no label of their name: {lost}"] if lost else []
 
 
 def completed(found: Task) -> Task:

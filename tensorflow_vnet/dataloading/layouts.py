@@ -1,6 +1,7 @@
 """Listing a task's cases from the folder layouts that people keep them in."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -17,8 +18,10 @@ from tensorflow_vnet.dataloading import itk_files, task, volumes
 from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, INDEX, Case, Task
 
 FOLDS, ORGANS = "splits_final.json", "segmentations"
-_MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt|pred|prediction)$", re.I)
+_MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
+_PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
+_CHANNELS = 10  # the most that are looked for
 _LATER_CHANNEL = re.compile(r"(.*)_000[1-9]")
 
 
@@ -29,6 +32,12 @@ def read(config: Config) -> Task:
 
 def _list(config: Config) -> Task:
     if config.masks:
+        if (
+            not config.images
+            and config.masks.is_dir()
+            and any(map(os.DirEntry.is_dir, entries(config.masks)))
+        ):
+            raise UsageError(f"{config.masks} holds folders. Give --images too, to name the cases.")
         return _pair(config, config.images or config.masks, config.masks)
     if config.data is None:
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
@@ -91,7 +100,7 @@ def _read_index(path: Path) -> Task:
         if "training" in index or not (folder / "imagesTr").is_dir():
             cases = _listed_cases(path, index["training"])
         else:
-            cases, notes = _paired_cases(folder / "imagesTr", folder / "labelsTr")
+            cases, notes = _paired_cases(folder / "imagesTr", folder / "labelsTr", len(modalities))
             cases = [case._replace(name=case.name.removesuffix(FIRST_CHANNEL)) for case in cases]
             listed = by_stem(folder / "imagesTs") if (folder / "imagesTs").is_dir() else {}
             tests = [file for name, file in listed.items() if not _LATER_CHANNEL.fullmatch(name)]
@@ -114,26 +123,38 @@ def by_stem(folder: Path, others: Counter[str] | None = None) -> dict[str, Path]
         raise UsageError(f"{folder} is not a folder. Give a folder of NIfTI, NRRD or MHA files.")
     files: dict[str, Path] = {}
     for name in walk(folder, volumes.SUFFIXES, Counter() if others is None else others):
-        if (first := files.setdefault(volumes.stem(name), folder / name)) != folder / name:
+        stem = volumes.stem(name)  # Slicer saves CASE.seg.nrrd beside CASE.nrrd
+        stem += "_seg" * (volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem))
+        if (first := files.setdefault(stem, folder / name)) != folder / name:
             raise UsageError(f"{first} and {folder / name} have the same name. Keep one.")
     return files
 
 
 class MaskFinder:
-    """Finds a scan's mask: of its name, with an ending such as _seg, or a folder of organs."""
+    """Finds a case's mask: of its name, with an ending such as _seg, or in a folder of its name."""
 
-    def __init__(self, folder: Path, files: Mapping[str, Path]) -> None:
-        plain = {_MASK_ENDING.sub("", name): file for name, file in files.items()}
-        claims = Counter(_MASK_ENDING.sub("", name) for name in files)
+    def __init__(
+        self, folder: Path, files: Mapping[str, Path], are_predictions: bool = False
+    ) -> None:
+        ending = _PREDICTION_ENDING if are_predictions else _MASK_ENDING
+        plain = {ending.sub("", name): file for name, file in files.items()}
+        claims = Counter(ending.sub("", name) for name in files)
         self._doubtful = {name for name in plain if claims[name] > 1 and name not in files}
-        parents = {str(Path(name).parent): file.parent for name, file in files.items()}
-        parents = {name.removesuffix(f"/{ORGANS}"): path for name, path in parents.items()}
+        # Folders of one file each hold masks of values, and others a file for each organ.
+        parents = {str(Path(name).parent): file for name, file in files.items()}
+        if len(parents) < len(files) or any(name.endswith(ORGANS) for name in parents):
+            parents = {name.removesuffix(f"/{ORGANS}"): f.parent for name, f in parents.items()}
         self._files, self._folder = parents | plain | dict(files), folder
         self._index, self._names = NameIndex(list(self._files)), list(self._files)
+        self._are_predictions = are_predictions
 
     def find(self, name: str) -> Path | None:
         plain = _SCAN_ENDING.sub("", name)
-        for wanted in (name, plain, plain + FIRST_CHANNEL, _MASK_ENDING.sub("", name)):
+        names = [name, plain]
+        if self._are_predictions:  # they are named after scans, and the case may be after its mask
+            plain = _MASK_ENDING.sub("", plain)
+            names += [plain, plain + FIRST_CHANNEL]
+        for wanted in names:
             if (found := self._index.find(wanted)) is not None:
                 if self._names[found] in self._doubtful:
                     raise UsageError(f"{self._folder} has several masks for {name}. Keep one.")
@@ -141,7 +162,16 @@ class MaskFinder:
         return None
 
 
-def _paired_cases(image_folder: Path, mask_folder: Path) -> tuple[list[Case], list[str]]:
+def _channel_files(case: Case, most: int) -> list[Path]:
+    """Where the mask is numbered too, the numbers count cases and not channels."""
+    is_numbered = case.mask.name.count(FIRST_CHANNEL) >= case.image.name.count(FIRST_CHANNEL)
+    return [] if is_numbered else list(filter(Path.exists, task.channel_files(case.image, most)))
+
+
+def _paired_cases(
+    image_folder: Path, mask_folder: Path, channels: int
+) -> tuple[list[Case], list[str]]:
+    """`channels` is 0 if their number is not known."""
     others: Counter[str] = Counter()
     images, masks = by_stem(image_folder, others), by_stem(mask_folder, others)
     ended = {name: file for name, file in masks.items() if _MASK_ENDING.search(name)}
@@ -152,8 +182,11 @@ def _paired_cases(image_folder: Path, mask_folder: Path) -> tuple[list[Case], li
     cases = [Case(name, image, mask) for name, image, mask in pairs if mask]
     if not cases:
         raise UsageError(f"no scan in {image_folder} has a mask of its name in {mask_folder}.")
+    for mask, count in Counter(case.mask for case in cases).most_common(1):
+        if count > 1:  # it could be trained on and scored
+            raise UsageError(f"{mask} is the mask of {count} scans in {image_folder}. Keep one.")
     paired = {path for case in cases for path in (case.image, case.mask)}
-    paired |= {file for case in cases for file in task.channel_files(case.image, 10)}
+    paired |= {file for case in cases for file in _channel_files(case, channels or _CHANNELS)}
     notes = describe_others(others, "NIfTI, NRRD or MHA")
     for kind, files in (("Scans with no mask", images), ("Masks with no scan", masks)):
         if alone := [path.name for path in files.values() if not {path, path.parent} & paired]:
@@ -162,18 +195,17 @@ def _paired_cases(image_folder: Path, mask_folder: Path) -> tuple[list[Case], li
 
 
 def _pair(config: Config, images: Path, masks: Path) -> Task:
+    modalities = config.modality.split(",") if config.modality else []
     if images.is_file() or itk_files.is_series(images):
         cases, notes = [Case(volumes.stem(images.name), images, masks)], list[str]()
     else:
-        cases, notes = _paired_cases(images, masks)
-    modalities = config.modality.split(",") if config.modality else []
-    scans = {case.image for case in cases}
-    files = [f for f in task.channel_files(cases[0].image, 10)[1:] if f.exists() and f not in scans]
-    is_assumed = bool(files and not modalities)
+        cases, notes = _paired_cases(images, masks, len(modalities))
+    channels = len(_channel_files(cases[0], _CHANNELS))
+    is_assumed = channels > 1 and not modalities
     return Task(
         images.parent.name,
         task.named_labels(config.labels),
-        ["MRI"] * (len(files) + 1) if is_assumed else modalities,
+        ["MRI"] * channels if is_assumed else modalities,
         cases,
         notes=notes,
         are_modalities_assumed=is_assumed,

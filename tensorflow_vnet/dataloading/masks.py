@@ -11,7 +11,7 @@ from nibabel import orientations
 from numpy.typing import NDArray
 
 from common.files import walk
-from tensorflow_vnet.dataloading import itk_files, volumes
+from tensorflow_vnet.dataloading import itk_files, task, volumes
 from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
 
 _TAKE_SCANS = "If it was drawn on the scan's voxels, pass --mask-geometry scan"
@@ -92,9 +92,18 @@ def _segments(path: Path) -> list[tuple[str, int, int]]:
     ]
 
 
-def names_in(path: Path) -> list[str]:
-    """The labels that a mask itself names; none for a plain file of values."""
-    return list(organ_files(path)) if path.is_dir() else [name for name, *_ in _segments(path)]
+def names_in(path: Path) -> dict[str, int | None]:
+    """The labels that a mask itself names, with their values if it has such."""
+    if path.is_dir():
+        return dict.fromkeys(organ_files(path))
+    return {name: None if layer else value for name, layer, value in _segments(path)}
+
+
+def _organ(path: Path, scan: Volume, geometry: str) -> NDArray[np.bool_]:
+    values = whole_values(on_grid(volumes.read(path), scan, geometry))
+    if ((values > 0) & (values < values.max())).any():
+        raise BadFileError(path, "it lies among files of one organ each, but holds several labels")
+    return values > 0
 
 
 def _named_parts(
@@ -105,7 +114,7 @@ def _named_parts(
         for index, name in enumerate(names[1:], start=1):
             if name not in files:
                 raise BadFileError(path, f"it has no file for {name}; an absent organ's is empty")
-            yield index, whole_values(on_grid(volumes.read(files[name]), scan, geometry)) > 0
+            yield index, _organ(files[name], scan, geometry)
         return
     mask = on_grid(volumes.read(path), scan, geometry)
     segments = _segments(path)
@@ -118,12 +127,15 @@ def read(
     path: Path, scan: Volume, labels: Mapping[int, str], geometry: str = "own"
 ) -> NDArray[np.uint8]:
     """Return a mask as indices into `labels`. Where named parts overlap, the later label wins."""
-    names = [folded(name) for name in labels.values()]
-    if path.is_dir() or set(names[1:]) & set(map(folded, names_in(path))):
+    names, own = [folded(name) for name in labels.values()], names_in(path)
+    if path.is_dir() or set(names[1:]) & set(map(folded, own)):
         indices = np.zeros(scan.shape, np.uint8)
         for index, part in _named_parts(path, scan, names, geometry):
             indices[part] = index
         return indices
+    if not (task.is_unnamed(labels) or task.is_unnamed(dict(enumerate(own, start=1)))):
+        wanted = ", ".join(list(labels.values())[1:])
+        raise BadFileError(path, f"its segments are {', '.join(own)}, and the labels {wanted}")
     values = whole_values(on_grid(volumes.read(path), scan, geometry))
     index_of = np.full(1 << 16, -1, np.int16)
     index_of[list(labels)] = range(len(labels))

@@ -10,6 +10,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import volumes
 from tensorflow_vnet.dataloading.volumes import Volume
 
+PLANES = ("sagittal", "coronal", "axial")
 _AIR = -1024  # scanners fill the corners with values below it
 _SAMPLES = 64  # voxels along each axis, at least
 _FAR, _FAR_IF_RESAMPLED = 1.3, 2.0  # factors on the training's spacings
@@ -54,7 +55,9 @@ def ranges(config: Config, profiles: Sequence[Profile]) -> dict[str, Any]:
     spacings = [planned_spacing(one.spacing, config.slice_axis) for one in profiles]
     figures = {"spacing": np.array(spacings)}
     figures["intensities"] = np.array([one.intensities for one in profiles])
-    return {name: [v.min(0).tolist(), v.max(0).tolist()] for name, v in figures.items()}
+    axes = {volumes.slice_axis(one.spacing) for one in profiles}
+    extremes = {name: [v.min(0).tolist(), v.max(0).tolist()] for name, v in figures.items()}
+    return extremes | {"planes": [plane for axis, plane in enumerate(PLANES) if axis in axes]}
 
 
 def _sides(spacing: Any) -> str:
@@ -94,6 +97,12 @@ def _about_spacing(config: Config, profile: Profile, trained: Mapping[str, Any])
         yield (
             f"the spacing is {_sides(profile.spacing)} mm, and the network trained on {known} mm. "
             + ("The scan is resampled, but check its mask" if config.uses_patches else way)
+        )
+    axis, planes = volumes.slice_axis(profile.spacing), trained.get("planes")
+    if config.slice_axis is not None and axis is not None and planes and PLANES[axis] not in planes:
+        yield (
+            f"the slices are closest to {PLANES[axis]}, and the network trained on "
+            f"{' and '.join(planes)} ones. They are segmented as they are; check the mask"
         )
 
 

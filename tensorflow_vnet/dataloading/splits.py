@@ -11,9 +11,10 @@ from common.data import fingerprints
 from common.data.fingerprints import Index
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, folds, patches, planning, profiles, survey, task
+from tensorflow_vnet.dataloading import cases, folds, profiles, task
+from tensorflow_vnet.dataloading.auto import patches, planning, resampling, survey
+from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch, Cases
-from tensorflow_vnet.dataloading.survey import SurveyedCases
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 
@@ -108,6 +109,8 @@ def planned(
     measures = [one for _, one in by_case]
     found = planning.with_modalities(found, measures, group.info)
     config = planning.plan(config, found, measures)
+    for case, one in by_case:
+        resampling.check_size(config, case.image, one.shape, one.spacing)
     return config, Data(found, survey.prepared(config, found, train, group.is_main), val)
 
 
@@ -130,6 +133,8 @@ def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
     if left_out := len(found.cases) - len(train) - len(val):
         group.info(f"{left_out} cases are on neither side of this fold, and are left out.")
     found = cases.completed(found)
+    for note in cases.unmatched_names(found):
+        group.info(note)
     if config.uses_patches:
         config, data = planned(config, found, (train, val), group)
     else:

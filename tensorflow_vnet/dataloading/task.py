@@ -15,6 +15,7 @@ from tensorflow_vnet.dataloading import volumes
 INDEX = "dataset.json"
 MAX_LABELS = 256
 FIRST_CHANNEL = "_0000"  # nnU-Net keeps each channel in a numbered file
+_NUMBERED = re.compile(r"(label|segment|class)?[ _]?\d+", re.IGNORECASE)
 
 
 class Case(NamedTuple):
@@ -58,7 +59,8 @@ def labels_found(values: Iterable[int], origin: object) -> dict[int, str]:
 
 
 def is_unnamed(labels: Mapping[int, str]) -> bool:
-    return all(re.fullmatch(r"(label)?[ _]?\d+", name) for value, name in labels.items() if value)
+    """Whether the labels have only the numbers that this app, ITK-SNAP or Slicer gives them."""
+    return all(_NUMBERED.fullmatch(name) for value, name in labels.items() if value)
 
 
 def named_labels(text: str | None) -> dict[int, str]:

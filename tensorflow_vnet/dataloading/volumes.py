@@ -87,11 +87,17 @@ def with_slices_along(scan: Volume, axis: int | None) -> Volume:
     orders = [order for order in itertools.permutations(range(3)) if order[own] == axis]
     order = max(orders, key=lambda order: np.abs(directions[order, range(3)]).sum())
     signs = np.where(directions[order, range(3)] < 0, -1, 1)
+    if np.linalg.det(np.eye(3)[list(order)] * signs) < 0:  # a turn, not a mirror image
+        signs[np.abs(directions[order, range(3)]).argmin()] *= -1
     return scan.turned(np.array([(order[int(a)], f * signs[int(a)]) for a, f in scan.turn]))
 
 
 def stem(name: str) -> str:
     return next((name[: -len(s)] for s in SUFFIXES if name.lower().endswith(s)), name)
+
+
+def is_segmentation(path: Path) -> bool:
+    return path.name.lower().endswith(".seg.nrrd")  # 3D Slicer's
 
 
 def _open(path: Path) -> Any:

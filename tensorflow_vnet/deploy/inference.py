@@ -13,7 +13,8 @@ from scipy import ndimage, special
 from common import watchdog
 from common.errors import RunError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import grid, resampling
+from tensorflow_vnet.dataloading import grid
+from tensorflow_vnet.dataloading.auto import resampling
 from tensorflow_vnet.dataloading.volumes import Volume, turn_between, with_slices_along
 from tensorflow_vnet.deploy import windows
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -108,6 +109,7 @@ class Predictor:
         if not config.uses_patches:
             probabilities = self(grid.scan_to_grid(config, scan.voxels, modalities)[None])[1]
             return grid.mask_from_grid(config, probabilities[0], scan.shape)
+        resampling.check_size(config, scan.path, scan.shape, scan.spacing)
         turned = with_slices_along(scan, config.slice_axis)
         with watchdog.busy():
             prepared = resampling.prepare_scan(config, turned.voxels, turned.spacing)

@@ -11,11 +11,12 @@ from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.errors import UsageError
 from common.metrics import weights_sha256
-from common.run import summaries
+from common.run import run_folder, summaries
 from common.run.weights import manifest_of
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import masks, profiles, resampling, task
+from tensorflow_vnet.dataloading import masks, profiles, task
+from tensorflow_vnet.dataloading.auto import resampling
 from tensorflow_vnet.dataloading.profiles import Profile
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import original
@@ -113,6 +114,9 @@ def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
     """Load each network that is named; a run of all folds stands for those."""
     assert config.checkpoint
     named = dict.fromkeys((config.checkpoint, *config.ensemble))
+    for place in filter(fold_runs, named):
+        if not run_folder.read_summary(place):
+            warn(f"Warning: {place} has not finished its folds. Run its training again to go on.")
     places = [run for place in named for run in fold_runs(place) or [place]]
     first, *others = sources = [load(replace(config, checkpoint=p), warn) for p in places]
     wanted = adopt(config, first)

@@ -14,7 +14,8 @@ from common.errors import RunError
 from common.files import write_text
 from common.run.training_state import TrainingState, every
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, planning, profiles, splits
+from tensorflow_vnet.dataloading import cases, profiles, splits
+from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.deploy import weight_loader

@@ -19,7 +19,6 @@ from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.engine import case_table, scores
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
-_PLANES = ("sagittal", "coronal", "axial")
 _COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff")
 
 
@@ -42,7 +41,7 @@ def _slices(scan: Volume, truth: NDArray[Any], predicted: NDArray[Any], names: l
                 colour = _COLOURS[(label - 1) % len(_COLOURS)]
                 axes.contour(plane == label, [0.5], colors=colour, linestyles=style, linewidths=1.6)
                 keys[names[label]] = colour
-        axes.set(title=f"{_PLANES[axis]} {index}", xticks=[], yticks=[])
+        axes.set(title=f"{profiles.PLANES[axis]} {index}", xticks=[], yticks=[])
     content = io.BytesIO()
     figure.savefig(content, format="jpeg", pil_kwargs={"quality": 92, "subsampling": 0})
     # The legend is text, since the browser has fonts for scripts that matplotlib lacks.

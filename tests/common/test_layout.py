@@ -14,7 +14,10 @@ COMMON_LAYERS = ["cli", "run", "data", "distributed"]
 
 
 def modules(package):
-    folders = [ROOT / package, *(init.parent for init in ROOT.glob(f"{package}/*/__init__.py"))]
+    inits = [
+        init for depth in ("*", "[!.]*/*") for init in ROOT.glob(f"{package}/{depth}/__init__.py")
+    ]
+    folders = [ROOT / package, *(init.parent for init in inits)]
     return {folder: sorted(folder.glob("*.py")) for folder in folders}
 
 

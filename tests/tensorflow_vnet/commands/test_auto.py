@@ -56,6 +56,7 @@ def test_all_folds_are_pooled_case_by_case_and_resume(run, folded):
     assert manifest["preprocessing"]["spacing"] == [1, 1, 1.25]
     assert run(line).count("already finished") == 2 and summary(out)["folds"] == pooled["folds"]
     assert "--budget 0.06 (now 0.1)" in run(f"{line} --budget 0.1", status=2)
+    assert "--surface-tolerance 2" in run(f"{line} --surface-tolerance 1", status=2)
     assert "holds a run with --fold all" in run(f"{line} --fold 0", status=2)
 
 
@@ -82,6 +83,8 @@ def test_an_ensemble_is_its_members_in_any_order(run, folded, trained, task_fold
     assert (masks["all"] != masks["0"]).any() and (masks["all"] != masks["1"]).any()
     assert (masks["all"] == masks["0"])[masks["0"] == masks["1"]].mean() > 0.999
     assert "differ in --fit" in run(f"predict {scans} {first} --checkpoint {trained}", status=2)
+    shutil.copytree(out / "fold-0", tmp_path / "begun" / "fold-0")
+    assert "not finished its folds" in run(f"predict {scans} --checkpoint begun")
     assert "other data" in run(f"eval --checkpoint {out}", status=2)
 
 
@@ -144,7 +147,9 @@ def test_ct_is_known_by_its_values_and_a_stopped_run_ends_the_same(
 
 def test_names_stay_text_in_the_table(run, task_folder, tmp_path):
     mask = shutil.copy(task_folder / "labelsTr" / "sample_000.nii.gz", tmp_path / "=1+1,a.nii.gz")
-    run(f"eval --predictions {mask} --masks {mask} --labels @a,b --out o")
+    assert "true masks themselves" in run(
+        f"eval --predictions {mask} --masks {mask} --labels @a,b --out o"
+    )
     row = table(tmp_path / "o")[0]
     assert [row[key] for key in ("case", "label", "dice", "hd95_mm")] == [
         "'=1+1,a",

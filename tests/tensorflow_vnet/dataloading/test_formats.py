@@ -179,6 +179,55 @@ def test_a_tilted_scan_keeps_its_slices_and_its_sides(tmp_path, axis):
         np.testing.assert_allclose(scan.affine, matrix, atol=1e-4)
 
 
+def test_upright_slices_are_turned_and_never_mirrored(tmp_path):
+    for spacing in ((5, 1, 1, 1), (1, 5, 1, 1)):
+        scan = volumes.read(save(tmp_path / "a.nii", SCAN, np.diag(spacing)))
+        turned = volumes.with_slices_along(scan, 2)
+        assert turned.spacing[2] == 5 and np.linalg.det(turned.affine) > 0
+
+
+def save_segments(path, segments):
+    image = SimpleITK.GetImageFromArray(MASK.T)
+    for number, (name, value) in enumerate(segments.items()):
+        for key, text in {"Name": name, "Layer": "0", "LabelValue": str(value)}.items():
+            image.SetMetaData(f"Segment{number}_{key}", text)
+    SimpleITK.WriteImage(image, path)
+
+
+def test_slicers_segments_beside_their_scans_keep_their_values_and_names(tmp_path):
+    for name in "ab":
+        SimpleITK.WriteImage(SimpleITK.GetImageFromArray(SCAN.T), tmp_path / f"{name}.nrrd")
+        save_segments(tmp_path / f"{name}.seg.nrrd", {"lesion": 2, "organ": 1})
+    found = cases.completed(task.read(Config(images=tmp_path, masks=tmp_path)))
+    assert found.labels == LABELS and [case.name for case in found.cases] == ["a", "b"]
+    wanted = cases.read_case(found, found.cases[0])[1]
+    for segments, expected in (
+        ({"Segment_1": 1}, wanted),
+        ({"Organ": 2, "lesoin": 1}, wanted == 2),
+    ):
+        save_segments(tmp_path / "b.seg.nrrd", segments)
+        np.testing.assert_array_equal(cases.read_case(found, found.cases[1])[1], expected)
+    assert cases.unmatched_names(found)[0].endswith(": lesoin")
+    save_segments(tmp_path / "b.seg.nrrd", {"kidney": 1, "cyst": 2})
+    with pytest.raises(UsageError, match="its segments are kidney, cyst"):
+        cases.read_case(found, found.cases[1])
+
+
+def test_organ_files_are_scored_against_values_only_with_their_labels(run, tmp_path):
+    (organs := tmp_path / "data" / "s1" / "segmentations").mkdir(parents=True)
+    (tmp_path / "p" / "s1").mkdir(parents=True)
+    save(tmp_path / "data" / "s1" / "ct.nii", SCAN, affine())
+    save(tmp_path / "p" / "s1" / "ct.nii", MASK, affine())  # where predict puts it
+    for value, name in ((1, "spleen"), (2, "liver")):
+        save(organs / f"{name}.nii", np.equal(MASK, value).view(np.uint8), affine())
+    line = "eval --predictions p --data data"
+    assert "Say which value" in run(line, status=2)
+    assert "mean_dice 1.0000" in run(f"{line} --labels spleen,liver")
+    assert "Give --images too" in run("eval --predictions p --masks data", status=2)
+    save(organs / "liver.nii", MASK, affine())
+    assert "holds several labels" in run(f"{line} --labels spleen,liver", status=2)
+
+
 def test_a_file_for_each_organ(tmp_path):
     for case in ("s1", "s2"):
         (folder := tmp_path / case / "segmentations").mkdir(parents=True)

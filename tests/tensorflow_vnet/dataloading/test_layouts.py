@@ -53,6 +53,29 @@ def test_a_masks_name_may_have_an_ending(task_folder, tmp_path, ending):
         task.read(config)
 
 
+@pytest.mark.parametrize(
+    ("scans", "masks", "modality", "paired", "left_out"),
+    [
+        ("a a_seg a_pred", "a", None, "a", "a_pred.nii, a_seg.nii"),
+        ("a b", "a b_pred", None, "a", "b.nii"),
+        ("c_0000 c_0001 c_0002", "c_0000 c_0002", None, "c_0000 c_0002", "c_0001.nii"),
+        ("a_0000 a_0001", "a", "MRI", "a_0000", "a_0001.nii"),
+    ],
+)
+def test_files_that_only_look_like_cases_or_channels_are_listed(
+    tmp_path, scans, masks, modality, paired, left_out
+):
+    for folder, names in {"scans": scans, "masks": masks}.items():
+        (tmp_path / folder).mkdir()
+        for name in names.split():
+            (tmp_path / folder / f"{name}.nii").touch()
+    found = task.read(
+        Config(images=tmp_path / "scans", masks=tmp_path / "masks", modality=modality)
+    )
+    assert [case.name for case in found.cases] == paired.split() and len(found.modalities) < 2
+    assert found.notes[0].endswith(f": {left_out}")
+
+
 @pytest.mark.parametrize("labels", [{"whole": [1, 2]}, {"ball": 1, "ignore": 2}])
 def test_regions_and_the_ignore_label_are_refused(task_folder, tmp_path, labels):
     (as_nnunet(task_folder, tmp_path) / "dataset.json").write_text(json.dumps({"labels": labels}))

@@ -6,11 +6,13 @@ import nibabel
 import numpy as np
 import pytest
 
+from common.errors import UsageError
 from tensorflow_vnet import arguments
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cache, patches, planning, profiles, resampling, survey
+from tensorflow_vnet.dataloading import profiles
+from tensorflow_vnet.dataloading.auto import cache, patches, planning, resampling, survey
+from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.profiles import Profile
-from tensorflow_vnet.dataloading.survey import Measures
 from tensorflow_vnet.dataloading.task import Case, Task
 
 MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]
@@ -77,7 +79,10 @@ def test_a_small_label_apart_from_the_others_is_never_removed(tmp_path):
         (("L Parotid", "R Parotid"), None, False),
         (("LungLeft", "LungRight"), None, False),
         (("RV", "LVC"), None, True),
-        (("left atrium", "liver"), None, True),
+        (("LKidney", "liver"), None, False),
+        (("lkid", "rkid"), None, False),
+        (("bright lesion", "Liver"), None, True),
+        (("Segment_1", "Segment_2"), ((10, 50, 50), (90, 55, 48)), False),
         (("label 1", "label 2"), ((10, 50, 50), (90, 55, 48)), False),
         (("label 1", "label 2"), ((50, 10, 50), (55, 90, 48)), True),
     ],
@@ -186,3 +191,12 @@ def test_a_scan_unlike_the_training_data_gets_a_warning(modality, fit, spacing, 
     trained = profiles.ranges(config, [Profile([1, 1, 2], CT if modality == "CT" else MRI)])
     found = profiles.warnings(config, {"a": Profile(spacing, intensities)}, [modality], trained)
     assert [words in text for text in found] == [True] if words else not found
+
+
+def test_slices_in_another_plane_get_a_warning_and_a_wrong_unit_a_refusal():
+    config = Config(fit="patch", spacing=(1.0, 1.0, 5.0))
+    trained = profiles.ranges(config, [Profile([1, 1, 5], MRI)])
+    (text,) = profiles.warnings(config, {"a": Profile([1, 5, 1], MRI)}, ["MRI"], trained)
+    assert "closest to coronal" in text
+    with pytest.raises(UsageError, match=r"1e\+03 mm.*units"):
+        resampling.check_size(config, "a.nii", (35, 50, 35), (1000, 1000, 1000))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from common import settings
 from tensorflow_vnet.config import PLAN, THICK, Config
 from tensorflow_vnet.dataloading import profiles, volumes
-from tensorflow_vnet.dataloading.survey import Measures
+from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.task import Task, is_unnamed
 
 STEPS, EPOCH_STEPS = 2500, 250
@@ -22,7 +22,8 @@ _PATCH_VOXELS, _BATCH_VOXELS = 1 << 17, 1 << 18  # a patch of thick slices has h
 _SEEN = 1 / 16  # of a scan, the least that a patch should cover
 _ALIKE = 1.5  # spacings within this factor of the finest are strided and convolved alike
 _WIDTHS = {4: (16, 32, 64, 128), 5: (16, 32, 64, 96, 128)}
-_SIDE = re.compile(r"left|right|links|rechts|gauche|droite?|(?<![a-z])[lr]t?(?![a-z])")
+_SIDE = re.compile(r"(?<![a-z])(left|right|links|rechts|gauche|droit|[lr]t?(?![a-z]))")
+_NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")  # as in LungL and LLung
 
 Sides = NDArray[np.float64]
 
@@ -109,13 +110,13 @@ def _lie_side_by_side(first: NDArray[np.float64], second: NDArray[np.float64]) -
 
 
 def has_sides(found: Task, measures: Sequence[Measures]) -> bool:
-    """Whether two labels differ only in left and right: by name or, with no names, by place."""
+    """Whether labels depend on left and right: by their names or, with none, by their places."""
     if is_unnamed(found.labels):
         pairs = itertools.combinations(_by_label(measures), 2)
         return any(_lie_side_by_side(*pair) for pair in pairs)
-    words = (re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in found.labels.values())
-    sided = [re.sub(r"[\W_]", "", _SIDE.sub("", name)) for name in words if _SIDE.search(name)]
-    return len(set(sided)) < len(sided)
+    names = [_NEW_WORD.sub(" ", name).lower() for name in found.labels.values()]
+    is_pair = any(name[0] == "l" and len(name) > 2 and f"r{name[1:]}" in names for name in names)
+    return is_pair or any(map(_SIDE.search, names))
 
 
 def with_modalities(found: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:

@@ -13,7 +13,8 @@ from scipy import ndimage
 from common.errors import UsageError
 from common.files import write_json
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cache, cases, masks, profiles, volumes
+from tensorflow_vnet.dataloading import cases, masks, profiles, volumes
+from tensorflow_vnet.dataloading.auto import cache
 from tensorflow_vnet.dataloading.profiles import Profile
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.dataloading.volumes import BadFileError

@@ -14,7 +14,7 @@ from common.data import datasets
 from common.errors import UsageError
 from common.files import cache_folder
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import resampling
+from tensorflow_vnet.dataloading.auto import resampling
 
 _VERSION = 1  # of what is stored here, and of how it is computed
 _POINTS = 1000  # of each label in a case, for patches to centre on

@@ -1,13 +1,16 @@
 """From a scan's voxels to those of a plan, normalised, and back. Both grids span the same box."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from common.errors import UsageError
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading.volumes import MAX_VOXELS
 
 Floats = NDArray[np.float32]
 _SLICES_KEPT = 2  # thick slices within this factor of the plan's are used as they are
@@ -37,6 +40,14 @@ def planned_shape(config: Config, shape: Sequence[float], spacing: Any) -> tuple
     if axis is not None and 1 / _SLICES_KEPT <= round(factors[axis], 3) <= _SLICES_KEPT:
         factors[axis] = 1
     return tuple(max(1, round(side)) for side in shape * factors)
+
+
+def check_size(config: Config, path: Path, shape: Sequence[int], spacing: Any) -> None:
+    if np.prod(np.multiply(shape, spacing) / config.spacing) > MAX_VOXELS:
+        raise UsageError(
+            f"{path} has voxels of {' x '.join(f'{side:.3g}' for side in spacing)} mm, so at "
+            f"--spacing it would pass the limit of {MAX_VOXELS:,} voxels. Check its header's units."
+        )
 
 
 def _centres(old: int, new: int) -> NDArray[np.float64]:

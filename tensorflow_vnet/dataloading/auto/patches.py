@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from common import machine
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import augmentation, cache
+from tensorflow_vnet.dataloading.auto import augmentation, cache
 from tensorflow_vnet.dataloading.cases import Batch
 
 _ON_FOREGROUND = 2 / 3
