@@ -12,7 +12,7 @@ from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
 from tensorflow_vnet import FOLDER, PACKAGES
-from tensorflow_vnet.config import NETWORK, SPLIT, Config
+from tensorflow_vnet.config import NETWORK, ORGANS, SPLIT, Config
 
 _HELP = Help(
     FOLDER,
@@ -119,17 +119,21 @@ def _unused(config: Config, flags: dict[str, Any], script: str | None) -> list[s
     return [f"Unused: {flag(name)}; {reason}." for name, reason in reasons.items() if name in flags]
 
 
+def _has_organ_folders(data: Path) -> bool:
+    return any((folder / ORGANS).is_dir() for folder in (data, *data.glob("*")))
+
+
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     has_data = config.data or config.dataset or config.images
     holds_out = config.train_split < 1 or config.fold is not None
+    is_unpaired = bool(config.images) != bool(config.masks)
     problems = {
         "--device npu: this app runs on CPUs and CUDA": config.device == "npu",
         "give --data DIR, --images DIR --masks DIR, or a --recipe that names its data": (
             not has_data and (command == "train" or config.benchmark)
         ),
-        "--images and --masks go together": bool(config.images or config.predictions)
-        < bool(config.masks)
-        or bool(config.images) > bool(config.masks),
+        "--images and --masks go together": is_unpaired
+        and not (config.predictions and config.masks),
         "--data and --images exclude each other. Give one": config.data and config.masks,
         "--predictions are scored instead of a network. Leave out --checkpoint": (
             config.predictions and config.checkpoint
@@ -164,6 +168,10 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems[f"{flag(name)} has no effect with --fold"] = (
             name not in ("fold", "group_by") and name in flags and config.fold is not None
         )
+    for name in flags.keys() & {"labels", "modality"}:
+        problems[f"{flag(name)} is for --images; a dataset.json has its own"] = not (
+            config.masks or (config.data and _has_organ_folders(config.data))
+        )
     settings.refuse(problems)
 
 
@@ -179,14 +187,15 @@ def _check_plan(config: Config, flags: dict[str, Any]) -> None:
     for name, digits in (("strides", "124"), ("kernels", "135")):
         text = f"each of {flag(name)} is three of the digits {digits}, as in {digits[1] * 2}1"
         problems[text] = not all(re.fullmatch(f"[{digits}]{{3}}", v) for v in getattr(config, name))
+    levels = (len(config.widths), len(config.kernels))
     problems |= {
         "--spacing takes three sides in mm": len(config.spacing) not in (0, 3),
         "--input-shape takes three sides": config.uses_patches and len(config.input_shape) != 3,
-        "--widths and --kernels need two levels or more": 1
-        in map(len, (config.widths, config.kernels)),
+        "--widths and --kernels need two levels or more": 1 in levels,
         "--ct-statistics is a mean, then a deviation above 0": config.ct_statistics[1] <= 0,
         "--budget has no effect with --epochs": "budget" in flags and "epochs" in config.given,
-        "main.py's --benchmark is for the reference's network": config.benchmark
-        and config.uses_patches,
+        "main.py's --benchmark is for the reference's network": (
+            config.benchmark and config.uses_patches
+        ),
     }
     settings.refuse(problems)

@@ -21,6 +21,7 @@ PLAN = (
     *(*PATCH_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
     *("batch_size", "epochs", "epoch_steps"),
 )
+ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
 # The settings that say where a run's cases are, and which of them it held out.
 PLACES = ("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry")

@@ -82,8 +82,8 @@ def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights |
     """
     assert config.out
     if stored := checkpoints.newest_manifest(config.out).get("settings"):
-        config = settings.inherit(config, stored, ["fit"] if config.checkpoint else [])
         if config.checkpoint:
+            config = settings.inherit(config, stored, ["fit"])  # it decides which the others are
             names = (*config.stored_network, *config.stored_preprocessing)
             config = settings.inherit(config, stored, names)
         is_planned = config.uses_patches and stored.get("fit") == "patch"

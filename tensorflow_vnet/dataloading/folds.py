@@ -1,9 +1,10 @@
 """Which cases are held out: a share or a fold, of cases or of whole patients."""
 
 import csv
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensorflow_vnet.dataloading import volumes
 from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, Case, Task
 
 FOLDS = 5
+_PATIENT = re.compile(r"(patient|subject)([ _]?id)?", re.IGNORECASE)
 Sides = tuple[list[Case], list[Case]]
 
 
@@ -22,13 +24,21 @@ def _plain(name: str) -> str:
     return volumes.stem(name.strip()).removesuffix(FIRST_CHANNEL)
 
 
-def _patients_in_table(path: Path) -> dict[str, str]:
-    """Read rows of a case and its patient. A header is a row like another, and matches no case."""
+def _patients_in_table(path: Path, names: Collection[str]) -> dict[str, str]:
+    """The cases' column is known by their names, and among several the patients' by its title."""
     lines = read_text(path).splitlines()
-    rows = csv.reader(lines, delimiter=max(",;\t", key="".join(lines[:1]).count))
+    rows = csv.reader(lines, delimiter=max(",;\t", key="".join(lines).count))
+    cells = ([cell.strip() for cell in row] for row in rows)
+    columns = [column for column in itertools.zip_longest(*cells, fillvalue="") if any(column)]
+    cases = max(columns, key=lambda c: sum(_plain(cell) in names for cell in c), default=())
+    others = [column for column in columns if column is not cases]
+    if len(others) > 1:
+        others = [column for column in others if any(map(_PATIENT.fullmatch, column))]
+    if len(others) != 1:
+        raise UsageError(f"{path} needs a column of cases, and one with the title patient.")
     patients: dict[str, str] = {}
-    for case, patient, *_ in (row for row in rows if len(row) > 1 and row[1].strip()):
-        if patients.setdefault(_plain(case), patient.strip()) != patient.strip():
+    for case, patient in zip(map(_plain, cases), others[0], strict=True):
+        if case in names and patients.setdefault(case, patient) != patient:
             raise UsageError(f"{path} gives {case} two patients. Keep one.")
     return patients
 
@@ -36,8 +46,8 @@ def _patients_in_table(path: Path) -> dict[str, str]:
 def _patients(group_by: str, cases: Sequence[Case]) -> list[str]:
     names = [_plain(case.name) for case in cases]
     if group_by.lower().endswith(".csv"):
-        found = _patients_in_table(Path(group_by))
-        way = "Each row holds a case's name, then its patient"
+        found = _patients_in_table(Path(group_by), set(names))
+        way = "Give each case a row, with its name and its patient"
     else:
         try:
             matches = {name: re.search(group_by, name) for name in names}
@@ -90,7 +100,9 @@ def _listed(path: Path) -> list[Mapping[str, set[str]]]:
     try:
         listed = json.loads(read_text(path))
         return [{side: set(map(_plain, one[side])) for side in ("train", "val")} for one in listed]
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    except (AttributeError, KeyError, TypeError) as error:
         raise UsageError(
             f'{path} must hold [{{"train": [NAMES], "val": [NAMES]}}, ...].'
         ) from error

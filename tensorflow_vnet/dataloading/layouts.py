@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from common import settings, watchdog
+from common import watchdog
 from common.data.labels import NameIndex
 from common.errors import UsageError
 from common.files import describe_others, entries, read_text, walk
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import ORGANS, Config
 from tensorflow_vnet.dataloading import itk_files, task, volumes
 from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, INDEX, Case, Task
 
-FOLDS, ORGANS = "splits_final.json", "segmentations"
+FOLDS = "splits_final.json"
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
 _PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
@@ -44,9 +44,6 @@ def _list(config: Config) -> Task:
     found = [config.data] if config.data.is_file() else sorted(config.data.glob("*"))
     for path in found:
         if path == config.data or path.name.lower() == INDEX:
-            for name in ("labels", "modality"):
-                text = f"--{name} is for --images; a {INDEX} has its own"
-                settings.refuse({text: getattr(config, name)})
             return _read_index(path)
     if folders := [folder for folder in (config.data, *found) if (folder / ORGANS).is_dir()]:
         return _by_organ(config, config.data, folders)

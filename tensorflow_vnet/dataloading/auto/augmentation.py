@@ -7,13 +7,15 @@ from scipy.spatial.transform import Rotation
 
 from tensorflow_vnet.config import Config
 
+Pose = tuple[NDArray[np.float64], NDArray[np.float64]]
 
-def random_pose(config: Config, random: np.random.Generator) -> NDArray[np.float64]:
-    """A matrix from a patch's voxel offsets to the scan's. Thick slices stay whole."""
-    flips = np.ones(3)
+
+def random_pose(config: Config, random: np.random.Generator) -> Pose:
+    """A matrix from a patch's voxel offsets to the scan's, and a shift of under a voxel."""
+    flips, shift = np.ones(3), np.zeros(3)
     flips[config.flipped_axes] = random.choice((-1, 1), len(config.flipped_axes))
     if random.random() < 0.3:  # as sharp as the scans that are predicted
-        return np.diag(flips)
+        return np.diag(flips), shift
     scales = np.exp(random.uniform(-0.15, 0.15) + random.uniform(-0.07, 0.07, 3))
     degrees = random.uniform(-15, 15, 3)
     if (axis := config.slice_axis) is not None:
@@ -21,8 +23,10 @@ def random_pose(config: Config, random: np.random.Generator) -> NDArray[np.float
         limit = 180 if "x" in config.flip_axes and random.random() < 0.4 else 30
         degrees, scales = np.eye(3)[axis] * random.uniform(-limit, limit), scales**1.5
         scales[axis] = 1
+        if random.random() < 0.6:  # blended slices, as in a scan that has been resampled
+            scales[axis], shift[axis] = np.exp(random.uniform(-0.4, 0.4)), random.uniform(-0.5, 0.5)
     turn, spacing = Rotation.from_rotvec(degrees, degrees=True).as_matrix(), config.spacing
-    return np.asarray(turn * spacing / np.reshape(spacing, (3, 1)) * scales * flips)
+    return np.asarray(turn * spacing / np.reshape(spacing, (3, 1)) * scales * flips), shift
 
 
 def random_intensities(

@@ -50,7 +50,10 @@ def read_patch(config: Config, folder: Path, random: np.random.Generator) -> Bat
     scan, mask, points = cache.open_case(folder)
     shape, half = config.input_shape, (np.array(config.input_shape) - 1) / 2
     centre = _centre(config, mask.shape, points, random)
-    pose = augmentation.random_pose(config, random) if config.augment else np.eye(3)
+    pose = np.eye(3)
+    if config.augment:
+        pose, shift = augmentation.random_pose(config, random)
+        centre += shift
     reach = np.abs(pose) @ half + 1
     low = np.floor(centre - reach).astype(int).clip(0, np.array(mask.shape) - 1)
     box = tuple(map(slice, low, np.maximum(np.ceil(centre + reach).astype(int), low + 1)))

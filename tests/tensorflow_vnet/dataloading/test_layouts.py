@@ -111,8 +111,8 @@ def test_a_tasks_own_folds_are_used_but_a_begun_run_keeps_its_own(run, task_fold
 @pytest.mark.parametrize("way", [{"fold": 2}, {"train_split": 0.8}], ids=str)
 def test_a_patients_cases_stay_on_one_side(tmp_path, way):
     every = named(f"p{patient:02}_visit{visit}" for visit in range(3) for patient in range(10))
-    rows = "".join(f"{case.name}.nii.gz; {case.name[:3]}\r\n" for case in every)
-    (tmp_path / "patients.csv").write_text(f"case;patient\r\n{rows}", "utf-8-sig")
+    rows = "".join(f"{c.name[-1]}; {c.name[:3]};;{c.name}.nii.gz\r\n" for c in every)
+    (tmp_path / "patients.csv").write_text(f"visit;Patient ID;;case\r\n{rows}", "utf-8-sig")
     choices = (r"p\d+", "^([^_]+)_visit.", str(tmp_path / "patients.csv"))
     (train, val), *others = (folds.split(Config(group_by=by, **way), every) for by in choices)
     assert len(val) == 6 and not {c.name[:3] for c in train} & {c.name[:3] for c in val}
