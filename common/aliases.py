@@ -37,7 +37,7 @@ ALIASES = {
     "progress": "run.training_state",
     "progress.Progress": "run.training_state.TrainingState",
     "report": "run.report",
-    "report.classifier_sections": "run.report.classification_sections tally=meter",
+    "report.classifier_sections": "run.class_report.classification_sections tally=meter",
     "runs": "run.run_folder",
     "runs.claim": "run.run_folder.lock",
     "runs.conclusion": "run.summaries.conclusion",

@@ -1,6 +1,7 @@
 """Exact scores of a classifier, and measures of speed."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,19 +27,26 @@ class ClassificationMetrics:
 
     def __init__(self, labels: NDArray[np.int64]) -> None:
         self.labels = labels
-        self.table = np.zeros((len(labels), 4))  # times seen, predicted class, in top 5, loss
+        # Times seen, predicted class, in top 5, loss, probability of the predicted class.
+        self.table = np.zeros((len(labels), 5))
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
         """Record a batch and return its scores."""
-        losses = -log_softmax(logits)[np.arange(len(items)), self.labels[items]]
-        return self.add_ranked(items, top5(logits), losses)
+        logs = log_softmax(logits)
+        losses = -logs[np.arange(len(items)), self.labels[items]]
+        return self.add_ranked(items, top5(logits), losses, np.exp(logs.max(axis=1)))
 
     def add_ranked(
-        self, items: Sequence[int], best: NDArray[Any], losses: NDArray[Any]
+        self,
+        items: Sequence[int],
+        best: NDArray[Any],
+        losses: NDArray[Any],
+        confidences: NDArray[Any] | None = None,
     ) -> dict[str, float]:
         """Record a batch from each example's best five classes, for a classifier that is split."""
         near = (best == self.labels[items][:, None]).any(axis=1)
-        self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses])
+        sure = np.full(len(items), np.nan) if confidences is None else confidences
+        self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses, sure])
         return self._scores(items)
 
     def scores(self) -> dict[str, float]:
@@ -46,7 +54,7 @@ class ClassificationMetrics:
         return self._scores(range(len(self.labels)))
 
     def _scores(self, items: Sequence[int]) -> dict[str, float]:
-        _, predicted, near, losses = self.table[items].T
+        predicted, near, losses = self.table[items, 1:4].T
         top1 = (predicted == self.labels[items]).mean()
         return {"top1": float(top1), "top5": float(near.mean()), "loss": float(losses.mean())}
 
@@ -57,6 +65,17 @@ class ClassificationMetrics:
     @property
     def losses(self) -> NDArray[np.float64]:
         return self.table[:, 3]
+
+    @property
+    def confidences(self) -> NDArray[np.float64]:
+        return self.table[:, 4]
+
+
+def wilson_interval(share: float, examples: int) -> tuple[float, float]:
+    """Return the 95% confidence interval of a share that was measured on that many examples."""
+    weight = 1.96**2 / examples
+    centre, half = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return max(0.0, (centre - half) / (1 + weight)), min(1.0, (centre + half) / (1 + weight))
 
 
 def predictions(

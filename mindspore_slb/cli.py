@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
+from common.cli import compare
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
 from common.distributed.cluster import find_cluster
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 def _start(argv: Sequence[str], script: str | None) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if compare.is_asked_for(argv):
+        return compare.run(argv)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common import watchdog
+from common.cli import compare
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
 from common.distributed.cluster import find_cluster
@@ -30,6 +31,8 @@ def reference_main(argv: Sequence[str] | None = None) -> int:
 def _start(argv: Sequence[str], reference: bool) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if compare.is_asked_for(argv):
+        return compare.run(argv)
     if not reference and list(argv[:1]) == ["inference"]:
         return _serve(inference_config.read(argv[1:]))
     command, config, files = arguments.read(argv, reference)

@@ -19,8 +19,8 @@ HEADER = ("App", "Recipe", "Stated figure", "Ours", "Verdict", "Hardware", "Minu
 
 def _command(summary: Mapping[str, Any]) -> str:
     words = shlex.split(summary["command"].removeprefix("bash run.sh "))
-    flags = ["", *words]
-    return " ".join("DIR" if f == "--data" else w for f, w in zip(flags, words, strict=False))
+    pairs = zip(["", *words], words, strict=False)
+    return " ".join("DIR" if f == "--data" else w for f, w in pairs if "--out" not in (f, w))
 
 
 def _measured(summary: Mapping[str, Any], names: list[str]) -> list[str]:

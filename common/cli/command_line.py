@@ -22,7 +22,8 @@ def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequ
     if not argv or argv[0].startswith("-"):
         return None, argv
     if argv[0] not in known:
-        raise UsageError(f"unknown command {argv[0]!r}. Use one of: {', '.join(known)}.")
+        names = ", ".join([*known, "compare"])
+        raise UsageError(f"unknown command {argv[0]!r}. Use one of: {names}.")
     return argv[0], argv[1:]
 
 

@@ -61,6 +61,8 @@ def _check_layout(config: ClassifierConfig, root: Path, reading: Reading) -> lis
     show("\n".join([f"{root}: {sizes} of {len(data.classes)} classes", *data.notes]))
     splits = [replace(split, reading=reading) for split in (data.train, data.val)]
     findings = inspection.pixel_warnings(splits, limit=None) | inspection.overlap(*splits)
+    findings |= inspection.imbalance(data.train, data.classes)
+    findings |= inspection.conflicting_labels(splits, data.classes)
     for text in (text for text, is_grave in findings.items() if not is_grave):
         show(f"Warning: {text}")
     return [text for text, is_grave in findings.items() if is_grave]

@@ -13,6 +13,7 @@ _COMMANDS = {
     "eval": "evaluate a checkpoint or an export",
     "export": "write the network for inference",
     "predict": "classify FILE_OR_FOLDER... into predictions.jsonl",
+    "compare": "put the scores, settings and curves of RUN... side by side",
     "benchmark": "time the input pipeline, the model and both",
     "doctor": "check the installation and the data; with --self-test, the device",
 }

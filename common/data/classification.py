@@ -25,6 +25,12 @@ _UNUSED = re.compile(r"\(unused \d+\)")
 # Newer settings are read with getattr, since a program's own config may lack them.
 
 
+def start_of(config: object) -> Path | None:
+    """Return the saved weights that a config names, under any app's flag for them."""
+    flags = ("checkpoint", "from_checkpoint", "pre_trained")
+    return next(filter(None, (getattr(config, name, None) for name in flags)), None)
+
+
 def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
     first = Reading(alpha="drop") if checkpoints.revision_of(manifest) == 1 else Reading()
@@ -71,8 +77,7 @@ def load_images(
     """
     if config.data is None:
         raise UsageError("give --data DIR, a folder with the images.")
-    out, flags = getattr(config, "out", None), ("checkpoint", "from_checkpoint", "pre_trained")
-    start = next(filter(None, (getattr(config, name, None) for name in flags)), None)
+    out, start = getattr(config, "out", None), start_of(config)
     own = checkpoints.newest_manifest(out) if out and training else {}
     if manifest is None:
         manifest = own or (checkpoints.newest_manifest(start) if start else {})

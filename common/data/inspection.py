@@ -1,5 +1,6 @@
-"""Finding images that decode without an error and yet not as their owner would expect."""
+"""Finding data that reads without an error, and yet is not what its owner would expect."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from common.data.splits import Split
 
 SAMPLE = 64  # files that a run looks at
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")  # which has none of these troubles
+_IMBALANCE = 10  # the largest class over the smallest
 
 Findings = dict[str, bool]  # each warning, and whether it makes the scores worthless
 
@@ -32,6 +34,37 @@ def overlap(train: Split, val: Split) -> Findings:
             "Keep one copy of each."
         )
     return {text: len(same) > len(val) / 2}
+
+
+def imbalance(train: Split, classes: Sequence[str]) -> Findings:
+    labels, counts = np.unique(train.labels, return_counts=True)
+    if not len(train) or counts.max() < _IMBALANCE * counts.min():
+        return {}
+    text = (
+        f"the classes are strongly imbalanced: {classes[labels[counts.argmax()]]} has "
+        f"{counts.max()} training images and {classes[labels[counts.argmin()]]} has "
+        f"{counts.min()}. Top-1 hides the small classes, so read the report's balanced accuracy."
+    )
+    return {text: False}
+
+
+def conflicting_labels(splits: Sequence[Split], classes: Sequence[str]) -> Findings:
+    """Find copies of one file under different labels. Only files that share a size are read."""
+    sizes = [[mark.partition(":")[0] for mark in split.fingerprints.marks] for split in splits]
+    alike = Counter(size for own in sizes for size in own)
+    copies: dict[str, dict[int, Path]] = {}
+    for split, own in zip(splits, sizes, strict=True):
+        for item, size in enumerate(own):
+            if size != "0" and alike[size] > 1:
+                by_label = copies.setdefault(fingerprints.hash_file(split.path(item)), {})
+                by_label.setdefault(int(split.labels[item]), split.path(item))
+    copies.pop("unreadable", None)
+    found = [
+        " and ".join(f"{path} ({classes[label]})" for label, path in by_label.items())
+        for by_label in copies.values()
+        if len(by_label) > 1
+    ]
+    return {f"the same picture has different labels: {text}. Keep one.": False for text in found}
 
 
 @watchdog.busy()

@@ -7,12 +7,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import ImageOps
-
-from common.data.image_folders import Split
 from common.files import write_text
-from common.metrics import ClassificationMetrics, flat
+from common.metrics import flat
 from common.run.verdict import Expected
 
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # label: x values, y values
@@ -29,6 +25,10 @@ td, th { text-align: left; padding: .15em 1.6em .15em 0; vertical-align: top }
 figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 .wide { width: 100% } .wide img { max-width: 100% }
 .chart { width: 490px; max-width: 100% } .wrong { color: #b3261e }
+.matrix { font-size: 13px } .matrix th { font-weight: normal; padding: 0 .5em; text-align: right }
+.matrix td { min-width: 2.4em; padding: .3em 0; text-align: center; border: 1px solid #eef1f5 }
+.matrix th:has(span) { vertical-align: bottom; text-align: center; padding: .5em 0 }
+.matrix span { writing-mode: sideways-lr; max-height: 12em } small { color: #667085 }
 .warning { background: #fff4e0; border-left: 4px solid #c77700; padding: .6em 1em }
 """
 
@@ -64,52 +64,34 @@ def chart(title: str, x_label: str, curves: Curves, y_scale: str = "linear") -> 
     return embedded(content, "svg+xml", f'class="chart" alt="{escape(title)}"')
 
 
+def curve(history: Sequence[Mapping[str, float]], key: str) -> tuple[list[float], list[float]]:
+    epochs = [entry for entry in history if key in entry]
+    return [entry["epoch"] + 1 for entry in epochs], [entry[key] for entry in epochs]
+
+
 def history_charts(history: Sequence[Mapping[str, float]]) -> str:
     """A chart for each score, with its training and validation curves."""
     charts = []
     for score in ("loss", "top1", "mean_dice"):
-        curves = {}
-        for split in ("train", "val"):
-            key = f"{split}.{score}"
-            if epochs := [entry for entry in history if key in entry]:
-                curves[split] = ([e["epoch"] + 1 for e in epochs], [e[key] for e in epochs])
-        if curves:
-            charts.append(chart(score, "epoch", curves))
+        curves = {split: curve(history, f"{split}.{score}") for split in ("train", "val")}
+        if drawn := {split: points for split, points in curves.items() if points[0]}:
+            charts.append(chart(score, "epoch", drawn))
     return "".join(charts)
 
 
-def classification_sections(
-    meter: ClassificationMetrics, val: Split, classes: Sequence[str]
-) -> dict[str, str]:
-    """Scores by class, the weakest first, and the examples with the highest and lowest loss."""
-    rows = []
-    for label in np.unique(val.labels):
-        predicted = meter.predicted[val.labels == label]
-        wrong = predicted[predicted != label]
-        rival = classes[int(np.bincount(wrong).argmax())] if len(wrong) else ""
-        rows.append((classes[label], len(predicted), f"{(predicted == label).mean():.3f}", rival))
+def warning_boxes(warnings: Iterable[str]) -> str:
+    return "".join(f'<p class="warning">{escape(text)}</p>' for text in warnings)
 
-    def pictures(items: Iterable[int]) -> str:
-        figures = []
-        for item in items:
-            content = io.BytesIO()
-            ImageOps.fit(val.image(item), (112, 112)).save(content, "JPEG")
-            truth, guess = classes[val.labels[item]], classes[meter.predicted[item]]
-            mistake = f'<br><span class="wrong">taken for {escape(guess)}</span>' * (guess != truth)
-            name = escape(val.files[item])
-            picture = embedded(content, "jpeg", f'alt="{name}" title="{name}"')
-            figures.append(
-                f"<figure>{picture}<figcaption>{escape(truth)}{mistake}</figcaption></figure>"
-            )
-        return f'<div class="pictures">{"".join(figures)}</div>'
 
-    by_loss = np.argsort(meter.losses).tolist()
-    header = ("class", "examples", "top1", "most often taken for")
-    return {
-        "Scores by class": table(header, sorted(rows, key=lambda row: row[2])),
-        "Hardest examples": pictures(by_loss[::-1][:16]),
-        "Easiest examples": pictures(by_loss[:8]),
-    }
+def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]) -> None:
+    """`sections` maps headings to HTML from this module's functions; empty ones are left out."""
+    body = "".join(f"<h2>{escape(name)}</h2>{html}" for name, html in sections.items() if html)
+    write_text(
+        path,
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
+        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
+        f"<h1>{escape(title)}</h1>{opening}{body}</html>\n",
+    )
 
 
 def _verdict(summary: Mapping[str, Any], expected: Expected | None) -> str:
@@ -124,8 +106,7 @@ def _verdict(summary: Mapping[str, Any], expected: Expected | None) -> str:
 def write(
     path: Path, summary: Mapping[str, Any], expected: Expected | None, sections: Mapping[str, str]
 ) -> None:
-    """`sections` maps headings to HTML from this module's functions; empty ones are left out."""
-    title = escape(f"{summary['app']}: {summary['recipe']}")
+    """Write a run's report: its warnings, verdict and scores, then the `sections`."""
     data = "a generated sample" if summary["data"] == "sample" else summary["data"]
     numbers = {name: f"{value:.4f}" for name, value in flat(summary["metrics"]).items()}
     numbers |= {"examples": summary["examples"], "seconds": summary["seconds"]}
@@ -134,12 +115,8 @@ def write(
     facts = {key: summary[key] for key in ("command", "weights_sha256")}
     facts |= summary["hardware"] | summary["versions"]
     sections = {**sections, "This run": table((), facts.items())}
-    body = "".join(f"<h2>{escape(name)}</h2>{html}" for name, html in sections.items() if html)
-    warnings = "".join(f'<p class="warning">{escape(w)}</p>' for w in summary.get("warnings", ()))
-    write_text(
-        path,
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
-        f"<h1>{title}</h1><p>Data: {escape(data)}</p>{warnings}{_verdict(summary, expected)}"
-        f'<div class="cards">{cards}</div>{body}</html>\n',
+    opening = (
+        f"<p>Data: {escape(data)}</p>{warning_boxes(summary.get('warnings', ()))}"
+        f'{_verdict(summary, expected)}<div class="cards">{cards}</div>'
     )
+    write_page(path, f"{summary['app']}: {summary['recipe']}", opening, sections)

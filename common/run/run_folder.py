@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,10 +34,18 @@ def _header(app: str, command: str) -> str:
 
 def stored_settings(out: Path, app: str, command: str = "train") -> dict[str, Any] | None:
     """Return the settings in a folder's config.yaml, if this app's `command` wrote it."""
+    return _settings_under(out, re.escape(_header(app, command).strip()))
+
+
+def settings_of_any_run(out: Path) -> dict[str, Any] | None:
+    return _settings_under(out, _header(r"\w+", r"\w+").strip())
+
+
+def _settings_under(out: Path, header: str) -> dict[str, Any] | None:
     if not (out / CONFIG).is_file():
         return None
     text = read_text(out / CONFIG)
-    if _header(app, command).strip() not in map(str.strip, text.splitlines()):
+    if not any(re.fullmatch(header, line.strip()) for line in text.splitlines()):
         return None
     try:
         settings.check_yaml_limits(text, out / CONFIG)

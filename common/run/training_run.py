@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from common import checkpoints, settings, watchdog
 from common.checkpoints import Checkpoint
-from common.data import datasets, fingerprints
+from common.data import classification, datasets, fingerprints
+from common.data.splits import Split
 from common.errors import UsageError
 from common.files import write_json
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, TrainingData
-from common.run import run_folder, summaries
+from common.run import diagnosis, run_folder, summaries
 from common.run.training_state import TrainingState
 from common.settings import Config
 
@@ -166,7 +167,17 @@ class TrainingRun:
         watchdog.heartbeat()
         exported = checkpoints.verify(self.export_folder, self._app).manifest
         self.summary = self._summarise(metrics, exported["weights_sha256"]) | details
+        if "top1" in metrics and isinstance(self.data.val, Split):
+            self.summary["warnings"] += self._diagnose(metrics["top1"], self.data.val)
         run_folder.write_result(self.out, self.summary, self.config.expected, sections)
+
+    def _diagnose(self, top1: float, val: Split) -> list[str]:
+        found = diagnosis.near_chance(top1, val.labels, self.progress.history)
+        if start := classification.start_of(self.config):
+            found += diagnosis.below_parent(self.summary, start)
+        if self.config.dataset != datasets.SAMPLE:
+            found += diagnosis.too_few_examples(top1, len(val))
+        return found
 
     def print_result(self, real_data: str, before: str = "", after: str = "") -> None:
         """Show the scores and the files. After the demo, suggest the command `real_data`."""

@@ -3,7 +3,7 @@
 from functools import partial
 
 from common import settings
-from common.run import report
+from common.run import class_report
 from common.run.evaluation_run import EvaluationRun
 from common.run.weights import with_data_of_run
 from mindspore_slb import APP, PACKAGES
@@ -29,7 +29,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
         accuracies = {"top_1_accuracy": scores["top1"], "top_5_accuracy": scores["top5"]}
         line = f"result: {accuracies} ckpt= {source.path}"
         log.record([], {f"val.{name}": value for name, value in scores.items()}, line)
-        sections = partial(report.classification_sections, meter, images.val, images.classes)
+        sections = partial(class_report.classification_sections, meter, images.val, images.classes)
         details = {"quant_type": config.quant_type, "scored_from": source.path.name}
         result = run.finish(scores, len(images.val), source.sha256, sections, details)
     log.info(result)

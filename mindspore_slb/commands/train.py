@@ -7,7 +7,7 @@ from common import checkpoints, settings
 from common.data import datasets, order
 from common.data.image_folders import ImageData
 from common.errors import RunError
-from common.run import report
+from common.run import class_report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from mindspore_slb import APP, PACKAGES
@@ -105,5 +105,5 @@ def _finish(run: TrainingRun, trainer: Trainer) -> None:
     run.log.record([], {f"val.{name}": value for name, value in scores.items()})
     sections = charts.sections(trainer.run.schedule, run.progress.history, sizes)
     if meter:
-        sections |= report.classification_sections(meter, data.val, data.classes)
+        sections |= class_report.classification_sections(meter, data.val, data.classes)
     run.finish(scores, sections, scored_from=packed.path.name, bytes=sizes)

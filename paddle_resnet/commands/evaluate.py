@@ -3,7 +3,7 @@
 from functools import partial
 
 from common.data import classification
-from common.run import report
+from common.run import class_report
 from common.run.evaluation_run import EvaluationRun
 from common.run.weights import with_data_of_run
 from paddle_resnet import APP, PACKAGES
@@ -32,7 +32,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
             config, group, classify, Loader(config, group), images.val, log
         )
         log.record([], keyed("val", scores))
-        sections = partial(report.classification_sections, meter, images.val, images.classes)
+        sections = partial(class_report.classification_sections, meter, images.val, images.classes)
         result = run.finish(meter.scores(), len(images.val), source.sha256, sections)
     if config.inference_dir and group.is_main:
         exporting.export(config, source, images.classes, config.inference_dir)

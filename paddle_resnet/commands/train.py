@@ -10,7 +10,7 @@ from common.data import classification, datasets, order
 from common.data.image_folders import ImageData
 from common.logging import Log
 from common.metrics import ClassificationMetrics
-from common.run import report, run_folder
+from common.run import class_report, report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from paddle_resnet import APP, PACKAGES
@@ -116,7 +116,7 @@ def _finish(
         meter = _evaluate_int8(trainer, data, run.export_folder)
     sections = {"Curves": report.history_charts(run.progress.history)}
     if meter:
-        sections |= report.classification_sections(meter, data.val, data.classes)
+        sections |= class_report.classification_sections(meter, data.val, data.classes)
     run.finish(meter.scores() if meter else {}, sections, **details)
 
 

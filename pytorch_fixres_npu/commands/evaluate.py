@@ -2,7 +2,7 @@
 
 from common import settings
 from common.data import classification
-from common.run import report
+from common.run import class_report
 from common.run.evaluation_run import EvaluationRun
 from common.run.weights import with_data_of_run
 from pytorch_fixres_npu import APP, PACKAGES
@@ -41,7 +41,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
             weight_loader.digest(source.weights),
             lambda: (
                 evaluation.sweep_section(sizes)
-                | report.classification_sections(meter, data.val, data.classes)
+                | class_report.classification_sections(meter, data.val, data.classes)
             ),
             {"input_size": config.input_size, "sizes": sizes},
             passes=max(1, sum(map(len, sizes.values()))),

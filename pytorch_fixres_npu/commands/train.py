@@ -6,7 +6,7 @@ from common import checkpoints, settings
 from common.data import classification, datasets
 from common.data.image_folders import ImageData
 from common.metrics import ClassificationMetrics
-from common.run import report, run_folder
+from common.run import class_report, report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from common.run.weights import DATA, with_data_of_run
@@ -138,7 +138,7 @@ def _finish(run: TrainingRun, state: State, meter: ClassificationMetrics) -> flo
         exporting.export(config, weight_loader.from_stored(last), data.classes, run.export_folder)
         sections = evaluation.sweep_section(sweep)
         sections["Curves"] = report.history_charts(run.progress.history)
-        sections |= report.classification_sections(meter, data.val, data.classes)
+        sections |= class_report.classification_sections(meter, data.val, data.classes)
         skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
         run.finish(meter.scores(), sections, sizes=sweep, **skipped)
     return known["top1"]

@@ -9,7 +9,7 @@ from common import settings
 from common.checkpoints import Checkpoint
 from common.data import classification
 from common.errors import UsageError
-from common.run import report
+from common.run import class_report
 from common.run.evaluation_run import EvaluationRun
 from common.run.weights import with_data_of_run
 from tensorflow_epl_resnet import APP, PACKAGES
@@ -26,7 +26,7 @@ def _of_source(config: Config, source: Checkpoint) -> Rank:
     if not weight_loader.is_export(source):
         network = resnet.create(config, len(source.manifest["classes"]))
         shards.restore(weight_loader.prefix(source), shards.weight_entries(*network))
-        return evaluation.ranking_function(*network)
+        return evaluation.ranking_function(*network, with_confidence=True)
     if config.split:
         raise UsageError("--split has no effect on an export, which is whole. Leave it out.")
     classify = exporting.open_export(source.folder)
@@ -34,7 +34,8 @@ def _of_source(config: Config, source: Checkpoint) -> Rank:
     def rank(images: tf.Tensor, labels: tf.Tensor) -> Any:
         logits = classify(images)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        return tf.math.top_k(logits, min(5, logits.shape[1])).indices, losses
+        best = tf.math.top_k(logits, min(5, logits.shape[1])).indices
+        return best, losses, tf.reduce_max(tf.nn.softmax(logits), 1)
 
     return rank
 
@@ -53,6 +54,6 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
         log.info(f"Evaluating {source.folder} on {len(images.val)} images of {images.val.root}")
         meter = evaluation.evaluate(config, group, _of_source(config, source), images.val, log)
         log.record([], {f"val.{name}": value for name, value in meter.scores().items()})
-        sections = partial(report.classification_sections, meter, images.val, images.classes)
+        sections = partial(class_report.classification_sections, meter, images.val, images.classes)
         result = run.finish(meter.scores(), len(images.val), manifest["weights_sha256"], sections)
     log.info(result)

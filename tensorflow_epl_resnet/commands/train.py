@@ -6,7 +6,7 @@ from common import settings
 from common.data import classification, datasets, order
 from common.data.image_folders import ImageData
 from common.metrics import ClassificationMetrics, flat
-from common.run import report, run_folder
+from common.run import class_report, report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_epl_resnet import APP, PACKAGES
@@ -34,7 +34,7 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
     """Train the remaining epochs, then export and report the final weights."""
     config, group, val, log, meter = state.config, state.group, state.data.val, run.log, None
     samples = steps * config.batch_size * (config.replicas or 1)
-    ranking = evaluation.of_trainer(config, state.trainer)
+    ranking = evaluation.of_trainer(config, state.trainer, with_confidence=True)
     for epoch in run.epochs():
         with run.progress_bar(samples):
             losses = train_one_epoch(state, epoch, steps, log)
@@ -93,6 +93,6 @@ def _finish(run: TrainingRun, state: Run, meter: ClassificationMetrics) -> None:
     exporting.export(state.config, run.last_checkpoint(), run.export_folder)
     run.log.record([], flat({"val": meter.scores()}), "[Finished]")
     sections = {"Curves": report.history_charts(run.progress.history)}
-    sections |= report.classification_sections(meter, state.data.val, state.data.classes)
+    sections |= class_report.classification_sections(meter, state.data.val, state.data.classes)
     skipped = {"skipped_steps": int(state.trainer.loss_scale.skipped_steps)}
     run.finish(meter.scores(), sections, **skipped if state.trainer.may_overflow else {})

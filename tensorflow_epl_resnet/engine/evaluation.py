@@ -16,21 +16,32 @@ from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine import checkpointing
 from tensorflow_epl_resnet.modeling import resnet
 
-Rank = Callable[[tf.Tensor, tf.Tensor], Any]  # from images and labels to best classes and losses
+# From images and labels to the best classes, the losses and, optionally, the confidences.
+Rank = Callable[[tf.Tensor, tf.Tensor], Any]
 
 
-def ranking_function(backbone: resnet.Backbone, classifier: parallel.Classifier) -> Rank:
+def ranking_function(
+    backbone: resnet.Backbone, classifier: parallel.Classifier, with_confidence: bool = False
+) -> Rank:
     def rank(images: tf.Tensor, labels: tf.Tensor) -> Any:
-        return classifier.best_and_losses(backbone(images), labels)
+        features = backbone(images)
+        best, losses = classifier.best_and_losses(features, labels)
+        if not with_confidence:
+            return best, losses
+        # No worker holds all of a split classifier's logits, but a loss gives a probability.
+        guesses = tf.minimum(best[:, 0], classifier.classes - 1)  # NaN logits can rank the padding
+        return best, losses, tf.exp(-classifier.best_and_losses(features, guesses, 1)[1])
 
     compiled: Rank = tf.function(rank, autograph=False)
     return compiled
 
 
-def of_trainer(config: Config, trainer: parallel.Trainer) -> Callable[[], Rank]:
+def of_trainer(
+    config: Config, trainer: parallel.Trainer, with_confidence: bool = False
+) -> Callable[[], Rank]:
     """Return a function that gives the evaluation step for the trainer's current weights."""
     backbone = resnet.in_float32(config) if config.amp_level else trainer.model
-    rank = ranking_function(backbone, trainer.loss)
+    rank = ranking_function(backbone, trainer.loss, with_confidence)
 
     def current() -> Rank:
         if backbone is not trainer.model:
@@ -46,10 +57,11 @@ def evaluate(
     meter = ClassificationMetrics(val.labels)
     with log.progress("evaluating", len(val)):
         for items, pixels, labels in loader.padded_batches(config, group, val):
-            best, losses = (part.numpy()[: len(items)] for part in rank(pixels, labels))
+            best, losses, *sure = (part.numpy()[: len(items)] for part in rank(pixels, labels))
             if not np.isfinite(losses).all():
                 raise checkpointing.diverged("the network's outputs are")
             if items:
-                log.advance(len(items) * group.size, meter.add_ranked(items, best, losses)["loss"])
+                scores = meter.add_ranked(items, best, losses, *sure)
+                log.advance(len(items) * group.size, scores["loss"])
     meter.table = group.all_reduce_sum(meter.table)
     return meter

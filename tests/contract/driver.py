@@ -73,7 +73,7 @@ class Driver:
         several = {("--nproc", 2), ("--nnodes", 2)} & set(pairwise(words))
         if several and DEVICE != "cpu" and len(cards()) < 2:
             pytest.skip("needs two cards")
-        if "export" not in words[:1]:  # first, so that a test can name another
+        if not {"export", "compare"} & set(words[:1]):  # first, so that a test can name another
             words = (*words[:1], "--device", DEVICE, *words[1:])
         self.started.append(Command(self.app, words, self.home, **options))
         return self.started[-1]
@@ -114,6 +114,11 @@ def checkpoints(run):
     """A run's checkpoint folders, the oldest first."""
     folders = [path.parent for path in run.glob("*/*/manifest.json")]
     return sorted((f for f in folders if f.name.isdecimal()), key=lambda f: int(f.name))
+
+
+def other_warnings(run):
+    """Those that are not about the score, which is a poor one in these tiny trainings."""
+    return [w for w in summary(run)["warnings"] if "top-1" not in w]
 
 
 def summary(run):

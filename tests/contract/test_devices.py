@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.contract.driver import ROOT, summary
+from tests.contract.driver import ROOT, other_warnings
 from tests.devices import DEVICE, nvidia_smi
 
 SELF_TEST = ("doctor", "--self-test", "--nproc", 2, "--switches", "defaults", "--out")
@@ -54,7 +54,7 @@ def test_a_card_that_cannot_be_used_is_named_before_and_after_training(driver, t
     assert run.process.returncode == 0, text
     assert text.index(cause) < text.index("Training") < text.rindex(cause)
     assert text.count(cause) == 2
-    (warning,) = summary(out)["warnings"]
+    (warning,) = other_warnings(out)
     assert cause in warning and "--device cpu" in warning
     assert cause in (out / "report.html").read_text()
     driver.start("doctor", "--device", "auto", variables=variables).refused("1 problem", cause)

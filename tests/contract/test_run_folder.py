@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.contract.driver import EPOCHS, checkpoints, log_records, summary
+from tests.contract.driver import EPOCHS, checkpoints, log_records, other_warnings, summary
 from tests.devices import DEVICE
 
 
@@ -27,6 +27,7 @@ def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver):
     text, run = shown.decode(), driver.home / "runs" / "demo"
     assert summary(run)["metrics"][driver.app.kind.score] >= driver.app.demo_score
     assert summary(run)["verdict"] is None
+    assert "near chance" not in text and "say little" not in text
     assert re.search(r"\d+%.*<\d\d:\d\d.*/s, loss \d", text)
     assert "DLL" not in text
     for word in ("sample", "runs/demo/report.html", "runs/demo/export", "--data"):
@@ -41,7 +42,7 @@ def test_the_summary_is_complete_and_has_no_absolute_path(driver, unbroken):
     assert result["examples"] == driver.app.kind.sizes["val"]
     assert result["throughput"] > 0 and result["seconds"] > 0
     assert re.fullmatch("[0-9a-f]{64}", result["weights_sha256"])
-    assert result["versions"]["python"] and result["warnings"] == []
+    assert result["versions"]["python"] and other_warnings(unbroken) == []
     assert (result["hardware"]["device"] == "cpu") == (DEVICE == "cpu")
     assert "--recipe" in result["command"]
     assert str(driver.home.parent) not in json.dumps(result)
@@ -69,6 +70,23 @@ def test_the_report_is_one_offline_page(unbroken):
     assert {source[:5] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
     assert "image/svg" in page and "image/jpeg" in page
     assert list(unbroken.rglob("events.out.tfevents.*"))
+
+
+def test_a_classifier_gives_its_interval_and_each_pictures_confidence(driver, unbroken):
+    if driver.app.kind.score != "top1":
+        pytest.skip("for classifiers")
+    page = (unbroken / "report.html").read_text()
+    assert summary(unbroken)["warnings"][-1].startswith("28 validation images say little")
+    assert "28 validation images say little" in page and "Confusion matrix" in page
+    mistakes = re.findall(r'(\d+)%<br><span class="wrong">taken for \w+ (\d+)%', page)
+    assert len(mistakes) == page.count('class="wrong"') > 0
+    assert all(int(own) <= int(other) <= 101 - int(own) for own, other in mistakes)
+
+
+def test_runs_are_compared(driver, unbroken, tmp_path):
+    text = driver.start("compare", "first", unbroken, "--out", tmp_path).finish().out
+    assert re.search(r"^verdict +below +reproduced$", text, re.MULTILINE)
+    assert "image/svg" in (tmp_path / "comparison.html").read_text()
 
 
 def test_the_last_two_checkpoints_are_kept_and_at_most_the_best_besides(unbroken):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from common import checkpoints
+from common.cli import doctor
 from common.data import classification, fingerprints
 from common.data.pixels import Reading
 from common.errors import UsageError
@@ -74,6 +75,25 @@ def test_overlapping_splits_are_reported(root):
     shutil.rmtree(root / "val")
     (root / "val").symlink_to("train")
     assert all(word in load(root).warnings[0] for word in ("the same files", "--val-fraction"))
+
+
+def test_the_doctor_reports_imbalance_and_a_picture_under_two_labels(root, capsys):
+    def report():
+        assert doctor.check_images(config_for(root, checkpoint=None)) == []
+        return capsys.readouterr().out
+
+    assert "Warning" not in report()
+    first, second, *_ = sorted(root.glob("train/*"))
+    picture, *others = sorted(first.iterdir())
+    for number in range(5):
+        shutil.copy(others[0], first / f"twin{number}.jpg")
+    assert "Warning" not in report()
+    for file in second.iterdir():
+        file.unlink()
+    copy = shutil.copy(picture, second / "copy.jpg")
+    text = report()
+    assert f"{first.name} has 10 training images and {second.name} has 1." in text
+    assert f"different labels: {picture} ({first.name}) and {copy} ({second.name})." in text
 
 
 def test_a_narrow_range_and_further_pages_are_reported(root):
