@@ -25,7 +25,7 @@ td, th { text-align: left; padding: .15em 1.6em .15em 0; vertical-align: top }
 figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 .wide { width: 100% } .wide img { max-width: 100% }
 .chart { width: 490px; max-width: 100% } .wrong { color: #b3261e }
-.matrix { font-size: 13px } .matrix th { font-weight: normal; padding: 0 .5em; text-align: right }
+.matrix { font-size: 13px } .matrix th { font-weight: normal; padding: .3em; text-align: right }
 .matrix td { min-width: 2.4em; padding: .3em 0; text-align: center; border: 1px solid #eef1f5 }
 .matrix th:has(span) { vertical-align: bottom; text-align: center; padding: .5em 0 }
 .matrix span { writing-mode: sideways-lr; max-height: 12em } small { color: #667085 }
