@@ -16,7 +16,8 @@ def test_the_wheel_has_every_app_and_its_command_runs_the_demo(tmp_path):
     apps = [run.parent.name for run in ROOT.glob("*/run.sh")]
     source, site = tmp_path / "source", tmp_path / "site"
     patterns = ["*.py", "recipes/*.yaml", "requirements*.txt", "constraints*.txt"]
-    patterns += {f"{file.parent.name}/*.py" for file in ROOT.glob("*/*/__init__.py")}
+    inits = [*ROOT.glob("*/*/__init__.py"), *ROOT.glob("*/[!.]*/*/__init__.py")]
+    patterns += {"/".join([*file.relative_to(ROOT).parts[1:-1], "*.py"]) for file in inits}
     files = [f for p in ("common", *apps) for glob in patterns for f in (ROOT / p).glob(glob)]
     names = [str(file.relative_to(ROOT)) for file in files]
     for name in (*names, "pyproject.toml", "README.md"):
