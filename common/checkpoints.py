@@ -28,6 +28,16 @@ class Checkpoint:
     folder: Path
     manifest: dict[str, Any]
 
+    @property
+    def revision(self) -> int:
+        return revision_of(self.manifest)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The manifest without the keys that saving adds."""
+        added = ("format_version", "kind", "files", _CHECKSUM)
+        return {key: value for key, value in self.manifest.items() if key not in added}
+
     def file(self, suffix: str) -> Path:
         for name in self.manifest["files"]:
             if name.endswith(suffix):
@@ -102,10 +112,25 @@ def verify(folder: Path, app: str) -> Checkpoint:
     manifest = _read_manifest(folder)
     if manifest["app"] != app:
         raise UsageError(f"{folder} belongs to {manifest['app']}. Open it with that app.")
-    for name, checksum in manifest["files"].items():
-        if not (folder / name).is_file() or sha256(folder / name) != checksum:
-            raise DamagedError(f"{folder} is damaged: {name} is missing or fails its checksum.")
-    return Checkpoint(folder, manifest)
+    stored = Checkpoint(folder, manifest)
+    for name in manifest["files"]:
+        verify_file(stored, name)
+    return stored
+
+
+def verify_file(stored: Checkpoint, name: str) -> Path:
+    path = stored.folder / name
+    if not path.is_file() or sha256(path) != stored.manifest["files"][name]:
+        raise DamagedError(f"{stored.folder} is damaged: {name} is missing or fails its checksum.")
+    return path
+
+
+def open_export(path: Path) -> Checkpoint:
+    """Open any app's export, given its folder, its run or one of its files. None is verified."""
+    for folder in (path.parent,) if path.is_file() else (path / "export", path):
+        if (folder / MANIFEST).exists() and (found := _read_manifest(folder))["kind"] == "export":
+            return Checkpoint(folder, found)
+    raise UsageError(f"{path} holds no export. Give a finished run, or use its app's export.")
 
 
 def epoch_folders(parent: Path) -> list[Path]:

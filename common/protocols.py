@@ -40,6 +40,22 @@ class ClassifierConfig(RunConfig, Protocol):
     def num_of_class(self) -> int | None: ...
 
 
+@dataclass(frozen=True, init=False, match_args=False)
+class TuningConfig(ClassifierConfig, Protocol):
+    pretrained: str | None
+    batch_size: int
+    budget: float | None
+    fit_classifier: bool | None
+    frozen_stages: int
+    train_size: int | None
+    mixup: float
+    cutmix: float
+    trivial_augment: bool
+    random_erasing: float
+    ema_decay: float
+    class_balanced: bool
+
+
 AnyClassifierConfig = TypeVar("AnyClassifierConfig", bound=ClassifierConfig)
 
 

@@ -33,7 +33,7 @@ _RUNNING = "recipe output input device"
 GROUPS = {
     "train": f"{_RUNNING} data weights network training search saving processes",
     "eval": f"{_RUNNING} data weights reading network processes evaluation",
-    "export": "recipe output device weights reading network export",
+    "export": "recipe output device weights reading network export calibration data",
     "predict": f"{_RUNNING} weights reading",
     "benchmark": "recipe input device data network processes speed",
     "doctor": "recipe input device data weights",
@@ -45,10 +45,12 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     """Return the command, its config and its files."""
     named, rest = (Path(script).stem, argv) if script else command_line.split(argv, GROUPS)
     command = named or "train"
-    rest, unused = _without_unused(rest, GROUPS[command].split() if script else None)
-    flags, files = command_line.read_flags(
-        Config, _HELP, rest, script, command, GROUPS[command].split()
-    )
+    groups = GROUPS[command].split()
+    if script == "export.py":  # it reads no data, and passes over the keys that name some
+        groups = [group for group in groups if group not in ("calibration", "data")]
+    rest, unused = _without_unused(rest, groups if script else None)
+    flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
+    settings.refuse(command_line.calibration_problems(command, Config(), flags))
     if not (named or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
     flags = reference_files.with_transforms(flags)

@@ -10,11 +10,13 @@ from common import watchdog
 from common.cli import compare
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
+from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, Stopped
-from mindspore_slb import arguments
+from mindspore_slb import APP, arguments
 from mindspore_slb.commands import doctor, self_test
 from mindspore_slb.config import Config
+from mindspore_slb.dataloading.splits import load_for_evaluation
 from mindspore_slb.distributed import launch
 
 
@@ -38,6 +40,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
+    if int8.serves(command, config):
+        return int8.run(APP, command, config, files, load_for_evaluation)
     if command in ("train", "eval"):
         config = datasets.located(config)
     if command not in ("export", "predict") and not launch.role():

@@ -223,6 +223,7 @@ class Config:
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    int8: bool = shared("int8")
     # fmt: on
 
     @property

@@ -10,6 +10,7 @@ from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
+from common.tuning import plan
 from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
 
@@ -19,7 +20,7 @@ _HELP = Help(
     summary="Train, evaluate and export ResNet image classifiers on PaddlePaddle.",
     examples=[
         "",
-        "train --recipe transfer --data CLASS_FOLDERS",
+        "train --recipe own-data --data CLASS_FOLDERS",
         "train --recipe imagenet-amp --data DIR --nproc 8",
     ],
     commands={
@@ -32,9 +33,10 @@ _HELP = Help(
 
 _RUNNING = "recipe output input device"
 GROUPS = {
-    "train": f"{_RUNNING} data weights network training precision processes speed log export",
+    "train": f"{_RUNNING} data weights network training transfer regularisation precision "
+    "processes speed log export",
     "eval": f"{_RUNNING} data weights network precision processes log evaluation",
-    "export": "recipe output weights network export",
+    "export": "recipe output weights network export calibration data",
     "predict": f"{_RUNNING} weights",
     "benchmark": "recipe input device data network precision processes speed log",
     "doctor": "recipe input device data weights",
@@ -61,7 +63,7 @@ def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, lis
         values = _reference_defaults(values, argv) | values
     config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
     command, config = _place(command, config, flags)
-    _check(config, command)
+    _check(config, command, flags)
     return command, config, files
 
 
@@ -94,7 +96,8 @@ def _complete(values: dict[str, Any]) -> Config:
     if size := values.get("crop_size"):
         values.setdefault("image_shape", (Config.image_shape[0], size, size))
         values.setdefault("resize_short", round(size * Config.resize_short / Config.crop_size))
-    return command_line.configure(Config, values)
+    config = command_line.configure(Config, values)
+    return plan.with_hub_name(config, config.model_arch_name)
 
 
 def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Config]:
@@ -120,11 +123,11 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
     return command, command_line.with_weights_to_read(command, config, flags)
 
 
-def _check(config: Config, command: str) -> None:
+def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     _, height, width = config.image_shape
     starts = command_line.weight_flags(config)
     last_epoch = config.last_epoch_of_checkpoint
-    problems = {
+    problems: dict[str, object] = {
         f"--image-shape is C,H,W with 3 or 4 channels, not {config.channels}": (
             config.channels not in (3, 4)
         ),
@@ -147,6 +150,16 @@ def _check(config: Config, command: str) -> None:
         "--qat keeps its weights in float32: leave out --use-pure-fp16": (
             config.qat and config.use_pure_fp16
         ),
+        "AdamW and --ema-decay need float32 weights: leave out --use-pure-fp16": (
+            config.use_pure_fp16 and (config.optimizer == "AdamW" or config.ema_decay)
+        ),
+        "--momentum has no effect on AdamW": config.optimizer == "AdamW" and "momentum" in flags,
+        "--from-checkpoint takes over momentum, so with AdamW give --checkpoint": (
+            config.optimizer == "AdamW" and config.from_checkpoint
+        ),
+        "--asp and --qat need a trained classifier: leave out --fit-classifier": (
+            config.fit_classifier and (config.asp or config.qat)
+        ),
         "--model-prefix is a file name, without folders": "/" in config.model_prefix,
         "--device npu: this app runs on cpu or cuda": config.device == "npu",
         "train needs --data DIR, or a --recipe that names its data": (
@@ -166,7 +179,6 @@ def _check(config: Config, command: str) -> None:
         problems[f"{flag(name)} starts from trained weights: give --checkpoint or --pretrained"] = (
             command == "train" and not starts
         )
-        problems[f"{flag(name)} trains every layer: leave out --freeze-backbone"] = (
-            config.freeze_backbone
-        )
-    settings.refuse(problems)
+    if command == "train":
+        problems |= plan.problems(config, flags, starts)
+    settings.refuse(problems | command_line.calibration_problems(command, config, flags))

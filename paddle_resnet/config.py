@@ -82,7 +82,8 @@ class Config:
     freeze_backbone: bool = setting(
         False, "train only the classifier, on a frozen backbone", "training", trains=True)
     optimizer: str = setting(
-        "Momentum", "optimiser; Momentum is SGD with momentum", "training", choices=("Momentum",))
+        "Momentum", "optimiser; Momentum is SGD with momentum, and AdamW takes --lr as it is",
+        "training", trains=True, choices=("Momentum", "AdamW"))
     lr_scheduler: str = setting(
         "Cosine", "learning rate schedule after the warm-up", "training", choices=("Cosine",))
     lr: float = setting(
@@ -95,13 +96,12 @@ class Config:
         0.0, "learning rate of the first warm-up step", "training", trains=True, low=0)
     momentum: float = shared("momentum", default=0.875)
     weight_decay: float = setting(
-        2**-15, "strength of the L2 weight decay", "training", trains=True, low=0)
+        2**-15, "strength of the weight decay: L2 in Momentum, decoupled in AdamW", "training",
+        trains=True, low=0)
     bn_weight_decay: bool = setting(
         False, "also apply weight decay to batch normalisation's scale and shift", "training",
         trains=True)
-    label_smoothing: float = setting(
-        0.1, "amount of label smoothing in the training loss", "training", metavar="FRACTION",
-        trains=True, low=0, high=1)
+    label_smoothing: float = shared("label_smoothing", default=0.1, group="training")
     rand_crop_scale: tuple[float, float] = shared("rand_crop_scale")
     rand_crop_ratio: tuple[float, float] = setting(
         (0.75, 4 / 3), "range of a training crop's aspect ratio", "training", metavar="LOW,HIGH",
@@ -167,13 +167,25 @@ class Config:
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    budget: float | None = shared("budget")
+    fit_classifier: bool | None = shared("fit_classifier")
+    frozen_stages: int = shared("frozen_stages")
+    freeze_bn: bool = shared("freeze_bn")
+    train_size: int | None = shared("train_size")
+    mixup: float = shared("mixup")
+    cutmix: float = shared("cutmix")
+    trivial_augment: bool = shared("trivial_augment")
+    random_erasing: float = shared("random_erasing")
+    ema_decay: float = shared("ema_decay")
+    class_balanced: bool = shared("class_balanced")
+    int8: bool = shared("int8")
     # fmt: on
 
     @property
     def channels(self) -> int:
         return self.image_shape[0]
 
-    def batch_shape(self, batch: int) -> tuple[int, ...]:
-        channels, height, width = self.image_shape
+    def batch_shape(self, batch: int, side: int | None = None) -> tuple[int, ...]:
+        channels, height, width = (self.channels, side, side) if side else self.image_shape
         is_last = self.data_layout == "NHWC"
         return (batch, height, width, channels) if is_last else (batch, channels, height, width)

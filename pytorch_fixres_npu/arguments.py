@@ -11,6 +11,7 @@ from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
+from common.tuning import plan
 from pytorch_fixres_npu import FOLDER, PACKAGES
 from pytorch_fixres_npu.config import FINETUNE_DEFAULTS, Config
 
@@ -20,8 +21,8 @@ _HELP = Help(
     summary="FixRes: train an image classifier at one size, then fine-tune it for a larger one.",
     examples=[
         "",
-        "train --data CLASS_FOLDERS --architecture ResNet18 --out runs/mine",
-        "finetune --checkpoint runs/mine --input-size 320",
+        "train --recipe own-data --data CLASS_FOLDERS",
+        "finetune --checkpoint runs/own-data --input-size 320",
     ],
     commands={
         "export": "write ONNX and safetensors",
@@ -33,10 +34,10 @@ _HELP = Help(
 
 _SCORING = "recipe output input device data weights network processes by_hand log"
 GROUPS = {
-    "train": f"{_SCORING} sweep training scratch speed",
-    "finetune": f"{_SCORING} sweep training transform speed",
+    "train": f"{_SCORING} sweep training scratch transfer regularisation speed",
+    "finetune": f"{_SCORING} sweep training transform transfer regularisation speed",
     "eval": f"{_SCORING} sweep evaluation",
-    "export": "recipe output weights network",
+    "export": "recipe output weights network calibration data",
     "predict": "recipe output input device weights network",
     "benchmark": "recipe input device data network processes scratch speed benchmark log",
     "doctor": "recipe input device data weights",
@@ -101,7 +102,8 @@ def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
 
 def complete(values: dict[str, Any]) -> Config:
     is_finetune = values.get("stage") == "finetune"
-    return command_line.configure(Config, FINETUNE_DEFAULTS | values if is_finetune else values)
+    config = command_line.configure(Config, FINETUNE_DEFAULTS | values if is_finetune else values)
+    return plan.with_hub_name(config, config.architecture)
 
 
 def second_stage_of_demo(first: Config) -> Config:
@@ -121,7 +123,7 @@ def second_stage_of_demo(first: Config) -> Config:
 def check(config: Config, command: str, flags: dict[str, Any]) -> None:
     starts, trains = command_line.weight_flags(config), command in (*_TRAINS, "demo")
     rank = config.global_rank or config.local_rank
-    problems = {
+    problems: dict[str, object] = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         "finetune needs --checkpoint (a trained run) or --pretrained": (
             trains and config.is_finetune and not starts
@@ -146,4 +148,13 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems[f"{flag(name)} has no effect without --cache"] = (
             trains and getattr(config, name) and not config.cache
         )
-    settings.refuse(problems)
+    if trains:
+        problems |= plan.problems(config, flags, starts)
+        for name in ("train_size", "frozen_stages", "adapt", "budget"):
+            problems[f"{flag(name)} has no effect in finetune. Leave it out"] = (
+                config.is_finetune and name in flags
+            )
+        problems["--momentum has no effect on AdamW"] = (
+            config.optimizer == "adamw" and "momentum" in flags
+        )
+    settings.refuse(problems | command_line.calibration_problems(command, config, flags))

@@ -10,9 +10,10 @@ from common import watchdog
 from common.cli import compare
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
+from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
-from pytorch_fixres_npu import FOLDER, arguments
+from pytorch_fixres_npu import APP, FOLDER, arguments
 from pytorch_fixres_npu.commands import doctor, self_test
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import launch
@@ -35,6 +36,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
+    if int8.serves(command, config):
+        return int8.run(APP, command, config, files)
     if command in ("train", "demo", "eval", "extract"):
         config = datasets.located(config)
     try:

@@ -15,7 +15,7 @@ ARCHITECTURES = (
 )
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # What a checkpoint or an export stores so that it can be used alone.
-PREPROCESSING = ("input_size", "resize")
+PREPROCESSING = ("input_size", "resize", "crop_fraction")
 FINETUNE_DEFAULTS = {"input_size": 384, "learning_rate": 1e-3, "epochs": 1, "name": "finetune"}
 
 
@@ -86,7 +86,7 @@ class Config:
         trains=True, low=0)
     momentum: float = shared("momentum")
     weight_decay: float = setting(
-        1e-4, "strength of the L2 weight decay, on every trained parameter", "training",
+        1e-4, "strength of the weight decay: L2 in SGD, decoupled in AdamW", "training",
         trains=True, low=0)
     eval_interval: int = shared("eval_interval")
     save_interval: int = shared("save_interval", default=10)
@@ -146,8 +146,40 @@ class Config:
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    budget: float | None = shared("budget")
+    fit_classifier: bool | None = shared(
+        "fit_classifier", help="spend the first epoch on a linear probe: fit the classifier to "
+        "features that are computed once (default: in finetune, if the classifier is new)")
+    frozen_stages: int = shared("frozen_stages")
+    freeze_bn: bool = shared("freeze_bn")
+    train_size: int | None = shared("train_size")
+    mixup: float = shared("mixup")
+    cutmix: float = shared("cutmix")
+    trivial_augment: bool = shared("trivial_augment")
+    random_erasing: float = shared("random_erasing")
+    ema_decay: float = shared("ema_decay")
+    class_balanced: bool = shared("class_balanced")
+    int8: bool = shared("int8")
+    adapt: bool = setting(
+        False, "spend the last epoch on FixRes: fit the classifier again at --input-size",
+        "transfer", trains=True)
+    optimizer: str = setting(
+        "sgd", "optimiser; adamw takes --learning-rate as it is, whatever the batch size",
+        "training", trains=True, choices=("sgd", "adamw"))
+    label_smoothing: float = shared("label_smoothing")
+    bn_weight_decay: bool = setting(
+        True, "also apply weight decay to batch normalisation's scale and shift", "training",
+        trains=True)
+    crop_fraction: float = setting(
+        0.875, "share of the resized side that the centre crop keeps", "network",
+        metavar="FRACTION", trains=True, low=0.1, high=1)
     # fmt: on
 
     @property
     def is_finetune(self) -> bool:
         return self.stage == "finetune"
+
+    @property
+    def resized_side(self) -> int:
+        """The length that the test transform gives the side that it resizes."""
+        return int(self.input_size / self.crop_fraction + 1e-6)

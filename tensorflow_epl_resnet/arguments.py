@@ -11,8 +11,9 @@ from common import settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.settings import flag
+from common.tuning import plan
 from tensorflow_epl_resnet import FOLDER, PACKAGES
-from tensorflow_epl_resnet.config import EPL_KEYS, Config
+from tensorflow_epl_resnet.config import ARCHITECTURES, EPL_KEYS, Config
 
 _HELP = Help(
     FOLDER,
@@ -21,10 +22,10 @@ _HELP = Help(
     "AMP and a split classifier.",
     examples=[
         "",
-        "train --recipe photos --data CLASS_FOLDERS",
+        "train --recipe own-data --data CLASS_FOLDERS",
         "train --recipe imagenette --nproc 2 --zero --gc",
     ],
-    commands={"export": "write a SavedModel"},
+    commands={"export": "write a SavedModel and ONNX"},
     main_flags="recipe data out checkpoint depth "
     "epochs batch_size learning_rate device nproc zero gc amp",
 )
@@ -32,9 +33,9 @@ _HELP = Help(
 _RUNNING = "recipe output input device"
 _STEP = "network size optimiser split switches processes"
 GROUPS = {
-    "train": f"{_RUNNING} data weights training {_STEP}",
+    "train": f"{_RUNNING} data weights training transfer regularisation {_STEP}",
     "eval": f"{_RUNNING} data weights network split processes evaluation",
-    "export": "recipe output weights network",
+    "export": "recipe output weights network calibration data",
     "predict": f"{_RUNNING} weights",
     "benchmark": f"recipe input device data speed {_STEP}",
     "doctor": "recipe input device data weights",
@@ -62,9 +63,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     values = _from_variables() if "switches" in groups else {}
     values |= {"split": True} if script == "resnet_split.py" else {}
     values |= _spelled_out(recipe) | _spelled_out(flags)
-    config = dataclasses.replace(
-        command_line.configure(Config, values), command=(*command_line.program(script), *argv)
-    )
+    config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
     if command == "train":
         config = dataclasses.replace(config, out=command_line.output_folder(config))
     elif command in ("eval", "export", "predict"):
@@ -100,13 +99,22 @@ def _spelled_out(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _complete(values: dict[str, Any]) -> Config:
-    return command_line.configure(Config, _spelled_out(values))
+    config = command_line.configure(Config, _spelled_out(values))
+    return plan.with_hub_name(config, f"ResNet{config.depth}")
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     low, high = config.rand_crop_scale
     parts = config.pipeline_num_micro_batch
-    problems = {
+    starts = command_line.weight_flags(config)
+    problems: dict[str, object] = {
+        f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
+        f"--pretrained only starts a training here. Give {command} a --checkpoint": (
+            "pretrained" in flags and command != "train"
+        ),
+        "--split needs a trained stage besides the classifier. Lower --frozen-stages": (
+            config.split and config.frozen_stages >= len(ARCHITECTURES[config.depth].units)
+        ),
         "--device npu: this app runs on cpu or cuda": config.device == "npu",
         "train needs --data DIR, or a --recipe that names its data": (
             command == "train" and not (config.data or config.dataset)
@@ -125,4 +133,6 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     }
     for name, (other, is_on) in needs.items():
         problems[f"{flag(name)} has no effect without {other}"] = flags.get(name) and not is_on
-    settings.refuse(problems)
+    if command == "train":
+        problems |= plan.problems(config, flags, starts)
+    settings.refuse(problems | command_line.calibration_problems(command, config, flags))

@@ -24,7 +24,7 @@ ARCHITECTURES = {
 }
 
 # What a checkpoint or an export stores so that it can be used alone.
-NETWORK, PREPROCESSING = ("depth",), ("image_size",)
+NETWORK, PREPROCESSING = ("depth", "resnet_version"), ("image_size",)
 
 # Each of these keys of EPL's is a setting, with an underscore for its dot.
 EPL_KEYS = (
@@ -82,8 +82,8 @@ class Config:
     save_interval: int = shared("save_interval")
 
     optimizer: str = setting(
-        "adam", "optimiser; sgd has a momentum of 0.9", "optimiser", trains=True,
-        choices=("adam", "sgd"))
+        "adam", "optimiser; sgd has a momentum of 0.9, and adam with --weight-decay is adamw",
+        "optimiser", trains=True, choices=("adam", "sgd", "adamw"))
     learning_rate: float = setting(
         0.01, "peak learning rate, whatever the batch size", "optimiser", trains=True,
         aliases=("lr",), low=0)
@@ -158,6 +158,25 @@ class Config:
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    budget: float | None = shared("budget")
+    fit_classifier: bool | None = shared("fit_classifier")
+    frozen_stages: int = shared("frozen_stages")
+    freeze_bn: bool = shared("freeze_bn")
+    train_size: int | None = shared("train_size")
+    mixup: float = shared("mixup")
+    cutmix: float = shared("cutmix")
+    trivial_augment: bool = shared("trivial_augment")
+    random_erasing: float = shared("random_erasing")
+    ema_decay: float = shared("ema_decay")
+    class_balanced: bool = shared("class_balanced")
+    int8: bool = shared("int8")
+    pretrained: str | None = shared("pretrained")
+    label_smoothing: float = shared("label_smoothing")
+    eval_interval: int = shared("eval_interval")
+    resnet_version: str = setting(
+        "slim", "form of the ResNet: slim strides at the end of a stage, and torchvision at its "
+        "start; weights bring their own", "network", trains=True,
+        choices=("slim", "torchvision"))
     # fmt: on
 
     @property

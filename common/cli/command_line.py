@@ -93,6 +93,18 @@ def weight_flags(config: RunConfig) -> list[str]:
     return [settings.flag(name) for name in STARTS if getattr(config, name, None)]
 
 
+def calibration_problems(
+    command: str, config: RunConfig, flags: Mapping[str, Any]
+) -> dict[str, object]:
+    """Return the rule that export reads data only for --int8, for `settings.refuse`."""
+    is_unused = command == "export" and not flags.get("int8")
+    return {
+        f"{settings.flag(name)} has no effect on export without --int8": is_unused
+        for name, rule in settings.rules(config).items()
+        if name in flags and rule.group == "data"
+    }
+
+
 def output_folder(config: RunConfig) -> Path:
     return Path(config.out or Path("runs", config.name)).absolute()
 

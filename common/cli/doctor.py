@@ -1,7 +1,9 @@
 """The doctor command's checks. Each prints what it found and returns the problems."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from common import checkpoints, machine
 from common.data import classification, images, inspection, layout
 from common.data.image_folders import list_images, walk_images
 from common.data.pixels import Reading
+from common.data.shards import listing
+from common.data.shards.contents import ImageFile
 from common.errors import UsageError, show
 from common.protocols import ClassifierConfig
 
@@ -43,7 +47,7 @@ def check_images(config: ClassifierConfig) -> list[str]:
     except UsageError as error:
         problems.append(str(error))
     if config.data.is_dir():
-        paths = [config.data / file for file in walk_images(config.data, Counter())]
+        paths = _all_images(config.data)
         with tqdm(total=len(paths), desc="decoding", disable=None, leave=False) as bar:
             unreadable = images.find_unreadable(paths, machine.cores(), bar.update, reading)
         remedy = "Replace or remove it, or pass --skip-bad-files."
@@ -51,10 +55,20 @@ def check_images(config: ClassifierConfig) -> list[str]:
     return problems
 
 
+def _all_images(root: Path) -> list[ImageFile]:
+    files: list[ImageFile] = [root / file for file in walk_images(root, Counter())]
+    with suppress(UsageError):  # the check of the layout reports it
+        for shard in itertools.chain(*listing.find(root).values()):
+            files += [row.member for row in listing.read_shard(root / shard).rows]
+    return files
+
+
 def _check_layout(config: ClassifierConfig, root: Path, reading: Reading) -> list[str]:
     options = classification.listing_options(config)
     has_tables = bool(options["train_labels"] or config.val_labels)
-    folders = layout.split_folders(root, has_tables) if root.is_dir() else {}
+    folders = (
+        (listing.find(root) or layout.split_folders(root, has_tables)) if root.is_dir() else {}
+    )
     training = "train" in folders or not folders or bool(options["train_labels"])
     data = list_images(root, training=training, **options)
     sizes = f"{len(data.train)} training and {len(data.val)} validation images"

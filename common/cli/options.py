@@ -18,8 +18,8 @@ _SHARED = {
         None, "a run folder, a checkpoint or an export; training takes its weights as a warm start",
         "weights", metavar="PATH", trains=True),
     "pretrained": setting(
-        None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, or a safetensors file",
-        "weights", metavar="NAME", trains=True),
+        None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, a safetensors file, "
+        "or auto for timm's weights of the architecture", "weights", metavar="NAME", trains=True),
     "classes": setting(
         None, "text file with one class name on each line, in the order of the network's outputs",
         "weights", metavar="FILE"),
@@ -71,6 +71,44 @@ _SHARED = {
     "rand_crop_scale": setting(
         (0.08, 1.0), "range of the share of an image's area that a training crop covers",
         "training", metavar="LOW,HIGH", trains=True, low=1e-4, high=1),
+    "budget": setting(
+        None, "plan the training from the size of the data, and scale its length by this; 0 only "
+        "fits the classifier", "transfer", metavar="FACTOR", trains=True, low=0, high=1000),
+    "fit_classifier": setting(
+        None, "spend the first epoch on a linear probe: fit the classifier to features that are "
+        "computed once", "transfer", trains=True),
+    "frozen_stages": setting(
+        0, "number of the ResNet's first stages, with the stem, that are not trained; 4 leaves the "
+        "classifier", "transfer", trains=True, low=0, high=4),
+    "freeze_bn": setting(
+        False, "keep batch normalisation's statistics in the trained stages too", "transfer",
+        trains=True),
+    "train_size": setting(
+        None, "side of a training crop, in pixels (default: that of the network's input)",
+        "regularisation", trains=True, low=8, high=4096),
+    "label_smoothing": setting(
+        0.0, "amount of label smoothing in the training loss", "regularisation", metavar="FRACTION",
+        trains=True, low=0, high=1),
+    "mixup": setting(
+        0.0, "blend pairs of images; 0.2 is a usual strength", "regularisation", metavar="ALPHA",
+        trains=True, low=0),
+    "cutmix": setting(
+        0.0, "paste a part of each image into another; 1 is usual. With --mixup, each takes half "
+        "of the batches", "regularisation", metavar="ALPHA", trains=True, low=0),
+    "trivial_augment": setting(
+        False, "apply one random operation of TrivialAugment to each training crop",
+        "regularisation", trains=True),
+    "random_erasing": setting(
+        0.0, "probability that a rectangle of a training crop is erased", "regularisation",
+        metavar="FRACTION", trains=True, low=0, high=1),
+    "ema_decay": setting(
+        0.0, "evaluate and export a moving average of the weights, with this decay at each step",
+        "regularisation", metavar="FRACTION", trains=True, low=0, high=1),
+    "class_balanced": setting(
+        False, "draw each class equally often in training", "regularisation", trains=True),
+    "int8": setting(
+        False, "also write an INT8 ONNX file, calibrated on training images, and score it",
+        "calibration"),
     "eval_interval": setting(1, "number of epochs between evaluations", "training", low=1),
     "save_interval": setting(
         0, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",

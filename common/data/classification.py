@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from common import checkpoints, machine, watchdog
 from common.data import fingerprints, images, inspection, layout
 from common.data.image_folders import list_images, walk_images
 from common.data.labels import read_classes
-from common.data.pixels import Reading
+from common.data.pixels import Reading, stored_reading
 from common.data.splits import ImageData, Split, as_begun
 from common.errors import UsageError, show
 from common.files import describe_others, require_writable, write_text
@@ -33,12 +33,11 @@ def start_of(config: object) -> Path | None:
 
 def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
-    first = Reading(alpha="drop") if checkpoints.revision_of(manifest) == 1 else Reading()
-    stored = manifest.get("reading") or asdict(first)
-    pixel_range = getattr(config, "pixel_range", None) or stored["pixel_range"]
+    stored = stored_reading(manifest.get("reading"), checkpoints.revision_of(manifest))
+    pixel_range = getattr(config, "pixel_range", None) or stored.pixel_range
     if pixel_range and pixel_range[0] >= pixel_range[1]:
         raise UsageError("--pixel-range is BLACK,WHITE, with the lower value first.")
-    alpha = getattr(config, "alpha", None) or stored["alpha"]
+    alpha = getattr(config, "alpha", None) or stored.alpha
     return Reading(alpha, (pixel_range[0], pixel_range[1]) if pixel_range else None)
 
 
@@ -123,7 +122,7 @@ def _readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Sp
     if not (config.skip_bad_files and len(split)):
         return split
     share = range(group.rank, len(split), group.size)
-    paths = [split.path(item) for item in share]
+    paths = [split.file(item) for item in share]
     bad = np.zeros(len(split))
     threads, reading = machine.cores(), split.reading
     for index in images.find_unreadable(paths, threads, lambda _: watchdog.heartbeat(), reading):

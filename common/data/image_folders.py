@@ -1,7 +1,8 @@
-"""Listing a data set of images, whose classes come from folders or from tables."""
+"""Listing a data set of images, whose classes come from folders, tables or shards."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from common.checkpoints import REVISION
 from common.data import layout, tables
 from common.data.images import EXTENSIONS, HEIF_EXTENSIONS
 from common.data.labels import NameIndex, in_order
+from common.data.shards import listing
 from common.data.splits import ImageData, Split
 from common.errors import UsageError
 from common.files import describe_others, walk
@@ -146,13 +148,18 @@ def _scored_folder(
     return val
 
 
-def _hold_out(everything: Split, fraction: float, seed: int) -> tuple[Split, Split]:
+def _hold_out(data: ImageData, fraction: float | None, seed: int) -> ImageData:
+    """Move a share of each class from the training split to the validation split."""
+    everything, fraction = data.train, fraction or _DEFAULT_VAL_FRACTION
     held = np.zeros(len(everything), dtype=bool)
     for label in np.unique(everything.labels):
         members = np.flatnonzero(everything.labels == label)
         count = min(max(round(len(members) * fraction), 1), len(members) - 1)
         held[np.random.default_rng([seed, label]).permutation(members)[:count]] = True
-    return everything.subset(~held), everything.subset(held)
+    train, val = everything.subset(~held), everything.subset(held)
+    held_out = {"val_fraction": fraction, "seed": seed, "sha256": val.fingerprint(data.classes)}
+    note = f"No val/ folder: holding out {len(val)} images, the same share of each class"
+    return ImageData(data.classes, train, val, [*data.notes, note], held_out)
 
 
 @watchdog.busy()
@@ -178,8 +185,38 @@ def list_images(
     """
     if not root.is_dir():
         raise UsageError(f"--data {root} is not a folder. Give one with a folder for each class.")
-    lister = _Lister(root, bool(val_labels or train_labels), revision)
-    folders, notes = lister.folders, lister.notes
+    files, needs_train = (train_labels, val_labels), training or split == "train"
+    if shards := listing.find(root):
+        if any(files):
+            raise UsageError(f"the shards in {root} hold their labels. Leave the label table out.")
+        data = listing.read(root, shards, classes, needs_train, split, val_fraction is not None)
+    else:
+        lister = _Lister(root, any(files), revision)
+        data = _list_folders(lister, classes, earlier, *files, val_fraction, training, split)
+    if not len(data.val) and ((training and scoring) or val_fraction is not None):
+        data = _hold_out(data, val_fraction, seed)
+    elif not len(data.val) and scoring and split != "train":
+        data = replace(data, train=data.val, val=data.train)
+    data = replace(data, val=data.train) if split == "train" else data
+    if scoring and not len(data.val):
+        raise UsageError(f"{root} has no validation images. Add val/, or more images to a class.")
+    if training:
+        _check_trainable(data.train, data.classes, data.notes)
+    return data
+
+
+def _list_folders(
+    lister: _Lister,
+    classes: list[str] | None,
+    earlier: Sequence[str],
+    train_labels: Path | None,
+    val_labels: Path | None,
+    val_fraction: float | None,
+    training: bool,
+    split: str,
+) -> ImageData:
+    """List the folders. The validation split is empty if none is to be evaluated on."""
+    root, folders = lister.root, lister.folders
     source, table = folders.get("train", root), None
     _check_layout(lister, training, bool(train_labels), val_labels, val_fraction)
     if train_labels and (training or not classes or split == "train" or "val" not in folders):
@@ -195,27 +232,16 @@ def list_images(
             if table
             else lister.by_folder(source, classes, "--train-labels")
         )
-    held_out = None
     if scored and val_labels:
         val = lister.by_whole_table(scored, val_labels, classes)
     elif scored:
         val = lister.by_folder(scored, classes, "--val-labels")
     elif val_labels:
         val = lister.by_table(source, lister.table(source, val_labels, classes), classes)
-    elif (training and scoring) or val_fraction is not None:
-        fraction = val_fraction or _DEFAULT_VAL_FRACTION
-        train, val = _hold_out(train, fraction, seed)
-        held_out = {"val_fraction": fraction, "seed": seed, "sha256": val.fingerprint(classes)}
-        notes.append(f"No val/ folder: holding out {len(val)} images, the same share of each class")
-    elif scoring and split != "train":
-        train, val = val, train
-    val = train if split == "train" else val
-    if scoring and not len(val):
-        raise UsageError(f"{root} has no validation images. Add val/, or more images to a class.")
-    if training:
-        _check_trainable(train, classes, notes)
-    notes = _roles(source if training else None, scored) + notes + describe_others(lister.others)
-    return ImageData(classes, train, val, notes, held_out)
+    if (scored or val_labels) and not len(val):
+        raise UsageError(f"{root} has no validation images. Add some to {scored or val_labels}.")
+    roles = _roles(source if training else None, scored)
+    return ImageData(classes, train, val, roles + lister.notes + describe_others(lister.others))
 
 
 def _check_layout(

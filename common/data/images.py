@@ -17,6 +17,7 @@ from PIL import Image, UnidentifiedImageError
 from common.data import pixels
 from common.data.order import random_box
 from common.data.pixels import Reading
+from common.data.shards.contents import ImageFile
 from common.errors import UsageError
 
 MAX_PIXELS = 250_000_000
@@ -46,7 +47,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # remarks on metadata that i
 
 
 class BadImageError(UsageError):
-    def __init__(self, path: Path, cause: str) -> None:
+    def __init__(self, path: ImageFile, cause: str) -> None:
         self.problem = f"cannot read {path}: {cause}"
         super().__init__(f"{self.problem}. Replace or remove it, or pass --skip-bad-files.")
 
@@ -67,10 +68,10 @@ def _register_heif() -> None:
 
 
 @contextmanager
-def _content(path: Path) -> Iterator[bytes]:
+def _content(path: ImageFile) -> Iterator[bytes]:
     """Yield a file's bytes. Any failure in the block names the file."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if (path.stat().st_size if isinstance(path, Path) else path.size) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
         yield path.read_bytes()
     except UnidentifiedImageError as error:
@@ -96,7 +97,7 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
         yield image, content
 
 
-def read_jpeg(path: Path) -> tuple[Image.Image, bytes] | None:
+def read_jpeg(path: ImageFile) -> tuple[Image.Image, bytes] | None:
     """Return the header and the bytes of a whole JPEG, for a faster decoder; else None."""
     with _content(path) as content:
         is_jpeg = content.startswith(b"\xff\xd8") and is_whole_jpeg(content)
@@ -104,7 +105,7 @@ def read_jpeg(path: Path) -> tuple[Image.Image, bytes] | None:
 
 
 @contextmanager
-def stored(path: Path, all_bits: bool = True) -> Iterator[Stored]:
+def stored(path: ImageFile, all_bits: bool = True) -> Iterator[Stored]:
     """Yield a file's first page. Any failure in the block names the file."""
     with _content(path) as content:
         try:
@@ -136,7 +137,7 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
-def has_more_pages(path: Path) -> bool:
+def has_more_pages(path: ImageFile) -> bool:
     """Return whether a file is a stack or an animation. A phone's MPO only adds a preview."""
     with _content(path) as content:
         if content.startswith(_TIFF_STARTS):
@@ -145,7 +146,7 @@ def has_more_pages(path: Path) -> bool:
         return image.format != "MPO" and bool(getattr(image, "is_animated", False))
 
 
-def decode(path: Path, reading: Reading = Reading()) -> Image.Image:
+def decode(path: ImageFile, reading: Reading = Reading()) -> Image.Image:
     with stored(path, all_bits=reading.pixel_range is not None) as (image, deep, turn):
         if deep is not None:
             image = pixels.to_eight_bits(deep, reading.pixel_range)
@@ -169,14 +170,14 @@ def photo_view(
 
 
 def find_unreadable(
-    paths: Sequence[Path],
+    paths: Sequence[ImageFile],
     threads: int,
     done: Callable[[int], object] = lambda _: None,
     reading: Reading = Reading(),
 ) -> dict[int, str]:
     """Decode every file; the problem of each bad one, by its index."""
 
-    def problem(path: Path) -> str | None:
+    def problem(path: ImageFile) -> str | None:
         try:
             decode(path, reading)
         except BadImageError as error:

@@ -9,6 +9,7 @@ import numpy as np
 from common import watchdog
 from common.data import fingerprints, images
 from common.data.pixels import Reading
+from common.data.shards.contents import ImageFile
 from common.data.splits import Split
 
 SAMPLE = 64  # files that a run looks at
@@ -54,11 +55,12 @@ def conflicting_labels(splits: Sequence[Split], classes: Sequence[str]) -> Findi
     alike = Counter(size for own in sizes for size in own)
     copies: dict[str, dict[int, Path]] = {}
     for split, own in zip(splits, sizes, strict=True):
-        for item, size in enumerate(own):
+        for item, (size, mark) in enumerate(zip(own, split.fingerprints.marks, strict=True)):
             if size != "0" and alike[size] > 1:
-                by_label = copies.setdefault(fingerprints.hash_file(split.path(item)), {})
-                by_label.setdefault(int(split.labels[item]), split.path(item))
-    copies.pop("unreadable", None)
+                mark = fingerprints.mark_of(split.file(item)) if mark.endswith(":") else mark
+                if not mark.endswith("unreadable"):
+                    by_label = copies.setdefault(mark, {})
+                    by_label.setdefault(int(split.labels[item]), split.path(item))
     found = [
         " and ".join(f"{path} ({classes[label]})" for label, path in by_label.items())
         for by_label in copies.values()
@@ -70,9 +72,14 @@ def conflicting_labels(splits: Sequence[Split], classes: Sequence[str]) -> Findi
 @watchdog.busy()
 def pixel_warnings(splits: Sequence[Split], limit: int | None = SAMPLE) -> Findings:
     """Look at `limit` files, spread over the splits, or at all."""
-    files = [(s, name) for s in splits for name in s.files if not name.lower().endswith(_JPEG)]
-    chosen = files[:: -(-len(files) // limit)] if files and limit else files
-    reading, paths = splits[0].reading, [split.root / name for split, name in chosen]
+    files = [
+        s.file(item)
+        for s in splits
+        for item, name in enumerate(s.files)
+        if not name.lower().endswith(_JPEG)
+    ]
+    paths = files[:: -(-len(files) // limit)] if files and limit else files
+    reading = splits[0].reading
     paged, transparent, peaks = _look_at(paths, reading)
     of = f"of {len(paths)} {'sampled ' * (len(paths) < len(files))}files"
     found = {}
@@ -98,7 +105,9 @@ def pixel_warnings(splits: Sequence[Split], limit: int | None = SAMPLE) -> Findi
     return found
 
 
-def _look_at(paths: Sequence[Path], reading: Reading) -> tuple[list[Path], list[Path], list[int]]:
+def _look_at(
+    paths: Sequence[ImageFile], reading: Reading
+) -> tuple[list[ImageFile], list[ImageFile], list[int]]:
     """Return the files with several pages, those that lose alpha, and the peaks of deep ones."""
     paged, transparent, peaks = [], [], []
     for path in paths:

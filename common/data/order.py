@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class Sample(NamedTuple):
@@ -20,14 +21,41 @@ def steps_per_epoch(size: int, batch_size: int, replicas: int) -> int:
     return -(-size // (batch_size * replicas))
 
 
+def epoch_order(
+    size: int, seed: int, epoch: int, balance: NDArray[np.int64] | None = None
+) -> NDArray[np.int64]:
+    """Shuffle the items. With their labels to `balance`, each class gets as many places.
+
+    A small class then repeats its images evenly, and a large one shows a sample of its own.
+    """
+    random = np.random.default_rng([0, seed, epoch])
+    order = random.permutation(size)
+    if balance is None:
+        return order
+    by_class = order[np.argsort(balance[order], kind="stable")]
+    counts = np.unique(balance, return_counts=True)[1]
+    turn, place = np.divmod(np.arange(size), len(counts))
+    chosen = random.permutation(len(counts))[place]
+    return random.permutation(
+        by_class[(np.cumsum(counts) - counts)[chosen] + turn % counts[chosen]]
+    )
+
+
 def training_batches(
-    size: int, batch_size: int, replicas: int, seed: int, epoch: int, rank: int, world: int
+    size: int,
+    batch_size: int,
+    replicas: int,
+    seed: int,
+    epoch: int,
+    rank: int,
+    world: int,
+    balance: NDArray[np.int64] | None = None,
 ) -> Iterator[list[Sample]]:
     """Yield one rank's batches of an epoch, `replicas // world` for each step.
 
     The last step is filled from the start of the epoch's order, so every sample is seen.
     """
-    order = np.random.default_rng([0, seed, epoch]).permutation(size)
+    order = epoch_order(size, seed, epoch, balance)
     for batch in range(rank, steps_per_epoch(size, batch_size, replicas) * replicas, world):
         positions = range(batch * batch_size, (batch + 1) * batch_size)
         yield [Sample(int(order[p % size]), (seed, epoch, p)) for p in positions]

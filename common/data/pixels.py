@@ -1,6 +1,7 @@
 """From the values that an image file stores to 8-bit RGB: deep pixels and transparency."""
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,14 @@ class Reading:
 
     alpha: str = "white"
     pixel_range: tuple[float, float] | None = None
+
+
+def stored_reading(stored: Mapping[str, Any] | None, revision: int) -> Reading:
+    """Return a manifest's `reading`. The first release stored none, and dropped alpha."""
+    if not stored:
+        return Reading(alpha="drop") if revision == 1 else Reading()
+    values = stored["pixel_range"]
+    return Reading(stored["alpha"], (values[0], values[1]) if values else None)
 
 
 def has_deep_colours(image: Any, content: bytes) -> bool:

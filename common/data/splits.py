@@ -17,6 +17,7 @@ from common.data import fingerprints
 from common.data.fingerprints import Fingerprints, Index
 from common.data.images import decode
 from common.data.pixels import Reading
+from common.data.shards.contents import ImageFile, Member
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Split:
     files: list[str]  # relative to the root: text is a fifth of a Path's size
     labels: NDArray[np.int64]
     reading: Reading = field(default=Reading(), kw_only=True)
+    members: Mapping[str, Member] | None = field(default=None, kw_only=True)  # if in shards
 
     def __len__(self) -> int:
         return len(self.files)
@@ -32,12 +34,17 @@ class Split:
     def path(self, index: int) -> Path:
         return self.root / self.files[index]
 
+    def file(self, index: int) -> ImageFile:
+        return self.members[self.files[index]] if self.members else self.path(index)
+
     def image(self, index: int) -> Image:
-        return decode(self.path(index), self.reading)
+        return decode(self.file(index), self.reading)
 
     def subset(self, keep: NDArray[np.bool_]) -> "Split":
         files = [self.files[index] for index in np.flatnonzero(keep)]
-        return Split(self.root, files, self.labels[keep], reading=self.reading)
+        return Split(
+            self.root, files, self.labels[keep], reading=self.reading, members=self.members
+        )
 
     def fingerprint(self, classes: Sequence[str]) -> str:
         """Hash the file names, labels and classes, but not the folder's location."""
@@ -47,6 +54,8 @@ class Split:
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
+        if self.members:
+            return fingerprints.of_members(self.members, self.files)
         return fingerprints.of_files(self.root, self.files)
 
     def index(self) -> dict[str, str]:
@@ -110,7 +119,7 @@ def as_begun(data: ImageData, index: Index, manifest: Mapping[str, Any]) -> Imag
 
     def rebuilt(split: Split, names: list[str], marks: Mapping[str, str]) -> Split:
         labels = np.array([int(marks[name].partition(":")[0]) for name in names], np.int64)
-        return Split(split.root, names, labels, reading=split.reading)
+        return Split(split.root, names, labels, reading=split.reading, members=split.members)
 
     spare = itertools.cycle(now["train"])
     names = [name if name in now["train"] else next(spare) for name in index["train"]]

@@ -5,9 +5,11 @@ from pathlib import Path
 from common import checkpoints
 from common.cli import command_line
 from common.data import classification
+from common.deploy import int8
 from common.errors import show
 from common.files import write_bytes
 from mindspore_slb.config import Config
+from mindspore_slb.dataloading.splits import load_for_evaluation
 from mindspore_slb.deploy import exporting, packing, weight_loader
 from mindspore_slb.deploy.exporting import SUFFIXES
 from mindspore_slb.distributed.process_group import ProcessGroup
@@ -21,6 +23,11 @@ def export(config: Config, group: ProcessGroup) -> None:
     if is_in_export and not config.out:
         folder = source.path.parent
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    images = (
+        int8.images_for(config, source.path, source.manifest, source.outputs, load_for_evaluation)
+        if config.int8
+        else None
+    )
     exporting.export(config, source, classes, folder)
     sizes = packing.sizes(folder / f"{config.net_name}{packing.SUFFIX}")
     show(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
@@ -30,3 +37,5 @@ def export(config: Config, group: ProcessGroup) -> None:
         copy = Path(str(config.file_name).removesuffix(suffix) + suffix)
         write_bytes(copy, (folder / f"{config.net_name}{suffix}").read_bytes())
         show(f"Wrote {copy}")
+    if images:
+        int8.add_to_export(folder, *images)

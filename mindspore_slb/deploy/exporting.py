@@ -13,6 +13,7 @@ from mindspore import Tensor, nn
 from numpy.typing import NDArray
 
 from common import checkpoints
+from common.deploy.preprocessing import with_inference
 from common.logging import quiet
 from common.run.weights import check_export, origin_of
 from common.scratch import scratch_folder
@@ -87,4 +88,4 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         unpacked = Weights(packed, *packing.read(packed))
         _write_graphs_on_cpu(config, unpacked, staging / config.net_name)
 
-    checkpoints.save_export(folder, write, details)
+    checkpoints.save_export(folder, write, with_inference(details))

@@ -2,7 +2,8 @@
 
 from common.cli import command_line
 from common.data import classification
-from common.errors import show
+from common.deploy import int8
+from common.errors import UsageError, show
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import exporting, weight_loader
 
@@ -10,9 +11,18 @@ from paddle_resnet.deploy import exporting, weight_loader
 def export(config: Config) -> None:
     source = weight_loader.require(config, print)
     config = weight_loader.as_trained(config, source)
+    if config.int8 and config.qat:
+        raise UsageError(f"{source.path} was trained with --qat, so it needs no --int8.")
     folder = config.inference_dir or command_line.export_folder(
         config, source.path, source.manifest
     )
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    images = (
+        int8.images_for(config, source.path, source.manifest, source.outputs)
+        if config.int8
+        else None
+    )
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in Paddle and onnxruntime.")
+    if images:
+        int8.add_to_export(folder, *images)

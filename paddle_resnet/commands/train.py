@@ -7,28 +7,33 @@ from typing import Any
 
 from common import checkpoints
 from common.data import classification, datasets, order
-from common.data.image_folders import ImageData
+from common.data.image_folders import ImageData, Split
 from common.logging import Log
 from common.metrics import ClassificationMetrics
 from common.run import class_report, report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
+from common.tuning import plan
 from paddle_resnet import APP, PACKAGES
 from paddle_resnet.config import MODELS, Config
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import exporting, int8, weight_loader
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import checkpointing, evaluation, program
+from paddle_resnet.engine import checkpointing, evaluation, probe, program
 from paddle_resnet.engine.meters import keyed, log_settings
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
 from paddle_resnet.modeling.architectures import BN_DECAY
 
+# Besides the shared ones, a warm start takes these settings from its parent.
+_INHERITED = ("train_size", "rand_crop_scale", "rand_crop_ratio", "freeze_backbone")
+
 
 def train(config: Config, group: ProcessGroup) -> None:
     progress, is_evaluated = TrainingState(), config.run_scope != "train_only"
     data = classification.load_images(config, group, scoring=is_evaluated)
+    config = plan.complete(config, group, data, config.crop_size, _INHERITED)
     export_folder = config.inference_dir
     with TrainingRun(APP, PACKAGES, config, data, group, progress, MODELS, export_folder) as run:
         config = run.with_saving_of_run(config)
@@ -36,26 +41,24 @@ def train(config: Config, group: ProcessGroup) -> None:
             config = checkpointing.inherit_settings(config, run.checkpoint, group)
         if not run.is_finished(config, is_evaluated):
             _run_epochs(run, *_start(run, config, group, data), data)
-    run.print_result("train --recipe transfer --data CLASS_FOLDERS")
+    run.print_result("train --recipe own-data --data CLASS_FOLDERS")
 
 
 def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageData) -> None:
     """Train the remaining epochs, then export and report the final weights."""
     config, group, log = trainer.config, trainer.group, run.log
-    shape = (len(data.train), config.batch_size, trainer.micro_batches * group.size)
-    steps = order.steps_per_epoch(*shape)
-    samples = steps * shape[1] * shape[2]
-    classify = evaluation.classifier(config, trainer.network)
-    evaluate = partial(evaluation.evaluate, config, group, classify, loader, data.val)
+    per_step = config.batch_size * trainer.micro_batches * group.size
+    samples = order.steps_per_epoch(len(data.train), per_step, 1) * per_step
+
+    def evaluate(log: Log, epoch: int = 0) -> tuple[ClassificationMetrics, dict[str, float]]:
+        classify = evaluation.frozen(config, group, trainer.network)
+        return evaluation.evaluate(config, group, classify, loader, data.val, log, epoch)
+
     save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
     is_evaluated, meter, scores = config.run_scope != "train_only", None, {}
     for epoch in run.epochs():
-        plan = partial(order.training_batches, *shape, config.seed, epoch, group.rank, group.size)
         with run.progress_bar(samples):
-            batches = loader.batches(data.train, plan())
-            scores = {"train": program.run(trainer, batches, epoch, steps, log)}
-        if not config.freeze_backbone and run.progress.needs_recalibration(config, steps, BN_DECAY):
-            trainer.recalibrate(loader.batches(data.train, plan()))
+            scores = {"train": _train_one_epoch(run, trainer, loader, data.train, epoch)}
         log.record([epoch], keyed("train", scores["train"]))
         if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
             meter, scores["val"] = evaluate(log, epoch)
@@ -69,6 +72,22 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
         log.record([], keyed(split, values))
     if group.is_main:
         _finish(run, trainer, data, meter)
+
+
+def _train_one_epoch(
+    run: TrainingRun, trainer: Program, loader: Loader, train: Split, epoch: int
+) -> dict[str, float]:
+    config, group = trainer.config, trainer.group
+    if epoch not in plan.gradient_epochs(config):
+        return probe.fit_classifier(trainer, loader, train, run.log)
+    shape = (len(train), config.batch_size, trainer.micro_batches * group.size)
+    steps, balance = order.steps_per_epoch(*shape), train.labels if config.class_balanced else None
+    place = (config.seed, epoch, group.rank, group.size)
+    samples = partial(order.training_batches, *shape, *place, balance)
+    scores = program.run(trainer, loader.batches(train, samples()), epoch, steps, run.log)
+    if trainer.statistics and run.progress.needs_recalibration(config, steps, BN_DECAY):
+        trainer.recalibrate(loader.batches(train, samples()))
+    return scores
 
 
 def _start(

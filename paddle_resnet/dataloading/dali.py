@@ -3,7 +3,6 @@
 import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from nvidia.dali import Pipeline, fn, types
 from common.data import images
 from common.data.order import Sample
 from common.data.pixels import Reading
+from common.data.shards.contents import ImageFile
 from common.errors import UsageError
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
@@ -52,7 +52,7 @@ def _pipeline(config: Config, gpu: int | None) -> Any:
     return pipeline
 
 
-def _encoded(path: Path, reading: Reading) -> tuple[bytes, int, int]:
+def _encoded(path: ImageFile, reading: Reading) -> tuple[bytes, int, int]:
     """Bytes that DALI decodes as Pillow would, and the upright width and height.
 
     Pillow unpacks all but JPEG, since DALI cannot read every format (GIF is one).
@@ -71,14 +71,16 @@ class DaliDecoder:
         self._config, self._pool = config, pool
         self._pipeline = _pipeline(config, gpu)
 
-    def _inputs(self, path: Path, sample: Sample, reading: Reading) -> tuple[NDArray[Any], ...]:
+    def _inputs(
+        self, path: ImageFile, sample: Sample, reading: Reading
+    ) -> tuple[NDArray[Any], ...]:
         content, width, height = _encoded(path, reading)
         (left, top, right, bottom), mirror = transforms.window(self._config, sample, width, height)
         corners = np.array([[top, left], [bottom, right]], np.float32)
         return np.frombuffer(content, np.uint8), *corners, np.array(mirror, np.int32)
 
     def decode(
-        self, paths: Sequence[Path], samples: Sequence[Sample], reading: Reading = Reading()
+        self, paths: Sequence[ImageFile], samples: Sequence[Sample], reading: Reading = Reading()
     ) -> Any:
         columns = zip(
             *self._pool.map(self._inputs, paths, samples, [reading] * len(paths)), strict=True

@@ -4,7 +4,6 @@ import dataclasses
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +16,8 @@ from common.data import images
 from common.data.image_folders import Split
 from common.data.order import Sample
 from common.data.pixels import Reading
+from common.data.shards.contents import ImageFile
+from common.tuning.augmentation import Augmentation, Pixels, Targets
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 from paddle_resnet.distributed import launch
@@ -29,11 +30,12 @@ class Batch(NamedTuple):
     items: list[int]
     images: paddle.Tensor
     labels: paddle.Tensor
+    mixed: Targets | None = None  # with mixup or CutMix
 
 
 class Decoder(Protocol):
     def decode(
-        self, paths: Sequence[Path], samples: Sequence[Sample], reading: Reading = Reading()
+        self, paths: Sequence[ImageFile], samples: Sequence[Sample], reading: Reading = Reading()
     ) -> Any:
         """Runs in a background thread."""
 
@@ -49,20 +51,28 @@ class PlainDecoder:
         self._normalised = ((np.arange(256) - mean) / deviation).astype(np.float32)
 
     def decode(
-        self, paths: Sequence[Path], samples: Sequence[Sample], reading: Reading = Reading()
+        self, paths: Sequence[ImageFile], samples: Sequence[Sample], reading: Reading = Reading()
     ) -> NDArray[Any]:
-        dtype = np.float16 if self._config.dali_output_fp16 else np.float32
-        batch = np.zeros(self._config.batch_shape(len(paths)), dtype)
-        planes = batch.transpose(0, 3, 1, 2) if self._config.data_layout == "NHWC" else batch
-        list(self._pool.map(self._fill, planes, paths, samples, [reading] * len(paths)))
+        config = self._config
+        side = (samples[0].draw and config.train_size) or config.crop_size
+        more = Augmentation(config, side)
+
+        def crop(path: ImageFile, sample: Sample) -> Pixels:
+            image = images.decode(path, reading)
+            box, mirror = transforms.window(config, sample, *image.size)
+            pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
+            return more.apply(pixels[:, :: -1 if mirror else 1], sample)
+
+        crops = more.mix(np.stack(list(self._pool.map(crop, paths, samples))), samples)
+        dtype = np.float16 if config.dali_output_fp16 else np.float32
+        batch = np.zeros(config.batch_shape(len(paths), side), dtype)
+        planes = batch.transpose(0, 3, 1, 2) if config.data_layout == "NHWC" else batch
+        list(self._pool.map(self._fill, planes, crops))
         return batch
 
-    def _fill(self, planes: NDArray[Any], path: Path, sample: Sample, reading: Reading) -> None:
-        image, side = images.decode(path, reading), self._config.crop_size
-        box, mirror = transforms.window(self._config, sample, *image.size)
-        pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
+    def _fill(self, planes: NDArray[Any], pixels: Pixels) -> None:
         for channel, table in enumerate(self._normalised):
-            planes[channel] = table[pixels[:, :: -1 if mirror else 1, channel]]
+            planes[channel] = table[pixels[..., channel]]
 
     def to_tensor(self, decoded: NDArray[Any]) -> paddle.Tensor:
         return paddle.to_tensor(decoded)
@@ -75,6 +85,7 @@ class Loader:
             config = dataclasses.replace(config, dali_num_threads=1 + machine.cores() // 8)
         pool = ThreadPoolExecutor(config.dali_num_threads)
         self.name = launch.require_loader(config, "cpu" if group.gpu is None else "cuda")
+        self._more = Augmentation(config, config.train_size or config.crop_size)
         self._ahead = ThreadPoolExecutor(1)
         self._decoder: Decoder = PlainDecoder(config, pool)
         if self.name == "dali":
@@ -83,20 +94,22 @@ class Loader:
             self._decoder = DaliDecoder(config, pool, group.gpu)
 
     def batches(self, split: Split, plan: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
-        pending: deque[tuple[list[int], Future[Any]]] = deque()
+        pending: deque[tuple[list[Sample], Future[Any]]] = deque()
 
         def oldest() -> Batch:
-            items, decoded = pending.popleft()
+            samples, decoded = pending.popleft()
+            items = [sample.item for sample in samples]
             watchdog.heartbeat()
             tensor = self._decoder.to_tensor(decoded.result())
-            return Batch(items, tensor, paddle.to_tensor(split.labels[items]))
+            targets = self._more.targets(split.labels[items], samples)
+            mixed = targets and Targets(*map(paddle.to_tensor, targets))
+            return Batch(items, tensor, paddle.to_tensor(split.labels[items]), mixed)
 
         try:
             for samples in plan:
-                items = [sample.item for sample in samples]
-                paths = [split.path(item) for item in items]
+                paths = [split.file(sample.item) for sample in samples]
                 work = self._ahead.submit(self._decoder.decode, paths, samples, split.reading)
-                pending.append((items, work))
+                pending.append((samples, work))
                 if len(pending) > _BATCHES_AHEAD:
                     yield oldest()
             while pending:

@@ -11,12 +11,14 @@ import paddle
 from numpy.typing import NDArray
 
 from common import checkpoints
+from common.deploy.preprocessing import with_inference
 from common.errors import UsageError
 from common.logging import quiet
 from common.run.weights import check_export, origin_of
+from common.scratch import scratch_folder
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import int8, weight_loader
-from paddle_resnet.deploy.engines import onnx_predictor, paddle_predictor
+from paddle_resnet.deploy.engines import Predictor, onnx_predictor, paddle_predictor
 from paddle_resnet.deploy.weight_loader import Weights
 from paddle_resnet.modeling import resnet
 
@@ -32,13 +34,32 @@ def file_names(config: Config) -> list[str]:
 class _Exported(paddle.nn.Layer):
     """Takes the configured layout but computes in NCHW, since paddle2onnx aborts on any other."""
 
-    def __init__(self, config: Config, classes: int, weights: resnet.StateDict) -> None:
+    def __init__(
+        self, config: Config, classes: int, weights: resnet.StateDict, features: bool = False
+    ) -> None:
         super().__init__()
+        self.ends_at_features = features
         self.channels_last = config.data_layout == "NHWC"
         self.network = resnet.create(replace(config, data_layout="NCHW"), classes, weights)
 
     def forward(self, data: paddle.Tensor) -> Any:
-        return self.network(data.transpose([0, 3, 1, 2]) if self.channels_last else data)
+        planes = data.transpose([0, 3, 1, 2]) if self.channels_last else data
+        return self.network.features(planes) if self.ends_at_features else self.network(planes)
+
+
+def _save_program(config: Config, network: _Exported, prefix: Path) -> None:
+    network.eval()
+    feed = paddle.static.InputSpec(config.batch_shape(-1), "float32", "data")
+    static = paddle.jit.to_static(network, [feed], full_graph=True, backend=None)
+    paddle.jit.save(static, str(prefix))
+
+
+def as_predictor(config: Config, weights: resnet.StateDict, features: bool) -> Predictor:
+    """Return weights in Paddle's inference engine on the CPU, with no export left behind."""
+    with scratch_folder() as scratch, quiet():
+        network = _Exported(config, len(weights["fc.bias"]), weights, features)
+        _save_program(config, network, Path(scratch, "network"))
+        return paddle_predictor(Path(scratch, "network"))
 
 
 def _known_answer(config: Config, network: _Exported) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -50,12 +71,10 @@ def _known_answer(config: Config, network: _Exported) -> tuple[NDArray[Any], NDA
 
 def _write(config: Config, network: _Exported, prefix: Path) -> None:
     probe, expected = _known_answer(config, network)
-    feed = paddle.static.InputSpec(config.batch_shape(-1), "float32", "data")
     with quiet():
         import paddle2onnx
 
-        static = paddle.jit.to_static(network, [feed], full_graph=True, backend=None)
-        paddle.jit.save(static, str(prefix))
+        _save_program(config, network, prefix)
         files = [f"{prefix}{suffix}" for suffix in (".json", ".pdiparams", ".onnx")]
         # Any other optimize_tool installs packages by itself.
         paddle2onnx.export(*files, opset_version=13, optimize_tool="None")
@@ -94,6 +113,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     device = paddle.get_device()
     paddle.set_device("cpu")
     try:
-        checkpoints.save_export(folder, write, details | origin_of(source.manifest))
+        checkpoints.save_export(folder, write, with_inference(details) | origin_of(source.manifest))
     finally:
         paddle.set_device(device)

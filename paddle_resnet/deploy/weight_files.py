@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
+from common.tuning import pretrained
 from paddle_resnet.modeling.architectures import ARCHITECTURES
 
 Arrays = dict[str, NDArray[Any]]
@@ -92,20 +93,10 @@ def read_optimizer(path: Path, architecture: str) -> tuple[Arrays, Arrays]:
 
 def read_safetensors(path: Path) -> tuple[str, Arrays]:
     """The architecture and the weights in a file with torchvision's names."""
-    from safetensors import SafetensorError, deserialize
-
-    try:
-        tensors = deserialize(path.read_bytes())
-    except SafetensorError as error:
-        raise UsageError(f"{path} is not a safetensors file ({error}). Give another.") from error
-    arrays = {}
-    for key, tensor in tensors:
-        if dtype := {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}.get(tensor["dtype"]):
-            values = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
-            if tensor["dtype"] == "BF16":  # NumPy lacks it; it is the upper half of a float32
-                values = (values.astype(np.uint32) << 16).view(np.float32)
-            name = key.removeprefix("module.").replace("running_mean", "_mean")
-            arrays[name.replace("running_var", "_variance")] = values
+    arrays = {
+        name.replace("running_mean", "_mean").replace("running_var", "_variance"): values
+        for name, values in pretrained.read_safetensors(path).items()
+    }
     if "fc.weight" in arrays:
         arrays["fc.weight"] = arrays["fc.weight"].T  # Paddle stores inputs by outputs
     return _recognise(arrays, path)

@@ -14,6 +14,7 @@ from common.distributed import accelerators, supervisor
 from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError, stop_on_signals
 from common.logging import quiet
+from common.tuning.augmentation import Augmentation
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
 
@@ -91,7 +92,12 @@ def choose_device(config: Config) -> str:
 
 def require_loader(config: Config, device: str) -> str:
     """The loader to use, installed if need be."""
-    if config.loader == "plain" or (config.loader == "auto" and device == "cpu"):
+    needs_pillow = config.train_size or Augmentation(config, config.crop_size).is_on
+    if needs_pillow and config.loader == "dali":
+        raise UsageError(
+            "--train-size, mixup, CutMix, TrivialAugment and random erasing need --loader plain."
+        )
+    if config.loader == "plain" or (config.loader == "auto" and (device == "cpu" or needs_pillow)):
         return "plain"
     if not (find_spec("nvidia") and find_spec("nvidia.dali")):
         machine.require(FOLDER / "requirements-dali.txt", "--loader dali")

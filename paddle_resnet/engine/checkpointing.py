@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from common import settings
@@ -18,6 +19,8 @@ from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, program
 from paddle_resnet.engine.program import Program
 from paddle_resnet.modeling import resnet, sparsity
+
+_TRAINED = "trained.npy"  # with --ema-decay: the weights that the saved ones are an average of
 
 
 def inherit_settings(config: Config, last: Checkpoint, group: ProcessGroup) -> Config:
@@ -36,7 +39,13 @@ def inherit_settings(config: Config, last: Checkpoint, group: ProcessGroup) -> C
 
 def _restore_optimizer(trainer: Program, source: Weights) -> None:
     config = trainer.config
-    stored = weight_files.read_optimizer(source.path.with_suffix(".pdopt"), source.architecture)
+    path = source.path.with_suffix(".pdopt")
+    if config.optimizer == "AdamW":  # only this app writes its state, under names that repeat
+        arrays = weight_files.read_pickle(path)
+        if arrays:  # it has none after a linear probe
+            trainer.optimizer.set_state_dict({n: paddle.to_tensor(a) for n, a in arrays.items()})
+        return
+    stored = weight_files.read_optimizer(path, source.architecture)
     optimizers.restore(
         trainer.optimizer, trainer.network, *(weight_loader.fit(config, s) for s in stored)
     )
@@ -49,6 +58,8 @@ def resume(
     trainer = program.build(config, resnet.create(config, source.outputs, source.weights), group)
     _restore_optimizer(trainer, source)
     trainer.scaler.restore(last.manifest["amp"])
+    if trainer.average and _TRAINED in last.manifest["files"]:
+        trainer.average.other = paddle.to_tensor(np.load(last.folder / _TRAINED))
     if config.asp:
         trainer.prune(sparsity.load(last.folder, source.weights))
     progress.resume(last, config, group)
@@ -84,6 +95,11 @@ def start(
 def _pruned(trainer: Program, source: Weights | None = None) -> Program:
     config, weights = trainer.config, sparsity.prunable(trainer.network.weights())
     is_sparse = sparsity.has_pattern(weights)
+    if config.prune_model and (config.freeze_backbone or config.frozen_stages or config.freeze_bn):
+        trainer.group.info(
+            "Warning: frozen layers are pruned too, and cannot make up for it. To train them, "
+            "pass --frozen-stages 0."
+        )
     if config.prune_model:
         trainer.prune({name: sparsity.mask(w, config.mask_algo) for name, w in weights.items()})
     elif config.asp and not is_sparse:
@@ -121,6 +137,8 @@ def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) 
         paddle.save(
             optimizers.state(trainer.optimizer), str(folder / f"{config.model_prefix}.pdopt")
         )
+        if trainer.average and trainer.average.other is not None:
+            np.save(folder / _TRAINED, trainer.average.other.numpy())
         if config.asp:
             sparsity.save(trainer.masks, folder)
 

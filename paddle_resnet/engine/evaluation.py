@@ -14,7 +14,7 @@ from common.logging import Log
 from common.metrics import ClassificationMetrics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Loader
-from paddle_resnet.deploy import engines, int8, weight_loader
+from paddle_resnet.deploy import engines, exporting, int8, weight_loader
 from paddle_resnet.deploy.weight_loader import Weights
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import precision
@@ -25,13 +25,27 @@ from paddle_resnet.modeling import resnet
 Classifier = Callable[[paddle.Tensor], NDArray[Any]]  # from images to logits
 
 
-def classifier(config: Config, network: resnet.ResNet) -> Classifier:
+def classifier(config: Config, network: resnet.ResNet, features: bool = False) -> Classifier:
     def classify(images: paddle.Tensor) -> NDArray[Any]:
         network.eval()
         with paddle.no_grad(), precision.autocast(config):
-            return np.asarray(network(images).astype("float32").numpy())
+            outputs = network.features(images) if features else network(images)
+            return np.asarray(outputs.astype("float32").numpy())
 
     return classify
+
+
+def frozen(
+    config: Config, group: ProcessGroup, network: resnet.ResNet, features: bool = False
+) -> Classifier:
+    """Return the network as it is now, for one pass over a split.
+
+    Such passes are most of a transfer's time on a CPU, where only Paddle's inference has oneDNN.
+    """
+    if not (config.fit_classifier and group.gpu is None and group.size == 1):
+        return classifier(config, network, features)
+    predictor = exporting.as_predictor(config, network.weights(), features)
+    return lambda images: predictor(images.numpy())
 
 
 def open_classifier(config: Config, group: ProcessGroup, source: Weights) -> Classifier:

@@ -1,25 +1,40 @@
-"""SGD with momentum, its schedule and its stored state."""
+"""The optimiser, its schedule and its stored state."""
 
 import math
 from typing import Any
 
 import paddle
 
+from common.tuning.plan import gradient_epochs
 from paddle_resnet.config import Config
 from paddle_resnet.modeling.resnet import ResNet, StateDict
 
 
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
-    """Linear warm-up, then a cosine to zero."""
-    peak = config.lr * (config.replicas or 1)
-    warmup = min(config.warmup_epochs, config.epochs) * steps_per_epoch
+    """Linear warm-up, then a cosine to zero. `step` counts from the optimiser's first epoch."""
+    peak = config.lr if config.optimizer == "AdamW" else config.lr * (config.replicas or 1)
+    epochs = len(gradient_epochs(config))
+    warmup = min(config.warmup_epochs, epochs) * steps_per_epoch
     if step < warmup:
         return config.warmup_start_lr + (peak - config.warmup_start_lr) * step / warmup
-    progress = (step - warmup) / (config.epochs * steps_per_epoch - warmup)
+    progress = (step - warmup) / (epochs * steps_per_epoch - warmup)
     return peak * (1 + math.cos(math.pi * progress)) / 2
 
 
-def create(config: Config, network: ResNet) -> paddle.optimizer.Momentum:
+def _adamw(config: Config, network: ResNet) -> paddle.optimizer.AdamW:
+    norms = [layer for layer in network.sublayers() if isinstance(layer, paddle.nn.BatchNorm2D)]
+    spared = {p.name for norm in norms for p in norm.parameters() if not config.bn_weight_decay}
+    return paddle.optimizer.AdamW(
+        learning_rate=0.0,
+        parameters=[p for p in network.parameters() if not p.stop_gradient],
+        weight_decay=float(config.weight_decay),
+        apply_decay_param_fun=lambda name: name not in spared,
+    )
+
+
+def create(config: Config, network: ResNet) -> paddle.optimizer.Optimizer:
+    if config.optimizer == "AdamW":
+        return _adamw(config, network)
     for layer in network.sublayers():
         if isinstance(layer, paddle.nn.BatchNorm2D) and not config.bn_weight_decay:
             for parameter in layer.parameters():
@@ -34,8 +49,8 @@ def create(config: Config, network: ResNet) -> paddle.optimizer.Momentum:
     )
 
 
-def state(optimizer: paddle.optimizer.Momentum) -> dict[str, Any]:
-    """Return the velocities and float32 master weights, under Paddle's generated names."""
+def state(optimizer: paddle.optimizer.Optimizer) -> dict[str, Any]:
+    """Return the moments and float32 master weights, under Paddle's generated names."""
     tensors: dict[str, Any] = dict(optimizer.state_dict())
     tensors |= {master.name: master for master in tensors.pop("master_weights", {}).values()}
     return {name: tensor.numpy() for name, tensor in tensors.items()}

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from paddle.distributed import fleet
 from common.errors import RunError
 from common.logging import Log, quiet
 from common.run.recalibration import mean_statistics
+from common.tuning import plan
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, precision
+from paddle_resnet.engine.average import Average
 from paddle_resnet.engine.meters import Clock, keyed
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.modeling.quantisation import Ranges
@@ -36,14 +39,25 @@ class Objective(paddle.nn.Layer):
         super().__init__()
         self.network, self.smoothing = network, smoothing
 
-    def forward(self, data: paddle.Tensor, label: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+    def forward(
+        self,
+        data: paddle.Tensor,
+        label: paddle.Tensor,
+        other: paddle.Tensor | None = None,
+        share: paddle.Tensor | None = None,
+    ) -> tuple[paddle.Tensor, ...]:
+        """A mixed image has a `share` of the label `other`."""
         logits = self.network(data).astype("float32")
         if logits.shape[1] <= _FEW_CLASSES:
             log_p = paddle.nn.functional.log_softmax(logits)
         else:
             log_p = logits - paddle.logsumexp(logits, 1, keepdim=True)
         own = (log_p * paddle.nn.functional.one_hot(label, logits.shape[1])).sum(1, keepdim=True)
-        loss = -(1 - self.smoothing) * own.mean() - self.smoothing * log_p.mean()
+        right = own
+        if other is not None and share is not None:
+            second = (log_p * paddle.nn.functional.one_hot(other, logits.shape[1])).sum(1)
+            right = (1 - share) * own[:, 0] + share * second
+        loss = -(1 - self.smoothing) * right.mean() - self.smoothing * log_p.mean()
         ahead = (log_p > own).astype("float32").sum(1)
         top1, top5 = (ahead < 1).astype("float32").mean(), (ahead < 5).astype("float32").mean()
         return loss, paddle.stack([loss.detach(), top1, top5])
@@ -60,6 +74,7 @@ class Program:
     ranges: Ranges | None = None
     masks: Masks = field(default_factory=dict)
     _masked: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
+    average: Average | None = None
 
     @property
     def micro_batches(self) -> int:
@@ -67,8 +82,14 @@ class Program:
 
     def set_training(self) -> None:
         self.objective.train()
-        if self.config.freeze_backbone:
-            self.network.eval()
+        for norm in frozen_norms(self.config, self.network):
+            norm.eval()
+
+    @cached_property
+    def statistics(self) -> list[paddle.Tensor]:
+        """The running means and variances of the BN layers that are not frozen."""
+        frozen = {id(t) for n in frozen_norms(self.config, self.network) for t in n.parameters()}
+        return [tensor for tensor in self.network.statistics() if id(tensor) not in frozen]
 
     def prune(self, masks: Masks) -> None:
         """Zero the weights outside `masks`, now and after each step."""
@@ -94,7 +115,7 @@ class Program:
             is_early = self.group.size > 1 and index < count
             with self.objective.no_sync() if is_early else nullcontext():
                 with precision.autocast(self.config):
-                    loss, fetched = self.objective(batch.images, batch.labels)
+                    loss, fetched = self.objective(batch.images, batch.labels, *batch.mixed or ())
                 self.scaler.backward(loss / count)
             fetches.append(fetched.detach())
             if self.ranges:
@@ -109,18 +130,18 @@ class Program:
 
     def _as_replicas(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Start each batch from the same BN statistics and average them after, as devices would."""
-        if self.micro_batches == 1:
+        if self.micro_batches == 1 or not self.statistics:
             yield from batches
             return
-        start, ends = paddle.concat(self.network.statistics()), []
+        start, ends = paddle.concat(self.statistics), []
         for batch in batches:
             yield batch
-            ends.append(paddle.concat(self.network.statistics()))
+            ends.append(paddle.concat(self.statistics))
             is_last = len(ends) == self.micro_batches
             self._set_statistics(paddle.add_n(ends) / len(ends) if is_last else start)
 
     def _set_statistics(self, joined: paddle.Tensor) -> None:
-        tensors = self.network.statistics()
+        tensors = self.statistics
         for tensor, values in zip(
             tensors, joined.split([t.shape[0] for t in tensors]), strict=True
         ):
@@ -128,26 +149,28 @@ class Program:
 
     def recalibrate(self, batches: Iterable[Batch]) -> None:
         """Give BN the statistics of the current weights on these batches."""
-        zeros = paddle.zeros_like(paddle.concat(self.network.statistics()))
+        zeros = paddle.zeros_like(paddle.concat(self.statistics))
 
         def from_zero(batch: Batch) -> Any:
             self._set_statistics(zeros)
             with paddle.no_grad(), precision.autocast(self.config):
                 self.network(batch.images)
-            return paddle.concat(self.network.statistics()).numpy()
+            return paddle.concat(self.statistics).numpy()
 
-        self.network.train()
+        self.set_training()
         mean = mean_statistics(batches, from_zero, BN_DECAY, self.group)
         self._set_statistics(paddle.to_tensor(mean))
 
     def average_statistics(self) -> None:
         """Average BN's running statistics over the ranks, so that all evaluate the same network."""
-        if self.group.size > 1:
-            mean = (
-                self.group.all_reduce_sum(paddle.concat(self.network.statistics()))
-                / self.group.size
-            )
+        if self.group.size > 1 and self.statistics:
+            mean = self.group.all_reduce_sum(paddle.concat(self.statistics)) / self.group.size
             self._set_statistics(paddle.to_tensor(mean.astype(np.float32)))
+
+    def swap_average(self) -> None:
+        if self.average:
+            self.average.swap()
+            self.average_statistics()
 
 
 def dist_optimizer(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple[Any, Any]:
@@ -163,9 +186,20 @@ def freeze_backbone(network: ResNet) -> None:
         parameter.trainable = name.startswith("fc.")
 
 
+def frozen_norms(config: Config, network: ResNet) -> list[paddle.nn.Layer]:
+    """Return the BN layers that keep their statistics."""
+    is_all = config.freeze_backbone or config.freeze_bn
+    parts = [network] if is_all else network.first_stages(config.frozen_stages)
+    layers = (layer for part in parts for layer in part.sublayers(include_self=True))
+    return [layer for layer in layers if isinstance(layer, paddle.nn.BatchNorm2D)]
+
+
 def build(config: Config, network: ResNet, group: ProcessGroup) -> Program:
     if config.freeze_backbone:
         freeze_backbone(network)
+    for part in network.first_stages(config.frozen_stages):
+        for parameter in part.parameters():
+            parameter.trainable = False
     precision.cast_network(config, network)
     objective: Any = Objective(network, config.label_smoothing)
     if not config.eager:
@@ -175,7 +209,8 @@ def build(config: Config, network: ResNet, group: ProcessGroup) -> Program:
     objective, optimizer = dist_optimizer(objective, optimizers.create(config, network), group)
     ranges = Ranges(network, config.replicas or group.size, group.size) if config.qat else None
     scaler = precision.LossScaler(config)
-    return Program(config, group, network, objective, optimizer, scaler, ranges)
+    average = Average(network) if config.ema_decay else None
+    return Program(config, group, network, objective, optimizer, scaler, ranges, average=average)
 
 
 def run(
@@ -188,12 +223,16 @@ def run(
     per_step = config.batch_size * program.micro_batches * group.size
     total, updates = paddle.zeros([len(FETCHES)]), 0
     program.set_training()
+    program.swap_average()
     for step in range(1, profiler.steps(steps) + 1):
+        update = (epoch - plan.gradient_epochs(config).start) * steps + step - 1
         with profiler.step(step - 1, "Training"):
             with profiler.range(step - 1, "LR Step"):
-                lr = optimizers.learning_rate(config, epoch * steps + step - 1, steps)
+                lr = optimizers.learning_rate(config, update, steps)
                 program.optimizer.set_lr(lr)
             fetched = program.step(batches)
+            if program.average:
+                program.average.update(plan.average_decay(config, update))
         log.advance(per_step)
         if fetched is None:
             continue
@@ -205,6 +244,7 @@ def run(
             )
             log.advance(0, latest["loss"])
     program.average_statistics()
+    program.swap_average()
     means = _read(total / updates, group, epoch)
     if not all(np.isfinite(values).all() for values in program.network.weights().values()):
         raise _diverged("a weight", epoch)

@@ -94,12 +94,21 @@ class ResNet(nn.Layer):
         linear = partial(quantisation.Linear, bits) if bits else nn.Linear
         self.fc = linear(features, classes, weight_attr=paddle.ParamAttr(initializer=uniform))
 
-    def forward(self, data: paddle.Tensor) -> paddle.Tensor:
+    def features(self, data: paddle.Tensor) -> paddle.Tensor:
         x = self.pool(self.round1(relu(self.bn1(self.conv1(self.round_data(data))))))
         for name in self.stage_names:
             x = getattr(self, name)(x)
-        logits: paddle.Tensor = self.fc(self.round_features(self.average(x).flatten(1)))
+        pooled: paddle.Tensor = self.round_features(self.average(x).flatten(1))
+        return pooled
+
+    def forward(self, data: paddle.Tensor) -> paddle.Tensor:
+        logits: paddle.Tensor = self.fc(self.features(data))
         return logits
+
+    def first_stages(self, count: int) -> list[nn.Layer]:
+        """Return the stem and that many stages, or nothing for none."""
+        stages = [getattr(self, name) for name in self.stage_names[:count]]
+        return [self.conv1, self.bn1, *stages] if count else []
 
     def statistics(self) -> list[paddle.Tensor]:
         """BN's running means and variances."""

@@ -1,5 +1,6 @@
 """The original's plain pipeline, for `benchmark --baseline`: Pillow, float32, eager."""
 
+import io
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -39,7 +40,7 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
         return len(self.split)
 
     def __getitem__(self, item: int) -> tuple[torch.Tensor, int]:
-        with Image.open(self.split.path(item)) as image:
+        with Image.open(io.BytesIO(self.split.file(item).read_bytes())) as image:
             return self.transform(image.convert("RGB")), int(self.split.labels[item])
 
 

@@ -2,6 +2,7 @@
 
 from common.cli import command_line
 from common.data import classification
+from common.deploy import int8
 from common.errors import show
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import exporting, weight_loader
@@ -12,5 +13,12 @@ def export(config: Config) -> None:
     config = weight_loader.adopt(config, source)
     folder = command_line.export_folder(config, source.path, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    images = (
+        int8.images_for(config, source.path, source.manifest, source.outputs)
+        if config.int8
+        else None
+    )
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")
+    if images:
+        int8.add_to_export(folder, *images)

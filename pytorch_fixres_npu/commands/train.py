@@ -1,5 +1,6 @@
 """Either stage as a run: resume or start, run the epochs, then export and report."""
 
+from dataclasses import replace
 from functools import partial
 
 from common import checkpoints, settings
@@ -10,6 +11,7 @@ from common.run import class_report, report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from common.run.weights import DATA, with_data_of_run
+from common.tuning import plan
 from pytorch_fixres_npu import APP, PACKAGES
 from pytorch_fixres_npu.config import PREPROCESSING, Config
 from pytorch_fixres_npu.dataloading import cache, sampler
@@ -17,7 +19,7 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import exporting, weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import checkpointing, evaluation
+from pytorch_fixres_npu.engine import checkpointing, evaluation, probe
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
 from pytorch_fixres_npu.engine.trainer import BN_DECAY, train_one_epoch
 
@@ -27,11 +29,13 @@ def train(config: Config, group: ProcessGroup, is_last_stage: bool = True) -> fl
     progress = TrainingState()
     config, source = _with_source(config, group)
     data = classification.load_images(config, group)
+    config = plan.complete(config, group, data, config.input_size, _inherited(config))
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
         config = run.with_saving_of_run(config)
         if run.checkpoint:
             is_warm_start = config.checkpoint or config.pretrained
-            names = ("replicas", "architecture", *PREPROCESSING) if is_warm_start else ("replicas",)
+            started = ("architecture", "fit_classifier", *PREPROCESSING) if is_warm_start else ()
+            names = ("replicas", *started)
             config = settings.inherit(config, run.checkpoint.manifest["settings"], names)
             checkpointing.check_precision(config, group, run.checkpoint)
         if run.is_finished(config):
@@ -41,7 +45,7 @@ def train(config: Config, group: ProcessGroup, is_last_stage: bool = True) -> fl
             top1 = _finish(run, state, _run_epochs(run, state))
     sweep = evaluation.describe_sweep(sizes) + "\n" if (sizes := run.summary.get("sizes")) else ""
     if is_last_stage:
-        run.print_result("train --data FOLDER, then finetune --checkpoint RUN", before=sweep)
+        run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=sweep)
     else:
         run.print_result("", before=sweep, after="\n")
     run.log.plain(f"Validation accuracy: {top1}")
@@ -62,14 +66,12 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
         log.info(f"Accuracy before fine-tuning : {state.top1_before}")
     for epoch in run.epochs():
         log.plain(f"Start epoch {epoch}")
-        plan = partial(sampler.batches, config, len(data.train), epoch, group.rank, group.size)
         with run.progress_bar(samples):
-            scores = {"train": train_one_epoch(trainer, loader.batches(plan()), epoch, steps, log)}
-        if run.progress.needs_recalibration(config, steps, BN_DECAY, config.is_finetune):
-            trainer.recalibrate(loader.batches(plan()))
+            scores = {"train": _train_one_epoch(run, state, loader, epoch)}
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
-        if (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
+        is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
+        if is_due or epoch not in plan.gradient_epochs(config):
             meter, scores["val"] = evaluate()
             evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
             log.plain(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
@@ -77,6 +79,27 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
     meter = meter or evaluate()[0]  # with no epoch left, the last checkpoint was there already
     log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
     return meter
+
+
+def _train_one_epoch(
+    run: TrainingRun, state: State, loader: Loader, epoch: int
+) -> dict[str, float]:
+    trainer, train = state.engine, state.data.train
+    config, group = trainer.config, trainer.group
+    if epoch not in (epochs := plan.gradient_epochs(config)):
+        return probe.fit_classifier(trainer, train, epoch, run.log)
+    steps, place = sampler.steps(config, len(train)), (group.rank, group.size)
+    order = partial(sampler.batches, config, len(train), epoch, *place, train.labels)
+    scores = train_one_epoch(trainer, loader.batches(order()), epoch, steps, run.log)
+    until_now = replace(config, epochs=epochs.stop)
+    if run.progress.needs_recalibration(until_now, steps, BN_DECAY, config.is_finetune):
+        trainer.recalibrate(loader.batches(order()))
+    return scores
+
+
+def _inherited(config: Config) -> tuple[str, ...]:
+    """Return this app's own settings that a warm start takes from its parent."""
+    return () if config.is_finetune else ("train_size", "crop_scale", "jitter")
 
 
 def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
@@ -101,6 +124,9 @@ def _start(
 ) -> State:
     """Build the trainer from the run's checkpoint, from named weights or from scratch."""
     config = weight_loader.adopt(config, source) if source else config
+    if source and config.is_finetune and not source.has_classifier_for(data.classes):
+        # A few steps at fine-tuning's rate would leave a new classifier at chance.
+        config = settings.inherit(config, {"fit_classifier": True}, ["fit_classifier"])
     config = run_folder.with_replicas(config, group.size)
     if run.checkpoint:
         state = checkpointing.resume(config, group, data, run.checkpoint, run.progress)

@@ -42,14 +42,15 @@ def _key(split: Split, side: int | None) -> str:
     """Return a cache key that changes when any of the files does."""
     digest = hashlib.sha256(f"2 {side} {split.reading}".encode())
     for item, name in enumerate(split.files):
-        status = split.path(item).stat()
+        file = split.file(item)
+        status = (file if isinstance(file, Path) else file.shard).stat()
         digest.update(os.fsencode(f"{name}\0{status.st_size} {status.st_mtime_ns}\0"))
     return digest.hexdigest()[:20]
 
 
 def _decoded(split: Split, items: range, side: int | None) -> Iterator[Pixels]:
     def decode(item: int) -> Pixels:
-        pixels = transforms.read(split.path(item), split.reading)
+        pixels = transforms.read(split.file(item), split.reading)
         scale = (side or np.inf) / min(pixels.shape[:2])
         if scale >= 1:
             return pixels

@@ -17,6 +17,7 @@ from common import watchdog
 from common.data.image_folders import Split
 from common.data.order import Sample
 from common.errors import UsageError
+from common.tuning.augmentation import Augmentation, Targets
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import augment, transforms
 from pytorch_fixres_npu.dataloading.cache import Cache
@@ -32,6 +33,7 @@ class Batch(NamedTuple):
     pixels: torch.Tensor  # uint8, N x H x W x 3
     labels: torch.Tensor
     draws: torch.Tensor | None  # for `Augment`
+    mixed: Targets | None = None  # with mixup or CutMix
 
 
 class _Batches(Dataset[Batch | str]):
@@ -46,23 +48,29 @@ class _Batches(Dataset[Batch | str]):
 
     def _load(self, samples: list[Sample]) -> Batch:
         config, items = self.config, [sample.item for sample in samples]
-        pixels = np.empty((len(items), config.input_size, config.input_size, 3), np.uint8)
-        draws = []
-        for row, sample in enumerate(samples):
-            path, reading = self.split.path(sample.item), self.split.reading
-            image = self.cache[sample.item] if self.cache else transforms.read(path, reading)
-            if sample.draw is None or (config.is_finetune and config.transform == "v1"):
-                pixels[row] = transforms.centre_crop(config, image)
-                continue
-            random = sample.generator()
-            draws.append(augment.draw(random, _V2_JITTER if config.is_finetune else config.jitter))
-            if config.is_finetune:
-                pixels[row] = transforms.centre_crop(config, image, shift=random.uniform(-1, 1))
-            else:
-                pixels[row] = transforms.random_crop(config, image, random)
-        labels = torch.from_numpy(self.split.labels[items])
-        drawn = torch.from_numpy(np.stack(draws)) if draws else None
-        return Batch(torch.tensor(items), torch.from_numpy(pixels), labels, drawn)
+        crops, draws = zip(*map(self._crop, samples), strict=True)
+        more, labels = Augmentation(config, len(crops[0])), self.split.labels[items]
+        pixels = more.mix(np.stack(list(map(more.apply, crops, samples))), samples)
+        targets = more.targets(labels, samples)
+        return Batch(
+            torch.tensor(items),
+            torch.from_numpy(pixels),
+            torch.from_numpy(labels),
+            None if draws[0] is None else torch.from_numpy(np.stack(draws)),
+            targets and Targets(*map(torch.from_numpy, targets)),
+        )
+
+    def _crop(self, sample: Sample) -> tuple[transforms.Pixels, Any]:
+        """Return a sample's pixels and, if it is augmented on the device, its draw."""
+        config, file, reading = self.config, self.split.file(sample.item), self.split.reading
+        image = self.cache[sample.item] if self.cache else transforms.read(file, reading)
+        if sample.draw is None or (config.is_finetune and config.transform == "v1"):
+            return transforms.centre_crop(config, image), None
+        random = sample.generator()
+        draw = augment.draw(random, _V2_JITTER if config.is_finetune else config.jitter)
+        if config.is_finetune:
+            return transforms.centre_crop(config, image, shift=random.uniform(-1, 1)), draw
+        return transforms.random_crop(config, image, random), draw
 
 
 class _Plan:
@@ -127,7 +135,8 @@ class Loader:
             watchdog.heartbeat()
             pixels, labels = self._send(batch.pixels), self._send(batch.labels)
             draws = None if batch.draws is None else self._send(batch.draws)
-            yield Batch(batch.items, pixels, labels, draws)
+            mixed = batch.mixed and Targets(*map(self._send, batch.mixed))
+            yield Batch(batch.items, pixels, labels, draws, mixed)
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._place, non_blocking=True)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
-from common.data.order import Sample, steps_per_epoch
+from common.data.order import Sample, epoch_order, steps_per_epoch
 from pytorch_fixres_npu.config import Config
 
 
@@ -17,14 +18,21 @@ def steps(config: Config, size: int) -> int:
     return steps_per_epoch(samples, config.batch_size, config.replicas or 1)
 
 
-def batches(config: Config, size: int, epoch: int, rank: int, world: int) -> Iterator[list[Sample]]:
+def batches(
+    config: Config,
+    size: int,
+    epoch: int,
+    rank: int,
+    world: int,
+    labels: NDArray[np.int64] | None = None,
+) -> Iterator[list[Sample]]:
     """One process's batches: `replicas // world` for each step.
 
     As published, a shuffled list with each image several times in a row is cut to twice the
     data's size and then read in a circle; replica r takes entries r, r + replicas, and so on.
     """
     replicas = config.replicas or 1
-    shuffled = np.random.default_rng([0, config.seed, epoch]).permutation(size)
+    shuffled = epoch_order(size, config.seed, epoch, labels if config.class_balanced else None)
     entries = np.repeat(shuffled, _repeats(config))[: 2 * size]
     per_step = config.batch_size * replicas
     for step in range(steps(config, size)):

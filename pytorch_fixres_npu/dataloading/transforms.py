@@ -1,7 +1,5 @@
 """The transforms that run in the loader: from a file to a square of 8-bit pixels."""
 
-from pathlib import Path
-
 import cv2
 import numpy as np
 import torch
@@ -11,12 +9,13 @@ from torch.nn import functional
 from common.data import images
 from common.data.order import random_box
 from common.data.pixels import Reading
+from common.data.shards.contents import ImageFile
 from pytorch_fixres_npu.config import Config
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
 
-def read(path: Path, reading: Reading = Reading()) -> Pixels:
+def read(path: ImageFile, reading: Reading = Reading()) -> Pixels:
     """What `images.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
     if jpeg := images.read_jpeg(path):
         image, content = jpeg
@@ -36,13 +35,14 @@ def resize(pixels: Pixels, height: int, width: int) -> Pixels:
 
 def random_crop(config: Config, pixels: Pixels, random: np.random.Generator) -> Pixels:
     left, top, right, bottom = random_box(random, pixels.shape[1], len(pixels), config.crop_scale)
-    return resize(pixels[top:bottom, left:right], config.input_size, config.input_size)
+    side = config.train_size or config.input_size
+    return resize(pixels[top:bottom, left:right], side, side)
 
 
 def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
     """The test transform. `shift`, from -1 to 1, moves the crop sideways across the margin."""
     size, (height, width) = config.input_size, pixels.shape[:2]
-    side, target = height if config.resize == "height" else min(height, width), size * 256 // 224
+    side, target = height if config.resize == "height" else min(height, width), config.resized_side
     height, width = height * target // side, max(1, width * target // side)
     pixels = resize(pixels, height, width)
     if width < size:  # a narrow portrait, resized by its height, gets black bars

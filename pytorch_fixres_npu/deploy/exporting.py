@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from common import checkpoints
+from common.deploy.preprocessing import with_inference
 from common.run.weights import check_export, origin_of
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
@@ -66,4 +67,4 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         (staging / ONNX).write_bytes(_onnx(network, probe[:1]))
         _check(staging, source, network, probe)
 
-    checkpoints.save_export(folder, write, details | origin_of(source.manifest))
+    checkpoints.save_export(folder, write, with_inference(details) | origin_of(source.manifest))

@@ -33,6 +33,9 @@ class Weights:
     def outputs(self) -> int:
         return len(self.weights.get("fc.bias", ()))
 
+    def has_classifier_for(self, classes: list[str]) -> bool:
+        return self.outputs == len(classes) and self.manifest.get("classes", classes) == classes
+
     def network(self) -> Any:
         return resnet.create(self.architecture, self.outputs, weights=self.weights)
 

@@ -17,6 +17,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import resnet
 from pytorch_fixres_npu.modeling.resnet import StateDict
@@ -44,7 +45,7 @@ def start(
 ) -> State:
     weights, classes = {}, data.classes
     if source:
-        same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+        same = source.has_classifier_for(classes)
         weights = {n: t for n, t in source.weights.items() if same or not n.startswith("fc.")}
         classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
         group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
@@ -79,12 +80,9 @@ def resume(
 ) -> State:
     source = weight_loader.from_stored(last)
     trainer, content = Trainer(config, group, source.network()), source.content
-    # Not load_state_dict: that would bring along another device's layout and optimiser options.
-    for index, stored in content["optimizer"]["state"].items():
-        if (momentum := stored.get("momentum_buffer")) is not None:
-            parameter = trainer.trained[index]
-            buffer = torch.empty_like(parameter).copy_(momentum)
-            trainer.optimizer.state[parameter]["momentum_buffer"] = buffer
+    optimizers.restore(trainer.optimizer, content["optimizer"]["state"])
+    if trainer.average:
+        trainer.average.other = [t.to(group.device.place) for t in content["trained"]]
     if content["scaler"]:
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
     trainer.skipped = content["skipped_steps"]
@@ -110,6 +108,7 @@ def _content(state: State, weights: StateDict) -> dict[str, Any]:
         "scaler": trainer.scaler.state_dict(),
         "skipped_steps": trainer.skipped,
         "before": state.before,
+        "trained": [t.cpu() for t in trainer.average.other] if trainer.average else [],
     }
 
 

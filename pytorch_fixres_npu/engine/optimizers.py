@@ -1,25 +1,58 @@
 """The optimiser and its learning rate schedule."""
 
 import math
+from collections.abc import Mapping
+from itertools import compress
+from typing import Any
 
 import torch
 
+from common.tuning.plan import gradient_epochs
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
 
 
 def create(config: Config, device: Device, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
+    groups: list[Any] = parameters
+    if not config.bn_weight_decay:  # BN's are the vectors; the last one is the classifier's bias
+        is_bn = [p.ndim == 1 and p is not parameters[-1] for p in parameters]
+        groups = [
+            {"params": list(compress(parameters, (not own for own in is_bn)))},
+            {"params": list(compress(parameters, is_bn)), "weight_decay": 0.0},
+        ]
+    if config.optimizer == "adamw":
+        # Under a loss scaler the fused kernel would skip steps without anyone knowing.
+        is_fused = device.kind != "npu" and device.dtype(config) != torch.float16
+        return torch.optim.AdamW(
+            groups, 0.0, weight_decay=config.weight_decay, fused=is_fused or None
+        )
     return device.fused_sgd(
-        config, parameters, momentum=config.momentum, weight_decay=config.weight_decay
+        config, groups, momentum=config.momentum, weight_decay=config.weight_decay
     )
 
 
+def restore(optimizer: torch.optim.Optimizer, stored: Mapping[int, Mapping[str, Any]]) -> None:
+    """Not load_state_dict: that would bring along another device's layout and options."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for index, values in stored.items():
+        parameter, state = parameters[index], optimizer.state[parameters[index]]
+        for name in ("momentum_buffer", "exp_avg", "exp_avg_sq"):
+            if values.get(name) is not None:
+                state[name] = torch.empty_like(parameter).copy_(values[name])
+        if "step" in values:
+            is_fused = optimizer.defaults.get("fused")
+            state["step"] = values["step"].to(parameter.device if is_fused else "cpu")
+
+
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
-    peak = config.learning_rate * config.batch_size * (config.replicas or 1) / 64
-    warmup = round(min(config.warmup_epochs, config.epochs) * steps_per_epoch)
+    """`step` counts from the first of the epochs that the optimiser runs."""
+    peak, epochs = config.learning_rate, len(gradient_epochs(config))
+    if config.optimizer == "sgd":
+        peak = peak * config.batch_size * (config.replicas or 1) / 64
+    warmup = round(min(config.warmup_epochs, epochs) * steps_per_epoch)
     if step < warmup:
         return peak * (step + 1) / warmup
     if config.schedule == "step":
         return peak * 0.1 ** (step // steps_per_epoch // config.step_epochs)
-    progress = (step - warmup) / (config.epochs * steps_per_epoch - warmup)
+    progress = (step - warmup) / (epochs * steps_per_epoch - warmup)
     return peak * (1 + math.cos(math.pi * progress)) / 2

@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from common.errors import RunError
 from common.logging import Log
 from common.run.recalibration import mean_statistics
+from common.tuning import plan
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
+from pytorch_fixres_npu.engine.average import Average
 from pytorch_fixres_npu.modeling import resnet
 from pytorch_fixres_npu.modeling.objective import Objective
 
@@ -40,6 +42,10 @@ class Trainer:
         self.micro_batches = (config.replicas or group.size) // group.size
         if config.is_finetune:
             self.network.requires_grad_(False).fc.requires_grad_(True)
+        self._frozen = resnet.first_stages(self.network, config.frozen_stages)
+        for module in self._frozen:
+            module.requires_grad_(False)
+        self.average = Average(self.network) if config.ema_decay else None
         self.trained = [p for p in self.network.parameters() if p.requires_grad]
         self.optimizer = optimizers.create(config, device, self.trained)
         self.scaler = device.scaler(config)
@@ -50,7 +56,7 @@ class Trainer:
         self._keeps_gradients = device.kind == "npu" or self.micro_batches > 1
         for parameter in self.trained if self._keeps_gradients else ():
             parameter.grad = torch.zeros_like(parameter)
-        objective = Objective(self.network, device, device.dtype(config))
+        objective = Objective(self.network, device, device.dtype(config), config.label_smoothing)
         self.objective = device.compiled(config, objective)
         if group.size > 1:
             self.objective = _data_parallel(self.objective)
@@ -59,19 +65,24 @@ class Trainer:
         self.updates += 1
 
     def set_training(self) -> None:
-        self.network.train(not self.config.is_finetune)
-        resnet.last_bn(self.network)[1].train()
+        config = self.config
+        self.network.train(not (config.is_finetune or config.freeze_bn))
+        if config.is_finetune and not config.freeze_bn:
+            resnet.last_bn(self.network)[1].train()
+        for module in self._frozen:
+            module.eval()
 
     def step(self, batches: Iterator[Batch], lr: float) -> torch.Tensor:
         """Do one optimiser step, with gradient accumulation. Returns its loss and top-1."""
         count, results, updates = self.micro_batches, [], self.updates
-        self.optimizer.param_groups[0]["lr"] = lr
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = lr
         for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
             if self.group.device.kind == "cuda":
                 torch.compiler.cudagraph_mark_step_begin()
             is_early = self.group.size > 1 and index < count
             with self.objective.no_sync() if is_early else nullcontext():
-                loss, result = self.objective(batch.pixels, batch.labels, batch.draws)
+                loss, result = self.objective(batch.pixels, batch.labels, batch.draws, batch.mixed)
                 results.append(result.detach() / count)  # a copy: the graph's output is reused
                 self.scaler.scale(loss / count).backward()
         self.scaler.step(self.optimizer)
@@ -86,10 +97,9 @@ class Trainer:
 
     def _as_replicas(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Start each batch from the same BN statistics and average them after, as devices would."""
-        if self.micro_batches == 1:
+        if self.micro_batches == 1 or not (statistics := self._statistics()):
             yield from batches
             return
-        statistics = self._statistics()
         start, ends = torch.cat(statistics), []
         for batch in batches:
             yield batch
@@ -100,6 +110,8 @@ class Trainer:
     def recalibrate(self, batches: Iterable[Batch]) -> None:
         """Give BN the statistics of the current weights on these batches, in float32."""
         device, statistics = self.group.device, self._statistics()
+        if not statistics:
+            return
         augment = Augment(device.layout).to(device.place)
 
         @torch.no_grad()
@@ -114,10 +126,15 @@ class Trainer:
 
     def average_statistics(self) -> None:
         """Average BN's running statistics over the ranks, so that all evaluate the same network."""
-        if self.group.size > 1:
+        if self.group.size > 1 and self._statistics():
             joined = torch.cat(self._statistics())
             torch.distributed.all_reduce(joined)
             _assign(self._statistics(), joined / self.group.size)
+
+    def swap_average(self) -> None:
+        if self.average:
+            self.average.swap()
+            self.average_statistics()
 
 
 def _assign(tensors: list[torch.Tensor], joined: torch.Tensor) -> None:
@@ -133,9 +150,13 @@ def train_one_epoch(
     results: list[torch.Tensor] = []
     started = lap_started = time.perf_counter()
     trainer.set_training()
+    trainer.swap_average()
     for step in range(steps):
-        lr = optimizers.learning_rate(config, epoch * steps + step, steps)
+        update = (epoch - plan.gradient_epochs(config).start) * steps + step
+        lr = optimizers.learning_rate(config, update, steps)
         results.append(trainer.step(batches, lr))
+        if trainer.average:
+            trainer.average.update(plan.average_decay(config, update))
         log.advance(per_step)
         if (step + 1) % config.print_interval == 0:
             # The only wait for the device.
@@ -147,6 +168,7 @@ def train_one_epoch(
             log.advance(0, loss)
             lap_started = time.perf_counter()
     trainer.average_statistics()
+    trainer.swap_average()
     means = _read(results, trainer, epoch)
     if not all(tensor.isfinite().all() for tensor in trainer.network.state_dict().values()):
         raise _diverged("a weight", epoch)

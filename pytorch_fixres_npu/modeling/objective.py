@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from common.tuning.augmentation import Targets
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.distributed.device import Device
 
@@ -10,13 +11,19 @@ from pytorch_fixres_npu.distributed.device import Device
 class Objective(nn.Module):
     """From 8-bit pixels to the loss in one module, so that it compiles as one graph."""
 
-    def __init__(self, network: nn.Module, device: Device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, network: nn.Module, device: Device, dtype: torch.dtype, smoothing: float = 0.0
+    ) -> None:
         super().__init__()
         self.network, self.augment = network, Augment(device.layout).to(device.place)
-        self.kind, self.dtype = device.kind, dtype
+        self.kind, self.dtype, self.smoothing = device.kind, dtype, smoothing
 
     def forward(
-        self, pixels: torch.Tensor, labels: torch.Tensor, draws: torch.Tensor | None
+        self,
+        pixels: torch.Tensor,
+        labels: torch.Tensor,
+        draws: torch.Tensor | None,
+        mixed: Targets | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         images = self.augment(pixels, draws)
         if self.dtype == torch.float32:
@@ -24,5 +31,12 @@ class Objective(nn.Module):
         else:
             with torch.autocast(self.kind, self.dtype):
                 logits = self.network(images).float()
-        loss = nn.functional.cross_entropy(logits, labels)
+        targets = labels
+        if mixed is not None:
+            own, other = (
+                nn.functional.one_hot(some, logits.shape[1]).float()
+                for some in (labels, mixed.labels)
+            )
+            targets = own.lerp(other, mixed.weights[:, None])
+        loss = nn.functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
         return loss, torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])

@@ -59,6 +59,12 @@ def recognise(weights: StateDict) -> str | None:
         return next((a for a in ARCHITECTURES if shapes(_build(a, 2).state_dict()) == wanted), None)
 
 
+def first_stages(network: nn.Module, count: int) -> list[nn.Module]:
+    """Return the stem and that many stages, or nothing for none."""
+    names = {"conv1", "bn1", *(f"layer{stage + 1}" for stage in range(count))}
+    return [module for name, module in network.named_children() if count and name in names]
+
+
 def last_bn(network: nn.Module) -> tuple[str, nn.Module]:
     """`layer4.2.bn3` in ResNet-50: the last one on the main path."""
     norms = [(name, m) for name, m in network.named_modules() if isinstance(m, nn.BatchNorm2d)]

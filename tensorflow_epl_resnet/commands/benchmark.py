@@ -36,6 +36,7 @@ def _bare_loop(config: Config, classes: int, batch: tuple[tf.Tensor, tf.Tensor])
     optimizer.build(variables)
 
     def train(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        labels = tf.nest.flatten(labels)[0]  # mixed images have more
         with tf.GradientTape() as tape:
             loss = loss_of(labels, dense(backbone(images, training=True)))
         optimizer.apply(tape.gradient(loss, variables), variables)

@@ -9,25 +9,29 @@ from common.metrics import ClassificationMetrics, flat
 from common.run import class_report, report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
+from common.tuning import plan
 from tensorflow_epl_resnet import APP, PACKAGES
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import exporting, weight_loader
+from tensorflow_epl_resnet.deploy import exporting, hub_weights, weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine import checkpointing, evaluation, optimizers
 from tensorflow_epl_resnet.engine.checkpointing import Run
-from tensorflow_epl_resnet.engine.epoch import recalibrate, train_one_epoch
+from tensorflow_epl_resnet.engine.epoch import fit_classifier, recalibrate, train_one_epoch
 
 
 def train(config: Config, group: ProcessGroup) -> None:
     progress = TrainingState()
     data = classification.load_images(config, group)
+    config = plan.complete(
+        config, group, data, config.image_size, ("train_size", "rand_crop_scale")
+    )
     with TrainingRun(APP, PACKAGES, config, data, group, progress) as run:
         config = run.with_saving_of_run(config)
         if run.checkpoint:
             config = checkpointing.inherit_settings(config, run.checkpoint)
         if not run.is_finished(config):
             _run_epochs(run, *_start(run, config, group, data))
-    run.print_result("train --recipe photos --data CLASS_FOLDERS")
+    run.print_result("train --recipe own-data --data CLASS_FOLDERS")
 
 
 def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
@@ -36,13 +40,20 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
     samples = steps * config.batch_size * (config.replicas or 1)
     ranking = evaluation.of_trainer(config, state.trainer, with_confidence=True)
     for epoch in run.epochs():
+        is_probe = epoch not in plan.gradient_epochs(config)
         with run.progress_bar(samples):
-            losses = train_one_epoch(state, epoch, steps, log)
-        state.trainer.average_statistics()
-        if run.progress.needs_recalibration(config, steps, config.bn_decay):
+            losses = (
+                fit_classifier(state, log)
+                if is_probe
+                else train_one_epoch(state, epoch, steps, log)
+            )
+        is_moving = state.trainer.statistics and not is_probe
+        if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
             recalibrate(state, epoch)
-        meter = evaluation.evaluate(config, group, ranking(), val, log)
-        scores = {"train": losses, "val": meter.scores()}
+        scores = {"train": losses}
+        if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
+            meter = evaluation.evaluate(config, group, ranking(), val, log)
+            scores["val"] = meter.scores()
         log.record([epoch], flat(scores))
         run.end_epoch(
             samples, scores, partial(checkpointing.save_checkpoint, state), is_sharded=True
@@ -60,9 +71,11 @@ def _start(
 
     Also returns the number of steps in an epoch.
     """
-    source = None
+    source, pretrained = None, None
     if config.checkpoint and not run.checkpoint:
         config, source = weight_loader.load(config, group.info)
+    elif config.pretrained and not run.checkpoint:
+        config, pretrained = weight_loader.load_pretrained(config)
     config = run_folder.with_replicas(config, group.size)
     steps = order.steps_per_epoch(len(data.train), config.batch_size, config.replicas or 1)
     state = Run(
@@ -72,6 +85,9 @@ def _start(
         checkpointing.resume(state, run.checkpoint)
     elif source:
         checkpointing.start_from(state, source)
+    elif pretrained:
+        hub_weights.load(state.trainer.model, pretrained)
+        group.info(f"Starting from {config.pretrained}, with a new classifier")
     run.start(config, exporting.FILES, {"strategies": optimizers.describe(config)})
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_opening(state))

@@ -12,14 +12,21 @@ from common.data import images, order
 from common.data.image_folders import Split
 from common.data.order import Sample
 from common.errors import RunError
+from common.tuning.augmentation import Augmentation
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 
 def batches(
     config: Config, split: Split, samples: Sequence[Sample], size: int
-) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    """Pixels and labels; `size` divides the number of samples."""
+) -> Iterator[tuple[tf.Tensor, Any]]:
+    """Pixels and labels; `size` divides the number of samples.
+
+    Mixed images have a tuple for labels: the first ones, the second ones and their weights.
+    """
+    is_training = bool(samples and samples[0].draw)
+    side = config.train_size if is_training and config.train_size else config.image_size
+    more = Augmentation(config, side)
     failures: list[RunError] = []
 
     def view(position: int) -> NDArray[np.uint8]:
@@ -30,15 +37,28 @@ def batches(
             failures.append(error)
             raise
         random = None if sample.draw is None else sample.generator()
-        return images.photo_view(image, config.image_size, random, config.rand_crop_scale)
+        return more.apply(images.photo_view(image, side, random, config.rand_crop_scale), sample)
 
     def load(position: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pixels = tf.numpy_function(view, [position], tf.uint8)
-        return tf.ensure_shape(pixels, (config.image_size, config.image_size, 3)), label
+        return tf.ensure_shape(pixels, (side, side, 3)), label
+
+    def mix_batch(first: int, pixels: Any, labels: Any) -> tuple[Any, ...]:
+        own = samples[first : first + len(labels)]
+        return more.mix(pixels, own), *(more.targets(labels, own) or ())
+
+    def mix(number: tf.Tensor, batch: Any) -> tuple[tf.Tensor, Any]:
+        inputs, types = [number * config.batch_size, *batch], (tf.uint8, tf.int64, tf.float32)
+        shapes = (batch[0].shape, batch[1].shape, batch[1].shape)
+        pixels, *second = map(tf.ensure_shape, tf.numpy_function(mix_batch, inputs, types), shapes)
+        return pixels, (batch[1], *second)
 
     labels = split.labels[[sample.item for sample in samples]]
     dataset = tf.data.Dataset.from_tensor_slices((np.arange(len(samples)), labels))
     dataset = dataset.map(tf.autograph.experimental.do_not_convert(load), tf.data.AUTOTUNE)
+    if is_training and more.mixes:  # within each replica's batch, whatever `size` is
+        by_replica = dataset.batch(config.batch_size, drop_remainder=True).enumerate()
+        dataset = by_replica.map(tf.autograph.experimental.do_not_convert(mix)).unbatch()
     try:
         for pixels, own_labels in dataset.batch(size, drop_remainder=True).prefetch(2):
             watchdog.heartbeat()

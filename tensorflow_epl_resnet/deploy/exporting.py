@@ -1,36 +1,47 @@
-"""Export to a SavedModel, checked by loading it again. Only here is a split classifier joined."""
+"""Export to a SavedModel and ONNX, each checked. Only here is a split classifier joined."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import tensorflow as tf
 
 from common import checkpoints
 from common.checkpoints import Checkpoint
 from common.data import classification
+from common.deploy.preprocessing import with_inference
 from common.errors import UsageError
 from common.logging import quiet
 from common.run.weights import check_export, origin_of
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import weight_loader
+from tensorflow_epl_resnet.deploy import onnx_file, weight_loader
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import shards
 
 Classify = Callable[[Any], tf.Tensor]  # from pixels to logits
-FILES = ["saved_model.pb", "fingerprint.pb", "variables/variables.index"]
+ONNX = "model.onnx"
+FILES = ["saved_model.pb", "fingerprint.pb", "variables/variables.index", ONNX]
+_LARGEST_ONNX = 2**31 - 2**24  # protobuf's limit, which a very large classifier passes
 TOLERANCE = 1e-3  # of the largest logit
 
 
-def open_checkpoint(config: Config, source: Checkpoint) -> tuple[Classify, list[tf.Variable]]:
+def _restored(config: Config, source: Checkpoint) -> tuple[resnet.Backbone, parallel.Classifier]:
     backbone = resnet.in_float32(config)
     classifier = parallel.Classifier(backbone.features, len(source.manifest["classes"]))
-    entries = shards.weight_entries(backbone, classifier)
-    shards.restore(weight_loader.prefix(source), entries)
-    variables = [entry.variable.value for entry in entries.values()]
+    shards.restore(weight_loader.prefix(source), shards.weight_entries(backbone, classifier))
+    return backbone, classifier
+
+
+def _whole(backbone: resnet.Backbone, classifier: Any) -> tuple[Classify, list[tf.Variable]]:
+    variables = [e.variable.value for e in shards.weight_entries(backbone, classifier).values()]
     return lambda images: classifier.logits(backbone(images)), variables
+
+
+def open_checkpoint(config: Config, source: Checkpoint) -> tuple[Classify, list[tf.Variable]]:
+    return _whole(*_restored(config, source))
 
 
 def open_export(folder: Path) -> Classify:
@@ -40,8 +51,8 @@ def open_export(folder: Path) -> Classify:
 
 
 def _write(config: Config, source: Checkpoint, folder: Path) -> None:
-    root = tf.Module()
-    classify, root.weights = open_checkpoint(config, source)
+    root, network = tf.Module(), _restored(config, source)
+    classify, root.weights = _whole(*network)
     signature = [tf.TensorSpec((None, None, None, 3), name="images")]
     serve = tf.function(lambda images: {"logits": classify(images)}, signature, autograph=False)
     try:
@@ -50,7 +61,13 @@ def _write(config: Config, source: Checkpoint, folder: Path) -> None:
         raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
     shape = (2, config.image_size, config.image_size, 3)
     probe = tf.constant(255 * np.random.default_rng(0).random(shape, np.float32))
-    check_export("the SavedModel", open_export(folder)(probe), classify(probe).numpy(), TOLERANCE)
+    expected = classify(probe).numpy()
+    check_export("the SavedModel", open_export(folder)(probe), expected, TOLERANCE)
+    if 4 * sum(weight.shape.num_elements() for weight in root.weights) < _LARGEST_ONNX:
+        (folder / ONNX).write_bytes(onnx_file.build(*network, config.image_size))
+        session = onnxruntime.InferenceSession(folder / ONNX, providers=["CPUExecutionProvider"])
+        (logits,) = session.run(None, {"images": probe.numpy().transpose(0, 3, 1, 2)})
+        check_export("the ONNX file", logits, expected, TOLERANCE)
 
 
 def export(config: Config, source: Checkpoint, folder: Path) -> None:
@@ -63,5 +80,6 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
     details |= origin_of(manifest)
     details["preprocessing"] = {"image_size": config.image_size}
     details["classes"] = classification.output_names(config, manifest, len(manifest["classes"]))
+    details = with_inference(details)
     with quiet(), tf.device("CPU"):
         checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)

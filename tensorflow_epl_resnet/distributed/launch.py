@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from common import machine
+from common.data import datasets
 from common.distributed import accelerators, spawn, supervisor
 from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError
@@ -68,6 +69,8 @@ def launch(
     script: str | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> None:
+    if config.pretrained:
+        datasets.pretrained_file(config.pretrained)  # downloaded once, and with no time limit
     address, _ = route_to(cluster.master)
     command = spawn.command(address, cluster, [str(FOLDER / (script or "__main__.py")), *argv])
     environment = {**os.environ, **(variables or {})}

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tensorflow_epl_resnet import APP, parallel
 from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
 from tensorflow_epl_resnet.deploy import weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+from tensorflow_epl_resnet.engine.average import Average
 from tensorflow_epl_resnet.parallel import shards
 
 CHECKPOINTS = "checkpoints"
@@ -31,6 +33,14 @@ class Run:
     trainer: parallel.Trainer
     progress: TrainingState
 
+    @cached_property
+    def average(self) -> Average | None:
+        return Average(self.trainer) if self.config.ema_decay else None
+
+    @property
+    def average_entries(self) -> dict[str, shards.Entry]:
+        return self.average.entries if self.average else {}
+
 
 def diverged(what: str) -> RunError:
     return RunError(
@@ -41,12 +51,13 @@ def diverged(what: str) -> RunError:
 
 def inherit_settings(config: Config, last: Checkpoint) -> Config:
     """Return the configuration with what it leaves open taken from the run's own checkpoint."""
-    inherited = ["replicas", *((*NETWORK, *PREPROCESSING) if config.checkpoint else ())]
+    is_warm_start = config.checkpoint or config.pretrained
+    inherited = ["replicas", *((*NETWORK, *PREPROCESSING) if is_warm_start else ())]
     return settings.inherit(config, last.manifest["settings"], inherited)
 
 
 def resume(run: Run, last: Checkpoint) -> None:
-    shards.restore(weight_loader.prefix(last), shards.entries(run.trainer))
+    shards.restore(weight_loader.prefix(last), shards.entries(run.trainer) | run.average_entries)
     run.progress.resume(last, run.config, run.group)
 
 
@@ -84,7 +95,7 @@ def save_checkpoint(run: Run) -> None:
     run.group.barrier()
     try:
         with watchdog.busy():
-            shards.write(run.trainer, parts / weight_loader.PREFIX)
+            shards.write(run.trainer, parts / weight_loader.PREFIX, run.average_entries)
     except tf.errors.InvalidArgumentError:
         raise  # not the disk's fault
     except tf.errors.OpError as error:

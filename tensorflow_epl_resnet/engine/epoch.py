@@ -1,4 +1,4 @@
-"""Passes over the training data: an epoch of updates, and one that only measures BN."""
+"""Passes over the training data: an epoch of updates, a linear probe, and measuring BN."""
 
 import itertools
 import math
@@ -11,9 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from common.data import order
+from common.data.splits import Split
 from common.errors import RunError
 from common.logging import Log
 from common.run.recalibration import mean_statistics
+from common.tuning import linear_probe, plan
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.engine import checkpointing
 from tensorflow_epl_resnet.engine.checkpointing import Run
@@ -22,8 +24,27 @@ from tensorflow_epl_resnet.engine.checkpointing import Run
 def _batches(run: Run, epoch: int, size: int) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
     config, group, train = run.config, run.group, run.data.train
     shape = (len(train), config.batch_size, config.replicas or 1)
-    plan = order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
-    return loader.batches(config, train, list(itertools.chain(*plan)), size)
+    balance = train.labels if config.class_balanced else None
+    samples = order.training_batches(*shape, config.seed, epoch, group.rank, group.size, balance)
+    return loader.batches(config, train, list(itertools.chain(*samples)), size)
+
+
+def fit_classifier(run: Run, log: Log) -> dict[str, float]:
+    """Fit the classifier alone, under the test transform. Returns its training scores."""
+    config, group, classifier = run.config, run.group, run.trainer.loss
+    backbone = tf.function(run.trainer.model, autograph=False)
+
+    def features_of(split: Split) -> Iterator[tuple[list[int], Any]]:
+        for items, pixels, _ in loader.padded_batches(config, group, split):
+            log.advance(len(items) * group.size)
+            yield items, backbone(pixels).numpy()[: len(items)]
+
+    shape = (classifier.classes, run.trainer.model.features)
+    is_final = config.epochs == 1
+    probe = linear_probe.fit_to_split(config, group, run.data.train, shape, features_of, is_final)
+    classifier.kernel.assign(probe.weight[classifier.own])
+    classifier.bias.assign(probe.bias[classifier.own])
+    return probe.scores
 
 
 def recalibrate(run: Run, epoch: int) -> None:
@@ -49,8 +70,13 @@ def train_one_epoch(run: Run, epoch: int, steps: int, log: Log) -> dict[str, flo
     per_step = config.batch_size * replicas
     losses, marks = [], [time.perf_counter()]
     batches = _batches(run, epoch, per_step // group.size)
+    first = plan.gradient_epochs(config).start
+    if run.average:
+        (run.average.begin if epoch == first else run.average.swap)()
     for index, batch in enumerate(batches, epoch * steps):
         loss = float(trainer.step(*batch))
+        if run.average:
+            run.average.update(tf.constant(plan.average_decay(config, index - first * steps)))
         if math.isfinite(loss):
             losses.append(loss)
         elif not trainer.may_overflow:
@@ -59,6 +85,10 @@ def train_one_epoch(run: Run, epoch: int, steps: int, log: Log) -> dict[str, flo
         line = f"[Iteration {index} ], Time: {marks[-1] - marks[-2]:.4} ."
         log.record([epoch, index % steps], {"train.loss": loss}, line)
         log.advance(per_step, loss)
+    trainer.average_statistics()
+    if run.average:
+        run.average.swap()
+        trainer.average_statistics()
     if not losses:
         raise checkpointing.diverged("every loss of an epoch was")
     is_stuck = not (config.amp_level and trainer.loss_scale.is_dynamic)

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from common.errors import UsageError
+from common.tuning.plan import gradient_epochs
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.modeling import resnet
@@ -14,7 +15,7 @@ def optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
     """Create the optimiser. Without `steps_per_epoch`, its learning rate is constant."""
     rate: Any = config.learning_rate
     if steps_per_epoch:
-        steps = config.epochs * steps_per_epoch
+        steps = max(1, len(gradient_epochs(config))) * steps_per_epoch
         warm_up = min(round(config.warmup_epochs * steps_per_epoch), steps - 1)
         rate = keras.optimizers.schedules.CosineDecay(
             0.0 if warm_up else rate,
@@ -24,7 +25,7 @@ def optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
             warmup_steps=warm_up,
         )
     options = {"learning_rate": rate, "weight_decay": config.weight_decay or None}
-    is_adam = config.optimizer == "adam"
+    is_adam = config.optimizer != "sgd"
     made = (
         keras.optimizers.Adam(**options)
         if is_adam

@@ -1,4 +1,4 @@
-"""TF-slim's ResNet v1 up to its features, in Keras. A stage's stride is on its last unit."""
+"""A ResNet up to its features, in Keras: TF-slim's v1, or torchvision's for the hub's weights."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import ARCHITECTURES, Config
 
 MEAN, DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of ImageNet's pixels
-_EPSILON = 1e-5
+EPSILON = 1e-5
 
 
 class ConvBn(keras.layers.Layer):
@@ -18,6 +18,7 @@ class ConvBn(keras.layers.Layer):
     def __init__(self, width: int, size: int, stride: int, bn_decay: float, name: str) -> None:
         super().__init__(name=name)
         self.width, self.size, self.stride, self.bn_decay = width, size, stride, bn_decay
+        self.keeps_statistics = False
 
     def build(self, shape: Any) -> None:
         kernel = (self.size, self.size, shape[-1], self.width)
@@ -33,12 +34,13 @@ class ConvBn(keras.layers.Layer):
         )
 
     def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        training = training and not self.keeps_statistics
         margin = [self.size // 2] * 2  # as slim pads, whatever the input's size
         padding = "SAME" if self.stride == 1 else [[0, 0], margin, margin, [0, 0]]
         x = tf.nn.conv2d(x, self.kernel, self.stride, padding)
         stored = (None, None) if training else (self.mean, self.variance)
         x, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-            x, self.gamma, self.beta, *stored, _EPSILON, is_training=bool(training)
+            x, self.gamma, self.beta, *stored, EPSILON, is_training=bool(training)
         )
         for moving, now in ((self.mean, mean), (self.variance, variance)) if training else ():
             moving.assign(self.bn_decay * moving + (1 - self.bn_decay) * now)
@@ -50,10 +52,13 @@ class Stem(keras.layers.Layer):
         super().__init__(name="stem")
         _, width, _, self.is_large = ARCHITECTURES[config.depth]
         self.conv = ConvBn(width, *((7, 2) if self.is_large else (3, 1)), config.bn_decay, "conv1")
+        self.padding = (
+            "SAME" if config.resnet_version == "slim" else [[0, 0], [1, 1], [1, 1], [0, 0]]
+        )
 
     def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
         x = self.conv(x, training=training)
-        return tf.nn.relu(tf.nn.max_pool2d(x, 3, 2, "SAME") if self.is_large else x)
+        return tf.nn.relu(tf.nn.max_pool2d(x, 3, 2, self.padding) if self.is_large else x)
 
 
 class Unit(keras.layers.Layer):
@@ -88,13 +93,24 @@ class Backbone(keras.Model):
         self.features, self.units = width, []
         for stage, count in enumerate(counts):
             for number in range(1, count + 1):
-                stride = 2 if number == count and stage < len(counts) - 1 else 1
+                if config.resnet_version == "slim":
+                    stride = 2 if number == count and stage < len(counts) - 1 else 1
+                else:
+                    stride = 2 if number == 1 and stage > 0 else 1
                 name = f"block{stage + 1}_unit{number}"
                 unit = Unit(config, self.features, width << stage, stride, name)
                 # For the type collection: the first stage has the largest activations.
                 self.units.append(parallel.mark_for_recomputation(unit) if stage == 0 else unit)
                 self.features = unit.outputs
         self(tf.zeros((1, 8, 8, 3)))
+        frozen = self.units[: sum(counts[: config.frozen_stages])]
+        for part in [self.stem, *frozen] if frozen else ():
+            part.trainable = False
+        for layer in self.convolutions():
+            layer.keeps_statistics = config.freeze_bn or not layer.trainable
+
+    def convolutions(self) -> list[ConvBn]:
+        return [layer for layer in self._flatten_layers() if isinstance(layer, ConvBn)]
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
         x = self.stem((tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION, training=training)
@@ -109,7 +125,9 @@ def create(config: Config, classes: int) -> tuple[Backbone, parallel.Classifier]
     with parallel.replicate():
         backbone = Backbone(config)
     with parallel.split() if config.split else parallel.replicate():
-        return backbone, parallel.Classifier(backbone.features, classes, config.seed)
+        return backbone, parallel.Classifier(
+            backbone.features, classes, config.seed, smoothing=config.label_smoothing
+        )
 
 
 def in_float32(config: Config) -> Backbone:

@@ -21,8 +21,16 @@ def share(classes: int, index: int, workers: int) -> range:
 class Classifier(keras.layers.Layer):
     """From features and labels to the mean loss. `kernel` is [own classes, features]."""
 
-    def __init__(self, features: int, classes: int, seed: int = 0, name: str = "logits") -> None:
+    def __init__(
+        self,
+        features: int,
+        classes: int,
+        seed: int = 0,
+        name: str = "logits",
+        smoothing: float = 0.0,
+    ) -> None:
         super().__init__(name=name)
+        self.smoothing = smoothing  # of the labels, in training
         self.cluster, strategy = Env.get().cluster, Env.get().strategies[-1]
         strategy.was_used = True
         self.is_split = strategy.splits and self.cluster.worker_num > 1
@@ -56,11 +64,25 @@ class Classifier(keras.layers.Layer):
         kernel = tf.cast(self.kernel.value, features.dtype)
         return tf.cast(tf.matmul(features, kernel, transpose_b=True), tf.float32) + self.bias
 
-    def call(self, features: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        if not self.is_split:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, self.logits(features))
-            return tf.reduce_mean(losses)
-        return tf.reduce_mean(self._split_losses(self.logits(self._gather(features)), labels))
+    def call(self, features: tf.Tensor, labels: Any) -> tf.Tensor:
+        """For mixed images, `labels` is a tuple: first labels, second labels and their weights."""
+        first, *mixed = labels if isinstance(labels, tuple | list) else [labels]
+        logits = self.logits(self._gather(features) if self.is_split else features)
+        losses = self._smoothed_losses(logits, first)
+        if mixed:
+            weights = tf.cast(mixed[1], tf.float32)
+            weights = self.cluster.gather(weights) if self.is_split else weights
+            losses += weights * (self._smoothed_losses(logits, mixed[0]) - losses)
+        return tf.reduce_mean(losses)
+
+    def _smoothed_losses(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if self.is_split:
+            return self._split_losses(logits, labels, self.smoothing)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        if not self.smoothing:
+            return losses
+        of_all = tf.reduce_logsumexp(logits, 1) - tf.reduce_mean(logits, 1)
+        return losses + self.smoothing * (of_all - losses)
 
     def best_and_losses(self, features: tf.Tensor, labels: tf.Tensor, count: int = 5) -> Any:
         """Each example's best classes and its loss. Under `split`, batches must be of one size."""
@@ -94,11 +116,15 @@ class Classifier(keras.layers.Layer):
 
         return gather(features)
 
-    def _split_losses(self, logits: tf.Tensor, own_labels: tf.Tensor) -> tf.Tensor:
+    def _split_losses(
+        self, logits: tf.Tensor, own_labels: tf.Tensor, smoothing: float = 0.0
+    ) -> tf.Tensor:
         """Return all workers' losses, by exchanging three numbers per example and no logits."""
         labels = self.cluster.gather(tf.cast(own_labels, tf.int64))
         is_known = tf.reduce_all((labels >= 0) & (labels < self.classes))
         targets = tf.one_hot(labels - self.own.start, len(self.own))  # zero for others' classes
+        if smoothing:
+            targets = (1 - smoothing) * targets + smoothing / self.classes
 
         @tf.custom_gradient
         def losses(logits: tf.Tensor) -> Any:

@@ -51,10 +51,11 @@ def entries(trainer: Trainer) -> dict[str, Entry]:
     return found | {f"amp/{name}": Entry(getattr(trainer.loss_scale, name)) for name in counters}
 
 
-def write(trainer: Trainer, prefix: Path) -> None:
+def write(trainer: Trainer, prefix: Path, more: Mapping[str, Entry] | None = None) -> None:
     """This worker's part. Once all have written theirs, one of them calls `merge`."""
     is_first = trainer.cluster.worker_index == 0
-    own = {name: e for name, e in entries(trainer).items() if is_first or not e.is_everywhere}
+    held = {**entries(trainer), **(more or {})}
+    own = {name: e for name, e in held.items() if is_first or not e.is_everywhere}
     if not own:  # plain data parallelism; SaveV2 refuses an empty list
         return
     with tf.device("CPU"):

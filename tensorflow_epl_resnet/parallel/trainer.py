@@ -26,7 +26,10 @@ class Trainer:
         head = loss.trainable_variables if isinstance(loss, Classifier) else []
         self.split = head if head and loss.is_split else []
         self.replicated = [*model.trainable_variables, *([] if self.split else head)]
-        self.statistics = [v for v in model.non_trainable_variables if v.dtype == "float32"]
+        fixed = [v for v in model.non_trainable_variables if v.dtype == "float32"]
+        layers = model._flatten_layers()  # one that says it `keeps_statistics` has none that move
+        kept = {id(v) for own in layers if getattr(own, "keeps_statistics", 0) for v in own.weights}
+        self.statistics = [v for v in fixed if id(v) not in kept]
         if not model.built or not self.replicated:
             raise UsageError("the model has no trainable weights. Build it before the Trainer.")
         self.exchange = gradients.Exchange(self.replicated)
@@ -41,7 +44,7 @@ class Trainer:
         self._describe_types(env)
         if self.cluster.worker_num > 1:  # all start from the first worker's weights
             is_first = float(self.cluster.worker_index == 0)
-            gradients.average([*self.replicated, *self.statistics], is_first)
+            gradients.average([*self.replicated, *fixed], is_first)
         self.step = tf.function(self._step, autograph=False)
         self.average_statistics = tf.function(self._average_statistics, autograph=False)
 

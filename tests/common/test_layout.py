@@ -10,7 +10,7 @@ APPS = sorted(run.parent.name for run in ROOT.glob("*/run.sh"))
 FRAMEWORKS = {"paddle", "torch", "torchvision", "tensorflow", "keras", "mindspore", "horovod"}
 # From the top down. Other modules are above all of an app's layers, and below all of common's.
 APP_LAYERS = ["commands", "engine", "deploy", "modeling", "dataloading", "distributed", "parallel"]
-COMMON_LAYERS = ["cli", "run", "data", "distributed"]
+COMMON_LAYERS = ["cli", "deploy", "tuning", "run", "data", "distributed"]
 
 
 def modules(package):

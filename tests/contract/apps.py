@@ -22,6 +22,7 @@ class App:
     wrong_collective: tuple[str, str, str]  # a file, code in it, and code that exchanges wrongly
     turns_sigint_into_sigterm: bool = False  # MindSpore does, while a graph runs
     notices_a_lost_machine: bool = True  # or only at --rank-timeout
+    resnet18: tuple[str, ...] = ()  # its flags, in an app that starts from the hub's weights
 
     @property
     def accumulates(self):
@@ -69,6 +70,7 @@ APPS = [
         weights_suffix=".pdparams",
         read_weights=lambda path: pickle.loads(path.read_bytes()),
         export_suffixes=frozenset({".json", ".pdiparams", ".onnx"}),
+        resnet18=("--model-arch-name", "ResNet18"),
         wrong_collective=("engine/program.py", "and index < count", "and index <= count"),
     ),
     App(
@@ -89,6 +91,7 @@ APPS = [
         weights_suffix=".pth",
         read_weights=read_torch_weights,
         export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
+        resnet18=("--architecture", "ResNet18"),
         wrong_collective=("engine/trainer.py", "and index < count", "and index <= count"),
     ),
     App(
@@ -157,7 +160,8 @@ APPS = [
         diverging=("--learning-rate", "1e30"),
         weights_suffix=".data-00000-of-*",
         read_weights=read_tensorflow_weights,
-        export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001"}),
+        export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
+        resnet18=("--depth", "18"),
         wrong_collective=(
             "parallel/cluster.py",
             'self._reduce(x, "Add")',

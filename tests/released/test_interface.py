@@ -65,7 +65,7 @@ def test_every_released_flag_keeps_its_commands_and_its_default(app):
 @pytest.mark.parametrize("app", APPS)
 def test_an_old_path_is_the_same_module_and_loads_no_framework(app):
     program = f"""
-import sys, {app}.launch, {app}.distributed.launch
+import sys, {app}.cli, {app}.launch, {app}.distributed.launch
 from common import runs
 from common.run import run_folder
 assert {app}.launch is {app}.distributed.launch and runs is run_folder

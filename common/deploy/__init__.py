@@ -1,0 +1,1 @@
+"""A classifier's export without its training framework: prediction and INT8 calibration."""

@@ -1,0 +1,104 @@
+"""Any classifier app's export, in onnxruntime on the CPU."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from common import checkpoints, machine, metrics
+from common.data import images, pixels
+from common.deploy.preprocessing import INT8_SUFFIX, Inference, inference_of
+from common.errors import UsageError
+
+Picture = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+_BATCH_SIZE = 8
+
+
+class Prediction(NamedTuple):
+    classes: list[str]  # the best five, the best first
+    scores: list[float]  # their probabilities
+
+    @property
+    def label(self) -> str:
+        return self.classes[0]
+
+
+class Session:
+    """One ONNX file, from upright RGB images to logits."""
+
+    def __init__(self, path: Path, inference: Inference, threads: int | None = None) -> None:
+        options, self._inference = onnxruntime.SessionOptions(), inference
+        options.log_severity_level = 3  # it warns of paddle2onnx's unused constants
+        options.intra_op_num_threads = threads or machine.cores()
+        # Idle threads would spin, on the cores that decode the next images.
+        entries = {"session.force_spinning_stop": "1", **inference.session_options}
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        shape = self._session.get_inputs()[0].shape
+        sides = shape[2:] if inference.layout == "NCHW" else shape[1:3]
+        if any(isinstance(side, int) and side != inference.size for side in sides):
+            raise UsageError(
+                f"{path} takes {sides[0]} x {sides[1]} pixels, and its preprocessing gives "
+                f"{inference.size}. Export it again at that size."
+            )
+
+    def logits(self, upright: Iterable[Image.Image]) -> list[NDArray[Any]]:
+        tensors, rows = map(self._inference.tensor, upright), list[NDArray[Any]]()
+        while batch := list(itertools.islice(tensors, _BATCH_SIZE)):
+            rows.extend(self._session.run(None, {self._inference.input: np.stack(batch)})[0])
+        return rows
+
+
+class Classifier:
+    """Loads an export, or the export of a run's folder.
+
+    It uses the INT8 file if there is one, unless `int8` is false. A folder that is no sound export
+    and a file that is no image raise `common.errors.UsageError`.
+    """
+
+    def __init__(
+        self, export: str | os.PathLike[str], *, int8: bool = True, threads: int | None = None
+    ) -> None:
+        stored = checkpoints.open_export(Path(export))
+        self.manifest = stored.manifest
+        self.inference = inference_of(self.manifest)
+        name = self.inference.file if int8 else self.inference.file.replace(INT8_SUFFIX, ".onnx")
+        if name not in self.manifest["files"]:
+            raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
+        self.file = checkpoints.verify_file(stored, name)
+        self.classes: list[str] = list(self.manifest["classes"])
+        self.reading = pixels.stored_reading(self.manifest.get("reading"), stored.revision)
+        self.session = Session(self.file, self.inference, threads)
+
+    def logits(self, pictures: Picture | Iterable[Picture]) -> NDArray[np.float32]:
+        """Return a row for each picture: a path, a Pillow image, or RGB pixels of 8 bits."""
+        is_pixels = isinstance(pictures, np.ndarray) and pictures.ndim < 4
+        is_one = is_pixels or isinstance(pictures, str | os.PathLike | Image.Image)
+        several: Any = [pictures] if is_one else pictures
+        rows = self.session.logits(map(self._upright, several))
+        return np.array(rows, np.float32).reshape(-1, len(self.classes))
+
+    def predict(self, pictures: Picture | Iterable[Picture]) -> list[Prediction]:
+        """Return a prediction for each picture."""
+        logits = self.logits(pictures)
+        records = metrics.predictions([""] * len(logits), logits, self.classes)
+        return [Prediction(record["classes"], record["scores"]) for record in records]
+
+    def _upright(self, picture: Picture) -> Image.Image:
+        if isinstance(picture, np.ndarray):
+            if picture.dtype != np.uint8:
+                raise UsageError(f"pixels are uint8, not {picture.dtype}. Scale them to 0 to 255.")
+            picture = Image.fromarray(picture)
+        if not isinstance(picture, Image.Image):
+            return images.decode(Path(picture), self.reading)
+        picture = ImageOps.exif_transpose(picture)
+        if picture.mode == "F" or picture.mode.startswith("I"):
+            picture = pixels.to_eight_bits(np.asarray(picture), self.reading.pixel_range)
+        return pixels.to_rgb(picture, self.reading.alpha)

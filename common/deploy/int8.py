@@ -1,0 +1,166 @@
+"""export --int8: calibrating an export's ONNX file, and the commands that then use the result."""
+
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import checkpoints, settings
+from common.data import classification
+from common.data.splits import ImageData, Split
+from common.deploy import predict
+from common.deploy.predict import SingleProcess
+from common.deploy.preprocessing import INT8_SUFFIX, Inference, inference_of
+from common.errors import UsageError, show
+from common.metrics import ClassificationMetrics
+from common.run import class_report
+from common.run.evaluation_run import EvaluationRun
+from common.run.weights import with_data_of_run
+from common.scratch import scratch_folder
+
+CALIBRATION_IMAGES = 100
+_NOTABLE_LOSS = 0.01
+_OWN_GROUPS = ("network", "precision", "processes", "by_hand", "sweep", "split", "log")
+
+# From a config, a process group, a manifest and the number of outputs.
+Load = Callable[[Any, Any, Any, int], ImageData]
+
+
+def images_for(
+    config: Any,
+    weights: Path,
+    manifest: dict[str, Any],
+    outputs: int,
+    load: Load = classification.load_validation_images,
+) -> tuple[Split, Split]:
+    """Return the images to calibrate on and those to score, of --data or the weights' run."""
+    group = SingleProcess()
+    config = with_data_of_run(config, group, weights, manifest)
+    train, val = (
+        load(dataclasses.replace(config, eval_split=split), group, manifest, outputs).val
+        for split in ("train", "val")
+    )
+    return train, val
+
+
+def _write(source: Path, target: Path, inference: Inference, train: Split) -> None:
+    import onnx
+    import onnxruntime
+    from onnxruntime import quantization
+
+    chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES].tolist()
+    feeds = ({inference.input: inference.tensor(train.image(item))[None]} for item in chosen)
+    reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+    with scratch_folder() as scratch:
+        options = onnxruntime.SessionOptions()  # its basic level folds BN into the convolutions
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath, options.log_severity_level = str(scratch / "a.onnx"), 3
+        onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        model = onnx.load(scratch / "a.onnx")
+    (opset,) = (entry for entry in model.opset_import if not entry.domain)
+    if opset.version < 13:  # scales by channel came with it
+        model = onnx.version_converter.convert_version(model, 13)
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # it advises the preprocessing that has just been done
+    try:
+        quantization.quantize_static(
+            model,
+            target,
+            reader,
+            per_channel=True,
+            reduce_range=True,  # 7-bit weights cannot overflow on a CPU without VNNI
+            activation_type=quantization.QuantType.QUInt8,
+        )
+    finally:
+        logging.disable(level)
+
+
+def _score(path: Path, inference: Inference, val: Split) -> ClassificationMetrics:
+    from common.deploy.classifier import Session
+
+    session, meter = Session(path, inference), ClassificationMetrics(val.labels)
+    for start in range(0, len(val), 256):
+        items = range(start, min(start + 256, len(val)))
+        meter.add(items, np.array(session.logits(map(val.image, items))))
+    return meter
+
+
+def add_to_export(folder: Path, train: Split, val: Split) -> None:
+    """Write the INT8 file beside the float one, score both, and say what was lost."""
+    export = checkpoints.open_export(folder)
+    inference = inference_of(export.manifest)
+    name = inference.file.removesuffix(".onnx") + INT8_SUFFIX
+    with scratch_folder() as scratch:
+        files = (folder / inference.file, scratch / name)
+        _write(*files, inference, train)
+        before, after = (_score(file, inference, val).scores() for file in files)
+        sizes = [file.stat().st_size / 1e6 for file in files]
+
+        def write(staging: Path) -> None:
+            for own in export.manifest["files"]:
+                (staging / own).parent.mkdir(exist_ok=True)
+                shutil.copyfile(folder / own, staging / own)
+            shutil.copyfile(files[1], staging / name)
+
+        count = min(CALIBRATION_IMAGES, len(train))
+        scored = {"metrics": after, "float_metrics": before, "examples": len(val)}
+        details = export.details | {"int8": scored | {"calibration_images": count}}
+        details["inference"] = vars(inference) | {"file": name}
+        checkpoints.save_export(folder, write, details)
+    loss = before["top1"] - after["top1"]
+    show(
+        f"Wrote {folder / name}, calibrated on {count} training images: {sizes[1]:.1f} MB, against "
+        f"{sizes[0]:.1f} in float.\ntop1 {after['top1']:.4f} in INT8 and {before['top1']:.4f} in "
+        f"float, on {len(val)} images: it {'lost' if loss >= 0 else 'gained'} {abs(loss):.4f}."
+    )
+    if round(loss, 9) > _NOTABLE_LOSS:
+        show(
+            "Warning: INT8 costs this network accuracy. Export without --int8 to go back to float."
+        )
+
+
+def serves(command: str, config: Any) -> bool:
+    """Return whether the command is to run on a calibrated file, and so without the framework."""
+    place = config.checkpoint if command in ("eval", "predict") else None
+    return bool(place and os.path.exists(place) and "int8" in checkpoints.newest_manifest(place))
+
+
+def run(
+    app: str,
+    command: str,
+    config: Any,
+    files: Sequence[Path],
+    load: Load = classification.load_validation_images,
+) -> None:
+    """Run eval or predict on the calibrated file."""
+    rules, folder = settings.rules(config), config.checkpoint
+    folder = folder.parent if folder.is_file() else folder
+    export, typed = checkpoints.verify(folder, app), [w.partition("=")[0] for w in config.command]
+    unusable = [
+        f for n, r in rules.items() if r.group in _OWN_GROUPS and (f := settings.flag(n)) in typed
+    ]
+    if unusable or config.device not in ("auto", "cpu"):
+        raise UsageError(
+            f"{(unusable or ['--device'])[0]} has no effect on an INT8 export, which runs in one "
+            "process on the CPU. Leave it out, or give the run's folder."
+        )
+    manifest, inference = export.manifest, inference_of(export.manifest)
+    show(f"Using {inference.file}, in onnxruntime on the CPU")
+    if command == "predict":
+        return predict.predict(dataclasses.replace(config, checkpoint=folder), files)
+    group = SingleProcess()
+    config = with_data_of_run(config, group, folder / inference.file, manifest)
+    data = load(config, group, manifest, len(manifest["classes"]))
+    evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
+    evaluation.warnings += data.warnings
+    with evaluation.open(config):
+        meter = _score(folder / inference.file, inference, data.val)
+        sections = partial(class_report.classification_sections, meter, data.val, data.classes)
+        details, digest = {"scored_from": inference.file}, manifest["weights_sha256"]
+        show(evaluation.finish(meter.scores(), len(data.val), digest, sections, details))

@@ -1,0 +1,63 @@
+"""reprise-predict, and the apps' predict on an export with a calibrated INT8 file."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common import __version__, metrics
+from common.data import classification
+from common.errors import UsageError, exit_status, show
+
+
+class SingleProcess:
+    """The process group of a command that starts no framework."""
+
+    rank, size, is_main, device_name = 0, 1, True, "cpu"
+    warnings: tuple[str, ...] = ()
+
+    def all_reduce_sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        return np.asarray(values, np.float64)
+
+    def barrier(self) -> None:
+        """There is no other rank to wait for."""
+
+    def info(self, text: str) -> None:
+        show(text)
+
+
+def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
+    try:
+        from common.deploy.classifier import Classifier
+    except ModuleNotFoundError as error:
+        raise UsageError(f'{error}: pip install "reprise[predict]"') from error
+    classifier = Classifier(config.checkpoint, int8=int8)
+    split = classification.list_inputs(config, SingleProcess(), places, classifier.manifest)
+    classes = classification.names_or_numbers(config, classifier.manifest, len(classifier.classes))
+    records = []
+    for start in range(0, len(split), 256):
+        items = range(start, min(start + 256, len(split)))
+        logits = classifier.logits(map(split.image, items))
+        records += metrics.predictions(split.files[start : items.stop], logits, classes)
+    classification.write_predictions(config.out, records)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="reprise-predict",
+        description="Classify images with any classifier app's export, into predictions.jsonl.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("images", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
+    add("--checkpoint", required=True, type=Path, metavar="PATH", help="an export, or its run")
+    add("--out", type=Path, metavar="DIR", help="folder for the results (default: the current one)")
+    add("--float", action="store_true", help="use the float file although there is one in INT8")
+    add("--skip-bad-files", action="store_true", help="skip and count unreadable files")
+    add("--version", action="version", version=f"reprise {__version__}")
+    parser.set_defaults(classes=None)
+    flags = parser.parse_intermixed_args(argv)
+    return exit_status(lambda: predict(flags, flags.images, int8=not flags.float))

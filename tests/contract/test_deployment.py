@@ -1,0 +1,92 @@
+"""An export without its framework: reprise-predict, the Classifier class and export --int8."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from common import checkpoints
+from common.deploy.classifier import Classifier
+from common.errors import UsageError
+from tests.contract.driver import ROOT, summary
+
+WITHOUT_FRAMEWORKS = """
+import sys
+sys.modules.update(dict.fromkeys(["paddle", "torch", "tensorflow", "mindspore", "yaml", "tqdm"]))
+from common.deploy.predict import main
+sys.exit(main())
+"""
+
+
+@pytest.fixture(autouse=True)
+def _for_classifiers(driver):
+    if driver.app.kind.score != "top1":
+        pytest.skip("for classifiers")
+
+
+@pytest.fixture
+def photos(driver, tmp_path):
+    """Of several shapes, since a crop's rounding shows only where the sides differ."""
+    (tmp_path / "photos").mkdir()
+    sizes = [(50, 37), (37, 50), (91, 40), (23, 64), (9, 11)]
+    for number, file in enumerate(driver.app.kind.files(driver.data, "val")):
+        Image.open(file).resize(sizes[number % 5]).save(tmp_path / f"photos/{number:02}.jpg")
+    return tmp_path / "photos"
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def both_predictions(driver, export, photos):
+    words = [photos, "--checkpoint", export, "--out"]
+    driver.start("predict", *words, photos.parent / "app").finish()
+    command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *words, photos.parent / "alone"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return predictions(photos.parent / "app"), predictions(photos.parent / "alone")
+
+
+def test_reprise_predict_answers_as_the_app(driver, unbroken, photos):
+    theirs, ours = both_predictions(driver, unbroken / "export", photos)
+    assert len(ours) == 28
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one["file"], one["classes"][0]) == (other["file"], other["classes"][0])
+        assert one["scores"] == pytest.approx(other["scores"], abs=5e-3)
+
+
+def test_the_class_takes_paths_images_and_pixels_and_an_older_manifest(copy, photos):
+    file, classifier = photos / "00.jpg", Classifier(copy)
+    forms = [file, str(file), Image.open(file), np.asarray(Image.open(file))]
+    (alone,) = classifier.predict(file)
+    assert [classifier.predict(form) for form in forms] == [[alone]] * 4
+    assert [one.label for one in classifier.predict(forms)] == [alone.label] * 4
+    assert classifier.logits([]).shape == (0, 4)
+    export = checkpoints.open_export(copy)
+    details = {key: value for key, value in export.details.items() if key != "inference"}
+    write = lambda into: (into / classifier.file.name).write_bytes(classifier.file.read_bytes())  # noqa: E731
+    checkpoints.save_export(photos / "older", write, details)
+    assert Classifier(photos / "older").predict(file) == [alone]
+    classifier.file.write_bytes(b"other")
+    for place, named in ((copy, "checksum"), (photos, "holds no export")):
+        with pytest.raises(UsageError, match=named):
+            Classifier(place)
+
+
+def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path):
+    driver.start("export", "--checkpoint", copy, "--data", driver.data).refused("--int8")
+    printed = driver.start("export", "--checkpoint", copy, "--int8").finish().out
+    export, trained = copy / "export", summary(copy)["metrics"]
+    stated = checkpoints.verify(export, driver.app.name).manifest["int8"]
+    assert stated["float_metrics"]["top1"] == trained["top1"] and stated["calibration_images"] == 44
+    assert stated["metrics"]["loss"] == pytest.approx(trained["loss"], rel=0.1)
+    assert f"top1 {stated['metrics']['top1']:.4f} in INT8" in printed
+    integers, floats = Classifier(export), Classifier(export, int8=False)
+    assert b"QuantizeLinear" in integers.file.read_bytes() and floats.file != integers.file
+    theirs, ours = both_predictions(driver, export, photos)
+    assert theirs == ours
+    driver.start("eval", "--checkpoint", export, "--out", tmp_path / "scores").finish()
+    assert summary(tmp_path / "scores")["metrics"] == stated["metrics"]
+    driver.start("eval", "--checkpoint", export, "--nproc", 2).refused("--nproc", "INT8")
