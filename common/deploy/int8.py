@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from common.data import classification
 from common.data.splits import ImageData, Split
 from common.deploy import predict
 from common.deploy.predict import SingleProcess
-from common.deploy.preprocessing import INT8_SUFFIX, Inference, inference_of
+from common.deploy.preprocessing import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference, inference_of
 from common.errors import UsageError, show
 from common.metrics import ClassificationMetrics
 from common.run import class_report
@@ -26,7 +27,7 @@ from common.scratch import scratch_folder
 
 CALIBRATION_IMAGES = 100
 _NOTABLE_LOSS = 0.01
-_OWN_GROUPS = ("network", "precision", "processes", "by_hand", "sweep", "split", "log")
+_FRAMEWORK_GROUPS = ("network", "precision", "processes", "by_hand", "sweep", "split", "log")
 
 # From a config, a process group, a manifest and the number of outputs.
 Load = Callable[[Any, Any, Any, int], ImageData]
@@ -49,14 +50,14 @@ def images_for(
     return train, val
 
 
-def _write(source: Path, target: Path, inference: Inference, train: Split) -> None:
+def _write(source: Path, target: Path, inference: Inference, train: Split, bits: int) -> None:
     import onnx
     import onnxruntime
     from onnxruntime import quantization
 
     chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES].tolist()
     feeds = ({inference.input: inference.tensor(train.image(item))[None]} for item in chosen)
-    reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     with scratch_folder() as scratch:
         options = onnxruntime.SessionOptions()  # its basic level folds BN into the convolutions
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -74,7 +75,7 @@ def _write(source: Path, target: Path, inference: Inference, train: Split) -> No
             target,
             reader,
             per_channel=True,
-            reduce_range=True,  # 7-bit weights cannot overflow on a CPU without VNNI
+            reduce_range=bits == 7,
             activation_type=quantization.QuantType.QUInt8,
         )
     finally:
@@ -91,38 +92,51 @@ def _score(path: Path, inference: Inference, val: Split) -> ClassificationMetric
     return meter
 
 
+def _calibrate(
+    source: Path, target: Path, inference: Inference, train: Split, val: Split
+) -> tuple[Inference, dict[str, Any]]:
+    """Take 7-bit weights, which are fast on every x86 CPU, unless they cost accuracy."""
+    before = _score(source, inference, val).scores()
+    for bits in (7, 8):
+        options = dict(FULL_RANGE_OPTIONS) if bits == 8 else {}
+        own = dataclasses.replace(inference, file=target.name, session_options=options)
+        _write(source, target, own, train, bits)
+        after = _score(target, own, val).scores()
+        if before["top1"] - after["top1"] <= _NOTABLE_LOSS / 2:
+            break
+    counts = {"examples": len(val), "calibration_images": min(CALIBRATION_IMAGES, len(train))}
+    return own, {"weight_bits": bits, "metrics": after, "float_metrics": before, **counts}
+
+
 def add_to_export(folder: Path, train: Split, val: Split) -> None:
     """Write the INT8 file beside the float one, score both, and say what was lost."""
     export = checkpoints.open_export(folder)
     inference = inference_of(export.manifest)
-    name = inference.file.removesuffix(".onnx") + INT8_SUFFIX
+    if inference.file not in export.manifest["files"]:
+        raise UsageError("this network is too large for an ONNX file, which --int8 needs.")
+    source = folder / inference.file
+    target = source.with_name(source.stem + INT8_SUFFIX)
     with scratch_folder() as scratch:
-        files = (folder / inference.file, scratch / name)
-        _write(*files, inference, train)
-        before, after = (_score(file, inference, val).scores() for file in files)
-        sizes = [file.stat().st_size / 1e6 for file in files]
+        inference, result = _calibrate(source, scratch / target.name, inference, train, val)
 
         def write(staging: Path) -> None:
-            for own in export.manifest["files"]:
-                (staging / own).parent.mkdir(exist_ok=True)
-                shutil.copyfile(folder / own, staging / own)
-            shutil.copyfile(files[1], staging / name)
+            for name in export.manifest["files"]:
+                (staging / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(folder / name, staging / name)
+            shutil.copyfile(scratch / target.name, staging / target.name)
 
-        count = min(CALIBRATION_IMAGES, len(train))
-        scored = {"metrics": after, "float_metrics": before, "examples": len(val)}
-        details = export.details | {"int8": scored | {"calibration_images": count}}
-        details["inference"] = vars(inference) | {"file": name}
+        details = export.details | {"inference": vars(inference), "int8": result}
         checkpoints.save_export(folder, write, details)
-    loss = before["top1"] - after["top1"]
+    before, after = result["float_metrics"]["top1"], result["metrics"]["top1"]
     show(
-        f"Wrote {folder / name}, calibrated on {count} training images: {sizes[1]:.1f} MB, against "
-        f"{sizes[0]:.1f} in float.\ntop1 {after['top1']:.4f} in INT8 and {before['top1']:.4f} in "
-        f"float, on {len(val)} images: it {'lost' if loss >= 0 else 'gained'} {abs(loss):.4f}."
+        f"Wrote {target}, with {result['weight_bits']}-bit weights and calibrated on "
+        f"{result['calibration_images']} training images: {target.stat().st_size / 1e6:.1f} MB, "
+        f"against {source.stat().st_size / 1e6:.1f} in float.\n"
+        f"top1 {after:.4f} in INT8 and {before:.4f} in float, on {len(val)} images: it "
+        f"{'lost' if before >= after else 'gained'} {abs(before - after):.4f}."
     )
-    if round(loss, 9) > _NOTABLE_LOSS:
-        show(
-            "Warning: INT8 costs this network accuracy. Export without --int8 to go back to float."
-        )
+    if round(before - after, 9) > _NOTABLE_LOSS:
+        show("Warning: INT8 costs this network accuracy. To go back, export it without --int8.")
 
 
 def serves(command: str, config: Any) -> bool:
@@ -139,11 +153,11 @@ def run(
     load: Load = classification.load_validation_images,
 ) -> None:
     """Run eval or predict on the calibrated file."""
-    rules, folder = settings.rules(config), config.checkpoint
-    folder = folder.parent if folder.is_file() else folder
-    export, typed = checkpoints.verify(folder, app), [w.partition("=")[0] for w in config.command]
+    folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
+    export = checkpoints.verify(folder, app)
+    rules = settings.rules(config).items()
     unusable = [
-        f for n, r in rules.items() if r.group in _OWN_GROUPS and (f := settings.flag(n)) in typed
+        settings.flag(n) for n, r in rules if r.group in _FRAMEWORK_GROUPS and n in config.given
     ]
     if unusable or config.device not in ("auto", "cpu"):
         raise UsageError(

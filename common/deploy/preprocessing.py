@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 from common.errors import UsageError
 
 INT8_SUFFIX = ".int8.onnx"
+# For 8-bit weights, on which the fast kernels of a CPU without VNNI overflow.
+FULL_RANGE_OPTIONS = {"session.x64quantprecision": "1"}
 _BILINEAR = Image.Resampling.BILINEAR
 
 
@@ -77,8 +79,7 @@ def derive(manifest: Mapping[str, Any]) -> Inference:
             _in_pixels(own["normalize_std"], scale),
             channels=network["image_shape"][0],
             layout=network["data_layout"],
-            # Without VNNI, the fast kernels overflow on 8-bit weights.
-            session_options={"session.x64quantprecision": "1"} if bits == 8 else {},
+            session_options=dict(FULL_RANGE_OPTIONS) if bits == 8 else {},
         )
     if app == "pytorch_fixres_npu":
         size, mean, std = own["input_size"], _in_pixels(own["mean"]), _in_pixels(own["std"])
