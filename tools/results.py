@@ -47,7 +47,7 @@ def _rows(app: Path, sources: list[str]) -> Iterator[list[str]]:
         if not (expected := written.get("expected")):  # it is for any data
             by_recipe.pop(recipe.stem, None)
             for own in (one for one in summaries if one["recipe"] == recipe.stem):
-                names = [name for name in flat(own["metrics"]) if name.startswith("dice.")]
+                names = [name for name in flat(own["metrics"]) if re.match(r"dice\.|top1", name)]
                 where = f"`{recipe.stem}` on {own['data']}"
                 yield [f"`{app.name}`", where, f"none; {', '.join(names)}", *_measured(own, names)]
             continue

@@ -175,6 +175,8 @@ class TrainingRun:
         found = diagnosis.near_chance(top1, val.labels, self.progress.history)
         if start := classification.start_of(self.config):
             found += diagnosis.below_parent(self.summary, start)
+        if getattr(self.config, "fit_classifier", None):
+            found += diagnosis.below_probe(top1, len(val), self.progress.history)
         if self.config.dataset != datasets.SAMPLE:
             found += diagnosis.too_few_examples(top1, len(val))
         return found

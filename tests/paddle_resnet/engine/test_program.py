@@ -15,6 +15,7 @@ from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, precision, profiler, program
 from paddle_resnet.modeling import resnet
+from tests import mixed_loss
 
 TINY = Config(model_arch_name="ResNet8", image_shape=(3, 16, 16), batch_size=6, replicas=1)
 IMAGES = np.random.default_rng(0).standard_normal((6, 3, 16, 16), dtype=np.float32)
@@ -155,3 +156,20 @@ def test_the_profiler_captures_the_named_steps(monkeypatch):
         "nvtx_pop",
         "stop",
     ]
+
+
+def test_the_loss_of_mixed_images_follows_its_definition():
+    trainer, weights = build(), np.linspace(0, 1, 6, dtype=np.float32)
+    inputs = [paddle.to_tensor(part) for part in (IMAGES, LABELS, LABELS[::-1].copy(), weights)]
+    logits = trainer.network(inputs[0]).numpy()
+    expected = mixed_loss.expected(logits, LABELS, LABELS[::-1], weights, smoothing=0.1)
+    assert float(trainer.objective(*inputs)[0]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_adamws_first_step_is_the_rate_and_its_decay_spares_bn():
+    trainer = build(optimizer="AdamW", weight_decay=0.5)
+    before = trainer.network.weights()
+    trainer.step(batches())
+    after = trainer.network.weights()
+    for name, kept in (("conv1.weight", 1 - 0.1 * 0.5), ("bn1.weight", 1)):
+        np.testing.assert_allclose(abs(after[name] - kept * before[name]), 0.1, rtol=0.01)

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 
+from common import checkpoints
 from common.data.image_folders import list_images
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import sampler
@@ -123,3 +124,19 @@ def test_after_few_steps_the_statistics_are_those_of_the_final_weights(run, tiny
         torch.testing.assert_close(
             source.weights[f"bn1.running_{name}"], expected, rtol=1e-3, atol=1e-4
         )
+
+
+def test_fine_tuning_fits_a_new_classifier_where_a_few_steps_would_not(run, tiny, sample):
+    run(f"train {tiny} --out first")
+    shutil.copytree(sample, "other")
+    for folder in Path("other").glob("*/*"):
+        folder.rename(folder.with_name(f"new {folder.name}"))
+    for _ in range(2):  # the second finds it finished
+        run("finetune --checkpoint first --data other --input-size 24 --batch 4 --out second")
+    assert checkpoints.newest_manifest(Path("second"))["history"][0]["train.top1"] > 0.9
+
+
+def test_adapting_changes_the_classifier_alone(run, tiny):
+    run(f"train {tiny} --train-size 8 --adapt --save-interval 1 --out first")
+    before, after = (torch.load(f"first/checkpoint_{epoch}.pth")["model"] for epoch in (0, 1))
+    assert {n for n in before if not before[n].equal(after[n])} == {"fc.weight", "fc.bias"}

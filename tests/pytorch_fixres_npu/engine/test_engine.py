@@ -8,14 +8,19 @@ import pytest
 import torch
 
 from common.errors import UsageError
+from common.tuning.augmentation import Targets
+from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.commands import doctor
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
+from pytorch_fixres_npu.dataloading import sampler
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.distributed import device, toolchain
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import resnet
+from tests import mixed_loss
 from tests.devices import nvidia_smi
 
 TINY = Config(architecture="ResNet8", precision="float32", batch_size=6)
@@ -136,3 +141,22 @@ def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
     with pytest.raises(UsageError, match="requirements-cu126"):
         device.select("cuda")
+
+
+def test_the_loss_of_mixed_images_follows_its_definition():
+    trainer = engine(label_smoothing=0.1)
+    mixed = Targets(BATCH.labels.roll(1), torch.linspace(0, 1, 6))
+    with torch.no_grad():
+        logits = trainer.network(Augment(torch.contiguous_format)(PIXELS))
+        loss, _ = trainer.objective(PIXELS, BATCH.labels, None, mixed)
+    expected = mixed_loss.expected(logits, BATCH.labels, *mixed, smoothing=0.1)
+    assert float(loss) == pytest.approx(expected, rel=1e-5)
+
+
+def test_torchvisions_second_recipe_has_its_rate_sizes_and_epoch():
+    config = arguments.read(["train", "--recipe", "imagenet-torchvision-v2", "--data", "d"])[1]
+    steps = sampler.steps(config, 1_281_167)
+    assert (steps, config.train_size, config.resized_side) == (1251, 176, 232)
+    assert optimizers.learning_rate(config, 5 * steps, steps) == 0.5
+    decayed, spared = engine(bn_weight_decay=False).optimizer.param_groups
+    assert (len(decayed["params"]), len(spared["params"]), spared["weight_decay"]) == (11, 18, 0)

@@ -9,6 +9,7 @@ from common.errors import UsageError
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.parallel import gradients
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
+from tests import mixed_loss
 from tests.tensorflow_epl_resnet import problem
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -120,3 +121,11 @@ def test_dealing_and_grouping_cover_each_variable_once_and_balance():
         assert len(groups) <= count and np.concatenate(groups).tolist() == list(range(len(sizes)))
         assert sorted(index for own in shares for index in own) == list(range(len(sizes)))
         assert np.ptp([sizes[own].sum() for own in shares]) <= sizes.max()
+
+
+def test_the_loss_of_mixed_images_follows_its_definition():
+    classifier = parallel.Classifier(features=4, classes=5, smoothing=0.1)
+    features = tf.constant(np.random.default_rng(0).standard_normal((3, 4), np.float32))
+    labels = (np.array([0, 1, 4]), np.array([2, 1, 0]), np.array([0, 0.3, 0.8], np.float32))
+    expected = mixed_loss.expected(classifier.logits(features), *labels, smoothing=0.1)
+    assert float(classifier(features, labels)) == pytest.approx(expected, rel=1e-5)

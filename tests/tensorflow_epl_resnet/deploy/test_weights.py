@@ -1,0 +1,38 @@
+"""The hub's weights in this network, and this network in ONNX."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from safetensors.numpy import save_file
+
+from common.errors import UsageError
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.deploy import hub_weights, onnx_file, weight_loader
+from tensorflow_epl_resnet.modeling import resnet
+from tests import known_logits
+
+
+def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
+    config, arrays = weight_loader.load_pretrained(Config(pretrained=known_logits.PRETRAINED))
+    backbone = resnet.in_float32(config)
+    hub_weights.load(backbone, arrays)
+    pixels = known_logits.tensor().transpose(0, 2, 3, 1) * resnet.DEVIATION + resnet.MEAN
+    logits = backbone(pixels).numpy() @ arrays["fc.weight"].T + arrays["fc.bias"]
+    np.testing.assert_allclose(logits, known_logits.logits(), rtol=0, atol=5e-4)
+
+
+def test_weights_of_another_network_are_refused(tmp_path):
+    save_file({"layer1.0.weight": np.zeros(3, np.float32)}, tmp_path / "other.safetensors")
+    with pytest.raises(UsageError, match="does not hold a ResNet"):
+        hub_weights.read(tmp_path / "other.safetensors")
+
+
+@pytest.mark.parametrize(("version", "side"), [("slim", 32), ("slim", 30), ("torchvision", 32)])
+def test_the_onnx_file_pads_and_strides_as_the_network(version, side):
+    parallel.init()
+    backbone, classifier = resnet.create(Config(depth="18", resnet_version=version), 3)
+    pixels = 255 * np.random.default_rng(0).random((2, side, side, 3), np.float32)
+    session = onnxruntime.InferenceSession(onnx_file.build(backbone, classifier, side))
+    (logits,) = session.run(None, {"images": pixels.transpose(0, 3, 1, 2)})
+    np.testing.assert_allclose(logits, classifier.logits(backbone(pixels)), rtol=1e-3, atol=1e-3)
