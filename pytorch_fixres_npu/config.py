@@ -170,9 +170,7 @@ class Config:
     bn_weight_decay: bool = setting(
         True, "also apply weight decay to batch normalisation's scale and shift", "training",
         trains=True)
-    crop_fraction: float = setting(
-        0.875, "share of the resized side that the centre crop keeps", "network",
-        metavar="FRACTION", trains=True, low=0.1, high=1)
+    crop_fraction: float = shared("crop_fraction")
     # fmt: on
 
     @property

@@ -24,7 +24,7 @@ ARCHITECTURES = {
 }
 
 # What a checkpoint or an export stores so that it can be used alone.
-NETWORK, PREPROCESSING = ("depth", "resnet_version"), ("image_size",)
+NETWORK, PREPROCESSING = ("depth", "resnet_version"), ("image_size", "crop_fraction")
 
 # Each of these keys of EPL's is a setting, with an underscore for its dot.
 EPL_KEYS = (
@@ -172,6 +172,7 @@ class Config:
     int8: bool = shared("int8")
     pretrained: str | None = shared("pretrained")
     label_smoothing: float = shared("label_smoothing")
+    crop_fraction: float = shared("crop_fraction")
     eval_interval: int = shared("eval_interval")
     resnet_version: str = setting(
         "slim", "form of the ResNet: slim strides at the end of a stage, and torchvision at its "

@@ -83,6 +83,9 @@ _SHARED = {
     "freeze_bn": setting(
         False, "keep batch normalisation's statistics in the trained stages too", "transfer",
         trains=True),
+    "crop_fraction": setting(
+        0.875, "share of the resized side that the centre crop keeps", "network",
+        metavar="FRACTION", trains=True, low=0.1, high=1),
     "train_size": setting(
         None, "side of a training crop, in pixels (default: that of the network's input)",
         "regularisation", trains=True, low=8, high=4096),

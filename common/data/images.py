@@ -156,10 +156,14 @@ def decode(path: ImageFile, reading: Reading = Reading()) -> Image.Image:
 
 
 def photo_view(
-    image: Image.Image, side: int, random: np.random.Generator | None, scale: tuple[float, float]
+    image: Image.Image,
+    side: int,
+    random: np.random.Generator | None,
+    scale: tuple[float, float],
+    fraction: float = 224 / 256,
 ) -> NDArray[np.uint8]:
-    """A random crop, mirrored half of the time; without `random`, the central 224 of 256."""
-    half, x, y = min(image.size) * 112 / 256, image.width / 2, image.height / 2
+    """A random crop, mirrored half of the time; without `random`, the central `fraction`."""
+    half, x, y = min(image.size) * fraction / 2, image.width / 2, image.height / 2
     box = (
         random_box(random, *image.size, scale)
         if random

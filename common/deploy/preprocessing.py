@@ -94,7 +94,8 @@ def derive(manifest: Mapping[str, Any]) -> Inference:
         return Inference(f"{network['net_name']}.onnx", "images", size, crop, length, mean, std)
     if app == "tensorflow_epl_resnet":  # its network normalises by itself
         size, mean, std = own["image_size"], [0.0] * 3, [1.0] * 3
-        return Inference("model.onnx", "images", size, "centre_box", size * 256 / 224, mean, std)
+        length = size / own.get("crop_fraction", 0.875)
+        return Inference("model.onnx", "images", size, "centre_box", length, mean, std)
     raise UsageError(f"this export is of {app}, which is no classifier. Use that app's predict.")
 
 

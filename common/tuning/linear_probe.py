@@ -14,9 +14,9 @@ from common.metrics import ClassificationMetrics
 from common.protocols import ProcessGroup, TuningConfig
 
 MAX_IMAGES, MAX_CLASSES = 20_000, 5_000
-# The L2 penalty on the summed loss, for features of unit length. From 0.003 to 0.3, the scores
+# The L2 penalty on the summed loss, for features of unit length. From 0.03 to 0.3, the scores
 # on small sets differ by less than their noise.
-_PENALTY = 0.03
+_PENALTY = 0.1
 _ITERATIONS = 300
 # A fitted classifier is far surer than label smoothing allows, and fine-tuning would wreck the
 # features to make it less so. Smaller logits give the same predictions.

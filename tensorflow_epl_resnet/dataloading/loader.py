@@ -37,7 +37,8 @@ def batches(
             failures.append(error)
             raise
         random = None if sample.draw is None else sample.generator()
-        return more.apply(images.photo_view(image, side, random, config.rand_crop_scale), sample)
+        crop = images.photo_view(image, side, random, config.rand_crop_scale, config.crop_fraction)
+        return more.apply(crop, sample)
 
     def load(position: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pixels = tf.numpy_function(view, [position], tf.uint8)

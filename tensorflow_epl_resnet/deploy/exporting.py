@@ -16,7 +16,7 @@ from common.errors import UsageError
 from common.logging import quiet
 from common.run.weights import check_export, origin_of
 from tensorflow_epl_resnet import parallel
-from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.config import PREPROCESSING, Config
 from tensorflow_epl_resnet.deploy import onnx_file, weight_loader
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import shards
@@ -78,7 +78,7 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
     manifest = source.manifest
     details = {name: manifest[name] for name in ("app", "network", "weights_sha256")}
     details |= origin_of(manifest)
-    details["preprocessing"] = {"image_size": config.image_size}
+    details["preprocessing"] = {name: getattr(config, name) for name in PREPROCESSING}
     details["classes"] = classification.output_names(config, manifest, len(manifest["classes"]))
     details = with_inference(details)
     with quiet(), tf.device("CPU"):
