@@ -32,10 +32,21 @@ class Prediction(NamedTuple):
 class Session:
     """One ONNX file, from upright RGB images to logits."""
 
-    def __init__(self, path: Path, inference: Inference, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        inference: Inference,
+        threads: int | None = None,
+        quick_start: bool = False,
+    ) -> None:
         options, self._inference = onnxruntime.SessionOptions(), inference
         options.log_severity_level = 3  # it warns of paddle2onnx's unused constants
         options.intra_op_num_threads = threads or machine.cores()
+        if quick_start and not path.name.endswith(INT8_SUFFIX):
+            # Reordering the weights for faster kernels takes as long as it saves on five images.
+            options.graph_optimization_level = (
+                onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            )
         # Idle threads would spin, on the cores that decode the next images.
         entries = {"session.force_spinning_stop": "1", **inference.session_options}
         for key, value in entries.items():
@@ -59,12 +70,17 @@ class Session:
 class Classifier:
     """Loads an export, or the export of a run's folder.
 
-    It uses the INT8 file if there is one, unless `int8` is false. A folder that is no sound export
-    and a file that is no image raise `common.errors.UsageError`.
+    It uses the INT8 file if there is one, unless `int8` is false. `quick_start` loads sooner and
+    runs slower. A damaged export, or a file that is no image, raises `common.errors.UsageError`.
     """
 
     def __init__(
-        self, export: str | os.PathLike[str], *, int8: bool = True, threads: int | None = None
+        self,
+        export: str | os.PathLike[str],
+        *,
+        int8: bool = True,
+        threads: int | None = None,
+        quick_start: bool = False,
     ) -> None:
         stored = checkpoints.open_export(Path(export))
         self.manifest = stored.manifest
@@ -75,7 +91,7 @@ class Classifier:
         self.file = checkpoints.verify_file(stored, name)
         self.classes: list[str] = list(self.manifest["classes"])
         self.reading = pixels.stored_reading(self.manifest.get("reading"), stored.revision)
-        self.session = Session(self.file, self.inference, threads)
+        self.session = Session(self.file, self.inference, threads, quick_start)
 
     def logits(self, pictures: Picture | Iterable[Picture]) -> NDArray[np.float32]:
         """Return a row for each picture: a path, a Pillow image, or RGB pixels of 8 bits."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common import __version__, metrics
+from common import __version__, checkpoints, metrics
 from common.data import classification
 from common.errors import UsageError, exit_status, show
 
@@ -34,9 +34,10 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
         from common.deploy.classifier import Classifier
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
-    classifier = Classifier(config.checkpoint, int8=int8)
-    split = classification.list_inputs(config, SingleProcess(), places, classifier.manifest)
-    classes = classification.names_or_numbers(config, classifier.manifest, len(classifier.classes))
+    manifest = checkpoints.open_export(config.checkpoint).manifest
+    split = classification.list_inputs(config, SingleProcess(), places, manifest)
+    classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
+    classes = classification.names_or_numbers(config, manifest, len(classifier.classes))
     records = []
     for start in range(0, len(split), 256):
         items = range(start, min(start + 256, len(split)))
