@@ -43,10 +43,11 @@ def images_for(
     """Return the images to calibrate on and those to score, of --data or the weights' run."""
     group = SingleProcess()
     config = with_data_of_run(config, group, weights, manifest)
-    train, val = (
-        load(dataclasses.replace(config, eval_split=split), group, manifest, outputs).val
-        for split in ("train", "val")
-    )
+    val = load(config, group, manifest, outputs).val
+    try:
+        train = load(dataclasses.replace(config, eval_split="train"), group, manifest, outputs).val
+    except UsageError as error:
+        raise UsageError(f"--int8 needs training images to calibrate on, and {error}") from error
     return train, val
 
 

@@ -26,14 +26,15 @@ from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
 from paddle_resnet.modeling.architectures import BN_DECAY
 
-# Besides the shared ones, a warm start takes these settings from its parent.
-_INHERITED = ("train_size", "rand_crop_scale", "rand_crop_ratio", "freeze_backbone")
+_CROPS = ("train_size", "rand_crop_scale", "rand_crop_ratio")
 
 
 def train(config: Config, group: ProcessGroup) -> None:
     progress, is_evaluated = TrainingState(), config.run_scope != "train_only"
     data = classification.load_images(config, group, scoring=is_evaluated)
-    config = plan.complete(config, group, data, config.crop_size, _INHERITED)
+    # A wholly frozen backbone would leave --asp nothing to prune.
+    inherited = _CROPS if config.asp else (*_CROPS, "freeze_backbone")
+    config = plan.complete(config, group, data, config.crop_size, inherited)
     export_folder = config.inference_dir
     with TrainingRun(APP, PACKAGES, config, data, group, progress, MODELS, export_folder) as run:
         config = run.with_saving_of_run(config)

@@ -93,13 +93,15 @@ def start(
 
 
 def _pruned(trainer: Program, source: Weights | None = None) -> Program:
-    config, weights = trainer.config, sparsity.prunable(trainer.network.weights())
-    is_sparse = sparsity.has_pattern(weights)
-    if config.prune_model and (config.freeze_backbone or config.frozen_stages or config.freeze_bn):
-        trainer.group.info(
-            "Warning: frozen layers are pruned too, and cannot make up for it. To train them, "
-            "pass --frozen-stages 0."
-        )
+    """Hold the trained convolutions to 2:4. Frozen ones could not make up for their pruning."""
+    config, every = trainer.config, sparsity.prunable(trainer.network.weights())
+    trained = {name for name, p in trainer.network.named_parameters() if not p.stop_gradient}
+    weights = {name: values for name, values in every.items() if name in trained}
+    if config.asp and not weights:
+        raise UsageError("--asp prunes the trained stages, and all are frozen. Unfreeze some.")
+    if config.asp and len(weights) < len(every):
+        trainer.group.info("The frozen stages are not pruned. --frozen-stages 0 prunes them too.")
+    is_sparse = weights and sparsity.has_pattern(weights)
     if config.prune_model:
         trainer.prune({name: sparsity.mask(w, config.mask_algo) for name, w in weights.items()})
     elif config.asp and not is_sparse:
@@ -111,7 +113,7 @@ def _pruned(trainer: Program, source: Weights | None = None) -> Program:
         trainer.prune({name: stored.get(name, w != 0) for name, w in weights.items()})
     elif config.asp:
         trainer.prune({name: w != 0 for name, w in weights.items()})
-    elif is_sparse and not config.freeze_backbone:
+    elif is_sparse:
         trainer.group.info("These weights are 2:4 sparse. Without --asp their zeros will fill in.")
     return trainer
 

@@ -76,4 +76,5 @@ def load(folder: Path, weights: Mapping[str, NDArray[Any]]) -> Masks:
         return {
             name: np.unpackbits(packed[name], count=w.size).reshape(w.shape).astype(bool)
             for name, w in prunable(weights).items()
+            if name in packed  # frozen layers have none
         }

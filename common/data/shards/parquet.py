@@ -97,7 +97,8 @@ def _contents(shard: Path, file: Any) -> Contents:
             size = group.total_byte_size // group.num_rows
             member = ParquetMember(shard, name, column, number, row, size, modified)
             rows.append(Row(member, original, None if value in (None, -1) else str(value)))
-    return Contents(rows, classes.get(label, ()))
+    names = classes.get(label, [])  # ImageNet's has two cranes
+    return Contents(rows, [f"{n} ({i})" if n in names[:i] else n for i, n in enumerate(names)])
 
 
 def read(shard: Path) -> Contents:

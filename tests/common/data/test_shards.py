@@ -111,3 +111,11 @@ def test_parquet_passes_over_an_unlabelled_test_split_and_bounds_its_memory(
     monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 10)
     with pytest.raises(UsageError, match="row_group_size"):
         list_images(tmp_path)
+
+
+def test_two_classes_of_one_name_stay_apart(sample, tmp_path):
+    pytest.importorskip("pyarrow")
+    rows, _ = shards.rows_of(sample / "train")
+    shards.write_parquet(tmp_path / "all.parquet", rows, ["crane", "owl", "crane", "tit"])
+    data = list_images(tmp_path)
+    assert data.classes[::2] == ["crane", "crane (2)"] and set(data.train.labels) == {0, 1, 2, 3}

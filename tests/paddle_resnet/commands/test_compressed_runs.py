@@ -119,3 +119,16 @@ def test_the_references_flags_reach_tensorrt():
     assert (options["device_id"], options["trt_max_workspace_size"]) == (1, 9)
     assert options["trt_int8_enable"] and options["trt_engine_cache_enable"]
     assert options["trt_profile_max_shapes"] == "data:256x4x224x224"
+
+
+def test_a_parents_frozen_stages_stay_dense_and_unchanged_also_after_resuming(runs, run):
+    home, base, _ = runs
+    run(f"{base} --checkpoint {home}/dense --frozen-stages 2 --epochs 2 --lr 0.01 --out parent")
+    child = f"{base} --checkpoint parent --asp --prune-model --qat --epochs 2 --lr 0.01 --out child"
+    run(child)
+    shutil.rmtree("child/ResNet8/1")
+    assert "Resuming" in run(child)
+    before, after = weights(Path("parent")), weights(Path("child"))
+    last = {name: values for name, values in after.items() if name.startswith(("layer3", "fc"))}
+    assert sparsity.has_pattern(last) and after["layer1.0.round1.range"] > 0
+    assert all(np.array_equal(before[name], after[name]) for name in before.keys() - last.keys())
