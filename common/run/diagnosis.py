@@ -16,6 +16,11 @@ _WIDEST_INTERVAL = 0.1
 _SMALLEST_LOSS_TO_PARENT = 0.01
 
 
+def is_about_score(warning: str) -> bool:
+    """Tell this module's warnings from those about the device or the data."""
+    return "top-1 " in warning
+
+
 def near_chance(
     top1: float, labels: NDArray[np.int64], history: Sequence[Mapping[str, float]]
 ) -> list[str]:

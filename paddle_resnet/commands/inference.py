@@ -116,7 +116,9 @@ def _ways(config: ServingConfig, group: ProcessGroup, source: Weights) -> list[W
             f"{device}, which has {', '.join(' '.join(way) for way in offered)}."
         )
     if config.precision == "INT8" and not source.weight_bits:
-        raise UsageError(f"--precision INT8: {source.path} was not trained with --qat.")
+        raise UsageError(
+            f"--precision INT8: {source.path} has no trained INT8 file. Train with --qat."
+        )
     return fitting[:1]
 
 

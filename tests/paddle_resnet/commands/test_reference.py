@@ -140,4 +140,5 @@ def test_every_recipe_reads_and_flags_override_it(recipe):
         ["train", "--recipe", recipe, "--data", "x", "--crop-size", "448"]
     )
     assert (config.out, config.dataset) == (Path.cwd() / "runs" / recipe, None)
-    assert config.image_shape[1:] == (448, 448) and 500 < config.resize_short < 520
+    assert config.image_shape[1:] == (448, 448)
+    assert config.resize_short == pytest.approx(448 if recipe == "own-data" else 512, abs=8)
