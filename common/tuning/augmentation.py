@@ -62,9 +62,10 @@ def _erase(pixels: Pixels, random: np.random.Generator) -> Pixels:
 
 
 class Targets(NamedTuple):
-    """The second label of each mixed image. Its first label has the rest of the weight."""
+    """The labels of mixed images. Each is `other` by its weight, and `own` by the rest."""
 
-    labels: Any
+    own: Any
+    other: Any
     weights: Any
 
 
@@ -110,9 +111,11 @@ class Augmentation:
         return mixed
 
     def targets(self, labels: NDArray[np.int64], samples: Sequence[Sample]) -> Targets | None:
-        """Return what `mix` adds to the labels of that batch."""
+        """Return the labels of that batch after `mix`, if it mixes."""
         drawn = self._draw(samples)
-        return drawn and Targets(np.roll(labels, 1), np.full(len(labels), drawn.weight, np.float32))
+        if drawn is None:
+            return None
+        return Targets(labels, np.roll(labels, 1), np.full(len(labels), drawn.weight, np.float32))
 
     def _draw(self, samples: Sequence[Sample]) -> _Mix | None:
         if samples[0].draw is None or not self.mixes:

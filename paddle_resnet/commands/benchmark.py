@@ -16,6 +16,7 @@ from common.logging import Log
 from common.metrics import latency_ms
 from common.run import timing
 from common.run.training_state import TrainingState
+from common.tuning.augmentation import Targets
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch, Loader
 from paddle_resnet.deploy import weight_loader
@@ -49,10 +50,12 @@ def _bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop:
         1e-3, config.momentum, trained.parameters(), multi_precision=config.use_pure_fp16
     )
 
+    labels = batch.labels.own if isinstance(batch.labels, Targets) else batch.labels
+
     def steps() -> Iterator[None]:
         while True:
             with precision.autocast(config):
-                loss = paddle.nn.functional.cross_entropy(network(batch.images), batch.labels)
+                loss = paddle.nn.functional.cross_entropy(network(batch.images), labels)
             loss.backward()
             optimizer.step()
             optimizer.clear_grad()

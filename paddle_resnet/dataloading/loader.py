@@ -29,8 +29,7 @@ _BATCHES_AHEAD = 2
 class Batch(NamedTuple):
     items: list[int]
     images: paddle.Tensor
-    labels: paddle.Tensor
-    mixed: Targets | None = None  # with mixup or CutMix
+    labels: Any  # a tensor or, with mixup or CutMix, `Targets` of tensors
 
 
 class Decoder(Protocol):
@@ -101,9 +100,9 @@ class Loader:
             items = [sample.item for sample in samples]
             watchdog.heartbeat()
             tensor = self._decoder.to_tensor(decoded.result())
-            targets = self._more.targets(split.labels[items], samples)
-            mixed = targets and Targets(*map(paddle.to_tensor, targets))
-            return Batch(items, tensor, paddle.to_tensor(split.labels[items]), mixed)
+            if targets := self._more.targets(split.labels[items], samples):
+                return Batch(items, tensor, Targets(*map(paddle.to_tensor, targets)))
+            return Batch(items, tensor, paddle.to_tensor(split.labels[items]))
 
         try:
             for samples in plan:

@@ -15,6 +15,7 @@ from common.errors import RunError
 from common.logging import Log, quiet
 from common.run.recalibration import mean_statistics
 from common.tuning import plan
+from common.tuning.augmentation import Targets
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -112,10 +113,11 @@ class Program:
         count = self.micro_batches
         fetches = []
         for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
+            labels = batch.labels if isinstance(batch.labels, Targets) else [batch.labels]
             is_early = self.group.size > 1 and index < count
             with self.objective.no_sync() if is_early else nullcontext():
                 with precision.autocast(self.config):
-                    loss, fetched = self.objective(batch.images, batch.labels, *batch.mixed or ())
+                    loss, fetched = self.objective(batch.images, *labels)
                 self.scaler.backward(loss / count)
             fetches.append(fetched.detach())
             if self.ranges:

@@ -31,9 +31,8 @@ _LONGEST_TMPDIR = 70  # multiprocessing adds 32 bytes, and a socket's path has a
 class Batch(NamedTuple):
     items: torch.Tensor  # stays on the host
     pixels: torch.Tensor  # uint8, N x H x W x 3
-    labels: torch.Tensor
+    labels: Any  # a tensor or, with mixup or CutMix, `Targets` of tensors
     draws: torch.Tensor | None  # for `Augment`
-    mixed: Targets | None = None  # with mixup or CutMix
 
 
 class _Batches(Dataset[Batch | str]):
@@ -55,9 +54,8 @@ class _Batches(Dataset[Batch | str]):
         return Batch(
             torch.tensor(items),
             torch.from_numpy(pixels),
-            torch.from_numpy(labels),
+            Targets(*map(torch.from_numpy, targets)) if targets else torch.from_numpy(labels),
             None if draws[0] is None else torch.from_numpy(np.stack(draws)),
-            targets and Targets(*map(torch.from_numpy, targets)),
         )
 
     def _crop(self, sample: Sample) -> tuple[transforms.Pixels, Any]:
@@ -135,8 +133,9 @@ class Loader:
             watchdog.heartbeat()
             pixels, labels = self._send(batch.pixels), self._send(batch.labels)
             draws = None if batch.draws is None else self._send(batch.draws)
-            mixed = batch.mixed and Targets(*map(self._send, batch.mixed))
-            yield Batch(batch.items, pixels, labels, draws, mixed)
+            yield Batch(batch.items, pixels, labels, draws)
 
-    def _send(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _send(self, tensor: torch.Tensor | Targets) -> Any:
+        if isinstance(tensor, Targets):
+            return Targets(*map(self._send, tensor))
         return tensor.to(self._place, non_blocking=True)

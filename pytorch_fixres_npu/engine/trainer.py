@@ -82,7 +82,7 @@ class Trainer:
                 torch.compiler.cudagraph_mark_step_begin()
             is_early = self.group.size > 1 and index < count
             with self.objective.no_sync() if is_early else nullcontext():
-                loss, result = self.objective(batch.pixels, batch.labels, batch.draws, batch.mixed)
+                loss, result = self.objective(batch.pixels, batch.labels, batch.draws)
                 results.append(result.detach() / count)  # a copy: the graph's output is reused
                 self.scaler.scale(loss / count).backward()
         self.scaler.step(self.optimizer)

@@ -19,11 +19,7 @@ class Objective(nn.Module):
         self.kind, self.dtype, self.smoothing = device.kind, dtype, smoothing
 
     def forward(
-        self,
-        pixels: torch.Tensor,
-        labels: torch.Tensor,
-        draws: torch.Tensor | None,
-        mixed: Targets | None = None,
+        self, pixels: torch.Tensor, labels: torch.Tensor | Targets, draws: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         images = self.augment(pixels, draws)
         if self.dtype == torch.float32:
@@ -31,12 +27,10 @@ class Objective(nn.Module):
         else:
             with torch.autocast(self.kind, self.dtype):
                 logits = self.network(images).float()
-        targets = labels
-        if mixed is not None:
-            own, other = (
-                nn.functional.one_hot(some, logits.shape[1]).float()
-                for some in (labels, mixed.labels)
-            )
-            targets = own.lerp(other, mixed.weights[:, None])
+        if isinstance(labels, Targets):
+            own, other = (nn.functional.one_hot(some, logits.shape[1]) for some in labels[:2])
+            targets, first = own.float().lerp(other.float(), labels.weights[:, None]), labels.own
+        else:
+            targets = first = labels
         loss = nn.functional.cross_entropy(logits, targets, label_smoothing=self.smoothing)
-        return loss, torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
+        return loss, torch.stack([loss.detach(), (logits.argmax(1) == first).float().mean()])

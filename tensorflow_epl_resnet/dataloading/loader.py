@@ -46,7 +46,7 @@ def batches(
 
     def mix_batch(first: int, pixels: Any, labels: Any) -> tuple[Any, ...]:
         own = samples[first : first + len(labels)]
-        return more.mix(pixels, own), *(more.targets(labels, own) or ())
+        return more.mix(pixels, own), *(more.targets(labels, own) or ())[1:]
 
     def mix(number: tf.Tensor, batch: Any) -> tuple[tf.Tensor, Any]:
         inputs, types = [number * config.batch_size, *batch], (tf.uint8, tf.int64, tf.float32)

@@ -145,11 +145,11 @@ def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
 
 def test_the_loss_of_mixed_images_follows_its_definition():
     trainer = engine(label_smoothing=0.1)
-    mixed = Targets(BATCH.labels.roll(1), torch.linspace(0, 1, 6))
+    mixed = Targets(BATCH.labels, BATCH.labels.roll(1), torch.linspace(0, 1, 6))
     with torch.no_grad():
         logits = trainer.network(Augment(torch.contiguous_format)(PIXELS))
-        loss, _ = trainer.objective(PIXELS, BATCH.labels, None, mixed)
-    expected = mixed_loss.expected(logits, BATCH.labels, *mixed, smoothing=0.1)
+        loss, _ = trainer.objective(PIXELS, mixed, None)
+    expected = mixed_loss.expected(logits, *mixed, smoothing=0.1)
     assert float(loss) == pytest.approx(expected, rel=1e-5)
 
 
