@@ -29,10 +29,6 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     @property
-    def revision(self) -> int:
-        return revision_of(self.manifest)
-
-    @property
     def details(self) -> dict[str, Any]:
         """The manifest without the keys that saving adds."""
         added = ("format_version", "kind", "files", _CHECKSUM)

@@ -73,13 +73,13 @@ def conflicting_labels(splits: Sequence[Split], classes: Sequence[str]) -> Findi
 def pixel_warnings(splits: Sequence[Split], limit: int | None = SAMPLE) -> Findings:
     """Look at `limit` files, spread over the splits, or at all."""
     files = [
-        s.file(item)
+        (s, item)
         for s in splits
         for item, name in enumerate(s.files)
         if not name.lower().endswith(_JPEG)
     ]
-    paths = files[:: -(-len(files) // limit)] if files and limit else files
-    reading = splits[0].reading
+    chosen = files[:: -(-len(files) // limit)] if files and limit else files
+    reading, paths = splits[0].reading, [split.file(item) for split, item in chosen]
     paged, transparent, peaks = _look_at(paths, reading)
     of = f"of {len(paths)} {'sampled ' * (len(paths) < len(files))}files"
     found = {}

@@ -90,7 +90,8 @@ class Classifier:
             raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
         self.file = checkpoints.verify_file(stored, name)
         self.classes: list[str] = list(self.manifest["classes"])
-        self.reading = pixels.stored_reading(self.manifest.get("reading"), stored.revision)
+        revision = checkpoints.revision_of(self.manifest)
+        self.reading = pixels.stored_reading(self.manifest.get("reading"), revision)
         self.session = Session(self.file, self.inference, threads, quick_start)
 
     def logits(self, pictures: Picture | Iterable[Picture]) -> NDArray[np.float32]:

@@ -9,6 +9,7 @@ import paddle
 from numpy.typing import NDArray
 
 from common import machine
+from common.deploy.preprocessing import FULL_RANGE_OPTIONS
 from common.errors import UsageError
 from common.logging import quiet
 
@@ -44,8 +45,8 @@ def onnx_predictor(prefix: Path, suffix: str = ".onnx", weight_bits: int = 0) ->
     options.intra_op_num_threads = machine.cores()
     # Idle threads would spin, on the cores that the loader or another engine needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if weight_bits == 8:  # without VNNI, the fast kernels overflow on such weights
-        options.add_session_config_entry("session.x64quantprecision", "1")
+    for key, value in FULL_RANGE_OPTIONS.items() if weight_bits == 8 else ():
+        options.add_session_config_entry(key, value)
     session = onnxruntime.InferenceSession(f"{prefix}{suffix}", options, ["CPUExecutionProvider"])
     return lambda images: np.asarray(session.run(None, {"data": images})[0])
 

@@ -12,11 +12,12 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from common.deploy.preprocessing import INT8_SUFFIX
 from paddle_resnet.config import Config
 from paddle_resnet.modeling.architectures import ARCHITECTURES, BN_EPSILON
 from paddle_resnet.modeling.quantisation import SMALLEST_RANGE
 
-SUFFIX = ".int8.onnx"
+SUFFIX = INT8_SUFFIX
 _LARGEST_BIAS = 2**30  # leaves room in an int32 for the products
 
 
