@@ -98,7 +98,7 @@ def _as_typed(value: Any) -> str:
 def _describe(config: TuningConfig, images: int) -> str:
     steps = ["fit the classifier to features that are computed once"] * bool(config.fit_classifier)
     if epochs := len(gradient_epochs(config)):
-        rate = getattr(config, "lr", None) or vars(config).get("learning_rate")
+        rate = vars(config)["lr" if hasattr(config, "lr") else "learning_rate"]
         steps.append(
             f"fine-tune for {epochs} epochs at {config.train_size} px with {config.frozen_stages} "
             f"stages frozen, in batches of {config.batch_size} at a learning rate of {rate:g}"

@@ -132,3 +132,9 @@ def test_a_parents_frozen_stages_stay_dense_and_unchanged_also_after_resuming(ru
     last = {name: values for name, values in after.items() if name.startswith(("layer3", "fc"))}
     assert sparsity.has_pattern(last) and after["layer1.0.round1.range"] > 0
     assert all(np.array_equal(before[name], after[name]) for name in before.keys() - last.keys())
+
+
+def test_the_plan_states_a_learning_rate_of_zero(runs, run):
+    home, base, _ = runs
+    printed = run(f"{base} --checkpoint {home}/dense --budget 0.1 --lr 0 --out still")
+    assert "at a learning rate of 0." in printed
