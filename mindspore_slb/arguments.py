@@ -13,7 +13,7 @@ from common.errors import UsageError
 from common.run import run_folder
 from common.settings import flag
 from mindspore_slb import FOLDER, PACKAGES, reference_files
-from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
+from mindspore_slb.config import FLOAT, QUANT_TYPES, Config, with_defaults
 
 _HELP = Help(
     FOLDER,
@@ -21,23 +21,27 @@ _HELP = Help(
     summary="Train ResNets with 1-, 2- or 4-bit weights on MindSpore, and pack them at that size.",
     examples=[
         "",
-        "train --recipe photos --data CLASS_FOLDERS",
+        "train --recipe own-data --data CLASS_FOLDERS --quant-type W2",
         "train --recipe cifar10-short --quant-type W2",
     ],
-    commands={"export": "write the packed file, MindIR and ONNX"},
-    main_flags="recipe data out checkpoint quant_type net_name train_image_size "
+    commands={
+        "export": "write the packed file, MindIR, and ONNX in float and in integers",
+        "benchmark": "time training; with --checkpoint, the exported files",
+    },
+    main_flags="recipe data out checkpoint pretrained quant_type net_name train_image_size "
     "epochs batch_size lr_max device nproc",
 )
 
 _RUNNING = "recipe output input device"
 GROUPS = {
-    "train": f"{_RUNNING} data weights network training search saving processes",
+    "train": f"{_RUNNING} data weights network training transfer form search saving processes",
     "eval": f"{_RUNNING} data weights reading network processes evaluation",
     "export": "recipe output device weights reading network export calibration data",
     "predict": f"{_RUNNING} weights reading",
-    "benchmark": "recipe input device data network processes speed",
+    "benchmark": "recipe input device data weights network form processes speed",
     "doctor": "recipe input device data weights",
 }
+_FOR_FILES = {"checkpoint", "batch_size", "benchmark_steps", "benchmark_warmup_steps"}
 _DEVICES = {"GPU": "cuda", "Ascend": "npu"}
 
 
@@ -51,6 +55,8 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     rest, unused = _without_unused(rest, groups if script else None)
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     settings.refuse(command_line.calibration_problems(command, Config(), flags))
+    if command == "train" and "pretrained" in flags:
+        flags.setdefault("recipe", "own-data")  # the reference's defaults would wreck the weights
     if not (named or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
     flags = reference_files.with_transforms(flags)
@@ -103,7 +109,7 @@ def _complete(values: dict[str, Any]) -> Config:
         values["checkpoint_path"] = os.path.normpath(values["checkpoint_path"])
     if file := values.pop("checkpoint_file_path", None):
         values.setdefault("checkpoint", file)
-    return command_line.configure(Config, values)
+    return with_defaults(command_line.configure(Config, values))
 
 
 def _place(command: str, config: Config, flags: dict[str, Any], script: str | None) -> Config:
@@ -134,6 +140,21 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         ),
         "--replicas follows the number of processes here. Use --nproc": "replicas" in flags,
         "--compare times one process. Leave out --nproc": config.compare and config.nproc > 1,
+        "benchmark times a checkpoint's files in one process on the CPU. Give --checkpoint with "
+        "no more than --batch-size and the numbers of steps": (
+            command == "benchmark"
+            and flags.keys() & {"checkpoint", "pretrained", "classes"}
+            and ("checkpoint" not in flags or flags.keys() - _FOR_FILES)
+        ),
+        "--search latent needs --optimizer AdamW": (
+            config.search == "latent" and config.quant_type != FLOAT and config.optimizer != "AdamW"
+        ),
+        "--boost-mode takes neither AdamW nor --pretrained. Leave it out": (
+            config.boost_mode != "O0" and (config.optimizer == "AdamW" or config.pretrained)
+        ),
+        "--budget chooses the number of epochs. Leave out either it or --epochs": (
+            "budget" in flags and "epochs" in config.given
+        ),
     }
     for name, reason in _without_effect(config).items():
         is_changed = name in flags and flags[name] != getattr(Config, name)
@@ -146,11 +167,22 @@ def _without_effect(config: Config) -> dict[str, str]:
     is_float = config.quant_type == FLOAT
     search = [name for name, rule in settings.rules(Config).items() if rule.group == "search"]
     cases = [
-        ("with --quant-type float", is_float, [*search, "score_init"]),
+        ("with --quant-type float", is_float, [*search, "score_init", "search", "float_epochs"]),
+        ("without --pretrained", not config.pretrained, ["budget", "float_epochs", "distill"]),
+        ("with --pretrained", config.pretrained, ["score_init", "conv_init", "dense_init"]),
+        ("with --search latent", config.search == "latent", ["score_init"]),
+        ("with Momentum", config.optimizer == "Momentum", ["search_lr"]),
+        ("with AdamW", config.optimizer == "AdamW", ["momentum"]),
+        ("with --transforms cifar10", config.transforms == "cifar10", ["crop_fraction"]),
+        (
+            "without trained float weights",
+            not (config.pretrained or (is_float and command_line.weight_flags(config))),
+            ["frozen_stages", "freeze_bn"],
+        ),
         ("without A8", not QUANT_TYPES[config.quant_type].activations, ["act_quant_delay"]),
         (
             "on scores without --score-init conv_init",
-            not is_float and config.score_init == "normal",
+            not is_float and config.score_init == "normal" and config.search == "scores",
             ["conv_init"],
         ),
         ("with --t-schedule step", config.t_schedule == "step", ["t_factor"]),

@@ -1,26 +1,34 @@
 """Every setting of the app. Names and defaults are the reference's, from its CIFAR-10 file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common.cli.options import shared
 from common.data import datasets
 from common.run.verdict import Expected
-from common.settings import setting
+from common.settings import inherit, setting
 
 
 class Architecture(NamedTuple):
     widths: tuple[int, ...]
-    blocks_per_width: int
+    blocks_per_width: int | tuple[int, ...]
     has_large_stem: bool
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        blocks = self.blocks_per_width
+        return blocks if isinstance(blocks, tuple) else (blocks,) * len(self.widths)
 
 
 ARCHITECTURES = {
     "resnet18": Architecture((64, 128, 256, 512), 2, True),
+    "resnet34": Architecture((64, 128, 256, 512), (3, 4, 6, 3), True),
+    "resnet50": Architecture((64, 128, 256, 512), (3, 4, 6, 3), True),
     "resnet20": Architecture((16, 32, 64), 3, False),
     "resnet8": Architecture((16, 32, 64), 1, False),
 }
+WITH_BOTTLENECKS = ("resnet50",)
 
 
 class QuantType(NamedTuple):
@@ -36,7 +44,7 @@ QUANT_TYPES = {
 
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("net_name", "quant_type")
-PREPROCESSING = ("transforms", "eval_image_size")
+PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction")
 
 
 # fmt: off
@@ -101,7 +109,8 @@ class Config:
         "RandomNormal", "initialiser of the classifier's weights", "training", trains=True,
         choices=("RandomNormal", "TruncatedNormal"))
     optimizer: str = setting(
-        "Momentum", "optimiser; Momentum is SGD with momentum", "training", choices=("Momentum",))
+        "Momentum", "optimiser; Momentum is SGD with momentum", "training", trains=True,
+        choices=("Momentum", "AdamW"))
     momentum: float = shared("momentum")
     weight_decay: float = setting(
         1e-4, "strength of the L2 weight decay", "training", trains=True, low=0)
@@ -224,8 +233,57 @@ class Config:
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     int8: bool = shared("int8")
+    pretrained: str | None = shared(
+        "pretrained", help="float weights to start from: a hub name, auto for timm's weights of "
+        "--net-name, a safetensors file, or the export of any classifier app's float run")
+    budget: float | None = shared(
+        "budget", help="plan a training under --pretrained from the size of the data, and scale "
+        "its length by this; 0 takes no gradient steps")
+    float_epochs: int | None = setting(
+        None, "number of float epochs before a search under --pretrained, the linear probe "
+        "included (default: from the size of the data)", "transfer", trains=True, low=1)
+    frozen_stages: int = shared(
+        "frozen_stages", help="number of a float ResNet's first stages, with the stem, that are "
+        "not trained")
+    freeze_bn: bool = shared(
+        "freeze_bn", help="keep batch normalisation's statistics while a float network trains")
+    distill: bool = setting(
+        False, "search with the float network of --pretrained as a teacher", "search", trains=True)
+    search: str = setting(
+        "scores", "what is learned for each weight: a score for each level, as published, or one "
+        "latent number, which is far cheaper", "form", trains=True, choices=("scores", "latent"))
+    search_lr: float = setting(
+        0.03, "peak learning rate of the scores or latent numbers under AdamW", "search",
+        trains=True, low=0)
+    crop_fraction: float = shared("crop_fraction")
+    eval_interval: int = shared("eval_interval")
     # fmt: on
+
+    @property
+    def fit_classifier(self) -> bool:
+        return bool(self.pretrained) and self.quant_type == FLOAT
+
+    @property
+    def class_balanced(self) -> bool:
+        return False
+
+    @property
+    def keeps_statistics(self) -> bool:
+        return self.freeze_bn and self.quant_type == FLOAT
 
     @property
     def num_of_class(self) -> int | None:
         return self.class_num
+
+
+def with_defaults(config: Config) -> Config:
+    """Replace the reference's defaults where they do not suit the latent search or AdamW."""
+    chosen: dict[str, Any] = {}
+    if config.search == "latent":
+        # Between more than two levels, a lower temperature makes the weight jump at each level.
+        start = 4 if QUANT_TYPES[config.quant_type].bits == 1 else 8
+        chosen |= {"t_schedule": "step", "t_start_val": start, "t_end_val": 64}
+        chosen |= {"t_start_time": 0, "t_end_time": 0.8, "optimizer": "AdamW"}
+    if "AdamW" in (config.optimizer, chosen.get("optimizer")):
+        chosen |= {"lr_init": 0, "lr_max": 1e-3 if config.pretrained else 1e-2}
+    return replace(inherit(config, chosen, chosen), given=config.given)

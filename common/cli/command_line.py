@@ -82,7 +82,7 @@ def configure(schema: type[Config], values: Mapping[str, Any]) -> Config:
     given = {name: value for name, value in values.items() if name != "recipe"}
     if given.get("data"):
         given["dataset"] = None
-    if given.get("pretrained") and os.path.isfile(file := os.path.expanduser(given["pretrained"])):
+    if given.get("pretrained") and os.path.exists(file := os.path.expanduser(given["pretrained"])):
         given["pretrained"] = os.path.abspath(file)
     fields: dict[str, Any] = {**given, "given": frozenset(given)}
     return schema(**fields)

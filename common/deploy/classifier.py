@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from common import checkpoints, machine, metrics
 from common.data import images, pixels
+from common.deploy import slb_file
 from common.deploy.preprocessing import INT8_SUFFIX, Inference, inference_of
 from common.errors import UsageError
 
@@ -29,8 +30,19 @@ class Prediction(NamedTuple):
         return self.classes[0]
 
 
+def _unpacked(path: Path) -> bytes:
+    from common.deploy.slb_graph import FloatGraph  # onnx is slow to import
+
+    return bytes(FloatGraph(slb_file.read(path)[0]).build().SerializeToString())
+
+
+def manifest_of(path: Path) -> dict[str, Any]:
+    is_packed = slb_file.is_packed(path)
+    return slb_file.read_header(path) if is_packed else checkpoints.open_export(path).manifest
+
+
 class Session:
-    """One ONNX file, from upright RGB images to logits."""
+    """One ONNX file, from upright RGB images to logits. A packed file is turned into one."""
 
     def __init__(
         self,
@@ -51,7 +63,8 @@ class Session:
         entries = {"session.force_spinning_stop": "1", **inference.session_options}
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
-        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        model = _unpacked(path) if slb_file.is_packed(path) else path
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         shape = self._session.get_inputs()[0].shape
         sides = shape[2:] if inference.layout == "NCHW" else shape[1:3]
         if any(isinstance(side, int) and side != inference.size for side in sides):
@@ -68,7 +81,7 @@ class Session:
 
 
 class Classifier:
-    """Loads an export, or the export of a run's folder.
+    """Loads an export, the export of a run's folder, or SLB's packed file.
 
     It uses the INT8 file if there is one, unless `int8` is false. `quick_start` loads sooner and
     runs slower. A damaged export, or a file that is no image, raises `common.errors.UsageError`.
@@ -82,17 +95,20 @@ class Classifier:
         threads: int | None = None,
         quick_start: bool = False,
     ) -> None:
-        stored = checkpoints.open_export(Path(export))
-        self.manifest = stored.manifest
+        self.manifest = manifest_of(path := Path(export))
         self.inference = inference_of(self.manifest)
-        name = self.inference.file if int8 else self.inference.file.replace(INT8_SUFFIX, ".onnx")
-        if name not in self.manifest["files"]:
-            raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
-        self.file = checkpoints.verify_file(stored, name)
+        self.file = path if slb_file.is_packed(path) else self._file_of_export(path, int8)
         self.classes: list[str] = list(self.manifest["classes"])
         revision = checkpoints.revision_of(self.manifest)
         self.reading = pixels.stored_reading(self.manifest.get("reading"), revision)
         self.session = Session(self.file, self.inference, threads, quick_start)
+
+    def _file_of_export(self, path: Path, int8: bool) -> Path:
+        stored = checkpoints.open_export(path)
+        name = self.inference.file if int8 else self.inference.file.replace(INT8_SUFFIX, ".onnx")
+        if name not in self.manifest["files"]:
+            raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
+        return checkpoints.verify_file(stored, name)
 
     def logits(self, pictures: Picture | Iterable[Picture]) -> NDArray[np.float32]:
         """Return a row for each picture: a path, a Pillow image, or RGB pixels of 8 bits."""

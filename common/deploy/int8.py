@@ -4,15 +4,16 @@ import dataclasses
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from common import checkpoints, settings
+from common import checkpoints, settings, watchdog
 from common.data import classification
 from common.data.splits import ImageData, Split
 from common.deploy import predict
@@ -26,7 +27,7 @@ from common.run.weights import with_data_of_run
 from common.scratch import scratch_folder
 
 CALIBRATION_IMAGES = 100
-_NOTABLE_LOSS = 0.01
+NOTABLE_LOSS = 0.01
 _FRAMEWORK_GROUPS = ("network", "precision", "processes", "by_hand", "sweep", "split", "log")
 
 # From a config, a process group, a manifest and the number of outputs.
@@ -51,13 +52,17 @@ def images_for(
     return train, val
 
 
+def calibration_images(inference: Inference, train: Split) -> Iterator[NDArray[np.float32]]:
+    chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES].tolist()
+    return (inference.tensor(train.image(item)) for item in chosen)
+
+
 def _write(source: Path, target: Path, inference: Inference, train: Split, bits: int) -> None:
     import onnx
     import onnxruntime
     from onnxruntime import quantization
 
-    chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES].tolist()
-    feeds = ({inference.input: inference.tensor(train.image(item))[None]} for item in chosen)
+    feeds = ({inference.input: image[None]} for image in calibration_images(inference, train))
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     with scratch_folder() as scratch:
         options = onnxruntime.SessionOptions()  # its basic level folds BN into the convolutions
@@ -83,11 +88,12 @@ def _write(source: Path, target: Path, inference: Inference, train: Split, bits:
         logging.disable(level)
 
 
-def _score(path: Path, inference: Inference, val: Split) -> ClassificationMetrics:
+def score(path: Path, inference: Inference, val: Split) -> ClassificationMetrics:
     from common.deploy.classifier import Session
 
     session, meter = Session(path, inference), ClassificationMetrics(val.labels)
     for start in range(0, len(val), 256):
+        watchdog.heartbeat()
         items = range(start, min(start + 256, len(val)))
         meter.add(items, np.array(session.logits(map(val.image, items))))
     return meter
@@ -97,46 +103,64 @@ def _calibrate(
     source: Path, target: Path, inference: Inference, train: Split, val: Split
 ) -> tuple[Inference, dict[str, Any]]:
     """Take 7-bit weights, which are fast on every x86 CPU, unless they cost accuracy."""
-    before = _score(source, inference, val).scores()
+    before = score(source, inference, val).scores()
     for bits in (7, 8):
         options = dict(FULL_RANGE_OPTIONS) if bits == 8 else {}
         own = dataclasses.replace(inference, file=target.name, session_options=options)
         _write(source, target, own, train, bits)
-        after = _score(target, own, val).scores()
-        if before["top1"] - after["top1"] <= _NOTABLE_LOSS / 2:
+        after = score(target, own, val).scores()
+        if before["top1"] - after["top1"] <= NOTABLE_LOSS / 2:
             break
-    counts = {"examples": len(val), "calibration_images": min(CALIBRATION_IMAGES, len(train))}
-    return own, {"weight_bits": bits, "metrics": after, "float_metrics": before, **counts}
+    return own, {
+        "weight_bits": bits,
+        "metrics": after,
+        "float_metrics": before,
+        "examples": len(val),
+    }
 
 
-def add_to_export(folder: Path, train: Split, val: Split) -> None:
-    """Write the INT8 file beside the float one, score both, and say what was lost."""
+def _score_own(
+    source: Path, target: Path, inference: Inference, val: Split, bits: int
+) -> dict[str, Any]:
+    before, after = (score(path, inference, val).scores() for path in (source, target))
+    return {"weight_bits": bits, "metrics": after, "float_metrics": before, "examples": len(val)}
+
+
+def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None = None) -> None:
+    """Write the INT8 file beside the float one, score both, and say what was lost.
+
+    With `own_bits`, the app has written that file itself, with weights of as many bits.
+    """
     export = checkpoints.open_export(folder)
     inference = inference_of(export.manifest)
     if inference.file not in export.manifest["files"]:
         raise UsageError("this network is too large for an ONNX file, which --int8 needs.")
-    source = folder / inference.file
+    source = folder / inference.file.replace(INT8_SUFFIX, ".onnx")
     target = source.with_name(source.stem + INT8_SUFFIX)
     with scratch_folder() as scratch:
-        inference, result = _calibrate(source, scratch / target.name, inference, train, val)
+        if own_bits:
+            result = _score_own(source, target, inference, val, own_bits)
+        else:
+            inference, result = _calibrate(source, scratch / target.name, inference, train, val)
 
         def write(staging: Path) -> None:
             for name in export.manifest["files"]:
                 (staging / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(folder / name, staging / name)
-            shutil.copyfile(scratch / target.name, staging / target.name)
+            shutil.copytree(scratch, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
+        result["calibration_images"] = min(CALIBRATION_IMAGES, len(train))
         details = export.details | {"inference": vars(inference), "int8": result}
         checkpoints.save_export(folder, write, details)
     before, after = result["float_metrics"]["top1"], result["metrics"]["top1"]
     show(
-        f"Wrote {target}, with {result['weight_bits']}-bit weights and calibrated on "
-        f"{result['calibration_images']} training images: {target.stat().st_size / 1e6:.1f} MB, "
+        f"Wrote {target}, with {result['weight_bits']}-bit weights: "
+        f"{target.stat().st_size / 1e6:.1f} MB, "
         f"against {source.stat().st_size / 1e6:.1f} in float.\n"
         f"top1 {after:.4f} in INT8 and {before:.4f} in float, on {len(val)} images: it "
         f"{'lost' if before >= after else 'gained'} {abs(before - after):.4f}."
     )
-    if round(before - after, 9) > _NOTABLE_LOSS:
+    if round(before - after, 9) > NOTABLE_LOSS:
         show("Warning: INT8 costs this network accuracy. To go back, export it without --int8.")
 
 
@@ -175,7 +199,7 @@ def run(
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
     evaluation.warnings += data.warnings
     with evaluation.open(config):
-        meter = _score(folder / inference.file, inference, data.val)
+        meter = score(folder / inference.file, inference, data.val)
         sections = partial(class_report.classification_sections, meter, data.val, data.classes)
         details, digest = {"scored_from": inference.file}, manifest["weights_sha256"]
         show(evaluation.finish(meter.scores(), len(data.val), digest, sections, details))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common import __version__, checkpoints, metrics
+from common import __version__, metrics
 from common.data import classification
 from common.errors import UsageError, exit_status, show
 
@@ -31,10 +31,10 @@ class SingleProcess:
 
 def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     try:
-        from common.deploy.classifier import Classifier
+        from common.deploy.classifier import Classifier, manifest_of
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
-    manifest = checkpoints.open_export(config.checkpoint).manifest
+    manifest = manifest_of(config.checkpoint)
     split = classification.list_inputs(config, SingleProcess(), places, manifest)
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
     classes = classification.names_or_numbers(config, manifest, len(classifier.classes))
@@ -54,7 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("images", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
-    add("--checkpoint", required=True, type=Path, metavar="PATH", help="an export, or its run")
+    add(
+        "--checkpoint",
+        required=True,
+        type=Path,
+        metavar="PATH",
+        help="an export, its run, or a .slb file",
+    )
     add("--out", type=Path, metavar="DIR", help="folder for the results (default: the current one)")
     add("--float", action="store_true", help="use the float file although there is one in INT8")
     add("--skip-bad-files", action="store_true", help="skip and count unreadable files")

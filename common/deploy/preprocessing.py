@@ -89,9 +89,12 @@ def derive(manifest: Mapping[str, Any]) -> Inference:
         )
     if app == "mindspore_slb":
         size, is_cifar = own["eval_image_size"], own["transforms"] == "cifar10"
-        crop, length = ("fit", 32) if is_cifar else ("centre_box", size * 256 / 224)
+        length = 32 if is_cifar else size / own.get("crop_fraction", 0.875)
+        name = network["net_name"] + (INT8_SUFFIX if "activation_ranges" in manifest else ".onnx")
         mean, std = _in_pixels(own["mean"]), _in_pixels(own["deviation"])
-        return Inference(f"{network['net_name']}.onnx", "images", size, crop, length, mean, std)
+        return Inference(
+            name, "images", size, "fit" if is_cifar else "centre_box", length, mean, std
+        )
     if app == "tensorflow_epl_resnet":  # its network normalises by itself
         size, mean, std = own["image_size"], [0.0] * 3, [1.0] * 3
         length = size / own.get("crop_fraction", 0.875)

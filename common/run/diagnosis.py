@@ -64,7 +64,7 @@ def too_few_examples(top1: float, examples: int) -> list[str]:
 def below_probe(top1: float, examples: int, history: Sequence[Mapping[str, float]]) -> list[str]:
     """Hold fine-tuning against the linear probe that was its first epoch."""
     before = history[0].get("val.top1", 0)
-    if not _is_clearly_below(top1, examples, before):
+    if not is_clearly_below(top1, examples, before):
         return []
     return [
         f"top-1 {top1:.3f} is clearly below the {before:.3f} of the first epoch's linear probe, so "
@@ -72,7 +72,7 @@ def below_probe(top1: float, examples: int, history: Sequence[Mapping[str, float
     ]
 
 
-def _is_clearly_below(top1: float, examples: int, before: float) -> bool:
+def is_clearly_below(top1: float, examples: int, before: float) -> bool:
     return before > max(wilson_interval(top1, examples)[1], top1 + _SMALLEST_LOSS_TO_PARENT)
 
 
@@ -85,7 +85,7 @@ def below_parent(summary: Mapping[str, Any], start: Path) -> list[str]:
         is_parent = digest and parent.get("weights_sha256") == digest
         if is_parent and parent.get("val_sha256") == summary["val_sha256"]:
             before = parent["metrics"].get("top1", 0)
-            if _is_clearly_below(top1, summary["examples"], before):
+            if is_clearly_below(top1, summary["examples"], before):
                 return [
                     f"top-1 {top1:.3f} is clearly below the {before:.3f} of the run that this one "
                     "started from. The learning rate is probably too high, or the preprocessing "

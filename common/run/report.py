@@ -46,14 +46,16 @@ def embedded(content: io.BytesIO, kind: str, attributes: str) -> str:
     return f'<img {attributes} src="data:image/{kind};base64,{encoded}">'
 
 
-def chart(title: str, x_label: str, curves: Curves, y_scale: str = "linear") -> str:
+def chart(
+    title: str, x_label: str, curves: Curves, y_scale: str = "linear", marker: str = "."
+) -> str:
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(5.2, 3.2), layout="constrained")
     axes = figure.subplots()
     for label, (x, y) in curves.items():
-        axes.plot(x, y, marker=".", label=label)
+        axes.plot(x, y, marker=marker, label=label)
     axes.set(title=title, xlabel=x_label, yscale=y_scale)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)

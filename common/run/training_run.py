@@ -48,6 +48,7 @@ class TrainingRun:
         self.checkpoint: Checkpoint | None = None  # the one to resume from
         self.log = Log(active=group.is_main)
         self.summary: dict[str, Any] = {}  # on the main rank, once the run is finished
+        self.warnings: list[str] = []  # an app adds its own, for the summary
         self._app, self._packages, self._reserved = app, packages, reserved
         self._stack, self._checkpoints = ExitStack(), CHECKPOINTS
         self._details: Mapping[str, Any] = {}
@@ -199,7 +200,7 @@ class TrainingRun:
             self._packages,
             device=self.group.device_name,
             processes=self.group.size,
-            warnings=(*self.group.warnings, *self.data.warnings),
+            warnings=(*self.group.warnings, *self.data.warnings, *self.warnings),
             sizes={"train": len(self.data.train), "val": len(self.data.val)},
             metrics=metrics,
             samples=self.progress.samples,

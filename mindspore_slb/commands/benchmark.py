@@ -10,7 +10,7 @@ import mindspore as ms
 from common.logging import Log
 from common.run import timing
 from mindspore_slb import slb
-from mindspore_slb.commands import comparison
+from mindspore_slb.commands import comparison, latency
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.distributed.process_group import ProcessGroup
@@ -21,6 +21,8 @@ def run(config: Config, group: ProcessGroup) -> None:
     log = Log(active=group.is_main)
     if config.compare:
         return comparison.compare(config, log)
+    if config.checkpoint:
+        return latency.run(config, log)
     with timing.with_images(config, config.train_image_size) as (config, origin):
         config = splits.with_transforms(replace(config, replicas=group.size))
         images = splits.load_for_training(config, group, scoring=False)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import chdir
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -17,13 +18,14 @@ from mindspore import Tensor
 from common import machine
 from common.logging import Log, quiet
 from common.run import timing
+from common.scratch import scratch_folder
 from mindspore_slb import slb
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.distributed import launch, process_group
 from mindspore_slb.engine import optimizers
 from mindspore_slb.modeling import resnet
 
-_ENDED, _GOLDEN_STICK = "after the end flag", "Golden Stick"
+_ENDED, _GOLDEN_STICK, _LATENT = "after the end flag", "Golden Stick", "latent"
 
 
 class Variant(NamedTuple):
@@ -38,7 +40,7 @@ def step_function(config: Config, network: Any) -> Callable[[Tensor, Tensor], An
 
 
 def _golden_stick(config: Config, classes: int) -> Any:
-    with quiet():
+    with scratch_folder() as scratch, chdir(scratch), quiet():  # it writes code where it runs
         from mindspore.common.dtype import QuantDtype
         from mindspore_gs.quantization.slb import SlbQuantAwareTraining
 
@@ -48,7 +50,9 @@ def _golden_stick(config: Config, classes: int) -> Any:
 
 
 def _loop(config: Config, variant: Variant) -> timing.Loop:
-    config, classes = replace(config, quant_type=variant.quant_type), config.class_num or 10
+    search, optimizer = ("latent", "AdamW") if variant.kind == _LATENT else ("scores", "Momentum")
+    config = replace(config, quant_type=variant.quant_type, search=search, optimizer=optimizer)
+    config, classes = replace(config, frozen_stages=0, freeze_bn=False), config.class_num or 10
     build = _golden_stick if variant.kind == _GOLDEN_STICK else resnet.for_training
     network = build(config, classes)
     slb.quantise_activations(network)
@@ -77,7 +81,7 @@ def _against_float(config: Config, variant: Variant) -> tuple[float, float, floa
 
 def compare(config: Config, log: Log) -> None:
     variants = [Variant(name) for name in (FLOAT, "W1", "W2", "W4", "W4A8")]
-    variants.append(Variant("W4", _ENDED))
+    variants += [Variant("W4", _ENDED), *(Variant(name, _LATENT) for name in ("W1", "W2", "W4"))]
     if find_spec("mindspore_gs"):
         variants += [Variant(name, _GOLDEN_STICK) for name in ("W1", "W4")]
     else:

@@ -17,7 +17,7 @@ def run(config: Config) -> None:
         show(f"devices: {', '.join(launch.available_devices())}")
         show(f"this would run on {(chosen := launch.choose_device(config))}")
         problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
-        if config.checkpoint:
+        if config.checkpoint or config.pretrained:
             from mindspore_slb.deploy import weight_loader
 
             found, source = weight_loader.for_inference(config, problems.append)

@@ -5,13 +5,16 @@ from pathlib import Path
 from common import checkpoints
 from common.cli import command_line
 from common.data import classification
+from common.data.splits import Split
 from common.deploy import int8
-from common.errors import show
+from common.errors import UsageError, show
 from common.files import write_bytes
-from mindspore_slb.config import Config
+from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.dataloading.splits import load_for_evaluation
 from mindspore_slb.deploy import exporting, packing, weight_loader
 from mindspore_slb.deploy.exporting import SUFFIXES
+from mindspore_slb.deploy.integer_file import Ranges
+from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
 
 
@@ -23,12 +26,9 @@ def export(config: Config, group: ProcessGroup) -> None:
     if is_in_export and not config.out:
         folder = source.path.parent
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
-    images = (
-        int8.images_for(config, source.path, source.manifest, source.outputs, load_for_evaluation)
-        if config.int8
-        else None
-    )
-    exporting.export(config, source, classes, folder)
+    images = _images(config, source) if config.int8 else None
+    ranges = _ranges(config, source, folder, images[0] if images else None)
+    exporting.export(config, source, classes, folder, ranges)
     sizes = packing.sizes(folder / f"{config.net_name}{packing.SUFFIX}")
     show(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
     show(f"The packed file has {exporting.describe(sizes)}.")
@@ -38,4 +38,25 @@ def export(config: Config, group: ProcessGroup) -> None:
         write_bytes(copy, (folder / f"{config.net_name}{suffix}").read_bytes())
         show(f"Wrote {copy}")
     if images:
-        int8.add_to_export(folder, *images)
+        int8.add_to_export(folder, *images, QUANT_TYPES[config.quant_type].bits if ranges else None)
+
+
+def _images(config: Config, source: Weights) -> tuple[Split, Split]:
+    return int8.images_for(
+        config, source.path, source.manifest, source.outputs, load_for_evaluation
+    )
+
+
+def _ranges(config: Config, source: Weights, folder: Path, train: Split | None) -> Ranges | None:
+    """Without --int8, prefer ranges that are known to reading the run's data."""
+    ranges = exporting.activation_ranges(config, source, train)
+    earlier = checkpoints.newest_manifest(folder)
+    if not ranges and earlier.get("weights_sha256") == source.sha256:
+        ranges = earlier.get("activation_ranges")
+    if ranges or config.quant_type == FLOAT:
+        return ranges
+    try:
+        return exporting.activation_ranges(config, source, _images(config, source)[0])
+    except UsageError:
+        show("There is no integer file without images to calibrate on: pass --int8 --data DIR.")
+        return None

@@ -22,7 +22,7 @@ def view(config: Config, image: Image.Image, sample: Sample) -> NDArray[np.uint8
     random = None if sample.draw is None else sample.generator()
     side = config.train_image_size if random else config.eval_image_size
     if config.transforms == "imagenet":
-        return photo_view(image, side, random, config.rand_crop_scale)
+        return photo_view(image, side, random, config.rand_crop_scale, config.crop_fraction)
     image = ImageOps.fit(image, (_CIFAR_SIDE, _CIFAR_SIDE), Image.Resampling.BILINEAR)
     if random:
         left, top = random.integers(-_SHIFT, _SHIFT + 1, 2).tolist()

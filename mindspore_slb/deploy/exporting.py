@@ -1,4 +1,4 @@
-"""Export to the packed file, MindIR and ONNX, each read back and checked."""
+"""Export to the packed file, MindIR, and float and integer ONNX, each read back and checked."""
 
 import multiprocessing
 import shutil
@@ -13,12 +13,16 @@ from mindspore import Tensor, nn
 from numpy.typing import NDArray
 
 from common import checkpoints
-from common.deploy.preprocessing import with_inference
+from common.data.splits import Split
+from common.deploy import int8
+from common.deploy.preprocessing import INT8_SUFFIX, derive, inference_of, with_inference
+from common.errors import RunError
 from common.logging import quiet
 from common.run.weights import check_export, origin_of
 from common.scratch import scratch_folder
-from mindspore_slb.config import QUANT_TYPES, Config
-from mindspore_slb.deploy import packing, weight_loader
+from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
+from mindspore_slb.deploy import integer_file, packing, weight_loader
+from mindspore_slb.deploy.integer_file import Ranges
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed import launch
 from mindspore_slb.modeling import resnet
@@ -29,7 +33,8 @@ TOLERANCE, TOLERANCE_WITH_A8 = 1e-3, 5e-2
 
 
 def file_names(config: Config) -> list[str]:
-    return [config.net_name + suffix for suffix in SUFFIXES.values()]
+    suffixes = [*SUFFIXES.values(), *[INT8_SUFFIX] * (config.quant_type != FLOAT)]
+    return [config.net_name + suffix for suffix in suffixes]
 
 
 def describe(sizes: Mapping[str, int]) -> str:
@@ -77,15 +82,47 @@ def _write_graphs_on_cpu(config: Config, source: Weights, prefix: Path) -> None:
         child.submit(_write_graphs, config, source, prefix).result()
 
 
-def export(config: Config, source: Weights, classes: list[str], folder: Path) -> None:
+def activation_ranges(config: Config, source: Weights, train: Split | None) -> Ranges | None:
+    """Return A8's ranges, or calibrate on `train`, or take those that were calibrated before."""
+    if config.quant_type == FLOAT:
+        return None
+    if QUANT_TYPES[config.quant_type].activations:
+        return integer_file.ranges_of_a8(source.weights)
+    if train is None:
+        return source.manifest.get("activation_ranges")
+    inference = derive(weight_loader.describe(config, [], {}))
+    return integer_file.calibrate(source.weights, int8.calibration_images(inference, train))
+
+
+def _write_integer_file(source: Weights, ranges: Ranges, path: Path) -> None:
+    """Rounded activations have no fixed tolerance, so training and --int8 score this file."""
+    import onnxruntime
+
+    path.write_bytes(integer_file.build(source.weights, source.manifest["bits"], ranges))
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    if not np.isfinite(session.run(None, {"images": np.zeros((1, 3, 32, 32), np.float32)})).all():
+        raise RunError("the integer file's outputs are not finite, so the export was not kept.")
+
+
+def export(
+    config: Config, source: Weights, classes: list[str], folder: Path, ranges: Ranges | None = None
+) -> None:
+    """With the activations' `ranges`, the integer file is written too."""
     checkpoints.check_export_folder(folder, file_names(config))
     details = weight_loader.describe(config, classes, source.weights)
-    details |= origin_of(source.manifest)
+    details |= origin_of(source.manifest) | ({"activation_ranges": ranges} if ranges else {})
 
     def write(staging: Path) -> None:
         packed = staging / f"{config.net_name}{packing.SUFFIX}"
         packing.write(packed, source.weights, details)
         unpacked = Weights(packed, *packing.read(packed))
         _write_graphs_on_cpu(config, unpacked, staging / config.net_name)
+        if ranges:
+            _write_integer_file(unpacked, ranges, staging / f"{config.net_name}{INT8_SUFFIX}")
 
     checkpoints.save_export(folder, write, with_inference(details))
+
+
+def score_integer_file(folder: Path, val: Split) -> dict[str, float]:
+    inference = inference_of(checkpoints.open_export(folder).manifest)
+    return int8.score(folder / inference.file, inference, val).scores()

@@ -1,35 +1,25 @@
 """The packed file, in which a weight takes 1, 2 or 4 bits. The README describes the format."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
+from common.deploy.slb_file import HEADER_KEY, SUFFIX, VERSION, read, unpack_bits
 from common.errors import UsageError
-from common.metrics import weights_sha256
 from mindspore_slb.config import QUANT_TYPES
 from mindspore_slb.modeling.quant_types import Arrays, is_convolution, levels
 
-SUFFIX, VERSION = ".slb", 1
-_KEY = "slb"
+__all__ = ["SUFFIX", "VERSION", "pack_bits", "read", "size_of", "sizes", "unpack_bits", "write"]
 
 
 def pack_bits(indices: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """The first index goes into the lowest bits of the first byte; the last byte is zero-filled."""
     planes = indices.astype(np.uint8).reshape(-1, 1) >> np.arange(bits, dtype=np.uint8)
     return np.packbits(planes & 1, bitorder="little")
-
-
-def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:
-    if len(packed) != math.ceil(count * bits / 8):
-        raise ValueError(f"{len(packed)} bytes are not {count} weights of {bits} bits")
-    fields = packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
-    return np.asarray(fields & (2**bits - 1), np.uint8).reshape(-1)[:count]
 
 
 def _indices(name: str, weight: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -45,27 +35,7 @@ def write(path: Path, weights: Arrays, details: dict[str, Any]) -> None:
     shapes = {n: w.shape for n, w in weights.items() if bits < 32 and is_convolution(n, w)}
     packed = {name: pack_bits(_indices(name, weights[name], bits), bits) for name in shapes}
     header = {"version": VERSION, "bits": bits, "shapes": shapes, **details}
-    path.write_bytes(safetensors.numpy.save(weights | packed, {_KEY: json.dumps(header)}))
-
-
-def read(path: Path) -> tuple[Arrays, dict[str, Any]]:
-    """The float32 weights, exactly as they were, and the header."""
-    try:
-        with safe_open(path, "np") as file:
-            header = json.loads(file.metadata()[_KEY])
-            if header["version"] > VERSION:
-                raise UsageError(f"{path} was written by a newer release. Upgrade to read it.")
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if header["shapes"] and header["bits"] not in (1, 2, 4):
-            raise ValueError(f"it has {header['bits']} bits")
-        for name, shape in header["shapes"].items():
-            indices = unpack_bits(weights[name], header["bits"], math.prod(shape))
-            weights[name] = levels(header["bits"])[indices].reshape(shape)
-        if weights_sha256(weights) != header["weights_sha256"]:
-            raise ValueError("its weights fail their checksum")
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged or not a packed file ({error}).") from error
-    return weights, header
+    path.write_bytes(safetensors.numpy.save(weights | packed, {HEADER_KEY: json.dumps(header)}))
 
 
 def sizes(path: Path) -> dict[str, int]:
@@ -79,3 +49,8 @@ def sizes(path: Path) -> dict[str, int]:
         "packed_convolutions": sum(stored[name].nbytes for name in convolutions),
         "float_convolutions": sum(weights[name].nbytes for name in convolutions),
     }
+
+
+def size_of(weights: Arrays, bits: int) -> float:
+    """Return the bytes that these weights take in a packed file, besides its header."""
+    return sum(a.size * (bits if is_convolution(n, a) else 32) / 8 for n, a in weights.items())

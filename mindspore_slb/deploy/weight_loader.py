@@ -1,4 +1,4 @@
-"""The weights that --checkpoint or --pre-trained name."""
+"""The weights that --checkpoint, --pre-trained or --pretrained name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
-from common.errors import UsageError
+from common.data import datasets
+from common.errors import UsageError, show
 from common.logging import quiet
 from common.metrics import weights_sha256
-from common.run.weights import manifest_of
+from common.run.weights import manifest_of, origin_of
+from common.tuning.plan import hub_name
 from mindspore_slb import APP, slb
 from mindspore_slb.config import ARCHITECTURES, FLOAT, NETWORK, PREPROCESSING, Config
 from mindspore_slb.dataloading import transforms
-from mindspore_slb.deploy import packing
-from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.deploy import float_weights, golden_stick, packing
+from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling.quant_types import Arrays, levels
 
 OPTIMIZER = "optimizer."  # the start of the names of its state in a checkpoint
 COUNTERS = ("epoch_num", "step_num")
@@ -64,9 +68,11 @@ def read_ckpt(path: Path) -> Arrays:
             arrays = {name: p.asnumpy() for name, p in ms.load_checkpoint(str(path)).items()}
     except (AttributeError, RuntimeError, ValueError) as error:
         raise UsageError(f"{path} is neither a .ckpt file nor a packed one.") from error
+    if golden_stick.is_foreign(arrays):
+        arrays = golden_stick.translate(arrays, OPTIMIZER)
     if not {"conv1.weight", "blocks.0.conv1.weight", "end_point.bias"} <= arrays.keys():
         raise UsageError(
-            f"{path} is not a checkpoint of this app. Train here, or give one that is."
+            f"{path} is not a ResNet of this app or of Golden Stick. Give one that is."
         )
     return arrays
 
@@ -80,7 +86,10 @@ def from_stored(stored: Checkpoint) -> Weights:
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights:
     place = config.checkpoint or config.pre_trained
-    assert place, "the arguments name weights for every command that needs them"
+    return _load_own(place, warn) if place else load_pretrained(config)
+
+
+def _load_own(place: Path, warn: Callable[[str], None]) -> Weights:
     if stored := checkpoints.find(place.resolve() if place.is_symlink() else place, APP, warn):
         return from_stored(stored)
     if not place.is_file():
@@ -90,28 +99,89 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights:
     return Weights(place, *packing.read(place))
 
 
-def _network_of(arrays: Arrays) -> dict[str, str]:
-    blocks = len({name.split(".")[1] for name in arrays if name.startswith("blocks.")})
-    names = {len(a.widths) * a.blocks_per_width: name for name, a in ARCHITECTURES.items()}
-    quant_type = FLOAT
+def with_hub_name(config: Config) -> Config:
+    is_auto = config.pretrained == "auto"
+    return replace(config, pretrained=hub_name(config.net_name)) if is_auto else config
+
+
+def load_pretrained(config: Config) -> Weights:
+    """Return the float weights of the hub, of this app, or of another app's export."""
+    name = with_hub_name(config).pretrained
+    assert name, "the arguments name weights for every command that needs them"
+    place = Path(name)
+    app = checkpoints.newest_manifest(place).get("app") if place.exists() else None
+    if app == APP or (place.is_file() and place.suffix.lower() in (".ckpt", packing.SUFFIX)):
+        source = _load_own(place, show)
+        if (kind := _network(source)["quant_type"]) != FLOAT:
+            raise UsageError(
+                f"{source.path} holds a {kind} network; --pretrained takes float weights."
+            )
+        return replace(source, arrays=source.weights)
+    if app or place.is_dir():
+        return _from_other_app(place)
+    path = datasets.pretrained_file(name)
+    return _recognised(path, float_weights.from_torchvision(path), {"transforms": "imagenet"})
+
+
+def _from_other_app(place: Path) -> Weights:
+    arrays, export = float_weights.from_export(place)
+    size, fraction = export.inference.size, export.inference.size / export.inference.resize_to
+    preprocessing = {"transforms": "imagenet", "eval_image_size": size}
+    source = _recognised(export.file, arrays, preprocessing | {"crop_fraction": min(fraction, 1)})
+    float_weights.check_same_outputs(arrays, export)
+    is_folded = not arrays["bn1.moving_mean"].any()
+    known = origin_of(export.manifest) | {"classes": export.classes, "is_folded": is_folded}
+    return replace(source, manifest=source.manifest | known)
+
+
+def _recognised(path: Path, arrays: Arrays, preprocessing: dict[str, Any]) -> Weights:
+    name = resnet.name_of(arrays)
+    if not (name and ARCHITECTURES[name].has_large_stem and "end_point.bias" in arrays):
+        raise UsageError(
+            f"{path} is not a ResNet-18, -34 or -50 with a classifier. Give one that is."
+        )
+    if not all(np.isfinite(values).all() for values in arrays.values()):
+        raise UsageError(f"{path} holds values that are not finite. Give other weights.")
+    network = {"net_name": name, "quant_type": FLOAT}
+    known = {"app": APP, "network": network, "preprocessing": preprocessing}
+    return Weights(path, arrays, known | {"revision": checkpoints.REVISION})
+
+
+def _network(source: Weights) -> dict[str, str]:
+    if "network" in source.manifest:
+        return dict(source.manifest["network"])
+    arrays, quant_type = source.arrays, FLOAT
+    if not (name := resnet.name_of(arrays)):
+        raise UsageError(
+            f"{source.path} is none of {', '.join(ARCHITECTURES)}. Give other weights."
+        )
     if "conv1.scores" in arrays:
         quant_type = f"W{arrays['conv1.scores'].shape[-1].bit_length() - 1}"
-        quant_type += "A8" * ("conv1.input_range.active" in arrays)
-    return {"net_name": names.get(blocks, f"{blocks} blocks"), "quant_type": quant_type}
+    elif "conv1.latent" in arrays:
+        values = np.unique(arrays["blocks.0.conv1.weight"])
+        quant_type = f"W{next(bits for bits in (1, 2, 4) if np.isin(values, levels(bits)).all())}"
+    return {
+        "net_name": name,
+        "quant_type": quant_type + "A8" * ("conv1.input_range.active" in arrays),
+    }
 
 
-def adopt(config: Config, source: Weights) -> Config:
+def adopt(config: Config, source: Weights, keep_quant_type: bool = False) -> Config:
     """Take the source's network and preprocessing, where recipe and flags leave them open."""
-    network = source.manifest.get("network") or _network_of(source.arrays)
+    network = _network(source)
+    if keep_quant_type:
+        del network["quant_type"]
     stored = network | source.manifest.get("preprocessing", {})
     if config.transforms == "auto":
         config = replace(config, given=config.given - {"transforms"})
     config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING))
     for name, value in network.items():
         if getattr(config, name) != value:
+            is_float = value == FLOAT and not config.pretrained
             raise UsageError(
-                f"{source.path} holds a {value} network, not {getattr(config, name)}; SLB cannot "
-                f"convert one. Pass {settings.flag(name)} {value}, or give other weights."
+                f"{source.path} holds a {value} network, not {getattr(config, name)}. Pass "
+                f"{settings.flag(name)} {value}, or "
+                + ("train with --pretrained to quantise it." if is_float else "give other weights.")
             )
     return config
 

@@ -28,8 +28,11 @@ class Calibrator:
         network = resnet.for_inference(
             self.run.config, slb.hard_weights(self.run.network), bn_momentum=0.0
         )
-        for norm in slb.cells_of(network, nn.BatchNorm2d):
-            norm.use_batch_statistics = True
+        pairs = zip(
+            *(slb.cells_of(n, nn.BatchNorm2d) for n in (network, self.run.network)), strict=True
+        )
+        for norm, trained in pairs:  # frozen stages keep theirs
+            norm.use_batch_statistics = trained.use_batch_statistics is not False
         return network
 
     def measure(self, weights: Arrays, epoch: int) -> Arrays:

@@ -8,6 +8,13 @@ from common.run import report
 from mindspore_slb.config import FLOAT
 from mindspore_slb.engine.schedules import Schedule
 
+_STAGES = {
+    FLOAT: "the float network",
+    "rounded": "plain rounding",
+    "fitted": "fitted layer by layer",
+    "searched": "the search",
+}
+
 
 def sections(
     schedule: Schedule, history: Sequence[Mapping[str, float]], sizes: Mapping[str, int]
@@ -24,6 +31,18 @@ def sections(
         "Curves": report.history_charts(history),
         "The search": "" if schedule.config.quant_type == FLOAT else _search(schedule, history),
     }
+
+
+def by_size(scores: Mapping[str, float], sizes: Mapping[str, int]) -> str:
+    """Top-1 against the file's size, for the `scores` of the keys of _STAGES."""
+    points = {
+        title: (sizes["float_network" if key == FLOAT else "packed_file"] / 1e6, scores[key])
+        for key, title in _STAGES.items()
+    }
+    rows = [(title, f"{size:.2f}", f"{top1:.3f}") for title, (size, top1) in points.items()]
+    curves = {title: ([size], [top1]) for title, (size, top1) in points.items()}
+    chart = report.chart("validation top1", "MB", curves, marker="o")
+    return report.table(("", "MB", "top-1"), rows) + chart
 
 
 def _search(schedule: Schedule, history: Sequence[Mapping[str, float]]) -> str:

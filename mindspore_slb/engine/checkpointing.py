@@ -15,8 +15,10 @@ from common import settings
 from common.checkpoints import Checkpoint
 from common.data.image_folders import ImageData
 from common.errors import RunError, UsageError
+from common.metrics import weights_sha256
 from common.run.training_state import TrainingState
-from mindspore_slb.config import NETWORK, PREPROCESSING, Config
+from common.tuning.plan import FROZEN
+from mindspore_slb.config import FLOAT, NETWORK, PREPROCESSING, Config, with_defaults
 from mindspore_slb.dataloading.splits import with_transforms
 from mindspore_slb.deploy import weight_loader
 from mindspore_slb.deploy.weight_loader import OPTIMIZER, Weights
@@ -24,6 +26,8 @@ from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine.schedules import Schedule
 from mindspore_slb.modeling import resnet
 from mindspore_slb.modeling.quant_types import Arrays
+
+_OF_PARENT = ("search", *FROZEN)
 
 
 @dataclass
@@ -34,8 +38,9 @@ class Run:
     schedule: Schedule
     network: Any
     progress: TrainingState
-    first_epoch: int = 0  # above 0 after --pre-trained
+    first_epoch: int = 0  # of the gradient steps; above 0 after --pre-trained or --pretrained
     optimizer_state: Arrays = field(default_factory=dict)
+    teacher: Arrays = field(default_factory=dict)  # the float weights that a search starts from
 
     @property
     def checkpoints(self) -> Path:
@@ -46,8 +51,23 @@ class Run:
 def inherit_settings(config: Config, last: Checkpoint) -> Config:
     """Return the configuration with what it leaves open taken from the run's own checkpoint."""
     if config.checkpoint or config.pre_trained:
-        config = settings.inherit(config, last.manifest["settings"], (*NETWORK, *PREPROCESSING))
+        names = (*NETWORK, *PREPROCESSING, *_OF_PARENT)
+        config = with_defaults(settings.inherit(config, last.manifest["settings"], names))
     return with_transforms(dataclasses.replace(config, checkpoint_path=last.folder.parent.name))
+
+
+def inherit_from_parent(config: Config, source: Weights) -> Config:
+    """Take a warm start's network, preprocessing, form of search and frozen layers."""
+    config = weight_loader.adopt(config, source)
+    if config.quant_type == FLOAT:
+        return settings.inherit(config, source.manifest.get("settings", {}), FROZEN)
+    search = "latent" if "conv1.latent" in source.arrays else "scores"
+    config = with_defaults(settings.inherit(config, {"search": search}, ["search"]))
+    if config.search != search and not source.is_packed:
+        raise UsageError(f"{source.path} is of another search. Pass --search {search}.")
+    if search == "latent" and config.optimizer != "AdamW":
+        raise UsageError(f"{source.path} is of a latent search. Pass --optimizer AdamW.")
+    return config
 
 
 def _optimizer_state(arrays: Arrays) -> Arrays:
@@ -60,6 +80,11 @@ def only_momentum(state: Arrays) -> Arrays:
 
 
 def resume(run: Run, last: Checkpoint) -> None:
+    if run.teacher and last.manifest["teacher_sha256"] != weights_sha256(run.teacher):
+        raise UsageError(
+            f"the float weights that {run.config.out} started from have changed. Restore them, or "
+            "choose another --out."
+        )
     arrays = weight_loader.from_stored(last).arrays
     resnet.load(run.network, arrays)
     run.optimizer_state, run.first_epoch = _optimizer_state(arrays), last.manifest["first_epoch"]
@@ -68,7 +93,7 @@ def resume(run: Run, last: Checkpoint) -> None:
 
 def start_from(run: Run, source: Weights) -> None:
     config, classes = run.config, run.data.classes
-    if source.is_packed:
+    if source.is_packed and config.quant_type != FLOAT:
         raise UsageError(
             f"{source.path} has no scores. Training starts from a run or a checkpoint."
         )
@@ -101,6 +126,7 @@ def save_checkpoint(run: Run, weights: Arrays) -> None:
     manifest = weight_loader.describe(config, run.data.classes, weights)
     manifest |= run.data.to_manifest() | {"first_epoch": run.first_epoch}
     manifest |= run.progress.to_manifest(config, run.data)
+    manifest |= {"teacher_sha256": weights_sha256(run.teacher)} if run.teacher else {}
     counters, interval = (
         {"epoch_num": done, "step_num": done * steps},
         config.save_checkpoint_epochs,

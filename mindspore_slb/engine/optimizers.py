@@ -8,7 +8,10 @@ from mindspore import Tensor, nn, ops
 
 from mindspore_slb import slb
 from mindspore_slb.config import Config
+from mindspore_slb.engine.distillation import Distillation
 from mindspore_slb.modeling.quant_types import Arrays
+
+_BETAS = (0.9, 0.999)
 
 
 class SmoothedCrossEntropy(nn.LossBase):
@@ -35,13 +38,31 @@ def _groups(config: Config, network: nn.Cell) -> list[dict[str, Any]]:
     return [*groups, {"order_params": trained}]
 
 
-def build(config: Config, network: Any, rates: Any, boost: str = "O0") -> Any:
+def _adamw(config: Config, network: nn.Cell, rates: Any) -> nn.Optimizer:
+    """MindSpore's AdamW lacks the bias correction, so the learning rates carry it."""
+    if isinstance(rates, list):
+        step = np.arange(1, len(rates) + 1)
+        rates = rates * np.sqrt(1 - _BETAS[1] ** step) / (1 - _BETAS[0] ** step)
+    *groups, order = _groups(config, network)
+    searched = [p for p in order["order_params"] if slb.is_search_state(p.name)]
+    for group in groups:
+        group["params"] = [p for p in group["params"] if not slb.is_search_state(p.name)]
+    factor = config.search_lr / config.lr_max if config.lr_max else 0.0
+    groups.append({"params": searched, "weight_decay": 0.0, "lr": np.dot(rates, factor).tolist()})
+    groups = [group for group in groups if group["params"]]
+    return nn.AdamWeightDecay([*groups, order], np.asarray(rates).tolist(), *_BETAS, eps=1e-8)
+
+
+def build(config: Config, network: Any, rates: Any, boost: str = "O0", teacher: Any = None) -> Any:
     """Build the `ms.Model`. `rates` is one learning rate, or a list with that of each step."""
     smoothing = config.label_smooth_factor if config.use_label_smooth else 0.0
     loss = SmoothedCrossEntropy(smoothing)
-    optimizer = nn.Momentum(
-        _groups(config, network), rates, config.momentum, loss_scale=config.loss_scale
-    )
+    if config.optimizer == "AdamW":  # whose steps do not depend on the loss's scale
+        optimizer = _adamw(config, network, rates)
+    else:
+        optimizer = nn.Momentum(
+            _groups(config, network), rates, config.momentum, loss_scale=config.loss_scale
+        )
     options: dict[str, Any] = {}
     if boost != "O0":
         # Boost's less_bn stays off: it would train another network than the one that is exported.
@@ -52,8 +73,11 @@ def build(config: Config, network: Any, rates: Any, boost: str = "O0") -> Any:
     ms.boost.AutoBoost._instance = None  # or it keeps the level of the process's first model
     scale = ms.amp.FixedLossScaleManager(config.loss_scale, drop_overflow_update=False)
     names = [(parameter, parameter.name) for parameter in network.get_parameters()]
+    parts_of_loss = (
+        (network, loss) if teacher is None else (Distillation(network, teacher, loss), None)
+    )
     trainer = ms.Model(
-        network, loss, optimizer, boost_level=boost, loss_scale_manager=scale, **options
+        *parts_of_loss, optimizer, boost_level=boost, loss_scale_manager=scale, **options
     )
     for parameter, name in names:  # boost has renamed them
         parameter.name = name
@@ -67,8 +91,11 @@ def _optimizer_parameters(trainer: Any) -> dict[str, Any]:
     for index, optimizer in enumerate(getattr(cell.optimizer, "opts", [cell.optimizer])):
         prefix = f"boost_{index}." if index else ""
         found[f"{prefix}global_step"] = optimizer.global_step
-        for parameter, moment in zip(optimizer.parameters, optimizer.moments, strict=True):
-            found[f"{prefix}moments.{parameter.name}"] = moment
+        for kind in ("moments",) if hasattr(optimizer, "moments") else ("moments1", "moments2"):
+            for parameter, moment in zip(
+                optimizer.parameters, getattr(optimizer, kind), strict=True
+            ):
+                found[f"{prefix}{kind}.{parameter.name}"] = moment
     return found
 
 

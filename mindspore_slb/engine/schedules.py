@@ -19,11 +19,21 @@ class Schedule:
     def steps(self) -> int:
         return self.config.epochs * self.steps_per_epoch
 
+    @property
+    def fitted_epochs(self) -> int:
+        """Under --pretrained the first epoch takes no steps, and the schedule begins after it."""
+        return int(bool(self.config.pretrained))
+
+    @property
+    def _epochs(self) -> int:
+        return self.config.epochs - self.fitted_epochs
+
     def learning_rates(self) -> NDArray[np.float32]:
-        config, step = self.config, np.arange(self.steps)
-        warm_up = min(round(config.warmup_epochs * self.steps_per_epoch), self.steps)
-        done = (step - warm_up) / max(self.steps - warm_up, 1)
-        drops = sum(step >= share * self.steps for share in (0.3, 0.6, 0.8))
+        config, steps = self.config, self._epochs * self.steps_per_epoch
+        step = np.arange(steps - self.steps, steps).clip(0)
+        warm_up = min(round(config.warmup_epochs * self.steps_per_epoch), steps)
+        done = (step - warm_up) / max(steps - warm_up, 1)
+        drops = sum(step >= share * steps for share in (0.3, 0.6, 0.8))
         later = {
             "poly": config.lr_max * (1 - done) ** 2,
             "linear": config.lr_max + (config.lr_end - config.lr_max) * done,
@@ -36,7 +46,7 @@ class Schedule:
     @property
     def cold_epochs(self) -> int:
         """The epochs before the temperature rises."""
-        return int(self.config.epochs * self.config.t_start_time)
+        return self.fitted_epochs + int(self._epochs * self.config.t_start_time)
 
     @property
     def search_epochs(self) -> int:
@@ -45,8 +55,8 @@ class Schedule:
         if config.quant_type == FLOAT:
             return config.epochs
         if config.t_schedule == "step":
-            return math.ceil(round(config.epochs * config.t_end_time, 9))
-        return max(int(config.epochs * config.t_end_time) - 1, 0)
+            return self.fitted_epochs + math.ceil(round(self._epochs * config.t_end_time, 9))
+        return self.fitted_epochs + max(int(self._epochs * config.t_end_time) - 1, 0)
 
     def check(self) -> None:
         if not self.search_epochs:
@@ -64,8 +74,10 @@ class Schedule:
     def temperature(self, step: int) -> float:
         config = self.config
         if config.t_schedule == "epoch":
-            epoch = min(step // self.steps_per_epoch + 1, int(config.epochs * config.t_end_time))
+            last = self.fitted_epochs + int(self._epochs * config.t_end_time)
+            epoch = min(step // self.steps_per_epoch + 1, last)
             return config.t_start_val * config.t_factor ** max(0, epoch - self.cold_epochs)
         span = (config.t_start_time, config.t_end_time)
-        risen = float(np.interp((step + 1) / self.steps, span, (0, 1)))
+        skipped = self.fitted_epochs * self.steps_per_epoch
+        risen = float(np.interp((step + 1 - skipped) / max(self.steps - skipped, 1), span, (0, 1)))
         return float(config.t_start_val * (config.t_end_val / config.t_start_val) ** risen)

@@ -20,6 +20,8 @@ class Trainer:
         self.run, self.log, self.calibrator = run, log, Calibrator(run)
         self.classifier = evaluation.Classifier(run.config, slb.hard_weights(run.network))
         self.per_epoch = run.schedule.steps_per_epoch * run.config.batch_size * run.group.size
+        has_teacher = run.config.distill and run.teacher
+        self.teacher = resnet.as_teacher(run.config.net_name, run.teacher) if has_teacher else None
 
     def train(self) -> None:
         """Train and save the remaining epochs, for a program that has no `TrainingRun`."""
@@ -53,7 +55,7 @@ class Trainer:
         if not left:
             return
         rates = run.schedule.learning_rates()[epochs.start * steps : epochs.stop * steps]
-        model = optimizers.build(config, run.network, rates.tolist(), boost)
+        model = optimizers.build(config, run.network, rates.tolist(), boost, self.teacher)
         if left == epochs:
             run.optimizer_state = checkpointing.only_momentum(run.optimizer_state)
         optimizers.restore(model, run.optimizer_state)
@@ -77,20 +79,29 @@ class Trainer:
         """Return the quantised weights after an epoch, and its scores by split."""
         run, epoch = self.run, self.run.progress.next_epoch
         is_searching = run.config.quant_type != FLOAT and epoch < run.schedule.search_epochs
+        is_scored = len(run.data.val) and self._is_due(epoch)
         self._average_statistics()
-        scores = {"train": results | {"loss": self._mean_over_ranks(results["loss"])}}
-        if is_searching and len(run.data.val):
+        scores = (
+            {"train": results | {"loss": self._mean_over_ranks(results["loss"])}} if results else {}
+        )
+        if is_searching and is_scored and epoch >= run.schedule.fitted_epochs:
             scores["soft"] = self._score(slb.soft_weights(run.network), epoch, "soft")
         weights = slb.hard_weights(run.network)
         is_warm = run.config.quant_type != FLOAT and epoch >= run.schedule.cold_epochs
         steps = run.schedule.steps_per_epoch
         lags = run.progress.needs_recalibration(run.config, steps, resnet.BN_DECAY)
-        if lags or (run.config.enable_bn_calibration and is_warm):
+        if (lags and not run.config.keeps_statistics) or (
+            run.config.enable_bn_calibration and is_warm
+        ):
             weights |= self.calibrator.measure(weights, epoch)
             resnet.load(run.network, weights, whole=False)
-        if len(run.data.val):
+        if is_scored:
             scores["val"] = self._score(weights, epoch, "val", may_overflow=is_searching)
         return weights, scores
+
+    def _is_due(self, epoch: int) -> bool:
+        config, is_fitted = self.run.config, epoch < self.run.schedule.fitted_epochs
+        return is_fitted or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
 
     def _mean_over_ranks(self, value: float) -> float:
         return float(self.run.group.all_reduce_sum(np.array([value]))[0] / self.run.group.size)

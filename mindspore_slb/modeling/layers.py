@@ -59,6 +59,25 @@ class _MeanOfTwoLevels(nn.Cell):
         return gradient, ops.zeros_like(temperature)
 
 
+class _BetweenLevels(nn.Cell):
+    """From latent numbers to weights. With the scores -(latent - index)^2 / 2, the two nearest
+    levels hold nearly all of the softmax, which is then a sigmoid.
+    """
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self.last, self.gap = 2.0**bits - 2, 2 / (2**bits - 1)
+
+    def construct(self, latent: Tensor, temperature: Tensor) -> Any:
+        low = ops.floor(latent).clamp(0.0, self.last) if self.last else 0.0
+        share = ops.sigmoid((latent - low - 0.5) * temperature)
+        return (low + share) * self.gap - 1, share
+
+    def bprop(self, latent: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
+        slope = (out[1] - out[1] * out[1]) * (temperature * self.gap)
+        return dout[0] * slope, ops.zeros_like(temperature)
+
+
 class _RoundStraightThrough(nn.Cell):
     def __init__(self) -> None:
         super().__init__()
@@ -126,17 +145,37 @@ class FixedConv2d(nn.Cell):
         return x
 
 
-class SlbConv2d(FixedConv2d):
+class SearchingConv2d(FixedConv2d):
+    """Trains on soft weights and evaluates hard ones, until its search has ended."""
+
+    def __init__(self, conv: nn.Conv2d, quantises_activations: bool, bits: int) -> None:
+        super().__init__(conv, quantises_activations)
+        self.count, self.levels, self.has_ended = 2**bits, Tensor(levels(bits)), False
+
+    def current_weight(self) -> Any:
+        if self.has_ended:
+            return self.weight
+        if self.training:
+            return self.soft_weight()
+        return self.hard_weight()
+
+
+class SlbConv2d(SearchingConv2d):
     """Trains `scores`, one for each level of each weight: [out, in / groups, kh, kw, levels]."""
 
     def __init__(self, conv: nn.Conv2d, quantises_activations: bool, scores: NDArray[Any]) -> None:
-        super().__init__(conv, quantises_activations)
-        self.count = scores.shape[-1]
-        bits = self.count.bit_length() - 1
+        bits = scores.shape[-1].bit_length() - 1
+        super().__init__(conv, quantises_activations, bits)
         self.scores, self.temperature = Parameter(Tensor(scores)), _state(1)
-        self.levels = Tensor(levels(bits))
         self.mean = _MeanOfTwoLevels() if bits == 1 else _MeanOfLevels(bits)
-        self.has_ended = False
+
+    def searched(self) -> Parameter:
+        return self.scores
+
+    def state_at(self, indices: NDArray[Any]) -> NDArray[Any]:
+        """Return the scores of weights that start at these indices of levels."""
+        distances = indices[..., None] - np.arange(self.count, dtype=np.float32)
+        return np.asarray(distances**2 / -2)
 
     def soft_weight(self) -> Any:
         flat = self.scores.reshape(-1, self.count)
@@ -146,9 +185,30 @@ class SlbConv2d(FixedConv2d):
         best = ops.argmax(self.scores.reshape(-1, self.count), -1)
         return ops.gather(self.levels, best, 0).reshape(self.weight.shape)
 
-    def current_weight(self) -> Any:
-        if self.has_ended:
-            return self.weight
-        if self.training:
-            return self.soft_weight()
-        return self.hard_weight()
+
+class LatentConv2d(SearchingConv2d):
+    """Trains one number for each weight, its place among the levels: 0 is the lowest, 1 the next.
+
+    The paper learns every score. This form is not in it; its cost does not grow with the bits.
+    """
+
+    def __init__(
+        self, conv: nn.Conv2d, quantises_activations: bool, bits: int, latent: NDArray[Any]
+    ) -> None:
+        super().__init__(conv, quantises_activations, bits)
+        self.latent, self.temperature = Parameter(Tensor(latent)), _state(1)
+        self.between = _BetweenLevels(bits)
+
+    def searched(self) -> Parameter:
+        return self.latent
+
+    def state_at(self, indices: NDArray[Any]) -> NDArray[Any]:
+        return indices
+
+    def soft_weight(self) -> Any:
+        # On a CPU, a factor with an axis is many times slower.
+        return self.between(self.latent, self.temperature.squeeze(0))[0]
+
+    def hard_weight(self) -> Any:
+        best = ops.floor(self.latent + 0.5).clamp(0.0, self.count - 1.0).astype(ms.int32)
+        return ops.gather(self.levels, best, 0)

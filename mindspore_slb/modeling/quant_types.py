@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-Arrays = dict[str, NDArray[Any]]  # by parameter name
+from common.deploy.slb_file import Arrays, levels
 
-
-def levels(bits: int) -> NDArray[np.float32]:
-    return np.linspace(-1, 1, 2**bits).astype(np.float32)
+__all__ = ["Arrays", "is_convolution", "levels"]
 
 
 def is_convolution(name: str, values: NDArray[Any]) -> bool:

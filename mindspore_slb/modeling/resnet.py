@@ -1,4 +1,4 @@
-"""ResNet-18 in its ImageNet form, and ResNet-20 and ResNet-8 for 32 px."""
+"""ResNet-18, -34 and -50 in torchvision's form, and ResNet-20 and ResNet-8 for 32 px."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from mindspore_slb import slb
-from mindspore_slb.config import ARCHITECTURES, Config
+from mindspore_slb.config import ARCHITECTURES, FLOAT, WITH_BOTTLENECKS, Config
 from mindspore_slb.modeling.quant_types import Arrays
 
 BN_DECAY = 0.9
@@ -20,6 +20,14 @@ def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, "pad", size // 2, weight_init="zeros")
 
 
+def _shortcut(inputs: int, outputs: int, stride: int, bn_momentum: float) -> nn.Cell | None:
+    if inputs == outputs:
+        return None
+    return nn.SequentialCell(
+        _conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs, momentum=bn_momentum)
+    )
+
+
 class Block(nn.Cell):
     def __init__(self, inputs: int, outputs: int, stride: int, bn_momentum: float) -> None:
         super().__init__()
@@ -27,11 +35,7 @@ class Block(nn.Cell):
         self.bn1 = nn.BatchNorm2d(outputs, momentum=bn_momentum)
         self.conv2 = _conv(outputs, outputs, 3)
         self.bn2 = nn.BatchNorm2d(outputs, momentum=bn_momentum)
-        self.shortcut = None
-        if inputs != outputs:
-            self.shortcut = nn.SequentialCell(
-                _conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs, momentum=bn_momentum)
-            )
+        self.shortcut = _shortcut(inputs, outputs, stride, bn_momentum)
 
     def construct(self, x: Tensor) -> Any:
         branch = self.bn2(self.conv2(ops.relu(self.bn1(self.conv1(x)))))
@@ -40,24 +44,87 @@ class Block(nn.Cell):
         return ops.relu(branch + x)
 
 
+class Bottleneck(nn.Cell):
+    def __init__(self, inputs: int, outputs: int, stride: int, bn_momentum: float) -> None:
+        super().__init__()
+        width = outputs // 4
+        self.conv1 = _conv(inputs, width, 1)
+        self.bn1 = nn.BatchNorm2d(width, momentum=bn_momentum)
+        self.conv2 = _conv(width, width, 3, stride)
+        self.bn2 = nn.BatchNorm2d(width, momentum=bn_momentum)
+        self.conv3 = _conv(width, outputs, 1)
+        self.bn3 = nn.BatchNorm2d(outputs, momentum=bn_momentum)
+        self.shortcut = _shortcut(inputs, outputs, stride, bn_momentum)
+
+    def construct(self, x: Tensor) -> Any:
+        branch = ops.relu(self.bn2(self.conv2(ops.relu(self.bn1(self.conv1(x))))))
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        return ops.relu(self.bn3(self.conv3(branch)) + x)
+
+
 class ResNet(nn.Cell):
     def __init__(self, name: str, classes: int, bn_momentum: float = BN_DECAY) -> None:
         super().__init__()
-        widths, depth, self.has_large_stem = ARCHITECTURES[name]
+        widths, _, self.has_large_stem = ARCHITECTURES[name]
         self.conv1 = _conv(3, widths[0], *((7, 2) if self.has_large_stem else (3, 1)))
         self.bn1 = nn.BatchNorm2d(widths[0], momentum=bn_momentum)
         self.pad, self.pool = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1))), nn.MaxPool2d(3, 2)
-        outputs = [width for width in widths for _ in range(depth)]
-        pairs = zip([widths[0], *outputs], outputs, strict=False)
-        self.blocks = nn.SequentialCell([Block(a, b, b // a, bn_momentum) for a, b in pairs])
-        self.mean = ops.ReduceMean()
-        self.end_point = nn.Dense(widths[-1], classes, "zeros", "zeros")
+        kind, expansion = (Bottleneck, 4) if name in WITH_BOTTLENECKS else (Block, 1)
+        blocks, inputs, self.stage_ends = [], widths[0], list[int]()
+        for stage, depth in enumerate(ARCHITECTURES[name].depths):
+            for index in range(depth):
+                outputs, stride = widths[stage] * expansion, 2 if stage and not index else 1
+                blocks.append(kind(inputs, outputs, stride, bn_momentum))
+                inputs = outputs
+            self.stage_ends.append(len(blocks))
+        self.blocks, self.mean = nn.SequentialCell(blocks), ops.ReduceMean()
+        self.end_point = nn.Dense(inputs, classes, "zeros", "zeros")
+
+    def stages(self, images: Tensor) -> list[Any]:
+        """Return the output of each stage."""
+        x, outputs = ops.relu(self.bn1(self.conv1(images))), []
+        if self.has_large_stem:
+            x = self.pool(self.pad(x))
+        for index in range(len(self.blocks)):
+            x = self.blocks[index](x)
+            if index + 1 in self.stage_ends:
+                outputs.append(x)
+        return outputs
+
+    def classify(self, x: Tensor) -> Any:
+        return self.end_point(self.mean(x, (2, 3)))
 
     def construct(self, images: Tensor) -> Any:
+        # Written out, since Golden Stick finds no layer that another method calls.
         x = ops.relu(self.bn1(self.conv1(images)))
         if self.has_large_stem:
             x = self.pool(self.pad(x))
         return self.end_point(self.mean(self.blocks(x), (2, 3)))
+
+
+def freeze(network: Any, stages: int, all_statistics: bool) -> None:
+    """Fix the stem and the first stages, if any, and perhaps all of BN's statistics."""
+    count = network.stage_ends[:stages][-1] if stages else 0
+    frozen = [network.conv1, network.bn1, *list(network.blocks)[:count]] if stages else []
+    for parameter in (parameter for cell in frozen for parameter in cell.get_parameters()):
+        parameter.requires_grad = False
+    for cell in [network] if all_statistics else frozen:
+        for norm in slb.cells_of(cell, nn.BatchNorm2d):
+            norm.use_batch_statistics = False
+
+
+def name_of(weights: Arrays) -> str | None:
+    """Return the architecture that has these convolutions and normalisations."""
+
+    def shapes(arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        return {name: a.shape for name, a in arrays.items() if not name.startswith("end_point.")}
+
+    blocks = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
+    for name in (name for name, own in ARCHITECTURES.items() if sum(own.depths) == blocks):
+        if shapes(ResNet(name, 2).parameters_dict()).items() <= shapes(weights).items():
+            return name
+    return None
 
 
 def _truncated_normal(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
@@ -92,7 +159,16 @@ def for_training(config: Config, classes: int) -> Any:
     for conv in slb.cells_of(network, nn.Conv2d):
         slb.assign(conv.weight, draw(random, conv.weight.shape))
     scores = draw if config.score_init == "conv_init" else slb.normal_scores
-    return slb.create_slb(config.quant_type, config.seed, scores).apply(network)
+    if config.quant_type == FLOAT:
+        freeze(network, config.frozen_stages, config.freeze_bn)
+    return slb.create_slb(config.quant_type, config.seed, scores, config.search).apply(network)
+
+
+def as_teacher(name: str, weights: Arrays) -> Any:
+    network = for_inference(Config(net_name=name, quant_type=FLOAT), weights)
+    freeze(network, len(network.stage_ends), all_statistics=True)
+    network.update_parameters_name("teacher.")
+    return network
 
 
 def for_inference(config: Config, weights: Arrays, bn_momentum: float = BN_DECAY) -> Any:

@@ -35,7 +35,7 @@ train() {
     case ${places[3]:-} in
     "") ;;
     PRETRAINED) flags+=(--pre_trained "${places[4]}") ;;
-    FP32) refuse "SLB cannot start from float weights. Leave out CKPT_TYPE and CKPT_PATH." ;;
+    FP32) refuse "the published search cannot use float weights. See --recipe own-data and --pretrained." ;;
     *) refuse "CKPT_TYPE is PRETRAINED, not ${places[3]}." ;;
     esac
     exec bash "$app/run.sh" train.py "${flags[@]}" "${own[@]}" "${further[@]}"

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
+from common.deploy.onnx_graph import Graph
 from common.deploy.preprocessing import INT8_SUFFIX
 from paddle_resnet.config import Config
 from paddle_resnet.modeling.architectures import ARCHITECTURES, BN_EPSILON
@@ -26,28 +27,18 @@ class _Value(NamedTuple):
     scale: NDArray[Any]
 
 
-class _Graph:
+class _Graph(Graph):
     def __init__(self, weights: Mapping[str, NDArray[Any]], bits: int) -> None:
+        super().__init__()
         self.weights, self.levels = weights, 2 ** (bits - 1) - 1
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def node(self, kind: str, *inputs: str, name: str = "", **attributes: Any) -> str:
-        name = name or f"{kind}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
-
-    def constant(self, name: str, values: Any, dtype: type) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
-        return name
 
     def rounded(self, x: str, layer: str, signed: bool = False) -> _Value:
         """Quantise to uint8. With a zero point of 0, its clipping is also the ReLU."""
         limit = np.maximum(self.weights[f"{layer}.range"][0], np.float32(SMALLEST_RANGE))
         scale, at = limit / np.float32(127 if signed else 255), f"{layer}_{len(self.nodes)}"
         grid = (
-            self.constant(f"{at}.scale", scale, np.float32),
-            self.constant(f"{at}.zero", 128 * signed, np.uint8),
+            self.constant(scale, np.float32, f"{at}.scale"),
+            self.constant(128 * signed, np.uint8, f"{at}.zero"),
         )
         integers = self.node("QuantizeLinear", x, *grid)
         return _Value(self.node("DequantizeLinear", integers, *grid), scale)
@@ -69,9 +60,9 @@ class _Graph:
         return [
             self.node(
                 "DequantizeLinear",
-                self.constant(f"{layer}.{part}", integers, dtype),
-                self.constant(f"{layer}.{part}.scale", scales, np.float32),
-                self.constant(f"{layer}.{part}.zero", np.zeros(len(scales)), dtype),
+                self.constant(integers, dtype, f"{layer}.{part}"),
+                self.constant(scales, np.float32, f"{layer}.{part}.scale"),
+                self.constant(np.zeros(len(scales)), dtype, f"{layer}.{part}.zero"),
                 axis=0,
             )
             for part, (integers, scales, dtype) in tensors.items()
@@ -118,13 +109,7 @@ def build(config: Config, weights: Mapping[str, NDArray[Any]]) -> onnx.ModelProt
     bias = weights["fc.bias"]
     classifier = graph.parameters("fc", x, weights["fc.weight"].T, np.ones_like(bias), bias)
     graph.node("Gemm", x.name, *classifier, name="logits", transB=1)
-
-    def port(name: str, *sides: int) -> list[onnx.ValueInfoProto]:
-        return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *sides])]
-
-    ports = port("data", *config.batch_shape(1)[1:]), port("logits", len(bias))
-    body = helper.make_graph(graph.nodes, config.model_arch_name, *ports, graph.constants)
-    return helper.make_model(body, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    return graph.classifier("data", config.batch_shape(1)[1:], len(bias))
 
 
 def for_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:

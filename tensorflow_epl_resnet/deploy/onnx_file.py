@@ -1,30 +1,13 @@
 """The network as an ONNX graph, from NCHW pixels of 0 to 255 to logits, with BN folded in."""
 
-from typing import Any
-
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
+from common.deploy.onnx_graph import Graph
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.modeling.resnet import DEVIATION, EPSILON, MEAN, Backbone, ConvBn, Unit
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def node(self, kind: str, *inputs: str, name: str = "", **attributes: Any) -> str:
-        name = name or f"{kind}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
-
-    def constant(self, values: Any) -> str:
-        name = f"constant_{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(np.asarray(values, np.float32), name))
-        return name
-
+class _Graph(Graph):
     def conv(self, x: str, layer: ConvBn) -> str:
         gain = layer.gamma.numpy() / np.sqrt(layer.variance.numpy() + EPSILON)
         kernel = self.constant((layer.kernel.numpy() * gain).transpose(3, 2, 0, 1))
@@ -57,10 +40,5 @@ def build(backbone: Backbone, classifier: parallel.Classifier, side: int) -> byt
     x = graph.node("Flatten", graph.node("GlobalAveragePool", x))
     parameters = (graph.constant(part.numpy()) for part in (classifier.kernel, classifier.bias))
     graph.node("Gemm", x, *parameters, name="logits", transB=1)
-    images, logits = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
-        for name, shape in (("images", (3, side, side)), ("logits", (classifier.classes,)))
-    )
-    body = helper.make_graph(graph.nodes, "resnet", [images], [logits], graph.constants)
-    model = helper.make_model(body, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    model = graph.classifier("images", (3, side, side), classifier.classes)
     return bytes(model.SerializeToString())

@@ -41,16 +41,16 @@ def predictions(folder):
     return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
 
 
-def both_predictions(driver, export, photos):
+def both_predictions(driver, export, photos, *flags):
     words = [photos, "--checkpoint", export, "--out"]
     driver.start("predict", *words, photos.parent / "app").finish()
-    command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *words, photos.parent / "alone"]
+    command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *flags, *words, photos.parent / "alone"]
     subprocess.run(command, cwd=ROOT, check=True)
     return predictions(photos.parent / "app"), predictions(photos.parent / "alone")
 
 
 def test_reprise_predict_answers_as_the_app(driver, unbroken, photos):
-    theirs, ours = both_predictions(driver, unbroken / "export", photos)
+    theirs, ours = both_predictions(driver, unbroken / "export", photos, "--float")
     assert len(ours) == 28
     for one, other in zip(ours, theirs, strict=True):
         assert (one["file"], one["classes"][0]) == (other["file"], other["classes"][0])
@@ -58,21 +58,22 @@ def test_reprise_predict_answers_as_the_app(driver, unbroken, photos):
 
 
 def test_the_class_takes_paths_images_and_pixels_and_an_older_manifest(copy, photos):
-    file, classifier = photos / "00.jpg", Classifier(copy)
+    file, classifier = photos / "00.jpg", Classifier(copy, int8=False)
     forms = [file, str(file), Image.open(file), np.asarray(Image.open(file))]
     (alone,) = classifier.predict(file)
     assert [classifier.predict(form) for form in forms] == [[alone]] * 4
     assert [one.label for one in classifier.predict(forms)] == [alone.label] * 4
     assert classifier.logits([]).shape == (0, 4)
     export = checkpoints.open_export(copy)
-    details = {key: value for key, value in export.details.items() if key != "inference"}
+    newer = ("inference", "activation_ranges")
+    details = {key: value for key, value in export.details.items() if key not in newer}
     write = lambda into: (into / classifier.file.name).write_bytes(classifier.file.read_bytes())  # noqa: E731
     checkpoints.save_export(photos / "older", write, details)
     assert Classifier(photos / "older").predict(file) == [alone]
     classifier.file.write_bytes(b"other")
     for place, named in ((copy, "checksum"), (photos, "holds no export")):
         with pytest.raises(UsageError, match=named):
-            Classifier(place)
+            Classifier(place, int8=False)
 
 
 def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path):

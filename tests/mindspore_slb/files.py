@@ -1,4 +1,4 @@
-"""Input as the reference's users have it."""
+"""Input as the reference's users have it, and networks to test on."""
 
 import numpy as np
 
@@ -57,3 +57,24 @@ def write_cifar(path, count):
     records[:, 0] = np.arange(count) % 10
     path.parent.mkdir(parents=True, exist_ok=True)
     records.tofile(path)
+
+
+def smooth_images(count, side):
+    """Neighbouring pixels are alike, as in photos."""
+    coarse = np.random.default_rng(side).standard_normal((count, 3, 4, 4), np.float32)
+    return coarse.repeat(side // 4, 2).repeat(side // 4, 3)
+
+
+def float_weights(name="resnet8", classes=4):
+    """A random network in which every parameter and statistic counts."""
+    from mindspore_slb.modeling import resnet
+
+    random, weights = np.random.default_rng(0), {}
+    for key, parameter in resnet.ResNet(name, classes).parameters_dict().items():
+        values = random.standard_normal(parameter.shape, np.float32)
+        if key.endswith(("gamma", "variance")):
+            values = 1 + 0.2 * np.tanh(values)
+        else:
+            values *= values[0].size ** -0.5 if values.ndim > 1 else 0.1
+        weights[key] = values
+    return weights

@@ -97,6 +97,11 @@ def test_a_users_file_loads_unchanged(tmp_path, form):
         (["--quant-type", "float", "--t-factor", "2"], "--t-factor has no effect"),
         (["--t-start-time", "0.7"], "--t-end-time"),
         (["--checkpoint-path", "/elsewhere"], "--output-path"),
+        (["--budget", "2"], "without --pretrained"),
+        (["--freeze-bn"], "without trained float weights"),
+        (["--search-lr", "1"], "with Momentum"),
+        (["--search", "latent", "--optimizer", "Momentum"], "needs --optimizer AdamW"),
+        (["--pretrained", "auto", "--boost-mode", "O1"], "--boost-mode"),
     ],
 )
 def test_flags_that_cannot_take_effect_are_refused(words, named):
@@ -107,6 +112,6 @@ def test_flags_that_cannot_take_effect_are_refused(words, named):
 @pytest.mark.parametrize("recipe", sorted(FOLDER.glob("recipes/*.yaml")), ids=lambda p: p.stem)
 def test_recipes_keep_their_transforms_wherever_the_data_is(recipe):
     _, config, _ = arguments.read(["train", "--recipe", recipe.stem, "--data", "x"])
-    assert config.transforms == {"imagenet": "imagenet", "photos": "auto"}.get(
+    assert config.transforms == {"imagenet": "imagenet", "photos": "auto", "own": "auto"}.get(
         recipe.stem.partition("-")[0], "cifar10"
     )

@@ -1,0 +1,113 @@
+"""Weights from elsewhere: Golden Stick's checkpoints, the hub's files and other apps' exports."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Tensor, nn
+from mindspore.common.dtype import QuantDtype
+from mindspore_gs.quantization.slb import SlbQuantAwareTraining
+
+from common import checkpoints
+from common.deploy.preprocessing import with_inference
+from common.deploy.slb_graph import FloatGraph
+from common.errors import UsageError
+from mindspore_slb import slb
+from mindspore_slb.config import Config
+from mindspore_slb.deploy import weight_loader
+from mindspore_slb.engine import checkpointing
+from mindspore_slb.engine.optimizers import SmoothedCrossEntropy
+from mindspore_slb.modeling import resnet
+from tests import known_logits
+from tests.mindspore_slb import reference_network
+from tests.mindspore_slb.commands.test_training import new_run
+from tests.mindspore_slb.files import float_weights, smooth_images
+
+
+def of_golden_stick(network, bits, has_a8=False):
+    algorithm = SlbQuantAwareTraining()
+    algorithm.set_weight_quant_dtype(QuantDtype[f"INT{bits}"])
+    algorithm.set_enable_act_quant(has_a8)
+    return algorithm.apply(network)
+
+
+@pytest.mark.parametrize(("is_reference", "bits"), [(True, 2), (False, 1)])
+def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
+    group, sample, tmp_path, monkeypatch, is_reference, bits
+):
+    monkeypatch.chdir(tmp_path)  # Golden Stick writes code there
+    plain = reference_network.Network(4) if is_reference else resnet.ResNet("resnet8", 4)
+    theirs, images = of_golden_stick(plain, bits), Tensor(smooth_images(8, 16))
+    for norm in slb.cells_of(theirs, nn.BatchNorm2d):  # small variances show a wrong epsilon
+        slb.assign(norm.gamma, np.full(norm.gamma.shape, 0.002, np.float32))
+    optimizer = nn.Momentum(theirs.trainable_params(), 1e-4, 0.9)
+    step = nn.TrainOneStepCell(nn.WithLossCell(theirs, SmoothedCrossEntropy(0.1)), optimizer)
+    for _ in range(100):
+        step.set_train()(images, Tensor(np.arange(8, dtype=np.int32) % 4))
+    ms.save_checkpoint(step, "theirs.ckpt", append_dict={"epoch_num": 2, "step_num": 8})
+    expected = theirs.set_train(False)(images).asnumpy()
+
+    config, source = weight_loader.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
+    assert (config.net_name, config.quant_type) == ("resnet8", f"W{bits}")
+    ours = resnet.for_inference(config, source.weights)(images).asnumpy()
+    np.testing.assert_allclose(ours, expected, atol=1e-4 * min(1, np.ptp(expected, axis=0).max()))
+
+    run = new_run(group, sample, tmp_path, quant_type=f"W{bits}", pre_trained=source.path)
+    checkpointing.start_from(run, weight_loader.load(run.config, print))
+    np.testing.assert_array_equal(run.network.set_train(False)(images).asnumpy(), ours)
+    trained = {f"moments.{parameter.name}" for parameter in run.network.trainable_params()}
+    assert run.progress.next_epoch == 2 and run.optimizer_state.keys() == trained
+
+
+def test_golden_sticks_a8_ranges_are_taken(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    theirs = of_golden_stick(reference_network.Network(4), 4, has_a8=True)
+    (last,) = (
+        p
+        for p in theirs.get_parameters()
+        if "layer3.0.down" in p.name and p.name.endswith("_output_quantizer._float_max")
+    )
+    slb.assign(last, np.float32([17]))
+    ms.save_checkpoint(theirs, "theirs.ckpt")
+    config, source = weight_loader.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
+    ranges = resnet.for_inference(config, source.weights).blocks[2].shortcut[0].output_range
+    assert config.quant_type == "W4A8"
+    assert [float(p) for p in (ranges.minimum, ranges.maximum, ranges.active)] == [-6, 17, 1]
+
+
+@pytest.mark.slow
+def test_the_hubs_resnet50_gives_torchvisions_logits():
+    config, source = weight_loader.for_inference(Config(pretrained=known_logits.PRETRAINED), print)
+    logits = resnet.for_inference(config, source.weights)(Tensor(known_logits.tensor()))
+    np.testing.assert_allclose(logits.asnumpy(), known_logits.logits(), atol=5e-4)
+
+
+def export_of_fixres(folder, weights, std):
+    """The manifest is that app's, and batch normalisation is folded, as in its ONNX file."""
+    import onnxruntime
+
+    def write(staging):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(staging / "model.onnx")
+        onnxruntime.InferenceSession(FloatGraph(weights).build().SerializeToString(), options)
+
+    own = {"input_size": 32, "resize": "shorter", "mean": [0.485, 0.456, 0.406], "std": std}
+    manifest = {"app": "pytorch_fixres_npu", "network": {}, "preprocessing": own}
+    manifest |= {"classes": list("abcd"), "weights_sha256": ""}
+    checkpoints.save_export(folder, write, with_inference(manifest))
+    return Config(pretrained=str(folder))
+
+
+def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
+    weights, images = float_weights("resnet34"), Tensor(smooth_images(2, 32))
+    named = export_of_fixres(tmp_path / "usual", weights, [0.229, 0.224, 0.225])
+    config, source = weight_loader.for_inference(named, print)
+    assert (config.net_name, config.eval_image_size) == ("resnet34", 32)
+    network = resnet.for_inference(config, weights)
+    expected = network(images).asnumpy()
+    resnet.load(network, source.weights)
+    np.testing.assert_allclose(network(images).asnumpy(), expected, rtol=1e-3, atol=1e-4)
+    with pytest.raises(UsageError, match="ImageNet's mean and deviation"):
+        weight_loader.load_pretrained(export_of_fixres(tmp_path / "other", weights, [0.5] * 3))
+    with pytest.raises(UsageError, match="not a ResNet-18"):
+        weight_loader.load_pretrained(export_of_fixres(tmp_path / "tiny", float_weights(), [1] * 3))
