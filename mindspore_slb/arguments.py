@@ -38,7 +38,7 @@ GROUPS = {
     "eval": f"{_RUNNING} data weights reading network processes evaluation",
     "export": "recipe output device weights reading network export calibration data",
     "predict": f"{_RUNNING} weights reading",
-    "benchmark": "recipe input device data weights network form processes speed",
+    "benchmark": "recipe input device data weights network form processes speed profiling",
     "doctor": "recipe input device data weights",
 }
 _FOR_FILES = {"checkpoint", "batch_size", "benchmark_steps", "benchmark_warmup_steps"}
@@ -146,6 +146,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
             and flags.keys() & {"checkpoint", "pretrained", "classes"}
             and ("checkpoint" not in flags or flags.keys() - _FOR_FILES)
         ),
+        "--profile traces one network. Leave out --compare": config.compare and config.profile,
         "--search latent needs --optimizer AdamW": (
             config.search == "latent" and config.quant_type != FLOAT and config.optimizer != "AdamW"
         ),

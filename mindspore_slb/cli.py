@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare
+from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, Stopped
-from mindspore_slb import APP, arguments
+from mindspore_slb import APP, FOLDER, arguments
 from mindspore_slb.commands import doctor, self_test
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading.splits import load_for_evaluation
@@ -40,6 +40,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
+    if command == "train" and config.seeds:
+        return seeds.run(FOLDER, config, argv, script)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files, load_for_evaluation)
     if command in ("train", "eval"):

@@ -67,7 +67,7 @@ class Config:
     dataset: str | None = shared(
         "dataset",
         help="data set to generate or download when --data is not given; imagenet2012 needs --data",
-        choices=(datasets.SAMPLE, "cifar10", "imagenette", "imagenet2012"))
+        choices=(*datasets.PHOTOS, "cifar10", "cifar10-subset", "imagenet2012"))
     val_labels: Path | None = shared("val_labels")
     val_fraction: float | None = shared("val_fraction")
     seed: int = shared("seed", default=1)
@@ -257,6 +257,8 @@ class Config:
         trains=True, low=0)
     crop_fraction: float = shared("crop_fraction")
     eval_interval: int = shared("eval_interval")
+    seeds: int | None = shared("seeds")
+    profile: bool = shared("profile")
     # fmt: on
 
     @property

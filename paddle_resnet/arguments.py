@@ -38,7 +38,7 @@ GROUPS = {
     "eval": f"{_RUNNING} data weights network precision processes log evaluation",
     "export": "recipe output weights network export calibration data",
     "predict": f"{_RUNNING} weights",
-    "benchmark": "recipe input device data network precision processes speed log",
+    "benchmark": "recipe input device data network precision processes speed log profiling",
     "doctor": "recipe input device data weights",
 }
 _DEPENDENTS = {

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare
+from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, UsageError
-from paddle_resnet import APP, arguments
+from paddle_resnet import APP, FOLDER, arguments
 from paddle_resnet.commands import doctor, inference_config, self_test
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
@@ -39,6 +39,8 @@ def _start(argv: Sequence[str], reference: bool) -> None:
     command, config, files = arguments.read(argv, reference)
     if command == "doctor":
         return doctor.run(config)
+    if command == "train" and config.seeds:
+        return seeds.run(FOLDER, config, argv, reference)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files)
     if command in ("train", "eval", "time_scope"):

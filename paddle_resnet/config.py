@@ -179,6 +179,8 @@ class Config:
     ema_decay: float = shared("ema_decay")
     class_balanced: bool = shared("class_balanced")
     int8: bool = shared("int8")
+    seeds: int | None = shared("seeds")
+    profile: bool = shared("profile")
     # fmt: on
 
     @property

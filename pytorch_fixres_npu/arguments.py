@@ -39,7 +39,7 @@ GROUPS = {
     "eval": f"{_SCORING} sweep evaluation",
     "export": "recipe output weights network calibration data",
     "predict": "recipe output input device weights network",
-    "benchmark": "recipe input device data network processes scratch speed benchmark log",
+    "benchmark": "recipe input device data network processes scratch speed benchmark log profiling",
     "doctor": "recipe input device data weights",
 }
 _PORT = {"resize": "height", "data": Path("/opt/npu/imagenet")}

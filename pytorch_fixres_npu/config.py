@@ -171,6 +171,8 @@ class Config:
         True, "also apply weight decay to batch normalisation's scale and shift", "training",
         trains=True)
     crop_fraction: float = shared("crop_fraction")
+    seeds: int | None = shared("seeds")
+    profile: bool = shared("profile")
     # fmt: on
 
     @property

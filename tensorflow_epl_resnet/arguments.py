@@ -37,7 +37,7 @@ GROUPS = {
     "eval": f"{_RUNNING} data weights network split processes evaluation",
     "export": "recipe output weights network calibration data",
     "predict": f"{_RUNNING} weights",
-    "benchmark": f"recipe input device data speed {_STEP}",
+    "benchmark": f"recipe input device data speed {_STEP} profiling",
     "doctor": "recipe input device data weights",
 }
 _MOCK = f"input device mock {_STEP}"
@@ -123,6 +123,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         f"--batch-size {config.batch_size} cannot be divided into {parts} micro-batches": (
             command in ("train", "mock", "benchmark") and config.batch_size % parts
         ),
+        "--profile traces one network. Leave out --compare": config.compare and config.profile,
         "--compare runs on one machine. Leave out --nnodes": config.compare and config.nnodes,
     }
     needs = {

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare
+from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
 from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
-from tensorflow_epl_resnet import APP, arguments
+from tensorflow_epl_resnet import APP, FOLDER, arguments
 from tensorflow_epl_resnet.commands import comparison, doctor, self_test
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed import launch
@@ -35,6 +35,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
+    if command == "train" and config.seeds:
+        return seeds.run(FOLDER, config, argv, script)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files)
     if command in ("train", "eval"):

@@ -178,6 +178,8 @@ class Config:
         "slim", "form of the ResNet: slim strides at the end of a stage, and torchvision at its "
         "start; weights bring their own", "network", trains=True,
         choices=("slim", "torchvision"))
+    seeds: int | None = shared("seeds")
+    profile: bool = shared("profile")
     # fmt: on
 
     @property

@@ -37,7 +37,7 @@ GROUPS = {
     "eval": f"{_RUNNING} output weights ensemble predictions split scores",
     "export": "recipe output weights grid network plan export",
     "predict": "recipe output input device weights ensemble grid network plan speed",
-    "benchmark": f"{_RUNNING} step benchmark",
+    "benchmark": f"{_RUNNING} step benchmark profiling",
     "doctor": "recipe input device engine data pairs weights grid network plan",
 }
 _SCRIPTS = {

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare
+from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
@@ -32,6 +32,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     command, config, files, unused = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
+    if command == "train" and config.seeds:
+        return seeds.run(FOLDER, config, argv, script)
     config = launch.with_engine(config, [script, *argv] if script else argv)
     try:
         from tensorflow_vnet.dataloading import sample

@@ -233,6 +233,8 @@ class Config:
     kernels: tuple[str, ...] = setting(
         (), "kernel size along x, y and z at each level, as in 331 333 333", "plan", metavar="XYZ",
         trains=True)
+    seeds: int | None = shared("seeds")
+    profile: bool = shared("profile")
     # fmt: on
 
     @property

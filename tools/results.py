@@ -1,81 +1,108 @@
-"""make results: writes the table in docs/results.md from the apps' recipes/ and results/."""
+"""make results: writes the tables in docs/results.md from the apps' recipes/ and results/."""
 
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.cli import recipes
 from common.files import write_text
 from common.metrics import flat
+from common.run import verdict
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
-START, END = "<!-- make results -->", "<!-- end -->"
-HEADER = ("App", "Recipe", "Stated figure", "Ours", "Verdict", "Hardware", "Minutes", "Command")
+HEADER = ("App", "Command", "Score", "Ours", "Figure", "Source", "Verdict", "Minutes")
+_DOWNLOADS = {name: f"{name}-subset" for name in ("imagenette", "cifar10", "flowers")}
+_DOWNLOADS["Task04_Hippocampus"] = "hippocampus"
+
+
+class Recipe(NamedTuple):
+    app: str
+    name: str
+    expected: verdict.Expected | None
+    summaries: list[dict[str, Any]]
+
+    @property
+    def kind(self) -> str:
+        return self.expected.kind if self.expected else "baseline"
+
+
+def _expected(block: Mapping[str, Any]) -> verdict.Expected:
+    figures = {name: float(value) for name, value in flat(block["metrics"]).items()}
+    stated = (figures, float(block["tolerance"]), block["source"], {}, {}, block["kind"])
+    return verdict.Expected(*stated, link=block.get("link", ""))
+
+
+def read_recipes() -> Iterator[Recipe]:
+    for app in (run.parent for run in sorted(ROOT.glob("*/run.sh"))):
+        summaries = [json.loads(path.read_bytes()) for path in sorted(app.glob("results/*.json"))]
+        files = {path.stem: path for path in app.glob("recipes/*.yaml")}
+        if unknown := {summary["recipe"] for summary in summaries} - files.keys():
+            raise SystemExit(f"{app.name}: there is no recipe for {', '.join(unknown)}.")
+        for name in sorted(files):
+            block = recipes.read_yaml(files[name]).get("expected")
+            own = [summary for summary in summaries if summary["recipe"] == name]
+            yield Recipe(app.name, name, _expected(block) if block else None, own)
 
 
 def _command(summary: Mapping[str, Any]) -> str:
-    words = shlex.split(summary["command"].removeprefix("bash run.sh "))
-    pairs = zip(["", *words], words, strict=False)
-    return " ".join("DIR" if f == "--data" else w for f, w in pairs if "--out" not in (f, w))
+    """Return the run's command, with a download in the place of its folder where there is one."""
+    words = shlex.join(shlex.split(summary["command"].removeprefix("bash run.sh ")))
+    download = _DOWNLOADS.get(summary["data"])
+    data = f"--dataset {download}" if download else f"--data {summary['data']}"
+    return re.sub(r" --out \S+", "", re.sub(r"--data \S+", data, words))
 
 
-def _measured(summary: Mapping[str, Any], names: list[str]) -> list[str]:
-    metrics, machine = flat(summary["metrics"]), summary["hardware"]
-    device = machine["device"]
-    if device == "cpu":
-        cores = machine["cores"]
-        device = f"{cores} {'core' if cores == 1 else 'cores'}, {machine['cpu']}"
-    return [
-        ", ".join(f"{metrics[name]:.4f}" for name in names),
-        summary["verdict"] or "",
-        device,
-        f"{summary['seconds'] / 60:.0f}",
-        f"`{_command(summary)}`",
-    ]
+def _source(expected: verdict.Expected) -> str:
+    return f"[{expected.source}]({expected.link})" if expected.link else expected.source
 
 
-def _rows(app: Path, sources: list[str]) -> Iterator[list[str]]:
-    """A row for each stated figure, whose source is added to `sources`, and each other result."""
-    summaries = [json.loads(path.read_bytes()) for path in sorted(app.glob("results/*.json"))]
-    by_recipe = {summary["recipe"]: summary for summary in summaries}
-    for recipe in sorted(app.glob("recipes/*.yaml"), key=lambda path: path.stem):
-        written = recipes.read_yaml(recipe)
-        if not (expected := written.get("expected")):  # it is for any data
-            by_recipe.pop(recipe.stem, None)
-            for own in (one for one in summaries if one["recipe"] == recipe.stem):
-                names = [name for name in flat(own["metrics"]) if re.match(r"dice\.|top1", name)]
-                where = f"`{recipe.stem}` on {own['data']}"
-                yield [f"`{app.name}`", where, f"none; {', '.join(names)}", *_measured(own, names)]
-            continue
-        if expected["source"] not in sources:
-            sources.append(expected["source"])
-        figures = flat(expected["metrics"])
-        stated = ", ".join(f"{name} {value}" for name, value in figures.items())
-        stated += f" (-{expected['tolerance']}) [{sources.index(expected['source']) + 1}]"
-        command = "finetune" if written.get("stage") == "finetune" else "train"
-        found = ["", "not run", "", "", f"`{command} --recipe {recipe.stem} --data DIR`"]
-        if summary := by_recipe.pop(recipe.stem, None):
-            found = _measured(summary, list(figures))
-        yield [f"`{app.name}`", f"`{recipe.stem}`", stated, *found]
-    if by_recipe:
-        raise SystemExit(f"{app.name}: there is no recipe for {', '.join(by_recipe)}.")
+def _row(recipe: Recipe, summary: Mapping[str, Any]) -> list[str]:
+    expected, metrics = recipe.expected, flat(summary["metrics"])
+    spread = flat(summary.get("spread", {}))
+    names = (
+        list(expected.metrics) if expected else [n for n in metrics if re.match(r"dice\.|top1", n)]
+    )
+    ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
+    held = ["", "", ""]
+    if expected:
+        figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
+        judged = verdict.of_scores(expected, metrics, summary["departures"])
+        held = [f"{figures} (-{expected.tolerance:g})", _source(expected), str(judged)]
+    minutes = summary["seconds"] / 60 / len(summary.get("seeds", [None]))
+    run = [f"`{recipe.app}`", f"`{_command(summary)}`", ", ".join(names), ", ".join(ours)]
+    return [*run, *held, f"{minutes:.0f}"]
 
 
-def table() -> str:
-    sources: list[str] = []
-    rows = [row for run in sorted(ROOT.glob("*/run.sh")) for row in _rows(run.parent, sources)]
-    rows.sort(key=lambda row: "not run" in row)
-    lines = ["| " + " | ".join(cells) + " |" for cells in (HEADER, ["---"] * len(HEADER), *rows)]
-    return "\n".join([*lines, "", *(f"{n}. {text}" for n, text in enumerate(sources, start=1))])
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+def table(kind: str = "published") -> str:
+    own = [recipe for recipe in read_recipes() if recipe.kind == kind]
+    return _table(HEADER, [_row(recipe, summary) for recipe in own for summary in recipe.summaries])
+
+
+def not_run() -> str:
+    by_app: dict[str, list[str]] = {}
+    for recipe in read_recipes():
+        if (expected := recipe.expected) and not recipe.summaries:
+            figure = f"[{expected.metrics['top1']:g}]({expected.link})"
+            by_app.setdefault(recipe.app, []).append(f"`{recipe.name}` {figure}")
+    return "\n".join(f"- `{app}`: {', '.join(entries)}" for app, entries in by_app.items())
 
 
 def page() -> str:
-    text = PAGE.read_text(encoding="utf-8")
-    return re.sub(f"{START}.*{END}", lambda _: f"{START}\n{table()}\n{END}", text, flags=re.DOTALL)
+    parts = {kind: table(kind) for kind in verdict.REACHED} | {"not run": not_run()}
+    return re.sub(
+        r"(<!-- make results: ([\w ]+) -->).*?(<!-- end -->)",
+        lambda found: f"{found[1]}\n{parts[found[2]]}\n{found[3]}",
+        PAGE.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
 
 
 if __name__ == "__main__":

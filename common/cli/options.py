@@ -29,7 +29,7 @@ _SHARED = {
         "data"),
     "dataset": setting(
         None, "data set to generate or download when --data is not given", "data",
-        choices=(datasets.SAMPLE, "imagenette")),
+        choices=datasets.PHOTOS),
     "train_labels": setting(
         None, "CSV or TSV table that gives the class of each training image", "data",
         metavar="FILE"),
@@ -55,6 +55,9 @@ _SHARED = {
     "seed": setting(
         0, "random seed of the initial weights, the sample order, the augmentation and the "
         "validation split", "data", trains=True, low=0, high=2**31 - 1),
+    "seeds": setting(
+        None, "train with this many seeds, from --seed on, and give their mean and spread",
+        "training", low=2, high=100),
     "batch_size": setting(
         32, "number of images in each replica's batch", "input", trains=True, low=1),
     "skip_bad_files": setting(
@@ -128,6 +131,9 @@ _SHARED = {
     "rank_timeout": setting(
         600.0, "stop all ranks after this long without progress", "processes", metavar="SECONDS",
         low=1),
+    "profile": setting(
+        False, "write the framework's trace under profiles/, and list where a step's time goes",
+        "profiling"),
     "benchmark_steps": setting(100, "number of timed steps", "speed", low=1),
     "benchmark_warmup_steps": setting(
         100, "number of untimed steps before the timed ones", "speed", low=0),

@@ -136,6 +136,11 @@ def _readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Sp
     return split.subset(bad == 0)
 
 
+def used_classes(data: object) -> list[str]:
+    """Return the classes of a classifier's data, without those that only fill the outputs."""
+    return [name for name in getattr(data, "classes", ()) if not _UNUSED.fullmatch(name)]
+
+
 def output_names(
     config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
 ) -> list[str] | None:

@@ -19,7 +19,9 @@ from common.errors import UsageError
 from common.files import cache_folder
 from common.settings import Config
 
-SAMPLE = "sample"
+SAMPLE, SUBSET = "sample", "-subset"
+PHOTOS = (SAMPLE, "imagenette", "imagenette-subset", "flowers", "flowers-subset")
+SUBSET_LISTS = Path(__file__).with_name("subsets")
 _SHAPES = ("cross", "disc", "ring", "triangle")
 
 
@@ -40,6 +42,11 @@ PUBLIC = {
         "c32a1d4ab5d03f1284b67883e8d87530",
         "cifar-10-batches-bin",
     ),
+    "flowers": Archive(
+        "https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz",
+        "6f87fb78e9cc9ab41eff2015b380011d",
+        "flower_photos",
+    ),
     "hippocampus": Archive(
         "https://msd-for-monai.s3-us-west-2.amazonaws.com/Task04_Hippocampus.tar",
         "9d24dba78a72977dbd1d2e110310f31b",
@@ -52,7 +59,19 @@ def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == SAMPLE:
         return create_once(cache_folder() / "sample-shapes", write_sample)
+    if (whole := name.removesuffix(SUBSET)) != name:
+        return create_once(cache_folder() / name, lambda into: _copy_subset(whole, into))
     return download(name, cache_folder())
+
+
+def _copy_subset(name: str, into: Path) -> None:
+    """Copy the files that the set's list names. The list divides a set that has no splits."""
+    whole = locate(name)
+    for line in (SUBSET_LISTS / f"{name}.txt").read_text(encoding="utf-8").splitlines():
+        (into / line).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(
+            whole / (line.partition("/")[2] if name == "flowers" else line), into / line
+        )
 
 
 def download(name: str, parent: Path) -> Path:

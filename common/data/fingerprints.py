@@ -85,6 +85,16 @@ def by_split(index: Index) -> dict[str, str]:
     return {f"{s}_contents": hashlib.sha256(os.fsencode(t)).hexdigest() for s, t in texts.items()}
 
 
+def identity(index: Index, classes: Sequence[str] = ()) -> dict[str, str]:
+    """Return what tells a data set from another: each split's contents and labels, and the classes.
+
+    Neither the files' names and order count, nor whether they are in folders or in shards.
+    """
+    parts = {split: sorted(marks.values()) for split, marks in index.items()}
+    parts |= {"classes": list(classes)} if classes else {}
+    return {n: hashlib.sha256(os.fsencode("\0".join(t))).hexdigest()[:16] for n, t in parts.items()}
+
+
 def shared(first: Fingerprints, second: Fingerprints) -> Iterable[int]:
     """Yield the indices of the files in `second` that are links to or copies of some in `first`."""
     inodes = set(first.inodes) - {0}

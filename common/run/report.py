@@ -100,7 +100,8 @@ def _verdict(summary: Mapping[str, Any], expected: Expected | None) -> str:
     if not (summary["verdict"] and expected):
         return "<p>No verdict: there is no stated figure to compare with.</p>"
     figures = ", ".join(f"{name} {value:g}" for name, value in expected.metrics.items())
-    claim = f"The recipe states {figures}, less at most {expected.tolerance:g}: {expected.source}"
+    whose = "The published figure" if expected.kind == "published" else "The recipe's baseline"
+    claim = f"{whose} is {figures}, less at most {expected.tolerance:g}: {expected.source}"
     departures = "".join(f"<li>{escape(text)}</li>" for text in summary["departures"])
     return f"<p>Verdict: <b>{summary['verdict']}</b>. {escape(claim)}</p><ul>{departures}</ul>"
 

@@ -29,11 +29,12 @@ def summarise(
     weights_sha256: str | None,
     trained: bool = True,
     warnings: Sequence[str] = (),
+    identity: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Build summary.json. Only a run that `trained` is judged against its recipe."""
     training = settings.to_dict(config, only_training=True)
-    verdict, departures = judge(config.expected if trained else None, training, sizes, metrics)
-    words = [f".../{Path(w).name}" if os.path.isabs(w) else w for w in config.command]
+    expected = config.expected if trained else None
+    verdict, departures = judge(expected, training, sizes, metrics, identity)
     return {
         "app": app,
         "recipe": config.name,
@@ -44,13 +45,20 @@ def summarise(
         "throughput": round(samples / seconds, 2),
         "seconds": round(seconds, 1),
         "weights_sha256": weights_sha256,
+        **({"data_identity": dict(identity)} if identity else {}),
+        "figure": expected.kind if expected else None,
         "verdict": verdict,
         "departures": [without_absolute_paths(text) for text in departures],
         "warnings": [without_absolute_paths(text) for text in warnings],
-        "command": without_absolute_paths(shlex.join(words)),
+        "command": command_of(config),
         "versions": machine.versions(packages),
         "hardware": {**machine.hardware(), "device": device, "processes": processes},
     }
+
+
+def command_of(config: RunConfig) -> str:
+    words = [f".../{Path(w).name}" if os.path.isabs(w) else w for w in config.command]
+    return without_absolute_paths(shlex.join(words))
 
 
 def describe(summary: Mapping[str, Any]) -> str:

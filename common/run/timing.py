@@ -2,9 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from common.scratch import scratch_folder
 
 Loop = Callable[[], Any]  # gives a generator that does one step for each `next`
 _TITLES = {"input": "input alone", "model": "model alone", "whole": "both"}
+# Runs the steps under a framework's profiler, into a folder. Gives each operator's seconds.
+Tracer = Callable[[Path, Callable[[], None]], Iterable[tuple[str, float]]]
+_TRACED_STEPS, _LISTED_OPERATORS = 3, 12
 
 
 @contextmanager
@@ -67,6 +72,33 @@ def time_interleaved(
                 time_steps(steps, max(settle, 0 if number else config.benchmark_warmup_steps), wait)
                 seconds[name] += time_steps(steps, len(timed), wait)
     return seconds
+
+
+def profile(log: Log, is_main: bool, loop: Loop, wait: Callable[[], None], trace: Tracer) -> None:
+    """Trace some steps of `loop` on the main rank, and list the operators that take longest."""
+    folder, seconds = Path("profiles", time.strftime("%Y%m%d-%H%M%S")), list[float]()
+    with closing(loop()) as steps:
+
+        def traced() -> None:
+            seconds.extend(time_steps(steps, _TRACED_STEPS, wait))
+
+        time_steps(steps, 2, wait)
+        if not is_main:
+            return traced()
+        folder.mkdir(parents=True)
+        totals = defaultdict[str, float](float)
+        for name, own in trace(folder.absolute(), traced):
+            totals[name] += own
+    ranked = sorted(totals.items(), key=lambda pair: -pair[1])
+    rows = [*ranked[:_LISTED_OPERATORS], ("others", sum(s for _, s in ranked[_LISTED_OPERATORS:]))]
+    whole = sum(totals.values()) or 1
+    log.info(
+        f"A traced step took {statistics.fmean(seconds) * 1e3:.0f} ms. Operators that run at once "
+        f"each count in full.\n{'':50}{'ms a step':>10}{'share':>8}"
+    )
+    for name, own in rows:
+        log.info(f"{name[:49]:50}{own / _TRACED_STEPS * 1e3:10.1f}{own / whole:8.1%}")
+    log.info(f"Trace: {folder}")
 
 
 def report(

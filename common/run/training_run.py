@@ -57,6 +57,8 @@ class TrainingRun:
         with ExitStack() as stack:
             if self.group.is_main:
                 stack.enter_context(run_folder.lock(self.out, self._app, "train", self._reserved))
+            if (run_folder.stored_settings(self.out, self._app) or {}).get("seeds"):
+                raise UsageError(f"{self.out} holds runs of several seeds. Give --seeds again.")
             self.group.barrier()
             self.checkpoint = checkpoints.latest(self.out, self._app, self.group.info)
             self._stack = stack.pop_all()
@@ -206,6 +208,9 @@ class TrainingRun:
             samples=self.progress.samples,
             seconds=self.progress.seconds,
             weights_sha256=digest,
+            identity=fingerprints.identity(
+                self.data.index(), classification.used_classes(self.data)
+            ),
         )
         skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
         return {**summary, "val_sha256": self._val_sha256(), **self._details, **skipped}

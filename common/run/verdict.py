@@ -1,8 +1,8 @@
-"""Whether a run reproduced the figure that its recipe states."""
+"""Whether a run reached the figure that its recipe states, on the same data and in the same way."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,14 @@ from common import settings
 from common.errors import UsageError
 from common.metrics import flat
 from common.protocols import RunConfig
+
+# What reaching a figure is called, by its kind. Only what someone has published can be reproduced.
+REACHED = {"published": "reproduced", "baseline": "met"}
+_PARTS_OF_DATA = {
+    "train": "training files or labels",
+    "val": "validation files or labels",
+    "classes": "classes",
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,9 @@ class Expected:
     # The recipe's own training settings. A run's config.yaml carries them along, so that
     # using that file as a recipe does not hide what the run changed.
     settings: dict[str, Any]
+    kind: str = "published"
+    data: dict[str, str] = field(default_factory=dict)  # as a summary's `data_identity`
+    link: str = ""
 
 
 def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | None:
@@ -42,9 +53,16 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
             source=str(block["source"]),
             examples={name: int(count) for name, count in block["examples"].items()},
             settings=baseline,
+            kind=str(block.get("kind", Expected.kind)).lower(),
+            data={part: str(digest) for part, digest in block.get("data", {}).items()},
+            link=str(block.get("link", "")),
         )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{origin}: expected needs {shape}.") from error
+    if expected.kind not in REACHED:
+        raise UsageError(f"{origin}: expected kind is {' or '.join(REACHED)}, not {expected.kind}.")
+    if not expected.data.keys() <= _PARTS_OF_DATA.keys():
+        raise UsageError(f"{origin}: expected data has the keys {', '.join(_PARTS_OF_DATA)}.")
     figures = [*expected.metrics.values(), expected.tolerance]
     if not expected.metrics or not all(0 <= figure <= 1 for figure in figures):
         raise UsageError(f"{origin}: expected figures are fractions: write 0.769 for 76.9%.")
@@ -61,6 +79,7 @@ def judge(
     training: Mapping[str, Any],
     examples: Mapping[str, int],
     metrics: Mapping[str, Any],
+    identity: Mapping[str, str] | None = None,
 ) -> tuple[str | None, list[str]]:
     """Return the verdict, and the ways in which the run departs from its recipe."""
     if expected is None:
@@ -76,9 +95,21 @@ def judge(
         for split, count in expected.examples.items()
         if examples.get(split, 0) != count
     ]
+    departures += [
+        f"other {_PARTS_OF_DATA[part]} than those of the figure"
+        for part, digest in expected.data.items()
+        if (identity or {}).get(part) != digest
+    ]
     departures += [f"{name} was not measured" for name in expected.metrics if name not in metrics]
-    if departures:
-        return "not comparable", departures
+    return of_scores(expected, metrics, departures), departures
+
+
+def of_scores(
+    expected: Expected | None, metrics: Mapping[str, Any], departures: Sequence[str]
+) -> str | None:
+    if expected is None or departures:
+        return "not comparable" if expected else None
     # Rounded, since 0.71 - 0.03 is not exactly 0.68.
     floors = {name: round(v - expected.tolerance, 12) for name, v in expected.metrics.items()}
-    return "reproduced" if all(metrics[n] >= floor for n, floor in floors.items()) else "below", []
+    is_reached = all(flat(metrics)[name] >= floor for name, floor in floors.items())
+    return REACHED[expected.kind] if is_reached else "below"

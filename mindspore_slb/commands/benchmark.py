@@ -14,6 +14,7 @@ from mindspore_slb.commands import comparison, latency
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.distributed.process_group import ProcessGroup
+from mindspore_slb.engine import tracing
 from mindspore_slb.modeling import resnet
 
 
@@ -46,5 +47,7 @@ def run(config: Config, group: ProcessGroup) -> None:
             "whole": lambda: (train(*batch) for batch in batches()),
         }
         seconds = timing.time_interleaved(loops, config, lambda: None)
+        if config.profile:
+            timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
     peak = None if group.device == "cpu" else ms.runtime.max_memory_allocated()
     timing.report(log, seconds, config.batch_size * group.size, peak)

@@ -2,11 +2,11 @@
 
 import itertools
 import multiprocessing
+import os
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import chdir
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ def step_function(config: Config, network: Any) -> Callable[[Tensor, Tensor], An
 
 
 def _golden_stick(config: Config, classes: int) -> Any:
-    with scratch_folder() as scratch, chdir(scratch), quiet():  # it writes code where it runs
+    with quiet():
         from mindspore.common.dtype import QuantDtype
         from mindspore_gs.quantization.slb import SlbQuantAwareTraining
 
@@ -80,10 +80,10 @@ def _against_float(config: Config, variant: Variant) -> tuple[float, float, floa
 
 
 def compare(config: Config, log: Log) -> None:
-    variants = [Variant(name) for name in (FLOAT, "W1", "W2", "W4", "W4A8")]
-    variants += [Variant("W4", _ENDED), *(Variant(name, _LATENT) for name in ("W1", "W2", "W4"))]
+    variants = [Variant(name, _LATENT) for name in ("W4", "W2", "W1")]
+    variants += [*(Variant(name) for name in ("W4", "W2", "W1", "W4A8")), Variant("W4", _ENDED)]
     if find_spec("mindspore_gs"):
-        variants += [Variant(name, _GOLDEN_STICK) for name in ("W1", "W4")]
+        variants += [Variant(name, _GOLDEN_STICK) for name in ("W4", "W1")]
     else:
         log.info("Golden Stick is not installed (requirements-oracle.txt), so it is left out.")
     log.info(
@@ -92,7 +92,9 @@ def compare(config: Config, log: Log) -> None:
         f"{'':24}{'ms a step':>12}{'float steps':>12}{'peak MB':>12}"
     )
     for variant in variants:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), launch.as_child) as pool:
+        context = multiprocessing.get_context("spawn")
+        with scratch_folder() as scratch, ProcessPoolExecutor(1, context, launch.as_child) as pool:
+            pool.submit(os.chdir, scratch)  # Golden Stick writes code where it runs
             try:
                 own, plain, peak = pool.submit(_against_float, config, variant).result()
                 cells = f"{own * 1e3:12.0f}{own / plain:12.2f}{peak:12.0f}"

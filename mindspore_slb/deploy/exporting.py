@@ -64,7 +64,7 @@ def _write_graphs(config: Config, source: Weights, prefix: Path) -> None:
     expected = resnet.for_inference(config, source.weights)(Tensor(probe)).asnumpy()
     tolerance = TOLERANCE_WITH_A8 if QUANT_TYPES[config.quant_type].activations else TOLERANCE
     for kind, through in (("MINDIR", _through_mindir), ("ONNX", _through_onnx)):
-        network = resnet.for_inference(config, source.weights)  # an instance exports only once
+        network = resnet.for_export(config, source.weights)  # an instance exports only once
         # MindSpore refuses paths with spaces, and makes its files readable by their owner alone.
         with scratch_folder() as scratch, quiet():
             path = Path(scratch, prefix.name + SUFFIXES[kind])

@@ -28,6 +28,15 @@ def _shortcut(inputs: int, outputs: int, stride: int, bn_momentum: float) -> nn.
     )
 
 
+class _Border(nn.Cell):
+    """A border of zeros. On a CPU, `ops.Pad` takes a fifth of the whole forward pass."""
+
+    def construct(self, x: Tensor) -> Any:
+        row = ops.zeros((x.shape[0], x.shape[1], 1, x.shape[3]))
+        column = ops.zeros((x.shape[0], x.shape[1], x.shape[2] + 2, 1))
+        return ops.concat((column, ops.concat((row, x, row), 2), column), 3)
+
+
 class Block(nn.Cell):
     def __init__(self, inputs: int, outputs: int, stride: int, bn_momentum: float) -> None:
         super().__init__()
@@ -69,7 +78,7 @@ class ResNet(nn.Cell):
         widths, _, self.has_large_stem = ARCHITECTURES[name]
         self.conv1 = _conv(3, widths[0], *((7, 2) if self.has_large_stem else (3, 1)))
         self.bn1 = nn.BatchNorm2d(widths[0], momentum=bn_momentum)
-        self.pad, self.pool = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1))), nn.MaxPool2d(3, 2)
+        self.pad, self.pool = _Border(), nn.MaxPool2d(3, 2)
         kind, expansion = (Bottleneck, 4) if name in WITH_BOTTLENECKS else (Block, 1)
         blocks, inputs, self.stage_ends = [], widths[0], list[int]()
         for stage, depth in enumerate(ARCHITECTURES[name].depths):
@@ -176,6 +185,14 @@ def for_inference(config: Config, weights: Arrays, bn_momentum: float = BN_DECAY
     network = slb.create_slb(config.quant_type).apply_for_inference(network)
     load(network, weights)
     return network.set_train(False)
+
+
+def for_export(config: Config, weights: Arrays) -> Any:
+    """Return the network with the standard padding operator, which takes any batch size."""
+    network = for_inference(config, weights)
+    del network.pad
+    network.pad = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1)))
+    return network
 
 
 def load(network: nn.Cell, arrays: Mapping[str, NDArray[Any]], whole: bool = True) -> None:

@@ -9,7 +9,9 @@ warmup_epochs: 0.5
 decay_bn: true
 save_checkpoint: false
 expected:
+  kind: baseline
   metrics: {top1: 0.762}
   tolerance: 0.022
   source: a separate PyTorch implementation, on the first 5,000 test images
   examples: {train: 20000, val: 10000}
+  data: {train: 78cc73fe98a4da3a, val: ac69f82e2ebd8a79}

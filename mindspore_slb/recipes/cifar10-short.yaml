@@ -11,7 +11,9 @@ t_schedule: step
 t_end_time: 0.9
 save_checkpoint: false
 expected:
+  kind: baseline
   metrics: {top1: 0.754}
   tolerance: 0.025
   source: a separate PyTorch implementation, on the first 5,000 test images
   examples: {train: 20000, val: 10000}
+  data: {train: 78cc73fe98a4da3a, val: ac69f82e2ebd8a79}

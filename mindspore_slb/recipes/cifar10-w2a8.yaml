@@ -3,7 +3,10 @@ dataset: cifar10
 quant_type: W2A8
 decay_bn: true
 expected:
+  kind: published
   metrics: {top1: 0.9463}
   tolerance: 0.005
-  source: MindSpore's models, official/cv/ResNet/README.md, without BN calibration
+  source: Huawei, without BN calibration
+  link: https://github.com/mindspore-ai/models/tree/master/official/cv/ResNet
   examples: {train: 50000, val: 10000}
+  data: {val: ac69f82e2ebd8a79}

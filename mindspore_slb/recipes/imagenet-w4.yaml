@@ -15,7 +15,10 @@ t_start_time: 0.4
 t_end_time: 0.9
 t_factor: 1.12
 expected:
+  kind: published
   metrics: {top1: 0.6858}
   tolerance: 0.005
-  source: MindSpore's models, official/cv/ResNet/README.md, without BN calibration
+  source: Huawei, without BN calibration
+  link: https://github.com/mindspore-ai/models/tree/master/official/cv/ResNet
   examples: {train: 1281167, val: 50000}
+  data: {classes: 9be65c467f39ace6}

@@ -22,7 +22,7 @@ from paddle_resnet.dataloading.loader import Batch, Loader
 from paddle_resnet.deploy import weight_loader
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import checkpointing, evaluation, precision, program
+from paddle_resnet.engine import checkpointing, evaluation, precision, program, tracing
 from paddle_resnet.engine.meters import keyed, log_settings
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
@@ -100,6 +100,8 @@ def run(config: Config, group: ProcessGroup) -> None:
             "whole": lambda: _training_steps(trainer, batches()),
         }
         seconds = timing.time_interleaved(loops, config, group.wait_for_device)
+        if config.profile:
+            timing.profile(log, group.is_main, loops["whole"], group.wait_for_device, tracing.trace)
     peak = None if group.gpu is None else paddle.device.cuda.max_memory_allocated()
     timing.report(log, seconds, config.batch_size * group.size, peak)
 

@@ -4,7 +4,10 @@ replicas: 8
 batch_size: 256
 save_interval: 10
 expected:
+  kind: published
   metrics: {top1: 0.7691}
   tolerance: 0.003  # about twice the published deviation of 0.13 points
-  source: NVIDIA DeepLearningExamples, PaddlePaddle/Classification/RN50v1.5, 8 x A100 in TF32
+  source: NVIDIA, 8 x A100 in TF32
+  link: https://github.com/NVIDIA/DeepLearningExamples/tree/master/PaddlePaddle/Classification/RN50v1.5
   examples: {train: 1281167, val: 50000}
+  data: {classes: 9be65c467f39ace6}

@@ -15,7 +15,9 @@ weight_decay: 5e-4
 rand_crop_scale: 0.35,1
 save_interval: 0
 expected:
+  kind: baseline
   metrics: {top1: 0.738}
   tolerance: 0.02
-  source: the dense imagenette run, on 500 + 200 images of each class
+  source: the dense imagenette run
   examples: {train: 5000, val: 2000}
+  data: {train: f7cd3fcaaee2fc95, val: 64bd92ec8517bcb9}

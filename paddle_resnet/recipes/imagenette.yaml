@@ -12,7 +12,9 @@ weight_decay: 5e-4
 rand_crop_scale: 0.35,1
 save_interval: 0
 expected:
+  kind: baseline
   metrics: {top1: 0.71}
   tolerance: 0.03
-  source: stock PyTorch with the same network, size and epochs, on 500 + 200 images of each class
+  source: stock PyTorch with the same network, size and epochs
   examples: {train: 5000, val: 2000}
+  data: {train: f7cd3fcaaee2fc95, val: 64bd92ec8517bcb9}

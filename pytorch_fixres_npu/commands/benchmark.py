@@ -15,6 +15,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import cache, loader, sampler
 from pytorch_fixres_npu.dataloading.loader import Batch, Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import tracing
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import resnet
 
@@ -66,4 +67,6 @@ def run(config: Config, group: ProcessGroup) -> None:
             loops["baseline"] = stack.enter_context(baseline.loop(config, group, data))
         settle = 2 * loader.BATCHES_AHEAD * workers
         seconds = timing.time_interleaved(loops, config, group.device.wait, settle)
+        if config.profile:
+            timing.profile(log, group.is_main, loops["whole"], group.device.wait, tracing.trace)
     timing.report(log, seconds, config.batch_size * group.size, group.device.peak_bytes())

@@ -10,7 +10,10 @@ replicas: 8
 batch_size: 64
 learning_rate: 1e-3
 expected:
+  kind: published
   metrics: {top1: 0.791}
   tolerance: 0.003
-  source: facebookresearch/FixRes, README, FixResNet-50 v2
+  source: Facebook Research, FixResNet-50 v2
+  link: https://github.com/facebookresearch/FixRes
   examples: {train: 1281167, val: 50000}
+  data: {classes: 9be65c467f39ace6}

@@ -24,7 +24,10 @@ repeats: 4
 max_epoch_samples: 1281024  # an epoch is as long as without repeats
 eval_interval: 10
 expected:
+  kind: published
   metrics: {top1: 0.80858}
   tolerance: 0.003
   source: torchvision, ResNet50_Weights.IMAGENET1K_V2
+  link: https://pytorch.org/vision/stable/models/generated/torchvision.models.resnet50.html
   examples: {train: 1281167, val: 50000}
+  data: {classes: 9be65c467f39ace6}

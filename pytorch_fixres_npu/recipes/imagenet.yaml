@@ -7,7 +7,10 @@ replicas: 8
 batch_size: 64
 learning_rate: 0.02
 expected:
+  kind: published
   metrics: {top1: 0.770}
   tolerance: 0.003
-  source: facebookresearch/FixRes, README, ResNet-50 before fine-tuning
+  source: Facebook Research, ResNet-50 before fine-tuning
+  link: https://github.com/facebookresearch/FixRes
   examples: {train: 1281167, val: 50000}
+  data: {classes: 9be65c467f39ace6}

@@ -9,7 +9,9 @@ replicas: 1
 batch_size: 64
 learning_rate: 0.004
 expected:
+  kind: baseline
   metrics: {top1: 0.755}
   tolerance: 0.02
-  source: stock PyTorch with the same settings, on 500 + 200 images of each class
+  source: stock PyTorch with the same settings
   examples: {train: 5000, val: 2000}
+  data: {train: f7cd3fcaaee2fc95, val: 64bd92ec8517bcb9}

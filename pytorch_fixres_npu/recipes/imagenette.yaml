@@ -11,7 +11,9 @@ learning_rate: 0.05
 schedule: cosine
 warmup_epochs: 3
 expected:
+  kind: baseline
   metrics: {top1: 0.77}
   tolerance: 0.02
-  source: stock PyTorch with the same settings, on 500 + 200 images of each class
+  source: stock PyTorch with the same settings
   examples: {train: 5000, val: 2000}
+  data: {train: f7cd3fcaaee2fc95, val: 64bd92ec8517bcb9}

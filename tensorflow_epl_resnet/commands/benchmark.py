@@ -19,7 +19,7 @@ from tensorflow_epl_resnet.commands import comparison, mock
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import optimizers
+from tensorflow_epl_resnet.engine import optimizers, tracing
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import shards
 
@@ -70,6 +70,8 @@ def run(config: Config, group: ProcessGroup) -> None:
             "whole": lambda: (float(trainer.step(*batch)) for batch in batches()),
         }
         seconds = timing.time_interleaved(loops, config, lambda: None)
+        if config.profile:
+            timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
     timing.report(log, seconds, config.batch_size * group.size, group.device_bytes())
 
 

@@ -21,7 +21,7 @@ from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.distributed.process_group import ProcessGroup
-from tensorflow_vnet.engine import evaluation
+from tensorflow_vnet.engine import evaluation, tracing
 from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
@@ -76,6 +76,8 @@ def run(config: Config, group: ProcessGroup) -> None:
     }
     counts: Any = SimpleNamespace(benchmark_steps=config.warmup_steps, benchmark_warmup_steps=5)
     seconds = timing.time_interleaved(loops, counts, _wait)
+    if config.profile:
+        timing.profile(log, group.is_main, loops["whole"], _wait, tracing.trace)
     peak = (
         None if group.device == "cpu" else tf.config.experimental.get_memory_info("GPU:0")["peak"]
     )

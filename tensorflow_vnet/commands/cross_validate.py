@@ -26,6 +26,8 @@ def cross_validate(config: Config, group: ProcessGroup) -> None:
     if checkpoints.newest_manifest(home):
         raise UsageError(f"{home} holds a run of one split. Choose another --out.")
     stored = run_folder.stored_settings(home, APP) or {}
+    if stored.get("seeds"):
+        raise UsageError(f"{home} holds runs of several seeds. Give --seeds again.")
     config = settings.inherit(config, stored, ["surface_tolerance"])
     if (before := stored.get("surface_tolerance")) not in (None, config.surface_tolerance):
         raise UsageError(f"the folds in {home} are scored at --surface-tolerance {before}.")
@@ -66,6 +68,7 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         samples=sum(round(part["throughput"] * part["seconds"]) for part in parts),
         seconds=sum(part["seconds"] for part in parts),
         weights_sha256=None,
+        identity=parts[0].get("data_identity"),  # fold 0 has every case, on one side or the other
         warnings=list(dict.fromkeys(text for part in parts for text in part["warnings"])),
     )
     summary |= {key: parts[0][key] for key in ("engine", "plan", "precision") if key in parts[0]}

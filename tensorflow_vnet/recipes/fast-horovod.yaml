@@ -19,7 +19,10 @@ augment: true
 flip_axes: [x]
 mirror: true
 expected:
+  kind: baseline
   metrics: {soft_dice.Anterior: 0.8409}
   tolerance: 0.0009
-  source: NVIDIA/DeepLearningExamples, TensorFlow/Segmentation/VNet, README, 8 GPUs, 320 epochs
+  source: NVIDIA's score with its own recipe, on 8 GPUs in 320 epochs
+  link: https://github.com/NVIDIA/DeepLearningExamples/tree/master/TensorFlow/Segmentation/VNet
   examples: {train: 234, val: 26}
+  data: {train: d520d5761796f447, val: 652a72e3d2d325a1}

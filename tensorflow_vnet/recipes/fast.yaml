@@ -16,7 +16,10 @@ augment: true
 flip_axes: [x]
 mirror: true
 expected:
+  kind: baseline
   metrics: {soft_dice.Anterior: 0.8537}
   tolerance: 0.0037
-  source: NVIDIA/DeepLearningExamples, TensorFlow/Segmentation/VNet, README, one GPU, 80 epochs
+  source: NVIDIA's score with its own recipe, in ten times the epochs
+  link: https://github.com/NVIDIA/DeepLearningExamples/tree/master/TensorFlow/Segmentation/VNet
   examples: {train: 234, val: 26}
+  data: {train: d520d5761796f447, val: 652a72e3d2d325a1}

@@ -18,7 +18,9 @@ augment: true
 flip_axes: [x]
 mirror: true
 expected:
-  metrics: {dice.Anterior: 0.8975, dice.Posterior: 0.8807}
+  kind: baseline
+  metrics: {dice.Anterior: 0.8936, dice.Posterior: 0.875}
   tolerance: 0.01
-  source: nnU-Net's mean over all five folds, as given in MONAI's tutorials
+  source: a separate implementation with the same settings, on the same fold
   examples: {train: 208, val: 52}
+  data: {train: ef11a48be0a796db, val: 9c9120ed3602fc5f}

@@ -9,7 +9,10 @@ base_lr: 1e-4
 gradient_clipping: none
 augment: true
 expected:
+  kind: published
   metrics: {soft_dice.Anterior: 0.8537}
   tolerance: 0.01
-  source: NVIDIA/DeepLearningExamples, TensorFlow/Segmentation/VNet, README, one GPU in FP32
+  source: NVIDIA, one GPU in FP32
+  link: https://github.com/NVIDIA/DeepLearningExamples/tree/master/TensorFlow/Segmentation/VNet
   examples: {train: 234, val: 26}
+  data: {train: d520d5761796f447, val: 652a72e3d2d325a1}

@@ -1,11 +1,21 @@
 import re
 
+from common.cli import recipes
 from tools import results
 
 
 def test_the_results_table_is_current():
     assert results.page() == results.PAGE.read_text(encoding="utf-8"), "run: make results"
-    assert re.search(r"`imagenet-amp` \| top1 0.7693 .*\| not run \|", results.table())
+    assert "`imagenet-amp` [0.7693]" in results.not_run()
+
+
+def test_only_a_vendors_own_recipe_says_reproduced_and_every_figure_names_its_data():
+    assert "reproduced" in results.table("published")
+    assert "reproduced" not in results.table("baseline")
+    for file in results.ROOT.glob("*/recipes/*.yaml"):
+        if expected := recipes.read_yaml(file).get("expected"):
+            assert expected["data"], file
+            assert expected["kind"] == "baseline" or expected["link"].startswith("https://"), file
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -19,15 +19,19 @@ def driver(request, tmp_path_factory):
     driver = Driver(app, tmp_path_factory.mktemp(app.name))
     app.kind.write(driver.data)
 
-    def state(score, tolerance):
+    def state(score, tolerance, **more):
         figure = {"metrics": {app.kind.score: score}, "tolerance": tolerance, "source": "<none>"}
-        recipe = app.recipe | {"epochs": EPOCHS, "expected": figure | {"examples": app.kind.sizes}}
+        recipe = app.recipe | {
+            "epochs": EPOCHS,
+            "expected": figure | {"examples": app.kind.sizes, **more},
+        }
         driver.recipe.write_text(yaml.safe_dump(recipe))
 
     # A first run misses a perfect score. Later ones must come within an image of its own.
     state(1.0, 0.0)
     driver.train("first").finish()
-    state(summary(driver.home / "first")["metrics"][app.kind.score], 0.04)
+    first = summary(driver.home / "first")
+    state(first["metrics"][app.kind.score], 0.04, kind="published", data=first["data_identity"])
     return driver
 
 

@@ -1,5 +1,6 @@
 """Export, predict, benchmark, doctor, and bad input."""
 
+import re
 import shutil
 
 import pytest
@@ -59,3 +60,13 @@ def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
 def test_wrong_flags_are_named_and_nothing_is_written(driver, tmp_path, flags, named):
     driver.train(tmp_path / "out", *flags).refused(named)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_profile_has_the_frameworks_trace_and_shows_the_convolutions(driver):
+    text = driver.start("benchmark", "--recipe", driver.recipe, "--profile").finish().out
+    rows = re.findall(r"^(\S.*?) +[\d.]+ +([\d.]+)%$", text, re.MULTILINE)
+    assert sum(float(share) for _, share in rows) == pytest.approx(100, abs=1)
+    assert any("conv" in name.lower() for name, _ in rows)
+    files = (driver.home / re.search("Trace: (.*)", text)[1]).rglob("*.*")
+    assert any(file.suffix in (".json", ".pb") and file.stat().st_size > 10_000 for file in files)

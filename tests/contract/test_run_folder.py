@@ -4,10 +4,13 @@ import json
 import os
 import pty
 import re
+import shutil
 import termios
 from contextlib import suppress
 
+import numpy as np
 import pytest
+import yaml
 
 from tests.contract.driver import EPOCHS, checkpoints, log_records, other_warnings, summary
 from tests.devices import DEVICE
@@ -107,3 +110,27 @@ def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe
     for result in (first, again):
         assert result["verdict"] == "not comparable"
         assert result["departures"] == [f"epochs is 1, not {EPOCHS}"]
+
+
+@pytest.mark.slow
+def test_seeds_resume_and_their_verdict_is_lost_on_swapped_data(driver, unbroken, tmp_path):
+    data, out = shutil.copytree(driver.data, tmp_path / "data"), tmp_path / "seeds"
+    first = yaml.safe_load((unbroken / "config.yaml").read_text())["seed"]
+    shutil.copytree(unbroken, out / f"seed-{first}", symlinks=True)
+    assert "already finished" in driver.train(out, "--seeds", 2).finish().out
+    pooled, runs = summary(out), [summary(out / f"seed-{first + n}") for n in (0, 1)]
+    scores, name = [run["metrics"][driver.app.kind.score] for run in runs], driver.app.kind.score
+    assert runs[0]["weights_sha256"] != runs[1]["weights_sha256"]
+    assert pooled["metrics"][name] == pytest.approx(np.mean(scores))
+    assert pooled["spread"][name] == pytest.approx(np.std(scores, ddof=1))
+    assert pooled["verdict"] == ("reproduced" if np.mean(scores) >= scores[0] - 0.04 else "below")
+    driver.train(out).refused("--seeds")
+    driver.train(unbroken, "--seeds", 2).refused("one seed")
+
+    one, other = (driver.app.kind.files(data, split)[0] for split in ("train", "val"))
+    contents = one.read_bytes(), other.read_bytes()
+    other.write_bytes(contents[0])
+    one.write_bytes(contents[1])
+    driver.train(tmp_path / "swapped", "--data", data).finish()
+    assert summary(tmp_path / "swapped")["verdict"] == "not comparable"
+    assert "other validation files" in summary(tmp_path / "swapped")["departures"][-1]

@@ -94,7 +94,22 @@ def test_verdicts(config, examples, top1, result):
     assert verdict.judge(expected, training, {"val": examples}, {"top1": top1}) == result
 
 
-@pytest.mark.parametrize("change", [{"metrics": {"top1": "76.9"}}, {"metrics": 3}, {"sauce": ""}])
+def test_a_baseline_is_met_and_never_reproduced():
+    expected = verdict.read_expected(BLOCK | {"kind": "Baseline"}, Schema(), Path("r.yaml"))
+    found = [verdict.judge(expected, {}, {"val": 9}, {"top1": top1})[0] for top1 in (0.9, 0.1)]
+    assert found == ["met", "below"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"metrics": {"top1": "76.9"}},
+        {"metrics": 3},
+        {"sauce": ""},
+        {"kind": "own"},
+        {"data": {"test": "1"}},
+    ],
+)
 def test_a_wrong_figure_is_refused(change):
     with pytest.raises(UsageError, match="expected"):
         verdict.read_expected(BLOCK | change, Schema(), Path("r.yaml"))

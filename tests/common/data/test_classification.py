@@ -10,6 +10,7 @@ from PIL import Image
 from common import checkpoints
 from common.cli import doctor
 from common.data import classification, fingerprints
+from common.data.image_folders import list_images
 from common.data.pixels import Reading
 from common.errors import UsageError
 
@@ -122,3 +123,22 @@ def test_predict_checks_first_that_it_can_write(root):
     (root / "taken").touch()
     with pytest.raises(UsageError, match=r"cannot write .*taken"):
         classification.list_inputs(config_for(None, out=root / "taken/out"), GROUP, [root])
+
+
+@pytest.mark.parametrize(
+    ("change", "differs"),
+    [("rename", set()), ("edit", {"val"}), ("relabel", {"val"}), ("swap", {"train", "val"})],
+)
+def test_the_datas_identity_follows_contents_labels_and_sides(sample, tmp_path, change, differs):
+    root = shutil.copytree(sample, tmp_path / "data")
+    one, other = root / "val/disc/disc_000.jpg", root / "train/disc/disc_000.jpg"
+    content = one.read_bytes()
+    if change == "edit":
+        one.write_bytes(content[:-3] + bytes([content[-3] ^ 1]) + content[-2:])
+    elif change == "swap":
+        one.write_bytes(other.read_bytes())
+        other.write_bytes(content)
+    else:
+        one.rename(root / ("val/ring/z.jpg" if change == "relabel" else "val/disc/z.jpg"))
+    before, after = (fingerprints.identity(list_images(data).index()) for data in (sample, root))
+    assert {split for split in before if before[split] != after[split]} == differs

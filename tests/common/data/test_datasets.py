@@ -8,8 +8,11 @@ import threading
 
 import pytest
 
-from common.data import datasets
+from common.cli import recipes
+from common.data import datasets, fingerprints
+from common.data.image_folders import list_images
 from common.errors import UsageError
+from tests.contract.driver import ROOT
 
 
 @pytest.fixture
@@ -78,3 +81,28 @@ def test_without_a_download_the_archive_can_be_put_where_the_message_says(publis
     assert place.read_bytes() == content[:100]
     place.write_bytes(content)
     assert (datasets.locate("hippocampus") / "train/a.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("imagenette", 7000), ("flowers", 1000), ("cifar10", 4)]
+)
+def test_a_subset_takes_the_listed_files_of_the_whole_set(tmp_path, monkeypatch, name, count):
+    monkeypatch.setenv("REPRISE_CACHE", str(tmp_path))
+    lines = (datasets.SUBSET_LISTS / f"{name}.txt").read_text().split()
+    for line in [*lines, "train/other/other.jpg"]:
+        file = tmp_path / datasets.PUBLIC[name].folder / line.split("/", name == "flowers")[-1]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(line)
+    subset = datasets.locate(f"{name}-subset")
+    found = {str(f.relative_to(subset)): f.read_text() for f in subset.rglob("*") if f.is_file()}
+    assert found == {line: line for line in lines} and len(found) == count
+
+
+def test_the_imagenette_list_gives_the_data_that_the_recipes_state(
+    real_data, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("REPRISE_CACHE", str(tmp_path))
+    (tmp_path / datasets.PUBLIC["imagenette"].folder).symlink_to(real_data / "imagenette")
+    identity = fingerprints.identity(list_images(datasets.locate("imagenette-subset")).index())
+    for recipe in ROOT.glob("*/recipes/imagenette*.yaml"):
+        assert recipes.read_yaml(recipe)["expected"]["data"] == identity, recipe

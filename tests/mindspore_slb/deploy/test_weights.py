@@ -6,6 +6,7 @@ import pytest
 from mindspore import Tensor, nn
 from mindspore.common.dtype import QuantDtype
 from mindspore_gs.quantization.slb import SlbQuantAwareTraining
+from safetensors.numpy import save_file
 
 from common import checkpoints
 from common.deploy.preprocessing import with_inference
@@ -14,10 +15,11 @@ from common.errors import UsageError
 from mindspore_slb import slb
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import weight_loader
-from mindspore_slb.engine import checkpointing
+from mindspore_slb.deploy.float_weights import from_torchvision
+from mindspore_slb.engine import checkpointing, optimizers
 from mindspore_slb.engine.optimizers import SmoothedCrossEntropy
 from mindspore_slb.modeling import resnet
-from tests import known_logits
+from tests import known_logits, parity
 from tests.mindspore_slb import reference_network
 from tests.mindspore_slb.commands.test_training import new_run
 from tests.mindspore_slb.files import float_weights, smooth_images
@@ -111,3 +113,25 @@ def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
         weight_loader.load_pretrained(export_of_fixres(tmp_path / "other", weights, [0.5] * 3))
     with pytest.raises(UsageError, match="not a ResNet-18"):
         weight_loader.load_pretrained(export_of_fixres(tmp_path / "tiny", float_weights(), [1] * 3))
+
+
+def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks(tmp_path):
+    config, first = (
+        Config(quant_type="float", weight_decay=0, use_label_smooth=False),
+        parity.first_weights(),
+    )
+    save_file(first, tmp_path / "first")
+    network, renamed = (
+        resnet.for_training(config, parity.CLASSES),
+        from_torchvision(tmp_path / "first"),
+    )
+    resnet.load(network, renamed, whole=False)
+    train = optimizers.build(config, network, parity.RATE).train_network.set_train()
+    batches = zip(parity.IMAGES.transpose(0, 1, 4, 2, 3), parity.LABELS.astype("i4"), strict=True)
+    losses = [float(train(Tensor(images.copy()), Tensor(labels))) for images, labels in batches]
+    last = {
+        renamed[n].tobytes(): values
+        for n, values in slb.hard_weights(network).items()
+        if n in renamed
+    }
+    parity.check(losses, {name: last[values.tobytes()] for name, values in first.items()})

@@ -15,7 +15,7 @@ from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, precision, profiler, program
 from paddle_resnet.modeling import resnet
-from tests import mixed_loss
+from tests import mixed_loss, parity
 
 TINY = Config(model_arch_name="ResNet8", image_shape=(3, 16, 16), batch_size=6, replicas=1)
 IMAGES = np.random.default_rng(0).standard_normal((6, 3, 16, 16), dtype=np.float32)
@@ -173,3 +173,17 @@ def test_adamws_first_step_is_the_rate_and_its_decay_spares_bn():
     after = trainer.network.weights()
     for name, kept in (("conv1.weight", 1 - 0.1 * 0.5), ("bn1.weight", 1)):
         np.testing.assert_allclose(abs(after[name] - kept * before[name]), 0.1, rtol=0.01)
+
+
+def test_three_updates_are_those_of_the_other_frameworks():
+    own = {"momentum": parity.MOMENTUM, "weight_decay": 0, "label_smoothing": 0, "batch_size": 8}
+    config = Config(model_arch_name="ResNet18", image_shape=(3, 64, 64), replicas=1, **own)
+    first = parity.first_weights()
+    network = resnet.create(config, parity.CLASSES, first | {"fc.weight": first["fc.weight"].T})
+    trainer, losses = program.build(config, network, ProcessGroup()), []
+    trainer.optimizer.set_lr(parity.RATE)
+    for images, labels in zip(parity.IMAGES.transpose(0, 1, 4, 2, 3), parity.LABELS, strict=True):
+        batch = Batch([], paddle.to_tensor(images.copy()), paddle.to_tensor(labels))
+        losses.append(float(trainer.step(iter([batch]))[0]))
+    last = network.weights()
+    parity.check(losses, last | {"fc.weight": last["fc.weight"].T})

@@ -20,7 +20,7 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import resnet
-from tests import mixed_loss
+from tests import mixed_loss, parity
 from tests.devices import nvidia_smi
 
 TINY = Config(architecture="ResNet8", precision="float32", batch_size=6)
@@ -160,3 +160,15 @@ def test_torchvisions_second_recipe_has_its_rate_sizes_and_epoch():
     assert optimizers.learning_rate(config, 5 * steps, steps) == 0.5
     decayed, spared = engine(bn_weight_decay=False).optimizer.param_groups
     assert (len(decayed["params"]), len(spared["params"]), spared["weight_decay"]) == (11, 18, 0)
+
+
+def test_three_updates_are_those_of_the_other_frameworks():
+    config = replace(TINY, architecture="ResNet18", batch_size=8, weight_decay=0)
+    first = {name: torch.from_numpy(values) for name, values in parity.first_weights().items()}
+    network = resnet.create("ResNet18", parity.CLASSES, weights=first)
+    trainer, losses = Trainer(config, ProcessGroup(device.Device("cpu")), network), []
+    trainer.set_training()
+    for pixels, labels in zip(*map(torch.from_numpy, (parity.PIXELS, parity.LABELS)), strict=True):
+        batch = Batch(torch.arange(8), pixels, labels, None)
+        losses.append(float(trainer.step(iter([batch]), lr=parity.RATE).flatten()[0]))
+    parity.check(losses, {name: t.numpy() for name, t in resnet.weights_of(network).items()})

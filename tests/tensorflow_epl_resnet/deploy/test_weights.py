@@ -9,8 +9,9 @@ from common.errors import UsageError
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import hub_weights, onnx_file, weight_loader
+from tensorflow_epl_resnet.engine import optimizers
 from tensorflow_epl_resnet.modeling import resnet
-from tests import known_logits
+from tests import known_logits, parity
 
 
 def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
@@ -36,3 +37,26 @@ def test_the_onnx_file_pads_and_strides_as_the_network(version, side):
     session = onnxruntime.InferenceSession(onnx_file.build(backbone, classifier, side))
     (logits,) = session.run(None, {"images": pixels.transpose(0, 3, 1, 2)})
     np.testing.assert_allclose(logits, classifier.logits(backbone(pixels)), rtol=1e-3, atol=1e-3)
+
+
+def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks():
+    own = {"optimizer": "sgd", "learning_rate": parity.RATE, "weight_decay": 0}
+    config = Config(depth="18", resnet_version="torchvision", batch_size=8, **own)
+    trainer, first = optimizers.build(config, parity.CLASSES), parity.first_weights()
+    variables = {"fc.weight": trainer.loss.kernel, "fc.bias": trainer.loss.bias}
+    for conv, bn, layer in hub_weights._named(trainer.model):
+        variables |= {
+            f"{conv}.weight": layer.kernel,
+            f"{bn}.weight": layer.gamma,
+            f"{bn}.bias": layer.beta,
+        }
+    for name, values in first.items():
+        variables[name].assign(values.transpose(2, 3, 1, 0) if values.ndim == 4 else values)
+    losses = [
+        float(trainer.step(*batch))
+        for batch in zip(parity.PIXELS, parity.LABELS.astype("i4"), strict=True)
+    ]
+    last = {name: variable.numpy() for name, variable in variables.items()}
+    parity.check(
+        losses, {n: w.transpose(3, 2, 0, 1) if w.ndim == 4 else w for n, w in last.items()}
+    )

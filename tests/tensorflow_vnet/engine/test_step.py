@@ -1,5 +1,7 @@
 """The network, the losses and the update rules, against formulas in NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +12,7 @@ from tensorflow_vnet.engine import optimizers
 from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling import losses
 from tensorflow_vnet.modeling.vnet import Convolution, Unit, VNet
+from tests.numpy_networks import Tape
 
 RANDOM = np.random.default_rng(0)
 VOLUMES = RANDOM.standard_normal((2, 8, 8, 8, 1), np.float32)
@@ -115,3 +118,34 @@ def test_an_overflow_skips_the_step_and_halves_the_scale():
     step(VOLUMES * np.float32(1e30), MASKS, 0.1)
     np.testing.assert_array_equal(values(step.network.variables), before)
     assert (int(step.loss_scale.value), int(step.loss_scale.skipped_steps)) == (2**14, 1)
+
+
+def test_the_forward_and_backward_pass_are_those_of_a_vnet_in_numpy():
+    config = Config(downscale_blocks=(1, 2), upscale_blocks=(1,), base_width=4)
+    network, tape = VNet(config, channels=1, labels=2), Tape()
+    own = {id(variable): variable.numpy().astype("f8") for variable in network.trainable_variables}
+
+    def convolve(x, layer, stride=1):
+        kernel = own[id(layer.kernel)]
+        x = tape.upsample(x, kernel) if stride == "up" else tape.convolve(x, kernel, stride)
+        return tape.add(x, own[id(layer.bias)])
+
+    def unit(x, layer, stride=1):
+        x = convolve(x, layer.convolution, stride)
+        return tape.relu(tape.normalise(x, own[id(layer.gamma)], own[id(layer.beta)], 1e-3))
+
+    def residual(x, level):
+        return tape.add(x, functools.reduce(unit, level.block, x))
+
+    x = tape.add(unit(VOLUMES.astype("f8"), network.first), VOLUMES.repeat(4, -1))
+    skip = residual(unit(x, network.down[0].entry, 2), network.down[0])
+    x = residual(unit(skip, network.down[1].entry, 2), network.down[1])
+    x = residual(tape.join(unit(x, network.up[0].entry, "up"), skip), network.up[0])
+    expected = convolve(unit(x, network.last, "up"), network.output)
+    pull = RANDOM.standard_normal(expected.shape, np.float32)
+    with tf.GradientTape() as theirs:
+        logits = network(tf.constant(VOLUMES), training=True)
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+    gradients = values(theirs.gradient(logits, network.trainable_variables, tf.constant(pull)))
+    wanted = np.concatenate([one.ravel() for one in tape.gradients(pull, own.values())])
+    np.testing.assert_allclose(gradients, wanted, atol=1e-4 * np.abs(wanted).max())

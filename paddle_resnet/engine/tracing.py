@@ -1,0 +1,20 @@
+"""benchmark --profile, with Paddle's profiler."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import paddle
+
+
+def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
+    """Write a trace for Chrome or Perfetto, and return each operator's seconds."""
+    with paddle.profiler.Profiler(on_trace_ready=lambda _: None) as profiler:
+        steps()
+    profiler.export(str(folder / "trace.json"), "json")
+    events = json.loads((folder / "trace.json").read_bytes())["traceEvents"]
+    kernels = [event for event in events if event.get("cat") == "Kernel"]  # of a GPU
+    return [
+        (event["name"].partition("[")[0], event["dur"] / 1e6)
+        for event in kernels or (event for event in events if event.get("cat") == "Operator")
+    ]

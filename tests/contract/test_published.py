@@ -1,0 +1,100 @@
+"""The published recipes that need ImageNet or a card: their settings, and their first steps."""
+
+import importlib
+import math
+
+import pytest
+
+from tests.contract.conftest import UNDER_TEST
+from tests.contract.driver import log_records, wait_until
+from tests.devices import DEVICE
+from tests.known_logits import PRETRAINED
+from tools import results
+
+# As the vendors' scripts, configuration files and READMEs state them.
+NVIDIA = {"model_arch_name": "ResNet50", "epochs": 90, "replicas": 8, "batch_size": 256}
+NVIDIA |= {"lr": 0.256, "momentum": 0.875, "weight_decay": 3.0517578125e-05, "warmup_epochs": 5}
+NVIDIA |= {"label_smoothing": 0.1, "bn_weight_decay": False, "crop_size": 224, "resize_short": 256}
+AMP = NVIDIA | {"amp": True, "scale_loss": 128, "use_dynamic_loss_scaling": True}
+AMP |= {"data_layout": "NHWC"}
+FIXRES = {"architecture": "ResNet50", "replicas": 8, "batch_size": 64, "momentum": 0.9}
+FIXRES |= {"weight_decay": 1e-4, "resize": "height", "schedule": "step", "step_epochs": 30}
+FINETUNE = FIXRES | {"stage": "finetune", "input_size": 384, "learning_rate": 1e-3}
+TORCHVISION = {"epochs": 600, "replicas": 8, "batch_size": 128, "learning_rate": 0.5 * 64 / 1024}
+TORCHVISION |= {"schedule": "cosine", "warmup_epochs": 5, "weight_decay": 2e-5, "repeats": 4}
+TORCHVISION |= {"label_smoothing": 0.1, "mixup": 0.2, "cutmix": 1, "random_erasing": 0.1}
+TORCHVISION |= {"trivial_augment": True, "bn_weight_decay": False, "train_size": 176}
+HUAWEI = {"net_name": "resnet18", "optimizer": "Momentum", "momentum": 0.9, "weight_decay": 1e-4}
+HUAWEI |= {"loss_scale": 1024, "epochs": 100, "label_smooth_factor": 0.1, "t_start_val": 1}
+HUAWEI |= {"train_image_size": 224, "enable_bn_calibration": False, "search": "scores"}
+CIFAR = {"batch_size": 32, "lr_decay_mode": "poly", "warmup_epochs": 5, "lr_init": 0.01}
+CIFAR |= {"lr_max": 0.1, "t_start_time": 0.2, "t_end_time": 0.6, "t_factor": 1.2}
+IMAGENET = {"batch_size": 256, "lr_decay_mode": "linear", "warmup_epochs": 2, "lr_init": 0}
+IMAGENET |= {"lr_max": 0.8, "lr_end": 0, "t_start_time": 0.4, "t_end_time": 0.9, "t_factor": 1.12}
+IMAGENET |= {"class_num": 1001, "dense_init": "TruncatedNormal"}
+SLB = {"W4": (0.9534, 0.6858), "W2": (0.9503, 0.6840), "W1": (0.9485, 0.6653)}
+SLB |= {"W4A8": (0.9493, 0.6810), "W2A8": (0.9463, 0.6792), "W1A8": (0.9450, 0.6590)}
+
+STATED = {
+    "paddle_resnet": {
+        "imagenet-tf32": (0.7691, NVIDIA | {"amp": False}),
+        "imagenet-amp": (0.7693, AMP),
+        "imagenet-amp-asp": (0.7672, AMP | {"prune_model": True, "mask_algo": "mask_1d"}),
+        "imagenet-amp-qat": (None, AMP | {"qat": True, "epochs": 10, "lr": 0.00005}),
+    },
+    "pytorch_fixres_npu": {
+        "imagenet": (0.770, FIXRES | {"epochs": 120, "learning_rate": 0.02, "repeats": 3}),
+        "imagenet-finetune-v1": (0.790, FINETUNE | {"epochs": 56, "transform": "v1"}),
+        "imagenet-finetune-v2": (0.791, FINETUNE | {"epochs": 31, "transform": "v2"}),
+        "imagenet-torchvision-v2": (0.80858, TORCHVISION),
+    },
+    "mindspore_slb": {
+        f"{data}-{kind.lower()}": (top1, HUAWEI | own | {"quant_type": kind})
+        for kind, figures in SLB.items()
+        for data, own, top1 in zip(("cifar10", "imagenet"), (CIFAR, IMAGENET), figures, strict=True)
+    },
+}
+CASES = [(app.name, recipe) for app in UNDER_TEST for recipe in STATED.get(app.name, ())]
+
+
+def read(app, recipe):
+    arguments = importlib.import_module(f"{app}.arguments")
+    return arguments.read(["train", "--recipe", recipe, "--data", "x"])[1]
+
+
+def test_every_recipe_that_has_not_been_run_is_listed():
+    unrun = [one for one in results.read_recipes() if one.expected and not one.summaries]
+    assert unrun and [one.name for one in unrun if one.name not in STATED[one.app]] == []
+
+
+@pytest.mark.parametrize(("app", "recipe"), CASES)
+def test_the_settings_are_the_vendors(app, recipe):
+    config, (top1, stated) = read(app, recipe), STATED[app][recipe]
+    assert {name: getattr(config, name) for name in stated} == stated
+    assert (config.expected.metrics["top1"] if config.expected else None) == top1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("app", "recipe"), CASES)
+def test_the_first_steps_run_with_a_small_batch(driver, real_data, tmp_path, app, recipe):
+    config, flags = read(app, recipe), ["--batch-size", 2]
+    flags += ["--pretrained", PRETRAINED] if config.checkpoint else []
+    flags += ["--amp", "false"] if getattr(config, "amp", False) and DEVICE == "cpu" else []
+    if app != "mindspore_slb":
+        flags += ["--replicas", 1, "--print-interval", 1]
+    command = "finetune" if getattr(config, "is_finetune", False) else "train"
+    run = driver.start(
+        command, "--recipe", recipe, "--data", driver.data, "--out", tmp_path, *flags
+    )
+
+    def losses():
+        is_whole = (log := tmp_path / "log.json").exists() and log.read_bytes().endswith(b"\n")
+        steps = (
+            [r["data"] for r in log_records(tmp_path) if len(r["step"]) == 2] if is_whole else []
+        )
+        return [data["train.loss"] for data in steps if "train.loss" in data]
+
+    wait_until(lambda: len(losses()) >= 2 or run.process.poll() is not None, seconds=240)
+    assert run.process.poll() is None, run.process.communicate()
+    driver.end_all()
+    assert all(0 < loss < math.inf for loss in losses())

@@ -1,0 +1,96 @@
+"""The READMEs' commands: all of them parse, and those that can run here do, on little data."""
+
+import importlib
+import re
+import shlex
+import shutil
+
+import pytest
+
+from common.data.datasets import write_sample
+from tests.contract.driver import ROOT, Command
+
+# For a cluster, for Horovod, or with a word such as DIR in the place of a path.
+ELSEWHERE = re.compile(r"^srun |horovod| [A-Z_]{3,}( |$)")
+SHORTER = {
+    "paddle_resnet": "--budget 0.1 --model-arch-name ResNet18 --crop-size 64",
+    "pytorch_fixres_npu": "--budget 0.1 --architecture ResNet18 --input-size 64",
+    "tensorflow_epl_resnet": "--budget 0.1 --depth 18 --image-size 64",
+    "mindspore_slb": "--budget 0 --train-image-size 32",
+    "tensorflow_vnet": "--budget 0.002",
+}
+
+
+def commands_of(app):
+    """Yield each line, and its words after run.sh. The root's README names the app by `cd`."""
+    for page in (ROOT / "README.md", ROOT / app / "README.md"):
+        for block in re.findall(r"```bash\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+            lines = re.split(r"\n| && ", re.sub(r" +#.*|\\\n", "", block))
+            if page.parent.name == app or f"cd {app}" in lines:
+                found = ((line, line.partition("bash run.sh")) for line in lines)
+                yield from (
+                    (line, shlex.split(rest)) for line, (_, is_ours, rest) in found if is_ours
+                )
+
+
+def read(app, words):
+    arguments = importlib.import_module(f"{app}.arguments")
+    if words[:1] == ["inference"]:
+        return "inference", importlib.import_module(f"{app}.commands.inference_config").read(
+            words[1:]
+        )
+    is_script = words and words[0].endswith(".py")
+    return (arguments.read(words[1:], words[0]) if is_script else arguments.read(words))[:2]
+
+
+def write_photos(home):
+    write_sample(home / "all", train=6, val=2)
+    shutil.copytree(home / "all/train", home / "photos")
+    shutil.copytree(home / "all/val/ring", home / "new-photos")
+
+
+def write_scans(home):
+    from tensorflow_vnet.dataloading import sample
+
+    sample.write(home / "all", cases=10, tests=2, largest=(14, 16, 12))
+    for name in ("new-scans", "dicom-folder"):
+        shutil.copytree(home / "all/imagesTs", home / name)
+    shutil.copytree(home / "all", home / "Task09_Spleen")
+    for name, source in {
+        "scans": "imagesTr",
+        "masks": "labelsTr",
+        "their-masks": "labelsTr",
+    }.items():
+        (home / name).mkdir()
+        for number, file in enumerate(sorted((home / "all" / source).iterdir())):
+            shutil.copy(file, home / name / f"patient{number}.nii.gz")
+
+
+def shortened(app, words):
+    command, config = read(app, words)
+    if command in ("inference", "benchmark"):
+        return [*words, "--benchmark-steps", 2, "--benchmark-warmup-steps", 1]
+    if command != "train":
+        return words
+    is_planned = config.name in ("own-data", "auto") and not config.checkpoint
+    flags = SHORTER[app] if is_planned else "--epochs 2"
+    return [*words, *flags.split(), *["--data", "all"] * bool(config.dataset)]
+
+
+def test_every_command_parses(driver):
+    commands = list(commands_of(driver.app.name))
+    assert len(commands) > 4
+    for _, words in commands:
+        assert read(driver.app.name, words)
+
+
+@pytest.mark.slow
+def test_the_commands_run_in_their_order(driver, real_data, tmp_path):
+    app, done = driver.app.name, [[]]  # another test runs the demo
+    (write_photos if driver.app.kind.score == "top1" else write_scans)(tmp_path)
+    for line, words in commands_of(app):
+        if words not in done and not ELSEWHERE.search(line):
+            driver.started.append(Command(driver.app, shortened(app, words), tmp_path))
+            driver.started[-1].finish(seconds=600)
+            done.append(words)
+    assert len(done) > 3
