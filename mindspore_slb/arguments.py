@@ -41,7 +41,7 @@ GROUPS = {
     "benchmark": "recipe input device data weights network form processes speed profiling",
     "doctor": "recipe input device data weights",
 }
-_FOR_FILES = {"checkpoint", "batch_size", "benchmark_steps", "benchmark_warmup_steps"}
+_FOR_FILES = {"checkpoint", "device", "batch_size", "benchmark_steps", "benchmark_warmup_steps"}
 _DEVICES = {"GPU": "cuda", "Ascend": "npu"}
 
 
@@ -138,13 +138,20 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         f"--checkpoint-path is one folder's name, not {folder}. Its place is --output-path": (
             "/" in folder or folder.startswith(".") or folder in (run_folder.EXPORT, "tensorboard")
         ),
+        "--checkpoint-path float is where the float stage goes. Choose another": (
+            folder == FLOAT and config.pretrained
+        ),
         "--replicas follows the number of processes here. Use --nproc": "replicas" in flags,
         "--compare times one process. Leave out --nproc": config.compare and config.nproc > 1,
         "benchmark times a checkpoint's files in one process on the CPU. Give --checkpoint with "
         "no more than --batch-size and the numbers of steps": (
             command == "benchmark"
             and flags.keys() & {"checkpoint", "pretrained", "classes"}
-            and ("checkpoint" not in flags or flags.keys() - _FOR_FILES)
+            and (
+                "checkpoint" not in flags
+                or flags.keys() - _FOR_FILES
+                or config.device not in ("auto", "cpu")
+            )
         ),
         "--profile traces one network. Leave out --compare": config.compare and config.profile,
         "--search latent needs --optimizer AdamW": (
@@ -152,6 +159,11 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         ),
         "--boost-mode takes neither AdamW nor --pretrained. Leave it out": (
             config.boost_mode != "O0" and (config.optimizer == "AdamW" or config.pretrained)
+        ),
+        "the recipe's budget plans a training under --pretrained alone. Give that, or --epochs": (
+            command == "train"
+            and "budget" in config.given - flags.keys()
+            and not (config.pretrained or "epochs" in config.given)
         ),
         "--budget chooses the number of epochs. Leave out either it or --epochs": (
             "budget" in flags and "epochs" in config.given

@@ -36,7 +36,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
-    if command == "train" and config.seeds:
+    if command in ("train", "demo") and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files)

@@ -32,8 +32,8 @@ class Recipe(NamedTuple):
 
 def _expected(block: Mapping[str, Any]) -> verdict.Expected:
     figures = {name: float(value) for name, value in flat(block["metrics"]).items()}
-    stated = (figures, float(block["tolerance"]), block["source"], {}, {}, block["kind"])
-    return verdict.Expected(*stated, link=block.get("link", ""))
+    tolerance, link = float(block["tolerance"]), block.get("link", "")
+    return verdict.Expected(figures, tolerance, block["source"], {}, {}, block["kind"], {}, link)
 
 
 def read_recipes() -> Iterator[Recipe]:

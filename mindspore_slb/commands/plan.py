@@ -15,6 +15,7 @@ from mindspore_slb.deploy.weight_loader import Weights
 
 FLOAT_FOLDER = "float"
 _MOST_FROZEN = 2  # ResNet-18's last stage alone gains nothing over the linear probe
+_SMALLEST_REDUCED_SIDE = 160
 
 
 def with_source(config: Config) -> tuple[Config, Weights]:
@@ -25,7 +26,10 @@ def with_source(config: Config) -> tuple[Config, Weights]:
     if not (manifest := source.manifest).get("classes"):
         return config, source
     reading = stored_reading(manifest.get("reading"), revision := revision_of(manifest))
-    config = settings.inherit(config, vars(reading), vars(reading))
+    stored = vars(reading) | {
+        "crop_fraction": Config.crop_fraction
+    }  # the first release stored none
+    config = settings.inherit(config, stored, stored)
     assert config.data
     held_out, table = manifest.get("held_out"), config.train_labels
     if held_out and was_divided(
@@ -49,7 +53,10 @@ def complete(config: Config, source: Weights, data: ImageData) -> Config:
     chosen: dict[str, Any] = {name: usual[name] for name in ("epochs", "eval_interval")}
     chosen |= {"float_epochs": usual["epochs"], "batch_size": usual["batch_size"]}
     chosen |= {"frozen_stages": min(usual["frozen_stages"], _MOST_FROZEN)}
-    chosen |= {"train_image_size": usual["train_size"], "crop_fraction": 1}
+    side = config.eval_image_size
+    if config.transforms == "imagenet":  # only random crops make up for a smaller size
+        side = max(usual["train_size"], min(side, _SMALLEST_REDUCED_SIDE))
+    chosen |= {"train_image_size": side, "crop_fraction": 1}
     names = ["float_epochs"] if config.budget is None else [*chosen]
     own = checkpoints.newest_manifest(config.out).get("settings", {})
     config = settings.inherit(config, chosen | own, names)
@@ -67,11 +74,10 @@ def float_stage(config: Config) -> Config:
     """Return the fine-tuning that a search starts from, which is a run of its own."""
     assert config.out and config.float_epochs
     rules = settings.rules(Config).items()
-    unused: dict[str, Any] = {
-        name: getattr(Config, name) for name, rule in rules if rule.group in ("search", "form")
-    }
-    own = {"epochs": config.float_epochs, "out": config.out / FLOAT_FOLDER, "expected": None}
-    return replace(config, **unused | own, quant_type=FLOAT)
+    names = [name for name, rule in rules if rule.group in ("search", "form")]
+    unused = {name: getattr(Config, name) for name in names}
+    config = replace(config, **unused, epochs=config.float_epochs, out=config.out / FLOAT_FOLDER)
+    return replace(config, quant_type=FLOAT, expected=None)
 
 
 def describe(config: Config, source: Weights, data: ImageData) -> str:

@@ -79,22 +79,18 @@ def _start(
     parent = weight_loader.load(config, group.info) if is_warm_start else None
     config = checkpointing.inherit_from_parent(config, parent) if parent else config
     config = splits.with_transforms(config)
-    schedule = Schedule(
-        config, order.steps_per_epoch(len(data.train), config.batch_size, group.size)
-    )
+    steps = order.steps_per_epoch(len(data.train), config.batch_size, group.size)
+    schedule = Schedule(config, steps)
     schedule.check()
-    teacher = (
-        _teacher(run, config, group, data, source) if source and config.quant_type != FLOAT else {}
-    )
     network = resnet.for_training(config, len(data.classes))
-    state = Run(
-        config, group, data, schedule, network, run.progress, schedule.fitted_epochs, {}, teacher
-    )
+    state = Run(config, group, data, schedule, network, run.progress, schedule.fitted_epochs)
+    if source and config.quant_type != FLOAT:
+        state.teacher = _teacher(run, config, group, data, source)
     if run.checkpoint:
         checkpointing.resume(state, run.checkpoint)
     elif parent:
         checkpointing.start_from(state, parent)
-    elif source and not teacher:
+    elif source and not state.teacher:
         body = {name: a for name, a in source.arrays.items() if not name.startswith("end_point.")}
         resnet.load(network, body, whole=False)
     details = {"quant_type": config.quant_type}

@@ -79,29 +79,26 @@ class Trainer:
         """Return the quantised weights after an epoch, and its scores by split."""
         run, epoch = self.run, self.run.progress.next_epoch
         is_searching = run.config.quant_type != FLOAT and epoch < run.schedule.search_epochs
-        is_scored = len(run.data.val) and self._is_due(epoch)
+        is_fitted = epoch < run.schedule.fitted_epochs
+        is_due = (epoch + 1) % run.config.eval_interval == 0 or epoch + 1 == run.config.epochs
+        is_scored = len(run.data.val) and (is_due or is_fitted)
         self._average_statistics()
-        scores = (
-            {"train": results | {"loss": self._mean_over_ranks(results["loss"])}} if results else {}
-        )
-        if is_searching and is_scored and epoch >= run.schedule.fitted_epochs:
+        scores = {}
+        if results:
+            scores["train"] = results | {"loss": self._mean_over_ranks(results["loss"])}
+        if is_searching and is_scored and not is_fitted:
             scores["soft"] = self._score(slb.soft_weights(run.network), epoch, "soft")
         weights = slb.hard_weights(run.network)
         is_warm = run.config.quant_type != FLOAT and epoch >= run.schedule.cold_epochs
         steps = run.schedule.steps_per_epoch
         lags = run.progress.needs_recalibration(run.config, steps, resnet.BN_DECAY)
-        if (lags and not run.config.keeps_statistics) or (
-            run.config.enable_bn_calibration and is_warm
-        ):
+        lags = lags and not (run.config.keeps_statistics or is_fitted)
+        if lags or (run.config.enable_bn_calibration and is_warm):
             weights |= self.calibrator.measure(weights, epoch)
             resnet.load(run.network, weights, whole=False)
         if is_scored:
             scores["val"] = self._score(weights, epoch, "val", may_overflow=is_searching)
         return weights, scores
-
-    def _is_due(self, epoch: int) -> bool:
-        config, is_fitted = self.run.config, epoch < self.run.schedule.fitted_epochs
-        return is_fitted or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
 
     def _mean_over_ranks(self, value: float) -> float:
         return float(self.run.group.all_reduce_sum(np.array([value]))[0] / self.run.group.size)

@@ -14,7 +14,9 @@ def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
     profiler.export(str(folder / "trace.json"), "json")
     events = json.loads((folder / "trace.json").read_bytes())["traceEvents"]
     kernels = [event for event in events if event.get("cat") == "Kernel"]  # of a GPU
+    operators = [event for event in events if event.get("cat") == "Operator"]
     return [
         (event["name"].partition("[")[0], event["dur"] / 1e6)
-        for event in kernels or (event for event in events if event.get("cat") == "Operator")
+        for event in kernels or operators
+        if "Dy2St" not in event["name"]  # the static graph as a whole
     ]

@@ -119,7 +119,7 @@ def test_a_lone_packed_file_predicts_without_mindspore_and_gives_the_integer_fil
     driver.start("export", "--checkpoint", lone, "--out", tmp_path).finish()
     files = [Classifier(place).file for place in (tmp_path, searched)]
     assert files[0].name == "resnet8.int8.onnx" and files[0].read_bytes() == files[1].read_bytes()
-    steps = ("--batch-size", 2, "--benchmark-steps", 2)
+    steps = ("--device", "cpu", "--batch-size", 2, "--benchmark-steps", 2)
     table = driver.start("benchmark", "--checkpoint", lone, *steps).finish().out
     assert table.count("float ONNX") == table.count("integer ONNX") == 2
 

@@ -40,6 +40,7 @@ def test_the_onnx_file_pads_and_strides_as_the_network(version, side):
 
 
 def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks():
+    parallel.init()
     own = {"optimizer": "sgd", "learning_rate": parity.RATE, "weight_decay": 0}
     config = Config(depth="18", resnet_version="torchvision", batch_size=8, **own)
     trainer, first = optimizers.build(config, parity.CLASSES), parity.first_weights()
