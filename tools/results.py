@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +49,7 @@ def read_recipes() -> Iterator[Recipe]:
 
 def _command(summary: Mapping[str, Any]) -> str:
     """Return the run's command, with a download in the place of its folder where there is one."""
-    words = shlex.join(shlex.split(summary["command"].removeprefix("bash run.sh ")))
+    words = summary["command"].removeprefix("bash run.sh ")
     download = _DOWNLOADS.get(summary["data"])
     data = f"--dataset {download}" if download else f"--data {summary['data']}"
     return re.sub(r" --out \S+", "", re.sub(r"--data \S+", data, words))
@@ -87,11 +86,15 @@ def table(kind: str = "published") -> str:
 
 
 def not_run() -> str:
+    """Return a line for each app, in which each source is linked once."""
     by_app: dict[str, list[str]] = {}
+    linked = set()
     for recipe in read_recipes():
         if (expected := recipe.expected) and not recipe.summaries:
-            figure = f"[{expected.metrics['top1']:g}]({expected.link})"
+            figure = f"{expected.metrics['top1']:g}"
+            figure = figure if expected.link in linked else f"[{figure}]({expected.link})"
             by_app.setdefault(recipe.app, []).append(f"`{recipe.name}` {figure}")
+            linked.add(expected.link)
     return "\n".join(f"- `{app}`: {', '.join(entries)}" for app, entries in by_app.items())
 
 
