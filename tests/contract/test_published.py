@@ -54,6 +54,7 @@ STATED = {
         for data, own, top1 in zip(("cifar10", "imagenet"), (CIFAR, IMAGENET), figures, strict=True)
     },
 }
+WITHOUT_AMP = ["--amp=false", "--scale-loss=1", "--use-dynamic-loss-scaling=false"]  # on a CPU
 CASES = [(app.name, recipe) for app in UNDER_TEST for recipe in STATED.get(app.name, ())]
 
 
@@ -79,7 +80,7 @@ def test_the_settings_are_the_vendors(app, recipe):
 def test_the_first_steps_run_with_a_small_batch(driver, real_data, tmp_path, app, recipe):
     config, flags = read(app, recipe), ["--batch-size", 2]
     flags += ["--pretrained", PRETRAINED] if config.checkpoint else []
-    flags += ["--amp", "false"] if getattr(config, "amp", False) and DEVICE == "cpu" else []
+    flags += WITHOUT_AMP if getattr(config, "amp", False) and DEVICE == "cpu" else []
     if app != "mindspore_slb":
         flags += ["--replicas", 1, "--print-interval", 1]
     command = "finetune" if getattr(config, "is_finetune", False) else "train"
