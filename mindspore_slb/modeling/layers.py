@@ -148,6 +148,10 @@ class FixedConv2d(nn.Cell):
 class SearchingConv2d(FixedConv2d):
     """Trains on soft weights and evaluates hard ones, until its search has ended."""
 
+    count: int
+    levels: Tensor
+    has_ended: bool
+
     def __init__(self, conv: nn.Conv2d, quantises_activations: bool, bits: int) -> None:
         super().__init__(conv, quantises_activations)
         self.count, self.levels, self.has_ended = 2**bits, Tensor(levels(bits)), False

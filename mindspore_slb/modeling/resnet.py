@@ -14,6 +14,7 @@ from mindspore_slb.config import ARCHITECTURES, FLOAT, WITH_BOTTLENECKS, Config
 from mindspore_slb.modeling.quant_types import Arrays
 
 BN_DECAY = 0.9
+_MARGINS = ((0, 0), (0, 0), (1, 1), (1, 1))
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -78,7 +79,9 @@ class ResNet(nn.Cell):
         widths, _, self.has_large_stem = ARCHITECTURES[name]
         self.conv1 = _conv(3, widths[0], *((7, 2) if self.has_large_stem else (3, 1)))
         self.bn1 = nn.BatchNorm2d(widths[0], momentum=bn_momentum)
-        self.pad, self.pool = _Border(), nn.MaxPool2d(3, 2)
+        # Golden Stick fails on a cell of ours that the network never calls.
+        self.pad = _Border() if self.has_large_stem else ops.Pad(_MARGINS)
+        self.pool = nn.MaxPool2d(3, 2)
         kind, expansion = (Bottleneck, 4) if name in WITH_BOTTLENECKS else (Block, 1)
         blocks, inputs, self.stage_ends = [], widths[0], list[int]()
         for stage, depth in enumerate(ARCHITECTURES[name].depths):
@@ -191,7 +194,7 @@ def for_export(config: Config, weights: Arrays) -> Any:
     """Return the network with the standard padding operator, which takes any batch size."""
     network = for_inference(config, weights)
     del network.pad
-    network.pad = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1)))
+    network.pad = ops.Pad(_MARGINS)
     return network
 
 
