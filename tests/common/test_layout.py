@@ -1,6 +1,7 @@
 """The layout of docs/architecture.md: imports go down the layers, and folders stay small."""
 
 import ast
+from fnmatch import fnmatch
 
 import pytest
 
@@ -64,3 +65,12 @@ def test_each_function_of_a_train_command_fits_on_a_screen(app):
     functions = ast.parse((ROOT / app / "commands/train.py").read_text()).body
     lengths = {f.name: f.end_lineno - f.lineno + 1 for f in functions if hasattr(f, "name")}
     assert "train" in lengths and max(lengths.values()) <= 40
+
+
+@pytest.mark.parametrize("package", ["common", *APPS])
+def test_an_image_gets_every_folder_of_source(package):
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    let_in = [line[1:] for line in lines if line.startswith("!")]
+    folders = [f"{package}/{f.name}" for f in modules(package) if f.parent == ROOT / package]
+    assert len(folders) > 3
+    assert [f for f in folders if not any(fnmatch(f, pattern) for pattern in let_in)] == []
