@@ -129,6 +129,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     needs = {
         "amp_loss_scale": ("--amp", config.amp_level),
         "amp_debug_log": ("--amp", config.amp_level),
+        "amp_dtype": ("--amp", config.amp_level),
         "communication_fp16_scale": ("--communication-fp16", config.communication_fp16),
         "rows": ("--compare", config.compare),
     }

@@ -33,6 +33,7 @@ EPL_KEYS = (
     "amp.level",
     "amp.loss_scale",
     "amp.debug_log",
+    "amp.dtype",  # ours: EPL has only float16
     "pipeline.num_micro_batch",
     "communication.fp16",
     "communication.fp16_scale",
@@ -109,7 +110,7 @@ class Config:
         None, "level of ZeRO: v0 shards the optimiser's state, and v1 also the reduced gradients",
         "switches", choices=("v0", "v1"))
     amp_level: str | None = setting(
-        None, "level of mixed precision: o1 computes in float16 on float32 weights", "switches",
+        None, "level of mixed precision: o1 computes in 16 bits on float32 weights", "switches",
         trains=True, choices=("o1",))
     amp_loss_scale: str = setting(
         "dynamic", "loss scale with mixed precision: a number, or dynamic", "switches",
@@ -180,6 +181,9 @@ class Config:
         choices=("slim", "torchvision"))
     seeds: int | None = shared("seeds")
     profile: bool = shared("profile")
+    amp_dtype: str = setting(
+        "float16", "number type of mixed precision; a CPU with AVX-512 BF16 wants bfloat16",
+        "switches", trains=True, choices=("float16", "bfloat16"))
     # fmt: on
 
     @property

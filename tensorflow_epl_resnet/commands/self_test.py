@@ -18,6 +18,7 @@ _SWITCHES = (
     Switch("zero-v1", "--zero"),
     Switch("gc", "--gc"),
     Switch("amp", _AMP, precision="float16"),
+    Switch("bfloat16", f"{_AMP} --amp-dtype bfloat16", precision="bfloat16"),
     Switch("split", "--split"),
     Switch("fp16-transfer", "--communication-fp16", precision="float16"),
     Switch("micro-batches", shared="--pipeline-num-micro-batch 2"),

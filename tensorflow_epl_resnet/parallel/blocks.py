@@ -75,7 +75,7 @@ def plan(model: Any, kind: str) -> tuple[list[Any], list[Any]]:
 
 
 def without_the_small_last(parts: Sequence[Any], blocks: Sequence[Any], inputs: Any) -> list[Any]:
-    """Leave out the last blocks while they are smaller, together, than two of the largest.
+    """Leave out the last blocks while they are smaller, together, than the largest.
 
     Their activations are freed before that one runs again, so keeping them costs little memory.
     """
@@ -99,7 +99,7 @@ def without_the_small_last(parts: Sequence[Any], blocks: Sequence[Any], inputs: 
     with replacing_calls(blocks, measured):  # traced for the shapes, and never run
         specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, inputs)
         tf.function(forward, autograph=False).get_concrete_function(specs)
-    room = 2 * max((size for _, size in sizes), default=0)
+    room = max((size for _, size in sizes), default=0)
     while len(sizes) > 1 and (room := room - sizes[-1][1]) > 0:
         sizes.pop()
     return list({id(block): block for block, _ in sizes}.values())

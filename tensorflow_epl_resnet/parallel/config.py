@@ -41,6 +41,7 @@ _KEYS: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "amp.level": ("", _one_of("", "o1")),
     "amp.loss_scale": ("dynamic", lambda text: text if text == "dynamic" else _scale(text)),
     "amp.debug_log": (False, _truth),
+    "amp.dtype": ("float16", _one_of("float16", "bfloat16")),
     "zero.level": ("", _one_of("", "v0", "v1")),
     "pipeline.num_micro_batch": (1, _count),
     "communication.fp16": (False, _truth),

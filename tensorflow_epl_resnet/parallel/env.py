@@ -49,7 +49,8 @@ def init(config: Config | None = None, timeout: float = 600) -> None:
     """Join the other workers within `timeout` seconds. A later call only changes the keys."""
     config = config or Config()
     Env.current = Env(config, Env.current.cluster if Env.current else Cluster(timeout))
-    keras.config.set_dtype_policy("mixed_float16" if config["amp.level"] else "float32")
+    policy = f"mixed_{config['amp.dtype']}" if config["amp.level"] else "float32"
+    keras.config.set_dtype_policy(policy)
 
 
 def _check(name: str, device_count: int | None, *allowed: int) -> None:

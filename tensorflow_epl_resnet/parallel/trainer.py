@@ -62,8 +62,9 @@ class Trainer:
         layers = [*self.model._flatten_layers(), *([self.loss] * isinstance(self.loss, Classifier))]
         if not self.config["amp.level"]:
             return
-        if all(layer.compute_dtype != "float16" for layer in self.model._flatten_layers()):
-            raise UsageError("amp.level is set and no layer is float16. Build them after init().")
+        dtype = self.config["amp.dtype"]
+        if all(layer.compute_dtype != dtype for layer in self.model._flatten_layers()):
+            raise UsageError(f"amp.level is set and no layer is {dtype}. Build them after init().")
         for layer in layers if self.config["amp.debug_log"] else ():
             if layer._trainable_variables:
                 types = f"computes in {layer.compute_dtype}, weights in {layer.variable_dtype}"

@@ -7,7 +7,10 @@ import tensorflow as tf
 
 from common.errors import UsageError
 from tensorflow_epl_resnet import parallel
-from tensorflow_epl_resnet.parallel import gradients
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.engine import optimizers
+from tensorflow_epl_resnet.modeling import resnet
+from tensorflow_epl_resnet.parallel import blocks, gradients
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
 from tests import mixed_loss
 from tests.tensorflow_epl_resnet import problem
@@ -129,3 +132,25 @@ def test_the_loss_of_mixed_images_follows_its_definition():
     labels = (np.array([0, 1, 4]), np.array([2, 1, 0]), np.array([0, 0.3, 0.8], np.float32))
     expected = mixed_loss.expected(classifier.logits(features), *labels, smoothing=0.1)
     assert float(classifier(features, labels)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_resnet_in_bfloat16_moves_its_weights_as_in_float32():
+    random = np.random.default_rng(0)
+    batch = random.integers(256, size=(16, 16, 16, 3), dtype=np.uint8), np.arange(16) % 4
+    moves = {}
+    for level in (None, "o1"):
+        config = Config(depth="8", optimizer="sgd", amp_level=level, amp_dtype="bfloat16")
+        trainer = optimizers.build(config, 4)
+        before = np.concatenate([v.numpy().ravel() for v in trainer.replicated])
+        trainer.step(*batch)
+        after = np.concatenate([v.numpy().ravel() for v in trainer.replicated])
+        moves[trainer.model.compute_dtype] = after - before
+    error = np.linalg.norm(moves["bfloat16"] - moves["float32"]) / np.linalg.norm(moves["float32"])
+    assert 0 < error < 0.2
+
+
+def test_resnet50_recomputes_all_but_its_last_five_units():
+    backbone = resnet.Backbone(Config(resnet_version="torchvision"))
+    images = tf.zeros((1, 64, 64, 3))
+    recomputed = blocks.without_the_small_last(*blocks.plan(backbone, "auto"), images)
+    assert recomputed == [backbone.stem, *backbone.units[:-5]]
