@@ -14,18 +14,6 @@ from pytorch_fixres_npu.config import ARCHITECTURES
 StateDict = Mapping[str, torch.Tensor]
 
 
-class _GlobalPool(nn.AdaptiveAvgPool2d):
-    """torch's own gives a channels-first gradient, which each residual sum then hands down.
-
-    Beside channels-last activations, ReLU's and BN's backward passes then take thrice as long.
-    """
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.requires_grad and not input.is_contiguous():
-            return input.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None]
-        return super().forward(input)
-
-
 def _resnet8(classes: int) -> nn.Module:
     def stage(inputs: int, width: int) -> nn.Module:
         shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))
@@ -48,9 +36,7 @@ def _resnet8(classes: int) -> nn.Module:
 def _build(architecture: str, classes: int) -> Any:
     if architecture == "ResNet8":
         return _resnet8(classes)
-    network = torchvision.models.get_model(architecture.lower(), num_classes=classes)
-    network.avgpool = _GlobalPool(1)
-    return network
+    return torchvision.models.get_model(architecture.lower(), num_classes=classes)
 
 
 def create(architecture: str, classes: int, seed: int = 0, weights: StateDict | None = None) -> Any:
