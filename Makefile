@@ -1,5 +1,6 @@
 # make test [APP=paddle_resnet] [FULL=1] [DEVICE=cuda] [DATA=FOLDER] [HOROVOD=1] [JOBS=1]
 # make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
+# make benchmark [ONLY="resnet50 gc"] [DATA=FOLDER]
 # make lock [APP=paddle_resnet] [UPGRADE=1]
 # make image APP=paddle_resnet [VARIANT=cuda] [BASE=IMAGE] [ENGINE=podman] [BUILD_FLAGS=...]
 SHELL := bash
@@ -14,6 +15,9 @@ export REPRISE_DATA := $(abspath $(DATA))
 EXTRAS_paddle_resnet := $(if $(filter Linux,$(shell uname -s)),requirements-dali.txt)
 EXTRAS_mindspore_slb := requirements-oracle.txt
 
+# The peers are written in PyTorch.
+TYPED_pytorch_fixres_npu := tools/peers
+
 # Horovod has an environment of its own, which takes about ten minutes to compile.
 ifeq ($(HOROVOD),1)
 BEFORE_tensorflow_vnet := \
@@ -24,7 +28,7 @@ endif
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
 pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$(1))
 
-.PHONY: test test-cluster lint lock results image
+.PHONY: test test-cluster lint lock results benchmark image
 
 # Goes on past a failing app, and ends with a line for each.
 test test-cluster:
@@ -50,14 +54,19 @@ lint: $(APP:%=types-%)
 	git ls-files -z '*.sh' '*.sbatch' .ci/run | xargs -0 "$$(dirname "$$python")/shellcheck" -x
 
 $(APPS:%=types-%): types-%:
-	@python=$$($(call python,$*)) && "$$python" -m mypy --cache-dir .mypy_cache/$* common tools $*
+	@python=$$($(call python,$*)) && \
+	"$$python" -m mypy --cache-dir .mypy_cache/$* common tools/*.py tools/benchmark $* $(TYPED_$*)
 
 lock:
 	@python=$$($(call python,$(firstword $(APP)))) && \
-	"$$python" -m tools.lock $(if $(UPGRADE),--upgrade) $(APP)
+	"$$python" -m tools.lock $(if $(UPGRADE),--upgrade) $(APP) tools/peers
 
 results:
 	@python=$$($(call python,$(firstword $(APP)))) && "$$python" -m tools.results
+
+benchmark:
+	@python=$$($(call python,$(firstword $(APP)))) && \
+	"$$python" -m tools.benchmark $(ONLY) && "$$python" -m tools.results
 
 image:
 	@bash tools/image.sh "$(APP)" "$(VARIANT)" $(BUILD_FLAGS)

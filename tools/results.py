@@ -1,4 +1,4 @@
-"""make results: writes the tables in docs/results.md from the apps' recipes/ and results/."""
+"""make results: writes the tables in docs/results.md from recipes/ and results/, and its plot."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from common.cli import recipes
 from common.files import write_text
 from common.metrics import flat
 from common.run import verdict
+from tools.benchmark import page as benchmark
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
@@ -100,6 +101,7 @@ def not_run() -> str:
 
 def page() -> str:
     parts = {kind: table(kind) for kind in verdict.REACHED} | {"not run": not_run()}
+    parts["peers"] = _table(benchmark.HEADER, benchmark.rows())
     return re.sub(
         r"(<!-- make results: ([\w ]+) -->).*?(<!-- end -->)",
         lambda found: f"{found[1]}\n{parts[found[2]]}\n{found[3]}",
@@ -110,3 +112,4 @@ def page() -> str:
 
 if __name__ == "__main__":
     write_text(PAGE, page())
+    benchmark.plot(PAGE.with_name("accuracy-against-time.png"))

@@ -10,7 +10,8 @@ from tests.contract.conftest import UNDER_TEST
 from tests.contract.driver import ROOT
 from tools import lock
 
-LOCKS = {k: v for run in ROOT.glob("*/run.sh") for k, v in lock.environments(run.parent).items()}
+FOLDERS = [*(run.parent for run in ROOT.glob("*/run.sh")), ROOT / "tools/peers"]
+LOCKS = {k: v for folder in FOLDERS for k, v in lock.environments(folder).items()}
 
 
 def versions(file):

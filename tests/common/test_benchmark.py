@@ -1,0 +1,108 @@
+"""make benchmark's method, on programs whose pace is known."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+
+from common.errors import RunError
+from tools.benchmark import accuracy, page, turns
+from tools.benchmark.turns import Program, Side
+
+# A step each 20 ms, beside a helper process, as a loader would be.
+STEPS = """
+import subprocess, time
+print("helper", subprocess.Popen(["sleep", "600"]).pid, flush=True)
+while True:
+    time.sleep(0.02)
+    print("step", flush=True)
+"""
+
+
+def side(code, line):
+    return Side([sys.executable, "-c", code], line)
+
+
+def becomes(process, *states):
+    for _ in range(500):
+        try:
+            if process.status() in states:
+                return True
+        except psutil.NoSuchProcess:
+            return "gone" in states
+        time.sleep(0.01)
+    return False
+
+
+def test_between_its_turns_a_program_is_frozen_whole_and_its_clock_stands():
+    with closing(Program(side(STEPS, r"^step|^helper (\d+)"))) as program:
+        helper = psutil.Process(int(next(program.lines())[1]))
+        program.take_turn(2)
+        assert becomes(helper, psutil.STATUS_STOPPED)
+        time.sleep(0.5)
+        started = time.perf_counter()
+        seconds = program.take_turn(5)
+        assert 0 < 5 * seconds <= time.perf_counter() - started
+    assert becomes(helper, psutil.STATUS_ZOMBIE, "gone")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_ending_the_benchmark_leaves_no_frozen_helper(number, tmp_path):
+    code = f"""
+import sys, time
+from contextlib import closing
+from tools.benchmark import __main__ as tool, turns
+
+def compare(_):
+    side = turns.Side([sys.executable, "-c", {STEPS!r}], "^step|^helper (.+)")
+    with closing(turns.Program(side)) as program:
+        helper = next(program.lines())[1]
+        program.take_turn(1)
+        print(helper, flush=True)
+        time.sleep(60)
+
+tool.COMPARISONS = dict(frozen=(compare, (".", "")))
+tool.main()
+"""
+    command = ["env", f"REPRISE_DATA={tmp_path}", sys.executable, "-c", code]
+    with subprocess.Popen(command, cwd=turns.ROOT, stdout=subprocess.PIPE, text=True) as tool:
+        helper = psutil.Process(next(int(line) for line in tool.stdout if line.strip().isdigit()))
+        tool.send_signal(number)
+    assert becomes(helper, psutil.STATUS_ZOMBIE, "gone")
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("exit('no memory')", "(?s)failed.*no memory\n"), ("", "ended before")]
+)
+def test_a_side_that_stops_early_gives_no_figure(ending, cause):
+    with pytest.raises(RunError, match=cause):
+        turns.time_steps({"a": side(f"print('step'); {ending}", "^step")}, 1, 1, 1)
+
+
+def test_ratios_are_taken_within_a_turn():
+    assert turns.ratio([2, 12, 4], [1, 4, 4]) == {"median": 2, "lowest": 1, "highest": 3}
+
+
+def test_the_time_to_the_target_is_that_of_the_first_score_that_reaches_it():
+    assert accuracy.time_to_target([(5, 0.888), (9, 0.89), (12, 0.95)]) == 9
+    assert accuracy.time_to_target([(5, 0.888)]) == math.inf
+
+
+def test_short_of_the_target_the_best_scores_are_compared():
+    curves = {"ours": [(1, 0.7), (2, 0.6)], "a": [(1, 0.8)], "b": [(1, 0.4), (3, 0.5)]}
+    found = [(row["peer"], row["scores"]) for row in accuracy.best_scores(curves)]
+    assert found == [("a", [0.7, 0.8]), ("b", [0.7, 0.5])]
+
+
+def test_stored_results_name_no_folder_of_the_machine():
+    files = list(page.RESULTS.glob("*.json"))
+    assert files
+    for file in files:
+        words = " ".join(json.loads(file.read_bytes())["commands"].values()).split()
+        assert not [word for word in words if word.startswith("/")], file

@@ -1,0 +1,1 @@
+"""make benchmark: the apps beside the programs that people would use instead."""
