@@ -79,7 +79,8 @@ def test_the_fit_comes_near_the_best_of_all_signs_where_rounding_does_not():
     ("name", "side"), [("resnet8", 16), pytest.param("resnet18", 32, marks=pytest.mark.slow)]
 )
 def test_the_layerwise_fit_follows_the_float_network_better_than_rounding(name, side):
-    weights, images = float_weights(name), smooth_images(160, side)
+    # Each CPU rounds to other levels, so only an error over many outputs is steady.
+    weights, images = float_weights(name, classes=256), smooth_images(256, side)
     network = resnet.for_inference(Config(net_name=name, quant_type="float"), weights)
     exact, errors = network(Tensor(images[128:])).asnumpy(), []
     for convert in (layerwise.fit, layerwise.round_plainly):
