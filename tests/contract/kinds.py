@@ -23,6 +23,9 @@ class Images:
     def files(self, root, split):
         return sorted((root / split).rglob("*.*"))
 
+    def first_example(self, root, split):
+        return self.files(root, split)[:1]
+
     def drop_a_training_example(self, root):
         self.files(root, "train")[0].unlink()
 
@@ -58,6 +61,10 @@ class Volumes:
     def files(self, root, split):
         scans, count = sorted((root / "imagesTr").iterdir()), self.sizes["train"]
         return scans[:count] if split == "train" else scans[count:]
+
+    def first_example(self, root, split):
+        scan = self.files(root, split)[0]
+        return [scan, root / "labelsTr" / scan.name]
 
     def drop_a_training_example(self, root):
         index = json.loads((root / "dataset.json").read_text())

@@ -127,10 +127,11 @@ def test_seeds_resume_and_their_verdict_is_lost_on_swapped_data(driver, unbroken
     driver.train(out).refused("--seeds")
     driver.train(unbroken, "--seeds", 2).refused("one seed")
 
-    one, other = (driver.app.kind.files(data, split)[0] for split in ("train", "val"))
-    contents = one.read_bytes(), other.read_bytes()
-    other.write_bytes(contents[0])
-    one.write_bytes(contents[1])
+    examples = (driver.app.kind.first_example(data, split) for split in ("train", "val"))
+    for one, other in zip(*examples, strict=True):
+        contents = one.read_bytes(), other.read_bytes()
+        other.write_bytes(contents[0])
+        one.write_bytes(contents[1])
     driver.train(tmp_path / "swapped", "--data", data).finish()
     assert summary(tmp_path / "swapped")["verdict"] == "not comparable"
     assert "other validation files" in summary(tmp_path / "swapped")["departures"][-1]
