@@ -15,10 +15,10 @@ from common.errors import RunError
 from tools.benchmark import accuracy, page, turns
 from tools.benchmark.turns import Program, Side
 
-# A step each 20 ms, beside a helper process, as a loader would be.
+# A step each 20 ms, beside a helper process, as a rank would be.
 STEPS = """
 import subprocess, time
-print("helper", subprocess.Popen(["sleep", "600"]).pid, flush=True)
+print("helper", subprocess.Popen(["sleep", "600"], start_new_session=True).pid, flush=True)
 while True:
     time.sleep(0.02)
     print("step", flush=True)

@@ -23,7 +23,11 @@ def _speeds(work: str, own: Mapping[str, Side], peers: Mapping[str, Side], **cou
 
 
 def resnet50(photos: Path) -> Result:
-    own = {app: sides.resnet50(app, photos) for app in (PADDLE, EPL)}
+    own = {
+        PADDLE: sides.resnet50(PADDLE, photos),
+        f"{PADDLE} --nproc 2": sides.resnet50(PADDLE, photos, "--nproc 2", batch=8),
+        EPL: sides.resnet50(EPL, photos),
+    }
     own[FIXRES] = sides.resnet50(FIXRES, photos, "--precision float32")
     peers = {
         "timm": sides.peer("timm_resnet", "steps", photos),

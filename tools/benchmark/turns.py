@@ -12,6 +12,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from common import watchdog
 from common.errors import RunError, show
 from common.scratch import scratch_folder
@@ -48,6 +50,7 @@ class Program:
             start_new_session=True,
             preexec_fn=watchdog.die_with_parent,
         )
+        self._first = psutil.Process(self._process.pid)
         self._stack.enter_context(self._process)
         self._stack.callback(self._signal, signal.SIGKILL)
         self._before, self._since = 0.0, time.perf_counter()
@@ -86,6 +89,10 @@ class Program:
         self._stack.close()
 
     def _signal(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for process in self._first.children(recursive=True):  # ranks have their own sessions
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
