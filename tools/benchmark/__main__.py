@@ -1,7 +1,6 @@
 """make benchmark: runs the named comparisons, or all, and writes each to results/NAME.json."""
 
 import argparse
-import json
 import os
 import shlex
 import signal
@@ -10,8 +9,8 @@ from pathlib import Path
 
 from common import errors, machine
 from common.data import datasets
-from common.files import write_text
-from tools.benchmark import accuracy, sides, speed
+from common.files import write_json
+from tools.benchmark import accuracy, page, sides, speed
 from tools.benchmark.turns import ROOT, Result, Side
 
 # The folder under DATA, and the download that is taken without DATA.
@@ -35,7 +34,7 @@ def _data(folder: str, download: str) -> Path:
 
 
 def _command(side: Side, data: Path) -> str:
-    """Return the command without this machine's paths."""
+    """Return the command without local paths."""
     words = [str(word).replace(str(data), data.name) for word in side.command]
     words = [word.removeprefix(f"{ROOT}/") for word in words]
     return shlex.join(["python" if word.endswith("/bin/python") else word for word in words])
@@ -50,8 +49,7 @@ def _write(name: str, result: Result, data: Path) -> None:
         "peers": machine.pinned(ROOT / sides.PEERS / "requirements.txt"),
         "hardware": machine.hardware() | {"instructions": flags},
     }
-    (ROOT / "results").mkdir(exist_ok=True)
-    write_text(ROOT / "results" / f"{name}.json", json.dumps(content, indent=2) + "\n")
+    write_json(page.RESULTS / f"{name}.json", content)
 
 
 def main() -> None:

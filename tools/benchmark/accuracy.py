@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import RunError, show
+from common.run.run_folder import read_summary
 from tools.benchmark import sides
 from tools.benchmark.sides import FIXRES, VNET
 from tools.benchmark.turns import Program, Result, Side, ratio
@@ -64,7 +65,7 @@ def _auto(side: Side) -> dict[str, Any]:
     with closing(Program(side)) as program:
         list(program.lines())
         seconds, run = round(program.seconds), program.folder / "run"
-        dice = json.loads((run / "summary.json").read_bytes())["metrics"]["dice"]
+        dice = read_summary(run)["metrics"]["dice"]
         with (run / "cases.csv").open(encoding="utf-8-sig") as file:
             cases = sorted({row["case"] for row in csv.DictReader(file)})
     return {"seconds": seconds, "dice": list(dice.values()), "cases": cases}

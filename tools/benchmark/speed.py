@@ -27,8 +27,8 @@ def resnet50(photos: Path) -> Result:
         PADDLE: sides.resnet50(PADDLE, photos),
         f"{PADDLE} --nproc 2": sides.resnet50(PADDLE, photos, "--nproc 2", batch=8),
         EPL: sides.resnet50(EPL, photos),
+        FIXRES: sides.resnet50(FIXRES, photos, "--precision float32"),
     }
-    own[FIXRES] = sides.resnet50(FIXRES, photos, "--precision float32")
     peers = {
         "timm": sides.peer("timm_resnet", "steps", photos),
         PLAIN_TIMM: sides.peer("timm_resnet", "steps", photos, tuned=False),
