@@ -51,6 +51,8 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
         _send(error=f"rank {rank} failed:\n{traceback.format_exc()}", status=status)
     if status == 0:
         _send(status=0)
+        # Until all ranks here have finished: a crash at exit would have the launcher end them.
+        _supervisor.recv(1)
     return status
 
 

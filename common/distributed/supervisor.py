@@ -56,6 +56,10 @@ class _Rank:
                 with self.log.open("ab") as file:
                     file.write(content)
 
+    def let_exit(self) -> None:
+        with suppress(OSError):  # it has gone already
+            self.connection.shutdown(socket.SHUT_WR)
+
     def kept_output(self) -> bytes:
         ending = f"error: {self.said['error']}\n" if "error" in self.said else ""
         return self.log.read_bytes() + ending.encode(errors="backslashreplace")
@@ -180,6 +184,9 @@ def _watch(
             for rank in sorted(ranks, key=_is_consequence):
                 if failure := rank.failure():
                     raise failure
+            if sum("status" in rank.said for rank in ranks) >= where.nproc:
+                for rank in ranks:
+                    rank.let_exit()
             if not events and launcher.poll() is not None:
                 return False
             here = bool(events) or any(rank.said.get("busy") for rank in ranks)

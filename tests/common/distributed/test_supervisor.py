@@ -80,3 +80,16 @@ def test_a_machine_waits_for_another_that_is_busy(tmp_path):
         ]
     assert [machine.exception() for machine in machines] == [None, None]
     assert {path.name for path in tmp_path.iterdir() if path.suffix != ".lock"} == {"done", "logs"}
+
+
+def test_a_crash_at_a_finished_ranks_exit_does_not_end_one_that_still_works(tmp_path):
+    done = repr(str(tmp_path / "done"))
+    works = ("import atexit; atexit.register(os.abort)", f"time.sleep(3); open({done}, 'w')")
+    ranks = [RANK.format(f"    {work}", rank) for rank, work in enumerate(works)]
+    # As the frameworks' launchers do, it ends the other rank when one exits with a failure.
+    launcher = ["bash", "-c", '"$0" -c "$2" & "$0" -c "$1" || kill $!; wait']
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    supervisor.supervise(
+        lambda _: [*launcher, sys.executable, *ranks], environment, Cluster(2, 1, 0, None), 60
+    )
+    assert (tmp_path / "done").exists()
