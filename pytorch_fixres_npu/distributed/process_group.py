@@ -1,5 +1,6 @@
 """The process group: this rank's device, and its collectives with the other ranks."""
 
+import gc
 import os
 import socket
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, its default arguments would keep the group alive
 from numpy.typing import NDArray
 
 from common import machine, watchdog
@@ -182,4 +184,7 @@ def init(config: Config, title: str) -> Iterator[ProcessGroup]:
             raise RunError(f"lost contact with another rank; see its output. {cause}") from error
         raise
     if size > 1:
+        # Gloo's threads end with the last reference to the group, and DDP's is in a cycle.
+        # A thread that is left can abort the process while Python exits.
+        gc.collect()
         dist.destroy_process_group()

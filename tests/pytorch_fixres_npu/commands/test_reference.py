@@ -86,8 +86,8 @@ print(getproctitle())
     ]
 
 
-def by_hand(tiny, out, size, ranks):
-    script = [sys.executable, FOLDER / "main_resnet50_scratch.py", *tiny.split(), "--out", out]
+def by_hand(tiny, out, size, ranks, program=(FOLDER / "main_resnet50_scratch.py",)):
+    script = [sys.executable, *program, *tiny.split(), "--out", out]
     script += ["--num_tasks", str(size), "--addr", free_master(), "--rank-timeout", "60"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started = [subprocess.Popen([*script, *rank.split()], **options) for rank in ranks]
@@ -108,6 +108,23 @@ def test_ranks_started_by_hand_get_their_own_data(run, tiny, tmp_path):
     two, one = (torch.load(f"{name}/checkpoint.pth")["model"] for name in ("two", "one"))
     for name in ("fc.weight", "conv1.weight", "bn1.running_mean"):
         torch.testing.assert_close(two[name], one[name], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names in /proc")
+def test_no_thread_of_gloo_outlives_a_command(tiny, tmp_path):
+    """One that wakes while Python exits aborts the process."""
+    program = f"""
+import pathlib, sys
+sys.path.insert(0, {str(FOLDER.parent)!r})
+from pytorch_fixres_npu import cli
+status = cli.main(script="main_resnet50_scratch.py")
+print("threads:", [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")])
+sys.exit(status)
+"""
+    ranks = ["--local_rank 0", "--local_rank 1"]
+    for text, status in by_hand(f"{tiny} --device cpu", tmp_path, 2, ranks, ("-c", program)):
+        assert status == 0 and "gloo" not in text.split("threads:")[1], text
 
 
 @pytest.mark.slow
