@@ -11,12 +11,12 @@ from common.files import write_text
 from common.metrics import flat
 from common.run import verdict
 from tools.benchmark import page as benchmark
+from tools.benchmark.comparisons import PHOTOS, SCANS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
 HEADER = ("App", "Command", "Score", "Ours", "Figure", "Source", "Verdict", "Minutes")
-_DOWNLOADS = {name: f"{name}-subset" for name in ("imagenette", "cifar10", "flowers")}
-_DOWNLOADS["Task04_Hippocampus"] = "hippocampus"
+_DOWNLOADS = dict([PHOTOS, SCANS], imagenette="imagenette-subset", cifar10="cifar10-subset")
 
 
 class Recipe(NamedTuple):

@@ -10,19 +10,9 @@ from pathlib import Path
 from common import errors, machine
 from common.data import datasets
 from common.files import write_json
-from tools.benchmark import accuracy, page, sides, speed
+from tools.benchmark import page, sides
+from tools.benchmark.comparisons import COMPARISONS
 from tools.benchmark.turns import ROOT, Result, Side
-
-# The folder under DATA, and the download that is taken without DATA.
-PHOTOS, SCANS = ("flowers", "flowers-subset"), ("Task04_Hippocampus", "hippocampus")
-COMPARISONS = {
-    "resnet50": (speed.resnet50, PHOTOS),
-    "resnet50-bfloat16": (speed.resnet50_bfloat16, PHOTOS),
-    "vnet": (speed.vnet, SCANS),
-    "gc": (speed.gc, PHOTOS),
-    "own-data": (accuracy.own_data, PHOTOS),
-    "auto": (accuracy.auto, SCANS),
-}
 
 
 def _data(folder: str, download: str) -> Path:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from tools.benchmark.accuracy import TARGET
+from tools.benchmark.comparisons import COMPARISONS
 from tools.benchmark.turns import ROOT
 
 HEADER = ("Work", "Peer", "Measure", "Ours against the peer")
 RESULTS = ROOT / "results"
-_ORDER = ("resnet50", "resnet50-bfloat16", "vnet", "own-data", "auto", "gc")
 
 
 def _read() -> dict[str, Any]:
-    files = {name: RESULTS / f"{name}.json" for name in _ORDER}
+    files = {name: RESULTS / f"{name}.json" for name in COMPARISONS}
     return {name: json.loads(file.read_bytes()) for name, file in files.items() if file.exists()}
 
 
@@ -58,5 +58,5 @@ def plot(file: Path) -> None:
         axes.set(xlabel="minutes", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
-        axes.legend(frameon=False)
+        axes.legend()
     figure.savefig(file, dpi=100, metadata={"Software": None})
