@@ -40,7 +40,7 @@ def _photos(axes: Any, measured: dict[str, Any]) -> None:
 
 def _scans(axes: Any, measured: dict[str, Any]) -> None:
     own, *peers = measured.values()
-    for name, runs in {"auto": [own], "nnU-Net, its steps alone": peers}.items():
+    for name, runs in {"auto": [own], "nnU-Net with its own plan": peers}.items():
         minutes = [run.get("training_seconds", run["seconds"]) / 60 for run in runs]
         axes.plot(minutes, [statistics.fmean(run["dice"]) for run in runs], marker="o", label=name)
     axes.set(title="Hippocampus, fold 0", ylabel="mean Dice")

@@ -1,5 +1,7 @@
 """nnU-Net's 3d_fullres on fold 0 of a Decathlon task, with its schedule fitted to a time.
 
+    python -m tools.peers.nnunet TASK WORK_FOLDER SECONDS [BATCH_SIZE]
+
 The time is for training steps alone: planning, preprocessing and scoring come on top of it.
 """
 
@@ -27,6 +29,13 @@ def _prepare(task: Path, work: Path) -> None:
         subprocess.run([Path(sys.executable).with_name(f"nnUNetv2_{tool}"), *flags], check=True)
 
 
+def _set_batch_size(work: Path, batch_size: int) -> None:
+    (file,) = work.glob("preprocessed/*/nnUNetPlans.json")
+    plans = json.loads(file.read_bytes())
+    plans["configurations"]["3d_fullres"]["batch_size"] = batch_size
+    file.write_text(json.dumps(plans), encoding="utf-8")
+
+
 def _train(trainer: Any, seconds: float) -> int:
     trainer.on_train_start()
     trainer.network.train()
@@ -40,8 +49,10 @@ def _train(trainer: Any, seconds: float) -> int:
     return steps
 
 
-def main(task: Path, work: Path, seconds: float) -> None:
+def main(task: Path, work: Path, seconds: float, batch_size: int | None = None) -> None:
     _prepare(task, work)
+    if batch_size:
+        _set_batch_size(work, batch_size)
     from nnunetv2.run.run_training import get_trainer_from_args  # it reads those variables
 
     trainer = get_trainer_from_args(DATASET, "3d_fullres", 0, device=torch.device("cpu"))
@@ -57,4 +68,4 @@ def main(task: Path, work: Path, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]), *map(int, sys.argv[4:]))
