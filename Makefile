@@ -1,4 +1,5 @@
-# make test [APP=paddle_resnet] [FULL=1] [DEVICE=cuda] [DATA=FOLDER] [HOROVOD=1] [JOBS=1]
+# make test [APP=paddle_resnet] [FULL=1] [DEVICE=cuda] [JOBS=1]
+# make test-release [APP=paddle_resnet] [DEVICE=cuda] [DATA=FOLDER]
 # make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
 # make benchmark [ONLY="resnet50 gc"] [DATA=FOLDER]
 # make lock [APP=paddle_resnet] [UPGRADE=1]
@@ -19,19 +20,19 @@ EXTRAS_mindspore_slb := requirements-oracle.txt
 TYPED_pytorch_fixres_npu := tools/peers
 
 # Horovod has an environment of its own, which takes about ten minutes to compile.
-ifeq ($(HOROVOD),1)
 BEFORE_tensorflow_vnet := \
     REPRISE_HOROVOD_PYTHON=$$(PYTHON= bash common/setup.sh tensorflow_vnet requirements-horovod.txt) && \
     export REPRISE_HOROVOD_PYTHON &&
-endif
 
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
+# common/ is tested once, in the first app's environment.
+folders = $(if $(filter $(1),$(firstword $(APP))),tests/common) tests/$(1) tests/contract
 pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$(1))
 
-.PHONY: test test-cluster lint lock results benchmark image
+.PHONY: test test-release test-cluster lint lock results benchmark image
 
 # Goes on past a failing app, and ends with a line for each.
-test test-cluster:
+test test-release test-cluster:
 	@passed=$$(mktemp -d); \
 	$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(if $(filter-out 1,$(JOBS)),-O) \
 	    PASSED="$$passed" $(APP:%=$@-%); status=$$?; echo; \
@@ -40,10 +41,11 @@ test test-cluster:
 	done; \
 	rm -r "$$passed"; exit $$status
 
-# common/ is tested once, in the first app's environment.
 $(APPS:%=test-%): test-%:
-	@$(BEFORE_$*) $(call pytest,$*,$(if $(filter $*,$(firstword $(APP))),tests/common) tests/$* \
-	    tests/contract tests/released $(if $(filter 1,$(FULL)),,-m 'not slow'))
+	@$(call pytest,$*,$(call folders,$*) -m 'not release$(if $(filter 1,$(FULL)),, and not slow)')
+
+$(APPS:%=test-release-%): test-release-%:
+	@$(BEFORE_$*) $(call pytest,$*,$(call folders,$*))
 
 $(APPS:%=test-cluster-%): test-cluster-%:
 	@$(call pytest,$*,tests/cluster)
@@ -51,6 +53,7 @@ $(APPS:%=test-cluster-%): test-cluster-%:
 lint: $(APP:%=types-%)
 	@python=$$($(call python,$(firstword $(APP)))) && \
 	"$$python" -m ruff check && "$$python" -m ruff format --check && \
+	"$$(dirname "$$python")/lint-imports" --no-cache && \
 	git ls-files -z '*.sh' '*.sbatch' .ci/run | xargs -0 "$$(dirname "$$python")/shellcheck" -x
 
 $(APPS:%=types-%): types-%:

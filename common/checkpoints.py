@@ -10,17 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from common import watchdog
+from common import upgrade, watchdog
 from common.errors import FREE_SPACE, UsageError, remedy_for
 from common.files import sha256, sync, write_text
+from common.upgrade import FORMAT_VERSION
 
-FORMAT_VERSION = 1
-# Of the rules for reading data and for BN's statistics. A run keeps those that it began under.
-REVISION = 2
 MANIFEST = "manifest.json"
 _CHECKSUM = "manifest_sha256"
-_TO_RESUME = {"settings", "data", "epoch", "samples", "seconds", "history"}
-_TO_USE = {"network", "preprocessing", "classes", "weights_sha256"}
 
 
 @dataclass(frozen=True)
@@ -45,11 +41,6 @@ class DamagedError(UsageError):
     pass
 
 
-def revision_of(manifest: Mapping[str, Any]) -> int:
-    """Return the revision that weights were trained under. Those from elsewhere get today's."""
-    return int(manifest.get("revision", 1)) if manifest else REVISION
-
-
 class _Entries(dict[str, Any]):
     """A part of a manifest, in which an absent key is damage."""
 
@@ -70,19 +61,17 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 def _is_intact(manifest: Mapping[str, Any]) -> bool:
     if _CHECKSUM in manifest:
         return bool(manifest[_CHECKSUM] == _checksum(manifest))
-    # The first release wrote no checksum, so its manifests must agree with themselves.
-    keys = manifest.keys()
-    if not keys & {"network", "preprocessing"}:
-        return True  # a program's own, not an app's
-    if manifest["kind"] == "export":
-        return keys >= _TO_USE
-    return keys >= _TO_USE | _TO_RESUME and manifest["history"][-1]["epoch"] == manifest["epoch"]
+    return upgrade.is_whole_without_checksum(manifest)
+
+
+def _parse(folder: Path, text: str | bytes) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads(text, object_hook=lambda own: _Entries(folder, own))
+    return manifest
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        text = (folder / MANIFEST).read_bytes()
-        manifest: dict[str, Any] = json.loads(text, object_hook=lambda d: _Entries(folder, d))
+        manifest = _parse(folder, (folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} was written by a newer release. Upgrade to read it.")
         if not all(isinstance(manifest[key], str) for key in ("app", "kind")):
@@ -91,10 +80,13 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             raise ValueError
         if not _is_intact(manifest):
             raise DamagedError(f"{folder} is damaged: {MANIFEST} has been changed.")
+        manifest = _parse(
+            folder, json.dumps(upgrade.manifest(manifest, manifest["format_version"]))
+        )
     except (
         FileNotFoundError,
         AttributeError,
-        IndexError,
+        LookupError,
         RecursionError,
         TypeError,
         ValueError,

@@ -53,8 +53,6 @@ class Log:
             tqdm.write(printable(text))
             sys.stdout.flush()
 
-    say = info  # the released name
-
     def record(
         self, step: Sequence[int] | str, data: Mapping[str, Any], line: str | None = None
     ) -> None:

@@ -1,20 +1,16 @@
 """What this machine has, and the packages that a run needs on it."""
 
 import ctypes
-import importlib
 import os
 import platform
 import re
 import resource
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-
-from common.errors import UsageError
 
 
 def cores() -> int:
@@ -98,14 +94,3 @@ def pinned(requirements: Path) -> dict[str, str]:
     wanted = [Requirement(line) for line in lines if line and not line.startswith("-")]
     applies = [r for r in wanted if r.marker is None or r.marker.evaluate()]
     return {r.name: str(r.specifier).lstrip("=") for r in applies}
-
-
-def require(requirements: Path, purpose: str) -> None:
-    """Install an optional part into the environment that run.sh made; any other is left alone."""
-    if not os.environ.get("REPRISE_VENV"):
-        raise UsageError(f"{purpose} needs more packages: pip install -r {requirements}")
-    script = Path(__file__).with_name("setup.sh")
-    command = ["bash", str(script), str(requirements.parent), requirements.name]
-    if subprocess.call(command, env={**os.environ, "PYTHON": ""}, stdout=subprocess.DEVNULL):
-        raise UsageError(f"{purpose} needs {requirements}, which could not be installed.")
-    importlib.invalidate_caches()

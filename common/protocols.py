@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,38 +25,11 @@ class RunConfig(Protocol):
     node_rank: int | None
     master: str | None
     expected: Any  # a verdict.Expected, if the recipe states a figure
-    given: frozenset[str]  # the settings that the recipe or flags named
+    origins: Mapping[str, str]  # of the settings that do not have their defaults
     command: tuple[str, ...]
 
-
-@dataclass(frozen=True, init=False, match_args=False)
-class ClassifierConfig(RunConfig, Protocol):
-    classes: Path | None
-    val_labels: Path | None
-    val_fraction: float | None
-    seed: int
-
     @property
-    def num_of_class(self) -> int | None: ...
-
-
-@dataclass(frozen=True, init=False, match_args=False)
-class TuningConfig(ClassifierConfig, Protocol):
-    pretrained: str | None
-    batch_size: int
-    budget: float | None
-    fit_classifier: bool | None
-    frozen_stages: int
-    train_size: int | None
-    mixup: float
-    cutmix: float
-    trivial_augment: bool
-    random_erasing: float
-    ema_decay: float
-    class_balanced: bool
-
-
-AnyClassifierConfig = TypeVar("AnyClassifierConfig", bound=ClassifierConfig)
+    def data_name(self) -> str: ...
 
 
 @dataclass(frozen=True, init=False, match_args=False)
@@ -74,6 +47,10 @@ class TrainingData(Protocol):
     def skipped(self) -> int: ...
     @property
     def warnings(self) -> tuple[str, ...]: ...
+    @property
+    def used_classes(self) -> list[str]:
+        """The classes that are a part of the data's identity."""
+
     def index(self) -> Mapping[str, Mapping[str, str]]: ...
     def identity(self) -> dict[str, Any]: ...
 

@@ -1,25 +1,39 @@
-"""An app's configuration is one dataclass. This declares, converts and stores its fields."""
+"""An app's configuration is one dataclass. This declares its fields and decides their values."""
 
 import dataclasses
 import difflib
+import functools
 import math
 import os
+import shlex
 import types
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from common.errors import UsageError
-from common.files import read_text
 from common.protocols import RunConfig
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
 TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}
+# Where a value can come from, the strongest first.
+ORIGINS = {
+    "flags": "from flags",
+    "recipe": "from the recipe",
+    "environment": "from environment variables",
+    "implied": "implied by the command and its other settings",
+    "checkpoint": "from this run's own checkpoint",
+    "weights": "from the weights",
+    "plan": "planned from the data",
+    "parent": "from the run that the weights came from",
+    "fallback": "defaults for this command and machine",
+    "default": "defaults",
+}
+_BY_THE_USER = ("flags", "recipe", "environment", "implied")
+STORED = "stored runs"  # the group of the old rules that `upgrade` fills in; they have no flags
+
 Config = typing.TypeVar("Config", bound=RunConfig)
-_MAX_YAML_BYTES, _MAX_YAML_DEPTH = 128 << 10, 16
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -28,12 +42,18 @@ class Rule:
     help: str
     group: str  # commands choose their flags by group
     trains: bool = False  # changing it changes the weights
-    aliases: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # other spellings of its name, such as the vendor's
     choices: tuple[str, ...] = ()
     low: float = -math.inf
     high: float = math.inf
     metavar: str = ""  # its placeholder in --help; by default its choices, or one for its type
     words: tuple[str, ...] = ()  # what it takes besides a number
+    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of its choices
+    kept: bool = False  # a run that resumes keeps the value that it had
+    starts: bool = False  # it names the weights that a command starts from
+    once: bool = False  # a second value is refused, where otherwise the last one counts
+    more: str = ""  # the setting that takes further values, in a command that has it
+    writes: bool = False  # it names a place that a run writes to, besides --out
 
 
 def setting(default: Any, help: str, group: str, **rule: Any) -> Any:
@@ -45,6 +65,11 @@ def rules(schema: Any) -> dict[str, Rule]:
     return {f.name: f.metadata["rule"] for f in dataclasses.fields(schema) if f.metadata}
 
 
+def spellings(schema: Any) -> dict[str, str]:
+    """Return each setting's name, by that name and by its aliases."""
+    return {own: name for name, rule in rules(schema).items() for own in (name, *rule.aliases)}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -53,9 +78,12 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(word, known, 1, 0.4))
 
 
+_declared_types = functools.cache(typing.get_type_hints)
+
+
 def convert(schema: type, name: str, value: Any, origin: str) -> Any:
     """Convert a setting from text or JSON to its declared type, and check its range."""
-    kind = typing.get_type_hints(schema)[name]
+    kind = _declared_types(schema)[name]
     if isinstance(kind, types.UnionType):
         if value is None or value in ("", "null", "None", "~"):
             return None
@@ -81,8 +109,8 @@ def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
     if text.strip().lower() in rule.words:
         return text.strip().lower()
     if rule.choices:
-        for choice in rule.choices:
-            if choice.casefold() == text.strip().casefold():
+        for word, choice in ({own: own for own in rule.choices} | dict(rule.synonyms)).items():
+            if word.casefold() == text.strip().casefold():
                 return choice
         raise UsageError(f"{origin} is one of {', '.join(rule.choices)}; not {text!r}.")
     try:
@@ -108,45 +136,78 @@ def to_json_value(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def inherit(config: Config, stored: Mapping[str, Any], names: Iterable[str]) -> Config:
-    """Take stored values for those of `names` that neither recipe nor flags gave."""
-    open_names = [name for name in names if name in stored and name not in config.given]
-    values = {name: convert(type(config), name, stored[name], name) for name in open_names}
-    return dataclasses.replace(config, **values, given=config.given | set(values))
+def resolve(config: Config, **offers: Mapping[str, Any]) -> Config:
+    """Return `config` with each value that is offered by an origin no weaker than its own.
+
+    The keywords are those of ORIGINS, so the order of several calls does not decide which origin
+    wins. Offered names that are no settings are passed over.
+    """
+    strength, known = {name: -rank for rank, name in enumerate(ORIGINS)}, rules(config)
+    values: dict[str, Any] = {}
+    origins = dict(config.origins)
+    for origin, offered in offers.items():
+        for name, value in offered.items():
+            if name in known and strength[origin] >= strength[origins.get(name, "default")]:
+                values[name], origins[name] = convert(type(config), name, value, name), origin
+    return dataclasses.replace(config, **values, origins=origins)
+
+
+def overrule(config: Config, **offers: Mapping[str, Any]) -> Config:
+    """Like `resolve`, for values that hold whatever the user said."""
+    names = {name for offered in offers.values() for name in offered}
+    others = {name: origin for name, origin in config.origins.items() if name not in names}
+    return resolve(dataclasses.replace(config, origins=others), **offers)
+
+
+def pick(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: values[name] for name in names if name in values}
+
+
+def given(config: RunConfig) -> set[str]:
+    """Return the settings that the user chose, directly or by implication."""
+    return {name for name, origin in config.origins.items() if origin in _BY_THE_USER}
+
+
+def starts(config: RunConfig) -> dict[str, Any]:
+    """Return the weights that the config names, by their flags."""
+    named = {name: getattr(config, name) for name, rule in rules(config).items() if rule.starts}
+    return {flag(name): value for name, value in named.items() if value}
+
+
+def by_origin(config: RunConfig, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {origin: {} for origin in ORIGINS}
+    for name, value in values.items():
+        groups[config.origins.get(name, "default")][name] = value
+    return {origin: group for origin, group in groups.items() if group}
+
+
+def as_flag(name: str, value: Any) -> str:
+    """Return a setting as a user would type it."""
+    parts = value if isinstance(value, list) else [value]
+    text = ",".join(str(part).lower() if isinstance(part, bool) else str(part) for part in parts)
+    return flag(name) + ("=" if text.startswith("-") else " ") + shlex.quote(text)
+
+
+def describe(config: RunConfig) -> str:
+    """List the training's settings that neither flags nor recipe gave, but not unused options."""
+    values = {
+        name: value
+        for name, value in to_dict(config, only_training=True).items()
+        if value != to_json_value(getattr(type(config), name))
+        or (value and rules(config)[name].group != STORED)
+    }
+    lines = ["Settings that you did not give:"]
+    for origin, group in by_origin(config, values).items():
+        if origin not in ("flags", "recipe"):
+            lines.append(f"  {ORIGINS[origin]}:")
+            for text in map(as_flag, group, group.values()):
+                if len(lines[-1]) + len(text) >= 100:
+                    lines.append("   ")
+                lines[-1] += f" {text}"
+    return "\n".join(lines)
 
 
 def refuse(problems: Mapping[str, object]) -> None:
     """Raise with every message whose condition holds."""
     if found := [message for message, applies in problems.items() if applies]:
         raise UsageError(".\n".join(found) + ".")
-
-
-def read_settings(path: Path) -> str:
-    if path.is_file() and path.stat().st_size > _MAX_YAML_BYTES:
-        raise UsageError(f"{path} is over the limit of {_MAX_YAML_BYTES >> 10} kB for settings.")
-    return read_text(path)
-
-
-def check_yaml_limits(text: str, path: Path) -> None:
-    """Refuse deep nesting, and aliases that would expand a small file past the limit."""
-    size, anchored = 0.0, dict[str | None, float]()
-    unclosed: list[tuple[str | None, float]] = []  # each collection's anchor, and the size before
-    for event in yaml.parse(text):
-        if isinstance(event, yaml.AliasEvent):
-            size += anchored.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            anchored[event.anchor] = len(event.value) + 1
-            size += anchored[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, size))
-            anchored[event.anchor], size = math.inf, size + 1  # it must not hold itself
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unclosed.pop()
-            anchored[anchor] = size - before
-        if len(unclosed) > _MAX_YAML_DEPTH:
-            raise UsageError(f"{path} is nested deeper than the limit of {_MAX_YAML_DEPTH} levels.")
-        if size > _MAX_YAML_BYTES:
-            raise UsageError(
-                f"{path} has aliases that expand past the limit of {_MAX_YAML_BYTES >> 10} kB. "
-                "Write their values out."
-            )

@@ -10,6 +10,7 @@ from common import settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
+from common.images import options
 from common.run import run_folder
 from common.settings import flag
 from mindspore_slb import FOLDER, PACKAGES, reference_files
@@ -28,8 +29,8 @@ _HELP = Help(
         "export": "write the packed file, MindIR, and ONNX in float and in integers",
         "benchmark": "time training; with --checkpoint, the exported files",
     },
-    main_flags="recipe data out checkpoint pretrained quant_type net_name train_image_size "
-    "epochs batch_size lr_max device nproc",
+    main_flags="recipe data out checkpoint pretrained quant_type model image_size "
+    "epochs batch_size lr device nproc",
 )
 
 _RUNNING = "recipe output input device"
@@ -42,7 +43,6 @@ GROUPS = {
     "doctor": "recipe input device data weights",
 }
 _FOR_FILES = {"checkpoint", "device", "batch_size", "benchmark_steps", "benchmark_warmup_steps"}
-_DEVICES = {"GPU": "cuda", "Ascend": "npu"}
 
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
@@ -54,19 +54,21 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
         groups = [group for group in groups if group not in ("calibration", "data")]
     rest, unused = _without_unused(rest, groups if script else None)
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
-    settings.refuse(command_line.calibration_problems(command, Config(), flags))
+    settings.refuse(options.calibration_problems(command, Config(), flags))
     if command == "train" and "pretrained" in flags:
         flags.setdefault("recipe", "own-data")  # the reference's defaults would wreck the weights
     if not (named or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
     flags = reference_files.with_transforms(flags)
     is_training = command == "train"
-    recipe = command_line.recipe_under(flags, FOLDER, _complete, is_training, reference_files.read)
-    if "train_image_size" in flags:
+    recipe = command_line.recipe_under(flags, FOLDER, configure, is_training, reference_files.read)
+    if "image_size" in flags:
         recipe.pop("eval_image_size", None)
-    values = _for_command(recipe, command, script) | flags
-    values["unused"] = (*recipe.get("unused", ()), *unused)
-    config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
+    config = dataclasses.replace(
+        configure(flags=flags, recipe=_for_command(recipe, command, script)),
+        unused=(*recipe.get("unused", ()), *unused),
+        command=(*command_line.program(script), *argv),
+    )
     config = _place(command, config, flags, script)
     _check(config, command, flags)
     return command, config, files
@@ -97,19 +99,22 @@ def _for_command(recipe: dict[str, Any], command: str, script: str | None) -> di
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
-def _complete(values: dict[str, Any]) -> Config:
-    values = dict(values)
-    if "train_image_size" in values:
-        values.setdefault("eval_image_size", values["train_image_size"])
-    if values.get("run_distribute"):
-        values.setdefault("nproc", values.get("device_num", 1))
-    if values.get("device") in _DEVICES:
-        values["device"] = _DEVICES[values["device"]]
-    if "checkpoint_path" in values:
-        values["checkpoint_path"] = os.path.normpath(values["checkpoint_path"])
-    if file := values.pop("checkpoint_file_path", None):
-        values.setdefault("checkpoint", file)
-    return with_defaults(command_line.configure(Config, values))
+def configure(**offers: dict[str, Any]) -> Config:
+    offers = {origin: _with_checkpoint(values) for origin, values in offers.items()}
+    config = command_line.configure(Config, **offers)
+    if "image_size" in config.origins:
+        config = settings.resolve(config, implied={"eval_image_size": config.image_size})
+    if config.run_distribute:
+        config = settings.resolve(config, implied={"nproc": config.device_num})
+    config = dataclasses.replace(config, checkpoint_path=os.path.normpath(config.checkpoint_path))
+    return with_defaults(options.with_pretrained_located(config))
+
+
+def _with_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
+    """Take the reference's name for --checkpoint."""
+    others = {name: value for name, value in values.items() if name != "checkpoint_file_path"}
+    file = values.get("checkpoint_file_path")
+    return {"checkpoint": file, **others} if file else others
 
 
 def _place(command: str, config: Config, flags: dict[str, Any], script: str | None) -> Config:
@@ -119,14 +124,14 @@ def _place(command: str, config: Config, flags: dict[str, Any], script: str | No
     if command in ("benchmark", "doctor"):
         return config
     if script == "export.py" and not config.file_name:
-        config = dataclasses.replace(config, file_name=Path(config.net_name).absolute())
+        config = dataclasses.replace(config, file_name=Path(config.model).absolute())
     if script and config.checkpoint:  # there output_path is the training's, and is not written
         flags = {name: value for name, value in flags.items() if name != "out"}
     return command_line.with_weights_to_read(command, config, flags)
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, folder = command_line.weight_flags(config), config.checkpoint_path
+    starts, folder = settings.starts(config), config.checkpoint_path
     problems = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         "train needs --data DIR, or a --recipe that names data to download": (
@@ -162,11 +167,11 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         ),
         "the recipe's budget plans a training under --pretrained alone. Give that, or --epochs": (
             command == "train"
-            and "budget" in config.given - flags.keys()
-            and not (config.pretrained or "epochs" in config.given)
+            and config.origins.get("budget") == "recipe"
+            and not (config.pretrained or "epochs" in config.origins)
         ),
         "--budget chooses the number of epochs. Leave out either it or --epochs": (
-            "budget" in flags and "epochs" in config.given
+            "budget" in flags and "epochs" in config.origins
         ),
     }
     for name, reason in _without_effect(config).items():
@@ -189,7 +194,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("with --transforms cifar10", config.transforms == "cifar10", ["crop_fraction"]),
         (
             "without trained float weights",
-            not (config.pretrained or (is_float and command_line.weight_flags(config))),
+            not (config.pretrained or (is_float and settings.starts(config))),
             ["frozen_stages", "freeze_bn"],
         ),
         ("without A8", not QUANT_TYPES[config.quant_type].activations, ["act_quant_delay"]),
@@ -201,7 +206,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("with --t-schedule step", config.t_schedule == "step", ["t_factor"]),
         ("with --t-schedule epoch", config.t_schedule == "epoch", ["t_end_val"]),
         ("without --pre-trained", not config.pre_trained, ["has_trained_epoch"]),
-        ("without weights to start from", not command_line.weight_flags(config), ["filter_weight"]),
+        ("without weights to start from", not settings.starts(config), ["filter_weight"]),
         ("without --file-name", not config.file_name, ["file_format"]),
     ]
     return {name: reason for reason, applies, names in cases if applies for name in names}

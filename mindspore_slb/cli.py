@@ -9,15 +9,16 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
-from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, Stopped
 from mindspore_slb import APP, FOLDER, arguments
 from mindspore_slb.commands import doctor, self_test
 from mindspore_slb.config import Config
-from mindspore_slb.dataloading.splits import load_for_evaluation
+from mindspore_slb.dataloading import splits
 from mindspore_slb.distributed import launch
+
+_FRAMEWORK_GROUPS = ("network", "processes")  # flags that an INT8 export has no use for
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -43,12 +44,12 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
     if int8.serves(command, config):
-        return int8.run(APP, command, config, files, load_for_evaluation)
-    if command in ("train", "eval"):
-        config = datasets.located(config)
+        return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation)
     if command not in ("export", "predict") and not launch.role():
         cluster = find_cluster(config)
         if cluster.size > 1:
+            if config.dataset and command != "benchmark":
+                splits.locate(config.dataset)  # here, where a download can show its progress
             return launch.launch(config, cluster, argv, script or "__main__.py")
     launch.import_mindspore()
     if not launch.role():

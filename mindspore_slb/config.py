@@ -1,13 +1,15 @@
 """Every setting of the app. Names and defaults are the reference's, from its CIFAR-10 file."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.cli.options import shared
-from common.data import datasets
+from common.images import sets
+from common.images.options import shared
+from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
-from common.settings import inherit, setting
+from common.settings import resolve, setting
 
 
 class Architecture(NamedTuple):
@@ -42,8 +44,14 @@ QUANT_TYPES = {
     FLOAT: QuantType(32, False),
 }
 
+CIFAR_SIDE = 32
+# The mean and the deviation of each kind of --transforms.
+STATISTICS = {
+    "cifar10": ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+}
 # What a checkpoint or an export stores so that it can be used alone.
-NETWORK = ("net_name", "quant_type")
+NETWORK = ("model", "quant_type")
 PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction")
 
 
@@ -59,7 +67,7 @@ class Config:
     classes: Path | None = shared("classes")
     checkpoint_file_path: Path | None = setting(
         None, "the reference's name for --checkpoint", "reading", metavar="PATH",
-        aliases=("ckpt_path",))
+        aliases=("ckpt_path",), once=True)
 
     data: Path | None = shared(
         "data", help="folder with CIFAR-10's binary files; with train/ and val/, each with a "
@@ -67,7 +75,7 @@ class Config:
     dataset: str | None = shared(
         "dataset",
         help="data set to generate or download when --data is not given; imagenet2012 needs --data",
-        choices=(*datasets.PHOTOS, "cifar10", "cifar10-subset", "imagenet2012"))
+        choices=(*sets.PHOTOS, "cifar10", "cifar10-subset", "imagenet2012"))
     val_labels: Path | None = shared("val_labels")
     val_fraction: float | None = shared("val_fraction")
     seed: int = shared("seed", default=1)
@@ -78,8 +86,8 @@ class Config:
     batch_size: int = shared("batch_size")
     skip_bad_files: bool = shared("skip_bad_files")
 
-    net_name: str = setting(
-        "resnet18", "network architecture", "network", trains=True, choices=tuple(ARCHITECTURES))
+    model: str = shared(
+        "model", default="resnet18", choices=tuple(ARCHITECTURES), aliases=("net_name",))
     comp_algo: str = setting(
         "SLB", "compression algorithm, which is always SLB", "network", choices=("SLB",))
     quant_type: str = setting(
@@ -88,11 +96,11 @@ class Config:
     transforms: str = setting(
         "auto", "input transforms: cifar10 shifts a 32 px image, imagenet crops a photo, and auto "
         "goes by the data", "network", trains=True, choices=("auto", "cifar10", "imagenet"))
-    train_image_size: int = setting(
-        224, "side of the network's input in training, in pixels", "network", trains=True, low=8,
-        high=4096)
+    image_size: int = shared(
+        "image_size", help="side of the network's input in training, in pixels",
+        aliases=("train_image_size",))
     eval_image_size: int = setting(
-        224, "side of the network's input in evaluation; follows --train-image-size", "network",
+        224, "side of the network's input in evaluation; follows --image-size", "network",
         trains=True, low=8, high=4096)
 
     epochs: int = shared("epochs", default=100, aliases=("epoch_size",))
@@ -120,13 +128,15 @@ class Config:
         "training", trains=True)
     loss_scale: float = setting(
         1024.0, "fixed factor that the loss is scaled by", "training", trains=True, low=1)
-    lr_decay_mode: str = setting(
+    schedule: str = setting(
         "poly", "learning rate schedule after the warm-up", "training", trains=True,
-        choices=("poly", "linear", "cosine", "steps"))
+        choices=("poly", "linear", "cosine", "steps"), aliases=("lr_decay_mode",),
+        synonyms={"step": "steps"})
     lr_init: float = setting(
         0.01, "learning rate of the first warm-up step", "training", trains=True, low=0)
-    lr_max: float = setting(
-        0.1, "peak learning rate, at the end of the warm-up", "training", trains=True, low=0)
+    lr: float = setting(
+        0.1, "peak learning rate, at the end of the warm-up", "training", trains=True, low=0,
+        aliases=("lr_max",))
     lr_end: float = setting(
         1e-5, "final learning rate of the linear schedule", "training", trains=True, low=0)
     warmup_epochs: float = setting(
@@ -137,7 +147,7 @@ class Config:
     label_smooth_factor: float = setting(
         0.1, "share of the target that label smoothing gives to the wrong classes", "training",
         metavar="FRACTION", trains=True, low=0, high=1)
-    rand_crop_scale: tuple[float, float] = shared("rand_crop_scale")
+    crop_scale: tuple[float, float] = shared("crop_scale", aliases=("rand_crop_scale",))
     boost_mode: str = setting(
         "O0", "level of MindSpore Boost: O1 adds gradient freezing, and O2 also AdaSum", "training",
         trains=True, choices=("O0", "O1", "O2"))
@@ -171,7 +181,7 @@ class Config:
 
     pre_trained: Path | None = setting(
         None, "continue from another run's checkpoint, at its epoch", "saving", metavar="PATH",
-        trains=True)
+        trains=True, starts=True, once=True)
     has_trained_epoch: int = setting(
         0, "number of epochs that --pre-trained has had, if its file does not record it", "saving",
         trains=True, low=0)
@@ -182,11 +192,11 @@ class Config:
     checkpoint_path: str = setting(
         "checkpoint", "name of the checkpoints' folder inside --out", "saving", metavar="NAME")
     save_checkpoint: bool = setting(
-        True, "keep periodic checkpoints besides the last two and the best", "saving")
+        True, "keep periodic checkpoints besides the last two and the best", "saving", kept=True)
     save_checkpoint_epochs: int = setting(
-        5, "number of epochs between periodic checkpoints", "saving", low=1)
+        5, "number of epochs between periodic checkpoints", "saving", low=1, kept=True)
     keep_checkpoint_max: int = setting(
-        10, "number of periodic checkpoints to keep", "saving", low=1)
+        10, "number of periodic checkpoints to keep", "saving", low=1, kept=True)
 
     file_name: Path | None = setting(
         None, "also copy the export in --file-format to this file", "export", metavar="FILE")
@@ -201,8 +211,7 @@ class Config:
         low=8, high=4096)
 
     device: str = shared(
-        "device", aliases=("device_target",),
-        choices=("auto", "cpu", "cuda", "npu", "GPU", "Ascend"))
+        "device", aliases=("device_target",), synonyms={"GPU": "cuda", "Ascend": "npu"})
     mode_name: str = setting(
         "GRAPH", "MindSpore's execution mode: compiled graphs, or eager", "device",
         choices=("GRAPH", "PYNATIVE"))
@@ -221,21 +230,18 @@ class Config:
     benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=2)
 
     recipe: str | None = shared("recipe", aliases=("config_path",))
-    expected: Expected | None = None
-    given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
-    unused: tuple[str, ...] = ()  # keys that were accepted and have no effect
-    command: tuple[str, ...] = ()
 
-    # Fields that are newer than the first release come last, so that the others keep their places.
     train_labels: Path | None = shared("train_labels")
     eval_split: str = shared("eval_split")
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    recalibrate_short: bool = shared("recalibrate_short")
+    folder_rules: str = shared("folder_rules")
     int8: bool = shared("int8")
     pretrained: str | None = shared(
         "pretrained", help="float weights to start from: a hub name, auto for timm's weights of "
-        "--net-name, a safetensors file, or the export of any classifier app's float run")
+        "--model, a safetensors file, or the export of any classifier app's float run")
     budget: float | None = shared(
         "budget", help="plan a training under --pretrained from the size of the data, and scale "
         "its length by this; 0 takes no gradient steps")
@@ -259,7 +265,22 @@ class Config:
     eval_interval: int = shared("eval_interval")
     seeds: int | None = shared("seeds")
     profile: bool = shared("profile")
+    expected: Expected | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # keys that were accepted and have no effect
     # fmt: on
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset or (self.data or Path()).name
+
+    @property
+    def test_transform(self) -> Transform:
+        size, (mean, deviation) = self.eval_image_size, map(in_pixels, STATISTICS[self.transforms])
+        if self.transforms == "cifar10":
+            return Transform(size, "fit", CIFAR_SIDE, mean, deviation)
+        return Transform(size, "centre_box", size / self.crop_fraction, mean, deviation)
 
     @property
     def fit_classifier(self) -> bool:
@@ -287,5 +308,5 @@ def with_defaults(config: Config) -> Config:
         chosen |= {"t_schedule": "step", "t_start_val": start, "t_end_val": 64}
         chosen |= {"t_start_time": 0, "t_end_time": 0.8, "optimizer": "AdamW"}
     if "AdamW" in (config.optimizer, chosen.get("optimizer")):
-        chosen |= {"lr_init": 0, "lr_max": 1e-3 if config.pretrained else 1e-2}
-    return replace(inherit(config, chosen, chosen), given=config.given)
+        chosen |= {"lr_init": 0, "lr": 1e-3 if config.pretrained else 1e-2}
+    return resolve(config, fallback=chosen)

@@ -9,8 +9,9 @@ from common import settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
+from common.images import options
+from common.images.tuning import plan
 from common.settings import flag
-from common.tuning import plan
 from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
 
@@ -27,7 +28,7 @@ _HELP = Help(
         "export": "write Paddle's inference format and ONNX",
         "inference": "time an export in Paddle, onnxruntime or TensorRT",
     },
-    main_flags="recipe data out checkpoint pretrained model_arch_name crop_size "
+    main_flags="recipe data out checkpoint pretrained model image_size "
     "epochs batch_size lr device nproc",
 )
 
@@ -57,11 +58,11 @@ def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, lis
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or reference or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
-    recipe = command_line.recipe_under(flags, FOLDER, _complete, trains=command == "train")
-    values = _resized(recipe, flags) | flags
-    if reference:
-        values = _reference_defaults(values, argv) | values
-    config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
+    recipe = command_line.recipe_under(flags, FOLDER, configure, trains=command == "train")
+    recipe = _resized(recipe, flags)
+    implied = _reference_defaults(recipe | flags, argv) if reference else {}
+    config = configure(flags=flags, recipe=recipe, implied=implied)
+    config = dataclasses.replace(config, command=(*command_line.program(script), *argv))
     command, config = _place(command, config, flags)
     _check(config, command, flags)
     return command, config, files
@@ -69,13 +70,13 @@ def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, lis
 
 def _resized(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """The recipe at the size that a flag gives, with its own channels and margin."""
-    size = flags.get("crop_size") or flags.get("image_shape", (0, 0))[1]
+    size = flags.get("image_size") or flags.get("image_shape", (0, 0))[1]
     if not (recipe and size):
         return recipe
-    before = _complete(recipe)
-    resize_short = round(before.resize_short * size / before.crop_size)
+    before = configure(recipe=recipe)
+    resize_short = round(before.resize_short * size / before.image_size)
     shape = (before.channels, size, size)
-    return recipe | {"image_shape": shape, "crop_size": size, "resize_short": resize_short}
+    return recipe | {"image_shape": shape, "image_size": size, "resize_short": resize_short}
 
 
 def _reference_defaults(values: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
@@ -83,21 +84,22 @@ def _reference_defaults(values: dict[str, Any], argv: Sequence[str]) -> dict[str
     if not any(word.partition("=")[0] == "--out" for word in argv):
         places = {"out": "checkpoint", "report_file": "train.json", "inference_dir": "inference"}
         defaults |= {name: Path(place).absolute() for name, place in places.items()}
-    if {"crop_size", "image_shape"} & values.keys():
+    if {"image_size", "image_shape"} & values.keys():
         defaults["resize_short"] = Config.resize_short
     return defaults
 
 
-def _complete(values: dict[str, Any]) -> Config:
+def configure(**offers: dict[str, Any]) -> Config:
     """Derive the sizes that were left open from the one that was given."""
-    values = dict(values)
-    if "image_shape" in values:
-        values.setdefault("crop_size", values["image_shape"][1])
-    if size := values.get("crop_size"):
-        values.setdefault("image_shape", (Config.image_shape[0], size, size))
-        values.setdefault("resize_short", round(size * Config.resize_short / Config.crop_size))
-    config = command_line.configure(Config, values)
-    return plan.with_hub_name(config, config.model_arch_name)
+    config = command_line.configure(Config, **offers)
+    if named := config.origins.keys() & {"image_size", "image_shape"}:
+        size = config.image_size if "image_size" in named else config.image_shape[1]
+        sizes = {"image_size": size, "image_shape": (Config.image_shape[0], size, size)}
+        sizes["resize_short"] = round(size * Config.resize_short / Config.image_size)
+        config = settings.resolve(
+            config, implied=settings.pick(sizes, sizes.keys() - config.origins.keys())
+        )
+    return options.with_pretrained_located(config)
 
 
 def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Config]:
@@ -110,7 +112,7 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
     if command == "train" and config.run_scope == "eval_only":
         return "eval", dataclasses.replace(
             config,
-            checkpoint=config.checkpoint if command_line.weight_flags(config) else run,
+            checkpoint=config.checkpoint if settings.starts(config) else run,
             out=None,
             inference_dir=flags.get("inference_dir"),
         )
@@ -125,17 +127,17 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     _, height, width = config.image_shape
-    starts = command_line.weight_flags(config)
+    starts = settings.starts(config)
     last_epoch = config.last_epoch_of_checkpoint
     problems: dict[str, object] = {
         f"--image-shape is C,H,W with 3 or 4 channels, not {config.channels}": (
             config.channels not in (3, 4)
         ),
-        f"--image-shape must be square and agree with --crop-size {config.crop_size}": (
-            not height == width == config.crop_size >= 8
+        f"--image-shape must be square and agree with --image-size {config.image_size}": (
+            not height == width == config.image_size >= 8
         ),
-        f"--resize-short {config.resize_short} must be at least the crop, {config.crop_size}": (
-            config.resize_short < config.crop_size
+        f"--resize-short {config.resize_short} must be at least the crop, {config.image_size}": (
+            config.resize_short < config.image_size
         ),
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         "--last-epoch-of-checkpoint needs --from-checkpoint": (
@@ -166,7 +168,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
             command in ("train", "time_scope") and not (config.data or config.dataset)
         ),
     }
-    for name in ("rand_crop_scale", "rand_crop_ratio"):
+    for name in ("crop_scale", "rand_crop_ratio"):
         low, high = getattr(config, name)
         problems[f"{flag(name)} is low,high; not {low},{high}"] = low > high
     for switch, names in _DEPENDENTS.items():
@@ -181,4 +183,4 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         )
     if command == "train":
         problems |= plan.problems(config, flags, starts)
-    settings.refuse(problems | command_line.calibration_problems(command, config, flags))
+    settings.refuse(problems | options.calibration_problems(command, config, flags))

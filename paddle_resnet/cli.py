@@ -9,14 +9,21 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
-from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, UsageError
+from common.images import sets
 from paddle_resnet import APP, FOLDER, arguments
 from paddle_resnet.commands import doctor, inference_config, self_test
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
+
+_FRAMEWORK_GROUPS = (
+    "network",
+    "precision",
+    "processes",
+    "log",
+)  # flags that an INT8 export has no use for
 
 
 def main(argv: Sequence[str] | None = None, reference: bool = False) -> int:
@@ -42,12 +49,12 @@ def _start(argv: Sequence[str], reference: bool) -> None:
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, reference)
     if int8.serves(command, config):
-        return int8.run(APP, command, config, files)
-    if command in ("train", "eval", "time_scope"):
-        config = datasets.located(config)
+        return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if command not in ("export", "predict") and not launch.is_launched():
         cluster = find_cluster(config)
         if cluster.size > 1:
+            if config.dataset and command != "benchmark":
+                sets.locate(config.dataset)  # here, where a download can show its progress
             return launch.launch(config, cluster, argv, reference)
     launch.import_paddle(config)
     try:

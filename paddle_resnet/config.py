@@ -1,18 +1,20 @@
 """Every setting of the app. Names and defaults are the reference's, where it has them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from common.cli.options import shared
+from common.images.options import shared
+from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
 from common.settings import setting
 
 MODELS = ("ResNet50", "ResNet18", "ResNet8")
 MASK_ALGORITHMS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 # What a checkpoint or an export stores so that it can be used alone.
-NETWORK = ("model_arch_name", "image_shape", "data_layout")
-PREPROCESSING = ("resize_short", "crop_size", "normalize_scale", "normalize_mean", "normalize_std")
+NETWORK = ("model", "image_shape", "data_layout")
+PREPROCESSING = ("resize_short", "image_size", "normalize_scale", "normalize_mean", "normalize_std")
 Some = TypeVar("Some", bound="Config")
 
 
@@ -23,7 +25,7 @@ class Config:
     out: Path | None = shared("out", aliases=("checkpoint_dir", "output_dir"))
     report_file: Path | None = shared("report_file")
     inference_dir: Path | None = setting(
-        None, "write the export here instead of to export/", "export")
+        None, "write the export here instead of to export/", "export", writes=True)
     print_interval: int = shared("print_interval")
     show_config: bool = setting(
         True, "print every setting at the start when the output is piped", "log")
@@ -50,18 +52,16 @@ class Config:
         aliases=("workers",), low=1)
     skip_bad_files: bool = shared("skip_bad_files")
 
-    model_arch_name: str = setting(
-        "ResNet50", "network architecture", "network", trains=True, choices=MODELS)
+    model: str = shared("model", default="ResNet50", choices=MODELS, aliases=("model_arch_name",))
     image_shape: tuple[int, int, int] = setting(
         (4, 224, 224), "shape of the network's input; a fourth channel is filled with zeros",
         "network", metavar="C,H,W", trains=True, low=1)
     data_layout: str = setting(
         "NCHW", "memory layout of the activations; NHWC is faster with --amp", "network",
         choices=("NCHW", "NHWC"))
-    crop_size: int = setting(
-        224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096)
+    image_size: int = shared("image_size", aliases=("crop_size",))
     resize_short: int = setting(
-        256, "resize the shorter side to this before the centre crop; follows --crop-size",
+        256, "resize the shorter side to this before the centre crop; follows --image-size",
         "network", trains=True, low=8)
     normalize_scale: float = setting(
         1 / 255, "factor that each pixel value is multiplied by before normalisation", "network",
@@ -84,8 +84,9 @@ class Config:
     optimizer: str = setting(
         "Momentum", "optimiser; Momentum is SGD with momentum, and AdamW takes --lr as it is",
         "training", trains=True, choices=("Momentum", "AdamW"))
-    lr_scheduler: str = setting(
-        "Cosine", "learning rate schedule after the warm-up", "training", choices=("Cosine",))
+    schedule: str = setting(
+        "Cosine", "learning rate schedule after the warm-up", "training", choices=("Cosine",),
+        aliases=("lr_scheduler",))
     lr: float = setting(
         0.256, "peak learning rate for each replica; it is multiplied by --replicas, not by the "
         "batch size", "training", trains=True, low=0)
@@ -102,7 +103,7 @@ class Config:
         False, "also apply weight decay to batch normalisation's scale and shift", "training",
         trains=True)
     label_smoothing: float = shared("label_smoothing", default=0.1, group="training")
-    rand_crop_scale: tuple[float, float] = shared("rand_crop_scale")
+    crop_scale: tuple[float, float] = shared("crop_scale", aliases=("rand_crop_scale",))
     rand_crop_ratio: tuple[float, float] = setting(
         (0.75, 4 / 3), "range of a training crop's aspect ratio", "training", metavar="LOW,HIGH",
         trains=True, low=1e-2, high=1e2)
@@ -110,7 +111,7 @@ class Config:
     save_interval: int = shared("save_interval", default=1)
     from_checkpoint: Path | None = setting(
         None, "continue from another run's weights and momentum", "training", metavar="PATH",
-        trains=True)
+        trains=True, starts=True, once=True)
     last_epoch_of_checkpoint: str | None = setting(
         None, "the epoch of --from-checkpoint, or auto; training continues with the next",
         "training", metavar="EPOCH", trains=True)
@@ -157,16 +158,14 @@ class Config:
     benchmark_warmup_steps: int = shared("benchmark_warmup_steps")
 
     recipe: str | None = shared("recipe")
-    expected: Expected | None = None
-    given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
-    command: tuple[str, ...] = ()
 
-    # Fields that are newer than the first release come last, so that the others keep their places.
     train_labels: Path | None = shared("train_labels")
     eval_split: str = shared("eval_split")
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    recalibrate_short: bool = shared("recalibrate_short")
+    folder_rules: str = shared("folder_rules")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared("fit_classifier")
     frozen_stages: int = shared("frozen_stages")
@@ -181,7 +180,25 @@ class Config:
     int8: bool = shared("int8")
     seeds: int | None = shared("seeds")
     profile: bool = shared("profile")
+    expected: Expected | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
     # fmt: on
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset or (self.data or Path()).name
+
+    @property
+    def test_transform(self) -> Transform:
+        mean = in_pixels(self.normalize_mean, self.normalize_scale)
+        deviation = in_pixels(self.normalize_std, self.normalize_scale)
+        return Transform(self.image_size, "rounded_box", self.resize_short, mean, deviation)
+
+    @property
+    def gradient_epochs(self) -> range:
+        first = int(bool(self.fit_classifier))
+        return range(first, max(first, self.epochs))
 
     @property
     def channels(self) -> int:

@@ -1,11 +1,7 @@
 """FixRes on PyTorch: train at one image size, then fine-tune for a larger one."""
 
 import os
-import sys
 from pathlib import Path
-
-from common.alias_hook import Aliases
-from pytorch_fixres_npu.aliases import ALIASES
 
 APP = "pytorch_fixres_npu"
 FOLDER = Path(__file__).resolve().parent
@@ -13,5 +9,3 @@ PACKAGES = ("torch", "torchvision", "torch-npu", "numpy", "pillow")
 
 # Otherwise importing torch imports torch-npu, which raises beside a CUDA build.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-
-sys.meta_path.insert(0, Aliases(__name__, ALIASES))

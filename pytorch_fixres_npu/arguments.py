@@ -10,8 +10,9 @@ from common import settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
+from common.images import options
+from common.images.tuning import plan
 from common.settings import flag
-from common.tuning import plan
 from pytorch_fixres_npu import FOLDER, PACKAGES
 from pytorch_fixres_npu.config import FINETUNE_DEFAULTS, Config
 
@@ -22,14 +23,15 @@ _HELP = Help(
     examples=[
         "",
         "train --recipe own-data --data CLASS_FOLDERS",
-        "finetune --checkpoint runs/own-data --input-size 320",
+        "finetune --checkpoint runs/own-data --image-size 320",
     ],
     commands={
         "export": "write ONNX and safetensors",
         "finetune": "adapt a --checkpoint or --pretrained weights to the test size",
     },
-    main_flags="recipe data out checkpoint pretrained architecture input_size "
-    "epochs batch_size learning_rate device nproc",
+    main_flags="recipe data out checkpoint pretrained model image_size "
+    "epochs batch_size lr device nproc",
+    titles={"by_hand": "ranks started by hand"},
 )
 
 _SCORING = "recipe output input device data weights network processes by_hand log"
@@ -46,8 +48,8 @@ _PORT = {"resize": "height", "data": Path("/opt/npu/imagenet")}
 _SCRIPTS: dict[str, tuple[str, dict[str, Any]]] = {
     "main_resnet50_scratch.py": ("train", {**_PORT, "eval_interval": 10}),
     "main_finetune.py": ("finetune", {**_PORT, "eval_interval": 10}),
-    "main_evaluate_imnet.py": ("eval", {**_PORT, "input_size": 320}),
-    "main_extract.py": ("extract", {"resize": "height", "input_size": 320, "batch_size": 32}),
+    "main_evaluate_imnet.py": ("eval", {**_PORT, "image_size": 320}),
+    "main_extract.py": ("extract", {"resize": "height", "image_size": 320, "batch_size": 32}),
 }
 _NOT_OFFERED = ("pnasnet", "igam_resnext101_32x48d", "efficientnet", "efficientnet_models")
 _TRAINS = ("train", "finetune")
@@ -67,10 +69,10 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     if command == "finetune":
         flags["stage"] = "finetune"
     trains = command in (*_TRAINS, "demo")
-    values = command_line.recipe_under(flags, FOLDER, complete, trains) | flags
-    if script:
-        values = _script_defaults(script, values) | values
-    config = replace(complete(values), command=(*command_line.program(script), *argv))
+    recipe = command_line.recipe_under(flags, FOLDER, configure, trains)
+    implied = _script_defaults(script, recipe | flags) if script else {}
+    config = configure(flags=flags, recipe=recipe, implied=implied)
+    config = replace(config, command=(*command_line.program(script), *argv))
     if trains:
         config = replace(config, out=command_line.output_folder(config))
     elif command not in ("benchmark", "doctor"):
@@ -80,10 +82,10 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
 
 
 def _refuse_other_networks(argv: Sequence[str]) -> None:
-    """Name the reference's networks that are not offered, as a flag or as --architecture."""
+    """Name the reference's networks that are not offered, as a flag or as --model."""
     words = [p for word in argv for p in (word.split("=", 1) if word.startswith("--") else [word])]
     for before, word in pairwise(["", *words]):
-        names_network = word.startswith("--") or before == "--architecture"
+        names_network = word.startswith("--") or before in ("--model", "--architecture")
         if names_network and word.lstrip("-").lower().replace("-", "_") in _NOT_OFFERED:
             name = word.lstrip("-")
             raise UsageError(f"{name} is not offered. Use a ResNet or ResNeXt; see --help.")
@@ -100,28 +102,30 @@ def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
     return defaults | {"out": parent / values.get("job_id", Config.job_id)}
 
 
-def complete(values: dict[str, Any]) -> Config:
-    is_finetune = values.get("stage") == "finetune"
-    config = command_line.configure(Config, FINETUNE_DEFAULTS | values if is_finetune else values)
-    return plan.with_hub_name(config, config.architecture)
+def configure(**offers: dict[str, Any]) -> Config:
+    config = command_line.configure(Config, **offers)
+    if config.is_finetune:
+        config = settings.resolve(config, implied=FINETUNE_DEFAULTS)
+    return options.with_pretrained_located(config)
 
 
 def second_stage_of_demo(first: Config) -> Config:
     """Fine-tune the demo's run where and how that ran."""
     assert first.out
-    recipe = command_line.recipe_under({"recipe": "demo-finetune"}, FOLDER, complete, trains=True)
+    recipe = command_line.recipe_under({"recipe": "demo-finetune"}, FOLDER, configure, trains=True)
     rules = settings.rules(Config)
     shared = ("data", "device", "processes", "by_hand", "speed")
-    kept = {name: getattr(first, name) for name in first.given if name in rules}
     kept = {
-        n: v for n, v in kept.items() if rules[n].group in shared or n in ("replicas", "workers")
+        name: getattr(first, name)
+        for name in settings.given(first)
+        if rules[name].group in shared or name in ("replicas", "workers")
     }
     places = {"checkpoint": first.out, "out": first.out / "finetune"}
-    return replace(complete(recipe | kept | places), command=first.command)
+    return replace(configure(flags=kept | places, recipe=recipe), command=first.command)
 
 
 def check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, trains = command_line.weight_flags(config), command in (*_TRAINS, "demo")
+    starts, trains = settings.starts(config), command in (*_TRAINS, "demo")
     rank = config.global_rank or config.local_rank
     problems: dict[str, object] = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
@@ -157,4 +161,4 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems["--momentum has no effect on AdamW"] = (
             config.optimizer == "adamw" and "momentum" in flags
         )
-    settings.refuse(problems | command_line.calibration_problems(command, config, flags))
+    settings.refuse(problems | options.calibration_problems(command, config, flags))

@@ -9,14 +9,22 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
-from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
+from common.images import sets
 from pytorch_fixres_npu import APP, FOLDER, arguments
 from pytorch_fixres_npu.commands import doctor, self_test
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import launch
+
+_FRAMEWORK_GROUPS = (
+    "network",
+    "processes",
+    "by_hand",
+    "sweep",
+    "log",
+)  # flags that an INT8 export has no use for
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -39,13 +47,13 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if command in ("train", "demo") and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
     if int8.serves(command, config):
-        return int8.run(APP, command, config, files)
-    if command in ("train", "demo", "eval", "extract"):
-        config = datasets.located(config)
+        return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     try:
         if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
             cluster = find_cluster(config)
             if cluster.size > 1:
+                if config.dataset and command != "benchmark":
+                    sets.locate(config.dataset)  # here, where a download can show its progress
                 return launch.launch(config, cluster, argv, script)
         _run(command, config, files)
     except ModuleNotFoundError as error:

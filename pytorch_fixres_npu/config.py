@@ -1,9 +1,11 @@
 """Every setting of the app. Defaults are the published training's."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from common.cli.options import shared
+from common.images.options import shared
+from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
 from common.settings import setting
 
@@ -15,8 +17,8 @@ ARCHITECTURES = (
 )
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # What a checkpoint or an export stores so that it can be used alone.
-PREPROCESSING = ("input_size", "resize", "crop_fraction")
-FINETUNE_DEFAULTS = {"input_size": 384, "learning_rate": 1e-3, "epochs": 1, "name": "finetune"}
+PREPROCESSING = ("image_size", "resize", "crop_fraction")
+FINETUNE_DEFAULTS = {"image_size": 384, "lr": 1e-3, "epochs": 1, "name": "finetune"}
 
 
 # fmt: off
@@ -50,11 +52,11 @@ class Config:
         "rank's share of the cores, or 1 when the CPU also trains)", "input", low=1)
     skip_bad_files: bool = shared("skip_bad_files")
 
-    architecture: str = setting(
-        "ResNet50", "network architecture", "network", trains=True, choices=ARCHITECTURES)
-    input_size: int = setting(
-        224, "side of the network's input, in pixels (finetune: 384)", "network", trains=True,
-        low=8, high=4096)
+    model: str = shared(
+        "model", default="ResNet50", choices=ARCHITECTURES, aliases=("architecture",))
+    image_size: int = shared(
+        "image_size", help="side of the network's input, in pixels (finetune: 384)",
+        aliases=("input_size",))
     resize: str = setting(
         "shorter",
         "the side that is resized before the centre crop; the reference resizes the height",
@@ -72,9 +74,9 @@ class Config:
         "epochs", help="number of passes over the training data (finetune: 1)", default=120)
     replicas: int | None = shared("replicas")
     num_of_class: int | None = shared("num_of_class")
-    learning_rate: float = setting(
+    lr: float = setting(
         0.02, "learning rate for each 64 images of the global batch (finetune: 0.001)", "training",
-        trains=True, aliases=("lr",), low=0)
+        trains=True, aliases=("learning_rate",), low=0)
     schedule: str = setting(
         "step",
         "learning rate schedule: divide by ten every --step-epochs, or a cosine decay to zero",
@@ -96,9 +98,7 @@ class Config:
         "scratch", trains=True, low=1)
     max_epoch_samples: int = setting(
         5005 * 512, "largest number of samples in an epoch", "scratch", trains=True, low=1)
-    crop_scale: tuple[float, float] = setting(
-        (0.08, 1.0), "range of the share of an image's area that a training crop covers", "scratch",
-        metavar="LOW,HIGH", trains=True, low=1e-4, high=1)
+    crop_scale: tuple[float, float] = shared("crop_scale", group="scratch")
     jitter: float = setting(
         0.3, "strength of the colour jitter in brightness, contrast and saturation", "scratch",
         metavar="FRACTION", trains=True, low=0, high=1)
@@ -136,16 +136,14 @@ class Config:
     node: int | None = setting(None, "accepted and unused, as in the reference", "reference")
 
     recipe: str | None = shared("recipe")
-    expected: Expected | None = None
-    given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
-    command: tuple[str, ...] = ()
 
-    # Fields that are newer than the first release come last, so that the others keep their places.
     train_labels: Path | None = shared("train_labels")
     eval_split: str = shared("eval_split")
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    recalibrate_short: bool = shared("recalibrate_short")
+    folder_rules: str = shared("folder_rules")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared(
         "fit_classifier", help="spend the first epoch on a linear probe: fit the classifier to "
@@ -161,10 +159,10 @@ class Config:
     class_balanced: bool = shared("class_balanced")
     int8: bool = shared("int8")
     adapt: bool = setting(
-        False, "spend the last epoch on FixRes: fit the classifier again at --input-size",
+        False, "spend the last epoch on FixRes: fit the classifier again at --image-size",
         "transfer", trains=True)
     optimizer: str = setting(
-        "sgd", "optimiser; adamw takes --learning-rate as it is, whatever the batch size",
+        "sgd", "optimiser; adamw takes --lr as it is, whatever the batch size",
         "training", trains=True, choices=("sgd", "adamw"))
     label_smoothing: float = shared("label_smoothing")
     bn_weight_decay: bool = setting(
@@ -173,13 +171,26 @@ class Config:
     crop_fraction: float = shared("crop_fraction")
     seeds: int | None = shared("seeds")
     profile: bool = shared("profile")
+    expected: Expected | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
     # fmt: on
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset or (self.data or Path()).name
 
     @property
     def is_finetune(self) -> bool:
         return self.stage == "finetune"
 
     @property
-    def resized_side(self) -> int:
-        """The length that the test transform gives the side that it resizes."""
-        return int(self.input_size / self.crop_fraction + 1e-6)
+    def test_transform(self) -> Transform:
+        side = int(self.image_size / self.crop_fraction + 1e-6)
+        mean, deviation = in_pixels(MEAN), in_pixels(DEVIATION)
+        return Transform(self.image_size, "resize_then_crop", side, mean, deviation, self.resize)
+
+    @property
+    def gradient_epochs(self) -> range:
+        first = int(bool(self.fit_classifier))
+        return range(first, max(first, self.epochs - self.adapt))

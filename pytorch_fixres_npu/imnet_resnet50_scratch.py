@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 if not __package__:  # imported under the reference's name, from this folder
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from common.cli.flags import OVERRIDDEN_BY
 from common.errors import UsageError
 from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.commands import train
@@ -35,7 +36,7 @@ class ClusterConfig(NamedTuple):
 
 
 class Trainer:
-    """Trains from scratch, or resumes. `more` sets other flags, as in architecture="ResNet18"."""
+    """Trains from scratch, or resumes. `more` sets other flags, as in model="ResNet18"."""
 
     def __init__(self, train_cfg: TrainerConfig, cluster_cfg: ClusterConfig, **more: Any) -> None:
         devices = {backend: device for device, backend in BACKENDS.items()}
@@ -47,8 +48,10 @@ class Trainer:
         del flags["data_folder"]
         if str(cluster_cfg.dist_url).startswith("tcp://"):
             flags["addr"] = cluster_cfg.dist_url.removeprefix("tcp://")
-        words = [f"--{name}={value}" for name, value in (flags | more).items()]
-        _, self.config, _ = arguments.read(words, "main_resnet50_scratch.py")
+        own, later = ([f"--{name}={v}" for name, v in some.items()] for some in (flags, more))
+        _, self.config, _ = arguments.read(
+            [*own, OVERRIDDEN_BY, *later], "main_resnet50_scratch.py"
+        )
 
     def __call__(self) -> float:
         """The validation top-1. A failure raises."""

@@ -1,11 +1,7 @@
 """ResNet under the strategies of Alibaba's Easy Parallel Library, on TensorFlow 2."""
 
 import os
-import sys
 from pathlib import Path
-
-from common.alias_hook import Aliases
-from tensorflow_epl_resnet.aliases import ALIASES
 
 APP = "tensorflow_epl_resnet"
 FOLDER = Path(__file__).resolve().parent
@@ -15,5 +11,3 @@ PACKAGES = ("tensorflow", "keras", "numpy", "pillow")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on some CPUs, and much faster
 os.environ.setdefault("NO_GCE_CHECK", "true")  # or it looks for a cloud's metadata server
 os.environ["KERAS_BACKEND"] = "tensorflow"
-
-sys.meta_path.insert(0, Aliases(__name__, ALIASES))

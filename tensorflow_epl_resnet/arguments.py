@@ -10,8 +10,9 @@ from typing import Any
 from common import settings
 from common.cli import command_line
 from common.cli.help import Help
+from common.images import options
+from common.images.tuning import plan
 from common.settings import flag
-from common.tuning import plan
 from tensorflow_epl_resnet import FOLDER, PACKAGES
 from tensorflow_epl_resnet.config import ARCHITECTURES, EPL_KEYS, Config
 
@@ -26,8 +27,7 @@ _HELP = Help(
         "train --recipe imagenette --nproc 2 --zero --gc",
     ],
     commands={"export": "write a SavedModel and ONNX"},
-    main_flags="recipe data out checkpoint depth "
-    "epochs batch_size learning_rate device nproc zero gc amp",
+    main_flags="recipe data out checkpoint model epochs batch_size lr device nproc zero gc amp",
 )
 
 _RUNNING = "recipe output input device"
@@ -59,11 +59,14 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or script or has_data):
         flags["recipe"] = "demo"
-    recipe = command_line.recipe_under(flags, FOLDER, _complete, trains=command == "train")
-    values = _from_variables() if "switches" in groups else {}
-    values |= {"split": True} if script == "resnet_split.py" else {}
-    values |= _spelled_out(recipe) | _spelled_out(flags)
-    config = dataclasses.replace(_complete(values), command=(*command_line.program(script), *argv))
+    recipe = command_line.recipe_under(flags, FOLDER, configure, trains=command == "train")
+    config = configure(
+        flags=flags,
+        recipe=recipe,
+        environment=_from_variables() if "switches" in groups else {},
+        implied={"split": True} if script == "resnet_split.py" else {},
+    )
+    config = dataclasses.replace(config, command=(*command_line.program(script), *argv))
     if command == "train":
         config = dataclasses.replace(config, out=command_line.output_folder(config))
     elif command in ("eval", "export", "predict"):
@@ -98,28 +101,28 @@ def _spelled_out(values: dict[str, Any]) -> dict[str, Any]:
     return meant | {name: value for name, value in values.items() if name not in _SWITCHES}
 
 
-def _complete(values: dict[str, Any]) -> Config:
-    config = command_line.configure(Config, _spelled_out(values))
-    return plan.with_hub_name(config, f"ResNet{config.depth}")
+def configure(**offers: dict[str, Any]) -> Config:
+    spelled = {origin: _spelled_out(values) for origin, values in offers.items()}
+    return options.with_pretrained_located(command_line.configure(Config, **spelled))
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    low, high = config.rand_crop_scale
+    low, high = config.crop_scale
     parts = config.pipeline_num_micro_batch
-    starts = command_line.weight_flags(config)
+    starts = settings.starts(config)
     problems: dict[str, object] = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         f"--pretrained only starts a training here. Give {command} a --checkpoint": (
             "pretrained" in flags and command != "train"
         ),
         "--split needs a trained stage besides the classifier. Lower --frozen-stages": (
-            config.split and config.frozen_stages >= len(ARCHITECTURES[config.depth].units)
+            config.split and config.frozen_stages >= len(ARCHITECTURES[config.model].units)
         ),
         "--device npu: this app runs on cpu or cuda": config.device == "npu",
         "train needs --data DIR, or a --recipe that names its data": (
             command == "train" and not (config.data or config.dataset)
         ),
-        f"--rand-crop-scale is low,high; not {low},{high}": low > high,
+        f"--crop-scale is low,high; not {low},{high}": low > high,
         f"--batch-size {config.batch_size} cannot be divided into {parts} micro-batches": (
             command in ("train", "mock", "benchmark") and config.batch_size % parts
         ),
@@ -137,4 +140,4 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems[f"{flag(name)} has no effect without {other}"] = flags.get(name) and not is_on
     if command == "train":
         problems |= plan.problems(config, flags, starts)
-    settings.refuse(problems | command_line.calibration_problems(command, config, flags))
+    settings.refuse(problems | options.calibration_problems(command, config, flags))

@@ -9,13 +9,15 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, seeds
 from common.cli.self_test import asks_for_self_test
-from common.data import datasets
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
+from common.images import sets
 from tensorflow_epl_resnet import APP, FOLDER, arguments
 from tensorflow_epl_resnet.commands import comparison, doctor, self_test
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed import launch
+
+_FRAMEWORK_GROUPS = ("network", "processes", "split")  # flags that an INT8 export has no use for
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -38,14 +40,14 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
     if int8.serves(command, config):
-        return int8.run(APP, command, config, files)
-    if command in ("train", "eval"):
-        config = datasets.located(config)
+        return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if command in ("export", "predict"):
         os.environ.pop("TF_CONFIG", None)  # they are one process's work
     elif config.compare and not comparison.is_row():
         return comparison.compare(config, argv)
     elif not launch.is_launched() and (cluster := find_cluster(config)).size > 1:
+        if config.dataset and command != "benchmark":
+            sets.locate(config.dataset)  # here, where a download can show its progress
         return launch.launch(config, cluster, argv, script)
     launch.import_tensorflow()
     _run(command, config, files)

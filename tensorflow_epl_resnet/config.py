@@ -1,10 +1,12 @@
 """Every setting of the app. Names and defaults are the reference's, where it has them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.cli.options import shared
+from common.images.options import shared
+from common.images.transform import Transform
 from common.run.verdict import Expected
 from common.settings import setting
 
@@ -17,14 +19,14 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "50": Architecture((3, 4, 6, 3), 64, True),
-    "26": Architecture((2, 2, 2, 2), 64, True),
-    "18": Architecture((2, 2, 2, 2), 64, False),
-    "8": Architecture((1, 1, 1), 16, False, has_large_stem=False),
+    "resnet50": Architecture((3, 4, 6, 3), 64, True),
+    "resnet26": Architecture((2, 2, 2, 2), 64, True),
+    "resnet18": Architecture((2, 2, 2, 2), 64, False),
+    "resnet8": Architecture((1, 1, 1), 16, False, has_large_stem=False),
 }
 
 # What a checkpoint or an export stores so that it can be used alone.
-NETWORK, PREPROCESSING = ("depth", "resnet_version"), ("image_size", "crop_fraction")
+NETWORK, PREPROCESSING = ("model", "resnet_version"), ("image_size", "crop_fraction")
 
 # Each of these keys of EPL's is a setting, with an underscore for its dot.
 EPL_KEYS = (
@@ -60,23 +62,23 @@ class Config:
     batch_size: int = shared("batch_size")
     skip_bad_files: bool = shared("skip_bad_files")
 
-    depth: str = setting(
-        "50", "depth of the ResNet", "network", trains=True, choices=tuple(ARCHITECTURES))
-    image_size: int = setting(
-        224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096)
+    model: str = shared(
+        "model", default="resnet50", choices=tuple(ARCHITECTURES), aliases=("depth",),
+        synonyms={name.removeprefix("resnet"): name for name in ARCHITECTURES})
+    image_size: int = shared("image_size")
     class_num: int | None = setting(
         None, "number of outputs of the network (default: the data's classes; with no data, 10000)",
         "size", trains=True, aliases=("num_of_class",), low=2)
 
     epochs: int = shared("epochs")
     replicas: int | None = shared("replicas")
-    lr_schedule: str = setting(
+    schedule: str = setting(
         "constant", "learning rate schedule after the warm-up", "training", trains=True,
-        choices=("constant", "cosine"))
+        choices=("constant", "cosine"), aliases=("lr_schedule",))
     warmup_epochs: float = setting(
         0.0, "number of epochs of linear learning rate warm-up; may be a fraction", "training",
         trains=True, low=0)
-    rand_crop_scale: tuple[float, float] = shared("rand_crop_scale")
+    crop_scale: tuple[float, float] = shared("crop_scale", aliases=("rand_crop_scale",))
     bn_decay: float = setting(
         0.9, "decay of batch normalisation's running statistics", "training", metavar="FRACTION",
         trains=True, low=0, high=1)
@@ -85,9 +87,9 @@ class Config:
     optimizer: str = setting(
         "adam", "optimiser; sgd has a momentum of 0.9, and adam with --weight-decay is adamw",
         "optimiser", trains=True, choices=("adam", "sgd", "adamw"))
-    learning_rate: float = setting(
+    lr: float = setting(
         0.01, "peak learning rate, whatever the batch size", "optimiser", trains=True,
-        aliases=("lr",), low=0)
+        aliases=("learning_rate",), low=0)
     weight_decay: float = setting(
         0.0, "strength of the decoupled weight decay, on the kernels", "optimiser", trains=True,
         low=0)
@@ -149,16 +151,14 @@ class Config:
     benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=1)
 
     recipe: str | None = shared("recipe")
-    expected: Expected | None = None
-    given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
-    command: tuple[str, ...] = ()
 
-    # Fields that are newer than the first release come last, so that the others keep their places.
     train_labels: Path | None = shared("train_labels")
     eval_split: str = shared("eval_split", aliases=())
     alpha: str | None = shared("alpha")
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    recalibrate_short: bool = shared("recalibrate_short")
+    folder_rules: str = shared("folder_rules")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared("fit_classifier")
     frozen_stages: int = shared("frozen_stages")
@@ -184,11 +184,29 @@ class Config:
     amp_dtype: str = setting(
         "float16", "number type of mixed precision; a CPU with AVX-512 BF16 wants bfloat16",
         "switches", trains=True, choices=("float16", "bfloat16"))
+    expected: Expected | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
     # fmt: on
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset or (self.data or Path()).name
 
     @property
     def num_of_class(self) -> int | None:
         return self.class_num
+
+    @property
+    def test_transform(self) -> Transform:
+        """The network normalises its input itself."""
+        side = self.image_size / self.crop_fraction
+        return Transform(self.image_size, "centre_box", side, [0.0] * 3, [1.0] * 3)
+
+    @property
+    def gradient_epochs(self) -> range:
+        first = int(bool(self.fit_classifier))
+        return range(first, max(first, self.epochs))
 
     def epl_keys(self) -> dict[str, Any]:
         return {key: getattr(self, key.replace(".", "_")) for key in EPL_KEYS}

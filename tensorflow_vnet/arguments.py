@@ -29,6 +29,11 @@ _HELP = Help(
     },
     main_flags="recipe data images masks out checkpoint fold budget "
     "epochs batch_size base_lr device nproc",
+    titles={
+        "fixed": "settings with one choice",
+        "pairs": "data without a dataset.json",
+        "step": "loss, optimiser and augmentation",
+    },
 )
 
 _RUNNING = "recipe input device engine data pairs grid network plan speed log processes"
@@ -67,10 +72,9 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     command = _command_of(script, flags) if script else named or "train"
     if not (named or script or {"recipe", "data", "images"} & flags.keys()):
         flags["recipe"] = "demo"
-    recipe = command_line.recipe_under(flags, FOLDER, complete, trains=command == "train")
-    config = complete(_under(flags, recipe, groups) | flags)
-    if script == "main.py" and "recipe" not in flags:
-        config = replace(config, **{n: v for n, v in _REFERENCE.items() if n not in config.given})
+    recipe = command_line.recipe_under(flags, FOLDER, configure, trains=command == "train")
+    fallback = _REFERENCE if script == "main.py" and "recipe" not in flags else {}
+    config = configure(flags=flags, recipe=_under(flags, recipe, groups), fallback=fallback)
     config = replace(config, command=(*command_line.program(script), *argv))
     if command == "train":
         config = replace(config, out=command_line.output_folder(config))
@@ -104,8 +108,8 @@ def _under(flags: dict[str, Any], recipe: dict[str, Any], groups: list[str]) -> 
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
-def complete(values: dict[str, Any]) -> Config:
-    return command_line.configure(Config, values)
+def configure(**offers: dict[str, Any]) -> Config:
+    return command_line.configure(Config, **offers)
 
 
 def _unused(config: Config, flags: dict[str, Any], script: str | None) -> list[str]:
@@ -177,7 +181,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
 
 def _check_plan(config: Config, flags: dict[str, Any]) -> None:
     rules, problems = settings.rules(Config), dict[str, object]()
-    is_known = "fit" in config.given or not config.checkpoint
+    is_known = "fit" in config.origins or not config.checkpoint
     for name, value in settings.to_dict(config).items():
         if rules[name].group in ("plan", "schedule") and is_known and not config.uses_patches:
             is_set = value != settings.to_json_value(getattr(Config, name))
@@ -193,7 +197,7 @@ def _check_plan(config: Config, flags: dict[str, Any]) -> None:
         "--input-shape takes three sides": config.uses_patches and len(config.input_shape) != 3,
         "--widths and --kernels need two levels or more": 1 in levels,
         "--ct-statistics is a mean, then a deviation above 0": config.ct_statistics[1] <= 0,
-        "--budget has no effect with --epochs": "budget" in flags and "epochs" in config.given,
+        "--budget has no effect with --epochs": "budget" in flags and "epochs" in config.origins,
         "main.py's --benchmark is for the reference's network": (
             config.benchmark and config.uses_patches
         ),

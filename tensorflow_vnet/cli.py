@@ -36,13 +36,13 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return seeds.run(FOLDER, config, argv, script)
     config = launch.with_engine(config, [script, *argv] if script else argv)
     try:
-        from tensorflow_vnet.dataloading import sample
-
-        if command in ("train", "eval") or config.exec_mode:
-            config = sample.located(config)
         if command not in ("export", "predict") and not launch.is_launched():
             cluster = find_cluster(config)
             if cluster.size > 1:
+                if config.dataset and command != "benchmark":
+                    from tensorflow_vnet.dataloading import sample
+
+                    sample.locate(config.dataset)  # here, where a download can show its progress
                 return launch.launch(
                     config, cluster, [str(FOLDER / (script or "__main__.py")), *argv]
                 )
@@ -56,6 +56,7 @@ def _run(
     command: str, config: Config, files: list[Path], unused: list[str], script: str | None
 ) -> None:
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
+    from tensorflow_vnet import resolve
     from tensorflow_vnet.commands import (
         benchmark,
         cross_validate,
@@ -65,7 +66,7 @@ def _run(
         score_masks,
         train,
     )
-    from tensorflow_vnet.dataloading import task
+    from tensorflow_vnet.dataloading import layouts, task
     from tensorflow_vnet.distributed import process_group
     from tensorflow_vnet.engine import evaluation
 
@@ -93,9 +94,8 @@ def _run(
         elif command == "predict" or (command, config.exec_mode) == ("train", "train_and_predict"):
             home, log = config.out or config.checkpoint, group.log(config.report_file)
             assert home
-            if command == "train":
-                config = replace(config, checkpoint=home)
-            else:
+            if command != "train":
                 evaluation.log_settings(log, config)
-            tests = task.require_tests(task.read(config))
-            predict.predict(config, tests, home / predict.FOLDER, log)
+            tests = task.require_tests(layouts.read(resolve.located(config)))
+            trained = replace(config, checkpoint=home) if command == "train" else config
+            predict.predict(trained, tests, home / predict.FOLDER, log)

@@ -1,7 +1,8 @@
 """Every setting of the app. Names and defaults are the reference's, where it has them."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,11 @@ PATCH_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_com
 PLAN = (
     *(*PATCH_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
     *("batch_size", "epochs", "epoch_steps"),
+)
+HIPPOCAMPUS = datasets.Archive(
+    "https://msd-for-monai.s3-us-west-2.amazonaws.com/Task04_Hippocampus.tar",
+    "9d24dba78a72977dbd1d2e110310f31b",
+    "Task04_Hippocampus",
 )
 ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
@@ -40,7 +46,8 @@ class Config:
     report_file: Path | None = shared("report_file", aliases=("log_dir",))
     log_every: int = setting(10, "number of steps between log lines", "log", low=1)
 
-    checkpoint: Path | None = shared("checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"))
+    checkpoint: Path | None = shared(
+        "checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"), more="ensemble")
 
     data: Path | None = shared(
         "data", help="folder of a Decathlon or nnU-Net task, with its dataset.json",
@@ -184,12 +191,9 @@ class Config:
     compress: bool = setting(False, "also write the export as one .tar.gz file", "export")
 
     recipe: str | None = shared("recipe")
-    expected: Expected | None = None
-    given: frozenset[str] = frozenset()  # the settings that the recipe or flags named
-    command: tuple[str, ...] = ()
 
-    # Fields that are newer than the first release come last, so that the others keep their places.
     recalibrate_bn: bool | None = shared("recalibrate_bn")
+    recalibrate_short: bool = shared("recalibrate_short")
     group_by: str | None = setting(
         None, "keep each patient's cases on one side of the split: a regular expression that finds "
         "the patient in a case's name, as in 'patient[0-9]+', or a .csv file of cases and patients",
@@ -235,7 +239,14 @@ class Config:
         trains=True)
     seeds: int | None = shared("seeds")
     profile: bool = shared("profile")
+    expected: Expected | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
     # fmt: on
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset or (self.data or self.images or self.masks or Path()).name
 
     @property
     def uses_patches(self) -> bool:

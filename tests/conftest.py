@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from common.data.datasets import write_sample
+from common.images.sets import write_sample
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,7 +18,7 @@ def _own_cache_and_no_cluster(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("REPRISE_DATA"):
-        pytest.skip("needs real files: make test DATA=FOLDER")
+        pytest.skip("needs real files: make test-release DATA=FOLDER")
     return Path(os.environ["REPRISE_DATA"])
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from common.metrics import log_softmax
+from common.images.results.scoring import log_softmax
 
 
 def expected(logits, labels, others, weights, smoothing):

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from common.metrics import log_softmax
+from common.images.results.scoring import log_softmax
 from tests.numpy_networks import Tape
 
 RATE, MOMENTUM, CLASSES = 0.002, 0.9, 5

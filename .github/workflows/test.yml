@@ -25,4 +25,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: make lint
-      - run: make test FULL=1 HOROVOD=1 JOBS=1
+      - run: make test FULL=1 JOBS=1

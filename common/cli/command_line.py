@@ -1,14 +1,13 @@
 """What the apps' command lines share: the command, the recipe and where results go."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from common import settings
 from common.cli import recipes
-from common.cli.flags import STARTS, parse_flags
+from common.cli.flags import parse_flags
 from common.cli.help import Help
 from common.errors import UsageError
 from common.protocols import RunConfig
@@ -46,7 +45,8 @@ def read_flags(
         raise SystemExit(0)
     usage = " ".join(program(script)) + ("" if script else " [COMMAND]") + " [flags]"
     opening = manual.opening(summaries.program(), command)
-    flags, words = parse_flags(schema, argv, usage, opening, groups, manual.main_flags.split())
+    main_flags = manual.main_flags.split()
+    flags, words = parse_flags(schema, argv, usage, opening, groups, main_flags, manual.titles)
     if words and command != "predict":
         raise UsageError(f"unexpected argument {words[0]!r}. A folder of data goes after --data.")
     return flags, [Path(word) for word in words]
@@ -55,54 +55,40 @@ def read_flags(
 def recipe_under(
     flags: Mapping[str, Any],
     app: Path,
-    complete: Callable[[dict[str, Any]], Any],
+    configure: Callable[..., Any],
     trains: bool,
     read: Callable[[type, Path], dict[str, Any]] = recipes.read_recipe,
 ) -> dict[str, Any]:
-    """Return the settings of --recipe, for `flags` to override. `complete` builds a config."""
+    """Return the settings of --recipe, for `flags` to override. `configure` is the app's."""
     if not flags.get("recipe"):
         return {}
     path = recipes.find_recipe(flags["recipe"], app / "recipes")
-    written = read(type(complete({})), path)
+    schema = type(configure())
+    written = read(schema, path)
     recipe = {"name": path.stem} | {name: v for name, v in written.items() if v is not None}
     if "recipe" in recipe:
         raise UsageError(f"{path}: a recipe cannot name another. Copy its lines instead.")
     block = recipe.pop("expected", None)
-    recipe["expected"] = read_expected(block, complete({"replicas": 1} | recipe), path)
+    recipe["expected"] = read_expected(block, configure(recipe={"replicas": 1} | recipe), path)
     # What a flag chooses in one way, the recipe must not also choose in another.
-    dropped = [
-        name for ways in (STARTS, ("data", "dataset")) if flags.keys() & ways for name in ways
-    ]
+    rules = settings.rules(schema).items()
+    starts = [name for name, rule in rules if rule.starts]
+    dropped = [n for ways in (starts, ("data", "dataset")) if flags.keys() & ways for n in ways]
     if not trains and not run_folder.stored_settings(path.parent, app.name, "eval"):
-        dropped += [*STARTS, "report_file"]  # they are about the training, not its result
+        dropped += [*starts, "report_file"]  # they are about the training, not its result
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
-def configure(schema: type[Config], values: Mapping[str, Any]) -> Config:
-    given = {name: value for name, value in values.items() if name != "recipe"}
-    if given.get("data"):
-        given["dataset"] = None
-    if given.get("pretrained") and os.path.exists(file := os.path.expanduser(given["pretrained"])):
-        given["pretrained"] = os.path.abspath(file)
-    fields: dict[str, Any] = {**given, "given": frozenset(given)}
-    return schema(**fields)
-
-
-def weight_flags(config: RunConfig) -> list[str]:
-    """Return those flags that name weights and were given."""
-    return [settings.flag(name) for name in STARTS if getattr(config, name, None)]
-
-
-def calibration_problems(
-    command: str, config: RunConfig, flags: Mapping[str, Any]
-) -> dict[str, object]:
-    """Return the rule that export reads data only for --int8, for `settings.refuse`."""
-    is_unused = command == "export" and not flags.get("int8")
-    return {
-        f"{settings.flag(name)} has no effect on export without --int8": is_unused
-        for name, rule in settings.rules(config).items()
-        if name in flags and rule.group == "data"
-    }
+def configure(schema: type[Config], **offers: Mapping[str, Any]) -> Config:
+    """Return the config that a command line gives. The keywords are origins, as for `resolve`."""
+    blank: Any = schema
+    config: Config = blank(expected=offers.get("recipe", {}).get("expected"))
+    for origin, offered in offers.items():
+        values = {name: value for name, value in offered.items() if name != "recipe"}
+        if values.get("data"):
+            values["dataset"] = None
+        config = settings.resolve(config, **{origin: values})
+    return config
 
 
 def output_folder(config: RunConfig) -> Path:
@@ -111,17 +97,17 @@ def output_folder(config: RunConfig) -> Path:
 
 def with_weights_to_read(command: str, config: Config, flags: Mapping[str, Any]) -> Config:
     """Decide what a command reads: the named weights, or else the run of --out or the recipe."""
-    if weight_flags(config):
+    if settings.starts(config):
         return dataclasses.replace(config, out=flags.get("out"))
     if not {"out", "recipe"} & flags.keys():
-        other = " or --pretrained" if hasattr(config, "pretrained") else ""
-        raise UsageError(f"{command} needs --checkpoint (such as runs/demo){other}.")
+        raise UsageError(f"{command} needs weights, such as --checkpoint runs/demo.")
     return dataclasses.replace(config, checkpoint=output_folder(config), out=None)
 
 
 def export_folder(config: RunConfig, weights: Path, manifest: Mapping[str, Any]) -> Path:
     """Return export/ in --out; else in the run or checkpoint that was named; else under runs/."""
-    home = Path("runs", Path(getattr(config, "pretrained", None) or weights).name).absolute()
+    named = None if config.checkpoint else next(iter(settings.starts(config).values()), None)
+    home = Path("runs", Path(named or weights).name).absolute()
     if manifest and config.checkpoint:
         is_run = run_folder.stored_settings(config.checkpoint, manifest["app"]) is not None
         home = config.checkpoint if is_run else weights.parent

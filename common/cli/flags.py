@@ -3,22 +3,17 @@
 import argparse
 import itertools
 import typing
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from common.errors import UsageError
 from common.settings import TRUTH, Rule, convert, flag, nearest, rules
 
+# A program that starts an app puts this between two sets of flags. The later set wins, in whichever
+# spelling it has a setting.
+OVERRIDDEN_BY = "--overridden-by"
 _PLACEHOLDERS = {"Path": "DIR", "int": "N", "float": "NUMBER", "str": "NAME"}
-STARTS = ("checkpoint", "pretrained", "from_checkpoint", "pre_trained")  # ways to name weights
-_TITLES = {
-    "input": "batches",
-    "by_hand": "ranks started by hand",
-    "fixed": "settings with one choice",
-    "pairs": "data without a dataset.json",
-    "step": "loss, optimiser and augmentation",
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,23 +21,11 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
-class _Once(argparse.Action):
-    """For weights, where a second flag could be meant as an ensemble. Elsewhere the last counts."""
+class _Collect(argparse.Action):
+    """Keeps every value of a setting, with the spelling that it came under."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        if (first := vars(namespace).setdefault(self.dest, values)) != values:
-            raise UsageError(
-                f"{option_string} is given twice, as {first} and {values}, and a command reads "
-                "one network. Run it once for each."
-            )
-
-
-class _Ensemble(argparse.Action):
-    """For an app with an `ensemble` setting, which takes the values after the first."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        if vars(namespace).setdefault(self.dest, values) != values:
-            vars(namespace).setdefault("ensemble", []).append(values)
+        vars(namespace).setdefault(self.dest, []).append((option_string, values))
 
 
 def _options(rule: Rule, kind: Any, default: Any) -> dict[str, Any]:
@@ -68,11 +51,18 @@ def parse_flags(
     about: str,
     groups: Collection[str],
     main_flags: Sequence[str] = (),
+    titles: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the settings that flags give, and the other words.
 
-    Flags outside `groups` are refused. The help lists `main_flags` first.
+    Flags outside `groups` are refused. The help lists `main_flags` first, and then each group
+    under its name or its entry in `titles`.
     """
+    if OVERRIDDEN_BY in argv:
+        at, rest = argv.index(OVERRIDDEN_BY), (usage, about, groups, main_flags, titles)
+        first, words = parse_flags(schema, argv[:at], *rest)
+        later, more = parse_flags(schema, argv[at + 1 :], *rest)
+        return first | later, words + more
     parser = _Parser(
         usage=usage,
         description=about,
@@ -84,7 +74,8 @@ def parse_flags(
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     all_rules, hints = rules(schema), typing.get_type_hints(schema)
     main = parser.add_argument_group("main flags")
-    sections = {group: parser.add_argument_group(_TITLES.get(group, group)) for group in groups}
+    titles = {"input": "batches", **(titles or {})}
+    sections = {group: parser.add_argument_group(titles.get(group, group)) for group in groups}
     known: list[str] = []
     switches: list[str] = []
     for name in dict.fromkeys((*main_flags, *all_rules)):
@@ -95,24 +86,40 @@ def parse_flags(
         options = _options(rule, hints[name], getattr(schema, name))
         if rule.group not in groups:
             options["help"] = argparse.SUPPRESS
-        if name in (*STARTS, "checkpoint_file_path"):
-            options["action"] = _Ensemble if "ensemble" in groups else _Once
-        elif name == "ensemble":
-            options["action"] = "extend"
         section = main if name in main_flags else sections.get(rule.group, main)
-        section.add_argument(*spellings, dest=name, **options)
+        section.add_argument(*spellings, dest=name, action=_Collect, **options)
     parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))
     for word in words:
         if word.startswith("--"):
             raise UsageError(f"unknown flag {word}.{nearest(word, known)}")
-    values = {}
-    for name, value in vars(parsed).items():
-        if all_rules[name].group not in groups:
-            raise UsageError(f"{flag(name)} has no effect on this command. Leave it out.")
-        is_words = isinstance(value, list) and Path not in typing.get_args(hints[name])
-        text = ",".join(value) if is_words else value
-        values[name] = convert(schema, name, text, flag(name))
-    return values, words
+    said = dict(vars(parsed))
+    for name in vars(parsed):
+        rule = all_rules[name]
+        if rule.group not in groups:
+            raise UsageError(f"{said[name][0][0]} has no effect on this command. Leave it out.")
+        if rule.more and all_rules[rule.more].group in groups and said[name][1:]:
+            said[name], others = said[name][:1], said[name][1:]
+            said[rule.more] = [(s, [value]) for s, value in others] + said.get(rule.more, [])
+    return {name: _value(schema, name, pairs) for name, pairs in said.items()}, words
+
+
+def _value(schema: type, name: str, said: Sequence[tuple[str, Any]]) -> Any:
+    """Return a setting's value from its flags. Of two under one spelling, the last counts."""
+    if typing.get_type_hints(schema)[name] == tuple[Path, ...]:
+        return convert(schema, name, [path for _, paths in said for path in paths], flag(name))
+    once, typed = rules(schema)[name].once, {}
+    for spelling, words in said if once else dict(said).items():
+        text = ",".join(words) if isinstance(words, list) else words
+        typed[convert(schema, name, text, spelling)] = f"{spelling} {text}"
+    first, *others = typed.values()
+    if others and once:
+        raise UsageError(
+            f"{flag(name)} is given twice, as {first} and {others[0]}, and a command reads one "
+            "network. Run it once for each."
+        )
+    if others:
+        raise UsageError(f"{first} and {others[0]} are one setting, and disagree. Keep one.")
+    return next(iter(typed))
 
 
 def _normalised(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:

@@ -33,6 +33,7 @@ class Help(NamedTuple):
     examples: Sequence[str]  # of training
     commands: Mapping[str, str]  # those that the app adds or describes in its own way
     main_flags: str
+    titles: Mapping[str, str] | None = None  # of the groups of flags whose names say too little
 
     def opening(self, program: str, command: str) -> str:
         examples = [

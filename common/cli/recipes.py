@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from common.errors import UsageError
-from common.settings import check_yaml_limits, convert, nearest, read_settings, rules
+from common.settings import convert, nearest, spellings
+from common.yaml_files import check_yaml_limits, read_settings
 
 _LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
 
@@ -58,16 +59,14 @@ def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
 
 def typed(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Convert a file's settings, by field name. The `expected` block is passed on as it is."""
-    fields = {a: name for name, rule in rules(schema).items() for a in (name, *rule.aliases)}
-    fields["expected"] = "expected"
+    fields = spellings(schema) | {"expected": "expected"}
     values: dict[str, Any] = {}
     for key, value in written.items():
         spelled = key.lower().replace("-", "_")
         if spelled not in fields:
             raise UsageError(f"{path}: unknown key {key!r}.{nearest(spelled, fields)}")
         name = fields[spelled]
-        if name in values:
+        own = value if name == "expected" else convert(schema, name, value, f"{path}: {key}")
+        if values.setdefault(name, own) != own:
             raise UsageError(f"{path}: {name} is set twice, once as {key!r}. Keep one.")
-        is_setting = name != "expected"
-        values[name] = convert(schema, name, value, f"{path}: {key}") if is_setting else value
     return values

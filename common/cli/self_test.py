@@ -15,7 +15,7 @@ from common.cli.trials import Errors, Plan, Switch, Trials
 from common.distributed import accelerators
 from common.errors import RunError, UsageError
 from common.files import without_absolute_paths, write_json
-from common.run import diagnosis, summaries
+from common.run import summaries
 from common.scratch import scratch_folder
 from common.settings import setting
 
@@ -85,8 +85,8 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
             runner.write_data()
             start = runner.start()
             hardware |= start.summary["hardware"]
-            warnings = start.summary["warnings"]  # a few steps on noise give a poor score
-            report["problems"] += [text for text in warnings if not diagnosis.is_about_score(text)]
+            warnings = start.summary["warnings"]
+            report["problems"] += [text for text in warnings if accelerators.ON_THE_CPU in text]
             print(f"{options.nproc} x {hardware['device']}", *report["problems"], sep="\n")
             print(f"{'switch':<16}{'result':<10}{'loss (limit)':<18}weights (limit)", flush=True)
             for switch in switches:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from common import checkpoints, watchdog
 from common.checkpoints import Checkpoint
@@ -21,7 +20,6 @@ from common.run import run_folder
 
 Weights = Mapping[str, NDArray[Any]]
 BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS = 8, 2, 2
-PICTURE_SIDE = 32
 _LIMIT_SECONDS = 1200
 _NO_WAY = 1e-12  # for frozen layers, which must not move at all
 
@@ -55,7 +53,7 @@ class Plan:
     plain: str  # float32, with no compiler or other aid
     switches: Sequence[Switch]
     read_weights: Callable[[Checkpoint], Weights]  # the trained ones, without BN's statistics
-    write_data: Callable[[Path, int, bool], None]  # see write_pictures
+    write_data: Callable[[Path, int, bool], None]  # a folder, the count, whether all are alike
     # Without gradient accumulation, one process stands for several by a larger batch. BN then
     # gives the same result only if all examples look alike and differ in their labels.
     accumulates: bool = True
@@ -65,20 +63,6 @@ class Result(NamedTuple):
     summary: dict[str, Any]
     losses: list[float]
     weights: Weights
-
-
-def write_pictures(root: Path, count: int, are_alike: bool) -> None:
-    """`count` training pictures in four classes. Mirroring one leaves it as it is."""
-    suffix = ".png" if are_alike else ".jpg"  # JPEG tests DALI's decoder, but breaks the symmetry
-    for split, first, size in (("train", 0, count), ("val", count, 12)):
-        for number in range(size):
-            seed = first if are_alike else first + number
-            noise = np.random.default_rng(seed).integers(256, size=(8, 4, 3))
-            half = Image.fromarray(noise.astype(np.uint8)).resize((PICTURE_SIDE // 2, PICTURE_SIDE))
-            path = root / split / f"class_{number % 4}" / f"{number}{suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            whole = np.hstack([np.asarray(half), np.asarray(half)[:, ::-1]])
-            Image.fromarray(whole).save(path, quality=100, subsampling=0)
 
 
 def compare(trial: Result, reference: Result, start: Result) -> Errors:

@@ -1,1 +1,1 @@
-"""Listing and decoding images, labels, sample order and downloads."""
+"""What all apps do alike with data: download it, fingerprint it and order it."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import watchdog
-from common.data.shards.contents import ImageFile, Member
 from common.files import write_bytes
 
 # A split is read whole up to these limits. Of a larger one, a sample of about that size is read.
@@ -44,34 +43,12 @@ def of_files(root: Path, names: Sequence[str]) -> Fingerprints:
             size, inode = 0, 0
         sizes.append(size)
         inodes.append(inode)
-    is_read = _sample(names, sizes)
+    is_read = sample(names, sizes)
     hashes = (hash_file(prefix + n) if read else "" for n, read in zip(names, is_read, strict=True))
     return Fingerprints([f"{s}:{h}" for s, h in zip(sizes, hashes, strict=True)], inodes)
 
 
-@watchdog.busy()
-def of_members(members: Mapping[str, Member], names: Sequence[str]) -> Fingerprints:
-    wanted = set(names)
-    stored = {name: member for name, member in members.items() if name in wanted}  # in their order
-    is_read = _sample([m.block for m in stored.values()], [m.size for m in stored.values()])
-    marks = {
-        name: mark_of(member) if read else f"{member.size}:"
-        for (name, member), read in zip(stored.items(), is_read, strict=True)
-    }
-    return Fingerprints([marks[name] for name in names], [0] * len(names))
-
-
-def mark_of(file: ImageFile) -> str:
-    if isinstance(file, Path):
-        return f"{file.stat().st_size}:{hash_file(file)}"
-    try:
-        content = file.read_bytes()
-    except (OSError, ValueError):
-        return "0:unreadable"
-    return f"{len(content)}:{hashlib.sha256(content).hexdigest()[:16]}"
-
-
-def _sample(names: Sequence[str], sizes: Sequence[int]) -> list[bool]:
+def sample(names: Sequence[str], sizes: Sequence[int]) -> list[bool]:
     """Choose what to read by name, so that the sample stays the same when another file goes."""
     stride = 1
     while len(names) > stride * MAX_FILES or sum(sizes) > stride * MAX_BYTES:

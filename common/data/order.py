@@ -1,6 +1,5 @@
 """Which samples a process sees, and their random draws: a function of seed, epoch and position."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -68,24 +67,3 @@ def evaluation_batches(size: int, batch_size: int, rank: int, world: int) -> lis
     """
     starts = range(rank * batch_size, size, world * batch_size)
     return [[Sample(i) for i in range(s, min(s + batch_size, size))] for s in starts]
-
-
-def random_box(
-    random: np.random.Generator,
-    width: int,
-    height: int,
-    scale: tuple[float, float],
-    ratio: tuple[float, float] = (3 / 4, 4 / 3),
-) -> tuple[int, int, int, int]:
-    """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom."""
-    narrowest, widest = ratio
-    for _ in range(100):
-        area = width * height * random.uniform(*scale)
-        aspect = math.exp(random.uniform(math.log(narrowest), math.log(widest)))
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < w <= width and 0 < h <= height:
-            break
-    else:  # a panorama or a strip: the largest window of an allowed shape
-        w, h = min(width, math.ceil(height * widest)), min(height, math.ceil(width / narrowest))
-    left, top = int(random.integers(width - w + 1)), int(random.integers(height - h + 1))
-    return left, top, left + w, top + h

@@ -11,11 +11,12 @@ import onnxruntime
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from common import checkpoints, machine, metrics
-from common.data import images, pixels
+from common import checkpoints, machine
 from common.deploy import slb_file
-from common.deploy.preprocessing import INT8_SUFFIX, Inference, inference_of
+from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import UsageError
+from common.images import decoding, pixels
+from common.images.results import scoring
 
 Picture = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
 _BATCH_SIZE = 8
@@ -38,7 +39,12 @@ def _unpacked(path: Path) -> bytes:
 
 def manifest_of(path: Path) -> dict[str, Any]:
     is_packed = slb_file.is_packed(path)
-    return slb_file.read_header(path) if is_packed else checkpoints.open_export(path).manifest
+    manifest = slb_file.read_header(path) if is_packed else checkpoints.open_export(path).manifest
+    if "inference" not in manifest:
+        raise UsageError(
+            f"this export is of {manifest['app']}, which is no classifier. Use that app's predict."
+        )
+    return manifest
 
 
 class Session:
@@ -90,17 +96,15 @@ class Classifier:
     def __init__(
         self,
         export: str | os.PathLike[str],
-        *,
         int8: bool = True,
         threads: int | None = None,
         quick_start: bool = False,
     ) -> None:
         self.manifest = manifest_of(path := Path(export))
-        self.inference = inference_of(self.manifest)
+        self.inference = Inference(**self.manifest["inference"])
         self.file = path if slb_file.is_packed(path) else self._file_of_export(path, int8)
         self.classes: list[str] = list(self.manifest["classes"])
-        revision = checkpoints.revision_of(self.manifest)
-        self.reading = pixels.stored_reading(self.manifest.get("reading"), revision)
+        self.reading = pixels.stored_reading(self.manifest)
         self.session = Session(self.file, self.inference, threads, quick_start)
 
     def _file_of_export(self, path: Path, int8: bool) -> Path:
@@ -121,7 +125,7 @@ class Classifier:
     def predict(self, pictures: Picture | Iterable[Picture]) -> list[Prediction]:
         """Return a prediction for each picture."""
         logits = self.logits(pictures)
-        records = metrics.predictions([""] * len(logits), logits, self.classes)
+        records = scoring.predictions([""] * len(logits), logits, self.classes)
         return [Prediction(record["classes"], record["scores"]) for record in records]
 
     def _upright(self, picture: Picture) -> Image.Image:
@@ -130,7 +134,7 @@ class Classifier:
                 raise UsageError(f"pixels are uint8, not {picture.dtype}. Scale them to 0 to 255.")
             picture = Image.fromarray(picture)
         if not isinstance(picture, Image.Image):
-            return images.decode(Path(picture), self.reading)
+            return decoding.decode(Path(picture), self.reading)
         picture = ImageOps.exif_transpose(picture)
         if picture.mode == "F" or picture.mode.startswith("I"):
             picture = pixels.to_eight_bits(np.asarray(picture), self.reading.pixel_range)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,24 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import checkpoints, settings, watchdog
-from common.data import classification
-from common.data.splits import ImageData, Split
 from common.deploy import predict
+from common.deploy.inference import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference
 from common.deploy.predict import SingleProcess
-from common.deploy.preprocessing import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference, inference_of
 from common.errors import UsageError, show
-from common.metrics import ClassificationMetrics
-from common.run import class_report
+from common.images import sources
+from common.images.results import class_report
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import ImageData, Split
 from common.run.evaluation_run import EvaluationRun
-from common.run.weights import with_data_of_run
 from common.scratch import scratch_folder
 
 CALIBRATION_IMAGES = 100
 NOTABLE_LOSS = 0.01
-_FRAMEWORK_GROUPS = ("network", "precision", "processes", "by_hand", "sweep", "split", "log")
 
-# From a config, a process group, a manifest and the number of outputs.
-Load = Callable[[Any, Any, Any, int], ImageData]
+# From a config, a process group, the weights' file, their manifest and their number of outputs.
+Load = Callable[[Any, Any, Path, Any, int], tuple[Any, ImageData]]
 
 
 def images_for(
@@ -39,14 +37,14 @@ def images_for(
     weights: Path,
     manifest: dict[str, Any],
     outputs: int,
-    load: Load = classification.load_validation_images,
+    load: Load = sources.for_evaluation,
 ) -> tuple[Split, Split]:
     """Return the images to calibrate on and those to score, of --data or the weights' run."""
     group = SingleProcess()
-    config = with_data_of_run(config, group, weights, manifest)
-    val = load(config, group, manifest, outputs).val
+    val = load(config, group, weights, manifest, outputs)[1].val
+    of_training = dataclasses.replace(config, eval_split="train")
     try:
-        train = load(dataclasses.replace(config, eval_split="train"), group, manifest, outputs).val
+        train = load(of_training, group, weights, manifest, outputs)[1].val
     except UsageError as error:
         raise UsageError(f"--int8 needs training images to calibrate on, and {error}") from error
     return train, val
@@ -132,7 +130,7 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
     With `own_bits`, the app has written that file itself, with weights of as many bits.
     """
     export = checkpoints.open_export(folder)
-    inference = inference_of(export.manifest)
+    inference = Inference(**export.manifest["inference"])
     if inference.file not in export.manifest["files"]:
         raise UsageError("this network is too large for an ONNX file, which --int8 needs.")
     source = folder / inference.file.replace(INT8_SUFFIX, ".onnx")
@@ -175,27 +173,25 @@ def run(
     command: str,
     config: Any,
     files: Sequence[Path],
-    load: Load = classification.load_validation_images,
+    framework_groups: Collection[str],
+    load: Load = sources.for_evaluation,
 ) -> None:
-    """Run eval or predict on the calibrated file."""
+    """Run eval or predict on the calibrated file. Flags of the `framework_groups` are refused."""
     folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
     export = checkpoints.verify(folder, app)
-    rules = settings.rules(config).items()
-    unusable = [
-        settings.flag(n) for n, r in rules if r.group in _FRAMEWORK_GROUPS and n in config.given
-    ]
+    rules, given = settings.rules(config), sorted(settings.given(config))
+    unusable = [settings.flag(name) for name in given if rules[name].group in framework_groups]
     if unusable or config.device not in ("auto", "cpu"):
         raise UsageError(
             f"{(unusable or ['--device'])[0]} has no effect on an INT8 export, which runs in one "
             "process on the CPU. Leave it out, or give the run's folder."
         )
-    manifest, inference = export.manifest, inference_of(export.manifest)
+    manifest, inference = export.manifest, Inference(**export.manifest["inference"])
     show(f"Using {inference.file}, in onnxruntime on the CPU")
     if command == "predict":
         return predict.predict(dataclasses.replace(config, checkpoint=folder), files)
     group = SingleProcess()
-    config = with_data_of_run(config, group, folder / inference.file, manifest)
-    data = load(config, group, manifest, len(manifest["classes"]))
+    config, data = load(config, group, folder / inference.file, manifest, len(manifest["classes"]))
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
     evaluation.warnings += data.warnings
     with evaluation.open(config):

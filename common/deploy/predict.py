@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common import __version__, metrics
-from common.data import classification
+from common import __version__
 from common.errors import UsageError, exit_status, show
+from common.images import classification
+from common.images.results import scoring
 
 
 class SingleProcess:
@@ -42,7 +43,7 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     for start in range(0, len(split), 256):
         items = range(start, min(start + 256, len(split)))
         logits = classifier.logits(map(split.image, items))
-        records += metrics.predictions(split.files[start : items.stop], logits, classes)
+        records += scoring.predictions(split.files[start : items.stop], logits, classes)
     classification.write_predictions(config.out, records)
 
 
@@ -65,6 +66,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--float", action="store_true", help="use the float file although there is one in INT8")
     add("--skip-bad-files", action="store_true", help="skip and count unreadable files")
     add("--version", action="version", version=f"reprise {__version__}")
-    parser.set_defaults(classes=None)
+    parser.set_defaults(classes=None, alpha=None, pixel_range=None)
     flags = parser.parse_intermixed_args(argv)
     return exit_status(lambda: predict(flags, flags.images, int8=not flags.float))

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common import upgrade
 from common.errors import UsageError
 from common.metrics import weights_sha256
 
-SUFFIX, VERSION, HEADER_KEY = ".slb", 1, "slb"
+SUFFIX, HEADER_KEY = ".slb", "slb"
 BN_EPSILON = 1e-5
 
 Arrays = dict[str, NDArray[Any]]  # by parameter name
@@ -74,9 +75,9 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safe_open(path, "np") as file:
             header = json.loads(file.metadata()[HEADER_KEY])
-            if header["version"] > VERSION:
+            if header["version"] > upgrade.FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer release. Upgrade to read it.")
-            yield file, header
+            yield file, upgrade.manifest(header, header["version"])
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged or not a packed file ({error}).") from error
 

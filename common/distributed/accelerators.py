@@ -1,10 +1,8 @@
 """The cards that the vendors' tools list, and why a framework cannot use them."""
 
-import ctypes
 import os
 import re
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +11,7 @@ from common import watchdog
 
 # The oldest driver and compute capability for each CUDA. common/devices.sh has the same limits.
 _LEAST = {11: (450, 5.3), 12: (525, 6.0), 13: (580, 7.5)}
+ON_THE_CPU = "This runs on the CPU; --device cpu asks for that."
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
@@ -22,7 +21,7 @@ class Build(NamedTuple):
     framework: str
     cuda: int | None  # the major version; None for a build without CUDA
     gpu_cause: str
-    npu_cause: str = "it has no Ascend back end. The FixRes and SLB apps have one"
+    npu_cause: str = "it has no Ascend back end. docs/hardware.md lists the apps that have one"
 
 
 class Gpu(NamedTuple):
@@ -114,7 +113,7 @@ def unused(wanted: str, build: Build) -> tuple[str, ...]:
     causes = [why_no_gpu(build)] if gpus() else []
     if _ask("npu-smi", "info")[0] or Path("/dev/davinci_manager").exists():
         causes.append(why_no_npu(build))
-    return tuple(f"{cause} This runs on the CPU; --device cpu asks for that." for cause in causes)
+    return tuple(f"{cause} {ON_THE_CPU}" for cause in causes)
 
 
 def warn_if_unused(wanted: str, build: Build) -> tuple[str, ...]:
@@ -122,24 +121,3 @@ def warn_if_unused(wanted: str, build: Build) -> tuple[str, ...]:
     warnings = unused(wanted, build)
     watchdog.warn(warnings)
     return warnings
-
-
-def _in_wheels(pattern: str) -> list[Path]:
-    return [file for folder in sys.path for file in Path(folder, "nvidia").glob(pattern)]
-
-
-def preload_cusolver() -> None:
-    """TensorFlow 2.21 does not search that wheel's folder, and without it drops every GPU."""
-    for file in _in_wheels("cusolver/lib/libcusolver.so.11")[:1]:
-        with suppress(OSError):  # TensorFlow then finds no GPU, which `unused` reports
-            ctypes.CDLL(str(file))
-
-
-def tensorflow_build(is_built_with_cuda: bool) -> Build:
-    if not is_built_with_cuda:
-        cause = "this build has no CUDA. Install requirements-gpu.txt"
-    elif not _in_wheels("cudnn/lib/libcudnn.so.*"):
-        cause = "it finds no libraries of CUDA 12 and cuDNN. Install requirements-gpu.txt"
-    else:
-        cause = "a CUDA library does not load. REPRISE_VERBOSE=1 TF_CPP_MAX_VLOG_LEVEL=1 names it"
-    return Build("TensorFlow", 12, cause)

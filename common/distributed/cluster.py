@@ -27,7 +27,7 @@ class Cluster:
 def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ) -> Cluster:
     """Return the cluster that the launch flags and Slurm's variables describe."""
     if config.nnodes != 1 and (tasks := slurm.tasks_per_node(environment)) > 1:
-        line = slurm.one_task_per_node(environment, getattr(config, "command", ()))
+        line = slurm.one_task_per_node(environment, config.command)
         raise UsageError(
             f"srun started {tasks} tasks on a node, and the app starts a node's ranks itself. "
             f"(For runs that are independent, pass --nnodes 1.) Use:\n{line}"
@@ -84,9 +84,3 @@ def route_to(master: str | None) -> tuple[str, str]:
             address = probe.getsockname()[0]
     cards = psutil.net_if_addrs().items()
     return address, next(name for name, held in cards if any(a.address == address for a in held))
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

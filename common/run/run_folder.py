@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common import checkpoints, settings, watchdog
+from common import checkpoints, settings, upgrade, watchdog, yaml_files
 from common.errors import Stopped, UsageError
 from common.files import read_text, without_absolute_paths, write_json, write_text
 from common.protocols import RunConfig
 from common.run import report
 from common.run.verdict import Expected
-from common.settings import Config
 
 CONFIG, SUMMARY, REPORT, LOG, EXPORT = (
     "config.yaml",
@@ -48,8 +47,8 @@ def _settings_under(out: Path, header: str) -> dict[str, Any] | None:
     if not any(re.fullmatch(header, line.strip()) for line in text.splitlines()):
         return None
     try:
-        settings.check_yaml_limits(text, out / CONFIG)
-        return dict(yaml.safe_load(text))
+        yaml_files.check_yaml_limits(text, out / CONFIG)
+        return upgrade.settings(dict(yaml.safe_load(text)))
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UsageError(f"{out / CONFIG} is no longer valid YAML. Undo the edit.") from error
 
@@ -59,10 +58,13 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
     values = settings.to_dict(config)
     if config.dataset:
         values["data"] = None  # the data set's name finds it on any machine
+    groups = {settings.ORIGINS[o]: group for o, group in settings.by_origin(config, values).items()}
     if config.expected:
-        values["expected"] = dataclasses.asdict(config.expected)
-    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
-    write_text(config.out / CONFIG, _header(app, command) + text)
+        groups["the recipe's expected scores"] = {"expected": dataclasses.asdict(config.expected)}
+    text = _header(app, command)
+    for title, group in groups.items():
+        text += f"\n# {title}\n{yaml.safe_dump(group, sort_keys=False, allow_unicode=True)}"
+    write_text(config.out / CONFIG, text)
 
 
 @contextmanager
@@ -95,57 +97,6 @@ def evaluation_folder(config: RunConfig, app: str, is_main: bool) -> Iterator[Pa
     with lock(config.out, app, "eval"):
         write_settings(config, app, "eval")
         yield config.out
-
-
-def check_same_training(
-    config: RunConfig,
-    manifest: Mapping[str, Any],
-    data: Mapping[str, Any],
-    describe: Callable[[str], str] = lambda _split: "",
-) -> None:
-    """Refuse to resume a checkpoint with settings or data that would train something else.
-
-    `describe` says how the files of a split have changed.
-    """
-    # A setting that is newer than the checkpoint had its default then.
-    before = settings.to_dict(type(config)(), only_training=True) | manifest["settings"]
-    changes = [
-        f"{settings.flag(name)} {before[name]} (now {value})"
-        for name, value in settings.to_dict(config, only_training=True).items()
-        if before[name] != value
-    ]
-    changes += _data_changes(manifest, data, describe, config.epochs)
-    if changes:
-        raise UsageError(
-            f"{config.out} holds a run with {'; '.join(changes)}. Restore that to resume it, or "
-            f"choose another --out (with --checkpoint {config.out} to start from its weights)."
-        )
-
-
-def _data_changes(
-    manifest: Mapping[str, Any], now: Mapping[str, Any], describe: Callable[[str], str], epochs: int
-) -> list[str]:
-    before, changes = manifest["data"], []
-    changed = {key for key in before if before[key] != now.get(key)}
-    if "reading" in changed:
-        changes.append(f"{before['reading']} (now {now['reading']})")
-    if changed - {"reading", "val_contents"}:
-        detail = describe("train") or f"{before['train']} files, now {now['train']}"
-        changes.append(f"other training files or classes ({detail})")
-    # With no epoch left, the new validation files are scored and nothing is mixed.
-    if "val_contents" in changed and manifest["epoch"] + 1 < epochs:
-        changes.append(f"other validation files ({describe('val') or 'their contents differ'})")
-    return changes
-
-
-def with_replicas(config: Config, processes: int) -> Config:
-    replicas = config.replicas or processes
-    if replicas % processes:
-        raise UsageError(
-            f"this training is for {replicas} replicas, which {processes} processes cannot share. "
-            f"Use a --nproc that divides {replicas}, or start a run with --replicas {processes}."
-        )
-    return dataclasses.replace(config, replicas=replicas)
 
 
 def is_finished(out: Path, export: Path, last: Mapping[str, Any], examples: int | None) -> bool:

@@ -39,7 +39,7 @@ def summarise(
         "app": app,
         "recipe": config.name,
         "status": "complete",
-        "data": config.dataset or (config.data or vars(config)["images"]).name,
+        "data": config.data_name,
         "metrics": dict(metrics),
         "examples": sizes["val"] if metrics else 0,
         "throughput": round(samples / seconds, 2),

@@ -4,42 +4,22 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common import machine, watchdog
-from common.data import datasets
 from common.logging import Log
 from common.metrics import latency_ms
-from common.protocols import AnyClassifierConfig, BenchmarkConfig
-from common.scratch import scratch_folder
+from common.protocols import BenchmarkConfig
 
 Loop = Callable[[], Any]  # gives a generator that does one step for each `next`
 _TITLES = {"input": "input alone", "model": "model alone", "whole": "both"}
 # Runs the steps under a framework's profiler, into a folder. Gives each operator's seconds.
 Tracer = Callable[[Path, Callable[[], None]], Iterable[tuple[str, float]]]
 _TRACED_STEPS, _LISTED_OPERATORS = 3, 12
-
-
-@contextmanager
-def with_images(
-    config: AnyClassifierConfig, side: int
-) -> Iterator[tuple[AnyClassifierConfig, str]]:
-    """Yield a config with data, generated if it names none, and a description of that data."""
-    if config.data:
-        yield config, f"the images of {config.data}"
-        return
-    size = (side * 500 // 224, side * 375 // 224)  # an ImageNet photo, for a crop of 224
-    with scratch_folder() as scratch:
-        datasets.write_sample(scratch, train=32, val=1, size=size)
-        labels = ("classes", "train_labels", "val_labels", "val_fraction")
-        unset: dict[str, Any] = {name: None for name in labels if hasattr(config, name)}
-        generated = replace(config, data=scratch, **unset)
-        yield generated, f"a generated sample of {size[0]} x {size[1]} JPEG files"
 
 
 def time_steps(steps: Iterator[object], count: int, wait: Callable[[], None]) -> list[float]:

@@ -8,19 +8,16 @@ from typing import Any, Self
 
 from common import checkpoints, settings, watchdog
 from common.checkpoints import Checkpoint
-from common.data import classification, datasets, fingerprints
-from common.data.splits import Split
+from common.data import datasets, fingerprints
 from common.errors import UsageError
 from common.files import write_json
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, TrainingData
-from common.run import diagnosis, run_folder, summaries
+from common.run import resuming, run_folder, summaries
 from common.run.training_state import TrainingState
-from common.settings import Config
 
 CHECKPOINTS = "checkpoints"
 _LOG_START = ".log-start.json"  # where the run's records begin, until a checkpoint says more
-_SAVING = ("save_interval", "save_checkpoint", "save_checkpoint_epochs", "keep_checkpoint_max")
 
 
 class TrainingRun:
@@ -67,31 +64,17 @@ class TrainingRun:
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)
 
-    def require_same_size(self) -> None:
-        """For an app without gradient accumulation, where another size is another training."""
-        before = self.checkpoint.manifest["settings"]["replicas"] if self.checkpoint else None
-        if before not in (None, self.group.size):
-            raise UsageError(
-                f"{self.out} holds a run of {before} processes. Resume it with as many (--nproc), "
-                f"or choose another --out (with --checkpoint {self.out} to start from its weights)."
-            )
-
-    def with_saving_of_run(self, config: Config) -> Config:
-        """Return `config` with the earlier attempt's settings on which checkpoints to keep."""
-        earlier = run_folder.stored_settings(self.out, self._app) if self.checkpoint else None
-        return settings.inherit(config, earlier or {}, _SAVING)
-
     def _describe_change(self, split: str) -> str:
         before = fingerprints.read_index(self.out).get(split)
         return fingerprints.describe(before, self.data.index()[split]) if before else ""
 
-    def is_finished(self, config: RunConfig, is_evaluated: bool = True) -> bool:
+    def is_finished(self, is_evaluated: bool = True) -> bool:
         """Return whether nothing is left to do. Refuses to resume with other settings or data."""
         if not (last := self.checkpoint):
             return False
         identity, summary = self.data.identity(), run_folder.read_summary(self.out)
-        run_folder.check_same_training(config, last.manifest, identity, self._describe_change)
-        if summary.get("val_sha256") not in (None, self._val_sha256()):
+        resuming.check_same_training(self.config, last.manifest, identity, self._describe_change)
+        if summary.get("val_sha256") not in (None, self.val_sha256()):
             self.group.info("The validation files have changed, so the run is scored again.")
             return False
         examples = len(self.data.val) if is_evaluated else None
@@ -103,30 +86,30 @@ class TrainingRun:
 
     def start(
         self,
-        config: RunConfig,
         export_files: list[str],
         details: Mapping[str, Any],
         checkpoint_folder: str = CHECKPOINTS,
         log_file: Path | None = None,
         **log_options: Any,
     ) -> None:
-        """Write the final settings and open the log. From here on, a failure leaves a summary.
+        """Write the settings and open the log. From here on, a failure leaves a summary.
 
         `details` are the app's own keys of the summary.
         """
         checkpoints.check_export_folder(self.export_folder, export_files)
-        self.config, self._details, self._checkpoints = config, details, checkpoint_folder
+        self._details, self._checkpoints = details, checkpoint_folder
         places = (log_file or self.out / run_folder.LOG, self.out / "tensorboard")
         self.log = self._stack.enter_context(
             closing(Log(*places, self.group.is_main, **log_options))
         )
         self.group.barrier()  # every rank has read the folder before the main one changes it
         if self.group.is_main:
-            run_folder.write_settings(config, self._app, "train")
+            run_folder.write_settings(self.config, self._app, "train")
             self._stack.enter_context(run_folder.recording_failure(self.out, self._summarise({})))
             self._rewind_log()
-            if not self.checkpoint or "val_contents" not in self.checkpoint.manifest["data"]:
+            if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
                 fingerprints.write_index(self.out, self.data.index())
+        self.log.info(settings.describe(self.config))
 
     def _rewind_log(self) -> None:
         """Drop what an earlier attempt logged after its last checkpoint."""
@@ -170,19 +153,7 @@ class TrainingRun:
         watchdog.heartbeat()
         exported = checkpoints.verify(self.export_folder, self._app).manifest
         self.summary = self._summarise(metrics, exported["weights_sha256"]) | details
-        if "top1" in metrics and isinstance(self.data.val, Split):
-            self.summary["warnings"] += self._diagnose(metrics["top1"], self.data.val)
         run_folder.write_result(self.out, self.summary, self.config.expected, sections)
-
-    def _diagnose(self, top1: float, val: Split) -> list[str]:
-        found = diagnosis.near_chance(top1, val.labels, self.progress.history)
-        if start := classification.start_of(self.config):
-            found += diagnosis.below_parent(self.summary, start)
-        if getattr(self.config, "fit_classifier", None):
-            found += diagnosis.below_probe(top1, len(val), self.progress.history)
-        if self.config.dataset != datasets.SAMPLE:
-            found += diagnosis.too_few_examples(top1, len(val))
-        return found
 
     def print_result(self, real_data: str, before: str = "", after: str = "") -> None:
         """Show the scores and the files. After the demo, suggest the command `real_data`."""
@@ -208,12 +179,10 @@ class TrainingRun:
             samples=self.progress.samples,
             seconds=self.progress.seconds,
             weights_sha256=digest,
-            identity=fingerprints.identity(
-                self.data.index(), classification.used_classes(self.data)
-            ),
+            identity=fingerprints.identity(self.data.index(), self.data.used_classes),
         )
         skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
-        return {**summary, "val_sha256": self._val_sha256(), **self._details, **skipped}
+        return {**summary, "val_sha256": self.val_sha256(), **self._details, **skipped}
 
-    def _val_sha256(self) -> str:
+    def val_sha256(self) -> str:
         return fingerprints.by_split({"val": self.data.index()["val"]})["val_contents"]

@@ -18,7 +18,6 @@ class TrainingState:
     history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
     samples: int = 0
     started: float = field(default_factory=time.perf_counter)  # moved back by earlier attempts
-    revision: int = checkpoints.REVISION
     log_mark: Mark | None = None  # where the log ended with the last epoch
     periodic: list[int] = field(default_factory=list)  # epochs whose checkpoints are kept
 
@@ -52,19 +51,18 @@ class TrainingState:
         spans. It catches up sooner if the network before it `is_frozen`.
         """
         spans = config.epochs * steps * (1 - decay)
-        is_short = self.revision > 1 and spans < (7 if is_frozen else 15)
+        is_short = config.recalibrate_short and spans < (7 if is_frozen else 15)
         is_wanted = is_short if config.recalibrate_bn is None else config.recalibrate_bn
         return bool(is_wanted and decay < 1 and self.next_epoch == config.epochs - 1)
 
     def stored(self) -> dict[str, Any]:
         counts = {"epoch": self.next_epoch - 1, "samples": self.samples, "seconds": self.seconds}
-        more = {"revision": self.revision, "log": self.log_mark}
-        return {**counts, "history": self.history, **more}
+        return {**counts, "history": self.history, "log": self.log_mark}
 
     def restore(self, manifest: Mapping[str, Any]) -> None:
         self.next_epoch, self.history = manifest["epoch"] + 1, manifest["history"]
-        self.samples, self.revision = manifest["samples"], checkpoints.revision_of(manifest)
-        self.log_mark, self.periodic = manifest.get("log"), list(manifest.get("periodic", ()))
+        self.samples = manifest["samples"]
+        self.log_mark, self.periodic = manifest["log"], list(manifest["periodic"])
         self.started -= manifest["seconds"]
 
     def resume(self, last: Checkpoint, config: RunConfig, group: ProcessGroup) -> None:
@@ -90,7 +88,8 @@ class TrainingState:
         If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
         """
         epoch, best = self.next_epoch - 1, self.best_epoch(score)
-        self.periodic += [epoch] * (is_lasting and keep(epoch))
+        if is_lasting and keep(epoch):
+            self.periodic.append(epoch)
         saved = checkpoints.save(
             parent / str(epoch), write, {**manifest, "periodic": self.periodic}
         )

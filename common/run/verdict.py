@@ -44,15 +44,17 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
             hint = settings.nearest(key, Expected.__annotations__)
             raise UsageError(f"{origin}: unknown key {key!r} under expected.{hint}")
         baseline = settings.to_dict(recipe, only_training=True)
-        for name, value in block.get("settings", {}).items():
-            typed = settings.convert(type(recipe), name, value, f"{origin}: expected {name}")
+        for key, value in block.get("settings", {}).items():
+            name = settings.spellings(recipe)[key]
+            typed = settings.convert(type(recipe), name, value, f"{origin}: expected {key}")
             baseline[name] = settings.to_json_value(typed)
+        rules = settings.rules(recipe)
         expected = Expected(
             metrics={name: float(value) for name, value in flat(block["metrics"]).items()},
             tolerance=float(block["tolerance"]),
             source=str(block["source"]),
             examples={name: int(count) for name, count in block["examples"].items()},
-            settings=baseline,
+            settings={n: v for n, v in baseline.items() if rules[n].group != settings.STORED},
             kind=str(block.get("kind", Expected.kind)).lower(),
             data={part: str(digest) for part, digest in block.get("data", {}).items()},
             link=str(block.get("link", "")),

@@ -2,33 +2,31 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
 
 from common.logging import Log
 from common.run import timing
-from mindspore_slb import slb
+from mindspore_slb import resolve
 from mindspore_slb.commands import comparison, latency
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine import tracing
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 
 
-def run(config: Config, group: ProcessGroup) -> None:
+def run(request: Config, group: ProcessGroup) -> None:
     log = Log(active=group.is_main)
-    if config.compare:
-        return comparison.compare(config, log)
-    if config.checkpoint:
-        return latency.run(config, log)
-    with timing.with_images(config, config.train_image_size) as (config, origin):
-        config = splits.with_transforms(replace(config, replicas=group.size))
+    if request.compare:
+        return comparison.compare(request, log)
+    if request.checkpoint:
+        return latency.run(request, log)
+    with resolve.for_benchmark(request, group) as (config, origin):
         images = splits.load_for_training(config, group, scoring=False)
         log.info(
-            f"Timing {config.net_name} ({config.quant_type}) at {config.train_image_size} px on "
+            f"Timing {config.model} ({config.quant_type}) at {config.image_size} px on "
             f"{group.size} x {group.device}, batch {config.batch_size}, with {origin}."
         )
         network = resnet.for_training(config, len(images.classes))

@@ -19,11 +19,10 @@ from common import machine
 from common.logging import Log, quiet
 from common.run import timing
 from common.scratch import scratch_folder
-from mindspore_slb import slb
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.distributed import launch, process_group
 from mindspore_slb.engine import optimizers
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 
 _ENDED, _GOLDEN_STICK, _LATENT = "after the end flag", "Golden Stick", "latent"
 
@@ -49,17 +48,24 @@ def _golden_stick(config: Config, classes: int) -> Any:
         return algorithm.apply(resnet.for_training(replace(config, quant_type=FLOAT), classes))
 
 
-def _loop(config: Config, variant: Variant) -> timing.Loop:
+def _loop(base: Config, variant: Variant) -> timing.Loop:
     search, optimizer = ("latent", "AdamW") if variant.kind == _LATENT else ("scores", "Momentum")
-    config = replace(config, quant_type=variant.quant_type, search=search, optimizer=optimizer)
-    config, classes = replace(config, frozen_stages=0, freeze_bn=False), config.class_num or 10
+    config = replace(
+        base,
+        quant_type=variant.quant_type,
+        search=search,
+        optimizer=optimizer,
+        frozen_stages=0,
+        freeze_bn=False,
+    )
+    classes = config.class_num or 10
     build = _golden_stick if variant.kind == _GOLDEN_STICK else resnet.for_training
     network = build(config, classes)
     slb.quantise_activations(network)
     if variant.kind == _ENDED:
         slb.end_search(network)
     train, random = step_function(config, network), np.random.default_rng(0)
-    shape = (config.batch_size, 3, config.train_image_size, config.train_image_size)
+    shape = (config.batch_size, 3, config.image_size, config.image_size)
     images = Tensor(random.standard_normal(shape, dtype=np.float32))
     labels = Tensor(random.integers(classes, size=config.batch_size, dtype=np.int32))
     return lambda: (train(images, labels) for _ in itertools.count())
@@ -87,7 +93,7 @@ def compare(config: Config, log: Log) -> None:
     else:
         log.info("Golden Stick is not installed (requirements-oracle.txt), so it is left out.")
     log.info(
-        f"Timing {config.net_name} at {config.train_image_size} px, batch {config.batch_size}. "
+        f"Timing {config.model} at {config.image_size} px, batch {config.batch_size}. "
         "Each row has a process of its own, where it takes turns with the float network.\n"
         f"{'':24}{'ms a step':>12}{'float steps':>12}{'peak MB':>12}"
     )

@@ -3,6 +3,7 @@
 from common.cli import doctor
 from common.distributed import accelerators
 from common.errors import UsageError, show
+from common.images.doctor import check_images
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar
@@ -18,18 +19,16 @@ def run(config: Config) -> None:
         show(f"this would run on {(chosen := launch.choose_device(config))}")
         problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
         if config.checkpoint or config.pretrained:
-            from mindspore_slb.deploy import weight_loader
+            from mindspore_slb import resolve
 
-            found, source = weight_loader.for_inference(config, problems.append)
-            show(f"{source.path}: a {found.quant_type} {found.net_name}, {source.outputs} classes")
+            found, source = resolve.for_inference(config, problems.append)
+            show(f"{source.path}: a {found.quant_type} {found.model}, {source.outputs} classes")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:
         problems.append(f"MindSpore does not load ({error}): pip install -r {requirements}")
     if config.data:
-        problems += (
-            _check_cifar(config) if cifar.is_in(config.data) else doctor.check_images(config)
-        )
+        problems += _check_cifar(config) if cifar.is_in(config.data) else check_images(config)
     doctor.conclude(problems)
 
 

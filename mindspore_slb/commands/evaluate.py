@@ -3,23 +3,17 @@
 from functools import partial
 
 from common import settings
-from common.run import class_report
+from common.images.results import class_report
 from common.run.evaluation_run import EvaluationRun
-from common.run.weights import with_data_of_run
-from mindspore_slb import APP, PACKAGES
+from mindspore_slb import APP, PACKAGES, resolve
 from mindspore_slb.config import Config
-from mindspore_slb.dataloading import splits
-from mindspore_slb.deploy import weight_loader
 from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine.evaluation import Classifier
 
 
-def evaluate(config: Config, group: ProcessGroup) -> None:
+def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
-    config, source = weight_loader.for_inference(config, group.info)
-    config = with_data_of_run(config, group, source.path, source.manifest)
-    config = splits.with_transforms(config)
-    images = splits.load_for_evaluation(config, group, source.manifest, source.outputs)
+    config, images, source = resolve.for_evaluation(request, group)
     run.warnings += images.warnings
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")

@@ -4,23 +4,24 @@ from pathlib import Path
 
 from common import checkpoints
 from common.cli import command_line
-from common.data import classification
-from common.data.splits import Split
-from common.deploy import int8
+from common.deploy import int8, slb_file
 from common.errors import UsageError, show
 from common.files import write_bytes
+from common.images import classification
+from common.images.splits import Split
+from mindspore_slb import resolve
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
-from mindspore_slb.dataloading.splits import load_for_evaluation
-from mindspore_slb.deploy import exporting, packing, weight_loader
+from mindspore_slb.dataloading import splits
+from mindspore_slb.deploy import exporting, packing
 from mindspore_slb.deploy.exporting import SUFFIXES
 from mindspore_slb.deploy.integer_file import Ranges
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
 
 
-def export(config: Config, group: ProcessGroup) -> None:
-    config, source = weight_loader.for_inference(config, group.info)
-    weight_loader.require_transforms(config, source)
+def export(request: Config, group: ProcessGroup) -> None:
+    config, source = resolve.for_inference(request, group.info)
+    resolve.require_transforms(config, source)
     is_in_export = source.is_packed and (source.path.parent / checkpoints.MANIFEST).exists()
     folder = command_line.export_folder(config, source.path, source.manifest)
     if is_in_export and not config.out:
@@ -29,13 +30,13 @@ def export(config: Config, group: ProcessGroup) -> None:
     images = _images(config, source) if config.int8 else None
     ranges = _ranges(config, source, folder, images[0] if images else None)
     exporting.export(config, source, classes, folder, ranges)
-    sizes = packing.sizes(folder / f"{config.net_name}{packing.SUFFIX}")
+    sizes = packing.sizes(folder / f"{config.model}{slb_file.SUFFIX}")
     show(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
     show(f"The packed file has {exporting.describe(sizes)}.")
     if config.file_name:
         suffix = SUFFIXES[config.file_format]
         copy = Path(str(config.file_name).removesuffix(suffix) + suffix)
-        write_bytes(copy, (folder / f"{config.net_name}{suffix}").read_bytes())
+        write_bytes(copy, (folder / f"{config.model}{suffix}").read_bytes())
         show(f"Wrote {copy}")
     if images:
         int8.add_to_export(folder, *images, QUANT_TYPES[config.quant_type].bits if ranges else None)
@@ -43,7 +44,7 @@ def export(config: Config, group: ProcessGroup) -> None:
 
 def _images(config: Config, source: Weights) -> tuple[Split, Split]:
     return int8.images_for(
-        config, source.path, source.manifest, source.outputs, load_for_evaluation
+        config, source.path, source.manifest, source.outputs, splits.for_evaluation
     )
 
 

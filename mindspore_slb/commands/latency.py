@@ -14,8 +14,9 @@ from common.errors import UsageError
 from common.logging import Log
 from common.metrics import latency_ms
 from common.run import timing
+from mindspore_slb import resolve
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
-from mindspore_slb.deploy import integer_file, packing, weight_loader
+from mindspore_slb.deploy import integer_file, packing
 
 
 def _session(model: bytes) -> Any:
@@ -29,8 +30,8 @@ def _steps(session: Any, images: Any) -> Any:
     return (session.run(None, {"images": images}) for _ in itertools.count())
 
 
-def run(config: Config, log: Log) -> None:
-    config, source = weight_loader.for_inference(config, log.info)
+def run(request: Config, log: Log) -> None:
+    config, source = resolve.for_inference(request, log.info)
     if config.quant_type == FLOAT:
         raise UsageError(f"{source.path} holds a float network. Give a run with low-bit weights.")
     side, bits = config.eval_image_size, QUANT_TYPES[config.quant_type].bits
@@ -43,7 +44,7 @@ def run(config: Config, log: Log) -> None:
     sessions = {name: _session(model) for name, model in models.items()}
     packed = packing.size_of(source.weights, bits) / 1e6
     log.info(
-        f"Timing {config.net_name} ({config.quant_type}) at {side} px in onnxruntime, on "
+        f"Timing {config.model} ({config.quant_type}) at {side} px in onnxruntime, on "
         f"{machine.cores()} cores. The packed file has {packed:.1f} MB.\n"
         f"{'':14}{'MB':>8}{'batch':>8}{'images/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'speed-up':>10}"
     )

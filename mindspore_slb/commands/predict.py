@@ -2,24 +2,24 @@
 
 from pathlib import Path
 
-from common import metrics
-from common.data import classification
+from common.images import classification
+from common.images.results import scoring
 from common.logging import Log
+from mindspore_slb import resolve
 from mindspore_slb.config import Config
-from mindspore_slb.deploy import weight_loader
 from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine.evaluation import Classifier
 
 
-def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
+def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
-    config, source = weight_loader.for_inference(config, log.info)
-    weight_loader.require_transforms(config, source)
+    config, source = resolve.for_inference(request, log.info)
+    resolve.require_transforms(config, source)
     images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     predictions = []
     with log.progress("predicting", len(images)):
         for items, logits in Classifier(config, source.weights).logits(images, group):
-            predictions += metrics.predictions([images.files[i] for i in items], logits, classes)
+            predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
             log.advance(len(items))
     classification.write_predictions(config.out, predictions)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from common.checkpoints import Checkpoint
-from common.cli import self_test, trials
+from common.cli import self_test
 from common.cli.trials import Plan, Switch, Weights
+from common.images import sets
 from mindspore_slb import FOLDER, PACKAGES
 from mindspore_slb.distributed import launch
 
 # The first epoch searches, and the second trains with the weights that it found.
-_FLAGS = f"""--net-name resnet8 --train-image-size {trials.PICTURE_SIDE} --transforms imagenet
-    --rand-crop-scale 1,1 --warmup-epochs 0 --lr-init 0.01 --lr-max 0.01 --t-end-time 1"""
+_FLAGS = f"""--model resnet8 --image-size {sets.PICTURE_SIDE} --transforms imagenet
+    --crop-scale 1,1 --warmup-epochs 0 --lr-init 0.01 --lr 0.01 --t-end-time 1"""
 _WHOLE_SEARCH = "--t-schedule step --t-end-val 2"
 _SWITCHES = (
     Switch("defaults"),
@@ -34,6 +35,6 @@ def _weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
-    plain, pictures = "--data-sink false", trials.write_pictures
+    plain, pictures = "--data-sink false", sets.write_pictures
     plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, _SWITCHES, _weights, pictures, accumulates=False)
     self_test.run(plan, argv)

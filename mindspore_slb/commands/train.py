@@ -1,19 +1,16 @@
 """The train command: resume or start, run the epochs, then export, score the export and report."""
 
-from dataclasses import replace
 from functools import partial
 
 from common import checkpoints, settings
 from common.data import datasets, order
-from common.data.image_folders import ImageData
+from common.images.splits import ImageData
 from common.run.run_folder import EXPORT
 from common.run.summaries import shown
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
-from mindspore_slb import APP, PACKAGES
-from mindspore_slb.commands import plan
+from mindspore_slb import APP, PACKAGES, resolve
 from mindspore_slb.config import FLOAT, Config
-from mindspore_slb.dataloading import splits
 from mindspore_slb.deploy import exporting, weight_loader
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
@@ -25,14 +22,10 @@ from mindspore_slb.modeling import resnet
 from mindspore_slb.modeling.quant_types import Arrays
 
 
-def train(config: Config, group: ProcessGroup) -> None:
-    config, source = replace(config, replicas=group.size), None
-    if config.pretrained:
-        config, source = plan.with_source(config)
-    data = splits.load_for_training(config, group)
-    if source:
-        config = plan.complete(config, source, data)
-        group.info(plan.describe(config, source, data))
+def train(request: Config, group: ProcessGroup) -> None:
+    config, data, source = resolve.for_training(request, group)
+    if source and config.pretrained:
+        group.info(_describe_plan(config, source, data))
     run = _train_on(data, config, group, source)
     if group.is_main:
         real_data = "train --recipe own-data --data CLASS_FOLDERS"
@@ -44,11 +37,7 @@ def _train_on(
 ) -> TrainingRun:
     progress = TrainingState()
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
-        config = run.with_saving_of_run(config)
-        run.require_same_size()
-        if run.checkpoint:
-            config = checkpointing.inherit_settings(config, run.checkpoint)
-        if not run.is_finished(config):
+        if not run.is_finished():
             _run_epochs(run, Trainer(_start(run, config, group, data, source), run.log))
     return run
 
@@ -75,26 +64,22 @@ def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
 ) -> Run:
     """Build the network from the run's checkpoint, from named weights or from scratch."""
-    is_warm_start = not run.checkpoint and (config.checkpoint or config.pre_trained)
-    parent = weight_loader.load(config, group.info) if is_warm_start else None
-    config = checkpointing.inherit_from_parent(config, parent) if parent else config
-    config = splits.with_transforms(config)
     steps = order.steps_per_epoch(len(data.train), config.batch_size, group.size)
     schedule = Schedule(config, steps)
     schedule.check()
     network = resnet.for_training(config, len(data.classes))
     state = Run(config, group, data, schedule, network, run.progress, schedule.fitted_epochs)
-    if source and config.quant_type != FLOAT:
+    if source and config.pretrained and config.quant_type != FLOAT:
         state.teacher = _teacher(run, config, group, data, source)
     if run.checkpoint:
         checkpointing.resume(state, run.checkpoint)
-    elif parent:
-        checkpointing.start_from(state, parent)
+    elif source and not config.pretrained:
+        checkpointing.start_from(state, source)
     elif source and not state.teacher:
         body = {name: a for name, a in source.arrays.items() if not name.startswith("end_point.")}
         resnet.load(network, body, whole=False)
     details = {"quant_type": config.quant_type}
-    run.start(config, exporting.file_names(config), details, config.checkpoint_path)
+    run.start(exporting.file_names(config), details, config.checkpoint_path)
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_opening(state))
     return state
@@ -104,11 +89,11 @@ def _teacher(
     run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights
 ) -> Arrays:
     """Return float weights for the data's classes, fine-tuning any that are for others."""
-    if plan.has_classes(config, source, data):
+    if resolve.has_classes(config, source, data):
         rows = [source.manifest["classes"].index(name) for name in data.classes]
         head = {name: a[rows] for name, a in source.arrays.items() if name.startswith("end_point.")}
         return source.arrays | head
-    stage = plan.float_stage(config)
+    stage = resolve.float_stage(config)
     assert stage.out
     if not (run.checkpoint and (stage.out / EXPORT).exists()):
         group.info(f"The float network is a run of its own, in {shown(stage.out)}")
@@ -121,11 +106,31 @@ def _opening(state: Run) -> str:
     config, images = state.config, state.data
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     lines = [
-        f"Training {config.net_name} ({config.quant_type}) on {where}: {len(images.train)} "
+        f"Training {config.model} ({config.quant_type}) on {where}: {len(images.train)} "
         f"training and {len(images.val)} validation images of {len(images.classes)} classes",
         f"{state.group.size} x {state.group.device}, {config.mode_name} mode, "
         f"batches of {state.group.size} x {config.batch_size}",
     ]
-    if "comp_algo" in config.given and config.quant_type != FLOAT and config.score_init == "normal":
+    if (
+        "comp_algo" in config.origins
+        and config.quant_type != FLOAT
+        and config.score_init == "normal"
+    ):
         lines.append("Unused: conv_init. With --score-init conv_init it would draw the scores.")
     return "\n".join(lines)
+
+
+def _describe_plan(config: Config, source: Weights, data: ImageData) -> str:
+    steps = []
+    if not resolve.has_classes(config, source, data):
+        steps.append("fit the classifier to features that are computed once")
+        if (
+            epochs := (config if config.quant_type == FLOAT else resolve.float_stage(config)).epochs
+            - 1
+        ):
+            steps.append(f"fine-tune for {epochs} epochs with {config.frozen_stages} stages frozen")
+    if config.quant_type != FLOAT:
+        steps.append(f"fit {config.quant_type} weights layer by layer")
+        if config.epochs > 1:
+            steps.append(f"search for {config.epochs - 1} epochs")
+    return f"Plan for {len(data.train)} images, from {config.pretrained}: {', then '.join(steps)}."

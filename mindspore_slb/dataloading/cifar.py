@@ -11,12 +11,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common import watchdog
+from common.data.datasets import Archive
 from common.data.fingerprints import Fingerprints
-from common.data.image_folders import VAL_NAMES, ImageData, Split
 from common.errors import UsageError
 from common.files import entries, read_text
+from common.images.listing.layout import VAL_NAMES
+from common.images.splits import ImageData, Split
 
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+ARCHIVE = Archive(
+    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+    "c32a1d4ab5d03f1284b67883e8d87530",
+    "cifar-10-batches-bin",
+)
 MAX_FILE_BYTES = 4 << 30
 _FOLDERS = {"cifar-10-batches-bin", "cifar-10-verify-bin", "train", "test", "eval", *VAL_NAMES}
 _RECORD_BYTES = 1 + 3 * 32 * 32

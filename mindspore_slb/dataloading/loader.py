@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from common import machine, watchdog
 from common.data import order
-from common.data.image_folders import Split
 from common.data.order import Sample
 from common.errors import RunError
+from common.images.splits import Split
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar, transforms
 from mindspore_slb.distributed.process_group import ProcessGroup
@@ -37,7 +37,7 @@ class _Batches:
     def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[np.int32]]]:
         with ThreadPoolExecutor(min(machine.cores(), 12)) as pool:
             # Threads cost more than they save on images that need no decoding or resizing.
-            is_light = isinstance(self.split, cifar.Records) and self.config.train_image_size <= 32
+            is_light = isinstance(self.split, cifar.Records) and self.config.image_size <= 32
             for samples in self.plan():
                 try:
                     views = list((map if is_light else pool.map)(self._view, samples))

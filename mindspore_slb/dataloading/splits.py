@@ -1,28 +1,32 @@
 """The images that --data names: CIFAR-10's files, or folders of classes."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from common.data import classification
-from common.data.image_folders import VAL_NAMES, ImageData
+from common.data import datasets
 from common.errors import UsageError
+from common.images import classification, sets, sources
+from common.images.listing.layout import VAL_NAMES
+from common.images.splits import ImageData
 from common.protocols import ProcessGroup
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar
 
 
-def with_transforms(config: Config) -> Config:
-    """Resolve --transforms auto by the kind of data."""
-    if config.transforms != "auto":
-        return config
-    is_cifar = config.data is not None and cifar.is_in(config.data)
-    chosen, expected = "cifar10" if is_cifar else "imagenet", config.expected
-    if expected and expected.settings["transforms"] == "auto":  # so that this is no departure
-        expected = replace(expected, settings=expected.settings | {"transforms": chosen})
-    return replace(config, transforms=chosen, expected=expected)
+def locate(name: str) -> Path:
+    """Return the folder of a named data set, which is generated or downloaded on first use."""
+    if name == "cifar10-subset":
+        return datasets.subset(name, cifar.ARCHIVE, Path(__file__).with_name(f"{name}.txt"))
+    return datasets.download(cifar.ARCHIVE) if name == "cifar10" else sets.locate(name)
 
 
-def load_for_training(config: Config, group: ProcessGroup, scoring: bool = True) -> ImageData:
+def load_for_training(
+    config: Config,
+    group: ProcessGroup,
+    scoring: bool = True,
+    manifest: dict[str, Any] | None = None,
+) -> ImageData:
     assert config.data
     if cifar.is_in(config.data):
         return _cifar(config, group, config.class_num, training=True)
@@ -31,18 +35,20 @@ def load_for_training(config: Config, group: ProcessGroup, scoring: bool = True)
         siblings = {path.name.lower() for path in config.data.parent.iterdir() if path.is_dir()}
         if siblings & set(VAL_NAMES):
             config = replace(config, data=config.data.parent)
-    return classification.load_images(config, group, scoring=scoring)
+    return classification.load_images(config, group, scoring=scoring, manifest=manifest)
 
 
-def load_for_evaluation(
-    config: Config, group: ProcessGroup, manifest: dict[str, Any], outputs: int
-) -> ImageData:
+def for_evaluation(
+    config: Config, group: ProcessGroup, weights: Path, manifest: dict[str, Any], outputs: int
+) -> tuple[Config, ImageData]:
+    """Return the images to score weights on, and the config that names them."""
+    config = sources.with_data_of_run(config, group, weights, manifest, locate)
     assert config.data
     if config.class_num not in (None, outputs):
         raise UsageError(f"--class-num is {config.class_num}; the network has {outputs} outputs.")
     if cifar.is_in(config.data):
-        return _cifar(config, group, outputs, training=False)
-    return classification.load_validation_images(config, group, manifest, outputs)
+        return config, _cifar(config, group, outputs, training=False)
+    return config, classification.load_validation_images(config, group, manifest, outputs)
 
 
 def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: bool) -> ImageData:

@@ -13,12 +13,13 @@ from mindspore import Tensor, nn
 from numpy.typing import NDArray
 
 from common import checkpoints
-from common.data.splits import Split
-from common.deploy import int8
-from common.deploy.preprocessing import INT8_SUFFIX, derive, inference_of, with_inference
+from common.deploy import int8, slb_file
+from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import RunError
+from common.images.sources import origin_of
+from common.images.splits import Split
 from common.logging import quiet
-from common.run.weights import check_export, origin_of
+from common.run.weights import check_export
 from common.scratch import scratch_folder
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.deploy import integer_file, packing, weight_loader
@@ -27,14 +28,16 @@ from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed import launch
 from mindspore_slb.modeling import resnet
 
-SUFFIXES = {"SLB": packing.SUFFIX, "MINDIR": ".mindir", "ONNX": ".onnx"}
+SUFFIXES = {"SLB": slb_file.SUFFIX, "MINDIR": ".mindir", "ONNX": ".onnx"}
 # Of the largest logit. With A8, another runtime's last bit can move a value by a whole step.
 TOLERANCE, TOLERANCE_WITH_A8 = 1e-3, 5e-2
 
 
 def file_names(config: Config) -> list[str]:
-    suffixes = [*SUFFIXES.values(), *[INT8_SUFFIX] * (config.quant_type != FLOAT)]
-    return [config.net_name + suffix for suffix in suffixes]
+    suffixes = list(SUFFIXES.values())
+    if config.quant_type != FLOAT:
+        suffixes.append(INT8_SUFFIX)
+    return [config.model + suffix for suffix in suffixes]
 
 
 def describe(sizes: Mapping[str, int]) -> str:
@@ -90,7 +93,7 @@ def activation_ranges(config: Config, source: Weights, train: Split | None) -> R
         return integer_file.ranges_of_a8(source.weights)
     if train is None:
         return source.manifest.get("activation_ranges")
-    inference = derive(weight_loader.describe(config, [], {}))
+    inference = Inference(**vars(config.test_transform))
     return integer_file.calibrate(source.weights, int8.calibration_images(inference, train))
 
 
@@ -110,19 +113,22 @@ def export(
     """With the activations' `ranges`, the integer file is written too."""
     checkpoints.check_export_folder(folder, file_names(config))
     details = weight_loader.describe(config, classes, source.weights)
-    details |= origin_of(source.manifest) | ({"activation_ranges": ranges} if ranges else {})
+    details |= origin_of(source.manifest)
+    if ranges:
+        details["activation_ranges"] = ranges
+        details["inference"]["file"] = config.model + INT8_SUFFIX
 
     def write(staging: Path) -> None:
-        packed = staging / f"{config.net_name}{packing.SUFFIX}"
+        packed = staging / f"{config.model}{slb_file.SUFFIX}"
         packing.write(packed, source.weights, details)
-        unpacked = Weights(packed, *packing.read(packed))
-        _write_graphs_on_cpu(config, unpacked, staging / config.net_name)
+        unpacked = Weights(packed, *slb_file.read(packed))
+        _write_graphs_on_cpu(config, unpacked, staging / config.model)
         if ranges:
-            _write_integer_file(unpacked, ranges, staging / f"{config.net_name}{INT8_SUFFIX}")
+            _write_integer_file(unpacked, ranges, staging / f"{config.model}{INT8_SUFFIX}")
 
-    checkpoints.save_export(folder, write, with_inference(details))
+    checkpoints.save_export(folder, write, details)
 
 
 def score_integer_file(folder: Path, val: Split) -> dict[str, float]:
-    inference = inference_of(checkpoints.open_export(folder).manifest)
+    inference = Inference(**checkpoints.open_export(folder).manifest["inference"])
     return int8.score(folder / inference.file, inference, val).scores()

@@ -14,8 +14,8 @@ from common.deploy.classifier import Classifier
 from common.deploy.slb_file import BN_EPSILON
 from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
-from common.tuning.pretrained import read_safetensors
-from mindspore_slb.dataloading.transforms import STATISTICS
+from common.images.tuning.pretrained import read_safetensors
+from mindspore_slb.config import STATISTICS
 from mindspore_slb.modeling.quant_types import Arrays
 
 _BN = {"weight": "gamma", "bias": "beta"}
@@ -94,7 +94,7 @@ def check_same_outputs(weights: Arrays, export: Classifier) -> None:
     """Strides, padding and normalisation are not in the weights, so only the outputs show them."""
     noise = np.random.default_rng(0).integers(256, size=(12, 12, 3), dtype=np.uint8)
     picture = Image.fromarray(noise).resize((256, 256))
-    mean, std = ([255 * value for value in values] for values in STATISTICS["imagenet"].values())
+    mean, std = ([255 * value for value in values] for values in STATISTICS["imagenet"])
     images = replace(export.inference, mean=mean, std=std, channels=3, layout="NCHW").tensor(
         picture
     )

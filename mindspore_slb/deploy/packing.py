@@ -8,12 +8,11 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from common.deploy.slb_file import HEADER_KEY, SUFFIX, VERSION, read, unpack_bits
+from common.deploy.slb_file import HEADER_KEY, read
 from common.errors import UsageError
+from common.upgrade import FORMAT_VERSION
 from mindspore_slb.config import QUANT_TYPES
 from mindspore_slb.modeling.quant_types import Arrays, is_convolution, levels
-
-__all__ = ["SUFFIX", "VERSION", "pack_bits", "read", "size_of", "sizes", "unpack_bits", "write"]
 
 
 def pack_bits(indices: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -30,11 +29,11 @@ def _indices(name: str, weight: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 
 
 def write(path: Path, weights: Arrays, details: dict[str, Any]) -> None:
-    """`details` has the manifest's `network`, `classes`, `preprocessing` and `weights_sha256`."""
+    """`details` has the keys of an export's manifest that describe the network."""
     bits = QUANT_TYPES[details["network"]["quant_type"]].bits
     shapes = {n: w.shape for n, w in weights.items() if bits < 32 and is_convolution(n, w)}
     packed = {name: pack_bits(_indices(name, weights[name], bits), bits) for name in shapes}
-    header = {"version": VERSION, "bits": bits, "shapes": shapes, **details}
+    header = {"version": FORMAT_VERSION, "bits": bits, "shapes": shapes, **details}
     path.write_bytes(safetensors.numpy.save(weights | packed, {HEADER_KEY: json.dumps(header)}))
 
 

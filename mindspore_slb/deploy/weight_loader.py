@@ -8,19 +8,19 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from common import checkpoints, settings
+from common import checkpoints
 from common.checkpoints import Checkpoint
-from common.data import datasets
+from common.deploy import inference, slb_file
 from common.errors import UsageError, show
+from common.images.sources import origin_of
+from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
 from common.metrics import weights_sha256
-from common.run.weights import manifest_of, origin_of
-from common.tuning.plan import hub_name
-from mindspore_slb import APP, slb
+from common.run.weights import manifest_of
+from mindspore_slb import APP
 from mindspore_slb.config import ARCHITECTURES, FLOAT, NETWORK, PREPROCESSING, Config
-from mindspore_slb.dataloading import transforms
-from mindspore_slb.deploy import float_weights, golden_stick, packing
-from mindspore_slb.modeling import resnet
+from mindspore_slb.deploy import float_weights, golden_stick
+from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import Arrays, levels
 
 OPTIMIZER = "optimizer."  # the start of the names of its state in a checkpoint
@@ -58,7 +58,7 @@ class Weights:
 def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
     manifest = manifest_of(APP, config, NETWORK, PREPROCESSING)
-    manifest["preprocessing"] |= transforms.STATISTICS[config.transforms]
+    manifest |= inference.stored(config.test_transform, file=f"{config.model}.onnx")
     return manifest | {"weights_sha256": weights_sha256(weights), "classes": classes}
 
 
@@ -79,8 +79,8 @@ def read_ckpt(path: Path) -> Arrays:
 
 def from_stored(stored: Checkpoint) -> Weights:
     if stored.manifest["kind"] == "export":
-        path = stored.file(packing.SUFFIX)
-        return Weights(path, *packing.read(path))
+        path = stored.file(slb_file.SUFFIX)
+        return Weights(path, *slb_file.read(path))
     return Weights(stored.file(".ckpt"), read_ckpt(stored.file(".ckpt")), stored.manifest)
 
 
@@ -96,30 +96,25 @@ def _load_own(place: Path, warn: Callable[[str], None]) -> Weights:
         raise UsageError(f"{place} holds no checkpoint. Check the path.")
     if place.suffix.lower() == ".ckpt":
         return Weights(place, read_ckpt(place))
-    return Weights(place, *packing.read(place))
-
-
-def with_hub_name(config: Config) -> Config:
-    is_auto = config.pretrained == "auto"
-    return replace(config, pretrained=hub_name(config.net_name)) if is_auto else config
+    return Weights(place, *slb_file.read(place))
 
 
 def load_pretrained(config: Config) -> Weights:
     """Return the float weights of the hub, of this app, or of another app's export."""
-    name = with_hub_name(config).pretrained
+    name = config.pretrained
     assert name, "the arguments name weights for every command that needs them"
     place = Path(name)
     app = checkpoints.newest_manifest(place).get("app") if place.exists() else None
-    if app == APP or (place.is_file() and place.suffix.lower() in (".ckpt", packing.SUFFIX)):
+    if app == APP or (place.is_file() and place.suffix.lower() in (".ckpt", slb_file.SUFFIX)):
         source = _load_own(place, show)
-        if (kind := _network(source)["quant_type"]) != FLOAT:
+        if (kind := network_of(source)["quant_type"]) != FLOAT:
             raise UsageError(
                 f"{source.path} holds a {kind} network; --pretrained takes float weights."
             )
         return replace(source, arrays=source.weights)
     if app or place.is_dir():
         return _from_other_app(place)
-    path = datasets.pretrained_file(name)
+    path = pretrained_file(name)
     return _recognised(path, float_weights.from_torchvision(path), {"transforms": "imagenet"})
 
 
@@ -142,12 +137,12 @@ def _recognised(path: Path, arrays: Arrays, preprocessing: dict[str, Any]) -> We
         )
     if not all(np.isfinite(values).all() for values in arrays.values()):
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
-    network = {"net_name": name, "quant_type": FLOAT}
+    network = {"model": name, "quant_type": FLOAT}
     known = {"app": APP, "network": network, "preprocessing": preprocessing}
-    return Weights(path, arrays, known | {"revision": checkpoints.REVISION})
+    return Weights(path, arrays, known)
 
 
-def _network(source: Weights) -> dict[str, str]:
+def network_of(source: Weights) -> dict[str, str]:
     if "network" in source.manifest:
         return dict(source.manifest["network"])
     arrays, quant_type = source.arrays, FLOAT
@@ -160,40 +155,6 @@ def _network(source: Weights) -> dict[str, str]:
     elif "conv1.latent" in arrays:
         values = np.unique(arrays["blocks.0.conv1.weight"])
         quant_type = f"W{next(bits for bits in (1, 2, 4) if np.isin(values, levels(bits)).all())}"
-    return {
-        "net_name": name,
-        "quant_type": quant_type + "A8" * ("conv1.input_range.active" in arrays),
-    }
-
-
-def adopt(config: Config, source: Weights, keep_quant_type: bool = False) -> Config:
-    """Take the source's network and preprocessing, where recipe and flags leave them open."""
-    network = _network(source)
-    if keep_quant_type:
-        del network["quant_type"]
-    stored = network | source.manifest.get("preprocessing", {})
-    if config.transforms == "auto":
-        config = replace(config, given=config.given - {"transforms"})
-    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING))
-    for name, value in network.items():
-        if getattr(config, name) != value:
-            is_float = value == FLOAT and not config.pretrained
-            raise UsageError(
-                f"{source.path} holds a {value} network, not {getattr(config, name)}. Pass "
-                f"{settings.flag(name)} {value}, or "
-                + ("train with --pretrained to quantise it." if is_float else "give other weights.")
-            )
-    return config
-
-
-def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
-    source = load(config, warn)
-    return adopt(config, source), replace(source, arrays=source.weights)
-
-
-def require_transforms(config: Config, source: Weights) -> None:
-    if config.transforms == "auto":
-        raise UsageError(
-            f"{source.path} is away from its manifest, which has the preprocessing. "
-            "Give its folder, or the --recipe that trained it."
-        )
+    if "conv1.input_range.active" in arrays:
+        quant_type += "A8"
+    return {"model": name, "quant_type": quant_type}

@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import warnings
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from common import machine, watchdog
 from common.distributed import accelerators, supervisor
-from common.distributed.cluster import Cluster, free_port, route_to
+from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError
 from common.logging import quiet
 from mindspore_slb import FOLDER
@@ -122,7 +123,7 @@ def silence_native_errors() -> None:
 
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str) -> None:
     address, _ = route_to(cluster.master)
-    host, _, port = (cluster.master or f"{address}:{free_port()}").partition(":")
+    host, _, port = (cluster.master or f"{address}:{_free_port()}").partition(":")
     patience = watchdog.PATIENCE_SECONDS
     environment = {
         "OMP_NUM_THREADS": str(max(1, machine.cores() // cluster.nproc)),
@@ -154,3 +155,9 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str) -
         return ["env", path, *msrun, *flags, "--", str(FOLDER / script), *argv]
 
     supervisor.supervise(command, environment, cluster, config.rank_timeout, config.out)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -66,8 +66,6 @@ class ProcessGroup:
     def info(self, text: str) -> None:
         Log(active=self.is_main).info(text)
 
-    leads, say, sum = is_main, info, all_reduce_sum  # the released names
-
 
 def _rendezvous() -> None:
     try:

@@ -5,10 +5,9 @@ from typing import Any
 
 from mindspore import Tensor, nn
 
-from mindspore_slb import slb
 from mindspore_slb.dataloading import loader
 from mindspore_slb.engine.checkpointing import Run
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import Arrays
 
 

@@ -10,9 +10,9 @@ from mindspore.train import Callback
 
 from common import watchdog
 from common.logging import Log
-from mindspore_slb import slb
 from mindspore_slb.engine import checkpointing
 from mindspore_slb.engine.schedules import Schedule
+from mindspore_slb.modeling import slb
 
 
 class SearchSchedule(Callback):

@@ -1,6 +1,5 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
-import dataclasses
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,23 +10,18 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from common import settings
 from common.checkpoints import Checkpoint
-from common.data.image_folders import ImageData
 from common.errors import RunError, UsageError
+from common.images.splits import ImageData
 from common.metrics import weights_sha256
 from common.run.training_state import TrainingState
-from common.tuning.plan import FROZEN
-from mindspore_slb.config import FLOAT, NETWORK, PREPROCESSING, Config, with_defaults
-from mindspore_slb.dataloading.splits import with_transforms
+from mindspore_slb.config import FLOAT, Config
 from mindspore_slb.deploy import weight_loader
 from mindspore_slb.deploy.weight_loader import OPTIMIZER, Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine.schedules import Schedule
 from mindspore_slb.modeling import resnet
 from mindspore_slb.modeling.quant_types import Arrays
-
-_OF_PARENT = ("search", *FROZEN)
 
 
 @dataclass
@@ -46,28 +40,6 @@ class Run:
     def checkpoints(self) -> Path:
         assert self.config.out
         return self.config.out / self.config.checkpoint_path
-
-
-def inherit_settings(config: Config, last: Checkpoint) -> Config:
-    """Return the configuration with what it leaves open taken from the run's own checkpoint."""
-    if config.checkpoint or config.pre_trained:
-        names = (*NETWORK, *PREPROCESSING, *_OF_PARENT)
-        config = with_defaults(settings.inherit(config, last.manifest["settings"], names))
-    return with_transforms(dataclasses.replace(config, checkpoint_path=last.folder.parent.name))
-
-
-def inherit_from_parent(config: Config, source: Weights) -> Config:
-    """Take a warm start's network, preprocessing, form of search and frozen layers."""
-    config = weight_loader.adopt(config, source)
-    if config.quant_type == FLOAT:
-        return settings.inherit(config, source.manifest.get("settings", {}), FROZEN)
-    search = "latent" if "conv1.latent" in source.arrays else "scores"
-    config = with_defaults(settings.inherit(config, {"search": search}, ["search"]))
-    if config.search != search and not source.is_packed:
-        raise UsageError(f"{source.path} is of another search. Pass --search {search}.")
-    if search == "latent" and config.optimizer != "AdamW":
-        raise UsageError(f"{source.path} is of a latent search. Pass --optimizer AdamW.")
-    return config
 
 
 def _optimizer_state(arrays: Arrays) -> Arrays:
@@ -145,7 +117,7 @@ def save_checkpoint(run: Run, weights: Arrays) -> None:
 def diverged(what: str) -> RunError:
     return RunError(
         f"{what} not finite, so the training has diverged; earlier checkpoints are kept. "
-        "Start a run with a lower --lr-max."
+        "Start a run with a lower --lr."
     )
 
 

@@ -8,10 +8,10 @@ from mindspore import Tensor
 from numpy.typing import NDArray
 
 from common.data import order
-from common.data.image_folders import Split
 from common.errors import RunError
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import Split
 from common.logging import Log
-from common.metrics import ClassificationMetrics
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader
 from mindspore_slb.distributed.process_group import ProcessGroup
@@ -39,7 +39,7 @@ class Classifier:
             if not (may_overflow or np.isfinite(logits).all()):
                 raise RunError(
                     "the network's outputs are not finite. Its training has diverged (lower "
-                    "--lr-max), or its search had not ended (take a later checkpoint)."
+                    "--lr), or its search had not ended (take a later checkpoint)."
                 )
             yield items, np.nan_to_num(logits).astype(np.float64).clip(-1e30, 1e30)
 

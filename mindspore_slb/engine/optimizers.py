@@ -6,9 +6,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindspore_slb import slb
 from mindspore_slb.config import Config
 from mindspore_slb.engine.distillation import Distillation
+from mindspore_slb.modeling import slb
 from mindspore_slb.modeling.quant_types import Arrays
 
 _BETAS = (0.9, 0.999)
@@ -47,7 +47,7 @@ def _adamw(config: Config, network: nn.Cell, rates: Any) -> nn.Optimizer:
     searched = [p for p in order["order_params"] if slb.is_search_state(p.name)]
     for group in groups:
         group["params"] = [p for p in group["params"] if not slb.is_search_state(p.name)]
-    factor = config.search_lr / config.lr_max if config.lr_max else 0.0
+    factor = config.search_lr / config.lr if config.lr else 0.0
     groups.append({"params": searched, "weight_decay": 0.0, "lr": np.dot(rates, factor).tolist()})
     groups = [group for group in groups if group["params"]]
     return nn.AdamWeightDecay([*groups, order], np.asarray(rates).tolist(), *_BETAS, eps=1e-8)

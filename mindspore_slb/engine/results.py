@@ -6,8 +6,8 @@ from typing import Any
 from common import checkpoints
 from common.deploy.int8 import NOTABLE_LOSS
 from common.errors import RunError
-from common.run import class_report
-from common.run.diagnosis import is_clearly_below
+from common.images.results import diagnosis
+from common.images.results.diagnosis import is_clearly_below
 from common.run.training_run import TrainingRun
 from mindspore_slb import APP
 from mindspore_slb.config import FLOAT
@@ -39,13 +39,12 @@ def finish(run: TrainingRun, trainer: Trainer) -> None:
     sections = charts.sections(trainer.run.schedule, run.progress.history, sizes)
     details: dict[str, Any] = {"scored_from": packed.path.name, "bytes": sizes}
     if meter:
-        sections |= class_report.classification_sections(meter, data.val, data.classes)
         details["top1_of"] = others = _other_scores(run, trainer)
         run.warnings += _warnings(scores["top1"], len(data.val), others)
         if FLOAT in others:
             chart = charts.by_size(others | {"searched": scores["top1"]}, sizes)
             sections = {"Accuracy against size": chart, **sections}
-    run.finish(scores, sections, **details)
+    diagnosis.finish(run, config, data, meter, sections, **details)
 
 
 def _other_scores(run: TrainingRun, trainer: Trainer) -> dict[str, float]:

@@ -35,12 +35,12 @@ class Schedule:
         done = (step - warm_up) / max(steps - warm_up, 1)
         drops = sum(step >= share * steps for share in (0.3, 0.6, 0.8))
         later = {
-            "poly": config.lr_max * (1 - done) ** 2,
-            "linear": config.lr_max + (config.lr_end - config.lr_max) * done,
-            "cosine": config.lr_max * ((1 - done) * (1 + np.cos(0.94 * np.pi * done)) / 2 + 1e-5),
-            "steps": config.lr_max * 0.1**drops,
-        }[config.lr_decay_mode]
-        rising = config.lr_init + (config.lr_max - config.lr_init) * step / max(warm_up, 1)
+            "poly": config.lr * (1 - done) ** 2,
+            "linear": config.lr + (config.lr_end - config.lr) * done,
+            "cosine": config.lr * ((1 - done) * (1 + np.cos(0.94 * np.pi * done)) / 2 + 1e-5),
+            "steps": config.lr * 0.1**drops,
+        }[config.schedule]
+        rising = config.lr_init + (config.lr - config.lr_init) * step / max(warm_up, 1)
         return np.where(step < warm_up, rising, later).astype(np.float32)
 
     @property

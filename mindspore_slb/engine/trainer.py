@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from common.logging import Log
-from mindspore_slb import slb
 from mindspore_slb.config import FLOAT
 from mindspore_slb.dataloading import loader
 from mindspore_slb.engine import callbacks, checkpointing, evaluation, optimizers
 from mindspore_slb.engine.calibration import Calibrator, is_bn_statistic
 from mindspore_slb.engine.checkpointing import Run
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import Arrays
 
 
@@ -21,7 +20,7 @@ class Trainer:
         self.classifier = evaluation.Classifier(run.config, slb.hard_weights(run.network))
         self.per_epoch = run.schedule.steps_per_epoch * run.config.batch_size * run.group.size
         has_teacher = run.config.distill and run.teacher
-        self.teacher = resnet.as_teacher(run.config.net_name, run.teacher) if has_teacher else None
+        self.teacher = resnet.as_teacher(run.config.model, run.teacher) if has_teacher else None
 
     def train(self) -> None:
         """Train and save the remaining epochs, for a program that has no `TrainingRun`."""

@@ -14,15 +14,14 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.data import order
-from common.data.splits import Split
+from common.images.splits import Split
+from common.images.tuning import linear_probe
 from common.logging import Log
-from common.tuning import linear_probe
-from mindspore_slb import slb
 from mindspore_slb.config import FLOAT, QUANT_TYPES
 from mindspore_slb.dataloading import loader
 from mindspore_slb.engine.checkpointing import Run
 from mindspore_slb.engine.evaluation import Classifier
-from mindspore_slb.modeling import layerwise, resnet
+from mindspore_slb.modeling import layerwise, resnet, slb
 from mindspore_slb.modeling.layers import ActivationQuantiser
 from mindspore_slb.modeling.quant_types import Arrays
 
@@ -59,7 +58,7 @@ def fit_classifier(run: Run) -> dict[str, float]:
 def _crops(run: Run) -> NDArray[Any]:
     """Return training crops that are the same at any number of ranks."""
     config, train = run.config, run.data.train
-    count = max(8, min(_CROPS, _PIXELS // config.train_image_size**2))
+    count = max(8, min(_CROPS, _PIXELS // config.image_size**2))
     epochs = (order.training_batches(len(train), 8, 1, config.seed, e, 0, 1) for e in range(count))
     plan = list(itertools.islice(itertools.chain.from_iterable(epochs), count // 8))
     return np.concatenate([pixels for _, pixels in loader.images(config, train, plan)])

@@ -9,8 +9,8 @@ from mindspore import Tensor, nn, ops
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from mindspore_slb import slb
 from mindspore_slb.config import ARCHITECTURES, FLOAT, WITH_BOTTLENECKS, Config
+from mindspore_slb.modeling import slb
 from mindspore_slb.modeling.quant_types import Arrays
 
 BN_DECAY = 0.9
@@ -162,7 +162,7 @@ _CONV_INITS = {"XavierUniform": _xavier_uniform, "TruncatedNormal": _variance_sc
 
 def for_training(config: Config, classes: int) -> Any:
     """Create the network with initial weights that depend only on the seed, alike on all ranks."""
-    network, random = ResNet(config.net_name, classes), np.random.default_rng([2, config.seed])
+    network, random = ResNet(config.model, classes), np.random.default_rng([2, config.seed])
     shape = network.end_point.weight.shape
     is_truncated = config.dense_init == "TruncatedNormal"
     dense = _truncated_normal(random, shape) if is_truncated else random.standard_normal(shape)
@@ -177,14 +177,14 @@ def for_training(config: Config, classes: int) -> Any:
 
 
 def as_teacher(name: str, weights: Arrays) -> Any:
-    network = for_inference(Config(net_name=name, quant_type=FLOAT), weights)
+    network = for_inference(Config(model=name, quant_type=FLOAT), weights)
     freeze(network, len(network.stage_ends), all_statistics=True)
     network.update_parameters_name("teacher.")
     return network
 
 
 def for_inference(config: Config, weights: Arrays, bn_momentum: float = BN_DECAY) -> Any:
-    network = ResNet(config.net_name, len(weights["end_point.bias"]), bn_momentum)
+    network = ResNet(config.model, len(weights["end_point.bias"]), bn_momentum)
     network = slb.create_slb(config.quant_type).apply_for_inference(network)
     load(network, weights)
     return network.set_train(False)

@@ -1,8 +1,8 @@
 # ResNet-20 in W4A8, on the first two of CIFAR-10's five training batches; sized for a CPU.
 dataset: cifar10
-net_name: resnet20
+model: resnet20
 quant_type: W4A8
-train_image_size: 32
+image_size: 32
 epochs: 10
 batch_size: 64
 warmup_epochs: 0.5

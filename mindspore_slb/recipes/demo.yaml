@@ -1,9 +1,9 @@
 # Four generated shapes: shows that a 1-bit network learns, in about a minute on a CPU.
 dataset: sample
-net_name: resnet8
+model: resnet8
 quant_type: W1
 transforms: cifar10
-train_image_size: 24
+image_size: 24
 epochs: 10
 batch_size: 16
 warmup_epochs: 0.5

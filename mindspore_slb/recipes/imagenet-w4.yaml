@@ -6,10 +6,10 @@ replicas: 8
 batch_size: 256
 dense_init: TruncatedNormal
 decay_bn: true
-lr_decay_mode: linear
+schedule: linear
 warmup_epochs: 2
 lr_init: 0
-lr_max: 0.8
+lr: 0.8
 lr_end: 0
 t_start_time: 0.4
 t_end_time: 0.9

@@ -1,8 +1,8 @@
 # A start for your own folders of photos: a 4-bit ResNet-20 from scratch, sized for a CPU.
-net_name: resnet20
+model: resnet20
 quant_type: W4
-train_image_size: 48
-rand_crop_scale: 0.35,1
+image_size: 48
+crop_scale: 0.35,1
 epochs: 20
 warmup_epochs: 1
 t_schedule: step

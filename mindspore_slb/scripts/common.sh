@@ -38,10 +38,10 @@ train() {
     FP32) refuse "the published search cannot use float weights. See --recipe own-data and --pretrained." ;;
     *) refuse "CKPT_TYPE is PRETRAINED, not ${places[3]}." ;;
     esac
-    exec bash "$app/run.sh" train.py "${flags[@]}" "${own[@]}" "${further[@]}"
+    exec bash "$app/run.sh" train.py "${flags[@]}" "${own[@]}" --overridden-by "${further[@]}"
 }
 
 evaluate() {
     read_arguments CHECKPOINT_PATH 4 "$@"
-    exec bash "$app/run.sh" eval.py "${flags[@]}" --checkpoint_file_path "${places[3]}" "${further[@]}"
+    exec bash "$app/run.sh" eval.py "${flags[@]}" --checkpoint_file_path "${places[3]}" --overridden-by "${further[@]}"
 }

@@ -1,6 +1,5 @@
 """Timing: the benchmark command, and the reference's --benchmark mode. Neither touches a run."""
 
-import dataclasses
 import itertools
 import statistics
 import sys
@@ -10,13 +9,15 @@ from pathlib import Path
 
 import paddle
 
-from common.data import classification, order
-from common.data.image_folders import Split
+from common.data import order
+from common.images import classification
+from common.images.splits import Split
+from common.images.tuning.augmentation import Targets
 from common.logging import Log
 from common.metrics import latency_ms
 from common.run import timing
 from common.run.training_state import TrainingState
-from common.tuning.augmentation import Targets
+from paddle_resnet import resolve
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch, Loader
 from paddle_resnet.deploy import weight_loader
@@ -72,20 +73,16 @@ def _training_steps(trainer: Program, batches: Generator[Batch, None, None]) -> 
             yield trainer.step(batches)
 
 
-def run(config: Config, group: ProcessGroup) -> None:
-    config = process_group.with_cpu_defaults(
-        config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2
-    )
-    config = dataclasses.replace(config, replicas=group.size)
-    process_group.check_memory(config, group)
-    log = Log(config.report_file, active=group.is_main)
-    with timing.with_images(config, config.crop_size) as (config, origin):
+def run(request: Config, group: ProcessGroup) -> None:
+    log = Log(request.report_file, active=group.is_main)
+    with resolve.for_benchmark(request, group) as (config, origin):
+        process_group.check_memory(config, group)
         data, loader = (
             classification.load_images(config, group, scoring=False),
             Loader(config, group),
         )
         log.info(
-            f"Timing {config.model_arch_name} at {config.crop_size} px on {group.size} x "
+            f"Timing {config.model} at {config.image_size} px on {group.size} x "
             f"{group.device_name}, batch {config.batch_size}, with {origin}.\n"
             "The model alone is a bare Paddle loop on one batch."
         )
@@ -106,15 +103,16 @@ def run(config: Config, group: ProcessGroup) -> None:
     timing.report(log, seconds, config.batch_size * group.size, peak)
 
 
-def time_scope(config: Config, group: ProcessGroup) -> None:
+def time_scope(request: Config, group: ProcessGroup) -> None:
     """--benchmark: time training or evaluation on the real data, with the reference's keys."""
-    source = weight_loader.load(config, group.info)
+    config, source = resolve.for_timed_scope(request, group)
     is_training = config.run_scope == "train_only"
-    if source:
-        config = (weight_loader.adopt if is_training else weight_loader.as_trained)(config, source)
-    config = dataclasses.replace(config, replicas=group.size)
     images = classification.load_images(
-        config, group, training=is_training, scoring=not is_training
+        config,
+        group,
+        training=is_training,
+        scoring=not is_training,
+        manifest=source.manifest if source else None,
     )
     split = images.train if is_training else images.val
     batches = Loader(config, group).batches(split, _endless(config, group, split, is_training))
@@ -129,7 +127,7 @@ def time_scope(config: Config, group: ProcessGroup) -> None:
         if source is None:
             log.info("No weights were named: timing a network with random ones.")
             weights = resnet.create(config, len(images.classes)).weights()
-            source = weight_loader.Weights(Path(), config.model_arch_name, weights)
+            source = weight_loader.Weights(Path(), config.model, weights)
         classify = evaluation.open_classifier(config, group, source)
         steps = (classify(batch.images) for batch in batches)
 

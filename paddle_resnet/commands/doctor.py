@@ -4,6 +4,7 @@ from common import machine
 from common.cli import doctor
 from common.distributed import accelerators
 from common.errors import UsageError, show
+from common.images.doctor import check_images
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
@@ -31,5 +32,5 @@ def run(config: Config) -> None:
     except (ImportError, OSError) as error:
         problems.append(f"Paddle does not load ({error}): pip install -r {requirements}")
     if config.data:
-        problems += doctor.check_images(config)
+        problems += check_images(config)
     doctor.conclude(problems)

@@ -2,27 +2,20 @@
 
 from functools import partial
 
-from common.data import classification
-from common.run import class_report
+from common.images.results import class_report
 from common.run.evaluation_run import EvaluationRun
-from common.run.weights import with_data_of_run
-from paddle_resnet import APP, PACKAGES
+from paddle_resnet import APP, PACKAGES, resolve
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Loader
-from paddle_resnet.deploy import exporting, weight_loader
-from paddle_resnet.distributed import process_group
+from paddle_resnet.deploy import exporting
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import evaluation
 from paddle_resnet.engine.meters import keyed, log_settings
 
 
-def evaluate(config: Config, group: ProcessGroup) -> None:
+def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
-    source = weight_loader.require(config, group.info)
-    config = weight_loader.as_trained(config, source)
-    config = with_data_of_run(config, group, source.path, source.manifest)
-    config = process_group.with_cpu_defaults(config, group, batch_size=16)
-    images = classification.load_validation_images(config, group, source.manifest, source.outputs)
+    config, images, source = resolve.for_evaluation(request, group)
     run.warnings += images.warnings
     with run.open(config, config.report_file) as log:
         log_settings(log, config, start_epoch=0)

@@ -1,16 +1,16 @@
 """The export command."""
 
 from common.cli import command_line
-from common.data import classification
 from common.deploy import int8
 from common.errors import UsageError, show
+from common.images import classification
+from paddle_resnet import resolve
 from paddle_resnet.config import Config
-from paddle_resnet.deploy import exporting, weight_loader
+from paddle_resnet.deploy import exporting
 
 
-def export(config: Config) -> None:
-    source = weight_loader.require(config, print)
-    config = weight_loader.as_trained(config, source)
+def export(request: Config) -> None:
+    config, source = resolve.for_export(request, print)
     if config.int8 and config.qat:
         raise UsageError(f"{source.path} was trained with --qat, so it needs no --int8.")
     folder = config.inference_dir or command_line.export_folder(

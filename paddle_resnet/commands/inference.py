@@ -13,20 +13,21 @@ import onnx
 import paddle
 
 from common import checkpoints, machine, settings
-from common.data import classification, order
+from common.data import order
 from common.errors import UsageError
 from common.files import cache_folder
+from common.images import classification
+from common.images.results.scoring import ClassificationMetrics
 from common.logging import Log
-from common.metrics import ClassificationMetrics, latency_ms
+from common.metrics import latency_ms
 from common.run import run_folder, timing
-from common.run.weights import with_data_of_run
-from paddle_resnet import APP, FOLDER
+from paddle_resnet import APP, FOLDER, resolve
 from paddle_resnet.commands.inference_config import TENSORRT_ONLY, ServingConfig
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import engines, int8, weight_loader
 from paddle_resnet.deploy.engines import Predictor
 from paddle_resnet.deploy.weight_loader import Weights
-from paddle_resnet.distributed import launch, process_group
+from paddle_resnet.distributed import extras, launch, process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine.meters import log_settings
 
@@ -45,21 +46,21 @@ ON_CPU = (Way("paddle", "FP32"), Way("onnxruntime", "FP32"), Way("onnxruntime", 
 ON_GPU = (*(Way("tensorrt", name) for name in ("FP32", "FP16", "INT8")), Way("paddle", "FP32"))
 
 
-def serve(config: ServingConfig) -> None:
-    group, source = _group(config), _export(config.inference_dir)
-    config = weight_loader.adopt(config, source)
-    if (config.crop_size,) * 2 != config.image_shape[1:] or config.resize_short < config.crop_size:
+def serve(request: ServingConfig) -> None:
+    group, source = _group(request), _export(request.inference_dir)
+    reads_images = not (request.use_synthetic or request.compare)
+    config = resolve.for_serving(request, group, source, reads_images)
+    if (config.image_size,) * 2 != config.image_shape[
+        1:
+    ] or config.resize_short < config.image_size:
         raise UsageError(
-            f"{source.path} takes {config.image_shape[1]} px: --crop-size must be that, and "
+            f"{source.path} takes {config.image_shape[1]} px: --image-size must be that, and "
             "--resize-short no less."
         )
-    config = process_group.with_cpu_defaults(
-        config, group, batch_size=16, benchmark_steps=24, benchmark_warmup_steps=2
-    )
     ways = _ways(config, group, source)
     unused = {"dali_output_fp16", *(() if ways[0].engine == "tensorrt" else TENSORRT_ONLY)}
-    if unused & config.given:
-        group.info("Unused: " + ", ".join(map(settings.flag, sorted(unused & config.given))))
+    if named := sorted(unused & settings.given(config)):
+        group.info("Unused: " + ", ".join(map(settings.flag, named)))
     log = Log(config.report_file)
     log_settings(log, config, start_epoch=0)
     predictors = {way: _open(config, group, source, way) for way in ways}
@@ -68,7 +69,7 @@ def serve(config: ServingConfig) -> None:
         f"{'engine':12}{'precision':>10}{'file MB':>9}{'batch':>7}{'images/s':>10}"
         f"{'p50 ms':>9}{'p90 ms':>9}{'p99 ms':>9}"
     )
-    if not (config.use_synthetic or config.compare):
+    if reads_images:
         return _score(config, group, source, log, ways[0], predictors[ways[0]])
     for batch in config.compare or (config.batch_size,):
         loops = {str(way): partial(_steps, config, batch, predictors[way]) for way in ways}
@@ -135,7 +136,7 @@ def _open(config: ServingConfig, group: ProcessGroup, source: Weights, way: Way)
     if not machine.installed("onnxruntime-gpu"):
         if launch.build().cuda != 13:
             raise UsageError("TensorRT needs the CUDA 13 build, and so driver 580. Use Paddle.")
-        machine.require(FOLDER / "requirements-tensorrt.txt", "TensorRT")
+        extras.require(FOLDER / "requirements-tensorrt.txt", "TensorRT")
     graph = onnx.load(way.file(source))
     graph = int8.for_tensorrt(graph) if is_int8 else graph
     options = tensorrt_options(config, way.precision, source.sha256)
@@ -181,9 +182,6 @@ def _score(
     predict: Predictor,
 ) -> None:
     """Evaluate and time an engine. Latency is its own; throughput includes the wait for images."""
-    if not (config.data or config.dataset or (source.path.parent / run_folder.CONFIG).exists()):
-        config = dataclasses.replace(config, data=Path("/imagenet"))  # the reference's default
-    config = with_data_of_run(config, group, source.path, source.manifest)
     val = classification.load_validation_images(config, group, source.manifest, source.outputs).val
     warming = _steps(config, config.batch_size, predict)
     timing.time_steps(warming, config.benchmark_warmup_steps, wait=lambda: None)

@@ -75,7 +75,7 @@ def read(argv: Sequence[str]) -> ServingConfig:
     flags, words = parse_flags(ServingConfig, argv, usage, _ABOUT, groups)
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. An export goes after --inference-dir.")
-    config = command_line.configure(ServingConfig, flags)
+    config = command_line.configure(ServingConfig, flags=flags)
     is_synthetic = config.use_synthetic or config.compare
     chosen = [settings.flag(n) for n in ("engine", "precision", "batch_size") if n in flags]
     problems = {

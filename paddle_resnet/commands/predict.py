@@ -2,23 +2,20 @@
 
 from pathlib import Path
 
-from common import metrics
-from common.data import classification, order
+from common.data import order
+from common.images import classification
+from common.images.results import scoring
 from common.logging import Log
+from paddle_resnet import resolve
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Loader
-from paddle_resnet.deploy import weight_loader
-from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import evaluation
 
 
-def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
+def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
-    source = weight_loader.require(config, log.info)
-    config = process_group.with_cpu_defaults(
-        weight_loader.as_trained(config, source), group, batch_size=16
-    )
+    config, source = resolve.for_inference(request, group)
     images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     classify = evaluation.open_classifier(config, group, source)
@@ -27,6 +24,6 @@ def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
     with log.progress("predicting", len(images)):
         for batch in Loader(config, group).batches(images, plan):
             files = [images.files[item] for item in batch.items]
-            predictions += metrics.predictions(files, classify(batch.images), classes)
+            predictions += scoring.predictions(files, classify(batch.images), classes)
             log.advance(len(files))
     classification.write_predictions(config.out, predictions)

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from common.checkpoints import Checkpoint
-from common.cli import self_test, trials
+from common.cli import self_test
 from common.cli.trials import Plan, Switch, Weights
+from common.images import sets
 from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
 
 # Whole pictures at their own size, so that neither loader resamples them.
-_FLAGS = f"""--model-arch-name ResNet8 --crop-size {trials.PICTURE_SIDE}
-    --resize-short {trials.PICTURE_SIDE} --rand-crop-scale 1,1 --rand-crop-ratio 1,1
+_FLAGS = f"""--model ResNet8 --image-size {sets.PICTURE_SIDE}
+    --resize-short {sets.PICTURE_SIDE} --crop-scale 1,1 --rand-crop-ratio 1,1
     --lr 0.002 --warmup-epochs 0"""
 _AMP = "--amp --scale-loss 128 --use-dynamic-loss-scaling"
 
@@ -44,5 +45,5 @@ def run(argv: Sequence[str]) -> None:
         Switch("qat", shared="--qat", precision="int8"),
     ]
     plain = "--eager --loader plain"
-    plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, switches, _weights, trials.write_pictures)
+    plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, switches, _weights, sets.write_pictures)
     self_test.run(plan, argv)

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoints
-from common.data import classification, datasets, order
-from common.data.image_folders import ImageData, Split
+from common.data import datasets, order
+from common.images.results import diagnosis
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import ImageData, Split
+from common.images.tuning import plan
 from common.logging import Log
-from common.metrics import ClassificationMetrics
-from common.run import class_report, report, run_folder
+from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
-from common.tuning import plan
-from paddle_resnet import APP, PACKAGES
+from paddle_resnet import APP, PACKAGES, resolve
 from paddle_resnet.config import MODELS, Config
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import exporting, int8, weight_loader
+from paddle_resnet.deploy.weight_loader import Weights
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import checkpointing, evaluation, probe, program
@@ -26,22 +28,15 @@ from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
 from paddle_resnet.modeling.architectures import BN_DECAY
 
-_CROPS = ("train_size", "rand_crop_scale", "rand_crop_ratio")
 
-
-def train(config: Config, group: ProcessGroup) -> None:
-    progress, is_evaluated = TrainingState(), config.run_scope != "train_only"
-    data = classification.load_images(config, group, scoring=is_evaluated)
-    # A wholly frozen backbone would leave --asp nothing to prune.
-    inherited = _CROPS if config.asp else (*_CROPS, "freeze_backbone")
-    config = plan.complete(config, group, data, config.crop_size, inherited)
-    export_folder = config.inference_dir
+def train(request: Config, group: ProcessGroup) -> None:
+    config, data, source = resolve.for_training(request, group)
+    if config.budget is not None:
+        group.info(plan.describe(config, len(data.train)))
+    progress, export_folder = TrainingState(), config.inference_dir
     with TrainingRun(APP, PACKAGES, config, data, group, progress, MODELS, export_folder) as run:
-        config = run.with_saving_of_run(config)
-        if run.checkpoint:
-            config = checkpointing.inherit_settings(config, run.checkpoint, group)
-        if not run.is_finished(config, is_evaluated):
-            _run_epochs(run, *_start(run, config, group, data), data)
+        if not run.is_finished(is_evaluated=config.run_scope != "train_only"):
+            _run_epochs(run, *_start(run, config, group, data, source), data)
     run.print_result("train --recipe own-data --data CLASS_FOLDERS")
 
 
@@ -79,7 +74,7 @@ def _train_one_epoch(
     run: TrainingRun, trainer: Program, loader: Loader, train: Split, epoch: int
 ) -> dict[str, float]:
     config, group = trainer.config, trainer.group
-    if epoch not in plan.gradient_epochs(config):
+    if epoch not in config.gradient_epochs:
         return probe.fit_classifier(trainer, loader, train, run.log)
     shape = (len(train), config.batch_size, trainer.micro_batches * group.size)
     steps, balance = order.steps_per_epoch(*shape), train.labels if config.class_balanced else None
@@ -92,12 +87,9 @@ def _train_one_epoch(
 
 
 def _start(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData
+    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
 ) -> tuple[Program, Loader]:
     """Build the program from the run's checkpoint, from named weights or from scratch."""
-    source = None if run.checkpoint else weight_loader.load(config, group.info)
-    config = weight_loader.adopt(config, source) if source else config
-    config = run_folder.with_replicas(config, group.size)
     process_group.check_memory(config, group)
     if (profiler := Profiler(group.gpu is not None)).enabled:
         group.info(f"Profiling: each epoch ends at step {profiler.stop}.")
@@ -106,7 +98,7 @@ def _start(
     else:
         trainer = checkpointing.start(config, group, source, data.classes, run.progress)
     loader = Loader(config, group)
-    run.start(config, exporting.file_names(config), {}, config.model_arch_name, config.report_file)
+    run.start(exporting.file_names(config), {}, config.model, config.report_file)
     log_settings(run.log, config, run.progress.next_epoch)
     run.log.info(_opening(trainer, loader, data))
     return trainer, loader
@@ -116,7 +108,7 @@ def _opening(trainer: Program, loader: Loader, data: ImageData) -> str:
     config, group = trainer.config, trainer.group
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     return (
-        f"Training {config.model_arch_name} on {where}: {len(data.train)} training and "
+        f"Training {config.model} on {where}: {len(data.train)} training and "
         f"{len(data.val)} validation images of {len(data.classes)} classes\n"
         f"{group.size} x {group.device_name}, {loader.name} loader, "
         f"batches of {config.replicas} x {config.batch_size}"
@@ -130,14 +122,12 @@ def _finish(
     exporting.export(config, source, data.classes, run.export_folder)
     details: dict[str, Any] = {"skipped_steps": trainer.scaler.skipped} if config.amp else {}
     if config.qat and meter:
-        names = [config.model_arch_name + suffix for suffix in (int8.SUFFIX, ".onnx")]
+        names = [config.model + suffix for suffix in (int8.SUFFIX, ".onnx")]
         sizes = {name: (run.export_folder / name).stat().st_size for name in names}
         details |= {"scored_from": names[0], "checkpoint_metrics": meter.scores(), "bytes": sizes}
         meter = _evaluate_int8(trainer, data, run.export_folder)
     sections = {"Curves": report.history_charts(run.progress.history)}
-    if meter:
-        sections |= class_report.classification_sections(meter, data.val, data.classes)
-    run.finish(meter.scores() if meter else {}, sections, **details)
+    diagnosis.finish(run, config, data, meter, sections, **details)
 
 
 def _evaluate_int8(trainer: Program, data: ImageData, export: Path) -> ClassificationMetrics:

@@ -10,11 +10,11 @@ import paddle
 from numpy.typing import NDArray
 from nvidia.dali import Pipeline, fn, types
 
-from common.data import images
 from common.data.order import Sample
-from common.data.pixels import Reading
-from common.data.shards.contents import ImageFile
 from common.errors import UsageError
+from common.images import decoding
+from common.images.contents import ImageFile
+from common.images.pixels import Reading
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 
@@ -25,14 +25,14 @@ def _pipeline(config: Config, gpu: int | None) -> Any:
     pipeline = Pipeline(
         config.batch_size, config.dali_num_threads, gpu, prefetch_queue_depth=1, exec_dynamic=True
     )
-    mean, deviation = transforms.pixel_statistics(config)
+    mean, deviation = config.test_transform.mean, config.test_transform.std
     with pipeline:
         encoded, start, end, mirror = (fn.external_source(name=name) for name in _INPUTS)
         device = "cpu" if gpu is None else "mixed"
         decoded = fn.decoders.image(encoded, device=device, output_type=types.RGB)
         resized = fn.resize(
             decoded,
-            size=[config.crop_size, config.crop_size],
+            size=[config.image_size, config.image_size],
             roi_start=start,
             roi_end=end,
             interp_type=types.INTERP_LINEAR,
@@ -57,11 +57,11 @@ def _encoded(path: ImageFile, reading: Reading) -> tuple[bytes, int, int]:
 
     Pillow unpacks all but JPEG, since DALI cannot read every format (GIF is one).
     """
-    if jpeg := images.read_jpeg(path):
+    if jpeg := decoding.read_jpeg(path):
         image, content = jpeg
-        width, height = image.size[:: -1 if images.orientation(image) in (5, 6, 7, 8) else 1]
+        width, height = image.size[:: -1 if decoding.orientation(image) in (5, 6, 7, 8) else 1]
         return content, width, height
-    upright, bitmap = images.decode(path, reading), io.BytesIO()
+    upright, bitmap = decoding.decode(path, reading), io.BytesIO()
     upright.save(bitmap, "BMP")
     return bitmap.getvalue(), upright.width, upright.height
 
@@ -91,7 +91,7 @@ class DaliDecoder:
             return self._pipeline.run()[0]
         except RuntimeError as error:
             for path in paths:  # DALI does not say which file it was
-                images.decode(path, reading)
+                decoding.decode(path, reading)
             raise UsageError(
                 f"DALI failed on the batch that starts with {paths[0]}, which --loader plain "
                 f"can read: {' '.join(str(error).split())[-300:]}"

@@ -1,6 +1,5 @@
 """Batches of images, prepared ahead in threads, so no shared memory or child process is needed."""
 
-import dataclasses
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,13 +10,13 @@ import paddle
 from numpy.typing import NDArray
 from PIL import Image
 
-from common import machine, watchdog
-from common.data import images
-from common.data.image_folders import Split
+from common import watchdog
 from common.data.order import Sample
-from common.data.pixels import Reading
-from common.data.shards.contents import ImageFile
-from common.tuning.augmentation import Augmentation, Pixels, Targets
+from common.images import decoding
+from common.images.contents import ImageFile
+from common.images.pixels import Reading
+from common.images.splits import Split
+from common.images.tuning.augmentation import Augmentation, Pixels, Targets
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 from paddle_resnet.distributed import launch
@@ -46,18 +45,20 @@ class PlainDecoder:
 
     def __init__(self, config: Config, pool: ThreadPoolExecutor) -> None:
         self._config, self._pool = config, pool
-        mean, deviation = (np.array(v)[:, None] for v in transforms.pixel_statistics(config))
+        mean, deviation = np.array([config.test_transform.mean, config.test_transform.std])[
+            ..., None
+        ]
         self._normalised = ((np.arange(256) - mean) / deviation).astype(np.float32)
 
     def decode(
         self, paths: Sequence[ImageFile], samples: Sequence[Sample], reading: Reading = Reading()
     ) -> NDArray[Any]:
         config = self._config
-        side = (samples[0].draw and config.train_size) or config.crop_size
+        side = (samples[0].draw and config.train_size) or config.image_size
         more = Augmentation(config, side)
 
         def crop(path: ImageFile, sample: Sample) -> Pixels:
-            image = images.decode(path, reading)
+            image = decoding.decode(path, reading)
             box, mirror = transforms.window(config, sample, *image.size)
             pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
             return more.apply(pixels[:, :: -1 if mirror else 1], sample)
@@ -79,12 +80,9 @@ class PlainDecoder:
 
 class Loader:
     def __init__(self, config: Config, group: ProcessGroup) -> None:
-        if group.gpu is None and "dali_num_threads" not in config.given:
-            # The network needs the same cores, and takes far longer than the decoding.
-            config = dataclasses.replace(config, dali_num_threads=1 + machine.cores() // 8)
         pool = ThreadPoolExecutor(config.dali_num_threads)
         self.name = launch.require_loader(config, "cpu" if group.gpu is None else "cuda")
-        self._more = Augmentation(config, config.train_size or config.crop_size)
+        self._more = Augmentation(config, config.train_size or config.image_size)
         self._ahead = ThreadPoolExecutor(1)
         self._decoder: Decoder = PlainDecoder(config, pool)
         if self.name == "dali":

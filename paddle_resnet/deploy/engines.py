@@ -9,7 +9,7 @@ import paddle
 from numpy.typing import NDArray
 
 from common import machine
-from common.deploy.preprocessing import FULL_RANGE_OPTIONS
+from common.deploy.inference import FULL_RANGE_OPTIONS
 from common.errors import UsageError
 from common.logging import quiet
 

@@ -11,10 +11,10 @@ import paddle
 from numpy.typing import NDArray
 
 from common import checkpoints
-from common.deploy.preprocessing import with_inference
 from common.errors import UsageError
+from common.images.sources import origin_of
 from common.logging import quiet
-from common.run.weights import check_export, origin_of
+from common.run.weights import check_export
 from common.scratch import scratch_folder
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import int8, weight_loader
@@ -27,8 +27,10 @@ INT8_TOLERANCE = 0.1  # a value on a boundary may round the other way, and the c
 
 
 def file_names(config: Config) -> list[str]:
-    suffixes = [".json", ".pdiparams", ".onnx"] + [int8.SUFFIX] * config.qat
-    return [config.model_arch_name + suffix for suffix in suffixes]
+    suffixes = [".json", ".pdiparams", ".onnx"]
+    if config.qat:
+        suffixes.append(int8.SUFFIX)
+    return [config.model + suffix for suffix in suffixes]
 
 
 class _Exported(paddle.nn.Layer):
@@ -103,7 +105,7 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
             raise OSError(errno.ENOSPC, "No space left on device")
         weights, prefix = (
             weight_loader.fit(config, source.weights),
-            staging / config.model_arch_name,
+            staging / config.model,
         )
         _write(config, _Exported(replace(config, qat=False), len(classes), weights), prefix)
         if config.qat:
@@ -113,6 +115,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     device = paddle.get_device()
     paddle.set_device("cpu")
     try:
-        checkpoints.save_export(folder, write, with_inference(details) | origin_of(source.manifest))
+        checkpoints.save_export(folder, write, details | origin_of(source.manifest))
     finally:
         paddle.set_device(device)

@@ -12,8 +12,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from common.deploy.inference import INT8_SUFFIX
 from common.deploy.onnx_graph import Graph
-from common.deploy.preprocessing import INT8_SUFFIX
 from paddle_resnet.config import Config
 from paddle_resnet.modeling.architectures import ARCHITECTURES, BN_EPSILON
 from paddle_resnet.modeling.quantisation import SMALLEST_RANGE
@@ -91,7 +91,7 @@ class _Graph(Graph):
 
 
 def build(config: Config, weights: Mapping[str, NDArray[Any]]) -> onnx.ModelProto:
-    shape, graph = ARCHITECTURES[config.model_arch_name], _Graph(weights, config.weight_bits)
+    shape, graph = ARCHITECTURES[config.model], _Graph(weights, config.weight_bits)
     data = "data"
     if config.data_layout == "NHWC":
         data = graph.node("Transpose", data, perm=[0, 3, 1, 2])

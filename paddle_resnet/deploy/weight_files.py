@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from common.tuning import pretrained
+from common.images.tuning import pretrained
 from paddle_resnet.modeling.architectures import ARCHITECTURES
 
 Arrays = dict[str, NDArray[Any]]

@@ -1,6 +1,5 @@
 """The weights that --checkpoint, --from-checkpoint or --pretrained name."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from common import checkpoints, settings
+from common import checkpoints
 from common.checkpoints import Checkpoint
-from common.data import datasets
+from common.deploy import inference
 from common.errors import UsageError
+from common.images.tuning.pretrained import pretrained_file
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from paddle_resnet import APP
-from paddle_resnet.config import NETWORK, PREPROCESSING, Config, Some
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config
 from paddle_resnet.deploy import weight_files
 from paddle_resnet.deploy.weight_files import Arrays
 
@@ -48,16 +48,20 @@ class Weights:
 
 def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    return manifest_of(APP, config, NETWORK, PREPROCESSING) | {
-        "weights_sha256": weights_sha256(weights),
-        "classes": classes,
-        **({"weight_bits": config.weight_bits} if config.qat else {}),
-    }
+    manifest = manifest_of(APP, config, NETWORK, PREPROCESSING)
+    manifest |= {"weights_sha256": weights_sha256(weights), "classes": classes}
+    form: dict[str, Any] = {"file": f"{config.model}.onnx", "input": "data"}
+    form |= {"channels": config.channels, "layout": config.data_layout}
+    if config.qat:
+        manifest["weight_bits"] = config.weight_bits
+        form["file"] = config.model + inference.INT8_SUFFIX
+        form["session_options"] = inference.FULL_RANGE_OPTIONS if config.weight_bits == 8 else {}
+    return manifest | inference.stored(config.test_transform, **form)
 
 
 def from_stored(stored: Checkpoint) -> Weights:
     if stored.manifest["kind"] == "export":
-        architecture = stored.manifest["network"]["model_arch_name"]
+        architecture = stored.manifest["network"]["model"]
         return Weights(stored.folder, architecture, {}, stored.manifest)
     path = stored.file(".pdparams")
     return Weights(path, *weight_files.read_params(path), stored.manifest)
@@ -65,7 +69,7 @@ def from_stored(stored: Checkpoint) -> Weights:
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
     if config.pretrained:
-        path = datasets.pretrained_file(config.pretrained)
+        path = pretrained_file(config.pretrained)
         return Weights(path, *weight_files.read_safetensors(path))
     if not (place := config.checkpoint or config.from_checkpoint):
         return None
@@ -87,33 +91,6 @@ def require(config: Config, warn: Callable[[str], None]) -> Weights:
     if not source.outputs:
         raise UsageError(f"{source.path} has no classifier (fc), so it can only start a training.")
     return source
-
-
-def adopt(config: Some, source: Weights) -> Some:
-    """Take the source's network and preprocessing, where recipe and flags leave them open."""
-    stored: dict[str, Any] = {"model_arch_name": source.architecture}
-    stored |= source.manifest.get("network", {}) | source.manifest.get("preprocessing", {})
-    if source.is_export:  # its graph is fixed
-        config = dataclasses.replace(config, given=config.given - {"data_layout"})
-    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING))
-    if config.model_arch_name != source.architecture:
-        raise UsageError(
-            f"{source.path} holds a {source.architecture}, not a {config.model_arch_name}. "
-            f"Pass --model-arch-name {source.architecture}, or give other weights."
-        )
-    if source.is_export and list(config.image_shape) != stored["image_shape"]:
-        raise UsageError(f"{source.path} takes only {stored['image_shape']}. Use a checkpoint.")
-    return config
-
-
-def as_trained(config: Config, source: Weights) -> Config:
-    """Like `adopt`, and also switch on quantisation if the weights were trained with it."""
-    if config.qat and not source.weight_bits:
-        raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
-    bits = source.weight_bits or Config.weight_bits
-    return dataclasses.replace(
-        adopt(config, source), qat=bool(source.weight_bits), weight_bits=bits
-    )
 
 
 def fit(config: Config, arrays: Arrays) -> Arrays:

@@ -9,14 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from common import machine
-from common.data import datasets
 from common.distributed import accelerators, supervisor
 from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError, stop_on_signals
+from common.images.tuning.augmentation import Augmentation
+from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
-from common.tuning.augmentation import Augmentation
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
+from paddle_resnet.distributed import extras
 
 
 def is_launched() -> bool:
@@ -92,7 +93,7 @@ def choose_device(config: Config) -> str:
 
 def require_loader(config: Config, device: str) -> str:
     """The loader to use, installed if need be."""
-    needs_pillow = config.train_size or Augmentation(config, config.crop_size).is_on
+    needs_pillow = config.train_size or Augmentation(config, config.image_size).is_on
     if needs_pillow and config.loader == "dali":
         raise UsageError(
             "--train-size, mixup, CutMix, TrivialAugment and random erasing need --loader plain."
@@ -100,7 +101,7 @@ def require_loader(config: Config, device: str) -> str:
     if config.loader == "plain" or (config.loader == "auto" and (device == "cpu" or needs_pillow)):
         return "plain"
     if not (find_spec("nvidia") and find_spec("nvidia.dali")):
-        machine.require(FOLDER / "requirements-dali.txt", "--loader dali")
+        extras.require(FOLDER / "requirements-dali.txt", "--loader dali")
     return "dali"
 
 
@@ -109,7 +110,7 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], reference: boo
     device = import_paddle(config)
     require_loader(config, device)
     if config.pretrained:
-        datasets.pretrained_file(config.pretrained)  # downloaded once, and with no time limit
+        pretrained_file(config.pretrained)  # downloaded once, and with no time limit
     address, interface = route_to(cluster.master)
     environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     environment.pop("CUDA_PATH", None)

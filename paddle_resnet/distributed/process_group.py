@@ -1,6 +1,5 @@
 """The process group: this rank's device, and its collectives with the other ranks."""
 
-import dataclasses
 import itertools
 import os
 import subprocess
@@ -19,7 +18,7 @@ from common import machine
 from common.distributed import accelerators
 from common.errors import UsageError
 from common.logging import Log, quiet
-from paddle_resnet.config import Config, Some
+from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
 
 _BARRIERS = itertools.count()
@@ -58,8 +57,6 @@ class ProcessGroup:
 
     def info(self, text: str) -> None:
         Log(active=self.is_main).info(text)
-
-    leads, say, sum = is_main, info, all_reduce_sum  # the released names
 
 
 def _wait_for_all(size: int) -> None:
@@ -116,17 +113,11 @@ def _report_unused(config: Config, group: ProcessGroup) -> None:
         group.info("Unused: --enable-cpu-affinity, which places a rank near its GPU.")
 
 
-def with_cpu_defaults(config: Some, group: ProcessGroup, **defaults: Any) -> Some:
-    """The reference's defaults are for an 80 GB card; these replace those that were not given."""
-    open_ones = {name: value for name, value in defaults.items() if name not in config.given}
-    return dataclasses.replace(config, **open_ones) if group.gpu is None else config
-
-
 def check_memory(config: Config, group: ProcessGroup) -> None:
     """Refuse a training batch that would get the process killed with no message."""
-    bytes_per_pixel = {"ResNet50": 1700, "ResNet18": 450}.get(config.model_arch_name, 0)
+    bytes_per_pixel = {"ResNet50": 1700, "ResNet18": 450}.get(config.model, 0)
     ranks_here = int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
-    needed = bytes_per_pixel * config.crop_size**2 * config.batch_size * ranks_here
+    needed = bytes_per_pixel * config.image_size**2 * config.batch_size * ranks_here
     if group.gpu is None and not config.freeze_backbone and needed > 0.85 * machine.memory_bytes():
         raise UsageError(
             f"--batch-size {config.batch_size} needs over {needed / 2**30:.0f} GB of memory, and "

@@ -1,18 +1,16 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
-from common import settings
 from common.checkpoints import Checkpoint
-from common.data.image_folders import ImageData
 from common.errors import UsageError
+from common.images.splits import ImageData
 from common.run.training_state import TrainingState
-from paddle_resnet.config import NETWORK, PREPROCESSING, Config
+from paddle_resnet.config import Config
 from paddle_resnet.deploy import weight_files, weight_loader
 from paddle_resnet.deploy.weight_loader import Weights
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -21,20 +19,6 @@ from paddle_resnet.engine.program import Program
 from paddle_resnet.modeling import resnet, sparsity
 
 _TRAINED = "trained.npy"  # with --ema-decay: the weights that the saved ones are an average of
-
-
-def inherit_settings(config: Config, last: Checkpoint, group: ProcessGroup) -> Config:
-    """Return the configuration with what it leaves open taken from the run's own checkpoint."""
-    stored = last.manifest["settings"]
-    has_start = config.checkpoint or config.pretrained or config.from_checkpoint
-    config = settings.inherit(config, stored, ["replicas"])
-    config = settings.inherit(config, stored, (*NETWORK, *PREPROCESSING) if has_start else ())
-    # The reference resumes with these two flags; here the run's own checkpoint has that job.
-    names = {"from_checkpoint", "last_epoch_of_checkpoint"}
-    if config.from_checkpoint:
-        group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
-    config = dataclasses.replace(config, given=config.given - names)
-    return settings.inherit(config, stored, names)
 
 
 def _restore_optimizer(trainer: Program, source: Weights) -> None:
@@ -147,6 +131,6 @@ def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) 
     manifest = weight_loader.describe(config, data.classes, weights)
     manifest |= data.to_manifest() | {"amp": trainer.scaler.state()}
     manifest |= progress.to_manifest(config, data)
-    interval, parent = config.save_interval, config.out / config.model_arch_name
+    interval, parent = config.save_interval, config.out / config.model
     # The reference counts from epoch 0.
     progress.save(parent, write, manifest, lambda epoch: interval > 0 and epoch % interval == 0)

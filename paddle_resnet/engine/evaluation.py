@@ -8,10 +8,10 @@ import paddle
 from numpy.typing import NDArray
 
 from common.data import order
-from common.data.image_folders import Split
 from common.errors import RunError, UsageError
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import Split
 from common.logging import Log
-from common.metrics import ClassificationMetrics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import engines, exporting, int8, weight_loader

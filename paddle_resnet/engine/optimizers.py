@@ -5,7 +5,6 @@ from typing import Any
 
 import paddle
 
-from common.tuning.plan import gradient_epochs
 from paddle_resnet.config import Config
 from paddle_resnet.modeling.resnet import ResNet, StateDict
 
@@ -13,7 +12,7 @@ from paddle_resnet.modeling.resnet import ResNet, StateDict
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
     """Linear warm-up, then a cosine to zero. `step` counts from the optimiser's first epoch."""
     peak = config.lr if config.optimizer == "AdamW" else config.lr * (config.replicas or 1)
-    epochs = len(gradient_epochs(config))
+    epochs = len(config.gradient_epochs)
     warmup = min(config.warmup_epochs, epochs) * steps_per_epoch
     if step < warmup:
         return config.warmup_start_lr + (peak - config.warmup_start_lr) * step / warmup

@@ -6,9 +6,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from common.data import order
-from common.data.splits import Split
+from common.images.splits import Split
+from common.images.tuning import linear_probe
 from common.logging import Log
-from common.tuning import linear_probe
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.engine import evaluation
 from paddle_resnet.engine.program import Program

@@ -12,10 +12,10 @@ import paddle
 from paddle.distributed import fleet
 
 from common.errors import RunError
+from common.images.tuning import plan
+from common.images.tuning.augmentation import Targets
 from common.logging import Log, quiet
 from common.run.recalibration import mean_statistics
-from common.tuning import plan
-from common.tuning.augmentation import Targets
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -227,7 +227,7 @@ def run(
     program.set_training()
     program.swap_average()
     for step in range(1, profiler.steps(steps) + 1):
-        update = (epoch - plan.gradient_epochs(config).start) * steps + step - 1
+        update = (epoch - config.gradient_epochs.start) * steps + step - 1
         with profiler.step(step - 1, "Training"):
             with profiler.range(step - 1, "LR Step"):
                 lr = optimizers.learning_rate(config, update, steps)

@@ -123,7 +123,7 @@ def create(config: Config, classes: int, weights: StateDict | None = None) -> Re
     paddle.seed(config.seed)
     # Optimiser state is stored under generated names, which must not depend on earlier networks.
     with paddle.utils.unique_name.guard():
-        shape = ARCHITECTURES[config.model_arch_name]
+        shape = ARCHITECTURES[config.model]
         bits = config.weight_bits if config.qat else 0
         network = ResNet(shape, classes, config.channels, config.data_layout, bits)
     tensors = network.state_dict()
@@ -132,7 +132,7 @@ def create(config: Config, classes: int, weights: StateDict | None = None) -> Re
     for name, values in (weights or {}).items():
         if list(values.shape) != list(tensors[name].shape):
             raise UsageError(
-                f"these weights are not a {config.model_arch_name}'s: {name} has the shape "
+                f"these weights are not a {config.model}'s: {name} has the shape "
                 f"{list(values.shape)}, not {list(tensors[name].shape)}. Give other weights."
             )
         tensors[name].set_value(values)

@@ -1,7 +1,7 @@
 # The imagenette run, pruned to 2:4 and trained back.
 dataset: imagenette
 checkpoint: runs/imagenette
-model_arch_name: ResNet18
+model: ResNet18
 image_shape: 3,64,64
 asp: true
 prune_model: true
@@ -12,7 +12,7 @@ lr: 0.005
 warmup_epochs: 0
 momentum: 0.9
 weight_decay: 5e-4
-rand_crop_scale: 0.35,1
+crop_scale: 0.35,1
 save_interval: 0
 expected:
   kind: baseline

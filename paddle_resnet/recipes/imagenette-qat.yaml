@@ -1,7 +1,7 @@
 # The imagenette run, adapted to INT8. It is scored from the INT8 file.
 dataset: imagenette
 checkpoint: runs/imagenette
-model_arch_name: ResNet18
+model: ResNet18
 image_shape: 3,64,64
 qat: true
 weight_bits: 7  # fast on every x86 CPU; 8 bits need VNNI for that
@@ -12,7 +12,7 @@ lr: 0.0005
 warmup_epochs: 0
 momentum: 0.9
 weight_decay: 5e-4
-rand_crop_scale: 0.35,1
+crop_scale: 0.35,1
 save_interval: 0
 expected:
   kind: baseline

@@ -1,6 +1,6 @@
 # ResNet-18 from scratch at 64 px, sized for two CPU cores.
 dataset: imagenette
-model_arch_name: ResNet18
+model: ResNet18
 image_shape: 3,64,64
 epochs: 15
 replicas: 2
@@ -9,7 +9,7 @@ lr: 0.025
 warmup_epochs: 2
 momentum: 0.9
 weight_decay: 5e-4
-rand_crop_scale: 0.35,1
+crop_scale: 0.35,1
 save_interval: 0
 expected:
   kind: baseline

@@ -10,5 +10,5 @@ warmup_epochs: 1
 optimizer: AdamW
 image_shape: 3,224,224
 resize_short: 224  # the whole central square, since own photos are often framed tightly
-rand_crop_scale: 0.35,1
+crop_scale: 0.35,1
 save_interval: 0

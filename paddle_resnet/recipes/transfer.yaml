@@ -8,6 +8,6 @@ batch_size: 16
 lr: 0.1
 warmup_epochs: 0
 momentum: 0.9
-rand_crop_scale: 0.5,1
+crop_scale: 0.5,1
 print_interval: 2
 save_interval: 0

@@ -8,4 +8,4 @@ export ENABLE_PROFILE=1 PROFILE_START_STEP=${PROFILE_START_STEP:-100} PROFILE_ST
 exec nsys profile --trace cuda,nvtx,osrt,cudnn,cublas --capture-range cudaProfilerApi \
     --capture-range-end stop --output ./log/%p \
     bash "$(dirname "$0")/../run.sh" train.py --device cuda --nproc 8 --epochs 1 --run-scope train_only \
-    --out "$out" "$@"
+    --out "$out" --overridden-by "$@"

@@ -12,8 +12,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
-from common.data.image_folders import ImageData, Split
 from common.errors import RunError
+from common.images.splits import ImageData, Split
 from common.run.timing import Loop
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.dataloading import loader
@@ -28,7 +28,7 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
         self.split = split
         self.transform = transforms.Compose(
             [
-                transforms.RandomResizedCrop(config.input_size, config.crop_scale),
+                transforms.RandomResizedCrop(config.image_size, config.crop_scale),
                 transforms.RandomHorizontalFlip(),
                 transforms.ColorJitter(config.jitter, config.jitter, config.jitter),
                 transforms.ToTensor(),
@@ -46,7 +46,7 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
 
 def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
     images = _Augmented(config, data.train)
-    network = resnet.create(config.architecture, len(data.classes)).to(place)
+    network = resnet.create(config.model, len(data.classes)).to(place)
     optimizer = torch.optim.SGD(network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
     batches = DataLoader(
         images,

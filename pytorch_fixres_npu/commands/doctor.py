@@ -4,6 +4,7 @@ from common import machine
 from common.cli import doctor
 from common.distributed import accelerators
 from common.errors import UsageError, show
+from common.images.doctor import check_images
 from pytorch_fixres_npu import FOLDER
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import toolchain
@@ -33,5 +34,5 @@ def run(config: Config) -> None:
     except (ImportError, OSError, RuntimeError) as error:
         problems.append(f"PyTorch does not load ({error}): pip install -r {files[0]}")
     if config.data:
-        problems += doctor.check_images(config)
+        problems += check_images(config)
     doctor.conclude(problems)

@@ -1,11 +1,9 @@
 """The eval command."""
 
 from common import settings
-from common.data import classification
-from common.run import class_report
+from common.images.results import class_report
 from common.run.evaluation_run import EvaluationRun
-from common.run.weights import with_data_of_run
-from pytorch_fixres_npu import APP, PACKAGES
+from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import weight_loader
@@ -13,17 +11,14 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation
 
 
-def evaluate(config: Config, group: ProcessGroup) -> None:
+def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
-    source = weight_loader.require(config, group.info)
-    config = weight_loader.adopt(config, source)
-    config = with_data_of_run(config, group, source.path, source.manifest)
-    data = classification.load_validation_images(config, group, source.manifest, source.outputs)
+    config, data, source = resolve.for_evaluation(request, group)
     run.warnings += data.warnings
     with run.open(config, config.report_file) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(
-            f"Evaluating {config.pretrained or source.path} at {config.input_size} px "
+            f"Evaluating {config.pretrained or source.path} at {config.image_size} px "
             f"on {len(data.val)} images of {data.val.root}"
         )
         network = group.device.adopt(source.network())
@@ -43,7 +38,7 @@ def evaluate(config: Config, group: ProcessGroup) -> None:
                 evaluation.sweep_section(sizes)
                 | class_report.classification_sections(meter, data.val, data.classes)
             ),
-            {"input_size": config.input_size, "sizes": sizes},
+            {"input_size": config.image_size, "sizes": sizes},
             passes=max(1, sum(map(len, sizes.values()))),
         )
     if sizes:

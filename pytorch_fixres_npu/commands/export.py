@@ -1,16 +1,16 @@
 """The export command."""
 
 from common.cli import command_line
-from common.data import classification
 from common.deploy import int8
 from common.errors import show
+from common.images import classification
+from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.deploy import exporting, weight_loader
+from pytorch_fixres_npu.deploy import exporting
 
 
-def export(config: Config) -> None:
-    source = weight_loader.require(config, print)
-    config = weight_loader.adopt(config, source)
+def export(request: Config) -> None:
+    config, source = resolve.for_inference(request, print)
     folder = command_line.export_folder(config, source.path, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, source.outputs)
     images = (

@@ -6,28 +6,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common import metrics
-from common.data import classification
 from common.errors import UsageError
 from common.files import require_writable, write_bytes
+from common.images.results import scoring
 from common.logging import Log
-from common.run.weights import with_data_of_run
+from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.commands import softmax
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.loader import Loader
-from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation
 
 
-def extract(config: Config, group: ProcessGroup) -> None:
+def extract(request: Config, group: ProcessGroup) -> None:
     """Write the labels, pooled features and softmax outputs of the validation images, in order."""
-    source = weight_loader.require(config, group.info)
-    config = weight_loader.adopt(config, source)
-    config = with_data_of_run(config, group, source.path, source.manifest)
-    val = classification.load_validation_images(config, group, source.manifest, source.outputs).val
+    config, data, source = resolve.for_evaluation(request, group)
+    val = data.val
     assert config.save_path
-    paths = softmax.files(config.save_path, config.architecture, config.transform)
+    paths = softmax.files(config.save_path, config.model, config.transform)
     for name, path in paths.items():
         require_writable(path, "--save-path")
         if path.exists() and not (
@@ -41,7 +37,7 @@ def extract(config: Config, group: ProcessGroup) -> None:
     network.fc.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].cpu().numpy()))
     loader, log = Loader(config, group, val), Log(active=group.is_main)
     for items, logits in evaluation.outputs(config, group, network, loader, log):
-        embedding[items], probabilities[items] = features.pop(), np.exp(metrics.log_softmax(logits))
+        embedding[items], probabilities[items] = features.pop(), np.exp(scoring.log_softmax(logits))
     arrays: dict[str, NDArray[Any]] = {"labels": val.labels}
     arrays["embedding"] = group.all_reduce_sum(embedding).astype(np.float32)
     arrays["softmax"] = group.all_reduce_sum(probabilities).astype(np.float32)

@@ -18,7 +18,11 @@ from common.settings import setting
 class Options:
     save_path: Path = setting(Path(), "folder that main_extract.py wrote", "files")
     architecture: str = setting(
-        "ResNet50", "architecture that the softmax file is named after", "files", metavar="NAME"
+        "ResNet50",
+        "architecture that the softmax file is named after",
+        "files",
+        metavar="NAME",
+        aliases=("model",),
     )
     version: str = setting(
         "v1", "transform that the softmax file was extracted with", "files", choices=("v1", "v2")

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from functools import partial
 
-from common import checkpoints, settings
-from common.data import classification, datasets
-from common.data.image_folders import ImageData
-from common.metrics import ClassificationMetrics
-from common.run import class_report, report, run_folder
+from common import settings
+from common.data import datasets
+from common.images.results import diagnosis
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import ImageData
+from common.images.tuning import plan
+from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
-from common.run.weights import DATA, with_data_of_run
-from common.tuning import plan
-from pytorch_fixres_npu import APP, PACKAGES
-from pytorch_fixres_npu.config import PREPROCESSING, Config
+from pytorch_fixres_npu import APP, PACKAGES, resolve
+from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import cache, sampler
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import exporting, weight_loader
@@ -24,21 +24,16 @@ from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
 from pytorch_fixres_npu.engine.trainer import BN_DECAY, train_one_epoch
 
 
-def train(config: Config, group: ProcessGroup, is_last_stage: bool = True) -> float:
+def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> float:
     """Train one stage, and return its validation top-1."""
     progress = TrainingState()
-    config, source = _with_source(config, group)
-    data = classification.load_images(config, group)
-    config = plan.complete(config, group, data, config.input_size, _inherited(config))
+    config, data, source = resolve.for_training(request, group)
+    if config.budget is not None:
+        group.info(plan.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
-        config = run.with_saving_of_run(config)
         if run.checkpoint:
-            is_warm_start = config.checkpoint or config.pretrained
-            started = ("architecture", "fit_classifier", *PREPROCESSING) if is_warm_start else ()
-            names = ("replicas", *started)
-            config = settings.inherit(config, run.checkpoint.manifest["settings"], names)
             checkpointing.check_precision(config, group, run.checkpoint)
-        if run.is_finished(config):
+        if run.is_finished():
             top1 = float(run.summary["metrics"]["top1"])
         else:
             state = _start(run, config, group, data, source)
@@ -71,7 +66,7 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
-        if is_due or epoch not in plan.gradient_epochs(config):
+        if is_due or epoch not in config.gradient_epochs:
             meter, scores["val"] = evaluate()
             evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
             log.plain(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
@@ -86,7 +81,7 @@ def _train_one_epoch(
 ) -> dict[str, float]:
     trainer, train = state.engine, state.data.train
     config, group = trainer.config, trainer.group
-    if epoch not in (epochs := plan.gradient_epochs(config)):
+    if epoch not in (epochs := config.gradient_epochs):
         return probe.fit_classifier(trainer, train, epoch, run.log)
     steps, place = sampler.steps(config, len(train)), (group.rank, group.size)
     order = partial(sampler.batches, config, len(train), epoch, *place, train.labels)
@@ -97,43 +92,16 @@ def _train_one_epoch(
     return scores
 
 
-def _inherited(config: Config) -> tuple[str, ...]:
-    """Return this app's own settings that a warm start takes from its parent."""
-    return () if config.is_finetune else ("train_size", "crop_scale", "jitter")
-
-
-def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
-    """Load the starting weights, unless the run resumes.
-
-    Fine-tuning takes the data of their run.
-    """
-    out, source = config.out, None
-    assert out
-    if not any((out / CHECKPOINTS).glob(f"[0-9]*/{checkpoints.MANIFEST}")):
-        source = weight_loader.load(config, group.info)
-    if source and config.is_finetune:
-        config = with_data_of_run(config, group, source.path, source.manifest)
-    elif config.is_finetune:
-        own = run_folder.stored_settings(out, APP) or {}
-        config = settings.inherit(config, own, (*DATA, "val_fraction", "seed"))
-    return datasets.located(config), source
-
-
 def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
 ) -> State:
     """Build the trainer from the run's checkpoint, from named weights or from scratch."""
-    config = weight_loader.adopt(config, source) if source else config
-    if source and config.is_finetune and not source.has_classifier_for(data.classes):
-        # A few steps at fine-tuning's rate would leave a new classifier at chance.
-        config = settings.inherit(config, {"fit_classifier": True}, ["fit_classifier"])
-    config = run_folder.with_replicas(config, group.size)
     if run.checkpoint:
         state = checkpointing.resume(config, group, data, run.checkpoint, run.progress)
     else:
         state = checkpointing.start(config, group, data, source, run.progress)
-    details = {"input_size": config.input_size, "precision": group.device.precision(config)}
-    run.start(config, [exporting.ONNX, exporting.SAFETENSORS], details, log_file=config.report_file)
+    details = {"input_size": config.image_size, "precision": group.device.precision(config)}
+    run.start([exporting.ONNX, exporting.SAFETENSORS], details, log_file=config.report_file)
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_opening(state))
     return state
@@ -143,8 +111,8 @@ def _opening(state: State) -> str:
     config, group, data = state.engine.config, state.engine.group, state.data
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     return (
-        f"{'Fine-tuning' if config.is_finetune else 'Training'} {config.architecture} at "
-        f"{config.input_size} px on {where}: {len(data.train)} training and {len(data.val)} "
+        f"{'Fine-tuning' if config.is_finetune else 'Training'} {config.model} at "
+        f"{config.image_size} px on {where}: {len(data.train)} training and {len(data.val)} "
         f"validation images of {len(data.classes)} classes\n{group.size} x {group.device.name}, "
         f"{group.device.precision(config)}, batches of {config.replicas} x {config.batch_size}"
     )
@@ -164,7 +132,6 @@ def _finish(run: TrainingRun, state: State, meter: ClassificationMetrics) -> flo
         exporting.export(config, weight_loader.from_stored(last), data.classes, run.export_folder)
         sections = evaluation.sweep_section(sweep)
         sections["Curves"] = report.history_charts(run.progress.history)
-        sections |= class_report.classification_sections(meter, data.val, data.classes)
         skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
-        run.finish(meter.scores(), sections, sizes=sweep, **skipped)
+        diagnosis.finish(run, config, data, meter, sections, sizes=sweep, **skipped)
     return known["top1"]

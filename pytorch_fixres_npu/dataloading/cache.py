@@ -11,9 +11,9 @@ import numpy as np
 
 from common import machine, watchdog
 from common.data import datasets
-from common.data.image_folders import Split
 from common.errors import UsageError
 from common.files import cache_folder, sync
+from common.images.splits import Split
 from common.logging import Log
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import transforms

@@ -14,10 +14,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from common import watchdog
-from common.data.image_folders import Split
 from common.data.order import Sample
 from common.errors import UsageError
-from common.tuning.augmentation import Augmentation, Targets
+from common.images.splits import Split
+from common.images.tuning.augmentation import Augmentation, Targets
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import augment, transforms
 from pytorch_fixres_npu.dataloading.cache import Cache
@@ -88,7 +88,7 @@ def start_worker(_number: int) -> None:
 def worker_count(config: Config, group: ProcessGroup) -> int:
     """Return the number of loader processes: by default none on a CPU, whose cores all train."""
     count = (config.workers or (1 if group.device.kind == "cpu" else min(group.cores, 32))) - 1
-    needed = count * (BATCHES_AHEAD + 1) * config.batch_size * 3 * config.input_size**2
+    needed = count * (BATCHES_AHEAD + 1) * config.batch_size * 3 * config.image_size**2
     if sys.platform == "linux" and needed > (free := shutil.disk_usage("/dev/shm").free):
         raise UsageError(
             f"{count} loader processes need {needed >> 20} MB of shared memory, and {free >> 20} "

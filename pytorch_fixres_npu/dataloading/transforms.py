@@ -6,24 +6,24 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from common.data import images
-from common.data.order import random_box
-from common.data.pixels import Reading
-from common.data.shards.contents import ImageFile
+from common.images import decoding
+from common.images.contents import ImageFile
+from common.images.pixels import Reading
+from common.images.transform import random_box
 from pytorch_fixres_npu.config import Config
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
 
 def read(path: ImageFile, reading: Reading = Reading()) -> Pixels:
-    """What `images.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
-    if jpeg := images.read_jpeg(path):
+    """What `decoding.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
+    if jpeg := decoding.read_jpeg(path):
         image, content = jpeg
-        if image.mode in ("RGB", "L") and images.orientation(image) == 1:
+        if image.mode in ("RGB", "L") and decoding.orientation(image) == 1:
             flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
             if (decoded := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is not None:
                 return np.asarray(decoded, np.uint8)
-    return np.array(images.decode(path, reading))
+    return np.array(decoding.decode(path, reading))
 
 
 def resize(pixels: Pixels, height: int, width: int) -> Pixels:
@@ -35,18 +35,12 @@ def resize(pixels: Pixels, height: int, width: int) -> Pixels:
 
 def random_crop(config: Config, pixels: Pixels, random: np.random.Generator) -> Pixels:
     left, top, right, bottom = random_box(random, pixels.shape[1], len(pixels), config.crop_scale)
-    side = config.train_size or config.input_size
+    side = config.train_size or config.image_size
     return resize(pixels[top:bottom, left:right], side, side)
 
 
 def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
-    """The test transform. `shift`, from -1 to 1, moves the crop sideways across the margin."""
-    size, (height, width) = config.input_size, pixels.shape[:2]
-    side, target = height if config.resize == "height" else min(height, width), config.resized_side
-    height, width = height * target // side, max(1, width * target // side)
-    pixels = resize(pixels, height, width)
-    if width < size:  # a narrow portrait, resized by its height, gets black bars
-        missing = size - width
-        pixels, width = np.pad(pixels, [(0, 0), (missing // 2, -(-missing // 2)), (0, 0)]), size
-    top, left = round((height - size) / 2), round((width - size) / 2 * (1 + shift))
-    return pixels[top : top + size, left : left + size]
+    """The test transform, with torch's faster resampling."""
+    transform = config.test_transform
+    width, height = transform.resized(pixels.shape[1], len(pixels))
+    return transform.cut(resize(pixels, height, width), shift)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save
 
 from common import checkpoints
-from common.deploy.preprocessing import with_inference
-from common.run.weights import check_export, origin_of
+from common.images.sources import origin_of
+from common.run.weights import check_export
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
@@ -59,7 +59,7 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     checkpoints.check_export_folder(folder, [ONNX, SAFETENSORS])
     details = weight_loader.describe(config, classes, source.weights)
     network = source.network().eval()
-    probe = torch.randn(2, 3, config.input_size, config.input_size)
+    probe = torch.randn(2, 3, config.image_size, config.image_size)
 
     def write(staging: Path) -> None:
         metadata = {name: json.dumps(details[name]) for name in ("classes", "preprocessing")}
@@ -67,4 +67,4 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         (staging / ONNX).write_bytes(_onnx(network, probe[:1]))
         _check(staging, source, network, probe)
 
-    checkpoints.save_export(folder, write, with_inference(details) | origin_of(source.manifest))
+    checkpoints.save_export(folder, write, details | origin_of(source.manifest))

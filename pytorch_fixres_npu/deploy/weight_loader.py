@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from common import checkpoints, settings
+from common import checkpoints
 from common.checkpoints import Checkpoint
-from common.data import datasets
+from common.deploy import inference
 from common.errors import UsageError
+from common.images.tuning.pretrained import pretrained_file
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from pytorch_fixres_npu import APP
@@ -46,8 +47,9 @@ def digest(weights: StateDict) -> str:
 
 def describe(config: Config, classes: list[str], weights: StateDict) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, ["architecture"], PREPROCESSING)
+    manifest = manifest_of(APP, config, ["model"], PREPROCESSING)
     manifest["preprocessing"] |= {"mean": MEAN, "std": DEVIATION}
+    manifest |= inference.stored(config.test_transform)
     return manifest | {"weights_sha256": digest(weights), "classes": classes}
 
 
@@ -76,7 +78,7 @@ def _read(path: Path, manifest: dict[str, Any]) -> Weights:
             f"{path} is damaged, or holds more than tensors and plain values "
             f"({type(error).__name__}). Give a checkpoint or a safetensors file."
         ) from error
-    architecture = manifest.get("network", {}).get("architecture") or resnet.recognise(weights)
+    architecture = manifest.get("network", {}).get("model") or resnet.recognise(weights)
     if architecture is None:
         raise UsageError(
             f"{path} does not hold every tensor of one of {', '.join(ARCHITECTURES)} under "
@@ -94,7 +96,7 @@ def from_stored(stored: Checkpoint) -> Weights:
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
     if config.pretrained:
-        return _read(datasets.pretrained_file(config.pretrained), {})
+        return _read(pretrained_file(config.pretrained), {})
     if not config.checkpoint:
         return None
     # A run's checkpoint.pth is a link into the folder that has the manifest.
@@ -113,15 +115,3 @@ def require(config: Config, warn: Callable[[str], None]) -> Weights:
     if not source.outputs:
         raise UsageError(f"{source.path} has no classifier (fc), so it can only start a training.")
     return source
-
-
-def adopt(config: Config, source: Weights) -> Config:
-    """Take the source's network and preprocessing, where recipe and flags leave them open."""
-    stored = {"architecture": source.architecture, **source.manifest.get("preprocessing", {})}
-    config = settings.inherit(config, stored, ("architecture", *PREPROCESSING))
-    if config.architecture != source.architecture:
-        raise UsageError(
-            f"{source.path} holds a {source.architecture}, not a {config.architecture}. "
-            f"Pass --architecture {source.architecture}, or give other weights."
-        )
-    return config

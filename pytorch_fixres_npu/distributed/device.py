@@ -75,10 +75,6 @@ class Device:
             return _torch_npu().npu.amp.GradScaler(enabled=is_needed)
         return torch.amp.GradScaler(self.kind, enabled=is_needed)
 
-    def optimizer(self, config: Config, parameters: Iterable[torch.Tensor]) -> Any:
-        rates = {"momentum": config.momentum, "weight_decay": config.weight_decay}
-        return self.fused_sgd(config, parameters, **rates)  # the released form
-
     def fused_sgd(
         self, config: Config, parameters: Iterable[torch.Tensor], **rates: Any
     ) -> torch.optim.Optimizer:
@@ -102,6 +98,7 @@ class Device:
             return module
         if problems := toolchain.problems(self.kind):
             raise UsageError(problems[0])
+        warnings.filterwarnings("ignore", "TensorFloat32")  # only the classifier could use it
         mode = "reduce-overhead" if self.kind == "cuda" else None  # that mode is CUDA graphs
         return torch.compile(module, mode=mode, fullgraph=True, dynamic=False)
 

@@ -65,8 +65,6 @@ class ProcessGroup:
     def info(self, text: str) -> None:
         Log(active=self.is_main).info(text)
 
-    leads, say, sum = is_main, info, all_reduce_sum  # the released names
-
 
 def _position(config: Config) -> tuple[int, int, int, int]:
     """Rank, size, local rank, and ranks on this machine."""

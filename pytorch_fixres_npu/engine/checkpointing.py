@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from common.checkpoints import Checkpoint
-from common.data.image_folders import ImageData
 from common.errors import UsageError
+from common.images.splits import ImageData
 from common.run import run_folder
 from common.run.training_state import TrainingState, every
 from pytorch_fixres_npu import APP
@@ -49,11 +49,11 @@ def start(
         weights = {n: t for n, t in source.weights.items() if same or not n.startswith("fc.")}
         classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
         group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
-    network = resnet.create(config.architecture, len(classes), config.seed, weights)
+    network = resnet.create(config.model, len(classes), config.seed, weights)
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
         state.before = resnet.head(network)
-        state.trained_at = source.manifest.get("preprocessing", {}).get("input_size")
+        state.trained_at = source.manifest.get("preprocessing", {}).get("image_size")
     return state
 
 

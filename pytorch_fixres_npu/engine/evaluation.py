@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from common.data import order
-from common.data.image_folders import Split
 from common.errors import RunError
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import Split
 from common.logging import Log
-from common.metrics import ClassificationMetrics
 from common.run import report
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
@@ -32,14 +32,14 @@ def outputs(
     size, normalise = len(loader.split), Augment(group.device.layout).to(group.device.place)
     plan = order.evaluation_batches(size, config.batch_size, group.rank, group.size)
     network.eval()
-    with log.progress(f"at {config.input_size} px", size):
+    with log.progress(f"at {config.image_size} px", size):
         for batch in loader.batches(plan):
             with torch.no_grad():
                 logits = network(normalise(batch.pixels)).cpu().numpy()
             if not np.isfinite(logits).all():
                 raise RunError(
                     "the network's outputs are not finite, so its training has diverged; earlier "
-                    "checkpoints are kept. Start a run with a lower --learning-rate."
+                    "checkpoints are kept. Start a run with a lower --lr."
                 )
             log.advance(len(logits) * group.size)
             yield batch.items.tolist(), logits
@@ -80,13 +80,13 @@ def sweep(
     log, variants = Log(active=group.is_main), {"top1": network}
     if before:
         weights = resnet.weights_of(network) | dict(before)
-        original = resnet.create(config.architecture, len(weights["fc.bias"]), weights=weights)
+        original = resnet.create(config.model, len(weights["fc.bias"]), weights=weights)
         variants["top1_before"] = group.device.adopt(original)
     results: Sweep = {}
-    for size in sorted({config.input_size, *sizes}):
-        resized = replace(config, input_size=size)
+    for size in sorted({config.image_size, *sizes}):
+        resized = replace(config, image_size=size)
         loader = Loader(resized, group, val)
-        scores = results[str(size)] = dict(known) if size == config.input_size else {}
+        scores = results[str(size)] = dict(known) if size == config.image_size else {}
         for name, variant in variants.items():
             if name not in scores:
                 scores[name] = evaluate(resized, group, variant, loader, log)[1]["top1"]

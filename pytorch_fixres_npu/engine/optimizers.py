@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from common.tuning.plan import gradient_epochs
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
 
@@ -46,7 +45,7 @@ def restore(optimizer: torch.optim.Optimizer, stored: Mapping[int, Mapping[str, 
 
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
     """`step` counts from the first of the epochs that the optimiser runs."""
-    peak, epochs = config.learning_rate, len(gradient_epochs(config))
+    peak, epochs = config.lr, len(config.gradient_epochs)
     if config.optimizer == "sgd":
         peak = peak * config.batch_size * (config.replicas or 1) / 64
     warmup = round(min(config.warmup_epochs, epochs) * steps_per_epoch)

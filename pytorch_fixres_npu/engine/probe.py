@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from common.data import order
-from common.data.splits import Split
+from common.images.splits import Split
+from common.images.tuning import linear_probe
 from common.logging import Log
-from common.tuning import linear_probe
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.engine.trainer import Trainer

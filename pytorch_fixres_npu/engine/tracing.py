@@ -10,7 +10,7 @@ def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
     """Write a trace for Chrome or Perfetto, and return each operator's seconds."""
     # Left to itself, a CUDA build prints an error where there is no GPU.
     activities = None if torch.cuda.is_available() else [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities) as profiler:
+    with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
         steps()
     profiler.export_chrome_trace(str(folder / "trace.json"))
     events = profiler.key_averages()

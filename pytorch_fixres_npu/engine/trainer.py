@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from common.errors import RunError
+from common.images.tuning import plan
 from common.logging import Log
 from common.run.recalibration import mean_statistics
-from common.tuning import plan
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Batch
@@ -152,7 +152,7 @@ def train_one_epoch(
     trainer.set_training()
     trainer.swap_average()
     for step in range(steps):
-        update = (epoch - plan.gradient_epochs(config).start) * steps + step
+        update = (epoch - config.gradient_epochs.start) * steps + step
         lr = optimizers.learning_rate(config, update, steps)
         results.append(trainer.step(batches, lr))
         if trainer.average:
@@ -188,5 +188,5 @@ def _read(results: list[torch.Tensor], trainer: Trainer, epoch: int) -> dict[str
 def _diverged(what: str, epoch: int) -> RunError:
     return RunError(
         f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
-        "kept. Start a run with a lower --learning-rate or more --warmup-epochs."
+        "kept. Start a run with a lower --lr or more --warmup-epochs."
     )

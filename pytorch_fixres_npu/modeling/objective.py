@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from common.tuning.augmentation import Targets
+from common.images.tuning.augmentation import Targets
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.distributed.device import Device
 

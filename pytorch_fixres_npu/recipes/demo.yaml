@@ -1,12 +1,12 @@
 # Four generated shapes at 32 px. With no command, demo-finetune follows.
 dataset: sample
-architecture: ResNet8
-input_size: 32
+model: ResNet8
+image_size: 32
 epochs: 16
 repeats: 1
 replicas: 2
 batch_size: 16
-learning_rate: 0.2
+lr: 0.2
 schedule: cosine
 warmup_epochs: 1
 crop_scale: 0.4,1

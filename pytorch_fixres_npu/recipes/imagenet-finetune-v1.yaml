@@ -1,14 +1,14 @@
 # The published FixResNet-50 at 384 px with transform v1, from the imagenet run.
 stage: finetune
 checkpoint: runs/imagenet
-architecture: ResNet50
-input_size: 384
+model: ResNet50
+image_size: 384
 resize: height
 transform: v1
 epochs: 56
 replicas: 8
 batch_size: 64
-learning_rate: 1e-3
+lr: 1e-3
 expected:
   kind: published
   metrics: {top1: 0.790}

@@ -1,14 +1,14 @@
 # torchvision's second ResNet-50 recipe, for eight GPUs. It departs in three ways: the warm-up
 # starts at zero, not at 1% of the rate; the average moves at every step, by a 32nd as much; and
 # mixup, CutMix and erasing work on 8-bit pixels.
-architecture: ResNet50
+model: ResNet50
 train_size: 176
-input_size: 224
+image_size: 224
 crop_fraction: 0.9655  # 224 of 232
 epochs: 600
 replicas: 8
 batch_size: 128
-learning_rate: 0.03125  # 0.5 for the batch of 1,024
+lr: 0.03125  # 0.5 for the batch of 1,024
 schedule: cosine
 warmup_epochs: 5
 weight_decay: 2e-5

@@ -1,11 +1,11 @@
 # The published ResNet-50 at 224 px, on eight devices. Fewer accumulate gradients.
-architecture: ResNet50
-input_size: 224
+model: ResNet50
+image_size: 224
 resize: height
 epochs: 120
 replicas: 8
 batch_size: 64
-learning_rate: 0.02
+lr: 0.02
 expected:
   kind: published
   metrics: {top1: 0.770}

@@ -1,13 +1,13 @@
 # The imagenette run, adapted to twice its size. The data is that run's.
 stage: finetune
 checkpoint: runs/imagenette
-architecture: ResNet18
-input_size: 128
+model: ResNet18
+image_size: 128
 sizes: [64, 96, 128]
 epochs: 3
 replicas: 1
 batch_size: 64
-learning_rate: 0.004
+lr: 0.004
 expected:
   kind: baseline
   metrics: {top1: 0.755}

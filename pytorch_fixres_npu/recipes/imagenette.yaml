@@ -1,13 +1,13 @@
 # ResNet-18 from scratch at 64 px, sized for two CPU cores.
 dataset: imagenette
-architecture: ResNet18
-input_size: 64
+model: ResNet18
+image_size: 64
 epochs: 30
 eval_interval: 5
 repeats: 1
 replicas: 1
 batch_size: 64
-learning_rate: 0.05
+lr: 0.05
 schedule: cosine
 warmup_epochs: 3
 expected:

@@ -4,7 +4,7 @@ pretrained: auto
 budget: 1
 fit_classifier: true
 freeze_bn: true  # the statistics of small batches of few classes would only add noise
-input_size: 224
+image_size: 224
 crop_fraction: 1  # the whole central square, since own photos are often framed tightly
 label_smoothing: 0.1
 weight_decay: 0.05

@@ -75,7 +75,8 @@ esac
 [[ $stage == eval ]] || flags+=(--epochs "$epochs")
 
 started=$SECONDS
-"${PYTHON:-python3}" "$here/../${flags[0]}" "${flags[@]:1}" ${more[@]+"${more[@]}"} --out "$run" 2>&1 |
+"${PYTHON:-python3}" "$here/../${flags[0]}" "${flags[@]:1}" --overridden-by ${more[@]+"${more[@]}"} \
+    --out "$run" 2>&1 |
     tee -a "$output/${log}_$device_id.log"
 seconds=$((SECONDS - started))
 

@@ -4,17 +4,17 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from common.data import classification, order
+from common.data import order
+from common.images import classification, sources
 from common.logging import Log
 from common.run import timing
-from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet import parallel, resolve
 from tensorflow_epl_resnet.commands import comparison, mock
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
@@ -46,13 +46,13 @@ def _bare_loop(config: Config, classes: int, batch: tuple[tf.Tensor, tf.Tensor])
     return lambda: (float(compiled(*batch)) for _ in itertools.count())
 
 
-def run(config: Config, group: ProcessGroup) -> None:
-    log, config = Log(active=group.is_main), replace(config, replicas=group.size)
-    with timing.with_images(config, config.image_size) as (config, origin):
+def run(request: Config, group: ProcessGroup) -> None:
+    log = Log(active=group.is_main)
+    with sources.for_benchmark(request, group.size) as (config, origin):
         data = classification.load_images(config, group, scoring=False)
         trainer = optimizers.build(config, len(data.classes))
         log.info(
-            f"Timing ResNet-{config.depth} at {config.image_size} px on {group.size} x "
+            f"Timing {config.model} at {config.image_size} px on {group.size} x "
             f"{group.device} ({optimizers.describe(config)}), batch {config.batch_size}, "
             f"with {origin}.\n"
             "The model alone is a bare Keras loop on one batch."
@@ -88,17 +88,16 @@ def _held(trainer: parallel.Trainer) -> dict[str, float]:
     }
 
 
-def measure_row(config: Config, group: ProcessGroup) -> None:
+def measure_row(request: Config, group: ProcessGroup) -> None:
     """Measure one row of --compare. Each figure is the largest over the workers."""
-    config = replace(config, replicas=group.size, amp_debug_log=False)
+    config = resolve.for_row(request, group)
     batch, classes = next(mock.batches(config, group)), config.class_num or mock.CLASSES
     idle = group.peak_mb()
     trainer = optimizers.build(config, classes)
     loops = {"own": lambda: (float(trainer.step(*batch)) for _ in itertools.count())}
     if comparison.row_name() == "bare":
         loops["bare"] = _bare_loop(config, classes, batch)
-    warm_up = replace(config, benchmark_warmup_steps=max(config.benchmark_warmup_steps, 1))
-    seconds = timing.time_interleaved(loops, warm_up, lambda: None, settle=0)
+    seconds = timing.time_interleaved(loops, config, lambda: None, settle=0)
     figures = {name: statistics.median(times) for name, times in seconds.items()}
     figures |= {"peak": group.peak_mb() - idle, **_held(trainer)}
     table = np.zeros((group.size, len(figures)))

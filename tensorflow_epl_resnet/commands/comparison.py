@@ -49,7 +49,7 @@ def compare(config: Config, argv: Sequence[str]) -> None:
         raise UsageError("--compare starts its own workers. Unset TF_CONFIG, and use --nproc.")
     chosen = config.rows or (*_SWITCHES, "bare")
     print(
-        f"ResNet-{config.depth} at {config.image_size} px on mock data, {config.nproc} x "
+        f"{config.model} at {config.image_size} px on mock data, {config.nproc} x "
         f"{config.batch_size} images a step. Memory is per worker, and the peak is above the idle "
         "process.\nTime and peak are also given as ratios to the first row. The classifier counts "
         f"with its optimiser state.\n{'':6}" + "".join(f"{title:>15}" for title in _COLUMNS),

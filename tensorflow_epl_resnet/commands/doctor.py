@@ -3,6 +3,7 @@
 from common.cli import doctor
 from common.distributed import accelerators
 from common.errors import UsageError, show
+from common.images.doctor import check_images
 from tensorflow_epl_resnet import FOLDER
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import weight_loader
@@ -21,11 +22,11 @@ def run(config: Config) -> None:
         problems.append(f"TensorFlow does not load ({error}): pip install -r {requirements}")
     try:
         if config.checkpoint:
-            found, source = weight_loader.load(config, problems.append)
+            source = weight_loader.load(config, problems.append)
             classes = len(source.manifest["classes"])
-            show(f"{source.folder}: a ResNet-{found.depth} with {classes} classes")
+            show(f"{source.folder}: a {source.manifest['network']['model']} with {classes} classes")
     except UsageError as error:
         problems.append(str(error))
     if config.data:
-        problems += doctor.check_images(config)
+        problems += check_images(config)
     doctor.conclude(problems)

@@ -7,12 +7,10 @@ import tensorflow as tf
 
 from common import settings
 from common.checkpoints import Checkpoint
-from common.data import classification
 from common.errors import UsageError
-from common.run import class_report
+from common.images.results import class_report
 from common.run.evaluation_run import EvaluationRun
-from common.run.weights import with_data_of_run
-from tensorflow_epl_resnet import APP, PACKAGES
+from tensorflow_epl_resnet import APP, PACKAGES, resolve
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import exporting, weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
@@ -40,14 +38,10 @@ def _of_source(config: Config, source: Checkpoint) -> Rank:
     return rank
 
 
-def evaluate(config: Config, group: ProcessGroup) -> None:
+def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
-    config, source = weight_loader.load(config, group.info)
+    config, images, source = resolve.for_evaluation(request, group)
     manifest = source.manifest
-    config = with_data_of_run(config, group, weight_loader.prefix(source), manifest)
-    images = classification.load_validation_images(
-        config, group, manifest, len(manifest["classes"])
-    )
     run.warnings += images.warnings
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")

@@ -3,13 +3,14 @@
 from common.cli import command_line
 from common.deploy import int8
 from common.errors import show
+from tensorflow_epl_resnet import resolve
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import exporting, weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 
-def export(config: Config, group: ProcessGroup) -> None:
-    config, source = weight_loader.load(config, group.info)
+def export(request: Config, group: ProcessGroup) -> None:
+    config, source = resolve.for_inference(request, group.info)
     folder = command_line.export_folder(config, weight_loader.prefix(source), source.manifest)
     images = (
         int8.images_for(

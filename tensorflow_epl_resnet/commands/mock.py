@@ -29,7 +29,7 @@ def batches(config: Config, group: ProcessGroup) -> Iterator[tuple[tf.Tensor, tf
 def train(config: Config, group: ProcessGroup) -> None:
     trainer = optimizers.build(config, config.class_num or CLASSES)
     group.info(
-        f"ResNet-{config.depth} on mock data (random images; --data DIR trains on real ones): "
+        f"{config.model} on mock data (random images; --data DIR trains on real ones): "
         f"{group.size} x {group.device}, {optimizers.describe(config)}"
     )
     for index, batch in zip(range(config.steps), batches(config, group), strict=False):
@@ -39,7 +39,7 @@ def train(config: Config, group: ProcessGroup) -> None:
         group.info(f"[Iteration {index} ], Time: {time.perf_counter() - started:.4} .")
         group.info(f"loss {loss:.4f}")
         if not (math.isfinite(loss) or trainer.may_overflow):
-            raise RunError("the loss is not finite. Lower --learning-rate.")
+            raise RunError("the loss is not finite. Lower --lr.")
     if trainer.may_overflow:
         skipped = int(trainer.loss_scale.skipped_steps)
         group.info(f"{skipped} of {config.steps} steps overflowed in float16 and were skipped.")

@@ -4,18 +4,19 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from common import metrics
-from common.data import classification
+from common.images import classification
+from common.images.results import scoring
 from common.logging import Log
+from tensorflow_epl_resnet import resolve
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.deploy import exporting, weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 
-def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
+def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
-    config, source = weight_loader.load(config, log.info)
+    config, source = resolve.for_inference(request, log.info)
     outputs = len(source.manifest["classes"])
     images = classification.list_inputs(config, group, places, source.manifest)
     classes = classification.names_or_numbers(config, source.manifest, outputs)
@@ -27,6 +28,6 @@ def predict(config: Config, group: ProcessGroup, places: list[Path]) -> None:
     with log.progress("predicting", len(images)):
         for items, pixels, _ in loader.padded_batches(config, group, images):
             logits = classify(pixels).numpy()[: len(items)]
-            predictions += metrics.predictions([images.files[i] for i in items], logits, classes)
+            predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
             log.advance(len(items))
     classification.write_predictions(config.out, predictions)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from common.checkpoints import Checkpoint
-from common.cli import self_test, trials
+from common.cli import self_test
 from common.cli.trials import Plan, Switch, Weights
+from common.images import sets
 from tensorflow_epl_resnet import FOLDER, PACKAGES
 from tensorflow_epl_resnet.deploy import weight_loader
 from tensorflow_epl_resnet.distributed import launch
 
 # SGD, because Adam would take the same steps from gradients of a wrong size.
-_FLAGS = f"--depth 8 --image-size {trials.PICTURE_SIDE} --optimizer sgd --lr 0.005"
+_FLAGS = f"--model resnet8 --image-size {sets.PICTURE_SIDE} --optimizer sgd --lr 0.005"
 _AMP = "--amp-level o1 --amp-loss-scale 128"
 _SWITCHES = (
     Switch("defaults"),
@@ -35,5 +36,5 @@ def _weights(checkpoint: Checkpoint) -> Weights:
 
 def run(argv: Sequence[str]) -> None:
     plain = "--amp false --communication-fp16 false"  # whatever the EPL_* variables say
-    plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, _SWITCHES, _weights, trials.write_pictures)
+    plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, _SWITCHES, _weights, sets.write_pictures)
     self_test.run(plan, argv)

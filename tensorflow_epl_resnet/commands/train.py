@@ -3,34 +3,32 @@
 from functools import partial
 
 from common import settings
-from common.data import classification, datasets, order
-from common.data.image_folders import ImageData
-from common.metrics import ClassificationMetrics, flat
-from common.run import class_report, report, run_folder
+from common.checkpoints import Checkpoint
+from common.data import datasets, order
+from common.images.results import diagnosis
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import ImageData
+from common.images.tuning import plan
+from common.metrics import flat
+from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
-from common.tuning import plan
-from tensorflow_epl_resnet import APP, PACKAGES
+from tensorflow_epl_resnet import APP, PACKAGES, resolve
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import exporting, hub_weights, weight_loader
+from tensorflow_epl_resnet.deploy import exporting, hub_weights
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine import checkpointing, evaluation, optimizers
 from tensorflow_epl_resnet.engine.checkpointing import Run
 from tensorflow_epl_resnet.engine.epoch import fit_classifier, recalibrate, train_one_epoch
 
 
-def train(config: Config, group: ProcessGroup) -> None:
-    progress = TrainingState()
-    data = classification.load_images(config, group)
-    config = plan.complete(
-        config, group, data, config.image_size, ("train_size", "rand_crop_scale")
-    )
-    with TrainingRun(APP, PACKAGES, config, data, group, progress) as run:
-        config = run.with_saving_of_run(config)
-        if run.checkpoint:
-            config = checkpointing.inherit_settings(config, run.checkpoint)
-        if not run.is_finished(config):
-            _run_epochs(run, *_start(run, config, group, data))
+def train(request: Config, group: ProcessGroup) -> None:
+    config, data, start = resolve.for_training(request, group)
+    if config.budget is not None:
+        group.info(plan.describe(config, len(data.train)))
+    with TrainingRun(APP, PACKAGES, config, data, group, TrainingState()) as run:
+        if not run.is_finished():
+            _run_epochs(run, *_start(run, config, group, data, start))
     run.print_result("train --recipe own-data --data CLASS_FOLDERS")
 
 
@@ -40,7 +38,7 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
     samples = steps * config.batch_size * (config.replicas or 1)
     ranking = evaluation.of_trainer(config, state.trainer, with_confidence=True)
     for epoch in run.epochs():
-        is_probe = epoch not in plan.gradient_epochs(config)
+        is_probe = epoch not in config.gradient_epochs
         with run.progress_bar(samples):
             losses = (
                 fit_classifier(state, log)
@@ -65,30 +63,24 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
 
 
 def _start(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData
+    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, start: resolve.Start
 ) -> tuple[Run, int]:
     """Build the trainer from the run's checkpoint, from named weights or from scratch.
 
     Also returns the number of steps in an epoch.
     """
-    source, pretrained = None, None
-    if config.checkpoint and not run.checkpoint:
-        config, source = weight_loader.load(config, group.info)
-    elif config.pretrained and not run.checkpoint:
-        config, pretrained = weight_loader.load_pretrained(config)
-    config = run_folder.with_replicas(config, group.size)
     steps = order.steps_per_epoch(len(data.train), config.batch_size, config.replicas or 1)
     state = Run(
         config, group, data, optimizers.build(config, len(data.classes), steps), run.progress
     )
     if run.checkpoint:
         checkpointing.resume(state, run.checkpoint)
-    elif source:
-        checkpointing.start_from(state, source)
-    elif pretrained:
-        hub_weights.load(state.trainer.model, pretrained)
+    elif isinstance(start, Checkpoint):
+        checkpointing.start_from(state, start)
+    elif start:
+        hub_weights.load(state.trainer.model, start)
         group.info(f"Starting from {config.pretrained}, with a new classifier")
-    run.start(config, exporting.FILES, {"strategies": optimizers.describe(config)})
+    run.start(exporting.FILES, {"strategies": optimizers.describe(config)})
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_opening(state))
     return state, steps
@@ -98,7 +90,7 @@ def _opening(state: Run) -> str:
     config, data = state.config, state.data
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     return (
-        f"Training ResNet-{config.depth} on {where}: {len(data.train)} training and "
+        f"Training {config.model} on {where}: {len(data.train)} training and "
         f"{len(data.val)} validation images of {len(data.classes)} classes\n"
         f"{state.group.size} x {state.group.device}, {optimizers.describe(config)}, "
         f"batches of {config.replicas} x {config.batch_size}"
@@ -109,6 +101,6 @@ def _finish(run: TrainingRun, state: Run, meter: ClassificationMetrics) -> None:
     exporting.export(state.config, run.last_checkpoint(), run.export_folder)
     run.log.record([], flat({"val": meter.scores()}), "[Finished]")
     sections = {"Curves": report.history_charts(run.progress.history)}
-    sections |= class_report.classification_sections(meter, state.data.val, state.data.classes)
     skipped = {"skipped_steps": int(state.trainer.loss_scale.skipped_steps)}
-    run.finish(meter.scores(), sections, **skipped if state.trainer.may_overflow else {})
+    details = skipped if state.trainer.may_overflow else {}
+    diagnosis.finish(run, state.config, state.data, meter, sections, **details)

@@ -8,11 +8,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from common import watchdog
-from common.data import images, order
-from common.data.image_folders import Split
+from common.data import order
 from common.data.order import Sample
 from common.errors import RunError
-from common.tuning.augmentation import Augmentation
+from common.images.splits import Split
+from common.images.transform import random_view
+from common.images.tuning.augmentation import Augmentation
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
@@ -36,9 +37,9 @@ def batches(
         except RunError as error:
             failures.append(error)
             raise
-        random = None if sample.draw is None else sample.generator()
-        crop = images.photo_view(image, side, random, config.rand_crop_scale, config.crop_fraction)
-        return more.apply(crop, sample)
+        if sample.draw is None:
+            return config.test_transform.view(image)
+        return more.apply(random_view(image, side, sample.generator(), config.crop_scale), sample)
 
     def load(position: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pixels = tf.numpy_function(view, [position], tf.uint8)

@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from common import checkpoints
 from common.checkpoints import Checkpoint
-from common.data import classification
-from common.deploy.preprocessing import with_inference
 from common.errors import UsageError
+from common.images import classification
+from common.images.sources import origin_of
 from common.logging import quiet
-from common.run.weights import check_export, origin_of
+from common.run.weights import check_export
 from tensorflow_epl_resnet import parallel
-from tensorflow_epl_resnet.config import PREPROCESSING, Config
+from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import onnx_file, weight_loader
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import shards
@@ -76,10 +76,8 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
     checkpoints.check_export_folder(folder, FILES)
     manifest = source.manifest
-    details = {name: manifest[name] for name in ("app", "network", "weights_sha256")}
-    details |= origin_of(manifest)
-    details["preprocessing"] = {name: getattr(config, name) for name in PREPROCESSING}
+    details = weight_loader.describe(config) | origin_of(manifest)
+    details["weights_sha256"] = manifest["weights_sha256"]
     details["classes"] = classification.output_names(config, manifest, len(manifest["classes"]))
-    details = with_inference(details)
     with quiet(), tf.device("CPU"):
         checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)

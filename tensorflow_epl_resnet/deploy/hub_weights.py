@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from common.tuning.pretrained import read_safetensors
+from common.images.tuning.pretrained import read_safetensors
 from tensorflow_epl_resnet.config import ARCHITECTURES
 
 if TYPE_CHECKING:  # doctor imports this module, and must not wait for TensorFlow
@@ -18,18 +18,18 @@ _BN = {"gamma": "weight", "beta": "bias", "mean": "running_mean", "variance": "r
 
 
 def read(path: Path) -> tuple[str, Arrays]:
-    """Return the depth of the ResNet in a safetensors file, and its tensors."""
+    """Return the name of the ResNet in a safetensors file, and its tensors."""
     arrays = read_safetensors(path)
     if not all(np.isfinite(values).all() for values in arrays.values()):
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
     blocks = {tuple(name.split(".")[:2]) for name in arrays if name.startswith("layer")}
     stages = sorted(stage for stage, _ in blocks)
     units = tuple(stages.count(stage) for stage in dict.fromkeys(stages))
-    for depth, own in ARCHITECTURES.items():
+    for model, own in ARCHITECTURES.items():
         if own.units == units and own.is_bottleneck == ("layer1.0.conv3.weight" in arrays):
-            return depth, arrays
+            return model, arrays
     raise UsageError(
-        f"{path} does not hold a ResNet of depth {', '.join(ARCHITECTURES)} under torchvision's "
+        f"{path} does not hold one of {', '.join(ARCHITECTURES)} under torchvision's "
         "names. Give other weights."
     )
 

@@ -7,13 +7,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from common import machine
-from common.data import datasets
-from common.distributed import accelerators, spawn, supervisor
+from common.distributed import accelerators, supervisor
 from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError
+from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
 from tensorflow_epl_resnet import FOLDER
 from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.distributed import cuda, spawn
 
 
 def is_launched() -> bool:
@@ -27,7 +28,7 @@ def import_tensorflow() -> Any:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         logging.disable(logging.ERROR)
-    accelerators.preload_cusolver()
+    cuda.preload_cusolver()
     with quiet():
         import keras  # noqa: F401
         import tensorflow as tf
@@ -37,7 +38,7 @@ def import_tensorflow() -> Any:
 
 
 def build() -> accelerators.Build:
-    return accelerators.tensorflow_build(import_tensorflow().test.is_built_with_cuda())
+    return cuda.tensorflow_build(import_tensorflow().test.is_built_with_cuda())
 
 
 def select_device(config: Config) -> str:
@@ -70,7 +71,7 @@ def launch(
     variables: Mapping[str, str] | None = None,
 ) -> None:
     if config.pretrained:
-        datasets.pretrained_file(config.pretrained)  # downloaded once, and with no time limit
+        pretrained_file(config.pretrained)  # downloaded once, and with no time limit
     address, _ = route_to(cluster.master)
     command = spawn.command(address, cluster, [str(FOLDER / (script or "__main__.py")), *argv])
     environment = {**os.environ, **(variables or {})}

@@ -40,8 +40,6 @@ class ProcessGroup:
     def info(self, text: str) -> None:
         Log(active=self.is_main).info(text)
 
-    leads, say, sum = is_main, info, all_reduce_sum  # the released names
-
     def device_bytes(self) -> int | None:
         """The most that the GPU has held."""
         is_cpu = self.device == "cpu"

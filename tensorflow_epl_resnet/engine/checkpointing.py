@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from common import settings, watchdog
+from common import watchdog
 from common.checkpoints import Checkpoint
-from common.data.image_folders import ImageData
 from common.errors import RunError, UsageError
+from common.images.splits import ImageData
 from common.run.training_state import TrainingState, every
-from common.run.weights import manifest_of
-from tensorflow_epl_resnet import APP, parallel
-from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine.average import Average
@@ -45,15 +44,8 @@ class Run:
 def diverged(what: str) -> RunError:
     return RunError(
         f"{what} not finite, so the training has diverged; earlier checkpoints are kept. "
-        "Start a run with a lower --learning-rate."
+        "Start a run with a lower --lr."
     )
-
-
-def inherit_settings(config: Config, last: Checkpoint) -> Config:
-    """Return the configuration with what it leaves open taken from the run's own checkpoint."""
-    is_warm_start = config.checkpoint or config.pretrained
-    inherited = ["replicas", *((*NETWORK, *PREPROCESSING) if is_warm_start else ())]
-    return settings.inherit(config, last.manifest["settings"], inherited)
 
 
 def resume(run: Run, last: Checkpoint) -> None:
@@ -117,7 +109,7 @@ def _merge(run: Run, parts: Path) -> None:
         for file in parts.iterdir():
             file.rename(into / file.name)
 
-    manifest = manifest_of(APP, run.config, NETWORK, PREPROCESSING)
+    manifest = weight_loader.describe(run.config)
     manifest |= {"weights_sha256": _digest(run, parts / weight_loader.PREFIX)}
     manifest |= {"classes": run.data.classes} | run.data.to_manifest()
     manifest |= run.progress.to_manifest(run.config, run.data)

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from common.data import order
-from common.data.splits import Split
 from common.errors import RunError
+from common.images.splits import Split
+from common.images.tuning import linear_probe, plan
 from common.logging import Log
 from common.run.recalibration import mean_statistics
-from common.tuning import linear_probe, plan
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.engine import checkpointing
 from tensorflow_epl_resnet.engine.checkpointing import Run
@@ -70,7 +70,7 @@ def train_one_epoch(run: Run, epoch: int, steps: int, log: Log) -> dict[str, flo
     per_step = config.batch_size * replicas
     losses, marks = [], [time.perf_counter()]
     batches = _batches(run, epoch, per_step // group.size)
-    first = plan.gradient_epochs(config).start
+    first = config.gradient_epochs.start
     if run.average:
         (run.average.begin if epoch == first else run.average.swap)()
     for index, batch in enumerate(batches, epoch * steps):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common.data.image_folders import Split
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import Split
 from common.logging import Log
-from common.metrics import ClassificationMetrics
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader

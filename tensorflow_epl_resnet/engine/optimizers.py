@@ -5,7 +5,6 @@ from typing import Any
 import keras
 
 from common.errors import UsageError
-from common.tuning.plan import gradient_epochs
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.modeling import resnet
@@ -13,14 +12,14 @@ from tensorflow_epl_resnet.modeling import resnet
 
 def optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
     """Create the optimiser. Without `steps_per_epoch`, its learning rate is constant."""
-    rate: Any = config.learning_rate
+    rate: Any = config.lr
     if steps_per_epoch:
-        steps = max(1, len(gradient_epochs(config))) * steps_per_epoch
+        steps = max(1, len(config.gradient_epochs)) * steps_per_epoch
         warm_up = min(round(config.warmup_epochs * steps_per_epoch), steps - 1)
         rate = keras.optimizers.schedules.CosineDecay(
             0.0 if warm_up else rate,
             steps - warm_up,
-            alpha=float(config.lr_schedule == "constant"),
+            alpha=float(config.schedule == "constant"),
             warmup_target=rate if warm_up else None,
             warmup_steps=warm_up,
         )

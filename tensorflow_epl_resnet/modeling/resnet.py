@@ -50,7 +50,7 @@ class ConvBn(keras.layers.Layer):
 class Stem(keras.layers.Layer):
     def __init__(self, config: Config) -> None:
         super().__init__(name="stem")
-        _, width, _, self.is_large = ARCHITECTURES[config.depth]
+        _, width, _, self.is_large = ARCHITECTURES[config.model]
         self.conv = ConvBn(width, *((7, 2) if self.is_large else (3, 1)), config.bn_decay, "conv1")
         self.padding = (
             "SAME" if config.resnet_version == "slim" else [[0, 0], [1, 1], [1, 1], [0, 0]]
@@ -65,7 +65,7 @@ class Unit(keras.layers.Layer):
     def __init__(self, config: Config, inputs: int, width: int, stride: int, name: str) -> None:
         super().__init__(name=name)
         shapes = [(width, 3, stride), (width, 3, 1)]
-        if ARCHITECTURES[config.depth].is_bottleneck:
+        if ARCHITECTURES[config.model].is_bottleneck:
             shapes = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         self.convs = [ConvBn(*s, config.bn_decay, f"conv{n}") for n, s in enumerate(shapes, 1)]
         self.stride, self.outputs, self.shortcut = stride, shapes[-1][0], None
@@ -88,7 +88,7 @@ class Backbone(keras.Model):
 
     def __init__(self, config: Config) -> None:
         super().__init__(name="resnet")
-        counts, width, *_ = ARCHITECTURES[config.depth]
+        counts, width, *_ = ARCHITECTURES[config.model]
         self.stem = parallel.mark_for_recomputation(Stem(config))
         self.features, self.units = width, []
         for stage, count in enumerate(counts):

@@ -42,8 +42,6 @@ class Env:
         if self.cluster.worker_index == 0:
             print(text, flush=True)
 
-    say = info  # the released name
-
 
 def init(config: Config | None = None, timeout: float = 600) -> None:
     """Join the other workers within `timeout` seconds. A later call only changes the keys."""

@@ -59,7 +59,9 @@ class Trainer:
             raise UsageError("clipnorm needs a variable's whole gradient, so no split.")
 
     def _describe_types(self, env: Env) -> None:
-        layers = [*self.model._flatten_layers(), *([self.loss] * isinstance(self.loss, Classifier))]
+        layers = list(self.model._flatten_layers())
+        if isinstance(self.loss, Classifier):
+            layers.append(self.loss)
         if not self.config["amp.level"]:
             return
         dtype = self.config["amp.dtype"]

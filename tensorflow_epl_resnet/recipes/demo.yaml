@@ -1,10 +1,10 @@
 # Four generated shapes: shows that everything works, in under a minute on a CPU.
 dataset: sample
-depth: 8
+model: resnet8
 image_size: 32
 epochs: 8
 replicas: 2
 batch_size: 16
-lr_schedule: cosine
+schedule: cosine
 warmup_epochs: 1
-rand_crop_scale: 0.5,1
+crop_scale: 0.5,1

@@ -10,5 +10,5 @@ label_smoothing: 0.1
 weight_decay: 0.05
 warmup_epochs: 1
 optimizer: adamw
-lr_schedule: cosine
-rand_crop_scale: 0.35,1
+schedule: cosine
+crop_scale: 0.35,1

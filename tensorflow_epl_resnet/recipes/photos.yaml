@@ -1,11 +1,11 @@
 # A start for your own folders of photos: ResNet-18 from scratch at 64 px, sized for a CPU.
-depth: 18
+model: resnet18
 image_size: 64
 epochs: 15
 batch_size: 64
 optimizer: sgd
-learning_rate: 0.05
-lr_schedule: cosine
+lr: 0.05
+schedule: cosine
 warmup_epochs: 2
 weight_decay: 5e-3  # not amplified by the momentum, so like an L2 term of 5e-4
-rand_crop_scale: 0.35,1
+crop_scale: 0.35,1

@@ -3,19 +3,17 @@
 import itertools
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from common import settings
 from common.metrics import latency_ms
 from common.run import timing
-from common.scratch import scratch_folder
+from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, sample, splits, task
+from tensorflow_vnet.dataloading import cases, grid, layouts, splits, task
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
@@ -25,16 +23,6 @@ from tensorflow_vnet.engine import evaluation, tracing
 from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
-
-_ON_A_CPU = {"warmup_steps": 24}
-
-
-def _load(config: Config, group: ProcessGroup) -> tuple[Config, Task, Split]:
-    found = cases.completed(task.read(config))
-    if config.uses_patches:
-        config, data = splits.planned(config, found, (found.cases, ()), group)
-        return config, data.task, data.train
-    return config, found, splits.load_split(config, found, found.cases, group)
 
 
 def _batches(config: Config, group: ProcessGroup, loaded: Split) -> Iterator[Batch]:
@@ -50,19 +38,9 @@ def _wait() -> None:
     tf.test.experimental.sync_devices()
 
 
-def _for_device(config: Config, group: ProcessGroup) -> Config:
-    return settings.inherit(config, _ON_A_CPU, _ON_A_CPU) if group.device == "cpu" else config
-
-
-def run(config: Config, group: ProcessGroup) -> None:
-    config, log = _for_device(config, group), group.log(config.report_file)
-    if config.data or config.images:
-        config, found, loaded = _load(config, group)
-    else:
-        with scratch_folder() as scratch:
-            sample.write(scratch, cases=8, tests=0, largest=config.input_shape)
-            config, found, loaded = _load(replace(config, data=scratch), group)
-        found = replace(found, name="a generated sample")
+def run(request: Config, group: ProcessGroup) -> None:
+    config, found, loaded = resolve.for_benchmark(request, group)
+    log = group.log(config.report_file)
     log.info(
         f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "
         f"{group.device}, batch {config.batch_size}, with {found.name}."
@@ -98,15 +76,15 @@ def _predictions(config: Config, found: Task) -> Iterator[object]:
         yield forward(np.stack(list(itertools.islice(endless, config.batch_size)))).numpy()
 
 
-def as_reference(config: Config, group: ProcessGroup) -> None:
+def as_reference(request: Config, group: ProcessGroup) -> None:
     """Twice --warmup-steps steps of an untrained network, the second half timed one by one."""
-    config, log = _for_device(config, group), group.log(config.report_file)
+    config, log = resolve.for_timing(request, group), group.log(request.report_file)
     evaluation.log_settings(log, config)
     steps: Iterator[object]
     if config.exec_mode == "predict":
-        steps = _predictions(config, cases.completed(task.read(config)))
+        steps = _predictions(config, cases.completed(layouts.read(config)))
     else:
-        config, found, loaded = _load(config, group)
+        _, found, loaded = resolve.for_benchmark(config, group)
         step = TrainStep(config, group, VNet(config, len(found.modalities), len(found.labels)))
         steps = map(float, _steps(step, _batches(config, group, loaded)))
     seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait)[config.warmup_steps :]

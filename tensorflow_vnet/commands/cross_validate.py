@@ -7,20 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from common import checkpoints, settings
+from common import checkpoints
 from common.errors import UsageError
 from common.run import report, run_folder, summaries
-from tensorflow_vnet import APP, PACKAGES
+from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import folds, task
+from tensorflow_vnet.dataloading import folds, layouts
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 
-def cross_validate(config: Config, group: ProcessGroup) -> None:
+def cross_validate(request: Config, group: ProcessGroup) -> None:
+    config = resolve.for_all_folds(request)
     assert config.out
     home = config.out
     if checkpoints.newest_manifest(home):
@@ -28,10 +29,7 @@ def cross_validate(config: Config, group: ProcessGroup) -> None:
     stored = run_folder.stored_settings(home, APP) or {}
     if stored.get("seeds"):
         raise UsageError(f"{home} holds runs of several seeds. Give --seeds again.")
-    config = settings.inherit(config, stored, ["surface_tolerance"])
-    if (before := stored.get("surface_tolerance")) not in (None, config.surface_tolerance):
-        raise UsageError(f"the folds in {home} are scored at --surface-tolerance {before}.")
-    count = folds.count(config, task.read(config))
+    count = folds.count(config, layouts.read(config))
     runs = [home / f"{FOLD}{fold}" for fold in range(count)]
     with ExitStack() as stack:
         if group.is_main:

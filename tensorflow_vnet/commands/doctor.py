@@ -6,6 +6,7 @@ from common.distributed import accelerators
 from common.errors import UsageError, show
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import layouts
 from tensorflow_vnet.distributed import device, launch
 
 
@@ -14,7 +15,7 @@ def _check_cases(config: Config) -> list[str]:
     from tensorflow_vnet.dataloading.auto import planning, survey
     from tensorflow_vnet.dataloading.volumes import BadFileError
 
-    found = cases.completed(task.read(config))
+    found = cases.completed(layouts.read(config))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"
     show(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
     for note in (*found.notes, *cases.unmatched_names(found)):
@@ -27,6 +28,7 @@ def _check_cases(config: Config) -> list[str]:
     sound = {case.name: one for case, one in pairs if not isinstance(one, BadFileError)}
     measures = list(sound.values())
     sizes = {c.name: s for c, s in zip(tests, shapes, strict=True) if isinstance(s, tuple)}
+    planned = config
     try:
         grid.check_fit(config, {**{name: tuple(one.shape) for name, one in sound.items()}, **sizes})
         folds.count(config, found)
@@ -34,12 +36,13 @@ def _check_cases(config: Config) -> list[str]:
             raise UsageError(cases.NO_FOREGROUND)
         if measures and config.uses_patches:
             found = planning.with_modalities(found, measures, show)
-            show(planning.describe(config := planning.plan(config, found, measures)))
+            planned = planning.plan(config, found, measures)
+            show(planning.describe(planned))
     except UsageError as error:
         problems.append(str(error))
     seen = {name: one.profile for name, one in sound.items()}
-    warnings = profiles.warnings(config, seen, found.modalities)
-    if any(profiles.has_offset(config, one, found.modalities) for one in seen.values()):
+    warnings = profiles.warnings(planned, seen, found.modalities)
+    if any(profiles.has_offset(planned, one, found.modalities) for one in seen.values()):
         return problems + warnings  # the whole body would be clipped
     for text in warnings:
         show(f"Warning: {text}")
@@ -51,21 +54,21 @@ def run(config: Config) -> None:
     file = FOLDER / ("requirements-horovod.txt" if is_horovod else "requirements.txt")
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
     problems += launch.gloo_problems() if config.engine == "horovod" else []
+    as_trained = config
     try:
         show(f"this would run on {(chosen := device.select_device(config.device, 0, 1))}")
         problems += accelerators.unused(config.device, device.build()) if chosen == "cpu" else ()
         if config.checkpoint:
-            from tensorflow_vnet.deploy import weight_loader
+            from tensorflow_vnet import resolve
 
-            source = weight_loader.load(config, problems.append)
-            config = weight_loader.adopt(config, source)
+            as_trained, source = resolve.for_export(config, problems.append)
             show(f"{source.folder}: a V-Net for {source.modalities}, labels {source.labels}")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError, RuntimeError) as error:
         problems.append(f"TensorFlow does not load ({error}): pip install -r {file}")
     try:
-        problems += _check_cases(config) if config.data or config.images else []
+        problems += _check_cases(as_trained) if config.data or config.images else []
     except (ImportError, UsageError) as error:
         problems.append(str(error))
     doctor.conclude(problems)

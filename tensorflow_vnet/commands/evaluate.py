@@ -1,18 +1,15 @@
 """The eval command."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from common import settings
-from common.data import fingerprints
 from common.errors import UsageError
 from common.logging import Log
-from common.run import run_folder
 from common.run.evaluation_run import EvaluationRun
-from tensorflow_vnet import APP, PACKAGES
-from tensorflow_vnet.config import PLACES, SPLIT, Config
-from tensorflow_vnet.dataloading import cases, folds, sample, splits, task
+from tensorflow_vnet import APP, PACKAGES, resolve
+from tensorflow_vnet.config import SPLIT, Config
+from tensorflow_vnet.dataloading import cases, folds, layouts, splits
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
@@ -23,35 +20,18 @@ from tensorflow_vnet.engine import case_table, evaluation, figures, scores
 _MARK = 16  # characters of a case's digest that stand for its scan
 
 
-def _with_data_of_run(config: Config, source: Weights) -> Config:
-    folders = source.folder.parents[:2]
-    run = next(filter(None, (run_folder.stored_settings(folder, APP) for folder in folders)), None)
-    if not (config.data or config.images or config.dataset):
-        if not run:
-            raise UsageError("these weights come with no run, so give --data DIR.")
-        config = settings.inherit(config, run, PLACES)
-    return sample.located(config)
-
-
 def _is_own_task(source: Weights, found: Task) -> bool:
     """Names alone do not tell, since many tasks call their cases case_001 and so on."""
     stored = source.manifest["held_out"]
     if stored["sha256"] != cases.fingerprint(sorted(found.cases)):
         return False
-    marks = stored.get("trained") or _marks_in_run(source)
+    marks = stored["trained"]
     alike = (
         cases.digest(found, c)[:_MARK] == marks[c.name][:_MARK]
         for c in found.cases
         if c.name in marks
     )
     return not marks or any(alike)
-
-
-def _marks_in_run(source: Weights) -> dict[str, str]:
-    """Earlier releases kept the training scans' digests only in the run's folder."""
-    runs = [f for f in source.folder.parents[:2] if run_folder.stored_settings(f, APP)]
-    index = fingerprints.read_index(runs[0]) if runs else {}
-    return dict(index.get("train", {}))
 
 
 def _validation_cases(config: Config, sources: list[Weights], found: Task, log: Log) -> list[Case]:
@@ -62,7 +42,7 @@ def _validation_cases(config: Config, sources: list[Weights], found: Task, log: 
     own = [source for source in sources if _is_own_task(source, found)]
     held_out = [set(source.manifest["held_out"]["cases"]) for source in own]
     unseen = [case for case in found.cases if all(case.name in names for names in held_out)]
-    is_split = config.given & set(SPLIT) and config.fold != "all"
+    is_split = settings.given(config) & set(SPLIT) and config.fold != "all"
     chosen = folds.divide(config, found)[1] if is_split else unseen
     if not chosen and sources[1:]:
         raise UsageError(
@@ -82,12 +62,11 @@ def _validation_cases(config: Config, sources: list[Weights], found: Task, log: 
     return chosen
 
 
-def evaluate(config: Config, group: ProcessGroup) -> None:
+def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
-    source, *_ = sources = weight_loader.load_ensemble(config, group.info)
-    config = _with_data_of_run(config, source)
-    config = replace(weight_loader.adopt(config, source), loss=source.manifest["loss"])
-    found = weight_loader.for_task(source, task.read(config))
+    config, sources = resolve.for_evaluation(request, group)
+    source = sources[0]
+    found = weight_loader.for_task(source, layouts.read(config))
     for note in (*found.notes, *cases.unmatched_names(found)):
         group.info(note)
     chosen = _validation_cases(config, sources, found, group.log())

@@ -8,9 +8,9 @@ from common import checkpoints
 from common.cli import command_line
 from common.errors import UsageError, show
 from common.files import write_bytes
-from tensorflow_vnet import APP
+from tensorflow_vnet import APP, resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.deploy import exporting, weight_loader
+from tensorflow_vnet.deploy import exporting
 
 
 def _compress(folder: Path, archive: Path) -> None:
@@ -21,9 +21,8 @@ def _compress(folder: Path, archive: Path) -> None:
     write_bytes(archive, content.getvalue())
 
 
-def export(config: Config, folder: Path | None = None) -> None:
-    source = weight_loader.load(config, print)
-    config = weight_loader.adopt(config, source)
+def export(request: Config, folder: Path | None = None) -> None:
+    config, source = resolve.for_export(request, print)
     folder = folder or command_line.export_folder(
         config, source.folder / checkpoints.MANIFEST, source.manifest
     )

@@ -16,10 +16,10 @@ from common.errors import UsageError
 from common.files import describe_others, require_writable, walk, write_bytes
 from common.logging import Log
 from common.run import summaries
+from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, grid, itk_files, profiles, task, volumes
 from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
-from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 
@@ -143,11 +143,11 @@ def _masks(
             yield index, scan, grid.mask_from_grid(config, chances, scan.shape), chances.argmax(-1)
 
 
-def predict(config: Config, files: Sequence[Path], folder: Path, log: Log) -> None:
+def predict(request: Config, files: Sequence[Path], folder: Path, log: Log) -> None:
     """Write a mask for each scan and, under main.py, the reference's list of masks on the grid."""
     require_writable(folder / _mask_names(files, folder)[0])
-    source, *_ = sources = weight_loader.load_ensemble(config, log.info)
-    config = weight_loader.adopt(config, source)
+    config, sources = resolve.for_inference(request, log.info)
+    source = sources[0]
     predictor = Predictor.load_ensemble(config, sources, log.info)
     files = _without_later_channels(files, len(source.modalities))
     names, outputs = _mask_names(files, folder), _Outputs(folder)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common import settings
 from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
-from tensorflow_vnet import APP, PACKAGES
+from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, masks, task, volumes
+from tensorflow_vnet.dataloading import cases, folds, layouts, masks, volumes
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.dataloading.volumes import BadFileError
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
@@ -50,10 +51,11 @@ def _score(
     return scores.overlaps(mask, truth, count), distances
 
 
-def score_masks(config: Config, group: ProcessGroup) -> None:
+def score_masks(request: Config, group: ProcessGroup) -> None:
+    config = resolve.located(request)
     assert config.predictions
-    run, found = EvaluationRun(APP, PACKAGES, group), task.read(config)
-    chosen = folds.divide(config, found)[1] if config.given & set(SPLIT) else found.cases
+    run, found = EvaluationRun(APP, PACKAGES, group), layouts.read(config)
+    chosen = folds.divide(config, found)[1] if settings.given(config) & set(SPLIT) else found.cases
     predicted = _predictions(config.predictions, chosen)
     if lost := [case.name for case in chosen if case not in predicted]:
         run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)
@@ -75,7 +77,7 @@ def score_masks(config: Config, group: ProcessGroup) -> None:
         meter.add_mask(item, overlap)
         meter.surfaces[item] = distances
     case_table.check_place(config.out)
-    with run.open(replace(config, images=config.images or config.masks), **LOG_STYLE) as log:
+    with run.open(config, **LOG_STYLE) as log:
         details = case_table.summary_keys(meter, config.surface_tolerance)
         where = case_table.write_if_asked(run.out, list(results), meter)
         sections = partial(figures.tables, list(results), meter)

@@ -5,18 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from common import checkpoints, settings
 from common.data import datasets
 from common.errors import UsageError
 from common.run import report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
-from tensorflow_vnet import APP, PACKAGES
-from tensorflow_vnet.config import PLAN, Config
-from tensorflow_vnet.dataloading import splits
+from tensorflow_vnet import APP, PACKAGES, resolve
+from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.splits import Data
-from tensorflow_vnet.deploy import exporting, inference, weight_loader
+from tensorflow_vnet.deploy import exporting, inference
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
@@ -27,19 +25,17 @@ from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.modeling.networks import compute_type
 
 
-def train(config: Config, group: ProcessGroup) -> None:
-    progress = TrainingState()
-    if config.out and (run_folder.stored_settings(config.out, APP) or {}).get("fold") == "all":
-        raise UsageError(f"{config.out} holds a run with --fold all. Choose another --out.")
-    if config.replicas not in (None, group.size):
-        group.info(f"The recipe is for {config.replicas} processes, and this run has {group.size}.")
-    config, source = _with_source(replace(config, replicas=group.size), group)
-    config, data = splits.load(config, group)
+def train(request: Config, group: ProcessGroup) -> None:
+    if request.out and (run_folder.stored_settings(request.out, APP) or {}).get("fold") == "all":
+        raise UsageError(f"{request.out} holds a run with --fold all. Choose another --out.")
+    if request.replicas not in (None, group.size):
+        group.info(
+            f"The recipe is for {request.replicas} processes, and this run has {group.size}."
+        )
+    config, data, source = resolve.for_training(request, group)
     reserved = (CHECKPOINTS, LATEST, case_table.FILE)
-    with TrainingRun(APP, PACKAGES, config, data, group, progress, reserved) as run:
-        config = run.with_saving_of_run(config)
-        run.require_same_size()
-        if not run.is_finished(config):
+    with TrainingRun(APP, PACKAGES, config, data, group, TrainingState(), reserved) as run:
+        if not run.is_finished():
             _run_epochs(run, _start(run, config, group, data, source))
     legend = case_table.describe(run.summary)
     run.print_result("train --recipe auto --data FOLDER", before=legend and f"\n{legend}")
@@ -75,25 +71,6 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         _finish(run, state, predictor, meter)
 
 
-def _with_source(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
-    """Load a warm start's weights and settings, unless the run has its own checkpoint.
-
-    A run keeps the plan that it began with.
-    """
-    assert config.out
-    if stored := checkpoints.newest_manifest(config.out).get("settings"):
-        if config.checkpoint:
-            config = settings.inherit(config, stored, ["fit"])  # it decides which the others are
-            names = (*config.stored_network, *config.stored_preprocessing)
-            config = settings.inherit(config, stored, names)
-        is_planned = config.uses_patches and stored.get("fit") == "patch"
-        return settings.inherit(config, stored, PLAN if is_planned else ()), None
-    if not config.checkpoint:
-        return config, None
-    source = weight_loader.load(config, group.info)
-    return weight_loader.adopt(config, source, replans=True), source
-
-
 def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: Data, source: Weights | None
 ) -> State:
@@ -106,12 +83,12 @@ def _start(
     details: dict[str, object] = {"engine": group.engine}
     if config.uses_patches:
         details |= {"plan": planning.stored(config), "precision": compute_type(config).name}
-    run.start(config, exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
+    run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
     for line in (_opening(state), *(f"Warning: {text}" for text in data.warnings)):
         run.log.info(line)
     if config.uses_patches and run.epochs():
-        run.log.info(f"{planning.describe(config)}\n{forecast.describe(state)}")
+        run.log.info(forecast.describe(state))
     return state
 
 

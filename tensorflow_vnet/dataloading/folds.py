@@ -86,14 +86,9 @@ def _by_units(config: Config, cases: Sequence[Case], units: list[str]) -> Sides:
 def split(config: Config, cases: Sequence[Case]) -> Sides:
     """Return the training and the validation cases, each in the task's order."""
     names = [case.name for case in cases]
-    if all(name.endswith(FIRST_CHANNEL) for name in names):  # nnU-Net sorts without it
-        names = [name.removesuffix(FIRST_CHANNEL) for name in names]
+    if all(name.endswith(FIRST_CHANNEL) for name in names):
+        names = [name.removesuffix(FIRST_CHANNEL) for name in names]  # nnU-Net sorts without it
     return _by_units(config, cases, _patients(config.group_by, cases) if config.group_by else names)
-
-
-def split_by_whole_names(config: Config, cases: Sequence[Case]) -> Sides:
-    """The folds of runs from before a task's own folds and nnU-Net's endings were heeded."""
-    return _by_units(config, cases, [case.name for case in cases])
 
 
 def _listed(path: Path) -> list[Mapping[str, set[str]]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common import watchdog
-from common.data.labels import NameIndex
+from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import describe_others, entries, read_text, walk
 from tensorflow_vnet.config import ORGANS, Config
@@ -121,7 +121,8 @@ def by_stem(folder: Path, others: Counter[str] | None = None) -> dict[str, Path]
     files: dict[str, Path] = {}
     for name in walk(folder, volumes.SUFFIXES, Counter() if others is None else others):
         stem = volumes.stem(name)  # Slicer saves CASE.seg.nrrd beside CASE.nrrd
-        stem += "_seg" * (volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem))
+        if volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem):
+            stem += "_seg"
         if (first := files.setdefault(stem, folder / name)) != folder / name:
             raise UsageError(f"{first} and {folder / name} have the same name. Keep one.")
     return files
@@ -219,5 +220,5 @@ def _by_organ(config: Config, root: Path, folders: list[Path]) -> Task:
             raise UsageError(f"{folder} must hold one scan beside {ORGANS}, such as ct.nii.gz.")
         cases.append(Case(folder.name, scans[0], folder / ORGANS))
     is_ct = all(volumes.stem(case.image.name).lower() == "ct" for case in cases)
-    modalities = config.modality.split(",") if config.modality else ["CT"] * is_ct
+    modalities = config.modality.split(",") if config.modality else ["CT"] if is_ct else []
     return Task(root.name, task.named_labels(config.labels), modalities, cases)

@@ -1,7 +1,6 @@
-"""The generated sample: a Decathlon task of noisy volumes with a bright and a dark body."""
+"""The data that --dataset names. The sample has noisy volumes with a bright and a dark body."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,14 @@ from numpy.typing import NDArray
 
 from common.data import datasets
 from common.files import cache_folder, write_json
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import HIPPOCAMPUS
 
 
-def located(config: Config) -> Config:
-    """The configuration with --data set, if it names a data set."""
-    if config.dataset != datasets.SAMPLE:
-        return datasets.located(config)
-    return replace(config, data=datasets.create_once(cache_folder() / "sample-volumes", write))
+def locate(name: str) -> Path:
+    """Return the folder of a named data set, which is generated or downloaded on first use."""
+    if name == datasets.SAMPLE:
+        return datasets.create_once(cache_folder() / "sample-volumes", write)
+    return datasets.download(HIPPOCAMPUS)
 
 
 def _draw(shape: Sequence[int], random: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -11,7 +11,7 @@ from common.data import fingerprints
 from common.data.fingerprints import Index
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, folds, profiles, task
+from tensorflow_vnet.dataloading import cases, folds, layouts, profiles, task
 from tensorflow_vnet.dataloading.auto import patches, planning, resampling, survey
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch, Cases
@@ -33,6 +33,11 @@ class Data:
     def skipped(self) -> int:
         return self.train.skipped + self.val.skipped
 
+    @property
+    def used_classes(self) -> list[str]:
+        """None, since the masks' contents identify the labels."""
+        return []
+
     def index(self) -> Index:
         return self._index
 
@@ -52,9 +57,11 @@ class Data:
 
 
 def _divide(config: Config, found: Task, manifest: Mapping[str, Any]) -> folds.Sides:
-    if manifest and config.fold is not None:  # a run keeps the folds of the release that began it
-        train, val = folds.split_by_whole_names(config, found.cases)
-        if [case.name for case in val] == manifest.get("held_out", {}).get("cases"):
+    """A run that resumes keeps the cases that it held out, whatever the task's folds now are."""
+    if held_out := set(manifest.get("held_out", {}).get("cases", ())):
+        val = [case for case in found.cases if case.name in held_out]
+        train = [case for case in found.cases if case.name not in held_out]
+        if (len(train), len(val)) == (manifest["data"]["train"], len(held_out)):
             return train, val
     return folds.divide(config, found)
 
@@ -116,7 +123,7 @@ def planned(
 
 def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
     """Return the data, and the configuration with its plan if it trains on patches."""
-    found = task.read(config)
+    found = layouts.read(config)
     for note in found.notes:
         group.info(note)
     if config.exec_mode == "train_and_predict":
@@ -145,7 +152,3 @@ def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
     warnings = profiles.warnings(config, named_profiles(data.train, data.val), data.task.modalities)
     data = replace(data, warnings=tuple(warnings))
     return config, _as_begun(data, began, manifest["data"]) if began else data
-
-
-def load_data(config: Config, group: ProcessGroup) -> Data:
-    return load(config, group)[1]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import UsageError
-from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import volumes
 
 INDEX = "dataset.json"
@@ -94,15 +93,3 @@ def require_tests(found: Task) -> list[Path]:
             "predict FILES --checkpoint RUN."
         )
     return found.tests
-
-
-def read(config: Config) -> Task:
-    from tensorflow_vnet.dataloading import layouts  # it builds on this module
-
-    return layouts.read(config)
-
-
-def split(config: Config, cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
-    from tensorflow_vnet.dataloading import folds
-
-    return folds.split(config, cases)

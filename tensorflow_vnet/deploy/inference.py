@@ -75,10 +75,6 @@ class Predictor:
 
         return cls(config, forward) if members[1:] else members[0]
 
-    @classmethod
-    def of(cls, config: Config, source: Weights, say: Callable[[str], None]) -> "Predictor":
-        return cls.load(config, source, say)  # the released form
-
     def _logits(self, volumes: NDArray[np.float32]) -> NDArray[np.float32]:
         logits = np.asarray(self.forward(np.ascontiguousarray(volumes)))
         if not np.isfinite(logits).all():

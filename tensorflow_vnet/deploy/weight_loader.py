@@ -67,7 +67,7 @@ class Weights(Checkpoint):
     def with_network(self, config: Config) -> Config:
         """Return `config` with the settings of this network, whatever it had."""
         stored = self.manifest["network"]
-        return settings.inherit(replace(config, given=config.given - set(stored)), stored, stored)
+        return settings.overrule(config, weights=stored)
 
     def network(self, config: Config) -> Network:
         network = build_network(config, len(self.modalities), len(self.labels))
@@ -110,60 +110,6 @@ def fold_runs(place: Path) -> list[Path]:
     return sorted(run for run in runs if checkpoints.newest_manifest(run))
 
 
-def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
-    """Load each network that is named; a run of all folds stands for those."""
-    assert config.checkpoint
-    named = dict.fromkeys((config.checkpoint, *config.ensemble))
-    for place in filter(fold_runs, named):
-        if not run_folder.read_summary(place):
-            warn(f"Warning: {place} has not finished its folds. Run its training again to go on.")
-    places = [run for place in named for run in fold_runs(place) or [place]]
-    first, *others = sources = [load(replace(config, checkpoint=p), warn) for p in places]
-    wanted = adopt(config, first)
-    for other in others:
-        own = adopt(config, other)
-        # The first network's other settings suit the rest too.
-        names = ("fit", "spacing", "normalization", "ct_window", "ct_statistics", "input_shape")
-        differences = [settings.flag(n) for n in names if getattr(own, n) != getattr(wanted, n)]
-        differences += ["labels"] * conflict(first.labels, other.labels)
-        differences += ["channels"] * (len(first.modalities) != len(other.modalities))
-        if differences:
-            raise UsageError(
-                f"{first.folder} and {other.folder} differ in {', '.join(differences)}. The "
-                "networks of an ensemble share their labels and their preprocessing."
-            )
-    if places != [config.checkpoint]:
-        warn(f"An ensemble of {', '.join(str(summaries.shown(one.folder)) for one in sources)}")
-    return sources
-
-
-def adopt(config: Config, source: Weights, replans: bool = False) -> Config:
-    """Take the source's network and preprocessing, where recipe and flags leave them open.
-
-    A training on patches `replans`: it keeps the network, and measures the rest on its own data.
-    """
-    network = source.manifest["network"]
-    stored = {**network, **source.manifest["preprocessing"]}
-    config = settings.inherit(config, stored, ["fit"])
-    if config.uses_patches != (stored.get("fit") == "patch"):
-        raise UsageError(
-            f"{source.folder} has --fit {stored.get('fit', 'resize')}, and --fit {config.fit} "
-            "takes another network. Give other weights, or the recipe that made these."
-        )
-    replans &= config.uses_patches
-    names = config.stored_network + (() if replans else config.stored_preprocessing)
-    config = settings.inherit(config, stored, names)
-    for name in config.stored_network:
-        if settings.to_json_value(getattr(config, name)) != network[name]:
-            raise UsageError(
-                f"{source.folder} has {settings.flag(name)} {network[name]}. "
-                "Pass that or leave the setting out, or give other weights."
-            )
-    if not replans:
-        config.check_network()
-    return config
-
-
 def conflict(first: dict[int, str], second: dict[int, str]) -> bool:
     """Whether two sets of labels differ in their values, or in names that both have."""
     if list(first) != list(second):
@@ -185,3 +131,17 @@ def for_task(source: Weights, found: Task) -> Task:
     if found.modalities and len(found.modalities) != len(source.modalities):
         raise UsageError(f"the network takes {source.modalities}; the data has {found.modalities}.")
     return replace(found, labels=found.labels or source.labels, modalities=source.modalities)
+
+
+def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
+    """Load each network that is named; a run of all folds stands for those."""
+    assert config.checkpoint
+    named = dict.fromkeys((config.checkpoint, *config.ensemble))
+    for place in filter(fold_runs, named):
+        if not run_folder.read_summary(place):
+            warn(f"Warning: {place} has not finished its folds. Run its training again to go on.")
+    places = [run for place in named for run in fold_runs(place) or [place]]
+    sources = [load(replace(config, checkpoint=place), warn) for place in places]
+    if places != [config.checkpoint]:
+        warn(f"An ensemble of {', '.join(str(summaries.shown(one.folder)) for one in sources)}")
+    return sources

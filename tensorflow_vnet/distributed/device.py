@@ -8,6 +8,7 @@ from common import machine
 from common.distributed import accelerators
 from common.errors import UsageError
 from common.logging import quiet
+from tensorflow_vnet.distributed import cuda
 
 _VARIABLES = {
     "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on some CPUs, where it triples the speed
@@ -30,7 +31,7 @@ def load() -> Any:
     is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
     for name, value in (_VARIABLES if is_verbose else _VARIABLES | _SILENCE).items():
         os.environ.setdefault(name, value)
-    accelerators.preload_cusolver()
+    cuda.preload_cusolver()
     with quiet():
         import tensorflow as tf
 
@@ -42,7 +43,7 @@ def load() -> Any:
 
 
 def build() -> accelerators.Build:
-    found = accelerators.tensorflow_build(load().test.is_built_with_cuda())
+    found = cuda.tensorflow_build(load().test.is_built_with_cuda())
     cause = "beside Horovod it needs the machine's CUDA 12 and cuDNN 8. Put them on LD_LIBRARY_PATH"
     return found._replace(gpu_cause=cause) if machine.installed("horovod") else found
 

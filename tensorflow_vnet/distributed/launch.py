@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
-from common.distributed import spawn, supervisor
+from common.distributed import supervisor
 from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.distributed import spawn
 
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
 

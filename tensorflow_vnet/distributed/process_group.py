@@ -65,13 +65,8 @@ class ProcessGroup:
     def broadcast(self, variables: Sequence[tf.Variable]) -> None:
         self.average_variables(variables, weight=self.size * self.is_main)
 
-    def agree(self, variables: Sequence[tf.Variable], on_leader: bool = False) -> None:
-        (self.broadcast if on_leader else self.average_variables)(variables)  # the released form
-
     def info(self, text: str) -> None:
         Log(active=self.is_main).info(text)
-
-    leads, say, sum = is_main, info, all_reduce_sum  # the released names
 
     def log(self, file: Path | None = None, events: Path | None = None) -> Log:
         return Log(file, events, self.is_main, **LOG_STYLE)

@@ -79,4 +79,6 @@ def describe(summary: Mapping[str, Any]) -> str:
             f"{label}: HD95 {hd95:.2f} mm, surface Dice {dice:.4f} at {found['tolerance_mm']:g} mm"
             + (f"; HD95 leaves out {lone} cases where only one mask has it" if lone else "")
         )
-    return "\n".join(lines + [scores.LEGEND] * ("soft_dice" in summary.get("metrics", ())))
+    if "soft_dice" in summary.get("metrics", ()):
+        lines.append(scores.LEGEND)
+    return "\n".join(lines)

@@ -88,7 +88,13 @@ def test_a_log_drops_a_torn_line_and_never_appends_to_another_file(tmp_path, cap
     assert path.read_text() == "my notes"
 
 
-APPS_OWN = {"app": "a", "network": {"depth": 8}, "preprocessing": {}, "classes": [], "settings": {}}
+APPS_OWN = {
+    "app": "a",
+    "network": {"depth": 8},
+    "preprocessing": {"image_size": 8},
+    "classes": [],
+    "settings": {},
+}
 APPS_OWN |= {"weights_sha256": "", "data": {}, "samples": 1, "seconds": 1}
 
 
@@ -98,9 +104,10 @@ def test_a_manifest_with_another_epoch_or_without_a_key_is_damaged(tmp_path, has
     for epoch in (0, 1):
         details = APPS_OWN | {"epoch": epoch, "history": [{"epoch": epoch}]}
         saved = checkpoints.save(tmp_path / f"net/{epoch}", writing("weights"), details)
-        manifest = {
-            k: v for k, v in saved.manifest.items() if has_checksum or k != "manifest_sha256"
-        }
+        manifest = dict(saved.manifest)
+        if not has_checksum:
+            del manifest["manifest_sha256"]
+            manifest["format_version"] = 1
         if epoch == 1 and edit == "epoch":
             manifest["epoch"] = 7
         elif epoch == 1:

@@ -1,5 +1,11 @@
+import importlib
 import re
+from pathlib import Path
 
+import pytest
+import yaml
+
+from common import settings
 from common.cli import recipes
 from tools import results
 
@@ -30,3 +36,24 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
                 assert anchor in slugs, (page, link)
+
+
+DOCUMENTED = yaml.safe_load(Path(__file__).with_name("documented.yaml").read_text())
+
+
+@pytest.mark.parametrize("app", DOCUMENTED)
+def test_the_documented_commands_and_flags_are_still_there(app):
+    commands = importlib.import_module(f"{app}.arguments").GROUPS
+    known = settings.spellings(importlib.import_module(f"{app}.config").Config)
+    assert set(DOCUMENTED[app]["commands"].split()) <= commands.keys()
+    assert set(DOCUMENTED[app]["flags"].split()) <= set(map(settings.flag, known))
+
+
+@pytest.mark.parametrize("app", sorted(DOCUMENTED.keys() - {"tensorflow_vnet"}))
+def test_the_classifiers_share_one_vocabulary(app):
+    words = "train --data x --model resnet18 --image-size 64 --lr 0.5 --schedule cosine"
+    config = importlib.import_module(f"{app}.arguments").read(
+        [*words.split(), "--crop-scale=.5,1"]
+    )[1]
+    assert (config.model.lower(), config.image_size, config.lr) == ("resnet18", 64, 0.5)
+    assert (config.schedule.lower(), config.crop_scale) == ("cosine", (0.5, 1))

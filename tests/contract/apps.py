@@ -15,14 +15,13 @@ class App:
     kind: Images | Volumes
     recipe: dict  # a tiny training
     demo_score: float
-    diverging: tuple[str, ...]  # flags that make the loss overflow
     weights_suffix: str
     read_weights: Callable[[Path], dict]
     export_suffixes: frozenset[str]
     wrong_collective: tuple[str, str, str]  # a file, code in it, and code that exchanges wrongly
     turns_sigint_into_sigterm: bool = False  # MindSpore does, while a graph runs
     notices_a_lost_machine: bool = True  # or only at --rank-timeout
-    resnet18: tuple[str, ...] = ()  # its flags, in an app that starts from the hub's weights
+    has_training_tools: bool = False  # the probe, frozen stages, mixup and so on
 
     @property
     def accumulates(self):
@@ -57,7 +56,7 @@ APPS = [
         framework="paddle",
         kind=Images(),
         recipe={
-            "model_arch_name": "ResNet8",
+            "model": "ResNet8",
             "image_shape": "3,16,16",
             "batch_size": 8,
             "replicas": 2,
@@ -66,11 +65,10 @@ APPS = [
             "save_interval": 0,
         },
         demo_score=0.9,
-        diverging=("--lr", "1e30"),
         weights_suffix=".pdparams",
         read_weights=lambda path: pickle.loads(path.read_bytes()),
         export_suffixes=frozenset({".json", ".pdiparams", ".onnx"}),
-        resnet18=("--model-arch-name", "ResNet18"),
+        has_training_tools=True,
         wrong_collective=("engine/program.py", "and index < count", "and index <= count"),
     ),
     App(
@@ -78,20 +76,19 @@ APPS = [
         framework="torch",
         kind=Images(),
         recipe={
-            "architecture": "ResNet8",
-            "input_size": 16,
+            "model": "ResNet8",
+            "image_size": 16,
             "batch_size": 8,
             "replicas": 2,
             "repeats": 2,
-            "learning_rate": 0.01,
+            "lr": 0.01,
             "precision": "float32",  # bfloat16 would magnify the rounding that tests allow
         },
         demo_score=0.9,
-        diverging=("--learning-rate", "1e30"),
         weights_suffix=".pth",
         read_weights=read_torch_weights,
         export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
-        resnet18=("--architecture", "ResNet18"),
+        has_training_tools=True,
         wrong_collective=("engine/trainer.py", "and index < count", "and index <= count"),
     ),
     App(
@@ -106,12 +103,11 @@ APPS = [
             "train_split": 0.75,
             "shuffle_split": False,
             "optimizer": "adamw",
-            "base_lr": 0.01,
+            "lr": 0.01,
             "bn_decay": 0.8,
             "augment": True,
         },
         demo_score=0.8,
-        diverging=("--base-lr", "1e30"),
         weights_suffix=".data-00000-of-00001",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
@@ -122,15 +118,14 @@ APPS = [
         framework="mindspore",
         kind=Images(),
         recipe={
-            "net_name": "resnet8",
-            "train_image_size": 16,
+            "model": "resnet8",
+            "image_size": 16,
             "batch_size": 8,
             "warmup_epochs": 1,
             "t_schedule": "step",
             "t_end_time": 0.75,
         },
         demo_score=0.9,
-        diverging=("--lr-max", "1e30"),
         weights_suffix=".ckpt",
         read_weights=read_mindspore_weights,
         export_suffixes=frozenset({".json", ".slb", ".mindir", ".onnx"}),
@@ -147,7 +142,7 @@ APPS = [
         framework="keras",
         kind=Images(),
         recipe={
-            "depth": 8,
+            "model": "resnet8",
             "image_size": 16,
             "batch_size": 8,
             "replicas": 2,
@@ -157,11 +152,10 @@ APPS = [
             "split": True,
         },
         demo_score=0.9,
-        diverging=("--learning-rate", "1e30"),
         weights_suffix=".data-00000-of-*",
         read_weights=read_tensorflow_weights,
         export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
-        resnet18=("--depth", "18"),
+        has_training_tools=True,
         wrong_collective=(
             "parallel/cluster.py",
             'self._reduce(x, "Add")',

@@ -13,6 +13,16 @@ UNDER_TEST = [a for a in APPS if (a.name == CHOSEN if CHOSEN else find_spec(a.fr
 assert UNDER_TEST, "the app needs an entry in tests/contract/apps.py"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """What common/ does alike for all apps runs in the quickest, and in the rest for a release."""
+    for item in items:
+        if item.get_closest_marker("in_one_app"):
+            app = item.callspec.params["driver"]
+            if app.name != "paddle_resnet":
+                item.add_marker(pytest.mark.release)
+
+
 @pytest.fixture(scope="session", params=UNDER_TEST, ids=lambda app: app.name)
 def driver(request, tmp_path_factory):
     app = request.param

@@ -5,18 +5,14 @@ from contextlib import closing
 
 import pytest
 
-from common.data.datasets import write_sample
+from common.images.sets import write_sample
 from tests.contract.conftest import UNDER_TEST
 from tools.benchmark import sides, turns
 
-SMALL = {
-    sides.FIXRES: "--architecture ResNet8 --input-size 32",
-    sides.PADDLE: "--model-arch-name ResNet8 --crop-size 32",
-    sides.EPL: "--depth 8 --image-size 32",
-}
+SMALL = "--model resnet8 --image-size 32"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("app", UNDER_TEST, ids=lambda app: app.name)
 def test_each_step_of_a_timed_command_prints_a_line(app, tmp_path, monkeypatch):
     monkeypatch.setattr(sides, "python", lambda _: sys.executable)
@@ -26,10 +22,10 @@ def test_each_step_of_a_timed_command_prints_a_line(app, tmp_path, monkeypatch):
         sample.write(tmp_path, cases=10, tests=0, largest=(14, 16, 12))
         flags = "--log-every 1 --epochs 1 --batch-size 3 --base-width 2"
         side, steps = sides.ours(app.name, tmp_path, flags), 3
-    elif app.name in SMALL:
+    elif app.name in (sides.FIXRES, sides.PADDLE, sides.EPL):
         write_sample(tmp_path, train=4, val=1)
         classes = len(list((tmp_path / "train").iterdir()))
-        side = sides.resnet50(app.name, tmp_path, f"{SMALL[app.name]} --epochs 1", batch=4)
+        side = sides.resnet50(app.name, tmp_path, f"{SMALL} --epochs 1", batch=4)
         steps = classes
     else:
         pytest.skip("it has no peer")

@@ -22,6 +22,7 @@ def test_an_export_alone_predicts_as_its_checkpoint(driver, unbroken, copy, tmp_
     kind.check_predictions(driver.data, *outs, summary(unbroken)["metrics"])
 
 
+@pytest.mark.slow
 def test_benchmark_needs_no_data_and_touches_no_run(driver):
     before = set(driver.home.rglob("*"))
     text = driver.start("benchmark", "--recipe", driver.recipe).finish().out
@@ -31,6 +32,7 @@ def test_benchmark_needs_no_data_and_touches_no_run(driver):
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     data = shutil.copytree(driver.data, tmp_path / "data")
     cut, empty = (driver.app.kind.files(data, split)[0] for split in ("train", "val"))
@@ -45,6 +47,7 @@ def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     assert summary(out)["skipped_files"] == 2
 
 
+@pytest.mark.in_one_app
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -62,7 +65,7 @@ def test_wrong_flags_are_named_and_nothing_is_written(driver, tmp_path, flags, n
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_profile_has_the_frameworks_trace_and_shows_the_convolutions(driver):
     text = driver.start("benchmark", "--recipe", driver.recipe, "--profile").finish().out
     rows = re.findall(r"^(\S.*?) +[\d.]+ +([\d.]+)%$", text, re.MULTILINE)

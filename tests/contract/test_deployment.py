@@ -1,6 +1,7 @@
 """An export without its framework: reprise-predict, the Classifier class and export --int8."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from PIL import Image
 from common import checkpoints
 from common.deploy.classifier import Classifier
 from common.errors import UsageError
+from tests import examples
 from tests.contract.driver import ROOT, summary
 
 WITHOUT_FRAMEWORKS = """
@@ -57,25 +59,21 @@ def test_reprise_predict_answers_as_the_app(driver, unbroken, photos):
         assert one["scores"] == pytest.approx(other["scores"], abs=5e-3)
 
 
-def test_the_class_takes_paths_images_and_pixels_and_an_older_manifest(copy, photos):
+def test_the_class_takes_paths_images_and_pixels(copy, photos):
     file, classifier = photos / "00.jpg", Classifier(copy, int8=False)
     forms = [file, str(file), Image.open(file), np.asarray(Image.open(file))]
     (alone,) = classifier.predict(file)
     assert [classifier.predict(form) for form in forms] == [[alone]] * 4
     assert [one.label for one in classifier.predict(forms)] == [alone.label] * 4
     assert classifier.logits([]).shape == (0, 4)
-    export = checkpoints.open_export(copy)
-    newer = ("inference", "activation_ranges")
-    details = {key: value for key, value in export.details.items() if key not in newer}
-    write = lambda into: (into / classifier.file.name).write_bytes(classifier.file.read_bytes())  # noqa: E731
-    checkpoints.save_export(photos / "older", write, details)
-    assert Classifier(photos / "older").predict(file) == [alone]
+    assert Classifier(copy, False, 1, True).predict(file)[0].label == alone.label
     classifier.file.write_bytes(b"other")
     for place, named in ((copy, "checksum"), (photos, "holds no export")):
         with pytest.raises(UsageError, match=named):
             Classifier(place, int8=False)
 
 
+@pytest.mark.slow
 def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path):
     driver.start("export", "--checkpoint", copy, "--data", driver.data).refused("--int8")
     printed = driver.start("export", "--checkpoint", copy, "--int8").finish().out
@@ -91,3 +89,12 @@ def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path)
     driver.start("eval", "--checkpoint", export, "--out", tmp_path / "scores").finish()
     assert summary(tmp_path / "scores")["metrics"] == stated["metrics"]
     driver.start("eval", "--checkpoint", export, "--nproc", 2).refused("--nproc", "INT8")
+
+
+def test_the_example_of_the_docs(unbroken, photos, tmp_path, monkeypatch, capsys):
+    shutil.copytree(unbroken / "export", tmp_path / "runs/own-data/export")
+    image = Image.open(shutil.copy(photos / "00.jpg", tmp_path / "rose.jpg"))
+    monkeypatch.chdir(tmp_path)
+    names = examples.run("docs/deployment.md", pillow_image=image, rgb_pixels=np.asarray(image))
+    first, *others = capsys.readouterr().out.splitlines()
+    assert others == [first] * 2 and first.split()[0] in names["classifier"].classes

@@ -13,6 +13,7 @@ SELF_TEST = ("doctor", "--self-test", "--nproc", 2, "--switches", "defaults", "-
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_the_self_test_passes_on_two_processes(driver, tmp_path):
     done = driver.start(*SELF_TEST, tmp_path).finish(seconds=900)
     assert [line.split()[1] for line in done.out.splitlines() if "defaults" in line] == ["ok"]
@@ -25,7 +26,7 @@ def test_the_self_test_passes_on_two_processes(driver, tmp_path):
     assert row["losses"] == pytest.approx(row["expected_losses"], rel=row["limits"]["loss"])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_self_test_fails_when_a_collective_is_wrong(driver, tmp_path):
     for folder in ("common", driver.app.name):
         others = shutil.ignore_patterns(".*", "runs", "results")
@@ -42,8 +43,9 @@ def test_the_self_test_fails_when_a_collective_is_wrong(driver, tmp_path):
     assert row["errors"]["weights"] > row["limits"]["weights"]
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="the framework would use the real card")
 @pytest.mark.slow
+@pytest.mark.in_one_app
+@pytest.mark.skipif(DEVICE != "cpu", reason="the framework would use the real card")
 def test_a_card_that_cannot_be_used_is_named_before_and_after_training(driver, tmp_path):
     variables = {"PATH": nvidia_smi(tmp_path / "bin", "470.256.02", "3.7")}
     variables["CUDA_VISIBLE_DEVICES"] = "99"  # not a real card either

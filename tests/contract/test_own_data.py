@@ -7,6 +7,7 @@ from PIL import Image
 from tests.contract.driver import summary
 
 
+@pytest.mark.in_one_app
 def test_deep_and_transparent_files_in_a_test_folder_score_as_their_twins(
     driver, unbroken, tmp_path
 ):
@@ -40,6 +41,7 @@ def test_deep_and_transparent_files_in_a_test_folder_score_as_their_twins(
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_after_few_steps_the_statistics_are_recomputed_and_nothing_else_changes(
     driver, unbroken, tmp_path
 ):

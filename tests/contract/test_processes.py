@@ -35,6 +35,7 @@ def on_two_machines(driver):
     return out
 
 
+@pytest.mark.slow
 def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, on_two_machines):
     if driver.app.accumulates:
         assert_same_training(driver, on_two_machines, unbroken)
@@ -43,12 +44,14 @@ def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, 
         assert summary(on_two_machines)["examples"] == driver.app.kind.sizes["val"]
 
 
+@pytest.mark.slow
 def test_the_logs_do_not_list_the_environment(on_two_machines):
     logs = [file.read_text() for file in (on_two_machines / "logs").iterdir()]
     assert len(logs) == 4 and not any("CONTRACT_MARK" in text for text in logs)
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_path):
     first = driver.train(tmp_path, "--nproc", 2)
     first.wait_for_checkpoint(tmp_path)
@@ -63,6 +66,7 @@ def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_p
         driver.assert_same_weights(tmp_path, on_two_machines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "batch"), [(1, 1), (2, 5)])
 def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
     driver, unbroken, tmp_path, processes, batch
@@ -76,8 +80,9 @@ def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
     )
 
 
-@pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
 @pytest.mark.slow
+@pytest.mark.in_one_app
+@pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
 def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
     run = driver.train(tmp_path, *ENDLESS, "--nproc", processes)
     run.wait_for_checkpoint(tmp_path)
@@ -89,6 +94,7 @@ def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
     patience = 600 if driver.app.notices_a_lost_machine else 45
     master, flags = free_master(), (*ENDLESS, "--rank-timeout", patience)
@@ -104,8 +110,9 @@ def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
         assert "--rank-timeout" in first.finish(1).err
 
 
-@pytest.mark.parametrize("ranks", [(0,), (0, 0)], ids=["absent", "doubled"])
 @pytest.mark.slow
+@pytest.mark.in_one_app
+@pytest.mark.parametrize("ranks", [(0,), (0, 0)], ids=["absent", "doubled"])
 def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, ranks):
     master = free_master()
     started = [node(driver, tmp_path, rank, master, "--rank-timeout", 7) for rank in ranks]
@@ -116,8 +123,9 @@ def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, rank
     assert not checkpoints(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_training(driver, tmp_path):
-    assert "not finite" in driver.train(tmp_path, *driver.app.diverging).finish(1).err
+    assert "not finite" in driver.train(tmp_path, "--lr", "1e30").finish(1).err
     assert summary(tmp_path)["status"] == "failed"
     if checkpoints(tmp_path):
         assert all(np.isfinite(values).all() for values in driver.weights(tmp_path).values())

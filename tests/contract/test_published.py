@@ -12,25 +12,25 @@ from tests.known_logits import PRETRAINED
 from tools import results
 
 # As the vendors' scripts, configuration files and READMEs state them.
-NVIDIA = {"model_arch_name": "ResNet50", "epochs": 90, "replicas": 8, "batch_size": 256}
+NVIDIA = {"model": "ResNet50", "epochs": 90, "replicas": 8, "batch_size": 256}
 NVIDIA |= {"lr": 0.256, "momentum": 0.875, "weight_decay": 3.0517578125e-05, "warmup_epochs": 5}
-NVIDIA |= {"label_smoothing": 0.1, "bn_weight_decay": False, "crop_size": 224, "resize_short": 256}
+NVIDIA |= {"label_smoothing": 0.1, "bn_weight_decay": False, "image_size": 224, "resize_short": 256}
 AMP = NVIDIA | {"amp": True, "scale_loss": 128, "use_dynamic_loss_scaling": True}
 AMP |= {"data_layout": "NHWC"}
-FIXRES = {"architecture": "ResNet50", "replicas": 8, "batch_size": 64, "momentum": 0.9}
+FIXRES = {"model": "ResNet50", "replicas": 8, "batch_size": 64, "momentum": 0.9}
 FIXRES |= {"weight_decay": 1e-4, "resize": "height", "schedule": "step", "step_epochs": 30}
-FINETUNE = FIXRES | {"stage": "finetune", "input_size": 384, "learning_rate": 1e-3}
-TORCHVISION = {"epochs": 600, "replicas": 8, "batch_size": 128, "learning_rate": 0.5 * 64 / 1024}
+FINETUNE = FIXRES | {"stage": "finetune", "image_size": 384, "lr": 1e-3}
+TORCHVISION = {"epochs": 600, "replicas": 8, "batch_size": 128, "lr": 0.5 * 64 / 1024}
 TORCHVISION |= {"schedule": "cosine", "warmup_epochs": 5, "weight_decay": 2e-5, "repeats": 4}
 TORCHVISION |= {"label_smoothing": 0.1, "mixup": 0.2, "cutmix": 1, "random_erasing": 0.1}
 TORCHVISION |= {"trivial_augment": True, "bn_weight_decay": False, "train_size": 176}
-HUAWEI = {"net_name": "resnet18", "optimizer": "Momentum", "momentum": 0.9, "weight_decay": 1e-4}
+HUAWEI = {"model": "resnet18", "optimizer": "Momentum", "momentum": 0.9, "weight_decay": 1e-4}
 HUAWEI |= {"loss_scale": 1024, "epochs": 100, "label_smooth_factor": 0.1, "t_start_val": 1}
-HUAWEI |= {"train_image_size": 224, "enable_bn_calibration": False, "search": "scores"}
-CIFAR = {"batch_size": 32, "lr_decay_mode": "poly", "warmup_epochs": 5, "lr_init": 0.01}
-CIFAR |= {"lr_max": 0.1, "t_start_time": 0.2, "t_end_time": 0.6, "t_factor": 1.2}
-IMAGENET = {"batch_size": 256, "lr_decay_mode": "linear", "warmup_epochs": 2, "lr_init": 0}
-IMAGENET |= {"lr_max": 0.8, "lr_end": 0, "t_start_time": 0.4, "t_end_time": 0.9, "t_factor": 1.12}
+HUAWEI |= {"image_size": 224, "enable_bn_calibration": False, "search": "scores"}
+CIFAR = {"batch_size": 32, "schedule": "poly", "warmup_epochs": 5, "lr_init": 0.01}
+CIFAR |= {"lr": 0.1, "t_start_time": 0.2, "t_end_time": 0.6, "t_factor": 1.2}
+IMAGENET = {"batch_size": 256, "schedule": "linear", "warmup_epochs": 2, "lr_init": 0}
+IMAGENET |= {"lr": 0.8, "lr_end": 0, "t_start_time": 0.4, "t_end_time": 0.9, "t_factor": 1.12}
 IMAGENET |= {"class_num": 1001, "dense_init": "TruncatedNormal"}
 SLB = {"W4": (0.9534, 0.6858), "W2": (0.9503, 0.6840), "W1": (0.9485, 0.6653)}
 SLB |= {"W4A8": (0.9493, 0.6810), "W2A8": (0.9463, 0.6792), "W1A8": (0.9450, 0.6590)}
@@ -43,7 +43,7 @@ STATED = {
         "imagenet-amp-qat": (None, AMP | {"qat": True, "epochs": 10, "lr": 0.00005}),
     },
     "pytorch_fixres_npu": {
-        "imagenet": (0.770, FIXRES | {"epochs": 120, "learning_rate": 0.02, "repeats": 3}),
+        "imagenet": (0.770, FIXRES | {"epochs": 120, "lr": 0.02, "repeats": 3}),
         "imagenet-finetune-v1": (0.790, FINETUNE | {"epochs": 56, "transform": "v1"}),
         "imagenet-finetune-v2": (0.791, FINETUNE | {"epochs": 31, "transform": "v2"}),
         "imagenet-torchvision-v2": (0.80858, TORCHVISION),
@@ -75,7 +75,7 @@ def test_the_settings_are_the_vendors(app, recipe):
     assert (config.expected.metrics["top1"] if config.expected else None) == top1
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("app", "recipe"), CASES)
 def test_the_first_steps_run_with_a_small_batch(driver, real_data, tmp_path, app, recipe):
     config, flags = read(app, recipe), ["--batch-size", 2]

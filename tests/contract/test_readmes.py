@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from common.data.datasets import write_sample
+from common.images.sets import write_sample
 from tests.contract.driver import ROOT, Command
 
 # For a cluster, for Horovod, or with a word such as DIR in the place of a path.
@@ -84,7 +84,7 @@ def test_every_command_parses(driver):
         assert read(driver.app.name, words)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_commands_run_in_their_order(driver, real_data, tmp_path):
     app, done = driver.app.name, [[]]  # another test runs the demo
     (write_photos if driver.app.kind.score == "top1" else write_scans)(tmp_path)

@@ -32,6 +32,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
     driver, unbroken, copy, tmp_path
 ):
@@ -63,6 +64,7 @@ def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, copy):
     *_, good, last = checkpoints(copy)
     (weights,) = last.glob(f"*{driver.app.weights_suffix}")
@@ -83,6 +85,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, cop
     assert [path.read_text() for path in copy.rglob("notes.txt")] == ["mine"]
 
 
+@pytest.mark.in_one_app
 @pytest.mark.parametrize("command", ["train", "eval"])
 def test_a_missing_checkpoint_is_an_error(driver, tmp_path, command):
     (tmp_path / "empty").mkdir()
@@ -91,6 +94,7 @@ def test_a_missing_checkpoint_is_an_error(driver, tmp_path, command):
     assert not checkpoints(tmp_path / "out")
 
 
+@pytest.mark.in_one_app
 def test_a_folder_with_someone_elses_files_is_left_alone(driver, tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     driver.train(tmp_path).refused("config.yaml", "--out")

@@ -16,7 +16,7 @@ TOOLS += "--ema-decay 0.8 --class-balanced --save-interval 1"
 
 @pytest.fixture(scope="session")
 def tune(driver, unbroken):
-    if not driver.app.resnet18:
+    if not driver.app.has_training_tools:
         pytest.skip("for the apps that have the training tools")
     return lambda out, *more: driver.train(out, "--checkpoint", unbroken, *TOOLS.split(), *more)
 
@@ -36,6 +36,7 @@ def changed(before, after):
     return {name for name in before if not np.array_equal(before[name], after[name])}
 
 
+@pytest.mark.slow
 def test_the_probe_changes_the_classifier_alone_and_frozen_stages_never_move(
     driver, unbroken, tuned
 ):
@@ -52,6 +53,7 @@ def test_the_probe_changes_the_classifier_alone_and_frozen_stages_never_move(
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 @pytest.mark.parametrize("kept", [1, 3])
 def test_with_every_tool_resuming_is_exact(driver, tune, tuned, tmp_path, kept):
     run = shutil.copytree(tuned, tmp_path / "run", symlinks=True)
@@ -61,7 +63,7 @@ def test_with_every_tool_resuming_is_exact(driver, tune, tuned, tmp_path, kept):
     driver.assert_same_weights(run, tuned)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_with_every_tool_two_processes_train_as_one(driver, tune, tuned, tmp_path):
     tune(tmp_path, "--nproc", 2).finish()
     ours, theirs = driver.weights(tmp_path), driver.weights(tuned)
@@ -69,7 +71,7 @@ def test_with_every_tool_two_processes_train_as_one(driver, tune, tuned, tmp_pat
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-3, rtol=2e-3, err_msg=name)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_average_is_that_of_the_weights_after_each_step(driver, tune, tmp_path):
     """With one step in an epoch, a run without an average has saved each of them."""
     for decay in (0, 0.2):
@@ -85,6 +87,7 @@ def test_the_average_is_that_of_the_weights_after_each_step(driver, tune, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_a_warm_start_inherits_what_it_is_not_told(driver, tuned, tmp_path):
     flags = ("--checkpoint", tuned, "--epochs", 1, "--cutmix", 0)
     assert "--frozen-stages 1" in driver.train(tmp_path, *flags).finish().out
@@ -94,19 +97,20 @@ def test_a_warm_start_inherits_what_it_is_not_told(driver, tuned, tmp_path):
     assert "already finished" in driver.train(tmp_path, *flags).finish().out
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_own_data_learns_real_photos_from_the_hubs_weights(driver, tune, real_data, tmp_path):
     for folder in real_data.glob("flowers/*/*/"):
         (own := tmp_path / "data" / folder.parent.name / folder.name).mkdir(parents=True)
         for file in sorted(folder.iterdir())[:10]:
             (own / file.name).symlink_to(file)
     flags = ("--data", tmp_path / "data", "--out", tmp_path / "run", "--budget", 0.1)
-    command = driver.start("train", "--recipe", "own-data", *flags, *driver.app.resnet18).finish()
+    command = driver.start("train", "--recipe", "own-data", *flags, "--model", "resnet18").finish()
     assert "Plan for 50 images" in command.out and "timm/resnet18" in command.out
     assert summary(tmp_path / "run")["metrics"]["top1"] > 0.6
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 @pytest.mark.parametrize("pack", [shards.as_tar, shards.as_parquet])
 def test_shards_give_the_weights_and_scores_of_the_folders(driver, unbroken, tmp_path, pack):
     if driver.app.kind.score != "top1":

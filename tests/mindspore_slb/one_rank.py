@@ -28,7 +28,7 @@ def train():
     from mindspore_slb.modeling import resnet
 
     sample, out = map(Path, sys.argv[1:])
-    sizes = {"net_name": "resnet8", "train_image_size": 16, "eval_image_size": 16, "batch_size": 5}
+    sizes = {"model": "resnet8", "image_size": 16, "eval_image_size": 16, "batch_size": 5}
     config = Config(
         **sizes, data=sample, out=out, epochs=1, t_schedule="step", transforms="cifar10"
     )

@@ -10,6 +10,8 @@ from pathlib import Path
 from common import errors, machine
 from common.data import datasets
 from common.files import write_json
+from common.images import sets
+from tensorflow_vnet.config import HIPPOCAMPUS
 from tools.benchmark import page, sides
 from tools.benchmark.comparisons import COMPARISONS
 from tools.benchmark.turns import ROOT, Result, Side
@@ -17,7 +19,9 @@ from tools.benchmark.turns import ROOT, Result, Side
 
 def _data(folder: str, download: str) -> Path:
     if not (given := os.environ.get("REPRISE_DATA")):
-        return datasets.locate(download)
+        return (
+            datasets.download(HIPPOCAMPUS) if download == "hippocampus" else sets.locate(download)
+        )
     if not Path(given, folder).is_dir():
         raise errors.UsageError(f"{given} has no folder {folder}. Without DATA, it is downloaded.")
     return Path(given, folder).resolve()

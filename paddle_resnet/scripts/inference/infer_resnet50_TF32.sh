@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 exec bash "$(dirname "$0")/../../run.sh" inference.py --device 0 --inference-dir ./inference_tf32 \
     --precision FP32 --dali-num-threads 8 --batch-size 256 --use-synthetic true \
-    --benchmark-steps 1024 --benchmark-warmup-steps 16 "$@"
+    --benchmark-steps 1024 --benchmark-warmup-steps 16 --overridden-by "$@"

@@ -6,4 +6,4 @@ if [[ ${1:--} != -* ]]; then start=$1 && shift; fi
 if [[ ${1:--} != -* ]]; then prefix=$1 && shift; fi
 exec bash "$(dirname "$0")/../../run.sh" train.py --recipe "imagenet-amp-$kind" --device cuda --nproc 8 \
     --from-pretrained-params "$start" --model-prefix "$prefix" --checkpoint-dir "./checkpoint_$kind" \
-    --inference-dir "./inference_$kind" --report-file "./train_$kind.json" "$@"
+    --inference-dir "./inference_$kind" --report-file "./train_$kind.json" --overridden-by "$@"

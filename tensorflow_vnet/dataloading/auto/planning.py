@@ -77,7 +77,7 @@ def _strides(config: Config, sides: Sides) -> tuple[str, ...]:
     spacing, strides = np.array(config.spacing), list[str]()
     levels = len(config.widths or config.kernels)
     while len(strides) + 1 < (levels or max(_WIDTHS)):
-        is_long = (sides >= 8) & ((sides % 2 == 0) | ("input_shape" not in config.given))
+        is_long = (sides >= 8) & ((sides % 2 == 0) | ("input_shape" not in config.origins))
         stride = 1 + (is_long & (spacing < _ALIKE * spacing[is_long].min(initial=np.inf)))
         if strides and not levels and (stride == 2).sum() < (1 if len(strides) < 3 else 2):
             break
@@ -143,7 +143,7 @@ def _ct(config: Config, measures: Sequence[Measures]) -> dict[str, Any]:
     # Labels of nearly one value would be clipped into their surroundings.
     margin = max(0, 100 - (high - low)) / 2
     window = (round(float(low - margin), 1), round(float(high + margin), 1))
-    window = config.ct_window if "ct_window" in config.given else window
+    window = config.ct_window if "ct_window" in config.origins else window
     deviation = max(values.clip(*window).std(), (window[1] - window[0]) / 10)
     statistics = (values.clip(*window).mean(), deviation)
     return {"ct_window": window, "ct_statistics": tuple(float(f"{v:.5g}") for v in statistics)}
@@ -151,21 +151,21 @@ def _ct(config: Config, measures: Sequence[Measures]) -> dict[str, Any]:
 
 def _schedule(config: Config) -> dict[str, Any]:
     steps = max(1, round(STEPS * config.budget))
-    if "epochs" in config.given:
+    if "epochs" in config.origins:
         return {"epoch_steps": EPOCH_STEPS}
     epochs = math.ceil(steps / (config.epoch_steps or EPOCH_STEPS))
     return {"epochs": epochs, "epoch_steps": math.ceil(steps / epochs)}
 
 
 def _choose(config: Config, **values: Any) -> Config:
-    return replace(config, **{n: value for n, value in values.items() if n not in config.given})
+    return settings.resolve(config, plan=values)
 
 
 def plan(config: Config, found: Task, measures: Sequence[Measures]) -> Config:
     """Choose each open setting, in the light of those that are given."""
     typical, extent = _geometry(measures)
     config = _choose(config, spacing=_spacing(typical, extent, measures))
-    is_sized = "input_shape" in config.given
+    is_sized = "input_shape" in config.origins
     sides = np.array(config.input_shape, float) if is_sized else _patch_sides(config, extent)
     config = _choose(config, strides=_strides(config, sides))
     shape = tuple(math.ceil(s / m) * m for s, m in zip(sides, config.multiples, strict=True))
@@ -201,6 +201,5 @@ def describe(config: Config) -> str:
     """The plan as the flags that would give it."""
     lines = ["Plan (each of these flags overrides its part):"]
     for name, value in stored(config).items():
-        text = ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
-        lines.append(f"  {settings.flag(name)}{'=' if text.startswith('-') else ' '}{text}")
+        lines.append(f"  {settings.as_flag(name, value)}")
     return "\n".join(lines)

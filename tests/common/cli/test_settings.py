@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import combinations, permutations
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ class Schema:
     amp: bool = setting(False, "", "a")
     data: Path | None = setting(None, "", "a", aliases=("image_root",))
     layout: str = setting("NCHW", "", "b", choices=("NCHW", "NHWC"))
+    origins: dict = field(default_factory=dict)
 
 
 def recipe(tmp_path, text, encoding="utf-8"):
@@ -64,6 +66,29 @@ def test_flags_take_both_spellings_and_aliases():
     expected = {"batch_size": 4, "data": Path.cwd() / "a_b", "amp": True}
     assert flags("--batch_size=4 --image-root a_b --amp") == expected
     assert flags("--amp false") == {"amp": False}
+
+
+def test_two_spellings_must_agree_unless_a_script_gave_the_first():
+    assert flags("--data a --data b --image-root b") == {"data": Path.cwd() / "b"}
+    assert flags("--image-root a --overridden-by --data b") == {"data": Path.cwd() / "b"}
+    with pytest.raises(UsageError, match="--image-root a and --data b are one setting"):
+        flags("--image-root a --data b")
+
+
+def test_the_stronger_origin_wins_in_whichever_order_they_come():
+    order = ["flags", "recipe", "checkpoint", "weights", "plan", "parent", "fallback"]
+    for (seed, stronger), (other, weaker) in combinations(enumerate(order, start=2), 2):
+        for offers in permutations([{stronger: {"seed": seed}}, {weaker: {"seed": other}}]):
+            config = settings.resolve(settings.resolve(Schema(), **offers[0]), **offers[1])
+            assert (config.seed, config.origins) == (seed, {"seed": stronger})
+
+
+def test_what_the_user_did_not_give_is_listed_with_its_origin():
+    config = settings.resolve(Schema(), flags={"lr": 1}, plan={"lr": 2, "shape": [3, 4]})
+    assert settings.describe(config).splitlines()[1:] == [
+        "  planned from the data: --shape 3,4",
+        "  defaults: --seed 1 --batch-size 8",
+    ]
 
 
 def test_a_switch_does_not_swallow_the_file_after_it():

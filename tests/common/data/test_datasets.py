@@ -10,9 +10,18 @@ import pytest
 
 from common.cli import recipes
 from common.data import datasets, fingerprints
-from common.data.image_folders import list_images
 from common.errors import UsageError
+from common.images import sets
+from common.images.listing.image_folders import list_images
+from mindspore_slb.dataloading import cifar, splits
+from tensorflow_vnet.config import HIPPOCAMPUS
 from tests.contract.driver import ROOT
+
+ARCHIVES = sets.PUBLIC | {"cifar10": cifar.ARCHIVE, "hippocampus": HIPPOCAMPUS}
+
+
+def download(name):
+    return datasets.download(ARCHIVES[name])
 
 
 @pytest.fixture
@@ -25,7 +34,7 @@ def publish(tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
 
     def publish(name, member="train/a.txt", md5=None):
-        real = datasets.PUBLIC[name]
+        real = ARCHIVES[name]
         file = tmp_path / real.url.rpartition("/")[2]
         with tarfile.open(file, "w" if file.suffix == ".tar" else "w:gz") as tar:
             link = tarfile.TarInfo(f"{real.folder}/train")
@@ -37,7 +46,7 @@ def publish(tmp_path, monkeypatch):
                 tar.addfile(info, io.BytesIO(b"ok"))
         url = f"http://127.0.0.1:{server.server_port}/{file.name}"
         md5 = md5 or hashlib.md5(file.read_bytes()).hexdigest()
-        monkeypatch.setitem(datasets.PUBLIC, name, real._replace(url=url, md5=md5))
+        monkeypatch.setitem(ARCHIVES, name, real._replace(url=url, md5=md5))
         return file
 
     yield publish
@@ -45,17 +54,17 @@ def publish(tmp_path, monkeypatch):
     server.server_close()
 
 
-@pytest.mark.parametrize("name", datasets.PUBLIC)
+@pytest.mark.parametrize("name", ARCHIVES)
 def test_a_download_shows_progress_and_is_unpacked_once(
     publish, tmp_path, name, capsys, monkeypatch
 ):
     served = publish(name)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert (datasets.locate(name) / "train/a.txt").read_text() == "ok"
+    assert (download(name) / "train/a.txt").read_text() == "ok"
     assert "100%" in capsys.readouterr().err
     assert not (tmp_path / "a.txt").exists()  # where the link led
     served.unlink()
-    assert (datasets.locate(name) / "train/a.txt").exists()
+    assert (download(name) / "train/a.txt").exists()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +74,7 @@ def test_a_download_shows_progress_and_is_unpacked_once(
 def test_a_bad_download_leaves_no_data(publish, tmp_path, options, message):
     publish("cifar10", **options)
     with pytest.raises(UsageError, match=message):
-        datasets.locate("cifar10")
+        download("cifar10")
     assert not list(tmp_path.rglob("a.txt"))
 
 
@@ -74,13 +83,13 @@ def test_without_a_download_the_archive_can_be_put_where_the_message_says(publis
     content, place = served.read_bytes(), tmp_path / "cache" / served.name
     served.unlink()
     with pytest.raises(UsageError, match=f"Save that file as {place}"):
-        datasets.locate("hippocampus")
+        download("hippocampus")
     place.write_bytes(content[:100])
     with pytest.raises(UsageError, match="fails its checksum"):
-        datasets.locate("hippocampus")
+        download("hippocampus")
     assert place.read_bytes() == content[:100]
     place.write_bytes(content)
-    assert (datasets.locate("hippocampus") / "train/a.txt").exists()
+    assert (download("hippocampus") / "train/a.txt").exists()
 
 
 @pytest.mark.parametrize(
@@ -88,12 +97,12 @@ def test_without_a_download_the_archive_can_be_put_where_the_message_says(publis
 )
 def test_a_subset_takes_the_listed_files_of_the_whole_set(tmp_path, monkeypatch, name, count):
     monkeypatch.setenv("REPRISE_CACHE", str(tmp_path))
-    lines = (datasets.SUBSET_LISTS / f"{name}.txt").read_text().split()
+    lines = next(ROOT.glob(f"[cm]*/**/{name}*.txt")).read_text().split()
     for line in [*lines, "train/other/other.jpg"]:
-        file = tmp_path / datasets.PUBLIC[name].folder / line.split("/", name == "flowers")[-1]
+        file = tmp_path / ARCHIVES[name].folder / line.split("/", name == "flowers")[-1]
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(line)
-    subset = datasets.locate(f"{name}-subset")
+    subset = splits.locate(f"{name}-subset")
     found = {str(f.relative_to(subset)): f.read_text() for f in subset.rglob("*") if f.is_file()}
     assert found == {line: line for line in lines} and len(found) == count
 
@@ -102,7 +111,7 @@ def test_the_imagenette_list_gives_the_data_that_the_recipes_state(
     real_data, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("REPRISE_CACHE", str(tmp_path))
-    (tmp_path / datasets.PUBLIC["imagenette"].folder).symlink_to(real_data / "imagenette")
-    identity = fingerprints.identity(list_images(datasets.locate("imagenette-subset")).index())
+    (tmp_path / ARCHIVES["imagenette"].folder).symlink_to(real_data / "imagenette")
+    identity = fingerprints.identity(list_images(splits.locate("imagenette-subset")).index())
     for recipe in ROOT.glob("*/recipes/imagenette*.yaml"):
         assert recipes.read_yaml(recipe)["expected"]["data"] == identity, recipe

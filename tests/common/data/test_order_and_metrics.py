@@ -5,6 +5,7 @@ import pytest
 
 from common import metrics
 from common.data import order
+from common.images.results import scoring
 
 
 def epoch(*training, world=1):
@@ -49,7 +50,7 @@ def test_for_any_sharding_each_validation_example_is_dealt_once_in_the_same_batc
 
 def test_scores_of_a_known_case():
     probabilities = np.array([0.3, 0.25, 0.2, 0.15, 0.06, 0.04])
-    meter = metrics.ClassificationMetrics(np.array([0, 4, 5]))
+    meter = scoring.ClassificationMetrics(np.array([0, 4, 5]))
     meter.add([2], np.log([probabilities]) + 1000)
     with pytest.raises(AssertionError, match="exactly once"):
         meter.scores()

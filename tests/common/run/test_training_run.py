@@ -1,7 +1,7 @@
 """The protocol of a run, over an app whose one weight counts the epochs."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +12,7 @@ from common.cli.options import shared
 from common.data import fingerprints
 from common.errors import RunError, UsageError
 from common.logging import Log
-from common.run import run_folder
+from common.run import resuming, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState, every
 from tests.contract.driver import checkpoints as saved
@@ -25,7 +25,8 @@ class Config:
     epochs: int = shared("epochs", default=6)
     replicas: int | None = shared("replicas", default=1)
     save_interval: int = shared("save_interval", default=0)
-    given: frozenset = frozenset()
+    origins: dict = field(default_factory=dict)
+    data_name = "sample"
     name, dataset, data, skip_bad_files, expected, command = "toy", "sample", None, False, None, ()
 
 
@@ -34,7 +35,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
     lines, trained, progress = [], [], TrainingState()
     group = SimpleNamespace(rank=rank, size=size, is_main=rank == 0, device_name="cpu", warnings=())
     group.barrier, group.info = lambda: None, lines.append
-    data = SimpleNamespace(train=range(examples), val=range(2), warnings=())
+    data = SimpleNamespace(train=range(examples), val=range(2), warnings=(), used_classes=[])
     data.index = lambda: {"train": dict.fromkeys(map(str, data.train), ""), "val": {"v": val}}
     data.identity = lambda: {"train": examples} | fingerprints.by_split(data.index())
 
@@ -47,14 +48,14 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
         )
         progress.save(run.out / "checkpoints", write, manifest, every(config.save_interval))
 
+    own = resuming.own_settings(config, "toy")
+    config = resuming.with_replicas(resuming.resumed(config, own, ()), own, size, accumulates=False)
     with TrainingRun("toy", (), config, data, group, progress) as run:
-        config = run.with_saving_of_run(config)
-        run.require_same_size()
-        if not run.is_finished(config):
+        if not run.is_finished():
             weight = int(run.checkpoint.file("weight").read_text()) if run.checkpoint else 0
             if run.checkpoint:
                 progress.resume(run.checkpoint, config, group)
-            run.start(config, ["weight"], {"kind": "toy"})
+            run.start(["weight"], {"kind": "toy"})
             run.log.record("PARAMETER", {"epochs": config.epochs})
             for epoch in run.epochs():
                 run.log.record([epoch, 0], {"weight": weight})
@@ -206,7 +207,7 @@ def test_periodic_checkpoints_outlast_a_resume(config, again, kept):
     config = replace(config, epochs=8)
     with pytest.raises(RunError):
         train(replace(config, save_interval=2), fail_at=4)
-    train(replace(config, **again, given=frozenset(again)))
+    train(replace(config, **again, origins=dict.fromkeys(again, "flags")))
     assert "".join(folder.name for folder in saved(config.out)) == kept
 
 

@@ -15,7 +15,7 @@ from common.distributed.cluster import Cluster
 from common.errors import UsageError
 from common.logging import Log
 from common.run.training_state import TrainingState
-from mindspore_slb import FOLDER, slb
+from mindspore_slb import FOLDER, resolve
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.deploy import weight_loader
@@ -23,11 +23,11 @@ from mindspore_slb.distributed import launch
 from mindspore_slb.engine import checkpointing
 from mindspore_slb.engine.schedules import Schedule
 from mindspore_slb.engine.trainer import Trainer
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 from tests.contract.driver import checkpoints, free_master, log_records, summary
 from tests.mindspore_slb.files import USERS_FILE, write_cifar
 
-TINY = {"net_name": "resnet8", "train_image_size": 16, "eval_image_size": 16, "batch_size": 5}
+TINY = {"model": "resnet8", "image_size": 16, "eval_image_size": 16, "batch_size": 5}
 TINY |= {"epochs": 3, "warmup_epochs": 0, "t_schedule": "step", "transforms": "cifar10"}
 
 
@@ -159,4 +159,4 @@ def test_pre_trained_has_its_counters_and_filter_weight_drops_the_classifier(gro
     with pytest.raises(UsageError, match="--epoch-size"):
         checkpointing.start_from(run, replace(source, arrays=stored | {"epoch_num": np.array(4)}))
     with pytest.raises(UsageError, match="holds a W1 network, not W4"):
-        weight_loader.adopt(Config(quant_type="W4", given=frozenset({"quant_type"})), source)
+        resolve._with_weights(Config(quant_type="W4", origins={"quant_type": "flags"}), source)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import yaml
 
-from common.data.datasets import write_sample
 from common.deploy.classifier import Classifier
+from common.images.sets import write_sample
 from tests.contract.apps import APPS
 from tests.contract.driver import ROOT, Driver, checkpoints, summary
 from tests.contract.test_deployment import WITHOUT_FRAMEWORKS, predictions

@@ -7,10 +7,9 @@ import pytest
 from mindspore import Tensor
 
 from common.deploy.slb_graph import FloatGraph
-from mindspore_slb import slb
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import integer_file
-from mindspore_slb.modeling import layerwise, resnet
+from mindspore_slb.modeling import layerwise, resnet, slb
 from mindspore_slb.modeling.layers import ActivationQuantiser
 from tests.mindspore_slb.files import float_weights, smooth_images
 
@@ -32,13 +31,13 @@ def network_of(quant_type):
         quantiser.set_train()
     network(Tensor(IMAGES))
     return resnet.for_inference(
-        Config(net_name="resnet8", quant_type=quant_type), slb.hard_weights(network)
+        Config(model="resnet8", quant_type=quant_type), slb.hard_weights(network)
     )
 
 
 def test_the_float_graph_has_resnet50s_strides_and_pooling():
     weights, images = float_weights("resnet50"), smooth_images(2, 36)
-    expected = resnet.for_inference(Config(net_name="resnet50", quant_type="float"), weights)(
+    expected = resnet.for_inference(Config(model="resnet50", quant_type="float"), weights)(
         Tensor(images)
     )
     found = logits(FloatGraph(weights).build().SerializeToString(), images)

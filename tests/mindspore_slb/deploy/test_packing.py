@@ -7,17 +7,17 @@ import pytest
 import safetensors.numpy
 from safetensors import safe_open
 
+from common.deploy import slb_file
 from common.errors import UsageError
-from mindspore_slb import slb
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import packing, weight_loader
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import is_convolution, levels
 
 
-def write(path, quant_type, net_name="resnet8"):
-    config = Config(net_name=net_name, quant_type=quant_type, transforms="cifar10")
-    network = slb.create_slb(quant_type).apply_for_inference(resnet.ResNet(net_name, 10))
+def write(path, quant_type, model="resnet8"):
+    config = Config(model=model, quant_type=quant_type, transforms="cifar10")
+    network = slb.create_slb(quant_type).apply_for_inference(resnet.ResNet(model, 10))
     weights, random = slb.hard_weights(network), np.random.default_rng(0)
     for name, values in weights.items():
         if is_convolution(name, values):
@@ -38,14 +38,14 @@ def test_any_count_of_indices_comes_back(bits):
     for count in [*range(18), *random.integers(5000, size=30)]:
         indices = random.integers(2**bits, size=count)
         packed = packing.pack_bits(indices, bits)
-        np.testing.assert_array_equal(packing.unpack_bits(packed, bits, count), indices)
+        np.testing.assert_array_equal(slb_file.unpack_bits(packed, bits, count), indices)
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
 def test_resnet18_takes_its_true_size_and_comes_back_exactly(tmp_path, bits):
     path = tmp_path / "network.slb"
     weights = write(path, f"W{bits}A8", "resnet18")
-    back, _ = packing.read(path)
+    back, _ = slb_file.read(path)
     assert back.keys() == weights.keys()
     for name, values in weights.items():
         np.testing.assert_array_equal(back[name], values, strict=True)
@@ -64,18 +64,18 @@ def test_a_damaged_file_is_named(tmp_path, harm):
     write(path, "W1")
     path.write_bytes(harm(path.read_bytes()))
     with pytest.raises(UsageError, match=r"network\.slb is damaged"):
-        packing.read(path)
+        slb_file.read(path)
 
 
 def test_a_newer_version_is_refused(tmp_path):
     path = tmp_path / "network.slb"
     write(path, "W2")
     with safe_open(path, "np") as file:
-        header = json.loads(file.metadata()["slb"]) | {"version": 2}
+        header = json.loads(file.metadata()["slb"]) | {"version": 99}
     tensors = safetensors.numpy.load(path.read_bytes())
     safetensors.numpy.save_file(tensors, path, {"slb": json.dumps(header)})
     with pytest.raises(UsageError, match="newer release"):
-        packing.read(path)
+        slb_file.read(path)
 
 
 def test_weights_off_the_levels_are_not_packed(tmp_path):

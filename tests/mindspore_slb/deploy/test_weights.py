@@ -9,16 +9,17 @@ from mindspore_gs.quantization.slb import SlbQuantAwareTraining
 from safetensors.numpy import save_file
 
 from common import checkpoints
-from common.deploy.preprocessing import with_inference
+from common.deploy import inference
 from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
-from mindspore_slb import slb
+from common.images.transform import Transform, in_pixels
+from mindspore_slb import resolve
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import weight_loader
 from mindspore_slb.deploy.float_weights import from_torchvision
 from mindspore_slb.engine import checkpointing, optimizers
 from mindspore_slb.engine.optimizers import SmoothedCrossEntropy
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 from tests import known_logits, parity
 from tests.mindspore_slb import reference_network
 from tests.mindspore_slb.commands.test_training import new_run
@@ -48,8 +49,8 @@ def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
     ms.save_checkpoint(step, "theirs.ckpt", append_dict={"epoch_num": 2, "step_num": 8})
     expected = theirs.set_train(False)(images).asnumpy()
 
-    config, source = weight_loader.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
-    assert (config.net_name, config.quant_type) == ("resnet8", f"W{bits}")
+    config, source = resolve.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
+    assert (config.model, config.quant_type) == ("resnet8", f"W{bits}")
     ours = resnet.for_inference(config, source.weights)(images).asnumpy()
     np.testing.assert_allclose(ours, expected, atol=1e-4 * min(1, np.ptp(expected, axis=0).max()))
 
@@ -70,15 +71,15 @@ def test_golden_sticks_a8_ranges_are_taken(tmp_path, monkeypatch):
     )
     slb.assign(last, np.float32([17]))
     ms.save_checkpoint(theirs, "theirs.ckpt")
-    config, source = weight_loader.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
+    config, source = resolve.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
     ranges = resnet.for_inference(config, source.weights).blocks[2].shortcut[0].output_range
     assert config.quant_type == "W4A8"
     assert [float(p) for p in (ranges.minimum, ranges.maximum, ranges.active)] == [-6, 17, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_hubs_resnet50_gives_torchvisions_logits():
-    config, source = weight_loader.for_inference(Config(pretrained=known_logits.PRETRAINED), print)
+    config, source = resolve.for_inference(Config(pretrained=known_logits.PRETRAINED), print)
     logits = resnet.for_inference(config, source.weights)(Tensor(known_logits.tensor()))
     np.testing.assert_allclose(logits.asnumpy(), known_logits.logits(), atol=5e-4)
 
@@ -93,18 +94,17 @@ def export_of_fixres(folder, weights, std):
         options.optimized_model_filepath = str(staging / "model.onnx")
         onnxruntime.InferenceSession(FloatGraph(weights).build().SerializeToString(), options)
 
-    own = {"input_size": 32, "resize": "shorter", "mean": [0.485, 0.456, 0.406], "std": std}
-    manifest = {"app": "pytorch_fixres_npu", "network": {}, "preprocessing": own}
-    manifest |= {"classes": list("abcd"), "weights_sha256": ""}
-    checkpoints.save_export(folder, write, with_inference(manifest))
+    own = Transform(32, "resize_then_crop", 36, in_pixels([0.485, 0.456, 0.406]), in_pixels(std))
+    manifest = {"app": "pytorch_fixres_npu", "classes": list("abcd"), "weights_sha256": ""}
+    checkpoints.save_export(folder, write, manifest | inference.stored(own))
     return Config(pretrained=str(folder))
 
 
 def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
     weights, images = float_weights("resnet34"), Tensor(smooth_images(2, 32))
     named = export_of_fixres(tmp_path / "usual", weights, [0.229, 0.224, 0.225])
-    config, source = weight_loader.for_inference(named, print)
-    assert (config.net_name, config.eval_image_size) == ("resnet34", 32)
+    config, source = resolve.for_inference(named, print)
+    assert (config.model, config.eval_image_size) == ("resnet34", 32)
     network = resnet.for_inference(config, weights)
     expected = network(images).asnumpy()
     resnet.load(network, source.weights)

@@ -10,12 +10,12 @@ import mindspore as ms
 import pytest
 
 from common.logging import Log
-from mindspore_slb import FOLDER, slb
+from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import exporting, weight_loader
 from mindspore_slb.engine import optimizers
 from mindspore_slb.engine.trainer import Trainer, callbacks
-from mindspore_slb.modeling import resnet
+from mindspore_slb.modeling import resnet, slb
 from tests.devices import nvidia_smi, stand_in
 from tests.mindspore_slb.commands.test_training import TINY, new_run
 

@@ -10,12 +10,12 @@ from mindspore_gs.quantization.slb.slb_fake_quantizer import SlbFakeQuantizerPer
 from mindspore_gs.quantization.slb.slb_quant_aware_training import TemperatureScheduler
 
 from common.errors import UsageError
-from mindspore_slb import slb
 from mindspore_slb.config import QUANT_TYPES, Config
 from mindspore_slb.engine import optimizers
 from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.modeling import layers, resnet
+from mindspore_slb.modeling import layers, resnet, slb
 from mindspore_slb.modeling.quant_types import levels
+from tests import examples
 
 RANDOM = np.random.default_rng(0)
 
@@ -102,8 +102,8 @@ def test_a_schedule_that_cannot_train_is_refused(settings, named):
     ],
 )
 def test_learning_rates(mode, at_60, at_85):
-    rates = {"lr_init": 0.2, "lr_max": 1.0, "lr_end": 0.1, "warmup_epochs": 2}
-    values = Schedule(Config(epochs=10, lr_decay_mode=mode, **rates), 10).learning_rates()
+    rates = {"lr_init": 0.2, "lr": 1.0, "lr_end": 0.1, "warmup_epochs": 2}
+    values = Schedule(Config(epochs=10, schedule=mode, **rates), 10).learning_rates()
     assert values[[0, 10, 20, 60, 85]] == pytest.approx([0.2, 0.6, 1, at_60, at_85], abs=2e-5)
 
 
@@ -201,7 +201,12 @@ def test_a_step_is_momentum_sgd_on_the_smoothed_loss(decay_bn):
     ],
 )
 def test_first_weights(settings, name, deviation):
-    network = resnet.for_training(Config(net_name="resnet8", **settings), 100)
+    network = resnet.for_training(Config(model="resnet8", **settings), 100)
     values = getattr(network.blocks[2].conv2, name).asnumpy()
     assert values.std() == pytest.approx(deviation, rel=0.02)
     assert network.end_point.weight.asnumpy().std() == pytest.approx(0.01, rel=0.05)
+
+
+def test_the_example_of_the_readme():
+    names = examples.run("mindspore_slb/README.md", network=nn.SequentialCell(nn.Conv2d(3, 8, 3)))
+    assert set(names["weights"]["0.weight"].flat) == set(levels(2))

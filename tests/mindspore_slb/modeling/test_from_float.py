@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn
 
-from common.metrics import log_softmax
-from mindspore_slb import slb
+from common.images.results.scoring import log_softmax
 from mindspore_slb.config import Config
 from mindspore_slb.engine import optimizers
 from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.modeling import layerwise, resnet, rounding
+from mindspore_slb.modeling import layerwise, resnet, rounding, slb
 from mindspore_slb.modeling.quant_types import is_convolution, levels
 from tests.mindspore_slb.files import float_weights, smooth_images
 from tests.mindspore_slb.modeling.test_algorithm import Weighted, normal
@@ -81,7 +80,7 @@ def test_the_fit_comes_near_the_best_of_all_signs_where_rounding_does_not():
 def test_the_layerwise_fit_follows_the_float_network_better_than_rounding(name, side):
     # Each CPU rounds to other levels, so only an error over many outputs is steady.
     weights, images = float_weights(name, classes=256), smooth_images(256, side)
-    network = resnet.for_inference(Config(net_name=name, quant_type="float"), weights)
+    network = resnet.for_inference(Config(model=name, quant_type="float"), weights)
     exact, errors = network(Tensor(images[128:])).asnumpy(), []
     for convert in (layerwise.fit, layerwise.round_plainly):
         low_bit = convert(weights, images[:128], 2)
@@ -96,7 +95,7 @@ def test_adamw_has_its_bias_correction_and_the_search_its_own_rate():
     layers = [nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Dense(16, 3)]
     network = slb.create_slb("W2", search="latent").apply(nn.SequentialCell(layers))
     before = {p.name: p.asnumpy().copy() for p in network.trainable_params()}
-    config = Config(optimizer="AdamW", lr_max=0.01, search_lr=0.05, weight_decay=0)
+    config = Config(optimizer="AdamW", lr=0.01, search_lr=0.05, weight_decay=0)
     train = optimizers.build(config, network, [0.002, 0.01]).train_network.set_train()
     train(Tensor(normal(4, 3, 2, 2)), Tensor(np.int32([0, 1, 2, 0])))
     moved = {p.name: np.abs(p.asnumpy() - before[p.name]).max() for p in network.trainable_params()}
@@ -125,7 +124,7 @@ def test_frozen_statistics_give_the_gradient_of_an_affine_layer():
 
 
 def test_the_teacher_adds_its_probabilities_and_stages_to_the_loss_and_never_moves():
-    config = Config(net_name="resnet8", quant_type="float", freeze_bn=True, use_label_smooth=False)
+    config = Config(model="resnet8", quant_type="float", freeze_bn=True, use_label_smooth=False)
     student, teacher = resnet.for_training(config, 4), resnet.as_teacher("resnet8", float_weights())
     images, labels = Tensor(smooth_images(4, 16)), np.int32([0, 1, 2, 3])
     ours, theirs = (log_softmax(network(images).asnumpy()) for network in (student, teacher))

@@ -73,7 +73,7 @@ def test_scopes_and_benchmarks_leave_the_run_alone(run, tiny):
     [
         ("--amp", "--amp needs a GPU"),
         ("--scale-loss 128", "--scale-loss has no effect without --amp"),
-        ("--crop-size 24", "agree with --crop-size"),
+        ("--crop-size 24", "agree with --image-size"),
         ("--optimizer Mom", "one of Momentum"),
         ("--benchmark", "--run-scope"),
         ("--from-checkpoint a --from-pretrained-params b", "exclude each other"),

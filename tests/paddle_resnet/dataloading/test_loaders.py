@@ -6,15 +6,15 @@ import pytest
 from PIL import Image
 
 from common.data import order
-from common.data.image_folders import Split
-from common.data.images import EXTENSIONS
 from common.errors import UsageError
+from common.images.decoding import EXTENSIONS
+from common.images.splits import Split
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.distributed.process_group import ProcessGroup
 
-CONFIG = Config(image_shape=(3, 32, 32), crop_size=32, resize_short=36, batch_size=4)
+CONFIG = Config(image_shape=(3, 32, 32), image_size=32, resize_short=36, batch_size=4)
 MEAN, DEVIATION = np.array(CONFIG.normalize_mean), np.array(CONFIG.normalize_std)
 needs_dali = pytest.mark.skipif(sys.platform != "linux", reason="DALI is for Linux")
 LOADERS = ["plain", pytest.param("dali", marks=needs_dali)]

@@ -18,7 +18,7 @@ from paddle_resnet.modeling import resnet
 from tests import known_logits
 from tests.contract.driver import summary
 
-SMALL = Config(model_arch_name="ResNet8", image_shape=(3, 16, 16), seed=3)
+SMALL = Config(model="ResNet8", image_shape=(3, 16, 16), seed=3)
 
 
 def stored(run):

@@ -17,7 +17,7 @@ from paddle_resnet.engine import optimizers, precision, profiler, program
 from paddle_resnet.modeling import resnet
 from tests import mixed_loss, parity
 
-TINY = Config(model_arch_name="ResNet8", image_shape=(3, 16, 16), batch_size=6, replicas=1)
+TINY = Config(model="ResNet8", image_shape=(3, 16, 16), batch_size=6, replicas=1)
 IMAGES = np.random.default_rng(0).standard_normal((6, 3, 16, 16), dtype=np.float32)
 LABELS = np.array([0, 1, 2, 6, 6, 3])
 
@@ -35,7 +35,7 @@ def build(classes=7, **changes):
 
 @pytest.mark.parametrize(("name", "count"), [("ResNet50", 25_557_032), ("ResNet18", 11_689_512)])
 def test_the_networks_have_their_published_size(name, count):
-    network = resnet.create(Config(model_arch_name=name, image_shape=(3, 224, 224)), 1000)
+    network = resnet.create(Config(model=name, image_shape=(3, 224, 224)), 1000)
     assert sum(int(p.size) for p in network.parameters() if not p.stop_gradient) == count
     weights = network.weights()
     projection = weights["layer4.0.downsample.0.weight"]
@@ -177,7 +177,7 @@ def test_adamws_first_step_is_the_rate_and_its_decay_spares_bn():
 
 def test_three_updates_are_those_of_the_other_frameworks():
     own = {"momentum": parity.MOMENTUM, "weight_decay": 0, "label_smoothing": 0, "batch_size": 8}
-    config = Config(model_arch_name="ResNet18", image_shape=(3, 64, 64), replicas=1, **own)
+    config = Config(model="ResNet18", image_shape=(3, 64, 64), replicas=1, **own)
     first = parity.first_weights()
     network = resnet.create(config, parity.CLASSES, first | {"fc.weight": first["fc.weight"].T})
     trainer, losses = program.build(config, network, ProcessGroup()), []

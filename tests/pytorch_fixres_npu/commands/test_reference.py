@@ -175,5 +175,5 @@ def test_a_case_fails_when_its_program_does(tmp_path):
 )
 def test_the_published_recipes(recipe, size, epochs, top1):
     _, config, _ = arguments.read(["train", "--recipe", f"imagenet{recipe}", "--data", "x"])
-    assert (config.input_size, config.epochs, config.resize) == (size, epochs, "height")
+    assert (config.image_size, config.epochs, config.resize) == (size, epochs, "height")
     assert (config.replicas, config.batch_size, config.expected.metrics) == (8, 64, {"top1": top1})

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from common import checkpoints
-from common.data.image_folders import list_images
+from common.images.listing.image_folders import list_images
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import sampler
 from pytorch_fixres_npu.dataloading.augment import Augment
@@ -113,7 +113,7 @@ def test_a_run_resumes_only_in_its_precision_and_may_have_any_name(run, tiny):
 def test_after_few_steps_the_statistics_are_those_of_the_final_weights(run, tiny, sample):
     run(f"train {tiny} --batch 60 --out a")  # one batch an epoch
     source = weight_loader.require(Config(checkpoint=Path("a")), print)
-    config = Config(input_size=16, batch_size=60)
+    config = Config(image_size=16, batch_size=60)
     train, plan = list_images(sample).train, sampler.batches(config, 20, 1, 0, 1)
     (batch,) = Loader(config, ProcessGroup(device.select("cpu")), train).batches(plan)
     with torch.no_grad():

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as tv
 
-from common.data import images
-from common.data.image_folders import list_images
 from common.errors import UsageError
+from common.images import decoding
+from common.images.listing.image_folders import list_images
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.dataloading import augment, cache, sampler, transforms
 from pytorch_fixres_npu.dataloading.loader import Loader
@@ -57,9 +57,9 @@ def test_fine_tuning_sees_each_image_once_in_a_new_order():
 def test_learning_rates():
     stepped = [optimizers.learning_rate(PUBLISHED, epoch * 7, 7) for epoch in (0, 29, 30, 119)]
     assert stepped == pytest.approx([0.16, 0.16, 0.016, 0.00016])
-    finetune = replace(PUBLISHED, stage="finetune", learning_rate=1e-3)
+    finetune = replace(PUBLISHED, stage="finetune", lr=1e-3)
     assert optimizers.learning_rate(finetune, 0, 7) == pytest.approx(0.008)
-    cosine = Config(schedule="cosine", epochs=11, warmup_epochs=1, learning_rate=1)
+    cosine = Config(schedule="cosine", epochs=11, warmup_epochs=1, lr=1)
     rates = [optimizers.learning_rate(cosine, step, 10) for step in (0, 9, 60, 110)]
     assert rates == pytest.approx([0.1, 1, 0.5, 0])
 
@@ -95,21 +95,23 @@ def test_the_test_transform_matches_torchvision(resize, width, height):
     pixels = picture(width, height)
     size = [109, int(109 * width / height)] if resize == "height" else [109]
     expected = np.asarray(tv.center_crop(tv.resize(Image.fromarray(pixels), size), [96, 96]))
-    found = transforms.centre_crop(Config(input_size=96, resize=resize), pixels)
+    found = transforms.centre_crop(Config(image_size=96, resize=resize), pixels)
     assert np.abs(found.astype(int) - expected).max() <= 2  # noise shows any lack of antialiasing
 
 
 def test_v2_moves_the_crop_to_the_margins():
-    pixels, config = picture(100, 64), Config(input_size=56)
+    pixels, config = picture(100, 64), Config(image_size=56)
     assert np.array_equal(transforms.centre_crop(config, pixels, -1), pixels[4:60, :56])
     assert np.array_equal(transforms.centre_crop(config, pixels, 1), pixels[4:60, 44:])
 
 
 def test_the_awkward_files_decode_as_in_every_app(real_data):
-    paths = [p for p in (real_data / "awkward").iterdir() if p.suffix.lower() in images.EXTENSIONS]
+    paths = [
+        p for p in (real_data / "awkward").iterdir() if p.suffix.lower() in decoding.EXTENSIONS
+    ]
     assert len(paths) > 10
     for path in paths:
-        difference = transforms.read(path).astype(int) - np.asarray(images.decode(path))
+        difference = transforms.read(path).astype(int) - np.asarray(decoding.decode(path))
         assert np.abs(difference).max() <= 1, path
 
 
@@ -120,7 +122,7 @@ def epoch(config, split, decoded=None):
 
 
 def test_workers_and_the_cache_change_no_pixel(sample, tmp_path):
-    config = Config(input_size=24, batch_size=4, cache_dir=tmp_path / "cache")
+    config = Config(image_size=24, batch_size=4, cache_dir=tmp_path / "cache")
     split = list_images(shutil.copytree(sample, tmp_path / "data")).train
     plain = epoch(config, split)
     assert plain[1].dtype == torch.uint8
@@ -132,7 +134,7 @@ def test_workers_and_the_cache_change_no_pixel(sample, tmp_path):
 
 
 def test_a_bad_file_is_named_from_a_worker_and_leaves_no_cache(sample, tmp_path):
-    config = Config(input_size=24, batch_size=4, repeats=1, workers=2, cache_dir=tmp_path / "cache")
+    config = Config(image_size=24, batch_size=4, repeats=1, workers=2, cache_dir=tmp_path / "cache")
     split = list_images(shutil.copytree(sample, tmp_path / "data")).train
     os.truncate(split.path(3), 900)
     for attempt in (epoch, cache.open_cache):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common.errors import UsageError
-from common.tuning.augmentation import Targets
+from common.images.tuning.augmentation import Targets
 from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.commands import doctor
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
@@ -23,16 +23,14 @@ from pytorch_fixres_npu.modeling import resnet
 from tests import mixed_loss, parity
 from tests.devices import nvidia_smi
 
-TINY = Config(architecture="ResNet8", precision="float32", batch_size=6)
+TINY = Config(model="ResNet8", precision="float32", batch_size=6)
 PIXELS = torch.randint(256, (6, 32, 32, 3), generator=torch.manual_seed(0), dtype=torch.uint8)
 BATCH = Batch(torch.arange(6), PIXELS, torch.tensor([0, 1, 2, 2, 1, 0]), None)
 
 
 def engine(**changes):
     config = replace(TINY, **changes)
-    trainer = Trainer(
-        config, ProcessGroup(device.Device("cpu")), resnet.create(config.architecture, 3)
-    )
+    trainer = Trainer(config, ProcessGroup(device.Device("cpu")), resnet.create(config.model, 3))
     trainer.set_training()
     return trainer
 
@@ -98,7 +96,7 @@ def test_float16_skips_and_counts_an_overflow():
 
 
 def test_fine_tuning_changes_the_classifier_and_the_last_statistics_alone():
-    trainer = engine(architecture="ResNet50", stage="finetune")
+    trainer = engine(model="ResNet50", stage="finetune")
     before = resnet.weights_of(trainer.network)
     changed = {name for name, t in trained(trainer, 1).items() if not torch.equal(t, before[name])}
     statistics = {"layer4.2.bn3.running_mean", "layer4.2.bn3.running_var"}
@@ -156,14 +154,14 @@ def test_the_loss_of_mixed_images_follows_its_definition():
 def test_torchvisions_second_recipe_has_its_rate_sizes_and_epoch():
     config = arguments.read(["train", "--recipe", "imagenet-torchvision-v2", "--data", "d"])[1]
     steps = sampler.steps(config, 1_281_167)
-    assert (steps, config.train_size, config.resized_side) == (1251, 176, 232)
+    assert (steps, config.train_size, config.test_transform.resize_to) == (1251, 176, 232)
     assert optimizers.learning_rate(config, 5 * steps, steps) == 0.5
     decayed, spared = engine(bn_weight_decay=False).optimizer.param_groups
     assert (len(decayed["params"]), len(spared["params"]), spared["weight_decay"]) == (11, 18, 0)
 
 
 def test_three_updates_are_those_of_the_other_frameworks():
-    config = replace(TINY, architecture="ResNet18", batch_size=8, weight_decay=0)
+    config = replace(TINY, model="ResNet18", batch_size=8, weight_decay=0)
     first = {name: torch.from_numpy(values) for name, values in parity.first_weights().items()}
     network = resnet.create("ResNet18", parity.CLASSES, weights=first)
     trainer, losses = Trainer(config, ProcessGroup(device.Device("cpu")), network), []

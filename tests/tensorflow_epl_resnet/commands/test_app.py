@@ -50,9 +50,7 @@ def test_the_fused_layer_is_keras_convolution_and_batch_normalisation():
 
 
 def test_the_rate_warms_up_and_only_kernels_decay():
-    config = Config(
-        optimizer="sgd", epochs=5, warmup_epochs=1, lr_schedule="cosine", weight_decay=1
-    )
+    config = Config(optimizer="sgd", epochs=5, warmup_epochs=1, schedule="cosine", weight_decay=1)
     optimizer = optimizers.optimizer(config, steps_per_epoch=10)
     variables = [keras.Variable(1.0, name=name) for name in ("kernel", "gamma")]
     optimizer.build(variables)

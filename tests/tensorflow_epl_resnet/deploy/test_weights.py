@@ -6,17 +6,18 @@ import pytest
 from safetensors.numpy import save_file
 
 from common.errors import UsageError
+from common.images.tuning.pretrained import pretrained_file
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import hub_weights, onnx_file, weight_loader
+from tensorflow_epl_resnet.deploy import hub_weights, onnx_file
 from tensorflow_epl_resnet.engine import optimizers
 from tensorflow_epl_resnet.modeling import resnet
 from tests import known_logits, parity
 
 
 def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
-    config, arrays = weight_loader.load_pretrained(Config(pretrained=known_logits.PRETRAINED))
-    backbone = resnet.in_float32(config)
+    model, arrays = hub_weights.read(pretrained_file(known_logits.PRETRAINED))
+    backbone = resnet.in_float32(Config(model=model, resnet_version="torchvision"))
     hub_weights.load(backbone, arrays)
     pixels = known_logits.tensor().transpose(0, 2, 3, 1) * resnet.DEVIATION + resnet.MEAN
     logits = backbone(pixels).numpy() @ arrays["fc.weight"].T + arrays["fc.bias"]
@@ -25,14 +26,14 @@ def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
 
 def test_weights_of_another_network_are_refused(tmp_path):
     save_file({"layer1.0.weight": np.zeros(3, np.float32)}, tmp_path / "other.safetensors")
-    with pytest.raises(UsageError, match="does not hold a ResNet"):
+    with pytest.raises(UsageError, match="does not hold one of resnet50"):
         hub_weights.read(tmp_path / "other.safetensors")
 
 
 @pytest.mark.parametrize(("version", "side"), [("slim", 32), ("slim", 30), ("torchvision", 32)])
 def test_the_onnx_file_pads_and_strides_as_the_network(version, side):
     parallel.init()
-    backbone, classifier = resnet.create(Config(depth="18", resnet_version=version), 3)
+    backbone, classifier = resnet.create(Config(model="resnet18", resnet_version=version), 3)
     pixels = 255 * np.random.default_rng(0).random((2, side, side, 3), np.float32)
     session = onnxruntime.InferenceSession(onnx_file.build(backbone, classifier, side))
     (logits,) = session.run(None, {"images": pixels.transpose(0, 3, 1, 2)})
@@ -41,8 +42,8 @@ def test_the_onnx_file_pads_and_strides_as_the_network(version, side):
 
 def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks():
     parallel.init()
-    own = {"optimizer": "sgd", "learning_rate": parity.RATE, "weight_decay": 0}
-    config = Config(depth="18", resnet_version="torchvision", batch_size=8, **own)
+    own = {"optimizer": "sgd", "lr": parity.RATE, "weight_decay": 0}
+    config = Config(model="resnet18", resnet_version="torchvision", batch_size=8, **own)
     trainer, first = optimizers.build(config, parity.CLASSES), parity.first_weights()
     variables = {"fc.weight": trainer.loss.kernel, "fc.bias": trainer.loss.bias}
     for conv, bn, layer in hub_weights._named(trainer.model):

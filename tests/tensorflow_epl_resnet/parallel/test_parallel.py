@@ -12,7 +12,7 @@ from tensorflow_epl_resnet.engine import optimizers
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import blocks, gradients
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
-from tests import mixed_loss
+from tests import examples, mixed_loss
 from tests.tensorflow_epl_resnet import problem
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -139,7 +139,7 @@ def test_a_resnet_in_bfloat16_moves_its_weights_as_in_float32():
     batch = random.integers(256, size=(16, 16, 16, 3), dtype=np.uint8), np.arange(16) % 4
     moves = {}
     for level in (None, "o1"):
-        config = Config(depth="8", optimizer="sgd", amp_level=level, amp_dtype="bfloat16")
+        config = Config(model="resnet8", optimizer="sgd", amp_level=level, amp_dtype="bfloat16")
         trainer = optimizers.build(config, 4)
         before = np.concatenate([v.numpy().ravel() for v in trainer.replicated])
         trainer.step(*batch)
@@ -154,3 +154,11 @@ def test_resnet50_recomputes_all_but_its_last_five_units():
     images = tf.zeros((1, 64, 64, 3))
     recomputed = blocks.without_the_small_last(*blocks.plan(backbone, "auto"), images)
     assert recomputed == [backbone.stem, *backbone.units[:-5]]
+
+
+@pytest.mark.slow
+def test_the_example_of_the_readme():
+    images = np.random.default_rng(0).random((2, 32, 32, 3), np.float32)
+    batches = [(images, np.array([7, 99_999]))]
+    names = examples.run("tensorflow_epl_resnet/README.md", this_workers_batches=batches)
+    assert float(names["loss"]) == pytest.approx(np.log(100_000), abs=1)

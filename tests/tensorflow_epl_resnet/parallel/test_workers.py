@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from common.distributed import spawn
 from common.distributed.cluster import Cluster
 from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.distributed import spawn
 from tensorflow_epl_resnet.parallel.classifier import share
 from tests.tensorflow_epl_resnet import problem
 from tests.tensorflow_epl_resnet.cases import CASES

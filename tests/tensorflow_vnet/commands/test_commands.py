@@ -11,8 +11,7 @@ import pytest
 import tensorflow as tf
 from nibabel import orientations
 
-from tensorflow_vnet import FOLDER, arguments
-from tensorflow_vnet.commands import scripts
+from tensorflow_vnet import FOLDER, arguments, scripts
 from tests.contract.driver import checkpoints, contents, log_records, summary
 
 

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, masks, task, volumes
+from tensorflow_vnet.dataloading import cases, layouts, masks, task, volumes
 
 RANDOM = np.random.default_rng(0)
 SCAN = RANDOM.integers(-900, 900, (6, 8, 5)).astype(np.int16)
@@ -198,7 +198,7 @@ def test_slicers_segments_beside_their_scans_keep_their_values_and_names(tmp_pat
     for name in "ab":
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(SCAN.T), tmp_path / f"{name}.nrrd")
         save_segments(tmp_path / f"{name}.seg.nrrd", {"lesion": 2, "organ": 1})
-    found = cases.completed(task.read(Config(images=tmp_path, masks=tmp_path)))
+    found = cases.completed(layouts.read(Config(images=tmp_path, masks=tmp_path)))
     assert found.labels == LABELS and [case.name for case in found.cases] == ["a", "b"]
     wanted = cases.read_case(found, found.cases[0])[1]
     for segments, expected in (
@@ -234,16 +234,16 @@ def test_a_file_for_each_organ(tmp_path):
         save(tmp_path / case / "ct.nii.gz", SCAN, affine())
         for name, part in {"kidney_left": MASK > 0, "liver": MASK == 2, "rib": MASK > 5}.items():
             save(folder / f"{name}.nii.gz", part.astype(np.uint8) * 255, affine())
-    found = cases.completed(task.read(Config(data=tmp_path)))
+    found = cases.completed(layouts.read(Config(data=tmp_path)))
     assert list(found.labels.values())[1:] == ["kidney_left", "liver", "rib"]
     assert found.modalities == ["CT"] and [case.name for case in found.cases] == ["s1", "s2"]
     np.testing.assert_array_equal(cases.read_case(found, found.cases[0])[1], MASK)
-    some = task.read(Config(data=tmp_path, labels="Liver"))
+    some = layouts.read(Config(data=tmp_path, labels="Liver"))
     np.testing.assert_array_equal(cases.read_case(some, some.cases[0])[1], MASK == 2)
     shutil.copytree(folder, tmp_path / "masks" / "s2")
     shutil.copytree(tmp_path / "s2", tmp_path / "scans", ignore=lambda *_: ["segmentations"])
     (tmp_path / "scans" / "ct.nii.gz").rename(tmp_path / "scans" / "s2.nii.gz")
-    paired = task.read(Config(images=tmp_path / "scans", masks=tmp_path / "masks"))
+    paired = layouts.read(Config(images=tmp_path / "scans", masks=tmp_path / "masks"))
     assert [case.mask for case in paired.cases] == [tmp_path / "masks" / "s2"] and not paired.notes
     (folder / "liver.nii.gz").unlink()
     with pytest.raises(UsageError, match="no file for liver"):
@@ -261,7 +261,7 @@ def test_a_file_for_each_organ(tmp_path):
 )
 def test_real_clinical_files(real_data, scan_name, mask_name, value, voxels, mean):
     root = real_data / "clinical"
-    found = cases.completed(task.read(Config(images=root / scan_name, masks=root / mask_name)))
+    found = cases.completed(layouts.read(Config(images=root / scan_name, masks=root / mask_name)))
     scan, mask = cases.read_case(found, found.cases[0])
     inside = scan.voxels[mask == list(found.labels).index(value)]
     assert len(inside) == voxels and inside.mean() == pytest.approx(mean, abs=0.01)

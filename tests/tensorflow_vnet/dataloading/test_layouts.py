@@ -9,14 +9,14 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, folds, task
+from tensorflow_vnet.dataloading import cases, folds, layouts, task
 from tests.contract.driver import summary
 
 
 def as_nnunet(source, root, version=2, channels=1, ending=""):
     for folder in ("imagesTr", "labelsTr"):
         (root / folder).mkdir(parents=True)
-    for case in task.read(Config(data=source)).cases:
+    for case in layouts.read(Config(data=source)).cases:
         image = nibabel.load(case.image)
         for channel in range(channels):
             own = nibabel.Nifti1Image(image.get_fdata() + channel, image.affine)
@@ -35,8 +35,8 @@ def as_nnunet(source, root, version=2, channels=1, ending=""):
 def test_nnunets_layouts_hold_the_same_cases(task_folder, tmp_path, version, channels):
     root = as_nnunet(task_folder, tmp_path, version, channels)
     folders = Config(images=root / "imagesTr", masks=root / "labelsTr")
-    found = cases.completed(task.read(Config(data=root) if version in (1, 2) else folders))
-    twin = task.read(Config(data=task_folder))
+    found = cases.completed(layouts.read(Config(data=root) if version in (1, 2) else folders))
+    twin = layouts.read(Config(data=task_folder))
     assert len(found.cases) == 14 and not found.notes
     (scan, mask), (wanted, its_mask) = (cases.read_case(t, t.cases[3]) for t in (found, twin))
     np.testing.assert_array_equal(scan.voxels, wanted.voxels + np.arange(channels))
@@ -47,10 +47,10 @@ def test_nnunets_layouts_hold_the_same_cases(task_folder, tmp_path, version, cha
 def test_a_masks_name_may_have_an_ending(task_folder, tmp_path, ending):
     root = as_nnunet(task_folder, tmp_path, ending=ending)
     config = Config(images=root / "imagesTr", masks=root / "labelsTr")
-    assert task.read(config).cases[5].mask.name == f"sample_005{ending}.nii.gz"
+    assert layouts.read(config).cases[5].mask.name == f"sample_005{ending}.nii.gz"
     (root / "labelsTr" / "sample_005_gt.nii").touch()
     with pytest.raises(UsageError, match="several masks for sample_005"):
-        task.read(config)
+        layouts.read(config)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_files_that_only_look_like_cases_or_channels_are_listed(
         (tmp_path / folder).mkdir()
         for name in names.split():
             (tmp_path / folder / f"{name}.nii").touch()
-    found = task.read(
+    found = layouts.read(
         Config(images=tmp_path / "scans", masks=tmp_path / "masks", modality=modality)
     )
     assert [case.name for case in found.cases] == paired.split() and len(found.modalities) < 2
@@ -80,7 +80,7 @@ def test_files_that_only_look_like_cases_or_channels_are_listed(
 def test_regions_and_the_ignore_label_are_refused(task_folder, tmp_path, labels):
     (as_nnunet(task_folder, tmp_path) / "dataset.json").write_text(json.dumps({"labels": labels}))
     with pytest.raises(UsageError, match="region or the ignore label"):
-        task.read(Config(data=tmp_path))
+        layouts.read(Config(data=tmp_path))
 
 
 def named(names):

@@ -10,7 +10,7 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, task
+from tensorflow_vnet.dataloading import cases, folds, layouts, task
 from tests.contract.driver import summary
 
 CASES = [task.Case(f"case_{n:03}", Path(), Path()) for n in range(260)]
@@ -28,8 +28,8 @@ def rewrite(path, change=lambda voxels: voxels, shift=0.0):
 
 
 def test_the_references_split_is_the_tail_and_a_seed_changes_ours():
-    assert task.split(Config(shuffle_split=False), CASES) == (CASES[:234], CASES[234:])
-    first, second = (task.split(Config(split_seed=seed), CASES)[1] for seed in (0, 1))
+    assert folds.split(Config(shuffle_split=False), CASES) == (CASES[:234], CASES[234:])
+    first, second = (folds.split(Config(split_seed=seed), CASES)[1] for seed in (0, 1))
     assert len(first) == len(second) == 26 and first != second
 
 
@@ -37,7 +37,7 @@ def test_folds_are_scikit_learns_over_the_sorted_names():
     # KFold(5, shuffle=True, random_state=12345).split(range(12))
     known = [[0, 3, 8], [7, 10, 11], [6, 9], [1, 4], [2, 5]]
     for fold, numbers in enumerate(known):
-        assert task.split(Config(fold=fold), CASES[11::-1])[1] == [CASES[n] for n in numbers[::-1]]
+        assert folds.split(Config(fold=fold), CASES[11::-1])[1] == [CASES[n] for n in numbers[::-1]]
 
 
 def test_an_index_as_other_tools_save_it(own):
@@ -47,9 +47,9 @@ def test_an_index_as_other_tools_save_it(own):
         "channel_names": {"0": "MRI"},
         "training": [{k: v.replace("/", "\\") for k, v in e.items()} for e in index["training"]],
     }
-    before = task.read(Config(data=own))
+    before = layouts.read(Config(data=own))
     (own / "dataset.json").write_text(json.dumps(other, indent=1), "utf-8-sig", newline="\r\n")
-    after = task.read(Config(data=own))
+    after = layouts.read(Config(data=own))
     assert (after.labels, after.cases, after.tests) == (before.labels, before.cases, [])
 
 
@@ -66,7 +66,7 @@ def test_an_index_as_other_tools_save_it(own):
 def test_a_wrong_index_is_explained(tmp_path, text, cause):
     (tmp_path / "dataset.json").write_text(text)
     with pytest.raises(UsageError, match=cause):
-        task.read(Config(data=tmp_path))
+        layouts.read(Config(data=tmp_path))
 
 
 def test_the_doctor_names_every_bad_mask_and_lets_rounding_pass(run, own):
@@ -103,7 +103,7 @@ def test_paired_folders_with_channels_ct_and_label_values_of_their_own(run, own,
 
 def test_a_scan_and_its_mask_are_flipped_together(task_folder):
     config = Config(data=task_folder, input_shape=(8, 8, 8), augment=True, batch_size=14)
-    found = task.read(config)
+    found = layouts.read(config)
     (loaded,) = cases.load_splits(config, found, [found.cases], print)
     options = {
         (np.flip(scan, axes).tobytes(), np.flip(mask, axes).tobytes()): (item, axes)

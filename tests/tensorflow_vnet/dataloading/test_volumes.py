@@ -11,7 +11,7 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, task, volumes
+from tensorflow_vnet.dataloading import cases, grid, layouts, volumes
 from tensorflow_vnet.engine import scores
 from tests.limits import refusal
 
@@ -136,7 +136,7 @@ def test_a_huge_extension_is_refused_in_little_memory(tmp_path, offset):
 def test_a_disk_too_small_for_the_cases_is_refused_before_they_are_read(task_folder, monkeypatch):
     monkeypatch.setattr("common.machine.memory_bytes", lambda: 0)
     config = Config(data=task_folder, input_shape=(16, 16, 16))
-    found, limits = task.read(config), resource.getrlimit(resource.RLIMIT_FSIZE)
+    found, limits = layouts.read(config), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert cases.load_splits(config, found, [found.cases], print)[0].scans.std() > 0
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:

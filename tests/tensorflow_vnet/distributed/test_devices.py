@@ -8,7 +8,9 @@ from tests import tensorflow_wheels
 
 
 def test_cusolver_is_loaded_for_tensorflow(tmp_path):
-    tensorflow_wheels.check_preload(tmp_path, "from tensorflow_vnet.device import load; load()")
+    tensorflow_wheels.check_preload(
+        tmp_path, "from tensorflow_vnet.distributed.device import load; load()"
+    )
 
 
 @pytest.mark.parametrize(("device", "way"), [("cpu", "RING"), ("cuda (A100)", "NCCL")])

@@ -1,4 +1,4 @@
-"""Two real ranks under each engine. Horovod's tests need `make test HOROVOD=1`."""
+"""Two real ranks under each engine. Horovod's tests need `make test-release`."""
 
 import os
 import shutil
@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from common.distributed import spawn
 from common.distributed.cluster import Cluster
 from common.metrics import flat
 from tensorflow_vnet import FOLDER
+from tensorflow_vnet.distributed import spawn
 from tests.contract.driver import checkpoints, summary
 from tests.tensorflow_vnet.one_rank import first_step
 
 HOROVOD_PYTHON = os.environ.get("REPRISE_HOROVOD_PYTHON", "")
 HOROVODRUN = [Path(HOROVOD_PYTHON).parent / "horovodrun", "-np", 2, "-H", "127.0.0.1:2"]
 HOROVODRUN += ["--gloo", "--network-interface", "lo"]
-needs_horovod = pytest.mark.skipif(not HOROVOD_PYTHON, reason="needs make test HOROVOD=1")
+needs_horovod = pytest.mark.skipif(not HOROVOD_PYTHON, reason="needs make test-release")
 
 
 def call(*words, python=sys.executable):

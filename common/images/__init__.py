@@ -1,0 +1,1 @@
+"""What only the four image classifiers need."""

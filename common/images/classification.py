@@ -1,0 +1,192 @@
+"""The images and class names that a classifier's commands work on."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import checkpoints, machine, watchdog
+from common.data import fingerprints
+from common.errors import UsageError, show
+from common.files import describe_others, require_writable, write_text
+from common.images import decoding, inspection
+from common.images.listing import layout
+from common.images.listing.image_folders import list_images, walk_images
+from common.images.listing.labels import read_classes
+from common.images.pixels import Reading, stored_reading
+from common.images.protocols import ClassifierConfig
+from common.images.splits import ImageData, Split, as_begun, without_unused
+from common.protocols import ProcessGroup
+
+_PREDICTIONS = "predictions.jsonl"
+
+
+def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
+    """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
+    stored = stored_reading(manifest)
+    pixel_range = config.pixel_range or stored.pixel_range
+    if pixel_range and pixel_range[0] >= pixel_range[1]:
+        raise UsageError("--pixel-range is BLACK,WHITE, with the lower value first.")
+    alpha = config.alpha or stored.alpha
+    return Reading(alpha, (pixel_range[0], pixel_range[1]) if pixel_range else None)
+
+
+def listing_options(
+    config: ClassifierConfig, classes: list[str] | None = None, earlier: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return the arguments of `list_images` that the flags give."""
+    assert config.data
+    if config.classes:
+        is_there = config.data.is_dir()
+        parent = layout.split_folders(config.data).get("train", config.data) if is_there else None
+        folders = layout.subfolders(parent) if parent else ()
+        classes = read_classes(config.classes, {*(classes or earlier), *folders})
+    return {
+        "classes": classes,
+        "earlier": earlier,
+        "train_labels": config.train_labels,
+        "val_labels": config.val_labels,
+        "val_fraction": config.val_fraction,
+        "seed": config.seed,
+        "folder_rules": config.folder_rules,
+        "split": config.eval_split,
+    }
+
+
+def load_images(
+    config: ClassifierConfig,
+    group: ProcessGroup,
+    classes: list[str] | None = None,
+    training: bool = True,
+    scoring: bool = True,
+    manifest: Mapping[str, Any] | None = None,
+) -> ImageData:
+    """List --data, with the classes of --classes, else `classes`, else its own.
+
+    Images are read as for the weights of `manifest` or, if a training resumes, as for its own.
+    """
+    if config.data is None:
+        raise UsageError("give --data DIR, a folder with the images.")
+    out = config.out
+    own = checkpoints.newest_manifest(out) if out and training else {}
+    manifest = own or manifest or {}
+    options = listing_options(config, classes, manifest.get("classes") or ())
+    if own and config.classes and config.folder_rules == "basic":  # these take a header for a class
+        options["classes"] = without_unused(own["classes"])
+    data = list_images(config.data, training=training, scoring=scoring, **options)
+    data = _completed(config, group, data, reading_of(config, manifest), training)
+    if out and own and config.skip_bad_files:
+        data = as_begun(data, fingerprints.read_index(out), own)
+    warnings = inspection.pixel_warnings([data.train, data.val] if training else [data.val])
+    if training and scoring and not data.began_as:
+        warnings |= inspection.overlap(data.train, data.val)
+    data = replace(data, warnings=(*data.warnings, *warnings))
+    for text in data.warnings:
+        group.info(f"Warning: {text}")
+    return data
+
+
+def _completed(
+    config: ClassifierConfig, group: ProcessGroup, data: ImageData, reading: Reading, training: bool
+) -> ImageData:
+    """Add the classes of unused outputs, and leave out what cannot be read."""
+    for note in data.notes:
+        group.info(note)
+    outputs = config.num_of_class or len(data.classes)
+    if outputs < len(data.classes):
+        raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
+    unused = [f"(unused {index})" for index in range(len(data.classes), outputs)]
+    train, val = replace(data.train, reading=reading), replace(data.val, reading=reading)
+    train, val = (
+        _readable(config, group, train) if training else train,
+        _readable(config, group, val),
+    )
+    skipped = len(data.train) + len(data.val) - len(train) - len(val)
+    return ImageData(data.classes + unused, train, val, data.notes, data.held_out, skipped)
+
+
+def _readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Split:
+    """Drop unreadable images up front with --skip-bad-files, so that the order is reproducible."""
+    if not (config.skip_bad_files and len(split)):
+        return split
+    share = range(group.rank, len(split), group.size)
+    paths = [split.file(item) for item in share]
+    bad = np.zeros(len(split))
+    threads, reading = machine.cores(), split.reading
+    for index in decoding.find_unreadable(paths, threads, lambda _: watchdog.heartbeat(), reading):
+        bad[share[index]] = 1
+    bad = group.all_reduce_sum(bad)
+    if bad.all():
+        raise UsageError(f"no image in {split.root} can be read. The doctor command says why.")
+    if bad.any():
+        names = ", ".join(split.files[item] for item in np.flatnonzero(bad)[:5])
+        group.info(f"Skipped {int(bad.sum())} unreadable files in {split.root}, such as {names}")
+    return split.subset(bad == 0)
+
+
+def output_names(
+    config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
+) -> list[str] | None:
+    """Return the class names of a trained network's outputs, from --classes or its manifest."""
+    own: list[str] | None = manifest.get("classes")
+    names = read_classes(config.classes, own or ()) if config.classes else own
+    if names and len(names) != outputs:
+        raise UsageError(f"{config.classes} lists {len(names)} classes; the network has {outputs}.")
+    return names
+
+
+def names_or_numbers(
+    config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
+) -> list[str]:
+    return output_names(config, manifest, outputs) or [str(index) for index in range(outputs)]
+
+
+def load_validation_images(
+    config: ClassifierConfig, group: ProcessGroup, manifest: Mapping[str, Any], outputs: int
+) -> ImageData:
+    names = output_names(config, manifest, outputs)
+    data = load_images(config, group, names, training=False, manifest=manifest)
+    if len(data.classes) != outputs:
+        raise UsageError(
+            f"the network has {outputs} classes and {config.data} has {len(data.classes)}. "
+            "Give --classes FILE, with the network's classes in order."
+        )
+    return data
+
+
+def list_inputs(
+    config: ClassifierConfig,
+    group: ProcessGroup,
+    places: Sequence[Path],
+    manifest: Mapping[str, Any] | None = None,
+) -> Split:
+    """List the image files and folders that predict was given, for the weights of `manifest`."""
+    require_writable((config.out or Path()) / _PREDICTIONS)
+    files: list[str] = []
+    others: Counter[str] = Counter()
+    for place in places:
+        if not place.exists():
+            raise UsageError(f"{place} does not exist. Give image files or folders of them.")
+        is_folder = place.is_dir()
+        files += [str(place / f) for f in walk_images(place, others)] if is_folder else [str(place)]
+    for note in describe_others(others):
+        group.info(note)
+    if not files:
+        raise UsageError("predict found no images. Give image files or folders of them.")
+    labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
+    split = _readable(config, group, Split(Path(), files, labels, reading=reading))
+    for text in inspection.pixel_warnings([split]):
+        group.info(f"Warning: {text}")
+    return split
+
+
+def write_predictions(out: Path | None, predictions: Sequence[Mapping[str, Any]]) -> None:
+    path = (out or Path()) / _PREDICTIONS
+    write_text(path, "".join(json.dumps(p, ensure_ascii=False) + "\n" for p in predictions))
+    for shown in predictions[:10]:
+        show(f"{shown['file']}: {shown['classes'][0]} ({shown['scores'][0]:.2f})")
+    show(f"Wrote {len(predictions)} predictions to {path}")

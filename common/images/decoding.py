@@ -1,0 +1,171 @@
+"""Decoding an image file to upright 8-bit RGB, whatever its name says it is."""
+
+import functools
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from common.errors import UsageError
+from common.images import pixels
+from common.images.contents import ImageFile
+from common.images.pixels import Reading
+
+MAX_PIXELS = 250_000_000
+MAX_FILE_BYTES = 1 << 30
+HEIF_EXTENSIONS = frozenset({".avif", ".heic", ".heif", ".hif"})
+EXTENSIONS = HEIF_EXTENSIONS | frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
+    | {".ppm", ".pgm", ".pbm"}
+)
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "HEIF")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_EXIF_ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow refuses twice this, also for a GIF's frame, before it takes the memory.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it reports each tag that it mends
+warnings.filterwarnings("ignore", module=r"PIL\.")  # remarks on metadata that is not used
+
+
+class BadImageError(UsageError):
+    def __init__(self, path: ImageFile, cause: str) -> None:
+        self.problem = f"cannot read {path}: {cause}"
+        super().__init__(f"{self.problem}. Replace or remove it, or pass --skip-bad-files.")
+
+
+class Stored(NamedTuple):
+    """An image as its file holds it."""
+
+    image: Image.Image | None  # None for a TIFF that only tifffile reads
+    deep: NDArray[Any] | None  # the values, where `image` lacks some of their bits
+    orientation: int
+
+
+@functools.cache
+def _register_heif() -> None:
+    import pillow_heif  # V-Net reads no photos, and does not install it
+
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+@contextmanager
+def _content(path: ImageFile) -> Iterator[bytes]:
+    """Yield a file's bytes. Any failure in the block names the file."""
+    try:
+        if (path.stat().st_size if isinstance(path, Path) else path.size) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
+        yield path.read_bytes()
+    except UnidentifiedImageError as error:
+        raise BadImageError(path, f"it is not one of {', '.join(_FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        cause = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+        raise BadImageError(path, cause) from error
+    except Exception as error:  # decoders raise all kinds on damaged input
+        raise BadImageError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def _open(content: bytes) -> Image.Image:
+    is_heif = content[4:8] == b"ftyp"
+    if is_heif:
+        _register_heif()
+    return Image.open(io.BytesIO(content), formats=_FORMATS if is_heif else _FORMATS[:-1])
+
+
+def read_jpeg(path: ImageFile) -> tuple[Image.Image, bytes] | None:
+    """Return the header and the bytes of a whole JPEG, for a faster decoder; else None."""
+    with _content(path) as content:
+        is_jpeg = content.startswith(b"\xff\xd8") and is_whole_jpeg(content)
+        return (image, content) if is_jpeg and (image := _open(content)).format == "JPEG" else None
+
+
+@contextmanager
+def stored(path: ImageFile, all_bits: bool = True) -> Iterator[Stored]:
+    """Yield a file's first page. Any failure in the block names the file."""
+    with _content(path) as content:
+        try:
+            image: Any = _open(content)
+        except UnidentifiedImageError:
+            if not content.startswith(_TIFF_STARTS):
+                raise
+            yield Stored(None, *pixels.read_tiff(content))
+            return
+        is_cut = pixels.has_deep_colours(image, content)
+        if all_bits and is_cut and image.format == "TIFF":
+            yield Stored(None, *pixels.read_tiff(content))
+            return
+        image.load()
+        deep = pixels.deep_values(image, content) if all_bits or not is_cut else None
+        yield Stored(image, deep, orientation(image))
+
+
+def is_whole_jpeg(content: bytes) -> bool:
+    """Check that a JPEG is not truncated, since other decoders would fill its rest with grey."""
+    return content.endswith(b"\xff\xd9")
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, 1 (upright) where it is absent or damaged."""
+    try:
+        return int(image.getexif().get(_EXIF_ORIENTATION, 1))
+    except (OSError, SyntaxError, TypeError, ValueError):
+        return 1
+
+
+def has_more_pages(path: ImageFile) -> bool:
+    """Return whether a file is a stack or an animation. A phone's MPO only adds a preview."""
+    with _content(path) as content:
+        if content.startswith(_TIFF_STARTS):
+            return pixels.count_tiff_pages(content) > 1
+        image = _open(content)
+        return image.format != "MPO" and bool(getattr(image, "is_animated", False))
+
+
+def decode(path: ImageFile, reading: Reading = Reading()) -> Image.Image:
+    with stored(path, all_bits=reading.pixel_range is not None) as (image, deep, turn):
+        if deep is not None:
+            image = pixels.to_eight_bits(deep, reading.pixel_range)
+        assert image
+        rgb = pixels.to_rgb(image, reading.alpha)
+        return rgb.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else rgb
+
+
+def find_unreadable(
+    paths: Sequence[ImageFile],
+    threads: int,
+    done: Callable[[int], object] = lambda _: None,
+    reading: Reading = Reading(),
+) -> dict[int, str]:
+    """Decode every file; the problem of each bad one, by its index."""
+
+    def problem(path: ImageFile) -> str | None:
+        try:
+            decode(path, reading)
+        except BadImageError as error:
+            return error.problem
+        return None
+
+    problems = {}
+    chunk = 256  # bounds the pending tasks
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(paths), chunk):
+            found = pool.map(problem, paths[start : start + chunk])
+            problems.update({index: text for index, text in enumerate(found, start) if text})
+            done(min(chunk, len(paths) - start))
+    return problems

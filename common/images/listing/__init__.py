@@ -1,0 +1,1 @@
+"""Finding the images of a data set and their classes, in folders, tables and shards."""

@@ -1,0 +1,292 @@
+"""Listing a data set of images, whose classes come from folders, tables or shards."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import watchdog
+from common.data.names import NameIndex
+from common.errors import UsageError
+from common.files import describe_others, walk
+from common.images.decoding import EXTENSIONS, HEIF_EXTENSIONS
+from common.images.listing import layout, shards, tables
+from common.images.listing.labels import in_order
+from common.images.splits import ImageData, Split
+
+DIVISION = ("val_fraction", "seed", "folder_rules")  # the settings that divide one folder
+_DEFAULT_VAL_FRACTION = 0.2
+
+
+def walk_images(folder: Path, others: Counter[str]) -> Iterator[str]:
+    return walk(folder, tuple(EXTENSIONS), others, loops=[])
+
+
+class _Lister:
+    """Lists the folders of one data set, and collects what a user should be told of them."""
+
+    def __init__(self, root: Path, has_tables: bool, is_basic: bool) -> None:
+        self.root, self.is_basic = root, is_basic
+        self.folders = layout.split_folders(root, has_tables, is_basic)
+        self.notes: list[str] = []
+        self.others: Counter[str] = Counter()
+        self._files: dict[Path, list[str]] = {}
+
+    def files(self, folder: Path) -> list[str]:
+        if folder not in self._files:
+            loops: list[Path] = []
+            suffixes = tuple(EXTENSIONS - HEIF_EXTENSIONS if self.is_basic else EXTENSIONS)
+            found = walk(folder, suffixes, self.others, None if self.is_basic else loops)
+            apart = tuple(f"{name}/" for name in self._elsewhere(folder) if folder == self.root)
+            self._files[folder] = [file for file in found if not file.startswith(apart)]
+            self.notes += [f"Passed over {link}, a link to a folder above it" for link in loops[:3]]
+        return self._files[folder]
+
+    def classes(self, folder: Path, earlier: Sequence[str]) -> list[str]:
+        """Return the names of the class folders. Numbers keep the order of `earlier` weights."""
+        names = layout.subfolders(folder)
+        if folder == self.root:
+            names = [name for name in names if name not in self._elsewhere(folder)]
+            self.notes += [
+                f"{name}/ is taken for a class" for name in names if layout.is_split(name)
+            ]
+        if self.is_basic or in_order(names) == names:
+            return names
+        if set(names) <= set(earlier):
+            return [name for name in earlier if name in set(names)]
+        self.notes.append(
+            "The classes are numbers, so they are in the order 1, 2, 10. "
+            "For weights that were trained in the order 1, 10, 2, give --classes FILE"
+        )
+        return in_order(names)
+
+    def by_folder(self, folder: Path, classes: list[str], table_flag: str) -> Split:
+        found = self.files(folder)
+        files = [file for file in found if "/" in file]
+        remedy = f", or name their classes with {table_flag} FILE" if found else ""
+        if not files:
+            passed_over = "".join(f" {note}" for note in describe_others(self.others))
+            raise UsageError(
+                f"{folder} has no images in class folders. Put each class's images in a folder "
+                f"of its own{remedy}.{passed_over}"
+            )
+        if loose := len(found) - len(files):
+            self.notes.append(f"Left out {loose} images in {folder}: in no class folder")
+        index = NameIndex(classes)
+        label_of = {name: index.find(name) for name in layout.subfolders(folder)}
+        labels = [label_of[file.partition("/")[0]] for file in files]
+        if None in labels:
+            name = files[labels.index(None)].partition("/")[0]
+            raise UsageError(
+                f"{folder / name} is not one of the {len(classes)} classes "
+                f"({', '.join(classes[:3])}, ...). Rename or remove it, check --classes{remedy}."
+            )
+        values = np.array(labels, dtype=np.int64)
+        if not self.is_basic and all(name.isdecimal() for name in classes):
+            order = np.argsort(values, kind="stable")  # as if the numbers had leading zeros
+            return Split(folder, [files[item] for item in order], values[order])
+        return Split(folder, files, values)
+
+    def has_class_folders(self, folder: Path, classes: list[str]) -> bool:
+        names, index = layout.subfolders(folder), NameIndex(classes)
+        return bool(names) and all(index.find(name) is not None for name in names)
+
+    def _elsewhere(self, folder: Path) -> set[str]:
+        return {other.name for other in self.folders.values() if other != folder}
+
+    def table(self, folder: Path, path: Path, classes: Sequence[str]) -> tables.Table:
+        table = tables.read_table(path, self.files(folder), classes, self._elsewhere(folder))
+        if not table.rows:
+            raise UsageError(f"no row of {path} names an image in {folder}. Check both paths.")
+        return table
+
+    def by_table(self, folder: Path, table: tables.Table, classes: list[str]) -> Split:
+        """List the images that a table names. Kaggle keeps unlabelled ones in the same folder."""
+        files = self.files(folder)
+        labels = dict(sorted(table.labels(files, classes).items()))
+        self._note_unused(table.path, table.unused, folder)
+        if len(labels) < len(files):
+            self.notes.append(
+                f"{table.path} names {len(labels)} of {len(files)} images in {folder}"
+            )
+        return Split(folder, [files[i] for i in labels], np.array(list(labels.values()), np.int64))
+
+    def by_whole_table(self, folder: Path, path: Path, classes: list[str]) -> Split:
+        """List a split to evaluate on, where every image must have a class."""
+        if not classes:
+            raise UsageError(
+                f"--val-labels needs a class list: add {self.root}/train, or --classes."
+            )
+        files = self.files(folder)
+        labels, unused = tables.read_labels(path, files, classes, self._elsewhere(folder))
+        self._note_unused(path, unused, folder)
+        return Split(folder, files, np.array(labels, dtype=np.int64))
+
+    def _note_unused(self, path: Path, unused: int, folder: Path) -> None:
+        if unused > 1:  # one is a header
+            self.notes.append(f"{unused} lines of {path} name no image in {folder}")
+
+
+def _scored_folder(
+    lister: _Lister, split: str, classes: list[str], has_table: bool, holds_out: bool
+) -> Path | None:
+    """Return the folder to evaluate on: test/ if it is asked for, or if it can stand for val/."""
+    val, test = lister.folders.get("val"), lister.folders.get("test")
+    if split == "test" and not test:
+        raise UsageError(f"--split test needs a folder test/ in {lister.root}.")
+    if split == "test" or not test:
+        return test or val
+    is_labelled = lister.has_class_folders(test, classes)
+    if not (val or holds_out) and (is_labelled or has_table):
+        return test
+    use = "eval --split test scores it" if is_labelled else "predict takes it"
+    lister.notes.append(f"{test.name}/ is not used here; {use}")
+    return val
+
+
+def _hold_out(data: ImageData, fraction: float | None, seed: int, folder_rules: str) -> ImageData:
+    """Move a share of each class from the training split to the validation split."""
+    everything, fraction = data.train, fraction or _DEFAULT_VAL_FRACTION
+    held = np.zeros(len(everything), dtype=bool)
+    for label in np.unique(everything.labels):
+        members = np.flatnonzero(everything.labels == label)
+        count = min(max(round(len(members) * fraction), 1), len(members) - 1)
+        held[np.random.default_rng([seed, label]).permutation(members)[:count]] = True
+    train, val = everything.subset(~held), everything.subset(held)
+    held_out = {"val_fraction": fraction, "seed": seed, "folder_rules": folder_rules}
+    held_out["sha256"] = val.fingerprint(data.classes)
+    note = f"No val/ folder: holding out {len(val)} images, the same share of each class"
+    return ImageData(data.classes, train, val, [*data.notes, note], held_out)
+
+
+@watchdog.busy()
+def list_images(
+    root: Path,
+    *,
+    classes: list[str] | None = None,
+    val_labels: Path | None = None,
+    val_fraction: float | None = None,
+    seed: int = 0,
+    training: bool = True,
+    scoring: bool = True,
+    train_labels: Path | None = None,
+    split: str = "val",
+    earlier: Sequence[str] = (),
+    folder_rules: str = "full",
+) -> ImageData:
+    """List the images to train on, and those of `split` to evaluate on.
+
+    Without `training` or `scoring`, that part may be absent. Data with no folder to evaluate on
+    is divided by `val_fraction`; if none is given, a fifth is held out for training, and all of it
+    is scored otherwise. `earlier` has the classes of the weights that a training continues from.
+    """
+    if not root.is_dir():
+        raise UsageError(f"--data {root} is not a folder. Give one with a folder for each class.")
+    files, needs_train = (train_labels, val_labels), training or split == "train"
+    if packed := shards.find(root):
+        if any(files):
+            raise UsageError(f"the shards in {root} hold their labels. Leave the label table out.")
+        data = shards.read(root, packed, classes, needs_train, split, val_fraction is not None)
+    else:
+        lister = _Lister(root, any(files), folder_rules == "basic")
+        data = _list_folders(lister, classes, earlier, *files, val_fraction, training, split)
+    if not len(data.val) and ((training and scoring) or val_fraction is not None):
+        data = _hold_out(data, val_fraction, seed, folder_rules)
+    elif not len(data.val) and scoring and split != "train":
+        data = replace(data, train=data.val, val=data.train)
+    data = replace(data, val=data.train) if split == "train" else data
+    if scoring and not len(data.val):
+        raise UsageError(f"{root} has no validation images. Add val/, or more images to a class.")
+    if training:
+        _check_trainable(data.train, data.classes, data.notes)
+    return data
+
+
+def _list_folders(
+    lister: _Lister,
+    classes: list[str] | None,
+    earlier: Sequence[str],
+    train_labels: Path | None,
+    val_labels: Path | None,
+    val_fraction: float | None,
+    training: bool,
+    split: str,
+) -> ImageData:
+    """List the folders. The validation split is empty if none is to be evaluated on."""
+    root, folders = lister.root, lister.folders
+    source, table = folders.get("train", root), None
+    _check_layout(lister, training, bool(train_labels), val_labels, val_fraction)
+    if train_labels and (training or not classes or split == "train" or "val" not in folders):
+        table = lister.table(source, train_labels, classes or ())
+    if not classes:
+        only = folders.get("val", folders.get("test", root)) if not training else root
+        classes = table.classes() if table else lister.classes(folders.get("train", only), earlier)
+    scored = _scored_folder(lister, split, classes, bool(val_labels), val_fraction is not None)
+    train = val = Split(root, [], np.zeros(0, dtype=np.int64))
+    if training or not scored or split == "train":
+        train = (
+            lister.by_table(source, table, classes)
+            if table
+            else lister.by_folder(source, classes, "--train-labels")
+        )
+    if scored and val_labels:
+        val = lister.by_whole_table(scored, val_labels, classes)
+    elif scored:
+        val = lister.by_folder(scored, classes, "--val-labels")
+    elif val_labels:
+        val = lister.by_table(source, lister.table(source, val_labels, classes), classes)
+    if (scored or val_labels) and not len(val):
+        raise UsageError(f"{root} has no validation images. Add some to {scored or val_labels}.")
+    roles = _roles(source if training else None, scored)
+    return ImageData(classes, train, val, roles + lister.notes + describe_others(lister.others))
+
+
+def _check_layout(
+    lister: _Lister,
+    training: bool,
+    has_table: bool,
+    val_labels: Path | None,
+    fraction: float | None,
+) -> None:
+    root, folders, val = lister.root, lister.folders, lister.folders.get("val")
+    if val_labels and not (val or "test" in folders or has_table):
+        raise UsageError(f"--val-labels needs a folder val/ in {root}, or --train-labels.")
+    if (val or val_labels) and fraction is not None:
+        raise UsageError(
+            f"--val-fraction has no effect, since {val or val_labels} exists. Leave it out."
+        )
+    if val and training and not ("train" in folders or has_table):
+        raise UsageError(f"{root} has {val.name}/ but no train/. Add it, or use eval.")
+
+
+def _roles(train: Path | None, scored: Path | None) -> list[str]:
+    """Say which folder is which split, unless they have the plain names."""
+    if not scored or (
+        scored.name.lower() in layout.VAL_NAMES and (not train or train.name.lower() == "train")
+    ):
+        return []
+    trained = f"{train.name}/ is the training split, and " if train else ""
+    return [f"{trained}{scored.name}/ is the split that is scored"]
+
+
+def was_divided(root: Path, classes: list[str], held_out: dict[str, Any], **options: Any) -> bool:
+    """Whether `root` holds the very images that were divided as `held_out` says."""
+    options |= {name: held_out[name] for name in DIVISION}
+    try:
+        return list_images(root, classes=classes, training=False, **options).held_out == held_out
+    except UsageError:
+        return False
+
+
+def _check_trainable(train: Split, classes: list[str], notes: list[str]) -> None:
+    counts = np.bincount(train.labels, minlength=len(classes))
+    if np.count_nonzero(counts) < 2:
+        raise UsageError(
+            f"{train.root} has images of one class only ({classes[int(counts.argmax())]}). "
+            "Give --data the folder that holds two or more class folders."
+        )
+    if empty := [name for name, count in zip(classes, counts, strict=True) if not count]:
+        notes.append(f"{len(empty)} classes have no training images, such as {empty[0]!r}")

@@ -1,0 +1,136 @@
+"""Settings that mean the same in the classifiers, and the rules between them."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from common import settings
+from common.cli import options
+from common.errors import UsageError
+from common.images.protocols import AnyClassifierConfig
+from common.images.sets import PHOTOS
+from common.protocols import RunConfig
+from common.settings import STORED, setting
+
+_HUB_NAMES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d")
+
+# fmt: off
+_SHARED = {
+    "dataset": options.shared("dataset", choices=PHOTOS),
+    "model": setting(None, "network architecture", "network", trains=True),
+    "image_size": setting(
+        224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096),
+    "folder_rules": setting(
+        "full", "how folders are listed: basic knows only train/ and val/, sorts numbered classes "
+        "as text and passes over HEIF files", STORED, trains=True, kept=True,
+        choices=("full", "basic")),
+    "pretrained": setting(
+        None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, a safetensors file, "
+        "or auto for timm's weights of the architecture", "weights", metavar="NAME", trains=True,
+        starts=True, once=True),
+    "classes": setting(
+        None, "text file with one class name on each line, in the order of the network's outputs",
+        "weights", metavar="FILE"),
+    "train_labels": setting(
+        None, "CSV or TSV table that gives the class of each training image", "data",
+        metavar="FILE"),
+    "val_labels": setting(
+        None, "table that gives the class of each image to evaluate on, as in a flat val/ folder",
+        "data", metavar="FILE"),
+    "eval_split": setting(
+        "val", "split of the data to evaluate on", "evaluation", aliases=("split",),
+        choices=("val", "test", "train")),
+    "alpha": setting(
+        None, "show transparent images on white, or drop their alpha channel (default: as the "
+        "weights were trained, else white)", "input", choices=("white", "drop")),
+    "pixel_range": setting(
+        None, "values of black and white in files of 16 bits or floats, such as 0,4095 for a bit "
+        "depth of 12 (default: as the weights were trained, else 0,65535)", "input",
+        metavar="BLACK,WHITE"),
+    "val_fraction": setting(
+        None, "share of the images to validate on where there is no val/ (training: 0.2)", "data",
+        metavar="FRACTION", trains=True, low=0.001, high=0.9),
+    "num_of_class": setting(
+        None, "number of outputs of the network (default: the data's classes)", "training",
+        trains=True, low=2),
+    "crop_scale": setting(
+        (0.08, 1.0), "range of the share of an image's area that a training crop covers",
+        "training", metavar="LOW,HIGH", trains=True, low=1e-4, high=1),
+    "budget": setting(
+        None, "plan the training from the size of the data, and scale its length by this; 0 only "
+        "fits the classifier", "transfer", metavar="FACTOR", trains=True, low=0, high=1000),
+    "fit_classifier": setting(
+        None, "spend the first epoch on a linear probe: fit the classifier to features that are "
+        "computed once", "transfer", trains=True),
+    "frozen_stages": setting(
+        0, "number of the ResNet's first stages, with the stem, that are not trained; 4 leaves the "
+        "classifier", "transfer", trains=True, low=0, high=4),
+    "freeze_bn": setting(
+        False, "keep batch normalisation's statistics in the trained stages too", "transfer",
+        trains=True),
+    "crop_fraction": setting(
+        0.875, "share of the resized side that the centre crop keeps", "network",
+        metavar="FRACTION", trains=True, low=0.1, high=1),
+    "train_size": setting(
+        None, "side of a training crop, in pixels (default: that of the network's input)",
+        "regularisation", trains=True, low=8, high=4096),
+    "label_smoothing": setting(
+        0.0, "amount of label smoothing in the training loss", "regularisation", metavar="FRACTION",
+        trains=True, low=0, high=1),
+    "mixup": setting(
+        0.0, "blend pairs of images; 0.2 is a usual strength", "regularisation", metavar="ALPHA",
+        trains=True, low=0),
+    "cutmix": setting(
+        0.0, "paste a part of each image into another; 1 is usual. With --mixup, each takes half "
+        "of the batches", "regularisation", metavar="ALPHA", trains=True, low=0),
+    "trivial_augment": setting(
+        False, "apply one random operation of TrivialAugment to each training crop",
+        "regularisation", trains=True),
+    "random_erasing": setting(
+        0.0, "probability that a rectangle of a training crop is erased", "regularisation",
+        metavar="FRACTION", trains=True, low=0, high=1),
+    "ema_decay": setting(
+        0.0, "evaluate and export a moving average of the weights, with this decay at each step",
+        "regularisation", metavar="FRACTION", trains=True, low=0, high=1),
+    "class_balanced": setting(
+        False, "draw each class equally often in training", "regularisation", trains=True),
+    "int8": setting(
+        False, "also write an INT8 ONNX file, calibrated on training images, and score it",
+        "calibration"),
+}
+# fmt: on
+
+
+def shared(name: str, **changes: Any) -> Any:
+    """Return the field of a setting that the classifiers, or all apps, share."""
+    if name in _SHARED:
+        return options.changed(_SHARED[name], **changes)
+    return options.shared(name, **changes)
+
+
+def with_pretrained_located(config: AnyClassifierConfig) -> AnyClassifierConfig:
+    """Spell out --pretrained: auto as the hub's name for the model, and a file as its full path."""
+    name = config.pretrained
+    if name == "auto":
+        if config.model.lower() not in _HUB_NAMES:
+            raise UsageError(
+                f"--pretrained auto has weights for {', '.join(_HUB_NAMES)}, and none for "
+                f"{config.model}. Name them with --pretrained, or give --checkpoint."
+            )
+        name = f"timm/{config.model.lower()}.a1_in1k"
+    elif name and os.path.exists(file := os.path.expanduser(name)):
+        name = os.path.abspath(file)
+    return dataclasses.replace(config, pretrained=name)
+
+
+def calibration_problems(
+    command: str, config: RunConfig, flags: Mapping[str, Any]
+) -> dict[str, object]:
+    """Return the rule that export reads data only for --int8, for `settings.refuse`."""
+    is_unused = command == "export" and not flags.get("int8")
+    return {
+        f"{settings.flag(name)} has no effect on export without --int8": is_unused
+        for name, rule in settings.rules(config).items()
+        if name in flags and rule.group == "data"
+    }

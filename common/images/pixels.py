@@ -1,0 +1,102 @@
+"""From the values that an image file stores to 8-bit RGB: deep pixels and transparency."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+_BITS_PER_SAMPLE = 258  # a TIFF tag
+_PNG_BIT_DEPTH = 24  # its place in the file
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings of the same names, which a manifest stores."""
+
+    alpha: str = "white"
+    pixel_range: tuple[float, float] | None = None
+
+
+def stored_reading(manifest: Mapping[str, Any]) -> Reading:
+    """Return how the weights' images were read. Weights from elsewhere have no such entry."""
+    if not (stored := manifest.get("reading")):
+        return Reading()
+    values = stored["pixel_range"]
+    return Reading(stored["alpha"], (values[0], values[1]) if values else None)
+
+
+def has_deep_colours(image: Any, content: bytes) -> bool:
+    """Return whether the file has 16 bits for each colour, of which Pillow keeps the upper 8."""
+    if image.mode not in ("RGB", "RGBA", "LA"):
+        return False
+    if image.format == "PNG":
+        return content[_PNG_BIT_DEPTH] == 16
+    return bool(image.format == "TIFF" and image.tag_v2[_BITS_PER_SAMPLE][0] == 16)
+
+
+def deep_values(image: Image.Image, content: bytes) -> NDArray[Any] | None:
+    """Return the stored values, if they have more than 8 bits."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.asarray(image)
+    if image.format != "PNG" or not has_deep_colours(image, content):
+        return None
+    import imagecodecs
+
+    return np.asarray(imagecodecs.png_decode(content))
+
+
+def read_tiff(content: bytes) -> tuple[NDArray[Any], int]:
+    """Return the first page and its orientation, for the forms that Pillow cannot read whole."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        page = file.pages.first
+        if page.imagewidth * page.imagelength > 2 * (Image.MAX_IMAGE_PIXELS or np.inf):
+            raise Image.DecompressionBombError
+        is_jpeg = page.photometric.name == "YCBCR" and page.compression.name == "JPEG"
+        is_plain = page.photometric.name in ("MINISBLACK", "RGB") or is_jpeg
+        if not is_plain or page.samplesperpixel > 4 or page.imagedepth > 1:
+            kind = f"{page.samplesperpixel} channels in {page.photometric.name}"
+            raise ValueError(f"it is a TIFF of {kind}, and neither grey nor RGB")
+        values = np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
+        return values, int(page.tags.valueof("Orientation", 1))
+
+
+def count_tiff_pages(content: bytes) -> int:
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        return len(file.pages)
+
+
+def to_eight_bits(values: NDArray[Any], pixel_range: tuple[float, float] | None) -> Image.Image:
+    """Scale `pixel_range` to 0 to 255. Without one, 16 bits are taken to fill their range."""
+    if values.dtype == np.uint8:
+        return Image.fromarray(values)
+    is_float = values.dtype.kind == "f"
+    if not pixel_range and (is_float or values.min() < 0 or values.max() > 65535):
+        raise ValueError(
+            f"it is a TIFF of {'floats' if is_float else 'signed or 32-bit numbers'}, from "
+            f"{np.nanmin(values):g} to {np.nanmax(values):g}, and needs --pixel-range BLACK,WHITE"
+        )
+    low, high = pixel_range or (0, 65535)
+    scaled = (values.astype(np.float32) - low) / ((high - low) / 255)
+    if values.ndim == 3 and values.shape[2] in (2, 4):  # alpha has a range of its own
+        scaled[..., -1] = values[..., -1] * (255 / max(high, values[..., -1].max()))
+    return Image.fromarray(np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8))
+
+
+def to_rgb(image: Image.Image, alpha: str) -> Image.Image:
+    """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop."""
+    if alpha == "drop" or not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image.convert("RGBA")
+    opacity, shown = layer.getchannel("A"), Image.new("RGB", image.size, "white")
+    shown.paste(layer, mask=opacity)
+    if np.asarray(shown).min() == 255 and np.ptp(np.asarray(opacity)):
+        shown.paste("black", mask=opacity)  # white strokes would vanish
+    return shown

@@ -1,0 +1,1 @@
+"""What a classifier's result shows besides its scores."""

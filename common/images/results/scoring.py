@@ -1,0 +1,88 @@
+"""A classifier's exact scores and its predictions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+
+
+def top5(logits: NDArray[Any]) -> NDArray[np.intp]:
+    """Return the best five classes of each row, or all if there are fewer; ties go to the first."""
+    return np.argsort(-logits, axis=1, kind="stable")[:, :5]
+
+
+class ClassificationMetrics:
+    """Results by validation example.
+
+    Other ranks' rows are zero, so an all-reduce joins the tables.
+    """
+
+    def __init__(self, labels: NDArray[np.int64]) -> None:
+        self.labels = labels
+        # Times seen, predicted class, in top 5, loss, probability of the predicted class.
+        self.table = np.zeros((len(labels), 5))
+
+    def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
+        """Record a batch and return its scores."""
+        logs = log_softmax(logits)
+        losses = -logs[np.arange(len(items)), self.labels[items]]
+        return self.add_ranked(items, top5(logits), losses, np.exp(logs.max(axis=1)))
+
+    def add_ranked(
+        self,
+        items: Sequence[int],
+        best: NDArray[Any],
+        losses: NDArray[Any],
+        confidences: NDArray[Any] | None = None,
+    ) -> dict[str, float]:
+        """Record a batch from each example's best five classes, for a classifier that is split."""
+        near = (best == self.labels[items][:, None]).any(axis=1)
+        sure = np.full(len(items), np.nan) if confidences is None else confidences
+        self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses, sure])
+        return self._scores(items)
+
+    def scores(self) -> dict[str, float]:
+        assert (self.table[:, 0] == 1).all(), "each example must be scored exactly once"
+        return self._scores(range(len(self.labels)))
+
+    def _scores(self, items: Sequence[int]) -> dict[str, float]:
+        predicted, near, losses = self.table[items, 1:4].T
+        top1 = (predicted == self.labels[items]).mean()
+        return {"top1": float(top1), "top5": float(near.mean()), "loss": float(losses.mean())}
+
+    @property
+    def predicted(self) -> NDArray[np.int64]:
+        return self.table[:, 1].astype(np.int64)
+
+    @property
+    def losses(self) -> NDArray[np.float64]:
+        return self.table[:, 3]
+
+    @property
+    def confidences(self) -> NDArray[np.float64]:
+        return self.table[:, 4]
+
+
+def wilson_interval(share: float, examples: int) -> tuple[float, float]:
+    """Return the 95% confidence interval of a share that was measured on that many examples."""
+    weight = 1.96**2 / examples
+    centre, half = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return max(0.0, (centre - half) / (1 + weight)), min(1.0, (centre + half) / (1 + weight))
+
+
+def predictions(
+    files: Sequence[str], logits: NDArray[Any], classes: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Return the records of predictions.jsonl."""
+    rows = zip(files, top5(logits), np.exp(log_softmax(logits)).round(6), strict=True)
+    return [
+        {"file": file, "classes": [classes[i] for i in best], "scores": scores[best].tolist()}
+        for file, best, scores in rows
+    ]

@@ -1,0 +1,89 @@
+"""Which images a command reads where flags leave that open: a data set's, a run's or a sample."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from common import settings
+from common.errors import UsageError
+from common.images import classification, sets
+from common.images.listing.image_folders import DIVISION, was_divided
+from common.images.protocols import AnyClassifierConfig as Config
+from common.images.protocols import ClassifierConfig
+from common.images.splits import ImageData
+from common.protocols import ProcessGroup
+from common.run.weights import settings_of_run
+from common.scratch import scratch_folder
+
+# The settings that name a run's images.
+DATA = ("data", "dataset", "train_labels", "val_labels", "skip_bad_files")
+Locate = Callable[[str], Path]  # from a data set's name to its folder
+
+
+def located(config: Config, locate: Locate = sets.locate) -> Config:
+    """Return the configuration with --data set, if it names a data set."""
+    return replace(config, data=locate(config.dataset)) if config.dataset else config
+
+
+def origin_of(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what an export keeps of how its weights' images were divided and read."""
+    return {name: manifest.get(name) for name in ("held_out", "reading")}
+
+
+def division_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that divided the weights' images, if --data holds just those."""
+    held_out, table = manifest.get("held_out"), config.train_labels
+    assert config.data
+    if held_out and was_divided(config.data, manifest["classes"], held_out, train_labels=table):
+        return settings.pick(held_out, DIVISION)
+    return {}
+
+
+def with_data_of_run(
+    config: Config,
+    group: ProcessGroup,
+    weights: Path,
+    manifest: Mapping[str, Any],
+    locate: Locate = sets.locate,
+) -> Config:
+    """Without --data, take the data of the run that wrote `weights`; divide it as that run did."""
+    is_test = config.eval_split == "test"  # then the run's val split is not used
+    if manifest and not (config.data or config.dataset):
+        names = set(DATA) - {"val_labels"} if is_test else DATA
+        run = settings_of_run(weights, manifest["app"])
+        config = settings.resolve(config, parent=settings.pick(run, names))
+    config = located(config, locate)
+    if config.data is None:
+        raise UsageError("these weights come with no run, so give --data DIR.")
+    if manifest.get("held_out") and not is_test:
+        if division := division_of(config, manifest):
+            return settings.resolve(config, parent=division)
+        group.info(f"{config.data} is not what the run divided; images it trained on may count.")
+    return config
+
+
+def for_evaluation(
+    config: Config, group: ProcessGroup, weights: Path, manifest: Mapping[str, Any], outputs: int
+) -> tuple[Config, ImageData]:
+    """Return the images to score weights on, and the config that names them."""
+    config = with_data_of_run(config, group, weights, manifest)
+    return config, classification.load_validation_images(config, group, manifest, outputs)
+
+
+@contextmanager
+def for_benchmark(config: Config, processes: int) -> Iterator[tuple[Config, str]]:
+    """Yield a config with data, generated if it names none, and a description of that data."""
+    config = replace(config, replicas=processes)
+    if config.data:
+        yield config, f"the images of {config.data}"
+        return
+    size = (config.image_size * 500 // 224, config.image_size * 375 // 224)  # an ImageNet photo's
+    with scratch_folder() as scratch:
+        sets.write_sample(scratch, train=32, val=1, size=size)
+        unset: dict[str, Any] = dict.fromkeys(
+            ("classes", "train_labels", "val_labels", "val_fraction")
+        )
+        generated = replace(config, data=scratch, **unset)
+        yield generated, f"a generated sample of {size[0]} x {size[1]} JPEG files"

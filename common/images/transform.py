@@ -1,0 +1,96 @@
+"""From an upright image to a network's input: the test transform, and random crops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+_BILINEAR = Image.Resampling.BILINEAR
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The test transform. docs/deployment.md describes each field."""
+
+    size: int
+    crop: str
+    resize_to: float
+    mean: list[float]
+    std: list[float]
+    resize_side: str = "shorter"
+    interpolation: str = "bilinear, antialiased as in Pillow"
+
+    def resized(self, width: int, height: int) -> tuple[int, int]:
+        """Return an image's width and height once `resize_side` is `resize_to` long."""
+        side = height if self.resize_side == "height" else min(width, height)
+        target = int(self.resize_to)
+        return max(1, width * target // side), max(1, height * target // side)
+
+    def box(self, width: int, height: int) -> Box:
+        """Return the part of an image that `centre_box` or `rounded_box` resamples."""
+        if self.crop == "centre_box":
+            half, x, y = min(width, height) * self.size / self.resize_to / 2, width / 2, height / 2
+            return x - half, y - half, x + half, y + half
+
+        def span(side: int, resized: int) -> tuple[float, float]:
+            start = round((resized - self.size) / 2)
+            return start * side / resized, (start + self.size) * side / resized
+
+        (left, right), (top, bottom) = map(span, (width, height), self.resized(width, height))
+        return left, top, right, bottom
+
+    def cut(self, resized: NDArray[np.uint8], shift: float = 0.0) -> NDArray[np.uint8]:
+        """Crop resized pixels. `shift`, from -1 to 1, moves the crop across the side margins."""
+        if (missing := self.size - resized.shape[1]) > 0:  # a narrow portrait gets black bars
+            resized = np.pad(resized, [(0, 0), (missing // 2, missing - missing // 2), (0, 0)])
+        top = round((resized.shape[0] - self.size) / 2)
+        left = round((resized.shape[1] - self.size) / 2 * (1 + shift))
+        return resized[top : top + self.size, left : left + self.size]
+
+    def view(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Return the pixels that the network sees, before normalisation."""
+        square = (self.size, self.size)
+        if self.crop == "resize_then_crop":
+            return self.cut(np.asarray(image.resize(self.resized(*image.size), _BILINEAR)))
+        if self.crop == "fit":
+            fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, _BILINEAR)
+            return np.asarray(fitted.resize(square, _BILINEAR))
+        return np.asarray(image.resize(square, _BILINEAR, self.box(*image.size)))
+
+
+def in_pixels(values: Sequence[float], scale: float = 1 / 255) -> list[float]:
+    """Return a mean or a deviation for pixels from 0 to 255, given one for scaled pixels."""
+    return [value / scale for value in values]
+
+
+def random_box(
+    random: np.random.Generator,
+    width: int,
+    height: int,
+    scale: tuple[float, float],
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+) -> tuple[int, int, int, int]:
+    """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom."""
+    narrowest, widest = ratio
+    for _ in range(100):
+        area = width * height * random.uniform(*scale)
+        aspect = math.exp(random.uniform(math.log(narrowest), math.log(widest)))
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            break
+    else:  # a panorama or a strip: the largest window of an allowed shape
+        w, h = min(width, math.ceil(height * widest)), min(height, math.ceil(width / narrowest))
+    left, top = int(random.integers(width - w + 1)), int(random.integers(height - h + 1))
+    return left, top, left + w, top + h
+
+
+def random_view(
+    image: Image.Image, side: int, random: np.random.Generator, scale: tuple[float, float]
+) -> NDArray[np.uint8]:
+    """Return a random resized crop, mirrored half of the time."""
+    view = np.asarray(image.resize((side, side), _BILINEAR, random_box(random, *image.size, scale)))
+    return view[:, ::-1] if random.random() < 0.5 else view

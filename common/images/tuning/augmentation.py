@@ -1,0 +1,133 @@
+"""TrivialAugment, random erasing, mixup and CutMix, on 8-bit crops and before normalisation."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance, ImageOps
+
+from common.data.order import Sample
+from common.images.protocols import TuningConfig
+
+Pixels = NDArray[np.uint8]
+_BILINEAR = Image.Resampling.BILINEAR
+_MEAN_COLOUR = (124, 116, 104)  # of ImageNet, so zero once it is normalised
+_LEVELS = 31
+
+
+def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, matrix, _BILINEAR)
+
+
+# TrivialAugment's wide space (Müller and Hutter, 2021). Each takes a magnitude from -1 to 1.
+OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
+    "identity": lambda image, _: image,
+    "shear_x": lambda image, m: _affine(image, 1, 0.99 * m, 0, 0, 1, 0),
+    "shear_y": lambda image, m: _affine(image, 1, 0, 0, 0.99 * m, 1, 0),
+    "translate_x": lambda image, m: _affine(image, 1, 0, int(32 * m), 0, 1, 0),
+    "translate_y": lambda image, m: _affine(image, 1, 0, 0, 0, 1, int(32 * m)),
+    "rotate": lambda image, m: image.rotate(135 * m, _BILINEAR),
+    "brightness": lambda image, m: ImageEnhance.Brightness(image).enhance(1 + 0.99 * m),
+    "colour": lambda image, m: ImageEnhance.Color(image).enhance(1 + 0.99 * m),
+    "contrast": lambda image, m: ImageEnhance.Contrast(image).enhance(1 + 0.99 * m),
+    "sharpness": lambda image, m: ImageEnhance.Sharpness(image).enhance(1 + 0.99 * m),
+    "posterise": lambda image, m: ImageOps.posterize(image, 8 - round(6 * abs(m))),
+    "solarise": lambda image, m: ImageOps.solarize(image, round(255 * (1 - abs(m)))),
+    "autocontrast": lambda image, _: ImageOps.autocontrast(image),
+    "equalise": lambda image, _: ImageOps.equalize(image),
+}
+
+
+def _trivial_augment(pixels: Pixels, random: np.random.Generator) -> Pixels:
+    operation = list(OPERATIONS.values())[random.integers(len(OPERATIONS))]
+    magnitude = random.integers(_LEVELS) / (_LEVELS - 1) * random.choice((-1, 1))
+    return np.asarray(operation(Image.fromarray(pixels), float(magnitude)))
+
+
+def _erase(pixels: Pixels, random: np.random.Generator) -> Pixels:
+    """Cover 2 to 33% of the image with a rectangle, as Zhong et al. (2020) do."""
+    side, erased = len(pixels), pixels.copy()
+    for _ in range(10):
+        area = side * side * random.uniform(0.02, 0.33)
+        ratio = math.exp(random.uniform(math.log(0.3), math.log(3.3)))
+        height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if height < side and width < side:
+            top, left = random.integers(side - height + 1), random.integers(side - width + 1)
+            erased[top : top + height, left : left + width] = _MEAN_COLOUR
+            break
+    return erased
+
+
+class Targets(NamedTuple):
+    """The labels of mixed images. Each is `other` by its weight, and `own` by the rest."""
+
+    own: Any
+    other: Any
+    weights: Any
+
+
+class _Mix(NamedTuple):
+    weight: float  # of the other image
+    box: tuple[slice, slice] | None  # CutMix's; mixup blends the whole image
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Like a crop, each draw follows from the seed, the epoch and the position."""
+
+    config: TuningConfig
+    side: int
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.config.mixup or self.config.cutmix)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.mixes or self.config.trivial_augment or self.config.random_erasing)
+
+    def apply(self, pixels: Pixels, sample: Sample) -> Pixels:
+        """Augment one crop, [side, side, 3], unless the sample is one to evaluate on."""
+        if sample.draw is None or not self.is_on:
+            return pixels
+        random = np.random.default_rng([3, *sample.draw])
+        if self.config.trivial_augment:
+            pixels = _trivial_augment(pixels, random)
+        return _erase(pixels, random) if random.random() < self.config.random_erasing else pixels
+
+    def mix(self, batch: Pixels, samples: Sequence[Sample]) -> Pixels:
+        """Mix each image of one replica's batch with the one before it."""
+        if not (drawn := self._draw(samples)):
+            return batch
+        others = np.roll(batch, 1, axis=0)
+        if drawn.box is None:
+            blend = batch + np.float32(drawn.weight) * (others.astype(np.float32) - batch)
+            return np.asarray(np.rint(blend), np.uint8)
+        mixed = batch.copy()
+        mixed[:, *drawn.box] = others[:, *drawn.box]
+        return mixed
+
+    def targets(self, labels: NDArray[np.int64], samples: Sequence[Sample]) -> Targets | None:
+        """Return the labels of that batch after `mix`, if it mixes."""
+        drawn = self._draw(samples)
+        if drawn is None:
+            return None
+        return Targets(labels, np.roll(labels, 1), np.full(len(labels), drawn.weight, np.float32))
+
+    def _draw(self, samples: Sequence[Sample]) -> _Mix | None:
+        if samples[0].draw is None or not self.mixes:
+            return None
+        mixup, cutmix, side = self.config.mixup, self.config.cutmix, self.side
+        random = np.random.default_rng([4, *samples[0].draw])
+        if mixup and (not cutmix or random.random() < 0.5):
+            return _Mix(random.beta(mixup, mixup), None)
+        half = int(side * math.sqrt(random.beta(cutmix, cutmix)) / 2)
+        rows, columns = (
+            slice(max(centre - half, 0), min(centre + half, side))
+            for centre in random.integers(side, size=2).tolist()
+        )
+        area = (rows.stop - rows.start) * (columns.stop - columns.start)
+        return _Mix(area / side**2, (rows, columns))

@@ -1,0 +1,103 @@
+"""Settings that a training takes from elsewhere: the size of its data, or its parent run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from common import settings
+from common.errors import UsageError
+from common.images.protocols import TuningConfig
+from common.images.splits import ImageData
+from common.images.tuning.linear_probe import MAX_CLASSES
+
+Config = TypeVar("Config", bound=TuningConfig)
+
+AUGMENTATION = ("mixup", "cutmix", "trivial_augment", "random_erasing")
+FROZEN = ("frozen_stages", "freeze_bn")
+# For fewer training images than that: the frozen stages, the batch size and AdamW's rate.
+_BY_SIZE = {2_000: (3, 16, 3e-3), 10_000: (2, 32, 1e-3), np.inf: (1, 64, 1e-3)}
+# Random crops enlarge objects, so smaller ones match the test's scale, and cost half as much.
+_TRAIN_SHARE = 160 / 224
+_SAMPLES, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_500, 4, 10
+
+
+def for_size(images: int, side: int, budget: float, adapts: bool = False) -> dict[str, Any]:
+    """Return the settings for a set of that size. One that `adapts` ends with a second fit."""
+    frozen, batch_size, rate = next(row for size, row in _BY_SIZE.items() if images < size)
+    tuning = round(budget * min(max(_SAMPLES / images, _FEWEST_EPOCHS), _MOST_EPOCHS))
+    epochs = 1 + tuning + (adapts and tuning > 0)
+    chosen = {"epochs": epochs, "eval_interval": epochs, "frozen_stages": frozen}
+    chosen["train_size"] = max(8, round(side * _TRAIN_SHARE))
+    return chosen | {"batch_size": batch_size, "lr": rate}
+
+
+def complete(
+    config: Config,
+    data: ImageData,
+    own: Mapping[str, Any],
+    parent: Mapping[str, Any],
+    inherited: Iterable[str],
+    frozen: Sequence[str] = FROZEN,
+    adapts: bool = False,
+) -> Config:
+    """Offer the plan of --budget, and a warm start's augmentation and `frozen` layers.
+
+    `parent` is the manifest of the starting weights, and `inherited` names more of its settings.
+    A run that resumes takes all these from its `own` settings, whatever today's rules are.
+    """
+    planned, names = {}, [*inherited, *AUGMENTATION]
+    if config.budget is not None:
+        planned = for_size(len(data.train), config.image_size, config.budget, adapts)
+    says_what_is_frozen = settings.given(config) & (set(frozen) - {"freeze_bn"})
+    if own or not says_what_is_frozen:
+        names += frozen
+    has_parent = settings.starts(config) and not config.pretrained
+    config = settings.resolve(
+        config,
+        checkpoint=settings.pick(own, [*planned, *(names if has_parent else ())]),
+        plan=planned,
+        parent=settings.pick(parent.get("settings", {}), names),
+    )
+    if config.fit_classifier and len(data.classes) > MAX_CLASSES:
+        raise UsageError(
+            f"--fit-classifier has a limit of {MAX_CLASSES} classes, and there are "
+            f"{len(data.classes)}. Pass --fit-classifier false."
+        )
+    return config
+
+
+def describe(config: TuningConfig, images: int) -> str:
+    """Return the line that tells the plan of --budget."""
+    steps = []
+    if config.fit_classifier:
+        steps.append("fit the classifier to features that are computed once")
+    if epochs := len(config.gradient_epochs):
+        steps.append(
+            f"fine-tune for {epochs} epochs at {config.train_size} px with {config.frozen_stages} "
+            f"stages frozen, in batches of {config.batch_size} at a learning rate of {config.lr:g}"
+        )
+    if config.gradient_epochs.stop < config.epochs:
+        steps.append("adapt to the test size")
+    return f"Plan for {images} images at --budget {config.budget:g}: {', then '.join(steps)}."
+
+
+def average_decay(config: TuningConfig, update: int) -> float:
+    """Return the decay of the weights' average, which starts low so that it forgets the start."""
+    return min(config.ema_decay, (1 + update) / (10 + update))
+
+
+def problems(config: TuningConfig, flags: Mapping[str, Any], starts: object) -> dict[str, object]:
+    """Return the rules between these settings in a training, for `settings.refuse`."""
+    found: dict[str, object] = {
+        "--budget chooses the number of epochs. Leave out either it or --epochs": (
+            "budget" in flags and "epochs" in settings.given(config)
+        ),
+        "--budget 0 trains nothing without --fit-classifier": (
+            config.budget == 0 and not config.fit_classifier
+        ),
+    }
+    for name in ("fit_classifier", *FROZEN):
+        needs = f"{settings.flag(name)} needs trained weights: give --pretrained or --checkpoint"
+        found[needs] = getattr(config, name) and not starts
+    return found

@@ -1,0 +1,56 @@
+"""Fetching and reading the hub's weights without a training framework."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common import watchdog
+from common.errors import UsageError
+
+
+def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    """Return a file's floating-point tensors, without the `module.` of data parallelism."""
+    from safetensors import SafetensorError, deserialize
+
+    try:
+        tensors = deserialize(path.read_bytes())
+    except SafetensorError as error:
+        raise UsageError(f"{path} is not a safetensors file ({error}). Give another.") from error
+    arrays = {}
+    for key, tensor in tensors:
+        if dtype := {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}.get(tensor["dtype"]):
+            values = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+            if tensor["dtype"] == "BF16":  # NumPy lacks it; it is the upper half of a float32
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            arrays[key.removeprefix("module.")] = values
+    return arrays
+
+
+@watchdog.busy()
+def pretrained_file(name: str) -> Path:
+    """Return a local safetensors file, or download that of a model on the Hugging Face hub."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        return local
+    if local.exists() or name.count("/") != 1 or name.startswith(".") or "safetensors" in name:
+        raise UsageError(
+            f"--pretrained {name} is neither a safetensors file nor a name on the "
+            "Hugging Face hub, such as timm/resnet50.a1_in1k."
+        )
+    import huggingface_hub as hub
+
+    hub.logging.set_verbosity_error()
+    try:
+        cached = hub.try_to_load_from_cache(name, "model.safetensors")
+        if not isinstance(cached, str):
+            print(f"Downloading {name} from huggingface.co", file=sys.stderr)
+            cached = hub.hf_hub_download(name, "model.safetensors")
+    except Exception as error:  # the client's errors share no base class
+        raise UsageError(
+            f"cannot download {name} ({type(error).__name__}). Check the name, or save "
+            f"https://huggingface.co/{name}/resolve/main/model.safetensors and give its path."
+        ) from error
+    return Path(cached)

@@ -1,0 +1,87 @@
+"""Turning what earlier releases stored into today's form. Nothing else knows their formats."""
+
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT_VERSION = 2  # of manifests and of packed files
+
+_RENAMED = {
+    "model": ("architecture", "model_arch_name", "net_name", "depth"),
+    "image_size": ("input_size", "crop_size", "train_image_size"),
+    "lr": ("learning_rate", "lr_max"),
+    "schedule": ("lr_scheduler", "lr_decay_mode", "lr_schedule"),
+    "crop_scale": ("rand_crop_scale",),
+}
+_NEW_NAMES = {old: new for new, olds in _RENAMED.items() for old in olds}
+_TO_RESUME = {"settings", "data", "epoch", "samples", "seconds", "history"}
+_TO_USE = {"network", "preprocessing", "classes", "weights_sha256"}
+
+
+def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored settings under today's names."""
+    renamed = {_NEW_NAMES.get(name, name): value for name, value in stored.items()}
+    if "depth" in stored:
+        renamed["model"] = f"resnet{stored['depth']}"
+    return renamed
+
+
+def is_whole_without_checksum(stored: Mapping[str, Any]) -> bool:
+    """The first manifests have no checksum, so they must agree with themselves."""
+    if stored["format_version"] > 1 or "revision" in stored:
+        return False
+    if stored["kind"] == "export":
+        return stored.keys() >= _TO_USE
+    is_complete = stored.keys() >= _TO_USE | _TO_RESUME
+    return is_complete and stored["history"][-1]["epoch"] == stored["epoch"]
+
+
+def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return a manifest, or the header of a packed file, of that format version in today's."""
+    if version == FORMAT_VERSION:
+        return stored
+    new = {key: value for key, value in stored.items() if key != "revision"}
+    new |= {k: settings(stored[k]) for k in ("settings", "network", "preprocessing") if k in stored}
+    is_first = stored.get("revision", 1) == 1
+    rules: dict[str, Any] = {}
+    if "label_values" in stored:
+        new["held_out"] = {"trained": {}, **stored["held_out"]}
+    else:
+        rules = {"folder_rules": "basic" if is_first else "full"}
+        new["held_out"] = stored.get("held_out") and stored["held_out"] | rules
+        alpha = "drop" if is_first else "white"
+        new["reading"] = stored.get("reading") or {"alpha": alpha, "pixel_range": None}
+        if "crop_size" not in stored["preprocessing"]:
+            new["preprocessing"].setdefault("crop_fraction", 0.875)
+        if "depth" in stored["network"]:
+            new["network"].setdefault("resnet_version", "slim")
+        new["inference"] = stored.get("inference") or _inference(new)
+    if "settings" in stored:
+        new["settings"] |= rules | {"recalibrate_short": not is_first}
+        new = {"log": None, "periodic": [], **new}
+    return new
+
+
+def _inference(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell out a classifier's `preprocessing`, whose keys tell which kind it is."""
+    model, own = stored["network"]["model"], stored["preprocessing"]
+    found: dict[str, Any] = {"file": "model.onnx", "input": "images", "crop": "centre_box"}
+    size = own.get("eval_image_size") or own["image_size"]
+    found |= {"size": size, "resize_to": own.get("resize_short") or size / own["crop_fraction"]}
+    scale, mean, std = 1 / 255, own.get("mean"), own.get("std") or own.get("deviation")
+    if "resize_short" in own:
+        scale, mean, std = (own[f"normalize_{part}"] for part in ("scale", "mean", "std"))
+        bits, network = stored.get("weight_bits"), stored["network"]
+        found["file"] = model + (".int8.onnx" if bits else ".onnx")
+        found |= {"input": "data", "crop": "rounded_box", "layout": network["data_layout"]}
+        found["channels"] = network["image_shape"][0]
+        found["session_options"] = {"session.x64quantprecision": "1"} if bits == 8 else {}
+    elif "resize" in own:
+        found |= {"crop": "resize_then_crop", "resize_side": own["resize"]}
+        found["resize_to"] = int(found["resize_to"] + 1e-6)
+    elif "transforms" in own:
+        found["file"] = model + (".int8.onnx" if "activation_ranges" in stored else ".onnx")
+        if own["transforms"] == "cifar10":
+            found |= {"crop": "fit", "resize_to": 32}
+    else:  # the network normalises its input itself
+        scale, mean, std = 1, [0] * 3, [1] * 3
+    return found | {"mean": [v / scale for v in mean], "std": [v / scale for v in std]}

@@ -1,0 +1,121 @@
+"""Why each setting has its value, for each command.
+
+arguments.py gives the values of flags and recipe. The functions here add the other origins, and
+return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from common import machine, settings
+from common.errors import UsageError
+from common.images import classification, sources
+from common.images.splits import ImageData
+from common.images.tuning import plan
+from common.run import resuming, run_folder
+from paddle_resnet import APP
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config, Some
+from paddle_resnet.deploy import weight_loader
+from paddle_resnet.deploy.weight_loader import Weights
+from paddle_resnet.distributed.process_group import ProcessGroup
+
+_CROPS = ("train_size", "crop_scale", "rand_crop_ratio")
+_CONTINUING = ("from_checkpoint", "last_epoch_of_checkpoint")
+
+
+def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
+    """Return the config, the data and, unless the run resumes, the weights to start from."""
+    own = resuming.own_settings(config, APP)
+    config = resuming.resumed(on_device(config, group), own, (*NETWORK, *PREPROCESSING))
+    source = None if own else weight_loader.load(config, group.info)
+    parent = source.manifest if source else {}
+    if source:
+        config = with_weights(config, source)
+    config, is_scored = sources.located(config), config.run_scope != "train_only"
+    data = classification.load_images(config, group, scoring=is_scored, manifest=parent)
+    # A wholly frozen backbone would leave --asp nothing to prune.
+    frozen = plan.FROZEN if config.asp else (*plan.FROZEN, "freeze_backbone")
+    config = plan.complete(config, data, own, parent, _CROPS, frozen)
+    if own:  # the reference resumes with these flags; here the run's own checkpoint has that job
+        if config.from_checkpoint:
+            group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
+        config = settings.overrule(config, checkpoint=settings.pick(own, _CONTINUING))
+    return resuming.with_replicas(config, own, group.size), data, source
+
+
+def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+    source = weight_loader.require(config, warn)
+    return _as_trained(config, source), source
+
+
+def for_inference(config: Config, group: ProcessGroup) -> tuple[Config, Weights]:
+    return for_export(on_device(config, group, batch_size=16), group.info)
+
+
+def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights]:
+    config, source = for_inference(config, group)
+    config, data = sources.for_evaluation(
+        config, group, source.path, source.manifest, source.outputs
+    )
+    return config, data, source
+
+
+@contextmanager
+def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
+    """Yield the config and a description of its data."""
+    config = on_device(config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2)
+    with sources.for_benchmark(config, group.size) as found:
+        yield found
+
+
+def for_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
+    if source := weight_loader.load(config, group.info):
+        config = (with_weights if config.run_scope == "train_only" else _as_trained)(config, source)
+    return replace(sources.located(on_device(config, group)), replicas=group.size), source
+
+
+def for_serving(config: Some, group: ProcessGroup, source: Weights, reads_images: bool) -> Some:
+    config = with_weights(config, source)
+    config = on_device(config, group, batch_size=16, benchmark_steps=24, benchmark_warmup_steps=2)
+    if not reads_images:
+        return config
+    if not (config.data or config.dataset or (source.path.parent / run_folder.CONFIG).exists()):
+        config = settings.resolve(config, fallback={"data": "/imagenet"})  # the reference's
+    return sources.with_data_of_run(config, group, source.path, source.manifest)
+
+
+def on_device(config: Some, group: ProcessGroup, **on_a_cpu: int) -> Some:
+    """Replace the reference's defaults, which are for an 80 GB GPU, with those for a CPU."""
+    if group.gpu is not None:
+        return config
+    threads = 1 + machine.cores() // 8  # the network needs the same cores, and takes far longer
+    return settings.resolve(config, fallback={"dali_num_threads": threads, **on_a_cpu})
+
+
+def with_weights(config: Some, source: Weights) -> Some:
+    stored: dict[str, Any] = {"model": source.architecture}
+    stored |= source.manifest.get("network", {}) | source.manifest.get("preprocessing", {})
+    config = settings.resolve(config, weights=stored)
+    if source.is_export:  # its graph is fixed
+        config = settings.overrule(config, weights={"data_layout": stored["data_layout"]})
+    if config.model != source.architecture:
+        raise UsageError(
+            f"{source.path} holds a {source.architecture}, not a {config.model}. "
+            f"Pass --model {source.architecture}, or give other weights."
+        )
+    if source.is_export and list(config.image_shape) != stored["image_shape"]:
+        raise UsageError(f"{source.path} takes only {stored['image_shape']}. Use a checkpoint.")
+    return config
+
+
+def _as_trained(config: Config, source: Weights) -> Config:
+    """Like `with_weights`, and also switch on quantisation if the weights were trained with it."""
+    if config.qat and not source.weight_bits:
+        raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
+    bits = {
+        "qat": bool(source.weight_bits),
+        "weight_bits": source.weight_bits or Config.weight_bits,
+    }
+    return settings.overrule(with_weights(config, source), weights=bits)

@@ -1,0 +1,74 @@
+"""Why each setting has its value, for each command.
+
+arguments.py gives the values of flags and recipe. The functions here add the other origins, and
+return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from common import settings
+from common.checkpoints import Checkpoint
+from common.errors import UsageError
+from common.images import classification, sources
+from common.images.splits import ImageData
+from common.images.tuning import plan
+from common.images.tuning.pretrained import pretrained_file
+from common.protocols import ProcessGroup
+from common.run import resuming
+from tensorflow_epl_resnet import APP
+from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
+from tensorflow_epl_resnet.deploy import hub_weights, weight_loader
+
+Start = Checkpoint | hub_weights.Arrays | None
+
+
+def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Start]:
+    """Return the config, the data and, unless the run resumes, the weights to start from."""
+    own = resuming.own_settings(config, APP)
+    config = resuming.resumed(config, own, (*NETWORK, *PREPROCESSING))
+    start: Start = None
+    if config.checkpoint and not own:
+        config, start = for_inference(config, group.info)
+    elif config.pretrained and not own:
+        model, start = hub_weights.read(pretrained_file(config.pretrained))
+        stored = {"model": model, "resnet_version": "torchvision"}
+        config = _with_weights(config, stored, config.pretrained)
+    config, parent = (
+        sources.located(config),
+        start.manifest if isinstance(start, Checkpoint) else {},
+    )
+    data = classification.load_images(config, group, manifest=parent)
+    config = plan.complete(config, data, own, parent, ("train_size", "crop_scale"))
+    return resuming.with_replicas(config, own, group.size), data, start
+
+
+def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:
+    source = weight_loader.load(config, warn)
+    stored = source.manifest["network"] | source.manifest["preprocessing"]
+    return _with_weights(config, stored, source.folder), source
+
+
+def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Checkpoint]:
+    config, source = for_inference(config, group.info)
+    weights, outputs = weight_loader.prefix(source), len(source.manifest["classes"])
+    config, data = sources.for_evaluation(config, group, weights, source.manifest, outputs)
+    return config, data, source
+
+
+def for_row(config: Config, group: ProcessGroup) -> Config:
+    """Return the config of one row of benchmark --compare."""
+    warm_up = max(config.benchmark_warmup_steps, 1)
+    return replace(config, replicas=group.size, amp_debug_log=False, benchmark_warmup_steps=warm_up)
+
+
+def _with_weights(config: Config, stored: dict[str, Any], origin: object) -> Config:
+    config = settings.resolve(config, weights=stored)
+    for name in NETWORK:
+        if getattr(config, name) != stored[name]:
+            raise UsageError(
+                f"{origin} holds a {stored['model']} in {stored['resnet_version']}'s form. "
+                f"Pass {settings.flag(name)} {stored[name]}, or give other weights."
+            )
+    return config

@@ -1,0 +1,143 @@
+"""Why each setting has its value, for each command.
+
+arguments.py gives the values of flags and recipe. The functions here add the other origins, and
+return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+The rules of the plan are in dataloading/auto/planning.py.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from common import checkpoints, settings
+from common.errors import UsageError
+from common.run import resuming, run_folder
+from common.run.weights import settings_of_run
+from common.scratch import scratch_folder
+from tensorflow_vnet import APP
+from tensorflow_vnet.config import PLACES, PLAN, Config
+from tensorflow_vnet.dataloading import cases, layouts, sample, splits
+from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.deploy import weight_loader
+from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.distributed.process_group import ProcessGroup
+
+_BENCHMARK_ON_A_CPU = {"warmup_steps": 24}
+# An ensemble's networks share these. The first network's other settings suit the rest too.
+_OF_AN_ENSEMBLE = ("fit", "spacing", "normalization", "ct_window", "ct_statistics", "input_shape")
+
+
+def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Data, Weights | None]:
+    """Return the config, the data and, unless the run resumes, the weights to start from."""
+    own, source = resuming.own_settings(config, APP), None
+    config = resuming.resumed(located(config), own, ["fit"])  # it decides which the others are
+    config = resuming.resumed(config, own, (*config.stored_network, *config.stored_preprocessing))
+    if config.uses_patches and own.get("fit") == "patch":  # a run keeps the plan that it began with
+        config = settings.resolve(config, checkpoint=settings.pick(own, PLAN))
+    if config.checkpoint and not own:
+        source = weight_loader.load(config, group.info)
+        config = with_weights(config, source, replans=True)
+    config = resuming.with_replicas(config, own, group.size, accumulates=False)
+    return *splits.load(config, group), source
+
+
+def for_all_folds(config: Config) -> Config:
+    assert config.out
+    before = settings.pick(run_folder.stored_settings(config.out, APP) or {}, ["surface_tolerance"])
+    config = settings.resolve(located(config), checkpoint=before)
+    if (tolerance := before.get("surface_tolerance")) not in (None, config.surface_tolerance):
+        raise UsageError(
+            f"the folds in {config.out} are scored at --surface-tolerance {tolerance}."
+        )
+    return config
+
+
+def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+    source = weight_loader.load(config, warn)
+    return with_weights(config, source), source
+
+
+def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, list[Weights]]:
+    first, *others = sources = weight_loader.load_ensemble(config, warn)
+    wanted = with_weights(config, first)
+    for other in others:
+        own = with_weights(config, other)
+        differences = [
+            settings.flag(n) for n in _OF_AN_ENSEMBLE if getattr(own, n) != getattr(wanted, n)
+        ]
+        if weight_loader.conflict(first.labels, other.labels):
+            differences.append("labels")
+        if len(first.modalities) != len(other.modalities):
+            differences.append("channels")
+        if differences:
+            raise UsageError(
+                f"{first.folder} and {other.folder} differ in {', '.join(differences)}. The "
+                "networks of an ensemble share their labels and their preprocessing."
+            )
+    return wanted, sources
+
+
+def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[Weights]]:
+    config, sources = for_inference(config, group.info)
+    if not (config.data or config.images or config.dataset):
+        if not (run := settings_of_run(sources[0].folder / checkpoints.MANIFEST, APP)):
+            raise UsageError("these weights come with no run, so give --data DIR.")
+        config = settings.resolve(config, parent=settings.pick(run, PLACES))
+    loss = {"loss": sources[0].manifest["loss"]}
+    return settings.overrule(located(config), weights=loss), sources
+
+
+def for_timing(config: Config, group: ProcessGroup) -> Config:
+    """Return the config of main.py's --benchmark, and the benchmark command's before its plan."""
+    on_device = _BENCHMARK_ON_A_CPU if group.device == "cpu" else {}
+    return settings.resolve(located(config) if config.exec_mode else config, fallback=on_device)
+
+
+def for_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
+    """Return the config and the cases to train on, which are generated if it names none."""
+    config = for_timing(config, group)
+    if config.data or config.images:
+        return _with_all_cases(config, group)
+    with scratch_folder() as scratch:
+        sample.write(scratch, cases=8, tests=0, largest=config.input_shape)
+        config, found, loaded = _with_all_cases(replace(config, data=scratch), group)
+    return config, replace(found, name="a generated sample"), loaded
+
+
+def _with_all_cases(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
+    found = cases.completed(layouts.read(config))
+    if config.uses_patches:
+        config, data = splits.planned(config, found, (found.cases, ()), group)
+        return config, data.task, data.train
+    return config, found, splits.load_split(config, found, found.cases, group)
+
+
+def located(config: Config) -> Config:
+    """Return the configuration with --data set, if it names a data set."""
+    return replace(config, data=sample.locate(config.dataset)) if config.dataset else config
+
+
+def with_weights(config: Config, source: Weights, replans: bool = False) -> Config:
+    """Take the source's network and preprocessing, where recipe and flags leave them open.
+
+    A training on patches `replans`: it keeps the network, and measures the rest on its own data.
+    """
+    network = source.manifest["network"]
+    stored = {**network, **source.manifest["preprocessing"]}
+    config = settings.resolve(config, weights=settings.pick(stored, ["fit"]))
+    if config.uses_patches != (stored.get("fit") == "patch"):
+        raise UsageError(
+            f"{source.folder} has --fit {stored.get('fit', 'resize')}, and --fit {config.fit} "
+            "takes another network. Give other weights, or the recipe that made these."
+        )
+    replans &= config.uses_patches
+    names = config.stored_network + (() if replans else config.stored_preprocessing)
+    config = settings.resolve(config, weights=settings.pick(stored, names))
+    for name in config.stored_network:
+        if settings.to_json_value(getattr(config, name)) != network[name]:
+            raise UsageError(
+                f"{source.folder} has {settings.flag(name)} {network[name]}. "
+                "Pass that or leave the setting out, or give other weights."
+            )
+    if not replans:
+        config.check_network()
+    return config

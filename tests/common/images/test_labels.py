@@ -1,0 +1,89 @@
+import pytest
+
+from common.errors import UsageError
+from common.images.listing.labels import read_classes
+from common.images.listing.tables import read_labels, read_table
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffmy 1.jpg big cat\r\n\r\n2.jpg\tant\r\n",
+        'name,class\n"my 1.jpg","Big Cat"\nval/2.JPG,ant,\n',
+        "my 1; 1\n2 0\n",
+        "my  1.jpg big\xa0cat\n2.jpg ant\n",
+        'Label;note;File_Name\nbig cat;"a; b";my 1.jpg\nant;;2.jpg\n',
+        "\timage\t\tclass\n\tmy 1\t\t1\n\t2\t\t0\n",
+        "filename, ant, big cat\nmy 1.jpg, 0, 1\n2.jpg, 1, 0\n",
+        "id,filename,label\n2,my 1.jpg,big cat\n7,2.jpg,ant\n",
+        ",image,target\n0,my 1.jpg,1.0\n1,2.jpg,0.0\n",
+        ",id,class_id,class_name\n1,2,0,ant\n2,my 1,1,big cat\n",
+        "My labels;;\n;;\nfile;width;animal\nC:\\val\\my 1.jpg;1;big cat\n002;1;ant\n",
+        '"my 1.jpg","two\nlines",big cat\n2.jpg,,ant\n',
+    ],
+)
+def test_label_files_as_people_write_them(tmp_path, text):
+    (tmp_path / "l").write_text(text)
+    assert read_labels(tmp_path / "l", ["2.jpg", "my 1.jpg"], ["ant", "big cat"])[0] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "classes", "message"),
+    [
+        ("1.jpg a", "ab", "no class for 1 images, such as 2.jpg"),
+        ("1.jpg a\n2.jpg 2", "ab", "line 2: '2' is not a class"),
+        ("1.jpg 0\n2.jpg 1", "12", "line 1: '0' is not a class"),
+        ("1.jpg a\n2.jpg b\n1.jpg b", "ab", "two classes"),
+        ("file,a,b\n1.jpg,1,1\n2.jpg,0,1", "ab", "could be in the columns 'a', 'b'"),
+        ("file,label\n1.jpg,a\n2.jpg,", "ab", "line 3: 2.jpg has no class"),
+        ("id,file\n0,1.jpg\n1,2.jpg", "ab", "no column of classes"),
+    ],
+)
+def test_wrong_labels_are_refused(tmp_path, text, classes, message):
+    (tmp_path / "l").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_labels(tmp_path / "l", ["1.jpg", "2.jpg"], list(classes))
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "labels"),
+    [
+        (["cat", "Cat.", "\uff43at", "cat", "c++", "c"], ["c", "c++", "cat"], [2, 2, 2, 2, 1, 0]),
+        (["a", "A", "a"], ["A", "a"], [1, 0, 1]),
+    ],
+)
+def test_a_stray_spelling_makes_no_class_of_its_own(tmp_path, names, classes, labels):
+    files = [f"{index}.jpg" for index in range(len(names))]
+    (tmp_path / "l").write_text("\n".join(map(",".join, zip(files, names, strict=True))))
+    table = read_table(tmp_path / "l", files)
+    assert table.classes() == classes
+    assert list(table.labels(files, classes).values()) == labels
+
+
+def test_class_lists(tmp_path):
+    (tmp_path / "c").write_text("\ufeffn01440764 tench, Tinca tinca\r\n\r\n big cat \r\n")
+    assert read_classes(tmp_path / "c") == ["n01440764", "big cat"]
+    (tmp_path / "c").write_text("a\nb\na\n")
+    with pytest.raises(UsageError, match="'a' 2 times"):
+        read_classes(tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class_name\ncat\ndog\n",
+        "# pets\ncat  # the first\n\ndog\n",
+        ",label\n0,cat\n1,dog\n",
+        "id;name;count\n2;dog;7\n1;cat;9\n",
+        "0: cat\n1: dog\n",
+        '"Classes"\r\n"cat",\r\n"dog",\r\n',
+    ],
+)
+def test_class_lists_with_headers_comments_and_numbers(tmp_path, text):
+    (tmp_path / "c").write_text(text)
+    assert read_classes(tmp_path / "c") == ["cat", "dog"]
+
+
+def test_a_known_class_is_neither_a_header_nor_a_comment(tmp_path):
+    (tmp_path / "c").write_text("label\n#\nbottle\n")
+    assert read_classes(tmp_path / "c", known={"label", "#"}) == ["label", "#", "bottle"]

@@ -1,0 +1,53 @@
+"""The manifests of each app's demo in format 1, as release ad50220 wrote them, read today."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+from common import checkpoints, settings, upgrade
+from common.deploy.inference import Inference
+from common.errors import UsageError
+from common.run import resuming
+
+STORED = Path(__file__).with_name("stored")
+APPS = sorted(folder.name for folder in STORED.iterdir())
+CLASSIFIERS = [app for app in APPS if app != "tensorflow_vnet"]
+
+
+def raw(app, kind):
+    return json.loads((STORED / app / kind / "manifest.json").read_text())
+
+
+def demo(app, *flags):
+    arguments = importlib.import_module(f"{app}.arguments")
+    return arguments.read(["train", "--recipe", "demo", *flags])[1]
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_a_stored_demo_is_the_training_of_todays_recipe(app):
+    manifest = checkpoints.newest_manifest(STORED / app / "checkpoint")
+    own = manifest["settings"]
+    assert own.keys() <= settings.rules(demo(app)).keys() and "revision" not in manifest
+    resuming.check_same_training(resuming.resumed(demo(app), own, ()), manifest, manifest["data"])
+    with pytest.raises(UsageError, match=r"lr .* \(now 0.123\)"):
+        other = resuming.resumed(demo(app, "--lr", "0.123"), own, ())
+        resuming.check_same_training(other, manifest, manifest["data"])
+
+
+@pytest.mark.parametrize("app", CLASSIFIERS)
+def test_an_export_without_its_test_transform_gets_the_one_that_was_stored_later(app):
+    export = raw(app, "export")
+    stated = Inference(**export.pop("inference"))
+    assert Inference(**upgrade.manifest(export, 1)["inference"]) == stated
+    assert vars(demo(app).test_transform).items() <= vars(stated).items()
+
+
+@pytest.mark.parametrize("app", CLASSIFIERS)
+def test_a_run_of_the_first_release_keeps_its_rules_as_settings(app):
+    first = {k: v for k, v in raw(app, "checkpoint").items() if k not in ("revision", "reading")}
+    manifest = upgrade.manifest(first, 1)
+    config = resuming.resumed(demo(app), manifest["settings"], ())
+    assert (config.folder_rules, config.recalibrate_short) == ("basic", False)
+    assert manifest["reading"]["alpha"] == "drop"

@@ -1,0 +1,50 @@
+"""Each release makes runs, from its own commit. Today's code scores, exports and resumes them."""
+
+import io
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from common.metrics import flat
+from tests.contract.conftest import UNDER_TEST
+from tests.contract.driver import ROOT, Command, checkpoints, summary
+from tests.contract.test_readmes import write_photos, write_scans
+
+RELEASES = ("fe96e6a", "ad50220")
+# Flags in the spellings of those releases.
+OWN_DATA = "--recipe own-data --data photos --budget 0.2"
+PLANNED = {
+    "pytorch_fixres_npu": f"{OWN_DATA} --architecture ResNet18 --input-size 64",
+    "mindspore_slb": f"{OWN_DATA} --train-image-size 32",
+    "tensorflow_vnet": "--recipe auto --data all --epochs 3 --epoch-steps 3",
+}
+CASES = [(app, commit, "--recipe demo") for app in UNDER_TEST for commit in RELEASES]
+CASES += [(app, "ad50220", PLANNED[app.name]) for app in UNDER_TEST if app.name in PLANNED]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("app", "commit", "flags"), CASES, ids=lambda v: getattr(v, "name", v))
+def test_a_releases_run_is_scored_exported_and_resumed(app, commit, flags, tmp_path):
+    def call(*words, root=ROOT):
+        return Command(app, words, tmp_path, root=root).finish(seconds=900).out
+
+    source = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(source)) as archive:
+        archive.extractall(tmp_path / "release", filter="data")
+    (write_photos if app.kind.score == "top1" else write_scans)(tmp_path)
+    run, train = tmp_path / "run", ("train", *flags.split(), "--out", "run", "--device", "cpu")
+    call(*train, root=tmp_path / "release")
+    theirs = summary(run)
+    scores = pytest.approx(flat(theirs["metrics"]), abs=1e-4)
+
+    call("export", "--checkpoint", run, "--out", run / "again")
+    for number, weights in enumerate((run, run / "export", run / "again/export")):
+        call("eval", "--checkpoint", weights, "--out", number, "--device", "cpu")
+        assert flat(summary(tmp_path / str(number))["metrics"]) == scores
+
+    for folder in (checkpoints(run)[-1], run / "export"):
+        shutil.rmtree(folder)
+    assert "Resuming" in call(*train)
+    assert summary(run)["weights_sha256"] == theirs["weights_sha256"]
