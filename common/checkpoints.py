@@ -132,13 +132,24 @@ def _checkpoint_folders(run: Path) -> list[Path]:
     return next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
 
 
-def newest_manifest(path: Path) -> dict[str, Any]:
-    """Return the manifest of a run, a checkpoint or an export, or {}. No weights are read."""
+def _newest(path: Path) -> Iterator[Checkpoint]:
     folder = path.resolve().parent if path.is_file() else path
     for place in [folder] if (folder / MANIFEST).exists() else _checkpoint_folders(path):
         with suppress(DamagedError):
-            return _read_manifest(place)
-    return {}
+            yield Checkpoint(place, _read_manifest(place))
+
+
+def newest_manifest(path: Path) -> dict[str, Any]:
+    """Return the manifest of a run, a checkpoint or an export, or {}. No weights are read."""
+    return next((stored.manifest for stored in _newest(path)), {})
+
+
+def newest_file(path: Path, name: str) -> Path | None:
+    """Return the newest sound file of that name in a run, a checkpoint or an export."""
+    for stored in _newest(path):
+        with suppress(DamagedError):
+            return verify_file(stored, name)
+    return None
 
 
 def latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:

@@ -7,13 +7,15 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from common.errors import UsageError
 
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:(?:(?! -)[^/\n])*[^/\s]/)*""")
+_OF_SYSTEMS = {"@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"}
+_OF_SYSTEMS |= {"$recycle.bin", "system volume information", "lost+found", "__pycache__", "_thumbs"}
 
 
 def read_text(path: Path) -> str:
@@ -34,9 +36,14 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def entries(folder: Path) -> list[os.DirEntry[str]]:
+def is_clutter(name: str) -> bool:
+    """Whether a file or a folder is hidden, or is a system's own, as a NAS's thumbnails are."""
+    return is_hidden(name) or name.lower() in _OF_SYSTEMS
+
+
+def entries(folder: Path, skips: Callable[[str], bool] = is_clutter) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        return sorted((e for e in found if not is_hidden(e.name)), key=lambda e: e.name)
+        return sorted((e for e in found if not skips(e.name)), key=lambda e: e.name)
 
 
 def leads_up(link: Path, listed: Iterable[str]) -> bool:
@@ -45,7 +52,11 @@ def leads_up(link: Path, listed: Iterable[str]) -> bool:
 
 
 def walk(
-    folder: Path, suffixes: tuple[str, ...], others: Counter[str], loops: list[Path] | None = None
+    folder: Path,
+    suffixes: tuple[str, ...],
+    others: Counter[str],
+    loops: list[Path] | None = None,
+    skips: Callable[[str], bool] = is_clutter,
 ) -> Iterator[str]:
     """Yield the files below a folder that have a suffix, sorted. `others` counts the rest.
 
@@ -59,7 +70,7 @@ def walk(
         real = os.path.realpath(place)
         if real in above:  # a link back to a folder that is being listed
             return
-        for entry in entries(place):
+        for entry in entries(place, skips):
             if entry.is_dir():
                 yield from below(Path(entry), f"{prefix}{entry.name}/", (*above, real))
             elif entry.name.lower().endswith(suffixes):
@@ -119,6 +130,13 @@ def require_writable(path: Path, flag: str = "--out") -> None:
         ) from error
 
 
+def require_replaceable(path: Path, is_own: Callable[[bytes], bool]) -> None:
+    """Like `require_writable`, and refuse to replace a file that this command did not write."""
+    require_writable(path)
+    if path.exists() and not is_own(path.read_bytes()):
+        raise UsageError(f"{path} was not written by this command. Choose another --out.")
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
@@ -127,6 +145,14 @@ def cache_folder() -> Path:
     """Return the folder for generated samples and downloaded data sets."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("REPRISE_CACHE") or base / "reprise").absolute()
+
+
+def private_cache(name: str) -> Path:
+    """Return a folder of the cache that only its owner can read, for what comes of users' data."""
+    folder = cache_folder() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
 
 
 def without_absolute_paths(text: str) -> str:

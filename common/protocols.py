@@ -18,6 +18,8 @@ class RunConfig(Protocol):
     data: Path | None
     dataset: str | None
     skip_bad_files: bool
+    group_by: str | None
+    score_seen: bool
     epochs: int
     replicas: int | None
     nproc: int
@@ -38,7 +40,15 @@ class BenchmarkConfig(Protocol):
     benchmark_warmup_steps: int
 
 
-class TrainingData(Protocol):
+class ScoredData(Protocol):
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+    @property
+    def overlap(self) -> Any:
+        """A separation.Overlap."""
+
+
+class TrainingData(ScoredData, Protocol):
     @property
     def train(self) -> Sized: ...
     @property
@@ -46,7 +56,9 @@ class TrainingData(Protocol):
     @property
     def skipped(self) -> int: ...
     @property
-    def warnings(self) -> tuple[str, ...]: ...
+    def record(self) -> Any:
+        """The seen.Seen of weights that have trained on it."""
+
     @property
     def used_classes(self) -> list[str]:
         """The classes that are a part of the data's identity."""

@@ -1,6 +1,8 @@
 """Turning what earlier releases stored into today's form. Nothing else knows their formats."""
 
-from collections.abc import Mapping
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 FORMAT_VERSION = 2  # of manifests and of packed files
@@ -42,14 +44,18 @@ def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     new = {key: value for key, value in stored.items() if key != "revision"}
     new |= {k: settings(stored[k]) for k in ("settings", "network", "preprocessing") if k in stored}
     is_first = stored.get("revision", 1) == 1
-    rules: dict[str, Any] = {}
+    rules: dict[str, Any] = {"score_seen": True}  # they were divided file by file
     if "label_values" in stored:
-        new["held_out"] = {"trained": {}, **stored["held_out"]}
+        new["held_out"] = _without_names(stored["held_out"])
+        reading = {"case_rules": "literal", "correct_ct": False}
+        rules, new["preprocessing"] = rules | reading, new["preprocessing"] | reading
     else:
-        rules = {"folder_rules": "basic" if is_first else "full"}
+        rules["folder_rules"] = "basic" if is_first else "literal"
         new["held_out"] = stored.get("held_out") and stored["held_out"] | rules
-        alpha = "drop" if is_first else "white"
-        new["reading"] = stored.get("reading") or {"alpha": alpha, "pixel_range": None}
+        rules |= {"flip": True, "whole_picture": False, "keep_probe": False}
+        new["preprocessing"]["whole_picture"] = False
+        pixels = {"alpha": "drop" if is_first else "white", "pixel_range": None}
+        new["reading"] = (stored.get("reading") or pixels) | {"is_literal": True}
         if "crop_size" not in stored["preprocessing"]:
             new["preprocessing"].setdefault("crop_fraction", 0.875)
         if "depth" in stored["network"]:
@@ -59,6 +65,13 @@ def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
         new["settings"] |= rules | {"recalibrate_short": not is_first}
         new = {"log": None, "periodic": [], **new}
     return new
+
+
+def _without_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
+    """V-Net's held-out cases become digests of their names, and its training cases their scans'."""
+    names = [hashlib.sha256(os.fsencode(name)).hexdigest()[:16] for name in held_out["cases"]]
+    scans = [digest[:16] for digest in held_out.get("trained", {}).values()]
+    return {"sha256": held_out["sha256"], "cases": names, "trained": scans}
 
 
 def _inference(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,3 +98,16 @@ def _inference(stored: Mapping[str, Any]) -> dict[str, Any]:
     else:  # the network normalises its input itself
         scale, mean, std = 1, [0] * 3, [1] * 3
     return found | {"mean": [v / scale for v in mean], "std": [v / scale for v in std]}
+
+
+def is_same_file(name: str, stored: str, now: str) -> bool:
+    """Compare two entries of a data index. Old ones of a large set may end before the digest."""
+    if stored.endswith(":") and ".parquet/" in name:  # these have only a mean size
+        return stored.partition(":")[0] == now.partition(":")[0]
+    return now.startswith(stored)
+
+
+def digests_in(entries: Iterable[str]) -> list[str]:
+    """Return the digests in a split of a data index, or none if only a sample has them."""
+    found = [entry.rpartition(":")[2] for entry in entries]
+    return found if all(found) else []

@@ -52,7 +52,7 @@ STATISTICS = {
 }
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("model", "quant_type")
-PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction")
+PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction", "whole_picture")
 
 
 # fmt: off
@@ -238,6 +238,12 @@ class Config:
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
     folder_rules: str = shared("folder_rules")
+    label_column: str | None = shared("label_column")
+    group_by: str | None = shared("group_by")
+    score_seen: bool = shared("score_seen")
+    whole_picture: bool = shared("whole_picture")
+    flip: bool = shared("flip")
+    keep_probe: bool = shared("keep_probe")
     int8: bool = shared("int8")
     pretrained: str | None = shared(
         "pretrained", help="float weights to start from: a hub name, auto for timm's weights of "
@@ -280,7 +286,8 @@ class Config:
         size, (mean, deviation) = self.eval_image_size, map(in_pixels, STATISTICS[self.transforms])
         if self.transforms == "cifar10":
             return Transform(size, "fit", CIFAR_SIDE, mean, deviation)
-        return Transform(size, "centre_box", size / self.crop_fraction, mean, deviation)
+        crop = Transform(size, "centre_box", size / self.crop_fraction, mean, deviation)
+        return crop.or_whole(self.whole_picture)
 
     @property
     def fit_classifier(self) -> bool:

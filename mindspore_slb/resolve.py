@@ -7,11 +7,13 @@ return a config that no longer changes. `settings.ORIGINS` has the order in whic
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from common import settings
 from common.errors import UsageError
 from common.images import sources
+from common.images.sides import DIVISION
 from common.images.splits import ImageData
 from common.images.tuning import linear_probe, plan
 from common.run import resuming
@@ -21,6 +23,7 @@ from mindspore_slb.dataloading import cifar, splits
 from mindspore_slb.deploy import weight_loader
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
+from mindspore_slb.engine import transfer
 
 FLOAT_FOLDER = "float"
 _MOST_FROZEN = 2  # ResNet-18's last stage alone gains nothing over the linear probe
@@ -36,7 +39,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     config = sources.located(config, splits.locate)
     if config.pretrained:
         source = weight_loader.load_pretrained(config)
-        config = _with_float_weights(resuming.resumed(config, own, ()), source)
+        config = _with_float_weights(resuming.resumed(config, own, DIVISION), source)
     elif settings.starts(config) and not own:
         source = weight_loader.load(config, group.info)
         config = _with_parent(config, source)
@@ -45,10 +48,13 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         config = with_defaults(resuming.resumed(config, own, names))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
     config = resuming.with_replicas(_with_transforms(config), own, group.size, accumulates=False)
-    parent = source.manifest if source and not config.pretrained else {}
-    data = splits.load_for_training(config, group, manifest=parent)
+    data = splits.load_for_training(config, group, manifest=source.manifest if source else {})
     if source and config.pretrained:
         config = _planned(config, source, data, own)
+        if config.budget is not None and config.transforms == "imagenet":
+            extractor = partial(transfer.extractor, group=group, weights=source.arrays)
+            side = ("image_size", config.eval_image_size)
+            config, data = plan.with_views(config, group, data, own, extractor, side)
     return config, data, source
 
 
@@ -142,10 +148,9 @@ def _with_parent(config: Config, source: Weights) -> Config:
 
 
 def _with_float_weights(config: Config, source: Weights) -> Config:
-    """Read and divide the data as the float weights did, so that none of it changes sides."""
+    """Read the data as the float weights did."""
     config = _with_weights(config, source, keep_quant_type=True)
-    reading, division = source.manifest.get("reading"), sources.division_of(config, source.manifest)
-    return settings.resolve(config, weights=reading or {}, parent=division)
+    return settings.resolve(config, weights=source.manifest.get("reading") or {})
 
 
 def _planned(config: Config, source: Weights, data: ImageData, own: dict[str, Any]) -> Config:
@@ -156,7 +161,7 @@ def _planned(config: Config, source: Weights, data: ImageData, own: dict[str, An
     if config.budget is not None:
         if config.transforms == "imagenet":  # only random crops make up for a smaller size
             side = max(usual["train_size"], min(side, _SMALLEST_REDUCED_SIDE))
-        chosen |= settings.pick(usual, ("epochs", "eval_interval", "batch_size"))
+        chosen |= settings.pick(usual, ("epochs", "eval_interval", "batch_size", "keep_probe"))
         chosen |= {"frozen_stages": min(usual["frozen_stages"], _MOST_FROZEN)}
         chosen |= {"image_size": side, "crop_fraction": 1}
     config = settings.resolve(config, checkpoint=settings.pick(own, chosen), plan=chosen)

@@ -14,7 +14,10 @@ MODELS = ("ResNet50", "ResNet18", "ResNet8")
 MASK_ALGORITHMS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("model", "image_shape", "data_layout")
-PREPROCESSING = ("resize_short", "image_size", "normalize_scale", "normalize_mean", "normalize_std")
+PREPROCESSING = (
+    *("resize_short", "image_size", "whole_picture"),
+    *("normalize_scale", "normalize_mean", "normalize_std"),
+)
 Some = TypeVar("Some", bound="Config")
 
 
@@ -166,6 +169,12 @@ class Config:
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
     folder_rules: str = shared("folder_rules")
+    label_column: str | None = shared("label_column")
+    group_by: str | None = shared("group_by")
+    score_seen: bool = shared("score_seen")
+    whole_picture: bool = shared("whole_picture")
+    flip: bool = shared("flip")
+    keep_probe: bool = shared("keep_probe")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared("fit_classifier")
     frozen_stages: int = shared("frozen_stages")
@@ -193,7 +202,8 @@ class Config:
     def test_transform(self) -> Transform:
         mean = in_pixels(self.normalize_mean, self.normalize_scale)
         deviation = in_pixels(self.normalize_std, self.normalize_scale)
-        return Transform(self.image_size, "rounded_box", self.resize_short, mean, deviation)
+        crop = Transform(self.image_size, "rounded_box", self.resize_short, mean, deviation)
+        return crop.or_whole(self.whole_picture)
 
     @property
     def gradient_epochs(self) -> range:

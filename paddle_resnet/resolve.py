@@ -14,12 +14,17 @@ from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
 from common.images.tuning import plan
+from common.images.tuning.linear_probe import Features
+from common.logging import Log
 from common.run import resuming, run_folder
 from paddle_resnet import APP
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config, Some
+from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import weight_loader
 from paddle_resnet.deploy.weight_loader import Weights
 from paddle_resnet.distributed.process_group import ProcessGroup
+from paddle_resnet.engine import precision, probe
+from paddle_resnet.modeling import resnet
 
 _CROPS = ("train_size", "crop_scale", "rand_crop_ratio")
 _CONTINUING = ("from_checkpoint", "last_epoch_of_checkpoint")
@@ -31,13 +36,35 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     config = resuming.resumed(on_device(config, group), own, (*NETWORK, *PREPROCESSING))
     source = None if own else weight_loader.load(config, group.info)
     parent = source.manifest if source else {}
+    if source and source.is_export:
+        raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
     if source:
         config = with_weights(config, source)
     config, is_scored = sources.located(config), config.run_scope != "train_only"
     data = classification.load_images(config, group, scoring=is_scored, manifest=parent)
     # A wholly frozen backbone would leave --asp nothing to prune.
     frozen = plan.FROZEN if config.asp else (*plan.FROZEN, "freeze_backbone")
-    config = plan.complete(config, data, own, parent, _CROPS, frozen)
+
+    def extractor(planned: Config) -> Features:
+        assert source
+        network = resnet.create(
+            planned, source.outputs or 2, weight_loader.fit(planned, source.weights)
+        )
+        precision.cast_network(planned, network)
+        log = Log(active=group.is_main)
+        return probe.extractor(planned, group, network, Loader(planned, group), log)
+
+    config, data = plan.complete(
+        config,
+        group,
+        data,
+        own,
+        parent,
+        extractor,
+        _CROPS,
+        frozen,
+        is_transfer=config.freeze_backbone,
+    )
     if own:  # the reference resumes with these flags; here the run's own checkpoint has that job
         if config.from_checkpoint:
             group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
@@ -83,7 +110,7 @@ def for_serving(config: Some, group: ProcessGroup, source: Weights, reads_images
         return config
     if not (config.data or config.dataset or (source.path.parent / run_folder.CONFIG).exists()):
         config = settings.resolve(config, fallback={"data": "/imagenet"})  # the reference's
-    return sources.with_data_of_run(config, group, source.path, source.manifest)
+    return sources.with_data_of_run(config, source.path, source.manifest)
 
 
 def on_device(config: Some, group: ProcessGroup, **on_a_cpu: int) -> Some:

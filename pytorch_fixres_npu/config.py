@@ -17,7 +17,7 @@ ARCHITECTURES = (
 )
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # What a checkpoint or an export stores so that it can be used alone.
-PREPROCESSING = ("image_size", "resize", "crop_fraction")
+PREPROCESSING = ("image_size", "resize", "crop_fraction", "whole_picture")
 FINETUNE_DEFAULTS = {"image_size": 384, "lr": 1e-3, "epochs": 1, "name": "finetune"}
 
 
@@ -144,6 +144,12 @@ class Config:
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
     folder_rules: str = shared("folder_rules")
+    label_column: str | None = shared("label_column")
+    group_by: str | None = shared("group_by")
+    score_seen: bool = shared("score_seen")
+    whole_picture: bool = shared("whole_picture")
+    flip: bool = shared("flip")
+    keep_probe: bool = shared("keep_probe")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared(
         "fit_classifier", help="spend the first epoch on a linear probe: fit the classifier to "
@@ -188,7 +194,8 @@ class Config:
     def test_transform(self) -> Transform:
         side = int(self.image_size / self.crop_fraction + 1e-6)
         mean, deviation = in_pixels(MEAN), in_pixels(DEVIATION)
-        return Transform(self.image_size, "resize_then_crop", side, mean, deviation, self.resize)
+        crop = Transform(self.image_size, "resize_then_crop", side, mean, deviation, self.resize)
+        return crop.or_whole(self.whole_picture)
 
     @property
     def gradient_epochs(self) -> range:

@@ -11,15 +11,18 @@ from dataclasses import replace
 from common import settings
 from common.errors import UsageError
 from common.images import classification, sources
-from common.images.listing.image_folders import DIVISION
+from common.images.sides import DIVISION
 from common.images.splits import ImageData
 from common.images.tuning import plan
+from common.images.tuning.linear_probe import Features
+from common.logging import Log
 from common.run import resuming
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import PREPROCESSING, Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import probe
 
 _CROPS = ("train_size", "crop_scale", "jitter")
 _BENCHMARK_ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
@@ -34,7 +37,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     if source:
         config = _with_weights(config, source)
     if config.is_finetune and source:
-        config = sources.with_data_of_run(config, group, source.path, parent)
+        config = sources.with_data_of_run(config, source.path, parent, training=True)
     elif config.is_finetune:
         config = settings.resolve(config, checkpoint=settings.pick(own, (*sources.DATA, *DIVISION)))
     config = sources.located(config)
@@ -43,7 +46,15 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         # A few steps at fine-tuning's rate would leave a new classifier at chance.
         config = settings.resolve(config, plan={"fit_classifier": True})
     crops = () if config.is_finetune else _CROPS
-    config = plan.complete(config, data, own, parent, crops, adapts=config.adapt)
+
+    def extractor(planned: Config) -> Features:
+        assert source
+        network = group.device.adopt(source.backbone())
+        return probe.extractor(planned, group, network, Log(active=group.is_main))
+
+    config, data = plan.complete(
+        config, group, data, own, parent, extractor, crops, adapts=config.adapt
+    )
     return resuming.with_replicas(config, own, group.size), data, source
 
 

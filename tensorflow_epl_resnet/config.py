@@ -26,7 +26,8 @@ ARCHITECTURES = {
 }
 
 # What a checkpoint or an export stores so that it can be used alone.
-NETWORK, PREPROCESSING = ("model", "resnet_version"), ("image_size", "crop_fraction")
+NETWORK = ("model", "resnet_version")
+PREPROCESSING = ("image_size", "crop_fraction", "whole_picture")
 
 # Each of these keys of EPL's is a setting, with an underscore for its dot.
 EPL_KEYS = (
@@ -159,6 +160,12 @@ class Config:
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
     folder_rules: str = shared("folder_rules")
+    label_column: str | None = shared("label_column")
+    group_by: str | None = shared("group_by")
+    score_seen: bool = shared("score_seen")
+    whole_picture: bool = shared("whole_picture")
+    flip: bool = shared("flip")
+    keep_probe: bool = shared("keep_probe")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared("fit_classifier")
     frozen_stages: int = shared("frozen_stages")
@@ -201,7 +208,8 @@ class Config:
     def test_transform(self) -> Transform:
         """The network normalises its input itself."""
         side = self.image_size / self.crop_fraction
-        return Transform(self.image_size, "centre_box", side, [0.0] * 3, [1.0] * 3)
+        crop = Transform(self.image_size, "centre_box", side, [0.0] * 3, [1.0] * 3)
+        return crop.or_whole(self.whole_picture)
 
     @property
     def gradient_epochs(self) -> range:

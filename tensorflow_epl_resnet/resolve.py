@@ -14,12 +14,17 @@ from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
 from common.images.tuning import plan
+from common.images.tuning.linear_probe import Features
 from common.images.tuning.pretrained import pretrained_file
-from common.protocols import ProcessGroup
+from common.logging import Log
 from common.run import resuming
 from tensorflow_epl_resnet import APP
 from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
 from tensorflow_epl_resnet.deploy import hub_weights, weight_loader
+from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+from tensorflow_epl_resnet.engine import epoch
+from tensorflow_epl_resnet.modeling import resnet
+from tensorflow_epl_resnet.parallel import shards
 
 Start = Checkpoint | hub_weights.Arrays | None
 
@@ -31,6 +36,8 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     start: Start = None
     if config.checkpoint and not own:
         config, start = for_inference(config, group.info)
+        if weight_loader.is_export(start):
+            raise UsageError(f"{start.folder} is an export. Training starts from a checkpoint.")
     elif config.pretrained and not own:
         model, start = hub_weights.read(pretrained_file(config.pretrained))
         stored = {"model": model, "resnet_version": "torchvision"}
@@ -40,7 +47,17 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         start.manifest if isinstance(start, Checkpoint) else {},
     )
     data = classification.load_images(config, group, manifest=parent)
-    config = plan.complete(config, data, own, parent, ("train_size", "crop_scale"))
+
+    def extractor(planned: Config) -> Features:
+        backbone = resnet.in_float32(planned)
+        if isinstance(start, Checkpoint):
+            shards.restore(weight_loader.prefix(start), shards.weight_entries(backbone, None))
+        elif start:
+            hub_weights.load(backbone, start)
+        return epoch.extractor(planned, group, backbone, Log(active=group.is_main))
+
+    crops = ("train_size", "crop_scale")
+    config, data = plan.complete(config, group, data, own, parent, extractor, crops)
     return resuming.with_replicas(config, own, group.size), data, start
 
 

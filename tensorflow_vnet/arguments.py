@@ -26,11 +26,13 @@ _HELP = Help(
     commands={
         "export": "write a SavedModel and ONNX",
         "predict": "write a mask for each scan in FILE_OR_FOLDER...",
+        "clear-cache": "remove the prepared copies of scans from the cache",
     },
     main_flags="recipe data images masks out checkpoint fold budget "
     "epochs batch_size base_lr device nproc",
     titles={
         "fixed": "settings with one choice",
+        "misfits": "unusual scans",
         "pairs": "data without a dataset.json",
         "step": "loss, optimiser and augmentation",
     },
@@ -39,14 +41,15 @@ _HELP = Help(
 _RUNNING = "recipe input device engine data pairs grid network plan speed log processes"
 GROUPS = {
     "train": f"{_RUNNING} output weights split training schedule step scores fixed",
-    "eval": f"{_RUNNING} output weights ensemble predictions split scores",
+    "eval": f"{_RUNNING} output weights ensemble misfits predictions split scores",
     "export": "recipe output weights grid network plan export",
-    "predict": "recipe output input device weights ensemble grid network plan speed",
+    "predict": "recipe output input device weights ensemble misfits grid network plan speed",
     "benchmark": f"{_RUNNING} step benchmark profiling",
-    "doctor": "recipe input device engine data pairs weights grid network plan",
+    "doctor": "recipe input device engine data pairs weights split grid network plan",
+    "clear-cache": "",
 }
 _SCRIPTS = {
-    "main.py": f"{GROUPS['train']} benchmark main.py",
+    "main.py": f"{GROUPS['train']} benchmark main.py misfits",
     "export.py": f"{GROUPS['export']} data speed export.py",
 }
 _REFERENCE: dict[str, Any] = {
@@ -80,7 +83,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
         config = replace(config, out=command_line.output_folder(config))
     elif config.predictions:
         config = replace(config, out=flags.get("out"))
-    elif command not in ("benchmark", "doctor"):
+    elif command not in ("benchmark", "doctor", "clear-cache"):
         config = command_line.with_weights_to_read(command, config, flags)
     if command in ("train", "benchmark") and not (config.checkpoint or config.uses_patches):
         config.check_network()  # otherwise once the checkpoint or the plan has given its settings
@@ -102,14 +105,16 @@ def _under(flags: dict[str, Any], recipe: dict[str, Any], groups: list[str]) -> 
     dropped = ["exec_mode", "benchmark"] + ([] if "engine" in groups else ["engine"])
     if flags.keys() & {"data", "dataset", "images", "masks"}:
         dropped += ["data", "dataset", "images", "masks"]
-    is_planned_and_trained = recipe.get("fit") == "patch" and "training" not in groups
+    is_planned_and_trained = recipe.get("fit") == "patch" and "predictions" in groups
     if "train_split" in flags or is_planned_and_trained:  # its run knows what it held out
         dropped.append("fold")
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
 def configure(**offers: dict[str, Any]) -> Config:
-    return command_line.configure(Config, **offers)
+    config = command_line.configure(Config, **offers)
+    is_moved = sum(config.ct_window) / 2 > 600 and "ct_window" in config.origins
+    return settings.resolve(config, implied={"correct_ct": False} if is_moved else {})
 
 
 def _unused(config: Config, flags: dict[str, Any], script: str | None) -> list[str]:
@@ -170,7 +175,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     }
     for name in SPLIT:
         problems[f"{flag(name)} has no effect with --fold"] = (
-            name not in ("fold", "group_by") and name in flags and config.fold is not None
+            name != "fold" and name in flags and config.fold is not None
         )
     for name in flags.keys() & {"labels", "modality"}:
         problems[f"{flag(name)} is for --images; a dataset.json has its own"] = not (

@@ -30,6 +30,10 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if compare.is_asked_for(argv):
         return compare.run(argv)
     command, config, files, unused = arguments.read(argv, script)
+    if command == "clear-cache":
+        from tensorflow_vnet.dataloading.auto import cache
+
+        return cache.clear()
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:

@@ -9,17 +9,18 @@ from typing import Any
 from common.cli.options import shared
 from common.data import datasets
 from common.run.verdict import Expected
-from common.settings import refuse, setting
+from common.settings import STORED, refuse, setting
 
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("downscale_blocks", "upscale_blocks", "convolution_size", "base_width")
-PREPROCESSING = ("input_shape", "fit", "ct_window", "mirror")
+PREPROCESSING = ("input_shape", "fit", "ct_window", "mirror", "correct_ct", "case_rules")
 # What it stores as well with --fit patch, which has a network of its own.
 LIGHT_NETWORK = ("widths", "strides", "kernels")
-PATCH_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_component")
+_PLANNED_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_component")
+PATCH_PREPROCESSING = (*_PLANNED_PREPROCESSING, "whole_labels")
 # What a plan chooses, where no flag does.
 PLAN = (
-    *(*PATCH_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
+    *(*_PLANNED_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
     *("batch_size", "epochs", "epoch_steps"),
 )
 HIPPOCAMPUS = datasets.Archive(
@@ -30,8 +31,8 @@ HIPPOCAMPUS = datasets.Archive(
 ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
 # The settings that say where a run's cases are, and which of them it held out.
-PLACES = ("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry")
-SPLIT = ("train_split", "shuffle_split", "split_seed", "fold", "group_by")
+PLACES = ("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry", "group_by")
+SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
 
 
 def _only(choice: str) -> Any:
@@ -194,10 +195,18 @@ class Config:
 
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
-    group_by: str | None = setting(
-        None, "keep each patient's cases on one side of the split: a regular expression that finds "
-        "the patient in a case's name, as in 'patient[0-9]+', or a .csv file of cases and patients",
-        "split", metavar="PATTERN|FILE", trains=True)
+    group_by: str | None = shared("group_by")
+    score_seen: bool = shared("score_seen")
+    correct_ct: bool = setting(
+        True, "subtract 1024 from a CT whose values show that it was added", "grid", trains=True,
+        kept=True)
+    allow_misfits: bool = setting(
+        False, "segment scans whose spacing or intensities are far from the training's, which are "
+        "otherwise refused", "misfits")
+    case_rules: str = setting(
+        "full", "how cases are read: literal trusts every header, lets the later of two structures "
+        "win, and follows no split of the task's unless --fold is given", STORED, trains=True,
+        kept=True, choices=("full", "literal"))
     mask_geometry: str = setting(
         "own", "where a mask lies: where its own header says, or voxel for voxel on its scan",
         "data", choices=("own", "scan"))
@@ -228,7 +237,11 @@ class Config:
         (0.0, 1.0), "mean and deviation that CT is standardised with", "plan",
         metavar="MEAN,DEVIATION", trains=True)
     largest_component: bool = setting(
-        False, "keep only the largest connected part of a mask's foreground", "plan", trains=True)
+        False, "keep only the largest connected part of a mask's whole foreground; given as false, "
+        "no label loses its smaller parts either", "plan", trains=True)
+    whole_labels: tuple[int, ...] | None = setting(
+        None, "indices of the labels that keep only their largest part; a training finds them",
+        STORED)
     widths: tuple[int, ...] = setting(
         (), "number of channels at each level", "plan", trains=True, low=1, high=4096)
     strides: tuple[str, ...] = setting(

@@ -31,13 +31,14 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
     own, source = resuming.own_settings(config, APP), None
     config = resuming.resumed(located(config), own, ["fit"])  # it decides which the others are
     config = resuming.resumed(config, own, (*config.stored_network, *config.stored_preprocessing))
+    config = settings.overrule(config, checkpoint=settings.pick(own, ["correct_ct"]))
     if config.uses_patches and own.get("fit") == "patch":  # a run keeps the plan that it began with
         config = settings.resolve(config, checkpoint=settings.pick(own, PLAN))
     if config.checkpoint and not own:
         source = weight_loader.load(config, group.info)
-        config = with_weights(config, source, replans=True)
+        config = with_weights(config, source, trains=True)
     config = resuming.with_replicas(config, own, group.size, accumulates=False)
-    return *splits.load(config, group), source
+    return *splits.load(config, group, source.manifest if source else {}), source
 
 
 def for_all_folds(config: Config) -> Config:
@@ -104,7 +105,7 @@ def for_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, sp
 
 
 def _with_all_cases(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
-    found = cases.completed(layouts.read(config))
+    found = cases.hashed(cases.completed(layouts.read(config)))
     if config.uses_patches:
         config, data = splits.planned(config, found, (found.cases, ()), group)
         return config, data.task, data.train
@@ -116,10 +117,10 @@ def located(config: Config) -> Config:
     return replace(config, data=sample.locate(config.dataset)) if config.dataset else config
 
 
-def with_weights(config: Config, source: Weights, replans: bool = False) -> Config:
+def with_weights(config: Config, source: Weights, trains: bool = False) -> Config:
     """Take the source's network and preprocessing, where recipe and flags leave them open.
 
-    A training on patches `replans`: it keeps the network, and measures the rest on its own data.
+    A training on patches keeps the network, and measures the rest on its own data.
     """
     network = source.manifest["network"]
     stored = {**network, **source.manifest["preprocessing"]}
@@ -129,8 +130,12 @@ def with_weights(config: Config, source: Weights, replans: bool = False) -> Conf
             f"{source.folder} has --fit {stored.get('fit', 'resize')}, and --fit {config.fit} "
             "takes another network. Give other weights, or the recipe that made these."
         )
-    replans &= config.uses_patches
+    replans = trains and config.uses_patches
     names = config.stored_network + (() if replans else config.stored_preprocessing)
+    if trains:  # a new run reads its cases by today's rules
+        names = tuple(name for name in names if name not in ("case_rules", "correct_ct"))
+    if config.origins.get("largest_component") == "flags":
+        stored["whole_labels"] = None
     config = settings.resolve(config, weights=settings.pick(stored, names))
     for name in config.stored_network:
         if settings.to_json_value(getattr(config, name)) != network[name]:

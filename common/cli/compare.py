@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from common import checkpoints
 from common.cli.flags import parse_flags
 from common.errors import UsageError, printable, show
-from common.files import require_writable
+from common.files import require_replaceable
 from common.metrics import flat
 from common.run import report, run_folder, summaries
 from common.settings import setting
@@ -18,6 +18,7 @@ _ABOUT = """Put runs side by side: their scores, the settings that differ, and t
 
 example:
   {} compare runs/first runs/second"""
+_TITLE = "Runs side by side"
 _NOT_COMPARED = ("out", "expected")
 
 Row = list[str]
@@ -46,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
     if len(words) < 2:
         raise UsageError("compare takes the folders of two or more runs.")
     page = (Options(**flags).out or Path()) / FILE
-    require_writable(page)
+    require_replaceable(page, lambda content: f"<title>{_TITLE}</title>".encode() in content)
     runs = [_read(Path(word).expanduser()) for word in words]
     header = ["", *(f"run {number}" for number in range(1, len(runs) + 1))]
     names = [[name, str(one.folder)] for name, one in zip(header[1:], runs, strict=True)]
@@ -57,7 +58,7 @@ def run(argv: Sequence[str]) -> None:
         "Settings that differ": report.table(header, differences) if differences else "",
     }
     opening = report.table((), names) + report.warning_boxes(warnings)
-    report.write_page(page, "Runs side by side", opening, sections)
+    report.write_page(page, _TITLE, opening, sections)
     rows = [header, *scores, *([[""] * len(header), *differences] if differences else [])]
     lines = [*_aligned(names), "", *_aligned(rows), "", *(f"Warning: {w}" for w in warnings)]
     show("\n".join([*lines, f"Report: {summaries.shown(page)}"]))

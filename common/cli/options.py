@@ -22,6 +22,13 @@ _SHARED = {
         "data"),
     "dataset": setting(
         None, "data set to generate or download when --data is not given", "data"),
+    "group_by": setting(
+        None, "what must stay on one side of the split: a column's title, a .csv file of names and "
+        "groups, a regular expression such as 'patient[0-9]+', or none (default: found from "
+        "columns, subfolders and names)", "data", metavar="COLUMN|FILE|PATTERN", trains=True),
+    "score_seen": setting(
+        False, "also score examples that the weights have trained on, their copies and their "
+        "groups; the summary then says so", "data", trains=True, kept=True),
     "recalibrate_bn": setting(
         None, "recompute batch normalisation's statistics for the final weights (default: after a "
         "training too short for their running averages)", "training", trains=True),

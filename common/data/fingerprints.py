@@ -1,59 +1,19 @@
-"""Telling whether files have changed, from what survives a copy: names, sizes and contents."""
+"""The list of a run's files, by which it notices that one is new, changed or gone."""
 
 import gzip
 import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from common import watchdog
+from common import upgrade, watchdog
 from common.files import write_bytes
 
-# A split is read whole up to these limits. Of a larger one, a sample of about that size is read.
-MAX_FILES, MAX_BYTES = 20_000, 1 << 30
 INDEX_FILE = ".data-index.json.gz"  # in a run's folder: the files that the run began with
 
 Index = Mapping[str, Mapping[str, str]]  # by split, then by file name: its label and its mark
-
-
-class Fingerprints(NamedTuple):
-    marks: list[str]  # each file's size, a colon and, if it was read, its hash
-    inodes: list[int]  # equal for links to one file, and never stored
-
-
-def hash_file(path: str | Path) -> str:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    except OSError:
-        return "unreadable"  # whoever decodes it reports why
-
-
-@watchdog.busy()
-def of_files(root: Path, names: Sequence[str]) -> Fingerprints:
-    sizes, inodes, prefix = [], [], f"{root}/"
-    for name in names:
-        try:
-            status = os.stat(prefix + name)
-            size, inode = status.st_size, status.st_ino << 32 ^ status.st_dev
-        except OSError:
-            size, inode = 0, 0
-        sizes.append(size)
-        inodes.append(inode)
-    is_read = sample(names, sizes)
-    hashes = (hash_file(prefix + n) if read else "" for n, read in zip(names, is_read, strict=True))
-    return Fingerprints([f"{s}:{h}" for s, h in zip(sizes, hashes, strict=True)], inodes)
-
-
-def sample(names: Sequence[str], sizes: Sequence[int]) -> list[bool]:
-    """Choose what to read by name, so that the sample stays the same when another file goes."""
-    stride = 1
-    while len(names) > stride * MAX_FILES or sum(sizes) > stride * MAX_BYTES:
-        stride *= 2
-    return [zlib.crc32(os.fsencode(name)) % stride == 0 for name in names]
 
 
 def by_split(index: Index) -> dict[str, str]:
@@ -72,15 +32,6 @@ def identity(index: Index, classes: Sequence[str] = ()) -> dict[str, str]:
     return {n: hashlib.sha256(os.fsencode("\0".join(t))).hexdigest()[:16] for n, t in parts.items()}
 
 
-def shared(first: Fingerprints, second: Fingerprints) -> Iterable[int]:
-    """Yield the indices of the files in `second` that are links to or copies of some in `first`."""
-    inodes = set(first.inodes) - {0}
-    contents = {mark for mark in first.marks if not mark.endswith((":", "unreadable"))}
-    for index, (mark, inode) in enumerate(zip(*second, strict=True)):
-        if inode in inodes or mark in contents:
-            yield index
-
-
 @watchdog.busy()
 def write_index(out: Path, index: Index) -> None:
     write_bytes(out / INDEX_FILE, gzip.compress(json.dumps(index).encode(), 1, mtime=0))
@@ -97,12 +48,11 @@ def read_index(out: Path) -> Index:
 
 def differences(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the names of the files that are gone, new and changed, where there are any."""
-    # One mark lacks the hash if the file was in only one of the two samples that were read.
     pairs = ((name, mark, now[name]) for name, mark in before.items() if name in now)
     found = {
         "gone": [name for name in before if name not in now],
         "new": [name for name in now if name not in before],
-        "changed": [name for name, a, b in pairs if not (a.startswith(b) or b.startswith(a))],
+        "changed": [name for name, a, b in pairs if not upgrade.is_same_file(name, a, b)],
     }
     return {kind: names for kind, names in found.items() if names}
 

@@ -89,8 +89,9 @@ class Session:
 class Classifier:
     """Loads an export, the export of a run's folder, or SLB's packed file.
 
-    It uses the INT8 file if there is one, unless `int8` is false. `quick_start` loads sooner and
-    runs slower. A damaged export, or a file that is no image, raises `common.errors.UsageError`.
+    It uses an INT8 file that has kept the accuracy, or whose path is given, unless `int8` is false.
+    `quick_start` loads sooner and runs slower. A damaged export, or a file that is no image, raises
+    `common.errors.UsageError`.
     """
 
     def __init__(
@@ -109,7 +110,8 @@ class Classifier:
 
     def _file_of_export(self, path: Path, int8: bool) -> Path:
         stored = checkpoints.open_export(path)
-        name = self.inference.file if int8 else self.inference.file.replace(INT8_SUFFIX, ".onnx")
+        name = path.name if path.name.endswith(INT8_SUFFIX) else self.inference.file
+        name = name if int8 else name.replace(INT8_SUFFIX, ".onnx")
         if name not in self.manifest["files"]:
             raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
         return checkpoints.verify_file(stored, name)
@@ -137,5 +139,8 @@ class Classifier:
             return decoding.decode(Path(picture), self.reading)
         picture = ImageOps.exif_transpose(picture)
         if picture.mode == "F" or picture.mode.startswith("I"):
-            picture = pixels.to_eight_bits(np.asarray(picture), self.reading.pixel_range)
+            try:
+                picture = pixels.as_read(np.asarray(picture), self.reading)
+            except ValueError as error:
+                raise UsageError(f"cannot read a picture: {error}.") from error
         return pixels.to_rgb(picture, self.reading.alpha)

@@ -44,7 +44,7 @@ def images_for(
     val = load(config, group, weights, manifest, outputs)[1].val
     of_training = dataclasses.replace(config, eval_split="train")
     try:
-        train = load(of_training, group, weights, manifest, outputs)[1].val
+        train = load(of_training, SingleProcess(is_quiet=True), weights, manifest, outputs)[1].val
     except UsageError as error:
         raise UsageError(f"--int8 needs training images to calibrate on, and {error}") from error
     return train, val
@@ -124,6 +124,12 @@ def _score_own(
     return {"weight_bits": bits, "metrics": after, "float_metrics": before, "examples": len(val)}
 
 
+def default_file(name: str, float_top1: float, int8_top1: float) -> str:
+    """Return the INT8 file's `name` if it keeps the accuracy, and else the float file's."""
+    is_worse = round(float_top1 - int8_top1, 9) > NOTABLE_LOSS
+    return name.replace(INT8_SUFFIX, ".onnx") if is_worse else name
+
+
 def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None = None) -> None:
     """Write the INT8 file beside the float one, score both, and say what was lost.
 
@@ -148,9 +154,10 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
             shutil.copytree(scratch, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
         result["calibration_images"] = min(CALIBRATION_IMAGES, len(train))
+        before, after = result["float_metrics"]["top1"], result["metrics"]["top1"]
+        inference = dataclasses.replace(inference, file=default_file(target.name, before, after))
         details = export.details | {"inference": vars(inference), "int8": result}
         checkpoints.save_export(folder, write, details)
-    before, after = result["float_metrics"]["top1"], result["metrics"]["top1"]
     show(
         f"Wrote {target}, with {result['weight_bits']}-bit weights: "
         f"{target.stat().st_size / 1e6:.1f} MB, "
@@ -158,14 +165,19 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
         f"top1 {after:.4f} in INT8 and {before:.4f} in float, on {len(val)} images: it "
         f"{'lost' if before >= after else 'gained'} {abs(before - after):.4f}."
     )
-    if round(before - after, 9) > NOTABLE_LOSS:
-        show("Warning: INT8 costs this network accuracy. To go back, export it without --int8.")
+    if inference.file != target.name:
+        show(f"That is too much, so predict runs {source.name}. To run the other, give its path.")
 
 
 def serves(command: str, config: Any) -> bool:
     """Return whether the command is to run on a calibrated file, and so without the framework."""
     place = config.checkpoint if command in ("eval", "predict") else None
-    return bool(place and os.path.exists(place) and "int8" in checkpoints.newest_manifest(place))
+    manifest = checkpoints.newest_manifest(place) if place and os.path.exists(place) else {}
+    return "int8" in manifest and _file_for(place, manifest).endswith(INT8_SUFFIX)
+
+
+def _file_for(place: Any, manifest: dict[str, Any]) -> str:
+    return str(place.name if place.name.endswith(INT8_SUFFIX) else manifest["inference"]["file"])
 
 
 def run(
@@ -186,14 +198,15 @@ def run(
             f"{(unusable or ['--device'])[0]} has no effect on an INT8 export, which runs in one "
             "process on the CPU. Leave it out, or give the run's folder."
         )
-    manifest, inference = export.manifest, Inference(**export.manifest["inference"])
+    manifest, name = export.manifest, _file_for(config.checkpoint, export.manifest)
+    inference = Inference(**manifest["inference"] | {"file": name})
     show(f"Using {inference.file}, in onnxruntime on the CPU")
     if command == "predict":
-        return predict.predict(dataclasses.replace(config, checkpoint=folder), files)
+        return predict.predict(config, files)
     group = SingleProcess()
     config, data = load(config, group, folder / inference.file, manifest, len(manifest["classes"]))
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
-    evaluation.warnings += data.warnings
+    evaluation.note(data)
     with evaluation.open(config):
         meter = score(folder / inference.file, inference, data.val)
         sections = partial(class_report.classification_sections, meter, data.val, data.classes)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from common.images import classification
 from common.images.results import scoring
 
 
+@dataclass
 class SingleProcess:
     """The process group of a command that starts no framework."""
 
+    is_quiet: bool = False
     rank, size, is_main, device_name = 0, 1, True, "cpu"
     warnings: tuple[str, ...] = ()
 
@@ -27,7 +30,8 @@ class SingleProcess:
         """There is no other rank to wait for."""
 
     def info(self, text: str) -> None:
-        show(text)
+        if not self.is_quiet:
+            show(text)
 
 
 def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:

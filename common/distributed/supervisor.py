@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from common import watchdog
-from common.distributed import node_files
+from common.distributed import loopback, node_files
 from common.distributed.cluster import Cluster, route_to
 from common.errors import RunError
 from common.scratch import scratch_folder
@@ -123,7 +123,11 @@ def _run(
     out: Path | None,
 ) -> None:
     if where.nnodes == 1:
-        environment = {"NCCL_SOCKET_IFNAME": route_to(None)[1], **environment}
+        environment = {
+            "NCCL_SOCKET_IFNAME": route_to(None)[1],
+            loopback.VARIABLE: "1",
+            **environment,
+        }
     shared = node_files.SharedProgress(out if where.nnodes > 1 else None, timeout / 4)
     with (
         socket.socket(socket.AF_UNIX) as server,
@@ -143,7 +147,9 @@ def _run(
             preexec_fn=watchdog.die_with_parent,
         )
         try:
-            if not _watch(server, scratch, process, ranks, where, timeout, shared):
+            with loopback.confining(process.pid) if where.nnodes == 1 else nullcontext():
+                has_ended = _watch(server, scratch, process, ranks, where, timeout, shared)
+            if not has_ended:
                 output.seek(0)
                 ending = "".join(output.readlines()[-3:]).strip()
                 raise RunError(f"the launcher ended before its ranks. {_advice(where)}\n{ending}")

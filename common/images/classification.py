@@ -9,18 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from common import checkpoints, machine, watchdog
+from common import checkpoints, machine, settings, watchdog
 from common.data import fingerprints
+from common.data.seen import Seen
+from common.data.separation import NO_RECORD
 from common.errors import UsageError, show
-from common.files import describe_others, require_writable, write_text
-from common.images import decoding, inspection
+from common.files import describe_others, require_replaceable, write_text
+from common.images import decoding, inspection, sides
 from common.images.listing import layout
 from common.images.listing.image_folders import list_images, walk_images
-from common.images.listing.labels import read_classes
+from common.images.listing.labels import read_classes, read_numbered
 from common.images.pixels import Reading, stored_reading
 from common.images.protocols import ClassifierConfig
 from common.images.splits import ImageData, Split, as_begun, without_unused
 from common.protocols import ProcessGroup
+from common.run.weights import record_of
 
 _PREDICTIONS = "predictions.jsonl"
 
@@ -32,7 +35,8 @@ def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading
     if pixel_range and pixel_range[0] >= pixel_range[1]:
         raise UsageError("--pixel-range is BLACK,WHITE, with the lower value first.")
     alpha = config.alpha or stored.alpha
-    return Reading(alpha, (pixel_range[0], pixel_range[1]) if pixel_range else None)
+    limits = (pixel_range[0], pixel_range[1]) if pixel_range else None
+    return Reading(alpha, limits, stored.is_literal)
 
 
 def listing_options(
@@ -40,18 +44,20 @@ def listing_options(
 ) -> dict[str, Any]:
     """Return the arguments of `list_images` that the flags give."""
     assert config.data
+    first = None
     if config.classes:
         is_there = config.data.is_dir()
         parent = layout.split_folders(config.data).get("train", config.data) if is_there else None
         folders = layout.subfolders(parent) if parent else ()
-        classes = read_classes(config.classes, {*(classes or earlier), *folders})
+        classes, first = read_numbered(config.classes, {*(classes or earlier), *folders})
     return {
         "classes": classes,
         "earlier": earlier,
         "train_labels": config.train_labels,
         "val_labels": config.val_labels,
         "val_fraction": config.val_fraction,
-        "seed": config.seed,
+        "first_index": first,
+        "label_column": config.label_column,
         "folder_rules": config.folder_rules,
         "split": config.eval_split,
     }
@@ -77,21 +83,67 @@ def load_images(
     options = listing_options(config, classes, manifest.get("classes") or ())
     if own and config.classes and config.folder_rules == "basic":  # these take a header for a class
         options["classes"] = without_unused(own["classes"])
-    data = list_images(config.data, training=training, scoring=scoring, **options)
-    data = _completed(config, group, data, reading_of(config, manifest), training)
-    if out and own and config.skip_bad_files:
-        data = as_begun(data, fingerprints.read_index(out), own)
-    warnings = inspection.pixel_warnings([data.train, data.val] if training else [data.val])
-    if training and scoring and not data.began_as:
-        warnings |= inspection.overlap(data.train, data.val)
-    data = replace(data, warnings=(*data.warnings, *warnings))
-    for text in data.warnings:
+    data = list_images(config.data, training=training, **options)
+    reading = reading_of(config, manifest)
+    if not own:
+        splits = [data.train] if training else [data.train, data.val]
+        reading = inspection.with_range(reading, splits, training, bool(config.pixel_range))
+    if reading.pixel_range and not config.pixel_range and training:
+        data.notes.append(
+            "Deep pixels are read with --pixel-range {:g},{:g}".format(*reading.pixel_range)
+        )
+    pages = inspection.pages([data.train, data.val])
+    for text in pages:  # now, since blank first pages would pass for copies
         group.info(f"Warning: {text}")
-    return data
+    data = divided(config, _read_as(data, reading), manifest, training, scoring, bool(own))
+    data = _completed(config, group, data, training)
+    if out and own:
+        data = as_begun(data, fingerprints.read_index(out), own, config.skip_bad_files)
+    for text in (*data.warnings, *data.overlap.warnings()):
+        group.info(f"Warning: {text}")
+    return replace(data, warnings=(*data.warnings, *pages))
+
+
+def _read_as(data: ImageData, reading: Reading) -> ImageData:
+    train, val = (replace(split, reading=reading) for split in (data.train, data.val))
+    return replace(data, train=train, val=val)
+
+
+def divided(
+    config: ClassifierConfig,
+    data: ImageData,
+    manifest: Mapping[str, Any],
+    training: bool,
+    scoring: bool = True,
+    resumes: bool = False,
+) -> ImageData:
+    """Divide listed images in the light of what the weights of `manifest` have seen."""
+    if not (scoring or config.out):  # a benchmark keeps no weights
+        return data
+    record = record_of(config, resumes)
+    if record is None and not resumes and manifest.get("held_out"):
+        earlier = as_divided(config, manifest)
+        record = earlier.record if earlier else None
+        data = data if earlier else replace(data, warnings=(NO_RECORD,))
+    return sides.divide(config, data, record or Seen(), training, scoring)
+
+
+def as_divided(config: ClassifierConfig, manifest: Mapping[str, Any]) -> ImageData | None:
+    """Return the splits of the weights' run, if --data holds the very images that it divided."""
+    assert config.data
+    held_out, classes = manifest["held_out"], without_unused(manifest["classes"])
+    changes: dict[str, Any] = {"eval_split": "val", "classes": None, "val_labels": None}
+    stored = replace(config, **settings.pick(held_out, sides.DIVISION) | changes)
+    try:
+        data = list_images(config.data, training=False, **listing_options(stored, classes))
+        data = sides.divide(stored, _read_as(data, stored_reading(manifest)), Seen(), False)
+    except UsageError:
+        return None
+    return data if data.held_out == held_out else None
 
 
 def _completed(
-    config: ClassifierConfig, group: ProcessGroup, data: ImageData, reading: Reading, training: bool
+    config: ClassifierConfig, group: ProcessGroup, data: ImageData, training: bool
 ) -> ImageData:
     """Add the classes of unused outputs, and leave out what cannot be read."""
     for note in data.notes:
@@ -100,13 +152,10 @@ def _completed(
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
     unused = [f"(unused {index})" for index in range(len(data.classes), outputs)]
-    train, val = replace(data.train, reading=reading), replace(data.val, reading=reading)
-    train, val = (
-        _readable(config, group, train) if training else train,
-        _readable(config, group, val),
-    )
+    train = _readable(config, group, data.train) if training else data.train
+    val = _readable(config, group, data.val)
     skipped = len(data.train) + len(data.val) - len(train) - len(val)
-    return ImageData(data.classes + unused, train, val, data.notes, data.held_out, skipped)
+    return replace(data, classes=data.classes + unused, train=train, val=val, skipped=skipped)
 
 
 def _readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Split:
@@ -165,7 +214,7 @@ def list_inputs(
     manifest: Mapping[str, Any] | None = None,
 ) -> Split:
     """List the image files and folders that predict was given, for the weights of `manifest`."""
-    require_writable((config.out or Path()) / _PREDICTIONS)
+    require_replaceable((config.out or Path()) / _PREDICTIONS, _are_predictions)
     files: list[str] = []
     others: Counter[str] = Counter()
     for place in places:
@@ -178,10 +227,21 @@ def list_inputs(
     if not files:
         raise UsageError("predict found no images. Give image files or folders of them.")
     labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
-    split = _readable(config, group, Split(Path(), files, labels, reading=reading))
-    for text in inspection.pixel_warnings([split]):
+    split = Split(Path(), files, labels)
+    reading = inspection.with_range(reading, [split], False, bool(config.pixel_range))
+    split = _readable(config, group, replace(split, reading=reading))
+    for text in inspection.pages([split]):
         group.info(f"Warning: {text}")
     return split
+
+
+def _are_predictions(content: bytes) -> bool:
+    try:
+        return all(
+            [*json.loads(line)] == ["file", "classes", "scores"] for line in content.splitlines()
+        )
+    except (TypeError, ValueError):
+        return False
 
 
 def write_predictions(out: Path | None, predictions: Sequence[Mapping[str, Any]]) -> None:

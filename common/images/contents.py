@@ -1,14 +1,11 @@
-"""What the reader of a format finds in one shard, and the fingerprints of such images."""
+"""What the reader of a format finds in one shard, and the digests of such images."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from common import watchdog
-from common.data import fingerprints
-from common.data.fingerprints import Fingerprints
+from common.data import digests
 
 
 @dataclass(frozen=True, init=False, match_args=False)
@@ -18,10 +15,6 @@ class Member(Protocol):
     shard: Path
     name: str  # unique in its shard
     size: int  # in bytes; a mean where only reading would tell
-
-    @property
-    def block(self) -> str:
-        """Names the part of the shard that is read with it."""
 
     def read_bytes(self) -> bytes: ...
 
@@ -33,6 +26,7 @@ class Row(NamedTuple):
     member: Member
     original: str  # the name of the file that was packed, or empty
     label: str | None  # a class's name or its index
+    columns: Mapping[str, str] = {}  # what else the shard says of it, by title
 
 
 class Contents(NamedTuple):
@@ -40,25 +34,18 @@ class Contents(NamedTuple):
     classes: Sequence[str] = ()  # where the shard names them, in the order of its indices
 
 
-@watchdog.busy()
-def fingerprints_of(members: Mapping[str, Member], names: Sequence[str]) -> Fingerprints:
-    wanted = set(names)
-    stored = {name: member for name, member in members.items() if name in wanted}  # in their order
-    is_read = fingerprints.sample(
-        [m.block for m in stored.values()], [m.size for m in stored.values()]
-    )
-    marks = {
-        name: mark_of(member) if read else f"{member.size}:"
-        for (name, member), read in zip(stored.items(), is_read, strict=True)
-    }
-    return Fingerprints([marks[name] for name in names], [0] * len(names))
+def marks_of(root: Path, members: Mapping[str, Member], names: Sequence[str]) -> list[str]:
+    """Return each named member's size and digest. They are read in the order of their shards."""
 
+    def mark(item: int) -> str:
+        try:
+            content = members[stored[item]].read_bytes()
+        except (OSError, ValueError):
+            return f"0:{digests.UNREADABLE}"
+        return f"{len(content)}:{digests.of_bytes(content)}"
 
-def mark_of(file: ImageFile) -> str:
-    if isinstance(file, Path):
-        return f"{file.stat().st_size}:{fingerprints.hash_file(file)}"
-    try:
-        content = file.read_bytes()
-    except (OSError, ValueError):
-        return "0:unreadable"
-    return f"{len(content)}:{hashlib.sha256(content).hexdigest()[:16]}"
+    stored = list(filter(set(names).__contains__, members))
+    versions = {shard: digests.version_of(shard) for shard in {m.shard for m in members.values()}}
+    keys = [(own := versions[members[name].shard]) and f"{own} {name}" for name in stored]
+    marks = dict(zip(stored, digests.remembered("hashing", root, keys, mark), strict=True))
+    return [marks[name] for name in names]

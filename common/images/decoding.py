@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from common.errors import UsageError
 from common.images import pixels
@@ -40,6 +40,7 @@ _UPRIGHT = {
 
 # Pillow refuses twice this, also for a GIF's frame, before it takes the memory.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a colour profile counts as text
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it reports each tag that it mends
 warnings.filterwarnings("ignore", module=r"PIL\.")  # remarks on metadata that is not used
 
@@ -96,8 +97,11 @@ def read_jpeg(path: ImageFile) -> tuple[Image.Image, bytes] | None:
 
 
 @contextmanager
-def stored(path: ImageFile, all_bits: bool = True) -> Iterator[Stored]:
-    """Yield a file's first page. Any failure in the block names the file."""
+def stored(path: ImageFile, all_bits: bool = True, side: int | None = None) -> Iterator[Stored]:
+    """Yield a file's first page. Any failure in the block names the file.
+
+    A JPEG may come smaller than it is, but no smaller than `side`.
+    """
     with _content(path) as content:
         try:
             image: Any = _open(content)
@@ -110,6 +114,8 @@ def stored(path: ImageFile, all_bits: bool = True) -> Iterator[Stored]:
         if all_bits and is_cut and image.format == "TIFF":
             yield Stored(None, *pixels.read_tiff(content))
             return
+        if side:
+            image.draft(None, (side, side))
         image.load()
         deep = pixels.deep_values(image, content) if all_bits or not is_cut else None
         yield Stored(image, deep, orientation(image))
@@ -137,12 +143,17 @@ def has_more_pages(path: ImageFile) -> bool:
         return image.format != "MPO" and bool(getattr(image, "is_animated", False))
 
 
-def decode(path: ImageFile, reading: Reading = Reading()) -> Image.Image:
-    with stored(path, all_bits=reading.pixel_range is not None) as (image, deep, turn):
+def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = None) -> Image.Image:
+    """With `side`, the image is shrunk until neither of its sides is longer."""
+    all_bits = reading.pixel_range is not None or not reading.is_literal
+    with stored(path, all_bits, side) as (image, deep, turn):
         if deep is not None:
-            image = pixels.to_eight_bits(deep, reading.pixel_range)
+            deep = deep if reading.is_literal else pixels.with_black_at_zero(image, deep)
+            image = pixels.as_read(deep, reading)
         assert image
         rgb = pixels.to_rgb(image, reading.alpha)
+        if side and max(rgb.size) > side:
+            rgb = rgb.resize((min(rgb.width, side), min(rgb.height, side)), Image.Resampling.BOX)
         return rgb.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else rgb
 
 

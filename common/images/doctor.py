@@ -6,16 +6,21 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from common import checkpoints, machine
+from common.data.seen import Seen
 from common.errors import UsageError, show
-from common.images import classification, decoding, inspection
+from common.images import classification, decoding, inspection, sides
 from common.images.contents import ImageFile
 from common.images.listing import layout, shards
 from common.images.listing.image_folders import list_images, walk_images
 from common.images.pixels import Reading
 from common.images.protocols import ClassifierConfig
+from common.images.splits import ImageData
+
+_LISTED_CLASSES = 30
 
 
 def check_images(config: ClassifierConfig) -> list[str]:
@@ -24,7 +29,11 @@ def check_images(config: ClassifierConfig) -> list[str]:
     manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else {}
     problems, reading = [], classification.reading_of(config, manifest)
     try:
-        problems += _check_layout(config, config.data, reading)
+        data, training = _listed(config, config.data, reading)
+        reading = data.train.reading
+        for text in inspection.pages([data.train, data.val], limit=None):
+            show(f"Warning: {text}")
+        _describe(config, data, training)
     except UsageError as error:
         problems.append(str(error))
     if config.data.is_dir():
@@ -44,18 +53,35 @@ def _all_images(root: Path) -> list[ImageFile]:
     return files
 
 
-def _check_layout(config: ClassifierConfig, root: Path, reading: Reading) -> list[str]:
-    options = classification.listing_options(config)
-    has_tables = bool(options["train_labels"] or config.val_labels)
+def _listed(config: ClassifierConfig, root: Path, reading: Reading) -> tuple[ImageData, bool]:
+    """Return the images, and whether they can be trained on."""
+    has_tables = bool(config.train_labels or config.val_labels)
     folders = (shards.find(root) or layout.split_folders(root, has_tables)) if root.is_dir() else {}
-    training = "train" in folders or not folders or bool(options["train_labels"])
-    data = list_images(root, training=training, **options)
+    training = "train" in folders or not folders or bool(config.train_labels)
+    data = list_images(root, training=training, **classification.listing_options(config))
+    splits = [data.train if training else data.val]
+    reading = inspection.with_range(
+        reading, splits, not config.checkpoint, bool(config.pixel_range)
+    )
+    train, val = (replace(split, reading=reading) for split in (data.train, data.val))
+    return replace(data, train=train, val=val), training
+
+
+def _describe(config: ClassifierConfig, listed: ImageData, training: bool) -> None:
+    data, splits = classification.divided(config, listed, {}, training), [listed.train, listed.val]
     sizes = f"{len(data.train)} training and {len(data.val)} validation images"
-    show("\n".join([f"{root}: {sizes} of {len(data.classes)} classes", *data.notes]))
-    splits = [replace(split, reading=reading) for split in (data.train, data.val)]
-    findings = inspection.pixel_warnings(splits, limit=None) | inspection.overlap(*splits)
-    findings |= inspection.imbalance(data.train, data.classes)
-    findings |= inspection.conflicting_labels(splits, data.classes)
-    for text in (text for text, is_grave in findings.items() if not is_grave):
-        show(f"Warning: {text}")
-    return [text for text, is_grave in findings.items() if is_grave]
+    lines = [f"{config.data}: {sizes} of {len(data.classes)} classes", *data.notes]
+    if limits := data.train.reading.pixel_range:
+        lines.append("Deep pixels are read with --pixel-range {:g},{:g}".format(*limits))
+    train, val = (
+        np.bincount(s.labels, minlength=len(data.classes)) for s in (data.train, data.val)
+    )
+    rows = [("train", "val", "class"), *zip(train, val, data.classes, strict=True)]
+    lines += [f"{a:>9}{b:>7}  {name}" for a, b, name in rows[: 1 + _LISTED_CLASSES]]
+    if len(data.classes) > _LISTED_CLASSES:
+        lines.append(f"{'':18}and {len(data.classes) - _LISTED_CLASSES} more")
+    originals = sides.examine(config, listed, Seen()).originals.tolist()
+    warnings = data.overlap.warnings()
+    warnings += inspection.imbalance(data.train, data.classes)
+    warnings += inspection.conflicting_labels(splits, originals, data.classes)
+    show("\n".join([*lines, *(f"Warning: {text}" for text in warnings)]))

@@ -1,128 +1,102 @@
 """Finding data that reads without an error, and yet is not what its owner would expect."""
 
-from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from common import watchdog
-from common.data import fingerprints
-from common.images import contents, decoding
+from common.errors import UsageError
+from common.images import decoding, pixels
 from common.images.contents import ImageFile
 from common.images.pixels import Reading
 from common.images.splits import Split
 
 SAMPLE = 64  # files that a run looks at
-_JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")  # which has none of these troubles
+_JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")  # which has 8 bits and one page
 _IMBALANCE = 10  # the largest class over the smallest
-
-Findings = dict[str, bool]  # each warning, and whether it makes the scores worthless
-
-
-def overlap(train: Split, val: Split) -> Findings:
-    same = list(fingerprints.shared(train.fingerprints, val.fingerprints))
-    if not same:
-        return {}
-    if len(same) == len(val) and val.root != train.root:
-        text = (
-            f"{val.root.name}/ and {train.root.name}/ are the same files, so the scores will be "
-            f"too high. Remove {val.root.name}/; --val-fraction then holds some images out."
-        )
-    else:
-        text = (
-            f"{len(same)} of {len(val)} validation images are also training images, such as "
-            f"{val.root.name}/{val.files[same[0]]}, so the scores will be too high. "
-            "Keep one copy of each."
-        )
-    return {text: len(same) > len(val) / 2}
+_MISFIT = 3  # how many times too narrow or too wide files may be for a stored range
 
 
-def imbalance(train: Split, classes: Sequence[str]) -> Findings:
+def imbalance(train: Split, classes: Sequence[str]) -> list[str]:
     labels, counts = np.unique(train.labels, return_counts=True)
     if not len(train) or counts.max() < _IMBALANCE * counts.min():
-        return {}
-    text = (
+        return []
+    return [
         f"the classes are strongly imbalanced: {classes[labels[counts.argmax()]]} has "
         f"{counts.max()} training images and {classes[labels[counts.argmin()]]} has "
         f"{counts.min()}. Top-1 hides the small classes, so read the report's balanced accuracy."
-    )
-    return {text: False}
+    ]
 
 
-def conflicting_labels(splits: Sequence[Split], classes: Sequence[str]) -> Findings:
-    """Find copies of one file under different labels. Only files that share a size are read."""
-    sizes = [[mark.partition(":")[0] for mark in split.fingerprints.marks] for split in splits]
-    alike = Counter(size for own in sizes for size in own)
-    copies: dict[str, dict[int, Path]] = {}
-    for split, own in zip(splits, sizes, strict=True):
-        for item, (size, mark) in enumerate(zip(own, split.fingerprints.marks, strict=True)):
-            if size != "0" and alike[size] > 1:
-                mark = contents.mark_of(split.file(item)) if mark.endswith(":") else mark
-                if not mark.endswith("unreadable"):
-                    by_label = copies.setdefault(mark, {})
-                    by_label.setdefault(int(split.labels[item]), split.path(item))
+def conflicting_labels(
+    splits: Sequence[Split], originals: Sequence[int], classes: Sequence[str]
+) -> list[str]:
+    """Find copies of one picture under different labels. `originals` spans both splits."""
+    copies: dict[int, dict[int, Path]] = {}
+    items = ((split, item) for split in splits for item in range(len(split)))
+    for (split, item), original in zip(items, originals, strict=True):
+        copies.setdefault(original, {}).setdefault(int(split.labels[item]), split.path(item))
     found = [
-        " and ".join(f"{path} ({classes[label]})" for label, path in by_label.items())
+        " and ".join(f"{path} ({classes[label]})" for label, path in list(by_label.items())[:3])
         for by_label in copies.values()
         if len(by_label) > 1
     ]
-    return {f"the same picture has different labels: {text}. Keep one.": False for text in found}
+    return [f"the same picture has different labels: {text}. Keep one." for text in found]
 
 
-@watchdog.busy()
-def pixel_warnings(splits: Sequence[Split], limit: int | None = SAMPLE) -> Findings:
-    """Look at `limit` files, spread over the splits, or at all."""
+def _sample(splits: Sequence[Split], limit: int | None) -> list[ImageFile]:
     files = [
-        (s, item)
-        for s in splits
-        for item, name in enumerate(s.files)
+        (split, item)
+        for split in splits
+        for item, name in enumerate(split.files)
         if not name.lower().endswith(_JPEG)
     ]
     chosen = files[:: -(-len(files) // limit)] if files and limit else files
-    reading, paths = splits[0].reading, [split.file(item) for split, item in chosen]
-    paged, transparent, peaks = _look_at(paths, reading)
-    of = f"of {len(paths)} {'sampled ' if len(paths) < len(files) else ''}files"
-    found = {}
-    if paged:
-        text = (
-            f"{len(paged)} {of} have several pages or frames, such as {paged[0]}, and only the "
-            "first page is used. To use another, save it as a file of its own."
-        )
-        found[text] = False
-    if transparent:
-        text = (
-            f"{len(transparent)} {of} are transparent in part, such as {transparent[0]}, and "
-            "their alpha is dropped. --alpha white shows them on white."
-        )
-        found[text] = False
-    if peaks and 0 < (peak := max(peaks)) < 1 << 14:
-        bits = max(8, peak.bit_length() + peak.bit_length() % 2)
-        text = (
-            f"{len(peaks)} {of} have 16 bits but reach only {peak}, so they are read as nearly "
-            f"black. For a bit depth of {bits}, pass --pixel-range 0,{2**bits - 1}."
-        )
-        found[text] = True
-    return found
+    return [split.file(item) for split, item in chosen]
 
 
-def _look_at(
-    paths: Sequence[ImageFile], reading: Reading
-) -> tuple[list[ImageFile], list[ImageFile], list[int]]:
-    """Return the files with several pages, those that lose alpha, and the peaks of deep ones."""
-    paged, transparent, peaks = [], [], []
-    for path in paths:
-        try:
-            if decoding.has_more_pages(path):
-                paged.append(path)
-            with decoding.stored(path) as (image, deep, _):
-                if reading.alpha == "drop" and image and image.has_transparency_data:
-                    opacity = np.asarray(image.convert("RGBA").getchannel("A"))
-                    if opacity.min() < 255:
-                        transparent.append(path)
-                if deep is not None and deep.itemsize > 1 and deep.dtype.kind != "f":
-                    colours = np.atleast_3d(deep)
-                    peaks.append(int(colours[..., : 3 if colours.shape[2] > 2 else 1].max()))
-        except decoding.BadImageError:
-            continue  # it is reported where it is decoded
-    return paged, transparent, [] if reading.pixel_range else peaks
+@watchdog.busy()
+def pages(splits: Sequence[Split], limit: int | None = SAMPLE) -> list[str]:
+    """Look at `limit` files, spread over the splits, or at all."""
+    paged = []
+    for path in _sample(splits, limit):
+        with suppress(decoding.BadImageError):  # it is reported where it is decoded
+            paged += [path] * decoding.has_more_pages(path)
+    return [
+        f"files such as {path} have several pages or frames, and only the first page is used. To "
+        "use another, save it as a file of its own."
+        for path in paged[:1]
+    ]
+
+
+@watchdog.busy()
+def with_range(reading: Reading, splits: Sequence[Split], trains: bool, is_given: bool) -> Reading:
+    """Find the range of deep files for a training. Otherwise hold them against the weights' one."""
+    if is_given or (not trains and (reading.is_literal or not reading.pixel_range)):
+        return replace(reading, is_literal=reading.is_literal and not trains)
+    found, are_floats = [], False
+    for path in _sample(splits, SAMPLE):
+        with suppress(decoding.BadImageError), decoding.stored(path) as (image, deep, _):
+            if deep is not None and deep.itemsize > 1:
+                found.append(pixels.extremes(pixels.with_black_at_zero(image, deep)))
+                are_floats |= deep.dtype.kind == "f"
+    if not found:
+        return replace(reading, is_literal=False)
+    low, high = float(np.min(found)), float(np.max(found))
+    own, (black, white) = pixels.range_for(low, high, are_floats), reading.pixel_range or (0, 0)
+    # A few dark pictures say little, and a set that is dark throughout has fewer bits.
+    is_dark = high - black < (white - black) / (_MISFIT if len(found) >= 16 else 50)
+    if white > black and not (
+        is_dark or max(high - black, white - low) > _MISFIT * (white - black)
+    ):
+        return replace(reading, is_literal=False)
+    if trains:
+        return Reading(reading.alpha, own)
+    raise UsageError(
+        f"these images have values from {low:g} to {high:g}, and the network trained on a range of "
+        f"{black:g} to {white:g}. If they have another bit depth, pass --pixel-range "
+        f"{own[0]:g},{own[1]:g}. If not, pass --pixel-range {black:g},{white:g}."
+    )

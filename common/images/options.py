@@ -22,9 +22,9 @@ _SHARED = {
     "image_size": setting(
         224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096),
     "folder_rules": setting(
-        "full", "how folders are listed: basic knows only train/ and val/, sorts numbered classes "
-        "as text and passes over HEIF files", STORED, trains=True, kept=True,
-        choices=("full", "basic")),
+        "full", "how data is listed: literal takes every folder and row as it is, and basic also "
+        "knows only train/ and val/, sorts numbered classes as text and passes over HEIF files",
+        STORED, trains=True, kept=True, choices=("full", "literal", "basic")),
     "pretrained": setting(
         None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, a safetensors file, "
         "or auto for timm's weights of the architecture", "weights", metavar="NAME", trains=True,
@@ -33,20 +33,24 @@ _SHARED = {
         None, "text file with one class name on each line, in the order of the network's outputs",
         "weights", metavar="FILE"),
     "train_labels": setting(
-        None, "CSV or TSV table that gives the class of each training image", "data",
+        None, "table with the class of each training image: CSV, TSV, JSON or Parquet", "data",
         metavar="FILE"),
     "val_labels": setting(
         None, "table that gives the class of each image to evaluate on, as in a flat val/ folder",
         "data", metavar="FILE"),
+    "label_column": setting(
+        None, "title of the column of classes, in a table or a shard that has several", "data",
+        metavar="TITLE"),
     "eval_split": setting(
         "val", "split of the data to evaluate on", "evaluation", aliases=("split",),
         choices=("val", "test", "train")),
     "alpha": setting(
-        None, "show transparent images on white, or drop their alpha channel (default: as the "
-        "weights were trained, else white)", "input", choices=("white", "drop")),
+        None, "show transparent images on white, drop their alpha channel, or with auto drop it if "
+        "it is empty or another band (default: as the weights were trained, else auto)", "input",
+        choices=("auto", "white", "drop")),
     "pixel_range": setting(
         None, "values of black and white in files of 16 bits or floats, such as 0,4095 for a bit "
-        "depth of 12 (default: as the weights were trained, else 0,65535)", "input",
+        "depth of 12 (default: as the weights were trained, else found from the files)", "input",
         metavar="BLACK,WHITE"),
     "val_fraction": setting(
         None, "share of the images to validate on where there is no val/ (training: 0.2)", "data",
@@ -72,6 +76,13 @@ _SHARED = {
     "crop_fraction": setting(
         0.875, "share of the resized side that the centre crop keeps", "network",
         metavar="FRACTION", trains=True, low=0.1, high=1),
+    "whole_picture": setting(
+        False, "resize the whole picture to the input's square, instead of cropping its centre",
+        "network", trains=True),
+    "flip": setting(True, "mirror half of the training crops", "training", trains=True),
+    "keep_probe": setting(
+        False, "fine-tune without a part of the training images, and end with the linear probe if "
+        "that does better on them", "transfer", trains=True),
     "train_size": setting(
         None, "side of a training crop, in pixels (default: that of the network's input)",
         "regularisation", trains=True, low=8, high=4096),

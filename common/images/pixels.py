@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-_BITS_PER_SAMPLE = 258  # a TIFF tag
+_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags
 _PNG_BIT_DEPTH = 24  # its place in the file
 
 
@@ -17,8 +17,9 @@ _PNG_BIT_DEPTH = 24  # its place in the file
 class Reading:
     """The settings of the same names, which a manifest stores."""
 
-    alpha: str = "white"
+    alpha: str = "auto"
     pixel_range: tuple[float, float] | None = None
+    is_literal: bool = False  # for stored runs: deep values are neither checked nor inverted
 
 
 def stored_reading(manifest: Mapping[str, Any]) -> Reading:
@@ -26,7 +27,9 @@ def stored_reading(manifest: Mapping[str, Any]) -> Reading:
     if not (stored := manifest.get("reading")):
         return Reading()
     values = stored["pixel_range"]
-    return Reading(stored["alpha"], (values[0], values[1]) if values else None)
+    return Reading(
+        stored["alpha"], (values[0], values[1]) if values else None, stored["is_literal"]
+    )
 
 
 def has_deep_colours(image: Any, content: bytes) -> bool:
@@ -47,6 +50,35 @@ def deep_values(image: Image.Image, content: bytes) -> NDArray[Any] | None:
     import imagecodecs
 
     return np.asarray(imagecodecs.png_decode(content))
+
+
+def with_black_at_zero(image: Any, values: NDArray[Any]) -> NDArray[Any]:
+    """Invert a deep TIFF in which 0 is white. Pillow does that only for 8 bits."""
+    if image is None or image.format != "TIFF" or image.tag_v2.get(_PHOTOMETRIC) != 0:
+        return values
+    white = 1 if values.dtype.kind == "f" else 2 ** image.tag_v2[_BITS_PER_SAMPLE][0] - 1
+    return np.asarray(white - values)
+
+
+def extremes(values: NDArray[Any]) -> tuple[float, float]:
+    """Return the darkest and the brightest value that is more than a dead or a hot pixel."""
+    colours = np.atleast_3d(values)
+    colours = np.nan_to_num(colours[..., : 3 if colours.shape[2] > 2 else 1], posinf=0, neginf=0)
+    if min(colours.shape[:2]) < 2:
+        return float(colours.min()), float(colours.max())
+    corners = [colours[1:, 1:], colours[1:, :-1], colours[:-1, 1:], colours[:-1, :-1]]
+    low, high = np.maximum.reduce(corners).min(), np.minimum.reduce(corners).max()
+    return float(min(low, high)), float(max(low, high))
+
+
+def range_for(low: float, high: float, are_floats: bool) -> tuple[float, float]:
+    """Return the usual range that holds these values, or their own if they would be lost in it."""
+    whites = (1, 255, 65535) if are_floats else (255, 1023, 4095, 16383, 65535)
+    white = next((white for white in whites if high <= white), 0)
+    if low >= 0 and white and (high - low >= white / 8 or high == low):
+        return 0.0, float(white)
+    margin = (high - low) / 20 or 1
+    return float(f"{low - margin:.6g}"), float(f"{high + margin:.6g}")
 
 
 def read_tiff(content: bytes) -> tuple[NDArray[Any], int]:
@@ -90,11 +122,40 @@ def to_eight_bits(values: NDArray[Any], pixel_range: tuple[float, float] | None)
     return Image.fromarray(np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8))
 
 
+def as_read(values: NDArray[Any], reading: Reading) -> Image.Image:
+    """Scale deep values as `reading` says. With no range, they must fill their 16 bits."""
+    if (
+        not (reading.pixel_range or reading.is_literal)
+        and values.dtype.kind in "ui"
+        and values.itemsize > 1
+    ):
+        low, high = extremes(values)
+        if 0 < high < 1 << 14:
+            raise ValueError(
+                f"it has 16 bits but reaches only {high:g}, so it would be read as nearly black. "
+                "Give its range, as in --pixel-range {:g},{:g}".format(*range_for(low, high, False))
+            )
+    return to_eight_bits(values, reading.pixel_range)
+
+
+def _is_transparency(layer: Image.Image) -> bool:
+    """An unused channel shows nothing, and another band is hardly ever opaque."""
+    values = np.asarray(layer)
+    visible = values[values[..., 3] > 0]
+    if not len(visible):
+        return False
+    return bool((visible[:, 3] >= 250).mean() >= 0.1 or np.ptp(visible[:, :3], axis=0).max() <= 32)
+
+
 def to_rgb(image: Image.Image, alpha: str) -> Image.Image:
     """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop."""
     if alpha == "drop" or not image.has_transparency_data:
         return image.convert("RGB")
     layer = image.convert("RGBA")
+    if layer.getchannel("A").getextrema()[0] == 255 or (
+        alpha == "auto" and not _is_transparency(layer)
+    ):
+        return layer.convert("RGB")
     opacity, shown = layer.getchannel("A"), Image.new("RGB", image.size, "white")
     shown.paste(layer, mask=opacity)
     if np.asarray(shown).min() == 255 and np.ptp(np.asarray(opacity)):

@@ -16,6 +16,7 @@ class ClassifierConfig(RunConfig, Protocol):
     classes: Path | None
     train_labels: Path | None
     val_labels: Path | None
+    label_column: str | None
     val_fraction: float | None
     eval_split: str
     folder_rules: str
@@ -24,6 +25,10 @@ class ClassifierConfig(RunConfig, Protocol):
     seed: int
     device: str
     int8: bool
+    flip: bool
+    whole_picture: bool
+    keep_probe: bool
+    crop_scale: tuple[float, float]
 
     @property
     def num_of_class(self) -> int | None: ...

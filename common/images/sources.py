@@ -9,16 +9,23 @@ from typing import Any
 from common import settings
 from common.errors import UsageError
 from common.images import classification, sets
-from common.images.listing.image_folders import DIVISION, was_divided
 from common.images.protocols import AnyClassifierConfig as Config
-from common.images.protocols import ClassifierConfig
+from common.images.sides import DIVISION
 from common.images.splits import ImageData
 from common.protocols import ProcessGroup
 from common.run.weights import settings_of_run
 from common.scratch import scratch_folder
 
 # The settings that name a run's images.
-DATA = ("data", "dataset", "train_labels", "val_labels", "skip_bad_files")
+DATA = (
+    "data",
+    "dataset",
+    "train_labels",
+    "val_labels",
+    "label_column",
+    "group_by",
+    "skip_bad_files",
+)
 Locate = Callable[[str], Path]  # from a data set's name to its folder
 
 
@@ -32,23 +39,17 @@ def origin_of(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {name: manifest.get(name) for name in ("held_out", "reading")}
 
 
-def division_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that divided the weights' images, if --data holds just those."""
-    held_out, table = manifest.get("held_out"), config.train_labels
-    assert config.data
-    if held_out and was_divided(config.data, manifest["classes"], held_out, train_labels=table):
-        return settings.pick(held_out, DIVISION)
-    return {}
-
-
 def with_data_of_run(
     config: Config,
-    group: ProcessGroup,
     weights: Path,
     manifest: Mapping[str, Any],
     locate: Locate = sets.locate,
+    training: bool = False,
 ) -> Config:
-    """Without --data, take the data of the run that wrote `weights`; divide it as that run did."""
+    """Without --data, take the data of the run that wrote `weights`.
+
+    A run that divided one folder file by file is scored on the same split, if that is still there.
+    """
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA) - {"val_labels"} if is_test else DATA
@@ -57,10 +58,13 @@ def with_data_of_run(
     config = located(config, locate)
     if config.data is None:
         raise UsageError("these weights come with no run, so give --data DIR.")
-    if manifest.get("held_out") and not is_test:
-        if division := division_of(config, manifest):
-            return settings.resolve(config, parent=division)
-        group.info(f"{config.data} is not what the run divided; images it trained on may count.")
+    held_out = manifest.get("held_out") or {}
+    if (
+        held_out.get("score_seen")
+        and not (training or is_test)
+        and classification.as_divided(config, manifest)
+    ):
+        return settings.resolve(config, parent=settings.pick(held_out, DIVISION))
     return config
 
 
@@ -68,7 +72,7 @@ def for_evaluation(
     config: Config, group: ProcessGroup, weights: Path, manifest: Mapping[str, Any], outputs: int
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
-    config = with_data_of_run(config, group, weights, manifest)
+    config = with_data_of_run(config, weights, manifest)
     return config, classification.load_validation_images(config, group, manifest, outputs)
 
 

@@ -8,17 +8,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from common.data import fingerprints
-from common.data.fingerprints import Fingerprints, Index
-from common.images.contents import ImageFile, Member, fingerprints_of
+from common.data import digests, fingerprints
+from common.data.fingerprints import Index
+from common.data.seen import Seen
+from common.data.separation import Overlap
+from common.images.contents import ImageFile, Member, marks_of
 from common.images.decoding import decode
 from common.images.pixels import Reading
+
+_PREVIEW_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,13 @@ class Split:
     labels: NDArray[np.int64]
     reading: Reading = field(default=Reading(), kw_only=True)
     members: Mapping[str, Member] | None = field(default=None, kw_only=True)  # if in shards
+    # Each of these has an entry for each image: a table's or a shard's other columns, by title
+    # (under "", the names of the files that were packed),
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
+    # a number that is the same for copies and within a group,
+    units: NDArray[np.intp] | None = field(default=None, kw_only=True)
+    # and the starting weights' features.
+    features: NDArray[Any] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -41,11 +52,32 @@ class Split:
     def image(self, index: int) -> Image:
         return decode(self.file(index), self.reading)
 
-    def subset(self, keep: NDArray[np.bool_]) -> "Split":
-        files = [self.files[index] for index in np.flatnonzero(keep)]
-        return Split(
-            self.root, files, self.labels[keep], reading=self.reading, members=self.members
-        )
+    def preview(self, index: int) -> Image:
+        return decode(self.file(index), self.reading, _PREVIEW_SIDE)
+
+    def unit_of_each(self) -> NDArray[np.intp]:
+        return np.arange(len(self)) if self.units is None else self.units
+
+    def changed(self, **fields: Any) -> Self:
+        """Return the same files with other fields. They need not be hashed again."""
+        other = replace(self, **fields)
+        if "marks" in vars(self):
+            vars(other)["marks"] = self.marks
+        return other
+
+    def take(self, items: NDArray[np.intp]) -> Self:
+        def of(values: Any) -> Any:
+            return values[items] if isinstance(values, np.ndarray) else [values[i] for i in items]
+
+        arrays = {name: of(v) for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        columns = {title: of(cells) for title, cells in self.columns.items()}
+        some = replace(self, files=of(self.files), columns=columns, **arrays)
+        if "marks" in vars(self):
+            vars(some)["marks"] = of(self.marks)
+        return some
+
+    def subset(self, keep: NDArray[np.bool_]) -> Self:
+        return self.take(np.flatnonzero(keep))
 
     def fingerprint(self, classes: Sequence[str]) -> str:
         """Hash the file names, labels and classes, but not the folder's location."""
@@ -54,14 +86,19 @@ class Split:
         return digest.hexdigest()
 
     @cached_property
-    def fingerprints(self) -> Fingerprints:
+    def marks(self) -> list[str]:
+        """Each image's size and digest."""
         if self.members:
-            return fingerprints_of(self.members, self.files)
-        return fingerprints.of_files(self.root, self.files)
+            return marks_of(self.root, self.members, self.files)
+        return digests.of_files(self.root, self.files) if self.files else []
+
+    def contents(self) -> list[str]:
+        """Return each image's digest, or "" if it cannot be read."""
+        return [mark.partition(":")[2].removesuffix(digests.UNREADABLE) for mark in self.marks]
 
     def index(self) -> dict[str, str]:
         """Return each file's label and fingerprint, by its name."""
-        rows = zip(self.files, self.labels.tolist(), self.fingerprints.marks, strict=True)
+        rows = zip(self.files, self.labels.tolist(), self.marks, strict=True)
         return {name: f"{label}:{mark}" for name, label, mark in rows}
 
 
@@ -75,6 +112,18 @@ class ImageData:
     skipped: int = 0  # unreadable files that were left out
     warnings: tuple[str, ...] = ()
     began_as: Mapping[str, Any] | None = None  # the run's identity, if files have gone since
+    record: Seen = field(default_factory=Seen)  # of weights that have trained on this
+    overlap: Overlap = Overlap()
+    is_checked: NDArray[np.bool_] | None = None  # the training images that fine-tuning leaves out
+
+    @cached_property
+    def tuned(self) -> Split:
+        """The images that take gradient steps."""
+        return self.train if self.is_checked is None else self.train.subset(~self.is_checked)
+
+    @cached_property
+    def checked(self) -> Split | None:
+        return None if self.is_checked is None else self.train.subset(self.is_checked)
 
     @property
     def used_classes(self) -> list[str]:
@@ -111,20 +160,26 @@ def without_unused(classes: Sequence[str]) -> list[str]:
     return [name for name in classes if not re.fullmatch(r"\(unused \d+\)", name)]
 
 
-def as_begun(data: ImageData, index: Index, manifest: Mapping[str, Any]) -> ImageData:
-    """Restore a run's own splits if some of its files have gone and nothing else has changed.
+def as_begun(
+    data: ImageData, index: Index, manifest: Mapping[str, Any], passes_over: bool
+) -> ImageData:
+    """Give a run its own identity if no file has changed, or if it `passes_over` those now gone.
 
     Other images take the places of gone training images, so the schedule keeps its steps.
     """
     if not index or fingerprints.by_split(index).items() - manifest["data"].items():
         return data
-    now = data.index()
+    now, identity = data.index(), data.identity()
+    if not any(fingerprints.differences(index[split], now[split]) for split in index):
+        return replace(data, began_as=identity | fingerprints.by_split(index))
     if data.held_out:  # without a file, the same seed divides the rest in another way
         pool = {**now["train"], **now["val"]}
         now = {s: {n: pool[n] for n in marks if n in pool} for s, marks in index.items()}
         if sum(map(len, now.values())) < len(pool):
             return data
-    if not (all(now.values()) and (warning := fingerprints.if_only_gone(index, now))):
+    if not (
+        passes_over and all(now.values()) and (warning := fingerprints.if_only_gone(index, now))
+    ):
         return data
 
     def rebuilt(split: Split, names: list[str], marks: Mapping[str, str]) -> Split:
@@ -141,5 +196,5 @@ def as_begun(data: ImageData, index: Index, manifest: Mapping[str, Any]) -> Imag
         held_out=manifest["held_out"],
         skipped=max(data.skipped, gone),
         warnings=(*data.warnings, warning),
-        began_as={**manifest["data"], "reading": data.identity()["reading"]},
+        began_as={**manifest["data"], "reading": identity["reading"]},
     )

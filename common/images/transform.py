@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+WHOLE = "whole"
 _BILINEAR = Image.Resampling.BILINEAR
 
 
@@ -24,14 +26,21 @@ class Transform:
     resize_side: str = "shorter"
     interpolation: str = "bilinear, antialiased as in Pillow"
 
+    def or_whole(self, is_whole: bool) -> "Transform":
+        return replace(self, crop=WHOLE, resize_to=self.size) if is_whole else self
+
     def resized(self, width: int, height: int) -> tuple[int, int]:
         """Return an image's width and height once `resize_side` is `resize_to` long."""
+        if self.crop == WHOLE:
+            return self.size, self.size
         side = height if self.resize_side == "height" else min(width, height)
         target = int(self.resize_to)
         return max(1, width * target // side), max(1, height * target // side)
 
     def box(self, width: int, height: int) -> Box:
-        """Return the part of an image that `centre_box` or `rounded_box` resamples."""
+        """Return the part of an image that `whole`, `centre_box` or `rounded_box` resamples."""
+        if self.crop == WHOLE:
+            return 0, 0, width, height
         if self.crop == "centre_box":
             half, x, y = min(width, height) * self.size / self.resize_to / 2, width / 2, height / 2
             return x - half, y - half, x + half, y + half
@@ -73,9 +82,15 @@ def random_box(
     height: int,
     scale: tuple[float, float],
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    is_whole: bool = False,
 ) -> tuple[int, int, int, int]:
-    """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom."""
-    narrowest, widest = ratio
+    """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom.
+
+    Where the test sees the picture whole, the `ratio` is relative to the picture's own.
+    """
+    if is_whole and scale[0] == 1:
+        return 0, 0, width, height
+    narrowest, widest = (limit * (width / height if is_whole else 1) for limit in ratio)
     for _ in range(100):
         area = width * height * random.uniform(*scale)
         aspect = math.exp(random.uniform(math.log(narrowest), math.log(widest)))
@@ -89,8 +104,9 @@ def random_box(
 
 
 def random_view(
-    image: Image.Image, side: int, random: np.random.Generator, scale: tuple[float, float]
+    image: Image.Image, side: int, random: np.random.Generator, config: Any
 ) -> NDArray[np.uint8]:
-    """Return a random resized crop, mirrored half of the time."""
-    view = np.asarray(image.resize((side, side), _BILINEAR, random_box(random, *image.size, scale)))
-    return view[:, ::-1] if random.random() < 0.5 else view
+    """Return a random resized crop, which with --flip is mirrored half of the time."""
+    box = random_box(random, *image.size, config.crop_scale, is_whole=config.whole_picture)
+    view = np.asarray(image.resize((side, side), _BILINEAR, box))
+    return view[:, ::-1] if random.random() < 0.5 and config.flip else view

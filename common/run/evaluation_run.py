@@ -6,16 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from common.data.separation import Overlap
 from common.logging import Log
-from common.protocols import ProcessGroup, RunConfig
+from common.protocols import ProcessGroup, RunConfig, ScoredData
 from common.run import run_folder, summaries
 
 
 class EvaluationRun:
     def __init__(self, app: str, packages: Sequence[str], group: ProcessGroup) -> None:
         self._app, self._packages, self._group = app, packages, group
-        self.warnings = group.warnings  # an app adds those about its data
+        self.warnings = group.warnings
+        self.overlap = Overlap()
         self._started = time.perf_counter()
+
+    def note(self, data: ScoredData) -> None:
+        """Take what the summary says about the data."""
+        self.warnings, self.overlap = self.warnings + data.warnings, data.overlap
 
     @contextmanager
     def open(
@@ -50,6 +56,7 @@ class EvaluationRun:
             seconds=time.perf_counter() - self._started,
             weights_sha256=weights_sha256,
             trained=False,
+            overlap=self.overlap,
         )
         if self.out:
             run_folder.write_result(self.out, {**summary, **(details or {})}, None, sections())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import machine, settings
+from common.data.separation import Overlap
 from common.files import without_absolute_paths
 from common.metrics import flat
 from common.protocols import RunConfig
@@ -30,6 +31,7 @@ def summarise(
     trained: bool = True,
     warnings: Sequence[str] = (),
     identity: Mapping[str, str] | None = None,
+    overlap: Overlap = Overlap(),
 ) -> dict[str, Any]:
     """Build summary.json. Only a run that `trained` is judged against its recipe."""
     training = settings.to_dict(config, only_training=True)
@@ -42,6 +44,7 @@ def summarise(
         "data": config.data_name,
         "metrics": dict(metrics),
         "examples": sizes["val"] if metrics else 0,
+        "seen": overlap._asdict(),
         "throughput": round(samples / seconds, 2),
         "seconds": round(seconds, 1),
         "weights_sha256": weights_sha256,
@@ -49,7 +52,7 @@ def summarise(
         "figure": expected.kind if expected else None,
         "verdict": verdict,
         "departures": [without_absolute_paths(text) for text in departures],
-        "warnings": [without_absolute_paths(text) for text in warnings],
+        "warnings": [without_absolute_paths(text) for text in (*warnings, *overlap.warnings())],
         "command": command_of(config),
         "versions": machine.versions(packages),
         "hardware": {**machine.hardware(), "device": device, "processes": processes},
@@ -68,6 +71,7 @@ def describe(summary: Mapping[str, Any]) -> str:
     scores = gap.join(f"{name} {value:.4f}" for name, value in metrics.items())
     data = "the generated sample" if summary["data"] == "sample" else summary["data"]
     lines = [f"{scores}  on {summary['examples']} examples of {data}" if scores else "Not scored"]
+    lines += Overlap(summary.get("seen", {}).get("left_out", 0)).notes()
     if summary["verdict"]:
         lines += [f"Verdict: {summary['verdict']}", *(f"  {d}" for d in summary["departures"])]
     lines += [f"Warning: {text}" for text in summary.get("warnings", ())]

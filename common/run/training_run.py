@@ -107,6 +107,7 @@ class TrainingRun:
             run_folder.write_settings(self.config, self._app, "train")
             self._stack.enter_context(run_folder.recording_failure(self.out, self._summarise({})))
             self._rewind_log()
+            self.progress.record = self.data.record.to_bytes()
             if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
                 fingerprints.write_index(self.out, self.data.index())
         self.log.info(settings.describe(self.config))
@@ -142,9 +143,11 @@ class TrainingRun:
             save()
         self.log.epoch(self.progress.history[-1], self.config.epochs)
 
+    def checkpoint_of(self, epoch: int) -> Checkpoint:
+        return checkpoints.verify(self.out / self._checkpoints / str(epoch), self._app)
+
     def last_checkpoint(self) -> Checkpoint:
-        folder = self.out / self._checkpoints / str(self.config.epochs - 1)
-        return checkpoints.verify(folder, self._app)
+        return self.checkpoint_of(self.config.epochs - 1)
 
     def finish(
         self, metrics: Mapping[str, Any], sections: Mapping[str, str], **details: Any
@@ -180,6 +183,7 @@ class TrainingRun:
             seconds=self.progress.seconds,
             weights_sha256=digest,
             identity=fingerprints.identity(self.data.index(), self.data.used_classes),
+            overlap=self.data.overlap,
         )
         skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
         return {**summary, "val_sha256": self.val_sha256(), **self._details, **skipped}

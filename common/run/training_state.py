@@ -8,6 +8,7 @@ from typing import Any
 
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
+from common.data import seen
 from common.logging import Mark
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 
@@ -20,6 +21,7 @@ class TrainingState:
     started: float = field(default_factory=time.perf_counter)  # moved back by earlier attempts
     log_mark: Mark | None = None  # where the log ended with the last epoch
     periodic: list[int] = field(default_factory=list)  # epochs whose checkpoints are kept
+    record: bytes = b""  # what the weights have seen
 
     @property
     def seconds(self) -> float:
@@ -27,7 +29,7 @@ class TrainingState:
 
     def entry(self, **modes: Mapping[str, float]) -> dict[str, float]:
         """Return the history's entry for the current epoch, from its results by split."""
-        kept = ("loss", "top1", "top5", "mean_dice", "ips")
+        kept = ("loss", "top1", "top5", "mean_dice", "ips", "check_top1")
         scores = {f"{mode}.{n}": own[n] for mode, own in modes.items() for n in kept if n in own}
         return {"epoch": self.next_epoch, **scores}
 
@@ -90,9 +92,13 @@ class TrainingState:
         epoch, best = self.next_epoch - 1, self.best_epoch(score)
         if is_lasting and keep(epoch):
             self.periodic.append(epoch)
-        saved = checkpoints.save(
-            parent / str(epoch), write, {**manifest, "periodic": self.periodic}
-        )
+
+        def with_record(folder: Path) -> None:
+            write(folder)
+            (folder / seen.FILE).write_bytes(self.record)
+
+        details = {**manifest, "periodic": self.periodic}
+        saved = checkpoints.save(parent / str(epoch), with_record, details)
         checkpoints.prune(parent, lambda old: old == best or old in self.periodic or keep(old))
         return saved
 

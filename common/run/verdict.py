@@ -90,7 +90,8 @@ def judge(
     departures = [
         f"{name} is {value}, not {expected.settings[name]}"
         for name, value in training.items()
-        if name != "seed" and not _is_same(value, expected.settings.get(name, value))
+        if name not in ("seed", "score_seen")
+        and not _is_same(value, expected.settings.get(name, value))
     ]
     departures += [
         f"{examples.get(split, 0)} {split} examples, not {count}"

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import settings
+from common.data import seen
+from common.data.seen import Seen
 from common.errors import RunError
 from common.protocols import RunConfig
 from common.run import run_folder
@@ -36,3 +38,9 @@ def settings_of_run(weights: Path, app: str) -> dict[str, Any]:
     """Return the settings of the run that holds a file of weights, or {} if it lies in none."""
     runs = (run_folder.stored_settings(folder, app) for folder in weights.parents[:3])
     return next(filter(None, runs), {})
+
+
+def record_of(config: RunConfig, resumes: bool) -> Seen | None:
+    """Return what the run in --out has seen if it `resumes`, and else the weights that it names."""
+    places = [config.out] if resumes and config.out else map(Path, settings.starts(config).values())
+    return next(filter(None, map(seen.of_weights, places)), None)

@@ -14,7 +14,7 @@ from mindspore_slb.engine.evaluation import Classifier
 def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, images, source = resolve.for_evaluation(request, group)
-    run.warnings += images.warnings
+    run.note(images)
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")

@@ -1,5 +1,6 @@
 """The export command."""
 
+import itertools
 from pathlib import Path
 
 from common import checkpoints
@@ -36,10 +37,19 @@ def export(request: Config, group: ProcessGroup) -> None:
     if config.file_name:
         suffix = SUFFIXES[config.file_format]
         copy = Path(str(config.file_name).removesuffix(suffix) + suffix)
-        write_bytes(copy, (folder / f"{config.model}{suffix}").read_bytes())
+        _copy(folder / f"{config.model}{suffix}", copy)
         show(f"Wrote {copy}")
     if images:
         int8.add_to_export(folder, *images, QUANT_TYPES[config.quant_type].bits if ranges else None)
+
+
+def _copy(file: Path, copy: Path) -> None:
+    """Nothing tells whose file lies at that place, so one that differs is moved aside."""
+    if copy.exists() and copy.read_bytes() != file.read_bytes():
+        places = (copy.with_name(f"{copy.name}.earlier-{n}") for n in itertools.count(1))
+        aside = copy.rename(next(place for place in places if not place.exists()))
+        show(f"Moved the file that was there to {aside}")
+    write_bytes(copy, file.read_bytes())
 
 
 def _images(config: Config, source: Weights) -> tuple[Split, Split]:

@@ -5,6 +5,7 @@ from functools import partial
 from common import checkpoints, settings
 from common.data import datasets, order
 from common.images.splits import ImageData
+from common.images.tuning import plan, probe_guard
 from common.run.run_folder import EXPORT
 from common.run.summaries import shown
 from common.run.training_run import TrainingRun
@@ -35,7 +36,7 @@ def train(request: Config, group: ProcessGroup) -> None:
 def _train_on(
     data: ImageData, config: Config, group: ProcessGroup, source: Weights | None
 ) -> TrainingRun:
-    progress = TrainingState()
+    progress, data = TrainingState(), probe_guard.with_check(config, data)
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
         if not run.is_finished():
             _run_epochs(run, Trainer(_start(run, config, group, data, source), run.log))
@@ -46,6 +47,10 @@ def _run_epochs(run: TrainingRun, trainer: Trainer) -> None:
     """Train the remaining epochs. `ms.Model` owns the loop, and calls back after each epoch."""
 
     def end_epoch(losses: dict[str, float], **baselines: dict[str, float]) -> None:
+        data, last = trainer.run.data, run.config.epochs - 1
+        if first := probe_guard.better_probe(run, data, last, trainer.score):
+            resnet.load(trainer.run.network, weight_loader.from_stored(first).weights)
+            transfer.fit_classifier(trainer.run)
         weights, scores = trainer.evaluate(losses)
         save = partial(checkpointing.save_checkpoint, trainer.run, weights)
         run.end_epoch(trainer.per_epoch, scores | baselines, save)
@@ -64,7 +69,7 @@ def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
 ) -> Run:
     """Build the network from the run's checkpoint, from named weights or from scratch."""
-    steps = order.steps_per_epoch(len(data.train), config.batch_size, group.size)
+    steps = order.steps_per_epoch(len(data.tuned), config.batch_size, group.size)
     schedule = Schedule(config, steps)
     schedule.check()
     network = resnet.for_training(config, len(data.classes))
@@ -133,4 +138,5 @@ def _describe_plan(config: Config, source: Weights, data: ImageData) -> str:
         steps.append(f"fit {config.quant_type} weights layer by layer")
         if config.epochs > 1:
             steps.append(f"search for {config.epochs - 1} epochs")
-    return f"Plan for {len(data.train)} images, from {config.pretrained}: {', then '.join(steps)}."
+    listed = f"{', then '.join(steps)}, {plan.describe_views(config)}"
+    return f"Plan for {len(data.train)} images, from {config.pretrained}: {listed}."

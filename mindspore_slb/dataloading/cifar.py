@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common import watchdog
+from common.data import digests
 from common.data.datasets import Archive
-from common.data.fingerprints import Fingerprints
 from common.errors import UsageError
 from common.files import entries, read_text
 from common.images.listing.layout import VAL_NAMES
@@ -37,9 +37,14 @@ class Records(Split):
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(self.pixels[index])
 
+    preview = image
+
     @cached_property
-    def fingerprints(self) -> Fingerprints:
-        return Fingerprints([f"{zlib.crc32(image):08x}" for image in self.pixels], [0] * len(self))
+    def marks(self) -> list[str]:
+        return [f"{zlib.crc32(image):08x}" for image in self.pixels]
+
+    def contents(self) -> list[str]:
+        return [digests.of_bytes(image.tobytes()) for image in self.pixels]
 
 
 def _named(folder: Path, pattern: str) -> list[Path]:

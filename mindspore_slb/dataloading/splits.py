@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from common import checkpoints
 from common.data import datasets
 from common.errors import UsageError
 from common.images import classification, sets, sources
@@ -42,7 +43,7 @@ def for_evaluation(
     config: Config, group: ProcessGroup, weights: Path, manifest: dict[str, Any], outputs: int
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
-    config = sources.with_data_of_run(config, group, weights, manifest, locate)
+    config = sources.with_data_of_run(config, weights, manifest, locate)
     assert config.data
     if config.class_num not in (None, outputs):
         raise UsageError(f"--class-num is {config.class_num}; the network has {outputs} outputs.")
@@ -58,6 +59,8 @@ def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: b
         raise UsageError(f"{flags} have no effect on CIFAR-10's files. Leave them out.")
     is_train = config.eval_split == "train"
     images = cifar.read(config.data, training or is_train, config.skip_bad_files)
+    resumes = bool(training and config.out and checkpoints.newest_manifest(config.out))
+    images = classification.divided(config, images, {}, training, len(images.val) > 0, resumes)
     images = replace(images, val=images.train) if is_train else images
     for note in images.notes:
         group.info(note)

@@ -19,12 +19,12 @@ def view(config: Config, image: Image.Image, sample: Sample) -> NDArray[np.uint8
         return config.test_transform.view(image)
     random, side = sample.generator(), config.image_size
     if config.transforms == "imagenet":
-        return random_view(image, side, random, config.crop_scale)
+        return random_view(image, side, random, config)
     image = ImageOps.fit(image, (CIFAR_SIDE, CIFAR_SIDE), Image.Resampling.BILINEAR)
     left, top = random.integers(-_SHIFT, _SHIFT + 1, 2).tolist()
     image = image.crop((left, top, left + CIFAR_SIDE, top + CIFAR_SIDE))  # pads with zeros
     pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
-    return pixels[:, ::-1] if random.random() < 0.5 else pixels
+    return pixels[:, ::-1] if random.random() < 0.5 and config.flip else pixels
 
 
 def normalise(config: Config, views: list[NDArray[np.uint8]]) -> NDArray[Any]:

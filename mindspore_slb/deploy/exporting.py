@@ -1,5 +1,6 @@
 """Export to the packed file, MindIR, and float and integer ONNX, each read back and checked."""
 
+import json
 import multiprocessing
 import shutil
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from mindspore import Tensor, nn
 from numpy.typing import NDArray
 
 from common import checkpoints
+from common.data import seen
 from common.deploy import int8, slb_file
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import RunError
@@ -108,15 +110,25 @@ def _write_integer_file(source: Weights, ranges: Ranges, path: Path) -> None:
 
 
 def export(
-    config: Config, source: Weights, classes: list[str], folder: Path, ranges: Ranges | None = None
-) -> None:
-    """With the activations' `ranges`, the integer file is written too."""
+    config: Config,
+    source: Weights,
+    classes: list[str],
+    folder: Path,
+    ranges: Ranges | None = None,
+    val: Split | None = None,
+) -> dict[str, float]:
+    """With the activations' `ranges`, the integer file is written too.
+
+    It becomes the default if it keeps the accuracy on `val`. Returns its scores there.
+    """
     checkpoints.check_export_folder(folder, file_names(config))
     details = weight_loader.describe(config, classes, source.weights)
     details |= origin_of(source.manifest)
-    if ranges:
-        details["activation_ranges"] = ranges
-        details["inference"]["file"] = config.model + INT8_SUFFIX
+    details |= {"activation_ranges": ranges} if ranges else {}
+    integer, scores = config.model + INT8_SUFFIX, dict[str, float]()
+    earlier = checkpoints.newest_manifest(folder) or source.manifest
+    if ranges and earlier.get("activation_ranges") == json.loads(json.dumps(ranges)):
+        details["inference"]["file"] = earlier["inference"]["file"]
 
     def write(staging: Path) -> None:
         packed = staging / f"{config.model}{slb_file.SUFFIX}"
@@ -124,11 +136,13 @@ def export(
         unpacked = Weights(packed, *slb_file.read(packed))
         _write_graphs_on_cpu(config, unpacked, staging / config.model)
         if ranges:
-            _write_integer_file(unpacked, ranges, staging / f"{config.model}{INT8_SUFFIX}")
+            _write_integer_file(unpacked, ranges, staging / integer)
+        if ranges and val:
+            inference = Inference(**details["inference"])
+            before = int8.score(staging / f"{config.model}.onnx", inference, val).scores()["top1"]
+            scores.update(int8.score(staging / integer, inference, val).scores())
+            details["inference"]["file"] = int8.default_file(integer, before, scores["top1"])
+        seen.carry(source.path, staging)
 
     checkpoints.save_export(folder, write, details)
-
-
-def score_integer_file(folder: Path, val: Split) -> dict[str, float]:
-    inference = Inference(**checkpoints.open_export(folder).manifest["inference"])
-    return int8.score(folder / inference.file, inference, val).scores()
+    return scores

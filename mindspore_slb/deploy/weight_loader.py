@@ -13,6 +13,7 @@ from common.checkpoints import Checkpoint
 from common.deploy import inference, slb_file
 from common.errors import UsageError, show
 from common.images.sources import origin_of
+from common.images.transform import WHOLE
 from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
 from common.metrics import weights_sha256
@@ -122,6 +123,7 @@ def _from_other_app(place: Path) -> Weights:
     arrays, export = float_weights.from_export(place)
     size, fraction = export.inference.size, export.inference.size / export.inference.resize_to
     preprocessing = {"transforms": "imagenet", "eval_image_size": size}
+    preprocessing["whole_picture"] = export.inference.crop == WHOLE
     source = _recognised(export.file, arrays, preprocessing | {"crop_fraction": min(fraction, 1)})
     float_weights.check_same_outputs(arrays, export)
     is_folded = not arrays["bn1.moving_mean"].any()

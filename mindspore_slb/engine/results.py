@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from common import checkpoints
-from common.deploy.int8 import NOTABLE_LOSS
 from common.errors import RunError
 from common.images.results import diagnosis
 from common.images.results.diagnosis import is_clearly_below
@@ -24,7 +23,7 @@ def finish(run: TrainingRun, trainer: Trainer) -> None:
     if group.is_main:
         last = weight_loader.from_stored(run.last_checkpoint())
         ranges = exporting.activation_ranges(config, last, data.train)
-        exporting.export(config, last, data.classes, run.export_folder, ranges)
+        integer = exporting.export(config, last, data.classes, run.export_folder, ranges, data.val)
     group.barrier()
     packed = weight_loader.from_stored(checkpoints.verify(run.export_folder, APP))
     if len(data.val):
@@ -39,7 +38,7 @@ def finish(run: TrainingRun, trainer: Trainer) -> None:
     sections = charts.sections(trainer.run.schedule, run.progress.history, sizes)
     details: dict[str, Any] = {"scored_from": packed.path.name, "bytes": sizes}
     if meter:
-        details["top1_of"] = others = _other_scores(run, trainer)
+        details["top1_of"] = others = _other_scores(run, integer)
         run.warnings += _warnings(scores["top1"], len(data.val), others)
         if FLOAT in others:
             chart = charts.by_size(others | {"searched": scores["top1"]}, sizes)
@@ -47,20 +46,17 @@ def finish(run: TrainingRun, trainer: Trainer) -> None:
     diagnosis.finish(run, config, data, meter, sections, **details)
 
 
-def _other_scores(run: TrainingRun, trainer: Trainer) -> dict[str, float]:
+def _other_scores(run: TrainingRun, integer: Mapping[str, float]) -> dict[str, float]:
     """Return the top-1 of the integer file, and of the networks that a search started from."""
     first, found = run.progress.history[0], {}
     if "float.top1" in first:
         found = {name: first[f"{name}.top1"] for name in (FLOAT, "rounded")}
         found["fitted"] = first["val.top1"]
-    if trainer.run.config.quant_type != FLOAT:
-        val = trainer.run.data.val
-        found["integer_file"] = exporting.score_integer_file(run.export_folder, val)["top1"]
-    return found
+    return found | ({"integer_file": integer["top1"]} if integer else {})
 
 
 def _warnings(top1: float, examples: int, others: Mapping[str, float]) -> list[str]:
-    found, integer = [], others.get("integer_file", top1)
+    found = []
     if is_clearly_below(top1, examples, start := others.get("fitted", 0)):
         found.append(
             f"top-1 {top1:.3f} is clearly below the {start:.3f} that the search started from. "
@@ -70,11 +66,6 @@ def _warnings(top1: float, examples: int, others: Mapping[str, float]) -> list[s
         found.append(
             f"top-1 {top1:.3f} is far below the float network's {others[FLOAT]:.3f}. Take more "
             "bits, or a larger --budget."
-        )
-    if round(top1 - integer, 9) > max(NOTABLE_LOSS, 1 / examples):
-        found.append(
-            f"top-1 {integer:.3f} of the integer file is below the packed file's {top1:.3f}. "
-            "Give reprise-predict --float or the packed file, or train with A8."
         )
     return found
 

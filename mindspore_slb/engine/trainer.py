@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import Split
 from common.logging import Log
 from mindspore_slb.config import FLOAT
 from mindspore_slb.dataloading import loader
@@ -67,8 +69,8 @@ class Trainer:
             callbacks.SearchSchedule(run.network, run.schedule, left.start * steps),
             callbacks.Monitor(run.schedule, left.start * steps, self.log, after_epoch),
         ]
-        plan = loader.training_plan(config, run.group, len(run.data.train), left)
-        with loader.dataset(config, run.data.train, plan, len(left) * steps) as batches:
+        plan = loader.training_plan(config, run.group, len(run.data.tuned), left)
+        with loader.dataset(config, run.data.tuned, plan, len(left) * steps) as batches:
             if run.group.device == "cpu" or config.data_sink is False:
                 model.train(1, batches, hooks, dataset_sink_mode=False)
             else:  # a step at a time, since callbacks run only between sunk parts
@@ -98,6 +100,10 @@ class Trainer:
         if is_scored:
             scores["val"] = self._score(weights, epoch, "val", may_overflow=is_searching)
         return weights, scores
+
+    def score(self, split: Split) -> ClassificationMetrics:
+        resnet.load(self.classifier.network, slb.hard_weights(self.run.network))
+        return self.classifier.score(split, self.run.group, self.log)
 
     def _mean_over_ranks(self, value: float) -> float:
         return float(self.run.group.all_reduce_sum(np.array([value]))[0] / self.run.group.size)

@@ -4,7 +4,7 @@ A float network gets its classifier from a linear probe. A low-bit one is fitted
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.data import order
-from common.images.splits import Split
 from common.images.tuning import linear_probe
 from common.logging import Log
-from mindspore_slb.config import FLOAT, QUANT_TYPES
+from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.dataloading import loader
+from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine.checkpointing import Run
 from mindspore_slb.engine.evaluation import Classifier
 from mindspore_slb.modeling import layerwise, resnet, slb
@@ -40,16 +40,16 @@ class _Features(nn.Cell):
         return self.network.mean(self.network.stages(images)[-1], (2, 3))
 
 
+def extractor(config: Config, group: ProcessGroup, weights: Arrays) -> linear_probe.Features:
+    classifier = Classifier(replace(config, quant_type=FLOAT), weights)
+    classifier.network = _Features(classifier.network)
+    return lambda split: classifier.logits(split, group)
+
+
 def fit_classifier(run: Run) -> dict[str, float]:
-    extractor = Classifier(run.config, slb.hard_weights(run.network))
-    extractor.network = _Features(extractor.network)
-
-    def features(split: Split) -> Iterator[tuple[list[int], NDArray[Any]]]:
-        return extractor.logits(split, run.group)
-
-    shape, is_final = run.network.end_point.weight.shape, run.config.epochs == 1
-    config: Any = run.config
-    probe = linear_probe.fit_to_split(config, run.group, run.data.train, shape, features, is_final)
+    features_of = extractor(run.config, run.group, slb.hard_weights(run.network))
+    epoch = run.progress.next_epoch
+    probe = linear_probe.fit_to_data(run.config, run.group, run.data, features_of, epoch)
     slb.assign(run.network.end_point.weight, probe.weight)
     slb.assign(run.network.end_point.bias, probe.bias)
     return probe.scores

@@ -9,7 +9,6 @@ optimizer: AdamW
 weight_decay: 0
 schedule: cosine
 warmup_epochs: 0.5
-crop_scale: 0.35,1
 freeze_bn: true  # in float; the statistics of small batches of few classes would only add noise
 recalibrate_bn: true  # after the search
 act_quant_delay: 0

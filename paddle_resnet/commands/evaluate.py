@@ -16,7 +16,7 @@ from paddle_resnet.engine.meters import keyed, log_settings
 def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, images, source = resolve.for_evaluation(request, group)
-    run.warnings += images.warnings
+    run.note(images)
     with run.open(config, config.report_file) as log:
         log_settings(log, config, start_epoch=0)
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")

@@ -10,7 +10,7 @@ from common.data import datasets, order
 from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
-from common.images.tuning import plan
+from common.images.tuning import plan, probe_guard
 from common.logging import Log
 from common.run import report
 from common.run.training_run import TrainingRun
@@ -42,19 +42,26 @@ def train(request: Config, group: ProcessGroup) -> None:
 
 def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageData) -> None:
     """Train the remaining epochs, then export and report the final weights."""
-    config, group, log = trainer.config, trainer.group, run.log
+    config, group, log, quiet = trainer.config, trainer.group, run.log, Log(active=False)
     per_step = config.batch_size * trainer.micro_batches * group.size
-    samples = order.steps_per_epoch(len(data.train), per_step, 1) * per_step
+    samples = order.steps_per_epoch(len(data.tuned), per_step, 1) * per_step
 
-    def evaluate(log: Log, epoch: int = 0) -> tuple[ClassificationMetrics, dict[str, float]]:
+    def evaluate(
+        log: Log, epoch: int = 0, split: Split = data.val
+    ) -> tuple[ClassificationMetrics, dict[str, float]]:
         classify = evaluation.frozen(config, group, trainer.network)
-        return evaluation.evaluate(config, group, classify, loader, data.val, log, epoch)
+        return evaluation.evaluate(config, group, classify, loader, split, log, epoch)
 
     save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
     is_evaluated, meter, scores = config.run_scope != "train_only", None, {}
     for epoch in run.epochs():
         with run.progress_bar(samples):
-            scores = {"train": _train_one_epoch(run, trainer, loader, data.train, epoch)}
+            scores = {"train": _train_one_epoch(run, trainer, loader, data, epoch)}
+        if first := probe_guard.better_probe(
+            run, data, config.epochs - 1, lambda s: evaluate(quiet, 0, s)[0]
+        ):
+            trainer.network.set_state_dict(weight_loader.from_stored(first).weights)
+            probe.fit_classifier(trainer, loader, data, epoch, log)
         log.record([epoch], keyed("train", scores["train"]))
         if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
             meter, scores["val"] = evaluate(log, epoch)
@@ -63,7 +70,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
         last = run.progress.history[-1].items()
         scores = {"train": {k.removeprefix("train."): v for k, v in last if k.startswith("train.")}}
         if is_evaluated:
-            meter, scores["val"] = evaluate(Log(active=False))
+            meter, scores["val"] = evaluate(quiet)
     for split, values in scores.items():
         log.record([], keyed(split, values))
     if group.is_main:
@@ -71,11 +78,11 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
 
 
 def _train_one_epoch(
-    run: TrainingRun, trainer: Program, loader: Loader, train: Split, epoch: int
+    run: TrainingRun, trainer: Program, loader: Loader, data: ImageData, epoch: int
 ) -> dict[str, float]:
-    config, group = trainer.config, trainer.group
+    config, group, train = trainer.config, trainer.group, data.tuned
     if epoch not in config.gradient_epochs:
-        return probe.fit_classifier(trainer, loader, train, run.log)
+        return probe.fit_classifier(trainer, loader, data, epoch, run.log)
     shape = (len(train), config.batch_size, trainer.micro_batches * group.size)
     steps, balance = order.steps_per_epoch(*shape), train.labels if config.class_balanced else None
     place = (config.seed, epoch, group.rank, group.size)

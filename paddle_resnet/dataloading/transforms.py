@@ -16,7 +16,6 @@ def window(config: Config, sample: Sample, width: int, height: int) -> Window:
     if sample.draw is None:
         return Window(config.test_transform.box(width, height), mirror=False)
     random = sample.generator()
-    mirror = bool(random.random() < 0.5)
-    return Window(
-        random_box(random, width, height, config.crop_scale, config.rand_crop_ratio), mirror
-    )
+    mirror = bool(random.random() < 0.5) and config.flip
+    limits = (config.crop_scale, config.rand_crop_ratio)
+    return Window(random_box(random, width, height, *limits, config.whole_picture), mirror)

@@ -11,6 +11,7 @@ import paddle
 from numpy.typing import NDArray
 
 from common import checkpoints
+from common.data import seen
 from common.errors import UsageError
 from common.images.sources import origin_of
 from common.logging import quiet
@@ -110,6 +111,7 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         _write(config, _Exported(replace(config, qat=False), len(classes), weights), prefix)
         if config.qat:
             _write_int8(config, _Exported(config, len(classes), weights), prefix)
+        seen.carry(source.path, staging)
 
     details = weight_loader.describe(config, classes, source.weights)
     device = paddle.get_device()

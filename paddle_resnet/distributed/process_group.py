@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from paddle.distributed import fleet
 
 from common import machine
-from common.distributed import accelerators
+from common.distributed import accelerators, loopback
 from common.errors import UsageError
 from common.logging import Log, quiet
 from paddle_resnet.config import Config
@@ -102,6 +102,7 @@ def init(config: Config) -> ProcessGroup:
     if size > 1:
         with quiet():
             fleet.init(is_collective=True, strategy=create_strategy())
+        loopback.confine_own()
     _report_unused(config, group)
     return group
 

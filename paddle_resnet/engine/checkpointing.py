@@ -59,8 +59,6 @@ def start(
 ) -> Program:
     if source is None:
         return _pruned(program.build(config, resnet.create(config, len(classes)), group))
-    if source.is_export:
-        raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
     weights = weight_loader.fit(config, source.weights)
     same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
     if config.from_checkpoint and not same:

@@ -1,5 +1,5 @@
 # Your own photos: a linear probe on ImageNet's features, then fine-tuning.
-# With a budget, the epochs, frozen stages, batch size and learning rate follow from the data.
+# With a budget, the epochs, frozen stages, crops, flips and optimiser's settings follow from the data.
 pretrained: auto
 budget: 1
 fit_classifier: true
@@ -9,6 +9,5 @@ weight_decay: 0.05
 warmup_epochs: 1
 optimizer: AdamW
 image_shape: 3,224,224
-resize_short: 224  # the whole central square, since own photos are often framed tightly
-crop_scale: 0.35,1
+resize_short: 224  # with --whole-picture false, the whole central square
 save_interval: 0

@@ -8,6 +8,5 @@ batch_size: 16
 lr: 0.1
 warmup_epochs: 0
 momentum: 0.9
-crop_scale: 0.5,1
 print_interval: 2
 save_interval: 0

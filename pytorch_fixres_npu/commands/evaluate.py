@@ -14,7 +14,7 @@ from pytorch_fixres_npu.engine import evaluation
 def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.for_evaluation(request, group)
-    run.warnings += data.warnings
+    run.note(data)
     with run.open(config, config.report_file) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(

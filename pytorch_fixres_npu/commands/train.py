@@ -7,8 +7,8 @@ from common import settings
 from common.data import datasets
 from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
-from common.images.splits import ImageData
-from common.images.tuning import plan
+from common.images.splits import ImageData, Split
+from common.images.tuning import plan, probe_guard
 from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
@@ -51,10 +51,10 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
     """Train the remaining epochs, and return the validation results of the final weights."""
     trainer, data, log, meter = state.engine, state.data, run.log, None
     config, group = trainer.config, trainer.group
-    decoded = cache.open_cache(config, data.train) if config.cache else None
-    loader, val = Loader(config, group, data.train, decoded), Loader(config, group, data.val)
+    decoded = cache.open_cache(config, data.tuned) if config.cache else None
+    loader, val = Loader(config, group, data.tuned, decoded), Loader(config, group, data.val)
     evaluate = partial(evaluation.evaluate, config, group, trainer.network, val, log)
-    steps = sampler.steps(config, len(data.train))
+    steps = sampler.steps(config, len(data.tuned))
     samples = steps * config.batch_size * trainer.micro_batches * group.size
     if config.is_finetune and run.progress.next_epoch == 0:
         state.top1_before = evaluate()[1]["top1"]
@@ -63,6 +63,7 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
         log.plain(f"Start epoch {epoch}")
         with run.progress_bar(samples):
             scores = {"train": _train_one_epoch(run, state, loader, epoch)}
+        _keep_the_better(run, state, epoch)
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
@@ -79,10 +80,10 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
 def _train_one_epoch(
     run: TrainingRun, state: State, loader: Loader, epoch: int
 ) -> dict[str, float]:
-    trainer, train = state.engine, state.data.train
+    trainer, train = state.engine, state.data.tuned
     config, group = trainer.config, trainer.group
     if epoch not in (epochs := config.gradient_epochs):
-        return probe.fit_classifier(trainer, train, epoch, run.log)
+        return probe.fit_classifier(trainer, state.data, epoch, run.log)
     steps, place = sampler.steps(config, len(train)), (group.rank, group.size)
     order = partial(sampler.batches, config, len(train), epoch, *place, train.labels)
     scores = train_one_epoch(trainer, loader.batches(order()), epoch, steps, run.log)
@@ -90,6 +91,20 @@ def _train_one_epoch(
     if run.progress.needs_recalibration(until_now, steps, BN_DECAY, config.is_finetune):
         trainer.recalibrate(loader.batches(order()))
     return scores
+
+
+def _keep_the_better(run: TrainingRun, state: State, epoch: int) -> None:
+    trainer, config, group = state.engine, state.engine.config, state.engine.group
+
+    def evaluate(split: Split) -> ClassificationMetrics:
+        loader = Loader(config, group, split)
+        return evaluation.evaluate(config, group, trainer.network, loader, run.log)[0]
+
+    last = config.gradient_epochs.stop - 1
+    if first := probe_guard.better_probe(run, state.data, last, evaluate):
+        trainer.network.load_state_dict(weight_loader.from_stored(first).weights)
+        if epoch + 1 == config.epochs:
+            probe.fit_classifier(trainer, state.data, epoch, run.log)
 
 
 def _start(

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from pytorch_fixres_npu.config import DEVIATION, MEAN
 
 BRIGHTNESS, CONTRAST, SATURATION = range(3)
-DRAW_LENGTH = 10
 
 
 def encode(flip: bool, turns: list[tuple[int, float]]) -> NDArray[np.float32]:
@@ -15,10 +14,10 @@ def encode(flip: bool, turns: list[tuple[int, float]]) -> NDArray[np.float32]:
     return np.array([flip, *(weight for turn in weights for weight in turn)], np.float32)
 
 
-def draw(random: np.random.Generator, jitter: float) -> NDArray[np.float32]:
+def draw(random: np.random.Generator, jitter: float, flips: bool = True) -> NDArray[np.float32]:
     factors = random.uniform(1 - jitter, 1 + jitter, 3).tolist()
     turns = list(zip(random.permutation(3).tolist(), factors, strict=True))
-    return encode(random.random() < 0.5, turns)
+    return encode(random.random() < 0.5 and flips, turns)
 
 
 class Augment(torch.nn.Module):

@@ -73,7 +73,7 @@ def _write(folder: Path, split: Split, side: int | None) -> None:
         )
     log, shapes = Log(), []
     log.info(f"Caching {len(split)} images, about {needed / 2**30:.1f} GB, in {folder.parent}")
-    folder.mkdir()
+    folder.mkdir(0o700)  # they are copies of the user's pictures
     with (folder / "pixels").open("wb") as file, log.progress("caching", len(split)):
         for pixels in _decoded(split, range(len(split)), side):
             file.write(pixels.tobytes())

@@ -65,7 +65,9 @@ class _Batches(Dataset[Batch | str]):
         if sample.draw is None or (config.is_finetune and config.transform == "v1"):
             return transforms.centre_crop(config, image), None
         random = sample.generator()
-        draw = augment.draw(random, _V2_JITTER if config.is_finetune else config.jitter)
+        draw = augment.draw(
+            random, _V2_JITTER if config.is_finetune else config.jitter, config.flip
+        )
         if config.is_finetune:
             return transforms.centre_crop(config, image, shift=random.uniform(-1, 1)), draw
         return transforms.random_crop(config, image, random), draw

@@ -34,7 +34,9 @@ def resize(pixels: Pixels, height: int, width: int) -> Pixels:
 
 
 def random_crop(config: Config, pixels: Pixels, random: np.random.Generator) -> Pixels:
-    left, top, right, bottom = random_box(random, pixels.shape[1], len(pixels), config.crop_scale)
+    left, top, right, bottom = random_box(
+        random, pixels.shape[1], len(pixels), config.crop_scale, is_whole=config.whole_picture
+    )
     side = config.train_size or config.image_size
     return resize(pixels[top:bottom, left:right], side, side)
 

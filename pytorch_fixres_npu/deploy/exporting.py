@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from common import checkpoints
+from common.data import seen
 from common.images.sources import origin_of
 from common.run.weights import check_export
 from pytorch_fixres_npu.config import Config
@@ -66,5 +67,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         (staging / SAFETENSORS).write_bytes(save(resnet.weights_of(network), metadata))
         (staging / ONNX).write_bytes(_onnx(network, probe[:1]))
         _check(staging, source, network, probe)
+        seen.carry(source.path, staging)
 
     checkpoints.save_export(folder, write, details | origin_of(source.manifest))

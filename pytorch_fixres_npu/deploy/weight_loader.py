@@ -40,6 +40,10 @@ class Weights:
     def network(self) -> Any:
         return resnet.create(self.architecture, self.outputs, weights=self.weights)
 
+    def backbone(self) -> Any:
+        """Return the network, which may have come without a classifier."""
+        return resnet.create(self.architecture, self.outputs or 2, weights=self.weights)
+
 
 def digest(weights: StateDict) -> str:
     return weights_sha256({n: t.numpy() for n, t in weights.items() if t.is_floating_point()})

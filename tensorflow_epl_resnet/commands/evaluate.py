@@ -42,7 +42,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, images, source = resolve.for_evaluation(request, group)
     manifest = source.manifest
-    run.warnings += images.warnings
+    run.note(images)
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(f"Evaluating {source.folder} on {len(images.val)} images of {images.val.root}")

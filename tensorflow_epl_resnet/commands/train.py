@@ -7,8 +7,8 @@ from common.checkpoints import Checkpoint
 from common.data import datasets, order
 from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
-from common.images.splits import ImageData
-from common.images.tuning import plan
+from common.images.splits import ImageData, Split
+from common.images.tuning import plan, probe_guard
 from common.metrics import flat
 from common.run import report
 from common.run.training_run import TrainingRun
@@ -37,27 +37,34 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
     config, group, val, log, meter = state.config, state.group, state.data.val, run.log, None
     samples = steps * config.batch_size * (config.replicas or 1)
     ranking = evaluation.of_trainer(config, state.trainer, with_confidence=True)
+
+    def evaluate(split: Split) -> ClassificationMetrics:
+        return evaluation.evaluate(config, group, ranking(), split, log)
+
     for epoch in run.epochs():
         is_probe = epoch not in config.gradient_epochs
         with run.progress_bar(samples):
             losses = (
-                fit_classifier(state, log)
+                fit_classifier(state, epoch, log)
                 if is_probe
                 else train_one_epoch(state, epoch, steps, log)
             )
         is_moving = state.trainer.statistics and not is_probe
         if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
             recalibrate(state, epoch)
+        if first := probe_guard.better_probe(run, state.data, config.epochs - 1, evaluate):
+            checkpointing.load_weights(state, first, with_classifier=False)
+            fit_classifier(state, epoch, log)
         scores = {"train": losses}
         if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
-            meter = evaluation.evaluate(config, group, ranking(), val, log)
+            meter = evaluate(val)
             scores["val"] = meter.scores()
         log.record([epoch], flat(scores))
         run.end_epoch(
             samples, scores, partial(checkpointing.save_checkpoint, state), is_sharded=True
         )
     # With no epoch left, the last checkpoint was there already.
-    meter = meter or evaluation.evaluate(config, group, ranking(), val, log)
+    meter = meter or evaluate(val)
     if group.is_main:
         _finish(run, state, meter)
 
@@ -69,7 +76,7 @@ def _start(
 
     Also returns the number of steps in an epoch.
     """
-    steps = order.steps_per_epoch(len(data.train), config.batch_size, config.replicas or 1)
+    steps = order.steps_per_epoch(len(data.tuned), config.batch_size, config.replicas or 1)
     state = Run(
         config, group, data, optimizers.build(config, len(data.classes), steps), run.progress
     )

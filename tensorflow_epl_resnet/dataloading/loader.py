@@ -39,7 +39,7 @@ def batches(
             raise
         if sample.draw is None:
             return config.test_transform.view(image)
-        return more.apply(random_view(image, side, sample.generator(), config.crop_scale), sample)
+        return more.apply(random_view(image, side, sample.generator(), config), sample)
 
     def load(position: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pixels = tf.numpy_function(view, [position], tf.uint8)

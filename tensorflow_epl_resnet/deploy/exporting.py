@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from common import checkpoints
 from common.checkpoints import Checkpoint
+from common.data import seen
 from common.errors import UsageError
 from common.images import classification
 from common.images.sources import origin_of
@@ -68,6 +69,7 @@ def _write(config: Config, source: Checkpoint, folder: Path) -> None:
         session = onnxruntime.InferenceSession(folder / ONNX, providers=["CPUExecutionProvider"])
         (logits,) = session.run(None, {"images": probe.numpy().transpose(0, 3, 1, 2)})
         check_export("the ONNX file", logits, expected, TOLERANCE)
+    seen.carry(source.folder, folder)
 
 
 def export(config: Config, source: Checkpoint, folder: Path) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from common import errors, machine
-from common.distributed import accelerators
+from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
 from common.logging import Log, quiet
 from tensorflow_epl_resnet import parallel
@@ -57,6 +57,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
     warnings = accelerators.warn_if_unused(config.device, launch.build()) if device == "cpu" else ()
     # A little later than the supervisor, whose message knows more.
     parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + 5)
+    loopback.confine_own()
     errors.stop_on_signals()  # tf.distribute takes SIGTERM for itself
     group = ProcessGroup(device, warnings)
     try:

@@ -53,12 +53,14 @@ def resume(run: Run, last: Checkpoint) -> None:
     run.progress.resume(last, run.config, run.group)
 
 
-def start_from(run: Run, source: Checkpoint) -> None:
-    if weight_loader.is_export(source):
-        raise UsageError(f"{source.folder} is an export. Training starts from a checkpoint.")
-    is_same = source.manifest["classes"] == run.data.classes
-    wanted = shards.weight_entries(run.trainer.model, run.trainer.loss if is_same else None)
+def load_weights(run: Run, source: Checkpoint, with_classifier: bool) -> None:
+    wanted = shards.weight_entries(run.trainer.model, run.trainer.loss if with_classifier else None)
     shards.restore(weight_loader.prefix(source), wanted)
+
+
+def start_from(run: Run, source: Checkpoint) -> None:
+    is_same = source.manifest["classes"] == run.data.classes
+    load_weights(run, source, is_same)
     classifier = "its classifier" if is_same else "a new classifier"
     run.group.info(f"Starting from {source.folder}, with {classifier}")
 

@@ -16,32 +16,38 @@ from common.images.splits import Split
 from common.images.tuning import linear_probe, plan
 from common.logging import Log
 from common.run.recalibration import mean_statistics
+from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
+from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine import checkpointing
 from tensorflow_epl_resnet.engine.checkpointing import Run
 
 
 def _batches(run: Run, epoch: int, size: int) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    config, group, train = run.config, run.group, run.data.train
+    config, group, train = run.config, run.group, run.data.tuned
     shape = (len(train), config.batch_size, config.replicas or 1)
     balance = train.labels if config.class_balanced else None
     samples = order.training_batches(*shape, config.seed, epoch, group.rank, group.size, balance)
     return loader.batches(config, train, list(itertools.chain(*samples)), size)
 
 
-def fit_classifier(run: Run, log: Log) -> dict[str, float]:
-    """Fit the classifier alone, under the test transform. Returns its training scores."""
-    config, group, classifier = run.config, run.group, run.trainer.loss
-    backbone = tf.function(run.trainer.model, autograph=False)
+def extractor(config: Config, group: ProcessGroup, model: Any, log: Log) -> linear_probe.Features:
+    backbone = tf.function(model, autograph=False)
 
     def features_of(split: Split) -> Iterator[tuple[list[int], Any]]:
-        for items, pixels, _ in loader.padded_batches(config, group, split):
-            log.advance(len(items) * group.size)
-            yield items, backbone(pixels).numpy()[: len(items)]
+        with log.progress("features", len(split)):
+            for items, pixels, _ in loader.padded_batches(config, group, split):
+                log.advance(len(items) * group.size)
+                yield items, backbone(pixels).numpy()[: len(items)]
 
-    shape = (classifier.classes, run.trainer.model.features)
-    is_final = config.epochs == 1
-    probe = linear_probe.fit_to_split(config, group, run.data.train, shape, features_of, is_final)
+    return features_of
+
+
+def fit_classifier(run: Run, epoch: int, log: Log) -> dict[str, float]:
+    """Fit the classifier alone, under the test transform. Returns its training scores."""
+    config, group, classifier = run.config, run.group, run.trainer.loss
+    features_of = extractor(config, group, run.trainer.model, log)
+    probe = linear_probe.fit_to_data(config, group, run.data, features_of, epoch)
     classifier.kernel.assign(probe.weight[classifier.own])
     classifier.bias.assign(probe.bias[classifier.own])
     return probe.scores

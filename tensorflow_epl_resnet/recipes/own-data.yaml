@@ -1,14 +1,13 @@
 # Your own photos: a linear probe on ImageNet's features, then fine-tuning.
-# With a budget, the epochs, frozen stages, batch size and learning rate follow from the data.
+# With a budget, the epochs, frozen stages, crops, flips and optimiser's settings follow from the data.
 pretrained: auto
 budget: 1
 fit_classifier: true
 freeze_bn: true  # the statistics of small batches of few classes would only add noise
 image_size: 224
-crop_fraction: 1  # the whole central square, since own photos are often framed tightly
+crop_fraction: 1  # with --whole-picture false, the whole central square
 label_smoothing: 0.1
 weight_decay: 0.05
 warmup_epochs: 1
 optimizer: adamw
 schedule: cosine
-crop_scale: 0.35,1

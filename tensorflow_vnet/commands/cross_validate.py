@@ -10,10 +10,11 @@ import numpy as np
 from common import checkpoints
 from common.errors import UsageError
 from common.run import report, run_folder, summaries
+from common.run.weights import record_of
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import folds, layouts
+from tensorflow_vnet.dataloading import cases, folds, layouts
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures
@@ -30,6 +31,8 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
     if stored.get("seeds"):
         raise UsageError(f"{home} holds runs of several seeds. Give --seeds again.")
     count = folds.count(config, layouts.read(config))
+    if config.checkpoint and not config.score_seen:
+        _require_unseen(config)
     runs = [home / f"{FOLD}{fold}" for fold in range(count)]
     with ExitStack() as stack:
         if group.is_main:
@@ -41,6 +44,15 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
             train.train(replace(config, fold=fold, out=out, expected=None), group)
         if group.is_main:
             _pool(config, group, runs)
+
+
+def _require_unseen(config: Config) -> None:
+    found, record = cases.hashed(cases.completed(layouts.read(config))), record_of(config, False)
+    if record and (count := folds.examine(config, found, record).seen_in(record).sum()):
+        raise UsageError(
+            f"--fold all scores every case, and {config.checkpoint} has seen {count} of them. "
+            "Start from other weights, or train one --fold."
+        )
 
 
 def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
@@ -69,6 +81,8 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         identity=parts[0].get("data_identity"),  # fold 0 has every case, on one side or the other
         warnings=list(dict.fromkeys(text for part in parts for text in part["warnings"])),
     )
+    counts = [part.get("seen", {}) for part in parts]
+    summary["seen"] = {key: sum(own.get(key, 0) for own in counts) for key in summary["seen"]}
     summary |= {key: parts[0][key] for key in ("engine", "plan", "precision") if key in parts[0]}
     summary |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
     kept = ("metrics", "examples", "seconds", "weights_sha256")

@@ -1,7 +1,10 @@
 """The doctor command."""
 
+from dataclasses import replace
+
 from common import machine
 from common.cli import doctor
+from common.data.seen import Seen
 from common.distributed import accelerators
 from common.errors import UsageError, show
 from tensorflow_vnet import FOLDER
@@ -15,37 +18,40 @@ def _check_cases(config: Config) -> list[str]:
     from tensorflow_vnet.dataloading.auto import planning, survey
     from tensorflow_vnet.dataloading.volumes import BadFileError
 
-    found = cases.completed(layouts.read(config))
+    found = cases.hashed(cases.completed(layouts.read(config)))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"
     show(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
     for note in (*found.notes, *cases.unmatched_names(found)):
         show(note)
     tests = [task.Case(path.name, path, path) for path in found.tests]
     read = list(cases.each(lambda case: survey.measure(found, case), found.cases, True, 2))
-    shapes = list(cases.each(lambda c: cases.read_scan(c.image, found.modalities).shape, tests))
+    shapes = list(
+        cases.each(lambda c: cases.read_scan(c.image, found.modalities, found.rules).shape, tests)
+    )
     problems = [str(result) for result in (*read, *shapes) if isinstance(result, BadFileError)]
     pairs = zip(found.cases, read, strict=True)
     sound = {case.name: one for case, one in pairs if not isinstance(one, BadFileError)}
     measures = list(sound.values())
     sizes = {c.name: s for c, s in zip(tests, shapes, strict=True) if isinstance(s, tuple)}
-    planned = config
+    try:
+        sides = folds.divide(
+            replace(config, fold=0) if config.fold == "all" else config, found, Seen()
+        )
+        counts = f"{len(sides.train)} training and {len(sides.val)} held-out cases"
+        show("\n".join([*sides.notes, *sides.overlap.warnings(), counts]))
+    except UsageError as error:
+        show(f"Warning: this cannot be trained on, since {error}")
     try:
         grid.check_fit(config, {**{name: tuple(one.shape) for name, one in sound.items()}, **sizes})
-        folds.count(config, found)
         if measures and not any(any(one.labels) for one in measures):
             raise UsageError(cases.NO_FOREGROUND)
         if measures and config.uses_patches:
             found = planning.with_modalities(found, measures, show)
-            planned = planning.plan(config, found, measures)
-            show(planning.describe(planned))
+            show(planning.describe(planning.plan(config, found, measures)))
     except UsageError as error:
         problems.append(str(error))
-    seen = {name: one.profile for name, one in sound.items()}
-    warnings = profiles.warnings(planned, seen, found.modalities)
-    if any(profiles.has_offset(planned, one, found.modalities) for one in seen.values()):
-        return problems + warnings  # the whole body would be clipped
-    for text in warnings:
-        show(f"Warning: {text}")
+    for note in profiles.notes([one.profile for one in measures], found.modalities):
+        show(note)
     return problems
 
 

@@ -1,77 +1,72 @@
 """The eval command."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from common import settings
+from common.data import seen
+from common.data.seen import Seen
+from common.data.separation import NO_RECORD
 from common.errors import UsageError
-from common.logging import Log
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
-from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, splits
-from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases, folds, layouts, profiles, splits
+from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.dataloading.volumes import BadFileError
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, evaluation, figures, scores
 
-_MARK = 16  # characters of a case's digest that stand for its scan
+_MOST_WARNINGS = 5
 
 
-def _is_own_task(source: Weights, found: Task) -> bool:
-    """Names alone do not tell, since many tasks call their cases case_001 and so on."""
-    stored = source.manifest["held_out"]
-    if stored["sha256"] != cases.fingerprint(sorted(found.cases)):
-        return False
-    marks = stored["trained"]
-    alike = (
-        cases.digest(found, c)[:_MARK] == marks[c.name][:_MARK]
-        for c in found.cases
-        if c.name in marks
-    )
-    return not marks or any(alike)
+def _records(sources: list[Weights], found: Task) -> list[Seen | None]:
+    return [
+        seen.of_weights(one.folder)
+        or splits.record_from_names(found, one.manifest.get("held_out", {}))
+        for one in sources
+    ]
 
 
-def _validation_cases(config: Config, sources: list[Weights], found: Task, log: Log) -> list[Case]:
-    """Choose the cases that every network held out if this is their task, else all.
-
-    Split flags override that.
-    """
-    own = [source for source in sources if _is_own_task(source, found)]
-    held_out = [set(source.manifest["held_out"]["cases"]) for source in own]
-    unseen = [case for case in found.cases if all(case.name in names for names in held_out)]
-    is_split = settings.given(config) & set(SPLIT) and config.fold != "all"
-    chosen = folds.divide(config, found)[1] if is_split else unseen
-    if not chosen and sources[1:]:
-        raise UsageError(
-            "each case trained one of these networks, so give the ensemble other data. The "
-            "summary of a run with --fold all has the scores of its held-out cases."
-        )
-    if not chosen:
-        raise UsageError(
-            "no case was held out. Give other data, or --fold 0 to score cases that it trained on."
-        )
-    if not own:
-        log.info(
-            f"{found.name} is not the task that the run divided; cases it trained on may count."
-        )
-    elif seen := len(set(chosen) - set(unseen)):
-        log.info(f"The network trained on {seen} of these cases, so their scores are too high.")
-    return chosen
+def _checked(
+    config: Config, source: Weights, found: Task, sides: folds.Sides, group: ProcessGroup
+) -> tuple[splits.Split, list[str]]:
+    """Load the cases to score. Those that the training did not score must fit the network."""
+    val, warnings, misfits = splits.load_split(config, found, sides.val, group), list[str](), []
+    for case, profile in zip(val.cases, val.profiles, strict=True):
+        try:
+            warnings += source.check_fit(config, case.image, profile) if case in sides.train else []
+        except BadFileError as error:
+            cases.skip_or_raise(config, error, group.info)
+            misfits.append(case)
+    if len(misfits) == len(val):
+        raise UsageError(f"none of the {len(val)} cases fits the network.")
+    if misfits:
+        skipped = val.skipped + len(misfits)
+        val = splits.load_split(config, found, [c for c in val.cases if c not in misfits], group)
+        val = replace(val, skipped=skipped)
+    return val, warnings[:_MOST_WARNINGS]
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, sources = resolve.for_evaluation(request, group)
     source = sources[0]
-    found = weight_loader.for_task(source, layouts.read(config))
-    for note in (*found.notes, *cases.unmatched_names(found)):
+    found = cases.hashed(weight_loader.for_task(source, layouts.read(config)))
+    records = _records(sources, found)
+    sides = folds.to_score(config, found, [record or Seen() for record in records])
+    val, warnings = _checked(config, source, found, sides, group)
+    run.warnings += (*warnings, *([] if all(records) else [NO_RECORD]))
+    run.overlap = sides.overlap
+    for note in (
+        *found.notes,
+        *cases.unmatched_names(found),
+        *profiles.notes(val.profiles, found.modalities),
+    ):
         group.info(note)
-    chosen = _validation_cases(config, sources, found, group.log())
-    val = splits.load_split(config, found, chosen, group)
-    run.warnings += tuple(source.misfits(config, splits.named_profiles(val)))
     case_table.check_place(config.out)
     with run.open(config, config.report_file, **LOG_STYLE) as log:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {found.name}")

@@ -13,11 +13,15 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import exporting
 
 
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="")
+
+
 def _compress(folder: Path, archive: Path) -> None:
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as tar:
         for name in (checkpoints.MANIFEST, *checkpoints.verify(folder, APP).manifest["files"]):
-            tar.add(folder / name, f"{folder.name}/{name}")
+            tar.add(folder / name, f"{folder.name}/{name}", filter=_without_owner)
     write_bytes(archive, content.getvalue())
 
 

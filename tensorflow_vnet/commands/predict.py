@@ -18,7 +18,7 @@ from common.logging import Log
 from common.run import summaries
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, itk_files, profiles, task, volumes
+from tensorflow_vnet.dataloading import cases, dicom, grid, profiles, task, volumes
 from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -33,7 +33,7 @@ def _in_folder(folder: Path, others: Counter[str]) -> Iterator[Path]:
     for name in walk(folder, ("",), others):
         path = folder / name
         if not name.lower().endswith(volumes.SUFFIXES):
-            if path.parent in series or itk_files.is_dicom(path):
+            if path.parent in series or dicom.is_dicom(path):
                 series[path.parent] = None
             else:
                 others[path.suffix.lower() or "no extension"] += 1
@@ -52,7 +52,7 @@ def find_scans(places: Sequence[Path], log: Log) -> list[Path]:
             raise UsageError(f"{place} does not exist. {_GIVE}")
         if place.is_dir():
             files += _in_folder(place, others)
-        elif not itk_files.is_dicom(place):
+        elif not dicom.is_dicom(place):
             files.append(place)
         elif place.parent not in files:  # a slice stands for its series
             files.append(place.parent)
@@ -107,7 +107,7 @@ def _without_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
 
 def _has_channels(file: Path) -> bool:
     try:
-        return bool(volumes.read(file).voxels.shape[3] > 1)
+        return bool(volumes.read(file, True).voxels.shape[3] > 1)
     except BadFileError:
         return False  # reading its scan reports it
 
@@ -118,12 +118,15 @@ def _scans(
     for index, file in enumerate(files):
         try:
             with watchdog.busy():
-                scan = cases.read_scan(file, source.modalities)
+                scan = cases.read_scan(file, source.modalities, task.Rules.of(config))
+            warnings = source.check_fit(config, file, profile := profiles.of_scan(scan))
         except BadFileError as error:
             cases.skip_or_raise(config, error, log.info)
             continue
         grid.check_fit(config, {str(file): scan.shape})
-        for text in source.misfits(config, {str(file): profiles.of_scan(scan)}):
+        if profile.mended:
+            log.info(f"{file}: {profiles.OFFSET} had been added to its values, and is subtracted")
+        for text in warnings:
             log.info(f"Warning: {text}")
         yield index, scan
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import settings
+from common.data.seen import Seen
 from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
@@ -42,9 +43,9 @@ def _with_labels(found: Task, predicted: dict[Case, Path]) -> Task:
 def _score(
     config: Config, found: Task, predicted: dict[Case, Path], case: Case
 ) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    grid, count = volumes.read(case.image), len(found.labels)
+    grid, count = volumes.read(case.image, found.rules.is_literal), len(found.labels)
     mask, truth = (
-        masks.read(path, grid, found.labels, found.mask_geometry)
+        masks.read(path, grid, found.labels, found.rules)[0]
         for path in (predicted[case], case.mask)
     )
     distances = surfaces.by_label(mask, truth, count, grid.spacing, config.surface_tolerance)
@@ -55,7 +56,9 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     config = resolve.located(request)
     assert config.predictions
     run, found = EvaluationRun(APP, PACKAGES, group), layouts.read(config)
-    chosen = folds.divide(config, found)[1] if settings.given(config) & set(SPLIT) else found.cases
+    chosen = found.cases
+    if settings.given(config) & {*SPLIT, "group_by"}:
+        chosen = folds.divide(config, cases.hashed(found), Seen()).val
     predicted = _predictions(config.predictions, chosen)
     if lost := [case.name for case in chosen if case not in predicted]:
         run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)

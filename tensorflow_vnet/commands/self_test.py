@@ -11,9 +11,11 @@ from common.settings import setting
 from tensorflow_vnet import FOLDER, PACKAGES
 from tensorflow_vnet.distributed import device
 
-# Without clipping, which would take the same steps from gradients of a wrong size.
+# Without clipping, which would take the same steps from gradients of a wrong size. The scans may
+# all be alike.
 _FLAGS = """--input-shape 8 8 8 --downscale-blocks 1 1 --upscale-blocks 1 --base-width 8
-    --train-split 0.8 --shuffle-split false --gradient-clipping none --base-lr 0.05"""
+    --train-split 0.8 --shuffle-split false --gradient-clipping none --base-lr 0.05
+    --score-seen"""
 _SWITCHES = (
     Switch("defaults"),
     Switch("amp", "--amp", precision="float16"),

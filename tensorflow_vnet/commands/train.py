@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from common import settings
 from common.data import datasets
 from common.errors import UsageError
 from common.run import report, run_folder
@@ -18,7 +19,15 @@ from tensorflow_vnet.deploy import exporting, inference
 from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
-from tensorflow_vnet.engine import case_table, checkpointing, evaluation, figures, forecast, scores
+from tensorflow_vnet.engine import (
+    case_table,
+    checkpointing,
+    components,
+    evaluation,
+    figures,
+    forecast,
+    scores,
+)
 from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
 from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
@@ -48,7 +57,10 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
     statistics = [variable for variable in state.step.network.variables if not variable.trainable]
     dtype = compute_type(replace(config, use_amp=False))
     predictor = Predictor(config, inference.compiled(state.step.network, dtype=dtype))
-    evaluate = partial(evaluation.evaluate, predictor, group, data.task, data.val, log)
+    if run.checkpoint:
+        stored = settings.pick(run.checkpoint.manifest["preprocessing"], ["whole_labels"])
+        predictor = replace(predictor, config=settings.resolve(config, checkpoint=stored))
+    evaluate = partial(evaluation.evaluate, group=group, found=data.task, val=data.val, log=log)
     for epoch in run.epochs():
         started = time.perf_counter()
         with run.progress_bar(samples):
@@ -57,15 +69,19 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         group.average_variables(statistics)  # so that every rank evaluates the saved network
         if run.progress.needs_recalibration(config, state.steps_per_epoch, config.bn_decay):
             recalibrate(state, epoch)
+        if epoch + 1 == config.epochs:
+            predictor = components.decided(predictor, data, group)
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
         if is_due and len(data.val):
-            meter = evaluate(with_surfaces=epoch + 1 == config.epochs)
+            meter = evaluate(predictor, with_surfaces=epoch + 1 == config.epochs)
             results["val"] = meter.scores()
         record = {name: str(value) for name, value in run.progress.entry(**results).items()}
         log.record([(epoch + 1) * state.steps_per_epoch - 1], record)
-        run.end_epoch(samples, results, partial(checkpointing.save_checkpoint, state))
+        run.end_epoch(
+            samples, results, partial(checkpointing.save_checkpoint, state, predictor.config)
+        )
     if len(data.val):
-        meter = meter or evaluate(with_surfaces=True)  # if no epoch was left
+        meter = meter or evaluate(predictor, with_surfaces=True)  # if no epoch was left
         log.record([], scores.reference_record(meter.scores()))
     if group.is_main:
         _finish(run, state, predictor, meter)
@@ -85,7 +101,10 @@ def _start(
         details |= {"plan": planning.stored(config), "precision": compute_type(config).name}
     run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
-    for line in (_opening(state), *(f"Warning: {text}" for text in data.warnings)):
+    for line in (
+        _opening(state),
+        *(f"Warning: {text}" for text in (*data.warnings, *data.overlap.warnings())),
+    ):
         run.log.info(line)
     if config.uses_patches and run.epochs():
         run.log.info(forecast.describe(state))
@@ -107,7 +126,7 @@ def _opening(state: State) -> str:
 def _finish(
     run: TrainingRun, state: State, predictor: Predictor, meter: SegmentationMetrics | None
 ) -> None:
-    config, data, last = state.step.config, state.data, run.last_checkpoint()
+    config, data, last = predictor.config, state.data, run.last_checkpoint()
     exporting.export(config, Weights(last.folder, last.manifest), run.export_folder)
     sections = {"Curves": report.history_charts(run.progress.history)}
     details: dict[str, Any] = {}

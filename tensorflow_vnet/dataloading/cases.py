@@ -1,6 +1,7 @@
 """A task's cases, checked and held on the network's grid, and their training batches."""
 
 import hashlib
+import itertools
 import math
 import os
 import sys
@@ -17,14 +18,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from common import machine, watchdog
-from common.data import order
-from common.data.fingerprints import hash_file
+from common.data import digests, order
 from common.errors import UsageError
 from common.files import cache_folder
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import grid, itk_files, masks, profiles, task, volumes
 from tensorflow_vnet.dataloading.profiles import Profile
-from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.dataloading.task import Case, Rules, Task
 from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
 
 Result = TypeVar("Result")
@@ -61,13 +61,26 @@ def fingerprint(cases: Iterable[Case], *more: object) -> str:
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()
 
 
-def digest(found: Task, case: Case) -> str:
-    """Hash the contents of all of a case's files, the scan's first."""
+def _files(found: Task, case: Case) -> list[Path]:
     files: list[Path] = []
-    for place in (*task.channel_files(case.image, len(found.modalities)), case.mask):
+    scans = (
+        (case.image, *case.channels)
+        if case.channels
+        else task.channel_files(case.image, len(found.modalities))
+    )
+    for place in (*scans, case.mask):
         files += filter(Path.is_file, sorted(place.rglob("[!.]*"))) if place.is_dir() else [place]
-    files += [data for header in files for data in itk_files.data_files(header)]
-    return "".join(map(hash_file, files))
+    return files + [data for header in files for data in itk_files.data_files(header)]
+
+
+def hashed(found: Task) -> Task:
+    """Give each case the digests of all its files, the scan's first."""
+    files = [list(map(str, _files(found, case))) for case in found.cases]
+    marks = iter(digests.of_files(found.cases[0].image.parent, list(itertools.chain(*files))))
+    joined = ("".join(next(marks).partition(":")[2] for _ in own) for own in files)
+    return replace(
+        found, cases=[c._replace(digest=d) for c, d in zip(found.cases, joined, strict=True)]
+    )
 
 
 def skip_or_raise(config: Config, error: BadFileError, info: Callable[[str], None]) -> None:
@@ -117,7 +130,7 @@ def labels_in(cases: Sequence[Case]) -> dict[int, str]:
                 f"name has, as in --labels 1={next(iter(names.values()))},2=NAME."
             )
         return task.checked_labels(enumerate(names.values(), start=1), origin)
-    read = each(lambda case: np.unique(masks.whole_values(volumes.read(case.mask))), cases)
+    read = each(lambda case: masks.values_in(volumes.read(case.mask, True)), cases)
     values = {int(v) for own in read if not isinstance(own, BadFileError) for v in own}
     if values == {0}:
         raise UsageError(NO_FOREGROUND)
@@ -137,28 +150,43 @@ def completed(found: Task) -> Task:
     if not found.labels:
         found = replace(found, labels=labels_in(found.cases))
     if not found.modalities:
-        counts = each(lambda case: volumes.read(case.image).voxels.shape[3], found.cases, most=1)
+        counts = each(
+            lambda case: volumes.read(case.image, True).voxels.shape[3] + len(case.channels),
+            found.cases,
+            most=1,
+        )
         count = next((count for count in counts if not isinstance(count, BadFileError)), 1)
         found = replace(found, modalities=["MRI"] * count, are_modalities_assumed=True)
     return found
 
 
-def read_scan(path: Path, modalities: Sequence[str]) -> Volume:
-    """Read a scan whose channels lie on a fourth axis, or in nnU-Net's numbered files."""
-    scan = volumes.read(path)
-    if scan.voxels.shape[3] == 1 and (files := task.channel_files(path, len(modalities))[1:]):
-        others = [masks.on_grid(volumes.read(file), scan).voxels for file in files]
+def read_scan(
+    path: Path, modalities: Sequence[str], rules: Rules = Rules(), channels: Sequence[Path] = ()
+) -> Volume:
+    """Read a scan whose channels lie on a fourth axis, in listed files or in numbered ones."""
+    scan, files = (
+        volumes.read(path, rules.is_literal),
+        channels or task.channel_files(path, len(modalities))[1:],
+    )
+    if scan.voxels.shape[3] == 1 and files:
+        others = [masks.on_grid(volumes.read(f, rules.is_literal), scan).voxels for f in files]
         scan = replace(scan, voxels=np.concatenate([scan.voxels, *others], axis=3))
     if (count := scan.voxels.shape[3]) != len(modalities):
         expected = f"{len(modalities)} ({', '.join(modalities)})"
         raise BadFileError(path, f"it has {count} channels, not {expected}")
+    is_ct = [rules.correct_ct and profiles.is_ct(modality) for modality in modalities]
+    offsets = [own and profiles.has_offset(scan.voxels[..., n]) for n, own in enumerate(is_ct)]
+    if any(offsets):
+        voxels = scan.voxels - np.array(offsets, np.float32) * profiles.OFFSET
+        scan = replace(scan, voxels=voxels, mended={"offset": 1})
     return scan
 
 
 def read_case(found: Task, case: Case) -> tuple[Volume, NDArray[np.uint8]]:
     """The scan, and its mask as indices into the labels."""
-    scan = read_scan(case.image, found.modalities)
-    return scan, masks.read(case.mask, scan, found.labels, found.mask_geometry)
+    scan = read_scan(case.image, found.modalities, found.rules, case.channels)
+    mask, overlap = masks.read(case.mask, scan, found.labels, found.rules)
+    return replace(scan, mended={**scan.mended, "overlap": overlap}), mask
 
 
 def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:

@@ -1,63 +1,75 @@
-"""Which cases are held out: a share or a fold, of cases or of whole patients."""
+"""Which cases are held out: those that the task names, or a share or a fold of whole patients."""
 
-import csv
-import itertools
-import json
-import re
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from common import settings, watchdog
+from common.data import copies, digests, groups, separation
+from common.data.seen import Seen
+from common.data.separation import WAYS_ON, Examples, Mask, Overlap
 from common.errors import UsageError
-from common.files import read_text
-from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import volumes
-from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, Case, Task
+from tensorflow_vnet.config import SPLIT, Config
+from tensorflow_vnet.dataloading import dicom, volumes
+from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, Case, Fold, Task, plain_name
+from tensorflow_vnet.dataloading.volumes import BadFileError
 
 FOLDS = 5
-_PATIENT = re.compile(r"(patient|subject)([ _]?id)?", re.IGNORECASE)
-Sides = tuple[list[Case], list[Case]]
+_READERS = 2  # each holds two whole scans
 
 
-def _plain(name: str) -> str:
-    return volumes.stem(name.strip()).removesuffix(FIRST_CHANNEL)
+class Sides(NamedTuple):
+    train: list[Case]
+    val: list[Case]
+    record: Seen = Seen()  # of weights that have trained on this
+    overlap: Overlap = Overlap()
+    notes: Sequence[str] = ()
 
 
-def _patients_in_table(path: Path, names: Collection[str]) -> dict[str, str]:
-    """The cases' column is known by their names, and among several the patients' by its title."""
-    lines = read_text(path).splitlines()
-    rows = csv.reader(lines, delimiter=max(",;\t", key="".join(lines).count))
-    cells = ([cell.strip() for cell in row] for row in rows)
-    columns = [column for column in itertools.zip_longest(*cells, fillvalue="") if any(column)]
-    cases = max(columns, key=lambda c: sum(_plain(cell) in names for cell in c), default=())
-    others = [column for column in columns if column is not cases]
-    if len(others) > 1:
-        others = [column for column in others if any(map(_PATIENT.fullmatch, column))]
-    if len(others) != 1:
-        raise UsageError(f"{path} needs a column of cases, and one with the title patient.")
-    patients: dict[str, str] = {}
-    for case, patient in zip(map(_plain, cases), others[0], strict=True):
-        if case in names and patients.setdefault(case, patient) != patient:
-            raise UsageError(f"{path} gives {case} two patients. Keep one.")
-    return patients
+def own_folds(config: Config, found: Task) -> list[Fold]:
+    """Return the task's own splits, unless flags or a recipe's figure ask for another."""
+    flagged = {name for name in SPLIT if config.origins.get(name) in ("flags", "fallback")}
+    is_regrouped = config.group_by and config.group_by.lower() != groups.NONE
+    wants_share = config.fold is None and (flagged or config.expected or found.rules.is_literal)
+    if found.validation and not wants_share and not ("fold" in flagged and found.folds):
+        val = frozenset(plain_name(case.name) for case in found.validation)
+        own = Fold(frozenset(plain_name(case.name) for case in found.cases) - val, val)
+        return [] if "fold" in flagged else [own]
+    return [] if wants_share or is_regrouped else found.folds
 
 
-def _patients(group_by: str, cases: Sequence[Case]) -> list[str]:
-    names = [_plain(case.name) for case in cases]
-    if group_by.lower().endswith(".csv"):
-        found = _patients_in_table(Path(group_by), set(names))
-        way = "Give each case a row, with its name and its patient"
-    else:
+def count(config: Config, found: Task) -> int:
+    return len(own_folds(config, found)) or FOLDS
+
+
+@watchdog.busy()
+def examine(config: Config, found: Task, record: Seen) -> Examples:
+    """Relate the cases, which have been hashed."""
+    cases = found.cases
+
+    def read(item: int) -> copies.Values | None:
         try:
-            matches = {name: re.search(group_by, name) for name in names}
-        except re.error as error:
-            raise UsageError(f"--group-by is not a regular expression: {error}.") from error
-        found = {name: m[1 if m.lastindex else 0] for name, m in matches.items() if m}
-        way = "Give a pattern that matches the patient's part of each name, as '^[^_]+' may"
-    if lost := [name for name in names if not found.get(name)]:
-        raise UsageError(f"--group-by finds no patient for {lost[0]} ({len(lost)} in all). {way}.")
-    return [found[name] for name in names]
+            return np.ascontiguousarray(volumes.read(cases[item].image, True).voxels[..., :1])
+        except BadFileError:
+            return None  # it is reported where it is used
+
+    def look(is_exact: bool) -> copies.Looks:
+        looks = copies.find(cases[0].image.parent, contents, read, _READERS)
+        return copies.unlooked(len(cases))._replace(values=looks.values) if is_exact else looks
+
+    contents = ["" if digests.UNREADABLE in case.digest else case.digest for case in cases]
+    patients = {"PatientID": [dicom.patient_of(case.image) for case in cases]}
+    clues = groups.Clues([plain_name(case.name) for case in cases], [""] * len(cases), patients)
+    is_divided = bool(own_folds(config, found))
+    return separation.examine(contents, clues, config.group_by, record, look, is_divided)
+
+
+def _fold(config: Config, count: int) -> int:
+    fold = config.fold or 0
+    if not isinstance(fold, int) or fold >= count:
+        raise UsageError(f"--fold takes 0 to {count - 1} here, not {config.fold}.")
+    return fold
 
 
 def _held_out(config: Config, units: list[str]) -> set[str]:
@@ -71,54 +83,104 @@ def _held_out(config: Config, units: list[str]) -> set[str]:
     return {units[index] for index in order[int(round(len(units) * config.train_split, 6)) :]}
 
 
-def _fold(config: Config, count: int) -> int:
-    if not isinstance(config.fold, int) or config.fold >= count:
-        raise UsageError(f"--fold takes 0 to {count - 1} here, not {config.fold}.")
-    return config.fold
-
-
-def _by_units(config: Config, cases: Sequence[Case], units: list[str]) -> Sides:
-    held_out = _held_out(config, list(dict.fromkeys(units)))
-    pairs = list(zip(cases, units, strict=True))
-    return [c for c, u in pairs if u not in held_out], [c for c, u in pairs if u in held_out]
-
-
-def split(config: Config, cases: Sequence[Case]) -> Sides:
-    """Return the training and the validation cases, each in the task's order."""
-    names = [case.name for case in cases]
+def _by_units(config: Config, found: Task, examples: Examples) -> tuple[Mask, Mask]:
+    names = [case.name for case in found.cases]
     if all(name.endswith(FIRST_CHANNEL) for name in names):
         names = [name.removesuffix(FIRST_CHANNEL) for name in names]  # nnU-Net sorts without it
-    return _by_units(config, cases, _patients(config.group_by, cases) if config.group_by else names)
+    by_case = config.score_seen or _has_figure(config, found)
+    firsts = examples.named_units() if by_case else examples.units
+    keys = examples.groups.keys if examples.rule else [""] * len(names)
+    units = [keys[first] or names[first] for first in firsts]
+    is_used = np.arange(len(units)) < len(units) - len(found.validation)
+    held = _held_out(config, list(dict.fromkeys(units[: is_used.sum()])))
+    is_val = np.array([unit in held for unit in units])
+    return is_used & ~is_val, is_used & is_val
 
 
-def _listed(path: Path) -> list[Mapping[str, set[str]]]:
-    try:
-        listed = json.loads(read_text(path))
-        return [{side: set(map(_plain, one[side])) for side in ("train", "val")} for one in listed]
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from error
-    except (AttributeError, KeyError, TypeError) as error:
+def _has_figure(config: Config, found: Task) -> bool:
+    """Then the split is the one that the figure is stated for, whatever else is known."""
+    return bool(config.expected and sum(config.expected.examples.values()) == len(found.cases))
+
+
+def asked_for(config: Config, found: Task, examples: Examples) -> tuple[Mask, Mask]:
+    """Return the training and the validation cases as the task or the settings have them."""
+    if not (listed := own_folds(config, found)):
+        return _by_units(config, found, examples)
+    fold, names = listed[_fold(config, len(listed))], [plain_name(c.name) for c in found.cases]
+    if both := sorted(fold.train & fold.val):
+        raise UsageError(f"the task has {both[0]} on both sides of fold {config.fold or 0}.")
+    if (lost := sorted((fold.train | fold.val) - set(names))) and not config.skip_bad_files:
         raise UsageError(
-            f'{path} must hold [{{"train": [NAMES], "val": [NAMES]}}, ...].'
-        ) from error
-
-
-def count(config: Config, found: Task) -> int:
-    return len(_listed(found.folds)) if found.folds and not config.group_by else FOLDS
-
-
-def divide(config: Config, found: Task) -> Sides:
-    """Split a task, by its own folds if it has them and --group-by does not ask for others."""
-    if config.fold is None or config.group_by or not found.folds:
-        return split(config, found.cases)
-    listed = _listed(found.folds)
-    fold, names = listed[_fold(config, len(listed))], {_plain(case.name) for case in found.cases}
-    if both := sorted(fold["train"] & fold["val"]):
-        raise UsageError(f"{found.folds} has {both[0]} on both sides of fold {config.fold}.")
-    if (lost := sorted((fold["train"] | fold["val"]) - names)) and not config.skip_bad_files:
-        raise UsageError(
-            f"{found.folds} names {len(lost)} cases that the task lacks, such as {lost[0]}. "
+            f"splits_final.json names {len(lost)} cases that the task lacks, such as {lost[0]}. "
             "Mend or remove that file, or pass --skip-bad-files."
         )
-    train, val = ([c for c in found.cases if _plain(c.name) in fold[s]] for s in ("train", "val"))
+    train, val = (np.array([name in side for name in names]) for side in fold)
     return train, val
+
+
+def _chosen(found: Task, mask: Mask) -> list[Case]:
+    return [case for case, is_in in zip(found.cases, mask, strict=True) if is_in]
+
+
+def divide(
+    config: Config,
+    found: Task,
+    record: Seen,
+    keeps_sides: bool = True,
+    own: tuple[Mask, Mask] | None = None,
+) -> Sides:
+    """Divide a task for a training from weights with that `record`.
+
+    If it `keeps_sides`, what they held out is held out again. A run that resumes has its `own`.
+    """
+    examples = examine(config, found, record)
+    train, val = own or asked_for(config, found, examples)
+    seen, is_whole = examples.seen_in(record), config.score_seen or _has_figure(config, found)
+    if not (own or is_whole or own_folds(config, found)) and val.any():
+        is_used, held = train | val, examples.related_to(examples.held_out_in(record))
+        val = is_used & ~seen & (val | (held & keeps_sides))
+        train = is_used & ~val
+    leaks = val & (seen | examples.related_to(train))
+    overlap = Overlap(scored=int(leaks.sum())) if is_whole else Overlap(int(leaks.sum()))
+    val = val if is_whole else val & ~leaks
+    if not train.any() or not (val.any() or (config.train_split == 1 and config.fold is None)):
+        cause = f"The starting weights have seen {seen.sum()}. " if seen.any() else ""
+        raise UsageError(
+            f"{len(found.cases)} cases leave {train.sum()} to train on and {val.sum()} to score. "
+            f"{cause}{' '.join(examples.describe())}\nAdd cases, or choose another --train-split "
+            f"or --fold. {WAYS_ON}."
+        )
+    notes = [*examples.describe(), *overlap.notes()]
+    if unused := int((~(train | val | leaks)).sum()):
+        notes.append(f"{unused} cases are on neither side of this split, and are left out.")
+    record = examples.record(train | leaks, val, record)
+    return Sides(_chosen(found, train), _chosen(found, val), record, overlap, notes)
+
+
+def to_score(config: Config, found: Task, records: Sequence[Seen]) -> Sides:
+    """Return the cases that none of the weights has seen. Split flags choose among them.
+
+    In the result, `train` has the cases that were not held out in the weights' own training.
+    """
+    examples = examine(config, found, records[0])
+    seen = np.logical_or.reduce([examples.seen_in(record) for record in records])
+    held = np.logical_and.reduce([examples.held_out_in(record) for record in records])
+    is_split = settings.given(config) & set(SPLIT) and config.fold != "all"
+    chosen = asked_for(config, found, examples)[1] if is_split else np.ones(len(seen), bool)
+    # A run that scored related cases, as an old one or a vendor's may have, keeps its own split.
+    is_own_run = (
+        (held & seen).any() and (seen | held).all() and examples.are_held_out(held, records[0])
+    )
+    chosen = held if is_own_run and not (is_split or config.score_seen) else chosen
+    count = int((chosen & seen).sum())
+    if config.score_seen or (is_own_run and np.array_equal(chosen, held)):
+        return Sides(_chosen(found, ~held), _chosen(found, chosen), overlap=Overlap(scored=count))
+    if not (chosen & ~seen).any():
+        pooled = " The summary of a run with --fold all has its held-out scores." * (
+            len(records) > 1
+        )
+        raise UsageError(
+            f"all {count} cases have trained these weights, or are related to one that has. Give "
+            f"other data.{pooled} {WAYS_ON}."
+        )
+    return Sides(_chosen(found, ~held), _chosen(found, chosen & ~seen), overlap=Overlap(count))

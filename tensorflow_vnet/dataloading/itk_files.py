@@ -1,5 +1,6 @@
 """NRRD, MetaImage and DICOM through SimpleITK, which has (z, y, x) arrays and an LPS world."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,21 +11,28 @@ import numpy as np
 import SimpleITK
 from numpy.typing import NDArray
 
-from common.files import entries
 from common.scratch import scratch_folder
+from tensorflow_vnet.dataloading import dicom
 
 SUFFIXES = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 WRITER = "written_by"  # a field of the masks that this app writes
 _FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])  # between LPS and RAS
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
-_POSITION, _ORIENTATION = "0020|0032", "0020|0037"
+_UNITS = re.compile(rb'^(?:space )?units: *(?:"" +)*"([^"]+)".*$', re.MULTILINE)
+_MILLIMETRES = {"m": 1e3, "cm": 10, "mm": 1, "um": 1e-3, "μm": 1e-3, "nm": 1e-6, "micron": 1e-3}
+_PREFIXES = {"centi": "c", "milli": "m", "micro": "u", "nano": "n"}
+
+_GDCM = "GDCMImageIO"
+Check = Callable[[Any], None]
+Read = tuple[NDArray[np.float32], Any]
 
 SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)  # what matters is checked here
 
 
-def _reader(path: Path | str) -> Any:
+def _reader(path: Path | str, kind: str = "") -> Any:
     reader = SimpleITK.ImageFileReader()
     reader.SetFileName(str(path))
+    reader.SetImageIO(kind)
     reader.ReadImageInformation()
     return reader
 
@@ -43,22 +51,29 @@ def data_files(path: Path) -> list[Path]:
     return [path.parent / name.decode(errors="replace") for name in names]
 
 
-def is_dicom(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM" and path.name.upper() != "DICOMDIR"
-    except OSError:
-        return False
+def unit_of(path: Path) -> tuple[float, bytes]:
+    """Return the millimetres in an NRRD file's unit, which SimpleITK passes over, and its line."""
+    if not path.name.lower().endswith((".nrrd", ".nhdr")):
+        return 1, b""
+    with path.open("rb") as file:
+        found = _UNITS.search(file.read(1 << 20).replace(b"\r", b"").partition(b"\n\n")[0])
+    if not found:
+        return 1, b""
+    name = re.sub("met(er|re)", "m", found[1].decode(errors="replace").casefold().removesuffix("s"))
+    name = re.sub(f"^({'|'.join(_PREFIXES)})(?=m$)", lambda start: _PREFIXES[start[0]], name)
+    if name not in _MILLIMETRES and name not in ("pixel", "voxel", "unknown", "???"):
+        raise ValueError(f"its unit of length, {found[1].decode(errors='replace')}, is unknown")
+    return _MILLIMETRES.get(name, 1), found[0]
 
 
-def is_series(folder: Path) -> bool:
-    return folder.is_dir() and any(is_dicom(Path(entry)) for entry in entries(folder))
+def _affine(image: Any) -> NDArray[np.float64]:
+    affine, axes = np.eye(4), image.GetDimension()
+    affine[:3, :3] = (np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing())[:3, :3]
+    affine[:3, 3] = image.GetOrigin()[:3]
+    return affine
 
 
-def _header(kind: Any, image: Any, shape: tuple[int, ...]) -> Any:
-    affine = np.eye(4)
-    affine[:3, :3] = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
-    affine[:3, 3] = image.GetOrigin()
+def _header(kind: Any, affine: NDArray[np.float64], shape: tuple[int, ...]) -> Any:
     header = kind()
     header.set_data_shape(shape)
     header.set_xyzt_units("mm")
@@ -67,70 +82,57 @@ def _header(kind: Any, image: Any, shape: tuple[int, ...]) -> Any:
     return header
 
 
-def _check_positions(slices: list[Any]) -> None:
-    """SimpleITK would lay uneven or tilted slices on an even, upright grid."""
-
-    def numbers(tag: str) -> NDArray[np.float64]:
-        if not all(one.HasMetaDataKey(tag) for one in slices):
-            raise ValueError("its slices do not say where they lie")
-        return np.array([one.GetMetaData(tag).split("\\") for one in slices], np.float64)
-
-    steps, sides = np.diff(numbers(_POSITION), axis=0), numbers(_ORIENTATION)
-    if np.ptp(sides, axis=0).max() > 1e-3:
-        raise ValueError("its slices are not parallel; remove any localiser image")
-    normal = np.cross(sides[0, :3], sides[0, 3:])
-    gaps = np.abs(steps @ normal)
-    if gaps.min() < 1e-3:
-        raise ValueError("two slices lie at one position, as with a duplicate or a time series")
-    if np.abs(gaps - np.median(gaps)).max() > 0.1 * np.median(gaps):
-        apart = f"{gaps.min():.3g} to {gaps.max():.3g} mm apart"
-        raise ValueError(f"its slices are {apart}, as when one is missing")
-    tilt = np.degrees(np.arccos(min(1, gaps.sum() / np.linalg.norm(steps.sum(0)))))
-    if tilt > 0.5:
-        raise ValueError(f"it has a gantry tilt of {tilt:.0f} degrees, which dcm2niix can undo")
+def _execute(reader: Any, first: Any, size: tuple[int, ...], kind: Any, check: Check) -> Read:
+    """A fourth axis holds channels, as a vector in each voxel does."""
+    if len(size) not in (3, 4):
+        raise ValueError(f"it has {len(size)} axes in space, not 3")
+    shape = (*size[:3], math.prod(size[3:]) * first.GetNumberOfComponents())
+    check(_header(kind, _affine(first), shape))
+    if first.GetNumberOfComponents() == 1:  # or a DICOM's rescaled values could be cut short
+        reader.SetOutputPixelType(SimpleITK.sitkFloat32)
+    image = reader.Execute()
+    voxels = np.asarray(SimpleITK.GetArrayFromImage(image), np.float32)
+    voxels = np.moveaxis(voxels, 0, 3) if size[3:] else voxels
+    return voxels.reshape(*size[2::-1], -1).transpose(2, 1, 0, 3), _header(
+        kind, _affine(image), shape
+    )
 
 
-def _open_series(folder: Path) -> tuple[Any, Any, tuple[int, ...]]:
-    """Return the reader of the whole, that of the first file, and the size."""
-    series = SimpleITK.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
-    if len(series) != 1:
-        raise ValueError(f"it holds {len(series)} DICOM series; give each series its own folder")
-    names = SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder), series[0])
-    slices = [_reader(name) for name in names]
-    if (count := sum(is_dicom(Path(entry)) for entry in entries(folder))) > len(names):
-        raise ValueError(f"{count - len(names)} of its DICOM files are damaged or hold no image")
-    if len(slices) == 1:
-        return slices[0], slices[0], slices[0].GetSize()
-    _check_positions(slices)
+def _read_series(folder: Path, check: Check, is_literal: bool) -> Read:
+    images, kind = dicom.images_in(folder), nibabel.Nifti1Header
+    paths, headers = list(images), list(images.values())
+    is_enhanced = any(map(dicom.has_frames, headers))
+    if len(paths) == 1 and (
+        is_literal or (not is_enhanced and "SpacingBetweenSlices" in headers[0])
+    ):
+        reader = _reader(paths[0], _GDCM)
+        return _execute(reader, reader, reader.GetSize(), kind, check)
+    order, affine = dicom.stack_of(headers)
+    size = (headers[0].Columns, headers[0].Rows, len(order))
+    if is_enhanced:
+        check(header := _header(kind, affine, (*size, 1)))
+        return dicom.read_frames(images, order).T[..., None], header
     reader = SimpleITK.ImageSeriesReader()
-    reader.SetFileNames(names)
-    return reader, slices[0], (*slices[0].GetSize()[:2], len(slices))
+    reader.SetFileNames([str(paths[index]) for index in order])
+    reader.SetImageIO(_GDCM)
+    return _execute(reader, _reader(paths[order[0]], _GDCM), size, kind, check)
 
 
-def read(path: Path, check: Callable[[Any], None]) -> tuple[NDArray[np.float32], Any]:
+def read(path: Path, check: Check, is_literal: bool = False) -> Read:
     """Return the voxels (x, y, z, channel) and a NIfTI header, which `check` sees first."""
     try:
         if path.is_dir():
-            (reader, first, size), kind = _open_series(path), nibabel.Nifti1Header
-        else:  # version 2 keeps the geometry in double precision
-            reader = first = _reader(path)
-            size, kind = first.GetSize(), nibabel.Nifti2Header
-        if len(size) != 3:
-            raise ValueError(f"it has {len(size)} axes in space, not 3")
-        shape = (*size, first.GetNumberOfComponents())
-        check(_header(kind, first, shape))
-        if shape[3] == 1:  # or a DICOM's rescaled values could be cut to whole numbers
-            reader.SetOutputPixelType(SimpleITK.sitkFloat32)
-        image = reader.Execute()
+            return _read_series(path, check, is_literal)
+        reader = _reader(path)  # version 2 keeps the geometry in double precision
+        return _execute(reader, reader, reader.GetSize(), nibabel.Nifti2Header, check)
     except RuntimeError as error:  # the cause follows lines about SimpleITK's source
         cause = str(error).strip().splitlines()[-1]
         raise ValueError(re.sub(r".*ERROR: *(\w+\(\w+\): *)?", "", cause)) from error
-    voxels = np.asarray(SimpleITK.GetArrayFromImage(image), np.float32)
-    header = _header(kind, image, shape)
-    return voxels.reshape(*size[::-1], -1).transpose(2, 1, 0, 3), header
 
 
-def encode(values: NDArray[Any], header: Any, suffix: str, writer: str) -> bytes:
+def encode(
+    values: NDArray[Any], header: Any, suffix: str, writer: str, units: bytes = b""
+) -> bytes:
     """Return a compressed file of `values` (x, y, z) on the grid of a header from `read`."""
     affine, image = _FLIP @ header.get_best_affine(), SimpleITK.GetImageFromArray(values.T)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
@@ -140,4 +142,5 @@ def encode(values: NDArray[Any], header: Any, suffix: str, writer: str) -> bytes
     image.SetMetaData(WRITER, writer)
     with scratch_folder() as scratch:
         SimpleITK.WriteImage(image, str(scratch / f"mask{suffix}"), useCompression=True)
-        return (scratch / f"mask{suffix}").read_bytes()
+        content = (scratch / f"mask{suffix}").read_bytes()
+    return content.replace(b"\nkinds:", b"\n" + units + b"\nkinds:", 1) if units else content

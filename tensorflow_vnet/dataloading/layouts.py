@@ -14,8 +14,8 @@ from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import describe_others, entries, read_text, walk
 from tensorflow_vnet.config import ORGANS, Config
-from tensorflow_vnet.dataloading import itk_files, task, volumes
-from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, INDEX, Case, Task
+from tensorflow_vnet.dataloading import dicom, task, volumes
+from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, INDEX, Case, Fold, Rules, Task
 
 FOLDS = "splits_final.json"
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
@@ -27,7 +27,7 @@ _LATER_CHANNEL = re.compile(r"(.*)_000[1-9]")
 
 @watchdog.busy()
 def read(config: Config) -> Task:
-    return replace(_list(config), mask_geometry=config.mask_geometry)
+    return replace(_list(config), rules=Rules.of(config))
 
 
 def _list(config: Config) -> Task:
@@ -44,7 +44,7 @@ def _list(config: Config) -> Task:
     found = [config.data] if config.data.is_file() else sorted(config.data.glob("*"))
     for path in found:
         if path == config.data or path.name.lower() == INDEX:
-            return _read_index(path)
+            return _read_index(path, config.case_rules == "literal")
     if folders := [folder for folder in (config.data, *found) if (folder / ORGANS).is_dir()]:
         return _by_organ(config, config.data, folders)
     cause = f"has no {INDEX}" if config.data.exists() else "does not exist"
@@ -57,8 +57,9 @@ def _lower_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _listed_file(folder: Path, entry: Any, key: str) -> Path:
     is_bare = key == "image" and not isinstance(entry, dict)
-    text: str = entry if is_bare else _lower_keys(entry)[key]
-    path = folder / text.strip().replace("\\", "/")
+    text = entry if is_bare else _lower_keys(entry)[key]
+    text = text[0] if isinstance(text, list) else text  # a file for each channel
+    path: Path = folder / text.strip().replace("\\", "/")
     stem = volumes.stem(path.name)  # nnU-Net v1 lists scans without their channel's number
     numbered = path.parent / f"{stem}{FIRST_CHANNEL}{path.name[len(stem) :]}"
     return numbered if key == "image" and not path.exists() and numbered.exists() else path
@@ -70,7 +71,35 @@ def _listed_cases(path: Path, listed: list[Any]) -> list[Case]:
         if count > 1:  # it could be trained on and scored
             raise UsageError(f"{path} lists {image} {count} times. Keep one.")
     names = map(volumes.stem, task.relative_names([image for image, _ in files]))
-    return [Case(name, *pair) for name, pair in zip(names, files, strict=True)]
+    scans = (_lower_keys(one)["image"] for one in listed)
+    later = (
+        [_listed_file(path.parent, f, "image") for f in own[1:]] if isinstance(own, list) else ()
+        for own in scans
+    )
+    return [Case(n, a, b, tuple(c)) for n, (a, b), c in zip(names, files, later, strict=True)]
+
+
+def _entry_folds(cases: list[Case], listed: list[Any]) -> list[Fold]:
+    """MONAI's lists give each case its fold."""
+    folds = [_lower_keys(one).get("fold") for one in listed]
+    own = {task.plain_name(case.name): fold for case, fold in zip(cases, folds, strict=False)}
+    numbers = sorted({fold for fold in folds if fold is not None}, key=int)
+    sides = [frozenset(name for name, fold in own.items() if fold == number) for number in numbers]
+    return [Fold(frozenset(own) - val, val) for val in sides] if numbers[1:] else []
+
+
+def _listed_folds(path: Path) -> list[Fold]:
+    try:
+        listed = json.loads(read_text(path))
+        return [
+            Fold(*(frozenset(map(task.plain_name, one[s])) for s in Fold._fields)) for one in listed
+        ]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UsageError(
+            f'{path} must hold [{{"train": [NAMES], "val": [NAMES]}}, ...].'
+        ) from error
 
 
 def _label_pairs(path: Path, index: Mapping[str, Any]) -> list[tuple[Any, Any]]:
@@ -86,16 +115,24 @@ def _label_pairs(path: Path, index: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     return [(value, name) for name, value in pairs]
 
 
-def _read_index(path: Path) -> Task:
-    folder, notes = path.parent, list[str]()
+def _read_index(path: Path, is_literal: bool) -> Task:
+    folder, notes, held, folds = path.parent, list[str](), list[Any](), list[Fold]()
     try:
         index = _lower_keys(json.loads(read_text(path)))
         pairs = _label_pairs(path, index)
         channels = index.get("modality") or index.get("channel_names") or {}
         modalities = [channels[key].strip() for key in sorted(channels, key=int)]
         tests = [_listed_file(folder, entry, "image") for entry in index.get("test") or ()]
-        if "training" in index or not (folder / "imagesTr").is_dir():
-            cases = _listed_cases(path, index["training"])
+        if "dataset" in index and "training" not in index:  # nnU-Net's, for files that lie anywhere
+            own = [
+                {"image": one["images"], "label": one["label"]} for one in index["dataset"].values()
+            ]
+            named = zip(_listed_cases(path, own), index["dataset"], strict=True)
+            cases = [case._replace(name=name) for case, name in named]
+        elif "training" in index or not (folder / "imagesTr").is_dir():
+            held = [] if is_literal else index.get("validation") or index.get("val") or []
+            cases = _listed_cases(path, index["training"] + held)
+            folds = [] if is_literal else _entry_folds(cases, index["training"])
         else:
             cases, notes = _paired_cases(folder / "imagesTr", folder / "labelsTr", len(modalities))
             cases = [case._replace(name=case.name.removesuffix(FIRST_CHANNEL)) for case in cases]
@@ -110,9 +147,11 @@ def _read_index(path: Path) -> Task:
             '{"0": "MRI", ...} and "training": [{"image": PATH, "label": PATH}, ...]. '
             "nnU-Net's needs no list if imagesTr and labelsTr lie beside it."
         ) from error
-    folds = folder / FOLDS if (folder / FOLDS).exists() else None
+    folds = _listed_folds(folder / FOLDS) if (folder / FOLDS).exists() else folds
     labels = task.checked_labels(pairs, path)
-    return Task(folder.name, labels, modalities, cases, tests, notes, folds)
+    return Task(
+        folder.name, labels, modalities, cases, tests, notes, folds, cases[len(cases) - len(held) :]
+    )
 
 
 def by_stem(folder: Path, others: Counter[str] | None = None) -> dict[str, Path]:
@@ -126,6 +165,12 @@ def by_stem(folder: Path, others: Counter[str] | None = None) -> dict[str, Path]
         if (first := files.setdefault(stem, folder / name)) != folder / name:
             raise UsageError(f"{first} and {folder / name} have the same name. Keep one.")
     return files
+
+
+def _series_in(folder: Path, others: Counter[str]) -> dict[str, Path]:
+    others.clear()  # they were counted as files of unknown types
+    places = dict.fromkeys((folder / name).parent for name in walk(folder, ("",), Counter()))
+    return {str(place.relative_to(folder)): place for place in places if dicom.is_series(place)}
 
 
 class MaskFinder:
@@ -171,7 +216,8 @@ def _paired_cases(
 ) -> tuple[list[Case], list[str]]:
     """`channels` is 0 if their number is not known."""
     others: Counter[str] = Counter()
-    images, masks = by_stem(image_folder, others), by_stem(mask_folder, others)
+    images = by_stem(image_folder, others) or _series_in(image_folder, others)
+    masks = by_stem(mask_folder, others)
     ended = {name: file for name, file in masks.items() if _MASK_ENDING.search(name)}
     if image_folder == mask_folder and 0 < len(ended) < len(masks):  # both kinds in one folder
         images, masks = {name: file for name, file in images.items() if name not in ended}, ended
@@ -194,7 +240,7 @@ def _paired_cases(
 
 def _pair(config: Config, images: Path, masks: Path) -> Task:
     modalities = config.modality.split(",") if config.modality else []
-    if images.is_file() or itk_files.is_series(images):
+    if images.is_file() or dicom.is_series(images):
         cases, notes = [Case(volumes.stem(images.name), images, masks)], list[str]()
     else:
         cases, notes = _paired_cases(images, masks, len(modalities))

@@ -1,17 +1,17 @@
-"""A scan's spacing and intensities in brief, and warnings about scans that do not fit a network."""
+"""A scan's spacing and intensities in brief, and whether they fit a network."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import volumes
-from tensorflow_vnet.dataloading.volumes import Volume
+from tensorflow_vnet.dataloading.volumes import BadFileError, Volume
 
 PLANES = ("sagittal", "coronal", "axial")
-_AIR = -1024  # scanners fill the corners with values below it
+OFFSET = 1024  # that scanners add to Hounsfield units, to store them unsigned
 _SAMPLES = 64  # voxels along each axis, at least
 _FAR, _FAR_IF_RESAMPLED = 1.3, 2.0  # factors on the training's spacings
 
@@ -19,6 +19,7 @@ _FAR, _FAR_IF_RESAMPLED = 1.3, 2.0  # factors on the training's spacings
 class Profile(NamedTuple):
     spacing: list[float]
     intensities: list[list[float]]  # each channel's percentiles 0.5, 50 and 99.5
+    mended: Mapping[str, int] = {}  # as in its volume
 
 
 def is_ct(modality: str) -> bool:
@@ -29,7 +30,7 @@ def of_scan(scan: Volume) -> Profile:
     sparse = scan.voxels[tuple(slice(None, None, max(1, side // _SAMPLES)) for side in scan.shape)]
     finite = (values[np.isfinite(values)] for values in np.moveaxis(sparse, 3, 0))
     spread = [np.percentile(v if len(v) else [0], (0.5, 50, 99.5)).tolist() for v in finite]
-    return Profile(scan.spacing.round(6).tolist(), spread)
+    return Profile(scan.spacing.round(6).tolist(), spread, dict(scan.mended))
 
 
 def looks_like_ct(intensities: Sequence[float]) -> bool:
@@ -64,27 +65,15 @@ def _sides(spacing: Any) -> str:
     return " x ".join(f"{side:.3g}" for side in spacing)
 
 
-def has_offset(config: Config, profile: Profile, modalities: Sequence[str]) -> bool:
-    """Whether a CT has its air near 0, as scanners store it, and the window is not moved too."""
-    channels = zip(profile.intensities, modalities, strict=True)
-    is_offset = any(is_ct(m) and -50 < low < 100 and high > 900 for (low, _, high), m in channels)
-    return is_offset and sum(config.ct_window) / 2 < 600
-
-
-def _about_units(config: Config, profile: Profile, modalities: Sequence[str]) -> Iterator[str]:
-    if has_offset(config, profile, modalities):
-        (bottom, top), (mean, deviation) = config.ct_window, config.ct_statistics
-        more = f" --ct-statistics {mean - _AIR:g},{deviation:g}" if config.uses_patches else ""
-        yield (
-            "the values do not look like Hounsfield units, where air is -1000. If 1024 was added "
-            f"to them, pass --ct-window {bottom - _AIR:g},{top - _AIR:g}{more}"
-        )
-    for intensities, modality in zip(profile.intensities, modalities, strict=True):
-        if not is_ct(modality) and looks_like_ct(intensities):
-            yield (
-                f"the values look like Hounsfield units, but are taken for {modality}. To train on "
-                'CT, pass --modality CT or write "CT" in dataset.json'
-            )
+def has_offset(values: Any) -> bool:
+    """Whether a CT has no air near -1000, and its soft tissue near 1000 and not near 0."""
+    sparse = values[tuple(slice(None, None, max(1, side // _SAMPLES)) for side in values.shape)]
+    # Outside the field of view, values may be anything that is low.
+    air, between, tissue = (
+        np.mean((sparse > low) & (sparse < high))
+        for low, high in ((-900, -100), (600, 830), (900, 1130))
+    )
+    return bool(air < 0.002 and tissue > 0.01 and tissue > 3 * between)
 
 
 def _about_spacing(config: Config, profile: Profile, trained: Mapping[str, Any]) -> Iterator[str]:
@@ -109,14 +98,18 @@ def _about_spacing(config: Config, profile: Profile, trained: Mapping[str, Any])
 def _about_intensities(
     profile: Profile, modalities: Sequence[str], trained: Mapping[str, Any]
 ) -> Iterator[str]:
+    """A z-score allows for any scale of another modality, but not for a CT in its place."""
     channels = zip(profile.intensities, *trained["intensities"], modalities, strict=True)
-    for (low, _, high), least, most, modality in channels:
-        width = most[2] - least[0]
-        is_far = high - low < (least[2] - most[0]) / 10 or high - low > 10 * width
+    for own, least, most, modality in channels:
+        low, _, high = own
+        is_far = looks_like_ct(own) and least[0] > -300
         if is_ct(modality):
-            is_far |= not least[0] - 500 < max(low, _AIR) < max(most[0], _AIR) + 500
-        else:
-            is_far |= not least[0] - width <= low <= most[0] + width
+            is_far = high - low < (least[2] - most[0]) / 10 or high - low > 10 * (
+                most[2] - least[0]
+            )
+            # A scan with no air in it has its lowest values in fat or in soft tissue.
+            is_far |= low > max(most[0], 0) + 300 or own[1] > max(most[1], 100) + 600
+            is_far |= low > -50 and most[0] < -500 and high > max(most[2], 0) + 700
         if is_far:
             yield (
                 f"the values run from {low:.4g} to {high:.4g}, and the network trained on "
@@ -124,25 +117,44 @@ def _about_intensities(
             )
 
 
-def warnings(
+def check_fit(
     config: Config,
-    profiles: Mapping[str, Profile],
+    path: Path,
+    profile: Profile,
     modalities: Sequence[str],
-    trained: Mapping[str, Any] | None = None,
+    trained: Mapping[str, Any],
 ) -> list[str]:
-    """Return one warning for each kind of misfit among named scans. `trained` is from `ranges`."""
-    kinds: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for name, profile in profiles.items():
-        found = {"values": list(_about_units(config, profile, modalities))}
-        if trained and "intensities" in trained:
-            found["values"] += _about_intensities(profile, modalities, trained)
-        if trained:
-            found["spacing"] = list(_about_spacing(config, profile, trained))
-        for kind, texts in found.items():
-            if texts:
-                kinds[kind][name] = texts[0]
-    lines = []
-    for texts_by_name in kinds.values():
-        (name, text), more = next(iter(texts_by_name.items())), len(texts_by_name) - 1
-        lines.append(f"{name}{f' and {more} more' if more else ''}: {text}.")
-    return lines
+    """Refuse a scan that would get a wrong mask, and return warnings about one that might.
+
+    `trained` is from `ranges`.
+    """
+    if not trained:
+        return []
+    grave = (
+        list(_about_intensities(profile, modalities, trained)) if "intensities" in trained else []
+    )
+    doubts = list(_about_spacing(config, profile, trained))
+    if not config.uses_patches:  # nothing resamples the scan
+        grave, doubts = grave + doubts, []
+    if grave and not config.allow_misfits:
+        raise BadFileError(path, f"{grave[0]}. --allow-misfits segments it as it is")
+    return [f"{path.name}: {text}." for text in grave + doubts]
+
+
+def notes(profiles: Sequence[Profile], modalities: Sequence[str]) -> list[str]:
+    """Say what reading has mended, and whether the modalities look misnamed."""
+    overlaps, offsets = (
+        [n for p in profiles if (n := p.mended.get(k))] for k in ("overlap", "offset")
+    )
+    found = {
+        f"{sum(overlaps)} voxels of {len(overlaps)} cases lie in several structures, and went to "
+        "the smallest": overlaps,
+        f"{len(offsets)} CT scans had {OFFSET} added to their values, which is subtracted": offsets,
+        "The values look like Hounsfield units, but the scans are not taken for CT. For a CT's "
+        'window, pass --modality CT or write "CT" in dataset.json': any(
+            looks_like_ct(own) and not is_ct(modality)
+            for one in profiles
+            for own, modality in zip(one.intensities, modalities, strict=True)
+        ),
+    }
+    return [text for text, applies in found.items() if applies]

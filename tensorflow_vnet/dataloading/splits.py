@@ -1,16 +1,21 @@
 """A task's training and validation splits."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common import checkpoints, watchdog
-from common.data import fingerprints
+import numpy as np
+
+from common import checkpoints, settings
+from common.data import digests, fingerprints
 from common.data.fingerprints import Index
+from common.data.seen import Seen, marks_of
+from common.data.separation import Mask, Overlap
 from common.errors import UsageError
-from tensorflow_vnet.config import Config
+from common.run.weights import record_of
+from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import cases, folds, layouts, profiles, task
 from tensorflow_vnet.dataloading.auto import patches, planning, resampling, survey
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
@@ -28,6 +33,8 @@ class Data:
     val: Split
     warnings: tuple[str, ...] = ()
     began_as: Mapping[str, Any] | None = None  # the run's identity, if cases have gone since
+    record: Seen = field(default_factory=Seen)  # of weights that have trained on this
+    overlap: Overlap = Overlap()
 
     @property
     def skipped(self) -> int:
@@ -43,11 +50,8 @@ class Data:
 
     @cached_property
     def _index(self) -> Index:
-        with watchdog.busy():
-            return {
-                name: {c.name: cases.digest(self.task, c) for c in split.cases}
-                for name, split in (("train", self.train), ("val", self.val))
-            }
+        splits = {"train": self.train, "val": self.val}
+        return {name: {c.name: c.digest for c in split.cases} for name, split in splits.items()}
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same about the data for a run to resume."""
@@ -56,23 +60,33 @@ class Data:
         return dict(self.began_as or now)
 
 
-def _divide(config: Config, found: Task, manifest: Mapping[str, Any]) -> folds.Sides:
-    """A run that resumes keeps the cases that it held out, whatever the task's folds now are."""
-    if held_out := set(manifest.get("held_out", {}).get("cases", ())):
-        val = [case for case in found.cases if case.name in held_out]
-        train = [case for case in found.cases if case.name not in held_out]
-        if (len(train), len(val)) == (manifest["data"]["train"], len(held_out)):
-            return train, val
-    return folds.divide(config, found)
+def _own_sides(found: Task, manifest: Mapping[str, Any], began: Index) -> tuple[Mask, Mask] | None:
+    """A run that resumes keeps its sides, whatever the task's folds now are, also if cases go."""
+    names = {case.name for case in found.cases}
+    if not all(name in names for marks in began.values() for name in marks):
+        is_val = np.array([case.name in began["val"] for case in found.cases])
+        return ~is_val, is_val
+    held_out = manifest.get("held_out", {}).get("cases", ())
+    is_val = np.array([digests.of_text(case.name) in held_out for case in found.cases])
+    is_same = held_out and ((~is_val).sum(), is_val.sum()) == (
+        manifest["data"]["train"],
+        len(held_out),
+    )
+    return (~is_val, is_val) if is_same else None
 
 
-def _split(config: Config, found: Task, manifest: Mapping[str, Any], began: Index) -> folds.Sides:
-    """Divide the cases. If some have gone, the rest stay on the sides where the run began."""
-    left = {case.name: case for case in found.cases}
-    if all(name in left for marks in began.values() for name in marks):
-        return _divide(config, found, manifest)
-    train, val = ([left.pop(n) for n in began[side] if n in left] for side in ("train", "val"))
-    return [*train, *left.values()], val
+def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
+    """Weights without a record still know their task, and which of its cases they held out.
+
+    Names alone do not tell, since many tasks call their cases case_001 and so on.
+    """
+    scans = {case.digest[:16] for case in found.cases}
+    is_own = held_out.get("sha256") == cases.fingerprint(sorted(found.cases))
+    if not is_own or (held_out["trained"] and scans.isdisjoint(held_out["trained"])):
+        return None
+    is_val = {case: digests.of_text(case.name) in held_out["cases"] for case in found.cases}
+    train, val = ([c.digest for c in found.cases if is_val[c] == side] for side in (False, True))
+    return Seen(marks_of(train), marks_of(val))
 
 
 def _as_begun(data: Data, began: Index, stored: Mapping[str, Any]) -> Data:
@@ -101,10 +115,6 @@ def training_batches(
     return patches.training_batches(config, train.folders, epoch, group.rank, group.size)
 
 
-def named_profiles(*splits: Split) -> dict[str, profiles.Profile]:
-    return {c.name: p for one in splits for c, p in zip(one.cases, one.profiles, strict=True)}
-
-
 def planned(
     config: Config, found: Task, sides: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> tuple[Config, Data]:
@@ -121,8 +131,20 @@ def planned(
     return config, Data(found, survey.prepared(config, found, train, group.is_main), val)
 
 
-def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
-    """Return the data, and the configuration with its plan if it trains on patches."""
+def _divide(
+    config: Config, found: Task, own: Mapping[str, Any], began: Index, parent: Mapping[str, Any]
+) -> folds.Sides:
+    record = record_of(config, bool(own)) or record_from_names(found, parent.get("held_out", {}))
+    before = settings.pick(parent.get("settings", {}), SPLIT)
+    keeps_sides = all(getattr(config, name) == value for name, value in before.items())
+    return folds.divide(config, found, record or Seen(), keeps_sides, _own_sides(found, own, began))
+
+
+def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tuple[Config, Data]:
+    """Return the data, and the configuration with its plan if it trains on patches.
+
+    `parent` is the manifest of the starting weights.
+    """
     found = layouts.read(config)
     for note in found.notes:
         group.info(note)
@@ -131,16 +153,9 @@ def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
     manifest = checkpoints.newest_manifest(config.out) if config.out else {}
     is_lenient = manifest and config.skip_bad_files
     began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
-    train, val = _split(config, found, manifest, began)
-    if not train or (not val and (config.train_split < 1 or config.fold is not None)):
-        raise UsageError(
-            f"{len(found.cases)} cases leave {len(train)} to train on and {len(val)} to score. "
-            "Add cases, or choose another --train-split."
-        )
-    if left_out := len(found.cases) - len(train) - len(val):
-        group.info(f"{left_out} cases are on neither side of this fold, and are left out.")
-    found = cases.completed(found)
-    for note in cases.unmatched_names(found):
+    found = cases.hashed(cases.completed(found))
+    train, val, record, overlap, notes = _divide(config, found, manifest, began, parent)
+    for note in (*notes, *cases.unmatched_names(found)):
         group.info(note)
     if config.uses_patches:
         config, data = planned(config, found, (train, val), group)
@@ -149,6 +164,7 @@ def load(config: Config, group: ProcessGroup) -> tuple[Config, Data]:
         data = Data(found, loaded[0], loaded[1])
         if not data.train.has_foreground:
             raise UsageError(cases.NO_FOREGROUND)
-    warnings = profiles.warnings(config, named_profiles(data.train, data.val), data.task.modalities)
-    data = replace(data, warnings=tuple(warnings))
+    for note in profiles.notes(data.train.profiles + data.val.profiles, data.task.modalities):
+        group.info(note)
+    data = replace(data, record=record, overlap=overlap)
     return config, _as_begun(data, began, manifest["data"]) if began else data

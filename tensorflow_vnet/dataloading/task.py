@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import UsageError
+from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import volumes
 
 INDEX = "dataset.json"
@@ -21,6 +22,25 @@ class Case(NamedTuple):
     name: str
     image: Path  # a file, the first channel's file, or a DICOM series
     mask: Path  # a file, or a folder with one for each organ
+    channels: tuple[Path, ...] = ()  # the later channels' files, where a task lists them
+    digest: str = ""  # of all its files, once they have been hashed
+
+
+class Fold(NamedTuple):
+    train: frozenset[str]  # the cases' plain names
+    val: frozenset[str]
+
+
+class Rules(NamedTuple):
+    """The settings by which cases are read."""
+
+    mask_geometry: str = "own"
+    is_literal: bool = False
+    correct_ct: bool = True
+
+    @classmethod
+    def of(cls, config: Config) -> "Rules":
+        return cls(config.mask_geometry, config.case_rules == "literal", config.correct_ct)
 
 
 @dataclass(frozen=True)
@@ -31,9 +51,16 @@ class Task:
     cases: list[Case]
     tests: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    folds: Path | None = None  # nnU-Net's splits_final.json
-    mask_geometry: str = "own"
+    folds: list[Fold] = field(
+        default_factory=list
+    )  # of splits_final.json, or of the cases' entries
+    validation: list[Case] = field(default_factory=list)  # those of `cases` that it lists as such
+    rules: Rules = field(default_factory=Rules)
     are_modalities_assumed: bool = False
+
+
+def plain_name(name: str) -> str:
+    return volumes.stem(name.strip()).removesuffix(FIRST_CHANNEL)
 
 
 def checked_labels(pairs: Iterable[tuple[Any, Any]], origin: object) -> dict[int, str]:

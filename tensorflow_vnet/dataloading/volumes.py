@@ -6,7 +6,8 @@ import itertools
 import logging
 import math
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ _MARK = b"reprise V-Net mask"  # in the header of each mask that this app writes
 _RAS = orientations.axcodes2ornt("RAS")
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and a micron, by NIfTI's codes
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
+_MAKE_AGREE = "copy the right one over the other, as fslorient -copyqform2sform does"
 
 logging.getLogger("nibabel.global").setLevel(logging.CRITICAL)  # it reports each header it mends
 
@@ -43,6 +45,9 @@ class Volume:
     voxels: NDArray[np.float32]  # x, y, z, channel
     header: Any  # as in the file, or NIfTI's for the same grid
     turn: NDArray[Any]  # from the file's axes to those of `voxels`
+    placement: NDArray[np.float64]  # from the file's indices to its own unit of length
+    unit: float = 1.0  # in mm
+    mended: Mapping[str, int] = field(default_factory=dict)  # how much of what, for the user
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,8 +56,7 @@ class Volume:
     @property
     def affine(self) -> NDArray[np.float64]:
         """From indices into `voxels` to millimetres."""
-        scale = _MILLIMETRES.get(int(self.header["xyzt_units"]) & 7, 1.0)
-        return np.diag([scale, scale, scale, 1]) @ self.in_own_units(self.header.get_best_affine())
+        return np.diag([self.unit, self.unit, self.unit, 1]) @ self.in_own_units(self.placement)
 
     def in_own_units(self, stored_affine: NDArray[Any]) -> NDArray[np.float64]:
         """Make an affine of the file's axes one of the axes of `voxels`."""
@@ -144,19 +148,41 @@ def _read_nifti(path: Path) -> tuple[NDArray[np.float32], Any]:
     return voxels, header
 
 
-def read(path: Path) -> Volume:
+def _placement(header: Any) -> NDArray[np.float64]:
+    """Return the sform, unless it has lost the voxel size that the qform and pixdim have kept."""
+    affine, sizes = header.get_best_affine(), np.abs(header["pixdim"][1:4]).astype(np.float64)
+    steps, has_qform = np.linalg.norm(affine[:3, :3], axis=0), bool(header["qform_code"])
+    is_unset = np.allclose(sizes, 1) or not (np.isfinite(sizes).all() and sizes.all())
+    if not header["sform_code"] or (is_unset and not np.allclose(steps, 1)):
+        return np.asarray(affine)
+    if not np.allclose(steps, sizes, rtol=0.02) and not is_unset:
+        if np.allclose(steps, 1):
+            return np.asarray(header.get_qform() if has_qform else affine * [*sizes, 1])
+        own, other = (" x ".join(f"{side:.3g}" for side in sides) for sides in (steps, sizes))
+        raise ValueError(f"its sform has voxels of {own} and its pixdim of {other}; {_MAKE_AGREE}")
+    if has_qform and np.linalg.det(affine) * np.linalg.det(header.get_qform()) < 0:
+        raise ValueError(f"its sform and its qform are mirror images of each other; {_MAKE_AGREE}")
+    return np.asarray(affine)
+
+
+def read(path: Path, is_literal: bool = False) -> Volume:
     """Read a NIfTI, NRRD or MetaImage file, or a folder with one DICOM series."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
         is_itk = path.is_dir() or path.name.lower().endswith(itk_files.SUFFIXES)
-        voxels, header = itk_files.read(path, _check) if is_itk else _read_nifti(path)
+        voxels, header = itk_files.read(path, _check, is_literal) if is_itk else _read_nifti(path)
+        placement = header.get_best_affine() if is_literal else _placement(header)
+        unit = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
+        unit *= 1 if is_literal else itk_files.unit_of(path)[0]
     except Exception as error:  # nibabel, gzip and zlib share no base class
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".")
         raise BadFileError(path, f"cannot be read ({cause})") from error
-    turn = orientations.io_orientation(header.get_best_affine())
+    turn = orientations.io_orientation(placement)
     with_channels = voxels.reshape(*(*voxels.shape, 1, 1)[:3], -1)
-    return Volume(path, orientations.apply_orientation(with_channels, turn), header, turn)
+    return Volume(
+        path, orientations.apply_orientation(with_channels, turn), header, turn, placement, unit
+    )
 
 
 def offset(first: NDArray[Any], second: NDArray[Any], shape: tuple[int, ...]) -> float:
@@ -196,7 +222,8 @@ def encode_mask_as(name: str, mask: NDArray[Any], scan: Volume) -> bytes:
     if name.lower().endswith(NIFTI):
         return encode_mask(mask, scan, name.lower().endswith(".gz"))
     stored = turn_between(mask, scan.turn, _RAS)
-    return itk_files.encode(stored, scan.header, Path(name).suffix.lower(), _MARK.decode())
+    units = itk_files.unit_of(scan.path)[1] if scan.unit != 1 else b""
+    return itk_files.encode(stored, scan.header, Path(name).suffix.lower(), _MARK.decode(), units)
 
 
 def is_predicted_mask(path: Path) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from common import checkpoints, settings
+from common.data import seen
 from common.logging import quiet
 from common.run.weights import check_export
 from tensorflow_vnet.config import Config
@@ -16,7 +17,7 @@ from tensorflow_vnet.deploy.weight_loader import Weights
 ONNX, SAVED_MODEL = "model.onnx", "saved_model.pb"
 FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]
 TOLERANCE = 1e-3  # of the largest logit
-_CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values", "held_out")
+_CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values")
 _IF_THERE = ("plan", "trained_on")
 
 
@@ -47,6 +48,7 @@ def _write(config: Config, source: Weights, folder: Path) -> None:
     expected = network(tf.constant(probe)).numpy()
     for name, forward in loaded.items():
         check_export(name, forward(probe), expected, TOLERANCE)
+    seen.carry(source.folder, folder)
 
 
 def export(config: Config, source: Weights, folder: Path) -> None:
@@ -57,6 +59,8 @@ def export(config: Config, source: Weights, folder: Path) -> None:
     }
     details = {name: source.manifest[name] for name in _CARRIED}
     details |= {name: source.manifest[name] for name in _IF_THERE if name in source.manifest}
+    if not seen.of_weights(source.folder) and "held_out" in source.manifest:
+        details["held_out"] = source.manifest["held_out"]  # all that they know of their data
     details["preprocessing"] = source.manifest["preprocessing"] | chosen
     with quiet(), tf.device("CPU"):
         checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)

@@ -43,11 +43,12 @@ def from_onnx(file: Path) -> Forward:
 
 
 @watchdog.busy()
-def keep_largest_component(mask: NDArray[np.uint8]) -> None:
-    inside = mask > 0
+def keep_largest_component(mask: NDArray[np.uint8], label: int | None = None) -> None:
+    """Erase the smaller parts of a label, or of the whole foreground."""
+    inside = mask > 0 if label is None else mask == label
     parts, count = ndimage.label(inside, np.ones((3, 3, 3)))
     if count > 1:
-        mask[parts != np.bincount(parts[inside]).argmax()] = 0
+        mask[inside & (parts != np.bincount(parts[inside]).argmax())] = 0
 
 
 @dataclass(frozen=True)
@@ -119,4 +120,6 @@ class Predictor:
         mask = np.stack([plane.argmax(-1).astype(np.uint8) for plane in planes])
         if config.largest_component:
             keep_largest_component(mask)
+        for label in config.whole_labels or ():
+            keep_largest_component(mask, label)
         return turn_between(mask, turned.turn, scan.turn)

@@ -59,7 +59,6 @@ def describe(prefix: Path) -> dict[str, Any]:
         "weights_sha256": digest.hexdigest(),
         "classes": ["background", *(f"label {value}" for value in range(1, labels))],
         "label_values": list(range(labels)),
-        "held_out": {"sha256": None, "cases": [], "trained": {}},
     }
 
 

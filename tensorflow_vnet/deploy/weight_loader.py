@@ -1,6 +1,6 @@
 """The trained network that --checkpoint names: a checkpoint, an export, or the original's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -57,12 +57,12 @@ class Weights(Checkpoint):
         )
         return ours == theirs
 
-    def misfits(self, config: Config, scans: Mapping[str, Profile]) -> list[str]:
-        """Return warnings about scans that are unlike those that this network trained on."""
+    def check_fit(self, config: Config, path: Path, profile: Profile) -> list[str]:
+        """Refuse, or warn of, a scan that is unlike those that this network trained on."""
         trained = dict(self.manifest.get("trained_on", {}))
         if list(config.ct_window) != self.manifest["preprocessing"].get("ct_window"):
             trained.pop("intensities", None)  # the user has allowed for them
-        return profiles.warnings(config, scans, self.modalities, trained)
+        return profiles.check_fit(config, path, profile, self.modalities, trained)
 
     def with_network(self, config: Config) -> Config:
         """Return `config` with the settings of this network, whatever it had."""

@@ -13,7 +13,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from common import errors
-from common.distributed import accelerators
+from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
 from common.logging import Log, quiet
 from tensorflow_vnet.config import Config
@@ -131,6 +131,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
     """Select the device and join the process group."""
     with quiet():
         group = (_horovod if config.engine == "horovod" else _strategy)(config)
+        loopback.confine_own()
         group.barrier()
     if group.device == "cpu":
         group = replace(group, warnings=accelerators.warn_if_unused(config.device, build()))

@@ -1,20 +1,19 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from common.data import digests
 from common.data.order import steps_per_epoch
 from common.errors import RunError
 from common.files import write_text
 from common.run.training_state import TrainingState, every
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, profiles, splits
+from tensorflow_vnet.dataloading import profiles, splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
@@ -25,7 +24,6 @@ from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling.networks import build_network
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
-_MARKS = 20  # training cases whose digests tell this task from another with the same names
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,11 @@ def resume(
     return state
 
 
-def save_checkpoint(state: State) -> None:
-    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+def save_checkpoint(state: State, predicting: Config) -> None:
+    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept.
+
+    `predicting` is the config that masks are made with.
+    """
     config, data, progress = state.step.config, state.data, state.progress
     assert config.out
     if not all(np.isfinite(variable.numpy()).all() for variable in state.step.network.variables):
@@ -95,10 +96,8 @@ def save_checkpoint(state: State) -> None:
         except tf.errors.OpError as error:
             raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
 
-    held_out: dict[str, Any] = {"sha256": cases.fingerprint(sorted(data.task.cases))}
-    held_out["cases"] = [case.name for case in data.val.cases]
-    held_out["trained"] = dict(itertools.islice(data.index()["train"].items(), _MARKS))
-    manifest = weight_loader.describe(config, data.task, state.step.network)
+    held_out = {"cases": [digests.of_text(case.name) for case in data.val.cases]}
+    manifest = weight_loader.describe(predicting, data.task, state.step.network)
     manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
     manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
     manifest |= {"plan": planning.stored(config)} if config.uses_patches else {}

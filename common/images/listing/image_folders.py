@@ -1,36 +1,60 @@
 """Listing a data set of images, whose classes come from folders, tables or shards."""
 
+import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from common import watchdog
 from common.data.names import NameIndex
 from common.errors import UsageError
-from common.files import describe_others, walk
+from common.files import describe_others, entries, is_clutter, is_hidden, walk
 from common.images.decoding import EXTENSIONS, HEIF_EXTENSIONS
-from common.images.listing import layout, shards, tables
+from common.images.listing import given_splits, layout, shards, tables
 from common.images.listing.labels import in_order
 from common.images.splits import ImageData, Split
 
-DIVISION = ("val_fraction", "seed", "folder_rules")  # the settings that divide one folder
-_DEFAULT_VAL_FRACTION = 0.2
+_MASK = re.compile(r"(.+?)[ _.-](masks?|seg|segmentation|gt|labels?)([ _-]?\d+)?", re.IGNORECASE)
 
 
 def walk_images(folder: Path, others: Counter[str]) -> Iterator[str]:
     return walk(folder, tuple(EXTENSIONS), others, loops=[])
 
 
+def _folders_of(files: Sequence[str]) -> set[str]:
+    return {file.partition("/")[0] for file in files if "/" in file}
+
+
+def _masks_among(files: Sequence[str]) -> set[str]:
+    """Return the files such as NAME_mask.png that lie beside a picture NAME."""
+    stems = {file: posixpath.splitext(file)[0] for file in files}
+    pictures = set(stems.values())
+    return {f for f, stem in stems.items() if (m := _MASK.fullmatch(stem)) and m[1] in pictures}
+
+
+def _has_images(folder: Path) -> bool:
+    return any(walk_images(folder, Counter()))
+
+
+def _holds_other_things(folder: Path) -> bool:
+    """Whether a folder without images is more than a class that has none yet."""
+    return any(
+        e.is_dir() or e.name.endswith((".yaml", ".json", ".jsonl", ".py")) for e in entries(folder)
+    )
+
+
 class _Lister:
     """Lists the folders of one data set, and collects what a user should be told of them."""
 
-    def __init__(self, root: Path, has_tables: bool, is_basic: bool) -> None:
-        self.root, self.is_basic = root, is_basic
+    def __init__(
+        self, root: Path, has_tables: bool, is_basic: bool, options: tables.Options
+    ) -> None:
+        self.root, self.is_basic, self.options = root, is_basic, options
         self.folders = layout.split_folders(root, has_tables, is_basic)
+        self._skips = is_hidden if options.is_literal else is_clutter
         self.notes: list[str] = []
         self.others: Counter[str] = Counter()
         self._files: dict[Path, list[str]] = {}
@@ -39,17 +63,31 @@ class _Lister:
         if folder not in self._files:
             loops: list[Path] = []
             suffixes = tuple(EXTENSIONS - HEIF_EXTENSIONS if self.is_basic else EXTENSIONS)
-            found = walk(folder, suffixes, self.others, None if self.is_basic else loops)
+            found = walk(
+                folder, suffixes, self.others, None if self.is_basic else loops, self._skips
+            )
             apart = tuple(f"{name}/" for name in self._elsewhere(folder) if folder == self.root)
-            self._files[folder] = [file for file in found if not file.startswith(apart)]
+            files = [file for file in found if not file.startswith(apart)]
+            masks = set() if self.options.is_literal else _masks_among(files)
+            self._files[folder] = [file for file in files if file not in masks]
+            if masks:
+                self.notes.append(
+                    f"Passed over {len(masks)} masks of other images, such as {min(masks)}"
+                )
             self.notes += [f"Passed over {link}, a link to a folder above it" for link in loops[:3]]
         return self._files[folder]
 
     def classes(self, folder: Path, earlier: Sequence[str]) -> list[str]:
         """Return the names of the class folders. Numbers keep the order of `earlier` weights."""
-        names = layout.subfolders(folder)
+        names = layout.subfolders(folder, self._skips)
         if folder == self.root:
             names = [name for name in names if name not in self._elsewhere(folder)]
+        if not self.options.is_literal:  # a folder of other things, such as runs/, is no class
+            filled = _folders_of(self.files(folder))
+            names = [
+                name for name in names if name in filled or not _holds_other_things(folder / name)
+            ]
+        if folder == self.root:
             self.notes += [
                 f"{name}/ is taken for a class" for name in names if layout.is_split(name)
             ]
@@ -76,7 +114,7 @@ class _Lister:
         if loose := len(found) - len(files):
             self.notes.append(f"Left out {loose} images in {folder}: in no class folder")
         index = NameIndex(classes)
-        label_of = {name: index.find(name) for name in layout.subfolders(folder)}
+        label_of = {name: index.find(name) for name in layout.subfolders(folder, self._skips)}
         labels = [label_of[file.partition("/")[0]] for file in files]
         if None in labels:
             name = files[labels.index(None)].partition("/")[0]
@@ -98,7 +136,8 @@ class _Lister:
         return {other.name for other in self.folders.values() if other != folder}
 
     def table(self, folder: Path, path: Path, classes: Sequence[str]) -> tables.Table:
-        table = tables.read_table(path, self.files(folder), classes, self._elsewhere(folder))
+        files, elsewhere = self.files(folder), self._elsewhere(folder)
+        table = tables.read_table(path, files, classes, elsewhere, self.options)
         if not table.rows:
             raise UsageError(f"no row of {path} names an image in {folder}. Check both paths.")
         return table
@@ -112,7 +151,8 @@ class _Lister:
             self.notes.append(
                 f"{table.path} names {len(labels)} of {len(files)} images in {folder}"
             )
-        return Split(folder, [files[i] for i in labels], np.array(list(labels.values()), np.int64))
+        values, columns = np.array(list(labels.values()), np.int64), table.columns_for(list(labels))
+        return Split(folder, [files[i] for i in labels], values, columns=columns)
 
     def by_whole_table(self, folder: Path, path: Path, classes: list[str]) -> Split:
         """List a split to evaluate on, where every image must have a class."""
@@ -120,10 +160,29 @@ class _Lister:
             raise UsageError(
                 f"--val-labels needs a class list: add {self.root}/train, or --classes."
             )
-        files = self.files(folder)
-        labels, unused = tables.read_labels(path, files, classes, self._elsewhere(folder))
-        self._note_unused(path, unused, folder)
-        return Split(folder, files, np.array(labels, dtype=np.int64))
+        files, elsewhere = self.files(folder), self._elsewhere(folder)
+        table = tables.read_table(path, files, classes, elsewhere, self.options)
+        if missing := sorted(set(range(len(files))) - {file for _, file, _ in table.rows}):
+            raise UsageError(
+                f"{path} has no class for {len(missing)} images, such as {files[missing[0]]}. "
+                "Add a line 'name class' for each, or a row to its table."
+            )
+        return self.by_table(folder, table, classes)
+
+    def own_table(self, split: str) -> Path | None:
+        """Return the table that a tool has put beside images that lie in no class folders."""
+        folder = self.folders.get(split, self.root)
+        if self.options.is_literal or (self.folders and split not in self.folders):
+            return None
+        if sum(map(_has_images, (folder / name for name in layout.subfolders(folder)[:9]))) > 1:
+            return None
+        found = walk(self.root, (".parquet",), Counter(), [])
+        named = [name for name in found if (layout.split_named(name) or "train") == split]
+        usual = [folder / f"metadata{suffix}" for suffix in (".jsonl", ".csv", ".parquet")]
+        own = list(filter(Path.is_file, usual)) if self.folders or split == "train" else []
+        own = own or ([self.root / name for name in named] if len(named) == 1 else [])
+        self.notes += [f"The labels are those of {path}" for path in own[:1]]
+        return next(iter(own), None)
 
     def _note_unused(self, path: Path, unused: int, folder: Path) -> None:
         if unused > 1:  # one is a header
@@ -135,31 +194,14 @@ def _scored_folder(
 ) -> Path | None:
     """Return the folder to evaluate on: test/ if it is asked for, or if it can stand for val/."""
     val, test = lister.folders.get("val"), lister.folders.get("test")
-    if split == "test" and not test:
-        raise UsageError(f"--split test needs a folder test/ in {lister.root}.")
     if split == "test" or not test:
-        return test or val
+        return test if split == "test" else val
     is_labelled = lister.has_class_folders(test, classes)
     if not (val or holds_out) and (is_labelled or has_table):
         return test
     use = "eval --split test scores it" if is_labelled else "predict takes it"
     lister.notes.append(f"{test.name}/ is not used here; {use}")
     return val
-
-
-def _hold_out(data: ImageData, fraction: float | None, seed: int, folder_rules: str) -> ImageData:
-    """Move a share of each class from the training split to the validation split."""
-    everything, fraction = data.train, fraction or _DEFAULT_VAL_FRACTION
-    held = np.zeros(len(everything), dtype=bool)
-    for label in np.unique(everything.labels):
-        members = np.flatnonzero(everything.labels == label)
-        count = min(max(round(len(members) * fraction), 1), len(members) - 1)
-        held[np.random.default_rng([seed, label]).permutation(members)[:count]] = True
-    train, val = everything.subset(~held), everything.subset(held)
-    held_out = {"val_fraction": fraction, "seed": seed, "folder_rules": folder_rules}
-    held_out["sha256"] = val.fingerprint(data.classes)
-    note = f"No val/ folder: holding out {len(val)} images, the same share of each class"
-    return ImageData(data.classes, train, val, [*data.notes, note], held_out)
 
 
 @watchdog.busy()
@@ -169,37 +211,42 @@ def list_images(
     classes: list[str] | None = None,
     val_labels: Path | None = None,
     val_fraction: float | None = None,
-    seed: int = 0,
     training: bool = True,
-    scoring: bool = True,
     train_labels: Path | None = None,
     split: str = "val",
     earlier: Sequence[str] = (),
     folder_rules: str = "full",
+    label_column: str | None = None,
+    first_index: int | None = None,
 ) -> ImageData:
     """List the images to train on, and those of `split` to evaluate on.
 
-    Without `training` or `scoring`, that part may be absent. Data with no folder to evaluate on
-    is divided by `val_fraction`; if none is given, a fifth is held out for training, and all of it
-    is scored otherwise. `earlier` has the classes of the weights that a training continues from.
+    Data that gives no such split comes as one training split. Without `training`, that split may
+    be absent. `earlier` has the classes of the weights that a training continues from.
     """
     if not root.is_dir():
         raise UsageError(f"--data {root} is not a folder. Give one with a folder for each class.")
-    files, needs_train = (train_labels, val_labels), training or split == "train"
-    if packed := shards.find(root):
+    files, needs_train = [train_labels, val_labels], training or split == "train"
+    options = tables.Options(label_column, first_index, folder_rules != "full")
+    holds_out = val_fraction is not None
+    if packed := shards.find(root, options.is_literal):
         if any(files):
             raise UsageError(f"the shards in {root} hold their labels. Leave the label table out.")
-        data = shards.read(root, packed, classes, needs_train, split, val_fraction is not None)
+        data = shards.read(root, packed, classes, needs_train, split, holds_out, options)
     else:
-        lister = _Lister(root, any(files), folder_rules == "basic")
-        data = _list_folders(lister, classes, earlier, *files, val_fraction, training, split)
-    if not len(data.val) and ((training and scoring) or val_fraction is not None):
-        data = _hold_out(data, val_fraction, seed, folder_rules)
-    elif not len(data.val) and scoring and split != "train":
-        data = replace(data, train=data.val, val=data.train)
-    data = replace(data, val=data.train) if split == "train" else data
-    if scoring and not len(data.val):
-        raise UsageError(f"{root} has no validation images. Add val/, or more images to a class.")
+        lister = _Lister(root, any(files), folder_rules == "basic", options)
+        if not any(files):
+            scored = (
+                "test" if split == "test" or not ("val" in lister.folders or holds_out) else "val"
+            )
+            own = lister.own_table(scored) or (lister.own_table("val") if split != "test" else None)
+            files = [lister.own_table("train"), own]
+        data = _list_folders(
+            lister, classes, earlier, files[0], files[1], val_fraction, training, split
+        )
+    data = given_splits.followed(data, split, holds_out)
+    if split == "test" and not len(data.val):
+        raise UsageError(f"--split test needs a folder test/, test shards or test rows in {root}.")
     if training:
         _check_trainable(data.train, data.classes, data.notes)
     return data
@@ -219,7 +266,8 @@ def _list_folders(
     root, folders = lister.root, lister.folders
     source, table = folders.get("train", root), None
     _check_layout(lister, training, bool(train_labels), val_labels, val_fraction)
-    if train_labels and (training or not classes or split == "train" or "val" not in folders):
+    has_scored = ("test" if split == "test" else "val") in folders
+    if train_labels and (training or not classes or split == "train" or not has_scored):
         table = lister.table(source, train_labels, classes or ())
     if not classes:
         only = folders.get("val", folders.get("test", root)) if not training else root
@@ -272,17 +320,10 @@ def _roles(train: Path | None, scored: Path | None) -> list[str]:
     return [f"{trained}{scored.name}/ is the split that is scored"]
 
 
-def was_divided(root: Path, classes: list[str], held_out: dict[str, Any], **options: Any) -> bool:
-    """Whether `root` holds the very images that were divided as `held_out` says."""
-    options |= {name: held_out[name] for name in DIVISION}
-    try:
-        return list_images(root, classes=classes, training=False, **options).held_out == held_out
-    except UsageError:
-        return False
-
-
 def _check_trainable(train: Split, classes: list[str], notes: list[str]) -> None:
     counts = np.bincount(train.labels, minlength=len(classes))
+    if not len(train):
+        raise UsageError(f"{train.root} has no training images. Mark some rows as train.")
     if np.count_nonzero(counts) < 2:
         raise UsageError(
             f"{train.root} has images of one class only ({classes[int(counts.argmax())]}). "

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from common.data.names import folded
 from common.errors import UsageError
@@ -12,10 +13,11 @@ from common.files import read_text
 
 CLASS_TITLE = re.compile(
     r"((class|label|categor(y|ie)|target|breed|species|synset|wnid)(e?s)?[ _-]?(ids?|names?|index)?"
-    r"|predictionstring|diagnosis)",
+    r"|predictionstring|diagnosis|choices?)",
     re.IGNORECASE,
 )
 _SYNSET = re.compile(r"(n\d{8})[\s,]")  # ImageNet's files follow the id with words or boxes
+_BETWEEN_LABELS = re.compile(r"\s*[|;,+&/]\s*|\s+")
 _NUMBERED = re.compile(r"(\d{1,9})\s*[,;:\t]\s*(\S.*)")
 
 
@@ -32,6 +34,41 @@ def distinct_classes(names: Iterable[str]) -> list[str]:
         is_letter = len(name) == 1  # A and a are two classes of handwriting
         spellings.setdefault(name if is_letter else folded(name), name)
     return in_order(key if key.isdecimal() else name for key, name in spellings.items())
+
+
+def several_labels(place: object, example: str) -> UsageError:
+    return UsageError(
+        f"{place} gives a picture several labels, as in {example!r}, and a classifier takes one. "
+        "Keep one for each picture or, if that is one class's name, list the classes in --classes."
+    )
+
+
+def require_single(place: object, cells: Iterable[str]) -> None:
+    """Refuse cells that are lists of labels. A name of several words is not one."""
+    parts = {cell: _BETWEEN_LABELS.split(cell.strip()) for cell in set(cells)}
+    alone = {folded(cell) for cell, own in parts.items() if len(own) == 1}
+    joined = {cell: set(map(folded, own)) for cell, own in sorted(parts.items()) if len(own) > 1}
+    words, lengths = set().union(*joined.values()), set(map(len, joined.values()))
+    is_recombined = len(lengths) > 1 and 1.5 * len(words) < len(joined)
+    for cell, own in joined.items():
+        if "|" in cell or own <= alone or is_recombined:
+            raise several_labels(place, cell)
+
+
+def as_cell(value: Any) -> str:
+    """Write a value of JSON or Parquet as a table's cell would have it."""
+    if isinstance(value, dict):
+        value = value.get("choices", value.get("path"))  # Label Studio's, and Hugging Face's
+    if isinstance(value, list):
+        return "|".join(map(as_cell, value))
+    return "" if value is None else str(value).strip()
+
+
+def first_index(names: Collection[str], classes: int, stated: int | None = None) -> int:
+    """Return the index that stands for the first class: as the class list has it, or as fits."""
+    numbers = {int(key) for name in names if (key := folded(name)).isdecimal()}
+    fits = [first for first in (0, 1) if numbers <= set(range(first, first + classes))]
+    return stated if stated in fits else next(iter(fits), 0)
 
 
 def class_name(text: str) -> str:
@@ -58,28 +95,33 @@ def _without_header(lines: list[str]) -> list[str]:
     return lines
 
 
-def _without_numbers(path: Path, lines: list[str]) -> list[str]:
-    """Order lines such as `0,cat` by their numbers, and drop those."""
+def _without_numbers(path: Path, lines: list[str]) -> tuple[list[str], int | None]:
+    """Order lines such as `0,cat` by their numbers. Return the names, and the first number."""
     found = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
     if not lines or len(found) < len(lines):
-        return lines
+        return lines, None
     pairs = sorted((int(match[1]), match[2]) for match in found)
     if [number - min(pairs[0][0], 1) for number, _ in pairs] != list(range(len(pairs))):
         raise UsageError(f"{path} must number its classes from 0 or 1, each once and with no gap.")
-    return [name for _, name in pairs]
+    return [name for _, name in pairs], pairs[0][0]
 
 
 def read_classes(path: Path, known: Collection[str] = ()) -> list[str]:
-    """Read one class a line, in the order of the network's outputs.
+    return read_numbered(path, known)[0]
+
+
+def read_numbered(path: Path, known: Collection[str]) -> tuple[list[str], int | None]:
+    """Read one class a line, in the order of the outputs, and the first one's number if it has one.
 
     A line that is one of the `known` names is never taken for a header or a comment.
     """
     lines = [line.strip() for line in read_text(path).split("\n")]
     lines = [line if line in known else re.sub(r"(^#|\s+#\s).*", "", line) for line in lines]
     lines = [line for line in lines if class_name(line)]
+    first = None
     if lines and lines[0] not in known:
         try:
-            lines = _without_numbers(path, _without_header(lines))
+            lines, first = _without_numbers(path, _without_header(lines))
         except csv.Error as error:
             raise UsageError(f"{path} is not a list of classes: {error}.") from error
     classes = [class_name(line) for line in lines]
@@ -88,4 +130,4 @@ def read_classes(path: Path, known: Collection[str] = ()) -> list[str]:
     name, count = Counter(classes).most_common(1)[0]
     if count > 1:
         raise UsageError(f"{path} lists the class {name!r} {count} times. Give each its own name.")
-    return classes
+    return classes, first

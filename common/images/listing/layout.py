@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from common.errors import UsageError
-from common.files import entries, leads_up
+from common.files import entries, is_clutter, leads_up
 
 VAL_NAMES = ("val", "valid", "validation")
 _BASIC_NAMES = {"train": ("train",), "val": VAL_NAMES}
@@ -16,9 +17,9 @@ _NAMES = {
 }
 
 
-def subfolders(folder: Path) -> list[str]:
+def subfolders(folder: Path, skips: Callable[[str], bool] = is_clutter) -> list[str]:
     """Return the names of the folders in `folder`, without links that lead upwards."""
-    found, here = (e for e in entries(folder) if e.is_dir()), [os.path.realpath(folder)]
+    found, here = (e for e in entries(folder, skips) if e.is_dir()), [os.path.realpath(folder)]
     return [e.name for e in found if not (e.is_symlink() and leads_up(Path(e), here))]
 
 

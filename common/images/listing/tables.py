@@ -2,48 +2,34 @@
 
 import csv
 import io
-import posixpath
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from common.data.names import NameIndex
+from common.data import groups
+from common.data.names import FileIndex, NameIndex, folded
 from common.errors import UsageError
 from common.files import read_text
-from common.images.listing.labels import CLASS_TITLE, class_name, distinct_classes
+from common.images.listing import given_splits, labels, records
+from common.images.listing.labels import CLASS_TITLE, class_name
 
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 _FILE_TITLE = re.compile(r"(image|img|file|photo)s?[ _-]?(id|name|path)?|path|name|id", re.I)
 _ROW_TITLE = re.compile(r"|id|index|unnamed: 0|#", re.I)
+_OF_TOOLS = ("annotation_id", "annotator", "created_at", "updated_at", "lead_time")
 _SAMPLED_ROWS = 1000  # of a long table, to choose its delimiter and its column of files
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
-class _Files:
-    """Finds the file that a cell names: with or without its folders and its extension."""
-
-    def __init__(self, files: Sequence[str], elsewhere: Collection[str]) -> None:
-        self._elsewhere, self._paths = elsewhere, NameIndex(files)
-        short: dict[str, int | None] = {}
-        for index, file in enumerate(files):
-            stem = posixpath.splitext(file)[0]
-            for name in {stem, posixpath.basename(file), posixpath.basename(stem)}:
-                short[name] = None if name in short else index
-        self._short, self._owners = NameIndex(list(short)), list(short.values())
-
-    def find(self, cell: str) -> int | None:
-        parts = cell.strip().strip('"').replace("\\", "/").split("/")
-        if any(part in self._elsewhere for part in parts[-3:-1]):
-            return None
-        for start in range(len(parts)):
-            name = "/".join(parts[start:])
-            if (index := self._paths.find(name)) is not None:
-                return index
-            if (place := self._short.find(name)) is not None:
-                return self._owners[place]
-        return None
+@dataclass(frozen=True)
+class Options:
+    label_column: str | None = None
+    first_index: int | None = None  # the number of the first class in the class list
+    is_literal: bool = False  # for stored runs: every row is used, and every cell is one class
 
 
 @dataclass(frozen=True)
@@ -51,31 +37,44 @@ class Table:
     path: Path
     rows: list[tuple[int, int, str]]  # a line's number, its file's index and its class
     unused: int  # lines that name none of the files, a header among them
+    columns: Mapping[str, list[str]] = field(default_factory=dict)  # the others, by title
+    options: Options = Options()
 
     def classes(self) -> list[str]:
-        return distinct_classes(name for _, _, name in self.rows if name)
+        names = [name for _, _, name in self.rows if name]
+        if not self.options.is_literal:
+            labels.require_single(self.path, names)
+        return labels.distinct_classes(names)
 
     def labels(self, files: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
         """Return each named file's class, both as indices."""
-        by_class, labels = NameIndex(classes), dict[int, int]()
+        by_class, found = NameIndex(classes), dict[int, int]()
         # Where classes are named by numbers, an unknown number is a mistake and not an index.
-        is_named = not any(name.isdecimal() for name in classes)
-        by_number = NameIndex([str(index) for index in range(len(classes) * is_named)])
+        count = 0 if any(name.isdecimal() for name in classes) else len(classes)
+        stated = None if self.options.is_literal else self.options.first_index
+        first = labels.first_index({name for *_, name in self.rows}, count, stated)
+        by_number = NameIndex([str(first + index) for index in range(count)])
         for number, file, name in self.rows:
             if not name:
                 raise UsageError(f"{self.path}, line {number}: {files[file]} has no class. Add it.")
             label = by_class.find(name)
             if label is None and (label := by_number.find(name)) is None:
+                labels.require_single(self.path, [name, *(n for n in classes if " " not in n)])
                 example = f", such as {classes[0]!r}," if classes else ""
                 raise UsageError(
                     f"{self.path}, line {number}: {name!r} is not a class. "
-                    f"Use a class's name{example} or its index from 0."
+                    f"Use a class's name{example} or its index from {first}."
                 )
-            if labels.setdefault(file, label) != label:
+            if found.setdefault(file, label) != label:
                 raise UsageError(
-                    f"{self.path}, line {number}: {files[file]} has two classes. Keep one."
+                    f"{self.path}, line {number}: {files[file]} has two classes, and a classifier "
+                    "takes one label for each picture, not several. Keep one."
                 )
-        return labels
+        return found
+
+    def columns_for(self, items: Sequence[int]) -> dict[str, list[str]]:
+        rows = {file: row for row, (_, file, _) in enumerate(self.rows)}
+        return {title: [own[rows[item]] for item in items] for title, own in self.columns.items()}
 
 
 def _delimited(path: Path, text: str, delimiter: str) -> list[Row]:
@@ -87,7 +86,7 @@ def _delimited(path: Path, text: str, delimiter: str) -> list[Row]:
     return [row for row in rows if any(row[1])]
 
 
-def _spaced(text: str, files: _Files) -> list[Row]:
+def _spaced(text: str, files: FileIndex) -> list[Row]:
     """Split `name class` lines. Both may hold spaces, so take the longest start that is a file."""
     rows = []
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
@@ -98,7 +97,7 @@ def _spaced(text: str, files: _Files) -> list[Row]:
     return rows
 
 
-def _header(rows: list[Row], files: _Files) -> list[str]:
+def _header(rows: list[Row], files: FileIndex) -> list[str]:
     """Return the titles: the last of the first rows that has a known one and names no file."""
     for _, cells in reversed(rows[:10]):
         is_titled = any(CLASS_TITLE.fullmatch(c) or _FILE_TITLE.fullmatch(c) for c in cells)
@@ -107,7 +106,7 @@ def _header(rows: list[Row], files: _Files) -> list[str]:
     return []
 
 
-def _file_column(rows: list[Row], files: _Files) -> tuple[tuple[int, int, bool], int]:
+def _file_column(rows: list[Row], files: FileIndex) -> tuple[tuple[int, int, bool], int]:
     """Return the column that names most files, after its merit: row numbers can match too."""
     header = _header(rows, files)
     sample = [cells for _, cells in rows[:: 1 + len(rows) // _SAMPLED_ROWS] if len(cells) > 1]
@@ -124,24 +123,28 @@ def _file_column(rows: list[Row], files: _Files) -> tuple[tuple[int, int, bool],
 
 
 def _class_names(
-    path: Path, header: list[str], rows: list[list[str]], file_column: int, classes: Sequence[str]
+    path: Path,
+    header: list[str],
+    cells: Mapping[int, list[str]],
+    classes: Sequence[str],
+    title: str | None,
 ) -> list[str]:
     """Return each row's class, from a column chosen by its title or else by its content."""
-    width, known = max(*map(len, rows), len(header)), NameIndex(classes)
-    titles = header + [""] * (width - len(header))
-    columns = {
-        index: [class_name(cells[index]) if cells[index:] else "" for cells in rows]
-        for index in range(width)
-        if index != file_column
-    }
+    known, titles = NameIndex(classes), header + [""] * (max(cells) + 1 - len(header))
+    columns = {index: list(map(_class_in, own)) for index, own in cells.items()}
     found = [index for index in columns if CLASS_TITLE.fullmatch(titles[index])]
+    if title and not (found := [i for i in columns if folded(titles[i]) == folded(title)]):
+        raise UsageError(f"{path} has no column {title}, only {', '.join(header)}.")
     if not found:
+        columns = {i: own for i, own in columns.items() if not _is_about_rows(titles[i], own)}
         filled = [index for index, cells in columns.items() if any(cells)] or list(columns)
         found = [i for i in filled if not (header and _ROW_TITLE.fullmatch(titles[i]))]
-        found = found or [i for i in filled if len(set(columns[i])) < len(rows)]  # no row numbers
+        found = found or [
+            i for i in filled if len(set(columns[i])) < len(columns[i])
+        ]  # no row numbers
         if not found:
             raise UsageError(f"{path} has no column of classes. Add one, and head it 'label'.")
-        if header and (names := _one_hot({titles[index]: columns[index] for index in found})):
+        if header and (names := _one_hot(path, {titles[index]: columns[index] for index in found})):
             return names
     found = [i for i in found if None not in map(known.find, set(columns[i]))] or found
     words = [index for index in found if not all(cell.isdecimal() for cell in columns[index])]
@@ -153,51 +156,84 @@ def _class_names(
         shown = [repr(titles[index] or index + 1) for index in found[:5]]
         raise UsageError(
             f"{path}: the class could be in the columns {', '.join(shown)}. "
-            "Keep one column that holds each image's class, and head it 'label'."
+            "Name the one that holds each image's class with --label-column."
         )
     return first
 
 
-def _one_hot(columns: Mapping[str, list[str]]) -> list[str] | None:
-    """Return the title of each row's 1, if every row has a single one among zeros."""
-    names = []
-    for cells in zip(*columns.values(), strict=True):
-        marks = [cell.removesuffix(".0") for cell in cells]
-        if len(marks) < 2 or marks.count("1") != 1 or marks.count("0") != len(marks) - 1:
-            return None
-        names.append(list(columns)[marks.index("1")])
+def _class_in(cell: str) -> str:
+    """Tools write a list of labels, even of one, as JSON or as Python does."""
+    if cell[:1] + cell[-1:] in ("[]", "{}"):
+        with suppress(ValueError, RecursionError):
+            return labels.as_cell(json.loads(cell.replace("'", '"')))
+    return class_name(cell)
+
+
+def _is_about_rows(title: str, cells: list[str]) -> bool:
+    return given_splits.is_column(title, cells) or groups.is_title(title) or title in _OF_TOOLS
+
+
+def _one_hot(path: Path, columns: Mapping[str, list[str]]) -> list[str] | None:
+    """Return the title of each row's 1, if the columns hold nothing but ones and zeros."""
+    rows = [
+        [cell.removesuffix(".0") for cell in row] for row in zip(*columns.values(), strict=True)
+    ]
+    if len(columns) < 2 or any({*row} - {"0", "1"} for row in rows):
+        return None
+    names = [
+        "|".join(t for t, mark in zip(columns, row, strict=True) if mark == "1") for row in rows
+    ]
+    if several := [name for name, row in zip(names, rows, strict=True) if row.count("1") > 1]:
+        raise labels.several_labels(path, several[0])
     return names
 
 
+def _rows(path: Path, files: FileIndex) -> tuple[list[Row], int]:
+    """Return the rows in the form that names most files, and the column of those."""
+    if path.suffix.lower() in records.SUFFIXES:
+        rows = list(enumerate(records.read(path)))
+        return rows, _file_column(rows, files)[1]
+    text = read_text(path)
+    forms = [_delimited(path, text, delimiter) for delimiter in ",;\t|" if delimiter in text]
+    layouts = [(*_file_column(rows, files), rows) for rows in forms]
+    if not any(merit[1] > _SAMPLED_ROWS / 4 for merit, *_ in layouts):  # slow on a long table
+        rows = _spaced(text, files)
+        layouts.append((*_file_column(rows, files), rows))
+    _, column, rows = max(layouts, key=lambda layout: layout[0][:2])
+    return rows, column
+
+
 def read_table(
-    path: Path, files: Sequence[str], classes: Sequence[str] = (), elsewhere: Collection[str] = ()
+    path: Path,
+    files: Sequence[str],
+    classes: Sequence[str] = (),
+    elsewhere: Collection[str] = (),
+    options: Options = Options(),
 ) -> Table:
     """Read the rows about `files`. A path through a folder named in `elsewhere` is not theirs."""
-    text, index = read_text(path), _Files(files, elsewhere)
-    forms = [_delimited(path, text, delimiter) for delimiter in ",;\t|" if delimiter in text]
-    layouts = [(*_file_column(rows, index), rows) for rows in forms]
-    if not any(merit[1] > _SAMPLED_ROWS / 4 for merit, *_ in layouts):  # slow on a long table
-        rows = _spaced(text, index)
-        layouts.append((*_file_column(rows, index), rows))
-    _, column, rows = max(layouts, key=lambda layout: layout[0][:2])
+    index = FileIndex(files, elsewhere)
+    rows, column = _rows(path, index)
     found = [(n, index.find(c[column]), c) for n, c in rows if c[column:] and len(c) > 1]
     own = [(number, file, cells) for number, file, cells in found if file is not None]
     if not own:
         return Table(path, [], len(rows))
-    names = _class_names(path, _header(rows, index), [c for *_, c in own], column, classes)
+    header = _header(rows, index)
+    places = set(range(max(len(header), *(len(cells) for *_, cells in own)))) - {column}
+    cells = {i: [c[i] if c[i:] else "" for *_, c in own] for i in sorted(places)}
+    names = _class_names(path, header, cells, classes, options.label_column)
+    titled = {(header[i] if header[i:] else "") or f"{i + 1}": c for i, c in cells.items()}
+    others = {title: c for title, c in titled.items() if list(map(_class_in, c[:50])) != names[:50]}
+    others = {} if options.is_literal else others
     named = [(number, file, name) for (number, file, _), name in zip(own, names, strict=True)]
-    return Table(path, named, len(rows) - len(own))
+    table = Table(path, named, len(rows) - len(own), others, options)
+    return table if all(names) else _without_open_rows(table)
 
 
-def read_labels(
-    path: Path, files: Sequence[str], classes: Sequence[str], elsewhere: Collection[str] = ()
-) -> tuple[list[int], int]:
-    """Return the class index of each file, and the number of lines that name none of them."""
-    table = read_table(path, files, classes, elsewhere)
-    labels = table.labels(files, classes)
-    if missing := [file for index, file in enumerate(files) if index not in labels]:
-        raise UsageError(
-            f"{path} has no class for {len(missing)} images, such as {missing[0]}. "
-            "Add a line 'name class' for each, or a row to its table."
-        )
-    return [labels[index] for index in range(len(files))], table.unused
+def _without_open_rows(table: Table) -> Table:
+    """Leave out the rows that are meant to have no class: test rows, and a tool's open tasks."""
+    sides = (given_splits.sides_of(table.columns) or ("", [""] * len(table.rows)))[1]
+    is_of_tool = "annotator" in table.columns or table.path.suffix.lower() == ".json"
+    pairs = enumerate(zip(table.rows, sides, strict=True))
+    kept = [i for i, (row, side) in pairs if row[2] or not (is_of_tool or side == "test")]
+    columns = {title: [own[i] for i in kept] for title, own in table.columns.items()}
+    return replace(table, rows=[table.rows[i] for i in kept], columns=columns)

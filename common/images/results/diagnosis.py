@@ -37,8 +37,6 @@ def finish(
     for start in settings.starts(config).values():
         if isinstance(start, Path):
             run.warnings += below_parent(top1, examples, run.val_sha256(), start)
-    if config.fit_classifier:
-        run.warnings += below_probe(top1, examples, history)
     if config.dataset != datasets.SAMPLE:
         run.warnings += too_few_examples(top1, examples)
     by_class = class_report.classification_sections(meter, data.val, data.classes)
@@ -82,17 +80,6 @@ def too_few_examples(top1: float, examples: int) -> list[str]:
     return [
         f"{examples} validation images say little: the true top-1 may be anywhere from {low:.2f} "
         f"to {high:.2f} (95% interval). Validate on more images."
-    ]
-
-
-def below_probe(top1: float, examples: int, history: Sequence[Mapping[str, float]]) -> list[str]:
-    """Hold fine-tuning against the linear probe that was its first epoch."""
-    before = history[0].get("val.top1", 0)
-    if not is_clearly_below(top1, examples, before):
-        return []
-    return [
-        f"top-1 {top1:.3f} is clearly below the {before:.3f} of the first epoch's linear probe, so "
-        "fine-tuning did harm. Start a run with --budget 0, or with a lower learning rate."
     ]
 
 

@@ -11,7 +11,7 @@ from common import watchdog
 from common.errors import RunError
 from common.images.protocols import ClassifierConfig
 from common.images.results.scoring import ClassificationMetrics
-from common.images.splits import Split
+from common.images.splits import ImageData, Split
 from common.protocols import ProcessGroup
 
 MAX_IMAGES, MAX_CLASSES = 20_000, 5_000
@@ -79,29 +79,44 @@ def _largest_eigenvalue(inputs: NDArray[Any], shares: NDArray[Any]) -> float:
     return float(np.linalg.norm(vector))
 
 
-def fit_to_split(
+def gathered(group: ProcessGroup, features_of: Features, split: Split) -> NDArray[np.float64]:
+    """Return the features of a split. Every rank calls this and gets the same."""
+    parts = list(features_of(split))
+    group.barrier()
+    width = int(group.all_reduce_sum(np.array([parts[0][1].shape[1] if group.is_main else 0]))[0])
+    features = np.zeros((len(split), width))
+    for items, values in parts:
+        features[items] = values
+    if not np.isfinite(features := group.all_reduce_sum(features)).all():
+        raise RunError("the network's features are not finite. Start from other weights.")
+    return features
+
+
+def fit_to_data(
     config: ClassifierConfig,
     group: ProcessGroup,
-    train: Split,
-    shape: tuple[int, int],
+    data: ImageData,
     features_of: Features,
-    is_final: bool,
+    epoch: int,
 ) -> Probe:
-    """Fit a classifier of `shape`, [classes, features]. Every rank calls this and gets the same."""
-    started, sample = time.perf_counter(), sample_of(train, config.seed)
-    features = np.zeros((len(sample), shape[1]))
-    for items, values in features_of(sample):
-        features[items] = values
-    group.barrier()
-    features, fitted = group.all_reduce_sum(features), np.zeros((shape[0], shape[1] + 1))
-    if not np.isfinite(features).all():
-        raise RunError("the network's features are not finite. Start from other weights.")
+    """Fit the classifier of that epoch. Every rank calls this and gets the same.
+
+    Unless the epoch is the last, the images that fine-tuning leaves out are only scored.
+    """
+    started, is_final = time.perf_counter(), epoch + 1 == config.epochs
+    sample = sample_of(data.train if is_final else data.tuned, config.seed)
+    is_known = epoch == 0 and sample.features is not None
+    features: Any = sample.features if is_known else gathered(group, features_of, sample)
+    fitted = np.zeros((len(data.classes), features.shape[1] + 1))
     with watchdog.busy():
         if group.is_main:
-            fitted[:] = fit(features, sample.labels, shape[0], config.class_balanced)
+            fitted[:] = fit(features, sample.labels, len(fitted), config.class_balanced)
         group.barrier()
     fitted = group.all_reduce_sum(fitted) * (1 if is_final else _SOFTENING)
     weight, bias = fitted[:, :-1].astype(np.float32), fitted[:, -1].astype(np.float32)
     meter = ClassificationMetrics(sample.labels)
     scores = meter.add(range(len(sample)), features.astype(np.float32) @ weight.T + bias)
+    if (check := data.checked) and not is_final:
+        own: Any = check.features if is_known else gathered(group, features_of, check)
+        scores["check_top1"] = float(((own @ weight.T + bias).argmax(1) == check.labels).mean())
     return Probe(weight, bias, scores | {"ips": len(sample) / (time.perf_counter() - started)})

@@ -1,8 +1,18 @@
-"""Cases on disk as a plan prepares them, each in a folder named by all that shaped it."""
+"""Cases on disk as a plan prepares them, each in a folder named by all that shaped it.
 
+They are copies of people's scans, so only their owner can read them, and the oldest are removed.
+"""
+
+import atexit
+import fcntl
+import functools
 import hashlib
 import json
+import os
+import shutil
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +21,61 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from common.data import datasets
-from common.errors import UsageError
-from common.files import cache_folder
+from common.errors import UsageError, show
+from common.files import cache_folder, private_cache
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.auto import resampling
 
-_VERSION = 1  # of what is stored here, and of how it is computed
+_VERSION = 2  # of what is stored here, and of how it is computed
 _POINTS = 1000  # of each label in a case, for patches to centre on
 _FILES = ("scan.npy", "mask.npy", "points.npy")
+_FIRST_USE = threading.Lock()
+_LIMIT, _DEFAULT_GB = "REPRISE_CACHE_GB", 20
+
+
+def _trim(folder: Path, limit: float) -> None:
+    """Remove the entries that were used longest ago, until the rest fit."""
+    entries = [path for path in folder.iterdir() if path.is_dir()]
+    for path in sorted(entries, key=lambda path: -path.stat().st_mtime):
+        limit -= sum(file.stat().st_size for file in path.iterdir())
+        if limit < 0 or path.name.startswith("."):
+            shutil.rmtree(path)
+    for lock in folder.glob(".*.lock"):
+        lock.unlink()
+
+
+def _trim_if_alone(folder: Path, lock: int, limit: float) -> bool:
+    with suppress(OSError):  # another run is using the cache, and trims it when it ends
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _trim(folder, limit)
+        return True
+    return False
+
+
+def _lock(folder: Path) -> int:
+    return os.open(folder / ".in-use", os.O_RDWR | os.O_CREAT, 0o600)
+
+
+@functools.cache
+def _hold(folder: Path) -> None:
+    """Keep other processes from removing entries until this one ends, and trim the cache then."""
+    try:
+        limit, lock = float(os.environ.get(_LIMIT) or _DEFAULT_GB) * 2**30, _lock(folder)
+    except ValueError:
+        raise UsageError(f"{_LIMIT} is a number of gigabytes, such as {_DEFAULT_GB}.") from None
+    _trim_if_alone(folder, lock, limit)
+    with suppress(OSError):  # a file system without locks is never trimmed
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    atexit.register(_trim_if_alone, folder, lock, limit)
+
+
+def clear() -> None:
+    folder = private_cache("volumes")
+    with os.fdopen(_lock(folder)) as lock:
+        if not _trim_if_alone(folder, lock.fileno(), -1):
+            raise UsageError(f"a run is using {folder}. Let it end, or stop it.")
+    shutil.rmtree(private_cache("digests"))
+    show(f"Removed all prepared scans and digests from {cache_folder()}")
 
 
 def entry(make: Callable[[Path], None], *key: object) -> Path:
@@ -26,11 +83,16 @@ def entry(make: Callable[[Path], None], *key: object) -> Path:
     name = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()[:32]
 
     def fill(folder: Path) -> None:
-        folder.mkdir()
+        folder.mkdir(0o700)
         make(folder)
+        for file in folder.iterdir():
+            file.chmod(0o600)
 
     try:
-        return datasets.create_once(cache_folder() / "volumes" / name, fill)
+        with _FIRST_USE:
+            _hold(home := private_cache("volumes"))
+        os.utime(folder := datasets.create_once(home / name, fill))
+        return folder
     except OSError as error:
         raise UsageError(
             f"cannot keep prepared cases in {cache_folder()}: {error.strerror or error}. "

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,15 +14,18 @@ from common import settings
 from tensorflow_vnet.config import PLAN, THICK, Config
 from tensorflow_vnet.dataloading import profiles, volumes
 from tensorflow_vnet.dataloading.auto.survey import Measures
-from tensorflow_vnet.dataloading.task import Task, is_unnamed
+from tensorflow_vnet.dataloading.task import Task
 
 STEPS, EPOCH_STEPS = 2500, 250
 _PATCH_VOXELS, _BATCH_VOXELS = 1 << 17, 1 << 18  # a patch of thick slices has half as many
 _SEEN = 1 / 16  # of a scan, the least that a patch should cover
 _ALIKE = 1.5  # spacings within this factor of the finest are strided and convolved alike
 _WIDTHS = {4: (16, 32, 64, 128), 5: (16, 32, 64, 96, 128)}
-_SIDE = re.compile(r"(?<![a-z])(left|right|links|rechts|gauche|droit|[lr]t?(?![a-z]))")
-_NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")  # as in LungL and LLung
+# A label's figures in a case: its volume, its volume over its surface, its box's centre and sides,
+# and the size of its second part over that of its largest.
+_CENTRE, _WIDTH, _SECOND_PART, _FIGURES = slice(2, 5), 5, 8, 9
+_FORM, _ALIKE_FORM = [0, 1, 5, 6, 7], (2.5, 1.4, 1.5, 1.5, 1.5)
+_FEWEST_CASES = 20
 
 Sides = NDArray[np.float64]
 
@@ -45,7 +47,7 @@ def _geometry(measures: Sequence[Measures]) -> tuple[Sides, Sides]:
 def _by_label(measures: Sequence[Measures]) -> list[NDArray[np.float64]]:
     """For each label that occurs, its figures by case; NaN where it is absent."""
     labels = zip(*(one.labels for one in measures), strict=True)
-    return [np.array([row or [np.nan] * 5 for row in rows]) for rows in labels if any(rows)]
+    return [np.array([row or [np.nan] * _FIGURES for row in rows]) for rows in labels if any(rows)]
 
 
 def _spacing(typical: Sides, extent: Sides, measures: Sequence[Measures]) -> tuple[float, ...]:
@@ -102,21 +104,45 @@ def _widths(levels: int) -> tuple[int, ...]:
 
 
 def _lie_side_by_side(first: NDArray[np.float64], second: NDArray[np.float64]) -> bool:
+    """Whether two labels could be each other's mirror images: alike, and always left and right."""
     is_both = ~np.isnan(first[:, 0] + second[:, 0])
-    ratio, offset = (first[:, 0] / second[:, 0])[is_both], (first - second)[is_both, 2:]
+    first, second = first[is_both], second[is_both]
+    if not is_both.any():
+        return False
+    ratios = np.abs(np.median(np.log(first[:, _FORM] / second[:, _FORM]), axis=0))
+    offset = first[:, _CENTRE] - second[:, _CENTRE]
     is_beside = np.abs(offset[:, 0]) > np.linalg.norm(offset[:, 1:], axis=1)
-    is_steady = is_both.any() and abs(np.mean(np.sign(offset[:, 0]) * is_beside)) > 0.8
-    return bool(is_steady and 0.5 < np.median(ratio) < 2)
+    is_steady = abs(np.mean(np.sign(offset[:, 0]) * is_beside)) > 0.8
+    return bool(is_steady and (ratios < np.log(_ALIKE_FORM)).all())
 
 
-def has_sides(found: Task, measures: Sequence[Measures]) -> bool:
-    """Whether labels depend on left and right: by their names or, with none, by their places."""
-    if is_unnamed(found.labels):
-        pairs = itertools.combinations(_by_label(measures), 2)
-        return any(_lie_side_by_side(*pair) for pair in pairs)
-    names = [_NEW_WORD.sub(" ", name).lower() for name in found.labels.values()]
-    is_pair = any(name[0] == "l" and len(name) > 2 and f"r{name[1:]}" in names for name in names)
-    return is_pair or any(map(_SIDE.search, names))
+def _lies_aside(rows: NDArray[np.float64], middles: NDArray[np.float64]) -> bool:
+    """Whether a label keeps to one side of the scan. Its twin may be there without a label."""
+    is_there = ~np.isnan(rows[:, 0])
+    offset = (rows[:, _CENTRE.start] - middles)[is_there] / rows[is_there, _WIDTH]
+    return bool(
+        is_there.sum() >= 3 and abs(np.mean(np.sign(offset) * (np.abs(offset) > 0.5))) > 0.8
+    )
+
+
+def has_sides(measures: Sequence[Measures]) -> bool:
+    """Whether a mirror image could have other labels. Names would tell in only some languages."""
+    labels, middles = (
+        _by_label(measures),
+        np.array([m.shape[0] * m.spacing[0] / 2 for m in measures]),
+    )
+    is_paired = any(_lie_side_by_side(*pair) for pair in itertools.combinations(labels, 2))
+    return is_paired or any(_lies_aside(rows, middles) for rows in labels)
+
+
+def single_parts(measures: Sequence[Measures]) -> list[int]:
+    """Return the labels that are one piece in nearly all of enough cases to be sure of it."""
+    found = []
+    for label, rows in enumerate(zip(*(one.labels for one in measures), strict=True), start=1):
+        seconds = np.array([row[_SECOND_PART] for row in rows if row])
+        if len(seconds) >= _FEWEST_CASES and np.mean(seconds < 0.005) >= 0.98:
+            found.append(label)
+    return found
 
 
 def with_modalities(found: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:
@@ -175,8 +201,7 @@ def plan(config: Config, found: Task, measures: Sequence[Measures]) -> Config:
         batch_size=min(max(2, _BATCH_VOXELS // math.prod(shape)), 4),
         kernels=_kernels(config),
         widths=_widths(len(config.strides) + 1),
-        flip_axes=("none",) if has_sides(found, measures) else ("x",),
-        largest_component=bool(np.mean([one.connected > 0.95 for one in measures]) >= 0.98),
+        flip_axes=("none",) if has_sides(measures) else ("x",),
         **_intensities(found, measures),
         **_schedule(config),
     )

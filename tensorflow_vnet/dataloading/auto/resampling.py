@@ -17,6 +17,7 @@ _SLICES_KEPT = 2  # thick slices within this factor of the plan's are used as th
 
 # For a manifest, so that another program can repeat what this module and windows.py do.
 METHOD = [
+    "With correct_ct, subtract 1024 from a CT that has it added.",
     "Turn the axes to the nearest of RAS. If one side of spacing is over 3 times both others and "
     "one of the scan's over 1.5 times, make that axis of the scan the plan's coarse one.",
     "Give voxels that are not finite the mean. Normalise each channel: ct is (clip(x, ct_window) - "
@@ -30,7 +31,8 @@ METHOD = [
     "input_shape / 8. They overlap by at least half or, if that takes over 256, by a quarter. With "
     "mirror, a window's logits are the mean with those of its mirror image along x.",
     "Resample their softmax linearly to the scan's grid, and take label_values[argmax]. With "
-    "largest_component, keep the largest 26-connected part of the foreground.",
+    "largest_component, keep the largest 26-connected part of the foreground, and likewise of "
+    "each label whose index is in whole_labels.",
 ]
 
 

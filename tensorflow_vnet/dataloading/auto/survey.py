@@ -20,6 +20,7 @@ from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.dataloading.volumes import BadFileError
 
 _SAMPLES = 2000  # of a case's foreground intensities
+_SPECK = 3  # voxels that an annotator's slip may leave apart from a structure
 _VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
 
 
@@ -29,13 +30,13 @@ class Measures(NamedTuple):
     intensities: list[list[float]]  # as in a profile
     foreground: list[list[float]]  # by channel, a sample of the labelled voxels
     filled: float  # the share of the scan within the box of voxels that are not 0
-    connected: float  # the least share of a label that lies in the foreground's largest part
-    # By label: mL, volume over surface in mm, and the centre's x, y and z in mm. None if absent.
+    # By label, and None if it is absent: the figures that `_label` lists.
     labels: list[list[float] | None]
+    mended: dict[str, int]
 
     @property
     def profile(self) -> Profile:
-        return Profile(self.spacing, self.intensities)
+        return Profile(self.spacing, self.intensities, self.mended)
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,14 @@ class SurveyedCases:
 
 
 def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list[float]:
+    """Return the figures that planning.py names, all but the last in mL and mm."""
     volume, padded = own.sum() * spacing.prod(), np.pad(own, 1)
     faces = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
     area = np.dot(faces, spacing.prod() / spacing)
     centre = [(side.start + side.stop) / 2 for side in box] * spacing
-    return [volume / 1000, volume / area, *centre]
-
-
-def _connected(mask: NDArray[np.uint8]) -> float:
-    inside = mask > 0
-    parts, labels = ndimage.label(inside, np.ones((3, 3, 3)))[0][inside], mask[inside]
-    sizes = np.bincount(labels)
-    kept = np.bincount(labels[parts == np.bincount(parts).argmax()], minlength=len(sizes))
-    return float((kept[sizes > 0] / sizes[sizes > 0]).min())
+    parts = np.sort(np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own], minlength=2))
+    second = parts[-2] / parts[-1] if parts[-2] > _SPECK else 0
+    return [volume / 1000, volume / area, *centre, *(own.shape * spacing), float(second)]
 
 
 def measure(found: Task, case: Case) -> Measures:
@@ -81,19 +77,19 @@ def measure(found: Task, case: Case) -> Measures:
     labels = [b and _label(mask[b] == n, b, scan.spacing) for n, b in enumerate(boxes, start=1)]
     filled = ndimage.find_objects(scan.voxels.any(axis=3).view(np.uint8))
     share = mask[filled[0]].size / mask.size if filled else 1.0
-    values, connected = scan.voxels[:0, 0, 0], 1.0
+    values = scan.voxels[:0, 0, 0]
     for box in ndimage.find_objects((mask > 0).view(np.uint8)):
-        values, connected = scan.voxels[box][mask[box] > 0], _connected(mask[box])
-        values = np.random.default_rng(0).choice(values, _SAMPLES)
+        values = np.random.default_rng(0).choice(scan.voxels[box][mask[box] > 0], _SAMPLES)
     foreground = [channel[np.isfinite(channel)].tolist() for channel in values.T]
-    profile = profiles.of_scan(scan)
-    return Measures(list(scan.shape), *profile, foreground, share, connected, labels)
+    spacing, intensities, mended = profiles.of_scan(scan)
+    return Measures(list(scan.shape), spacing, intensities, foreground, share, labels, dict(mended))
 
 
 def _key(found: Task, case: Case) -> list[object]:
-    reading = [list(found.labels.items()), len(found.modalities), found.mask_geometry]
+    reading: list[object] = [list(found.labels.items()), found.rules]
+    reading += [found.rules.correct_ct and profiles.is_ct(name) for name in found.modalities]
     organs = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
-    return [cases.digest(found, case), *organs, *reading]
+    return [case.digest, *organs, *reading]
 
 
 def _measured(found: Task, case: Case) -> Measures:

@@ -1,0 +1,109 @@
+"""Digests of files, and other facts that take a read to learn. Each is computed once, and kept."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from common import machine, watchdog
+from common.files import private_cache, write_bytes
+
+UNREADABLE = "unreadable"  # in place of a digest; whoever decodes the file reports why
+_SETTLED_NS = 2 * 10**9  # the step of the coarsest file systems' clocks
+_WORTH_A_THREAD = 0.003  # seconds; on shorter tasks, threads only wait for each other
+_MOST_THREADS = 8
+
+
+def of_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def of_text(*words: object) -> str:
+    return of_bytes(os.fsencode("\0".join(map(str, words))))
+
+
+def mark_of(path: str | Path) -> str:
+    """Return a file's size, a colon and its digest."""
+    try:
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            return f"{file.tell()}:{digest}"
+    except OSError:
+        return f"0:{UNREADABLE}"
+
+
+def version_of(path: str | Path) -> str:
+    """Return what any write to a file changes, or "" if the next one might leave it as it is."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    is_recent = abs(time.time_ns() - status.st_ctime_ns) < _SETTLED_NS
+    return "" if is_recent else f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@watchdog.busy()
+def of_files(root: Path, names: Sequence[str]) -> list[str]:
+    """Return the mark of each file."""
+    paths = [os.path.join(root, name) for name in names]
+    return remembered("hashing", root, list(map(version_of, paths)), lambda i: mark_of(paths[i]))
+
+
+def in_threads(
+    title: str, items: Sequence[int], work: Callable[[int], str], threads: int = _MOST_THREADS
+) -> Iterator[str]:
+    """Yield each item's result, in order, under a progress bar if that takes long."""
+    threads, is_slow = min(threads, machine.cores()), False
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        tqdm(desc=title, total=len(items), unit="file", leave=False, delay=2, disable=None) as bar,
+    ):
+        for start in range(0, len(items), 4 * threads):
+            some, started = items[start : start + 4 * threads], time.perf_counter()
+            yield from (pool.map if is_slow else map)(work, some)
+            is_slow = (time.perf_counter() - started) / len(some) > _WORTH_A_THREAD
+            bar.update(len(some))
+
+
+@watchdog.busy()
+def remembered(
+    title: str,
+    place: Path,
+    keys: Sequence[str],
+    work: Callable[[int], str],
+    threads: int = _MOST_THREADS,
+) -> list[str]:
+    """Return `work(i)` for each key. It is kept under that key, unless the key is empty.
+
+    One process works, while the others that share its cache wait and then read the results.
+    """
+    digests = [key and of_text(key) for key in keys]  # the cache holds no names
+    known: dict[str, str] = {}
+    with ExitStack() as stack:
+        file = None
+        with suppress(OSError, ValueError):  # without a cache, the next start is only slower
+            file = private_cache("digests") / f"{of_text(title, place.resolve())}.json"
+            stack.enter_context(FileLock(file.with_suffix(".lock"), mode=0o600))
+            known = json.loads(file.read_bytes())
+        results = [known.get(digest, "") for digest in digests]
+        missing = [item for item, result in enumerate(results) if not result]
+        try:
+            for item, result in zip(
+                missing, in_threads(title, missing, work, threads), strict=True
+            ):
+                results[item] = result
+                if digests[item] and not result.endswith(UNREADABLE):
+                    known[digests[item]] = result
+        finally:
+            if file and any(digests[item] in known for item in missing):
+                with suppress(OSError):
+                    write_bytes(file, json.dumps(known).encode())
+                    file.chmod(0o600)
+    return results

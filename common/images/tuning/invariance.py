@@ -1,0 +1,98 @@
+"""Whether mirroring and cropping keep a picture's label, judged by the starting weights."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ImageOps
+
+from common.images.splits import Split
+from common.images.transform import random_box
+from common.images.tuning import linear_probe
+
+CROP_SCALE = (0.35, 1.0)
+_SMALL_CROPS = (0.35, 0.5)
+_PICTURES, _FEWEST, _MOST, _CLASSES = 100, 8, 32, 200  # in all, of a class, and classes at most
+_FITTED = 4000
+_HANDED = 3  # 1 is expected of a class whose pictures face either way
+_KEPT_IN_ALL, _KEPT_IN_A_CLASS = 0.75, 0.5
+
+Features = Callable[[Split], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class _View:
+    """A changed picture, as a file that any app's loader reads."""
+
+    source: Split
+    item: int
+    is_cropped: bool
+    shard, name, size = Path(), "", 0
+
+    def read_bytes(self) -> bytes:
+        image, content = self.source.image(self.item), io.BytesIO()
+        if self.is_cropped:
+            random = np.random.default_rng([6, self.item])
+            image = image.crop(random_box(random, *image.size, _SMALL_CROPS, is_whole=True))
+        (image if self.is_cropped else ImageOps.mirror(image)).save(content, "BMP")
+        return content.getvalue()
+
+
+def _views(train: Split, items: NDArray[np.intp], is_cropped: bool) -> Split:
+    members: Any = {str(item): _View(train, item, is_cropped) for item in items.tolist()}
+    return Split(train.root, list(members), train.labels[items], members=members)
+
+
+def _sample(train: Split) -> NDArray[np.intp]:
+    """Return a few pictures of each class, each of another group if it can be."""
+    random = np.random.default_rng(6)
+    order, classes = random.permutation(len(train)), np.unique(train.labels)
+    is_repeat = np.ones(len(train), bool)
+    is_repeat[np.unique(train.unit_of_each()[order], return_index=True)[1]] = False
+    order = order[np.argsort(is_repeat, kind="stable")]
+    count = min(max(_PICTURES // len(classes), _FEWEST), _MOST)
+    chosen = random.permutation(classes)[:_CLASSES]
+    return np.concatenate([order[train.labels[order] == label][:count] for label in chosen])
+
+
+def may_mirror(train: Split, features: NDArray[Any], features_of: Features) -> bool:
+    """Mirroring is safe unless it moves a class's features one way, as it does for left arrows.
+
+    A probe's answers would not tell, where the network is too blind to sides to see the classes.
+    """
+    items = _sample(train)
+    moves = (features[items] - features_of(_views(train, items, False))) / _scale(features)
+    for label in np.unique(labels := train.labels[items]):
+        own = moves[labels == label]
+        if np.square(own.sum(0)).sum() > _HANDED * np.square(own).sum() > 1e-4 * len(own):
+            return False
+    return True
+
+
+def _scale(features: NDArray[Any]) -> NDArray[Any]:
+    variance = features.var(0)
+    return np.asarray(np.sqrt((variance + variance.mean()) * len(variance)) + 1e-12)
+
+
+def may_crop(train: Split, features: NDArray[Any], features_of: Features) -> bool:
+    """Cropping is safe if a probe knows the small crops of pictures that it was not fitted to."""
+    items = _sample(train)
+    crops, classes = features_of(_views(train, items, True)), np.unique(train.labels[items])
+    labels, units = np.searchsorted(classes, train.labels), train.unit_of_each()
+    folds = np.random.default_rng(6).integers(3, size=units.max() + 1)[units]
+    is_right = np.zeros((2, len(items)), bool)
+    for fold in range(3):
+        others = np.flatnonzero((folds != fold) & np.isin(train.labels, classes))
+        others, own = others[:: 1 + len(others) // _FITTED], folds[items] == fold
+        if len(others):
+            fitted = linear_probe.fit(features[others], labels[others], len(classes), balanced=True)
+            logits = np.stack([features[items], crops])[:, own] @ fitted[:, :-1].T + fitted[:, -1]
+            is_right[:, own] = logits.argmax(2) == labels[items][own]
+    whole, cropped = is_right.mean(1) - 1 / len(classes)
+    before, after = (np.bincount(labels[items], right) for right in is_right)
+    is_lost = (before >= _FEWEST) & (after < _KEPT_IN_A_CLASS * before)
+    return bool(whole > 0.1 and cropped >= _KEPT_IN_ALL * whole and not is_lost.any())

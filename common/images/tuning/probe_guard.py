@@ -1,0 +1,53 @@
+"""--keep-probe: a run ends with its linear probe if fine-tuning has made the network worse.
+
+A part of the training images decides, so that the validation score stays unbiased.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from common.checkpoints import Checkpoint
+from common.data import separation
+from common.images.protocols import ClassifierConfig
+from common.images.results.scoring import ClassificationMetrics
+from common.images.splits import ImageData, Split
+from common.run.training_run import TrainingRun
+
+_SHARE, _LARGEST_SHARE, _FEWEST, _MOST = 0.1, 0.2, 40, 2000
+
+
+def with_check(config: ClassifierConfig, data: ImageData) -> ImageData:
+    """Set aside the images that decide, in whole groups."""
+    if not (config.keep_probe and config.fit_classifier and config.epochs > 1):
+        return data
+    train, nothing = data.train, np.zeros(len(data.train), bool)
+    share = min(max(_SHARE, _FEWEST / len(train)), _LARGEST_SHARE, _MOST / len(train))
+    # A class of very few images needs them all.
+    is_rare = np.bincount(train.labels)[train.labels] < 1 / _LARGEST_SHARE
+    units = train.unit_of_each()
+    chosen = separation.hold_out(train.labels, units, is_rare, nothing, share, config.seed + 1)
+    return replace(data, is_checked=chosen if chosen.any() else None)
+
+
+def better_probe(
+    run: TrainingRun,
+    data: ImageData,
+    last_tuned_epoch: int,
+    evaluate: Callable[[Split], ClassificationMetrics],
+) -> Checkpoint | None:
+    """Call this after each epoch's training. It may return the checkpoint to go back to."""
+    check, progress = data.checked, run.progress
+    if check and progress.next_epoch == 0:
+        progress.periodic.append(0)
+    if not (check and progress.next_epoch == last_tuned_epoch > 0):
+        return None
+    tuned, probe = evaluate(check).scores()["top1"], progress.history[0].get("train.check_top1", 0)
+    is_worse = (probe - tuned) * len(check) > 1.5  # one image is chance
+    run.log.info(
+        f"On {len(check)} training images that neither was fitted to, top-1 is {probe:.3f} for the "
+        f"linear probe and {tuned:.3f} after fine-tuning. The run ends with the "
+        f"{'probe' if is_worse else 'fine-tuned network'}."
+    )
+    return run.checkpoint_of(0) if is_worse else None
