@@ -9,9 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock
-from tqdm import tqdm
-
 from common import machine, watchdog
 from common.files import private_cache, write_bytes
 
@@ -60,6 +57,8 @@ def in_threads(
     title: str, items: Sequence[int], work: Callable[[int], str], threads: int = _MOST_THREADS
 ) -> Iterator[str]:
     """Yield each item's result, in order, under a progress bar if that takes long."""
+    from tqdm import tqdm  # reprise-predict installs neither this nor filelock
+
     threads, is_slow = min(threads, machine.cores()), False
     with (
         ThreadPoolExecutor(threads) as pool,
@@ -84,6 +83,8 @@ def remembered(
 
     One process works, while the others that share its cache wait and then read the results.
     """
+    from filelock import FileLock
+
     digests = [key and of_text(key) for key in keys]  # the cache holds no names
     known: dict[str, str] = {}
     with ExitStack() as stack:

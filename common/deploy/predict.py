@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from common import __version__
 from common.errors import UsageError, exit_status, show
-from common.images import classification
+from common.images import predicting
 from common.images.results import scoring
 
 
@@ -40,15 +40,15 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
     manifest = manifest_of(config.checkpoint)
-    split = classification.list_inputs(config, SingleProcess(), places, manifest)
+    split = predicting.list_inputs(config, SingleProcess(), places, manifest)
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
-    classes = classification.names_or_numbers(config, manifest, len(classifier.classes))
+    classes = predicting.names_or_numbers(config, manifest, len(classifier.classes))
     records = []
     for start in range(0, len(split), 256):
         items = range(start, min(start + 256, len(split)))
         logits = classifier.logits(map(split.image, items))
         records += scoring.predictions(split.files[start : items.stop], logits, classes)
-    classification.write_predictions(config.out, records)
+    predicting.write_predictions(config.out, records)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,42 +1,24 @@
 """The images and class names that a classifier's commands work on."""
 
-import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from common import checkpoints, machine, settings, watchdog
+from common import checkpoints, settings
 from common.data import fingerprints
 from common.data.seen import Seen
 from common.data.separation import NO_RECORD
-from common.errors import UsageError, show
-from common.files import describe_others, require_replaceable, write_text
-from common.images import decoding, inspection, sides
+from common.errors import UsageError
+from common.images import inspection, sides
 from common.images.listing import layout
-from common.images.listing.image_folders import list_images, walk_images
-from common.images.listing.labels import read_classes, read_numbered
+from common.images.listing.image_folders import list_images
+from common.images.listing.labels import read_numbered
 from common.images.pixels import Reading, stored_reading
+from common.images.predicting import output_names, readable, reading_of
 from common.images.protocols import ClassifierConfig
-from common.images.splits import ImageData, Split, as_begun, without_unused
+from common.images.splits import ImageData, as_begun, without_unused
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
-
-_PREDICTIONS = "predictions.jsonl"
-
-
-def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
-    """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
-    stored = stored_reading(manifest)
-    pixel_range = config.pixel_range or stored.pixel_range
-    if pixel_range and pixel_range[0] >= pixel_range[1]:
-        raise UsageError("--pixel-range is BLACK,WHITE, with the lower value first.")
-    alpha = config.alpha or stored.alpha
-    limits = (pixel_range[0], pixel_range[1]) if pixel_range else None
-    return Reading(alpha, limits, stored.is_literal)
 
 
 def listing_options(
@@ -152,46 +134,10 @@ def _completed(
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
     unused = [f"(unused {index})" for index in range(len(data.classes), outputs)]
-    train = _readable(config, group, data.train) if training else data.train
-    val = _readable(config, group, data.val)
+    train = readable(config, group, data.train) if training else data.train
+    val = readable(config, group, data.val)
     skipped = len(data.train) + len(data.val) - len(train) - len(val)
     return replace(data, classes=data.classes + unused, train=train, val=val, skipped=skipped)
-
-
-def _readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Split:
-    """Drop unreadable images up front with --skip-bad-files, so that the order is reproducible."""
-    if not (config.skip_bad_files and len(split)):
-        return split
-    share = range(group.rank, len(split), group.size)
-    paths = [split.file(item) for item in share]
-    bad = np.zeros(len(split))
-    threads, reading = machine.cores(), split.reading
-    for index in decoding.find_unreadable(paths, threads, lambda _: watchdog.heartbeat(), reading):
-        bad[share[index]] = 1
-    bad = group.all_reduce_sum(bad)
-    if bad.all():
-        raise UsageError(f"no image in {split.root} can be read. The doctor command says why.")
-    if bad.any():
-        names = ", ".join(split.files[item] for item in np.flatnonzero(bad)[:5])
-        group.info(f"Skipped {int(bad.sum())} unreadable files in {split.root}, such as {names}")
-    return split.subset(bad == 0)
-
-
-def output_names(
-    config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
-) -> list[str] | None:
-    """Return the class names of a trained network's outputs, from --classes or its manifest."""
-    own: list[str] | None = manifest.get("classes")
-    names = read_classes(config.classes, own or ()) if config.classes else own
-    if names and len(names) != outputs:
-        raise UsageError(f"{config.classes} lists {len(names)} classes; the network has {outputs}.")
-    return names
-
-
-def names_or_numbers(
-    config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
-) -> list[str]:
-    return output_names(config, manifest, outputs) or [str(index) for index in range(outputs)]
 
 
 def load_validation_images(
@@ -205,48 +151,3 @@ def load_validation_images(
             "Give --classes FILE, with the network's classes in order."
         )
     return data
-
-
-def list_inputs(
-    config: ClassifierConfig,
-    group: ProcessGroup,
-    places: Sequence[Path],
-    manifest: Mapping[str, Any] | None = None,
-) -> Split:
-    """List the image files and folders that predict was given, for the weights of `manifest`."""
-    require_replaceable((config.out or Path()) / _PREDICTIONS, _are_predictions)
-    files: list[str] = []
-    others: Counter[str] = Counter()
-    for place in places:
-        if not place.exists():
-            raise UsageError(f"{place} does not exist. Give image files or folders of them.")
-        is_folder = place.is_dir()
-        files += [str(place / f) for f in walk_images(place, others)] if is_folder else [str(place)]
-    for note in describe_others(others):
-        group.info(note)
-    if not files:
-        raise UsageError("predict found no images. Give image files or folders of them.")
-    labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
-    split = Split(Path(), files, labels)
-    reading = inspection.with_range(reading, [split], False, bool(config.pixel_range))
-    split = _readable(config, group, replace(split, reading=reading))
-    for text in inspection.pages([split]):
-        group.info(f"Warning: {text}")
-    return split
-
-
-def _are_predictions(content: bytes) -> bool:
-    try:
-        return all(
-            [*json.loads(line)] == ["file", "classes", "scores"] for line in content.splitlines()
-        )
-    except (TypeError, ValueError):
-        return False
-
-
-def write_predictions(out: Path | None, predictions: Sequence[Mapping[str, Any]]) -> None:
-    path = (out or Path()) / _PREDICTIONS
-    write_text(path, "".join(json.dumps(p, ensure_ascii=False) + "\n" for p in predictions))
-    for shown in predictions[:10]:
-        show(f"{shown['file']}: {shown['classes'][0]} ({shown['scores'][0]:.2f})")
-    show(f"Wrote {len(predictions)} predictions to {path}")

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from common import checkpoints, machine
 from common.data.seen import Seen
 from common.errors import UsageError, show
-from common.images import classification, decoding, inspection, sides
+from common.images import classification, decoding, inspection, predicting, sides
 from common.images.contents import ImageFile
 from common.images.listing import layout, shards
 from common.images.listing.image_folders import list_images, walk_images
@@ -27,7 +27,7 @@ def check_images(config: ClassifierConfig) -> list[str]:
     """Check the layout of --data, and decode every image in it even if the layout is wrong."""
     assert config.data
     manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else {}
-    problems, reading = [], classification.reading_of(config, manifest)
+    problems, reading = [], predicting.reading_of(config, manifest)
     try:
         data, training = _listed(config, config.data, reading)
         reading = data.train.reading

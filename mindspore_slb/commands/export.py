@@ -8,7 +8,7 @@ from common.cli import command_line
 from common.deploy import int8, slb_file
 from common.errors import UsageError, show
 from common.files import write_bytes
-from common.images import classification
+from common.images import predicting
 from common.images.splits import Split
 from mindspore_slb import resolve
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
@@ -27,7 +27,7 @@ def export(request: Config, group: ProcessGroup) -> None:
     folder = command_line.export_folder(config, source.path, source.manifest)
     if is_in_export and not config.out:
         folder = source.path.parent
-    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     images = _images(config, source) if config.int8 else None
     ranges = _ranges(config, source, folder, images[0] if images else None)
     exporting.export(config, source, classes, folder, ranges)

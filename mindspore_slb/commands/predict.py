@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from common.images import classification
+from common.images import predicting
 from common.images.results import scoring
 from common.logging import Log
 from mindspore_slb import resolve
@@ -15,11 +15,11 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, log.info)
     resolve.require_transforms(config, source)
-    images = classification.list_inputs(config, group, places, source.manifest)
-    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    images = predicting.list_inputs(config, group, places, source.manifest)
+    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     predictions = []
     with log.progress("predicting", len(images)):
         for items, logits in Classifier(config, source.weights).logits(images, group):
             predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
             log.advance(len(items))
-    classification.write_predictions(config.out, predictions)
+    predicting.write_predictions(config.out, predictions)

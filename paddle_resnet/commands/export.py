@@ -3,7 +3,7 @@
 from common.cli import command_line
 from common.deploy import int8
 from common.errors import UsageError, show
-from common.images import classification
+from common.images import predicting
 from paddle_resnet import resolve
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import exporting
@@ -16,7 +16,7 @@ def export(request: Config) -> None:
     folder = config.inference_dir or command_line.export_folder(
         config, source.path, source.manifest
     )
-    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     images = (
         int8.images_for(config, source.path, source.manifest, source.outputs)
         if config.int8

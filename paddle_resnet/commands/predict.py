@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from common.data import order
-from common.images import classification
+from common.images import predicting
 from common.images.results import scoring
 from common.logging import Log
 from paddle_resnet import resolve
@@ -16,8 +16,8 @@ from paddle_resnet.engine import evaluation
 def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, group)
-    images = classification.list_inputs(config, group, places, source.manifest)
-    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    images = predicting.list_inputs(config, group, places, source.manifest)
+    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     classify = evaluation.open_classifier(config, group, source)
     plan = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)
     predictions = []
@@ -26,4 +26,4 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
             files = [images.files[item] for item in batch.items]
             predictions += scoring.predictions(files, classify(batch.images), classes)
             log.advance(len(files))
-    classification.write_predictions(config.out, predictions)
+    predicting.write_predictions(config.out, predictions)

@@ -3,7 +3,7 @@
 from common.cli import command_line
 from common.deploy import int8
 from common.errors import show
-from common.images import classification
+from common.images import predicting
 from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import exporting
@@ -12,7 +12,7 @@ from pytorch_fixres_npu.deploy import exporting
 def export(request: Config) -> None:
     config, source = resolve.for_inference(request, print)
     folder = command_line.export_folder(config, source.path, source.manifest)
-    classes = classification.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     images = (
         int8.images_for(config, source.path, source.manifest, source.outputs)
         if config.int8

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from common.images import classification
+from common.images import predicting
 from common.images.results import scoring
 from common.logging import Log
 from tensorflow_epl_resnet import resolve
@@ -18,8 +18,8 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, log.info)
     outputs = len(source.manifest["classes"])
-    images = classification.list_inputs(config, group, places, source.manifest)
-    classes = classification.names_or_numbers(config, source.manifest, outputs)
+    images = predicting.list_inputs(config, group, places, source.manifest)
+    classes = predicting.names_or_numbers(config, source.manifest, outputs)
     if weight_loader.is_export(source):
         classify = exporting.open_export(source.folder)
     else:
@@ -30,4 +30,4 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
             logits = classify(pixels).numpy()[: len(items)]
             predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
             log.advance(len(items))
-    classification.write_predictions(config.out, predictions)
+    predicting.write_predictions(config.out, predictions)

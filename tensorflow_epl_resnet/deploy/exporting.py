@@ -12,7 +12,7 @@ from common import checkpoints
 from common.checkpoints import Checkpoint
 from common.data import seen
 from common.errors import UsageError
-from common.images import classification
+from common.images import predicting
 from common.images.sources import origin_of
 from common.logging import quiet
 from common.run.weights import check_export
@@ -80,6 +80,6 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
     manifest = source.manifest
     details = weight_loader.describe(config) | origin_of(manifest)
     details["weights_sha256"] = manifest["weights_sha256"]
-    details["classes"] = classification.output_names(config, manifest, len(manifest["classes"]))
+    details["classes"] = predicting.output_names(config, manifest, len(manifest["classes"]))
     with quiet(), tf.device("CPU"):
         checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)

@@ -67,7 +67,7 @@ APPS = [
         demo_score=0.9,
         weights_suffix=".pdparams",
         read_weights=lambda path: pickle.loads(path.read_bytes()),
-        export_suffixes=frozenset({".json", ".pdiparams", ".onnx"}),
+        export_suffixes=frozenset({".json", ".npz", ".pdiparams", ".onnx"}),
         has_training_tools=True,
         wrong_collective=("engine/program.py", "and index < count", "and index <= count"),
     ),
@@ -87,7 +87,7 @@ APPS = [
         demo_score=0.9,
         weights_suffix=".pth",
         read_weights=read_torch_weights,
-        export_suffixes=frozenset({".json", ".safetensors", ".onnx"}),
+        export_suffixes=frozenset({".json", ".npz", ".safetensors", ".onnx"}),
         has_training_tools=True,
         wrong_collective=("engine/trainer.py", "and index < count", "and index <= count"),
     ),
@@ -110,7 +110,9 @@ APPS = [
         demo_score=0.8,
         weights_suffix=".data-00000-of-00001",
         read_weights=read_tensorflow_weights,
-        export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
+        export_suffixes=frozenset(
+            {".json", ".npz", ".pb", ".index", ".data-00000-of-00001", ".onnx"}
+        ),
         wrong_collective=("distributed/process_group.py", "(weight / self.size)", "weight"),
     ),
     App(
@@ -128,7 +130,7 @@ APPS = [
         demo_score=0.9,
         weights_suffix=".ckpt",
         read_weights=read_mindspore_weights,
-        export_suffixes=frozenset({".json", ".slb", ".mindir", ".onnx"}),
+        export_suffixes=frozenset({".json", ".npz", ".slb", ".mindir", ".onnx"}),
         wrong_collective=(
             "distributed/process_group.py",
             "gradients_mean=True",
@@ -154,7 +156,9 @@ APPS = [
         demo_score=0.9,
         weights_suffix=".data-00000-of-*",
         read_weights=read_tensorflow_weights,
-        export_suffixes=frozenset({".json", ".pb", ".index", ".data-00000-of-00001", ".onnx"}),
+        export_suffixes=frozenset(
+            {".json", ".npz", ".pb", ".index", ".data-00000-of-00001", ".onnx"}
+        ),
         has_training_tools=True,
         wrong_collective=(
             "parallel/cluster.py",

@@ -18,6 +18,7 @@ from tests.contract.driver import ROOT, summary
 WITHOUT_FRAMEWORKS = """
 import sys
 sys.modules.update(dict.fromkeys(["paddle", "torch", "tensorflow", "mindspore", "yaml", "tqdm"]))
+sys.modules["filelock"] = None
 from common.deploy.predict import main
 sys.exit(main())
 """

@@ -1,41 +1,25 @@
 """What a run is told of its images, and how it tells that they have changed."""
 
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from common import checkpoints
 from common.data import fingerprints
+from common.deploy.predict import SingleProcess
 from common.errors import UsageError
-from common.images import classification
+from common.images import predicting
 from common.images.doctor import check_images
 from common.images.listing.image_folders import list_images
 from common.images.pixels import Reading
 from paddle_resnet.config import Config
-
-GROUP = SimpleNamespace(rank=0, size=1, all_reduce_sum=lambda values: values, info=print)
+from tests.pictures import begin, load, picture
 
 
 @pytest.fixture
 def root(sample, tmp_path):
     return shutil.copytree(sample, tmp_path / "data")
-
-
-def config_for(data, **flags):
-    return Config(data=data, **flags)
-
-
-def load(data, manifest=None, **flags):
-    return classification.load_images(config_for(data, **flags), GROUP, manifest=manifest)
-
-
-def begin(out, data):
-    details = {"app": "a", "classes": data.classes, "data": data.identity()}
-    checkpoints.save(out / "c/0", lambda _: None, details | data.to_manifest())
-    fingerprints.write_index(out, data.index())
 
 
 def test_a_copy_has_the_same_identity_and_one_changed_byte_another(sample, root):
@@ -45,16 +29,6 @@ def test_a_copy_has_the_same_identity_and_one_changed_byte_another(sample, root)
         file = next((root / split).glob("*/*"))
         file.write_bytes(file.read_bytes()[:-3] + b"?\xff\xd9")
         assert load(root).identity()[f"{split}_contents"] != before.identity()[f"{split}_contents"]
-
-
-def test_of_a_large_split_every_size_counts_and_a_sample_is_read(root, monkeypatch):
-    monkeypatch.setattr(fingerprints, "MAX_FILES", 5)
-    before = load(root)
-    unread = [i for i, mark in enumerate(before.train.fingerprints.marks) if mark.endswith(":")]
-    assert 10 <= len(unread) < 20
-    with before.train.path(unread[0]).open("ab") as file:
-        file.write(b"\0")
-    assert load(root).identity() != before.identity()
 
 
 def test_a_file_that_has_gone_moves_no_other_between_the_splits(root, tmp_path):
@@ -71,59 +45,23 @@ def test_a_file_that_has_gone_moves_no_other_between_the_splits(root, tmp_path):
     assert load(root / "train", **flags).identity() != before.identity()
 
 
-def test_overlapping_splits_are_reported(root):
-    shutil.copy(next(root.glob("train/cross/*")), root / "val/cross/copy.jpg")
-    assert "1 of 13 validation images are also training images" in load(root).warnings[0]
-    shutil.rmtree(root / "val")
-    (root / "val").symlink_to("train")
-    assert all(word in load(root).warnings[0] for word in ("the same files", "--val-fraction"))
-
-
 def test_the_doctor_reports_imbalance_and_a_picture_under_two_labels(root, capsys):
     def report():
-        assert check_images(config_for(root, checkpoint=None)) == []
+        assert check_images(Config(data=root)) == []
         return capsys.readouterr().out
 
     assert "Warning" not in report()
     first, second, *_ = sorted(root.glob("train/*"))
-    picture, *others = sorted(first.iterdir())
+    original, *others = sorted(first.iterdir())
     for number in range(5):
         shutil.copy(others[0], first / f"twin{number}.jpg")
     assert "Warning" not in report()
     for file in second.iterdir():
         file.unlink()
-    copy = shutil.copy(picture, second / "copy.jpg")
+    copy = shutil.copy(original, second / "copy.jpg")
     text = report()
     assert f"{first.name} has 10 training images and {second.name} has 1." in text
-    assert f"different labels: {picture} ({first.name}) and {copy} ({second.name})." in text
-
-
-def test_a_narrow_range_and_further_pages_are_reported(root):
-    pytest.importorskip("tifffile")
-    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(root / "train/cross/deep.png")
-    page = Image.new("RGB", (8, 8))
-    page.save(root / "val/cross/stack.tif", save_all=True, append_images=[page])
-    pages, narrow = load(root).warnings
-    assert "1 of 2 files have several pages" in pages and "--pixel-range 0,4095" in narrow
-    told = load(root, pixel_range=(0, 4095))
-    assert told.warnings == (pages,)
-    assert told.train.image(told.train.files.index("cross/deep.png")).getpixel((0, 0))[0] == 249
-
-
-def test_images_are_read_as_the_weights_were_trained(root, tmp_path):
-    Image.new("RGBA", (8, 8)).save(root / "val/cross/clear.png")
-    begin(tmp_path / "new", load(root, pixel_range=(0, 1023)))
-    assert load(root, out=tmp_path / "new").val.reading == Reading("white", (0, 1023))
-    dropped = load(root, alpha="drop").to_manifest()
-    old = load(root, dropped)
-    assert old.val.reading == Reading("drop") and "--alpha white" in old.warnings[0]
-    assert load(root, dropped, alpha="white").val.reading == Reading()
-
-
-def test_predict_checks_first_that_it_can_write(root):
-    (root / "taken").touch()
-    with pytest.raises(UsageError, match=r"cannot write .*taken"):
-        classification.list_inputs(config_for(None, out=root / "taken/out"), GROUP, [root])
+    assert f"different labels: {original} ({first.name}) and {copy} ({second.name})." in text
 
 
 @pytest.mark.parametrize(
@@ -143,3 +81,48 @@ def test_the_datas_identity_follows_contents_labels_and_sides(sample, tmp_path, 
         one.rename(root / ("val/ring/z.jpg" if change == "relabel" else "val/disc/z.jpg"))
     before, after = (fingerprints.identity(list_images(data).index()) for data in (sample, root))
     assert {split for split in before if before[split] != after[split]} == differs
+
+
+def test_further_pages_are_reported(root):
+    page = Image.new("RGB", (8, 8))
+    page.save(root / "val/cross/stack.tif", save_all=True, append_images=[page])
+    assert "stack.tif have several pages" in load(root).warnings[0]
+
+
+def test_the_range_of_deep_files_is_found_in_spite_of_hot_pixels_and_stored(tmp_path):
+    def write(root, white):
+        for number in range(20):
+            values = np.asarray(picture([white, number]).convert("L")) * (white / 255)
+            values[3, 4] = 65535
+            (folder := root / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(values.round().astype(np.uint16)).save(folder / f"{number}.png")
+        return root
+
+    data = load(write(tmp_path / "ten", 1023))
+    run, twin = begin(tmp_path / "run", data), picture([1023, int(data.val.path(0).stem)])
+    scored = load(tmp_path / "ten", False, checkpoint=run)
+    assert scored.val.reading == Reading(pixel_range=(0, 1023))
+    assert scored.val.image(0).getpixel((9, 9))[0] == twin.convert("L").getpixel((9, 9))
+    with pytest.raises(UsageError, match="another bit depth, pass --pixel-range 0,65535"):
+        load(write(tmp_path / "sixteen", 65535), False, checkpoint=run)
+
+
+def test_images_are_read_as_the_weights_were_trained(root, tmp_path):
+    run = begin(tmp_path / "run", load(root, pixel_range=(0, 1023), alpha="drop"))
+    assert load(root, out=run).val.reading == Reading("drop", (0, 1023))
+    assert load(root, False, checkpoint=run, alpha="white").val.reading == Reading(
+        "white", (0, 1023)
+    )
+
+
+def test_predict_checks_first_that_it_can_write_and_replaces_only_its_own_file(root):
+    def predict(out):
+        predicting.list_inputs(Config(out=out), SingleProcess(), [root])
+        predicting.write_predictions(out, [{"file": "a", "classes": ["b"], "scores": [1]}])
+
+    predict(root), predict(root)
+    (root / "predictions.jsonl").write_text(mine := '{"file": "a", "label": "b"}\n')
+    for out, cause in ((root / "predictions.jsonl/out", "cannot write"), (root, "predictions")):
+        with pytest.raises(UsageError, match=cause):
+            predict(out)
+    assert (root / "predictions.jsonl").read_text() == mine

@@ -31,7 +31,7 @@ def test_sixteen_bits_are_scaled_whatever_the_name(tmp_path, kind):
 def test_alpha_is_shown_on_white_or_dropped(tmp_path):
     Image.fromarray(np.dstack([PIXELS, PIXELS[..., 0]])).save(tmp_path / "a.png")
     share = PIXELS[..., :1] / 255
-    shown = np.asarray(decoding.decode(tmp_path / "a.png"))
+    shown = np.asarray(decoding.decode(tmp_path / "a.png", Reading(alpha="white")))
     assert np.abs(shown - (PIXELS * share + 255 * (1 - share))).max() <= 1
     assert np.array_equal(decoding.decode(tmp_path / "a.png", Reading(alpha="drop")), PIXELS)
 
@@ -105,3 +105,26 @@ def test_every_unreadable_file_is_found(tmp_path):
     (tmp_path / "link.jpg").symlink_to("gone")
     paths = [tmp_path / name for name in ("text.jpg", "good.png", "link.jpg", "float.tif")]
     assert list(decoding.find_unreadable(paths, threads=2)) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("alpha", [0, PIXELS[..., 0] // 2], ids=["empty", "another band"])
+def test_an_alpha_channel_that_is_no_transparency_erases_nothing(tmp_path, alpha):
+    Image.fromarray(np.dstack([PIXELS, np.full((6, 9), alpha, np.uint8)])).save(tmp_path / "a.png")
+    assert np.array_equal(decoding.decode(tmp_path / "a.png"), PIXELS)
+
+
+def test_a_cut_out_is_shown_on_white(tmp_path):
+    Image.fromarray(np.dstack([PIXELS, np.eye(6, 9, dtype=np.uint8) * 255])).save(
+        tmp_path / "a.png"
+    )
+    assert np.array_equal(
+        decoding.decode(tmp_path / "a.png"), np.where(np.eye(6, 9)[..., None], PIXELS, 255)
+    )
+
+
+def test_a_deep_tiff_in_which_zero_is_white_and_a_png_with_a_large_profile(tmp_path):
+    inverted = (255 - PIXELS[..., 0]).astype(np.uint16) * 257
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", inverted, photometric="miniswhite")
+    assert np.array_equal(decoding.decode(tmp_path / "a.tif"), PIXELS[..., [0, 0, 0]])
+    Image.fromarray(PIXELS).save(tmp_path / "a.png", icc_profile=bytes(3 << 20))
+    assert np.array_equal(decoding.decode(tmp_path / "a.png"), PIXELS)

@@ -58,9 +58,3 @@ def test_a_child_is_held_against_its_parent_on_the_same_files(tmp_path, named):
     assert child(0.81) == child(0.624, "birds") == []
     write_json(tmp_path / "summary.json", parent | {"weights_sha256": "of a later epoch"})
     assert child(0.624) == []
-
-
-def test_fine_tuning_that_ends_clearly_below_its_probe_is_reported():
-    history = [{"val.top1": 0.89}, {"val.top1": 0.8}]
-    assert "--budget 0" in diagnosis.below_probe(0.8, 500, history)[0]
-    assert diagnosis.below_probe(0.88, 500, history) == []

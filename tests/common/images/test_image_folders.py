@@ -1,17 +1,10 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from common.errors import UsageError
-from common.images.listing.image_folders import list_images, was_divided
-
-
-def tree(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
+from common.images.listing.image_folders import list_images
+from tests.pictures import load, tree
 
 
 def labelled(split):
@@ -37,18 +30,6 @@ def test_folders_as_people_have_them(tmp_path):
     ]
 
 
-def test_class_folders_are_split_by_seed_and_class(tmp_path):
-    counts = {"a": 30, "b": 10, "c": 2, "d": 1}
-    tree(tmp_path, *(f"{name}/{n}.jpg" for name, count in counts.items() for n in range(count)))
-    data = list_images(tmp_path, seed=1)
-    assert np.bincount(data.val.labels, minlength=4).tolist() == [6, 2, 1, 0]
-    assert len({*data.train.files, *data.val.files}) == len(data.train) + len(data.val) == 43
-    assert list_images(tmp_path, seed=1).val.files == data.val.files
-    assert list_images(tmp_path, seed=2).val.files != data.val.files
-    assert len(list_images(tmp_path, training=False).val) == 43
-    assert len(list_images(tmp_path, scoring=False).train) == 43
-
-
 @pytest.mark.parametrize(
     ("names", "options", "message"),
     [
@@ -56,7 +37,6 @@ def test_class_folders_are_split_by_seed_and_class(tmp_path):
         (["val/c/1.jpg"], {}, "val/c is not one of the 2 classes"),
         (["val/a/1.jpg", "valid/a/1.jpg"], {}, "both val/ and valid/"),
         (["val/a/1.jpg"], {"val_fraction": 0.5}, "--val-fraction has no effect"),
-        ([], {}, "no validation images"),
     ],
 )
 def test_a_wrong_layout_names_the_remedy(tmp_path, names, options, message):
@@ -69,6 +49,8 @@ def test_a_flat_val_folder_with_kaggles_labels(tmp_path):
     labels = tmp_path / "LOC_val_solution.csv"
     labels.write_text("ImageId,PredictionString\nv2,n01440764 1 2 3 4 \nv1,n02102040 5 6 7 8 \n")
     assert labelled(list_images(tmp_path, val_labels=labels).val) == {"v1.JPEG": 1, "v2.JPEG": 0}
+    with pytest.raises(UsageError, match=r"no class for 1 images, such as v3\.JPEG"):
+        list_images(tree(tmp_path, "val/v3.JPEG"), val_labels=labels)
 
 
 def classes_in(root, *folders, classes="ab"):
@@ -110,7 +92,7 @@ def test_a_test_folder_is_named_and_can_be_evaluated(tmp_path):
 
 
 def test_an_unlabelled_test_folder_is_left_to_predict(tmp_path):
-    data = list_images(tree(classes_in(tmp_path, "train"), "test/1.jpg"))
+    data = load(tree(classes_in(tmp_path, "train"), "test/1.jpg"))
     assert (len(data.train), len(data.val)) == (8, 2) and "predict" in data.notes[0]
     with pytest.raises(UsageError, match="--val-labels"):
         list_images(tmp_path, training=False, split="test")
@@ -136,7 +118,7 @@ def test_a_link_upwards_brings_no_other_split_in(tmp_path):
 
 def test_the_basic_rules_of_stored_runs(tmp_path):
     tree(classes_in(tmp_path, "train", "test", classes=["10", "9"]), "train/9/phone.heic")
-    first = list_images(tmp_path, folder_rules="basic")
+    first = load(tmp_path, folder_rules="basic")
     assert (first.classes, len(first.train), len(first.val)) == (["10", "9"], 8, 2)
     assert len(list_images(tmp_path).train) == 11
 
@@ -153,11 +135,10 @@ def test_kaggles_layout_with_a_table_for_training(tmp_path):
     tree(tmp_path, *(f"{f}_images/{n}.jpg" for f in ("train", "test") for n in range(11)))
     rows = "".join(f"{n},{('pug', 'Collie')[n % 2]}\n" for n in range(10))
     (table := tmp_path / "train.csv").write_text(f"id,breed\n{rows}")
-    data = list_images(tmp_path, train_labels=table)
+    data = load(tmp_path, train_labels=table)
     assert data.classes == ["Collie", "pug"] and (len(data.train), len(data.val)) == (8, 2)
     assert labelled(data.train) | labelled(data.val) == {f"{n}.jpg": 1 - n % 2 for n in range(10)}
     assert any("names 10 of 11 images" in note for note in data.notes)
-    assert was_divided(tmp_path, data.classes, data.held_out, train_labels=table)
     with pytest.raises(UsageError, match="--train-labels"):
         list_images(tmp_path)
 
@@ -172,3 +153,20 @@ def test_two_tables_over_one_folder_and_one_table_over_two(tmp_path):
     two = tree(tmp_path / "two", "train/1.jpg", "train/2.jpg", "val/1.jpg")
     data = list_images(two, train_labels=both, val_labels=both)
     assert (labelled(data.train)["1.jpg"], labelled(data.val)) == (0, {"1.jpg": 1})
+
+
+def test_thumbnails_masks_and_runs_are_no_pictures_of_a_class(tmp_path):
+    classes_in(tmp_path, ".")
+    tree(tmp_path, "a/@eaDir/0.jpg/SYNOPHOTO_THUMB_M.jpg", "@eaDir/x.jpg", "b/1_mask.png")
+    (tmp_path / "runs/own-data").mkdir(parents=True)
+    (tmp_path / "runs/own-data/config.yaml").touch()
+    data = list_images(tmp_path)
+    assert (data.classes, len(data.train)) == (["a", "b"], 10)
+
+
+def test_hugging_faces_metadata_is_found_beside_its_pictures(tmp_path):
+    tree(tmp_path, "train/1.jpg", "train/2.jpg")
+    lines = '{"file_name": "1.jpg", "label": "dog"}\n{"file_name": "2.jpg", "label": "cat"}\n'
+    (tmp_path / "train/metadata.jsonl").write_text(lines)
+    data = list_images(tmp_path)
+    assert (data.classes, labelled(data.train)) == (["cat", "dog"], {"1.jpg": 1, "2.jpg": 0})

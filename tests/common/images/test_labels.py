@@ -1,8 +1,15 @@
+import json
+
 import pytest
 
 from common.errors import UsageError
 from common.images.listing.labels import read_classes
-from common.images.listing.tables import read_labels, read_table
+from common.images.listing.tables import read_table
+
+
+def read_labels(path, files, classes):
+    labels = read_table(path, files, classes).labels(files, classes)
+    return [labels.get(item) for item in range(len(files))]
 
 
 @pytest.mark.parametrize(
@@ -19,22 +26,25 @@ from common.images.listing.tables import read_labels, read_table
         ",image,target\n0,my 1.jpg,1.0\n1,2.jpg,0.0\n",
         ",id,class_id,class_name\n1,2,0,ant\n2,my 1,1,big cat\n",
         "My labels;;\n;;\nfile;width;animal\nC:\\val\\my 1.jpg;1;big cat\n002;1;ant\n",
+        "file,label\nmy 1.jpg,2\n2.jpg,1\n",
+        "annotator,choice,id,image\n1,big cat,1,/data/upload/3/0a1b2c3d-my 1.jpg\n1,ant,2,2.jpg\n",
         '"my 1.jpg","two\nlines",big cat\n2.jpg,,ant\n',
     ],
 )
 def test_label_files_as_people_write_them(tmp_path, text):
     (tmp_path / "l").write_text(text)
-    assert read_labels(tmp_path / "l", ["2.jpg", "my 1.jpg"], ["ant", "big cat"])[0] == [0, 1]
+    assert read_labels(tmp_path / "l", ["2.jpg", "my 1.jpg"], ["ant", "big cat"]) == [0, 1]
 
 
 @pytest.mark.parametrize(
     ("text", "classes", "message"),
     [
-        ("1.jpg a", "ab", "no class for 1 images, such as 2.jpg"),
         ("1.jpg a\n2.jpg 2", "ab", "line 2: '2' is not a class"),
         ("1.jpg 0\n2.jpg 1", "12", "line 1: '0' is not a class"),
         ("1.jpg a\n2.jpg b\n1.jpg b", "ab", "two classes"),
-        ("file,a,b\n1.jpg,1,1\n2.jpg,0,1", "ab", "could be in the columns 'a', 'b'"),
+        ("file,a,b\n1.jpg,1,1\n2.jpg,0,1", "ab", "several labels"),
+        ("file,label\n1.jpg,a\n2.jpg,a b", "ab", "several labels"),
+        ("file,x,y\n1.jpg,a,b\n2.jpg,b,b", "ab", "could be in the columns 'x', 'y'"),
         ("file,label\n1.jpg,a\n2.jpg,", "ab", "line 3: 2.jpg has no class"),
         ("id,file\n0,1.jpg\n1,2.jpg", "ab", "no column of classes"),
     ],
@@ -87,3 +97,27 @@ def test_class_lists_with_headers_comments_and_numbers(tmp_path, text):
 def test_a_known_class_is_neither_a_header_nor_a_comment(tmp_path):
     (tmp_path / "c").write_text("label\n#\nbottle\n")
     assert read_classes(tmp_path / "c", known={"label", "#"}) == ["label", "#", "bottle"]
+
+
+def test_label_studios_json(tmp_path):
+    def task(name, *choices):
+        return {
+            "data": {"image": name},
+            "annotations": [{"result": [{"value": {"choices": choices}}]}],
+        }
+
+    (path := tmp_path / "l.json").write_text(json.dumps([task("1.jpg", "b"), task("2.jpg")]))
+    assert read_labels(path, ["1.jpg", "2.jpg"], ["a", "b"]) == [1, None]
+    path.write_text(json.dumps([task("1.jpg", "a", "b")]))
+    with pytest.raises(UsageError, match="several labels"):
+        read_table(path, ["1.jpg"]).classes()
+
+
+def test_names_of_several_words_are_classes_and_lists_of_names_are_not(tmp_path):
+    def classes(*cells):
+        (tmp_path / "l").write_text("\n".join(f"{n}.jpg,{c}" for n, c in enumerate(cells)))
+        return read_table(tmp_path / "l", [f"{n}.jpg" for n in range(len(cells))]).classes()
+
+    assert len(classes("golden retriever", "retriever", "big cat", "big dog")) == 4
+    with pytest.raises(UsageError, match="several labels, as in 'rust scab'"):
+        classes("rust", "scab", "rust scab", "healthy")

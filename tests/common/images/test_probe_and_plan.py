@@ -1,12 +1,17 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from common.deploy import int8
+from common.deploy.predict import SingleProcess
 from common.errors import UsageError
 from common.images import options
-from common.images.splits import Split
-from common.images.tuning import linear_probe, plan
+from common.images.splits import ImageData, Split
+from common.images.transform import random_view
+from common.images.tuning import invariance, linear_probe, plan, probe_guard
 from paddle_resnet.config import Config
 
 
@@ -47,3 +52,72 @@ def test_auto_names_the_hubs_weights_or_says_that_it_has_none():
     assert config.pretrained == "timm/resnet18.a1_in1k"
     with pytest.raises(UsageError, match="none for ResNet8"):
         options.with_pretrained_located(Config(model="ResNet8", pretrained="auto"))
+
+
+def marked(root, place):
+    """Two classes of noisy pictures, with a bright mark at `place(label, random)`."""
+    random, labels = np.random.default_rng(0), np.arange(80) % 2
+    for number, label in enumerate(labels):
+        pixels = random.integers(60, 90, (32, 96, 3), np.uint8)
+        pixels[place(label, random)] = 255
+        Image.fromarray(pixels).save(root / f"{number}.png")
+    return Split(root, [f"{number}.png" for number in range(80)], labels)
+
+
+def coarse_pixels(split):
+    return np.array([np.ravel(split.image(i).resize((6, 2))) / 255 for i in range(len(split))])
+
+
+@pytest.mark.parametrize(
+    ("place", "may_mirror", "may_crop"),
+    [
+        (lambda label, _: np.s_[:, :48] if label else np.s_[:, 48:], False, None),
+        (lambda label, random: np.s_[..., label], True, True),
+        (lambda label, _: np.s_[: 32 * label, [*range(4), *range(92, 96)]], True, False),
+    ],
+    ids=["left or right", "colour", "a spot near the ends"],
+)
+def test_flips_and_crops_are_used_only_where_they_keep_the_label(
+    tmp_path, place, may_mirror, may_crop
+):
+    train = marked(tmp_path, place)
+    features = coarse_pixels(train)
+    assert invariance.may_mirror(train, features, coarse_pixels) == may_mirror
+    assert may_crop in (None, invariance.may_crop(train, features, coarse_pixels))
+
+
+def test_the_whole_of_a_long_picture_is_seen_in_training_and_in_the_test():
+    pixels = np.zeros((20, 200, 3), np.uint8)
+    pixels[:, -12:] = 255
+    config, image = (
+        Config(whole_picture=True, crop_scale=(1, 1), flip=False),
+        Image.fromarray(pixels),
+    )
+    views = [
+        config.test_transform.view(image),
+        random_view(image, 32, np.random.default_rng(0), config),
+    ]
+    assert all(view[:, -1].min() == 255 and not view[:, 0].any() for view in views)
+
+
+@pytest.mark.parametrize(("tuned", "kept"), [(0.6, "epoch 0"), (0.89, None), (1.0, None)])
+def test_a_run_goes_back_to_its_probe_if_that_is_better_on_training_groups_set_aside(tuned, kept):
+    units = np.arange(400) // 4
+    train = Split(Path(), list(map(str, range(400))), units % 2, units=units)
+    config = Config(keep_probe=True, fit_classifier=True, epochs=3)
+    data = probe_guard.with_check(config, ImageData(["a", "b"], train, train.take([])))
+    assert len(data.checked) == 40 and not set(data.checked.units) & set(data.tuned.units)
+    progress = SimpleNamespace(next_epoch=2, history=[{"train.check_top1": 0.9}])
+    run = SimpleNamespace(progress=progress, log=SingleProcess(), checkpoint_of="epoch {}".format)
+    meter = SimpleNamespace(scores=lambda: {"top1": tuned})
+    assert (
+        probe_guard.better_probe(run, data, 2, lambda split: split is data.checked and meter)
+        == kept
+    )
+
+
+def test_an_int8_file_that_loses_more_than_a_point_is_not_the_default():
+    assert [int8.default_file("a.int8.onnx", 0.9, top1) for top1 in (0.89, 0.88)] == [
+        "a.int8.onnx",
+        "a.onnx",
+    ]

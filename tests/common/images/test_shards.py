@@ -3,15 +3,16 @@
 import gzip
 import json
 import pickle
+import tarfile
 
 import numpy as np
 import pytest
 
 from common.errors import UsageError
-from common.images import inspection
 from common.images.decoding import BadImageError
 from common.images.listing.image_folders import list_images
 from tests import shards
+from tests.pictures import load, tree
 
 
 def as_json(file, _):
@@ -34,9 +35,8 @@ def test_shards_give_the_classes_order_and_pixels_of_the_folders(sample, tmp_pat
     for one, other in ((ours.train, theirs.train), (ours.val, theirs.val)):
         one = pickle.loads(pickle.dumps(one))  # as a loader's process may get it
         assert one.labels.tolist() == other.labels.tolist()
-        assert one.fingerprints.marks == other.fingerprints.marks
+        assert one.marks == other.marks
         assert all(np.array_equal(one.image(i), other.image(i)) for i in range(len(other)))
-    assert not inspection.overlap(ours.train, ours.val)
 
 
 def test_bare_indices_are_numbers_or_take_the_names_of_a_class_list(sample, tmp_path):
@@ -52,9 +52,9 @@ def test_one_split_is_divided_as_its_folders_are(sample, tmp_path):
     root = shards.as_tar(sample, tmp_path)
     for file in root.glob("*val*"):
         file.unlink()
-    ours, theirs = list_images(root), list_images(sample / "train")
-    assert ours.val.fingerprints.marks == theirs.val.fingerprints.marks != []
-    assert len(list_images(root, training=False).val) == 20
+    ours, theirs = load(root), load(sample / "train")
+    assert ours.val.marks == theirs.val.marks != []
+    assert len(load(root, training=False).val) == 20
 
 
 def test_a_changed_image_changes_the_identity(sample, tmp_path):
@@ -105,9 +105,9 @@ def test_parquet_passes_over_an_unlabelled_test_split_and_bounds_its_memory(
     shards.write_parquet(tmp_path / "train.parquet", rows, classes, row_group_size=2)
     shards.write_parquet(tmp_path / "test.parquet", [(file, -1) for file, _ in rows], classes)
     monkeypatch.setattr(parquet, "_CACHE_BYTES", 1)
-    data = list_images(tmp_path)
+    data = load(tmp_path)
     assert (len(data.train), len(data.val)) == (16, 4)
-    assert all(map(data.train.image, range(16))) and len(parquet._groups) == 1
+    assert all(map(data.train.image, range(16))) and len(parquet._groups) == 2
     monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 10)
     with pytest.raises(UsageError, match="row_group_size"):
         list_images(tmp_path)
@@ -119,3 +119,42 @@ def test_two_classes_of_one_name_stay_apart(sample, tmp_path):
     shards.write_parquet(tmp_path / "all.parquet", rows, ["crane", "owl", "crane", "tit"])
     data = list_images(tmp_path)
     assert data.classes[::2] == ["crane", "crane (2)"] and set(data.train.labels) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("train-0-of-2 train-1-of-2 train-0-of-1", "two exports"),
+        ("train-0-of-3 train-2-of-3", "2 of the 3 shards"),
+        ("00000 00001 00003", "number 2 is missing"),
+        ("large/train small/train", "one set at two sizes"),
+    ],
+)
+def test_stale_missing_and_doubled_shards_are_refused(tmp_path, names, cause):
+    for name in names.split():
+        shards.write_tar(tmp_path / f"{name}.tar", {"a/1.jpg": b"1", "b/2.jpg": b"2"})
+    with pytest.raises(UsageError, match=cause):
+        list_images(tmp_path)
+
+
+def test_a_table_beside_a_tar_is_passed_over_and_a_link_in_it_is_its_picture(tmp_path):
+    shards.write_tar(tmp_path / "0.tar", {"a/1.jpg": b"one", "b/2.jpg": b"two"})
+    (tmp_path / "0.parquet").touch()
+    with tarfile.open(tmp_path / "0.tar", "a") as archive:
+        link = tarfile.TarInfo("b/3.jpg")
+        link.type, link.linkname = tarfile.SYMTYPE, "2.jpg"
+        archive.addfile(link)
+    train = list_images(tmp_path).train
+    assert [train.file(item).read_bytes() for item in range(3)] == [b"one", b"two", b"two"]
+
+
+def test_parquet_with_two_columns_of_labels_or_with_paths_alone(tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    labels = {"fine_label": ["pug", "manx", "collie"], "coarse_label": ["dog", "cat", "dog"]}
+    pq.write_table(pa.table({"image": [b"1", b"2", b"3"]} | labels), tmp_path / "train.parquet")
+    assert list_images(tmp_path, label_column="coarse_label").classes == ["cat", "dog"]
+    with pytest.raises(UsageError, match="--label-column"):
+        list_images(tmp_path)
+    names = ["images/1.jpg", "images/2.jpg"]
+    pq.write_table(pa.table({"path": names, "label": ["b", "a"]}), tmp_path / "train.parquet")
+    assert list_images(tree(tmp_path, *names)).train.labels.tolist() == [1, 0]

@@ -10,6 +10,8 @@ import pytest
 from common import checkpoints
 from common.cli.options import shared
 from common.data import fingerprints
+from common.data.seen import Seen
+from common.data.separation import Overlap
 from common.errors import RunError, UsageError
 from common.logging import Log
 from common.run import resuming, run_folder
@@ -36,6 +38,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
     group = SimpleNamespace(rank=rank, size=size, is_main=rank == 0, device_name="cpu", warnings=())
     group.barrier, group.info = lambda: None, lines.append
     data = SimpleNamespace(train=range(examples), val=range(2), warnings=(), used_classes=[])
+    data.record, data.overlap = Seen(), Overlap()
     data.index = lambda: {"train": dict.fromkeys(map(str, data.train), ""), "val": {"v": val}}
     data.identity = lambda: {"train": examples} | fingerprints.by_split(data.index())
 
