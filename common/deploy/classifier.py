@@ -15,7 +15,7 @@ from common import checkpoints, machine
 from common.deploy import slb_file
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import UsageError
-from common.images import decoding, pixels
+from common.images.reading import decoding, pixels
 from common.images.results import scoring
 
 Picture = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]

@@ -13,9 +13,9 @@ from common.images import inspection, sides
 from common.images.listing import layout
 from common.images.listing.image_folders import list_images
 from common.images.listing.labels import read_numbered
-from common.images.pixels import Reading, stored_reading
 from common.images.predicting import output_names, readable, reading_of
 from common.images.protocols import ClassifierConfig
+from common.images.reading.pixels import Reading, stored_reading
 from common.images.splits import ImageData, as_begun, without_unused
 from common.protocols import ProcessGroup
 from common.run.weights import record_of

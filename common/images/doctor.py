@@ -12,12 +12,13 @@ from tqdm import tqdm
 from common import checkpoints, machine
 from common.data.seen import Seen
 from common.errors import UsageError, show
-from common.images import classification, decoding, inspection, predicting, sides
-from common.images.contents import ImageFile
+from common.images import classification, inspection, predicting, sides
 from common.images.listing import layout, shards
 from common.images.listing.image_folders import list_images, walk_images
-from common.images.pixels import Reading
 from common.images.protocols import ClassifierConfig
+from common.images.reading import decoding
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
 from common.images.splits import ImageData
 
 _LISTED_CLASSES = 30

@@ -9,9 +9,9 @@ import numpy as np
 
 from common import watchdog
 from common.errors import UsageError
-from common.images import decoding, pixels
-from common.images.contents import ImageFile
-from common.images.pixels import Reading
+from common.images.reading import decoding, pixels
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
 from common.images.splits import Split
 
 SAMPLE = 64  # files that a run looks at

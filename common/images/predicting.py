@@ -12,11 +12,12 @@ import numpy as np
 from common import machine, watchdog
 from common.errors import UsageError, show
 from common.files import describe_others, require_replaceable, write_text
-from common.images import decoding, inspection
+from common.images import inspection
 from common.images.listing.image_folders import walk_images
 from common.images.listing.labels import read_classes
-from common.images.pixels import Reading, stored_reading
 from common.images.protocols import ClassifierConfig
+from common.images.reading import decoding
+from common.images.reading.pixels import Reading, stored_reading
 from common.images.splits import Split
 from common.protocols import ProcessGroup
 

@@ -13,8 +13,8 @@ from common.data.groups import Clues
 from common.data.seen import Seen
 from common.data.separation import WAYS_ON, Examples, Mask, Overlap
 from common.errors import UsageError
-from common.images.decoding import BadImageError
 from common.images.protocols import ClassifierConfig
+from common.images.reading.decoding import BadImageError
 from common.images.splits import ImageData, Split
 
 DIVISION = ("val_fraction", "seed", "folder_rules", "score_seen")  # these divide one folder

@@ -18,9 +18,9 @@ from common.data import digests, fingerprints
 from common.data.fingerprints import Index
 from common.data.seen import Seen
 from common.data.separation import Overlap
-from common.images.contents import ImageFile, Member, marks_of
-from common.images.decoding import decode
-from common.images.pixels import Reading
+from common.images.reading.contents import ImageFile, Member, marks_of
+from common.images.reading.decoding import decode
+from common.images.reading.pixels import Reading
 
 _PREVIEW_SIDE = 256
 

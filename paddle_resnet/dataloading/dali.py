@@ -12,9 +12,9 @@ from nvidia.dali import Pipeline, fn, types
 
 from common.data.order import Sample
 from common.errors import UsageError
-from common.images import decoding
-from common.images.contents import ImageFile
-from common.images.pixels import Reading
+from common.images.reading import decoding
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 

@@ -12,9 +12,9 @@ from PIL import Image
 
 from common import watchdog
 from common.data.order import Sample
-from common.images import decoding
-from common.images.contents import ImageFile
-from common.images.pixels import Reading
+from common.images.reading import decoding
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
 from common.images.splits import Split
 from common.images.tuning.augmentation import Augmentation, Pixels, Targets
 from paddle_resnet.config import Config

@@ -6,9 +6,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from common.images import decoding
-from common.images.contents import ImageFile
-from common.images.pixels import Reading
+from common.images.reading import decoding
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
 from common.images.transform import random_box
 from pytorch_fixres_npu.config import Config
 

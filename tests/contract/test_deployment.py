@@ -83,13 +83,16 @@ def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path)
     assert stated["float_metrics"]["top1"] == trained["top1"] and stated["calibration_images"] == 44
     assert stated["metrics"]["loss"] == pytest.approx(trained["loss"], rel=0.1)
     assert f"top1 {stated['metrics']['top1']:.4f} in INT8" in printed
-    integers, floats = Classifier(export), Classifier(export, int8=False)
+    (file,) = export.glob("*.int8.onnx")
+    is_default = stated["metrics"]["top1"] >= trained["top1"] - 0.01
+    assert (Classifier(export).file == file) == is_default
+    integers, floats = Classifier(file), Classifier(export, int8=False)
     assert b"QuantizeLinear" in integers.file.read_bytes() and floats.file != integers.file
-    theirs, ours = both_predictions(driver, export, photos)
+    theirs, ours = both_predictions(driver, file, photos)
     assert theirs == ours
-    driver.start("eval", "--checkpoint", export, "--out", tmp_path / "scores").finish()
+    driver.start("eval", "--checkpoint", file, "--out", tmp_path / "scores").finish()
     assert summary(tmp_path / "scores")["metrics"] == stated["metrics"]
-    driver.start("eval", "--checkpoint", export, "--nproc", 2).refused("--nproc", "INT8")
+    driver.start("eval", "--checkpoint", file, "--nproc", 2).refused("--nproc", "INT8")
 
 
 def test_the_example_of_the_docs(unbroken, photos, tmp_path, monkeypatch, capsys):

@@ -1,8 +1,12 @@
 """Several processes train as one does, and a failure ends them all."""
 
+import ctypes
+import os
 import signal
+import socket
 
 import numpy as np
+import psutil
 import pytest
 
 from common.metrics import flat
@@ -44,6 +48,29 @@ def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, 
         assert summary(on_two_machines)["examples"] == driver.app.kind.sizes["val"]
 
 
+def interfaces_of(process):
+    """The interface that each of a process's listening sockets is confined to, if any."""
+    for own in process.net_connections("tcp"):
+        if own.status == psutil.CONN_LISTEN and "127.0.0.1" not in own.laddr.ip:
+            copy = ctypes.CDLL(None).syscall(438, os.pidfd_open(process.pid), own.fd, 0)  # getfd
+            if copy < 0:
+                pytest.skip("needs the right to look at another process's sockets")
+            with socket.socket(fileno=copy) as listener:
+                yield listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+        elif own.status == psutil.CONN_LISTEN:
+            yield b"lo\0"
+
+
+@pytest.mark.slow
+def test_the_ranks_of_one_machine_listen_on_loopback_only(driver, tmp_path):
+    run = driver.train(tmp_path, *ENDLESS, "--nproc", 2)
+    run.wait_for_checkpoint(tmp_path)
+    assert {name for process in run.processes() for name in interfaces_of(process)} == {b"lo\0"}
+    run.process.terminate()
+    assert "SIGTERM" in run.finish(128 + signal.SIGTERM).err
+    assert summary(tmp_path)["status"] == "failed"
+
+
 @pytest.mark.slow
 def test_the_logs_do_not_list_the_environment(on_two_machines):
     logs = [file.read_text() for file in (on_two_machines / "logs").iterdir()]
@@ -82,9 +109,8 @@ def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
 
 @pytest.mark.slow
 @pytest.mark.in_one_app
-@pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
-def test_a_signal_ends_every_process(driver, tmp_path, number, processes):
-    run = driver.train(tmp_path, *ENDLESS, "--nproc", processes)
+def test_ctrl_c_ends_the_run(driver, tmp_path):
+    run, number = driver.train(tmp_path, *ENDLESS), signal.SIGINT
     run.wait_for_checkpoint(tmp_path)
     run.process.send_signal(number)
     seen = signal.Signals(run.finish(None).process.returncode - 128)

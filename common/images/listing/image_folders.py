@@ -12,9 +12,9 @@ from common import watchdog
 from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import describe_others, entries, is_clutter, is_hidden, walk
-from common.images.decoding import EXTENSIONS, HEIF_EXTENSIONS
 from common.images.listing import given_splits, layout, shards, tables
 from common.images.listing.labels import in_order
+from common.images.reading.decoding import EXTENSIONS, HEIF_EXTENSIONS
 from common.images.splits import ImageData, Split
 
 _MASK = re.compile(r"(.+?)[ _.-](masks?|seg|segmentation|gt|labels?)([ _-]?\d+)?", re.IGNORECASE)

@@ -66,9 +66,11 @@ def as_cell(value: Any) -> str:
 
 def first_index(names: Collection[str], classes: int, stated: int | None = None) -> int:
     """Return the index that stands for the first class: as the class list has it, or as fits."""
-    numbers = {int(key) for name in names if (key := folded(name)).isdecimal()}
-    fits = [first for first in (0, 1) if numbers <= set(range(first, first + classes))]
-    return stated if stated in fits else next(iter(fits), 0)
+    numbers = [int(key) for name in names if (key := folded(name)).isdecimal()]
+    fits = [first for first in (0, 1) if set(numbers) <= set(range(first, first + classes))]
+    if stated in fits:
+        return stated
+    return next(iter(fits), 0) if len(numbers) == len(names) else 0
 
 
 def class_name(text: str) -> str:

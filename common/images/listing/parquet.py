@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from common.errors import UsageError
-from common.images.contents import Contents, Row
 from common.images.listing import given_splits
 from common.images.listing.labels import CLASS_TITLE, as_cell, several_labels
+from common.images.reading.contents import Contents, Row
 
 # An image cannot be read without its row group. The latest groups are kept, up to _CACHE_BYTES.
 MAX_GROUP_BYTES, _CACHE_BYTES = 256 << 20, 32 << 20

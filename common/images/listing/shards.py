@@ -12,10 +12,10 @@ import numpy as np
 from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import walk
-from common.images.contents import Contents, Row
-from common.images.decoding import EXTENSIONS
 from common.images.listing import labels, layout, tar
 from common.images.listing.tables import Options
+from common.images.reading.contents import Contents, Row
+from common.images.reading.decoding import EXTENSIONS
 from common.images.splits import ImageData, Split
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")  # compressed ones, to say why they do not work

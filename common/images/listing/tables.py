@@ -139,9 +139,7 @@ def _class_names(
         columns = {i: own for i, own in columns.items() if not _is_about_rows(titles[i], own)}
         filled = [index for index, cells in columns.items() if any(cells)] or list(columns)
         found = [i for i in filled if not (header and _ROW_TITLE.fullmatch(titles[i]))]
-        found = found or [
-            i for i in filled if len(set(columns[i])) < len(columns[i])
-        ]  # no row numbers
+        found = found or [i for i in filled if len(set(columns[i])) < len(columns[i])]
         if not found:
             raise UsageError(f"{path} has no column of classes. Add one, and head it 'label'.")
         if header and (names := _one_hot(path, {titles[index]: columns[index] for index in found})):
@@ -170,7 +168,8 @@ def _class_in(cell: str) -> str:
 
 
 def _is_about_rows(title: str, cells: list[str]) -> bool:
-    return given_splits.is_column(title, cells) or groups.is_title(title) or title in _OF_TOOLS
+    has_ids = groups.is_title(title) and re.search(r"\d", "".join(cells))  # "animal" may be a class
+    return bool(has_ids or given_splits.is_column(title, cells) or title in _OF_TOOLS)
 
 
 def _one_hot(path: Path, columns: Mapping[str, list[str]]) -> list[str] | None:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from common.errors import UsageError
 from common.files import is_clutter, is_hidden
-from common.images.contents import Contents, Row
-from common.images.decoding import EXTENSIONS
 from common.images.listing.labels import CLASS_TITLE, as_cell
 from common.images.listing.tables import Options
+from common.images.reading.contents import Contents, Row
+from common.images.reading.decoding import EXTENSIONS
 
 _LABEL_SUFFIXES = (".cls", ".class", ".label", ".json", ".txt")  # the first that is there counts
 _READ = (*EXTENSIONS, *_LABEL_SUFFIXES)

@@ -12,7 +12,7 @@ from common.errors import UsageError
 from common.images import predicting
 from common.images.doctor import check_images
 from common.images.listing.image_folders import list_images
-from common.images.pixels import Reading
+from common.images.reading.pixels import Reading
 from paddle_resnet.config import Config
 from tests.pictures import begin, load, picture
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from common.errors import UsageError
-from common.images import decoding
-from common.images.pixels import Reading
+from common.images.reading import decoding
+from common.images.reading.pixels import Reading
 from tests.limits import refusal
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)
@@ -84,7 +84,7 @@ def test_a_small_gif_with_a_huge_frame_is_refused_in_little_memory(tmp_path):
     frame = b"," + struct.pack("<HHHHB", 0, 0, 65535, 65535, 0) + b"\x02\x02\x44\x01\0;"
     (tmp_path / "a.gif").write_bytes(screen + restores_background + frame)
     assert "over the limit of 250" in refusal(
-        "common.images.decoding", "decode", tmp_path / "a.gif"
+        "common.images.reading.decoding", "decode", tmp_path / "a.gif"
     )
 
 

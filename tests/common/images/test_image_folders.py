@@ -88,7 +88,7 @@ def test_a_test_folder_is_named_and_can_be_evaluated(tmp_path):
     classes_in(tmp_path, "train", "val", "test")
     assert list_images(tmp_path).notes == ["test/ is not used here; eval --split test scores it"]
     for split in ("train", "val", "test"):
-        assert list_images(tmp_path, training=False, split=split).val.root == tmp_path / split
+        assert load(tmp_path, False, eval_split=split).val.root == tmp_path / split
 
 
 def test_an_unlabelled_test_folder_is_left_to_predict(tmp_path):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from common.errors import UsageError
-from common.images.decoding import BadImageError
 from common.images.listing.image_folders import list_images
+from common.images.reading.decoding import BadImageError
 from tests import shards
 from tests.pictures import load, tree
 

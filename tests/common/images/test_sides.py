@@ -111,6 +111,14 @@ def test_other_pictures_of_a_patient_who_trained_are_not_scored(tmp_path):
     assert patients(scored.val) == patients(first.val) and scored.overlap.left_out == 48
 
 
+def relatives(known, name):
+    """The contents and patients that a chain of copies and patients leads to."""
+    facts = set(known[name])
+    for _ in known:
+        facts |= {fact for own in known.values() if facts & set(own) for fact in own}
+    return facts
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_no_content_and_no_group_is_ever_on_both_sides(tmp_path, seed):
     """A set grows three times, by pictures, copies and patients. Each run continues the last."""
@@ -119,22 +127,23 @@ def test_no_content_and_no_group_is_ever_on_both_sides(tmp_path, seed):
     for turn in range(4):
         for _ in range(15 if turn else 70):
             patient, name = random.integers(40 + 10 * turn), f"{len(known)}"
-            is_copy = len(known) > 9 and random.random() < 0.12
-            content = list(known.values())[random.integers(len(known))][0] if is_copy else name
+            content = name
+            if is_copy := len(known) > 9 and random.random() < 0.15:
+                content, owner = list(known.values())[random.integers(len(known))]
+                patient = owner if random.random() < 0.7 else patient
             image = picture([seed, int(content)])
             if is_copy and random.random() < 0.5:
                 image = image.resize((96, 72))
-            file = (
-                root
-                / "ab"[patient % 2]
-                / f"patient{patient}_{name}.{random.choice(['png', 'bmp'])}"
-            )
+            form = random.choice(["png", "bmp"])
+            file = root / "ab"[patient % 2] / f"patient{patient}_{name}.{form}"
             file.parent.mkdir(parents=True, exist_ok=True)
             image.save(file)
             known[file.name] = (content, patient)
         data = load(root, seed=turn, checkpoint=parent)
         train, val = ({file[2:] for file in split.files} for split in (data.train, data.val))
+        before = set(trained)
         trained |= {fact for name in train for fact in known[name]}
         assert val and not trained & {fact for name in val for fact in known[name]}
-        assert len(held & val) >= len(held) / 2  # the rest have gained a relative that trained
+        for name in held - val:  # it has gained a relative that trained before
+            assert relatives(known, name) & before
         held, parent = val, begin(tmp_path / f"run{turn}", data)

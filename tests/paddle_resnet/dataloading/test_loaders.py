@@ -7,7 +7,7 @@ from PIL import Image
 
 from common.data import order
 from common.errors import UsageError
-from common.images.decoding import EXTENSIONS
+from common.images.reading.decoding import EXTENSIONS
 from common.images.splits import Split
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms

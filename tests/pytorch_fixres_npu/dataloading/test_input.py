@@ -13,8 +13,8 @@ from PIL import Image
 from torchvision.transforms import functional as tv
 
 from common.errors import UsageError
-from common.images import decoding
 from common.images.listing.image_folders import list_images
+from common.images.reading import decoding
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.dataloading import augment, cache, sampler, transforms
 from pytorch_fixres_npu.dataloading.loader import Loader

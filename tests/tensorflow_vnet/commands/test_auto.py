@@ -88,7 +88,7 @@ def test_an_ensemble_is_its_members_in_any_order(run, folded, trained, task_fold
     assert "other data" in run(f"eval --checkpoint {out}", status=2)
 
 
-def test_another_task_with_the_same_names_and_finer_voxels(
+def test_finer_copies_of_a_task_are_recognised_and_resampled_or_refused(
     run, folded, trained, task_folder, tmp_path
 ):
     def finer(voxels, affine, is_mask):
@@ -99,10 +99,10 @@ def test_another_task_with_the_same_names_and_finer_voxels(
     assert "Warning" not in run(
         f"eval --checkpoint {folded[0]}/fold-0/export --data {other} --out o"
     )
-    assert summary(tmp_path / "o")["examples"] == 14
+    assert summary(tmp_path / "o")["seen"] == {"left_out": 7, "scored": 0}
     assert summary(tmp_path / "o")["metrics"]["mean_dice"] > 0.75
-    text = run(f"eval --checkpoint {trained} --data {other}")
-    assert "on 14 cases" in text and "trained on 1 x 1 x 1.25 mm" in text
+    text = run(f"eval --checkpoint {trained} --data {other}", status=2)
+    assert "trained on 1 x 1 x 1.25 mm" in text
 
 
 def test_label_names_must_agree_but_for_their_case(run, trained, task_folder, tiny, tmp_path):

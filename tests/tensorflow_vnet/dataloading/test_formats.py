@@ -47,11 +47,11 @@ def test_other_formats_read_as_nifti_does_and_get_masks_on_their_grid(tmp_path, 
 
 
 def test_a_detached_headers_voxels_count_as_the_case(tmp_path):
-    found, path = task.Task("", LABELS, ["CT"], []), tmp_path / "scan.mhd"
-    digests = set()
+    path, digests = tmp_path / "scan.mhd", set()
+    found = task.Task("", LABELS, ["CT"], [task.Case("", path, path)])
     for values in (SCAN, SCAN + 1):
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(values), path)
-        digests.add(cases.digest(found, task.Case("", path, path)))
+        digests.add(cases.hashed(found).cases[0].digest)
     assert len(digests) == 2
 
 
@@ -102,7 +102,8 @@ def test_predict_takes_series_and_keeps_each_format(run, trained, tmp_path):
     (tmp_path / "in").mkdir()
     write_series(tmp_path / "in" / "patient 1", [(0, 0, 2 * z) for z in range(5)])
     SimpleITK.WriteImage(SimpleITK.GetImageFromArray(SCAN), tmp_path / "in" / "b.mhd")
-    assert "look like Hounsfield units" in run(f"predict in --checkpoint {trained}")
+    assert "Check the modality" in run(f"predict in --checkpoint {trained}", status=2)
+    run(f"predict in --checkpoint {trained} --allow-misfits")
     written = {p.name: SimpleITK.ReadImage(p) for p in (tmp_path / "predictions").iterdir()}
     assert {name: image.GetSize() for name, image in written.items()} == {
         "patient 1.nii.gz": SCAN.shape,
@@ -155,7 +156,7 @@ def test_a_mask_as_tools_save_it_lies_on_its_scan(tmp_path, write_scan, write_ma
     write_mask(tmp_path / "mask.nii")
     scan = volumes.read(tmp_path / "scan.nii")
     np.testing.assert_allclose(scan.spacing, (1.5, 1, 2), rtol=1e-5)
-    np.testing.assert_array_equal(masks.read(tmp_path / "mask.nii", scan, LABELS), MASK)
+    np.testing.assert_array_equal(masks.read(tmp_path / "mask.nii", scan, LABELS)[0], MASK)
 
 
 def test_a_mask_without_geometry_needs_the_flag_and_fractions_are_refused(tmp_path):
@@ -163,7 +164,8 @@ def test_a_mask_without_geometry_needs_the_flag_and_fractions_are_refused(tmp_pa
     path = save(tmp_path / "mask.nii", MASK, np.eye(4))
     with pytest.raises(UsageError, match=r"no geometry of its own.*--mask-geometry scan"):
         masks.read(path, scan, LABELS)
-    np.testing.assert_array_equal(masks.read(path, scan, LABELS, "scan"), MASK[::-1, ::-1])
+    mask, _ = masks.read(path, scan, LABELS, task.Rules("scan"))
+    np.testing.assert_array_equal(mask, MASK[::-1, ::-1])
     soft = nibabel.Nifti1Image(MASK / 2, affine(180), dtype=np.uint8)
     nibabel.save(soft, path)
     with pytest.raises(UsageError, match="whole numbers"):
@@ -271,6 +273,6 @@ def test_slicers_overlapping_segments_are_told_apart_by_name(real_data):
     folder = real_data / "clinical" / "slicer"
     scan, path = volumes.read(folder / "CTChest4.nrrd"), folder / "SegmentationOverlapping.seg.nrrd"
     names = ["background", *masks.names_in(path)]
-    counts = np.bincount(masks.read(path, scan, dict(enumerate(names))).ravel())
-    assert len(names) == 9 and counts[8] == 19_139
-    assert counts[1:8].sum() == 238_413 - 15_514
+    mask, overlap = masks.read(path, scan, dict(enumerate(names)))
+    assert len(np.unique(mask)) == 9 and overlap == 15_514
+    assert np.count_nonzero(mask) == 238_413 + 19_139 - overlap

@@ -1,7 +1,6 @@
 """nnU-Net's layouts and folds, masks with endings, and patients."""
 
 import json
-from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -9,8 +8,9 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, task
+from tensorflow_vnet.dataloading import cases, layouts
 from tests.contract.driver import summary
+from tests.tensorflow_vnet.scans import named, split
 
 
 def as_nnunet(source, root, version=2, channels=1, ending=""):
@@ -83,15 +83,11 @@ def test_regions_and_the_ignore_label_are_refused(task_folder, tmp_path, labels)
         layouts.read(Config(data=tmp_path))
 
 
-def named(names):
-    return [task.Case(name, Path(), Path()) for name in names]
-
-
 def test_the_channels_number_does_not_change_the_order_of_folds():
     plain = [f"case{number}" for number in range(25)]
     for fold in range(5):
-        wanted = [f"{c.name}_0000" for c in folds.split(Config(fold=fold), named(plain))[1]]
-        assert folds.split(Config(fold=fold), named(f"{n}_0000" for n in plain))[1] == named(wanted)
+        wanted = [f"{c.name}_0000" for c in split(Config(fold=fold), named(plain))[1]]
+        assert split(Config(fold=fold), named(f"{n}_0000" for n in plain))[1] == named(wanted)
 
 
 def test_a_tasks_own_folds_are_used_but_a_begun_run_keeps_its_own(run, task_folder, tiny, tmp_path):
@@ -114,12 +110,12 @@ def test_a_patients_cases_stay_on_one_side(tmp_path, way):
     rows = "".join(f"{c.name[-1]}; {c.name[:3]};;{c.name}.nii.gz\r\n" for c in every)
     (tmp_path / "patients.csv").write_text(f"visit;Patient ID;;case\r\n{rows}", "utf-8-sig")
     choices = (r"p\d+", "^([^_]+)_visit.", str(tmp_path / "patients.csv"))
-    (train, val), *others = (folds.split(Config(group_by=by, **way), every) for by in choices)
+    (train, val), *others = (split(Config(group_by=by, **way), every) for by in choices)
     assert len(val) == 6 and not {c.name[:3] for c in train} & {c.name[:3] for c in val}
     assert others == [(train, val)] * 2
-    for wrong, cause in (("visit0", "no patient for p00_visit1"), ("(", "regular expression")):
+    for wrong, cause in (("visit0", "no group for p00_visit1"), ("(", "regular expression")):
         with pytest.raises(UsageError, match=cause):
-            folds.split(Config(group_by=wrong, **way), every)
+            split(Config(group_by=wrong, **way), every)
 
 
 def test_masks_with_no_label_are_refused(run, task_folder, tiny, tmp_path):

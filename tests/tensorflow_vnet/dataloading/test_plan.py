@@ -1,8 +1,9 @@
-"""Plans for data sets of each kind, resampling, patches, and warnings about misfits."""
+"""Plans for data sets of each kind, resampling, patches, and scans that do not fit."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
-import nibabel
 import numpy as np
 import pytest
 
@@ -14,14 +15,24 @@ from tensorflow_vnet.dataloading.auto import cache, patches, planning, resamplin
 from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.profiles import Profile
 from tensorflow_vnet.dataloading.task import Case, Task
+from tests.tensorflow_vnet.scans import save
 
 MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]
 
 
-def case(shape, spacing, intensities=MRI, thickness=1.0, places=((9, 9, 9),), **others):
-    labels = [[5, thickness, *place] for place in places]
+def case(shape, spacing, intensities=MRI, thickness=1.0, **others):
+    labels = [[5, thickness, 9, 9, 9, 20, 20, 20, 0]]
     foreground = [np.linspace(-50, 150, 2001).tolist()]
-    return Measures(shape, spacing, intensities, foreground, 1.0, 1.0, labels)._replace(**others)
+    return Measures(shape, spacing, intensities, foreground, 1.0, labels, {})._replace(**others)
+
+
+def measured(folder, *boxes):
+    """Measure a mask with a cube for each label, corner and side."""
+    mask = np.zeros((40, 30, 20), np.uint8)
+    for label, corner, side in boxes:
+        mask[tuple(slice(start, start + side) for start in corner)] = label
+    path, labels = save(folder / "a.nii", mask), dict(enumerate("xab"))
+    return survey.measure(Task("", labels, ["MRI"], []), Case("a", path, path))
 
 
 def plan(measures, names=("organ",), modality="MRI", flags=""):
@@ -34,7 +45,7 @@ def test_small_scans_are_seen_whole():
     config = plan([case([35, 50, 36], [1, 1, 1])])
     assert (config.input_shape, config.batch_size) == ((40, 56, 40), 2)
     assert (config.strides, config.kernels) == (("222",) * 3, ("333",) * 4)
-    assert config.epochs * config.epoch_steps == planning.STEPS and config.largest_component
+    assert config.epochs * config.epoch_steps == planning.STEPS
 
 
 def test_thick_slices_are_handled_apart_whichever_way_they_tilt():
@@ -57,38 +68,30 @@ def test_a_large_ct_is_coarsened_only_as_far_as_its_thinnest_label_allows():
     assert config.ct_statistics == pytest.approx((50, 200 / 12**0.5), rel=0.01)
 
 
-def test_skull_stripped_scans_and_labels_in_several_parts():
-    config = plan([case([240, 240, 155], [1, 1, 1], filled=0.4, connected=0.6)])
-    assert config.normalization == ("nonzero",) and not config.largest_component
+def test_skull_stripped_scans_are_normalised_inside_the_brain():
+    assert plan([case([240, 240, 155], [1, 1, 1], filled=0.4)]).normalization == ("nonzero",)
 
 
-def test_a_small_label_apart_from_the_others_is_never_removed(tmp_path):
-    mask = np.zeros((30, 20, 20), np.uint8)
-    mask[:20], mask[25, 5, 5] = 1, 2
-    nibabel.save(nibabel.Nifti1Image(mask, np.diag([2, 1, 1, 1])), path := tmp_path / "a.nii")
-    found = Task("", {0: "background", 1: "organ", 2: "node"}, ["MRI"], [])
-    measures = survey.measure(found, Case("a", path, path))
-    assert measures.labels[0][:2] == pytest.approx([16, 16_000 / 4000])  # mL; volume over surface
-    assert not plan([measures], ("organ", "node")).largest_component
+def test_only_a_label_that_is_always_one_piece_may_lose_its_other_parts(tmp_path):
+    boxes = (1, (2, 2, 2), 10), (2, (20, 2, 2), 6)
+    one, two = measured(tmp_path, *boxes), measured(tmp_path, *boxes, (2, (30, 20, 9), 2))
+    assert one.labels[0][:2] == pytest.approx([1, 1000 / 600])  # mL; volume over surface
+    assert planning.single_parts([one] * 30) == [1, 2]
+    assert planning.single_parts([one] * 28 + [two] * 2) == [1]
+    assert planning.single_parts([one] * 5) == [] and not plan([one] * 30).largest_component
 
 
 @pytest.mark.parametrize(
-    ("names", "places", "is_mirrored"),
+    ("boxes", "is_mirrored"),
     [
-        (("kidney_left", "kidney_right"), None, False),
-        (("L Parotid", "R Parotid"), None, False),
-        (("LungLeft", "LungRight"), None, False),
-        (("RV", "LVC"), None, True),
-        (("LKidney", "liver"), None, False),
-        (("lkid", "rkid"), None, False),
-        (("bright lesion", "Liver"), None, True),
-        (("Segment_1", "Segment_2"), ((10, 50, 50), (90, 55, 48)), False),
-        (("label 1", "label 2"), ((10, 50, 50), (90, 55, 48)), False),
-        (("label 1", "label 2"), ((50, 10, 50), (55, 90, 48)), True),
+        ([(1, (5, 9, 5), 8), (2, (27, 10, 5), 7)], False),
+        ([(1, (3, 9, 5), 8)], False),  # its twin has no label
+        ([(1, (16, 2, 5), 8), (2, (17, 18, 5), 8)], True),
+        ([(1, (10, 9, 2), 16), (2, (20, 12, 5), 4)], True),
     ],
 )
-def test_left_and_right_are_not_mirrored(names, places, is_mirrored):
-    config = plan([case([64] * 3, [1] * 3, places=places or ((0, 0, 0),) * 2)], names)
+def test_the_masks_decide_whether_left_and_right_differ(tmp_path, boxes, is_mirrored):
+    config = plan([measured(tmp_path, *boxes)] * 5, ("riñón izquierdo", "riñón derecho"))
     assert (config.mirror, config.flipped_axes) == (is_mirrored, [0] * is_mirrored)
 
 
@@ -170,33 +173,27 @@ def test_patches_favour_a_tiny_label_and_move_with_their_masks(tmp_path):
     ("modality", "fit", "spacing", "intensities", "words"),
     [
         ("MRI", "resize", [1.1, 1, 2], [[0, 200, 900]], None),
-        (
-            "MRI",
-            "resize",
-            [1.5, 1.5, 3],
-            MRI,
-            "1.5 x 1.5 x 3 mm, and the network trained on 1 x 1 x 2",
-        ),
-        ("MRI", "patch", [1.5, 1.5, 3], MRI, None),
-        ("MRI", "patch", [4, 4, 4], MRI, "The scan is resampled"),
-        ("MRI", "patch", [1, 1, 2], [[0, 0.3, 1]], "from 0 to 1, and"),
-        ("MRI", "patch", [1, 1, 2], CT, "taken for MRI"),
+        ("MRI", "resize", [1.5, 1.5, 3], MRI, "1.5 x 1.5 x 3 mm, and the network trained on 1 x"),
+        ("MRI", "patch", [1.5, 1.5, 3], [[0, 0.3, 1]], None),
+        ("MRI", "patch", [1, 1, 2], CT, "Check the modality"),
         ("CT", "pad", [1, 1, 2], [[-3024, -900, 1400]], None),
-        ("CT", "pad", [1, 1, 2], [[0, 900, 1700]], "--ct-window 24,2024"),
-        ("CT", "patch", [1, 1, 2], MRI, "Check the modality"),
+        ("CT", "pad", [1, 1, 2], [[0, 900, 1700]], "from 0 to 1700"),
+        ("CT", "patch", [1, 1, 2], [[0, 0.3, 1]], "Check the modality"),
     ],
 )
-def test_a_scan_unlike_the_training_data_gets_a_warning(modality, fit, spacing, intensities, words):
+def test_a_scan_that_would_get_a_wrong_mask_is_refused(modality, fit, spacing, intensities, words):
     config = Config(fit=fit)
     trained = profiles.ranges(config, [Profile([1, 1, 2], CT if modality == "CT" else MRI)])
-    found = profiles.warnings(config, {"a": Profile(spacing, intensities)}, [modality], trained)
-    assert [words in text for text in found] == [True] if words else not found
+    scan = (Path("a"), Profile(spacing, intensities), [modality], trained)
+    with pytest.raises(UsageError, match=words) if words else nullcontext():
+        assert profiles.check_fit(config, *scan) == []
+    assert len(profiles.check_fit(replace(config, allow_misfits=True), *scan)) == bool(words)
 
 
 def test_slices_in_another_plane_get_a_warning_and_a_wrong_unit_a_refusal():
     config = Config(fit="patch", spacing=(1.0, 1.0, 5.0))
     trained = profiles.ranges(config, [Profile([1, 1, 5], MRI)])
-    (text,) = profiles.warnings(config, {"a": Profile([1, 5, 1], MRI)}, ["MRI"], trained)
+    (text,) = profiles.check_fit(config, Path("a"), Profile([1, 5, 1], MRI), ["MRI"], trained)
     assert "closest to coronal" in text
     with pytest.raises(UsageError, match=r"1e\+03 mm.*units"):
         resampling.check_size(config, "a.nii", (35, 50, 35), (1000, 1000, 1000))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -10,10 +9,11 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, task
+from tensorflow_vnet.dataloading import cases, layouts
 from tests.contract.driver import summary
+from tests.tensorflow_vnet.scans import named, split
 
-CASES = [task.Case(f"case_{n:03}", Path(), Path()) for n in range(260)]
+CASES = named(f"case_{n:03}" for n in range(260))
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def rewrite(path, change=lambda voxels: voxels, shift=0.0):
 
 
 def test_the_references_split_is_the_tail_and_a_seed_changes_ours():
-    assert folds.split(Config(shuffle_split=False), CASES) == (CASES[:234], CASES[234:])
-    first, second = (folds.split(Config(split_seed=seed), CASES)[1] for seed in (0, 1))
+    assert split(Config(shuffle_split=False), CASES) == (CASES[:234], CASES[234:])
+    first, second = (split(Config(split_seed=seed), CASES)[1] for seed in (0, 1))
     assert len(first) == len(second) == 26 and first != second
 
 
@@ -37,7 +37,7 @@ def test_folds_are_scikit_learns_over_the_sorted_names():
     # KFold(5, shuffle=True, random_state=12345).split(range(12))
     known = [[0, 3, 8], [7, 10, 11], [6, 9], [1, 4], [2, 5]]
     for fold, numbers in enumerate(known):
-        assert folds.split(Config(fold=fold), CASES[11::-1])[1] == [CASES[n] for n in numbers[::-1]]
+        assert split(Config(fold=fold), CASES[11::-1])[1] == [CASES[n] for n in numbers[::-1]]
 
 
 def test_an_index_as_other_tools_save_it(own):

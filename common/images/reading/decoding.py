@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from common.errors import UsageError
-from common.images import pixels
-from common.images.contents import ImageFile
-from common.images.pixels import Reading
+from common.images.reading import pixels
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
 
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 1 << 30
