@@ -77,7 +77,7 @@ def test_an_export_runs_at_any_size_and_starts_a_run_on_other_classes(run, tiny,
         None, {"images": images.numpy()}
     )
     np.testing.assert_allclose(logits, network(images).detach(), atol=1e-4)
-    shutil.copytree(sample / "train", "three", ignore=shutil.ignore_patterns("ring"))
+    shutil.copytree(sample / "val", "three", ignore=shutil.ignore_patterns("ring"))
     flags = "--pretrained a/export/model.safetensors --data three --input-size 16 --batch 4"
     assert "a new classifier for 3 classes" in run(f"finetune {flags}")
 
