@@ -21,7 +21,7 @@ def printed_by(app, capsys, *words):
 
 def test_help_opens_with_examples_that_parse_and_the_recipes_and_the_main_flags(app, capsys):
     arguments = importlib.import_module(f"{app}.arguments")
-    for command in arguments.GROUPS:
+    for command in filter(arguments.GROUPS.get, arguments.GROUPS):  # those that take flags
         opening, _, flags = printed_by(app, capsys, command, "--help").partition("main flags:")
         examples = re.findall(r"^  bash run.sh(.*)", opening, re.MULTILINE)
         assert 2 <= len(examples) <= 3

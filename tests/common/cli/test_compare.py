@@ -44,6 +44,14 @@ def test_scores_and_only_the_settings_that_differ(shown):
     assert 'alt="val.top1"' in page and "&lt;a&gt;" in page and "<a>" not in page
 
 
+def test_a_page_that_compare_did_not_write_is_kept(shown, tmp_path):
+    write_run("b", "lr: 0.2")
+    (page := tmp_path / "comparison.html").write_text("<html>mine</html>")
+    with pytest.raises(UsageError, match="not written by this command"):
+        shown("<a>", "b")
+    assert page.read_text() == "<html>mine</html>"
+
+
 def test_another_app_other_files_and_an_unfinished_run(shown):
     write_run("b", "epochs: 4\nzero: true", 0.5, app="other", files="b")
     write_run("c", "epochs: 3")

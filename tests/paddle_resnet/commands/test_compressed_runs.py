@@ -137,4 +137,4 @@ def test_a_parents_frozen_stages_stay_dense_and_unchanged_also_after_resuming(ru
 def test_the_plan_states_a_learning_rate_of_zero(runs, run):
     home, base, _ = runs
     printed = run(f"{base} --checkpoint {home}/dense --budget 0.1 --lr 0 --out still")
-    assert "at a learning rate of 0." in printed
+    assert "at a learning rate of 0," in printed
