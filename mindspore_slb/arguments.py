@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import settings
+from common import checkpoints, settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
 from common.images import options
 from common.run import run_folder
 from common.settings import flag
-from mindspore_slb import FOLDER, PACKAGES, reference_files
-from mindspore_slb.config import FLOAT, QUANT_TYPES, Config, with_defaults
+from mindspore_slb import APP, FOLDER, PACKAGES, reference_files
+from mindspore_slb.config import ARCHITECTURES, FLOAT, QUANT_TYPES, Config, with_defaults
 
 _HELP = Help(
     FOLDER,
@@ -55,7 +55,7 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     rest, unused = _without_unused(rest, groups if script else None)
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     settings.refuse(options.calibration_problems(command, Config(), flags))
-    if command == "train" and "pretrained" in flags:
+    if command == "train" and flags.keys() & {"pretrained", "teacher"}:
         flags.setdefault("recipe", "own-data")  # the reference's defaults would wreck the weights
     if not (named or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
@@ -107,7 +107,21 @@ def configure(**offers: dict[str, Any]) -> Config:
     if config.run_distribute:
         config = settings.resolve(config, implied={"nproc": config.device_num})
     config = dataclasses.replace(config, checkpoint_path=os.path.normpath(config.checkpoint_path))
-    return with_defaults(options.with_pretrained_located(config))
+    return with_defaults(options.with_pretrained_located(_with_teacher(config)))
+
+
+def _with_teacher(config: Config) -> Config:
+    """An export that is none of this app's networks teaches one, which starts from the hub's."""
+    place = Path(config.pretrained or "").expanduser()
+    if config.teacher or not (config.pretrained and place.is_dir()):
+        return config
+    manifest = checkpoints.newest_manifest(place)
+    if manifest.get("app", APP) == APP or "inference" not in manifest:
+        return config
+    own = ARCHITECTURES.get(manifest["network"]["model"].lower())
+    if own and own.has_large_stem:
+        return config
+    return settings.overrule(config, implied={"teacher": place, "pretrained": "auto"})
 
 
 def _with_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
@@ -186,7 +200,11 @@ def _without_effect(config: Config) -> dict[str, str]:
     search = [name for name, rule in settings.rules(Config).items() if rule.group == "search"]
     cases = [
         ("with --quant-type float", is_float, [*search, "score_init", "search", "float_epochs"]),
-        ("without --pretrained", not config.pretrained, ["budget", "float_epochs", "distill"]),
+        (
+            "without --pretrained",
+            not config.pretrained,
+            ["budget", "float_epochs", "distill", "teacher"],
+        ),
         ("with --pretrained", config.pretrained, ["score_init", "conv_init", "dense_init"]),
         ("with --search latent", config.search == "latent", ["score_init"]),
         ("with Momentum", config.optimizer == "Momentum", ["search_lr"]),

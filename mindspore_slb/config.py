@@ -251,6 +251,10 @@ class Config:
     budget: float | None = shared(
         "budget", help="plan a training under --pretrained from the size of the data, and scale "
         "its length by this; 0 takes no gradient steps")
+    teacher: Path | None = setting(
+        None, "export of any classifier app whose answers the network learns besides the labels "
+        "(default: that of --pretrained, if it is no ResNet)", "transfer", metavar="EXPORT",
+        trains=True)
     float_epochs: int | None = setting(
         None, "number of float epochs before a search under --pretrained, the linear probe "
         "included (default: from the size of the data)", "transfer", trains=True, low=1)

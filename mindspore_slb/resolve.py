@@ -10,7 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from common import settings
+from common import checkpoints, settings
+from common.data import seen
 from common.errors import UsageError
 from common.images import sources
 from common.images.sides import DIVISION
@@ -20,6 +21,7 @@ from common.run import resuming
 from mindspore_slb import APP
 from mindspore_slb.config import FLOAT, NETWORK, PREPROCESSING, Config, with_defaults
 from mindspore_slb.dataloading import cifar, splits
+from mindspore_slb.dataloading.teacher import Teacher
 from mindspore_slb.deploy import weight_loader
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
@@ -48,7 +50,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         config = with_defaults(resuming.resumed(config, own, names))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
     config = resuming.with_replicas(_with_transforms(config), own, group.size, accumulates=False)
-    data = splits.load_for_training(config, group, manifest=source.manifest if source else {})
+    data = _load(config, group, source)
     if source and config.pretrained:
         config = _planned(config, source, data, own)
         if config.budget is not None and config.transforms == "imagenet":
@@ -56,6 +58,19 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
             side = ("image_size", config.eval_image_size)
             config, data = plan.with_views(config, group, data, own, extractor, side)
     return config, data, source
+
+
+def _load(config: Config, group: ProcessGroup, source: Weights | None) -> ImageData:
+    """What a teacher has seen counts as seen, and the data is read as the teacher read it."""
+    if not config.teacher:
+        return splits.load_for_training(config, group, manifest=source.manifest if source else {})
+    if source and seen.of_weights(source.path):
+        raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
+    export = checkpoints.open_export(config.teacher)
+    as_parent = replace(config, pretrained=str(export.folder))
+    data = splits.load_for_training(as_parent, group, manifest=export.manifest)
+    Teacher(export.folder, data.classes)  # a misfit is refused before any work
+    return data
 
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 APP = "pytorch_fixres_npu"
 FOLDER = Path(__file__).resolve().parent
-PACKAGES = ("torch", "torchvision", "torch-npu", "numpy", "pillow")
+PACKAGES = ("torch", "torchvision", "timm", "torch-npu", "numpy", "pillow")
 
 # Otherwise importing torch imports torch-npu, which raises beside a CUDA build.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")

@@ -1,5 +1,7 @@
 """From a command line to a checked configuration: flags over the recipe over the defaults."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -14,7 +16,13 @@ from common.images import options
 from common.images.tuning import plan
 from common.settings import flag
 from pytorch_fixres_npu import FOLDER, PACKAGES
-from pytorch_fixres_npu.config import FINETUNE_DEFAULTS, Config
+from pytorch_fixres_npu.config import (
+    ARCHITECTURES,
+    BACKBONE,
+    FINETUNE_DEFAULTS,
+    Config,
+    architecture_of,
+)
 
 _HELP = Help(
     FOLDER,
@@ -88,7 +96,7 @@ def _refuse_other_networks(argv: Sequence[str]) -> None:
         names_network = word.startswith("--") or before in ("--model", "--architecture")
         if names_network and word.lstrip("-").lower().replace("-", "_") in _NOT_OFFERED:
             name = word.lstrip("-")
-            raise UsageError(f"{name} is not offered. Use a ResNet or ResNeXt; see --help.")
+            raise UsageError(f"{name} is not offered. Give one of timm's names to --model.")
 
 
 def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +114,29 @@ def configure(**offers: dict[str, Any]) -> Config:
     config = command_line.configure(Config, **offers)
     if config.is_finetune:
         config = settings.resolve(config, implied=FINETUNE_DEFAULTS)
-    return options.with_pretrained_located(config)
+    return _with_weights_named(config)
+
+
+def _with_weights_named(config: Config) -> Config:
+    """Leave an architecture in --model, and a file's path or a name on the hub in --pretrained."""
+    named, start = config.model.removeprefix("hf-hub:"), config.pretrained
+    is_open = start == "auto" or not settings.starts(config)
+    if os.path.isfile(os.path.expanduser(named)):
+        settings.refuse({"--model names a file of weights, so give no others": not is_open})
+        return _with_weights_named(
+            settings.overrule(config, default={"model": Config.model}, flags={"pretrained": named})
+        )
+    config = replace(config, model=architecture_of(named))
+    if start == "auto" and config.budget is not None and "model" not in settings.given(config):
+        return settings.overrule(config, fallback={"pretrained": BACKBONE})
+    if is_open and "." in named:  # as in resnet50.tv2_in1k, a tag names weights
+        start = named
+    elif start == "auto" and config.model not in ARCHITECTURES[:6]:
+        start = config.model.lower()
+    if start and re.fullmatch(r"[\w.]+", start) and not (start == "auto" or os.path.exists(start)):
+        start = start if start.endswith((".safetensors", ".pth", ".pt")) else f"timm/{start}"
+    start = start and start.removeprefix("hf-hub:")
+    return options.with_pretrained_located(replace(config, pretrained=start))
 
 
 def second_stage_of_demo(first: Config) -> Config:

@@ -18,25 +18,21 @@ from pytorch_fixres_npu.commands import doctor, self_test
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import launch
 
-_FRAMEWORK_GROUPS = (
-    "network",
-    "processes",
-    "by_hand",
-    "sweep",
-    "log",
-)  # flags that an INT8 export has no use for
+# Flags that an INT8 export has no use for.
+_FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    status = watchdog.run_as_rank(lambda: _start(words, script), int(os.environ.get("RANK", 0)))
+    status = watchdog.run_as_rank(lambda: start(words, script), int(os.environ.get("RANK", 0)))
     if status and script and not launch.is_launched():
         with suppress(BrokenPipeError):
             print("Job failed", flush=True)
     return status
 
 
-def _start(argv: Sequence[str], script: str | None) -> None:
+def start(argv: Sequence[str], script: str | None = None) -> None:
+    """Run a command line. A failure raises."""
     if asks_for_self_test(argv):
         return self_test.run(argv)
     if compare.is_asked_for(argv):

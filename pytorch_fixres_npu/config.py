@@ -9,16 +9,26 @@ from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
 from common.settings import setting
 
-# All but the last are torchvision's, in lower case.
+# All but the last are torchvision's, in lower case. Any other name is timm's.
 ARCHITECTURES = (
     *("ResNet50", "ResNet18", "ResNet34", "ResNet101", "ResNet152"),
     *("ResNeXt50_32x4d", "ResNeXt101_32x8d", "ResNeXt101_64x4d"),
     *("Wide_ResNet50_2", "Wide_ResNet101_2", "ResNet8"),
 )
+BACKBONE = "timm/convnext_tiny.fb_in22k"  # of a planned training that names no model
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # What a checkpoint or an export stores so that it can be used alone.
-PREPROCESSING = ("image_size", "resize", "crop_fraction", "whole_picture")
+PREPROCESSING = (
+    *("image_size", "resize", "crop_fraction", "whole_picture"),
+    *("mean", "std", "interpolation"),
+)
 FINETUNE_DEFAULTS = {"image_size": 384, "lr": 1e-3, "epochs": 1, "name": "finetune"}
+
+
+def architecture_of(name: str) -> str:
+    """Return the architecture in a name such as timm/resnet50.a1_in1k."""
+    plain = name.removeprefix("timm/").partition(".")[0].strip().lower()
+    return next((own for own in ARCHITECTURES if own.lower() == plain), plain)
 
 
 # fmt: off
@@ -37,7 +47,9 @@ class Config:
     print_interval: int = shared("print_interval")
 
     checkpoint: Path | None = shared("checkpoint", aliases=("resnet_weight_path", "weight_path"))
-    pretrained: str | None = shared("pretrained")
+    pretrained: str | None = shared(
+        "pretrained", help="pretrained weights: one of timm's names, a name on the hub, a file, or "
+        "auto for timm's weights of the architecture")
     classes: Path | None = shared("classes")
 
     data: Path | None = shared("data", aliases=("imnet_path", "dataset_path"))
@@ -53,7 +65,8 @@ class Config:
     skip_bad_files: bool = shared("skip_bad_files")
 
     model: str = shared(
-        "model", default="ResNet50", choices=ARCHITECTURES, aliases=("architecture",))
+        "model", help="network architecture: a torchvision ResNet, or any of timm's names, such as "
+        "efficientnet_b0", default="ResNet50", metavar="NAME", aliases=("architecture",))
     image_size: int = shared(
         "image_size", help="side of the network's input, in pixels (finetune: 384)",
         aliases=("input_size",))
@@ -61,6 +74,15 @@ class Config:
         "shorter",
         "the side that is resized before the centre crop; the reference resizes the height",
         "network", trains=True, choices=("shorter", "height"))
+    mean: tuple[float, float, float] = setting(
+        MEAN, "mean of red, green and blue, for pixels from 0 to 1 (default: the model's)",
+        "network", metavar="R,G,B", trains=True)
+    std: tuple[float, float, float] = setting(
+        DEVIATION, "their standard deviation (default: the model's)", "network", metavar="R,G,B",
+        trains=True, low=1e-3)
+    interpolation: str = setting(
+        "bilinear", "filter that resizes pictures (default: the model's)", "network", trains=True,
+        choices=("bilinear", "bicubic"))
     sizes: tuple[int, ...] = setting(
         (), "further test sizes to evaluate at, in pixels", "sweep", low=8, high=4096)
     transform: str = setting(
@@ -149,12 +171,25 @@ class Config:
     score_seen: bool = shared("score_seen")
     whole_picture: bool = shared("whole_picture")
     flip: bool = shared("flip")
+    flip_vertical: bool = setting(
+        False, "turn half of the training crops upside down", "scratch", trains=True)
+    multi_label: bool = setting(
+        False, "give each class a sigmoid, so that a picture may have several labels or none "
+        "(default: if the label table has such)", "training", trains=True)
+    calibrate: bool = setting(
+        False, "cross-validate the classifier, to list suspect labels, calibrate its probabilities "
+        "and tell unknown pictures (default: with --budget)", "transfer", trains=True)
+    layer_decay: float = setting(
+        1.0, "factor on the learning rate for each group of layers further from the classifier",
+        "training", metavar="FACTOR", trains=True, low=0.01, high=1)
     keep_probe: bool = shared("keep_probe")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared(
         "fit_classifier", help="spend the first epoch on a linear probe: fit the classifier to "
         "features that are computed once (default: in finetune, if the classifier is new)")
-    frozen_stages: int = shared("frozen_stages")
+    frozen_stages: int = shared(
+        "frozen_stages", help="number of the network's first stages or quarters, with the stem, "
+        "that are not trained; 4 leaves the classifier")
     freeze_bn: bool = shared("freeze_bn")
     train_size: int | None = shared("train_size")
     mixup: float = shared("mixup")
@@ -193,8 +228,9 @@ class Config:
     @property
     def test_transform(self) -> Transform:
         side = int(self.image_size / self.crop_fraction + 1e-6)
-        mean, deviation = in_pixels(MEAN), in_pixels(DEVIATION)
-        crop = Transform(self.image_size, "resize_then_crop", side, mean, deviation, self.resize)
+        mean, std = in_pixels(self.mean), in_pixels(self.std)
+        how = (self.resize, f"{self.interpolation}, antialiased as in Pillow")
+        crop = Transform(self.image_size, "resize_then_crop", side, mean, std, *how)
         return crop.or_whole(self.whole_picture)
 
     @property

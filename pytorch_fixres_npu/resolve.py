@@ -7,55 +7,100 @@ return a config that no longer changes. `settings.ORIGINS` has the order in whic
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from common import settings
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.sides import DIVISION
 from common.images.splits import ImageData
-from common.images.tuning import plan
-from common.images.tuning.linear_probe import Features
-from common.logging import Log
+from common.images.tuning import plan, probe_guard
 from common.run import resuming
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import PREPROCESSING, Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import probe
+from pytorch_fixres_npu.engine import planning
+from pytorch_fixres_npu.modeling import networks
 
-_CROPS = ("train_size", "crop_scale", "jitter")
+_CROPS = ("train_size", "crop_scale", "jitter", "flip_vertical")
+_LARGEST_ON_A_CPU, _LARGEST_ON_A_CARD = 224, 384  # sides in a planned training
 _BENCHMARK_ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
 
 
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
     own = resuming.own_settings(config, APP)
-    config = resuming.resumed(config, own, ("model", "fit_classifier", *PREPROCESSING))
+    config = resuming.resumed(
+        config, own, ("model", "pretrained", "fit_classifier", *PREPROCESSING)
+    )
     source = None if own else weight_loader.load(config, group.info)
     parent = source.manifest if source else {}
     if source:
-        config = _with_weights(config, source)
+        config = _with_weights(config, source, group.device.kind)
+    elif not settings.starts(config):
+        config = settings.resolve(config, weights=networks.test_settings(config.model))
     if config.is_finetune and source:
         config = sources.with_data_of_run(config, source.path, parent, training=True)
     elif config.is_finetune:
         config = settings.resolve(config, checkpoint=settings.pick(own, (*sources.DATA, *DIVISION)))
     config = sources.located(config)
-    data = classification.load_images(config, group, manifest=parent)
+    data = classification.load_images(config, group, manifest=parent, takes_several=True)
+    config = _with_classifier(config, data, own, source)
+    config = plan.with_inherited(config, data, own, parent, () if config.is_finetune else _CROPS)
+    if config.budget is not None and own:  # it keeps its plan, whatever today's rules are
+        config = settings.resolve(config, checkpoint=settings.pick(own, planning.PLANNED))
+    elif config.budget is not None:
+        network = source.backbone(config.image_size) if source else networks.create(config.model, 2)
+        config, data = planning.planned(config, group, data, group.device.adopt(network))
+    _check(config, data)
+    return resuming.with_replicas(config, own, group.size), _with_check(config, data), source
+
+
+def _with_classifier(
+    config: Config, data: ImageData, own: dict[str, Any], source: Weights | None
+) -> Config:
+    """Decide whether a picture may have several labels, and how the classifier is fitted."""
+    if own:
+        names = ("multi_label", "calibrate", "adapt")
+        return settings.resolve(config, checkpoint=settings.pick(own, names))
+    has_sets = data.train.label_sets is not None or data.val.label_sets is not None
+    config = settings.resolve(config, plan={"multi_label": True} if has_sets else {})
     if source and config.is_finetune and not source.has_classifier_for(data.classes):
         # A few steps at fine-tuning's rate would leave a new classifier at chance.
         config = settings.resolve(config, plan={"fit_classifier": True})
-    crops = () if config.is_finetune else _CROPS
+    was_calibrated = source and source.confidence and config.is_finetune
+    is_usual = config.budget is not None and config.adapt and config.resize == "shorter"
+    if is_usual or was_calibrated or config.multi_label:
+        config = settings.resolve(config, plan={"calibrate": True})
+    return settings.resolve(config, plan={"adapt": True} if config.calibrate else {})
 
-    def extractor(planned: Config) -> Features:
-        assert source
-        network = group.device.adopt(source.backbone())
-        return probe.extractor(planned, group, network, Log(active=group.is_main))
 
-    config, data = plan.complete(
-        config, group, data, own, parent, extractor, crops, adapts=config.adapt
+def _with_check(config: Config, data: ImageData) -> ImageData:
+    """Calibration needs pictures that the backbone has not learnt."""
+    if config.calibrate and (config.gradient_epochs or config.checkpoint):
+        return probe_guard.set_aside(config, data)
+    return data if config.calibrate else probe_guard.with_check(config, data)
+
+
+def _check(config: Config, data: ImageData) -> None:
+    if not config.multi_label:
+        classification.require_one_label(data)
+    is_resized = config.train_size not in (None, config.image_size)
+    settings.refuse(
+        {
+            f"{config.model} takes one size, so leave out --train-size": (
+                is_resized and networks.has_fixed_size(config.model)
+            ),
+            "--calibrate needs --adapt, and --resize shorter": (
+                config.calibrate and not (config.adapt and config.resize == "shorter")
+            ),
+            "--multi-label needs --calibrate, which chooses the thresholds": (
+                config.multi_label and not config.calibrate
+            ),
+        }
     )
-    return resuming.with_replicas(config, own, group.size), data, source
 
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
@@ -74,6 +119,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageDa
 @contextmanager
 def for_benchmark(named: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
     """Yield the config and a description of its data."""
+    named = settings.resolve(named, weights=networks.test_settings(named.model))
     with sources.for_benchmark(named, group.size) as (config, origin):
         if group.device.kind == "cpu":
             config = settings.resolve(config, fallback=_BENCHMARK_ON_A_CPU)
@@ -82,8 +128,15 @@ def for_benchmark(named: Config, group: ProcessGroup) -> Iterator[tuple[Config, 
         yield config, origin
 
 
-def _with_weights(config: Config, source: Weights) -> Config:
-    stored = settings.pick(source.manifest.get("preprocessing", {}), PREPROCESSING)
+def _with_weights(config: Config, source: Weights, device: str = "") -> Config:
+    """A planned training on that `device` limits the size that the hub's weights ask for."""
+    stored = networks.test_settings(source.name) if source.name else {}
+    if device and config.budget is not None and "image_size" in stored:
+        largest = _LARGEST_ON_A_CPU if device == "cpu" else _LARGEST_ON_A_CARD
+        stored["image_size"] = min(stored["image_size"], largest)
+    stored |= settings.pick(source.manifest.get("preprocessing", {}), PREPROCESSING)
+    if not device:
+        stored |= settings.pick(source.manifest.get("network", {}), ["multi_label"])
     config = settings.resolve(config, weights={"model": source.architecture, **stored})
     if config.model != source.architecture:
         raise UsageError(

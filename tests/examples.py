@@ -5,10 +5,8 @@ import re
 from tests.contract.driver import ROOT
 
 
-def run(page, **names):
+def run(page, number=0, **names):
     """`names` are those that the example leaves to its reader. Returns all names afterwards."""
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
-    )
-    exec(compile(code, page, "exec"), names)
+    text = (ROOT / page).read_text(encoding="utf-8")
+    exec(compile(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[number], page, "exec"), names)
     return names

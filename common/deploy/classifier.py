@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +19,15 @@ from common.errors import UsageError
 from common.images.reading import decoding, pixels
 from common.images.results import scoring
 
-Picture = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+Picture = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
 _BATCH_SIZE = 8
 
 
 class Prediction(NamedTuple):
     classes: list[str]  # the best five, the best first
     scores: list[float]  # their probabilities
+    unknown: bool = False  # whether it is like no training picture; only calibrated exports tell
+    labels: list[str] | None = None  # all that apply, where a picture may have several
 
     @property
     def label(self) -> str:
@@ -45,6 +48,19 @@ def manifest_of(path: Path) -> dict[str, Any]:
             f"this export is of {manifest['app']}, which is no classifier. Use that app's predict."
         )
     return manifest
+
+
+class _Bytes(NamedTuple):
+    """A file's content, as the decoder reads a member of a shard."""
+
+    content: bytes
+    size: int
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+    def __str__(self) -> str:
+        return "a picture's bytes"
 
 
 class Session:
@@ -71,8 +87,9 @@ class Session:
             options.add_session_config_entry(key, value)
         model = _unpacked(path) if slb_file.is_packed(path) else path
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        shape = self._session.get_inputs()[0].shape
-        sides = shape[2:] if inference.layout == "NCHW" else shape[1:3]
+        first = self._session.get_inputs()[0]
+        is_planar = inference.layout == "NCHW" and first.name != "pixels"
+        sides = first.shape[2:] if is_planar else first.shape[1:3]
         if any(isinstance(side, int) and side != inference.size for side in sides):
             raise UsageError(
                 f"{path} takes {sides[0]} x {sides[1]} pixels, and its preprocessing gives "
@@ -84,6 +101,10 @@ class Session:
         while batch := list(itertools.islice(tensors, _BATCH_SIZE)):
             rows.extend(self._session.run(None, {self._inference.input: np.stack(batch)})[0])
         return rows
+
+    def answers(self, upright: Image.Image) -> list[NDArray[Any]]:
+        """Return the outputs of a calibrated file, which prepares a picture itself."""
+        return list(self._session.run(None, {"pixels": np.asarray(upright)[None]}))
 
 
 class Classifier:
@@ -106,7 +127,16 @@ class Classifier:
         self.file = path if slb_file.is_packed(path) else self._file_of_export(path, int8)
         self.classes: list[str] = list(self.manifest["classes"])
         self.reading = pixels.stored_reading(self.manifest)
-        self.session = Session(self.file, self.inference, threads, quick_start)
+        self._open = cache(lambda file: Session(file, self.inference, threads, quick_start))
+        self._calibrated = None
+        if "confidence" in self.manifest and not self.file.name.endswith(INT8_SUFFIX):
+            name = self.manifest["confidence"]["file"]
+            self._calibrated = checkpoints.verify_file(checkpoints.open_export(path), name)
+        self._open(self._calibrated or self.file)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self._calibrated is not None
 
     def _file_of_export(self, path: Path, int8: bool) -> Path:
         stored = checkpoints.open_export(path)
@@ -117,20 +147,34 @@ class Classifier:
         return checkpoints.verify_file(stored, name)
 
     def logits(self, pictures: Picture | Iterable[Picture]) -> NDArray[np.float32]:
-        """Return a row for each picture: a path, a Pillow image, or RGB pixels of 8 bits."""
-        is_pixels = isinstance(pictures, np.ndarray) and pictures.ndim < 4
-        is_one = is_pixels or isinstance(pictures, str | os.PathLike | Image.Image)
-        several: Any = [pictures] if is_one else pictures
-        rows = self.session.logits(map(self._upright, several))
+        """Return a row for each picture: a path, a file's bytes, a Pillow image or RGB pixels."""
+        rows = self._open(self.file).logits(self._each(pictures))
         return np.array(rows, np.float32).reshape(-1, len(self.classes))
 
     def predict(self, pictures: Picture | Iterable[Picture]) -> list[Prediction]:
         """Return a prediction for each picture."""
-        logits = self.logits(pictures)
-        records = scoring.predictions([""] * len(logits), logits, self.classes)
-        return [Prediction(record["classes"], record["scores"]) for record in records]
+        if self._calibrated:
+            thresholds = self.manifest["confidence"]["thresholds"]
+            outputs = map(self._open(self._calibrated).answers, self._each(pictures))
+            records = [
+                scoring.calibrated_predictions([""], shares, unknown, self.classes, thresholds)[0]
+                for shares, unknown in outputs
+            ]
+        else:
+            logits = self.logits(pictures)
+            records = scoring.predictions([""] * len(logits), logits, self.classes)
+        return [Prediction(**{k: v for k, v in own.items() if k != "file"}) for own in records]
+
+    def _each(self, pictures: Picture | Iterable[Picture]) -> Iterator[Image.Image]:
+        is_pixels = isinstance(pictures, np.ndarray) and pictures.ndim < 4
+        is_one = is_pixels or isinstance(pictures, str | bytes | os.PathLike | Image.Image)
+        several: Any = [pictures] if is_one else pictures
+        return map(self._upright, several)
 
     def _upright(self, picture: Picture) -> Image.Image:
+        if isinstance(picture, bytes):
+            file: Any = _Bytes(picture, len(picture))
+            return decoding.decode(file, self.reading)
         if isinstance(picture, np.ndarray):
             if picture.dtype != np.uint8:
                 raise UsageError(f"pixels are uint8, not {picture.dtype}. Scale them to 0 to 255.")

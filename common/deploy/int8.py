@@ -155,7 +155,9 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
 
         result["calibration_images"] = min(CALIBRATION_IMAGES, len(train))
         before, after = result["float_metrics"]["top1"], result["metrics"]["top1"]
-        inference = dataclasses.replace(inference, file=default_file(target.name, before, after))
+        is_calibrated = "confidence" in export.manifest
+        default = source.name if is_calibrated else default_file(target.name, before, after)
+        inference = dataclasses.replace(inference, file=default)
         details = export.details | {"inference": vars(inference), "int8": result}
         checkpoints.save_export(folder, write, details)
     show(
@@ -166,7 +168,8 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
         f"{'lost' if before >= after else 'gained'} {abs(before - after):.4f}."
     )
     if inference.file != target.name:
-        show(f"That is too much, so predict runs {source.name}. To run the other, give its path.")
+        cause = "INT8 cannot tell unknown pictures" if is_calibrated else "That is too much"
+        show(f"{cause}, so predict stays in float. To run the INT8 file, give its path.")
 
 
 def serves(command: str, config: Any) -> bool:

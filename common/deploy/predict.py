@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from common import __version__
 from common.errors import UsageError, exit_status, show
 from common.images import predicting
-from common.images.results import scoring
 
 
 @dataclass
@@ -43,11 +42,15 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
     classes = predicting.names_or_numbers(config, manifest, len(classifier.classes))
+    names = dict(zip(classifier.classes, classes, strict=True))
+    answers = classifier.predict(map(split.image, range(len(split))))
     records = []
-    for start in range(0, len(split), 256):
-        items = range(start, min(start + 256, len(split)))
-        logits = classifier.logits(map(split.image, items))
-        records += scoring.predictions(split.files[start : items.stop], logits, classes)
+    for file, own in zip(split.files, answers, strict=True):
+        record: dict[str, Any] = {"file": file, "classes": [names[n] for n in own.classes]}
+        record["scores"] = own.scores
+        record |= {"unknown": own.unknown} if classifier.is_calibrated else {}
+        record |= {} if own.labels is None else {"labels": [names[n] for n in own.labels]}
+        records.append(record)
     predicting.write_predictions(config.out, records)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from common import checkpoints, settings
 from common.data import fingerprints
 from common.data.seen import Seen
@@ -12,7 +14,7 @@ from common.errors import UsageError
 from common.images import inspection, sides
 from common.images.listing import layout
 from common.images.listing.image_folders import list_images
-from common.images.listing.labels import read_numbered
+from common.images.listing.labels import read_numbered, several_labels
 from common.images.predicting import output_names, readable, reading_of
 from common.images.protocols import ClassifierConfig
 from common.images.reading.pixels import Reading, stored_reading
@@ -52,6 +54,7 @@ def load_images(
     training: bool = True,
     scoring: bool = True,
     manifest: Mapping[str, Any] | None = None,
+    takes_several: bool = False,
 ) -> ImageData:
     """List --data, with the classes of --classes, else `classes`, else its own.
 
@@ -66,6 +69,8 @@ def load_images(
     if own and config.classes and config.folder_rules == "basic":  # these take a header for a class
         options["classes"] = without_unused(own["classes"])
     data = list_images(config.data, training=training, **options)
+    if not takes_several:
+        require_one_label(data)
     reading = reading_of(config, manifest)
     if not own:
         splits = [data.train] if training else [data.train, data.val]
@@ -84,6 +89,13 @@ def load_images(
     for text in (*data.warnings, *data.overlap.warnings()):
         group.info(f"Warning: {text}")
     return replace(data, warnings=(*data.warnings, *pages))
+
+
+def require_one_label(data: ImageData) -> None:
+    for split in (data.train, data.val):
+        if split.label_sets is not None:
+            most = np.flatnonzero(split.label_sets[split.label_sets.sum(1).argmax()])
+            raise several_labels("the table", " ".join(data.classes[label] for label in most))
 
 
 def _read_as(data: ImageData, reading: Reading) -> ImageData:
@@ -144,7 +156,8 @@ def load_validation_images(
     config: ClassifierConfig, group: ProcessGroup, manifest: Mapping[str, Any], outputs: int
 ) -> ImageData:
     names = output_names(config, manifest, outputs)
-    data = load_images(config, group, names, training=False, manifest=manifest)
+    is_multi = bool(manifest.get("network", {}).get("multi_label"))
+    data = load_images(config, group, names, False, manifest=manifest, takes_several=is_multi)
     if len(data.classes) != outputs:
         raise UsageError(
             f"the network has {outputs} classes and {config.data} has {len(data.classes)}. "

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from common import checkpoints, machine
@@ -24,7 +23,7 @@ from common.images.splits import ImageData
 _LISTED_CLASSES = 30
 
 
-def check_images(config: ClassifierConfig) -> list[str]:
+def check_images(config: ClassifierConfig, takes_several: bool = False) -> list[str]:
     """Check the layout of --data, and decode every image in it even if the layout is wrong."""
     assert config.data
     manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else {}
@@ -32,6 +31,8 @@ def check_images(config: ClassifierConfig) -> list[str]:
     try:
         data, training = _listed(config, config.data, reading)
         reading = data.train.reading
+        if not takes_several:
+            classification.require_one_label(data)
         for text in inspection.pages([data.train, data.val], limit=None):
             show(f"Warning: {text}")
         _describe(config, data, training)
@@ -74,9 +75,7 @@ def _describe(config: ClassifierConfig, listed: ImageData, training: bool) -> No
     lines = [f"{config.data}: {sizes} of {len(data.classes)} classes", *data.notes]
     if limits := data.train.reading.pixel_range:
         lines.append("Deep pixels are read with --pixel-range {:g},{:g}".format(*limits))
-    train, val = (
-        np.bincount(s.labels, minlength=len(data.classes)) for s in (data.train, data.val)
-    )
+    train, val = (split.counts(len(data.classes)) for split in (data.train, data.val))
     rows = [("train", "val", "class"), *zip(train, val, data.classes, strict=True)]
     lines += [f"{a:>9}{b:>7}  {name}" for a, b, name in rows[: 1 + _LISTED_CLASSES]]
     if len(data.classes) > _LISTED_CLASSES:

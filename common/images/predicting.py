@@ -102,7 +102,8 @@ def list_inputs(
 def _are_predictions(content: bytes) -> bool:
     try:
         return all(
-            [*json.loads(line)] == ["file", "classes", "scores"] for line in content.splitlines()
+            {*json.loads(line)} - {"labels", "unknown"} == {"file", "classes", "scores"}
+            for line in content.splitlines()
         )
     except (TypeError, ValueError):
         return False
@@ -112,5 +113,7 @@ def write_predictions(out: Path | None, predictions: Sequence[Mapping[str, Any]]
     path = (out or Path()) / _PREDICTIONS
     write_text(path, "".join(json.dumps(p, ensure_ascii=False) + "\n" for p in predictions))
     for shown in predictions[:10]:
-        show(f"{shown['file']}: {shown['classes'][0]} ({shown['scores'][0]:.2f})")
+        answer = f"{shown['classes'][0]} ({shown['scores'][0]:.2f})"
+        answer = ", ".join(shown.get("labels", [answer])) or "no label"
+        show(f"{shown['file']}: {'unknown, nearest to ' * shown.get('unknown', False)}{answer}")
     show(f"Wrote {len(predictions)} predictions to {path}")

@@ -30,7 +30,7 @@ def _values(first: Split, second: Split, item: int) -> copies.Values | None:
         return None  # it is reported where it is used
     image = image.convert("YCbCr")
     is_grey = np.ptp(image.getextrema()[1:]) <= 1
-    return np.atleast_3d(image.getchannel(0) if is_grey else image)
+    return np.atleast_3d(np.asarray(image.getchannel(0) if is_grey else image))
 
 
 def _clues(splits: Sequence[Split], classes: Sequence[str]) -> Clues:
@@ -69,7 +69,9 @@ def _held_out(
     if config.score_seen:
         units, nothing = examples.named_units(), np.zeros(len(labels), bool)
         return separation.hold_out(labels, units, nothing, nothing, share, config.seed)
-    pinned = examples.held_out_in(record)
+    pinned, limit = examples.held_out_in(record), max(_LARGEST_SHARE, share + 0.1)
+    # Data that is mostly the weights' former validation images is divided anew.
+    pinned &= (pinned.mean() <= limit) & np.isin(labels, labels[~pinned])
     held = separation.hold_out(labels, examples.units, seen, pinned, share, config.seed)
     distinct = np.bincount(np.unique([labels, examples.originals], axis=1)[0])
     lost = np.flatnonzero((distinct > 1) & (np.bincount(labels, held) == 0))
@@ -83,7 +85,7 @@ def _held_out(
             f"no image of {data.classes[label]!r} can be held out, since all {cause}. "
             f"{examples.groups.describe()}\nAdd other images. {WAYS_ON}."
         )
-    if is_joined and (held & ~pinned).mean() > max(_LARGEST_SHARE, share + 0.1):
+    if is_joined and (held & ~pinned).mean() > limit:
         raise UsageError(
             f"whole groups would put {held.mean():.0%} of the images into the validation split. "
             f"{examples.groups.describe()}\n{WAYS_ON}."

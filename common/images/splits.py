@@ -35,6 +35,8 @@ class Split:
     # Each of these has an entry for each image: a table's or a shard's other columns, by title
     # (under "", the names of the files that were packed),
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
+    # where an image may have several labels, a row of all classes (`labels` then has its rarest),
+    label_sets: NDArray[np.bool_] | None = field(default=None, kw_only=True)
     # a number that is the same for copies and within a group,
     units: NDArray[np.intp] | None = field(default=None, kw_only=True)
     # and the starting weights' features.
@@ -54,6 +56,17 @@ class Split:
 
     def preview(self, index: int) -> Image:
         return decode(self.file(index), self.reading, _PREVIEW_SIDE)
+
+    def targets(self, classes: int) -> NDArray[np.bool_]:
+        """Return a row for each image, with its labels set."""
+        if self.label_sets is None:
+            return np.asarray(self.labels[:, None] == np.arange(classes))
+        return np.pad(self.label_sets, [(0, 0), (0, classes - self.label_sets.shape[1])])
+
+    def counts(self, classes: int) -> NDArray[np.int64]:
+        if self.label_sets is None:
+            return np.bincount(self.labels, minlength=classes)
+        return np.asarray(self.targets(classes).sum(0))
 
     def unit_of_each(self) -> NDArray[np.intp]:
         return np.arange(len(self)) if self.units is None else self.units
@@ -98,7 +111,10 @@ class Split:
 
     def index(self) -> dict[str, str]:
         """Return each file's label and fingerprint, by its name."""
-        rows = zip(self.files, self.labels.tolist(), self.marks, strict=True)
+        labels = self.labels.tolist()
+        if self.label_sets is not None:
+            labels = [np.packbits(row).tobytes().hex() for row in self.label_sets]
+        rows = zip(self.files, labels, self.marks, strict=True)
         return {name: f"{label}:{mark}" for name, label, mark in rows}
 
 
@@ -172,6 +188,8 @@ def as_begun(
     now, identity = data.index(), data.identity()
     if not any(fingerprints.differences(index[split], now[split]) for split in index):
         return replace(data, began_as=identity | fingerprints.by_split(index))
+    if data.train.label_sets is not None:  # the index cannot give those back
+        return data
     if data.held_out:  # without a file, the same seed divides the rest in another way
         pool = {**now["train"], **now["val"]}
         now = {s: {n: pool[n] for n in marks if n in pool} for s, marks in index.items()}

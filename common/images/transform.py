@@ -26,6 +26,10 @@ class Transform:
     resize_side: str = "shorter"
     interpolation: str = "bilinear, antialiased as in Pillow"
 
+    @property
+    def filter(self) -> str:
+        return self.interpolation.partition(",")[0]
+
     def or_whole(self, is_whole: bool) -> "Transform":
         return replace(self, crop=WHOLE, resize_to=self.size) if is_whole else self
 
@@ -62,13 +66,13 @@ class Transform:
 
     def view(self, image: Image.Image) -> NDArray[np.uint8]:
         """Return the pixels that the network sees, before normalisation."""
-        square = (self.size, self.size)
+        square, kind = (self.size, self.size), Image.Resampling[self.filter.upper()]
         if self.crop == "resize_then_crop":
-            return self.cut(np.asarray(image.resize(self.resized(*image.size), _BILINEAR)))
+            return self.cut(np.asarray(image.resize(self.resized(*image.size), kind)))
         if self.crop == "fit":
-            fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, _BILINEAR)
-            return np.asarray(fitted.resize(square, _BILINEAR))
-        return np.asarray(image.resize(square, _BILINEAR, self.box(*image.size)))
+            fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, kind)
+            return np.asarray(fitted.resize(square, kind))
+        return np.asarray(image.resize(square, kind, self.box(*image.size)))
 
 
 def in_pixels(values: Sequence[float], scale: float = 1 / 255) -> list[float]:

@@ -29,7 +29,7 @@ class TrainingState:
 
     def entry(self, **modes: Mapping[str, float]) -> dict[str, float]:
         """Return the history's entry for the current epoch, from its results by split."""
-        kept = ("loss", "top1", "top5", "mean_dice", "ips", "check_top1")
+        kept = ("loss", "top1", "top5", "mean_dice", "ips", "check_score")
         scores = {f"{mode}.{n}": own[n] for mode, own in modes.items() for n in kept if n in own}
         return {"epoch": self.next_epoch, **scores}
 

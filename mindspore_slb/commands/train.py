@@ -139,4 +139,5 @@ def _describe_plan(config: Config, source: Weights, data: ImageData) -> str:
         if config.epochs > 1:
             steps.append(f"search for {config.epochs - 1} epochs")
     listed = f"{', then '.join(steps)}, {plan.describe_views(config)}"
-    return f"Plan for {len(data.train)} images, from {config.pretrained}: {listed}."
+    taught = f" and taught by {shown(config.teacher)}" if config.teacher else ""
+    return f"Plan for {len(data.train)} images, from {config.pretrained}{taught}: {listed}."

@@ -16,6 +16,7 @@ from common.errors import RunError
 from common.images.splits import Split
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar, transforms
+from mindspore_slb.dataloading.teacher import Teacher
 from mindspore_slb.distributed.process_group import ProcessGroup
 
 Plan = Callable[[], Iterable[list[Sample]]]
@@ -24,8 +25,11 @@ Plan = Callable[[], Iterable[list[Sample]]]
 class _Batches:
     """Restarts for each iterator, since MindSpore makes one just to learn the shapes."""
 
-    def __init__(self, config: Config, split: Split, plan: Plan, count: int) -> None:
+    def __init__(
+        self, config: Config, split: Split, plan: Plan, count: int, teacher: Teacher | None
+    ) -> None:
         self.config, self.split, self.plan, self.count = config, split, plan, count
+        self.teacher = teacher
         self.failure: RunError | None = None
 
     def __len__(self) -> int:
@@ -34,7 +38,7 @@ class _Batches:
     def _view(self, sample: Sample) -> NDArray[np.uint8]:
         return transforms.view(self.config, self.split.image(sample.item), sample)
 
-    def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[np.int32]]]:
+    def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         with ThreadPoolExecutor(min(machine.cores(), 12)) as pool:
             # Threads cost more than they save on images that need no decoding or resizing.
             is_light = isinstance(self.split, cifar.Records) and self.config.image_size <= 32
@@ -44,15 +48,18 @@ class _Batches:
                 except RunError as error:
                     self.failure = error
                     raise
-                labels = self.split.labels[[sample.item for sample in samples]]
-                yield transforms.normalise(self.config, views), labels.astype(np.int32)
+                labels = self.split.labels[[sample.item for sample in samples]].astype(np.int32)
+                targets = self.teacher.targets(views, labels) if self.teacher else labels
+                yield transforms.normalise(self.config, views), targets
 
 
 @contextmanager
-def dataset(config: Config, split: Split, plan: Plan, count: int) -> Iterator[Any]:
+def dataset(
+    config: Config, split: Split, plan: Plan, count: int, teacher: Teacher | None = None
+) -> Iterator[Any]:
     """The `count` batches of `plan`. A bad file's error comes out as itself, not as MindSpore's."""
     ds.config.set_prefetch_size(2)  # a row is a whole batch
-    source = _Batches(config, split, plan, count)
+    source = _Batches(config, split, plan, count, teacher)
     try:
         yield ds.GeneratorDataset(
             source, ["image", "label"], shuffle=False, python_multiprocessing=False

@@ -24,6 +24,8 @@ class SmoothedCrossEntropy(nn.LossBase):
 
     def construct(self, logits: Tensor, labels: Tensor) -> Any:
         classes = logits.shape[1]
+        if labels.ndim == 2:  # a teacher's shares, which are smooth already
+            return self.cross_entropy(logits, labels)
         right = Tensor(1 - self.smoothing, ms.float32)
         wrong = Tensor(self.smoothing / (classes - 1), ms.float32)
         return self.cross_entropy(logits, ops.one_hot(labels, classes, right, wrong))

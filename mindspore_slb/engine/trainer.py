@@ -9,6 +9,7 @@ from common.images.splits import Split
 from common.logging import Log
 from mindspore_slb.config import FLOAT
 from mindspore_slb.dataloading import loader
+from mindspore_slb.dataloading.teacher import Teacher
 from mindspore_slb.engine import callbacks, checkpointing, evaluation, optimizers
 from mindspore_slb.engine.calibration import Calibrator, is_bn_statistic
 from mindspore_slb.engine.checkpointing import Run
@@ -70,7 +71,8 @@ class Trainer:
             callbacks.Monitor(run.schedule, left.start * steps, self.log, after_epoch),
         ]
         plan = loader.training_plan(config, run.group, len(run.data.tuned), left)
-        with loader.dataset(config, run.data.tuned, plan, len(left) * steps) as batches:
+        outside = Teacher(config.teacher, run.data.classes) if config.teacher else None
+        with loader.dataset(config, run.data.tuned, plan, len(left) * steps, outside) as batches:
             if run.group.device == "cpu" or config.data_sink is False:
                 model.train(1, batches, hooks, dataset_sink_mode=False)
             else:  # a step at a time, since callbacks run only between sunk parts

@@ -15,10 +15,10 @@ from torchvision import transforms
 from common.errors import RunError
 from common.images.splits import ImageData, Split
 from common.run.timing import Loop
-from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
+from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling import networks
 
 _steps_in_child: Iterator[float]
 
@@ -32,7 +32,7 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
                 transforms.RandomHorizontalFlip(),
                 transforms.ColorJitter(config.jitter, config.jitter, config.jitter),
                 transforms.ToTensor(),
-                transforms.Normalize(MEAN, DEVIATION),
+                transforms.Normalize(config.mean, config.std),
             ]
         )
 
@@ -46,7 +46,7 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
 
 def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
     images = _Augmented(config, data.train)
-    network = resnet.create(config.model, len(data.classes)).to(place)
+    network = networks.create(config.model, len(data.classes), size=config.image_size).to(place)
     optimizer = torch.optim.SGD(network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
     batches = DataLoader(
         images,

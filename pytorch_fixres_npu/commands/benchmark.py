@@ -16,7 +16,7 @@ from pytorch_fixres_npu.dataloading.loader import Batch, Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import tracing
 from pytorch_fixres_npu.engine.trainer import Trainer
-from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling import networks
 
 
 def _steps(trainer: Trainer, batches: Iterator[Batch]) -> Iterator[object]:
@@ -48,7 +48,8 @@ def run(request: Config, group: ProcessGroup) -> None:
             )
             return source.batches(itertools.chain.from_iterable(epochs))
 
-        trainer = Trainer(config, group, resnet.create(config.model, len(data.classes)))
+        network = networks.create(config.model, len(data.classes), size=config.image_size)
+        trainer = Trainer(config, group, network)
         one_batch = itertools.repeat(next(batches()))
         loops: dict[str, timing.Loop] = {
             "input": batches,

@@ -34,5 +34,5 @@ def run(config: Config) -> None:
     except (ImportError, OSError, RuntimeError) as error:
         problems.append(f"PyTorch does not load ({error}): pip install -r {files[0]}")
     if config.data:
-        problems += check_images(config)
+        problems += check_images(config, takes_several=True)
     doctor.conclude(problems)

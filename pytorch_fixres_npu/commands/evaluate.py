@@ -1,7 +1,6 @@
 """The eval command."""
 
 from common import settings
-from common.images.results import class_report
 from common.run.evaluation_run import EvaluationRun
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
@@ -21,7 +20,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
             f"Evaluating {config.pretrained or source.path} at {config.image_size} px "
             f"on {len(data.val)} images of {data.val.root}"
         )
-        network = group.device.adopt(source.network())
+        network = group.device.adopt(source.network(config.image_size))
         meter, scores = evaluation.evaluate(
             config, group, network, Loader(config, group, data.val), log
         )
@@ -30,13 +29,13 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         sizes = evaluation.sweep(
             config, group, network, data.val, before, config.sizes, {"top1": scores["top1"]}
         )
+        thresholds = source.confidence and source.confidence.label_thresholds
         result = run.finish(
             meter.scores(),
             len(data.val),
             weight_loader.digest(source.weights),
             lambda: (
-                evaluation.sweep_section(sizes)
-                | class_report.classification_sections(meter, data.val, data.classes)
+                evaluation.sweep_section(sizes) | meter.sections(data.val, data.classes, thresholds)
             ),
             {"input_size": config.image_size, "sizes": sizes},
             passes=max(1, sum(map(len, sizes.values()))),
@@ -46,5 +45,6 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     log.info(result)
     if sizes and not run.out:
         log.info("With --out DIR this also writes a report with the plot.")
-    percent = {f"val_{name}": round(100 * scores[name], 4) for name in ("top1", "top5")}
+    names = [name for name in ("top1", "top5") if name in scores]
+    percent = {f"val_{name}": round(100 * scores[name], 4) for name in names}
     log.plain(f"{percent}\nValidation accuracy: {tuple(percent.values())}")

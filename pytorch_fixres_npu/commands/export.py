@@ -2,7 +2,7 @@
 
 from common.cli import command_line
 from common.deploy import int8
-from common.errors import show
+from common.errors import UsageError, show
 from common.images import predicting
 from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.config import Config
@@ -11,6 +11,8 @@ from pytorch_fixres_npu.deploy import exporting
 
 def export(request: Config) -> None:
     config, source = resolve.for_inference(request, print)
+    if config.int8 and config.multi_label:
+        raise UsageError("--int8 is for networks that give each picture one label. Leave it out.")
     folder = command_line.export_folder(config, source.path, source.manifest)
     classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     images = (

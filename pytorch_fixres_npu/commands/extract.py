@@ -16,6 +16,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation
+from pytorch_fixres_npu.modeling import networks
 
 
 def extract(request: Config, group: ProcessGroup) -> None:
@@ -30,14 +31,15 @@ def extract(request: Config, group: ProcessGroup) -> None:
             name == "labels" and np.array_equal(softmax.read(path), val.labels)
         ):
             raise UsageError(f"{path} exists. Remove it, or choose another --save-path.")
-    network = group.device.adopt(source.network())
-    embedding = np.zeros((len(val), network.fc.in_features), np.float32)
+    network = group.device.adopt(source.network(config.image_size))
+    width = sum(own.weight[0].numel() for own in networks.classifiers(config.model, network))
+    embedding = np.zeros((len(val), width), np.float32)
     probabilities = np.zeros((len(val), source.outputs), np.float32)
-    features: list[NDArray[Any]] = []
-    network.fc.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].cpu().numpy()))
     loader, log = Loader(config, group, val), Log(active=group.is_main)
-    for items, logits in evaluation.outputs(config, group, network, loader, log):
-        embedding[items], probabilities[items] = features.pop(), np.exp(scoring.log_softmax(logits))
+    with networks.recording_features(config.model, network) as latest:
+        for items, logits in evaluation.outputs(config, group, network, loader, log):
+            embedding[items] = latest().cpu().numpy()
+            probabilities[items] = np.exp(scoring.log_softmax(logits))
     arrays: dict[str, NDArray[Any]] = {"labels": val.labels}
     arrays["embedding"] = group.all_reduce_sum(embedding).astype(np.float32)
     arrays["softmax"] = group.all_reduce_sum(probabilities).astype(np.float32)

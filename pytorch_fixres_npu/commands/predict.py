@@ -1,6 +1,10 @@
 """The predict command."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from common.images import predicting
 from common.images.results import scoring
@@ -8,16 +12,35 @@ from common.logging import Log
 from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.loader import Loader
+from pytorch_fixres_npu.deploy import spreadsheets
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation
+from pytorch_fixres_npu.modeling import networks
+
+_TABLE, _HEADER = "predictions.csv", ("file", "label", "score", "unknown")
+
+
+def _row(record: Mapping[str, Any]) -> tuple[object, ...]:
+    label = "|".join(record.get("labels", record["classes"][:1]))
+    return record["file"], label, record["scores"][0], record.get("unknown")
 
 
 def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     config, source = resolve.for_inference(request, group.info)
     images = predicting.list_inputs(config, group, places, source.manifest)
+    spreadsheets.check_place(table := (config.out or Path()) / _TABLE, _HEADER)
     classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
-    network, loader = group.device.adopt(source.network()), Loader(config, group, images)
-    predictions = []
-    for items, logits in evaluation.outputs(config, group, network, loader, Log()):
-        predictions += scoring.predictions([images.files[item] for item in items], logits, classes)
-    predicting.write_predictions(config.out, predictions)
+    network = group.device.adopt(source.network(config.image_size))
+    loader, known, records = Loader(config, group, images), source.confidence, []
+    with networks.recording_features(config.model, network) as latest:
+        for items, logits in evaluation.outputs(config, group, network, loader, Log()):
+            files = [images.files[item] for item in items]
+            if known:
+                shares, is_far = known.answers(torch.from_numpy(logits), latest().cpu())
+                records += scoring.calibrated_predictions(
+                    files, shares.numpy(), is_far.numpy(), classes, known.label_thresholds
+                )
+            else:
+                records += scoring.predictions(files, logits, classes)
+    spreadsheets.write(table, _HEADER, map(_row, records))
+    predicting.write_predictions(config.out, records)

@@ -6,10 +6,9 @@ from functools import partial
 from common import settings
 from common.data import datasets
 from common.images.results import diagnosis
-from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
-from common.images.tuning import plan, probe_guard
-from common.run import report
+from common.images.tuning import probe_guard
+from common.run import report, summaries
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from pytorch_fixres_npu import APP, PACKAGES, resolve
@@ -19,8 +18,9 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import exporting, weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import checkpointing, evaluation, probe
+from pytorch_fixres_npu.engine import checkpointing, evaluation, planning, probe, suspects
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
+from pytorch_fixres_npu.engine.scores import Meter, lead_name
 from pytorch_fixres_npu.engine.trainer import BN_DECAY, train_one_epoch
 
 
@@ -29,7 +29,7 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
     progress = TrainingState()
     config, data, source = resolve.for_training(request, group)
     if config.budget is not None:
-        group.info(plan.describe(config, len(data.train)))
+        group.info(planning.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
         if run.checkpoint:
             checkpointing.check_precision(config, group, run.checkpoint)
@@ -39,6 +39,8 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
             state = _start(run, config, group, data, source)
             top1 = _finish(run, state, _run_epochs(run, state))
     sweep = evaluation.describe_sweep(sizes) + "\n" if (sizes := run.summary.get("sizes")) else ""
+    if (table := run.out / suspects.FILE).exists() and config.calibrate:
+        sweep += f"Training labels to check: {summaries.shown(table)}\n"
     if is_last_stage:
         run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=sweep)
     else:
@@ -47,7 +49,7 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
     return top1
 
 
-def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
+def _run_epochs(run: TrainingRun, state: State) -> Meter:
     """Train the remaining epochs, and return the validation results of the final weights."""
     trainer, data, log, meter = state.engine, state.data, run.log, None
     config, group = trainer.config, trainer.group
@@ -67,7 +69,7 @@ def _run_epochs(run: TrainingRun, state: State) -> ClassificationMetrics:
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
-        if is_due or epoch not in config.gradient_epochs:
+        if is_due or not (epoch in config.gradient_epochs or config.calibrate):
             meter, scores["val"] = evaluate()
             evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
             log.plain(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
@@ -83,7 +85,7 @@ def _train_one_epoch(
     trainer, train = state.engine, state.data.tuned
     config, group = trainer.config, trainer.group
     if epoch not in (epochs := config.gradient_epochs):
-        return probe.fit_classifier(trainer, state.data, epoch, run.log)
+        return probe.fit_classifier(state, epoch, run.log)
     steps, place = sampler.steps(config, len(train)), (group.rank, group.size)
     order = partial(sampler.batches, config, len(train), epoch, *place, train.labels)
     scores = train_one_epoch(trainer, loader.batches(order()), epoch, steps, run.log)
@@ -96,15 +98,17 @@ def _train_one_epoch(
 def _keep_the_better(run: TrainingRun, state: State, epoch: int) -> None:
     trainer, config, group = state.engine, state.engine.config, state.engine.group
 
-    def evaluate(split: Split) -> ClassificationMetrics:
+    def evaluate(split: Split) -> Meter:
         loader = Loader(config, group, split)
         return evaluation.evaluate(config, group, trainer.network, loader, run.log)[0]
 
-    last = config.gradient_epochs.stop - 1
-    if first := probe_guard.better_probe(run, state.data, last, evaluate):
+    if not (config.keep_probe and config.fit_classifier):
+        return
+    last, score = config.gradient_epochs.stop - 1, lead_name(config) if config.calibrate else "top1"
+    if first := probe_guard.better_probe(run, state.data, last, evaluate, score):
         trainer.network.load_state_dict(weight_loader.from_stored(first).weights)
         if epoch + 1 == config.epochs:
-            probe.fit_classifier(trainer, state.data, epoch, run.log)
+            probe.fit_classifier(state, epoch, run.log)
 
 
 def _start(
@@ -116,7 +120,9 @@ def _start(
     else:
         state = checkpointing.start(config, group, data, source, run.progress)
     details = {"input_size": config.image_size, "precision": group.device.precision(config)}
-    run.start([exporting.ONNX, exporting.SAFETENSORS], details, log_file=config.report_file)
+    if config.calibrate and group.is_main:
+        suspects.check_place(run.out)
+    run.start(exporting.FILES, details, log_file=config.report_file)
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_opening(state))
     return state
@@ -133,7 +139,7 @@ def _opening(state: State) -> str:
     )
 
 
-def _finish(run: TrainingRun, state: State, meter: ClassificationMetrics) -> float:
+def _finish(run: TrainingRun, state: State, meter: Meter) -> float:
     """Evaluate at the other test sizes, export and report. Returns the top-1."""
     trainer, data, known = state.engine, state.data, {"top1": meter.scores()["top1"]}
     config, group = trainer.config, trainer.group
@@ -148,5 +154,12 @@ def _finish(run: TrainingRun, state: State, meter: ClassificationMetrics) -> flo
         sections = evaluation.sweep_section(sweep)
         sections["Curves"] = report.history_charts(run.progress.history)
         skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
-        diagnosis.finish(run, config, data, meter, sections, sizes=sweep, **skipped)
+        if config.calibrate and config.fit_classifier:
+            sections |= suspects.publish(run.out, data.train, state.suspects)
+        if config.multi_label:
+            thresholds = state.confidence and state.confidence.label_thresholds
+            sections |= meter.sections(data.val, data.classes, thresholds)
+            run.finish(meter.scores(), sections, sizes=sweep, **skipped)
+        else:
+            diagnosis.finish(run, config, data, meter, sections, sizes=sweep, **skipped)
     return known["top1"]

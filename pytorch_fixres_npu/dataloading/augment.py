@@ -1,5 +1,7 @@
 """The transforms that run on the device: flip, colour jitter and normalisation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -25,10 +27,15 @@ class Augment(torch.nn.Module):
     deviation: torch.Tensor
     luma: torch.Tensor
 
-    def __init__(self, layout: torch.memory_format) -> None:
+    def __init__(
+        self,
+        layout: torch.memory_format,
+        mean: Sequence[float] = MEAN,
+        std: Sequence[float] = DEVIATION,
+    ) -> None:
         super().__init__()
         self.layout = layout
-        constants = {"mean": MEAN, "deviation": DEVIATION, "luma": (0.2989, 0.587, 0.114)}
+        constants = {"mean": mean, "deviation": std, "luma": (0.2989, 0.587, 0.114)}
         for name, values in constants.items():
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 

@@ -48,7 +48,8 @@ class _Batches(Dataset[Batch | str]):
     def _load(self, samples: list[Sample]) -> Batch:
         config, items = self.config, [sample.item for sample in samples]
         crops, draws = zip(*map(self._crop, samples), strict=True)
-        more, labels = Augmentation(config, len(crops[0])), self.split.labels[items]
+        more, sets = Augmentation(config, len(crops[0])), self.split.label_sets
+        labels = (self.split.labels if sets is None else sets)[items]
         pixels = more.mix(np.stack(list(map(more.apply, crops, samples))), samples)
         targets = more.targets(labels, samples)
         return Batch(

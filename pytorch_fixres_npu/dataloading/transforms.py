@@ -26,10 +26,10 @@ def read(path: ImageFile, reading: Reading = Reading()) -> Pixels:
     return np.array(decoding.decode(path, reading))
 
 
-def resize(pixels: Pixels, height: int, width: int) -> Pixels:
-    """Antialiased and bilinear like Pillow's. torch's fast kernel wants exactly this layout."""
+def resize(pixels: Pixels, height: int, width: int, kind: str = "bilinear") -> Pixels:
+    """Antialiased like Pillow's. torch's fast kernel wants exactly this layout."""
     batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    resized = functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
+    resized = functional.interpolate(batch, (height, width), mode=kind, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 
 
@@ -38,11 +38,12 @@ def random_crop(config: Config, pixels: Pixels, random: np.random.Generator) -> 
         random, pixels.shape[1], len(pixels), config.crop_scale, is_whole=config.whole_picture
     )
     side = config.train_size or config.image_size
-    return resize(pixels[top:bottom, left:right], side, side)
+    crop = resize(pixels[top:bottom, left:right], side, side, config.interpolation)
+    return crop[::-1] if config.flip_vertical and random.random() < 0.5 else crop
 
 
 def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
     """The test transform, with torch's faster resampling."""
     transform = config.test_transform
     width, height = transform.resized(pixels.shape[1], len(pixels))
-    return transform.cut(resize(pixels, height, width), shift)
+    return transform.cut(resize(pixels, height, width, config.interpolation), shift)

@@ -1,7 +1,8 @@
 """The weights that --checkpoint or --pretrained name."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from common import checkpoints
+from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
@@ -17,9 +18,10 @@ from common.images.tuning.pretrained import pretrained_file
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from pytorch_fixres_npu import APP
-from pytorch_fixres_npu.config import ARCHITECTURES, DEVIATION, MEAN, PREPROCESSING, Config
-from pytorch_fixres_npu.modeling import resnet
-from pytorch_fixres_npu.modeling.resnet import StateDict
+from pytorch_fixres_npu.config import ARCHITECTURES, PREPROCESSING, Config, architecture_of
+from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling.confidence import Confidence
+from pytorch_fixres_npu.modeling.networks import StateDict
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,24 @@ class Weights:
     weights: StateDict
     content: dict[str, Any]  # the rest of a checkpoint
     manifest: dict[str, Any] = field(default_factory=dict)  # empty for files from elsewhere
+    name: str = ""  # timm's name for such a file, which says how its pictures were prepared
+    confidence: Confidence | None = None
 
     @property
     def outputs(self) -> int:
-        return len(self.weights.get("fc.bias", ()))
+        first = networks.classifier_names(self.architecture)[0]
+        return len(self.weights.get(f"{first}.weight", ()))
 
     def has_classifier_for(self, classes: list[str]) -> bool:
         return self.outputs == len(classes) and self.manifest.get("classes", classes) == classes
 
-    def network(self) -> Any:
-        return resnet.create(self.architecture, self.outputs, weights=self.weights)
+    def network(self, size: int | None = None) -> Any:
+        return networks.create(self.architecture, self.outputs, weights=self.weights, size=size)
 
-    def backbone(self) -> Any:
-        """Return the network, which may have come without a classifier."""
-        return resnet.create(self.architecture, self.outputs or 2, weights=self.weights)
+    def backbone(self, size: int) -> Any:
+        """Return the network with a small new classifier."""
+        body = networks.without_classifier(self.architecture, self.weights)
+        return networks.create(self.architecture, 2, weights=body, size=size)
 
 
 def digest(weights: StateDict) -> str:
@@ -51,8 +57,7 @@ def digest(weights: StateDict) -> str:
 
 def describe(config: Config, classes: list[str], weights: StateDict) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, ["model"], PREPROCESSING)
-    manifest["preprocessing"] |= {"mean": MEAN, "std": DEVIATION}
+    manifest = manifest_of(APP, config, ["model", "multi_label"], PREPROCESSING)
     manifest |= inference.stored(config.test_transform)
     return manifest | {"weights_sha256": digest(weights), "classes": classes}
 
@@ -67,40 +72,73 @@ def _unpickle(path: Path) -> dict[str, Any]:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
-def _read(path: Path, manifest: dict[str, Any]) -> Weights:
+def _read(path: Path, manifest: dict[str, Any], name: str = "") -> Weights:
+    """`name` is what the user or the file's neighbour calls the model."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # the hub's cache does not keep file names
     try:
         content: dict[str, Any] = load_file(path) if is_safetensors else _unpickle(path)
         tensors = content.pop("model", None) or content.pop("state_dict", None) or content
         weights = {
-            name.removeprefix("module."): t.float() if t.is_floating_point() else t
-            for name, t in tensors.items()
+            key.removeprefix("module."): t.float() if t.is_floating_point() else t
+            for key, t in tensors.items()
         }
     except Exception as error:  # damaged and foreign files raise all kinds
         raise UsageError(
             f"{path} is damaged, or holds more than tensors and plain values "
             f"({type(error).__name__}). Give a checkpoint or a safetensors file."
         ) from error
-    architecture = manifest.get("network", {}).get("model") or resnet.recognise(weights)
-    if architecture is None:
-        raise UsageError(
-            f"{path} does not hold every tensor of one of {', '.join(ARCHITECTURES)} under "
-            "torchvision's names. Give other weights."
-        )
+    architecture = manifest.get("network", {}).get("model") or _recognised(path, weights, name)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
-    return Weights(path, architecture, weights, content, manifest)
+    is_named = architecture_of(name) == architecture
+    return Weights(path, architecture, weights, content, manifest, name if is_named else "")
+
+
+def _recognised(path: Path, weights: StateDict, name: str) -> str:
+    named = architecture_of(name)
+    if named and named not in ARCHITECTURES:
+        if not networks.is_whole(named, weights):
+            raise UsageError(f"{path} does not hold every tensor of a {named}. Give other weights.")
+        return named
+    if found := networks.recognise(weights):
+        return found
+    raise UsageError(
+        f"{path} does not hold every tensor of a ResNet under torchvision's names. If it is one of "
+        "timm's models, name that with --model."
+    )
+
+
+def _name_beside(path: Path) -> str:
+    """Return the model that an export's manifest, or timm's config.json, names beside a file."""
+    if (manifest := checkpoints.newest_manifest(path)).get("app") == APP:
+        return str(manifest["network"]["model"])
+    try:
+        stated = json.loads(path.with_name("config.json").read_bytes())
+        return ".".join(filter(None, (stated["architecture"], stated["pretrained_cfg"].get("tag"))))
+    except (KeyError, OSError, TypeError, ValueError):
+        return ""
+
+
+def _pretrained(config: Config, name: str) -> Weights:
+    if name.startswith("timm/") and not Path(name).exists():
+        name = name if "." in name else f"{name}.{networks.card(name).tag}"
+        networks.card(name)  # a misspelt name gets a hint, and no download is tried
+        return _read(pretrained_file(name), {}, name)
+    path, given = pretrained_file(name), config.model * ("model" in settings.given(config))
+    beside = _name_beside(path)
+    return _read(path, {}, beside if architecture_of(beside) == given else given or beside)
 
 
 def from_stored(stored: Checkpoint) -> Weights:
     is_export = stored.manifest["kind"] == "export"
-    return _read(stored.file(".safetensors" if is_export else ".pth"), stored.manifest)
+    found = _read(stored.file(".safetensors" if is_export else ".pth"), stored.manifest)
+    return replace(found, confidence=Confidence.load(stored))
 
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
     if config.pretrained:
-        return _read(pretrained_file(config.pretrained), {})
+        return _pretrained(config, config.pretrained)
     if not config.checkpoint:
         return None
     # A run's checkpoint.pth is a link into the folder that has the manifest.
@@ -109,7 +147,7 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
         return from_stored(stored)
     for path in (place, place / "checkpoint.pth"):  # the reference's have no manifest
         if path.is_file():
-            return _read(path, {})
+            return _read(path, {}, config.model * ("model" in settings.given(config)))
     raise UsageError(f"{place} holds no checkpoint. Check the path.")
 
 
@@ -117,5 +155,5 @@ def require(config: Config, warn: Callable[[str], None]) -> Weights:
     source = load(config, warn)
     assert source, "the arguments name weights for every command that needs them"
     if not source.outputs:
-        raise UsageError(f"{source.path} has no classifier (fc), so it can only start a training.")
+        raise UsageError(f"{source.path} has no classifier, so it can only start a training.")
     return source

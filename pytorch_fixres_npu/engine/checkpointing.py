@@ -18,9 +18,11 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
+from pytorch_fixres_npu.engine.suspects import Suspect
 from pytorch_fixres_npu.engine.trainer import Trainer
-from pytorch_fixres_npu.modeling import resnet
-from pytorch_fixres_npu.modeling.resnet import StateDict
+from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling.confidence import Confidence
+from pytorch_fixres_npu.modeling.networks import StateDict
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint.pth"
 
@@ -34,6 +36,9 @@ class State:
     before: StateDict = field(default_factory=dict)
     trained_at: int | None = None
     top1_before: float | None = None  # at the new size; measured again after a resume
+    # Only with --calibrate: what the first and the last fit of the classifier have found.
+    suspects: list[Suspect] = field(default_factory=list)
+    confidence: Confidence | None = None
 
 
 def start(
@@ -43,16 +48,19 @@ def start(
     source: Weights | None,
     progress: TrainingState,
 ) -> State:
-    weights, classes = {}, data.classes
+    weights: StateDict = {}
+    classes = data.classes
     if source:
         same = source.has_classifier_for(classes)
-        weights = {n: t for n, t in source.weights.items() if same or not n.startswith("fc.")}
+        weights = (
+            source.weights if same else networks.without_classifier(config.model, source.weights)
+        )
         classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
         group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
-    network = resnet.create(config.model, len(classes), config.seed, weights)
+    network = networks.create(config.model, len(classes), config.seed, weights, config.image_size)
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
-        state.before = resnet.head(network)
+        state.before = networks.head(config.model, network)
         state.trained_at = source.manifest.get("preprocessing", {}).get("image_size")
     return state
 
@@ -79,7 +87,7 @@ def resume(
     config: Config, group: ProcessGroup, data: ImageData, last: Checkpoint, progress: TrainingState
 ) -> State:
     source = weight_loader.from_stored(last)
-    trainer, content = Trainer(config, group, source.network()), source.content
+    trainer, content = Trainer(config, group, source.network(config.image_size)), source.content
     optimizers.restore(trainer.optimizer, content["optimizer"]["state"])
     if trainer.average:
         trainer.average.other = [t.to(group.device.place) for t in content["trained"]]
@@ -87,7 +95,9 @@ def resume(
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
     trainer.skipped = content["skipped_steps"]
     progress.resume(last, config, group)
-    return State(trainer, data, progress, content["before"], last.manifest["trained_at"])
+    state = State(trainer, data, progress, content["before"], last.manifest["trained_at"])
+    state.suspects = [Suspect(*row) for row in content.get("suspects", ())]
+    return replace(state, confidence=source.confidence)
 
 
 def _content(state: State, weights: StateDict) -> dict[str, Any]:
@@ -108,6 +118,7 @@ def _content(state: State, weights: StateDict) -> dict[str, Any]:
         "scaler": trainer.scaler.state_dict(),
         "skipped_steps": trainer.skipped,
         "before": state.before,
+        "suspects": list(map(list, state.suspects)),
         "trained": [t.cpu() for t in trainer.average.other] if trainer.average else [],
     }
 
@@ -116,11 +127,13 @@ def save_checkpoint(state: State) -> None:
     """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
     config, epoch = state.engine.config, state.progress.next_epoch - 1
     assert config.out
-    weights, content = resnet.weights_of(state.engine.network), io.BytesIO()
+    weights, content = networks.weights_of(state.engine.network), io.BytesIO()
     torch.save(_content(state, weights), content)  # on a file, it would not report a full disk
 
     def write(folder: Path) -> None:
         (folder / f"checkpoint_{epoch}.pth").write_bytes(content.getbuffer())
+        if state.confidence:
+            state.confidence.save(folder)
 
     manifest = weight_loader.describe(config, state.data.classes, weights)
     manifest |= state.data.to_manifest() | {"trained_at": state.trained_at}

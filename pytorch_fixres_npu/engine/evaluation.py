@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from common.data import order
 from common.errors import RunError
-from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import Split
 from common.logging import Log
 from common.run import report
@@ -19,8 +18,9 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.modeling import resnet
-from pytorch_fixres_npu.modeling.resnet import StateDict
+from pytorch_fixres_npu.engine.scores import Meter, OneLabel, SeveralLabels
+from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling.networks import StateDict
 
 Sweep = dict[str, dict[str, float]]  # by size, as text: its top1 and, if fine-tuned, top1_before
 
@@ -29,7 +29,8 @@ def outputs(
     config: Config, group: ProcessGroup, network: torch.nn.Module, loader: Loader, log: Log
 ) -> Iterator[tuple[list[int], NDArray[Any]]]:
     """Yield this rank's items and their logits, in float32 whatever the training's precision."""
-    size, normalise = len(loader.split), Augment(group.device.layout).to(group.device.place)
+    size, device = len(loader.split), group.device
+    normalise = Augment(device.layout, config.mean, config.std).to(device.place)
     plan = order.evaluation_batches(size, config.batch_size, group.rank, group.size)
     network.eval()
     with log.progress(f"at {config.image_size} px", size):
@@ -47,12 +48,14 @@ def outputs(
 
 def evaluate(
     config: Config, group: ProcessGroup, network: torch.nn.Module, loader: Loader, log: Log
-) -> tuple[ClassificationMetrics, dict[str, float]]:
+) -> tuple[Meter, dict[str, float]]:
     """Evaluate on the validation split.
 
     Returns each example's result, and the scores with the speed.
     """
-    meter, started = ClassificationMetrics(loader.split.labels), time.perf_counter()
+    split, started = loader.split, time.perf_counter()
+    classes = len(networks.classifiers(config.model, network)[0].weight)
+    meter = SeveralLabels(config, split, classes) if config.multi_label else OneLabel(split.labels)
     for items, logits in outputs(config, group, network, loader, log):
         meter.add(items, logits)
     meter.table = group.all_reduce_sum(meter.table)
@@ -77,18 +80,19 @@ def sweep(
     known: dict[str, float],
 ) -> Sweep:
     """Measure top-1 at each test size. `known` has what was measured at the network's own size."""
-    log, variants = Log(active=group.is_main), {"top1": network}
-    if before:
-        weights = resnet.weights_of(network) | dict(before)
-        original = resnet.create(config.model, len(weights["fc.bias"]), weights=weights)
-        variants["top1_before"] = group.device.adopt(original)
-    results: Sweep = {}
+    log, results = Log(active=group.is_main), Sweep()
+    classes = len(networks.classifiers(config.model, network)[0].weight)
+    variants = {"top1": {}, "top1_before": dict(before)} if before else {"top1": {}}
     for size in sorted({config.image_size, *sizes}):
         resized = replace(config, image_size=size)
         loader = Loader(resized, group, val)
         scores = results[str(size)] = dict(known) if size == config.image_size else {}
-        for name, variant in variants.items():
+        for name, changes in variants.items():
             if name not in scores:
+                weights = networks.weights_of(network) | changes
+                variant = group.device.adopt(
+                    networks.create(config.model, classes, 0, weights, size)
+                )
                 scores[name] = evaluate(resized, group, variant, loader, log)[1]["top1"]
     return results if before or len(results) > 1 else {}
 

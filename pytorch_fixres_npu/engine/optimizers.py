@@ -11,9 +11,17 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
 
 
-def create(config: Config, device: Device, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
+def create(config: Config, device: Device, network: Any) -> torch.optim.Optimizer:
+    parameters = [p for p in network.parameters() if p.requires_grad]
     groups: list[Any] = parameters
-    if not config.bn_weight_decay:  # BN's are the vectors; the last one is the classifier's bias
+    if config.layer_decay < 1:
+        from timm.optim import param_groups_layer_decay
+
+        spared = network.no_weight_decay() if hasattr(network, "no_weight_decay") else ()
+        groups = param_groups_layer_decay(
+            network, config.weight_decay, spared, layer_decay=config.layer_decay
+        )
+    elif not config.bn_weight_decay:  # BN's are the vectors; the last one is the classifier's bias
         is_bn = [p.ndim == 1 and p is not parameters[-1] for p in parameters]
         groups = [
             {"params": list(compress(parameters, (not own for own in is_bn)))},

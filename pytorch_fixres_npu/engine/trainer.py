@@ -22,7 +22,7 @@ from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.average import Average
-from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling import networks
 from pytorch_fixres_npu.modeling.objective import Objective
 
 BN_DECAY = 0.9  # torch calls the rest, 0.1, the momentum
@@ -41,13 +41,15 @@ class Trainer:
         self.network = device.adopt(network)
         self.micro_batches = (config.replicas or group.size) // group.size
         if config.is_finetune:
-            self.network.requires_grad_(False).fc.requires_grad_(True)
-        self._frozen = resnet.first_stages(self.network, config.frozen_stages)
+            self.network.requires_grad_(False)
+            for module in networks.classifiers(config.model, self.network):
+                module.requires_grad_(True)
+        self._frozen = networks.first_stages(config.model, self.network, config.frozen_stages)
         for module in self._frozen:
             module.requires_grad_(False)
         self.average = Average(self.network) if config.ema_decay else None
         self.trained = [p for p in self.network.parameters() if p.requires_grad]
-        self.optimizer = optimizers.create(config, device, self.trained)
+        self.optimizer = optimizers.create(config, device, self.network)
         self.scaler = device.scaler(config)
         self.optimizer.register_step_post_hook(self._count_update)
         self.updates = self.skipped = 0
@@ -56,8 +58,7 @@ class Trainer:
         self._keeps_gradients = device.kind == "npu" or self.micro_batches > 1
         for parameter in self.trained if self._keeps_gradients else ():
             parameter.grad = torch.zeros_like(parameter)
-        objective = Objective(self.network, device, device.dtype(config), config.label_smoothing)
-        self.objective = device.compiled(config, objective)
+        self.objective = device.compiled(config, Objective(config, self.network, device))
         if group.size > 1:
             self.objective = _data_parallel(self.objective)
 
@@ -68,7 +69,8 @@ class Trainer:
         config = self.config
         self.network.train(not (config.is_finetune or config.freeze_bn))
         if config.is_finetune and not config.freeze_bn:
-            resnet.last_bn(self.network)[1].train()
+            for norm in networks.last_bn(self.network).values():
+                norm.train()
         for module in self._frozen:
             module.eval()
 
@@ -76,7 +78,7 @@ class Trainer:
         """Do one optimiser step, with gradient accumulation. Returns its loss and top-1."""
         count, results, updates = self.micro_batches, [], self.updates
         for parameters in self.optimizer.param_groups:
-            parameters["lr"] = lr
+            parameters["lr"] = lr * parameters.get("lr_scale", 1)
         for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
             if self.group.device.kind == "cuda":
                 torch.compiler.cudagraph_mark_step_begin()
@@ -112,7 +114,7 @@ class Trainer:
         device, statistics = self.group.device, self._statistics()
         if not statistics:
             return
-        augment = Augment(device.layout).to(device.place)
+        augment = Augment(device.layout, self.config.mean, self.config.std).to(device.place)
 
         @torch.no_grad()
         def from_zero(batch: Batch) -> Any:
@@ -149,6 +151,7 @@ def train_one_epoch(
     per_step = config.batch_size * trainer.micro_batches * group.size
     results: list[torch.Tensor] = []
     started = lap_started = time.perf_counter()
+    torch.manual_seed(hash((config.seed, epoch, group.rank)))  # for dropout, in a resumed run too
     trainer.set_training()
     trainer.swap_average()
     for step in range(steps):

@@ -1,10 +1,9 @@
-# Your own photos: a linear probe on ImageNet's features, then fine-tuning, then FixRes.
-# With a budget, the epochs, frozen stages, crops, flips and optimiser's settings follow from the data.
+# Your own photos: a linear probe, then fine-tuning where that pays, then FixRes and calibration.
+# With a budget, the backbone, epochs, sizes, frozen stages and augmentation follow from the data.
 pretrained: auto
 budget: 1
 fit_classifier: true
 freeze_bn: true  # the statistics of small batches of few classes would only add noise
-image_size: 224
 crop_fraction: 1  # with --whole-picture false, the whole central square
 label_smoothing: 0.1
 weight_decay: 0.05
@@ -14,5 +13,4 @@ optimizer: adamw
 bn_weight_decay: false
 schedule: cosine
 repeats: 1
-jitter: 0
 save_interval: 0

@@ -138,6 +138,7 @@ def divide(
     seen, is_whole = examples.seen_in(record), config.score_seen or _has_figure(config, found)
     if not (own or is_whole or own_folds(config, found)) and val.any():
         is_used, held = train | val, examples.related_to(examples.held_out_in(record))
+        keeps_sides &= bool(held.mean() <= max(0.6, val.mean() + 0.1))  # or little would train
         val = is_used & ~seen & (val | (held & keeps_sides))
         train = is_used & ~val
     leaks = val & (seen | examples.related_to(train))

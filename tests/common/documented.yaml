@@ -28,6 +28,7 @@ pytorch_fixres_npu:
     --resnet-weight-path --save-interval --schedule --score-seen --seed --seeds --sizes
     --skip-bad-files --split --train-labels --train-size --transform --trivial-augment
     --val-fraction --val-labels --version --weight-path --whole-picture
+    --flip-vertical --layer-decay
 tensorflow_vnet:
   commands: train eval export predict benchmark doctor clear-cache
   flags: >
@@ -54,6 +55,7 @@ mindspore_slb:
     --score-init --score-seen --search --search-lr --seed --seeds --skip-bad-files --split
     --t-end-time --t-schedule --t-start-time --train-image-size --train-labels --val-fraction
     --val-labels --whole-picture
+    --teacher
 tensorflow_epl_resnet:
   commands: train eval export predict benchmark doctor
   flags: >

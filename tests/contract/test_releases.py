@@ -42,7 +42,8 @@ def test_a_releases_run_is_scored_exported_and_resumed(app, commit, flags, tmp_p
     call("export", "--checkpoint", run, "--out", run / "again")
     for number, weights in enumerate((run, run / "export", run / "again/export")):
         call("eval", "--checkpoint", weights, "--out", number, "--device", "cpu")
-        assert flat(summary(tmp_path / str(number))["metrics"]) == scores
+        ours = flat(summary(tmp_path / str(number))["metrics"])
+        assert {name: ours[name] for name in flat(theirs["metrics"])} == scores
 
     for folder in (checkpoints(run)[-1], run / "export"):
         shutil.rmtree(folder)

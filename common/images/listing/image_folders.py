@@ -151,8 +151,17 @@ class _Lister:
             self.notes.append(
                 f"{table.path} names {len(labels)} of {len(files)} images in {folder}"
             )
-        values, columns = np.array(list(labels.values()), np.int64), table.columns_for(list(labels))
-        return Split(folder, [files[i] for i in labels], values, columns=columns)
+        named, columns = [files[item] for item in labels], table.columns_for(list(labels))
+        if all(len(own) == 1 for own in labels.values()):
+            return Split(
+                folder, named, np.array([*labels.values()], np.int64).ravel(), columns=columns
+            )
+        sets = np.zeros((len(labels), len(classes)), bool)
+        for row, own in zip(sets, labels.values(), strict=True):
+            row[list(own)] = True
+        by_rarity = np.argsort(sets.sum(0), kind="stable")
+        rarest = np.where(sets.any(1), by_rarity[sets[:, by_rarity].argmax(1)], by_rarity[-1])
+        return Split(folder, named, rarest, columns=columns, label_sets=sets)
 
     def by_whole_table(self, folder: Path, path: Path, classes: list[str]) -> Split:
         """List a split to evaluate on, where every image must have a class."""
@@ -321,7 +330,7 @@ def _roles(train: Path | None, scored: Path | None) -> list[str]:
 
 
 def _check_trainable(train: Split, classes: list[str], notes: list[str]) -> None:
-    counts = np.bincount(train.labels, minlength=len(classes))
+    counts = train.counts(len(classes))
     if not len(train):
         raise UsageError(f"{train.root} has no training images. Mark some rows as train.")
     if np.count_nonzero(counts) < 2:

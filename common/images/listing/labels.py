@@ -17,7 +17,7 @@ CLASS_TITLE = re.compile(
     re.IGNORECASE,
 )
 _SYNSET = re.compile(r"(n\d{8})[\s,]")  # ImageNet's files follow the id with words or boxes
-_BETWEEN_LABELS = re.compile(r"\s*[|;,+&/]\s*|\s+")
+_BETWEEN_LABELS = [re.compile(own) for own in (r"\s*\|\s*", r"\s*[;,+&/]\s*", r"[\s;,+&/]+")]
 _NUMBERED = re.compile(r"(\d{1,9})\s*[,;:\t]\s*(\S.*)")
 
 
@@ -38,21 +38,28 @@ def distinct_classes(names: Iterable[str]) -> list[str]:
 
 def several_labels(place: object, example: str) -> UsageError:
     return UsageError(
-        f"{place} gives a picture several labels, as in {example!r}, and a classifier takes one. "
-        "Keep one for each picture or, if that is one class's name, list the classes in --classes."
+        f"{place} gives a picture several labels, as in {example!r}. The FixRes app learns those, "
+        "from a table. Otherwise keep one or, if that is one class's name, list it in --classes."
     )
 
 
+def as_lists(cells: Iterable[str]) -> dict[str, list[str]] | None:
+    """Split each cell, if some are lists of labels. A name of several words is not one."""
+    distinct = sorted(set(cells))
+    for pattern in _BETWEEN_LABELS:
+        parts = {cell: list(filter(None, pattern.split(cell.strip()))) for cell in distinct}
+        alone = {folded(cell) for cell, own in parts.items() if len(own) == 1}
+        joined = [set(map(folded, own)) for own in parts.values() if len(own) > 1]
+        words, lengths = set().union(*joined), set(map(len, joined))
+        is_recombined = len(lengths) > 1 and 1.5 * len(words) < len(joined)
+        if any(pattern is _BETWEEN_LABELS[0] or own <= alone or is_recombined for own in joined):
+            return parts
+    return None
+
+
 def require_single(place: object, cells: Iterable[str]) -> None:
-    """Refuse cells that are lists of labels. A name of several words is not one."""
-    parts = {cell: _BETWEEN_LABELS.split(cell.strip()) for cell in set(cells)}
-    alone = {folded(cell) for cell, own in parts.items() if len(own) == 1}
-    joined = {cell: set(map(folded, own)) for cell, own in sorted(parts.items()) if len(own) > 1}
-    words, lengths = set().union(*joined.values()), set(map(len, joined.values()))
-    is_recombined = len(lengths) > 1 and 1.5 * len(words) < len(joined)
-    for cell, own in joined.items():
-        if "|" in cell or own <= alone or is_recombined:
-            raise several_labels(place, cell)
+    if lists := as_lists(cells):
+        raise several_labels(place, next(cell for cell, own in lists.items() if len(own) > 1))
 
 
 def as_cell(value: Any) -> str:

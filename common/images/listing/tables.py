@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -40,35 +41,50 @@ class Table:
     columns: Mapping[str, list[str]] = field(default_factory=dict)  # the others, by title
     options: Options = Options()
 
-    def classes(self) -> list[str]:
-        names = [name for _, _, name in self.rows if name]
-        if not self.options.is_literal:
-            labels.require_single(self.path, names)
-        return labels.distinct_classes(names)
+    def _lists(self, classes: Sequence[str] = ()) -> dict[str, list[str]] | None:
+        """Return the labels in each cell, if any holds several."""
+        if self.options.is_literal:
+            return None
+        known = NameIndex(classes)
+        others = [name for name in {name for *_, name in self.rows} if known.find(name) is None]
+        lists = labels.as_lists([*others, *classes]) or {}
+        own = {name: lists[name] for name in others if lists}
+        return own if any(len(parts) > 1 for parts in own.values()) else None
 
-    def labels(self, files: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
-        """Return each named file's class, both as indices."""
-        by_class, found = NameIndex(classes), dict[int, int]()
+    def classes(self) -> list[str]:
+        lists = self._lists() or {}
+        cells = (lists.get(name, [name]) for _, _, name in self.rows if name)
+        return labels.distinct_classes(itertools.chain.from_iterable(cells))
+
+    def labels(self, files: Sequence[str], classes: Sequence[str]) -> dict[int, tuple[int, ...]]:
+        """Return each named file's classes, all as indices. Beside lists, a cell may be empty."""
+        by_class, found = NameIndex(classes), dict[int, tuple[int, ...]]()
+        lists = self._lists(classes) or {}
+        cells = {name: lists.get(name, [name]) for *_, name in self.rows}
         # Where classes are named by numbers, an unknown number is a mistake and not an index.
         count = 0 if any(name.isdecimal() for name in classes) else len(classes)
         stated = None if self.options.is_literal else self.options.first_index
-        first = labels.first_index({name for *_, name in self.rows}, count, stated)
+        first = labels.first_index(set().union(*cells.values()), count, stated)
         by_number = NameIndex([str(first + index) for index in range(count)])
-        for number, file, name in self.rows:
+
+        def index_of(name: str, line: int, file: int) -> int:
             if not name:
-                raise UsageError(f"{self.path}, line {number}: {files[file]} has no class. Add it.")
+                raise UsageError(f"{self.path}, line {line}: {files[file]} has no class. Add it.")
             label = by_class.find(name)
             if label is None and (label := by_number.find(name)) is None:
-                labels.require_single(self.path, [name, *(n for n in classes if " " not in n)])
                 example = f", such as {classes[0]!r}," if classes else ""
                 raise UsageError(
-                    f"{self.path}, line {number}: {name!r} is not a class. "
+                    f"{self.path}, line {line}: {name!r} is not a class. "
                     f"Use a class's name{example} or its index from {first}."
                 )
-            if found.setdefault(file, label) != label:
+            return label
+
+        for line, file, cell in self.rows:
+            own = tuple(sorted({index_of(name, line, file) for name in cells[cell]}))
+            if found.setdefault(file, own) != own:
                 raise UsageError(
-                    f"{self.path}, line {number}: {files[file]} has two classes, and a classifier "
-                    "takes one label for each picture, not several. Keep one."
+                    f"{self.path}, line {line}: {files[file]} has two classes, in two rows. Keep "
+                    "one or, to give it several labels, write them in one cell, as in cat|dog."
                 )
         return found
 
@@ -142,7 +158,7 @@ def _class_names(
         found = found or [i for i in filled if len(set(columns[i])) < len(columns[i])]
         if not found:
             raise UsageError(f"{path} has no column of classes. Add one, and head it 'label'.")
-        if header and (names := _one_hot(path, {titles[index]: columns[index] for index in found})):
+        if header and (names := _one_hot({titles[index]: columns[index] for index in found})):
             return names
     found = [i for i in found if None not in map(known.find, set(columns[i]))] or found
     words = [index for index in found if not all(cell.isdecimal() for cell in columns[index])]
@@ -172,19 +188,16 @@ def _is_about_rows(title: str, cells: list[str]) -> bool:
     return bool(has_ids or given_splits.is_column(title, cells) or title in _OF_TOOLS)
 
 
-def _one_hot(path: Path, columns: Mapping[str, list[str]]) -> list[str] | None:
-    """Return the title of each row's 1, if the columns hold nothing but ones and zeros."""
+def _one_hot(columns: Mapping[str, list[str]]) -> list[str] | None:
+    """Return the titles of each row's ones, if the columns hold nothing but ones and zeros."""
     rows = [
         [cell.removesuffix(".0") for cell in row] for row in zip(*columns.values(), strict=True)
     ]
     if len(columns) < 2 or any({*row} - {"0", "1"} for row in rows):
         return None
-    names = [
+    return [
         "|".join(t for t, mark in zip(columns, row, strict=True) if mark == "1") for row in rows
     ]
-    if several := [name for name, row in zip(names, rows, strict=True) if row.count("1") > 1]:
-        raise labels.several_labels(path, several[0])
-    return names
 
 
 def _rows(path: Path, files: FileIndex) -> tuple[list[Row], int]:

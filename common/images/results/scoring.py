@@ -86,3 +86,22 @@ def predictions(
         {"file": file, "classes": [classes[i] for i in best], "scores": scores[best].tolist()}
         for file, best, scores in rows
     ]
+
+
+def calibrated_predictions(
+    files: Sequence[str],
+    probabilities: NDArray[Any],
+    are_unknown: NDArray[np.bool_],
+    classes: Sequence[str],
+    thresholds: Sequence[float] | None,
+) -> list[dict[str, Any]]:
+    """Like `predictions`. With `thresholds`, a picture has each label that reaches its own."""
+    records = []
+    for file, row, is_unknown in zip(files, probabilities, are_unknown.tolist(), strict=True):
+        ranked = np.argsort(-row, kind="stable")
+        record = {"file": file, "classes": [classes[i] for i in ranked[:5]]}
+        record |= {"scores": row[ranked[:5]].astype(float).round(6).tolist(), "unknown": is_unknown}
+        if thresholds is not None:
+            record["labels"] = [classes[i] for i in ranked if row[i] >= thresholds[i]]
+        records.append(record)
+    return records

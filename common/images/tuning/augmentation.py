@@ -110,12 +110,13 @@ class Augmentation:
         mixed[:, *drawn.box] = others[:, *drawn.box]
         return mixed
 
-    def targets(self, labels: NDArray[np.int64], samples: Sequence[Sample]) -> Targets | None:
+    def targets(self, labels: NDArray[Any], samples: Sequence[Sample]) -> Targets | None:
         """Return the labels of that batch after `mix`, if it mixes."""
         drawn = self._draw(samples)
         if drawn is None:
             return None
-        return Targets(labels, np.roll(labels, 1), np.full(len(labels), drawn.weight, np.float32))
+        weights = np.full(len(labels), drawn.weight, np.float32)
+        return Targets(labels, np.roll(labels, 1, axis=0), weights)
 
     def _draw(self, samples: Sequence[Sample]) -> _Mix | None:
         if samples[0].draw is None or not self.mixes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ImageOps
+from PIL import Image
 
 from common.images.splits import Split
 from common.images.transform import random_box
@@ -30,20 +30,20 @@ class _View:
 
     source: Split
     item: int
-    is_cropped: bool
+    flip: Image.Transpose | None  # without one, the picture is cropped
     shard, name, size = Path(), "", 0
 
     def read_bytes(self) -> bytes:
         image, content = self.source.image(self.item), io.BytesIO()
-        if self.is_cropped:
+        if self.flip is None:
             random = np.random.default_rng([6, self.item])
             image = image.crop(random_box(random, *image.size, _SMALL_CROPS, is_whole=True))
-        (image if self.is_cropped else ImageOps.mirror(image)).save(content, "BMP")
+        (image if self.flip is None else image.transpose(self.flip)).save(content, "BMP")
         return content.getvalue()
 
 
-def _views(train: Split, items: NDArray[np.intp], is_cropped: bool) -> Split:
-    members: Any = {str(item): _View(train, item, is_cropped) for item in items.tolist()}
+def _views(train: Split, items: NDArray[np.intp], flip: Image.Transpose | None) -> Split:
+    members: Any = {str(item): _View(train, item, flip) for item in items.tolist()}
     return Split(train.root, list(members), train.labels[items], members=members)
 
 
@@ -59,13 +59,18 @@ def _sample(train: Split) -> NDArray[np.intp]:
     return np.concatenate([order[train.labels[order] == label][:count] for label in chosen])
 
 
-def may_mirror(train: Split, features: NDArray[Any], features_of: Features) -> bool:
+def may_mirror(
+    train: Split,
+    features: NDArray[Any],
+    features_of: Features,
+    flip: Image.Transpose = Image.Transpose.FLIP_LEFT_RIGHT,
+) -> bool:
     """Mirroring is safe unless it moves a class's features one way, as it does for left arrows.
 
     A probe's answers would not tell, where the network is too blind to sides to see the classes.
     """
     items = _sample(train)
-    moves = (features[items] - features_of(_views(train, items, False))) / _scale(features)
+    moves = (features[items] - features_of(_views(train, items, flip))) / _scale(features)
     for label in np.unique(labels := train.labels[items]):
         own = moves[labels == label]
         if np.square(own.sum(0)).sum() > _HANDED * np.square(own).sum() > 1e-4 * len(own):
@@ -81,7 +86,7 @@ def _scale(features: NDArray[Any]) -> NDArray[Any]:
 def may_crop(train: Split, features: NDArray[Any], features_of: Features) -> bool:
     """Cropping is safe if a probe knows the small crops of pictures that it was not fitted to."""
     items = _sample(train)
-    crops, classes = features_of(_views(train, items, True)), np.unique(train.labels[items])
+    crops, classes = features_of(_views(train, items, None)), np.unique(train.labels[items])
     labels, units = np.searchsorted(classes, train.labels), train.unit_of_each()
     folds = np.random.default_rng(6).integers(3, size=units.max() + 1)[units]
     is_right = np.zeros((2, len(items)), bool)

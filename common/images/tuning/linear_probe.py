@@ -118,5 +118,5 @@ def fit_to_data(
     scores = meter.add(range(len(sample)), features.astype(np.float32) @ weight.T + bias)
     if (check := data.checked) and not is_final:
         own: Any = check.features if is_known else gathered(group, features_of, check)
-        scores["check_top1"] = float(((own @ weight.T + bias).argmax(1) == check.labels).mean())
+        scores["check_score"] = float(((own @ weight.T + bias).argmax(1) == check.labels).mean())
     return Probe(weight, bias, scores | {"ips": len(sample) / (time.perf_counter() - started)})

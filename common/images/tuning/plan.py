@@ -27,15 +27,22 @@ _CENTRE_CROP = ("crop_fraction", "resize")
 _SAMPLES, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_500, 4, 10
 
 
-def for_size(images: int, side: int, budget: float, adapts: bool = False) -> dict[str, Any]:
-    """Return the settings for a set of that size. One that `adapts` ends with a second fit."""
+def for_size(images: int, side: int, budget: float) -> dict[str, Any]:
+    """Return the settings for a set of that size."""
     frozen, batch_size, rate = next(row for size, row in _BY_SIZE.items() if images < size)
-    tuning = round(budget * min(max(_SAMPLES / images, _FEWEST_EPOCHS), _MOST_EPOCHS))
-    epochs = 1 + tuning + (adapts and tuning > 0)
+    epochs = 1 + round(budget * min(max(_SAMPLES / images, _FEWEST_EPOCHS), _MOST_EPOCHS))
     chosen = {"epochs": epochs, "eval_interval": epochs, "frozen_stages": frozen}
-    chosen["train_size"] = max(8, round(side * _TRAIN_SHARE))
-    chosen["keep_probe"] = tuning > 0
-    return chosen | {"batch_size": batch_size, "lr": rate}
+    chosen["train_size"] = smaller_side(side)
+    return chosen | {"keep_probe": epochs > 1, "batch_size": batch_size, "lr": rate}
+
+
+def smaller_side(side: int) -> int:
+    return max(8, round(side * _TRAIN_SHARE))
+
+
+def with_whole_picture(config: AnyClassifierConfig) -> AnyClassifierConfig:
+    asks_for_centre = any(config.origins.get(name) == "flags" for name in _CENTRE_CROP)
+    return settings.resolve(config, plan={"whole_picture": not asks_for_centre})
 
 
 def with_views(
@@ -53,8 +60,7 @@ def with_views(
     if own:
         names = ("whole_picture", "flip", "crop_scale")
         return settings.resolve(config, checkpoint=settings.pick(own, names)), data
-    asks_for_centre = any(config.origins.get(name) == "flags" for name in _CENTRE_CROP)
-    config = settings.resolve(config, plan={"whole_picture": not asks_for_centre})
+    config = with_whole_picture(config)
     is_open = {"flip", "crop_scale"} - settings.given(config)
     if not is_open or (config.epochs == 1 and config.fit_classifier):
         return config, data
@@ -63,9 +69,9 @@ def with_views(
     sample = linear_probe.sample_of(data.train, config.seed)
     features, chosen = features_of(sample), dict[str, Any]()
     if "flip" in is_open:
-        chosen["flip"] = _agreed(group, invariance.may_mirror(sample, features, features_of))
+        chosen["flip"] = agreed(group, invariance.may_mirror(sample, features, features_of))
     if "crop_scale" in is_open:
-        crops = _agreed(group, invariance.may_crop(sample, features, features_of))
+        crops = agreed(group, invariance.may_crop(sample, features, features_of))
         chosen["crop_scale"] = invariance.CROP_SCALE if crops else (1, 1)
         chosen |= dict([side]) if side and not crops else {}
     if sample is data.train:
@@ -73,10 +79,40 @@ def with_views(
     return settings.resolve(config, plan=chosen), data
 
 
-def _agreed(group: ProcessGroup, answer: bool) -> bool:
+def agreed(group: ProcessGroup, answer: bool) -> bool:
     """Another machine might round differently."""
     group.barrier()
     return bool(group.all_reduce_sum(np.array([answer and group.is_main], float))[0])
+
+
+def with_inherited(
+    config: Config,
+    data: ImageData,
+    own: Mapping[str, Any],
+    parent: Mapping[str, Any],
+    inherited: Iterable[str],
+    frozen: Sequence[str] = FROZEN,
+) -> Config:
+    """Offer a warm start's augmentation and `frozen` layers.
+
+    `parent` is the manifest of the starting weights, and `inherited` names more of its settings.
+    A run that resumes takes all these from its `own` settings.
+    """
+    names = [*inherited, *AUGMENTATION]
+    says_what_is_frozen = settings.given(config) & (set(frozen) - {"freeze_bn"})
+    if own or not says_what_is_frozen:
+        names += frozen
+    if config.fit_classifier and len(data.classes) > MAX_CLASSES:
+        raise UsageError(
+            f"--fit-classifier has a limit of {MAX_CLASSES} classes, and there are "
+            f"{len(data.classes)}. Pass --fit-classifier false."
+        )
+    has_parent = settings.starts(config) and not config.pretrained
+    return settings.resolve(
+        config,
+        checkpoint=settings.pick(own, names if has_parent else ()),
+        parent=settings.pick(parent.get("settings", {}), names),
+    )
 
 
 def complete(
@@ -88,34 +124,15 @@ def complete(
     extractor: Callable[[Config], Features],
     inherited: Iterable[str],
     frozen: Sequence[str] = FROZEN,
-    adapts: bool = False,
     is_transfer: bool = False,
 ) -> tuple[Config, ImageData]:
-    """Offer the plan of --budget, and a warm start's augmentation and `frozen` layers.
-
-    `parent` is the manifest of the starting weights, and `inherited` names more of its settings.
-    A run that resumes takes all these from its `own` settings, whatever today's rules are.
-    """
-    planned, names = {}, [*inherited, *AUGMENTATION]
+    """Offer what a warm start inherits, and the plan of --budget unless the run has its `own`."""
+    config, side = with_inherited(config, data, own, parent, inherited, frozen), None
     if config.budget is not None:
-        planned = for_size(len(data.train), config.image_size, config.budget, adapts)
-    says_what_is_frozen = settings.given(config) & (set(frozen) - {"freeze_bn"})
-    if own or not says_what_is_frozen:
-        names += frozen
-    has_parent = settings.starts(config) and not config.pretrained
-    config = settings.resolve(
-        config,
-        checkpoint=settings.pick(own, [*planned, *(names if has_parent else ())]),
-        plan=planned,
-        parent=settings.pick(parent.get("settings", {}), names),
-    )
-    if config.fit_classifier and len(data.classes) > MAX_CLASSES:
-        raise UsageError(
-            f"--fit-classifier has a limit of {MAX_CLASSES} classes, and there are "
-            f"{len(data.classes)}. Pass --fit-classifier false."
-        )
+        planned = for_size(len(data.train), config.image_size, config.budget)
+        config = settings.resolve(config, checkpoint=settings.pick(own, planned), plan=planned)
+        side = ("train_size", config.image_size)
     if (config.budget is not None or is_transfer) and settings.starts(config):
-        side = ("train_size", config.image_size) if planned else None
         config, data = with_views(config, group, data, own, extractor, side)
     return config, probe_guard.with_check(config, data)
 
@@ -136,8 +153,6 @@ def describe(config: TuningConfig, images: int) -> str:
             f"stages frozen, in batches of {config.batch_size} at a learning rate of {config.lr:g}"
         )
         steps[-1] += f", {describe_views(config)}"
-    if config.gradient_epochs.stop < config.epochs:
-        steps.append("adapt to the test size")
     return f"Plan for {images} images at --budget {config.budget:g}: {', then '.join(steps)}."
 
 

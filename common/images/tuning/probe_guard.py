@@ -19,9 +19,12 @@ _SHARE, _LARGEST_SHARE, _FEWEST, _MOST = 0.1, 0.2, 40, 2000
 
 
 def with_check(config: ClassifierConfig, data: ImageData) -> ImageData:
-    """Set aside the images that decide, in whole groups."""
-    if not (config.keep_probe and config.fit_classifier and config.epochs > 1):
-        return data
+    is_guarded = config.keep_probe and config.fit_classifier and config.epochs > 1
+    return set_aside(config, data) if is_guarded else data
+
+
+def set_aside(config: ClassifierConfig, data: ImageData) -> ImageData:
+    """Keep some training images out of the gradient steps, in whole groups."""
     train, nothing = data.train, np.zeros(len(data.train), bool)
     share = min(max(_SHARE, _FEWEST / len(train)), _LARGEST_SHARE, _MOST / len(train))
     # A class of very few images needs them all.
@@ -36,6 +39,7 @@ def better_probe(
     data: ImageData,
     last_tuned_epoch: int,
     evaluate: Callable[[Split], ClassificationMetrics],
+    score: str = "top1",
 ) -> Checkpoint | None:
     """Call this after each epoch's training. It may return the checkpoint to go back to."""
     check, progress = data.checked, run.progress
@@ -43,11 +47,11 @@ def better_probe(
         progress.periodic.append(0)
     if not (check and progress.next_epoch == last_tuned_epoch > 0):
         return None
-    tuned, probe = evaluate(check).scores()["top1"], progress.history[0].get("train.check_top1", 0)
+    tuned, probe = evaluate(check).scores()[score], progress.history[0].get("train.check_score", 0)
     is_worse = (probe - tuned) * len(check) > 1.5  # one image is chance
     run.log.info(
-        f"On {len(check)} training images that neither was fitted to, top-1 is {probe:.3f} for the "
-        f"linear probe and {tuned:.3f} after fine-tuning. The run ends with the "
+        f"On {len(check)} training images that neither was fitted to, {score} is {probe:.3f} for "
+        f"the linear probe and {tuned:.3f} after fine-tuning. The run ends with the "
         f"{'probe' if is_worse else 'fine-tuned network'}."
     )
     return run.checkpoint_of(0) if is_worse else None

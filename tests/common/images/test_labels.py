@@ -3,13 +3,15 @@ import json
 import pytest
 
 from common.errors import UsageError
+from common.images.listing.image_folders import list_images
 from common.images.listing.labels import read_classes
 from common.images.listing.tables import read_table
+from tests.pictures import load, tree
 
 
 def read_labels(path, files, classes):
     labels = read_table(path, files, classes).labels(files, classes)
-    return [labels.get(item) for item in range(len(files))]
+    return [own[0] if (own := labels.get(item)) else None for item in range(len(files))]
 
 
 @pytest.mark.parametrize(
@@ -42,8 +44,6 @@ def test_label_files_as_people_write_them(tmp_path, text):
         ("1.jpg a\n2.jpg 2", "ab", "line 2: '2' is not a class"),
         ("1.jpg 0\n2.jpg 1", "12", "line 1: '0' is not a class"),
         ("1.jpg a\n2.jpg b\n1.jpg b", "ab", "two classes"),
-        ("file,a,b\n1.jpg,1,1\n2.jpg,0,1", "ab", "several labels"),
-        ("file,label\n1.jpg,a\n2.jpg,a b", "ab", "several labels"),
         ("file,x,y\n1.jpg,a,b\n2.jpg,b,b", "ab", "could be in the columns 'x', 'y'"),
         ("file,label\n1.jpg,a\n2.jpg,", "ab", "line 3: 2.jpg has no class"),
         ("id,file\n0,1.jpg\n1,2.jpg", "ab", "no column of classes"),
@@ -67,7 +67,7 @@ def test_a_stray_spelling_makes_no_class_of_its_own(tmp_path, names, classes, la
     (tmp_path / "l").write_text("\n".join(map(",".join, zip(files, names, strict=True))))
     table = read_table(tmp_path / "l", files)
     assert table.classes() == classes
-    assert list(table.labels(files, classes).values()) == labels
+    assert [label for (label,) in table.labels(files, classes).values()] == labels
 
 
 def test_class_lists(tmp_path):
@@ -109,8 +109,7 @@ def test_label_studios_json(tmp_path):
     (path := tmp_path / "l.json").write_text(json.dumps([task("1.jpg", "b"), task("2.jpg")]))
     assert read_labels(path, ["1.jpg", "2.jpg"], ["a", "b"]) == [1, None]
     path.write_text(json.dumps([task("1.jpg", "a", "b")]))
-    with pytest.raises(UsageError, match="several labels"):
-        read_table(path, ["1.jpg"]).classes()
+    assert read_table(path, ["1.jpg"]).labels(["1.jpg"], "ab") == {0: (0, 1)}
 
 
 def test_names_of_several_words_are_classes_and_lists_of_names_are_not(tmp_path):
@@ -119,5 +118,24 @@ def test_names_of_several_words_are_classes_and_lists_of_names_are_not(tmp_path)
         return read_table(tmp_path / "l", [f"{n}.jpg" for n in range(len(cells))]).classes()
 
     assert len(classes("golden retriever", "retriever", "big cat", "big dog")) == 4
-    with pytest.raises(UsageError, match="several labels, as in 'rust scab'"):
-        classes("rust", "scab", "rust scab", "healthy")
+    assert classes("rust", "scab", "rust scab", "healthy") == ["healthy", "rust", "scab"]
+    assert classes("big cat|dog", "ant") == ["ant", "big cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,a,b\n1.jpg,1,1\n2.jpg,0,1\n3.jpg,0,0\n4.jpg,1,0",
+        "file,labels\n1.jpg,a b\n2.jpg,b\n3.jpg,\n4.jpg,a",
+        'file,labels\n1.jpg,"b, a"\n2.jpg,b\n3.jpg,\n4.jpg,a',
+        "file;labels\n1.jpg;['a', 'b']\n2.jpg;['b']\n3.jpg;[]\n4.jpg;['a']",
+    ],
+)
+def test_several_labels_are_read_as_such_and_refused_by_an_app_that_takes_one(tmp_path, text):
+    root = tree(tmp_path / "images", "1.jpg", "2.jpg", "3.jpg", "4.jpg")
+    (table := tmp_path / "labels.csv").write_text(text)
+    data = list_images(root, train_labels=table)
+    assert data.classes == ["a", "b"]
+    assert data.train.label_sets.astype(int).tolist() == [[1, 1], [0, 1], [0, 0], [1, 0]]
+    with pytest.raises(UsageError, match=r"several labels, as in 'a b'\. The FixRes app"):
+        load(root, train_labels=table)

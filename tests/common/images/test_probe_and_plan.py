@@ -44,7 +44,7 @@ def test_more_images_train_more_stages_and_the_budget_scales_the_epochs():
     plans = [plan.for_size(images, 224, 1) for images in (50, 500, 5_000, 50_000)]
     assert [own["frozen_stages"] for own in plans] == [3, 3, 2, 1]
     assert [own["epochs"] for own in plans] == [11, 6, 5, 5]
-    assert [plan.for_size(500, 224, b, adapts=True)["epochs"] for b in (0, 1, 2)] == [1, 7, 12]
+    assert [plan.for_size(500, 224, b)["epochs"] for b in (0, 1, 2)] == [1, 6, 11]
 
 
 def test_auto_names_the_hubs_weights_or_says_that_it_has_none():
@@ -107,7 +107,7 @@ def test_a_run_goes_back_to_its_probe_if_that_is_better_on_training_groups_set_a
     config = Config(keep_probe=True, fit_classifier=True, epochs=3)
     data = probe_guard.with_check(config, ImageData(["a", "b"], train, train.take([])))
     assert len(data.checked) == 40 and not set(data.checked.units) & set(data.tuned.units)
-    progress = SimpleNamespace(next_epoch=2, history=[{"train.check_top1": 0.9}])
+    progress = SimpleNamespace(next_epoch=2, history=[{"train.check_score": 0.9}])
     run = SimpleNamespace(progress=progress, log=SingleProcess(), checkpoint_of="epoch {}".format)
     meter = SimpleNamespace(scores=lambda: {"top1": tuned})
     assert (

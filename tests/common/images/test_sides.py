@@ -104,6 +104,12 @@ def test_after_a_photo_is_added_only_unseen_ones_are_scored(tmp_path):
     assert load(root, False, checkpoint=run, score_seen=True).overlap == (0, 32)
 
 
+def test_a_warm_start_on_the_former_validation_pictures_divides_them(tmp_path):
+    root = tree(tmp_path / "data", *(f"{split}/{f}" for split in ("train", "val") for f in PLAIN))
+    data = load(root / "val", checkpoint=begin(tmp_path / "run", load(root)))
+    assert (len(data.train), len(data.val)) == (32, 8)
+
+
 def test_other_pictures_of_a_patient_who_trained_are_not_scored(tmp_path):
     first = load(tree(tmp_path / "data", *PATIENTS))
     later = tree(tmp_path / "later", *(name.replace(".png", "-later.png") for name in PATIENTS))

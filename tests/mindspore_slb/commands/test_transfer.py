@@ -10,7 +10,9 @@ import pytest
 import yaml
 
 from common.deploy.classifier import Classifier
+from common.errors import UsageError
 from common.images.sets import write_sample
+from mindspore_slb.dataloading.teacher import Teacher
 from tests.contract.apps import APPS
 from tests.contract.driver import ROOT, Driver, checkpoints, summary
 from tests.contract.test_deployment import WITHOUT_FRAMEWORKS, predictions
@@ -138,3 +140,27 @@ def test_a_packed_file_of_the_first_release_scores_as_it_did_without_mindspore(d
     assert np.mean(np.log(np.exp(logits).sum(1)) - right) == pytest.approx(stated, 1e-4)
     flags = ("--checkpoint", tmp_path / "resnet8.slb", "--out", tmp_path)
     assert "no integer file" in driver.start("export", *flags).finish().out
+
+
+def test_a_teachers_answers_on_each_crop_join_the_labels(driver, tmp_path):
+    export = driver.home / "float/export"
+    classifier, views = Classifier(export), [np.full((9, 9, 3), n, np.uint8) for n in (0, 200)]
+    names = classifier.classes[::-1]
+    for row, view, label in zip(
+        Teacher(export, names).targets(views, [3, 0]), views, (3, 0), strict=True
+    ):
+        shares = dict(zip(*classifier.predict(view)[0][:2], strict=True))
+        expected = [(shares[name] + (index == label)) / 2 for index, name in enumerate(names)]
+        assert row == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(UsageError, match="such as 'cross'"):
+        Teacher(export, names[:-1])
+
+
+def test_a_taught_network_learns_and_is_scored_on_what_its_teacher_has_not_seen(driver, tmp_path):
+    (file,) = checkpoints(driver.home / "float")[-1].glob("*.ckpt")
+    flags = ("--pretrained", shutil.copy(file, tmp_path), "--teacher", "float", "--budget", 0.2)
+    flags += ("--data", driver.data, "--image-size", 16, "--transforms", "imagenet")
+    printed = driver.start("train", *flags, "--out", tmp_path / "run").finish().out
+    parent, own = summary(driver.home / "float"), summary(tmp_path / "run")
+    assert "taught by float" in printed and own["val_sha256"] == parent["val_sha256"]
+    assert own["metrics"]["top1"] > 0.5

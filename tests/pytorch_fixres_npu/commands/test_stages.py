@@ -19,7 +19,7 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.distributed import device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling import networks
 from tests import known_logits
 from tests.contract.driver import summary
 
@@ -48,7 +48,7 @@ def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):
 
 @pytest.mark.parametrize("prefix", ["", "module."])
 def test_the_references_checkpoints_load(run, sample, prefix):
-    weights = resnet.weights_of(resnet.create("ResNet8", 4, seed=5))
+    weights = networks.weights_of(networks.create("ResNet8", 4, seed=5))
     stored = {prefix + name: tensor for name, tensor in weights.items()}
     content = {"epoch": 119, "accuracy": np.float64(0.77), "model": stored, "optimizer": {}}
     torch.save(content, "old.pth", _use_new_zipfile_serialization=False)

@@ -19,7 +19,7 @@ from pytorch_fixres_npu.distributed import device, toolchain
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.trainer import Trainer
-from pytorch_fixres_npu.modeling import resnet
+from pytorch_fixres_npu.modeling import networks
 from tests import mixed_loss, parity
 from tests.devices import nvidia_smi
 
@@ -30,7 +30,7 @@ BATCH = Batch(torch.arange(6), PIXELS, torch.tensor([0, 1, 2, 2, 1, 0]), None)
 
 def engine(**changes):
     config = replace(TINY, **changes)
-    trainer = Trainer(config, ProcessGroup(device.Device("cpu")), resnet.create(config.model, 3))
+    trainer = Trainer(config, ProcessGroup(device.Device("cpu")), networks.create(config.model, 3))
     trainer.set_training()
     return trainer
 
@@ -38,12 +38,12 @@ def engine(**changes):
 def trained(trainer, steps=3):
     for _ in range(steps):
         trainer.step(itertools.repeat(BATCH), lr=0.01)
-    return {n: t for n, t in resnet.weights_of(trainer.network).items() if t.is_floating_point()}
+    return {n: t for n, t in networks.weights_of(trainer.network).items() if t.is_floating_point()}
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_the_fast_step_equals_a_plain_loop(replicas):
-    network = resnet.create("ResNet8", 3)
+    network = networks.create("ResNet8", 3)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=0.1, foreach=False)
     inputs = Augment(torch.contiguous_format)(PIXELS)
     for _ in range(3):
@@ -97,19 +97,23 @@ def test_float16_skips_and_counts_an_overflow():
 
 def test_fine_tuning_changes_the_classifier_and_the_last_statistics_alone():
     trainer = engine(model="ResNet50", stage="finetune")
-    before = resnet.weights_of(trainer.network)
+    before = networks.weights_of(trainer.network)
     changed = {name for name, t in trained(trainer, 1).items() if not torch.equal(t, before[name])}
     statistics = {"layer4.2.bn3.running_mean", "layer4.2.bn3.running_var"}
-    assert changed == {"fc.weight", "fc.bias"} | statistics == resnet.head(trainer.network).keys()
+    assert (
+        changed
+        == {"fc.weight", "fc.bias"} | statistics
+        == networks.head("ResNet50", trainer.network).keys()
+    )
 
 
 def test_every_architecture_is_recognised_from_its_tensors():
     for name in ARCHITECTURES[:2] + ARCHITECTURES[5:6] + ARCHITECTURES[-2:]:
         with torch.device("meta"):
-            weights = resnet.create(name, 7).state_dict()
-        assert resnet.recognise(weights) == name
+            weights = networks.create(name, 7).state_dict()
+        assert networks.recognise(weights) == name
     del weights["bn1.bias"]
-    assert resnet.recognise(weights) is None
+    assert networks.recognise(weights) is None
 
 
 @pytest.mark.parametrize(("kind", "named"), [("npu", "torch-npu"), ("cuda", "nvidia-smi")])
@@ -163,10 +167,10 @@ def test_torchvisions_second_recipe_has_its_rate_sizes_and_epoch():
 def test_three_updates_are_those_of_the_other_frameworks():
     config = replace(TINY, model="ResNet18", batch_size=8, weight_decay=0)
     first = {name: torch.from_numpy(values) for name, values in parity.first_weights().items()}
-    network = resnet.create("ResNet18", parity.CLASSES, weights=first)
+    network = networks.create("ResNet18", parity.CLASSES, weights=first)
     trainer, losses = Trainer(config, ProcessGroup(device.Device("cpu")), network), []
     trainer.set_training()
     for pixels, labels in zip(*map(torch.from_numpy, (parity.PIXELS, parity.LABELS)), strict=True):
         batch = Batch(torch.arange(8), pixels, labels, None)
         losses.append(float(trainer.step(iter([batch]), lr=parity.RATE).flatten()[0]))
-    parity.check(losses, {name: t.numpy() for name, t in resnet.weights_of(network).items()})
+    parity.check(losses, {name: t.numpy() for name, t in networks.weights_of(network).items()})

@@ -1,0 +1,124 @@
+"""What pictures that did not train a classifier say about it: its score, its doubts, its reach."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from common import watchdog
+from common.images.splits import Split
+from common.logging import Log
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.engine import scores
+from pytorch_fixres_npu.modeling import confidence, ridge
+from pytorch_fixres_npu.modeling.confidence import Confidence
+from pytorch_fixres_npu.modeling.ridge import Floats, Mask
+
+_KNOWN = 0.97  # the share of held-out pictures that are not to be taken for unknown
+_FEWEST = 5  # pictures behind a stored mean or threshold, so that none can be traced to one
+_CALIBRATED = 4000  # pictures, at most
+
+
+class HeldOut(NamedTuple):
+    items: NDArray[np.intp]
+    targets: Mask
+    outputs: Floats  # near 1 for a picture's classes, and near 0 for the others
+    distances: Floats  # from the nearest class's centre
+
+    def score(self, config: Config) -> float:
+        return scores.lead_score(config, self.targets, self.outputs) if len(self.items) else 0.0
+
+
+def centres_of(features: Floats, split: Split) -> Floats:
+    """Return the mean direction of each class. Very small classes share one."""
+    directions = functional.normalize(torch.from_numpy(features)).numpy()
+    owners = np.where(np.bincount(split.labels)[split.labels] < _FEWEST, -1, split.labels)
+    order = np.argsort(owners, kind="stable")
+    parts = np.split(directions[order], np.flatnonzero(np.diff(owners[order])) + 1)
+    means = [part.mean(0) for part in parts if len(part) >= _FEWEST]
+    return np.stack(means or [np.zeros_like(directions[0])])
+
+
+@watchdog.busy()
+def held_out(
+    config: Config, split: Split, features: Floats, classes: int, folds: Iterable[Mask], log: Log
+) -> HeldOut:
+    """Judge each fold by the other pictures. One whose class they lack cannot be judged."""
+    targets, is_judged = split.targets(classes), np.zeros(len(split), bool)
+    outputs, far = np.zeros(targets.shape, np.float32), np.zeros(len(split), np.float32)
+    with log.progress("cross-validating", len(split)):
+        for fold in folds:
+            probe = ridge.fit(features[~fold], targets[~fold], balances(config))
+            centres = torch.from_numpy(centres_of(features[~fold], split.subset(~fold)))
+            outputs[fold] = probe(features[fold])
+            far[fold] = confidence.distances(torch.from_numpy(features[fold]), centres).numpy()
+            is_judged[fold] = np.isin(split.labels[fold], split.labels[~fold])
+            log.advance(int(fold.sum()))
+    items = np.flatnonzero(is_judged)
+    return HeldOut(items, targets[items], outputs[items], far[items])
+
+
+def out_of_fold(config: Config, split: Split, features: Floats, classes: int, log: Log) -> HeldOut:
+    folds = ridge.folds(split.labels, split.unit_of_each(), config.seed)
+    return held_out(config, split, features, classes, folds, log)
+
+
+def balances(config: Config) -> bool:
+    return config.class_balanced and not config.multi_label
+
+
+def usual_scaling(config: Config, classes: int) -> tuple[float, float]:
+    """Return the scale and the shift that give outputs of 1 a probability of about 0.9."""
+    return (4.4, -2.2) if config.multi_label else (float(np.log(9 * classes)), 0.0)
+
+
+def fitted_scaling(config: Config, held: HeldOut) -> tuple[float, float]:
+    """Return those that make the held-out labels likeliest: temperature or Platt scaling."""
+    step = 1 + len(held.items) // _CALIBRATED
+    outputs, targets = (torch.from_numpy(a[::step]).double() for a in (held.outputs, held.targets))
+    doubt = 1 / (len(targets) + 2)  # as Platt's: a few right answers do not prove certainty
+    scale, shift = usual_scaling(config, targets.shape[1])
+    values = torch.tensor([np.log(scale), shift], dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([values], max_iter=40, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        logits = values[0].clamp(-7, 7).exp() * outputs + values[1]
+        if config.multi_label:
+            soft = targets * (1 - 2 * doubt) + doubt
+            value = functional.binary_cross_entropy_with_logits(logits, soft)
+        else:
+            value = functional.cross_entropy(logits, targets, label_smoothing=doubt)
+        value.backward()
+        return value
+
+    if len(targets):
+        with torch.enable_grad():
+            optimizer.step(loss)
+    return values[0].clamp(-7, 7).exp().item(), values[1].item()
+
+
+def _threshold(shares: Floats, is_set: Mask) -> float:
+    """Return the threshold with the best F1, half-way between two pictures' probabilities."""
+    if min(is_set.sum(), (~is_set).sum()) < _FEWEST:
+        return 0.5
+    order = np.argsort(-shares, kind="stable")
+    f1 = np.cumsum(is_set[order]) / (np.arange(1, len(order) + 1) + is_set.sum())
+    best = int(f1[:-1].argmax())
+    return float(shares[order[best : best + 2]].mean())
+
+
+def confidence_of(
+    config: Config, held: HeldOut, centres: Floats, scaling: tuple[float, float]
+) -> Confidence:
+    ranked = np.sort(held.distances)
+    place = min(int(_KNOWN * (len(ranked) + 1)), len(ranked) - 1)
+    radius = ranked[place] if len(ranked) >= _FEWEST and centres.any() else np.inf
+    thresholds = []
+    if config.multi_label:
+        shares = scores.sigmoid(scaling[0] * held.outputs + scaling[1])
+        thresholds = list(map(_threshold, shares.T, held.targets.T))
+    return Confidence(centres, np.array(radius, np.float32), np.array(thresholds, np.float32))

@@ -1,0 +1,95 @@
+"""The probe, its calibration and the plan, on features and scores with known answers."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from common.images.splits import Split
+from common.logging import Log
+from pytorch_fixres_npu import arguments
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.deploy import spreadsheets
+from pytorch_fixres_npu.engine import cross_validation, planning, scores, suspects
+from pytorch_fixres_npu.modeling import ridge
+
+
+def clouds(count, noise, seed=0, classes=4):
+    random, labels = np.random.default_rng(seed), np.arange(count) % classes
+    features = (np.eye(32)[labels] + random.normal(0, noise, (count, 32))).astype(np.float32)
+    return Split(Path(), [f"{n}.jpg" for n in range(count)], labels), features
+
+
+def out_of_fold(split, features):
+    return cross_validation.out_of_fold(Config(), split, features, 4, Log())
+
+
+def test_flipped_labels_are_the_first_suspects():
+    split, features = clouds(200, 0.1)
+    split.labels[:8] = (split.labels[:8] + 1) % 4
+    found = suspects.find(Config(), split, out_of_fold(split, features), "abcd")
+    assert {own[:3] for own in found} == {
+        (f"{n}.jpg", "abcd"[(n + 1) % 4], "abcd"[n % 4]) for n in range(8)
+    }
+    assert [own.score for own in found] == sorted((own.score for own in found), reverse=True)
+
+
+def test_a_group_does_not_vouch_for_itself():
+    split, features = clouds(24, 50)
+    units = np.arange(240) % 24
+    loose = Split(Path(), split.files * 10, split.labels[units])
+    assert out_of_fold(loose, features[units]).score(Config()) > 0.9
+    assert out_of_fold(replace(loose, units=units), features[units]).score(Config()) < 0.6
+
+
+def test_new_pictures_get_true_probabilities_and_foreign_ones_are_unknown():
+    (split, features), (fresh, others) = clouds(800, 0.35), clouds(4000, 0.35, seed=1)
+    held = out_of_fold(split, features)
+    scaling = cross_validation.fitted_scaling(Config(), held)
+    logits = ridge.fit(features, split.targets(4), False).scaled(*scaling)(others)
+    meter = scores.OneLabel(fresh.labels)
+    meter.add(range(4000), logits)
+    assert meter.scores()["calibration_error"] < 0.03 and 0.8 < meter.scores()["top1"] < 0.97
+    centres = cross_validation.centres_of(features, split)
+    known = cross_validation.confidence_of(Config(), held, centres, scaling)
+    own, foreign = (
+        known.answers(torch.tensor(logits), torch.tensor(values))[1].float().mean()
+        for values in (others, others - 2)
+    )
+    assert 0.01 < own < 0.05 and foreign == 1
+
+
+def test_no_stored_centre_is_the_mean_of_a_few_pictures():
+    split, features = clouds(12, 0.1)
+    assert len(cross_validation.centres_of(features, split)) == 1
+    assert not cross_validation.centres_of(features[:4], split.take(np.arange(4))).any()
+
+
+def test_scores_follow_their_definitions():
+    is_set = np.array([1, 0, 1, 0], bool)
+    assert scores.average_precision(np.array([4, 3, 2, 1]), is_set) == pytest.approx(5 / 6)
+    assert scores.average_precision(np.ones(4), is_set) == 0.5
+    assert scores.calibration_error(np.array([1, 1, 0.6, 0.6]), is_set) == pytest.approx(0.3)
+    meter = scores.OneLabel(np.array([0] * 9 + [1]))
+    meter.add(range(10), np.tile([1.0, 0], (10, 1)))
+    assert list(meter.scores().items())[:2] == [("balanced_accuracy", 0.5), ("top1", 0.9)]
+
+
+def test_the_probes_error_the_budget_and_the_device_decide_the_effort():
+    def effort(error, flags="", is_card=False):
+        config = arguments.read(f"train --recipe own-data --data d {flags}".split())[1]
+        chosen = planning._effort(config, is_card, 500, error)
+        return chosen["epochs"], chosen["frozen_stages"]
+
+    assert [effort(error) for error in (0.02, 0.1, 0.6)] == [(1, 2), (7, 2), (9, 1)]
+    assert effort(0.6, "--budget 0")[0] == 1 and effort(0.03, "--budget 2")[0] == 12
+    assert effort(0.6, is_card=True) == (30, 0)
+
+
+def test_names_stay_text_in_a_spreadsheet(tmp_path):
+    names = ["=1+1", "@a", "007", "3-4", "1e5", "r\u00f6s, red", "7"]
+    spreadsheets.write(path := tmp_path / "a.csv", ["name"], [[name] for name in names])
+    cells = ["'=1+1", "'@a", "'007", "'3-4", "'1e5", '"r\u00f6s, red"', "7"]
+    assert path.read_text("utf-8").split("\n") == ["\ufeffname", *cells, ""]
