@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from common import settings
+import numpy as np
+
+from common import checkpoints, settings
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.sides import DIVISION
@@ -55,7 +57,10 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         network = source.backbone(config.image_size) if source else networks.create(config.model, 2)
         config, data = planning.planned(config, group, data, group.device.adopt(network))
     _check(config, data)
-    return resuming.with_replicas(config, own, group.size), _with_check(config, data), source
+    data = _with_check(
+        config, data, checkpoints.newest_manifest(config.out) if own and config.out else parent
+    )
+    return resuming.with_replicas(config, own, group.size), data, source
 
 
 def _with_classifier(
@@ -77,11 +82,16 @@ def _with_classifier(
     return settings.resolve(config, plan={"adapt": True} if config.calibrate else {})
 
 
-def _with_check(config: Config, data: ImageData) -> ImageData:
-    """Calibration needs pictures that the backbone has not learnt."""
-    if config.calibrate and (config.gradient_epochs or config.checkpoint):
-        return probe_guard.set_aside(config, data)
-    return data if config.calibrate else probe_guard.with_check(config, data)
+def _with_check(config: Config, data: ImageData, manifest: dict[str, Any]) -> ImageData:
+    """Calibration needs pictures that the backbone has not learnt. Its `manifest` may list some."""
+    if not config.calibrate:
+        return probe_guard.with_check(config, data)
+    if not (config.gradient_epochs or config.checkpoint):
+        return data
+    is_listed = np.isin(data.train.contents(), manifest.get("set_aside", []))
+    if is_listed.any() and not is_listed.all():
+        return replace(data, is_checked=is_listed)
+    return probe_guard.set_aside(config, data)
 
 
 def _check(config: Config, data: ImageData) -> None:

@@ -1,5 +1,6 @@
 """What pictures that did not train a classifier say about it: its score, its doubts, its reach."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 
 _KNOWN = 0.97  # the share of held-out pictures that are not to be taken for unknown
 _FEWEST = 5  # pictures behind a stored mean or threshold, so that none can be traced to one
+# With these, cross-validation on tiles that were shot six times scores as it does by tile, and on
+# three sets without repeats as it does by picture.
+_ALIKE, _NEIGHBOURS, _SHOTS = 0.6, 6, 10  # a cosine, how many are tried, and the largest group
 _CALIBRATED = 4000  # pictures, at most
 
 
@@ -61,8 +65,33 @@ def held_out(
     return HeldOut(items, targets[items], outputs[items], far[items])
 
 
+def units_of(split: Split, features: Floats) -> NDArray[np.intp]:
+    """Join a class's look-alikes to the groups. Repeated shots would vouch for one another."""
+    scaled = (features - features.mean(0)) / np.sqrt(
+        features.var(0) + features.var(0).mean() + 1e-12
+    )
+    directions, pairs = functional.normalize(torch.from_numpy(scaled)), []
+    for label in np.unique(split.labels):
+        own = np.flatnonzero(split.labels == label)
+        for some in np.array_split(own, 1 + len(own) // 1000):
+            values, places = (directions[some] @ directions[own].T).topk(min(_NEIGHBOURS, len(own)))
+            rows, columns = np.nonzero(values.numpy() > _ALIKE)
+            others = own[places.numpy()[rows, columns]]
+            pairs += zip(values.numpy()[rows, columns].tolist(), some[rows], others, strict=True)
+    units, sizes = split.unit_of_each().copy(), np.bincount(split.labels)
+    members = defaultdict[int, list[int]](list)
+    for item, unit in enumerate(units.tolist()):
+        members[unit].append(item)
+    for _, first, second in sorted(pairs, reverse=True):
+        a, b, limit = units[first], units[second], min(_SHOTS, sizes[split.labels[first]] / 2)
+        if a != b and len(members[a]) + len(members[b]) <= limit:
+            units[members[b]] = a
+            members[a] += members.pop(b)
+    return units
+
+
 def out_of_fold(config: Config, split: Split, features: Floats, classes: int, log: Log) -> HeldOut:
-    folds = ridge.folds(split.labels, split.unit_of_each(), config.seed)
+    folds = ridge.folds(split.labels, units_of(split, features), config.seed)
     return held_out(config, split, features, classes, folds, log)
 
 

@@ -115,7 +115,7 @@ def planned(
         f"Cross-validated on the training pictures, a linear probe's {scores.lead_name(config)} is "
         f"{score:.3f}. {verdict}."
     )
-    known = sample.changed(features=features)
+    known = sample.changed(features=features, units=cross_validation.units_of(sample, features))
     return config, replace(data, train=known) if sample is data.train else data
 
 

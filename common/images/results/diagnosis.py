@@ -18,6 +18,7 @@ from common.run import run_folder
 from common.run.training_run import TrainingRun
 
 _WIDEST_INTERVAL = 0.1
+_CLASSES_FOUND = 1.5  # the sum of the recalls, which is 1 by chance
 _SMALLEST_LOSS_TO_PARENT = 0.01
 
 
@@ -33,7 +34,10 @@ def finish(
     if meter is None:
         return run.finish({}, sections, **details)
     top1, history, examples = meter.scores()["top1"], run.progress.history, len(data.val)
-    run.warnings += near_chance(top1, data.val.labels, history)
+    counts, right = (np.bincount(meter.labels, w) for w in (None, meter.predicted == meter.labels))
+    # A balanced training gives up top-1 on the largest class to find the others.
+    if not (config.class_balanced and (right / counts.clip(min=1)).sum() > _CLASSES_FOUND):
+        run.warnings += near_chance(top1, data.val.labels, history)
     for start in settings.starts(config).values():
         if isinstance(start, Path):
             run.warnings += below_parent(top1, examples, run.val_sha256(), start)

@@ -78,7 +78,7 @@ def test_the_references_scripts_train_go_on_evaluate_and_export(shell, tmp_path)
     assert graph(ms.ops.ones((3, 3, 24, 20))).shape == (3, 10)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_lone_packed_file_scores_as_its_a8_run_on_two_ranks(shell, sample, tmp_path):
     flags = ("--recipe", "demo", "--data", sample, "--quant-type", "W2A8", "--act-quant-delay", 1)
     shell("run.sh", "train", *flags, "--epochs", 1, "--nproc", 2, "--batch-size", 4)

@@ -49,6 +49,7 @@ def search(driver, out, *words):
 
 
 WITH_FLOAT_STAGE = ("--filter-weight", "--budget", 0.5, "--frozen-stages", 1, "--t-end-time", 0.7)
+WITH_FLOAT_STAGE += ("--keep-probe", "false")
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_the_float_stage_keeps_its_frozen_layers_and_all_statistics(driver, sear
     assert summary(searched)["top1_of"]["float"] == summary(runs[1])["metrics"]["top1"]
 
 
-@pytest.mark.parametrize("in_float_stage", [False, True])
+@pytest.mark.parametrize("in_float_stage", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_resuming_is_exact_in_both_stages(driver, searched, tmp_path, in_float_stage):
     run = shutil.copytree(searched, tmp_path / "run", symlinks=True)
     stage = run / "float" if in_float_stage else run
@@ -90,6 +91,7 @@ def test_resuming_is_exact_in_both_stages(driver, searched, tmp_path, in_float_s
     driver.assert_same_weights(run, searched)
 
 
+@pytest.mark.release
 def test_two_ranks_fit_the_levels_that_one_does(driver, tmp_path):
     for count in (1, 2):
         flags = ("--nproc", count, "--budget", 0.1, "--search-lr", 0, "--batch-size", 8)
@@ -119,8 +121,8 @@ def test_a_lone_packed_file_predicts_without_mindspore_and_gives_the_integer_fil
         assert ours["scores"] == pytest.approx(theirs["scores"], abs=1e-4)
 
     driver.start("export", "--checkpoint", lone, "--out", tmp_path).finish()
-    files = [Classifier(place).file for place in (tmp_path, searched)]
-    assert files[0].name == "resnet8.int8.onnx" and files[0].read_bytes() == files[1].read_bytes()
+    ours, theirs = (place / "export/resnet8.int8.onnx" for place in (tmp_path, searched))
+    assert ours.read_bytes() == theirs.read_bytes()
     steps = ("--device", "cpu", "--batch-size", 2, "--benchmark-steps", 2)
     table = driver.start("benchmark", "--checkpoint", lone, *steps).finish().out
     assert table.count("float ONNX") == table.count("integer ONNX") == 2

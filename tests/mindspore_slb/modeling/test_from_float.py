@@ -75,7 +75,7 @@ def test_the_fit_comes_near_the_best_of_all_signs_where_rounding_does_not():
 
 
 @pytest.mark.parametrize(
-    ("name", "side"), [("resnet8", 16), pytest.param("resnet18", 32, marks=pytest.mark.slow)]
+    ("name", "side"), [("resnet8", 16), pytest.param("resnet18", 32, marks=pytest.mark.release)]
 )
 def test_the_layerwise_fit_follows_the_float_network_better_than_rounding(name, side):
     # Each CPU rounds to other levels, so only an error over many outputs is steady.

@@ -36,12 +36,17 @@ def test_flipped_labels_are_the_first_suspects():
     assert [own.score for own in found] == sorted((own.score for own in found), reverse=True)
 
 
-def test_a_group_does_not_vouch_for_itself():
+def test_repeated_shots_and_groups_do_not_vouch_for_themselves():
     split, features = clouds(24, 50)
-    units = np.arange(240) % 24
-    loose = Split(Path(), split.files * 10, split.labels[units])
-    assert out_of_fold(loose, features[units]).score(Config()) > 0.9
-    assert out_of_fold(replace(loose, units=units), features[units]).score(Config()) < 0.6
+    shots = np.arange(192) % 24
+    repeated = Split(Path(), split.files * 8, split.labels[shots])
+    features = features[shots] + clouds(192, 10)[1]
+    by_picture = ridge.folds(repeated.labels, np.arange(192), 0)
+    leaky = cross_validation.held_out(Config(), repeated, features, 4, by_picture, Log())
+    assert leaky.score(Config()) > 0.9
+    assert out_of_fold(repeated, features).score(Config()) < 0.6
+    patients = replace(repeated, units=shots % 12)
+    assert len(set(cross_validation.units_of(patients, features))) == 12
 
 
 def test_new_pictures_get_true_probabilities_and_foreign_ones_are_unknown():
