@@ -20,7 +20,7 @@ Indices = NDArray[np.intp]
 # A record has no pixels to compare, so a signature must be nearer than a copy's needs to be, and
 # from a set in which few pictures are alike.
 _RADIUS, _MOST_ALIKE, _MOST_SIGNATURES = 12, 0.1, 250_000
-_SEEN = "are training data, copies of it, or from its groups"
+_SEEN = "training data, its copies or its groups"
 NO_RECORD = "these weights have no record of their training data, so some of it may be scored."
 WAYS_ON = "--group-by chooses other groups, or none, and --score-seen scores such examples too"
 
@@ -32,14 +32,12 @@ class Overlap(NamedTuple):
     scored: int = 0
 
     def notes(self) -> list[str]:
-        return [f"Left out of the score: {self.left_out} examples that {_SEEN}"] * bool(
-            self.left_out
-        )
+        text = f"Left out of the score: {self.left_out} of the examples, as {_SEEN}"
+        return [text] if self.left_out else []
 
     def warnings(self) -> list[str]:
-        return [f"{self.scored} scored examples {_SEEN}, so the score is too high."] * bool(
-            self.scored
-        )
+        text = f"The score is too high: {self.scored} of the examples belong to {_SEEN}."
+        return [text] if self.scored else []
 
 
 def _equal_pairs(keys: Sequence[str]) -> list[tuple[int, int]]:
@@ -97,7 +95,7 @@ class Examples:
 
     def describe(self) -> list[str]:
         count = int((self.originals != np.arange(len(self.originals))).sum())
-        text = f"Copies: {count} examples repeat another one, and stay on its side"
+        text = f"Copies: {count}, each on the side of the example that it repeats"
         return [self.groups.describe(), *([text] if count else [])]
 
     def related_to(self, some: Mask) -> Mask:

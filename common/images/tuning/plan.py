@@ -150,9 +150,9 @@ def describe(config: TuningConfig, images: int) -> str:
     if epochs := len(config.gradient_epochs):
         steps.append(
             f"fine-tune for {epochs} epochs at {config.train_size} px with {config.frozen_stages} "
-            f"stages frozen, in batches of {config.batch_size} at a learning rate of {config.lr:g}"
+            f"of 4 stages frozen, in batches of {config.batch_size} at a learning rate of "
+            f"{config.lr:g}, {describe_views(config)}"
         )
-        steps[-1] += f", {describe_views(config)}"
     return f"Plan for {images} images at --budget {config.budget:g}: {', then '.join(steps)}."
 
 
