@@ -65,7 +65,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
         log.plain(f"Start epoch {epoch}")
         with run.progress_bar(samples):
             scores = {"train": _train_one_epoch(run, state, loader, epoch)}
-        _keep_the_better(run, state, epoch)
+        _keep_the_better(run, state, epoch, scores["train"].get("check_score"))
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
@@ -95,7 +95,7 @@ def _train_one_epoch(
     return scores
 
 
-def _keep_the_better(run: TrainingRun, state: State, epoch: int) -> None:
+def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | None) -> None:
     trainer, config, group = state.engine, state.engine.config, state.engine.group
 
     def evaluate(split: Split) -> Meter:
@@ -104,8 +104,10 @@ def _keep_the_better(run: TrainingRun, state: State, epoch: int) -> None:
 
     if not (config.keep_probe and config.fit_classifier):
         return
-    last, score = config.gradient_epochs.stop - 1, lead_name(config) if config.calibrate else "top1"
-    if first := probe_guard.better_probe(run, state.data, last, evaluate, score):
+    last, score = config.gradient_epochs.stop - 1, "top1"
+    if config.calibrate:  # its classifier is final only after the last fit
+        last, score = config.epochs - 1, lead_name(config)
+    if first := probe_guard.better_probe(run, state.data, last, evaluate, score, tuned):
         trainer.network.load_state_dict(weight_loader.from_stored(first).weights)
         if epoch + 1 == config.epochs:
             probe.fit_classifier(state, epoch, run.log)

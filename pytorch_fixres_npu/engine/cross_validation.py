@@ -14,7 +14,7 @@ from common.images.splits import Split
 from common.logging import Log
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.engine import scores
-from pytorch_fixres_npu.modeling import confidence, ridge
+from pytorch_fixres_npu.modeling import calibration, confidence, ridge
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 
@@ -23,7 +23,6 @@ _FEWEST = 5  # pictures behind a stored mean or threshold, so that none can be t
 # With these, cross-validation on tiles that were shot six times scores as it does by tile, and on
 # three sets without repeats as it does by picture.
 _ALIKE, _NEIGHBOURS, _SHOTS = 0.6, 6, 10  # a cosine, how many are tried, and the largest group
-_CALIBRATED = 4000  # pictures, at most
 
 
 class HeldOut(NamedTuple):
@@ -31,9 +30,11 @@ class HeldOut(NamedTuple):
     targets: Mask
     outputs: Floats  # near 1 for a picture's classes, and near 0 for the others
     distances: Floats  # from the nearest class's centre
+    handicaps: Floats  # to be added to each class's output
 
     def score(self, config: Config) -> float:
-        return scores.lead_score(config, self.targets, self.outputs) if len(self.items) else 0.0
+        outputs = self.outputs + self.handicaps
+        return scores.lead_score(config, self.targets, outputs) if len(outputs) else 0.0
 
 
 def centres_of(features: Floats, split: Split) -> Floats:
@@ -62,7 +63,10 @@ def held_out(
             is_judged[fold] = np.isin(split.labels[fold], split.labels[~fold])
             log.advance(int(fold.sum()))
     items = np.flatnonzero(is_judged)
-    return HeldOut(items, targets[items], outputs[items], far[items])
+    held = HeldOut(items, targets[items], outputs[items], far[items], np.zeros(classes, np.float32))
+    if balances(config) and len(items):
+        return held._replace(handicaps=calibration.handicaps(held.outputs, held.targets, targets))
+    return held
 
 
 def units_of(split: Split, features: Floats) -> NDArray[np.intp]:
@@ -97,37 +101,6 @@ def out_of_fold(config: Config, split: Split, features: Floats, classes: int, lo
 
 def balances(config: Config) -> bool:
     return config.class_balanced and not config.multi_label
-
-
-def usual_scaling(config: Config, classes: int) -> tuple[float, float]:
-    """Return the scale and the shift that give outputs of 1 a probability of about 0.9."""
-    return (4.4, -2.2) if config.multi_label else (float(np.log(9 * classes)), 0.0)
-
-
-def fitted_scaling(config: Config, held: HeldOut) -> tuple[float, float]:
-    """Return those that make the held-out labels likeliest: temperature or Platt scaling."""
-    step = 1 + len(held.items) // _CALIBRATED
-    outputs, targets = (torch.from_numpy(a[::step]).double() for a in (held.outputs, held.targets))
-    doubt = 1 / (len(targets) + 2)  # as Platt's: a few right answers do not prove certainty
-    scale, shift = usual_scaling(config, targets.shape[1])
-    values = torch.tensor([np.log(scale), shift], dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.LBFGS([values], max_iter=40, line_search_fn="strong_wolfe")
-
-    def loss() -> torch.Tensor:
-        optimizer.zero_grad()
-        logits = values[0].clamp(-7, 7).exp() * outputs + values[1]
-        if config.multi_label:
-            soft = targets * (1 - 2 * doubt) + doubt
-            value = functional.binary_cross_entropy_with_logits(logits, soft)
-        else:
-            value = functional.cross_entropy(logits, targets, label_smoothing=doubt)
-        value.backward()
-        return value
-
-    if len(targets):
-        with torch.enable_grad():
-            optimizer.step(loss)
-    return values[0].clamp(-7, 7).exp().item(), values[1].item()
 
 
 def _threshold(shares: Floats, is_set: Mask) -> float:

@@ -20,7 +20,7 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import cross_validation, suspects
 from pytorch_fixres_npu.engine.checkpointing import State
-from pytorch_fixres_npu.modeling import networks, ridge
+from pytorch_fixres_npu.modeling import calibration, networks, ridge
 from pytorch_fixres_npu.modeling.objective import loss_and_top1
 from pytorch_fixres_npu.modeling.ridge import Floats
 
@@ -103,12 +103,14 @@ def _cross_validated(
     if is_aside.any():  # the backbone has learnt the other pictures, or is about to
         held = cross_validation.held_out(config, sample, features, classes, [is_aside], log)
     rows, targets = is_last | ~is_aside, sample.targets(classes)
-    scaling = cross_validation.usual_scaling(config, classes)
+    classifier = ridge.fit(features[rows], targets[rows], cross_validation.balances(config))
+    scaling = calibration.usual_scaling(classes, config.multi_label)
     if is_last:
-        scaling = cross_validation.fitted_scaling(config, held)
+        classifier = classifier.scaled(1, held.handicaps)
+        outputs = held.outputs + held.handicaps
+        scaling = calibration.scaling(outputs, held.targets, config.multi_label)
         centres = cross_validation.centres_of(features, sample)
         state.confidence = cross_validation.confidence_of(config, held, centres, scaling)
-    classifier = ridge.fit(features[rows], targets[rows], cross_validation.balances(config))
     logits = torch.from_numpy((classifier := classifier.scaled(*scaling))(features[rows]))
     loss, top1 = loss_and_top1(logits, torch.from_numpy(targets[rows]).float(), config.multi_label)
     return classifier, {"loss": float(loss), "top1": float(top1), "check_score": held.score(config)}

@@ -24,7 +24,7 @@ class Linear(NamedTuple):
     def __call__(self, features: NDArray[Any]) -> Floats:
         return np.asarray(features @ self.weight.T + self.bias, np.float32)
 
-    def scaled(self, scale: float, shift: float) -> "Linear":
+    def scaled(self, scale: float, shift: float | Floats) -> "Linear":
         return Linear(self.weight * np.float32(scale), np.float32(scale) * self.bias + shift)
 
 

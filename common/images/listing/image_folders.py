@@ -234,7 +234,10 @@ def list_images(
     be absent. `earlier` has the classes of the weights that a training continues from.
     """
     if not root.is_dir():
-        raise UsageError(f"--data {root} is not a folder. Give one with a folder for each class.")
+        raise UsageError(
+            f"--data {root} is not a folder. Give one with a folder for each class, or the images' "
+            "folder with their table as --train-labels."
+        )
     files, needs_train = [train_labels, val_labels], training or split == "train"
     options = tables.Options(label_column, first_index, folder_rules != "full")
     holds_out = val_fraction is not None

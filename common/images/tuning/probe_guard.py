@@ -40,14 +40,19 @@ def better_probe(
     last_tuned_epoch: int,
     evaluate: Callable[[Split], ClassificationMetrics],
     score: str = "top1",
+    tuned: float | None = None,
 ) -> Checkpoint | None:
-    """Call this after each epoch's training. It may return the checkpoint to go back to."""
+    """Call this after each epoch's training. It may return the checkpoint to go back to.
+
+    `tuned` is the epoch's score on the images that were set aside, if it is known already.
+    """
     check, progress = data.checked, run.progress
     if check and progress.next_epoch == 0:
         progress.periodic.append(0)
     if not (check and progress.next_epoch == last_tuned_epoch > 0):
         return None
-    tuned, probe = evaluate(check).scores()[score], progress.history[0].get("train.check_score", 0)
+    tuned = evaluate(check).scores()[score] if tuned is None else tuned
+    probe = progress.history[0].get("train.check_score", 0)
     is_worse = (probe - tuned) * len(check) > 1.5  # one image is chance
     run.log.info(
         f"On {len(check)} training images that neither was fitted to, {score} is {probe:.3f} for "

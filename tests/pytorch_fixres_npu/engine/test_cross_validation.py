@@ -13,7 +13,7 @@ from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import spreadsheets
 from pytorch_fixres_npu.engine import cross_validation, planning, scores, suspects
-from pytorch_fixres_npu.modeling import ridge
+from pytorch_fixres_npu.modeling import calibration, ridge
 
 
 def clouds(count, noise, seed=0, classes=4):
@@ -52,7 +52,7 @@ def test_repeated_shots_and_groups_do_not_vouch_for_themselves():
 def test_new_pictures_get_true_probabilities_and_foreign_ones_are_unknown():
     (split, features), (fresh, others) = clouds(800, 0.35), clouds(4000, 0.35, seed=1)
     held = out_of_fold(split, features)
-    scaling = cross_validation.fitted_scaling(Config(), held)
+    scaling = calibration.scaling(held.outputs, held.targets, False)
     logits = ridge.fit(features, split.targets(4), False).scaled(*scaling)(others)
     meter = scores.OneLabel(fresh.labels)
     meter.add(range(4000), logits)
@@ -64,6 +64,24 @@ def test_new_pictures_get_true_probabilities_and_foreign_ones_are_unknown():
         for values in (others, others - 2)
     )
     assert 0.01 < own < 0.05 and foreign == 1
+
+
+def test_small_classes_get_their_share_of_new_pictures():
+    def drawn(counts, seed):
+        labels = np.repeat(range(4), counts)
+        features = np.eye(256)[labels] + np.random.default_rng(seed).normal(
+            0, 0.3, (len(labels), 256)
+        )
+        return Split(Path(), [""] * len(labels), labels), features.astype(np.float32)
+
+    (split, features), (fresh, others) = drawn([400, 15, 15, 15], 0), drawn([500] * 4, 1)
+    held = cross_validation.out_of_fold(Config(class_balanced=True), split, features, 4, Log())
+    outputs = ridge.fit(features, split.targets(4), True)(others)
+    plain, adjusted = (
+        (own.argmax(1) == fresh.labels).mean() for own in (outputs, outputs + held.handicaps)
+    )
+    assert adjusted > plain + 0.1
+    assert not out_of_fold(split, features).handicaps.any()
 
 
 def test_no_stored_centre_is_the_mean_of_a_few_pictures():
