@@ -63,9 +63,9 @@ def _source(expected: verdict.Expected) -> str:
 def _row(recipe: Recipe, summary: Mapping[str, Any]) -> list[str]:
     expected, metrics = recipe.expected, flat(summary["metrics"])
     spread = flat(summary.get("spread", {}))
-    names = (
-        list(expected.metrics) if expected else [n for n in metrics if re.match(r"dice\.|top1", n)]
-    )
+    lead = next(iter(metrics))  # balanced accuracy, where classes are unequal
+    shown = [n for n in metrics if re.match(r"dice\.|top1", n) or n == lead == "balanced_accuracy"]
+    names = list(expected.metrics) if expected else shown
     ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
     held = ["", "", ""]
     if expected:

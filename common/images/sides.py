@@ -30,7 +30,7 @@ def _values(first: Split, second: Split, item: int) -> copies.Values | None:
         return None  # it is reported where it is used
     image = image.convert("YCbCr")
     is_grey = np.ptp(image.getextrema()[1:]) <= 1
-    return np.atleast_3d(np.asarray(image.getchannel(0) if is_grey else image))
+    return np.asarray(image)[..., : 1 if is_grey else 3]
 
 
 def _clues(splits: Sequence[Split], classes: Sequence[str]) -> Clues:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from common import checkpoints
 from common.data import datasets, order
@@ -60,7 +60,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
         if first := probe_guard.better_probe(
             run, data, config.epochs - 1, lambda s: evaluate(quiet, 0, s)[0]
         ):
-            trainer.network.set_state_dict(weight_loader.from_stored(first).weights)
+            trainer.network.set_state_dict(cast(Any, weight_loader.from_stored(first).weights))
             probe.fit_classifier(trainer, loader, data, epoch, log)
         log.record([epoch], keyed("train", scores["train"]))
         if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):

@@ -74,7 +74,8 @@ def units_of(split: Split, features: Floats) -> NDArray[np.intp]:
     scaled = (features - features.mean(0)) / np.sqrt(
         features.var(0) + features.var(0).mean() + 1e-12
     )
-    directions, pairs = functional.normalize(torch.from_numpy(scaled)), []
+    directions = functional.normalize(torch.from_numpy(scaled))
+    pairs: list[tuple[float, int, int]] = []
     for label in np.unique(split.labels):
         own = np.flatnonzero(split.labels == label)
         for some in np.array_split(own, 1 + len(own) // 1000):

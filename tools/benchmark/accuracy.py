@@ -42,7 +42,8 @@ def best_scores(curves: dict[str, Curve]) -> list[dict[str, Any]]:
 
 def own_data(photos: Path) -> Result:
     """Each runs to its end once. Then ours and the faster peer take turns, up to the target."""
-    flags, line = "--recipe own-data --precision float32", r"^accuracy val epoch \d+ acc= (\S+)"
+    flags = "--recipe own-data --model resnet50 --eval-interval 1 --precision float32"
+    line = r"^accuracy val epoch \d+ acc= (\S+)"
     everyone = {"`own-data`": sides.ours(FIXRES, photos, flags, line)}
     for name, job in (("timm, linear probe", "probe"), ("timm, fine-tuned", "finetune")):
         everyone[name] = sides.peer("timm_resnet", job, photos, line=r"^top1 (\S+)")

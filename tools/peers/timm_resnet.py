@@ -22,7 +22,7 @@ def _network(**options: Any) -> Any:
 
 
 def _loader(folder: Path, **options: Any) -> Any:
-    fixed = {"color_jitter": 0, "num_workers": 1, "device": torch.device("cpu")}
+    fixed: Any = {"color_jitter": 0, "num_workers": 1, "device": torch.device("cpu")}
     return create_loader(create_dataset("", str(folder)), (3, 224, 224), BATCH, **fixed, **options)
 
 
