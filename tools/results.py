@@ -63,8 +63,8 @@ def _source(expected: verdict.Expected) -> str:
 def _row(recipe: Recipe, summary: Mapping[str, Any]) -> list[str]:
     expected, metrics = recipe.expected, flat(summary["metrics"])
     spread = flat(summary.get("spread", {}))
-    lead = next(iter(metrics))  # balanced accuracy, where classes are unequal
-    shown = [n for n in metrics if re.match(r"dice\.|top1", n) or n == lead == "balanced_accuracy"]
+    lead = {next(iter(metrics))} & {"balanced_accuracy", "mean_ap"}
+    shown = [name for name in metrics if re.match(r"dice\.|top1", name) or name in lead]
     names = list(expected.metrics) if expected else shown
     ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
     held = ["", "", ""]
