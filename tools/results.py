@@ -16,6 +16,7 @@ from tools.benchmark.comparisons import PHOTOS, SCANS
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
 HEADER = ("App", "Command", "Score", "Ours", "Figure", "Source", "Verdict", "Minutes")
+_SHOWN = {"balanced_accuracy": "balanced_accuracy|top1", "mean_ap": "mean_ap"}  # by the first score
 _DOWNLOADS = dict([PHOTOS, SCANS], imagenette="imagenette-subset", cifar10="cifar10-subset")
 
 
@@ -63,9 +64,8 @@ def _source(expected: verdict.Expected) -> str:
 def _row(recipe: Recipe, summary: Mapping[str, Any]) -> list[str]:
     expected, metrics = recipe.expected, flat(summary["metrics"])
     spread = flat(summary.get("spread", {}))
-    lead = {next(iter(metrics))} & {"balanced_accuracy", "mean_ap"}
-    shown = [name for name in metrics if re.match(r"dice\.|top1", name) or name in lead]
-    names = list(expected.metrics) if expected else shown
+    shown = _SHOWN.get(next(iter(metrics)), r"dice\.|top1")
+    names = list(expected.metrics) if expected else [n for n in metrics if re.match(shown, n)]
     ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
     held = ["", "", ""]
     if expected:
