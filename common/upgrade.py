@@ -48,7 +48,8 @@ def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     if "label_values" in stored:
         new["held_out"] = _without_names(stored["held_out"])
         reading = {"case_rules": "literal", "correct_ct": False}
-        rules, new["preprocessing"] = rules | reading, new["preprocessing"] | reading
+        rules |= reading | {"twins": [], "smoothness": 0.0}
+        new["preprocessing"] |= reading
     else:
         rules["folder_rules"] = "basic" if is_first else "literal"
         new["held_out"] = stored.get("held_out") and stored["held_out"] | rules

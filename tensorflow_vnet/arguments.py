@@ -12,7 +12,7 @@ from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
 from tensorflow_vnet import FOLDER, PACKAGES
-from tensorflow_vnet.config import NETWORK, ORGANS, SPLIT, Config
+from tensorflow_vnet.config import INDEX, NETWORK, SPLIT, Config
 
 _HELP = Help(
     FOLDER,
@@ -33,6 +33,7 @@ _HELP = Help(
     titles={
         "fixed": "settings with one choice",
         "misfits": "unusual scans",
+        "masks": "what is written",
         "pairs": "data without a dataset.json",
         "step": "loss, optimiser and augmentation",
     },
@@ -43,7 +44,7 @@ GROUPS = {
     "train": f"{_RUNNING} output weights split training schedule step scores fixed",
     "eval": f"{_RUNNING} output weights ensemble misfits predictions split scores",
     "export": "recipe output weights grid network plan export",
-    "predict": "recipe output input device weights ensemble misfits grid network plan speed",
+    "predict": "recipe output input device weights ensemble misfits masks grid network plan speed",
     "benchmark": f"{_RUNNING} step benchmark profiling",
     "doctor": "recipe input device engine data pairs weights split grid network plan",
     "clear-cache": "",
@@ -128,8 +129,8 @@ def _unused(config: Config, flags: dict[str, Any], script: str | None) -> list[s
     return [f"Unused: {flag(name)}; {reason}." for name, reason in reasons.items() if name in flags]
 
 
-def _has_organ_folders(data: Path) -> bool:
-    return any((folder / ORGANS).is_dir() for folder in (data, *data.glob("*")))
+def _lacks_index(data: Path) -> bool:
+    return data.is_dir() and not any(path.name.lower() == INDEX for path in data.iterdir())
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
@@ -179,7 +180,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         )
     for name in flags.keys() & {"labels", "modality"}:
         problems[f"{flag(name)} is for --images; a dataset.json has its own"] = not (
-            config.masks or (config.data and _has_organ_folders(config.data))
+            config.masks or (config.data and _lacks_index(config.data))
         )
     settings.refuse(problems)
 

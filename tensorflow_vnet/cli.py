@@ -71,6 +71,7 @@ def _run(
         train,
     )
     from tensorflow_vnet.dataloading import layouts, task
+    from tensorflow_vnet.deploy import predictions
     from tensorflow_vnet.distributed import process_group
     from tensorflow_vnet.engine import evaluation
 
@@ -93,8 +94,8 @@ def _run(
             is_placed = config.out or not script
             export.export(config, None if is_placed else Path("saved_model").absolute())
         elif command == "predict" and not script:
-            folder = config.out or Path(predict.FOLDER).absolute()
-            predict.predict(config, predict.find_scans(files, group.log()), folder, group.log())
+            folder = config.out or Path(predictions.FOLDER).absolute()
+            predict.predict(config, files, folder, group.log())
         elif command == "predict" or (command, config.exec_mode) == ("train", "train_and_predict"):
             home, log = config.out or config.checkpoint, group.log(config.report_file)
             assert home
@@ -102,4 +103,4 @@ def _run(
                 evaluation.log_settings(log, config)
             tests = task.require_tests(layouts.read(resolve.located(config)))
             trained = replace(config, checkpoint=home) if command == "train" else config
-            predict.predict(trained, tests, home / predict.FOLDER, log)
+            predict.predict(trained, tests, home / predictions.FOLDER, log)

@@ -17,17 +17,18 @@ PREPROCESSING = ("input_shape", "fit", "ct_window", "mirror", "correct_ct", "cas
 # What it stores as well with --fit patch, which has a network of its own.
 LIGHT_NETWORK = ("widths", "strides", "kernels")
 _PLANNED_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_component")
-PATCH_PREPROCESSING = (*_PLANNED_PREPROCESSING, "whole_labels")
+PATCH_PREPROCESSING = (*_PLANNED_PREPROCESSING, "twins", "whole_labels")
 # What a plan chooses, where no flag does.
 PLAN = (
     *(*_PLANNED_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
-    *("batch_size", "epochs", "epoch_steps"),
+    *("twins", "smoothness", "use_amp", "batch_size", "epochs", "epoch_steps"),
 )
 HIPPOCAMPUS = datasets.Archive(
     "https://msd-for-monai.s3-us-west-2.amazonaws.com/Task04_Hippocampus.tar",
     "9d24dba78a72977dbd1d2e110310f31b",
     "Task04_Hippocampus",
 )
+INDEX = "dataset.json"
 ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
 # The settings that say where a run's cases are, and which of them it held out.
@@ -51,7 +52,7 @@ class Config:
         "checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"), more="ensemble")
 
     data: Path | None = shared(
-        "data", help="folder of a Decathlon or nnU-Net task, with its dataset.json",
+        "data", help="folder of a Decathlon or nnU-Net task, or of DICOM series with contours",
         aliases=("data_dir",))
     dataset: str | None = shared("dataset", choices=(datasets.SAMPLE, "hippocampus"))
     images: Path | None = setting(
@@ -80,6 +81,9 @@ class Config:
 
     batch_size: int = shared(
         "batch_size", help="number of volumes in each process's batch", default=2)
+    regions: bool | None = setting(
+        None, "give each label its own sigmoid, so that labels may overlap (default: if they do)",
+        "data", trains=True)
     skip_bad_files: bool = shared("skip_bad_files")
 
     input_shape: tuple[int, ...] = setting(
@@ -153,8 +157,8 @@ class Config:
         choices=("x", "y", "z", "none"))
 
     use_amp: bool = setting(
-        False, "use mixed precision: float16 with a dynamic loss scale", "speed", trains=True,
-        aliases=("amp",))
+        False, "use mixed precision: float16 with a dynamic loss scale; a plan turns it on for a "
+        "GPU", "speed", trains=True, aliases=("amp",))
     use_xla: bool = setting(
         False, "compile the forward and backward pass with XLA", "speed", aliases=("xla",))
     warmup_steps: int = setting(
@@ -215,6 +219,8 @@ class Config:
         "ensemble")
     predictions: Path | None = setting(
         None, "folder of masks from any program, to score instead of a network", "predictions")
+    dicom_seg: bool = setting(
+        False, "also write the mask of a DICOM series as a DICOM SEG that refers to it", "masks")
     surface_tolerance: float = setting(
         2.0, "distance in mm within which two surfaces agree, for the surface Dice", "scores",
         metavar="MM", low=0)
@@ -230,9 +236,9 @@ class Config:
         (), "size in mm of the voxels that scans are resampled to: x, y, z", "plan", metavar="MM",
         trains=True, low=1e-6)
     normalization: tuple[str, ...] = setting(
-        (), "normalisation of each channel: by --ct-window and --ct-statistics, or a z-score over "
-        "the scan or over its voxels that are not 0", "plan", trains=True,
-        choices=("ct", "zscore", "nonzero"))
+        (), "normalisation of each channel: by --ct-window and --ct-statistics, the same followed "
+        "by asinh, or a z-score over the scan or over its voxels that are not 0", "plan",
+        trains=True, choices=("ct", "ct_asinh", "zscore", "nonzero"))
     ct_statistics: tuple[float, float] = setting(
         (0.0, 1.0), "mean and deviation that CT is standardised with", "plan",
         metavar="MEAN,DEVIATION", trains=True)
@@ -240,8 +246,15 @@ class Config:
         False, "keep only the largest connected part of a mask's whole foreground; given as false, "
         "no label loses its smaller parts either", "plan", trains=True)
     whole_labels: tuple[int, ...] | None = setting(
-        None, "indices of the labels that keep only their largest part; a training finds them",
+        None, "indices of the labels that keep only their largest part, where 0 is the whole "
+        "foreground; a training finds them",
         STORED)
+    twins: tuple[int, ...] = setting(
+        (), "pairs of label values that swap in a mirror image, such as two kidneys'", "plan",
+        metavar="VALUE", trains=True, low=1)
+    smoothness: float = setting(
+        0.0, "weight of a loss on borders that follow no edge of the scan; it fills in scribbles",
+        "plan", trains=True, low=0)
     widths: tuple[int, ...] = setting(
         (), "number of channels at each level", "plan", trains=True, low=1, high=4096)
     strides: tuple[str, ...] = setting(

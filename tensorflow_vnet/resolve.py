@@ -10,20 +10,18 @@ from dataclasses import replace
 
 from common import checkpoints, settings
 from common.errors import UsageError
-from common.run import resuming, run_folder
+from common.run import resuming, run_folder, summaries
 from common.run.weights import settings_of_run
 from common.scratch import scratch_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import PLACES, PLAN, Config
-from tensorflow_vnet.dataloading import cases, layouts, sample, splits
+from tensorflow_vnet.dataloading import cases, discovery, layouts, sample, splits
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 
 _BENCHMARK_ON_A_CPU = {"warmup_steps": 24}
-# An ensemble's networks share these. The first network's other settings suit the rest too.
-_OF_AN_ENSEMBLE = ("fit", "spacing", "normalization", "ct_window", "ct_statistics", "input_shape")
 
 
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Data, Weights | None]:
@@ -36,7 +34,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
         config = settings.resolve(config, checkpoint=settings.pick(own, PLAN))
     if config.checkpoint and not own:
         source = weight_loader.load(config, group.info)
-        config = with_weights(config, source, trains=True)
+        config = source.configure(config, trains=True)
     config = resuming.with_replicas(config, own, group.size, accumulates=False)
     return *splits.load(config, group, source.manifest if source else {}), source
 
@@ -54,27 +52,16 @@ def for_all_folds(config: Config) -> Config:
 
 def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
     source = weight_loader.load(config, warn)
-    return with_weights(config, source), source
+    return source.configure(config), source
 
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, list[Weights]]:
-    first, *others = sources = weight_loader.load_ensemble(config, warn)
-    wanted = with_weights(config, first)
-    for other in others:
-        own = with_weights(config, other)
-        differences = [
-            settings.flag(n) for n in _OF_AN_ENSEMBLE if getattr(own, n) != getattr(wanted, n)
-        ]
-        if weight_loader.conflict(first.labels, other.labels):
-            differences.append("labels")
-        if len(first.modalities) != len(other.modalities):
-            differences.append("channels")
-        if differences:
-            raise UsageError(
-                f"{first.folder} and {other.folder} differ in {', '.join(differences)}. The "
-                "networks of an ensemble share their labels and their preprocessing."
-            )
-    return wanted, sources
+    assert config.checkpoint
+    places = weight_loader.members([config.checkpoint, *config.ensemble], warn)
+    sources = [weight_loader.load(replace(config, checkpoint=place), warn) for place in places]
+    if places != [config.checkpoint]:
+        warn(f"An ensemble of {', '.join(str(summaries.shown(one.folder)) for one in sources)}")
+    return weight_loader.shared_config(config, sources), sources
 
 
 def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[Weights]]:
@@ -105,7 +92,7 @@ def for_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, sp
 
 
 def _with_all_cases(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
-    found = cases.hashed(cases.completed(layouts.read(config)))
+    found = cases.hashed(discovery.completed(layouts.read(config), config.regions))
     if config.uses_patches:
         config, data = splits.planned(config, found, (found.cases, ()), group)
         return config, data.task, data.train
@@ -115,34 +102,3 @@ def _with_all_cases(config: Config, group: ProcessGroup) -> tuple[Config, Task, 
 def located(config: Config) -> Config:
     """Return the configuration with --data set, if it names a data set."""
     return replace(config, data=sample.locate(config.dataset)) if config.dataset else config
-
-
-def with_weights(config: Config, source: Weights, trains: bool = False) -> Config:
-    """Take the source's network and preprocessing, where recipe and flags leave them open.
-
-    A training on patches keeps the network, and measures the rest on its own data.
-    """
-    network = source.manifest["network"]
-    stored = {**network, **source.manifest["preprocessing"]}
-    config = settings.resolve(config, weights=settings.pick(stored, ["fit"]))
-    if config.uses_patches != (stored.get("fit") == "patch"):
-        raise UsageError(
-            f"{source.folder} has --fit {stored.get('fit', 'resize')}, and --fit {config.fit} "
-            "takes another network. Give other weights, or the recipe that made these."
-        )
-    replans = trains and config.uses_patches
-    names = config.stored_network + (() if replans else config.stored_preprocessing)
-    if trains:  # a new run reads its cases by today's rules
-        names = tuple(name for name in names if name not in ("case_rules", "correct_ct"))
-    if config.origins.get("largest_component") == "flags":
-        stored["whole_labels"] = None
-    config = settings.resolve(config, weights=settings.pick(stored, names))
-    for name in config.stored_network:
-        if settings.to_json_value(getattr(config, name)) != network[name]:
-            raise UsageError(
-                f"{source.folder} has {settings.flag(name)} {network[name]}. "
-                "Pass that or leave the setting out, or give other weights."
-            )
-    if not replans:
-        config.check_network()
-    return config

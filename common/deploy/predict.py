@@ -1,17 +1,18 @@
 """reprise-predict, and the apps' predict on an export with a calibrated INT8 file."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common import __version__
+from common import __version__, checkpoints
 from common.errors import UsageError, exit_status, show
-from common.images import predicting
 
 
 @dataclass
@@ -36,6 +37,7 @@ class SingleProcess:
 def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     try:
         from common.deploy.classifier import Classifier, manifest_of
+        from common.images import predicting
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
     manifest = manifest_of(config.checkpoint)
@@ -54,10 +56,27 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     predicting.write_predictions(config.out, records)
 
 
+def _entry_point(argv: Sequence[str]) -> metadata.EntryPoint | None:
+    """An app whose exports are no classifiers registers its own command, under its name."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--checkpoint", type=Path, nargs="?")
+    if not (place := parser.parse_known_args(argv)[0].checkpoint):
+        return None
+    manifests = map(checkpoints.newest_manifest, (place, *sorted(place.glob("*/export"))))
+    app = next(filter(None, manifests), {}).get("app", "")
+    return next(iter(metadata.entry_points(group="reprise.predict", name=app)), None)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    return exit_status(lambda: (own.load() if (own := _entry_point(words)) else _classify)(words))
+
+
+def _classify(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="reprise-predict",
         description="Classify images with any classifier app's export, into predictions.jsonl.",
+        epilog="With a V-Net's export it segments scans; add its --checkpoint to see those flags.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -75,4 +94,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--version", action="version", version=f"reprise {__version__}")
     parser.set_defaults(classes=None, alpha=None, pixel_range=None)
     flags = parser.parse_intermixed_args(argv)
-    return exit_status(lambda: predict(flags, flags.images, int8=not flags.float))
+    predict(flags, flags.images, int8=not flags.float)

@@ -85,15 +85,18 @@ def warning_boxes(warnings: Iterable[str]) -> str:
     return "".join(f'<p class="warning">{escape(text)}</p>' for text in warnings)
 
 
+def page(title: str, body: str) -> str:
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
+        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
+        f"<h1>{escape(title)}</h1>{body}</html>\n"
+    )
+
+
 def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]) -> None:
     """`sections` maps headings to HTML from this module's functions; empty ones are left out."""
     body = "".join(f"<h2>{escape(name)}</h2>{html}" for name, html in sections.items() if html)
-    write_text(
-        path,
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
-        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
-        f"<h1>{escape(title)}</h1>{opening}{body}</html>\n",
-    )
+    write_text(path, page(title, opening + body))
 
 
 def _verdict(summary: Mapping[str, Any], expected: Expected | None) -> str:

@@ -13,7 +13,7 @@ from common.metrics import latency_ms
 from common.run import timing
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, layouts, splits, task
+from tensorflow_vnet.dataloading import discovery, layouts, splits, task
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
@@ -23,6 +23,7 @@ from tensorflow_vnet.engine import evaluation, tracing
 from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
+from tensorflow_vnet.scans import grid, reading
 
 
 def _batches(config: Config, group: ProcessGroup, loaded: Split) -> Iterator[Batch]:
@@ -45,7 +46,9 @@ def run(request: Config, group: ProcessGroup) -> None:
         f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "
         f"{group.device}, batch {config.batch_size}, with {found.name}."
     )
-    step = TrainStep(config, group, build_network(config, len(found.modalities), len(found.labels)))
+    step = TrainStep(
+        config, group, build_network(config, len(found.modalities), found.labels), loaded.targets
+    )
     on_device = tuple(tf.constant(values) for values in next(_batches(config, group, loaded)))
     loops: dict[str, timing.Loop] = {
         "input": lambda: _batches(config, group, loaded),
@@ -64,12 +67,12 @@ def run(request: Config, group: ProcessGroup) -> None:
 
 def _predictions(config: Config, found: Task) -> Iterator[object]:
     files = task.require_tests(found)
-    scans = (cases.read_scan(file, found.modalities) for file in files)
+    scans = (reading.read_scan(reading.Source(file), found.modalities) for file in files)
     prepared = []
     for scan in scans:
         grid.check_fit(config, {str(scan.path): scan.shape})
         prepared.append(grid.scan_to_grid(config, scan.voxels, found.modalities))
-    network = VNet(config, len(found.modalities), len(found.labels))
+    network = VNet(config, len(found.modalities), found.labels.outputs)
     forward = inference.compiled(network, config.use_amp, config.use_xla)
     endless = itertools.cycle(prepared)
     while True:
@@ -82,10 +85,12 @@ def as_reference(request: Config, group: ProcessGroup) -> None:
     evaluation.log_settings(log, config)
     steps: Iterator[object]
     if config.exec_mode == "predict":
-        steps = _predictions(config, cases.completed(layouts.read(config)))
+        steps = _predictions(config, discovery.completed(layouts.read(config)))
     else:
         _, found, loaded = resolve.for_benchmark(config, group)
-        step = TrainStep(config, group, VNet(config, len(found.modalities), len(found.labels)))
+        step = TrainStep(
+            config, group, VNet(config, len(found.modalities), found.labels.outputs), loaded.targets
+        )
         steps = map(float, _steps(step, _batches(config, group, loaded)))
     seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait)[config.warmup_steps :]
     latency, speed = latency_ms(seconds), config.batch_size * group.size / statistics.fmean(seconds)

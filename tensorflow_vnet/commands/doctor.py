@@ -13,20 +13,23 @@ from tensorflow_vnet.dataloading import layouts
 from tensorflow_vnet.distributed import device, launch
 
 
-def _check_cases(config: Config) -> list[str]:
-    from tensorflow_vnet.dataloading import cases, folds, grid, profiles, task
-    from tensorflow_vnet.dataloading.auto import planning, survey
-    from tensorflow_vnet.dataloading.volumes import BadFileError
+def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
+    from tensorflow_vnet.dataloading import cases, discovery, folds, task
+    from tensorflow_vnet.dataloading.auto import intensities, planning, survey
+    from tensorflow_vnet.scans import grid, profiles, reading
+    from tensorflow_vnet.scans.volumes import BadFileError
 
-    found = cases.hashed(cases.completed(layouts.read(config)))
+    found = cases.hashed(discovery.completed(layouts.read(config), config.regions))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"
     show(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
-    for note in (*found.notes, *cases.unmatched_names(found)):
+    for note in (*found.notes, *discovery.notes(found)):
         show(note)
     tests = [task.Case(path.name, path, path) for path in found.tests]
     read = list(cases.each(lambda case: survey.measure(found, case), found.cases, True, 2))
     shapes = list(
-        cases.each(lambda c: cases.read_scan(c.image, found.modalities, found.rules).shape, tests)
+        cases.each(
+            lambda c: reading.read_scan(c.source, found.modalities, found.rules).shape, tests
+        )
     )
     problems = [str(result) for result in (*read, *shapes) if isinstance(result, BadFileError)]
     pairs = zip(found.cases, read, strict=True)
@@ -46,8 +49,8 @@ def _check_cases(config: Config) -> list[str]:
         if measures and not any(any(one.labels) for one in measures):
             raise UsageError(cases.NO_FOREGROUND)
         if measures and config.uses_patches:
-            found = planning.with_modalities(found, measures, show)
-            show(planning.describe(planning.plan(config, found, measures)))
+            found = intensities.with_modalities(found, measures, show)
+            show(planning.describe(planning.plan(config, found, measures, gpu)))
     except UsageError as error:
         problems.append(str(error))
     for note in profiles.notes([one.profile for one in measures], found.modalities):
@@ -60,10 +63,11 @@ def run(config: Config) -> None:
     file = FOLDER / ("requirements-horovod.txt" if is_horovod else "requirements.txt")
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
     problems += launch.gloo_problems() if config.engine == "horovod" else []
-    as_trained = config
+    as_trained, gpu = config, None
     try:
         show(f"this would run on {(chosen := device.select_device(config.device, 0, 1))}")
         problems += accelerators.unused(config.device, device.build()) if chosen == "cpu" else ()
+        gpu = device.own_gpu()
         if config.checkpoint:
             from tensorflow_vnet import resolve
 
@@ -74,7 +78,7 @@ def run(config: Config) -> None:
     except (ImportError, OSError, RuntimeError) as error:
         problems.append(f"TensorFlow does not load ({error}): pip install -r {file}")
     try:
-        problems += _check_cases(as_trained) if config.data or config.images else []
+        problems += _check_cases(as_trained, gpu) if config.data or config.images else []
     except (ImportError, UsageError) as error:
         problems.append(str(error))
     doctor.conclude(problems)

@@ -11,14 +11,14 @@ from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, profiles, splits
+from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, splits
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.dataloading.volumes import BadFileError
-from tensorflow_vnet.deploy import weight_loader
-from tensorflow_vnet.deploy.inference import Predictor
+from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, evaluation, figures, scores
+from tensorflow_vnet.scans import profiles
+from tensorflow_vnet.scans.volumes import BadFileError, skip_or_raise
 
 _MOST_WARNINGS = 5
 
@@ -40,7 +40,7 @@ def _checked(
         try:
             warnings += source.check_fit(config, case.image, profile) if case in sides.train else []
         except BadFileError as error:
-            cases.skip_or_raise(config, error, group.info)
+            skip_or_raise(config, error, group.info)
             misfits.append(case)
     if len(misfits) == len(val):
         raise UsageError(f"none of the {len(val)} cases fits the network.")
@@ -63,14 +63,14 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run.overlap = sides.overlap
     for note in (
         *found.notes,
-        *cases.unmatched_names(found),
+        *discovery.notes(found),
         *profiles.notes(val.profiles, found.modalities),
     ):
         group.info(note)
     case_table.check_place(config.out)
     with run.open(config, config.report_file, **LOG_STYLE) as log:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {found.name}")
-        predictor = Predictor.load_ensemble(config, sources, group.info)
+        predictor = inference.predictor(config, sources, group.info)
         meter = evaluation.evaluate(predictor, group, found, val, log, with_surfaces=True)
         log.record([], scores.reference_record(meter.scores()))
         details: dict[str, Any] = {"engine": group.engine}

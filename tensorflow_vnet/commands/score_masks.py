@@ -14,12 +14,13 @@ from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, masks, volumes
+from tensorflow_vnet.dataloading import cases, dicom_task, discovery, folds, layouts
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.dataloading.volumes import BadFileError
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.scans import masks
+from tensorflow_vnet.scans.volumes import BadFileError, skip_or_raise
 
 
 def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
@@ -27,29 +28,36 @@ def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
         if len(chosen) > 1:
             raise UsageError(f"{place} is one mask, for {len(chosen)} cases. Give a folder.")
         return {chosen[0]: place}
-    finder = layouts.MaskFinder(place, layouts.by_stem(place), are_predictions=True)
-    paths = {case: finder.find(case.name) for case in chosen}
+    if files := layouts.by_stem(place):
+        finder = layouts.MaskFinder(place, files, are_predictions=True)
+        paths = {case: finder.find(case.name) for case in chosen}
+    else:
+        paths = dicom_task.drawn_on(chosen, dicom_task.files_in(place))
     if not any(paths.values()):
         raise UsageError(f"{place} has no mask with the name of a case, such as {chosen[0].name}.")
     return {case: path for case, path in paths.items() if path}
 
 
-def _with_labels(found: Task, predicted: dict[Case, Path]) -> Task:
+def _with_labels(config: Config, found: Task, predicted: dict[Case, Path]) -> Task:
     """With no names given, a label that only a prediction holds counts too."""
-    both = [*predicted, *(case._replace(mask=path) for case, path in predicted.items())]
-    return replace(found, labels=found.labels or cases.labels_in(both))
+    both = [
+        *predicted,
+        *(case._replace(mask=path, more_masks=()) for case, path in predicted.items()),
+    ]
+    labels = found.labels or discovery.labels_in(both).with_ignore()
+    return discovery.completed(replace(found, labels=labels, modalities=["any"]), config.regions)
 
 
 def _score(
     config: Config, found: Task, predicted: dict[Case, Path], case: Case
 ) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    grid, count = volumes.read(case.image, found.rules.is_literal), len(found.labels)
+    grid = case.source.read(found.rules.is_literal)
     mask, truth = (
-        masks.read(path, grid, found.labels, found.rules)[0]
-        for path in (predicted[case], case.mask)
+        masks.read(paths, grid, found.labels, found.rules)[0]
+        for paths in ([predicted[case]], case.masks)
     )
-    distances = surfaces.by_label(mask, truth, count, grid.spacing, config.surface_tolerance)
-    return scores.overlaps(mask, truth, count), distances
+    distances = surfaces.by_label(mask, truth, grid.spacing, config.surface_tolerance)
+    return scores.overlaps(mask, truth), distances
 
 
 def score_masks(request: Config, group: ProcessGroup) -> None:
@@ -66,16 +74,16 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         case.name for case, path in predicted.items() if path.resolve() == case.mask.resolve()
     ]:
         run.warnings += (f"{len(same)} predictions are the true masks themselves, as {same[0]}.",)
-    found, results = _with_labels(found, predicted), {}
+    found, results = _with_labels(config, found, predicted), {}
     work = partial(_score, config, found, predicted)
     for case, result in zip(predicted, cases.each(work, list(predicted), True, 2), strict=True):
         if isinstance(result, BadFileError):
-            cases.skip_or_raise(config, result, group.info)
+            skip_or_raise(config, result, group.info)
         else:
             results[case.name] = result
     if not results:
         raise UsageError(f"none of the {len(predicted)} predictions could be scored.")
-    meter = SegmentationMetrics(len(results), list(found.labels.values()))
+    meter = SegmentationMetrics(len(results), found.labels.names)
     for item, (overlap, distances) in enumerate(results.values()):
         meter.add_mask(item, overlap)
         meter.surfaces[item] = distances
@@ -87,6 +95,6 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         text = run.finish(meter.scores(), len(results), "", sections, details)
     log.info(
         "\n".join(
-            [*found.notes, *cases.unmatched_names(found), where, case_table.describe(details), text]
+            [*found.notes, *discovery.notes(found), where, case_table.describe(details), text]
         )
     )

@@ -16,7 +16,6 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.deploy import exporting, inference
-from tensorflow_vnet.deploy.inference import Predictor
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import (
@@ -32,6 +31,7 @@ from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
 from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.modeling.networks import compute_type
+from tensorflow_vnet.scans.predictor import Predictor
 
 
 def train(request: Config, group: ProcessGroup) -> None:
@@ -56,7 +56,9 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
     samples, meter = state.steps_per_epoch * config.batch_size * group.size, None
     statistics = [variable for variable in state.step.network.variables if not variable.trainable]
     dtype = compute_type(replace(config, use_amp=False))
-    predictor = Predictor(config, inference.compiled(state.step.network, dtype=dtype))
+    predictor = Predictor(
+        config, data.task.labels, [inference.compiled(state.step.network, dtype=dtype)]
+    )
     if run.checkpoint:
         stored = settings.pick(run.checkpoint.manifest["preprocessing"], ["whole_labels"])
         predictor = replace(predictor, config=settings.resolve(config, checkpoint=stored))
@@ -117,7 +119,7 @@ def _opening(state: State) -> str:
     parameters = sum(variable.shape.num_elements() for variable in state.step.variables)
     return (
         f"Training a V-Net of {parameters:,} parameters on {where}: {len(data.train)} training "
-        f"and {len(data.val)} held-out cases, labels {', '.join(data.task.labels.values())}\n"
+        f"and {len(data.val)} held-out cases, labels {', '.join(data.task.labels.names)}\n"
         f"{group.size} x {group.device}, engine {group.engine}, batches of {group.size} x "
         f"{config.batch_size} at {' x '.join(map(str, config.input_shape))}"
     )

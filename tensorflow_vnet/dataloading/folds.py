@@ -11,9 +11,10 @@ from common.data.seen import Seen
 from common.data.separation import WAYS_ON, Examples, Mask, Overlap
 from common.errors import UsageError
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import dicom, volumes
-from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, Case, Fold, Task, plain_name
-from tensorflow_vnet.dataloading.volumes import BadFileError
+from tensorflow_vnet.dataloading.task import Case, Fold, Task, plain_name
+from tensorflow_vnet.scans import dicom
+from tensorflow_vnet.scans.reading import FIRST_CHANNEL
+from tensorflow_vnet.scans.volumes import BadFileError
 
 FOLDS = 5
 _READERS = 2  # each holds two whole scans
@@ -50,7 +51,7 @@ def examine(config: Config, found: Task, record: Seen) -> Examples:
 
     def read(item: int) -> copies.Values | None:
         try:
-            return np.ascontiguousarray(volumes.read(cases[item].image, True).voxels[..., :1])
+            return np.ascontiguousarray(cases[item].source.read(True).voxels[..., :1])
         except BadFileError:
             return None  # it is reported where it is used
 
@@ -59,7 +60,7 @@ def examine(config: Config, found: Task, record: Seen) -> Examples:
         return copies.unlooked(len(cases))._replace(values=looks.values) if is_exact else looks
 
     contents = ["" if digests.UNREADABLE in case.digest else case.digest for case in cases]
-    patients = {"PatientID": [dicom.patient_of(case.image) for case in cases]}
+    patients = {"PatientID": [dicom.patient_of((*case.slices, case.image)[0]) for case in cases]}
     clues = groups.Clues([plain_name(case.name) for case in cases], [""] * len(cases), patients)
     is_divided = bool(own_folds(config, found))
     return separation.examine(contents, clues, config.group_by, record, look, is_divided)

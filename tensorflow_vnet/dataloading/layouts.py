@@ -13,9 +13,11 @@ from common import watchdog
 from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import describe_others, entries, read_text, walk
-from tensorflow_vnet.config import ORGANS, Config
-from tensorflow_vnet.dataloading import dicom, task, volumes
-from tensorflow_vnet.dataloading.task import FIRST_CHANNEL, INDEX, Case, Fold, Rules, Task
+from tensorflow_vnet.config import INDEX, ORGANS, Config
+from tensorflow_vnet.dataloading import dicom_task, task
+from tensorflow_vnet.dataloading.task import Case, Fold, Task
+from tensorflow_vnet.scans import dicom, reading, volumes
+from tensorflow_vnet.scans.reading import FIRST_CHANNEL, Rules
 
 FOLDS = "splits_final.json"
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
@@ -27,10 +29,15 @@ _LATER_CHANNEL = re.compile(r"(.*)_000[1-9]")
 
 @watchdog.busy()
 def read(config: Config) -> Task:
-    return replace(_list(config), rules=Rules.of(config))
+    found, rules = _list(config), Rules.of(config)
+    labels = found.labels if rules.is_literal else found.labels.with_ignore()
+    return replace(found, labels=labels, rules=rules)
 
 
 def _list(config: Config) -> Task:
+    drawn = _structure_sets(config.masks) if config.masks else []
+    if drawn and config.images and (series := dicom_task.files_in(config.images)):
+        return dicom_task.read(config, config.images.name, list(dict.fromkeys(series + drawn)))
     if config.masks:
         if (
             not config.images
@@ -47,8 +54,16 @@ def _list(config: Config) -> Task:
             return _read_index(path, config.case_rules == "literal")
     if folders := [folder for folder in (config.data, *found) if (folder / ORGANS).is_dir()]:
         return _by_organ(config, config.data, folders)
-    cause = f"has no {INDEX}" if config.data.exists() else "does not exist"
+    if config.data.is_dir() and (files := dicom_task.files_in(config.data)):
+        return dicom_task.read(config, config.data.name, files)
+    cause = f"has no {INDEX} and no DICOM files" if config.data.exists() else "does not exist"
     raise UsageError(f"{config.data} {cause}. Give a task's folder, or --images DIR --masks DIR.")
+
+
+def _structure_sets(place: Path) -> list[Path]:
+    """Return the DICOM files at a place of masks, unless it holds masks of another format."""
+    has_volumes = place.is_dir() and any(walk(place, volumes.SUFFIXES, Counter()))
+    return [] if has_volumes else dicom_task.files_in(place)
 
 
 def _lower_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,7 +85,7 @@ def _listed_cases(path: Path, listed: list[Any]) -> list[Case]:
     for image, count in Counter(image for image, _ in files).most_common(1):
         if count > 1:  # it could be trained on and scored
             raise UsageError(f"{path} lists {image} {count} times. Keep one.")
-    names = map(volumes.stem, task.relative_names([image for image, _ in files]))
+    names = map(volumes.stem, reading.relative_names([image for image, _ in files]))
     scans = (_lower_keys(one)["image"] for one in listed)
     later = (
         [_listed_file(path.parent, f, "image") for f in own[1:]] if isinstance(own, list) else ()
@@ -102,24 +117,11 @@ def _listed_folds(path: Path) -> list[Fold]:
         ) from error
 
 
-def _label_pairs(path: Path, index: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    pairs = list(index["labels"].items())
-    if any(value.strip().isdecimal() for value, _ in pairs):
-        return pairs
-    for name, value in pairs:  # nnU-Net v2 has name: value
-        if isinstance(value, list) or (name == "ignore" and "training" not in index):
-            raise UsageError(
-                f"{path}: {name!r} is a region or the ignore label, which this app does not have. "
-                "Give each value of the masks a name of its own."
-            )
-    return [(value, name) for name, value in pairs]
-
-
 def _read_index(path: Path, is_literal: bool) -> Task:
     folder, notes, held, folds = path.parent, list[str](), list[Any](), list[Fold]()
     try:
         index = _lower_keys(json.loads(read_text(path)))
-        pairs = _label_pairs(path, index)
+        labels = task.labels_of_index(index, path)
         channels = index.get("modality") or index.get("channel_names") or {}
         modalities = [channels[key].strip() for key in sorted(channels, key=int)]
         tests = [_listed_file(folder, entry, "image") for entry in index.get("test") or ()]
@@ -148,7 +150,6 @@ def _read_index(path: Path, is_literal: bool) -> Task:
             "nnU-Net's needs no list if imagesTr and labelsTr lie beside it."
         ) from error
     folds = _listed_folds(folder / FOLDS) if (folder / FOLDS).exists() else folds
-    labels = task.checked_labels(pairs, path)
     return Task(
         folder.name, labels, modalities, cases, tests, notes, folds, cases[len(cases) - len(held) :]
     )
@@ -180,6 +181,9 @@ class MaskFinder:
         self, folder: Path, files: Mapping[str, Path], are_predictions: bool = False
     ) -> None:
         ending = _PREDICTION_ENDING if are_predictions else _MASK_ENDING
+        if are_predictions:  # segments keep the overlaps that the mask beside them has lost
+            layered = {name for name, file in files.items() if volumes.is_segmentation(file)}
+            files = {name: file for name, file in files.items() if f"{name}_seg" not in layered}
         plain = {ending.sub("", name): file for name, file in files.items()}
         claims = Counter(ending.sub("", name) for name in files)
         self._doubtful = {name for name in plain if claims[name] > 1 and name not in files}
@@ -208,7 +212,7 @@ class MaskFinder:
 def _channel_files(case: Case, most: int) -> list[Path]:
     """Where the mask is numbered too, the numbers count cases and not channels."""
     is_numbered = case.mask.name.count(FIRST_CHANNEL) >= case.image.name.count(FIRST_CHANNEL)
-    return [] if is_numbered else list(filter(Path.exists, task.channel_files(case.image, most)))
+    return [] if is_numbered else list(filter(Path.exists, reading.channel_files(case.image, most)))
 
 
 def _paired_cases(

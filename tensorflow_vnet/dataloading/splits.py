@@ -16,14 +16,20 @@ from common.data.separation import Mask, Overlap
 from common.errors import UsageError
 from common.run.weights import record_of
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, folds, layouts, profiles, task
-from tensorflow_vnet.dataloading.auto import patches, planning, resampling, survey
+from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, task, whole_scans
+from tensorflow_vnet.dataloading.auto import intensities, patches, planning, survey
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
-from tensorflow_vnet.dataloading.cases import Batch, Cases
+from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
+from tensorflow_vnet.scans import profiles, resampling
 
 Split = Cases | SurveyedCases
+_ON_SCRIBBLES = (
+    "The masks are scribbles, so the scores cover only the scribbled voxels and say little about "
+    "borders. To score those, give eval some full masks."
+)
 
 
 @dataclass(frozen=True)
@@ -104,15 +110,15 @@ def load_split(config: Config, found: Task, chosen: Sequence[Case], group: Proce
     """Check cases that are to be scored."""
     if config.uses_patches:
         return survey.survey(config, found, chosen, group.info, group.is_main)
-    return cases.load_splits(config, found, [chosen], group.info, group.is_main)[0]
+    return whole_scans.load_splits(config, found, [chosen], group.info, group.is_main)[0]
 
 
 def training_batches(
     config: Config, train: Split, epoch: int, group: ProcessGroup
 ) -> Iterator[Batch]:
     if isinstance(train, Cases):
-        return cases.training_batches(config, train, epoch, group.rank, group.size)
-    return patches.training_batches(config, train.folders, epoch, group.rank, group.size)
+        return whole_scans.training_batches(config, train, epoch, group.rank, group.size)
+    return patches.training_batches(config, train, epoch, group.rank, group.size)
 
 
 def planned(
@@ -124,11 +130,12 @@ def planned(
         raise UsageError(cases.NO_FOREGROUND)
     by_case = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
     measures = [one for _, one in by_case]
-    found = planning.with_modalities(found, measures, group.info)
-    config = planning.plan(config, found, measures)
+    found = intensities.with_modalities(found, measures, group.info)
+    config = planning.plan(config, found, measures, group.smallest_gpu())
     for case, one in by_case:
         resampling.check_size(config, case.image, one.shape, one.spacing)
-    return config, Data(found, survey.prepared(config, found, train, group.is_main), val)
+    warnings = (_ON_SCRIBBLES,) if planning.are_scribbles(measures) else ()
+    return config, Data(found, survey.prepared(config, found, train, group.is_main), val, warnings)
 
 
 def _divide(
@@ -153,14 +160,14 @@ def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tupl
     manifest = checkpoints.newest_manifest(config.out) if config.out else {}
     is_lenient = manifest and config.skip_bad_files
     began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
-    found = cases.hashed(cases.completed(found))
+    found = cases.hashed(discovery.completed(found, config.regions))
     train, val, record, overlap, notes = _divide(config, found, manifest, began, parent)
-    for note in (*notes, *cases.unmatched_names(found)):
+    for note in (*notes, *discovery.notes(found)):
         group.info(note)
     if config.uses_patches:
         config, data = planned(config, found, (train, val), group)
     else:
-        loaded = cases.load_splits(config, found, [train, val], group.info, group.is_main)
+        loaded = whole_scans.load_splits(config, found, [train, val], group.info, group.is_main)
         data = Data(found, loaded[0], loaded[1])
         if not data.train.has_foreground:
             raise UsageError(cases.NO_FOREGROUND)

@@ -11,22 +11,23 @@ from common.data import seen
 from common.logging import quiet
 from common.run.weights import check_export
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.deploy import inference
+from tensorflow_vnet.deploy import inference, onnx_engine
 from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.scans.predictor import Forward
 
-ONNX, SAVED_MODEL = "model.onnx", "saved_model.pb"
+ONNX, SAVED_MODEL = onnx_engine.FILE, "saved_model.pb"
 FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]
 TOLERANCE = 1e-3  # of the largest logit
 _CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values")
-_IF_THERE = ("plan", "trained_on")
+_IF_THERE = ("plan", "trained_on", "regions")
 
 
 def _write(config: Config, source: Weights, folder: Path) -> None:
     root, channels = tf.Module(), len(source.modalities)
-    root.network = network = source.network(config)  # named as in a checkpoint: both load alike
+    root.network = network = inference.network_of(config, source)  # named as in a checkpoint
     signature = [tf.TensorSpec((None, None, None, None, channels), name="volumes")]
     serve = tf.function(lambda volumes: {"logits": network(volumes)}, signature, autograph=False)
-    loaded: dict[str, inference.Forward] = {}
+    loaded: dict[str, Forward] = {}
     if config.to != "onnx":
         try:
             tf.saved_model.save(root, str(folder), signatures=serve)
@@ -41,7 +42,7 @@ def _write(config: Config, source: Weights, folder: Path) -> None:
         logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
         model, _ = tf2onnx.convert.from_function(serve, signature, opset=17)
         (folder / ONNX).write_bytes(model.SerializeToString())
-        loaded[ONNX] = inference.from_onnx(folder / ONNX)
+        loaded[ONNX] = onnx_engine.load(folder / ONNX)
     # Sides that differ show swapped axes, and small ones keep the check quick on any grid.
     shape = (2, *np.multiply(config.multiples, (2, 3, 1)), channels)
     probe = np.random.default_rng(0).standard_normal(shape, np.float32)

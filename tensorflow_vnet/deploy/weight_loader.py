@@ -1,36 +1,30 @@
 """The trained network that --checkpoint names: a checkpoint, an export, or the original's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import tensorflow as tf
 
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.errors import UsageError
-from common.metrics import weights_sha256
-from common.run import run_folder, summaries
-from common.run.weights import manifest_of
+from common.run import run_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import masks, profiles, task
-from tensorflow_vnet.dataloading.auto import resampling
-from tensorflow_vnet.dataloading.profiles import Profile
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.deploy import original
-from tensorflow_vnet.modeling.networks import Network, build_network
-from tensorflow_vnet.modeling.vnet import VNet, weights_of
+from tensorflow_vnet.scans import profiles
+from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.scans.profiles import Profile
 
 FOLD = "fold-"  # a run of all folds has a run in each fold-N
+# An ensemble's networks share these. The first network's other settings suit the rest too.
+_OF_AN_ENSEMBLE = ("fit", "spacing", "normalization", "ct_window", "ct_statistics", "input_shape")
 
 
 @dataclass(frozen=True)
 class Weights(Checkpoint):
     @property
-    def labels(self) -> dict[int, str]:
-        return dict(zip(self.manifest["label_values"], self.manifest["classes"], strict=True))
+    def labels(self) -> Labels:
+        return Labels.of_manifest(self.manifest)
 
     @property
     def modalities(self) -> list[str]:
@@ -48,14 +42,11 @@ class Weights(Checkpoint):
             raise UsageError(f"{self.folder} holds ONNX alone. Give a checkpoint or a SavedModel.")
         return str(self.file(".index").with_suffix(""))
 
-    def has_labels(self, labels: dict[int, str]) -> bool:
+    def has_labels(self, labels: Labels) -> bool:
         """Whether the last layer is for these labels. The original's has no names to compare."""
-        if self.manifest.get("original"):
-            return list(labels) == list(self.labels)
-        ours, theirs = (
-            {v: masks.folded(n) for v, n in own.items()} for own in (self.labels, labels)
-        )
-        return ours == theirs
+        if self.labels.are_regions != labels.are_regions or self.labels.conflict_with(labels):
+            return False
+        return bool(self.manifest.get("original")) or self.labels.are_unnamed == labels.are_unnamed
 
     def check_fit(self, config: Config, path: Path, profile: Profile) -> list[str]:
         """Refuse, or warn of, a scan that is unlike those that this network trained on."""
@@ -69,27 +60,35 @@ class Weights(Checkpoint):
         stored = self.manifest["network"]
         return settings.overrule(config, weights=stored)
 
-    def network(self, config: Config) -> Network:
-        network = build_network(config, len(self.modalities), len(self.labels))
-        if self.manifest.get("original") and isinstance(network, VNet):
-            original.restore(network, Path(self.prefix))
-            return network
-        status = tf.train.Checkpoint(network=network).read(self.prefix)
-        status.expect_partial().assert_existing_objects_matched()
-        return network
+    def configure(self, config: Config, trains: bool = False) -> Config:
+        """Take these weights' network and preprocessing, where recipe and flags leave them open.
 
-
-def describe(config: Config, found: Task, network: Network) -> dict[str, Any]:
-    """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, config.stored_network, config.stored_preprocessing)
-    manifest["preprocessing"] |= {"modalities": found.modalities, "orientation": "RAS"}
-    manifest["preprocessing"] |= {"method": resampling.METHOD} if config.uses_patches else {}
-    return manifest | {
-        "loss": config.loss,
-        "weights_sha256": weights_sha256(weights_of(network)),
-        "classes": list(found.labels.values()),
-        "label_values": list(found.labels),
-    }
+        A training on patches keeps the network, and measures the rest on its own data.
+        """
+        network = self.manifest["network"]
+        stored = {**network, **self.manifest["preprocessing"]}
+        config = settings.resolve(config, weights=settings.pick(stored, ["fit"]))
+        if config.uses_patches != (stored.get("fit") == "patch"):
+            raise UsageError(
+                f"{self.folder} has --fit {stored.get('fit', 'resize')}, and --fit {config.fit} "
+                "takes another network. Give other weights, or the recipe that made these."
+            )
+        replans = trains and config.uses_patches
+        names = config.stored_network + (() if replans else config.stored_preprocessing)
+        if trains:  # a new run reads its cases by today's rules
+            names = tuple(name for name in names if name not in ("case_rules", "correct_ct"))
+        if config.origins.get("largest_component") == "flags":
+            stored["whole_labels"] = None
+        config = settings.resolve(config, weights=settings.pick(stored, names))
+        for name in config.stored_network:
+            if settings.to_json_value(getattr(config, name)) != network[name]:
+                raise UsageError(
+                    f"{self.folder} has {settings.flag(name)} {network[name]}. "
+                    "Pass that or leave the setting out, or give other weights."
+                )
+        if not replans:
+            config.check_network()
+        return config
 
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights:
@@ -98,6 +97,8 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights:
     place = index if index.is_file() else config.checkpoint
     if stored := checkpoints.find(place, APP, warn):
         return Weights(stored.folder, stored.manifest)
+    from tensorflow_vnet.deploy import original  # it needs TensorFlow, as nothing else here does
+
     if prefix := original.find(place):
         return Weights(prefix.parent, original.describe(prefix))
     if folds := fold_runs(place):
@@ -110,38 +111,42 @@ def fold_runs(place: Path) -> list[Path]:
     return sorted(run for run in runs if checkpoints.newest_manifest(run))
 
 
-def conflict(first: dict[int, str], second: dict[int, str]) -> bool:
-    """Whether two sets of labels differ in their values, or in names that both have."""
-    if list(first) != list(second):
-        return True
-    if task.is_unnamed(first) or task.is_unnamed(second):
-        return False
-    return any(
-        masks.folded(first[value]) != masks.folded(second[value]) for value in first if value
-    )
-
-
 def for_task(source: Weights, found: Task) -> Task:
     """Check a task against the network's labels and channels, and fill in those that it lacks."""
-    if found.labels and conflict(source.labels, found.labels):
+    if found.labels and source.labels.conflict_with(found.labels):
         raise UsageError(
             f"the network's labels are {source.labels}, the data's {found.labels}. If they mean "
             "the same, give the data's labels the network's names."
         )
     if found.modalities and len(found.modalities) != len(source.modalities):
         raise UsageError(f"the network takes {source.modalities}; the data has {found.modalities}.")
-    return replace(found, labels=found.labels or source.labels, modalities=source.modalities)
+    labels = replace(found.labels or source.labels, order=source.labels.order)
+    return replace(found, labels=labels, modalities=source.modalities)
 
 
-def load_ensemble(config: Config, warn: Callable[[str], None]) -> list[Weights]:
-    """Load each network that is named; a run of all folds stands for those."""
-    assert config.checkpoint
-    named = dict.fromkeys((config.checkpoint, *config.ensemble))
-    for place in filter(fold_runs, named):
+def members(named: Sequence[Path], warn: Callable[[str], None]) -> list[Path]:
+    """Return the place of each network. A run of all folds stands for those."""
+    for place in filter(fold_runs, dict.fromkeys(named)):
         if not run_folder.read_summary(place):
             warn(f"Warning: {place} has not finished its folds. Run its training again to go on.")
-    places = [run for place in named for run in fold_runs(place) or [place]]
-    sources = [load(replace(config, checkpoint=place), warn) for place in places]
-    if places != [config.checkpoint]:
-        warn(f"An ensemble of {', '.join(str(summaries.shown(one.folder)) for one in sources)}")
-    return sources
+    return [run for place in dict.fromkeys(named) for run in fold_runs(place) or [place]]
+
+
+def shared_config(config: Config, sources: Sequence[Weights]) -> Config:
+    """Return `config` with the settings of an ensemble's networks, which must agree."""
+    first, wanted = sources[0], sources[0].configure(config)
+    for other in sources[1:]:
+        own = other.configure(config)
+        differences = [
+            settings.flag(n) for n in _OF_AN_ENSEMBLE if getattr(own, n) != getattr(wanted, n)
+        ]
+        if first.labels.conflict_with(other.labels) or first.labels.outputs != other.labels.outputs:
+            differences.append("labels")
+        if len(first.modalities) != len(other.modalities):
+            differences.append("channels")
+        if differences:
+            raise UsageError(
+                f"{first.folder} and {other.folder} differ in {', '.join(differences)}. The "
+                "networks of an ensemble share their labels and their preprocessing."
+            )
+    return wanted

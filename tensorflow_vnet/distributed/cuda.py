@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from common.distributed.accelerators import Build
+from common.errors import RunError
 
 
 def _in_wheels(pattern: str) -> list[Path]:
@@ -27,3 +28,12 @@ def tensorflow_build(is_built_with_cuda: bool) -> Build:
     else:
         cause = "a CUDA library does not load. REPRISE_VERBOSE=1 TF_CPP_MAX_VLOG_LEVEL=1 names it"
     return Build("TensorFlow", 12, cause)
+
+
+def total_memory(index: int) -> int:
+    """Return a GPU's bytes. The driver counts devices as TensorFlow does, MIG slices too."""
+    driver, card, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
+    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), index)
+    if status := status or driver.cuDeviceTotalMem_v2(ctypes.byref(size), card):
+        raise RunError(f"CUDA's driver cannot tell the memory of GPU {index} (error {status}).")
+    return size.value

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import machine
 from common.distributed import accelerators
@@ -24,6 +24,11 @@ _VARIABLES = {
     "HOROVOD_GPU_ALLREDUCE": "NCCL",
 }
 _SILENCE = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "HOROVOD_LOG_LEVEL": "fatal"}
+
+
+class Gpu(NamedTuple):
+    memory: int  # in bytes: all of it, and not what is free, so that a plan can be repeated
+    has_tensor_cores: bool
 
 
 def load() -> Any:
@@ -67,3 +72,13 @@ def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
     tf.config.experimental.set_memory_growth(cards[local_rank], True)
     details = tf.config.experimental.get_device_details(cards[local_rank])
     return f"cuda ({details.get('device_name', 'unknown card')})"
+
+
+def own_gpu() -> Gpu | None:
+    """Describe the GPU that `select_device` has chosen, if it chose one."""
+    tf = load()
+    for card in tf.config.get_visible_devices("GPU"):
+        capability = tf.config.experimental.get_device_details(card).get("compute_capability")
+        index = tf.config.list_physical_devices("GPU").index(card)
+        return Gpu(cuda.total_memory(index), (capability or (0, 0)) >= (7, 0))
+    return None

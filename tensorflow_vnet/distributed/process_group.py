@@ -18,7 +18,7 @@ from common.errors import RunError, UsageError
 from common.logging import Log, quiet
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.distributed import launch
-from tensorflow_vnet.distributed.device import build, select_device
+from tensorflow_vnet.distributed.device import Gpu, build, own_gpu, select_device
 
 LOG_STYLE: dict[str, Any] = {"step_text": lambda step: str(tuple(step)), "unit": "vol"}
 
@@ -46,6 +46,13 @@ class ProcessGroup:
 
     def barrier(self) -> None:
         self.all_reduce_sum(np.zeros(1))
+
+    def smallest_gpu(self) -> Gpu | None:
+        """Return what every rank's device can do, so that all of them make the same plan."""
+        rows = np.zeros((self.size, 2))
+        rows[self.rank] = own_gpu() or 0
+        memory, has_tensor_cores = self.all_reduce_sum(rows).min(0)
+        return Gpu(int(memory), bool(has_tensor_cores)) if memory else None
 
     def average(self, tensors: Sequence[tf.Tensor], weight: float = 1) -> list[tf.Tensor]:
         """Return the means over the ranks, from one all-reduce. Usable inside tf.function."""

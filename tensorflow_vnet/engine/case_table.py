@@ -1,7 +1,6 @@
 """cases.csv, with a row of scores for each case and label, and their means for the console."""
 
 import csv
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from common.files import write_bytes
 from common.run import run_folder, summaries
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.scans import tables
 
 FILE = "cases.csv"
 HEADER = ("case", "label", "dice", *surfaces.COLUMNS)
@@ -25,16 +25,8 @@ def rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[str]
             yield [name, label, *("" if np.isnan(v) else f"{v:.8g}" for v in (dice, *values))]
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =A1 as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) else cell
-
-
 def write(folder: Path, names: Sequence[str], meter: SegmentationMetrics) -> None:
-    text = io.StringIO()
-    body = ([*map(_as_text, row[:2]), *row[2:]] for row in rows(names, meter))
-    csv.writer(text, lineterminator="\n").writerows([HEADER, *body])
-    write_bytes(folder / FILE, text.getvalue().encode(errors="backslashreplace"))
+    write_bytes(folder / FILE, tables.encode(HEADER, rows(names, meter)))
 
 
 def check_place(out: Path | None) -> None:

@@ -13,15 +13,16 @@ from common.errors import RunError
 from common.files import write_text
 from common.run.training_state import TrainingState, every
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import profiles, splits
+from tensorflow_vnet.dataloading import splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
-from tensorflow_vnet.deploy import weight_loader
+from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling.networks import build_network
+from tensorflow_vnet.scans import profiles
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
 
@@ -50,7 +51,7 @@ class State:
 def start(
     config: Config, group: ProcessGroup, data: Data, source: Weights | None, progress: TrainingState
 ) -> State:
-    network = build_network(config, len(data.task.modalities), len(data.task.labels))
+    network = build_network(config, len(data.task.modalities), data.task.labels)
     if source:
         fresh = {}
         if not source.has_labels(data.task.labels):
@@ -58,19 +59,21 @@ def start(
         if len(source.modalities) != len(data.task.modalities):
             fresh["a new first layer for other channels"] = network.first
         kept = {variable.ref() for layer in fresh.values() for variable in layer.variables}
-        for ours, theirs in zip(network.variables, source.network(config).variables, strict=True):
+        for ours, theirs in zip(
+            network.variables, inference.network_of(config, source).variables, strict=True
+        ):
             if ours.ref() not in kept:
                 ours.assign(theirs)
         group.info(", with ".join([f"Starting from {source.folder}", *fresh]))
     group.broadcast(network.variables)
-    return State(TrainStep(config, group, network), data, progress)
+    return State(TrainStep(config, group, network, data.train.targets), data, progress)
 
 
 def resume(
     config: Config, group: ProcessGroup, data: Data, last: Weights, progress: TrainingState
 ) -> State:
-    network = build_network(config, len(last.modalities), len(last.labels))
-    state = State(TrainStep(config, group, network), data, progress)
+    network = build_network(config, len(last.modalities), last.labels)
+    state = State(TrainStep(config, group, network, data.train.targets), data, progress)
     state.tracked().read(last.prefix).assert_consumed()
     progress.resume(last, config, group)
     return state
@@ -97,7 +100,7 @@ def save_checkpoint(state: State, predicting: Config) -> None:
             raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
 
     held_out = {"cases": [digests.of_text(case.name) for case in data.val.cases]}
-    manifest = weight_loader.describe(predicting, data.task, state.step.network)
+    manifest = inference.describe(predicting, data.task, state.step.network)
     manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
     manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
     manifest |= {"plan": planning.stored(config)} if config.uses_patches else {}

@@ -1,6 +1,5 @@
 """Evaluating a network on the validation cases, each exactly once."""
 
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,30 +10,33 @@ from common import settings, watchdog
 from common.data import order
 from common.logging import Log
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid
-from tensorflow_vnet.dataloading.cases import Cases
+from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.deploy.inference import Predictor
+from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.modeling import losses
+from tensorflow_vnet.scans.label_map import LabelMap
+from tensorflow_vnet.scans.predictor import Predictor
 
 # A case's index, its predicted and true masks, and its loss and soft Dice if it has them.
-Scored = tuple[int, NDArray[np.uint8], NDArray[np.uint8], tuple[float, NDArray[Any]] | None]
+Scored = tuple[int, LabelMap, LabelMap, tuple[float, NDArray[Any]] | None]
 
 
 def _on_grid(predictor: Predictor, group: ProcessGroup, val: Cases) -> Iterator[Scored]:
     config = predictor.config
     for batch in order.evaluation_batches(len(val), config.batch_size, group.rank, group.size):
         items = [one.item for one in batch]
-        (logits, probabilities), masks = predictor(val.scans[items]), val.masks[items]
-        soft = np.asarray(losses.soft_dice(logits, masks), np.float64)
-        loss = np.asarray(losses.case_losses(config.loss, logits, masks))
+        logits, chances = predictor(val.scans[items])
+        masks = np.stack([val.targets.codes(item, val.masks[item]) for item in items])
+        soft = np.asarray(losses.soft_dice(logits, masks, val.targets.table), np.float64)
+        loss = np.asarray(losses.case_losses(config.loss, logits, masks, val.targets.table))
         for row, item in enumerate(items):
-            mask = grid.mask_from_grid(config, probabilities[row], val.shapes[item])
-            yield item, mask, val.own_mask(item), (loss[row], soft[row])
+            truth = val.own_masks[item].unpacked()
+            mask = predictor.from_grid(chances[row], truth.codes.shape).mask
+            yield item, mask, truth, (loss[row], soft[row])
 
 
 def _by_windows(
@@ -43,7 +45,7 @@ def _by_windows(
     def scored(item: int) -> Scored:
         with watchdog.busy():
             scan, truth = cases.read_case(found, val.cases[item])
-        return item, predictor.segment(scan, found.modalities), truth, None
+        return item, predictor.segment(scan, found.modalities).mask, truth, None
 
     return map(scored, range(group.rank, len(val), group.size))
 
@@ -56,8 +58,8 @@ def evaluate(
     log: Log,
     with_surfaces: bool = False,
 ) -> SegmentationMetrics:
-    meter = SegmentationMetrics(len(val), list(found.labels.values()))
-    count, tolerance = len(found.labels), predictor.config.surface_tolerance
+    meter = SegmentationMetrics(len(val), found.labels.names)
+    tolerance = predictor.config.surface_tolerance
     if isinstance(val, Cases):
         results = _on_grid(predictor, group, val)
     else:
@@ -65,13 +67,13 @@ def evaluate(
     with log.progress("evaluating", len(val)):
         for item, mask, truth, soft in results:
             if soft:
-                meter.add(item, *soft, scores.overlaps(mask, truth, count))
+                meter.add(item, *soft, scores.overlaps(mask, truth))
             else:
-                meter.add_mask(item, scores.overlaps(mask, truth, count))
+                meter.add_mask(item, scores.overlaps(mask, truth))
             if with_surfaces:
                 spacing = val.profiles[item].spacing
-                meter.surfaces[item] = surfaces.by_label(mask, truth, count, spacing, tolerance)
-                meter.packed_masks[item] = zlib.compress(mask.tobytes(), 1)
+                meter.surfaces[item] = surfaces.by_label(mask, truth, spacing, tolerance)
+                meter.packed_masks[item] = mask.packed()
             log.advance(group.size)
             watchdog.heartbeat()
     meter.table, meter.surfaces = map(group.all_reduce_sum, (meter.table, meter.surfaces))

@@ -6,11 +6,9 @@ import time
 import numpy as np
 
 from common import watchdog
-from tensorflow_vnet.dataloading import profiles, volumes
-from tensorflow_vnet.dataloading.auto import resampling
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
-from tensorflow_vnet.deploy import windows
 from tensorflow_vnet.engine.checkpointing import State
+from tensorflow_vnet.scans import profiles, resampling, volumes, windows
 
 _WARM_UP, _TIMED = 2, 6
 _FORWARD = 1 / 3  # of a step

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorflow_vnet.engine import surfaces
+from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, LabelMap, PackedMap
 
 LEGEND = (
     "dice is hard and taken on each scan's own grid; "
@@ -14,15 +15,15 @@ LEGEND = (
 )
 
 
-def overlaps(predicted: NDArray[np.uint8], truth: NDArray[np.uint8], labels: int) -> NDArray[Any]:
-    """For each label: twice the voxels in both masks, and the sum of the masks' sizes."""
-
-    def count(values: NDArray[np.uint8]) -> NDArray[np.intp]:
-        counts = np.bincount(values[values > 0], minlength=labels)  # it copies to 8 bytes each
-        counts[0] = values.size - counts.sum()
-        return counts
-
-    return np.stack([2 * count(truth[predicted == truth]), count(predicted) + count(truth)])
+def overlaps(predicted: LabelMap, truth: LabelMap) -> NDArray[Any]:
+    """For each label, where it is known: twice the voxels in both masks, and the masks' sizes."""
+    is_used, codes = (predicted.codes > 0) | (truth.codes > 0), len(truth.table)
+    joint = predicted.codes[is_used].astype(np.int32) * codes + truth.codes[is_used]
+    pairs, counts = np.unique(joint, return_counts=True)
+    pairs, counts = np.append(pairs, 0), np.append(counts, is_used.size - len(joint))
+    ours, theirs = predicted.table[pairs // codes] == INSIDE, truth.table[pairs % codes]
+    sizes = counts @ (ours & (theirs != UNKNOWN)) + counts @ (theirs == INSIDE)
+    return np.stack([2 * counts @ (ours & (theirs == INSIDE)), sizes])
 
 
 def _mean(values: NDArray[np.float64]) -> float:
@@ -39,7 +40,7 @@ class SegmentationMetrics:
         # For each label: times seen, loss, soft Dice, and the two results of `overlaps`.
         self.table = np.zeros((cases, 5, len(labels)))
         self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
-        self.packed_masks: dict[int, bytes] = {}  # this rank's predictions, for the report
+        self.packed_masks: dict[int, PackedMap] = {}  # this rank's predictions, for the report
 
     def add(self, item: int, loss: float, soft: NDArray[Any], overlap: NDArray[Any]) -> None:
         self.table[item] += [np.ones_like(soft), np.full_like(soft, loss), soft, *overlap]
@@ -63,7 +64,7 @@ class SegmentationMetrics:
 
     @property
     def dice(self) -> NDArray[np.float64]:
-        """By case and foreground label; NaN where neither mask has the label."""
+        """By case and foreground label; NaN where neither mask has the label, or it is unknown."""
         with np.errstate(invalid="ignore"):
             return np.asarray(self.table[:, 3, 1:] / self.table[:, 4, 1:])
 
@@ -81,8 +82,9 @@ class SegmentationMetrics:
         }
         if np.isnan(self.table[:, 1]).all():
             return means
+        soft = zip(self.labels, map(_mean, self.table[:, 2].T), strict=True)
         return means | {
-            "soft_dice": dict(zip(self.labels, self.table[:, 2].mean(0).tolist(), strict=True)),
+            "soft_dice": {label: mean for label, mean in soft if not np.isnan(mean)},
             "loss": float(self.table[:, 1, 0].mean()),
         }
 

@@ -8,9 +8,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.optimizers import OPTIMIZERS
-from tensorflow_vnet.modeling import losses
+from tensorflow_vnet.modeling import losses, partial_losses
 from tensorflow_vnet.modeling.networks import Network, compute_type
 
 _GROWTH_STEPS = 2000
@@ -34,8 +35,12 @@ class LossScale(tf.Module):
 
 
 class TrainStep:
-    def __init__(self, config: Config, group: ProcessGroup, network: Network) -> None:
+    def __init__(
+        self, config: Config, group: ProcessGroup, network: Network, targets: Targets | None = None
+    ) -> None:
         self.config, self.group, self.network = config, group, network
+        self.table = targets.table if targets else None
+        self.are_regions = bool(targets and targets.are_regions)
         self.variables = list(network.trainable_variables)
         self.optimizer = OPTIMIZERS[config.optimizer](config, self.variables)
         self.loss_scale = LossScale()
@@ -52,11 +57,20 @@ class TrainStep:
         """
         return self._step(volumes, masks, np.asarray(rate, np.float32))
 
+    def _loss(self, volumes: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+        config = self.config
+        logits = self.network(tf.cast(volumes, compute_type(config)), training=True)
+        loss = tf.reduce_mean(losses.case_losses(config.loss, logits, masks, self.table))
+        if config.smoothness:
+            axes = [axis for axis in range(3) if axis != config.slice_axis]
+            roughness = partial_losses.roughness(logits, volumes, axes, self.are_regions)
+            loss += config.smoothness * roughness
+        return loss
+
     def _differentiate(self, volumes: tf.Tensor, masks: tf.Tensor) -> list[tf.Tensor]:
         amp = self.config.use_amp
         with tf.GradientTape() as tape:
-            logits = self.network(tf.cast(volumes, compute_type(self.config)), training=True)
-            loss = tf.reduce_mean(losses.case_losses(self.config.loss, logits, masks))
+            loss = self._loss(volumes, masks)
             scaled = loss * self.loss_scale.value if amp else loss
         gradients = tape.gradient(scaled, self.variables)
         return [loss, *(g / self.loss_scale.value if amp else g for g in gradients)]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import SimpleITK
 from numpy.typing import NDArray
-from scipy import ndimage
 from surface_distance import lookup_tables
 
 from common import watchdog
+from tensorflow_vnet.scans.label_map import LabelMap, around
 
 COLUMNS = ("hd95_mm", "surface_dice", "true_ml", "predicted_ml")
 
@@ -51,21 +51,21 @@ def hd95_and_dice(
 
 @watchdog.busy()
 def by_label(
-    predicted: NDArray[np.uint8],
-    truth: NDArray[np.uint8],
-    labels: int,
-    spacing: Any,
-    tolerance: float,
+    predicted: LabelMap, truth: LabelMap, spacing: Any, tolerance: float
 ) -> NDArray[np.float64]:
-    """Return COLUMNS for each foreground label. Without both surfaces, HD95 is infinite."""
-    rows = np.tile([np.nan, np.nan, 0.0, 0.0], (labels - 1, 1))
-    boxes = zip(*(ndimage.find_objects(m, labels - 1) for m in (truth, predicted)), strict=True)
-    for label, pair in enumerate(boxes, start=1):
-        if not any(pair):
-            continue
-        by_axis = zip(*filter(None, pair), strict=True)
-        box = tuple(slice(min(s.start for s in a), max(s.stop for s in a)) for a in by_axis)
-        both = truth[box] == label, predicted[box] == label
-        rows[label - 1, :2] = hd95_and_dice(*both, spacing, tolerance) if all(pair) else (np.inf, 0)
-        rows[label - 1, 2:] = [mask.sum() * np.prod(spacing) / 1000 for mask in both]
+    """Return COLUMNS for each foreground label. Without both surfaces, HD95 is infinite.
+
+    A label that is unknown anywhere near has no true surface or volume.
+    """
+    rows = np.full((truth.table.shape[1] - 1, len(COLUMNS)), np.nan)
+    rows[:, 2:] = np.column_stack([truth.sizes(), predicted.sizes()])[1:] * np.prod(spacing) / 1000
+    for label, pair in enumerate(zip(truth.boxes(), predicted.boxes(), strict=True), start=1):
+        box = around(pair)
+        if truth.unknown(label, box or ()).any():
+            rows[label - 1, 2] = np.nan
+        elif box:
+            both = truth.inside(label, box), predicted.inside(label, box)
+            rows[label - 1, :2] = (
+                hd95_and_dice(*both, spacing, tolerance) if all(pair) else (np.inf, 0)
+            )
     return rows

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.modeling.vnet import Unit
+from tensorflow_vnet.scans.labels import Labels
 
 _BACKGROUND_LOGIT = 3.0  # most voxels are background, which then takes no steps to learn
 
@@ -54,10 +55,11 @@ class Level(tf.Module):
 
 
 class Head(tf.Module):
-    def __init__(self, random: np.random.Generator, inputs: int, labels: int) -> None:
+    def __init__(self, random: np.random.Generator, inputs: int, labels: Labels) -> None:
         super().__init__()
-        self.convolution = Convolution(random, inputs, labels, (1, 1, 1))
-        self.bias = tf.Variable(tf.one_hot(0, labels) * _BACKGROUND_LOGIT)
+        self.convolution = Convolution(random, inputs, labels.outputs, (1, 1, 1))
+        leaning = -tf.ones(labels.outputs) if labels.are_regions else tf.one_hot(0, len(labels))
+        self.bias = tf.Variable(leaning * _BACKGROUND_LOGIT)
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.bias_add(tf.cast(self.convolution(x), tf.float32), self.bias)
@@ -69,7 +71,7 @@ class LightVNet(tf.Module):
     Full resolution costs the most, so it has one convolution each way and adds its skip.
     """
 
-    def __init__(self, config: Config, channels: int, labels: int) -> None:
+    def __init__(self, config: Config, channels: int, labels: Labels) -> None:
         super().__init__()
         random, widths = np.random.default_rng([2, config.seed]), config.widths
         # Thick slices go first: oneDNN is over twice as fast when the last axis is a long one.

@@ -6,12 +6,15 @@ from common import machine
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.modeling.light_vnet import LightVNet
 from tensorflow_vnet.modeling.vnet import VNet
+from tensorflow_vnet.scans.labels import Labels
 
 Network = VNet | LightVNet
 
 
-def build_network(config: Config, channels: int, labels: int) -> Network:
-    return (LightVNet if config.uses_patches else VNet)(config, channels, labels)
+def build_network(config: Config, channels: int, labels: Labels) -> Network:
+    if config.uses_patches:
+        return LightVNet(config, channels, labels)
+    return VNet(config, channels, labels.outputs)
 
 
 def compute_type(config: Config) -> tf.DType:

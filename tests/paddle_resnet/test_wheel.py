@@ -31,7 +31,7 @@ def test_the_wheel_has_every_app_and_its_command_runs_the_demo(tmp_path):
         assert set(names) <= set(archive.namelist())
         metadata = archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA")))
     assert b'mindspore==2.10.0; extra == "slb"' in metadata
-    assert metadata.count(b"Provides-Extra:") == len(apps) + 1
+    assert metadata.count(b"Provides-Extra:") == len(apps) + 2
 
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
     shutil.rmtree(source)

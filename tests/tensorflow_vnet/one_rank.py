@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, layouts
+from tensorflow_vnet.dataloading import layouts, whole_scans
 from tensorflow_vnet.distributed import device
 
 
@@ -19,8 +19,8 @@ def first_step(data, group=None, engine="strategy", rank=0):
     network = {"downscale_blocks": (1,), "upscale_blocks": (), "input_shape": (8, 8, 8)}
     config = Config(data=Path(data), engine=engine, gradient_clipping="none", **network)
     found = layouts.read(config)
-    (loaded,) = cases.load_splits(config, found, [found.cases], print)
-    volumes, masks = next(cases.training_batches(config, loaded, 0, rank, world=2))
+    (loaded,) = whole_scans.load_splits(config, found, [found.cases], print)
+    volumes, masks = next(whole_scans.training_batches(config, loaded, 0, rank, world=2))
     step = TrainStep(config, group or ProcessGroup(), VNet(config, 1, 3))
     step(volumes, masks, 0.1)
 

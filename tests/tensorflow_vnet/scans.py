@@ -8,6 +8,8 @@ from scipy import ndimage
 
 from common.data.seen import Seen
 from tensorflow_vnet.dataloading import folds, task
+from tensorflow_vnet.scans.label_map import LabelMap
+from tensorflow_vnet.scans.labels import Labels
 
 
 def named(names):
@@ -16,7 +18,7 @@ def named(names):
 
 def split(config, cases):
     """Divide cases that have no files."""
-    return folds.divide(config, task.Task("", {}, [], cases), Seen())[:2]
+    return folds.divide(config, task.Task("", Labels(), [], cases), Seen())[:2]
 
 
 def save(path, values, affine=None):
@@ -34,3 +36,11 @@ def write_cases(root, names):
         save(root / "scans" / f"{name}.nii.gz", scan.astype(np.int16))
         save(root / "masks" / f"{name}.nii.gz", (shapes > 50).astype(np.uint8))
     return f"--images {root}/scans --masks {root}/masks"
+
+
+def labels_of(*names):
+    return Labels.of_pairs(enumerate(names, start=1), "a test")
+
+
+def indexed(indices, labels):
+    return LabelMap.of_indices(np.array(indices, np.uint8), labels)

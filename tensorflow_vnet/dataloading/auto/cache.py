@@ -18,15 +18,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from common.data import datasets
 from common.errors import UsageError, show
 from common.files import cache_folder, private_cache
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading.auto import resampling
+from tensorflow_vnet.scans import resampling
+from tensorflow_vnet.scans.label_map import UNKNOWN, LabelMap
 
-_VERSION = 2  # of what is stored here, and of how it is computed
+_VERSION = 3  # of what is stored here, and of how it is computed
 _POINTS = 1000  # of each label in a case, for patches to centre on
 _FILES = ("scan.npy", "mask.npy", "points.npy")
 _FIRST_USE = threading.Lock()
@@ -104,12 +104,16 @@ def damaged(folder: Path, error: Exception) -> UsageError:
     return UsageError(f"the cache cannot be read ({error}). Remove {folder}, and run this again.")
 
 
-def _points(mask: NDArray[np.uint8]) -> NDArray[np.int32]:
-    """Rows of a label and the x, y and z of one of its voxels."""
+def _points(mask: LabelMap) -> NDArray[np.int32]:
+    """Rows of a label and the x, y and z of one of its voxels.
+
+    The background has points only if some voxels are unlabelled, since a patch of those is wasted.
+    """
     rows, random = [np.zeros((0, 4))], np.random.default_rng(0)
-    for label, box in enumerate(ndimage.find_objects(mask), start=1):
-        if box is not None:
-            own = mask[box] == label
+    is_sparse = mask.counts()[(mask.table == UNKNOWN).all(1)].any()
+    whole = tuple(slice(0, side) for side in mask.codes.shape) if is_sparse else None
+    for label, box in enumerate([whole, *mask.boxes()]):
+        if box is not None and (own := mask.inside(label, box) if label else mask.codes == 0).any():
             chosen = np.unravel_index(random.choice(np.flatnonzero(own), _POINTS), own.shape)
             places = [index + side.start for index, side in zip(chosen, box, strict=True)]
             rows.append(np.stack([np.full(_POINTS, label), *places], axis=1))
@@ -117,11 +121,11 @@ def _points(mask: NDArray[np.uint8]) -> NDArray[np.int32]:
 
 
 def write_case(
-    config: Config, voxels: NDArray[np.float32], spacing: Any, mask: NDArray[np.uint8], folder: Path
+    config: Config, voxels: NDArray[np.float32], spacing: Any, mask: LabelMap, folder: Path
 ) -> None:
     scan = resampling.prepare_scan(config, voxels, spacing).astype(np.float16)
     mask = resampling.prepare_mask(mask, scan.shape[:3])
-    for name, values in zip(_FILES, (scan, mask, _points(mask)), strict=True):
+    for name, values in zip(_FILES, (scan, mask.codes, _points(mask)), strict=True):
         np.save(folder / name, np.ascontiguousarray(values))
 
 

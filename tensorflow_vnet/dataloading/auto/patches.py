@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from common import machine
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.auto import augmentation, cache
+from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
 
 _ON_FOREGROUND = 2 / 3
@@ -26,8 +26,10 @@ def _centre(
     patch, middle = np.array(config.input_shape), (np.array(shape) - 1) / 2
     room = np.abs(shape - patch) / 2 + patch // 16
     offset = random.uniform(-1, 1, 3) * (room + 0.5)
-    if len(points) and random.random() < _ON_FOREGROUND:
-        own = points[points[:, 0] == random.choice(np.unique(points[:, 0])), 1:]
+    label, present = 0, np.unique(points[points[:, 0] > 0, 0])
+    if len(present) and random.random() < _ON_FOREGROUND:
+        label = random.choice(present)
+    if len(own := points[points[:, 0] == label, 1:]):
         near = random.choice(own) - middle + random.uniform(-1, 1, 3) * patch / 4
         offset = np.where(shape > patch, near, offset)
     half = (patch - 1) / 2
@@ -46,8 +48,11 @@ def _warped(values: Any, pose: Any, origin: Any, shape: Any, interpolator: int) 
     return SimpleITK.GetArrayFromImage(resample.Execute(SimpleITK.GetImageFromArray(values)))
 
 
-def read_patch(config: Config, folder: Path, random: np.random.Generator) -> Batch:
-    scan, mask, points = cache.open_case(folder)
+def read_patch(
+    config: Config, train: SurveyedCases, item: int, random: np.random.Generator
+) -> Batch:
+    assert train.targets
+    scan, mask, points = cache.open_case(train.folders[item])
     shape, half = config.input_shape, (np.array(config.input_shape) - 1) / 2
     centre = _centre(config, mask.shape, points, random)
     pose = np.eye(3)
@@ -61,30 +66,31 @@ def read_patch(config: Config, folder: Path, random: np.random.Generator) -> Bat
     for channel, kind in enumerate(config.normalization):
         values = _warped(scan[box][..., channel].astype(np.float32), *place, SimpleITK.sitkLinear)
         if config.augment:
-            values = augmentation.random_intensities(config, values, kind == "ct", random)
+            values = augmentation.random_intensities(config, values, kind.startswith("ct"), random)
         channels.append(values)
-    return np.stack(channels, -1), _warped(mask[box], *place, SimpleITK.sitkNearestNeighbor)
+    codes = _warped(mask[box], *place, SimpleITK.sitkNearestNeighbor)
+    return np.stack(channels, -1), train.targets.codes(item, codes, bool(np.linalg.det(pose) < 0))
 
 
-def _batch(config: Config, folders: list[Path], number: int) -> Batch:
+def _batch(config: Config, train: SurveyedCases, number: int) -> Batch:
     patches = []
     for position in range(number * config.batch_size, (number + 1) * config.batch_size):
-        turn, place = divmod(position, len(folders))  # every case comes once in a turn
-        item = np.random.default_rng([0, config.seed, turn]).permutation(len(folders))[place]
+        turn, place = divmod(position, len(train))  # every case comes once in a turn
+        item = np.random.default_rng([0, config.seed, turn]).permutation(len(train))[place]
         random = np.random.default_rng([1, config.seed, position])
-        patches.append(read_patch(config, folders[item], random))
+        patches.append(read_patch(config, train, item, random))
     return np.stack([scan for scan, _ in patches]), np.stack([mask for _, mask in patches])
 
 
 def training_batches(
-    config: Config, folders: list[Path], epoch: int, rank: int, world: int
+    config: Config, train: SurveyedCases, epoch: int, rank: int, world: int
 ) -> Iterator[Batch]:
     """Yield one rank's batches of an epoch, which threads make ahead of the steps."""
     assert config.epoch_steps
     threads, ahead = min(machine.cores(), _THREADS), deque[Future[Batch]]()
     with ThreadPoolExecutor(threads) as pool:
         for step in range(epoch * config.epoch_steps, (epoch + 1) * config.epoch_steps):
-            ahead.append(pool.submit(_batch, config, folders, step * world + rank))
+            ahead.append(pool.submit(_batch, config, train, step * world + rank))
             if len(ahead) > threads:
                 yield ahead.popleft().result()
         yield from (batch.result() for batch in ahead)

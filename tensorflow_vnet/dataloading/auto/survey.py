@@ -13,12 +13,18 @@ from scipy import ndimage
 from common.errors import UsageError
 from common.files import write_json
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, masks, profiles, volumes
+from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.dataloading.auto import cache
-from tensorflow_vnet.dataloading.profiles import Profile
+from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.dataloading.volumes import BadFileError
+from tensorflow_vnet.scans import masks, profiles, volumes
+from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, Box, LabelMap, around
+from tensorflow_vnet.scans.profiles import Profile
+from tensorflow_vnet.scans.volumes import BadFileError, skip_or_raise
 
+# A label's figures in a case: its volume, its volume over its surface, its box's centre and sides,
+# and the size of its second part over that of its largest.
+VOLUME, THICKNESS, CENTRE, SIDES, SECOND_PART, _FIGURES = 0, 1, slice(2, 5), slice(5, 8), 8, 9
 _SAMPLES = 2000  # of a case's foreground intensities
 _SPECK = 3  # voxels that an annotator's slip may leave apart from a structure
 _VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
@@ -33,6 +39,9 @@ class Measures(NamedTuple):
     # By label, and None if it is absent: the figures that `_label` lists.
     labels: list[list[float] | None]
     mended: dict[str, int]
+    quartiles: list[list[list[float]]]  # of the intensities, by label that is there and by channel
+    borders: list[list[int]]  # as `_borders` counts them
+    table: list[list[int]]  # of its mask
 
     @property
     def profile(self) -> Profile:
@@ -47,6 +56,7 @@ class SurveyedCases:
     measures: list[Measures]
     skipped: int = 0
     folders: list[Path] = field(default_factory=list)
+    targets: Targets | None = None
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -61,7 +71,7 @@ class SurveyedCases:
 
 
 def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list[float]:
-    """Return the figures that planning.py names, all but the last in mL and mm."""
+    """Return a label's figures, all but the last in mL and mm."""
     volume, padded = own.sum() * spacing.prod(), np.pad(own, 1)
     faces = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
     area = np.dot(faces, spacing.prod() / spacing)
@@ -71,22 +81,59 @@ def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list
     return [volume / 1000, volume / area, *centre, *(own.shape * spacing), float(second)]
 
 
+def by_label(measures: Sequence[Measures]) -> dict[int, NDArray[np.float64]]:
+    """For the index of each label that occurs, its figures by case; NaN where it is absent."""
+    labels = enumerate(zip(*(one.labels for one in measures), strict=True), start=1)
+    return {
+        n: np.array([row or [np.nan] * _FIGURES for row in rows]) for n, rows in labels if any(rows)
+    }
+
+
+def _borders(mask: LabelMap, box: Box) -> list[list[int]]:
+    """By axis, count the foreground's faces that have a labelled voxel behind them, and all."""
+    near = mask.codes[tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)]
+    is_inside, is_labelled = (mask.table[:, 1:] == INSIDE).any(1), (mask.table != UNKNOWN).any(1)
+    counts = []
+    for axis in range(3):
+        codes = np.moveaxis(near, axis, 0)
+        is_border = codes[1:] != codes[:-1]
+        pairs = np.stack([codes[1:][is_border], codes[:-1][is_border]])
+        pairs = pairs[:, is_inside[pairs].any(0)]
+        counts.append([int(is_labelled[pairs].all(0).sum()), pairs.shape[1]])
+    return counts
+
+
+def _spread(values: NDArray[np.float32]) -> list[list[float]]:
+    """Each channel's quartiles."""
+    sparse = np.nan_to_num(values[:: -(-len(values) // _SAMPLES)], posinf=0, neginf=0)
+    return list(np.percentile(sparse, (25, 50, 75), axis=0).T.tolist())
+
+
 def measure(found: Task, case: Case) -> Measures:
     scan, mask = cases.read_case(found, case)
-    boxes = ndimage.find_objects(mask, len(found.labels) - 1)
-    labels = [b and _label(mask[b] == n, b, scan.spacing) for n, b in enumerate(boxes, start=1)]
+    boxes, quartiles = mask.boxes(), []
+    labels: list[list[float] | None] = [None] * len(boxes)
+    for index, box in enumerate(boxes):
+        if box:
+            own = mask.inside(index + 1, box)
+            labels[index] = _label(own, box, scan.spacing)
+            quartiles.append(_spread(scan.voxels[box][own]))
     filled = ndimage.find_objects(scan.voxels.any(axis=3).view(np.uint8))
-    share = mask[filled[0]].size / mask.size if filled else 1.0
-    values = scan.voxels[:0, 0, 0]
-    for box in ndimage.find_objects((mask > 0).view(np.uint8)):
-        values = np.random.default_rng(0).choice(scan.voxels[box][mask[box] > 0], _SAMPLES)
+    share = mask.codes[filled[0]].size / mask.codes.size if filled else 1.0
+    values, borders = scan.voxels[:0, 0, 0], [[0, 0]] * 3
+    if box := around(boxes):
+        values = np.random.default_rng(0).choice(scan.voxels[box][mask.foreground()[box]], _SAMPLES)
+        borders = _borders(mask, box)
     foreground = [channel[np.isfinite(channel)].tolist() for channel in values.T]
     spacing, intensities, mended = profiles.of_scan(scan)
-    return Measures(list(scan.shape), spacing, intensities, foreground, share, labels, dict(mended))
+    return Measures(
+        list(scan.shape), spacing, intensities, foreground, share, labels, dict(mended),
+        quartiles, borders, mask.table.tolist(),
+    )  # fmt: skip
 
 
 def _key(found: Task, case: Case) -> list[object]:
-    reading: list[object] = [list(found.labels.items()), found.rules]
+    reading: list[object] = [repr(found.labels), found.rules]
     reading += [found.rules.correct_ct and profiles.is_ct(name) for name in found.modalities]
     organs = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
     return [case.digest, *organs, *reading]
@@ -118,7 +165,7 @@ def survey(
         results = cases.each(lambda case: _measured(found, case), part, show, _threads(measures))
         for case, result in zip(part, results, strict=True):
             if isinstance(result, BadFileError):
-                cases.skip_or_raise(config, result, info)
+                skip_or_raise(config, result, info)
             else:
                 kept.append(case)
                 measures.append(result)
@@ -135,7 +182,7 @@ def prepared(config: Config, found: Task, surveyed: SurveyedCases, show: bool) -
         def make(folder: Path) -> None:
             scan, mask = cases.read_case(found, case)
             turned = volumes.with_slices_along(scan, config.slice_axis)
-            mask = volumes.turn_between(mask, scan.turn, turned.turn)
+            mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
             cache.write_case(config, turned.voxels, turned.spacing, mask, folder)
 
         return cache.entry(make, "case", *plan, *_key(found, case))
@@ -145,4 +192,5 @@ def prepared(config: Config, found: Task, surveyed: SurveyedCases, show: bool) -
         if isinstance(result, BadFileError):  # it has changed since it was measured
             raise result
         folders.append(result)
-    return replace(surveyed, folders=folders)
+    targets = Targets(found.labels, [one.table for one in surveyed.measures], config.twins)
+    return replace(surveyed, folders=folders, targets=targets)

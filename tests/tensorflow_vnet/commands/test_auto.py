@@ -77,7 +77,7 @@ def test_an_ensemble_is_its_members_in_any_order(run, folded, trained, task_fold
     masks = {}
     for name, flags in lines.items():
         run(f"predict {scans} {flags} --out {name}")
-        files = sorted((tmp_path / name).iterdir())
+        files = sorted((tmp_path / name).glob("*.gz"))
         masks[name] = np.concatenate([nibabel.load(file).get_fdata().ravel() for file in files])
     assert (masks["all"] == masks["both"]).all()
     assert (masks["all"] != masks["0"]).any() and (masks["all"] != masks["1"]).any()

@@ -74,7 +74,7 @@ def test_main_trains_on_every_case_then_predicts_with_amp_and_xla(run, task_fold
     mode = "--exec_mode train_and_predict --amp --xla --batch_size 7"
     assert "14 training" in run(f"main.py {mode} --data_dir {task_folder} --model_dir m {tiny}")
     assert summary(tmp_path / "m")["skipped_steps"] in (0, 1, 2)
-    assert len(list((tmp_path / "m" / "predictions").iterdir())) == 4
+    assert len(list(tmp_path.glob("m/predictions/*.nii.gz"))) == 3
 
 
 @pytest.mark.parametrize("mode", ["train", "predict"])

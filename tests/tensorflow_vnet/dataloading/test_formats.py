@@ -11,12 +11,14 @@ from scipy.spatial.transform import Rotation
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, layouts, masks, task, volumes
+from tensorflow_vnet.dataloading import cases, discovery, layouts, task
+from tensorflow_vnet.scans import masks, reading, volumes
+from tests.tensorflow_vnet.scans import labels_of
 
 RANDOM = np.random.default_rng(0)
 SCAN = RANDOM.integers(-900, 900, (6, 8, 5)).astype(np.int16)
 MASK = RANDOM.integers(3, size=SCAN.shape).astype(np.uint8)
-LABELS = {0: "background", 1: "organ", 2: "lesion"}
+LABELS = labels_of("organ", "lesion")
 
 
 def affine(degrees=10.0, scale=1.0, shift=0.0, spacing=(1.5, 1.0, 2.0), axis="z"):
@@ -104,7 +106,7 @@ def test_predict_takes_series_and_keeps_each_format(run, trained, tmp_path):
     SimpleITK.WriteImage(SimpleITK.GetImageFromArray(SCAN), tmp_path / "in" / "b.mhd")
     assert "Check the modality" in run(f"predict in --checkpoint {trained}", status=2)
     run(f"predict in --checkpoint {trained} --allow-misfits")
-    written = {p.name: SimpleITK.ReadImage(p) for p in (tmp_path / "predictions").iterdir()}
+    written = {p.name: SimpleITK.ReadImage(p) for p in tmp_path.glob("predictions/[pb]*")}
     assert {name: image.GetSize() for name, image in written.items()} == {
         "patient 1.nii.gz": SCAN.shape,
         "b.mha": SCAN.shape[::-1],
@@ -156,20 +158,20 @@ def test_a_mask_as_tools_save_it_lies_on_its_scan(tmp_path, write_scan, write_ma
     write_mask(tmp_path / "mask.nii")
     scan = volumes.read(tmp_path / "scan.nii")
     np.testing.assert_allclose(scan.spacing, (1.5, 1, 2), rtol=1e-5)
-    np.testing.assert_array_equal(masks.read(tmp_path / "mask.nii", scan, LABELS)[0], MASK)
+    np.testing.assert_array_equal(masks.read([tmp_path / "mask.nii"], scan, LABELS)[0].codes, MASK)
 
 
 def test_a_mask_without_geometry_needs_the_flag_and_fractions_are_refused(tmp_path):
     scan = volumes.read(save(tmp_path / "scan.nii", SCAN, affine(180)))
     path = save(tmp_path / "mask.nii", MASK, np.eye(4))
     with pytest.raises(UsageError, match=r"no geometry of its own.*--mask-geometry scan"):
-        masks.read(path, scan, LABELS)
-    mask, _ = masks.read(path, scan, LABELS, task.Rules("scan"))
-    np.testing.assert_array_equal(mask, MASK[::-1, ::-1])
+        masks.read([path], scan, LABELS)
+    mask, _ = masks.read([path], scan, LABELS, reading.Rules("scan"))
+    np.testing.assert_array_equal(mask.codes, MASK[::-1, ::-1])
     soft = nibabel.Nifti1Image(MASK / 2, affine(180), dtype=np.uint8)
     nibabel.save(soft, path)
     with pytest.raises(UsageError, match="whole numbers"):
-        masks.read(path, scan, LABELS)
+        masks.read([path], scan, LABELS)
 
 
 @pytest.mark.parametrize("axis", ["x", "y"])
@@ -200,18 +202,18 @@ def test_slicers_segments_beside_their_scans_keep_their_values_and_names(tmp_pat
     for name in "ab":
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(SCAN.T), tmp_path / f"{name}.nrrd")
         save_segments(tmp_path / f"{name}.seg.nrrd", {"lesion": 2, "organ": 1})
-    found = cases.completed(layouts.read(Config(images=tmp_path, masks=tmp_path)))
+    found = discovery.completed(layouts.read(Config(images=tmp_path, masks=tmp_path)))
     assert found.labels == LABELS and [case.name for case in found.cases] == ["a", "b"]
-    wanted = cases.read_case(found, found.cases[0])[1]
+    wanted = cases.read_case(found, found.cases[0])[1].codes
     for segments, expected in (
         ({"Segment_1": 1}, wanted),
         ({"Organ": 2, "lesoin": 1}, wanted == 2),
     ):
         save_segments(tmp_path / "b.seg.nrrd", segments)
-        np.testing.assert_array_equal(cases.read_case(found, found.cases[1])[1], expected)
-    assert cases.unmatched_names(found)[0].endswith(": lesoin")
+        np.testing.assert_array_equal(cases.read_case(found, found.cases[1])[1].codes, expected)
+    assert discovery.notes(found)[0].endswith(": lesoin")
     save_segments(tmp_path / "b.seg.nrrd", {"kidney": 1, "cyst": 2})
-    with pytest.raises(UsageError, match="its segments are kidney, cyst"):
+    with pytest.raises(UsageError, match="its structures are kidney, cyst"):
         cases.read_case(found, found.cases[1])
 
 
@@ -236,20 +238,19 @@ def test_a_file_for_each_organ(tmp_path):
         save(tmp_path / case / "ct.nii.gz", SCAN, affine())
         for name, part in {"kidney_left": MASK > 0, "liver": MASK == 2, "rib": MASK > 5}.items():
             save(folder / f"{name}.nii.gz", part.astype(np.uint8) * 255, affine())
-    found = cases.completed(layouts.read(Config(data=tmp_path)))
-    assert list(found.labels.values())[1:] == ["kidney_left", "liver", "rib"]
+    found = discovery.completed(layouts.read(Config(data=tmp_path)), regions=False)
+    assert found.labels.names[1:] == ("kidney_left", "liver", "rib")
     assert found.modalities == ["CT"] and [case.name for case in found.cases] == ["s1", "s2"]
-    np.testing.assert_array_equal(cases.read_case(found, found.cases[0])[1], MASK)
+    np.testing.assert_array_equal(cases.read_case(found, found.cases[0])[1].codes, MASK)
     some = layouts.read(Config(data=tmp_path, labels="Liver"))
-    np.testing.assert_array_equal(cases.read_case(some, some.cases[0])[1], MASK == 2)
+    np.testing.assert_array_equal(cases.read_case(some, some.cases[0])[1].codes, MASK == 2)
     shutil.copytree(folder, tmp_path / "masks" / "s2")
     shutil.copytree(tmp_path / "s2", tmp_path / "scans", ignore=lambda *_: ["segmentations"])
     (tmp_path / "scans" / "ct.nii.gz").rename(tmp_path / "scans" / "s2.nii.gz")
     paired = layouts.read(Config(images=tmp_path / "scans", masks=tmp_path / "masks"))
     assert [case.mask for case in paired.cases] == [tmp_path / "masks" / "s2"] and not paired.notes
     (folder / "liver.nii.gz").unlink()
-    with pytest.raises(UsageError, match="no file for liver"):
-        cases.read_case(found, found.cases[1])
+    assert cases.read_case(found, found.cases[1])[1].unknown(2).all()
 
 
 @pytest.mark.parametrize(
@@ -263,16 +264,18 @@ def test_a_file_for_each_organ(tmp_path):
 )
 def test_real_clinical_files(real_data, scan_name, mask_name, value, voxels, mean):
     root = real_data / "clinical"
-    found = cases.completed(layouts.read(Config(images=root / scan_name, masks=root / mask_name)))
+    found = discovery.completed(
+        layouts.read(Config(images=root / scan_name, masks=root / mask_name))
+    )
     scan, mask = cases.read_case(found, found.cases[0])
-    inside = scan.voxels[mask == list(found.labels).index(value)]
+    inside = scan.voxels[mask.inside(found.labels.values.index(value))]
     assert len(inside) == voxels and inside.mean() == pytest.approx(mean, abs=0.01)
 
 
 def test_slicers_overlapping_segments_are_told_apart_by_name(real_data):
     folder = real_data / "clinical" / "slicer"
     scan, path = volumes.read(folder / "CTChest4.nrrd"), folder / "SegmentationOverlapping.seg.nrrd"
-    names = ["background", *masks.names_in(path)]
-    mask, overlap = masks.read(path, scan, dict(enumerate(names)))
-    assert len(np.unique(mask)) == 9 and overlap == 15_514
-    assert np.count_nonzero(mask) == 238_413 + 19_139 - overlap
+    labels = labels_of(*masks.names_in(path))
+    mask, overlap = masks.read([path], scan, labels)
+    assert len(np.unique(mask.codes)) == 9 and overlap == 15_514
+    assert np.count_nonzero(mask.codes) == 238_413 + 19_139 - overlap

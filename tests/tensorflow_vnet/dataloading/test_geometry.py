@@ -7,13 +7,13 @@ import pytest
 import SimpleITK
 
 from common.errors import UsageError
-from tensorflow_vnet.dataloading import cases, masks, volumes
-from tests.tensorflow_vnet.scans import save
+from tensorflow_vnet.scans import masks, reading, volumes
+from tests.tensorflow_vnet.scans import labels_of, save
 
 SCAN = np.random.default_rng(0).integers(0, 900, (10, 12, 8)).astype(np.int16)
 MASK = np.zeros(SCAN.shape, np.uint8)
 MASK[2:8, 3:9, 1:6], MASK[4:6, 4:6, 2:4] = 1, 2
-LABELS = {0: "background", 1: "liver", 2: "lesion"}
+LABELS = labels_of("liver", "lesion")
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def scan(tmp_path):
 def test_a_structure_inside_another_is_kept(tmp_path, scan, names):
     for name, part in {"liver": MASK > 0, "lesion": MASK == 2}.items():
         save(tmp_path / "organs" / f"{name}.nii", part.view(np.uint8))
-    mask, overlap = masks.read(tmp_path / "organs", scan, dict(enumerate(("background", *names))))
-    np.testing.assert_array_equal(mask == 1 + names.index("lesion"), MASK == 2)
+    mask, overlap = masks.read([tmp_path / "organs"], scan, labels_of(*names))
+    np.testing.assert_array_equal(mask.codes == 1 + names.index("lesion"), MASK == 2)
     assert overlap == 8
 
 
@@ -34,8 +34,8 @@ def test_cropped_and_one_hot_masks(tmp_path, scan):
     moved = nibabel.affines.from_matvec(np.eye(3), (2, 3, 1))
     one_hot = np.eye(3, dtype=np.uint8)[MASK]
     for values, affine in ((MASK[2:8, 3:9, 1:6], moved), (one_hot, None), (one_hot[..., 1:], None)):
-        mask, _ = masks.read(save(tmp_path / "mask.nii", values, affine), scan, LABELS)
-        np.testing.assert_array_equal(mask, MASK)
+        mask, _ = masks.read([save(tmp_path / "mask.nii", values, affine)], scan, LABELS)
+        np.testing.assert_array_equal(mask.codes, MASK)
 
 
 @pytest.mark.parametrize(
@@ -100,5 +100,7 @@ def test_frames_are_ordered_and_rescaled_and_contours_beside_them_passed_over(tm
 def test_a_ct_is_read_in_hounsfield_units(tmp_path, offset):
     values = np.where(MASK, 40, -1000).astype(np.int16) + SCAN // 50
     path = save(tmp_path / "ct.nii", values + np.int16(offset))
-    np.testing.assert_array_equal(cases.read_scan(path, ["CT"]).voxels[..., 0], values)
-    assert cases.read_scan(path, ["MRI"]).voxels.min() == values.min() + offset
+    np.testing.assert_array_equal(
+        reading.read_scan(reading.Source(path), ["CT"]).voxels[..., 0], values
+    )
+    assert reading.read_scan(reading.Source(path), ["MRI"]).voxels.min() == values.min() + offset

@@ -8,7 +8,7 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, layouts
+from tensorflow_vnet.dataloading import cases, discovery, layouts
 from tests.contract.driver import summary
 from tests.tensorflow_vnet.scans import named, split
 
@@ -35,12 +35,12 @@ def as_nnunet(source, root, version=2, channels=1, ending=""):
 def test_nnunets_layouts_hold_the_same_cases(task_folder, tmp_path, version, channels):
     root = as_nnunet(task_folder, tmp_path, version, channels)
     folders = Config(images=root / "imagesTr", masks=root / "labelsTr")
-    found = cases.completed(layouts.read(Config(data=root) if version in (1, 2) else folders))
+    found = discovery.completed(layouts.read(Config(data=root) if version in (1, 2) else folders))
     twin = layouts.read(Config(data=task_folder))
     assert len(found.cases) == 14 and not found.notes
     (scan, mask), (wanted, its_mask) = (cases.read_case(t, t.cases[3]) for t in (found, twin))
     np.testing.assert_array_equal(scan.voxels, wanted.voxels + np.arange(channels))
-    np.testing.assert_array_equal(mask, its_mask)
+    np.testing.assert_array_equal(mask.codes, its_mask.codes)
 
 
 @pytest.mark.parametrize("ending", ["_seg", "_mask", "-label"])
@@ -74,13 +74,6 @@ def test_files_that_only_look_like_cases_or_channels_are_listed(
     )
     assert [case.name for case in found.cases] == paired.split() and len(found.modalities) < 2
     assert found.notes[0].endswith(f": {left_out}")
-
-
-@pytest.mark.parametrize("labels", [{"whole": [1, 2]}, {"ball": 1, "ignore": 2}])
-def test_regions_and_the_ignore_label_are_refused(task_folder, tmp_path, labels):
-    (as_nnunet(task_folder, tmp_path) / "dataset.json").write_text(json.dumps({"labels": labels}))
-    with pytest.raises(UsageError, match="region or the ignore label"):
-        layouts.read(Config(data=tmp_path))
 
 
 def test_the_channels_number_does_not_change_the_order_of_folds():

@@ -10,12 +10,13 @@ import pytest
 from common.errors import UsageError
 from tensorflow_vnet import arguments
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import profiles
-from tensorflow_vnet.dataloading.auto import cache, patches, planning, resampling, survey
+from tensorflow_vnet.dataloading.auto import cache, capacity, patches, planning, survey
 from tensorflow_vnet.dataloading.auto.survey import Measures
-from tensorflow_vnet.dataloading.profiles import Profile
+from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
-from tests.tensorflow_vnet.scans import save
+from tensorflow_vnet.scans import profiles, resampling
+from tensorflow_vnet.scans.profiles import Profile
+from tests.tensorflow_vnet.scans import indexed, labels_of, save
 
 MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]
 
@@ -23,7 +24,10 @@ MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]
 def case(shape, spacing, intensities=MRI, thickness=1.0, **others):
     labels = [[5, thickness, 9, 9, 9, 20, 20, 20, 0]]
     foreground = [np.linspace(-50, 150, 2001).tolist()]
-    return Measures(shape, spacing, intensities, foreground, 1.0, labels, {})._replace(**others)
+    rest = [[[0, 50, 100]]], [[9, 9]] * 3, [[1, 0], [0, 1]]
+    return Measures(shape, spacing, intensities, foreground, 1.0, labels, {}, *rest)._replace(
+        **others
+    )
 
 
 def measured(folder, *boxes):
@@ -31,13 +35,13 @@ def measured(folder, *boxes):
     mask = np.zeros((40, 30, 20), np.uint8)
     for label, corner, side in boxes:
         mask[tuple(slice(start, start + side) for start in corner)] = label
-    path, labels = save(folder / "a.nii", mask), dict(enumerate("xab"))
+    path, labels = save(folder / "a.nii", mask), labels_of("a", "b")
     return survey.measure(Task("", labels, ["MRI"], []), Case("a", path, path))
 
 
 def plan(measures, names=("organ",), modality="MRI", flags=""):
     config = arguments.read(f"train --recipe auto --data D {flags}".split()).config
-    found = Task("", dict(enumerate(("background", *names))), [modality], [])
+    found = Task("", labels_of(*names), [modality], [])
     return planning.plan(config, found, measures)
 
 
@@ -45,7 +49,7 @@ def test_small_scans_are_seen_whole():
     config = plan([case([35, 50, 36], [1, 1, 1])])
     assert (config.input_shape, config.batch_size) == ((40, 56, 40), 2)
     assert (config.strides, config.kernels) == (("222",) * 3, ("333",) * 4)
-    assert config.epochs * config.epoch_steps == planning.STEPS
+    assert config.epochs * config.epoch_steps == capacity.STEPS
 
 
 def test_thick_slices_are_handled_apart_whichever_way_they_tilt():
@@ -101,7 +105,7 @@ def test_flags_override_a_part_and_the_rest_follows():
     assert plan(measures, flags="--input-shape 32 32 6").strides == ("221",) * 3
     assert len(plan(measures, flags="--widths 8 16").kernels) == 2
     config = plan(measures, flags="--budget 0.25")
-    assert config.epochs * config.epoch_steps == pytest.approx(planning.STEPS / 4, abs=3)
+    assert config.epochs * config.epoch_steps == pytest.approx(capacity.STEPS / 4, abs=3)
     flags = " ".join(planning.describe(config).splitlines()[1:])
     assert planning.stored(plan([case([9] * 3, [3] * 3)], flags=flags)) == planning.stored(config)
 
@@ -130,7 +134,8 @@ def test_resampling_keeps_places_in_the_world_and_comes_back():
     voxels = ramp(shape, spacing).astype(np.float32)[..., None]
     prepared, inner = resampling.prepare_scan(config, voxels, spacing), np.s_[6:-6, 3:-3, :, 0]
     np.testing.assert_allclose(prepared[inner], ramp((24, 15, 10), (1, 1, 1))[inner[:3]], atol=0.05)
-    back = np.stack(list(resampling.restore_planes(iter(prepared), 24, shape)))
+    parts = resampling.restore_planes(iter(prepared), 24, shape, lambda plane: plane[..., 0] > -1)
+    back = np.stack([plane for _, plane in parts])
     np.testing.assert_allclose(back[3:-3, 6:-6], voxels[3:-3, 6:-6], atol=0.05)
 
 
@@ -138,7 +143,7 @@ def test_a_resampled_mask_has_no_label_between_two_others():
     mask = np.zeros((6, 4, 4), np.uint8)
     mask[1:3], mask[3:5] = 1, 3
     assert (
-        resampling.prepare_mask(mask, (12, 2, 4))[:, 0, 0].tolist()
+        resampling.prepare_mask(indexed(mask, 4), (12, 2, 4)).codes[:, 0, 0].tolist()
         == np.repeat(mask[:, 0, 0], 2).tolist()
     )
 
@@ -157,15 +162,18 @@ def test_patches_favour_a_tiny_label_and_move_with_their_masks(tmp_path):
     mask = np.zeros((60, 50, 40), np.uint8)
     mask[40:46, 5:12, 30:35] = 1
     cache.write_case(
-        config, 10 * mask[..., None].astype(np.float32), config.spacing, mask, tmp_path
+        config, 10 * mask[..., None].astype(np.float32), config.spacing, indexed(mask, 2), tmp_path
     )
-    batches = list(patches.training_batches(config, [tmp_path], epoch=0, rank=0, world=1))
+    train = survey.SurveyedCases(
+        [None], [], 0, [tmp_path], Targets(labels_of("a"), [np.eye(2, dtype=int)])
+    )
+    batches = list(patches.training_batches(config, train, epoch=0, rank=0, world=1))
     scans, masks = (np.concatenate(part) for part in zip(*batches, strict=True))
     assert 0.55 < masks.any((1, 2, 3)).mean() < 0.85
     bright = scans[..., 0] > 5
     assert 2 * (bright & (masks == 1)).sum() / (bright.sum() + masks.sum()) > 0.92
     assert len({int(own.sum()) for own in masks}) > 20
-    (second, *_) = patches.training_batches(config, [tmp_path], epoch=0, rank=1, world=2)
+    (second, *_) = patches.training_batches(config, train, epoch=0, rank=1, world=2)
     np.testing.assert_array_equal(second[0], batches[1][0])
 
 

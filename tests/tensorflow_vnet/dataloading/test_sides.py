@@ -9,7 +9,7 @@ import SimpleITK
 from common.data.seen import Seen
 from common.files import cache_folder
 from tensorflow_vnet import arguments
-from tensorflow_vnet.dataloading import cases, folds, layouts
+from tensorflow_vnet.dataloading import cases, discovery, folds, layouts
 from tensorflow_vnet.dataloading.auto import cache
 from tests.contract.driver import contents, summary
 from tests.tensorflow_vnet.scans import write_cases
@@ -19,7 +19,7 @@ AUTO = "--recipe auto --widths 4,8 --input-shape 16,16,16 --epochs 1 --epoch-ste
 
 def sides(flags, record=None):
     config = arguments.read(f"train --recipe auto {flags}".split()).config
-    task = cases.hashed(cases.completed(layouts.read(config)))
+    task = cases.hashed(discovery.completed(layouts.read(config)))
     found = folds.divide(config, task, record or Seen())
     return *({case.name for case in side} for side in found[:2]), found
 

@@ -9,7 +9,7 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, layouts
+from tensorflow_vnet.dataloading import layouts, whole_scans
 from tests.contract.driver import summary
 from tests.tensorflow_vnet.scans import named, split
 
@@ -104,13 +104,13 @@ def test_paired_folders_with_channels_ct_and_label_values_of_their_own(run, own,
 def test_a_scan_and_its_mask_are_flipped_together(task_folder):
     config = Config(data=task_folder, input_shape=(8, 8, 8), augment=True, batch_size=14)
     found = layouts.read(config)
-    (loaded,) = cases.load_splits(config, found, [found.cases], print)
+    (loaded,) = whole_scans.load_splits(config, found, [found.cases], print)
     options = {
-        (np.flip(scan, axes).tobytes(), np.flip(mask, axes).tobytes()): (item, axes)
+        (np.flip(scan, axes).tobytes(), np.flip(mask, axes).astype("u1").tobytes()): (item, axes)
         for item, (scan, mask) in enumerate(zip(loaded.scans, loaded.masks, strict=True))
         for axes in ((), (0,), (1,), (0, 1))
     }
-    (batch,) = cases.training_batches(config, loaded, epoch=0, rank=0, world=1)
+    (batch,) = whole_scans.training_batches(config, loaded, epoch=0, rank=0, world=1)
     seen = [options[scan.tobytes(), mask.tobytes()] for scan, mask in zip(*batch, strict=True)]
     assert sorted(item for item, _ in seen) == list(range(14))
     assert len({axes for _, axes in seen}) == 4

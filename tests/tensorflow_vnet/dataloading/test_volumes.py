@@ -11,9 +11,11 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, grid, layouts, volumes
+from tensorflow_vnet.dataloading import layouts, whole_scans
 from tensorflow_vnet.engine import scores
+from tensorflow_vnet.scans import grid, volumes
 from tests.limits import refusal
+from tests.tensorflow_vnet.scans import indexed
 
 AWKWARD = {
     "S0_10slices.nii.gz": 1,
@@ -101,7 +103,8 @@ def test_padding_keeps_every_voxel_and_comes_back():
     expected = (VOXELS - VOXELS.mean()) / VOXELS.std()
     np.testing.assert_allclose(scan[1:6, 1:7, :7], expected, atol=1e-5)
     certain = np.eye(2, dtype=np.float32)[grid.mask_to_grid(config, mask)]
-    np.testing.assert_array_equal(grid.mask_from_grid(config, certain, mask.shape), mask)
+    back = np.stack(list(grid.planes_from_grid(config, certain, mask.shape)))
+    np.testing.assert_array_equal(back.argmax(-1), mask)
     with pytest.raises(UsageError, match="--input-shape 16 8 24"):
         grid.check_fit(config, {"a": (9, 8, 8), "b": (5, 5, 17)})
 
@@ -119,8 +122,8 @@ def test_ct_is_clipped_and_nan_or_constant_channels_do_no_harm():
 def test_a_label_in_neither_mask_is_left_out_and_a_false_one_scores_zero():
     meter = scores.SegmentationMetrics(3, ["background", "a", "b", "never"])
     masks = [([1, 1, 0, 2], [1, 0, 0, 2]), ([0] * 4, [0] * 4), ([2, 1, 0, 0], [0, 1, 0, 0])]
-    for item, pair in enumerate(np.array(masks, np.uint8)):
-        meter.add(item, 0.0, np.zeros(4), scores.overlaps(*pair, labels=4))
+    for item, pair in enumerate(masks):
+        meter.add(item, 0.0, np.zeros(4), scores.overlaps(*(indexed(one, 4) for one in pair)))
     assert meter.scores()["dice"] == pytest.approx({"a": (2 / 3 + 1) / 2, "b": 0.5})
 
 
@@ -137,10 +140,10 @@ def test_a_disk_too_small_for_the_cases_is_refused_before_they_are_read(task_fol
     monkeypatch.setattr("common.machine.memory_bytes", lambda: 0)
     config = Config(data=task_folder, input_shape=(16, 16, 16))
     found, limits = layouts.read(config), resource.getrlimit(resource.RLIMIT_FSIZE)
-    assert cases.load_splits(config, found, [found.cases], print)[0].scans.std() > 0
+    assert whole_scans.load_splits(config, found, [found.cases], print)[0].scans.std() > 0
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
         with pytest.raises(UsageError, match="set REPRISE_CACHE"):
-            cases.load_splits(config, found, [found.cases], print)
+            whole_scans.load_splits(config, found, [found.cases], print)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

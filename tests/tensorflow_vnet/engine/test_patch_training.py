@@ -7,17 +7,25 @@ import tensorflow as tf
 from scipy import ndimage
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.deploy import inference, windows
 from tensorflow_vnet.engine import optimizers, surfaces
 from tensorflow_vnet.modeling import losses
 from tensorflow_vnet.modeling.networks import build_network
+from tensorflow_vnet.scans import windows
+from tests.tensorflow_vnet.scans import indexed, labels_of
 
 RANDOM = np.random.default_rng(0)
 
 
+def everywhere(logits):
+    return np.ones(logits.shape[:3])
+
+
 def test_a_kernel_of_one_along_an_axis_keeps_its_slices_apart():
     config = Config(fit="patch", widths=(4, 4, 8), strides=("212",) * 2, kernels=("313",) * 3)
-    network, volumes = build_network(config, 2, 3), RANDOM.standard_normal((1, 8, 5, 12, 2), "f4")
+    network, volumes = (
+        build_network(config, 2, labels_of("a", "b")),
+        RANDOM.standard_normal((1, 8, 5, 12, 2), "f4"),
+    )
     before = network(tf.constant(volumes)).numpy()
     volumes[0, 4, 2, 6] += 5
     changed = np.abs(network(tf.constant(volumes)).numpy() - before) > 1e-5
@@ -51,11 +59,13 @@ def test_muon_moves_a_kernel_along_its_gradients_singular_vectors_alike():
 def test_windows_cover_a_scan_with_weights_that_sum_to_one(shape):
     scan, seen = RANDOM.standard_normal((*shape, 2), np.float32), []
 
-    def forward(batch):
+    def forward(batch, mirrored):
         seen.extend(own.shape for own in batch)
         return 2 * batch
 
-    logits = np.stack(list(windows.logit_planes(forward, scan, (8, 6, 4), batch_size=3)))
+    logits = np.stack(
+        list(windows.logit_planes(windows.Network(forward, everywhere, 3), scan, (8, 6, 4)))
+    )
     np.testing.assert_allclose(logits, 2 * scan, atol=1e-5)
     assert seen == [(8, 6, 4, 2)] * windows.count(shape, (8, 6, 4))
 
@@ -63,15 +73,17 @@ def test_windows_cover_a_scan_with_weights_that_sum_to_one(shape):
 def test_a_windows_edge_counts_for_little():
     edges = np.zeros((1, 16, 1, 1, 1), np.float32)
     edges[0, [0, -1]] = 1
-    scan = np.zeros((40, 1, 1, 1), np.float32)
-    logits = np.ravel(list(windows.logit_planes(lambda _: edges, scan, (16, 1, 1), 1)))
+    scan = np.arange(40, dtype=np.float32).reshape(40, 1, 1, 1)
+    logits = np.ravel(
+        list(windows.logit_planes(windows.Network(lambda *_: edges, everywhere), scan, (16, 1, 1)))
+    )
     assert logits[0] == 1 and logits[1:-1].max() < 0.01
 
 
 def test_only_the_largest_part_of_the_foreground_stays():
-    mask = np.array([[[1, 0, 1, 2, 2, 0, 2, 2]]], np.uint8)
-    inference.keep_largest_component(mask)
-    assert mask.ravel().tolist() == [0, 0, 1, 2, 2, 0, 0, 0]
+    mask = indexed([[[1, 0, 1, 2, 2, 0, 2, 2]]], 3)
+    mask.keep_largest_part()
+    assert mask.codes.ravel().tolist() == [0, 0, 1, 2, 2, 0, 0, 0]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the library's own imports
@@ -85,11 +97,29 @@ def test_surface_scores_are_those_of_deepminds_library(spacing):
         surface_distance.compute_surface_dice_at_tolerance(theirs, 2.0),
         *(mask.sum() * np.prod(spacing) / 1000 for mask in (truth, predicted)),
     ]
-    found = surfaces.by_label(predicted.view(np.uint8), truth.view(np.uint8), 2, spacing, 2.0)
+    found = surfaces.by_label(indexed(predicted, 2), indexed(truth, 2), spacing, 2.0)
     np.testing.assert_allclose(found, [expected], rtol=1e-5)
 
 
 def test_a_label_that_a_mask_lacks():
-    truth, predicted = np.array([[[[1, 1, 0, 0]]], [[[0, 0, 2, 0]]]], np.uint8)
+    truth, predicted = indexed([[[1, 1, 0, 0]]], 4), indexed([[[0, 0, 2, 0]]], 4)
     expected = [[np.inf, 0, 2, 0], [np.inf, 0, 0, 1], [np.nan, np.nan, 0, 0]]
-    np.testing.assert_equal(surfaces.by_label(predicted, truth, 4, (10, 10, 10), 2), expected)
+    np.testing.assert_equal(surfaces.by_label(predicted, truth, (10, 10, 10), 2), expected)
+
+
+def test_windows_run_again_only_near_a_label_and_give_it_the_same_logits():
+    scan, runs = RANDOM.uniform(-1, 0, (40, 30, 20, 1)).astype(np.float32), []
+    scan[:, :, 12:], scan[15:18, 5:8, 3:5] = -1, 1
+
+    def logits_with(foreground):
+        def forward(batch, mirrored):
+            runs[-1] += len(batch)
+            return batch + batch.mean((1, 2, 3), keepdims=True) + 0.1 * mirrored
+
+        runs.append(0)
+        network = windows.Network(forward, foreground, 2, mirror=True)
+        return np.stack(list(windows.logit_planes(network, scan, (8, 8, 8))))[scan > 0]
+
+    found = logits_with(lambda logits: logits[..., 0] > 0)
+    np.testing.assert_allclose(found, logits_with(everywhere), atol=0.005)
+    assert runs[0] < runs[1] / 5

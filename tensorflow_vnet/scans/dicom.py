@@ -1,11 +1,11 @@
 """Which DICOM files make a scan, and where its slices lie. What has no even grid is refused."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pydicom
 from numpy.typing import NDArray
 
 from common.files import entries
@@ -37,40 +37,58 @@ def is_series(folder: Path) -> bool:
     return folder.is_dir() and any(is_dicom(Path(entry)) for entry in entries(folder))
 
 
-def _header(path: Path) -> Any:
-    return pydicom.dcmread(path, stop_before_pixels=True, force=True)
+def dataset_of(path: Path, stop_before_pixels: bool = False) -> Any:
+    import pydicom  # slow to import, and most scans are not DICOM
+
+    return pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
+
+
+def header_of(path: Path) -> Any:
+    return dataset_of(path, stop_before_pixels=True)
+
+
+def _files_at(place: Path) -> list[Path]:
+    return list(filter(is_dicom, map(Path, entries(place if place.is_dir() else place.parent))))
 
 
 def patient_of(place: Path) -> str:
     """Return the patient's id of a series, or "" for any other scan."""
-    files = filter(is_dicom, map(Path, entries(place))) if place.is_dir() else iter(())
+    files = filter(is_dicom, map(Path, entries(place)) if place.is_dir() else [place])
     try:
-        return str(_header(next(files)).get("PatientID") or "")
+        return str(header_of(next(files)).get("PatientID") or "")
     except Exception:  # there is no such file, or reading the scan says what is wrong with it
         return ""
 
 
-def images_in(folder: Path) -> dict[Path, Any]:
-    """Return the headers of the folder's one series, without contours, doses and reports."""
-    headers = {path: _header(path) for path in map(Path, entries(folder)) if is_dicom(path)}
-    images = {
-        path: own
-        for path, own in headers.items()
-        if own.get("Modality") not in _NO_SCANS
-        and (
-            "Rows" in own
-            or "Image Storage" in getattr(own.get("SOPClassUID"), "name", "Image Storage")
-        )
-    }
-    images = {
-        p: own for p, own in images.items() if own.get("SOPClassUID") != _SCREEN_GRAB
-    } or images
+def is_image(header: Any) -> bool:
+    """Whether a file is part of a scan, and not contours, a dose or a report."""
+    kind = getattr(header.get("SOPClassUID"), "name", "Image Storage")
+    return header.get("Modality") not in _NO_SCANS and ("Rows" in header or "Image Storage" in kind)
+
+
+def is_aside(header: Any) -> bool:
+    """Whether an image is a screen grab or a localiser, which scanners put among the slices."""
+    return header.get("SOPClassUID") == _SCREEN_GRAB or "LOCALIZER" in (
+        header.get("ImageType") or ()
+    )
+
+
+def images_in(place: Path, files: Sequence[Path] = ()) -> dict[Path, Any]:
+    """Return the headers of a series: the `files`, a folder's one series, or that of one slice."""
+    headers = {path: header_of(path) for path in files or _files_at(place)}
+    images = {path: own for path, own in headers.items() if is_image(own)}
+    if place in headers:
+        series = headers[place].get("SeriesInstanceUID")
+        images = {
+            p: own for p, own in images.items() if own.get("SeriesInstanceUID") in (series, None)
+        }
+    images = {path: own for path, own in images.items() if not is_aside(own)} or images
     if damaged := [path for path, own in images.items() if "Rows" not in own]:
         raise ValueError(
             f"{len(damaged)} of its DICOM files are damaged, such as {damaged[0].name}"
         )
     if (count := len({own.get("SeriesInstanceUID") for own in images.values()})) != 1:
-        raise ValueError(f"it holds {count} DICOM series; give each series its own folder")
+        raise ValueError(f"it holds {count} DICOM series; name one slice of the one that you mean")
     if any("MOSAIC" in (own.get("ImageType") or ()) for own in images.values()):
         raise ValueError(
             "it is a Siemens mosaic, with many slices in one image; dcm2niix unpacks it"
@@ -139,9 +157,7 @@ def read_frames(images: dict[Path, Any], order: list[int]) -> NDArray[np.float32
     """Return the slices of multi-frame files, each with its own slope and intercept."""
     frames, rescale = [], "PixelValueTransformationSequence"
     for path, header in images.items():
-        stored = pydicom.dcmread(path, force=True).pixel_array.reshape(
-            -1, header.Rows, header.Columns
-        )
+        stored = dataset_of(path).pixel_array.reshape(-1, header.Rows, header.Columns)
         slopes = values(header, rescale, "RescaleSlope", 1)
         intercepts = values(header, rescale, "RescaleIntercept", 0)
         for frame, slope, intercept in zip(stored, slopes, intercepts, strict=True):

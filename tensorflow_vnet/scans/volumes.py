@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,15 @@ from nibabel import orientations
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from tensorflow_vnet.dataloading import itk_files
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.scans import dicom, itk_files
 
 NIFTI = (".nii.gz", ".nii")
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
 MAX_VOXELS = 1 << 30  # over all channels
 MAX_FILE_BYTES = 8 << 30
 MAX_HEADER_BYTES = 64 << 20  # with its extensions
-_MARK = b"reprise V-Net mask"  # in the header of each mask that this app writes
+MARK = "reprise V-Net mask"  # in the header of each mask that this app writes
 _RAS = orientations.axcodes2ornt("RAS")
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and a micron, by NIfTI's codes
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
@@ -39,6 +40,12 @@ class BadFileError(UsageError):
         super().__init__(f"{path}: {cause}. Mend or remove it, or pass --skip-bad-files.")
 
 
+def skip_or_raise(config: Config, error: BadFileError, info: Callable[[str], None]) -> None:
+    if not config.skip_bad_files:
+        raise error
+    info(f"Skipped {error.path}: {error.cause}")
+
+
 @dataclass(frozen=True)
 class Volume:
     path: Path
@@ -48,6 +55,7 @@ class Volume:
     placement: NDArray[np.float64]  # from the file's indices to its own unit of length
     unit: float = 1.0  # in mm
     mended: Mapping[str, int] = field(default_factory=dict)  # how much of what, for the user
+    images: Mapping[Path, Any] = field(default_factory=dict)  # the headers of a DICOM series
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,6 +74,10 @@ class Volume:
     @property
     def spacing(self) -> NDArray[np.float64]:
         return np.asarray(np.linalg.norm(self.affine[:3, :3], axis=0))
+
+    def as_stored(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Turn values on the grid of `voxels` to the file's axes."""
+        return turn_between(values, self.turn, _RAS)
 
     def turned(self, turn: NDArray[Any]) -> "Volume":
         """The same volume, with another `turn` from the file's axes."""
@@ -165,24 +177,45 @@ def _placement(header: Any) -> NDArray[np.float64]:
     return np.asarray(affine)
 
 
-def read(path: Path, is_literal: bool = False) -> Volume:
-    """Read a NIfTI, NRRD or MetaImage file, or a folder with one DICOM series."""
+def read(path: Path, is_literal: bool = False, slices: Sequence[Path] = ()) -> Volume:
+    """Read a NIfTI, NRRD or MetaImage file, or a DICOM series, which `slices` may list."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
-        is_itk = path.is_dir() or path.name.lower().endswith(itk_files.SUFFIXES)
-        voxels, header = itk_files.read(path, _check, is_literal) if is_itk else _read_nifti(path)
+        images = dicom.images_in(path, slices) if path.is_dir() or dicom.is_dicom(path) else {}
+        if images or path.name.lower().endswith(itk_files.SUFFIXES):
+            voxels, header = itk_files.read(path, images, _check, is_literal)
+        else:
+            voxels, header = _read_nifti(path)
         placement = header.get_best_affine() if is_literal else _placement(header)
         unit = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
         unit *= 1 if is_literal else itk_files.unit_of(path)[0]
     except Exception as error:  # nibabel, gzip and zlib share no base class
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".")
         raise BadFileError(path, f"cannot be read ({cause})") from error
+    return replace(_upright(path, voxels, header, placement), unit=unit, images=images)
+
+
+def _upright(path: Path, voxels: NDArray[np.float32], header: Any, placement: Any) -> Volume:
     turn = orientations.io_orientation(placement)
     with_channels = voxels.reshape(*(*voxels.shape, 1, 1)[:3], -1)
     return Volume(
-        path, orientations.apply_orientation(with_channels, turn), header, turn, placement, unit
+        path, orientations.apply_orientation(with_channels, turn), header, turn, placement
     )
+
+
+def of_array(voxels: NDArray[Any], affine: NDArray[Any]) -> Volume:
+    """Return a volume of an array (x, y, z[, channel]), with nibabel's affine to RAS in mm."""
+    try:
+        if np.ndim(voxels) not in (3, 4) or np.shape(affine) != (4, 4):
+            raise ValueError("give an array (x, y, z) or (x, y, z, channel), and a 4 x 4 affine")
+        header = nibabel.Nifti2Header()
+        header.set_data_shape(voxels.shape)
+        header.set_sform(affine, "scanner")
+        _check(header)
+    except ValueError as error:
+        raise UsageError(f"the array cannot be segmented: {error}.") from error
+    return _upright(Path("the array"), np.asarray(voxels, np.float32), header, header.get_sform())
 
 
 def offset(first: NDArray[Any], second: NDArray[Any], shape: tuple[int, ...]) -> float:
@@ -199,12 +232,12 @@ def distance(first: Volume, second: Volume) -> float:
 
 def encode_mask(mask: NDArray[Any], scan: Volume, compressed: bool) -> bytes:
     """A RAS mask as a file with the axes, NIfTI version, sform and qform of `scan`'s."""
-    stored = turn_between(mask, scan.turn, _RAS)
+    stored = scan.as_stored(mask)
     header = scan.header.copy()
     header.extensions.clear()
     header.set_data_dtype(mask.dtype)
     header.set_intent("label")
-    header["descrip"], header["cal_min"], header["cal_max"], header["vox_offset"] = _MARK, 0, 0, 0
+    header["descrip"], header["cal_min"], header["cal_max"], header["vox_offset"] = MARK, 0, 0, 0
     kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
     content = kind(stored.reshape(header.get_data_shape()[:3]), None, header).to_bytes()
     return gzip.compress(content, 6, mtime=0) if compressed else content
@@ -218,19 +251,25 @@ def mask_name(scan_name: str) -> str:
     )
 
 
-def encode_mask_as(name: str, mask: NDArray[Any], scan: Volume) -> bytes:
+def encode_mask_as(
+    name: str, mask: NDArray[Any], scan: Volume, fields: Mapping[str, str] | None = None
+) -> bytes:
+    """Return a mask's file. `fields` go into the header of an NRRD or MetaImage file."""
     if name.lower().endswith(NIFTI):
         return encode_mask(mask, scan, name.lower().endswith(".gz"))
-    stored = turn_between(mask, scan.turn, _RAS)
+    stored = scan.as_stored(mask)
     units = itk_files.unit_of(scan.path)[1] if scan.unit != 1 else b""
-    return itk_files.encode(stored, scan.header, Path(name).suffix.lower(), _MARK.decode(), units)
+    fields = {**(fields or {}), itk_files.WRITER: MARK}
+    return itk_files.encode(stored, scan.header, Path(name).suffix.lower(), fields, units)
 
 
 def is_predicted_mask(path: Path) -> bool:
     try:
+        if dicom.is_dicom(path):
+            return bool(dicom.header_of(path).get("ManufacturerModelName") == MARK)
         if path.name.lower().endswith(itk_files.SUFFIXES):
-            return itk_files.fields(path).get(itk_files.WRITER) == _MARK.decode()
+            return itk_files.fields(path).get(itk_files.WRITER) == MARK
         with _open(path) as file:
-            return bool(_header(file)["descrip"].item() == _MARK)
+            return bool(_header(file)["descrip"].item() == MARK.encode())
     except Exception:  # whatever it is, this app did not write it
         return False

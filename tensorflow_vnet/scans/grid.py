@@ -1,6 +1,6 @@
 """From a scan's own grid to the network's, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,20 +85,15 @@ def scan_to_grid(
     return _pad(np.stack(channels, axis=-1), config.input_shape)
 
 
-def mask_to_grid(config: Config, mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def mask_to_grid(config: Config, codes: NDArray[Any]) -> NDArray[Any]:
     fit = resize_nearest if config.fit == "resize" else _pad
-    return fit(mask, config.input_shape)
+    return fit(codes, config.input_shape)
 
 
-def mask_from_grid(
-    config: Config, probabilities: NDArray[np.float32], shape: Shape
-) -> NDArray[np.uint8]:
-    """The index of the likeliest label at each voxel of a scan of `shape`."""
+def planes_from_grid(
+    config: Config, chances: NDArray[np.float32], shape: Shape
+) -> Iterator[NDArray[np.float32]]:
+    """Yield the probabilities on a scan of `shape` a plane at a time, since it may be large."""
     if config.fit == "pad":
-        return np.asarray(probabilities[_middle(shape, config.input_shape)].argmax(-1), np.uint8)
-    mask, best = np.zeros(shape, np.uint8), np.full(shape, -1, np.float32)
-    for label in range(probabilities.shape[-1]):  # one at a time, since a scan may be large
-        resized = resize_linear(probabilities[..., label], shape)
-        mask[resized > best] = label
-        best = np.maximum(best, resized)
-    return mask
+        return iter(chances[_middle(shape, config.input_shape)])
+    return (resize_linear(plane, shape[1:]) for plane in resize_linear(chances, shape[:1]))

@@ -12,11 +12,11 @@ import SimpleITK
 from numpy.typing import NDArray
 
 from common.scratch import scratch_folder
-from tensorflow_vnet.dataloading import dicom
+from tensorflow_vnet.scans import dicom
 
 SUFFIXES = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 WRITER = "written_by"  # a field of the masks that this app writes
-_FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])  # between LPS and RAS
+FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])  # between LPS and RAS
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
 _UNITS = re.compile(rb'^(?:space )?units: *(?:"" +)*"([^"]+)".*$', re.MULTILINE)
 _MILLIMETRES = {"m": 1e3, "cm": 10, "mm": 1, "um": 1e-3, "μm": 1e-3, "nm": 1e-6, "micron": 1e-3}
@@ -77,8 +77,8 @@ def _header(kind: Any, affine: NDArray[np.float64], shape: tuple[int, ...]) -> A
     header = kind()
     header.set_data_shape(shape)
     header.set_xyzt_units("mm")
-    header.set_sform(_FLIP @ affine, "scanner")
-    header.set_qform(_FLIP @ affine, "scanner")
+    header.set_sform(FLIP @ affine, "scanner")
+    header.set_qform(FLIP @ affine, "scanner")
     return header
 
 
@@ -98,8 +98,8 @@ def _execute(reader: Any, first: Any, size: tuple[int, ...], kind: Any, check: C
     )
 
 
-def _read_series(folder: Path, check: Check, is_literal: bool) -> Read:
-    images, kind = dicom.images_in(folder), nibabel.Nifti1Header
+def _read_series(images: dict[Path, Any], check: Check, is_literal: bool) -> Read:
+    kind = nibabel.Nifti1Header
     paths, headers = list(images), list(images.values())
     is_enhanced = any(map(dicom.has_frames, headers))
     if len(paths) == 1 and (
@@ -118,11 +118,14 @@ def _read_series(folder: Path, check: Check, is_literal: bool) -> Read:
     return _execute(reader, _reader(paths[order[0]], _GDCM), size, kind, check)
 
 
-def read(path: Path, check: Check, is_literal: bool = False) -> Read:
-    """Return the voxels (x, y, z, channel) and a NIfTI header, which `check` sees first."""
+def read(path: Path, images: dict[Path, Any], check: Check, is_literal: bool = False) -> Read:
+    """Return the voxels (x, y, z, channel) and a NIfTI header, which `check` sees first.
+
+    `images` has the headers of a DICOM series, and is empty for any other file.
+    """
     try:
-        if path.is_dir():
-            return _read_series(path, check, is_literal)
+        if images:
+            return _read_series(images, check, is_literal)
         reader = _reader(path)  # version 2 keeps the geometry in double precision
         return _execute(reader, reader, reader.GetSize(), nibabel.Nifti2Header, check)
     except RuntimeError as error:  # the cause follows lines about SimpleITK's source
@@ -131,15 +134,17 @@ def read(path: Path, check: Check, is_literal: bool = False) -> Read:
 
 
 def encode(
-    values: NDArray[Any], header: Any, suffix: str, writer: str, units: bytes = b""
+    values: NDArray[Any], header: Any, suffix: str, fields: dict[str, str], units: bytes = b""
 ) -> bytes:
-    """Return a compressed file of `values` (x, y, z) on the grid of a header from `read`."""
-    affine, image = _FLIP @ header.get_best_affine(), SimpleITK.GetImageFromArray(values.T)
+    """Return a compressed file of `values` (x, y, z[, layer]) on the grid of `read`'s header."""
+    affine = FLIP @ header.get_best_affine()
+    image = SimpleITK.GetImageFromArray(values.swapaxes(0, 2), isVector=values.ndim == 4)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     image.SetSpacing(spacing.tolist())
     image.SetOrigin(affine[:3, 3].tolist())
     image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
-    image.SetMetaData(WRITER, writer)
+    for key, text in fields.items():
+        image.SetMetaData(key, text)
     with scratch_folder() as scratch:
         SimpleITK.WriteImage(image, str(scratch / f"mask{suffix}"), useCompression=True)
         content = (scratch / f"mask{suffix}").read_bytes()

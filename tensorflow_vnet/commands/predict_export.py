@@ -1,0 +1,40 @@
+"""reprise-predict on a V-Net's export. pyproject.toml registers it, and it needs no TensorFlow."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from common import settings
+from common.errors import UsageError, show
+from tensorflow_vnet.config import Config
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="reprise-predict",
+        description="Segment scans with a V-Net's export, on onnxruntime.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("scans", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
+    add(
+        "--checkpoint",
+        action="append",
+        type=Path,
+        help="an export or its run; repeat it for an ensemble",
+    )
+    add("--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)")
+    switches = ("dicom_seg", "allow_misfits", "skip_bad_files")
+    for name in switches:
+        add(settings.flag(name), action="store_true", help=settings.rules(Config)[name].help)
+    flags = parser.parse_intermixed_args(argv)
+    try:
+        from common.logging import Log
+        from tensorflow_vnet.deploy import predictions, segmenter
+
+        config = Config(**settings.pick(vars(flags), switches))
+        predictor, weights = segmenter.load(config, flags.checkpoint, show)
+        folder = (flags.out or Path(predictions.FOLDER)).absolute()
+        predictions.write(predictor, weights, flags.scans, folder, Log(unit="vol"))
+    except ModuleNotFoundError as error:
+        raise UsageError(f'{error}: pip install "reprise[segment]"') from error

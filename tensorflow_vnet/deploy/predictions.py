@@ -1,0 +1,127 @@
+"""Writing the masks of many scans into a folder, with a table and a page to review them by."""
+
+import itertools
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from common import watchdog
+from common.errors import UsageError
+from common.files import require_replaceable, require_writable, write_bytes
+from common.logging import Log
+from common.run import summaries
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.deploy import review, segmenter
+from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.scans import reading, search, volumes
+from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.scans.predictor import Predictor
+from tensorflow_vnet.scans.reading import Source
+from tensorflow_vnet.scans.volumes import BadFileError, skip_or_raise
+
+FOLDER, PICKLE, EARLIER = "predictions", "predictions.pkl", "earlier"
+
+
+@dataclass
+class _Outputs:
+    """A folder where a file that would be replaced is moved to earlier/N/ instead."""
+
+    folder: Path
+    moved: int = 0
+    earlier: Path = field(init=False)
+
+    def __post_init__(self) -> None:
+        places = (self.folder / EARLIER / str(number) for number in itertools.count(1))
+        self.earlier = next(place for place in places if not place.exists())
+
+    def write(self, name: str, content: bytes) -> None:
+        path = self.folder / name
+        if path.exists():
+            if path.read_bytes() == content:
+                return
+            (self.earlier / name).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(self.earlier / name)
+            self.moved += 1
+        write_bytes(path, content)
+
+
+def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
+    """Return the files to write for each scan, its mask first."""
+    if config.dicom_seg and not any(source.slices for source in scans.values()):
+        raise UsageError("--dicom-seg is for DICOM series, and none of the scans is one.")
+    all_names = []
+    for name, source in zip(reading.relative_names(list(scans)), scans.values(), strict=True):
+        names = [volumes.mask_name(name)]
+        if labels.are_regions and not labels.members:  # one mask cannot show their overlaps
+            names.append(f"{volumes.stem(name)}.seg.nrrd")
+        if config.dicom_seg and source.slices:
+            names.append(f"{name}.seg.dcm")
+        all_names.append(names)
+    return all_names
+
+
+def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path]) -> None:
+    require_writable(folder / all_names[0][0])
+    for name in (review.TABLE, review.PAGE):
+        require_replaceable(folder / name, review.is_own)
+    owners: dict[str, Path] = {}
+    for names, scan in zip(all_names, scans, strict=True):
+        for name in names:
+            path = folder / name
+            if path.exists() and (
+                path.resolve() == scan.resolve() or not volumes.is_predicted_mask(path)
+            ):
+                raise UsageError(f"a mask would replace {path}. Choose another --out.")
+            if (first := owners.setdefault(name, scan)).resolve() != scan.resolve():
+                raise UsageError(f"the masks of {first} and {scan} would share a name. Rename one.")
+
+
+def write(
+    predictor: Predictor, weights: Weights, places: Sequence[Path], folder: Path, log: Log
+) -> None:
+    """Segment the scans at `places`. main.py also gets the reference's masks on the grid."""
+    config, labels = predictor.config, predictor.labels
+    scans, notes, damaged = search.find_scans(places, len(weights.modalities))
+    for note in notes:
+        log.info(note)
+    for error in damaged:
+        skip_or_raise(config, error, log.info)
+    if all_names := _file_names(config, labels, scans):
+        _check_places(folder, all_names, list(scans))
+    outputs, entries = _Outputs(folder), []
+    on_grid: list[NDArray[Any] | None] = [None] * len(scans)
+    with log.progress("predicting", len(scans)):
+        for index, (source, names) in enumerate(zip(scans.values(), all_names, strict=True)):
+            try:
+                with watchdog.busy():
+                    scan = reading.read_scan(source, weights.modalities, reading.Rules.of(config))
+                found = segmenter.segment(predictor, weights, scan)
+                contents = list(map(found.encoded, names))
+            except BadFileError as error:
+                skip_or_raise(config, error, log.info)
+                continue
+            for name, content in zip(names, contents, strict=True):
+                outputs.write(name, content)
+            for text in found.warnings:
+                log.info(f"Warning: {text}")
+            entries.append(review.entry(volumes.stem(names[0]), found))
+            if config.exec_mode:
+                on_grid[index] = labels.painted(found.prediction.on_grid or found.prediction.mask)
+            del scan, found  # before the next one is read
+            log.advance(1)
+            watchdog.heartbeat()
+    if not entries:
+        raise UsageError(f"none of the {len(scans)} scans could be read.")
+    for name, content in review.files(entries).items():
+        outputs.write(name, content)
+    if config.exec_mode:
+        outputs.write(PICKLE, pickle.dumps(on_grid))
+    shown = summaries.shown(folder)
+    log.info(f"Wrote {len(entries)} masks and {review.TABLE} to {shown}")
+    log.info(f"Look at the most doubtful first: {shown / review.PAGE}")
+    if outputs.moved:
+        log.info(f"Moved {outputs.moved} earlier files to {summaries.shown(outputs.earlier)}")

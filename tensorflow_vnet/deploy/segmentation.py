@@ -1,0 +1,94 @@
+"""One scan's result: its mask, the labels' volumes, the doubt, and files of the mask."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.errors import UsageError
+from common.files import write_bytes
+from tensorflow_vnet.scans import dicom_seg, volumes
+from tensorflow_vnet.scans.label_map import INSIDE
+from tensorflow_vnet.scans.labels import Labels, folded
+from tensorflow_vnet.scans.predictor import Prediction
+from tensorflow_vnet.scans.volumes import Volume
+
+_WRITTEN = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """Arrays have the axes of the scan's file or array: for DICOM, column, row and slice."""
+
+    scan: Volume
+    labels: Labels
+    prediction: Prediction
+    warnings: list[str]
+
+    @property
+    def mask(self) -> NDArray[np.unsignedinteger[Any]]:
+        """The labels' values at each voxel. Of regions that overlap, it shows the innermost."""
+        return self.scan.as_stored(self.labels.painted(self.prediction.mask))
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The matrix from the mask's indices to RAS in mm, as in nibabel."""
+        return np.diag([*[self.scan.unit] * 3, 1]) @ self.scan.placement
+
+    @property
+    def volumes_ml(self) -> dict[str, float]:
+        sizes = self.prediction.mask.sizes()[1:] * abs(np.linalg.det(self.affine)) / 1000
+        return dict(zip(self.labels.names[1:], sizes.tolist(), strict=True))
+
+    @property
+    def doubts(self) -> dict[str, float]:
+        """From 0 to 1 for each label, but those of which the network sees no sign."""
+        pairs = zip(self.labels.names[1:], self.prediction.doubt.tolist(), strict=True)
+        return {name: doubt for name, doubt in pairs if not np.isnan(doubt)}
+
+    @property
+    def doubt(self) -> float:
+        """The mean of `doubts`."""
+        return float(np.mean(list(self.doubts.values()) or [0]))
+
+    def structure(self, name: str) -> NDArray[np.bool_]:
+        """Return all voxels of one label, also those that `mask` shows as another region's."""
+        names = list(map(folded, self.labels.names))
+        if folded(name) not in names:
+            raise UsageError(f"there is no {name}. The labels are {', '.join(self.labels.names)}.")
+        return self.scan.as_stored(self.prediction.mask.inside(names.index(folded(name))))
+
+    def _as_segments(self, name: str) -> bytes:
+        """3D Slicer's form, where structures that do not meet share a layer."""
+        mask, fields = self.prediction.mask, dict[str, str]()
+        is_inside = (mask.table == INSIDE) & (mask.counts() > 0)[:, None]
+        layers = np.zeros((len(mask.table), len(self.labels)), np.uint8)  # a value for each code
+        for label, title in enumerate(self.labels.names[1:], start=1):
+            layer = int(layers[is_inside[:, label]].any(0).argmin())
+            layers[is_inside[:, label], layer] = label
+            own = {"ID": f"Segment_{label}", "Name": title, "Layer": layer, "LabelValue": label}
+            fields |= {f"Segment{label - 1}_{key}": str(value) for key, value in own.items()}
+        layers = layers[:, : max(1, layers.any(0).sum())]
+        return volumes.encode_mask_as(name, layers[mask.codes], self.scan, fields)
+
+    def encoded(self, name: str) -> bytes:
+        """Return the content of a file of that name."""
+        if not name.lower().endswith(_WRITTEN):
+            raise UsageError(f"{name}: a mask's name ends in {', '.join(_WRITTEN)}.")
+        if name.lower().endswith(".dcm"):
+            if not self.scan.images:
+                raise UsageError(f"a DICOM SEG refers to a series, and {self.scan.path} is none.")
+            return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)
+        if volumes.is_segmentation(Path(name)):
+            return self._as_segments(name)
+        return volumes.encode_mask_as(name, self.labels.painted(self.prediction.mask), self.scan)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or a DICOM SEG (.dcm), by the name."""
+        path = Path(path)
+        if path.exists() and not volumes.is_predicted_mask(path):
+            raise UsageError(f"{path} is not a predicted mask, so it is not replaced.")
+        write_bytes(path, self.encoded(path.name))

@@ -1,0 +1,90 @@
+"""Segmenting scans with an export, on onnxruntime. Nothing here needs TensorFlow."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from common import checkpoints
+from common.errors import UsageError
+from tensorflow_vnet import APP
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.deploy import onnx_engine, weight_loader
+from tensorflow_vnet.deploy.segmentation import Segmentation
+from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.scans import profiles, reading, volumes
+from tensorflow_vnet.scans.predictor import Predictor
+from tensorflow_vnet.scans.reading import Rules, Source
+from tensorflow_vnet.scans.volumes import Volume
+
+Place = str | os.PathLike[str]
+
+
+def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentation:
+    """Refuse a scan that does not fit the weights, and segment any other."""
+    remarks = weights.check_fit(predictor.config, scan.path, profiles.of_scan(scan))
+    if scan.mended:
+        remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
+    return Segmentation(
+        scan, predictor.labels, predictor.segment(scan, weights.modalities), remarks
+    )
+
+
+def _export_at(place: Path) -> Weights:
+    stored = checkpoints.open_export(place)
+    if stored.manifest["app"] != APP:
+        raise UsageError(f"{stored.folder} is an export of {stored.manifest['app']}, not of V-Net.")
+    if onnx_engine.FILE not in stored.manifest["files"]:
+        raise UsageError(f"{stored.folder} has no {onnx_engine.FILE}. Export it with --to onnx.")
+    checkpoints.verify_file(stored, onnx_engine.FILE)
+    return Weights(stored.folder, stored.manifest)
+
+
+def load(
+    config: Config, exports: Sequence[Path], warn: Callable[[str], None]
+) -> tuple[Predictor, Weights]:
+    """Return a predictor on the exports' ONNX files, and the first export."""
+    sources = list(map(_export_at, weight_loader.members(exports, warn)))
+    config = weight_loader.shared_config(config, sources)
+    networks = [onnx_engine.load(one.folder / onnx_engine.FILE) for one in sources]
+    return Predictor(config, sources[0].labels, networks), sources[0]
+
+
+class Segmenter:
+    """Segments scans with an export, or with a finished run's.
+
+    Several of them, or a run of all folds, form an ensemble. A scan that is far from those of the
+    training raises `UsageError`, unless `allow_misfits` is set.
+    """
+
+    def __init__(self, export: Place | Sequence[Place], *, allow_misfits: bool = False) -> None:
+        places = [export] if isinstance(export, str | os.PathLike) else export
+        if not places:
+            raise UsageError("give at least one export.")
+        config = Config(allow_misfits=allow_misfits)
+        self._predictor, self._weights = load(config, list(map(Path, places)), warnings.warn)
+
+    @property
+    def labels(self) -> dict[str, int]:
+        """Each label's value in a mask."""
+        labels = self._predictor.labels
+        return dict(zip(labels.names[1:], labels.values[1:], strict=True))
+
+    def predict(self, scan: Place | NDArray[Any], affine: ArrayLike | None = None) -> Segmentation:
+        """Segment a file, a folder with one DICOM series, or an array (x, y, z[, channel]).
+
+        An array needs its `affine`: the 4 x 4 matrix from indices to RAS in mm, as in nibabel.
+        """
+        modalities, rules = self._weights.modalities, Rules.of(self._predictor.config)
+        if isinstance(scan, np.ndarray) == (affine is None):
+            raise UsageError("give a path alone, or an array with its affine.")
+        if isinstance(scan, np.ndarray):
+            volume = volumes.of_array(scan, np.asarray(affine, np.float64))
+            volume = reading.with_modalities(volume, modalities, rules)
+        else:
+            volume = reading.read_scan(Source(Path(scan)), modalities, rules)
+        return segment(self._predictor, self._weights, volume)

@@ -1,0 +1,1 @@
+"""Scans and masks in NumPy: files, geometry, labels, resampling and windows. No TensorFlow."""

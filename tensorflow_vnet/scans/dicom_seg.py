@@ -1,0 +1,78 @@
+"""Writing a mask as a DICOM SEG that refers to its series."""
+
+import copy
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+
+from common import __version__
+from tensorflow_vnet.scans import dicom
+from tensorflow_vnet.scans.label_map import LabelMap
+from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.scans.volumes import MARK, BadFileError, Volume
+
+# A SEG copies these from its series. They may be empty, but anonymisers remove them.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName", "SliceThickness"),
+)
+_SERIES_NUMBER = 900  # after the scanner's own
+_LONGEST_NAME = 64
+
+
+def _completed(header: Any) -> Any:
+    header = copy.deepcopy(header)
+    for name in _MAY_BE_EMPTY:
+        header.setdefault(name, None)
+    return header
+
+
+def _descriptions(labels: Labels) -> list[Any]:
+    import highdicom
+
+    tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")  # the names have no codes
+    learned = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
+    algorithm = highdicom.AlgorithmIdentificationSequence("Reprise V-Net", learned, __version__)
+    names = (name.replace("\\", "/")[:_LONGEST_NAME] for name in labels.names[1:])
+    return [
+        highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
+        for number, name in enumerate(names, start=1)
+    ]
+
+
+def _segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
+    import highdicom  # slow to import
+
+    headers = list(map(_completed, scan.images.values()))
+    if labels.are_regions:
+        pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T]
+    else:
+        pixels = scan.as_stored(mask.topmost(range(len(labels)))).T
+    return highdicom.seg.Segmentation(
+        source_images=headers,
+        pixel_array=pixels[np.argsort(dicom.stack_of(headers).order)],  # in the headers' order
+        segmentation_type="BINARY",
+        segment_descriptions=_descriptions(labels),
+        series_instance_uid=highdicom.UID(),
+        series_number=_SERIES_NUMBER,
+        sop_instance_uid=highdicom.UID(),
+        instance_number=1,
+        manufacturer="Reprise",
+        manufacturer_model_name=MARK,
+        software_versions=__version__,
+        device_serial_number="none",
+        series_description="Automatic segmentation",
+        specific_character_set="ISO_IR 192",
+    )
+
+
+def encode(mask: LabelMap, labels: Labels, scan: Volume) -> bytes:
+    content = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # remarks on the series' own fields
+            _segmentation(mask, labels, scan).save_as(content)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadFileError(scan.path, f"no DICOM SEG can refer to it ({error})") from error
+    return content.getvalue()

@@ -1,0 +1,69 @@
+"""Finding the scans among the files and folders that a user names."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from common.errors import UsageError
+from common.files import describe_others, entries, walk
+from tensorflow_vnet.scans import dicom, dicom_tree, reading, volumes
+from tensorflow_vnet.scans.reading import Source
+from tensorflow_vnet.scans.volumes import BadFileError
+
+_GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, or folders of them."
+
+
+def _in_folder(folder: Path, others: Counter[str]) -> Iterator[Path]:
+    for name in walk(folder, ("",), others):
+        path = folder / name
+        if name.lower().endswith(volumes.SUFFIXES):
+            if volumes.is_predicted_mask(path):
+                others["predicted masks"] += 1
+            else:
+                yield path
+        elif dicom.is_dicom(path):
+            yield path
+        else:
+            others[path.suffix.lower() or "no extension"] += 1
+
+
+def _has_channels(file: Path) -> bool:
+    try:
+        return bool(volumes.read(file, True).voxels.shape[3] > 1)
+    except BadFileError:
+        return False  # reading its scan reports it
+
+
+def _without_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
+    later = {path for file in files for path in reading.channel_files(file, channels)[1:]}
+    if later and _has_channels(min(later)):  # then they are scans of their own
+        return list(files)
+    return [file for file in files if file not in later]
+
+
+def find_scans(
+    places: Sequence[Path], channels: int
+) -> tuple[dict[Path, Source], list[str], list[BadFileError]]:
+    """Return the scans by the place that names them, notes on what is left out, and bad files."""
+    files: list[Path] = []
+    others: Counter[str] = Counter()
+    for place in places:
+        if not place.exists():
+            raise UsageError(f"{place} does not exist. {_GIVE}")
+        files += _in_folder(place, others) if place.is_dir() else [place]
+    slices = dict.fromkeys(filter(dicom.is_dicom, files))
+    # A slice that is named stands for its series.
+    folders = dict.fromkeys(place.parent for place in places if place in slices)
+    beside = [Path(entry) for folder in folders for entry in entries(folder)]
+    tree = dicom_tree.sort_out({**slices, **dict.fromkeys(filter(dicom.is_dicom, beside))})
+    plain = _without_later_channels([file for file in files if file not in slices], channels)
+    scans = {file: Source(file) for file in plain}
+    scans |= {
+        s.place: s.source for s in tree.series if not slices.keys().isdisjoint(s.images.values())
+    }
+    others += tree.others
+    others["RTSTRUCT or SEG"] = len(tree.orphans) + sum(len(s.structure_sets) for s in tree.series)
+    notes = describe_others(+others, "scans")
+    if not (scans or tree.damaged):
+        raise UsageError(" ".join([*notes, f"predict found no scans. {_GIVE}"]))
+    return scans, notes, tree.damaged
