@@ -154,6 +154,9 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         "--fold all is for the train command": (
             flags.get("fold") == "all" and (command != "train" or config.exec_mode)
         ),
+        "--regions has no effect on a trained network, whose labels are fixed": (
+            "regions" in flags and command == "eval" and not config.predictions
+        ),
         "--bfloat16 and --amp exclude each other. Give one": config.bfloat16 and config.use_amp,
         "train_and_evaluate needs cases to score: pass --train_split 0.9, or --fold": (
             config.exec_mode == "train_and_evaluate" and not (holds_out or config.benchmark)

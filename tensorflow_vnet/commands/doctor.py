@@ -46,8 +46,9 @@ def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
         show(f"Warning: this cannot be trained on, since {error}")
     try:
         grid.check_fit(config, {**{name: tuple(one.shape) for name, one in sound.items()}, **sizes})
-        if measures and not any(any(one.labels) for one in measures):
-            raise UsageError(cases.NO_FOREGROUND)
+        if measures:
+            for text in discovery.check_presence(found.labels, [m.presence for m in measures]):
+                show(f"Warning: {text}")
         if measures and config.uses_patches:
             found = intensities.with_modalities(found, measures, show)
             show(planning.describe(planning.plan(config, found, measures, gpu)))

@@ -12,11 +12,12 @@ from tensorflow_vnet.dataloading import task
 from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, each
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.scans import masks, volumes
-from tensorflow_vnet.scans.label_map import INSIDE
-from tensorflow_vnet.scans.labels import Labels, folded
+from tensorflow_vnet.scans.label_map import INSIDE, OUTSIDE
+from tensorflow_vnet.scans.labels import IGNORE, Labels, folded
 from tensorflow_vnet.scans.volumes import BadFileError
 
 _SAMPLED = 16  # cases that are searched for overlaps
+_NEARLY_ALL = 0.9
 _SLIVER = 0.02  # of a structure: contours that only touch overlap by less
 
 
@@ -54,8 +55,7 @@ def labels_in(cases: Sequence[Case]) -> Labels:
 def notes(found: Task) -> list[str]:
     """Say which structures no label stands for, and which labels some cases have not drawn."""
     labels, by_case = found.labels, [own for own in map(_names, found.cases) if own]
-    known, lines = set(map(folded, labels.names)), []
-    known |= set() if labels.ignore is None else {"ignore"}
+    known, lines = {*map(folded, labels.names), IGNORE}, []
     if lost := sorted({name for own in by_case for name in own if folded(name) not in known}):
         lines.append(f"Structures with no label of their name: {', '.join(lost)}")
     named = [own for own in ({*map(folded, own)} for own in by_case) if own & known]
@@ -114,3 +114,25 @@ def completed(found: Task, regions: bool | None = None) -> Task:
         count = next((count for count in counts if not isinstance(count, BadFileError)), 1)
         found = replace(found, modalities=["MRI"] * count, are_modalities_assumed=True)
     return found if found.rules.is_literal else replace(found, labels=_with_regions(found, regions))
+
+
+def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[str]:
+    """Refuse training masks that nothing can be learned from, and warn of labels that they lack."""
+    is_there = (np.array(presence) == INSIDE).any(0)
+    if not is_there[1:].any():
+        raise UsageError(NO_FOREGROUND)
+    if labels.ignore is not None and not is_there[0]:
+        raise UsageError(
+            "no mask to train on labels any background, so the network would find structures "
+            "everywhere. Mark some voxels around them with 0."
+        )
+    lacking = ", ".join(
+        name for name, own in zip(labels.names[1:], is_there[1:], strict=True) if not own
+    )
+    return [f"No training case has {lacking}, so the network cannot learn that."] if lacking else []
+
+
+def usual_labels(presence: Sequence[Sequence[int]]) -> list[int]:
+    """Return the indices of the labels that nearly every case has, as far as that is known."""
+    there, absent = ((np.array(presence) == state).sum(0) for state in (INSIDE, OUTSIDE))
+    return [n for n in range(1, len(there)) if there[n] > _NEARLY_ALL * (there[n] + absent[n])]

@@ -13,7 +13,6 @@ from common.data import digests, fingerprints
 from common.data.fingerprints import Index
 from common.data.seen import Seen, marks_of
 from common.data.separation import Mask, Overlap
-from common.errors import UsageError
 from common.run.weights import record_of
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, task, whole_scans
@@ -126,16 +125,17 @@ def planned(
 ) -> tuple[Config, Data]:
     """Plan from both sides, so that all folds share one plan, and prepare the first."""
     train, val = (survey.survey(config, found, side, group.info, group.is_main) for side in sides)
-    if not train.has_foreground:
-        raise UsageError(cases.NO_FOREGROUND)
+    warnings = discovery.check_presence(found.labels, train.presence)
     by_case = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
     measures = [one for _, one in by_case]
     found = intensities.with_modalities(found, measures, group.info)
     config = planning.plan(config, found, measures, group.smallest_gpu())
     for case, one in by_case:
         resampling.check_size(config, case.image, one.shape, one.spacing)
-    warnings = (_ON_SCRIBBLES,) if planning.are_scribbles(measures) else ()
-    return config, Data(found, survey.prepared(config, found, train, group.is_main), val, warnings)
+    warnings += [_ON_SCRIBBLES] if planning.are_scribbles(measures) else []
+    return config, Data(
+        found, survey.prepared(config, found, train, group.is_main), val, tuple(warnings)
+    )
 
 
 def _divide(
@@ -168,9 +168,8 @@ def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tupl
         config, data = planned(config, found, (train, val), group)
     else:
         loaded = whole_scans.load_splits(config, found, [train, val], group.info, group.is_main)
-        data = Data(found, loaded[0], loaded[1])
-        if not data.train.has_foreground:
-            raise UsageError(cases.NO_FOREGROUND)
+        warnings = discovery.check_presence(found.labels, loaded[0].presence)
+        data = Data(found, loaded[0], loaded[1], tuple(warnings))
     for note in profiles.notes(data.train.profiles + data.val.profiles, data.task.modalities):
         group.info(note)
     data = replace(data, record=record, overlap=overlap)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorflow_vnet.scans.label_map import INSIDE, OUTSIDE, UNKNOWN
 from tensorflow_vnet.scans.labels import Labels
 
 
@@ -26,6 +27,18 @@ class Targets:
         self.are_regions = labels.are_regions
         is_plain = len(rows) == len(labels) and not labels.are_regions
         self.table = None if is_plain else np.array(list(rows), np.int8)
+        undrawn = [(np.array(own) == UNKNOWN).all(0) for own in tables]
+        never = np.asarray(np.reshape(undrawn, (-1, len(labels))).all(0))
+        self._never_drawn = never & never[swapped]
+
+    def training_table(self) -> NDArray[np.int8] | None:
+        """A label that no case has drawn trains as absent, or its output could be anything."""
+        if self.table is None:
+            return None
+        table = self.table.copy()
+        table[(table != UNKNOWN).any(1)[:, None] & self._never_drawn] = OUTSIDE
+        table[(table[:, 1:] == OUTSIDE).all(1), 0] = INSIDE
+        return table
 
     def codes(self, item: int, own: NDArray[Any], is_mirrored: bool = False) -> NDArray[Any]:
         """Turn the codes of one case into rows of `table`. In a mirror image, twins swap."""

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,9 @@ class Cases:
     def __len__(self) -> int:
         return len(self.cases)
 
-    @property
-    def has_foreground(self) -> bool:
-        return any(own.unpacked().sizes()[1:].any() for own in self.own_masks)
+    @cached_property
+    def presence(self) -> list[list[int]]:
+        return [own.unpacked().presence() for own in self.own_masks]
 
 
 def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:

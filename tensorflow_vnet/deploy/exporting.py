@@ -19,7 +19,7 @@ ONNX, SAVED_MODEL = onnx_engine.FILE, "saved_model.pb"
 FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]
 TOLERANCE = 1e-3  # of the largest logit
 _CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values")
-_IF_THERE = ("plan", "trained_on", "regions")
+_IF_THERE = ("plan", "trained_on", "regions", "usual_labels")
 
 
 def _write(config: Config, source: Weights, folder: Path) -> None:

@@ -29,9 +29,14 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
     remarks = weights.check_fit(predictor.config, scan.path, profiles.of_scan(scan))
     if scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
-    return Segmentation(
-        scan, predictor.labels, predictor.segment(scan, weights.modalities), remarks
+    found = predictor.segment(scan, weights.modalities)
+    # However sure the network is, it is suspect to miss a label that nearly all scans have.
+    usual, sizes = (
+        weights.manifest.get("usual_labels", range(1, len(predictor.labels))),
+        found.mask.sizes(),
     )
+    found.doubt[[label - 1 for label in usual if not sizes[label]]] = 1
+    return Segmentation(scan, predictor.labels, found, remarks)
 
 
 def _export_at(place: Path) -> Weights:

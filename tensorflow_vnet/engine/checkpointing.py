@@ -13,7 +13,7 @@ from common.errors import RunError
 from common.files import write_text
 from common.run.training_state import TrainingState, every
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import splits
+from tensorflow_vnet.dataloading import discovery, splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
@@ -103,6 +103,7 @@ def save_checkpoint(state: State, predicting: Config) -> None:
     manifest = inference.describe(predicting, data.task, state.step.network)
     manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
     manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
+    manifest["usual_labels"] = discovery.usual_labels(data.train.presence)
     manifest |= {"plan": planning.stored(config)} if config.uses_patches else {}
     keep = every(config.save_interval)
     saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")

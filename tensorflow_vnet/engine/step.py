@@ -39,7 +39,7 @@ class TrainStep:
         self, config: Config, group: ProcessGroup, network: Network, targets: Targets | None = None
     ) -> None:
         self.config, self.group, self.network = config, group, network
-        self.table = targets.table if targets else None
+        self.table = targets.training_table() if targets else None
         self.are_regions = bool(targets and targets.are_regions)
         self.variables = list(network.trainable_variables)
         self.optimizer = OPTIMIZERS[config.optimizer](config, self.variables)

@@ -62,6 +62,13 @@ class LabelMap:
         """Return the number of voxels in each label."""
         return np.asarray(self.counts() @ (self.table == INSIDE))
 
+    def presence(self) -> list[int]:
+        """Return each label's state in the whole scan: INSIDE if it is there, OUTSIDE if absent."""
+        counts = self.counts()
+        used = self.table[counts > 0]
+        states = np.where((used == INSIDE).any(0), INSIDE, used.min(0))
+        return [INSIDE if counts[0] else OUTSIDE, *states[1:].tolist()]
+
     def boxes(self) -> list[Box | None]:
         """Return the box of each label but the background, or None where it is absent."""
         by_code = ndimage.find_objects(self.codes, len(self.table) - 1)

@@ -160,8 +160,9 @@ def read(
 ) -> tuple[LabelMap, int]:
     """Return a case's mask, and how many voxels had to go to one of several structures."""
     path, own = paths[0], names_in(*paths)
-    wanted = {*map(folded, labels.names[1:]), *([] if labels.ignore is None else [IGNORE])}
+    wanted = set(map(folded, labels.names[1:]))
     if wanted & set(map(folded, own)):
+        wanted |= set() if rules.is_literal else {IGNORE}
         parts = (part for one in paths for part in _named_parts(one, scan, wanted, rules))
         return _joined(parts, scan, labels, rules)
     if path.is_dir() or dicom.is_dicom(path) or not (labels.are_unnamed or are_numbers(own)):

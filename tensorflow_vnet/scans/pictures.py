@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from common.run import report
-from tensorflow_vnet.scans.label_map import LabelMap
+from tensorflow_vnet.scans.label_map import Box, LabelMap
 from tensorflow_vnet.scans.volumes import Volume
 
 _COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff", "#ff4d4d", "#4d8bff")
@@ -36,6 +36,15 @@ def _grey(plane: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(255 * ((values - low) / ((high - low) or 1)).clip(0, 1))
 
 
+def _surroundings(foreground: NDArray[np.bool_], spacing: Any) -> Box:
+    """The foreground's box with a margin, so that small structures fill more of the picture."""
+    for box in ndimage.find_objects(foreground.view(np.uint8)):
+        margins = np.ceil(max(foreground.shape * spacing) / 10 / spacing).astype(int)
+        pairs = zip(box, margins, strict=True)
+        return tuple(slice(max(0, side.start - more), side.stop + more) for side, more in pairs)
+    return ()
+
+
 def overlay(
     scan: Volume, names: Sequence[str], solid: LabelMap, dotted: LabelMap | None = None
 ) -> str:
@@ -43,6 +52,8 @@ def overlay(
     masks, pictures, colours = [solid, dotted] if dotted else [solid], [], {}
     foreground = solid.foreground()
     foreground = dotted.foreground() if dotted and not foreground.any() else foreground
+    near = _surroundings(foreground, scan.spacing)
+    foreground = foreground[near]
     dots = (np.indices((_SIDE, _SIDE)) // 3).sum(0) % 2 == 0
     for axis in range(3):
         sizes, spacing = foreground.sum(tuple({0, 1, 2} - {axis})), np.delete(scan.spacing, axis)
@@ -50,10 +61,10 @@ def overlay(
             *[slice(None)] * axis,
             int(sizes.argmax()) if sizes.any() else len(sizes) // 2,
         )
-        grey = _square(_grey(scan.voxels[place][..., 0]), spacing, smooth=True)
+        grey = _square(_grey(scan.voxels[near][place][..., 0]), spacing, smooth=True)
         picture = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
         for mask, pattern in zip(masks, (True, dots), strict=False):
-            plane = LabelMap(_square(mask.codes[place], spacing).astype(np.intp), mask.table)
+            plane = LabelMap(_square(mask.codes[near][place], spacing).astype(np.intp), mask.table)
             for label in (np.flatnonzero(plane.sizes()[1:]) + 1).tolist():
                 colour = colours[names[label]] = _COLOURS[(label - 1) % len(_COLOURS)]
                 inside = plane.inside(label)

@@ -36,8 +36,9 @@ METHOD = [
     "images, may be left out where that cover gives the background over 0.98.",
     "Resample their softmax linearly to the scan's grid, and take label_values[argmax]. With "
     "largest_component, keep the largest 26-connected part of the foreground, and likewise of "
-    "each label whose index is in whole_labels (0 is the foreground). With regions, there is no output for the "
-    "background, each output has a sigmoid, and those over 0.5 are painted in regions.order.",
+    "each label whose index is in whole_labels, where 0 is the foreground.",
+    "With regions, the background has no output. Each other has a sigmoid in place of the softmax, "
+    "and those over 0.5 are painted with their label_values in regions.order.",
 ]
 
 

@@ -51,10 +51,11 @@ def write_photos(home):
 
 def write_scans(home):
     from tensorflow_vnet.dataloading import sample
+    from tests.tensorflow_vnet.dicom_files import write_clinic
 
     sample.write(home / "all", cases=10, tests=2, largest=(14, 16, 12))
-    for name in ("new-scans", "dicom-folder"):
-        shutil.copytree(home / "all/imagesTs", home / name)
+    shutil.copytree(home / "all/imagesTs", home / "new-scans")
+    shutil.copytree(write_clinic(home / "clinic") / "scan 1", home / "dicom-folder")
     shutil.copytree(home / "all", home / "Task09_Spleen")
     for name, source in {
         "scans": "imagesTr",

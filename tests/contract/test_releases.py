@@ -4,6 +4,7 @@ import io
 import shutil
 import subprocess
 import tarfile
+from functools import partial
 
 import pytest
 
@@ -22,6 +23,17 @@ PLANNED = {
 }
 CASES = [(app, commit, "--recipe demo") for app in UNDER_TEST for commit in RELEASES]
 CASES += [(app, "ad50220", PLANNED[app.name]) for app in UNDER_TEST if app.name in PLANNED]
+
+
+def assert_segmenter_agrees(export, call_release, home):
+    import nibabel
+
+    from tensorflow_vnet import Segmenter
+
+    scan = next((home / "new-scans").iterdir())
+    call_release("predict", scan, "--checkpoint", export, "--device", "cpu")
+    theirs = nibabel.load(home / "predictions" / scan.name).get_fdata()
+    assert (Segmenter(export, allow_misfits=True).predict(scan).mask == theirs).mean() >= 0.999
 
 
 @pytest.mark.release
@@ -44,6 +56,9 @@ def test_a_releases_run_is_scored_exported_and_resumed(app, commit, flags, tmp_p
         call("eval", "--checkpoint", weights, "--out", number, "--device", "cpu")
         ours = flat(summary(tmp_path / str(number))["metrics"])
         assert {name: ours[name] for name in flat(theirs["metrics"])} == scores
+
+    if app.kind.score != "top1":
+        assert_segmenter_agrees(run / "export", partial(call, root=tmp_path / "release"), tmp_path)
 
     for folder in (checkpoints(run)[-1], run / "export"):
         shutil.rmtree(folder)

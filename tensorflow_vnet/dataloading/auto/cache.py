@@ -26,7 +26,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.scans import resampling
 from tensorflow_vnet.scans.label_map import UNKNOWN, LabelMap
 
-_VERSION = 3  # of what is stored here, and of how it is computed
+_VERSION = 4  # of what is stored here, and of how it is computed
 _POINTS = 1000  # of each label in a case, for patches to centre on
 _FILES = ("scan.npy", "mask.npy", "points.npy")
 _FIRST_USE = threading.Lock()

@@ -42,6 +42,7 @@ class Measures(NamedTuple):
     quartiles: list[list[list[float]]]  # of the intensities, by label that is there and by channel
     borders: list[list[int]]  # as `_borders` counts them
     table: list[list[int]]  # of its mask
+    presence: list[int]  # likewise
 
     @property
     def profile(self) -> Profile:
@@ -66,8 +67,8 @@ class SurveyedCases:
         return [one.profile for one in self.measures]
 
     @property
-    def has_foreground(self) -> bool:
-        return any(any(one.labels) for one in self.measures)
+    def presence(self) -> list[list[int]]:
+        return [one.presence for one in self.measures]
 
 
 def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list[float]:
@@ -128,7 +129,7 @@ def measure(found: Task, case: Case) -> Measures:
     spacing, intensities, mended = profiles.of_scan(scan)
     return Measures(
         list(scan.shape), spacing, intensities, foreground, share, labels, dict(mended),
-        quartiles, borders, mask.table.tolist(),
+        quartiles, borders, mask.table.tolist(), mask.presence(),
     )  # fmt: skip
 
 

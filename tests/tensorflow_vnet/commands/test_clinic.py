@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from common.errors import UsageError
-from tensorflow_vnet import Segmenter, cli
+from tensorflow_vnet import FOLDER, Segmenter, cli
 from tests.contract.driver import ROOT, summary
 from tests.devices import DEVICE
 from tests.tensorflow_vnet.dicom_files import write_clinic, write_series
@@ -101,6 +101,8 @@ def test_a_segmenter_takes_files_arrays_and_series(run, clinic, trained, task_fo
     ):
         with pytest.raises(UsageError, match=cause):
             call()
+    blank = segmenter.predict(np.ones(turned.shape), turned.affine)
+    assert blank.doubt > 0.9 > 3 * found.doubt
     nested = Segmenter([clinic / "run/export"]).predict(clinic / "dicom" / "scan 1")
     assert nested.structure("gland").sum() > (nested.mask == 1).sum() + 100
 
@@ -122,3 +124,11 @@ def test_reprise_predict_finds_the_app_and_needs_no_tensorflow(clinic, tmp_path)
         *(f"scan 1.{suffix}" for suffix in ("nii.gz", "seg.dcm", "seg.nrrd")),
         "volumes.csv",
     ]
+
+
+def test_the_readmes_example_runs(trained, task_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained / "export", "runs/auto/export")
+    shutil.copy(task_folder / "imagesTs" / "sample_014.nii.gz", "scan.nii.gz")
+    exec((FOLDER / "README.md").read_text().split("```python")[1].split("```")[0], {})
+    assert np.unique(nibabel.load("mask.nii.gz").get_fdata()).tolist() == [0, 1, 2]

@@ -113,6 +113,18 @@ def test_ignored_voxels_are_neither_scored_nor_sampled(tmp_path, is_scribbled):
     assert resampling.prepare_mask(mask, (6, 12, 6)).sizes()[1] > 0
 
 
+def test_masks_that_cannot_teach_a_label_or_the_background(tmp_path):
+    found, mask = nnunet_case(tmp_path, 1 + (SCAN > 99), {"background": 0, "organ": 1, "ignore": 2})
+    with pytest.raises(UsageError, match="labels any background"):
+        discovery.check_presence(found.labels, [mask.presence()])
+    labels, mask = labels_of("drawn", "undrawn"), indexed(SCAN > 99, 3)
+    mask.mark_unknown(2)
+    assert "has undrawn" in discovery.check_presence(labels, [mask.presence()])[0]
+    targets = Targets(labels, [mask.table])
+    assert targets.training_table()[targets.codes(0, [0, 1])].tolist() == [[1, 0, 0], [0, 1, 0]]
+    assert discovery.usual_labels([[1, 1, 1, 1], [1, 1, -1, 0]]) == [1, 2]
+
+
 def test_a_label_keeps_its_largest_part_and_the_others_are_untouched():
     mask, line = indexed(np.zeros((1, 1, 8)), 3), np.arange(8).reshape(1, 1, 8)
     mask.set(line < 7, 1, INSIDE)

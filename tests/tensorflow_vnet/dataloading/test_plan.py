@@ -24,7 +24,7 @@ MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]
 def case(shape, spacing, intensities=MRI, thickness=1.0, **others):
     labels = [[5, thickness, 9, 9, 9, 20, 20, 20, 0]]
     foreground = [np.linspace(-50, 150, 2001).tolist()]
-    rest = [[[0, 50, 100]]], [[9, 9]] * 3, [[1, 0], [0, 1]]
+    rest = [[[0, 50, 100]]], [[9, 9]] * 3, [[1, 0], [0, 1]], [1, 1]
     return Measures(shape, spacing, intensities, foreground, 1.0, labels, {}, *rest)._replace(
         **others
     )
