@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from common import settings
 from tensorflow_vnet.config import PLAN, THICK, Config
 from tensorflow_vnet.dataloading.auto import capacity, intensities, survey, symmetry
-from tensorflow_vnet.dataloading.auto.survey import SECOND_PART, THICKNESS, Measures
+from tensorflow_vnet.dataloading.auto.survey import SECOND_PART, SIDES, THICKNESS, Measures
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.distributed.device import Gpu
 from tensorflow_vnet.scans import profiles, volumes
@@ -19,7 +19,11 @@ from tensorflow_vnet.scans.label_map import UNKNOWN
 
 EPOCH_STEPS = 250
 _SEEN = 1 / 16  # of a scan, the least that a patch should cover
-_ALIKE = 1.5  # spacings within this factor of the finest are strided and convolved alike
+_AROUND, _SMALLEST = (
+    2,
+    3 / 8,
+)  # a patch's side over the typical label's; its least share of the room
+_STRIDED, _CONVOLVED = 2, 1.5  # spacings within these factors of the finest are treated alike
 _SMOOTHNESS = 2.0
 _FEWEST_CASES = 20
 
@@ -51,11 +55,17 @@ def _spacing(
     return tuple(float(f"{side:.5g}") for side in spacing)
 
 
-def _patch_sides(config: Config, extent: Sides, limit: int) -> Sides:
+def _patch_sides(config: Config, extent: Sides, measures: Sequence[Measures], limit: int) -> Sides:
     """The median scan, cut down to a cube in mm or, across thick slices, to a fifth of one."""
     sides, weights = np.maximum(np.rint(extent / config.spacing), 1), np.array(config.spacing)
     if (axis := config.slice_axis) is not None:
         weights[axis], limit = 5 * weights[axis], limit // 2
+    elif sides.prod() > limit:  # small structures learn faster from more and smaller patches
+        lengths = [
+            np.nanmedian(rows[:, SIDES].max(1)) for rows in survey.by_label(measures).values()
+        ]
+        enough = (_AROUND * np.median(lengths)) ** 3 / weights.prod()
+        limit = int(np.clip(enough, _SMALLEST * limit, limit))
     while sides.prod() > limit:
         sides[np.argmax(np.where(sides > 4, sides * weights, 0))] -= 1
     return sides
@@ -70,8 +80,8 @@ def _strides(config: Config, sides: Sides, most: int) -> tuple[str, ...]:
     spacing, strides = np.array(config.spacing), list[str]()
     levels = len(config.widths or config.kernels)
     while len(strides) + 1 < (levels or most):
-        is_long = (sides >= 8) & ((sides % 2 == 0) | ("input_shape" not in config.origins))
-        stride = 1 + (is_long & (spacing < _ALIKE * spacing[is_long].min(initial=np.inf)))
+        is_long = (sides > 7) & ((sides % 2 == 0) | ("input_shape" not in config.origins))
+        stride = 1 + (is_long & (spacing < _STRIDED * spacing[is_long].min(initial=np.inf)))
         if strides and not levels and (stride == 2).sum() < (1 if len(strides) < 3 else 2):
             break
         strides.append(_text(stride))
@@ -84,7 +94,7 @@ def _kernels(config: Config) -> tuple[str, ...]:
     spacing, is_convolved, kernels = np.array(config.spacing), np.zeros(3, bool), []
     for stride in ("111", *config.strides):
         spacing = spacing * [int(step) for step in stride]
-        is_convolved |= spacing < _ALIKE * np.median(spacing)
+        is_convolved |= spacing < _CONVOLVED * np.median(spacing)
         kernels.append(_text(1 + 2 * is_convolved))
     return (*kernels[:-1], "333")
 
@@ -145,7 +155,7 @@ def plan(
     config = _choose(config, spacing=_spacing(typical, extent, measures, room.patch_voxels))
     sides = np.array(config.input_shape, float)
     if "input_shape" not in config.origins:
-        sides = _patch_sides(config, extent, room.patch_voxels)
+        sides = _patch_sides(config, extent, measures, room.patch_voxels)
     config = _choose(config, strides=_strides(config, sides, len(room.widths)))
     shape = tuple(math.ceil(s / m) * m for s, m in zip(sides, config.multiples, strict=True))
     config = _choose(

@@ -14,6 +14,7 @@ from tensorflow_vnet.dataloading.auto import cache, capacity, patches, planning,
 from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.distributed.device import Gpu
 from tensorflow_vnet.scans import profiles, resampling
 from tensorflow_vnet.scans.profiles import Profile
 from tests.tensorflow_vnet.scans import indexed, labels_of, save
@@ -39,10 +40,10 @@ def measured(folder, *boxes):
     return survey.measure(Task("", labels, ["MRI"], []), Case("a", path, path))
 
 
-def plan(measures, names=("organ",), modality="MRI", flags=""):
+def plan(measures, names=("organ",), modality="MRI", flags="", gpu=None):
     config = arguments.read(f"train --recipe auto --data D {flags}".split()).config
     found = Task("", labels_of(*names), [modality], [])
-    return planning.plan(config, found, measures)
+    return planning.plan(config, found, measures, gpu)
 
 
 def test_small_scans_are_seen_whole():
@@ -72,6 +73,38 @@ def test_a_large_ct_is_coarsened_only_as_far_as_its_thinnest_label_allows():
     assert config.ct_statistics == pytest.approx((50, 200 / 12**0.5), rel=0.01)
 
 
+def test_soft_tissue_keeps_its_contrast_beside_labelled_bone():
+    values = [[*np.linspace(0, 60, 1000), *np.linspace(300, 1500, 1000)]]
+    quartiles = [[[10, 20, 30]], [[25, 40, 55]], [[600, 900, 1200]]]
+    config = plan(
+        [case([64] * 3, [2] * 3, CT, foreground=values, quartiles=quartiles)], modality="CT"
+    )
+    voxels = np.array([-1000, 10, 70, 1500], np.float32).reshape(4, 1, 1, 1)
+    air, gland, muscle, bone = resampling.prepare_scan(config, voxels, config.spacing).ravel()
+    assert muscle - gland == pytest.approx(2 * np.arcsinh(1)) and -5 < air < -4 < 4 < bone < 5
+
+
+def test_the_plan_follows_the_device_and_the_structures():
+    def planned(length, gb=0, labels=1, has_tensor_cores=True, flags=""):
+        row, names = [5, 1, 9, 9, 9, length, 20, 20, 0], [f"organ {n}" for n in range(labels)]
+        gpu = Gpu(gb << 30, has_tensor_cores) if gb else None
+        config = plan([case([400] * 3, [1] * 3, labels=[row])], names, flags=flags, gpu=gpu)
+        return config, config.batch_size * np.prod(config.input_shape)
+
+    (small, _), (large, on_cpu) = planned(10), planned(200)
+    assert small.input_shape < large.input_shape and small.batch_size > large.batch_size
+    (config, on_8), (_, on_32) = planned(200, 8), planned(200, 32)
+    assert 3 * on_cpu < on_8 < on_32 / 3 and config.use_amp and not large.use_amp
+    assert config.widths[0] > large.widths[0] and config.epochs > large.epochs
+    many, voxels = planned(200, 32, labels=100)
+    assert voxels < on_32 / 1.5 and many.epochs > 3 * config.epochs
+    for config, voxels in (
+        planned(200, 32, has_tensor_cores=False),
+        planned(200, 32, flags="--amp false"),
+    ):
+        assert not config.use_amp and voxels < on_32 / 1.5
+
+
 def test_skull_stripped_scans_are_normalised_inside_the_brain():
     assert plan([case([240, 240, 155], [1, 1, 1], filled=0.4)]).normalization == ("nonzero",)
 
@@ -86,17 +119,19 @@ def test_only_a_label_that_is_always_one_piece_may_lose_its_other_parts(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("boxes", "is_mirrored"),
+    ("boxes", "is_mirrored", "twins"),
     [
-        ([(1, (5, 9, 5), 8), (2, (27, 10, 5), 7)], False),
-        ([(1, (3, 9, 5), 8)], False),  # its twin has no label
-        ([(1, (16, 2, 5), 8), (2, (17, 18, 5), 8)], True),
-        ([(1, (10, 9, 2), 16), (2, (20, 12, 5), 4)], True),
+        ([(1, (5, 9, 5), 8), (2, (27, 10, 5), 8)], True, (1, 2)),
+        ([(1, (5, 9, 5), 8), (2, (27, 10, 5), 7)], False, ()),  # too unlike to swap
+        ([(1, (3, 9, 5), 8)], False, ()),  # its twin has no label
+        ([(1, (16, 2, 5), 8), (2, (17, 18, 5), 8)], True, ()),
+        ([(1, (10, 9, 2), 16), (2, (20, 12, 5), 4)], True, ()),
     ],
 )
-def test_the_masks_decide_whether_left_and_right_differ(tmp_path, boxes, is_mirrored):
+def test_the_masks_decide_whether_left_and_right_differ(tmp_path, boxes, is_mirrored, twins):
     config = plan([measured(tmp_path, *boxes)] * 5, ("riñón izquierdo", "riñón derecho"))
     assert (config.mirror, config.flipped_axes) == (is_mirrored, [0] * is_mirrored)
+    assert config.twins == twins
 
 
 def test_flags_override_a_part_and_the_rest_follows():
