@@ -160,7 +160,6 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         "--checkpoint-path float is where the float stage goes. Choose another": (
             folder == FLOAT and config.pretrained
         ),
-        "--replicas follows the number of processes here. Use --nproc": "replicas" in flags,
         "--compare times one process. Leave out --nproc": config.compare and config.nproc > 1,
         "benchmark times a checkpoint's files in one process on the CPU. Give --checkpoint with "
         "no more than --batch-size and the numbers of steps": (

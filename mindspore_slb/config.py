@@ -104,9 +104,7 @@ class Config:
         trains=True, low=8, high=4096)
 
     epochs: int = shared("epochs", default=100, aliases=("epoch_size",))
-    replicas: int | None = shared(
-        "replicas",
-        help="number of devices that a recipe is for; another --nproc is a departure from it")
+    replicas: int | None = shared("replicas")
     conv_init: str = setting(
         "XavierUniform", "initialiser of the float convolution weights", "training", trains=True,
         choices=("XavierUniform", "TruncatedNormal"))

@@ -49,7 +49,11 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         names = (*NETWORK, *PREPROCESSING, "search", *plan.FROZEN)
         config = with_defaults(resuming.resumed(config, own, names))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
-    config = resuming.with_replicas(_with_transforms(config), own, group.size, accumulates=False)
+    config = resuming.with_replicas(_with_transforms(config), own, group.size)
+    if config.boost_mode != "O0" and config.replicas != group.size:
+        raise UsageError(
+            f"--boost-mode cannot accumulate gradients. Pass --nproc {config.replicas}."
+        )
     data = _load(config, group, source)
     if source and config.pretrained:
         config = _planned(config, source, data, own)

@@ -15,6 +15,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, images, source = resolve.for_evaluation(request, group)
     run.note(images)
+    if config.expected and not source.manifest:
+        run.compare_with_recipe(images.val.index(), images.used_classes)
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")

@@ -36,5 +36,6 @@ def _weights(checkpoint: Checkpoint) -> Weights:
 
 def run(argv: Sequence[str]) -> None:
     plain, pictures = "--data-sink false", sets.write_pictures
+    # Boost cannot accumulate, so the reference takes one larger batch.
     plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, _SWITCHES, _weights, pictures, accumulates=False)
     self_test.run(plan, argv)

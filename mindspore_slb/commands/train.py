@@ -69,7 +69,7 @@ def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
 ) -> Run:
     """Build the network from the run's checkpoint, from named weights or from scratch."""
-    steps = order.steps_per_epoch(len(data.tuned), config.batch_size, group.size)
+    steps = order.steps_per_epoch(len(data.tuned), config.batch_size, config.replicas or 1)
     schedule = Schedule(config, steps)
     schedule.check()
     network = resnet.for_training(config, len(data.classes))
@@ -114,7 +114,7 @@ def _opening(state: Run) -> str:
         f"Training {config.model} ({config.quant_type}) on {where}: {len(images.train)} "
         f"training and {len(images.val)} validation images of {len(images.classes)} classes",
         f"{state.group.size} x {state.group.device}, {config.mode_name} mode, "
-        f"batches of {state.group.size} x {config.batch_size}",
+        f"batches of {config.replicas} x {config.batch_size}",
     ]
     if (
         "comp_algo" in config.origins

@@ -72,7 +72,7 @@ def dataset(
 
 def training_plan(config: Config, group: ProcessGroup, size: int, epochs: range) -> Plan:
     def plan() -> Iterator[list[Sample]]:
-        shape = (size, config.batch_size, group.size)
+        shape = (size, config.batch_size, config.replicas or group.size)
         for epoch in epochs:
             yield from order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
 

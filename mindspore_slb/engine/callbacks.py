@@ -16,11 +16,16 @@ from mindspore_slb.modeling import slb
 
 
 class SearchSchedule(Callback):
-    """Sets the temperature and starts A8. `first_step` is the number of steps already done."""
+    """Sets the temperature and starts A8. `first_step` is the number of steps already done.
 
-    def __init__(self, network: nn.Cell, schedule: Schedule, first_step: int = 0) -> None:
+    `ms.Model` counts each of a step's `batches` as a step of its own.
+    """
+
+    def __init__(
+        self, network: nn.Cell, schedule: Schedule, first_step: int = 0, batches: int = 1
+    ) -> None:
         super().__init__()
-        self.network, self.schedule = network, schedule
+        self.network, self.schedule, self.batches = network, schedule, batches
         self.first_step = self.step = first_step
         self.temperature: float | None = None
         self.quantises: bool | None = None
@@ -33,7 +38,7 @@ class SearchSchedule(Callback):
         self.temperature, self.quantises = temperature, quantises
 
     def on_train_step_end(self, context: Any) -> None:
-        self.step = self.first_step + context.original_args().cur_step_num
+        self.step = self.first_step + context.original_args().cur_step_num // self.batches
 
 
 class Monitor(Callback):
@@ -45,10 +50,12 @@ class Monitor(Callback):
         first_step: int,
         log: Log,
         end_epoch: Callable[[dict[str, float]], None],
+        batches: int = 1,
     ) -> None:
         super().__init__()
         self.schedule, self.log, self.end_epoch = schedule, log, end_epoch
         self.first_step = self.step = first_step
+        self.batches, self.of_step = batches, list[float]()
         self.rates = schedule.learning_rates()
         self.samples_per_step = schedule.config.batch_size * (schedule.config.replicas or 1)
         self.losses: list[float] = []
@@ -56,12 +63,15 @@ class Monitor(Callback):
 
     def on_train_step_end(self, context: Any) -> None:
         facts, steps = context.original_args(), self.schedule.steps_per_epoch
-        before, self.step = self.step, self.first_step + facts.cur_step_num
+        self.of_step.append(float(facts.net_outputs.asnumpy()))
+        watchdog.heartbeat()
+        if facts.cur_step_num % self.batches:
+            return
+        before, self.step = self.step, self.first_step + facts.cur_step_num // self.batches
         epoch, index = divmod(self.step - 1, steps)
-        loss = float(facts.net_outputs.asnumpy())
+        loss, self.of_step = sum(self.of_step) / self.batches, []
         if not math.isfinite(loss):
             raise checkpointing.diverged(f"the loss of epoch {epoch + 1}, step {index + 1} is")
-        watchdog.heartbeat()
         self.losses.append(loss)
         record = {"train.loss": loss, "train.lr": float(self.rates[self.step - 1])}
         record["train.temperature"] = self.schedule.temperature(self.step - 1)

@@ -7,6 +7,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindspore_slb.config import Config
+from mindspore_slb.engine.accumulation import Accumulating
 from mindspore_slb.engine.distillation import Distillation
 from mindspore_slb.modeling import slb
 from mindspore_slb.modeling.quant_types import Arrays
@@ -55,8 +56,18 @@ def _adamw(config: Config, network: nn.Cell, rates: Any) -> nn.Optimizer:
     return nn.AdamWeightDecay([*groups, order], np.asarray(rates).tolist(), *_BETAS, eps=1e-8)
 
 
-def build(config: Config, network: Any, rates: Any, boost: str = "O0", teacher: Any = None) -> Any:
-    """Build the `ms.Model`. `rates` is one learning rate, or a list with that of each step."""
+def build(
+    config: Config,
+    network: Any,
+    rates: Any,
+    boost: str = "O0",
+    teacher: Any = None,
+    batches: int = 1,
+) -> Any:
+    """Build the `ms.Model`. `rates` is one learning rate, or a list with that of each step.
+
+    With several `batches` in a step, it needs the callback `Accumulation`.
+    """
     smoothing = config.label_smooth_factor if config.use_label_smooth else 0.0
     loss = SmoothedCrossEntropy(smoothing)
     if config.optimizer == "AdamW":  # whose steps do not depend on the loss's scale
@@ -78,9 +89,13 @@ def build(config: Config, network: Any, rates: Any, boost: str = "O0", teacher: 
     parts_of_loss = (
         (network, loss) if teacher is None else (Distillation(network, teacher, loss), None)
     )
-    trainer = ms.Model(
-        *parts_of_loss, optimizer, boost_level=boost, loss_scale_manager=scale, **options
-    )
+    if batches > 1:
+        with_loss = nn.WithLossCell(*parts_of_loss) if teacher is None else parts_of_loss[0]
+        trainer = ms.Model(Accumulating(with_loss, optimizer, config.loss_scale, batches))
+    else:
+        trainer = ms.Model(
+            *parts_of_loss, optimizer, boost_level=boost, loss_scale_manager=scale, **options
+        )
     for parameter, name in names:  # boost has renamed them
         parameter.name = name
     return trainer

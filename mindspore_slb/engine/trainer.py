@@ -10,8 +10,8 @@ from common.logging import Log
 from mindspore_slb.config import FLOAT
 from mindspore_slb.dataloading import loader
 from mindspore_slb.dataloading.teacher import Teacher
-from mindspore_slb.engine import callbacks, checkpointing, evaluation, optimizers
-from mindspore_slb.engine.calibration import Calibrator, is_bn_statistic
+from mindspore_slb.engine import accumulation, callbacks, checkpointing, evaluation, optimizers
+from mindspore_slb.engine.calibration import Calibrator
 from mindspore_slb.engine.checkpointing import Run
 from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import Arrays
@@ -21,7 +21,9 @@ class Trainer:
     def __init__(self, run: Run, log: Log) -> None:
         self.run, self.log, self.calibrator = run, log, Calibrator(run)
         self.classifier = evaluation.Classifier(run.config, slb.hard_weights(run.network))
-        self.per_epoch = run.schedule.steps_per_epoch * run.config.batch_size * run.group.size
+        replicas = run.config.replicas or run.group.size
+        self.batches = replicas // run.group.size  # of this process in a step
+        self.per_epoch = run.schedule.steps_per_epoch * run.config.batch_size * replicas
         has_teacher = run.config.distill and run.teacher
         self.teacher = resnet.as_teacher(run.config.model, run.teacher) if has_teacher else None
 
@@ -57,7 +59,9 @@ class Trainer:
         if not left:
             return
         rates = run.schedule.learning_rates()[epochs.start * steps : epochs.stop * steps]
-        model = optimizers.build(config, run.network, rates.tolist(), boost, self.teacher)
+        model = optimizers.build(
+            config, run.network, rates.tolist(), boost, self.teacher, self.batches
+        )
         if left == epochs:
             run.optimizer_state = checkpointing.only_momentum(run.optimizer_state)
         optimizers.restore(model, run.optimizer_state)
@@ -67,16 +71,21 @@ class Trainer:
             end_epoch(losses)
 
         hooks = [
-            callbacks.SearchSchedule(run.network, run.schedule, left.start * steps),
-            callbacks.Monitor(run.schedule, left.start * steps, self.log, after_epoch),
+            callbacks.SearchSchedule(run.network, run.schedule, left.start * steps, self.batches),
+            callbacks.Monitor(
+                run.schedule, left.start * steps, self.log, after_epoch, self.batches
+            ),
         ]
+        if self.batches > 1:
+            hooks.insert(0, accumulation.Accumulation(model.train_network, run.network))
+        count = len(left) * steps * self.batches
         plan = loader.training_plan(config, run.group, len(run.data.tuned), left)
         outside = Teacher(config.teacher, run.data.classes) if config.teacher else None
-        with loader.dataset(config, run.data.tuned, plan, len(left) * steps, outside) as batches:
+        with loader.dataset(config, run.data.tuned, plan, count, outside) as batches:
             if run.group.device == "cpu" or config.data_sink is False:
                 model.train(1, batches, hooks, dataset_sink_mode=False)
             else:  # a step at a time, since callbacks run only between sunk parts
-                model.train(len(left) * steps, batches, hooks, dataset_sink_mode=True, sink_size=1)
+                model.train(count, batches, hooks, dataset_sink_mode=True, sink_size=1)
 
     def evaluate(self, results: dict[str, float]) -> tuple[Arrays, dict[str, dict[str, float]]]:
         """Return the quantised weights after an epoch, and its scores by split."""
@@ -115,7 +124,7 @@ class Trainer:
         own = {
             p.name: p.asnumpy()
             for p in self.run.network.get_parameters()
-            if is_bn_statistic(p.name) or p.name.endswith(("minimum", "maximum"))
+            if accumulation.is_statistic(p.name)
         }
         resnet.load(self.run.network, self.run.group.mean(own), whole=False)
 

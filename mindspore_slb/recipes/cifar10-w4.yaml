@@ -1,6 +1,8 @@
-# The published run: the defaults, which are ResNet-18 at 224 px for 100 epochs.
+# The published run: ResNet-18 at 224 px for 100 epochs, each of 195 steps of 256 images.
 dataset: cifar10
 quant_type: W4
+replicas: 8
+batch_size: 32
 decay_bn: true
 expected:
   kind: published

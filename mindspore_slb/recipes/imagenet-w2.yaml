@@ -1,9 +1,9 @@
-# The published run: ResNet-18 for 100 epochs. Give --data and --nproc 8.
+# The published run: ResNet-18 for 100 epochs, each of 834 steps of 1,536 images. Give --data.
 dataset: imagenet2012
 class_num: 1001
 quant_type: W2
 replicas: 8
-batch_size: 256
+batch_size: 192
 dense_init: TruncatedNormal
 decay_bn: true
 schedule: linear

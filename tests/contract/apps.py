@@ -123,6 +123,7 @@ APPS = [
             "model": "resnet8",
             "image_size": 16,
             "batch_size": 8,
+            "replicas": 2,
             "warmup_epochs": 1,
             "t_schedule": "step",
             "t_end_time": 0.75,
