@@ -4,18 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from common import settings
 from common.cli import command_line
 from common.cli.help import Help
-from common.errors import UsageError
 from common.images import options
 from common.images.tuning import plan
 from common.settings import flag
-from pytorch_fixres_npu import FOLDER, PACKAGES
+from pytorch_fixres_npu import FOLDER, PACKAGES, original_networks
 from pytorch_fixres_npu.config import (
     ARCHITECTURES,
     BACKBONE,
@@ -59,7 +57,6 @@ _SCRIPTS: dict[str, tuple[str, dict[str, Any]]] = {
     "main_evaluate_imnet.py": ("eval", {**_PORT, "image_size": 320}),
     "main_extract.py": ("extract", {"resize": "height", "image_size": 320, "batch_size": 32}),
 }
-_NOT_OFFERED = ("pnasnet", "igam_resnext101_32x48d", "efficientnet", "efficientnet_models")
 _TRAINS = ("train", "finetune")
 
 
@@ -67,7 +64,6 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     """Return the command, its config and its files. `script` is one of the reference's."""
     named, rest = (_SCRIPTS[script][0], argv) if script else command_line.split(argv, GROUPS)
     command = named or "train"
-    _refuse_other_networks(argv)
     groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
     flags, files = command_line.read_flags(
         Config, _HELP, rest, script, command, [*groups, "reference"] if script else groups
@@ -89,22 +85,14 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     return "train" if command == "finetune" else command, config, files
 
 
-def _refuse_other_networks(argv: Sequence[str]) -> None:
-    """Name the reference's networks that are not offered, as a flag or as --model."""
-    words = [p for word in argv for p in (word.split("=", 1) if word.startswith("--") else [word])]
-    for before, word in pairwise(["", *words]):
-        names_network = word.startswith("--") or before in ("--model", "--architecture")
-        if names_network and word.lstrip("-").lower().replace("-", "_") in _NOT_OFFERED:
-            name = word.lstrip("-")
-            raise UsageError(f"{name} is not offered. Give one of timm's names to --model.")
-
-
 def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
     command, defaults = _SCRIPTS[script]
     if values.get("dataset"):
         defaults = {name: value for name, value in defaults.items() if name != "data"}
     if command not in _TRAINS:
         return defaults
+    if command == "finetune" and not values.keys() & {"model", "checkpoint", "pretrained"}:
+        defaults = defaults | {"model": original_networks.DEFAULT}
     shared = values.get("shared_folder_path", Path("train_cache").absolute())
     parent = shared / "finetune" if command == "finetune" else shared
     return defaults | {"out": parent / values.get("job_id", Config.job_id)}
@@ -114,7 +102,7 @@ def configure(**offers: dict[str, Any]) -> Config:
     config = command_line.configure(Config, **offers)
     if config.is_finetune:
         config = settings.resolve(config, implied=FINETUNE_DEFAULTS)
-    return _with_weights_named(config)
+    return _with_weights_named(original_networks.resolved(config))
 
 
 def _with_weights_named(config: Config) -> Config:
@@ -167,6 +155,9 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
         ),
         "--batch-size must be 2 or more in training, for batch normalisation": (
             (trains or command == "benchmark") and config.batch_size < 2
+        ),
+        "--EfficientNet-models is for --architecture EfficientNet": (
+            "efficientnet_models" in flags and flags.get("model", "").lower() != "efficientnet"
         ),
         "--crop-scale is low,high": config.crop_scale[0] > config.crop_scale[1],
         "--step-epochs has no effect with --schedule cosine": (

@@ -9,12 +9,18 @@ from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
 from common.settings import setting
 
-# All but the last are torchvision's, in lower case. Any other name is timm's.
+# These have the form and the tensors' names of torchvision's ResNet. Any other name is timm's.
 ARCHITECTURES = (
     *("ResNet50", "ResNet18", "ResNet34", "ResNet101", "ResNet152"),
     *("ResNeXt50_32x4d", "ResNeXt101_32x8d", "ResNeXt101_64x4d"),
+    *("ResNeXt101_32x16d", "ResNeXt101_32x32d", "ResNeXt101_32x48d"),
     *("Wide_ResNet50_2", "Wide_ResNet101_2", "ResNet8"),
 )
+PNASNET = "pnasnet5large"
+# The original's names, which its files of features carry.
+ORIGINAL_NAMES = {PNASNET: "PNASNet"} | {
+    f"ResNeXt101_32x{width}d": f"IGAM_Resnext101_32x{width}d" for width in (16, 32, 48)
+}
 BACKBONE = "timm/convnext_tiny.fb_in22k"  # of a planned training that names no model
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # What a checkpoint or an export stores so that it can be used alone.
@@ -28,6 +34,7 @@ FINETUNE_DEFAULTS = {"image_size": 384, "lr": 1e-3, "epochs": 1, "name": "finetu
 def architecture_of(name: str) -> str:
     """Return the architecture in a name such as timm/resnet50.a1_in1k."""
     plain = name.removeprefix("timm/").partition(".")[0].strip().lower()
+    plain = PNASNET if plain == "pnasnet" else plain.removeprefix("igam_")
     return next((own for own in ARCHITECTURES if own.lower() == plain), plain)
 
 
@@ -43,6 +50,9 @@ class Config:
         "0", "name of the run's folder inside --shared-folder-path", "reference", metavar="NAME")
     save_path: Path | None = setting(
         None, "folder to write the extracted .npy files to", "extraction")
+    efficientnet_models: str = setting(
+        "tf_efficientnet_b0_ap", "timm's weights that --architecture EfficientNet stands for",
+        "reference", metavar="NAME", aliases=("EfficientNet_models",))
     report_file: Path | None = shared("report_file")
     print_interval: int = shared("print_interval")
 

@@ -14,6 +14,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.for_evaluation(request, group)
     run.note(data)
+    if config.expected and not source.manifest:
+        run.compare_with_recipe(data.val.index(), data.used_classes)
     with run.open(config, config.report_file) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(

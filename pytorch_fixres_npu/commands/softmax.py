@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from common.cli.flags import parse_flags
 from common.errors import UsageError, exit_status
 from common.settings import setting
+from pytorch_fixres_npu.config import ORIGINAL_NAMES, architecture_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Options:
 
 
 def files(folder: Path, architecture: str, version: str) -> dict[str, Path]:
+    architecture = ORIGINAL_NAMES.get(architecture_of(architecture), architecture)
     ending = ".npy" if version == "v1" else f"_{version}.npy"
     outputs = {name: folder / f"{architecture}_{name}{ending}" for name in ("embedding", "softmax")}
     return {"labels": folder / "labels.npy", **outputs}

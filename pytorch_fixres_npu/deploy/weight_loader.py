@@ -14,7 +14,6 @@ from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
-from common.images.tuning.pretrained import pretrained_file
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from pytorch_fixres_npu import APP
@@ -22,6 +21,7 @@ from pytorch_fixres_npu.config import ARCHITECTURES, PREPROCESSING, Config, arch
 from pytorch_fixres_npu.modeling import networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
+from pytorch_fixres_npu.original_networks import weights_file
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ def _pretrained(config: Config, name: str) -> Weights:
     if name.startswith("timm/") and not Path(name).exists():
         name = name if "." in name else f"{name}.{networks.card(name).tag}"
         networks.card(name)  # a misspelt name gets a hint, and no download is tried
-        return _read(pretrained_file(name), {}, name)
-    path, given = pretrained_file(name), config.model * ("model" in settings.given(config))
+        return _read(weights_file(name), {}, name)
+    path, given = weights_file(name), config.model * ("model" in settings.given(config))
     beside = _name_beside(path)
     return _read(path, {}, beside if architecture_of(beside) == given else given or beside)
 

@@ -20,7 +20,7 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.suspects import Suspect
 from pytorch_fixres_npu.engine.trainer import Trainer
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import fine_tuning, networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
 
@@ -60,7 +60,7 @@ def start(
     network = networks.create(config.model, len(classes), config.seed, weights, config.image_size)
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
-        state.before = networks.head(config.model, network)
+        state.before = fine_tuning.head(config.model, network)
         state.trained_at = source.manifest.get("preprocessing", {}).get("image_size")
     return state
 

@@ -16,7 +16,7 @@ from common.logging import Log
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import cross_validation, probe, scores
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import fine_tuning, networks
 
 # What a run that resumes takes from its own checkpoint.
 PLANNED = (
@@ -35,7 +35,7 @@ def _rates(network: nn.Module) -> dict[str, float]:
     """Batch normalisation makes large steps safe, and attention makes them unsafe."""
     if any("attn" in name for name, _ in network.named_modules()):
         return {"lr": 5e-5, "layer_decay": 0.9}
-    return {"lr": 2e-3} if networks.last_bn(network) else {"lr": 3e-4, "layer_decay": 0.92}
+    return {"lr": 2e-3} if fine_tuning.last_bn(network) else {"lr": 3e-4, "layer_decay": 0.92}
 
 
 def _effort(config: Config, is_card: bool, pictures: int, error: float) -> dict[str, Any]:

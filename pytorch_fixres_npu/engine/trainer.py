@@ -22,7 +22,7 @@ from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.average import Average
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import fine_tuning, networks
 from pytorch_fixres_npu.modeling.objective import Objective
 
 BN_DECAY = 0.9  # torch calls the rest, 0.1, the momentum
@@ -42,8 +42,8 @@ class Trainer:
         self.micro_batches = (config.replicas or group.size) // group.size
         if config.is_finetune:
             self.network.requires_grad_(False)
-            for module in networks.classifiers(config.model, self.network):
-                module.requires_grad_(True)
+            for name in fine_tuning.trained(config.model):
+                self.network.get_submodule(name).requires_grad_(True)
         self._frozen = networks.first_stages(config.model, self.network, config.frozen_stages)
         for module in self._frozen:
             module.requires_grad_(False)
@@ -69,8 +69,8 @@ class Trainer:
         config = self.config
         self.network.train(not (config.is_finetune or config.freeze_bn))
         if config.is_finetune and not config.freeze_bn:
-            for norm in networks.last_bn(self.network).values():
-                norm.train()
+            for name in fine_tuning.in_training_mode(config.model, self.network):
+                self.network.get_submodule(name).train()
         for module in self._frozen:
             module.eval()
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torchvision
 from torch import nn
-from torchvision.models.resnet import BasicBlock
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from common import settings
 from common.errors import UsageError
-from pytorch_fixres_npu.config import ARCHITECTURES, architecture_of
+from pytorch_fixres_npu.config import ARCHITECTURES, PNASNET, architecture_of
 
 StateDict = Mapping[str, torch.Tensor]
 
@@ -34,6 +34,15 @@ def _resnet8(classes: int) -> nn.Module:
         fc=nn.Linear(64, classes),
     )
     return nn.Sequential(layers)
+
+
+def _pnasnet(classes: int) -> nn.Module:
+    """With the original's padding. timm's own is the same at 331 px, but not at every size."""
+    from timm.models import pnasnet
+
+    network = pnasnet.PNASNet5Large(classes, drop_rate=0.5, pad_type="")
+    network.cell_4 = pnasnet.Cell(1080, 432, 1080, 432, pad_type="same", is_reduction=True)
+    return network
 
 
 def card(name: str) -> Any:
@@ -89,6 +98,11 @@ def classifiers(architecture: str, network: nn.Module) -> list[Any]:
 def _build(architecture: str, classes: int, size: int | None = None, **options: Any) -> Any:
     if architecture == "ResNet8":
         return _resnet8(classes)
+    if architecture == PNASNET:
+        return _pnasnet(classes)
+    if architecture.startswith("ResNeXt101_32x"):  # torchvision names only the narrowest
+        width = int(architecture.removeprefix("ResNeXt101_32x").removesuffix("d"))
+        return ResNet(Bottleneck, [3, 4, 23, 3], classes, groups=32, width_per_group=width)
     if architecture in ARCHITECTURES:
         return torchvision.models.get_model(architecture.lower(), num_classes=classes)
     import timm
@@ -180,19 +194,6 @@ def set_classifier(architecture: str, network: nn.Module, weight: Any, bias: Any
             raise UsageError(f"{architecture}'s classifier has no bias, which a probe needs.")
         module.weight.copy_(len(own) * part.reshape(module.weight.shape))
         module.bias.copy_(torch.as_tensor(bias))
-
-
-def last_bn(network: nn.Module) -> dict[str, nn.Module]:
-    """`layer4.2.bn3` in ResNet-50: the last one on the main path, if the network has any."""
-    norms = [(name, m) for name, m in network.named_modules() if isinstance(m, nn.BatchNorm2d)]
-    return dict([(name, norm) for name, norm in norms if "downsample" not in name][-1:])
-
-
-def head(architecture: str, network: nn.Module) -> dict[str, torch.Tensor]:
-    """Return a copy of the tensors that fine-tuning changes."""
-    parts = [f"{name}." for name in classifier_names(architecture)]
-    parts += [f"{name}.running_" for name in last_bn(network)]
-    return {name: t for name, t in weights_of(network).items() if name.startswith(tuple(parts))}
 
 
 def weights_of(network: nn.Module) -> dict[str, torch.Tensor]:

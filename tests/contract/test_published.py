@@ -26,14 +26,30 @@ TORCHVISION |= {"label_smoothing": 0.1, "mixup": 0.2, "cutmix": 1, "random_erasi
 TORCHVISION |= {"trivial_augment": True, "bn_weight_decay": False, "train_size": 176}
 HUAWEI = {"model": "resnet18", "optimizer": "Momentum", "momentum": 0.9, "weight_decay": 1e-4}
 HUAWEI |= {"loss_scale": 1024, "epochs": 100, "label_smooth_factor": 0.1, "t_start_val": 1}
-HUAWEI |= {"image_size": 224, "enable_bn_calibration": False, "search": "scores"}
-CIFAR = {"batch_size": 32, "schedule": "poly", "warmup_epochs": 5, "lr_init": 0.01}
+HUAWEI |= {"image_size": 224, "search": "scores"}
+CIFAR = {"replicas": 8, "batch_size": 32, "schedule": "poly", "warmup_epochs": 5, "lr_init": 0.01}
 CIFAR |= {"lr": 0.1, "t_start_time": 0.2, "t_end_time": 0.6, "t_factor": 1.2}
-IMAGENET = {"batch_size": 256, "schedule": "linear", "warmup_epochs": 2, "lr_init": 0}
+IMAGENET = {
+    "replicas": 8,
+    "batch_size": 192,
+    "schedule": "linear",
+    "warmup_epochs": 2,
+    "lr_init": 0,
+}
 IMAGENET |= {"lr": 0.8, "lr_end": 0, "t_start_time": 0.4, "t_end_time": 0.9, "t_factor": 1.12}
 IMAGENET |= {"class_num": 1001, "dense_init": "TruncatedNormal"}
 SLB = {"W4": (0.9534, 0.6858), "W2": (0.9503, 0.6840), "W1": (0.9485, 0.6653)}
 SLB |= {"W4A8": (0.9493, 0.6810), "W2A8": (0.9463, 0.6792), "W1A8": (0.9450, 0.6590)}
+WITH_BN = {"W4": (0.9537, 0.6865), "W2": (0.9510, 0.6842), "W1": (0.9491, 0.6675)}
+WITH_BN |= {"W4A8": (0.9502, 0.6817), "W2A8": (0.9473, 0.6806), "W1A8": (0.9466, 0.6609)}
+RESNEXT = FINETUNE | {
+    "model": "ResNeXt101_32x48d",
+    "image_size": 320,
+    "replicas": 32,
+    "batch_size": 8,
+}
+PNASNET = FINETUNE | {"model": "pnasnet5large", "image_size": 480, "epochs": 1, "lr": 1e-4}
+PNASNET |= {"interpolation": "bilinear", "crop_fraction": 0.875}
 
 STATED = {
     "paddle_resnet": {
@@ -46,15 +62,27 @@ STATED = {
         "imagenet": (0.770, FIXRES | {"epochs": 120, "lr": 0.02, "repeats": 3}),
         "imagenet-finetune-v1": (0.790, FINETUNE | {"epochs": 56, "transform": "v1"}),
         "imagenet-finetune-v2": (0.791, FINETUNE | {"epochs": 31, "transform": "v2"}),
+        "imagenet-cutmix-v2": (
+            0.798,
+            FINETUNE | {"image_size": 320, "epochs": 11, "transform": "v2"},
+        ),
+        "imagenet-pnasnet": (0.837, PNASNET),
+        "imagenet-resnext-v1": (0.863, RESNEXT | {"epochs": 1, "transform": "v1"}),
+        "imagenet-resnext-v2": (0.864, RESNEXT | {"epochs": 11, "transform": "v2", "lr": 1e-4}),
         "imagenet-torchvision-v2": (0.80858, TORCHVISION),
     },
     "mindspore_slb": {
-        f"{data}-{kind.lower()}": (top1, HUAWEI | own | {"quant_type": kind})
-        for kind, figures in SLB.items()
+        f"{data}-{kind.lower()}{ending}": (
+            top1,
+            HUAWEI | own | {"quant_type": kind, "enable_bn_calibration": bool(ending)},
+        )
+        for ending, by_kind in (("", SLB), ("-bn", WITH_BN))
+        for kind, figures in by_kind.items()
         for data, own, top1 in zip(("cifar10", "imagenet"), (CIFAR, IMAGENET), figures, strict=True)
     },
 }
 WITHOUT_AMP = ["--amp=false", "--scale-loss=1", "--use-dynamic-loss-scaling=false"]  # on a CPU
+NOT_STEPPED = ("-bn", "-pnasnet", "-resnext-v1", "-resnext-v2")  # alike, or with large weights
 CASES = [(app.name, recipe) for app in UNDER_TEST for recipe in STATED.get(app.name, ())]
 
 
@@ -76,13 +104,12 @@ def test_the_settings_are_the_vendors(app, recipe):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("app", "recipe"), CASES)
+@pytest.mark.parametrize(("app", "recipe"), [c for c in CASES if not c[1].endswith(NOT_STEPPED)])
 def test_the_first_steps_run_with_a_small_batch(driver, real_data, tmp_path, app, recipe):
     config, flags = read(app, recipe), ["--batch-size", 2]
     flags += ["--pretrained", PRETRAINED] if config.checkpoint else []
     flags += WITHOUT_AMP if getattr(config, "amp", False) and DEVICE == "cpu" else []
-    if app != "mindspore_slb":
-        flags += ["--replicas", 1, "--print-interval", 1]
+    flags += ["--replicas", 1] + ([] if app == "mindspore_slb" else ["--print-interval", 1])
     command = "finetune" if getattr(config, "is_finetune", False) else "train"
     run = driver.start(
         command, "--recipe", recipe, "--data", driver.data, "--out", tmp_path, *flags

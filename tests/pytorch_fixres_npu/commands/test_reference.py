@@ -55,10 +55,8 @@ def test_the_five_scripts_chain_with_their_flags_files_and_lines(run, sample):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("main_finetune.py --architecture PNASNet", "PNASNet is not offered"),
-        ("main_extract.py --architecture IGAM_Resnext101_32x48d", "IGAM_Resnext101_32x48d is not"),
-        ("main_finetune.py --EfficientNet-models b0", "EfficientNet-models is not offered"),
-        ("main_finetune.py", "needs --checkpoint"),
+        ("main_finetune.py --EfficientNet-models b0", "is for --architecture EfficientNet"),
+        ("main_finetune.py --architecture ResNet50", "needs --checkpoint"),
         ("main_finetune.py --resnet_weight_path model_best.pth", "model_best.pth does not exist"),
         ("main_resnet50_scratch.py --imnet_path nowhere", "nowhere is not a folder"),
         ("main_resnet50_scratch.py --num_tasks 2 --global_rank 2", "--num-tasks"),

@@ -19,7 +19,7 @@ from pytorch_fixres_npu.distributed import device, toolchain
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.trainer import Trainer
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import fine_tuning, networks
 from tests import mixed_loss, parity
 from tests.devices import nvidia_smi
 
@@ -103,7 +103,7 @@ def test_fine_tuning_changes_the_classifier_and_the_last_statistics_alone():
     assert (
         changed
         == {"fc.weight", "fc.bias"} | statistics
-        == networks.head("ResNet50", trainer.network).keys()
+        == fine_tuning.head("ResNet50", trainer.network).keys()
     )
 
 
