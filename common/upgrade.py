@@ -61,6 +61,8 @@ def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
             new["preprocessing"].setdefault("crop_fraction", 0.875)
         if "depth" in stored["network"]:
             new["network"].setdefault("resnet_version", "slim")
+            method = stored.get("settings", {}).get("communication_gradients_reduce_method")
+            rules["averages_micro_batches"] = method == "sum"
         new["inference"] = stored.get("inference") or _inference(new)
     if "settings" in stored:
         new["settings"] |= rules | {"recalibrate_short": not is_first}

@@ -20,7 +20,7 @@ _HELP = Help(
     FOLDER,
     PACKAGES,
     summary="Train ResNets on TensorFlow with ZeRO, gradient checkpointing, "
-    "AMP and a split classifier.",
+    "AMP, pipelines and a split classifier.",
     examples=[
         "",
         "train --recipe own-data --data CLASS_FOLDERS",
@@ -126,6 +126,15 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         f"--batch-size {config.batch_size} cannot be divided into {parts} micro-batches": (
             command in ("train", "mock", "benchmark") and config.batch_size % parts
         ),
+        "--pipeline-num-stages has no effect without --auto-auto-parallel true": (
+            config.stages > 1 and not config.auto_auto_parallel
+        ),
+        "a pipeline's stages cannot be combined with --split": config.stages > 1 and config.split,
+        "a pipeline's stages cannot be combined with --zero": config.stages > 1
+        and config.zero_level,
+        "--rows are switches, and --compare of a pipeline has its schedules instead": (
+            config.stages > 1 and config.rows
+        ),
         "--profile traces one network. Leave out --compare": config.compare and config.profile,
         "--compare runs on one machine. Leave out --nnodes": config.compare and config.nnodes,
     }
@@ -134,6 +143,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         "amp_debug_log": ("--amp", config.amp_level),
         "amp_dtype": ("--amp", config.amp_level),
         "communication_fp16_scale": ("--communication-fp16", config.communication_fp16),
+        "pipeline_strategy": ("--pipeline-num-stages", config.stages > 1),
         "rows": ("--compare", config.compare),
     }
     for name, (other, is_on) in needs.items():

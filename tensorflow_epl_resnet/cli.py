@@ -49,6 +49,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         if config.dataset and command != "benchmark":
             sets.locate(config.dataset)  # here, where a download can show its progress
         return launch.launch(config, cluster, argv, script)
+    comparison.take_own_cores()
     launch.import_tensorflow()
     _run(command, config, files)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from common.images.options import shared
 from common.images.transform import Transform
 from common.run.verdict import Expected
-from common.settings import setting
+from common.settings import STORED, setting
 
 
 class Architecture(NamedTuple):
@@ -29,6 +29,8 @@ ARCHITECTURES = {
 NETWORK = ("model", "resnet_version")
 PREPROCESSING = ("image_size", "crop_fraction", "whole_picture")
 
+SCHEDULES = ("PreferBackward", "PreferForward", "PreferBackwardOptimizer")
+
 # Each of these keys of EPL's is a setting, with an underscore for its dot.
 EPL_KEYS = (
     "gradient_checkpoint.type",
@@ -38,6 +40,9 @@ EPL_KEYS = (
     "amp.debug_log",
     "amp.dtype",  # ours: EPL has only float16
     "pipeline.num_micro_batch",
+    "pipeline.strategy",
+    "pipeline.num_stages",
+    "auto.auto_parallel",
     "communication.fp16",
     "communication.fp16_scale",
     "communication.max_splits",
@@ -123,6 +128,14 @@ class Config:
     pipeline_num_micro_batch: int = setting(
         1, "number of micro-batches in each replica's batch (gradient accumulation)", "switches",
         trains=True, low=1)
+    auto_auto_parallel: bool = setting(
+        False, "cut the network into --pipeline-num-stages stages of equal cost", "switches")
+    pipeline_num_stages: int = setting(
+        1, "number of stages; each has its own worker, and more workers make more copies",
+        "switches", low=-1)
+    pipeline_strategy: str = setting(
+        SCHEDULES[0], "order of a stage's passes; PreferForward holds the most activations",
+        "switches", choices=SCHEDULES)
     communication_fp16: bool = setting(
         False, "send gradients between workers as float16", "switches", trains=True)
     communication_fp16_scale: float = setting(
@@ -132,8 +145,11 @@ class Config:
         5, "largest number of buckets that gradients are fused into for all-reduce", "switches",
         low=1)
     communication_gradients_reduce_method: str = setting(
-        "mean", "how the workers' gradients are combined", "switches", trains=True,
-        choices=("mean", "sum"))
+        "mean", "how the gradients of workers and micro-batches are combined", "switches",
+        trains=True, choices=("mean", "sum"))
+    averages_micro_batches: bool = setting(
+        False, "average the micro-batches' gradients although the workers' are summed", STORED,
+        trains=True, kept=True)
 
     device: str = shared("device")
     nproc: int = shared("nproc", aliases=("num_workers",))
@@ -210,6 +226,10 @@ class Config:
         side = self.image_size / self.crop_fraction
         crop = Transform(self.image_size, "centre_box", side, [0.0] * 3, [1.0] * 3)
         return crop.or_whole(self.whole_picture)
+
+    @property
+    def stages(self) -> int:
+        return max(1, self.pipeline_num_stages)
 
     @property
     def gradient_epochs(self) -> range:

@@ -29,6 +29,15 @@ from tensorflow_epl_resnet.parallel import shards
 Start = Checkpoint | hub_weights.Arrays | None
 
 
+def copies(config: Config, group: ProcessGroup) -> int:
+    """Return how many copies of the network the workers hold."""
+    if group.size % config.stages:
+        raise UsageError(
+            f"{config.stages} stages need --nproc {config.stages}, or a multiple of it."
+        )
+    return group.size // config.stages
+
+
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Start]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
     own = resuming.own_settings(config, APP)
@@ -58,7 +67,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
 
     crops = ("train_size", "crop_scale")
     config, data = plan.complete(config, group, data, own, parent, extractor, crops)
-    return resuming.with_replicas(config, own, group.size), data, start
+    return resuming.with_replicas(config, own, copies(config, group)), data, start
 
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:
@@ -77,7 +86,9 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageDa
 def for_row(config: Config, group: ProcessGroup) -> Config:
     """Return the config of one row of benchmark --compare."""
     warm_up = max(config.benchmark_warmup_steps, 1)
-    return replace(config, replicas=group.size, amp_debug_log=False, benchmark_warmup_steps=warm_up)
+    return replace(
+        config, replicas=copies(config, group), amp_debug_log=False, benchmark_warmup_steps=warm_up
+    )
 
 
 def _with_weights(config: Config, stored: dict[str, Any], origin: object) -> Config:

@@ -58,8 +58,8 @@ def run(request: Config, group: ProcessGroup) -> None:
             "The model alone is a bare Keras loop on one batch."
         )
         needed = config.batch_size * (config.benchmark_steps + config.benchmark_warmup_steps + 4)
-        shape = (len(data.train), needed, group.size, config.seed)
-        samples = next(order.training_batches(*shape, 0, group.rank, group.size))
+        shape = (len(data.train), needed, trainer.num_copies, config.seed)
+        samples = next(order.training_batches(*shape, 0, trainer.copy_index, trainer.num_copies))
 
         def batches() -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
             return loader.batches(config, data.train, samples, config.batch_size)
@@ -72,7 +72,7 @@ def run(request: Config, group: ProcessGroup) -> None:
         seconds = timing.time_interleaved(loops, config, lambda: None)
         if config.profile:
             timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
-    timing.report(log, seconds, config.batch_size * group.size, group.device_bytes())
+    timing.report(log, seconds, config.batch_size * trainer.num_copies, group.device_bytes())
 
 
 def _megabytes(variables: Sequence[Any]) -> float:
@@ -100,6 +100,7 @@ def measure_row(request: Config, group: ProcessGroup) -> None:
     seconds = timing.time_interleaved(loops, config, lambda: None, settle=0)
     figures = {name: statistics.median(times) for name, times in seconds.items()}
     figures |= {"peak": group.peak_mb() - idle, **_held(trainer)}
+    figures["in flight"] = trainer.step.pipeline.most_in_flight if config.stages > 1 else 1
     table = np.zeros((group.size, len(figures)))
     table[group.rank] = list(figures.values())
     largest = dict(zip(figures, group.all_reduce_sum(table).max(0).tolist(), strict=True))

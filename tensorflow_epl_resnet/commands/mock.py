@@ -18,7 +18,7 @@ CLASSES, _IMAGES = 10000, 64
 
 
 def batches(config: Config, group: ProcessGroup) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    random = np.random.default_rng([config.seed, group.rank])
+    random = np.random.default_rng([config.seed, group.rank // config.stages])
     pixels = 255 * random.random((_IMAGES, config.image_size, config.image_size, 3), np.float32)
     labels = random.integers(config.class_num or CLASSES, size=_IMAGES)
     for start in itertools.count(0, config.batch_size):

@@ -43,28 +43,28 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
 
     for epoch in run.epochs():
         is_probe = epoch not in config.gradient_epochs
-        with run.progress_bar(samples):
-            losses = (
+        if not is_probe:
+            with run.progress_bar(samples):
+                scores = {"train": train_one_epoch(state, epoch, steps, log)}
+        with state.trainer.whole_model():
+            if is_probe:
+                with run.progress_bar(samples):
+                    scores = {"train": fit_classifier(state, epoch, log)}
+            is_moving = state.trainer.model.statistics() and not is_probe
+            if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
+                recalibrate(state, epoch)
+            if first := probe_guard.better_probe(run, state.data, config.epochs - 1, evaluate):
+                checkpointing.load_weights(state, first, with_classifier=False)
                 fit_classifier(state, epoch, log)
-                if is_probe
-                else train_one_epoch(state, epoch, steps, log)
-            )
-        is_moving = state.trainer.statistics and not is_probe
-        if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
-            recalibrate(state, epoch)
-        if first := probe_guard.better_probe(run, state.data, config.epochs - 1, evaluate):
-            checkpointing.load_weights(state, first, with_classifier=False)
-            fit_classifier(state, epoch, log)
-        scores = {"train": losses}
-        if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
-            meter = evaluate(val)
-            scores["val"] = meter.scores()
+            if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
+                meter = evaluate(val)
+                scores["val"] = meter.scores()
         log.record([epoch], flat(scores))
         run.end_epoch(
             samples, scores, partial(checkpointing.save_checkpoint, state), is_sharded=True
         )
-    # With no epoch left, the last checkpoint was there already.
-    meter = meter or evaluate(val)
+    with state.trainer.whole_model():  # with no epoch left, nothing has been evaluated yet
+        meter = meter or evaluate(val)
     if group.is_main:
         _finish(run, state, meter)
 
@@ -83,9 +83,11 @@ def _start(
     if run.checkpoint:
         checkpointing.resume(state, run.checkpoint)
     elif isinstance(start, Checkpoint):
-        checkpointing.start_from(state, start)
+        with state.trainer.whole_model():
+            checkpointing.start_from(state, start)
     elif start:
-        hub_weights.load(state.trainer.model, start)
+        with state.trainer.whole_model():
+            hub_weights.load(state.trainer.model, start)
         group.info(f"Starting from {config.pretrained}, with a new classifier")
     run.start(exporting.FILES, {"strategies": optimizers.describe(config)})
     run.log.record("PARAMETER", settings.to_dict(config), line="")

@@ -19,9 +19,9 @@ from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 
 def batches(
-    config: Config, split: Split, samples: Sequence[Sample], size: int
+    config: Config, split: Split, samples: Sequence[Sample], size: int, with_pixels: bool = True
 ) -> Iterator[tuple[tf.Tensor, Any]]:
-    """Pixels and labels; `size` divides the number of samples.
+    """Pixels and labels; `size` divides the number of samples. A later stage needs no pixels.
 
     Mixed images have a tuple for labels: the first ones, the second ones and their weights.
     """
@@ -32,6 +32,8 @@ def batches(
 
     def view(position: int) -> NDArray[np.uint8]:
         sample = samples[position]
+        if not with_pixels:
+            return np.zeros((side, side, 3), np.uint8)
         try:
             image = split.image(sample.item)
         except RunError as error:

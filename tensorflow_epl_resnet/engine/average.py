@@ -15,7 +15,7 @@ class Average:
     def __init__(self, trainer: parallel.Trainer) -> None:
         moving = {id(v) for v in (*trainer.replicated, *trainer.split, *trainer.statistics)}
         self.entries, self._pairs = {}, []
-        for name, entry in shards.weight_entries(trainer.model, trainer.loss).items():
+        for name, entry in shards.own_weight_entries(trainer).items():
             if id(entry.variable) in moving:
                 other = tf.Variable(entry.variable.value, trainable=False)
                 self.entries[f"trained/{name}"] = entry._replace(variable=other)

@@ -23,12 +23,19 @@ from tensorflow_epl_resnet.engine import checkpointing
 from tensorflow_epl_resnet.engine.checkpointing import Run
 
 
-def _batches(run: Run, epoch: int, size: int) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    config, group, train = run.config, run.group, run.data.tuned
+def _batches(
+    run: Run, epoch: int, size: int, with_pixels: bool = True
+) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
+    """Yield the batches of this worker's copy of the network."""
+    config, train, place = (
+        run.config,
+        run.data.tuned,
+        (run.trainer.copy_index, run.trainer.num_copies),
+    )
     shape = (len(train), config.batch_size, config.replicas or 1)
     balance = train.labels if config.class_balanced else None
-    samples = order.training_batches(*shape, config.seed, epoch, group.rank, group.size, balance)
-    return loader.batches(config, train, list(itertools.chain(*samples)), size)
+    samples = order.training_batches(*shape, config.seed, epoch, *place, balance)
+    return loader.batches(config, train, list(itertools.chain(*samples)), size, with_pixels)
 
 
 def extractor(config: Config, group: ProcessGroup, model: Any, log: Log) -> linear_probe.Features:
@@ -55,7 +62,7 @@ def fit_classifier(run: Run, epoch: int, log: Log) -> dict[str, float]:
 
 def recalibrate(run: Run, epoch: int) -> None:
     """Give BN the statistics of the current weights on an epoch's batches."""
-    statistics = run.trainer.statistics
+    statistics = run.trainer.model.statistics()
 
     def from_zero(batch: tuple[tf.Tensor, tf.Tensor]) -> Any:
         for variable in statistics:
@@ -71,11 +78,11 @@ def recalibrate(run: Run, epoch: int) -> None:
 
 
 def train_one_epoch(run: Run, epoch: int, steps: int, log: Log) -> dict[str, float]:
-    config, group, trainer = run.config, run.group, run.trainer
+    config, trainer = run.config, run.trainer
     replicas, skipped = config.replicas or 1, int(trainer.loss_scale.skipped_steps)
     per_step = config.batch_size * replicas
     losses, marks = [], [time.perf_counter()]
-    batches = _batches(run, epoch, per_step // group.size)
+    batches = _batches(run, epoch, per_step // trainer.num_copies, trainer.stage_index == 0)
     first = config.gradient_epochs.start
     if run.average:
         (run.average.begin if epoch == first else run.average.swap)()

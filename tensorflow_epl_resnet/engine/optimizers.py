@@ -4,7 +4,6 @@ from typing import Any
 
 import keras
 
-from common.errors import UsageError
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.modeling import resnet
@@ -35,16 +34,17 @@ def optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
 
 
 def build(config: Config, classes: int, steps_per_epoch: int | None = None) -> parallel.Trainer:
-    """Build the trainer. With fewer workers than replicas, it uses gradient accumulation."""
-    workers = parallel.Env.get().cluster.worker_num
-    shares, keys = (config.replicas or workers) // workers, config.epl_keys()
-    if shares > 1 and config.communication_gradients_reduce_method == "sum":
-        raise UsageError(f"summed gradients need a worker for each of {config.replicas} replicas.")
+    """Build the trainer. With fewer copies than replicas, it uses gradient accumulation."""
+    copies = max(1, parallel.Env.get().cluster.worker_num // config.stages)
+    shares, keys = (config.replicas or copies) // copies, config.epl_keys()
     keys["pipeline.num_micro_batch"] *= shares
     parallel.init(parallel.Config(keys))
-    parallel.set_default_strategy(parallel.replicate(device_count=1))
     backbone, classifier = resnet.create(config, classes)
-    return parallel.Trainer(backbone, optimizer(config, steps_per_epoch), classifier)
+    shape = (*[config.train_size or config.image_size] * 2, 3)
+    trainer = parallel.Trainer(backbone, optimizer(config, steps_per_epoch), classifier, shape)
+    if config.averages_micro_batches:
+        trainer.micro_batch_factor = shares
+    return trainer
 
 
 def describe(config: Config) -> str:
@@ -52,6 +52,7 @@ def describe(config: Config) -> str:
     switches = {
         "split classifier": config.split,
         f"ZeRO {config.zero_level}": config.zero_level,
+        f"{config.stages} stages under {config.pipeline_strategy}": config.stages > 1,
         "recomputation": config.gradient_checkpoint_type,
         "AMP": config.amp_level,
         "float16 transfer": config.communication_fp16,

@@ -1,5 +1,6 @@
 """A ResNet up to its features, in Keras: TF-slim's v1, or torchvision's for the hub's weights."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -83,12 +84,24 @@ class Unit(keras.layers.Layer):
         return tf.nn.relu(x + self.convs[-1](branch, training=training))
 
 
+class Normalisation(keras.layers.Layer):
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        return (tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION
+
+
+class Pooling(keras.layers.Layer):
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(x, (1, 2))
+
+
 class Backbone(keras.Model):
     """From pixels of 0 to 255, [batch, height, width, 3], to [batch, features]."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(name="resnet")
         counts, width, *_ = ARCHITECTURES[config.model]
+        # Layers, so that the network can be traced and cut into stages.
+        self.normalisation, self.pooling = Normalisation(), Pooling()
         self.stem = parallel.mark_for_recomputation(Stem(config))
         self.features, self.units = width, []
         for stage, count in enumerate(counts):
@@ -112,19 +125,23 @@ class Backbone(keras.Model):
     def convolutions(self) -> list[ConvBn]:
         return [layer for layer in self._flatten_layers() if isinstance(layer, ConvBn)]
 
+    def statistics(self) -> list[Any]:
+        """Return the running statistics that training moves."""
+        moving = [layer for layer in self.convolutions() if not layer.keeps_statistics]
+        return [variable for layer in moving for variable in (layer.mean, layer.variance)]
+
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
-        x = self.stem((tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION, training=training)
+        x = self.stem(self.normalisation(images), training=training)
         for unit in self.units:
             x = unit(x, training=training)
-        return tf.reduce_mean(x, (1, 2))
+        return self.pooling(x)
 
 
 def create(config: Config, classes: int) -> tuple[Backbone, parallel.Classifier]:
     """Create the backbone and the classifier, with initial weights that depend only on the seed."""
     keras.utils.set_random_seed(config.seed)
-    with parallel.replicate():
-        backbone = Backbone(config)
-    with parallel.split() if config.split else parallel.replicate():
+    backbone = Backbone(config)
+    with parallel.split() if config.split else nullcontext():
         return backbone, parallel.Classifier(
             backbone.features, classes, config.seed, smoothing=config.label_smoothing
         )

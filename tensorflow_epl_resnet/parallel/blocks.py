@@ -34,9 +34,14 @@ def _outermost(layer: Any, is_block: Any) -> list[Any]:
     return list({id(block): block for blocks in found for block in blocks}.values())
 
 
-def _in_segments(model: Any) -> Any:
-    """A flat functional model as a chain of about sqrt(N) parts, cut where one tensor passes."""
-    nodes = [n for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for n in level]
+def nodes_of(model: Any) -> list[Any]:
+    """The calls of a functional model, each after those that it depends on."""
+    return [n for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for n in level]
+
+
+def narrow_tensors(model: Any) -> list[Any]:
+    """The tensors inside a functional model that alone carry all that comes before them."""
+    nodes = nodes_of(model)
     uses = Counter(id(t) for t in (*model.outputs, *(t for n in nodes for t in n.input_tensors)))
     alive = {id(tensor): tensor for tensor in model.inputs}
     cuts: list[Any] = []
@@ -46,7 +51,12 @@ def _in_segments(model: Any) -> Any:
         alive = {key: tensor for key, tensor in alive.items() if uses[key]}
         if len(alive) == 1 and not node.is_input:
             cuts += alive.values()
-    inner = cuts[:-1]
+    return cuts[:-1]
+
+
+def _in_segments(model: Any) -> Any:
+    """A flat functional model as a chain of about sqrt(N) parts."""
+    inner = narrow_tensors(model)
     stride = max(1, round(math.sqrt(len(inner))))
     ends = [model.input, *inner[stride - 1 :: stride], model.output]
     return [keras.Model(start, end) for start, end in itertools.pairwise(ends)]
@@ -72,6 +82,18 @@ def plan(model: Any, kind: str) -> tuple[list[Any], list[Any]]:
     if not hasattr(functional, "_nodes_by_depth") or len(parts := _in_segments(functional)) < 2:
         raise UsageError(f"{model.name} has no repeated blocks. Mark some, and use collection.")
     return parts, parts
+
+
+def plan_for_stage(model: Any, part: Any, kind: str) -> tuple[list[Any], list[Any]]:
+    """Like `plan`, for the part of a model that one stage of a pipeline runs."""
+    parts, found = plan(model, kind)
+    if parts[1:] and part.trainable_weights:
+        calls = len(part.graph().nodes)
+        count = round(math.sqrt(calls))
+        segments = part.cut([call * count // calls for call in range(calls)], count)
+        return segments, segments
+    own = set(map(id, part._flatten_layers()))
+    return [part], [block for block in found if id(block) in own]
 
 
 def without_the_small_last(parts: Sequence[Any], blocks: Sequence[Any], inputs: Any) -> list[Any]:

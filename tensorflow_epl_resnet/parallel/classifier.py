@@ -112,7 +112,9 @@ class Classifier(keras.layers.Layer):
                 total = self.cluster.sum(tf.cast(gradient, tf.float32)) * self.cluster.worker_num
                 return tf.cast(self._own_part(total), own.dtype)
 
-            return self.cluster.gather(own), backward
+            # The ring has no kernel for bfloat16.
+            wide = tf.cast(own, tf.float32) if own.dtype == tf.bfloat16 else own
+            return tf.cast(self.cluster.gather(wide), own.dtype), backward
 
         return gather(features)
 

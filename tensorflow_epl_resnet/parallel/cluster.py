@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -58,38 +58,41 @@ def _rendezvous(timeout: float) -> Any:
         raise UsageError("call init() before making any tensor, layer or optimiser.") from error
 
 
-class Cluster:
-    """Each worker has one device: its first visible GPU, or else its CPU.
+class Group:
+    """Workers that run collectives together. `key` tells the group from all others.
 
-    All workers must call the collectives in the same order, and inside `tf.function` if they
+    All of them must call the collectives in the same order, and inside `tf.function` if they
     call them often: each eager call leaves an entry in TensorFlow's tables.
     """
 
-    gpu_num_per_worker = 1
+    def __init__(self, key: int, index: int, size: int, device: str) -> None:
+        self.worker_index, self.worker_num = index, size
+        self._key, self._keys, self._device = _GROUP_KEY + key, itertools.count(_GROUP_KEY), device
+        if size > 1:
+            with tf.device(device):
+                self._order = tf.Variable(0.0)  # ops that share it run in the order of the code
 
-    def __init__(self, timeout: float) -> None:
-        self.worker_index, self.worker_num = _place_in_tf_config()
-        self.total_gpu_num = self.worker_num
-        self._keys = itertools.count(_GROUP_KEY)
-        self._has_gpu = bool(tf.config.get_visible_devices("GPU"))
-        if self.worker_num == 1:
-            return
-        self._strategy = _rendezvous(timeout)  # variables stay outside its scope
-        self._device = self._strategy.extended.worker_devices[0]
-        with tf.device(self._device):
-            self._order = tf.Variable(0.0)  # ops that share it run in the order of the code
-
-    def _run(self, collective: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
+    def _call(self, collective: Callable[..., tf.Tensor], **options: Any) -> tf.Tensor:
         with tf.device(self._device):
             return collective(
-                input=tf.identity(x),
                 group_size=self.worker_num,
-                group_key=_GROUP_KEY,
+                group_key=self._key,
                 instance_key=next(self._keys),
-                ordering_token=[self._order.handle],
-                communication_hint="nccl" if self._has_gpu else "ring",
                 **options,
             )
+
+    def _run(self, collective: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
+        hint = "nccl" if tf.config.get_visible_devices("GPU") else "ring"
+        options |= {"ordering_token": [self._order.handle], "communication_hint": hint}
+        return self._call(collective, input=tf.identity(x), **options)
+
+    def send(self, x: tf.Tensor) -> tf.Tensor:
+        """Give `x` to the others, which `receive` it. Two at once could deadlock on NCCL."""
+        return self._call(tf.raw_ops.CollectiveBcastSendV2, input=x, communication_hint="ring")
+
+    def receive(self, shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
+        options = {"shape": tf.constant(shape, tf.int32), "T": dtype, "communication_hint": "ring"}
+        return tf.ensure_shape(self._call(tf.raw_ops.CollectiveBcastRecvV2, **options), shape)
 
     def _reduce(self, x: tf.Tensor, how: str) -> tf.Tensor:
         if self.worker_num == 1:
@@ -112,3 +115,30 @@ class Cluster:
         Reduce-scatter has no CPU kernel, and NCCL's all-to-all stays within one process.
         """
         return tf.ensure_shape(self.sum(rows), rows.shape)[self.worker_index]
+
+
+class Cluster(Group):
+    """All workers. Each has one device: its first visible GPU, or else its CPU."""
+
+    gpu_num_per_worker = 1
+
+    def __init__(self, timeout: float) -> None:
+        index, self.total_gpu_num = _place_in_tf_config()
+        self._groups: dict[int, Group] = {}
+        device = ""
+        if self.total_gpu_num > 1:
+            self._strategy = _rendezvous(timeout)  # variables stay outside its scope
+            device = self._strategy.extended.worker_devices[0]
+        super().__init__(0, index, self.total_gpu_num, device)
+
+    def group(self, members: range) -> Group:
+        """Return the group of some workers, this one among them. Their order is a direction.
+
+        The members are two neighbours, or every so-manyth worker, so start and step identify them.
+        """
+        kind = members.step + 2 if members.step > 1 else int(members.step > 0)
+        key = 1 + kind * self.worker_num + members.start
+        if key not in self._groups:
+            index = members.index(self.worker_index)
+            self._groups[key] = Group(key, index, len(members), self._device)
+        return self._groups[key]

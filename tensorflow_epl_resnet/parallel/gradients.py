@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensorflow_epl_resnet.parallel.cluster import Group
 from tensorflow_epl_resnet.parallel.env import Env
 
 
@@ -40,9 +41,9 @@ def deal(sizes: Sequence[int], workers: int) -> list[list[int]]:
 class Exchange:
     """Reduces the gradients of replicated variables. `owned` are those that this worker updates."""
 
-    def __init__(self, variables: Sequence[Any]) -> None:
+    def __init__(self, variables: Sequence[Any], copies: Group) -> None:
         env = Env.get()
-        self.config, self.cluster, self.variables = env.config, env.cluster, variables
+        self.config, self.cluster, self.variables = env.config, copies, variables
         self.sizes = [math.prod(variable.shape) for variable in variables]
         self.zero = self.config["zero.level"] if self.cluster.worker_num > 1 else ""
         if self.config["zero.level"] and not self.zero:
@@ -98,11 +99,11 @@ class Exchange:
         )
 
 
-def average(variables: Sequence[Any], weight: float) -> None:
+def average(variables: Sequence[Any], weight: float, workers: Group) -> None:
     """Give the variables the sum over the workers of `weight` times their values."""
     env, sizes = Env.get(), [math.prod(variable.shape) for variable in variables]
     for group in fused_groups(sizes, env.config["communication.max_splits"]) if sizes else ():
         members = [variables[index] for index in group]
-        total = env.cluster.sum(_flat([variable.value for variable in members]) * weight)
+        total = workers.sum(_flat([variable.value for variable in members]) * weight)
         for variable, value in zip(members, _shaped(total, members), strict=True):
             variable.assign(value)

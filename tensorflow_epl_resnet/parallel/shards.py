@@ -15,7 +15,7 @@ WEIGHTS = "network/"  # the start of their names; the rest is for resuming
 class Entry(NamedTuple):
     variable: Any
     rows: str = ""  # TensorFlow's description of a slice; empty for a whole variable
-    is_everywhere: bool = True  # every worker has it, so the first one writes it
+    holders: str = "all"  # all workers, the copies of one "stage", or "one"; the first writes it
 
 
 def rows_of(shape: Sequence[int], rows: range) -> str:
@@ -28,13 +28,24 @@ def weight_entries(model: Any, loss: Any = None) -> dict[str, Entry]:
     assert len(entries) == len(model.weights), "layers need names of their own"
     for variable in loss.weights if isinstance(loss, Classifier) else ():
         rows = rows_of((loss.classes, *variable.shape[1:]), loss.own) if loss.is_split else ""
-        entries[f"{WEIGHTS}{loss.name}/{variable.name}"] = Entry(variable, rows, not rows)
+        entries[f"{WEIGHTS}{loss.name}/{variable.name}"] = Entry(
+            variable, rows, "one" if rows else "all"
+        )
     return entries
+
+
+def own_weight_entries(trainer: Trainer) -> dict[str, Entry]:
+    """The weights that this worker holds."""
+    found = weight_entries(trainer.model, trainer.loss)
+    if trainer.num_stages == 1:
+        return found
+    own = {name: e for name, e in found.items() if id(e.variable) not in trainer.elsewhere}
+    return {name: entry._replace(holders="stage") for name, entry in own.items()}
 
 
 def entries(trainer: Trainer) -> dict[str, Entry]:
     """What this worker holds. Optimiser state is named for its variable, not its owner."""
-    found = weight_entries(trainer.model, trainer.loss)
+    found = own_weight_entries(trainer)
     names = {id(entry.variable): name for name, entry in found.items()}
     slots = {id(v): v for v in trainer.optimizer.variables}
     for held in vars(trainer.optimizer).values():
@@ -44,8 +55,8 @@ def entries(trainer: Trainer) -> dict[str, Entry]:
             flattened = variable.path.replace("/", "_") + "_"
             if id(slot) in slots and slot.name.startswith(flattened):
                 name, kind = names[id(variable)], slots.pop(id(slot)).name.removeprefix(flattened)
-                is_everywhere = found[name].is_everywhere and not trainer.exchange.zero
-                found[f"optimizer/{kind}/{name}"] = Entry(slot, found[name].rows, is_everywhere)
+                holders = "one" if trainer.exchange.zero else found[name].holders
+                found[f"optimizer/{kind}/{name}"] = Entry(slot, found[name].rows, holders)
     found |= {f"optimizer/{variable.name}": Entry(variable) for variable in slots.values()}
     counters = ("scale", "clean_steps", "skipped_steps")
     return found | {f"amp/{name}": Entry(getattr(trainer.loss_scale, name)) for name in counters}
@@ -53,9 +64,13 @@ def entries(trainer: Trainer) -> dict[str, Entry]:
 
 def write(trainer: Trainer, prefix: Path, more: Mapping[str, Entry] | None = None) -> None:
     """This worker's part. Once all have written theirs, one of them calls `merge`."""
-    is_first = trainer.cluster.worker_index == 0
+    is_first = {
+        "all": trainer.cluster.worker_index == 0,
+        "stage": trainer.copy_index == 0,
+        "one": True,
+    }
     held = {**entries(trainer), **(more or {})}
-    own = {name: e for name, e in held.items() if is_first or not e.is_everywhere}
+    own = {name: e for name, e in held.items() if is_first[e.holders]}
     if not own:  # plain data parallelism; SaveV2 refuses an empty list
         return
     with tf.device("CPU"):
@@ -69,8 +84,7 @@ def write(trainer: Trainer, prefix: Path, more: Mapping[str, Entry] | None = Non
 
 def merge(prefix: Path, workers: int) -> None:
     parts = [f"{prefix}-{index}" for index in range(workers)]
-    if not any(Path(f"{part}.index").exists() for part in parts[1:]):
-        parts = parts[:1]  # with ZeRO or a split every worker writes; with neither, only the first
+    parts = [part for part in parts if Path(f"{part}.index").exists()]  # copies write nothing
     tf.raw_ops.MergeV2Checkpoints(
         checkpoint_prefixes=parts, destination_prefix=str(prefix), delete_old_dirs=False
     )

@@ -3,6 +3,8 @@
 import keras
 import numpy as np
 
+from tensorflow_epl_resnet import parallel
+
 CLASSES, FEATURES, STEPS, BATCH = 7, 6, 3, 4  # neither two nor three workers divide the classes
 
 
@@ -21,6 +23,18 @@ def network(seed=0):
     layers = [keras.Input((5, 5, 3)), keras.layers.Conv2D(FEATURES, 1, name="stem")]
     layers += [Block("first"), Block("second"), keras.layers.GlobalAveragePooling2D()]
     return keras.Sequential(layers, name="network")
+
+
+def network_in_scopes(seed=0):
+    """Two stages, with a connection that passes the block between them, and a penalty in each."""
+    keras.utils.set_random_seed(seed)
+    inputs = keras.Input((5, 5, 3))
+    with parallel.replicate(1, name="early"):
+        stem = keras.layers.Conv2D(FEATURES, 1, name="stem", kernel_regularizer="l2")(inputs)
+        x = Block("first")(stem)
+    with parallel.replicate(1, name="late"):
+        x = keras.layers.Conv2D(FEATURES, 1, name="last", kernel_regularizer="l2")(x + stem)
+    return keras.Model(inputs, keras.layers.GlobalAveragePooling2D()(x), name="network")
 
 
 def sgd():

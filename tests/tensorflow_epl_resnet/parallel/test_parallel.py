@@ -77,16 +77,21 @@ def test_variables_set_keys_and_code_wins(monkeypatch):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("pipeline.num_stages", 2),
-        ("auto.auto_parallel", True),
+        ("pipeline.strategy", "fastest"),
+        ("io.slicing", True),
         ("zero.level", "v2"),
         ("amp.loss_scale", -1),
-        ("cluster.colocate_split_and_replicate", False),
+        ("zero.levle", "v0"),
     ],
 )
 def test_keys_and_values_that_are_not_implemented_are_refused_by_name(key, value):
     with pytest.raises(UsageError, match=key):
         parallel.Config({key: value})
+
+
+def test_keys_that_change_no_number_are_reported(capsys):
+    parallel.init(parallel.Config({"communication.num_communicators": 4, "offload.level": ""}))
+    assert capsys.readouterr().out.endswith("no number: communication.num_communicators\n")
 
 
 def test_what_would_silently_do_nothing_is_refused():

@@ -1,22 +1,20 @@
 """Real worker processes, against a plain loop in one process."""
 
 import subprocess
-from functools import cache
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from common.distributed.cluster import Cluster
-from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.distributed import spawn
 from tensorflow_epl_resnet.parallel.classifier import share
 from tests.tensorflow_epl_resnet import problem
 from tests.tensorflow_epl_resnet.cases import CASES
+from tests.tensorflow_epl_resnet.plain_loop import by_name, losses_of, plain_network, plain_training
 
-EXACT, IN_FLOAT16 = 1e-5, 2e-3
+EXACT, IN_FLOAT16, IN_BFLOAT16 = 1e-5, 2e-3, 3e-2
 
 
 @pytest.fixture(scope="module")
@@ -38,52 +36,6 @@ def results(folders, workers, case):
     return [dict(np.load(folders[workers] / f"{case}-{index}.npz")) for index in range(workers)]
 
 
-def plain_network():
-    parallel.init()
-    network, dense = problem.network(), keras.layers.Dense(problem.CLASSES)
-    dense.build((None, problem.FEATURES))
-    dense.kernel.assign(parallel.Classifier(problem.FEATURES, problem.CLASSES).kernel.numpy().T)
-    return network, dense
-
-
-def by_name(network, dense):
-    named = {f"network/{variable.path}": variable.numpy() for variable in network.weights}
-    return named | {
-        "network/logits/kernel": dense.kernel.numpy().T,
-        "network/logits/bias": dense.bias.numpy(),
-    }
-
-
-def losses_of(labels, logits):
-    return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
-
-
-@cache
-def plain_training(workers, parts, is_summed):
-    (network, dense), optimizer, losses = plain_network(), problem.sgd(), []
-    variables = network.trainable_variables + dense.trainable_variables
-    for step in range(problem.STEPS):
-        images, labels = map(
-            np.concatenate, zip(*(problem.batch(step, w) for w in range(workers)), strict=True)
-        )
-        before, after, total = [v.numpy() for v in network.non_trainable_variables], [], 0
-        with tf.GradientTape() as tape:
-            for chosen in np.split(np.arange(len(labels)), workers * parts):
-                for variable, values in zip(network.non_trainable_variables, before, strict=True):
-                    variable.assign(values)
-                logits = dense(network(images[chosen], training=True))
-                total += tf.reduce_mean(losses_of(labels[chosen], logits)) / (workers * parts)
-                after.append([v.numpy() for v in network.non_trainable_variables])
-            objective = total * (workers if is_summed else 1)
-        optimizer.apply(tape.gradient(objective, variables), variables)
-        for variable, values in zip(
-            network.non_trainable_variables, np.mean(after, 0), strict=True
-        ):
-            variable.assign(values)
-        losses.append(float(total))
-    return network, dense, losses
-
-
 def assert_holds(found, expected, worker, workers, tolerance):
     for name, values in expected.items():
         if found[name].shape != values.shape:
@@ -101,6 +53,7 @@ def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, w
         workers, keys.get("pipeline.num_micro_batch", 1), is_summed
     )
     tolerance = IN_FLOAT16 if keys.get("communication.fp16") else EXACT
+    tolerance = IN_BFLOAT16 if "amp.dtype" in keys else tolerance
     for worker, found in enumerate(results(folders, workers, case)):
         assert_holds(found, by_name(network, dense), worker, workers, tolerance)
         assert (len(found["network/logits/kernel"]) < problem.CLASSES) == ("split" in keys)
