@@ -18,4 +18,8 @@ esac
 if [[ ${1:-} == train.py || ${1:-} == inference.py ]]; then
     exec "$PYTHON" "$app/$1" "${@:2}"
 fi
+if [[ ${1:-} == export_model.py ]]; then
+    echo "error: NVIDIA has removed that script. Use: bash run.sh export --checkpoint PATH" >&2
+    exit 2
+fi
 exec "$PYTHON" "$app/__main__.py" "$@"

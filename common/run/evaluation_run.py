@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from common.data import fingerprints
 from common.data.separation import Overlap
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, ScoredData
-from common.run import run_folder, summaries
+from common.run import run_folder, summaries, verdict
 
 
 class EvaluationRun:
@@ -17,11 +19,16 @@ class EvaluationRun:
         self._app, self._packages, self._group = app, packages, group
         self.warnings = group.warnings
         self.overlap = Overlap()
+        self._identity: dict[str, str] | None = None
         self._started = time.perf_counter()
 
     def note(self, data: ScoredData) -> None:
         """Take what the summary says about the data."""
         self.warnings, self.overlap = self.warnings + data.warnings, data.overlap
+
+    def compare_with_recipe(self, val: Mapping[str, str], classes: Sequence[str] = ()) -> None:
+        """Ask for a verdict, given the scored files' index. A run of ours has its own already."""
+        self._identity = fingerprints.identity({"val": dict(val)}, classes)
 
     @contextmanager
     def open(
@@ -43,8 +50,9 @@ class EvaluationRun:
         passes: int = 1,
     ) -> str:
         """Write the report and the summary, and return the scores as text for the console."""
+        expected = verdict.for_scoring(self._config) if self._identity else None
         summary = summaries.summarise(
-            self._config,
+            replace(self._config, expected=expected),
             self._app,
             self._packages,
             device=self._group.device_name,
@@ -55,9 +63,9 @@ class EvaluationRun:
             samples=examples * passes,
             seconds=time.perf_counter() - self._started,
             weights_sha256=weights_sha256,
-            trained=False,
+            identity=self._identity if expected else None,
             overlap=self.overlap,
         )
         if self.out:
-            run_folder.write_result(self.out, {**summary, **(details or {})}, None, sections())
-        return summaries.describe(summary)
+            run_folder.write_result(self.out, {**summary, **(details or {})}, expected, sections())
+        return summaries.describe(summary) + (f"\n{expected.describe()}" if expected else "")

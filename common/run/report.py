@@ -102,11 +102,9 @@ def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]
 def _verdict(summary: Mapping[str, Any], expected: Expected | None) -> str:
     if not (summary["verdict"] and expected):
         return "<p>No verdict: there is no stated figure to compare with.</p>"
-    figures = ", ".join(f"{name} {value:g}" for name, value in expected.metrics.items())
-    whose = "The published figure" if expected.kind == "published" else "The recipe's baseline"
-    claim = f"{whose} is {figures}, less at most {expected.tolerance:g}: {expected.source}"
     departures = "".join(f"<li>{escape(text)}</li>" for text in summary["departures"])
-    return f"<p>Verdict: <b>{summary['verdict']}</b>. {escape(claim)}</p><ul>{departures}</ul>"
+    claim = escape(expected.describe())
+    return f"<p>Verdict: <b>{summary['verdict']}</b>. {claim}</p><ul>{departures}</ul>"
 
 
 def write(

@@ -28,14 +28,13 @@ def summarise(
     samples: int,
     seconds: float,
     weights_sha256: str | None,
-    trained: bool = True,
     warnings: Sequence[str] = (),
     identity: Mapping[str, str] | None = None,
     overlap: Overlap = Overlap(),
 ) -> dict[str, Any]:
-    """Build summary.json. Only a run that `trained` is judged against its recipe."""
+    """Build summary.json."""
     training = settings.to_dict(config, only_training=True)
-    expected = config.expected if trained else None
+    expected = config.expected
     verdict, departures = judge(expected, training, sizes, metrics, identity)
     return {
         "app": app,

@@ -111,6 +111,10 @@ class TrainingRun:
             if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
                 fingerprints.write_index(self.out, self.data.index())
         self.log.info(settings.describe(self.config))
+        if (expected := self.config.expected) and self.group.is_main:
+            opening = "This run departs from its recipe, so its score will not be comparable:"
+            if found := self._summarise(expected.metrics)["departures"]:
+                self.log.info("\n  ".join([opening, *found]))
 
     def _rewind_log(self) -> None:
         """Drop what an earlier attempt logged after its last checkpoint."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,11 @@ class Expected:
     kind: str = "published"
     data: dict[str, str] = field(default_factory=dict)  # as a summary's `data_identity`
     link: str = ""
+
+    def describe(self) -> str:
+        figures = ", ".join(f"{name} {value:g}" for name, value in self.metrics.items())
+        whose = "The published figure" if self.kind == "published" else "The recipe's baseline"
+        return f"{whose} is {figures}, less at most {self.tolerance:g}: {self.source}"
 
 
 def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | None:
@@ -69,6 +74,22 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
     if not expected.metrics or not all(0 <= figure <= 1 for figure in figures):
         raise UsageError(f"{origin}: expected figures are fractions: write 0.769 for 76.9%.")
     return expected
+
+
+def for_scoring(config: RunConfig) -> Expected | None:
+    """Return what a recipe expects of weights that were trained elsewhere: nothing of training."""
+    expected: Expected | None = config.expected
+    if not expected:
+        return None
+    rules = settings.rules(config)
+    changed = [n for n, origin in config.origins.items() if origin in ("flags", "weights")]
+    names = [n for n in changed if not rules[n].starts and n not in ("batch_size", "replicas")]
+    return replace(
+        expected,
+        settings=settings.pick(expected.settings, names),
+        examples=settings.pick(expected.examples, ["val"]),
+        data=settings.pick(expected.data, ["val", "classes"]),
+    )
 
 
 def _is_same(value: Any, stated: Any) -> bool:

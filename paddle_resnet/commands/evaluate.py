@@ -17,6 +17,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, images, source = resolve.for_evaluation(request, group)
     run.note(images)
+    if config.expected and not source.manifest:
+        run.compare_with_recipe(images.val.index(), images.used_classes)
     with run.open(config, config.report_file) as log:
         log_settings(log, config, start_epoch=0)
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")

@@ -61,6 +61,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     val, warnings = _checked(config, source, found, sides, group)
     run.warnings += (*warnings, *([] if all(records) else [NO_RECORD]))
     run.overlap = sides.overlap
+    if source.manifest.get("original"):
+        run.compare_with_recipe({case.name: case.digest for case in val.cases})
     for note in (
         *found.notes,
         *discovery.notes(found),
