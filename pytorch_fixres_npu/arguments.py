@@ -147,7 +147,7 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
     rank = config.global_rank or config.local_rank
     problems: dict[str, object] = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
-        "finetune needs --checkpoint (a trained run) or --pretrained": (
+        "finetune needs --checkpoint (a trained run), or --pretrained timm/resnet50.tv_in1k": (
             trains and config.is_finetune and not starts
         ),
         "train needs --data DIR, or a --recipe that names its data": (

@@ -14,5 +14,9 @@ reprise_setup "$app" ${has_gpu:+requirements-gpu.txt}
 
 case ${1:-} in
 resnet_dp.py | resnet_split.py) exec "$PYTHON" "$app/$1" "${@:2}" ;;
+epl-launch)
+    echo "error: --nproc does that job. For two workers, use: bash scripts/train_dp.sh --nproc 2" >&2
+    exit 2
+    ;;
 *) exec "$PYTHON" "$app/__main__.py" "$@" ;;
 esac

@@ -135,6 +135,10 @@ def _rendezvous_by_hand(config: Config, group: ProcessGroup) -> dist.Store:
             raise UsageError("a rank was started twice. Give each its own --global-rank.")
         return store.add("arrived", 0) >= group.size
 
+    group.info(
+        f"Waiting for {group.size} ranks, each started with its own --global-rank. To start them "
+        f"all from one command, give --nproc {group.size} in the place of --num-tasks."
+    )
     _wait(all_arrived, config, "not every rank arrived")
     return store
 

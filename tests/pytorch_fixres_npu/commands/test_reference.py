@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from pytorch_fixres_npu import FOLDER, arguments
+from pytorch_fixres_npu.modeling import networks
 from tests.contract.driver import free_master, summary
 
 
@@ -175,3 +177,20 @@ def test_the_published_recipes(recipe, size, epochs, top1):
     _, config, _ = arguments.read(["train", "--recipe", f"imagenet{recipe}", "--data", "x"])
     assert (config.image_size, config.epochs, config.resize) == (size, epochs, "height")
     assert (config.replicas, config.batch_size, config.expected.metrics) == (8, 64, {"top1": top1})
+
+
+def test_a_vendors_checkpoint_is_held_against_its_recipes_figure(run, sample):
+    tensors = networks.create("ResNet8", 4).state_dict()
+    torch.save({"model": {f"module.{name}": t for name, t in tensors.items()}}, "theirs.pth")
+
+    def verdict(top1, flags=""):
+        figure = {"metrics": {"top1": top1}, "tolerance": 0, "source": "their paper"}
+        expected = figure | {"examples": {"train": 1281167, "val": 12}}
+        recipe = {"model": "ResNet8", "image_size": 16, "epochs": 120, "expected": expected}
+        Path("theirs.yaml").write_text(yaml.safe_dump(recipe))
+        printed = run(f"eval --checkpoint theirs.pth --recipe theirs.yaml --data {sample} {flags}")
+        assert "their paper" in printed
+        return printed.partition("Verdict: ")[2].splitlines()[0]
+
+    assert (verdict(0.05), verdict(0.99)) == ("reproduced", "below")
+    assert verdict(0.05, "--image-size 32") == "not comparable"

@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import shutil
+import signal
 
 import keras
 import numpy as np
@@ -16,7 +18,8 @@ from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.engine import optimizers
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import gradients
-from tests.contract.driver import checkpoints, free_master, summary
+from tests.contract.apps import APPS
+from tests.contract.driver import Command, checkpoints, free_master, summary
 
 SMALL = ("--depth", 8, "--image_size", 16, "--batch_size", 4, "--class_num", 101)
 
@@ -130,3 +133,25 @@ def test_compare_prints_a_row_for_each_switch(shell):
     off, zero = (line.split() for line in text.splitlines()[-2:])
     assert (off[0], zero[0]) == ("off", "zero")
     assert float(zero[5]) / float(off[5]) == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.slow
+def test_a_killed_pipeline_resumes_with_or_without_its_stages(shell, sample, tmp_path):
+    words = ("train", "--recipe", "demo", "--data", sample, "--batch-size", 4, "--epochs", 6)
+    words += ("--pipeline-num-micro-batch", 2)
+    stages = ("--nproc", 2, "--auto-auto-parallel", "true", "--pipeline-num-stages", 2)
+    (app,) = (app for app in APPS if app.name == "tensorflow_epl_resnet")
+    killed = Command(app, (*words, *stages, "--out", "staged"), tmp_path)
+    killed.wait_for_checkpoint(tmp_path / "staged")
+    killed.process.kill()
+    killed.finish(-signal.SIGKILL)
+    shutil.copytree(tmp_path / "staged", tmp_path / "plain", symlinks=True)
+    assert " of 6" in shell("run.sh", *words, *stages, "--out", "staged").stdout
+    assert " of 6" in shell("run.sh", *words, "--out", "plain").stdout
+    staged, plain = (
+        app.read_weights(next(checkpoints(tmp_path / name)[-1].glob("*.data-*")))
+        for name in ("staged", "plain")
+    )
+    assert staged.keys() == plain.keys()
+    for name, values in plain.items():
+        np.testing.assert_allclose(staged[name], values, atol=1e-3, err_msg=name)

@@ -1,5 +1,7 @@
 """Real worker processes, against a plain loop in one process."""
 
+import itertools
+import re
 import subprocess
 from pathlib import Path
 
@@ -44,6 +46,16 @@ def assert_holds(found, expected, worker, workers, tolerance):
         np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerance, err_msg=name)
 
 
+def test_the_cases_hold_every_pair_of_switches():
+    def switches(keys):
+        precision = {"precision": keys.get("amp.dtype", "float16")} if "amp.level" in keys else {}
+        return {s for s in (keys | precision).items() if not re.match("amp|.*max_splits", s[0])}
+
+    cases = [switches(keys) for keys in CASES.values()]
+    for pair in itertools.combinations(set().union(*cases), 2):
+        assert pair[0][0] == pair[1][0] or any(set(pair) <= case for case in cases), pair
+
+
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("case", CASES)
 def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, workers):
@@ -52,7 +64,7 @@ def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, w
     network, dense, losses = plain_training(
         workers, keys.get("pipeline.num_micro_batch", 1), is_summed
     )
-    tolerance = IN_FLOAT16 if keys.get("communication.fp16") else EXACT
+    tolerance = IN_FLOAT16 if keys.keys() & {"communication.fp16", "amp.level"} else EXACT
     tolerance = IN_BFLOAT16 if "amp.dtype" in keys else tolerance
     for worker, found in enumerate(results(folders, workers, case)):
         assert_holds(found, by_name(network, dense), worker, workers, tolerance)

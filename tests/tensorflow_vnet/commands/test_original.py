@@ -63,3 +63,8 @@ def test_the_originals_run_gives_its_own_scores(run, real_data, tmp_path):
     )
     found = list(summary(tmp_path / "o")["metrics"]["soft_dice"].values())
     assert found == pytest.approx([0.988114, 0.634106, 0.782689], abs=1e-5)
+
+
+def test_the_originals_short_run_is_below_the_published_figure(run, real_data):
+    weights, data = real_data / "original-vnet-run", real_data / "Task04_Hippocampus"
+    assert "Verdict: below" in run(f"eval --checkpoint {weights} --data {data} --recipe published")
