@@ -62,9 +62,9 @@ def _vnet():
     yield Line(f"examples/vnet_predict.py {folders} a --batch_size 4 --amp", "", "predictions")
     for mode, gpus in (("train", 8), ("predict", 1)):
         line = f"examples/vnet_benchmark.py {folders} {mode} --mode {mode} --gpus {gpus}"
-        yield Line(f"{line} --batch_size 16", f"{small} {brief}", "throughput")
-    yield Line("export.py --to savedmodel --input a --output saved", "", "saved")
-    yield Line("export.py --to tftrt --input saved --output trt", "", "ONNX", status=2)
+        yield Line(f"{line} --batch_size 16", f"{small} {brief}", "Throughput Avg")
+    yield Line("export.py --to savedmodel --checkpoint_dir a", "", "saved_model")
+    yield Line("export.py --to tftrt --savedmodel_dir saved_model", "", "ONNX", status=2)
 
 
 def _fixres():
@@ -97,7 +97,8 @@ def _fixres():
 
 def _slb():
     network = "--net_name resnet8 --train_image_size 16 --device_target CPU"
-    small = f"{network} --epoch_size 2 --batch_size 5 --save_checkpoint_epochs 1 --warmup_epochs 0"
+    small = f"{network} --epoch_size 4 --t_end_time 1 --batch_size 5"
+    small += " --save_checkpoint_epochs 1 --warmup_epochs 0"
     places, first = "{app} mine.yaml cifar-10-batches-bin", "train/checkpoint/resnet-1_4.ckpt"
     alone, several = (
         f"scripts/run_{how}_train_gpu.sh {places}" for how in ("standalone", "distribute")

@@ -65,6 +65,8 @@ def test_the_originals_run_gives_its_own_scores(run, real_data, tmp_path):
     assert found == pytest.approx([0.988114, 0.634106, 0.782689], abs=1e-5)
 
 
-def test_the_originals_short_run_is_below_the_published_figure(run, real_data):
+def test_a_smaller_network_than_the_recipes_is_all_that_departs_from_it(run, real_data, tmp_path):
     weights, data = real_data / "original-vnet-run", real_data / "Task04_Hippocampus"
-    assert "Verdict: below" in run(f"eval --checkpoint {weights} --data {data} --recipe published")
+    assert "0.8537" in run(f"eval --checkpoint {weights} --data {data} --recipe published --out o")
+    departures = summary(tmp_path / "o")["departures"]
+    assert [text.split()[0] for text in departures] == ["downscale_blocks", "upscale_blocks"]
