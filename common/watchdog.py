@@ -68,6 +68,10 @@ def heartbeat() -> None:
     _send()
 
 
+def joined() -> None:
+    _send(joined=True)
+
+
 @contextmanager
 def busy() -> Iterator[None]:
     """Suspend the rank timeout for long local work. The block must not wait for another rank."""

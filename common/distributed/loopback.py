@@ -9,15 +9,15 @@ import os
 import socket
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from common import watchdog
 
 VARIABLE = "REPRISE_ONE_MACHINE"
 _PIDFD_GETFD = 438  # the system call's number, on every architecture
 _LISTENING = "0A"
-_STARTING_SECONDS = 120
 
 
 def _open_listeners() -> set[str]:
@@ -50,10 +50,11 @@ def confine_own() -> None:
     """A rank calls this once it has joined the others."""
     if sys.platform == "linux" and os.environ.get(VARIABLE):
         _confine(os.getpid(), _open_listeners())
+    watchdog.joined()
 
 
 @contextmanager
-def confining(launcher: int) -> Iterator[None]:
+def confining(launcher: int, have_joined: Callable[[], bool]) -> Iterator[None]:
     """Confine each listener of a launcher and its descendants as it appears.
 
     This runs in the supervisor, since TensorFlow blocks a rank's threads during the rendezvous.
@@ -61,8 +62,9 @@ def confining(launcher: int) -> Iterator[None]:
     import psutil
 
     def watch() -> None:
-        known, started = set[str](), time.monotonic()
-        while not is_over.wait(0.02 if time.monotonic() - started < _STARTING_SECONDS else 1):
+        known = set[str]()
+        # The kernel takes 10 ms to list its sockets, which the ranks would miss in their steps.
+        while not is_over.wait(1 if have_joined() else 0.02):
             if new := _open_listeners() - known:
                 known |= new
                 with suppress(psutil.Error):

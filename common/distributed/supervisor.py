@@ -128,6 +128,10 @@ def _run(
             loopback.VARIABLE: "1",
             **environment,
         }
+
+    def have_joined() -> bool:
+        return sum("joined" in rank.said for rank in ranks) >= where.nproc
+
     shared = node_files.SharedProgress(out if where.nnodes > 1 else None, timeout / 4)
     with (
         socket.socket(socket.AF_UNIX) as server,
@@ -147,7 +151,8 @@ def _run(
             preexec_fn=watchdog.die_with_parent,
         )
         try:
-            with loopback.confining(process.pid) if where.nnodes == 1 else nullcontext():
+            confining = loopback.confining(process.pid, have_joined)
+            with confining if where.nnodes == 1 else nullcontext():
                 has_ended = _watch(server, scratch, process, ranks, where, timeout, shared)
             if not has_ended:
                 output.seek(0)

@@ -11,7 +11,7 @@ from mindspore import Tensor, communication, nn, ops
 from numpy.typing import NDArray
 
 from common import machine
-from common.distributed import accelerators
+from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
 from common.logging import Log, quiet
 from mindspore_slb.config import Config
@@ -95,6 +95,7 @@ def init(config: Config) -> ProcessGroup:
     group = ProcessGroup(device=device, warnings=warnings)
     if launch.role():
         _rendezvous()
+        loopback.confine_own()
         group = ProcessGroup(
             communication.get_rank(), communication.get_group_size(), device, warnings
         )

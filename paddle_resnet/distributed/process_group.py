@@ -102,7 +102,7 @@ def init(config: Config) -> ProcessGroup:
     if size > 1:
         with quiet():
             fleet.init(is_collective=True, strategy=create_strategy())
-        loopback.confine_own()
+    loopback.confine_own()
     _report_unused(config, group)
     return group
 

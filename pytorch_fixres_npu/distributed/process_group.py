@@ -18,7 +18,7 @@ import torch.distributed.nn  # imported later, its default arguments would keep 
 from numpy.typing import NDArray
 
 from common import machine, watchdog
-from common.distributed import accelerators
+from common.distributed import accelerators, loopback
 from common.distributed.cluster import route_to
 from common.errors import RunError, UsageError
 from common.logging import Log, quiet
@@ -175,6 +175,7 @@ def init(config: Config, title: str) -> Iterator[ProcessGroup]:
             with quiet():
                 backend = devices.BACKENDS[group.device.kind]
                 dist.init_process_group(backend, world_size=size, **_rendezvous(config, group))
+        loopback.confine_own()
         yield group
     except torch.OutOfMemoryError as error:
         raise UsageError(

@@ -40,6 +40,8 @@ class StagedStep:
 
     def _forward(self, inputs: Any, labels: Any) -> Any:
         trainer = self._trainer
+        if not trainer.stage_index:  # a function's backward pass would go on to its inputs
+            inputs = tf.nest.map_structure(tf.stop_gradient, inputs)
         trainer.set_statistics(self._before)
         with recomputation.recomputing(trainer.blocks):
             found = trainer.forward(inputs, labels)

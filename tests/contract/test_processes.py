@@ -66,6 +66,10 @@ def test_the_ranks_of_one_machine_listen_on_loopback_only(driver, tmp_path):
     run = driver.train(tmp_path, *ENDLESS, "--nproc", 2)
     run.wait_for_checkpoint(tmp_path)
     assert {name for process in run.processes() for name in interfaces_of(process)} == {b"lo\0"}
+    supervisor = psutil.Process(run.process.pid)
+    assert (
+        supervisor.cpu_percent(interval=1) < 10
+    )  # watching the sockets leaves the ranks their cores
     run.process.terminate()
     assert "SIGTERM" in run.finish(128 + signal.SIGTERM).err
     assert summary(tmp_path)["status"] == "failed"
