@@ -17,6 +17,7 @@ EXTRAS_paddle_resnet := $(if $(filter Linux,$(shell uname -s)),requirements-dali
 EXTRAS_mindspore_slb := requirements-oracle.txt
 
 # The peers are written in PyTorch.
+TYPED_tensorflow_vnet := tools/*.py tools/benchmark
 TYPED_pytorch_fixres_npu := tools/peers
 
 # Horovod has an environment of its own, which takes about ten minutes to compile.
@@ -58,7 +59,7 @@ lint: $(APP:%=types-%)
 
 $(APPS:%=types-%): types-%:
 	@python=$$($(call python,$*)) && \
-	"$$python" -m mypy --cache-dir .mypy_cache/$* common tools/*.py tools/benchmark $* $(TYPED_$*)
+	"$$python" -m mypy --cache-dir .mypy_cache/$* common $* $(TYPED_$*)
 
 lock:
 	@python=$$($(call python,$(firstword $(APP)))) && \
