@@ -13,7 +13,7 @@ from common.cli.help import Help
 from common.images import options
 from common.images.tuning import plan
 from common.settings import flag
-from pytorch_fixres_npu import FOLDER, PACKAGES, original_networks
+from pytorch_fixres_npu import FOLDER, PACKAGES
 from pytorch_fixres_npu.config import (
     ARCHITECTURES,
     BACKBONE,
@@ -21,6 +21,7 @@ from pytorch_fixres_npu.config import (
     Config,
     architecture_of,
 )
+from pytorch_fixres_npu.deploy import original_networks
 
 _HELP = Help(
     FOLDER,

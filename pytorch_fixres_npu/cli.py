@@ -16,6 +16,7 @@ from common.images import sets
 from pytorch_fixres_npu import APP, FOLDER, arguments
 from pytorch_fixres_npu.commands import doctor, self_test
 from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.deploy import original_networks
 from pytorch_fixres_npu.distributed import launch
 
 # Flags that an INT8 export has no use for.
@@ -50,6 +51,8 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
             if cluster.size > 1:
                 if config.dataset and command != "benchmark":
                     sets.locate(config.dataset)  # here, where a download can show its progress
+                if config.pretrained:  # once, and with no time limit
+                    original_networks.weights_file(config.pretrained)
                 return launch.launch(config, cluster, argv, script)
         _run(command, config, files)
     except ModuleNotFoundError as error:

@@ -17,11 +17,14 @@ _OPTIONS = """--quiet --no-header --no-annotate --python-version 3.11
 
 
 def environments(app: Path) -> dict[Path, list[Path]]:
-    """Return the requirements files behind each lock file. Those of vendors' indexes stay out."""
+    """Return the requirements files behind each lock file.
+
+    Those of vendors' indexes stay out, and so do those with ranges, for others' environments.
+    """
     found = {app / "constraints.txt": [ROOT / "requirements-dev.txt"]}
     for file in sorted(app.glob("requirements*.txt")):
         text = file.read_text()
-        if "--extra-index-url" in text or "# replaces:" in text:
+        if "--extra-index-url" in text or "# replaces:" in text or ">=" in text:
             continue
         if "# environment:" in text:
             found[file.with_name(file.name.replace("requirements", "constraints"))] = [file]

@@ -9,11 +9,10 @@ import mindspore as ms
 from common.logging import Log
 from common.run import timing
 from mindspore_slb import resolve
-from mindspore_slb.commands import comparison, latency
+from mindspore_slb.commands import comparison, latency, tracing
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.distributed.process_group import ProcessGroup
-from mindspore_slb.engine import tracing
 from mindspore_slb.modeling import resnet, slb
 
 

@@ -18,10 +18,10 @@ from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import ARCHITECTURES, PREPROCESSING, Config, architecture_of
+from pytorch_fixres_npu.deploy.original_networks import weights_file
 from pytorch_fixres_npu.modeling import networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
-from pytorch_fixres_npu.original_networks import weights_file
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from common import machine
 from common.distributed import supervisor
 from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError
-from pytorch_fixres_npu import FOLDER, original_networks
+from pytorch_fixres_npu import FOLDER
 from pytorch_fixres_npu.config import Config
 
 STORE = "REPRISE_STORE"  # the file in which the ranks of one machine rendezvous
@@ -22,8 +22,6 @@ def is_launched() -> bool:
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str | None) -> None:
     if config.local_rank or config.global_rank or config.addr:
         raise UsageError("--local-rank, --global-rank and --addr are for ranks started by hand.")
-    if config.pretrained:
-        original_networks.weights_file(config.pretrained)  # downloaded once, and with no time limit
     address, interface = route_to(cluster.master)
     threads = str(max(1, machine.cores() // cluster.nproc))
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": threads, **os.environ}

@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from common import settings
 from common.errors import UsageError
-from tensorflow_epl_resnet.parallel import blocks, gradients, recomputation, stages
+from tensorflow_epl_resnet.parallel import blocks, gradients, recomputation
 from tensorflow_epl_resnet.parallel.classifier import Classifier
 from tensorflow_epl_resnet.parallel.cluster import Group
 from tensorflow_epl_resnet.parallel.env import Env
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
-from tensorflow_epl_resnet.parallel.residence import Residence
-from tensorflow_epl_resnet.parallel.staged_step import StagedStep, check_division
+from tensorflow_epl_resnet.parallel.pipelines import stages
+from tensorflow_epl_resnet.parallel.pipelines.residence import Residence
+from tensorflow_epl_resnet.parallel.pipelines.staged_step import StagedStep, check_division
 
 
 def _fixed(model: Any) -> list[Any]:

@@ -23,7 +23,8 @@ from tensorflow_vnet.engine import evaluation, tracing
 from tensorflow_vnet.engine.step import TrainStep
 from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
-from tensorflow_vnet.scans import grid, reading
+from tensorflow_vnet.scans import grid
+from tensorflow_vnet.scans.files import reading
 
 
 def _batches(config: Config, group: ProcessGroup, loaded: Split) -> Iterator[Batch]:

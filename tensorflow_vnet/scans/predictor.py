@@ -12,9 +12,9 @@ from common.errors import RunError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.scans import grid, resampling, windows
 from tensorflow_vnet.scans.doubt import Doubt
+from tensorflow_vnet.scans.files.volumes import Volume, turn_between, with_slices_along
 from tensorflow_vnet.scans.label_map import LabelMap
 from tensorflow_vnet.scans.labels import Labels
-from tensorflow_vnet.scans.volumes import Volume, turn_between, with_slices_along
 
 Floats = NDArray[np.float32]
 Forward = Callable[[Floats], Any]  # from volumes to logits

@@ -105,7 +105,7 @@ def test_the_last_two_checkpoints_are_kept_and_at_most_the_best_besides(unbroken
 @pytest.mark.in_one_app
 def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe(driver, tmp_path):
     printed = driver.train(tmp_path / "short", "--epochs", 1, "--seed", 5).finish().out
-    assert printed.index(f"epochs is 1, not {EPOCHS}") < printed.index("loss")
+    assert printed.index(f"epochs is 1, not {EPOCHS}") < re.search("[._ ]loss", printed).start()
     recipe = tmp_path / "short" / "config.yaml"
     driver.start("train", "--recipe", recipe, "--out", tmp_path / "again").finish()
     first, again = summary(tmp_path / "short"), summary(tmp_path / "again")

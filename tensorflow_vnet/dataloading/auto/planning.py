@@ -14,7 +14,7 @@ from tensorflow_vnet.dataloading.auto import capacity, intensities, survey, symm
 from tensorflow_vnet.dataloading.auto.survey import SECOND_PART, SIDES, THICKNESS, Measures
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.distributed.device import Gpu
-from tensorflow_vnet.scans import profiles, volumes
+from tensorflow_vnet.scans.files import profiles, volumes
 from tensorflow_vnet.scans.label_map import UNKNOWN
 
 EPOCH_STEPS = 250

@@ -8,8 +8,9 @@ import timm
 import torch
 
 from common.errors import UsageError
-from pytorch_fixres_npu import arguments, original_networks
+from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.commands import softmax
+from pytorch_fixres_npu.deploy import original_networks
 from pytorch_fixres_npu.modeling import fine_tuning, networks
 
 

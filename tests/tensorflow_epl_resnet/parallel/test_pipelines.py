@@ -13,7 +13,7 @@ from common.distributed.cluster import Cluster
 from common.errors import UsageError
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.distributed import spawn
-from tensorflow_epl_resnet.parallel import costs, pipeline, stages
+from tensorflow_epl_resnet.parallel.pipelines import costs, pipeline, stages
 from tests.tensorflow_epl_resnet import problem
 from tests.tensorflow_epl_resnet.cases import MICRO_BATCHES, PIPELINES
 from tests.tensorflow_epl_resnet.plain_loop import by_name, plain_training

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from common.errors import UsageError
 from tensorflow_epl_resnet.parallel import recomputation
-from tensorflow_epl_resnet.parallel.pipeline import Pipeline
+from tensorflow_epl_resnet.parallel.pipelines.pipeline import Pipeline
 
 
 def check_division(inputs: Any, count: int) -> None:

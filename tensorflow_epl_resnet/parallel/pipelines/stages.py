@@ -8,10 +8,11 @@ from typing import Any
 import keras
 
 from common.errors import UsageError
-from tensorflow_epl_resnet.parallel import blocks, costs
+from tensorflow_epl_resnet.parallel import blocks
 from tensorflow_epl_resnet.parallel.classifier import Classifier
 from tensorflow_epl_resnet.parallel.env import Env, Strategy, made_under
-from tensorflow_epl_resnet.parallel.parts import Part
+from tensorflow_epl_resnet.parallel.pipelines import costs
+from tensorflow_epl_resnet.parallel.pipelines.parts import Part
 
 
 def _scopes(layer: Any) -> set[Strategy]:

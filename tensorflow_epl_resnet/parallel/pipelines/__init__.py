@@ -1,0 +1,1 @@
+"""Cutting a model into stages, and training them on a worker each."""
