@@ -130,7 +130,7 @@ def _unused(config: Config, flags: dict[str, Any], script: str | None) -> list[s
 
 
 def _lacks_index(data: Path) -> bool:
-    return data.is_dir() and not any(path.name.lower() == INDEX for path in data.iterdir())
+    return not data.is_file() and not any(path.name.lower() == INDEX for path in data.glob("*"))
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:

@@ -45,7 +45,7 @@ def _paddle():
         yield Line(f"train.py --run-scope {scope}_only {timing}", flags, ".ips")
     serve = "inference.py --trt-inference-dir inference_tf32 --batch-size 256"
     serve += " --benchmark-steps 1024 --benchmark-warmup-steps 16 --trt-precision"
-    yield Line(f"{serve} FP32", f"{data} {brief}", "eval_throughput")
+    yield Line(f"{serve} FP32", f"{data} {brief}", "eval_latency_avg")
     yield Line(f"{serve} FP16", f"{data} {brief}", "FP32", status=2)
     yield Line("export_model.py --trt-inference-dir out", "", "run.sh export", status=2)
 
@@ -64,7 +64,7 @@ def _vnet():
         line = f"examples/vnet_benchmark.py {folders} {mode} --mode {mode} --gpus {gpus}"
         yield Line(f"{line} --batch_size 16", f"{small} {brief}", "Throughput Avg")
     yield Line("export.py --to savedmodel --checkpoint_dir a", "", "saved_model")
-    yield Line("export.py --to tftrt --savedmodel_dir saved_model", "", "ONNX", status=2)
+    yield Line("export.py --to tftrt --savedmodel_dir saved_model", "", "--to onnx", status=2)
 
 
 def _fixres():
