@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import json
+import math
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +19,7 @@ from common.upgrade import FORMAT_VERSION
 
 MANIFEST = "manifest.json"
 _CHECKSUM = "manifest_sha256"
+_NAME = re.compile(r"(\d+)(?:-step-(\d+))?")  # an epoch, and the steps done if it has not ended
 
 
 @dataclass(frozen=True)
@@ -121,14 +124,15 @@ def open_export(path: Path) -> Checkpoint:
     raise UsageError(f"{path} holds no export. Give a finished run, or use its app's export.")
 
 
-def epoch_folders(parent: Path) -> list[Path]:
-    """Return the folders in `parent` that are named by a number, the highest first."""
-    found = [path for path in parent.glob("*") if path.name.isdecimal() and path.is_dir()]
-    return sorted(found, key=lambda path: -int(path.name))
+def newest_first(parent: Path) -> list[Path]:
+    """Return the folders in `parent` that are named as checkpoints are."""
+    names = {path: _NAME.fullmatch(path.name) for path in parent.glob("*") if path.is_dir()}
+    places = {path: (int(m[1]), float(m[2] or math.inf)) for path, m in names.items() if m}
+    return sorted(places, key=places.__getitem__, reverse=True)
 
 
 def _checkpoint_folders(run: Path) -> list[Path]:
-    groups = (epoch_folders(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
+    groups = (newest_first(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
     return next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
 
 
@@ -221,13 +225,20 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
 
 
 def prune(parent: Path, keep: Callable[[int], bool]) -> None:
-    """Remove checkpoints older than the last two sound ones, unless kept or holding other files."""
-    sound = 0
-    for folder in epoch_folders(parent):
-        if sound < 2:
-            sound += _is_sound(folder)
+    """Remove old checkpoints, unless they are kept or hold other files.
+
+    The last two sound ones of whole epochs stay, and so do the last two inside the next epoch.
+    """
+    epochs = steps = 0
+    for folder in newest_first(parent):
+        is_whole = folder.name.isdecimal()
+        if is_whole and epochs < 2:
+            epochs += _is_sound(folder)
             continue
-        if keep(int(folder.name)):
+        if not epochs and steps < 2:
+            steps += _is_sound(folder)
+            continue
+        if is_whole and keep(int(folder.name)):
             continue
         own = _own_files(folder)
         if own and all(path.name in own for path in folder.iterdir()):

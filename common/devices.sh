@@ -13,6 +13,9 @@ reprise_allows() {
     [[ $chosen == auto || $chosen == "$device" ]]
 }
 
+# reprise_fetches_for DEVICE WORD...: whether this is fetch for that device, which need not be here.
+reprise_fetches_for() { [[ ${2:-} == fetch ]] && reprise_allows "$@" && ! reprise_allows cpu "${@:2}"; }
+
 # reprise_cuda LIMIT WORD...: prints 13 or 12, the newest CUDA that suits every card, or nothing.
 # LIMIT is the first compute capability that the app's CUDA 12 build is too old for.
 reprise_cuda() {
@@ -21,6 +24,11 @@ reprise_cuda() {
     12 | 13) echo "$REPRISE_CUDA" ;;
     none) ;;
     '')
+        if reprise_fetches_for cuda "${@:2}" && ! nvidia-smi -L >/dev/null 2>&1; then
+            echo "error: no card here tells which build to fetch. Set REPRISE_CUDA=13 for driver 580" \
+                "or later and compute capability 7.5 or more, and otherwise REPRISE_CUDA=12." >&2
+            return 2
+        fi
         { nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null || :; } |
             LC_ALL=C awk -F, -v limit="$1" '
                 /^ *[0-9.]+, *[0-9.]+/ {
@@ -37,7 +45,9 @@ reprise_cuda() {
     esac
 }
 
-reprise_has_npu() { reprise_allows npu "$@" && npu-smi info >/dev/null 2>&1; }
+reprise_has_npu() {
+    reprise_fetches_for npu "$@" || { reprise_allows npu "$@" && npu-smi info >/dev/null 2>&1; }
+}
 
 # Makes CANN visible. ASCEND_SET_ENV names its set_env.sh if it is somewhere else.
 reprise_load_cann() {

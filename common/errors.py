@@ -44,14 +44,16 @@ class UsageError(RunError):
 
 
 class Stopped(BaseException):
-    """Ctrl-C or SIGTERM. Not an `Exception`, so that no library's handler swallows it."""
+    """A signal ended the command. Not an `Exception`, so that no library's handler swallows it."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, is_saved: bool = False) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}; the same command resumes")
-        self.status = 128 + number
+        self.status, self.is_saved = 128 + number, is_saved
 
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Slurm sends these to every process of a job: before a time limit, and to end it.
+FROM_A_SCHEDULER = (signal.SIGUSR1, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, *FROM_A_SCHEDULER)
 
 
 def _ignore_signals() -> None:
@@ -60,14 +62,38 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _stop(number: int, _frame: FrameType | None) -> NoReturn:
+def stop(number: int, is_saved: bool = False) -> NoReturn:
     _ignore_signals()
-    raise Stopped(number)
+    raise Stopped(number, is_saved)
 
 
 def stop_on_signals() -> None:
     for number in _SIGNALS:
-        signal.signal(number, _stop)
+        signal.signal(number, lambda received, _: stop(received))
+
+
+@contextmanager
+def deferring_signals(accepts: Callable[[int], bool]) -> Iterator[list[int]]:
+    """Put the first signal into the yielded list, if it `accepts` that. A second Ctrl-C stops."""
+    pending: list[int] = []
+
+    def note(number: int, _frame: FrameType | None) -> None:
+        # While MindSpore runs a graph, it turns Ctrl-C into SIGTERM.
+        is_typed = number == signal.SIGINT or (number == signal.SIGTERM and os.isatty(0))
+        if is_typed if pending else not accepts(number):
+            stop(number)
+        pending[:] = pending or [number]
+
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+    for number in usual.keys() & FROM_A_SCHEDULER:  # the frameworks do not all retry a system call
+        signal.siginterrupt(number, False)
+    try:
+        yield pending
+    finally:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is note:
+                signal.signal(number, handler)
 
 
 @contextmanager

@@ -89,37 +89,33 @@ class Log:
         content = self._file.read_bytes() if self._file.is_file() else b""
         return {"file": self._file.name, "bytes": len(content), "crc32": zlib.crc32(content)}
 
-    def rewind(
-        self, mark: Mark | None, history: Sequence[Mapping[str, float]], seconds: float
-    ) -> None:
-        """Go back to an epoch's end, or with no `history` to the start, as if never interrupted."""
+    def rewind(self, mark: Mark | None, is_start: bool, seconds: float) -> None:
+        """Go back to a checkpoint, or to the start, as if never interrupted."""
         if self._file and self._file.is_file() and mark and mark["file"] == self._file.name:
-            self._is_continued = _cut(self._file, mark, is_start=not history) and bool(history)
+            self._is_continued = _cut(self._file, mark, is_start) and not is_start
             self._started -= seconds
         # A killed writer loses what it had queued, so the events are written anew.
         for file in self._events.glob(f"events.out.*{_EVENTS_SUFFIX}") if self._events else ():
             file.unlink()
-        for scores in history:
-            self._add_events(scores)
 
-    def _add_events(self, scores: Mapping[str, float]) -> None:
+    def add_events(self, values: Mapping[str, float]) -> None:
+        """Write to TensorBoard. The `values` have an `epoch` or a `step`, which places the rest."""
         if not self._events:
             return
         from tensorboardX import SummaryWriter
 
         options = {"filename_suffix": _EVENTS_SUFFIX, "flush_secs": 10}
         self._writer = self._writer or SummaryWriter(str(self._events), **options)
-        for name in (name for name in scores if name != "epoch"):
-            self._writer.add_scalar(name.replace(".", "/"), scores[name], int(scores["epoch"]))
+        axis = "epoch" if "epoch" in values else "step"
+        for name in (name for name in values if name != axis):
+            self._writer.add_scalar(name.replace(".", "/"), values[name], int(values[axis]))
 
     def epoch(self, scores: Mapping[str, float], epochs: int) -> None:
         """Write an epoch's scores to TensorBoard and to a terminal."""
-        epoch = int(scores["epoch"])
-        values = {name: value for name, value in scores.items() if name != "epoch"}
-        self._add_events(scores)
+        self.add_events(scores)
         if sys.stdout.isatty():
-            shown = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
-            self.info(f"epoch {epoch + 1}/{epochs}  {shown}")
+            shown = "  ".join(f"{name} {v:.4g}" for name, v in scores.items() if name != "epoch")
+            self.info(f"epoch {int(scores['epoch']) + 1}/{epochs}  {shown}")
 
     @contextmanager
     def progress(self, title: str, total: int, done: int = 0) -> Iterator[None]:

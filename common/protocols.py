@@ -21,7 +21,9 @@ class RunConfig(Protocol):
     group_by: str | None
     score_seen: bool
     epochs: int
+    save_minutes: float
     replicas: int | None
+    device: str
     nproc: int
     nnodes: int | None
     node_rank: int | None

@@ -17,7 +17,7 @@ def scratch_folder() -> Iterator[Path]:
     """Yield a private folder, which a shell removes once this process closes their pipe or dies."""
     _remove_abandoned()
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
-    remover = ["sh", "-c", 'read -r _; rm -rf -- "$0"', str(folder)]
+    remover = ["sh", "-c", 'trap "" TERM USR1; read -r _; rm -rf -- "$0"', str(folder)]
     with (
         subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True) as shell,
         open(folder / ".new", "w") as lock,

@@ -12,11 +12,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from typing import Any, NoReturn
 
-from common.errors import escape_unprintable, exit_status, print_error, printable
+from common.errors import (
+    FROM_A_SCHEDULER,
+    deferring_signals,
+    escape_unprintable,
+    exit_status,
+    print_error,
+    printable,
+)
 
 ADDRESS = "REPRISE_SUPERVISOR"
 # For the frameworks' own time limits under a supervisor, which alone can tell busy from hung.
 PATIENCE_SECONDS = 24 * 3600
+SAVING = "\nSaving a checkpoint first. A second Ctrl-C stops at once.\n"
 _supervisor: socket.socket | None = None
 _log: int | None = None
 _open_phases = 0
@@ -28,12 +36,22 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
+def shield_launcher() -> None:
+    """A launcher would answer a scheduler's signal by killing its ranks while they save."""
+    die_with_parent()
+    signal.pthread_sigmask(signal.SIG_BLOCK, FROM_A_SCHEDULER)
+
+
 def run_as_rank(command: Callable[[], object], rank: int) -> int:
     """Run a command, under the supervisor if there is one, and return its exit status."""
     global _supervisor, _log
     if not (address := os.environ.pop(ADDRESS, None)):
         return exit_status(command, print_error)
     die_with_parent()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)
+    signal.signal(
+        signal.SIGINT, signal.SIG_IGN
+    )  # after the command, it would only cut the exit short
     escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
     _supervisor = socket.socket(socket.AF_UNIX)
     with chdir(os.path.dirname(address)):  # a socket's path is limited to about 100 bytes
@@ -83,6 +101,21 @@ def busy() -> Iterator[None]:
     finally:
         _open_phases -= 1
         _send(busy=_open_phases > 0)
+
+
+@contextmanager
+def saving_before_a_stop() -> Iterator[list[int]]:
+    """Yield a list that gets the signal to save and stop. A supervisor's SIGINT stops at once."""
+
+    def accepts(number: int) -> bool:
+        if number == signal.SIGINT and not _supervisor:
+            os.write(2, SAVING.encode())
+        return number != signal.SIGINT or not _supervisor
+
+    with deferring_signals(accepts) as pending:
+        _send(saves=True)
+        yield pending
+    _send(saves=False)
 
 
 def warn(warnings: Sequence[str]) -> None:

@@ -8,16 +8,24 @@
 #SBATCH --time 4:00:00
 #SBATCH --requeue
 #SBATCH --open-mode append
-#SBATCH --signal B:USR1@60
+#SBATCH --signal B:USR1@300
 set -euo pipefail
 
 # Slurm requeues a pre-empted job by itself, but not one that runs out of time.
-trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
+save_and_requeue() {
+    scancel --signal USR1 "$SLURM_JOB_ID" || true
+    timeout 200 tail --pid "$step" --follow /dev/null || true
+    scontrol requeue "$SLURM_JOB_ID"
+    exit 1
+}
 
-# Installs on this node alone, if that is still to do.
-bash run.sh train "$@" --help >/dev/null
+# Installs and downloads on this node alone, if that is still to do.
+bash run.sh fetch "$@"
 
-# The same command resumes the run. It is in the background so that the trap can interrupt.
+# The same command resumes the run. It is in the background so that a trap can interrupt.
 srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit \
-    bash run.sh train --nproc "${SLURM_GPUS_ON_NODE:-1}" "$@" &
-wait $!
+    bash run.sh train "$@" &
+step=$!
+trap save_and_requeue USR1
+trap 'wait; exit 1' TERM
+wait $step

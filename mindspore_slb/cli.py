@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, seeds
+from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, Stopped
+from common.images.tuning.pretrained import pretrained_file
+from common.run import resuming
 from mindspore_slb import APP, FOLDER, arguments
 from mindspore_slb.commands import doctor, self_test
 from mindspore_slb.config import Config
@@ -38,11 +40,17 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
+    if fetch.is_asked_for(argv):
+        config = arguments.read(argv[1:])[1]
+        return fetch.run(config, splits.locate, pretrained_file, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
+    if command == "train":
+        is_rank = bool(launch.role())
+        config = resuming.with_processes(config, APP, is_rank, launch.count_cards)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation)
     if command not in ("export", "predict") and not launch.role():
@@ -60,7 +68,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     except (RuntimeError, Stopped) as error:
         # When a rank is lost, MindSpore signals the others or raises a plain RuntimeError.
         cause = " ".join(str(error).split())[:300]
-        if isinstance(error, Stopped) or any(word in cause for word in ("AllReduce", "cluster")):
+        is_lost = isinstance(error, Stopped) and not error.is_saved
+        if is_lost or any(word in cause for word in ("AllReduce", "cluster")):
             raise RunError(f"lost contact with another rank; see its machine ({cause})") from error
         raise
 

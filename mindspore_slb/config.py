@@ -85,6 +85,9 @@ class Config:
 
     batch_size: int = shared("batch_size")
     skip_bad_files: bool = shared("skip_bad_files")
+    workers: int | None = setting(
+        None, "number of threads that make batches in each process (default: its share of the "
+        "cores, up to 12)", "input", low=1)
 
     model: str = shared(
         "model", default="resnet18", choices=tuple(ARCHITECTURES), aliases=("net_name",))
@@ -271,6 +274,7 @@ class Config:
         trains=True, low=0)
     crop_fraction: float = shared("crop_fraction")
     eval_interval: int = shared("eval_interval")
+    save_minutes: float = shared("save_minutes")
     seeds: int | None = shared("seeds")
     profile: bool = shared("profile")
     expected: Expected | None = None

@@ -8,7 +8,7 @@ source "$app/../common/setup.sh"
 source "$app/../common/devices.sh"
 
 if reprise_has_npu "$@"; then
-    reprise_load_cann
+    [[ ${1:-} == fetch ]] || reprise_load_cann
     reprise_setup "$app" requirements-npu.txt
 else
     reprise_setup "$app"

@@ -11,7 +11,7 @@ COPY common/setup.sh common/image.sh /reprise/common/
 COPY paddle_resnet/requirements*.txt paddle_resnet/constraints*.txt /reprise/paddle_resnet/
 RUN files='' && case $VARIANT in \
     cpu) ;; \
-    cuda) files='requirements-gpu.txt requirements-dali.txt requirements-tensorrt.txt' ;; \
+    cuda) files='requirements-gpu.txt requirements-tensorrt.txt' ;; \
     cu126) files=requirements-cu126.txt ;; \
     *) echo "error: paddle_resnet has no VARIANT $VARIANT" >&2 && exit 2 ;; \
     esac && bash /reprise/common/image.sh /reprise/paddle_resnet $files

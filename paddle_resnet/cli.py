@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, seeds
+from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, UsageError
 from common.images import sets
+from common.images.tuning.pretrained import pretrained_file
+from common.run import resuming
 from paddle_resnet import APP, FOLDER, arguments
 from paddle_resnet.commands import doctor, inference_config, self_test
 from paddle_resnet.config import Config
@@ -41,6 +43,11 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         return self_test.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
+    if fetch.is_asked_for(argv):
+        config = arguments.read(argv[1:])[1]
+        if config.loader == "dali":
+            launch.require_loader(config, "cuda")
+        return fetch.run(config, sets.locate, pretrained_file, config.pretrained)
     if not reference and list(argv[:1]) == ["inference"]:
         return _serve(inference_config.read(argv[1:]))
     command, config, files = arguments.read(argv, reference)
@@ -48,6 +55,9 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, reference)
+    if command == "train":
+        is_rank = launch.is_launched()
+        config = resuming.with_processes(config, APP, is_rank, launch.count_cards)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if command not in ("export", "predict") and not launch.is_launched():

@@ -111,6 +111,7 @@ class Config:
         (0.75, 4 / 3), "range of a training crop's aspect ratio", "training", metavar="LOW,HIGH",
         trains=True, low=1e-2, high=1e2)
     eval_interval: int = shared("eval_interval")
+    save_minutes: float = shared("save_minutes")
     save_interval: int = shared("save_interval", default=1)
     from_checkpoint: Path | None = setting(
         None, "continue from another run's weights and momentum", "training", metavar="PATH",

@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, seeds
+from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
 from common.images import sets
+from common.run import resuming
 from pytorch_fixres_npu import APP, FOLDER, arguments
 from pytorch_fixres_npu.commands import doctor, self_test
 from pytorch_fixres_npu.config import Config
@@ -38,6 +39,9 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
         return self_test.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
+    if fetch.is_asked_for(argv):
+        config = arguments.read(argv[1:])[1]
+        return fetch.run(config, sets.locate, original_networks.weights_file, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
@@ -46,6 +50,9 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if int8.serves(command, config):
         return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     try:
+        if command == "train":
+            is_rank = launch.is_launched() or bool(config.num_tasks)
+            config = resuming.with_processes(config, APP, is_rank, launch.count_cards)
         if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
             cluster = find_cluster(config)
             if cluster.size > 1:

@@ -123,6 +123,7 @@ class Config:
         1e-4, "strength of the weight decay: L2 in SGD, decoupled in AdamW", "training",
         trains=True, low=0)
     eval_interval: int = shared("eval_interval")
+    save_minutes: float = shared("save_minutes")
     save_interval: int = shared("save_interval", default=10)
 
     repeats: int = setting(

@@ -9,7 +9,7 @@ source "$app/../common/devices.sh"
 
 cuda=$(reprise_cuda 10 "$@")
 if reprise_has_npu "$@"; then
-    reprise_load_cann
+    [[ ${1:-} == fetch ]] || reprise_load_cann
     reprise_setup "$app" requirements-npu.txt
 elif [[ $cuda == 12 ]]; then
     reprise_setup "$app" requirements-cu126.txt

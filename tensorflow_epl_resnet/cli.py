@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, seeds
+from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.deploy import int8
 from common.distributed.cluster import find_cluster
 from common.images import sets
+from common.images.tuning.pretrained import pretrained_file
+from common.run import resuming
 from tensorflow_epl_resnet import APP, FOLDER, arguments
 from tensorflow_epl_resnet.commands import comparison, doctor, self_test
 from tensorflow_epl_resnet.config import Config
@@ -34,11 +36,17 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
+    if fetch.is_asked_for(argv):
+        config = arguments.read(argv[1:])[1]
+        return fetch.run(config, sets.locate, pretrained_file, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
+    if command == "train":
+        is_rank = launch.is_launched()
+        config = resuming.with_processes(config, APP, is_rank, launch.count_cards, config.stages)
     if int8.serves(command, config):
         return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if command in ("export", "predict"):

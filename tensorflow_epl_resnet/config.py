@@ -198,6 +198,7 @@ class Config:
     label_smoothing: float = shared("label_smoothing")
     crop_fraction: float = shared("crop_fraction")
     eval_interval: int = shared("eval_interval")
+    save_minutes: float = shared("save_minutes")
     resnet_version: str = setting(
         "slim", "form of the ResNet: slim strides at the end of a stage, and torchvision at its "
         "start; weights bring their own", "network", trains=True,

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, seeds
+from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
-from tensorflow_vnet import FOLDER, arguments
+from common.run import resuming
+from tensorflow_vnet import APP, FOLDER, arguments
 from tensorflow_vnet.commands import doctor, self_test
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.distributed import device, launch
@@ -29,6 +30,10 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
+    if fetch.is_asked_for(argv):
+        from tensorflow_vnet.dataloading import sample
+
+        return fetch.run(launch.with_engine(arguments.read(argv[1:])[1], argv), sample.locate)
     command, config, files, unused = arguments.read(argv, script)
     if command == "clear-cache":
         from tensorflow_vnet.dataloading.auto import cache
@@ -40,6 +45,8 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return seeds.run(FOLDER, config, argv, script)
     config = launch.with_engine(config, [script, *argv] if script else argv)
     try:
+        if command == "train":
+            config = resuming.with_processes(config, APP, launch.is_launched(), launch.count_cards)
         if command not in ("export", "predict") and not launch.is_launched():
             cluster = find_cluster(config)
             if cluster.size > 1:

@@ -132,6 +132,7 @@ class Config:
         0.99, "decay of batch normalisation's running statistics", "training", metavar="FRACTION",
         trains=True, low=0, high=1)
     eval_interval: int = shared("eval_interval")
+    save_minutes: float = shared("save_minutes")
     save_interval: int = shared("save_interval")
 
     loss: str = setting(

@@ -10,6 +10,7 @@ from common import __version__, machine
 _COMMANDS = {
     "(none)": "run the demo: train, evaluate and export on a generated sample",
     "train": "train, evaluate and export; run it again to resume",
+    "fetch": "install and download all that train needs with the same flags",
     "eval": "evaluate a checkpoint or an export",
     "export": "write the network for inference",
     "predict": "classify FILE_OR_FOLDER... into predictions.jsonl",

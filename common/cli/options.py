@@ -55,11 +55,14 @@ _SHARED = {
     "save_interval": setting(
         0, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",
         low=0, kept=True),
+    "save_minutes": setting(
+        15.0, "time between checkpoints inside an epoch", "training", metavar="MINUTES", low=0),
     "device": setting(
         "auto", "device to run on; auto takes an accelerator if there is one", "device",
         choices=("auto", "cpu", "cuda", "npu")),
     "nproc": setting(
-        1, "number of processes on this machine, one for each device", "processes", low=1),
+        1, "number of processes on this machine, one for each device; a training takes all cards "
+        "that its recipe's batch allows", "processes", low=1),
     "nnodes": setting(None, "number of machines (default: from srun, or 1)", "processes", low=1),
     "node_rank": setting(None, "index of this machine, from 0", "processes", low=0),
     "master": setting(

@@ -76,7 +76,7 @@ def _fetch(archive: Archive) -> Path:
         checksum, bar = f"md5:{archive.md5}", sys.stderr.isatty()
         pooch.retrieve(archive.url, checksum, file.name, file.parent, progressbar=bar)
     except (OSError, ValueError) as error:
-        cause = "its checksum is wrong" if isinstance(error, ValueError) else type(error).__name__
+        cause = "its checksum is wrong" if isinstance(error, ValueError) else str(error)[-200:]
         raise UsageError(
             f"cannot download {archive.url} ({cause}). Save that file as {file}, or give --data."
         ) from error

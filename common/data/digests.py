@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from common import machine, watchdog
 from common.files import private_cache, write_bytes
@@ -47,23 +49,38 @@ def version_of(path: str | Path) -> str:
 
 
 @watchdog.busy()
-def of_files(root: Path, names: Sequence[str]) -> list[str]:
-    """Return the mark of each file."""
+def versions_of(root: Path, names: Sequence[str]) -> list[str]:
     paths = [os.path.join(root, name) for name in names]
-    return remembered("hashing", root, list(map(version_of, paths)), lambda i: mark_of(paths[i]))
+    return list(in_threads("checking", range(len(paths)), lambda item: version_of(paths[item])))
+
+
+def of_files(root: Path, names: Sequence[str], versions: Sequence[str] | None = None) -> list[str]:
+    """Return the mark of each file."""
+    keys = versions or versions_of(root, names)
+    return remembered("hashing", root, keys, lambda item: mark_of(os.path.join(root, names[item])))
+
+
+def progress_bar(title: str, files: Iterable[Any] | None = None, total: int | None = None) -> Any:
+    """A terminal shows it after two seconds, and a job's log gets a line each minute."""
+    from tqdm import tqdm  # reprise-predict installs neither this nor filelock
+
+    options: dict[str, Any] = {
+        "file": sys.stderr,
+        "delay": 60,
+        "mininterval": 60,
+        "maxinterval": 60,
+    }
+    if sys.stdout.isatty():
+        options = {"file": sys.stdout, "delay": 2}
+    return tqdm(files, title, total, unit="file", leave=False, **options)
 
 
 def in_threads(
     title: str, items: Sequence[int], work: Callable[[int], str], threads: int = _MOST_THREADS
 ) -> Iterator[str]:
     """Yield each item's result, in order, under a progress bar if that takes long."""
-    from tqdm import tqdm  # reprise-predict installs neither this nor filelock
-
     threads, is_slow = min(threads, machine.cores()), False
-    with (
-        ThreadPoolExecutor(threads) as pool,
-        tqdm(desc=title, total=len(items), unit="file", leave=False, delay=2, disable=None) as bar,
-    ):
+    with ThreadPoolExecutor(threads) as pool, progress_bar(title, total=len(items)) as bar:
         for start in range(0, len(items), 4 * threads):
             some, started = items[start : start + 4 * threads], time.perf_counter()
             yield from (pool.map if is_slow else map)(work, some)

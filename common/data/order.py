@@ -49,13 +49,15 @@ def training_batches(
     rank: int,
     world: int,
     balance: NDArray[np.int64] | None = None,
+    first: int = 0,
 ) -> Iterator[list[Sample]]:
-    """Yield one rank's batches of an epoch, `replicas // world` for each step.
+    """Yield one rank's batches of an epoch, `replicas // world` for each step from the `first`.
 
     The last step is filled from the start of the epoch's order, so every sample is seen.
     """
     order = epoch_order(size, seed, epoch, balance)
-    for batch in range(rank, steps_per_epoch(size, batch_size, replicas) * replicas, world):
+    end = steps_per_epoch(size, batch_size, replicas) * replicas
+    for batch in range(first * replicas + rank, end, world):
         positions = range(batch * batch_size, (batch + 1) * batch_size)
         yield [Sample(int(order[p % size]), (seed, epoch, p)) for p in positions]
 

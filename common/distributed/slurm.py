@@ -1,13 +1,26 @@
 """The job step that `srun` describes in its variables."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's shell has such a number
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
 
 def is_step(environment: Mapping[str, str]) -> bool:
     """Whether srun started this command on each node. A batch script or a shell is on one alone."""
-    if "SLURM_PTY_PORT" in environment:
+    # The steps that such a shell starts inherit its SLURM_PTY_PORT, but not its terminal.
+    is_shell = "SLURM_PTY_PORT" in environment and _has_terminal()
+    if is_shell or int(environment.get("SLURM_STEP_ID", 0)) >= _FIRST_SPECIAL_STEP:
         return False
     has_step = "SLURM_STEP_NUM_NODES" in environment or "SLURM_STEP_NODELIST" in environment
     return has_step or environment.get("SLURM_NODEID", "0") != "0"

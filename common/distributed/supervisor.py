@@ -19,7 +19,7 @@ from typing import Any
 from common import watchdog
 from common.distributed import loopback, node_files
 from common.distributed.cluster import Cluster, route_to
-from common.errors import RunError
+from common.errors import RunError, Stopped, deferring_signals
 from common.scratch import scratch_folder
 from common.watchdog import ADDRESS
 
@@ -96,7 +96,17 @@ def supervise(
     lock = (
         node_files.lock_node_rank(out, where.node_rank) if out and where.master else nullcontext()
     )
-    with lock, scratch_folder() as scratch:
+
+    def pass_on(number: int) -> bool:
+        """Have ranks that are training save, and then stop."""
+        if sum(rank.said.get("saves", False) for rank in ranks) < where.nproc:
+            return False
+        if number == signal.SIGINT:
+            os.write(2, watchdog.SAVING.encode())
+        _signal(ranks, signal.SIGTERM if number == signal.SIGINT else number)
+        return True
+
+    with lock, scratch_folder() as scratch, deferring_signals(pass_on) as pending:
         failure = None
         try:
             _run(launcher(scratch), environment, scratch, ranks, where, timeout, out)
@@ -108,6 +118,8 @@ def supervise(
             logs = {f"rank-{rank.said.get('rank', 'x')}.log": rank.kept_output() for rank in ranks}
             logs[f"launcher-{where.node_rank}.log"] = node_files.launcher_output(scratch)
             kept = node_files.keep_logs(out, logs) if out and not is_refused else None
+    if pending:
+        raise Stopped(pending[0])
     if failure:
         pointer = f"\n{LOGS_POINTER} {kept}" if kept else ""
         raise RunError(f"{failure}{pointer}", failure.status)
@@ -148,7 +160,7 @@ def _run(
             stdout=output,
             stderr=output,
             start_new_session=True,  # Ctrl-C reaches the supervisor alone
-            preexec_fn=watchdog.die_with_parent,
+            preexec_fn=watchdog.shield_launcher,
         )
         try:
             confining = loopback.confining(process.pid, have_joined)
@@ -223,15 +235,16 @@ def _advice(where: Cluster) -> str:
     )
 
 
-def _end(launcher: subprocess.Popen[bytes], ranks: list[_Rank]) -> None:
-    def signal_ranks(number: int) -> None:
-        for rank in ranks:
-            if not rank.gone and "pid" in rank.said:
-                with suppress(ProcessLookupError):
-                    os.kill(rank.said["pid"], number)
+def _signal(ranks: list[_Rank], number: int) -> None:
+    for rank in ranks:
+        if not rank.gone and "pid" in rank.said:
+            with suppress(ProcessLookupError):
+                os.kill(rank.said["pid"], number)
 
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        signal_ranks(number)
+
+def _end(launcher: subprocess.Popen[bytes], ranks: list[_Rank]) -> None:
+    for number in (signal.SIGINT, signal.SIGKILL):
+        _signal(ranks, number)
         deadline = time.monotonic() + _GRACE_SECONDS
         for rank in ranks:
             with suppress(TimeoutError):

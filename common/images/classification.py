@@ -6,21 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from common import checkpoints, settings
-from common.data import fingerprints
+from common import checkpoints, machine, settings
+from common.data import digests, fingerprints, groups
 from common.data.seen import Seen
 from common.data.separation import NO_RECORD
 from common.errors import UsageError
-from common.images import inspection, sides
+from common.images import index, inspection, sides
 from common.images.listing import layout
 from common.images.listing.image_folders import list_images
 from common.images.listing.labels import read_numbered, several_labels
-from common.images.predicting import output_names, readable, reading_of
+from common.images.predicting import output_names, reading_of, without_unreadable
 from common.images.protocols import ClassifierConfig
+from common.images.reading.decoding import BadImageError
 from common.images.reading.pixels import Reading, stored_reading
-from common.images.splits import ImageData, as_begun, without_unused
+from common.images.splits import ImageData, Split, as_begun, without_unused
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
+
+# The settings that decide what becomes of the listed images.
+_RULES = (*sides.DIVISION, "data", "group_by", "eval_split", "skip_bad_files", "num_of_class")
 
 
 def listing_options(
@@ -62,33 +66,72 @@ def load_images(
     """
     if config.data is None:
         raise UsageError("give --data DIR, a folder with the images.")
-    out = config.out
-    own = checkpoints.newest_manifest(out) if out and training else {}
+    own = checkpoints.newest_manifest(config.out) if config.out and training else {}
     manifest = own or manifest or {}
+
+    def make() -> ImageData:
+        data = _listed(config, classes, manifest, bool(own), training)
+        if not takes_several:
+            require_one_label(data)
+        pages = inspection.pages([data.train, data.val])
+        for text in pages:  # now, since blank first pages would pass for copies
+            group.info(f"Warning: {text}")
+        data = _indexed(config, data, manifest, training, scoring, bool(own))
+        if config.out and own and data.identity() != own["data"]:
+            data = as_begun(data, fingerprints.read_index(config.out), own, config.skip_bad_files)
+        warnings = (f"Warning: {text}" for text in (*data.warnings, *data.overlap.warnings()))
+        for line in (*data.notes, *warnings):
+            group.info(line)
+        return replace(data, warnings=(*data.warnings, *pages)) if pages else data
+
+    return index.shared(group, make)
+
+
+def _listed(
+    config: ClassifierConfig,
+    classes: list[str] | None,
+    manifest: Mapping[str, Any],
+    resumes: bool,
+    training: bool,
+) -> ImageData:
+    assert config.data
     options = listing_options(config, classes, manifest.get("classes") or ())
-    if own and config.classes and config.folder_rules == "basic":  # these take a header for a class
-        options["classes"] = without_unused(own["classes"])
+    if resumes and config.classes and config.folder_rules == "basic":  # a header is a class there
+        options["classes"] = without_unused(manifest["classes"])
     data = list_images(config.data, training=training, **options)
-    if not takes_several:
-        require_one_label(data)
     reading = reading_of(config, manifest)
-    if not own:
+    if not resumes:
         splits = [data.train] if training else [data.train, data.val]
         reading = inspection.with_range(reading, splits, training, bool(config.pixel_range))
     if reading.pixel_range and not config.pixel_range and training:
         data.notes.append(
             "Deep pixels are read with --pixel-range {:g},{:g}".format(*reading.pixel_range)
         )
-    pages = inspection.pages([data.train, data.val])
-    for text in pages:  # now, since blank first pages would pass for copies
-        group.info(f"Warning: {text}")
-    data = divided(config, _read_as(data, reading), manifest, training, scoring, bool(own))
-    data = _completed(config, group, data, training)
-    if out and own:
-        data = as_begun(data, fingerprints.read_index(out), own, config.skip_bad_files)
-    for text in (*data.warnings, *data.overlap.warnings()):
-        group.info(f"Warning: {text}")
-    return replace(data, warnings=(*data.warnings, *pages))
+    return _read_as(data, reading)
+
+
+def _indexed(
+    config: ClassifierConfig,
+    listed: ImageData,
+    manifest: Mapping[str, Any],
+    training: bool,
+    scoring: bool,
+    resumes: bool,
+) -> ImageData:
+    """Divide and check the listed images, unless an earlier start has."""
+
+    def make() -> ImageData:
+        data = divided(config, listed, manifest, training, scoring, resumes)
+        return _completed(config, data, training)
+
+    record = record_of(config, resumes)
+    if not (scoring or config.out) or groups.is_table(
+        config.group_by or (record or Seen()).group_by
+    ):
+        return make()
+    rules = [getattr(config, name) for name in _RULES]
+    rules += [config.expected and config.expected.examples, training, scoring]
+    return index.kept(listed, record, [*rules, None if record else manifest.get("held_out")], make)
 
 
 def require_one_label(data: ImageData) -> None:
@@ -136,20 +179,36 @@ def as_divided(config: ClassifierConfig, manifest: Mapping[str, Any]) -> ImageDa
     return data if data.held_out == held_out else None
 
 
-def _completed(
-    config: ClassifierConfig, group: ProcessGroup, data: ImageData, training: bool
-) -> ImageData:
+def _completed(config: ClassifierConfig, data: ImageData, training: bool) -> ImageData:
     """Add the classes of unused outputs, and leave out what cannot be read."""
-    for note in data.notes:
-        group.info(note)
+    notes = list(data.notes)
     outputs = config.num_of_class or len(data.classes)
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
     unused = [f"(unused {index})" for index in range(len(data.classes), outputs)]
-    train = readable(config, group, data.train) if training else data.train
-    val = readable(config, group, data.val)
+    train, val = data.train, data.val
+    if config.skip_bad_files:
+        train = _readable(train, notes) if training else train
+        val = _readable(val, notes)
     skipped = len(data.train) + len(data.val) - len(train) - len(val)
-    return replace(data, classes=data.classes + unused, train=train, val=val, skipped=skipped)
+    classes = data.classes + unused
+    return replace(data, classes=classes, train=train, val=val, skipped=skipped, notes=notes)
+
+
+def _readable(split: Split, notes: list[str]) -> Split:
+    """A file that has been decoded once is known by its content."""
+
+    def check(item: int) -> str:
+        try:
+            split.image(item)
+        except BadImageError:
+            return digests.UNREADABLE
+        return "sound"
+
+    reading = repr(split.reading)
+    keys = [content and content + reading for content in split.contents()]
+    found = digests.remembered("decoding", split.root, keys, check, machine.cores())
+    return without_unreadable(split, np.array(found) == digests.UNREADABLE, notes.append)
 
 
 def load_validation_images(

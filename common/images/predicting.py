@@ -2,14 +2,15 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from common import machine, watchdog
+from common import machine
 from common.errors import UsageError, show
 from common.files import describe_others, require_replaceable, write_text
 from common.images import inspection
@@ -35,23 +36,17 @@ def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading
     return Reading(alpha, limits, stored.is_literal)
 
 
-def readable(config: ClassifierConfig, group: ProcessGroup, split: Split) -> Split:
-    """Drop unreadable images up front with --skip-bad-files, so that the order is reproducible."""
-    if not (config.skip_bad_files and len(split)):
+def without_unreadable(
+    split: Split, is_bad: NDArray[np.bool_], info: Callable[[str], None]
+) -> Split:
+    """--skip-bad-files drops them up front, so that the order is reproducible."""
+    if not is_bad.any():
         return split
-    share = range(group.rank, len(split), group.size)
-    paths = [split.file(item) for item in share]
-    bad = np.zeros(len(split))
-    threads, reading = machine.cores(), split.reading
-    for index in decoding.find_unreadable(paths, threads, lambda _: watchdog.heartbeat(), reading):
-        bad[share[index]] = 1
-    bad = group.all_reduce_sum(bad)
-    if bad.all():
+    if is_bad.all():
         raise UsageError(f"no image in {split.root} can be read. The doctor command says why.")
-    if bad.any():
-        names = ", ".join(split.files[item] for item in np.flatnonzero(bad)[:5])
-        group.info(f"Skipped {int(bad.sum())} unreadable files in {split.root}, such as {names}")
-    return split.subset(bad == 0)
+    names = ", ".join(split.files[item] for item in np.flatnonzero(is_bad)[:5])
+    info(f"Skipped {is_bad.sum()} unreadable files in {split.root}, such as {names}")
+    return split.subset(~is_bad)
 
 
 def output_names(
@@ -93,7 +88,10 @@ def list_inputs(
     labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
     split = Split(Path(), files, labels)
     reading = inspection.with_range(reading, [split], False, bool(config.pixel_range))
-    split = readable(config, group, replace(split, reading=reading))
+    split = replace(split, reading=reading)
+    if config.skip_bad_files:
+        bad = decoding.find_unreadable(list(map(Path, files)), machine.cores(), reading=reading)
+        split = without_unreadable(split, np.isin(range(len(split)), list(bad)), group.info)
     for text in inspection.pages([split]):
         group.info(f"Warning: {text}")
     return split

@@ -23,7 +23,6 @@ class ClassifierConfig(RunConfig, Protocol):
     alpha: str | None
     pixel_range: tuple[float, float] | None
     seed: int
-    device: str
     int8: bool
     flip: bool
     whole_picture: bool

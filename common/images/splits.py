@@ -99,11 +99,21 @@ class Split:
         return digest.hexdigest()
 
     @cached_property
+    def versions(self) -> list[str]:
+        """What a write to each file, or to each shard, would change."""
+        shards = sorted({str(member.shard) for member in (self.members or {}).values()})
+        return (
+            digests.versions_of(Path(), shards)
+            if shards
+            else digests.versions_of(self.root, self.files)
+        )
+
+    @cached_property
     def marks(self) -> list[str]:
         """Each image's size and digest."""
         if self.members:
             return marks_of(self.root, self.members, self.files)
-        return digests.of_files(self.root, self.files) if self.files else []
+        return digests.of_files(self.root, self.files, self.versions) if self.files else []
 
     def contents(self) -> list[str]:
         """Return each image's digest, or "" if it cannot be read."""

@@ -1,14 +1,18 @@
 """What a run takes from its own checkpoint when it resumes, and what must not have changed."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from common import checkpoints, settings
-from common.errors import UsageError
+from common.distributed.cluster import find_cluster
+from common.errors import UsageError, show
 from common.protocols import RunConfig
 from common.run import run_folder
 from common.settings import Config
+
+_NPROC = "REPRISE_NPROC"  # tells the ranks what their launcher has decided
 
 
 def own_settings(config: RunConfig, app: str) -> dict[str, Any]:
@@ -29,6 +33,42 @@ def resumed(config: Config, own: Mapping[str, Any], of_start: Iterable[str]) -> 
     if settings.starts(config):
         names += of_start
     return settings.resolve(config, checkpoint=settings.pick(own, names))
+
+
+def with_processes(
+    config: Config, app: str, is_rank: bool, count_cards: Callable[[Config], int], unit: int = 1
+) -> Config:
+    """Decide a training's --nproc: as it was, or the most cards that its replicas can share.
+
+    A replica takes `unit` processes. A recipe that states no replicas is written for one.
+    """
+    if "nproc" in settings.given(config):
+        return config
+    if is_rank:
+        return settings.resolve(config, fallback={"nproc": os.environ.get(_NPROC, 1)})
+    own, environment = own_settings(config, app), dict(os.environ)
+    cards = 0 if config.device == "cpu" else count_cards(config)
+    machines = find_cluster(config).nnodes
+    replicas = config.replicas or own.get("replicas")
+    if config.origins.get("name") == "recipe":
+        replicas = replicas or 1
+    wanted = [n for n in [own.get("nproc")] if n and (n <= cards or not cards)]
+    totals = ((count, count * machines) for count in (*wanted, *range(cards, 0, -1)))
+    fitting = (n for n, size in totals if size % unit == 0 and (replicas or 0) * unit % size == 0)
+    nproc = next(fitting, 1)
+    if nproc in wanted and max(nproc, cards) > 1:
+        show(f"Going on with --nproc {nproc}, as this run did before")
+    elif nproc < cards:
+        show(
+            f"Using {nproc} of {cards} cards, since the recipe's batch is for {replicas}. "
+            f"--nproc {cards} --replicas {cards * machines // unit} changes the batch to use all"
+        )
+    elif cards > 1:
+        show(f"Using all {cards} cards. --nproc chooses another number")
+    if nproc * machines > 1:  # the framework has been tuned for this process, and not for ranks
+        os.environ.clear()
+        os.environ.update(environment | {_NPROC: str(nproc)})
+    return settings.resolve(config, fallback={"nproc": nproc})
 
 
 def with_replicas(

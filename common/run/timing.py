@@ -54,6 +54,23 @@ def time_interleaved(
     return seconds
 
 
+def _cpu_seconds() -> float:
+    import psutil
+
+    children = (child.cpu_times() for child in psutil.Process().children(recursive=True))
+    return time.process_time() + sum(times.user + times.system for times in children)
+
+
+def rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
+    """Return a loader's samples for each second of CPU time, in all its threads and processes."""
+    with closing(loop()) as steps:
+        time_steps(steps, settle, lambda: None)
+        count, before, end = 0, _cpu_seconds(), time.perf_counter() + 1
+        while count < 4 * settle or time.perf_counter() < end:
+            count += len(time_steps(steps, 1, lambda: None))
+        return count * per_step / (_cpu_seconds() - before)
+
+
 def profile(log: Log, is_main: bool, loop: Loop, wait: Callable[[], None], trace: Tracer) -> None:
     """Trace some steps of `loop` on the main rank, and list the operators that take longest."""
     folder, seconds = Path("profiles", time.strftime("%Y%m%d-%H%M%S")), list[float]()
@@ -82,10 +99,14 @@ def profile(log: Log, is_main: bool, loop: Loop, wait: Callable[[], None], trace
 
 
 def report(
-    log: Log, seconds: Mapping[str, list[float]], per_step: int, device_bytes: int | None
+    log: Log,
+    seconds: Mapping[str, list[float]],
+    per_step: int,
+    device_bytes: int | None,
+    per_core: float,
 ) -> None:
     speed = {name: per_step / statistics.fmean(times) for name, times in seconds.items()}
-    record: dict[str, float | str] = {}
+    record: dict[str, float | str] = {"input.ips_per_core": per_core}
     log.info(f"{'':12}{'samples/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}")
     for name, times in seconds.items():
         latency = latency_ms(times)
@@ -93,6 +114,7 @@ def report(
         cells = [speed[name], *(latency[f"latency_p{q}"] for q in (50, 90, 99))]
         log.info(f"{_TITLES.get(name, name):12}" + "".join(f"{cell:10.1f}" for cell in cells))
     record["limit"] = min(("input", "model"), key=speed.__getitem__)
+    log.info(f"The loader makes {per_core:.0f} samples/s for each core that it uses.")
     log.info(f"The limit is the {record['limit']}.")
     for name in [name for name in speed if name not in ("input", "whole")]:
         record[f"whole_over_{name}"] = ratio = speed["whole"] / speed[name]

@@ -14,6 +14,7 @@ from common.files import write_json
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 from common.run import resuming, run_folder, summaries
+from common.run.steps import POINT, Steps
 from common.run.training_state import TrainingState
 
 CHECKPOINTS = "checkpoints"
@@ -24,7 +25,8 @@ class TrainingRun:
     """Locks the run's folder, finds the checkpoint to resume from, and records how the run ends.
 
     Inside the `with` block every rank calls `is_finished`, `start`, and `end_epoch` for each of
-    `epochs`. The main rank then exports `last_checkpoint` and calls `finish`.
+    `epochs`, in which it tells `steps` of each step. The main rank then exports `last_checkpoint`
+    and calls `finish`.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class TrainingRun:
         self.warnings: list[str] = []  # an app adds its own, for the summary
         self._app, self._packages, self._reserved = app, packages, reserved
         self._stack, self._checkpoints = ExitStack(), CHECKPOINTS
+        self._training = ExitStack()  # until the last epoch is saved, a signal waits for a save
         self._details: Mapping[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -110,6 +113,10 @@ class TrainingRun:
             self.progress.record = self.data.record.to_bytes()
             if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
                 fingerprints.write_index(self.out, self.data.index())
+        self.steps = Steps(self.config, self.group, self.log, self.progress)
+        if self.epochs():
+            self._stack.enter_context(self._training)
+            self.steps.signals = self._training.enter_context(watchdog.saving_before_a_stop())
         self.log.info(settings.describe(self.config))
         if (expected := self.config.expected) and self.group.is_main:
             opening = "This run departs from its recipe, so its score will not be comparable:"
@@ -121,17 +128,21 @@ class TrainingRun:
         progress, start = self.progress, self.out / _LOG_START
         if not self.checkpoint and start.exists():
             progress.log_mark = json.loads(start.read_bytes())
-        self.log.rewind(progress.log_mark, progress.history, progress.seconds)
+        self.log.rewind(progress.log_mark, not self.checkpoint, progress.seconds)
+        points = (dict(zip(POINT, point, strict=True)) for point in progress.points)
+        for values in (*progress.history, *points):
+            self.log.add_events(values)
         if not self.checkpoint:
             write_json(start, self.log.mark())
 
     def epochs(self) -> range:
         return range(self.progress.next_epoch, self.config.epochs)
 
-    def progress_bar(self, samples: int) -> AbstractContextManager[None]:
-        """Show the whole run's progress during the next epoch, which has that many samples."""
+    def progress_bar(self, steps: int, per_step: int) -> AbstractContextManager[None]:
+        """Show the whole run's progress and the time left, during an epoch of that many steps."""
         epoch, epochs = self.progress.next_epoch, self.config.epochs
-        return self.log.progress(f"epoch {epoch + 1}/{epochs}", epochs * samples, epoch * samples)
+        done = (epoch * steps + self.progress.step) * per_step
+        return self.log.progress(f"epoch {epoch + 1}/{epochs}", epochs * steps * per_step, done)
 
     def end_epoch(
         self,
@@ -142,10 +153,10 @@ class TrainingRun:
     ) -> None:
         """Record the scores by split, then `save` on the main rank or, if sharded, on all."""
         self.progress.finish_epoch(samples, **scores)
-        self.progress.log_mark = self.log.mark()
-        if self.group.is_main or is_sharded:
-            save()
         self.log.epoch(self.progress.history[-1], self.config.epochs)
+        self.steps.save({}, save, is_sharded)
+        if not self.epochs():
+            self._training.close()
 
     def checkpoint_of(self, epoch: int) -> Checkpoint:
         return checkpoints.verify(self.out / self._checkpoints / str(epoch), self._app)

@@ -1,4 +1,4 @@
-"""The epoch, history and time of a training, which each checkpoint's manifest stores."""
+"""The position, history and time of a training, which each checkpoint stores."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -6,20 +6,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.data import seen
 from common.logging import Mark
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 
+_FILE = "progress.npz"
+
 
 @dataclass
 class TrainingState:
     next_epoch: int = 0
+    step: int = 0  # the steps of that epoch that are done
+    # Inside an epoch, what the replicas do not share, such as BN's statistics: a row for each.
+    by_replica: dict[str, NDArray[Any]] = field(default_factory=dict)
+    points: list[list[float]] = field(default_factory=list)  # TensorBoard's, by step
     history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
     samples: int = 0
     started: float = field(default_factory=time.perf_counter)  # moved back by earlier attempts
-    log_mark: Mark | None = None  # where the log ended with the last epoch
+    log_mark: Mark | None = None  # where the log ended at the last checkpoint
     periodic: list[int] = field(default_factory=list)  # epochs whose checkpoints are kept
     record: bytes = b""  # what the weights have seen
 
@@ -40,9 +49,10 @@ class TrainingState:
         """
         self.history.append(self.entry(**modes))
         self.next_epoch, self.samples = self.next_epoch + 1, self.samples + samples
+        self.step, self.by_replica = 0, {}
 
     def best_epoch(self, score: str) -> float:
-        return max(self.history, key=lambda scores: scores.get(score, -1))["epoch"]
+        return max(self.history, key=lambda own: own.get(score, -1), default={"epoch": -1})["epoch"]
 
     def needs_recalibration(
         self, config: Any, steps: int, decay: float, is_frozen: bool = False
@@ -59,7 +69,7 @@ class TrainingState:
 
     def stored(self) -> dict[str, Any]:
         counts = {"epoch": self.next_epoch - 1, "samples": self.samples, "seconds": self.seconds}
-        return {**counts, "history": self.history, "log": self.log_mark}
+        return {**counts, "step": self.step, "history": self.history, "log": self.log_mark}
 
     def restore(self, manifest: Mapping[str, Any]) -> None:
         self.next_epoch, self.history = manifest["epoch"] + 1, manifest["history"]
@@ -69,7 +79,18 @@ class TrainingState:
 
     def resume(self, last: Checkpoint, config: RunConfig, group: ProcessGroup) -> None:
         self.restore(last.manifest)
-        group.info(f"Resuming from {last.folder}: {self.next_epoch} of {config.epochs} epochs done")
+        if _FILE in last.manifest["files"]:
+            with np.load(last.folder / _FILE) as stored:
+                self.by_replica = dict(stored)
+            self.step, self.points = last.manifest["step"], self.by_replica.pop("points").tolist()
+        done = f"{self.next_epoch} of {config.epochs} epochs done"
+        steps = f", and {self.step} steps of the next" if self.step else ""
+        group.info(f"Resuming from {last.folder}: {done}{steps}")
+
+    @property
+    def name(self) -> str:
+        """The folder of a checkpoint at this position."""
+        return f"{self.next_epoch}-step-{self.step}" if self.step else str(self.next_epoch - 1)
 
     def to_manifest(self, config: RunConfig, data: TrainingData) -> dict[str, Any]:
         """Return what a checkpoint needs, besides its files, for the run to resume from it."""
@@ -85,20 +106,22 @@ class TrainingState:
         score: str = "val.top1",
         is_lasting: bool = True,
     ) -> Checkpoint:
-        """Save the epoch that has just ended, then prune all but the best and those to `keep`.
+        """Save this position, then prune all but the best and those to `keep`.
 
         If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
         """
         epoch, best = self.next_epoch - 1, self.best_epoch(score)
-        if is_lasting and keep(epoch):
+        if is_lasting and not self.step and keep(epoch):
             self.periodic.append(epoch)
 
         def with_record(folder: Path) -> None:
             write(folder)
             (folder / seen.FILE).write_bytes(self.record)
+            arrays: Any = {"points": np.array(self.points), **self.by_replica}
+            np.savez(folder / _FILE, **arrays)
 
         details = {**manifest, "periodic": self.periodic}
-        saved = checkpoints.save(parent / str(epoch), with_record, details)
+        saved = checkpoints.save(parent / self.name, with_record, details)
         checkpoints.prune(parent, lambda old: old == best or old in self.periodic or keep(old))
         return saved
 

@@ -44,7 +44,8 @@ def run(request: Config, group: ProcessGroup) -> None:
             "whole": lambda: (train(*batch) for batch in batches()),
         }
         seconds = timing.time_interleaved(loops, config, lambda: None)
+        per_core = timing.rate_per_core(batches, config.batch_size)
         if config.profile:
             timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
     peak = None if group.device == "cpu" else ms.runtime.max_memory_allocated()
-    timing.report(log, seconds, config.batch_size * group.size, peak)
+    timing.report(log, seconds, config.batch_size * group.size, peak, per_core)

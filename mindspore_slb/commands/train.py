@@ -39,7 +39,8 @@ def _train_on(
     progress, data = TrainingState(), probe_guard.with_check(config, data)
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
         if not run.is_finished():
-            _run_epochs(run, Trainer(_start(run, config, group, data, source), run.log))
+            state = _start(run, config, group, data, source)
+            _run_epochs(run, Trainer(state, run.steps))
     return run
 
 

@@ -1,7 +1,8 @@
 """Batches through `mindspore.dataset`, in an order that follows from seed, epoch and position."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +21,7 @@ from mindspore_slb.dataloading.teacher import Teacher
 from mindspore_slb.distributed.process_group import ProcessGroup
 
 Plan = Callable[[], Iterable[list[Sample]]]
+_MOST_WORKERS = 12
 
 
 class _Batches:
@@ -35,22 +37,29 @@ class _Batches:
     def __len__(self) -> int:
         return self.count
 
-    def _view(self, sample: Sample) -> NDArray[np.uint8]:
-        return transforms.view(self.config, self.split.image(sample.item), sample)
+    def _batch(self, samples: list[Sample]) -> tuple[NDArray[Any], NDArray[Any]]:
+        views = [transforms.view(self.config, self.split.image(s.item), s) for s in samples]
+        labels = self.split.labels[[sample.item for sample in samples]].astype(np.int32)
+        targets = self.teacher.targets(views, labels) if self.teacher else labels
+        return transforms.normalise(self.config, views), targets
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        with ThreadPoolExecutor(min(machine.cores(), 12)) as pool:
-            # Threads cost more than they save on images that need no decoding or resizing.
-            is_light = isinstance(self.split, cifar.Records) and self.config.image_size <= 32
+        """Each worker makes whole batches. Pillow and NumPy release the GIL for most of that."""
+        is_light = isinstance(self.split, cifar.Records) and self.config.image_size <= 32
+        share = machine.cores() // self.config.nproc
+        workers = self.config.workers or (1 if is_light else min(max(share, 1), _MOST_WORKERS))
+        ahead, pool = deque[Future[Any]](), ThreadPoolExecutor(workers)
+        try:
             for samples in self.plan():
-                try:
-                    views = list((map if is_light else pool.map)(self._view, samples))
-                except RunError as error:
-                    self.failure = error
-                    raise
-                labels = self.split.labels[[sample.item for sample in samples]].astype(np.int32)
-                targets = self.teacher.targets(views, labels) if self.teacher else labels
-                yield transforms.normalise(self.config, views), targets
+                ahead.append(pool.submit(self._batch, samples))
+                if len(ahead) > workers:
+                    yield ahead.popleft().result()
+            yield from (batch.result() for batch in ahead)
+        except RunError as error:
+            self.failure = error
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 @contextmanager
@@ -70,11 +79,16 @@ def dataset(
         raise
 
 
-def training_plan(config: Config, group: ProcessGroup, size: int, epochs: range) -> Plan:
+def training_plan(
+    config: Config, group: ProcessGroup, size: int, epochs: range, first: int = 0
+) -> Plan:
+    """Return the batches of those epochs, from the `first` step of the first one."""
+
     def plan() -> Iterator[list[Sample]]:
         shape = (size, config.batch_size, config.replicas or group.size)
         for epoch in epochs:
-            yield from order.training_batches(*shape, config.seed, epoch, group.rank, group.size)
+            place = (config.seed, epoch, group.rank, group.size)
+            yield from order.training_batches(*shape, *place, first=first * (epoch == epochs.start))
 
     return plan
 

@@ -33,7 +33,9 @@ def normalise(config: Config, views: list[NDArray[np.uint8]]) -> NDArray[Any]:
         255 * np.array(values, np.float32)[:, None, None]
         for values in STATISTICS[config.transforms]
     )
-    batch = np.stack(views).transpose(0, 3, 1, 2).astype(np.float32, order="C")
-    batch -= mean
-    batch /= deviation
+    batch = np.empty((len(views), 3, *views[0].shape[:2]), np.float32)
+    for planes, pixels in zip(batch, views, strict=True):  # an image at a time stays in the cache
+        planes[:] = pixels.transpose(2, 0, 1)
+        planes -= mean
+        planes /= deviation
     return batch

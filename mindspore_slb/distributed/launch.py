@@ -102,6 +102,14 @@ def choose_device(config: Config) -> str:
     return available[0] if config.device == "auto" else config.device
 
 
+def count_cards(config: Config) -> int:
+    import_mindspore()
+    from mindspore import device_context
+
+    kinds = {"npu": device_context.ascend, "cuda": device_context.gpu}
+    return int(kinds[device].device_count()) if (device := choose_device(config)) in kinds else 0
+
+
 def schedule_ranks(config: Config) -> None:
     """Act as the scheduler, an extra process that msrun starts for the ranks' rendezvous."""
     watchdog.die_with_parent()

@@ -6,12 +6,14 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from mindspore.train import Callback
 
+from mindspore_slb.engine.calibration import is_bn_statistic
 from mindspore_slb.modeling import slb
 
 
-def is_statistic(name: str) -> bool:
-    """Whether a parameter is one of BN's statistics or A8's ranges, which follow the batches."""
-    return name.endswith(("moving_mean", "moving_variance", "minimum", "maximum"))
+def statistics(network: nn.Cell) -> list[Any]:
+    """Return BN's statistics and A8's ranges, which follow the batches."""
+    ends = ("minimum", "maximum")
+    return [p for p in network.get_parameters() if is_bn_statistic(p.name) or p.name.endswith(ends)]
 
 
 class Accumulating(nn.TrainOneStepCell):
@@ -56,7 +58,7 @@ class Accumulation(Callback):
     def __init__(self, step: Accumulating, network: nn.Cell) -> None:
         super().__init__()
         self.count, self.update = step.count, Updating(step)
-        self.statistics = [p for p in network.get_parameters() if is_statistic(p.name)]
+        self.statistics = statistics(network)
         self.before: list[Any] = []
         self.after: list[list[Any]] = []
 

@@ -87,20 +87,20 @@ def start_from(run: Run, source: Weights) -> None:
 
 
 def save_checkpoint(run: Run, weights: Arrays) -> None:
-    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    """Write a checkpoint, and remove the checkpoints that are no longer kept."""
     config, done = run.config, run.progress.next_epoch
     arrays = {p.name: p.asnumpy() for p in run.network.get_parameters()} | weights
     arrays |= {OPTIMIZER + name: values for name, values in run.optimizer_state.items()}
     if not all(np.isfinite(values).all() for values in arrays.values()):
         raise diverged("the weights are")
-    steps = run.schedule.steps_per_epoch
-    file = f"resnet-{done}_{steps}.ckpt"
+    steps, step = run.schedule.steps_per_epoch, run.progress.step
+    file = f"resnet-{done + 1}_{step}.ckpt" if step else f"resnet-{done}_{steps}.ckpt"
     manifest = weight_loader.describe(config, run.data.classes, weights)
     manifest |= run.data.to_manifest() | {"first_epoch": run.first_epoch}
     manifest |= run.progress.to_manifest(config, run.data)
     manifest |= {"teacher_sha256": weights_sha256(run.teacher)} if run.teacher else {}
     counters, interval = (
-        {"epoch_num": done, "step_num": done * steps},
+        {"epoch_num": done, "step_num": done * steps + step},
         config.save_checkpoint_epochs,
     )
     periodic = range(interval - 1, done if config.save_checkpoint else 0, interval)
@@ -111,7 +111,8 @@ def save_checkpoint(run: Run, weights: Arrays) -> None:
         keep=periodic[-config.keep_checkpoint_max :].__contains__,
         is_lasting=False,
     )
-    _link(run, saved.folder / file)
+    if not step:
+        _link(run, saved.folder / file)
 
 
 def diverged(what: str) -> RunError:

@@ -1,12 +1,14 @@
 """The training loop: `ms.Model` runs the search, and another one the epochs after the end flag."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import Split
-from common.logging import Log
+from common.run.steps import Steps
 from mindspore_slb.config import FLOAT
 from mindspore_slb.dataloading import loader
 from mindspore_slb.dataloading.teacher import Teacher
@@ -18,8 +20,8 @@ from mindspore_slb.modeling.quant_types import Arrays
 
 
 class Trainer:
-    def __init__(self, run: Run, log: Log) -> None:
-        self.run, self.log, self.calibrator = run, log, Calibrator(run)
+    def __init__(self, run: Run, steps: Steps) -> None:
+        self.run, self.steps, self.log, self.calibrator = run, steps, steps.log, Calibrator(run)
         self.classifier = evaluation.Classifier(run.config, slb.hard_weights(run.network))
         replicas = run.config.replicas or run.group.size
         self.batches = replicas // run.group.size  # of this process in a step
@@ -27,24 +29,14 @@ class Trainer:
         has_teacher = run.config.distill and run.teacher
         self.teacher = resnet.as_teacher(run.config.model, run.teacher) if has_teacher else None
 
-    def train(self) -> None:
-        """Train and save the remaining epochs, for a program that has no `TrainingRun`."""
-
-        def end_epoch(losses: dict[str, float]) -> None:
-            weights, scores = self.evaluate(losses)
-            self.run.progress.finish_epoch(self.per_epoch, **scores)
-            if self.run.group.is_main:
-                checkpointing.save_checkpoint(self.run, weights)
-            self.log.epoch(self.run.progress.history[-1], self.run.config.epochs)
-
-        for epochs, boost in self.phases():
-            self.train_epochs(epochs, boost, end_epoch)
-
     def phases(self) -> Iterator[tuple[range, str]]:
         """Yield the epochs and the boost mode of the search, end it, then yield those after it."""
         run, epochs = self.run, self.run.config.epochs
         end_flag = max(run.schedule.search_epochs, run.first_epoch)
-        done = run.progress.next_epoch * self.per_epoch
+        done = int(
+            (run.progress.next_epoch + run.progress.step / run.schedule.steps_per_epoch)
+            * self.per_epoch
+        )
         with self.log.progress("training", epochs * self.per_epoch, done):
             yield range(run.first_epoch, end_flag), run.config.boost_mode
             slb.end_search(run.network)
@@ -62,30 +54,38 @@ class Trainer:
         model = optimizers.build(
             config, run.network, rates.tolist(), boost, self.teacher, self.batches
         )
-        if left == epochs:
+        if (first := left.start * steps + run.progress.step) == epochs.start * steps:
             run.optimizer_state = checkpointing.only_momentum(run.optimizer_state)
         optimizers.restore(model, run.optimizer_state)
+        if own := self.steps.resumed():
+            self._set_statistics(own["statistics"])
 
         def after_epoch(losses: dict[str, float]) -> None:
             run.optimizer_state = optimizers.optimizer_state(model)
             end_epoch(losses)
 
+        save = partial(self._save_inside, model)
         hooks = [
-            callbacks.SearchSchedule(run.network, run.schedule, left.start * steps, self.batches),
-            callbacks.Monitor(
-                run.schedule, left.start * steps, self.log, after_epoch, self.batches
-            ),
+            callbacks.SearchSchedule(run.network, run.schedule, first, self.batches),
+            callbacks.Monitor(run.schedule, self.steps, save, after_epoch, self.batches),
         ]
         if self.batches > 1:
             hooks.insert(0, accumulation.Accumulation(model.train_network, run.network))
-        count = len(left) * steps * self.batches
-        plan = loader.training_plan(config, run.group, len(run.data.tuned), left)
+        count = (epochs.stop * steps - first) * self.batches
+        plan = loader.training_plan(config, run.group, len(run.data.tuned), left, run.progress.step)
         outside = Teacher(config.teacher, run.data.classes) if config.teacher else None
         with loader.dataset(config, run.data.tuned, plan, count, outside) as batches:
             if run.group.device == "cpu" or config.data_sink is False:
                 model.train(1, batches, hooks, dataset_sink_mode=False)
             else:  # a step at a time, since callbacks run only between sunk parts
                 model.train(count, batches, hooks, dataset_sink_mode=True, sink_size=1)
+
+    def _save_inside(self, model: Any, losses: list[float]) -> None:
+        def write() -> None:
+            self.run.optimizer_state = optimizers.optimizer_state(model)
+            checkpointing.save_checkpoint(self.run, slb.hard_weights(self.run.network))
+
+        self.steps.save({"statistics": self._statistics(), "losses": losses}, write)
 
     def evaluate(self, results: dict[str, float]) -> tuple[Arrays, dict[str, dict[str, float]]]:
         """Return the quantised weights after an epoch, and its scores by split."""
@@ -94,7 +94,7 @@ class Trainer:
         is_fitted = epoch < run.schedule.fitted_epochs
         is_due = (epoch + 1) % run.config.eval_interval == 0 or epoch + 1 == run.config.epochs
         is_scored = len(run.data.val) and (is_due or is_fitted)
-        self._average_statistics()
+        self._set_statistics(run.group.all_reduce_sum(self._statistics()) / run.group.size)
         scores = {}
         if results:
             scores["train"] = results | {"loss": self._mean_over_ranks(results["loss"])}
@@ -119,14 +119,14 @@ class Trainer:
     def _mean_over_ranks(self, value: float) -> float:
         return float(self.run.group.all_reduce_sum(np.array([value]))[0] / self.run.group.size)
 
-    def _average_statistics(self) -> None:
-        """Average BN's statistics and A8's ranges, which each rank measured on its own batches."""
-        own = {
-            p.name: p.asnumpy()
-            for p in self.run.network.get_parameters()
-            if accumulation.is_statistic(p.name)
-        }
-        resnet.load(self.run.network, self.run.group.mean(own), whole=False)
+    def _statistics(self) -> Any:
+        """Return BN's statistics and A8's ranges, which each rank measures on its own batches."""
+        return np.concatenate([p.asnumpy() for p in accumulation.statistics(self.run.network)])
+
+    def _set_statistics(self, values: Any) -> None:
+        for parameter in accumulation.statistics(self.run.network):
+            own, values = np.split(values, [parameter.size])
+            slb.assign(parameter, own.astype(np.float32))
 
     def _score(
         self, weights: Arrays, epoch: int, mode: str, may_overflow: bool = False

@@ -84,7 +84,7 @@ def run(request: Config, group: ProcessGroup) -> None:
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
             f"{group.device_name}, batch {config.batch_size}, with {origin}.\n"
-            "The model alone is a bare Paddle loop on one batch."
+            f"The model alone is a bare Paddle loop on one batch. The loader is {loader.name}."
         )
 
         def batches() -> Generator[Batch, None, None]:
@@ -97,10 +97,14 @@ def run(request: Config, group: ProcessGroup) -> None:
             "whole": lambda: _training_steps(trainer, batches()),
         }
         seconds = timing.time_interleaved(loops, config, group.wait_for_device)
+        per_core = timing.rate_per_core(loops["input"], config.batch_size)
+        if shares := getattr(loader.decoder, "python_seconds", None):
+            share = statistics.median(shares) * 1e3
+            log.info(f"Python's share of a DALI batch is {share:.3f} ms an image.")
         if config.profile:
             timing.profile(log, group.is_main, loops["whole"], group.wait_for_device, tracing.trace)
     peak = None if group.gpu is None else paddle.device.cuda.max_memory_allocated()
-    timing.report(log, seconds, config.batch_size * group.size, peak)
+    timing.report(log, seconds, config.batch_size * group.size, peak, per_core)
 
 
 def time_scope(request: Config, group: ProcessGroup) -> None:

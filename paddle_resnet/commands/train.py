@@ -22,7 +22,8 @@ from paddle_resnet.deploy import exporting, int8, weight_loader
 from paddle_resnet.deploy.weight_loader import Weights
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import checkpointing, evaluation, probe, program
+from paddle_resnet.engine import checkpointing, evaluation, probe
+from paddle_resnet.engine.epoch import train_one_epoch
 from paddle_resnet.engine.meters import keyed, log_settings
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
@@ -44,7 +45,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
     """Train the remaining epochs, then export and report the final weights."""
     config, group, log, quiet = trainer.config, trainer.group, run.log, Log(active=False)
     per_step = config.batch_size * trainer.micro_batches * group.size
-    samples = order.steps_per_epoch(len(data.tuned), per_step, 1) * per_step
+    steps = order.steps_per_epoch(len(data.tuned), per_step, 1)
 
     def evaluate(
         log: Log, epoch: int = 0, split: Split = data.val
@@ -55,7 +56,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
     save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
     is_evaluated, meter, scores = config.run_scope != "train_only", None, {}
     for epoch in run.epochs():
-        with run.progress_bar(samples):
+        with run.progress_bar(steps, per_step):
             scores = {"train": _train_one_epoch(run, trainer, loader, data, epoch)}
         if first := probe_guard.better_probe(
             run, data, config.epochs - 1, lambda s: evaluate(quiet, 0, s)[0]
@@ -65,7 +66,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
         log.record([epoch], keyed("train", scores["train"]))
         if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
             meter, scores["val"] = evaluate(log, epoch)
-        run.end_epoch(samples, scores, save)
+        run.end_epoch(steps * per_step, scores, save)
     if not scores:  # the last checkpoint was there already, and its epoch is in the log
         last = run.progress.history[-1].items()
         scores = {"train": {k.removeprefix("train."): v for k, v in last if k.startswith("train.")}}
@@ -87,7 +88,9 @@ def _train_one_epoch(
     steps, balance = order.steps_per_epoch(*shape), train.labels if config.class_balanced else None
     place = (config.seed, epoch, group.rank, group.size)
     samples = partial(order.training_batches, *shape, *place, balance)
-    scores = program.run(trainer, loader.batches(train, samples()), epoch, steps, run.log)
+    batches = loader.batches(train, samples(run.progress.step))
+    save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
+    scores = train_one_epoch(trainer, batches, steps, run.steps, save)
     if trainer.statistics and run.progress.needs_recalibration(config, steps, BN_DECAY):
         trainer.recalibrate(loader.batches(train, samples()))
     return scores

@@ -12,9 +12,6 @@ from PIL import Image
 
 from common import watchdog
 from common.data.order import Sample
-from common.images.reading import decoding
-from common.images.reading.contents import ImageFile
-from common.images.reading.pixels import Reading
 from common.images.splits import Split
 from common.images.tuning.augmentation import Augmentation, Pixels, Targets
 from paddle_resnet.config import Config
@@ -32,9 +29,10 @@ class Batch(NamedTuple):
 
 
 class Decoder(Protocol):
-    def decode(
-        self, paths: Sequence[ImageFile], samples: Sequence[Sample], reading: Reading = Reading()
-    ) -> Any:
+    def prepare(self, train: Split) -> None:
+        """Do what a training's batches of this split need done once."""
+
+    def decode(self, split: Split, samples: Sequence[Sample]) -> Any:
         """Runs in a background thread."""
 
     def to_tensor(self, decoded: Any) -> paddle.Tensor: ...
@@ -50,22 +48,23 @@ class PlainDecoder:
         ]
         self._normalised = ((np.arange(256) - mean) / deviation).astype(np.float32)
 
-    def decode(
-        self, paths: Sequence[ImageFile], samples: Sequence[Sample], reading: Reading = Reading()
-    ) -> NDArray[Any]:
+    def prepare(self, train: Split) -> None:
+        """Pillow needs nothing."""
+
+    def decode(self, split: Split, samples: Sequence[Sample]) -> NDArray[Any]:
         config = self._config
         side = (samples[0].draw and config.train_size) or config.image_size
         more = Augmentation(config, side)
 
-        def crop(path: ImageFile, sample: Sample) -> Pixels:
-            image = decoding.decode(path, reading)
+        def crop(sample: Sample) -> Pixels:
+            image = split.image(sample.item)
             box, mirror = transforms.window(config, sample, *image.size)
             pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
             return more.apply(pixels[:, :: -1 if mirror else 1], sample)
 
-        crops = more.mix(np.stack(list(self._pool.map(crop, paths, samples))), samples)
+        crops = more.mix(np.stack(list(self._pool.map(crop, samples))), samples)
         dtype = np.float16 if config.dali_output_fp16 else np.float32
-        batch = np.zeros(config.batch_shape(len(paths), side), dtype)
+        batch = np.zeros(config.batch_shape(len(samples), side), dtype)
         planes = batch.transpose(0, 3, 1, 2) if config.data_layout == "NHWC" else batch
         list(self._pool.map(self._fill, planes, crops))
         return batch
@@ -83,12 +82,12 @@ class Loader:
         pool = ThreadPoolExecutor(config.dali_num_threads)
         self.name = launch.require_loader(config, "cpu" if group.gpu is None else "cuda")
         self._more = Augmentation(config, config.train_size or config.image_size)
-        self._ahead = ThreadPoolExecutor(1)
-        self._decoder: Decoder = PlainDecoder(config, pool)
+        self._ahead = ThreadPoolExecutor(2 if self.name == "dali" else 1)
+        self.decoder: Decoder = PlainDecoder(config, pool)
         if self.name == "dali":
             from paddle_resnet.dataloading.dali import DaliDecoder
 
-            self._decoder = DaliDecoder(config, pool, group.gpu)
+            self.decoder = DaliDecoder(config, pool, group.gpu)
 
     def batches(self, split: Split, plan: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
         pending: deque[tuple[list[Sample], Future[Any]]] = deque()
@@ -97,16 +96,16 @@ class Loader:
             samples, decoded = pending.popleft()
             items = [sample.item for sample in samples]
             watchdog.heartbeat()
-            tensor = self._decoder.to_tensor(decoded.result())
+            tensor = self.decoder.to_tensor(decoded.result())
             if targets := self._more.targets(split.labels[items], samples):
                 return Batch(items, tensor, Targets(*map(paddle.to_tensor, targets)))
             return Batch(items, tensor, paddle.to_tensor(split.labels[items]))
 
         try:
             for samples in plan:
-                paths = [split.file(sample.item) for sample in samples]
-                work = self._ahead.submit(self._decoder.decode, paths, samples, split.reading)
-                pending.append((samples, work))
+                if samples[0].draw:
+                    self.decoder.prepare(split)
+                pending.append((samples, self._ahead.submit(self.decoder.decode, split, samples)))
                 if len(pending) > _BATCHES_AHEAD:
                     yield oldest()
             while pending:

@@ -76,7 +76,7 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
     if stored := checkpoints.find(place, APP, warn):
         return from_stored(stored)
     # The reference's checkpoints have no manifest.
-    numbered = [*checkpoints.epoch_folders(place), *checkpoints.epoch_folders(place / "ResNet50")]
+    numbered = [*checkpoints.newest_first(place), *checkpoints.newest_first(place / "ResNet50")]
     in_folders = [folder / f"{config.model_prefix}.pdparams" for folder in (*numbered, place)]
     for path in (place, *in_folders):
         if path.is_file() and (config.checkpoint or path.with_suffix(".pdopt").is_file()):

@@ -78,6 +78,10 @@ def gpu_count() -> int:
     return count if is_fit else 0
 
 
+def count_cards(config: Config) -> int:
+    return gpu_count() if import_paddle(config) == "cuda" else 0
+
+
 def choose_device(config: Config) -> str:
     gpus = 0 if config.device == "cpu" else gpu_count()
     if config.device == "cuda" and not gpus:

@@ -111,7 +111,7 @@ def _last_epoch(config: Config, source: Weights) -> int:
 
 
 def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) -> None:
-    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
+    """Write a checkpoint, and remove the checkpoints that are no longer kept."""
     config = trainer.config
     assert config.out
     weights: dict[str, Any] = trainer.network.weights()

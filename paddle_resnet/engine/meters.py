@@ -14,10 +14,10 @@ Item = TypeVar("Item")
 class Clock:
     """Times an epoch. A lap averages over its steps, since a GPU runs them asynchronously."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_step: int = 0) -> None:
         self.started = self._lap_started = time.perf_counter()
         self._waited = 0.0
-        self._lap_step = 0
+        self._lap_step = first_step
 
     def waiting_for(self, items: Iterable[Item]) -> Iterator[Item]:
         asked = time.perf_counter()

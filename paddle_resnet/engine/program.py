@@ -1,4 +1,4 @@
-"""The training program: `build` compiles it, `dist_optimizer` shares it, `run` does an epoch."""
+"""The training program: `build` compiles it, and `dist_optimizer` shares it."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,18 +11,14 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from common.errors import RunError
-from common.images.tuning import plan
 from common.images.tuning.augmentation import Targets
-from common.logging import Log, quiet
+from common.logging import quiet
 from common.run.recalibration import mean_statistics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, precision
 from paddle_resnet.engine.average import Average
-from paddle_resnet.engine.meters import Clock, keyed
-from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.modeling.quantisation import Ranges
 from paddle_resnet.modeling.resnet import BN_DECAY, ResNet
 from paddle_resnet.modeling.sparsity import Masks
@@ -142,8 +138,8 @@ class Program:
             is_last = len(ends) == self.micro_batches
             self._set_statistics(paddle.add_n(ends) / len(ends) if is_last else start)
 
-    def _set_statistics(self, joined: paddle.Tensor) -> None:
-        tensors = self.statistics
+    def _set_statistics(self, joined: paddle.Tensor, tensors: Any = None) -> None:
+        tensors = tensors or self.statistics
         for tensor, values in zip(
             tensors, joined.split([t.shape[0] for t in tensors]), strict=True
         ):
@@ -168,6 +164,18 @@ class Program:
         if self.group.size > 1 and self.statistics:
             mean = self.group.all_reduce_sum(paddle.concat(self.statistics)) / self.group.size
             self._set_statistics(paddle.to_tensor(mean.astype(np.float32)))
+
+    def own_statistics(self) -> Any:
+        """Return BN's statistics and their moving average, which differ by rank in an epoch."""
+        own = paddle.concat(self.network.statistics())
+        other = self.average.other if self.average else None
+        return paddle.stack([own] if other is None else [own, other[-len(own) :]]).numpy()
+
+    def set_own_statistics(self, rows: Any) -> None:
+        own, *averaged = paddle.to_tensor(rows.astype(np.float32))
+        self._set_statistics(own, self.network.statistics())
+        if self.average and self.average.other is not None:
+            self.average.other = paddle.concat([self.average.other[: -len(own)], *averaged])
 
     def swap_average(self) -> None:
         if self.average:
@@ -213,56 +221,3 @@ def build(config: Config, network: ResNet, group: ProcessGroup) -> Program:
     scaler = precision.LossScaler(config)
     average = Average(network) if config.ema_decay else None
     return Program(config, group, network, objective, optimizer, scaler, ranges, average=average)
-
-
-def run(
-    program: Program, batches: Iterator[Batch], epoch: int, steps: int, log: Log
-) -> dict[str, float]:
-    """Train for one epoch of `steps`; return its mean fetches over all ranks, and its speed."""
-    config, group = program.config, program.group
-    clock, profiler = Clock(), Profiler(group.gpu is not None)
-    batches = clock.waiting_for(batches)
-    per_step = config.batch_size * program.micro_batches * group.size
-    total, updates = paddle.zeros([len(FETCHES)]), 0
-    program.set_training()
-    program.swap_average()
-    for step in range(1, profiler.steps(steps) + 1):
-        update = (epoch - config.gradient_epochs.start) * steps + step - 1
-        with profiler.step(step - 1, "Training"):
-            with profiler.range(step - 1, "LR Step"):
-                lr = optimizers.learning_rate(config, update, steps)
-                program.optimizer.set_lr(lr)
-            fetched = program.step(batches)
-            if program.average:
-                program.average.update(plan.average_decay(config, update))
-        log.advance(per_step)
-        if fetched is None:
-            continue
-        total, updates = total + fetched, updates + 1
-        if step % config.print_interval == 0:  # the only read-back, which makes a GPU wait
-            latest = _read(fetched, group, epoch)
-            log.record(
-                [epoch, step], keyed("train", {**latest, "lr": lr, **clock.lap(step, per_step)})
-            )
-            log.advance(0, latest["loss"])
-    program.average_statistics()
-    program.swap_average()
-    means = _read(total / updates, group, epoch)
-    if not all(np.isfinite(values).all() for values in program.network.weights().values()):
-        raise _diverged("a weight", epoch)
-    return means | clock.total(profiler.steps(steps) * per_step)
-
-
-def _read(fetched: paddle.Tensor, group: ProcessGroup, epoch: int) -> dict[str, float]:
-    values = group.all_reduce_sum(fetched) / group.size
-    if not np.isfinite(values).all():
-        raise _diverged("the loss", epoch)
-    return dict(zip(FETCHES, values.tolist(), strict=True))
-
-
-def _diverged(what: str, epoch: int) -> RunError:
-    return RunError(
-        f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
-        "kept. Start a run with a lower --lr or more --warmup-epochs (with --amp: a lower "
-        "--scale-loss)."
-    )

@@ -20,8 +20,9 @@ from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import checkpointing, evaluation, planning, probe, suspects
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
+from pytorch_fixres_npu.engine.epoch import train_one_epoch
 from pytorch_fixres_npu.engine.scores import Meter, lead_name
-from pytorch_fixres_npu.engine.trainer import BN_DECAY, train_one_epoch
+from pytorch_fixres_npu.engine.trainer import BN_DECAY
 
 
 def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> float:
@@ -57,13 +58,13 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
     loader, val = Loader(config, group, data.tuned, decoded), Loader(config, group, data.val)
     evaluate = partial(evaluation.evaluate, config, group, trainer.network, val, log)
     steps = sampler.steps(config, len(data.tuned))
-    samples = steps * config.batch_size * trainer.micro_batches * group.size
-    if config.is_finetune and run.progress.next_epoch == 0:
+    per_step = config.batch_size * trainer.micro_batches * group.size
+    if config.is_finetune and not run.checkpoint:
         state.top1_before = evaluate()[1]["top1"]
         log.info(f"Accuracy before fine-tuning : {state.top1_before}")
     for epoch in run.epochs():
         log.plain(f"Start epoch {epoch}")
-        with run.progress_bar(samples):
+        with run.progress_bar(steps, per_step):
             scores = {"train": _train_one_epoch(run, state, loader, epoch)}
         _keep_the_better(run, state, epoch, scores["train"].get("check_score"))
         values = {f"train.{name}": value for name, value in scores["train"].items()}
@@ -73,7 +74,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
             meter, scores["val"] = evaluate()
             evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
             log.plain(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
-        run.end_epoch(samples, scores, partial(checkpointing.save_checkpoint, state))
+        run.end_epoch(steps * per_step, scores, partial(checkpointing.save_checkpoint, state))
     meter = meter or evaluate()[0]  # with no epoch left, the last checkpoint was there already
     log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
     return meter
@@ -88,7 +89,8 @@ def _train_one_epoch(
         return probe.fit_classifier(state, epoch, run.log)
     steps, place = sampler.steps(config, len(train)), (group.rank, group.size)
     order = partial(sampler.batches, config, len(train), epoch, *place, train.labels)
-    scores = train_one_epoch(trainer, loader.batches(order()), epoch, steps, run.log)
+    batches, save = loader.batches(order(run.progress.step)), checkpointing.save_checkpoint
+    scores = train_one_epoch(trainer, batches, steps, run.steps, partial(save, state))
     until_now = replace(config, epochs=epochs.stop)
     if run.progress.needs_recalibration(until_now, steps, BN_DECAY, config.is_finetune):
         trainer.recalibrate(loader.batches(order()))

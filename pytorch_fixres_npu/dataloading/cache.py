@@ -1,7 +1,5 @@
 """--cache: decoded images in one memory-mapped file, shared by ranks and by later runs."""
 
-import hashlib
-import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common import machine, watchdog
-from common.data import datasets
+from common.data import datasets, digests
 from common.errors import UsageError
 from common.files import cache_folder, sync
 from common.images.splits import Split
@@ -37,15 +35,9 @@ class Cache:
         return self._pixels[self._starts[item] : self._starts[item + 1]].reshape(self._shapes[item])
 
 
-@watchdog.busy()
 def _key(split: Split, side: int | None) -> str:
     """Return a cache key that changes when any of the files does."""
-    digest = hashlib.sha256(f"2 {side} {split.reading}".encode())
-    for item, name in enumerate(split.files):
-        file = split.file(item)
-        status = (file if isinstance(file, Path) else file.shard).stat()
-        digest.update(os.fsencode(f"{name}\0{status.st_size} {status.st_mtime_ns}\0"))
-    return digest.hexdigest()[:20]
+    return digests.of_text(side, split.reading, *split.marks)
 
 
 def _decoded(split: Split, items: range, side: int | None) -> Iterator[Pixels]:

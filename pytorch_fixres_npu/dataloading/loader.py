@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from common import watchdog
 from common.data.order import Sample
-from common.errors import UsageError
+from common.errors import FROM_A_SCHEDULER, UsageError
 from common.images.splits import Split
 from common.images.tuning.augmentation import Augmentation, Targets
 from pytorch_fixres_npu.config import Config
@@ -86,6 +87,16 @@ class _Plan:
 def start_worker(_number: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
     watchdog.die_with_parent()
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, FROM_A_SCHEDULER)
+        threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
+
+
+def _exit_when_the_parent_says() -> None:
+    """Slurm signals every process of a job, and the rank needs its batches until it has saved."""
+    while signal.sigwaitinfo(FROM_A_SCHEDULER).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 def worker_count(config: Config, group: ProcessGroup) -> int:
@@ -125,6 +136,7 @@ class Loader:
             num_workers=workers,
             pin_memory=group.device.kind != "cpu",
             worker_init_fn=start_worker,
+            generator=torch.Generator(),  # or it would take a number from that of dropout
             **(options if workers else {}),
         )
 

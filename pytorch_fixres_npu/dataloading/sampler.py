@@ -25,8 +25,9 @@ def batches(
     rank: int,
     world: int,
     labels: NDArray[np.int64] | None = None,
+    first: int = 0,
 ) -> Iterator[list[Sample]]:
-    """One process's batches: `replicas // world` for each step.
+    """One process's batches: `replicas // world` for each step from the `first`.
 
     As published, a shuffled list with each image several times in a row is cut to twice the
     data's size and then read in a circle; replica r takes entries r, r + replicas, and so on.
@@ -35,7 +36,7 @@ def batches(
     shuffled = epoch_order(size, config.seed, epoch, labels if config.class_balanced else None)
     entries = np.repeat(shuffled, _repeats(config))[: 2 * size]
     per_step = config.batch_size * replicas
-    for step in range(steps(config, size)):
+    for step in range(first, steps(config, size)):
         for replica in range(rank, replicas, world):
             positions = range(step * per_step + replica, (step + 1) * per_step, replicas)
             yield [

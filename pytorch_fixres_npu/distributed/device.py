@@ -131,22 +131,30 @@ def _has_gpu() -> bool:
         )
 
 
-def select(wanted: str, index: int = 0) -> Device:
-    kind = wanted
+def _kind(wanted: str) -> str:
     if wanted == "auto":
-        kind = "cuda" if _has_gpu() else "cpu"
-        if kind == "cpu" and find_spec("torch_npu") and _api("npu").is_available():
-            kind = "npu"
-    if kind == "cpu":
+        if _has_gpu():
+            return "cuda"
+        return "npu" if find_spec("torch_npu") and _api("npu").is_available() else "cpu"
+    if wanted == "cuda" and not _has_gpu():
+        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+    if wanted == "npu" and not _api(wanted).is_available():
+        raise UsageError(f"--device npu: {accelerators.why_no_npu(build())}")
+    return wanted
+
+
+def count(wanted: str) -> int:
+    """Return the number of cards that --device gives."""
+    return 0 if (kind := _kind(wanted)) == "cpu" else int(_api(kind).device_count())
+
+
+def select(wanted: str, index: int = 0) -> Device:
+    if (kind := _kind(wanted)) == "cpu":
         machine.keep_freed_memory()
         return Device(kind)
-    if kind == "cuda" and not _has_gpu():
-        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
-    if kind == "npu" and not _api(kind).is_available():
-        raise UsageError(f"--device npu: {accelerators.why_no_npu(build())}")
-    if index >= (count := _api(kind).device_count()):
+    if index >= (visible := count(kind)):
         raise UsageError(
-            f"--device {kind} needs device {index}, and {count} are visible. "
+            f"--device {kind} needs device {index}, and {visible} are visible. "
             "Lower --nproc or --local-rank."
         )
     _api(kind).set_device(index)

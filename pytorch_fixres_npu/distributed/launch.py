@@ -19,6 +19,12 @@ def is_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
+def count_cards(config: Config) -> int:
+    from pytorch_fixres_npu.distributed import device  # it imports torch
+
+    return device.count(config.device)
+
+
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str | None) -> None:
     if config.local_rank or config.global_rank or config.addr:
         raise UsageError("--local-rank, --global-rank and --addr are for ranks started by hand.")

@@ -111,7 +111,7 @@ def _content(state: State, weights: StateDict) -> dict[str, Any]:
     schedule = {"step_size": trainer.config.step_epochs, "gamma": 0.1}
     return {
         "epoch": progress.next_epoch - 1,
-        "accuracy": progress.history[-1].get("val.top1"),
+        "accuracy": None if progress.step else progress.history[-1].get("val.top1"),
         "model": weights,
         "optimizer": optimizer,
         "lr_scheduler": schedule | {"last_epoch": progress.next_epoch},
@@ -124,14 +124,14 @@ def _content(state: State, weights: StateDict) -> dict[str, Any]:
 
 
 def save_checkpoint(state: State) -> None:
-    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept."""
-    config, epoch = state.engine.config, state.progress.next_epoch - 1
+    """Write a checkpoint, and remove the checkpoints that are no longer kept."""
+    config, name = state.engine.config, state.progress.name
     assert config.out
     weights, content = networks.weights_of(state.engine.network), io.BytesIO()
     torch.save(_content(state, weights), content)  # on a file, it would not report a full disk
 
     def write(folder: Path) -> None:
-        (folder / f"checkpoint_{epoch}.pth").write_bytes(content.getbuffer())
+        (folder / f"checkpoint_{name}.pth").write_bytes(content.getbuffer())
         if state.confidence:
             state.confidence.save(folder)
 
@@ -141,7 +141,9 @@ def save_checkpoint(state: State) -> None:
     manifest["precision"] = state.engine.group.device.precision(config)
     manifest |= state.progress.to_manifest(config, state.data)
     keep = every(config.save_interval)
-    link(config.out, state.progress.save(config.out / CHECKPOINTS, write, manifest, keep))
+    saved = state.progress.save(config.out / CHECKPOINTS, write, manifest, keep)
+    if not state.progress.step:
+        link(config.out, saved)
 
 
 def link(out: Path, last: Checkpoint) -> None:

@@ -1,8 +1,7 @@
-"""The training step and the epoch."""
+"""The training step."""
 
 import inspect
 import itertools
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -12,9 +11,6 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.errors import RunError
-from common.images.tuning import plan
-from common.logging import Log
 from common.run.recalibration import mean_statistics
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
@@ -138,58 +134,20 @@ class Trainer:
             self.average.swap()
             self.average_statistics()
 
+    def _of_this_rank(self) -> list[torch.Tensor]:
+        buffers = [b for b in self.network.buffers() if b.is_floating_point()]
+        return buffers + (self.average.other[-len(buffers) :] if self.average and buffers else [])
+
+    def own_statistics(self) -> Any:
+        """Return BN's statistics and their moving average, which differ by rank in an epoch."""
+        return np.concatenate([[], *(t.flatten().cpu().numpy() for t in self._of_this_rank())])
+
+    def set_own_statistics(self, values: Any) -> None:
+        tensors = self._of_this_rank()
+        parts = torch.from_numpy(values).split([tensor.numel() for tensor in tensors] or 1)
+        for tensor, part in zip(tensors, parts, strict=False):
+            tensor.copy_(part.view_as(tensor))
+
 
 def _assign(tensors: list[torch.Tensor], joined: torch.Tensor) -> None:
     torch._foreach_copy_(tensors, joined.split([len(tensor) for tensor in tensors]))
-
-
-def train_one_epoch(
-    trainer: Trainer, batches: Iterator[Batch], epoch: int, steps: int, log: Log
-) -> dict[str, float]:
-    """Train for `steps`; return the mean loss and top-1 over all ranks, and the speed."""
-    config, group = trainer.config, trainer.group
-    per_step = config.batch_size * trainer.micro_batches * group.size
-    results: list[torch.Tensor] = []
-    started = lap_started = time.perf_counter()
-    torch.manual_seed(hash((config.seed, epoch, group.rank)))  # for dropout, in a resumed run too
-    trainer.set_training()
-    trainer.swap_average()
-    for step in range(steps):
-        update = (epoch - config.gradient_epochs.start) * steps + step
-        lr = optimizers.learning_rate(config, update, steps)
-        results.append(trainer.step(batches, lr))
-        if trainer.average:
-            trainer.average.update(plan.average_decay(config, update))
-        log.advance(per_step)
-        if (step + 1) % config.print_interval == 0:
-            # The only wait for the device.
-            loss = _read(results[-config.print_interval :], trainer, epoch)["loss"]
-            seconds = (time.perf_counter() - lap_started) / config.print_interval
-            values = {"train.loss": loss, "train.lr": lr, "train.ips": per_step / seconds}
-            line = f"[{epoch:02}, {step:05}] loss: {loss:.3f} time: {seconds:.3f}"
-            log.record([epoch, step + 1], values, line)
-            log.advance(0, loss)
-            lap_started = time.perf_counter()
-    trainer.average_statistics()
-    trainer.swap_average()
-    means = _read(results, trainer, epoch)
-    if not all(tensor.isfinite().all() for tensor in trainer.network.state_dict().values()):
-        raise _diverged("a weight", epoch)
-    return means | {"ips": steps * per_step / (time.perf_counter() - started)}
-
-
-def _read(results: list[torch.Tensor], trainer: Trainer, epoch: int) -> dict[str, float]:
-    steps = torch.stack(results).cpu().numpy()
-    if trainer.scaler.is_enabled():  # the scaler skipped, and counted, the steps that overflowed
-        steps = steps[np.isfinite(steps[:, 0])]
-    loss, top1, count = trainer.group.all_reduce_sum(np.array([*steps.sum(axis=0), len(steps)]))
-    if not (count and np.isfinite(loss)):
-        raise _diverged("the loss", epoch)
-    return {"loss": float(loss / count), "top1": float(top1 / count)}
-
-
-def _diverged(what: str, epoch: int) -> RunError:
-    return RunError(
-        f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
-        "kept. Start a run with a lower --lr or more --warmup-epochs."
-    )

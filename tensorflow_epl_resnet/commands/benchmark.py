@@ -70,9 +70,14 @@ def run(request: Config, group: ProcessGroup) -> None:
             "whole": lambda: (float(trainer.step(*batch)) for batch in batches()),
         }
         seconds = timing.time_interleaved(loops, config, lambda: None)
+        per_core = timing.rate_per_core(
+            lambda: (batch for _ in itertools.count() for batch in batches()), config.batch_size
+        )
         if config.profile:
             timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
-    timing.report(log, seconds, config.batch_size * trainer.num_copies, group.device_bytes())
+    timing.report(
+        log, seconds, config.batch_size * trainer.num_copies, group.device_bytes(), per_core
+    )
 
 
 def _megabytes(variables: Sequence[Any]) -> float:

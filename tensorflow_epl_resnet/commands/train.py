@@ -35,7 +35,7 @@ def train(request: Config, group: ProcessGroup) -> None:
 def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
     """Train the remaining epochs, then export and report the final weights."""
     config, group, val, log, meter = state.config, state.group, state.data.val, run.log, None
-    samples = steps * config.batch_size * (config.replicas or 1)
+    per_step = config.batch_size * (config.replicas or 1)
     ranking = evaluation.of_trainer(config, state.trainer, with_confidence=True)
 
     def evaluate(split: Split) -> ClassificationMetrics:
@@ -44,11 +44,11 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
     for epoch in run.epochs():
         is_probe = epoch not in config.gradient_epochs
         if not is_probe:
-            with run.progress_bar(samples):
-                scores = {"train": train_one_epoch(state, epoch, steps, log)}
+            with run.progress_bar(steps, per_step):
+                scores = {"train": train_one_epoch(state, steps, run.steps)}
         with state.trainer.whole_model():
             if is_probe:
-                with run.progress_bar(samples):
+                with run.progress_bar(steps, per_step):
                     scores = {"train": fit_classifier(state, epoch, log)}
             is_moving = state.trainer.model.statistics() and not is_probe
             if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
@@ -60,9 +60,8 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
                 meter = evaluate(val)
                 scores["val"] = meter.scores()
         log.record([epoch], flat(scores))
-        run.end_epoch(
-            samples, scores, partial(checkpointing.save_checkpoint, state), is_sharded=True
-        )
+        save = partial(checkpointing.save_checkpoint, state)
+        run.end_epoch(steps * per_step, scores, save, is_sharded=True)
     with state.trainer.whole_model():  # with no epoch left, nothing has been evaluated yet
         meter = meter or evaluate(val)
     if group.is_main:

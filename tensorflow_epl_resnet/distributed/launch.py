@@ -41,6 +41,10 @@ def build() -> accelerators.Build:
     return cuda.tensorflow_build(import_tensorflow().test.is_built_with_cuda())
 
 
+def count_cards(_config: Config) -> int:
+    return len(import_tensorflow().config.list_physical_devices("GPU"))
+
+
 def select_device(config: Config) -> str:
     """Show TensorFlow this worker's GPU alone, or none, and return the device's name."""
     tf = import_tensorflow()

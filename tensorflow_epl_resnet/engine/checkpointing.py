@@ -2,9 +2,11 @@
 
 import hashlib
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -39,6 +41,26 @@ class Run:
     @property
     def average_entries(self) -> dict[str, shards.Entry]:
         return self.average.entries if self.average else {}
+
+    def _statistics(self) -> Iterator[tuple[Any, int]]:
+        """Yield BN's statistics and their averages with their sizes; None for another stage's."""
+        for variable in self.trainer.model.statistics():
+            is_here, size = id(variable) not in self.trainer.elsewhere, variable.shape[0]
+            yield variable if is_here else None, size
+            if self.average:
+                name = f"trained/{shards.WEIGHTS}{variable.path}"
+                yield self.average.entries[name].variable if is_here else None, size
+
+    def own_statistics(self) -> Any:
+        """Return what differs between the copies of the network during an epoch."""
+        parts = (np.zeros(size) if v is None else v.numpy() for v, size in self._statistics())
+        return np.concatenate([[], *parts])
+
+    def set_own_statistics(self, values: Any) -> None:
+        for variable, size in self._statistics():
+            own, values = np.split(values, [size])
+            if variable is not None:
+                variable.assign(own.astype(np.float32))
 
 
 def diverged(what: str) -> RunError:
@@ -82,7 +104,7 @@ def save_checkpoint(run: Run) -> None:
     """Each worker writes what it owns; the first one then makes a checkpoint of the parts."""
     assert run.config.out
     parent = run.config.out / CHECKPOINTS
-    folder, parts = parent / str(run.progress.next_epoch - 1), parent / ".shards"
+    folder, parts = parent / run.progress.name, parent / ".shards"
     if run.group.is_main:
         shutil.rmtree(parts, ignore_errors=True)
         parts.mkdir(parents=True)

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -16,15 +17,16 @@ from common.images.splits import Split
 from common.images.tuning import linear_probe, plan
 from common.logging import Log
 from common.run.recalibration import mean_statistics
+from common.run.steps import Steps
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import checkpointing
+from tensorflow_epl_resnet.engine import checkpointing, optimizers
 from tensorflow_epl_resnet.engine.checkpointing import Run
 
 
 def _batches(
-    run: Run, epoch: int, size: int, with_pixels: bool = True
+    run: Run, epoch: int, size: int, with_pixels: bool = True, first: int = 0
 ) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
     """Yield the batches of this worker's copy of the network."""
     config, train, place = (
@@ -34,7 +36,7 @@ def _batches(
     )
     shape = (len(train), config.batch_size, config.replicas or 1)
     balance = train.labels if config.class_balanced else None
-    samples = order.training_batches(*shape, config.seed, epoch, *place, balance)
+    samples = order.training_batches(*shape, config.seed, epoch, *place, balance, first)
     return loader.batches(config, train, list(itertools.chain(*samples)), size, with_pixels)
 
 
@@ -77,37 +79,57 @@ def recalibrate(run: Run, epoch: int) -> None:
         variable.assign(part)
 
 
-def train_one_epoch(run: Run, epoch: int, steps: int, log: Log) -> dict[str, float]:
-    config, trainer = run.config, run.trainer
-    replicas, skipped = config.replicas or 1, int(trainer.loss_scale.skipped_steps)
-    per_step = config.batch_size * replicas
-    losses, marks = [], [time.perf_counter()]
-    batches = _batches(run, epoch, per_step // trainer.num_copies, trainer.stage_index == 0)
-    first = config.gradient_epochs.start
+def train_one_epoch(run: Run, count: int, steps: Steps) -> dict[str, float]:
+    """Do what is left of `count` steps; return the mean loss of all, and the speed."""
+    config, trainer, epoch = run.config, run.trainer, run.progress.next_epoch
+    per_step, skipped = (
+        config.batch_size * (config.replicas or 1),
+        int(trainer.loss_scale.skipped_steps),
+    )
+    is_first, first = trainer.stage_index == 0, config.gradient_epochs.start * count
+    batches = _batches(run, epoch, per_step // trainer.num_copies, is_first, run.progress.step)
+    steps.replica, losses = (trainer.copy_index, trainer.num_copies), []
     if run.average:
-        (run.average.begin if epoch == first else run.average.swap)()
-    for index, batch in enumerate(batches, epoch * steps):
+        (run.average.begin if epoch * count + run.progress.step == first else run.average.swap)()
+    if own := steps.resumed():
+        run.set_own_statistics(own["statistics"])
+        losses = own["losses"].tolist()
+    for step, batch in zip(steps.begin(count, per_step), steps.timed(batches), strict=True):
+        index, started = epoch * count + step, time.perf_counter()
         loss = float(trainer.step(*batch))
         if run.average:
-            run.average.update(tf.constant(plan.average_decay(config, index - first * steps)))
+            run.average.update(tf.constant(plan.average_decay(config, index - first)))
         if math.isfinite(loss):
             losses.append(loss)
         elif not trainer.may_overflow:
             raise checkpointing.diverged(f"the loss of step {index} is")
-        marks.append(time.perf_counter())
-        line = f"[Iteration {index} ], Time: {marks[-1] - marks[-2]:.4} ."
-        log.record([epoch, index % steps], {"train.loss": loss}, line)
-        log.advance(per_step, loss)
+        line = f"[Iteration {index} ], Time: {time.perf_counter() - started:.4} ."
+        steps.log.record([epoch, step], {"train.loss": loss}, line)
+        steps.log.advance(0, loss)
+        if steps.end(loss, partial(optimizers.schedule(config, count), index - first)):
+            own = {"statistics": run.own_statistics(), "losses": np.array(losses) * is_first}
+            steps.save(own, partial(_save_inside, run), is_sharded=True)
     trainer.average_statistics()
     if run.average:
         run.average.swap()
         trainer.average_statistics()
+    _check_overflows(run, losses, int(trainer.loss_scale.skipped_steps) - skipped == count)
+    return {"loss": fmean(losses), "ips": steps.speed()}
+
+
+def _save_inside(run: Run) -> None:
+    """As between epochs, the checkpoint's network is the moving average."""
+    swap = run.average.swap if run.average else lambda: None
+    swap()
+    checkpointing.save_checkpoint(run)
+    swap()
+
+
+def _check_overflows(run: Run, losses: list[float], are_all_skipped: bool) -> None:
     if not losses:
         raise checkpointing.diverged("every loss of an epoch was")
-    is_stuck = not (config.amp_level and trainer.loss_scale.is_dynamic)
-    if is_stuck and int(trainer.loss_scale.skipped_steps) - skipped == steps:
+    if are_all_skipped and not (run.config.amp_level and run.trainer.loss_scale.is_dynamic):
         raise RunError(
             "every step of an epoch overflowed in float16. Start a run with --amp-loss-scale "
             "dynamic, or a lower --communication-fp16-scale."
         )
-    return {"loss": fmean(losses), "ips": steps * per_step / (marks[-1] - marks[0])}

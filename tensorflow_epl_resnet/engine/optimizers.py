@@ -9,19 +9,22 @@ from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.modeling import resnet
 
 
+def schedule(config: Config, steps_per_epoch: int) -> Any:
+    """Return the learning rate, as a function of the optimiser's step."""
+    steps = max(1, len(config.gradient_epochs)) * steps_per_epoch
+    warm_up = min(round(config.warmup_epochs * steps_per_epoch), steps - 1)
+    return keras.optimizers.schedules.CosineDecay(
+        0.0 if warm_up else config.lr,
+        steps - warm_up,
+        alpha=float(config.schedule == "constant"),
+        warmup_target=config.lr if warm_up else None,
+        warmup_steps=warm_up,
+    )
+
+
 def optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
     """Create the optimiser. Without `steps_per_epoch`, its learning rate is constant."""
-    rate: Any = config.lr
-    if steps_per_epoch:
-        steps = max(1, len(config.gradient_epochs)) * steps_per_epoch
-        warm_up = min(round(config.warmup_epochs * steps_per_epoch), steps - 1)
-        rate = keras.optimizers.schedules.CosineDecay(
-            0.0 if warm_up else rate,
-            steps - warm_up,
-            alpha=float(config.schedule == "constant"),
-            warmup_target=rate if warm_up else None,
-            warmup_steps=warm_up,
-        )
+    rate = schedule(config, steps_per_epoch) if steps_per_epoch else config.lr
     options = {"learning_rate": rate, "weight_decay": config.weight_decay or None}
     is_adam = config.optimizer != "sgd"
     made = (

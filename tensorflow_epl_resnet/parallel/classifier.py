@@ -102,7 +102,8 @@ class Classifier(keras.layers.Layer):
         return self._own_part(best), self._own_part(self._split_losses(logits, labels))
 
     def _own_part(self, gathered: tf.Tensor) -> tf.Tensor:
-        return tf.split(gathered, self.cluster.worker_num)[self.cluster.worker_index]
+        size = tf.shape(gathered)[0] // self.cluster.worker_num  # a GPU has no Split for int64
+        return gathered[size * self.cluster.worker_index :][:size]
 
     def _gather(self, features: tf.Tensor) -> tf.Tensor:
         @tf.custom_gradient

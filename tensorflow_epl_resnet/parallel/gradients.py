@@ -11,14 +11,14 @@ from tensorflow_epl_resnet.parallel.cluster import Group
 from tensorflow_epl_resnet.parallel.env import Env
 
 
-def _flat(tensors: Sequence[tf.Tensor], length: int | None = None) -> tf.Tensor:
+def flattened(tensors: Sequence[tf.Tensor], length: int | None = None) -> tf.Tensor:
     parts = [tf.reshape(tensor, [-1]) for tensor in tensors]
     if length is not None:
         parts.append(tf.zeros(length - sum(part.shape[0] for part in parts)))
     return tf.concat(parts, 0)
 
 
-def _shaped(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
+def shaped(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
     parts = tf.split(flat, [*(math.prod(tensor.shape) for tensor in like), -1])
     return [tf.reshape(part, tensor.shape) for part, tensor in zip(parts, like, strict=False)]
 
@@ -59,28 +59,28 @@ class Exchange:
             return list(gradients)
         if self.zero == "v1":
             rows = tf.stack(
-                [_flat([gradients[i] for i in own], self.length) for own in self.shares]
+                [flattened([gradients[i] for i in own], self.length) for own in self.shares]
             )
             parts = [self._send(self.cluster.sum_own_row, part) for part in self._pieces(rows)]
-            return _shaped(tf.concat(parts, 0), self.owned)
+            return shaped(tf.concat(parts, 0), self.owned)
         reduced: dict[int, tf.Tensor] = {}
         # The last layers' gradients are ready first.
         for group in reversed(fused_groups(self.sizes, self.config["communication.max_splits"])):
             members = [gradients[index] for index in group]
-            total = self._send(self.cluster.sum, _flat(members))
-            reduced |= dict(zip(group, _shaped(total, members), strict=True))
+            total = self._send(self.cluster.sum, flattened(members))
+            reduced |= dict(zip(group, shaped(total, members), strict=True))
         return [reduced[index] for index in self.own]
 
     def spread(self) -> None:
         """With ZeRO, give every worker the owners' new values."""
         if not self.zero:
             return
-        own = _flat([variable.value for variable in self.owned], self.length)[None]
+        own = flattened([variable.value for variable in self.owned], self.length)[None]
         rows = tf.concat([self.cluster.gather(part) for part in self._pieces(own)], 1)
         for worker, indices in enumerate(self.shares):
             if worker != self.cluster.worker_index:
                 theirs = [self.variables[index] for index in indices]
-                for variable, value in zip(theirs, _shaped(rows[worker], theirs), strict=True):
+                for variable, value in zip(theirs, shaped(rows[worker], theirs), strict=True):
                     variable.assign(value)
 
     def _pieces(self, rows: tf.Tensor) -> list[tf.Tensor]:
@@ -104,6 +104,6 @@ def average(variables: Sequence[Any], weight: float, workers: Group) -> None:
     env, sizes = Env.get(), [math.prod(variable.shape) for variable in variables]
     for group in fused_groups(sizes, env.config["communication.max_splits"]) if sizes else ():
         members = [variables[index] for index in group]
-        total = workers.sum(_flat([variable.value for variable in members]) * weight)
-        for variable, value in zip(members, _shaped(total, members), strict=True):
+        total = workers.sum(flattened([variable.value for variable in members]) * weight)
+        for variable, value in zip(members, shaped(total, members), strict=True):
             variable.assign(value)

@@ -16,7 +16,11 @@ from tensorflow_epl_resnet.parallel.env import Env
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
 from tensorflow_epl_resnet.parallel.pipelines import stages
 from tensorflow_epl_resnet.parallel.pipelines.residence import Residence
-from tensorflow_epl_resnet.parallel.pipelines.staged_step import StagedStep, check_division
+from tensorflow_epl_resnet.parallel.pipelines.staged_step import (
+    StagedStep,
+    check_division,
+    micro_batches,
+)
 
 
 def _fixed(model: Any) -> list[Any]:
@@ -178,7 +182,7 @@ class Trainer:
         if count == 1:
             return self._gradients(inputs, labels)
         check_division(inputs, count)
-        stacked = tf.nest.map_structure(lambda x: tf.stack(tf.split(x, count)), (inputs, labels))
+        stacked = micro_batches((inputs, labels), count)
 
         def add(index: tf.Tensor, totals: Any) -> Any:
             self.set_statistics(before)

@@ -58,12 +58,13 @@ def run(request: Config, group: ProcessGroup) -> None:
     }
     counts: Any = SimpleNamespace(benchmark_steps=config.warmup_steps, benchmark_warmup_steps=5)
     seconds = timing.time_interleaved(loops, counts, _wait)
+    per_core = timing.rate_per_core(loops["input"], config.batch_size)
     if config.profile:
         timing.profile(log, group.is_main, loops["whole"], _wait, tracing.trace)
     peak = (
         None if group.device == "cpu" else tf.config.experimental.get_memory_info("GPU:0")["peak"]
     )
-    timing.report(log, seconds, config.batch_size * group.size, peak)
+    timing.report(log, seconds, config.batch_size * group.size, peak, per_core)
 
 
 def _predictions(config: Config, found: Task) -> Iterator[object]:

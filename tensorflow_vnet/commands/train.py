@@ -1,6 +1,5 @@
 """A training as a run: resume or start, run the epochs, then export and report."""
 
-import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -53,8 +52,7 @@ def train(request: Config, group: ProcessGroup) -> None:
 def _run_epochs(run: TrainingRun, state: State) -> None:
     """Train the remaining epochs, then export and report the final weights."""
     config, group, data, log = state.step.config, state.step.group, state.data, run.log
-    samples, meter = state.steps_per_epoch * config.batch_size * group.size, None
-    statistics = [variable for variable in state.step.network.variables if not variable.trainable]
+    steps, per_step, meter = state.steps_per_epoch, config.batch_size * group.size, None
     dtype = compute_type(replace(config, use_amp=False))
     predictor = Predictor(
         config, data.task.labels, [inference.compiled(state.step.network, dtype=dtype)]
@@ -63,13 +61,15 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         stored = settings.pick(run.checkpoint.manifest["preprocessing"], ["whole_labels"])
         predictor = replace(predictor, config=settings.resolve(config, checkpoint=stored))
     evaluate = partial(evaluation.evaluate, group=group, found=data.task, val=data.val, log=log)
+
+    def save() -> None:
+        checkpointing.save_checkpoint(state, predictor.config)
+
     for epoch in run.epochs():
-        started = time.perf_counter()
-        with run.progress_bar(samples):
-            loss = train_one_epoch(state, epoch, log)
-        results = {"train": {"loss": loss, "ips": samples / (time.perf_counter() - started)}}
-        group.average_variables(statistics)  # so that every rank evaluates the saved network
-        if run.progress.needs_recalibration(config, state.steps_per_epoch, config.bn_decay):
+        with run.progress_bar(steps, per_step):
+            results = {"train": train_one_epoch(state, run.steps, save)}
+        group.average_variables(state.statistics)  # so that every rank evaluates the saved network
+        if run.progress.needs_recalibration(config, steps, config.bn_decay):
             recalibrate(state, epoch)
         if epoch + 1 == config.epochs:
             predictor = components.decided(predictor, data, group)
@@ -78,10 +78,8 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
             meter = evaluate(predictor, with_surfaces=epoch + 1 == config.epochs)
             results["val"] = meter.scores()
         record = {name: str(value) for name, value in run.progress.entry(**results).items()}
-        log.record([(epoch + 1) * state.steps_per_epoch - 1], record)
-        run.end_epoch(
-            samples, results, partial(checkpointing.save_checkpoint, state, predictor.config)
-        )
+        log.record([(epoch + 1) * steps - 1], record)
+        run.end_epoch(steps * per_step, results, save)
     if len(data.val):
         meter = meter or evaluate(predictor, with_surfaces=True)  # if no epoch was left
         log.record([], scores.reference_record(meter.scores()))

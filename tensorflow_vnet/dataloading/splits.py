@@ -114,11 +114,11 @@ def load_split(config: Config, found: Task, chosen: Sequence[Case], group: Proce
 
 
 def training_batches(
-    config: Config, train: Split, epoch: int, group: ProcessGroup
+    config: Config, train: Split, epoch: int, group: ProcessGroup, first: int = 0
 ) -> Iterator[Batch]:
     if isinstance(train, Cases):
-        return whole_scans.training_batches(config, train, epoch, group.rank, group.size)
-    return patches.training_batches(config, train, epoch, group.rank, group.size)
+        return whole_scans.training_batches(config, train, epoch, group.rank, group.size, first)
+    return patches.training_batches(config, train, epoch, group.rank, group.size, first)
 
 
 def planned(

@@ -119,11 +119,11 @@ def _load(
 
 
 def training_batches(
-    config: Config, cases: Cases, epoch: int, rank: int, world: int
+    config: Config, cases: Cases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
     axes = np.array(config.flipped_axes, np.intp)
     plan = order.training_batches(
-        len(cases), config.batch_size, world, config.seed, epoch, rank, world
+        len(cases), config.batch_size, world, config.seed, epoch, rank, world, first=first
     )
     for samples in plan:
         scans, truths = [], []

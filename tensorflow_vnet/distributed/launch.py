@@ -12,7 +12,7 @@ from common.distributed.cluster import Cluster, route_to
 from common.errors import UsageError
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.distributed import spawn
+from tensorflow_vnet.distributed import device, spawn
 
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
 
@@ -31,6 +31,10 @@ def is_launched() -> bool:
 
 def rank() -> int:
     return int(os.environ.get("HOROVOD_RANK") or os.environ.get("RANK") or 0)
+
+
+def count_cards(_config: Config) -> int:
+    return len(device.load().config.list_physical_devices("GPU"))
 
 
 def with_engine(config: Config, words: Sequence[str]) -> Config:

@@ -38,8 +38,15 @@ class State:
         config, size = self.step.config, self.step.group.size
         return config.epoch_steps or steps_per_epoch(len(self.data.train), config.batch_size, size)
 
-    def batches(self, epoch: int) -> Iterator[Batch]:
-        return splits.training_batches(self.step.config, self.data.train, epoch, self.step.group)
+    def batches(self, epoch: int, first: int = 0) -> Iterator[Batch]:
+        return splits.training_batches(
+            self.step.config, self.data.train, epoch, self.step.group, first
+        )
+
+    @property
+    def statistics(self) -> list[tf.Variable]:
+        """Batch normalisation's, which differ by rank during an epoch."""
+        return [variable for variable in self.step.network.variables if not variable.trainable]
 
     def tracked(self) -> tf.train.Checkpoint:
         step = self.step
@@ -80,7 +87,7 @@ def resume(
 
 
 def save_checkpoint(state: State, predicting: Config) -> None:
-    """Write the epoch that has just ended, and remove the checkpoints that are no longer kept.
+    """Write a checkpoint, and remove the checkpoints that are no longer kept.
 
     `predicting` is the config that masks are made with.
     """
@@ -91,7 +98,7 @@ def save_checkpoint(state: State, predicting: Config) -> None:
             "the weights are not finite; earlier checkpoints are kept. "
             "Start a run with a lower --base-lr."
         )
-    name = f"model.ckpt-{progress.next_epoch * state.steps_per_epoch}"
+    name = f"model.ckpt-{progress.next_epoch * state.steps_per_epoch + progress.step}"
 
     def write(folder: Path) -> None:
         try:
@@ -107,6 +114,6 @@ def save_checkpoint(state: State, predicting: Config) -> None:
     manifest |= {"plan": planning.stored(config)} if config.uses_patches else {}
     keep = every(config.save_interval)
     saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
-    # The file that tf.train.latest_checkpoint reads.
-    prefix = saved.folder.relative_to(config.out) / name
-    write_text(config.out / LATEST, f'model_checkpoint_path: "{prefix}"\n')
+    if not progress.step:  # the file that tf.train.latest_checkpoint reads
+        prefix = saved.folder.relative_to(config.out) / name
+        write_text(config.out / LATEST, f'model_checkpoint_path: "{prefix}"\n')

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.contract.driver import ROOT, checkpoints, summary, wait_until
+from common.images.sets import write_sample
+from tests.contract.driver import ROOT, summary, wait_until
 
 EXAMPLE = ROOT / "examples" / "train.sbatch"
 
@@ -47,17 +48,28 @@ def test_the_demo_in_an_allocation_stays_on_one_node(slurm, driver, tmp_path):
     assert summary(tmp_path / "runs" / "demo")["hardware"]["processes"] == 1
 
 
-def submit_and_interrupt(slurm, folder, out, flags, interrupt, after_epoch=0):
+def test_srun_from_sallocs_shell_trains_on_both_nodes(slurm, driver, tmp_path):
+    train = ["srun", "bash", "run.sh", "train", *tiny(driver, tmp_path / "run")]
+    shell = tmp_path / "shell"  # it types that line, on the terminal that `script` gives
+    shell.write_text(f"#!/bin/bash\necho port $SLURM_PTY_PORT\n{shlex.join(map(str, train))}\n")
+    shell.chmod(0o755)
+    salloc = f"SHELL={shell} salloc --nodes 2 --ntasks-per-node 1"
+    done = slurm.run("script", "-qec", salloc, os.devnull, cwd=ROOT / driver.app.name)
+    assert re.search(r"port \d+", done.stdout)
+    assert summary(tmp_path / "run")["hardware"]["processes"] == 2
+
+
+def submit_and_interrupt(slurm, folder, out, flags, interrupt, after="2"):
     """Returns the job's output, once it has been requeued and has then ended."""
     output = out.with_name("job.txt")
-    words = ["sbatch", "--parsable", "--output", output, EXAMPLE, *flags, "--nproc", 1]
+    words = ["sbatch", "--parsable", "--output", output, EXAMPLE, *flags]
     job = slurm.run(*words, cwd=folder).stdout.strip()
 
     def has_ended():
         time.sleep(0.2)
         return slurm.job(job)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED")
 
-    wait_until(lambda: has_ended() or any(out.glob(f"*/{after_epoch}/manifest.json")), 1800)
+    wait_until(lambda: has_ended() or any(out.glob(f"*/{after}/manifest.json")), 1800)
     assert not has_ended(), output.read_text()
     interrupt(job)
     wait_until(has_ended, 3600)
@@ -67,19 +79,36 @@ def submit_and_interrupt(slurm, folder, out, flags, interrupt, after_epoch=0):
     return output.read_text()
 
 
+@pytest.fixture(scope="session")
+def longer_data(driver):
+    """Its epoch lasts for longer than Slurm takes to interrupt a job."""
+    folder = driver.home / "longer"
+    if driver.app.kind.score == "top1":
+        write_sample(folder, train=100, val=2)
+    else:
+        from tensorflow_vnet.dataloading import sample
+
+        sample.write(folder, cases=400, tests=0, largest=(14, 16, 12))
+    return folder
+
+
 @pytest.mark.parametrize("cause", ["pre-emption", "time limit"])
-def test_the_batch_example_resumes(slurm, driver, tmp_path, cause):
+def test_the_batch_example_resumes_inside_an_epoch(slurm, driver, longer_data, tmp_path, cause):
     def interrupt(job):
         if cause == "pre-emption":
             slurm.run("srun", "--partition", "urgent", "--nodes", 2, "--exclusive", "true")
         else:  # the warning that the example asks Slurm for
             slurm.run("scancel", "--batch", "--signal", "USR1", job)
 
-    out, epochs = tmp_path / "run", 40
-    flags = [*tiny(driver, out), "--epochs", epochs]
-    text = submit_and_interrupt(slurm, ROOT / driver.app.name, out, flags, interrupt)
-    assert 0 < int(re.search(rf"Resuming .* (\d+) of {epochs} epochs done", text)[1]) < epochs
-    assert checkpoints(out)[-1].name == str(epochs - 1)
+    out, folder = tmp_path / "run", ROOT / driver.app.name
+    flags = ["--data", longer_data, "--batch-size", 2, "--epochs", 2]
+    often = [*tiny(driver, out), *flags, "--save-minutes", 0]
+    text = submit_and_interrupt(slurm, folder, out, often, interrupt, after="0-step-*")
+    step = re.search(r"Saved the checkpoint 0-step-(\d+)", text)[1]
+    assert f"0 of 2 epochs done, and {step} steps of the next" in text
+    unbroken = [*tiny(driver, tmp_path / "unbroken"), *flags]
+    slurm.run("srun", "--nodes", 2, "bash", "run.sh", "train", *unbroken, cwd=folder)
+    driver.assert_same_weights(out, tmp_path / "unbroken")
 
 
 def test_two_nodes_that_start_at_once_install_once(slurm, tmp_path):
@@ -103,7 +132,6 @@ def test_vnet_keeps_its_score_on_two_nodes_through_a_requeue(slurm, driver, tmp_
         out,
         flags,
         lambda job: slurm.run("scontrol", "requeue", job),
-        after_epoch=2,
     )
     assert "3 of 8 epochs done" in text
     assert summary(out)["metrics"]["soft_dice"]["Anterior"] >= 0.84

@@ -139,7 +139,7 @@ def logged(run):
         return {
             k: v
             for k, v in data.items()
-            if not re.search(r"time|ips", k) and str(run) not in str(v)
+            if not re.search(r"time|ips|minutes", k) and str(run) not in str(v)
         }
 
     scalars = []
@@ -150,7 +150,7 @@ def logged(run):
             event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
             scalars += [(v.tag, event.step, v.simple_value) for v in event.summary.value]
     records = [(record["step"], lasting(record["data"])) for record in log_records(run)]
-    return records, [scalar for scalar in scalars if not scalar[0].endswith("ips")]
+    return records, sorted(scalar for scalar in scalars if not scalar[0].endswith(("ips", "wait")))
 
 
 def contents(folder):

@@ -73,3 +73,11 @@ def test_a_profile_has_the_frameworks_trace_and_shows_the_convolutions(driver):
     assert any("conv" in name.lower() for name, _ in rows)
     files = (driver.home / re.search("Trace: (.*)", text)[1]).rglob("*.*")
     assert any(file.suffix in (".json", ".pb") and file.stat().st_size > 10_000 for file in files)
+
+
+def test_fetch_prepares_a_training_without_its_framework(driver, tmp_path):
+    (tmp_path / f"{driver.app.framework}.py").write_text("raise SystemExit('it was imported')")
+    variables = {"REPRISE_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+    text = driver.start("fetch", "--recipe", "demo", variables=variables).finish().out
+    (sample,) = (tmp_path / "cache").glob("sample-*")
+    assert str(sample) in text and "needs no network" in text

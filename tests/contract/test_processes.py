@@ -89,11 +89,11 @@ def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_p
     first.process.kill()
     first.finish(-signal.SIGKILL)  # which also sees that no rank outlives it
     if driver.app.accumulates:
-        assert "Resuming" in driver.train(tmp_path).finish().out
+        assert "Resuming" in driver.train(tmp_path, "--nproc", 1).finish().out
         assert_same_training(driver, tmp_path, unbroken)
     else:
-        driver.train(tmp_path).refused("2 processes", "--nproc")
-        assert "Resuming" in driver.train(tmp_path, "--nproc", 2).finish().out
+        driver.train(tmp_path, "--nproc", 1).refused("2 processes", "--nproc")
+        assert "Resuming" in driver.train(tmp_path).finish().out
         driver.assert_same_weights(tmp_path, on_two_machines)
 
 

@@ -26,7 +26,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
     driver.assert_same_weights(tmp_path, unbroken)
     (records, scalars), (their_records, their_scalars) = logged(tmp_path), logged(unbroken)
     assert [step for step, _ in records] == [step for step, _ in their_records]
-    assert {step for _, step, _ in scalars} == set(range(EPOCHS))
+    assert {step for tag, step, _ in scalars if "step/" not in tag} == set(range(EPOCHS))
     if DEVICE == "cpu":
         assert (records, scalars) == (their_records, their_scalars)
 

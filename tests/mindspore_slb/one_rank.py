@@ -24,8 +24,8 @@ def train():
     from mindspore_slb.distributed import process_group
     from mindspore_slb.engine import checkpointing, optimizers
     from mindspore_slb.engine.schedules import Schedule
-    from mindspore_slb.engine.trainer import Trainer
     from mindspore_slb.modeling import resnet
+    from tests.mindspore_slb.epochs import train_the_rest
 
     sample, out = map(Path, sys.argv[1:])
     sizes = {"model": "resnet8", "image_size": 16, "eval_image_size": 16, "batch_size": 5}
@@ -49,7 +49,7 @@ def train():
 
     found = {"weight_after_one_step": float(dense.weight[0, 0]), "weights_before": digest()}
     log = out / f"{group.rank}.log"
-    Trainer(run, Log(log)).train()
+    train_the_rest(run, Log(log))
     first_loss = json.loads(log.read_text().splitlines()[0][5:])["data"]["train.loss"]
     found |= {"weights": digest(), "first_loss": first_loss}
     if group.is_main:

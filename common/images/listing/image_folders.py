@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from common import watchdog
+from common.data.digests import progress_bar
 from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import describe_others, entries, is_clutter, is_hidden, walk
@@ -67,7 +68,7 @@ class _Lister:
                 folder, suffixes, self.others, None if self.is_basic else loops, self._skips
             )
             apart = tuple(f"{name}/" for name in self._elsewhere(folder) if folder == self.root)
-            files = [file for file in found if not file.startswith(apart)]
+            files = [file for file in progress_bar("listing", found) if not file.startswith(apart)]
             masks = set() if self.options.is_literal else _masks_among(files)
             self._files[folder] = [file for file in files if file not in masks]
             if masks:

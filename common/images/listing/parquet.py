@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from common.errors import UsageError
-from common.images.listing import given_splits
+from common.images.listing import given_splits, row_groups
 from common.images.listing.labels import CLASS_TITLE, as_cell, several_labels
-from common.images.reading.contents import Contents, Row
-
-# An image cannot be read without its row group. The latest groups are kept, up to _CACHE_BYTES.
-MAX_GROUP_BYTES, _CACHE_BYTES = 256 << 20, 32 << 20
-_groups: dict[str, Any] = {}
-_lock = threading.Lock()
-
-
-@dataclass(frozen=True, slots=True)
-class ParquetMember:
-    shard: Path
-    name: str
-    column: str
-    group: int
-    row: int  # in its group
-    size: int
-    modified: int  # keeps a rewritten file out of the cache
-
-    def __str__(self) -> str:
-        return f"{self.shard}/{self.name}"
-
-    def read_bytes(self) -> bytes:
-        key = f"{self.shard} {self.modified} {self.group}"
-        if (values := _groups.get(key)) is None:
-            with pq.ParquetFile(self.shard) as file:
-                values = _column(file.read_row_group(self.group, [self.column], use_threads=False))
-            with _lock:
-                _groups[key] = values
-                while len(_groups) > 2 and sum(g.nbytes for g in _groups.values()) > _CACHE_BYTES:
-                    del _groups[next(iter(_groups))]
-        if (content := values[self.row].as_py()) is None:
-            raise ValueError("its row holds no image")
-        return bytes(content)
+from common.images.reading.contents import Contents, Extent, Row
 
 
 def _column(table: Any) -> Any:
@@ -110,27 +76,18 @@ def _contents(shard: Path, file: Any, title: str | None) -> Contents:
     originals = [None] * len(labels)
     if f"{image}.path" in stored:
         originals = _column(file.read([f"{image}.path"], use_threads=False)).to_pylist()
-    rows, modified = list[Row](), shard.stat().st_mtime_ns
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        if group.total_byte_size > MAX_GROUP_BYTES:
-            raise UsageError(
-                f"{shard} has a row group over the limit of {MAX_GROUP_BYTES >> 20} MB. Write it "
-                "again with row_group_size=100."
-            )
-        for row in range(group.num_rows):
-            original, value = originals[len(rows)] or "", labels[len(rows)]
-            name = f"row {len(rows)} {original}".strip()
-            size = group.total_byte_size // group.num_rows
-            member = ParquetMember(shard, name, column, number, row, size, modified)
-            others = {name: own[len(rows)] for name, own in cells.items()}
-            rows.append(Row(member, original, None if value in ("", "-1") else value, others))
+    rows = list[Row]()
+    for number, place in enumerate(row_groups.places(shard, file, column)):
+        original, value = originals[number] or "", labels[number]
+        member = Extent(shard, f"row {number} {original}".strip(), *place)
+        others = {name: own[number] for name, own in cells.items()}
+        rows.append(Row(member, original, None if value in ("", "-1") else value, others))
     names = classes.get(label, [])  # ImageNet's has two cranes
     return Contents(rows, [f"{n} ({i})" if n in names[:i] else n for i, n in enumerate(names)])
 
 
 def read(shard: Path, label_column: str | None = None) -> Contents:
-    """List a shard, without reading its images. A label of -1 or null stands for none."""
+    """List a shard. A label of -1 or null stands for none."""
     try:
         with pq.ParquetFile(shard) as file:
             return _contents(shard, file, label_column)

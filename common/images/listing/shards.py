@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.data.digests import progress_bar
 from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import walk
@@ -92,7 +93,7 @@ class Shards:
         self.root, self.stated, self._options = root, list[str](), options
         self._rows: dict[str, Row] = {}
         self.unlabelled = 0
-        for shard in names:
+        for shard in progress_bar("listing", names):
             rows, classes = read_shard(root / shard, options)
             self.stated = self.stated or list(classes)
             name_of = {str(index): name for index, name in enumerate(classes)}

@@ -3,36 +3,19 @@
 import json
 import posixpath
 import tarfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import UsageError
 from common.files import is_clutter, is_hidden
 from common.images.listing.labels import CLASS_TITLE, as_cell
 from common.images.listing.tables import Options
-from common.images.reading.contents import Contents, Row
+from common.images.reading.contents import Contents, Extent, Row
 from common.images.reading.decoding import EXTENSIONS
 
 _LABEL_SUFFIXES = (".cls", ".class", ".label", ".json", ".txt")  # the first that is there counts
 _READ = (*EXTENSIONS, *_LABEL_SUFFIXES)
 _MAX_LABEL_BYTES = 1 << 20
 _MOST_LINKS = 8
-
-
-@dataclass(frozen=True, slots=True)
-class TarMember:
-    shard: Path
-    name: str
-    offset: int
-    size: int
-
-    def __str__(self) -> str:
-        return f"{self.shard}/{self.name}"
-
-    def read_bytes(self) -> bytes:
-        with self.shard.open("rb") as file:
-            file.seek(self.offset)
-            return file.read(self.size)
 
 
 def _target(shard: Path, entries: dict[str, tarfile.TarInfo], name: str) -> tarfile.TarInfo:
@@ -51,11 +34,11 @@ def _target(shard: Path, entries: dict[str, tarfile.TarInfo], name: str) -> tarf
     return entry
 
 
-def _members(shard: Path, has_links: bool) -> dict[str, TarMember]:
+def _members(shard: Path, has_links: bool) -> dict[str, Extent]:
     try:
         with tarfile.open(shard, "r:") as archive:
             entries = {posixpath.normpath(e.name): e for e in archive if not e.isdir()}
-            end = TarMember(shard, "", archive.offset, tarfile.BLOCKSIZE)
+            end = Extent(shard, "", archive.offset, tarfile.BLOCKSIZE)
     except tarfile.TarError as error:
         raise UsageError(
             f"cannot read {shard}: {error}. A shard is a whole, uncompressed tar file; unpack a "
@@ -68,11 +51,11 @@ def _members(shard: Path, has_links: bool) -> dict[str, TarMember]:
         is_link = has_links and (entry.issym() or entry.islnk()) and name.lower().endswith(_READ)
         if (entry.isfile() or is_link) and not any(map(skips, name.split("/"))):
             target = _target(shard, entries, name)
-            members[name] = TarMember(shard, name, target.offset_data, target.size)
+            members[name] = Extent(shard, name, target.offset_data, target.size)
     return members
 
 
-def _label_in(member: TarMember, title: str | None) -> tuple[str | None, dict[str, str]]:
+def _label_in(member: Extent, title: str | None) -> tuple[str | None, dict[str, str]]:
     """Return the label, and the other short values of a JSON file."""
     if member.size > _MAX_LABEL_BYTES:
         raise UsageError(f"{member} is over the limit of {_MAX_LABEL_BYTES >> 20} MB for a label.")
@@ -92,7 +75,7 @@ def _label_in(member: TarMember, title: str | None) -> tuple[str | None, dict[st
 def read(shard: Path, options: Options) -> Contents:
     """List a shard. An image with no label file has the name of its folder for a label."""
     members = _members(shard, has_links=not options.is_literal)
-    rows, labelled = [], dict[TarMember, TarMember]()
+    rows, labelled = [], dict[Extent, Extent]()
     for name, image in members.items():
         stem, suffix = posixpath.splitext(name)
         if suffix.lower() not in EXTENSIONS:

@@ -1,5 +1,6 @@
 """What the reader of a format finds in one shard, and the digests of such images."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,32 @@ class Member(Protocol):
 
     shard: Path
     name: str  # unique in its shard
-    size: int  # in bytes; a mean where only reading would tell
+    size: int  # in bytes
 
     def read_bytes(self) -> bytes: ...
 
 
 ImageFile = Path | Member
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A member whose bytes lie in one piece, in its shard or in an unpacked `copy` of it."""
+
+    shard: Path
+    name: str
+    offset: int  # negative if it could not be read
+    size: int
+    copy: Path | None = None
+
+    def __str__(self) -> str:
+        return f"{self.shard}/{self.name}"
+
+    def read_bytes(self) -> bytes:
+        if self.offset < 0:
+            raise ValueError("its row holds no image, or its row group is damaged")
+        with (self.copy or self.shard).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), self.size, self.offset)
 
 
 class Row(NamedTuple):

@@ -3,6 +3,7 @@
 import functools
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,13 +67,21 @@ def _register_heif() -> None:
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
+def _read(path: ImageFile) -> bytes:
+    if isinstance(path, Path):
+        with path.open("rb", buffering=0) as file:  # opening it has fetched its status
+            if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES:
+                return file.read()
+    elif path.size <= MAX_FILE_BYTES:
+        return path.read_bytes()
+    raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
+
+
 @contextmanager
 def _content(path: ImageFile) -> Iterator[bytes]:
     """Yield a file's bytes. Any failure in the block names the file."""
     try:
-        if (path.stat().st_size if isinstance(path, Path) else path.size) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
-        yield path.read_bytes()
+        yield _read(path)
     except UnidentifiedImageError as error:
         raise BadImageError(path, f"it is not one of {', '.join(_FORMATS)}") from error
     except Image.DecompressionBombError as error:

@@ -46,11 +46,21 @@ def pretrained_file(name: str) -> Path:
     try:
         cached = hub.try_to_load_from_cache(name, "model.safetensors")
         if not isinstance(cached, str):
-            print(f"Downloading {name} from huggingface.co", file=sys.stderr)
+            print(f"Downloading {name} from {hub.constants.ENDPOINT}", file=sys.stderr)
             cached = hub.hf_hub_download(name, "model.safetensors")
     except Exception as error:  # the client's errors share no base class
+        cause, remedy = error.__cause__ or error, "Check the network, a proxy and HF_ENDPOINT"
+        if hub.constants.HF_HUB_OFFLINE:
+            remedy = "HF_HUB_OFFLINE is set, so run fetch with these flags where there is a network"
+        elif isinstance(error, hub.errors.GatedRepoError):
+            cause, remedy = error, "Accept its terms on the hub, and set HF_TOKEN"
+        elif isinstance(
+            error, hub.errors.RepositoryNotFoundError | hub.errors.RemoteEntryNotFoundError
+        ):
+            cause, remedy = error, "Check the name, and that the model has a model.safetensors"
+        said = " ".join(f"{type(cause).__name__}: {cause}".split())[:300]
         raise UsageError(
-            f"cannot download {name} ({type(error).__name__}). Check the name, or save "
-            f"https://huggingface.co/{name}/resolve/main/model.safetensors and give its path."
+            f"cannot download {name} ({said}). {remedy}. Or save {hub.constants.ENDPOINT}/{name}"
+            "/resolve/main/model.safetensors and give its path."
         ) from error
     return Path(cached)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensorflow_epl_resnet.parallel.cluster import Cluster
+from tensorflow_epl_resnet.parallel.gradients import flattened, shaped
 
 
 def _store(variable: Any, value: tf.Tensor) -> None:
@@ -29,10 +30,9 @@ class Residence:
     def _of_stage(self, stage: int) -> list[tf.Tensor]:
         """Every worker gets the values that the first copy has."""
         variables, is_holder = self._by_stage[stage], self._cluster.worker_index == stage
-        sizes = [variable.value.shape.num_elements() for variable in variables]
-        flat = [tf.reshape(variable.value, [-1]) for variable in variables if is_holder]
-        total = self._cluster.sum(tf.concat(flat, 0) if is_holder else tf.zeros(sum(sizes)))
-        return list(map(tf.reshape, tf.split(total, sizes), (v.shape for v in variables)))
+        length = sum(variable.value.shape.num_elements() for variable in variables)
+        own = flattened([variable.value for variable in variables if is_holder], length)
+        return shaped(self._cluster.sum(own), variables)
 
     @contextmanager
     def whole(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A training step of one stage, which gives the weights of accumulation in one process."""
 
+from operator import itemgetter
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +14,15 @@ def check_division(inputs: Any, count: int) -> None:
     size = tf.nest.flatten(inputs)[0].shape[0]
     if not size or size % count:
         raise UsageError(f"a batch of {size} cannot be divided into {count} micro-batches.")
+
+
+def micro_batches(batch: Any, count: int) -> Any:
+    """Give each tensor a first axis of that length. A GPU has no Split for pixels or labels."""
+
+    def stacked(x: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(x, tf.concat([[count, tf.shape(x)[0] // count], tf.shape(x)[1:]], 0))
+
+    return tf.nest.map_structure(stacked, batch)
 
 
 class StagedStep:
@@ -35,8 +45,8 @@ class StagedStep:
         ):
             before.assign(now)
             after.assign(tf.zeros_like(now))
-        parts = [tf.split(tensor, self._count) for tensor in tf.nest.flatten(batch)]
-        return [tf.nest.pack_sequence_as(batch, own) for own in zip(*parts, strict=True)]
+        stacked = micro_batches(batch, self._count)
+        return [tf.nest.map_structure(itemgetter(n), stacked) for n in range(self._count)]
 
     def _forward(self, inputs: Any, labels: Any) -> Any:
         trainer = self._trainer

@@ -83,13 +83,13 @@ def _batch(config: Config, train: SurveyedCases, number: int) -> Batch:
 
 
 def training_batches(
-    config: Config, train: SurveyedCases, epoch: int, rank: int, world: int
+    config: Config, train: SurveyedCases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
     """Yield one rank's batches of an epoch, which threads make ahead of the steps."""
     assert config.epoch_steps
     threads, ahead = min(machine.cores(), _THREADS), deque[Future[Batch]]()
     with ThreadPoolExecutor(threads) as pool:
-        for step in range(epoch * config.epoch_steps, (epoch + 1) * config.epoch_steps):
+        for step in range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps):
             ahead.append(pool.submit(_batch, config, train, step * world + rank))
             if len(ahead) > threads:
                 yield ahead.popleft().result()

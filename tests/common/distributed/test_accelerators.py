@@ -61,6 +61,15 @@ def test_the_driver_and_the_cards_choose_the_build(
 def test_a_login_node_can_install_for_other_nodes(tmp_path, monkeypatch):
     monkeypatch.setenv("REPRISE_CUDA", "12")
     assert set_up_by("paddle_resnet", tmp_path) == ["requirements-cu126.txt"]
+    assert set_up_by("mindspore_slb", tmp_path, "fetch", "--device=npu") == ["requirements-npu.txt"]
+    assert "-r requirements-dali.txt" in (ROOT / "paddle_resnet/requirements-gpu.txt").read_text()
+
+
+def test_fetch_for_an_absent_card_asks_for_its_build(tmp_path, capfd):
+    stand_in(tmp_path / "bin", "nvidia-smi", "exit 9")
+    with pytest.raises(subprocess.CalledProcessError):
+        set_up_by("paddle_resnet", tmp_path, "fetch", "--device", "cuda")
+    assert "REPRISE_CUDA=13" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("app", ["pytorch_fixres_npu", "mindspore_slb"])

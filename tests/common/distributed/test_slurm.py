@@ -22,9 +22,23 @@ def test_a_smaller_step_has_its_own_master():
     assert find_cluster(FLAGS, JOB | STEP) == Cluster(8, 2, 1, "127.0.0.2:21234")
 
 
-@pytest.mark.parametrize("more", [{}, {"SLURM_NODEID": "0"}, STEP | {"SLURM_PTY_PORT": "9"}])
-def test_a_batch_script_or_a_shell_runs_on_its_own_node(more):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"SLURM_NODEID": "0"},
+        STEP | {"SLURM_PTY_PORT": "9"},
+        STEP | {"SLURM_STEP_ID": "4294967290"},
+    ],
+)
+def test_a_batch_script_or_a_shell_runs_on_its_own_node(more, monkeypatch):
+    monkeypatch.setattr(slurm, "_has_terminal", lambda: True)
     assert find_cluster(FLAGS, JOB | more) == Cluster(8, 1, 0, None)
+
+
+def test_a_step_that_a_shell_has_started_has_all_its_nodes(monkeypatch):
+    monkeypatch.setattr(slurm, "_has_terminal", lambda: False)
+    assert find_cluster(FLAGS, JOB | STEP | {"SLURM_PTY_PORT": "9"}).nnodes == 2
 
 
 def test_several_tasks_on_a_node_are_refused_with_the_line_to_use():

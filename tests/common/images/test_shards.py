@@ -99,16 +99,15 @@ def test_parquet_passes_over_an_unlabelled_test_split_and_bounds_its_memory(
     sample, tmp_path, monkeypatch
 ):
     pytest.importorskip("pyarrow")
-    from common.images.listing import parquet
+    from common.images.listing import row_groups
 
     rows, classes = shards.rows_of(sample / "train")
     shards.write_parquet(tmp_path / "train.parquet", rows, classes, row_group_size=2)
     shards.write_parquet(tmp_path / "test.parquet", [(file, -1) for file, _ in rows], classes)
-    monkeypatch.setattr(parquet, "_CACHE_BYTES", 1)
     data = load(tmp_path)
     assert (len(data.train), len(data.val)) == (16, 4)
-    assert all(map(data.train.image, range(16))) and len(parquet._groups) == 2
-    monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 10)
+    assert all(map(data.train.image, range(16)))
+    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 10)
     with pytest.raises(UsageError, match="row_group_size"):
         list_images(tmp_path)
 
@@ -158,3 +157,24 @@ def test_parquet_with_two_columns_of_labels_or_with_paths_alone(tmp_path):
     names = ["images/1.jpg", "images/2.jpg"]
     pq.write_table(pa.table({"path": names, "label": ["b", "a"]}), tmp_path / "train.parquet")
     assert list_images(tree(tmp_path, *names)).train.labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("compression", ["none", "snappy"])
+def test_a_parquet_image_is_read_without_its_row_group(sample, tmp_path, monkeypatch, compression):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    contents = [file.read_bytes() for file in sorted(sample.glob("train/*/*"))]
+
+    def listed(images):
+        table = pa.table({"image": images, "label": [n // 5 for n in range(20)]})
+        pq.write_table(table, tmp_path / "train.parquet", 8, compression=compression)
+        list_images(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.delattr(pq.ParquetFile, "read_row_group")
+            train = list_images(tmp_path).train
+            return [train.file(item) for item in range(20)]
+
+    for images in (contents, contents[::-1]):  # the second replaces the shard
+        members = listed(images)
+        assert [member.read_bytes() for member in members] == images
+    (copy,) = {member.copy for member in members}
+    assert copy is None if compression == "none" else len(list(copy.parents[1].glob("[!.]*"))) == 1

@@ -27,6 +27,7 @@ class Config:
     epochs: int = shared("epochs", default=6)
     replicas: int | None = shared("replicas", default=1)
     save_interval: int = shared("save_interval", default=0)
+    save_minutes: float = shared("save_minutes")
     origins: dict = field(default_factory=dict)
     data_name = "sample"
     name, dataset, data, skip_bad_files, expected, command = "toy", "sample", None, False, None, ()
@@ -36,7 +37,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
     """Return the epochs that were trained, and what was shown."""
     lines, trained, progress = [], [], TrainingState()
     group = SimpleNamespace(rank=rank, size=size, is_main=rank == 0, device_name="cpu", warnings=())
-    group.barrier, group.info = lambda: None, lines.append
+    group.barrier, group.info, group.all_reduce_sum = lambda: None, lines.append, lambda own: own
     data = SimpleNamespace(train=range(examples), val=range(2), warnings=(), used_classes=[])
     data.record, data.overlap = Seen(), Overlap()
     data.index = lambda: {"train": dict.fromkeys(map(str, data.train), ""), "val": {"v": val}}

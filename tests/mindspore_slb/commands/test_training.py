@@ -13,7 +13,6 @@ from common.checkpoints import verify
 from common.data import order
 from common.distributed.cluster import Cluster
 from common.errors import UsageError
-from common.logging import Log
 from common.run.training_state import TrainingState
 from mindspore_slb import FOLDER, resolve
 from mindspore_slb.config import Config
@@ -22,9 +21,9 @@ from mindspore_slb.deploy import weight_loader
 from mindspore_slb.distributed import launch
 from mindspore_slb.engine import checkpointing
 from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.engine.trainer import Trainer
 from mindspore_slb.modeling import resnet, slb
 from tests.contract.driver import checkpoints, free_master, log_records, summary
+from tests.mindspore_slb.epochs import train_the_rest
 from tests.mindspore_slb.files import USERS_FILE, write_cifar
 
 TINY = {"model": "resnet8", "image_size": 16, "eval_image_size": 16, "batch_size": 5}
@@ -115,7 +114,7 @@ def test_a_rank_that_finds_no_scheduler_names_the_remedy(shell, sample, monkeypa
 
 def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group, sample, tmp_path):
     run = new_run(group, sample, tmp_path, enable_bn_calibration=True, epochs=1)
-    Trainer(run, Log(active=False)).train()
+    train_the_rest(run)
     weights = slb.hard_weights(run.network)
     plan = list(order.training_batches(20, 5, 1, 1, 0, 0, 1))
     outputs = [
@@ -133,11 +132,11 @@ def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group
 def test_boost_freezes_gradients_and_resumes_to_the_same_bits(group, sample, tmp_path):
     settings = {"boost_mode": "O2", "t_end_time": 1.0, "epochs": 2}
     runs = [new_run(group, sample, tmp_path / name, **settings) for name in ("whole", "resumed")]
-    Trainer(runs[0], Log(active=False)).train()
+    train_the_rest(runs[0])
     assert any(name.startswith("boost_") for name in runs[0].optimizer_state)
     first = verify(runs[0].checkpoints / "0", "mindspore_slb")
     checkpointing.resume(runs[1], first)
-    Trainer(runs[1], Log(active=False)).train()
+    train_the_rest(runs[1])
     whole, resumed = (arrays(run.checkpoints / "1") for run in runs)
     assert (whole["end_point.weight"] != arrays(first.folder)["end_point.weight"]).any()
     for name, values in whole.items():

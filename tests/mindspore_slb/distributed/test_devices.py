@@ -9,15 +9,14 @@ from types import SimpleNamespace
 import mindspore as ms
 import pytest
 
-from common.logging import Log
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import exporting, weight_loader
-from mindspore_slb.engine import optimizers
-from mindspore_slb.engine.trainer import Trainer, callbacks
+from mindspore_slb.engine import callbacks, optimizers
 from mindspore_slb.modeling import resnet, slb
 from tests.devices import nvidia_smi, stand_in
 from tests.mindspore_slb.commands.test_training import TINY, new_run
+from tests.mindspore_slb.epochs import train_the_rest
 
 
 def test_a_card_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
@@ -39,7 +38,7 @@ def test_a_card_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
     monkeypatch.setattr(optimizers, "build", build_for_a_cpu)
     monkeypatch.setattr(callbacks, "watchdog", SimpleNamespace(heartbeat=lambda: beats.append(1)))
     run = new_run(replace(group, device="cuda"), sample, tmp_path, epochs=2, t_end_time=1.0)
-    Trainer(run, Log(active=False)).train()
+    train_the_rest(run)
     assert sunk == [(8, True, 1)]
     assert len(beats) == 8 and len(run.progress.history) == 2
 

@@ -10,10 +10,13 @@ import paddle
 import pytest
 
 from common.logging import Log
+from common.run.steps import Steps
+from common.run.training_state import TrainingState
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, precision, profiler, program
+from paddle_resnet.engine.epoch import train_one_epoch
 from paddle_resnet.modeling import resnet
 from tests import mixed_loss, parity
 
@@ -104,7 +107,8 @@ def test_accumulating_a_batch_twice_equals_training_on_it_once():
 def test_a_frozen_backbone_keeps_its_weights_and_statistics():
     trainer = build(freeze_backbone=True)
     before = trainer.network.weights()
-    program.run(trainer, batches(), epoch=1, steps=2, log=Log())
+    steps = Steps(trainer.config, trainer.group, Log(), TrainingState(next_epoch=1))
+    train_one_epoch(trainer, batches(), 2, steps, save=pytest.fail)
     changed = {n for n, v in trainer.network.weights().items() if not np.array_equal(v, before[n])}
     assert changed == {"fc.weight", "fc.bias"}
 

@@ -137,7 +137,9 @@ def test_ct_is_known_by_its_values_and_a_stopped_run_ends_the_same(
     one_epoch = train.train_one_epoch
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            train, "train_one_epoch", lambda s, e, log: 1 / (1 - e) and one_epoch(s, e, log)
+            train,
+            "train_one_epoch",
+            lambda s, *rest: 1 / (1 - s.progress.next_epoch) and one_epoch(s, *rest),
         )
         run(f"{line} --out stopped")
     assert "Resuming" in run(f"{line} --out stopped")

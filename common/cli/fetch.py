@@ -1,0 +1,25 @@
+"""The fetch command: it gets all that a training with the same flags would download."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from common.errors import show
+from common.protocols import RunConfig
+
+
+def is_asked_for(argv: Sequence[str]) -> bool:
+    return list(argv[:1]) == ["fetch"]
+
+
+def run(
+    config: RunConfig,
+    locate: Callable[[str], Path],
+    download: Callable[[str], Path] | None = None,
+    pretrained: str | None = None,
+) -> None:
+    """No framework is imported: a GPU's build may not load on a machine without a card."""
+    if config.dataset:
+        show(f"Data:     {locate(config.dataset)}")
+    if download and pretrained and not Path(pretrained).exists():
+        show(f"Weights:  {download(pretrained)}")
+    show("A training with these flags now needs no network.")
