@@ -30,6 +30,7 @@ _HELP = Help(
     examples=[
         "",
         "train --recipe own-data --data CLASS_FOLDERS",
+        "train --recipe fast --data CLASS_FOLDERS",
         "finetune --checkpoint runs/own-data --image-size 320",
     ],
     commands={
@@ -161,8 +162,11 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
             "efficientnet_models" in flags and flags.get("model", "").lower() != "efficientnet"
         ),
         "--crop-scale is low,high": config.crop_scale[0] > config.crop_scale[1],
-        "--step-epochs has no effect with --schedule cosine": (
-            "step_epochs" in flags and config.schedule == "cosine"
+        f"--step-epochs has no effect with --schedule {config.schedule}": (
+            "step_epochs" in flags and config.schedule != "step"
+        ),
+        "--warmup-epochs has no effect with --schedule triangle": (
+            "warmup_epochs" in flags and config.schedule == "triangle"
         ),
         "--num-tasks is for ranks started by hand; leave it out with --nproc or --nnodes": (
             config.num_tasks and (config.nproc > 1 or (config.nnodes or 1) > 1)
@@ -180,6 +184,10 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
             problems[f"{flag(name)} has no effect in finetune. Leave it out"] = (
                 config.is_finetune and name in flags
             )
+        if config.optimizer == "muon":
+            problems["Muon rescales the kernels, so it trains only from scratch"] = starts
+            for name in {"layer_decay", "bn_weight_decay"} & flags.keys():
+                problems[f"{flag(name)} has no effect on Muon"] = True
         problems["--momentum has no effect on AdamW"] = (
             config.optimizer == "adamw" and "momentum" in flags
         )

@@ -111,14 +111,15 @@ class Config:
         trains=True, aliases=("learning_rate",), low=0)
     schedule: str = setting(
         "step",
-        "learning rate schedule: divide by ten every --step-epochs, or a cosine decay to zero",
-        "training", trains=True, choices=("step", "cosine"))
+        "learning rate schedule: divide by ten every --step-epochs, a cosine decay to zero, or a "
+        "triangle that peaks after a quarter of the steps", "training", trains=True,
+        choices=("step", "cosine", "triangle"))
     step_epochs: int = setting(
         30, "number of epochs between the step schedule's drops", "training", trains=True, low=1)
     warmup_epochs: float = setting(
         0.0, "number of epochs of linear learning rate warm-up; may be a fraction", "training",
         trains=True, low=0)
-    momentum: float = shared("momentum")
+    momentum: float = shared("momentum", help="momentum of SGD or Muon")
     weight_decay: float = setting(
         1e-4, "strength of the weight decay: L2 in SGD, decoupled in AdamW", "training",
         trains=True, low=0)
@@ -203,6 +204,9 @@ class Config:
         "that are not trained; 4 leaves the classifier")
     freeze_bn: bool = shared("freeze_bn")
     train_size: int | None = shared("train_size")
+    start_size: int | None = setting(
+        None, "side of the crops in the first half of the epochs; it reaches --train-size in the "
+        "last quarter", "scratch", trains=True, low=8, high=4096)
     mixup: float = shared("mixup")
     cutmix: float = shared("cutmix")
     trivial_augment: bool = shared("trivial_augment")
@@ -214,8 +218,8 @@ class Config:
         False, "spend the last epoch on FixRes: fit the classifier again at --image-size",
         "transfer", trains=True)
     optimizer: str = setting(
-        "sgd", "optimiser; adamw takes --lr as it is, whatever the batch size",
-        "training", trains=True, choices=("sgd", "adamw"))
+        "sgd", "optimiser; adamw and muon take --lr as it is, whatever the batch size",
+        "training", trains=True, choices=("sgd", "adamw", "muon"))
     label_smoothing: float = shared("label_smoothing")
     bn_weight_decay: bool = setting(
         True, "also apply weight decay to batch normalisation's scale and shift", "training",
@@ -248,3 +252,11 @@ class Config:
     def gradient_epochs(self) -> range:
         first = int(bool(self.fit_classifier))
         return range(first, max(first, self.epochs - self.adapt))
+
+    def crop_side(self, epoch: int) -> int:
+        """Return the side of that epoch's training crops."""
+        side, epochs = self.train_size or self.image_size, self.gradient_epochs
+        done = (epoch + 1 - epochs.start) / max(len(epochs), 1)
+        if not self.start_size or done > 3 / 4:
+            return side
+        return self.start_size if done <= 1 / 2 else (self.start_size + side) // 2

@@ -97,10 +97,10 @@ def _with_check(config: Config, data: ImageData, manifest: dict[str, Any]) -> Im
 def _check(config: Config, data: ImageData) -> None:
     if not config.multi_label:
         classification.require_one_label(data)
-    is_resized = config.train_size not in (None, config.image_size)
+    is_resized = {config.train_size, config.start_size} - {None, config.image_size}
     settings.refuse(
         {
-            f"{config.model} takes one size, so leave out --train-size": (
+            f"{config.model} takes one size, so leave out --train-size and --start-size": (
                 is_resized and networks.has_fixed_size(config.model)
             ),
             "--calibrate needs --adapt, and --resize shorter": (

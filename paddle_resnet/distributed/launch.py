@@ -27,10 +27,11 @@ def is_launched() -> bool:
 def _tune_cpu() -> None:
     ranks_here = int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.cores() // ranks_here)))
-    # Paddle's MKL 2019 uses its slowest kernels on AMD processors unless it is told of AVX2.
+    # Paddle's MKL 2019 uses its slowest kernels on AMD processors unless it is told what they have.
     is_amd = machine.cpu_fact("vendor_id") == "AuthenticAMD"
     if is_amd and machine.cpu_has("avx2", "fma"):
-        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+        has_avx512 = machine.cpu_has("avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if has_avx512 else "5")
 
 
 def import_paddle(config: Config) -> str:

@@ -19,7 +19,7 @@ def encode(flip: bool, turns: list[tuple[int, float]]) -> NDArray[np.float32]:
 def draw(random: np.random.Generator, jitter: float, flips: bool = True) -> NDArray[np.float32]:
     factors = random.uniform(1 - jitter, 1 + jitter, 3).tolist()
     turns = list(zip(random.permutation(3).tolist(), factors, strict=True))
-    return encode(random.random() < 0.5 and flips, turns)
+    return encode(random.random() < 0.5 and flips, turns if jitter else [])
 
 
 class Augment(torch.nn.Module):
@@ -46,7 +46,7 @@ class Augment(torch.nn.Module):
         if draws is not None:
             flip, *weights = draws[:, :, None, None, None].unbind(1)
             x = torch.where(flip > 0, x.flip(3), x)
-            for turn in range(3):
+            for turn in range(len(weights) // 3):
                 own, of_mean, of_grey = weights[3 * turn : 3 * turn + 3]
                 grey = (x * self.luma).sum(1, keepdim=True)
                 other = of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)

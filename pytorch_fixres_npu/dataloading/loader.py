@@ -72,7 +72,7 @@ class _Batches(Dataset[Batch | str]):
         )
         if config.is_finetune:
             return transforms.centre_crop(config, image, shift=random.uniform(-1, 1)), draw
-        return transforms.random_crop(config, image, random), draw
+        return transforms.random_crop(config, image, random, sample.draw[1]), draw
 
 
 class _Plan:

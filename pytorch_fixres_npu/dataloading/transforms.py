@@ -33,11 +33,13 @@ def resize(pixels: Pixels, height: int, width: int, kind: str = "bilinear") -> P
     return resized[0].permute(1, 2, 0).numpy()
 
 
-def random_crop(config: Config, pixels: Pixels, random: np.random.Generator) -> Pixels:
+def random_crop(
+    config: Config, pixels: Pixels, random: np.random.Generator, epoch: int = 0
+) -> Pixels:
     left, top, right, bottom = random_box(
         random, pixels.shape[1], len(pixels), config.crop_scale, is_whole=config.whole_picture
     )
-    side = config.train_size or config.image_size
+    side = config.crop_side(epoch)
     crop = resize(pixels[top:bottom, left:right], side, side, config.interpolation)
     return crop[::-1] if config.flip_vertical and random.random() < 0.5 else crop
 

@@ -9,6 +9,7 @@ import torch
 
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
+from pytorch_fixres_npu.engine.muon import Muon
 
 
 def create(config: Config, device: Device, network: Any) -> torch.optim.Optimizer:
@@ -27,12 +28,14 @@ def create(config: Config, device: Device, network: Any) -> torch.optim.Optimize
             {"params": list(compress(parameters, (not own for own in is_bn)))},
             {"params": list(compress(parameters, is_bn)), "weight_decay": 0.0},
         ]
+    # Under a loss scaler the fused kernel would skip steps without anyone knowing.
+    is_fused = device.kind != "npu" and device.dtype(config) != torch.float16
+    adamw: dict[str, Any] = {"weight_decay": config.weight_decay, "fused": is_fused or None}
     if config.optimizer == "adamw":
-        # Under a loss scaler the fused kernel would skip steps without anyone knowing.
-        is_fused = device.kind != "npu" and device.dtype(config) != torch.float16
-        return torch.optim.AdamW(
-            groups, 0.0, weight_decay=config.weight_decay, fused=is_fused or None
-        )
+        return torch.optim.AdamW(groups, 0.0, **adamw)
+    if config.optimizer == "muon":
+        dtype = torch.bfloat16 if device.dtype(config) == torch.bfloat16 else torch.float32
+        return Muon(parameters, config.momentum, dtype, **adamw)
     return device.fused_sgd(
         config, groups, momentum=config.momentum, weight_decay=config.weight_decay
     )
@@ -56,6 +59,9 @@ def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
     peak, epochs = config.lr, len(config.gradient_epochs)
     if config.optimizer == "sgd":
         peak = peak * config.batch_size * (config.replicas or 1) / 64
+    if config.schedule == "triangle":
+        steps = epochs * steps_per_epoch
+        return peak * min((step + 1) / (steps / 4), (steps - step) / (steps * 3 / 4), 1)
     warmup = round(min(config.warmup_epochs, epochs) * steps_per_epoch)
     if step < warmup:
         return peak * (step + 1) / warmup

@@ -33,7 +33,7 @@ def build(backbone: Backbone, classifier: parallel.Classifier, side: int) -> byt
     x = graph.node("Relu", graph.conv(x, stem.conv))
     if stem.is_large:
         # TensorFlow's SAME pads an even side at its end alone.
-        first = int(stem.padding != "SAME" or -(-side // 2) % 2 == 1)
+        first = int(not stem.is_slim or -(-side // 2) % 2 == 1)
         x = graph.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[first, first, 1, 1])
     for unit in backbone.units:
         x = graph.unit(x, unit)

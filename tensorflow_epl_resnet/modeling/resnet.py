@@ -13,6 +13,14 @@ MEAN, DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of Image
 EPSILON = 1e-5
 
 
+def _padded(x: tf.Tensor, margin: int, training: bool) -> tuple[tf.Tensor, Any]:
+    """Return an op's input and its `padding`. oneDNN has no backward pass for an explicit one."""
+    sides = [[0, 0], [margin, margin], [margin, margin], [0, 0]]
+    if not training:
+        return x, sides
+    return tf.pad(x, sides) if margin else x, "VALID"
+
+
 class ConvBn(keras.layers.Layer):
     """With TensorFlow's fused batch normalisation, which Keras 3's own layer does not use."""
 
@@ -35,10 +43,10 @@ class ConvBn(keras.layers.Layer):
         )
 
     def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
-        training = training and not self.keeps_statistics
-        margin = [self.size // 2] * 2  # as slim pads, whatever the input's size
-        padding = "SAME" if self.stride == 1 else [[0, 0], margin, margin, [0, 0]]
+        # With a stride, as slim pads, whatever the input's size.
+        x, padding = (x, "SAME") if self.stride == 1 else _padded(x, self.size // 2, training)
         x = tf.nn.conv2d(x, self.kernel, self.stride, padding)
+        training = training and not self.keeps_statistics
         stored = (None, None) if training else (self.mean, self.variance)
         x, mean, variance = tf.compat.v1.nn.fused_batch_norm(
             x, self.gamma, self.beta, *stored, EPSILON, is_training=bool(training)
@@ -53,13 +61,14 @@ class Stem(keras.layers.Layer):
         super().__init__(name="stem")
         _, width, _, self.is_large = ARCHITECTURES[config.model]
         self.conv = ConvBn(width, *((7, 2) if self.is_large else (3, 1)), config.bn_decay, "conv1")
-        self.padding = (
-            "SAME" if config.resnet_version == "slim" else [[0, 0], [1, 1], [1, 1], [0, 0]]
-        )
+        self.is_slim = config.resnet_version == "slim"
 
     def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
         x = self.conv(x, training=training)
-        return tf.nn.relu(tf.nn.max_pool2d(x, 3, 2, self.padding) if self.is_large else x)
+        if self.is_large:  # the ReLU makes a margin of zeros as good as none
+            x, padding = (x, "SAME") if self.is_slim else _padded(x, 1, training)
+            x = tf.nn.max_pool2d(x, 3, 2, padding)
+        return tf.nn.relu(x)
 
 
 class Unit(keras.layers.Layer):

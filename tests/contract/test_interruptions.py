@@ -32,7 +32,7 @@ def assert_as_unbroken(driver, run, words):
 def test_sigterm_in_the_first_epoch_leaves_a_checkpoint(driver, tmp_path, processes):
     run, words = tmp_path / "run", flags(driver, processes)
     first = driver.train(run, *words, "--save-minutes", 0)
-    wait_until(lambda: any(run.glob("*/0-step-1")) or first.process.poll() is not None)
+    wait_until(lambda: any(run.glob("*/0-step-*")) or first.process.poll() is not None)
     for process in first.processes():  # as Slurm does
         with suppress(psutil.Error):
             process.terminate()
@@ -57,3 +57,18 @@ def test_twenty_kills_at_random_moments_change_nothing(driver, tmp_path):
         attempt.finish(-signal.SIGKILL)
     driver.train(run, *words).finish()
     assert_as_unbroken(driver, run, words)
+
+
+@pytest.mark.slow
+def test_muon_and_growing_crops_resume_inside_an_epoch(driver, tmp_path):
+    if driver.app.name != "pytorch_fixres_npu":
+        pytest.skip("for FixRes")
+    run, words = tmp_path / "run", [*flags(driver, 1), "--optimizer", "muon", "--start-size", 8]
+    first = driver.train(run, *words, "--workers", 2, "--save-minutes", 0)
+    wait_until(lambda: any(run.glob("*/0-step-*")) or first.process.poll() is not None)
+    for process in first.processes():  # the loader's process too
+        process.terminate()
+    assert "Saved the checkpoint 0-step-" in first.finish(128 + signal.SIGTERM).out
+    driver.train(run, *words).finish()
+    driver.train(tmp_path / "unbroken", *words).finish()
+    driver.assert_same_weights(run, tmp_path / "unbroken")

@@ -1,0 +1,51 @@
+"""The recipe fast: Muon, its schedule and its growing crops."""
+
+import numpy as np
+import pytest
+import torch
+
+from pytorch_fixres_npu import arguments
+from pytorch_fixres_npu.engine import optimizers
+from pytorch_fixres_npu.engine.muon import Muon
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (16, 4, 1, 1)], ids=["wide", "tall"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_two_steps_follow_the_formula(shape, layout):
+    random = np.random.default_rng(0)
+    expected, velocity = random.standard_normal(shape), 0
+    kernel = torch.tensor(expected, dtype=torch.float32).to(memory_format=layout).requires_grad_()
+    bias = torch.zeros(3, requires_grad=True)
+    optimizer = Muon([kernel, bias], 0.8, torch.float32, weight_decay=0.0)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.1 * group.get("lr_scale", 1)
+    for gradient in random.standard_normal((2, *shape)):
+        kernel.grad, bias.grad = torch.tensor(gradient, dtype=torch.float32), torch.full([3], 7.0)
+        optimizer.step()
+        velocity = 0.8 * velocity + gradient
+        left, values, right = np.linalg.svd(
+            (gradient + 0.8 * velocity).reshape(shape[0], -1), False
+        )
+        values /= np.linalg.norm(values)
+        for _ in range(3):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        expected *= shape[0] ** 0.5 / np.linalg.norm(expected)
+        expected -= 0.1 * (left * values @ right).reshape(shape)
+    np.testing.assert_allclose(kernel.detach(), expected, atol=1e-4)
+    np.testing.assert_allclose(bias.detach(), -0.04, rtol=1e-4)  # AdamW, at a fifth of the rate
+
+
+def test_the_rate_is_a_triangle_and_the_crops_grow_to_the_test_size():
+    config = arguments.read(["train", "--recipe", "fast", "--data", "x", "--epochs", "8"])[1]
+    rates = [optimizers.learning_rate(config, step, 1) for step in range(8)]
+    assert rates == pytest.approx(np.array([3, 6, 6, 5, 4, 3, 2, 1]) / 60)
+    assert list(map(config.crop_side, range(8))) == [40] * 4 + [56] * 2 + [72] * 2
+
+
+def test_the_imagenette_recipe_has_the_settings_of_fast():
+    own, usual = (
+        vars(arguments.read(["train", "--recipe", name, "--data", "x"])[1])
+        for name in ("imagenette-fast", "fast")
+    )
+    differences = {name for name in own if own[name] != usual[name]}
+    assert differences == {"name", "out", "replicas", "expected", "origins", "command"}
