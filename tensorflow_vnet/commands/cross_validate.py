@@ -18,7 +18,7 @@ from tensorflow_vnet.dataloading import cases, discovery, folds, layouts
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures
-from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.engine.scores import SegmentationMetrics, named
 
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
@@ -77,7 +77,7 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         device=group.device_name,
         processes=group.size,
         sizes={"val": len(names)},
-        metrics=meter.scores(),
+        metrics=named(meter.scores(), parts[0]["warnings"]),
         samples=sum(round(part["throughput"] * part["seconds"]) for part in parts),
         seconds=sum(part["seconds"] for part in parts),
         weights_sha256=None,
@@ -90,11 +90,12 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
     summary |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
     kept = ("metrics", "examples", "seconds", "weights_sha256")
     summary["folds"] = [{key: part[key] for key in kept} for part in parts]
+    (mean,) = named({"mean_dice": None}, summary["warnings"])
     rows = [
-        (run.name, part["examples"], f"{part['metrics'].get('mean_dice', np.nan):.4f}")
+        (run.name, part["examples"], f"{part['metrics'].get(mean, np.nan):.4f}")
         for run, part in zip(runs, parts, strict=True)
     ]
-    sections = {"Folds": report.table(("run", "cases", "mean_dice"), rows)}
+    sections = {"Folds": report.table(("run", "cases", mean), rows)}
     run_folder.write_settings(config, APP, "train")
     case_table.write(config.out, names, meter)
     run_folder.write_result(

@@ -12,6 +12,8 @@ from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, splits
+from tensorflow_vnet.dataloading.auto import planning
+from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -48,7 +50,8 @@ def _checked(
         skipped = val.skipped + len(misfits)
         val = splits.load_split(config, found, [c for c in val.cases if c not in misfits], group)
         val = replace(val, skipped=skipped)
-    return val, warnings[:_MOST_WARNINGS]
+    are_scribbles = isinstance(val, SurveyedCases) and planning.are_scribbles(val.measures)
+    return val, warnings[:_MOST_WARNINGS] + ([splits.ON_SCRIBBLES] if are_scribbles else [])
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
@@ -81,5 +84,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         where = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
         sections = partial(figures.report_sections, predictor, found, val, meter)
         digest = "+".join(one.manifest["weights_sha256"] for one in sources)
-        result = run.finish(meter.scores(), len(val), digest, sections, details)
+        result = run.finish(
+            scores.named(meter.scores(), run.warnings), len(val), digest, sections, details
+        )
     log.info(f"{where}\n{case_table.describe({**details, 'metrics': meter.scores()})}\n{result}")

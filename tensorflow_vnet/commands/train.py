@@ -136,4 +136,4 @@ def _finish(
         details |= case_table.summary_keys(meter, config.surface_tolerance)
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
-    run.finish(meter.scores() if meter else {}, sections, **details)
+    run.finish(scores.named(meter.scores(), data.warnings) if meter else {}, sections, **details)

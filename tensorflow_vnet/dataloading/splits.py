@@ -26,7 +26,7 @@ from tensorflow_vnet.scans import resampling
 from tensorflow_vnet.scans.files import profiles
 
 Split = Cases | SurveyedCases
-_ON_SCRIBBLES = (
+ON_SCRIBBLES = (
     "The masks are scribbles, so the scores cover only the scribbled voxels and say little about "
     "borders. To score those, give eval some full masks."
 )
@@ -133,7 +133,7 @@ def planned(
     config = planning.plan(config, found, measures, group.smallest_gpu())
     for case, one in by_case:
         resampling.check_size(config, case.image, one.shape, one.spacing)
-    warnings += [_ON_SCRIBBLES] if planning.are_scribbles(measures) else []
+    warnings += [ON_SCRIBBLES] if planning.are_scribbles(measures) else []
     return config, Data(
         found, survey.prepared(config, found, train, group.is_main), val, tuple(warnings)
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.engine import surfaces
 from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, LabelMap, PackedMap
 
@@ -97,3 +98,9 @@ def reference_record(scores: dict[str, Any]) -> dict[str, str]:
         for kind, suffix in kinds.items()
         for label, value in scores.get(kind, {}).items()
     }
+
+
+def named(scores: dict[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
+    """The Dice of scribbled voxels is far above that of whole masks, so it has another name."""
+    prefix = "scribble_" if ON_SCRIBBLES in warnings else ""
+    return {name.replace("dice", f"{prefix}dice"): value for name, value in scores.items()}

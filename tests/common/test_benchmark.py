@@ -1,7 +1,6 @@
 """make benchmark's method, on programs whose pace is known."""
 
 import json
-import math
 import signal
 import subprocess
 import sys
@@ -89,15 +88,18 @@ def test_ratios_are_taken_within_a_turn():
     assert turns.ratio([2, 12, 4], [1, 4, 4]) == {"median": 2, "lowest": 1, "highest": 3}
 
 
-def test_the_time_to_the_target_is_that_of_the_first_score_that_reaches_it():
-    assert accuracy.time_to_target([(5, 0.888), (9, 0.89), (12, 0.95)]) == 9
-    assert accuracy.time_to_target([(5, 0.888)]) == math.inf
+def test_a_side_is_timed_until_its_score():
+    code = "import time; time.sleep(0.3); print('top1 0.5', flush=True); time.sleep(60)"
+    seconds, score = accuracy.timed_score("a", side(code, r"^top1 (.+)"))
+    assert 0.3 <= seconds < 30 and score == 0.5
 
 
-def test_short_of_the_target_the_best_scores_are_compared():
-    curves = {"ours": [(1, 0.7), (2, 0.6)], "a": [(1, 0.8)], "b": [(1, 0.4), (3, 0.5)]}
-    found = [(row["peer"], row["scores"]) for row in accuracy.best_scores(curves)]
-    assert found == [("a", [0.7, 0.8]), ("b", [0.7, 0.5])]
+def test_each_of_our_runs_is_held_against_a_peer_that_ran_once():
+    times, scores = accuracy.against(
+        "fast", {"ours": [(1, 0.7), (2, 0.8), (4, 0.9)], "a": [(8, 0.6)]}
+    )
+    assert (times["lowest"], times["median"], times["highest"]) == (0.125, 0.25, 0.5)
+    assert scores["scores"] == [0.8, 0.6]
 
 
 def test_stored_results_name_no_folder_of_the_machine():

@@ -1,65 +1,85 @@
 """Comparisons of accuracy against time. A clock starts with its process."""
 
 import csv
+import itertools
 import json
-import math
 import statistics
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from common import machine
 from common.errors import RunError, show
 from common.run.run_folder import read_summary
 from tools.benchmark import sides
 from tools.benchmark.sides import FIXRES, VNET
 from tools.benchmark.turns import Program, Result, Side, ratio
 
-TARGET, ROUNDS = 0.89, 3
-Curve = list[tuple[float, float]]  # seconds, and the score that was printed then
+ROUNDS = 3
+_OUR_SCORE, _TIMMS_SCORE = r"^accuracy val epoch \d+ acc= (\S+)", r"^top1 (\S+)"
 
 
-def _curve(name: str, side: Side, until: float) -> Curve:
-    curve = []
+def timed_score(name: str, side: Side) -> tuple[float, float]:
+    """Return the seconds until a side prints its score, and that score."""
     with closing(Program(side)) as program:
-        for found in program.lines():
-            curve.append((round(program.seconds, 1), float(found[1])))
-            show(f"{name}: {curve[-1][1]:.3f} after {curve[-1][0]:.0f} s")
-            if curve[-1][1] >= until:
-                break
-    return curve
+        if not (found := next(program.lines(), None)):
+            raise RunError(f"{name} ended without a score.")
+        show(f"{name}: {float(found[1]):.4f} after {program.seconds:.0f} s")
+        return round(program.seconds, 1), round(float(found[1]), 4)
 
 
-def time_to_target(curve: Curve) -> float:
-    return next((seconds for seconds, score in curve if score >= TARGET), math.inf)
-
-
-def best_scores(curves: dict[str, Curve]) -> list[dict[str, Any]]:
-    """Return the rows for when a side never reaches the target, so that times give no ratio."""
-    (own, ours), *peers = [(name, max(s for _, s in curve)) for name, curve in curves.items()]
-    row = {"work": f"`{FIXRES}`, {own}", "measure": "best top-1"}
-    return [row | {"peer": peer, "scores": [ours, theirs]} for peer, theirs in peers]
+def against(work: str, runs: Mapping[str, list[tuple[float, float]]]) -> list[dict[str, Any]]:
+    """Return the rows of the first side against each other one, which may have run only once."""
+    (_, own), *peers = ((name, list(zip(*pairs, strict=True))) for name, pairs in runs.items())
+    rows = []
+    for peer, (seconds, scores) in peers:
+        row = {"work": f"`{FIXRES}`, `{work}`", "peer": peer}
+        means = [round(statistics.fmean(values), 4) for values in (own[1], scores)]
+        rows.append(row | {"measure": "time"} | ratio(own[0], (seconds * ROUNDS)[: len(own[0])]))
+        rows.append(row | {"measure": "top-1", "scores": means})
+    return rows
 
 
 def own_data(photos: Path) -> Result:
-    """Each runs to its end once. Then ours and the faster peer take turns, up to the target."""
-    flags = "--recipe own-data --model resnet50 --eval-interval 1 --precision float32"
-    line = r"^accuracy val epoch \d+ acc= (\S+)"
-    everyone = {"`own-data`": sides.ours(FIXRES, photos, flags, line)}
-    for name, job in (("timm, linear probe", "probe"), ("timm, fine-tuned", "finetune")):
-        everyone[name] = sides.peer("timm_resnet", job, photos, line=r"^top1 (\S+)")
+    """Both sides have the same backbone, and bfloat16 if the CPU has it."""
+    precision = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
+    everyone = {
+        "own-data": sides.ours(FIXRES, photos, "--recipe own-data", _OUR_SCORE),
+        "timm's linear probe": sides.peer(
+            "timm_resnet", "probe", photos, *precision, line=_TIMMS_SCORE
+        ),
+    }
     with closing(Program(sides.peer("timm_resnet", "download", photos))) as download:
         list(download.lines())
-    curves = {name: _curve(name, side, math.inf) for name, side in everyone.items()}
-    own, *peers = everyone
-    peer = min(peers, key=lambda name: time_to_target(curves[name]))
-    seconds = {name: [time_to_target(curves[name])] for name in (own, peer)}
-    if math.inf in (*seconds[own], *seconds[peer]):
-        return Result(best_scores(curves), everyone, {"curves": curves})
-    for name in [*seconds] * (ROUNDS - 1):
-        seconds[name].append(time_to_target(_curve(name, everyone[name], TARGET)))
-    row = {"work": f"`{FIXRES}`, {own}", "peer": peer, "measure": f"time to a top-1 of {TARGET}"}
-    rows = [row | ratio(seconds[own], seconds[peer])]
-    return Result(rows, everyone, {"seconds": seconds, "curves": curves})
+    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in everyone}
+    for name in [*everyone] * ROUNDS:
+        runs[name].append(timed_score(name, everyone[name]))
+    return Result(against("own-data", runs), everyone, runs)
+
+
+def imagenette_fast(photos: Path) -> Result:
+    """Our three seeds run before, between and after the two slower sides."""
+    seeds = {
+        f"seed {seed}": sides.ours(
+            FIXRES, photos, f"--recipe imagenette-fast --seed {seed}", _OUR_SCORE
+        )
+        for seed in range(ROUNDS)
+    }
+    others = {
+        "our recipe `imagenette`": sides.ours(
+            FIXRES, photos, "--recipe imagenette --eval-interval 30", _OUR_SCORE
+        ),
+        "timm with Muon": sides.peer(
+            "timm_scratch", photos, "muon", "0.02", "7", line=_TIMMS_SCORE
+        ),
+    }
+    runs: dict[str, list[tuple[float, float]]] = {"imagenette-fast": []}
+    for seed, other in itertools.zip_longest(seeds, others):
+        runs["imagenette-fast"].append(timed_score(seed, seeds[seed]))
+        if other:
+            runs[other] = [timed_score(other, others[other])]
+    return Result(against("imagenette-fast", runs), seeds | others, runs)
 
 
 def _auto(side: Side) -> dict[str, Any]:
@@ -78,25 +98,15 @@ def _nnunet(side: Side) -> dict[str, Any]:
         return {"seconds": round(program.seconds), **json.loads(found[1])}
 
 
-def auto(task: Path, flags: str = "") -> Result:
-    """nnU-Net's steps alone get the time of our whole command, and then three times that."""
-    side = sides.ours(VNET, task, f"--recipe auto --bfloat16 false {flags}")
-    everyone = {"`auto`": side._replace(variables={**side.variables, "REPRISE_CACHE": "cache"})}
-    own = _auto(everyone["`auto`"])
-    cases, measured, rows = own.pop("cases"), {"`auto`": own}, []
-    show(f"auto: {own}")
-    for factor, name in ((1, "nnU-Net, as long"), (3, "nnU-Net, three times as long")):
-        seconds = factor * own["seconds"]
-        everyone[name] = sides.peer("nnunet", task, "work", str(seconds), line="^result (.*)")
-        theirs = measured[name] = _nnunet(everyone[name])
-        if theirs.pop("cases") != cases:
-            raise RunError(
-                "nnU-Net's fold 0 has other cases than ours, so the scores differ in kind."
-            )
-        theirs["training_seconds"] = seconds
-        show(f"{name}: {theirs}")
-        scores = [round(statistics.fmean(each["dice"]), 4) for each in (own, theirs)]
-        rows.append(
-            {"work": f"`{VNET}`, `auto`", "peer": name, "measure": "Dice", "scores": scores}
-        )
-    return Result(rows, everyone, measured)
+def auto(task: Path) -> Result:
+    """nnU-Net's steps alone get the time of our whole command."""
+    everyone = {"auto": sides.ours(VNET, task, "--recipe auto")}
+    own = _auto(everyone["auto"])
+    seconds = own["seconds"]
+    everyone["nnU-Net"] = sides.peer("nnunet", task, "work", str(seconds), line="^result (.*)")
+    theirs = _nnunet(everyone["nnU-Net"]) | {"training_seconds": seconds}
+    if theirs.pop("cases") != own.pop("cases"):
+        raise RunError("nnU-Net's fold 0 has other cases than ours, so the scores differ in kind.")
+    row = {"work": f"`{VNET}`, `auto`", "peer": "nnU-Net, as long", "measure": "Dice"}
+    scores = [round(statistics.fmean(each["dice"]), 4) for each in (own, theirs)]
+    return Result([row | {"scores": scores}], everyone, {"auto": own, "nnU-Net": theirs})

@@ -10,5 +10,6 @@ COMPARISONS = {
     "vnet": (speed.vnet, SCANS),
     "gc": (speed.gc, PHOTOS),
     "own-data": (accuracy.own_data, PHOTOS),
+    "imagenette-fast": (accuracy.imagenette_fast, ("imagenette", "imagenette-subset")),
     "auto": (accuracy.auto, SCANS),
 }

@@ -5,12 +5,16 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark.accuracy import TARGET
 from tools.benchmark.comparisons import COMPARISONS
 from tools.benchmark.turns import ROOT
 
 HEADER = ("Work", "Peer", "Measure", "Ours against the peer")
 RESULTS = ROOT / "results"
+_PANELS = {
+    "own-data": "Flowers, top-1",
+    "imagenette-fast": "Imagenette, top-1",
+    "auto": "Hippocampus, Dice",
+}
 
 
 def _read() -> dict[str, Any]:
@@ -30,33 +34,29 @@ def rows() -> list[list[str]]:
     return [[row["work"], row["peer"], row["measure"], _figure(row)] for row in found]
 
 
-def _photos(axes: Any, measured: dict[str, Any]) -> None:
-    for name, curve in measured["curves"].items():
-        seconds, scores = zip(*curve, strict=True)
-        axes.plot([s / 60 for s in seconds], scores, marker="o", label=name.strip("`"))
-    axes.axhline(TARGET, color="grey", linestyle=":")
-    axes.set(title="Flowers, ResNet-50", ylabel="top-1")
-
-
-def _scans(axes: Any, measured: dict[str, Any]) -> None:
-    own, *peers = measured.values()
-    for name, runs in {"auto": [own], "nnU-Net with its own plan": peers}.items():
-        minutes = [run.get("training_seconds", run["seconds"]) / 60 for run in runs]
-        axes.plot(minutes, [statistics.fmean(run["dice"]) for run in runs], marker="o", label=name)
-    axes.set(title="Hippocampus, fold 0", ylabel="mean Dice")
+def _points(name: str, measured: dict[str, Any]) -> dict[str, list[list[float]]]:
+    """Return each side's runs, as their seconds and their scores."""
+    if name != "auto":
+        return measured
+    return {
+        side: [[run.get("training_seconds", run["seconds"]), statistics.fmean(run["dice"])]]
+        for side, run in measured.items()
+    }
 
 
 def plot(file: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = _read()
-    panels = {n: draw for n, draw in (("own-data", _photos), ("auto", _scans)) if n in results}
-    figure = Figure(figsize=(4.8 * len(panels), 3.2), layout="constrained")
-    for place, (name, draw) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(1, len(panels), place)
-        draw(axes, results[name]["measured"])
-        axes.set(xlabel="minutes", xlim=(0, None))
+    results = {name: result for name, result in _read().items() if name in _PANELS}
+    figure = Figure(figsize=(3.6 * len(results), 3), layout="constrained")
+    for place, (name, result) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(1, len(results), place)
+        for side, runs in _points(name, result["measured"]).items():
+            seconds, scores = zip(*runs, strict=True)
+            axes.scatter([own / 60 for own in seconds], scores, label=side.replace("`", ""))
+        axes.set(title=_PANELS[name], xlabel="minutes", ylim=(0.7, 1))
+        axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="upper left" if name == "imagenette-fast" else "lower left")
     figure.savefig(file, dpi=100, metadata={"Software": None})

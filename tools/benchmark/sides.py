@@ -35,13 +35,17 @@ def python(folder: str) -> str:
 def ours(app: str, data: Path, flags: str, line: str | None = None) -> Side:
     fixed = ["--data", str(data), "--device", "cpu", "--out", "run"]
     command = ["bash", str(ROOT / app / "run.sh"), "train", *flags.split(), *fixed]
-    return Side(command, line or _STEP_LINES[app], {"PYTHON": python(app)})
+    variables = {
+        "PYTHON": python(app),
+        "REPRISE_CACHE": "cache",
+    }  # an empty one, as at a first start
+    return Side(command, line or _STEP_LINES[app], variables)
 
 
 def resnet50(app: str, photos: Path, flags: str = "", batch: int = 16) -> Side:
     return ours(app, photos, f"{_RESNET50[app]} --batch-size {batch} {flags}")
 
 
-def peer(script: str, *words: str | Path, line: str = "^step ", tuned: bool = True) -> Side:
+def peer(script: str, *words: str | Path, line: str = "^step ") -> Side:
     command = [python(PEERS), "-m", f"tools.peers.{script}", *words]
-    return Side(command, line, _TUNED_MALLOC if tuned else {})
+    return Side(command, line, _TUNED_MALLOC)

@@ -8,8 +8,6 @@ from tools.benchmark import sides
 from tools.benchmark.sides import EPL, FIXRES, PADDLE, VNET
 from tools.benchmark.turns import Result, Side, ratio, time_steps
 
-PLAIN_TIMM = "timm with the default allocator"
-
 
 def _speeds(work: str, own: Mapping[str, Side], peers: Mapping[str, Side], **counts: int) -> Result:
     timed = time_steps({**peers, **own}, **counts)
@@ -29,10 +27,7 @@ def resnet50(photos: Path) -> Result:
         EPL: sides.resnet50(EPL, photos),
         FIXRES: sides.resnet50(FIXRES, photos, "--precision float32"),
     }
-    peers = {
-        "timm": sides.peer("timm_resnet", "steps", photos),
-        PLAIN_TIMM: sides.peer("timm_resnet", "steps", photos, tuned=False),
-    }
+    peers = {"timm": sides.peer("timm_resnet", "steps", photos)}
     return _speeds("ResNet-50", own, peers, warm_up=3, turns=7, steps=2)
 
 

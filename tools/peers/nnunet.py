@@ -1,6 +1,6 @@
 """nnU-Net's 3d_fullres on fold 0 of a Decathlon task, with its schedule fitted to a time.
 
-    python -m tools.peers.nnunet TASK WORK_FOLDER SECONDS [BATCH_SIZE]
+    python -m tools.peers.nnunet TASK WORK_FOLDER SECONDS
 
 The time is for training steps alone: planning, preprocessing and scoring come on top of it.
 """
@@ -15,7 +15,10 @@ from typing import Any
 
 import torch
 
+from common import machine
+
 DATASET = "4"
+BATCH_SIZE = 2  # with its plan's 9, a CPU takes too few steps to learn
 
 
 def _prepare(task: Path, work: Path) -> None:
@@ -29,15 +32,29 @@ def _prepare(task: Path, work: Path) -> None:
         subprocess.run([Path(sys.executable).with_name(f"nnUNetv2_{tool}"), *flags], check=True)
 
 
-def _set_batch_size(work: Path, batch_size: int) -> None:
+def _set_batch_size(work: Path) -> None:
     (file,) = work.glob("preprocessed/*/nnUNetPlans.json")
     plans = json.loads(file.read_bytes())
-    plans["configurations"]["3d_fullres"]["batch_size"] = batch_size
+    plans["configurations"]["3d_fullres"]["batch_size"] = BATCH_SIZE
     file.write_text(json.dumps(plans), encoding="utf-8")
+
+
+def _in_bfloat16(network: Any) -> None:
+    """nnU-Net mixes precisions only on a GPU. Its loss stays in float32."""
+    forward = network.to(memory_format=torch.channels_last_3d).forward
+
+    def mixed(volumes: torch.Tensor) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = forward(volumes.contiguous(memory_format=torch.channels_last_3d))
+        return [own.float() for own in logits] if isinstance(logits, list) else logits.float()
+
+    network.forward = mixed
 
 
 def _train(trainer: Any, seconds: float) -> int:
     trainer.on_train_start()
+    if machine.cpu_has("avx512_bf16"):
+        _in_bfloat16(trainer.network)
     trainer.network.train()
     steps, started = 0, time.perf_counter()
     while (progress := (time.perf_counter() - started) / seconds) < 1:
@@ -49,10 +66,9 @@ def _train(trainer: Any, seconds: float) -> int:
     return steps
 
 
-def main(task: Path, work: Path, seconds: float, batch_size: int | None = None) -> None:
+def main(task: Path, work: Path, seconds: float) -> None:
     _prepare(task, work)
-    if batch_size:
-        _set_batch_size(work, batch_size)
+    _set_batch_size(work)
     from nnunetv2.run.run_training import get_trainer_from_args  # it reads those variables
 
     trainer = get_trainer_from_args(DATASET, "3d_fullres", 0, device=torch.device("cpu"))
@@ -68,4 +84,4 @@ def main(task: Path, work: Path, seconds: float, batch_size: int | None = None) 
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]), *map(int, sys.argv[4:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))

@@ -1,8 +1,6 @@
-"""ResNet-50 with timm's model, loader and optimiser, in channels-last."""
+"""Steps of ResNet-50, and a linear probe, with timm's models and loader in channels-last."""
 
 import argparse
-import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +8,14 @@ import timm
 import torch
 from timm.data import create_dataset, create_loader
 from timm.optim import create_optimizer_v2
-from timm.scheduler import CosineLRScheduler
 from torch.nn.functional import cross_entropy
 
-WEIGHTS, BATCH, EPOCHS = "resnet50.a1_in1k", 16, 3
-AS_PRETRAINED = {"interpolation": "bicubic", "crop_pct": 0.95}  # from those weights' model card
+BACKBONE, BATCH = "convnext_tiny.fb_in22k", 16  # that of FixRes's own-data
 
 
-def _network(**options: Any) -> Any:
-    return timm.create_model(WEIGHTS, **options).to(memory_format=torch.channels_last)
+def _network(name: str, **options: Any) -> Any:
+    network: Any = timm.create_model(name, **options)
+    return network.to(memory_format=torch.channels_last)
 
 
 def _loader(folder: Path, **options: Any) -> Any:
@@ -26,66 +23,47 @@ def _loader(folder: Path, **options: Any) -> Any:
     return create_loader(create_dataset("", str(folder)), (3, 224, 224), BATCH, **fixed, **options)
 
 
-def _outputs(network: Any, folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    network.eval()
-    with torch.inference_mode():
-        batches = [
-            (network(images.contiguous(memory_format=torch.channels_last)), labels)
-            for images, labels in _loader(folder, **AS_PRETRAINED)
-        ]
-    outputs, labels = zip(*batches, strict=True)
-    return torch.cat(outputs), torch.cat(labels)
+def _outputs(network: Any, images: torch.Tensor, bfloat16: bool) -> Any:
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        return network(images.contiguous(memory_format=torch.channels_last)).float()
 
 
-def _updates(network: Any, optimizer: Any, loader: Any, bfloat16: bool = False) -> Iterator[float]:
-    network.train()
-    for images, labels in loader:
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-            logits = network(images.contiguous(memory_format=torch.channels_last))
-            loss = cross_entropy(logits, labels, label_smoothing=0.1)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        yield loss.item()
+@torch.inference_mode()
+def _features(network: Any, folder: Path, bfloat16: bool) -> tuple[Any, Any]:
+    loader = _loader(folder, interpolation="bicubic")  # as the weights' model card says
+    batches = [(_outputs(network, images, bfloat16), labels) for images, labels in loader]
+    features, labels = zip(*batches, strict=True)
+    return torch.cat(features).numpy(), torch.cat(labels).numpy()
 
 
 def steps(data: Path, classes: int, bfloat16: bool) -> None:
-    network = _network(num_classes=classes)
+    network = _network("resnet50", num_classes=classes)
     optimizer = create_optimizer_v2(network, "momentum", 1e-3, 1e-4, fused=True)
     loader = _loader(data / "train", is_training=True)
     while True:
-        for loss in _updates(network, optimizer, loader, bfloat16):
-            print(f"step loss {loss:.3f}", flush=True)
+        for images, labels in loader:
+            loss = cross_entropy(_outputs(network, images, bfloat16), labels, label_smoothing=0.1)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            print(f"step loss {loss.item():.3f}", flush=True)
 
 
-def probe(data: Path) -> None:
+def probe(data: Path, bfloat16: bool) -> None:
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    network = _network(pretrained=True, num_classes=0)
+    network = _network(BACKBONE, pretrained=True, num_classes=0).eval()
     classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=1000))
-    classifier.fit(*(tensor.numpy() for tensor in _outputs(network, data / "train")))
-    top1 = classifier.score(*(tensor.numpy() for tensor in _outputs(network, data / "val")))
+    classifier.fit(*_features(network, data / "train", bfloat16))
+    top1 = classifier.score(*_features(network, data / "val", bfloat16))
     print(f"top1 {top1:.4f}", flush=True)
-
-
-def finetune(data: Path, classes: int) -> None:
-    network = _network(pretrained=True, num_classes=classes)
-    optimizer = create_optimizer_v2(network, "adamw", 1e-3, 0.05, fused=True)
-    loader = _loader(data / "train", is_training=True, scale=(0.35, 1), **AS_PRETRAINED)
-    schedule = CosineLRScheduler(optimizer, EPOCHS * len(loader), t_in_epochs=False)
-    updates = itertools.count(1)
-    for _ in range(EPOCHS):
-        for _ in _updates(network, optimizer, loader):
-            schedule.step_update(next(updates))
-        logits, labels = _outputs(network, data / "val")
-        print(f"top1 {(logits.argmax(1) == labels).float().mean():.4f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=("steps", "probe", "finetune", "download"))
+    parser.add_argument("job", choices=("steps", "probe", "download"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--bfloat16", action="store_true")
     given = parser.parse_args()
@@ -94,8 +72,6 @@ if __name__ == "__main__":
     if given.job == "steps":
         steps(given.data, count, given.bfloat16)
     elif given.job == "probe":
-        probe(given.data)
-    elif given.job == "finetune":
-        finetune(given.data, count)
+        probe(given.data, given.bfloat16)
     else:
-        _network(pretrained=True)
+        _network(BACKBONE, pretrained=True)

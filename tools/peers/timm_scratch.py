@@ -2,7 +2,7 @@
 
     python -m tools.peers.timm_scratch DATA OPTIMISER RATE EPOCHS
 
-It has the network, the crops, the batch and the precision of FixRes's recipe fast.
+It has the network, the batch and the precision of FixRes's recipe fast, and its range of crops.
 """
 
 import itertools

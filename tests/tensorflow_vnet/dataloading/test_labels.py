@@ -11,6 +11,7 @@ from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
 from tensorflow_vnet.dataloading.auto import cache, planning, survey
+from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.modeling import losses, partial_losses
@@ -178,3 +179,9 @@ def test_roughness_is_the_chance_that_like_neighbours_differ():
         pairs.append(alike * (1 - (p * np.roll(p, reach, axis)).sum(-1)))
     found = partial_losses.roughness(tf.constant(logits), tf.constant(scan), [0, 1], False)
     assert float(found) == pytest.approx(np.mean(pairs), rel=1e-4)
+
+
+def test_the_dice_of_scribbled_voxels_has_a_name_of_its_own():
+    found = {"mean_dice": 0.98, "dice": {"organ": 0.98}}
+    assert list(scores.named(found, [ON_SCRIBBLES])) == ["mean_scribble_dice", "scribble_dice"]
+    assert scores.named(found, ["another warning"]) == found
