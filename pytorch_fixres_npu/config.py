@@ -130,6 +130,9 @@ class Config:
     repeats: int = setting(
         3, "number of differently augmented copies of each image (repeated augmentation)",
         "scratch", trains=True, low=1)
+    min_steps: int = setting(
+        0, "train a small set for more epochs than the recipe's, until it has had this many steps; "
+        "--epochs overrides that", "scratch", low=0)
     max_epoch_samples: int = setting(
         5005 * 512, "largest number of samples in an epoch", "scratch", trains=True, low=1)
     crop_scale: tuple[float, float] = shared("crop_scale", group="scratch")

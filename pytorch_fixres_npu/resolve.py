@@ -4,6 +4,7 @@ arguments.py gives the values of flags and recipe. The functions here add the ot
 return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from common.images.tuning import plan, probe_guard
 from common.run import resuming
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import PREPROCESSING, Config
+from pytorch_fixres_npu.dataloading import sampler
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
@@ -60,7 +62,15 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     data = _with_check(
         config, data, checkpoints.newest_manifest(config.out) if own and config.out else parent
     )
-    return resuming.with_replicas(config, own, group.size), data, source
+    config = resuming.with_replicas(config, own, group.size)
+    return _with_enough_steps(config, len(data.tuned)), data, source
+
+
+def _with_enough_steps(config: Config, size: int) -> Config:
+    epochs = math.ceil(config.min_steps / sampler.steps(config, size))
+    if epochs <= config.epochs or config.origins.get("epochs") == "flags":
+        return config
+    return settings.overrule(config, plan={"epochs": epochs})
 
 
 def _with_classifier(

@@ -5,6 +5,7 @@ model: resnet10t
 start_size: 40
 image_size: 72
 epochs: 6
+min_steps: 240
 eval_interval: 6
 batch_size: 128
 optimizer: muon

@@ -21,10 +21,10 @@ from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import evaluation, tracing
 from tensorflow_vnet.engine.step import TrainStep
+from tensorflow_vnet.imaging import grid
+from tensorflow_vnet.imaging.files import reading
 from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
-from tensorflow_vnet.scans import grid
-from tensorflow_vnet.scans.files import reading
 
 
 def _batches(config: Config, group: ProcessGroup, loaded: Split) -> Iterator[Batch]:

@@ -16,9 +16,9 @@ from tensorflow_vnet.distributed import device, launch
 def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
     from tensorflow_vnet.dataloading import cases, discovery, folds, task
     from tensorflow_vnet.dataloading.auto import intensities, planning, survey
-    from tensorflow_vnet.scans import grid
-    from tensorflow_vnet.scans.files import profiles, reading
-    from tensorflow_vnet.scans.files.volumes import BadFileError
+    from tensorflow_vnet.imaging import grid
+    from tensorflow_vnet.imaging.files import profiles, reading
+    from tensorflow_vnet.imaging.files.volumes import BadFileError
 
     found = cases.hashed(discovery.completed(layouts.read(config), config.regions))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"

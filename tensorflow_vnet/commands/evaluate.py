@@ -19,8 +19,8 @@ from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, evaluation, figures, scores
-from tensorflow_vnet.scans.files import profiles
-from tensorflow_vnet.scans.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.files import profiles
+from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 
 _MOST_WARNINGS = 5
 

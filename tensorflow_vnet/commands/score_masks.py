@@ -19,8 +19,8 @@ from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.scans.files import masks
-from tensorflow_vnet.scans.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.files import masks
+from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 
 
 def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:

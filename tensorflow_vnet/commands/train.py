@@ -29,8 +29,8 @@ from tensorflow_vnet.engine import (
 from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
 from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling.networks import compute_type
-from tensorflow_vnet.scans.predictor import Predictor
 
 
 def train(request: Config, group: ProcessGroup) -> None:

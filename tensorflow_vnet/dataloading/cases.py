@@ -17,9 +17,9 @@ from tqdm import tqdm
 from common import machine, watchdog
 from common.data import digests
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.scans.files import itk_files, masks, reading
-from tensorflow_vnet.scans.files.volumes import BadFileError, Volume
-from tensorflow_vnet.scans.label_map import LabelMap
+from tensorflow_vnet.imaging.files import itk_files, masks, reading
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.label_map import LabelMap
 
 Result = TypeVar("Result")
 Batch = tuple[NDArray[np.float32], NDArray[Any]]  # scans, and the codes of their masks

@@ -9,10 +9,10 @@ from common.files import describe_others, walk
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import task
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.scans.files import dicom, dicom_tree, reading, structure_sets
-from tensorflow_vnet.scans.files.dicom_tree import Series
-from tensorflow_vnet.scans.files.volumes import BadFileError
-from tensorflow_vnet.scans.labels import Labels, folded
+from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, structure_sets
+from tensorflow_vnet.imaging.files.dicom_tree import Series
+from tensorflow_vnet.imaging.files.volumes import BadFileError
+from tensorflow_vnet.imaging.labels import Labels, folded
 
 
 def files_in(*places: Path) -> list[Path]:

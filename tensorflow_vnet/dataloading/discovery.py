@@ -11,10 +11,10 @@ from common.errors import UsageError
 from tensorflow_vnet.dataloading import task
 from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, each
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.scans.files import masks, volumes
-from tensorflow_vnet.scans.files.volumes import BadFileError
-from tensorflow_vnet.scans.label_map import INSIDE, OUTSIDE
-from tensorflow_vnet.scans.labels import IGNORE, Labels, folded
+from tensorflow_vnet.imaging.files import masks, volumes
+from tensorflow_vnet.imaging.files.volumes import BadFileError
+from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE
+from tensorflow_vnet.imaging.labels import IGNORE, Labels, folded
 
 _SAMPLED = 16  # cases that are searched for overlaps
 _NEARLY_ALL = 0.9

@@ -12,9 +12,9 @@ from common.data.separation import WAYS_ON, Examples, Mask, Overlap
 from common.errors import UsageError
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading.task import Case, Fold, Task, plain_name
-from tensorflow_vnet.scans.files import dicom
-from tensorflow_vnet.scans.files.reading import FIRST_CHANNEL
-from tensorflow_vnet.scans.files.volumes import BadFileError
+from tensorflow_vnet.imaging.files import dicom
+from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
+from tensorflow_vnet.imaging.files.volumes import BadFileError
 
 FOLDS = 5
 _READERS = 2  # each holds two whole scans

@@ -16,8 +16,8 @@ from common.files import describe_others, entries, read_text, walk
 from tensorflow_vnet.config import INDEX, ORGANS, Config
 from tensorflow_vnet.dataloading import dicom_task, task
 from tensorflow_vnet.dataloading.task import Case, Fold, Task
-from tensorflow_vnet.scans.files import dicom, reading, volumes
-from tensorflow_vnet.scans.files.reading import FIRST_CHANNEL, Rules
+from tensorflow_vnet.imaging.files import dicom, reading, volumes
+from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL, Rules
 
 FOLDS = "splits_final.json"
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)

@@ -22,8 +22,8 @@ from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
-from tensorflow_vnet.scans import resampling
-from tensorflow_vnet.scans.files import profiles
+from tensorflow_vnet.imaging import resampling
+from tensorflow_vnet.imaging.files import profiles
 
 Split = Cases | SurveyedCases
 ON_SCRIBBLES = (

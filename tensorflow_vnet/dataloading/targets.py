@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.scans.label_map import INSIDE, OUTSIDE, UNKNOWN
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE, UNKNOWN
+from tensorflow_vnet.imaging.labels import Labels
 
 
 class Targets:

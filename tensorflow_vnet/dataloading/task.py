@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX
-from tensorflow_vnet.scans.files import volumes
-from tensorflow_vnet.scans.files.reading import FIRST_CHANNEL, Rules, Source
-from tensorflow_vnet.scans.labels import IGNORE, Labels, folded
+from tensorflow_vnet.imaging.files import volumes
+from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL, Rules, Source
+from tensorflow_vnet.imaging.labels import IGNORE, Labels, folded
 
 
 class Case(NamedTuple):

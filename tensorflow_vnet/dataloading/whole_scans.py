@@ -20,11 +20,11 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.cases import Batch, each, read_case
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.scans import grid
-from tensorflow_vnet.scans.files import profiles
-from tensorflow_vnet.scans.files.profiles import Profile
-from tensorflow_vnet.scans.files.volumes import BadFileError, skip_or_raise
-from tensorflow_vnet.scans.label_map import PackedMap
+from tensorflow_vnet.imaging import grid
+from tensorflow_vnet.imaging.files import profiles
+from tensorflow_vnet.imaging.files.profiles import Profile
+from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.label_map import PackedMap
 
 
 @dataclass(frozen=True)

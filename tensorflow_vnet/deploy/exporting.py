@@ -13,7 +13,7 @@ from common.run.weights import check_export
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import inference, onnx_engine
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.scans.predictor import Forward
+from tensorflow_vnet.imaging.predictor import Forward
 
 ONNX, SAVED_MODEL = onnx_engine.FILE, "saved_model.pb"
 FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]

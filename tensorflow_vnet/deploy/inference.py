@@ -13,10 +13,10 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import onnx_engine, original
 from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.imaging import resampling
+from tensorflow_vnet.imaging.predictor import Forward, Predictor
 from tensorflow_vnet.modeling.networks import Network, build_network, compute_type
 from tensorflow_vnet.modeling.vnet import VNet, weights_of
-from tensorflow_vnet.scans import resampling
-from tensorflow_vnet.scans.predictor import Forward, Predictor
 
 
 def describe(config: Config, found: Task, network: Network) -> dict[str, Any]:

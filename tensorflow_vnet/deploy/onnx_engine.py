@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorflow_vnet.scans.predictor import Forward
+from tensorflow_vnet.imaging.predictor import Forward
 
 FILE = "model.onnx"
 

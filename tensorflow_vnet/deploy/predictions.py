@@ -17,11 +17,11 @@ from common.run import summaries
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.scans.files import reading, search, volumes
-from tensorflow_vnet.scans.files.reading import Source
-from tensorflow_vnet.scans.files.volumes import BadFileError, skip_or_raise
-from tensorflow_vnet.scans.labels import Labels
-from tensorflow_vnet.scans.predictor import Predictor
+from tensorflow_vnet.imaging.files import reading, search, volumes
+from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.predictor import Predictor
 
 FOLDER, PICKLE, EARLIER = "predictions", "predictions.pkl", "earlier"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from common.run import report
 from tensorflow_vnet.deploy.segmentation import Segmentation
-from tensorflow_vnet.scans import pictures, tables
+from tensorflow_vnet.imaging import pictures, tables
 
 TABLE, PAGE = "volumes.csv", "review.html"
 _HEADER = ("case", "label", "volume_ml", "doubt", "case_doubt")

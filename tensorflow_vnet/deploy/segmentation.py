@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from common.files import write_bytes
-from tensorflow_vnet.scans.files import dicom_seg, volumes
-from tensorflow_vnet.scans.files.volumes import Volume
-from tensorflow_vnet.scans.label_map import INSIDE
-from tensorflow_vnet.scans.labels import Labels, folded
-from tensorflow_vnet.scans.predictor import Prediction
+from tensorflow_vnet.imaging.files import dicom_seg, volumes
+from tensorflow_vnet.imaging.files.volumes import Volume
+from tensorflow_vnet.imaging.label_map import INSIDE
+from tensorflow_vnet.imaging.labels import Labels, folded
+from tensorflow_vnet.imaging.predictor import Prediction
 
 _WRITTEN = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
 

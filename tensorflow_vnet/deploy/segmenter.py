@@ -16,10 +16,10 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import onnx_engine, weight_loader
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.scans.files import profiles, reading, volumes
-from tensorflow_vnet.scans.files.reading import Rules, Source
-from tensorflow_vnet.scans.files.volumes import Volume
-from tensorflow_vnet.scans.predictor import Predictor
+from tensorflow_vnet.imaging.files import profiles, reading, volumes
+from tensorflow_vnet.imaging.files.reading import Rules, Source
+from tensorflow_vnet.imaging.files.volumes import Volume
+from tensorflow_vnet.imaging.predictor import Predictor
 
 Place = str | os.PathLike[str]
 

@@ -11,9 +11,9 @@ from common.run import run_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.scans.files import profiles
-from tensorflow_vnet.scans.files.profiles import Profile
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging.files import profiles
+from tensorflow_vnet.imaging.files.profiles import Profile
+from tensorflow_vnet.imaging.labels import Labels
 
 FOLD = "fold-"  # a run of all folds has a run in each fold-N
 # An ensemble's networks share these. The first network's other settings suit the rest too.

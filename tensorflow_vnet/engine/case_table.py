@@ -12,7 +12,7 @@ from common.files import write_bytes
 from common.run import run_folder, summaries
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.scans import tables
+from tensorflow_vnet.imaging import tables
 
 FILE = "cases.csv"
 HEADER = ("case", "label", "dice", *surfaces.COLUMNS)

@@ -21,8 +21,8 @@ from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.step import TrainStep
+from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.modeling.networks import build_network
-from tensorflow_vnet.scans.files import profiles
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
 

@@ -12,8 +12,8 @@ from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import scores
-from tensorflow_vnet.scans.label_map import LabelMap
-from tensorflow_vnet.scans.predictor import Predictor
+from tensorflow_vnet.imaging.label_map import LabelMap
+from tensorflow_vnet.imaging.predictor import Predictor
 
 _FEWEST, _MOST, _VOXELS = 4, 24, 10_000_000  # cases, and about as many voxels in all
 _LEAST_GAIN, _LARGEST_LOSS = 1e-4, 0.01  # of Dice: on average, and in any one case

@@ -17,9 +17,9 @@ from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.imaging.label_map import LabelMap
+from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling import losses
-from tensorflow_vnet.scans.label_map import LabelMap
-from tensorflow_vnet.scans.predictor import Predictor
 
 # A case's index, its predicted and true masks, and its loss and soft Dice if it has them.
 Scored = tuple[int, LabelMap, LabelMap, tuple[float, NDArray[Any]] | None]

@@ -12,8 +12,8 @@ from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.engine import case_table, scores
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.scans import pictures
-from tensorflow_vnet.scans.predictor import Predictor
+from tensorflow_vnet.imaging import pictures
+from tensorflow_vnet.imaging.predictor import Predictor
 
 
 @watchdog.busy()

@@ -8,8 +8,8 @@ import numpy as np
 from common import watchdog
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.engine.checkpointing import State
-from tensorflow_vnet.scans import resampling, windows
-from tensorflow_vnet.scans.files import profiles, volumes
+from tensorflow_vnet.imaging import resampling, windows
+from tensorflow_vnet.imaging.files import profiles, volumes
 
 _WARM_UP, _TIMED = 2, 6
 _FORWARD = 1 / 3  # of a step

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.engine import surfaces
-from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, LabelMap, PackedMap
+from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap, PackedMap
 
 LEGEND = (
     "dice is hard and taken on each scan's own grid; "

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from surface_distance import lookup_tables
 
 from common import watchdog
-from tensorflow_vnet.scans.label_map import LabelMap, around
+from tensorflow_vnet.imaging.label_map import LabelMap, around
 
 COLUMNS = ("hd95_mm", "surface_dice", "true_ml", "predicted_ml")
 

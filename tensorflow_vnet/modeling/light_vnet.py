@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.modeling.vnet import Unit
-from tensorflow_vnet.scans.labels import Labels
 
 _BACKGROUND_LOGIT = 3.0  # most voxels are background, which then takes no steps to learn
 

@@ -4,9 +4,9 @@ import tensorflow as tf
 
 from common import machine
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.modeling.light_vnet import LightVNet
 from tensorflow_vnet.modeling.vnet import VNet
-from tensorflow_vnet.scans.labels import Labels
 
 Network = VNet | LightVNet
 

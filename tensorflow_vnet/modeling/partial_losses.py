@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tensorflow_vnet.scans.label_map import INSIDE, OUTSIDE, UNKNOWN
+from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE, UNKNOWN
 
 _REACH = (1, 3, 5)  # voxels between the neighbours that `roughness` compares
 _EDGE = 0.5  # a difference of normalised intensities that starts to count as an edge

@@ -12,7 +12,7 @@ from tests.contract.driver import wait_until
 NODES = {"node1": "192.0.2.1", "node2": "192.0.2.2"}  # reserved for examples
 PROGRAMS = ("ip", "nsenter", "unshare", "munged", "slurmctld", "slurmd", "srun")
 
-# The nodes claim the cores and cards of the READMEs' lines. No task touches the cards' files.
+# The nodes claim the cores and cards of the manual's lines. No task touches the cards' files.
 CONFIGURATION = """ClusterName=test
 SlurmctldHost=node1({node1})
 SlurmUser=root

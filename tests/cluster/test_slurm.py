@@ -18,9 +18,9 @@ def tiny(driver, out):
     return ["--recipe", driver.recipe, "--data", driver.data, "--out", out, "--device", "cpu"]
 
 
-def test_the_readmes_line_trains_on_both_nodes(slurm, driver, tmp_path):
+def test_the_manuals_line_trains_on_both_nodes(slurm, driver, tmp_path):
     folder = ROOT / driver.app.name
-    text = (folder / "README.md").read_text().replace("\\\n", "")
+    text = (ROOT / "docs" / "clusters.md").read_text().replace("\\\n", "")
     (line,) = re.findall(r"^srun .*", text, re.MULTILINE)
     flags = [*tiny(driver, tmp_path), "--nproc", 2]  # later flags win
     flags += ["--replicas", 4] if driver.app.accumulates else []
@@ -109,6 +109,19 @@ def test_the_batch_example_resumes_inside_an_epoch(slurm, driver, longer_data, t
     unbroken = [*tiny(driver, tmp_path / "unbroken"), *flags]
     slurm.run("srun", "--nodes", 2, "bash", "run.sh", "train", *unbroken, cwd=folder)
     driver.assert_same_weights(out, tmp_path / "unbroken")
+
+
+def test_the_tutorials_lines_run_a_published_recipe(slurm, driver, tmp_path):
+    if driver.app.name != "tensorflow_vnet":
+        pytest.skip("the tutorial is for V-Net")
+    text = (ROOT / "docs" / "tutorials" / "cluster.md").read_text()
+    fetch, submit = re.findall(r"^(?:bash run.sh|sbatch) .* published$", text, re.MULTILINE)
+    flags = ["--data", driver.data, "--out", tmp_path / "run", "--epochs", 1]
+    folder, (sbatch, *words) = ROOT / driver.app.name, shlex.split(submit)
+    slurm.run(*shlex.split(fetch), *flags, cwd=folder)
+    slurm.run(sbatch, "--wait", "--output", tmp_path / "job.txt", *words, *flags, cwd=folder)
+    result = summary(tmp_path / "run")
+    assert (result["recipe"], result["status"]) == ("published", "complete")
 
 
 def test_two_nodes_that_start_at_once_install_once(slurm, tmp_path):

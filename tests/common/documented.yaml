@@ -14,6 +14,7 @@ paddle_resnet:
     --save-interval --scale-loss --schedule --score-seen --seed --seeds --skip-bad-files --split
     --train-labels --train-size --trivial-augment --use-dynamic-loss-scaling --use-pure-fp16
     --val-fraction --val-labels --warmup-epochs --weight-bits --whole-picture --workers
+    --save-minutes
 pytorch_fixres_npu:
   commands: train finetune eval export predict benchmark doctor
   flags: >
@@ -28,7 +29,7 @@ pytorch_fixres_npu:
     --resnet-weight-path --save-interval --schedule --score-seen --seed --seeds --sizes
     --skip-bad-files --split --train-labels --train-size --transform --trivial-augment
     --val-fraction --val-labels --version --weight-path --whole-picture
-    --flip-vertical --layer-decay
+    --flip-vertical --layer-decay --save-minutes --start-size
 tensorflow_vnet:
   commands: train eval export predict benchmark doctor clear-cache
   flags: >
@@ -40,7 +41,7 @@ tensorflow_vnet:
     --optimizer --out --precision --predictions --profile --rank-timeout --recalibrate-bn --recipe
     --report-file --save-interval --savedmodel-dir --score-seen --seed --seeds --shuffle-split
     --skip-bad-files --spacing --split-seed --strides --surface-tolerance --to --train-epochs
-    --train-split --use-amp --use-xla --widths --xla
+    --train-split --use-amp --use-xla --widths --xla --save-minutes
 mindspore_slb:
   commands: train eval export predict benchmark doctor
   flags: >
@@ -55,7 +56,7 @@ mindspore_slb:
     --score-init --score-seen --search --search-lr --seed --seeds --skip-bad-files --split
     --t-end-time --t-schedule --t-start-time --train-image-size --train-labels --val-fraction
     --val-labels --whole-picture
-    --teacher
+    --teacher --save-minutes --workers
 tensorflow_epl_resnet:
   commands: train eval export predict benchmark doctor
   flags: >
@@ -68,4 +69,4 @@ tensorflow_epl_resnet:
     --profile --rand-crop-scale --random-erasing --rank-timeout --recalibrate-bn --recipe
     --resnet-version --rows --save-interval --schedule --score-seen --seed --seeds --skip-bad-files
     --split --steps --train-labels --train-size --trivial-augment --val-fraction --val-labels
-    --whole-picture --zero --zero-level
+    --whole-picture --zero --zero-level --save-minutes

@@ -25,7 +25,7 @@ def test_only_a_vendors_own_recipe_says_reproduced_and_every_figure_names_its_da
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    pages = [*results.ROOT.glob("*.md"), *results.ROOT.glob("docs/*.md")]
+    pages = [*results.ROOT.glob("*.md"), *results.ROOT.glob("docs/**/*.md")]
     pages += [run.with_name("README.md") for run in results.ROOT.glob("*/run.sh")]
     for page in pages:
         for link in re.findall(r"]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):

@@ -10,8 +10,8 @@ import pytest
 from common.images.sets import write_sample
 from tests.contract.driver import ROOT, Command
 
-# For a cluster, for Horovod, or with a word such as DIR in the place of a path.
-ELSEWHERE = re.compile(r"^srun |horovod| [A-Z_]{3,}( |$)")
+# For Horovod, or with a word such as DIR in the place of a path.
+ELSEWHERE = re.compile(r"horovod| [A-Z_]{3,}( |$)")
 SHORTER = {
     "paddle_resnet": "--budget 0.1 --model-arch-name ResNet18 --crop-size 64",
     "pytorch_fixres_npu": "--budget 0.1 --architecture ResNet18 --input-size 64",
@@ -21,16 +21,19 @@ SHORTER = {
 }
 
 
+def commands_on(page, app):
+    """Yield each line of that app, and its words after run.sh. A page names the app by `cd`."""
+    folder, text = (ROOT / page).parent.name, (ROOT / page).read_text(encoding="utf-8")
+    for block in re.findall(r"```bash\n(.*?)```", text, re.DOTALL):
+        for line in re.split(r"\n| && ", re.sub(r" +#.*|\\\n", "", block)):
+            folder = line.removeprefix("cd ") if line.startswith("cd ") else folder
+            _, is_ours, rest = line.partition("bash run.sh")
+            if is_ours and folder == app:
+                yield line, shlex.split(rest)
+
+
 def commands_of(app):
-    """Yield each line, and its words after run.sh. The root's README names the app by `cd`."""
-    for page in (ROOT / "README.md", ROOT / app / "README.md"):
-        for block in re.findall(r"```bash\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
-            lines = re.split(r"\n| && ", re.sub(r" +#.*|\\\n", "", block))
-            if page.parent.name == app or f"cd {app}" in lines:
-                found = ((line, line.partition("bash run.sh")) for line in lines)
-                yield from (
-                    (line, shlex.split(rest)) for line, (_, is_ours, rest) in found if is_ours
-                )
+    return [*commands_on("README.md", app), *commands_on(f"{app}/README.md", app)]
 
 
 def read(app, words):
@@ -79,10 +82,16 @@ def shortened(app, words):
 
 
 def test_every_command_parses(driver):
-    commands = list(commands_of(driver.app.name))
+    commands = commands_of(driver.app.name)
     assert len(commands) > 4
     for _, words in commands:
         assert read(driver.app.name, words)
+
+
+def test_no_folder_of_the_users_has_the_name_of_a_package(driver):
+    """Their data would land among the source, which goes into images and commits."""
+    packages = {file.parent.name for file in (ROOT / driver.app.name).glob("*/__init__.py")}
+    assert not packages & {word for _, words in commands_of(driver.app.name) for word in words}
 
 
 @pytest.mark.release

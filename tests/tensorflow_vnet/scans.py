@@ -8,8 +8,8 @@ from scipy import ndimage
 
 from common.data.seen import Seen
 from tensorflow_vnet.dataloading import folds, task
-from tensorflow_vnet.scans.label_map import LabelMap
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging.label_map import LabelMap
+from tensorflow_vnet.imaging.labels import Labels
 
 
 def named(names):

@@ -23,9 +23,10 @@ def _speeds(work: str, own: Mapping[str, Side], peers: Mapping[str, Side], **cou
 def resnet50(photos: Path) -> Result:
     own = {
         PADDLE: sides.resnet50(PADDLE, photos),
-        f"{PADDLE} --nproc 2": sides.resnet50(PADDLE, photos, "--nproc 2", batch=8),
         EPL: sides.resnet50(EPL, photos),
         FIXRES: sides.resnet50(FIXRES, photos, "--precision float32"),
+        # It starts last, since ranks that are frozen for 30 seconds give each other up.
+        f"{PADDLE} --nproc 2": sides.resnet50(PADDLE, photos, "--nproc 2", batch=8),
     }
     peers = {"timm": sides.peer("timm_resnet", "steps", photos)}
     return _speeds("ResNet-50", own, peers, warm_up=3, turns=7, steps=2)

@@ -23,8 +23,8 @@ from common.data import datasets
 from common.errors import UsageError, show
 from common.files import cache_folder, private_cache
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.scans import resampling
-from tensorflow_vnet.scans.label_map import UNKNOWN, LabelMap
+from tensorflow_vnet.imaging import resampling
+from tensorflow_vnet.imaging.label_map import UNKNOWN, LabelMap
 
 _VERSION = 4  # of what is stored here, and of how it is computed
 _POINTS = 1000  # of each label in a case, for patches to centre on

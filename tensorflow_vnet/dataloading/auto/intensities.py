@@ -9,7 +9,7 @@ import numpy as np
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.scans.files import profiles
+from tensorflow_vnet.imaging.files import profiles
 
 _AIR_TO_BONE = (-1024.0, 2000.0)
 _FINEST = 30.0  # Hounsfield units; smaller differences are mostly noise

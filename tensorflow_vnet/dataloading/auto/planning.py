@@ -14,8 +14,8 @@ from tensorflow_vnet.dataloading.auto import capacity, intensities, survey, symm
 from tensorflow_vnet.dataloading.auto.survey import SECOND_PART, SIDES, THICKNESS, Measures
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.distributed.device import Gpu
-from tensorflow_vnet.scans.files import profiles, volumes
-from tensorflow_vnet.scans.label_map import UNKNOWN
+from tensorflow_vnet.imaging.files import profiles, volumes
+from tensorflow_vnet.imaging.label_map import UNKNOWN
 
 EPOCH_STEPS = 250
 _SEEN = 1 / 16  # of a scan, the least that a patch should cover

@@ -17,10 +17,10 @@ from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.dataloading.auto import cache
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.scans.files import masks, profiles, volumes
-from tensorflow_vnet.scans.files.profiles import Profile
-from tensorflow_vnet.scans.files.volumes import BadFileError, skip_or_raise
-from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, Box, LabelMap, around
+from tensorflow_vnet.imaging.files import masks, profiles, volumes
+from tensorflow_vnet.imaging.files.profiles import Profile
+from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap, around
 
 # A label's figures in a case: its volume, its volume over its surface, its box's centre and sides,
 # and the size of its second part over that of its largest.

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from pytorch_fixres_npu import arguments
+from pytorch_fixres_npu import arguments, resolve
+from pytorch_fixres_npu.distributed.device import Device
+from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.muon import Muon
 
@@ -40,6 +42,18 @@ def test_the_rate_is_a_triangle_and_the_crops_grow_to_the_test_size():
     rates = [optimizers.learning_rate(config, step, 1) for step in range(8)]
     assert rates == pytest.approx(np.array([3, 6, 6, 5, 4, 3, 2, 1]) / 60)
     assert list(map(config.crop_side, range(8))) == [40] * 4 + [56] * 2 + [72] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "epochs"), [("--min-steps 7", 3), ("--min-steps 7 --epochs 1", 1), ("", 2)]
+)
+def test_a_small_set_gets_enough_steps_unless_its_epochs_are_given(sample, tmp_path, flags, epochs):
+    recipe = tmp_path / "short.yaml"
+    pictures = len(list(sample.glob("train/*/*")))
+    recipe.write_text(f"epochs: 2\nrepeats: 1\nbatch_size: {-(-pictures // 3)}\nmodel: resnet10t")
+    words = f"train --recipe {recipe} --data {sample} --out {tmp_path}/run --device cpu {flags}"
+    request = arguments.read(words.split())[1]
+    assert resolve.for_training(request, ProcessGroup(Device("cpu")))[0].epochs == epochs
 
 
 def test_the_imagenette_recipe_has_the_settings_of_fast():

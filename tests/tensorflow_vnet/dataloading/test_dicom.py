@@ -11,9 +11,9 @@ from matplotlib.path import Path as Polygon
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
-from tensorflow_vnet.scans.files import dicom_seg, masks, search, structure_sets, volumes
-from tensorflow_vnet.scans.label_map import INSIDE
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging.files import dicom_seg, masks, search, structure_sets, volumes
+from tensorflow_vnet.imaging.label_map import INSIDE
+from tensorflow_vnet.imaging.labels import Labels
 from tests.tensorflow_vnet.dicom_files import (
     AXIAL,
     CORONAL,

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts, task
-from tensorflow_vnet.scans.files import masks, reading, volumes
+from tensorflow_vnet.imaging.files import masks, reading, volumes
 from tests.tensorflow_vnet.scans import labels_of
 
 RANDOM = np.random.default_rng(0)

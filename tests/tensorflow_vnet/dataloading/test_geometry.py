@@ -7,7 +7,7 @@ import pytest
 import SimpleITK
 
 from common.errors import UsageError
-from tensorflow_vnet.scans.files import masks, reading, volumes
+from tensorflow_vnet.imaging.files import masks, reading, volumes
 from tests.tensorflow_vnet.scans import labels_of, save
 
 SCAN = np.random.default_rng(0).integers(0, 900, (10, 12, 8)).astype(np.int16)

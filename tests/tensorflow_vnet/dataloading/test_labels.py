@@ -14,10 +14,10 @@ from tensorflow_vnet.dataloading.auto import cache, planning, survey
 from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.engine import scores, surfaces
+from tensorflow_vnet.imaging import resampling
+from tensorflow_vnet.imaging.label_map import INSIDE, LabelMap
+from tensorflow_vnet.imaging.labels import folded
 from tensorflow_vnet.modeling import losses, partial_losses
-from tensorflow_vnet.scans import resampling
-from tensorflow_vnet.scans.label_map import INSIDE, LabelMap
-from tensorflow_vnet.scans.labels import folded
 from tests.tensorflow_vnet.scans import indexed, labels_of, save
 
 RANDOM = np.random.default_rng(0)

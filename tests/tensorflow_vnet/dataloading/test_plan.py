@@ -15,9 +15,9 @@ from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.device import Gpu
-from tensorflow_vnet.scans import resampling
-from tensorflow_vnet.scans.files import profiles
-from tensorflow_vnet.scans.files.profiles import Profile
+from tensorflow_vnet.imaging import resampling
+from tensorflow_vnet.imaging.files import profiles
+from tensorflow_vnet.imaging.files.profiles import Profile
 from tests.tensorflow_vnet.scans import indexed, labels_of, save
 
 MRI, CT = [[0, 80, 250]], [[-1000, -100, 700]]

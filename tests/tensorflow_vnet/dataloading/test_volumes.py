@@ -13,8 +13,8 @@ from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import layouts, whole_scans
 from tensorflow_vnet.engine import scores
-from tensorflow_vnet.scans import grid
-from tensorflow_vnet.scans.files import volumes
+from tensorflow_vnet.imaging import grid
+from tensorflow_vnet.imaging.files import volumes
 from tests.limits import refusal
 from tests.tensorflow_vnet.scans import indexed
 

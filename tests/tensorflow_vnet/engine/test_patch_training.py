@@ -8,9 +8,9 @@ from scipy import ndimage
 
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.engine import optimizers, surfaces
+from tensorflow_vnet.imaging import windows
 from tensorflow_vnet.modeling import losses
 from tensorflow_vnet.modeling.networks import build_network
-from tensorflow_vnet.scans import windows
 from tests.tensorflow_vnet.scans import indexed, labels_of
 
 RANDOM = np.random.default_rng(0)

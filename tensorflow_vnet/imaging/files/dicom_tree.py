@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from common import watchdog
-from tensorflow_vnet.scans.files import dicom, structure_sets
-from tensorflow_vnet.scans.files.reading import Source
-from tensorflow_vnet.scans.files.volumes import MARK, BadFileError
+from tensorflow_vnet.imaging.files import dicom, structure_sets
+from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError
 
 _MODALITIES = {"MR": "MRI", "PT": "PET"}
 

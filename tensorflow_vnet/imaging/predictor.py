@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from common import watchdog
 from common.errors import RunError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.scans import grid, resampling, windows
-from tensorflow_vnet.scans.doubt import Doubt
-from tensorflow_vnet.scans.files.volumes import Volume, turn_between, with_slices_along
-from tensorflow_vnet.scans.label_map import LabelMap
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging import grid, resampling, windows
+from tensorflow_vnet.imaging.doubt import Doubt
+from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, with_slices_along
+from tensorflow_vnet.imaging.label_map import LabelMap
+from tensorflow_vnet.imaging.labels import Labels
 
 Floats = NDArray[np.float32]
 Forward = Callable[[Floats], Any]  # from volumes to logits

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.scans.files import dicom, itk_files
+from tensorflow_vnet.imaging.files import dicom, itk_files
 
 NIFTI = (".nii.gz", ".nii")
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)

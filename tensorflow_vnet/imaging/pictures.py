@@ -11,8 +11,8 @@ from PIL import Image
 from scipy import ndimage
 
 from common.run import report
-from tensorflow_vnet.scans.files.volumes import Volume
-from tensorflow_vnet.scans.label_map import Box, LabelMap
+from tensorflow_vnet.imaging.files.volumes import Volume
+from tensorflow_vnet.imaging.label_map import Box, LabelMap
 
 _COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff", "#ff4d4d", "#4d8bff")
 _SIDE = 320  # pixels

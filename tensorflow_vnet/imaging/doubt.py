@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging.labels import Labels
 
 _FAINT = 0.02  # smaller probabilities add up over a large scan, and mean nothing
 

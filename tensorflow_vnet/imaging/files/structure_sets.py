@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.scans.files import dicom, itk_files
-from tensorflow_vnet.scans.files.volumes import MAX_FILE_BYTES, BadFileError, Volume
+from tensorflow_vnet.imaging.files import dicom, itk_files
+from tensorflow_vnet.imaging.files.volumes import MAX_FILE_BYTES, BadFileError, Volume
 
 KINDS = ("RTSTRUCT", "SEG")
 _OFF_GRID = 0.25  # of a voxel: planning systems round positions to a tenth of a millimetre

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from common.errors import UsageError
 from common.files import describe_others, entries, walk
-from tensorflow_vnet.scans.files import dicom, dicom_tree, reading, volumes
-from tensorflow_vnet.scans.files.reading import Source
-from tensorflow_vnet.scans.files.volumes import BadFileError
+from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, volumes
+from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.files.volumes import BadFileError
 
 _GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, or folders of them."
 

@@ -12,7 +12,7 @@ import SimpleITK
 from numpy.typing import NDArray
 
 from common.scratch import scratch_folder
-from tensorflow_vnet.scans.files import dicom
+from tensorflow_vnet.imaging.files import dicom
 
 SUFFIXES = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 WRITER = "written_by"  # a field of the masks that this app writes

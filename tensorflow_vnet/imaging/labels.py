@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, Box, LabelMap
+from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap
 
 Floats = NDArray[np.float32]
 MAX_LABELS = 256

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from common import __version__
-from tensorflow_vnet.scans.files import dicom
-from tensorflow_vnet.scans.files.volumes import MARK, BadFileError, Volume
-from tensorflow_vnet.scans.label_map import LabelMap
-from tensorflow_vnet.scans.labels import Labels
+from tensorflow_vnet.imaging.files import dicom
+from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError, Volume
+from tensorflow_vnet.imaging.label_map import LabelMap
+from tensorflow_vnet.imaging.labels import Labels
 
 # A SEG copies these from its series. They may be empty, but anonymisers remove them.
 _MAY_BE_EMPTY = (

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.scans.files import placement, profiles, volumes
-from tensorflow_vnet.scans.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.files import placement, profiles, volumes
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 FIRST_CHANNEL = "_0000"  # nnU-Net keeps each channel in a numbered file
 

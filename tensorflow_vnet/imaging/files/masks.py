@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.files import walk
-from tensorflow_vnet.scans.files import dicom, itk_files, structure_sets, volumes
-from tensorflow_vnet.scans.files.placement import on_grid
-from tensorflow_vnet.scans.files.reading import Rules
-from tensorflow_vnet.scans.files.volumes import BadFileError, Volume
-from tensorflow_vnet.scans.label_map import INSIDE, UNKNOWN, LabelMap
-from tensorflow_vnet.scans.labels import IGNORE, Labels, are_numbers, folded
+from tensorflow_vnet.imaging.files import dicom, itk_files, structure_sets, volumes
+from tensorflow_vnet.imaging.files.placement import on_grid
+from tensorflow_vnet.imaging.files.reading import Rules
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap
+from tensorflow_vnet.imaging.labels import IGNORE, Labels, are_numbers, folded
 
 Part = tuple[str, NDArray[np.bool_]]  # a structure's name and voxels
 

@@ -10,8 +10,8 @@ from scipy import ndimage
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.scans.files.volumes import MAX_VOXELS
-from tensorflow_vnet.scans.label_map import UNKNOWN, Box, LabelMap
+from tensorflow_vnet.imaging.files.volumes import MAX_VOXELS
+from tensorflow_vnet.imaging.label_map import UNKNOWN, Box, LabelMap
 
 Floats = NDArray[np.float32]
 _CLAIM_OF_UNLABELLED = 0.5  # on a voxel, against a label's, so that thin scribbles survive

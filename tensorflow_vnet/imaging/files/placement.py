@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from nibabel import orientations
 
-from tensorflow_vnet.scans.files import volumes
-from tensorflow_vnet.scans.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.files import volumes
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 _TAKE_SCANS = "If it was drawn on the scan's voxels, pass --mask-geometry scan"
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.scans.files import volumes
-from tensorflow_vnet.scans.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.files import volumes
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 PLANES = ("sagittal", "coronal", "axial")
 OFFSET = 1024  # that scanners add to Hounsfield units, to store them unsigned

@@ -1,0 +1,42 @@
+"""The tutorials' commands and Python, in their order, on little data."""
+
+import pytest
+
+from tests import examples
+from tests.contract.driver import Command, summary
+from tests.contract.test_readmes import commands_on, read, shortened, write_photos, write_scans
+
+PAGES = {"pytorch_fixres_npu": "photos", "tensorflow_vnet": "scans"}
+
+
+def commands(app):
+    if app not in PAGES:
+        pytest.skip("no tutorial uses this app")
+    return [words for _, words in commands_on(f"docs/tutorials/{PAGES[app]}.md", app)]
+
+
+def test_a_tutorial_trains_and_then_predicts(driver):
+    names = [read(driver.app.name, words)[0] for words in commands(driver.app.name)]
+    assert names[-2:] == ["train", "predict"]
+
+
+@pytest.mark.release
+def test_a_tutorial_runs_to_its_end(driver, tmp_path, monkeypatch):
+    app, lines = driver.app.name, commands(driver.app.name)
+    write, new = {"photos": (write_photos, "rose.jpg"), "scans": (write_scans, "scan.nii.gz")}[
+        PAGES[app]
+    ]
+    write(tmp_path)
+    first = min((tmp_path / f"new-{PAGES[app]}").iterdir())
+    first.rename(first.with_name(new))
+    for words in lines:
+        driver.started.append(Command(driver.app, shortened(app, words), tmp_path))
+        driver.started[-1].finish(seconds=600)
+    (run,) = (tmp_path / "runs").iterdir()
+    assert summary(run)["status"] == "complete"
+    monkeypatch.chdir(tmp_path)
+    names = examples.run(f"docs/tutorials/{PAGES[app]}.md")
+    if PAGES[app] == "photos":
+        assert names["prediction"].label in names["classifier"].classes
+    else:
+        assert set(names["found"].volumes_ml) == {"anterior", "posterior"}
