@@ -30,7 +30,6 @@ _HELP = Help(
     examples=[
         "",
         "train --recipe own-data --data CLASS_FOLDERS",
-        "train --recipe fast --data CLASS_FOLDERS",
         "finetune --checkpoint runs/own-data --image-size 320",
     ],
     commands={

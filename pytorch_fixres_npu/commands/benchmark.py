@@ -9,12 +9,11 @@ from common.images import classification
 from common.logging import Log
 from common.run import timing
 from pytorch_fixres_npu import resolve
-from pytorch_fixres_npu.commands import baseline
+from pytorch_fixres_npu.commands import baseline, tracing
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import cache, loader, sampler
 from pytorch_fixres_npu.dataloading.loader import Batch, Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import tracing
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import networks
 

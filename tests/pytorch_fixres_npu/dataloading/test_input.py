@@ -130,7 +130,8 @@ def test_workers_and_the_cache_change_no_pixel(sample, tmp_path):
     assert all(map(torch.equal, plain, cached))
     assert cache.open_cache(replace(config, cache_size=24), split)[0].shape == (24, 28, 3)
     Image.new("RGB", (5, 4)).save(split.path(0))
-    assert cache.open_cache(config, split)[0].shape == (4, 5, 3)
+    next_run = list_images(tmp_path / "data").train
+    assert cache.open_cache(config, next_run)[0].shape == (4, 5, 3)
 
 
 def test_a_bad_file_is_named_from_a_worker_and_leaves_no_cache(sample, tmp_path):
