@@ -4,6 +4,9 @@ import importlib
 import re
 import shlex
 import shutil
+import subprocess
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +29,7 @@ def commands_on(page, app):
     folder, text = (ROOT / page).parent.name, (ROOT / page).read_text(encoding="utf-8")
     for block in re.findall(r"```bash\n(.*?)```", text, re.DOTALL):
         for line in re.split(r"\n| && ", re.sub(r" +#.*|\\\n", "", block)):
-            folder = line.removeprefix("cd ") if line.startswith("cd ") else folder
+            folder = Path(line[3:]).name if line.startswith("cd ") else folder
             _, is_ours, rest = line.partition("bash run.sh")
             if is_ours and folder == app:
                 yield line, shlex.split(rest)
@@ -92,6 +95,19 @@ def test_no_folder_of_the_users_has_the_name_of_a_package(driver):
     """Their data would land among the source, which goes into images and commits."""
     packages = {file.parent.name for file in (ROOT / driver.app.name).glob("*/__init__.py")}
     assert not packages & {word for _, words in commands_of(driver.app.name) for word in words}
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
+def test_git_ignores_the_data_that_the_readmes_put_in_an_apps_folder(driver):
+    places = {
+        f"{driver.app.name}/{word}/file"
+        for _, words in commands_of(driver.app.name)
+        for flag, word in pairwise(words)
+        if flag in ("--data", "--images", "--masks", "--predictions", "predict") and word.islower()
+    }
+    command = ["git", "check-ignore", *places]
+    ignored = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert set(ignored.stdout.split()) == places
 
 
 @pytest.mark.release

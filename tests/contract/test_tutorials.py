@@ -23,9 +23,9 @@ def test_a_tutorial_trains_and_then_predicts(driver):
 @pytest.mark.release
 def test_a_tutorial_runs_to_its_end(driver, tmp_path, monkeypatch):
     app, lines = driver.app.name, commands(driver.app.name)
-    write, new = {"photos": (write_photos, "rose.jpg"), "scans": (write_scans, "scan.nii.gz")}[
-        PAGES[app]
-    ]
+    is_photos = PAGES[app] == "photos"
+    write = write_photos if is_photos else write_scans
+    new = "rose.jpg" if is_photos else "hippocampus_009.nii.gz"
     write(tmp_path)
     first = min((tmp_path / f"new-{PAGES[app]}").iterdir())
     first.rename(first.with_name(new))
@@ -36,7 +36,7 @@ def test_a_tutorial_runs_to_its_end(driver, tmp_path, monkeypatch):
     assert summary(run)["status"] == "complete"
     monkeypatch.chdir(tmp_path)
     names = examples.run(f"docs/tutorials/{PAGES[app]}.md")
-    if PAGES[app] == "photos":
+    if is_photos:
         assert names["prediction"].label in names["classifier"].classes
     else:
         assert set(names["found"].volumes_ml) == {"anterior", "posterior"}
