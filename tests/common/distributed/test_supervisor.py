@@ -3,7 +3,8 @@
 import os
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 
@@ -73,7 +74,8 @@ def test_a_machine_waits_for_another_that_is_busy(tmp_path):
     done = repr(str(tmp_path / "done"))
     busy = f"with watchdog.busy(): time.sleep(10)\nopen({done}, 'w')"
     waiting = f"while not os.path.exists({done}): time.sleep(0.1)"
-    with ThreadPoolExecutor() as pool:
+    # Not threads: a supervisor changes its process's folder for a moment.
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         machines = [
             pool.submit(supervise, work, tmp_path, Cluster(1, 2, rank, "127.0.0.1:1"), 6)
             for rank, work in enumerate((busy, waiting))
