@@ -1,4 +1,4 @@
-"""Checkpoints and exports: folders of a framework's files, with a manifest of their checksums."""
+"""Folders of a framework's files, with a manifest of their checksums."""
 
 import hashlib
 import itertools
@@ -72,7 +72,7 @@ def _parse(folder: Path, text: str | bytes) -> dict[str, Any]:
     return manifest
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = _parse(folder, (folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
@@ -100,7 +100,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 @watchdog.busy()
 def verify(folder: Path, app: str) -> Checkpoint:
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     if manifest["app"] != app:
         raise UsageError(f"{folder} belongs to {manifest['app']}. Open it with that app.")
     stored = Checkpoint(folder, manifest)
@@ -119,7 +119,7 @@ def verify_file(stored: Checkpoint, name: str) -> Path:
 def open_export(path: Path) -> Checkpoint:
     """Open any app's export, given its folder, its run or one of its files. None is verified."""
     for folder in (path.parent,) if path.is_file() else (path / "export", path):
-        if (folder / MANIFEST).exists() and (found := _read_manifest(folder))["kind"] == "export":
+        if (folder / MANIFEST).exists() and (found := read_manifest(folder))["kind"] == "export":
             return Checkpoint(folder, found)
     raise UsageError(f"{path} holds no export. Give a finished run, or use its app's export.")
 
@@ -140,7 +140,7 @@ def _newest(path: Path) -> Iterator[Checkpoint]:
     folder = path.resolve().parent if path.is_file() else path
     for place in [folder] if (folder / MANIFEST).exists() else _checkpoint_folders(path):
         with suppress(DamagedError):
-            yield Checkpoint(place, _read_manifest(place))
+            yield Checkpoint(place, read_manifest(place))
 
 
 def newest_manifest(path: Path) -> dict[str, Any]:
@@ -181,7 +181,7 @@ def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None
 
 
 @contextmanager
-def _staged(staging: Path, what: Path) -> Iterator[Path]:
+def staged(staging: Path, what: Path) -> Iterator[Path]:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
@@ -196,7 +196,7 @@ def _staged(staging: Path, what: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
+def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
     files = sorted(path for path in staging.rglob("*") if path.is_file())
     for file in files:
         sync(file)
@@ -207,18 +207,18 @@ def _seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any
     return manifest
 
 
-def _place_for_damaged(path: Path) -> Path:
+def place_for_damaged(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())
 
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Checkpoint:
     """Write a checkpoint atomically: `write` fills a hidden folder, which is then renamed."""
-    with _staged(folder.with_name(".partial"), folder) as staging:
+    with staged(folder.with_name(".partial"), folder) as staging:
         write(staging)
-        manifest = _seal(staging, "checkpoint", details)
+        manifest = seal(staging, "checkpoint", details)
         if folder.exists():  # it was found damaged; someone may want to look at it
-            folder.rename(_place_for_damaged(folder))
+            folder.rename(place_for_damaged(folder))
         staging.rename(folder)
         sync(folder.parent)
     return Checkpoint(folder, manifest)
@@ -240,69 +240,22 @@ def prune(parent: Path, keep: Callable[[int], bool]) -> None:
             continue
         if is_whole and keep(int(folder.name)):
             continue
-        own = _own_files(folder)
+        own = own_files(folder)
         if own and all(path.name in own for path in folder.iterdir()):
-            with _staged(parent / ".partial", folder) as trash:
+            with staged(parent / ".partial", folder) as trash:
                 folder.rename(trash / folder.name)
 
 
 def _is_sound(folder: Path) -> bool:
     try:
-        return bool(verify(folder, _read_manifest(folder)["app"]).manifest["kind"] == "checkpoint")
+        return bool(verify(folder, read_manifest(folder)["app"]).manifest["kind"] == "checkpoint")
     except DamagedError:
         return False
 
 
-def _own_files(folder: Path, kind: str = "checkpoint") -> set[str]:
+def own_files(folder: Path, kind: str = "checkpoint") -> set[str]:
     try:
-        manifest = _read_manifest(folder)
+        manifest = read_manifest(folder)
     except DamagedError:
         return set()
     return {MANIFEST, *manifest["files"]} if manifest["kind"] == kind else set()
-
-
-def _of_damaged_export(folder: Path, names: list[str]) -> list[Path]:
-    """Return an export's files and its manifest, if that is there but cannot be read."""
-    files = [folder / name for name in names if (folder / name).exists()]
-    try:
-        _read_manifest(folder)
-    except DamagedError:
-        return [*files, folder / MANIFEST] if files and (folder / MANIFEST).exists() else []
-    return []
-
-
-def check_export_folder(folder: Path, names: list[str]) -> None:
-    """Refuse a place where an export would replace files that no export wrote."""
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file. Export somewhere else.")
-    if _of_damaged_export(folder, names):
-        return  # `save_export` moves them aside
-    for name in {*names, MANIFEST} - _own_files(folder, "export"):
-        if (folder / name).exists():
-            raise UsageError(f"an export would replace {folder / name}. Export somewhere else.")
-
-
-def save_export(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> None:
-    """Write and check in a hidden folder, then replace an earlier export's files and no others."""
-    with _staged(folder / ".partial", folder) as staging:
-        write(staging)
-        names = list(_seal(staging, "export", details)["files"])
-        aside = _place_for_damaged(folder / "export")
-        for file in _of_damaged_export(folder, names):
-            moved = aside / file.relative_to(folder)
-            moved.parent.mkdir(parents=True, exist_ok=True)
-            file.rename(moved)
-        check_export_folder(folder, names)
-        for name in _own_files(folder, "export") - {MANIFEST, *names}:
-            (folder / name).unlink(missing_ok=True)
-        # The manifest goes first: it claims the names, and its checksums expose a half-done move.
-        for name in (MANIFEST, *names):
-            (folder / name).parent.mkdir(exist_ok=True)
-            (staging / name).replace(folder / name)
-
-
-def is_export_of(folder: Path, app: str, weights_sha256: str) -> bool:
-    try:
-        return bool(verify(folder, app).manifest.get("weights_sha256") == weights_sha256)
-    except DamagedError:
-        return False

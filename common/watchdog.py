@@ -49,9 +49,7 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
         return exit_status(command, print_error)
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # after the command, it would only cut the exit short
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # after the command, it would cut the exit short
     escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
     _supervisor = socket.socket(socket.AF_UNIX)
     with chdir(os.path.dirname(address)):  # a socket's path is limited to about 100 bytes

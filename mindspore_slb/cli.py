@@ -9,7 +9,8 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
-from common.deploy import int8
+from common.deploy import int8_commands
+from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, Stopped
 from common.images.tuning.pretrained import pretrained_file
@@ -50,9 +51,13 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return seeds.run(FOLDER, config, argv, script)
     if command == "train":
         is_rank = bool(launch.role())
-        config = resuming.with_processes(config, APP, is_rank, launch.count_cards)
-    if int8.serves(command, config):
-        return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation)
+        config = sizing.with_processes(
+            config, resuming.own_settings(config, APP), is_rank, launch.count_cards
+        )
+    if int8_commands.serves(command, config):
+        return int8_commands.run(
+            APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation
+        )
     if command not in ("export", "predict") and not launch.role():
         cluster = find_cluster(config)
         if cluster.size > 1:

@@ -12,6 +12,7 @@ from typing import Any
 
 from common import checkpoints, settings
 from common.data import seen
+from common.distributed import sizing
 from common.errors import UsageError
 from common.images import sources
 from common.images.sides import DIVISION
@@ -49,7 +50,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         names = (*NETWORK, *PREPROCESSING, "search", *plan.FROZEN)
         config = with_defaults(resuming.resumed(config, own, names))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
-    config = resuming.with_replicas(_with_transforms(config), own, group.size)
+    config = sizing.with_replicas(_with_transforms(config), own, group.size)
     if config.boost_mode != "O0" and config.replicas != group.size:
         raise UsageError(
             f"--boost-mode cannot accumulate gradients. Pass --nproc {config.replicas}."

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from common import machine, settings
+from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
@@ -69,7 +70,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         if config.from_checkpoint:
             group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
         config = settings.overrule(config, checkpoint=settings.pick(own, _CONTINUING))
-    return resuming.with_replicas(config, own, group.size), data, source
+    return sizing.with_replicas(config, own, group.size), data, source
 
 
 def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:

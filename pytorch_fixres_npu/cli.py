@@ -9,7 +9,8 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
-from common.deploy import int8
+from common.deploy import int8_commands
+from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
 from common.images import sets
@@ -47,12 +48,14 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
         return doctor.run(config)
     if command in ("train", "demo") and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
-    if int8.serves(command, config):
-        return int8.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    if int8_commands.serves(command, config):
+        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     try:
         if command == "train":
             is_rank = launch.is_launched() or bool(config.num_tasks)
-            config = resuming.with_processes(config, APP, is_rank, launch.count_cards)
+            config = sizing.with_processes(
+                config, resuming.own_settings(config, APP), is_rank, launch.count_cards
+            )
         if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
             cluster = find_cluster(config)
             if cluster.size > 1:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from common import checkpoints, settings
+from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.sides import DIVISION
@@ -62,7 +63,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     data = _with_check(
         config, data, checkpoints.newest_manifest(config.out) if own and config.out else parent
     )
-    config = resuming.with_replicas(config, own, group.size)
+    config = sizing.with_replicas(config, own, group.size)
     return _with_enough_steps(config, len(data.tuned)), data, source
 
 

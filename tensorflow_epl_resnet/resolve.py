@@ -10,6 +10,7 @@ from typing import Any
 
 from common import settings
 from common.checkpoints import Checkpoint
+from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
@@ -67,7 +68,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
 
     crops = ("train_size", "crop_scale")
     config, data = plan.complete(config, group, data, own, parent, extractor, crops)
-    return resuming.with_replicas(config, own, copies(config, group)), data, start
+    return sizing.with_replicas(config, own, copies(config, group)), data, start
 
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:

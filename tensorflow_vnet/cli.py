@@ -8,6 +8,7 @@ from pathlib import Path
 from common import watchdog
 from common.cli import compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
+from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
 from common.run import resuming
@@ -46,7 +47,9 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     config = launch.with_engine(config, [script, *argv] if script else argv)
     try:
         if command == "train":
-            config = resuming.with_processes(config, APP, launch.is_launched(), launch.count_cards)
+            config = sizing.with_processes(
+                config, resuming.own_settings(config, APP), launch.is_launched(), launch.count_cards
+            )
         if command not in ("export", "predict") and not launch.is_launched():
             cluster = find_cluster(config)
             if cluster.size > 1:

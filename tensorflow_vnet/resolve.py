@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from common import checkpoints, settings
+from common.distributed import sizing
 from common.errors import UsageError
 from common.run import resuming, run_folder, summaries
 from common.run.weights import settings_of_run
@@ -35,7 +36,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
     if config.checkpoint and not own:
         source = weight_loader.load(config, group.info)
         config = source.configure(config, trains=True)
-    config = resuming.with_replicas(config, own, group.size, accumulates=False)
+    config = sizing.with_replicas(config, own, group.size, accumulates=False)
     return *splits.load(config, group, source.manifest if source else {}), source
 
 

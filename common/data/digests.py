@@ -64,14 +64,9 @@ def progress_bar(title: str, files: Iterable[Any] | None = None, total: int | No
     """A terminal shows it after two seconds, and a job's log gets a line each minute."""
     from tqdm import tqdm  # reprise-predict installs neither this nor filelock
 
-    options: dict[str, Any] = {
-        "file": sys.stderr,
-        "delay": 60,
-        "mininterval": 60,
-        "maxinterval": 60,
-    }
-    if sys.stdout.isatty():
-        options = {"file": sys.stdout, "delay": 2}
+    options: dict[str, Any] = {"file": sys.stdout, "delay": 2}
+    if not sys.stdout.isatty():
+        options = {"file": sys.stderr, "delay": 60, "mininterval": 60, "maxinterval": 60}
     return tqdm(files, title, total, unit="file", leave=False, **options)
 
 

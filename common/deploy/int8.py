@@ -1,11 +1,9 @@
-"""export --int8: calibrating an export's ONNX file, and the commands that then use the result."""
+"""export --int8: calibrating an export's ONNX file, and scoring the result."""
 
 import dataclasses
 import logging
-import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,16 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common import checkpoints, settings, watchdog
-from common.deploy import predict
+from common import checkpoints, watchdog
 from common.deploy.inference import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference
 from common.deploy.predict import SingleProcess
 from common.errors import UsageError, show
 from common.images import sources
-from common.images.results import class_report
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
-from common.run.evaluation_run import EvaluationRun
+from common.run import exports
 from common.scratch import scratch_folder
 
 CALIBRATION_IMAGES = 100
@@ -98,30 +94,17 @@ def score(path: Path, inference: Inference, val: Split) -> ClassificationMetrics
 
 
 def _calibrate(
-    source: Path, target: Path, inference: Inference, train: Split, val: Split
-) -> tuple[Inference, dict[str, Any]]:
-    """Take 7-bit weights, which are fast on every x86 CPU, unless they cost accuracy."""
-    before = score(source, inference, val).scores()
+    source: Path, target: Path, inference: Inference, train: Split, val: Split, top1: float
+) -> tuple[Inference, int, dict[str, float]]:
+    """Take 7-bit weights, which are fast on every x86 CPU, unless they fall below `top1`."""
     for bits in (7, 8):
         options = dict(FULL_RANGE_OPTIONS) if bits == 8 else {}
         own = dataclasses.replace(inference, file=target.name, session_options=options)
         _write(source, target, own, train, bits)
         after = score(target, own, val).scores()
-        if before["top1"] - after["top1"] <= NOTABLE_LOSS / 2:
+        if top1 - after["top1"] <= NOTABLE_LOSS / 2:
             break
-    return own, {
-        "weight_bits": bits,
-        "metrics": after,
-        "float_metrics": before,
-        "examples": len(val),
-    }
-
-
-def _score_own(
-    source: Path, target: Path, inference: Inference, val: Split, bits: int
-) -> dict[str, Any]:
-    before, after = (score(path, inference, val).scores() for path in (source, target))
-    return {"weight_bits": bits, "metrics": after, "float_metrics": before, "examples": len(val)}
+    return own, bits, after
 
 
 def default_file(name: str, float_top1: float, int8_top1: float) -> str:
@@ -141,11 +124,13 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
         raise UsageError("this network is too large for an ONNX file, which --int8 needs.")
     source = folder / inference.file.replace(INT8_SUFFIX, ".onnx")
     target = source.with_name(source.stem + INT8_SUFFIX)
+    before = (in_float := score(source, inference, val).scores())["top1"]
     with scratch_folder() as scratch:
         if own_bits:
-            result = _score_own(source, target, inference, val, own_bits)
+            bits, scores = own_bits, score(target, inference, val).scores()
         else:
-            inference, result = _calibrate(source, scratch / target.name, inference, train, val)
+            new = scratch / target.name
+            inference, bits, scores = _calibrate(source, new, inference, train, val, before)
 
         def write(staging: Path) -> None:
             for name in export.manifest["files"]:
@@ -153,15 +138,15 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
                 shutil.copyfile(folder / name, staging / name)
             shutil.copytree(scratch, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
-        result["calibration_images"] = min(CALIBRATION_IMAGES, len(train))
-        before, after = result["float_metrics"]["top1"], result["metrics"]["top1"]
-        is_calibrated = "confidence" in export.manifest
+        result = {"weight_bits": bits, "metrics": scores, "float_metrics": in_float}
+        result |= {"examples": len(val), "calibration_images": min(CALIBRATION_IMAGES, len(train))}
+        after, is_calibrated = scores["top1"], "confidence" in export.manifest
         default = source.name if is_calibrated else default_file(target.name, before, after)
         inference = dataclasses.replace(inference, file=default)
         details = export.details | {"inference": vars(inference), "int8": result}
-        checkpoints.save_export(folder, write, details)
+        exports.save(folder, write, details)
     show(
-        f"Wrote {target}, with {result['weight_bits']}-bit weights: "
+        f"Wrote {target}, with {bits}-bit weights: "
         f"{target.stat().st_size / 1e6:.1f} MB, "
         f"against {source.stat().st_size / 1e6:.1f} in float.\n"
         f"top1 {after:.4f} in INT8 and {before:.4f} in float, on {len(val)} images: it "
@@ -170,48 +155,3 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
     if inference.file != target.name:
         cause = "INT8 cannot tell unknown pictures" if is_calibrated else "That is too much"
         show(f"{cause}, so predict stays in float. To run the INT8 file, give its path.")
-
-
-def serves(command: str, config: Any) -> bool:
-    """Return whether the command is to run on a calibrated file, and so without the framework."""
-    place = config.checkpoint if command in ("eval", "predict") else None
-    manifest = checkpoints.newest_manifest(place) if place and os.path.exists(place) else {}
-    return "int8" in manifest and _file_for(place, manifest).endswith(INT8_SUFFIX)
-
-
-def _file_for(place: Any, manifest: dict[str, Any]) -> str:
-    return str(place.name if place.name.endswith(INT8_SUFFIX) else manifest["inference"]["file"])
-
-
-def run(
-    app: str,
-    command: str,
-    config: Any,
-    files: Sequence[Path],
-    framework_groups: Collection[str],
-    load: Load = sources.for_evaluation,
-) -> None:
-    """Run eval or predict on the calibrated file. Flags of the `framework_groups` are refused."""
-    folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
-    export = checkpoints.verify(folder, app)
-    rules, given = settings.rules(config), sorted(settings.given(config))
-    unusable = [settings.flag(name) for name in given if rules[name].group in framework_groups]
-    if unusable or config.device not in ("auto", "cpu"):
-        raise UsageError(
-            f"{(unusable or ['--device'])[0]} has no effect on an INT8 export, which runs in one "
-            "process on the CPU. Leave it out, or give the run's folder."
-        )
-    manifest, name = export.manifest, _file_for(config.checkpoint, export.manifest)
-    inference = Inference(**manifest["inference"] | {"file": name})
-    show(f"Using {inference.file}, in onnxruntime on the CPU")
-    if command == "predict":
-        return predict.predict(config, files)
-    group = SingleProcess()
-    config, data = load(config, group, folder / inference.file, manifest, len(manifest["classes"]))
-    evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
-    evaluation.note(data)
-    with evaluation.open(config):
-        meter = score(folder / inference.file, inference, data.val)
-        sections = partial(class_report.classification_sections, meter, data.val, data.classes)
-        details, digest = {"scored_from": inference.file}, manifest["weights_sha256"]
-        show(evaluation.finish(meter.scores(), len(data.val), digest, sections, details))

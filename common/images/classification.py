@@ -18,8 +18,9 @@ from common.images.listing.labels import read_numbered, several_labels
 from common.images.predicting import output_names, reading_of, without_unreadable
 from common.images.protocols import ClassifierConfig
 from common.images.reading.decoding import BadImageError
-from common.images.reading.pixels import Reading, stored_reading
-from common.images.splits import ImageData, Split, as_begun, without_unused
+from common.images.reading.pixels import stored_reading
+from common.images.resuming import as_begun
+from common.images.splits import ImageData, Split, without_unused
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
 
@@ -104,10 +105,8 @@ def _listed(
         splits = [data.train] if training else [data.train, data.val]
         reading = inspection.with_range(reading, splits, training, bool(config.pixel_range))
     if reading.pixel_range and not config.pixel_range and training:
-        data.notes.append(
-            "Deep pixels are read with --pixel-range {:g},{:g}".format(*reading.pixel_range)
-        )
-    return _read_as(data, reading)
+        data.notes.append(f"Deep pixels are read with {reading.range_flag()}")
+    return data.read_as(reading)
 
 
 def _indexed(
@@ -141,11 +140,6 @@ def require_one_label(data: ImageData) -> None:
             raise several_labels("the table", " ".join(data.classes[label] for label in most))
 
 
-def _read_as(data: ImageData, reading: Reading) -> ImageData:
-    train, val = (replace(split, reading=reading) for split in (data.train, data.val))
-    return replace(data, train=train, val=val)
-
-
 def divided(
     config: ClassifierConfig,
     data: ImageData,
@@ -173,7 +167,7 @@ def as_divided(config: ClassifierConfig, manifest: Mapping[str, Any]) -> ImageDa
     stored = replace(config, **settings.pick(held_out, sides.DIVISION) | changes)
     try:
         data = list_images(config.data, training=False, **listing_options(stored, classes))
-        data = sides.divide(stored, _read_as(data, stored_reading(manifest)), Seen(), False)
+        data = sides.divide(stored, data.read_as(stored_reading(manifest)), Seen(), False)
     except UsageError:
         return None
     return data if data.held_out == held_out else None

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,7 +12,8 @@ from common.data.seen import Seen
 from common.errors import UsageError, show
 from common.images import classification, inspection, predicting, sides
 from common.images.listing import layout, shards
-from common.images.listing.image_folders import list_images, walk_images
+from common.images.listing.image_folders import list_images
+from common.images.listing.lister import walk_images
 from common.images.protocols import ClassifierConfig
 from common.images.reading import decoding
 from common.images.reading.contents import ImageFile
@@ -65,16 +65,15 @@ def _listed(config: ClassifierConfig, root: Path, reading: Reading) -> tuple[Ima
     reading = inspection.with_range(
         reading, splits, not config.checkpoint, bool(config.pixel_range)
     )
-    train, val = (replace(split, reading=reading) for split in (data.train, data.val))
-    return replace(data, train=train, val=val), training
+    return data.read_as(reading), training
 
 
 def _describe(config: ClassifierConfig, listed: ImageData, training: bool) -> None:
     data, splits = classification.divided(config, listed, {}, training), [listed.train, listed.val]
     sizes = f"{len(data.train)} training and {len(data.val)} validation images"
     lines = [f"{config.data}: {sizes} of {len(data.classes)} classes", *data.notes]
-    if limits := data.train.reading.pixel_range:
-        lines.append("Deep pixels are read with --pixel-range {:g},{:g}".format(*limits))
+    if flag := data.train.reading.range_flag():
+        lines.append(f"Deep pixels are read with {flag}")
     train, val = (split.counts(len(data.classes)) for split in (data.train, data.val))
     rows = [("train", "val", "class"), *zip(train, val, data.classes, strict=True)]
     lines += [f"{a:>9}{b:>7}  {name}" for a, b, name in rows[: 1 + _LISTED_CLASSES]]

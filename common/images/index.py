@@ -99,13 +99,13 @@ def kept(
     `record` is that of the weights. A run that resumes has the record that its data gave it.
     """
     versions = [*listed.train.versions, *listed.val.versions]
-    code = max(file.stat().st_mtime_ns for file in Path(__file__).parents[1].rglob("*.py"))
     try:
         folder = private_cache("index")
     except OSError:
         return make()
     if not all(versions):
         return make()
+    code = max(file.stat().st_mtime_ns for file in Path(__file__).parents[1].rglob("*.py"))
     key = _digest(listed, rules, code, np.__version__)
     for file in folder.glob(f"{key}-*{_digest(record and record.to_bytes())}*.index"):
         if data := _read(file):

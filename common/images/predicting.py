@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import machine
+from common.data.folders import describe_others
 from common.errors import UsageError, show
-from common.files import describe_others, require_replaceable, write_text
+from common.files import require_replaceable, write_text
 from common.images import inspection
-from common.images.listing.image_folders import walk_images
 from common.images.listing.labels import read_classes
+from common.images.listing.lister import walk_images
 from common.images.protocols import ClassifierConfig
 from common.images.reading import decoding
 from common.images.reading.pixels import Reading, stored_reading

@@ -11,20 +11,15 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common import checkpoints, settings, upgrade, watchdog, yaml_files
+from common import settings, upgrade, watchdog, yaml_files
 from common.errors import Stopped, UsageError
 from common.files import read_text, without_absolute_paths, write_json, write_text
 from common.protocols import RunConfig
-from common.run import report
+from common.run import exports, report
 from common.run.verdict import Expected
 
-CONFIG, SUMMARY, REPORT, LOG, EXPORT = (
-    "config.yaml",
-    "summary.json",
-    "report.html",
-    "log.json",
-    "export",
-)
+CONFIG, SUMMARY, REPORT = "config.yaml", "summary.json", "report.html"
+LOG, EXPORT = "log.json", "export"
 
 
 def _header(app: str, command: str) -> str:
@@ -107,7 +102,7 @@ def is_finished(out: Path, export: Path, last: Mapping[str, Any], examples: int 
         and summary.get("weights_sha256") == digest
         and examples in (None, summary.get("examples"))
         and (out / REPORT).exists()
-        and checkpoints.is_export_of(export, last["app"], digest)
+        and exports.is_of(export, last["app"], digest)
     )
 
 

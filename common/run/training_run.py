@@ -13,7 +13,7 @@ from common.errors import UsageError
 from common.files import write_json
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, TrainingData
-from common.run import resuming, run_folder, summaries
+from common.run import exports, resuming, run_folder, summaries
 from common.run.steps import POINT, Steps
 from common.run.training_state import TrainingState
 
@@ -99,7 +99,7 @@ class TrainingRun:
 
         `details` are the app's own keys of the summary.
         """
-        checkpoints.check_export_folder(self.export_folder, export_files)
+        exports.check_folder(self.export_folder, export_files)
         self._details, self._checkpoints = details, checkpoint_folder
         places = (log_file or self.out / run_folder.LOG, self.out / "tensorboard")
         self.log = self._stack.enter_context(

@@ -1,16 +1,12 @@
-"""What the apps do alike with saved weights: describe them, check an export, find their run."""
+"""What the apps do alike with saved weights: describe them, and find their run."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from common import settings
 from common.data import seen
 from common.data.seen import Seen
-from common.errors import RunError
 from common.protocols import RunConfig
 from common.run import run_folder
 
@@ -25,13 +21,6 @@ def manifest_of(
         "network": {name: values[name] for name in network},
         "preprocessing": {name: values[name] for name in preprocessing},
     }
-
-
-def check_export(name: str, logits: Any, expected: NDArray[Any], tolerance: float) -> None:
-    """Raise unless an exported file's logits are the network's, within a share of the largest."""
-    error = float(np.abs(logits - expected).max())
-    if not error <= tolerance * max(1.0, np.abs(expected).max()):
-        raise RunError(f"{name} is {error:.2g} from the network, so the export was not kept.")
 
 
 def settings_of_run(weights: Path, app: str) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import mindspore as ms
 
+from common.cli import timing
 from common.logging import Log
-from common.run import timing
 from mindspore_slb import resolve
 from mindspore_slb.commands import comparison, latency, tracing
 from mindspore_slb.config import Config

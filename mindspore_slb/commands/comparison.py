@@ -16,8 +16,8 @@ import numpy as np
 from mindspore import Tensor
 
 from common import machine
+from common.cli import timing
 from common.logging import Log, quiet
-from common.run import timing
 from common.scratch import scratch_folder
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.distributed import launch, process_group

@@ -9,11 +9,11 @@ import numpy as np
 import onnxruntime
 
 from common import machine
+from common.cli import timing
 from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
 from common.logging import Log
 from common.metrics import latency_ms
-from common.run import timing
 from mindspore_slb import resolve
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.deploy import integer_file, packing

@@ -13,8 +13,9 @@ from PIL import Image
 from common import watchdog
 from common.data import digests
 from common.data.datasets import Archive
+from common.data.folders import entries
 from common.errors import UsageError
-from common.files import entries, read_text
+from common.files import read_text
 from common.images.listing.layout import VAL_NAMES
 from common.images.splits import ImageData, Split
 

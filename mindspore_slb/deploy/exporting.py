@@ -21,7 +21,7 @@ from common.errors import RunError
 from common.images.sources import origin_of
 from common.images.splits import Split
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run import exports
 from common.scratch import scratch_folder
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.deploy import integer_file, packing, weight_loader
@@ -75,7 +75,7 @@ def _write_graphs(config: Config, source: Weights, prefix: Path) -> None:
             path = Path(scratch, prefix.name + SUFFIXES[kind])
             outputs = through(network, probe, path)
             shutil.copyfile(path, prefix.with_name(path.name))
-        check_export(f"the {kind} file", outputs, expected, tolerance)
+        exports.check_outputs(f"the {kind} file", outputs, expected, tolerance)
 
 
 def _write_graphs_on_cpu(config: Config, source: Weights, prefix: Path) -> None:
@@ -121,7 +121,7 @@ def export(
 
     It becomes the default if it keeps the accuracy on `val`. Returns its scores there.
     """
-    checkpoints.check_export_folder(folder, file_names(config))
+    exports.check_folder(folder, file_names(config))
     details = weight_loader.describe(config, classes, source.weights)
     details |= origin_of(source.manifest)
     details |= {"activation_ranges": ranges} if ranges else {}
@@ -144,5 +144,5 @@ def export(
             details["inference"]["file"] = int8.default_file(integer, before, scores["top1"])
         seen.carry(source.path, staging)
 
-    checkpoints.save_export(folder, write, details)
+    exports.save(folder, write, details)
     return scores

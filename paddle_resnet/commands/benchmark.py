@@ -9,13 +9,13 @@ from pathlib import Path
 
 import paddle
 
+from common.cli import timing
 from common.data import order
 from common.images import classification
 from common.images.splits import Split
 from common.images.tuning.augmentation import Targets
 from common.logging import Log
 from common.metrics import latency_ms
-from common.run import timing
 from common.run.training_state import TrainingState
 from paddle_resnet import resolve
 from paddle_resnet.config import Config

@@ -13,6 +13,7 @@ import onnx
 import paddle
 
 from common import checkpoints, machine, settings
+from common.cli import timing
 from common.data import order
 from common.errors import UsageError
 from common.files import cache_folder
@@ -20,7 +21,7 @@ from common.images import classification
 from common.images.results.scoring import ClassificationMetrics
 from common.logging import Log
 from common.metrics import latency_ms
-from common.run import run_folder, timing
+from common.run import run_folder
 from paddle_resnet import APP, FOLDER, resolve
 from paddle_resnet.commands.inference_config import TENSORRT_ONLY, ServingConfig
 from paddle_resnet.dataloading.loader import Loader

@@ -10,12 +10,11 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from common import checkpoints
 from common.data import seen
 from common.errors import UsageError
 from common.images.sources import origin_of
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run import exports
 from common.scratch import scratch_folder
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import int8, weight_loader
@@ -83,7 +82,7 @@ def _write(config: Config, network: _Exported, prefix: Path) -> None:
         paddle2onnx.export(*files, opset_version=13, optimize_tool="None")
         runtimes = {"Paddle": paddle_predictor(prefix), "ONNX": onnx_predictor(prefix)}
     for name, predict in runtimes.items():
-        check_export(f"the {name} file", predict(probe), expected, TOLERANCE)
+        exports.check_outputs(f"the {name} file", predict(probe), expected, TOLERANCE)
 
 
 def _write_int8(config: Config, network: _Exported, prefix: Path) -> None:
@@ -91,14 +90,14 @@ def _write_int8(config: Config, network: _Exported, prefix: Path) -> None:
     Path(f"{prefix}{int8.SUFFIX}").write_bytes(graph.SerializeToString())
     predict = onnx_predictor(prefix, int8.SUFFIX, config.weight_bits)
     probe, expected = _known_answer(config, network)
-    check_export("the INT8 file", predict(probe), expected, INT8_TOLERANCE)
+    exports.check_outputs("the INT8 file", predict(probe), expected, INT8_TOLERANCE)
 
 
 def export(config: Config, source: Weights, classes: list[str], folder: Path) -> None:
     """Write and check an export, on the CPU and without AMP so that no card's rounding enters."""
     if source.is_export:
         raise UsageError(f"{source.path} is an export already. Give its run or a checkpoint.")
-    checkpoints.check_export_folder(folder, file_names(config))
+    exports.check_folder(folder, file_names(config))
 
     def write(staging: Path) -> None:
         # Paddle's writers do not report a full disk.
@@ -117,6 +116,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     device = paddle.get_device()
     paddle.set_device("cpu")
     try:
-        checkpoints.save_export(folder, write, details | origin_of(source.manifest))
+        exports.save(folder, write, details | origin_of(source.manifest))
     finally:
         paddle.set_device(device)

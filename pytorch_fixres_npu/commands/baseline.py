@@ -12,9 +12,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
+from common.cli.timing import Loop
 from common.errors import RunError
 from common.images.splits import ImageData, Split
-from common.run.timing import Loop
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 
+from common.cli import timing
 from common.errors import UsageError
 from common.images import classification
 from common.logging import Log
-from common.run import timing
 from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.commands import baseline, tracing
 from pytorch_fixres_npu.config import Config

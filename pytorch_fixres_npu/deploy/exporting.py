@@ -11,11 +11,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save
 
-from common import checkpoints
 from common.data import seen
 from common.errors import RunError
 from common.images.sources import origin_of
-from common.run.weights import check_export
+from common.run import exports
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
 from pytorch_fixres_npu.deploy import standalone, weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
@@ -71,9 +70,9 @@ def _write_plain(config: Config, network: Any, folder: Path, metadata: dict[str,
     (folder / SAFETENSORS).write_bytes(save(networks.weights_of(network), metadata))
     (folder / ONNX).write_bytes(_traced(network, probe[:1], axes, 17))
     expected = network(probe).numpy()
-    check_export(ONNX, _run(folder / ONNX, {"images": probe.numpy()}), expected, TOLERANCE)
+    exports.check_outputs(ONNX, _run(folder / ONNX, {"images": probe.numpy()}), expected, TOLERANCE)
     network.load_state_dict(load_file(folder / SAFETENSORS))
-    check_export(SAFETENSORS, network(probe).numpy(), expected, TOLERANCE)
+    exports.check_outputs(SAFETENSORS, network(probe).numpy(), expected, TOLERANCE)
 
 
 def _write_calibrated(
@@ -87,13 +86,13 @@ def _write_calibrated(
     traced = _traced(module, square, axes, standalone.OPSET)
     file.write_bytes(standalone.completed(traced, config, classes, known))
     found = _run(file, {"pixels": np.stack([np.asarray(picture)] * 2)})
-    check_export(file.name, found, module(square)[0].numpy(), _OF_PROBABILITIES)
+    exports.check_outputs(file.name, found, module(square)[0].numpy(), _OF_PROBABILITIES)
     known.save(folder)
 
 
 def export(config: Config, source: Weights, classes: list[str], folder: Path) -> None:
     """Write and check an export, in float32 on the CPU so that no card's rounding enters."""
-    checkpoints.check_export_folder(folder, FILES)
+    exports.check_folder(folder, FILES)
     network, known = source.network(config.image_size).eval(), source.confidence
     details = weight_loader.describe(config, classes, networks.weights_of(network))
     if known:
@@ -107,4 +106,4 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
             _write_calibrated(config, network, staging, classes, known)
         seen.carry(source.path, staging)
 
-    checkpoints.save_export(folder, write, details | origin_of(source.manifest))
+    exports.save(folder, write, details | origin_of(source.manifest))

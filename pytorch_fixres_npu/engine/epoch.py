@@ -30,9 +30,7 @@ def train_one_epoch(
     for step in steps.begin(count, per_step):
         update = (epoch - config.gradient_epochs.start) * count + step
         lr = optimizers.learning_rate(config, update, count)
-        torch.manual_seed(
-            hash((config.seed, update, group.rank))
-        )  # for dropout, after a resume too
+        torch.manual_seed(hash((config.seed, update, group.rank)))  # for dropout, also on resuming
         results.append(trainer.step(batches, lr))
         if trainer.average:
             trainer.average.update(plan.average_decay(config, update))

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from common.cli import timing
 from common.data import order
 from common.images import classification, sources
 from common.logging import Log
-from common.run import timing
 from tensorflow_epl_resnet import parallel, resolve
 from tensorflow_epl_resnet.commands import comparison, mock
 from tensorflow_epl_resnet.config import Config

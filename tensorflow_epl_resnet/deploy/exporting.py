@@ -8,14 +8,13 @@ import numpy as np
 import onnxruntime
 import tensorflow as tf
 
-from common import checkpoints
 from common.checkpoints import Checkpoint
 from common.data import seen
 from common.errors import UsageError
 from common.images import predicting
 from common.images.sources import origin_of
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run import exports
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import onnx_file, weight_loader
@@ -63,12 +62,12 @@ def _write(config: Config, source: Checkpoint, folder: Path) -> None:
     shape = (2, config.image_size, config.image_size, 3)
     probe = tf.constant(255 * np.random.default_rng(0).random(shape, np.float32))
     expected = classify(probe).numpy()
-    check_export("the SavedModel", open_export(folder)(probe), expected, TOLERANCE)
+    exports.check_outputs("the SavedModel", open_export(folder)(probe), expected, TOLERANCE)
     if 4 * sum(weight.shape.num_elements() for weight in root.weights) < _LARGEST_ONNX:
         (folder / ONNX).write_bytes(onnx_file.build(*network, config.image_size))
         session = onnxruntime.InferenceSession(folder / ONNX, providers=["CPUExecutionProvider"])
         (logits,) = session.run(None, {"images": probe.numpy().transpose(0, 3, 1, 2)})
-        check_export("the ONNX file", logits, expected, TOLERANCE)
+        exports.check_outputs("the ONNX file", logits, expected, TOLERANCE)
     seen.carry(source.folder, folder)
 
 
@@ -76,10 +75,10 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
     """Write and check an export on the CPU, which has room for all classes and rounds least."""
     if weight_loader.is_export(source):
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
-    checkpoints.check_export_folder(folder, FILES)
+    exports.check_folder(folder, FILES)
     manifest = source.manifest
     details = weight_loader.describe(config) | origin_of(manifest)
     details["weights_sha256"] = manifest["weights_sha256"]
     details["classes"] = predicting.output_names(config, manifest, len(manifest["classes"]))
     with quiet(), tf.device("CPU"):
-        checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)
+        exports.save(folder, lambda staging: _write(config, source, staging), details)

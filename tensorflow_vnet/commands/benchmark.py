@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from common.cli import timing
 from common.metrics import latency_ms
-from common.run import timing
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import discovery, layouts, splits, task

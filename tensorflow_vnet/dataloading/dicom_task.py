@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from common.data.folders import describe_others, walk
 from common.errors import UsageError
-from common.files import describe_others, walk
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import task
 from tensorflow_vnet.dataloading.task import Case, Task

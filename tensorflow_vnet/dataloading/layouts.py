@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from common import watchdog
+from common.data.folders import describe_others, entries, walk
 from common.data.names import NameIndex
 from common.errors import UsageError
-from common.files import describe_others, entries, read_text, walk
+from common.files import read_text
 from tensorflow_vnet.config import INDEX, ORGANS, Config
 from tensorflow_vnet.dataloading import dicom_task, task
 from tensorflow_vnet.dataloading.task import Case, Fold, Task
@@ -251,7 +252,7 @@ def _pair(config: Config, images: Path, masks: Path) -> Task:
     channels = len(_channel_files(cases[0], _CHANNELS))
     is_assumed = channels > 1 and not modalities
     return Task(
-        images.parent.name,
+        images.name,
         task.named_labels(config.labels),
         ["MRI"] * channels if is_assumed else modalities,
         cases,

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from common import checkpoints, settings
+from common import settings
 from common.data import seen
 from common.logging import quiet
-from common.run.weights import check_export
+from common.run import exports
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import inference, onnx_engine
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -48,13 +48,13 @@ def _write(config: Config, source: Weights, folder: Path) -> None:
     probe = np.random.default_rng(0).standard_normal(shape, np.float32)
     expected = network(tf.constant(probe)).numpy()
     for name, forward in loaded.items():
-        check_export(name, forward(probe), expected, TOLERANCE)
+        exports.check_outputs(name, forward(probe), expected, TOLERANCE)
     seen.carry(source.folder, folder)
 
 
 def export(config: Config, source: Weights, folder: Path) -> None:
     """Write and check an export, in float32 on the CPU so that no card's rounding enters."""
-    checkpoints.check_export_folder(folder, FILES)
+    exports.check_folder(folder, FILES)
     chosen = {
         name: settings.to_json_value(getattr(config, name)) for name in config.stored_preprocessing
     }
@@ -64,4 +64,4 @@ def export(config: Config, source: Weights, folder: Path) -> None:
         details["held_out"] = source.manifest["held_out"]  # all that they know of their data
     details["preprocessing"] = source.manifest["preprocessing"] | chosen
     with quiet(), tf.device("CPU"):
-        checkpoints.save_export(folder, lambda staging: _write(config, source, staging), details)
+        exports.save(folder, lambda staging: _write(config, source, staging), details)

@@ -87,9 +87,12 @@ class Segmenter:
         modalities, rules = self._weights.modalities, Rules.of(self._predictor.config)
         if isinstance(scan, np.ndarray) == (affine is None):
             raise UsageError("give a path alone, or an array with its affine.")
-        if isinstance(scan, np.ndarray):
-            volume = volumes.of_array(scan, np.asarray(affine, np.float64))
-            volume = reading.with_modalities(volume, modalities, rules)
-        else:
-            volume = reading.read_scan(Source(Path(scan)), modalities, rules)
-        return segment(self._predictor, self._weights, volume)
+        try:
+            if isinstance(scan, np.ndarray):
+                volume = volumes.of_array(scan, np.asarray(affine, np.float64))
+                volume = reading.with_modalities(volume, modalities, rules)
+            else:
+                volume = reading.read_scan(Source(Path(scan)), modalities, rules)
+            return segment(self._predictor, self._weights, volume)
+        except volumes.BadFileError as error:  # its remedy is a flag, which a program does not have
+            raise UsageError(f"{error.path}: {error.cause}.") from error

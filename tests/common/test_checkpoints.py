@@ -5,6 +5,7 @@ import pytest
 from common import checkpoints
 from common.errors import UsageError
 from common.logging import Log
+from common.run import exports
 
 
 def writing(name, text="w"):
@@ -66,10 +67,10 @@ def test_another_app_or_a_newer_format_is_refused(tmp_path):
 
 def test_an_export_replaces_only_an_export(tmp_path):
     (tmp_path / "mine.onnx").write_text("mine")
-    checkpoints.save_export(tmp_path, writing("old.onnx"), {"app": "a"})
-    checkpoints.save_export(tmp_path, writing("new.onnx"), {"app": "a"})
+    exports.save(tmp_path, writing("old.onnx"), {"app": "a"})
+    exports.save(tmp_path, writing("new.onnx"), {"app": "a"})
     with pytest.raises(UsageError, match=r"would replace .*mine\.onnx"):
-        checkpoints.save_export(tmp_path, writing("mine.onnx"), {"app": "a"})
+        exports.save(tmp_path, writing("mine.onnx"), {"app": "a"})
     assert names(tmp_path) == ["manifest.json", "mine.onnx", "new.onnx"]
     assert (tmp_path / "mine.onnx").read_text() == "mine"
     assert checkpoints.verify(tmp_path, "a").file(".onnx").name == "new.onnx"

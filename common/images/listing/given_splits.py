@@ -82,7 +82,7 @@ def followed(data: ImageData, wanted: str, holds_out: bool) -> ImageData:
             raise UsageError(
                 f"--val-fraction has no effect beside the column {title}. Leave it out."
             )
-        scored = "test" if wanted == "test" or not ("val" in sides or holds_out) else "val"
+        scored = layout.scored_split(wanted, "val" in sides or holds_out)
         counts = ", ".join(f"{(sides == s).sum()} {s or 'empty'}" for s in dict.fromkeys(found[1]))
         if not len(val) and scored in sides:
             val, counts = train.subset(sides == scored), f"{counts}; the {scored} rows are scored"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from common.data.folders import entries, is_clutter, leads_up
 from common.errors import UsageError
-from common.files import entries, is_clutter, leads_up
 
 VAL_NAMES = ("val", "valid", "validation")
 _BASIC_NAMES = {"train": ("train",), "val": VAL_NAMES}
@@ -60,6 +60,11 @@ def _by_name(root: Path, names: list[str], has_tables: bool) -> dict[str, list[s
         len(chosen) == len(names) or any(subfolders(root / name) for name in chosen),
     ]
     return found if has_tables or sum(signs) > 1 else {}
+
+
+def scored_split(wanted: str, has_val: bool) -> str:
+    """Return the split to evaluate on. Test stands in where there is nothing to validate on."""
+    return "val" if has_val and wanted != "test" else "test"
 
 
 def is_split(name: str) -> bool:

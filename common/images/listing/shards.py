@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from common.data.digests import progress_bar
+from common.data.folders import walk
 from common.data.names import NameIndex
 from common.errors import UsageError
-from common.files import walk
 from common.images.listing import labels, layout, tar
 from common.images.listing.tables import Options
 from common.images.reading.contents import Contents, Row
@@ -25,14 +25,19 @@ _PART = re.compile(r"(.*?)(\d+)-of-(\d+)\b.*")
 _NUMBERED = re.compile(r"(\D*)(\d{3,})\.\w+")
 
 
+def _split_of(name: str) -> str:
+    return next(filter(None, map(layout.split_named, reversed(name.split("/")))), "")
+
+
 def _require_one_whole_set(root: Path, names: Sequence[str]) -> None:
     """Refuse shards whose numbers show that some are missing, or left over from another export."""
     series: dict[str, list[tuple[int, int, str]]] = {}
     numbers: dict[str, set[int]] = {}
     for name in names:
-        split = next(filter(None, map(layout.split_named, reversed(name.split("/")))), "")
         if part := _PART.fullmatch(posixpath.basename(name)):
-            series.setdefault(split + part[1], []).append((int(part[3]), int(part[2]), name))
+            series.setdefault(_split_of(name) + part[1], []).append(
+                (int(part[3]), int(part[2]), name)
+            )
         elif numbered := _NUMBERED.fullmatch(posixpath.basename(name)):
             numbers.setdefault(numbered[1], set()).add(int(numbered[2]))
     for parts in map(sorted, series.values()):
@@ -68,8 +73,7 @@ def find(root: Path, is_literal: bool = False) -> dict[str, list[str]]:
     if not is_literal:
         _require_one_whole_set(root, names)
     for name in names:
-        split = next(filter(None, map(layout.split_named, reversed(name.split("/")))), "")
-        found.setdefault(split, []).append(name)
+        found.setdefault(_split_of(name), []).append(name)
     if "" in found and len(found) > 1:
         raise UsageError(
             f"{root / found[''][0]} is of no split, and other shards are. Put train, val or test "
@@ -194,7 +198,7 @@ def read(
         raise UsageError(f"--val-fraction has no effect beside {shards['val'][0]}. Leave it out.")
     if needs_train and "train" not in shards:
         raise UsageError(f"{root} has no shard with train in its name or its folder's.")
-    scored = "test" if split == "test" or not ("val" in shards or holds_out) else "val"
+    scored = layout.scored_split(split, "val" in shards or holds_out)
     val = Shards(root, shards.get(scored, ()), options)
     train = Shards(
         root, shards.get("train", ()) if needs_train or not (val and classes) else (), options

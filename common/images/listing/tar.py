@@ -5,8 +5,8 @@ import posixpath
 import tarfile
 from pathlib import Path
 
+from common.data.folders import is_clutter, is_hidden
 from common.errors import UsageError
-from common.files import is_clutter, is_hidden
 from common.images.listing.labels import CLASS_TITLE, as_cell
 from common.images.listing.tables import Options
 from common.images.reading.contents import Contents, Extent, Row

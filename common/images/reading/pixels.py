@@ -21,6 +21,9 @@ class Reading:
     pixel_range: tuple[float, float] | None = None
     is_literal: bool = False  # for stored runs: deep values are neither checked nor inverted
 
+    def range_flag(self) -> str:
+        return "--pixel-range {:g},{:g}".format(*self.pixel_range) if self.pixel_range else ""
+
 
 def stored_reading(manifest: Mapping[str, Any]) -> Reading:
     """Return how the weights' images were read. Weights from elsewhere have no such entry."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.files import walk
+from common.data.folders import walk
 from tensorflow_vnet.imaging.files import dicom, itk_files, structure_sets, volumes
 from tensorflow_vnet.imaging.files.placement import on_grid
 from tensorflow_vnet.imaging.files.reading import Rules

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from common.data.folders import describe_others, entries, walk
 from common.errors import UsageError
-from common.files import describe_others, entries, walk
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, volumes
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError

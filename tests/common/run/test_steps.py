@@ -12,6 +12,7 @@ from common.data import fingerprints
 from common.data.seen import Seen
 from common.data.separation import Overlap
 from common.deploy.predict import SingleProcess
+from common.distributed import sizing
 from common.errors import RunError
 from common.run import resuming
 from common.run.training_run import TrainingRun
@@ -129,6 +130,16 @@ def test_a_training_takes_the_cards_that_its_batch_allows(
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(resuming, "own_settings", lambda *_: before)
     request = configure(**offers)
-    assert resuming.with_processes(request, "toy", False, lambda _: cards, unit).nproc == nproc
-    assert resuming.with_processes(request, "toy", True, pytest.fail).nproc == nproc  # in a rank
+    assert (
+        sizing.with_processes(
+            request, resuming.own_settings(request, "toy"), False, lambda _: cards, unit
+        ).nproc
+        == nproc
+    )
+    assert (
+        sizing.with_processes(
+            request, resuming.own_settings(request, "toy"), True, pytest.fail
+        ).nproc
+        == nproc
+    )  # in a rank
     assert (f" {nproc}" in capsys.readouterr().out) == ("flags" not in offers)

@@ -12,9 +12,10 @@ from common.cli.options import shared
 from common.data import fingerprints
 from common.data.seen import Seen
 from common.data.separation import Overlap
+from common.distributed import sizing
 from common.errors import RunError, UsageError
 from common.logging import Log
-from common.run import resuming, run_folder
+from common.run import exports, resuming, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState, every
 from tests.contract.driver import checkpoints as saved
@@ -53,7 +54,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
         progress.save(run.out / "checkpoints", write, manifest, every(config.save_interval))
 
     own = resuming.own_settings(config, "toy")
-    config = resuming.with_replicas(resuming.resumed(config, own, ()), own, size, accumulates=False)
+    config = sizing.with_replicas(resuming.resumed(config, own, ()), own, size, accumulates=False)
     with TrainingRun("toy", (), config, data, group, progress) as run:
         if not run.is_finished():
             weight = int(run.checkpoint.file("weight").read_text()) if run.checkpoint else 0
@@ -72,9 +73,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
                 )
             if group.is_main:
                 digest = run.last_checkpoint().manifest["weights_sha256"]
-                checkpoints.save_export(
-                    run.export_folder, write, {"app": "toy", "weights_sha256": digest}
-                )
+                exports.save(run.export_folder, write, {"app": "toy", "weights_sha256": digest})
                 run.finish({"top1": 0.5}, {}, extra=1)
     run.print_result("train --data DIR")
     return trained, "\n".join(lines)

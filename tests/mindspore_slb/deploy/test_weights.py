@@ -8,11 +8,11 @@ from mindspore.common.dtype import QuantDtype
 from mindspore_gs.quantization.slb import SlbQuantAwareTraining
 from safetensors.numpy import save_file
 
-from common import checkpoints
 from common.deploy import inference
 from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
 from common.images.transform import Transform, in_pixels
+from common.run import exports
 from mindspore_slb import resolve
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import weight_loader
@@ -96,7 +96,7 @@ def export_of_fixres(folder, weights, std):
 
     own = Transform(32, "resize_then_crop", 36, in_pixels([0.485, 0.456, 0.406]), in_pixels(std))
     manifest = {"app": "pytorch_fixres_npu", "classes": list("abcd"), "weights_sha256": ""}
-    checkpoints.save_export(folder, write, manifest | inference.stored(own))
+    exports.save(folder, write, manifest | inference.stored(own))
     return Config(pretrained=str(folder))
 
 

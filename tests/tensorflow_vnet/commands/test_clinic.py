@@ -96,6 +96,7 @@ def test_a_segmenter_takes_files_arrays_and_series(run, clinic, trained, task_fo
     np.testing.assert_array_equal(back.get_fdata(), found.mask)
     for call, cause in (
         (lambda: segmenter.predict(turned.get_fdata()), "with its affine"),
+        (lambda: segmenter.predict(tmp_path / "gone.nii"), r"^(?!.*--skip).*gone\.nii"),
         (lambda: found.save(shutil.copy(path, tmp_path / "scan.nii.gz")), "not replaced"),
         (lambda: found.save(tmp_path / "mask.dcm"), "refers to a series"),
     ):

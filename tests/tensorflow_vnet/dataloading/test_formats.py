@@ -248,6 +248,7 @@ def test_a_file_for_each_organ(tmp_path):
     shutil.copytree(tmp_path / "s2", tmp_path / "scans", ignore=lambda *_: ["segmentations"])
     (tmp_path / "scans" / "ct.nii.gz").rename(tmp_path / "scans" / "s2.nii.gz")
     paired = layouts.read(Config(images=tmp_path / "scans", masks=tmp_path / "masks"))
+    assert paired.name == "scans"
     assert [case.mask for case in paired.cases] == [tmp_path / "masks" / "s2"] and not paired.notes
     (folder / "liver.nii.gz").unlink()
     assert cases.read_case(found, found.cases[1])[1].unknown(2).all()
