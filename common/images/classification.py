@@ -19,8 +19,7 @@ from common.images.predicting import output_names, reading_of, without_unreadabl
 from common.images.protocols import ClassifierConfig
 from common.images.reading.decoding import BadImageError
 from common.images.reading.pixels import stored_reading
-from common.images.resuming import as_begun
-from common.images.splits import ImageData, Split, without_unused
+from common.images.splits import ImageData, Split, as_begun, without_unused
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
 
