@@ -29,7 +29,7 @@ def test_the_self_test_passes_on_two_processes(driver, tmp_path):
 @pytest.mark.release
 def test_the_self_test_fails_when_a_collective_is_wrong(driver, tmp_path):
     for folder in ("common", driver.app.name):
-        others = shutil.ignore_patterns(".*", "runs", "results")
+        others = shutil.ignore_patterns(".*", "runs")
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=others)
     name, right, wrong = driver.app.wrong_collective
     file = tmp_path / driver.app.name / name
