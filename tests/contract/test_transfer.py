@@ -106,7 +106,7 @@ def test_own_data_learns_real_photos_from_the_hubs_weights(driver, tune, real_da
     flags = ("--data", tmp_path / "data", "--out", tmp_path / "run", "--budget", 0.1)
     command = driver.start("train", "--recipe", "own-data", *flags, "--model", "resnet18").finish()
     assert "Plan for 50 images" in command.out and "timm/resnet18" in command.out
-    assert summary(tmp_path / "run")["metrics"]["top1"] > 0.6
+    assert summary(tmp_path / "run")["metrics"]["top1"] > 0.7
 
 
 @pytest.mark.slow

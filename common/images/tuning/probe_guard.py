@@ -53,7 +53,8 @@ def better_probe(
         return None
     tuned = evaluate(check).scores()[score] if tuned is None else tuned
     probe = progress.history[0].get("train.check_score", 0)
-    is_worse = (probe - tuned) * len(check) > 1.5  # one image is chance
+    # One image is chance. Fine-tuning seldom helps a small set, so there it must show a gain.
+    is_worse = (tuned - probe) * len(check) < (1.5 if len(check) < _FEWEST else -1.5)
     run.log.info(
         f"On {len(check)} training images that neither was fitted to, {score} is {probe:.3f} for "
         f"the linear probe and {tuned:.3f} after fine-tuning. The run ends with the "

@@ -100,13 +100,24 @@ def test_the_whole_of_a_long_picture_is_seen_in_training_and_in_the_test():
     assert all(view[:, -1].min() == 255 and not view[:, 0].any() for view in views)
 
 
-@pytest.mark.parametrize(("tuned", "kept"), [(0.6, "epoch 0"), (0.89, None), (1.0, None)])
-def test_a_run_goes_back_to_its_probe_if_that_is_better_on_training_groups_set_aside(tuned, kept):
-    units = np.arange(400) // 4
-    train = Split(Path(), list(map(str, range(400))), units % 2, units=units)
+@pytest.mark.parametrize(
+    ("images", "tuned", "kept"),
+    [
+        (400, 0.6, "epoch 0"),
+        (400, 0.89, None),
+        (400, 1.0, None),
+        (120, 0.9, "epoch 0"),
+        (120, 0.94, "epoch 0"),
+        (120, 1.0, None),
+    ],
+)
+def test_training_groups_set_aside_decide_between_the_probe_and_fine_tuning(images, tuned, kept):
+    units = np.arange(images) // 4
+    train = Split(Path(), list(map(str, range(images))), units % 2, units=units)
     config = Config(keep_probe=True, fit_classifier=True, epochs=3)
     data = probe_guard.with_check(config, ImageData(["a", "b"], train, train.take([])))
-    assert len(data.checked) == 40 and not set(data.checked.units) & set(data.tuned.units)
+    assert len(data.checked) == {400: 40, 120: 24}[images]
+    assert not set(data.checked.units) & set(data.tuned.units)
     progress = SimpleNamespace(next_epoch=2, history=[{"train.check_score": 0.9}])
     run = SimpleNamespace(progress=progress, log=SingleProcess(), checkpoint_of="epoch {}".format)
     meter = SimpleNamespace(scores=lambda: {"top1": tuned})
