@@ -28,7 +28,7 @@ def assert_as_unbroken(driver, run, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.release), 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.in_one_app)])
 def test_sigterm_in_the_first_epoch_leaves_a_checkpoint(driver, tmp_path, processes):
     run, words = tmp_path / "run", flags(driver, processes)
     first = driver.train(run, *words, "--save-minutes", 0)

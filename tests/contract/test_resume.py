@@ -11,6 +11,7 @@ from tests.contract.driver import EPOCHS, checkpoints, contents, logged, summary
 from tests.devices import DEVICE
 
 
+@pytest.mark.in_one_app
 def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
     driver, unbroken, tmp_path
 ):
@@ -51,6 +52,7 @@ def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
     assert summary(copy)["skipped_files"] == 1 and "gone" in summary(copy)["warnings"][0]
 
 
+@pytest.mark.in_one_app
 def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_path):
     before = contents(copy)
     again = driver.train(copy).finish()

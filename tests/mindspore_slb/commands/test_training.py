@@ -128,7 +128,7 @@ def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group
     assert run.network.bn1.use_batch_statistics is None
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_boost_freezes_gradients_and_resumes_to_the_same_bits(group, sample, tmp_path):
     settings = {"boost_mode": "O2", "t_end_time": 1.0, "epochs": 2}
     runs = [new_run(group, sample, tmp_path / name, **settings) for name in ("whole", "resumed")]

@@ -158,6 +158,7 @@ def test_a_teachers_answers_on_each_crop_join_the_labels(driver, tmp_path):
         Teacher(export, names[:-1])
 
 
+@pytest.mark.release
 def test_a_taught_network_learns_and_is_scored_on_what_its_teacher_has_not_seen(driver, tmp_path):
     (file,) = checkpoints(driver.home / "float")[-1].glob("*.ckpt")
     flags = ("--pretrained", shutil.copy(file, tmp_path), "--teacher", "float", "--budget", 0.2)

@@ -140,7 +140,7 @@ def case(name, folder, *words):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_ports_cases_chain_from_training_to_evaluation(sample, tmp_path):
     flags = (f"--data_path={sample}", "--device=cpu", "--batch=4")
     train = case(

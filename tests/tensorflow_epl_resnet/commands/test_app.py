@@ -126,7 +126,7 @@ def test_amp_and_split_train_score_and_start_another_run(shell, sample, tmp_path
     assert "with a new classifier" in text
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_compare_prints_a_row_for_each_switch(shell):
     words = ("benchmark", "--compare", "--rows", "zero", "--nproc", 2, "--benchmark-steps", 1)
     text = shell("run.sh", *words, *SMALL).stdout
@@ -135,7 +135,7 @@ def test_compare_prints_a_row_for_each_switch(shell):
     assert float(zero[5]) / float(off[5]) == pytest.approx(0.5, abs=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_pipeline_resumes_with_or_without_its_stages(shell, sample, tmp_path):
     words = ("train", "--recipe", "demo", "--data", sample, "--batch-size", 4, "--epochs", 6)
     words += ("--pipeline-num-micro-batch", 2)
