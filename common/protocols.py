@@ -47,7 +47,7 @@ class ScoredData(Protocol):
     def warnings(self) -> tuple[str, ...]: ...
     @property
     def overlap(self) -> Any:
-        """A separation.Overlap."""
+        """A seen.Overlap."""
 
 
 class TrainingData(ScoredData, Protocol):

@@ -1,38 +1,123 @@
 """What weights have seen: digests of the examples and groups that trained them or their ancestors.
 
-Each checkpoint and each export holds this record. Splits, `eval` and warm starts consult it.
+Each checkpoint holds this record, and splits, `eval` and warm starts consult it. An export holds
+only the part about whole examples. A patient's id has few possible values, so anybody could try
+them all against its digest.
 """
 
 import hashlib
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common import checkpoints, upgrade
-from common.data import fingerprints, groups
-from common.data.copies import Signatures
+from common.data import fingerprints, perceptual_hashes
+from common.data.perceptual_hashes import Hashes
 
 FILE = "seen.npz"
-Marks = NDArray[np.uint64]
+NO_RECORD = "these weights have no record of their training data, so some of it may be scored."
+
+Digests = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+
+_RELATIVES = "training data, its copies or its groups"
+# A record has no pixels to compare, so a hash must be very near to count as a resemblance.
+_RESEMBLING_BITS = 12
+_RUN_DEPTH = 2  # an export or a checkpoint lies at most this many folders below its run
 
 
-def marks_of(texts: Iterable[str]) -> Marks:
+class Overlap(NamedTuple):
+    """The number of validation examples that the weights have seen, by what became of them."""
+
+    left_out: int = 0
+    scored: int = 0
+
+    def notes(self) -> list[str]:
+        if not self.left_out:
+            return []
+        return [f"Left out of the score: {self.left_out} of the examples, as {_RELATIVES}"]
+
+    def warnings(self) -> list[str]:
+        if not self.scored:
+            return []
+        return [f"The score is too high: {self.scored} of the examples belong to {_RELATIVES}."]
+
+
+def digest_each(texts: Iterable[str]) -> Digests:
     """Return 64 bits for each text, and 0 for an empty one."""
-    sums = (hashlib.sha256(os.fsencode(t)).digest()[:8] if t else bytes(8) for t in texts)
-    return np.frombuffer(b"".join(sums), "<u8")
+    parts = (hashlib.sha256(os.fsencode(text)).digest()[:8] if text else bytes(8) for text in texts)
+    return np.frombuffer(b"".join(parts), "<u8")
+
+
+def _digest_groups(group_ids: Iterable[str]) -> Digests:
+    return digest_each(group_id and f"group {group_id.casefold()}" for group_id in group_ids)
+
+
+def _no_digests() -> Digests:
+    return digest_each(())
+
+
+def _is_among(digests: Digests, recorded: Digests) -> Mask:
+    return np.asarray(np.isin(digests, recorded) & (digests != 0))
 
 
 @dataclass(frozen=True)
 class Seen:
-    trained: Marks = field(default_factory=lambda: marks_of(()))  # contents, values and groups
-    held_out: Marks = field(default_factory=lambda: marks_of(()))  # the contents that were scored
-    signatures: Signatures = field(default_factory=lambda: np.zeros((0, 4), np.uint64))
-    group_by: str = ""
+    """The field names are those of the stored file. A content is the digest of a whole example."""
+
+    trained: Digests = field(default_factory=_no_digests)  # of files, and of their decoded values
+    held_out: Digests = field(default_factory=_no_digests)  # of the files that were scored
+    signatures: Hashes = field(default_factory=perceptual_hashes.no_hashes)  # of trained examples
+    group_by: str = ""  # the user's --group-by
+    groups: Digests = field(default_factory=_no_digests)  # of the ids of the groups that trained
+
+    def has_trained_on(self, contents: Sequence[str]) -> Mask:
+        # `groups` also has those contents of an old record that could not be told from ids.
+        return _is_among(digest_each(contents), np.concatenate([self.trained, self.groups]))
+
+    def has_trained_on_groups(self, group_ids: Sequence[str]) -> Mask:
+        return _is_among(_digest_groups(group_ids), self.groups)
+
+    def has_held_out(self, contents: Sequence[str]) -> Mask:
+        return _is_among(digest_each(contents), self.held_out)
+
+    def has_held_out_exactly(self, contents: Sequence[str]) -> bool:
+        """Return whether these are the very examples that the weights' run scored."""
+        return np.array_equal(np.unique(digest_each(contents)), np.unique(self.held_out))
+
+    def resembles(self, hashes: Hashes) -> Mask:
+        """Return the examples that look like a trained one. That is a hint, and no proof."""
+        is_alike = np.zeros(len(hashes), bool)
+        if len(hashes) and len(self.signatures):
+            both = np.concatenate([hashes, self.signatures])
+            first, second, _ = perceptual_hashes.find_near_pairs(both, _RESEMBLING_BITS).T
+            is_across = (first < len(hashes)) & (second >= len(hashes))
+            is_alike[first[is_across]] = True
+        return is_alike
+
+    def extend(
+        self,
+        *,
+        trained: Iterable[str],
+        held_out: Iterable[str],
+        group_ids: Iterable[str],
+        hashes: Hashes,
+        group_by: str,
+    ) -> "Seen":
+        """Return the record of weights that start from these and train on more examples."""
+        return Seen(
+            trained=np.union1d(self.trained, digest_each(trained)),
+            held_out=np.unique(digest_each(held_out)),
+            signatures=np.unique(np.concatenate([self.signatures, hashes]), axis=0),
+            group_by=group_by,
+            groups=np.union1d(self.groups, _digest_groups(group_ids)),
+        )
 
     def to_bytes(self) -> bytes:
         content = io.BytesIO()
@@ -40,27 +125,59 @@ class Seen:
         return content.getvalue()
 
 
-def _in_index(run: Path) -> Seen | None:
-    """A run that has no record still lists its files."""
-    listed = [upgrade.digests_in(marks.values()) for marks in fingerprints.read_index(run).values()]
-    return Seen(marks_of(listed[0]), marks_of(listed[1])) if listed and listed[0] else None
+def _runs_above(folder: Path) -> list[Path]:
+    return [folder, *folder.parents[:_RUN_DEPTH]]
+
+
+def _from_list_of_files(folder: Path) -> Seen | None:
+    """Make a record from the list of files that the run of these weights began with."""
+    for run in _runs_above(folder):
+        splits = fingerprints.read_index(run).values()
+        contents = [upgrade.digests_in(entries.values()) for entries in splits]
+        if contents and contents[0]:
+            return Seen(digest_each(contents[0]), digest_each(contents[1]))
+    return None
+
+
+def _read(file: Path) -> Seen:
+    with np.load(file) as stored:
+        record = replace(Seen(**stored), group_by=str(stored["group_by"]))
+        if "groups" in stored:
+            return record
+    # An old record has ids among its contents. Only what its run lists is surely a file's digest.
+    listed = _from_list_of_files(file.parent) or Seen()
+    files = np.intersect1d(record.trained, listed.trained)
+    return replace(record, trained=files, groups=np.setdiff1d(record.trained, files))
+
+
+def _checkpoint_behind(export: Path) -> Path | None:
+    """Return the run or the checkpoint above an export that has the same weights."""
+    exported = checkpoints.newest_manifest(export)
+    if exported.get("kind") != "export":
+        return None
+    for place in export.absolute().parents[:_RUN_DEPTH]:
+        manifest = checkpoints.newest_manifest(place)
+        is_checkpoint = manifest.get("kind") == "checkpoint"
+        if is_checkpoint and manifest.get("weights_sha256") == exported.get("weights_sha256"):
+            return place
+    return None
 
 
 def of_weights(place: Path) -> Seen | None:
-    """Return the record of a run, a checkpoint, an export or a file in one, if it has one."""
+    """Return the record of a run, a checkpoint, an export or a file in one, if it has one.
+
+    An export that still lies in its run gets the run's record, which also knows the groups.
+    """
     folder = place if place.is_dir() else place.resolve().parent
     if not (place.is_dir() or (folder / checkpoints.MANIFEST).exists()):
         return None
-    file = checkpoints.newest_file(folder, FILE)
-    if file is None:
-        runs = (_in_index(run) for run in (folder, *folder.parents[:2]))
-        return next(filter(None, runs), None) if checkpoints.newest_manifest(folder) else None
-    with np.load(file) as stored:
-        return replace(Seen(**stored), group_by=str(stored["group_by"]))
+    if file := checkpoints.newest_file(_checkpoint_behind(folder) or folder, FILE):
+        return _read(file)
+    return _from_list_of_files(folder) if checkpoints.newest_manifest(folder) else None
 
 
 def carry(weights: Path, export: Path) -> None:
-    """Give an export the record of its weights, without the path of a table of groups."""
+    """Give an export the record of its weights, without the groups and the rule that named them."""
     if record := of_weights(weights):
-        rule = "" if groups.is_table(record.group_by) else record.group_by
-        (export / FILE).write_bytes(replace(record, group_by=rule).to_bytes())
+        public = Seen(record.trained, record.held_out, record.signatures)
+        (export / FILE).write_bytes(public.to_bytes())

@@ -4,40 +4,23 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data import copies, groups
+from common.data import groups
 from common.data.copies import Looks
 from common.data.groups import Clues, Groups
-from common.data.seen import Marks, Seen, marks_of
+from common.data.seen import Seen
 
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 
 # A record has no pixels to compare, so a signature must be nearer than a copy's needs to be, and
 # from a set in which few pictures are alike.
-_RADIUS, _MOST_ALIKE, _MOST_SIGNATURES = 12, 0.1, 250_000
-_SEEN = "training data, its copies or its groups"
-NO_RECORD = "these weights have no record of their training data, so some of it may be scored."
+_MOST_ALIKE, _MOST_SIGNATURES = 0.1, 250_000
 WAYS_ON = "--group-by chooses other groups, or none, and --score-seen scores such examples too"
-
-
-class Overlap(NamedTuple):
-    """The examples to be scored that the weights have seen: as they are, as a copy or by group."""
-
-    left_out: int = 0
-    scored: int = 0
-
-    def notes(self) -> list[str]:
-        text = f"Left out of the score: {self.left_out} of the examples, as {_SEEN}"
-        return [text] if self.left_out else []
-
-    def warnings(self) -> list[str]:
-        text = f"The score is too high: {self.scored} of the examples belong to {_SEEN}."
-        return [text] if self.scored else []
 
 
 def _equal_pairs(keys: Sequence[str]) -> list[tuple[int, int]]:
@@ -82,10 +65,8 @@ class Examples:
         return _joined(self.originals.tolist(), _equal_pairs(self.groups.keys))
 
     @cached_property
-    def _marks(self) -> Marks:
-        keys = self.groups.keys if self.groups.are_ids else [""] * len(self.contents)
-        ids = (key and f"group {key.casefold()}" for key in keys)
-        return np.column_stack([marks_of(own) for own in (self.contents, self.looks.values, ids)])
+    def _ids(self) -> Sequence[str]:
+        return self.groups.keys if self.groups.are_ids else [""] * len(self.contents)
 
     def named_units(self) -> Indices:
         """Like `units`, with nothing but the groups that the user's rule names."""
@@ -102,20 +83,17 @@ class Examples:
         return np.isin(self.units, self.units[some])
 
     def held_out_in(self, record: Seen) -> Mask:
-        return np.isin(self._marks[:, 0], record.held_out)
+        return record.has_held_out(self.contents)
 
     def are_held_out(self, some: Mask, record: Seen) -> bool:
-        """Whether these are the very examples that the record's run scored."""
-        return np.array_equal(np.unique(self._marks[some, 0]), np.unique(record.held_out))
+        return record.has_held_out_exactly(list(compress(self.contents, some)))
 
     def seen_in(self, record: Seen) -> Mask:
         """Return the examples that trained those weights, and those related to them."""
-        is_seen = np.asarray(np.isin(self._marks, record.trained[record.trained != 0]).any(1))
+        is_seen = record.has_trained_on(self.contents) | record.has_trained_on(self.looks.values)
+        is_seen |= record.has_trained_on_groups(self._ids)
         new = np.flatnonzero(~is_seen & ~self.held_out_in(record))
-        if len(new) and len(record.signatures):
-            both = np.concatenate([self.looks.signatures[new], record.signatures])
-            first, second, _ = copies.near_pairs(both, _RADIUS).T
-            is_seen[new[first[(first < len(new)) & (second >= len(new))]]] = True
+        is_seen[new] = record.resembles(self.looks.signatures[new])
         return self.related_to(is_seen)
 
     def record(self, trained: Mask, scored: Mask, parent: Seen) -> Seen:
@@ -123,10 +101,12 @@ class Examples:
         is_distinct &= ~np.isin(self.originals, self.originals[self.looks.look_alikes])
         if is_distinct.sum() < (1 - _MOST_ALIKE) * trained.sum() or len(trained) > _MOST_SIGNATURES:
             is_distinct[:] = False
-        signatures = np.concatenate([parent.signatures, self.looks.signatures[is_distinct]])
-        marks = np.union1d(parent.trained, self._marks[trained])
-        return Seen(
-            marks, np.unique(self._marks[scored, 0]), np.unique(signatures, axis=0), self.rule
+        return parent.extend(
+            trained=[*compress(self.contents, trained), *compress(self.looks.values, trained)],
+            held_out=compress(self.contents, scored),
+            group_ids=compress(self._ids, trained),
+            hashes=self.looks.signatures[is_distinct],
+            group_by=self.rule,
         )
 
 
@@ -143,7 +123,7 @@ def examine(
     Where the user's data `is_divided`, only groups that have ids can span the sides.
     """
     inherited = record.group_by
-    if inherited.lower() == groups.NONE and not np.isin(marks_of(contents), record.trained).any():
+    if inherited.lower() == groups.NONE and not record.has_trained_on(contents).any():
         inherited = ""  # it was said of other data
     found = groups.find(clues, rule, inherited)
     if is_divided and not found.are_ids:

@@ -8,8 +8,7 @@ import numpy as np
 
 from common import checkpoints, machine, settings
 from common.data import digests, fingerprints, groups
-from common.data.seen import Seen
-from common.data.separation import NO_RECORD
+from common.data.seen import NO_RECORD, Seen
 from common.errors import UsageError
 from common.images import index, inspection, sides
 from common.images.listing import layout

@@ -10,8 +10,8 @@ import numpy as np
 from common import watchdog
 from common.data import copies, separation
 from common.data.groups import Clues
-from common.data.seen import Seen
-from common.data.separation import WAYS_ON, Examples, Mask, Overlap
+from common.data.seen import Overlap, Seen
+from common.data.separation import WAYS_ON, Examples, Mask
 from common.errors import UsageError
 from common.images.protocols import ClassifierConfig
 from common.images.reading.decoding import BadImageError

@@ -16,8 +16,7 @@ from PIL.Image import Image
 
 from common.data import digests, fingerprints
 from common.data.fingerprints import Index
-from common.data.seen import Seen
-from common.data.separation import Overlap
+from common.data.seen import Overlap, Seen
 from common.images.reading.contents import ImageFile, Member, marks_of
 from common.images.reading.decoding import decode
 from common.images.reading.pixels import Reading

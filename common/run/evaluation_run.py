@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.data import fingerprints
-from common.data.separation import Overlap
+from common.data.seen import Overlap
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig, ScoredData
 from common.run import run_folder, summaries, verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import machine, settings
-from common.data.separation import Overlap
+from common.data.seen import Overlap
 from common.files import without_absolute_paths
 from common.metrics import flat
 from common.protocols import RunConfig

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from common.data import seen
-from common.data.seen import Seen
-from common.data.separation import NO_RECORD
+from common.data.seen import NO_RECORD, Seen
 from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve

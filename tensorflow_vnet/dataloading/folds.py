@@ -7,8 +7,8 @@ import numpy as np
 
 from common import settings, watchdog
 from common.data import copies, digests, groups, separation
-from common.data.seen import Seen
-from common.data.separation import WAYS_ON, Examples, Mask, Overlap
+from common.data.seen import Overlap, Seen
+from common.data.separation import WAYS_ON, Examples, Mask
 from common.errors import UsageError
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading.task import Case, Fold, Task, plain_name

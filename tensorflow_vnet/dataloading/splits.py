@@ -11,8 +11,8 @@ import numpy as np
 from common import checkpoints, settings
 from common.data import digests, fingerprints
 from common.data.fingerprints import Index
-from common.data.seen import Seen, marks_of
-from common.data.separation import Mask, Overlap
+from common.data.seen import Overlap, Seen, digest_each
+from common.data.separation import Mask
 from common.run.weights import record_of
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, task, whole_scans
@@ -92,7 +92,7 @@ def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
         return None
     is_val = {case: digests.of_text(case.name) in held_out["cases"] for case in found.cases}
     train, val = ([c.digest for c in found.cases if is_val[c] == side] for side in (False, True))
-    return Seen(marks_of(train), marks_of(val))
+    return Seen(digest_each(train), digest_each(val))
 
 
 def _as_begun(data: Data, began: Index, stored: Mapping[str, Any]) -> Data:

@@ -9,8 +9,7 @@ import pytest
 
 from common import errors
 from common.data import fingerprints
-from common.data.seen import Seen
-from common.data.separation import Overlap
+from common.data.seen import Overlap, Seen
 from common.deploy.predict import SingleProcess
 from common.distributed import sizing
 from common.errors import RunError

@@ -10,8 +10,7 @@ import pytest
 from common import checkpoints
 from common.cli.options import shared
 from common.data import fingerprints
-from common.data.seen import Seen
-from common.data.separation import Overlap
+from common.data.seen import Overlap, Seen
 from common.distributed import sizing
 from common.errors import RunError, UsageError
 from common.logging import Log

@@ -1,0 +1,132 @@
+"""Perceptual hashes of images and scans, and the search for near ones.
+
+The hash is pHash with a third state. The brightness is averaged onto a small grid, and of its 128
+lowest cosine frequencies each is noted as positive, negative or weak, since noise would decide the
+sign of a weak one. Saving a file again or resizing it changes few of the 256 bits. Records of what
+weights have seen store these hashes, so the formula must not change.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data import digests
+
+Values = NDArray[Any]  # two or three axes in space, then the channels; the first is the brightness
+Hashes = NDArray[np.uint64]  # a row of four words for each example; all zero where it has none
+
+BITS = 256
+_GRID_SIDE = {2: 32, 3: 16}  # by the number of axes in space
+_FREQUENCIES = BITS // 2
+_SEARCH_ROUNDS = 32
+_SEARCH_KEY_BITS = 64
+_SEARCH_NEIGHBOURS = 4
+
+
+def no_hashes(count: int = 0) -> Hashes:
+    return np.zeros((count, BITS // 64), np.uint64)
+
+
+def digest_values(values: Values) -> str:
+    """Return a digest that is the same for equal values, in whichever format they were stored."""
+    return digests.of_bytes(str(values.shape).encode() + values.tobytes())
+
+
+def to_finite_floats(values: Values) -> NDArray[np.float32]:
+    floats = values.astype(np.float32)
+    if values.dtype.kind == "f":
+        return np.where(np.isfinite(floats), floats, 0)
+    return floats
+
+
+@functools.lru_cache(4096)
+def _averaging_matrix(old_side: int, new_side: int) -> NDArray[np.float32]:
+    """Return the matrix that resamples an axis, by the lengths that old and new cells share."""
+    cell_ends = np.linspace(0, old_side, new_side + 1)[:, None] - np.arange(old_side)
+    shared = np.diff(cell_ends.clip(0, 1), axis=0)
+    return np.asarray(shared * new_side / old_side, np.float32)
+
+
+def _multiply_each_axis(values: Values, matrices: Sequence[Values]) -> Values:
+    """Apply a matrix to each axis in space. The channels come first in the result."""
+    for matrix in matrices:  # each product moves its axis to the end
+        product = values.reshape(len(values), -1).T @ matrix.T
+        values = product.reshape(*values.shape[1:], -1)
+    return values
+
+
+def average_onto(values: Values, sides: Sequence[int]) -> NDArray[np.float32]:
+    """Average the values onto a grid with these sides. The channels come first in the result."""
+    matrices = [_averaging_matrix(old, new) for old, new in zip(values.shape, sides, strict=False)]
+    return _multiply_each_axis(to_finite_floats(values), matrices)
+
+
+@functools.cache
+def _lowest_frequencies(axes: int) -> NDArray[np.intp]:
+    """Return the places of the hashed frequencies in a flat spectrum, without the mean."""
+    squared_lengths = (np.indices((_GRID_SIDE[axes],) * axes) ** 2).sum(0).ravel()
+    return np.argsort(squared_lengths, kind="stable")[1 : _FREQUENCIES + 1]
+
+
+@functools.lru_cache(4096)
+def _spectrum_matrix(old_side: int, axes: int) -> NDArray[np.float32]:
+    """Return the matrix that averages an axis onto the grid and takes its cosine transform."""
+    side = _GRID_SIDE[axes]
+    cosines = np.cos(np.outer(np.arange(side), np.arange(side) + 0.5) * np.pi / side)
+    return cosines.astype(np.float32) @ _averaging_matrix(old_side, side)
+
+
+def hash_values(values: Values) -> bytes:
+    """Return the 32 bytes of the hash. A blank example has only zeros."""
+    axes = values.ndim - 1
+    brightness = to_finite_floats(values[..., :1])
+    matrices = [_spectrum_matrix(side, axes) for side in brightness.shape[:-1]]
+    spectrum = _multiply_each_axis(brightness, matrices).ravel()
+    amplitudes = spectrum[_lowest_frequencies(axes)]
+    median = np.sort(np.abs(amplitudes))[_FREQUENCIES // 2]
+    root_mean_square = np.sqrt(amplitudes @ amplitudes / _FREQUENCIES)
+    weak = max(median, root_mean_square / 20)
+    if weak <= 1e-5 * abs(spectrum[0]):
+        return bytes(BITS // 8)
+    return np.packbits(np.concatenate([amplitudes > weak, amplitudes < -weak])).tobytes()
+
+
+def stack(hashes: Sequence[bytes]) -> Hashes:
+    return np.frombuffer(b"".join(hashes), np.uint64).reshape(-1, BITS // 64)
+
+
+def _count_bits(words: Hashes) -> NDArray[np.intp]:
+    """Count the set bits of each row. NumPy has a function for that only from version 2."""
+    each_byte = np.uint64(0x0101010101010101)
+    pairs, nibbles, halves = (np.uint64(mask) * each_byte for mask in (0x55, 0x33, 0x0F))
+    words = words - (words >> np.uint64(1) & pairs)
+    words = (words & nibbles) + (words >> np.uint64(2) & nibbles)
+    words = (words + (words >> np.uint64(4)) & halves) * each_byte
+    return np.asarray((words >> np.uint64(56)).sum(1), np.intp)
+
+
+def find_near_pairs(hashes: Hashes, radius: int) -> NDArray[np.intp]:
+    """Return rows of two indices and the number of bits in which they differ, the nearest first.
+
+    Each round sorts the hashes by a random part of their bits and compares only neighbours. So the
+    time is about linear, and a near pair is rarely missed in all rounds.
+    """
+    hashed = np.flatnonzero(hashes.any(1))
+    bits = np.unpackbits(hashes[hashed].view(np.uint8), axis=1)
+    random = np.random.default_rng(0)
+    pair_codes = [np.zeros(0, np.intp)]
+    for _ in range(_SEARCH_ROUNDS):
+        key_bits = bits.take(random.permutation(BITS)[:_SEARCH_KEY_BITS], axis=1)
+        keys = np.packbits(key_bits, axis=1).view(">u8")[:, 0]
+        order = hashed[np.argsort(keys, kind="stable")]
+        ordered = hashes[order]
+        for gap in range(1, _SEARCH_NEIGHBOURS + 1):
+            near = np.flatnonzero(_count_bits(ordered[gap:] ^ ordered[:-gap]) <= radius)
+            lower, higher = np.sort([order[near], order[near + gap]], axis=0)
+            pair_codes.append(lower * len(hashes) + higher)
+    first, second = np.divmod(np.unique(np.concatenate(pair_codes)), max(1, len(hashes)))
+    distances = _count_bits(hashes[first] ^ hashes[second])
+    return np.column_stack([first, second, distances])[np.argsort(distances, kind="stable")]
