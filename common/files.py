@@ -15,7 +15,7 @@ from common.errors import UsageError
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:(?:(?! -)[^/\n])*[^/\s]/)*""")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark, with any line ends."""
     try:
         raw = path.read_bytes()
@@ -26,6 +26,8 @@ def read_text(path: Path) -> str:
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
+    if keep_line_ends:
+        return text
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,0 +1,153 @@
+"""Keeping the cache within its bound, and emptying it.
+
+Only names that Reprise gives are ever removed. The cache's folder also holds interpreters,
+environments and downloads, and REPRISE_CACHE may name a folder with anything else in it.
+"""
+
+import math
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from common.cache import locks
+from common.errors import UsageError, show
+from common.files import cache_folder
+
+KIND = "[a-z][a-z-]*"
+INVENTORY = ".inventory.json"
+BOUND_VARIABLE = "REPRISE_CACHE_GB"
+_DEFAULT_GB = 20
+_GB = 2**30
+_ENTRY = re.compile(rf"\.?(?P<name>{KIND}-[0-9a-f]{{32}})(?P<unfinished>\.[0-9a-f]{{8}}\.partial)?")
+# What earlier releases left, by the folder that it is in.
+_HEX16 = "[0-9a-f]{16}"
+_EARLIER_ENTRIES = {
+    ".": rf"\.?decoded-{_HEX16}(\.lock|\.partial)?",
+    "volumes": r"\.?[0-9a-f]{32}(\.lock|\.partial)?|\.in-use",
+    "parquet": _HEX16,
+    "digests": rf"{_HEX16}\.(json|lock)",
+    "index": rf"{_HEX16}(-{_HEX16})*\.(index|ranks|lock)",
+    "tensorrt": rf"{_HEX16}-[a-z0-9]+-\d+",
+}
+
+
+class _Entry(NamedTuple):
+    path: Path
+    name: str  # under which a process holds it
+    size: int
+    last_used: float
+    is_unfinished: bool
+
+
+def entries_folder() -> Path:
+    return cache_folder() / "derived"
+
+
+def bound_in_bytes() -> float:
+    try:
+        gigabytes = float(os.environ.get(BOUND_VARIABLE) or _DEFAULT_GB)
+    except ValueError:
+        gigabytes = math.nan
+    if not gigabytes >= 0:
+        raise UsageError(f"{BOUND_VARIABLE} is a number of gigabytes, such as {_DEFAULT_GB}.")
+    return gigabytes * _GB
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, and never what a link points to."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    if path.is_symlink() or not path.is_dir():
+        return path.lstat().st_size
+    return sum(map(_size, path.iterdir()))
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _entry_paths(home: Path) -> Iterator[tuple[Path, str, bool]]:
+    """Yield each entry's path, its name, and whether it is unfinished."""
+    for path in _children(home):
+        if match := _ENTRY.fullmatch(path.name):
+            yield path, match["name"], bool(match["unfinished"])
+    for folder, pattern in _EARLIER_ENTRIES.items():
+        for path in _children(home.parent / folder):
+            if re.fullmatch(pattern, path.name):
+                yield path, path.name, False
+
+
+def _list_entries(home: Path) -> list[_Entry]:
+    entries = []
+    for path, name, is_unfinished in _entry_paths(home):
+        with suppress(OSError):  # another process has just removed it
+            entries.append(_Entry(path, name, _size(path), path.lstat().st_mtime, is_unfinished))
+    return entries
+
+
+def _remove_if_unused(home: Path, entry: _Entry) -> bool:
+    with locks.of(home).if_unused(entry.name) as is_unused:
+        if is_unused:
+            with suppress(FileNotFoundError):
+                remove(entry.path)
+        return is_unused
+
+
+def trim(home: Path) -> list[str]:
+    """Remove the least recently used entries until the rest fit, and return their names.
+
+    What a killed process left goes first, and then any entry that could never fit.
+    """
+    bound = bound_in_bytes()
+    entries = _list_entries(home)
+    entries.sort(key=lambda entry: (not entry.is_unfinished, entry.size <= bound, entry.last_used))
+    total = sum(entry.size for entry in entries)
+    removed = []
+    for entry in entries:
+        with suppress(OSError):  # it is another user's, or the cache is read-only
+            if (entry.is_unfinished or total > bound) and _remove_if_unused(home, entry):
+                total -= entry.size
+                removed.append(entry.name)
+    return removed
+
+
+def release_and_trim(home: Path) -> None:
+    """End this process's use of the cache, and say so if its own entries do not fit."""
+    if not home.is_dir():
+        return
+    used = set(locks.of(home).held)
+    locks.of(home).release_all()
+    if used.intersection(trim(home)):
+        print(
+            f"The cache is bounded at {bound_in_bytes() / _GB:g} GB, so the next run prepares some "
+            f"of this data again. {BOUND_VARIABLE} raises the bound.",
+            file=sys.stderr,
+        )
+
+
+def clear() -> None:
+    """The clear-cache command: remove every entry that no live process uses."""
+    home = entries_folder()
+    entries = _list_entries(home)
+    removed = [entry for entry in entries if _remove_if_unused(home, entry)]
+    megabytes = sum(entry.size for entry in removed) / 2**20
+    show(f"Removed {megabytes:,.1f} MB of prepared data from {home.parent}")
+    if len(removed) < len(entries):
+        raise UsageError(
+            f"a run is using {len(entries) - len(removed)} entries of {home}, or its file system "
+            "has no locks to tell. Let the run end, or stop it."
+        )
+    show("Downloads, generated samples and Python environments stay.")

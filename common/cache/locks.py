@@ -1,0 +1,109 @@
+"""Which entries are in use, and who may make one.
+
+Each name stands for bytes of one lock file. So a process holds thousands of entries with one
+descriptor, and the system frees them all when it ends, however it ends.
+"""
+
+import errno
+import fcntl
+import hashlib
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from common import watchdog
+
+_FILE = ".locks"
+_POLL_SECONDS = 0.05
+_TAKEN = (errno.EACCES, errno.EAGAIN)
+
+
+def _offset(purpose: str, name: str) -> int:
+    return int(hashlib.sha256(os.fsencode(f"{purpose} {name}")).hexdigest()[:15], 16)
+
+
+class Locks:
+    """This process's locks in one folder. They do not exclude its threads, so mutexes do that."""
+
+    def __init__(self, folder: Path) -> None:
+        self.held: set[str] = set()
+        self._mutex = threading.Lock()
+        self._turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._descriptor: int | None = None
+        with suppress(OSError):  # a read-only cache can still be read
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._descriptor = os.open(folder / _FILE, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def _lock(self, mode: int, offset: int) -> None:
+        if self._descriptor is None:
+            raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+        fcntl.lockf(self._descriptor, mode, 1, offset)
+
+    def _unlock(self, offset: int) -> None:
+        with suppress(OSError):
+            self._lock(fcntl.LOCK_UN, offset)
+
+    def _wait_for(self, mode: int, offset: int) -> None:
+        """Take a lock. On a file system without locks, go on without it."""
+        while True:
+            try:
+                return self._lock(mode | fcntl.LOCK_NB, offset)
+            except OSError as error:
+                if error.errno not in _TAKEN:
+                    return
+            watchdog.heartbeat()
+            time.sleep(_POLL_SECONDS)
+
+    def hold(self, name: str) -> None:
+        """Keep an entry from being removed, until this process ends."""
+        with self._mutex:
+            if name not in self.held:
+                self._wait_for(fcntl.LOCK_SH, _offset("use", name))
+                self.held.add(name)
+
+    def release_all(self) -> None:
+        with self._mutex:
+            while self.held:
+                self._unlock(_offset("use", self.held.pop()))
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """Wait until no other thread or process has the turn of this name."""
+        with self._mutex:
+            among_threads = self._turns[name]
+        with among_threads:
+            self._wait_for(fcntl.LOCK_EX, _offset("turn", name))
+            try:
+                yield
+            finally:
+                self._unlock(_offset("turn", name))
+
+    @contextmanager
+    def if_unused(self, name: str) -> Iterator[bool]:
+        """Yield whether an entry is surely unused. If so, it stays unused inside the block."""
+        with self._mutex:
+            is_unused = name not in self.held
+            try:
+                if is_unused:
+                    self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, _offset("use", name))
+            except OSError:
+                is_unused = False
+            try:
+                yield is_unused
+            finally:
+                if is_unused:
+                    self._unlock(_offset("use", name))
+
+
+_by_folder: dict[Path, Locks] = {}
+os.register_at_fork(after_in_child=_by_folder.clear)  # a child inherits no lock
+
+
+def of(folder: Path) -> Locks:
+    """Return the one `Locks` of a folder. Its file is never closed, which would free them all."""
+    folder = folder.resolve()
+    return _by_folder.get(folder) or _by_folder.setdefault(folder, Locks(folder))
