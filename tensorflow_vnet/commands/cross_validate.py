@@ -14,7 +14,7 @@ from common.run.weights import record_of
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, discovery, folds, layouts
+from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, relations
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures
@@ -47,11 +47,11 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
 
 
 def _require_unseen(config: Config) -> None:
-    found, record = (
-        cases.hashed(discovery.completed(layouts.read(config))),
-        record_of(config, False),
-    )
-    if record and (count := folds.examine(config, found, record).seen_in(record).sum()):
+    record = record_of(config, resumes=False)
+    if not record:
+        return
+    task = cases.hashed(discovery.completed(layouts.read(config)))
+    if count := relations.relate(task.cases, config.group_by, record).find_seen(record).sum():
         raise UsageError(
             f"--fold all scores every case, and {config.checkpoint} has seen {count} of them. "
             "Start from other weights, or train one --fold."

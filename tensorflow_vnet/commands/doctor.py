@@ -14,7 +14,7 @@ from tensorflow_vnet.distributed import device, launch
 
 
 def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
-    from tensorflow_vnet.dataloading import cases, discovery, folds, task
+    from tensorflow_vnet.dataloading import cases, discovery, hold_out, task
     from tensorflow_vnet.dataloading.auto import intensities, planning, survey
     from tensorflow_vnet.imaging import grid
     from tensorflow_vnet.imaging.files import profiles, reading
@@ -38,11 +38,11 @@ def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
     measures = list(sound.values())
     sizes = {c.name: s for c, s in zip(tests, shapes, strict=True) if isinstance(s, tuple)}
     try:
-        sides = folds.divide(
+        split = hold_out.for_training(
             replace(config, fold=0) if config.fold == "all" else config, found, Seen()
         )
-        counts = f"{len(sides.train)} training and {len(sides.val)} held-out cases"
-        show("\n".join([*sides.notes, *sides.overlap.warnings(), counts]))
+        counts = f"{len(split.train)} training and {len(split.val)} held-out cases"
+        show("\n".join([*split.notes, *split.overlap.warnings(), counts]))
     except UsageError as error:
         show(f"Warning: this cannot be trained on, since {error}")
     try:

@@ -10,7 +10,7 @@ from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, splits
+from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.task import Task
@@ -33,13 +33,16 @@ def _records(sources: list[Weights], found: Task) -> list[Seen | None]:
 
 
 def _checked(
-    config: Config, source: Weights, found: Task, sides: folds.Sides, group: ProcessGroup
+    config: Config, source: Weights, found: Task, scored: hold_out.ScoredCases, group: ProcessGroup
 ) -> tuple[splits.Split, list[str]]:
     """Load the cases to score. Those that the training did not score must fit the network."""
-    val, warnings, misfits = splits.load_split(config, found, sides.val, group), list[str](), []
+    val = splits.load_split(config, found, scored.cases, group)
+    warnings: list[str] = []
+    misfits = []
     for case, profile in zip(val.cases, val.profiles, strict=True):
         try:
-            warnings += source.check_fit(config, case.image, profile) if case in sides.train else []
+            if case in scored.unfamiliar:
+                warnings += source.check_fit(config, case.image, profile)
         except BadFileError as error:
             skip_or_raise(config, error, group.info)
             misfits.append(case)
@@ -59,14 +62,15 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     source = sources[0]
     found = cases.hashed(weight_loader.for_task(source, layouts.read(config)))
     records = _records(sources, found)
-    sides = folds.to_score(config, found, [record or Seen() for record in records])
-    val, warnings = _checked(config, source, found, sides, group)
+    scored = hold_out.for_evaluation(config, found, [record or Seen() for record in records])
+    val, warnings = _checked(config, source, found, scored, group)
     run.warnings += (*warnings, *([] if all(records) else [NO_RECORD]))
-    run.overlap = sides.overlap
+    run.overlap = scored.overlap
     if source.manifest.get("original"):
         run.compare_with_recipe({case.name: case.digest for case in val.cases})
     for note in (
         *found.notes,
+        *scored.notes,
         *discovery.notes(found),
         *profiles.notes(val.profiles, found.modalities),
     ):

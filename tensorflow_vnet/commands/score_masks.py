@@ -14,7 +14,7 @@ from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, dicom_task, discovery, folds, layouts
+from tensorflow_vnet.dataloading import cases, dicom_task, discovery, hold_out, layouts
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, scores, surfaces
@@ -66,7 +66,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     run, found = EvaluationRun(APP, PACKAGES, group), layouts.read(config)
     chosen = found.cases
     if settings.given(config) & {*SPLIT, "group_by"}:
-        chosen = folds.divide(config, cases.hashed(found), Seen()).val
+        chosen = hold_out.for_training(config, cases.hashed(found), Seen()).val
     predicted = _predictions(config.predictions, chosen)
     if lost := [case.name for case in chosen if case not in predicted]:
         run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)

@@ -12,13 +12,13 @@ from common import checkpoints, settings
 from common.data import digests, fingerprints
 from common.data.fingerprints import Index
 from common.data.seen import Overlap, Seen, digest_each
-from common.data.separation import Mask
 from common.run.weights import record_of
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, task, whole_scans
+from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, task, whole_scans
 from tensorflow_vnet.dataloading.auto import intensities, patches, planning, survey
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
+from tensorflow_vnet.dataloading.folds import Assignment
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
@@ -66,19 +66,19 @@ class Data:
         return dict(self.began_as or now)
 
 
-def _own_sides(found: Task, manifest: Mapping[str, Any], began: Index) -> tuple[Mask, Mask] | None:
-    """A run that resumes keeps its sides, whatever the task's folds now are, also if cases go."""
+def _resumed_split(found: Task, manifest: Mapping[str, Any], began: Index) -> Assignment | None:
+    """Return the split of a run that resumes, whatever the rules and the task's folds now are."""
     names = {case.name for case in found.cases}
     if not all(name in names for marks in began.values() for name in marks):
         is_val = np.array([case.name in began["val"] for case in found.cases])
-        return ~is_val, is_val
+        return Assignment(~is_val, is_val)
     held_out = manifest.get("held_out", {}).get("cases", ())
     is_val = np.array([digests.of_text(case.name) in held_out for case in found.cases])
     is_same = held_out and ((~is_val).sum(), is_val.sum()) == (
         manifest["data"]["train"],
         len(held_out),
     )
-    return (~is_val, is_val) if is_same else None
+    return Assignment(~is_val, is_val) if is_same else None
 
 
 def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
@@ -141,11 +141,14 @@ def planned(
 
 def _divide(
     config: Config, found: Task, own: Mapping[str, Any], began: Index, parent: Mapping[str, Any]
-) -> folds.Sides:
+) -> hold_out.TrainingCases:
     record = record_of(config, bool(own)) or record_from_names(found, parent.get("held_out", {}))
     before = settings.pick(parent.get("settings", {}), SPLIT)
-    keeps_sides = all(getattr(config, name) == value for name, value in before.items())
-    return folds.divide(config, found, record or Seen(), keeps_sides, _own_sides(found, own, began))
+    is_same_split = all(getattr(config, name) == value for name, value in before.items())
+    resumed = _resumed_split(found, own, began)
+    return hold_out.for_training(
+        config, found, record or Seen(), inherit_val=is_same_split, resumed=resumed
+    )
 
 
 def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tuple[Config, Data]:

@@ -88,10 +88,10 @@ def write_rtstruct(path, series, structures):
     return path
 
 
-def write_clinic(root, patients=10):
+def write_clinic(root, patients=tuple(range(10)), seed=0):
     """Each patient has a bright gland with a brighter lesion, which every fourth has not drawn."""
-    for number in range(patients):
-        random = np.random.default_rng(number)
+    for number in patients:
+        random = np.random.default_rng(number + 1000 * seed)
         start = random.integers(1, 5, 3)
         boxes = {"Gland": (start, start + 9), "lesion": (start + 2, start + 7)}
         voxels = random.normal(200, 20, (16, 16, 16))
@@ -100,5 +100,5 @@ def write_clinic(root, patients=10):
         series = write_series(root / f"scan {number}", voxels, patient=f"id{number}")
         drawn = {name: box(*corners) for name, corners in boxes.items()}
         drawn |= {"lesion": []} if number % 4 == 0 else {}
-        write_rtstruct(root / "contours" / f"{patients - number}.dcm", series, drawn)
+        write_rtstruct(root / "contours" / f"{max(patients) + 1 - number}.dcm", series, drawn)
     return root

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from common.data.seen import Seen
-from tensorflow_vnet.dataloading import folds, task
+from tensorflow_vnet.dataloading import hold_out, task
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 
@@ -18,7 +18,7 @@ def named(names):
 
 def split(config, cases):
     """Divide cases that have no files."""
-    return folds.divide(config, task.Task("", Labels(), [], cases), Seen())[:2]
+    return hold_out.for_training(config, task.Task("", Labels(), [], cases), Seen())[:2]
 
 
 def save(path, values, affine=None):

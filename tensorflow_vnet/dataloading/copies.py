@@ -1,0 +1,126 @@
+"""Finding the scans that are one another's copies: converted, saved again or resampled.
+
+Equal voxels prove a copy. Among the other scans, a perceptual hash proposes pairs and their noise
+decides, since the scans of one body part all look alike from afar.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data import digests, perceptual_hashes
+from common.data.perceptual_hashes import Hashes
+from tensorflow_vnet.dataloading.task import Case
+from tensorflow_vnet.imaging.files.volumes import BadFileError
+
+_READERS = 2  # each holds a whole scan
+_MAX_HASH_DISTANCE = 32  # bits
+_MAX_CANDIDATES = 3  # of each scan
+_MAX_COMPARED_SIDE = 48
+_MAX_DIFFERENCE = 0.22  # at any place, as a share of the range of the values
+_MIN_NOISE_AGREEMENT = 0.5
+_MIN_NOISE_POWER = 1e-6
+
+Voxels = NDArray[np.float32]
+
+
+class Copies(NamedTuple):
+    voxel_digests: list[str]  # of each case's first channel; "" if it cannot be read
+    hashes: Hashes
+    near_pairs: list[list[int]]  # the copies whose voxels are not equal
+    look_alikes: list[int]  # the cases that resemble one of which they are no copy
+
+
+def _read_first_channel(case: Case) -> Voxels | None:
+    try:
+        return np.ascontiguousarray(case.source.read(is_literal=True).voxels[..., :1])
+    except BadFileError:
+        return None  # it is reported where it is used
+
+
+def _fine_detail(voxels: Voxels) -> Voxels:
+    return np.concatenate([np.diff(voxels, 2, axis).ravel() for axis in range(voxels.ndim)])
+
+
+def _noise_agreement(first: Voxels, second: Voxels) -> float:
+    """Return how well two scans' fine detail agrees away from edges, from -1 to 1."""
+    first_detail = _fine_detail(first)
+    second_detail = _fine_detail(second)
+    stronger = np.maximum(np.abs(first_detail), np.abs(second_detail))
+    is_flat = stronger <= 2 * np.median(stronger)
+    first_noise = first_detail[is_flat]
+    second_noise = second_detail[is_flat]
+    powers = [float(noise @ noise) for noise in (first_noise, second_noise)]
+    if max(powers) <= _MIN_NOISE_POWER * len(first_noise):
+        return 0.0
+    return 2 * float(first_noise @ second_noise) / sum(powers)
+
+
+def is_near_copy(first: Voxels, second: Voxels) -> bool:
+    """Return whether two scans agree everywhere, and also in their noise."""
+    sides = np.minimum(first.shape[:3], second.shape[:3]).clip(max=_MAX_COMPARED_SIDE).tolist()
+    first = perceptual_hashes.average_onto(first, sides)[0]
+    second = perceptual_hashes.average_onto(second, sides)[0]
+    if np.abs(first - second).max() > _MAX_DIFFERENCE * max(np.ptp(first), np.ptp(second)):
+        return False
+    return _noise_agreement(first, second) > _MIN_NOISE_AGREEMENT
+
+
+def _compare_candidates(cases: Sequence[Case], hashes: Hashes) -> dict[tuple[int, int], bool]:
+    """Return whether pairs are copies. Each scan tries its nearest ones, until one is no copy."""
+    candidates = defaultdict(list)
+    for first, second, _ in perceptual_hashes.find_near_pairs(hashes, _MAX_HASH_DISTANCE).tolist():
+        candidates[first].append((first, second))
+        candidates[second].append((first, second))
+    is_copy: dict[tuple[int, int], bool] = {}
+    for pairs in digests.progress_bar("comparing", candidates.values()):
+        for pair in pairs[:_MAX_CANDIDATES]:
+            if pair not in is_copy:
+                one, other = (_read_first_channel(cases[item]) for item in pair)
+                is_copy[pair] = one is not None and other is not None and is_near_copy(one, other)
+            if not is_copy[pair]:
+                break
+    return is_copy
+
+
+def _hash_scans(cases: Sequence[Case], contents: Sequence[str]) -> tuple[list[str], Hashes]:
+    """Return each scan's digest and perceptual hash. The cache keeps them by `contents`."""
+
+    def hash_scan(item: int) -> str:
+        voxels = _read_first_channel(cases[item])
+        if voxels is None:
+            return digests.UNREADABLE
+        digest = perceptual_hashes.digest_values(voxels)
+        return f"{digest} {perceptual_hashes.hash_values(voxels).hex()}"
+
+    place = cases[0].image.parent
+    voxel_digests = []
+    hashes = []
+    for text in digests.remembered("hashing scans", place, contents, hash_scan, _READERS):
+        digest, _, hexadecimal = ("" if text == digests.UNREADABLE else text).partition(" ")
+        voxel_digests.append(digest)
+        hashes.append(bytes.fromhex(hexadecimal) or perceptual_hashes.no_hashes(1).tobytes())
+    return voxel_digests, perceptual_hashes.stack(hashes)
+
+
+def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: bool) -> Copies:
+    """Look at each scan once. `contents` has the digest of each case's files."""
+    voxel_digests, hashes = _hash_scans(cases, contents)
+    if only_exact:
+        return Copies(voxel_digests, perceptual_hashes.no_hashes(len(cases)), [], [])
+
+    def compare(_: int) -> str:
+        representatives = {digest: item for item, digest in enumerate(voxel_digests)}
+        is_representative = np.isin(np.arange(len(cases)), list(representatives.values()))
+        is_copy = _compare_candidates(cases, hashes * is_representative[:, None])
+        near_pairs = [pair for pair in is_copy if is_copy[pair]]
+        look_alikes = {item for pair in is_copy if not is_copy[pair] for item in pair}
+        return json.dumps([near_pairs, sorted(look_alikes)])
+
+    key = digests.of_text(*contents)
+    (text,) = digests.remembered("comparing scans", cases[0].image.parent, [key], compare)
+    return Copies(voxel_digests, hashes, *json.loads(text))

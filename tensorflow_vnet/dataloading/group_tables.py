@@ -1,0 +1,75 @@
+"""Reading a user's table that gives each case its group, such as its patient."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.data.names import FileIndex, folded
+from common.errors import UsageError
+from common.files import read_text
+
+_ID = r"[ _.-]?(u?id|no|nr|number|name|code|key)s?"
+_GROUP_TITLES = (  # the widest kind of group first
+    re.compile(rf"(patient|subject|participant|person|individual|donor|animal)({_ID})?|pid|mrn"),
+    re.compile(rf"(case|lesion|specimen)({_ID})?"),
+    re.compile(rf"(group|study|exam|series|session|scan|sequence|seq)(instance)?{_ID}"),
+)
+_OTHER_TITLES = re.compile(r"|labels?|class|target|category|split|subset|set|fold|index|unnamed: 0")
+
+Column = Sequence[str]
+
+
+def _read_columns(path: Path) -> list[Column]:
+    text = read_text(path)
+    delimiter = max(",;\t", key=text.count)
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter)
+    stripped_rows = [[cell.strip() for cell in row] for row in rows if any(row)]
+    columns = itertools.zip_longest(*stripped_rows, fillvalue="")
+    return [column for column in columns if any(column)]
+
+
+def _choose_title(path: Path, titles: Sequence[str], wanted: str | None) -> str:
+    """Return the title of the column of groups, which must be beyond doubt."""
+    usual = [title for pattern in _GROUP_TITLES for title in titles if pattern.fullmatch(title)]
+    if wanted:
+        candidates = [title for title in titles if title == folded(wanted)]
+    elif usual:
+        candidates = usual[:1]
+    else:
+        candidates = [title for title in titles if not _OTHER_TITLES.fullmatch(title)] or [*titles]
+    if len(candidates) != 1:
+        raise UsageError(
+            f"{path} needs a column of names and one of groups. Its others are "
+            f"{', '.join(titles) or 'none'}: choose one as --group-by {path}:TITLE."
+        )
+    return candidates[0]
+
+
+def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str]:
+    """Return the group of each named case, or "" for a case that the table lacks."""
+    columns = _read_columns(path)
+    index = FileIndex(names, with_extensions=False)
+
+    def count_named_cases(column: Column) -> int:
+        return len({index.find(cell) for cell in column} - {None})
+
+    name_column = max(columns, key=count_named_cases, default=())
+    case_of_row = [index.find(cell) for cell in name_column]
+    first_row = next((row for row, case in enumerate(case_of_row) if case is not None), 0)
+    other_columns = {
+        folded(column[first_row - 1]) if first_row else str(number): column
+        for number, column in enumerate(columns)
+        if column is not name_column
+    }
+    group_column = other_columns[_choose_title(path, list(other_columns), title)]
+    groups = [""] * len(names)
+    for case, group in zip(case_of_row, group_column, strict=True):
+        if case is None:
+            continue
+        if groups[case] and folded(groups[case]) != folded(group):
+            raise UsageError(f"{path} puts {names[case]} in two groups. Keep one.")
+        groups[case] = group
+    return groups

@@ -1,0 +1,158 @@
+"""Choosing the cases to score, so that none of them and none of their relatives has trained."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from common import settings
+from common.data.seen import Overlap, Seen
+from common.errors import UsageError
+from tensorflow_vnet.config import SPLIT, Config
+from tensorflow_vnet.dataloading import folds
+from tensorflow_vnet.dataloading.folds import Assignment
+from tensorflow_vnet.dataloading.relations import Relations, Selection, relate
+from tensorflow_vnet.dataloading.task import Case, Task
+
+# A parent's held-out cases are held out again only if they leave enough to train on.
+_MAX_INHERITED_SHARE = 0.6
+_INHERITED_MARGIN = 0.1  # over the share that the settings ask for
+
+
+class TrainingCases(NamedTuple):
+    train: list[Case]
+    val: list[Case]
+    record: Seen  # of weights that have trained on this
+    overlap: Overlap
+    notes: Sequence[str]
+
+
+class ScoredCases(NamedTuple):
+    cases: list[Case]
+    unfamiliar: list[Case]  # those of the task that the weights' own training did not score
+    overlap: Overlap
+    notes: Sequence[str] = ()
+
+
+def _select(task: Task, selection: Selection) -> list[Case]:
+    return list(compress(task.cases, selection))
+
+
+def _describe_suspects(task: Task, suspects: Selection) -> list[str]:
+    if not suspects.any():
+        return []
+    return [
+        f"By their names or their looks, {suspects.sum()} of the scored cases may be related to "
+        f"training data, such as {_select(task, suspects)[0].name}. That is no proof, so they are "
+        "scored. If they are the same patients, name the patients with --group-by."
+    ]
+
+
+def _adapt_to_weights(
+    config: Config, split: Assignment, relations: Relations, record: Seen, *, inherit_val: bool
+) -> Assignment:
+    """Move what the starting weights have seen to the training, in a split that this app made."""
+    is_used = split.train | split.val
+    val = split.val
+    held_out = relations.with_likely_relatives(relations.find_held_out(record))
+    if inherit_val and held_out.mean() <= max(_MAX_INHERITED_SHARE, val.mean() + _INHERITED_MARGIN):
+        val = val | (held_out & is_used)
+    val = val & ~relations.with_likely_relatives(relations.find_seen(record))
+    # Names that cover most of the validation are another hospital's numbering. Folds that the user
+    # asks for must cover all cases between them.
+    unsuspected = val & ~relations.find_suspects(record)
+    if 2 * unsuspected.sum() >= val.sum() and config.origins.get("fold") != "flags":
+        val = unsuspected
+    return Assignment(is_used & ~val, val)
+
+
+def _require_both_splits(
+    config: Config, split: Assignment, seen: Selection, notes: Sequence[str]
+) -> None:
+    wants_no_validation = config.train_split == 1 and config.fold is None
+    if split.train.any() and (split.val.any() or wants_no_validation):
+        return
+    causes = [f"The starting weights have seen {seen.sum()}."] if seen.any() else []
+    raise UsageError(
+        f"{len(seen)} cases leave {split.train.sum()} to train on and {split.val.sum()} to score. "
+        f"{' '.join([*causes, *notes])}\n"
+        "Add cases of other patients, or choose another --train-split or --fold."
+    )
+
+
+def for_training(
+    config: Config,
+    task: Task,
+    record: Seen,
+    *,
+    inherit_val: bool = True,
+    resumed: Assignment | None = None,
+) -> TrainingCases:
+    """Divide a task for a training from weights with that `record`.
+
+    With `inherit_val`, what they held out is held out again. A `resumed` run keeps its split whole.
+    """
+    relations = relate(task.cases, config.group_by, record)
+    is_listed = bool(folds.listed_folds(config, task))
+    keeps_whole = resumed is not None or folds.is_fixed(config, task)
+    split = resumed or folds.assign(config, task, relations)
+    if not (keeps_whole or is_listed) and split.val.any():
+        split = _adapt_to_weights(config, split, relations, record, inherit_val=inherit_val)
+
+    seen = relations.find_seen(record)
+    leaks = split.val & (seen | relations.with_proven_relatives(split.train))
+    if keeps_whole:
+        overlap = Overlap(scored=int(leaks.sum()))
+    else:
+        overlap = Overlap(left_out=int(leaks.sum()))
+        split = Assignment(split.train, split.val & ~leaks)
+    notes = relations.describe(with_guesses=not is_listed)
+    _require_both_splits(config, split, seen, notes)
+
+    suspects = relations.find_suspects(record) | relations.with_likely_relatives(split.train)
+    notes += [*overlap.notes(), *_describe_suspects(task, split.val & suspects & ~leaks)]
+    if unused := int((~(split.train | split.val | leaks)).sum()):
+        notes.append(f"{unused} cases are on neither side of this split, and are left out.")
+    record = relations.extend_record(record, trained=split.train | leaks, held_out=split.val)
+    return TrainingCases(
+        _select(task, split.train), _select(task, split.val), record, overlap, notes
+    )
+
+
+def _refuse_all_seen(count: int, *, is_ensemble: bool) -> UsageError:
+    pooled = " The summary of a run with --fold all has its held-out scores." if is_ensemble else ""
+    return UsageError(
+        f"all {count} cases have trained these weights, or share their content or their patient's "
+        f"id with one that has. Give other data.{pooled} --score-seen scores them all the same."
+    )
+
+
+def for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> ScoredCases:
+    """Return the cases that none of the weights has seen. Split flags choose among them."""
+    relations = relate(task.cases, config.group_by, records[0])
+    seen = np.any([relations.find_seen(record) for record in records], axis=0)
+    held_out = np.all([relations.find_held_out(record) for record in records], axis=0)
+    unfamiliar = _select(task, ~held_out)
+    # A run that scored related cases, as an old one or a vendor's may have, keeps its own split.
+    is_data_of_leaky_run = (
+        (held_out & seen).any()
+        and (seen | held_out).all()
+        and records[0].has_held_out_exactly(list(compress(relations.contents, held_out)))
+    )
+    if settings.given(config) & set(SPLIT) and config.fold != "all":
+        chosen = folds.assign(config, task, relations).val
+    elif is_data_of_leaky_run and not config.score_seen:
+        chosen = held_out
+    else:
+        chosen = np.ones(len(task.cases), bool)
+
+    seen_count = int((chosen & seen).sum())
+    if config.score_seen or (is_data_of_leaky_run and np.array_equal(chosen, held_out)):
+        return ScoredCases(_select(task, chosen), unfamiliar, Overlap(scored=seen_count))
+    scored = chosen & ~seen
+    if not scored.any():
+        raise _refuse_all_seen(seen_count, is_ensemble=len(records) > 1)
+    suspects = np.any([relations.find_suspects(record) for record in records], axis=0)
+    notes = _describe_suspects(task, scored & suspects)
+    return ScoredCases(_select(task, scored), unfamiliar, Overlap(left_out=seen_count), notes)

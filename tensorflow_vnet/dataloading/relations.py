@@ -1,0 +1,152 @@
+"""How a task's cases are related to each other, and to what earlier weights have seen.
+
+Keeping unrelated cases together costs almost nothing, so a guess is enough for that. Leaving a case
+out of a score biases the score, so that needs proof: equal content, or an equal id.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_matrix, csgraph
+
+from common import watchdog
+from common.data import digests
+from common.data.names import folded
+from common.data.seen import Seen
+from tensorflow_vnet.dataloading import copies, groups
+from tensorflow_vnet.dataloading.copies import Copies
+from tensorflow_vnet.dataloading.groups import Groups
+from tensorflow_vnet.dataloading.task import Case, plain_name
+from tensorflow_vnet.imaging.files import dicom
+
+Selection = NDArray[np.bool_]  # an entry for each case
+Clusters = NDArray[np.intp]  # for each case, the index of the first case of its cluster
+Pair = Sequence[int]
+
+# Where more of the scans look alike than this, a resemblance to one of them means nothing.
+_MAX_LOOK_ALIKE_SHARE = 0.1
+
+
+def _equal_pairs(keys: Sequence[str]) -> list[Pair]:
+    first_items: dict[str, int] = {}
+    return [(first_items.setdefault(key, item), item) for item, key in enumerate(keys) if key]
+
+
+def _cluster(count: int, pairs: Iterable[Pair]) -> Clusters:
+    rows, columns = np.array(list(pairs), np.intp).reshape(-1, 2).T
+    graph = coo_matrix((np.ones(len(rows)), (rows, columns)), shape=(count, count))
+    components = csgraph.connected_components(graph, directed=False)[1]
+    first_items = np.unique(components, return_index=True)[1]
+    return np.asarray(first_items[components], np.intp)
+
+
+def _has_trained_on_groups(record: Seen, keys: Sequence[str]) -> Selection:
+    """Look up each key as it is spelt, and as a spreadsheet would have saved it."""
+    plain_keys = [folded(key) for key in keys]
+    return record.has_trained_on_groups(keys) | record.has_trained_on_groups(plain_keys)
+
+
+@dataclass(frozen=True)
+class Relations:
+    contents: Sequence[str]  # the digest of each case's files; "" if one cannot be opened
+    copies: Copies
+    groups: Groups
+    rule: str = ""  # the user's --group-by, or that of the starting weights
+
+    @cached_property
+    def _equal_content(self) -> list[Pair]:
+        return [*_equal_pairs(self.contents), *_equal_pairs(self.copies.voxel_digests)]
+
+    @cached_property
+    def _copy_clusters(self) -> Clusters:
+        return _cluster(len(self.contents), [*self._equal_content, *self.copies.near_pairs])
+
+    @cached_property
+    def _proven_clusters(self) -> Clusters:
+        return _cluster(len(self.contents), [*self._equal_content, *_equal_pairs(self.groups.ids)])
+
+    @cached_property
+    def likely_clusters(self) -> Clusters:
+        """The cases that stay together in a split that this app makes."""
+        pairs = [*enumerate(self._proven_clusters.tolist()), *self.copies.near_pairs]
+        return _cluster(len(self.contents), [*pairs, *_equal_pairs(self.groups.keys)])
+
+    @cached_property
+    def rule_clusters(self) -> Clusters:
+        """The groups that --group-by names, and nothing else."""
+        return _cluster(len(self.contents), _equal_pairs(self.groups.keys) if self.rule else [])
+
+    def with_proven_relatives(self, cases: Selection) -> Selection:
+        return np.isin(self._proven_clusters, self._proven_clusters[cases])
+
+    def with_likely_relatives(self, cases: Selection) -> Selection:
+        return np.isin(self.likely_clusters, self.likely_clusters[cases])
+
+    def find_held_out(self, record: Seen) -> Selection:
+        return record.has_held_out(self.contents)
+
+    def find_seen(self, record: Seen) -> Selection:
+        """Return the cases that have trained those weights, and their proven relatives."""
+        is_seen = record.has_trained_on(self.contents)
+        is_seen |= record.has_trained_on(self.copies.voxel_digests)
+        is_seen |= _has_trained_on_groups(record, self.groups.ids)
+        return self.with_proven_relatives(is_seen)
+
+    def find_suspects(self, record: Seen) -> Selection:
+        """Return the cases that by their names or their looks may have trained those weights."""
+        is_suspect = _has_trained_on_groups(record, self.groups.keys)
+        is_suspect |= record.resembles(self.copies.hashes)
+        is_suspect &= ~self.find_held_out(record)
+        return self.with_likely_relatives(is_suspect | self.find_seen(record))
+
+    def describe(self, *, with_guesses: bool) -> list[str]:
+        lines = [(self.groups if with_guesses else self.groups.without_guesses()).describe()]
+        count = len(self.contents) - len(np.unique(self._copy_clusters))
+        if count and with_guesses:
+            lines.append(f"Copies: {count}, each in the split of the scan that it repeats")
+        return lines
+
+    def extend_record(self, parent: Seen, trained: Selection, held_out: Selection) -> Seen:
+        """Return the record of weights that start from `parent`'s and train on these cases."""
+        has_look_alike = np.isin(self._copy_clusters, self._copy_clusters[self.copies.look_alikes])
+        is_distinct = trained & self.copies.hashes.any(1) & ~has_look_alike
+        if is_distinct.sum() < (1 - _MAX_LOOK_ALIKE_SHARE) * trained.sum():
+            is_distinct[:] = False
+        keys = [*compress(self.groups.keys, trained), *compress(self.groups.ids, trained)]
+        return parent.extend(
+            trained=[
+                *compress(self.contents, trained),
+                *compress(self.copies.voxel_digests, trained),
+            ],
+            held_out=compress(self.contents, held_out),
+            group_ids=map(folded, keys),
+            hashes=self.copies.hashes[is_distinct],
+            group_by=self.rule,
+        )
+
+
+def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
+    """Return each case's id in DICOM. Anonymisers may give all the same one, which says nothing."""
+    places = [case.slices[0] if case.slices else case.image for case in cases]
+    ids = groups.clean_ids([dicom.patient_of(place) for place in places])
+    if groups.count_groups(ids) > 1 or record.has_trained_on_groups(ids).any():
+        return ids
+    return [""] * len(cases)
+
+
+@watchdog.busy()
+def relate(cases: Sequence[Case], rule: str | None, record: Seen) -> Relations:
+    """Find the groups and copies among hashed cases. `record` is that of the weights at hand."""
+    contents = ["" if digests.UNREADABLE in case.digest else case.digest for case in cases]
+    inherited_rule = record.group_by
+    if groups.means_no_groups(inherited_rule) and not record.has_trained_on(contents).any():
+        inherited_rule = ""  # it was said of other data
+    names = [plain_name(case.name) for case in cases]
+    case_groups = groups.find_groups(names, _read_patient_ids(cases, record), rule, inherited_rule)
+    rule = rule or inherited_rule
+    case_copies = copies.find_copies(cases, contents, only_exact=groups.means_no_groups(rule))
+    return Relations(contents, case_copies, case_groups, rule)
