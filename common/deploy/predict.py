@@ -38,9 +38,11 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     try:
         from common.deploy.classifier import Classifier, manifest_of
         from common.images import predicting
+        from common.images.results import prediction_file
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
     manifest = manifest_of(config.checkpoint)
+    prediction_file.check_place(config.out)
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
     classes = predicting.names_or_numbers(config, manifest, len(classifier.classes))
@@ -53,7 +55,7 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
         record |= {"unknown": own.unknown} if classifier.is_calibrated else {}
         record |= {} if own.labels is None else {"labels": [names[n] for n in own.labels]}
         records.append(record)
-    predicting.write_predictions(config.out, records)
+    prediction_file.write(config.out, records)
 
 
 def _entry_point(argv: Sequence[str]) -> metadata.EntryPoint | None:

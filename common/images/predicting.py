@@ -1,6 +1,5 @@
-"""What predict reads and writes. reprise-predict needs no more of the classifiers' code."""
+"""What predict reads. reprise-predict needs no more of the classifiers' code."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +11,7 @@ from numpy.typing import NDArray
 
 from common import machine
 from common.data.folders import describe_others
-from common.errors import UsageError, show
-from common.files import require_replaceable, write_text
+from common.errors import UsageError
 from common.images import inspection
 from common.images.listing.labels import read_classes
 from common.images.listing.lister import walk_images
@@ -22,8 +20,6 @@ from common.images.reading import decoding
 from common.images.reading.pixels import Reading, stored_reading
 from common.images.splits import Split
 from common.protocols import ProcessGroup
-
-_PREDICTIONS = "predictions.jsonl"
 
 
 def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
@@ -74,7 +70,6 @@ def list_inputs(
     manifest: Mapping[str, Any] | None = None,
 ) -> Split:
     """List the image files and folders that predict was given, for the weights of `manifest`."""
-    require_replaceable((config.out or Path()) / _PREDICTIONS, _are_predictions)
     files: list[str] = []
     others: Counter[str] = Counter()
     for place in places:
@@ -96,23 +91,3 @@ def list_inputs(
     for text in inspection.pages([split]):
         group.info(f"Warning: {text}")
     return split
-
-
-def _are_predictions(content: bytes) -> bool:
-    try:
-        return all(
-            {*json.loads(line)} - {"labels", "unknown"} == {"file", "classes", "scores"}
-            for line in content.splitlines()
-        )
-    except (TypeError, ValueError):
-        return False
-
-
-def write_predictions(out: Path | None, predictions: Sequence[Mapping[str, Any]]) -> None:
-    path = (out or Path()) / _PREDICTIONS
-    write_text(path, "".join(json.dumps(p, ensure_ascii=False) + "\n" for p in predictions))
-    for shown in predictions[:10]:
-        answer = f"{shown['classes'][0]} ({shown['scores'][0]:.2f})"
-        answer = ", ".join(shown.get("labels", [answer])) or "no label"
-        show(f"{shown['file']}: {'unknown, nearest to ' * shown.get('unknown', False)}{answer}")
-    show(f"Wrote {len(predictions)} predictions to {path}")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from common.images import predicting
-from common.images.results import scoring
+from common.images.results import prediction_file, scoring
 from common.logging import Log
 from mindspore_slb import resolve
 from mindspore_slb.config import Config
@@ -15,6 +15,7 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, log.info)
     resolve.require_transforms(config, source)
+    prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
     classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     predictions = []
@@ -22,4 +23,4 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
         for items, logits in Classifier(config, source.weights).logits(images, group):
             predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
             log.advance(len(items))
-    predicting.write_predictions(config.out, predictions)
+    prediction_file.write(config.out, predictions)

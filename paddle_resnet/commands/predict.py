@@ -4,7 +4,7 @@ from pathlib import Path
 
 from common.data import order
 from common.images import predicting
-from common.images.results import scoring
+from common.images.results import prediction_file, scoring
 from common.logging import Log
 from paddle_resnet import resolve
 from paddle_resnet.config import Config
@@ -16,6 +16,7 @@ from paddle_resnet.engine import evaluation
 def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, group)
+    prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
     classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     classify = evaluation.open_classifier(config, group, source)
@@ -26,4 +27,4 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
             files = [images.files[item] for item in batch.items]
             predictions += scoring.predictions(files, classify(batch.images), classes)
             log.advance(len(files))
-    predicting.write_predictions(config.out, predictions)
+    prediction_file.write(config.out, predictions)

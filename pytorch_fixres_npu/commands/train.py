@@ -124,8 +124,8 @@ def _start(
     else:
         state = checkpointing.start(config, group, data, source, run.progress)
     details = {"input_size": config.image_size, "precision": group.device.precision(config)}
-    if config.calibrate and group.is_main:
-        suspects.check_place(run.out)
+    if config.calibrate and group.is_main and not run.checkpoint:
+        suspects.check_place(run.out)  # a run that resumes writes beside an edited table
     run.start(exporting.FILES, details, log_file=config.report_file)
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_opening(state))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ImageOps
 
+from common import csv_files, editable_files
 from common.images.splits import Split
 from common.run.report import embedded
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.deploy import spreadsheets
 from pytorch_fixres_npu.engine.cross_validation import HeldOut
 
 FILE = "suspect-labels.csv"
@@ -47,12 +47,12 @@ def find(config: Config, split: Split, held: HeldOut, classes: Sequence[str]) ->
 
 
 def check_place(out: Path) -> None:
-    spreadsheets.check_place(out / FILE, Suspect._fields)
+    editable_files.check([out / FILE])
 
 
 def publish(out: Path, train: Split, found: Sequence[Suspect]) -> dict[str, str]:
     """Write the table, and return the report's section."""
-    spreadsheets.write(out / FILE, Suspect._fields, found)
+    table = editable_files.write_or_divert(out / FILE, csv_files.encode(Suspect._fields, found))
     items, figures = {file: item for item, file in enumerate(train.files)}, []
     for file, label, suggested, _ in (own for own in found[:_PICTURES] if own.file in items):
         content = io.BytesIO()
@@ -62,5 +62,5 @@ def publish(out: Path, train: Split, found: Sequence[Suspect]) -> dict[str, str]
             f"<figure>{picture}<figcaption>{escape(label)}<br><span class='wrong'>perhaps "
             f"{escape(suggested)}</span><br><small>{escape(file)}</small></figcaption></figure>"
         )
-    text = f"<p>{FILE} lists {len(found)} training pictures, the likeliest first.</p>"
+    text = f"<p>{table.name} lists {len(found)} training pictures, the likeliest first.</p>"
     return {"Suspect training labels": f'{text}<div class="pictures">{"".join(figures)}</div>'}

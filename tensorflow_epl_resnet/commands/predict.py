@@ -5,7 +5,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from common.images import predicting
-from common.images.results import scoring
+from common.images.results import prediction_file, scoring
 from common.logging import Log
 from tensorflow_epl_resnet import resolve
 from tensorflow_epl_resnet.config import Config
@@ -18,6 +18,7 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, log.info)
     outputs = len(source.manifest["classes"])
+    prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
     classes = predicting.names_or_numbers(config, source.manifest, outputs)
     if weight_loader.is_export(source):
@@ -30,4 +31,4 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
             logits = classify(pixels).numpy()[: len(items)]
             predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
             log.advance(len(items))
-    predicting.write_predictions(config.out, predictions)
+    prediction_file.write(config.out, predictions)

@@ -7,9 +7,7 @@ import pytest
 from PIL import Image
 
 from common.data import fingerprints
-from common.deploy.predict import SingleProcess
 from common.errors import UsageError
-from common.images import predicting
 from common.images.doctor import check_images
 from common.images.listing.image_folders import list_images
 from common.images.reading.pixels import Reading
@@ -113,16 +111,3 @@ def test_images_are_read_as_the_weights_were_trained(root, tmp_path):
     assert load(root, False, checkpoint=run, alpha="white").val.reading == Reading(
         "white", (0, 1023)
     )
-
-
-def test_predict_checks_first_that_it_can_write_and_replaces_only_its_own_file(root):
-    def predict(out):
-        predicting.list_inputs(Config(out=out), SingleProcess(), [root])
-        predicting.write_predictions(out, [{"file": "a", "classes": ["b"], "scores": [1]}])
-
-    predict(root), predict(root)
-    (root / "predictions.jsonl").write_text(mine := '{"file": "a", "label": "b"}\n')
-    for out, cause in ((root / "predictions.jsonl/out", "cannot write"), (root, "predictions")):
-        with pytest.raises(UsageError, match=cause):
-            predict(out)
-    assert (root / "predictions.jsonl").read_text() == mine

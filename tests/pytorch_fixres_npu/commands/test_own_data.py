@@ -84,8 +84,9 @@ def test_every_way_to_predict_agrees_and_tells_a_foreign_picture(run, home, capf
     label, score, unknown = capfd.readouterr().out.splitlines()[-1].split()
     assert (label, unknown) == ("=red", str(records[0]["unknown"]))
     assert float(score) == pytest.approx(records[0]["scores"][0], abs=5e-3)
-    Path("predictions.csv").write_text("file,label\n")
-    assert "not written by" in run(f"predict new --checkpoint {home}/run", status=2)
+    run(f"predict new/z.png --checkpoint {home}/run")
+    Path("predictions.csv").write_bytes(Path("predictions.csv").read_bytes() + b"a.png,red,,\n")
+    assert "may hold your work" in run(f"predict new --checkpoint {home}/run", status=2)
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from common.images.splits import Split
 from common.logging import Log
 from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.deploy import spreadsheets
 from pytorch_fixres_npu.engine import cross_validation, planning, scores, suspects
 from pytorch_fixres_npu.modeling import calibration, ridge
 
@@ -109,10 +108,3 @@ def test_the_probes_error_the_budget_and_the_device_decide_the_effort():
     assert [effort(error) for error in (0.02, 0.1, 0.6)] == [(1, 2), (7, 2), (9, 1)]
     assert effort(0.6, "--budget 0")[0] == 1 and effort(0.03, "--budget 2")[0] == 12
     assert effort(0.6, is_card=True) == (30, 0)
-
-
-def test_names_stay_text_in_a_spreadsheet(tmp_path):
-    names = ["=1+1", "@a", "007", "3-4", "1e5", "r\u00f6s, red", "7"]
-    spreadsheets.write(path := tmp_path / "a.csv", ["name"], [[name] for name in names])
-    cells = ["'=1+1", "'@a", "'007", "'3-4", "'1e5", '"r\u00f6s, red"', "7"]
-    assert path.read_text("utf-8").split("\n") == ["\ufeffname", *cells, ""]
