@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# The last word of a score's name tells its kind. With any other, it is a share of right answers.
+_ERROR_RATES = ("error",)
+_UNBOUNDED_COSTS = ("loss", "distance", "mm")
+
 
 def flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Flatten nested scores to one name each, such as dice.liver."""
@@ -15,6 +19,21 @@ def flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
         is_by_label = isinstance(value, Mapping)
         named |= {f"{name}.{k}": v for k, v in value.items()} if is_by_label else {name: value}
     return named
+
+
+def is_lower_better(score: str) -> bool:
+    """Return whether a score, named as by `flat`, is a loss, an error rate or a distance."""
+    return _last_word(score) in (*_ERROR_RATES, *_UNBOUNDED_COSTS)
+
+
+def is_fraction(score: str) -> bool:
+    """Return whether a score, named as by `flat`, always lies between 0 and 1."""
+    return _last_word(score) not in _UNBOUNDED_COSTS
+
+
+def _last_word(score: str) -> str:
+    """Return the last word before the label, which is the user's and may be any word."""
+    return score.partition(".")[0].rpartition("_")[2]
 
 
 def latency_ms(seconds: Sequence[float]) -> dict[str, float]:

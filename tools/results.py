@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from common.cli import recipes
 from common.files import write_text
-from common.metrics import flat
+from common.metrics import flat, is_lower_better
 from common.run import verdict
 from tools.benchmark import page as benchmark
 from tools.benchmark.comparisons import PHOTOS, SCANS
@@ -71,7 +71,8 @@ def _row(recipe: Recipe, summary: Mapping[str, Any]) -> list[str]:
     if expected:
         figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
         judged = verdict.of_scores(expected, metrics, summary["departures"])
-        held = [f"{figures} (-{expected.tolerance:g})", _source(expected), str(judged)]
+        sign = "+" if all(map(is_lower_better, expected.metrics)) else "-"
+        held = [f"{figures} ({sign}{expected.tolerance:g})", _source(expected), str(judged)]
     minutes = summary["seconds"] / 60 / len(summary.get("seeds", [None]))
     run = [f"`{recipe.app}`", f"`{_command(summary)}`", ", ".join(names), ", ".join(ours)]
     return [*run, *held, f"{minutes:.0f}"]

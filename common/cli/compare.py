@@ -20,6 +20,7 @@ example:
   {} compare runs/first runs/second"""
 _TITLE = "Runs side by side"
 _NOT_COMPARED = ("out", "expected")
+_SPEED = "val.ips"
 
 Row = list[str]
 
@@ -110,8 +111,11 @@ def _warnings(runs: Sequence[Run]) -> list[str]:
 
 
 def _charts(runs: Mapping[str, Run]) -> str:
+    """Draw each validation score that the histories have, and the training loss."""
     charts = []
-    for key in ("val.top1", "val.mean_dice", "val.loss", "train.loss"):
+    keys = dict.fromkeys(key for one in runs.values() for entry in one.history for key in entry)
+    scores = [key for key in keys if key.startswith("val.") and key != _SPEED]
+    for key in (*scores, "train.loss"):
         curves = {name: report.curve(one.history, key) for name, one in runs.items()}
         if drawn := {name: curve for name, curve in curves.items() if curve[0]}:
             charts.append(report.chart(key, "epoch", drawn))

@@ -71,10 +71,10 @@ def curve(history: Sequence[Mapping[str, float]], key: str) -> tuple[list[float]
     return [entry["epoch"] + 1 for entry in epochs], [entry[key] for entry in epochs]
 
 
-def history_charts(history: Sequence[Mapping[str, float]]) -> str:
-    """A chart for each score, with its training and validation curves."""
+def history_charts(history: Sequence[Mapping[str, float]], *scores: str) -> str:
+    """Draw the training and validation curves of the loss and of each of the `scores`."""
     charts = []
-    for score in ("loss", "top1", "mean_dice"):
+    for score in dict.fromkeys(("loss", *scores)):
         curves = {split: curve(history, f"{split}.{score}") for split in ("train", "val")}
         if drawn := {split: points for split, points in curves.items() if points[0]}:
             charts.append(chart(score, "epoch", drawn))

@@ -1,5 +1,6 @@
 """The position, history and time of a training, which each checkpoint stores."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.data import seen
 from common.logging import Mark
+from common.metrics import is_lower_better
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 
 _FILE = "progress.npz"
@@ -36,10 +38,17 @@ class TrainingState:
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
-    def entry(self, **modes: Mapping[str, float]) -> dict[str, float]:
-        """Return the history's entry for the current epoch, from its results by split."""
-        kept = ("loss", "top1", "top5", "mean_dice", "ips", "check_score")
-        scores = {f"{mode}.{n}": own[n] for mode, own in modes.items() for n in kept if n in own}
+    def entry(self, **modes: Mapping[str, Any]) -> dict[str, float]:
+        """Return the history's entry for the current epoch, from its results by split.
+
+        It has every result that is one number, and so no scores by label.
+        """
+        scores = {
+            f"{mode}.{name}": value
+            for mode, results in modes.items()
+            for name, value in results.items()
+            if not isinstance(value, Mapping)
+        }
         return {"epoch": self.next_epoch, **scores}
 
     def finish_epoch(self, samples: int, **modes: Mapping[str, float]) -> None:
@@ -52,7 +61,14 @@ class TrainingState:
         self.step, self.by_replica = 0, {}
 
     def best_epoch(self, score: str) -> float:
-        return max(self.history, key=lambda own: own.get(score, -1), default={"epoch": -1})["epoch"]
+        """Return the first epoch with the best value of a `score`, such as val.loss."""
+        sign = -1 if is_lower_better(score.partition(".")[2]) else 1
+
+        def merit(entry: Mapping[str, float]) -> float:
+            value = entry.get(score, math.nan)
+            return -math.inf if math.isnan(value) else sign * value
+
+        return max(self.history, key=merit, default={"epoch": -1})["epoch"]
 
     def needs_recalibration(
         self, config: Any, steps: int, decay: float, is_frozen: bool = False
@@ -103,10 +119,10 @@ class TrainingState:
         write: Callable[[Path], None],
         manifest: Mapping[str, Any],
         keep: Callable[[int], bool],
-        score: str = "val.top1",
+        score: str = "val.loss",
         is_lasting: bool = True,
     ) -> Checkpoint:
-        """Save this position, then prune all but the best and those to `keep`.
+        """Save this position, then prune all but the best by `score` and those to `keep`.
 
         If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
         """

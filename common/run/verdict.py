@@ -1,5 +1,6 @@
 """Whether a run reached the figure that its recipe states, on the same data and in the same way."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from common import settings
 from common.errors import UsageError
-from common.metrics import flat
+from common.metrics import flat, is_fraction, is_lower_better
 from common.protocols import RunConfig
 
 # What reaching a figure is called, by its kind. Only what someone has published can be reproduced.
@@ -34,16 +35,27 @@ class Expected:
     link: str = ""
 
     def describe(self) -> str:
-        figures = ", ".join(f"{name} {value:g}" for name, value in self.metrics.items())
+        figures = "; ".join(map(self._describe_figure, self.metrics))
         whose = "The published figure" if self.kind == "published" else "The recipe's baseline"
-        return f"{whose} is {figures}, less at most {self.tolerance:g}: {self.source}"
+        return f"{whose} is {figures}: {self.source}"
+
+    def _describe_figure(self, name: str) -> str:
+        direction = "plus" if is_lower_better(name) else "less"
+        return f"{name} {self.metrics[name]:g}, {direction} at most {self.tolerance:g}"
+
+    def is_reached(self, name: str, score: float) -> bool:
+        """Return whether a score is better than its figure, or worse by at most the tolerance."""
+        # The limits are rounded, since 0.71 - 0.03 is not exactly 0.68.
+        if is_lower_better(name):
+            return score <= round(self.metrics[name] + self.tolerance, 12)
+        return score >= round(self.metrics[name] - self.tolerance, 12)
 
 
 def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | None:
     """Check a recipe's `expected` block. `recipe` is its configuration before any flag."""
     if block in (None, "", "null"):
         return None
-    shape = "metrics: {NAME: fraction}, tolerance, source and examples: {train: N, val: N}"
+    shape = "metrics: {NAME: figure}, tolerance, source and examples: {train: N, val: N}"
     try:
         for key in block.keys() - Expected.__annotations__.keys():
             hint = settings.nearest(key, Expected.__annotations__)
@@ -70,10 +82,32 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
         raise UsageError(f"{origin}: expected kind is {' or '.join(REACHED)}, not {expected.kind}.")
     if not expected.data.keys() <= _PARTS_OF_DATA.keys():
         raise UsageError(f"{origin}: expected data has the keys {', '.join(_PARTS_OF_DATA)}.")
-    figures = [*expected.metrics.values(), expected.tolerance]
-    if not expected.metrics or not all(0 <= figure <= 1 for figure in figures):
-        raise UsageError(f"{origin}: expected figures are fractions: write 0.769 for 76.9%.")
+    if not expected.metrics:
+        raise UsageError(f"{origin}: expected needs {shape}.")
+    _check_figures(expected, origin)
     return expected
+
+
+def _check_figures(expected: Expected, origin: Path) -> None:
+    """Refuse a figure or a tolerance that lies outside its score's range."""
+    for name, figure in expected.metrics.items():
+        for value in (figure, expected.tolerance):
+            if not 0 <= value < math.inf:
+                raise UsageError(
+                    f"{origin}: expected {name} and its tolerance are finite numbers from 0 up, "
+                    f"not {value:g}."
+                )
+            if is_fraction(name) and value > 1:
+                raise UsageError(
+                    f"{origin}: expected {name} and its tolerance are fractions: "
+                    "write 0.769 for 76.9%."
+                )
+
+
+def pick_stated(expected: Expected | None, scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a run's further `scores` that its recipe states a figure for."""
+    names = [name.partition(".")[0] for name in expected.metrics] if expected else []
+    return settings.pick(scores, names)
 
 
 def for_scoring(config: RunConfig) -> Expected | None:
@@ -133,7 +167,6 @@ def of_scores(
 ) -> str | None:
     if expected is None or departures:
         return "not comparable" if expected else None
-    # Rounded, since 0.71 - 0.03 is not exactly 0.68.
-    floors = {name: round(v - expected.tolerance, 12) for name, v in expected.metrics.items()}
-    is_reached = all(flat(metrics)[name] >= floor for name, floor in floors.items())
+    scores = flat(metrics)
+    is_reached = all(expected.is_reached(name, scores[name]) for name in expected.metrics)
     return REACHED[expected.kind] if is_reached else "below"

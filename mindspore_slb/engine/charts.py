@@ -28,7 +28,7 @@ def sections(
     ]
     return {
         "Sizes": report.table(("", "float32 bytes", "packed bytes", "times smaller"), rows),
-        "Curves": report.history_charts(history),
+        "Curves": report.history_charts(history, "top1"),
         "The search": "" if schedule.config.quant_type == FLOAT else _search(schedule, history),
     }
 

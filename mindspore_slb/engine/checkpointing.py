@@ -109,6 +109,7 @@ def save_checkpoint(run: Run, weights: Arrays) -> None:
         lambda folder: _write(folder / file, arrays, counters),
         manifest,
         keep=periodic[-config.keep_checkpoint_max :].__contains__,
+        score="val.top1",
         is_lasting=False,
     )
     if not step:

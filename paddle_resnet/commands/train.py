@@ -24,7 +24,7 @@ from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import checkpointing, evaluation, probe
 from paddle_resnet.engine.epoch import train_one_epoch
-from paddle_resnet.engine.meters import keyed, log_settings
+from paddle_resnet.engine.meters import for_history, keyed, log_settings
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Program
 from paddle_resnet.modeling.architectures import BN_DECAY
@@ -66,7 +66,8 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
         log.record([epoch], keyed("train", scores["train"]))
         if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
             meter, scores["val"] = evaluate(log, epoch)
-        run.end_epoch(steps * per_step, scores, save)
+        history = {split: for_history(values) for split, values in scores.items()}
+        run.end_epoch(steps * per_step, history, save)
     if not scores:  # the last checkpoint was there already, and its epoch is in the log
         last = run.progress.history[-1].items()
         scores = {"train": {k.removeprefix("train."): v for k, v in last if k.startswith("train.")}}
@@ -136,7 +137,7 @@ def _finish(
         sizes = {name: (run.export_folder / name).stat().st_size for name in names}
         details |= {"scored_from": names[0], "checkpoint_metrics": meter.scores(), "bytes": sizes}
         meter = _evaluate_int8(trainer, data, run.export_folder)
-    sections = {"Curves": report.history_charts(run.progress.history)}
+    sections = {"Curves": report.history_charts(run.progress.history, "top1")}
     diagnosis.finish(run, config, data, meter, sections, **details)
 
 

@@ -131,4 +131,8 @@ def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) 
     manifest |= progress.to_manifest(config, data)
     interval, parent = config.save_interval, config.out / config.model
     # The reference counts from epoch 0.
-    progress.save(parent, write, manifest, lambda epoch: interval > 0 and epoch % interval == 0)
+
+    def keep(epoch: int) -> bool:
+        return interval > 0 and epoch % interval == 0
+
+    progress.save(parent, write, manifest, keep, score="val.top1")

@@ -47,6 +47,11 @@ def keyed(mode: str, values: Mapping[str, float]) -> dict[str, Any]:
     return {f"{mode}.{k}": f"{v:.5f} s," if k == "epoch_time" else v for k, v in values.items()}
 
 
+def for_history(values: Mapping[str, float]) -> dict[str, float]:
+    """Return an epoch's results without its duration, which only the reference's log has."""
+    return {name: value for name, value in values.items() if name != "epoch_time"}
+
+
 def log_settings(log: Log, config: Config, start_epoch: int) -> None:
     """The PARAMETER record, with the reference's names and derived values."""
     values = settings.to_dict(config)

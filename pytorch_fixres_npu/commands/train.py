@@ -21,7 +21,7 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import checkpointing, evaluation, planning, probe, suspects
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
 from pytorch_fixres_npu.engine.epoch import train_one_epoch
-from pytorch_fixres_npu.engine.scores import Meter, lead_name
+from pytorch_fixres_npu.engine.scores import Meter, lead_name, lead_of_validation
 from pytorch_fixres_npu.engine.trainer import BN_DECAY
 
 
@@ -156,7 +156,8 @@ def _finish(run: TrainingRun, state: State, meter: Meter) -> float:
         checkpointing.link(run.out, last)
         exporting.export(config, weight_loader.from_stored(last), data.classes, run.export_folder)
         sections = evaluation.sweep_section(sweep)
-        sections["Curves"] = report.history_charts(run.progress.history)
+        lead = lead_of_validation(config, data.val)
+        sections["Curves"] = report.history_charts(run.progress.history, lead, "top1")
         skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
         if config.calibrate and config.fit_classifier:
             sections |= suspects.publish(run.out, data.train, state.suspects)

@@ -17,7 +17,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import optimizers
+from pytorch_fixres_npu.engine import optimizers, scores
 from pytorch_fixres_npu.engine.suspects import Suspect
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import fine_tuning, networks
@@ -141,9 +141,16 @@ def save_checkpoint(state: State) -> None:
     manifest["precision"] = state.engine.group.device.precision(config)
     manifest |= state.progress.to_manifest(config, state.data)
     keep = every(config.save_interval)
-    saved = state.progress.save(config.out / CHECKPOINTS, write, manifest, keep)
+    saved = state.progress.save(config.out / CHECKPOINTS, write, manifest, keep, _ranking(state))
     if not state.progress.step:
         link(config.out, saved)
+
+
+def _ranking(state: State) -> str:
+    """Return the score that chooses the best checkpoint: the lead, if each evaluation has it."""
+    lead = "val." + scores.lead_of_validation(state.engine.config, state.data.val)
+    evaluated = [entry for entry in state.progress.history if "val.top1" in entry]
+    return lead if all(lead in entry for entry in evaluated) else "val.top1"
 
 
 def link(out: Path, last: Checkpoint) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common import settings
 from common.images.results import class_report
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import Split
@@ -51,6 +52,14 @@ def lead_name(config: Config) -> str:
     if config.multi_label:
         return "mean_ap"
     return "balanced_accuracy" if config.class_balanced else "top1"
+
+
+def lead_of_validation(config: Config, val: Split) -> str:
+    """Return the score that ranks a run's epochs. Top-1 would hide the small classes."""
+    aims_at_top1 = "class_balanced" in settings.given(config) and not config.class_balanced
+    if not (config.multi_label or aims_at_top1) and len(val) and are_unequal(val.labels):
+        return "balanced_accuracy"
+    return lead_name(config)
 
 
 def lead_score(config: Config, targets: Mask, outputs: NDArray[Any]) -> float:

@@ -108,7 +108,7 @@ def _opening(state: Run) -> str:
 def _finish(run: TrainingRun, state: Run, meter: ClassificationMetrics) -> None:
     exporting.export(state.config, run.last_checkpoint(), run.export_folder)
     run.log.record([], flat({"val": meter.scores()}), "[Finished]")
-    sections = {"Curves": report.history_charts(run.progress.history)}
+    sections = {"Curves": report.history_charts(run.progress.history, "top1")}
     skipped = {"skipped_steps": int(state.trainer.loss_scale.skipped_steps)}
     details = skipped if state.trainer.may_overflow else {}
     diagnosis.finish(run, state.config, state.data, meter, sections, **details)

@@ -137,5 +137,6 @@ def _merge(run: Run, parts: Path) -> None:
     manifest |= {"weights_sha256": _digest(run, parts / weight_loader.PREFIX)}
     manifest |= {"classes": run.data.classes} | run.data.to_manifest()
     manifest |= run.progress.to_manifest(run.config, run.data)
-    run.progress.save(parts.parent, move, manifest, every(run.config.save_interval))
+    keep = every(run.config.save_interval)
+    run.progress.save(parts.parent, move, manifest, keep, score="val.top1")
     parts.rmdir()

@@ -9,7 +9,7 @@ import numpy as np
 
 from common import checkpoints
 from common.errors import UsageError
-from common.run import report, run_folder, summaries
+from common.run import report, run_folder, summaries, verdict
 from common.run.weights import record_of
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
@@ -70,6 +70,7 @@ def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
 def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
     assert config.out
     parts, (names, meter) = [run_folder.read_summary(run) for run in runs], _pooled_cases(runs)
+    stated = verdict.pick_stated(config.expected, meter.surface_scores())
     summary = summaries.summarise(
         config,
         APP,
@@ -77,7 +78,7 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         device=group.device_name,
         processes=group.size,
         sizes={"val": len(names)},
-        metrics=named(meter.scores(), parts[0]["warnings"]),
+        metrics=named(meter.scores(), parts[0]["warnings"]) | stated,
         samples=sum(round(part["throughput"] * part["seconds"]) for part in parts),
         seconds=sum(part["seconds"] for part in parts),
         weights_sha256=None,

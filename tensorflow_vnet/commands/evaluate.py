@@ -7,6 +7,7 @@ from typing import Any
 from common.data import seen
 from common.data.seen import NO_RECORD, Seen
 from common.errors import UsageError
+from common.run import verdict
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
@@ -87,7 +88,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         where = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
         sections = partial(figures.report_sections, predictor, found, val, meter)
         digest = "+".join(one.manifest["weights_sha256"] for one in sources)
-        result = run.finish(
-            scores.named(meter.scores(), run.warnings), len(val), digest, sections, details
-        )
+        metrics = scores.named(meter.scores(), run.warnings)
+        metrics |= verdict.pick_stated(config.expected, details["surfaces"])
+        result = run.finish(metrics, len(val), digest, sections, details)
     log.info(f"{where}\n{case_table.describe({**details, 'metrics': meter.scores()})}\n{result}")

@@ -7,7 +7,7 @@ from typing import Any
 from common import settings
 from common.data import datasets
 from common.errors import UsageError
-from common.run import report, run_folder
+from common.run import report, run_folder, verdict
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_vnet import APP, PACKAGES, resolve
@@ -128,7 +128,7 @@ def _finish(
 ) -> None:
     config, data, last = predictor.config, state.data, run.last_checkpoint()
     exporting.export(config, Weights(last.folder, last.manifest), run.export_folder)
-    sections = {"Curves": report.history_charts(run.progress.history)}
+    sections = {"Curves": report.history_charts(run.progress.history, "mean_dice")}
     details: dict[str, Any] = {}
     if meter:
         sections |= figures.report_sections(predictor, data.task, data.val, meter)
@@ -136,4 +136,6 @@ def _finish(
         details |= case_table.summary_keys(meter, config.surface_tolerance)
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
-    run.finish(scores.named(meter.scores(), data.warnings) if meter else {}, sections, **details)
+    metrics = scores.named(meter.scores(), data.warnings) if meter else {}
+    metrics |= verdict.pick_stated(config.expected, details.get("surfaces", {}))
+    run.finish(metrics, sections, **details)

@@ -14,7 +14,7 @@ from common.files import write_json, write_text
 def write_run(name, settings, top1=None, app="toy", files="a"):
     header = f"# Every setting of this {app} train run. Valid as --recipe.\n"
     write_text(Path(name, "config.yaml"), f"{header}out: {name}\n{settings}")
-    history = [{"epoch": 0, "train.loss": 1.0, "val.top1": 0.5}]
+    history = [{"epoch": 0, "train.loss": 1.0, "val.top1": 0.5, "val.mean_ap": 0.4}]
     checkpoints.save(Path(name, "c/0"), lambda _: None, {"app": app, "history": history})
     if top1:
         summary = {"app": app, "recipe": "r", "data": "d", "status": "complete", "verdict": None}
@@ -41,6 +41,7 @@ def test_scores_and_only_the_settings_that_differ(shown):
         assert row in lines
     assert not [line for line in lines if line[0].startswith(("epochs", "out", "Warning"))]
     page = Path("there/comparison.html").read_text()
+    assert 'alt="val.mean_ap"' in page
     assert 'alt="val.top1"' in page and "&lt;a&gt;" in page and "<a>" not in page
 
 

@@ -50,7 +50,8 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
         manifest = {"app": "toy", "weights_sha256": str(weight)} | progress.to_manifest(
             config, data
         )
-        progress.save(run.out / "checkpoints", write, manifest, every(config.save_interval))
+        keep = every(config.save_interval)
+        progress.save(run.out / "checkpoints", write, manifest, keep, score="val.top1")
 
     own = resuming.own_settings(config, "toy")
     config = sizing.with_replicas(resuming.resumed(config, own, ()), own, size, accumulates=False)
