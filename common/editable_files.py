@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from common import files, watchdog
@@ -104,16 +104,31 @@ def write(path: Path, content: bytes, flag: str = "--out") -> None:
         raise _refusal([path], flag)
 
 
+def _names_beside(path: Path, label: str = "") -> Iterator[Path]:
+    """Yield NAME-label, NAME-label-2 and so on, with the suffixes of `path`."""
+    stem, dot, suffixes = path.name.partition(".")
+    yield path.with_name(f"{stem}{label}{dot}{suffixes}")
+    for number in itertools.count(2):
+        yield path.with_name(f"{stem}{label}-{number}{dot}{suffixes}")
+
+
 def write_or_divert(path: Path, content: bytes) -> Path:
     """Write a file, or NAME-2 beside it if it was edited. Return the path that was written.
 
     This is for the end of long work, which a refusal would lose.
     """
-    stem, dot, suffixes = path.name.partition(".")
-    others = (path.with_name(f"{stem}-{number}{dot}{suffixes}") for number in itertools.count(2))
-    written = next(
-        place for place in itertools.chain([path], others) if _try_to_write(place, content)
-    )
+    written = next(place for place in _names_beside(path) if _try_to_write(place, content))
     if written != path:
         watchdog.warn([f"{path} may hold your work, so the new one is {written.name}."])
     return written
+
+
+def write_keeping_edits(path: Path, content: bytes) -> None:
+    """Write a file that programs look for by its name. An edited one becomes NAME-earlier."""
+    if _try_to_write(path, content):
+        return
+    aside = next(place for place in _names_beside(path, "-earlier") if not os.path.lexists(place))
+    files.write_bytes(aside, path.read_bytes())  # a copy, so that a kill leaves `path` in place
+    _add_digest(path, hashlib.sha256(content).hexdigest())
+    files.write_bytes(path, content)
+    watchdog.warn([f"{path} may have held your work, which is now in {aside.name}."])

@@ -9,22 +9,20 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from typing import Any, NoReturn
 
-from common.errors import (
-    FROM_A_SCHEDULER,
-    deferring_signals,
-    escape_unprintable,
-    exit_status,
-    print_error,
-    printable,
-)
+from common.errors import RunError, escape_unprintable, exit_status, printable
+from common.signals import FROM_A_SCHEDULER, Stopped, deferring_signals
 
 ADDRESS = "REPRISE_SUPERVISOR"
 # For the frameworks' own time limits under a supervisor, which alone can tell busy from hung.
 PATIENCE_SECONDS = 24 * 3600
 SAVING = "\nSaving a checkpoint first. A second Ctrl-C stops at once.\n"
+# The supervisor sends one of these before it ends its ranks, to tell them why.
+RUN_STOPPED = b"s"
+RUN_FAILED = b"f"
+_REASON_SECONDS = 1  # a scheduler's signal may reach a rank before it reaches the supervisor
 _supervisor: socket.socket | None = None
 _log: int | None = None
 _open_phases = 0
@@ -46,7 +44,7 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
     """Run a command, under the supervisor if there is one, and return its exit status."""
     global _supervisor, _log
     if not (address := os.environ.pop(ADDRESS, None)):
-        return exit_status(command, print_error)
+        return exit_status(command)
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after the command, it would cut the exit short
@@ -61,7 +59,7 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
     faulthandler.enable(_log)  # a crash in native code then leaves its place
     _send(rank=rank, pid=os.getpid())
     try:
-        status = exit_status(command, lambda error, status: _send(error=error, status=status))
+        status = exit_status(command, _report_ending)
     except Exception:
         status = 1
         _send(error=f"rank {rank} failed:\n{traceback.format_exc()}", status=status)
@@ -70,6 +68,23 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
         # Until all ranks here have finished: a crash at exit would have the launcher end them.
         _supervisor.recv(1)
     return status
+
+
+def is_requested(stop: Stopped) -> bool:
+    """Return whether the whole run was asked to stop. Ranks also get a signal when one fails."""
+    if stop.is_saved or not _supervisor:
+        return True
+    with suppress(OSError):
+        _supervisor.settimeout(_REASON_SECONDS)
+        return _supervisor.recv(1, socket.MSG_PEEK) == RUN_STOPPED
+    return False
+
+
+def _report_ending(ending: RunError | Stopped) -> None:
+    if isinstance(ending, Stopped) and is_requested(ending):
+        _send(stopped_by=ending.number, status=ending.status)
+    else:
+        _send(error=str(ending), status=ending.status)
 
 
 def exit_at_once(status: int) -> NoReturn:

@@ -12,9 +12,10 @@ from common.cli.self_test import asks_for_self_test
 from common.deploy import int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
-from common.errors import RunError, Stopped
+from common.errors import RunError
 from common.images.tuning.pretrained import pretrained_file
 from common.run import resuming
+from common.signals import Stopped
 from mindspore_slb import APP, FOLDER, arguments
 from mindspore_slb.commands import doctor, self_test
 from mindspore_slb.config import Config
@@ -73,7 +74,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     except (RuntimeError, Stopped) as error:
         # When a rank is lost, MindSpore signals the others or raises a plain RuntimeError.
         cause = " ".join(str(error).split())[:300]
-        is_lost = isinstance(error, Stopped) and not error.is_saved
+        is_lost = isinstance(error, Stopped) and not watchdog.is_requested(error)
         if is_lost or any(word in cause for word in ("AllReduce", "cluster")):
             raise RunError(f"lost contact with another rank; see its machine ({cause})") from error
         raise

@@ -28,7 +28,7 @@ _FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     status = watchdog.run_as_rank(lambda: start(words, script), int(os.environ.get("RANK", 0)))
-    if status and script and not launch.is_launched():
+    if status in (1, 2) and script and not launch.is_launched():
         with suppress(BrokenPipeError):
             print("Job failed", flush=True)
     return status

@@ -10,6 +10,7 @@ import selectors
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir, closing, nullcontext, suppress
@@ -19,8 +20,9 @@ from typing import Any
 from common import watchdog
 from common.distributed import loopback, node_files
 from common.distributed.cluster import Cluster, route_to
-from common.errors import RunError, Stopped, deferring_signals
+from common.errors import RunError
 from common.scratch import scratch_folder
+from common.signals import Stopped, deferring_signals
 from common.watchdog import ADDRESS
 
 _GRACE_SECONDS = 5
@@ -55,6 +57,10 @@ class _Rank:
                 os.write(2, content)
                 with self.log.open("ab") as file:
                     file.write(content)
+
+    def tell(self, reason: bytes) -> None:
+        with suppress(OSError):  # it has gone already, or was let go
+            self.connection.send(reason)
 
     def let_exit(self) -> None:
         with suppress(OSError):  # it has gone already
@@ -112,17 +118,19 @@ def supervise(
             _run(launcher(scratch), environment, scratch, ranks, where, timeout, out)
         except RunError as error:
             failure = error
+        except Stopped as stop:
+            pending.append(stop.number)  # after the supervisor's own signal, if it had one
         finally:
             # A refusal says all, and may be about a folder that is someone else's.
             is_refused = failure is not None and failure.status == 2
             logs = {f"rank-{rank.said.get('rank', 'x')}.log": rank.kept_output() for rank in ranks}
             logs[f"launcher-{where.node_rank}.log"] = node_files.launcher_output(scratch)
             kept = node_files.keep_logs(out, logs) if out and not is_refused else None
-    if pending:
-        raise Stopped(pending[0])
     if failure:
         pointer = f"\n{LOGS_POINTER} {kept}" if kept else ""
         raise RunError(f"{failure}{pointer}", failure.status)
+    if pending:
+        raise Stopped(pending[0])
 
 
 def _run(
@@ -171,7 +179,7 @@ def _run(
                 ending = "".join(output.readlines()[-3:]).strip()
                 raise RunError(f"the launcher ended before its ranks. {_advice(where)}\n{ending}")
         finally:
-            _end(process, ranks)
+            _end(process, ranks, is_stop=isinstance(sys.exception(), Stopped))
 
 
 def _watch(
@@ -203,6 +211,9 @@ def _watch(
                 new = [text for text in rank.said.pop("warnings", ()) if text not in warned]
                 watchdog.print_warnings(new)
                 warned.update(new)
+            for rank in ranks:
+                if "stopped_by" in rank.said:  # the signal may have come on another machine
+                    raise Stopped(rank.said["stopped_by"])
             # A silent death or bad input comes first: the other ranks' errors follow from it.
             for rank in sorted(ranks, key=_is_consequence):
                 if failure := rank.failure():
@@ -242,7 +253,9 @@ def _signal(ranks: list[_Rank], number: int) -> None:
                 os.kill(rank.said["pid"], number)
 
 
-def _end(launcher: subprocess.Popen[bytes], ranks: list[_Rank]) -> None:
+def _end(launcher: subprocess.Popen[bytes], ranks: list[_Rank], *, is_stop: bool) -> None:
+    for rank in ranks:
+        rank.tell(watchdog.RUN_STOPPED if is_stop else watchdog.RUN_FAILED)
     for number in (signal.SIGINT, signal.SIGKILL):
         _signal(ranks, number)
         deadline = time.monotonic() + _GRACE_SECONDS

@@ -11,12 +11,13 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common import settings, upgrade, watchdog, yaml_files
-from common.errors import Stopped, UsageError
-from common.files import read_text, without_absolute_paths, write_json, write_text
+from common import editable_files, settings, upgrade, watchdog, yaml_files
+from common.errors import UsageError
+from common.files import read_text, without_absolute_paths, write_json
 from common.protocols import RunConfig
 from common.run import exports, report
 from common.run.verdict import Expected
+from common.signals import Stopped
 
 CONFIG, SUMMARY, REPORT = "config.yaml", "summary.json", "report.html"
 LOG, EXPORT = "log.json", "export"
@@ -59,7 +60,7 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
     text = _header(app, command)
     for title, group in groups.items():
         text += f"\n# {title}\n{yaml.safe_dump(group, sort_keys=False, allow_unicode=True)}"
-    write_text(config.out / CONFIG, text)
+    editable_files.write_keeping_edits(config.out / CONFIG, text.encode(errors="backslashreplace"))
 
 
 @contextmanager
@@ -122,14 +123,32 @@ def read_summary(out: Path) -> dict[str, Any]:
         return {}
 
 
+def _write_unfinished(out: Path, summary: Mapping[str, Any], ending: BaseException) -> None:
+    if isinstance(ending, Stopped) and watchdog.is_requested(ending):
+        outcome = {"status": "stopped"}
+    else:
+        outcome = {"status": "failed", "error": without_absolute_paths(str(ending))}
+    with suppress(OSError):  # the cause may be a full disk
+        write_json(out / SUMMARY, {**summary, **outcome, "verdict": None})
+
+
 @contextmanager
 def recording_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
-    """Write `summary`, marked as failed, if the block raises."""
+    """Write `summary`, marked as failed or as stopped, if the block raises."""
     (out / SUMMARY).unlink(missing_ok=True)
     try:
         yield
-    except (Exception, Stopped) as error:
-        failure = {"status": "failed", "error": without_absolute_paths(str(error))}
-        with suppress(OSError):  # the cause may be a full disk
-            write_json(out / SUMMARY, {**summary, **failure, "verdict": None})
+    except (Exception, Stopped) as ending:
+        _write_unfinished(out, summary, ending)
+        raise
+
+
+@contextmanager
+def recording_parts(out: Path, app: str) -> Iterator[None]:
+    """Like `recording_failure`, for a folder of seeds or folds. A pooled result stays."""
+    try:
+        yield
+    except (Exception, Stopped) as ending:
+        if read_summary(out).get("status") != "complete":
+            _write_unfinished(out, {"app": app}, ending)
         raise

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
-from common import errors
+from common import signals
 from common.logging import Log
 from common.protocols import ProcessGroup, RunConfig
 from common.run.training_state import TrainingState
@@ -117,4 +117,4 @@ class Steps:
         if self._stop:
             self.log.info(f"Saved the checkpoint {self.progress.name} of {self.config.out}")
             self.group.barrier()
-            errors.stop(self._stop, is_saved=True)
+            signals.stop(self._stop, is_saved=True)

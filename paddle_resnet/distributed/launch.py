@@ -11,10 +11,11 @@ from pathlib import Path
 from common import machine
 from common.distributed import accelerators, supervisor
 from common.distributed.cluster import Cluster, route_to
-from common.errors import UsageError, stop_on_signals
+from common.errors import UsageError
 from common.images.tuning.augmentation import Augmentation
 from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
+from common.signals import stop_on_signals
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import extras

@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from common import watchdog
 from common.data.order import Sample
-from common.errors import FROM_A_SCHEDULER, UsageError
+from common.errors import UsageError
 from common.images.splits import Split
 from common.images.tuning.augmentation import Augmentation, Targets
+from common.signals import FROM_A_SCHEDULER
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import augment, transforms
 from pytorch_fixres_npu.dataloading.cache import Cache

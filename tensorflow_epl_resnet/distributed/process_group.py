@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from common import errors, machine
+from common import machine, signals
 from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
 from common.logging import Log, quiet
@@ -58,7 +58,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
     # A little later than the supervisor, whose message knows more.
     parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + 5)
     loopback.confine_own()
-    errors.stop_on_signals()  # tf.distribute takes SIGTERM for itself
+    signals.stop_on_signals()  # tf.distribute takes SIGTERM for itself
     group = ProcessGroup(device, warnings)
     try:
         yield group

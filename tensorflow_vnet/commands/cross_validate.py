@@ -39,6 +39,7 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
             stack.enter_context(run_folder.lock(home, APP, "train", [case_table.FILE]))
             if not (home / run_folder.CONFIG).exists():  # it marks the folder as taken
                 run_folder.write_settings(config, APP, "train")
+            stack.enter_context(run_folder.recording_parts(home, APP))
         for fold, out in enumerate(runs):
             group.info(f"\nFold {fold} of 0 to {count - 1}")
             train.train(replace(config, fold=fold, out=out, expected=None), group)

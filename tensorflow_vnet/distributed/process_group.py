@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from common import errors
+from common import signals
 from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
 from common.logging import Log, quiet
@@ -142,7 +142,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
         group.barrier()
     if group.device == "cpu":
         group = replace(group, warnings=accelerators.warn_if_unused(config.device, build()))
-    errors.stop_on_signals()  # the strategy takes SIGTERM for itself
+    signals.stop_on_signals()  # the strategy takes SIGTERM for itself
     try:
         yield group
         group.barrier()  # a rank that left early would be taken for dead

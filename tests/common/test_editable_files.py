@@ -65,3 +65,17 @@ def test_an_edit_during_the_work_loses_neither_the_edit_nor_the_work(tmp_path, c
 def test_the_check_creates_nothing(tmp_path):
     editable_files.check([tmp_path / "out" / "a.csv"])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_with_a_fixed_name_keeps_each_edit_beside_it(tmp_path):
+    path = tmp_path / "config.yaml"
+    for edit in (b"lr: 1", b"lr: 2"):
+        editable_files.write_keeping_edits(path, b"lr: 0.1")
+        path.write_bytes(edit)
+    for content in (b"lr: 0.2", b"lr: 0.3"):
+        editable_files.write_keeping_edits(path, content)
+    assert {file.name: file.read_bytes() for file in tmp_path.glob("*.yaml")} == {
+        "config.yaml": b"lr: 0.3",
+        "config-earlier.yaml": b"lr: 1",
+        "config-earlier-2.yaml": b"lr: 2",
+    }

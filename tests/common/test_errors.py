@@ -29,7 +29,7 @@ def test_a_signal_inside_a_finaliser_still_stops_the_command(number, capsys):
         time.sleep(20)
 
     assert exit_status(command) == 128 + number
-    assert capsys.readouterr().err == f"error: stopped by {number.name}; the same command resumes\n"
+    assert capsys.readouterr().err == f"stopped by {number.name}; the same command resumes\n"
 
 
 @pytest.mark.filterwarnings("error")

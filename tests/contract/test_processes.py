@@ -72,7 +72,7 @@ def test_the_ranks_of_one_machine_listen_on_loopback_only(driver, tmp_path):
     )  # watching the sockets leaves the ranks their cores
     run.process.terminate()
     assert "SIGTERM" in run.finish(128 + signal.SIGTERM).err
-    assert summary(tmp_path)["status"] == "failed"
+    assert summary(tmp_path)["status"] == "stopped" and "error:" not in run.err
 
 
 @pytest.mark.slow
@@ -120,7 +120,7 @@ def test_ctrl_c_ends_the_run(driver, tmp_path):
     seen = signal.Signals(run.finish(None).process.returncode - 128)
     assert seen == number or (seen == signal.SIGTERM and driver.app.turns_sigint_into_sigterm)
     assert seen.name in run.err
-    assert summary(tmp_path)["status"] == "failed"
+    assert summary(tmp_path)["status"] == "stopped" and "error:" not in run.err
 
 
 @pytest.mark.slow
