@@ -1,11 +1,12 @@
 """Training from Python, as in a notebook."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import settings
+from common import settings, signals
 from common.errors import UsageError
 from common.run import run_folder
 from pytorch_fixres_npu import cli
@@ -38,7 +39,8 @@ def train(
             raise UsageError(f"train() has no setting {name}.{settings.nearest(name, known)}")
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         words.append(f"{settings.flag(name)}={text}")
-    cli.start(words)
+    with warnings.catch_warnings(), signals.restoring_handlers():  # these are the caller's
+        cli.start(words)
     folder = Path(out).expanduser().absolute()
     summary = run_folder.read_summary(folder)
     files = (folder / run_folder.EXPORT, folder / run_folder.REPORT)

@@ -1,10 +1,7 @@
 """Decoding an image file to upright 8-bit RGB, whatever its name says it is."""
 
-import functools
 import io
-import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,21 +9,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from common.errors import UsageError
-from common.images.reading import pixels
+from common.images.reading import isolation, pixels
 from common.images.reading.contents import ImageFile
 from common.images.reading.pixels import Reading
 
-MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 1 << 30
 HEIF_EXTENSIONS = frozenset({".avif", ".heic", ".heif", ".hif"})
 EXTENSIONS = HEIF_EXTENSIONS | frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
     | {".ppm", ".pgm", ".pbm"}
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "HEIF")
+_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_FORMATS = (*_PILLOW_FORMATS, "HEIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _EXIF_ORIENTATION = 0x0112
 _UPRIGHT = {
@@ -38,12 +35,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-# Pillow refuses twice this, also for a GIF's frame, before it takes the memory.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a colour profile counts as text
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it reports each tag that it mends
-warnings.filterwarnings("ignore", module=r"PIL\.")  # remarks on metadata that is not used
 
 
 class BadImageError(UsageError):
@@ -60,13 +51,6 @@ class Stored(NamedTuple):
     orientation: int
 
 
-@functools.cache
-def _register_heif() -> None:
-    import pillow_heif  # V-Net reads no photos, and does not install it
-
-    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-
-
 def _read(path: ImageFile) -> bytes:
     if isinstance(path, Path):
         with path.open("rb", buffering=0) as file:  # opening it has fetched its status
@@ -81,21 +65,37 @@ def _read(path: ImageFile) -> bytes:
 def _content(path: ImageFile) -> Iterator[bytes]:
     """Yield a file's bytes. Any failure in the block names the file."""
     try:
-        yield _read(path)
+        with isolation.our_settings():
+            yield _read(path)
     except UnidentifiedImageError as error:
         raise BadImageError(path, f"it is not one of {', '.join(_FORMATS)}") from error
     except Image.DecompressionBombError as error:
-        cause = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+        cause = f"it is over the limit of {isolation.MAX_PIXELS // 10**6} megapixels"
         raise BadImageError(path, cause) from error
     except Exception as error:  # decoders raise all kinds on damaged input
         raise BadImageError(path, getattr(error, "strerror", None) or str(error)) from error
 
 
+def _open_heif(content: bytes) -> Image.Image:
+    """Open a phone's photo without registering the plug-in, which would change a host's Pillow."""
+    import pillow_heif  # V-Net reads no photos, and does not install it
+
+    try:
+        image: Image.Image = pillow_heif.HeifImageFile(io.BytesIO(content))
+    except SyntaxError as error:  # Pillow's sign for a file of another format
+        raise UnidentifiedImageError from error
+    return image
+
+
 def _open(content: bytes) -> Image.Image:
-    is_heif = content[4:8] == b"ftyp"
-    if is_heif:
-        _register_heif()
-    return Image.open(io.BytesIO(content), formats=_FORMATS if is_heif else _FORMATS[:-1])
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
+    except UnidentifiedImageError:
+        if content[4:8] != b"ftyp":
+            raise
+        image = _open_heif(content)
+    isolation.check_size(image.size)
+    return image
 
 
 def read_jpeg(path: ImageFile) -> tuple[Image.Image, bytes] | None:
@@ -135,6 +135,7 @@ def is_whole_jpeg(content: bytes) -> bool:
     return content.endswith(b"\xff\xd9")
 
 
+@isolation.our_settings()
 def orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 (upright) where it is absent or damaged."""
     try:

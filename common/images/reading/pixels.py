@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from common.images.reading import isolation
+
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags
 _PNG_BIT_DEPTH = 24  # its place in the file
 
@@ -90,8 +92,7 @@ def read_tiff(content: bytes) -> tuple[NDArray[Any], int]:
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
         page = file.pages.first
-        if page.imagewidth * page.imagelength > 2 * (Image.MAX_IMAGE_PIXELS or np.inf):
-            raise Image.DecompressionBombError
+        isolation.check_size((page.imagewidth, page.imagelength))
         is_jpeg = page.photometric.name == "YCBCR" and page.compression.name == "JPEG"
         is_plain = page.photometric.name in ("MINISBLACK", "RGB") or is_jpeg
         if not is_plain or page.samplesperpixel > 4 or page.imagedepth > 1:
@@ -150,6 +151,7 @@ def _is_transparency(layer: Image.Image) -> bool:
     return bool((visible[:, 3] >= 250).mean() >= 0.1 or np.ptp(visible[:, :3], axis=0).max() <= 32)
 
 
+@isolation.our_settings()
 def to_rgb(image: Image.Image, alpha: str) -> Image.Image:
     """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop."""
     if alpha == "drop" or not image.has_transparency_data:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from common.images.reading import isolation
 from common.images.splits import Split
 from common.images.transform import random_box
 from common.images.tuning import linear_probe
@@ -37,7 +38,8 @@ class _View:
         image, content = self.source.image(self.item), io.BytesIO()
         if self.flip is None:
             random = np.random.default_rng([6, self.item])
-            image = image.crop(random_box(random, *image.size, _SMALL_CROPS, is_whole=True))
+            with isolation.our_settings():  # Pillow checks a crop against its limit too
+                image = image.crop(random_box(random, *image.size, _SMALL_CROPS, is_whole=True))
         (image if self.flip is None else image.transpose(self.flip)).save(content, "BMP")
         return content.getvalue()
 
