@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, fetch, seeds
+from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.deploy import int8_commands
 from common.distributed import sizing
@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 def _start(argv: Sequence[str], script: str | None) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if clear_cache.is_asked_for(argv):
+        return clear_cache.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):

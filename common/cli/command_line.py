@@ -21,7 +21,7 @@ def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequ
     if not argv or argv[0].startswith("-"):
         return None, argv
     if argv[0] not in known:
-        names = ", ".join([*known, "fetch", "compare"])
+        names = ", ".join(dict.fromkeys([*known, "fetch", "compare", "clear-cache"]))
         raise UsageError(f"unknown command {argv[0]!r}. Use one of: {names}.")
     return argv[0], argv[1:]
 

@@ -17,6 +17,7 @@ _COMMANDS = {
     "compare": "put the scores, settings and curves of RUN... side by side",
     "benchmark": "time the input pipeline, the model and both",
     "doctor": "check the installation and the data; with --self-test, the device",
+    "clear-cache": "remove what was derived from your data from the cache",
 }
 _EXAMPLES = {
     "eval": ("eval --checkpoint runs/demo", "eval --checkpoint runs/demo --data DIR --out scores"),
@@ -46,7 +47,7 @@ class Help(NamedTuple):
         lines = [self.summary, "", "examples:", *examples]
         lines += ["", "recipes:", *(f"  {line}" for line in recipes)]
         lines += ["", "commands (each has its own --help):"]
-        return "\n".join([*lines, *(f"  {name:<11}{text}" for name, text in commands.items())])
+        return "\n".join([*lines, *(f"  {name:<13}{text}" for name, text in commands.items())])
 
     def version(self) -> str:
         found = ", ".join(" ".join(pair) for pair in machine.versions(self.packages).items())

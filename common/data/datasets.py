@@ -11,6 +11,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from common import watchdog
+from common.cache import inventory
 from common.errors import UsageError
 from common.files import cache_folder
 
@@ -42,24 +43,63 @@ def subset(name: str, archive: Archive, listing: Path, divides: bool = False) ->
 
 
 def create_once(folder: Path, make: Callable[[Path], None]) -> Path:
-    """Have one process `make` a folder atomically, while any others wait."""
-    if folder.is_dir():
+    """Have one process `make` a folder atomically, while any others wait.
+
+    In the cache, files that have since been deleted or cut short are made again.
+    """
+    if _is_ready(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-    partial = folder.with_name(f".{folder.name}.partial")
-    while not folder.is_dir():
+    while True:
         watchdog.heartbeat()
-        with suppress(Timeout), lock.acquire(timeout=1):
-            shutil.rmtree(partial, ignore_errors=True)
-            try:
-                if not folder.is_dir():
-                    with watchdog.busy():
-                        make(partial)
-                    partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return folder
+        with suppress(Timeout), lock.acquire(timeout=1), watchdog.busy():
+            if not _is_ready(folder):
+                _create_or_repair(folder, make)
+            return folder
+
+
+def _inventory_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.inventory.json")
+
+
+def _is_ready(folder: Path) -> bool:
+    """Return whether a folder can be used. One that someone put there is taken as it is."""
+    if not folder.is_dir():
+        return False
+    if folder.is_symlink() or not _inventory_of(folder).exists():
+        return True
+    return inventory.is_whole(folder, _inventory_of(folder))
+
+
+def _create_or_repair(folder: Path, make: Callable[[Path], None]) -> None:
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        make(partial)
+        if folder.is_dir():
+            _restore_lost_files(folder, partial)
+            inventory.write(folder, _inventory_of(folder))
+            return
+        if folder.parent == cache_folder():
+            inventory.write(partial, _inventory_of(folder))
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _restore_lost_files(folder: Path, fresh: Path) -> None:
+    """Put back the files that are gone or cut short. One that someone has edited stays."""
+    for source in list(fresh.rglob("*")):
+        target = folder / source.relative_to(fresh)
+        if source.is_file() and (not target.exists() or _is_cut_short(target, source)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(target)
+
+
+def _is_cut_short(file: Path, whole: Path) -> bool:
+    is_shorter = file.stat().st_size < whole.stat().st_size
+    return is_shorter and whole.read_bytes().startswith(file.read_bytes())
 
 
 def _fetch(archive: Archive) -> Path:
@@ -70,7 +110,9 @@ def _fetch(archive: Archive) -> Path:
         if pooch.file_hash(file, "md5") != archive.md5:
             raise UsageError(f"{file} fails its checksum. Remove it, or replace it: {archive.url}")
         return file
-    pooch.get_logger().setLevel("WARNING")
+    logger = pooch.get_logger()
+    level = logger.level
+    logger.setLevel("WARNING")
     print(f"Downloading {archive.url}", file=sys.stderr)
     try:
         checksum, bar = f"md5:{archive.md5}", sys.stderr.isatty()
@@ -80,6 +122,8 @@ def _fetch(archive: Archive) -> Path:
         raise UsageError(
             f"cannot download {archive.url} ({cause}). Save that file as {file}, or give --data."
         ) from error
+    finally:
+        logger.setLevel(level)
     return file
 
 

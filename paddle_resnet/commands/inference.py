@@ -12,11 +12,10 @@ import numpy as np
 import onnx
 import paddle
 
-from common import checkpoints, machine, settings
+from common import cache, checkpoints, machine, settings
 from common.cli import timing
 from common.data import order
 from common.errors import UsageError
-from common.files import cache_folder
 from common.images import classification
 from common.images.results.scoring import ClassificationMetrics
 from common.logging import Log
@@ -160,9 +159,9 @@ def tensorrt_options(config: ServingConfig, precision: str, digest: str) -> dict
         "trt_profile_max_shapes": shapes[largest],
     }
     if config.use_static:  # onnxruntime would reuse the engine of other weights
-        cache = cache_folder() / "tensorrt" / f"{digest[:16]}-{precision}-{largest}"
-        cache.mkdir(parents=True, exist_ok=True)
-        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache)}
+        # TensorRT fills the folder itself, when it builds the engine.
+        folder = cache.entry("tensorrt", (digest, precision, largest), lambda _folder: None)
+        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
     return options
 
 

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common import machine, watchdog
-from common.data import datasets, digests
+from common import cache, machine, watchdog
 from common.errors import UsageError
-from common.files import cache_folder, sync
 from common.images.splits import Split
 from common.logging import Log
 from pytorch_fixres_npu.config import Config
@@ -26,18 +24,11 @@ class Cache:
         self._shapes = np.load(folder / "shapes.npy")
         self._starts = np.concatenate([[0], np.cumsum(self._shapes.prod(axis=1))])
         self._pixels: Pixels | None = None
-        if (folder / "pixels").stat().st_size != self._starts[-1]:
-            raise UsageError(f"the cache {folder} is damaged. Delete it; it is then made again.")
 
     def __getitem__(self, item: int) -> Pixels:
         if self._pixels is None:  # mapped by the process that reads it
             self._pixels = np.asarray(np.memmap(self._folder / "pixels", np.uint8, mode="r"))
         return self._pixels[self._starts[item] : self._starts[item + 1]].reshape(self._shapes[item])
-
-
-def _key(split: Split, side: int | None) -> str:
-    """Return a cache key that changes when any of the files does."""
-    return digests.of_text(side, split.reading, *split.marks)
 
 
 def _decoded(split: Split, items: range, side: int | None) -> Iterator[Pixels]:
@@ -65,17 +56,17 @@ def _write(folder: Path, split: Split, side: int | None) -> None:
         )
     log, shapes = Log(), []
     log.info(f"Caching {len(split)} images, about {needed / 2**30:.1f} GB, in {folder.parent}")
-    folder.mkdir(0o700)  # they are copies of the user's pictures
     with (folder / "pixels").open("wb") as file, log.progress("caching", len(split)):
         for pixels in _decoded(split, range(len(split)), side):
             file.write(pixels.tobytes())
             shapes.append(pixels.shape)
             log.advance(1)
     np.save(folder / "shapes.npy", np.array(shapes, np.int64))
-    for path in folder.iterdir():
-        sync(path)
 
 
 def open_cache(config: Config, split: Split) -> Cache:
-    folder = (config.cache_dir or cache_folder()) / f"decoded-{_key(split, config.cache_size)}"
-    return Cache(datasets.create_once(folder, lambda into: _write(into, split, config.cache_size)))
+    """Return the decoded images of a split. They are decoded again when any file has changed."""
+    side = config.cache_size
+    key = (side, split.reading, *split.marks)
+    folder = cache.entry("decoded", key, lambda into: _write(into, split, side), config.cache_dir)
+    return Cache(folder)

@@ -75,6 +75,16 @@ def test_a_profile_has_the_frameworks_trace_and_shows_the_convolutions(driver):
     assert any(file.suffix in (".json", ".pb") and file.stat().st_size > 10_000 for file in files)
 
 
+def test_clear_cache_needs_no_framework_and_spares_a_download(driver, tmp_path):
+    (tmp_path / f"{driver.app.framework}.py").write_text("raise SystemExit('it was imported')")
+    entry = tmp_path / "cache" / "derived" / f"decoded-{'0' * 32}"
+    entry.mkdir(parents=True)
+    (archive := tmp_path / "cache" / "imagenette2.tgz").touch()
+    variables = {"REPRISE_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+    assert "Removed" in driver.start("clear-cache", variables=variables).finish().out
+    assert archive.exists() and not entry.exists()
+
+
 def test_fetch_prepares_a_training_without_its_framework(driver, tmp_path):
     (tmp_path / f"{driver.app.framework}.py").write_text("raise SystemExit('it was imported')")
     variables = {"REPRISE_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}

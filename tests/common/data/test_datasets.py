@@ -115,3 +115,23 @@ def test_the_imagenette_list_gives_the_data_that_the_recipes_state(
     identity = fingerprints.identity(list_images(splits.locate("imagenette-subset")).index())
     for recipe in ROOT.glob("*/recipes/imagenette*.yaml"):
         assert recipes.read_yaml(recipe)["expected"]["data"] == identity, recipe
+
+
+def test_a_generated_set_gets_back_what_it_lost_and_keeps_what_was_edited(tmp_path, monkeypatch):
+    def make(into):
+        made.append(into)
+        (into / "train").mkdir(parents=True)
+        for name in ("gone", "cut", "edited"):
+            (into / "train" / name).write_text("content")
+
+    made = []
+    monkeypatch.setenv("REPRISE_CACHE", str(tmp_path))
+    train = datasets.create_once(tmp_path / "sample", make) / "train"
+    (train / "gone").unlink()
+    for name, text in {"cut": "con", "edited": "mine", "added": "mine"}.items():
+        (train / name).write_text(text)
+    for _ in range(2):
+        datasets.create_once(tmp_path / "sample", make)
+    texts = {file.name: file.read_text() for file in train.iterdir()}
+    assert texts == {"gone": "content", "cut": "content", "edited": "mine", "added": "mine"}
+    assert len(made) == 2

@@ -128,6 +128,8 @@ def test_workers_and_the_cache_change_no_pixel(sample, tmp_path):
     assert plain[1].dtype == torch.uint8
     cached = epoch(replace(config, workers=3), split, cache.open_cache(config, split))
     assert all(map(torch.equal, plain, cached))
+    os.truncate(next(config.cache_dir.rglob("pixels")), 100)
+    assert all(map(torch.equal, plain, epoch(config, split, cache.open_cache(config, split))))
     assert cache.open_cache(replace(config, cache_size=24), split)[0].shape == (24, 28, 3)
     Image.new("RGB", (5, 4)).save(split.path(0))
     next_run = list_images(tmp_path / "data").train
