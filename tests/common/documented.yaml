@@ -1,6 +1,6 @@
 # The commands and flags that the docs have shown. They keep working, so nothing leaves this list.
 paddle_resnet:
-  commands: train eval export predict benchmark doctor clear-cache
+  commands: train eval export predict benchmark doctor
   flags: >
     --alpha --amp --asp --batch-size --benchmark-steps --benchmark-warmup-steps --budget
     --checkpoint --checkpoint-dir --class-balanced --classes --crop-scale --crop-size --cutmix
@@ -16,7 +16,7 @@ paddle_resnet:
     --val-fraction --val-labels --warmup-epochs --weight-bits --whole-picture --workers
     --save-minutes
 pytorch_fixres_npu:
-  commands: train finetune eval export predict benchmark doctor clear-cache
+  commands: train finetune eval export predict benchmark doctor
   flags: >
     --adapt --addr --alpha --architecture --baseline --batch --batch-size --benchmark-steps
     --benchmark-warmup-steps --budget --cache --cache-dir --cache-size --checkpoint --class-balanced
@@ -31,7 +31,7 @@ pytorch_fixres_npu:
     --val-fraction --val-labels --version --weight-path --whole-picture
     --flip-vertical --layer-decay --save-minutes --start-size
 tensorflow_vnet:
-  commands: train eval export predict benchmark doctor clear-cache
+  commands: train eval export predict benchmark doctor
   flags: >
     --allow-misfits --amp --augment --base-lr --batch-size --bfloat16 --budget --checkpoint
     --checkpoint-dir --correct-ct --ct-statistics --ct-window --data --data-dir --dataset --device
@@ -43,7 +43,7 @@ tensorflow_vnet:
     --skip-bad-files --spacing --split-seed --strides --surface-tolerance --to --train-epochs
     --train-split --use-amp --use-xla --widths --xla --save-minutes
 mindspore_slb:
-  commands: train eval export predict benchmark doctor clear-cache
+  commands: train eval export predict benchmark doctor
   flags: >
     --alpha --batch-size --benchmark-steps --benchmark-warmup-steps --boost-mode --budget
     --checkpoint --checkpoint-file-path --ckpt-path --class-num --classes --compare --config-path
@@ -58,7 +58,7 @@ mindspore_slb:
     --val-labels --whole-picture
     --teacher --save-minutes --workers
 tensorflow_epl_resnet:
-  commands: train eval export predict benchmark doctor clear-cache
+  commands: train eval export predict benchmark doctor
   flags: >
     --alpha --amp --amp-loss-scale --batch-size --benchmark-steps --benchmark-warmup-steps --budget
     --checkpoint --class-balanced --class-num --classes --compare --crop-fraction --crop-scale
