@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import common  # noqa: F401  (it turns off the libraries' telemetry before they are imported)
+
 APP = "paddle_resnet"
 FOLDER = Path(__file__).resolve().parent
 PACKAGES = (

@@ -24,6 +24,8 @@ RUN chmod -R a+rX /reprise
 # Any user id works: nothing needs an entry in /etc/passwd, or a home of its own.
 ENV PYTHON=/opt/venv/bin/python USER=reprise HOME=/tmp \
     REPRISE_CACHE=/work/.cache/reprise HF_HOME=/work/.cache/huggingface
+# Also for a program that imports these libraries without Reprise.
+ENV ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
 USER 1000:1000
 WORKDIR /work
 ENTRYPOINT ["bash", "/reprise/pytorch_fixres_npu/run.sh"]

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import common  # noqa: F401  (it turns off the libraries' telemetry before they are imported)
+
 APP = "pytorch_fixres_npu"
 FOLDER = Path(__file__).resolve().parent
 PACKAGES = ("torch", "torchvision", "timm", "torch-npu", "numpy", "pillow")

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import common  # noqa: F401  (it turns off the libraries' telemetry before they are imported)
+
 APP = "tensorflow_epl_resnet"
 FOLDER = Path(__file__).resolve().parent
 PACKAGES = ("tensorflow", "keras", "numpy", "pillow")

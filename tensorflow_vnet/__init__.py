@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import common  # noqa: F401  (it turns off the libraries' telemetry before they are imported)
+
 APP = "tensorflow_vnet"
 FOLDER = Path(__file__).resolve().parent
 PACKAGES = ("tensorflow", "horovod", "numpy", "nibabel")

@@ -23,12 +23,12 @@ EPOCHS = 4
 
 
 class Command:
-    def __init__(self, app, words, cwd, variables=(), root=ROOT, **options):
+    def __init__(self, app, words, cwd, variables=(), root=ROOT, wrapper=(), **options):
         self._mark = uuid.uuid4().hex  # inherited by every process that the command starts
         # One thread: results are bit for bit the same only at the same thread count.
         env = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "CONTRACT_MARK": self._mark}
         self.process = subprocess.Popen(
-            ["bash", root / app.name / "run.sh", *map(str, words)],
+            [*wrapper, "bash", root / app.name / "run.sh", *map(str, words)],
             cwd=cwd,
             env=os.environ | env | dict(variables),
             text=True,

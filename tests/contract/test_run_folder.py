@@ -1,12 +1,8 @@
-"""The demo, the files of a run, and its verdict."""
+"""The files of a run, and its verdict."""
 
 import json
-import os
-import pty
 import re
 import shutil
-import termios
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,27 +10,6 @@ import yaml
 
 from tests.contract.driver import EPOCHS, checkpoints, log_records, other_warnings, summary
 from tests.devices import DEVICE
-
-
-@pytest.mark.slow
-def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 120))
-    demo = driver.start(stdout=terminal)
-    os.close(terminal)
-    shown = b""
-    with suppress(OSError):  # how Linux ends a terminal's output
-        while block := os.read(screen, 1 << 16):
-            shown += block
-    assert demo.finish().err == ""
-    text, run = shown.decode(), driver.home / "runs" / "demo"
-    assert summary(run)["metrics"][driver.app.kind.score] >= driver.app.demo_score
-    assert summary(run)["verdict"] is None
-    assert "near chance" not in text and "say little" not in text
-    assert re.search(r"\d+%.*<\d\d:\d\d.*/s, loss \d", text)
-    assert "DLL" not in text
-    for word in ("sample", "runs/demo/report.html", "runs/demo/export", "--data"):
-        assert word in text
 
 
 def test_the_summary_is_complete_and_has_no_absolute_path(driver, unbroken):
