@@ -62,7 +62,12 @@ class Block(nn.Layer):
             y = self.round3(self.bn3(self.conv3(self.round2(relu(y)))))
         else:
             y = self.round2(y)
-        output: paddle.Tensor = self.round_sum(relu(y + self.downsample(x)))
+        total = y + self.downsample(x)
+        if self.training and not self.bn2.training:
+            # In float16 and NHWC, Paddle fuses BN, addition and ReLU into an operator that always
+            # takes the batch's statistics, even for a frozen BN. This view keeps them apart.
+            total = total.reshape([0, 0, 0, 0])  # 0 keeps a dimension's size
+        output: paddle.Tensor = self.round_sum(relu(total))
         return output
 
 
