@@ -14,6 +14,7 @@ from common.deploy import inference, slb_file
 from common.errors import UsageError, show
 from common.images.sources import origin_of
 from common.images.transform import WHOLE
+from common.images.tuning import weight_names
 from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
 from common.metrics import weights_sha256
@@ -69,6 +70,7 @@ def read_ckpt(path: Path) -> Arrays:
             arrays = {name: p.asnumpy() for name, p in ms.load_checkpoint(str(path)).items()}
     except (AttributeError, RuntimeError, ValueError) as error:
         raise UsageError(f"{path} is neither a .ckpt file nor a packed one.") from error
+    arrays = weight_names.unwrap(arrays, ["end_point.bias"])
     if golden_stick.is_foreign(arrays):
         arrays = golden_stick.translate(arrays, OPTIMIZER)
     if not {"conv1.weight", "blocks.0.conv1.weight", "end_point.bias"} <= arrays.keys():

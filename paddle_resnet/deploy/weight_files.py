@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from common.images.tuning import pretrained
+from common.images.tuning import pretrained, weight_names
 from paddle_resnet.modeling.architectures import ARCHITECTURES
 
 Arrays = dict[str, NDArray[Any]]
@@ -81,7 +81,7 @@ def _recognise(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
 
 def read_params(path: Path) -> tuple[str, Arrays]:
     """The architecture and the weights in a .pdparams file, ours or the reference's."""
-    return _recognise(read_pickle(path), path)
+    return _recognise(weight_names.unwrap(read_pickle(path), weight_names.RESNET_STEM), path)
 
 
 def read_optimizer(path: Path, architecture: str) -> tuple[Arrays, Arrays]:

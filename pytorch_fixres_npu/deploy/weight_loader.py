@@ -14,6 +14,7 @@ from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
+from common.images.tuning import weight_names
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from pytorch_fixres_npu import APP
@@ -22,6 +23,8 @@ from pytorch_fixres_npu.deploy.original_networks import weights_file
 from pytorch_fixres_npu.modeling import networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
+
+_KEYS_OF_WEIGHTS = ("model", "state_dict", "model_state_dict")  # in a training's checkpoint
 
 
 @dataclass(frozen=True)
@@ -78,31 +81,37 @@ def _read(path: Path, manifest: dict[str, Any], name: str = "") -> Weights:
         is_safetensors = file.read(9)[8:] == b"{"  # the hub's cache does not keep file names
     try:
         content: dict[str, Any] = load_file(path) if is_safetensors else _unpickle(path)
-        tensors = content.pop("model", None) or content.pop("state_dict", None) or content
+        holder = next((key for key in _KEYS_OF_WEIGHTS if content.get(key)), None)
+        tensors = content.pop(holder) if holder else content
         weights = {
-            key.removeprefix("module."): t.float() if t.is_floating_point() else t
-            for key, t in tensors.items()
+            str(key): t.float() if t.is_floating_point() else t for key, t in tensors.items()
         }
     except Exception as error:  # damaged and foreign files raise all kinds
         raise UsageError(
             f"{path} is damaged, or holds more than tensors and plain values "
             f"({type(error).__name__}). Give a checkpoint or a safetensors file."
         ) from error
-    architecture = manifest.get("network", {}).get("model") or _recognised(path, weights, name)
+    architecture = manifest.get("network", {}).get("model")
+    if not architecture:
+        architecture, weights = _recognise(path, weights, name)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
     is_named = architecture_of(name) == architecture
     return Weights(path, architecture, weights, content, manifest, name if is_named else "")
 
 
-def _recognised(path: Path, weights: StateDict, name: str) -> str:
+def _recognise(path: Path, weights: StateDict, name: str) -> tuple[str, dict[str, torch.Tensor]]:
+    """Return the architecture of weights from elsewhere, and those under its own names."""
     named = architecture_of(name)
     if named and named not in ARCHITECTURES:
-        if not networks.is_whole(named, weights):
+        names = networks.tensor_names(named)
+        weights = weight_names.unwrap(weights, names)
+        if not networks.is_whole(named, names, weights):
             raise UsageError(f"{path} does not hold every tensor of a {named}. Give other weights.")
-        return named
+        return named, weights
+    weights = weight_names.unwrap(weights, weight_names.RESNET_STEM)
     if found := networks.recognise(weights):
-        return found
+        return found, weights
     raise UsageError(
         f"{path} does not hold every tensor of a ResNet under torchvision's names. If it is one of "
         "timm's models, name that with --model."

@@ -141,13 +141,14 @@ def _shapes(tensors: StateDict) -> dict[str, torch.Size]:
     return {name: t.shape for name, t in tensors.items() if t.is_floating_point()}
 
 
-def is_whole(architecture: str, weights: StateDict) -> bool:
-    """Whether these are the tensors of one of timm's models, with any classifier and input size."""
-    own, given = (
-        _shapes(without_classifier(architecture, tensors))
-        for tensors in (_build(architecture, 2).state_dict(), weights)
-    )
-    return own.keys() == given.keys()
+def tensor_names(architecture: str) -> set[str]:
+    """Return the names of a model's floating-point tensors, the classifier aside."""
+    return set(_shapes(without_classifier(architecture, _build(architecture, 2).state_dict())))
+
+
+def is_whole(architecture: str, names: set[str], weights: StateDict) -> bool:
+    """Whether `weights` are a model's `tensor_names`, with any classifier and input size."""
+    return _shapes(without_classifier(architecture, weights)).keys() == names
 
 
 def recognise(weights: StateDict) -> str | None:

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.errors import UsageError
+from common.images.tuning import weight_names
 
 
 def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    """Return a file's floating-point tensors, without the `module.` of data parallelism."""
+    """Return a ResNet's floating-point tensors, without the prefixes that wrappers add."""
     from safetensors import SafetensorError, deserialize
 
     try:
@@ -25,8 +26,8 @@ def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
             values = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
             if tensor["dtype"] == "BF16":  # NumPy lacks it; it is the upper half of a float32
                 values = (values.astype(np.uint32) << 16).view(np.float32)
-            arrays[key.removeprefix("module.")] = values
-    return arrays
+            arrays[key] = values
+    return weight_names.unwrap(arrays, weight_names.RESNET_STEM)
 
 
 @watchdog.busy()
