@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from common import checkpoints, watchdog
 from common.deploy.inference import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference
 from common.deploy.predict import SingleProcess
-from common.errors import UsageError, show
+from common.errors import RunError, UsageError, show
 from common.images import sources
-from common.images.results.scoring import ClassificationMetrics
+from common.images.results.scoring import ClassificationMetrics, is_clearly_below
 from common.images.splits import ImageData, Split
 from common.run import exports
 from common.scratch import scratch_folder
@@ -107,6 +107,16 @@ def _calibrate(
     return own, bits, after
 
 
+def _require_accuracy(folder: Path, float_top1: float, int8_top1: float, examples: int) -> None:
+    """Raise if INT8 has lost more top-1 than the validation images' noise explains."""
+    if is_clearly_below(int8_top1, examples, float_top1):
+        raise RunError(
+            f"INT8 ruins this network: top1 is {int8_top1:.4f}, against {float_top1:.4f} in float, "
+            f"on {examples} images. The INT8 file was not kept. Use the float export in {folder}, "
+            "or train a ResNet, which usually keeps its accuracy."
+        )
+
+
 def default_file(name: str, float_top1: float, int8_top1: float) -> str:
     """Return the INT8 file's `name` if it keeps the accuracy, and else the float file's."""
     is_worse = round(float_top1 - int8_top1, 9) > NOTABLE_LOSS
@@ -131,6 +141,7 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
         else:
             new = scratch / target.name
             inference, bits, scores = _calibrate(source, new, inference, train, val, before)
+            _require_accuracy(folder, before, scores["top1"], len(val))
 
         def write(staging: Path) -> None:
             for name in export.manifest["files"]:

@@ -6,7 +6,7 @@ from typing import Any
 from common import checkpoints
 from common.errors import RunError
 from common.images.results import diagnosis
-from common.images.results.diagnosis import is_clearly_below
+from common.images.results.scoring import is_clearly_below
 from common.run.training_run import TrainingRun
 from mindspore_slb import APP
 from mindspore_slb.config import FLOAT

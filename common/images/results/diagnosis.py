@@ -12,14 +12,13 @@ from common import checkpoints, settings
 from common.data import datasets
 from common.images.protocols import ClassifierConfig
 from common.images.results import class_report
-from common.images.results.scoring import ClassificationMetrics, wilson_interval
+from common.images.results.scoring import ClassificationMetrics, is_clearly_below, wilson_interval
 from common.images.splits import ImageData
 from common.run import run_folder
 from common.run.training_run import TrainingRun
 
 _WIDEST_INTERVAL = 0.1
 _CLASSES_FOUND = 1.5  # the sum of the recalls, which is 1 by chance
-_SMALLEST_LOSS_TO_PARENT = 0.01
 
 
 def finish(
@@ -85,10 +84,6 @@ def too_few_examples(top1: float, examples: int) -> list[str]:
         f"{examples} validation images say little: the true top-1 may be anywhere from {low:.2f} "
         f"to {high:.2f} (95% interval). Validate on more images."
     ]
-
-
-def is_clearly_below(top1: float, examples: int, before: float) -> bool:
-    return before > max(wilson_interval(top1, examples)[1], top1 + _SMALLEST_LOSS_TO_PARENT)
 
 
 def below_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:

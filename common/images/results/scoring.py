@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_SMALLEST_CLEAR_LOSS = 0.01
+
 
 def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
@@ -75,6 +77,11 @@ def wilson_interval(share: float, examples: int) -> tuple[float, float]:
     weight = 1.96**2 / examples
     centre, half = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return max(0.0, (centre - half) / (1 + weight)), min(1.0, (centre + half) / (1 + weight))
+
+
+def is_clearly_below(top1: float, examples: int, before: float) -> bool:
+    """Return whether `before` is higher by more than noise, and by enough to matter."""
+    return before > max(wilson_interval(top1, examples)[1], top1 + _SMALLEST_CLEAR_LOSS)
 
 
 def predictions(
