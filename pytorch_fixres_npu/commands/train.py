@@ -66,7 +66,9 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
         log.plain(f"Start epoch {epoch}")
         with run.progress_bar(steps, per_step):
             scores = {"train": _train_one_epoch(run, state, loader, epoch)}
-        _keep_the_better(run, state, epoch, scores["train"].get("check_score"))
+        is_probe_restored = _keep_the_better(run, state, epoch, scores["train"].get("check_score"))
+        if epoch + 1 == config.epochs and config.gradient_epochs and not is_probe_restored:
+            state.suspects = None
         values = {f"train.{name}": value for name, value in scores["train"].items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
         is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
@@ -97,7 +99,8 @@ def _train_one_epoch(
     return scores
 
 
-def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | None) -> None:
+def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | None) -> bool:
+    """Go back to the linear probe if fine-tuning did worse, and return whether it did."""
     trainer, config, group = state.engine, state.engine.config, state.engine.group
 
     def evaluate(split: Split) -> Meter:
@@ -105,7 +108,7 @@ def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | 
         return evaluation.evaluate(config, group, trainer.network, loader, run.log)[0]
 
     if not (config.keep_probe and config.fit_classifier):
-        return
+        return False
     last, score = config.gradient_epochs.stop - 1, "top1"
     if config.calibrate:  # its classifier is final only after the last fit
         last, score = config.epochs - 1, lead_name(config)
@@ -113,6 +116,7 @@ def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | 
         trainer.network.load_state_dict(weight_loader.from_stored(first).weights)
         if epoch + 1 == config.epochs:
             probe.fit_classifier(state, epoch, run.log)
+    return first is not None
 
 
 def _start(
@@ -160,7 +164,10 @@ def _finish(run: TrainingRun, state: State, meter: Meter) -> float:
         sections["Curves"] = report.history_charts(run.progress.history, lead, "top1")
         skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
         if config.calibrate and config.fit_classifier:
-            sections |= suspects.publish(run.out, data.train, state.suspects)
+            if state.suspects is None:
+                run.log.info(suspects.WITHHELD)
+            else:
+                sections |= suspects.publish(run.out, data.train, state.suspects)
         if config.multi_label:
             thresholds = state.confidence and state.confidence.label_thresholds
             sections |= meter.sections(data.val, data.classes, thresholds)

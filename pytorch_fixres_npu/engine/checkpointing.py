@@ -37,7 +37,8 @@ class State:
     trained_at: int | None = None
     top1_before: float | None = None  # at the new size; measured again after a resume
     # Only with --calibrate: what the first and the last fit of the classifier have found.
-    suspects: list[Suspect] = field(default_factory=list)
+    # The suspects are the probe's, so they are None once the run has ended with another network.
+    suspects: list[Suspect] | None = field(default_factory=list)
     confidence: Confidence | None = None
 
 
@@ -96,7 +97,8 @@ def resume(
     trainer.skipped = content["skipped_steps"]
     progress.resume(last, config, group)
     state = State(trainer, data, progress, content["before"], last.manifest["trained_at"])
-    state.suspects = [Suspect(*row) for row in content.get("suspects", ())]
+    rows = content.get("suspects", ())
+    state.suspects = None if rows is None else [Suspect(*row) for row in rows]
     return replace(state, confidence=source.confidence)
 
 
@@ -118,7 +120,7 @@ def _content(state: State, weights: StateDict) -> dict[str, Any]:
         "scaler": trainer.scaler.state_dict(),
         "skipped_steps": trainer.skipped,
         "before": state.before,
-        "suspects": list(map(list, state.suspects)),
+        "suspects": None if state.suspects is None else list(map(list, state.suspects)),
         "trained": [t.cpu() for t in trainer.average.other] if trainer.average else [],
     }
 

@@ -16,6 +16,10 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.engine.cross_validation import HeldOut
 
 FILE = "suspect-labels.csv"
+WITHHELD = (
+    "No training labels are listed as suspect: only the linear probe can list them, and the run "
+    "has not kept it. With --budget 0, a run keeps the probe and its list."
+)
 _PICTURES = 16
 
 

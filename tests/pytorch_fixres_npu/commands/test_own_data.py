@@ -106,13 +106,16 @@ def test_a_weak_probe_is_fine_tuned_and_resumes_exactly(run, sample, tmp_path, m
     line = f"train {FLAGS} --data {sample} --model {model} --pretrained {start} --budget 0.25"
     line += " --save-interval 1 --keep-probe false --out run"
     assert "so most of it is fine-tuned" in run(line)
-    first, suspects = summary(Path("run")), table("run/suspect-labels.csv")
+    first = summary(Path("run"))
     before, after = load_file(start), load_file("run/export/model.safetensors")
     is_moved = [not before[n].equal(after[n]) for n in before if n.endswith("weight")]
     assert 0 < sum(is_moved) < len(is_moved)
     for folder in ("checkpoints/2", "checkpoints/3", "checkpoints/4", "export"):
         shutil.rmtree(f"run/{folder}")
-    assert "2 of 5" in run(line) and table("run/suspect-labels.csv") == suspects
+    printed = run(line)
+    assert "2 of 5" in printed and "No training labels are listed as suspect" in printed
+    assert not Path("run/suspect-labels.csv").exists()
+    assert "perhaps" not in Path("run/report.html").read_text()
     assert summary(Path("run"))["weights_sha256"] == first["weights_sha256"] or DEVICE != "cpu"
     run("eval --checkpoint run/export --sizes 48 --out scored")
     assert summary(Path("scored"))["metrics"] == pytest.approx(first["metrics"], abs=1e-4)
