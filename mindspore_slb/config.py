@@ -244,6 +244,7 @@ class Config:
     score_seen: bool = shared("score_seen")
     whole_picture: bool = shared("whole_picture")
     flip: bool = shared("flip")
+    check_augmentation: bool | None = shared("check_augmentation")
     keep_probe: bool = shared("keep_probe")
     int8: bool = shared("int8")
     pretrained: str | None = shared(

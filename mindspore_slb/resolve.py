@@ -17,7 +17,8 @@ from common.errors import UsageError
 from common.images import sources
 from common.images.sides import DIVISION
 from common.images.splits import ImageData
-from common.images.tuning import linear_probe, plan
+from common.images.tuning import augmentation_check, linear_probe, plan
+from common.images.tuning.label_loss import Candidate
 from common.run import resuming
 from mindspore_slb import APP
 from mindspore_slb.config import FLOAT, NETWORK, PREPROCESSING, Config, with_defaults
@@ -62,7 +63,16 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
             extractor = partial(transfer.extractor, group=group, weights=source.arrays)
             side = ("image_size", config.eval_image_size)
             config, data = plan.with_views(config, group, data, own, extractor, side)
+    augmentations = _augmentations(config)
+    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
     return config, data, source
+
+
+def _augmentations(config: Config) -> list[Candidate]:
+    """Return what may destroy the labels. CIFAR-10's own files keep the reference's transforms."""
+    if config.transforms == "imagenet":
+        return [augmentation_check.MIRROR, augmentation_check.crops(config)]
+    return [] if config.data and cifar.is_in(config.data) else [augmentation_check.MIRROR]
 
 
 def _load(config: Config, group: ProcessGroup, source: Weights | None) -> ImageData:

@@ -175,6 +175,7 @@ class Config:
     score_seen: bool = shared("score_seen")
     whole_picture: bool = shared("whole_picture")
     flip: bool = shared("flip")
+    check_augmentation: bool | None = shared("check_augmentation")
     keep_probe: bool = shared("keep_probe")
     budget: float | None = shared("budget")
     fit_classifier: bool | None = shared("fit_classifier")

@@ -14,7 +14,7 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
-from common.images.tuning import plan
+from common.images.tuning import augmentation_check, plan
 from common.images.tuning.linear_probe import Features
 from common.logging import Log
 from common.run import resuming, run_folder
@@ -66,6 +66,8 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         frozen,
         is_transfer=config.freeze_backbone,
     )
+    augmentations = [augmentation_check.MIRROR, augmentation_check.crops(config)]
+    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
     if own:  # the reference resumes with these flags; here the run's own checkpoint has that job
         if config.from_checkpoint:
             group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")

@@ -186,6 +186,7 @@ class Config:
     score_seen: bool = shared("score_seen")
     whole_picture: bool = shared("whole_picture")
     flip: bool = shared("flip")
+    check_augmentation: bool | None = shared("check_augmentation")
     flip_vertical: bool = setting(
         False, "turn half of the training crops upside down", "scratch", trains=True)
     multi_label: bool = setting(

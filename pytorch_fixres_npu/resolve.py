@@ -18,11 +18,11 @@ from common.errors import UsageError
 from common.images import classification, sources
 from common.images.sides import DIVISION
 from common.images.splits import ImageData
-from common.images.tuning import plan, probe_guard
+from common.images.tuning import augmentation_check, plan, probe_guard
 from common.run import resuming
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import PREPROCESSING, Config
-from pytorch_fixres_npu.dataloading import sampler
+from pytorch_fixres_npu.dataloading import candidates, sampler
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
@@ -59,6 +59,8 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     elif config.budget is not None:
         network = source.backbone(config.image_size) if source else networks.create(config.model, 2)
         config, data = planning.planned(config, group, data, group.device.adopt(network))
+    augmentations = candidates.list_candidates(config)
+    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
     _check(config, data)
     data = _with_check(
         config, data, checkpoints.newest_manifest(config.out) if own and config.out else parent

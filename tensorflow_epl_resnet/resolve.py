@@ -14,7 +14,7 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
-from common.images.tuning import plan
+from common.images.tuning import augmentation_check, plan
 from common.images.tuning.linear_probe import Features
 from common.images.tuning.pretrained import pretrained_file
 from common.logging import Log
@@ -68,6 +68,8 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
 
     crops = ("train_size", "crop_scale")
     config, data = plan.complete(config, group, data, own, parent, extractor, crops)
+    augmentations = [augmentation_check.MIRROR, augmentation_check.crops(config)]
+    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
     return sizing.with_replicas(config, own, copies(config, group)), data, start
 
 

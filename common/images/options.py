@@ -80,6 +80,9 @@ _SHARED = {
         False, "resize the whole picture to the input's square, instead of cropping its centre",
         "network", trains=True),
     "flip": setting(True, "mirror half of the training crops", "training", trains=True),
+    "check_augmentation": setting(
+        None, "turn off flips and crops that would destroy the labels; true also overrules the "
+        "recipe's (default: on your own data, unless the recipe states a figure)", "training"),
     "keep_probe": setting(
         False, "fine-tune without a part of the training images, and end with the linear probe if "
         "that does better on them", "transfer", trains=True),

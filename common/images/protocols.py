@@ -25,6 +25,7 @@ class ClassifierConfig(RunConfig, Protocol):
     seed: int
     int8: bool
     flip: bool
+    check_augmentation: bool | None
     whole_picture: bool
     keep_probe: bool
     crop_scale: tuple[float, float]

@@ -10,3 +10,4 @@ amp: true
 scale_loss: 128
 use_dynamic_loss_scaling: true
 data_layout: NHWC
+check_augmentation: false

@@ -21,3 +21,4 @@ repeats: 1
 cache: true
 save_interval: 0
 cache_size: 256
+check_augmentation: false

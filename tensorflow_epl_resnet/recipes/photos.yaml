@@ -9,3 +9,4 @@ schedule: cosine
 warmup_epochs: 2
 weight_decay: 5e-3  # not amplified by the momentum, so like an L2 term of 5e-4
 crop_scale: 0.35,1
+check_augmentation: true  # no flips or crops where they would destroy the labels

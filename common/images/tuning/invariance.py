@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,21 @@ from common.images.tuning import linear_probe
 
 CROP_SCALE = (0.35, 1.0)
 _SMALL_CROPS = (0.35, 0.5)
-_PICTURES, _FEWEST, _MOST, _CLASSES = 100, 8, 32, 200  # in all, of a class, and classes at most
 _FITTED = 4000
 _HANDED = 3  # 1 is expected of a class whose pictures face either way
 _KEPT_IN_ALL, _KEPT_IN_A_CLASS = 0.75, 0.5
 
 Features = Callable[[Split], NDArray[Any]]
+
+
+class SampleSize(NamedTuple):
+    images: int  # in all, as far as the limits for a class allow
+    fewest_of_a_class: int
+    most_of_a_class: int
+    classes: int  # at most
+
+
+_SAMPLE = SampleSize(images=100, fewest_of_a_class=8, most_of_a_class=32, classes=200)
 
 
 @dataclass(frozen=True)
@@ -49,15 +58,15 @@ def _views(train: Split, items: NDArray[np.intp], flip: Image.Transpose | None) 
     return Split(train.root, list(members), train.labels[items], members=members)
 
 
-def _sample(train: Split) -> NDArray[np.intp]:
+def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp]:
     """Return a few pictures of each class, each of another group if it can be."""
     random = np.random.default_rng(6)
     order, classes = random.permutation(len(train)), np.unique(train.labels)
     is_repeat = np.ones(len(train), bool)
     is_repeat[np.unique(train.unit_of_each()[order], return_index=True)[1]] = False
     order = order[np.argsort(is_repeat, kind="stable")]
-    count = min(max(_PICTURES // len(classes), _FEWEST), _MOST)
-    chosen = random.permutation(classes)[:_CLASSES]
+    count = min(max(size.images // len(classes), size.fewest_of_a_class), size.most_of_a_class)
+    chosen = random.permutation(classes)[: size.classes]
     return np.concatenate([order[train.labels[order] == label][:count] for label in chosen])
 
 
@@ -71,7 +80,7 @@ def may_mirror(
 
     A probe's answers would not tell, where the network is too blind to sides to see the classes.
     """
-    items = _sample(train)
+    items = sample_by_class(train)
     moves = (features[items] - features_of(_views(train, items, flip))) / _scale(features)
     for label in np.unique(labels := train.labels[items]):
         own = moves[labels == label]
@@ -87,7 +96,7 @@ def _scale(features: NDArray[Any]) -> NDArray[Any]:
 
 def may_crop(train: Split, features: NDArray[Any], features_of: Features) -> bool:
     """Cropping is safe if a probe knows the small crops of pictures that it was not fitted to."""
-    items = _sample(train)
+    items = sample_by_class(train)
     crops, classes = features_of(_views(train, items, None)), np.unique(train.labels[items])
     labels, units = np.searchsorted(classes, train.labels), train.unit_of_each()
     folds = np.random.default_rng(6).integers(3, size=units.max() + 1)[units]
@@ -101,5 +110,5 @@ def may_crop(train: Split, features: NDArray[Any], features_of: Features) -> boo
             is_right[:, own] = logits.argmax(2) == labels[items][own]
     whole, cropped = is_right.mean(1) - 1 / len(classes)
     before, after = (np.bincount(labels[items], right) for right in is_right)
-    is_lost = (before >= _FEWEST) & (after < _KEPT_IN_A_CLASS * before)
+    is_lost = (before >= _SAMPLE.fewest_of_a_class) & (after < _KEPT_IN_A_CLASS * before)
     return bool(whole > 0.1 and cropped >= _KEPT_IN_ALL * whole and not is_lost.any())

@@ -40,9 +40,12 @@ def smaller_side(side: int) -> int:
     return max(8, round(side * _TRAIN_SHARE))
 
 
+def asks_for_centre_crop(config: ClassifierConfig) -> bool:
+    return any(config.origins.get(name) == "flags" for name in _CENTRE_CROP)
+
+
 def with_whole_picture(config: AnyClassifierConfig) -> AnyClassifierConfig:
-    asks_for_centre = any(config.origins.get(name) == "flags" for name in _CENTRE_CROP)
-    return settings.resolve(config, plan={"whole_picture": not asks_for_centre})
+    return settings.resolve(config, plan={"whole_picture": not asks_for_centre_crop(config)})
 
 
 def with_views(

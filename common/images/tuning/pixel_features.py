@@ -1,0 +1,73 @@
+"""Features of a small image that need no trained network: its colours, edges and small shapes."""
+
+import functools
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+SIDE = 64  # of the images that `compute` takes
+_DIRECTIONS = 8  # around the whole circle, so that an edge differs from its mirror image
+_CELL_SIDES = (2, 4, 8)  # in pixels; a shape is a square of cells, so there are three sizes
+_SHAPE_CELLS = 3
+_SHAPES = 64  # of each size
+_GRID = 3  # the rows and columns of regions that keep the layout
+_COLOUR_LEVELS = 4  # of each channel
+
+Floats = NDArray[np.float32]
+
+
+def compute(pixels: NDArray[np.uint8]) -> Floats:
+    """Return the features of an image of SIDE x SIDE x RGB."""
+    colours = pixels.astype(np.float32) / 255
+    edges = _measure_edges(colours.mean(axis=2))
+    parts = [
+        _count_colours(pixels),
+        _average_regions(colours),
+        np.sqrt(_average_regions(edges)),
+        *(_match_shapes(edges, cell_side) for cell_side in _CELL_SIDES),
+    ]
+    return np.concatenate([part.ravel() for part in parts], dtype=np.float32)
+
+
+def _count_colours(pixels: NDArray[np.uint8]) -> Floats:
+    """Return the root of each coarse colour's share, which gives rare colours a say."""
+    levels = pixels.reshape(-1, 3) // (256 // _COLOUR_LEVELS)
+    colours = np.ravel_multi_index(tuple(levels.T), (_COLOUR_LEVELS,) * 3)
+    counts = np.bincount(colours, minlength=_COLOUR_LEVELS**3)
+    return np.sqrt(counts / len(colours), dtype=np.float32)
+
+
+def _measure_edges(grey: Floats) -> Floats:
+    """Return how steeply the brightness rises in each direction, at each pixel."""
+    down, right = np.gradient(grey)
+    angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False, dtype=np.float32)
+    slopes = right[..., None] * np.cos(angles) + down[..., None] * np.sin(angles)
+    # Without the subtraction, an edge would also count for directions far from its own.
+    steepest = np.hypot(down, right)[..., None]
+    return np.asarray(np.maximum(slopes - steepest * np.cos(angles[1]), 0))
+
+
+def _average_regions(values: Floats) -> Floats:
+    bands = np.array_split(values, _GRID)
+    regions = [region for band in bands for region in np.array_split(band, _GRID, axis=1)]
+    return np.stack([region.mean(axis=(0, 1)) for region in regions])
+
+
+def _match_shapes(edges: Floats, cell_side: int) -> Floats:
+    """Return the best and the mean match of each template, wherever in the image it lies."""
+    count = SIDE // cell_side
+    rows = edges.reshape(count, cell_side, SIDE, _DIRECTIONS).sum(axis=1)
+    cells = rows.reshape(count, count, cell_side, _DIRECTIONS).sum(axis=2)
+    windows = sliding_window_view(cells, (_SHAPE_CELLS, _SHAPE_CELLS), axis=(0, 1))
+    templates = _draw_templates()
+    matches = np.maximum(windows.reshape(-1, len(templates)) @ templates, 0)
+    return np.sqrt(np.stack([matches.max(axis=0), matches.mean(axis=0)]))
+
+
+@functools.cache
+def _draw_templates() -> Floats:
+    """Return random patterns of edges, one in each column, as an untrained convolution has."""
+    shape = (_DIRECTIONS * _SHAPE_CELLS**2, _SHAPES)
+    templates = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return np.asarray(templates - templates.mean(axis=0))
