@@ -1,8 +1,8 @@
 """Turning what earlier releases stored into today's form. Nothing else knows their formats."""
 
-import hashlib
-import os
+import importlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 2  # of manifests and of packed files
@@ -38,19 +38,25 @@ def is_whole_without_checksum(stored: Mapping[str, Any]) -> bool:
 
 
 def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest, or the header of a packed file, of that format version in today's."""
-    if version == FORMAT_VERSION:
-        return stored
+    """Return a manifest, or the header of a packed file, of that format version in today's.
+
+    What only one app knows is in that app's own upgrade.py.
+    """
+    upgraded = stored if version == FORMAT_VERSION else _from_format_1(stored)
+    app = stored.get("app", "")
+    folder = Path(__file__).parents[1] / app
+    # Only an app beside this package is asked, whatever else the file may name.
+    if app.isidentifier() and (folder / "recipes").is_dir() and (folder / "upgrade.py").is_file():
+        upgraded = importlib.import_module(f"{app}.upgrade").manifest(upgraded, version)
+    return upgraded
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     new = {key: value for key, value in stored.items() if key != "revision"}
     new |= {k: settings(stored[k]) for k in ("settings", "network", "preprocessing") if k in stored}
     is_first = stored.get("revision", 1) == 1
     rules: dict[str, Any] = {"score_seen": True}  # they were divided file by file
-    if "label_values" in stored:
-        new["held_out"] = _without_names(stored["held_out"])
-        reading = {"case_rules": "literal", "correct_ct": False}
-        rules |= reading | {"twins": [], "smoothness": 0.0}
-        new["preprocessing"] |= reading
-    else:
+    if "model" in new["network"]:  # a classifier
         rules["folder_rules"] = "basic" if is_first else "literal"
         new["held_out"] = stored.get("held_out") and stored["held_out"] | rules
         rules |= {"flip": True, "whole_picture": False, "keep_probe": False}
@@ -68,13 +74,6 @@ def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
         new["settings"] |= rules | {"recalibrate_short": not is_first}
         new = {"log": None, "periodic": [], **new}
     return new
-
-
-def _without_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
-    """V-Net's held-out cases become digests of their names, and its training cases their scans'."""
-    names = [hashlib.sha256(os.fsencode(name)).hexdigest()[:16] for name in held_out["cases"]]
-    scans = [digest[:16] for digest in held_out.get("trained", {}).values()]
-    return {"sha256": held_out["sha256"], "cases": names, "trained": scans}
 
 
 def _inference(stored: Mapping[str, Any]) -> dict[str, Any]:

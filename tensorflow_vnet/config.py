@@ -212,6 +212,10 @@ class Config:
         "full", "how cases are read: literal trusts every header, lets the later of two structures "
         "win, and follows no split of the task's unless --fold is given", STORED, trains=True,
         kept=True, choices=("full", "literal"))
+    dicom_rules: str = setting(
+        "full", "how DICOM is read: basic takes the XOR of a slice's contours, fills in no slice, "
+        "and takes files with equal UIDs for copies", STORED, trains=True, kept=True,
+        choices=("full", "basic"))
     mask_geometry: str = setting(
         "own", "where a mask lies: where its own header says, or voxel for voxel on its scan",
         "data", choices=("own", "scan"))

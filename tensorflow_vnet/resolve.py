@@ -48,6 +48,9 @@ def for_all_folds(config: Config) -> Config:
         raise UsageError(
             f"the folds in {config.out} are scored at --surface-tolerance {tolerance}."
         )
+    for run in weight_loader.fold_runs(config.out)[:1]:  # later folds read the masks as it did
+        begun = checkpoints.newest_manifest(run)["settings"]
+        config = settings.resolve(config, checkpoint=settings.pick(begun, ["dicom_rules"]))
     return config
 
 

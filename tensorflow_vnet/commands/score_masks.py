@@ -1,5 +1,6 @@
 """eval --predictions: scoring the masks of any program, with no network."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.imaging.files import masks
+from tensorflow_vnet.imaging.files import masks, profiles
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 
 
@@ -50,14 +51,12 @@ def _with_labels(config: Config, found: Task, predicted: dict[Case, Path]) -> Ta
 
 def _score(
     config: Config, found: Task, predicted: dict[Case, Path], case: Case
-) -> tuple[NDArray[Any], NDArray[np.float64]]:
+) -> tuple[NDArray[Any], NDArray[np.float64], Counter[str]]:
     grid = case.source.read(found.rules.is_literal)
-    mask, truth = (
-        masks.read(paths, grid, found.labels, found.rules)[0]
-        for paths in ([predicted[case]], case.masks)
-    )
+    mask, mended_prediction = masks.read([predicted[case]], grid, found.labels, found.rules)
+    truth, mended_truth = masks.read(case.masks, grid, found.labels, found.rules)
     distances = surfaces.by_label(mask, truth, grid.spacing, config.surface_tolerance)
-    return scores.overlaps(mask, truth), distances
+    return scores.overlaps(mask, truth), distances, mended_prediction + mended_truth
 
 
 def score_masks(request: Config, group: ProcessGroup) -> None:
@@ -84,7 +83,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     if not results:
         raise UsageError(f"none of the {len(predicted)} predictions could be scored.")
     meter = SegmentationMetrics(len(results), found.labels.names)
-    for item, (overlap, distances) in enumerate(results.values()):
+    for item, (overlap, distances, _) in enumerate(results.values()):
         meter.add_mask(item, overlap)
         meter.surfaces[item] = distances
     case_table.check_place(config.out)
@@ -93,8 +92,6 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         where = case_table.write_if_asked(run.out, list(results), meter)
         sections = partial(figures.tables, list(results), meter)
         text = run.finish(meter.scores(), len(results), "", sections, details)
-    log.info(
-        "\n".join(
-            [*found.notes, *discovery.notes(found), where, case_table.describe(details), text]
-        )
-    )
+    mending = profiles.describe_mending([mended for _, _, mended in results.values()])
+    notes = [*found.notes, *discovery.notes(found), *mending]
+    log.info("\n".join([*notes, where, case_table.describe(details), text]))

@@ -79,5 +79,5 @@ def each(
 
 def read_case(found: Task, case: Case) -> tuple[Volume, LabelMap]:
     scan = reading.read_scan(case.source, found.modalities, found.rules)
-    mask, overlap = masks.read(case.masks, scan, found.labels, found.rules)
-    return replace(scan, mended={**scan.mended, "overlap": overlap}), mask
+    mask, mended = masks.read(case.masks, scan, found.labels, found.rules)
+    return replace(scan, mended={**scan.mended, **mended}), mask

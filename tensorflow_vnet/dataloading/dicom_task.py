@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common.data.folders import describe_others, walk
 from common.errors import UsageError
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import INDEX, Config
 from tensorflow_vnet.dataloading import task
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, structure_sets
@@ -53,7 +53,16 @@ def _useful_sets(series: Series, labels: Labels) -> tuple[list[Path], str]:
 
 
 def read(config: Config, name: str, files: Sequence[Path]) -> Task:
-    tree, labels = dicom_tree.sort_out(files), task.named_labels(config.labels)
+    has_basic_rules = config.dicom_rules == "basic"
+    if "," in (config.modality or "") and not has_basic_rules:
+        raise UsageError(
+            f"--modality {config.modality} names several channels, and each DICOM series is read "
+            "as a scan of one. Name one modality, or convert the series and list each case's "
+            f"channels in a {INDEX}."
+        )
+    tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
+    tree.damaged += tree.ambiguous
+    labels = task.named_labels(config.labels)
     names = reading.relative_names([series.place for series in tree.series])
     cases, modalities = [], Counter[str]()
     left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}

@@ -59,7 +59,7 @@ def box(start, stop, sides=AXIAL):
     ]
 
 
-def write_rtstruct(path, series, structures):
+def write_rtstruct(path, series, structures, kind="CLOSED_PLANAR"):
     """`structures` maps names to lists of contours."""
     referenced = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID=series.SeriesInstanceUID)])
     frame = item(
@@ -68,9 +68,7 @@ def write_rtstruct(path, series, structures):
     drawn = [
         item(
             ReferencedROINumber=number,
-            ContourSequence=[
-                item(ContourGeometricType="CLOSED_PLANAR", ContourData=c) for c in own
-            ],
+            ContourSequence=[item(ContourGeometricType=kind, ContourData=c) for c in own],
         )
         for number, own in enumerate(structures.values(), start=5)
     ]

@@ -3,16 +3,57 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from common import watchdog
-from tensorflow_vnet.imaging.files import dicom, structure_sets
+from tensorflow_vnet.imaging.files import dicom, dicom_copies, structure_sets
+from tensorflow_vnet.imaging.files.dicom_copies import Image
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError
 
 _MODALITIES = {"MR": "MRI", "PT": "PET"}
+
+
+class _ImageFacts(NamedTuple):
+    """What an image's header says about its series."""
+
+    modality: str
+    title: str
+    frames_of_reference: set[str]
+    frame_count: int
+    is_aside: bool
+
+    @classmethod
+    def of(cls, header: Any) -> "_ImageFacts":
+        modality = str(header.get("Modality") or "DICOM")
+        return cls(
+            modality=_MODALITIES.get(modality, modality),
+            title=f"{header.get('PatientID') or 'series'}_{header.get('SeriesNumber') or 0}",
+            frames_of_reference=structure_sets.frames_of_reference(header),
+            frame_count=int(header.get("NumberOfFrames") or 1),
+            is_aside=dicom.is_aside(header),
+        )
+
+
+class _StructureSet(NamedTuple):
+    path: Path
+    uid: str
+    patient: str
+    references: set[str]
+    frames_of_reference: set[str]
+
+    @classmethod
+    def of(cls, path: Path, header: Any) -> "_StructureSet":
+        return cls(
+            path=path,
+            uid=str(header.get("SOPInstanceUID") or path),
+            patient=str(header.get("PatientID") or ""),
+            references=structure_sets.references(header),
+            frames_of_reference=structure_sets.frames_of_reference(header),
+        )
 
 
 @dataclass
@@ -21,21 +62,27 @@ class Series:
     modality: str
     title: str  # tells it from the other series in its folder
     frames_of_reference: set[str]
-    images: dict[str, Path] = field(default_factory=dict)  # by UID, so that a copy counts once
-    is_volume: bool = False  # not only a localiser, a screen grab or a single picture
+    images: list[Image]
     structure_sets: list[Path] = field(default_factory=list)
     place: Path = Path()  # its folder or, if it shares that, a name in it
 
     @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(image.path for image in self.images)
+
+    @property
     def source(self) -> Source:
-        files = tuple(self.images.values())
-        return Source(self.place if self.place.is_dir() else files[0], slices=files)
+        return Source(self.place if self.place.is_dir() else self.files[0], slices=self.files)
+
+    def has_any_image(self, uids: set[str]) -> bool:
+        return any(image.uid in uids for image in self.images)
 
 
 @dataclass
 class Tree:
     series: list[Series] = field(default_factory=list)
     orphans: list[Path] = field(default_factory=list)  # structure sets of none of the series
+    ambiguous: list[BadFileError] = field(default_factory=list)  # structure sets of several
     damaged: list[BadFileError] = field(default_factory=list)
     others: Counter[str] = field(default_factory=Counter)  # files that are neither, by kind
 
@@ -43,61 +90,112 @@ class Tree:
 def _place(all_series: list[Series]) -> None:
     by_folder = defaultdict(list)
     for series in all_series:
-        top = os.path.commonpath([file.absolute().parent for file in series.images.values()])
+        top = os.path.commonpath([file.absolute().parent for file in series.files])
         by_folder[Path(top)].append(series)
     for folder, sharing in by_folder.items():
         titles = Counter(series.title for series in sharing)
+        uses = Counter[str]()
         for series in sharing:
             ending = f"_{series.uid[-12:]}" if titles[series.title] > 1 else ""
             name = re.sub(r"[^\w-]+", "-", series.title + ending)
-            series.place = folder / name if sharing[1:] else folder
+            uses[name] += 1
+            if uses[name] > 1:
+                name += f"_{uses[name]}"
+            series.place = folder / name if len(sharing) > 1 else folder
 
 
-def _attach(tree: Tree, path: Path, references: set[str], frames: set[str]) -> None:
-    """Series of one study share a frame of reference, so that only decides if it is unique."""
-    found = [s for s in tree.series if s.uid in references or not references.isdisjoint(s.images)]
-    if not references:
-        found = [series for series in tree.series if series.frames_of_reference & frames]
-    if len(found) == 1:
-        found[0].structure_sets.append(path)
+def _find_series(
+    all_series: Sequence[Series], drawing: _StructureSet, *, trust_uids: bool
+) -> list[Series]:
+    """Return the series that a structure set fits best. It is usable if that is just one."""
+    if drawing.references:
+        uids = drawing.references
+        matches = [one for one in all_series if one.uid in uids or one.has_any_image(uids)]
+        if not trust_uids:  # a processed series may have kept only its images' UIDs
+            matches = [one for one in matches if one.uid in uids] or matches
     else:
-        tree.orphans.append(path)
+        frames = drawing.frames_of_reference
+        matches = [one for one in all_series if one.frames_of_reference & frames]
+    if len({series.uid for series in matches}) != 1:
+        return []  # the series of one study share their frame of reference
+
+    def fit(series: Series) -> tuple[bool, bool, int]:
+        return (
+            series.images[0].patient == drawing.patient,
+            series.has_any_image(drawing.references),
+            dicom_copies.shared_depth(series.images[0].path, drawing.path),
+        )
+
+    best = max(map(fit, matches))
+    return [series for series in matches if fit(series) == best]
 
 
-def sort_out(files: Iterable[Path]) -> Tree:
-    """Read the DICOM files' headers. File and folder names play no part."""
-    tree, by_uid = Tree(), dict[str, Series]()
-    drawn: dict[str, tuple[Path, set[str], set[str]]] = {}
-    for path in files:
+def _has_same_content(first: Path, second: Path) -> bool:
+    try:
+        return list(dicom.dataset_of(first)) == list(dicom.dataset_of(second))
+    except Exception:  # reading each says what is wrong with it
+        return False
+
+
+def _attach(tree: Tree, drawings: Sequence[_StructureSet], *, trust_uids: bool) -> None:
+    first_paths: dict[tuple[Path, str], Path] = {}
+    for drawing in drawings:
+        matches = _find_series(tree.series, drawing, trust_uids=trust_uids)
+        if not matches:
+            tree.orphans.append(drawing.path)
+        elif len(matches) > 1:
+            cause = (
+                f"it refers to {matches[0].place} and {matches[1].place}, which differ but have "
+                "the same UIDs; put it into the folder of the one that it was drawn on"
+            )
+            tree.ambiguous.append(BadFileError(drawing.path, cause))
+        else:
+            first = first_paths.setdefault((matches[0].place, drawing.uid), drawing.path)
+            if first == drawing.path or not (trust_uids or _has_same_content(first, drawing.path)):
+                matches[0].structure_sets.append(drawing.path)
+
+
+def _is_volume(facts: Sequence[_ImageFacts]) -> bool:
+    """Return whether a series is more than a localiser, a screen grab or a single picture."""
+    return any(
+        (index > 0 or image.frame_count > 1) and not image.is_aside
+        for index, image in enumerate(facts)
+    )
+
+
+def sort_out(files: Iterable[Path], *, trust_uids: bool = False) -> Tree:
+    """Read the DICOM files' headers. Folders only matter where different series share UIDs."""
+    tree = Tree()
+    images_by_series: dict[str, list[Image]] = defaultdict(list)
+    facts: dict[Path, _ImageFacts] = {}
+    drawings = []
+    for path in dict.fromkeys(files):
         watchdog.heartbeat()
         try:
             header = dicom.header_of(path)
-            uid, kind = str(header.SeriesInstanceUID), str(header.get("Modality") or "DICOM")
-            own, frames = header.get("SOPInstanceUID"), structure_sets.frames_of_reference(header)
+            series_uid = str(header.SeriesInstanceUID)
+            modality = str(header.get("Modality") or "DICOM")
             if header.get("ManufacturerModelName") == MARK:
                 tree.others["predicted masks"] += 1
-            elif kind in structure_sets.KINDS:
-                drawn.setdefault(
-                    own or str(path), (path, structure_sets.references(header), frames)
-                )
+            elif modality in structure_sets.KINDS:
+                drawings.append(_StructureSet.of(path, header))
             elif dicom.is_image(header):
-                title = f"{header.get('PatientID') or 'series'}_{header.get('SeriesNumber') or 0}"
-                series = by_uid.setdefault(
-                    uid, Series(uid, _MODALITIES.get(kind, kind), title, frames)
-                )
-                series.images.setdefault(own or str(path), path)
-                is_stack = len(series.images) > 1 or int(header.get("NumberOfFrames") or 1) > 1
-                series.is_volume |= is_stack and not dicom.is_aside(header)
+                facts[path] = _ImageFacts.of(header)
+                image = Image.of(path, header)
+                images_by_series[series_uid].append(image)
             else:
-                tree.others[kind] += 1
+                tree.others[modality] += 1
         except Exception as error:  # pydicom's errors share no base class
             tree.damaged.append(BadFileError(path, f"it is a damaged DICOM file ({error})"))
-    for series in by_uid.values():
-        if series.is_volume:
-            tree.series.append(series)
-        else:
-            tree.others["localisers and single pictures"] += len(series.images)
+    divide = dicom_copies.merge_by_uid if trust_uids else dicom_copies.separate
+    for uid, namesakes in images_by_series.items():
+        for images in divide(namesakes):
+            if _is_volume([facts[image.path] for image in images]):
+                first = facts[images[0].path]
+                series = Series(uid, first.modality, first.title, first.frames_of_reference, images)
+                tree.series.append(series)
+            else:
+                tree.others["localisers and single pictures"] += len(images)
     _place(tree.series)
-    for path, references, frames in drawn.values():
-        _attach(tree, path, references, frames)
+    _attach(tree, drawings, trust_uids=trust_uids)
     return tree

@@ -103,14 +103,16 @@ def values_in(mask: Volume) -> list[int]:
     return list(np.unique(whole_values(mask)).tolist())
 
 
-def _named_parts(path: Path, scan: Volume, wanted: set[str], rules: Rules) -> Iterator[Part]:
+def _named_parts(
+    path: Path, scan: Volume, wanted: set[str], rules: Rules, mended: Counter[str]
+) -> Iterator[Part]:
     """Yield the structures whose folded names are `wanted`."""
     names = [name for name in names_in(path) if folded(name) in wanted]
     if path.is_dir():
         files = organ_files(path)
         yield from ((name, _organ(_placed(files[name], scan, rules))) for name in names)
     elif dicom.is_dicom(path):
-        yield from structure_sets.read(path, scan, names)
+        yield from structure_sets.read(path, scan, names, rules, mended)
     else:
         mask = _placed(path, scan, rules)
         for name, layer, value in _segments(path):
@@ -119,11 +121,12 @@ def _named_parts(path: Path, scan: Volume, wanted: set[str], rules: Rules) -> It
 
 
 def _joined(
-    parts: Iterable[Part], scan: Volume, labels: Labels, rules: Rules
-) -> tuple[LabelMap, int]:
+    parts: Iterable[Part], scan: Volume, labels: Labels, rules: Rules, mended: Counter[str]
+) -> LabelMap:
     mask = LabelMap.of_indices(np.zeros(scan.shape, np.uint8), len(labels))
     indices = {folded(name): index for index, name in enumerate(labels.names)}
-    undrawn, ignored, shared = set(range(1, len(labels))), [], 0
+    undrawn = set(range(1, len(labels)))
+    ignored = []
     for name, part in parts:
         if (index := indices.get(folded(name))) is None:
             ignored.append(part)
@@ -132,7 +135,7 @@ def _joined(
             undrawn.discard(index)
     if not labels.are_regions and len(mask.table) > len(labels):
         # The smaller structure wins, so that one inside another is kept.
-        shared = int(mask.counts()[len(labels) :].sum())
+        mended["overlap"] += int(mask.counts()[len(labels) :].sum())
         order = range(len(labels)) if rules.is_literal else np.argsort(-mask.sizes(), kind="stable")
         mask = LabelMap.of_indices(mask.topmost(order), len(labels))
     for index in () if rules.is_literal else undrawn:
@@ -141,7 +144,7 @@ def _joined(
         mask.table = np.vstack([mask.table, np.full(len(labels), UNKNOWN, np.int8)])
         mask.codes = mask.codes.astype(np.min_scalar_type(len(mask.table) - 1))
         mask.codes[part & (mask.codes == 0)] = len(mask.table) - 1
-    return mask, shared
+    return mask
 
 
 def _of_values(mask: Volume, labels: Labels) -> LabelMap:
@@ -157,20 +160,22 @@ def _of_values(mask: Volume, labels: Labels) -> LabelMap:
 
 def read(
     paths: Sequence[Path], scan: Volume, labels: Labels, rules: Rules = Rules()
-) -> tuple[LabelMap, int]:
-    """Return a case's mask, and how many voxels had to go to one of several structures."""
+) -> tuple[LabelMap, Counter[str]]:
+    """Return a case's mask, and how much of what had to be mended in it."""
+    mended = Counter[str]()
     path, own = paths[0], names_in(*paths)
     wanted = set(map(folded, labels.names[1:]))
     if wanted & set(map(folded, own)):
         wanted |= set() if rules.is_literal else {IGNORE}
-        parts = (part for one in paths for part in _named_parts(one, scan, wanted, rules))
-        return _joined(parts, scan, labels, rules)
+        parts = (part for one in paths for part in _named_parts(one, scan, wanted, rules, mended))
+        return _joined(parts, scan, labels, rules, mended), mended
     if path.is_dir() or dicom.is_dicom(path) or not (labels.are_unnamed or are_numbers(own)):
         theirs, ours = ", ".join(own) or "none", ", ".join(labels.names[1:])
         raise BadFileError(path, f"its structures are {theirs}, and the labels {ours}")
     if (mask := _placed(path, scan, rules)).voxels.shape[3] == 1:
-        return _of_values(mask, labels), 0
+        return _of_values(mask, labels), mended
     if len(planes := _planes(mask)) != len(labels) - 1:
         cause = f"it is one-hot for {len(planes)} structures, and there are {len(labels) - 1}"
         raise BadFileError(path, cause)
-    return _joined(zip(labels.names[1:], planes, strict=True), scan, labels, rules)
+    named_planes = zip(labels.names[1:], planes, strict=True)
+    return _joined(named_planes, scan, labels, rules, mended), mended

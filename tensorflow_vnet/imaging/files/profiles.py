@@ -14,6 +14,18 @@ PLANES = ("sagittal", "coronal", "axial")
 OFFSET = 1024  # that scanners add to Hounsfield units, to store them unsigned
 _SAMPLES = 64  # voxels along each axis, at least
 _FAR, _FAR_IF_RESAMPLED = 1.3, 2.0  # factors on the training's spacings
+_MENDING_NOTES = {
+    "overlap": "{total} voxels of {cases} cases lie in several structures and went to the smallest",
+    "offset": f"{{cases}} CT scans had {OFFSET} added to their values, which is subtracted",
+    "skipped slices": (
+        "In {cases} cases, structures are drawn on only some of their slices. The {total} slices "
+        "between them are interpolated"
+    ),
+    "contours beyond the scan": (
+        "In {cases} cases, {total} contours lie on slices that the scan lacks, so those structures "
+        "end with the scan. Check that no slice was lost in the export"
+    ),
+}
 
 
 class Profile(NamedTuple):
@@ -141,20 +153,26 @@ def check_fit(
     return [f"{path.name}: {text}." for text in grave + doubts]
 
 
+def describe_mending(mended_by_case: Sequence[Mapping[str, int]]) -> list[str]:
+    lines = []
+    for kind, template in _MENDING_NOTES.items():
+        counts = [mended[kind] for mended in mended_by_case if mended.get(kind)]
+        if counts:
+            lines.append(template.format(total=sum(counts), cases=len(counts)))
+    return lines
+
+
 def notes(profiles: Sequence[Profile], modalities: Sequence[str]) -> list[str]:
     """Say what reading has mended, and whether the modalities look misnamed."""
-    overlaps, offsets = (
-        [n for p in profiles if (n := p.mended.get(k))] for k in ("overlap", "offset")
+    lines = describe_mending([profile.mended for profile in profiles])
+    has_unnamed_ct = any(
+        looks_like_ct(intensities) and not is_ct(modality)
+        for profile in profiles
+        for intensities, modality in zip(profile.intensities, modalities, strict=True)
     )
-    found = {
-        f"{sum(overlaps)} voxels of {len(overlaps)} cases lie in several structures, and went to "
-        "the smallest": overlaps,
-        f"{len(offsets)} CT scans had {OFFSET} added to their values, which is subtracted": offsets,
-        "The values look like Hounsfield units, but the scans are not taken for CT. For a CT's "
-        'window, pass --modality CT or write "CT" in dataset.json': any(
-            looks_like_ct(own) and not is_ct(modality)
-            for one in profiles
-            for own, modality in zip(one.intensities, modalities, strict=True)
-        ),
-    }
-    return [text for text, applies in found.items() if applies]
+    if has_unnamed_ct:
+        lines.append(
+            "The values look like Hounsfield units, but the scans are not taken for CT. For a CT's "
+            'window, pass --modality CT or write "CT" in dataset.json'
+        )
+    return lines

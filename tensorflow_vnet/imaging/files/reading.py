@@ -21,10 +21,17 @@ class Rules(NamedTuple):
     mask_geometry: str = "own"
     is_literal: bool = False
     correct_ct: bool = True
+    has_basic_dicom: bool = False
+    channel_order: tuple[int, ...] = ()  # for each of the network's channels, the scan's
 
     @classmethod
     def of(cls, config: Config) -> "Rules":
-        return cls(config.mask_geometry, config.case_rules == "literal", config.correct_ct)
+        return cls(
+            mask_geometry=config.mask_geometry,
+            is_literal=config.case_rules == "literal",
+            correct_ct=config.correct_ct,
+            has_basic_dicom=config.dicom_rules == "basic",
+        )
 
 
 class Source(NamedTuple):
@@ -63,10 +70,12 @@ def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules())
 
 
 def with_modalities(scan: Volume, modalities: Sequence[str], rules: Rules) -> Volume:
-    """Check the number of channels, and bring a CT to Hounsfield units."""
+    """Check the number of channels, put them in order, and bring a CT to Hounsfield units."""
     if (count := scan.voxels.shape[3]) != len(modalities):
         expected = f"{len(modalities)} ({', '.join(modalities)})"
         raise BadFileError(scan.path, f"it has {count} channels, not {expected}")
+    if rules.channel_order != tuple(sorted(rules.channel_order)):
+        scan = replace(scan, voxels=scan.voxels[..., list(rules.channel_order)])
     is_ct = [rules.correct_ct and profiles.is_ct(modality) for modality in modalities]
     offsets = [own and profiles.has_offset(scan.voxels[..., n]) for n, own in enumerate(is_ct)]
     if any(offsets):

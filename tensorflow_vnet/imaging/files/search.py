@@ -58,11 +58,10 @@ def find_scans(
     tree = dicom_tree.sort_out({**slices, **dict.fromkeys(filter(dicom.is_dicom, beside))})
     plain = _without_later_channels([file for file in files if file not in slices], channels)
     scans = {file: Source(file) for file in plain}
-    scans |= {
-        s.place: s.source for s in tree.series if not slices.keys().isdisjoint(s.images.values())
-    }
+    scans |= {s.place: s.source for s in tree.series if not slices.keys().isdisjoint(s.files)}
     others += tree.others
-    others["RTSTRUCT or SEG"] = len(tree.orphans) + sum(len(s.structure_sets) for s in tree.series)
+    attached = sum(len(series.structure_sets) for series in tree.series)
+    others["RTSTRUCT or SEG"] = attached + len(tree.orphans) + len(tree.ambiguous)
     notes = describe_others(+others, "scans")
     if not (scans or tree.damaged):
         raise UsageError(" ".join([*notes, f"predict found no scans. {_GIVE}"]))

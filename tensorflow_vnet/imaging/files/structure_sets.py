@@ -1,6 +1,7 @@
 """Reading the structures of a DICOM RTSTRUCT or SEG onto the grid of their scan."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.imaging.files import dicom, itk_files
+from tensorflow_vnet.imaging.files import contours, dicom
+from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import MAX_FILE_BYTES, BadFileError, Volume
 
 KINDS = ("RTSTRUCT", "SEG")
-_OFF_GRID = 0.25  # of a voxel: planning systems round positions to a tenth of a millimetre
+_MAX_CAUSE_LENGTH = 200  # an error may quote a whole contour
 
 Floats = NDArray[np.floating[Any]]
 
@@ -23,7 +25,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # pydicom's errors share no base class
-        raise BadFileError(path, f"cannot be read ({str(error).splitlines()[0]})") from error
+        cause = str(error).partition("\n")[0][:_MAX_CAUSE_LENGTH]
+        raise BadFileError(path, f"cannot be read ({cause})") from error
 
 
 def references(header: Any) -> set[str]:
@@ -49,8 +52,8 @@ def _outlines(header: Any) -> list[tuple[str, list[Any]]]:
     names = {int(roi.ROINumber): str(roi.ROIName).strip() for roi in header.StructureSetROISequence}
     found = []
     for roi in header.get("ROIContourSequence") or ():
-        contours = roi.get("ContourSequence") or ()
-        if closed := [one for one in contours if one.ContourGeometricType.startswith("CLOSED")]:
+        drawn = roi.get("ContourSequence") or ()
+        if closed := [one for one in drawn if one.ContourGeometricType.startswith("CLOSED")]:
             number = int(roi.ReferencedROINumber)
             found.append((names.get(number) or f"label {number}", closed))
     return found
@@ -72,39 +75,6 @@ def names_in(path: Path) -> dict[str, int | None]:
         return dict.fromkeys(name for name, _ in _outlines(header))
 
 
-def fill(corners: Floats, shape: tuple[int, ...]) -> NDArray[np.bool_]:
-    """Return the pixels whose centres lie inside a polygon: behind an odd number of its edges."""
-    start, end = corners, np.roll(corners, -1, axis=0)
-    rows = np.arange(shape[0])[:, None]
-    row, edge = np.nonzero((start[:, 0] <= rows) != (end[:, 0] <= rows))
-    share = (row - start[edge, 0]) / (end[edge, 0] - start[edge, 0])
-    column = np.ceil(start[edge, 1] + share * (end[edge, 1] - start[edge, 1]))
-    crossings = np.zeros((shape[0], shape[1] + 1), bool)
-    np.logical_xor.at(crossings, (row, column.clip(0, shape[1]).astype(np.intp)), True)
-    return np.asarray(np.logical_xor.accumulate(crossings, axis=1)[:, :-1])
-
-
-def _outlined(contours: list[Any], to_voxels: Floats, shape: tuple[int, ...]) -> NDArray[np.bool_]:
-    """A contour inside another one is a hole."""
-    polygons = [
-        np.array(one.ContourData, float).reshape(-1, 3) @ to_voxels[:3, :3].T + to_voxels[:3, 3]
-        for one in contours
-    ]
-    axis = int(np.max([np.ptp(points, axis=0) for points in polygons], axis=0).argmin())
-    inside, is_met = np.zeros(shape, bool), False
-    for points in polygons:
-        index = round(points[:, axis].mean())
-        if not 0 <= index < shape[axis]:
-            continue  # the scan has been cut shorter than the contours
-        if np.abs(points[:, axis] - index).max() > _OFF_GRID:
-            raise ValueError("its contours do not lie on the scan's slices")
-        plane, is_met = np.moveaxis(inside, axis, 0)[index], True
-        plane ^= fill(np.delete(points, axis, 1).round(4), plane.shape)
-    if not is_met:
-        raise ValueError("its contours lie outside the scan")
-    return inside
-
-
 def _frame_placements(data: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
     """For each frame, the matrix from a pixel's row, column and 1 to its voxel in the scan."""
     places = dicom.values(data, "PlanePositionSequence", "ImagePositionPatient")
@@ -119,7 +89,7 @@ def _frame_placements(data: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
         exact = (to_voxels @ np.column_stack([[*steps[0], 0], [*steps[1], 0], [*place, 1]]))[:3]
         whole = np.rint(exact).astype(np.intp)
         is_stretched = np.abs(whole[:, :2]).sum(0).tolist() != [1, 1]
-        if is_stretched or np.abs((exact - whole) @ corners.T).max() > _OFF_GRID:
+        if is_stretched or np.abs((exact - whole) @ corners.T).max() > contours.OFF_GRID:
             raise ValueError("its pixels do not lie on the scan's; export it on the scan's grid")
         found.append(whole)
     return found
@@ -158,17 +128,24 @@ def _check_reference(data: Any, scan: Volume) -> None:
 
 
 def read(
-    path: Path, scan: Volume, names: Collection[str]
+    path: Path, scan: Volume, names: Collection[str], rules: Rules, mended: Counter[str]
 ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
-    """Yield the named structures, one at a time."""
+    """Yield the named structures, one at a time, and count in `mended` what had to be mended."""
     with _reading(path):
-        data, to_voxels = dicom.dataset_of(path), np.linalg.inv(itk_files.FLIP @ scan.affine)
+        data = dicom.dataset_of(path)
         _check_reference(data, scan)
         if data.Modality == "SEG":
             chosen = [(name, number) for name, number in _segments(data) if name in names]
-            parts = _segmented(data, [number for _, number in chosen], to_voxels, scan.shape)
+            numbers = [number for _, number in chosen]
+            parts = _segmented(data, numbers, contours.to_voxels(scan), scan.shape)
             yield from zip((name for name, _ in chosen), parts, strict=True)
-        else:
-            for name, contours in _outlines(data):
-                if name in names:
-                    yield name, _outlined(contours, to_voxels, scan.shape)
+            return
+        structures = _outlines(data)
+        all_contours = [contour for _, drawn in structures for contour in drawn]
+        for name, drawn in structures:
+            if name not in names:
+                continue
+            if rules.has_basic_dicom:
+                yield name, contours.rasterise_by_basic_rules(drawn, scan)
+            else:
+                yield name, contours.rasterise(drawn, all_contours, scan, mended)

@@ -11,7 +11,7 @@ from matplotlib.path import Path as Polygon
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
-from tensorflow_vnet.imaging.files import dicom_seg, masks, search, structure_sets, volumes
+from tensorflow_vnet.imaging.files import dicom_seg, masks, polygons, search, volumes
 from tensorflow_vnet.imaging.label_map import INSIDE
 from tensorflow_vnet.imaging.labels import Labels
 from tests.tensorflow_vnet.dicom_files import (
@@ -35,7 +35,7 @@ def test_a_polygon_holds_the_pixels_that_matplotlib_finds_in_it():
         angles = np.sort(RANDOM.uniform(0, 2 * np.pi, 12))
         corners = RANDOM.uniform(2, 18, (12, 1)) * np.c_[np.cos(angles), np.sin(angles)] + (10, 15)
         expected = Polygon(corners).contains_points(centres).reshape(20, 30)
-        np.testing.assert_array_equal(structure_sets.fill(corners, (20, 30)), expected)
+        np.testing.assert_array_equal(polygons.fill(corners, (20, 30)), expected)
 
 
 @pytest.mark.parametrize("sides", [AXIAL, CORONAL], ids=["axial", "coronal"])

@@ -277,6 +277,6 @@ def test_slicers_overlapping_segments_are_told_apart_by_name(real_data):
     folder = real_data / "clinical" / "slicer"
     scan, path = volumes.read(folder / "CTChest4.nrrd"), folder / "SegmentationOverlapping.seg.nrrd"
     labels = labels_of(*masks.names_in(path))
-    mask, overlap = masks.read([path], scan, labels)
-    assert len(np.unique(mask.codes)) == 9 and overlap == 15_514
-    assert np.count_nonzero(mask.codes) == 238_413 + 19_139 - overlap
+    mask, mended = masks.read([path], scan, labels)
+    assert len(np.unique(mask.codes)) == 9 and mended["overlap"] == 15_514
+    assert np.count_nonzero(mask.codes) == 238_413 + 19_139 - 15_514

@@ -25,9 +25,9 @@ def scan(tmp_path):
 def test_a_structure_inside_another_is_kept(tmp_path, scan, names):
     for name, part in {"liver": MASK > 0, "lesion": MASK == 2}.items():
         save(tmp_path / "organs" / f"{name}.nii", part.view(np.uint8))
-    mask, overlap = masks.read([tmp_path / "organs"], scan, labels_of(*names))
+    mask, mended = masks.read([tmp_path / "organs"], scan, labels_of(*names))
     np.testing.assert_array_equal(mask.codes == 1 + names.index("lesion"), MASK == 2)
-    assert overlap == 8
+    assert mended["overlap"] == 8
 
 
 def test_cropped_and_one_hot_masks(tmp_path, scan):

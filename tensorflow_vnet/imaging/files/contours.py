@@ -1,0 +1,111 @@
+"""Laying the contours of an RTSTRUCT on the slices of their scan."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorflow_vnet.imaging.files import itk_files, polygons, skipped_slices
+from tensorflow_vnet.imaging.files.polygons import Floats, Polygon
+from tensorflow_vnet.imaging.files.volumes import Volume
+
+OFF_GRID = 0.25  # of a voxel: planning systems round positions to a tenth of a millimetre
+_XOR = "CLOSEDPLANAR_XOR"
+_OUTSIDE = "its contours lie outside the scan"
+
+
+def to_voxels(scan: Volume) -> Floats:
+    """Return the matrix from DICOM's patient coordinates to the scan's indices."""
+    return np.linalg.inv(itk_files.FLIP @ scan.affine)
+
+
+def _numbers(contour: Any) -> Any:
+    """In Explicit VR, a value of over 64 kB is stored as UN, which pydicom leaves as bytes."""
+    numbers = contour.ContourData
+    return numbers.strip(b"\0 ").split(b"\\") if isinstance(numbers, bytes) else numbers
+
+
+def _corners(numbers: Any, matrix: Floats) -> Floats:
+    return np.asarray(np.array(numbers, float).reshape(-1, 3) @ matrix[:3, :3].T + matrix[:3, 3])
+
+
+def _read_corners(contours: Sequence[Any], scan: Volume) -> list[Floats]:
+    matrix = to_voxels(scan)
+    return [_corners(_numbers(contour) or (), matrix) for contour in contours]
+
+
+def _extents(outlines: Sequence[Floats]) -> Floats:
+    return np.asarray(np.max([np.ptp(one, axis=0) for one in outlines if len(one)], axis=0))
+
+
+def _slice_axis(outlines: Sequence[Floats], scan: Volume) -> int:
+    """Return the axis across the contours. A dot or a line is flat along several."""
+    stacking_axis = int(scan.turn[2][0])
+    extents = _extents(outlines)
+    return stacking_axis if extents[stacking_axis] <= 2 * OFF_GRID else int(extents.argmin())
+
+
+def _slice_index(corners: Floats, axis: int, shape: tuple[int, ...]) -> int | None:
+    """Return the slice of a contour, or None if it lies beyond the scan's ends."""
+    index = round(float(corners[:, axis].mean()))
+    if not 0 <= index < shape[axis]:
+        return None
+    if np.abs(corners[:, axis] - index).max() > OFF_GRID:
+        raise ValueError(
+            "its contours do not lie on the scan's slices, as when they were drawn on another "
+            "reconstruction or the series lacks slices"
+        )
+    return index
+
+
+def rasterise(
+    contours: Sequence[Any], contours_of_file: Sequence[Any], scan: Volume, mended: Counter[str]
+) -> NDArray[np.bool_]:
+    """Return a structure's voxels, and count in `mended` what the user should be told of."""
+    outlines = _read_corners(contours, scan)
+    if not any(map(len, outlines)):
+        raise ValueError("a structure's contours have no points")
+    axis = _slice_axis(outlines, scan)
+    by_slice: dict[tuple[int, bool], list[Polygon]] = defaultdict(list)
+    for contour, corners in zip(contours, outlines, strict=True):
+        if not len(corners):
+            continue
+        index = _slice_index(corners, axis, scan.shape)
+        if index is None:
+            mended["contours beyond the scan"] += 1
+        else:
+            is_xor = contour.ContourGeometricType == _XOR
+            by_slice[index, is_xor].append(Polygon.through(np.delete(corners, axis, 1)))
+    if not by_slice:
+        raise ValueError(_OUTSIDE)
+
+    voxels = np.zeros(scan.shape, bool)
+    slices = np.moveaxis(voxels, axis, 0)
+    for (index, is_xor), members in by_slice.items():
+        fill = polygons.fill_xor if is_xor else polygons.fill_union
+        slices[index] |= fill(members, slices.shape[1:])
+
+    def slices_of_file() -> set[int]:
+        everything = _read_corners(contours_of_file, scan)
+        return {round(float(corners[:, axis].mean())) for corners in everything if len(corners)}
+
+    mended["skipped slices"] += skipped_slices.fill_in(slices, scan.spacing[axis], slices_of_file)
+    return voxels
+
+
+def rasterise_by_basic_rules(contours: Sequence[Any], scan: Volume) -> NDArray[np.bool_]:
+    """Return a structure as runs of earlier releases trained on it: the XOR of its contours."""
+    matrix = to_voxels(scan)
+    outlines = [_corners(contour.ContourData, matrix) for contour in contours]
+    axis = int(_extents(outlines).argmin())
+    indices = [_slice_index(corners, axis, scan.shape) for corners in outlines]
+    if all(index is None for index in indices):
+        raise ValueError(_OUTSIDE)
+    voxels = np.zeros(scan.shape, bool)
+    slices = np.moveaxis(voxels, axis, 0)
+    for index, corners in zip(indices, outlines, strict=True):
+        if index is not None:
+            slices[index] ^= polygons.fill(np.delete(corners, axis, 1).round(4), slices.shape[1:])
+    return voxels

@@ -1,0 +1,148 @@
+"""Turning the closed contours of one slice into pixels. Coordinates count pixels' centres."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Pixels = NDArray[np.bool_]
+
+_ROUNDING = 0.06  # of a pixel: how far the decimal digits of a file may move a point
+_SAMPLES_PER_PIXEL = 2  # along an outline, to tell whether it lies inside another
+_MIN_SAMPLES = 16
+_MAX_SAMPLES = 128
+_MAX_TOUCHING_SHARE = 0.1  # of a hole's outline, that may lie on the contour around it
+
+
+def fill(corners: Floats, shape: tuple[int, ...]) -> Pixels:
+    """Return the pixels whose centres lie inside a polygon: behind an odd number of its edges."""
+    start = corners
+    end = np.roll(corners, -1, axis=0)
+    rows = np.arange(shape[0])[:, None]
+    row, edge = np.nonzero((start[:, 0] <= rows) != (end[:, 0] <= rows))
+    share = (row - start[edge, 0]) / (end[edge, 0] - start[edge, 0])
+    column = np.ceil(start[edge, 1] + share * (end[edge, 1] - start[edge, 1]))
+    crossings = np.zeros((shape[0], shape[1] + 1), bool)
+    np.logical_xor.at(crossings, (row, column.clip(0, shape[1]).astype(np.intp)), True)
+    return np.asarray(np.logical_xor.accumulate(crossings, axis=1)[:, :-1])
+
+
+@dataclass(frozen=True)
+class Polygon:
+    """A contour. It is `traced` if every corner is a pixel's centre.
+
+    rt-utils, which TotalSegmentator writes with, traces a mask's border pixels in that way. So the
+    pixels on such a contour belong to the structure, also where it runs around a hole.
+    """
+
+    corners: Floats
+    is_traced: bool
+
+    @classmethod
+    def through(cls, corners: Floats) -> "Polygon":
+        centres = np.rint(corners)
+        if np.abs(corners - centres).max() <= _ROUNDING:
+            return cls(centres, is_traced=True)
+        return cls(corners.round(4), is_traced=False)
+
+    @cached_property
+    def edges(self) -> Floats:
+        return np.roll(self.corners, -1, axis=0) - self.corners
+
+    @cached_property
+    def signed_area(self) -> float:
+        x, y = self.corners.T
+        return float(x @ self.edges[:, 1] - y @ self.edges[:, 0]) / 2
+
+    def border(self, shape: tuple[int, ...]) -> Pixels:
+        """Return the pixels that a traced contour runs through, and none for another."""
+        pixels = np.zeros(shape, bool)
+        if not self.is_traced:
+            return pixels
+        counts = np.gcd(*self.edges.astype(np.intp).T).clip(min=1)  # of centres on each edge
+        edge = np.repeat(np.arange(len(counts)), counts)
+        steps = np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge]
+        points = self.corners[edge] + self.edges[edge] / counts[edge, None] * steps[:, None]
+        points = points[((points >= 0) & (points < shape)).all(1)]
+        pixels[tuple(np.rint(points).astype(np.intp).T)] = True
+        return pixels
+
+    def as_solid(self, shape: tuple[int, ...]) -> Pixels:
+        return fill(self.corners, shape) | self.border(shape)
+
+    def as_hole(self, shape: tuple[int, ...]) -> Pixels:
+        return fill(self.corners, shape) & ~self.border(shape)
+
+    @cached_property
+    def _outline_samples(self) -> Floats:
+        closed = np.vstack([self.corners, self.corners[:1]])
+        distances = np.append(0, np.linalg.norm(self.edges, axis=1).cumsum())
+        count = np.clip(round(_SAMPLES_PER_PIXEL * distances[-1]), _MIN_SAMPLES, _MAX_SAMPLES)
+        places = np.linspace(0, distances[-1], count, endpoint=False)
+        return np.column_stack([np.interp(places, distances, axis) for axis in closed.T])
+
+    def _locate(self, points: Floats) -> tuple[Pixels, Pixels]:
+        """Return which points lie inside, and which on the outline."""
+        rows = points[:, :1]
+        first_rows = self.corners[:, 0]
+        last_rows = np.roll(first_rows, -1)
+        is_near = np.minimum(first_rows, last_rows) <= rows.max() + _ROUNDING
+        is_near &= np.maximum(first_rows, last_rows) >= rows.min() - _ROUNDING
+        down, across = self.edges[is_near].T
+        row_offsets = rows - first_rows[is_near]
+        column_offsets = points[:, 1:] - self.corners[is_near, 1]
+
+        squared_lengths = (down**2 + across**2).clip(min=1e-12)
+        along = ((row_offsets * down + column_offsets * across) / squared_lengths).clip(0, 1)
+        distances = np.hypot(row_offsets - along * down, column_offsets - along * across)
+        spans_row = (row_offsets >= 0) != (rows >= last_rows[is_near])
+        is_behind = (column_offsets * down > row_offsets * across) == (down > 0)
+        return (spans_row & is_behind).sum(1) % 2 == 1, (distances <= _ROUNDING).any(1)
+
+    def surrounds(self, other: "Polygon") -> bool:
+        """Return whether the other lies inside this one, and neither repeats nor crosses it."""
+        is_inside, is_touching = self._locate(other._outline_samples)
+        if not (is_inside | is_touching).all():
+            return False
+        # Both sides of a thin wall are traced through the same pixels, in opposite directions.
+        if self.is_traced and other.is_traced and self.signed_area * other.signed_area < 0:
+            return True
+        return bool(is_touching.mean() <= _MAX_TOUCHING_SHARE)
+
+
+def fill_union(polygons: Sequence[Polygon], shape: tuple[int, ...]) -> Pixels:
+    """Join contours. One that lies inside another is a hole, and one inside a hole an island."""
+    by_area = sorted(polygons, key=lambda polygon: -abs(polygon.signed_area))
+    lows = np.array([polygon.corners.min(0) for polygon in by_area])
+    highs = np.array([polygon.corners.max(0) for polygon in by_area])
+    depths: list[int] = []
+    solids: dict[int, Pixels] = {}
+    for index, polygon in enumerate(by_area):
+        has_room = (lows <= lows[index] + _ROUNDING) & (highs >= highs[index] - _ROUNDING)
+        candidates = np.flatnonzero(has_room[:index].all(1)).tolist()
+        around = [outer for outer in candidates if by_area[outer].surrounds(polygon)]
+        depths.append(max((depths[outer] + 1 for outer in around), default=0))
+        if depths[index] % 2 == 0:
+            solids[index] = polygon.as_solid(shape)
+            continue
+        hole = polygon.as_hole(shape)
+        for outer in solids.keys() & around:
+            solids[outer] &= ~hole
+    pixels = np.zeros(shape, bool)
+    for solid in solids.values():
+        pixels |= solid
+    return pixels
+
+
+def fill_xor(polygons: Sequence[Polygon], shape: tuple[int, ...]) -> Pixels:
+    """Return the pixels inside an odd number of the contours, as CLOSEDPLANAR_XOR asks."""
+    pixels = np.zeros(shape, bool)
+    for polygon in polygons:
+        pixels ^= fill(polygon.corners, shape)
+    for polygon in polygons:
+        pixels |= polygon.border(shape)
+    return pixels

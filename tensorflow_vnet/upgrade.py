@@ -1,0 +1,29 @@
+"""Turning V-Net's manifests of earlier releases into today's. `common.upgrade` calls this."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+_LITERAL_READING = {"case_rules": "literal", "correct_ct": False}
+_FIRST_PLAN = {"twins": [], "smoothness": 0.0}
+
+
+def _without_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the held-out cases by digests of their names, and the trained by their scans'."""
+    names = [hashlib.sha256(os.fsencode(name)).hexdigest()[:16] for name in held_out["cases"]]
+    scans = [digest[:16] for digest in held_out.get("trained", {}).values()]
+    return {"sha256": held_out["sha256"], "cases": names, "trained": scans}
+
+
+def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return a manifest of that format version, with the rules that its run began with."""
+    upgraded = dict(stored)
+    if version == 1:
+        upgraded["held_out"] = _without_names(stored["held_out"])
+        upgraded["preprocessing"] = stored["preprocessing"] | _LITERAL_READING
+    if "settings" in stored:
+        upgraded["settings"] = {"dicom_rules": "basic"} | stored["settings"]
+        if version == 1:
+            upgraded["settings"] |= _LITERAL_READING | _FIRST_PLAN
+    return upgraded
