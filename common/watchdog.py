@@ -65,9 +65,15 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
         _send(error=f"rank {rank} failed:\n{traceback.format_exc()}", status=status)
     if status == 0:
         _send(status=0)
-        # Until all ranks here have finished: a crash at exit would have the launcher end them.
-        _supervisor.recv(1)
+        _wait_for_other_ranks()
     return status
+
+
+def _wait_for_other_ranks() -> None:
+    """Wait until all ranks here have finished, since this one's exit could make them fail."""
+    assert _supervisor
+    with suppress(OSError):
+        _supervisor.recv(1)
 
 
 def is_requested(stop: Stopped) -> bool:
@@ -83,6 +89,7 @@ def is_requested(stop: Stopped) -> bool:
 def _report_ending(ending: RunError | Stopped) -> None:
     if isinstance(ending, Stopped) and is_requested(ending):
         _send(stopped_by=ending.number, status=ending.status)
+        _wait_for_other_ranks()
     else:
         _send(error=str(ending), status=ending.status)
 

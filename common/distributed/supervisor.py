@@ -211,9 +211,7 @@ def _watch(
                 new = [text for text in rank.said.pop("warnings", ()) if text not in warned]
                 watchdog.print_warnings(new)
                 warned.update(new)
-            for rank in ranks:
-                if "stopped_by" in rank.said:  # the signal may have come on another machine
-                    raise Stopped(rank.said["stopped_by"])
+            _raise_if_stopped(ranks)
             # A silent death or bad input comes first: the other ranks' errors follow from it.
             for rank in sorted(ranks, key=_is_consequence):
                 if failure := rank.failure():
@@ -231,6 +229,14 @@ def _watch(
                 waited = f"no progress for {timeout:g} s (--rank-timeout)"
                 raise RunError(f"{what}: {waited}. {_advice(where)}")
     return True
+
+
+def _raise_if_stopped(ranks: list[_Rank]) -> None:
+    """Stop once the ranks have saved and stopped. The signal may have come on another machine."""
+    numbers = [rank.said["stopped_by"] for rank in ranks if "stopped_by" in rank.said]
+    have_ended = all("status" in rank.said for rank in ranks)
+    if numbers and (have_ended or any(rank.failure() for rank in ranks)):
+        raise Stopped(numbers[0])
 
 
 def _is_consequence(rank: _Rank) -> bool:

@@ -116,5 +116,7 @@ class Steps:
             self._agree()
         if self._stop:
             self.log.info(f"Saved the checkpoint {self.progress.name} of {self.config.out}")
-            self.group.barrier()
-            signals.stop(self._stop, is_saved=True)
+            try:
+                self.group.barrier()
+            finally:  # all is saved, even if another machine leaves the barrier first and exits
+                signals.stop(self._stop, is_saved=True)

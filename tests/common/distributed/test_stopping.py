@@ -40,6 +40,9 @@ def work():
             time.sleep(0.01)
         if phase == "full disk":
             raise errors.UsageError("cannot save")
+        if phase == "slow main rank" and rank == 0:
+            time.sleep(0.5)
+            (out / "undisturbed").touch()
         signals.stop(signal_number, is_saved=True)
 
 signal_number = int(sys.argv[3])
@@ -77,6 +80,11 @@ def test_a_stop_is_no_failure(tmp_path, ranks, phase, number, target_rank):
     code, status, output = signal_a_run(tmp_path, ranks, phase, number, target_rank)
     assert (code, status) == (128 + number, "stopped")
     assert f"stopped by {number.name}" in output and "error:" not in output
+
+
+def test_the_first_rank_to_stop_does_not_end_the_others(tmp_path):
+    assert signal_a_run(tmp_path, 2, "slow main rank", signal.SIGTERM)[1] == "stopped"
+    assert (tmp_path / "undisturbed").exists()
 
 
 def test_a_rank_that_is_ended_because_another_died_has_failed(tmp_path):
