@@ -64,8 +64,15 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
             side = ("image_size", config.eval_image_size)
             config, data = plan.with_views(config, group, data, own, extractor, side)
     augmentations = _augmentations(config)
-    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
+    begun = own or _settings_of_float_stage(config)
+    config = augmentation_check.with_labels_kept(config, group, data.train, begun, augmentations)
     return config, data, source
+
+
+def _settings_of_float_stage(config: Config) -> dict[str, Any]:
+    """Return those of a run that was stopped before its search began, or {}."""
+    assert config.out
+    return resuming.own_settings(replace(config, out=config.out / FLOAT_FOLDER), APP)
 
 
 def _augmentations(config: Config) -> list[Candidate]:

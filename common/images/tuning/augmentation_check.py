@@ -1,6 +1,7 @@
 """--check-augmentation: a training on the user's data gives up what would destroy its labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,10 @@ def with_labels_kept(
         return config
     if not (undecided and _is_wanted(config)):
         return config
-    for candidate in _find_unsafe_on_main_rank(group, train, undecided):
+    tried = [
+        replace(one, is_approved=config.origins.get(one.setting) == "plan") for one in undecided
+    ]
+    for candidate in _find_unsafe_on_main_rank(group, train, tried):
         values = dict(candidate.off)
         if plan.asks_for_centre_crop(config):
             values.pop("whole_picture", None)
@@ -59,11 +63,14 @@ def with_labels_kept(
 
 
 def _is_undecided(config: ClassifierConfig, candidate: Candidate) -> bool:
-    """Return whether it is on, and neither the user nor a test on trained features chose that."""
+    """Return whether it is on, and the check may turn it off."""
     name = candidate.setting
     if settings.to_json_value(getattr(config, name)) == candidate.off[name]:
         return False
     origin = config.origins.get(name, "default")
+    if origin == "plan":
+        # Pretrained features judge crops well, but were trained to ignore flips and colours.
+        return name != "crop_scale"
     return origin in _OPEN_ORIGINS or (origin == "recipe" and bool(config.check_augmentation))
 
 

@@ -79,6 +79,7 @@ def may_mirror(
     """Mirroring is safe unless it moves a class's features one way, as it does for left arrows.
 
     A probe's answers would not tell, where the network is too blind to sides to see the classes.
+    This test too misses small shapes, so `augmentation_check` follows it.
     """
     items = sample_by_class(train)
     moves = (features[items] - features_of(_views(train, items, flip))) / _scale(features)

@@ -38,6 +38,7 @@ class Candidate:
     off: Mapping[str, Any]  # the values of that and other settings for a training without it
     apply: Callable[[Image.Image, np.random.Generator], Image.Image]
     is_flip: bool = False  # a flip can turn one class into another; the others can only hide it
+    is_approved: bool = False  # by a test on trained features, so only a proven loss ends it
 
 
 def find_unsafe(train: Split, candidates: Sequence[Candidate]) -> dict[str, str]:
@@ -50,7 +51,7 @@ def find_unsafe(train: Split, candidates: Sequence[Candidate]) -> dict[str, str]
     reasons = {}
     for candidate, features in zip(candidates, augmented, strict=True):
         if not probe.is_above_chance(before):
-            if candidate.is_flip:
+            if candidate.is_flip and not candidate.is_approved:
                 reasons[candidate.setting] = "a quick probe cannot show that it keeps the classes"
             continue
         if candidate.is_flip:

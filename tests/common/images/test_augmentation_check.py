@@ -87,7 +87,7 @@ def test_only_what_keeps_the_labels_stays_on(tmp_path, paint, classes, flips, cr
     [
         ({"flags": {"flip": True}}, True),
         ({"recipe": {"flip": True}}, True),
-        ({"plan": {"flip": True}}, True),
+        ({"plan": {"flip": True}}, False),
         ({"flags": {"check_augmentation": False}}, True),
         ({"config": Config(expected="a figure")}, True),
         ({"config": Config(command=("python", "train.py"))}, True),
@@ -99,6 +99,10 @@ def test_only_what_keeps_the_labels_stays_on(tmp_path, paint, classes, flips, cr
 )
 def test_choices_and_reproductions_are_respected(left_and_right, arguments, flips):
     assert check(left_and_right, **arguments).flip == flips
+
+
+def test_a_planned_flip_stays_where_the_probe_is_blind(tmp_path):
+    assert check(draw(tmp_path, nothing), plan={"flip": True}).flip
 
 
 def test_a_run_resumes_without_what_it_gave_up():
