@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 
 def compute(pixels: NDArray[np.uint8]) -> Floats:
     """Return the features of an image of SIDE x SIDE x RGB."""
-    colours = pixels.astype(np.float32) / 255
+    colours = np.asarray(pixels / 255, np.float32)
     edges = _measure_edges(colours.mean(axis=2))
     parts = [
         _count_colours(pixels),
@@ -35,12 +35,12 @@ def _count_colours(pixels: NDArray[np.uint8]) -> Floats:
     levels = pixels.reshape(-1, 3) // (256 // _COLOUR_LEVELS)
     colours = np.ravel_multi_index(tuple(levels.T), (_COLOUR_LEVELS,) * 3)
     counts = np.bincount(colours, minlength=_COLOUR_LEVELS**3)
-    return np.sqrt(counts / len(colours), dtype=np.float32)
+    return np.asarray(np.sqrt(counts / counts.sum()), np.float32)
 
 
 def _measure_edges(grey: Floats) -> Floats:
     """Return how steeply the brightness rises in each direction, at each pixel."""
-    down, right = np.gradient(grey)
+    down, right = np.asarray(np.gradient(grey))
     angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False, dtype=np.float32)
     slopes = right[..., None] * np.cos(angles) + down[..., None] * np.sin(angles)
     # Without the subtraction, an edge would also count for directions far from its own.
@@ -62,7 +62,7 @@ def _match_shapes(edges: Floats, cell_side: int) -> Floats:
     windows = sliding_window_view(cells, (_SHAPE_CELLS, _SHAPE_CELLS), axis=(0, 1))
     templates = _draw_templates()
     matches = np.maximum(windows.reshape(-1, len(templates)) @ templates, 0)
-    return np.sqrt(np.stack([matches.max(axis=0), matches.mean(axis=0)]))
+    return np.asarray(np.sqrt([matches.max(axis=0), matches.mean(axis=0)]))
 
 
 @functools.cache
