@@ -5,6 +5,14 @@
 #   size: N MB (on disk)    platforms: Linux-x86_64 ...    python: 3.11    replaces: PACKAGE
 #   environment: NAME       if named first, it takes requirements.txt's place, in .venv-NAME
 #   compiles: PACKAGE       that one is built against the others, with "variables: NAME=VALUE ..."
+#   library: FILE PACKAGE   a system library that the wheels do not bring, and Debian's package of it
+
+# shellcheck source=common/pip.sh
+source "$(dirname "${BASH_SOURCE[0]}")/pip.sh"
+# shellcheck source=common/uv.sh
+source "$(dirname "${BASH_SOURCE[0]}")/uv.sh"
+# shellcheck source=common/python.sh
+source "$(dirname "${BASH_SOURCE[0]}")/python.sh"
 
 reprise_fail() {
     printf 'error: %s\n' "$*" >&2
@@ -12,19 +20,6 @@ reprise_fail() {
 }
 
 reprise_fact() { sed -n "s/^# $1: //p" "$2" | tr -d '\r'; }
-
-reprise_find_python() {
-    local candidate versions=${1:-3.11 or 3.12}
-    local check='import sys, ensurepip; sys.exit("%d.%d" % sys.version_info[:2] not in sys.argv[1].split())'
-    for candidate in python3.11 python3.12 python3 python; do
-        if "$candidate" -c "$check" "$versions" 2>/dev/null; then
-            printf '%s\n' "$candidate"
-            return
-        fi
-    done
-    reprise_fail "found no Python $versions with venv. Install one (Debian, Ubuntu:" \
-        "apt install python3-venv), or set PYTHON to an environment that has the requirements."
-}
 
 # Stops before anything is downloaded.
 reprise_check_machine() {
@@ -47,16 +42,26 @@ reprise_check_machine() {
     fi
 }
 
-reprise_compile() {
-    local file=$1 venv=$2 package=$3 variables
-    local install=("$venv/bin/python" -m pip --disable-pip-version-check install -c "$venv/constraints.txt")
-    read -ra variables <<<"$(reprise_fact variables "$file")"
-    grep -v "^$package==" "$file" >"$venv/before-compiling.txt"
-    # No cache: a wheel from it could have been built against another version of the framework.
-    "${install[@]}" -r "$venv/before-compiling.txt" &&
-        env "${variables[@]}" PATH="$venv/bin:$PATH" MAKEFLAGS="-j$(nproc)" \
-            "${install[@]}" --no-build-isolation --no-cache-dir -r "$file"
+# Without the library, the install would succeed and the framework then fail to load.
+reprise_check_library() {
+    local file=$1 python=$2 library package
+    read -r library package <<<"$(reprise_fact library "$file")"
+    [[ -n $library && $(uname -s) == Linux ]] || return 0
+    "$python" -I -c 'import ctypes, sys; ctypes.CDLL(sys.argv[1])' "$library" 2>/dev/null ||
+        reprise_fail "$file needs the system library $library (Debian, Ubuntu: apt install" \
+            "$package). Without root, add a folder that has it to LD_LIBRARY_PATH."
 }
+
+reprise_compile() (
+    local file=$1 venv=$2 package=$3 variables
+    local install=(reprise_pip "$venv" install -c "$venv/constraints.txt")
+    grep -v "^$package==" "$file" >"$venv/before-compiling.txt"
+    "${install[@]}" -r "$venv/before-compiling.txt" || return
+    read -ra variables <<<"$(reprise_fact variables "$file")"
+    export "${variables[@]}" PATH="$venv/bin:$PATH" "MAKEFLAGS=-j$(nproc)"
+    # No cache: a wheel from it could have been built against another version of the framework.
+    "${install[@]}" --no-build-isolation --no-cache-dir -r "$file"
+)
 
 # Prints what a file asks of pip: no comments, and the files that it includes written out.
 reprise_requirements() {
@@ -95,7 +100,7 @@ reprise_create() {
     local python=$1 venv=$2
     mkdir -p "$venv" && touch "$venv/made-by-reprise" &&
         rm -rf "${venv:?}"/{installed-*.txt,bin,include,lib,lib64,share,wheels} &&
-        "$python" -m venv "$(cd "$venv" && pwd -P)"
+        "$python" -I -m venv "$(cd "$venv" && pwd -P)"
 }
 
 # Prints the locked versions that apply: those of constraints.txt, or of the environment's own file.
@@ -118,10 +123,13 @@ reprise_install() {
     reprise_check_owner "$venv"
     reprise_check_machine "$file" "$venv"
     if [[ $file == "$base" ]]; then
-        python=$(reprise_find_python "$(reprise_fact python "$file")") || exit
+        python=$(reprise_get_python "$(reprise_fact python "$file")") || exit
+        # If only its Python was gone, with a deleted cache, the environment now works again.
+        reprise_is_installed "$venv" "$file" && return
+        reprise_check_library "$file" "$python"
         reprise_create "$python" "$venv" || reprise_fail "cannot create $venv."
     fi
-    local pip=("$venv/bin/python" -m pip --disable-pip-version-check)
+    local pip=(reprise_pip "$venv")
     local log="$venv/install.log" wanted="$venv/installing.txt" locked=(-c "$venv/constraints.txt")
     replaced=$(reprise_fact replaces "$file")
     compiled=$(reprise_fact compiles "$file")
@@ -141,8 +149,9 @@ reprise_install() {
     else
         "${pip[@]}" install "${locked[@]}" -r "$wanted" >"$log" 2>&1
     fi || {
-        tail -n 5 "$log" >&2
-        reprise_fail "pip failed; see $log. Check the network, then run the command again."
+        local way_on="Check the network, a proxy and pip's index-url, or run \`bash run.sh fetch\`"
+        reprise_explain_failure "$log" "$way_on on a machine with a network that shares this folder." >&2
+        reprise_fail "pip could not install $file; see $log. Mend that, then run the command again."
     }
     reprise_requirements "$file" >"$venv/installed-$(basename "$file")"
 }
@@ -157,16 +166,37 @@ reprise_lock() {
     flock 9 || echo "warning: cannot lock $lock, so install from one machine at a time." >&2
 }
 
+# Drops the variables that belong to another Python environment, such as a cluster's module, a
+# vendor's container or a notebook sets them. CANN's own modules stay on PYTHONPATH.
+reprise_isolate() {
+    local entries entry root cann_path=''
+    IFS=: read -ra entries <<<"${PYTHONPATH:-}"
+    for entry in ${entries[@]+"${entries[@]}"}; do
+        for root in "${ASCEND_HOME_PATH:-}" "${ASCEND_TOOLKIT_HOME:-}" "${ASCEND_OPP_PATH:-}"; do
+            if [[ -n $root && $entry == "${root%/}"/* ]]; then
+                cann_path+=${cann_path:+:}$entry
+                break
+            fi
+        done
+    done
+    unset PYTHONPATH PYTHONHOME PYTHONPLATLIBDIR PYTHONEXECUTABLE __PYVENV_LAUNCHER__ PYTHONUSERBASE
+    unset PYTHONSAFEPATH PYTHONOPTIMIZE PYTHONINSPECT PYTHONWARNINGS SETUPTOOLS_USE_DISTUTILS
+    # Each of these can name a package or a build that the environment lacks.
+    unset MPLBACKEND TF_USE_LEGACY_KERAS KERAS_BACKEND PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION
+    [[ -z $cann_path ]] || export PYTHONPATH=$cann_path
+}
+
 # Sets PYTHON, unless it is set, to the app's environment with the named files installed.
 reprise_setup() {
     local app file base name='' files=()
-    app=$(cd "$1" && pwd)
+    app=$(CDPATH='' cd "$1" && pwd)
     shift
     if [[ -n ${PYTHON:-} ]]; then
         command -v "$PYTHON" >/dev/null || reprise_fail "PYTHON=$PYTHON is not a program."
         unset REPRISE_VENV
         return
     fi
+    reprise_isolate
     for file in requirements.txt "$@"; do
         [[ $file == */* ]] || file="$app/$file"
         files+=("$file")
@@ -177,7 +207,7 @@ reprise_setup() {
     export REPRISE_VENV="$app/.venv${name:+-$name}"
     if [[ -n ${REPRISE_VENVS:-} ]]; then
         mkdir -p "$REPRISE_VENVS"
-        REPRISE_VENV="$(cd "$REPRISE_VENVS" && pwd)/$(basename "$app")${name:+-$name}"
+        REPRISE_VENV="$(CDPATH='' cd "$REPRISE_VENVS" && pwd)/$(basename "$app")${name:+-$name}"
     fi
     reprise_is_installed "$REPRISE_VENV" "${files[@]}" || (
         reprise_lock "$REPRISE_VENV" # two first calls at once must not install over each other

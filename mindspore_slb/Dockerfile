@@ -7,7 +7,7 @@ USER root
 ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
-COPY common/setup.sh common/image.sh /reprise/common/
+COPY common/setup.sh common/python.sh common/uv.sh common/pip.sh common/image.sh /reprise/common/
 COPY mindspore_slb/requirements*.txt mindspore_slb/constraints*.txt /reprise/mindspore_slb/
 RUN files='' && case $VARIANT in \
     cpu | cuda) ;; \

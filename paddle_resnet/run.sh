@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # bash run.sh [COMMAND | train.py | inference.py] [flags]: sets up on first use, then runs. Try --help.
 set -euo pipefail
-app=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+app=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=common/setup.sh
 source "$app/../common/setup.sh"
 # shellcheck source=common/devices.sh

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # make image: bash tools/image.sh APP VARIANT [flags of the engine's build command]
 set -euo pipefail
-cd "$(dirname "$0")/.."
+CDPATH='' cd "$(dirname "$0")/.."
 app=$1 variant=$2
 shift 2
 

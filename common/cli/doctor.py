@@ -13,7 +13,7 @@ def check_packages(files: list[Path], also_called: Mapping[str, str] | None = No
     Later files override earlier ones; `also_called` names other builds.
     """
     print("\n".join(machine.describe()))
-    print(f"python {machine.versions(())['python']} (tested: 3.11)")
+    print(f"python {machine.versions(())['python']} (tested: 3.11 and 3.12)")
     problems = []
     pins = {name: pin for file in files for name, pin in machine.pinned(file).items()}
     for package, needed in pins.items():

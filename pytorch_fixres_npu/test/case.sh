@@ -3,7 +3,7 @@
 # Takes --data_path, --pth_path, --device_id and --output_path; other flags go to the program.
 # Runs in the active Python environment, or in PYTHON.
 set -euo pipefail
-here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+here=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 stage=$1 length=$2 devices=$3
 shift 3
 

@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -6,23 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.contract.driver import ROOT, contents
+from tests.common.setups import SETUP, environment, run_script, set_up
+from tests.contract.driver import contents
 from tests.devices import stand_in
-
-SETUP = ROOT / "common" / "setup.sh"
-
-
-def set_up(app, requirements, **variables):
-    if requirements:
-        (app / "requirements.txt").write_text(requirements)
-    env = {k: v for k, v in os.environ.items() if k not in ("PYTHON", "REPRISE_VENVS")}
-    env |= {"PIP_NO_INDEX": "1", **variables}
-    return subprocess.run(["bash", SETUP, app], env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
     ("requirements", "remedy"),
-    [("# size: 999999999 MB\n", "REPRISE_VENVS"), ("# platforms: Plan9-mips\n", "set PYTHON")],
+    [
+        ("# size: 999999999 MB\n", "REPRISE_VENVS"),
+        ("# platforms: Plan9-mips\n", "set PYTHON"),
+        ("# library: libabsent.so.1 libabsent1\n", "apt install libabsent1"),
+    ],
 )
 def test_set_up_stops_before_it_installs(tmp_path, requirements, remedy):
     result = set_up(tmp_path, requirements)
@@ -87,6 +81,17 @@ def test_two_calls_at_once_install_once(tmp_path):
     assert sum("Installing" in result.stderr for result in results) == 1
 
 
+def test_an_environment_whose_python_comes_back_is_not_built_again(tmp_path):
+    """As after the cache is deleted, with the downloaded Python in it."""
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/python").symlink_to(tmp_path / "downloaded")
+    for name in ("requirements.txt", ".venv/installed-requirements.txt", ".venv/made-by-reprise"):
+        (tmp_path / name).write_text("absent==1\n")
+    script = f'reprise_get_python() {{ ln -sv "{sys.executable}" "{tmp_path}/downloaded"; }}; '
+    done = run_script(script + 'reprise_setup "$1"', tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_compiled_package_gets_its_variables(tmp_path):
     horovod = SETUP.parents[1] / "tensorflow_vnet" / "requirements-horovod.txt"
     stand_in(tmp_path / "bin", "python", 'echo "$CXXFLAGS"')
@@ -97,18 +102,23 @@ def test_a_compiled_package_gets_its_variables(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("requirements", "also"), [("", set()), ("requirements-npu.txt", {"g++", "python3.11-dev"})]
+    ("offered", "requirements", "packages"),
+    [
+        ("python3.10 python3.11-venv python3.11", "", "python3.11 python3.11-venv"),
+        ("python3.11", "requirements-npu.txt", "python3.11 python3.11-venv g++ python3.11-dev"),
+        ("python3.13", "", "curl"),
+    ],
 )
-def test_an_image_brings_its_own_python_to_a_base_with_an_old_one(tmp_path, requirements, also):
+def test_an_image_gets_a_python_on_a_base_without_one(tmp_path, offered, requirements, packages):
     # The stand-in fails to install, which stops the script before it changes this machine.
     stand_in(tmp_path, "apt-get", '[[ $1 == update ]] || { echo "$@"; exit 9; }')
-    stand_in(tmp_path, "apt-cache", "printf '%s\\n' python3.10 python3.11-venv python3.11")
+    stand_in(tmp_path, "apt-cache", f"printf '%s\\n' {offered}")
     for name in ("dirname", "grep", "sort", "sed"):
         (tmp_path / name).symlink_to(shutil.which(name))
     command = [shutil.which("bash"), SETUP.with_name("image.sh"), "app", requirements]
     done = subprocess.run(command, env={"PATH": tmp_path}, capture_output=True, text=True)
     assert done.returncode == 9
-    assert {"python3.11", "python3.11-venv", *also} <= set(done.stdout.split())
+    assert set(packages.split()) <= set(done.stdout.split())
 
 
 @pytest.mark.parametrize("index", ["", "--extra-index-url file:///vendor\n"])
@@ -120,7 +130,7 @@ def test_the_lock_reaches_pip_and_leaves_cuda_to_a_vendors_build(tmp_path, index
     stand_in(tmp_path / ".venv/bin", "python", pip)
     (tmp_path / ".venv/installed-requirements.txt").write_text("base\n")
     (tmp_path / ".venv/made-by-reprise").touch()
-    env = {k: v for k, v in os.environ.items() if k not in ("PYTHON", "REPRISE_VENVS")}
+    env = environment()
     subprocess.run(["bash", SETUP, tmp_path, "more.txt"], env=env, check=True, capture_output=True)
     given = (tmp_path / ".venv/install.log").read_text()
     assert "six==1.17.0" in given and ("nvidia-cublas" in given) == (not index)
