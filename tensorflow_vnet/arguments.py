@@ -26,28 +26,28 @@ _HELP = Help(
     commands={
         "export": "write a SavedModel and ONNX",
         "predict": "write a mask for each scan in FILE_OR_FOLDER...",
-        "clear-cache": "remove the prepared copies of scans from the cache",
     },
     main_flags="recipe data images masks out checkpoint fold budget "
     "epochs batch_size base_lr device nproc",
     titles={
         "fixed": "settings with one choice",
         "misfits": "unusual scans",
+        "channels": "channels, where no dataset.json names them",
         "masks": "what is written",
         "pairs": "data without a dataset.json",
         "step": "loss, optimiser and augmentation",
     },
 )
 
-_RUNNING = "recipe input device engine data pairs grid network plan speed log processes"
+_RUNNING = "recipe input device engine data pairs channels grid network plan speed log processes"
 GROUPS = {
     "train": f"{_RUNNING} output weights split training schedule step scores fixed",
     "eval": f"{_RUNNING} output weights ensemble misfits predictions split scores",
     "export": "recipe output weights grid network plan export",
-    "predict": "recipe output input device weights ensemble misfits masks grid network plan speed",
+    "predict": "recipe output input device weights ensemble misfits masks channels grid network "
+    "plan speed",
     "benchmark": f"{_RUNNING} step benchmark profiling",
-    "doctor": "recipe input device engine data pairs weights split grid network plan",
-    "clear-cache": "",
+    "doctor": "recipe input device engine data pairs channels weights split grid network plan",
 }
 _SCRIPTS = {
     "main.py": f"{GROUPS['train']} benchmark main.py misfits",
@@ -84,7 +84,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
         config = replace(config, out=command_line.output_folder(config))
     elif config.predictions:
         config = replace(config, out=flags.get("out"))
-    elif command not in ("benchmark", "doctor", "clear-cache"):
+    elif command not in ("benchmark", "doctor"):
         config = command_line.with_weights_to_read(command, config, flags)
     if command in ("train", "benchmark") and not (config.checkpoint or config.uses_patches):
         config.check_network()  # otherwise once the checkpoint or the plan has given its settings
@@ -183,7 +183,9 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
         )
     for name in flags.keys() & {"labels", "modality"}:
         problems[f"{flag(name)} is for --images; a dataset.json has its own"] = not (
-            config.masks or (config.data and _lacks_index(config.data))
+            config.masks
+            or (config.data and _lacks_index(config.data))
+            or (command == "predict" and not config.exec_mode)
         )
     settings.refuse(problems)
 

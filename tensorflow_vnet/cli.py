@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
-from common.cli import compare, fetch, seeds
+from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
@@ -31,15 +31,13 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return self_test.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
+    if clear_cache.is_asked_for(argv):
+        return clear_cache.run(argv)
     if fetch.is_asked_for(argv):
         from tensorflow_vnet.dataloading import sample
 
         return fetch.run(launch.with_engine(arguments.read(argv[1:])[1], argv), sample.locate)
     command, config, files, unused = arguments.read(argv, script)
-    if command == "clear-cache":
-        from tensorflow_vnet.dataloading.auto import cache
-
-        return cache.clear()
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:

@@ -63,8 +63,8 @@ class Config:
         None, "names of the masks' values, as in liver,tumour or 1=liver,4=tumour (default: the "
         "values found)", "pairs", metavar="NAMES")
     modality: str | None = setting(
-        None, "modality of each channel, as in CT or CT,PET (default: MRI)", "pairs",
-        metavar="NAMES")
+        None, "name of each channel, as in CT or FLAIR,T1c; a trained network matches them to its "
+        "own (default: MRI, or the network's)", "channels", metavar="NAMES")
     train_split: float = setting(
         0.9, "share of the cases to train on; the rest are for validation (main.py: 1)", "split",
         metavar="FRACTION", trains=True, low=0.001, high=1)
@@ -278,6 +278,10 @@ class Config:
     @property
     def data_name(self) -> str:
         return self.dataset or (self.data or self.images or self.masks or Path()).name
+
+    @property
+    def channel_names(self) -> list[str]:
+        return self.modality.split(",") if self.modality else []
 
     @property
     def uses_patches(self) -> bool:

@@ -16,7 +16,7 @@ from common.run.weights import settings_of_run
 from common.scratch import scratch_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import PLACES, PLAN, Config
-from tensorflow_vnet.dataloading import cases, discovery, layouts, sample, splits
+from tensorflow_vnet.dataloading import cases, discovery, flips, layouts, sample, splits
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -31,6 +31,9 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
     config = resuming.resumed(located(config), own, ["fit"])  # it decides which the others are
     config = resuming.resumed(config, own, (*config.stored_network, *config.stored_preprocessing))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["correct_ct"]))
+    for name, value in settings.pick(own, flips.open_settings(config)).items():
+        if value != settings.to_json_value(getattr(config, name)):  # its data ruled out a flip
+            config = settings.overrule(config, checkpoint={name: value})
     if config.uses_patches and own.get("fit") == "patch":  # a run keeps the plan that it began with
         config = settings.resolve(config, checkpoint=settings.pick(own, PLAN))
     if config.checkpoint and not own:

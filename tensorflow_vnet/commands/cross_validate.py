@@ -52,7 +52,7 @@ def _require_unseen(config: Config) -> None:
     if not record:
         return
     task = cases.hashed(discovery.completed(layouts.read(config)))
-    if count := relations.relate(task.cases, config.group_by, record).find_seen(record).sum():
+    if count := relations.relate(task, config.group_by, record).find_seen(record).sum():
         raise UsageError(
             f"--fold all scores every case, and {config.checkpoint} has seen {count} of them. "
             "Start from other weights, or train one --fold."
@@ -61,7 +61,10 @@ def _require_unseen(config: Config) -> None:
 
 def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
     labels = checkpoints.newest_manifest(runs[0])["classes"]
-    names, meters = zip(*(case_table.read(run, labels) for run in runs), strict=True)
+    names, meters = zip(
+        *(case_table.read(run, labels, run_folder.read_summary(run)["examples"]) for run in runs),
+        strict=True,
+    )
     meter = SegmentationMetrics(0, labels)
     meter.table = np.concatenate([one.table for one in meters])
     meter.surfaces = np.concatenate([one.surfaces for one in meters])

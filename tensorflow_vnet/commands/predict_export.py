@@ -24,6 +24,7 @@ def main(argv: Sequence[str]) -> None:
         help="an export or its run; repeat it for an ensemble",
     )
     add("--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)")
+    add("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
     switches = ("dicom_seg", "allow_misfits", "skip_bad_files")
     for name in switches:
         add(settings.flag(name), action="store_true", help=settings.rules(Config)[name].help)
@@ -32,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
         from common.logging import Log
         from tensorflow_vnet.deploy import predictions, segmenter
 
-        config = Config(**settings.pick(vars(flags), switches))
+        config = Config(modality=flags.modality, **settings.pick(vars(flags), switches))
         predictor, weights = segmenter.load(config, flags.checkpoint, show)
         folder = (flags.out or Path(predictions.FOLDER)).absolute()
         predictions.write(predictor, weights, flags.scans, folder, Log(unit="vol"))

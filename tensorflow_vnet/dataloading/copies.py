@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from common.data import digests, perceptual_hashes
 from common.data.perceptual_hashes import Hashes
-from tensorflow_vnet.dataloading.task import Case
+from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.imaging.files import reading
+from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 
 _READERS = 2  # each holds a whole scan
@@ -105,6 +107,23 @@ def _hash_scans(cases: Sequence[Case], contents: Sequence[str]) -> tuple[list[st
         voxel_digests.append(digest)
         hashes.append(bytes.fromhex(hexadecimal) or perceptual_hashes.no_hashes(1).tobytes())
     return voxel_digests, perceptual_hashes.stack(hashes)
+
+
+def digest_later_channels(task: Task, contents: Sequence[str]) -> list[list[str]]:
+    """Return the digests of each case's channels but the first. A blank channel has none."""
+
+    def digest_case(item: int) -> str:
+        rules = Rules(is_literal=True, correct_ct=False)
+        try:
+            voxels = reading.read_scan(task.cases[item].source, task.modalities, rules).voxels
+        except BadFileError:
+            return digests.UNREADABLE
+        later = [np.ascontiguousarray(voxels[..., [n]]) for n in range(1, voxels.shape[3])]
+        return json.dumps([perceptual_hashes.digest_values(one) for one in later if np.ptp(one)])
+
+    place = task.cases[0].image.parent
+    texts = digests.remembered("hashing channels", place, contents, digest_case, _READERS)
+    return [[] if text == digests.UNREADABLE else json.loads(text) for text in texts]
 
 
 def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: bool) -> Copies:

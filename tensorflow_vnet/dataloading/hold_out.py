@@ -93,7 +93,7 @@ def for_training(
 
     With `inherit_val`, what they held out is held out again. A `resumed` run keeps its split whole.
     """
-    relations = relate(task.cases, config.group_by, record)
+    relations = relate(task, config.group_by, record)
     is_listed = bool(folds.listed_folds(config, task))
     keeps_whole = resumed is not None or folds.is_fixed(config, task)
     split = resumed or folds.assign(config, task, relations)
@@ -130,7 +130,7 @@ def _refuse_all_seen(count: int, *, is_ensemble: bool) -> UsageError:
 
 def for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> ScoredCases:
     """Return the cases that none of the weights has seen. Split flags choose among them."""
-    relations = relate(task.cases, config.group_by, records[0])
+    relations = relate(task, config.group_by, records[0])
     seen = np.any([relations.find_seen(record) for record in records], axis=0)
     held_out = np.all([relations.find_held_out(record) for record in records], axis=0)
     unfamiliar = _select(task, ~held_out)

@@ -17,6 +17,7 @@ from common.files import read_text
 from tensorflow_vnet.config import INDEX, ORGANS, Config
 from tensorflow_vnet.dataloading import dicom_task, task
 from tensorflow_vnet.dataloading.task import Case, Fold, Task
+from tensorflow_vnet.imaging.channels import names_in_index
 from tensorflow_vnet.imaging.files import dicom, reading, volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL, Rules
 
@@ -123,8 +124,7 @@ def _read_index(path: Path, is_literal: bool) -> Task:
     try:
         index = _lower_keys(json.loads(read_text(path)))
         labels = task.labels_of_index(index, path)
-        channels = index.get("modality") or index.get("channel_names") or {}
-        modalities = [channels[key].strip() for key in sorted(channels, key=int)]
+        modalities = names_in_index(index)
         tests = [_listed_file(folder, entry, "image") for entry in index.get("test") or ()]
         if "dataset" in index and "training" not in index:  # nnU-Net's, for files that lie anywhere
             own = [
@@ -244,7 +244,7 @@ def _paired_cases(
 
 
 def _pair(config: Config, images: Path, masks: Path) -> Task:
-    modalities = config.modality.split(",") if config.modality else []
+    modalities = config.channel_names
     if images.is_file() or dicom.is_series(images):
         cases, notes = [Case(volumes.stem(images.name), images, masks)], list[str]()
     else:
@@ -271,5 +271,5 @@ def _by_organ(config: Config, root: Path, folders: list[Path]) -> Task:
             raise UsageError(f"{folder} must hold one scan beside {ORGANS}, such as ct.nii.gz.")
         cases.append(Case(folder.name, scans[0], folder / ORGANS))
     is_ct = all(volumes.stem(case.image.name).lower() == "ct" for case in cases)
-    modalities = config.modality.split(",") if config.modality else ["CT"] if is_ct else []
+    modalities = config.channel_names or (["CT"] if is_ct else [])
     return Task(root.name, task.named_labels(config.labels), modalities, cases)

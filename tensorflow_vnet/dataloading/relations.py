@@ -20,7 +20,7 @@ from common.data.seen import Seen
 from tensorflow_vnet.dataloading import copies, groups
 from tensorflow_vnet.dataloading.copies import Copies
 from tensorflow_vnet.dataloading.groups import Groups
-from tensorflow_vnet.dataloading.task import Case, plain_name
+from tensorflow_vnet.dataloading.task import Case, Task, plain_name
 from tensorflow_vnet.imaging.files import dicom
 
 Selection = NDArray[np.bool_]  # an entry for each case
@@ -56,6 +56,7 @@ class Relations:
     copies: Copies
     groups: Groups
     rule: str = ""  # the user's --group-by, or that of the starting weights
+    later_channels: Sequence[Sequence[str]] = ()  # by case, their digests
 
     @cached_property
     def _equal_content(self) -> list[Pair]:
@@ -94,6 +95,8 @@ class Relations:
         is_seen = record.has_trained_on(self.contents)
         is_seen |= record.has_trained_on(self.copies.voxel_digests)
         is_seen |= _has_trained_on_groups(record, self.groups.ids)
+        for item, channel_digests in enumerate(self.later_channels):
+            is_seen[item] |= record.has_trained_on(channel_digests).any()
         return self.with_proven_relatives(is_seen)
 
     def find_suspects(self, record: Seen) -> Selection:
@@ -129,6 +132,10 @@ class Relations:
         )
 
 
+def _is_empty(record: Seen) -> bool:
+    return not (len(record.trained) or len(record.groups))
+
+
 def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
     """Return each case's id in DICOM. Anonymisers may give all the same one, which says nothing."""
     places = [case.slices[0] if case.slices else case.image for case in cases]
@@ -139,8 +146,9 @@ def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
 
 
 @watchdog.busy()
-def relate(cases: Sequence[Case], rule: str | None, record: Seen) -> Relations:
+def relate(task: Task, rule: str | None, record: Seen) -> Relations:
     """Find the groups and copies among hashed cases. `record` is that of the weights at hand."""
+    cases = task.cases
     contents = ["" if digests.UNREADABLE in case.digest else case.digest for case in cases]
     inherited_rule = record.group_by
     if groups.means_no_groups(inherited_rule) and not record.has_trained_on(contents).any():
@@ -149,4 +157,9 @@ def relate(cases: Sequence[Case], rule: str | None, record: Seen) -> Relations:
     case_groups = groups.find_groups(names, _read_patient_ids(cases, record), rule, inherited_rule)
     rule = rule or inherited_rule
     case_copies = copies.find_copies(cases, contents, only_exact=groups.means_no_groups(rule))
-    return Relations(contents, case_copies, case_groups, rule)
+    later_channels = []
+    is_known = record.has_trained_on(contents) | record.has_held_out(contents)
+    if len(task.modalities) > 1 and not _is_empty(record) and not is_known.all():
+        # A record knows a scan by its first channel, which this task may list in another place.
+        later_channels = copies.digest_later_channels(task, contents)
+    return Relations(contents, case_copies, case_groups, rule, later_channels)

@@ -14,7 +14,15 @@ from common.data.fingerprints import Index
 from common.data.seen import Overlap, Seen, digest_each
 from common.run.weights import record_of
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, task, whole_scans
+from tensorflow_vnet.dataloading import (
+    cases,
+    discovery,
+    flips,
+    hold_out,
+    layouts,
+    task,
+    whole_scans,
+)
 from tensorflow_vnet.dataloading.auto import intensities, patches, planning, survey
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
@@ -84,12 +92,14 @@ def _resumed_split(found: Task, manifest: Mapping[str, Any], began: Index) -> As
 def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
     """Weights without a record still know their task, and which of its cases they held out.
 
-    Names alone do not tell, since many tasks call their cases case_001 and so on.
+    Names alone do not tell, since many tasks call their cases case_001 and so on. An export has
+    only the digests of the scans that trained.
     """
-    scans = {case.digest[:16] for case in found.cases}
-    is_own = held_out.get("sha256") == cases.fingerprint(sorted(found.cases))
-    if not is_own or (held_out["trained"] and scans.isdisjoint(held_out["trained"])):
-        return None
+    trained_scans = set(held_out.get("trained", ()))
+    trained = [case.digest for case in found.cases if case.digest[:16] in trained_scans]
+    has_same_names = held_out.get("sha256") == cases.fingerprint(sorted(found.cases))
+    if not has_same_names or (trained_scans and not trained):
+        return Seen(digest_each(trained)) if trained else None
     is_val = {case: digests.of_text(case.name) in held_out["cases"] for case in found.cases}
     train, val = ([c.digest for c in found.cases if is_val[c] == side] for side in (False, True))
     return Seen(digest_each(train), digest_each(val))
@@ -171,6 +181,8 @@ def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tupl
     if config.uses_patches:
         config, data = planned(config, found, (train, val), group)
     else:
+        if not manifest:  # a run that resumes keeps its flips
+            config = flips.without_harmful_flips(config, found, train, group.info)
         loaded = whole_scans.load_splits(config, found, [train, val], group.info, group.is_main)
         warnings = discovery.check_presence(found.labels, loaded[0].presence)
         data = Data(found, loaded[0], loaded[1], tuple(warnings))

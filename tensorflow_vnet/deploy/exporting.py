@@ -60,8 +60,9 @@ def export(config: Config, source: Weights, folder: Path) -> None:
     }
     details = {name: source.manifest[name] for name in _CARRIED}
     details |= {name: source.manifest[name] for name in _IF_THERE if name in source.manifest}
-    if not seen.of_weights(source.folder) and "held_out" in source.manifest:
-        details["held_out"] = source.manifest["held_out"]  # all that they know of their data
+    if trained_scans := source.manifest.get("held_out", {}).get("trained"):
+        # These are digests of whole files. The rest is of names, which could be guessed.
+        details["held_out"] = {"trained": trained_scans}
     details["preprocessing"] = source.manifest["preprocessing"] | chosen
     with quiet(), tf.device("CPU"):
         exports.save(folder, lambda staging: _write(config, source, staging), details)

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,15 @@ def _name(kind: str, number: int, part: str) -> str:
     return f"vnet/{kind}{f'_{number}' if number else ''}/{part}"
 
 
+def _plain_names(stored_names: Collection[str]) -> dict[str, str]:
+    """Map the original's names to the stored ones, which may all lie in a scope such as tower_0."""
+    firsts = [name for name in stored_names if f"/{name}".endswith(f"/{_FIRST}")]
+    if not firsts:
+        return {}
+    scope = min(sorted(firsts), key=len).removesuffix(_FIRST)
+    return {name.removeprefix(scope): name for name in stored_names if name.startswith(scope)}
+
+
 def find(place: Path) -> Path | None:
     """Return the prefix of the original's checkpoint that a folder or an index file names."""
     prefix: Path | None = place.with_suffix("") if place.suffix == ".index" else None
@@ -28,14 +38,16 @@ def find(place: Path) -> Path | None:
         prefixes = [index.with_suffix("") for index in place.glob("model.ckpt-*.index")]
         prefix = max(prefixes, key=lambda path: (len(path.name), path.name), default=None)
     try:
-        return prefix if prefix and _FIRST in dict(tf.train.list_variables(str(prefix))) else None
+        is_original = prefix and _plain_names(dict(tf.train.list_variables(str(prefix))))
+        return prefix if is_original else None
     except (tf.errors.OpError, ValueError, IndexError) as error:
         raise UsageError(f"{prefix}.index is damaged. Copy it again.") from error
 
 
 def describe(prefix: Path) -> dict[str, Any]:
     """Return a manifest, read from the variables' shapes. They do not tell the labels' names."""
-    shapes, values = dict(tf.train.list_variables(str(prefix))), _read(prefix)
+    values = _read(prefix)
+    shapes = {name: list(value.shape) for name, value in values.items()}
 
     def sizes(kind: str, part: str) -> list[list[int]]:
         names = (_name(kind, number, part) for number in itertools.count())
@@ -66,8 +78,8 @@ def _read(prefix: Path) -> dict[str, Any]:
     """The network's variables, without the optimiser's slots."""
     try:
         reader = tf.train.load_checkpoint(str(prefix))
-        names = [name for name in reader.get_variable_to_shape_map() if name.count("/") == 2]
-        return {name: reader.get_tensor(name) for name in names}
+        names = _plain_names(reader.get_variable_to_shape_map())
+        return {name: reader.get_tensor(names[name]) for name in names if name.count("/") == 2}
     except (tf.errors.OpError, IndexError, RuntimeError) as error:
         raise UsageError(f"{prefix}.data-* is missing or damaged. Copy it again.") from error
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from common import watchdog
+from common import editable_files, watchdog
 from common.errors import UsageError
-from common.files import require_replaceable, require_writable, write_bytes
 from common.logging import Log
 from common.run import summaries
 from tensorflow_vnet.config import Config
@@ -28,7 +27,7 @@ FOLDER, PICKLE, EARLIER = "predictions", "predictions.pkl", "earlier"
 
 @dataclass
 class _Outputs:
-    """A folder where a file that would be replaced is moved to earlier/N/ instead."""
+    """A folder where an earlier prediction is moved to earlier/N/, and an edited file stays."""
 
     folder: Path
     moved: int = 0
@@ -40,13 +39,12 @@ class _Outputs:
 
     def write(self, name: str, content: bytes) -> None:
         path = self.folder / name
-        if path.exists():
-            if path.read_bytes() == content:
-                return
+        is_outdated = path.is_file() and path.read_bytes() != content
+        if is_outdated and not editable_files.find_edited([path]):
             (self.earlier / name).parent.mkdir(parents=True, exist_ok=True)
             path.rename(self.earlier / name)
             self.moved += 1
-        write_bytes(path, content)
+        editable_files.write_or_divert(path, content)  # it may have been edited during this run
 
 
 def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
@@ -65,19 +63,15 @@ def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> li
 
 
 def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path]) -> None:
-    require_writable(folder / all_names[0][0])
-    for name in (review.TABLE, review.PAGE):
-        require_replaceable(folder / name, review.is_own)
     owners: dict[str, Path] = {}
     for names, scan in zip(all_names, scans, strict=True):
         for name in names:
             path = folder / name
-            if path.exists() and (
-                path.resolve() == scan.resolve() or not volumes.is_predicted_mask(path)
-            ):
+            if path.resolve() == scan.resolve():
                 raise UsageError(f"a mask would replace {path}. Choose another --out.")
             if (first := owners.setdefault(name, scan)).resolve() != scan.resolve():
                 raise UsageError(f"the masks of {first} and {scan} would share a name. Rename one.")
+    editable_files.check(folder / name for name in (*owners, review.TABLE, review.PAGE))
 
 
 def write(
@@ -92,13 +86,21 @@ def write(
         skip_or_raise(config, error, log.info)
     if all_names := _file_names(config, labels, scans):
         _check_places(folder, all_names, list(scans))
-    outputs, entries = _Outputs(folder), []
+    rules = {
+        source: weights.reading_rules(config, config.channel_names, source.path)
+        for source in scans.values()
+    }
+    if reordered := sum(one.reorders_channels for one in rules.values()):
+        order = ", ".join(weights.modalities)
+        log.info(f"The channels of {reordered} scans are put into the network's order: {order}")
+    outputs = _Outputs(folder)
+    entries = []
     on_grid: list[NDArray[Any] | None] = [None] * len(scans)
     with log.progress("predicting", len(scans)):
         for index, (source, names) in enumerate(zip(scans.values(), all_names, strict=True)):
             try:
                 with watchdog.busy():
-                    scan = reading.read_scan(source, weights.modalities, reading.Rules.of(config))
+                    scan = reading.read_scan(source, weights.modalities, rules[source])
                 found = segmenter.segment(predictor, weights, scan)
                 contents = list(map(found.encoded, names))
             except BadFileError as error:

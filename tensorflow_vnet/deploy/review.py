@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from common import csv_files
+from common.csv_files import Cell
 from common.run import report
 from tensorflow_vnet.deploy.segmentation import Segmentation
-from tensorflow_vnet.imaging import pictures, tables
+from tensorflow_vnet.imaging import pictures
 
 TABLE, PAGE = "volumes.csv", "review.html"
 _HEADER = ("case", "label", "volume_ml", "doubt", "case_doubt")
@@ -20,7 +22,7 @@ _OPENING = (
 
 class Entry(NamedTuple):
     doubt: float
-    rows: list[list[str]]
+    rows: list[list[Cell]]
     html: str
 
 
@@ -33,15 +35,15 @@ def entry(name: str, found: Segmentation) -> Entry:
         + pictures.overlay(found.scan, found.labels.names, found.prediction.mask)
         + f"</figure>{report.table(('label', 'mL', 'doubt'), rows)}"
     )
-    return Entry(found.doubt, [[name, *row, f"{found.doubt:.4f}"] for row in rows], html)
+    table_rows: list[list[Cell]] = [
+        [name, label, float(volume), float(doubt) if doubt else None, round(found.doubt, 4)]
+        for label, volume, doubt in rows
+    ]
+    return Entry(found.doubt, table_rows, html)
 
 
 def files(entries: Sequence[Entry]) -> dict[str, bytes]:
     ranked = sorted(entries, key=lambda one: -one.doubt)
     page = report.page(_TITLE, _OPENING + "".join(one.html for one in ranked))
-    table = tables.encode(_HEADER, (row for one in ranked for row in one.rows))
+    table = csv_files.encode(_HEADER, (row for one in ranked for row in one.rows))
     return {TABLE: table, PAGE: page.encode(errors="backslashreplace")}
-
-
-def is_own(content: bytes) -> bool:
-    return content.startswith(tables.encode(_HEADER, ())) or _TITLE.encode() in content[:200]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common import editable_files
 from common.errors import UsageError
-from common.files import write_bytes
 from tensorflow_vnet.imaging.files import dicom_seg, volumes
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import INSIDE
@@ -87,8 +87,9 @@ class Segmentation:
         return volumes.encode_mask_as(name, self.labels.painted(self.prediction.mask), self.scan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or a DICOM SEG (.dcm), by the name."""
+        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or a DICOM SEG (.dcm), by the name.
+
+        An existing file is replaced only if it was saved like this and has not changed since.
+        """
         path = Path(path)
-        if path.exists() and not volumes.is_predicted_mask(path):
-            raise UsageError(f"{path} is not a predicted mask, so it is not replaced.")
-        write_bytes(path, self.encoded(path.name))
+        editable_files.write(path, self.encoded(path.name), flag="path")

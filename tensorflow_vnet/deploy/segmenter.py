@@ -17,7 +17,7 @@ from tensorflow_vnet.deploy import onnx_engine, weight_loader
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import profiles, reading, volumes
-from tensorflow_vnet.imaging.files.reading import Rules, Source
+from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.predictor import Predictor
 
@@ -79,12 +79,27 @@ class Segmenter:
         labels = self._predictor.labels
         return dict(zip(labels.names[1:], labels.values[1:], strict=True))
 
-    def predict(self, scan: Place | NDArray[Any], affine: ArrayLike | None = None) -> Segmentation:
+    @property
+    def channels(self) -> list[str]:
+        """The names of the channels that the network takes, in its order."""
+        return self._weights.modalities
+
+    def predict(
+        self,
+        scan: Place | NDArray[Any],
+        affine: ArrayLike | None = None,
+        *,
+        channels: Sequence[str] = (),
+    ) -> Segmentation:
         """Segment a file, a folder with one DICOM series, or an array (x, y, z[, channel]).
 
         An array needs its `affine`: the 4 x 4 matrix from indices to RAS in mm, as in nibabel.
+        `channels` names the scan's channels, if they are in another order than the network's.
         """
-        modalities, rules = self._weights.modalities, Rules.of(self._predictor.config)
+        modalities = self._weights.modalities
+        names = channels.split(",") if isinstance(channels, str) else channels
+        path = None if isinstance(scan, np.ndarray) else Path(scan)
+        rules = self._weights.reading_rules(self._predictor.config, names, path)
         if isinstance(scan, np.ndarray) == (affine is None):
             raise UsageError("give a path alone, or an array with its affine.")
         try:

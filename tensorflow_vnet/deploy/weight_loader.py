@@ -11,8 +11,10 @@ from common.run import run_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.imaging import channels
 from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.imaging.files.profiles import Profile
+from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.labels import Labels
 
 FOLD = "fold-"  # a run of all folds has a run in each fold-N
@@ -54,6 +56,18 @@ class Weights(Checkpoint):
         if list(config.ct_window) != self.manifest["preprocessing"].get("ct_window"):
             trained.pop("intensities", None)  # the user has allowed for them
         return profiles.check_fit(config, path, profile, self.modalities, trained)
+
+    def reading_rules(
+        self, config: Config, names: Sequence[str], scan: Path | None = None
+    ) -> Rules:
+        """Return the rules to read a scan by, which put its channels into this network's order.
+
+        Without `names`, those of the task that the scan lies in count, or else the network's.
+        """
+        if not names and scan and len(self.modalities) > 1:
+            names = channels.names_beside(scan)
+        order = channels.find_order(self.modalities, names or self.modalities)
+        return Rules.of(config)._replace(channel_order=order)
 
     def with_network(self, config: Config) -> Config:
         """Return `config` with the settings of this network, whatever it had."""
@@ -118,10 +132,21 @@ def for_task(source: Weights, found: Task) -> Task:
             f"the network's labels are {source.labels}, the data's {found.labels}. If they mean "
             "the same, give the data's labels the network's names."
         )
-    if found.modalities and len(found.modalities) != len(source.modalities):
-        raise UsageError(f"the network takes {source.modalities}; the data has {found.modalities}.")
+    rules = found.rules
+    if found.modalities:
+        rules = rules._replace(
+            channel_order=channels.find_order(source.modalities, found.modalities)
+        )
     labels = replace(found.labels or source.labels, order=source.labels.order)
-    return replace(found, labels=labels, modalities=source.modalities)
+    return replace(found, labels=labels, modalities=source.modalities, rules=rules)
+
+
+def _takes_same_channels(first: Weights, second: Weights) -> bool:
+    try:
+        order = channels.find_order(first.modalities, second.modalities)
+    except UsageError:
+        return False
+    return order == tuple(sorted(order))
 
 
 def members(named: Sequence[Path], warn: Callable[[str], None]) -> list[Path]:
@@ -142,7 +167,7 @@ def shared_config(config: Config, sources: Sequence[Weights]) -> Config:
         ]
         if first.labels.conflict_with(other.labels) or first.labels.outputs != other.labels.outputs:
             differences.append("labels")
-        if len(first.modalities) != len(other.modalities):
+        if not _takes_same_channels(first, other):
             differences.append("channels")
         if differences:
             raise UsageError(

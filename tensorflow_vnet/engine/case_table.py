@@ -1,60 +1,83 @@
 """cases.csv, with a row of scores for each case and label, and their means for the console."""
 
-import csv
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from common import csv_files, editable_files
+from common.csv_files import Cell
 from common.errors import UsageError
-from common.files import write_bytes
-from common.run import run_folder, summaries
+from common.run import summaries
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.imaging import tables
 
 FILE = "cases.csv"
-HEADER = ("case", "label", "dice", *surfaces.COLUMNS)
+_SCORES = ("dice", *surfaces.COLUMNS)
+HEADER = ("case", "label", *_SCORES)
 
 
-def rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[str]]:
-    """A score that has no meaning, as neither mask has the label, is empty."""
+def _rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[Cell]]:
+    """Yield a row for each case and label. A score that has no meaning there is empty."""
     for name, by_label, others in zip(names, meter.dice, meter.surfaces, strict=True):
         for label, dice, values in zip(meter.labels[1:], by_label, others, strict=True):
-            yield [name, label, *("" if np.isnan(v) else f"{v:.8g}" for v in (dice, *values))]
+            cells = [
+                None if np.isnan(score) else float(f"{score:.8g}") for score in (dice, *values)
+            ]
+            yield [name, label, *cells]
 
 
-def write(folder: Path, names: Sequence[str], meter: SegmentationMetrics) -> None:
-    write_bytes(folder / FILE, tables.encode(HEADER, rows(names, meter)))
+def write(folder: Path, names: Sequence[str], meter: SegmentationMetrics) -> Path:
+    """Write the table, beside one that the user has edited, and return its path."""
+    content = csv_files.encode(HEADER, _rows(names, meter))
+    return editable_files.write_or_divert(folder / FILE, content)
 
 
 def check_place(out: Path | None) -> None:
-    """Refuse to replace a table that is somebody else's, such as a list of patients."""
-    if out and (out / FILE).exists() and not (out / run_folder.CONFIG).exists():
-        raise UsageError(f"{out / FILE} was not written by this app. Choose another --out.")
+    """Refuse, before any scoring, a folder whose table was edited or is somebody else's."""
+    if out:
+        editable_files.check([out / FILE])
 
 
 def write_if_asked(out: Path | None, names: Sequence[str], meter: SegmentationMetrics) -> str:
     """Return a line that says where the table is, or how to get it."""
     if not out:
         return f"With --out DIR, {FILE} has the scores of each case."
-    write(out, names, meter)
-    return f"The scores of each case are in {summaries.shown(out / FILE)}"
+    return f"The scores of each case are in {summaries.shown(write(out, names, meter))}"
 
 
-def read(folder: Path, labels: Sequence[str]) -> tuple[list[str], SegmentationMetrics]:
-    """Return the cases' names and scores, less the soft ones."""
-    with (folder / FILE).open(encoding="utf-8", newline="") as file:
-        body = list(csv.reader(file))[1:]
-    names = [row[0].removeprefix("'") for row in body[:: len(labels) - 1]]
-    values = np.array([[cell or "nan" for cell in row[2:]] for row in body], np.float64)
-    meter = SegmentationMetrics(len(names), labels)
-    for item, own in enumerate(values.reshape(len(names), len(labels) - 1, len(HEADER) - 2)):
-        dice = np.insert(own[:, 0], 0, 0)
+def _read_scores(path: Path, labels: Sequence[str]) -> dict[str, list[list[float]]]:
+    """Return each case's scores by label. A user may have sorted the rows, or added columns."""
+    header, *body = csv_files.read(path)
+    records = [dict(zip(header, row, strict=False)) for row in body]
+    by_key = {(record["case"], record["label"]): record for record in records}
+    return {
+        name: [
+            [float(by_key[name, label][title].replace(",", ".") or "nan") for title in _SCORES]
+            for label in labels
+        ]
+        for name in dict.fromkeys(record["case"] for record in records)
+    }
+
+
+def read(
+    folder: Path, labels: Sequence[str], case_count: int
+) -> tuple[list[str], SegmentationMetrics]:
+    """Return the names and scores of a run's cases, less the soft scores."""
+    refusal = UsageError(f"{folder / FILE} has lost some of its scores. Undo the edit.")
+    try:
+        by_case = _read_scores(folder / FILE, labels[1:])
+    except (KeyError, ValueError) as error:
+        raise refusal from error
+    if len(by_case) != case_count:
+        raise refusal
+    meter = SegmentationMetrics(case_count, labels)
+    for item, values in enumerate(np.array(list(by_case.values()))):
+        dice = np.insert(values[:, 0], 0, 0)
         meter.add_mask(item, np.stack([np.nan_to_num(dice), ~np.isnan(dice)]))
-        meter.surfaces[item] = own[:, 1:]
-    return names, meter
+        meter.surfaces[item] = values[:, 1:]
+    return list(by_case), meter
 
 
 def summary_keys(meter: SegmentationMetrics, tolerance: float) -> dict[str, Any]:

@@ -21,10 +21,12 @@ from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.step import TrainStep
+from tensorflow_vnet.imaging import channels
 from tensorflow_vnet.imaging.files import profiles
-from tensorflow_vnet.modeling.networks import build_network
+from tensorflow_vnet.modeling.networks import Network, build_network
 
 CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
+_INPUT_AXIS = 3  # of a convolution's kernel
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,12 @@ class State:
         )
 
 
+def _reorder_input_channels(network: Network, before: list[str], now: list[str]) -> None:
+    """Give each channel the weights that the channel of its name had."""
+    kernel = network.first.convolution.kernel
+    kernel.assign(tf.gather(kernel, channels.align(now, before), axis=_INPUT_AXIS))
+
+
 def start(
     config: Config, group: ProcessGroup, data: Data, source: Weights | None, progress: TrainingState
 ) -> State:
@@ -71,6 +79,8 @@ def start(
         ):
             if ours.ref() not in kept:
                 ours.assign(theirs)
+        if len(source.modalities) == len(data.task.modalities):
+            _reorder_input_channels(network, source.modalities, data.task.modalities)
         group.info(", with ".join([f"Starting from {source.folder}", *fresh]))
     group.broadcast(network.variables)
     return State(TrainStep(config, group, network, data.train.targets), data, progress)

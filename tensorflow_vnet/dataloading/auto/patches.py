@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from common import machine
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading.auto import augmentation, cache
+from tensorflow_vnet.dataloading.auto import augmentation, prepared_cases
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
 
@@ -52,7 +52,7 @@ def read_patch(
     config: Config, train: SurveyedCases, item: int, random: np.random.Generator
 ) -> Batch:
     assert train.targets
-    scan, mask, points = cache.open_case(train.folders[item])
+    scan, mask, points = prepared_cases.open_case(train.folders[item])
     shape, half = config.input_shape, (np.array(config.input_shape) - 1) / 2
     centre = _centre(config, mask.shape, points, random)
     pose = np.eye(3)

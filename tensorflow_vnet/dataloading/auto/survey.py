@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from common import cache
 from common.errors import UsageError
 from common.files import write_json
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases
-from tensorflow_vnet.dataloading.auto import cache
+from tensorflow_vnet.dataloading.auto import prepared_cases
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import masks, profiles, volumes
@@ -25,6 +26,7 @@ from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap, ar
 # A label's figures in a case: its volume, its volume over its surface, its box's centre and sides,
 # and the size of its second part over that of its largest.
 VOLUME, THICKNESS, CENTRE, SIDES, SECOND_PART, _FIGURES = 0, 1, slice(2, 5), slice(5, 8), 8, 9
+_CACHE_VERSION = 5  # of what is stored in the cache, and of how it is computed
 _SAMPLES = 2000  # of a case's foreground intensities
 _SPECK = 3  # voxels that an annotator's slip may leave apart from a structure
 _VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
@@ -137,18 +139,15 @@ def _key(found: Task, case: Case) -> list[object]:
     reading: list[object] = [repr(found.labels), found.rules]
     reading += [found.rules.correct_ct and profiles.is_ct(name) for name in found.modalities]
     organs = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
-    return [case.digest, *organs, *reading]
+    return [_CACHE_VERSION, case.digest, *organs, *reading]
 
 
 def _measured(found: Task, case: Case) -> Measures:
     def make(folder: Path) -> None:
         write_json(folder / "measures.json", measure(found, case)._asdict())
 
-    folder = cache.entry(make, "measures", *_key(found, case))
-    try:
-        return Measures(**json.loads((folder / "measures.json").read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise cache.damaged(folder, error) from error
+    folder = cache.entry("scan-measures", _key(found, case), make)
+    return Measures(**json.loads((folder / "measures.json").read_bytes()))
 
 
 def _threads(measures: Sequence[Measures]) -> int:
@@ -184,9 +183,9 @@ def prepared(config: Config, found: Task, surveyed: SurveyedCases, show: bool) -
             scan, mask = cases.read_case(found, case)
             turned = volumes.with_slices_along(scan, config.slice_axis)
             mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
-            cache.write_case(config, turned.voxels, turned.spacing, mask, folder)
+            prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
 
-        return cache.entry(make, "case", *plan, *_key(found, case))
+        return cache.entry("prepared-scan", [*plan, *_key(found, case)], make)
 
     folders = []
     for result in cases.each(prepare, surveyed.cases, show, _threads(surveyed.measures)):

@@ -24,6 +24,10 @@ class Rules(NamedTuple):
     has_basic_dicom: bool = False
     channel_order: tuple[int, ...] = ()  # for each of the network's channels, the scan's
 
+    @property
+    def reorders_channels(self) -> bool:
+        return self.channel_order != tuple(sorted(self.channel_order))
+
     @classmethod
     def of(cls, config: Config) -> "Rules":
         return cls(
@@ -74,7 +78,7 @@ def with_modalities(scan: Volume, modalities: Sequence[str], rules: Rules) -> Vo
     if (count := scan.voxels.shape[3]) != len(modalities):
         expected = f"{len(modalities)} ({', '.join(modalities)})"
         raise BadFileError(scan.path, f"it has {count} channels, not {expected}")
-    if rules.channel_order != tuple(sorted(rules.channel_order)):
+    if rules.reorders_channels:
         scan = replace(scan, voxels=scan.voxels[..., list(rules.channel_order)])
     is_ct = [rules.correct_ct and profiles.is_ct(modality) for modality in modalities]
     offsets = [own and profiles.has_offset(scan.voxels[..., n]) for n, own in enumerate(is_ct)]

@@ -18,7 +18,7 @@ AUTO = f"--recipe auto --widths 8 16 --base-lr 0.02 --bn-decay 0.8 --device {DEV
 
 
 def table(run):
-    with (run / "cases.csv").open(newline="") as file:
+    with (run / "cases.csv").open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

@@ -20,7 +20,7 @@ from tests.tensorflow_vnet.dicom_files import write_clinic, write_series
 
 
 def rows(path):
-    with path.open(newline="") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
@@ -78,7 +78,7 @@ def test_the_most_doubtful_scan_comes_first_and_names_stay_text(run, clinic, tmp
     assert float(table[0]["case_doubt"]) > 2 * float(table[-1]["case_doubt"])
     assert page.index("=&lt;b&gt;noise") < page.index("clear") and page.count("<img") == 2
     (tmp_path / "predictions/volumes.csv").write_text("the user's own")
-    assert "was not written by this command" in run(line, status=2)
+    assert "may hold your work" in run(line, status=2)
 
 
 def test_a_segmenter_takes_files_arrays_and_series(run, clinic, trained, task_folder, tmp_path):
@@ -97,7 +97,7 @@ def test_a_segmenter_takes_files_arrays_and_series(run, clinic, trained, task_fo
     for call, cause in (
         (lambda: segmenter.predict(turned.get_fdata()), "with its affine"),
         (lambda: segmenter.predict(tmp_path / "gone.nii"), r"^(?!.*--skip).*gone\.nii"),
-        (lambda: found.save(shutil.copy(path, tmp_path / "scan.nii.gz")), "not replaced"),
+        (lambda: found.save(shutil.copy(path, tmp_path / "scan.nii.gz")), "may hold your work"),
         (lambda: found.save(tmp_path / "mask.dcm"), "refers to a series"),
     ):
         with pytest.raises(UsageError, match=cause):
@@ -106,6 +106,22 @@ def test_a_segmenter_takes_files_arrays_and_series(run, clinic, trained, task_fo
     assert blank.doubt > 0.9 > 3 * found.doubt
     nested = Segmenter([clinic / "run/export"]).predict(clinic / "dicom" / "scan 1")
     assert nested.structure("gland").sum() > (nested.mask == 1).sum() + 100
+
+
+def test_a_corrected_mask_is_never_replaced(run, trained, task_folder, tmp_path):
+    scan = task_folder / "imagesTs" / "sample_014.nii.gz"
+    line = f"predict {scan} --checkpoint {trained}"
+    run(line)
+    path = tmp_path / "predictions" / scan.name
+    segmentation = Segmenter(trained).predict(scan)
+    segmentation.save(path)
+    image = nibabel.load(path)
+    nibabel.save(nibabel.Nifti1Image(np.ones(image.shape, np.uint8), None, image.header), path)
+    corrected = path.read_bytes()
+    assert "may hold your work" in run(line, status=2)
+    with pytest.raises(UsageError, match="may hold your work"):
+        segmentation.save(path)
+    assert path.read_bytes() == corrected
 
 
 def test_reprise_predict_finds_the_app_and_needs_no_tensorflow(clinic, tmp_path):
@@ -120,7 +136,7 @@ def test_reprise_predict_finds_the_app_and_needs_no_tensorflow(clinic, tmp_path)
     words = [clinic / "dicom" / "scan 1", "--checkpoint", clinic / "run", "--dicom-seg"]
     env = os.environ | {"PYTHONPATH": f"{ROOT}:{about.parent}"}
     subprocess.run([sys.executable, "-c", program, *words], cwd=tmp_path, env=env, check=True)
-    assert sorted(path.name for path in tmp_path.glob("predictions/*")) == [
+    assert sorted(path.name for path in tmp_path.glob("predictions/[!.]*")) == [
         "review.html",
         *(f"scan 1.{suffix}" for suffix in ("nii.gz", "seg.dcm", "seg.nrrd")),
         "volumes.csv",

@@ -42,9 +42,9 @@ def test_predict_wipes_nothing(run, trained, task_folder, tmp_path):
     assert "would replace" in run(f"predict scans --checkpoint {trained} --out scans", status=2)
     assert contents(scans) == before
     run(f"predict scans --checkpoint {trained}")
-    first = contents(tmp_path / "predictions")
+    first = {file.read_bytes() for file in tmp_path.glob("predictions/[!.]*")}
     assert "earlier/1" in run(f"predict scans --checkpoint {trained} --input-shape 8 8 8")
-    assert sorted(contents(tmp_path / "predictions" / "earlier").values()) == sorted(first.values())
+    assert set(contents(tmp_path / "predictions" / "earlier").values()) == first
 
 
 def test_main_trains_evaluates_and_predicts_with_the_references_keys(

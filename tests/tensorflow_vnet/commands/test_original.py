@@ -1,16 +1,19 @@
 """Checkpoints of NVIDIA's V-Net."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from common import checkpoints
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.modeling.vnet import VNet
-from tests.contract.driver import summary
+from tests.contract.driver import ROOT, contents, summary
 
 
-def save_as_original(network, prefix):
+def save_as_original(network, prefix, scope=""):
     """Name the variables as TensorFlow 1's layers do, with a slot of the optimiser beside each."""
     inner = [unit for one in (*network.down, *network.up) for unit in (one.entry, *one.block)]
     units = [network.first, *inner, network.last]
@@ -26,7 +29,7 @@ def save_as_original(network, prefix):
         ],
     }
     named = {
-        f"vnet/{kind}{f'_{number}' if number else ''}/{part}{slot}": variable
+        f"{scope}vnet/{kind}{f'_{number}' if number else ''}/{part}{slot}": variable
         for kind, layers in kinds.items()
         for number, layer in enumerate(layers)
         for part, variable in layer.items()
@@ -54,6 +57,24 @@ def test_the_network_is_read_from_the_variables_shapes(run, task_folder, tmp_pat
     assert "dice.ball" in run(f"eval --checkpoint new/export --data {task_folder}")
     (tmp_path / "old" / "model.ckpt-100.data-00000-of-00001").write_bytes(b"cut")
     assert "damaged" in run(f"eval --checkpoint old --data {task_folder}", status=2)
+
+
+def test_weights_whose_names_all_lie_in_a_scope_load_alike(tmp_path):
+    network = VNet(Config(downscale_blocks=(1, 1), upscale_blocks=(1,), base_width=2), 1, 3)
+    manifests = []
+    for folder, scope in (("plain", ""), ("scoped", "model/tower_0/")):
+        save_as_original(network, str(tmp_path / folder / "model.ckpt-1"), scope)
+        manifests.append(weight_loader.load(Config(checkpoint=tmp_path / folder), print).manifest)
+    assert manifests[0] == manifests[1]
+
+
+def test_an_old_checkpoints_export_holds_no_digest_of_a_name(run, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/contract/stored/tensorflow_vnet-1.tar.xz", tmp_path)
+    held_out = checkpoints.newest_manifest(tmp_path / "run")["held_out"]
+    run("export --checkpoint run --to savedmodel --out new")
+    exported = b"".join(contents(tmp_path / "new/export").values())
+    digests = [held_out["sha256"], *held_out["cases"]]
+    assert len(digests) > 1 and not any(digest.encode() in exported for digest in digests)
 
 
 def test_the_originals_run_gives_its_own_scores(run, real_data, tmp_path):

@@ -13,7 +13,7 @@ from common.errors import UsageError
 from common.files import cache_folder
 from tensorflow_vnet import arguments
 from tensorflow_vnet.dataloading import cases, discovery, groups, hold_out, layouts
-from tensorflow_vnet.dataloading.auto import cache
+from tensorflow_vnet.dataloading.auto import planning, survey
 from tests.contract.driver import contents, summary
 from tests.tensorflow_vnet.dicom_files import write_clinic
 from tests.tensorflow_vnet.scans import save, write_cases
@@ -165,18 +165,15 @@ def test_an_export_scores_only_unseen_scans_and_holds_no_name(run, tmp_path):
     assert summary(tmp_path / "all")["seen"] == {"left_out": 0, "scored": 8}
 
 
-def test_the_cache_is_private_bounded_and_can_be_emptied(run, tmp_path, monkeypatch):
-    def entry(key):
-        return cache.entry(lambda folder: (folder / "scan").write_bytes(bytes(1000)), key)
-
-    monkeypatch.setenv("REPRISE_CACHE", str(tmp_path / "first"))
-    old, new = entry("old"), entry("new")
-    assert [p.stat().st_mode & 0o77 for p in (old.parent, old, old / "scan")] == [0] * 3
-    assert "a run is using" in run("clear-cache", status=2)
-    monkeypatch.setenv("REPRISE_CACHE", str(shutil.copytree(cache_folder(), tmp_path / "idle")))
-    run("clear-cache")
-    assert not list(cache_folder().rglob("scan"))
-    monkeypatch.setenv("REPRISE_CACHE", str(shutil.copytree(old.parents[1], tmp_path / "full")))
-    monkeypatch.setenv("REPRISE_CACHE_GB", str(1500 / 2**30))
-    third = entry("third")
-    assert {path.parent.name for path in cache_folder().rglob("scan")} == {new.name, third.name}
+def test_prepared_scans_are_private_and_are_made_again_when_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPRISE_CACHE", str(tmp_path / "cache"))
+    config, task = read_task(f"train --recipe auto {write_cases(tmp_path, 'abcde')}")
+    surveyed = survey.survey(config, task, task.cases, print, show=False)
+    config = planning.plan(config, task, surveyed.measures)
+    scan = survey.prepared(config, task, surveyed, show=False).folders[0] / "scan.npy"
+    whole = scan.read_bytes()
+    assert [path.stat().st_mode & 0o77 for path in (scan, scan.parent)] == [0, 0]
+    for file in (scan, *cache_folder().rglob("measures.json")):
+        file.write_bytes(b"damaged")
+    survey.prepared(config, task, survey.survey(config, task, task.cases, print, False), False)
+    assert scan.read_bytes() == whole

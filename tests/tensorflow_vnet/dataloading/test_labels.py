@@ -10,7 +10,7 @@ from scipy import special
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
-from tensorflow_vnet.dataloading.auto import cache, planning, survey
+from tensorflow_vnet.dataloading.auto import planning, prepared_cases, survey
 from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.engine import scores, surfaces
@@ -101,14 +101,14 @@ def test_ignored_voxels_are_neither_scored_nor_sampled(tmp_path, is_scribbled):
         scores.overlaps(indexed(values > 0, 2), mask)[:, 1].tolist()
         == [2 * (values == 1).sum()] * 2
     )
-    cache.write_case(
+    prepared_cases.write_case(
         Config(spacing=(1, 1, 1), normalization=("zscore",)),
         SCAN[..., None] / 1,
         (1, 1, 1),
         mask,
         tmp_path,
     )
-    label, *place = cache.open_case(tmp_path)[2].T
+    label, *place = prepared_cases.open_case(tmp_path)[2].T
     assert set(label) == {0, 1} and np.array_equal(values[tuple(place)], label)
     assert planning.are_scribbles([survey.measure(found, found.cases[0])]) == is_scribbled
     assert resampling.prepare_mask(mask, (6, 12, 6)).sizes()[1] > 0

@@ -10,7 +10,7 @@ import pytest
 from common.errors import UsageError
 from tensorflow_vnet import arguments
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading.auto import cache, capacity, patches, planning, survey
+from tensorflow_vnet.dataloading.auto import capacity, patches, planning, prepared_cases, survey
 from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
@@ -197,7 +197,7 @@ def test_patches_favour_a_tiny_label_and_move_with_their_masks(tmp_path):
     config = replace(config, augment=True, flip_axes=("x",))
     mask = np.zeros((60, 50, 40), np.uint8)
     mask[40:46, 5:12, 30:35] = 1
-    cache.write_case(
+    prepared_cases.write_case(
         config, 10 * mask[..., None].astype(np.float32), config.spacing, indexed(mask, 2), tmp_path
     )
     train = survey.SurveyedCases(

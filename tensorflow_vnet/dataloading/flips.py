@@ -1,0 +1,55 @@
+"""Keeping a recipe for whole scans from flipping away what tells a user's labels apart."""
+
+from collections.abc import Callable, Sequence
+
+from common import settings
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases
+from tensorflow_vnet.dataloading.auto import planning, survey, symmetry
+from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.imaging.files.volumes import BadFileError
+
+_AXES = "xyz"
+_MAX_MEASURED_CASES = 16
+_READERS = 2  # each holds a whole scan
+
+
+def open_settings(config: Config) -> list[str]:
+    """Return the settings of flips that were not chosen for this data, by its user or a vendor."""
+    is_vendors = config.exec_mode or (config.expected and config.expected.kind == "published")
+    if config.uses_patches or config.dataset or is_vendors:
+        return []
+    # A recipe with an expected score was made for the data that has that score.
+    chosen = ("flags",) if config.expected else ("flags", "recipe")
+    return [name for name in ("flip_axes", "mirror") if config.origins.get(name) not in chosen]
+
+
+def without_harmful_flips(
+    config: Config, task: Task, train: Sequence[Case], info: Callable[[str], None]
+) -> Config:
+    """Turn off the flips along any axis on which a label keeps to one side."""
+    names = open_settings(config)
+    axes = set(config.flipped_axes if config.augment and "flip_axes" in names else ())
+    if config.mirror and "mirror" in names:
+        axes.add(0)
+    if not axes:
+        return config
+    sample = train[:: -(-len(train) // _MAX_MEASURED_CASES)]
+    results = cases.each(lambda case: survey.measure(task, case), sample, most=_READERS)
+    measures = [result for result in results if not isinstance(result, BadFileError)]
+    if not measures:
+        return config  # loading the cases says what is wrong with them
+    are_scribbles = planning.are_scribbles(measures)
+    harmful = [
+        _AXES[axis]
+        for axis in sorted(axes)
+        if symmetry.twins(measures, are_scribbles, axis) != []  # whole scans swap no labels
+    ]
+    if not harmful:
+        return config
+    info(f"Nothing is flipped along {' or '.join(harmful)}, since a label keeps to one side there.")
+    changes = {
+        "flip_axes": [axis for axis in config.flip_axes if axis not in harmful] or ["none"],
+        "mirror": config.mirror and "x" not in harmful,
+    }
+    return settings.overrule(config, plan=settings.pick(changes, names))

@@ -1,0 +1,70 @@
+"""Matching the channels of some data to those of a network, by their names."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from common.errors import UsageError
+from common.files import read_text
+from tensorflow_vnet.config import INDEX
+from tensorflow_vnet.imaging.labels import folded
+
+# These do not tell one channel from another: this app's default, nnU-Net's normalisations, numbers.
+_GENERIC = re.compile(r"mri?|zscore|nonorm|rescaleto\w+|rgbto\w+|(channel)?\d*")
+_INDEX_DEPTH = 2  # a task's scans lie in its folder, or in one such as imagesTs
+
+
+def _is_generic(name: str) -> bool:
+    return bool(_GENERIC.fullmatch(folded(name)))
+
+
+def names_in_index(index: Mapping[str, Any]) -> list[str]:
+    """Return the channels that a dataset.json lists. Its keys must be in lower case."""
+    names = index.get("modality") or index.get("channel_names") or {}
+    return [names[key].strip() for key in sorted(names, key=int)]
+
+
+def names_beside(scan: Path) -> list[str]:
+    """Return the channels by the dataset.json of the task that a scan lies in, if there is one."""
+    for folder in scan.absolute().parents[:_INDEX_DEPTH]:
+        if (folder / INDEX).is_file():
+            try:
+                index = json.loads(read_text(folder / INDEX))
+                return names_in_index({key.strip().lower(): index[key] for key in index})
+            except (AttributeError, RecursionError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{folder / INDEX} should name the channels of {scan.name}, but cannot be "
+                    f"read ({error}). Mend it, or name the channels yourself."
+                ) from error
+    return []
+
+
+def align(wanted: Sequence[str], given: Sequence[str]) -> tuple[int, ...]:
+    """For each wanted channel, return the given one of its name. The rest pair up in order."""
+    unused = list(range(len(given)))
+    by_name = {}
+    for position, name in enumerate(wanted):
+        namesakes = [index for index in unused if folded(given[index]) == folded(name)]
+        if namesakes and not _is_generic(name):
+            by_name[position] = namesakes[0]
+            unused.remove(namesakes[0])
+    others = iter(unused)
+    return tuple(by_name[n] if n in by_name else next(others) for n in range(len(wanted)))
+
+
+def find_order(network: Sequence[str], data: Sequence[str]) -> tuple[int, ...]:
+    """Return the data's channel for each of the network's, and refuse data of other channels.
+
+    A single channel cannot be in the wrong place, and one sequence has many names.
+    """
+    description = f"the network takes {', '.join(network)}, and the data has {', '.join(data)}."
+    if len(network) != len(data):
+        raise UsageError(description)
+    order = align(network, data)
+    for name, index in zip(network, order, strict=True):
+        is_unnamed = _is_generic(name) or _is_generic(data[index])
+        if len(network) > 1 and not is_unnamed and folded(name) != folded(data[index]):
+            raise UsageError(f"{description} If they mean the same, give them the network's names.")
+    return order
