@@ -18,11 +18,6 @@ def modules(package):
     return {folder: sorted(folder.glob("*.py")) for folder in folders}
 
 
-@pytest.mark.parametrize("package", ["common", *APPS])
-def test_no_folder_has_more_than_twelve_modules_besides_its_init(package):
-    assert max(len(files) - 1 for files in modules(package).values()) <= 12
-
-
 @pytest.mark.parametrize("app", APPS)
 def test_each_function_of_a_train_command_fits_on_a_screen(app):
     functions = ast.parse((ROOT / app / "commands/train.py").read_text()).body

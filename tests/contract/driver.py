@@ -73,7 +73,8 @@ class Driver:
         several = {("--nproc", 2), ("--nnodes", 2)} & set(pairwise(words))
         if several and DEVICE != "cpu" and len(cards()) < 2:
             pytest.skip("needs two cards")
-        if not {"export", "compare"} & set(words[:1]):  # first, so that a test can name another
+        if not {"export", "compare", "clear-cache"} & set(words[:1]):
+            # It comes first, so that a test can name another.
             words = (*words[:1], "--device", DEVICE, *words[1:])
         self.started.append(Command(self.app, words, self.home, **options))
         return self.started[-1]
