@@ -11,6 +11,7 @@ import ipaddress
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -54,8 +55,14 @@ def why_unavailable():
     """Return why this user cannot seal a command on this machine, or None."""
     if missing := [name for name in ("unshare", "ip", "mount") if not find_program(name)]:
         return f"needs the programs {', '.join(missing)}"
-    trial = [*unshare(), find_program("ip"), "link", "set", "lo", "up"]
-    done = subprocess.run(trial, capture_output=True, text=True)
+    # Each privilege is tried on its own, so that a fault in this file is no reason to skip.
+    steps = [
+        [find_program("ip"), "link", "set", "lo", "up"],
+        [find_program("mount"), "--bind", "/etc/hosts", "/etc/hosts"],
+        [sys.executable, "-c", "import socket; socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)"],
+    ]
+    command = [*unshare(), "sh", "-c", " && ".join(map(shlex.join, steps))]
+    done = subprocess.run(command, capture_output=True, text=True)
     return f"cannot make a network namespace: {done.stderr.strip()}" if done.returncode else None
 
 
