@@ -45,15 +45,16 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
 
 def for_all_folds(config: Config) -> Config:
     assert config.out
+    begun_folds = weight_loader.fold_runs(config.out)
     before = settings.pick(run_folder.stored_settings(config.out, APP) or {}, ["surface_tolerance"])
     config = settings.resolve(located(config), checkpoint=before)
     if (tolerance := before.get("surface_tolerance")) not in (None, config.surface_tolerance):
         raise UsageError(
             f"the folds in {config.out} are scored at --surface-tolerance {tolerance}."
         )
-    for run in weight_loader.fold_runs(config.out)[:1]:  # later folds read the masks as it did
-        begun = checkpoints.newest_manifest(run)["settings"]
-        config = settings.resolve(config, checkpoint=settings.pick(begun, ["dicom_rules"]))
+    if begun_folds:  # all folds read the masks alike
+        first = checkpoints.newest_manifest(begun_folds[0])["settings"]
+        config = settings.resolve(config, checkpoint=settings.pick(first, ["dicom_rules"]))
     return config
 
 

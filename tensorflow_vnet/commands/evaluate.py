@@ -11,7 +11,7 @@ from common.run import verdict
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, splits
+from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, relations, splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.task import Task
@@ -65,7 +65,9 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     records = _records(sources, found)
     scored = hold_out.for_evaluation(config, found, [record or Seen() for record in records])
     val, warnings = _checked(config, source, found, scored, group)
-    run.warnings += (*warnings, *([] if all(records) else [NO_RECORD]))
+    run.warnings += tuple(warnings)
+    if not all(record and relations.knows_training(record) for record in records):
+        run.warnings += (NO_RECORD,)
     run.overlap = scored.overlap
     if source.manifest.get("original"):
         run.compare_with_recipe({case.name: case.digest for case in val.cases})

@@ -145,8 +145,8 @@ def _find_without_rule(names: Sequence[str], patient_ids: Sequence[str]) -> Grou
         if count_groups(keys) > 1 and _joins_cases(keys):
             return Groups(keys, patient_ids, source)
     # Keys that join nothing yet may still tell whose a later scan is.
-    keys = patient_ids if any(patient_ids) else _search_each(_PATIENT, [*map(str.lower, names)])
-    return Groups(keys, patient_ids)
+    named_patients = _search_each(_PATIENT, [name.lower() for name in names])
+    return Groups(patient_ids if any(patient_ids) else named_patients, patient_ids)
 
 
 def find_groups(

@@ -12,7 +12,7 @@ from common.errors import UsageError
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import folds
 from tensorflow_vnet.dataloading.folds import Assignment
-from tensorflow_vnet.dataloading.relations import Relations, Selection, relate
+from tensorflow_vnet.dataloading.relations import Relations, Selection, knows_training, relate
 from tensorflow_vnet.dataloading.task import Case, Task
 
 # A parent's held-out cases are held out again only if they leave enough to train on.
@@ -135,11 +135,12 @@ def for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> Score
     held_out = np.all([relations.find_held_out(record) for record in records], axis=0)
     unfamiliar = _select(task, ~held_out)
     # A run that scored related cases, as an old one or a vendor's may have, keeps its own split.
-    is_data_of_leaky_run = (
-        (held_out & seen).any()
-        and (seen | held_out).all()
-        and records[0].has_held_out_exactly(list(compress(relations.contents, held_out)))
+    has_own_split = held_out.any() and records[0].has_held_out_exactly(
+        list(compress(relations.contents, held_out))
     )
+    is_data_of_leaky_run = has_own_split and (held_out & seen).any() and (seen | held_out).all()
+    if has_own_split and not knows_training(records[0]):
+        seen = ~held_out  # this is their run's data, so any other case may have trained them
     if settings.given(config) & set(SPLIT) and config.fold != "all":
         chosen = folds.assign(config, task, relations).val
     elif is_data_of_leaky_run and not config.score_seen:

@@ -132,8 +132,9 @@ class Relations:
         )
 
 
-def _is_empty(record: Seen) -> bool:
-    return not (len(record.trained) or len(record.groups))
+def knows_training(record: Seen) -> bool:
+    """Return whether a record lists what trained. One made from an old export does not."""
+    return bool(len(record.trained) or len(record.groups))
 
 
 def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
@@ -159,7 +160,7 @@ def relate(task: Task, rule: str | None, record: Seen) -> Relations:
     case_copies = copies.find_copies(cases, contents, only_exact=groups.means_no_groups(rule))
     later_channels = []
     is_known = record.has_trained_on(contents) | record.has_held_out(contents)
-    if len(task.modalities) > 1 and not _is_empty(record) and not is_known.all():
+    if len(task.modalities) > 1 and knows_training(record) and not is_known.all():
         # A record knows a scan by its first channel, which this task may list in another place.
         later_channels = copies.digest_later_channels(task, contents)
     return Relations(contents, case_copies, case_groups, rule, later_channels)

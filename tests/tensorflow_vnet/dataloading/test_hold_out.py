@@ -111,6 +111,12 @@ def test_a_new_series_of_a_patient_who_has_trained_is_not_scored(tmp_path):
         scored(f"--data {later}", split.record)
 
 
+def test_a_record_of_only_the_held_out_cases_scores_only_those(tmp_path):
+    flags = write_cases(tmp_path, "abcdefghij")
+    _, val, split = sides(flags)
+    assert {case.name for case in scored(flags, Seen(held_out=split.record.held_out)).cases} == val
+
+
 def test_a_table_may_spell_a_patient_in_two_ways(tmp_path):
     names = [f"scan{number}" for number in range(20)]
     rows = [f"{name},{('Smith', 'smith')[n % 2]}{n // 2}" for n, name in enumerate(names)]
