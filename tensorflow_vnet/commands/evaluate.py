@@ -65,7 +65,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     records = _records(sources, found)
     scored = hold_out.for_evaluation(config, found, [record or Seen() for record in records])
     val, warnings = _checked(config, source, found, scored, group)
-    run.warnings += tuple(warnings)
+    run.warnings += (*warnings, *scored.warnings)
     if not all(record and relations.knows_training(record) for record in records):
         run.warnings += (NO_RECORD,)
     run.overlap = scored.overlap

@@ -33,6 +33,7 @@ class ScoredCases(NamedTuple):
     unfamiliar: list[Case]  # those of the task that the weights' own training did not score
     overlap: Overlap
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def _select(task: Task, selection: Selection) -> list[Case]:
@@ -46,6 +47,16 @@ def _describe_suspects(task: Task, suspects: Selection) -> list[str]:
         f"By their names or their looks, {suspects.sum()} of the scored cases may be related to "
         f"training data, such as {_select(task, suspects)[0].name}. That is no proof, so they are "
         "scored. If they are the same patients, name the patients with --group-by."
+    ]
+
+
+def _describe_look_alikes(task: Task, look_alikes: Selection) -> list[str]:
+    if not look_alikes.any():
+        return []
+    return [
+        f"{look_alikes.sum()} of the scored cases look like training scans, such as "
+        f"{_select(task, look_alikes)[0].name}. If they are resampled copies, the score is too "
+        "high: remove them, or give the training's --fold or --train-split."
     ]
 
 
@@ -155,5 +166,11 @@ def for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> Score
     if not scored.any():
         raise _refuse_all_seen(seen_count, is_ensemble=len(records) > 1)
     suspects = np.any([relations.find_suspects(record) for record in records], axis=0)
-    notes = _describe_suspects(task, scored & suspects)
-    return ScoredCases(_select(task, scored), unfamiliar, Overlap(left_out=seen_count), notes)
+    look_alikes = np.any([relations.find_look_alikes(record) for record in records], axis=0)
+    return ScoredCases(
+        _select(task, scored),
+        unfamiliar,
+        Overlap(left_out=seen_count),
+        notes=_describe_suspects(task, scored & suspects & ~look_alikes),
+        warnings=_describe_look_alikes(task, scored & look_alikes),
+    )

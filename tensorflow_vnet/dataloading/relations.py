@@ -99,11 +99,13 @@ class Relations:
             is_seen[item] |= record.has_trained_on(channel_digests).any()
         return self.with_proven_relatives(is_seen)
 
+    def find_look_alikes(self, record: Seen) -> Selection:
+        return record.resembles(self.copies.hashes) & ~self.find_held_out(record)
+
     def find_suspects(self, record: Seen) -> Selection:
         """Return the cases that by their names or their looks may have trained those weights."""
-        is_suspect = _has_trained_on_groups(record, self.groups.keys)
-        is_suspect |= record.resembles(self.copies.hashes)
-        is_suspect &= ~self.find_held_out(record)
+        is_suspect = _has_trained_on_groups(record, self.groups.keys) & ~self.find_held_out(record)
+        is_suspect |= self.find_look_alikes(record)
         return self.with_likely_relatives(is_suspect | self.find_seen(record))
 
     def describe(self, *, with_guesses: bool) -> list[str]:

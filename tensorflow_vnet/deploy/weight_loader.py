@@ -65,7 +65,9 @@ class Weights(Checkpoint):
         Without `names`, those of the task that the scan lies in count, or else the network's.
         """
         if not names and scan and len(self.modalities) > 1:
-            names = channels.names_beside(scan)
+            listed = channels.names_beside(scan)
+            # With another count, the task is not this scan's, or reading the scan refuses it.
+            names = listed if len(listed) == len(self.modalities) else []
         order = channels.find_order(self.modalities, names or self.modalities)
         return Rules.of(config)._replace(channel_order=order)
 

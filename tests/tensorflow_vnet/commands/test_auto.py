@@ -96,10 +96,9 @@ def test_finer_copies_of_a_task_are_recognised_and_resampled_or_refused(
         return zoomed, affine * [*np.divide(voxels.shape, zoomed.shape), 1]
 
     other = rewritten(task_folder, tmp_path / "other", finer)
-    assert "Warning" not in run(
-        f"eval --checkpoint {folded[0]}/fold-0/export --data {other} --out o"
-    )
-    assert summary(tmp_path / "o")["seen"] == {"left_out": 7, "scored": 0}
+    run(f"eval --checkpoint {folded[0]}/fold-0/export --data {other} --out o")
+    (warning,) = summary(tmp_path / "o")["warnings"]
+    assert warning.startswith("7 of the scored cases look like training scans")
     assert summary(tmp_path / "o")["metrics"]["mean_dice"] > 0.75
     text = run(f"eval --checkpoint {trained} --data {other}", status=2)
     assert "trained on 1 x 1 x 1.25 mm" in text
@@ -156,8 +155,8 @@ def test_names_stay_text_in_the_table(run, task_folder, tmp_path):
     assert [row[key] for key in ("case", "label", "dice", "hd95_mm")] == [
         "'=1+1,a",
         "'@a",
-        "1",
-        "0",
+        "1.0",
+        "0.0",
     ]
 
 
