@@ -59,7 +59,8 @@ def _match_shapes(edges: Floats, cell_side: int) -> Floats:
     count = SIDE // cell_side
     rows = edges.reshape(count, cell_side, SIDE, _DIRECTIONS).sum(axis=1)
     cells = rows.reshape(count, count, cell_side, _DIRECTIONS).sum(axis=2)
-    windows = sliding_window_view(cells, (_SHAPE_CELLS, _SHAPE_CELLS), axis=(0, 1))
+    windows = sliding_window_view(cells, _SHAPE_CELLS, axis=0)
+    windows = sliding_window_view(windows, _SHAPE_CELLS, axis=1)
     templates = _draw_templates()
     matches = np.maximum(windows.reshape(-1, len(templates)) @ templates, 0)
     return np.asarray(np.sqrt([matches.max(axis=0), matches.mean(axis=0)]))
