@@ -16,7 +16,8 @@ export REPRISE_DATA := $(abspath $(DATA))
 EXTRAS_paddle_resnet := $(if $(filter Linux,$(shell uname -s)),requirements-dali.txt)
 EXTRAS_mindspore_slb := requirements-oracle.txt
 
-# The peers are written in PyTorch.
+# What is checked besides an app, where its libraries are. The peers are written in PyTorch.
+TYPED_paddle_resnet := prepare_images
 TYPED_tensorflow_vnet := tools/*.py tools/benchmark
 TYPED_pytorch_fixres_npu := tools/peers
 
@@ -26,8 +27,8 @@ BEFORE_tensorflow_vnet := \
     export REPRISE_HOROVOD_PYTHON &&
 
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
-# common/ is tested once, in the first app's environment.
-folders = $(if $(filter $(1),$(firstword $(APP))),tests/common) tests/$(1) tests/contract
+# common/ and prepare_images/ are tested once, in the first app's environment.
+folders = $(if $(filter $(1),$(firstword $(APP))),tests/common tests/prepare_images) tests/$(1) tests/contract
 pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$(1))
 
 .PHONY: test test-release test-cluster lint lock results benchmark image

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,12 @@ class TrainingData(ScoredData, Protocol):
 
     def index(self) -> Mapping[str, Mapping[str, str]]: ...
     def identity(self) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class IndexedData(Protocol):
+    def keep_in(self, run: Path, *, is_new: bool) -> None:
+        """Write what the run will read when it resumes into its folder."""
 
 
 class ProcessGroup(Protocol):

@@ -84,11 +84,12 @@ _declared_types = functools.cache(typing.get_type_hints)
 def convert(schema: type, name: str, value: Any, origin: str) -> Any:
     """Convert a setting from text or JSON to its declared type, and check its range."""
     kind = _declared_types(schema)[name]
+    rule = rules(schema)[name]
     if isinstance(kind, types.UnionType):
-        if value is None or value in ("", "null", "None", "~"):
+        is_a_word = str(value).lower() in rule.words  # such as --group-by None
+        if value is None or (value in ("", "null", "None", "~") and not is_a_word):
             return None
         kind = typing.get_args(kind)[0]
-    rule = rules(schema)[name]
     if typing.get_origin(kind) is not tuple:
         return _scalar(kind, value, rule, origin)
     kinds = typing.get_args(kind)

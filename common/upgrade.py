@@ -15,13 +15,15 @@ _RENAMED = {
     "crop_scale": ("rand_crop_scale",),
 }
 _NEW_NAMES = {old: new for new, olds in _RENAMED.items() for old in olds}
+RETIRED = frozenset({"folder_rules"})  # settings that stored runs and their recipes still have
 _TO_RESUME = {"settings", "data", "epoch", "samples", "seconds", "history"}
 _TO_USE = {"network", "preprocessing", "classes", "weights_sha256"}
 
 
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return stored settings under today's names."""
-    renamed = {_NEW_NAMES.get(name, name): value for name, value in stored.items()}
+    current = {name: value for name, value in stored.items() if name not in RETIRED}
+    renamed = {_NEW_NAMES.get(name, name): value for name, value in current.items()}
     if "depth" in stored:
         renamed["model"] = f"resnet{stored['depth']}"
     return renamed
@@ -57,7 +59,6 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     is_first = stored.get("revision", 1) == 1
     rules: dict[str, Any] = {"score_seen": True}  # they were divided file by file
     if "model" in new["network"]:  # a classifier
-        rules["folder_rules"] = "basic" if is_first else "literal"
         new["held_out"] = stored.get("held_out") and stored["held_out"] | rules
         rules |= {"flip": True, "whole_picture": False, "keep_probe": False}
         new["preprocessing"]["whole_picture"] = False

@@ -16,6 +16,7 @@ RUN files='' && case $VARIANT in \
     esac && bash /reprise/common/image.sh /reprise/mindspore_slb $files
 
 COPY common /reprise/common
+COPY prepare_images /reprise/prepare_images
 COPY mindspore_slb /reprise/mindspore_slb
 RUN chmod -R a+rX /reprise
 

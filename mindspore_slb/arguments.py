@@ -26,6 +26,7 @@ _HELP = Help(
         "train --recipe cifar10-short --quant-type W2",
     ],
     commands={
+        **options.COMMANDS,
         "export": "write the packed file, MindIR, and ONNX in float and in integers",
         "benchmark": "time training; with --checkpoint, the exported files",
     },
@@ -47,7 +48,9 @@ _FOR_FILES = {"checkpoint", "device", "batch_size", "benchmark_steps", "benchmar
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files."""
-    named, rest = (Path(script).stem, argv) if script else command_line.split(argv, GROUPS)
+    named, rest = (
+        (Path(script).stem, argv) if script else command_line.split(argv, [*GROUPS, "prepare"])
+    )
     command = named or "train"
     groups = GROUPS[command].split()
     if script == "export.py":  # it reads no data, and passes over the keys that name some

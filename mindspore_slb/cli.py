@@ -13,6 +13,8 @@ from common.deploy import int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import RunError
+from common.images import early_start
+from common.images.index import program
 from common.images.tuning.pretrained import pretrained_file
 from common.run import resuming
 from common.signals import Stopped
@@ -40,32 +42,42 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 def _start(argv: Sequence[str], script: str | None) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if program.is_asked_for(argv):
+        return program.run(argv, Config.seed)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):
         config = arguments.read(argv[1:])[1]
+        early_start.read_ahead(splits.for_early_start("train", config))
         return fetch.run(config, splits.locate, pretrained_file, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
+    if int8_commands.serves(command, config):
+        return int8_commands.run(
+            APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation
+        )
+    with early_start.prepared_images(
+        command, splits.for_early_start(command, config), splits.locate
+    ):
+        _launch_or_run(command, config, files, argv, script)
+
+
+def _launch_or_run(
+    command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
+) -> None:
     if command == "train":
         is_rank = bool(launch.role())
         config = sizing.with_processes(
             config, resuming.own_settings(config, APP), is_rank, launch.count_cards
         )
-    if int8_commands.serves(command, config):
-        return int8_commands.run(
-            APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation
-        )
     if command not in ("export", "predict") and not launch.role():
         cluster = find_cluster(config)
         if cluster.size > 1:
-            if config.dataset and command != "benchmark":
-                splits.locate(config.dataset)  # here, where a download can show its progress
             return launch.launch(config, cluster, argv, script or "__main__.py")
     launch.import_mindspore()
     if not launch.role():

@@ -15,7 +15,6 @@ from common.data import seen
 from common.distributed import sizing
 from common.errors import UsageError
 from common.images import sources
-from common.images.sides import DIVISION
 from common.images.splits import ImageData
 from common.images.tuning import augmentation_check, linear_probe, plan
 from common.images.tuning.label_loss import Candidate
@@ -43,7 +42,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     config = sources.located(config, splits.locate)
     if config.pretrained:
         source = weight_loader.load_pretrained(config)
-        config = _with_float_weights(resuming.resumed(config, own, DIVISION), source)
+        config = _with_float_weights(resuming.resumed(config, own, sources.DIVISION), source)
     elif settings.starts(config) and not own:
         source = weight_loader.load(config, group.info)
         config = _with_parent(config, source)

@@ -17,6 +17,7 @@ RUN files='' && case $VARIANT in \
     esac && bash /reprise/common/image.sh /reprise/paddle_resnet $files
 
 COPY common /reprise/common
+COPY prepare_images /reprise/prepare_images
 COPY paddle_resnet /reprise/paddle_resnet
 RUN chmod -R a+rX /reprise
 

@@ -25,6 +25,7 @@ _HELP = Help(
         "train --recipe imagenet-amp --data DIR --nproc 8",
     ],
     commands={
+        **options.COMMANDS,
         "export": "write Paddle's inference format and ONNX",
         "inference": "time an export in Paddle, onnxruntime or TensorRT",
     },
@@ -52,7 +53,9 @@ _DEPENDENTS = {
 
 def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files. `reference` is for train.py."""
-    named, rest = (None, argv) if reference else command_line.split(argv, [*GROUPS, "inference"])
+    named, rest = (
+        (None, argv) if reference else command_line.split(argv, [*GROUPS, "inference", "prepare"])
+    )
     command, script = named or "train", "train.py" if reference else None
     groups = GROUPS[command].split()
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)

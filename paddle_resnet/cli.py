@@ -13,7 +13,8 @@ from common.deploy import int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import RunError, UsageError
-from common.images import sets
+from common.images import early_start, sets
+from common.images.index import program
 from common.images.tuning.pretrained import pretrained_file
 from common.run import resuming
 from paddle_resnet import APP, FOLDER, arguments
@@ -42,6 +43,8 @@ def reference_main(argv: Sequence[str] | None = None) -> int:
 def _start(argv: Sequence[str], reference: bool) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if program.is_asked_for(argv):
+        return program.run(argv, Config.seed)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
     if compare.is_asked_for(argv):
@@ -50,6 +53,7 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         config = arguments.read(argv[1:])[1]
         if config.loader == "dali":
             launch.require_loader(config, "cuda")
+        early_start.read_ahead(config)
         return fetch.run(config, sets.locate, pretrained_file, config.pretrained)
     if not reference and list(argv[:1]) == ["inference"]:
         return _serve(inference_config.read(argv[1:]))
@@ -58,17 +62,25 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, reference)
+    if int8_commands.serves(command, config):
+        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    is_scored = config.run_scope != "train_only"
+    with early_start.prepared_images(command, config, scoring=is_scored):
+        _launch_or_run(command, config, files, argv, reference)
+
+
+def _launch_or_run(
+    command: str, config: Config, files: list[Path], argv: Sequence[str], reference: bool
+) -> None:
     if command == "train":
         is_rank = launch.is_launched()
         config = sizing.with_processes(
             config, resuming.own_settings(config, APP), is_rank, launch.count_cards
         )
-    if int8_commands.serves(command, config):
-        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if command not in ("export", "predict") and not launch.is_launched():
         cluster = find_cluster(config)
         if cluster.size > 1:
-            if config.dataset and command != "benchmark":
+            if config.dataset and command == "time_scope":
                 sets.locate(config.dataset)  # here, where a download can show its progress
             return launch.launch(config, cluster, argv, reference)
     launch.import_paddle(config)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from common.cli.options import name_data
 from common.images.options import shared
 from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
@@ -169,7 +170,10 @@ class Config:
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
-    folder_rules: str = shared("folder_rules")
+    multi_label: bool | None = shared("multi_label")
+    split_column: str | None = shared("split_column")
+    uncertain_labels: str | None = shared("uncertain_labels")
+    group_similar: bool = shared("group_similar")
     label_column: str | None = shared("label_column")
     group_by: str | None = shared("group_by")
     score_seen: bool = shared("score_seen")
@@ -198,7 +202,7 @@ class Config:
 
     @property
     def data_name(self) -> str:
-        return self.dataset or (self.data or Path()).name
+        return name_data(self.dataset, self.data)
 
     @property
     def test_transform(self) -> Transform:

@@ -42,7 +42,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     if source:
         config = with_weights(config, source)
     config, is_scored = sources.located(config), config.run_scope != "train_only"
-    data = classification.load_images(config, group, scoring=is_scored, manifest=parent)
+    data = classification.load_for_training(config, group, parent, scoring=is_scored)
     # A wholly frozen backbone would leave --asp nothing to prune.
     frozen = plan.FROZEN if config.asp else (*plan.FROZEN, "freeze_backbone")
 

@@ -18,6 +18,7 @@ RUN files='' && case $VARIANT in \
     esac && bash /reprise/common/image.sh /reprise/pytorch_fixres_npu $files
 
 COPY common /reprise/common
+COPY prepare_images /reprise/prepare_images
 COPY pytorch_fixres_npu /reprise/pytorch_fixres_npu
 RUN chmod -R a+rX /reprise
 

@@ -33,6 +33,7 @@ _HELP = Help(
         "finetune --checkpoint runs/own-data --image-size 320",
     ],
     commands={
+        **options.COMMANDS,
         "export": "write ONNX and safetensors",
         "finetune": "adapt a --checkpoint or --pretrained weights to the test size",
     },
@@ -63,7 +64,9 @@ _TRAINS = ("train", "finetune")
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files. `script` is one of the reference's."""
-    named, rest = (_SCRIPTS[script][0], argv) if script else command_line.split(argv, GROUPS)
+    named, rest = (
+        (_SCRIPTS[script][0], argv) if script else command_line.split(argv, [*GROUPS, "prepare"])
+    )
     command = named or "train"
     groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
     flags, files = command_line.read_flags(

@@ -13,7 +13,8 @@ from common.deploy import int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
-from common.images import sets
+from common.images import early_start, sets
+from common.images.index import program
 from common.run import resuming
 from pytorch_fixres_npu import APP, FOLDER, arguments
 from pytorch_fixres_npu.commands import doctor, self_test
@@ -38,12 +39,15 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     """Run a command line. A failure raises."""
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if program.is_asked_for(argv):
+        return program.run(argv, Config.seed)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):
         config = arguments.read(argv[1:])[1]
+        early_start.read_ahead(config, takes_several=True)
         return fetch.run(config, sets.locate, original_networks.weights_file, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
@@ -52,6 +56,14 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
         return seeds.run(FOLDER, config, argv, script)
     if int8_commands.serves(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    first_command = "train" if command == "demo" else command
+    with early_start.prepared_images(first_command, config, takes_several=True):
+        _launch_or_run(command, config, files, argv, script)
+
+
+def _launch_or_run(
+    command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
+) -> None:
     try:
         if command == "train":
             is_rank = launch.is_launched() or bool(config.num_tasks)
@@ -61,8 +73,6 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
         if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
             cluster = find_cluster(config)
             if cluster.size > 1:
-                if config.dataset and command != "benchmark":
-                    sets.locate(config.dataset)  # here, where a download can show its progress
                 if config.pretrained:  # once, and with no time limit
                     original_networks.weights_file(config.pretrained)
                 return launch.launch(config, cluster, argv, script)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from common.cli.options import name_data
 from common.images.options import shared
 from common.images.transform import Transform, in_pixels
 from common.run.verdict import Expected
@@ -180,7 +181,9 @@ class Config:
     pixel_range: tuple[float, float] | None = shared("pixel_range")
     recalibrate_bn: bool | None = shared("recalibrate_bn")
     recalibrate_short: bool = shared("recalibrate_short")
-    folder_rules: str = shared("folder_rules")
+    split_column: str | None = shared("split_column")
+    uncertain_labels: str | None = shared("uncertain_labels")
+    group_similar: bool = shared("group_similar")
     label_column: str | None = shared("label_column")
     group_by: str | None = shared("group_by")
     score_seen: bool = shared("score_seen")
@@ -191,7 +194,7 @@ class Config:
         False, "turn half of the training crops upside down", "scratch", trains=True)
     multi_label: bool = setting(
         False, "give each class a sigmoid, so that a picture may have several labels or none "
-        "(default: if the label table has such)", "training", trains=True)
+        "(default: if the label table has such)", "data", trains=True)
     calibrate: bool = setting(
         False, "cross-validate the classifier, to list suspect labels, calibrate its probabilities "
         "and tell unknown pictures (default: with --budget)", "transfer", trains=True)
@@ -238,7 +241,7 @@ class Config:
 
     @property
     def data_name(self) -> str:
-        return self.dataset or (self.data or Path()).name
+        return name_data(self.dataset, self.data)
 
     @property
     def is_finetune(self) -> bool:

@@ -16,7 +16,6 @@ from common import checkpoints, settings
 from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
-from common.images.sides import DIVISION
 from common.images.splits import ImageData
 from common.images.tuning import augmentation_check, plan, probe_guard
 from common.run import resuming
@@ -47,11 +46,13 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     elif not settings.starts(config):
         config = settings.resolve(config, weights=networks.test_settings(config.model))
     if config.is_finetune and source:
-        config = sources.with_data_of_run(config, source.path, parent, training=True)
+        config = sources.with_data_of_run(config, source.path, parent)
     elif config.is_finetune:
-        config = settings.resolve(config, checkpoint=settings.pick(own, (*sources.DATA, *DIVISION)))
+        config = settings.resolve(
+            config, checkpoint=settings.pick(own, (*sources.DATA, *sources.DIVISION))
+        )
     config = sources.located(config)
-    data = classification.load_images(config, group, manifest=parent, takes_several=True)
+    data = classification.load_for_training(config, group, parent, takes_several=True)
     config = _with_classifier(config, data, own, source)
     config = plan.with_inherited(config, data, own, parent, () if config.is_finetune else _CROPS)
     if config.budget is not None and own:  # it keeps its plan, whatever today's rules are
@@ -83,7 +84,7 @@ def _with_classifier(
     if own:
         names = ("multi_label", "calibrate", "adapt")
         return settings.resolve(config, checkpoint=settings.pick(own, names))
-    has_sets = data.train.label_sets is not None or data.val.label_sets is not None
+    has_sets = bool(data.source and data.source.description.is_multi_label)
     config = settings.resolve(config, plan={"multi_label": True} if has_sets else {})
     if source and config.is_finetune and not source.has_classifier_for(data.classes):
         # A few steps at fine-tuning's rate would leave a new classifier at chance.
@@ -108,8 +109,8 @@ def _with_check(config: Config, data: ImageData, manifest: dict[str, Any]) -> Im
 
 
 def _check(config: Config, data: ImageData) -> None:
-    if not config.multi_label:
-        classification.require_one_label(data)
+    if data.source and not config.multi_label:
+        classification.require_one_label(data.source)
     is_resized = {config.train_size, config.start_size} - {None, config.image_size}
     settings.refuse(
         {

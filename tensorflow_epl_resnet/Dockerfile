@@ -16,6 +16,7 @@ RUN files='' && case $VARIANT in \
     esac && bash /reprise/common/image.sh /reprise/tensorflow_epl_resnet $files
 
 COPY common /reprise/common
+COPY prepare_images /reprise/prepare_images
 COPY tensorflow_epl_resnet /reprise/tensorflow_epl_resnet
 RUN chmod -R a+rX /reprise
 

@@ -26,7 +26,7 @@ _HELP = Help(
         "train --recipe own-data --data CLASS_FOLDERS",
         "train --recipe imagenette --nproc 2 --zero --gc",
     ],
-    commands={"export": "write a SavedModel and ONNX"},
+    commands={**options.COMMANDS, "export": "write a SavedModel and ONNX"},
     main_flags="recipe data out checkpoint model epochs batch_size lr device nproc zero gc amp",
 )
 
@@ -50,7 +50,7 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files. A script without data has the command mock."""
-    named, rest = (None, argv) if script else command_line.split(argv, GROUPS)
+    named, rest = (None, argv) if script else command_line.split(argv, [*GROUPS, "prepare"])
     has_data = any(re.match("--(data|dataset|recipe)(=|$)", word) for word in argv)
     command = named or ("train" if has_data or not script else "mock")
     groups = GROUPS.get(command, _MOCK).split()

@@ -12,7 +12,8 @@ from common.cli.self_test import asks_for_self_test
 from common.deploy import int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
-from common.images import sets
+from common.images import early_start, sets
+from common.images.index import program
 from common.images.tuning.pretrained import pretrained_file
 from common.run import resuming
 from tensorflow_epl_resnet import APP, FOLDER, arguments
@@ -35,32 +36,40 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
 def _start(argv: Sequence[str], script: str | None) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
+    if program.is_asked_for(argv):
+        return program.run(argv, Config.seed)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):
         config = arguments.read(argv[1:])[1]
+        early_start.read_ahead(config)
         return fetch.run(config, sets.locate, pretrained_file, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
+    if int8_commands.serves(command, config):
+        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    with early_start.prepared_images(command, config):
+        _launch_or_run(command, config, files, argv, script)
+
+
+def _launch_or_run(
+    command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
+) -> None:
     if command == "train":
         is_rank = launch.is_launched()
         config = sizing.with_processes(
             config, resuming.own_settings(config, APP), is_rank, launch.count_cards, config.stages
         )
-    if int8_commands.serves(command, config):
-        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if command in ("export", "predict"):
         os.environ.pop("TF_CONFIG", None)  # they are one process's work
     elif config.compare and not comparison.is_row():
         return comparison.compare(config, argv)
     elif not launch.is_launched() and (cluster := find_cluster(config)).size > 1:
-        if config.dataset and command != "benchmark":
-            sets.locate(config.dataset)  # here, where a download can show its progress
         return launch.launch(config, cluster, argv, script)
     comparison.take_own_cores()
     launch.import_tensorflow()

@@ -56,7 +56,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         sources.located(config),
         start.manifest if isinstance(start, Checkpoint) else {},
     )
-    data = classification.load_images(config, group, manifest=parent)
+    data = classification.load_for_training(config, group, parent)
 
     def extractor(planned: Config) -> Features:
         backbone = resnet.in_float32(planned)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.cli.options import shared
+from common.cli.options import name_data, shared
 from common.data import datasets
 from common.run.verdict import Expected
 from common.settings import STORED, refuse, setting
@@ -277,7 +277,7 @@ class Config:
 
     @property
     def data_name(self) -> str:
-        return self.dataset or (self.data or self.images or self.masks or Path()).name
+        return name_data(self.dataset, self.data or self.images or self.masks)
 
     @property
     def channel_names(self) -> list[str]:

@@ -116,6 +116,12 @@ def entry(
     return folder
 
 
+def hold(folder: Path) -> None:
+    """Keep an entry that another process has made, while this one lives."""
+    _open_cache()
+    locks.of(folder.parent).hold(folder.name)
+
+
 def read(kind: str, key: Sequence[object]) -> bytes | None:
     """Return what `write` has stored, or None if that is absent or damaged."""
     folder = _open_cache() / _name(kind, key)

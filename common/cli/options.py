@@ -1,7 +1,9 @@
 """Settings that mean the same in the apps that have them."""
 
+from pathlib import Path
 from typing import Any
 
+from common.data.datasets import SAMPLE
 from common.settings import STORED, setting
 
 # fmt: off
@@ -25,7 +27,8 @@ _SHARED = {
     "group_by": setting(
         None, "what must stay on one side of the split: a column's title, a .csv file of names and "
         "groups, a regular expression such as 'patient[0-9]+', or none (default: found from "
-        "columns, subfolders and names)", "data", metavar="COLUMN|FILE|PATTERN", trains=True),
+        "columns, subfolders and names)", "data", metavar="COLUMN|FILE|PATTERN", trains=True,
+        words=("none",)),
     "score_seen": setting(
         False, "also score examples that the weights have trained on, their copies and their "
         "groups; the summary then says so", "data", trains=True, kept=True),
@@ -90,3 +93,10 @@ def changed(field: Any, **changes: Any) -> Any:
 
 def shared(name: str, **changes: Any) -> Any:
     return changed(_SHARED[name], **changes)
+
+
+def name_data(dataset: str | None, folder: Path | None) -> str:
+    """Return the data's name in a summary. A user's folder must not pass for our own sample."""
+    if dataset or folder is None:
+        return dataset or ""
+    return f"./{SAMPLE}" if folder.name == SAMPLE else folder.name

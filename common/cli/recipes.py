@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from common import upgrade
 from common.errors import UsageError
 from common.settings import convert, nearest, spellings
 from common.yaml_files import check_yaml_limits, read_settings
@@ -63,6 +64,8 @@ def typed(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any
     values: dict[str, Any] = {}
     for key, value in written.items():
         spelled = key.lower().replace("-", "_")
+        if spelled in upgrade.RETIRED:
+            continue
         if spelled not in fields:
             raise UsageError(f"{path}: unknown key {key!r}.{nearest(spelled, fields)}")
         name = fields[spelled]

@@ -7,17 +7,18 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from common import machine, watchdog
-from common.files import private_cache, write_bytes
+from common import cache, machine, watchdog
+
+Result = TypeVar("Result")
 
 UNREADABLE = "unreadable"  # in place of a digest; whoever decodes the file reports why
 _SETTLED_NS = 2 * 10**9  # the step of the coarsest file systems' clocks
 _WORTH_A_THREAD = 0.003  # seconds; on shorter tasks, threads only wait for each other
 _MOST_THREADS = 8
+_CACHE_KIND = "digests"
 
 
 def of_bytes(content: bytes) -> str:
@@ -71,8 +72,8 @@ def progress_bar(title: str, files: Iterable[Any] | None = None, total: int | No
 
 
 def in_threads(
-    title: str, items: Sequence[int], work: Callable[[int], str], threads: int = _MOST_THREADS
-) -> Iterator[str]:
+    title: str, items: Sequence[int], work: Callable[[int], Result], threads: int = _MOST_THREADS
+) -> Iterator[Result]:
     """Yield each item's result, in order, under a progress bar if that takes long."""
     threads, is_slow = min(threads, machine.cores()), False
     with ThreadPoolExecutor(threads) as pool, progress_bar(title, total=len(items)) as bar:
@@ -95,28 +96,20 @@ def remembered(
 
     One process works, while the others that share its cache wait and then read the results.
     """
-    from filelock import FileLock
-
-    digests = [key and of_text(key) for key in keys]  # the cache holds no names
-    known: dict[str, str] = {}
-    with ExitStack() as stack:
-        file = None
-        with suppress(OSError, ValueError):  # without a cache, the next start is only slower
-            file = private_cache("digests") / f"{of_text(title, place.resolve())}.json"
-            stack.enter_context(FileLock(file.with_suffix(".lock"), mode=0o600))
-            known = json.loads(file.read_bytes())
+    key = (title, place.resolve())
+    digests = [text and of_text(text) for text in keys]  # the cache holds no names
+    with cache.exclusive(_CACHE_KIND, key):
+        known: dict[str, str] = json.loads(cache.read(_CACHE_KIND, key) or "{}")
+        known_before = len(known)
         results = [known.get(digest, "") for digest in digests]
         missing = [item for item, result in enumerate(results) if not result]
+        new_results = in_threads(title, missing, work, threads)
         try:
-            for item, result in zip(
-                missing, in_threads(title, missing, work, threads), strict=True
-            ):
+            for item, result in zip(missing, new_results, strict=True):
                 results[item] = result
                 if digests[item] and not result.endswith(UNREADABLE):
                     known[digests[item]] = result
-        finally:
-            if file and any(digests[item] in known for item in missing):
-                with suppress(OSError):
-                    write_bytes(file, json.dumps(known).encode())
-                    file.chmod(0o600)
+        finally:  # interrupted work need not begin again
+            if len(known) > known_before:
+                cache.write(_CACHE_KIND, key, json.dumps(known).encode())
     return results

@@ -8,12 +8,22 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from common import upgrade, watchdog
 from common.files import write_bytes
 
 INDEX_FILE = ".data-index.json.gz"  # in a run's folder: the files that the run began with
 
 Index = Mapping[str, Mapping[str, str]]  # by split, then by file name: its label and its mark
+
+
+def of_listing(files: Sequence[str], labels: NDArray[np.int64], classes: Sequence[str]) -> str:
+    """Hash a split's file names, labels and classes, but not its folder's location."""
+    digest = hashlib.sha256(labels.astype("<i8").tobytes())
+    digest.update(os.fsencode("\0".join([*classes, *files])))
+    return digest.hexdigest()
 
 
 def by_split(index: Index) -> dict[str, str]:

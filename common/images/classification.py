@@ -2,214 +2,266 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common import checkpoints, machine, settings
-from common.data import digests, fingerprints, groups
+from common import checkpoints, settings, watchdog
+from common.data import fingerprints
 from common.data.seen import NO_RECORD, Seen
 from common.errors import UsageError
-from common.images import index, inspection, sides
-from common.images.listing import layout
-from common.images.listing.image_folders import list_images
-from common.images.listing.labels import read_numbered, several_labels
-from common.images.predicting import output_names, reading_of, without_unreadable
+from common.images import class_lists, from_index, gone_files, unseen
+from common.images.index import opening, storage, stored_runs
+from common.images.index.record import Index
+from common.images.index.request import BENCHMARK, SCORE, TRAIN, TRAIN_ONLY, Request
+from common.images.predicting import output_names, reading_of
 from common.images.protocols import ClassifierConfig
-from common.images.reading.decoding import BadImageError
-from common.images.reading.pixels import stored_reading
-from common.images.splits import ImageData, Split, as_begun, without_unused
+from common.images.reading import inspection
+from common.images.reading.contents import ImageFile
+from common.images.reading.pixels import Reading
+from common.images.splits import ImageData
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
 
-# The settings that decide what becomes of the listed images.
-_RULES = (*sides.DIVISION, "data", "group_by", "eval_split", "skip_bad_files", "num_of_class")
+Manifest = Mapping[str, Any]
 
 
-def listing_options(
-    config: ClassifierConfig, classes: list[str] | None = None, earlier: Sequence[str] = ()
-) -> dict[str, Any]:
-    """Return the arguments of `list_images` that the flags give."""
-    assert config.data
-    first = None
-    if config.classes:
-        is_there = config.data.is_dir()
-        parent = layout.split_folders(config.data).get("train", config.data) if is_there else None
-        folders = layout.subfolders(parent) if parent else ()
-        classes, first = read_numbered(config.classes, {*(classes or earlier), *folders})
-    return {
-        "classes": classes,
-        "earlier": earlier,
-        "train_labels": config.train_labels,
-        "val_labels": config.val_labels,
-        "val_fraction": config.val_fraction,
-        "first_index": first,
-        "label_column": config.label_column,
-        "folder_rules": config.folder_rules,
-        "split": config.eval_split,
-    }
+def _says_multi_label(config: ClassifierConfig, manifest: Manifest) -> bool | None:
+    """Return how cells of labels are read: as the user says, else as for the weights."""
+    if config.origins.get("multi_label") in ("flags", "recipe", "parent"):
+        return config.multi_label
+    return True if manifest.get("network", {}).get("multi_label") else config.multi_label or None
 
 
-def load_images(
-    config: ClassifierConfig,
-    group: ProcessGroup,
-    classes: list[str] | None = None,
-    training: bool = True,
-    scoring: bool = True,
-    manifest: Mapping[str, Any] | None = None,
-    takes_several: bool = False,
-) -> ImageData:
-    """List --data, with the classes of --classes, else `classes`, else its own.
-
-    Images are read as for the weights of `manifest` or, if a training resumes, as for its own.
-    """
-    if config.data is None:
-        raise UsageError("give --data DIR, a folder with the images.")
-    own = checkpoints.newest_manifest(config.out) if config.out and training else {}
-    manifest = own or manifest or {}
-
-    def make() -> ImageData:
-        data = _listed(config, classes, manifest, bool(own), training)
-        if not takes_several:
-            require_one_label(data)
-        pages = inspection.pages([data.train, data.val])
-        for text in pages:  # now, since blank first pages would pass for copies
-            group.info(f"Warning: {text}")
-        data = _indexed(config, data, manifest, training, scoring, bool(own))
-        if config.out and own and data.identity() != own["data"]:
-            data = as_begun(data, fingerprints.read_index(config.out), own, config.skip_bad_files)
-        warnings = (f"Warning: {text}" for text in (*data.warnings, *data.overlap.warnings()))
-        for line in (*data.notes, *warnings):
-            group.info(line)
-        return replace(data, warnings=(*data.warnings, *pages)) if pages else data
-
-    return index.shared(group, make)
+def _find_weights(config: ClassifierConfig) -> Path | None:
+    """Return the weights that the command starts from, unless they come from the hub."""
+    return next(filter(Path.exists, map(Path, settings.starts(config).values())), None)
 
 
-def _listed(
-    config: ClassifierConfig,
-    classes: list[str] | None,
-    manifest: Mapping[str, Any],
-    resumes: bool,
-    training: bool,
-) -> ImageData:
-    assert config.data
-    options = listing_options(config, classes, manifest.get("classes") or ())
-    if resumes and config.classes and config.folder_rules == "basic":  # a header is a class there
-        options["classes"] = without_unused(manifest["classes"])
-    data = list_images(config.data, training=training, **options)
-    reading = reading_of(config, manifest)
-    if not resumes:
-        splits = [data.train] if training else [data.train, data.val]
-        reading = inspection.with_range(reading, splits, training, bool(config.pixel_range))
+def request_for_training(
+    config: ClassifierConfig, manifest: Manifest, *, scoring: bool = True
+) -> Request:
+    """Return what a training needs. `manifest` is that of the weights that it starts from."""
+    resumed = checkpoints.newest_manifest(config.out) if config.out else {}
+    if "settings" not in resumed:
+        resumed = {}
+    purpose = TRAIN if scoring else TRAIN_ONLY if config.out else BENCHMARK
+    return Request(
+        config,
+        purpose,
+        reading_of(config, resumed or manifest),
+        weights=_find_weights(config),
+        is_multi_label=_says_multi_label(config, resumed),
+        resumed=resumed,
+    )
+
+
+def request_for_scoring(config: ClassifierConfig, manifest: Manifest) -> Request:
+    """Return what is needed to score the weights of `manifest`."""
+    return Request(
+        config,
+        SCORE,
+        reading_of(config, manifest),
+        weights=_find_weights(config),
+        classes=manifest.get("classes"),
+        is_multi_label=_says_multi_label(config, manifest),
+    )
+
+
+def _choose_classes(request: Request, index: Index, earlier: Sequence[str]) -> list[str]:
+    """Return the classes in the order of the outputs: --classes's, the network's or the index's."""
+    classes = index.description.classes
+    if request.resumed and set(classes) <= set(earlier):
+        return class_lists.without_unused(earlier)
+    if request.config.classes:
+        return class_lists.read_class_list(request.config.classes, {*classes, *earlier}).names
+    if request.classes:
+        return request.classes
+    if classes != sorted(classes) and set(classes) <= set(earlier):  # numbers keep their outputs
+        return [name for name in earlier if name in set(classes)]
+    return classes
+
+
+def _choose_reading(request: Request, data: ImageData) -> Reading:
+    """Find the range of deep files for a training. For a score, hold them against the weights'."""
+    reading = request.reading
+    if request.resumed:
+        return reading
+    if request.config.pixel_range:
+        return reading if request.purpose == SCORE else replace(reading, is_literal=False)
+    if request.purpose != SCORE:
+        sample = inspection.sample_deep_files(data.train.files, data.train.locate)
+        return inspection.fit_range(reading, sample)
+    for split in (data.train, data.val):
+        inspection.check_range(reading, inspection.sample_deep_files(split.files, split.locate))
+    return reading
+
+
+def _warn_of_more_pages(data: ImageData) -> list[str]:
+    files: list[ImageFile] = []
+    for split in (data.train, data.val):
+        if split.facts is not None:
+            files += map(split.file, np.flatnonzero(split.facts["has_more_pages"]).tolist())
+    return inspection.describe_more_pages(files)
+
+
+def require_one_label(index: Index) -> None:
+    if index.description.is_multi_label:
+        longest = max((row.labels for row in index.rows), key=len)
+        raise class_lists.several_labels_error("the table", " ".join(longest))
+
+
+def read_splits(request: Request, index: Index, manifest: Manifest) -> ImageData:
+    """Return the index's readable images, among them any that the weights have seen."""
+    config = request.config
+    classes = _choose_classes(request, index, manifest.get("classes") or ())
+    training = request.purpose != SCORE
+    data = from_index.make_splits(
+        index, classes, request.reading, config.eval_split, training=training
+    )
+    reading = _choose_reading(request, data)
     if reading.pixel_range and not config.pixel_range and training:
         data.notes.append(f"Deep pixels are read with {reading.range_flag()}")
-    return data.read_as(reading)
+    data = from_index.drop_unreadable(
+        data.read_as(reading), skips=config.skip_bad_files, resumes=bool(request.resumed)
+    )
+    return replace(data, warnings=(*data.warnings, *_warn_of_more_pages(data)))
 
 
-def _indexed(
-    config: ClassifierConfig,
-    listed: ImageData,
-    manifest: Mapping[str, Any],
-    training: bool,
-    scoring: bool,
-    resumes: bool,
-) -> ImageData:
-    """Divide and check the listed images, unless an earlier start has."""
-
-    def make() -> ImageData:
-        data = divided(config, listed, manifest, training, scoring, resumes)
-        return _completed(config, data, training)
-
-    record = record_of(config, resumes)
-    if not (scoring or config.out) or groups.is_table(
-        config.group_by or (record or Seen()).group_by
-    ):
-        return make()
-    rules = [getattr(config, name) for name in _RULES]
-    rules += [config.expected and config.expected.examples, training, scoring]
-    return index.kept(listed, record, [*rules, None if record else manifest.get("held_out")], make)
-
-
-def require_one_label(data: ImageData) -> None:
-    for split in (data.train, data.val):
-        if split.label_sets is not None:
-            most = np.flatnonzero(split.label_sets[split.label_sets.sum(1).argmax()])
-            raise several_labels("the table", " ".join(data.classes[label] for label in most))
-
-
-def divided(
-    config: ClassifierConfig,
-    data: ImageData,
-    manifest: Mapping[str, Any],
-    training: bool,
-    scoring: bool = True,
-    resumes: bool = False,
-) -> ImageData:
-    """Divide listed images in the light of what the weights of `manifest` have seen."""
-    if not (scoring or config.out):  # a benchmark keeps no weights
+def _check_trainable(data: ImageData, *, scoring: bool) -> ImageData:
+    counts = data.train.counts(len(data.classes))
+    if not len(data.train):
+        raise UsageError(f"{data.train.root} has no training images. Mark some rows as train.")
+    if np.count_nonzero(counts) < 2:
+        raise UsageError(
+            f"{data.train.root} has images of one class only ({data.classes[counts.argmax()]}). "
+            "Give --data the folder that holds two or more class folders."
+        )
+    if scoring and not len(data.val):
+        raise UsageError(
+            f"{data.train.root} has no validation images. Add val/, more images to a class, or "
+            "rows with the split val."
+        )
+    empty = [name for name, count in zip(data.classes, counts, strict=True) if not count]
+    if not empty:
         return data
-    record = record_of(config, resumes)
-    if record is None and not resumes and manifest.get("held_out"):
-        earlier = as_divided(config, manifest)
-        record = earlier.record if earlier else None
-        data = data if earlier else replace(data, warnings=(NO_RECORD,))
-    return sides.divide(config, data, record or Seen(), training, scoring)
+    note = f"{len(empty)} classes have no training images, such as {empty[0]!r}"
+    return replace(data, notes=[*data.notes, note])
 
 
-def as_divided(config: ClassifierConfig, manifest: Mapping[str, Any]) -> ImageData | None:
-    """Return the splits of the weights' run, if --data holds the very images that it divided."""
-    assert config.data
-    held_out, classes = manifest["held_out"], without_unused(manifest["classes"])
-    changes: dict[str, Any] = {"eval_split": "val", "classes": None, "val_labels": None}
-    stored = replace(config, **settings.pick(held_out, sides.DIVISION) | changes)
-    try:
-        data = list_images(config.data, training=False, **listing_options(stored, classes))
-        data = sides.divide(stored, data.read_as(stored_reading(manifest)), Seen(), False)
-    except UsageError:
-        return None
-    return data if data.held_out == held_out else None
-
-
-def _completed(config: ClassifierConfig, data: ImageData, training: bool) -> ImageData:
-    """Add the classes of unused outputs, and leave out what cannot be read."""
-    notes = list(data.notes)
+def _fill_outputs(config: ClassifierConfig, data: ImageData) -> ImageData:
     outputs = config.num_of_class or len(data.classes)
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
-    unused = [f"(unused {index})" for index in range(len(data.classes), outputs)]
-    train, val = data.train, data.val
-    if config.skip_bad_files:
-        train = _readable(train, notes) if training else train
-        val = _readable(val, notes)
-    skipped = len(data.train) + len(data.val) - len(train) - len(val)
-    classes = data.classes + unused
-    return replace(data, classes=classes, train=train, val=val, skipped=skipped, notes=notes)
+    return replace(data, classes=class_lists.add_unused(data.classes, outputs))
 
 
-def _readable(split: Split, notes: list[str]) -> Split:
-    """A file that has been decoded once is known by its content."""
-
-    def check(item: int) -> str:
-        try:
-            split.image(item)
-        except BadImageError:
-            return digests.UNREADABLE
-        return "sound"
-
-    reading = repr(split.reading)
-    keys = [content and content + reading for content in split.contents()]
-    found = digests.remembered("decoding", split.root, keys, check, machine.cores())
-    return without_unreadable(split, np.array(found) == digests.UNREADABLE, notes.append)
+def _redivide(request: Request, index: Index, manifest: Manifest) -> Index | None:
+    """Return the split of an earlier release's run, if the index has the folder that it divided."""
+    if not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
+        return None
+    undivided = [row._replace(split="train") if row.split == "val" else row for row in index.rows]
+    for listed in (replace(index, rows=undivided), stored_runs.from_folders(index.root, manifest)):
+        if rows := stored_runs.repeat_hold_out(listed, manifest):
+            both = dict.fromkeys(("train", "val"), listed.description.folders.get("train", ""))
+            return replace(listed, rows=rows, description=replace(listed.description, folders=both))
+    return None
 
 
-def load_validation_images(
-    config: ClassifierConfig, group: ProcessGroup, manifest: Mapping[str, Any], outputs: int
+def _report(group: ProcessGroup, data: ImageData) -> None:
+    for note in data.notes:
+        group.info(note)
+    for text in (*data.warnings, *data.overlap.warnings()):
+        group.info(f"Warning: {text}")
+
+
+def _require_same_on_all_ranks(group: ProcessGroup, data: ImageData) -> None:
+    """Each machine prepares the data itself, and may know of another earlier split."""
+    if group.size == 1:
+        return
+    digest = bytes.fromhex(data.train.fingerprint(data.classes))[:4]
+    bits = np.unpackbits(np.frombuffer(digest, np.uint8)).astype(np.float64)
+    if not np.array_equal(group.all_reduce_sum(bits), bits * group.size):
+        raise UsageError(
+            "the machines have found different training images. Give them all the same data, or "
+            "run prepare once and give its index.csv as --data."
+        )
+
+
+@watchdog.busy()
+def _load_for_training(request: Request, manifest: Manifest, *, takes_several: bool) -> ImageData:
+    config = request.config
+    index = opening.open_index(request)
+    if not takes_several:
+        require_one_label(index)
+    record = record_of(config, resumes=bool(request.resumed))
+    lacks_record = record is None and not request.resumed and manifest.get("held_out")
+    divided = _redivide(request, index, manifest) if lacks_record else None
+    data = read_splits(request, divided or index, request.resumed or manifest)
+    data = _check_trainable(data, scoring=request.purpose == TRAIN)
+    if request.purpose == BENCHMARK:  # it keeps no weights
+        return _fill_outputs(config, data)
+    if lacks_record and not divided:
+        data = replace(data, warnings=(*data.warnings, NO_RECORD))
+    data = unseen.for_training(config, data, record or Seen(), resumes=bool(request.resumed))
+    data = replace(data, held_out=request.resumed.get("held_out"))
+    if config.out and request.data == config.out / storage.TABLE:
+        data = replace(data, is_in_run=True)
+    data = _fill_outputs(config, data)
+    if config.out and request.resumed and data.identity() != request.resumed["data"]:
+        began_with = fingerprints.read_index(config.out)
+        data = gone_files.restore_identity(
+            data, began_with, request.resumed, skips=config.skip_bad_files
+        )
+    return data
+
+
+def load_for_training(
+    config: ClassifierConfig,
+    group: ProcessGroup,
+    manifest: Manifest | None = None,
+    *,
+    scoring: bool = True,
+    takes_several: bool = False,
 ) -> ImageData:
-    names = output_names(config, manifest, outputs)
-    is_multi = bool(manifest.get("network", {}).get("multi_label"))
-    data = load_images(config, group, names, False, manifest=manifest, takes_several=is_multi)
-    if len(data.classes) != outputs:
+    """Return the images of --data for a training from the weights of `manifest`.
+
+    A run that resumes gets its own. Unless the app `takes_several` labels, those are refused.
+    """
+    request = request_for_training(config, manifest or {}, scoring=scoring)
+    data = _load_for_training(request, manifest or {}, takes_several=takes_several)
+    _require_same_on_all_ranks(group, data)
+    _report(group, data)
+    return data
+
+
+@watchdog.busy()
+def _load_for_scoring(config: ClassifierConfig, manifest: Manifest) -> ImageData:
+    request = request_for_scoring(config, manifest)
+    index = opening.open_index(request)
+    if not manifest.get("network", {}).get("multi_label"):
+        require_one_label(index)
+    record = record_of(config, resumes=False)
+    is_as_trained = config.val_fraction is None and config.eval_split != "test"
+    divided = _redivide(request, index, manifest) if is_as_trained else None
+    data = read_splits(request, divided or index, manifest)
+    if divided and record is None:
+        return replace(data, val=data.train) if config.eval_split == "train" else data
+    if record is None and manifest.get("held_out"):
+        data = replace(data, warnings=(*data.warnings, NO_RECORD))
+    return unseen.for_scoring(config, data, record or Seen())
+
+
+def load_for_scoring(
+    config: ClassifierConfig, group: ProcessGroup, manifest: Manifest, outputs: int | None = None
+) -> ImageData:
+    """Return the images of --data on which to score the weights of `manifest`, as `val`."""
+    if outputs:
+        output_names(config, manifest, outputs)  # it refuses a list of another length
+    data = _fill_outputs(config, _load_for_scoring(config, manifest))
+    _report(group, data)
+    if outputs and len(data.classes) != outputs:
         raise UsageError(
             f"the network has {outputs} classes and {config.data} has {len(data.classes)}. "
             "Give --classes FILE, with the network's classes in order."

@@ -1,86 +1,86 @@
-"""The doctor command's check of a folder of images."""
+"""The doctor command's check of a set of images."""
 
-import itertools
-from collections import Counter
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from tqdm import tqdm
+import numpy as np
 
-from common import checkpoints, machine
+from common import checkpoints
 from common.data.seen import Seen
 from common.errors import UsageError, show
-from common.images import classification, inspection, predicting, sides
-from common.images.listing import layout, shards
-from common.images.listing.image_folders import list_images
-from common.images.listing.lister import walk_images
+from common.images import classification, unseen
+from common.images.index import opening, plain_folders
+from common.images.index.record import UNREADABLE, Index
+from common.images.index.request import CHECK, SCORE
 from common.images.protocols import ClassifierConfig
-from common.images.reading import decoding
-from common.images.reading.contents import ImageFile
+from common.images.reading import inspection, survey
 from common.images.reading.pixels import Reading
 from common.images.splits import ImageData
+from common.run.weights import record_of
 
 _LISTED_CLASSES = 30
 
 
-def check_images(config: ClassifierConfig, takes_several: bool = False) -> list[str]:
-    """Check the layout of --data, and decode every image in it even if the layout is wrong."""
+def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> list[str]:
+    """Show how --data is understood, and return its problems: of the layout, and of each file."""
     assert config.data
     manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else {}
-    problems, reading = [], predicting.reading_of(config, manifest)
+    tolerant = replace(config, skip_bad_files=True, out=None)
+    request = replace(classification.request_for_training(tolerant, manifest), purpose=CHECK)
     try:
-        data, training = _listed(config, config.data, reading)
-        reading = data.train.reading
+        index = opening.open_index(request)
+    except UsageError as error:
+        return [str(error), *_check_every_file(config.data, request.reading)]
+    problems = []
+    try:
         if not takes_several:
-            classification.require_one_label(data)
-        for text in inspection.pages([data.train, data.val], limit=None):
-            show(f"Warning: {text}")
-        _describe(config, data, training)
+            classification.require_one_label(index)
+        has_training_rows = any(row.split == "train" for row in index.rows)
+        request = request if has_training_rows else replace(request, purpose=SCORE)
+        data = classification.read_splits(request, index, manifest)
+        record = record_of(config, resumes=False) or Seen()
+        _describe(config, index, unseen.for_training(config, data, record, resumes=False))
     except UsageError as error:
         problems.append(str(error))
-    if config.data.is_dir():
-        paths = _all_images(config.data)
-        with tqdm(total=len(paths), desc="decoding", disable=None, leave=False) as bar:
-            unreadable = decoding.find_unreadable(paths, machine.cores(), bar.update, reading)
-        remedy = "Replace or remove it, or pass --skip-bad-files."
-        problems += [f"{problem}. {remedy}" for problem in unreadable.values()]
-    return problems
+    return problems + _describe_unreadable(index, request.reading)
 
 
-def _all_images(root: Path) -> list[ImageFile]:
-    files: list[ImageFile] = [root / file for file in walk_images(root, Counter())]
-    with suppress(UsageError):  # the check of the layout reports it
-        for shard in itertools.chain(*shards.find(root).values()):
-            files += [row.member for row in shards.read_shard(root / shard).rows]
-    return files
+def _describe_unreadable(index: Index, reading: Reading) -> list[str]:
+    assert index.facts is not None
+    if index.description.reading:
+        reading = Reading.from_stored(index.description.reading)
+    images = survey.Images(index.root, index.members, reading)
+    was_tried = (index.facts["digest"] != b"") & ~index.facts["is_readable"]
+    return [
+        str(images.explain_failure(row.file))
+        for row, has_failed in zip(index.rows, was_tried, strict=True)
+        if has_failed or row.left_out.startswith(UNREADABLE)
+    ]
 
 
-def _listed(config: ClassifierConfig, root: Path, reading: Reading) -> tuple[ImageData, bool]:
-    """Return the images, and whether they can be trained on."""
-    has_tables = bool(config.train_labels or config.val_labels)
-    folders = (shards.find(root) or layout.split_folders(root, has_tables)) if root.is_dir() else {}
-    training = "train" in folders or not folders or bool(config.train_labels)
-    data = list_images(root, training=training, **classification.listing_options(config))
-    splits = [data.train if training else data.val]
-    reading = inspection.with_range(
-        reading, splits, not config.checkpoint, bool(config.pixel_range)
-    )
-    return data.read_as(reading), training
+def _check_every_file(root: Path, reading: Reading) -> list[str]:
+    """Read the images of a folder whose layout is not understood."""
+    if not root.is_dir():
+        return []
+    names = list(plain_folders.walk_images(root))
+    sample = inspection.sample_deep_files(names, root.joinpath)
+    reading = reading if reading.pixel_range else inspection.fit_range(reading, sample)
+    images = survey.Images(root, None, reading)
+    facts = survey.survey(images, names)
+    paged = [root / names[item] for item in np.flatnonzero(facts["has_more_pages"])]
+    for text in inspection.describe_more_pages(paged):
+        show(f"Warning: {text}")
+    return [str(images.explain_failure(names[i])) for i in np.flatnonzero(~facts["is_readable"])]
 
 
-def _describe(config: ClassifierConfig, listed: ImageData, training: bool) -> None:
-    data, splits = classification.divided(config, listed, {}, training), [listed.train, listed.val]
+def _describe(config: ClassifierConfig, index: Index, data: ImageData) -> None:
     sizes = f"{len(data.train)} training and {len(data.val)} validation images"
     lines = [f"{config.data}: {sizes} of {len(data.classes)} classes", *data.notes]
-    if flag := data.train.reading.range_flag():
-        lines.append(f"Deep pixels are read with {flag}")
-    train, val = (split.counts(len(data.classes)) for split in (data.train, data.val))
-    rows = [("train", "val", "class"), *zip(train, val, data.classes, strict=True)]
-    lines += [f"{a:>9}{b:>7}  {name}" for a, b, name in rows[: 1 + _LISTED_CLASSES]]
+    train_counts = data.train.counts(len(data.classes))
+    val_counts = data.val.counts(len(data.classes))
+    rows = [("train", "val", "class"), *zip(train_counts, val_counts, data.classes, strict=True)]
+    lines += [f"{train:>9}{val:>7}  {name}" for train, val, name in rows[: 1 + _LISTED_CLASSES]]
     if len(data.classes) > _LISTED_CLASSES:
         lines.append(f"{'':18}and {len(data.classes) - _LISTED_CLASSES} more")
-    originals = sides.examine(config, listed, Seen()).originals.tolist()
-    warnings = data.overlap.warnings()
-    warnings += inspection.imbalance(data.train, data.classes)
-    warnings += inspection.conflicting_labels(splits, originals, data.classes)
+    warnings = [*data.warnings, *data.overlap.warnings(), *index.description.advice]
     show("\n".join([*lines, *(f"Warning: {text}" for text in warnings)]))

@@ -11,20 +11,19 @@ from common.errors import UsageError
 from common.images.protocols import AnyClassifierConfig
 from common.images.sets import PHOTOS
 from common.protocols import RunConfig
-from common.settings import STORED, setting
+from common.settings import setting
 
+COMMANDS = {"prepare": "list a folder of images in index.csv, and show what was understood"}
 _HUB_NAMES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d")
 
 # fmt: off
 _SHARED = {
     "dataset": options.shared("dataset", choices=PHOTOS),
+    "data": options.shared(
+        "data", help="folder with train/ and val/, or with class folders alone; or an index.csv"),
     "model": setting(None, "network architecture", "network", trains=True),
     "image_size": setting(
         224, "side of the network's input, in pixels", "network", trains=True, low=8, high=4096),
-    "folder_rules": setting(
-        "full", "how data is listed: literal takes every folder and row as it is, and basic also "
-        "knows only train/ and val/, sorts numbered classes as text and passes over HEIF files",
-        STORED, trains=True, kept=True, choices=("full", "literal", "basic")),
     "pretrained": setting(
         None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, a safetensors file, "
         "or auto for timm's weights of the architecture", "weights", metavar="NAME", trains=True,
@@ -39,8 +38,20 @@ _SHARED = {
         None, "table that gives the class of each image to evaluate on, as in a flat val/ folder",
         "data", metavar="FILE"),
     "label_column": setting(
-        None, "title of the column of classes, in a table or a shard that has several", "data",
-        metavar="TITLE"),
+        None, "title of the column of classes, in a table or a shard that has several; or the "
+        "titles of one column for each class, with commas between", "data", metavar="TITLE"),
+    "multi_label": setting(
+        None, "whether a cell such as 'hot dog' holds several labels, which only FixRes learns "
+        "(default: if its syntax says so)", "data"),
+    "uncertain_labels": setting(
+        None, "what -1 means in a column for each class: no, yes, or leave the image out", "data",
+        choices=("no", "yes", "leave-out")),
+    "split_column": setting(
+        None, "title of the column that gives the splits, or none (default: one with a usual "
+        "title, such as split)", "data", metavar="TITLE", words=("none",)),
+    "group_similar": setting(
+        True, "keep images that look alike on one side, where a share of them is held out", "data",
+        trains=True),
     "eval_split": setting(
         "val", "split of the data to evaluate on", "evaluation", aliases=("split",),
         choices=("val", "test", "train")),

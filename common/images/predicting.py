@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from common import machine
 from common.data.folders import describe_others
 from common.errors import UsageError
-from common.images import inspection
-from common.images.listing.labels import read_classes
-from common.images.listing.lister import walk_images
+from common.images.class_lists import read_class_list
+from common.images.index.plain_folders import walk_images
 from common.images.protocols import ClassifierConfig
-from common.images.reading import decoding
+from common.images.reading import decoding, inspection
 from common.images.reading.pixels import Reading, stored_reading
 from common.images.splits import Split
 from common.protocols import ProcessGroup
@@ -51,7 +50,7 @@ def output_names(
 ) -> list[str] | None:
     """Return the class names of a trained network's outputs, from --classes or its manifest."""
     own: list[str] | None = manifest.get("classes")
-    names = read_classes(config.classes, own or ()) if config.classes else own
+    names = read_class_list(config.classes, own or ()).names if config.classes else own
     if names and len(names) != outputs:
         raise UsageError(f"{config.classes} lists {len(names)} classes; the network has {outputs}.")
     return names
@@ -83,11 +82,12 @@ def list_inputs(
         raise UsageError("predict found no images. Give image files or folders of them.")
     labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
     split = Split(Path(), files, labels)
-    reading = inspection.with_range(reading, [split], False, bool(config.pixel_range))
+    if not config.pixel_range:
+        inspection.check_range(reading, inspection.sample_deep_files(files, Path))
     split = replace(split, reading=reading)
     if config.skip_bad_files:
         bad = decoding.find_unreadable(list(map(Path, files)), machine.cores(), reading=reading)
         split = without_unreadable(split, np.isin(range(len(split)), list(bad)), group.info)
-    for text in inspection.pages([split]):
+    for text in inspection.describe_more_pages(inspection.find_more_pages(map(Path, split.files))):
         group.info(f"Warning: {text}")
     return split

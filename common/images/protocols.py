@@ -19,7 +19,9 @@ class ClassifierConfig(RunConfig, Protocol):
     label_column: str | None
     val_fraction: float | None
     eval_split: str
-    folder_rules: str
+    split_column: str | None
+    uncertain_labels: str | None
+    group_similar: bool
     alpha: str | None
     pixel_range: tuple[float, float] | None
     seed: int
@@ -29,6 +31,9 @@ class ClassifierConfig(RunConfig, Protocol):
     whole_picture: bool
     keep_probe: bool
     crop_scale: tuple[float, float]
+
+    @property
+    def multi_label(self) -> bool | None: ...
 
     @property
     def num_of_class(self) -> int | None: ...

@@ -9,23 +9,17 @@ from typing import Any
 from common import settings
 from common.errors import UsageError
 from common.images import classification, sets
+from common.images.index.request import LABEL_SETTINGS
 from common.images.protocols import AnyClassifierConfig as Config
-from common.images.sides import DIVISION
 from common.images.splits import ImageData
 from common.protocols import ProcessGroup
 from common.run.weights import settings_of_run
 from common.scratch import scratch_folder
 
 # The settings that name a run's images.
-DATA = (
-    "data",
-    "dataset",
-    "train_labels",
-    "val_labels",
-    "label_column",
-    "group_by",
-    "skip_bad_files",
-)
+DATA = ("data", "dataset", *LABEL_SETTINGS, "group_by", "skip_bad_files")
+# The settings that divide one folder.
+DIVISION = ("val_fraction", "seed", "group_similar", "score_seen")
 Locate = Callable[[str], Path]  # from a data set's name to its folder
 
 
@@ -44,27 +38,18 @@ def with_data_of_run(
     weights: Path,
     manifest: Mapping[str, Any],
     locate: Locate = sets.locate,
-    training: bool = False,
 ) -> Config:
-    """Without --data, take the data of the run that wrote `weights`.
-
-    A run that divided one folder file by file is scored on the same split, if that is still there.
-    """
+    """Without --data, take the data of the run that wrote `weights`."""
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA) - {"val_labels"} if is_test else DATA
         run = settings_of_run(weights, manifest["app"])
+        if run.get("multi_label") is False:  # it may have settled how the table's cells are read
+            config = settings.resolve(config, parent={"multi_label": False})
         config = settings.resolve(config, parent=settings.pick(run, names))
     config = located(config, locate)
     if config.data is None:
         raise UsageError("these weights come with no run, so give --data DIR.")
-    held_out = manifest.get("held_out") or {}
-    if (
-        held_out.get("score_seen")
-        and not (training or is_test)
-        and classification.as_divided(config, manifest)
-    ):
-        return settings.resolve(config, parent=settings.pick(held_out, DIVISION))
     return config
 
 
@@ -73,7 +58,7 @@ def for_evaluation(
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
     config = with_data_of_run(config, weights, manifest)
-    return config, classification.load_validation_images(config, group, manifest, outputs)
+    return config, classification.load_for_scoring(config, group, manifest, outputs)
 
 
 @contextmanager

@@ -1,9 +1,5 @@
 """The splits of a data set of images, and what identifies them."""
 
-import hashlib
-import itertools
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -15,9 +11,12 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from common.data import digests, fingerprints
-from common.data.fingerprints import Index
 from common.data.seen import Overlap, Seen
-from common.images.reading.contents import ImageFile, Member, marks_of
+from common.images.class_lists import without_unused
+from common.images.index import storage
+from common.images.index.record import Index
+from common.images.reading import survey
+from common.images.reading.contents import ImageFile
 from common.images.reading.decoding import decode
 from common.images.reading.pixels import Reading
 
@@ -26,19 +25,24 @@ _PREVIEW_SIDE = 256
 
 @dataclass(frozen=True)
 class Split:
+    """Images with their labels. Each array has an entry for each image."""
+
     root: Path
     files: list[str]  # relative to the root: text is a fifth of a Path's size
     labels: NDArray[np.int64]
     reading: Reading = field(default=Reading(), kw_only=True)
-    members: Mapping[str, Member] | None = field(default=None, kw_only=True)  # if in shards
-    # Each of these has an entry for each image: a table's or a shard's other columns, by title
-    # (under "", the names of the files that were packed),
-    columns: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
-    # where an image may have several labels, a row of all classes (`labels` then has its rarest),
+    members: Mapping[str, Any] | None = field(default=None, kw_only=True)  # if in shards
+    # Where an image may have several labels, a row of all classes. `labels` then has its rarest.
     label_sets: NDArray[np.bool_] | None = field(default=None, kw_only=True)
-    # a number that is the same for copies and within a group,
+    # What the survey has found, if the images come from an index.
+    facts: survey.Facts | None = field(default=None, kw_only=True)
+    # The index's name for each image's group, or "".
+    group_names: NDArray[np.object_] | None = field(default=None, kw_only=True)
+    # Whether the index has the image for a copy of a training image, or for one of its group.
+    repeats_training: NDArray[np.bool_] | None = field(default=None, kw_only=True)
+    # A number that is the same for copies and within a group.
     units: NDArray[np.intp] | None = field(default=None, kw_only=True)
-    # and the starting weights' features.
+    # The starting weights' features.
     features: NDArray[Any] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
@@ -47,8 +51,11 @@ class Split:
     def path(self, index: int) -> Path:
         return self.root / self.files[index]
 
+    def locate(self, name: str) -> ImageFile:
+        return (self.members or {}).get(name) or self.root / name
+
     def file(self, index: int) -> ImageFile:
-        return self.members[self.files[index]] if self.members else self.path(index)
+        return self.locate(self.files[index])
 
     def image(self, index: int) -> Image:
         return decode(self.file(index), self.reading)
@@ -71,51 +78,46 @@ class Split:
         return np.arange(len(self)) if self.units is None else self.units
 
     def changed(self, **fields: Any) -> Self:
-        """Return the same files with other fields. They need not be hashed again."""
-        other = replace(self, **fields)
-        if "marks" in vars(self):
-            vars(other)["marks"] = self.marks
-        return other
+        return replace(self, **fields)
 
     def take(self, items: NDArray[np.intp]) -> Self:
-        def of(values: Any) -> Any:
-            return values[items] if isinstance(values, np.ndarray) else [values[i] for i in items]
-
-        arrays = {name: of(v) for name, v in vars(self).items() if isinstance(v, np.ndarray)}
-        columns = {title: of(cells) for title, cells in self.columns.items()}
-        some = replace(self, files=of(self.files), columns=columns, **arrays)
-        if "marks" in vars(self):
-            vars(some)["marks"] = of(self.marks)
-        return some
+        """Return the images at these positions, in that order."""
+        fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
+        arrays: Any = {
+            name: value[items] for name, value in fields if isinstance(value, np.ndarray)
+        }
+        return replace(self, files=[self.files[item] for item in items.tolist()], **arrays)
 
     def subset(self, keep: NDArray[np.bool_]) -> Self:
         return self.take(np.flatnonzero(keep))
 
     def fingerprint(self, classes: Sequence[str]) -> str:
         """Hash the file names, labels and classes, but not the folder's location."""
-        digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-        digest.update(os.fsencode("\0".join([*classes, *self.files])))
-        return digest.hexdigest()
+        return fingerprints.of_listing(self.files, self.labels, classes)
 
     @cached_property
-    def versions(self) -> list[str]:
-        """What a write to each file, or to each shard, would change."""
-        shards = sorted({str(member.shard) for member in (self.members or {}).values()})
-        return digests.versions_of(Path() if shards else self.root, shards or self.files)
+    def surveyed(self) -> survey.Facts:
+        """The facts of the files. They are read now, unless the index has brought them."""
+        if self.facts is not None:
+            return self.facts
+        return survey.survey(survey.Images(self.root, self.members, self.reading), self.files)
+
+    def contents(self) -> list[str]:
+        """Return each image's digest, or "" if it cannot be opened."""
+        return list(self.surveyed["digest"].astype(str).tolist())
+
+    def pixel_digests(self) -> list[str]:
+        """Return digests that are the same for equal pixels, in whichever format."""
+        return list(self.surveyed["pixel_digest"].astype(str).tolist())
 
     @cached_property
     def marks(self) -> list[str]:
-        """Each image's size and digest."""
-        if self.members:
-            return marks_of(self.root, self.members, self.files)
-        return digests.of_files(self.root, self.files, self.versions) if self.files else []
-
-    def contents(self) -> list[str]:
-        """Return each image's digest, or "" if it cannot be read."""
-        return [mark.partition(":")[2].removesuffix(digests.UNREADABLE) for mark in self.marks]
+        """Each image's size and digest, as a run's list of files has them."""
+        pairs = zip(self.surveyed["size"].tolist(), self.contents(), strict=True)
+        return [f"{size}:{digest or digests.UNREADABLE}" for size, digest in pairs]
 
     def index(self) -> dict[str, str]:
-        """Return each file's label and fingerprint, by its name."""
+        """Return each file's label, size and digest, by its name."""
         labels = self.labels.tolist()
         if self.label_sets is not None:
             labels = [np.packbits(row).tobytes().hex() for row in self.label_sets]
@@ -129,10 +131,12 @@ class ImageData:
     train: Split
     val: Split
     notes: list[str] = field(default_factory=list)
-    held_out: dict[str, Any] | None = None  # how one folder was divided, if it was
     skipped: int = 0  # unreadable files that were left out
     warnings: tuple[str, ...] = ()
+    source: Index | None = None  # the index that the splits come from
+    is_in_run: bool = False  # whether --data names the index in the run's own folder
     began_as: Mapping[str, Any] | None = None  # the run's identity, if files have gone since
+    held_out: Mapping[str, Any] | None = None  # how a run of an earlier release divided one folder
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
     is_checked: NDArray[np.bool_] | None = None  # the training images that fine-tuning leaves out
@@ -151,18 +155,23 @@ class ImageData:
         return without_unused(self.classes)
 
     def read_as(self, reading: Reading) -> Self:
-        train, val = (replace(split, reading=reading) for split in (self.train, self.val))
-        return replace(self, train=train, val=val)
+        train = replace(self.train, reading=reading)
+        return replace(self, train=train, val=replace(self.val, reading=reading))
 
-    def index(self) -> Index:
+    def index(self) -> fingerprints.Index:
         return self._index
 
     @cached_property
-    def _index(self) -> Index:
+    def _index(self) -> fingerprints.Index:
         return {"train": self.train.index(), "val": self.val.index()}
 
+    def keep_in(self, run: Path, *, is_new: bool) -> None:
+        """Write the index into a run's folder, unless the run has it already."""
+        if self.source and not self.is_in_run and (is_new or not (run / storage.TABLE).exists()):
+            storage.write(run, self.source)
+
     def to_manifest(self) -> dict[str, Any]:
-        """Return how the images were divided and read, so that eval and predict do the same."""
+        """Return how the images were read, so that eval and predict do the same."""
         return {"held_out": self.held_out, "reading": asdict(self.train.reading)}
 
     def identity(self) -> dict[str, Any]:
@@ -172,53 +181,6 @@ class ImageData:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         reading = self.train.reading
-        names = {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
-        names["reading"] = f"--alpha {reading.alpha} {reading.range_flag()}".strip()
-        return names | fingerprints.by_split(self.index())
-
-
-def without_unused(classes: Sequence[str]) -> list[str]:
-    """Return the classes without those that only fill the network's outputs."""
-    return [name for name in classes if not re.fullmatch(r"\(unused \d+\)", name)]
-
-
-def as_begun(
-    data: ImageData, index: Index, manifest: Mapping[str, Any], passes_over: bool
-) -> ImageData:
-    """Give a run its own identity if no file has changed, or if it `passes_over` those now gone.
-
-    Other images take the places of gone training images, so the schedule keeps its steps.
-    """
-    if not index or fingerprints.by_split(index).items() - manifest["data"].items():
-        return data
-    now, identity = data.index(), data.identity()
-    if not any(fingerprints.differences(index[split], now[split]) for split in index):
-        return replace(data, began_as=identity | fingerprints.by_split(index))
-    if data.train.label_sets is not None:  # the index cannot give those back
-        return data
-    if data.held_out:  # without a file, the same seed divides the rest in another way
-        pool = {**now["train"], **now["val"]}
-        now = {s: {n: pool[n] for n in marks if n in pool} for s, marks in index.items()}
-        if sum(map(len, now.values())) < len(pool):
-            return data
-    if not (
-        passes_over and all(now.values()) and (warning := fingerprints.if_only_gone(index, now))
-    ):
-        return data
-
-    def rebuilt(split: Split, names: list[str], marks: Mapping[str, str]) -> Split:
-        labels = np.array([int(marks[name].partition(":")[0]) for name in names], np.int64)
-        return Split(split.root, names, labels, reading=split.reading, members=split.members)
-
-    spare = itertools.cycle(now["train"])
-    names = [name if name in now["train"] else next(spare) for name in index["train"]]
-    gone = sum(len(index[split]) - len(now[split]) for split in index)
-    return replace(
-        data,
-        train=rebuilt(data.train, names, now["train"]),
-        val=rebuilt(data.val, list(now["val"]), now["val"]),
-        held_out=manifest["held_out"],
-        skipped=max(data.skipped, gone),
-        warnings=(*data.warnings, warning),
-        began_as={**manifest["data"], "reading": identity["reading"]},
-    )
+        identity = {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
+        identity["reading"] = f"--alpha {reading.alpha} {reading.range_flag()}".strip()
+        return identity | fingerprints.by_split(self.index())

@@ -12,7 +12,7 @@ from common.data import datasets, fingerprints
 from common.errors import UsageError
 from common.files import write_json
 from common.logging import Log
-from common.protocols import ProcessGroup, RunConfig, TrainingData
+from common.protocols import IndexedData, ProcessGroup, RunConfig, TrainingData
 from common.run import exports, resuming, run_folder, summaries
 from common.run.steps import POINT, Steps
 from common.run.training_state import TrainingState
@@ -113,6 +113,8 @@ class TrainingRun:
             self.progress.record = self.data.record.to_bytes()
             if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
                 fingerprints.write_index(self.out, self.data.index())
+            if isinstance(self.data, IndexedData):
+                self.data.keep_in(self.out, is_new=not self.checkpoint)
         self.steps = Steps(self.config, self.group, self.log, self.progress)
         if self.epochs():
             self._stack.enter_context(self._training)

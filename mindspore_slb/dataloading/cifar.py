@@ -16,7 +16,7 @@ from common.data.datasets import Archive
 from common.data.folders import entries
 from common.errors import UsageError
 from common.files import read_text
-from common.images.listing.layout import VAL_NAMES
+from common.images.index.plain_folders import VAL_NAMES
 from common.images.splits import ImageData, Split
 
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -46,6 +46,8 @@ class Records(Split):
 
     def contents(self) -> list[str]:
         return [digests.of_bytes(image.tobytes()) for image in self.pixels]
+
+    pixel_digests = contents
 
 
 def _named(folder: Path, pattern: str) -> list[Path]:

@@ -4,13 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common import checkpoints
-from common.data import datasets
+from common.data import datasets, fingerprints
+from common.data.seen import Seen
 from common.errors import UsageError
-from common.images import classification, sets, sources
-from common.images.listing.layout import VAL_NAMES
+from common.images import class_lists, classification, sets, sources, unseen
+from common.images.index.plain_folders import VAL_NAMES
 from common.images.splits import ImageData
 from common.protocols import ProcessGroup
+from common.run.weights import record_of
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar
 
@@ -31,12 +35,28 @@ def load_for_training(
     assert config.data
     if cifar.is_in(config.data):
         return _cifar(config, group, config.class_num, training=True)
-    # The reference is given one split's folder.
-    if config.data.name.lower() == "train" and config.data.is_dir():
+    return classification.load_for_training(
+        _with_both_splits(config), group, manifest, scoring=scoring
+    )
+
+
+def _with_both_splits(config: Config) -> Config:
+    """The reference is given train/ itself, and finds the validation images beside it."""
+    if config.data and config.data.name.lower() == "train" and config.data.is_dir():
         siblings = {path.name.lower() for path in config.data.parent.iterdir() if path.is_dir()}
         if siblings & set(VAL_NAMES):
-            config = replace(config, data=config.data.parent)
-    return classification.load_images(config, group, scoring=scoring, manifest=manifest)
+            return replace(config, data=config.data.parent)
+    return config
+
+
+def for_early_start(command: str, config: Config) -> Config:
+    """Return the config under which a command asks for an index. CIFAR-10's files need none."""
+    config = sources.located(config, locate) if command in ("train", "eval") else config
+    if config.data and cifar.is_in(config.data):
+        return replace(config, data=None, dataset=None)
+    if command == "train" and config.teacher:
+        config = replace(config, pretrained=str(checkpoints.open_export(config.teacher).folder))
+    return _with_both_splits(config) if command == "train" else config
 
 
 def for_evaluation(
@@ -49,7 +69,7 @@ def for_evaluation(
         raise UsageError(f"--class-num is {config.class_num}; the network has {outputs} outputs.")
     if cifar.is_in(config.data):
         return config, _cifar(config, group, outputs, training=False)
-    return config, classification.load_validation_images(config, group, manifest, outputs)
+    return config, classification.load_for_scoring(config, group, manifest, outputs)
 
 
 def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: bool) -> ImageData:
@@ -60,8 +80,14 @@ def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: b
     is_train = config.eval_split == "train"
     images = cifar.read(config.data, training or is_train, config.skip_bad_files)
     resumes = bool(training and config.out and checkpoints.newest_manifest(config.out))
-    images = classification.divided(config, images, {}, training, len(images.val) > 0, resumes)
-    images = replace(images, val=images.train) if is_train else images
+    if resumes and config.out and (began_with := fingerprints.read_index(config.out)):
+        is_scored = np.isin(images.val.files, list(began_with["val"]))
+        images = replace(images, val=images.val.subset(is_scored))
+    record = record_of(config, resumes) or Seen()
+    if not training:
+        images = unseen.for_scoring(config, images, record)
+    elif config.out:  # a benchmark keeps no weights
+        images = unseen.for_training(config, images, record, resumes=resumes)
     for note in images.notes:
         group.info(note)
     count = len(images.classes)
@@ -69,5 +95,4 @@ def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: b
         raise UsageError(
             f"the network has {outputs} outputs and {config.data} has {count} classes."
         )
-    unused = [f"(unused {index})" for index in range(count, outputs or count)]
-    return replace(images, classes=images.classes + unused)
+    return replace(images, classes=class_lists.add_unused(images.classes, outputs or count))

@@ -78,7 +78,7 @@ def run(request: Config, group: ProcessGroup) -> None:
     with resolve.for_benchmark(request, group) as (config, origin):
         process_group.check_memory(config, group)
         data, loader = (
-            classification.load_images(config, group, scoring=False),
+            classification.load_for_training(config, group, scoring=False),
             Loader(config, group),
         )
         log.info(
@@ -111,13 +111,11 @@ def time_scope(request: Config, group: ProcessGroup) -> None:
     """--benchmark: time training or evaluation on the real data, with the reference's keys."""
     config, source = resolve.for_timed_scope(request, group)
     is_training = config.run_scope == "train_only"
-    images = classification.load_images(
-        config,
-        group,
-        training=is_training,
-        scoring=not is_training,
-        manifest=source.manifest if source else None,
-    )
+    manifest = source.manifest if source else {}
+    if is_training:
+        images = classification.load_for_training(config, group, manifest, scoring=False)
+    else:
+        images = classification.load_for_scoring(config, group, manifest)
     split = images.train if is_training else images.val
     batches = Loader(config, group).batches(split, _endless(config, group, split, is_training))
     log = Log(config.report_file, active=group.is_main)

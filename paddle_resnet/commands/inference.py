@@ -182,7 +182,7 @@ def _score(
     predict: Predictor,
 ) -> None:
     """Evaluate and time an engine. Latency is its own; throughput includes the wait for images."""
-    val = classification.load_validation_images(config, group, source.manifest, source.outputs).val
+    val = classification.load_for_scoring(config, group, source.manifest, source.outputs).val
     warming = _steps(config, config.batch_size, predict)
     timing.time_steps(warming, config.benchmark_warmup_steps, wait=lambda: None)
     plan = order.evaluation_batches(len(val), config.batch_size, rank=0, world=1)

@@ -13,7 +13,6 @@ import paddle
 from numpy.typing import NDArray
 from nvidia.dali import fn, pipeline_def, types
 
-from common.data import digests
 from common.data.order import Sample
 from common.errors import UsageError
 from common.images.reading import decoding
@@ -80,18 +79,10 @@ def _bitmap(path: ImageFile, reading: Reading) -> tuple[bytes, int, int]:
 
 
 def _measured(split: Split) -> NDArray[np.int32]:
-    """Return the width and height of each JPEG, and zeros for other files. They are kept."""
-
-    def measure(item: int) -> str:
-        try:
-            return "{1} {2}".format(*(_jpeg(split.file(item)) or (b"", 0, 0)))
-        except decoding.BadImageError:
-            return digests.UNREADABLE  # it is reported where it is used
-
-    found = digests.remembered("measuring", split.root, split.contents(), measure)
-    return np.array(" ".join(found).replace(digests.UNREADABLE, "0 0").split(), np.int32).reshape(
-        -1, 2
-    )
+    """Return the width and height of each whole JPEG, and zeros for other files."""
+    facts = split.surveyed
+    sizes = np.column_stack([facts["width"], facts["height"]])
+    return np.where(facts["is_whole_jpeg"][:, None], sizes, 0).astype(np.int32)
 
 
 class DaliDecoder:

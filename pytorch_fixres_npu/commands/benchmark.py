@@ -30,7 +30,7 @@ def run(request: Config, group: ProcessGroup) -> None:
     log = Log(request.report_file, active=group.is_main)
     with ExitStack() as stack:
         config, origin = stack.enter_context(resolve.for_benchmark(request, group))
-        data = classification.load_images(config, group, scoring=False)
+        data = classification.load_for_training(config, group, scoring=False)
         decoded = cache.open_cache(config, data.train) if config.cache else None
         source = Loader(config, group, data.train, decoded)
         workers = loader.worker_count(config, group)

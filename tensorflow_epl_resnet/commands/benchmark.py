@@ -49,7 +49,7 @@ def _bare_loop(config: Config, classes: int, batch: tuple[tf.Tensor, tf.Tensor])
 def run(request: Config, group: ProcessGroup) -> None:
     log = Log(active=group.is_main)
     with sources.for_benchmark(request, group.size) as (config, origin):
-        data = classification.load_images(config, group, scoring=False)
+        data = classification.load_for_training(config, group, scoring=False)
         trainer = optimizers.build(config, len(data.classes))
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "

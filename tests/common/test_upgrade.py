@@ -49,5 +49,5 @@ def test_a_run_of_the_first_release_keeps_its_rules_as_settings(app):
     first = {k: v for k, v in raw(app, "checkpoint").items() if k not in ("revision", "reading")}
     manifest = upgrade.manifest(first, 1)
     config = resuming.resumed(demo(app), manifest["settings"], ())
-    assert (config.folder_rules, config.recalibrate_short) == ("basic", False)
+    assert (config.score_seen, config.recalibrate_short) == (True, False)
     assert manifest["reading"]["alpha"] == "drop"

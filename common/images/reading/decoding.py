@@ -39,6 +39,7 @@ _UPRIGHT = {
 
 class BadImageError(UsageError):
     def __init__(self, path: ImageFile, cause: str) -> None:
+        self.cause = cause
         self.problem = f"cannot read {path}: {cause}"
         super().__init__(f"{self.problem}. Replace or remove it, or pass --skip-bad-files.")
 
@@ -74,6 +75,11 @@ def _content(path: ImageFile) -> Iterator[bytes]:
         raise BadImageError(path, cause) from error
     except Exception as error:  # decoders raise all kinds on damaged input
         raise BadImageError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def read_bytes(path: ImageFile) -> bytes:
+    with _content(path) as content:
+        return content
 
 
 def _open_heif(content: bytes) -> Image.Image:

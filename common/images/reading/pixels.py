@@ -23,18 +23,20 @@ class Reading:
     pixel_range: tuple[float, float] | None = None
     is_literal: bool = False  # for stored runs: deep values are neither checked nor inverted
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Reading":
+        values = stored["pixel_range"]
+        return cls(
+            stored["alpha"], (values[0], values[1]) if values else None, stored["is_literal"]
+        )
+
     def range_flag(self) -> str:
         return "--pixel-range {:g},{:g}".format(*self.pixel_range) if self.pixel_range else ""
 
 
 def stored_reading(manifest: Mapping[str, Any]) -> Reading:
     """Return how the weights' images were read. Weights from elsewhere have no such entry."""
-    if not (stored := manifest.get("reading")):
-        return Reading()
-    values = stored["pixel_range"]
-    return Reading(
-        stored["alpha"], (values[0], values[1]) if values else None, stored["is_literal"]
-    )
+    return Reading.from_stored(manifest["reading"]) if manifest.get("reading") else Reading()
 
 
 def has_deep_colours(image: Any, content: bytes) -> bool:

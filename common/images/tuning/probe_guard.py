@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from common.checkpoints import Checkpoint
-from common.data import separation
+from common.images import stratify
 from common.images.protocols import ClassifierConfig
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
@@ -25,12 +25,19 @@ def with_check(config: ClassifierConfig, data: ImageData) -> ImageData:
 
 def set_aside(config: ClassifierConfig, data: ImageData) -> ImageData:
     """Keep some training images out of the gradient steps, in whole groups."""
-    train, nothing = data.train, np.zeros(len(data.train), bool)
+    train = data.train
     share = min(max(_SHARE, _FEWEST / len(train)), _LARGEST_SHARE, _MOST / len(train))
+    groups = train.unit_of_each()
     # A class of very few images needs them all.
     is_rare = np.bincount(train.labels)[train.labels] < 1 / _LARGEST_SHARE
-    units = train.unit_of_each()
-    chosen = separation.hold_out(train.labels, units, is_rare, nothing, share, config.seed + 1)
+    needed = set(groups[is_rare].tolist())
+    quota = stratify.Quota(train.labels, groups, share)
+    for label, items in sorted(quota.items_of_class.items()):
+        shuffled = groups[np.random.default_rng([config.seed + 1, label]).permutation(items)]
+        quota.fill(
+            label, [group for group in dict.fromkeys(shuffled.tolist()) if group not in needed]
+        )
+    chosen = quota.is_chosen()
     return replace(data, is_checked=chosen if chosen.any() else None)
 
 

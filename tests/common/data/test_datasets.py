@@ -7,12 +7,12 @@ import tarfile
 import threading
 
 import pytest
+from common.images.listing.image_folders import list_images
 
 from common.cli import recipes
 from common.data import datasets, fingerprints
 from common.errors import UsageError
 from common.images import sets
-from common.images.listing.image_folders import list_images
 from mindspore_slb.dataloading import cifar, splits
 from tensorflow_vnet.config import HIPPOCAMPUS
 from tests.contract.driver import ROOT

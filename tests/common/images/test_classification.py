@@ -9,10 +9,9 @@ from PIL import Image
 from common.data import fingerprints
 from common.errors import UsageError
 from common.images.doctor import check_images
-from common.images.listing.image_folders import list_images
 from common.images.reading.pixels import Reading
 from paddle_resnet.config import Config
-from tests.pictures import begin, load, picture
+from tests.pictures import begin, list_images, load, picture
 
 
 @pytest.fixture

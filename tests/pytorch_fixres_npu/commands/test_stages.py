@@ -9,9 +9,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from common.images.listing.image_folders import list_images
 
 from common import checkpoints
-from common.images.listing.image_folders import list_images
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import sampler
 from pytorch_fixres_npu.dataloading.augment import Augment

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from common.images.listing.image_folders import list_images
 from PIL import Image
 from torchvision.transforms import functional as tv
 
 from common.errors import UsageError
-from common.images.listing.image_folders import list_images
 from common.images.reading import decoding
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.dataloading import augment, cache, sampler, transforms

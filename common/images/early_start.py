@@ -1,0 +1,62 @@
+"""Preparing a command's images before its framework loads and before its ranks start.
+
+Unusable data is then refused at once, and the ranks find the index ready.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from common import checkpoints, settings
+from common.errors import show
+from common.images import classification, sets, sources
+from common.images.index import opening, sharing
+from common.images.index.record import Index
+from common.images.protocols import ClassifierConfig
+
+
+def _open(
+    command: str, config: ClassifierConfig, *, scoring: bool, takes_several: bool
+) -> Index | None:
+    """Return the command's index, or None if only its framework can tell what that needs."""
+    manifests = (checkpoints.newest_manifest(Path(p)) for p in settings.starts(config).values())
+    manifest = next(filter(None, manifests), {})
+    if command == "train":
+        request = classification.request_for_training(config, manifest, scoring=scoring)
+    elif manifest.get("classes"):
+        request = classification.request_for_scoring(config, manifest)
+    else:
+        return None
+    index = opening.open_index(request)
+    if not takes_several:
+        classification.require_one_label(index)
+    classification.read_splits(request, index, request.resumed or manifest)
+    return index
+
+
+@contextmanager
+def prepared_images(
+    command: str,
+    config: ClassifierConfig,
+    locate: sources.Locate = sets.locate,
+    *,
+    scoring: bool = True,
+    takes_several: bool = False,
+) -> Iterator[None]:
+    """Make the index that train or eval will ask for inside the block, here or in a rank."""
+    if command not in ("train", "eval"):
+        yield
+        return
+    with sharing.one_command():
+        if config.data or config.dataset:
+            located = sources.located(config, locate)
+            _open(command, located, scoring=scoring, takes_several=takes_several)
+        yield
+
+
+def read_ahead(config: ClassifierConfig, *, takes_several: bool = False) -> None:
+    """Read the files of --data for fetch, so that a training's devices need not wait for that."""
+    if config.data and not config.dataset:
+        index = _open("train", config, scoring=True, takes_several=takes_several)
+        assert index
+        show(f"Read:     {len(index.rows)} images in {index.root}")

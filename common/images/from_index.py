@@ -1,0 +1,132 @@
+"""From an index's rows to the splits that a command uses, with the classes as output numbers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data.names import NameIndex
+from common.errors import UsageError
+from common.images.index.record import UNREADABLE, Index, choose_scored_split
+from common.images.reading import survey
+from common.images.reading.pixels import Reading
+from common.images.splits import ImageData, Split
+
+
+def _number_classes(index: Index, items: Sequence[int], classes: list[str]) -> dict[str, int]:
+    """Return the output that each label of these rows stands for."""
+    known = NameIndex(classes)
+    numbers: dict[str, int] = {}
+    for row in (index.rows[item] for item in items):
+        for label in row.labels:
+            if label in numbers:
+                continue
+            number = known.find(label)
+            if number is None:
+                raise UsageError(
+                    f"{index.root / row.file} has the label {label!r}, which is not one of the "
+                    f"{len(classes)} classes ({', '.join(classes[:3])}, ...). Check --classes."
+                )
+            numbers[label] = number
+    return numbers
+
+
+def choose_rarest(label_sets: NDArray[np.bool_], class_sizes: Sequence[int]) -> NDArray[np.int64]:
+    """Return each image's rarest label. An image without any gets the most common one."""
+    by_rarity = np.argsort(class_sizes, kind="stable")
+    rarest = by_rarity[label_sets[:, by_rarity].argmax(1)]
+    return np.where(label_sets.any(1), rarest, by_rarity[-1])
+
+
+def _count_labels_in_folder(index: Index, split: str, classes: list[str]) -> list[int]:
+    """Count each class in the folder of a split, which other splits may share."""
+    folders = index.description.folders
+    in_folder = (row for row in index.rows if folders.get(row.split) == folders.get(split))
+    counts = Counter(label for row in in_folder for label in row.labels)
+    return [counts[name] for name in classes]
+
+
+def _make_split(index: Index, split: str, classes: list[str], reading: Reading) -> Split:
+    items = [item for item, row in enumerate(index.rows) if row.split == split and row.is_listed]
+    rows = [index.rows[item] for item in items]
+    numbers = _number_classes(index, items, classes)
+    label_sets = None
+    if any(len(row.labels) != 1 for row in rows):
+        label_sets = np.zeros((len(rows), len(classes)), bool)
+        for label_set, row in zip(label_sets, rows, strict=True):
+            label_set[[numbers[label] for label in row.labels]] = True
+        labels = choose_rarest(label_sets, _count_labels_in_folder(index, split, classes))
+    else:
+        labels = np.array([numbers[row.labels[0]] for row in rows], np.int64)
+    folder = index.description.folders.get(split, "")
+    prefix = f"{folder}/"
+    if not (folder and all(row.file.startswith(prefix) for row in rows)):
+        prefix = ""
+    return Split(
+        index.root / prefix,
+        [row.file.removeprefix(prefix) for row in rows],
+        labels,
+        reading=reading,
+        members=index.members,
+        label_sets=label_sets,
+        facts=None if index.facts is None else index.facts[items],
+        group_names=np.array([row.group for row in rows], object),
+        repeats_training=np.array([bool(row.left_out) for row in rows], bool),
+    )
+
+
+def make_splits(
+    index: Index, classes: list[str], reading: Reading, wanted: str, *, training: bool
+) -> ImageData:
+    """Return the training rows and those of the `wanted` split, or of the one that stands for it.
+
+    Outside a training, the training rows come only if they are all that there is to score.
+    """
+    val = _make_split(index, choose_scored_split(index.splits(), wanted), classes, reading)
+    if wanted == "test" and not len(val):
+        raise UsageError(
+            f"--split test needs a folder test/, test shards or test rows in {index.root}."
+        )
+    train = val.take(np.zeros(0, np.intp))
+    if training or wanted == "train" or not len(val):
+        train = _make_split(index, "train", classes, reading)
+    if wanted == "train" and not training:
+        val = val.take(np.zeros(0, np.intp))
+    return ImageData(
+        classes,
+        train,
+        val,
+        list(index.description.notes),
+        skipped=sum(row.left_out.startswith(UNREADABLE) for row in index.rows),
+        source=index,
+    )
+
+
+def drop_unreadable(data: ImageData, *, skips: bool, resumes: bool) -> ImageData:
+    """Refuse the files that cannot be read or, if it `skips` them, leave them out.
+
+    A run that `resumes` reports by itself which of its files are gone.
+    """
+    notes = list(data.notes)
+    splits = []
+    for split in (data.train, data.val):
+        is_bad = np.zeros(len(split), bool) if split.facts is None else ~split.facts["is_readable"]
+        names = [split.files[item] for item in np.flatnonzero(is_bad)]
+        images = survey.Images(split.root, split.members, split.reading)
+        for name in names:
+            is_gone = not split.members and not (split.root / name).exists()
+            if not (skips or (resumes and is_gone)):
+                raise images.explain_failure(name)
+        if names and is_bad.all():
+            raise UsageError(f"no image in {split.root} can be read. The doctor command says why.")
+        if names and skips:
+            examples = ", ".join(names[:5])
+            notes.append(
+                f"Skipped {len(names)} unreadable files in {split.root}, such as {examples}"
+            )
+        splits.append(split.subset(~is_bad) if names else split)
+    train, val = splits
+    skipped = data.skipped + len(data.train) + len(data.val) - len(train) - len(val)
+    return replace(data, train=train, val=val, notes=notes, skipped=skipped)

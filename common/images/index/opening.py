@@ -1,0 +1,222 @@
+"""Getting the index that a command works on: the user's, a run's own, or a new one."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common import settings
+from common.data import folders
+from common.errors import UsageError
+from common.images.index import plain_folders, program, sharing, storage, stored_runs
+from common.images.index.record import Index, Row, choose_scored_split
+from common.images.index.request import (
+    BENCHMARK,
+    LABEL_SETTINGS,
+    SCORE,
+    SPLIT_SETTINGS,
+    TRAIN_ONLY,
+    Request,
+)
+from common.images.reading import inspection, survey
+from common.images.reading.decoding import EXTENSIONS
+from common.images.reading.pixels import Reading
+from common.scratch import scratch_folder
+
+_SHARD = re.compile(r".*?\.(?:tar|parquet)(?=/)", re.IGNORECASE)  # at the start of a row's file
+
+
+def open_index(request: Request) -> Index:
+    """Return the index, with the present facts of the files that the command uses."""
+    if request.config.data is None:
+        raise UsageError("give --data DIR, a folder with the images.")
+    index = sharing.make_once(request.key(), partial(_make, request))
+    sources = request.digest_label_sources(index.root, index.description.folders)
+    return replace(index, description=replace(index.description, label_sources=sources))
+
+
+def _make(request: Request, folder: Path) -> Index:
+    """Write the index into an empty folder, and return it."""
+    if request.is_for_an_index:
+        index = _read_given(request)
+    elif not request.data.is_dir():
+        raise UsageError(
+            f"--data {request.data} is not a folder. Give one with a folder for each class, an "
+            "index.csv, or the images' folder with their table as --train-labels."
+        )
+    elif request.resumed and (own := _read_own(request)):
+        index = own
+    elif program.is_installed():
+        return _prepare(request, folder)
+    else:
+        index = _list_plain_folders(request)
+    index = _survey(request, _locate_shards(index))
+    storage.write(folder, index)
+    if index.members:
+        storage.write_members(folder, index.members)
+    return index
+
+
+def _prepare(request: Request, folder: Path) -> Index:
+    options = request.options()
+    if request.classes:
+        options["network_classes"] = folder / "classes.txt"
+        options["network_classes"].write_bytes(os.fsencode("\0".join(request.classes)))
+    return program.prepare(options, folder)
+
+
+def _flags_for_the_program(request: Request) -> list[str]:
+    config = request.config
+    names = (*LABEL_SETTINGS, *SPLIT_SETTINGS)
+    return [settings.flag(n) for n in names if getattr(config, n) != getattr(type(config), n)]
+
+
+def _read_given(request: Request) -> Index:
+    if flags := _flags_for_the_program(request):
+        raise UsageError(f"{flags[0]} has no effect beside an index. Pass it to prepare instead.")
+    path = request.data
+    if request.resumed and request.config.out and not path.exists():
+        path = request.config.out / storage.TABLE
+    index = storage.read(path)
+    if not index.root.is_dir():
+        raise UsageError(
+            f"the images of {path} were in {index.root}, which is gone. Write their present folder "
+            f'as "data" into {path.with_name(storage.DESCRIPTION)}.'
+        )
+    return replace(index, page=b"")  # it may show other rows than the corrected table has
+
+
+def _list_plain_folders(request: Request) -> Index:
+    config = request.config
+    needed = ["train"] if request.purpose in (TRAIN_ONLY, BENCHMARK) else ["train", "val"]
+    if request.purpose == SCORE:
+        needed = [config.eval_split]
+    index = plain_folders.list_folders(request.data, needed)
+    if flags := _flags_for_the_program(request):
+        program.require(flags[0])
+    if index is None:
+        program.require(f"The layout of {request.data}")
+    assert index
+    note = f"{program.NAME} is not installed, so only exact copies of training images are noticed"
+    return replace(index, description=replace(index.description, notes=[note]))
+
+
+def _read_own(request: Request) -> Index | None:
+    """Return the index of the run that resumes, or None if the data must be prepared anew.
+
+    That is so if its tables have changed, or if the run has ended and its folder has other files.
+    The run then holds the new index against what it began with.
+    """
+    run = request.config.out
+    assert run
+    if not (run / storage.TABLE).exists():
+        return _migrate(request, run)
+    index = replace(storage.read(run / storage.TABLE), root=request.data)
+    sources = request.digest_label_sources(index.root, index.description.folders)
+    if sources != index.description.label_sources:
+        return None
+    added = _find_added(index)
+    has_ended = request.resumed["epoch"] + 1 >= request.resumed["settings"]["epochs"]
+    return None if added and has_ended else _with_note_on(added, index)
+
+
+def _find_added(index: Index) -> list[str]:
+    """Return the images or shards in the splits' folders that the index does not know."""
+    is_packed = _has_shards(index)
+    listed = {_name_on_disk(row) if is_packed else row.file for row in index.rows}
+    suffixes = tuple({os.path.splitext(name)[1] for name in listed} if is_packed else EXTENSIONS)
+    added = []
+    for folder in sorted(set(index.description.folders.values())):
+        if (index.root / folder).is_dir():
+            names = folders.walk(index.root / folder, suffixes, Counter(), [])
+            paths = (os.path.join(folder, name) for name in names)
+            added += [path for path in paths if path not in listed]
+    return added
+
+
+def _with_note_on(added: list[str], index: Index) -> Index:
+    if not added:
+        return index
+    note = (
+        f"The run keeps the images that it began with. It does not use {len(added)} other files "
+        f"in {index.root}, such as {added[0]}; to train on new ones, choose another --out."
+    )
+    description = replace(index.description, notes=[*index.description.notes, note])
+    return replace(index, description=description)
+
+
+def _migrate(request: Request, run: Path) -> Index | None:
+    """Return the index of a run of an earlier release."""
+    manifest = request.resumed
+    index = stored_runs.from_list_of_files(run, request.data, manifest)
+    if index is None:
+        return _migrate_first_release(request) if manifest["settings"]["score_seen"] else None
+    sets_images_aside = any(map(manifest["settings"].get, ("keep_probe", "calibrate")))
+    if sets_images_aside and program.is_installed():  # it did so in whole groups
+        groups = {row.file: row.group for row in _try_to_prepare(request, TRAIN_ONLY)}
+        rows = [row._replace(group=groups.get(row.file, "")) for row in index.rows]
+        index = replace(index, rows=rows)
+    return _with_note_on(_find_added(index), index)
+
+
+def _migrate_first_release(request: Request) -> Index | None:
+    index = stored_runs.from_folders(request.data, request.resumed)
+    rows: list[Row] | None = index.rows
+    if request.resumed["held_out"]:
+        rows = stored_runs.repeat_hold_out(index, request.resumed)
+        both = dict.fromkeys(("train", "val"), index.description.folders["train"])
+        index = replace(index, description=replace(index.description, folders=both))
+    elif request.config.val_labels:
+        rows = [row for row in index.rows if row.split == "train"]
+        rows += _try_to_prepare(replace(request, classes=index.description.classes), SCORE)
+    return replace(index, rows=rows) if rows else None
+
+
+def _try_to_prepare(request: Request, purpose: str) -> list[Row]:
+    """Return the rows by today's rules, or none if those refuse the data."""
+    config = replace(request.config, group_similar=False, val_fraction=None, score_seen=False)
+    with scratch_folder() as scratch:
+        try:
+            return _prepare(replace(request, config=config, purpose=purpose), scratch).rows
+        except UsageError:
+            return []
+
+
+def _name_on_disk(row: Row) -> str:
+    shard = _SHARD.match(row.file)
+    return shard[0] if shard else row.file
+
+
+def _has_shards(index: Index) -> bool:
+    shards = {shard[0] for row in index.rows if (shard := _SHARD.match(row.file))}
+    return any((index.root / shard).is_file() for shard in shards)
+
+
+def _locate_shards(index: Index) -> Index:
+    return replace(
+        index, members=program.locate_members(index.root) if _has_shards(index) else None
+    )
+
+
+def _survey(request: Request, index: Index) -> Index:
+    """Bring the facts of the files that the command uses up to date."""
+    if request.purpose == BENCHMARK:
+        return replace(index, facts=None)
+    splits = {"train", choose_scored_split(index.splits(), request.config.eval_split)}
+    if request.purpose == SCORE and request.config.eval_split != "train":
+        splits = (index.splits() & splits) - {"train"} or {"train"}
+    used = [item for item, row in enumerate(index.rows) if row.split in splits and row.is_listed]
+    names = [index.rows[item].file for item in used]
+    images = survey.Images(index.root, index.members, request.reading)
+    if stored := index.description.reading:
+        images = replace(images, reading=Reading.from_stored(stored))
+    elif not request.reading.pixel_range:
+        files = inspection.sample_deep_files(names, images.file)
+        images = replace(images, reading=inspection.fit_range(request.reading, files))
+    facts = np.zeros(len(index.rows), survey.FACTS) if index.facts is None else index.facts.copy()
+    facts[used] = survey.survey(images, names, earlier=survey.Surveyed(names, facts[used]))
+    return replace(index, facts=facts)

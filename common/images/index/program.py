@@ -1,0 +1,94 @@
+"""Starting prepare_images, the program that turns a user's images into an index."""
+
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from common import cache, settings, watchdog
+from common.errors import RunError, UsageError
+from common.images.index import storage
+from common.images.index.record import Index
+from common.images.reading.contents import Extent
+from common.scratch import scratch_folder
+
+NAME = "prepare_images"
+_SCRIPT = Path(__file__).resolve().parents[3] / NAME / "__main__.py"
+
+
+def is_installed() -> bool:
+    return _SCRIPT.is_file()
+
+
+def require(need: str) -> None:
+    """Refuse to go on without the program. `need` says what the app cannot do by itself."""
+    if not is_installed():
+        raise UsageError(
+            f"{need} needs {NAME}, which is not installed. Copy that folder of Reprise to "
+            f"{_SCRIPT.parent}, or give --data plain train/ and val/ folders or an index.csv."
+        )
+
+
+def _run(flags: Sequence[str]) -> int:
+    # -P keeps the program's own folder, with its modules' plain names, off the search path.
+    command = [sys.executable, "-P", str(_SCRIPT), *flags]
+    sys.stdout.flush()
+    with watchdog.busy():
+        return subprocess.run(command, preexec_fn=watchdog.die_with_parent, check=False).returncode
+
+
+def is_asked_for(argv: Sequence[str]) -> bool:
+    return list(argv[:1]) == ["prepare"]
+
+
+def run(argv: Sequence[str], default_seed: int) -> None:
+    """Run an app's prepare command. With the app's seed, it gives the split that train would."""
+    require("The prepare command")
+    _run_and_report([f"--seed={default_seed}", *argv[1:]])
+
+
+def _run_and_report(flags: Sequence[str]) -> None:
+    with scratch_folder() as scratch:
+        refusal = scratch / "refusal.txt"
+        status = _run([*flags, f"--errors-to={refusal}"])
+        if status and refusal.exists():
+            message = refusal.read_text(encoding="utf-8")
+            raise UsageError(message) if status == 2 else RunError(message, status)
+    if status:
+        raise RunError(f"{NAME} ended with the status {status}.")
+
+
+def _hold_unpacked_shards(members: Mapping[str, Extent] | None) -> None:
+    """The program has ended, so this process must keep its copies in the cache."""
+    for copy in {member.copy for member in (members or {}).values()}:
+        if copy:
+            cache.hold(copy.parent)
+
+
+def _as_flags(options: Mapping[str, Any]) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        if value is not None:
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            flags.append(f"{settings.flag(name)}={text}")
+    return flags
+
+
+def prepare(options: Mapping[str, Any], folder: Path) -> Index:
+    """Have the program write an index into an empty folder. `options` are its flags' values."""
+    _run_and_report(_as_flags({**options, "out": folder, "for_app": True}))
+    index = storage.read(folder / storage.TABLE)
+    _hold_unpacked_shards(index.members)
+    return index
+
+
+def locate_members(root: Path) -> Mapping[str, Extent]:
+    """Return where each image lies in the shards below a folder."""
+    require("Reading shards")
+    with scratch_folder() as scratch:
+        options = {"data": root, "out": scratch, "for_app": True, "purpose": "locate"}
+        _run_and_report(_as_flags(options))
+        members = storage.read_members(scratch) or {}
+    _hold_unpacked_shards(members)
+    return members

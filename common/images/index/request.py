@@ -1,0 +1,75 @@
+"""What a command needs of its data."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from common.data import digests
+from common.images.protocols import ClassifierConfig
+from common.images.reading.pixels import Reading
+
+# The settings that only prepare_images reads.
+LABEL_SETTINGS = ("train_labels", "val_labels", "label_column", "split_column", "uncertain_labels")
+SPLIT_SETTINGS = ("val_fraction", "group_by", "group_similar")
+_OTHER_SETTINGS = ("data", "classes", "seed", "score_seen", "skip_bad_files")
+_TABLE_OF_GROUPS = re.compile(r".*\.(?:csv|tsv)(?=:|$)", re.IGNORECASE)
+_USUAL_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+
+# The values of prepare_images's --purpose.
+TRAIN = "train"
+TRAIN_ONLY = "train-only"  # nothing is scored, so nothing is held out
+SCORE = "score"
+BENCHMARK = "benchmark"  # only the files' names and labels are needed
+CHECK = "check"  # a training if the data allows one, and else a score
+
+
+@dataclass(frozen=True)
+class Request:
+    config: ClassifierConfig
+    purpose: str
+    reading: Reading
+    weights: Path | None = None  # those that the command starts from
+    classes: list[str] | None = None  # of the network that is scored
+    is_multi_label: bool | None = None
+    resumed: Mapping[str, Any] = field(default_factory=dict)  # the run's own newest manifest
+
+    @property
+    def data(self) -> Path:
+        assert self.config.data
+        return self.config.data
+
+    @property
+    def is_for_an_index(self) -> bool:
+        """Whether --data names an index, and no folder of images."""
+        return self.data.suffix.lower() in (".csv", ".tsv", ".txt") and not self.data.is_dir()
+
+    def options(self) -> dict[str, Any]:
+        """Return the values of prepare_images's flags."""
+        names = (*LABEL_SETTINGS, *SPLIT_SETTINGS, *_OTHER_SETTINGS)
+        return {name: getattr(self.config, name) for name in names} | {
+            "purpose": self.purpose,
+            "split": self.config.eval_split,
+            "multi_label": self.is_multi_label,
+            "checkpoint": self.weights,
+            "run": self.config.out if self.purpose == TRAIN else None,
+            "alpha": self.reading.alpha,
+            "pixel_range": self.reading.pixel_range,
+        }
+
+    def key(self) -> str:
+        """Return a name that is the same for requests that get the same index."""
+        if self.resumed:  # before the ranks start, it lacks some settings of its checkpoint
+            return digests.of_text(self.data, self.config.out)
+        return digests.of_text(self.options(), self.classes)
+
+    def digest_label_sources(self, root: Path, split_folders: Mapping[str, str]) -> str:
+        """Return a digest of the tables and the flags that give the labels and the groups."""
+        sources = [getattr(self.config, name) for name in (*LABEL_SETTINGS, "classes")]
+        if table := _TABLE_OF_GROUPS.match(self.config.group_by or ""):
+            sources.append(Path(table[0]).expanduser())
+        for folder in sorted({"", *split_folders.values()}):
+            sources += filter(Path.is_file, (root / folder / name for name in _USUAL_TABLES))
+        contents = (digests.mark_of(s) if isinstance(s, Path) else s for s in sources)
+        return digests.of_text(*contents)

@@ -1,0 +1,49 @@
+"""Making an index once for a command, however many ranks it has."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from common.data import datasets
+from common.images.index import storage
+from common.images.index.record import Index
+from common.scratch import scratch_folder
+
+_FOLDER_VARIABLE = "REPRISE_INDEXES"  # ranks inherit it from their launcher
+_latest: dict[Path, Index] = {}  # by its folder, so that it need not be read again
+
+
+def _keep(folder: Path, index: Index) -> None:
+    _latest.clear()
+    _latest[folder] = index
+
+
+@contextmanager
+def one_command() -> Iterator[Path]:
+    """Within the block, this process and all that it starts share their indexes."""
+    if _FOLDER_VARIABLE in os.environ:
+        yield Path(os.environ[_FOLDER_VARIABLE])
+        return
+    with scratch_folder() as scratch:
+        os.environ[_FOLDER_VARIABLE] = str(scratch)
+        try:
+            yield scratch
+        finally:
+            del os.environ[_FOLDER_VARIABLE]
+            _latest.clear()
+
+
+def make_once(name: str, make: Callable[[Path], Index]) -> Index:
+    """Have one process `make` an index in an empty folder, while any others wait."""
+    with one_command() as scratch:
+        folder = scratch / name
+
+        def make_and_keep(unfinished: Path) -> None:
+            unfinished.mkdir()
+            _keep(folder, make(unfinished))
+
+        datasets.create_once(folder, make_and_keep)
+        if folder not in _latest:
+            _keep(folder, storage.read(folder / storage.TABLE))
+        return _latest[folder]

@@ -1,0 +1,125 @@
+"""The files of an index. Only the table is needed, and the others lie beside it.
+
+| index.csv         | the rows                                              |
+| index.json        | the data's folder, and the `Description`              |
+| index.html        | the page that shows what was understood               |
+| .index-files.npz  | the order of the files, and the facts of the survey   |
+| .index-shards.npz | where each image lies in its shard, for one command   |
+"""
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from common import editable_files
+from common.errors import UsageError
+from common.files import read_text, write_bytes
+from common.images.index import table
+from common.images.index.record import Description, Index
+from common.images.reading import survey
+from common.images.reading.contents import Extent
+from common.images.reading.survey import Surveyed
+
+TABLE = "index.csv"
+DESCRIPTION = "index.json"
+PAGE = "index.html"
+_FACTS = ".index-files.npz"
+_MEMBERS = ".index-shards.npz"
+_VERSION_KEY = "index_version"
+_VERSION = 1
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder in which an index would replace a file that somebody has edited."""
+    editable_files.check(folder / name for name in (TABLE, DESCRIPTION, PAGE))
+
+
+def write(folder: Path, index: Index) -> None:
+    """Write an index. The table comes last, so that it never lies beside another's details."""
+    check_folder(folder)
+    facts = np.zeros(len(index.rows), survey.FACTS) if index.facts is None else index.facts
+    write_bytes(folder / _FACTS, Surveyed([row.file for row in index.rows], facts).to_bytes())
+    places = {"data": str(index.root), "data_from_here": os.path.relpath(index.root, folder)}
+    description = {_VERSION_KEY: _VERSION, **places, **asdict(index.description)}
+    editable_files.write(folder / DESCRIPTION, json.dumps(description, indent=2).encode())
+    if index.page:
+        editable_files.write(folder / PAGE, index.page)
+    editable_files.write(folder / TABLE, table.encode(index.rows))
+
+
+def read_description(folder: Path) -> tuple[Path, Description]:
+    """Return the data's folder and the description. A lone table lies in the data's folder."""
+    path = folder / DESCRIPTION
+    if not path.is_file() or _VERSION_KEY not in (text := read_text(path)):
+        return folder, Description()
+    try:
+        stored = json.loads(text)
+        if stored.pop(_VERSION_KEY) > _VERSION:
+            raise UsageError(f"{path} was written by a newer release. Upgrade to read it.")
+        root = folder / stored.pop("data")
+        moved_along = Path(os.path.normpath(folder / stored.pop("data_from_here")))
+        description = Description(**stored)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{path} is damaged ({error}). Undo the edit, or prepare again."
+        ) from error
+    return (moved_along if moved_along.is_dir() and not root.is_dir() else root), description
+
+
+def _read_facts(folder: Path) -> Surveyed:
+    """Without these, the files are only read once more."""
+    try:
+        return Surveyed.from_bytes((folder / _FACTS).read_bytes())
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        return Surveyed([], np.zeros(0, survey.FACTS))
+
+
+def read(path: Path) -> Index:
+    """Read a table and what lies beside it. The facts are as they were stored."""
+    folder = path.parent
+    root, description = read_description(folder)
+    stored = _read_facts(folder)
+    rows, description = table.read(path, description, stored.names)
+    facts = stored.facts
+    if [row.file for row in rows] != stored.names:
+        positions = {name: position for position, name in enumerate(stored.names)}
+        with_a_blank = np.concatenate([stored.facts, np.zeros(1, survey.FACTS)])
+        facts = with_a_blank[[positions.get(row.file, -1) for row in rows]]
+    page = (folder / PAGE).read_bytes() if (folder / PAGE).is_file() else b""
+    return Index(root, rows, description, facts, read_members(folder), page)
+
+
+def write_members(folder: Path, members: Mapping[str, Extent]) -> None:
+    files = list(dict.fromkeys((member.shard, member.copy) for member in members.values()))
+    numbers = {pair: number for number, pair in enumerate(files)}
+    extents = [(numbers[m.shard, m.copy], m.offset, m.size) for m in members.values()]
+    texts = {
+        "files": [(str(shard), copy and str(copy)) for shard, copy in files],
+        "keys": list(members),
+        "names": [member.name for member in members.values()],
+    }
+    content = io.BytesIO()
+    np.savez(content, extents=extents, texts=np.frombuffer(json.dumps(texts).encode(), np.uint8))
+    write_bytes(folder / _MEMBERS, content.getvalue())
+
+
+def read_members(folder: Path) -> dict[str, Extent] | None:
+    if not (folder / _MEMBERS).exists():
+        return None
+    with np.load(folder / _MEMBERS) as stored:
+        texts = json.loads(stored["texts"].tobytes())
+        extents = stored["extents"].tolist()
+    files = [(Path(shard), copy and Path(copy)) for shard, copy in texts["files"]]
+    members = {}
+    for key, name, (number, offset, size) in zip(
+        texts["keys"], texts["names"], extents, strict=True
+    ):
+        shard, copy = files[number]
+        members[key] = Extent(shard, name, offset, size, copy)
+    return members

@@ -1,0 +1,128 @@
+"""index.csv, which a person may have corrected and a spreadsheet may have saved."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from common import csv_files
+from common.data.names import NameIndex, folded
+from common.errors import UsageError
+from common.images.class_lists import sort_classes
+from common.images.index.record import SPLITS, Description, Row
+
+_TITLES = ("file", "label", "split", "group", "left_out")
+_REQUIRED_TITLES = _TITLES[:3]
+_BETWEEN_LABELS = "|"
+_SPLIT_NAMES = {name: name for name in SPLITS}
+_SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+_NOT_A_REASON = ("no", "false", "0", "-")  # as people may type in `left_out`
+_ROWS_BEFORE_THE_HEADER = 10
+
+
+def encode(rows: Sequence[Row]) -> bytes:
+    cells = ((row.file, _BETWEEN_LABELS.join(row.labels), *row[2:]) for row in rows)
+    return csv_files.encode(_TITLES, cells)
+
+
+def _read_cells(path: Path) -> list[list[str]]:
+    """Return the cells of the rows below the header, in the order of `_TITLES`."""
+    lines = csv_files.read(path)
+    for number, line in enumerate(lines[:_ROWS_BEFORE_THE_HEADER]):
+        titles = [folded(cell).replace(" ", "_") for cell in line]
+        if set(_REQUIRED_TITLES) <= set(titles):
+            body = [cells for cells in lines[number + 1 :] if any(map(str.strip, cells))]
+            break
+    else:
+        raise UsageError(
+            f"{path} is no index, since it lacks the columns file, label and split. The prepare "
+            "command writes one. To use a table of labels, give it as --train-labels."
+        )
+    for title in _TITLES:
+        if titles.count(title) > 1:
+            raise UsageError(f"{path} has two columns called {title}. Keep one.")
+    if tuple(titles) == _TITLES and all(len(cells) == len(_TITLES) for cells in body):
+        return body
+    for cells in body:
+        if any(map(str.strip, cells[len(titles) :])):
+            raise UsageError(f"{path} has more cells than titles in the row {','.join(cells)!r}.")
+    by_title = (dict(zip(titles, cells, strict=False)) for cells in body)
+    return [[cells.get(title, "") for title in _TITLES] for cells in by_title]
+
+
+class _Labels:
+    """Reads cells of labels. A name in another letter case or spacing is the same class."""
+
+    def __init__(self, classes: list[str]) -> None:
+        self._classes = classes
+        self._known = NameIndex(classes)
+        self._by_cell: dict[str, tuple[str, ...]] = {}
+        self.new_classes: dict[str, str] = {}  # by their folded names
+
+    def _spell(self, name: str) -> str:
+        position = self._known.find(name)
+        if position is None:
+            return self.new_classes.setdefault(folded(name), name.strip())
+        return self._classes[position]
+
+    def read(self, cell: str) -> tuple[str, ...]:
+        if cell not in self._by_cell:
+            is_one_class = self._known.find(cell) is not None
+            names = [cell] if is_one_class else filter(str.strip, cell.split(_BETWEEN_LABELS))
+            self._by_cell[cell] = tuple(dict.fromkeys(map(self._spell, names)))
+        return self._by_cell[cell]
+
+
+def _update_classes(path: Path, rows: list[Row], description: Description) -> Description:
+    """Follow the corrections: drop a class that has lost all its rows, and add a new one."""
+    used = {label for row in rows for label in row.labels}
+    before = description.classes
+    classes = [name for name in before if name in used or name in description.empty_classes]
+    new = sort_classes(used - set(before))
+    trained = {label for row in rows if row.split == "train" for label in row.labels}
+    if before and trained and (strays := [name for name in new if name not in trained]):
+        raise UsageError(
+            f"{path} has the label {strays[0]!r}, which no training row has. Check its spelling."
+        )
+    was_sorted = before == sort_classes(before)
+    classes = sort_classes(classes + new) if was_sorted else classes + new
+    notes = list(description.notes)
+    if before and new:
+        notes.append(f"{path.name} has new classes: {', '.join(new)}")
+    is_multi_label = description.is_multi_label or any(len(row.labels) > 1 for row in rows)
+    return replace(description, classes=classes, is_multi_label=is_multi_label, notes=notes)
+
+
+def read(
+    path: Path, description: Description, files: Sequence[str]
+) -> tuple[list[Row], Description]:
+    """Return the rows, and the description with the classes that they now have.
+
+    `files` are those that the index was written with. The rows come in their order, with any new
+    ones at the end, so that sorting the table changes no training.
+    """
+    known_files = NameIndex(files)
+    labels = _Labels(description.classes)
+    rows: dict[str, Row] = {}
+    for file, label, split, group, left_out in _read_cells(path):
+        position = known_files.find(file)
+        if position is None:
+            file = file.strip().replace("\\", "/").removeprefix("./")
+            position = known_files.find(file)
+        file = file if position is None else files[position]
+        left_out = "" if left_out.strip().lower() in _NOT_A_REASON else left_out.strip()
+        split_name = _SPLIT_NAMES.get(split.strip().lower(), "")
+        if not (left_out or (file and split_name)):
+            raise UsageError(
+                f"{path} has the split {split!r} for the file {file!r}. Write train, val or test "
+                "there, or a reason under left_out."
+            )
+        row = Row(file, labels.read(label), split_name, group.strip(), left_out)
+        if rows.setdefault(file, row) != row:
+            raise UsageError(f"{path} has two different rows for {file}. Keep one.")
+    ordered = [rows.pop(file) for file in files if file in rows]
+    ordered += sorted(rows.values(), key=lambda row: row.file.split("/"))
+    description = _update_classes(path, ordered, description)
+    for row in ordered:
+        if not (row.labels or row.left_out or description.is_multi_label):
+            raise UsageError(f"{path} has no label for {row.file}. Add one, or delete the row.")
+    return ordered, description

@@ -1,1 +1,0 @@
-"""Finding the images of a data set and their classes, in folders, tables and shards."""

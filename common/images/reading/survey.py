@@ -1,0 +1,255 @@
+"""One pass over image files, which learns all that is needed of them before a training.
+
+The results are kept in the cache. A later pass reads only the files whose status has changed.
+"""
+
+import io
+import multiprocessing
+import os
+import signal
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from common import cache, machine, watchdog
+from common.data import digests, perceptual_hashes
+from common.images.reading import decoding
+from common.images.reading.contents import Extent, ImageFile, InMemory
+from common.images.reading.pixels import Reading
+
+THUMBNAIL_SIDE = 24
+LOSSLESS = 0  # as an `encoding`
+
+_FIELDS: list[Any] = [
+    ("status", "u8"),  # changes with any write to the file; 0 if it cannot be relied on
+    ("size", "i8"),  # in bytes
+    ("digest", "S16"),  # of the file; empty if it could not be opened
+    ("is_readable", "?"),  # whether it decodes; if not, the fields below are zero
+    ("pixel_digest", "S16"),  # the same for equal pixels, in whichever format
+    ("hash", "u8", 4),  # the perceptual one
+    ("colour", "u1", 3),  # the mean
+    ("width", "i4"),  # of the upright image
+    ("height", "i4"),
+    ("encoding", "u4"),  # the same for files that were compressed in the same way
+    ("is_whole_jpeg", "?"),  # then a faster decoder may read it
+    ("has_more_pages", "?"),
+    ("is_distinct", "?"),  # no other image of its set looks like it; the pass leaves this false
+]
+_THUMBNAIL_FIELDS: list[Any] = [("thumbnail", "u1", (THUMBNAIL_SIDE,) * 2)]
+FACTS = np.dtype(_FIELDS)
+FACTS_WITH_THUMBNAILS = np.dtype(_FIELDS + _THUMBNAIL_FIELDS)
+Facts = NDArray[np.void]  # a record for each image
+
+_FORMAT = 1  # raise it when a field's meaning changes
+_PREVIEW_SIDE = 64
+_OTHER_LOSSY = 1
+_START_OF_SCAN = b"\xff\xda"  # in a JPEG file
+_WORTH_PROCESSES = 256  # files
+_LARGEST_CHUNK = 256
+
+
+class Surveyed(NamedTuple):
+    """The facts of some images, by their names."""
+
+    names: Sequence[str]
+    facts: Facts
+
+    def to_bytes(self) -> bytes:
+        content = io.BytesIO()
+        names = np.frombuffer(os.fsencode("\0".join(self.names)), np.uint8)
+        np.savez(content, names=names, facts=self.facts)
+        return content.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Surveyed":
+        with np.load(io.BytesIO(content)) as stored:
+            facts = stored["facts"]
+            names = os.fsdecode(stored["names"].tobytes()).split("\0")
+        return cls(names[: len(facts)], facts)
+
+
+@dataclass(frozen=True)
+class Images:
+    """The images below a folder. `members` locates those that lie in shards."""
+
+    root: Path
+    members: Mapping[str, Extent] | None = None
+    reading: Reading = Reading()
+
+    def file(self, name: str) -> ImageFile:
+        return (self.members or {}).get(name) or self.root / name
+
+    def explain_failure(self, name: str) -> decoding.BadImageError:
+        """Return the error of an image that the pass could not read."""
+        try:
+            decoding.decode(self.file(name), self.reading)
+        except decoding.BadImageError as error:
+            return error
+        return decoding.BadImageError(self.file(name), "it changed while it was read")
+
+
+def without_thumbnails(facts: Facts) -> Facts:
+    return facts[list(FACTS.names or ())].astype(FACTS)
+
+
+def _describe_jpeg(fact: Any, file: InMemory, header: Any, reading: Reading) -> Image.Image:
+    """Fill in a JPEG's facts and return its preview. It is decoded at a fraction of its size."""
+    is_on_its_side = decoding.orientation(header) in (5, 6, 7, 8)
+    fact["width"], fact["height"] = header.size[::-1] if is_on_its_side else header.size
+    fact["encoding"] = zlib.crc32(repr(header.quantization).encode())
+    fact["is_whole_jpeg"] = True
+    preview = decoding.decode(file, reading, _PREVIEW_SIDE)
+    pixel_digest = perceptual_hashes.digest_values(np.asarray(preview))
+    if max(header.size) > _PREVIEW_SIDE:  # the preview lacks the detail, which the last scan has
+        last_scan = file.content[file.content.rfind(_START_OF_SCAN) :]
+        pixel_digest = digests.of_bytes(pixel_digest.encode() + last_scan)
+    fact["pixel_digest"] = pixel_digest
+    return preview
+
+
+def _describe_other(fact: Any, file: InMemory, reading: Reading) -> Image.Image:
+    """Fill in the facts of a file that must be decoded whole, and return its preview."""
+    image = decoding.decode(file, reading)
+    start = file.content[:12]
+    is_lossy = start.startswith(b"\xff\xd8") or b"WEBP" in start or b"ftyp" in start
+    fact["width"], fact["height"] = image.size
+    fact["encoding"] = _OTHER_LOSSY if is_lossy else LOSSLESS
+    fact["pixel_digest"] = perceptual_hashes.digest_values(np.asarray(image))
+    fact["has_more_pages"] = decoding.has_more_pages(file)
+    sides = (min(image.width, _PREVIEW_SIDE), min(image.height, _PREVIEW_SIDE))
+    return image.resize(sides, Image.Resampling.BOX)
+
+
+def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
+    """Fill in one record, as far as the file can be read."""
+    file = InMemory(decoding.read_bytes(place), str(place))
+    fact["size"] = file.size
+    fact["digest"] = digests.of_bytes(file.content)
+    if jpeg := decoding.read_jpeg(file):
+        preview = _describe_jpeg(fact, file, jpeg[0], reading)
+    else:
+        preview = _describe_other(fact, file, reading)
+    grey = preview.convert("L")
+    fact["hash"] = np.frombuffer(perceptual_hashes.hash_values(np.asarray(grey)[..., None]), "u8")
+    fact["colour"] = preview.reduce(preview.size).getpixel((0, 0))
+    if "thumbnail" in fact.dtype.names:
+        fact["thumbnail"] = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+    fact["is_readable"] = True
+
+
+def _describe_chunk(files: Sequence[ImageFile], reading: Reading, kind: np.dtype[Any]) -> Facts:
+    facts = np.zeros(len(files), kind)
+    for fact, file in zip(facts, files, strict=True):
+        try:
+            _describe(fact, file, reading)
+        except decoding.BadImageError:
+            continue  # `explain_failure` gives the cause when somebody asks for it
+    return facts
+
+
+def _start_worker() -> None:
+    """Leave signals to the parent, and end with it."""
+    watchdog.die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _describe_all(images: Images, names: Sequence[str], kind: np.dtype[Any]) -> Iterator[Facts]:
+    """Yield the facts chunk by chunk. Threads would mostly wait for Python's global lock."""
+    workers = machine.cores()
+    size = min(_LARGEST_CHUNK, 1 + len(names) // (8 * workers))
+    starts = range(0, len(names), size)
+    chunks = ([images.file(name) for name in names[start : start + size]] for start in starts)
+    describe = partial(_describe_chunk, reading=images.reading, kind=kind)
+    if workers == 1 or len(names) < _WORTH_PROCESSES:
+        yield from map(describe, chunks)
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+    try:
+        yield from pool.map(describe, chunks)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _read_statuses(images: Images, names: Sequence[str]) -> NDArray[np.uint64]:
+    """Return a number for each image that changes with its file, or with its shard."""
+    members = images.members or {}
+    paths = [str(members[name].shard) if name in members else name for name in names]
+    distinct = list(dict.fromkeys(paths))
+    versions = digests.versions_of(images.root, distinct)
+    numbers = (int(digests.of_text(version), 16) if version else 0 for version in versions)
+    by_path = dict(zip(distinct, numbers, strict=True))
+    return np.array([by_path[path] for path in paths], np.uint64)
+
+
+def _reuse(facts: Facts, names: Sequence[str], earlier: Surveyed) -> None:
+    """Copy the earlier facts of the files whose status is the same."""
+    if not len(earlier.facts):
+        return
+    positions = {name: position for position, name in enumerate(earlier.names)}
+    places = np.array([positions.get(name, -1) for name in names], np.intp)
+    is_same = (places >= 0) & (earlier.facts["status"][places] == facts["status"])
+    is_same &= (facts["status"] != 0) & earlier.facts["is_readable"][places]
+    facts[is_same] = earlier.facts[places[is_same]]
+
+
+def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
+    pending = np.flatnonzero(~facts["is_readable"])
+    done = 0
+    with digests.progress_bar("reading", total=len(pending)) as bar:
+        for chunk in _describe_all(images, [names[item] for item in pending], facts.dtype):
+            items = pending[done : done + len(chunk)]
+            chunk["status"] = facts["status"][items]
+            facts[items] = chunk
+            done += len(chunk)
+            bar.update(len(chunk))
+
+
+def _add_to_cache(key: Sequence[object], cached: Surveyed, new: Surveyed) -> None:
+    """Keep the other cached files too, since `eval` looks at only a part of a folder."""
+    replaced = set(new.names)
+    others = [position for position, name in enumerate(cached.names) if name not in replaced]
+    names = [*new.names, *(cached.names[position] for position in others)]
+    facts = np.concatenate([new.facts, cached.facts[others]])
+    cache.write("survey", key, Surveyed(names, facts).to_bytes())
+
+
+@watchdog.busy()
+def survey(
+    images: Images,
+    names: Sequence[str],
+    *,
+    earlier: Surveyed | None = None,
+    with_thumbnails: bool = False,
+) -> Facts:
+    """Return the facts of the named images. `earlier` ones are used where they still hold.
+
+    One process reads the files, while others that share its cache wait and then use its results.
+    """
+    facts = np.zeros(len(names), FACTS_WITH_THUMBNAILS if with_thumbnails else FACTS)
+    facts["status"] = _read_statuses(images, names)
+    if earlier:
+        _reuse(facts, names, earlier)
+    if facts["is_readable"].all():
+        return facts
+    key = (_FORMAT, images.root.resolve(), images.reading, with_thumbnails)
+    with cache.exclusive("survey", key):
+        content = cache.read("survey", key)
+        cached = Surveyed.from_bytes(content) if content else Surveyed([], facts[:0])
+        _reuse(facts, names, cached)
+        reused = np.count_nonzero(facts["is_readable"])
+        try:
+            _read_the_rest(images, names, facts)
+        finally:  # an interrupted pass need not begin again
+            if np.count_nonzero(facts["is_readable"]) > reused and facts["status"].any():
+                _add_to_cache(key, cached, Surveyed(names, facts))
+    return facts

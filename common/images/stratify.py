@@ -1,0 +1,91 @@
+"""Choosing whole groups of images so that each class gives about the same share."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def join_groups(count: int, pairs: Iterable[Sequence[int]]) -> NDArray[np.intp]:
+    """Return a group for each of `count` items, given the pairs that belong together.
+
+    A group's number is that of its first item.
+    """
+    parents = list(range(count))
+
+    def find_first(item: int) -> int:
+        while parents[item] != item:
+            parents[item] = parents[parents[item]]
+            item = parents[item]
+        return item
+
+    for pair in pairs:
+        lower, higher = sorted(map(find_first, pair))
+        parents[higher] = lower
+    return np.array([find_first(item) for item in range(count)], np.intp)
+
+
+def pair_equal_keys(keys: Iterable[object]) -> list[tuple[int, int]]:
+    """Pair each item with the first one that has its key. An empty key pairs with none."""
+    first_items: dict[object, int] = {}
+    pairs = []
+    for item, key in enumerate(keys):
+        if key and (first := first_items.setdefault(key, item)) != item:
+            pairs.append((first, item))
+    return pairs
+
+
+class Quota:
+    """The groups that have been chosen so far, and how many images each class still lacks."""
+
+    def __init__(self, labels: NDArray[np.int64], groups: NDArray[np.intp], share: float) -> None:
+        self._groups = groups
+        self._labels_in_group: dict[int, list[int]] = defaultdict(list)
+        self.items_of_class: dict[int, list[int]] = defaultdict(list)
+        for item, (group, label) in enumerate(zip(groups.tolist(), labels.tolist(), strict=True)):
+            self._labels_in_group[group].append(label)
+            self.items_of_class[label].append(item)
+        self.wanted = {
+            label: min(max(round(len(items) * share), 1), len(items) - 1)
+            for label, items in self.items_of_class.items()
+        }
+        self.counts: Counter[int] = Counter()
+        self._chosen: set[int] = set()
+
+    def is_chosen(self) -> NDArray[np.bool_]:
+        return np.isin(self._groups, list(self._chosen))
+
+    def cost(self, group: int) -> float:
+        """Return how much the classes' squared errors would grow with a group.
+
+        It is infinite for a group that is chosen already, or that has the rest of a class.
+        """
+        if group in self._chosen:
+            return np.inf
+        cost = 0.0
+        for label, added in Counter(self._labels_in_group[group]).items():
+            if self.counts[label] + added == len(self.items_of_class[label]):
+                return np.inf
+            surplus = self.counts[label] - self.wanted[label]
+            cost += added * (added + 2 * surplus) / self.wanted[label] ** 2
+        return cost
+
+    def choose(self, group: int) -> None:
+        self._chosen.add(group)
+        self.counts.update(self._labels_in_group[group])
+
+    def fill(self, label: int, candidates: Sequence[int]) -> None:
+        """Go through the candidate groups, and choose those that bring the shares nearer.
+
+        A class that still has no image then gets the group that costs least.
+        """
+        for group in candidates:
+            if self.counts[label] >= self.wanted[label]:
+                break
+            if self.cost(group) < 0:
+                self.choose(group)
+        if candidates and not self.counts[label]:
+            cheapest = min(candidates, key=self.cost)
+            if self.cost(cheapest) < np.inf:
+                self.choose(cheapest)

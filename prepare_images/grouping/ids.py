@@ -1,0 +1,129 @@
+"""Groups that are known, and not guessed: the ids in a column, or those that --group-by gives."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common.data.names import FileIndex, folded
+from common.errors import UsageError
+from common.images.index.record import normalise_id
+from prepare_images.tables import id_columns, text_tables
+
+_OTHER_TITLES = re.compile(r"|labels?|class|target|category|split|subset|set|fold|index|unnamed: 0")
+_TABLE = re.compile(r"(?P<path>.*\.(?:csv|tsv))(?::(?P<title>.+))?", re.IGNORECASE)
+
+
+class Names(NamedTuple):
+    """What is known of each image before it is read."""
+
+    files: Sequence[str]  # below the data's folder
+    paths: Sequence[str]  # below the split's folder, without the suffix
+    classes: Sequence[str]  # the first label, or ""
+    columns: Mapping[str, Sequence[str]]
+
+    def below_class(self) -> list[str]:
+        """Return the paths without their classes' folders."""
+        pairs = zip(self.paths, self.classes, strict=True)
+        return [f"/{path}".replace(f"/{name}/", "/", 1)[1:] for path, name in pairs]
+
+
+class Groups(NamedTuple):
+    keys: Sequence[str]  # for each image; "" where it has no group
+    source: str  # completes "Groups: 12, by ..."
+
+
+def _normalise(cells: Sequence[str]) -> list[str]:
+    keys = {cell: normalise_id(cell) for cell in set(cells)}
+    return [keys[cell] for cell in cells]
+
+
+def _sort_by_width(titles: Collection[str]) -> list[str]:
+    """Return the usual titles of ids, the widest group's first."""
+    return [t for pattern in id_columns.TITLES for t in titles if pattern.fullmatch(t.lower())]
+
+
+def _choose_column(path: Path, columns: Mapping[str, list[str]], title: str | None) -> list[str]:
+    usual = _sort_by_width(columns)
+    rest = [name for name in columns if not _OTHER_TITLES.fullmatch(name)] or list(columns)
+    titles = [folded(title)] if title else usual[:1] or rest
+    if len(titles) != 1 or titles[0] not in columns:
+        raise UsageError(
+            f"{path} needs a column of names and one of groups. Its others are "
+            f"{', '.join(columns) or 'none'}: choose one as --group-by {path}:TITLE."
+        )
+    return columns[titles[0]]
+
+
+def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]:
+    """Return each image's cell in a table of groups, or None if it has no row."""
+    files = FileIndex(names.files)
+    table = text_tables.read(path, files)
+    lines = [line.cells for line in table.lines if len(line.cells) > table.file_column]
+    positions = [files.find(cells[table.file_column]) for cells in lines]
+    first = next((n for n, position in enumerate(positions) if position is not None), 0)
+    header = table.header or (lines[first - 1] if first else [])
+    columns = {}
+    for number in range(max(map(len, lines), default=0)):
+        cells = [line[number] if number < len(line) else "" for line in lines]
+        if number != table.file_column and any(cells):
+            columns[folded(header[number]) if number < len(header) else str(number + 1)] = cells
+    groups: list[str | None] = [None] * len(names.files)
+    for position, cell in zip(positions, _choose_column(path, columns, title), strict=True):
+        if position is None:
+            continue
+        if normalise_id(groups[position] or cell) != normalise_id(cell):
+            raise UsageError(f"{path} puts {names.files[position]} in two groups. Keep one.")
+        groups[position] = cell or None
+    return groups
+
+
+def _match_pattern(rule: str, names: Names) -> list[str | None]:
+    try:
+        pattern = re.compile(rule)
+    except re.error as error:
+        raise UsageError(f"--group-by is not a regular expression: {error}.") from error
+    groups = []
+    for short_path, path in zip(names.below_class(), names.paths, strict=True):
+        match = pattern.search(short_path) or pattern.search(path)
+        groups.append((match[1] if match.lastindex else match[0]) or None if match else None)
+    return groups
+
+
+def follow_rule(rule: str, names: Names, *, must_cover_all: bool) -> Groups:
+    """Group by --group-by: a table, a column's title or a regular expression."""
+    titles = [title for title in names.columns if folded(title) == folded(rule)]
+    cells: Sequence[str | None]
+    if table := _TABLE.fullmatch(rule):
+        path = Path(table["path"]).expanduser()
+        cells = _read_table(path, table["title"], names)
+        source = path.name
+    elif titles and any(names.columns[titles[0]]):
+        cells = names.columns[titles[0]]
+        source = f"the column {titles[0]}"
+    else:
+        cells = _match_pattern(rule, names)
+        source = f"'{rule}'"
+    missed = [file for file, cell in zip(names.files, cells, strict=True) if cell is None]
+    if missed and must_cover_all:
+        raise UsageError(
+            f"--group-by finds no group for {missed[0]} ({len(missed)} in all). Give a column's "
+            "title, a table with a row for each, or a pattern such as '^[^_]+'."
+        )
+    return Groups(_normalise([cell or "" for cell in cells]), source)
+
+
+def find_in_columns(names: Names) -> Groups | None:
+    """Return the widest groups that a column with a usual title gives, and that join any images."""
+    candidates = []
+    for title in _sort_by_width(names.columns):
+        keys = _normalise(names.columns[title])
+        if id_columns.holds_ids(title, set(keys) - {""}):
+            candidates.append(Groups(keys, f"the column {title}"))
+    # Ids that join nothing yet still tell whose a later image is.
+    return next(filter(joins_any, candidates), candidates[0] if candidates else None)
+
+
+def joins_any(groups: Groups) -> bool:
+    keys = list(filter(None, groups.keys))
+    return len(set(keys)) < len(keys)

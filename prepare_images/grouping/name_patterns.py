@@ -1,0 +1,121 @@
+"""Groups that are guessed from the names of files and folders.
+
+Such a guess only keeps images together in a split that we make, which costs almost nothing if it
+is wrong. It never takes an image out of the user's own split.
+"""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from prepare_images.grouping.ids import Groups, Names, joins_any
+
+_PERSON = re.compile(
+    r"(?<![a-z])(?:(?:patient|subject|participant|person|donor|animal|mouse|subj?|pat|pt)"
+    r"[ _-]?(?:id[ _-]?)?[a-z]?\d+|sub-[a-z0-9]+"  # the second is BIDS's
+    r"|tcga-\w\w-\w{4}|brats-[a-z]{3}-\d{5}|\d{3}_s_\d{4}|(?<=sob_[bm]_)[a-z]+-\d+-\d+)"
+)
+_SOURCE = re.compile(r"(?<![a-z])(?:case|lesion|slide|specimen|video|vid|clip)[ _-]?\d+")
+_BEFORE_ROBOFLOW_HASH = re.compile(r".+(?=\.rf\.\w+$)")
+_BEFORE_A_PART = re.compile(
+    r".*\d[a-z]?(?=[ _-]+(?:frame|slice|visit|ses|session|shot|view|tile|patch|crop|aug|tp)"
+    r"[ _-]?\d+)"
+)
+_COPY_MARK = re.compile(r"(?<=\d)(?: ?\(\d{1,2}\)| - copy| copy(?: \d)?)+$")  # of a file manager
+_LAST_WORD = re.compile(r"(?P<rest>.*\d.*)[ _.-]+(?P<word>\d{1,3}|[a-z0-9]*[a-z][a-z0-9]*)")
+_FIRST_WORD = re.compile(r"(?P<word>[a-z][a-z0-9]*)[ _.-]+(?P<rest>.*\d.*)")
+_WORDS = re.compile("[a-z]+")
+_FEWEST_SUBFOLDERS = 5
+_FEWEST_STEMS = 5  # that a word must follow, to be taken for a variant such as "top" or "flipped"
+
+
+def _follows_classes(keys: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether no class has two groups, as with cat_001 to cat_500, or with CLASS/images/."""
+    pairs = {(name, key) for name, key in zip(classes, keys, strict=True) if key}
+    return len(pairs) == len({name for name, _ in pairs})
+
+
+def _find_subjects(pattern: re.Pattern[str], paths: Sequence[str], names: Names) -> list[str]:
+    """Return the first match in each path, unless it is only a class's name with a number."""
+    keys = []
+    class_words = {name: set(_WORDS.findall(name.lower())) for name in set(names.classes)}
+    for path, class_name in zip(paths, names.classes, strict=True):
+        matches = (match[0] for match in pattern.finditer(path))
+        subjects = (
+            key
+            for key in matches
+            if key not in class_name.lower()
+            and class_words[class_name].isdisjoint(_WORDS.findall(key))
+        )
+        keys.append(next(subjects, ""))
+    return keys
+
+
+def _by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]:
+    """Yield the first level with enough folders to be patients, or else the deepest."""
+    folders = [path.split("/")[:-1] for path in paths]
+    keys: list[str] = []
+    for depth in range(1, max(map(len, folders), default=0) + 1):
+        keys = ["/".join(parts[:depth]) for parts in folders]
+        is_many = len(set(keys) - {""}) >= _FEWEST_SUBFOLDERS
+        if is_many and not _follows_classes(keys, names.classes):
+            yield Groups(keys, "subfolder")
+            return
+    lie_in_class_folders = all(len(a) < len(b) for a, b in zip(paths, names.paths, strict=True))
+    if keys and lie_in_class_folders:
+        yield Groups(keys, "subfolder")
+
+
+def _drop_variant(pattern: re.Pattern[str], stems: Sequence[str], names: Names) -> list[str]:
+    """Cut off a word that many stems have, as in 1041_3, part17_top or leaf20_flipped."""
+    matches = [pattern.fullmatch(stem) for stem in stems]
+    rests_by_word: dict[str, set[str]] = defaultdict(set)
+    for match in matches:
+        if match:
+            rests_by_word[match["word"]].add(match["rest"])
+    variants = {word for word, rests in rests_by_word.items() if len(rests) >= _FEWEST_STEMS}
+    keys = []
+    for stem, match, class_name in zip(stems, matches, names.classes, strict=True):
+        is_variant = match and match["word"] in variants and match["word"] != class_name.lower()
+        keys.append(match["rest"] if match and is_variant else stem)
+    return keys
+
+
+def _keep_repeated(keys: Sequence[str], stems: Sequence[str], classes: Sequence[str]) -> list[str]:
+    """Keep the keys that join different stems, and that leave their class another group."""
+    stems_per_key = Counter(key for key, _ in set(zip(keys, stems, strict=True)))
+    class_sizes = Counter(classes)
+    sizes = Counter(zip(keys, classes, strict=True))
+    whole_classes = {key for (key, name), size in sizes.items() if size == class_sizes[name] > 1}
+    return [key if stems_per_key[key] > 1 and key not in whole_classes else "" for key in keys]
+
+
+def _within_classes(keys: Sequence[str], names: Names) -> list[str]:
+    return [key and f"{name}/{key}" for name, key in zip(names.classes, keys, strict=True)]
+
+
+def _guess_each_way(names: Names) -> Iterator[Groups]:
+    """Yield each way in which the images may be grouped, the widest first."""
+    paths = [path.lower() for path in names.below_class()]
+    yield Groups(_find_subjects(_PERSON, paths, names), "the patient in each name")
+    yield from _by_subfolders(paths, names)
+    yield Groups(_find_subjects(_SOURCE, paths, names), "the case or video in each name")
+    stems = list(map(posixpath.basename, paths))
+    starts = [match[0] if (match := _BEFORE_A_PART.match(stem)) else "" for stem in stems]
+    yield Groups(starts, "each name's start")
+    originals = [match[0] if (match := _BEFORE_ROBOFLOW_HASH.match(stem)) else "" for stem in stems]
+    yield Groups(_within_classes(originals, names), "Roboflow's original")
+    unmarked = [_COPY_MARK.sub("", stem) for stem in stems]
+    keys = _keep_repeated(_drop_variant(_LAST_WORD, unmarked, names), stems, names.classes)
+    yield Groups(keys, "each name without its last part")
+    keys = _within_classes(_drop_variant(_FIRST_WORD, unmarked, names), names)
+    yield Groups(_keep_repeated(keys, stems, names.classes), "each name without its first word")
+
+
+def guess(names: Names) -> Groups | None:
+    """Return the first guess that joins any images, without making each class a single group."""
+    for groups in _guess_each_way(names):
+        if joins_any(groups) and not _follows_classes(groups.keys, names.classes):
+            return groups
+    return None

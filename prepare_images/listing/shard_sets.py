@@ -1,0 +1,162 @@
+"""Listing a data set whose images lie in shards."""
+
+import itertools
+import posixpath
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from common.data.digests import progress_bar
+from common.data.names import NameIndex
+from common.errors import UsageError
+from common.images.class_lists import ClassList, several_labels_error
+from common.images.index import request
+from common.images.reading.contents import Extent
+from prepare_images.entries import Entry, Listing
+from prepare_images.options import Options
+from prepare_images.shards import series
+from prepare_images.shards.packed import PackedImage
+from prepare_images.tables import label_cells
+
+_FEWEST_CAPTIONS = 20
+_SAME_SET = 0.9  # the share of names that two folders of shards have in common
+
+
+class _Split:
+    """The images in one split's shards, by the names that the index gives them."""
+
+    def __init__(self, options: Options, shards: Sequence[str]) -> None:
+        self._options = options
+        self.stated_classes: list[str] = []
+        self.labelled: dict[str, PackedImage] = {}
+        self.unlabelled: dict[str, PackedImage] = {}
+        for shard in progress_bar("listing", shards):
+            images, classes = series.read_shard(options.data / shard, options.label_column)
+            self.stated_classes = self.stated_classes or list(classes)
+            names = {str(number): name for number, name in enumerate(classes)}
+            for image in images:
+                file = f"{shard}/{image.member.name}"
+                if image.label is None:
+                    self.unlabelled[file] = image
+                else:
+                    self.labelled[file] = image._replace(label=names.get(image.label, image.label))
+        self._labels = [str(image.label) for image in self.labelled.values()]
+        self._folder_of_number = self._name_numbers()
+        self._require_one_copy()
+
+    def _require_one_copy(self) -> None:
+        by_folder: dict[Path, set[object]] = {}
+        for image in self.labelled.values():
+            if image.original:
+                folder = image.member.shard.parent
+                by_folder.setdefault(folder, set()).add((image.original, image.label))
+        for (first, images), (second, others) in itertools.pairwise(by_folder.items()):
+            if len(images & others) > _SAME_SET * len(images | others):
+                raise UsageError(
+                    f"{first} and {second} hold images of the same names and labels, as one set at "
+                    "two sizes does. Give --data one of them."
+                )
+
+    def _name_numbers(self) -> dict[str, str]:
+        """Name each class's number for the folder of its images, if each has one of its own."""
+        pairs = {(str(i.label), posixpath.dirname(i.original)) for i in self.labelled.values()}
+        names = {label: posixpath.basename(folder) for label, folder in pairs}
+        is_one_to_one = len(pairs) == len(names) == len(set(names.values()) - {""}) > 1
+        return names if is_one_to_one and all(map(str.isdecimal, names)) else {}
+
+    def find_classes(self) -> list[str]:
+        if self.stated_classes:
+            return self.stated_classes
+        root = self._options.data
+        classes = label_cells.find_distinct(self._labels)
+        if len(classes) > max(_FEWEST_CAPTIONS, 0.9 * len(self._labels)):
+            raise UsageError(
+                f"nearly every image in {root} has a label of its own, such as "
+                f"{self._labels[0][:60]!r}. A classifier needs classes, not captions."
+            )
+        lists = label_cells.split_into_labels(root, self._labels, (), self._options.multi_label)
+        if several := [cell for cell, labels in lists.items() if len(labels) > 1]:
+            raise several_labels_error(root, several[0])
+        return [self._folder_of_number.get(name, name) for name in classes]
+
+    def _number_labels(self, class_list: ClassList) -> dict[str, int]:
+        """Return the output for each label, which is a class's name or its number."""
+        classes = class_list.names
+        known = NameIndex(classes)
+        first = label_cells.find_first_number(set(self._labels), class_list)
+        are_named_by_numbers = all(map(str.isdecimal, classes))
+        numbers = {}
+        for label in dict.fromkeys(self._labels):
+            number = known.find(self._folder_of_number.get(label, label))
+            number = known.find(label) if number is None else number
+            if number is None and label.isdecimal() and not are_named_by_numbers:
+                number = int(label) - first
+            if number is None or number not in range(len(classes)):
+                file = next(name for name, i in self.labelled.items() if i.label == label)
+                raise UsageError(
+                    f"{self._options.data / file} has the label {label!r}, which is not one of the "
+                    f"{len(classes)} classes ({', '.join(classes[:3])}, ...). Check --classes."
+                )
+            numbers[label] = number
+        return numbers
+
+    def make_entries(self, split: str, class_list: ClassList) -> list[Entry]:
+        """Order the images by class and name, as folders do, however they were packed."""
+        numbers = self._number_labels(class_list)
+
+        def position(file: str) -> tuple[int, list[str]]:
+            image = self.labelled[file]
+            return numbers[str(image.label)], image.original.split("/")
+
+        entries = []
+        for file in sorted(self.labelled, key=position):
+            image = self.labelled[file]
+            labels = (class_list.names[numbers[str(image.label)]],)
+            entries.append(Entry(file, image.original or file, labels, split, image.columns))
+        return entries + [
+            Entry(file, file, (), split, left_out="no label") for file in self.unlabelled
+        ]
+
+
+def list_shards(
+    options: Options, shards: Mapping[str, Sequence[str]], class_list: ClassList | None
+) -> Listing:
+    """List the splits. As with folders, a labelled test split stands in for an absent val."""
+    root = options.data
+    holds_out = options.val_fraction is not None
+    if holds_out and "val" in shards:
+        raise UsageError(f"--val-fraction has no effect beside {shards['val'][0]}. Leave it out.")
+    may_lack_train = options.purpose in (request.SCORE, request.CHECK) and options.split != "train"
+    needs_train = not may_lack_train or (options.purpose == request.CHECK and "train" in shards)
+    if needs_train and "train" not in shards:
+        raise UsageError(f"{root} has no shard with train in its name or its folder's.")
+    scored = "val" if ("val" in shards or holds_out) and options.split != "test" else "test"
+    val = _Split(options, shards.get(scored, ()))
+    reads_train = needs_train or not (val.labelled and class_list)
+    train = _Split(options, shards.get("train", ()) if reads_train else ())
+    lacks_train = not train.labelled and (needs_train or not val.labelled)
+    if lacks_train or (not val.labelled and options.split in shards and options.split != "train"):
+        raise UsageError(
+            f"a split in {root} has no labelled image. In a tar file, KEY.jpg has its label in "
+            "KEY.cls, KEY.json or KEY.txt, or lies in its class's folder."
+        )
+    class_list = class_list or ClassList((train if train.labelled else val).find_classes())
+    listing = Listing(root, class_list.names, folders={"train": ""})
+    listing.entries = train.make_entries("train", class_list)
+    listing.members = {file: image.member for file, image in train.labelled.items()}
+    if val.labelled:
+        listing.entries += val.make_entries(scored, class_list)
+        listing.members |= {file: image.member for file, image in val.labelled.items()}
+        if scored == "test":
+            listing.note("The test shards are the split that is scored")
+    if unlabelled := sum(bool(entry.left_out) for entry in listing.entries):
+        listing.note(f"Left out {unlabelled} images in the shards that have no label")
+    return listing
+
+
+def locate_members(root: Path) -> dict[str, Extent]:
+    """Return where each image lies in the shards below a folder, whatever its label."""
+    members = {}
+    for shard in progress_bar("listing", series.walk_shards(root)):
+        for member in series.locate_images(root / shard):
+            members[f"{shard}/{member.name}"] = member
+    return members

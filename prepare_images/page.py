@@ -1,0 +1,98 @@
+"""index.html, which shows what was understood: each guess, the counts, groups and copies."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from html import escape
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.errors import printable
+from common.images.index.record import GUESSED, SPLITS
+from common.run import report
+from prepare_images.entries import Listing
+from prepare_images.grouping.groups import Grouping
+from prepare_images.reading import Readable
+
+_SIDE = 104  # of an image on the page, in pixels
+_IMAGES_IN_A_ROW = 8
+_GROUPS_SHOWN = 8
+_COPIES_SHOWN = 12
+_LEFT_OUT_SHOWN = 200
+_OPENING = (
+    "<p>These are the images in <code>{root}</code>, as <code>index.csv</code> lists them. If "
+    "something is wrong, pass the flag that is named beside it, or correct the table and give it "
+    "to an app as <code>--data</code>.</p>"
+)
+
+
+def _show_image(readable: Readable, item: int) -> str:
+    entry = readable.entries[item]
+    width, height = (int(readable.facts[side][item]) for side in ("width", "height"))
+    scale = _SIDE / max(width, height)
+    size = (max(1, round(width * scale)), max(1, round(height * scale)))
+    content = io.BytesIO()
+    readable.preview(item, _SIDE).resize(size).save(content, "JPEG", quality=80)
+    image = report.embedded(content, "jpeg", 'alt=""')
+    split = "left out" if entry.left_out else entry.split
+    caption = f"<b>{split}</b><br>{escape(printable(entry.file))}"
+    return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
+
+
+def _show_set(readable: Readable, title: str, items: Sequence[int]) -> str:
+    step = -(-len(items) // _IMAGES_IN_A_ROW)
+    figures = "".join(_show_image(readable, item) for item in items[::step])
+    return f'<h3>{escape(printable(title))}</h3><div class="pictures">{figures}</div>'
+
+
+def _find_largest(numbers: NDArray[np.intp], count: int) -> list[list[int]]:
+    """Return the images of the largest sets that share a number. A lone image is no set."""
+    sizes = np.bincount(numbers)
+    largest = np.argsort(-sizes, kind="stable")[:count]
+    return [np.flatnonzero(numbers == number).tolist() for number in largest if sizes[number] > 1]
+
+
+def _show_groups(readable: Readable, grouping: Grouping) -> str:
+    sections = []
+    for items in _find_largest(grouping.groups, _GROUPS_SHOWN):
+        name = readable.entries[items[0]].group
+        kind = "a guess" if name.startswith(GUESSED) else "an id"
+        sections.append(_show_set(readable, f"{name} ({kind}): {len(items)} images", items))
+    return "".join(sections)
+
+
+def _show_copies(readable: Readable, grouping: Grouping) -> str:
+    sets = _find_largest(grouping.originals, _COPIES_SHOWN)
+    return "".join(_show_set(readable, f"{len(items)} files of one image", items) for items in sets)
+
+
+def _count_images(listing: Listing) -> str:
+    used = listing.used(*SPLITS)
+    counts = Counter((label, entry.split) for entry in used for label in entry.labels)
+    totals = Counter(entry.split for entry in used)
+    splits = [split for split in SPLITS if totals[split]]
+    rows = [[name, *(counts[name, split] for split in splits)] for name in listing.classes]
+    return report.table(["class", *splits], [*rows, ["all images", *map(totals.get, splits)]])
+
+
+def _list_left_out(listing: Listing) -> str:
+    rows = [(entry.file, entry.left_out) for entry in listing.entries if entry.left_out]
+    if not rows:
+        return ""
+    more = f"<p>The table has all {len(rows)}.</p>" if len(rows) > _LEFT_OUT_SHOWN else ""
+    return report.table(["file", "reason"], rows[:_LEFT_OUT_SHOWN]) + more
+
+
+def render(listing: Listing, readable: Readable, grouping: Grouping, warnings: list[str]) -> bytes:
+    findings = report.table(["what was found", "to change it"], listing.findings)
+    sections = {
+        "What was understood": findings if listing.findings else "",
+        "Images by class and split": _count_images(listing),
+        "The largest groups": _show_groups(readable, grouping),
+        "Copies": _show_copies(readable, grouping),
+        "Left out": _list_left_out(listing),
+    }
+    body = _OPENING.format(root=escape(str(listing.root))) + report.warning_boxes(warnings)
+    body += "".join(f"<h2>{title}</h2>{html}" for title, html in sections.items() if html)
+    return report.page(f"The index of {listing.root.name}", body).encode(errors="backslashreplace")

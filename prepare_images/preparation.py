@@ -1,0 +1,124 @@
+"""The steps from a user's images to their index: list, read, group and divide."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from common.data import seen
+from common.errors import UsageError
+from common.images.index import request
+from common.images.index.record import Description, Index, choose_scored_split
+from common.images.reading import inspection, survey
+from prepare_images import advice, dividing, earlier_splits, page, reading
+from prepare_images.entries import Entry, Listing
+from prepare_images.grouping import groups
+from prepare_images.listing import data_set
+from prepare_images.options import Options
+
+
+def _needs_hold_out(listing: Listing, options: Options) -> bool:
+    if options.split == "test":
+        return False
+    if options.val_fraction is not None:
+        return True
+    return options.purpose in (request.TRAIN, request.CHECK) and not listing.used("val", "test")
+
+
+def _choose_entries(listing: Listing, options: Options, *, holds_out: bool) -> list[Entry]:
+    """Return the images that the command uses. The others are listed, and not read."""
+    if holds_out:
+        return listing.used("train")
+    scored = choose_scored_split({entry.split for entry in listing.used("val")}, options.split)
+    if options.purpose != request.SCORE:
+        return listing.used("train", scored)
+    if options.split == "train":
+        return listing.used("train")
+    return listing.used(scored) or listing.used("train")
+
+
+def _require_images(listing: Listing, entries: list[Entry], options: Options) -> None:
+    """Refuse these cases before the files are read, which takes long."""
+    classes = {label for entry in listing.used("train") for label in entry.labels}
+    if len(classes) == 1 and options.purpose != request.SCORE:
+        raise UsageError(
+            f"{listing.root / listing.folders['train']} has images of one class only "
+            f"({classes.pop()}). Give --data the folder that holds two or more class folders."
+        )
+    if not entries:
+        raise UsageError(f"{listing.root} has no labelled images. Check the labels and the splits.")
+
+
+def to_index(listing: Listing, readable: reading.Readable | None = None) -> Index:
+    used_classes = {label for entry in listing.entries for label in entry.labels}
+    description = Description(
+        listing.classes,
+        empty_classes=[name for name in listing.classes if name not in used_classes],
+        is_multi_label=listing.is_multi_label,
+        folders=listing.folders,
+        notes=list(map(str, listing.findings)),
+    )
+    rows = [entry.to_row() for entry in listing.entries]
+    if readable is None:
+        return Index(listing.root, rows, description, members=listing.members)
+    facts = np.zeros(len(rows), survey.FACTS)
+    positions = {id(entry): position for position, entry in enumerate(listing.entries)}
+    read = [positions[id(entry)] for entry in readable.entries]
+    facts[read] = survey.without_thumbnails(readable.facts)
+    description = replace(description, reading=asdict(readable.images.reading))
+    return Index(listing.root, rows, description, facts, listing.members)
+
+
+def _give_advice(listing: Listing, readable: reading.Readable, originals: list[int]) -> list[str]:
+    texts = advice.describe_imbalance(listing.used("train"))
+    return texts + advice.describe_conflicts(listing.root, readable.entries, originals)
+
+
+def warn_of_pages(index: Index) -> list[str]:
+    assert index.facts is not None
+    paged = np.flatnonzero(index.facts["has_more_pages"])
+    return inspection.describe_more_pages([index.root / index.rows[item].file for item in paged])
+
+
+def prepare(options: Options) -> Index:
+    listing = data_set.list_images(options)
+    holds_out = _needs_hold_out(listing, options)
+    entries = _choose_entries(listing, options, holds_out=holds_out)
+    _require_images(listing, entries, options)
+    if options.purpose == request.BENCHMARK:
+        return to_index(listing)
+    record = (seen.of_weights(options.checkpoint) if options.checkpoint else None) or seen.Seen()
+    named = groups.find_named(entries, options, record.group_by)  # a wrong rule is refused early
+    compares_looks = holds_out and options.group_similar and groups.may_guess(options)
+    readable = reading.read_files(listing, entries, options, with_thumbnails=compares_looks)
+    keys = [key for key, entry in zip(named.keys, entries, strict=True) if not entry.left_out]
+    grouping = groups.group(listing, readable, named._replace(keys=keys), options)
+    if holds_out:
+        _hold_out_or_explain(listing, readable, grouping, record, options)
+    else:
+        dividing.leave_out_repeats(readable.entries, grouping)
+    index = to_index(listing, readable)
+    description = replace(
+        index.description,
+        hold_out=earlier_splits.describe_options(options) if holds_out else None,
+        advice=_give_advice(listing, readable, grouping.originals.tolist()),
+    )
+    index = replace(index, description=description)
+    if options.purpose == request.SCORE:
+        return index
+    warnings = [*warn_of_pages(index), *description.advice]
+    return replace(index, page=page.render(listing, readable, grouping, warnings))
+
+
+def _hold_out_or_explain(
+    listing: Listing,
+    readable: reading.Readable,
+    grouping: groups.Grouping,
+    record: seen.Seen,
+    options: Options,
+) -> None:
+    """Blank first pages pass for copies, so a refusal must mention the other pages."""
+    try:
+        dividing.hold_out_groups(listing, readable, grouping, record, options)
+    except UsageError as error:
+        hints = warn_of_pages(to_index(listing, readable))
+        raise UsageError("\nAlso, ".join([str(error), *hints])) from None

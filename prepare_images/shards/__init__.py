@@ -1,0 +1,1 @@
+"""Images that are packed into tar or Parquet files."""

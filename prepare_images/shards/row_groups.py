@@ -1,0 +1,119 @@
+"""Where a Parquet file's images lie, so that one can be read without its row group.
+
+Each group is read once. Uncompressed images are found in the file itself, and others are copied
+into the cache.
+"""
+
+import io
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from common import cache
+from common.errors import UsageError
+
+MAX_GROUP_BYTES = 256 << 20
+_SPARE_BYTES = 1 << 30  # that copies leave free on their disk
+_NO_IMAGE = (-1, 0, False)
+_COPY = "images"
+_PLACES = "places.npy"
+
+
+def _read_images(file: Any, group: int, column: str) -> Iterator[bytes | None]:
+    try:
+        values = file.read_row_group(group, [column], use_threads=False).flatten().column(0)
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the disk has failed, and not the content
+            raise
+        values = pa.nulls(file.metadata.row_group(group).num_rows)
+    return (value.as_py() for value in values)
+
+
+def _read_as_stored(shard: Path, group: Any, column: str) -> tuple[int, bytes]:
+    """Return the offset and the bytes of a group's column, or no bytes if they are compressed."""
+    chunks = map(group.column, range(group.num_columns))
+    chunk = next(chunk for chunk in chunks if chunk.path_in_schema == column)
+    if chunk.compression != "UNCOMPRESSED":
+        return 0, b""
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    with shard.open("rb") as file:
+        file.seek(start)
+        return start, file.read(chunk.total_compressed_size)
+
+
+def _find_places(
+    shard: Path, file: Any, column: str, copy: Callable[[bytes], int]
+) -> NDArray[np.int64]:
+    """Return each row's offset, its size, and whether it is a `copy`, which returns the offset."""
+    places = []
+    for number in range(file.num_row_groups):
+        start, stored = _read_as_stored(shard, file.metadata.row_group(number), column)
+        searched = 0
+        first_places: dict[bytes, tuple[int, int, bool]] = {}  # equal images are stored once
+        for image in _read_images(file, number, column):
+            if image is None:
+                places.append(_NO_IMAGE)
+                continue
+            if image not in first_places:
+                offset = stored.find(image, searched)
+                if offset >= 0:
+                    first_places[image] = (start + offset, len(image), False)
+                    searched = offset + len(image)
+                else:
+                    first_places[image] = (copy(image), len(image), True)
+            places.append(first_places[image])
+    return np.array(places, np.int64).reshape(-1, 3)
+
+
+def _unpack(shard: Path, file: Any, column: str, folder: Path) -> None:
+    with (folder / _COPY).open("wb") as copies:
+
+        def copy(image: bytes) -> int:
+            if shutil.disk_usage(folder).free < len(image) + _SPARE_BYTES:
+                raise UsageError(
+                    f"{folder.parent} has no room to unpack the compressed images of {shard}. Set "
+                    "REPRISE_CACHE to a larger disk, or write the shards with compression='none'."
+                )
+            offset = copies.tell()
+            copies.write(image)
+            return offset
+
+        places = _find_places(shard, file, column, copy)
+    content = io.BytesIO()
+    np.save(content, places)
+    (folder / _PLACES).write_bytes(content.getvalue())
+
+
+def locate_rows(shard: Path, file: Any, column: str) -> list[tuple[int, int, Path | None]]:
+    """Return each row's offset and size, and the copy that these are in, if not the shard."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    if any(group.total_byte_size > MAX_GROUP_BYTES for group in groups):
+        raise UsageError(
+            f"{shard} has a row group over the limit of {MAX_GROUP_BYTES >> 20} MB. Write it "
+            "again with row_group_size=100."
+        )
+    status = shard.stat()
+    key = (shard.resolve(), column, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    try:
+        folder = cache.entry("parquet", key, lambda empty: _unpack(shard, file, column, empty))
+    except cache.CacheError as error:
+        return _locate_without_cache(shard, file, column, error)
+    places = np.load(folder / _PLACES).tolist()
+    return [(offset, size, folder / _COPY if is_copy else None) for offset, size, is_copy in places]
+
+
+def _locate_without_cache(
+    shard: Path, file: Any, column: str, error: cache.CacheError
+) -> list[tuple[int, int, Path | None]]:
+    """Uncompressed images need no cache. A compressed one raises the cache's `error`."""
+
+    def refuse(_image: bytes) -> int:
+        raise error
+
+    places = _find_places(shard, file, column, refuse).tolist()
+    return [(offset, size, None) for offset, size, _ in places]

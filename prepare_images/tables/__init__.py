@@ -1,0 +1,1 @@
+"""Tables of labels, as pandas, Excel, Kaggle and labelling tools write them."""

@@ -1,0 +1,111 @@
+"""From the text of a cell to its labels. A cell is one class, unless its syntax says otherwise."""
+
+import ast
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from common.data.names import NameIndex, folded
+from common.errors import UsageError
+from common.images.class_lists import ClassList, clean_class_name, sort_classes
+
+BETWEEN_LABELS = "|"
+_BAR = re.compile(r"\s*\|\s*")
+_COMMA = re.compile(r"\s*[;,]\s*")
+_SIGN = re.compile(r"\s*[;,+&/]\s*")
+_SIGN_OR_SPACE = re.compile(r"[\s;,+&/]+")
+
+
+def to_cell(value: Any) -> str:
+    """Write a value of JSON or Parquet as a table's cell would have it."""
+    if isinstance(value, dict):
+        value = value.get("choices", value.get("path"))  # Label Studio's, and Hugging Face's
+    if isinstance(value, list | tuple):
+        return BETWEEN_LABELS.join(map(to_cell, value))
+    return "" if value is None else str(value).strip()
+
+
+def clean(cell: str) -> str:
+    """Return a cell's label, or its labels parted by bars if it is a list of JSON or of Python."""
+    if cell[:1] + cell[-1:] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return to_cell(parse(cell))
+    return clean_class_name(cell)
+
+
+def find_distinct(labels: Iterable[str]) -> list[str]:
+    """Return the classes that the labels name, each in its most common spelling."""
+    spellings: dict[str, str] = {}
+    for label, _ in Counter(labels).most_common():
+        is_letter = len(label) == 1  # A and a are two classes of handwriting
+        spellings.setdefault(label if is_letter else folded(label), label)
+    return sort_classes(key if key.isdecimal() else label for key, label in spellings.items())
+
+
+def find_first_number(labels: Collection[str], class_list: ClassList) -> int:
+    """Return the number that stands for the first class: as the class list has it, or as fits."""
+    numbers = [int(key) for label in labels if (key := folded(label)).isdecimal()]
+    count = len(class_list.names)
+    fitting = [first for first in (0, 1) if set(numbers) <= set(range(first, first + count))]
+    if class_list.first_number in fitting:
+        return class_list.first_number or 0
+    return fitting[0] if fitting and len(numbers) == len(labels) else 0
+
+
+class _Cut:
+    """The cells, cut at one kind of separator."""
+
+    def __init__(self, cells: Collection[str], classes: Sequence[str], at: re.Pattern[str]) -> None:
+        self.parts = {cell: [part for part in at.split(cell.strip()) if part] for cell in cells}
+        self.lists = {
+            cell: set(map(folded, parts)) for cell, parts in self.parts.items() if len(parts) > 1
+        }
+        self._alone = {folded(name) for name in (*cells, *classes) if name not in self.lists}
+
+    def made_of_other_cells(self) -> list[str]:
+        return [cell for cell, parts in self.lists.items() if parts <= self._alone]
+
+    def recombines_few_words(self) -> bool:
+        """Whether there are far more lists than words, and of several lengths."""
+        words = set().union(*self.lists.values())
+        lengths = set(map(len, self.lists.values()))
+        return len(lengths) > 1 and 1.5 * len(words) < len(self.lists)
+
+
+def split_into_labels(
+    place: object, cells: Iterable[str], classes: Sequence[str], multi_label: bool | None
+) -> dict[str, list[str]]:
+    """Return the labels of each cell that is not the name of one of the known `classes`.
+
+    Bars part labels. So do commas, if each part is a cell of its own elsewhere. Other cells that
+    look like lists could as well be classes such as "apple pie", so the user must decide.
+    """
+    known = NameIndex(classes)
+    unknown = sorted(cell for cell in set(cells) if known.find(cell) is None)
+    as_they_are = {cell: [cell] if cell else [] for cell in unknown}
+    if multi_label is False:
+        return as_they_are
+    at_bars = _Cut(unknown, classes, _BAR)
+    if at_bars.lists:
+        return at_bars.parts
+    at_commas = _Cut(unknown, classes, _COMMA)
+    if at_commas.lists and (
+        multi_label or at_commas.made_of_other_cells() == list(at_commas.lists)
+    ):
+        return at_commas.parts
+    for separator in (_SIGN, _SIGN_OR_SPACE):
+        cut = _Cut(unknown, classes, separator)
+        if cut.lists and multi_label:
+            return cut.parts
+        if cut.made_of_other_cells() or cut.recombines_few_words():
+            example = (cut.made_of_other_cells() or list(cut.lists))[0]
+            raise UsageError(
+                f"{place} has the label {example!r}, which could be one class or several labels. "
+                "If each cell is one class, pass --multi-label false. If an image may have "
+                "several, pass --multi-label to the FixRes app, which learns those."
+            )
+    return as_they_are
