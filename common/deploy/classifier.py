@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from common import checkpoints, machine
-from common.deploy import slb_file
+from common.deploy import plugins
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import UsageError
 from common.images.reading import decoding, pixels
+from common.images.reading.contents import InMemory
 from common.images.results import scoring
 
 Picture = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
@@ -34,33 +35,24 @@ class Prediction(NamedTuple):
         return self.classes[0]
 
 
-def _unpacked(path: Path) -> bytes:
-    from common.deploy.slb_graph import FloatGraph  # onnx is slow to import
-
-    return bytes(FloatGraph(slb_file.read(path)[0]).build().SerializeToString())
+def _find_reader(path: Path) -> Any:
+    """Return the module that reads an app's own format of file, or None for any other path."""
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix in ("", "onnx") or not path.is_file():
+        return None
+    return plugins.load("reprise.formats", suffix)
 
 
 def manifest_of(path: Path) -> dict[str, Any]:
-    is_packed = slb_file.is_packed(path)
-    manifest = slb_file.read_header(path) if is_packed else checkpoints.open_export(path).manifest
+    reader = _find_reader(path)
+    manifest: dict[str, Any] = (
+        reader.read_manifest(path) if reader else checkpoints.open_export(path).manifest
+    )
     if "inference" not in manifest:
         raise UsageError(
             f"this export is of {manifest['app']}, which is no classifier. Use that app's predict."
         )
     return manifest
-
-
-class _Bytes(NamedTuple):
-    """A file's content, as the decoder reads a member of a shard."""
-
-    content: bytes
-    size: int
-
-    def read_bytes(self) -> bytes:
-        return self.content
-
-    def __str__(self) -> str:
-        return "a picture's bytes"
 
 
 class Session:
@@ -85,7 +77,8 @@ class Session:
         entries = {"session.force_spinning_stop": "1", **inference.session_options}
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
-        model = _unpacked(path) if slb_file.is_packed(path) else path
+        reader = _find_reader(path)
+        model = reader.to_onnx(path) if reader else path
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         first = self._session.get_inputs()[0]
         is_planar = inference.layout == "NCHW" and first.name != "pixels"
@@ -108,7 +101,7 @@ class Session:
 
 
 class Classifier:
-    """Loads an export, the export of a run's folder, or SLB's packed file.
+    """Loads an export, the export of a run's folder, or a packed file.
 
     It uses an INT8 file that has kept the accuracy, or whose path is given, unless `int8` is false.
     `quick_start` loads sooner and runs slower. A damaged export, or a file that is no image, raises
@@ -124,7 +117,7 @@ class Classifier:
     ) -> None:
         self.manifest = manifest_of(path := Path(export))
         self.inference = Inference(**self.manifest["inference"])
-        self.file = path if slb_file.is_packed(path) else self._file_of_export(path, int8)
+        self.file = path if _find_reader(path) else self._file_of_export(path, int8)
         self.classes: list[str] = list(self.manifest["classes"])
         self.reading = pixels.stored_reading(self.manifest)
         self._open = cache(lambda file: Session(file, self.inference, threads, quick_start))
@@ -173,8 +166,7 @@ class Classifier:
 
     def _upright(self, picture: Picture) -> Image.Image:
         if isinstance(picture, bytes):
-            file: Any = _Bytes(picture, len(picture))
-            return decoding.decode(file, self.reading)
+            return decoding.decode(InMemory(picture, "a picture's bytes"), self.reading)
         if isinstance(picture, np.ndarray):
             if picture.dtype != np.uint8:
                 raise UsageError(f"pixels are uint8, not {picture.dtype}. Scale them to 0 to 255.")

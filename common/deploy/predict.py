@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import __version__, checkpoints
+from common.deploy import plugins
 from common.errors import UsageError, exit_status, show
 
 
@@ -58,7 +58,7 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     prediction_file.write(config.out, records)
 
 
-def _entry_point(argv: Sequence[str]) -> metadata.EntryPoint | None:
+def _find_command(argv: Sequence[str]) -> Any:
     """An app whose exports are no classifiers registers its own command, under its name."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--checkpoint", type=Path, nargs="?")
@@ -66,12 +66,12 @@ def _entry_point(argv: Sequence[str]) -> metadata.EntryPoint | None:
         return None
     manifests = map(checkpoints.newest_manifest, (place, *sorted(place.glob("*/export"))))
     app = next(filter(None, manifests), {}).get("app", "")
-    return next(iter(metadata.entry_points(group="reprise.predict", name=app)), None)
+    return plugins.load("reprise.predict", app)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    return exit_status(lambda: (own.load() if (own := _entry_point(words)) else _classify)(words))
+    return exit_status(lambda: (_find_command(words) or _classify)(words))
 
 
 def _classify(argv: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import checkpoints
 from common.cli import command_line
-from common.deploy import int8, slb_file
+from common.deploy import int8
 from common.errors import UsageError, show
 from common.files import write_bytes
 from common.images import predicting
@@ -18,6 +18,7 @@ from mindspore_slb.deploy.exporting import SUFFIXES
 from mindspore_slb.deploy.integer_file import Ranges
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed.process_group import ProcessGroup
+from mindspore_slb.packed import slb_file
 
 
 def export(request: Config, group: ProcessGroup) -> None:

@@ -10,13 +10,13 @@ import onnxruntime
 
 from common import machine
 from common.cli import timing
-from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
 from common.logging import Log
 from common.metrics import latency_ms
 from mindspore_slb import resolve
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.deploy import integer_file, packing
+from mindspore_slb.packed.slb_graph import FloatGraph
 
 
 def _session(model: bytes) -> Any:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from common import checkpoints
 from common.data import seen
-from common.deploy import int8, slb_file
+from common.deploy import int8
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import RunError
 from common.images.sources import origin_of
@@ -29,6 +29,7 @@ from mindspore_slb.deploy.integer_file import Ranges
 from mindspore_slb.deploy.weight_loader import Weights
 from mindspore_slb.distributed import launch
 from mindspore_slb.modeling import resnet
+from mindspore_slb.packed import slb_file
 
 SUFFIXES = {"SLB": slb_file.SUFFIX, "MINDIR": ".mindir", "ONNX": ".onnx"}
 # Of the largest logit. With A8, another runtime's last bit can move a value by a whole step.

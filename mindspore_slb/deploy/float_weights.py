@@ -11,12 +11,12 @@ import onnxruntime
 from PIL import Image
 
 from common.deploy.classifier import Classifier
-from common.deploy.slb_file import BN_EPSILON
-from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
 from common.images.tuning.pretrained import read_safetensors
 from mindspore_slb.config import STATISTICS
 from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.packed.slb_file import BN_EPSILON
+from mindspore_slb.packed.slb_graph import FloatGraph
 
 _BN = {"weight": "gamma", "bias": "beta"}
 _BN |= {"running_mean": "moving_mean", "running_var": "moving_variance"}

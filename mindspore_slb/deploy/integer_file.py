@@ -12,8 +12,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from common import watchdog
-from common.deploy.slb_file import Arrays, Unit, layers_of
-from common.deploy.slb_graph import FloatGraph
+from mindspore_slb.packed.slb_file import Arrays, Unit, layers_of
+from mindspore_slb.packed.slb_graph import FloatGraph
 
 Ranges = dict[str, list[float]]  # the lowest and highest value of each activation, by layer
 

@@ -8,11 +8,11 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from common.deploy.slb_file import HEADER_KEY, read
 from common.errors import UsageError
 from common.upgrade import FORMAT_VERSION
 from mindspore_slb.config import QUANT_TYPES
 from mindspore_slb.modeling.quant_types import Arrays, is_convolution, levels
+from mindspore_slb.packed.slb_file import HEADER_KEY, read
 
 
 def pack_bits(indices: NDArray[Any], bits: int) -> NDArray[np.uint8]:

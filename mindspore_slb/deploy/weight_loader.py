@@ -10,7 +10,7 @@ import numpy as np
 
 from common import checkpoints
 from common.checkpoints import Checkpoint
-from common.deploy import inference, slb_file
+from common.deploy import inference
 from common.errors import UsageError, show
 from common.images.sources import origin_of
 from common.images.transform import WHOLE
@@ -24,6 +24,7 @@ from mindspore_slb.config import ARCHITECTURES, FLOAT, NETWORK, PREPROCESSING, C
 from mindspore_slb.deploy import float_weights, golden_stick
 from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import Arrays, levels
+from mindspore_slb.packed import slb_file
 
 OPTIMIZER = "optimizer."  # the start of the names of its state in a checkpoint
 COUNTERS = ("epoch_num", "step_num")

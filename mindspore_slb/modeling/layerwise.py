@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from common import watchdog
-from common.deploy.slb_file import BN_EPSILON, Arrays, Unit, layers_of
 from mindspore_slb.modeling import rounding
+from mindspore_slb.packed.slb_file import BN_EPSILON, Arrays, Unit, layers_of
 
 Array = NDArray[Any]
 

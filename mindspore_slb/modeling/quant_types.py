@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from common.deploy.slb_file import Arrays, levels
+from mindspore_slb.packed.slb_file import Arrays, levels
 
 __all__ = ["Arrays", "is_convolution", "levels"]
 

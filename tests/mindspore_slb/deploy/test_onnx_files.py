@@ -6,11 +6,11 @@ import onnxruntime
 import pytest
 from mindspore import Tensor
 
-from common.deploy.slb_graph import FloatGraph
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import integer_file
 from mindspore_slb.modeling import layerwise, resnet, slb
 from mindspore_slb.modeling.layers import ActivationQuantiser
+from mindspore_slb.packed.slb_graph import FloatGraph
 from tests.mindspore_slb.files import float_weights, smooth_images
 
 IMAGES = smooth_images(64, 16)

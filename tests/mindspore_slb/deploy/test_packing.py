@@ -7,12 +7,12 @@ import pytest
 import safetensors.numpy
 from safetensors import safe_open
 
-from common.deploy import slb_file
 from common.errors import UsageError
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import packing, weight_loader
 from mindspore_slb.modeling import resnet, slb
 from mindspore_slb.modeling.quant_types import is_convolution, levels
+from mindspore_slb.packed import slb_file
 
 
 def write(path, quant_type, model="resnet8"):

@@ -9,7 +9,6 @@ from mindspore_gs.quantization.slb import SlbQuantAwareTraining
 from safetensors.numpy import save_file
 
 from common.deploy import inference
-from common.deploy.slb_graph import FloatGraph
 from common.errors import UsageError
 from common.images.transform import Transform, in_pixels
 from common.run import exports
@@ -20,6 +19,7 @@ from mindspore_slb.deploy.float_weights import from_torchvision
 from mindspore_slb.engine import checkpointing, optimizers
 from mindspore_slb.engine.optimizers import SmoothedCrossEntropy
 from mindspore_slb.modeling import resnet, slb
+from mindspore_slb.packed.slb_graph import FloatGraph
 from tests import known_logits, parity
 from tests.mindspore_slb import reference_network
 from tests.mindspore_slb.commands.test_training import new_run

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from common.deploy.onnx_graph import Graph
-from common.deploy.slb_file import Arrays, Unit, layers_of
+from mindspore_slb.packed.slb_file import Arrays, Unit, layers_of
 
 
 class FloatGraph(Graph):

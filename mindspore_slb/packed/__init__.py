@@ -1,0 +1,1 @@
+"""The packed .slb file. Reading it needs no MindSpore, so `Classifier` can run one."""

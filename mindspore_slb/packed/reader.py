@@ -1,0 +1,17 @@
+"""What `Classifier` needs of a packed file. It finds this module by an entry point."""
+
+from pathlib import Path
+from typing import Any
+
+from mindspore_slb.packed import slb_file
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    return slb_file.read_header(path)
+
+
+def to_onnx(path: Path) -> bytes:
+    from mindspore_slb.packed.slb_graph import FloatGraph  # onnx is slow to import
+
+    weights, _ = slb_file.read(path)
+    return bytes(FloatGraph(weights).build().SerializeToString())
