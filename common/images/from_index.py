@@ -112,7 +112,9 @@ def drop_unreadable(data: ImageData, *, skips: bool, resumes: bool) -> ImageData
     notes = list(data.notes)
     splits = []
     for split in (data.train, data.val):
-        is_bad = np.zeros(len(split), bool) if split.facts is None else ~split.facts["is_readable"]
+        is_bad = np.zeros(len(split), bool)
+        if split.facts is not None:
+            is_bad[:] = ~split.facts["is_readable"]
         names = [split.files[item] for item in np.flatnonzero(is_bad)]
         images = survey.Images(split.root, split.members, split.reading)
         for name in names:

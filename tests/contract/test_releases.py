@@ -14,7 +14,7 @@ from tests.contract.conftest import UNDER_TEST
 from tests.contract.driver import ROOT, Command, checkpoints, summary
 from tests.contract.test_readmes import write_photos, write_scans
 
-RELEASES = ("fe96e6a", "ad50220")
+RELEASES = ("fe96e6a", "ad50220", "bac9d7d")
 # Flags in the spellings of those releases.
 OWN_DATA = "--recipe own-data --data photos --budget 0.2"
 PLANNED = {
@@ -23,7 +23,12 @@ PLANNED = {
     "tensorflow_vnet": "--recipe auto --data all --epochs 3 --epoch-steps 3",
 }
 CASES = [(app, commit, "--recipe demo") for app in UNDER_TEST for commit in RELEASES]
-CASES += [(app, "ad50220", PLANNED[app.name]) for app in UNDER_TEST if app.name in PLANNED]
+CASES += [
+    (app, commit, PLANNED[app.name])
+    for app in UNDER_TEST
+    for commit in RELEASES[1:]
+    if app.name in PLANNED
+]
 
 
 def assert_segmenter_agrees(export, call_release, home):

@@ -7,7 +7,6 @@ import tarfile
 import threading
 
 import pytest
-from common.images.listing.image_folders import list_images
 
 from common.cli import recipes
 from common.data import datasets, fingerprints
@@ -16,6 +15,7 @@ from common.images import sets
 from mindspore_slb.dataloading import cifar, splits
 from tensorflow_vnet.config import HIPPOCAMPUS
 from tests.contract.driver import ROOT
+from tests.pictures import list_images
 
 ARCHIVES = sets.PUBLIC | {"cifar10": cifar.ARCHIVE, "hippocampus": HIPPOCAMPUS}
 

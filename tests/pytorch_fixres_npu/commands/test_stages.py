@@ -9,7 +9,6 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from common.images.listing.image_folders import list_images
 
 from common import checkpoints
 from pytorch_fixres_npu.config import Config
@@ -22,6 +21,7 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.modeling import networks
 from tests import known_logits
 from tests.contract.driver import summary
+from tests.pictures import list_images
 
 
 def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from common.images.listing.image_folders import list_images
 from PIL import Image
 from torchvision.transforms import functional as tv
 
@@ -21,6 +20,7 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.device import Device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
+from tests.pictures import list_images
 
 PUBLISHED = Config(replicas=8)
 CPU = ProcessGroup(Device("cpu"))
