@@ -89,13 +89,5 @@ def cache_folder() -> Path:
     return Path(os.environ.get("REPRISE_CACHE") or base / "reprise").absolute()
 
 
-def private_cache(name: str) -> Path:
-    """Return a folder of the cache that only its owner can read, for what comes of users' data."""
-    folder = cache_folder() / name
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o700)
-    return folder
-
-
 def without_absolute_paths(text: str) -> str:
     return _ABSOLUTE_PATH.sub(".../", text)

@@ -86,7 +86,7 @@ class Split:
         arrays: Any = {
             name: value[items] for name, value in fields if isinstance(value, np.ndarray)
         }
-        return replace(self, files=[self.files[item] for item in items.tolist()], **arrays)
+        return replace(self, files=[self.files[item] for item in items], **arrays)
 
     def subset(self, keep: NDArray[np.bool_]) -> Self:
         return self.take(np.flatnonzero(keep))

@@ -25,7 +25,7 @@ def test_each_function_of_a_train_command_fits_on_a_screen(app):
     assert "train" in lengths and max(lengths.values()) <= 40
 
 
-@pytest.mark.parametrize("package", ["common", *APPS])
+@pytest.mark.parametrize("package", ["common", "prepare_images", *APPS])
 def test_an_image_gets_every_folder_of_source(package):
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     let_in = [line[1:] for line in lines if line.startswith("!")]

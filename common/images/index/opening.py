@@ -35,6 +35,8 @@ def open_index(request: Request) -> Index:
     if request.config.data is None:
         raise UsageError("give --data DIR, a folder with the images.")
     index = sharing.make_once(request.key(), partial(_make, request))
+    if request.purpose == BENCHMARK:  # no file has been read
+        index = replace(index, facts=None)
     sources = request.digest_label_sources(index.root, index.description.folders)
     return replace(index, description=replace(index.description, label_sources=sources))
 
@@ -205,7 +207,7 @@ def _locate_shards(index: Index) -> Index:
 def _survey(request: Request, index: Index) -> Index:
     """Bring the facts of the files that the command uses up to date."""
     if request.purpose == BENCHMARK:
-        return replace(index, facts=None)
+        return index
     splits = {"train", choose_scored_split(index.splits(), request.config.eval_split)}
     if request.purpose == SCORE and request.config.eval_split != "train":
         splits = (index.splits() & splits) - {"train"} or {"train"}

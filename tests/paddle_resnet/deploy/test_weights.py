@@ -83,7 +83,7 @@ def test_a_warm_start_keeps_the_classifier_only_for_the_same_classes(run, tiny, 
 
 def test_eval_of_a_divided_folder_scores_the_held_out_images(run, tiny, sample):
     shutil.copytree(sample / "train", "photos")
-    run(f"train {tiny} --data photos --seed 9 --out a --data-layout NHWC")
+    run(f"train {tiny} --data photos --seed 9 --group-similar false --out a --data-layout NHWC")
     shutil.copytree("photos", "moved")
     for flags in ("a", "a/export --data photos", "a --data moved"):
         run(f"eval --checkpoint {flags} --out b")
