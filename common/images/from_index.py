@@ -37,7 +37,7 @@ def choose_rarest(label_sets: NDArray[np.bool_], class_sizes: Sequence[int]) -> 
     """Return each image's rarest label. An image without any gets the most common one."""
     by_rarity = np.argsort(class_sizes, kind="stable")
     rarest = by_rarity[label_sets[:, by_rarity].argmax(1)]
-    return np.where(label_sets.any(1), rarest, by_rarity[-1])
+    return np.asarray(np.where(label_sets.any(1), rarest, by_rarity[-1]), np.int64)
 
 
 def _count_labels_in_folder(index: Index, split: str, classes: list[str]) -> list[int]:

@@ -52,7 +52,7 @@ def _decode_labels(code: str, classes: Sequence[str]) -> tuple[str, ...]:
     if len(code) != 2 * -(-len(classes) // 8):
         return (classes[int(code)],)
     bits = np.unpackbits(np.frombuffer(bytes.fromhex(code), np.uint8))
-    return tuple(classes[label] for label in np.flatnonzero(bits))
+    return tuple(classes[label] for label in np.flatnonzero(bits).tolist())
 
 
 def from_list_of_files(run: Path, root: Path, manifest: Mapping[str, Any]) -> Index | None:

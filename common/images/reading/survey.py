@@ -206,7 +206,7 @@ def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
     pending = np.flatnonzero(~facts["is_readable"])
     done = 0
     with digests.progress_bar("reading", total=len(pending)) as bar:
-        for chunk in _describe_all(images, [names[item] for item in pending], facts.dtype):
+        for chunk in _describe_all(images, [names[item] for item in pending.tolist()], facts.dtype):
             items = pending[done : done + len(chunk)]
             chunk["status"] = facts["status"][items]
             facts[items] = chunk
