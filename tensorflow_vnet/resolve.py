@@ -100,9 +100,9 @@ def for_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, sp
 
 
 def _with_all_cases(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
-    found = cases.hashed(discovery.completed(layouts.read(config), config.regions))
+    found = cases.add_digests(discovery.complete_task(layouts.read(config), config.regions))
     if config.uses_patches:
-        config, data = splits.planned(config, found, (found.cases, ()), group)
+        config, data = splits.plan_and_prepare(config, found, (found.cases, ()), group)
         return config, data.task, data.train
     return config, found, splits.load_split(config, found, found.cases, group)
 

@@ -87,7 +87,7 @@ def as_reference(request: Config, group: ProcessGroup) -> None:
     evaluation.log_settings(log, config)
     steps: Iterator[object]
     if config.exec_mode == "predict":
-        steps = _predictions(config, discovery.completed(layouts.read(config)))
+        steps = _predictions(config, discovery.complete_task(layouts.read(config)))
     else:
         _, found, loaded = resolve.for_benchmark(config, group)
         step = TrainStep(

@@ -4,6 +4,7 @@ import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures
 from tensorflow_vnet.engine.scores import SegmentationMetrics, named
+
+
+def _has_scribbles(summary: dict[str, Any]) -> bool:
+    return "mean_scribble_dice" in summary["metrics"]
 
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
@@ -51,7 +56,7 @@ def _require_unseen(config: Config) -> None:
     record = record_of(config, resumes=False)
     if not record:
         return
-    task = cases.hashed(discovery.completed(layouts.read(config)))
+    task = cases.add_digests(discovery.complete_task(layouts.read(config)))
     if count := relations.relate(task, config.group_by, record).find_seen(record).sum():
         raise UsageError(
             f"--fold all scores every case, and {config.checkpoint} has seen {count} of them. "
@@ -82,7 +87,7 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         device=group.device_name,
         processes=group.size,
         sizes={"val": len(names)},
-        metrics=named(meter.scores(), parts[0]["warnings"]) | stated,
+        metrics=named(meter.scores(), are_scribbles=_has_scribbles(parts[0])) | stated,
         samples=sum(round(part["throughput"] * part["seconds"]) for part in parts),
         seconds=sum(part["seconds"] for part in parts),
         weights_sha256=None,
@@ -95,7 +100,7 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
     summary |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
     kept = ("metrics", "examples", "seconds", "weights_sha256")
     summary["folds"] = [{key: part[key] for key in kept} for part in parts]
-    (mean,) = named({"mean_dice": None}, summary["warnings"])
+    (mean,) = named({"mean_dice": None}, are_scribbles=_has_scribbles(summary))
     rows = [
         (run.name, part["examples"], f"{part['metrics'].get(mean, np.nan):.4f}")
         for run, part in zip(runs, parts, strict=True)

@@ -20,15 +20,19 @@ def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
     from tensorflow_vnet.imaging.files import profiles, reading
     from tensorflow_vnet.imaging.files.volumes import BadFileError
 
-    found = cases.hashed(discovery.completed(layouts.read(config), config.regions))
+    found = cases.add_digests(discovery.complete_task(layouts.read(config), config.regions))
     counts = f"{len(found.cases)} cases and {len(found.tests)} test scans"
     show(f"{found.name}: {counts} of {', '.join(found.modalities)}, labels {found.labels}")
-    for note in (*found.notes, *discovery.notes(found)):
+    for note in (*found.notes, *discovery.describe_labels(found)):
         show(note)
     tests = [task.Case(path.name, path, path) for path in found.tests]
-    read = list(cases.each(lambda case: survey.measure(found, case), found.cases, True, 2))
+    read = list(
+        cases.map_cases(
+            lambda case: survey.measure(found, case), found.cases, show_progress=True, max_threads=2
+        )
+    )
     shapes = list(
-        cases.each(
+        cases.map_cases(
             lambda c: reading.read_scan(c.source, found.modalities, found.rules).shape, tests
         )
     )
@@ -55,7 +59,7 @@ def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
             show(planning.describe(planning.plan(config, found, measures, gpu)))
     except UsageError as error:
         problems.append(str(error))
-    for note in profiles.notes([one.profile for one in measures], found.modalities):
+    for note in profiles.describe_reading([one.profile for one in measures], found.modalities):
         show(note)
     return problems
 

@@ -12,8 +12,6 @@ from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, relations, splits
-from tensorflow_vnet.dataloading.auto import planning
-from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -53,15 +51,15 @@ def _checked(
         skipped = val.skipped + len(misfits)
         val = splits.load_split(config, found, [c for c in val.cases if c not in misfits], group)
         val = replace(val, skipped=skipped)
-    are_scribbles = isinstance(val, SurveyedCases) and planning.are_scribbles(val.measures)
-    return val, warnings[:_MOST_WARNINGS] + ([splits.ON_SCRIBBLES] if are_scribbles else [])
+    are_scribbles = splits.has_scribbles(val)
+    return val, warnings[:_MOST_WARNINGS] + ([splits.SCRIBBLE_WARNING] if are_scribbles else [])
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     config, sources = resolve.for_evaluation(request, group)
     source = sources[0]
-    found = cases.hashed(weight_loader.for_task(source, layouts.read(config)))
+    found = cases.add_digests(weight_loader.for_task(source, layouts.read(config)))
     records = _records(sources, found)
     scored = hold_out.for_evaluation(config, found, [record or Seen() for record in records])
     val, warnings = _checked(config, source, found, scored, group)
@@ -74,8 +72,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     for note in (
         *found.notes,
         *scored.notes,
-        *discovery.notes(found),
-        *profiles.notes(val.profiles, found.modalities),
+        *discovery.describe_labels(found),
+        *profiles.describe_reading(val.profiles, found.modalities),
     ):
         group.info(note)
     case_table.check_place(config.out)
@@ -90,7 +88,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         where = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
         sections = partial(figures.report_sections, predictor, found, val, meter)
         digest = "+".join(one.manifest["weights_sha256"] for one in sources)
-        metrics = scores.named(meter.scores(), run.warnings)
+        metrics = scores.named(meter.scores(), are_scribbles=splits.has_scribbles(val))
         metrics |= verdict.pick_stated(config.expected, details["surfaces"])
         result = run.finish(metrics, len(val), digest, sections, details)
     log.info(f"{where}\n{case_table.describe({**details, 'metrics': meter.scores()})}\n{result}")

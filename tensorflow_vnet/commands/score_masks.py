@@ -33,7 +33,7 @@ def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
         finder = layouts.MaskFinder(place, files, are_predictions=True)
         paths = {case: finder.find(case.name) for case in chosen}
     else:
-        paths = dicom_task.drawn_on(chosen, dicom_task.files_in(place))
+        paths = dicom_task.match_structure_sets(chosen, dicom_task.files_in(place))
     if not any(paths.values()):
         raise UsageError(f"{place} has no mask with the name of a case, such as {chosen[0].name}.")
     return {case: path for case, path in paths.items() if path}
@@ -46,7 +46,9 @@ def _with_labels(config: Config, found: Task, predicted: dict[Case, Path]) -> Ta
         *(case._replace(mask=path, more_masks=()) for case, path in predicted.items()),
     ]
     labels = found.labels or discovery.labels_in(both).with_ignore()
-    return discovery.completed(replace(found, labels=labels, modalities=["any"]), config.regions)
+    return discovery.complete_task(
+        replace(found, labels=labels, modalities=["any"]), config.regions
+    )
 
 
 def _score(
@@ -65,7 +67,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     run, found = EvaluationRun(APP, PACKAGES, group), layouts.read(config)
     chosen = found.cases
     if settings.given(config) & {*SPLIT, "group_by"}:
-        chosen = hold_out.for_training(config, cases.hashed(found), Seen()).val
+        chosen = hold_out.for_training(config, cases.add_digests(found), Seen()).val
     predicted = _predictions(config.predictions, chosen)
     if lost := [case.name for case in chosen if case not in predicted]:
         run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)
@@ -75,7 +77,11 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         run.warnings += (f"{len(same)} predictions are the true masks themselves, as {same[0]}.",)
     found, results = _with_labels(config, found, predicted), {}
     work = partial(_score, config, found, predicted)
-    for case, result in zip(predicted, cases.each(work, list(predicted), True, 2), strict=True):
+    for case, result in zip(
+        predicted,
+        cases.map_cases(work, list(predicted), show_progress=True, max_threads=2),
+        strict=True,
+    ):
         if isinstance(result, BadFileError):
             skip_or_raise(config, result, group.info)
         else:
@@ -93,5 +99,5 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         sections = partial(figures.tables, list(results), meter)
         text = run.finish(meter.scores(), len(results), "", sections, details)
     mending = profiles.describe_mending([mended for _, _, mended in results.values()])
-    notes = [*found.notes, *discovery.notes(found), *mending]
+    notes = [*found.notes, *discovery.describe_labels(found), *mending]
     log.info("\n".join([*notes, where, case_table.describe(details), text]))

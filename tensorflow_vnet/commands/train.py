@@ -98,7 +98,7 @@ def _start(
         state = checkpointing.start(config, group, data, source, run.progress)
     details: dict[str, object] = {"engine": group.engine}
     if config.uses_patches:
-        details |= {"plan": planning.stored(config), "precision": compute_type(config).name}
+        details |= {"plan": planning.to_json(config), "precision": compute_type(config).name}
     run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
     for line in (
@@ -136,6 +136,6 @@ def _finish(
         details |= case_table.summary_keys(meter, config.surface_tolerance)
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
-    metrics = scores.named(meter.scores(), data.warnings) if meter else {}
+    metrics = scores.named(meter.scores(), are_scribbles=data.has_scribbles) if meter else {}
     metrics |= verdict.pick_stated(config.expected, details.get("surfaces", {}))
     run.finish(metrics, sections, **details)

@@ -27,7 +27,7 @@ NO_FOREGROUND = "no mask to train on holds a label: all are background. Check th
 _READERS = 4  # at most: each holds a whole scan
 
 
-def fingerprint(cases: Iterable[Case], *more: object) -> str:
+def digest_names(cases: Iterable[Case], *more: object) -> str:
     """Hash the cases' names and order, but not their folder's location."""
     words = [*(case.name for case in cases), *map(str, more)]
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()
@@ -43,7 +43,7 @@ def _files(found: Task, case: Case) -> list[Path]:
     return files + [data for header in files for data in itk_files.data_files(header)]
 
 
-def hashed(found: Task) -> Task:
+def add_digests(found: Task) -> Task:
     """Give each case the digests of all its files, the scan's first."""
     files = [list(map(str, _files(found, case))) for case in found.cases]
     marks = iter(digests.of_files(found.cases[0].image.parent, list(itertools.chain(*files))))
@@ -53,8 +53,12 @@ def hashed(found: Task) -> Task:
     )
 
 
-def each(
-    work: Callable[[Case], Result], cases: Sequence[Case], show: bool = False, most: int = _READERS
+def map_cases(
+    work: Callable[[Case], Result],
+    cases: Sequence[Case],
+    *,
+    show_progress: bool = False,
+    max_threads: int = _READERS,
 ) -> Iterator[Result | BadFileError]:
     """Map a function over cases in threads, in order. A bad file's error replaces its result."""
 
@@ -64,7 +68,7 @@ def each(
         except BadFileError as error:
             return BadFileError(error.path, error.cause)  # the traceback would hold the voxels
 
-    threads, hidden = min(machine.cores(), _READERS, most), None if show else True
+    threads, hidden = min(machine.cores(), _READERS, max_threads), None if show_progress else True
     style: dict[str, Any] = {"desc": "reading", "unit": "case", "leave": False, "delay": 1}
     with (
         ThreadPoolExecutor(threads) as pool,

@@ -12,7 +12,7 @@ from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, structure_sets
 from tensorflow_vnet.imaging.files.dicom_tree import Series
 from tensorflow_vnet.imaging.files.volumes import BadFileError
-from tensorflow_vnet.imaging.labels import Labels, folded
+from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 
 def files_in(*places: Path) -> list[Path]:
@@ -22,7 +22,7 @@ def files_in(*places: Path) -> list[Path]:
     return [file for file in dict.fromkeys(f for own in below for f in own) if dicom.is_dicom(file)]
 
 
-def drawn_on(cases: Sequence[Case], files: Sequence[Path]) -> dict[Case, Path | None]:
+def match_structure_sets(cases: Sequence[Case], files: Sequence[Path]) -> dict[Case, Path | None]:
     """Return the one RTSTRUCT or SEG among the files that refers to each case's series."""
     references = {file: structure_sets.references(dicom.header_of(file)) for file in files}
     found: dict[Case, Path | None] = {}
@@ -39,9 +39,9 @@ def _useful_sets(series: Series, labels: Labels) -> tuple[list[Path], str]:
     """Return the structure sets that draw a label or, if the series is left out, the cause."""
     if not series.structure_sets:
         return [], "Series with no RTSTRUCT or SEG"
-    wanted, useful, drawn = set(map(folded, labels.names[1:])), [], Counter[str]()
+    wanted, useful, drawn = set(map(fold_name, labels.names[1:])), [], Counter[str]()
     for path in series.structure_sets:
-        names = set(map(folded, structure_sets.names_in(path)))
+        names = set(map(fold_name, structure_sets.names_in(path)))
         if names := names & wanted if wanted else names:
             useful.append(path)
             drawn.update(names)
@@ -62,7 +62,7 @@ def read(config: Config, name: str, files: Sequence[Path]) -> Task:
         )
     tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
     tree.damaged += tree.ambiguous
-    labels = task.named_labels(config.labels)
+    labels = task.parse_labels(config.labels)
     names = reading.relative_names([series.place for series in tree.series])
     cases, modalities = [], Counter[str]()
     left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from tensorflow_vnet.dataloading import task
-from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, each
+from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import masks, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE
-from tensorflow_vnet.imaging.labels import IGNORE, Labels, folded
+from tensorflow_vnet.imaging.labels import IGNORE, Labels, fold_name
 
 _SAMPLED = 16  # cases that are searched for overlaps
 _NEARLY_ALL = 0.9
@@ -31,8 +31,8 @@ def _names(case: Case) -> dict[str, int | None]:
 def labels_in(cases: Sequence[Case]) -> Labels:
     """The labels that the masks name or, if they name none, the values that they hold."""
     origin, by_case = cases[0].mask.parent, list(map(_names, cases))
-    if names := {folded(name): name for own in by_case for name in own}:
-        pairs = {(value, folded(name)) for own in by_case for name, value in own.items()}
+    if names := {fold_name(name): name for own in by_case for name in own}:
+        pairs = {(value, fold_name(name)) for own in by_case for name, value in own.items()}
         if len(pairs) == len(names) == len({value for value, _ in pairs if value}):
             return Labels.of_pairs(((value, names[name]) for value, name in pairs), origin)
         files = [case.mask for case, own in zip(cases, by_case, strict=True) if not own]
@@ -45,21 +45,23 @@ def labels_in(cases: Sequence[Case]) -> Labels:
         if not any(volumes.is_segmentation(case.mask) for case in cases):
             ordered.sort(key=lambda name: f"{name}.")  # as files of these names are listed
         return Labels.of_pairs(enumerate(ordered, start=1), origin)
-    read = each(lambda case: masks.values_in(volumes.read(case.mask, True)), cases)
+    read = map_cases(lambda case: masks.values_in(volumes.read(case.mask, True)), cases)
     values = {int(v) for own in read if not isinstance(own, BadFileError) for v in own}
     if values == {0}:
         raise UsageError(NO_FOREGROUND)
-    return task.labels_found(values, origin)
+    return task.numbered_labels(values, origin)
 
 
-def notes(found: Task) -> list[str]:
+def describe_labels(found: Task) -> list[str]:
     """Say which structures no label stands for, and which labels some cases have not drawn."""
     labels, by_case = found.labels, [own for own in map(_names, found.cases) if own]
-    known, lines = {*map(folded, labels.names), IGNORE}, []
-    if lost := sorted({name for own in by_case for name in own if folded(name) not in known}):
+    known, lines = {*map(fold_name, labels.names), IGNORE}, []
+    if lost := sorted({name for own in by_case for name in own if fold_name(name) not in known}):
         lines.append(f"Structures with no label of their name: {', '.join(lost)}")
-    named = [own for own in ({*map(folded, own)} for own in by_case) if own & known]
-    undrawn = Counter(name for own in named for name in labels.names[1:] if folded(name) not in own)
+    named = [own for own in ({*map(fold_name, own)} for own in by_case) if own & known]
+    undrawn = Counter(
+        name for own in named for name in labels.names[1:] if fold_name(name) not in own
+    )
     if undrawn and not found.rules.is_literal:
         counts = ", ".join(f"{name} in {count}" for name, count in undrawn.items())
         lines.append(f"Not drawn in some cases, where they neither train nor score: {counts}")
@@ -92,7 +94,9 @@ def _with_regions(found: Task, wanted: bool | None) -> Labels:
         return np.stack([counts @ inside, (counts * (inside.sum(1) > 1)) @ inside])
 
     sampled = found.cases[:: -(-len(found.cases) // _SAMPLED)]
-    read = [own for own in each(sizes, sampled, most=2) if not isinstance(own, BadFileError)]
+    read = [
+        own for own in map_cases(sizes, sampled, max_threads=2) if not isinstance(own, BadFileError)
+    ]
     voxels, shared = np.reshape(read, (-1, 2, len(labels) - 1)).swapaxes(0, 1)
     if not (wanted or (shared.sum(0) > _SLIVER * voxels.sum(0)).any()):
         return labels
@@ -100,16 +104,16 @@ def _with_regions(found: Task, wanted: bool | None) -> Labels:
     return replace(labels, order=tuple((np.argsort(-mean, kind="stable") + 1).tolist()))
 
 
-def completed(found: Task, regions: bool | None = None) -> Task:
+def complete_task(found: Task, regions: bool | None = None) -> Task:
     """Return the task with all that its listing left open. `regions` is the setting."""
     if not found.labels:
         labels = labels_in(found.cases)
         found = replace(found, labels=labels if found.rules.is_literal else labels.with_ignore())
     if not found.modalities:
-        counts = each(
+        counts = map_cases(
             lambda case: case.source.read(True).voxels.shape[3] + len(case.channels),
             found.cases,
-            most=1,
+            max_threads=1,
         )
         count = next((count for count in counts if not isinstance(count, BadFileError)), 1)
         found = replace(found, modalities=["MRI"] * count, are_modalities_assumed=True)

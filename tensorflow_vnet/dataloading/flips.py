@@ -35,7 +35,7 @@ def without_harmful_flips(
     if not axes:
         return config
     sample = train[:: -(-len(train) // _MAX_MEASURED_CASES)]
-    results = cases.each(lambda case: survey.measure(task, case), sample, most=_READERS)
+    results = cases.map_cases(lambda case: survey.measure(task, case), sample, max_threads=_READERS)
     measures = [result for result in results if not isinstance(result, BadFileError)]
     if not measures:
         return config  # loading the cases says what is wrong with them
@@ -43,7 +43,7 @@ def without_harmful_flips(
     harmful = [
         _AXES[axis]
         for axis in sorted(axes)
-        if symmetry.twins(measures, are_scribbles, axis) != []  # whole scans swap no labels
+        if symmetry.find_twins(measures, are_scribbles, axis) != []  # whole scans swap no labels
     ]
     if not harmful:
         return config

@@ -253,7 +253,7 @@ def _pair(config: Config, images: Path, masks: Path) -> Task:
     is_assumed = channels > 1 and not modalities
     return Task(
         images.name,
-        task.named_labels(config.labels),
+        task.parse_labels(config.labels),
         ["MRI"] * channels if is_assumed else modalities,
         cases,
         notes=notes,
@@ -272,4 +272,4 @@ def _by_organ(config: Config, root: Path, folders: list[Path]) -> Task:
         cases.append(Case(folder.name, scans[0], folder / ORGANS))
     is_ct = all(volumes.stem(case.image.name).lower() == "ct" for case in cases)
     modalities = config.channel_names or (["CT"] if is_ct else [])
-    return Task(root.name, task.named_labels(config.labels), modalities, cases)
+    return Task(root.name, task.parse_labels(config.labels), modalities, cases)

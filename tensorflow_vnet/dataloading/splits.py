@@ -34,7 +34,7 @@ from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.files import profiles
 
 Split = Cases | SurveyedCases
-ON_SCRIBBLES = (
+SCRIBBLE_WARNING = (
     "The masks are scribbles, so the scores cover only the scribbled voxels and say little about "
     "borders. To score those, give eval some full masks."
 )
@@ -49,6 +49,7 @@ class Data:
     began_as: Mapping[str, Any] | None = None  # the run's identity, if cases have gone since
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
+    has_scribbles: bool = False  # the masks label only some strokes of each structure
 
     @property
     def skipped(self) -> int:
@@ -69,7 +70,7 @@ class Data:
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same about the data for a run to resume."""
-        digest = cases.fingerprint(self.train.cases, self.task.labels, self.task.modalities)
+        digest = cases.digest_names(self.train.cases, self.task.labels, self.task.modalities)
         now = {"train": len(self.train), "sha256": digest} | fingerprints.by_split(self.index())
         return dict(self.began_as or now)
 
@@ -97,7 +98,7 @@ def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
     """
     trained_scans = set(held_out.get("trained", ()))
     trained = [case.digest for case in found.cases if case.digest[:16] in trained_scans]
-    has_same_names = held_out.get("sha256") == cases.fingerprint(sorted(found.cases))
+    has_same_names = held_out.get("sha256") == cases.digest_names(sorted(found.cases))
     if not has_same_names or (trained_scans and not trained):
         return Seen(digest_each(trained)) if trained else None
     is_val = {case: digests.of_text(case.name) in held_out["cases"] for case in found.cases}
@@ -108,12 +109,17 @@ def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
 def _as_begun(data: Data, began: Index, stored: Mapping[str, Any]) -> Data:
     """Let the data pass for the run's own if cases have gone and nothing else has changed."""
     own = [Case(name, Path(), Path()) for name in began["train"]]
-    is_same_task = stored["sha256"] == cases.fingerprint(
+    is_same_task = stored["sha256"] == cases.digest_names(
         own, data.task.labels, data.task.modalities
     )
     if not (is_same_task and (warning := fingerprints.if_only_gone(began, data.index()))):
         return data
     return replace(data, warnings=(*data.warnings, warning), began_as=stored)
+
+
+def has_scribbles(split: Split) -> bool:
+    """Return whether the masks label only some strokes. Only a survey can tell."""
+    return isinstance(split, SurveyedCases) and planning.are_scribbles(split.measures)
 
 
 def load_split(config: Config, found: Task, chosen: Sequence[Case], group: ProcessGroup) -> Split:
@@ -131,7 +137,7 @@ def training_batches(
     return patches.training_batches(config, train, epoch, group.rank, group.size, first)
 
 
-def planned(
+def plan_and_prepare(
     config: Config, found: Task, sides: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> tuple[Config, Data]:
     """Plan from both sides, so that all folds share one plan, and prepare the first."""
@@ -143,10 +149,11 @@ def planned(
     config = planning.plan(config, found, measures, group.smallest_gpu())
     for case, one in by_case:
         resampling.check_size(config, case.image, one.shape, one.spacing)
-    warnings += [ON_SCRIBBLES] if planning.are_scribbles(measures) else []
-    return config, Data(
-        found, survey.prepared(config, found, train, group.is_main), val, tuple(warnings)
-    )
+    are_scribbles = planning.are_scribbles(measures)
+    if are_scribbles:
+        warnings.append(SCRIBBLE_WARNING)
+    train = survey.prepare_cases(config, found, train, group.is_main)
+    return config, Data(found, train, val, tuple(warnings), has_scribbles=are_scribbles)
 
 
 def _divide(
@@ -174,19 +181,21 @@ def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tupl
     manifest = checkpoints.newest_manifest(config.out) if config.out else {}
     is_lenient = manifest and config.skip_bad_files
     began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
-    found = cases.hashed(discovery.completed(found, config.regions))
+    found = cases.add_digests(discovery.complete_task(found, config.regions))
     train, val, record, overlap, notes = _divide(config, found, manifest, began, parent)
-    for note in (*notes, *discovery.notes(found)):
+    for note in (*notes, *discovery.describe_labels(found)):
         group.info(note)
     if config.uses_patches:
-        config, data = planned(config, found, (train, val), group)
+        config, data = plan_and_prepare(config, found, (train, val), group)
     else:
         if not manifest:  # a run that resumes keeps its flips
             config = flips.without_harmful_flips(config, found, train, group.info)
         loaded = whole_scans.load_splits(config, found, [train, val], group.info, group.is_main)
         warnings = discovery.check_presence(found.labels, loaded[0].presence)
         data = Data(found, loaded[0], loaded[1], tuple(warnings))
-    for note in profiles.notes(data.train.profiles + data.val.profiles, data.task.modalities):
+    for note in profiles.describe_reading(
+        data.train.profiles + data.val.profiles, data.task.modalities
+    ):
         group.info(note)
     data = replace(data, record=record, overlap=overlap)
     return config, _as_begun(data, began, manifest["data"]) if began else data

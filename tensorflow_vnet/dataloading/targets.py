@@ -21,7 +21,7 @@ class Targets:
         def codes_of(table: NDArray[Any]) -> list[int]:
             return [rows.setdefault(tuple(row), len(rows)) for row in table.tolist()]
 
-        swapped = labels.mirrored(twins)
+        swapped = labels.swap_twins(twins)
         self._codes = [(codes_of(own), codes_of(own[:, swapped])) for own in map(np.array, tables)]
         self._type = np.uint8 if len(rows) <= 256 else np.int32
         self.are_regions = labels.are_regions

@@ -9,7 +9,7 @@ from common.errors import UsageError
 from tensorflow_vnet.config import INDEX
 from tensorflow_vnet.imaging.files import volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL, Rules, Source
-from tensorflow_vnet.imaging.labels import IGNORE, Labels, folded
+from tensorflow_vnet.imaging.labels import IGNORE, Labels, fold_name
 
 
 class Case(NamedTuple):
@@ -55,11 +55,11 @@ def plain_name(name: str) -> str:
     return volumes.stem(name.strip()).removesuffix(FIRST_CHANNEL)
 
 
-def labels_found(values: Iterable[int], origin: object) -> Labels:
+def numbered_labels(values: Iterable[int], origin: object) -> Labels:
     return Labels.of_pairs(((value, f"label {value}") for value in values if value), origin)
 
 
-def named_labels(text: str | None) -> Labels:
+def parse_labels(text: str | None) -> Labels:
     if not text:
         return Labels()
     names = text.split(",")
@@ -77,7 +77,7 @@ def labels_of_index(index: Mapping[str, Any], path: Path) -> Labels:
     if all(len(own) == 1 for own in members.values()):
         return Labels.of_pairs(((own[0], name) for name, own in members.items()), path)
     regions = {
-        n: own for n, own in members.items() if folded(n) != IGNORE and own not in ([0], ["0"])
+        n: own for n, own in members.items() if fold_name(n) != IGNORE and own not in ([0], ["0"])
     }
     order = index.get("regions_class_order") or []
     if len(order) != len(regions) or not all(0 < int(value) < 1 << 16 for value in order):
@@ -85,8 +85,8 @@ def labels_of_index(index: Mapping[str, Any], path: Path) -> Labels:
             f'{path} has {len(regions)} regions, so "regions_class_order" must list the value that '
             "each of them is painted with."
         )
-    covered = [labels_found(map(int, own), path).values[1:] for own in regions.values()]
-    ignored = [int(own[0]) for name, own in members.items() if folded(name) == IGNORE]
+    covered = [numbered_labels(map(int, own), path).values[1:] for own in regions.values()]
+    ignored = [int(own[0]) for name, own in members.items() if fold_name(name) == IGNORE]
     return Labels(
         Labels.of_pairs(enumerate(regions, start=1), path).names,
         values=(0, *map(int, order)),

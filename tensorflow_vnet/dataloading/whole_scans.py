@@ -17,7 +17,7 @@ from common.data import order
 from common.errors import UsageError
 from common.files import cache_folder
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading.cases import Batch, each, read_case
+from tensorflow_vnet.dataloading.cases import Batch, map_cases, read_case
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging import grid
@@ -32,7 +32,7 @@ class Cases:
     cases: list[Case]
     scans: NDArray[np.float32]  # case, x, y, z, channel
     masks: NDArray[Any]  # their codes
-    own_masks: list[PackedMap]  # on their own grids
+    original_masks: list[PackedMap]  # on their own grids
     profiles: list[Profile]
     targets: Targets
     skipped: int = 0
@@ -42,7 +42,7 @@ class Cases:
 
     @cached_property
     def presence(self) -> list[list[int]]:
-        return [own.unpacked().presence() for own in self.own_masks]
+        return [own.unpack().presence() for own in self.original_masks]
 
 
 def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
@@ -81,7 +81,7 @@ def load_splits(
 ) -> list[Cases]:
     """Read every case now, so that a bad one stops the run before it starts."""
     loaded = [_load(config, found, chosen, info, show) for chosen in splits]
-    named = [zip(split.cases, split.own_masks, strict=True) for split in loaded]
+    named = [zip(split.cases, split.original_masks, strict=True) for split in loaded]
     grid.check_fit(config, {case.name: own.shape for pairs in named for case, own in pairs})
     return loaded
 
@@ -95,7 +95,7 @@ def _load(
 
     def prepare(case: Case) -> tuple[PackedMap, Profile, Batch | None]:
         scan, mask = read_case(found, case)
-        facts = mask.packed(), profiles.of_scan(scan)
+        facts = mask.pack(), profiles.of_scan(scan)
         if not grid.fits(config, scan.shape):
             return *facts, None
         on_grid = grid.scan_to_grid(config, scan.voxels, found.modalities)
@@ -103,7 +103,7 @@ def _load(
 
     kept: list[Case] = []
     packed, seen = [], []
-    for case, result in zip(chosen, each(prepare, chosen, show), strict=True):
+    for case, result in zip(chosen, map_cases(prepare, chosen, show_progress=show), strict=True):
         if isinstance(result, BadFileError):
             skip_or_raise(config, result, info)
             continue

@@ -112,7 +112,7 @@ def write(
                 log.info(f"Warning: {text}")
             entries.append(review.entry(volumes.stem(names[0]), found))
             if config.exec_mode:
-                on_grid[index] = labels.painted(found.prediction.on_grid or found.prediction.mask)
+                on_grid[index] = labels.paint(found.prediction.on_grid or found.prediction.mask)
             del scan, found  # before the next one is read
             log.advance(1)
             watchdog.heartbeat()

@@ -8,7 +8,7 @@ from common import csv_files
 from common.csv_files import Cell
 from common.run import report
 from tensorflow_vnet.deploy.segmentation import Segmentation
-from tensorflow_vnet.imaging import pictures
+from tensorflow_vnet.imaging import overlays
 
 TABLE, PAGE = "volumes.csv", "review.html"
 _HEADER = ("case", "label", "volume_ml", "doubt", "case_doubt")
@@ -32,7 +32,7 @@ def entry(name: str, found: Segmentation) -> Entry:
     html = (
         f'<figure class="wide"><h2>{escape(name)}: doubt {found.doubt:.3f}</h2>'
         + report.warning_boxes(found.warnings)
-        + pictures.overlay(found.scan, found.labels.names, found.prediction.mask)
+        + overlays.render_overlay(found.scan, found.labels.names, found.prediction.mask)
         + f"</figure>{report.table(('label', 'mL', 'doubt'), rows)}"
     )
     table_rows: list[list[Cell]] = [

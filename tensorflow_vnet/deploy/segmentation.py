@@ -13,7 +13,7 @@ from common.errors import UsageError
 from tensorflow_vnet.imaging.files import dicom_seg, volumes
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import INSIDE
-from tensorflow_vnet.imaging.labels import Labels, folded
+from tensorflow_vnet.imaging.labels import Labels, fold_name
 from tensorflow_vnet.imaging.predictor import Prediction
 
 _WRITTEN = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
@@ -31,7 +31,7 @@ class Segmentation:
     @property
     def mask(self) -> NDArray[np.unsignedinteger[Any]]:
         """The labels' values at each voxel. Of regions that overlap, it shows the innermost."""
-        return self.scan.as_stored(self.labels.painted(self.prediction.mask))
+        return self.scan.as_stored(self.labels.paint(self.prediction.mask))
 
     @property
     def affine(self) -> NDArray[np.float64]:
@@ -56,10 +56,10 @@ class Segmentation:
 
     def structure(self, name: str) -> NDArray[np.bool_]:
         """Return all voxels of one label, also those that `mask` shows as another region's."""
-        names = list(map(folded, self.labels.names))
-        if folded(name) not in names:
+        names = list(map(fold_name, self.labels.names))
+        if fold_name(name) not in names:
             raise UsageError(f"there is no {name}. The labels are {', '.join(self.labels.names)}.")
-        return self.scan.as_stored(self.prediction.mask.inside(names.index(folded(name))))
+        return self.scan.as_stored(self.prediction.mask.inside(names.index(fold_name(name))))
 
     def _as_segments(self, name: str) -> bytes:
         """3D Slicer's form, where structures that do not meet share a layer."""
@@ -84,7 +84,7 @@ class Segmentation:
             return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)
         if volumes.is_segmentation(Path(name)):
             return self._as_segments(name)
-        return volumes.encode_mask_as(name, self.labels.painted(self.prediction.mask), self.scan)
+        return volumes.encode_mask_as(name, self.labels.paint(self.prediction.mask), self.scan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or a DICOM SEG (.dcm), by the name.

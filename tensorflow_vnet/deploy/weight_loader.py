@@ -46,7 +46,7 @@ class Weights(Checkpoint):
 
     def has_labels(self, labels: Labels) -> bool:
         """Whether the last layer is for these labels. The original's has no names to compare."""
-        if self.labels.are_regions != labels.are_regions or self.labels.conflict_with(labels):
+        if self.labels.are_regions != labels.are_regions or self.labels.conflicts_with(labels):
             return False
         return bool(self.manifest.get("original")) or self.labels.are_unnamed == labels.are_unnamed
 
@@ -129,7 +129,7 @@ def fold_runs(place: Path) -> list[Path]:
 
 def for_task(source: Weights, found: Task) -> Task:
     """Check a task against the network's labels and channels, and fill in those that it lacks."""
-    if found.labels and source.labels.conflict_with(found.labels):
+    if found.labels and source.labels.conflicts_with(found.labels):
         raise UsageError(
             f"the network's labels are {source.labels}, the data's {found.labels}. If they mean "
             "the same, give the data's labels the network's names."
@@ -167,7 +167,10 @@ def shared_config(config: Config, sources: Sequence[Weights]) -> Config:
         differences = [
             settings.flag(n) for n in _OF_AN_ENSEMBLE if getattr(own, n) != getattr(wanted, n)
         ]
-        if first.labels.conflict_with(other.labels) or first.labels.outputs != other.labels.outputs:
+        if (
+            first.labels.conflicts_with(other.labels)
+            or first.labels.outputs != other.labels.outputs
+        ):
             differences.append("labels")
         if not _takes_same_channels(first, other):
             differences.append("channels")

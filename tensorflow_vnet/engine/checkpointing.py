@@ -121,7 +121,7 @@ def save_checkpoint(state: State, predicting: Config) -> None:
     manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
     manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
     manifest["usual_labels"] = discovery.usual_labels(data.train.presence)
-    manifest |= {"plan": planning.stored(config)} if config.uses_patches else {}
+    manifest |= {"plan": planning.to_json(config)} if config.uses_patches else {}
     keep = every(config.save_interval)
     saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
     if not progress.step:  # the file that tf.train.latest_checkpoint reads

@@ -44,7 +44,7 @@ def decided(predictor: Predictor, data: Data, group: ProcessGroup) -> Predictor:
     is_chosen = config.largest_component or config.origins.get("largest_component") == "flags"
     if not isinstance(train, SurveyedCases) or is_chosen or data.task.rules.is_literal:
         return predictor
-    if not (labels := planning.single_parts(train.measures)):
+    if not (labels := planning.find_single_part_labels(train.measures)):
         return predictor
     least = _LEAST_GAIN
     if planning.are_scribbles(train.measures):

@@ -34,7 +34,7 @@ def _on_grid(predictor: Predictor, group: ProcessGroup, val: Cases) -> Iterator[
         soft = np.asarray(losses.soft_dice(logits, masks, val.targets.table), np.float64)
         loss = np.asarray(losses.case_losses(config.loss, logits, masks, val.targets.table))
         for row, item in enumerate(items):
-            truth = val.own_masks[item].unpacked()
+            truth = val.original_masks[item].unpack()
             mask = predictor.from_grid(chances[row], truth.codes.shape).mask
             yield item, mask, truth, (loss[row], soft[row])
 
@@ -73,7 +73,7 @@ def evaluate(
             if with_surfaces:
                 spacing = val.profiles[item].spacing
                 meter.surfaces[item] = surfaces.by_label(mask, truth, spacing, tolerance)
-                meter.packed_masks[item] = mask.packed()
+                meter.packed_masks[item] = mask.pack()
             log.advance(group.size)
             watchdog.heartbeat()
     meter.table, meter.surfaces = map(group.all_reduce_sum, (meter.table, meter.surfaces))

@@ -12,7 +12,7 @@ from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.engine import case_table, scores
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.imaging import pictures
+from tensorflow_vnet.imaging import overlays
 from tensorflow_vnet.imaging.predictor import Predictor
 
 
@@ -27,11 +27,11 @@ def report_sections(
     for title, item in chosen.items():
         scan, truth = cases.read_case(found, val.cases[item])
         if packed := meter.packed_masks.get(item):
-            predicted = packed.unpacked()
+            predicted = packed.unpack()
         else:
             predicted = predictor.segment(scan, found.modalities).mask
         caption = f"{title}: {escape(val.cases[item].name)}, Dice {case_dice[item]:.3f}"
-        picture = pictures.overlay(scan, names, truth, predicted)
+        picture = overlays.render_overlay(scan, names, truth, predicted)
         figures.append(f'<figure class="wide"><h3>{caption}</h3>{picture}</figure>')
     return tables([case.name for case in val.cases], meter, "".join(figures))
 

@@ -34,7 +34,7 @@ def _windows(state: State) -> int:
     assert isinstance(val, SurveyedCases)
     for one in val.measures:
         axes = volumes.slice_axis(one.spacing), config.slice_axis
-        shape, spacing = (profiles.swapped(values, *axes) for values in (one.shape, one.spacing))
+        shape, spacing = (profiles.swap_axes(values, *axes) for values in (one.shape, one.spacing))
         total += windows.count(resampling.planned_shape(config, shape, spacing), config.input_shape)
     return total * (1 + config.mirror)
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.engine import surfaces
 from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap, PackedMap
 
@@ -100,7 +99,7 @@ def reference_record(scores: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def named(scores: dict[str, Any], warnings: Sequence[str]) -> dict[str, Any]:
+def named(scores: dict[str, Any], *, are_scribbles: bool) -> dict[str, Any]:
     """The Dice of scribbled voxels is far above that of whole masks, so it has another name."""
-    prefix = "scribble_" if ON_SCRIBBLES in warnings else ""
+    prefix = "scribble_" if are_scribbles else ""
     return {name.replace("dice", f"{prefix}dice"): value for name, value in scores.items()}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from surface_distance import lookup_tables
 
 from common import watchdog
-from tensorflow_vnet.imaging.label_map import LabelMap, around
+from tensorflow_vnet.imaging.label_map import LabelMap, enclosing_box
 
 COLUMNS = ("hd95_mm", "surface_dice", "true_ml", "predicted_ml")
 
@@ -60,7 +60,7 @@ def by_label(
     rows = np.full((truth.table.shape[1] - 1, len(COLUMNS)), np.nan)
     rows[:, 2:] = np.column_stack([truth.sizes(), predicted.sizes()])[1:] * np.prod(spacing) / 1000
     for label, pair in enumerate(zip(truth.boxes(), predicted.boxes(), strict=True), start=1):
-        box = around(pair)
+        box = enclosing_box(pair)
         if truth.unknown(label, box or ()).any():
             rows[label - 1, 2] = np.nan
         elif box:

@@ -9,7 +9,7 @@ from typing import Any
 from common.errors import UsageError
 from common.files import read_text
 from tensorflow_vnet.config import INDEX
-from tensorflow_vnet.imaging.labels import folded
+from tensorflow_vnet.imaging.labels import fold_name
 
 # These do not tell one channel from another: this app's default, nnU-Net's normalisations, numbers.
 _GENERIC = re.compile(r"mri?|zscore|nonorm|rescaleto\w+|rgbto\w+|(channel)?\d*")
@@ -17,7 +17,7 @@ _INDEX_DEPTH = 2  # a task's scans lie in its folder, or in one such as imagesTs
 
 
 def _is_generic(name: str) -> bool:
-    return bool(_GENERIC.fullmatch(folded(name)))
+    return bool(_GENERIC.fullmatch(fold_name(name)))
 
 
 def names_in_index(index: Mapping[str, Any]) -> list[str]:
@@ -46,7 +46,7 @@ def align(wanted: Sequence[str], given: Sequence[str]) -> tuple[int, ...]:
     unused = list(range(len(given)))
     by_name = {}
     for position, name in enumerate(wanted):
-        namesakes = [index for index in unused if folded(given[index]) == folded(name)]
+        namesakes = [index for index in unused if fold_name(given[index]) == fold_name(name)]
         if namesakes and not _is_generic(name):
             by_name[position] = namesakes[0]
             unused.remove(namesakes[0])
@@ -65,6 +65,6 @@ def find_order(network: Sequence[str], data: Sequence[str]) -> tuple[int, ...]:
     order = align(network, data)
     for name, index in zip(network, order, strict=True):
         is_unnamed = _is_generic(name) or _is_generic(data[index])
-        if len(network) > 1 and not is_unnamed and folded(name) != folded(data[index]):
+        if len(network) > 1 and not is_unnamed and fold_name(name) != fold_name(data[index]):
             raise UsageError(f"{description} If they mean the same, give them the network's names.")
     return order

@@ -13,7 +13,7 @@ INSIDE, OUTSIDE, UNKNOWN = 1, 0, -1
 Box = tuple[slice, ...]
 
 
-def around(boxes: Iterable[Box | None]) -> Box | None:
+def enclosing_box(boxes: Iterable[Box | None]) -> Box | None:
     """Return the smallest box that holds all of the boxes."""
     by_axis = zip(*filter(None, boxes), strict=True)
     return tuple(slice(min(s.start for s in a), max(s.stop for s in a)) for a in by_axis) or None
@@ -41,7 +41,7 @@ class LabelMap:
     def of_indices(cls, indices: NDArray[Any], labels: int) -> "LabelMap":
         return cls(indices, np.eye(labels, dtype=np.int8))
 
-    def packed(self) -> "PackedMap":
+    def pack(self) -> "PackedMap":
         content = zlib.compress(self.codes.tobytes(), 1)
         return PackedMap(content, self.codes.dtype, self.codes.shape, self.table)
 
@@ -73,7 +73,7 @@ class LabelMap:
         """Return the box of each label but the background, or None where it is absent."""
         by_code = ndimage.find_objects(self.codes, len(self.table) - 1)
         columns = self.table[1:, 1:].T == INSIDE
-        return [around(by_code[code] for code in np.flatnonzero(own)) for own in columns]
+        return [enclosing_box(by_code[code] for code in np.flatnonzero(own)) for own in columns]
 
     def set(self, where: NDArray[np.bool_], label: int, state: int, box: Box = ()) -> None:
         """Give some voxels of a box that state of a label, and leave their other labels."""
@@ -105,7 +105,7 @@ class LabelMap:
 
     def keep_largest_part(self, label: int = 0) -> None:
         """Erase the smaller 26-connected parts of a label or, for 0, of the whole foreground."""
-        box = self.boxes()[label - 1] if label else around(self.boxes())
+        box = self.boxes()[label - 1] if label else enclosing_box(self.boxes())
         if box is None:
             return
         inside = self.inside(label, box) if label else self.codes[box] > 0
@@ -125,6 +125,6 @@ class PackedMap(NamedTuple):
     shape: tuple[int, ...]
     table: NDArray[np.int8]
 
-    def unpacked(self) -> LabelMap:
+    def unpack(self) -> LabelMap:
         codes = np.frombuffer(zlib.decompress(self.content), self.dtype)
         return LabelMap(codes.reshape(self.shape), self.table)

@@ -18,7 +18,7 @@ IGNORE = "ignore"
 _NUMBERED = re.compile(r"(label|segment|class)?[ _]?\d+", re.IGNORECASE)
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """A name without its letter case and separators. Those between digits tell 1.2 from 12."""
     spaced = re.sub(r"[\s_.-]+", " ", name.casefold())
     return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
@@ -99,22 +99,22 @@ class Labels:
 
     def with_ignore(self) -> "Labels":
         """Take a label that is called `ignore` for the voxels that nobody has labelled."""
-        kept = [n for n, name in enumerate(self.names) if not n or folded(name) != IGNORE]
+        kept = [n for n, name in enumerate(self.names) if not n or fold_name(name) != IGNORE]
         if len(kept) in (len(self), 1):
             return self
         (ignore,) = set(self.values) - {self.values[n] for n in kept}
         names, values = (tuple(own[n] for n in kept) for own in (self.names, self.values))
         return replace(self, names=names, values=values, ignore=ignore)  # type: ignore[arg-type]
 
-    def conflict_with(self, other: "Labels") -> bool:
+    def conflicts_with(self, other: "Labels") -> bool:
         """Whether the two differ in their values, or in names that both have."""
         if (self.values, self.members) != (other.values, other.members):
             return True
         if self.are_unnamed or other.are_unnamed:
             return False
-        return list(map(folded, self.names[1:])) != list(map(folded, other.names[1:]))
+        return list(map(fold_name, self.names[1:])) != list(map(fold_name, other.names[1:]))
 
-    def mirrored(self, twins: Sequence[int]) -> list[int]:
+    def swap_twins(self, twins: Sequence[int]) -> list[int]:
         """Return the index that each label has in a mirror image. `twins` has pairs of values."""
         indices = list(range(len(self)))
         if len(twins) % 2 or len(set(twins) & set(self.values[1:])) != len(twins):
@@ -134,7 +134,7 @@ class Labels:
             return values, table
         return [*values, self.ignore], np.vstack([table, np.full(len(self), UNKNOWN, np.int8)])
 
-    def chances(self, logits: Floats) -> Floats:
+    def to_probabilities(self, logits: Floats) -> Floats:
         """Return the probability of each output, along the last axis."""
         if self.are_regions:
             return np.asarray((1 + np.tanh(logits / 2)) / 2)
@@ -146,7 +146,7 @@ class Labels:
         """Return the chance of any label. Below a half, a voxel is background."""
         return np.asarray(chances.max(-1) if self.are_regions else 1 - chances[..., 0])
 
-    def decided(self, parts: Iterable[tuple[Box, Floats]], shape: Sequence[int]) -> LabelMap:
+    def decode(self, parts: Iterable[tuple[Box, Floats]], shape: Sequence[int]) -> LabelMap:
         """Return the mask of `shape`, given a box and its probabilities for each plane along x."""
         mask = LabelMap.of_indices(np.zeros(shape, np.uint8), len(self))
         for x, (box, chances) in enumerate(parts):
@@ -162,7 +162,7 @@ class Labels:
         values, table = self.table()
         return LabelMap(mask.topmost(self.order), table[[values.index(v) for v in self.values]])
 
-    def painted(self, mask: LabelMap) -> NDArray[Any]:
+    def paint(self, mask: LabelMap) -> NDArray[Any]:
         """Return one mask of the labels' values. A region covers those before it in `order`."""
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
         return np.asarray(values[mask.topmost(self.order or range(len(self)))])

@@ -47,23 +47,21 @@ class Predictor:
         logits = self._logits(volumes[:, ::-1])[:, ::-1]
         if not self.config.twins:
             return logits
-        swapped = np.array(self.labels.mirrored(self.config.twins))
+        swapped = np.array(self.labels.swap_twins(self.config.twins))
         return logits[..., swapped[1:] - 1 if self.labels.are_regions else swapped]
 
     def __call__(self, volumes: Floats) -> tuple[Floats, Floats]:
         """Return the logits of whole grids, and their probabilities, averaged with --mirror."""
         logits = self._logits(volumes)
-        chances = self.labels.chances(logits)
+        chances = self.labels.to_probabilities(logits)
         if self.config.mirror:
-            chances = (chances + self.labels.chances(self._mirrored_logits(volumes))) / 2
+            chances = (chances + self.labels.to_probabilities(self._mirrored_logits(volumes))) / 2
         return logits, chances
 
     def from_grid(self, chances: Floats, shape: Sequence[int]) -> Prediction:
         doubt, planes = Doubt(self.labels), grid.planes_from_grid(self.config, chances, shape)
-        small = self.labels.decided(
-            (((), doubt.add(plane)) for plane in chances), chances.shape[:3]
-        )
-        mask = self.labels.decided((((), plane) for plane in planes), shape)
+        small = self.labels.decode((((), doubt.add(plane)) for plane in chances), chances.shape[:3])
+        mask = self.labels.decode((((), plane) for plane in planes), shape)
         return Prediction(mask, doubt.by_label(), small)
 
     def _by_windows(self, scan: Volume) -> Prediction:
@@ -72,17 +70,17 @@ class Predictor:
             prepared = resampling.prepare_scan(config, scan.voxels, scan.spacing)
         network = windows.Network(
             lambda batch, mirrored: (self._mirrored_logits if mirrored else self._logits)(batch),
-            lambda logits: labels.foreground(labels.chances(logits)),
+            lambda logits: labels.foreground(labels.to_probabilities(logits)),
             config.batch_size,
             config.mirror,
         )
         logits = windows.logit_planes(network, prepared, config.input_shape)
         # Resampled logits would move each border towards the less certain of its two labels.
-        planes = map(doubt.add, map(labels.chances, logits))
+        planes = map(doubt.add, map(labels.to_probabilities, logits))
         parts = resampling.restore_planes(
             planes, len(prepared), scan.shape, lambda plane: labels.foreground(plane) >= 0.5
         )
-        mask = labels.decided(parts, scan.shape)
+        mask = labels.decode(parts, scan.shape)
         before = mask.sizes()
         with watchdog.busy():
             if config.largest_component:

@@ -18,7 +18,7 @@ class Capacity(NamedTuple):
     steps: int
 
 
-def of(gpu_bytes: int, labels: int, is_half: bool = True) -> Capacity:
+def estimate(gpu_bytes: int, labels: int, is_half: bool = True) -> Capacity:
     """On a CPU, where `gpu_bytes` is 0, time is the limit. On a GPU, memory is."""
     steps = round(STEPS * math.sqrt(max(1, labels / _FEW_LABELS)), -2)
     if not gpu_bytes:

@@ -36,7 +36,7 @@ def _typical_label(measures: Sequence[Measures], channels: list[int]) -> tuple[f
     return float(np.median(rows[:, 1])), max(float(np.median(rows[:, 2] - rows[:, 0])), _FINEST)
 
 
-def kinds(found: Task, measures: Sequence[Measures]) -> tuple[str, ...]:
+def choose_normalization(found: Task, measures: Sequence[Measures]) -> tuple[str, ...]:
     """CT is compressed if bone or air is labelled beside soft tissue, which would look flat."""
     ct, other = "ct", "nonzero" if np.median([one.filled for one in measures]) < 0.75 else "zscore"
     channels = [n for n, name in enumerate(found.modalities) if profiles.is_ct(name)]

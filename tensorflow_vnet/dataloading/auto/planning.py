@@ -36,8 +36,8 @@ def _geometry(measures: Sequence[Measures]) -> tuple[Sides, Sides]:
     ratio = np.median([max(one.spacing) / sorted(one.spacing)[1] for one in measures])
     axis = Counter(a for a in axes if a is not None).most_common()[0][0] if ratio > THICK else None
     pairs = list(zip(measures, axes, strict=True))
-    spacings = np.array([profiles.swapped(one.spacing, own, axis) for one, own in pairs])
-    shapes = np.array([profiles.swapped(one.shape, own, axis) for one, own in pairs])
+    spacings = np.array([profiles.swap_axes(one.spacing, own, axis) for one, own in pairs])
+    shapes = np.array([profiles.swap_axes(one.shape, own, axis) for one, own in pairs])
     spacing = np.median(spacings, axis=0)
     if axis is not None:  # as in nnU-Net, so that the thinner slices among them are not lost
         spacing[axis] = max(np.percentile(spacings[:, axis], 10), np.delete(spacing, axis).max())
@@ -110,7 +110,7 @@ def are_scribbles(measures: Sequence[Measures]) -> bool:
     return bool(faces.any() and (drawn < 0.2 * np.maximum(faces, 1)).all())
 
 
-def single_parts(measures: Sequence[Measures]) -> list[int]:
+def find_single_part_labels(measures: Sequence[Measures]) -> list[int]:
     """Return the labels that may be one piece, as far as enough cases can show it."""
     found, is_sparse = [], any([UNKNOWN] * len(one.table[0]) in one.table for one in measures)
     for label, rows in survey.by_label(measures).items():
@@ -133,12 +133,12 @@ def _choose(config: Config, **values: Any) -> Config:
 
 
 def _mirroring(config: Config, found: Task, measures: Sequence[Measures]) -> Config:
-    twins = symmetry.twins(measures, are_scribbles(measures))
+    twins = symmetry.find_twins(measures, are_scribbles(measures))
     is_symmetric = twins is not None or bool(config.twins)
     config = _choose(config, flip_axes=("x",) if is_symmetric else ("none",))
     if twins and config.flipped_axes == [0]:
         config = _choose(config, twins=[found.labels.values[index] for index in twins])
-    found.labels.mirrored(config.twins)
+    found.labels.swap_twins(config.twins)
     return _choose(config, mirror=config.augment and "x" in config.flip_axes)
 
 
@@ -148,7 +148,7 @@ def plan(
     """Choose each open setting, in the light of those that are given."""
     if gpu and gpu.has_tensor_cores and not config.bfloat16:
         config = _choose(config, use_amp=True)
-    room = capacity.of(
+    room = capacity.estimate(
         gpu.memory if gpu else 0, len(found.labels), config.use_amp or bool(config.bfloat16)
     )
     typical, extent = _geometry(measures)
@@ -164,7 +164,7 @@ def plan(
         batch_size=min(max(2, room.batch_voxels // math.prod(shape)), 4),
         kernels=_kernels(config),
         widths=_widths(room.widths, len(config.strides) + 1),
-        normalization=intensities.kinds(found, measures),
+        normalization=intensities.choose_normalization(found, measures),
         smoothness=_SMOOTHNESS if are_scribbles(measures) else 0,
         **_schedule(config, room.steps),
     )
@@ -179,7 +179,7 @@ def plan(
     )
 
 
-def stored(config: Config) -> dict[str, Any]:
+def to_json(config: Config) -> dict[str, Any]:
     """The plan, without the parts that do not apply."""
     unused = {name for name in ("twins", "smoothness", "use_amp") if not getattr(config, name)}
     if not any(kind.startswith("ct") for kind in config.normalization):
@@ -190,6 +190,6 @@ def stored(config: Config) -> dict[str, Any]:
 def describe(config: Config) -> str:
     """The plan as the flags that would give it."""
     lines = ["Plan (each of these flags overrides its part):"]
-    for name, value in stored(config).items():
+    for name, value in to_json(config).items():
         lines.append(f"  {settings.as_flag(name, value)}")
     return "\n".join(lines)

@@ -21,7 +21,7 @@ from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import masks, profiles, volumes
 from tensorflow_vnet.imaging.files.profiles import Profile
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
-from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap, around
+from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap, enclosing_box
 
 # A label's figures in a case: its volume, its volume over its surface, its box's centre and sides,
 # and the size of its second part over that of its largest.
@@ -124,7 +124,7 @@ def measure(found: Task, case: Case) -> Measures:
     filled = ndimage.find_objects(scan.voxels.any(axis=3).view(np.uint8))
     share = mask.codes[filled[0]].size / mask.codes.size if filled else 1.0
     values, borders = scan.voxels[:0, 0, 0], [[0, 0]] * 3
-    if box := around(boxes):
+    if box := enclosing_box(boxes):
         values = np.random.default_rng(0).choice(scan.voxels[box][mask.foreground()[box]], _SAMPLES)
         borders = _borders(mask, box)
     foreground = [channel[np.isfinite(channel)].tolist() for channel in values.T]
@@ -162,7 +162,12 @@ def survey(
     kept: list[Case] = []
     measures: list[Measures] = []
     for part in (chosen[:1], chosen[1:]):  # the first shows how many fit in memory at once
-        results = cases.each(lambda case: _measured(found, case), part, show, _threads(measures))
+        results = cases.map_cases(
+            lambda case: _measured(found, case),
+            part,
+            show_progress=show,
+            max_threads=_threads(measures),
+        )
         for case, result in zip(part, results, strict=True):
             if isinstance(result, BadFileError):
                 skip_or_raise(config, result, info)
@@ -174,7 +179,9 @@ def survey(
     return SurveyedCases(kept, measures, len(chosen) - len(kept))
 
 
-def prepared(config: Config, found: Task, surveyed: SurveyedCases, show: bool) -> SurveyedCases:
+def prepare_cases(
+    config: Config, found: Task, surveyed: SurveyedCases, show: bool
+) -> SurveyedCases:
     """Put the cases into the cache as the plan in `config` prepares them."""
     plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
 
@@ -188,7 +195,9 @@ def prepared(config: Config, found: Task, surveyed: SurveyedCases, show: bool) -
         return cache.entry("prepared-scan", [*plan, *_key(found, case)], make)
 
     folders = []
-    for result in cases.each(prepare, surveyed.cases, show, _threads(surveyed.measures)):
+    for result in cases.map_cases(
+        prepare, surveyed.cases, show_progress=show, max_threads=_threads(surveyed.measures)
+    ):
         if isinstance(result, BadFileError):  # it has changed since it was measured
             raise result
         folders.append(result)

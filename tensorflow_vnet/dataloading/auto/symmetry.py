@@ -38,7 +38,7 @@ def _side(rows: Figures, middles: Figures, axis: int) -> int:
     return int(np.sign(lean)) if is_there.sum() >= 3 and abs(lean) > 0.8 else 0
 
 
-def twins(
+def find_twins(
     measures: Sequence[Measures], are_scribbles: bool = False, axis: int = 0
 ) -> list[int] | None:
     """Return pairs of the indices of labels that swap, or None if a mirror image would mislead.

@@ -66,7 +66,7 @@ def is_image(header: Any) -> bool:
     return header.get("Modality") not in _NO_SCANS and ("Rows" in header or "Image Storage" in kind)
 
 
-def is_aside(header: Any) -> bool:
+def is_localiser(header: Any) -> bool:
     """Whether an image is a screen grab or a localiser, which scanners put among the slices."""
     return header.get("SOPClassUID") == _SCREEN_GRAB or "LOCALIZER" in (
         header.get("ImageType") or ()
@@ -82,7 +82,7 @@ def images_in(place: Path, files: Sequence[Path] = ()) -> dict[Path, Any]:
         images = {
             p: own for p, own in images.items() if own.get("SeriesInstanceUID") in (series, None)
         }
-    images = {path: own for path, own in images.items() if not is_aside(own)} or images
+    images = {path: own for path, own in images.items() if not is_localiser(own)} or images
     if damaged := [path for path, own in images.items() if "Rows" not in own]:
         raise ValueError(
             f"{len(damaged)} of its DICOM files are damaged, such as {damaged[0].name}"

@@ -29,7 +29,7 @@ class Image(NamedTuple):
     @classmethod
     def of(cls, path: Path, header: Any) -> "Image":
         patient = str(header.get("PatientID") or "")
-        has_position = header.get("ImagePositionPatient") and not dicom.is_aside(header)
+        has_position = header.get("ImagePositionPatient") and not dicom.is_localiser(header)
         position = str([header.get(name) for name in _GEOMETRY]) if has_position else ""
         batch = (path.parent, patient, *(str(header.get(name)) for name in _SERIES_FIELDS))
         return cls(path, str(header.get("SOPInstanceUID") or path), patient, position, batch)

@@ -24,7 +24,7 @@ class _ImageFacts(NamedTuple):
     title: str
     frames_of_reference: set[str]
     frame_count: int
-    is_aside: bool
+    is_localiser: bool
 
     @classmethod
     def of(cls, header: Any) -> "_ImageFacts":
@@ -34,7 +34,7 @@ class _ImageFacts(NamedTuple):
             title=f"{header.get('PatientID') or 'series'}_{header.get('SeriesNumber') or 0}",
             frames_of_reference=structure_sets.frames_of_reference(header),
             frame_count=int(header.get("NumberOfFrames") or 1),
-            is_aside=dicom.is_aside(header),
+            is_localiser=dicom.is_localiser(header),
         )
 
 
@@ -158,7 +158,7 @@ def _attach(tree: Tree, drawings: Sequence[_StructureSet], *, trust_uids: bool) 
 def _is_volume(facts: Sequence[_ImageFacts]) -> bool:
     """Return whether a series is more than a localiser, a screen grab or a single picture."""
     return any(
-        (index > 0 or image.frame_count > 1) and not image.is_aside
+        (index > 0 or image.frame_count > 1) and not image.is_localiser
         for index, image in enumerate(facts)
     )
 

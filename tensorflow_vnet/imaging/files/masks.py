@@ -15,12 +15,12 @@ from tensorflow_vnet.imaging.files.placement import on_grid
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap
-from tensorflow_vnet.imaging.labels import IGNORE, Labels, are_numbers, folded
+from tensorflow_vnet.imaging.labels import IGNORE, Labels, are_numbers, fold_name
 
 Part = tuple[str, NDArray[np.bool_]]  # a structure's name and voxels
 
 
-def whole_values(mask: Volume) -> NDArray[np.uint16]:
+def integer_values(mask: Volume) -> NDArray[np.uint16]:
     if mask.voxels.shape[3] > 1:
         raise BadFileError(mask.path, f"a mask has one channel, not {mask.voxels.shape[3]}")
     # Scaled integers hit a label only to within their step.
@@ -79,7 +79,7 @@ def _placed(path: Path, scan: Volume, rules: Rules) -> Volume:
 
 
 def _organ(mask: Volume) -> NDArray[np.bool_]:
-    values = whole_values(mask)
+    values = integer_values(mask)
     if ((values > 0) & (values < values.max())).any():
         raise BadFileError(mask.path, "it should hold one structure, but holds several labels")
     return values > 0
@@ -100,14 +100,14 @@ def _planes(mask: Volume) -> list[NDArray[np.bool_]]:
 def values_in(mask: Volume) -> list[int]:
     if mask.voxels.shape[3] > 1:
         return list(range(len(_planes(mask)) + 1))
-    return list(np.unique(whole_values(mask)).tolist())
+    return list(np.unique(integer_values(mask)).tolist())
 
 
 def _named_parts(
     path: Path, scan: Volume, wanted: set[str], rules: Rules, mended: Counter[str]
 ) -> Iterator[Part]:
     """Yield the structures whose folded names are `wanted`."""
-    names = [name for name in names_in(path) if folded(name) in wanted]
+    names = [name for name in names_in(path) if fold_name(name) in wanted]
     if path.is_dir():
         files = organ_files(path)
         yield from ((name, _organ(_placed(files[name], scan, rules))) for name in names)
@@ -117,18 +117,18 @@ def _named_parts(
         mask = _placed(path, scan, rules)
         for name, layer, value in _segments(path):
             if name in names:
-                yield name, whole_values(replace(mask, voxels=mask.voxels[..., [layer]])) == value
+                yield name, integer_values(replace(mask, voxels=mask.voxels[..., [layer]])) == value
 
 
 def _joined(
     parts: Iterable[Part], scan: Volume, labels: Labels, rules: Rules, mended: Counter[str]
 ) -> LabelMap:
     mask = LabelMap.of_indices(np.zeros(scan.shape, np.uint8), len(labels))
-    indices = {folded(name): index for index, name in enumerate(labels.names)}
+    indices = {fold_name(name): index for index, name in enumerate(labels.names)}
     undrawn = set(range(1, len(labels)))
     ignored = []
     for name, part in parts:
-        if (index := indices.get(folded(name))) is None:
+        if (index := indices.get(fold_name(name))) is None:
             ignored.append(part)
         else:
             mask.set(part, index, INSIDE)
@@ -148,7 +148,7 @@ def _joined(
 
 
 def _of_values(mask: Volume, labels: Labels) -> LabelMap:
-    values, (declared, table) = whole_values(mask), labels.table()
+    values, (declared, table) = integer_values(mask), labels.table()
     code_of = np.full(1 << 16, -1, np.int16)
     code_of[declared] = range(len(declared))
     codes = code_of[values]
@@ -164,8 +164,8 @@ def read(
     """Return a case's mask, and how much of what had to be mended in it."""
     mended = Counter[str]()
     path, own = paths[0], names_in(*paths)
-    wanted = set(map(folded, labels.names[1:]))
-    if wanted & set(map(folded, own)):
+    wanted = set(map(fold_name, labels.names[1:]))
+    if wanted & set(map(fold_name, own)):
         wanted |= set() if rules.is_literal else {IGNORE}
         parts = (part for one in paths for part in _named_parts(one, scan, wanted, rules, mended))
         return _joined(parts, scan, labels, rules, mended), mended

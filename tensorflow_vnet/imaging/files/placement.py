@@ -18,7 +18,7 @@ def _agree_otherwise(mask: Volume, scan: Volume) -> bool:
     if all(h["qform_code"] for h in headers) and not all(h["sform_code"] for h in headers):
         forms.append([header.get_qform() for header in headers])
     return any(
-        not volumes.offset(scan.in_own_units(its), mask.in_own_units(own), scan.shape)
+        not volumes.offset(scan.reorient_affine(its), mask.reorient_affine(own), scan.shape)
         for own, its in forms
     )
 
@@ -40,7 +40,7 @@ def _uncropped(mask: Volume, scan: Volume) -> Volume | None:
 def on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
     """Turn a mask to its scan's axes, which near 45 degrees need not be its own nearest."""
     relative = np.linalg.solve(scan.affine, mask.placement)
-    mask = mask.turned(scan.turn if geometry == "scan" else orientations.io_orientation(relative))
+    mask = mask.reorient(scan.turn if geometry == "scan" else orientations.io_orientation(relative))
     is_placed = geometry == "scan" or not volumes.distance(scan, mask)
     if mask.shape == scan.shape and (is_placed or _agree_otherwise(mask, scan)):
         return mask

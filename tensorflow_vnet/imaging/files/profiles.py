@@ -53,10 +53,10 @@ def looks_like_ct(intensities: Sequence[float]) -> bool:
 
 def planned_spacing(spacing: Sequence[float], axis: int | None) -> list[float]:
     """A scan's spacing once its slices lie along `axis`."""
-    return swapped(spacing, volumes.slice_axis(spacing), axis)
+    return swap_axes(spacing, volumes.slice_axis(spacing), axis)
 
 
-def swapped(values: Sequence[float], first: int | None, second: int | None) -> list[float]:
+def swap_axes(values: Sequence[float], first: int | None, second: int | None) -> list[float]:
     result = list(values)
     if first is not None and second is not None:
         result[first], result[second] = result[second], result[first]
@@ -162,7 +162,7 @@ def describe_mending(mended_by_case: Sequence[Mapping[str, int]]) -> list[str]:
     return lines
 
 
-def notes(profiles: Sequence[Profile], modalities: Sequence[str]) -> list[str]:
+def describe_reading(profiles: Sequence[Profile], modalities: Sequence[str]) -> list[str]:
     """Say what reading has mended, and whether the modalities look misnamed."""
     lines = describe_mending([profile.mended for profile in profiles])
     has_unnamed_ct = any(

@@ -64,9 +64,9 @@ class Volume:
     @property
     def affine(self) -> NDArray[np.float64]:
         """From indices into `voxels` to millimetres."""
-        return np.diag([self.unit, self.unit, self.unit, 1]) @ self.in_own_units(self.placement)
+        return np.diag([self.unit, self.unit, self.unit, 1]) @ self.reorient_affine(self.placement)
 
-    def in_own_units(self, stored_affine: NDArray[Any]) -> NDArray[np.float64]:
+    def reorient_affine(self, stored_affine: NDArray[Any]) -> NDArray[np.float64]:
         """Make an affine of the file's axes one of the axes of `voxels`."""
         stored = (*self.header.get_data_shape(), 1, 1)[:3]
         return np.asarray(stored_affine @ orientations.inv_ornt_aff(self.turn, stored))
@@ -79,7 +79,7 @@ class Volume:
         """Turn values on the grid of `voxels` to the file's axes."""
         return turn_between(values, self.turn, _RAS)
 
-    def turned(self, turn: NDArray[Any]) -> "Volume":
+    def reorient(self, turn: NDArray[Any]) -> "Volume":
         """The same volume, with another `turn` from the file's axes."""
         return replace(self, voxels=turn_between(self.voxels, self.turn, turn), turn=turn)
 
@@ -105,7 +105,7 @@ def with_slices_along(scan: Volume, axis: int | None) -> Volume:
     signs = np.where(directions[order, range(3)] < 0, -1, 1)
     if np.linalg.det(np.eye(3)[list(order)] * signs) < 0:  # a turn, not a mirror image
         signs[np.abs(directions[order, range(3)]).argmin()] *= -1
-    return scan.turned(np.array([(order[int(a)], f * signs[int(a)]) for a, f in scan.turn]))
+    return scan.reorient(np.array([(order[int(a)], f * signs[int(a)]) for a, f in scan.turn]))
 
 
 def stem(name: str) -> str:

@@ -173,7 +173,7 @@ def test_a_stored_run_keeps_its_masks_and_the_cache_keeps_them_from_a_new_run(tm
 
     def count_voxels(stored_settings):
         config = resuming.resumed(Config(data=tmp_path), stored_settings, ())
-        task = cases.hashed(discovery.completed(layouts.read(config)))
+        task = cases.add_digests(discovery.complete_task(layouts.read(config)))
         (measures,) = survey.survey(config, task, task.cases, print, show=False).measures
         return round(measures.labels[0][survey.VOLUME] * 1000 / np.prod(measures.spacing))
 

@@ -73,7 +73,7 @@ def test_a_tree_is_sorted_out_by_references_and_says_what_is_left(tmp_path):
     for name, (series, own) in enumerate([*drawn, (twice, GLAND), (twice, GLAND), (gone, GLAND)]):
         write_rtstruct(tmp_path / "rt" / str(name), series, own)
     shutil.copy(tmp_path / "rt" / "0", tmp_path / "rt" / "a copy")
-    found = discovery.completed(layouts.read(Config(data=tmp_path)))
+    found = discovery.complete_task(layouts.read(Config(data=tmp_path)))
     assert found.labels.names[1:] == ("Eye", "gland") and found.modalities == ["MRI"]
     read = {case.name: cases.read_case(found, case) for case in found.cases}
     assert {
@@ -143,9 +143,9 @@ def test_a_real_seg_is_its_nrrd_twin_and_comes_back_through_itk(real_data, tmp_p
 
 
 def test_real_structure_sets_make_tasks(real_data):
-    found = discovery.completed(layouts.read(Config(data=real_data / "clinical" / "dicom_seg")))
+    found = discovery.complete_task(layouts.read(Config(data=real_data / "clinical" / "dicom_seg")))
     assert len(found.labels) == 7 and found.labels.are_regions and found.modalities == ["CT"]
-    found = discovery.completed(
+    found = discovery.complete_task(
         layouts.read(Config(data=real_data / "clinical" / "dicom_rtstruct"))
     )
     scan, mask = cases.read_case(found, found.cases[0])

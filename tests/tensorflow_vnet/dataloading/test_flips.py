@@ -32,6 +32,6 @@ def test_only_harmless_or_chosen_flips_remain(tmp_path, corners, flags, axes, mi
         save(tmp_path / f"masks/{number}.nii", mask)
     line = f"train --images {tmp_path}/scans --masks {tmp_path}/masks {flags}"
     config = arguments.read(line.split()).config
-    task = discovery.completed(layouts.read(config))
+    task = discovery.complete_task(layouts.read(config))
     config = flips.without_harmful_flips(config, task, task.cases, print)
     assert (config.flip_axes, config.mirror) == (axes, mirror)

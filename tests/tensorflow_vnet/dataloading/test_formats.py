@@ -53,7 +53,7 @@ def test_a_detached_headers_voxels_count_as_the_case(tmp_path):
     found = task.Task("", LABELS, ["CT"], [task.Case("", path, path)])
     for values in (SCAN, SCAN + 1):
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(values), path)
-        digests.add(cases.hashed(found).cases[0].digest)
+        digests.add(cases.add_digests(found).cases[0].digest)
     assert len(digests) == 2
 
 
@@ -202,7 +202,7 @@ def test_slicers_segments_beside_their_scans_keep_their_values_and_names(tmp_pat
     for name in "ab":
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(SCAN.T), tmp_path / f"{name}.nrrd")
         save_segments(tmp_path / f"{name}.seg.nrrd", {"lesion": 2, "organ": 1})
-    found = discovery.completed(layouts.read(Config(images=tmp_path, masks=tmp_path)))
+    found = discovery.complete_task(layouts.read(Config(images=tmp_path, masks=tmp_path)))
     assert found.labels == LABELS and [case.name for case in found.cases] == ["a", "b"]
     wanted = cases.read_case(found, found.cases[0])[1].codes
     for segments, expected in (
@@ -211,7 +211,7 @@ def test_slicers_segments_beside_their_scans_keep_their_values_and_names(tmp_pat
     ):
         save_segments(tmp_path / "b.seg.nrrd", segments)
         np.testing.assert_array_equal(cases.read_case(found, found.cases[1])[1].codes, expected)
-    assert discovery.notes(found)[0].endswith(": lesoin")
+    assert discovery.describe_labels(found)[0].endswith(": lesoin")
     save_segments(tmp_path / "b.seg.nrrd", {"kidney": 1, "cyst": 2})
     with pytest.raises(UsageError, match="its structures are kidney, cyst"):
         cases.read_case(found, found.cases[1])
@@ -238,7 +238,7 @@ def test_a_file_for_each_organ(tmp_path):
         save(tmp_path / case / "ct.nii.gz", SCAN, affine())
         for name, part in {"kidney_left": MASK > 0, "liver": MASK == 2, "rib": MASK > 5}.items():
             save(folder / f"{name}.nii.gz", part.astype(np.uint8) * 255, affine())
-    found = discovery.completed(layouts.read(Config(data=tmp_path)), regions=False)
+    found = discovery.complete_task(layouts.read(Config(data=tmp_path)), regions=False)
     assert found.labels.names[1:] == ("kidney_left", "liver", "rib")
     assert found.modalities == ["CT"] and [case.name for case in found.cases] == ["s1", "s2"]
     np.testing.assert_array_equal(cases.read_case(found, found.cases[0])[1].codes, MASK)
@@ -265,7 +265,7 @@ def test_a_file_for_each_organ(tmp_path):
 )
 def test_real_clinical_files(real_data, scan_name, mask_name, value, voxels, mean):
     root = real_data / "clinical"
-    found = discovery.completed(
+    found = discovery.complete_task(
         layouts.read(Config(images=root / scan_name, masks=root / mask_name))
     )
     scan, mask = cases.read_case(found, found.cases[0])

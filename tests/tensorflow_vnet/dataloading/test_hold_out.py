@@ -23,7 +23,7 @@ AUTO = "--recipe auto --widths 4,8 --input-shape 16,16,16 --epochs 1 --epoch-ste
 
 def read_task(command):
     config = arguments.read(command.split()).config
-    return config, cases.hashed(discovery.completed(layouts.read(config)))
+    return config, cases.add_digests(discovery.complete_task(layouts.read(config)))
 
 
 def sides(flags, record=None):
@@ -176,10 +176,10 @@ def test_prepared_scans_are_private_and_are_made_again_when_damaged(tmp_path, mo
     config, task = read_task(f"train --recipe auto {write_cases(tmp_path, 'abcde')}")
     surveyed = survey.survey(config, task, task.cases, print, show=False)
     config = planning.plan(config, task, surveyed.measures)
-    scan = survey.prepared(config, task, surveyed, show=False).folders[0] / "scan.npy"
+    scan = survey.prepare_cases(config, task, surveyed, show=False).folders[0] / "scan.npy"
     whole = scan.read_bytes()
     assert [path.stat().st_mode & 0o77 for path in (scan, scan.parent)] == [0, 0]
     for file in (scan, *cache_folder().rglob("measures.json")):
         file.write_bytes(b"damaged")
-    survey.prepared(config, task, survey.survey(config, task, task.cases, print, False), False)
+    survey.prepare_cases(config, task, survey.survey(config, task, task.cases, print, False), False)
     assert scan.read_bytes() == whole

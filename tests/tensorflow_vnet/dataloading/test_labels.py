@@ -11,12 +11,11 @@ from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
 from tensorflow_vnet.dataloading.auto import planning, prepared_cases, survey
-from tensorflow_vnet.dataloading.splits import ON_SCRIBBLES
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.label_map import INSIDE, LabelMap
-from tensorflow_vnet.imaging.labels import folded
+from tensorflow_vnet.imaging.labels import fold_name
 from tensorflow_vnet.modeling import losses, partial_losses
 from tests.tensorflow_vnet.scans import indexed, labels_of, save
 
@@ -29,7 +28,7 @@ def nnunet_case(root, mask, labels, **more):
     save(root / "imagesTr" / "a_0000.nii", SCAN)
     save(root / "labelsTr" / "a.nii", mask.astype(np.uint8))
     (root / "dataset.json").write_text(json.dumps({"labels": labels, **more}))
-    found = discovery.completed(layouts.read(Config(data=root)))
+    found = discovery.complete_task(layouts.read(Config(data=root)))
     return found, cases.read_case(found, found.cases[0])[1]
 
 
@@ -38,13 +37,15 @@ def organ_task(root, regions=None, **by_case):
         save(root / case / "mr.nii", SCAN)
         for name, part in organs.items():
             save(root / case / "segmentations" / f"{name}.nii", part.astype(np.uint8))
-    found = discovery.completed(layouts.read(Config(data=root)), regions)
+    found = discovery.complete_task(layouts.read(Config(data=root)), regions)
     return found, [cases.read_case(found, case)[1] for case in found.cases]
 
 
 def test_names_differ_in_more_than_case_and_separators():
-    assert len(set(map(folded, ["SpinalCord", "spinal_cord", "Spinal Cord", "SPINAL-CORD"]))) == 1
-    assert folded("PTV_70") == folded("ptv70") and folded("PTV 5.4") != folded("PTV 54")
+    assert (
+        len(set(map(fold_name, ["SpinalCord", "spinal_cord", "Spinal Cord", "SPINAL-CORD"]))) == 1
+    )
+    assert fold_name("PTV_70") == fold_name("ptv70") and fold_name("PTV 5.4") != fold_name("PTV 54")
 
 
 def test_nnunets_regions_nest_and_are_painted_in_order(tmp_path):
@@ -56,8 +57,8 @@ def test_nnunets_regions_nest_and_are_painted_in_order(tmp_path):
     for label, members in enumerate(([1, 2, 3], [1, 3], [3]), start=1):
         np.testing.assert_array_equal(mask.inside(label), np.isin(values, members))
     logits = np.array([[[[-1, -1, -1], [1, -1, -1], [1, 1, -1], [1, 1, 1], [-1, -1, 1]]]], "f4")
-    decided = found.labels.decided([((), found.labels.chances(logits)[0])], (1, 1, 5))
-    assert found.labels.painted(decided).ravel().tolist() == [0, 2, 1, 3, 3]
+    decided = found.labels.decode([((), found.labels.to_probabilities(logits)[0])], (1, 1, 5))
+    assert found.labels.paint(decided).ravel().tolist() == [0, 2, 1, 3, 3]
     assert decided.sizes().tolist() == [1, 4, 3, 2]
     with pytest.raises(UsageError, match="regions_class_order"):
         nnunet_case(tmp_path, values, REGIONS)
@@ -67,7 +68,7 @@ def test_files_that_overlap_are_regions_unless_they_only_touch(tmp_path):
     organ, lesion, beside = SCAN > 300, SCAN > 800, SCAN < 302
     found, (mask,) = organ_task(tmp_path / "nested", a={"lesion": lesion, "organ": organ})
     assert found.labels.order == (2, 1) and np.array_equal(mask.inside(2), organ)
-    np.testing.assert_array_equal(found.labels.painted(mask), 2 * organ - lesion)
+    np.testing.assert_array_equal(found.labels.paint(mask), 2 * organ - lesion)
     assert not organ_task(tmp_path / "nested", regions=False)[0].labels.are_regions
     assert not organ_task(tmp_path / "b", a={"x": organ, "y": beside})[0].labels.are_regions
 
@@ -77,7 +78,8 @@ def test_a_missing_file_is_not_scored_and_an_empty_one_is(tmp_path):
     by_case = {"a": {"spinal_cord": cord}, "b": {"Eye": eye * 0, "SpinalCord": cord}}
     found, (undrawn, absent) = organ_task(tmp_path, **by_case)
     assert (
-        found.labels.names[1:] == ("Eye", "SpinalCord") and "Eye in 1" in discovery.notes(found)[0]
+        found.labels.names[1:] == ("Eye", "SpinalCord")
+        and "Eye in 1" in discovery.describe_labels(found)[0]
     )
     predicted = indexed(eye + 2 * cord, 3)
     assert scores.overlaps(predicted, undrawn)[:, 1].tolist() == [0, 0]
@@ -183,5 +185,5 @@ def test_roughness_is_the_chance_that_like_neighbours_differ():
 
 def test_the_dice_of_scribbled_voxels_has_a_name_of_its_own():
     found = {"mean_dice": 0.98, "dice": {"organ": 0.98}}
-    assert list(scores.named(found, [ON_SCRIBBLES])) == ["mean_scribble_dice", "scribble_dice"]
-    assert scores.named(found, ["another warning"]) == found
+    assert list(scores.named(found, are_scribbles=True)) == ["mean_scribble_dice", "scribble_dice"]
+    assert scores.named(found, are_scribbles=False) == found

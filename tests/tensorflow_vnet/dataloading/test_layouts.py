@@ -35,7 +35,9 @@ def as_nnunet(source, root, version=2, channels=1, ending=""):
 def test_nnunets_layouts_hold_the_same_cases(task_folder, tmp_path, version, channels):
     root = as_nnunet(task_folder, tmp_path, version, channels)
     folders = Config(images=root / "imagesTr", masks=root / "labelsTr")
-    found = discovery.completed(layouts.read(Config(data=root) if version in (1, 2) else folders))
+    found = discovery.complete_task(
+        layouts.read(Config(data=root) if version in (1, 2) else folders)
+    )
     twin = layouts.read(Config(data=task_folder))
     assert len(found.cases) == 14 and not found.notes
     (scan, mask), (wanted, its_mask) = (cases.read_case(t, t.cases[3]) for t in (found, twin))

@@ -114,9 +114,11 @@ def test_only_a_label_that_is_always_one_piece_may_lose_its_other_parts(tmp_path
     boxes = (1, (2, 2, 2), 10), (2, (20, 2, 2), 6)
     one, two = measured(tmp_path, *boxes), measured(tmp_path, *boxes, (2, (30, 20, 9), 2))
     assert one.labels[0][:2] == pytest.approx([1, 1000 / 600])  # mL; volume over surface
-    assert planning.single_parts([one] * 30) == [1, 2]
-    assert planning.single_parts([one] * 28 + [two] * 2) == [1]
-    assert planning.single_parts([one] * 5) == [] and not plan([one] * 30).largest_component
+    assert planning.find_single_part_labels([one] * 30) == [1, 2]
+    assert planning.find_single_part_labels([one] * 28 + [two] * 2) == [1]
+    assert (
+        planning.find_single_part_labels([one] * 5) == [] and not plan([one] * 30).largest_component
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_flags_override_a_part_and_the_rest_follows():
     config = plan(measures, flags="--budget 0.25")
     assert config.epochs * config.epoch_steps == pytest.approx(capacity.STEPS / 4, abs=3)
     flags = " ".join(planning.describe(config).splitlines()[1:])
-    assert planning.stored(plan([case([9] * 3, [3] * 3)], flags=flags)) == planning.stored(config)
+    assert planning.to_json(plan([case([9] * 3, [3] * 3)], flags=flags)) == planning.to_json(config)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def _surroundings(foreground: NDArray[np.bool_], spacing: Any) -> Box:
     return ()
 
 
-def overlay(
+def render_overlay(
     scan: Volume, names: Sequence[str], solid: LabelMap, dotted: LabelMap | None = None
 ) -> str:
     """Return HTML with a legend and, in each direction, the slice with the most foreground."""
