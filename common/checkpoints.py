@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from common import upgrade, watchdog
 from common.errors import FREE_SPACE, UsageError, remedy_for
 from common.files import sha256, sync, write_text
+from common.manifests import Manifest
+from common.records import DamagedError
 from common.upgrade import FORMAT_VERSION
 
 MANIFEST = "manifest.json"
@@ -25,34 +27,19 @@ _NAME = re.compile(r"(\d+)(?:-step-(\d+))?")  # an epoch, and the steps done if 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def details(self) -> dict[str, Any]:
         """The manifest without the keys that saving adds."""
         added = ("format_version", "kind", "files", _CHECKSUM)
-        return {key: value for key, value in self.manifest.items() if key not in added}
+        return {key: value for key, value in self.manifest.stored.items() if key not in added}
 
     def file(self, suffix: str) -> Path:
-        for name in self.manifest["files"]:
+        for name in self.manifest.files:
             if name.endswith(suffix):
                 return self.folder / str(name)
         raise DamagedError(f"{self.folder} is damaged: {MANIFEST} lists no {suffix} file.")
-
-
-class DamagedError(UsageError):
-    pass
-
-
-class _Entries(dict[str, Any]):
-    """A part of a manifest, in which an absent key is damage."""
-
-    def __init__(self, folder: Path, entries: Mapping[str, Any]) -> None:
-        super().__init__(entries)
-        self.folder = folder
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise DamagedError(f"{self.folder} is damaged: {MANIFEST} has no {key!r}.")
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
@@ -67,14 +54,9 @@ def _is_intact(manifest: Mapping[str, Any]) -> bool:
     return upgrade.is_whole_without_checksum(manifest)
 
 
-def _parse(folder: Path, text: str | bytes) -> dict[str, Any]:
-    manifest: dict[str, Any] = json.loads(text, object_hook=lambda own: _Entries(folder, own))
-    return manifest
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Manifest:
     try:
-        manifest = _parse(folder, (folder / MANIFEST).read_bytes())
+        manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} was written by a newer release. Upgrade to read it.")
         if not all(isinstance(manifest[key], str) for key in ("app", "kind")):
@@ -83,8 +65,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise ValueError
         if not _is_intact(manifest):
             raise DamagedError(f"{folder} is damaged: {MANIFEST} has been changed.")
-        manifest = _parse(
-            folder, json.dumps(upgrade.manifest(manifest, manifest["format_version"]))
+        return Manifest.read(
+            upgrade.manifest(manifest, manifest["format_version"]), folder / MANIFEST
         )
     except (
         FileNotFoundError,
@@ -95,23 +77,22 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         ValueError,
     ) as error:
         raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or invalid.") from error
-    return manifest
 
 
 @watchdog.busy()
 def verify(folder: Path, app: str) -> Checkpoint:
     manifest = read_manifest(folder)
-    if manifest["app"] != app:
-        raise UsageError(f"{folder} belongs to {manifest['app']}. Open it with that app.")
+    if manifest.app != app:
+        raise UsageError(f"{folder} belongs to {manifest.app}. Open it with that app.")
     stored = Checkpoint(folder, manifest)
-    for name in manifest["files"]:
+    for name in manifest.files:
         verify_file(stored, name)
     return stored
 
 
 def verify_file(stored: Checkpoint, name: str) -> Path:
     path = stored.folder / name
-    if not path.is_file() or sha256(path) != stored.manifest["files"][name]:
+    if not path.is_file() or sha256(path) != stored.manifest.files[name]:
         raise DamagedError(f"{stored.folder} is damaged: {name} is missing or fails its checksum.")
     return path
 
@@ -119,7 +100,7 @@ def verify_file(stored: Checkpoint, name: str) -> Path:
 def open_export(path: Path) -> Checkpoint:
     """Open any app's export, given its folder, its run or one of its files. None is verified."""
     for folder in (path.parent,) if path.is_file() else (path / "export", path):
-        if (folder / MANIFEST).exists() and (found := read_manifest(folder))["kind"] == "export":
+        if (folder / MANIFEST).exists() and (found := read_manifest(folder)).is_export:
             return Checkpoint(folder, found)
     raise UsageError(f"{path} holds no export. Give a finished run, or use its app's export.")
 
@@ -143,9 +124,9 @@ def _newest(path: Path) -> Iterator[Checkpoint]:
             yield Checkpoint(place, read_manifest(place))
 
 
-def newest_manifest(path: Path) -> dict[str, Any]:
-    """Return the manifest of a run, a checkpoint or an export, or {}. No weights are read."""
-    return next((stored.manifest for stored in _newest(path)), {})
+def newest_manifest(path: Path) -> Manifest | None:
+    """Return the manifest of a run, a checkpoint or an export, or None. No weights are read."""
+    return next((stored.manifest for stored in _newest(path)), None)
 
 
 def newest_file(path: Path, name: str) -> Path | None:
@@ -176,7 +157,7 @@ def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None
     folder = path.parent if path.is_file() else path
     if (folder / MANIFEST).exists():
         stored = verify(folder, app)
-        return stored if path.name in (folder.name, MANIFEST, *stored.manifest["files"]) else None
+        return stored if path.name in (folder.name, MANIFEST, *stored.manifest.files) else None
     return latest(path, app, warn) if path.is_dir() else None
 
 
@@ -196,7 +177,7 @@ def staged(staging: Path, what: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any]:
+def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> Manifest:
     files = sorted(path for path in staging.rglob("*") if path.is_file())
     for file in files:
         sync(file)
@@ -204,7 +185,7 @@ def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> dict[str, Any]
     manifest = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
     manifest[_CHECKSUM] = _checksum(manifest)
     write_text(staging / MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")
-    return manifest
+    return Manifest.read(manifest, staging / MANIFEST)
 
 
 def place_for_damaged(path: Path) -> Path:
@@ -221,7 +202,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
             folder.rename(place_for_damaged(folder))
         staging.rename(folder)
         sync(folder.parent)
-    return Checkpoint(folder, manifest)
+    return Checkpoint(folder, Manifest.read(manifest.stored, folder / MANIFEST))
 
 
 def prune(parent: Path, keep: Callable[[int], bool]) -> None:
@@ -248,7 +229,7 @@ def prune(parent: Path, keep: Callable[[int], bool]) -> None:
 
 def _is_sound(folder: Path) -> bool:
     try:
-        return bool(verify(folder, read_manifest(folder)["app"]).manifest["kind"] == "checkpoint")
+        return verify(folder, read_manifest(folder).app).manifest.is_checkpoint
     except DamagedError:
         return False
 
@@ -258,4 +239,4 @@ def own_files(folder: Path, kind: str = "checkpoint") -> set[str]:
         manifest = read_manifest(folder)
     except DamagedError:
         return set()
-    return {MANIFEST, *manifest["files"]} if manifest["kind"] == kind else set()
+    return {MANIFEST, *manifest.files} if manifest.kind == kind else set()

@@ -9,6 +9,7 @@ from typing import Any
 from common import checkpoints, settings
 from common.cli import command_line
 from common.cli.help import Help
+from common.deploy.classifier_part import is_classifier
 from common.errors import UsageError
 from common.images import options
 from common.run import run_folder
@@ -119,9 +120,9 @@ def _with_teacher(config: Config) -> Config:
     if config.teacher or not (config.pretrained and place.is_dir()):
         return config
     manifest = checkpoints.newest_manifest(place)
-    if manifest.get("app", APP) == APP or "inference" not in manifest:
+    if manifest is None or manifest.app == APP or not is_classifier(manifest):
         return config
-    own = ARCHITECTURES.get(manifest["network"]["model"].lower())
+    own = ARCHITECTURES.get(manifest.network["model"].lower())
     if own and own.has_large_stem:
         return config
     return settings.overrule(config, implied={"teacher": place, "pretrained": "auto"})

@@ -84,7 +84,7 @@ def _augmentations(config: Config) -> list[Candidate]:
 def _load(config: Config, group: ProcessGroup, source: Weights | None) -> ImageData:
     """What a teacher has seen counts as seen, and the data is read as the teacher read it."""
     if not config.teacher:
-        return splits.load_for_training(config, group, manifest=source.manifest if source else {})
+        return splits.load_for_training(config, group, manifest=source.manifest if source else None)
     if source and seen.of_weights(source.path):
         raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
     export = checkpoints.open_export(config.teacher)
@@ -116,7 +116,7 @@ def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config,
 
 def has_classes(config: Config, source: Weights, data: ImageData) -> bool:
     """Return whether a search can start from these weights without fine-tuning them."""
-    is_same = sorted(source.manifest.get("classes", ())) == sorted(data.classes)
+    is_same = sorted(source.classes) == sorted(data.classes)
     return is_same and not config.filter_weight and config.quant_type != FLOAT
 
 
@@ -153,7 +153,9 @@ def _with_weights(config: Config, source: Weights, keep_quant_type: bool = False
     network = weight_loader.network_of(source)
     if keep_quant_type:
         del network["quant_type"]
-    stored = network | settings.pick(source.manifest.get("preprocessing", {}), PREPROCESSING)
+    stored = network | settings.pick(
+        (source.manifest.preprocessing if source.manifest else {}), PREPROCESSING
+    )
     config = settings.resolve(config, weights=stored)
     if config.transforms == "auto":
         config = settings.overrule(config, weights=settings.pick(stored, ["transforms"]))
@@ -172,7 +174,7 @@ def _with_parent(config: Config, source: Weights) -> Config:
     """Take a warm start's network, preprocessing, form of search and frozen layers."""
     config = _with_weights(config, source)
     if config.quant_type == FLOAT:
-        frozen = settings.pick(source.manifest.get("settings", {}), plan.FROZEN)
+        frozen = settings.pick((source.manifest.settings if source.manifest else {}), plan.FROZEN)
         return settings.resolve(config, parent=frozen)
     search = "latent" if "conv1.latent" in source.arrays else "scores"
     config = with_defaults(settings.resolve(config, weights={"search": search}))
@@ -186,7 +188,7 @@ def _with_parent(config: Config, source: Weights) -> Config:
 def _with_float_weights(config: Config, source: Weights) -> Config:
     """Read the data as the float weights did."""
     config = _with_weights(config, source, keep_quant_type=True)
-    return settings.resolve(config, weights=source.manifest.get("reading") or {})
+    return settings.resolve(config, weights=source.stored.get("reading") or {})
 
 
 def _planned(config: Config, source: Weights, data: ImageData, own: dict[str, Any]) -> Config:
@@ -203,7 +205,7 @@ def _planned(config: Config, source: Weights, data: ImageData, own: dict[str, An
     config = settings.resolve(config, checkpoint=settings.pick(own, chosen), plan=chosen)
     if has_classes(config, source, data):
         return config
-    limit, is_folded = linear_probe.MAX_CLASSES, source.manifest.get("is_folded")
+    limit, is_folded = linear_probe.MAX_CLASSES, source.stored.get("is_folded")
     if len(data.classes) > limit:
         raise UsageError(f"--pretrained has a limit of {limit} new classes: {len(data.classes)}.")
     if is_folded and not config.freeze_bn:

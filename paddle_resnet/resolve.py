@@ -36,7 +36,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     own = resuming.own_settings(config, APP)
     config = resuming.resumed(on_device(config, group), own, (*NETWORK, *PREPROCESSING))
     source = None if own else weight_loader.load(config, group.info)
-    parent = source.manifest if source else {}
+    parent = source.manifest if source else None
     if source and source.is_export:
         raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
     if source:
@@ -126,7 +126,9 @@ def on_device(config: Some, group: ProcessGroup, **on_a_cpu: int) -> Some:
 
 def with_weights(config: Some, source: Weights) -> Some:
     stored: dict[str, Any] = {"model": source.architecture}
-    stored |= source.manifest.get("network", {}) | source.manifest.get("preprocessing", {})
+    stored |= (source.manifest.network if source.manifest else {}) | (
+        source.manifest.preprocessing if source.manifest else {}
+    )
     config = settings.resolve(config, weights=stored)
     if source.is_export:  # its graph is fixed
         config = settings.overrule(config, weights={"data_layout": stored["data_layout"]})

@@ -1,5 +1,6 @@
 """Training from Python, as in a notebook."""
 
+import json
 import os
 import warnings
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ def train(
     with warnings.catch_warnings(), signals.restoring_handlers():  # these are the caller's
         cli.start(words)
     folder = Path(out).expanduser().absolute()
-    summary = run_folder.read_summary(folder)
+    summary = run_folder.require_summary(folder)
     files = (folder / run_folder.EXPORT, folder / run_folder.REPORT)
-    return Result(folder, *files, summary["metrics"], summary)
+    stored = json.loads(json.dumps(summary.stored))  # as plain dicts
+    return Result(folder, *files, stored["metrics"], stored)

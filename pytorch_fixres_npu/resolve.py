@@ -18,6 +18,7 @@ from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
 from common.images.tuning import augmentation_check, plan, probe_guard
+from common.manifests import Manifest
 from common.run import resuming
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import PREPROCESSING, Config
@@ -40,7 +41,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         config, own, ("model", "pretrained", "fit_classifier", *PREPROCESSING)
     )
     source = None if own else weight_loader.load(config, group.info)
-    parent = source.manifest if source else {}
+    parent = source.manifest if source else None
     if source:
         config = _with_weights(config, source, group.device.kind)
     elif not settings.starts(config):
@@ -96,13 +97,15 @@ def _with_classifier(
     return settings.resolve(config, plan={"adapt": True} if config.calibrate else {})
 
 
-def _with_check(config: Config, data: ImageData, manifest: dict[str, Any]) -> ImageData:
+def _with_check(config: Config, data: ImageData, manifest: Manifest | None) -> ImageData:
     """Calibration needs pictures that the backbone has not learnt. Its `manifest` may list some."""
     if not config.calibrate:
         return probe_guard.with_check(config, data)
     if not (config.gradient_epochs or config.checkpoint):
         return data
-    is_listed = np.isin(data.train.contents(), manifest.get("set_aside", []))
+    is_listed = np.isin(
+        data.train.contents(), manifest.stored.get("set_aside", []) if manifest else []
+    )
     if is_listed.any() and not is_listed.all():
         return replace(data, is_checked=is_listed)
     return probe_guard.set_aside(config, data)
@@ -158,9 +161,13 @@ def _with_weights(config: Config, source: Weights, device: str = "") -> Config:
     if device and config.budget is not None and "image_size" in stored:
         largest = _LARGEST_ON_A_CPU if device == "cpu" else _LARGEST_ON_A_CARD
         stored["image_size"] = min(stored["image_size"], largest)
-    stored |= settings.pick(source.manifest.get("preprocessing", {}), PREPROCESSING)
+    stored |= settings.pick(
+        (source.manifest.preprocessing if source.manifest else {}), PREPROCESSING
+    )
     if not device:
-        stored |= settings.pick(source.manifest.get("network", {}), ["multi_label"])
+        stored |= settings.pick(
+            (source.manifest.network if source.manifest else {}), ["multi_label"]
+        )
     config = settings.resolve(config, weights={"model": source.architecture, **stored})
     if config.model != source.architecture:
         raise UsageError(

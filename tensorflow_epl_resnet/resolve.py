@@ -54,7 +54,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         config = _with_weights(config, stored, config.pretrained)
     config, parent = (
         sources.located(config),
-        start.manifest if isinstance(start, Checkpoint) else {},
+        start.manifest if isinstance(start, Checkpoint) else None,
     )
     data = classification.load_for_training(config, group, parent)
 
@@ -75,13 +75,13 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:
     source = weight_loader.load(config, warn)
-    stored = source.manifest["network"] | source.manifest["preprocessing"]
+    stored = source.manifest.network | source.manifest.preprocessing
     return _with_weights(config, stored, source.folder), source
 
 
 def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Checkpoint]:
     config, source = for_inference(config, group.info)
-    weights, outputs = weight_loader.prefix(source), len(source.manifest["classes"])
+    weights, outputs = weight_loader.prefix(source), len(source.manifest.classes)
     config, data = sources.for_evaluation(config, group, weights, source.manifest, outputs)
     return config, data, source
 

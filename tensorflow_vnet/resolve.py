@@ -40,7 +40,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
         source = weight_loader.load(config, group.info)
         config = source.configure(config, trains=True)
     config = sizing.with_replicas(config, own, group.size, accumulates=False)
-    return *splits.load(config, group, source.manifest if source else {}), source
+    return *splits.load(config, group, source.manifest if source else None), source
 
 
 def for_all_folds(config: Config) -> Config:
@@ -53,7 +53,8 @@ def for_all_folds(config: Config) -> Config:
             f"the folds in {config.out} are scored at --surface-tolerance {tolerance}."
         )
     if begun_folds:  # all folds read the masks alike
-        first = checkpoints.newest_manifest(begun_folds[0])["settings"]
+        manifest = checkpoints.newest_manifest(begun_folds[0])
+        first = manifest.settings if manifest else {}
         config = settings.resolve(config, checkpoint=settings.pick(first, ["dicom_rules"]))
     return config
 
@@ -78,7 +79,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[We
         if not (run := settings_of_run(sources[0].folder / checkpoints.MANIFEST, APP)):
             raise UsageError("these weights come with no run, so give --data DIR.")
         config = settings.resolve(config, parent=settings.pick(run, PLACES))
-    loss = {"loss": sources[0].manifest["loss"]}
+    loss = {"loss": sources[0].manifest.stored["loss"]}
     return settings.overrule(located(config), weights=loss), sources
 
 

@@ -10,6 +10,7 @@ from common.cli import recipes
 from common.files import write_text
 from common.metrics import flat, is_lower_better
 from common.run import verdict
+from common.run.summary_record import Summary
 from tools.benchmark import page as benchmark
 from tools.benchmark.comparisons import PHOTOS, SCANS
 
@@ -24,7 +25,7 @@ class Recipe(NamedTuple):
     app: str
     name: str
     expected: verdict.Expected | None
-    summaries: list[dict[str, Any]]
+    summaries: list[Summary]
 
     @property
     def kind(self) -> str:
@@ -39,21 +40,24 @@ def _expected(block: Mapping[str, Any]) -> verdict.Expected:
 
 def read_recipes() -> Iterator[Recipe]:
     for app in (run.parent for run in sorted(ROOT.glob("*/run.sh"))):
-        summaries = [json.loads(path.read_bytes()) for path in sorted(app.glob("results/*.json"))]
+        summaries = [
+            Summary.read(json.loads(path.read_bytes()), path)
+            for path in sorted(app.glob("results/*.json"))
+        ]
         files = {path.stem: path for path in app.glob("recipes/*.yaml")}
-        if unknown := {summary["recipe"] for summary in summaries} - files.keys():
+        if unknown := {str(summary.recipe) for summary in summaries} - files.keys():
             raise SystemExit(f"{app.name}: there is no recipe for {', '.join(unknown)}.")
         for name in sorted(files):
             block = recipes.read_yaml(files[name]).get("expected")
-            own = [summary for summary in summaries if summary["recipe"] == name]
+            own = [summary for summary in summaries if summary.recipe == name]
             yield Recipe(app.name, name, _expected(block) if block else None, own)
 
 
-def _command(summary: Mapping[str, Any]) -> str:
+def _command(summary: Summary) -> str:
     """Return the run's command, with a download in the place of its folder where there is one."""
-    words = summary["command"].removeprefix("bash run.sh ")
-    download = _DOWNLOADS.get(summary["data"])
-    data = f"--dataset {download}" if download else f"--data {summary['data']}"
+    words = summary.command.removeprefix("bash run.sh ")
+    download = _DOWNLOADS.get(str(summary.data))
+    data = f"--dataset {download}" if download else f"--data {summary.data}"
     return re.sub(r" --out \S+", "", re.sub(r"--data \S+", data, words))
 
 
@@ -61,19 +65,19 @@ def _source(expected: verdict.Expected) -> str:
     return f"[{expected.source}]({expected.link})" if expected.link else expected.source
 
 
-def _row(recipe: Recipe, summary: Mapping[str, Any]) -> list[str]:
-    expected, metrics = recipe.expected, flat(summary["metrics"])
-    spread = flat(summary.get("spread", {}))
+def _row(recipe: Recipe, summary: Summary) -> list[str]:
+    expected, metrics = recipe.expected, flat(summary.metrics)
+    spread = flat(summary.spread)
     shown = _SHOWN.get(next(iter(metrics)), r"dice\.|top1")
     names = list(expected.metrics) if expected else [n for n in metrics if re.match(shown, n)]
     ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
     held = ["", "", ""]
     if expected:
         figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
-        judged = verdict.of_scores(expected, metrics, summary["departures"])
+        judged = verdict.of_scores(expected, metrics, summary.departures)
         sign = "+" if all(map(is_lower_better, expected.metrics)) else "-"
         held = [f"{figures} ({sign}{expected.tolerance:g})", _source(expected), str(judged)]
-    minutes = summary["seconds"] / 60 / len(summary.get("seeds", [None]))
+    minutes = summary.seconds / 60 / max(1, len(summary.seeds))
     run = [f"`{recipe.app}`", f"`{_command(summary)}`", ", ".join(names), ", ".join(ours)]
     return [*run, *held, f"{minutes:.0f}"]
 

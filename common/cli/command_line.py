@@ -10,6 +10,7 @@ from common.cli import recipes
 from common.cli.flags import parse_flags
 from common.cli.help import Help
 from common.errors import UsageError
+from common.manifests import Manifest
 from common.protocols import RunConfig
 from common.run import run_folder, summaries
 from common.run.verdict import read_expected
@@ -104,11 +105,11 @@ def with_weights_to_read(command: str, config: Config, flags: Mapping[str, Any])
     return dataclasses.replace(config, checkpoint=output_folder(config), out=None)
 
 
-def export_folder(config: RunConfig, weights: Path, manifest: Mapping[str, Any]) -> Path:
+def export_folder(config: RunConfig, weights: Path, manifest: Manifest | None) -> Path:
     """Return export/ in --out; else in the run or checkpoint that was named; else under runs/."""
     named = None if config.checkpoint else next(iter(settings.starts(config).values()), None)
     home = Path("runs", Path(named or weights).name).absolute()
     if manifest and config.checkpoint:
-        is_run = run_folder.stored_settings(config.checkpoint, manifest["app"]) is not None
+        is_run = run_folder.stored_settings(config.checkpoint, manifest.app) is not None
         home = config.checkpoint if is_run else weights.parent
     return Path(config.out or home) / run_folder.EXPORT

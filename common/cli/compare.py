@@ -11,6 +11,7 @@ from common.errors import UsageError, printable, show
 from common.files import require_replaceable
 from common.metrics import flat
 from common.run import report, run_folder, summaries
+from common.run.summary_record import Summary
 from common.settings import setting
 
 FILE = "comparison.html"
@@ -33,7 +34,7 @@ class Options:
 class Run(NamedTuple):
     folder: Path
     settings: dict[str, Any]
-    summary: dict[str, Any]
+    summary: Summary | None
     history: list[dict[str, float]]
 
 
@@ -71,18 +72,21 @@ def _read(folder: Path) -> Run:
             f"{folder} is not a run: it has no {run_folder.CONFIG} of a training or an evaluation. "
             "Give the folder that was the run's --out."
         )
-    history = checkpoints.newest_manifest(folder).get("history", [])
+    manifest = checkpoints.newest_manifest(folder)
+    history = manifest.history if manifest else []
     return Run(folder, settings, run_folder.read_summary(folder), history)
 
 
 def _scores(runs: Sequence[Run]) -> list[Row]:
     columns = []
     for summary in (one.summary for one in runs):
-        column = {key: summary.get(key) for key in ("app", "recipe", "data")}
-        column["status"] = summary.get("status", "unfinished")
-        if column["status"] == "complete":
-            column |= {name: f"{value:.4f}" for name, value in flat(summary["metrics"]).items()}
-            column |= {key: summary[key] for key in ("examples", "seconds", "verdict")}
+        column: dict[str, Any] = {"status": "unfinished"}
+        if summary:
+            column = {"app": summary.app, "recipe": summary.recipe, "data": summary.data}
+            column["status"] = summary.status
+        if summary and summary.is_complete:
+            column |= {name: f"{value:.4f}" for name, value in flat(summary.metrics).items()}
+            column |= {key: summary.stored[key] for key in ("examples", "seconds", "verdict")}
         columns.append(column)
     keys = dict.fromkeys(key for column in columns for key in column if column[key] is not None)
     return [[key, *(_text(column.get(key)) for column in columns)] for key in keys]
@@ -102,10 +106,10 @@ def _warnings(runs: Sequence[Run]) -> list[str]:
     found = [
         f"run {number}: {text}"
         for number, one in enumerate(runs, start=1)
-        for text in one.summary.get("warnings", ())
+        for text in (one.summary.warnings if one.summary else ())
     ]
     for key in ("val_sha256", "examples"):  # an evaluation's summary has only the second
-        if len({one.summary[key] for one in runs if one.summary.get(key)}) > 1:
+        if len({getattr(one.summary, key) for one in runs if getattr(one.summary, key, None)}) > 1:
             return ["the runs were not scored on the same files and labels.", *found]
     return found
 

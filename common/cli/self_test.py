@@ -84,8 +84,8 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
             runner = Trials(plan, home, options.nproc, options.placement())
             runner.write_data()
             start = runner.start()
-            hardware |= start.summary["hardware"]
-            warnings = start.summary["warnings"]
+            hardware |= start.summary.hardware
+            warnings = start.summary.warnings
             report["problems"] += [text for text in warnings if accelerators.ON_THE_CPU in text]
             print(f"{options.nproc} x {hardware['device']}", *report["problems"], sep="\n")
             print(f"{'switch':<16}{'result':<10}{'loss (limit)':<18}weights (limit)", flush=True)
@@ -110,14 +110,14 @@ def _try(runner: Trials, switch: Switch, is_on_cpu: bool) -> dict[str, Any]:
         trial, reference = runner.trial(switch), runner.reference(switch)
     except RunError as error:
         return row | {"result": "failed", "note": without_absolute_paths(str(error))}
-    precision = trial.summary.get("precision", switch.precision)
+    precision = trial.summary.stored.get("precision", switch.precision)
     limits = TOLERANCES["float16" if precision == "float32" and not is_on_cpu else precision]
     errors = trials.compare(trial, reference, runner.start(switch.network))
     agrees = all(error <= limit for error, limit in zip(errors, limits, strict=True))
     row |= {"result": "ok" if agrees else "mismatch", "seconds": round(time.monotonic() - started)}
     row["errors"] = {n: e if math.isfinite(e) else None for n, e in errors._asdict().items()}
     row |= {"limits": limits._asdict(), "losses": trial.losses, "expected_losses": reference.losses}
-    if skipped := trial.summary.get("skipped_steps"):
+    if skipped := trial.summary.stored.get("skipped_steps"):
         row["note"] = f"{skipped} steps overflowed and were skipped"
     return row
 

@@ -17,6 +17,7 @@ from common.checkpoints import Checkpoint
 from common.distributed import supervisor
 from common.errors import RunError
 from common.run import run_folder
+from common.run.summary_record import Summary
 
 Weights = Mapping[str, NDArray[Any]]
 BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS = 8, 2, 2
@@ -60,7 +61,7 @@ class Plan:
 
 
 class Result(NamedTuple):
-    summary: dict[str, Any]
+    summary: Summary
     losses: list[float]
     weights: Weights
 
@@ -159,8 +160,8 @@ class Trials:
         if must_say not in done.stdout:
             raise RunError("the run started anew, where it should have resumed.")
         last = self._last(name)
-        history = last.manifest["history"]
+        history = last.manifest.history
         losses = [epoch[key] for epoch in history for key in epoch if key.endswith(".loss")]
         return Result(
-            run_folder.read_summary(self.home / name), losses, self.plan.read_weights(last)
+            run_folder.require_summary(self.home / name), losses, self.plan.read_weights(last)
         )

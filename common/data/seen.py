@@ -153,12 +153,13 @@ def _read(file: Path) -> Seen:
 def _checkpoint_behind(export: Path) -> Path | None:
     """Return the run or the checkpoint above an export that has the same weights."""
     exported = checkpoints.newest_manifest(export)
-    if exported.get("kind") != "export":
+    if exported is None or not exported.is_export:
         return None
     for place in export.absolute().parents[:_RUN_DEPTH]:
         manifest = checkpoints.newest_manifest(place)
-        is_checkpoint = manifest.get("kind") == "checkpoint"
-        if is_checkpoint and manifest.get("weights_sha256") == exported.get("weights_sha256"):
+        if manifest is None or not manifest.is_checkpoint:
+            continue
+        if manifest.weights_sha256 == exported.weights_sha256:
             return place
     return None
 

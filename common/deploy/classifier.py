@@ -14,11 +14,13 @@ from PIL import Image, ImageOps
 
 from common import checkpoints, machine
 from common.deploy import plugins
+from common.deploy.classifier_part import ClassifierPart, is_classifier
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import UsageError
 from common.images.reading import decoding, pixels
 from common.images.reading.contents import InMemory
 from common.images.results import scoring
+from common.manifests import Manifest
 
 Picture = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
 _BATCH_SIZE = 8
@@ -43,14 +45,14 @@ def _find_reader(path: Path) -> Any:
     return plugins.load("reprise.formats", suffix)
 
 
-def manifest_of(path: Path) -> dict[str, Any]:
+def manifest_of(path: Path) -> Manifest:
     reader = _find_reader(path)
-    manifest: dict[str, Any] = (
+    manifest: Manifest = (
         reader.read_manifest(path) if reader else checkpoints.open_export(path).manifest
     )
-    if "inference" not in manifest:
+    if not is_classifier(manifest):
         raise UsageError(
-            f"this export is of {manifest['app']}, which is no classifier. Use that app's predict."
+            f"this export is of {manifest.app}, which is no classifier. Use that app's predict."
         )
     return manifest
 
@@ -116,14 +118,16 @@ class Classifier:
         quick_start: bool = False,
     ) -> None:
         self.manifest = manifest_of(path := Path(export))
-        self.inference = Inference(**self.manifest["inference"])
+        part = self.manifest.read_part(ClassifierPart)
+        self.inference = part.inference
+        self._thresholds = part.confidence.thresholds if part.confidence else None
         self.file = path if _find_reader(path) else self._file_of_export(path, int8)
-        self.classes: list[str] = list(self.manifest["classes"])
+        self.classes: list[str] = list(self.manifest.classes)
         self.reading = pixels.stored_reading(self.manifest)
         self._open = cache(lambda file: Session(file, self.inference, threads, quick_start))
         self._calibrated = None
-        if "confidence" in self.manifest and not self.file.name.endswith(INT8_SUFFIX):
-            name = self.manifest["confidence"]["file"]
+        if part.confidence and not self.file.name.endswith(INT8_SUFFIX):
+            name = part.confidence.file
             self._calibrated = checkpoints.verify_file(checkpoints.open_export(path), name)
         self._open(self._calibrated or self.file)
 
@@ -135,7 +139,7 @@ class Classifier:
         stored = checkpoints.open_export(path)
         name = path.name if path.name.endswith(INT8_SUFFIX) else self.inference.file
         name = name if int8 else name.replace(INT8_SUFFIX, ".onnx")
-        if name not in self.manifest["files"]:
+        if name not in self.manifest.files:
             raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
         return checkpoints.verify_file(stored, name)
 
@@ -147,7 +151,7 @@ class Classifier:
     def predict(self, pictures: Picture | Iterable[Picture]) -> list[Prediction]:
         """Return a prediction for each picture."""
         if self._calibrated:
-            thresholds = self.manifest["confidence"]["thresholds"]
+            thresholds = self._thresholds
             outputs = map(self._open(self._calibrated).answers, self._each(pictures))
             records = [
                 scoring.calibrated_predictions([""], shares, unknown, self.classes, thresholds)[0]

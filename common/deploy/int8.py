@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import checkpoints, watchdog
+from common.deploy.classifier_part import ClassifierPart
 from common.deploy.inference import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference
 from common.deploy.predict import SingleProcess
 from common.errors import RunError, UsageError, show
 from common.images import sources
 from common.images.results.scoring import ClassificationMetrics, is_clearly_below
 from common.images.splits import ImageData, Split
+from common.manifests import Manifest
 from common.run import exports
 from common.scratch import scratch_folder
 
@@ -31,7 +33,7 @@ Load = Callable[[Any, Any, Path, Any, int], tuple[Any, ImageData]]
 def images_for(
     config: Any,
     weights: Path,
-    manifest: dict[str, Any],
+    manifest: Manifest | None,
     outputs: int,
     load: Load = sources.for_evaluation,
 ) -> tuple[Split, Split]:
@@ -129,8 +131,9 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
     With `own_bits`, the app has written that file itself, with weights of as many bits.
     """
     export = checkpoints.open_export(folder)
-    inference = Inference(**export.manifest["inference"])
-    if inference.file not in export.manifest["files"]:
+    part = export.manifest.read_part(ClassifierPart)
+    inference = part.inference
+    if inference.file not in export.manifest.files:
         raise UsageError("this network is too large for an ONNX file, which --int8 needs.")
     source = folder / inference.file.replace(INT8_SUFFIX, ".onnx")
     target = source.with_name(source.stem + INT8_SUFFIX)
@@ -144,17 +147,20 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
             _require_accuracy(folder, before, scores["top1"], len(val))
 
         def write(staging: Path) -> None:
-            for name in export.manifest["files"]:
+            for name in export.manifest.files:
                 (staging / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(folder / name, staging / name)
             shutil.copytree(scratch, staging, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
         result = {"weight_bits": bits, "metrics": scores, "float_metrics": in_float}
         result |= {"examples": len(val), "calibration_images": min(CALIBRATION_IMAGES, len(train))}
-        after, is_calibrated = scores["top1"], "confidence" in export.manifest
+        after, is_calibrated = scores["top1"], part.confidence is not None
         default = source.name if is_calibrated else default_file(target.name, before, after)
         inference = dataclasses.replace(inference, file=default)
-        details = export.details | {"inference": vars(inference), "int8": result}
+        details = export.details | {
+            "inference": export.details["inference"] | vars(inference),
+            "int8": result,
+        }
         exports.save(folder, write, details)
     show(
         f"Wrote {target}, with {bits}-bit weights: "

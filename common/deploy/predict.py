@@ -65,8 +65,8 @@ def _find_command(argv: Sequence[str]) -> Any:
     if not (place := parser.parse_known_args(argv)[0].checkpoint):
         return None
     manifests = map(checkpoints.newest_manifest, (place, *sorted(place.glob("*/export"))))
-    app = next(filter(None, manifests), {}).get("app", "")
-    return plugins.load("reprise.predict", app)
+    manifest = next(filter(None, manifests), None)
+    return plugins.load("reprise.predict", manifest.app) if manifest else None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,9 +1,8 @@
 """The images and class names that a classifier's commands work on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,17 +20,20 @@ from common.images.reading import inspection
 from common.images.reading.contents import ImageFile
 from common.images.reading.pixels import Reading
 from common.images.splits import ImageData
+from common.manifests import Manifest
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
 
-Manifest = Mapping[str, Any]
+
+def _is_multi_label(manifest: Manifest | None) -> bool:
+    return bool(manifest and manifest.network.get("multi_label"))
 
 
-def _says_multi_label(config: ClassifierConfig, manifest: Manifest) -> bool | None:
+def _says_multi_label(config: ClassifierConfig, manifest: Manifest | None) -> bool | None:
     """Return how cells of labels are read: as the user says, else as for the weights."""
     if config.origins.get("multi_label") in ("flags", "recipe", "parent"):
         return config.multi_label
-    return True if manifest.get("network", {}).get("multi_label") else config.multi_label or None
+    return True if _is_multi_label(manifest) else config.multi_label or None
 
 
 def _find_weights(config: ClassifierConfig) -> Path | None:
@@ -40,12 +42,12 @@ def _find_weights(config: ClassifierConfig) -> Path | None:
 
 
 def request_for_training(
-    config: ClassifierConfig, manifest: Manifest, *, scoring: bool = True
+    config: ClassifierConfig, manifest: Manifest | None, *, scoring: bool = True
 ) -> Request:
     """Return what a training needs. `manifest` is that of the weights that it starts from."""
-    resumed = checkpoints.newest_manifest(config.out) if config.out else {}
-    if "settings" not in resumed:
-        resumed = {}
+    resumed = checkpoints.newest_manifest(config.out) if config.out else None
+    if resumed and not resumed.has_settings:
+        resumed = None
     purpose = TRAIN if scoring else TRAIN_ONLY if config.out else BENCHMARK
     return Request(
         config,
@@ -57,14 +59,14 @@ def request_for_training(
     )
 
 
-def request_for_scoring(config: ClassifierConfig, manifest: Manifest) -> Request:
+def request_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> Request:
     """Return what is needed to score the weights of `manifest`."""
     return Request(
         config,
         SCORE,
         reading_of(config, manifest),
         weights=_find_weights(config),
-        classes=manifest.get("classes"),
+        classes=manifest.classes if manifest and manifest.classes else None,
         is_multi_label=_says_multi_label(config, manifest),
     )
 
@@ -112,10 +114,10 @@ def require_one_label(index: Index) -> None:
         raise class_lists.several_labels_error("the table", " ".join(longest))
 
 
-def read_splits(request: Request, index: Index, manifest: Manifest) -> ImageData:
+def read_splits(request: Request, index: Index, manifest: Manifest | None) -> ImageData:
     """Return the index's readable images, among them any that the weights have seen."""
     config = request.config
-    classes = _choose_classes(request, index, manifest.get("classes") or ())
+    classes = _choose_classes(request, index, manifest.classes if manifest else ())
     training = request.purpose != SCORE
     data = from_index.make_splits(
         index, classes, request.reading, config.eval_split, training=training
@@ -157,9 +159,9 @@ def _fill_outputs(config: ClassifierConfig, data: ImageData) -> ImageData:
     return replace(data, classes=class_lists.add_unused(data.classes, outputs))
 
 
-def _redivide(request: Request, index: Index, manifest: Manifest) -> Index | None:
+def _redivide(request: Request, index: Index, manifest: Manifest | None) -> Index | None:
     """Return the split of an earlier release's run, if the index has the folder that it divided."""
-    if not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
+    if not manifest or not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
         return None
     undivided = [row._replace(split="train") if row.split == "val" else row for row in index.rows]
     for listed in (replace(index, rows=undivided), stored_runs.from_folders(index.root, manifest)):
@@ -190,13 +192,15 @@ def _require_same_on_all_ranks(group: ProcessGroup, data: ImageData) -> None:
 
 
 @watchdog.busy()
-def _load_for_training(request: Request, manifest: Manifest, *, takes_several: bool) -> ImageData:
+def _load_for_training(
+    request: Request, manifest: Manifest | None, *, takes_several: bool
+) -> ImageData:
     config = request.config
     index = opening.open_index(request)
     if not takes_several:
         require_one_label(index)
     record = record_of(config, resumes=bool(request.resumed))
-    lacks_record = record is None and not request.resumed and manifest.get("held_out")
+    lacks_record = record is None and not request.resumed and manifest and manifest.held_out
     divided = _redivide(request, index, manifest) if lacks_record else None
     data = read_splits(request, divided or index, request.resumed or manifest)
     data = _check_trainable(data, scoring=request.purpose == TRAIN)
@@ -205,11 +209,11 @@ def _load_for_training(request: Request, manifest: Manifest, *, takes_several: b
     if lacks_record and not divided:
         data = replace(data, warnings=(*data.warnings, NO_RECORD))
     data = unseen.for_training(config, data, record or Seen(), resumes=bool(request.resumed))
-    data = replace(data, held_out=request.resumed.get("held_out"))
+    data = replace(data, held_out=request.resumed.held_out if request.resumed else None)
     if config.out and request.data == config.out / storage.TABLE:
         data = replace(data, is_in_run=True)
     data = _fill_outputs(config, data)
-    if config.out and request.resumed and data.identity() != request.resumed["data"]:
+    if config.out and request.resumed and data.identity() != request.resumed.training.data:
         began_with = fingerprints.read_index(config.out)
         data = gone_files.restore_identity(
             data, began_with, request.resumed, skips=config.skip_bad_files
@@ -229,18 +233,18 @@ def load_for_training(
 
     A run that resumes gets its own. Unless the app `takes_several` labels, those are refused.
     """
-    request = request_for_training(config, manifest or {}, scoring=scoring)
-    data = _load_for_training(request, manifest or {}, takes_several=takes_several)
+    request = request_for_training(config, manifest, scoring=scoring)
+    data = _load_for_training(request, manifest, takes_several=takes_several)
     _require_same_on_all_ranks(group, data)
     _report(group, data)
     return data
 
 
 @watchdog.busy()
-def _load_for_scoring(config: ClassifierConfig, manifest: Manifest) -> ImageData:
+def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> ImageData:
     request = request_for_scoring(config, manifest)
     index = opening.open_index(request)
-    if not manifest.get("network", {}).get("multi_label"):
+    if not _is_multi_label(manifest):
         require_one_label(index)
     record = record_of(config, resumes=False)
     is_as_trained = config.val_fraction is None and config.eval_split != "test"
@@ -248,13 +252,16 @@ def _load_for_scoring(config: ClassifierConfig, manifest: Manifest) -> ImageData
     data = read_splits(request, divided or index, manifest)
     if divided and record is None:
         return replace(data, val=data.train) if config.eval_split == "train" else data
-    if record is None and manifest.get("held_out"):
+    if record is None and manifest and manifest.held_out:
         data = replace(data, warnings=(*data.warnings, NO_RECORD))
     return unseen.for_scoring(config, data, record or Seen())
 
 
 def load_for_scoring(
-    config: ClassifierConfig, group: ProcessGroup, manifest: Manifest, outputs: int | None = None
+    config: ClassifierConfig,
+    group: ProcessGroup,
+    manifest: Manifest | None,
+    outputs: int | None = None,
 ) -> ImageData:
     """Return the images of --data on which to score the weights of `manifest`, as `val`."""
     if outputs:

@@ -24,7 +24,7 @@ _LISTED_CLASSES = 30
 def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> list[str]:
     """Show how --data is understood, and return its problems: of the layout, and of each file."""
     assert config.data
-    manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else {}
+    manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else None
     tolerant = replace(config, skip_bad_files=True, out=None)
     request = replace(classification.request_for_training(tolerant, manifest), purpose=CHECK)
     try:

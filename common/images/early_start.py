@@ -20,10 +20,10 @@ def _open(
 ) -> Index | None:
     """Return the command's index, or None if only its framework can tell what that needs."""
     manifests = (checkpoints.newest_manifest(Path(p)) for p in settings.starts(config).values())
-    manifest = next(filter(None, manifests), {})
+    manifest = next(filter(None, manifests), None)
     if command == "train":
         request = classification.request_for_training(config, manifest, scoring=scoring)
-    elif manifest.get("classes"):
+    elif manifest and manifest.classes:
         request = classification.request_for_scoring(config, manifest)
     else:
         return None

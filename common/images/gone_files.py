@@ -1,33 +1,32 @@
 """Resuming a run whose files are the same as it began with, or of which some are gone."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from common.data import fingerprints
 from common.images.splits import ImageData
+from common.manifests import Manifest
 
 
 def restore_identity(
-    data: ImageData, began_with: fingerprints.Index, manifest: Mapping[str, Any], *, skips: bool
+    data: ImageData, began_with: fingerprints.Index, manifest: Manifest, *, skips: bool
 ) -> ImageData:
     """Give a run its own identity if no file has changed, or if it `skips` those that are gone.
 
     Other images take the places of gone training images, so the schedule keeps its steps.
     """
     stored_digests = fingerprints.by_split(began_with)
-    if not began_with or stored_digests.items() - manifest["data"].items():
+    if not began_with or stored_digests.items() - manifest.training.data.items():
         return data
     now = data.index()
     identity = data.identity()
     reading = {"reading": identity["reading"]}
     if not any(fingerprints.differences(began_with[split], now[split]) for split in began_with):
         is_same_order = list(now["train"]) == list(began_with["train"])
-        if is_same_order and data.classes == manifest["classes"]:
-            return replace(data, began_as={**identity, **manifest["data"], **reading})
+        if is_same_order and data.classes == manifest.classes:
+            return replace(data, began_as={**identity, **manifest.training.data, **reading})
         return data
     warning = fingerprints.if_only_gone(began_with, now)
     if not (skips and warning and all(now.values())):
@@ -43,5 +42,5 @@ def restore_identity(
         train=data.train.take(np.array(items, np.intp)),
         skipped=max(data.skipped, gone),
         warnings=(*data.warnings, warning),
-        began_as={**manifest["data"], **reading},
+        began_as={**manifest.training.data, **reading},
     )

@@ -1,10 +1,9 @@
 """What predict reads. reprise-predict needs no more of the classifiers' code."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +17,11 @@ from common.images.protocols import ClassifierConfig
 from common.images.reading import decoding, inspection
 from common.images.reading.pixels import Reading, stored_reading
 from common.images.splits import Split
+from common.manifests import Manifest
 from common.protocols import ProcessGroup
 
 
-def reading_of(config: ClassifierConfig, manifest: Mapping[str, Any]) -> Reading:
+def reading_of(config: ClassifierConfig, manifest: Manifest | None) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
     stored = stored_reading(manifest)
     pixel_range = config.pixel_range or stored.pixel_range
@@ -46,10 +46,10 @@ def without_unreadable(
 
 
 def output_names(
-    config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
+    config: ClassifierConfig, manifest: Manifest | None, outputs: int
 ) -> list[str] | None:
     """Return the class names of a trained network's outputs, from --classes or its manifest."""
-    own: list[str] | None = manifest.get("classes")
+    own = manifest.classes if manifest and manifest.classes else None
     names = read_class_list(config.classes, own or ()).names if config.classes else own
     if names and len(names) != outputs:
         raise UsageError(f"{config.classes} lists {len(names)} classes; the network has {outputs}.")
@@ -57,7 +57,7 @@ def output_names(
 
 
 def names_or_numbers(
-    config: ClassifierConfig, manifest: Mapping[str, Any], outputs: int
+    config: ClassifierConfig, manifest: Manifest | None, outputs: int
 ) -> list[str]:
     return output_names(config, manifest, outputs) or [str(index) for index in range(outputs)]
 
@@ -66,7 +66,7 @@ def list_inputs(
     config: ClassifierConfig,
     group: ProcessGroup,
     places: Sequence[Path],
-    manifest: Mapping[str, Any] | None = None,
+    manifest: Manifest | None = None,
 ) -> Split:
     """List the image files and folders that predict was given, for the weights of `manifest`."""
     files: list[str] = []
@@ -80,7 +80,7 @@ def list_inputs(
         group.info(note)
     if not files:
         raise UsageError("predict found no images. Give image files or folders of them.")
-    labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest or {})
+    labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest)
     split = Split(Path(), files, labels)
     if not config.pixel_range:
         inspection.check_range(reading, inspection.sample_deep_files(files, Path))

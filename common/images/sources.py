@@ -1,6 +1,6 @@
 """Which images a command reads where flags leave that open: a data set's, a run's or a sample."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from common.images import classification, sets
 from common.images.index.request import LABEL_SETTINGS
 from common.images.protocols import AnyClassifierConfig as Config
 from common.images.splits import ImageData
+from common.manifests import Manifest
 from common.protocols import ProcessGroup
 from common.run.weights import settings_of_run
 from common.scratch import scratch_folder
@@ -28,22 +29,23 @@ def located(config: Config, locate: Locate = sets.locate) -> Config:
     return replace(config, data=locate(config.dataset)) if config.dataset else config
 
 
-def origin_of(manifest: Mapping[str, Any]) -> dict[str, Any]:
+def origin_of(manifest: Manifest | None) -> dict[str, Any]:
     """Return what an export keeps of how its weights' images were divided and read."""
-    return {name: manifest.get(name) for name in ("held_out", "reading")}
+    stored = manifest.stored if manifest else {}
+    return {name: stored.get(name) for name in ("held_out", "reading")}
 
 
 def with_data_of_run(
     config: Config,
     weights: Path,
-    manifest: Mapping[str, Any],
+    manifest: Manifest | None,
     locate: Locate = sets.locate,
 ) -> Config:
     """Without --data, take the data of the run that wrote `weights`."""
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA) - {"val_labels"} if is_test else DATA
-        run = settings_of_run(weights, manifest["app"])
+        run = settings_of_run(weights, manifest.app)
         if run.get("multi_label") is False:  # it may have settled how the table's cells are read
             config = settings.resolve(config, parent={"multi_label": False})
         config = settings.resolve(config, parent=settings.pick(run, names))
@@ -54,7 +56,7 @@ def with_data_of_run(
 
 
 def for_evaluation(
-    config: Config, group: ProcessGroup, weights: Path, manifest: Mapping[str, Any], outputs: int
+    config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, outputs: int
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
     config = with_data_of_run(config, weights, manifest)

@@ -67,5 +67,5 @@ class EvaluationRun:
             overlap=self.overlap,
         )
         if self.out:
-            run_folder.write_result(self.out, {**summary, **(details or {})}, expected, sections())
+            run_folder.write_result(self.out, summary.add(details or {}), expected, sections())
         return summaries.describe(summary) + (f"\n{expected.describe()}" if expected else "")

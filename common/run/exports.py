@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import checkpoints
-from common.checkpoints import MANIFEST, DamagedError
+from common.checkpoints import MANIFEST
 from common.errors import RunError, UsageError
+from common.records import DamagedError
 
 
 def _of_damaged_export(folder: Path, names: list[str]) -> list[Path]:
@@ -37,7 +38,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
     """Write and check in a hidden folder, then replace an earlier export's files and no others."""
     with checkpoints.staged(folder / ".partial", folder) as staging:
         write(staging)
-        names = list(checkpoints.seal(staging, "export", details)["files"])
+        names = list(checkpoints.seal(staging, "export", details).files)
         aside = checkpoints.place_for_damaged(folder / "export")
         for file in _of_damaged_export(folder, names):
             moved = aside / file.relative_to(folder)
@@ -54,9 +55,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
 
 def is_of(folder: Path, app: str, weights_sha256: str) -> bool:
     try:
-        return bool(
-            checkpoints.verify(folder, app).manifest.get("weights_sha256") == weights_sha256
-        )
+        return checkpoints.verify(folder, app).manifest.weights_sha256 == weights_sha256
     except DamagedError:
         return False
 

@@ -5,10 +5,10 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from common.files import write_text
 from common.metrics import flat
+from common.run.summary_record import Summary
 from common.run.verdict import Expected
 
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # label: x values, y values
@@ -99,28 +99,30 @@ def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]
     write_text(path, page(title, opening + body))
 
 
-def _verdict(summary: Mapping[str, Any], expected: Expected | None) -> str:
-    if not (summary["verdict"] and expected):
+def _verdict(summary: Summary, expected: Expected | None) -> str:
+    if not (summary.verdict and expected):
         return "<p>No verdict: there is no stated figure to compare with.</p>"
-    departures = "".join(f"<li>{escape(text)}</li>" for text in summary["departures"])
+    departures = "".join(f"<li>{escape(text)}</li>" for text in summary.departures)
     claim = escape(expected.describe())
-    return f"<p>Verdict: <b>{summary['verdict']}</b>. {claim}</p><ul>{departures}</ul>"
+    return f"<p>Verdict: <b>{summary.verdict}</b>. {claim}</p><ul>{departures}</ul>"
 
 
 def write(
-    path: Path, summary: Mapping[str, Any], expected: Expected | None, sections: Mapping[str, str]
+    path: Path, summary: Summary, expected: Expected | None, sections: Mapping[str, str]
 ) -> None:
     """Write a run's report: its warnings, verdict and scores, then the `sections`."""
-    data = "a generated sample" if summary["data"] == "sample" else summary["data"]
-    numbers = {name: f"{value:.4f}" for name, value in flat(summary["metrics"]).items()}
-    numbers |= {"examples": summary["examples"], "seconds": summary["seconds"]}
-    numbers["samples/s"] = summary["throughput"]
+    data = "a generated sample" if summary.data == "sample" else str(summary.data)
+    numbers: dict[str, object] = {
+        name: f"{value:.4f}" for name, value in flat(summary.metrics).items()
+    }
+    numbers |= {"examples": summary.examples, "seconds": summary.seconds}
+    numbers["samples/s"] = summary.throughput
     cards = "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in numbers.items())
-    facts = {key: summary[key] for key in ("command", "weights_sha256")}
-    facts |= summary["hardware"] | summary["versions"]
+    facts = {"command": summary.command, "weights_sha256": summary.weights_sha256}
+    facts |= summary.hardware | summary.versions
     sections = {**sections, "This run": table((), facts.items())}
     opening = (
-        f"<p>Data: {escape(data)}</p>{warning_boxes(summary.get('warnings', ()))}"
+        f"<p>Data: {escape(data)}</p>{warning_boxes(summary.warnings)}"
         f'{_verdict(summary, expected)}<div class="cards">{cards}</div>'
     )
-    write_page(path, f"{summary['app']}: {summary['recipe']}", opening, sections)
+    write_page(path, f"{summary.app}: {summary.recipe}", opening, sections)

@@ -5,6 +5,7 @@ from typing import Any
 
 from common import checkpoints, settings
 from common.errors import UsageError
+from common.manifests import Manifest
 from common.protocols import RunConfig
 from common.run import run_folder
 from common.settings import Config
@@ -14,9 +15,9 @@ def own_settings(config: RunConfig, app: str) -> dict[str, Any]:
     """Return the settings of the run in --out, or {} if that has no checkpoint of this app."""
     assert config.out
     manifest = checkpoints.newest_manifest(config.out)
-    if manifest.get("app") != app or "settings" not in manifest:
+    if manifest is None or manifest.app != app or not manifest.has_settings:
         return {}
-    return {**(run_folder.stored_settings(config.out, app) or {}), **manifest["settings"]}
+    return {**(run_folder.stored_settings(config.out, app) or {}), **manifest.settings}
 
 
 def resumed(config: Config, own: Mapping[str, Any], of_start: Iterable[str]) -> Config:
@@ -32,7 +33,7 @@ def resumed(config: Config, own: Mapping[str, Any], of_start: Iterable[str]) -> 
 
 def check_same_training(
     config: RunConfig,
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     data: Mapping[str, Any],
     describe: Callable[[str], str] = lambda _split: "",
 ) -> None:
@@ -41,7 +42,7 @@ def check_same_training(
     `describe` says how the files of a split have changed.
     """
     # A setting that is newer than the checkpoint had its default then.
-    before = settings.to_dict(type(config)(), only_training=True) | manifest["settings"]
+    before = settings.to_dict(type(config)(), only_training=True) | manifest.settings
     changes = [
         f"{settings.flag(name)} {before[name]} (now {value})"
         for name, value in settings.to_dict(config, only_training=True).items()
@@ -56,9 +57,9 @@ def check_same_training(
 
 
 def _data_changes(
-    manifest: Mapping[str, Any], now: Mapping[str, Any], describe: Callable[[str], str], epochs: int
+    manifest: Manifest, now: Mapping[str, Any], describe: Callable[[str], str], epochs: int
 ) -> list[str]:
-    before, changes = manifest["data"], []
+    before, changes = manifest.training.data, []
     changed = {key for key in before if before[key] != now.get(key)}
     if "reading" in changed:
         changes.append(f"{before['reading']} (now {now['reading']})")
@@ -66,6 +67,6 @@ def _data_changes(
         detail = describe("train") or f"{before['train']} files, now {now['train']}"
         changes.append(f"other training files or classes ({detail})")
     # With no epoch left, the new validation files are scored and nothing is mixed.
-    if "val_contents" in changed and manifest["epoch"] + 1 < epochs:
+    if "val_contents" in changed and manifest.training.epoch + 1 < epochs:
         changes.append(f"other validation files ({describe('val') or 'their contents differ'})")
     return changes

@@ -14,8 +14,11 @@ from filelock import FileLock, Timeout
 from common import editable_files, settings, upgrade, watchdog, yaml_files
 from common.errors import UsageError
 from common.files import read_text, without_absolute_paths, write_json
+from common.manifests import Manifest
 from common.protocols import RunConfig
+from common.records import DamagedError
 from common.run import exports, report
+from common.run.summary_record import Summary
 from common.run.verdict import Expected
 from common.signals import Stopped
 
@@ -95,32 +98,42 @@ def evaluation_folder(config: RunConfig, app: str, is_main: bool) -> Iterator[Pa
         yield config.out
 
 
-def is_finished(out: Path, export: Path, last: Mapping[str, Any], examples: int | None) -> bool:
+def is_finished(out: Path, export: Path, last: Manifest, examples: int | None) -> bool:
     """Return whether the summary, report and export exist and belong to the `last` manifest."""
-    summary, digest = read_summary(out), last["weights_sha256"]
+    summary = read_summary(out)
     return (
-        summary.get("status") == "complete"
-        and summary.get("weights_sha256") == digest
-        and examples in (None, summary.get("examples"))
+        summary is not None
+        and summary.is_complete
+        and summary.weights_sha256 == last.weights_sha256
+        and examples in (None, summary.examples)
         and (out / REPORT).exists()
-        and exports.is_of(export, last["app"], digest)
+        and exports.is_of(export, last.app, last.weights_sha256)
     )
 
 
 @watchdog.busy()
 def write_result(
-    out: Path, summary: Mapping[str, Any], expected: Expected | None, sections: Mapping[str, str]
+    out: Path, summary: Summary, expected: Expected | None, sections: Mapping[str, str]
 ) -> None:
     """Write the report, then the summary, which marks the run as finished."""
     report.write(out / REPORT, summary, expected, sections)
-    write_json(out / SUMMARY, summary)
+    write_json(out / SUMMARY, summary.stored)
 
 
-def read_summary(out: Path) -> dict[str, Any]:
+def read_summary(out: Path) -> Summary | None:
+    """Return a folder's summary, or None if it has none that can be read."""
     try:
-        return dict(json.loads((out / SUMMARY).read_bytes()))
-    except (FileNotFoundError, TypeError, ValueError):
-        return {}
+        return Summary.read(dict(json.loads((out / SUMMARY).read_bytes())), out / SUMMARY)
+    except (FileNotFoundError, DamagedError, TypeError, ValueError):
+        return None
+
+
+def require_summary(out: Path) -> Summary:
+    """Return the summary of a run that is known to have ended."""
+    summary = read_summary(out)
+    if summary is None:
+        raise DamagedError(f"{out} is damaged: {SUMMARY} is missing or invalid.")
+    return summary
 
 
 def _write_unfinished(out: Path, summary: Mapping[str, Any], ending: BaseException) -> None:
@@ -149,6 +162,7 @@ def recording_parts(out: Path, app: str) -> Iterator[None]:
     try:
         yield
     except (Exception, Stopped) as ending:
-        if read_summary(out).get("status") != "complete":
+        summary = read_summary(out)
+        if summary is None or not summary.is_complete:
             _write_unfinished(out, {"app": app}, ending)
         raise

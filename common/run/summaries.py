@@ -12,7 +12,8 @@ from common.data.seen import Overlap
 from common.files import without_absolute_paths
 from common.metrics import flat
 from common.protocols import RunConfig
-from common.run.run_folder import REPORT
+from common.run.run_folder import REPORT, SUMMARY
+from common.run.summary_record import Summary
 from common.run.verdict import judge
 
 
@@ -31,12 +32,12 @@ def summarise(
     warnings: Sequence[str] = (),
     identity: Mapping[str, str] | None = None,
     overlap: Overlap = Overlap(),
-) -> dict[str, Any]:
+) -> Summary:
     """Build summary.json."""
     training = settings.to_dict(config, only_training=True)
     expected = config.expected
     verdict, departures = judge(expected, training, sizes, metrics, identity)
-    return {
+    stored = {
         "app": app,
         "recipe": config.name,
         "status": "complete",
@@ -56,6 +57,7 @@ def summarise(
         "versions": machine.versions(packages),
         "hardware": {**machine.hardware(), "device": device, "processes": processes},
     }
+    return Summary.read(stored, Path(SUMMARY))
 
 
 def command_of(config: RunConfig) -> str:
@@ -63,21 +65,21 @@ def command_of(config: RunConfig) -> str:
     return without_absolute_paths(shlex.join(words))
 
 
-def describe(summary: Mapping[str, Any]) -> str:
+def describe(summary: Summary) -> str:
     """Format the scores and the verdict for the console."""
-    metrics = flat(summary["metrics"])
-    gap = "  " if len(metrics) == len(summary["metrics"]) else "\n"
+    metrics = flat(summary.metrics)
+    gap = "  " if len(metrics) == len(summary.metrics) else "\n"
     scores = gap.join(f"{name} {value:.4f}" for name, value in metrics.items())
-    data = "the generated sample" if summary["data"] == "sample" else summary["data"]
-    lines = [f"{scores}  on {summary['examples']} examples of {data}" if scores else "Not scored"]
-    lines += Overlap(summary.get("seen", {}).get("left_out", 0)).notes()
-    if summary["verdict"]:
-        lines += [f"Verdict: {summary['verdict']}", *(f"  {d}" for d in summary["departures"])]
-    lines += [f"Warning: {text}" for text in summary.get("warnings", ())]
+    data = "the generated sample" if summary.data == "sample" else summary.data
+    lines = [f"{scores}  on {summary.examples} examples of {data}" if scores else "Not scored"]
+    lines += Overlap((summary.seen or {}).get("left_out", 0)).notes()
+    if summary.verdict:
+        lines += [f"Verdict: {summary.verdict}", *(f"  {d}" for d in summary.departures)]
+    lines += [f"Warning: {text}" for text in summary.warnings]
     return "\n".join(lines)
 
 
-def conclusion(config: RunConfig, summary: Mapping[str, Any], group: str, export: Path) -> str:
+def conclusion(config: RunConfig, summary: Summary, group: str, export: Path) -> str:
     """Format the end of a training's output: its scores, and where its files are."""
     assert config.out
     out, export = shown(config.out), shown(export)

@@ -15,6 +15,7 @@ from common.logging import Log
 from common.protocols import IndexedData, ProcessGroup, RunConfig, TrainingData
 from common.run import exports, resuming, run_folder, summaries
 from common.run.steps import POINT, Steps
+from common.run.summary_record import Summary
 from common.run.training_state import TrainingState
 
 CHECKPOINTS = "checkpoints"
@@ -46,7 +47,7 @@ class TrainingRun:
         self.out, self.export_folder = config.out, export_folder or config.out / run_folder.EXPORT
         self.checkpoint: Checkpoint | None = None  # the one to resume from
         self.log = Log(active=group.is_main)
-        self.summary: dict[str, Any] = {}  # on the main rank, once the run is finished
+        self._summary: Summary | None = None  # on the main rank, once the run is finished
         self.warnings: list[str] = []  # an app adds its own, for the summary
         self._app, self._packages, self._reserved = app, packages, reserved
         self._stack, self._checkpoints = ExitStack(), CHECKPOINTS
@@ -67,6 +68,12 @@ class TrainingRun:
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)
 
+    @property
+    def summary(self) -> Summary:
+        """The result. The main rank has it after `finish`, and all do if `is_finished` said so."""
+        assert self._summary
+        return self._summary
+
     def _describe_change(self, split: str) -> str:
         before = fingerprints.read_index(self.out).get(split)
         return fingerprints.describe(before, self.data.index()[split]) if before else ""
@@ -77,14 +84,14 @@ class TrainingRun:
             return False
         identity, summary = self.data.identity(), run_folder.read_summary(self.out)
         resuming.check_same_training(self.config, last.manifest, identity, self._describe_change)
-        if summary.get("val_sha256") not in (None, self.val_sha256()):
+        if summary and summary.val_sha256 not in (None, self.val_sha256()):
             self.group.info("The validation files have changed, so the run is scored again.")
             return False
         examples = len(self.data.val) if is_evaluated else None
         if not run_folder.is_finished(self.out, self.export_folder, last.manifest, examples):
             return False
         self.group.info("This run is already finished. To train anew, choose another --out.")
-        self.summary, self._checkpoints = summary, last.folder.parent.name
+        self._summary, self._checkpoints = summary, last.folder.parent.name
         return True
 
     def start(
@@ -108,7 +115,9 @@ class TrainingRun:
         self.group.barrier()  # every rank has read the folder before the main one changes it
         if self.group.is_main:
             run_folder.write_settings(self.config, self._app, "train")
-            self._stack.enter_context(run_folder.recording_failure(self.out, self._summarise({})))
+            self._stack.enter_context(
+                run_folder.recording_failure(self.out, self._summarise({}).stored)
+            )
             self._rewind_log()
             self.progress.record = self.data.record.to_bytes()
             if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
@@ -122,7 +131,7 @@ class TrainingRun:
         self.log.info(settings.describe(self.config))
         if (expected := self.config.expected) and self.group.is_main:
             opening = "This run departs from its recipe, so its score will not be comparable:"
-            if found := self._summarise(expected.metrics)["departures"]:
+            if found := self._summarise(expected.metrics).departures:
                 self.log.info("\n  ".join([opening, *found]))
 
     def _rewind_log(self) -> None:
@@ -172,7 +181,7 @@ class TrainingRun:
         """Write the report, with its `sections`, and the summary. The export must be there."""
         watchdog.heartbeat()
         exported = checkpoints.verify(self.export_folder, self._app).manifest
-        self.summary = self._summarise(metrics, exported["weights_sha256"]) | details
+        self._summary = self._summarise(metrics, exported.weights_sha256).add(details)
         run_folder.write_result(self.out, self.summary, self.config.expected, sections)
 
     def print_result(self, real_data: str, before: str = "", after: str = "") -> None:
@@ -186,7 +195,7 @@ class TrainingRun:
         if real_data and self.config.dataset == datasets.SAMPLE:
             self.group.info(f"Real data:    {summaries.program()} {real_data}")
 
-    def _summarise(self, metrics: Mapping[str, Any], digest: str | None = None) -> dict[str, Any]:
+    def _summarise(self, metrics: Mapping[str, Any], digest: str | None = None) -> Summary:
         summary = summaries.summarise(
             self.config,
             self._app,
@@ -203,7 +212,7 @@ class TrainingRun:
             overlap=self.data.overlap,
         )
         skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
-        return {**summary, "val_sha256": self.val_sha256(), **self._details, **skipped}
+        return summary.add({"val_sha256": self.val_sha256(), **self._details, **skipped})
 
     def val_sha256(self) -> str:
         return fingerprints.by_split({"val": self.data.index()["val"]})["val_contents"]

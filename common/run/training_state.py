@@ -14,6 +14,7 @@ from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.data import seen
 from common.logging import Mark
+from common.manifests import Manifest
 from common.metrics import is_lower_better
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 
@@ -87,18 +88,21 @@ class TrainingState:
         counts = {"epoch": self.next_epoch - 1, "samples": self.samples, "seconds": self.seconds}
         return {**counts, "step": self.step, "history": self.history, "log": self.log_mark}
 
-    def restore(self, manifest: Mapping[str, Any]) -> None:
-        self.next_epoch, self.history = manifest["epoch"] + 1, manifest["history"]
-        self.samples = manifest["samples"]
-        self.log_mark, self.periodic = manifest["log"], list(manifest["periodic"])
-        self.started -= manifest["seconds"]
+    def restore(self, manifest: Manifest) -> None:
+        self.next_epoch, self.history = manifest.training.epoch + 1, manifest.history
+        self.samples = manifest.training.samples
+        self.log_mark, self.periodic = manifest.training.log, list(manifest.training.periodic)
+        self.started -= manifest.training.seconds
 
     def resume(self, last: Checkpoint, config: RunConfig, group: ProcessGroup) -> None:
         self.restore(last.manifest)
-        if _FILE in last.manifest["files"]:
+        if _FILE in last.manifest.files:
             with np.load(last.folder / _FILE) as stored:
                 self.by_replica = dict(stored)
-            self.step, self.points = last.manifest["step"], self.by_replica.pop("points").tolist()
+            self.step, self.points = (
+                last.manifest.training.step,
+                self.by_replica.pop("points").tolist(),
+            )
         done = f"{self.next_epoch} of {config.epochs} epochs done"
         steps = f", and {self.step} steps of the next" if self.step else ""
         group.info(f"Resuming from {last.folder}: {done}{steps}")

@@ -63,8 +63,8 @@ def _ranges(config: Config, source: Weights, folder: Path, train: Split | None) 
     """Without --int8, prefer ranges that are known to reading the run's data."""
     ranges = exporting.activation_ranges(config, source, train)
     earlier = checkpoints.newest_manifest(folder)
-    if not ranges and earlier.get("weights_sha256") == source.sha256:
-        ranges = earlier.get("activation_ranges")
+    if not ranges and earlier and earlier.weights_sha256 == source.sha256:
+        ranges = earlier.stored.get("activation_ranges")
     if ranges or config.quant_type == FLOAT:
         return ranges
     try:

@@ -96,7 +96,7 @@ def _teacher(
 ) -> Arrays:
     """Return float weights for the data's classes, fine-tuning any that are for others."""
     if resolve.has_classes(config, source, data):
-        rows = [source.manifest["classes"].index(name) for name in data.classes]
+        rows = [source.classes.index(name) for name in data.classes]
         head = {name: a[rows] for name, a in source.arrays.items() if name.startswith("end_point.")}
         return source.arrays | head
     stage = resolve.float_stage(config)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from common.errors import UsageError
 from common.images import class_lists, classification, sets, sources, unseen
 from common.images.index.plain_folders import VAL_NAMES
 from common.images.splits import ImageData
+from common.manifests import Manifest
 from common.protocols import ProcessGroup
 from common.run.weights import record_of
 from mindspore_slb.config import Config
@@ -30,7 +30,7 @@ def load_for_training(
     config: Config,
     group: ProcessGroup,
     scoring: bool = True,
-    manifest: dict[str, Any] | None = None,
+    manifest: Manifest | None = None,
 ) -> ImageData:
     assert config.data
     if cifar.is_in(config.data):
@@ -60,7 +60,7 @@ def for_early_start(command: str, config: Config) -> Config:
 
 
 def for_evaluation(
-    config: Config, group: ProcessGroup, weights: Path, manifest: dict[str, Any], outputs: int
+    config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, outputs: int
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
     config = sources.with_data_of_run(config, weights, manifest, locate)

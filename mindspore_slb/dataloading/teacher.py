@@ -16,7 +16,7 @@ class Teacher:
     def __init__(self, export: Path, classes: Sequence[str]) -> None:
         self._classifier = Classifier(export, int8=False)
         own = self._classifier.classes
-        if self._classifier.manifest["network"].get("multi_label"):
+        if self._classifier.manifest.network.get("multi_label"):
             raise UsageError(f"{export} gives a picture several labels, and this app learns one.")
         if strangers := sorted(set(own) ^ set(classes)):
             raise UsageError(

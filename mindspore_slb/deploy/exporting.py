@@ -95,7 +95,7 @@ def activation_ranges(config: Config, source: Weights, train: Split | None) -> R
     if QUANT_TYPES[config.quant_type].activations:
         return integer_file.ranges_of_a8(source.weights)
     if train is None:
-        return source.manifest.get("activation_ranges")
+        return source.stored.get("activation_ranges")
     inference = Inference(**vars(config.test_transform))
     return integer_file.calibrate(source.weights, int8.calibration_images(inference, train))
 
@@ -104,7 +104,7 @@ def _write_integer_file(source: Weights, ranges: Ranges, path: Path) -> None:
     """Rounded activations have no fixed tolerance, so training and --int8 score this file."""
     import onnxruntime
 
-    path.write_bytes(integer_file.build(source.weights, source.manifest["bits"], ranges))
+    path.write_bytes(integer_file.build(source.weights, source.stored["bits"], ranges))
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     if not np.isfinite(session.run(None, {"images": np.zeros((1, 3, 32, 32), np.float32)})).all():
         raise RunError("the integer file's outputs are not finite, so the export was not kept.")
@@ -128,13 +128,17 @@ def export(
     details |= {"activation_ranges": ranges} if ranges else {}
     integer, scores = config.model + INT8_SUFFIX, dict[str, float]()
     earlier = checkpoints.newest_manifest(folder) or source.manifest
-    if ranges and earlier.get("activation_ranges") == json.loads(json.dumps(ranges)):
-        details["inference"]["file"] = earlier["inference"]["file"]
+    if (
+        ranges
+        and earlier
+        and earlier.stored.get("activation_ranges") == json.loads(json.dumps(ranges))
+    ):
+        details["inference"]["file"] = earlier.stored["inference"]["file"]
 
     def write(staging: Path) -> None:
         packed = staging / f"{config.model}{slb_file.SUFFIX}"
         packing.write(packed, source.weights, details)
-        unpacked = Weights(packed, *slb_file.read(packed))
+        unpacked = weight_loader.read_packed(packed)
         _write_graphs_on_cpu(config, unpacked, staging / config.model)
         if ranges:
             _write_integer_file(unpacked, ranges, staging / integer)

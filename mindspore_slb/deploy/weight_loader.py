@@ -1,7 +1,7 @@
 """The weights that --checkpoint, --pre-trained or --pretrained name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from common.images.transform import WHOLE
 from common.images.tuning import weight_names
 from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
+from common.manifests import Manifest
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from mindspore_slb import APP
@@ -34,11 +35,11 @@ COUNTERS = ("epoch_num", "step_num")
 class Weights:
     path: Path
     arrays: Arrays  # all that the file holds
-    manifest: dict[str, Any] = field(default_factory=dict)  # empty for a lone .ckpt file
+    manifest: Manifest | None = None  # None for a lone .ckpt file
 
     @property
     def is_packed(self) -> bool:
-        return "bits" in self.manifest
+        return "bits" in self.stored
 
     @property
     def weights(self) -> Arrays:
@@ -48,6 +49,16 @@ class Weights:
             for name, values in self.arrays.items()
             if not (slb.is_search_state(name) or name.startswith(OPTIMIZER) or name in COUNTERS)
         }
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the outputs, or none for weights that came without."""
+        return self.manifest.classes if self.manifest else []
+
+    @property
+    def stored(self) -> Mapping[str, Any]:
+        """All keys of the manifest, or none for weights that came without."""
+        return self.manifest.stored if self.manifest else {}
 
     @property
     def outputs(self) -> int:
@@ -81,10 +92,15 @@ def read_ckpt(path: Path) -> Arrays:
     return arrays
 
 
+def read_packed(path: Path) -> Weights:
+    arrays, header = slb_file.read(path)
+    return Weights(path, arrays, Manifest.read(header, path))
+
+
 def from_stored(stored: Checkpoint) -> Weights:
-    if stored.manifest["kind"] == "export":
+    if stored.manifest.is_export:
         path = stored.file(slb_file.SUFFIX)
-        return Weights(path, *slb_file.read(path))
+        return read_packed(path)
     return Weights(stored.file(".ckpt"), read_ckpt(stored.file(".ckpt")), stored.manifest)
 
 
@@ -100,7 +116,7 @@ def _load_own(place: Path, warn: Callable[[str], None]) -> Weights:
         raise UsageError(f"{place} holds no checkpoint. Check the path.")
     if place.suffix.lower() == ".ckpt":
         return Weights(place, read_ckpt(place))
-    return Weights(place, *slb_file.read(place))
+    return read_packed(place)
 
 
 def load_pretrained(config: Config) -> Weights:
@@ -108,7 +124,8 @@ def load_pretrained(config: Config) -> Weights:
     name = config.pretrained
     assert name, "the arguments name weights for every command that needs them"
     place = Path(name)
-    app = checkpoints.newest_manifest(place).get("app") if place.exists() else None
+    manifest = checkpoints.newest_manifest(place) if place.exists() else None
+    app = manifest.app if manifest else None
     if app == APP or (place.is_file() and place.suffix.lower() in (".ckpt", slb_file.SUFFIX)):
         source = _load_own(place, show)
         if (kind := network_of(source)["quant_type"]) != FLOAT:
@@ -131,7 +148,7 @@ def _from_other_app(place: Path) -> Weights:
     float_weights.check_same_outputs(arrays, export)
     is_folded = not arrays["bn1.moving_mean"].any()
     known = origin_of(export.manifest) | {"classes": export.classes, "is_folded": is_folded}
-    return replace(source, manifest=source.manifest | known)
+    return replace(source, manifest=Manifest.read({**source.stored, **known}, export.file))
 
 
 def _recognised(path: Path, arrays: Arrays, preprocessing: dict[str, Any]) -> Weights:
@@ -144,12 +161,12 @@ def _recognised(path: Path, arrays: Arrays, preprocessing: dict[str, Any]) -> We
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
     network = {"model": name, "quant_type": FLOAT}
     known = {"app": APP, "network": network, "preprocessing": preprocessing}
-    return Weights(path, arrays, known)
+    return Weights(path, arrays, Manifest.read(known, path))
 
 
 def network_of(source: Weights) -> dict[str, str]:
-    if "network" in source.manifest:
-        return dict(source.manifest["network"])
+    if source.manifest and source.manifest.network:
+        return dict(source.manifest.network)
     arrays, quant_type = source.arrays, FLOAT
     if not (name := resnet.name_of(arrays)):
         raise UsageError(

@@ -52,14 +52,17 @@ def only_momentum(state: Arrays) -> Arrays:
 
 
 def resume(run: Run, last: Checkpoint) -> None:
-    if run.teacher and last.manifest["teacher_sha256"] != weights_sha256(run.teacher):
+    if run.teacher and last.manifest.stored["teacher_sha256"] != weights_sha256(run.teacher):
         raise UsageError(
             f"the float weights that {run.config.out} started from have changed. Restore them, or "
             "choose another --out."
         )
     arrays = weight_loader.from_stored(last).arrays
     resnet.load(run.network, arrays)
-    run.optimizer_state, run.first_epoch = _optimizer_state(arrays), last.manifest["first_epoch"]
+    run.optimizer_state, run.first_epoch = (
+        _optimizer_state(arrays),
+        last.manifest.stored["first_epoch"],
+    )
     run.progress.resume(last, run.config, run.group)
 
 
@@ -69,7 +72,7 @@ def start_from(run: Run, source: Weights) -> None:
         raise UsageError(
             f"{source.path} has no scores. Training starts from a run or a checkpoint."
         )
-    same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+    same = source.outputs == len(classes) and source.classes in ([], classes)
     if config.pre_trained and not (same or config.filter_weight):
         raise UsageError(f"{source.path} has other classes. Pass --filter-weight True.")
     keeps = same and not config.filter_weight

@@ -7,6 +7,7 @@ from common import checkpoints
 from common.errors import RunError
 from common.images.results import diagnosis
 from common.images.results.scoring import is_clearly_below
+from common.run.summary_record import Summary
 from common.run.training_run import TrainingRun
 from mindspore_slb import APP
 from mindspore_slb.config import FLOAT
@@ -31,7 +32,7 @@ def finish(run: TrainingRun, trainer: Trainer) -> None:
         meter = trainer.classifier.score(data.val, group, run.log)
     if not group.is_main:
         return
-    if packed.sha256 != last.manifest["weights_sha256"]:
+    if packed.sha256 != last.manifest.weights_sha256:
         raise RunError(f"{packed.path} does not hold the last checkpoint's weights.")
     scores, sizes = meter.scores() if meter else {}, packing.sizes(packed.path)
     run.log.record([], {f"val.{name}": value for name, value in scores.items()})
@@ -70,10 +71,10 @@ def _warnings(top1: float, examples: int, others: Mapping[str, float]) -> list[s
     return found
 
 
-def describe(summary: Mapping[str, Any]) -> str:
+def describe(summary: Summary) -> str:
     """Return the lines that follow a training's result on the console."""
-    text = f"\nPacked:       {summary['scored_from']}, {exporting.describe(summary['bytes'])}"
-    if others := summary.get("top1_of"):
+    text = f"\nPacked:       {summary.stored['scored_from']}, {exporting.describe(summary.stored['bytes'])}"
+    if others := summary.stored.get("top1_of"):
         listed = ", ".join(f"{name.replace('_', ' ')} {top1:.4f}" for name, top1 in others.items())
         text += f"\nOther top-1:  {listed}"
     return text

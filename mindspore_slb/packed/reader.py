@@ -1,13 +1,13 @@
 """What `Classifier` needs of a packed file. It finds this module by an entry point."""
 
 from pathlib import Path
-from typing import Any
 
+from common.manifests import Manifest
 from mindspore_slb.packed import slb_file
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
-    return slb_file.read_header(path)
+def read_manifest(path: Path) -> Manifest:
+    return Manifest.read(slb_file.read_header(path), path)
 
 
 def to_onnx(path: Path) -> bytes:

@@ -111,7 +111,7 @@ def time_scope(request: Config, group: ProcessGroup) -> None:
     """--benchmark: time training or evaluation on the real data, with the reference's keys."""
     config, source = resolve.for_timed_scope(request, group)
     is_training = config.run_scope == "train_only"
-    manifest = source.manifest if source else {}
+    manifest = source.manifest if source else None
     if is_training:
         images = classification.load_for_training(config, group, manifest, scoring=False)
     else:

@@ -1,7 +1,7 @@
 """The weights that --checkpoint, --from-checkpoint or --pretrained name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
 from common.images.tuning.pretrained import pretrained_file
+from common.manifests import Manifest
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from paddle_resnet import APP
@@ -25,25 +26,35 @@ class Weights:
     path: Path
     architecture: str
     weights: Arrays  # empty for an export, whose weights only its runtime reads
-    manifest: dict[str, Any] = field(default_factory=dict)  # empty for files from elsewhere
+    manifest: Manifest | None = None  # None for files from elsewhere
 
     @property
     def is_export(self) -> bool:
-        return self.manifest.get("kind") == "export"
+        return self.manifest is not None and self.manifest.is_export
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the outputs, or none for weights that came without."""
+        return self.manifest.classes if self.manifest else []
+
+    @property
+    def stored(self) -> Mapping[str, Any]:
+        """All keys of the manifest, or none for weights that came without."""
+        return self.manifest.stored if self.manifest else {}
 
     @property
     def outputs(self) -> int:
-        return len(self.manifest.get("classes") or self.weights.get("fc.bias", ()))
+        return len(self.classes or self.weights.get("fc.bias", ()))
 
     @property
     def weight_bits(self) -> int | None:
         """Of a network that was trained with --qat."""
-        bits: int | None = self.manifest.get("weight_bits")
+        bits: int | None = self.stored.get("weight_bits")
         return bits
 
     @property
     def sha256(self) -> str:
-        return str(self.manifest.get("weights_sha256") or weights_sha256(self.weights))
+        return str(self.stored.get("weights_sha256") or weights_sha256(self.weights))
 
 
 def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
@@ -60,8 +71,8 @@ def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, A
 
 
 def from_stored(stored: Checkpoint) -> Weights:
-    if stored.manifest["kind"] == "export":
-        architecture = stored.manifest["network"]["model"]
+    if stored.manifest.is_export:
+        architecture = stored.manifest.network["model"]
         return Weights(stored.folder, architecture, {}, stored.manifest)
     path = stored.file(".pdparams")
     return Weights(path, *weight_files.read_params(path), stored.manifest)

@@ -41,8 +41,8 @@ def resume(
     source = weight_loader.from_stored(last)
     trainer = program.build(config, resnet.create(config, source.outputs, source.weights), group)
     _restore_optimizer(trainer, source)
-    trainer.scaler.restore(last.manifest["amp"])
-    if trainer.average and _TRAINED in last.manifest["files"]:
+    trainer.scaler.restore(last.manifest.stored["amp"])
+    if trainer.average and _TRAINED in last.manifest.files:
         trainer.average.other = paddle.to_tensor(np.load(last.folder / _TRAINED))
     if config.asp:
         trainer.prune(sparsity.load(last.folder, source.weights))
@@ -60,7 +60,7 @@ def start(
     if source is None:
         return _pruned(program.build(config, resnet.create(config, len(classes)), group))
     weights = weight_loader.fit(config, source.weights)
-    same = source.outputs == len(classes) and source.manifest.get("classes", classes) == classes
+    same = source.outputs == len(classes) and source.classes in ([], classes)
     if config.from_checkpoint and not same:
         raise UsageError(f"{source.path} has other classes. Use --checkpoint for a warm start.")
     if not same:
@@ -90,7 +90,7 @@ def _pruned(trainer: Program, source: Weights | None = None) -> Program:
         raise UsageError(
             "--asp keeps a 2:4 pattern, and these weights are dense. Add --prune-model."
         )
-    elif config.asp and source and sparsity.FILE in source.manifest.get("files", ()):
+    elif config.asp and source and source.manifest and sparsity.FILE in source.manifest.files:
         stored = sparsity.load(source.path.parent, source.weights)
         trainer.prune({name: stored.get(name, w != 0) for name, w in weights.items()})
     elif config.asp:
@@ -102,7 +102,7 @@ def _pruned(trainer: Program, source: Weights | None = None) -> Program:
 
 def _last_epoch(config: Config, source: Weights) -> int:
     folder = source.path.parent.name
-    known = source.manifest.get("epoch", int(folder) if folder.isdecimal() else -1)
+    known = source.stored.get("epoch", int(folder) if folder.isdecimal() else -1)
     named = config.last_epoch_of_checkpoint
     last = int(known if named == "auto" else named or -1)
     if last + 1 >= config.epochs:

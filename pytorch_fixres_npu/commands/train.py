@@ -35,11 +35,12 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
         if run.checkpoint:
             checkpointing.check_precision(config, group, run.checkpoint)
         if run.is_finished():
-            top1 = float(run.summary["metrics"]["top1"])
+            top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
             top1 = _finish(run, state, _run_epochs(run, state))
-    sweep = evaluation.describe_sweep(sizes) + "\n" if (sizes := run.summary.get("sizes")) else ""
+    sizes = run.summary.stored.get("sizes") if group.is_main else None
+    sweep = evaluation.describe_sweep(sizes) + "\n" if sizes else ""
     if (table := run.out / suspects.FILE).exists() and config.calibrate:
         sweep += f"Training labels to check: {summaries.shown(table)}\n"
     if is_last_stage:

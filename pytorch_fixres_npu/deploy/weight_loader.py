@@ -1,8 +1,8 @@
 """The weights that --checkpoint or --pretrained name."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
 from common.images.tuning import weight_names
+from common.manifests import Manifest
 from common.metrics import weights_sha256
 from common.run.weights import manifest_of
 from pytorch_fixres_npu import APP
@@ -33,9 +34,19 @@ class Weights:
     architecture: str
     weights: StateDict
     content: dict[str, Any]  # the rest of a checkpoint
-    manifest: dict[str, Any] = field(default_factory=dict)  # empty for files from elsewhere
+    manifest: Manifest | None = None  # None for files from elsewhere
     name: str = ""  # timm's name for such a file, which says how its pictures were prepared
     confidence: Confidence | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the outputs, or none for weights that came without."""
+        return self.manifest.classes if self.manifest else []
+
+    @property
+    def stored(self) -> Mapping[str, Any]:
+        """All keys of the manifest, or none for weights that came without."""
+        return self.manifest.stored if self.manifest else {}
 
     @property
     def outputs(self) -> int:
@@ -43,7 +54,7 @@ class Weights:
         return len(self.weights.get(f"{first}.weight", ()))
 
     def has_classifier_for(self, classes: list[str]) -> bool:
-        return self.outputs == len(classes) and self.manifest.get("classes", classes) == classes
+        return self.outputs == len(classes) and self.classes in ([], classes)
 
     def network(self, size: int | None = None) -> Any:
         return networks.create(self.architecture, self.outputs, weights=self.weights, size=size)
@@ -75,7 +86,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
-def _read(path: Path, manifest: dict[str, Any], name: str = "") -> Weights:
+def _read(path: Path, manifest: Manifest | None, name: str = "") -> Weights:
     """`name` is what the user or the file's neighbour calls the model."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # the hub's cache does not keep file names
@@ -91,7 +102,7 @@ def _read(path: Path, manifest: dict[str, Any], name: str = "") -> Weights:
             f"{path} is damaged, or holds more than tensors and plain values "
             f"({type(error).__name__}). Give a checkpoint or a safetensors file."
         ) from error
-    architecture = manifest.get("network", {}).get("model")
+    architecture = manifest.network.get("model") if manifest else None
     if not architecture:
         architecture, weights = _recognise(path, weights, name)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
@@ -120,8 +131,8 @@ def _recognise(path: Path, weights: StateDict, name: str) -> tuple[str, dict[str
 
 def _name_beside(path: Path) -> str:
     """Return the model that an export's manifest, or timm's config.json, names beside a file."""
-    if (manifest := checkpoints.newest_manifest(path)).get("app") == APP:
-        return str(manifest["network"]["model"])
+    if (manifest := checkpoints.newest_manifest(path)) and manifest.app == APP:
+        return str(manifest.network["model"])
     try:
         stated = json.loads(path.with_name("config.json").read_bytes())
         return ".".join(filter(None, (stated["architecture"], stated["pretrained_cfg"].get("tag"))))
@@ -133,14 +144,14 @@ def _pretrained(config: Config, name: str) -> Weights:
     if name.startswith("timm/") and not Path(name).exists():
         name = name if "." in name else f"{name}.{networks.card(name).tag}"
         networks.card(name)  # a misspelt name gets a hint, and no download is tried
-        return _read(weights_file(name), {}, name)
+        return _read(weights_file(name), None, name)
     path, given = weights_file(name), config.model * ("model" in settings.given(config))
     beside = _name_beside(path)
-    return _read(path, {}, beside if architecture_of(beside) == given else given or beside)
+    return _read(path, None, beside if architecture_of(beside) == given else given or beside)
 
 
 def from_stored(stored: Checkpoint) -> Weights:
-    is_export = stored.manifest["kind"] == "export"
+    is_export = stored.manifest.is_export
     found = _read(stored.file(".safetensors" if is_export else ".pth"), stored.manifest)
     return replace(found, confidence=Confidence.load(stored))
 
@@ -156,7 +167,7 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
         return from_stored(stored)
     for path in (place, place / "checkpoint.pth"):  # the reference's have no manifest
         if path.is_file():
-            return _read(path, {}, config.model * ("model" in settings.given(config)))
+            return _read(path, None, config.model * ("model" in settings.given(config)))
     raise UsageError(f"{place} holds no checkpoint. Check the path.")
 
 

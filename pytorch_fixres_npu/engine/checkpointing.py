@@ -62,7 +62,9 @@ def start(
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
         state.before = fine_tuning.head(config.model, network)
-        state.trained_at = source.manifest.get("preprocessing", {}).get("image_size")
+        state.trained_at = (source.manifest.preprocessing if source.manifest else {}).get(
+            "image_size"
+        )
     return state
 
 
@@ -70,7 +72,7 @@ def check_precision(config: Config, group: ProcessGroup, last: Checkpoint) -> No
     """Refuse to resume in another precision. With auto, the device may have changed, so warn."""
     assert config.out
     written = (run_folder.stored_settings(config.out, APP) or {}).get("precision", "auto")
-    before = last.manifest.get("precision") or written
+    before = last.manifest.stored.get("precision") or written
     before, now = (
         group.device.precision(replace(config, precision=p)) for p in (before, config.precision)
     )
@@ -96,7 +98,7 @@ def resume(
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
     trainer.skipped = content["skipped_steps"]
     progress.resume(last, config, group)
-    state = State(trainer, data, progress, content["before"], last.manifest["trained_at"])
+    state = State(trainer, data, progress, content["before"], last.manifest.stored["trained_at"])
     rows = content.get("suspects", ())
     state.suspects = None if rows is None else [Suspect(*row) for row in rows]
     return replace(state, confidence=source.confidence)

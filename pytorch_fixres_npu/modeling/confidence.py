@@ -43,7 +43,7 @@ class Confidence:
 
     @classmethod
     def load(cls, stored: Checkpoint) -> Self | None:
-        if FILE not in stored.manifest["files"]:
+        if FILE not in stored.manifest.files:
             return None
         with np.load(stored.folder / FILE) as arrays:
             return cls(**arrays)

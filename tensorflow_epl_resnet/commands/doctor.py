@@ -23,8 +23,8 @@ def run(config: Config) -> None:
     try:
         if config.checkpoint:
             source = weight_loader.load(config, problems.append)
-            classes = len(source.manifest["classes"])
-            show(f"{source.folder}: a {source.manifest['network']['model']} with {classes} classes")
+            classes = len(source.manifest.classes)
+            show(f"{source.folder}: a {source.manifest.network['model']} with {classes} classes")
     except UsageError as error:
         problems.append(str(error))
     if config.data:

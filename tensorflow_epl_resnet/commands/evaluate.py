@@ -22,7 +22,7 @@ from tensorflow_epl_resnet.parallel import shards
 
 def _of_source(config: Config, source: Checkpoint) -> Rank:
     if not weight_loader.is_export(source):
-        network = resnet.create(config, len(source.manifest["classes"]))
+        network = resnet.create(config, len(source.manifest.classes))
         shards.restore(weight_loader.prefix(source), shards.weight_entries(*network))
         return evaluation.ranking_function(*network, with_confidence=True)
     if config.split:
@@ -49,5 +49,5 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         meter = evaluation.evaluate(config, group, _of_source(config, source), images.val, log)
         log.record([], {f"val.{name}": value for name, value in meter.scores().items()})
         sections = partial(class_report.classification_sections, meter, images.val, images.classes)
-        result = run.finish(meter.scores(), len(images.val), manifest["weights_sha256"], sections)
+        result = run.finish(meter.scores(), len(images.val), manifest.weights_sha256, sections)
     log.info(result)

@@ -14,7 +14,7 @@ def export(request: Config, group: ProcessGroup) -> None:
     folder = command_line.export_folder(config, weight_loader.prefix(source), source.manifest)
     images = (
         int8.images_for(
-            config, weight_loader.prefix(source), source.manifest, len(source.manifest["classes"])
+            config, weight_loader.prefix(source), source.manifest, len(source.manifest.classes)
         )
         if config.int8
         else None

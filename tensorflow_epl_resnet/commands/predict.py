@@ -17,7 +17,7 @@ from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     log = Log()
     config, source = resolve.for_inference(request, log.info)
-    outputs = len(source.manifest["classes"])
+    outputs = len(source.manifest.classes)
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
     classes = predicting.names_or_numbers(config, source.manifest, outputs)

@@ -30,7 +30,7 @@ TOLERANCE = 1e-3  # of the largest logit
 
 def _restored(config: Config, source: Checkpoint) -> tuple[resnet.Backbone, parallel.Classifier]:
     backbone = resnet.in_float32(config)
-    classifier = parallel.Classifier(backbone.features, len(source.manifest["classes"]))
+    classifier = parallel.Classifier(backbone.features, len(source.manifest.classes))
     shards.restore(weight_loader.prefix(source), shards.weight_entries(backbone, classifier))
     return backbone, classifier
 
@@ -78,7 +78,7 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
     exports.check_folder(folder, FILES)
     manifest = source.manifest
     details = weight_loader.describe(config) | origin_of(manifest)
-    details["weights_sha256"] = manifest["weights_sha256"]
-    details["classes"] = predicting.output_names(config, manifest, len(manifest["classes"]))
+    details["weights_sha256"] = manifest.weights_sha256
+    details["classes"] = predicting.output_names(config, manifest, len(manifest.classes))
     with quiet(), tf.device("CPU"):
         exports.save(folder, lambda staging: _write(config, source, staging), details)

@@ -20,7 +20,7 @@ def prefix(source: Checkpoint) -> Path:
 
 
 def is_export(source: Checkpoint) -> bool:
-    return bool(source.manifest["kind"] == "export")
+    return bool(source.manifest.is_export)
 
 
 def load(config: Config, warn: Callable[[str], None]) -> Checkpoint:

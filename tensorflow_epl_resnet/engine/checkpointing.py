@@ -81,7 +81,7 @@ def load_weights(run: Run, source: Checkpoint, with_classifier: bool) -> None:
 
 
 def start_from(run: Run, source: Checkpoint) -> None:
-    is_same = source.manifest["classes"] == run.data.classes
+    is_same = source.manifest.classes == run.data.classes
     load_weights(run, source, is_same)
     classifier = "its classifier" if is_same else "a new classifier"
     run.group.info(f"Starting from {source.folder}, with {classifier}")

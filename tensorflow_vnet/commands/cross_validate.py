@@ -23,7 +23,7 @@ from tensorflow_vnet.engine.scores import SegmentationMetrics, named
 
 
 def _has_scribbles(summary: dict[str, Any]) -> bool:
-    return "mean_scribble_dice" in summary["metrics"]
+    return "mean_scribble_dice" in summary.metrics
 
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
@@ -64,10 +64,16 @@ def _require_unseen(config: Config) -> None:
         )
 
 
+def _read_labels(run: Path) -> list[str]:
+    manifest = checkpoints.newest_manifest(run)
+    assert manifest, "a finished fold has a checkpoint"
+    return manifest.classes
+
+
 def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
-    labels = checkpoints.newest_manifest(runs[0])["classes"]
+    labels = _read_labels(runs[0])
     names, meters = zip(
-        *(case_table.read(run, labels, run_folder.read_summary(run)["examples"]) for run in runs),
+        *(case_table.read(run, labels, run_folder.require_summary(run).examples) for run in runs),
         strict=True,
     )
     meter = SegmentationMetrics(0, labels)
@@ -78,7 +84,10 @@ def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
 
 def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
     assert config.out
-    parts, (names, meter) = [run_folder.read_summary(run) for run in runs], _pooled_cases(runs)
+    parts, (names, meter) = (
+        [run_folder.require_summary(run).stored for run in runs],
+        _pooled_cases(runs),
+    )
     stated = verdict.pick_stated(config.expected, meter.surface_scores())
     summary = summaries.summarise(
         config,
@@ -95,12 +104,14 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         warnings=list(dict.fromkeys(text for part in parts for text in part["warnings"])),
     )
     counts = [part.get("seen", {}) for part in parts]
-    summary["seen"] = {key: sum(own.get(key, 0) for own in counts) for key in summary["seen"]}
-    summary |= {key: parts[0][key] for key in ("engine", "plan", "precision") if key in parts[0]}
-    summary |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
+    seen = {key: sum(own.get(key, 0) for own in counts) for key in summary.seen or {}}
+    details: dict[str, Any] = {"seen": seen}
+    details |= {key: parts[0][key] for key in ("engine", "plan", "precision") if key in parts[0]}
+    details |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
     kept = ("metrics", "examples", "seconds", "weights_sha256")
-    summary["folds"] = [{key: part[key] for key in kept} for part in parts]
-    (mean,) = named({"mean_dice": None}, are_scribbles=_has_scribbles(summary))
+    details["folds"] = [{key: part[key] for key in kept} for part in parts]
+    summary = summary.add(details)
+    (mean,) = named({"mean_dice": None}, are_scribbles=_has_scribbles(summary.stored))
     rows = [
         (run.name, part["examples"], f"{part['metrics'].get(mean, np.nan):.4f}")
         for run, part in zip(runs, parts, strict=True)

@@ -25,8 +25,7 @@ _MOST_WARNINGS = 5
 
 def _records(sources: list[Weights], found: Task) -> list[Seen | None]:
     return [
-        seen.of_weights(one.folder)
-        or splits.record_from_names(found, one.manifest.get("held_out", {}))
+        seen.of_weights(one.folder) or splits.record_from_names(found, one.manifest.held_out or {})
         for one in sources
     ]
 
@@ -67,7 +66,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     if not all(record and relations.knows_training(record) for record in records):
         run.warnings += (NO_RECORD,)
     run.overlap = scored.overlap
-    if source.manifest.get("original"):
+    if source.manifest.stored.get("original"):
         run.compare_with_recipe({case.name: case.digest for case in val.cases})
     for note in (
         *found.notes,
@@ -87,7 +86,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         details |= case_table.summary_keys(meter, config.surface_tolerance)
         where = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
         sections = partial(figures.report_sections, predictor, found, val, meter)
-        digest = "+".join(one.manifest["weights_sha256"] for one in sources)
+        digest = "+".join(one.manifest.weights_sha256 for one in sources)
         metrics = scores.named(meter.scores(), are_scribbles=splits.has_scribbles(val))
         metrics |= verdict.pick_stated(config.expected, details["surfaces"])
         result = run.finish(metrics, len(val), digest, sections, details)

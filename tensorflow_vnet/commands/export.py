@@ -20,7 +20,7 @@ def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 def _compress(folder: Path, archive: Path) -> None:
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as tar:
-        for name in (checkpoints.MANIFEST, *checkpoints.verify(folder, APP).manifest["files"]):
+        for name in (checkpoints.MANIFEST, *checkpoints.verify(folder, APP).manifest.files):
             tar.add(folder / name, f"{folder.name}/{name}", filter=_without_owner)
     write_bytes(archive, content.getvalue())
 

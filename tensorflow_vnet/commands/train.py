@@ -45,6 +45,8 @@ def train(request: Config, group: ProcessGroup) -> None:
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState(), reserved) as run:
         if not run.is_finished():
             _run_epochs(run, _start(run, config, group, data, source))
+    if not group.is_main:
+        return
     legend = case_table.describe(run.summary)
     run.print_result("train --recipe auto --data FOLDER", before=legend and f"\n{legend}")
 
@@ -58,7 +60,7 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         config, data.task.labels, [inference.compiled(state.step.network, dtype=dtype)]
     )
     if run.checkpoint:
-        stored = settings.pick(run.checkpoint.manifest["preprocessing"], ["whole_labels"])
+        stored = settings.pick(run.checkpoint.manifest.preprocessing, ["whole_labels"])
         predictor = replace(predictor, config=settings.resolve(config, checkpoint=stored))
     evaluate = partial(evaluation.evaluate, group=group, found=data.task, val=data.val, log=log)
 

@@ -12,6 +12,7 @@ from common import checkpoints, settings
 from common.data import digests, fingerprints
 from common.data.fingerprints import Index
 from common.data.seen import Overlap, Seen, digest_each
+from common.manifests import Manifest
 from common.run.weights import record_of
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import (
@@ -75,16 +76,16 @@ class Data:
         return dict(self.began_as or now)
 
 
-def _resumed_split(found: Task, manifest: Mapping[str, Any], began: Index) -> Assignment | None:
+def _resumed_split(found: Task, manifest: Manifest, began: Index) -> Assignment | None:
     """Return the split of a run that resumes, whatever the rules and the task's folds now are."""
     names = {case.name for case in found.cases}
     if not all(name in names for marks in began.values() for name in marks):
         is_val = np.array([case.name in began["val"] for case in found.cases])
         return Assignment(~is_val, is_val)
-    held_out = manifest.get("held_out", {}).get("cases", ())
+    held_out = (manifest.held_out or {}).get("cases", ())
     is_val = np.array([digests.of_text(case.name) in held_out for case in found.cases])
     is_same = held_out and ((~is_val).sum(), is_val.sum()) == (
-        manifest["data"]["train"],
+        manifest.training.data["train"],
         len(held_out),
     )
     return Assignment(~is_val, is_val) if is_same else None
@@ -157,10 +158,12 @@ def plan_and_prepare(
 
 
 def _divide(
-    config: Config, found: Task, own: Mapping[str, Any], began: Index, parent: Mapping[str, Any]
+    config: Config, found: Task, own: Manifest | None, began: Index, parent: Manifest | None
 ) -> hold_out.TrainingCases:
-    record = record_of(config, bool(own)) or record_from_names(found, parent.get("held_out", {}))
-    before = settings.pick(parent.get("settings", {}), SPLIT)
+    record = record_of(config, bool(own)) or record_from_names(
+        found, (parent.held_out if parent else None) or {}
+    )
+    before = settings.pick(parent.settings if parent else {}, SPLIT)
     is_same_split = all(getattr(config, name) == value for name, value in before.items())
     resumed = _resumed_split(found, own, began)
     return hold_out.for_training(
@@ -168,7 +171,7 @@ def _divide(
     )
 
 
-def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tuple[Config, Data]:
+def load(config: Config, group: ProcessGroup, parent: Manifest | None) -> tuple[Config, Data]:
     """Return the data, and the configuration with its plan if it trains on patches.
 
     `parent` is the manifest of the starting weights.
@@ -178,7 +181,7 @@ def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tupl
         group.info(note)
     if config.exec_mode == "train_and_predict":
         task.require_tests(found)
-    manifest = checkpoints.newest_manifest(config.out) if config.out else {}
+    manifest = checkpoints.newest_manifest(config.out) if config.out else None
     is_lenient = manifest and config.skip_bad_files
     began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
     found = cases.add_digests(discovery.complete_task(found, config.regions))
@@ -198,4 +201,4 @@ def load(config: Config, group: ProcessGroup, parent: Mapping[str, Any]) -> tupl
     ):
         group.info(note)
     data = replace(data, record=record, overlap=overlap)
-    return config, _as_begun(data, began, manifest["data"]) if began else data
+    return config, _as_begun(data, began, manifest.training.data) if manifest and began else data

@@ -58,11 +58,13 @@ def export(config: Config, source: Weights, folder: Path) -> None:
     chosen = {
         name: settings.to_json_value(getattr(config, name)) for name in config.stored_preprocessing
     }
-    details = {name: source.manifest[name] for name in _CARRIED}
-    details |= {name: source.manifest[name] for name in _IF_THERE if name in source.manifest}
-    if trained_scans := source.manifest.get("held_out", {}).get("trained"):
+    details = {name: source.manifest.stored[name] for name in _CARRIED}
+    details |= {
+        name: source.manifest.stored[name] for name in _IF_THERE if name in source.manifest.stored
+    }
+    if trained_scans := (source.manifest.held_out or {}).get("trained"):
         # These are digests of whole files. The rest is of names, which could be guessed.
         details["held_out"] = {"trained": trained_scans}
-    details["preprocessing"] = source.manifest["preprocessing"] | chosen
+    details["preprocessing"] = source.manifest.preprocessing | chosen
     with quiet(), tf.device("CPU"):
         exports.save(folder, lambda staging: _write(config, source, staging), details)

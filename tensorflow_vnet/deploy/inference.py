@@ -30,7 +30,7 @@ def describe(config: Config, found: Task, network: Network) -> dict[str, Any]:
 
 def network_of(config: Config, source: Weights) -> Network:
     network = build_network(config, len(source.modalities), source.labels)
-    if source.manifest.get("original") and isinstance(network, VNet):
+    if source.manifest.stored.get("original") and isinstance(network, VNet):
         original.restore(network, Path(source.prefix))
         return network
     status = tf.train.Checkpoint(network=network).read(source.prefix)

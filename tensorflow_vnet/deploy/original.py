@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from common.errors import UsageError
+from common.manifests import Manifest
 from tensorflow_vnet import APP
 from tensorflow_vnet.modeling.vnet import Convolution, VNet
 
@@ -44,7 +45,7 @@ def find(place: Path) -> Path | None:
         raise UsageError(f"{prefix}.index is damaged. Copy it again.") from error
 
 
-def describe(prefix: Path) -> dict[str, Any]:
+def describe(prefix: Path) -> Manifest:
     """Return a manifest, read from the variables' shapes. They do not tell the labels' names."""
     values = _read(prefix)
     shapes = {name: list(value.shape) for name, value in values.items()}
@@ -61,10 +62,10 @@ def describe(prefix: Path) -> dict[str, Any]:
     blocks = {"downscale_blocks": [count - 1 for count in runs[1 : levels + 1]]}
     blocks["upscale_blocks"] = runs[levels + 2 :: 2]
     digest = hashlib.sha256(b"".join(values[name].tobytes() for name in sorted(values)))
-    return {
+    stored = {
         "app": APP,
         "original": True,
-        "files": {f"{prefix.name}.index": None},
+        "files": {f"{prefix.name}.index": ""},
         "network": network | blocks,
         "preprocessing": {"modalities": ["MRI"] * channels, "orientation": "RAS"},
         "loss": "dice",
@@ -72,6 +73,7 @@ def describe(prefix: Path) -> dict[str, Any]:
         "classes": ["background", *(f"label {value}" for value in range(1, labels))],
         "label_values": list(range(labels)),
     }
+    return Manifest.read(stored, prefix)
 
 
 def _read(prefix: Path) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
     found = predictor.segment(scan, weights.modalities)
     # However sure the network is, it is suspect to miss a label that nearly all scans have.
     usual, sizes = (
-        weights.manifest.get("usual_labels", range(1, len(predictor.labels))),
+        weights.manifest.stored.get("usual_labels", range(1, len(predictor.labels))),
         found.mask.sizes(),
     )
     found.doubt[[label - 1 for label in usual if not sizes[label]]] = 1
@@ -41,9 +41,9 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
 
 def _export_at(place: Path) -> Weights:
     stored = checkpoints.open_export(place)
-    if stored.manifest["app"] != APP:
-        raise UsageError(f"{stored.folder} is an export of {stored.manifest['app']}, not of V-Net.")
-    if onnx_engine.FILE not in stored.manifest["files"]:
+    if stored.manifest.app != APP:
+        raise UsageError(f"{stored.folder} is an export of {stored.manifest.app}, not of V-Net.")
+    if onnx_engine.FILE not in stored.manifest.files:
         raise UsageError(f"{stored.folder} has no {onnx_engine.FILE}. Export it with --to onnx.")
     checkpoints.verify_file(stored, onnx_engine.FILE)
     return Weights(stored.folder, stored.manifest)

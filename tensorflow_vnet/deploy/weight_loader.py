@@ -26,16 +26,16 @@ _OF_AN_ENSEMBLE = ("fit", "spacing", "normalization", "ct_window", "ct_statistic
 class Weights(Checkpoint):
     @property
     def labels(self) -> Labels:
-        return Labels.of_manifest(self.manifest)
+        return Labels.of_manifest(self.manifest.stored)
 
     @property
     def modalities(self) -> list[str]:
-        return list(self.manifest["preprocessing"]["modalities"])
+        return list(self.manifest.preprocessing["modalities"])
 
     @property
     def has_variables(self) -> bool:
         """Whether TensorFlow's variables are there, as they are in all but an ONNX-only export."""
-        return any(name.endswith(".index") for name in self.manifest["files"])
+        return any(name.endswith(".index") for name in self.manifest.files)
 
     @property
     def prefix(self) -> str:
@@ -48,12 +48,15 @@ class Weights(Checkpoint):
         """Whether the last layer is for these labels. The original's has no names to compare."""
         if self.labels.are_regions != labels.are_regions or self.labels.conflicts_with(labels):
             return False
-        return bool(self.manifest.get("original")) or self.labels.are_unnamed == labels.are_unnamed
+        return (
+            bool(self.manifest.stored.get("original"))
+            or self.labels.are_unnamed == labels.are_unnamed
+        )
 
     def check_fit(self, config: Config, path: Path, profile: Profile) -> list[str]:
         """Refuse, or warn of, a scan that is unlike those that this network trained on."""
-        trained = dict(self.manifest.get("trained_on", {}))
-        if list(config.ct_window) != self.manifest["preprocessing"].get("ct_window"):
+        trained = dict(self.manifest.stored.get("trained_on", {}))
+        if list(config.ct_window) != self.manifest.preprocessing.get("ct_window"):
             trained.pop("intensities", None)  # the user has allowed for them
         return profiles.check_fit(config, path, profile, self.modalities, trained)
 
@@ -73,7 +76,7 @@ class Weights(Checkpoint):
 
     def with_network(self, config: Config) -> Config:
         """Return `config` with the settings of this network, whatever it had."""
-        stored = self.manifest["network"]
+        stored = self.manifest.network
         return settings.overrule(config, weights=stored)
 
     def configure(self, config: Config, trains: bool = False) -> Config:
@@ -81,8 +84,8 @@ class Weights(Checkpoint):
 
         A training on patches keeps the network, and measures the rest on its own data.
         """
-        network = self.manifest["network"]
-        stored = {**network, **self.manifest["preprocessing"]}
+        network = self.manifest.network
+        stored = {**network, **self.manifest.preprocessing}
         config = settings.resolve(config, weights=settings.pick(stored, ["fit"]))
         if config.uses_patches != (stored.get("fit") == "patch"):
             raise UsageError(

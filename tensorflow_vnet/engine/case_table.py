@@ -1,6 +1,6 @@
 """cases.csv, with a row of scores for each case and label, and their means for the console."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from common import csv_files, editable_files
 from common.csv_files import Cell
 from common.errors import UsageError
 from common.run import summaries
+from common.run.summary_record import Summary
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
@@ -84,16 +85,16 @@ def summary_keys(meter: SegmentationMetrics, tolerance: float) -> dict[str, Any]
     return {"surfaces": {**meter.surface_scores(), "tolerance_mm": tolerance}}
 
 
-def describe(summary: Mapping[str, Any]) -> str:
+def describe(summary: Summary) -> str:
     """What the console says before a summary's Dice scores."""
     lines = []
-    found = summary.get("surfaces", {})
+    found = summary.stored.get("surfaces", {})
     for label, dice in found.get("surface_dice", {}).items():
         hd95, lone = found["hd95_mm"].get(label, np.inf), found["unmatched"].get(label)
         lines.append(
             f"{label}: HD95 {hd95:.2f} mm, surface Dice {dice:.4f} at {found['tolerance_mm']:g} mm"
             + (f"; HD95 leaves out {lone} cases where only one mask has it" if lone else "")
         )
-    if "soft_dice" in summary.get("metrics", ()):
+    if "soft_dice" in summary.metrics:
         lines.append(scores.LEGEND)
     return "\n".join(lines)

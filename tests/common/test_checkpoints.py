@@ -5,6 +5,7 @@ import pytest
 from common import checkpoints
 from common.errors import UsageError
 from common.logging import Log
+from common.records import DamagedError
 from common.run import exports
 
 
@@ -105,7 +106,7 @@ def test_a_manifest_with_another_epoch_or_without_a_key_is_damaged(tmp_path, has
     for epoch in (0, 1):
         details = APPS_OWN | {"epoch": epoch, "history": [{"epoch": epoch}]}
         saved = checkpoints.save(tmp_path / f"net/{epoch}", writing("weights"), details)
-        manifest = dict(saved.manifest)
+        manifest = dict(saved.manifest.stored)
         if not has_checksum:
             del manifest["manifest_sha256"]
             manifest["format_version"] = 1
@@ -117,5 +118,5 @@ def test_a_manifest_with_another_epoch_or_without_a_key_is_damaged(tmp_path, has
     warnings = []
     sound = checkpoints.latest(tmp_path, "a", warnings.append)
     assert sound.folder.name == "0" and "net/1 is damaged" in warnings[0]
-    with pytest.raises(checkpoints.DamagedError, match="has no 'width'"):
-        sound.manifest["network"]["width"]
+    with pytest.raises(DamagedError, match="has no 'width'"):
+        sound.manifest.network["width"]

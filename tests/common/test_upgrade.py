@@ -28,12 +28,14 @@ def demo(app, *flags):
 @pytest.mark.parametrize("app", APPS)
 def test_a_stored_demo_is_the_training_of_todays_recipe(app):
     manifest = checkpoints.newest_manifest(STORED / app / "checkpoint")
-    own = manifest["settings"]
-    assert own.keys() <= settings.rules(demo(app)).keys() and "revision" not in manifest
-    resuming.check_same_training(resuming.resumed(demo(app), own, ()), manifest, manifest["data"])
+    own = manifest.settings
+    assert own.keys() <= settings.rules(demo(app)).keys() and "revision" not in manifest.stored
+    resuming.check_same_training(
+        resuming.resumed(demo(app), own, ()), manifest, manifest.training.data
+    )
     with pytest.raises(UsageError, match=r"lr .* \(now 0.123\)"):
         other = resuming.resumed(demo(app, "--lr", "0.123"), own, ())
-        resuming.check_same_training(other, manifest, manifest["data"])
+        resuming.check_same_training(other, manifest, manifest.training.data)
 
 
 @pytest.mark.parametrize("app", CLASSIFIERS)

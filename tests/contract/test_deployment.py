@@ -79,7 +79,7 @@ def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path)
     driver.start("export", "--checkpoint", copy, "--data", driver.data).refused("--int8")
     printed = driver.start("export", "--checkpoint", copy, "--int8").finish().out
     export, trained = copy / "export", summary(copy)["metrics"]
-    stated = checkpoints.verify(export, driver.app.name).manifest["int8"]
+    stated = checkpoints.verify(export, driver.app.name).manifest.stored["int8"]
     assert stated["float_metrics"]["top1"] == trained["top1"] and stated["calibration_images"] == 44
     assert stated["metrics"]["loss"] == pytest.approx(trained["loss"], rel=0.1)
     assert f"top1 {stated['metrics']['top1']:.4f} in INT8" in printed

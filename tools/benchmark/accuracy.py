@@ -11,7 +11,7 @@ from typing import Any
 
 from common import machine
 from common.errors import RunError, show
-from common.run.run_folder import read_summary
+from common.run.run_folder import require_summary
 from tools.benchmark import sides
 from tools.benchmark.sides import FIXRES, VNET
 from tools.benchmark.turns import Program, Result, Side, ratio
@@ -86,7 +86,7 @@ def _auto(side: Side) -> dict[str, Any]:
     with closing(Program(side)) as program:
         list(program.lines())
         seconds, run = round(program.seconds), program.folder / "run"
-        dice = read_summary(run)["metrics"]["dice"]
+        dice = require_summary(run).metrics["dice"]
         with (run / "cases.csv").open(encoding="utf-8-sig") as file:
             cases = sorted({row["case"] for row in csv.DictReader(file)})
     return {"seconds": seconds, "dice": list(dice.values()), "cases": cases}

@@ -122,7 +122,8 @@ def _read_own(request: Request) -> Index | None:
     if sources != index.description.label_sources:
         return None
     added = _find_added(index)
-    has_ended = request.resumed["epoch"] + 1 >= request.resumed["settings"]["epochs"]
+    assert request.resumed
+    has_ended = request.resumed.training.epoch + 1 >= request.resumed.settings["epochs"]
     return None if added and has_ended else _with_note_on(added, index)
 
 
@@ -154,10 +155,11 @@ def _with_note_on(added: list[str], index: Index) -> Index:
 def _migrate(request: Request, run: Path) -> Index | None:
     """Return the index of a run of an earlier release."""
     manifest = request.resumed
+    assert manifest
     index = stored_runs.from_list_of_files(run, request.data, manifest)
     if index is None:
-        return _migrate_first_release(request) if manifest["settings"]["score_seen"] else None
-    sets_images_aside = any(map(manifest["settings"].get, ("keep_probe", "calibrate")))
+        return _migrate_first_release(request) if manifest.settings["score_seen"] else None
+    sets_images_aside = any(map(manifest.settings.get, ("keep_probe", "calibrate")))
     if sets_images_aside and program.is_installed():  # it did so in whole groups
         groups = {row.file: row.group for row in _try_to_prepare(request, TRAIN_ONLY)}
         rows = [row._replace(group=groups.get(row.file, "")) for row in index.rows]
@@ -166,9 +168,10 @@ def _migrate(request: Request, run: Path) -> Index | None:
 
 
 def _migrate_first_release(request: Request) -> Index | None:
+    assert request.resumed
     index = stored_runs.from_folders(request.data, request.resumed)
     rows: list[Row] | None = index.rows
-    if request.resumed["held_out"]:
+    if request.resumed.held_out:
         rows = stored_runs.repeat_hold_out(index, request.resumed)
         both = dict.fromkeys(("train", "val"), index.description.folders["train"])
         index = replace(index, description=replace(index.description, folders=both))

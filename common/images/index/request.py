@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from common.data import digests
 from common.images.protocols import ClassifierConfig
 from common.images.reading.pixels import Reading
+from common.manifests import Manifest
 
 # The settings that only prepare_images reads.
 LABEL_SETTINGS = ("train_labels", "val_labels", "label_column", "split_column", "uncertain_labels")
@@ -33,7 +34,7 @@ class Request:
     weights: Path | None = None  # those that the command starts from
     classes: list[str] | None = None  # of the network that is scored
     is_multi_label: bool | None = None
-    resumed: Mapping[str, Any] = field(default_factory=dict)  # the run's own newest manifest
+    resumed: Manifest | None = None  # the run's own newest manifest
 
     @property
     def data(self) -> Path:

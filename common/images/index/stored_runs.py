@@ -9,7 +9,6 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from common.images.class_lists import without_unused
 from common.images.index import plain_folders
 from common.images.index.record import Description, Index, Row
 from common.images.reading.decoding import EXTENSIONS, HEIF_EXTENSIONS
+from common.manifests import Manifest
 
 _SAMPLED_FILES = 20  # by which a split's folder is recognised
 
@@ -55,15 +55,15 @@ def _decode_labels(code: str, classes: Sequence[str]) -> tuple[str, ...]:
     return tuple(classes[label] for label in np.flatnonzero(bits).tolist())
 
 
-def from_list_of_files(run: Path, root: Path, manifest: Mapping[str, Any]) -> Index | None:
+def from_list_of_files(run: Path, root: Path, manifest: Manifest) -> Index | None:
     """Return the index of a run that lists its files, or None for one of the first release."""
     listed = fingerprints.read_index(run)
     if not listed:
         return None
-    classes = without_unused(manifest["classes"])
+    classes = without_unused(manifest.classes)
     rows = []
     split_folders = {}
-    is_multi_label = bool(manifest.get("network", {}).get("multi_label"))
+    is_multi_label = bool(manifest.network.get("multi_label"))
     for split, entries in listed.items():
         folder = split_folders[split] = _find_folder(root, entries)
         for name, entry in entries.items():
@@ -85,9 +85,9 @@ def _list_as_first_release(root: Path, folder: str, split: str, classes: list[st
     return rows
 
 
-def from_folders(root: Path, manifest: Mapping[str, Any]) -> Index:
+def from_folders(root: Path, manifest: Manifest) -> Index:
     """Return the class folders as the first release listed them, before it held any images out."""
-    classes = without_unused(manifest["classes"])
+    classes = without_unused(manifest.classes)
     split_folders = {"train": ""} | plain_folders.find_split_folders(root)
     rows = []
     for split, folder in split_folders.items():
@@ -95,15 +95,16 @@ def from_folders(root: Path, manifest: Mapping[str, Any]) -> Index:
     return Index(root, rows, Description(classes, classes, folders=split_folders))
 
 
-def was_divided_by_file(manifest: Mapping[str, Any]) -> bool:
+def was_divided_by_file(manifest: Manifest) -> bool:
     """Return whether the weights' run held out single files, whatever their groups."""
-    return bool((manifest.get("held_out") or {}).get("score_seen"))
+    return bool((manifest.held_out or {}).get("score_seen"))
 
 
-def repeat_hold_out(index: Index, manifest: Mapping[str, Any]) -> list[Row] | None:
+def repeat_hold_out(index: Index, manifest: Manifest) -> list[Row] | None:
     """Divide the rows as the weights' run did, or return None if they are not that run's."""
-    held_out = manifest["held_out"]
-    classes = without_unused(manifest["classes"])
+    held_out = manifest.held_out
+    assert held_out
+    classes = without_unused(manifest.classes)
     known = NameIndex(classes)
     pool = [
         item for item, row in enumerate(index.rows) if row.split == "train" and not row.left_out

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common.images.reading import isolation
+from common.manifests import Manifest
 
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags
 _PNG_BIT_DEPTH = 24  # its place in the file
@@ -34,9 +35,18 @@ class Reading:
         return "--pixel-range {:g},{:g}".format(*self.pixel_range) if self.pixel_range else ""
 
 
-def stored_reading(manifest: Mapping[str, Any]) -> Reading:
+@dataclass(frozen=True)
+class ReadingPart:
+    """The key that a classifier adds to a manifest."""
+
+    reading: Reading | None = None
+
+
+def stored_reading(manifest: Manifest | None) -> Reading:
     """Return how the weights' images were read. Weights from elsewhere have no such entry."""
-    return Reading.from_stored(manifest["reading"]) if manifest.get("reading") else Reading()
+    if manifest is None:
+        return Reading()
+    return manifest.read_part(ReadingPart).reading or Reading()
 
 
 def has_deep_colours(image: Any, content: bytes) -> bool:

@@ -88,12 +88,13 @@ def too_few_examples(top1: float, examples: int) -> list[str]:
 
 def below_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:
     """Hold a warm start against the run that wrote `start`, if both scored the same files."""
-    digest = checkpoints.newest_manifest(start).get("weights_sha256")
+    manifest = checkpoints.newest_manifest(start)
+    digest = manifest.weights_sha256 if manifest else None
     folders = [folder for folder in (start, *start.parents[:3]) if folder.is_dir()]
-    for parent in map(run_folder.read_summary, folders):
-        is_parent = digest and parent.get("weights_sha256") == digest
-        if is_parent and parent.get("val_sha256") == val_sha256:
-            before = parent["metrics"].get("top1", 0)
+    for parent in filter(None, map(run_folder.read_summary, folders)):
+        is_parent = digest and parent.weights_sha256 == digest
+        if is_parent and parent.val_sha256 == val_sha256:
+            before = parent.metrics.get("top1", 0)
             if is_clearly_below(top1, examples, before):
                 return [
                     f"top-1 {top1:.3f} is clearly below the {before:.3f} of the run that this one "

@@ -13,6 +13,7 @@ from common.images.protocols import AnyClassifierConfig, ClassifierConfig, Tunin
 from common.images.splits import ImageData
 from common.images.tuning import invariance, linear_probe, probe_guard
 from common.images.tuning.linear_probe import MAX_CLASSES, Features
+from common.manifests import Manifest
 from common.protocols import ProcessGroup
 
 Config = TypeVar("Config", bound=TuningConfig)
@@ -92,7 +93,7 @@ def with_inherited(
     config: Config,
     data: ImageData,
     own: Mapping[str, Any],
-    parent: Mapping[str, Any],
+    parent: Manifest | None,
     inherited: Iterable[str],
     frozen: Sequence[str] = FROZEN,
 ) -> Config:
@@ -114,7 +115,7 @@ def with_inherited(
     return settings.resolve(
         config,
         checkpoint=settings.pick(own, names if has_parent else ()),
-        parent=settings.pick(parent.get("settings", {}), names),
+        parent=settings.pick(parent.settings if parent else {}, names),
     )
 
 
@@ -123,7 +124,7 @@ def complete(
     group: ProcessGroup,
     data: ImageData,
     own: Mapping[str, Any],
-    parent: Mapping[str, Any],
+    parent: Manifest | None,
     extractor: Callable[[Config], Features],
     inherited: Iterable[str],
     frozen: Sequence[str] = FROZEN,

@@ -64,7 +64,7 @@ def signal_a_run(out, ranks, phase, number, target_rank=None):
         finally:
             process.kill()
     logs = "".join(file.read_text() for file in out.glob("logs/rank-*"))
-    return process.returncode, run_folder.read_summary(out)["status"], errors + logs
+    return process.returncode, run_folder.read_summary(out).status, errors + logs
 
 
 @pytest.mark.parametrize(

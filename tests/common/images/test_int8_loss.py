@@ -52,4 +52,4 @@ def test_a_ruined_file_is_not_kept_and_the_float_export_stays(tmp_path):
     with pytest.raises(RunError, match=r"0\.5000, against 1\.0000 in float"):
         export_with_int8(tmp_path, outlier=1e4)
     assert not list(tmp_path.rglob("*.int8.onnx"))
-    assert "int8" not in checkpoints.verify(tmp_path / "export", "toy").manifest
+    assert "int8" not in checkpoints.verify(tmp_path / "export", "toy").manifest.stored

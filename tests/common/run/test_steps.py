@@ -37,7 +37,7 @@ def train(config, act=lambda number: None):
         with TrainingRun("toy", (), config, data, group, progress) as run:
             if run.checkpoint:
                 progress.resume(run.checkpoint, config, group)
-                weight[0] = run.checkpoint.manifest["weight"]
+                weight[0] = run.checkpoint.manifest.stored["weight"]
             run.start([], {})
             for epoch in run.epochs():
                 losses = list(run.steps.resumed().get("losses", ()))

@@ -72,7 +72,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
                     examples, {"val": {"top1": 0.9 if epoch == 0 else 0.5, "top5": 1.0}}, save
                 )
             if group.is_main:
-                digest = run.last_checkpoint().manifest["weights_sha256"]
+                digest = run.last_checkpoint().manifest.weights_sha256
                 exports.save(run.export_folder, write, {"app": "toy", "weights_sha256": digest})
                 run.finish({"top1": 0.5}, {}, extra=1)
     run.print_result("train --data DIR")

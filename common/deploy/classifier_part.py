@@ -1,0 +1,26 @@
+"""The keys that every classifier app adds to the manifest of an export."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from common.deploy.inference import Inference
+from common.manifests import Manifest
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """A second ONNX file, which gives calibrated probabilities and tells unknown images."""
+
+    file: str
+    thresholds: list[float] | None  # for each class, if an image may have several labels
+
+
+@dataclass(frozen=True)
+class ClassifierPart:
+    inference: Inference
+    confidence: Confidence | None = None
+    int8: dict[str, Any] | None = None  # the scores that export --int8 has measured
+
+
+def is_classifier(manifest: Manifest) -> bool:
+    return "inference" in manifest.stored
