@@ -105,7 +105,7 @@ def open_export(path: Path) -> Checkpoint:
     raise UsageError(f"{path} holds no export. Give a finished run, or use its app's export.")
 
 
-def newest_first(parent: Path) -> list[Path]:
+def list_newest_first(parent: Path) -> list[Path]:
     """Return the folders in `parent` that are named as checkpoints are."""
     names = {path: _NAME.fullmatch(path.name) for path in parent.glob("*") if path.is_dir()}
     places = {path: (int(m[1]), float(m[2] or math.inf)) for path, m in names.items() if m}
@@ -113,7 +113,9 @@ def newest_first(parent: Path) -> list[Path]:
 
 
 def _checkpoint_folders(run: Path) -> list[Path]:
-    groups = (newest_first(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir())
+    groups = (
+        list_newest_first(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir()
+    )
     return next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
 
 
@@ -124,12 +126,12 @@ def _newest(path: Path) -> Iterator[Checkpoint]:
             yield Checkpoint(place, read_manifest(place))
 
 
-def newest_manifest(path: Path) -> Manifest | None:
+def find_manifest(path: Path) -> Manifest | None:
     """Return the manifest of a run, a checkpoint or an export, or None. No weights are read."""
     return next((stored.manifest for stored in _newest(path)), None)
 
 
-def newest_file(path: Path, name: str) -> Path | None:
+def find_file(path: Path, name: str) -> Path | None:
     """Return the newest sound file of that name in a run, a checkpoint or an export."""
     for stored in _newest(path):
         with suppress(DamagedError):
@@ -137,7 +139,7 @@ def newest_file(path: Path, name: str) -> Path | None:
     return None
 
 
-def latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
+def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
     """Return a run's newest undamaged checkpoint, or None if it never wrote one."""
     folders = _checkpoint_folders(run)
     for folder in folders:
@@ -158,11 +160,11 @@ def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None
     if (folder / MANIFEST).exists():
         stored = verify(folder, app)
         return stored if path.name in (folder.name, MANIFEST, *stored.manifest.files) else None
-    return latest(path, app, warn) if path.is_dir() else None
+    return find_latest(path, app, warn) if path.is_dir() else None
 
 
 @contextmanager
-def staged(staging: Path, what: Path) -> Iterator[Path]:
+def staging_folder(staging: Path, what: Path) -> Iterator[Path]:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
@@ -188,18 +190,18 @@ def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> Manifest:
     return Manifest.read(manifest, staging / MANIFEST)
 
 
-def place_for_damaged(path: Path) -> Path:
+def choose_place_for_damaged(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())
 
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Checkpoint:
     """Write a checkpoint atomically: `write` fills a hidden folder, which is then renamed."""
-    with staged(folder.with_name(".partial"), folder) as staging:
+    with staging_folder(folder.with_name(".partial"), folder) as staging:
         write(staging)
         manifest = seal(staging, "checkpoint", details)
         if folder.exists():  # it was found damaged; someone may want to look at it
-            folder.rename(place_for_damaged(folder))
+            folder.rename(choose_place_for_damaged(folder))
         staging.rename(folder)
         sync(folder.parent)
     return Checkpoint(folder, Manifest.read(manifest.stored, folder / MANIFEST))
@@ -211,7 +213,7 @@ def prune(parent: Path, keep: Callable[[int], bool]) -> None:
     The last two sound ones of whole epochs stay, and so do the last two inside the next epoch.
     """
     epochs = steps = 0
-    for folder in newest_first(parent):
+    for folder in list_newest_first(parent):
         is_whole = folder.name.isdecimal()
         if is_whole and epochs < 2:
             epochs += _is_sound(folder)
@@ -221,9 +223,9 @@ def prune(parent: Path, keep: Callable[[int], bool]) -> None:
             continue
         if is_whole and keep(int(folder.name)):
             continue
-        own = own_files(folder)
+        own = list_saved_files(folder)
         if own and all(path.name in own for path in folder.iterdir()):
-            with staged(parent / ".partial", folder) as trash:
+            with staging_folder(parent / ".partial", folder) as trash:
                 folder.rename(trash / folder.name)
 
 
@@ -234,7 +236,7 @@ def _is_sound(folder: Path) -> bool:
         return False
 
 
-def own_files(folder: Path, kind: str = "checkpoint") -> set[str]:
+def list_saved_files(folder: Path, kind: str = "checkpoint") -> set[str]:
     try:
         manifest = read_manifest(folder)
     except DamagedError:

@@ -12,7 +12,7 @@ _ERROR_RATES = ("error",)
 _UNBOUNDED_COSTS = ("loss", "distance", "mm")
 
 
-def flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Flatten nested scores to one name each, such as dice.liver."""
     named: dict[str, Any] = {}
     for name, value in metrics.items():
@@ -36,7 +36,7 @@ def _last_word(score: str) -> str:
     return score.partition(".")[0].rpartition("_")[2]
 
 
-def latency_ms(seconds: Sequence[float]) -> dict[str, float]:
+def summarise_latency(seconds: Sequence[float]) -> dict[str, float]:
     quantiles = {f"latency_p{q}": float(np.percentile(seconds, q)) * 1e3 for q in (50, 90, 95, 99)}
     return {"latency_avg": float(np.mean(seconds)) * 1e3, **quantiles}
 

@@ -119,7 +119,7 @@ def _with_teacher(config: Config) -> Config:
     place = Path(config.pretrained or "").expanduser()
     if config.teacher or not (config.pretrained and place.is_dir()):
         return config
-    manifest = checkpoints.newest_manifest(place)
+    manifest = checkpoints.find_manifest(place)
     if manifest is None or manifest.app == APP or not is_classifier(manifest):
         return config
     own = ARCHITECTURES.get(manifest.network["model"].lower())

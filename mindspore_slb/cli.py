@@ -57,7 +57,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
-    if int8_commands.serves(command, config):
+    if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(
             APP, command, config, files, _FRAMEWORK_GROUPS, splits.for_evaluation
         )
@@ -73,7 +73,7 @@ def _launch_or_run(
     if command == "train":
         is_rank = bool(launch.role())
         config = sizing.with_processes(
-            config, resuming.own_settings(config, APP), is_rank, launch.count_cards
+            config, resuming.read_saved_settings(config, APP), is_rank, launch.count_cards
         )
     if command not in ("export", "predict") and not launch.role():
         cluster = find_cluster(config)

@@ -38,17 +38,19 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
 
     A run that resumes reads --pretrained again, for its teacher, and no other weights.
     """
-    own, source = resuming.own_settings(config, APP), None
+    own, source = resuming.read_saved_settings(config, APP), None
     config = sources.located(config, splits.locate)
     if config.pretrained:
         source = weight_loader.load_pretrained(config)
-        config = _with_float_weights(resuming.resumed(config, own, sources.DIVISION), source)
+        config = _with_float_weights(
+            resuming.restore_settings(config, own, sources.DIVISION), source
+        )
     elif settings.starts(config) and not own:
         source = weight_loader.load(config, group.info)
         config = _with_parent(config, source)
     else:
         names = (*NETWORK, *PREPROCESSING, "search", *plan.FROZEN)
-        config = with_defaults(resuming.resumed(config, own, names))
+        config = with_defaults(resuming.restore_settings(config, own, names))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
     config = sizing.with_replicas(_with_transforms(config), own, group.size)
     if config.boost_mode != "O0" and config.replicas != group.size:
@@ -71,7 +73,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
 def _settings_of_float_stage(config: Config) -> dict[str, Any]:
     """Return those of a run that was stopped before its search began, or {}."""
     assert config.out
-    return resuming.own_settings(replace(config, out=config.out / FLOAT_FOLDER), APP)
+    return resuming.read_saved_settings(replace(config, out=config.out / FLOAT_FOLDER), APP)
 
 
 def _augmentations(config: Config) -> list[Candidate]:

@@ -62,7 +62,7 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, reference)
-    if int8_commands.serves(command, config):
+    if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     is_scored = config.run_scope != "train_only"
     with early_start.prepared_images(command, config, scoring=is_scored):
@@ -75,7 +75,7 @@ def _launch_or_run(
     if command == "train":
         is_rank = launch.is_launched()
         config = sizing.with_processes(
-            config, resuming.own_settings(config, APP), is_rank, launch.count_cards
+            config, resuming.read_saved_settings(config, APP), is_rank, launch.count_cards
         )
     if command not in ("export", "predict") and not launch.is_launched():
         cluster = find_cluster(config)

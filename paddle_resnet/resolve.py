@@ -33,8 +33,8 @@ _CONTINUING = ("from_checkpoint", "last_epoch_of_checkpoint")
 
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own = resuming.own_settings(config, APP)
-    config = resuming.resumed(on_device(config, group), own, (*NETWORK, *PREPROCESSING))
+    own = resuming.read_saved_settings(config, APP)
+    config = resuming.restore_settings(on_device(config, group), own, (*NETWORK, *PREPROCESSING))
     source = None if own else weight_loader.load(config, group.info)
     parent = source.manifest if source else None
     if source and source.is_export:

@@ -34,7 +34,7 @@ def _show_image(readable: Readable, item: int) -> str:
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
     content = io.BytesIO()
     readable.preview(item, _SIDE).resize(size).save(content, "JPEG", quality=80)
-    image = report.embedded(content, "jpeg", 'alt=""')
+    image = report.embed_image(content, "jpeg", 'alt=""')
     split = "left out" if entry.left_out else entry.split
     caption = f"<b>{split}</b><br>{escape(printable(entry.file))}"
     return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
@@ -73,7 +73,9 @@ def _count_images(listing: Listing) -> str:
     totals = Counter(entry.split for entry in used)
     splits = [split for split in SPLITS if totals[split]]
     rows = [[name, *(counts[name, split] for split in splits)] for name in listing.classes]
-    return report.table(["class", *splits], [*rows, ["all images", *map(totals.get, splits)]])
+    return report.format_table(
+        ["class", *splits], [*rows, ["all images", *map(totals.get, splits)]]
+    )
 
 
 def _list_left_out(listing: Listing) -> str:
@@ -81,11 +83,11 @@ def _list_left_out(listing: Listing) -> str:
     if not rows:
         return ""
     more = f"<p>The table has all {len(rows)}.</p>" if len(rows) > _LEFT_OUT_SHOWN else ""
-    return report.table(["file", "reason"], rows[:_LEFT_OUT_SHOWN]) + more
+    return report.format_table(["file", "reason"], rows[:_LEFT_OUT_SHOWN]) + more
 
 
 def render(listing: Listing, readable: Readable, grouping: Grouping, warnings: list[str]) -> bytes:
-    findings = report.table(["what was found", "to change it"], listing.findings)
+    findings = report.format_table(["what was found", "to change it"], listing.findings)
     sections = {
         "What was understood": findings if listing.findings else "",
         "Images by class and split": _count_images(listing),
@@ -93,6 +95,8 @@ def render(listing: Listing, readable: Readable, grouping: Grouping, warnings: l
         "Copies": _show_copies(readable, grouping),
         "Left out": _list_left_out(listing),
     }
-    body = _OPENING.format(root=escape(str(listing.root))) + report.warning_boxes(warnings)
+    body = _OPENING.format(root=escape(str(listing.root))) + report.format_warnings(warnings)
     body += "".join(f"<h2>{title}</h2>{html}" for title, html in sections.items() if html)
-    return report.page(f"The index of {listing.root.name}", body).encode(errors="backslashreplace")
+    return report.format_page(f"The index of {listing.root.name}", body).encode(
+        errors="backslashreplace"
+    )

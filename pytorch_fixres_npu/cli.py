@@ -54,7 +54,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
         return doctor.run(config)
     if command in ("train", "demo") and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
-    if int8_commands.serves(command, config):
+    if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     first_command = "train" if command == "demo" else command
     with early_start.prepared_images(first_command, config, takes_several=True):
@@ -68,7 +68,7 @@ def _launch_or_run(
         if command == "train":
             is_rank = launch.is_launched() or bool(config.num_tasks)
             config = sizing.with_processes(
-                config, resuming.own_settings(config, APP), is_rank, launch.count_cards
+                config, resuming.read_saved_settings(config, APP), is_rank, launch.count_cards
             )
         if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
             cluster = find_cluster(config)

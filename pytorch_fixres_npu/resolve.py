@@ -36,8 +36,8 @@ _BENCHMARK_ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
 
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own = resuming.own_settings(config, APP)
-    config = resuming.resumed(
+    own = resuming.read_saved_settings(config, APP)
+    config = resuming.restore_settings(
         config, own, ("model", "pretrained", "fit_classifier", *PREPROCESSING)
     )
     source = None if own else weight_loader.load(config, group.info)
@@ -65,7 +65,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
     _check(config, data)
     data = _with_check(
-        config, data, checkpoints.newest_manifest(config.out) if own and config.out else parent
+        config, data, checkpoints.find_manifest(config.out) if own and config.out else parent
     )
     config = sizing.with_replicas(config, own, group.size)
     return _with_enough_steps(config, len(data.tuned)), data, source

@@ -51,7 +51,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
-    if int8_commands.serves(command, config):
+    if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     with early_start.prepared_images(command, config):
         _launch_or_run(command, config, files, argv, script)
@@ -63,7 +63,11 @@ def _launch_or_run(
     if command == "train":
         is_rank = launch.is_launched()
         config = sizing.with_processes(
-            config, resuming.own_settings(config, APP), is_rank, launch.count_cards, config.stages
+            config,
+            resuming.read_saved_settings(config, APP),
+            is_rank,
+            launch.count_cards,
+            config.stages,
         )
     if command in ("export", "predict"):
         os.environ.pop("TF_CONFIG", None)  # they are one process's work

@@ -41,8 +41,8 @@ def copies(config: Config, group: ProcessGroup) -> int:
 
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Start]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own = resuming.own_settings(config, APP)
-    config = resuming.resumed(config, own, (*NETWORK, *PREPROCESSING))
+    own = resuming.read_saved_settings(config, APP)
+    config = resuming.restore_settings(config, own, (*NETWORK, *PREPROCESSING))
     start: Start = None
     if config.checkpoint and not own:
         config, start = for_inference(config, group.info)

@@ -46,7 +46,10 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     try:
         if command == "train":
             config = sizing.with_processes(
-                config, resuming.own_settings(config, APP), launch.is_launched(), launch.count_cards
+                config,
+                resuming.read_saved_settings(config, APP),
+                launch.is_launched(),
+                launch.count_cards,
             )
         if command not in ("export", "predict") and not launch.is_launched():
             cluster = find_cluster(config)

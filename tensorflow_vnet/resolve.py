@@ -12,7 +12,7 @@ from common import checkpoints, settings
 from common.distributed import sizing
 from common.errors import UsageError
 from common.run import resuming, run_folder, summaries
-from common.run.weights import settings_of_run
+from common.run.weights import find_run_settings
 from common.scratch import scratch_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import PLACES, PLAN, Config
@@ -27,9 +27,13 @@ _BENCHMARK_ON_A_CPU = {"warmup_steps": 24}
 
 def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Data, Weights | None]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own, source = resuming.own_settings(config, APP), None
-    config = resuming.resumed(located(config), own, ["fit"])  # it decides which the others are
-    config = resuming.resumed(config, own, (*config.stored_network, *config.stored_preprocessing))
+    own, source = resuming.read_saved_settings(config, APP), None
+    config = resuming.restore_settings(
+        located(config), own, ["fit"]
+    )  # it decides which the others are
+    config = resuming.restore_settings(
+        config, own, (*config.stored_network, *config.stored_preprocessing)
+    )
     config = settings.overrule(config, checkpoint=settings.pick(own, ["correct_ct"]))
     for name, value in settings.pick(own, flips.open_settings(config)).items():
         if value != settings.to_json_value(getattr(config, name)):  # its data ruled out a flip
@@ -46,14 +50,14 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
 def for_all_folds(config: Config) -> Config:
     assert config.out
     begun_folds = weight_loader.fold_runs(config.out)
-    before = settings.pick(run_folder.stored_settings(config.out, APP) or {}, ["surface_tolerance"])
+    before = settings.pick(run_folder.read_settings(config.out, APP) or {}, ["surface_tolerance"])
     config = settings.resolve(located(config), checkpoint=before)
     if (tolerance := before.get("surface_tolerance")) not in (None, config.surface_tolerance):
         raise UsageError(
             f"the folds in {config.out} are scored at --surface-tolerance {tolerance}."
         )
     if begun_folds:  # all folds read the masks alike
-        manifest = checkpoints.newest_manifest(begun_folds[0])
+        manifest = checkpoints.find_manifest(begun_folds[0])
         first = manifest.settings if manifest else {}
         config = settings.resolve(config, checkpoint=settings.pick(first, ["dicom_rules"]))
     return config
@@ -69,14 +73,15 @@ def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, 
     places = weight_loader.members([config.checkpoint, *config.ensemble], warn)
     sources = [weight_loader.load(replace(config, checkpoint=place), warn) for place in places]
     if places != [config.checkpoint]:
-        warn(f"An ensemble of {', '.join(str(summaries.shown(one.folder)) for one in sources)}")
+        folders = ", ".join(str(summaries.shorten_path(one.folder)) for one in sources)
+        warn(f"An ensemble of {folders}")
     return weight_loader.shared_config(config, sources), sources
 
 
 def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[Weights]]:
     config, sources = for_inference(config, group.info)
     if not (config.data or config.images or config.dataset):
-        if not (run := settings_of_run(sources[0].folder / checkpoints.MANIFEST, APP)):
+        if not (run := find_run_settings(sources[0].folder / checkpoints.MANIFEST, APP)):
             raise UsageError("these weights come with no run, so give --data DIR.")
         config = settings.resolve(config, parent=settings.pick(run, PLACES))
     loss = {"loss": sources[0].manifest.stored["loss"]}

@@ -59,7 +59,7 @@ def in_this_process():
 
 def load(data, training=True, takes_several=False, **flags):
     config = replace(Config(data=data), **flags, origins=dict.fromkeys(flags, "flags"))
-    manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else None
+    manifest = checkpoints.find_manifest(config.checkpoint) if config.checkpoint else None
     with in_this_process():
         if not training:
             return classification.load_for_scoring(config, SingleProcess(), manifest)

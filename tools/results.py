@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from common.cli import recipes
 from common.files import write_text
-from common.metrics import flat, is_lower_better
+from common.metrics import flatten_scores, is_lower_better
 from common.run import verdict
 from common.run.summary_record import Summary
 from tools.benchmark import page as benchmark
@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
 
 
 def _expected(block: Mapping[str, Any]) -> verdict.Expected:
-    figures = {name: float(value) for name, value in flat(block["metrics"]).items()}
+    figures = {name: float(value) for name, value in flatten_scores(block["metrics"]).items()}
     tolerance, link = float(block["tolerance"]), block.get("link", "")
     return verdict.Expected(figures, tolerance, block["source"], {}, {}, block["kind"], {}, link)
 
@@ -66,15 +66,15 @@ def _source(expected: verdict.Expected) -> str:
 
 
 def _row(recipe: Recipe, summary: Summary) -> list[str]:
-    expected, metrics = recipe.expected, flat(summary.metrics)
-    spread = flat(summary.spread)
+    expected, metrics = recipe.expected, flatten_scores(summary.metrics)
+    spread = flatten_scores(summary.spread)
     shown = _SHOWN.get(next(iter(metrics)), r"dice\.|top1")
     names = list(expected.metrics) if expected else [n for n in metrics if re.match(shown, n)]
     ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
     held = ["", "", ""]
     if expected:
         figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
-        judged = verdict.of_scores(expected, metrics, summary.departures)
+        judged = verdict.judge_scores(expected, metrics, summary.departures)
         sign = "+" if all(map(is_lower_better, expected.metrics)) else "-"
         held = [f"{figures} ({sign}{expected.tolerance:g})", _source(expected), str(judged)]
     minutes = summary.seconds / 60 / max(1, len(summary.seeds))

@@ -23,7 +23,9 @@ def is_asked_for(argv: Sequence[str]) -> bool:
 
 
 def run(argv: Sequence[str]) -> None:
-    _, words = parse_flags(_NoOptions, argv[1:], f"{summaries.program()} clear-cache", _ABOUT, [])
+    _, words = parse_flags(
+        _NoOptions, argv[1:], f"{summaries.find_program_name()} clear-cache", _ABOUT, []
+    )
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. REPRISE_CACHE names the folder.")
     cache.clear()

@@ -29,7 +29,7 @@ def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequ
 
 def program(script: str | None) -> tuple[str, ...]:
     """Return the words that the user typed before the command; `script` is the reference's."""
-    return ("python", script) if script else tuple(summaries.program().split())
+    return ("python", script) if script else tuple(summaries.find_program_name().split())
 
 
 def read_flags(
@@ -45,7 +45,7 @@ def read_flags(
         print(manual.version())
         raise SystemExit(0)
     usage = " ".join(program(script)) + ("" if script else " [COMMAND]") + " [flags]"
-    opening = manual.opening(summaries.program(), command)
+    opening = manual.opening(summaries.find_program_name(), command)
     main_flags = manual.main_flags.split()
     flags, words = parse_flags(schema, argv, usage, opening, groups, main_flags, manual.titles)
     if words and command != "predict":
@@ -75,7 +75,7 @@ def recipe_under(
     rules = settings.rules(schema).items()
     starts = [name for name, rule in rules if rule.starts]
     dropped = [n for ways in (starts, ("data", "dataset")) if flags.keys() & ways for n in ways]
-    if not trains and not run_folder.stored_settings(path.parent, app.name, "eval"):
+    if not trains and not run_folder.read_settings(path.parent, app.name, "eval"):
         dropped += [*starts, "report_file"]  # they are about the training, not its result
     return {name: value for name, value in recipe.items() if name not in dropped}
 
@@ -110,6 +110,6 @@ def export_folder(config: RunConfig, weights: Path, manifest: Manifest | None) -
     named = None if config.checkpoint else next(iter(settings.starts(config).values()), None)
     home = Path("runs", Path(named or weights).name).absolute()
     if manifest and config.checkpoint:
-        is_run = run_folder.stored_settings(config.checkpoint, manifest.app) is not None
+        is_run = run_folder.read_settings(config.checkpoint, manifest.app) is not None
         home = config.checkpoint if is_run else weights.parent
     return Path(config.out or home) / run_folder.EXPORT

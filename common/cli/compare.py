@@ -9,7 +9,7 @@ from common import checkpoints
 from common.cli.flags import parse_flags
 from common.errors import UsageError, printable, show
 from common.files import require_replaceable
-from common.metrics import flat
+from common.metrics import flatten_scores
 from common.run import report, run_folder, summaries
 from common.run.summary_record import Summary
 from common.settings import setting
@@ -43,7 +43,7 @@ def is_asked_for(argv: Sequence[str]) -> bool:
 
 
 def run(argv: Sequence[str]) -> None:
-    program = summaries.program()
+    program = summaries.find_program_name()
     usage, about = f"{program} compare RUN... [flags]", _ABOUT.format(program)
     flags, words = parse_flags(Options, argv[1:], usage, about, ["compare"])
     if len(words) < 2:
@@ -55,24 +55,24 @@ def run(argv: Sequence[str]) -> None:
     names = [[name, str(one.folder)] for name, one in zip(header[1:], runs, strict=True)]
     scores, differences, warnings = _scores(runs), _differences(runs), _warnings(runs)
     sections = {
-        "Scores": report.table(header, scores),
+        "Scores": report.format_table(header, scores),
         "Curves": _charts(dict(zip(header[1:], runs, strict=True))),
-        "Settings that differ": report.table(header, differences) if differences else "",
+        "Settings that differ": report.format_table(header, differences) if differences else "",
     }
-    opening = report.table((), names) + report.warning_boxes(warnings)
+    opening = report.format_table((), names) + report.format_warnings(warnings)
     report.write_page(page, _TITLE, opening, sections)
     rows = [header, *scores, *([[""] * len(header), *differences] if differences else [])]
     lines = [*_aligned(names), "", *_aligned(rows), "", *(f"Warning: {w}" for w in warnings)]
-    show("\n".join([*lines, f"Report: {summaries.shown(page)}"]))
+    show("\n".join([*lines, f"Report: {summaries.shorten_path(page)}"]))
 
 
 def _read(folder: Path) -> Run:
-    if not (settings := run_folder.settings_of_any_run(folder)):
+    if not (settings := run_folder.read_settings_of_any_app(folder)):
         raise UsageError(
             f"{folder} is not a run: it has no {run_folder.CONFIG} of a training or an evaluation. "
             "Give the folder that was the run's --out."
         )
-    manifest = checkpoints.newest_manifest(folder)
+    manifest = checkpoints.find_manifest(folder)
     history = manifest.history if manifest else []
     return Run(folder, settings, run_folder.read_summary(folder), history)
 
@@ -85,7 +85,9 @@ def _scores(runs: Sequence[Run]) -> list[Row]:
             column = {"app": summary.app, "recipe": summary.recipe, "data": summary.data}
             column["status"] = summary.status
         if summary and summary.is_complete:
-            column |= {name: f"{value:.4f}" for name, value in flat(summary.metrics).items()}
+            column |= {
+                name: f"{value:.4f}" for name, value in flatten_scores(summary.metrics).items()
+            }
             column |= {key: summary.stored[key] for key in ("examples", "seconds", "verdict")}
         columns.append(column)
     keys = dict.fromkeys(key for column in columns for key in column if column[key] is not None)
@@ -120,9 +122,9 @@ def _charts(runs: Mapping[str, Run]) -> str:
     keys = dict.fromkeys(key for one in runs.values() for entry in one.history for key in entry)
     scores = [key for key in keys if key.startswith("val.") and key != _SPEED]
     for key in (*scores, "train.loss"):
-        curves = {name: report.curve(one.history, key) for name, one in runs.items()}
+        curves = {name: report.extract_curve(one.history, key) for name, one in runs.items()}
         if drawn := {name: curve for name, curve in curves.items() if curve[0]}:
-            charts.append(report.chart(key, "epoch", drawn))
+            charts.append(report.draw_chart(key, "epoch", drawn))
     return "".join(charts)
 
 

@@ -50,7 +50,10 @@ def asks_for_self_test(argv: Sequence[str]) -> bool:
 
 def _read(plan: Plan, argv: Sequence[str], schema: type[Options]) -> tuple[Options, list[Switch]]:
     names = [switch.name for switch in plan.switches]
-    usage, about = f"{summaries.program()} doctor --self-test [flags]", f"{_ABOUT}\n\nswitches: "
+    usage, about = (
+        f"{summaries.find_program_name()} doctor --self-test [flags]",
+        f"{_ABOUT}\n\nswitches: ",
+    )
     flags, words = parse_flags(schema, argv[1:], usage, about + ", ".join(names), [_GROUP])
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. Name rows after --switches.")
@@ -136,8 +139,8 @@ def _conclude(report: dict[str, Any], file: Path) -> None:
     if bad:
         raise RunError(
             f"the self-test failed for {', '.join(bad)}. Do not train that way on this machine. "
-            f"Attach {summaries.shown(file)} to a bug report."
+            f"Attach {summaries.shorten_path(file)} to a bug report."
         )
     if report["problems"]:
         raise UsageError(f"only the CPU was tested. {' '.join(report['problems'])}")
-    print(f"The self-test passed. Wrote {summaries.shown(file)}")
+    print(f"The self-test passed. Wrote {summaries.shorten_path(file)}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from common import machine, watchdog
 from common.logging import Log
-from common.metrics import latency_ms
+from common.metrics import summarise_latency
 from common.protocols import BenchmarkConfig
 
 Loop = Callable[[], Any]  # gives a generator that does one step for each `next`
@@ -109,7 +109,7 @@ def report(
     record: dict[str, float | str] = {"input.ips_per_core": per_core}
     log.info(f"{'':12}{'samples/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}")
     for name, times in seconds.items():
-        latency = latency_ms(times)
+        latency = summarise_latency(times)
         record |= {f"{name}.{key}": value for key, value in {"ips": speed[name], **latency}.items()}
         cells = [speed[name], *(latency[f"latency_p{q}"] for q in (50, 90, 99))]
         log.info(f"{_TITLES.get(name, name):12}" + "".join(f"{cell:10.1f}" for cell in cells))

@@ -133,7 +133,7 @@ class Trials:
         return [*self.placement, f"--nproc={self.nproc}"]
 
     def _last(self, name: str) -> Checkpoint:
-        last = checkpoints.latest(self.home / name, self.plan.folder.name, print)
+        last = checkpoints.find_latest(self.home / name, self.plan.folder.name, print)
         assert last, "a run that ends well has a checkpoint"
         return last
 

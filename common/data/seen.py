@@ -152,11 +152,11 @@ def _read(file: Path) -> Seen:
 
 def _checkpoint_behind(export: Path) -> Path | None:
     """Return the run or the checkpoint above an export that has the same weights."""
-    exported = checkpoints.newest_manifest(export)
+    exported = checkpoints.find_manifest(export)
     if exported is None or not exported.is_export:
         return None
     for place in export.absolute().parents[:_RUN_DEPTH]:
-        manifest = checkpoints.newest_manifest(place)
+        manifest = checkpoints.find_manifest(place)
         if manifest is None or not manifest.is_checkpoint:
             continue
         if manifest.weights_sha256 == exported.weights_sha256:
@@ -172,9 +172,9 @@ def of_weights(place: Path) -> Seen | None:
     folder = place if place.is_dir() else place.resolve().parent
     if not (place.is_dir() or (folder / checkpoints.MANIFEST).exists()):
         return None
-    if file := checkpoints.newest_file(_checkpoint_behind(folder) or folder, FILE):
+    if file := checkpoints.find_file(_checkpoint_behind(folder) or folder, FILE):
         return _read(file)
-    return _from_list_of_files(folder) if checkpoints.newest_manifest(folder) else None
+    return _from_list_of_files(folder) if checkpoints.find_manifest(folder) else None
 
 
 def carry(weights: Path, export: Path) -> None:

@@ -45,7 +45,7 @@ def _find_reader(path: Path) -> Any:
     return plugins.load("reprise.formats", suffix)
 
 
-def manifest_of(path: Path) -> Manifest:
+def read_manifest(path: Path) -> Manifest:
     reader = _find_reader(path)
     manifest: Manifest = (
         reader.read_manifest(path) if reader else checkpoints.open_export(path).manifest
@@ -117,7 +117,7 @@ class Classifier:
         threads: int | None = None,
         quick_start: bool = False,
     ) -> None:
-        self.manifest = manifest_of(path := Path(export))
+        self.manifest = read_manifest(path := Path(export))
         part = self.manifest.read_part(ClassifierPart)
         self.inference = part.inference
         self._thresholds = part.confidence.thresholds if part.confidence else None

@@ -32,6 +32,6 @@ class Inference(Transform):
         return padded.transpose(2, 0, 1) if self.layout == "NCHW" else padded
 
 
-def stored(transform: Transform, **form: Any) -> dict[str, Any]:
+def to_manifest(transform: Transform, **form: Any) -> dict[str, Any]:
     """Return the manifest's `inference` entry."""
     return {"inference": asdict(Inference(**asdict(transform), **form))}

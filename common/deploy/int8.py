@@ -30,7 +30,7 @@ NOTABLE_LOSS = 0.01
 Load = Callable[[Any, Any, Path, Any, int], tuple[Any, ImageData]]
 
 
-def images_for(
+def load_splits(
     config: Any,
     weights: Path,
     manifest: Manifest | None,
@@ -48,7 +48,7 @@ def images_for(
     return train, val
 
 
-def calibration_images(inference: Inference, train: Split) -> Iterator[NDArray[np.float32]]:
+def draw_calibration_images(inference: Inference, train: Split) -> Iterator[NDArray[np.float32]]:
     chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES].tolist()
     return (inference.tensor(train.image(item)) for item in chosen)
 
@@ -58,7 +58,7 @@ def _write(source: Path, target: Path, inference: Inference, train: Split, bits:
     import onnxruntime
     from onnxruntime import quantization
 
-    feeds = ({inference.input: image[None]} for image in calibration_images(inference, train))
+    feeds = ({inference.input: image[None]} for image in draw_calibration_images(inference, train))
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     with scratch_folder() as scratch:
         options = onnxruntime.SessionOptions()  # its basic level folds BN into the convolutions
@@ -119,7 +119,7 @@ def _require_accuracy(folder: Path, float_top1: float, int8_top1: float, example
         )
 
 
-def default_file(name: str, float_top1: float, int8_top1: float) -> str:
+def choose_default_file(name: str, float_top1: float, int8_top1: float) -> str:
     """Return the INT8 file's `name` if it keeps the accuracy, and else the float file's."""
     is_worse = round(float_top1 - int8_top1, 9) > NOTABLE_LOSS
     return name.replace(INT8_SUFFIX, ".onnx") if is_worse else name
@@ -155,7 +155,7 @@ def add_to_export(folder: Path, train: Split, val: Split, own_bits: int | None =
         result = {"weight_bits": bits, "metrics": scores, "float_metrics": in_float}
         result |= {"examples": len(val), "calibration_images": min(CALIBRATION_IMAGES, len(train))}
         after, is_calibrated = scores["top1"], part.confidence is not None
-        default = source.name if is_calibrated else default_file(target.name, before, after)
+        default = source.name if is_calibrated else choose_default_file(target.name, before, after)
         inference = dataclasses.replace(inference, file=default)
         details = export.details | {
             "inference": export.details["inference"] | vars(inference),

@@ -19,10 +19,10 @@ from common.manifests import Manifest
 from common.run.evaluation_run import EvaluationRun
 
 
-def serves(command: str, config: Any) -> bool:
+def is_for_int8_file(command: str, config: Any) -> bool:
     """Return whether the command is to run on a calibrated file, and so without the framework."""
     place = config.checkpoint if command in ("eval", "predict") else None
-    manifest = checkpoints.newest_manifest(place) if place and os.path.exists(place) else None
+    manifest = checkpoints.find_manifest(place) if place and os.path.exists(place) else None
     if manifest is None or not is_classifier(manifest):
         return False
     has_int8 = manifest.read_part(ClassifierPart).int8 is not None

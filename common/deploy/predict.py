@@ -36,12 +36,12 @@ class SingleProcess:
 
 def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     try:
-        from common.deploy.classifier import Classifier, manifest_of
+        from common.deploy.classifier import Classifier, read_manifest
         from common.images import predicting
         from common.images.results import prediction_file
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
-    manifest = manifest_of(config.checkpoint)
+    manifest = read_manifest(config.checkpoint)
     prediction_file.check_place(config.out)
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
@@ -64,7 +64,7 @@ def _find_command(argv: Sequence[str]) -> Any:
     parser.add_argument("--checkpoint", type=Path, nargs="?")
     if not (place := parser.parse_known_args(argv)[0].checkpoint):
         return None
-    manifests = map(checkpoints.newest_manifest, (place, *sorted(place.glob("*/export"))))
+    manifests = map(checkpoints.find_manifest, (place, *sorted(place.glob("*/export"))))
     manifest = next(filter(None, manifests), None)
     return plugins.load("reprise.predict", manifest.app) if manifest else None
 

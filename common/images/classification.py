@@ -22,7 +22,7 @@ from common.images.reading.pixels import Reading
 from common.images.splits import ImageData
 from common.manifests import Manifest
 from common.protocols import ProcessGroup
-from common.run.weights import record_of
+from common.run.weights import find_seen_record
 
 
 def _is_multi_label(manifest: Manifest | None) -> bool:
@@ -45,7 +45,7 @@ def request_for_training(
     config: ClassifierConfig, manifest: Manifest | None, *, scoring: bool = True
 ) -> Request:
     """Return what a training needs. `manifest` is that of the weights that it starts from."""
-    resumed = checkpoints.newest_manifest(config.out) if config.out else None
+    resumed = checkpoints.find_manifest(config.out) if config.out else None
     if resumed and not resumed.has_settings:
         resumed = None
     purpose = TRAIN if scoring else TRAIN_ONLY if config.out else BENCHMARK
@@ -199,7 +199,7 @@ def _load_for_training(
     index = opening.open_index(request)
     if not takes_several:
         require_one_label(index)
-    record = record_of(config, resumes=bool(request.resumed))
+    record = find_seen_record(config, resumes=bool(request.resumed))
     lacks_record = record is None and not request.resumed and manifest and manifest.held_out
     divided = _redivide(request, index, manifest) if lacks_record else None
     data = read_splits(request, divided or index, request.resumed or manifest)
@@ -246,7 +246,7 @@ def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> Im
     index = opening.open_index(request)
     if not _is_multi_label(manifest):
         require_one_label(index)
-    record = record_of(config, resumes=False)
+    record = find_seen_record(config, resumes=False)
     is_as_trained = config.val_fraction is None and config.eval_split != "test"
     divided = _redivide(request, index, manifest) if is_as_trained else None
     data = read_splits(request, divided or index, manifest)

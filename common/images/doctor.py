@@ -16,7 +16,7 @@ from common.images.protocols import ClassifierConfig
 from common.images.reading import inspection, survey
 from common.images.reading.pixels import Reading
 from common.images.splits import ImageData
-from common.run.weights import record_of
+from common.run.weights import find_seen_record
 
 _LISTED_CLASSES = 30
 
@@ -24,7 +24,7 @@ _LISTED_CLASSES = 30
 def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> list[str]:
     """Show how --data is understood, and return its problems: of the layout, and of each file."""
     assert config.data
-    manifest = checkpoints.newest_manifest(config.checkpoint) if config.checkpoint else None
+    manifest = checkpoints.find_manifest(config.checkpoint) if config.checkpoint else None
     tolerant = replace(config, skip_bad_files=True, out=None)
     request = replace(classification.request_for_training(tolerant, manifest), purpose=CHECK)
     try:
@@ -38,7 +38,7 @@ def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> li
         has_training_rows = any(row.split == "train" for row in index.rows)
         request = request if has_training_rows else replace(request, purpose=SCORE)
         data = classification.read_splits(request, index, manifest)
-        record = record_of(config, resumes=False) or Seen()
+        record = find_seen_record(config, resumes=False) or Seen()
         _describe(config, index, unseen.for_training(config, data, record, resumes=False))
     except UsageError as error:
         problems.append(str(error))

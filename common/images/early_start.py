@@ -19,7 +19,7 @@ def _open(
     command: str, config: ClassifierConfig, *, scoring: bool, takes_several: bool
 ) -> Index | None:
     """Return the command's index, or None if only its framework can tell what that needs."""
-    manifests = (checkpoints.newest_manifest(Path(p)) for p in settings.starts(config).values())
+    manifests = (checkpoints.find_manifest(Path(p)) for p in settings.starts(config).values())
     manifest = next(filter(None, manifests), None)
     if command == "train":
         request = classification.request_for_training(config, manifest, scoring=scoring)

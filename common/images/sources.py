@@ -14,7 +14,7 @@ from common.images.protocols import AnyClassifierConfig as Config
 from common.images.splits import ImageData
 from common.manifests import Manifest
 from common.protocols import ProcessGroup
-from common.run.weights import settings_of_run
+from common.run.weights import find_run_settings
 from common.scratch import scratch_folder
 
 # The settings that name a run's images.
@@ -45,7 +45,7 @@ def with_data_of_run(
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA) - {"val_labels"} if is_test else DATA
-        run = settings_of_run(weights, manifest.app)
+        run = find_run_settings(weights, manifest.app)
         if run.get("multi_label") is False:  # it may have settled how the table's cells are read
             config = settings.resolve(config, parent={"multi_label": False})
         config = settings.resolve(config, parent=settings.pick(run, names))

@@ -50,7 +50,7 @@ class EvaluationRun:
         passes: int = 1,
     ) -> str:
         """Write the report and the summary, and return the scores as text for the console."""
-        expected = verdict.for_scoring(self._config) if self._identity else None
+        expected = verdict.narrow_to_scoring(self._config) if self._identity else None
         summary = summaries.summarise(
             replace(self._config, expected=expected),
             self._app,

@@ -29,23 +29,23 @@ def check_folder(folder: Path, names: list[str]) -> None:
         raise UsageError(f"{folder} is a file. Export somewhere else.")
     if _of_damaged_export(folder, names):
         return  # `save` moves them aside
-    for name in {*names, MANIFEST} - checkpoints.own_files(folder, "export"):
+    for name in {*names, MANIFEST} - checkpoints.list_saved_files(folder, "export"):
         if (folder / name).exists():
             raise UsageError(f"an export would replace {folder / name}. Export somewhere else.")
 
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> None:
     """Write and check in a hidden folder, then replace an earlier export's files and no others."""
-    with checkpoints.staged(folder / ".partial", folder) as staging:
+    with checkpoints.staging_folder(folder / ".partial", folder) as staging:
         write(staging)
         names = list(checkpoints.seal(staging, "export", details).files)
-        aside = checkpoints.place_for_damaged(folder / "export")
+        aside = checkpoints.choose_place_for_damaged(folder / "export")
         for file in _of_damaged_export(folder, names):
             moved = aside / file.relative_to(folder)
             moved.parent.mkdir(parents=True, exist_ok=True)
             file.rename(moved)
         check_folder(folder, names)
-        for name in checkpoints.own_files(folder, "export") - {MANIFEST, *names}:
+        for name in checkpoints.list_saved_files(folder, "export") - {MANIFEST, *names}:
             (folder / name).unlink(missing_ok=True)
         # The manifest goes first: it claims the names, and its checksums expose a half-done move.
         for name in (MANIFEST, *names):
@@ -53,7 +53,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
             (staging / name).replace(folder / name)
 
 
-def is_of(folder: Path, app: str, weights_sha256: str) -> bool:
+def is_export_of(folder: Path, app: str, weights_sha256: str) -> bool:
     try:
         return checkpoints.verify(folder, app).manifest.weights_sha256 == weights_sha256
     except DamagedError:

@@ -12,7 +12,7 @@ from common.protocols import ProcessGroup
 Batch = TypeVar("Batch")
 
 
-def mean_statistics(
+def average_statistics(
     batches: Iterable[Batch],
     from_zero: Callable[[Batch], NDArray[Any]],
     decay: float,

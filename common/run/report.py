@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from common.files import write_text
-from common.metrics import flat
+from common.metrics import flatten_scores
 from common.run.summary_record import Summary
 from common.run.verdict import Expected
 
@@ -33,7 +33,7 @@ figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 """
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(cells: Sequence[object], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(c))}</{tag}>" for c in cells) + "</tr>"
 
@@ -41,12 +41,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return f'<div class="scroll"><table>{body}</table></div>'
 
 
-def embedded(content: io.BytesIO, kind: str, attributes: str) -> str:
+def embed_image(content: io.BytesIO, kind: str, attributes: str) -> str:
     encoded = base64.b64encode(content.getvalue()).decode()
     return f'<img {attributes} src="data:image/{kind};base64,{encoded}">'
 
 
-def chart(
+def draw_chart(
     title: str, x_label: str, curves: Curves, y_scale: str = "linear", marker: str = "."
 ) -> str:
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
@@ -63,29 +63,31 @@ def chart(
     axes.legend(frameon=False)
     content = io.BytesIO()
     figure.savefig(content, format="svg")
-    return embedded(content, "svg+xml", f'class="chart" alt="{escape(title)}"')
+    return embed_image(content, "svg+xml", f'class="chart" alt="{escape(title)}"')
 
 
-def curve(history: Sequence[Mapping[str, float]], key: str) -> tuple[list[float], list[float]]:
+def extract_curve(
+    history: Sequence[Mapping[str, float]], key: str
+) -> tuple[list[float], list[float]]:
     epochs = [entry for entry in history if key in entry]
     return [entry["epoch"] + 1 for entry in epochs], [entry[key] for entry in epochs]
 
 
-def history_charts(history: Sequence[Mapping[str, float]], *scores: str) -> str:
+def draw_history(history: Sequence[Mapping[str, float]], *scores: str) -> str:
     """Draw the training and validation curves of the loss and of each of the `scores`."""
     charts = []
     for score in dict.fromkeys(("loss", *scores)):
-        curves = {split: curve(history, f"{split}.{score}") for split in ("train", "val")}
+        curves = {split: extract_curve(history, f"{split}.{score}") for split in ("train", "val")}
         if drawn := {split: points for split, points in curves.items() if points[0]}:
-            charts.append(chart(score, "epoch", drawn))
+            charts.append(draw_chart(score, "epoch", drawn))
     return "".join(charts)
 
 
-def warning_boxes(warnings: Iterable[str]) -> str:
+def format_warnings(warnings: Iterable[str]) -> str:
     return "".join(f'<p class="warning">{escape(text)}</p>' for text in warnings)
 
 
-def page(title: str, body: str) -> str:
+def format_page(title: str, body: str) -> str:
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
@@ -96,7 +98,7 @@ def page(title: str, body: str) -> str:
 def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]) -> None:
     """`sections` maps headings to HTML from this module's functions; empty ones are left out."""
     body = "".join(f"<h2>{escape(name)}</h2>{html}" for name, html in sections.items() if html)
-    write_text(path, page(title, opening + body))
+    write_text(path, format_page(title, opening + body))
 
 
 def _verdict(summary: Summary, expected: Expected | None) -> str:
@@ -113,16 +115,16 @@ def write(
     """Write a run's report: its warnings, verdict and scores, then the `sections`."""
     data = "a generated sample" if summary.data == "sample" else str(summary.data)
     numbers: dict[str, object] = {
-        name: f"{value:.4f}" for name, value in flat(summary.metrics).items()
+        name: f"{value:.4f}" for name, value in flatten_scores(summary.metrics).items()
     }
     numbers |= {"examples": summary.examples, "seconds": summary.seconds}
     numbers["samples/s"] = summary.throughput
     cards = "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in numbers.items())
     facts = {"command": summary.command, "weights_sha256": summary.weights_sha256}
     facts |= summary.hardware | summary.versions
-    sections = {**sections, "This run": table((), facts.items())}
+    sections = {**sections, "This run": format_table((), facts.items())}
     opening = (
-        f"<p>Data: {escape(data)}</p>{warning_boxes(summary.warnings)}"
+        f"<p>Data: {escape(data)}</p>{format_warnings(summary.warnings)}"
         f'{_verdict(summary, expected)}<div class="cards">{cards}</div>'
     )
     write_page(path, f"{summary.app}: {summary.recipe}", opening, sections)

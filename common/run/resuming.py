@@ -11,16 +11,16 @@ from common.run import run_folder
 from common.settings import Config
 
 
-def own_settings(config: RunConfig, app: str) -> dict[str, Any]:
+def read_saved_settings(config: RunConfig, app: str) -> dict[str, Any]:
     """Return the settings of the run in --out, or {} if that has no checkpoint of this app."""
     assert config.out
-    manifest = checkpoints.newest_manifest(config.out)
+    manifest = checkpoints.find_manifest(config.out)
     if manifest is None or manifest.app != app or not manifest.has_settings:
         return {}
-    return {**(run_folder.stored_settings(config.out, app) or {}), **manifest.settings}
+    return {**(run_folder.read_settings(config.out, app) or {}), **manifest.settings}
 
 
-def resumed(config: Config, own: Mapping[str, Any], of_start: Iterable[str]) -> Config:
+def restore_settings(config: Config, own: Mapping[str, Any], of_start: Iterable[str]) -> Config:
     """Take the `kept` settings from the run's `own`.
 
     After a warm start, the names `of_start` are taken too, since those weights are not read again.

@@ -30,12 +30,12 @@ def _header(app: str, command: str) -> str:
     return f"# Every setting of this {app} {command} run. Valid as --recipe.\n"
 
 
-def stored_settings(out: Path, app: str, command: str = "train") -> dict[str, Any] | None:
+def read_settings(out: Path, app: str, command: str = "train") -> dict[str, Any] | None:
     """Return the settings in a folder's config.yaml, if this app's `command` wrote it."""
     return _settings_under(out, re.escape(_header(app, command).strip()))
 
 
-def settings_of_any_run(out: Path) -> dict[str, Any] | None:
+def read_settings_of_any_app(out: Path) -> dict[str, Any] | None:
     return _settings_under(out, _header(r"\w+", r"\w+").strip())
 
 
@@ -69,7 +69,7 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
 @contextmanager
 def lock(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) -> Iterator[None]:
     """Lock a folder for this process. The system drops the lock when the process ends."""
-    if stored_settings(out, app, command) is None:
+    if read_settings(out, app, command) is None:
         for name in (CONFIG, SUMMARY, REPORT, *also_writes):
             if (out / name).exists():
                 raise UsageError(
@@ -107,7 +107,7 @@ def is_finished(out: Path, export: Path, last: Manifest, examples: int | None) -
         and summary.weights_sha256 == last.weights_sha256
         and examples in (None, summary.examples)
         and (out / REPORT).exists()
-        and exports.is_of(export, last.app, last.weights_sha256)
+        and exports.is_export_of(export, last.app, last.weights_sha256)
     )
 
 

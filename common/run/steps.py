@@ -42,12 +42,12 @@ class Steps:
         self._started = self._started if self._done else self._began
         return range(self._first, count)
 
-    def resumed(self) -> dict[str, NDArray[Any]]:
+    def restore_replica_state(self) -> dict[str, NDArray[Any]]:
         """Return what this replica gave to `save`, if the run resumes inside this epoch."""
         (index, count), tables = self.replica, self.progress.by_replica.items()
         return {name: rows[index] if len(rows) == count else rows.mean(0) for name, rows in tables}
 
-    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def time_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         asked = time.perf_counter()
         for batch in batches:
             self.waited += time.perf_counter() - asked

@@ -10,7 +10,7 @@ from typing import Any
 from common import machine, settings
 from common.data.seen import Overlap
 from common.files import without_absolute_paths
-from common.metrics import flat
+from common.metrics import flatten_scores
 from common.protocols import RunConfig
 from common.run.run_folder import REPORT, SUMMARY
 from common.run.summary_record import Summary
@@ -53,21 +53,21 @@ def summarise(
         "verdict": verdict,
         "departures": [without_absolute_paths(text) for text in departures],
         "warnings": [without_absolute_paths(text) for text in (*warnings, *overlap.warnings())],
-        "command": command_of(config),
+        "command": format_command(config),
         "versions": machine.versions(packages),
         "hardware": {**machine.hardware(), "device": device, "processes": processes},
     }
     return Summary.read(stored, Path(SUMMARY))
 
 
-def command_of(config: RunConfig) -> str:
+def format_command(config: RunConfig) -> str:
     words = [f".../{Path(w).name}" if os.path.isabs(w) else w for w in config.command]
     return without_absolute_paths(shlex.join(words))
 
 
 def describe(summary: Summary) -> str:
     """Format the scores and the verdict for the console."""
-    metrics = flat(summary.metrics)
+    metrics = flatten_scores(summary.metrics)
     gap = "  " if len(metrics) == len(summary.metrics) else "\n"
     scores = gap.join(f"{name} {value:.4f}" for name, value in metrics.items())
     data = "the generated sample" if summary.data == "sample" else summary.data
@@ -79,23 +79,24 @@ def describe(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def conclusion(config: RunConfig, summary: Summary, group: str, export: Path) -> str:
+def format_conclusion(config: RunConfig, summary: Summary, group: str, export: Path) -> str:
     """Format the end of a training's output: its scores, and where its files are."""
     assert config.out
-    out, export = shown(config.out), shown(export)
+    out, export = shorten_path(config.out), shorten_path(export)
     lines = [
         f"\n{describe(summary)}",
         f"Report:       {out / REPORT}",
         f"Checkpoints:  {out / group}",
         f"Export:       {export}",
-        f"Use it:       {program()} predict FILES --checkpoint {shlex.quote(str(export))}",
+        f"Use it:       {find_program_name()} predict FILES "
+        f"--checkpoint {shlex.quote(str(export))}",
     ]
     if config.dataset == "sample":
         lines.append(f"The sample:   {config.data}")
     return "\n".join(lines)
 
 
-def program() -> str:
+def find_program_name() -> str:
     """Return the command that the user started the app with. Ranks get it from the environment."""
     name = Path(sys.argv[0]).name
     if name.startswith("reprise-"):
@@ -103,6 +104,6 @@ def program() -> str:
     return os.environ.get("REPRISE_PROGRAM", "bash run.sh")
 
 
-def shown(path: Path) -> Path:
+def shorten_path(path: Path) -> Path:
     """Return a path relative to the working folder, if it lies below that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -58,10 +58,10 @@ class TrainingRun:
         with ExitStack() as stack:
             if self.group.is_main:
                 stack.enter_context(run_folder.lock(self.out, self._app, "train", self._reserved))
-            if (run_folder.stored_settings(self.out, self._app) or {}).get("seeds"):
+            if (run_folder.read_settings(self.out, self._app) or {}).get("seeds"):
                 raise UsageError(f"{self.out} holds runs of several seeds. Give --seeds again.")
             self.group.barrier()
-            self.checkpoint = checkpoints.latest(self.out, self._app, self.group.info)
+            self.checkpoint = checkpoints.find_latest(self.out, self._app, self.group.info)
             self._stack = stack.pop_all()
         return self
 
@@ -188,12 +188,12 @@ class TrainingRun:
         """Show the scores and the files. After the demo, suggest the command `real_data`."""
         if not self.group.is_main:
             return
-        text = summaries.conclusion(
+        text = summaries.format_conclusion(
             self.config, self.summary, self._checkpoints, self.export_folder
         )
         self.group.info(before + text + after)
         if real_data and self.config.dataset == datasets.SAMPLE:
-            self.group.info(f"Real data:    {summaries.program()} {real_data}")
+            self.group.info(f"Real data:    {summaries.find_program_name()} {real_data}")
 
     def _summarise(self, metrics: Mapping[str, Any], digest: str | None = None) -> Summary:
         summary = summaries.summarise(

@@ -146,6 +146,6 @@ class TrainingState:
         return saved
 
 
-def every(interval: int) -> Callable[[int], bool]:
+def keep_every(interval: int) -> Callable[[int], bool]:
     """Return a `keep` for each `interval`th epoch, or for none if it is 0."""
     return lambda epoch: interval > 0 and (epoch + 1) % interval == 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from common import settings
 from common.errors import UsageError
-from common.metrics import flat, is_fraction, is_lower_better
+from common.metrics import flatten_scores, is_fraction, is_lower_better
 from common.protocols import RunConfig
 
 # What reaching a figure is called, by its kind. Only what someone has published can be reproduced.
@@ -67,7 +67,9 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
             baseline[name] = settings.to_json_value(typed)
         rules = settings.rules(recipe)
         expected = Expected(
-            metrics={name: float(value) for name, value in flat(block["metrics"]).items()},
+            metrics={
+                name: float(value) for name, value in flatten_scores(block["metrics"]).items()
+            },
             tolerance=float(block["tolerance"]),
             source=str(block["source"]),
             examples={name: int(count) for name, count in block["examples"].items()},
@@ -110,7 +112,7 @@ def pick_stated(expected: Expected | None, scores: Mapping[str, Any]) -> dict[st
     return settings.pick(scores, names)
 
 
-def for_scoring(config: RunConfig) -> Expected | None:
+def narrow_to_scoring(config: RunConfig) -> Expected | None:
     """Return what a recipe expects of weights that were trained elsewhere: nothing of training."""
     expected: Expected | None = config.expected
     if not expected:
@@ -141,7 +143,7 @@ def judge(
     """Return the verdict, and the ways in which the run departs from its recipe."""
     if expected is None:
         return None, []
-    metrics = flat(metrics)
+    metrics = flatten_scores(metrics)
     departures = [
         f"{name} is {value}, not {expected.settings[name]}"
         for name, value in training.items()
@@ -159,14 +161,14 @@ def judge(
         if (identity or {}).get(part) != digest
     ]
     departures += [f"{name} was not measured" for name in expected.metrics if name not in metrics]
-    return of_scores(expected, metrics, departures), departures
+    return judge_scores(expected, metrics, departures), departures
 
 
-def of_scores(
+def judge_scores(
     expected: Expected | None, metrics: Mapping[str, Any], departures: Sequence[str]
 ) -> str | None:
     if expected is None or departures:
         return "not comparable" if expected else None
-    scores = flat(metrics)
+    scores = flatten_scores(metrics)
     is_reached = all(expected.is_reached(name, scores[name]) for name in expected.metrics)
     return REACHED[expected.kind] if is_reached else "below"

@@ -11,7 +11,7 @@ from common.protocols import RunConfig
 from common.run import run_folder
 
 
-def manifest_of(
+def start_manifest(
     app: str, config: RunConfig, network: Iterable[str], preprocessing: Iterable[str]
 ) -> dict[str, Any]:
     """Start a manifest with the named settings, which make saved weights usable alone."""
@@ -23,13 +23,13 @@ def manifest_of(
     }
 
 
-def settings_of_run(weights: Path, app: str) -> dict[str, Any]:
+def find_run_settings(weights: Path, app: str) -> dict[str, Any]:
     """Return the settings of the run that holds a file of weights, or {} if it lies in none."""
-    runs = (run_folder.stored_settings(folder, app) for folder in weights.parents[:3])
+    runs = (run_folder.read_settings(folder, app) for folder in weights.parents[:3])
     return next(filter(None, runs), {})
 
 
-def record_of(config: RunConfig, resumes: bool) -> Seen | None:
+def find_seen_record(config: RunConfig, resumes: bool) -> Seen | None:
     """Return what the run in --out has seen if it `resumes`, and else the weights that it names."""
     places = [config.out] if resumes and config.out else map(Path, settings.starts(config).values())
     return next(filter(None, map(seen.of_weights, places)), None)

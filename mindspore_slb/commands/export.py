@@ -54,7 +54,7 @@ def _copy(file: Path, copy: Path) -> None:
 
 
 def _images(config: Config, source: Weights) -> tuple[Split, Split]:
-    return int8.images_for(
+    return int8.load_splits(
         config, source.path, source.manifest, source.outputs, splits.for_evaluation
     )
 
@@ -62,7 +62,7 @@ def _images(config: Config, source: Weights) -> tuple[Split, Split]:
 def _ranges(config: Config, source: Weights, folder: Path, train: Split | None) -> Ranges | None:
     """Without --int8, prefer ranges that are known to reading the run's data."""
     ranges = exporting.activation_ranges(config, source, train)
-    earlier = checkpoints.newest_manifest(folder)
+    earlier = checkpoints.find_manifest(folder)
     if not ranges and earlier and earlier.weights_sha256 == source.sha256:
         ranges = earlier.stored.get("activation_ranges")
     if ranges or config.quant_type == FLOAT:

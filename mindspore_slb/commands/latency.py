@@ -12,7 +12,7 @@ from common import machine
 from common.cli import timing
 from common.errors import UsageError
 from common.logging import Log
-from common.metrics import latency_ms
+from common.metrics import summarise_latency
 from mindspore_slb import resolve
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.deploy import integer_file, packing
@@ -53,7 +53,7 @@ def run(request: Config, log: Log) -> None:
         seconds = timing.time_interleaved(loops, config, lambda: None)
         medians = {name: statistics.median(times) for name, times in seconds.items()}
         for name, times in seconds.items():
-            latency, speed = latency_ms(times), batch / statistics.fmean(times)
+            latency, speed = summarise_latency(times), batch / statistics.fmean(times)
             log.info(
                 f"{name:14}{len(models[name]) / 1e6:8.1f}{batch:8}{speed:10.1f}"
                 f"{latency['latency_p50']:10.1f}{latency['latency_p90']:10.1f}"

@@ -7,7 +7,7 @@ from common.data import datasets, order
 from common.images.splits import ImageData
 from common.images.tuning import plan, probe_guard
 from common.run.run_folder import EXPORT
-from common.run.summaries import shown
+from common.run.summaries import shorten_path
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from mindspore_slb import APP, PACKAGES, resolve
@@ -102,7 +102,7 @@ def _teacher(
     stage = resolve.float_stage(config)
     assert stage.out
     if not (run.checkpoint and (stage.out / EXPORT).exists()):
-        group.info(f"The float network is a run of its own, in {shown(stage.out)}")
+        group.info(f"The float network is a run of its own, in {shorten_path(stage.out)}")
         _train_on(data, stage, group, source)
         group.barrier()
     return weight_loader.from_stored(checkpoints.verify(stage.out / EXPORT, APP)).weights
@@ -140,5 +140,5 @@ def _describe_plan(config: Config, source: Weights, data: ImageData) -> str:
         if config.epochs > 1:
             steps.append(f"search for {config.epochs - 1} epochs")
     listed = f"{', then '.join(steps)}, {plan.describe_views(config)}"
-    taught = f" and taught by {shown(config.teacher)}" if config.teacher else ""
+    taught = f" and taught by {shorten_path(config.teacher)}" if config.teacher else ""
     return f"Plan for {len(data.train)} images, from {config.pretrained}{taught}: {listed}."

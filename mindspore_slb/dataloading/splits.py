@@ -14,7 +14,7 @@ from common.images.index.plain_folders import VAL_NAMES
 from common.images.splits import ImageData
 from common.manifests import Manifest
 from common.protocols import ProcessGroup
-from common.run.weights import record_of
+from common.run.weights import find_seen_record
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar
 
@@ -79,11 +79,11 @@ def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: b
         raise UsageError(f"{flags} have no effect on CIFAR-10's files. Leave them out.")
     is_train = config.eval_split == "train"
     images = cifar.read(config.data, training or is_train, config.skip_bad_files)
-    resumes = bool(training and config.out and checkpoints.newest_manifest(config.out))
+    resumes = bool(training and config.out and checkpoints.find_manifest(config.out))
     if resumes and config.out and (began_with := fingerprints.read_index(config.out)):
         is_scored = np.isin(images.val.files, list(began_with["val"]))
         images = replace(images, val=images.val.subset(is_scored))
-    record = record_of(config, resumes) or Seen()
+    record = find_seen_record(config, resumes) or Seen()
     if not training:
         images = unseen.for_scoring(config, images, record)
     elif config.out:  # a benchmark keeps no weights

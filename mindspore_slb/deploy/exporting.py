@@ -97,7 +97,7 @@ def activation_ranges(config: Config, source: Weights, train: Split | None) -> R
     if train is None:
         return source.stored.get("activation_ranges")
     inference = Inference(**vars(config.test_transform))
-    return integer_file.calibrate(source.weights, int8.calibration_images(inference, train))
+    return integer_file.calibrate(source.weights, int8.draw_calibration_images(inference, train))
 
 
 def _write_integer_file(source: Weights, ranges: Ranges, path: Path) -> None:
@@ -127,7 +127,7 @@ def export(
     details |= origin_of(source.manifest)
     details |= {"activation_ranges": ranges} if ranges else {}
     integer, scores = config.model + INT8_SUFFIX, dict[str, float]()
-    earlier = checkpoints.newest_manifest(folder) or source.manifest
+    earlier = checkpoints.find_manifest(folder) or source.manifest
     if (
         ranges
         and earlier
@@ -146,7 +146,7 @@ def export(
             inference = Inference(**details["inference"])
             before = int8.score(staging / f"{config.model}.onnx", inference, val).scores()["top1"]
             scores.update(int8.score(staging / integer, inference, val).scores())
-            details["inference"]["file"] = int8.default_file(integer, before, scores["top1"])
+            details["inference"]["file"] = int8.choose_default_file(integer, before, scores["top1"])
         seen.carry(source.path, staging)
 
     exports.save(folder, write, details)

@@ -19,7 +19,7 @@ from common.images.tuning.pretrained import pretrained_file
 from common.logging import quiet
 from common.manifests import Manifest
 from common.metrics import weights_sha256
-from common.run.weights import manifest_of
+from common.run.weights import start_manifest
 from mindspore_slb import APP
 from mindspore_slb.config import ARCHITECTURES, FLOAT, NETWORK, PREPROCESSING, Config
 from mindspore_slb.deploy import float_weights, golden_stick
@@ -71,8 +71,8 @@ class Weights:
 
 def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, NETWORK, PREPROCESSING)
-    manifest |= inference.stored(config.test_transform, file=f"{config.model}.onnx")
+    manifest = start_manifest(APP, config, NETWORK, PREPROCESSING)
+    manifest |= inference.to_manifest(config.test_transform, file=f"{config.model}.onnx")
     return manifest | {"weights_sha256": weights_sha256(weights), "classes": classes}
 
 
@@ -124,7 +124,7 @@ def load_pretrained(config: Config) -> Weights:
     name = config.pretrained
     assert name, "the arguments name weights for every command that needs them"
     place = Path(name)
-    manifest = checkpoints.newest_manifest(place) if place.exists() else None
+    manifest = checkpoints.find_manifest(place) if place.exists() else None
     app = manifest.app if manifest else None
     if app == APP or (place.is_file() and place.suffix.lower() in (".ckpt", slb_file.SUFFIX)):
         source = _load_own(place, show)

@@ -65,7 +65,7 @@ class Monitor(Callback):
 
     def _begin_epoch(self) -> None:
         self.steps.begin(self.schedule.steps_per_epoch, self.samples_per_step)
-        self.losses = list(map(float, self.steps.resumed().get("losses", ())))
+        self.losses = list(map(float, self.steps.restore_replica_state().get("losses", ())))
         self.asked = time.perf_counter()
 
     def on_train_step_begin(self, _context: Any) -> None:

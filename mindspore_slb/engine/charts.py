@@ -27,8 +27,8 @@ def sections(
         )
     ]
     return {
-        "Sizes": report.table(("", "float32 bytes", "packed bytes", "times smaller"), rows),
-        "Curves": report.history_charts(history, "top1"),
+        "Sizes": report.format_table(("", "float32 bytes", "packed bytes", "times smaller"), rows),
+        "Curves": report.draw_history(history, "top1"),
         "The search": "" if schedule.config.quant_type == FLOAT else _search(schedule, history),
     }
 
@@ -41,20 +41,20 @@ def by_size(scores: Mapping[str, float], sizes: Mapping[str, int]) -> str:
     }
     rows = [(title, f"{size:.2f}", f"{top1:.3f}") for title, (size, top1) in points.items()]
     curves = {title: ([size], [top1]) for title, (size, top1) in points.items()}
-    chart = report.chart("validation top1", "MB", curves, marker="o")
-    return report.table(("", "MB", "top-1"), rows) + chart
+    chart = report.draw_chart("validation top1", "MB", curves, marker="o")
+    return report.format_table(("", "MB", "top-1"), rows) + chart
 
 
 def _search(schedule: Schedule, history: Sequence[Mapping[str, float]]) -> str:
     steps = np.linspace(0, schedule.search_epochs * schedule.steps_per_epoch - 1, 100).astype(int)
     epochs = ((steps + 1) / schedule.steps_per_epoch).tolist()
     temperature = {"T": (epochs, [schedule.temperature(step) for step in steps])}
-    charts = report.chart("temperature, until the end flag", "epoch", temperature, "log")
+    charts = report.draw_chart("temperature, until the end flag", "epoch", temperature, "log")
     if scored := [entry for entry in history if "val.top1" in entry]:
         epochs = [entry["epoch"] + 1 for entry in scored]
         hard = [entry["val.top1"] for entry in scored]
         soft = [entry.get("soft.top1", entry["val.top1"]) for entry in scored]
         curves = {"soft weights": (epochs, soft), "hard weights": (epochs, hard)}
         curves["gap"] = (epochs, np.subtract(soft, hard).tolist())
-        charts += report.chart("validation top1", "epoch", curves)
+        charts += report.draw_chart("validation top1", "epoch", curves)
     return charts

@@ -32,7 +32,7 @@ def finish(run: TrainingRun, trainer: Trainer) -> None:
         meter = trainer.classifier.score(data.val, group, run.log)
     if not group.is_main:
         return
-    if packed.sha256 != last.manifest.weights_sha256:
+    if packed.sha256 != last.stored["weights_sha256"]:
         raise RunError(f"{packed.path} does not hold the last checkpoint's weights.")
     scores, sizes = meter.scores() if meter else {}, packing.sizes(packed.path)
     run.log.record([], {f"val.{name}": value for name, value in scores.items()})
@@ -73,7 +73,8 @@ def _warnings(top1: float, examples: int, others: Mapping[str, float]) -> list[s
 
 def describe(summary: Summary) -> str:
     """Return the lines that follow a training's result on the console."""
-    text = f"\nPacked:       {summary.stored['scored_from']}, {exporting.describe(summary.stored['bytes'])}"
+    sizes = exporting.describe(summary.stored["bytes"])
+    text = f"\nPacked:       {summary.stored['scored_from']}, {sizes}"
     if others := summary.stored.get("top1_of"):
         listed = ", ".join(f"{name.replace('_', ' ')} {top1:.4f}" for name, top1 in others.items())
         text += f"\nOther top-1:  {listed}"

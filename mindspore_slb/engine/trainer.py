@@ -57,7 +57,7 @@ class Trainer:
         if (first := left.start * steps + run.progress.step) == epochs.start * steps:
             run.optimizer_state = checkpointing.only_momentum(run.optimizer_state)
         optimizers.restore(model, run.optimizer_state)
-        if own := self.steps.resumed():
+        if own := self.steps.restore_replica_state():
             self._set_statistics(own["statistics"])
 
         def after_epoch(losses: dict[str, float]) -> None:

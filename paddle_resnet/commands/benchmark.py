@@ -15,7 +15,7 @@ from common.images import classification
 from common.images.splits import Split
 from common.images.tuning.augmentation import Targets
 from common.logging import Log
-from common.metrics import latency_ms
+from common.metrics import summarise_latency
 from common.run.training_state import TrainingState
 from paddle_resnet import resolve
 from paddle_resnet.config import Config
@@ -143,7 +143,9 @@ def time_scope(request: Config, group: ProcessGroup) -> None:
     timing.time_steps(timed, config.benchmark_warmup_steps, group.wait_for_device)
     seconds = timing.time_steps(timed, config.benchmark_steps, group.wait_for_device)
     speed = {"ips": config.batch_size * group.size / statistics.fmean(seconds)}
-    record = keyed("train", speed) if is_training else keyed("val", speed | latency_ms(seconds))
+    record = (
+        keyed("train", speed) if is_training else keyed("val", speed | summarise_latency(seconds))
+    )
     log.record([], record)
     if sys.stdout.isatty():
         log.info("  ".join(f"{key} {value:.2f}" for key, value in record.items()))

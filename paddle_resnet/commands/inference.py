@@ -19,7 +19,7 @@ from common.errors import UsageError
 from common.images import classification
 from common.images.results.scoring import ClassificationMetrics
 from common.logging import Log
-from common.metrics import latency_ms
+from common.metrics import summarise_latency
 from common.run import run_folder
 from paddle_resnet import APP, FOLDER, resolve
 from paddle_resnet.commands.inference_config import TENSORRT_ONLY, ServingConfig
@@ -223,7 +223,7 @@ def _report(
     seconds: list[float],
     found: dict[str, float],
 ) -> None:
-    latency, size = latency_ms(seconds), way.file(source).stat().st_size
+    latency, size = summarise_latency(seconds), way.file(source).stat().st_size
     log.info(
         f"{way.engine:12}{way.precision:>10}{size / 1e6:9.1f}{batch:7}{found['throughput']:10.1f}"
         + "".join(f"{latency[f'latency_p{q}']:9.1f}" for q in (50, 90, 99))

@@ -70,7 +70,7 @@ class ServingConfig(Config):
 
 
 def read(argv: Sequence[str]) -> ServingConfig:
-    usage = f"{summaries.program()} inference [flags], or python inference.py [flags]"
+    usage = f"{summaries.find_program_name()} inference [flags], or python inference.py [flags]"
     groups = ("serving", "tensorrt", "data", "input", "network", "log")
     flags, words = parse_flags(ServingConfig, argv, usage, _ABOUT, groups)
     if words:

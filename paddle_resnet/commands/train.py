@@ -137,7 +137,7 @@ def _finish(
         sizes = {name: (run.export_folder / name).stat().st_size for name in names}
         details |= {"scored_from": names[0], "checkpoint_metrics": meter.scores(), "bytes": sizes}
         meter = _evaluate_int8(trainer, data, run.export_folder)
-    sections = {"Curves": report.history_charts(run.progress.history, "top1")}
+    sections = {"Curves": report.draw_history(run.progress.history, "top1")}
     diagnosis.finish(run, config, data, meter, sections, **details)
 
 

@@ -14,7 +14,7 @@ from common.errors import UsageError
 from common.images.tuning.pretrained import pretrained_file
 from common.manifests import Manifest
 from common.metrics import weights_sha256
-from common.run.weights import manifest_of
+from common.run.weights import start_manifest
 from paddle_resnet import APP
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config
 from paddle_resnet.deploy import weight_files
@@ -59,7 +59,7 @@ class Weights:
 
 def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, NETWORK, PREPROCESSING)
+    manifest = start_manifest(APP, config, NETWORK, PREPROCESSING)
     manifest |= {"weights_sha256": weights_sha256(weights), "classes": classes}
     form: dict[str, Any] = {"file": f"{config.model}.onnx", "input": "data"}
     form |= {"channels": config.channels, "layout": config.data_layout}
@@ -67,7 +67,7 @@ def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, A
         manifest["weight_bits"] = config.weight_bits
         form["file"] = config.model + inference.INT8_SUFFIX
         form["session_options"] = inference.FULL_RANGE_OPTIONS if config.weight_bits == 8 else {}
-    return manifest | inference.stored(config.test_transform, **form)
+    return manifest | inference.to_manifest(config.test_transform, **form)
 
 
 def from_stored(stored: Checkpoint) -> Weights:
@@ -87,7 +87,10 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
     if stored := checkpoints.find(place, APP, warn):
         return from_stored(stored)
     # The reference's checkpoints have no manifest.
-    numbered = [*checkpoints.newest_first(place), *checkpoints.newest_first(place / "ResNet50")]
+    numbered = [
+        *checkpoints.list_newest_first(place),
+        *checkpoints.list_newest_first(place / "ResNet50"),
+    ]
     in_folders = [folder / f"{config.model_prefix}.pdparams" for folder in (*numbered, place)]
     for path in (place, *in_folders):
         if path.is_file() and (config.checkpoint or path.with_suffix(".pdopt").is_file()):

@@ -23,12 +23,12 @@ def train_one_epoch(
     """Do what is left of `count` steps; return the mean fetches of all, and the speed."""
     config, group, log, epoch = program.config, program.group, steps.log, steps.progress.next_epoch
     clock, profiler = Clock(steps.progress.step), Profiler(group.gpu is not None)
-    batches = clock.waiting_for(steps.timed(batches))
+    batches = clock.waiting_for(steps.time_batches(batches))
     per_step = config.batch_size * program.micro_batches * group.size
     total, updates = paddle.zeros([len(FETCHES)]), 0
     program.set_training()
     program.swap_average()
-    if own := steps.resumed():
+    if own := steps.restore_replica_state():
         program.set_own_statistics(own["statistics"])
         total, updates = paddle.to_tensor(own["total"], "float32"), int(own["updates"][0])
     for step in (left := steps.begin(profiler.steps(count), per_step)):

@@ -13,7 +13,7 @@ from paddle.distributed import fleet
 
 from common.images.tuning.augmentation import Targets
 from common.logging import quiet
-from common.run.recalibration import mean_statistics
+from common.run.recalibration import average_statistics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -156,7 +156,7 @@ class Program:
             return paddle.concat(self.statistics).numpy()
 
         self.set_training()
-        mean = mean_statistics(batches, from_zero, BN_DECAY, self.group)
+        mean = average_statistics(batches, from_zero, BN_DECAY, self.group)
         self._set_statistics(paddle.to_tensor(mean))
 
     def average_statistics(self) -> None:

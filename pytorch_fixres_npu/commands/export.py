@@ -16,7 +16,7 @@ def export(request: Config) -> None:
     folder = command_line.export_folder(config, source.path, source.manifest)
     classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
     images = (
-        int8.images_for(config, source.path, source.manifest, source.outputs)
+        int8.load_splits(config, source.path, source.manifest, source.outputs)
         if config.int8
         else None
     )

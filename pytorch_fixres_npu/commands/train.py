@@ -42,7 +42,7 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
     sizes = run.summary.stored.get("sizes") if group.is_main else None
     sweep = evaluation.describe_sweep(sizes) + "\n" if sizes else ""
     if (table := run.out / suspects.FILE).exists() and config.calibrate:
-        sweep += f"Training labels to check: {summaries.shown(table)}\n"
+        sweep += f"Training labels to check: {summaries.shorten_path(table)}\n"
     if is_last_stage:
         run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=sweep)
     else:
@@ -162,7 +162,7 @@ def _finish(run: TrainingRun, state: State, meter: Meter) -> float:
         exporting.export(config, weight_loader.from_stored(last), data.classes, run.export_folder)
         sections = evaluation.sweep_section(sweep)
         lead = lead_of_validation(config, data.val)
-        sections["Curves"] = report.history_charts(run.progress.history, lead, "top1")
+        sections["Curves"] = report.draw_history(run.progress.history, lead, "top1")
         skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
         if config.calibrate and config.fit_classifier:
             if state.suspects is None:

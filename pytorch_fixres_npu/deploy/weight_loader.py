@@ -17,7 +17,7 @@ from common.errors import UsageError
 from common.images.tuning import weight_names
 from common.manifests import Manifest
 from common.metrics import weights_sha256
-from common.run.weights import manifest_of
+from common.run.weights import start_manifest
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import ARCHITECTURES, PREPROCESSING, Config, architecture_of
 from pytorch_fixres_npu.deploy.original_networks import weights_file
@@ -71,8 +71,8 @@ def digest(weights: StateDict) -> str:
 
 def describe(config: Config, classes: list[str], weights: StateDict) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, ["model", "multi_label"], PREPROCESSING)
-    manifest |= inference.stored(config.test_transform)
+    manifest = start_manifest(APP, config, ["model", "multi_label"], PREPROCESSING)
+    manifest |= inference.to_manifest(config.test_transform)
     return manifest | {"weights_sha256": digest(weights), "classes": classes}
 
 
@@ -131,7 +131,7 @@ def _recognise(path: Path, weights: StateDict, name: str) -> tuple[str, dict[str
 
 def _name_beside(path: Path) -> str:
     """Return the model that an export's manifest, or timm's config.json, names beside a file."""
-    if (manifest := checkpoints.newest_manifest(path)) and manifest.app == APP:
+    if (manifest := checkpoints.find_manifest(path)) and manifest.app == APP:
         return str(manifest.network["model"])
     try:
         stated = json.loads(path.with_name("config.json").read_bytes())

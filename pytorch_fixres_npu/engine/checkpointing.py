@@ -11,7 +11,7 @@ from common.checkpoints import Checkpoint
 from common.errors import UsageError
 from common.images.splits import ImageData
 from common.run import run_folder
-from common.run.training_state import TrainingState, every
+from common.run.training_state import TrainingState, keep_every
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
@@ -71,7 +71,7 @@ def start(
 def check_precision(config: Config, group: ProcessGroup, last: Checkpoint) -> None:
     """Refuse to resume in another precision. With auto, the device may have changed, so warn."""
     assert config.out
-    written = (run_folder.stored_settings(config.out, APP) or {}).get("precision", "auto")
+    written = (run_folder.read_settings(config.out, APP) or {}).get("precision", "auto")
     before = last.manifest.stored.get("precision") or written
     before, now = (
         group.device.precision(replace(config, precision=p)) for p in (before, config.precision)
@@ -144,7 +144,7 @@ def save_checkpoint(state: State) -> None:
     manifest["set_aside"] = check.contents() if (check := state.data.checked) else []
     manifest["precision"] = state.engine.group.device.precision(config)
     manifest |= state.progress.to_manifest(config, state.data)
-    keep = every(config.save_interval)
+    keep = keep_every(config.save_interval)
     saved = state.progress.save(config.out / CHECKPOINTS, write, manifest, keep, _ranking(state))
     if not state.progress.step:
         link(config.out, saved)

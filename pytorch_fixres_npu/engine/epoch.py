@@ -21,10 +21,10 @@ def train_one_epoch(
     """Do what is left of `count` steps; return the mean loss and top-1 of all, and the speed."""
     config, group, log, epoch = trainer.config, trainer.group, steps.log, steps.progress.next_epoch
     per_step, results = config.batch_size * trainer.micro_batches * group.size, list[torch.Tensor]()
-    batches, lap = steps.timed(batches), (steps.progress.step, time.perf_counter())
+    batches, lap = steps.time_batches(batches), (steps.progress.step, time.perf_counter())
     trainer.set_training()
     trainer.swap_average()
-    if own := steps.resumed():
+    if own := steps.restore_replica_state():
         trainer.set_own_statistics(own["statistics"])
         results += torch.from_numpy(own["results"]).float().to(group.device.place)
     for step in steps.begin(count, per_step):

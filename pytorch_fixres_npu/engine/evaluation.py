@@ -114,5 +114,7 @@ def sweep_section(results: Sweep) -> dict[str, str]:
     sizes = [int(size) for size in results]
     curves = {label: (sizes, [s[key] for s in results.values()]) for key, label in labels.items()}
     rows = [(size, *(f"{scores[key]:.4f}" for key in labels)) for size, scores in results.items()]
-    table = report.table(("test size", *labels.values()), rows)
-    return {"Accuracy by test size": report.chart("top1", "test size in pixels", curves) + table}
+    table = report.format_table(("test size", *labels.values()), rows)
+    return {
+        "Accuracy by test size": report.draw_chart("top1", "test size in pixels", curves) + table
+    }

@@ -119,7 +119,9 @@ class SeveralLabels(ClassificationMetrics):
                 figures += [hits / max(is_chosen.sum(), 1), limit]
                 rows.append((name, count, *(f"{figure:.3f}" for figure in figures)))
         header = ("label", "examples", "average precision", "recall", "precision", "threshold")
-        return {"Scores by label": report.table(header, sorted(rows, key=lambda row: row[2]))}
+        return {
+            "Scores by label": report.format_table(header, sorted(rows, key=lambda row: row[2]))
+        }
 
 
 Meter = OneLabel | SeveralLabels

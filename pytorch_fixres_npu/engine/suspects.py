@@ -11,7 +11,7 @@ from PIL import ImageOps
 
 from common import csv_files, editable_files
 from common.images.splits import Split
-from common.run.report import embedded
+from common.run.report import embed_image
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.engine.cross_validation import HeldOut
 
@@ -61,7 +61,7 @@ def publish(out: Path, train: Split, found: Sequence[Suspect]) -> dict[str, str]
     for file, label, suggested, _ in (own for own in found[:_PICTURES] if own.file in items):
         content = io.BytesIO()
         ImageOps.contain(train.image(items[file]), (112, 112)).save(content, "JPEG")
-        picture = embedded(content, "jpeg", f'alt="{escape(file)}"')
+        picture = embed_image(content, "jpeg", f'alt="{escape(file)}"')
         figures.append(
             f"<figure>{picture}<figcaption>{escape(label)}<br><span class='wrong'>perhaps "
             f"{escape(suggested)}</span><br><small>{escape(file)}</small></figcaption></figure>"

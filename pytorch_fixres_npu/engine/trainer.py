@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.run.recalibration import mean_statistics
+from common.run.recalibration import average_statistics
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Batch
@@ -119,7 +119,7 @@ class Trainer:
             self.network(augment(batch.pixels, batch.draws))
             return torch.cat(statistics).cpu().numpy()
 
-        mean = mean_statistics(batches, from_zero, BN_DECAY, self.group)
+        mean = average_statistics(batches, from_zero, BN_DECAY, self.group)
         _assign(statistics, torch.from_numpy(mean).to(device.place))
 
     def average_statistics(self) -> None:

@@ -13,7 +13,7 @@ def export(request: Config, group: ProcessGroup) -> None:
     config, source = resolve.for_inference(request, group.info)
     folder = command_line.export_folder(config, weight_loader.prefix(source), source.manifest)
     images = (
-        int8.images_for(
+        int8.load_splits(
             config, weight_loader.prefix(source), source.manifest, len(source.manifest.classes)
         )
         if config.int8

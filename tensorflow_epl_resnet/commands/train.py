@@ -9,7 +9,7 @@ from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
 from common.images.tuning import plan, probe_guard
-from common.metrics import flat
+from common.metrics import flatten_scores
 from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
@@ -59,7 +59,7 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
             if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
                 meter = evaluate(val)
                 scores["val"] = meter.scores()
-        log.record([epoch], flat(scores))
+        log.record([epoch], flatten_scores(scores))
         save = partial(checkpointing.save_checkpoint, state)
         run.end_epoch(steps * per_step, scores, save, is_sharded=True)
     with state.trainer.whole_model():  # with no epoch left, nothing has been evaluated yet
@@ -107,8 +107,8 @@ def _opening(state: Run) -> str:
 
 def _finish(run: TrainingRun, state: Run, meter: ClassificationMetrics) -> None:
     exporting.export(state.config, run.last_checkpoint(), run.export_folder)
-    run.log.record([], flat({"val": meter.scores()}), "[Finished]")
-    sections = {"Curves": report.history_charts(run.progress.history, "top1")}
+    run.log.record([], flatten_scores({"val": meter.scores()}), "[Finished]")
+    sections = {"Curves": report.draw_history(run.progress.history, "top1")}
     skipped = {"skipped_steps": int(state.trainer.loss_scale.skipped_steps)}
     details = skipped if state.trainer.may_overflow else {}
     diagnosis.finish(run, state.config, state.data, meter, sections, **details)

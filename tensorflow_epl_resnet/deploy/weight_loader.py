@@ -8,7 +8,7 @@ from common import checkpoints
 from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
-from common.run.weights import manifest_of
+from common.run.weights import start_manifest
 from tensorflow_epl_resnet import APP
 from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
 
@@ -34,5 +34,5 @@ def load(config: Config, warn: Callable[[str], None]) -> Checkpoint:
 
 def describe(config: Config) -> dict[str, Any]:
     """Return the manifest's keys that say how to use the weights."""
-    manifest = manifest_of(APP, config, NETWORK, PREPROCESSING)
-    return manifest | inference.stored(config.test_transform)
+    manifest = start_manifest(APP, config, NETWORK, PREPROCESSING)
+    return manifest | inference.to_manifest(config.test_transform)

@@ -15,7 +15,7 @@ from common import watchdog
 from common.checkpoints import Checkpoint
 from common.errors import RunError, UsageError
 from common.images.splits import ImageData
-from common.run.training_state import TrainingState, every
+from common.run.training_state import TrainingState, keep_every
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import weight_loader
@@ -137,6 +137,6 @@ def _merge(run: Run, parts: Path) -> None:
     manifest |= {"weights_sha256": _digest(run, parts / weight_loader.PREFIX)}
     manifest |= {"classes": run.data.classes} | run.data.to_manifest()
     manifest |= run.progress.to_manifest(run.config, run.data)
-    keep = every(run.config.save_interval)
+    keep = keep_every(run.config.save_interval)
     run.progress.save(parts.parent, move, manifest, keep, score="val.top1")
     parts.rmdir()

@@ -16,7 +16,7 @@ from common.errors import RunError
 from common.images.splits import Split
 from common.images.tuning import linear_probe, plan
 from common.logging import Log
-from common.run.recalibration import mean_statistics
+from common.run.recalibration import average_statistics
 from common.run.steps import Steps
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
@@ -73,7 +73,7 @@ def recalibrate(run: Run, epoch: int) -> None:
         return np.concatenate([variable.numpy() for variable in statistics])
 
     batches = _batches(run, epoch, run.config.batch_size // run.config.pipeline_num_micro_batch)
-    mean = mean_statistics(batches, from_zero, run.config.bn_decay, run.group)
+    mean = average_statistics(batches, from_zero, run.config.bn_decay, run.group)
     parts = tf.split(mean, [variable.shape[0] for variable in statistics])
     for variable, part in zip(statistics, parts, strict=True):
         variable.assign(part)
@@ -91,10 +91,10 @@ def train_one_epoch(run: Run, count: int, steps: Steps) -> dict[str, float]:
     steps.replica, losses = (trainer.copy_index, trainer.num_copies), []
     if run.average:
         (run.average.begin if epoch * count + run.progress.step == first else run.average.swap)()
-    if own := steps.resumed():
+    if own := steps.restore_replica_state():
         run.set_own_statistics(own["statistics"])
         losses = own["losses"].tolist()
-    for step, batch in zip(steps.begin(count, per_step), steps.timed(batches), strict=True):
+    for step, batch in zip(steps.begin(count, per_step), steps.time_batches(batches), strict=True):
         index, started = epoch * count + step, time.perf_counter()
         loss = float(trainer.step(*batch))
         if run.average:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from common.cli import timing
-from common.metrics import latency_ms
+from common.metrics import summarise_latency
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import discovery, layouts, splits, task
@@ -95,7 +95,10 @@ def as_reference(request: Config, group: ProcessGroup) -> None:
         )
         steps = map(float, _steps(step, _batches(config, group, loaded)))
     seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait)[config.warmup_steps :]
-    latency, speed = latency_ms(seconds), config.batch_size * group.size / statistics.fmean(seconds)
+    latency, speed = (
+        summarise_latency(seconds),
+        config.batch_size * group.size / statistics.fmean(seconds),
+    )
     record = {"Throughput Avg": speed, "Latency Avg:": latency["latency_avg"]}
     record |= {f"Latency_{q}%:": latency[f"latency_p{q}"] for q in (90, 95, 99)}
     log.record([], {key: str(value) for key, value in record.items()})

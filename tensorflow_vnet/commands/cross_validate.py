@@ -1,6 +1,7 @@
 """train --fold all: a run for each fold, then their held-out cases pooled."""
 
 import shlex
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from common import checkpoints
 from common.errors import UsageError
 from common.run import report, run_folder, summaries, verdict
-from common.run.weights import record_of
+from common.run.weights import find_seen_record
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
 from tensorflow_vnet.config import Config
@@ -22,17 +23,17 @@ from tensorflow_vnet.engine import case_table, figures
 from tensorflow_vnet.engine.scores import SegmentationMetrics, named
 
 
-def _has_scribbles(summary: dict[str, Any]) -> bool:
-    return "mean_scribble_dice" in summary.metrics
+def _has_scribbles(summary: Mapping[str, Any]) -> bool:
+    return "mean_scribble_dice" in summary["metrics"]
 
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
     config = resolve.for_all_folds(request)
     assert config.out
     home = config.out
-    if checkpoints.newest_manifest(home):
+    if checkpoints.find_manifest(home):
         raise UsageError(f"{home} holds a run of one split. Choose another --out.")
-    stored = run_folder.stored_settings(home, APP) or {}
+    stored = run_folder.read_settings(home, APP) or {}
     if stored.get("seeds"):
         raise UsageError(f"{home} holds runs of several seeds. Give --seeds again.")
     count = folds.count(config, layouts.read(config))
@@ -53,7 +54,7 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
 
 
 def _require_unseen(config: Config) -> None:
-    record = record_of(config, resumes=False)
+    record = find_seen_record(config, resumes=False)
     if not record:
         return
     task = cases.add_digests(discovery.complete_task(layouts.read(config)))
@@ -65,7 +66,7 @@ def _require_unseen(config: Config) -> None:
 
 
 def _read_labels(run: Path) -> list[str]:
-    manifest = checkpoints.newest_manifest(run)
+    manifest = checkpoints.find_manifest(run)
     assert manifest, "a finished fold has a checkpoint"
     return manifest.classes
 
@@ -116,16 +117,17 @@ def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
         (run.name, part["examples"], f"{part['metrics'].get(mean, np.nan):.4f}")
         for run, part in zip(runs, parts, strict=True)
     ]
-    sections = {"Folds": report.table(("run", "cases", mean), rows)}
+    sections = {"Folds": report.format_table(("run", "cases", mean), rows)}
     run_folder.write_settings(config, APP, "train")
     case_table.write(config.out, names, meter)
     run_folder.write_result(
         config.out, summary, config.expected, sections | figures.tables(names, meter)
     )
-    out = summaries.shown(config.out)
+    out = summaries.shorten_path(config.out)
     group.info(
         f"\nAll {len(runs)} folds, each case scored by the network that did not train on it\n"
-        f"{case_table.describe(summary)}\n{summaries.describe(summary)}\n"
+        f"{case_table.describe(summary.stored)}\n{summaries.describe(summary)}\n"
         f"Report:       {out / run_folder.REPORT}\n"
-        f"Ensemble:     {summaries.program()} predict FILES --checkpoint {shlex.quote(str(out))}"
+        f"Ensemble:     {summaries.find_program_name()} predict FILES "
+        f"--checkpoint {shlex.quote(str(out))}"
     )

@@ -34,7 +34,7 @@ from tensorflow_vnet.modeling.networks import compute_type
 
 
 def train(request: Config, group: ProcessGroup) -> None:
-    if request.out and (run_folder.stored_settings(request.out, APP) or {}).get("fold") == "all":
+    if request.out and (run_folder.read_settings(request.out, APP) or {}).get("fold") == "all":
         raise UsageError(f"{request.out} holds a run with --fold all. Choose another --out.")
     if request.replicas not in (None, group.size):
         group.info(
@@ -47,7 +47,7 @@ def train(request: Config, group: ProcessGroup) -> None:
             _run_epochs(run, _start(run, config, group, data, source))
     if not group.is_main:
         return
-    legend = case_table.describe(run.summary)
+    legend = case_table.describe(run.summary.stored)
     run.print_result("train --recipe auto --data FOLDER", before=legend and f"\n{legend}")
 
 
@@ -130,7 +130,7 @@ def _finish(
 ) -> None:
     config, data, last = predictor.config, state.data, run.last_checkpoint()
     exporting.export(config, Weights(last.folder, last.manifest), run.export_folder)
-    sections = {"Curves": report.history_charts(run.progress.history, "mean_dice")}
+    sections = {"Curves": report.draw_history(run.progress.history, "mean_dice")}
     details: dict[str, Any] = {}
     if meter:
         sections |= figures.report_sections(predictor, data.task, data.val, meter)

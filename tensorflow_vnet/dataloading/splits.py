@@ -13,7 +13,7 @@ from common.data import digests, fingerprints
 from common.data.fingerprints import Index
 from common.data.seen import Overlap, Seen, digest_each
 from common.manifests import Manifest
-from common.run.weights import record_of
+from common.run.weights import find_seen_record
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import (
     cases,
@@ -160,12 +160,12 @@ def plan_and_prepare(
 def _divide(
     config: Config, found: Task, own: Manifest | None, began: Index, parent: Manifest | None
 ) -> hold_out.TrainingCases:
-    record = record_of(config, bool(own)) or record_from_names(
+    record = find_seen_record(config, bool(own)) or record_from_names(
         found, (parent.held_out if parent else None) or {}
     )
     before = settings.pick(parent.settings if parent else {}, SPLIT)
     is_same_split = all(getattr(config, name) == value for name, value in before.items())
-    resumed = _resumed_split(found, own, began)
+    resumed = _resumed_split(found, own, began) if own else None
     return hold_out.for_training(
         config, found, record or Seen(), inherit_val=is_same_split, resumed=resumed
     )
@@ -181,7 +181,7 @@ def load(config: Config, group: ProcessGroup, parent: Manifest | None) -> tuple[
         group.info(note)
     if config.exec_mode == "train_and_predict":
         task.require_tests(found)
-    manifest = checkpoints.newest_manifest(config.out) if config.out else None
+    manifest = checkpoints.find_manifest(config.out) if config.out else None
     is_lenient = manifest and config.skip_bad_files
     began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
     found = cases.add_digests(discovery.complete_task(found, config.regions))

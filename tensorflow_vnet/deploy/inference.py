@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from common.metrics import weights_sha256
-from common.run.weights import manifest_of
+from common.run.weights import start_manifest
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
@@ -21,7 +21,7 @@ from tensorflow_vnet.modeling.vnet import VNet, weights_of
 
 def describe(config: Config, found: Task, network: Network) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
-    manifest = manifest_of(APP, config, config.stored_network, config.stored_preprocessing)
+    manifest = start_manifest(APP, config, config.stored_network, config.stored_preprocessing)
     manifest["preprocessing"] |= {"modalities": found.modalities, "orientation": "RAS"}
     manifest["preprocessing"] |= {"method": resampling.METHOD} if config.uses_patches else {}
     manifest |= {"loss": config.loss, "weights_sha256": weights_sha256(weights_of(network))}

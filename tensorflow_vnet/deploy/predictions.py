@@ -122,8 +122,10 @@ def write(
         outputs.write(name, content)
     if config.exec_mode:
         outputs.write(PICKLE, pickle.dumps(on_grid))
-    shown = summaries.shown(folder)
+    shown = summaries.shorten_path(folder)
     log.info(f"Wrote {len(entries)} masks and {review.TABLE} to {shown}")
     log.info(f"Look at the most doubtful first: {shown / review.PAGE}")
     if outputs.moved:
-        log.info(f"Moved {outputs.moved} earlier files to {summaries.shown(outputs.earlier)}")
+        log.info(
+            f"Moved {outputs.moved} earlier files to {summaries.shorten_path(outputs.earlier)}"
+        )

@@ -31,9 +31,9 @@ def entry(name: str, found: Segmentation) -> Entry:
     rows = [[label, f"{ml:.6g}", doubts.get(label, "")] for label, ml in found.volumes_ml.items()]
     html = (
         f'<figure class="wide"><h2>{escape(name)}: doubt {found.doubt:.3f}</h2>'
-        + report.warning_boxes(found.warnings)
+        + report.format_warnings(found.warnings)
         + overlays.render_overlay(found.scan, found.labels.names, found.prediction.mask)
-        + f"</figure>{report.table(('label', 'mL', 'doubt'), rows)}"
+        + f"</figure>{report.format_table(('label', 'mL', 'doubt'), rows)}"
     )
     table_rows: list[list[Cell]] = [
         [name, label, float(volume), float(doubt) if doubt else None, round(found.doubt, 4)]
@@ -44,6 +44,6 @@ def entry(name: str, found: Segmentation) -> Entry:
 
 def files(entries: Sequence[Entry]) -> dict[str, bytes]:
     ranked = sorted(entries, key=lambda one: -one.doubt)
-    page = report.page(_TITLE, _OPENING + "".join(one.html for one in ranked))
+    page = report.format_page(_TITLE, _OPENING + "".join(one.html for one in ranked))
     table = csv_files.encode(_HEADER, (row for one in ranked for row in one.rows))
     return {TABLE: table, PAGE: page.encode(errors="backslashreplace")}

@@ -126,8 +126,8 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights:
 
 
 def fold_runs(place: Path) -> list[Path]:
-    runs = [] if checkpoints.newest_manifest(place) else place.glob(f"{FOLD}[0-9]*")
-    return sorted(run for run in runs if checkpoints.newest_manifest(run))
+    runs = [] if checkpoints.find_manifest(place) else place.glob(f"{FOLD}[0-9]*")
+    return sorted(run for run in runs if checkpoints.find_manifest(run))
 
 
 def for_task(source: Weights, found: Task) -> Task:

@@ -1,6 +1,6 @@
 """cases.csv, with a row of scores for each case and label, and their means for the console."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from common import csv_files, editable_files
 from common.csv_files import Cell
 from common.errors import UsageError
 from common.run import summaries
-from common.run.summary_record import Summary
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
@@ -45,7 +44,7 @@ def write_if_asked(out: Path | None, names: Sequence[str], meter: SegmentationMe
     """Return a line that says where the table is, or how to get it."""
     if not out:
         return f"With --out DIR, {FILE} has the scores of each case."
-    return f"The scores of each case are in {summaries.shown(write(out, names, meter))}"
+    return f"The scores of each case are in {summaries.shorten_path(write(out, names, meter))}"
 
 
 def _read_scores(path: Path, labels: Sequence[str]) -> dict[str, list[list[float]]]:
@@ -85,16 +84,16 @@ def summary_keys(meter: SegmentationMetrics, tolerance: float) -> dict[str, Any]
     return {"surfaces": {**meter.surface_scores(), "tolerance_mm": tolerance}}
 
 
-def describe(summary: Summary) -> str:
+def describe(summary: Mapping[str, Any]) -> str:
     """What the console says before a summary's Dice scores."""
     lines = []
-    found = summary.stored.get("surfaces", {})
+    found = summary.get("surfaces", {})
     for label, dice in found.get("surface_dice", {}).items():
         hd95, lone = found["hd95_mm"].get(label, np.inf), found["unmatched"].get(label)
         lines.append(
             f"{label}: HD95 {hd95:.2f} mm, surface Dice {dice:.4f} at {found['tolerance_mm']:g} mm"
             + (f"; HD95 leaves out {lone} cases where only one mask has it" if lone else "")
         )
-    if "soft_dice" in summary.metrics:
+    if "soft_dice" in summary.get("metrics", ()):
         lines.append(scores.LEGEND)
     return "\n".join(lines)

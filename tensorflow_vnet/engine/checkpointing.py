@@ -11,7 +11,7 @@ from common.data import digests
 from common.data.order import steps_per_epoch
 from common.errors import RunError
 from common.files import write_text
-from common.run.training_state import TrainingState, every
+from common.run.training_state import TrainingState, keep_every
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import discovery, splits
 from tensorflow_vnet.dataloading.auto import planning
@@ -122,7 +122,7 @@ def save_checkpoint(state: State, predicting: Config) -> None:
     manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
     manifest["usual_labels"] = discovery.usual_labels(data.train.presence)
     manifest |= {"plan": planning.to_json(config)} if config.uses_patches else {}
-    keep = every(config.save_interval)
+    keep = keep_every(config.save_interval)
     saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
     if not progress.step:  # the file that tf.train.latest_checkpoint reads
         prefix = saved.folder.relative_to(config.out) / name

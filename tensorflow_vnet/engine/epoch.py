@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from common import watchdog
 from common.errors import RunError
-from common.run.recalibration import mean_statistics
+from common.run.recalibration import average_statistics
 from common.run.steps import Steps
 from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.engine.checkpointing import State
@@ -19,8 +19,8 @@ def train_one_epoch(state: State, steps: Steps, save: Callable[[], None]) -> dic
     """Do the steps that are left of the epoch; return the mean loss of all, and the speed."""
     config, group, count = state.step.config, state.step.group, state.steps_per_epoch
     epoch, pending, losses = state.progress.next_epoch, list[Any](), list[float]()
-    batches = steps.timed(state.batches(epoch, state.progress.step))
-    if own := steps.resumed():
+    batches = steps.time_batches(state.batches(epoch, state.progress.step))
+    if own := steps.restore_replica_state():
         _set_statistics(state, own["statistics"])
         losses = own["losses"].tolist()
     for step, batch in zip(
@@ -66,7 +66,9 @@ def recalibrate(state: State, epoch: int) -> None:
         state.step.network(tf.constant(batch[0]), training=True)
         return _statistics(state)
 
-    _set_statistics(state, mean_statistics(state.batches(epoch), from_zero, config.bn_decay, group))
+    _set_statistics(
+        state, average_statistics(state.batches(epoch), from_zero, config.bn_decay, group)
+    )
 
 
 def _checked(state: State, loss: float, number: int) -> float:

@@ -53,7 +53,7 @@ def tables(cases: Sequence[str], meter: SegmentationMetrics, figures: str = "") 
     legend = scores.LEGEND if "soft_dice" in means else ""
     return {
         "Scores by label": f"<p>{escape(legend)} {escape(rule)}</p>"
-        + report.table(("label", *kinds), by_label),
+        + report.format_table(("label", *kinds), by_label),
         "Cases": figures,
-        "Dice by case, the worst first": report.table(("case", *meter.labels[1:]), by_case),
+        "Dice by case, the worst first": report.format_table(("case", *meter.labels[1:]), by_case),
     }

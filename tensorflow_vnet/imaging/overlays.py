@@ -78,5 +78,7 @@ def render_overlay(
     legend = [
         f'<span style="color:{c}">\u25a0</span> {escape(name)}' for name, c in colours.items()
     ]
-    picture_tag = report.embedded(content, "jpeg", 'alt="a sagittal, a coronal and an axial slice"')
+    picture_tag = report.embed_image(
+        content, "jpeg", 'alt="a sagittal, a coronal and an axial slice"'
+    )
     return f"{picture_tag}<figcaption>{' '.join(legend)}</figcaption>"

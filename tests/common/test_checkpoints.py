@@ -39,21 +39,21 @@ def test_damaged_or_foreign_later_folders_do_not_displace_good_checkpoints(tmp_p
     for epoch in (0, 1, 2):
         save(tmp_path, epoch)
         checkpoints.prune(tmp_path / "net", lambda epoch: False)
-        assert checkpoints.latest(tmp_path, "a", print).folder.name == str(epoch)
+        assert checkpoints.find_latest(tmp_path, "a", print).folder.name == str(epoch)
     assert names(tmp_path / "net") == ["1", "2", "2024", "7", "8", "9"]
 
 
 def test_damage_is_named_and_never_means_a_fresh_start(tmp_path):
     warnings = []
-    assert checkpoints.latest(tmp_path, "a", warnings.append) is None
+    assert checkpoints.find_latest(tmp_path, "a", warnings.append) is None
     save(tmp_path, 8, 9, 10)
     (tmp_path / "net/10/manifest.json").write_text("{")
     (tmp_path / "net/9/weights").unlink()
-    assert checkpoints.latest(tmp_path, "a", warnings.append).folder.name == "8"
+    assert checkpoints.find_latest(tmp_path, "a", warnings.append).folder.name == "8"
     assert "10 is damaged" in warnings[0] and "9 is damaged: weights" in warnings[1]
     (tmp_path / "net/8/weights").write_text("x")
     with pytest.raises(UsageError, match="every checkpoint"):
-        checkpoints.latest(tmp_path, "a", warnings.append)
+        checkpoints.find_latest(tmp_path, "a", warnings.append)
 
 
 def test_another_app_or_a_newer_format_is_refused(tmp_path):
@@ -116,7 +116,7 @@ def test_a_manifest_with_another_epoch_or_without_a_key_is_damaged(tmp_path, has
             del manifest[edit]
         (saved.folder / "manifest.json").write_text(json.dumps(manifest))
     warnings = []
-    sound = checkpoints.latest(tmp_path, "a", warnings.append)
+    sound = checkpoints.find_latest(tmp_path, "a", warnings.append)
     assert sound.folder.name == "0" and "net/1 is damaged" in warnings[0]
     with pytest.raises(DamagedError, match="has no 'width'"):
         sound.manifest.network["width"]

@@ -27,14 +27,14 @@ def demo(app, *flags):
 
 @pytest.mark.parametrize("app", APPS)
 def test_a_stored_demo_is_the_training_of_todays_recipe(app):
-    manifest = checkpoints.newest_manifest(STORED / app / "checkpoint")
+    manifest = checkpoints.find_manifest(STORED / app / "checkpoint")
     own = manifest.settings
     assert own.keys() <= settings.rules(demo(app)).keys() and "revision" not in manifest.stored
     resuming.check_same_training(
-        resuming.resumed(demo(app), own, ()), manifest, manifest.training.data
+        resuming.restore_settings(demo(app), own, ()), manifest, manifest.training.data
     )
     with pytest.raises(UsageError, match=r"lr .* \(now 0.123\)"):
-        other = resuming.resumed(demo(app, "--lr", "0.123"), own, ())
+        other = resuming.restore_settings(demo(app, "--lr", "0.123"), own, ())
         resuming.check_same_training(other, manifest, manifest.training.data)
 
 
@@ -50,6 +50,6 @@ def test_an_export_without_its_test_transform_gets_the_one_that_was_stored_later
 def test_a_run_of_the_first_release_keeps_its_rules_as_settings(app):
     first = {k: v for k, v in raw(app, "checkpoint").items() if k not in ("revision", "reading")}
     manifest = upgrade.manifest(first, 1)
-    config = resuming.resumed(demo(app), manifest["settings"], ())
+    config = resuming.restore_settings(demo(app), manifest["settings"], ())
     assert (config.score_seen, config.recalibrate_short) == (True, False)
     assert manifest["reading"]["alpha"] == "drop"

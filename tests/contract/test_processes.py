@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from common.metrics import flat
+from common.metrics import flatten_scores
 from tests.contract.driver import checkpoints, free_master, summary
 from tests.devices import DEVICE, VISIBLE, cards
 
@@ -106,8 +106,8 @@ def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
     driver.start("eval", "--checkpoint", unbroken, *flags).finish()
     assert summary(tmp_path)["examples"] == driver.app.kind.sizes["val"]
     assert summary(tmp_path)["weights_sha256"] == summary(unbroken)["weights_sha256"]
-    assert flat(summary(tmp_path)["metrics"]) == pytest.approx(
-        flat(summary(unbroken)["metrics"]), rel=1e-5
+    assert flatten_scores(summary(tmp_path)["metrics"]) == pytest.approx(
+        flatten_scores(summary(unbroken)["metrics"]), rel=1e-5
     )
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from common.metrics import flat
+from common.metrics import flatten_scores
 from tests.contract.conftest import UNDER_TEST
 from tests.contract.driver import ROOT, Command, checkpoints, summary
 from tests.contract.test_readmes import write_photos, write_scans
@@ -56,13 +56,13 @@ def test_a_releases_run_is_scored_exported_and_resumed(app, commit, flags, tmp_p
     run, train = tmp_path / "run", ("train", *flags.split(), "--out", "run", "--device", "cpu")
     call(*train, root=tmp_path / "release")
     theirs = summary(run)
-    scores = pytest.approx(flat(theirs["metrics"]), abs=1e-4)
+    scores = pytest.approx(flatten_scores(theirs["metrics"]), abs=1e-4)
 
     call("export", "--checkpoint", run, "--out", run / "again")
     for number, weights in enumerate((run, run / "export", run / "again/export")):
         call("eval", "--checkpoint", weights, "--out", number, "--device", "cpu")
-        ours = flat(summary(tmp_path / str(number))["metrics"])
-        assert {name: ours[name] for name in flat(theirs["metrics"])} == scores
+        ours = flatten_scores(summary(tmp_path / str(number))["metrics"])
+        assert {name: ours[name] for name in flatten_scores(theirs["metrics"])} == scores
 
     if app.kind.score != "top1":
         assert_segmenter_agrees(run / "export", partial(call, root=tmp_path / "release"), tmp_path)

@@ -11,7 +11,7 @@ from PIL import ImageOps
 
 from common.images.results.scoring import ClassificationMetrics, wilson_interval
 from common.images.splits import Split
-from common.run.report import embedded, table
+from common.run.report import embed_image, format_table
 
 _MATRIX_CLASSES = 20  # at most
 _PICTURES = 16
@@ -76,7 +76,7 @@ def _scores_by_class(pairs: Pairs, classes: Sequence[str]) -> str:
     return (
         f"<p>Top-1 is {top1:.3f}, with a 95% interval of {low:.3f} to {high:.3f}. Balanced "
         f"accuracy, the mean of the classes' recall, is {np.mean([*recalls.values()]):.3f}.</p>"
-        + table(("class", "examples", "recall", "precision", "most often taken for"), rows)
+        + format_table(("class", "examples", "recall", "precision", "most often taken for"), rows)
     )
 
 
@@ -131,6 +131,6 @@ def _pictures(
             share = "" if math.isnan(confidence) else f" {confidence:.0%}"
             lines.append(f'<span class="wrong">taken for {escape(classes[guess])}{share}</span>')
         caption = "<br>".join([*lines, f"<small>{name}</small>"])
-        picture = embedded(content, "jpeg", f'alt="{name}"')
+        picture = embed_image(content, "jpeg", f'alt="{name}"')
         figures.append(f"<figure>{picture}<figcaption>{caption}</figcaption></figure>")
     return f'<div class="pictures">{"".join(figures)}</div>'

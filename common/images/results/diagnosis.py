@@ -88,7 +88,7 @@ def too_few_examples(top1: float, examples: int) -> list[str]:
 
 def below_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:
     """Hold a warm start against the run that wrote `start`, if both scored the same files."""
-    manifest = checkpoints.newest_manifest(start)
+    manifest = checkpoints.find_manifest(start)
     digest = manifest.weights_sha256 if manifest else None
     folders = [folder for folder in (start, *start.parents[:3]) if folder.is_dir()]
     for parent in filter(None, map(run_folder.read_summary, folders)):

@@ -60,5 +60,5 @@ def test_scores_of_a_known_case():
 
 
 def test_latency_quantiles():
-    latency = metrics.latency_ms([n / 1000 for n in range(101)])
+    latency = metrics.summarise_latency([n / 1000 for n in range(101)])
     assert [latency[f"latency_{k}"] for k in ("avg", "p90", "p99")] == pytest.approx([50, 90, 99])

@@ -258,7 +258,7 @@ RUNS = [f"{r}/{n}" for r in ("fe96e6a", "ad50220", "bac9d7d") for n in ("patient
 @pytest.mark.parametrize("name", [*RUNS, "ad50220/shards", "bac9d7d/shards", "bac9d7d/tagged"])
 def test_a_stored_run_resumes_on_its_own_split_and_then_has_an_index(stored, tmp_path, name):
     run = shutil.copytree(stored / name, tmp_path / "run")
-    manifest = checkpoints.newest_manifest(run)
+    manifest = checkpoints.find_manifest(run)
     flags = {"out": run, "score_seen": manifest.settings["score_seen"], "takes_several": True}
     if name.endswith("flat"):
         flags["val_labels"] = stored / "data/flat.txt"

@@ -38,7 +38,7 @@ def export_with_int8(tmp_path, outlier):
         Image.new("RGB", (8, 8), colour).save(tmp_path / f"{number}.png")
     images = Split(tmp_path, [f"{number}.png" for number in range(20)], labels)
     transform = Transform(8, "whole", 8, [0] * 3, [255] * 3)
-    details = {"app": "toy", "classes": ["red", "green"], **inference.stored(transform)}
+    details = {"app": "toy", "classes": ["red", "green"], **inference.to_manifest(transform)}
     exports.save(tmp_path / "export", lambda folder: write_network(folder, outlier), details)
     int8.add_to_export(tmp_path / "export", images, images)
 

@@ -128,7 +128,7 @@ def test_training_groups_set_aside_decide_between_the_probe_and_fine_tuning(imag
 
 
 def test_an_int8_file_that_loses_more_than_a_point_is_not_the_default():
-    assert [int8.default_file("a.int8.onnx", 0.9, top1) for top1 in (0.89, 0.88)] == [
+    assert [int8.choose_default_file("a.int8.onnx", 0.9, top1) for top1 in (0.89, 0.88)] == [
         "a.int8.onnx",
         "a.onnx",
     ]

@@ -8,7 +8,7 @@ import pytest
 
 from common.errors import UsageError
 from common.run import report, verdict
-from common.run.training_state import TrainingState, every
+from common.run.training_state import TrainingState, keep_every
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ def expect(metrics, tolerance=0.05):
 )
 def test_a_figure_is_reached_from_its_better_side(name, figure, reaching, missing):
     expected = expect({name: figure})
-    verdicts = [verdict.of_scores(expected, {name: score}, []) for score in reaching + missing]
+    verdicts = [verdict.judge_scores(expected, {name: score}, []) for score in reaching + missing]
     assert verdicts == ["met"] * len(reaching) + ["below"] * len(missing)
 
 
 def test_each_figure_is_judged_and_described_in_its_own_direction():
     expected = expect({"top1": 0.9, "loss": 0.3})
     assert "top1 0.9, less at most 0.05; loss 0.3, plus at most 0.05" in expected.describe()
-    assert verdict.of_scores(expected, {"top1": 0.95, "loss": 0.2}, []) == "met"
-    assert verdict.of_scores(expected, {"top1": 0.95, "loss": 0.4}, []) == "below"
+    assert verdict.judge_scores(expected, {"top1": 0.95, "loss": 0.2}, []) == "met"
+    assert verdict.judge_scores(expected, {"top1": 0.95, "loss": 0.4}, []) == "below"
 
 
 def test_a_distance_may_have_a_tolerance_above_one_and_is_picked_from_further_scores():
@@ -74,7 +74,7 @@ def test_any_score_reaches_the_history_the_curves_and_the_best_checkpoint(tmp_pa
     results = [(0.1, math.nan), (0.9, 3.0), (0.5, 1.5), (0.4, 2.0), (0.3, 4.0), (0.2, 5.0)]
     for mean_ap, loss in results:
         progress.finish_epoch(1, val={"mean_ap": mean_ap, "loss": loss, "by_label": {"a": 1}})
-        progress.save(tmp_path, lambda _: None, {"app": "toy"}, every(0), score)
+        progress.save(tmp_path, lambda _: None, {"app": "toy"}, keep_every(0), score)
     assert progress.history[-1] == {"epoch": 5, "val.mean_ap": 0.2, "val.loss": 5.0}
     assert sorted(folder.name for folder in tmp_path.iterdir()) == [best, "4", "5"]
-    assert 'alt="mean_ap"' in report.history_charts(progress.history, "mean_ap")
+    assert 'alt="mean_ap"' in report.draw_history(progress.history, "mean_ap")

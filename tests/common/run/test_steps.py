@@ -15,7 +15,7 @@ from common.distributed import sizing
 from common.errors import RunError
 from common.run import resuming
 from common.run.training_run import TrainingRun
-from common.run.training_state import TrainingState, every
+from common.run.training_state import TrainingState, keep_every
 from tests.common.run.test_training_run import Config
 from tests.contract.driver import logged
 
@@ -31,7 +31,7 @@ def train(config, act=lambda number: None):
 
     def save():
         manifest = {"app": "toy", "weight": weight[0]} | progress.to_manifest(config, data)
-        progress.save(config.out / "checkpoints", lambda _: act("save"), manifest, every(0))
+        progress.save(config.out / "checkpoints", lambda _: act("save"), manifest, keep_every(0))
 
     def epochs():
         with TrainingRun("toy", (), config, data, group, progress) as run:
@@ -40,8 +40,8 @@ def train(config, act=lambda number: None):
                 weight[0] = run.checkpoint.manifest.stored["weight"]
             run.start([], {})
             for epoch in run.epochs():
-                losses = list(run.steps.resumed().get("losses", ()))
-                for step in run.steps.timed(run.steps.begin(STEPS, 4)):
+                losses = list(run.steps.restore_replica_state().get("losses", ()))
+                for step in run.steps.time_batches(run.steps.begin(STEPS, 4)):
                     act(number := epoch * STEPS + step)
                     done.append(number)
                     weight[0] += number
@@ -131,13 +131,13 @@ def test_a_training_takes_the_cards_that_its_batch_allows(
     request = configure(**offers)
     assert (
         sizing.with_processes(
-            request, resuming.own_settings(request, "toy"), False, lambda _: cards, unit
+            request, resuming.read_saved_settings(request, "toy"), False, lambda _: cards, unit
         ).nproc
         == nproc
     )
     assert (
         sizing.with_processes(
-            request, resuming.own_settings(request, "toy"), True, pytest.fail
+            request, resuming.read_saved_settings(request, "toy"), True, pytest.fail
         ).nproc
         == nproc
     )  # in a rank

@@ -16,7 +16,7 @@ from common.errors import RunError, UsageError
 from common.logging import Log
 from common.run import exports, resuming, run_folder
 from common.run.training_run import TrainingRun
-from common.run.training_state import TrainingState, every
+from common.run.training_state import TrainingState, keep_every
 from tests.contract.driver import checkpoints as saved
 from tests.contract.driver import contents, logged, summary
 
@@ -50,11 +50,13 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
         manifest = {"app": "toy", "weights_sha256": str(weight)} | progress.to_manifest(
             config, data
         )
-        keep = every(config.save_interval)
+        keep = keep_every(config.save_interval)
         progress.save(run.out / "checkpoints", write, manifest, keep, score="val.top1")
 
-    own = resuming.own_settings(config, "toy")
-    config = sizing.with_replicas(resuming.resumed(config, own, ()), own, size, accumulates=False)
+    own = resuming.read_saved_settings(config, "toy")
+    config = sizing.with_replicas(
+        resuming.restore_settings(config, own, ()), own, size, accumulates=False
+    )
     with TrainingRun("toy", (), config, data, group, progress) as run:
         if not run.is_finished():
             weight = int(run.checkpoint.file("weight").read_text()) if run.checkpoint else 0

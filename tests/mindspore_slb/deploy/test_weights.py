@@ -96,7 +96,7 @@ def export_of_fixres(folder, weights, std):
 
     own = Transform(32, "resize_then_crop", 36, in_pixels([0.485, 0.456, 0.406]), in_pixels(std))
     manifest = {"app": "pytorch_fixres_npu", "classes": list("abcd"), "weights_sha256": ""}
-    exports.save(folder, write, manifest | inference.stored(own))
+    exports.save(folder, write, manifest | inference.to_manifest(own))
     return Config(pretrained=str(folder))
 
 

@@ -58,7 +58,7 @@ def home(tmp_path_factory):
 
 
 def test_a_good_probe_is_kept_and_names_the_wrong_label(home):
-    assert checkpoints.newest_manifest(home / "run").training.epoch == 0
+    assert checkpoints.find_manifest(home / "run").training.epoch == 0
     (row,) = table(home / "run/suspect-labels.csv")
     assert list(row.values())[:3] == ["green/wrong.png", "green", "blue"]
     assert "perhaps blue" in (home / "run/report.html").read_text()

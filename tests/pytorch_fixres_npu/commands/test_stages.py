@@ -133,7 +133,7 @@ def test_fine_tuning_fits_a_new_classifier_where_a_few_steps_would_not(run, tiny
         folder.rename(folder.with_name(f"new {folder.name}"))
     for _ in range(2):  # the second finds it finished
         run("finetune --checkpoint first --data other --input-size 24 --batch 4 --out second")
-    assert checkpoints.newest_manifest(Path("second")).history[0]["train.top1"] > 0.9
+    assert checkpoints.find_manifest(Path("second")).history[0]["train.top1"] > 0.9
 
 
 def test_adapting_changes_the_classifier_alone(run, tiny):

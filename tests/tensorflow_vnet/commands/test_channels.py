@@ -92,7 +92,7 @@ def test_a_warm_start_gives_each_channel_its_weights(run, home, tiny, tmp_path):
         return reader.get_tensor("network/first/convolution/kernel/.ATTRIBUTES/VARIABLE_VALUE")
 
     np.testing.assert_array_equal(first_kernel("next"), first_kernel(home / "run")[..., ::-1, :])
-    manifest = checkpoints.newest_manifest(tmp_path / "next").stored
+    manifest = checkpoints.find_manifest(tmp_path / "next").stored
     assert manifest["preprocessing"]["modalities"] == ["T1c", "FLAIR"]
     both = f"--checkpoint next --checkpoint {home}/run"
     assert "differ in channels" in run(f"predict {home}/same/imagesTr {both}", status=2)

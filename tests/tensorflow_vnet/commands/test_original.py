@@ -72,7 +72,7 @@ def test_weights_whose_names_all_lie_in_a_scope_load_alike(tmp_path):
 
 def test_an_old_checkpoints_export_holds_no_digest_of_a_name(run, tmp_path):
     shutil.unpack_archive(ROOT / "tests/contract/stored/tensorflow_vnet-1.tar.xz", tmp_path)
-    held_out = checkpoints.newest_manifest(tmp_path / "run").held_out
+    held_out = checkpoints.find_manifest(tmp_path / "run").held_out
     run("export --checkpoint run --to savedmodel --out new")
     exported = b"".join(contents(tmp_path / "new/export").values())
     digests = [held_out["sha256"], *held_out["cases"]]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from common.distributed.cluster import Cluster
-from common.metrics import flat
+from common.metrics import flatten_scores
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.distributed import spawn
 from tests.contract.driver import checkpoints, summary
@@ -75,8 +75,8 @@ def test_a_run_moves_between_the_engines(run, task_folder, tiny, tmp_path):
     unbroken = summary(out)
     assert (unbroken["engine"], unbroken["hardware"]["processes"]) == ("horovod", 2)
     run(f"eval --checkpoint {out} --out scored")
-    assert flat(summary(tmp_path / "scored")["metrics"]) == pytest.approx(
-        flat(unbroken["metrics"]), abs=1e-3
+    assert flatten_scores(summary(tmp_path / "scored")["metrics"]) == pytest.approx(
+        flatten_scores(unbroken["metrics"]), abs=1e-3
     )
     forget(2)
     assert "1 of 3 epochs" in call(*train, "--nproc", 2)
