@@ -66,7 +66,7 @@ def read_manifest(folder: Path) -> Manifest:
         if not _is_intact(manifest):
             raise DamagedError(f"{folder} is damaged: {MANIFEST} has been changed.")
         return Manifest.read(
-            upgrade.manifest(manifest, manifest["format_version"]), folder / MANIFEST
+            upgrade.upgrade_manifest(manifest, manifest["format_version"]), folder / MANIFEST
         )
     except (
         FileNotFoundError,

@@ -1,116 +1,162 @@
-"""Turning what earlier releases stored into today's form. Nothing else knows their formats."""
+"""Turning what earlier releases stored into today's form, at the moment that it is read.
+
+This module has the rules that apps share. What only one app knows is in that app's `upgrade.py`,
+which imports no framework, and has the two functions of `AppUpgrade`.
+
+Format 1 had two revisions. The first release wrote no `revision` key and no checksum.
+"""
 
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 FORMAT_VERSION = 2  # of manifests and of packed files
-
-_RENAMED = {
-    "model": ("architecture", "model_arch_name", "net_name", "depth"),
-    "image_size": ("input_size", "crop_size", "train_image_size"),
-    "lr": ("learning_rate", "lr_max"),
-    "schedule": ("lr_scheduler", "lr_decay_mode", "lr_schedule"),
-    "crop_scale": ("rand_crop_scale",),
-}
-_NEW_NAMES = {old: new for new, olds in _RENAMED.items() for old in olds}
 RETIRED = frozenset({"folder_rules"})  # settings that stored runs and their recipes still have
-_TO_RESUME = {"settings", "data", "epoch", "samples", "seconds", "history"}
-_TO_USE = {"network", "preprocessing", "classes", "weights_sha256"}
+
+_ROOT = Path(__file__).parents[1]  # the apps' folders lie beside this package
+_SECTIONS_OF_SETTINGS = ("settings", "network", "preprocessing")
+_KEYS_TO_USE_WEIGHTS = {"network", "preprocessing", "classes", "weights_sha256"}
+_KEYS_TO_RESUME = {"settings", "data", "epoch", "samples", "seconds", "history"}
+
+# In format 1, a classifier held out single files, whatever their groups.
+_CLASSIFIER_HOLD_OUT = {"score_seen": True}
+_CLASSIFIER_TRAINING = {"flip": True, "whole_picture": False, "keep_probe": False}
+FORMAT_1_CROP_FRACTION = 0.875  # of the test transform, before that was a setting
 
 
-def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return stored settings under today's names."""
-    current = {name: value for name, value in stored.items() if name not in RETIRED}
-    renamed = {_NEW_NAMES.get(name, name): value for name, value in current.items()}
-    if "depth" in stored:
-        renamed["model"] = f"resnet{stored['depth']}"
-    return renamed
+class AppUpgrade(Protocol):
+    """The module `upgrade` of an app."""
+
+    def upgrade_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return stored settings under today's names."""
+
+    def upgrade_manifest(self, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        """Finish upgrading a manifest, whose settings already have today's names."""
 
 
-def is_whole_without_checksum(stored: Mapping[str, Any]) -> bool:
-    """The first manifests have no checksum, so they must agree with themselves."""
-    if stored["format_version"] > 1 or "revision" in stored:
-        return False
-    if stored["kind"] == "export":
-        return stored.keys() >= _TO_USE
-    is_complete = stored.keys() >= _TO_USE | _TO_RESUME
-    return is_complete and stored["history"][-1]["epoch"] == stored["epoch"]
+def _import_app_upgrade(app: str) -> AppUpgrade | None:
+    """Import an app's own rules, or return None if that app is not here.
 
-
-def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest, or the header of a packed file, of that format version in today's.
-
-    What only one app knows is in that app's own upgrade.py.
+    The name comes from a file, so nothing is imported but an app beside this package.
     """
-    upgraded = stored if version == FORMAT_VERSION else _from_format_1(stored)
+    folder = _ROOT / app
+    is_app = app.isidentifier() and (folder / "recipes").is_dir()
+    if not is_app or not (folder / "upgrade.py").is_file():
+        return None
+    module: AppUpgrade = importlib.import_module(f"{app}.upgrade")
+    return module
+
+
+def rename_keys(stored: Mapping[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    return {new_names.get(name, name): value for name, value in stored.items()}
+
+
+def upgrade_settings(stored: Mapping[str, Any], app: str) -> dict[str, Any]:
+    """Return an app's stored settings under today's names, without the retired ones."""
+    current = {name: value for name, value in stored.items() if name not in RETIRED}
+    app_upgrade = _import_app_upgrade(app)
+    return app_upgrade.upgrade_settings(current) if app_upgrade else current
+
+
+def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return a manifest, or the header of a packed file, of that format version in today's."""
     app = stored.get("app", "")
-    folder = Path(__file__).parents[1] / app
-    # Only an app beside this package is asked, whatever else the file may name.
-    if app.isidentifier() and (folder / "recipes").is_dir() and (folder / "upgrade.py").is_file():
-        upgraded = importlib.import_module(f"{app}.upgrade").manifest(upgraded, version)
+    upgraded = stored
+    if version == 1:
+        upgraded = _upgrade_shared_keys(stored, app)
+    app_upgrade = _import_app_upgrade(app)
+    if app_upgrade:
+        upgraded = app_upgrade.upgrade_manifest(upgraded, version)
+    elif version == 1 and "inference" in stored:
+        # One app may use another's classifier without having that app's folder.
+        upgraded = upgrade_classifier(upgraded, lambda manifest: manifest["inference"])
+    if version == 1:
+        upgraded.pop("revision", None)
     return upgraded
 
 
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    new = {key: value for key, value in stored.items() if key != "revision"}
-    new |= {k: settings(stored[k]) for k in ("settings", "network", "preprocessing") if k in stored}
-    is_first = stored.get("revision", 1) == 1
-    rules: dict[str, Any] = {"score_seen": True}  # they were divided file by file
-    if "model" in new["network"]:  # a classifier
-        new["held_out"] = stored.get("held_out") and stored["held_out"] | rules
-        rules |= {"flip": True, "whole_picture": False, "keep_probe": False}
-        new["preprocessing"]["whole_picture"] = False
-        pixels = {"alpha": "drop" if is_first else "white", "pixel_range": None}
-        new["reading"] = (stored.get("reading") or pixels) | {"is_literal": True}
-        if "crop_size" not in stored["preprocessing"]:
-            new["preprocessing"].setdefault("crop_fraction", 0.875)
-        if "depth" in stored["network"]:
-            new["network"].setdefault("resnet_version", "slim")
-            method = stored.get("settings", {}).get("communication_gradients_reduce_method")
-            rules["averages_micro_batches"] = method == "sum"
-        new["inference"] = stored.get("inference") or _inference(new)
+def lacks_rules_for(manifest: Mapping[str, Any]) -> bool:
+    """Return whether a manifest is of an old format, and its app is not here to upgrade it."""
+    is_old = manifest.get("format_version", FORMAT_VERSION) < FORMAT_VERSION
+    return is_old and _import_app_upgrade(manifest["app"]) is None
+
+
+def _is_of_first_release(stored: Mapping[str, Any]) -> bool:
+    return bool(stored.get("revision", 1) == 1)
+
+
+def _upgrade_shared_keys(stored: Mapping[str, Any], app: str) -> dict[str, Any]:
+    """Rename the settings in a manifest of format 1, and add what all checkpoints have today."""
+    upgraded = dict(stored)
+    for section in _SECTIONS_OF_SETTINGS:
+        if section in stored:
+            upgraded[section] = upgrade_settings(stored[section], app)
     if "settings" in stored:
-        new["settings"] |= rules | {"recalibrate_short": not is_first}
-        new = {"log": None, "periodic": [], **new}
-    return new
+        upgraded["settings"]["score_seen"] = True
+        upgraded["settings"]["recalibrate_short"] = not _is_of_first_release(stored)
+        upgraded.setdefault("log", None)
+        upgraded.setdefault("periodic", [])
+    return upgraded
 
 
-def _inference(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell out a classifier's `preprocessing`, whose keys tell which kind it is."""
-    model, own = stored["network"]["model"], stored["preprocessing"]
-    found: dict[str, Any] = {"file": "model.onnx", "input": "images", "crop": "centre_box"}
-    size = own.get("eval_image_size") or own["image_size"]
-    found |= {"size": size, "resize_to": own.get("resize_short") or size / own["crop_fraction"]}
-    scale, mean, std = 1 / 255, own.get("mean"), own.get("std") or own.get("deviation")
-    if "resize_short" in own:
-        scale, mean, std = (own[f"normalize_{part}"] for part in ("scale", "mean", "std"))
-        bits, network = stored.get("weight_bits"), stored["network"]
-        found["file"] = model + (".int8.onnx" if bits else ".onnx")
-        found |= {"input": "data", "crop": "rounded_box", "layout": network["data_layout"]}
-        found["channels"] = network["image_shape"][0]
-        found["session_options"] = {"session.x64quantprecision": "1"} if bits == 8 else {}
-    elif "resize" in own:
-        found |= {"crop": "resize_then_crop", "resize_side": own["resize"]}
-        found["resize_to"] = int(found["resize_to"] + 1e-6)
-    elif "transforms" in own:
-        found["file"] = model + (".int8.onnx" if "activation_ranges" in stored else ".onnx")
-        if own["transforms"] == "cifar10":
-            found |= {"crop": "fit", "resize_to": 32}
-    else:  # the network normalises its input itself
-        scale, mean, std = 1, [0] * 3, [1] * 3
-    return found | {"mean": [v / scale for v in mean], "std": [v / scale for v in std]}
+def upgrade_classifier(
+    stored: Mapping[str, Any], derive_inference: Callable[[Mapping[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Add to a classifier's manifest of format 1 the rules by which it read and divided images.
+
+    `derive_inference` returns the `inference` entry for a manifest that is too old to have one.
+    """
+    upgraded = dict(stored)
+    upgraded["preprocessing"] = stored["preprocessing"] | {"whole_picture": False}
+    upgraded["held_out"] = None
+    if stored.get("held_out"):
+        upgraded["held_out"] = stored["held_out"] | _CLASSIFIER_HOLD_OUT
+    if "settings" in stored:
+        upgraded["settings"] = stored["settings"] | _CLASSIFIER_TRAINING
+
+    reading = stored.get("reading")
+    if not reading:
+        alpha = "drop" if _is_of_first_release(stored) else "white"
+        reading = {"alpha": alpha, "pixel_range": None}
+    upgraded["reading"] = reading | {"is_literal": True}
+
+    if not stored.get("inference"):
+        upgraded["inference"] = derive_inference(upgraded)
+    return upgraded
+
+
+def to_pixel_scale(values: Iterable[float], scale: float = 1 / 255) -> list[float]:
+    """Turn means or deviations of pixels that were multiplied by `scale` into those of 0 to 255."""
+    return [value / scale for value in values]
+
+
+def is_whole_without_checksum(stored: Mapping[str, Any]) -> bool:
+    """Return whether a manifest is a complete one of the first release, which had no checksum."""
+    if stored["format_version"] > 1 or "revision" in stored:
+        return False
+    if not stored.keys() >= _KEYS_TO_USE_WEIGHTS:
+        return False
+    if stored["kind"] == "export":
+        return True
+    if not stored.keys() >= _KEYS_TO_RESUME:
+        return False
+    return bool(stored["history"][-1]["epoch"] == stored["epoch"])
 
 
 def is_same_file(name: str, stored: str, now: str) -> bool:
-    """Compare two entries of a data index. Old ones of a large set may end before the digest."""
-    if stored.endswith(":") and ".parquet/" in name:  # these have only a mean size
+    """Return whether two entries of a run's list of files, each `label:size:digest`, agree.
+
+    For a large data set, earlier releases stored the digests of only some files. The other entries
+    end with the second colon.
+    """
+    lacks_digest = stored.endswith(":")
+    if lacks_digest and ".parquet/" in name:  # its size was only the mean of the shard's images
         return stored.partition(":")[0] == now.partition(":")[0]
     return now.startswith(stored)
 
 
 def digests_in(entries: Iterable[str]) -> list[str]:
-    """Return the digests in a split of a data index, or none if only a sample has them."""
-    found = [entry.rpartition(":")[2] for entry in entries]
-    return found if all(found) else []
+    """Return the digests in entries of a run's list of files, or none unless all have one."""
+    digests = [entry.rpartition(":")[2] for entry in entries]
+    return digests if all(digests) else []

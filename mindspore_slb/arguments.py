@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import checkpoints, settings
+from common import checkpoints, settings, upgrade
 from common.cli import command_line
 from common.cli.help import Help
 from common.deploy.classifier_part import is_classifier
@@ -122,6 +122,11 @@ def _with_teacher(config: Config) -> Config:
     manifest = checkpoints.find_manifest(place)
     if manifest is None or manifest.app == APP or not is_classifier(manifest):
         return config
+    if upgrade.lacks_rules_for(manifest.stored):
+        raise UsageError(
+            f"{place} is of an earlier release of {manifest.app}, whose folder is not beside "
+            "common/. Put it there, or export the run again with that app."
+        )
     own = ARCHITECTURES.get(manifest.network["model"].lower())
     if own and own.has_large_stem:
         return config

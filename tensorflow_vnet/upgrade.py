@@ -16,7 +16,12 @@ def _without_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
     return {"sha256": held_out["sha256"], "cases": names, "trained": scans}
 
 
-def manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
+def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored settings under today's names. V-Net has renamed none."""
+    return dict(stored)
+
+
+def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a manifest of that format version, with the rules that its run began with."""
     upgraded = dict(stored)
     if version == 1:

@@ -12,7 +12,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from common import checkpoints, machine
+from common import checkpoints, machine, upgrade
 from common.deploy import plugins
 from common.deploy.classifier_part import ClassifierPart, is_classifier
 from common.deploy.inference import INT8_SUFFIX, Inference
@@ -50,6 +50,11 @@ def read_manifest(path: Path) -> Manifest:
     manifest: Manifest = (
         reader.read_manifest(path) if reader else checkpoints.open_export(path).manifest
     )
+    if not is_classifier(manifest) and upgrade.lacks_rules_for(manifest.stored):
+        raise UsageError(
+            f"this export is of an earlier release of {manifest.app}, whose folder is not beside "
+            "common/. Put it there, or export the run again with that app."
+        )
     if not is_classifier(manifest):
         raise UsageError(
             f"this export is of {manifest.app}, which is no classifier. Use that app's predict."

@@ -26,28 +26,32 @@ CONFIG, SUMMARY, REPORT = "config.yaml", "summary.json", "report.html"
 LOG, EXPORT = "log.json", "export"
 
 
-def _header(app: str, command: str) -> str:
+def _format_header(app: str, command: str) -> str:
     return f"# Every setting of this {app} {command} run. Valid as --recipe.\n"
 
 
 def read_settings(out: Path, app: str, command: str = "train") -> dict[str, Any] | None:
     """Return the settings in a folder's config.yaml, if this app's `command` wrote it."""
-    return _settings_under(out, re.escape(_header(app, command).strip()))
+    return _read_settings(out, re.escape(app), re.escape(command))
 
 
 def read_settings_of_any_app(out: Path) -> dict[str, Any] | None:
-    return _settings_under(out, _header(r"\w+", r"\w+").strip())
+    """Return the settings in a folder's config.yaml, if any command of any app wrote it."""
+    return _read_settings(out, r"\w+", r"\w+")
 
 
-def _settings_under(out: Path, header: str) -> dict[str, Any] | None:
+def _read_settings(out: Path, app_pattern: str, command_pattern: str) -> dict[str, Any] | None:
     if not (out / CONFIG).is_file():
         return None
     text = read_text(out / CONFIG)
-    if not any(re.fullmatch(header, line.strip()) for line in text.splitlines()):
+    header = _format_header(f"(?P<app>{app_pattern})", command_pattern).strip()
+    matches = (re.fullmatch(header, line.strip()) for line in text.splitlines())
+    match = next(filter(None, matches), None)
+    if match is None:
         return None
     try:
         yaml_files.check_yaml_limits(text, out / CONFIG)
-        return upgrade.settings(dict(yaml.safe_load(text)))
+        return upgrade.upgrade_settings(dict(yaml.safe_load(text)), match["app"])
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UsageError(f"{out / CONFIG} is no longer valid YAML. Undo the edit.") from error
 
@@ -60,7 +64,7 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
     groups = {settings.ORIGINS[o]: group for o, group in settings.by_origin(config, values).items()}
     if config.expected:
         groups["the recipe's expected scores"] = {"expected": dataclasses.asdict(config.expected)}
-    text = _header(app, command)
+    text = _format_header(app, command)
     for title, group in groups.items():
         text += f"\n# {title}\n{yaml.safe_dump(group, sort_keys=False, allow_unicode=True)}"
     editable_files.write_keeping_edits(config.out / CONFIG, text.encode(errors="backslashreplace"))

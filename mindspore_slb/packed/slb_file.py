@@ -77,7 +77,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             header = json.loads(file.metadata()[HEADER_KEY])
             if header["version"] > upgrade.FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer release. Upgrade to read it.")
-            yield file, upgrade.manifest(header, header["version"])
+            yield file, upgrade.upgrade_manifest(header, header["version"])
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged or not a packed file ({error}).") from error
 

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,14 +44,36 @@ def test_a_stored_demo_is_the_training_of_todays_recipe(app):
 def test_an_export_without_its_test_transform_gets_the_one_that_was_stored_later(app):
     export = raw(app, "export")
     stated = Inference(**export.pop("inference"))
-    assert Inference(**upgrade.manifest(export, 1)["inference"]) == stated
+    assert Inference(**upgrade.upgrade_manifest(export, 1)["inference"]) == stated
     assert vars(demo(app).test_transform).items() <= vars(stated).items()
 
 
 @pytest.mark.parametrize("app", CLASSIFIERS)
 def test_a_run_of_the_first_release_keeps_its_rules_as_settings(app):
     first = {k: v for k, v in raw(app, "checkpoint").items() if k not in ("revision", "reading")}
-    manifest = upgrade.manifest(first, 1)
+    manifest = upgrade.upgrade_manifest(first, 1)
     config = resuming.restore_settings(demo(app), manifest["settings"], ())
     assert (config.score_seen, config.recalibrate_short) == (True, False)
     assert manifest["reading"]["alpha"] == "drop"
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_an_old_export_is_read_without_its_framework(app):
+    program = (
+        "import sys; from pathlib import Path; from common import checkpoints\n"
+        "checkpoints.read_manifest(Path(sys.argv[1]))\n"
+        "assert f'{sys.argv[2]}.upgrade' in sys.modules\n"
+        "assert not {'paddle', 'torch', 'tensorflow', 'mindspore'} & sys.modules.keys()"
+    )
+    command = [sys.executable, "-c", program, STORED / app / "export", app]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("app", CLASSIFIERS)
+def test_an_old_export_of_an_absent_app_is_read_as_it_was_trained(app, tmp_path, monkeypatch):
+    with_app = checkpoints.read_manifest(STORED / app / "export").stored
+    monkeypatch.setattr(upgrade, "_ROOT", tmp_path)
+    without_app = checkpoints.read_manifest(STORED / app / "export").stored
+    assert upgrade.lacks_rules_for(without_app)
+    for key in ("inference", "reading", "held_out", "classes"):
+        assert without_app[key] == with_app[key]

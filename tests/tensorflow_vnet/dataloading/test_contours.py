@@ -179,7 +179,7 @@ def test_a_stored_run_keeps_its_masks_and_the_cache_keeps_them_from_a_new_run(tm
 
     stored = Path(__file__).parents[2] / "common/stored/tensorflow_vnet/checkpoint/manifest.json"
     manifest = json.loads(stored.read_text())
-    assert count_voxels(upgrade.manifest(manifest, 2)["settings"]) == solid(*LARGE).sum()
+    assert count_voxels(upgrade.upgrade_manifest(manifest, 2)["settings"]) == solid(*LARGE).sum()
     manifest["settings"]["dicom_rules"] = Config.dicom_rules
     ring = solid(*LARGE) & ~solid(*INNERMOST)
-    assert count_voxels(upgrade.manifest(manifest, 2)["settings"]) == ring.sum()
+    assert count_voxels(upgrade.upgrade_manifest(manifest, 2)["settings"]) == ring.sum()
