@@ -77,9 +77,15 @@ def _content(path: ImageFile) -> Iterator[bytes]:
         raise BadImageError(path, getattr(error, "strerror", None) or str(error)) from error
 
 
-def read_bytes(path: ImageFile) -> bytes:
+@contextmanager
+def read_content(path: ImageFile) -> Iterator[tuple[bytes, Image.Image | None]]:
+    """Yield a file's bytes and, for a JPEG, its header. Any failure in the block names the file."""
     with _content(path) as content:
-        return content
+        yield content, _open(content) if content.startswith(b"\xff\xd8\xff") else None
+
+
+def turn_upright(image: Image.Image, exif_orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[exif_orientation]) if exif_orientation in _UPRIGHT else image
 
 
 def _open_heif(content: bytes) -> Image.Image:
@@ -170,7 +176,7 @@ def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = Non
         rgb = pixels.to_rgb(image, reading.alpha)
         if side and max(rgb.size) > side:
             rgb = rgb.resize((min(rgb.width, side), min(rgb.height, side)), Image.Resampling.BOX)
-        return rgb.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else rgb
+        return turn_upright(rgb, turn)
 
 
 def find_unreadable(

@@ -52,6 +52,8 @@ _FORMAT = 1  # raise it when a field's meaning changes
 _PREVIEW_SIDE = 64
 _OTHER_LOSSY = 1
 _START_OF_SCAN = b"\xff\xda"  # in a JPEG file
+_ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
+_BRIGHTNESS_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue
 _WORTH_PROCESSES = 256  # files
 _LARGEST_CHUNK = 256
 
@@ -100,48 +102,61 @@ def without_thumbnails(facts: Facts) -> Facts:
     return facts[list(FACTS.names or ())].astype(FACTS)
 
 
-def _describe_jpeg(fact: Any, file: InMemory, header: Any, reading: Reading) -> Image.Image:
+def _describe_jpeg(fact: Any, content: bytes, jpeg: Any) -> NDArray[np.uint8]:
     """Fill in a JPEG's facts and return its preview. It is decoded at a fraction of its size."""
-    is_on_its_side = decoding.orientation(header) in (5, 6, 7, 8)
-    fact["width"], fact["height"] = header.size[::-1] if is_on_its_side else header.size
-    fact["encoding"] = zlib.crc32(repr(header.quantization).encode())
-    fact["is_whole_jpeg"] = True
-    preview = decoding.decode(file, reading, _PREVIEW_SIDE)
-    pixel_digest = perceptual_hashes.digest_values(np.asarray(preview))
-    if max(header.size) > _PREVIEW_SIDE:  # the preview lacks the detail, which the last scan has
-        last_scan = file.content[file.content.rfind(_START_OF_SCAN) :]
-        pixel_digest = digests.of_bytes(pixel_digest.encode() + last_scan)
+    is_large = max(jpeg.size) > _PREVIEW_SIDE
+    orientation = decoding.orientation(jpeg)
+    fact["width"], fact["height"] = jpeg.size[::-1] if orientation in _ON_ITS_SIDE else jpeg.size
+    fact["encoding"] = zlib.crc32(repr(jpeg.quantization).encode())
+    fact["is_whole_jpeg"] = jpeg.format == "JPEG" and decoding.is_whole_jpeg(content)
+    if is_large:
+        jpeg.draft(None, (_PREVIEW_SIDE, _PREVIEW_SIDE))
+    rgb = jpeg if jpeg.mode == "RGB" else jpeg.convert("RGB")
+    preview = np.asarray(decoding.turn_upright(_shrink(rgb), orientation))
+    pixel_digest = perceptual_hashes.digest_values(preview)
+    if is_large:  # the preview lacks the detail, which the file's last scan has
+        # An MPO's last scan is that of its second image, so all of its bytes count.
+        start = content.rfind(_START_OF_SCAN) if fact["is_whole_jpeg"] else 0
+        pixel_digest = digests.of_bytes(pixel_digest.encode() + content[start:])
     fact["pixel_digest"] = pixel_digest
     return preview
 
 
-def _describe_other(fact: Any, file: InMemory, reading: Reading) -> Image.Image:
+def _describe_other(fact: Any, file: InMemory, reading: Reading) -> NDArray[np.uint8]:
     """Fill in the facts of a file that must be decoded whole, and return its preview."""
     image = decoding.decode(file, reading)
     start = file.content[:12]
-    is_lossy = start.startswith(b"\xff\xd8") or b"WEBP" in start or b"ftyp" in start
+    is_lossy = b"WEBP" in start or b"ftyp" in start
     fact["width"], fact["height"] = image.size
     fact["encoding"] = _OTHER_LOSSY if is_lossy else LOSSLESS
     fact["pixel_digest"] = perceptual_hashes.digest_values(np.asarray(image))
     fact["has_more_pages"] = decoding.has_more_pages(file)
+    return np.asarray(_shrink(image))
+
+
+def _shrink(image: Image.Image) -> Image.Image:
+    if max(image.size) <= _PREVIEW_SIDE:
+        return image
     sides = (min(image.width, _PREVIEW_SIDE), min(image.height, _PREVIEW_SIDE))
     return image.resize(sides, Image.Resampling.BOX)
 
 
 def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
     """Fill in one record, as far as the file can be read."""
-    file = InMemory(decoding.read_bytes(place), str(place))
-    fact["size"] = file.size
-    fact["digest"] = digests.of_bytes(file.content)
-    if jpeg := decoding.read_jpeg(file):
-        preview = _describe_jpeg(fact, file, jpeg[0], reading)
-    else:
-        preview = _describe_other(fact, file, reading)
-    grey = preview.convert("L")
-    fact["hash"] = np.frombuffer(perceptual_hashes.hash_values(np.asarray(grey)[..., None]), "u8")
-    fact["colour"] = preview.reduce(preview.size).getpixel((0, 0))
+    with decoding.read_content(place) as (content, jpeg):
+        fact["size"] = len(content)
+        fact["digest"] = digests.of_bytes(content)
+        if jpeg is not None:
+            preview = _describe_jpeg(fact, content, jpeg)
+        else:
+            preview = _describe_other(fact, InMemory(content, str(place)), reading)
+    colours = preview.reshape(-1, 3).astype(np.float32)
+    brightness = (colours @ _BRIGHTNESS_WEIGHTS).reshape(*preview.shape[:2], 1)
+    fact["hash"] = np.frombuffer(perceptual_hashes.hash_values(brightness), "u8")
+    fact["colour"] = np.rint(np.ones(len(colours), np.float32) @ colours / len(colours))
     if "thumbnail" in fact.dtype.names:
-        fact["thumbnail"] = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+        thumbnail = perceptual_hashes.average_onto(brightness, (THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        fact["thumbnail"] = np.rint(thumbnail[0])
     fact["is_readable"] = True
 
 

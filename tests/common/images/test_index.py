@@ -88,7 +88,7 @@ def test_a_second_start_reads_only_the_files_that_have_changed(root, monkeypatch
     with pytest.raises(UsageError, match=r"cat1\.png.*--skip-bad-files"):
         load(root)
     first = load(root, skip_bad_files=True)
-    read = count_calls(monkeypatch, survey.decoding, "read_bytes")
+    read = count_calls(monkeypatch, survey.decoding, "read_content")
     again = load(root, skip_bad_files=True)
     assert set(read) == {str(bad)} and (again.skipped, again.identity()) == (1, first.identity())
     good.write_bytes(good.read_bytes() + b"\0")
