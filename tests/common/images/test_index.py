@@ -266,7 +266,7 @@ def test_a_stored_run_resumes_on_its_own_split_and_then_has_an_index(stored, tmp
         flags["train_labels"] = stored / "data/tagged.csv"
     for _ in ("migrated", "from its index"):
         data = load(stored / "data" / Path(name).name, **flags)
-        assert manifest["data"].items() <= data.identity().items()
+        assert manifest.data.items() <= data.identity().items()
         assert len(data.val) == json.loads((run / "summary.json").read_text())["examples"]
         data.keep_in(run, is_new=False)
         assert (run / "index.csv").exists()
