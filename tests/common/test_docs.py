@@ -1,12 +1,15 @@
 import importlib
+import io
 import re
-from pathlib import Path
+from contextlib import redirect_stdout
+from functools import cache
 
 import pytest
-import yaml
 
-from common import settings
-from common.cli import recipes
+from common.cli import recipes, self_test
+from common.deploy import predict
+from prepare_images.options import Options as PrepareOptions
+from tests.common import documented
 from tools import results
 
 
@@ -38,18 +41,88 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 assert anchor in slugs, (page, link)
 
 
-DOCUMENTED = yaml.safe_load(Path(__file__).with_name("documented.yaml").read_text())
+# Flags in the docs' sentences that are for Docker, podman or sbatch.
+OF_OTHER_TOOLS = {
+    "docs/install.md": {"--gpus", "--shm-size", "--user", "--userns"},
+    "docs/tutorials/cluster.md": {"--gpus-per-node", "--partition", "--time"},
+}
+OF_OTHER_APPS = {"mindspore_slb": {"--resnet-version"}}
 
 
-@pytest.mark.parametrize("app", DOCUMENTED)
-def test_the_documented_commands_and_flags_are_still_there(app):
-    commands = importlib.import_module(f"{app}.arguments").GROUPS
-    known = settings.spellings(importlib.import_module(f"{app}.config").Config)
-    assert set(DOCUMENTED[app]["commands"].split()) <= commands.keys()
-    assert set(DOCUMENTED[app]["flags"].split()) <= set(map(settings.flag, known))
+def read_help(parse):
+    with redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit, match="0"):
+        parse(["--help"])
+    return printed.getvalue()
 
 
-@pytest.mark.parametrize("app", sorted(DOCUMENTED.keys() - {"tensorflow_vnet"}))
+def flags_in_help(parse):
+    return set(re.findall(r"^  (--[\w-]+)", read_help(parse), re.MULTILINE))
+
+
+@cache
+def commands_taken_by(app):
+    text = read_help(importlib.import_module(f"{app}.arguments").read)
+    listing = text.partition("commands (each has its own --help):\n")[2].partition("\n\n")[0]
+    listed = re.findall(r"^  ([a-z-]+) ", listing, re.MULTILINE)
+    return documented.commands_of_app(app) | set(listed)
+
+
+@cache
+def flags_taken_by(app):
+    """Return an app's settings, and the flags of its commands that have a parser of their own."""
+    flags = documented.flags_of_app(app) | documented.flags_of(self_test.Options) | {"--help"}
+    if "prepare" in commands_taken_by(app):
+        flags |= documented.flags_of(PrepareOptions)
+    if "inference" in commands_taken_by(app):
+        flags |= flags_in_help(importlib.import_module(f"{app}.commands.inference_config").read)
+    return flags
+
+
+def test_only_our_programs_flags_are_read_from_a_page():
+    page = """Give `--one-flag N` or `train --two_flags`, but not `pip install --user`. A --dash.
+```bash
+docker run --rm image
+srun --nodes 2 bash run.sh eval --three \\
+    --four
+bash run.sh train.py --five
+```"""
+    assert documented.flags_in(page) == {"--one-flag", "--two-flags", "--three", "--four", "--five"}
+    assert documented.commands_in(page) == {"eval"}
+
+
+@pytest.mark.parametrize("app", documented.APPS)
+def test_an_app_takes_the_commands_and_flags_of_its_readme(app):
+    text = (documented.ROOT / app / "README.md").read_text(encoding="utf-8")
+    flags = documented.flags_in(text) - OF_OTHER_APPS.get(app, set())
+    assert len(flags) > 10
+    assert flags - flags_taken_by(app) == set()
+    assert documented.commands_in(text) - commands_taken_by(app) == set()
+
+
+def test_some_program_takes_each_command_and_flag_of_the_shared_pages():
+    flags = flags_in_help(predict.main).union(*map(flags_taken_by, documented.APPS))
+    commands = set().union(*map(commands_taken_by, documented.APPS))
+    for page in documented.shared_pages():
+        name = str(page.relative_to(documented.ROOT))
+        text = page.read_text(encoding="utf-8")
+        assert documented.flags_in(text) - flags - OF_OTHER_TOOLS.get(name, set()) == set(), name
+        assert documented.commands_in(text) - commands == set(), name
+
+
+def test_prepare_takes_the_flags_of_its_page():
+    text = (documented.ROOT / "docs/preparing.md").read_text(encoding="utf-8")
+    of_training = {"--recipe"}
+    assert documented.flags_in(text) - documented.flags_of(PrepareOptions) <= of_training
+
+
+@pytest.mark.parametrize("app", documented.APPS)
+def test_what_a_release_has_documented_is_still_there(app):
+    released = documented.read_released()[app]
+    assert released["commands"] - commands_taken_by(app) == set()
+    assert released["flags"] - documented.flags_of_app(app) == set()
+
+
+@pytest.mark.parametrize("app", sorted(set(documented.APPS) - {"tensorflow_vnet"}))
 def test_the_classifiers_share_one_vocabulary(app):
     words = "train --data x --model resnet18 --image-size 64 --lr 0.5 --schedule cosine"
     config = importlib.import_module(f"{app}.arguments").read(

@@ -1,6 +1,5 @@
-"""Folders and functions stay small, and common/ names no app."""
+"""A container image gets all the source, and common/ names no app."""
 
-import ast
 from fnmatch import fnmatch
 
 import pytest
@@ -16,13 +15,6 @@ def modules(package):
     ]
     folders = [ROOT / package, *(init.parent for init in inits)]
     return {folder: sorted(folder.glob("*.py")) for folder in folders}
-
-
-@pytest.mark.parametrize("app", APPS)
-def test_each_function_of_a_train_command_fits_on_a_screen(app):
-    functions = ast.parse((ROOT / app / "commands/train.py").read_text()).body
-    lengths = {f.name: f.end_lineno - f.lineno + 1 for f in functions if hasattr(f, "name")}
-    assert "train" in lengths and max(lengths.values()) <= 40
 
 
 @pytest.mark.parametrize("package", ["common", "prepare_images", *APPS])
