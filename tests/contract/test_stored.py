@@ -1,20 +1,30 @@
-"""Runs of the first release still open and go on. The archives in stored/ never change."""
+"""A run of each release still opens and goes on. The archives in stored/ never change."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.contract.driver import Driver, summary
+from tests.contract.store_run import DATA, SCORES, STORED
+from tests.contract.test_releases import RELEASES
+
+
+def unpack(app, release, home):
+    """Unpack a release's run. The data of all of them is in the first one's archive."""
+    first = home / "first release"
+    shutil.unpack_archive(STORED / f"{app}-1.tar.xz", first)
+    shutil.unpack_archive(STORED / f"{app}-{RELEASES.index(release) + 1}.tar.xz", home)
+    shutil.copytree(first / DATA, home / DATA, dirs_exist_ok=True)
 
 
 @pytest.mark.slow
-def test_a_stored_run_scores_as_it_did_and_resumes(driver, tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_run_scores_as_it_did_and_resumes(driver, release, tmp_path):
     old = Driver(driver.app, tmp_path)
     old.started = driver.started
-    shutil.unpack_archive(Path(__file__).parent / f"stored/{driver.app.name}-1.tar.xz", tmp_path)
-    scores = json.loads((old.home / "scores.json").read_text())
+    unpack(driver.app.name, release, tmp_path)
+    scores = json.loads((old.home / SCORES).read_text())
     for number, (weights, loss) in enumerate(scores["losses"].items()):
         old.start("eval", "--checkpoint", weights, "--data", old.data, "--out", number).finish()
         assert summary(old.home / str(number))["metrics"]["loss"] == pytest.approx(loss, 1e-3)
