@@ -1,4 +1,5 @@
 # make test [APP=paddle_resnet] [FULL=1] [DEVICE=cuda] [JOBS=1]
+# make test-common [FULL=1]
 # make test-release [APP=paddle_resnet] [DEVICE=cuda] [DATA=FOLDER]
 # make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
 # make benchmark [ONLY="resnet50 gc"] [DATA=FOLDER]
@@ -27,27 +28,40 @@ BEFORE_tensorflow_vnet := \
     export REPRISE_HOROVOD_PYTHON &&
 
 python = bash common/setup.sh $(1) $(CURDIR)/requirements-dev.txt $(EXTRAS_$(1))
-# common/ and prepare_images/ are tested once, in the first app's environment.
-folders = $(if $(filter $(1),$(firstword $(APP))),tests/common tests/prepare_images) tests/$(1) tests/contract
-pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$(1))
+pytest = bash tools/test.sh $(1) $(DEVICE) "$(EXTRAS_$(1))" $(2) $(if $(PASSED),&& touch $(PASSED)/$@)
+app_tests = tests/$(1) tests/contract
+# What needs no framework is tested once, in the first app's environment.
+COMMON_TESTS := tests/common tests/prepare_images tests/contract
+CHOSEN_TESTS := not release$(if $(filter 1,$(FULL)),, and not slow)
 
-.PHONY: test test-release test-cluster lint lock results benchmark image
+# The longest suites start first, so that the two jobs end together.
+LONGEST_FIRST := tensorflow_epl_resnet tensorflow_vnet mindspore_slb pytorch_fixres_npu
+APP_SUITES := $(filter $(APP),$(LONGEST_FIRST)) $(filter-out $(LONGEST_FIRST),$(APP))
+suites = $(APP_SUITES) $(if $(filter-out test-cluster,$(1)),common)
 
-# Goes on past a failing app, and ends with a line for each.
+.PHONY: test test-common test-release test-release-common test-cluster lint lock results benchmark image
+
+# Goes on past a failing suite, and ends with a line for each.
 test test-release test-cluster:
 	@passed=$$(mktemp -d); \
 	$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(if $(filter-out 1,$(JOBS)),-O) \
-	    PASSED="$$passed" $(APP:%=$@-%); status=$$?; echo; \
-	for app in $(APP); do \
-	    if [[ -e $$passed/$$app ]]; then echo "$$app: passed"; else echo "$$app: FAILED"; fi; \
+	    PASSED="$$passed" $(addprefix $@-,$(call suites,$@)); status=$$?; echo; \
+	for suite in $(call suites,$@); do \
+	    if [[ -e $$passed/$@-$$suite ]]; then echo "$$suite: passed"; else echo "$$suite: FAILED"; fi; \
 	done; \
 	rm -r "$$passed"; exit $$status
 
 $(APPS:%=test-%): test-%:
-	@$(call pytest,$*,$(call folders,$*) -m 'not release$(if $(filter 1,$(FULL)),, and not slow)')
+	@$(call pytest,$*,$(call app_tests,$*) -m 'not tiny_app and $(CHOSEN_TESTS)')
+
+test-common:
+	@$(call pytest,$(firstword $(APP)),$(COMMON_TESTS) -m 'not real_app and $(CHOSEN_TESTS)')
 
 $(APPS:%=test-release-%): test-release-%:
-	@$(BEFORE_$*) $(call pytest,$*,$(call folders,$*))
+	@$(BEFORE_$*) $(call pytest,$*,$(call app_tests,$*) -m 'not tiny_app')
+
+test-release-common:
+	@$(call pytest,$(firstword $(APP)),$(COMMON_TESTS) -m 'not real_app')
 
 $(APPS:%=test-cluster-%): test-cluster-%:
 	@$(call pytest,$*,tests/cluster)

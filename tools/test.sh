@@ -9,9 +9,12 @@ source "$REPRISE_APP/run.sh" --device "$REPRISE_DEVICE"
 
 if [[ -n ${REPRISE_VENV:-} ]]; then
     [[ $REPRISE_VENV != *-cu126 ]] || extras=() # it has its own build of DALI
-    for file in requirements-dev.txt "${extras[@]/#/$REPRISE_APP/}"; do
-        reprise_install "$file" "$REPRISE_VENV" "$REPRISE_APP/requirements.txt"
-    done
+    (
+        reprise_lock "$REPRISE_VENV" # an app's suite and that of common/ may start at once
+        for file in requirements-dev.txt "${extras[@]/#/$REPRISE_APP/}"; do
+            reprise_install "$file" "$REPRISE_VENV" "$REPRISE_APP/requirements.txt"
+        done
+    )
     unset REPRISE_VENV
 fi
 if [[ $REPRISE_DEVICE != cpu ]]; then

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import slurm as clusters
-from tests.contract.conftest import driver  # noqa: F401
+from tests.contract.conftest import driver, pytest_generate_tests  # noqa: F401
 from tests.contract.driver import wait_until
 
 

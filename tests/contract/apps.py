@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.contract.kinds import Images, Volumes
+from tests.tiny_app.network import Network
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class App:
     turns_sigint_into_sigterm: bool = False  # MindSpore does, while a graph runs
     notices_a_lost_machine: bool = True  # or only at --rank-timeout
     has_training_tools: bool = False  # the probe, frozen stages, mixup and so on
+    parent_folder: str = "."
+    slowly: tuple = ()  # flags that leave a test the time to interrupt a training
+    start_seconds: int = 7  # a --rank-timeout within which two launchers are both up
+
+    @property
+    def folder(self):
+        return Path(self.parent_folder, self.name)
 
     @property
     def accumulates(self):
@@ -49,6 +57,21 @@ def read_mindspore_weights(path):
 
     return {name: p.asnumpy() for name, p in mindspore.load_checkpoint(str(path)).items()}
 
+
+TINY_APP = App(
+    name="tiny_app",
+    framework="numpy",
+    kind=Images(),
+    recipe={"image_size": 48, "batch_size": 8, "replicas": 2},
+    demo_score=0.0,
+    weights_suffix=".weights",
+    read_weights=lambda path: Network.load(path).weights,
+    export_suffixes=frozenset({".json", ".weights"}),
+    wrong_collective=("commands.py", "run.group.all_reduce_sum(gradient_sum)", "gradient_sum"),
+    parent_folder="tests",
+    slowly=("--step-seconds", 0.15),
+    start_seconds=4,
+)
 
 APPS = [
     App(

@@ -1,29 +1,52 @@
 import os
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.contract.apps import APPS
+from tests.contract.apps import APPS, TINY_APP
 from tests.contract.driver import EPOCHS, Driver, summary
+from tests.devices import DEVICE
 
+QUICKEST_APP = "paddle_resnet"
 CHOSEN = os.environ.get("REPRISE_APP")
 UNDER_TEST = [a for a in APPS if (a.name == CHOSEN if CHOSEN else find_spec(a.framework))]
 assert UNDER_TEST, "the app needs an entry in tests/contract/apps.py"
 
 
+def _choose_marks(test, app):
+    """Return the marks that say when a real app runs a test."""
+    protocol = test.get_closest_marker("protocol")
+    if protocol and protocol.kwargs.get("in_each_app"):
+        return pytest.mark.slow
+    if protocol:
+        return pytest.mark.release
+    if test.get_closest_marker("in_one_app") and app.name != QUICKEST_APP:
+        return pytest.mark.release
+    return ()
+
+
+def pytest_generate_tests(metafunc):
+    if "driver" not in metafunc.fixturenames:
+        return
+    test = metafunc.definition
+    apps = [pytest.param(app, id=app.name, marks=_choose_marks(test, app)) for app in UNDER_TEST]
+    if test.get_closest_marker("protocol") and DEVICE == "cpu":
+        apps.append(pytest.param(TINY_APP, id=TINY_APP.name, marks=pytest.mark.tiny_app))
+    metafunc.parametrize("driver", apps, indirect=True, scope="session")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """What common/ does alike for all apps runs in the quickest, and in the rest for a release."""
+    """Mark the real apps' contract tests, which the Makefile runs apart from the tiny app's."""
     for item in items:
-        if item.get_closest_marker("in_one_app"):
-            app = item.callspec.params["driver"]
-            if app.name != "paddle_resnet":
-                item.add_marker(pytest.mark.release)
+        if item.path.parent == Path(__file__).parent and not item.get_closest_marker("tiny_app"):
+            item.add_marker(pytest.mark.real_app)
 
 
-@pytest.fixture(scope="session", params=UNDER_TEST, ids=lambda app: app.name)
+@pytest.fixture(scope="session")
 def driver(request, tmp_path_factory):
     app = request.param
     driver = Driver(app, tmp_path_factory.mktemp(app.name))

@@ -28,7 +28,7 @@ class Command:
         # One thread: results are bit for bit the same only at the same thread count.
         env = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "CONTRACT_MARK": self._mark}
         self.process = subprocess.Popen(
-            [*wrapper, "bash", root / app.name / "run.sh", *map(str, words)],
+            [*wrapper, "bash", root / app.folder / "run.sh", *map(str, words)],
             cwd=cwd,
             env=os.environ | env | dict(variables),
             text=True,

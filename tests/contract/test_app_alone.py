@@ -20,7 +20,7 @@ SCRIPTS = {
 
 @pytest.fixture
 def classifier(driver):
-    if driver.app.name not in SCRIPTS:
+    if driver.app.kind.score != "top1":
         pytest.skip("for classifiers")
     return driver
 
@@ -49,6 +49,7 @@ def test_an_app_and_common_alone_run_the_demo_a_script_and_a_plain_folder(
     start("train", "--data", driver.data / "train", "--out", "other").refused("prepare_images")
 
 
+@pytest.mark.protocol
 @pytest.mark.slow
 def test_a_corrected_index_trains_and_the_run_keeps_it(classifier, tmp_path):
     driver, table = classifier, tmp_path / "prepared/index.csv"

@@ -32,7 +32,7 @@ def test_benchmark_needs_no_data_and_touches_no_run(driver):
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     data = shutil.copytree(driver.data, tmp_path / "data")
     cut, empty = (driver.app.kind.files(data, split)[0] for split in ("train", "val"))
@@ -47,7 +47,7 @@ def test_unreadable_files_are_named_or_skipped(driver, tmp_path):
     assert summary(out)["skipped_files"] == 2
 
 
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 @pytest.mark.parametrize(
     ("flags", "named"),
     [

@@ -13,7 +13,7 @@ SELF_TEST = ("doctor", "--self-test", "--nproc", 2, "--switches", "defaults", "-
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_the_self_test_passes_on_two_processes(driver, tmp_path):
     done = driver.start(*SELF_TEST, tmp_path).finish(seconds=900)
     assert [line.split()[1] for line in done.out.splitlines() if "defaults" in line] == ["ok"]
@@ -26,13 +26,14 @@ def test_the_self_test_passes_on_two_processes(driver, tmp_path):
     assert row["losses"] == pytest.approx(row["expected_losses"], rel=row["limits"]["loss"])
 
 
-@pytest.mark.release
+@pytest.mark.protocol
+@pytest.mark.slow
 def test_the_self_test_fails_when_a_collective_is_wrong(driver, tmp_path):
-    for folder in ("common", driver.app.name):
+    for folder in ("common", driver.app.folder):
         others = shutil.ignore_patterns(".*", "runs")
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=others)
     name, right, wrong = driver.app.wrong_collective
-    file = tmp_path / driver.app.name / name
+    file = tmp_path / driver.app.folder / name
     assert file.read_text().count(right) == 1
     file.write_text(file.read_text().replace(right, wrong))
     failed = driver.start(*SELF_TEST, tmp_path, root=tmp_path).finish(1, seconds=900)
@@ -44,7 +45,7 @@ def test_the_self_test_fails_when_a_collective_is_wrong(driver, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 @pytest.mark.skipif(DEVICE != "cpu", reason="the framework would use the real card")
 def test_a_card_that_cannot_be_used_is_named_before_and_after_training(driver, tmp_path):
     variables = {"PATH": nvidia_smi(tmp_path / "bin", "470.256.02", "3.7")}

@@ -7,13 +7,13 @@ from PIL import Image
 from tests.contract.driver import summary
 
 
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_deep_and_transparent_files_in_a_test_folder_score_as_their_twins(
     driver, unbroken, tmp_path
 ):
     if driver.app.kind.score != "top1":
         pytest.skip("for classifiers")
-    import tifffile
+    tifffile = pytest.importorskip("tifffile")  # V-Net's environment lacks it
 
     (tmp_path / "data/Testing").mkdir(parents=True)
     (tmp_path / "data/val").symlink_to(driver.data / "train")

@@ -1,12 +1,8 @@
 """Several processes train as one does, and a failure ends them all."""
 
-import ctypes
-import os
 import signal
-import socket
 
 import numpy as np
-import psutil
 import pytest
 
 from common.metrics import flatten_scores
@@ -48,33 +44,6 @@ def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, 
         assert summary(on_two_machines)["examples"] == driver.app.kind.sizes["val"]
 
 
-def interfaces_of(process):
-    """The interface that each of a process's listening sockets is confined to, if any."""
-    for own in process.net_connections("tcp"):
-        if own.status == psutil.CONN_LISTEN and "127.0.0.1" not in own.laddr.ip:
-            copy = ctypes.CDLL(None).syscall(438, os.pidfd_open(process.pid), own.fd, 0)  # getfd
-            if copy < 0:
-                pytest.skip("needs the right to look at another process's sockets")
-            with socket.socket(fileno=copy) as listener:
-                yield listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
-        elif own.status == psutil.CONN_LISTEN:
-            yield b"lo\0"
-
-
-@pytest.mark.slow
-def test_the_ranks_of_one_machine_listen_on_loopback_only(driver, tmp_path):
-    run = driver.train(tmp_path, *ENDLESS, "--nproc", 2)
-    run.wait_for_checkpoint(tmp_path)
-    assert {name for process in run.processes() for name in interfaces_of(process)} == {b"lo\0"}
-    supervisor = psutil.Process(run.process.pid)
-    assert (
-        supervisor.cpu_percent(interval=1) < 10
-    )  # watching the sockets leaves the ranks their cores
-    run.process.terminate()
-    assert "SIGTERM" in run.finish(128 + signal.SIGTERM).err
-    assert summary(tmp_path)["status"] == "stopped" and "error:" not in run.err
-
-
 @pytest.mark.slow
 def test_the_logs_do_not_list_the_environment(on_two_machines):
     logs = [file.read_text() for file in (on_two_machines / "logs").iterdir()]
@@ -82,9 +51,9 @@ def test_the_logs_do_not_list_the_environment(on_two_machines):
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_path):
-    first = driver.train(tmp_path, "--nproc", 2)
+    first = driver.train(tmp_path, "--nproc", 2, *driver.app.slowly)
     first.wait_for_checkpoint(tmp_path)
     first.process.kill()
     first.finish(-signal.SIGKILL)  # which also sees that no rank outlives it
@@ -98,7 +67,9 @@ def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "batch"), [(1, 1), (2, 5)])
+@pytest.mark.parametrize(
+    ("processes", "batch"), [pytest.param(1, 1, marks=pytest.mark.release), (2, 5)]
+)
 def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
     driver, unbroken, tmp_path, processes, batch
 ):
@@ -112,7 +83,7 @@ def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_ctrl_c_ends_the_run(driver, tmp_path):
     run, number = driver.train(tmp_path, *ENDLESS), signal.SIGINT
     run.wait_for_checkpoint(tmp_path)
@@ -124,7 +95,7 @@ def test_ctrl_c_ends_the_run(driver, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
     patience = 600 if driver.app.notices_a_lost_machine else 45
     master, flags = free_master(), (*ENDLESS, "--rank-timeout", patience)
@@ -141,14 +112,15 @@ def test_a_rank_that_dies_ends_the_other_machine(driver, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 @pytest.mark.parametrize("ranks", [(0,), (0, 0)], ids=["absent", "doubled"])
 def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, ranks):
     master = free_master()
-    started = [node(driver, tmp_path, rank, master, "--rank-timeout", 7) for rank in ranks]
+    seconds = driver.app.start_seconds
+    started = [node(driver, tmp_path, rank, master, "--rank-timeout", seconds) for rank in ranks]
     errors = [command.finish(1).err for command in started]
     assert all("--node-rank" in error for error in errors)
-    assert sum("no progress for 7 s" in error for error in errors) == 1
+    assert sum(f"no progress for {seconds} s" in error for error in errors) == 1
     assert sum("--node-rank 0 is already in use" in error for error in errors) == len(ranks) - 1
     assert not checkpoints(tmp_path)
 

@@ -11,14 +11,20 @@ from tests.contract.driver import EPOCHS, checkpoints, contents, logged, summary
 from tests.devices import DEVICE
 
 
-@pytest.mark.in_one_app
-def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
-    driver, unbroken, tmp_path
-):
-    first = driver.train(tmp_path)
+@pytest.mark.protocol
+def test_a_live_run_is_guarded(driver, tmp_path):
+    first = driver.train(tmp_path, *driver.app.slowly)
     first.wait_for_checkpoint(tmp_path)
     first.process.send_signal(signal.SIGSTOP)
     driver.train(tmp_path).refused("live run", "--out")
+    first.process.kill()
+    first.finish(-signal.SIGKILL)
+
+
+@pytest.mark.protocol(in_each_app=True)
+def test_a_killed_run_resumes_to_the_same_bits(driver, unbroken, tmp_path):
+    first = driver.train(tmp_path, *driver.app.slowly)
+    first.wait_for_checkpoint(tmp_path)
     first.process.kill()
     first.finish(-signal.SIGKILL)
     done = int(checkpoints(tmp_path)[-1].name) + 1
@@ -33,7 +39,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_a_live_one_is_guarded(
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
     driver, unbroken, copy, tmp_path
 ):
@@ -52,7 +58,7 @@ def test_changed_files_are_noticed_and_a_gone_one_can_be_passed_over(
     assert summary(copy)["skipped_files"] == 1 and "gone" in summary(copy)["warnings"][0]
 
 
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_path):
     before = contents(copy)
     again = driver.train(copy).finish()
@@ -66,7 +72,7 @@ def test_a_finished_run_says_so_and_other_training_is_refused(driver, copy, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, copy):
     *_, good, last = checkpoints(copy)
     (weights,) = last.glob(f"*{driver.app.weights_suffix}")
@@ -87,7 +93,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing(driver, unbroken, cop
     assert [path.read_text() for path in copy.rglob("notes.txt")] == ["mine"]
 
 
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 @pytest.mark.parametrize("command", ["train", "eval"])
 def test_a_missing_checkpoint_is_an_error(driver, tmp_path, command):
     (tmp_path / "empty").mkdir()
@@ -96,7 +102,7 @@ def test_a_missing_checkpoint_is_an_error(driver, tmp_path, command):
     assert not checkpoints(tmp_path / "out")
 
 
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_a_folder_with_someone_elses_files_is_left_alone(driver, tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     driver.train(tmp_path).refused("config.yaml", "--out")

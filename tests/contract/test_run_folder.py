@@ -61,7 +61,7 @@ def test_a_classifier_gives_its_interval_and_each_pictures_confidence(driver, un
     assert all(int(own) <= int(other) <= 101 - int(own) for own, other in mistakes)
 
 
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_runs_are_compared(driver, unbroken, tmp_path):
     text = driver.start("compare", "first", unbroken, "--out", tmp_path).finish().out
     assert re.search(r"^verdict +below +reproduced$", text, re.MULTILINE)
@@ -77,7 +77,7 @@ def test_the_last_two_checkpoints_are_kept_and_at_most_the_best_besides(unbroken
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe(driver, tmp_path):
     printed = driver.train(tmp_path / "short", "--epochs", 1, "--seed", 5).finish().out
     assert printed.index(f"epochs is 1, not {EPOCHS}") < re.search("[._ ]loss", printed).start()
@@ -91,7 +91,7 @@ def test_a_changed_training_is_not_comparable_even_when_its_config_is_the_recipe
 
 
 @pytest.mark.slow
-@pytest.mark.in_one_app
+@pytest.mark.protocol
 def test_seeds_resume_and_their_verdict_is_lost_on_swapped_data(driver, unbroken, tmp_path):
     data, out = shutil.copytree(driver.data, tmp_path / "data"), tmp_path / "seeds"
     first = yaml.safe_load((unbroken / "config.yaml").read_text())["seed"]

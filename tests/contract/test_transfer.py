@@ -109,12 +109,13 @@ def test_own_data_learns_real_photos_from_the_hubs_weights(driver, tune, real_da
     assert summary(tmp_path / "run")["metrics"]["top1"] > 0.7
 
 
+@pytest.mark.protocol
 @pytest.mark.slow
-@pytest.mark.in_one_app
 @pytest.mark.parametrize("pack", [shards.as_tar, shards.as_parquet])
 def test_shards_give_the_weights_and_scores_of_the_folders(driver, unbroken, tmp_path, pack):
     if driver.app.kind.score != "top1":
         pytest.skip("for classifiers")
+    pytest.importorskip("pyarrow")  # V-Net's environment lacks it
     driver.train(tmp_path / "run", "--data", pack(driver.data, tmp_path / "data")).finish()
     driver.assert_same_weights(tmp_path / "run", unbroken)
     assert "44 training and 28" in driver.start("doctor", "--data", tmp_path / "data").finish().out

@@ -1,0 +1,2 @@
+dataset: sample
+epochs: 2
