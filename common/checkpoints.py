@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from common import upgrade, watchdog
-from common.errors import FREE_SPACE, UsageError, remedy_for
-from common.files import sha256, sync, write_text
+from common.errors import FREE_SPACE, UsageError, find_remedy
+from common.files import compute_sha256, sync, write_text
 from common.manifests import Manifest
 from common.records import DamagedError
 from common.upgrade import FORMAT_VERSION
@@ -79,7 +79,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or invalid.") from error
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def verify(folder: Path, app: str) -> Checkpoint:
     manifest = read_manifest(folder)
     if manifest.app != app:
@@ -92,7 +92,7 @@ def verify(folder: Path, app: str) -> Checkpoint:
 
 def verify_file(stored: Checkpoint, name: str) -> Path:
     path = stored.folder / name
-    if not path.is_file() or sha256(path) != stored.manifest.files[name]:
+    if not path.is_file() or compute_sha256(path) != stored.manifest.files[name]:
         raise DamagedError(f"{stored.folder} is damaged: {name} is missing or fails its checksum.")
     return path
 
@@ -168,12 +168,12 @@ def staging_folder(staging: Path, what: Path) -> Iterator[Path]:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             yield staging
     except OSError as error:
         raise UsageError(
             f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are kept. "
-            f"{remedy_for(error) or FREE_SPACE}, then run the same command again."
+            f"{find_remedy(error) or FREE_SPACE}, then run the same command again."
         ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -183,7 +183,7 @@ def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> Manifest:
     files = sorted(path for path in staging.rglob("*") if path.is_file())
     for file in files:
         sync(file)
-    checksums = {str(file.relative_to(staging)): sha256(file) for file in files}
+    checksums = {str(file.relative_to(staging)): compute_sha256(file) for file in files}
     manifest = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
     manifest[_CHECKSUM] = _checksum(manifest)
     write_text(staging / MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")

@@ -50,7 +50,7 @@ def find_edited(paths: Iterable[Path]) -> list[Path]:
         # One search of the bytes is quicker than building a set.
         written = digests if len(members) == 1 else set(digests.split())
         for path in members:
-            if not path.is_file() or _digest(path, files.sha256(path)) not in written:
+            if not path.is_file() or _digest(path, files.compute_sha256(path)) not in written:
                 edited.append(path)
     return edited
 
@@ -78,7 +78,7 @@ def check(paths: Iterable[Path], flag: str = "--out") -> None:
         digests = path.parent / DIGESTS
         if digests.exists() and not os.access(digests, os.W_OK):
             raise UsageError(f"cannot write {digests}: Permission denied. Choose another {flag}.")
-    with watchdog.busy():
+    with watchdog.suspend_timeout():
         edited = find_edited(paths)
     if edited:
         raise _refusal(edited, flag)
@@ -88,7 +88,7 @@ def _try_to_write(path: Path, content: bytes) -> bool:
     """Write a file unless that would lose an edit, and return whether it now has the content."""
     content_sha256 = hashlib.sha256(content).hexdigest()
     is_edited = bool(find_edited([path]))
-    is_same = path.is_file() and files.sha256(path) == content_sha256
+    is_same = path.is_file() and files.compute_sha256(path) == content_sha256
     if is_edited and not is_same:
         return False
     if is_edited or not is_same:

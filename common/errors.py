@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from common import signals
 from common.signals import Stopped
@@ -42,23 +42,29 @@ class UsageError(RunError):
         super().__init__(message, status=2)
 
 
-def printable(text: str) -> str:
+def raise_problems(problems: Sequence[str]) -> None:
+    """Raise one `UsageError` with all these messages, if there are any. Each gets a full stop."""
+    if problems:
+        raise UsageError("\n".join(f"{problem}." for problem in problems))
+
+
+def escape_control_characters(text: str) -> str:
     """Spell out the control characters that a file's or a class's name may hold."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def show(text: str) -> None:
     """Print a line that may hold users' names."""
-    print(printable(text))
+    print(escape_control_characters(text))
 
 
 def print_ending(ending: RunError | Stopped) -> None:
     """Say why a command ended early. A stop on a signal is no error."""
     prefix = "" if isinstance(ending, Stopped) else "error: "
-    print(prefix + printable(str(ending)), file=sys.stderr)
+    print(prefix + escape_control_characters(str(ending)), file=sys.stderr)
 
 
-def remedy_for(error: OSError) -> str | None:
+def find_remedy(error: OSError) -> str | None:
     return next((text for codes, text in _REMEDIES.items() if error.errno in codes), None)
 
 
@@ -70,7 +76,7 @@ def escape_unprintable() -> None:
 
 def _explain(error: OSError) -> UsageError | None:
     """Return an error of the system with its remedy, if it has a usual one."""
-    remedy = remedy_for(error)
+    remedy = find_remedy(error)
     if not remedy:
         return None
     if os.environ.get("REPRISE_VERBOSE"):
@@ -79,7 +85,7 @@ def _explain(error: OSError) -> UsageError | None:
     return UsageError(f"{error.strerror}{place}. {remedy}. REPRISE_VERBOSE=1 shows the traceback.")
 
 
-def exit_status(
+def run_for_exit_status(
     command: Callable[[], object], report: Callable[[RunError | Stopped], None] = print_ending
 ) -> int:
     """Run a command and return its exit status. An unforeseen error keeps its traceback."""

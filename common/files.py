@@ -31,7 +31,7 @@ def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def sha256(path: Path) -> str:
+def compute_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -89,5 +89,5 @@ def cache_folder() -> Path:
     return Path(os.environ.get("REPRISE_CACHE") or base / "reprise").absolute()
 
 
-def without_absolute_paths(text: str) -> str:
+def hide_absolute_paths(text: str) -> str:
     return _ABSOLUTE_PATH.sub(".../", text)

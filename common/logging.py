@@ -16,14 +16,14 @@ from typing import Any
 from tqdm import tqdm
 
 from common import watchdog
-from common.errors import UsageError, printable
+from common.errors import UsageError, escape_control_characters
 from common.files import write_bytes
 
 _PREFIX = "DLLL "
 PARAMETER = "PARAMETER"  # the step of the records of settings, with which a command opens its log
 _EVENTS_SUFFIX = ".reprise"
 
-Mark = Mapping[str, Any]
+LogPosition = Mapping[str, Any]
 
 
 class Log:
@@ -33,6 +33,7 @@ class Log:
         self,
         file: Path | None = None,
         events: Path | None = None,
+        *,
         active: bool = True,
         step_text: Callable[[Sequence[int]], str] | None = None,
         unit: str = "img",
@@ -50,7 +51,7 @@ class Log:
     def info(self, text: str) -> None:
         """Print a message, on a terminal and on a pipe."""
         if self._active:
-            tqdm.write(printable(text))
+            tqdm.write(escape_control_characters(text))
             sys.stdout.flush()
 
     def record(
@@ -75,21 +76,21 @@ class Log:
                 f"DLL {stamp} - {step if isinstance(step, str) else self._step_text(step)} {pairs}"
             )
         if line:
-            self.plain(line)
+            self.info_on_pipe(line)
 
-    def plain(self, line: str) -> None:
+    def info_on_pipe(self, line: str) -> None:
         """Print a line of the reference's log on a pipe only; a terminal has the progress bar."""
         if not sys.stdout.isatty():
             self.info(line)
 
-    def mark(self) -> Mark | None:
+    def get_position(self) -> LogPosition | None:
         """Return the place where the file now ends, for `rewind`."""
         if not self._file:
             return None
         content = self._file.read_bytes() if self._file.is_file() else b""
         return {"file": self._file.name, "bytes": len(content), "crc32": zlib.crc32(content)}
 
-    def rewind(self, mark: Mark | None, is_start: bool, seconds: float) -> None:
+    def rewind(self, mark: LogPosition | None, seconds: float, *, is_start: bool) -> None:
         """Go back to a checkpoint, or to the start, as if never interrupted."""
         if self._file and self._file.is_file() and mark and mark["file"] == self._file.name:
             self._is_continued = _cut(self._file, mark, is_start) and not is_start
@@ -110,7 +111,7 @@ class Log:
         for name in (name for name in values if name != axis):
             self._writer.add_scalar(name.replace(".", "/"), values[name], int(values[axis]))
 
-    def epoch(self, scores: Mapping[str, float], epochs: int) -> None:
+    def report_epoch(self, scores: Mapping[str, float], epochs: int) -> None:
         """Write an epoch's scores to TensorBoard and to a terminal."""
         self.add_events(scores)
         if sys.stdout.isatty():
@@ -153,7 +154,7 @@ def _prepare_to_append(path: Path) -> None:
     os.truncate(path, content.rfind(b"\n") + 1)
 
 
-def _cut(path: Path, mark: Mark, is_start: bool) -> bool:
+def _cut(path: Path, mark: LogPosition, is_start: bool) -> bool:
     """Remove the run's records after `mark`, and keep those of other commands that share the file.
 
     Returns False if the file no longer starts as it did.
@@ -182,7 +183,7 @@ def _epoch_and_iteration(step: Sequence[int]) -> str:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def silence_output() -> Iterator[None]:
     """Keep what Python and native code print from the console, unless REPRISE_VERBOSE is set."""
     streams = {} if os.environ.get("REPRISE_VERBOSE") else {1: sys.stdout, 2: sys.stderr}
     saved = {descriptor: os.dup(descriptor) for descriptor in streams}

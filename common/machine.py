@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 
-def cores() -> int:
+def count_cores() -> int:
     """Return the number of cores that this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quota = _system_file("/sys/fs/cgroup/cpu.max").split()
@@ -42,10 +42,10 @@ def keep_freed_memory() -> None:
 
 
 def cpu_has(*flags: str) -> bool:
-    return set(flags) <= set(cpu_fact("flags").split())
+    return set(flags) <= set(read_cpu_info("flags").split())
 
 
-def cpu_fact(key: str) -> str:
+def read_cpu_info(key: str) -> str:
     found = re.search(rf"^{key}\s*: (.*)$", _system_file("/proc/cpuinfo"), re.MULTILINE)
     return found[1] if found else ""
 
@@ -57,36 +57,36 @@ def _system_file(path: str) -> str:
         return ""
 
 
-def hardware() -> dict[str, Any]:
+def describe_hardware() -> dict[str, Any]:
     return {
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": cpu_fact("model name") or platform.processor(),
-        "cores": cores(),
+        "cpu": read_cpu_info("model name") or platform.processor(),
+        "cores": count_cores(),
         "memory_gb": round(memory_bytes() / 2**30, 1),
     }
 
 
 def describe() -> list[str]:
     """Return the doctor's lines about the machine."""
-    lines = [", ".join(f"{name} {value}" for name, value in hardware().items())]
+    lines = [", ".join(f"{name} {value}" for name, value in describe_hardware().items())]
     if os.path.isdir("/dev/shm"):
         lines.append(f"shared memory {shutil.disk_usage('/dev/shm').free / 2**30:.1f} GB free")
     return lines
 
 
-def installed(package: str) -> str | None:
+def find_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
 
-def versions(packages: Iterable[str]) -> dict[str, str]:
-    found = {package: version for package in packages if (version := installed(package))}
+def find_versions(packages: Iterable[str]) -> dict[str, str]:
+    found = {package: version for package in packages if (version := find_version(package))}
     return {"python": platform.python_version(), **found}
 
 
-def pinned(requirements: Path) -> dict[str, str]:
+def read_pins(requirements: Path) -> dict[str, str]:
     """Return the versions that a requirements file pins for this platform."""
     from packaging.requirements import Requirement
 

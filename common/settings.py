@@ -34,6 +34,8 @@ _BY_THE_USER = ("flags", "recipe", "environment", "implied")
 STORED = "stored runs"  # the group of the old rules that `upgrade` fills in; they have no flags
 
 Config = typing.TypeVar("Config", bound=RunConfig)
+# Values of settings under the name of their origin: the keyword arguments of `resolve`.
+Offers = dict[str, dict[str, Any]]
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -49,10 +51,10 @@ class Rule:
     metavar: str = ""  # its placeholder in --help; by default its choices, or one for its type
     words: tuple[str, ...] = ()  # what it takes besides a number
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of its choices
-    kept: bool = False  # a run that resumes keeps the value that it had
-    starts: bool = False  # it names the weights that a command starts from
+    kept_on_resume: bool = False  # a run that resumes keeps the value that it had
+    names_weights: bool = False  # it names the weights that a command starts from
     once: bool = False  # a second value is refused, where otherwise the last one counts
-    more: str = ""  # the setting that takes further values, in a command that has it
+    overflows_to: str = ""  # the setting that takes further values, in a command that has it
     writes: bool = False  # it names a place that a run writes to, besides --out
 
 
@@ -61,20 +63,20 @@ def setting(default: Any, help: str, group: str, **rule: Any) -> Any:
     return dataclasses.field(default=default, metadata={"rule": Rule(help, group, **rule)})
 
 
-def rules(schema: Any) -> dict[str, Rule]:
+def get_rules(schema: Any) -> dict[str, Rule]:
     return {f.name: f.metadata["rule"] for f in dataclasses.fields(schema) if f.metadata}
 
 
-def spellings(schema: Any) -> dict[str, str]:
+def get_spellings(schema: Any) -> dict[str, str]:
     """Return each setting's name, by that name and by its aliases."""
-    return {own: name for name, rule in rules(schema).items() for own in (name, *rule.aliases)}
+    return {own: name for name, rule in get_rules(schema).items() for own in (name, *rule.aliases)}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def suggest_nearest(word: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(word, known, 1, 0.4))
 
 
@@ -84,7 +86,7 @@ _declared_types = functools.cache(typing.get_type_hints)
 def convert(schema: type, name: str, value: Any, origin: str) -> Any:
     """Convert a setting from text or JSON to its declared type, and check its range."""
     kind = _declared_types(schema)[name]
-    rule = rules(schema)[name]
+    rule = get_rules(schema)[name]
     if isinstance(kind, types.UnionType):
         is_a_word = str(value).lower() in rule.words  # such as --group-by None
         if value is None or (value in ("", "null", "None", "~") and not is_a_word):
@@ -125,9 +127,9 @@ def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
     return result
 
 
-def to_dict(config: RunConfig, only_training: bool = False) -> dict[str, Any]:
+def to_dict(config: RunConfig, *, only_training: bool = False) -> dict[str, Any]:
     """Return the settings as values that YAML and JSON can hold."""
-    names = [name for name, rule in rules(config).items() if rule.trains or not only_training]
+    names = [name for name, rule in get_rules(config).items() if rule.trains or not only_training]
     return {name: to_json_value(getattr(config, name)) for name in names}
 
 
@@ -143,7 +145,7 @@ def resolve(config: Config, **offers: Mapping[str, Any]) -> Config:
     The keywords are those of ORIGINS, so the order of several calls does not decide which origin
     wins. Offered names that are no settings are passed over.
     """
-    strength, known = {name: -rank for rank, name in enumerate(ORIGINS)}, rules(config)
+    strength, known = {name: -rank for rank, name in enumerate(ORIGINS)}, get_rules(config)
     values: dict[str, Any] = {}
     origins = dict(config.origins)
     for origin, offered in offers.items():
@@ -164,25 +166,29 @@ def pick(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: values[name] for name in names if name in values}
 
 
-def given(config: RunConfig) -> set[str]:
+def get_given_names(config: RunConfig) -> set[str]:
     """Return the settings that the user chose, directly or by implication."""
     return {name for name, origin in config.origins.items() if origin in _BY_THE_USER}
 
 
-def starts(config: RunConfig) -> dict[str, Any]:
+def get_starting_weights(config: RunConfig) -> dict[str, Any]:
     """Return the weights that the config names, by their flags."""
-    named = {name: getattr(config, name) for name, rule in rules(config).items() if rule.starts}
+    named = {
+        name: getattr(config, name)
+        for name, rule in get_rules(config).items()
+        if rule.names_weights
+    }
     return {flag(name): value for name, value in named.items() if value}
 
 
-def by_origin(config: RunConfig, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def group_by_origin(config: RunConfig, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = {origin: {} for origin in ORIGINS}
     for name, value in values.items():
         groups[config.origins.get(name, "default")][name] = value
     return {origin: group for origin, group in groups.items() if group}
 
 
-def as_flag(name: str, value: Any) -> str:
+def format_flag(name: str, value: Any) -> str:
     """Return a setting as a user would type it."""
     parts = value if isinstance(value, list) else [value]
     text = ",".join(str(part).lower() if isinstance(part, bool) else str(part) for part in parts)
@@ -195,13 +201,13 @@ def describe(config: RunConfig) -> str:
         name: value
         for name, value in to_dict(config, only_training=True).items()
         if value != to_json_value(getattr(type(config), name))
-        or (value and rules(config)[name].group != STORED)
+        or (value and get_rules(config)[name].group != STORED)
     }
     lines = ["Settings that you did not give:"]
-    for origin, group in by_origin(config, values).items():
+    for origin, group in group_by_origin(config, values).items():
         if origin not in ("flags", "recipe"):
             lines.append(f"  {ORIGINS[origin]}:")
-            for text in map(as_flag, group, group.values()):
+            for text in map(format_flag, group, group.values()):
                 if len(lines[-1]) + len(text) >= 100:
                     lines.append("   ")
                 lines[-1] += f" {text}"

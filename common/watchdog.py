@@ -12,13 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from typing import Any, NoReturn
 
-from common.errors import RunError, escape_unprintable, exit_status, printable
+from common.errors import (
+    RunError,
+    escape_control_characters,
+    escape_unprintable,
+    run_for_exit_status,
+)
 from common.signals import FROM_A_SCHEDULER, Stopped, deferring_signals
 
-ADDRESS = "REPRISE_SUPERVISOR"
+ADDRESS_VARIABLE = "REPRISE_SUPERVISOR"
 # For the frameworks' own time limits under a supervisor, which alone can tell busy from hung.
 PATIENCE_SECONDS = 24 * 3600
-SAVING = "\nSaving a checkpoint first. A second Ctrl-C stops at once.\n"
+SAVING_NOTICE = "\nSaving a checkpoint first. A second Ctrl-C stops at once.\n"
 # The supervisor sends one of these before it ends its ranks, to tell them why.
 RUN_STOPPED = b"s"
 RUN_FAILED = b"f"
@@ -43,8 +48,8 @@ def shield_launcher() -> None:
 def run_as_rank(command: Callable[[], object], rank: int) -> int:
     """Run a command, under the supervisor if there is one, and return its exit status."""
     global _supervisor, _log
-    if not (address := os.environ.pop(ADDRESS, None)):
-        return exit_status(command)
+    if not (address := os.environ.pop(ADDRESS_VARIABLE, None)):
+        return run_for_exit_status(command)
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after the command, it would cut the exit short
@@ -59,7 +64,7 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
     faulthandler.enable(_log)  # a crash in native code then leaves its place
     _send(rank=rank, pid=os.getpid())
     try:
-        status = exit_status(command, _report_ending)
+        status = run_for_exit_status(command, _report_ending)
     except Exception:
         status = 1
         _send(error=f"rank {rank} failed:\n{traceback.format_exc()}", status=status)
@@ -106,12 +111,12 @@ def heartbeat() -> None:
     _send()
 
 
-def joined() -> None:
+def report_joined() -> None:
     _send(joined=True)
 
 
 @contextmanager
-def busy() -> Iterator[None]:
+def suspend_timeout() -> Iterator[None]:
     """Suspend the rank timeout for long local work. The block must not wait for another rank."""
     global _open_phases
     _open_phases += 1
@@ -124,12 +129,12 @@ def busy() -> Iterator[None]:
 
 
 @contextmanager
-def saving_before_a_stop() -> Iterator[list[int]]:
+def defer_stop_until_saved() -> Iterator[list[int]]:
     """Yield a list that gets the signal to save and stop. A supervisor's SIGINT stops at once."""
 
     def accepts(number: int) -> bool:
         if number == signal.SIGINT and not _supervisor:
-            os.write(2, SAVING.encode())
+            os.write(2, SAVING_NOTICE.encode())
         return number != signal.SIGINT or not _supervisor
 
     with deferring_signals(accepts) as pending:
@@ -148,7 +153,7 @@ def warn(warnings: Sequence[str]) -> None:
 
 def print_warnings(warnings: Sequence[str]) -> None:
     for text in warnings:
-        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+        print(f"warning: {escape_control_characters(text)}", file=sys.stderr, flush=True)
 
 
 def is_supervised() -> bool:

@@ -10,7 +10,7 @@ from common import checkpoints, settings, upgrade
 from common.cli import command_line
 from common.cli.help import Help
 from common.deploy.classifier_part import is_classifier
-from common.errors import UsageError
+from common.errors import UsageError, raise_problems
 from common.images import options
 from common.run import run_folder
 from common.settings import flag
@@ -50,7 +50,9 @@ _FOR_FILES = {"checkpoint", "device", "batch_size", "benchmark_steps", "benchmar
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files."""
     named, rest = (
-        (Path(script).stem, argv) if script else command_line.split(argv, [*GROUPS, "prepare"])
+        (Path(script).stem, argv)
+        if script
+        else command_line.split_command(argv, [*GROUPS, "prepare"])
     )
     command = named or "train"
     groups = GROUPS[command].split()
@@ -58,20 +60,22 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
         groups = [group for group in groups if group not in ("calibration", "data")]
     rest, unused = _without_unused(rest, groups if script else None)
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
-    settings.refuse(options.calibration_problems(command, Config(), flags))
+    raise_problems(options.find_calibration_problems(command, Config(), flags))
     if command == "train" and flags.keys() & {"pretrained", "teacher"}:
         flags.setdefault("recipe", "own-data")  # the reference's defaults would wreck the weights
     if not (named or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
     flags = reference_files.with_transforms(flags)
     is_training = command == "train"
-    recipe = command_line.recipe_under(flags, FOLDER, configure, is_training, reference_files.read)
+    recipe = command_line.load_recipe(
+        flags, FOLDER, configure, reference_files.read, trains=is_training
+    )
     if "image_size" in flags:
         recipe.pop("eval_image_size", None)
     config = dataclasses.replace(
         configure(flags=flags, recipe=_for_command(recipe, command, script)),
         unused=(*recipe.get("unused", ()), *unused),
-        command=(*command_line.program(script), *argv),
+        command=(*command_line.get_program_words(script), *argv),
     )
     config = _place(command, config, flags, script)
     _check(config, command, flags)
@@ -82,7 +86,7 @@ def _without_unused(argv: Sequence[str], groups: list[str] | None) -> tuple[list
     """The reference's scripts take every key of its file as a flag, also those for the others."""
     if groups is None:
         return list(argv), []
-    rules = settings.rules(Config).items()
+    rules = settings.get_rules(Config).items()
     others = {a for name, r in rules if r.group not in groups for a in (name, *r.aliases)}
     kept, unused, words = [], [], iter(argv)
     for word in words:
@@ -111,7 +115,7 @@ def configure(**offers: dict[str, Any]) -> Config:
     if config.run_distribute:
         config = settings.resolve(config, implied={"nproc": config.device_num})
     config = dataclasses.replace(config, checkpoint_path=os.path.normpath(config.checkpoint_path))
-    return with_defaults(options.with_pretrained_located(_with_teacher(config)))
+    return with_defaults(options.resolve_pretrained(_with_teacher(config)))
 
 
 def _with_teacher(config: Config) -> Config:
@@ -143,18 +147,18 @@ def _with_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
 def _place(command: str, config: Config, flags: dict[str, Any], script: str | None) -> Config:
     """Decide what is read and where results go."""
     if command == "train":
-        return dataclasses.replace(config, out=command_line.output_folder(config))
+        return dataclasses.replace(config, out=command_line.choose_output_folder(config))
     if command in ("benchmark", "doctor"):
         return config
     if script == "export.py" and not config.file_name:
         config = dataclasses.replace(config, file_name=Path(config.model).absolute())
     if script and config.checkpoint:  # there output_path is the training's, and is not written
         flags = {name: value for name, value in flags.items() if name != "out"}
-    return command_line.with_weights_to_read(command, config, flags)
+    return command_line.resolve_weights(command, config, flags)
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, folder = settings.starts(config), config.checkpoint_path
+    starts, folder = settings.get_starting_weights(config), config.checkpoint_path
     problems = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         "train needs --data DIR, or a --recipe that names data to download": (
@@ -205,7 +209,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
 def _without_effect(config: Config) -> dict[str, str]:
     """Settings that a recipe may hold for other variants, but that make no sense as a flag."""
     is_float = config.quant_type == FLOAT
-    search = [name for name, rule in settings.rules(Config).items() if rule.group == "search"]
+    search = [name for name, rule in settings.get_rules(Config).items() if rule.group == "search"]
     cases = [
         ("with --quant-type float", is_float, [*search, "score_init", "search", "float_epochs"]),
         (
@@ -220,7 +224,7 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("with --transforms cifar10", config.transforms == "cifar10", ["crop_fraction"]),
         (
             "without trained float weights",
-            not (config.pretrained or (is_float and settings.starts(config))),
+            not (config.pretrained or (is_float and settings.get_starting_weights(config))),
             ["frozen_stages", "freeze_bn"],
         ),
         ("without A8", not QUANT_TYPES[config.quant_type].activations, ["act_quant_delay"]),
@@ -232,7 +236,11 @@ def _without_effect(config: Config) -> dict[str, str]:
         ("with --t-schedule step", config.t_schedule == "step", ["t_factor"]),
         ("with --t-schedule epoch", config.t_schedule == "epoch", ["t_end_val"]),
         ("without --pre-trained", not config.pre_trained, ["has_trained_epoch"]),
-        ("without weights to start from", not settings.starts(config), ["filter_weight"]),
+        (
+            "without weights to start from",
+            not settings.get_starting_weights(config),
+            ["filter_weight"],
+        ),
         ("without --file-name", not config.file_name, ["file_format"]),
     ]
     return {name: reason for reason, applies, names in cases if applies for name in names}

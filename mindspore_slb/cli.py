@@ -15,7 +15,7 @@ from common.distributed.cluster import find_cluster
 from common.errors import RunError
 from common.images import early_start
 from common.images.index import program
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning.pretrained import fetch_pretrained
 from common.run import resuming
 from common.signals import Stopped
 from mindspore_slb import APP, FOLDER, arguments
@@ -51,7 +51,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if fetch.is_asked_for(argv):
         config = arguments.read(argv[1:])[1]
         early_start.read_ahead(splits.for_early_start("train", config))
-        return fetch.run(config, splits.locate, pretrained_file, config.pretrained)
+        return fetch.run(config, splits.locate, fetch_pretrained, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
@@ -72,8 +72,8 @@ def _launch_or_run(
 ) -> None:
     if command == "train":
         is_rank = bool(launch.role())
-        config = sizing.with_processes(
-            config, resuming.read_saved_settings(config, APP), is_rank, launch.count_cards
+        config = sizing.resolve_nproc(
+            config, resuming.read_saved_settings(config, APP), launch.count_cards, is_rank=is_rank
         )
     if command not in ("export", "predict") and not launch.role():
         cluster = find_cluster(config)

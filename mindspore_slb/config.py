@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from common.cli.options import name_data
 from common.images import sets
-from common.images.options import shared
-from common.images.transform import Transform, in_pixels
+from common.images.options import reuse
+from common.images.transform import Transform, to_pixel_scale
 from common.run.verdict import Expected
 from common.settings import resolve, setting
 
@@ -59,38 +59,38 @@ PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction", "whole_pictur
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = shared("name")
-    out: Path | None = shared("out", aliases=("output_path",))
+    name: str = reuse("name")
+    out: Path | None = reuse("out", aliases=("output_path",))
 
-    checkpoint: Path | None = shared(
+    checkpoint: Path | None = reuse(
         "checkpoint", help="a run folder, a checkpoint, an export or a packed file; training takes "
         "its weights as a warm start")
-    classes: Path | None = shared("classes")
+    classes: Path | None = reuse("classes")
     checkpoint_file_path: Path | None = setting(
         None, "the reference's name for --checkpoint", "reading", metavar="PATH",
         aliases=("ckpt_path",), once=True)
 
-    data: Path | None = shared(
+    data: Path | None = reuse(
         "data", help="folder with CIFAR-10's binary files; with train/ and val/, each with a "
         "folder per class; or with class folders alone", aliases=("data_path",))
-    dataset: str | None = shared(
+    dataset: str | None = reuse(
         "dataset",
         help="data set to generate or download when --data is not given; imagenet2012 needs --data",
-        choices=(*sets.PHOTOS, "cifar10", "cifar10-subset", "imagenet2012"))
-    val_labels: Path | None = shared("val_labels")
-    val_fraction: float | None = shared("val_fraction")
-    seed: int = shared("seed", default=1)
+        choices=(*sets.NAMES, "cifar10", "cifar10-subset", "imagenet2012"))
+    val_labels: Path | None = reuse("val_labels")
+    val_fraction: float | None = reuse("val_fraction")
+    seed: int = reuse("seed", default=1)
     class_num: int | None = setting(
         None, "number of outputs of the network (default: the data's classes)", "data", trains=True,
         aliases=("num_of_class",), low=2)
 
-    batch_size: int = shared("batch_size")
-    skip_bad_files: bool = shared("skip_bad_files")
+    batch_size: int = reuse("batch_size")
+    skip_bad_files: bool = reuse("skip_bad_files")
     workers: int | None = setting(
         None, "number of threads that make batches in each process (default: its share of the "
         "cores, up to 12)", "input", low=1)
 
-    model: str = shared(
+    model: str = reuse(
         "model", default="resnet18", choices=tuple(ARCHITECTURES), aliases=("net_name",))
     comp_algo: str = setting(
         "SLB", "compression algorithm, which is always SLB", "network", choices=("SLB",))
@@ -100,15 +100,15 @@ class Config:
     transforms: str = setting(
         "auto", "input transforms: cifar10 shifts a 32 px image, imagenet crops a photo, and auto "
         "goes by the data", "network", trains=True, choices=("auto", "cifar10", "imagenet"))
-    image_size: int = shared(
+    image_size: int = reuse(
         "image_size", help="side of the network's input in training, in pixels",
         aliases=("train_image_size",))
     eval_image_size: int = setting(
         224, "side of the network's input in evaluation; follows --image-size", "network",
         trains=True, low=8, high=4096)
 
-    epochs: int = shared("epochs", default=100, aliases=("epoch_size",))
-    replicas: int | None = shared("replicas")
+    epochs: int = reuse("epochs", default=100, aliases=("epoch_size",))
+    replicas: int | None = reuse("replicas")
     conv_init: str = setting(
         "XavierUniform", "initialiser of the float convolution weights", "training", trains=True,
         choices=("XavierUniform", "TruncatedNormal"))
@@ -121,7 +121,7 @@ class Config:
     optimizer: str = setting(
         "Momentum", "optimiser; Momentum is SGD with momentum", "training", trains=True,
         choices=("Momentum", "AdamW"))
-    momentum: float = shared("momentum")
+    momentum: float = reuse("momentum")
     weight_decay: float = setting(
         1e-4, "strength of the L2 weight decay", "training", trains=True, low=0)
     decay_bn: bool = setting(
@@ -149,7 +149,7 @@ class Config:
     label_smooth_factor: float = setting(
         0.1, "share of the target that label smoothing gives to the wrong classes", "training",
         metavar="FRACTION", trains=True, low=0, high=1)
-    crop_scale: tuple[float, float] = shared("crop_scale", aliases=("rand_crop_scale",))
+    crop_scale: tuple[float, float] = reuse("crop_scale", aliases=("rand_crop_scale",))
     boost_mode: str = setting(
         "O0", "level of MindSpore Boost: O1 adds gradient freezing, and O2 also AdaSum", "training",
         trains=True, choices=("O0", "O1", "O2"))
@@ -183,7 +183,7 @@ class Config:
 
     pre_trained: Path | None = setting(
         None, "continue from another run's checkpoint, at its epoch", "saving", metavar="PATH",
-        trains=True, starts=True, once=True)
+        trains=True, names_weights=True, once=True)
     has_trained_epoch: int = setting(
         0, "number of epochs that --pre-trained has had, if its file does not record it", "saving",
         trains=True, low=0)
@@ -194,11 +194,12 @@ class Config:
     checkpoint_path: str = setting(
         "checkpoint", "name of the checkpoints' folder inside --out", "saving", metavar="NAME")
     save_checkpoint: bool = setting(
-        True, "keep periodic checkpoints besides the last two and the best", "saving", kept=True)
+        True, "keep periodic checkpoints besides the last two and the best", "saving",
+        kept_on_resume=True)
     save_checkpoint_epochs: int = setting(
-        5, "number of epochs between periodic checkpoints", "saving", low=1, kept=True)
+        5, "number of epochs between periodic checkpoints", "saving", low=1, kept_on_resume=True)
     keep_checkpoint_max: int = setting(
-        10, "number of periodic checkpoints to keep", "saving", low=1, kept=True)
+        10, "number of periodic checkpoints to keep", "saving", low=1, kept_on_resume=True)
 
     file_name: Path | None = setting(
         None, "also copy the export in --file-format to this file", "export", metavar="FILE")
@@ -212,49 +213,49 @@ class Config:
         None, "input width of the MindIR and ONNX files (default: --eval-image-size)", "export",
         low=8, high=4096)
 
-    device: str = shared(
+    device: str = reuse(
         "device", aliases=("device_target",), synonyms={"GPU": "cuda", "Ascend": "npu"})
     mode_name: str = setting(
         "GRAPH", "MindSpore's execution mode: compiled graphs, or eager", "device",
         choices=("GRAPH", "PYNATIVE"))
-    nproc: int = shared("nproc")
+    nproc: int = reuse("nproc")
     run_distribute: bool = setting(
         False, "start --device-num processes, as the reference does", "processes")
     device_num: int = setting(
         1, "number of processes that --run-distribute starts", "processes", low=1)
-    nnodes: int | None = shared("nnodes")
-    node_rank: int | None = shared("node_rank")
-    master: str | None = shared("master")
-    rank_timeout: float = shared("rank_timeout")
+    nnodes: int | None = reuse("nnodes")
+    node_rank: int | None = reuse("node_rank")
+    master: str | None = reuse("master")
+    rank_timeout: float = reuse("rank_timeout")
 
     compare: bool = setting(False, "time each number of bits against a float network", "speed")
-    benchmark_steps: int = shared("benchmark_steps", default=12)
-    benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=2)
+    benchmark_steps: int = reuse("benchmark_steps", default=12)
+    benchmark_warmup_steps: int = reuse("benchmark_warmup_steps", default=2)
 
-    recipe: str | None = shared("recipe", aliases=("config_path",))
+    recipe: str | None = reuse("recipe", aliases=("config_path",))
 
-    train_labels: Path | None = shared("train_labels")
-    eval_split: str = shared("eval_split")
-    alpha: str | None = shared("alpha")
-    pixel_range: tuple[float, float] | None = shared("pixel_range")
-    recalibrate_bn: bool | None = shared("recalibrate_bn")
-    recalibrate_short: bool = shared("recalibrate_short")
-    multi_label: bool | None = shared("multi_label")
-    split_column: str | None = shared("split_column")
-    uncertain_labels: str | None = shared("uncertain_labels")
-    group_similar: bool = shared("group_similar")
-    label_column: str | None = shared("label_column")
-    group_by: str | None = shared("group_by")
-    score_seen: bool = shared("score_seen")
-    whole_picture: bool = shared("whole_picture")
-    flip: bool = shared("flip")
-    check_augmentation: bool | None = shared("check_augmentation")
-    keep_probe: bool = shared("keep_probe")
-    int8: bool = shared("int8")
-    pretrained: str | None = shared(
+    train_labels: Path | None = reuse("train_labels")
+    eval_split: str = reuse("eval_split")
+    alpha: str | None = reuse("alpha")
+    pixel_range: tuple[float, float] | None = reuse("pixel_range")
+    recalibrate_bn: bool | None = reuse("recalibrate_bn")
+    recalibrate_short: bool = reuse("recalibrate_short")
+    multi_label: bool | None = reuse("multi_label")
+    split_column: str | None = reuse("split_column")
+    uncertain_labels: str | None = reuse("uncertain_labels")
+    group_similar: bool = reuse("group_similar")
+    label_column: str | None = reuse("label_column")
+    group_by: str | None = reuse("group_by")
+    score_seen: bool = reuse("score_seen")
+    whole_picture: bool = reuse("whole_picture")
+    flip: bool = reuse("flip")
+    check_augmentation: bool | None = reuse("check_augmentation")
+    keep_probe: bool = reuse("keep_probe")
+    int8: bool = reuse("int8")
+    pretrained: str | None = reuse(
         "pretrained", help="float weights to start from: a hub name, auto for timm's weights of "
         "--model, a safetensors file, or the export of any classifier app's float run")
-    budget: float | None = shared(
+    budget: float | None = reuse(
         "budget", help="plan a training under --pretrained from the size of the data, and scale "
         "its length by this; 0 takes no gradient steps")
     teacher: Path | None = setting(
@@ -264,10 +265,10 @@ class Config:
     float_epochs: int | None = setting(
         None, "number of float epochs before a search under --pretrained, the linear probe "
         "included (default: from the size of the data)", "transfer", trains=True, low=1)
-    frozen_stages: int = shared(
+    frozen_stages: int = reuse(
         "frozen_stages", help="number of a float ResNet's first stages, with the stem, that are "
         "not trained")
-    freeze_bn: bool = shared(
+    freeze_bn: bool = reuse(
         "freeze_bn", help="keep batch normalisation's statistics while a float network trains")
     distill: bool = setting(
         False, "search with the float network of --pretrained as a teacher", "search", trains=True)
@@ -277,11 +278,11 @@ class Config:
     search_lr: float = setting(
         0.03, "peak learning rate of the scores or latent numbers under AdamW", "search",
         trains=True, low=0)
-    crop_fraction: float = shared("crop_fraction")
-    eval_interval: int = shared("eval_interval")
-    save_minutes: float = shared("save_minutes")
-    seeds: int | None = shared("seeds")
-    profile: bool = shared("profile")
+    crop_fraction: float = reuse("crop_fraction")
+    eval_interval: int = reuse("eval_interval")
+    save_minutes: float = reuse("save_minutes")
+    seeds: int | None = reuse("seeds")
+    profile: bool = reuse("profile")
     expected: Expected | None = None
     origins: Mapping[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()
@@ -294,11 +295,12 @@ class Config:
 
     @property
     def test_transform(self) -> Transform:
-        size, (mean, deviation) = self.eval_image_size, map(in_pixels, STATISTICS[self.transforms])
+        size = self.eval_image_size
+        mean, deviation = map(to_pixel_scale, STATISTICS[self.transforms])
         if self.transforms == "cifar10":
             return Transform(size, "fit", CIFAR_SIDE, mean, deviation)
         crop = Transform(size, "centre_box", size / self.crop_fraction, mean, deviation)
-        return crop.or_whole(self.whole_picture)
+        return crop.to_whole_image() if self.whole_picture else crop
 
     @property
     def fit_classifier(self) -> bool:

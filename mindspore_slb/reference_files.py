@@ -22,7 +22,7 @@ def read(schema: type, path: Path) -> dict[str, Any]:
     written = recipes.read_yaml(path, first_of_several=True)
     unread = [key for key in written if key.lower().replace("-", "_") in UNREAD]
     kept = {key: value for key, value in written.items() if key not in unread}
-    values = recipes.typed(schema, kept, path)
+    values = recipes.convert_settings(schema, kept, path)
     return with_transforms(values) | ({"unused": tuple(unread)} if unread else {})
 
 

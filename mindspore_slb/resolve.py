@@ -16,7 +16,13 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import sources
 from common.images.splits import ImageData
-from common.images.tuning import augmentation_check, linear_probe, plan
+from common.images.tuning import (
+    augmentation_check,
+    inheritance,
+    linear_probe,
+    plan,
+    views,
+)
 from common.images.tuning.label_loss import Candidate
 from common.run import resuming
 from mindspore_slb import APP
@@ -39,20 +45,20 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     A run that resumes reads --pretrained again, for its teacher, and no other weights.
     """
     own, source = resuming.read_saved_settings(config, APP), None
-    config = sources.located(config, splits.locate)
+    config = sources.resolve_data_folder(config, splits.locate)
     if config.pretrained:
         source = weight_loader.load_pretrained(config)
         config = _with_float_weights(
-            resuming.restore_settings(config, own, sources.DIVISION), source
+            resuming.restore_settings(config, own, sources.SPLIT_SETTINGS), source
         )
-    elif settings.starts(config) and not own:
+    elif settings.get_starting_weights(config) and not own:
         source = weight_loader.load(config, group.info)
         config = _with_parent(config, source)
     else:
-        names = (*NETWORK, *PREPROCESSING, "search", *plan.FROZEN)
+        names = (*NETWORK, *PREPROCESSING, "search", *inheritance.FROZEN)
         config = with_defaults(resuming.restore_settings(config, own, names))
     config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
-    config = sizing.with_replicas(_with_transforms(config), own, group.size)
+    config = sizing.resolve_replicas(_with_transforms(config), own, group.size)
     if config.boost_mode != "O0" and config.replicas != group.size:
         raise UsageError(
             f"--boost-mode cannot accumulate gradients. Pass --nproc {config.replicas}."
@@ -62,11 +68,14 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         config = _planned(config, source, data, own)
         if config.budget is not None and config.transforms == "imagenet":
             extractor = partial(transfer.extractor, group=group, weights=source.arrays)
-            side = ("image_size", config.eval_image_size)
-            config, data = plan.with_views(config, group, data, own, extractor, side)
+            uncropped = {"image_size": config.eval_image_size}
+            offers, data = views.offer_views(config, group, data, own, extractor, uncropped)
+            config = settings.resolve(config, **offers)
     augmentations = _augmentations(config)
     begun = own or _settings_of_float_stage(config)
-    config = augmentation_check.with_labels_kept(config, group, data.train, begun, augmentations)
+    harmful = augmentation_check.find_harmful(config, group, data.train, begun, augmentations)
+    config = settings.resolve(config, **harmful.offers)
+    config = settings.overrule(config, **harmful.overrides)
     return config, data, source
 
 
@@ -79,7 +88,7 @@ def _settings_of_float_stage(config: Config) -> dict[str, Any]:
 def _augmentations(config: Config) -> list[Candidate]:
     """Return what may destroy the labels. CIFAR-10's own files keep the reference's transforms."""
     if config.transforms == "imagenet":
-        return [augmentation_check.MIRROR, augmentation_check.crops(config)]
+        return [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
     return [] if config.data and cifar.is_in(config.data) else [augmentation_check.MIRROR]
 
 
@@ -112,7 +121,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageDa
 @contextmanager
 def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
     """Yield the config and a description of its data."""
-    with sources.for_benchmark(config, group.size) as (config, origin):
+    with sources.provide_benchmark_data(config, group.size) as (config, origin):
         yield _with_transforms(config), origin
 
 
@@ -125,7 +134,7 @@ def has_classes(config: Config, source: Weights, data: ImageData) -> bool:
 def float_stage(config: Config) -> Config:
     """Return the fine-tuning that a search starts from, which is a run of its own."""
     assert config.out and config.float_epochs
-    rules = settings.rules(Config).items()
+    rules = settings.get_rules(Config).items()
     names = [name for name, rule in rules if rule.group in ("search", "form")]
     unused = {name: getattr(Config, name) for name in names}
     config = replace(config, **unused, epochs=config.float_epochs, out=config.out / FLOAT_FOLDER)
@@ -176,7 +185,9 @@ def _with_parent(config: Config, source: Weights) -> Config:
     """Take a warm start's network, preprocessing, form of search and frozen layers."""
     config = _with_weights(config, source)
     if config.quant_type == FLOAT:
-        frozen = settings.pick((source.manifest.settings if source.manifest else {}), plan.FROZEN)
+        frozen = settings.pick(
+            (source.manifest.settings if source.manifest else {}), inheritance.FROZEN
+        )
         return settings.resolve(config, parent=frozen)
     search = "latent" if "conv1.latent" in source.arrays else "scores"
     config = with_defaults(settings.resolve(config, weights={"search": search}))
@@ -196,7 +207,9 @@ def _with_float_weights(config: Config, source: Weights) -> Config:
 def _planned(config: Config, source: Weights, data: ImageData, own: dict[str, Any]) -> Config:
     """Plan a training under --pretrained. A run that resumes keeps what it began with."""
     side = config.eval_image_size
-    usual = plan.for_size(len(data.train), side, 1 if config.budget is None else config.budget)
+    usual = plan.choose_for_size(
+        len(data.train), side, 1 if config.budget is None else config.budget
+    )
     chosen = {"float_epochs": usual["epochs"]}
     if config.budget is not None:
         if config.transforms == "imagenet":  # only random crops make up for a smaller size

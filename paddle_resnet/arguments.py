@@ -10,7 +10,7 @@ from common.cli import command_line
 from common.cli.help import Help
 from common.errors import UsageError
 from common.images import options
-from common.images.tuning import plan
+from common.images.tuning import flag_checks
 from common.settings import flag
 from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
@@ -54,18 +54,20 @@ _DEPENDENTS = {
 def read(argv: Sequence[str], reference: bool = False) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files. `reference` is for train.py."""
     named, rest = (
-        (None, argv) if reference else command_line.split(argv, [*GROUPS, "inference", "prepare"])
+        (None, argv)
+        if reference
+        else command_line.split_command(argv, [*GROUPS, "inference", "prepare"])
     )
     command, script = named or "train", "train.py" if reference else None
     groups = GROUPS[command].split()
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or reference or {"recipe", "data"} & flags.keys()):
         flags["recipe"] = "demo"
-    recipe = command_line.recipe_under(flags, FOLDER, configure, trains=command == "train")
+    recipe = command_line.load_recipe(flags, FOLDER, configure, trains=command == "train")
     recipe = _resized(recipe, flags)
     implied = _reference_defaults(recipe | flags, argv) if reference else {}
     config = configure(flags=flags, recipe=recipe, implied=implied)
-    config = dataclasses.replace(config, command=(*command_line.program(script), *argv))
+    config = dataclasses.replace(config, command=(*command_line.get_program_words(script), *argv))
     command, config = _place(command, config, flags)
     _check(config, command, flags)
     return command, config, files
@@ -102,12 +104,12 @@ def configure(**offers: dict[str, Any]) -> Config:
         config = settings.resolve(
             config, implied=settings.pick(sizes, sizes.keys() - config.origins.keys())
         )
-    return options.with_pretrained_located(config)
+    return options.resolve_pretrained(config)
 
 
 def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Config]:
     """Decide what is read and where results go; the reference's scopes become commands."""
-    run = command_line.output_folder(config)
+    run = command_line.choose_output_folder(config)
     if command == "train" and config.benchmark:
         if config.run_scope == "train_eval":
             raise UsageError("--benchmark needs --run-scope train_only or eval_only.")
@@ -115,7 +117,7 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
     if command == "train" and config.run_scope == "eval_only":
         return "eval", dataclasses.replace(
             config,
-            checkpoint=config.checkpoint if settings.starts(config) else run,
+            checkpoint=config.checkpoint if settings.get_starting_weights(config) else run,
             out=None,
             inference_dir=flags.get("inference_dir"),
         )
@@ -125,12 +127,12 @@ def _place(command: str, config: Config, flags: dict[str, Any]) -> tuple[str, Co
         config = dataclasses.replace(config, inference_dir=None)
     if command in ("benchmark", "doctor"):
         return command, config
-    return command, command_line.with_weights_to_read(command, config, flags)
+    return command, command_line.resolve_weights(command, config, flags)
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     _, height, width = config.image_shape
-    starts = settings.starts(config)
+    starts = settings.get_starting_weights(config)
     last_epoch = config.last_epoch_of_checkpoint
     problems: dict[str, object] = {
         f"--image-shape is C,H,W with 3 or 4 channels, not {config.channels}": (
@@ -185,5 +187,8 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
             command == "train" and not starts
         )
     if command == "train":
-        problems |= plan.problems(config, flags, starts)
-    settings.refuse(problems | options.calibration_problems(command, config, flags))
+        problems |= dict.fromkeys(
+            flag_checks.find_problems(config, flags, has_weights=bool(starts)), True
+        )
+    problems |= dict.fromkeys(options.find_calibration_problems(command, config, flags), True)
+    settings.refuse(problems)

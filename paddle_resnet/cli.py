@@ -15,7 +15,7 @@ from common.distributed.cluster import find_cluster
 from common.errors import RunError, UsageError
 from common.images import early_start, sets
 from common.images.index import program
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning.pretrained import fetch_pretrained
 from common.run import resuming
 from paddle_resnet import APP, FOLDER, arguments
 from paddle_resnet.commands import doctor, inference_config, self_test
@@ -54,7 +54,7 @@ def _start(argv: Sequence[str], reference: bool) -> None:
         if config.loader == "dali":
             launch.require_loader(config, "cuda")
         early_start.read_ahead(config)
-        return fetch.run(config, sets.locate, pretrained_file, config.pretrained)
+        return fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
     if not reference and list(argv[:1]) == ["inference"]:
         return _serve(inference_config.read(argv[1:]))
     command, config, files = arguments.read(argv, reference)
@@ -74,8 +74,8 @@ def _launch_or_run(
 ) -> None:
     if command == "train":
         is_rank = launch.is_launched()
-        config = sizing.with_processes(
-            config, resuming.read_saved_settings(config, APP), is_rank, launch.count_cards
+        config = sizing.resolve_nproc(
+            config, resuming.read_saved_settings(config, APP), launch.count_cards, is_rank=is_rank
         )
     if command not in ("export", "predict") and not launch.is_launched():
         cluster = find_cluster(config)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from common.cli.options import name_data
-from common.images.options import shared
-from common.images.transform import Transform, in_pixels
+from common.images.options import reuse
+from common.images.transform import Transform, to_pixel_scale
 from common.run.verdict import Expected
 from common.settings import setting
 
@@ -25,45 +25,45 @@ Some = TypeVar("Some", bound="Config")
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = shared("name")
-    out: Path | None = shared("out", aliases=("checkpoint_dir", "output_dir"))
-    report_file: Path | None = shared("report_file")
+    name: str = reuse("name")
+    out: Path | None = reuse("out", aliases=("checkpoint_dir", "output_dir"))
+    report_file: Path | None = reuse("report_file")
     inference_dir: Path | None = setting(
         None, "write the export here instead of to export/", "export", writes=True)
-    print_interval: int = shared("print_interval")
+    print_interval: int = reuse("print_interval")
     show_config: bool = setting(
         True, "print every setting at the start when the output is piped", "log")
 
-    checkpoint: Path | None = shared("checkpoint", aliases=("from_pretrained_params",))
-    pretrained: str | None = shared("pretrained")
-    classes: Path | None = shared("classes")
+    checkpoint: Path | None = reuse("checkpoint", aliases=("from_pretrained_params",))
+    pretrained: str | None = reuse("pretrained")
+    classes: Path | None = reuse("classes")
     model_prefix: str = setting(
         "resnet_50_paddle", "file name of a checkpoint's weights, without the extension", "weights",
         metavar="NAME")
 
-    data: Path | None = shared("data", aliases=("image_root",))
-    dataset: str | None = shared("dataset")
-    val_labels: Path | None = shared("val_labels")
-    val_fraction: float | None = shared("val_fraction")
-    seed: int = shared("seed", default=42, aliases=("dali_random_seed",))
+    data: Path | None = reuse("data", aliases=("image_root",))
+    dataset: str | None = reuse("dataset")
+    val_labels: Path | None = reuse("val_labels")
+    val_fraction: float | None = reuse("val_fraction")
+    seed: int = reuse("seed", default=42, aliases=("dali_random_seed",))
 
-    batch_size: int = shared("batch_size", default=256)
+    batch_size: int = reuse("batch_size", default=256)
     loader: str = setting(
         "auto", "data loader; auto is DALI on a GPU and Pillow (plain) on a CPU", "input",
         choices=("auto", "plain", "dali"))
     dali_num_threads: int = setting(
         4, "number of decoding threads in each process, for either loader; fewer on a CPU", "input",
         aliases=("workers",), low=1)
-    skip_bad_files: bool = shared("skip_bad_files")
+    skip_bad_files: bool = reuse("skip_bad_files")
 
-    model: str = shared("model", default="ResNet50", choices=MODELS, aliases=("model_arch_name",))
+    model: str = reuse("model", default="ResNet50", choices=MODELS, aliases=("model_arch_name",))
     image_shape: tuple[int, int, int] = setting(
         (4, 224, 224), "shape of the network's input; a fourth channel is filled with zeros",
         "network", metavar="C,H,W", trains=True, low=1)
     data_layout: str = setting(
         "NCHW", "memory layout of the activations; NHWC is faster with --amp", "network",
         choices=("NCHW", "NHWC"))
-    image_size: int = shared("image_size", aliases=("crop_size",))
+    image_size: int = reuse("image_size", aliases=("crop_size",))
     resize_short: int = setting(
         256, "resize the shorter side to this before the centre crop; follows --image-size",
         "network", trains=True, low=8)
@@ -80,9 +80,9 @@ class Config:
     run_scope: str = setting(
         "train_eval", "whether to train, evaluate or do both", "training",
         choices=("train_eval", "train_only", "eval_only"))
-    epochs: int = shared("epochs")
-    replicas: int | None = shared("replicas")
-    num_of_class: int | None = shared("num_of_class")
+    epochs: int = reuse("epochs")
+    replicas: int | None = reuse("replicas")
+    num_of_class: int | None = reuse("num_of_class")
     freeze_backbone: bool = setting(
         False, "train only the classifier, on a frozen backbone", "training", trains=True)
     optimizer: str = setting(
@@ -99,24 +99,24 @@ class Config:
         trains=True, low=0)
     warmup_start_lr: float = setting(
         0.0, "learning rate of the first warm-up step", "training", trains=True, low=0)
-    momentum: float = shared("momentum", default=0.875)
+    momentum: float = reuse("momentum", default=0.875)
     weight_decay: float = setting(
         2**-15, "strength of the weight decay: L2 in Momentum, decoupled in AdamW", "training",
         trains=True, low=0)
     bn_weight_decay: bool = setting(
         False, "also apply weight decay to batch normalisation's scale and shift", "training",
         trains=True)
-    label_smoothing: float = shared("label_smoothing", default=0.1, group="training")
-    crop_scale: tuple[float, float] = shared("crop_scale", aliases=("rand_crop_scale",))
+    label_smoothing: float = reuse("label_smoothing", default=0.1, group="training")
+    crop_scale: tuple[float, float] = reuse("crop_scale", aliases=("rand_crop_scale",))
     rand_crop_ratio: tuple[float, float] = setting(
         (0.75, 4 / 3), "range of a training crop's aspect ratio", "training", metavar="LOW,HIGH",
         trains=True, low=1e-2, high=1e2)
-    eval_interval: int = shared("eval_interval")
-    save_minutes: float = shared("save_minutes")
-    save_interval: int = shared("save_interval", default=1)
+    eval_interval: int = reuse("eval_interval")
+    save_minutes: float = reuse("save_minutes")
+    save_interval: int = reuse("save_interval", default=1)
     from_checkpoint: Path | None = setting(
         None, "continue from another run's weights and momentum", "training", metavar="PATH",
-        trains=True, starts=True, once=True)
+        trains=True, names_weights=True, once=True)
     last_epoch_of_checkpoint: str | None = setting(
         None, "the epoch of --from-checkpoint, or auto; training continues with the next",
         "training", metavar="EPOCH", trains=True)
@@ -148,53 +148,53 @@ class Config:
     fuse_resunit: bool = setting(
         False, "accepted and unused, since Paddle 3 leaves fusion to its compiler", "precision")
 
-    device: str = shared("device")
-    nproc: int = shared("nproc")
-    nnodes: int | None = shared("nnodes")
-    node_rank: int | None = shared("node_rank")
-    master: str | None = shared("master")
-    rank_timeout: float = shared("rank_timeout")
+    device: str = reuse("device")
+    nproc: int = reuse("nproc")
+    nnodes: int | None = reuse("nnodes")
+    node_rank: int | None = reuse("node_rank")
+    master: str | None = reuse("master")
+    rank_timeout: float = reuse("rank_timeout")
     enable_cpu_affinity: bool = setting(
         True, "pin each rank to the cores near its GPU", "processes")
 
     eager: bool = setting(
         False, "train in eager mode, without compiling to a static graph", "speed")
-    benchmark_steps: int = shared("benchmark_steps")
-    benchmark_warmup_steps: int = shared("benchmark_warmup_steps")
+    benchmark_steps: int = reuse("benchmark_steps")
+    benchmark_warmup_steps: int = reuse("benchmark_warmup_steps")
 
-    recipe: str | None = shared("recipe")
+    recipe: str | None = reuse("recipe")
 
-    train_labels: Path | None = shared("train_labels")
-    eval_split: str = shared("eval_split")
-    alpha: str | None = shared("alpha")
-    pixel_range: tuple[float, float] | None = shared("pixel_range")
-    recalibrate_bn: bool | None = shared("recalibrate_bn")
-    recalibrate_short: bool = shared("recalibrate_short")
-    multi_label: bool | None = shared("multi_label")
-    split_column: str | None = shared("split_column")
-    uncertain_labels: str | None = shared("uncertain_labels")
-    group_similar: bool = shared("group_similar")
-    label_column: str | None = shared("label_column")
-    group_by: str | None = shared("group_by")
-    score_seen: bool = shared("score_seen")
-    whole_picture: bool = shared("whole_picture")
-    flip: bool = shared("flip")
-    check_augmentation: bool | None = shared("check_augmentation")
-    keep_probe: bool = shared("keep_probe")
-    budget: float | None = shared("budget")
-    fit_classifier: bool | None = shared("fit_classifier")
-    frozen_stages: int = shared("frozen_stages")
-    freeze_bn: bool = shared("freeze_bn")
-    train_size: int | None = shared("train_size")
-    mixup: float = shared("mixup")
-    cutmix: float = shared("cutmix")
-    trivial_augment: bool = shared("trivial_augment")
-    random_erasing: float = shared("random_erasing")
-    ema_decay: float = shared("ema_decay")
-    class_balanced: bool = shared("class_balanced")
-    int8: bool = shared("int8")
-    seeds: int | None = shared("seeds")
-    profile: bool = shared("profile")
+    train_labels: Path | None = reuse("train_labels")
+    eval_split: str = reuse("eval_split")
+    alpha: str | None = reuse("alpha")
+    pixel_range: tuple[float, float] | None = reuse("pixel_range")
+    recalibrate_bn: bool | None = reuse("recalibrate_bn")
+    recalibrate_short: bool = reuse("recalibrate_short")
+    multi_label: bool | None = reuse("multi_label")
+    split_column: str | None = reuse("split_column")
+    uncertain_labels: str | None = reuse("uncertain_labels")
+    group_similar: bool = reuse("group_similar")
+    label_column: str | None = reuse("label_column")
+    group_by: str | None = reuse("group_by")
+    score_seen: bool = reuse("score_seen")
+    whole_picture: bool = reuse("whole_picture")
+    flip: bool = reuse("flip")
+    check_augmentation: bool | None = reuse("check_augmentation")
+    keep_probe: bool = reuse("keep_probe")
+    budget: float | None = reuse("budget")
+    fit_classifier: bool | None = reuse("fit_classifier")
+    frozen_stages: int = reuse("frozen_stages")
+    freeze_bn: bool = reuse("freeze_bn")
+    train_size: int | None = reuse("train_size")
+    mixup: float = reuse("mixup")
+    cutmix: float = reuse("cutmix")
+    trivial_augment: bool = reuse("trivial_augment")
+    random_erasing: float = reuse("random_erasing")
+    ema_decay: float = reuse("ema_decay")
+    class_balanced: bool = reuse("class_balanced")
+    int8: bool = reuse("int8")
+    seeds: int | None = reuse("seeds")
+    profile: bool = reuse("profile")
     expected: Expected | None = None
     origins: Mapping[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()
@@ -206,10 +206,10 @@ class Config:
 
     @property
     def test_transform(self) -> Transform:
-        mean = in_pixels(self.normalize_mean, self.normalize_scale)
-        deviation = in_pixels(self.normalize_std, self.normalize_scale)
+        mean = to_pixel_scale(self.normalize_mean, self.normalize_scale)
+        deviation = to_pixel_scale(self.normalize_std, self.normalize_scale)
         crop = Transform(self.image_size, "rounded_box", self.resize_short, mean, deviation)
-        return crop.or_whole(self.whole_picture)
+        return crop.to_whole_image() if self.whole_picture else crop
 
     @property
     def gradient_epochs(self) -> range:

@@ -14,8 +14,15 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
-from common.images.tuning import augmentation_check, plan
-from common.images.tuning.linear_probe import Features
+from common.images.tuning import (
+    augmentation_check,
+    flag_checks,
+    inheritance,
+    plan,
+    probe_guard,
+    views,
+)
+from common.images.tuning.linear_probe import FeatureExtractor
 from common.logging import Log
 from common.run import resuming, run_folder
 from paddle_resnet import APP
@@ -41,12 +48,12 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
     if source:
         config = with_weights(config, source)
-    config, is_scored = sources.located(config), config.run_scope != "train_only"
+    config, is_scored = sources.resolve_data_folder(config), config.run_scope != "train_only"
     data = classification.load_for_training(config, group, parent, scoring=is_scored)
     # A wholly frozen backbone would leave --asp nothing to prune.
-    frozen = plan.FROZEN if config.asp else (*plan.FROZEN, "freeze_backbone")
+    frozen = inheritance.FROZEN if config.asp else (*inheritance.FROZEN, "freeze_backbone")
 
-    def extractor(planned: Config) -> Features:
+    def extractor(planned: Config) -> FeatureExtractor:
         assert source
         network = resnet.create(
             planned, source.outputs or 2, weight_loader.fit(planned, source.weights)
@@ -55,24 +62,26 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         log = Log(active=group.is_main)
         return probe.extractor(planned, group, network, Loader(planned, group), log)
 
-    config, data = plan.complete(
-        config,
-        group,
-        data,
-        own,
-        parent,
-        extractor,
-        _CROPS,
-        frozen,
-        is_transfer=config.freeze_backbone,
+    is_transfer = config.freeze_backbone
+    flag_checks.check_class_limit(config, len(data.classes))
+    config = settings.resolve(
+        config, **inheritance.offer_inherited(config, own, parent, _CROPS, frozen)
     )
-    augmentations = [augmentation_check.MIRROR, augmentation_check.crops(config)]
-    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
+    config = settings.resolve(config, **plan.offer_plan(config, len(data.train), own))
+    if (config.budget is not None or is_transfer) and settings.get_starting_weights(config):
+        uncropped = {} if config.budget is None else {"train_size": config.image_size}
+        offers, data = views.offer_views(config, group, data, own, extractor, uncropped)
+        config = settings.resolve(config, **offers)
+    data = probe_guard.hold_out_if_needed(config, data)
+    augmentations = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
+    harmful = augmentation_check.find_harmful(config, group, data.train, own, augmentations)
+    config = settings.resolve(config, **harmful.offers)
+    config = settings.overrule(config, **harmful.overrides)
     if own:  # the reference resumes with these flags; here the run's own checkpoint has that job
         if config.from_checkpoint:
             group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
         config = settings.overrule(config, checkpoint=settings.pick(own, _CONTINUING))
-    return sizing.with_replicas(config, own, group.size), data, source
+    return sizing.resolve_replicas(config, own, group.size), data, source
 
 
 def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
@@ -86,7 +95,7 @@ def for_inference(config: Config, group: ProcessGroup) -> tuple[Config, Weights]
 
 def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights]:
     config, source = for_inference(config, group)
-    config, data = sources.for_evaluation(
+    config, data = sources.load_for_evaluation(
         config, group, source.path, source.manifest, source.outputs
     )
     return config, data, source
@@ -96,14 +105,16 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageDa
 def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
     """Yield the config and a description of its data."""
     config = on_device(config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2)
-    with sources.for_benchmark(config, group.size) as found:
+    with sources.provide_benchmark_data(config, group.size) as found:
         yield found
 
 
 def for_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
     if source := weight_loader.load(config, group.info):
         config = (with_weights if config.run_scope == "train_only" else _as_trained)(config, source)
-    return replace(sources.located(on_device(config, group)), replicas=group.size), source
+    return replace(
+        sources.resolve_data_folder(on_device(config, group)), replicas=group.size
+    ), source
 
 
 def for_serving(config: Some, group: ProcessGroup, source: Weights, reads_images: bool) -> Some:
@@ -113,14 +124,16 @@ def for_serving(config: Some, group: ProcessGroup, source: Weights, reads_images
         return config
     if not (config.data or config.dataset or (source.path.parent / run_folder.CONFIG).exists()):
         config = settings.resolve(config, fallback={"data": "/imagenet"})  # the reference's
-    return sources.with_data_of_run(config, source.path, source.manifest)
+    return sources.resolve_data_of_run(config, source.path, source.manifest)
 
 
 def on_device(config: Some, group: ProcessGroup, **on_a_cpu: int) -> Some:
     """Replace the reference's defaults, which are for an 80 GB GPU, with those for a CPU."""
     if group.gpu is not None:
         return config
-    threads = 1 + machine.cores() // 8  # the network needs the same cores, and takes far longer
+    threads = (
+        1 + machine.count_cores() // 8
+    )  # the network needs the same cores, and takes far longer
     return settings.resolve(config, fallback={"dali_num_threads": threads, **on_a_cpu})
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import __version__
 from common.cli.flags import parse_flags
-from common.errors import RunError, UsageError, exit_status, print_ending, show
+from common.errors import RunError, UsageError, print_ending, run_for_exit_status, show
 from common.images.index import storage
 from common.images.index.record import SPLITS, Index
 from common.signals import Stopped
@@ -83,4 +83,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             print_ending(ending)
 
-    return exit_status(lambda: _run(others), report)
+    return run_for_exit_status(lambda: _run(others), report)

@@ -8,7 +8,7 @@ from html import escape
 import numpy as np
 from numpy.typing import NDArray
 
-from common.errors import printable
+from common.errors import escape_control_characters
 from common.images.index.record import GUESSED, SPLITS
 from common.run import report
 from prepare_images.entries import Listing
@@ -36,14 +36,16 @@ def _show_image(readable: Readable, item: int) -> str:
     readable.preview(item, _SIDE).resize(size).save(content, "JPEG", quality=80)
     image = report.embed_image(content, "jpeg", 'alt=""')
     split = "left out" if entry.left_out else entry.split
-    caption = f"<b>{split}</b><br>{escape(printable(entry.file))}"
+    caption = f"<b>{split}</b><br>{escape(escape_control_characters(entry.file))}"
     return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
 
 def _show_set(readable: Readable, title: str, items: Sequence[int]) -> str:
     step = -(-len(items) // _IMAGES_IN_A_ROW)
     figures = "".join(_show_image(readable, item) for item in items[::step])
-    return f'<h3>{escape(printable(title))}</h3><div class="pictures">{figures}</div>'
+    return (
+        f'<h3>{escape(escape_control_characters(title))}</h3><div class="pictures">{figures}</div>'
+    )
 
 
 def _find_largest(numbers: NDArray[np.intp], count: int) -> list[list[int]]:

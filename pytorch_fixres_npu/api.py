@@ -32,12 +32,14 @@ def train(
 
     `flags` are that command's, as in budget=0. Bad input raises `common.errors.UsageError`.
     """
-    words, known = ["train"], settings.spellings(Config)
+    words, known = ["train"], settings.get_spellings(Config)
     if "seeds" in flags:
         raise UsageError("train() makes one run. Call it once for each seed.")
     for name, value in ({"data": data, "out": out, "recipe": recipe} | flags).items():
         if name not in known:
-            raise UsageError(f"train() has no setting {name}.{settings.nearest(name, known)}")
+            raise UsageError(
+                f"train() has no setting {name}.{settings.suggest_nearest(name, known)}"
+            )
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         words.append(f"{settings.flag(name)}={text}")
     with warnings.catch_warnings(), signals.restoring_handlers():  # these are the caller's

@@ -11,7 +11,7 @@ from common import settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.images import options
-from common.images.tuning import plan
+from common.images.tuning import flag_checks
 from common.settings import flag
 from pytorch_fixres_npu import FOLDER, PACKAGES
 from pytorch_fixres_npu.config import (
@@ -65,7 +65,9 @@ _TRAINS = ("train", "finetune")
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files. `script` is one of the reference's."""
     named, rest = (
-        (_SCRIPTS[script][0], argv) if script else command_line.split(argv, [*GROUPS, "prepare"])
+        (_SCRIPTS[script][0], argv)
+        if script
+        else command_line.split_command(argv, [*GROUPS, "prepare"])
     )
     command = named or "train"
     groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
@@ -77,14 +79,14 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     if command == "finetune":
         flags["stage"] = "finetune"
     trains = command in (*_TRAINS, "demo")
-    recipe = command_line.recipe_under(flags, FOLDER, configure, trains)
+    recipe = command_line.load_recipe(flags, FOLDER, configure, trains=trains)
     implied = _script_defaults(script, recipe | flags) if script else {}
     config = configure(flags=flags, recipe=recipe, implied=implied)
-    config = replace(config, command=(*command_line.program(script), *argv))
+    config = replace(config, command=(*command_line.get_program_words(script), *argv))
     if trains:
-        config = replace(config, out=command_line.output_folder(config))
+        config = replace(config, out=command_line.choose_output_folder(config))
     elif command not in ("benchmark", "doctor"):
-        config = command_line.with_weights_to_read(command, config, flags)
+        config = command_line.resolve_weights(command, config, flags)
     check(config, command, flags)
     return "train" if command == "finetune" else command, config, files
 
@@ -112,14 +114,18 @@ def configure(**offers: dict[str, Any]) -> Config:
 def _with_weights_named(config: Config) -> Config:
     """Leave an architecture in --model, and a file's path or a name on the hub in --pretrained."""
     named, start = config.model.removeprefix("hf-hub:"), config.pretrained
-    is_open = start == "auto" or not settings.starts(config)
+    is_open = start == "auto" or not settings.get_starting_weights(config)
     if os.path.isfile(os.path.expanduser(named)):
         settings.refuse({"--model names a file of weights, so give no others": not is_open})
         return _with_weights_named(
             settings.overrule(config, default={"model": Config.model}, flags={"pretrained": named})
         )
     config = replace(config, model=architecture_of(named))
-    if start == "auto" and config.budget is not None and "model" not in settings.given(config):
+    if (
+        start == "auto"
+        and config.budget is not None
+        and "model" not in settings.get_given_names(config)
+    ):
         return settings.overrule(config, fallback={"pretrained": BACKBONE})
     if is_open and "." in named:  # as in resnet50.tv2_in1k, a tag names weights
         start = named
@@ -128,18 +134,18 @@ def _with_weights_named(config: Config) -> Config:
     if start and re.fullmatch(r"[\w.]+", start) and not (start == "auto" or os.path.exists(start)):
         start = start if start.endswith((".safetensors", ".pth", ".pt")) else f"timm/{start}"
     start = start and start.removeprefix("hf-hub:")
-    return options.with_pretrained_located(replace(config, pretrained=start))
+    return options.resolve_pretrained(replace(config, pretrained=start))
 
 
 def second_stage_of_demo(first: Config) -> Config:
     """Fine-tune the demo's run where and how that ran."""
     assert first.out
-    recipe = command_line.recipe_under({"recipe": "demo-finetune"}, FOLDER, configure, trains=True)
-    rules = settings.rules(Config)
+    recipe = command_line.load_recipe({"recipe": "demo-finetune"}, FOLDER, configure, trains=True)
+    rules = settings.get_rules(Config)
     shared = ("data", "device", "processes", "by_hand", "speed")
     kept = {
         name: getattr(first, name)
-        for name in settings.given(first)
+        for name in settings.get_given_names(first)
         if rules[name].group in shared or name in ("replicas", "workers")
     }
     places = {"checkpoint": first.out, "out": first.out / "finetune"}
@@ -147,7 +153,7 @@ def second_stage_of_demo(first: Config) -> Config:
 
 
 def check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, trains = settings.starts(config), command in (*_TRAINS, "demo")
+    starts, trains = settings.get_starting_weights(config), command in (*_TRAINS, "demo")
     rank = config.global_rank or config.local_rank
     problems: dict[str, object] = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
@@ -181,7 +187,9 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
             trains and getattr(config, name) and not config.cache
         )
     if trains:
-        problems |= plan.problems(config, flags, starts)
+        problems |= dict.fromkeys(
+            flag_checks.find_problems(config, flags, has_weights=bool(starts)), True
+        )
         for name in ("train_size", "frozen_stages", "adapt", "budget"):
             problems[f"{flag(name)} has no effect in finetune. Leave it out"] = (
                 config.is_finetune and name in flags
@@ -193,4 +201,5 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
         problems["--momentum has no effect on AdamW"] = (
             config.optimizer == "adamw" and "momentum" in flags
         )
-    settings.refuse(problems | options.calibration_problems(command, config, flags))
+    problems |= dict.fromkeys(options.find_calibration_problems(command, config, flags), True)
+    settings.refuse(problems)

@@ -67,8 +67,11 @@ def _launch_or_run(
     try:
         if command == "train":
             is_rank = launch.is_launched() or bool(config.num_tasks)
-            config = sizing.with_processes(
-                config, resuming.read_saved_settings(config, APP), is_rank, launch.count_cards
+            config = sizing.resolve_nproc(
+                config,
+                resuming.read_saved_settings(config, APP),
+                launch.count_cards,
+                is_rank=is_rank,
             )
         if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
             cluster = find_cluster(config)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from common.cli.options import name_data
-from common.images.options import shared
-from common.images.transform import Transform, in_pixels
+from common.images.options import reuse
+from common.images.transform import Transform, to_pixel_scale
 from common.run.verdict import Expected
 from common.settings import setting
 
@@ -42,8 +42,8 @@ def architecture_of(name: str) -> str:
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = shared("name")
-    out: Path | None = shared("out")
+    name: str = reuse("name")
+    out: Path | None = reuse("out")
     shared_folder_path: Path | None = setting(
         None, "parent of the run's folder; with --job-id it sets --out, as in the reference",
         "reference")
@@ -54,31 +54,31 @@ class Config:
     efficientnet_models: str = setting(
         "tf_efficientnet_b0_ap", "timm's weights that --architecture EfficientNet stands for",
         "reference", metavar="NAME", aliases=("EfficientNet_models",))
-    report_file: Path | None = shared("report_file")
-    print_interval: int = shared("print_interval")
+    report_file: Path | None = reuse("report_file")
+    print_interval: int = reuse("print_interval")
 
-    checkpoint: Path | None = shared("checkpoint", aliases=("resnet_weight_path", "weight_path"))
-    pretrained: str | None = shared(
+    checkpoint: Path | None = reuse("checkpoint", aliases=("resnet_weight_path", "weight_path"))
+    pretrained: str | None = reuse(
         "pretrained", help="pretrained weights: one of timm's names, a name on the hub, a file, or "
         "auto for timm's weights of the architecture")
-    classes: Path | None = shared("classes")
+    classes: Path | None = reuse("classes")
 
-    data: Path | None = shared("data", aliases=("imnet_path", "dataset_path"))
-    dataset: str | None = shared("dataset")
-    val_labels: Path | None = shared("val_labels")
-    val_fraction: float | None = shared("val_fraction")
-    seed: int = shared("seed")
+    data: Path | None = reuse("data", aliases=("imnet_path", "dataset_path"))
+    dataset: str | None = reuse("dataset")
+    val_labels: Path | None = reuse("val_labels")
+    val_fraction: float | None = reuse("val_fraction")
+    seed: int = reuse("seed")
 
-    batch_size: int = shared("batch_size", default=64, aliases=("batch",))
+    batch_size: int = reuse("batch_size", default=64, aliases=("batch",))
     workers: int | None = setting(
         None, "number of processes for each rank, of which all but one load data (default: the "
         "rank's share of the cores, or 1 when the CPU also trains)", "input", low=1)
-    skip_bad_files: bool = shared("skip_bad_files")
+    skip_bad_files: bool = reuse("skip_bad_files")
 
-    model: str = shared(
+    model: str = reuse(
         "model", help="network architecture: a torchvision ResNet, or any of timm's names, such as "
         "efficientnet_b0", default="ResNet50", metavar="NAME", aliases=("architecture",))
-    image_size: int = shared(
+    image_size: int = reuse(
         "image_size", help="side of the network's input, in pixels (finetune: 384)",
         aliases=("input_size",))
     resize: str = setting(
@@ -103,10 +103,10 @@ class Config:
     stage: str = setting(
         "scratch", "what to train; finetune updates only the classifier and the last batch "
         "normalisation's statistics", "training", trains=True, choices=("scratch", "finetune"))
-    epochs: int = shared(
+    epochs: int = reuse(
         "epochs", help="number of passes over the training data (finetune: 1)", default=120)
-    replicas: int | None = shared("replicas")
-    num_of_class: int | None = shared("num_of_class")
+    replicas: int | None = reuse("replicas")
+    num_of_class: int | None = reuse("num_of_class")
     lr: float = setting(
         0.02, "learning rate for each 64 images of the global batch (finetune: 0.001)", "training",
         trains=True, aliases=("learning_rate",), low=0)
@@ -120,13 +120,13 @@ class Config:
     warmup_epochs: float = setting(
         0.0, "number of epochs of linear learning rate warm-up; may be a fraction", "training",
         trains=True, low=0)
-    momentum: float = shared("momentum", help="momentum of SGD or Muon")
+    momentum: float = reuse("momentum", help="momentum of SGD or Muon")
     weight_decay: float = setting(
         1e-4, "strength of the weight decay: L2 in SGD, decoupled in AdamW", "training",
         trains=True, low=0)
-    eval_interval: int = shared("eval_interval")
-    save_minutes: float = shared("save_minutes")
-    save_interval: int = shared("save_interval", default=10)
+    eval_interval: int = reuse("eval_interval")
+    save_minutes: float = reuse("save_minutes")
+    save_interval: int = reuse("save_interval", default=10)
 
     repeats: int = setting(
         3, "number of differently augmented copies of each image (repeated augmentation)",
@@ -136,7 +136,7 @@ class Config:
         "--epochs overrides that", "scratch", low=0)
     max_epoch_samples: int = setting(
         5005 * 512, "largest number of samples in an epoch", "scratch", trains=True, low=1)
-    crop_scale: tuple[float, float] = shared("crop_scale", group="scratch")
+    crop_scale: tuple[float, float] = reuse("crop_scale", group="scratch")
     jitter: float = setting(
         0.3, "strength of the colour jitter in brightness, contrast and saturation", "scratch",
         metavar="FRACTION", trains=True, low=0, high=1)
@@ -153,17 +153,17 @@ class Config:
     cache_size: int | None = setting(
         None, "shrink cached images to this shorter side, in pixels", "speed", trains=True, low=8)
     baseline: bool = setting(False, "also time the original program's pipeline", "benchmark")
-    benchmark_steps: int = shared(
+    benchmark_steps: int = reuse(
         "benchmark_steps", help="number of timed steps; fewer on a CPU", default=400,
         group="benchmark")
-    benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=20, group="benchmark")
+    benchmark_warmup_steps: int = reuse("benchmark_warmup_steps", default=20, group="benchmark")
 
-    device: str = shared("device")
-    nproc: int = shared("nproc")
-    nnodes: int | None = shared("nnodes")
-    node_rank: int | None = shared("node_rank")
-    master: str | None = shared("master")
-    rank_timeout: float = shared("rank_timeout")
+    device: str = reuse("device")
+    nproc: int = reuse("nproc")
+    nnodes: int | None = reuse("nnodes")
+    node_rank: int | None = reuse("node_rank")
+    master: str | None = reuse("master")
+    rank_timeout: float = reuse("rank_timeout")
     num_tasks: int | None = setting(
         None, "total number of ranks, when they are started by hand", "by_hand", low=1)
     local_rank: int = setting(0, "index of this rank's device on its machine", "by_hand", low=0)
@@ -173,23 +173,23 @@ class Config:
         None, "address of rank 0 (default: 127.0.0.1:29688)", "by_hand", metavar="HOST[:PORT]")
     node: int | None = setting(None, "accepted and unused, as in the reference", "reference")
 
-    recipe: str | None = shared("recipe")
+    recipe: str | None = reuse("recipe")
 
-    train_labels: Path | None = shared("train_labels")
-    eval_split: str = shared("eval_split")
-    alpha: str | None = shared("alpha")
-    pixel_range: tuple[float, float] | None = shared("pixel_range")
-    recalibrate_bn: bool | None = shared("recalibrate_bn")
-    recalibrate_short: bool = shared("recalibrate_short")
-    split_column: str | None = shared("split_column")
-    uncertain_labels: str | None = shared("uncertain_labels")
-    group_similar: bool = shared("group_similar")
-    label_column: str | None = shared("label_column")
-    group_by: str | None = shared("group_by")
-    score_seen: bool = shared("score_seen")
-    whole_picture: bool = shared("whole_picture")
-    flip: bool = shared("flip")
-    check_augmentation: bool | None = shared("check_augmentation")
+    train_labels: Path | None = reuse("train_labels")
+    eval_split: str = reuse("eval_split")
+    alpha: str | None = reuse("alpha")
+    pixel_range: tuple[float, float] | None = reuse("pixel_range")
+    recalibrate_bn: bool | None = reuse("recalibrate_bn")
+    recalibrate_short: bool = reuse("recalibrate_short")
+    split_column: str | None = reuse("split_column")
+    uncertain_labels: str | None = reuse("uncertain_labels")
+    group_similar: bool = reuse("group_similar")
+    label_column: str | None = reuse("label_column")
+    group_by: str | None = reuse("group_by")
+    score_seen: bool = reuse("score_seen")
+    whole_picture: bool = reuse("whole_picture")
+    flip: bool = reuse("flip")
+    check_augmentation: bool | None = reuse("check_augmentation")
     flip_vertical: bool = setting(
         False, "turn half of the training crops upside down", "scratch", trains=True)
     multi_label: bool = setting(
@@ -201,39 +201,39 @@ class Config:
     layer_decay: float = setting(
         1.0, "factor on the learning rate for each group of layers further from the classifier",
         "training", metavar="FACTOR", trains=True, low=0.01, high=1)
-    keep_probe: bool = shared("keep_probe")
-    budget: float | None = shared("budget")
-    fit_classifier: bool | None = shared(
+    keep_probe: bool = reuse("keep_probe")
+    budget: float | None = reuse("budget")
+    fit_classifier: bool | None = reuse(
         "fit_classifier", help="spend the first epoch on a linear probe: fit the classifier to "
         "features that are computed once (default: in finetune, if the classifier is new)")
-    frozen_stages: int = shared(
+    frozen_stages: int = reuse(
         "frozen_stages", help="number of the network's first stages or quarters, with the stem, "
         "that are not trained; 4 leaves the classifier")
-    freeze_bn: bool = shared("freeze_bn")
-    train_size: int | None = shared("train_size")
+    freeze_bn: bool = reuse("freeze_bn")
+    train_size: int | None = reuse("train_size")
     start_size: int | None = setting(
         None, "side of the crops in the first half of the epochs; it reaches --train-size in the "
         "last quarter", "scratch", trains=True, low=8, high=4096)
-    mixup: float = shared("mixup")
-    cutmix: float = shared("cutmix")
-    trivial_augment: bool = shared("trivial_augment")
-    random_erasing: float = shared("random_erasing")
-    ema_decay: float = shared("ema_decay")
-    class_balanced: bool = shared("class_balanced")
-    int8: bool = shared("int8")
+    mixup: float = reuse("mixup")
+    cutmix: float = reuse("cutmix")
+    trivial_augment: bool = reuse("trivial_augment")
+    random_erasing: float = reuse("random_erasing")
+    ema_decay: float = reuse("ema_decay")
+    class_balanced: bool = reuse("class_balanced")
+    int8: bool = reuse("int8")
     adapt: bool = setting(
         False, "spend the last epoch on FixRes: fit the classifier again at --image-size",
         "transfer", trains=True)
     optimizer: str = setting(
         "sgd", "optimiser; adamw and muon take --lr as it is, whatever the batch size",
         "training", trains=True, choices=("sgd", "adamw", "muon"))
-    label_smoothing: float = shared("label_smoothing")
+    label_smoothing: float = reuse("label_smoothing")
     bn_weight_decay: bool = setting(
         True, "also apply weight decay to batch normalisation's scale and shift", "training",
         trains=True)
-    crop_fraction: float = shared("crop_fraction")
-    seeds: int | None = shared("seeds")
-    profile: bool = shared("profile")
+    crop_fraction: float = reuse("crop_fraction")
+    seeds: int | None = reuse("seeds")
+    profile: bool = reuse("profile")
     expected: Expected | None = None
     origins: Mapping[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()
@@ -250,10 +250,10 @@ class Config:
     @property
     def test_transform(self) -> Transform:
         side = int(self.image_size / self.crop_fraction + 1e-6)
-        mean, std = in_pixels(self.mean), in_pixels(self.std)
+        mean, std = to_pixel_scale(self.mean), to_pixel_scale(self.std)
         how = (self.resize, f"{self.interpolation}, antialiased as in Pillow")
         crop = Transform(self.image_size, "resize_then_crop", side, mean, std, *how)
-        return crop.or_whole(self.whole_picture)
+        return crop.to_whole_image() if self.whole_picture else crop
 
     @property
     def gradient_epochs(self) -> range:

@@ -17,7 +17,13 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
-from common.images.tuning import augmentation_check, plan, probe_guard
+from common.images.tuning import (
+    augmentation_check,
+    calibration_split,
+    flag_checks,
+    inheritance,
+    probe_guard,
+)
 from common.manifests import Manifest
 from common.run import resuming
 from pytorch_fixres_npu import APP
@@ -44,31 +50,35 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
     parent = source.manifest if source else None
     if source:
         config = _with_weights(config, source, group.device.kind)
-    elif not settings.starts(config):
+    elif not settings.get_starting_weights(config):
         config = settings.resolve(config, weights=networks.test_settings(config.model))
     if config.is_finetune and source:
-        config = sources.with_data_of_run(config, source.path, parent)
+        config = sources.resolve_data_of_run(config, source.path, parent)
     elif config.is_finetune:
         config = settings.resolve(
-            config, checkpoint=settings.pick(own, (*sources.DATA, *sources.DIVISION))
+            config, checkpoint=settings.pick(own, (*sources.DATA_SETTINGS, *sources.SPLIT_SETTINGS))
         )
-    config = sources.located(config)
+    config = sources.resolve_data_folder(config)
     data = classification.load_for_training(config, group, parent, takes_several=True)
     config = _with_classifier(config, data, own, source)
-    config = plan.with_inherited(config, data, own, parent, () if config.is_finetune else _CROPS)
+    flag_checks.check_class_limit(config, len(data.classes))
+    crops = () if config.is_finetune else _CROPS
+    config = settings.resolve(config, **inheritance.offer_inherited(config, own, parent, crops))
     if config.budget is not None and own:  # it keeps its plan, whatever today's rules are
         config = settings.resolve(config, checkpoint=settings.pick(own, planning.PLANNED))
     elif config.budget is not None:
         network = source.backbone(config.image_size) if source else networks.create(config.model, 2)
         config, data = planning.planned(config, group, data, group.device.adopt(network))
     augmentations = candidates.list_candidates(config)
-    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
+    harmful = augmentation_check.find_harmful(config, group, data.train, own, augmentations)
+    config = settings.resolve(config, **harmful.offers)
+    config = settings.overrule(config, **harmful.overrides)
     _check(config, data)
     data = _with_check(
         config, data, checkpoints.find_manifest(config.out) if own and config.out else parent
     )
-    config = sizing.with_replicas(config, own, group.size)
-    return _with_enough_steps(config, len(data.tuned)), data, source
+    config = sizing.resolve_replicas(config, own, group.size)
+    return _with_enough_steps(config, len(data.finetune_split)), data, source
 
 
 def _with_enough_steps(config: Config, size: int) -> Config:
@@ -100,15 +110,15 @@ def _with_classifier(
 def _with_check(config: Config, data: ImageData, manifest: Manifest | None) -> ImageData:
     """Calibration needs pictures that the backbone has not learnt. Its `manifest` may list some."""
     if not config.calibrate:
-        return probe_guard.with_check(config, data)
+        return probe_guard.hold_out_if_needed(config, data)
     if not (config.gradient_epochs or config.checkpoint):
         return data
     is_listed = np.isin(
-        data.train.contents(), manifest.stored.get("set_aside", []) if manifest else []
+        data.train.file_digests(), manifest.stored.get("set_aside", []) if manifest else []
     )
     if is_listed.any() and not is_listed.all():
-        return replace(data, is_checked=is_listed)
-    return probe_guard.set_aside(config, data)
+        return replace(data, is_calibration=is_listed)
+    return calibration_split.hold_out(config, data)
 
 
 def _check(config: Config, data: ImageData) -> None:
@@ -137,7 +147,7 @@ def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, 
 
 def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights]:
     config, source = for_inference(config, group.info)
-    config, data = sources.for_evaluation(
+    config, data = sources.load_for_evaluation(
         config, group, source.path, source.manifest, source.outputs
     )
     return config, data, source
@@ -147,7 +157,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageDa
 def for_benchmark(named: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
     """Yield the config and a description of its data."""
     named = settings.resolve(named, weights=networks.test_settings(named.model))
-    with sources.for_benchmark(named, group.size) as (config, origin):
+    with sources.provide_benchmark_data(named, group.size) as (config, origin):
         if group.device.kind == "cpu":
             config = settings.resolve(config, fallback=_BENCHMARK_ON_A_CPU)
         if config.data and not named.data:  # a generated sample's cache goes when the sample does

@@ -11,7 +11,7 @@ from common import settings
 from common.cli import command_line
 from common.cli.help import Help
 from common.images import options
-from common.images.tuning import plan
+from common.images.tuning import flag_checks
 from common.settings import flag
 from tensorflow_epl_resnet import FOLDER, PACKAGES
 from tensorflow_epl_resnet.config import ARCHITECTURES, EPL_KEYS, Config
@@ -50,7 +50,7 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 
 def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
     """Return the command, its config and its files. A script without data has the command mock."""
-    named, rest = (None, argv) if script else command_line.split(argv, [*GROUPS, "prepare"])
+    named, rest = (None, argv) if script else command_line.split_command(argv, [*GROUPS, "prepare"])
     has_data = any(re.match("--(data|dataset|recipe)(=|$)", word) for word in argv)
     command = named or ("train" if has_data or not script else "mock")
     groups = GROUPS.get(command, _MOCK).split()
@@ -59,25 +59,25 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
     if not (named or script or has_data):
         flags["recipe"] = "demo"
-    recipe = command_line.recipe_under(flags, FOLDER, configure, trains=command == "train")
+    recipe = command_line.load_recipe(flags, FOLDER, configure, trains=command == "train")
     config = configure(
         flags=flags,
         recipe=recipe,
         environment=_from_variables() if "switches" in groups else {},
         implied={"split": True} if script == "resnet_split.py" else {},
     )
-    config = dataclasses.replace(config, command=(*command_line.program(script), *argv))
+    config = dataclasses.replace(config, command=(*command_line.get_program_words(script), *argv))
     if command == "train":
-        config = dataclasses.replace(config, out=command_line.output_folder(config))
+        config = dataclasses.replace(config, out=command_line.choose_output_folder(config))
     elif command in ("eval", "export", "predict"):
-        config = command_line.with_weights_to_read(command, config, flags)
+        config = command_line.resolve_weights(command, config, flags)
     _check(config, command, flags)
     return command, config, files
 
 
 def _with_eval_split(words: list[str]) -> list[str]:
     """Take `--split test` as the other apps do. Alone, --split divides the classifier."""
-    names = "|".join(settings.rules(Config)["eval_split"].choices)
+    names = "|".join(settings.get_rules(Config)["eval_split"].choices)
     line = re.sub(f"(?<![^\0])--split(?=[=\0]({names})(\0|$))", "--eval-split", "\0".join(words))
     return line.split("\0") if words else []
 
@@ -103,13 +103,13 @@ def _spelled_out(values: dict[str, Any]) -> dict[str, Any]:
 
 def configure(**offers: dict[str, Any]) -> Config:
     spelled = {origin: _spelled_out(values) for origin, values in offers.items()}
-    return options.with_pretrained_located(command_line.configure(Config, **spelled))
+    return options.resolve_pretrained(command_line.configure(Config, **spelled))
 
 
 def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     low, high = config.crop_scale
     parts = config.pipeline_num_micro_batch
-    starts = settings.starts(config)
+    starts = settings.get_starting_weights(config)
     problems: dict[str, object] = {
         f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
         f"--pretrained only starts a training here. Give {command} a --checkpoint": (
@@ -149,5 +149,8 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     for name, (other, is_on) in needs.items():
         problems[f"{flag(name)} has no effect without {other}"] = flags.get(name) and not is_on
     if command == "train":
-        problems |= plan.problems(config, flags, starts)
-    settings.refuse(problems | options.calibration_problems(command, config, flags))
+        problems |= dict.fromkeys(
+            flag_checks.find_problems(config, flags, has_weights=bool(starts)), True
+        )
+    problems |= dict.fromkeys(options.find_calibration_problems(command, config, flags), True)
+    settings.refuse(problems)

@@ -14,7 +14,7 @@ from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.images import early_start, sets
 from common.images.index import program
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning.pretrained import fetch_pretrained
 from common.run import resuming
 from tensorflow_epl_resnet import APP, FOLDER, arguments
 from tensorflow_epl_resnet.commands import comparison, doctor, self_test
@@ -45,7 +45,7 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if fetch.is_asked_for(argv):
         config = arguments.read(argv[1:])[1]
         early_start.read_ahead(config)
-        return fetch.run(config, sets.locate, pretrained_file, config.pretrained)
+        return fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
@@ -62,12 +62,12 @@ def _launch_or_run(
 ) -> None:
     if command == "train":
         is_rank = launch.is_launched()
-        config = sizing.with_processes(
+        config = sizing.resolve_nproc(
             config,
             resuming.read_saved_settings(config, APP),
-            is_rank,
             launch.count_cards,
-            config.stages,
+            is_rank=is_rank,
+            processes_per_replica=config.stages,
         )
     if command in ("export", "predict"):
         os.environ.pop("TF_CONFIG", None)  # they are one process's work

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.cli.options import name_data
-from common.images.options import shared
+from common.images.options import reuse
 from common.images.transform import Transform
 from common.run.verdict import Expected
 from common.settings import STORED, setting
@@ -54,42 +54,42 @@ EPL_KEYS = (
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = shared("name")
-    out: Path | None = shared("out")
+    name: str = reuse("name")
+    out: Path | None = reuse("out")
 
-    checkpoint: Path | None = shared("checkpoint")
-    classes: Path | None = shared("classes")
+    checkpoint: Path | None = reuse("checkpoint")
+    classes: Path | None = reuse("classes")
 
-    data: Path | None = shared("data")
-    dataset: str | None = shared("dataset")
-    val_labels: Path | None = shared("val_labels")
-    val_fraction: float | None = shared("val_fraction")
-    seed: int = shared("seed")
+    data: Path | None = reuse("data")
+    dataset: str | None = reuse("dataset")
+    val_labels: Path | None = reuse("val_labels")
+    val_fraction: float | None = reuse("val_fraction")
+    seed: int = reuse("seed")
 
-    batch_size: int = shared("batch_size")
-    skip_bad_files: bool = shared("skip_bad_files")
+    batch_size: int = reuse("batch_size")
+    skip_bad_files: bool = reuse("skip_bad_files")
 
-    model: str = shared(
+    model: str = reuse(
         "model", default="resnet50", choices=tuple(ARCHITECTURES), aliases=("depth",),
         synonyms={name.removeprefix("resnet"): name for name in ARCHITECTURES})
-    image_size: int = shared("image_size")
+    image_size: int = reuse("image_size")
     class_num: int | None = setting(
         None, "number of outputs of the network (default: the data's classes; with no data, 10000)",
         "size", trains=True, aliases=("num_of_class",), low=2)
 
-    epochs: int = shared("epochs")
-    replicas: int | None = shared("replicas")
+    epochs: int = reuse("epochs")
+    replicas: int | None = reuse("replicas")
     schedule: str = setting(
         "constant", "learning rate schedule after the warm-up", "training", trains=True,
         choices=("constant", "cosine"), aliases=("lr_schedule",))
     warmup_epochs: float = setting(
         0.0, "number of epochs of linear learning rate warm-up; may be a fraction", "training",
         trains=True, low=0)
-    crop_scale: tuple[float, float] = shared("crop_scale", aliases=("rand_crop_scale",))
+    crop_scale: tuple[float, float] = reuse("crop_scale", aliases=("rand_crop_scale",))
     bn_decay: float = setting(
         0.9, "decay of batch normalisation's running statistics", "training", metavar="FRACTION",
         trains=True, low=0, high=1)
-    save_interval: int = shared("save_interval")
+    save_interval: int = reuse("save_interval")
 
     optimizer: str = setting(
         "adam", "optimiser; sgd has a momentum of 0.9, and adam with --weight-decay is adamw",
@@ -150,14 +150,14 @@ class Config:
         trains=True, choices=("mean", "sum"))
     averages_micro_batches: bool = setting(
         False, "average the micro-batches' gradients although the workers' are summed", STORED,
-        trains=True, kept=True)
+        trains=True, kept_on_resume=True)
 
-    device: str = shared("device")
-    nproc: int = shared("nproc", aliases=("num_workers",))
-    nnodes: int | None = shared("nnodes")
-    node_rank: int | None = shared("node_rank")
-    master: str | None = shared("master")
-    rank_timeout: float = shared("rank_timeout")
+    device: str = reuse("device")
+    nproc: int = reuse("nproc", aliases=("num_workers",))
+    nnodes: int | None = reuse("nnodes")
+    node_rank: int | None = reuse("node_rank")
+    master: str | None = reuse("master")
+    rank_timeout: float = reuse("rank_timeout")
 
     steps: int = setting(20, "number of steps to train on the mock data", "mock", low=1)
     compare: bool = setting(
@@ -165,51 +165,51 @@ class Config:
     rows: tuple[str, ...] = setting(
         (), "rows of --compare to measure besides the one with no switch (default: all)", "speed",
         choices=("bare", "zero", "gc", "amp", "split", "all"))
-    benchmark_steps: int = shared("benchmark_steps", default=6)
-    benchmark_warmup_steps: int = shared("benchmark_warmup_steps", default=1)
+    benchmark_steps: int = reuse("benchmark_steps", default=6)
+    benchmark_warmup_steps: int = reuse("benchmark_warmup_steps", default=1)
 
-    recipe: str | None = shared("recipe")
+    recipe: str | None = reuse("recipe")
 
-    train_labels: Path | None = shared("train_labels")
-    eval_split: str = shared("eval_split", aliases=())
-    alpha: str | None = shared("alpha")
-    pixel_range: tuple[float, float] | None = shared("pixel_range")
-    recalibrate_bn: bool | None = shared("recalibrate_bn")
-    recalibrate_short: bool = shared("recalibrate_short")
-    multi_label: bool | None = shared("multi_label")
-    split_column: str | None = shared("split_column")
-    uncertain_labels: str | None = shared("uncertain_labels")
-    group_similar: bool = shared("group_similar")
-    label_column: str | None = shared("label_column")
-    group_by: str | None = shared("group_by")
-    score_seen: bool = shared("score_seen")
-    whole_picture: bool = shared("whole_picture")
-    flip: bool = shared("flip")
-    check_augmentation: bool | None = shared("check_augmentation")
-    keep_probe: bool = shared("keep_probe")
-    budget: float | None = shared("budget")
-    fit_classifier: bool | None = shared("fit_classifier")
-    frozen_stages: int = shared("frozen_stages")
-    freeze_bn: bool = shared("freeze_bn")
-    train_size: int | None = shared("train_size")
-    mixup: float = shared("mixup")
-    cutmix: float = shared("cutmix")
-    trivial_augment: bool = shared("trivial_augment")
-    random_erasing: float = shared("random_erasing")
-    ema_decay: float = shared("ema_decay")
-    class_balanced: bool = shared("class_balanced")
-    int8: bool = shared("int8")
-    pretrained: str | None = shared("pretrained")
-    label_smoothing: float = shared("label_smoothing")
-    crop_fraction: float = shared("crop_fraction")
-    eval_interval: int = shared("eval_interval")
-    save_minutes: float = shared("save_minutes")
+    train_labels: Path | None = reuse("train_labels")
+    eval_split: str = reuse("eval_split", aliases=())
+    alpha: str | None = reuse("alpha")
+    pixel_range: tuple[float, float] | None = reuse("pixel_range")
+    recalibrate_bn: bool | None = reuse("recalibrate_bn")
+    recalibrate_short: bool = reuse("recalibrate_short")
+    multi_label: bool | None = reuse("multi_label")
+    split_column: str | None = reuse("split_column")
+    uncertain_labels: str | None = reuse("uncertain_labels")
+    group_similar: bool = reuse("group_similar")
+    label_column: str | None = reuse("label_column")
+    group_by: str | None = reuse("group_by")
+    score_seen: bool = reuse("score_seen")
+    whole_picture: bool = reuse("whole_picture")
+    flip: bool = reuse("flip")
+    check_augmentation: bool | None = reuse("check_augmentation")
+    keep_probe: bool = reuse("keep_probe")
+    budget: float | None = reuse("budget")
+    fit_classifier: bool | None = reuse("fit_classifier")
+    frozen_stages: int = reuse("frozen_stages")
+    freeze_bn: bool = reuse("freeze_bn")
+    train_size: int | None = reuse("train_size")
+    mixup: float = reuse("mixup")
+    cutmix: float = reuse("cutmix")
+    trivial_augment: bool = reuse("trivial_augment")
+    random_erasing: float = reuse("random_erasing")
+    ema_decay: float = reuse("ema_decay")
+    class_balanced: bool = reuse("class_balanced")
+    int8: bool = reuse("int8")
+    pretrained: str | None = reuse("pretrained")
+    label_smoothing: float = reuse("label_smoothing")
+    crop_fraction: float = reuse("crop_fraction")
+    eval_interval: int = reuse("eval_interval")
+    save_minutes: float = reuse("save_minutes")
     resnet_version: str = setting(
         "slim", "form of the ResNet: slim strides at the end of a stage, and torchvision at its "
         "start; weights bring their own", "network", trains=True,
         choices=("slim", "torchvision"))
-    seeds: int | None = shared("seeds")
-    profile: bool = shared("profile")
+    seeds: int | None = reuse("seeds")
+    profile: bool = reuse("profile")
     amp_dtype: str = setting(
         "float16", "number type of mixed precision; a CPU with AVX-512 BF16 wants bfloat16",
         "switches", trains=True, choices=("float16", "bfloat16"))
@@ -231,7 +231,7 @@ class Config:
         """The network normalises its input itself."""
         side = self.image_size / self.crop_fraction
         crop = Transform(self.image_size, "centre_box", side, [0.0] * 3, [1.0] * 3)
-        return crop.or_whole(self.whole_picture)
+        return crop.to_whole_image() if self.whole_picture else crop
 
     @property
     def stages(self) -> int:

@@ -14,9 +14,16 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import classification, sources
 from common.images.splits import ImageData
-from common.images.tuning import augmentation_check, plan
-from common.images.tuning.linear_probe import Features
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning import (
+    augmentation_check,
+    flag_checks,
+    inheritance,
+    plan,
+    probe_guard,
+    views,
+)
+from common.images.tuning.linear_probe import FeatureExtractor
+from common.images.tuning.pretrained import fetch_pretrained
 from common.logging import Log
 from common.run import resuming
 from tensorflow_epl_resnet import APP
@@ -49,16 +56,16 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         if weight_loader.is_export(start):
             raise UsageError(f"{start.folder} is an export. Training starts from a checkpoint.")
     elif config.pretrained and not own:
-        model, start = hub_weights.read(pretrained_file(config.pretrained))
+        model, start = hub_weights.read(fetch_pretrained(config.pretrained))
         stored = {"model": model, "resnet_version": "torchvision"}
         config = _with_weights(config, stored, config.pretrained)
     config, parent = (
-        sources.located(config),
+        sources.resolve_data_folder(config),
         start.manifest if isinstance(start, Checkpoint) else None,
     )
     data = classification.load_for_training(config, group, parent)
 
-    def extractor(planned: Config) -> Features:
+    def extractor(planned: Config) -> FeatureExtractor:
         backbone = resnet.in_float32(planned)
         if isinstance(start, Checkpoint):
             shards.restore(weight_loader.prefix(start), shards.weight_entries(backbone, None))
@@ -67,10 +74,19 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData
         return epoch.extractor(planned, group, backbone, Log(active=group.is_main))
 
     crops = ("train_size", "crop_scale")
-    config, data = plan.complete(config, group, data, own, parent, extractor, crops)
-    augmentations = [augmentation_check.MIRROR, augmentation_check.crops(config)]
-    config = augmentation_check.with_labels_kept(config, group, data.train, own, augmentations)
-    return sizing.with_replicas(config, own, copies(config, group)), data, start
+    flag_checks.check_class_limit(config, len(data.classes))
+    config = settings.resolve(config, **inheritance.offer_inherited(config, own, parent, crops))
+    config = settings.resolve(config, **plan.offer_plan(config, len(data.train), own))
+    if config.budget is not None and settings.get_starting_weights(config):
+        uncropped = {"train_size": config.image_size}
+        offers, data = views.offer_views(config, group, data, own, extractor, uncropped)
+        config = settings.resolve(config, **offers)
+    data = probe_guard.hold_out_if_needed(config, data)
+    augmentations = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
+    harmful = augmentation_check.find_harmful(config, group, data.train, own, augmentations)
+    config = settings.resolve(config, **harmful.offers)
+    config = settings.overrule(config, **harmful.overrides)
+    return sizing.resolve_replicas(config, own, copies(config, group)), data, start
 
 
 def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:
@@ -82,7 +98,7 @@ def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, 
 def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Checkpoint]:
     config, source = for_inference(config, group.info)
     weights, outputs = weight_loader.prefix(source), len(source.manifest.classes)
-    config, data = sources.for_evaluation(config, group, weights, source.manifest, outputs)
+    config, data = sources.load_for_evaluation(config, group, weights, source.manifest, outputs)
     return config, data, source
 
 

@@ -70,22 +70,22 @@ class Request(NamedTuple):
 
 def read(argv: Sequence[str], script: str | None = None) -> Request:
     """`script` is one of the reference's."""
-    named, rest = (None, argv) if script else command_line.split(argv, GROUPS)
+    named, rest = (None, argv) if script else command_line.split_command(argv, GROUPS)
     groups = (_SCRIPTS[script] if script else GROUPS[named or "train"]).split()
     flags, files = command_line.read_flags(Config, _HELP, rest, script, named or "train", groups)
     command = _command_of(script, flags) if script else named or "train"
     if not (named or script or {"recipe", "data", "images"} & flags.keys()):
         flags["recipe"] = "demo"
-    recipe = command_line.recipe_under(flags, FOLDER, configure, trains=command == "train")
+    recipe = command_line.load_recipe(flags, FOLDER, configure, trains=command == "train")
     fallback = _REFERENCE if script == "main.py" and "recipe" not in flags else {}
     config = configure(flags=flags, recipe=_under(flags, recipe, groups), fallback=fallback)
-    config = replace(config, command=(*command_line.program(script), *argv))
+    config = replace(config, command=(*command_line.get_program_words(script), *argv))
     if command == "train":
-        config = replace(config, out=command_line.output_folder(config))
+        config = replace(config, out=command_line.choose_output_folder(config))
     elif config.predictions:
         config = replace(config, out=flags.get("out"))
     elif command not in ("benchmark", "doctor"):
-        config = command_line.with_weights_to_read(command, config, flags)
+        config = command_line.resolve_weights(command, config, flags)
     if command in ("train", "benchmark") and not (config.checkpoint or config.uses_patches):
         config.check_network()  # otherwise once the checkpoint or the plan has given its settings
     _check(config, command, flags)
@@ -191,7 +191,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
 
 
 def _check_plan(config: Config, flags: dict[str, Any]) -> None:
-    rules, problems = settings.rules(Config), dict[str, object]()
+    rules, problems = settings.get_rules(Config), dict[str, object]()
     is_known = "fit" in config.origins or not config.checkpoint
     for name, value in settings.to_dict(config).items():
         if rules[name].group in ("plan", "schedule") and is_known and not config.uses_patches:

@@ -45,11 +45,11 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     config = launch.with_engine(config, [script, *argv] if script else argv)
     try:
         if command == "train":
-            config = sizing.with_processes(
+            config = sizing.resolve_nproc(
                 config,
                 resuming.read_saved_settings(config, APP),
-                launch.is_launched(),
                 launch.count_cards,
+                is_rank=launch.is_launched(),
             )
         if command not in ("export", "predict") and not launch.is_launched():
             cluster = find_cluster(config)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.cli.options import name_data, shared
+from common.cli.options import name_data, reuse
 from common.data import datasets
 from common.run.verdict import Expected
 from common.settings import STORED, refuse, setting
@@ -43,18 +43,18 @@ def _only(choice: str) -> Any:
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    name: str = shared("name")
-    out: Path | None = shared("out", aliases=("model_dir",))
-    report_file: Path | None = shared("report_file", aliases=("log_dir",))
+    name: str = reuse("name")
+    out: Path | None = reuse("out", aliases=("model_dir",))
+    report_file: Path | None = reuse("report_file", aliases=("log_dir",))
     log_every: int = setting(10, "number of steps between log lines", "log", low=1)
 
-    checkpoint: Path | None = shared(
-        "checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"), more="ensemble")
+    checkpoint: Path | None = reuse(
+        "checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"), overflows_to="ensemble")
 
-    data: Path | None = shared(
+    data: Path | None = reuse(
         "data", help="folder of a Decathlon or nnU-Net task, or of DICOM series with contours",
         aliases=("data_dir",))
-    dataset: str | None = shared("dataset", choices=(datasets.SAMPLE, "hippocampus"))
+    dataset: str | None = reuse("dataset", choices=(datasets.SAMPLE, "hippocampus"))
     images: Path | None = setting(
         None, "folder of scans, for data without a dataset.json", "pairs")
     masks: Path | None = setting(
@@ -79,12 +79,12 @@ class Config:
         "five, instead of using --train-split; all trains each fold in turn and pools them",
         "split", metavar="N|all", trains=True, low=0, high=99, words=("all",))
 
-    batch_size: int = shared(
+    batch_size: int = reuse(
         "batch_size", help="number of volumes in each process's batch", default=2)
     regions: bool | None = setting(
         None, "give each label its own sigmoid, so that labels may overlap (default: if they do)",
         "data", trains=True)
-    skip_bad_files: bool = shared("skip_bad_files")
+    skip_bad_files: bool = reuse("skip_bad_files")
 
     input_shape: tuple[int, ...] = setting(
         (32, 32, 32),
@@ -112,12 +112,12 @@ class Config:
     base_width: int = setting(
         16, "number of channels at full resolution", "network", trains=True, low=1)
 
-    epochs: int = shared("epochs", default=1, aliases=("train_epochs",))
-    replicas: int | None = shared(
+    epochs: int = reuse("epochs", default=1, aliases=("train_epochs",))
+    replicas: int | None = reuse(
         "replicas",
         help="number of processes that a recipe is for; another count is a departure from it",
         group="only in recipes")
-    seed: int = shared(
+    seed: int = reuse(
         "seed", help="random seed of the initial weights, the sample order and the augmentation",
         group="training")
     base_lr: float = setting(
@@ -131,9 +131,9 @@ class Config:
     bn_decay: float = setting(
         0.99, "decay of batch normalisation's running statistics", "training", metavar="FRACTION",
         trains=True, low=0, high=1)
-    eval_interval: int = shared("eval_interval")
-    save_minutes: float = shared("save_minutes")
-    save_interval: int = shared("save_interval")
+    eval_interval: int = reuse("eval_interval")
+    save_minutes: float = reuse("save_minutes")
+    save_interval: int = reuse("save_interval")
 
     loss: str = setting(
         "dice", "training loss; dice_ce is half the Dice loss plus cross-entropy, and "
@@ -142,7 +142,7 @@ class Config:
     optimizer: str = setting(
         "rmsprop", "optimiser; rmsprop is centred RMSProp", "step", trains=True,
         choices=("rmsprop", "adamw", "muon"))
-    momentum: float = shared("momentum", help="momentum of RMSProp", default=0.0, group="step")
+    momentum: float = reuse("momentum", help="momentum of RMSProp", default=0.0, group="step")
     weight_decay: float = setting(
         0.0, "strength of AdamW's or Muon's weight decay, on the kernels", "step", trains=True,
         low=0)
@@ -166,16 +166,16 @@ class Config:
         200, "number of a benchmark's timed steps, and of those before them; fewer on a CPU",
         "benchmark", low=1)
 
-    device: str = shared("device")
+    device: str = reuse("device")
     engine: str = setting(
         "auto", "library that sums gradients; strategy is MultiWorkerMirroredStrategy, and auto is "
         "that, or Horovod under horovodrun or mpirun", "engine",
         choices=("auto", "strategy", "horovod"))
-    nproc: int = shared("nproc")
-    nnodes: int | None = shared("nnodes")
-    node_rank: int | None = shared("node_rank")
-    master: str | None = shared("master")
-    rank_timeout: float = shared("rank_timeout")
+    nproc: int = reuse("nproc")
+    nnodes: int | None = reuse("nnodes")
+    node_rank: int | None = reuse("node_rank")
+    master: str | None = reuse("master")
+    rank_timeout: float = reuse("rank_timeout")
 
     exec_mode: str | None = setting(
         None, "what main.py is to do", "main.py",
@@ -196,25 +196,25 @@ class Config:
         "export.py", choices=("FP32", "FP16", "INT8"))
     compress: bool = setting(False, "also write the export as one .tar.gz file", "export")
 
-    recipe: str | None = shared("recipe")
+    recipe: str | None = reuse("recipe")
 
-    recalibrate_bn: bool | None = shared("recalibrate_bn")
-    recalibrate_short: bool = shared("recalibrate_short")
-    group_by: str | None = shared("group_by")
-    score_seen: bool = shared("score_seen")
+    recalibrate_bn: bool | None = reuse("recalibrate_bn")
+    recalibrate_short: bool = reuse("recalibrate_short")
+    group_by: str | None = reuse("group_by")
+    score_seen: bool = reuse("score_seen")
     correct_ct: bool = setting(
         True, "subtract 1024 from a CT whose values show that it was added", "grid", trains=True,
-        kept=True)
+        kept_on_resume=True)
     allow_misfits: bool = setting(
         False, "segment scans whose spacing or intensities are far from the training's, which are "
         "otherwise refused", "misfits")
     case_rules: str = setting(
         "full", "how cases are read: literal trusts every header, lets the later of two structures "
         "win, and follows no split of the task's unless --fold is given", STORED, trains=True,
-        kept=True, choices=("full", "literal"))
+        kept_on_resume=True, choices=("full", "literal"))
     dicom_rules: str = setting(
         "full", "how DICOM is read: basic takes the XOR of a slice's contours, fills in no slice, "
-        "and takes files with equal UIDs for copies", STORED, trains=True, kept=True,
+        "and takes files with equal UIDs for copies", STORED, trains=True, kept_on_resume=True,
         choices=("full", "basic"))
     mask_geometry: str = setting(
         "own", "where a mask lies: where its own header says, or voxel for voxel on its scan",
@@ -268,8 +268,8 @@ class Config:
     kernels: tuple[str, ...] = setting(
         (), "kernel size along x, y and z at each level, as in 331 333 333", "plan", metavar="XYZ",
         trains=True)
-    seeds: int | None = shared("seeds")
-    profile: bool = shared("profile")
+    seeds: int | None = reuse("seeds")
+    profile: bool = reuse("profile")
     expected: Expected | None = None
     origins: Mapping[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()

@@ -43,7 +43,7 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
     if config.checkpoint and not own:
         source = weight_loader.load(config, group.info)
         config = source.configure(config, trains=True)
-    config = sizing.with_replicas(config, own, group.size, accumulates=False)
+    config = sizing.resolve_replicas(config, own, group.size, accumulates=False)
     return *splits.load(config, group, source.manifest if source else None), source
 
 

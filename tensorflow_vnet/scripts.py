@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.cli.flags import OVERRIDDEN_BY
 from common.data import datasets
-from common.errors import exit_status
+from common.errors import run_for_exit_status
 from tensorflow_vnet import cli
 from tensorflow_vnet.config import HIPPOCAMPUS
 
@@ -60,4 +60,4 @@ def download(argv: Sequence[str]) -> int:
     parser.add_argument("--data_dir", "--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--dataset", choices=("hippocampus",), default="hippocampus")
     given = parser.parse_args(argv)
-    return exit_status(lambda: print(datasets.download(HIPPOCAMPUS, given.data_dir)))
+    return run_for_exit_status(lambda: print(datasets.download(HIPPOCAMPUS, given.data_dir)))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,9 @@ def cards():
     """The names by which single cards of DEVICE can be made visible."""
     if listed := os.environ.get(VISIBLE[DEVICE]):
         return listed.split(",")
-    found = accelerators.gpus() if DEVICE == "cuda" else list(Path("/dev").glob("davinci[0-9]*"))
+    found = (
+        accelerators.list_gpus() if DEVICE == "cuda" else list(Path("/dev").glob("davinci[0-9]*"))
+    )
     return [str(number) for number in range(len(found))]
 
 

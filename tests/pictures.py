@@ -77,6 +77,6 @@ def begin(out, data, epochs=2):
         lambda folder: (folder / seen.FILE).write_bytes(data.record.to_bytes()),
         details | data.to_manifest(),
     )
-    fingerprints.write_index(out, data.index())
+    fingerprints.write_file_list(out, data.list_files())
     data.keep_in(out, is_new=True)
     return out

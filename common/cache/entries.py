@@ -76,7 +76,7 @@ def _make(folder: Path, make: Callable[[Path], object]) -> None:
     except OSError as error:
         raise _cannot_write(home, error) from error
     try:
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             _trim_if_due(home)
             make(partial)
             for path in partial.rglob("*"):

@@ -43,7 +43,7 @@ def _is_unchanged(folder: Path, file: _File) -> bool:
         return False
     if status.st_mtime_ns == file.modified_ns:
         return True
-    with watchdog.busy():  # it was overwritten, or only copied
+    with watchdog.suspend_timeout():  # it was overwritten, or only copied
         return _checksum(folder / file.name) == file.checksum
 
 

@@ -17,7 +17,7 @@ from common.run.verdict import read_expected
 from common.settings import Config
 
 
-def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequence[str]]:
+def split_command(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequence[str]]:
     """Return the command, if the first word is one, and the other words."""
     if not argv or argv[0].startswith("-"):
         return None, argv
@@ -27,7 +27,7 @@ def split(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequ
     return argv[0], argv[1:]
 
 
-def program(script: str | None) -> tuple[str, ...]:
+def get_program_words(script: str | None) -> tuple[str, ...]:
     """Return the words that the user typed before the command; `script` is the reference's."""
     return ("python", script) if script else tuple(summaries.find_program_name().split())
 
@@ -44,7 +44,7 @@ def read_flags(
     if list(argv[-1:]) == ["--version"]:  # with a value, it is a flag of the FixRes reference
         print(manual.version())
         raise SystemExit(0)
-    usage = " ".join(program(script)) + ("" if script else " [COMMAND]") + " [flags]"
+    usage = " ".join(get_program_words(script)) + ("" if script else " [COMMAND]") + " [flags]"
     opening = manual.opening(summaries.find_program_name(), command)
     main_flags = manual.main_flags.split()
     flags, words = parse_flags(schema, argv, usage, opening, groups, main_flags, manual.titles)
@@ -53,12 +53,13 @@ def read_flags(
     return flags, [Path(word) for word in words]
 
 
-def recipe_under(
+def load_recipe(
     flags: Mapping[str, Any],
     app: Path,
     configure: Callable[..., Any],
-    trains: bool,
     read: Callable[[type, Path], dict[str, Any]] = recipes.read_recipe,
+    *,
+    trains: bool,
 ) -> dict[str, Any]:
     """Return the settings of --recipe, for `flags` to override. `configure` is the app's."""
     if not flags.get("recipe"):
@@ -72,8 +73,8 @@ def recipe_under(
     block = recipe.pop("expected", None)
     recipe["expected"] = read_expected(block, configure(recipe={"replicas": 1} | recipe), path)
     # What a flag chooses in one way, the recipe must not also choose in another.
-    rules = settings.rules(schema).items()
-    starts = [name for name, rule in rules if rule.starts]
+    rules = settings.get_rules(schema).items()
+    starts = [name for name, rule in rules if rule.names_weights]
     dropped = [n for ways in (starts, ("data", "dataset")) if flags.keys() & ways for n in ways]
     if not trains and not run_folder.read_settings(path.parent, app.name, "eval"):
         dropped += [*starts, "report_file"]  # they are about the training, not its result
@@ -92,22 +93,26 @@ def configure(schema: type[Config], **offers: Mapping[str, Any]) -> Config:
     return config
 
 
-def output_folder(config: RunConfig) -> Path:
+def choose_output_folder(config: RunConfig) -> Path:
     return Path(config.out or Path("runs", config.name)).absolute()
 
 
-def with_weights_to_read(command: str, config: Config, flags: Mapping[str, Any]) -> Config:
+def resolve_weights(command: str, config: Config, flags: Mapping[str, Any]) -> Config:
     """Decide what a command reads: the named weights, or else the run of --out or the recipe."""
-    if settings.starts(config):
+    if settings.get_starting_weights(config):
         return dataclasses.replace(config, out=flags.get("out"))
     if not {"out", "recipe"} & flags.keys():
         raise UsageError(f"{command} needs weights, such as --checkpoint runs/demo.")
-    return dataclasses.replace(config, checkpoint=output_folder(config), out=None)
+    return dataclasses.replace(config, checkpoint=choose_output_folder(config), out=None)
 
 
-def export_folder(config: RunConfig, weights: Path, manifest: Manifest | None) -> Path:
+def choose_export_folder(config: RunConfig, weights: Path, manifest: Manifest | None) -> Path:
     """Return export/ in --out; else in the run or checkpoint that was named; else under runs/."""
-    named = None if config.checkpoint else next(iter(settings.starts(config).values()), None)
+    named = (
+        None
+        if config.checkpoint
+        else next(iter(settings.get_starting_weights(config).values()), None)
+    )
     home = Path("runs", Path(named or weights).name).absolute()
     if manifest and config.checkpoint:
         is_run = run_folder.read_settings(config.checkpoint, manifest.app) is not None

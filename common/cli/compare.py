@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from common import checkpoints
 from common.cli.flags import parse_flags
-from common.errors import UsageError, printable, show
+from common.errors import UsageError, escape_control_characters, show
 from common.files import require_replaceable
 from common.metrics import flatten_scores
 from common.run import report, run_folder, summaries
@@ -135,6 +135,6 @@ def _text(value: Any) -> str:
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:
-    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    cells = [[escape_control_characters(" ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -13,12 +13,12 @@ def check_packages(files: list[Path], also_called: Mapping[str, str] | None = No
     Later files override earlier ones; `also_called` names other builds.
     """
     print("\n".join(machine.describe()))
-    print(f"python {machine.versions(())['python']} (tested: 3.11 and 3.12)")
+    print(f"python {machine.find_versions(())['python']} (tested: 3.11 and 3.12)")
     problems = []
-    pins = {name: pin for file in files for name, pin in machine.pinned(file).items()}
+    pins = {name: pin for file in files for name, pin in machine.read_pins(file).items()}
     for package, needed in pins.items():
         other = (also_called or {}).get(package, package)
-        found = machine.installed(package) or machine.installed(other)
+        found = machine.find_version(package) or machine.find_version(other)
         print(f"{package} {found or 'is missing'} (needed: {needed})")
         if needed not in (found, (found or "").partition("+")[0]):
             problems.append(f"{package} is {found or 'missing'}: pip install {package}=={needed}")

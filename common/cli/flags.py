@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from common.errors import UsageError
-from common.settings import TRUTH, Rule, convert, flag, nearest, rules
+from common.settings import TRUTH, Rule, convert, flag, get_rules, suggest_nearest
 
 # A program that starts an app puts this between two sets of flags. The later set wins, in whichever
 # spelling it has a setting.
@@ -72,7 +72,7 @@ def parse_flags(
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-    all_rules, hints = rules(schema), typing.get_type_hints(schema)
+    all_rules, hints = get_rules(schema), typing.get_type_hints(schema)
     main = parser.add_argument_group("main flags")
     titles = {"input": "batches", **(titles or {})}
     sections = {group: parser.add_argument_group(titles.get(group, group)) for group in groups}
@@ -91,15 +91,17 @@ def parse_flags(
     parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))
     for word in words:
         if word.startswith("--"):
-            raise UsageError(f"unknown flag {word}.{nearest(word, known)}")
+            raise UsageError(f"unknown flag {word}.{suggest_nearest(word, known)}")
     said = dict(vars(parsed))
     for name in vars(parsed):
         rule = all_rules[name]
         if rule.group not in groups:
             raise UsageError(f"{said[name][0][0]} has no effect on this command. Leave it out.")
-        if rule.more and all_rules[rule.more].group in groups and said[name][1:]:
+        if rule.overflows_to and all_rules[rule.overflows_to].group in groups and said[name][1:]:
             said[name], others = said[name][:1], said[name][1:]
-            said[rule.more] = [(s, [value]) for s, value in others] + said.get(rule.more, [])
+            said[rule.overflows_to] = [(s, [value]) for s, value in others] + said.get(
+                rule.overflows_to, []
+            )
     return {name: _value(schema, name, pairs) for name, pairs in said.items()}, words
 
 
@@ -107,7 +109,7 @@ def _value(schema: type, name: str, said: Sequence[tuple[str, Any]]) -> Any:
     """Return a setting's value from its flags. Of two under one spelling, the last counts."""
     if typing.get_type_hints(schema)[name] == tuple[Path, ...]:
         return convert(schema, name, [path for _, paths in said for path in paths], flag(name))
-    once, typed = rules(schema)[name].once, {}
+    once, typed = get_rules(schema)[name].once, {}
     for spelling, words in said if once else dict(said).items():
         text = ",".join(words) if isinstance(words, list) else words
         typed[convert(schema, name, text, spelling)] = f"{spelling} {text}"

@@ -50,5 +50,5 @@ class Help(NamedTuple):
         return "\n".join([*lines, *(f"  {name:<13}{text}" for name, text in commands.items())])
 
     def version(self) -> str:
-        found = ", ".join(" ".join(pair) for pair in machine.versions(self.packages).items())
+        found = ", ".join(" ".join(pair) for pair in machine.find_versions(self.packages).items())
         return f"reprise {__version__}, {self.folder.name} ({found})"

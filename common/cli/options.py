@@ -17,7 +17,7 @@ _SHARED = {
     "print_interval": setting(10, "number of steps between log lines", "log", low=1),
     "checkpoint": setting(
         None, "a run folder, a checkpoint or an export; training takes its weights as a warm start",
-        "weights", metavar="PATH", trains=True, starts=True, once=True),
+        "weights", metavar="PATH", trains=True, names_weights=True, once=True),
     "data": setting(
         None,
         "folder with train/ and val/, each with a folder per class; or with class folders alone",
@@ -31,13 +31,13 @@ _SHARED = {
         words=("none",)),
     "score_seen": setting(
         False, "also score examples that the weights have trained on, their copies and their "
-        "groups; the summary then says so", "data", trains=True, kept=True),
+        "groups; the summary then says so", "data", trains=True, kept_on_resume=True),
     "recalibrate_bn": setting(
         None, "recompute batch normalisation's statistics for the final weights (default: after a "
         "training too short for their running averages)", "training", trains=True),
     "recalibrate_short": setting(
         True, "whether --recalibrate-bn is the default after a short training", STORED, trains=True,
-        kept=True),
+        kept_on_resume=True),
     "seed": setting(
         0, "random seed of the initial weights, the sample order, the augmentation and the "
         "validation split", "data", trains=True, low=0, high=2**31 - 1),
@@ -52,12 +52,12 @@ _SHARED = {
         90, "number of passes over the training data", "training", trains=True, low=1),
     "replicas": setting(
         None, "number of devices that the recipe is for; fewer processes use gradient accumulation "
-        "(default: the number of processes)", "training", trains=True, low=1, kept=True),
+        "(default: the number of processes)", "training", trains=True, low=1, kept_on_resume=True),
     "momentum": setting(0.9, "momentum of SGD", "training", trains=True, low=0, high=1),
     "eval_interval": setting(1, "number of epochs between evaluations", "training", low=1),
     "save_interval": setting(
         0, "keep every Nth checkpoint (0: none) besides the last two and the best", "training",
-        low=0, kept=True),
+        low=0, kept_on_resume=True),
     "save_minutes": setting(
         15.0, "time between checkpoints inside an epoch", "training", metavar="MINUTES", low=0),
     "device": setting(
@@ -86,13 +86,13 @@ _SHARED = {
 # fmt: on
 
 
-def changed(field: Any, **changes: Any) -> Any:
+def copy_setting(field: Any, **changes: Any) -> Any:
     """Return a copy of a setting's field. `changes` are arguments of `setting`."""
     return setting(**{"default": field.default, **vars(field.metadata["rule"]), **changes})
 
 
-def shared(name: str, **changes: Any) -> Any:
-    return changed(_SHARED[name], **changes)
+def reuse(name: str, **changes: Any) -> Any:
+    return copy_setting(_SHARED[name], **changes)
 
 
 def name_data(dataset: str | None, folder: Path | None) -> str:

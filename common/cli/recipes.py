@@ -10,7 +10,7 @@ import yaml
 
 from common import upgrade
 from common.errors import UsageError
-from common.settings import convert, nearest, spellings
+from common.settings import convert, get_spellings, suggest_nearest
 from common.yaml_files import check_yaml_limits, read_settings
 
 _LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
@@ -36,10 +36,10 @@ class _RecipeLoader(yaml.BaseLoader):
 
 
 def read_recipe(schema: type, path: Path) -> dict[str, Any]:
-    return typed(schema, read_yaml(path), path)
+    return convert_settings(schema, read_yaml(path), path)
 
 
-def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
+def read_yaml(path: Path, *, first_of_several: bool = False) -> dict[str, Any]:
     try:
         # Text that was copied from a web page has no-break spaces in its indents and after keys.
         text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_settings(path))
@@ -58,16 +58,16 @@ def read_yaml(path: Path, first_of_several: bool = False) -> dict[str, Any]:
     return written
 
 
-def typed(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def convert_settings(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Convert a file's settings, by field name. The `expected` block is passed on as it is."""
-    fields = spellings(schema) | {"expected": "expected"}
+    fields = get_spellings(schema) | {"expected": "expected"}
     values: dict[str, Any] = {}
     for key, value in written.items():
         spelled = key.lower().replace("-", "_")
         if spelled in upgrade.RETIRED:
             continue
         if spelled not in fields:
-            raise UsageError(f"{path}: unknown key {key!r}.{nearest(spelled, fields)}")
+            raise UsageError(f"{path}: unknown key {key!r}.{suggest_nearest(spelled, fields)}")
         name = fields[spelled]
         own = value if name == "expected" else convert(schema, name, value, f"{path}: {key}")
         if values.setdefault(name, own) != own:

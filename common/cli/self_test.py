@@ -14,7 +14,7 @@ from common.cli.flags import parse_flags
 from common.cli.trials import Errors, Plan, Switch, Trials
 from common.distributed import accelerators
 from common.errors import RunError, UsageError
-from common.files import without_absolute_paths, write_json
+from common.files import hide_absolute_paths, write_json
 from common.run import summaries
 from common.scratch import scratch_folder
 from common.settings import setting
@@ -77,10 +77,12 @@ def _report_file(options: Options) -> Path:
 def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> None:
     options, switches = _read(plan, argv, schema)
     file, rows = _report_file(options), list[dict[str, Any]]()
-    hardware = machine.hardware() | {"gpus": [gpu._asdict() for gpu in accelerators.gpus()]}
+    hardware = machine.describe_hardware() | {
+        "gpus": [gpu._asdict() for gpu in accelerators.list_gpus()]
+    }
     report: dict[str, Any] = {"app": plan.folder.name, "self_test": "failed", "rows": rows}
     report |= {"flags": [*options.placement(), f"--nproc={options.nproc}"], "problems": []}
-    report |= {"versions": machine.versions(plan.packages), "hardware": hardware}
+    report |= {"versions": machine.find_versions(plan.packages), "hardware": hardware}
     print("Self-test: a few steps under each switch, against one float32 process on the CPU.")
     try:
         with scratch_folder() as home:
@@ -98,7 +100,7 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
         _conclude(report, file)
         report["self_test"] = "passed"
     except RunError as error:
-        report["error"] = without_absolute_paths(str(error))
+        report["error"] = hide_absolute_paths(str(error))
         raise
     finally:
         write_json(file, report)
@@ -107,15 +109,15 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
 def _try(runner: Trials, switch: Switch, is_on_cpu: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"switch": switch.name, "flags": " ".join(switch.words)}
     started = time.monotonic()
-    if switch.skipped or (switch.needs_accelerator and is_on_cpu):
-        return row | {"result": "skipped", "note": switch.skipped or "it needs an accelerator"}
+    if switch.skip_reason or (switch.needs_accelerator and is_on_cpu):
+        return row | {"result": "skipped", "note": switch.skip_reason or "it needs an accelerator"}
     try:
         trial, reference = runner.trial(switch), runner.reference(switch)
     except RunError as error:
-        return row | {"result": "failed", "note": without_absolute_paths(str(error))}
+        return row | {"result": "failed", "note": hide_absolute_paths(str(error))}
     precision = trial.summary.stored.get("precision", switch.precision)
     limits = TOLERANCES["float16" if precision == "float32" and not is_on_cpu else precision]
-    errors = trials.compare(trial, reference, runner.start(switch.network))
+    errors = trials.compare(trial, reference, runner.start(switch.network_flags))
     agrees = all(error <= limit for error, limit in zip(errors, limits, strict=True))
     row |= {"result": "ok" if agrees else "mismatch", "seconds": round(time.monotonic() - started)}
     row["errors"] = {n: e if math.isfinite(e) else None for n, e in errors._asdict().items()}

@@ -61,7 +61,7 @@ def _cpu_seconds() -> float:
     return time.process_time() + sum(times.user + times.system for times in children)
 
 
-def rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
+def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
     """Return a loader's samples for each second of CPU time, in all its threads and processes."""
     with closing(loop()) as steps:
         time_steps(steps, settle, lambda: None)
@@ -71,7 +71,9 @@ def rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
         return count * per_step / (_cpu_seconds() - before)
 
 
-def profile(log: Log, is_main: bool, loop: Loop, wait: Callable[[], None], trace: Tracer) -> None:
+def profile(
+    log: Log, loop: Loop, wait: Callable[[], None], trace: Tracer, *, is_main: bool
+) -> None:
     """Trace some steps of `loop` on the main rank, and list the operators that take longest."""
     folder, seconds = Path("profiles", time.strftime("%Y%m%d-%H%M%S")), list[float]()
     with closing(loop()) as steps:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,15 +33,20 @@ class Errors(NamedTuple):
 class Switch(NamedTuple):
     name: str
     flags: str = ""  # these must not change the result
-    shared: str = ""  # these change it, so the reference gets them too
-    network: str = ""  # these change the network, so the starting weights get them too
+    shared_flags: str = ""  # these change it, so the reference gets them too
+    network_flags: str = ""  # these change the network, so the starting weights get them too
     precision: str = "float32"
     needs_accelerator: bool = False
-    skipped: str = ""  # why it cannot be tried here
+    skip_reason: str = ""  # why it cannot be tried here
 
     @property
     def words(self) -> list[str]:
-        return f"{self.flags} {self.shared} {self.network}".split()
+        return f"{self.flags} {self.shared_flags} {self.network_flags}".split()
+
+
+class DataWriter(Protocol):
+    def __call__(self, folder: Path, count: int, /, *, are_alike: bool) -> None:
+        """Write `count` training examples. With `are_alike`, only their labels differ."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Plan:
     plain: str  # float32, with no compiler or other aid
     switches: Sequence[Switch]
     read_weights: Callable[[Checkpoint], Weights]  # the trained ones, without BN's statistics
-    write_data: Callable[[Path, int, bool], None]  # a folder, the count, whether all are alike
+    write_data: DataWriter
     # Without gradient accumulation, one process stands for several by a larger batch. BN then
     # gives the same result only if all examples look alike and differ in their labels.
     accumulates: bool = True
@@ -97,7 +102,7 @@ class Trials:
     def write_data(self) -> None:
         count = STEPS_PER_EPOCH * BATCH_SIZE * self.nproc
         are_alike = self.nproc > 1 and not self.plan.accumulates
-        self.plan.write_data(self.home / "data", count, are_alike)
+        self.plan.write_data(self.home / "data", count, are_alike=are_alike)
 
     def start(self, network: str = "") -> Result:
         """The weights that a trial and its reference start from: devices would draw other ones."""
@@ -108,7 +113,7 @@ class Trials:
         larger_batch = f"--batch-size={BATCH_SIZE * self.nproc}"
         as_one = f"--replicas={self.nproc}" if self.plan.accumulates else larger_batch
         flags = ["--device=cpu", as_one, self._from_start(switch)]
-        return self._once("reference", f"{switch.shared} {switch.network}", flags)
+        return self._once("reference", f"{switch.shared_flags} {switch.network_flags}", flags)
 
     def trial(self, switch: Switch) -> Result:
         """Train, take the last epoch away, then resume and export."""
@@ -119,8 +124,8 @@ class Trials:
         return self._train(switch.name, flags, must_say="Resuming from")
 
     def _from_start(self, switch: Switch) -> str:
-        self.start(switch.network)
-        return f"--checkpoint={_folder('start', switch.network)}"
+        self.start(switch.network_flags)
+        return f"--checkpoint={_folder('start', switch.network_flags)}"
 
     def _once(self, role: str, variant: str, flags: list[str]) -> Result:
         """A plain training that several switches may share."""

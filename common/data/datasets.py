@@ -30,7 +30,7 @@ def download(archive: Archive, parent: Path | None = None) -> Path:
     return create_once(folder, lambda into: _unpack(archive, into))
 
 
-def subset(name: str, archive: Archive, listing: Path, divides: bool = False) -> Path:
+def create_subset(name: str, archive: Archive, listing: Path, *, divides: bool = False) -> Path:
     """Return a folder with the listed files. A list that `divides` puts a split before each."""
 
     def copy(into: Path) -> None:
@@ -53,7 +53,7 @@ def create_once(folder: Path, make: Callable[[Path], None]) -> Path:
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     while True:
         watchdog.heartbeat()
-        with suppress(Timeout), lock.acquire(timeout=1), watchdog.busy():
+        with suppress(Timeout), lock.acquire(timeout=1), watchdog.suspend_timeout():
             if not _is_ready(folder):
                 _create_or_repair(folder, make)
             return folder

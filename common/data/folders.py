@@ -18,7 +18,7 @@ def is_clutter(name: str) -> bool:
     return is_hidden(name) or name.lower() in _OF_SYSTEMS
 
 
-def entries(folder: Path, skips: Callable[[str], bool] = is_clutter) -> list[os.DirEntry[str]]:
+def list_entries(folder: Path, skips: Callable[[str], bool] = is_clutter) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
         return sorted((e for e in found if not skips(e.name)), key=lambda e: e.name)
 
@@ -47,7 +47,7 @@ def walk(
         real = os.path.realpath(place)
         if real in above:  # a link back to a folder that is being listed
             return
-        for entry in entries(place, skips):
+        for entry in list_entries(place, skips):
             if entry.is_dir():
                 yield from below(Path(entry), f"{prefix}{entry.name}/", (*above, real))
             elif entry.name.lower().endswith(suffixes):

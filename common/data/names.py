@@ -11,7 +11,7 @@ _UPLOADED = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file
 _SUFFIX = re.compile(r"(_0000)?(\.seg|\.nii)?(\.[A-Za-z]\w{1,3})?$")
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(plain)) else plain
 
@@ -27,9 +27,9 @@ class NameIndex:
         if name in self._exact:
             return self._exact[name]
         for index, own in enumerate(() if self._loose else self._names):
-            key = folded(own)
+            key = fold_name(own)
             self._loose[key] = None if key in self._loose else index
-        return self._loose.get(folded(name))
+        return self._loose.get(fold_name(name))
 
 
 class FileIndex:
@@ -39,7 +39,7 @@ class FileIndex:
     """
 
     def __init__(
-        self, files: Sequence[str], elsewhere: Collection[str] = (), with_extensions: bool = True
+        self, files: Sequence[str], elsewhere: Collection[str] = (), *, with_extensions: bool = True
     ) -> None:
         self._elsewhere, self._paths = elsewhere, NameIndex(files)
         self._with_extensions = with_extensions

@@ -32,7 +32,7 @@ def no_hashes(count: int = 0) -> Hashes:
 
 def digest_values(values: Values) -> str:
     """Return a digest that is the same for equal values, in whichever format they were stored."""
-    return digests.of_bytes(str(values.shape).encode() + values.tobytes())
+    return digests.hash_bytes(str(values.shape).encode() + values.tobytes())
 
 
 def to_finite_floats(values: Values) -> NDArray[np.float32]:

@@ -132,7 +132,7 @@ def _runs_above(folder: Path) -> list[Path]:
 def _from_list_of_files(folder: Path) -> Seen | None:
     """Make a record from the list of files that the run of these weights began with."""
     for run in _runs_above(folder):
-        splits = fingerprints.read_index(run).values()
+        splits = fingerprints.read_file_list(run).values()
         contents = [upgrade.digests_in(entries.values()) for entries in splits]
         if contents and contents[0]:
             return Seen(digest_each(contents[0]), digest_each(contents[1]))

@@ -74,7 +74,7 @@ class Session:
     ) -> None:
         options, self._inference = onnxruntime.SessionOptions(), inference
         options.log_severity_level = 3  # it warns of paddle2onnx's unused constants
-        options.intra_op_num_threads = threads or machine.cores()
+        options.intra_op_num_threads = threads or machine.count_cores()
         if quick_start and not path.name.endswith(INT8_SUFFIX):
             # Reordering the weights for faster kernels takes as long as it saves on five images.
             options.graph_optimization_level = (
@@ -159,12 +159,14 @@ class Classifier:
             thresholds = self._thresholds
             outputs = map(self._open(self._calibrated).answers, self._each(pictures))
             records = [
-                scoring.calibrated_predictions([""], shares, unknown, self.classes, thresholds)[0]
+                scoring.list_calibrated_predictions(
+                    [""], shares, unknown, self.classes, thresholds
+                )[0]
                 for shares, unknown in outputs
             ]
         else:
             logits = self.logits(pictures)
-            records = scoring.predictions([""] * len(logits), logits, self.classes)
+            records = scoring.list_predictions([""] * len(logits), logits, self.classes)
         return [Prediction(**{k: v for k, v in own.items() if k != "file"}) for own in records]
 
     def _each(self, pictures: Picture | Iterable[Picture]) -> Iterator[Image.Image]:
@@ -185,7 +187,7 @@ class Classifier:
         picture = ImageOps.exif_transpose(picture)
         if picture.mode == "F" or picture.mode.startswith("I"):
             try:
-                picture = pixels.as_read(np.asarray(picture), self.reading)
+                picture = pixels.scale_deep_values(np.asarray(picture), self.reading)
             except ValueError as error:
                 raise UsageError(f"cannot read a picture: {error}.") from error
         return pixels.to_rgb(picture, self.reading.alpha)

@@ -35,7 +35,7 @@ def load_splits(
     weights: Path,
     manifest: Manifest | None,
     outputs: int,
-    load: Load = sources.for_evaluation,
+    load: Load = sources.load_for_evaluation,
 ) -> tuple[Split, Split]:
     """Return the images to calibrate on and those to score, of --data or the weights' run."""
     group = SingleProcess()

@@ -43,12 +43,12 @@ def run(
     config: Any,
     files: Sequence[Path],
     framework_groups: Collection[str],
-    load: int8.Load = sources.for_evaluation,
+    load: int8.Load = sources.load_for_evaluation,
 ) -> None:
     """Run eval or predict on the calibrated file. Flags of the `framework_groups` are refused."""
     folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
     export = checkpoints.verify(folder, app)
-    rules, given = settings.rules(config), sorted(settings.given(config))
+    rules, given = settings.get_rules(config), sorted(settings.get_given_names(config))
     unusable = [settings.flag(name) for name in given if rules[name].group in framework_groups]
     if unusable or config.device not in ("auto", "cpu"):
         raise UsageError(
@@ -66,6 +66,6 @@ def run(
     evaluation.note(data)
     with evaluation.open(config):
         meter = int8.score(folder / inference.file, inference, data.val)
-        sections = partial(class_report.classification_sections, meter, data.val, data.classes)
+        sections = partial(class_report.build_sections, meter, data.val, data.classes)
         details, digest = {"scored_from": inference.file}, manifest.weights_sha256
         show(evaluation.finish(meter.scores(), len(data.val), digest, sections, details))

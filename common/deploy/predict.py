@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from common import __version__, checkpoints
 from common.deploy import plugins
-from common.errors import UsageError, exit_status, show
+from common.errors import UsageError, run_for_exit_status, show
 
 
 @dataclass
@@ -45,7 +45,7 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     prediction_file.check_place(config.out)
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
-    classes = predicting.names_or_numbers(config, manifest, len(classifier.classes))
+    classes = predicting.name_outputs(config, manifest, len(classifier.classes))
     names = dict(zip(classifier.classes, classes, strict=True))
     answers = classifier.predict(map(split.image, range(len(split))))
     records = []
@@ -71,7 +71,7 @@ def _find_command(argv: Sequence[str]) -> Any:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    return exit_status(lambda: (_find_command(words) or _classify)(words))
+    return run_for_exit_status(lambda: (_find_command(words) or _classify)(words))
 
 
 def _classify(argv: Sequence[str]) -> None:

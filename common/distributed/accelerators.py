@@ -54,7 +54,7 @@ def _has_nvidia_on_the_bus() -> bool:
     return False
 
 
-def gpus() -> list[Gpu]:
+def list_gpus() -> list[Gpu]:
     works, listing = _ask("nvidia-smi", "-L")
     names = re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing, re.MULTILINE)
     rows = re.findall(r"(\d+)\.[\d.]+, *(\d+\.\d+)", _query("driver_version,compute_cap"))
@@ -86,9 +86,9 @@ def _misfit(gpu: Gpu, cuda: int) -> str:
     return ""
 
 
-def why_no_gpu(build: Build) -> str:
+def explain_missing_gpu(build: Build) -> str:
     """The cause and the remedy, as whole sentences."""
-    found = gpus()
+    found = list_gpus()
     if not found:
         return f"{build.framework} sees no GPU, and nvidia-smi lists none. Check the driver."
     gpu = min(found, key=lambda gpu: gpu.capability or 0)
@@ -102,22 +102,22 @@ def why_no_gpu(build: Build) -> str:
     return f"{build.framework} cannot use {gpu.name}: {cause or build.gpu_cause}."
 
 
-def why_no_npu(build: Build) -> str:
+def explain_missing_npu(build: Build) -> str:
     return f"{build.framework} cannot use the Ascend NPU: {build.npu_cause}."
 
 
-def unused(wanted: str, build: Build) -> tuple[str, ...]:
+def describe_unused(wanted: str, build: Build) -> tuple[str, ...]:
     """For a command that has come to the CPU: a warning for each kind of card that it leaves."""
     if wanted != "auto":
         return ()
-    causes = [why_no_gpu(build)] if gpus() else []
+    causes = [explain_missing_gpu(build)] if list_gpus() else []
     if _ask("npu-smi", "info")[0] or Path("/dev/davinci_manager").exists():
-        causes.append(why_no_npu(build))
+        causes.append(explain_missing_npu(build))
     return tuple(f"{cause} {ON_THE_CPU}" for cause in causes)
 
 
 def warn_if_unused(wanted: str, build: Build) -> tuple[str, ...]:
     """Show `unused` now, and return it for the summary."""
-    warnings = unused(wanted, build)
+    warnings = describe_unused(wanted, build)
     watchdog.warn(warnings)
     return warnings

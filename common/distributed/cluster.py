@@ -33,7 +33,7 @@ def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ)
             f"(For runs that are independent, pass --nnodes 1.) Use:\n{line}"
         )
     nnodes = config.nnodes or slurm.node_count(environment)
-    node_rank, master, hosts = config.node_rank, config.master, slurm.hosts(environment)
+    node_rank, master, hosts = config.node_rank, config.master, slurm.list_hosts(environment)
     if nnodes == 1:
         if master or node_rank:
             raise UsageError("--master and --node-rank need --nnodes 2 or more.")
@@ -70,10 +70,10 @@ def _reachable(master: str, peers: Sequence[str]) -> str:
             f"{master} is {address} here, which no other machine can reach. "
             "Give node 0's address as --master ADDRESS:PORT."
         )
-    return route_to(_resolve(peers[0]))[0]
+    return find_route(_resolve(peers[0]))[0]
 
 
-def route_to(master: str | None) -> tuple[str, str]:
+def find_route(master: str | None) -> tuple[str, str]:
     """Return this machine's address and network interface on the route to the master."""
     import psutil
 

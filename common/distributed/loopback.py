@@ -46,15 +46,15 @@ def _confine(pid: int, listeners: set[str]) -> None:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
-def confine_own() -> None:
+def confine_this_process() -> None:
     """A rank calls this once it has joined the others."""
     if sys.platform == "linux" and os.environ.get(VARIABLE):
         _confine(os.getpid(), _open_listeners())
-    watchdog.joined()
+    watchdog.report_joined()
 
 
 @contextmanager
-def confining(launcher: int, have_joined: Callable[[], bool]) -> Iterator[None]:
+def confine_launcher(launcher: int, have_joined: Callable[[], bool]) -> Iterator[None]:
     """Confine each listener of a launcher and its descendants as it appears.
 
     This runs in the supervisor, since TensorFlow blocks a rank's threads during the rendezvous.

@@ -13,22 +13,24 @@ from common.settings import Config
 _NPROC = "REPRISE_NPROC"  # tells the ranks what their launcher has decided
 
 
-def with_processes(
+def resolve_nproc(
     config: Config,
     own: Mapping[str, Any],
-    is_rank: bool,
     count_cards: Callable[[Config], int],
-    unit: int = 1,
+    *,
+    is_rank: bool,
+    processes_per_replica: int = 1,
 ) -> Config:
     """Decide a training's --nproc: as it was, or the most cards that its replicas can share.
 
     `own` has the settings of a run that resumes. A replica takes `unit` processes, and a recipe
     that states no replicas is written for one.
     """
-    if "nproc" in settings.given(config):
+    if "nproc" in settings.get_given_names(config):
         return config
     if is_rank:
         return settings.resolve(config, fallback={"nproc": os.environ.get(_NPROC, 1)})
+    unit = processes_per_replica
     environment = dict(os.environ)
     cards = 0 if config.device == "cpu" else count_cards(config)
     machines = find_cluster(config).nnodes
@@ -54,8 +56,8 @@ def with_processes(
     return settings.resolve(config, fallback={"nproc": nproc})
 
 
-def with_replicas(
-    config: Config, own: Mapping[str, Any], processes: int, accumulates: bool = True
+def resolve_replicas(
+    config: Config, own: Mapping[str, Any], processes: int, *, accumulates: bool = True
 ) -> Config:
     """Decide --replicas. Unless an app `accumulates` gradients, each process is one of them."""
     config = settings.resolve(config, fallback={"replicas": processes})

@@ -32,7 +32,7 @@ def node_count(environment: Mapping[str, str]) -> int:
     return int(environment.get("SLURM_STEP_NUM_NODES") or environment.get("SLURM_NNODES") or 1)
 
 
-def hosts(environment: Mapping[str, str]) -> list[str]:
+def list_hosts(environment: Mapping[str, str]) -> list[str]:
     """The step's machines in order: gpu[03-04,09],x is gpu03, gpu04, gpu09 and x."""
     listed = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST", "")
     return [host for word in re.findall(r"(?:[^,[]|\[[^]]*])+", listed) for host in _expand(word)]

@@ -19,11 +19,11 @@ from typing import Any
 
 from common import watchdog
 from common.distributed import loopback, node_files
-from common.distributed.cluster import Cluster, route_to
+from common.distributed.cluster import Cluster, find_route
 from common.errors import RunError
 from common.scratch import scratch_folder
 from common.signals import Stopped, deferring_signals
-from common.watchdog import ADDRESS
+from common.watchdog import ADDRESS_VARIABLE
 
 _GRACE_SECONDS = 5
 LOGS_POINTER = "The error output of the ranks and the launcher is in"
@@ -108,7 +108,7 @@ def supervise(
         if sum(rank.said.get("saves", False) for rank in ranks) < where.nproc:
             return False
         if number == signal.SIGINT:
-            os.write(2, watchdog.SAVING.encode())
+            os.write(2, watchdog.SAVING_NOTICE.encode())
         _signal(ranks, signal.SIGTERM if number == signal.SIGINT else number)
         return True
 
@@ -144,7 +144,7 @@ def _run(
 ) -> None:
     if where.nnodes == 1:
         environment = {
-            "NCCL_SOCKET_IFNAME": route_to(None)[1],
+            "NCCL_SOCKET_IFNAME": find_route(None)[1],
             loopback.VARIABLE: "1",
             **environment,
         }
@@ -163,7 +163,7 @@ def _run(
         server.listen()
         process = subprocess.Popen(
             command,
-            env={**environment, ADDRESS: f"{scratch}/socket"},
+            env={**environment, ADDRESS_VARIABLE: f"{scratch}/socket"},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -171,7 +171,7 @@ def _run(
             preexec_fn=watchdog.shield_launcher,
         )
         try:
-            confining = loopback.confining(process.pid, have_joined)
+            confining = loopback.confine_launcher(process.pid, have_joined)
             with confining if where.nnodes == 1 else nullcontext():
                 has_ended = _watch(server, scratch, process, ranks, where, timeout, shared)
             if not has_ended:

@@ -14,7 +14,7 @@ from common.images import class_lists, from_index, gone_files, unseen
 from common.images.index import opening, storage, stored_runs
 from common.images.index.record import Index
 from common.images.index.request import BENCHMARK, SCORE, TRAIN, TRAIN_ONLY, Request
-from common.images.predicting import output_names, reading_of
+from common.images.predicting import choose_reading, find_output_names
 from common.images.protocols import ClassifierConfig
 from common.images.reading import inspection
 from common.images.reading.contents import ImageFile
@@ -38,7 +38,9 @@ def _says_multi_label(config: ClassifierConfig, manifest: Manifest | None) -> bo
 
 def _find_weights(config: ClassifierConfig) -> Path | None:
     """Return the weights that the command starts from, unless they come from the hub."""
-    return next(filter(Path.exists, map(Path, settings.starts(config).values())), None)
+    return next(
+        filter(Path.exists, map(Path, settings.get_starting_weights(config).values())), None
+    )
 
 
 def request_for_training(
@@ -52,7 +54,7 @@ def request_for_training(
     return Request(
         config,
         purpose,
-        reading_of(config, resumed or manifest),
+        choose_reading(config, resumed or manifest),
         weights=_find_weights(config),
         is_multi_label=_says_multi_label(config, resumed),
         resumed=resumed,
@@ -64,7 +66,7 @@ def request_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> 
     return Request(
         config,
         SCORE,
-        reading_of(config, manifest),
+        choose_reading(config, manifest),
         weights=_find_weights(config),
         classes=manifest.classes if manifest and manifest.classes else None,
         is_multi_label=_says_multi_label(config, manifest),
@@ -191,7 +193,7 @@ def _require_same_on_all_ranks(group: ProcessGroup, data: ImageData) -> None:
         )
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def _load_for_training(
     request: Request, manifest: Manifest | None, *, takes_several: bool
 ) -> ImageData:
@@ -214,7 +216,7 @@ def _load_for_training(
         data = replace(data, is_in_run=True)
     data = _fill_outputs(config, data)
     if config.out and request.resumed and data.identity() != request.resumed.training.data:
-        began_with = fingerprints.read_index(config.out)
+        began_with = fingerprints.read_file_list(config.out)
         data = gone_files.restore_identity(
             data, began_with, request.resumed, skips=config.skip_bad_files
         )
@@ -240,7 +242,7 @@ def load_for_training(
     return data
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> ImageData:
     request = request_for_scoring(config, manifest)
     index = opening.open_index(request)
@@ -265,7 +267,7 @@ def load_for_scoring(
 ) -> ImageData:
     """Return the images of --data on which to score the weights of `manifest`, as `val`."""
     if outputs:
-        output_names(config, manifest, outputs)  # it refuses a list of another length
+        find_output_names(config, manifest, outputs)  # it refuses a list of another length
     data = _fill_outputs(config, _load_for_scoring(config, manifest))
     _report(group, data)
     if outputs and len(data.classes) != outputs:

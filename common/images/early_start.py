@@ -19,7 +19,9 @@ def _open(
     command: str, config: ClassifierConfig, *, scoring: bool, takes_several: bool
 ) -> Index | None:
     """Return the command's index, or None if only its framework can tell what that needs."""
-    manifests = (checkpoints.find_manifest(Path(p)) for p in settings.starts(config).values())
+    manifests = (
+        checkpoints.find_manifest(Path(p)) for p in settings.get_starting_weights(config).values()
+    )
     manifest = next(filter(None, manifests), None)
     if command == "train":
         request = classification.request_for_training(config, manifest, scoring=scoring)
@@ -49,7 +51,7 @@ def prepared_images(
         return
     with sharing.one_command():
         if config.data or config.dataset:
-            located = sources.located(config, locate)
+            located = sources.resolve_data_folder(config, locate)
             _open(command, located, scoring=scoring, takes_several=takes_several)
         yield
 

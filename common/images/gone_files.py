@@ -11,24 +11,26 @@ from common.manifests import Manifest
 
 
 def restore_identity(
-    data: ImageData, began_with: fingerprints.Index, manifest: Manifest, *, skips: bool
+    data: ImageData, began_with: fingerprints.FileList, manifest: Manifest, *, skips: bool
 ) -> ImageData:
     """Give a run its own identity if no file has changed, or if it `skips` those that are gone.
 
     Other images take the places of gone training images, so the schedule keeps its steps.
     """
-    stored_digests = fingerprints.by_split(began_with)
+    stored_digests = fingerprints.hash_splits(began_with)
     if not began_with or stored_digests.items() - manifest.training.data.items():
         return data
-    now = data.index()
+    now = data.list_files()
     identity = data.identity()
     reading = {"reading": identity["reading"]}
-    if not any(fingerprints.differences(began_with[split], now[split]) for split in began_with):
+    if not any(fingerprints.find_changes(began_with[split], now[split]) for split in began_with):
         is_same_order = list(now["train"]) == list(began_with["train"])
         if is_same_order and data.classes == manifest.classes:
-            return replace(data, began_as={**identity, **manifest.training.data, **reading})
+            return replace(
+                data, original_identity={**identity, **manifest.training.data, **reading}
+            )
         return data
-    warning = fingerprints.if_only_gone(began_with, now)
+    warning = fingerprints.describe_if_only_gone(began_with, now)
     if not (skips and warning and all(now.values())):
         return data
     positions = {name: position for position, name in enumerate(data.train.files)}
@@ -42,5 +44,5 @@ def restore_identity(
         train=data.train.take(np.array(items, np.intp)),
         skipped=max(data.skipped, gone),
         warnings=(*data.warnings, warning),
-        began_as={**manifest.training.data, **reading},
+        original_identity={**manifest.training.data, **reading},
     )

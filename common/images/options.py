@@ -9,7 +9,7 @@ from common import settings
 from common.cli import options
 from common.errors import UsageError
 from common.images.protocols import AnyClassifierConfig
-from common.images.sets import PHOTOS
+from common.images.sets import NAMES
 from common.protocols import RunConfig
 from common.settings import setting
 
@@ -18,8 +18,8 @@ _HUB_NAMES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "res
 
 # fmt: off
 _SHARED = {
-    "dataset": options.shared("dataset", choices=PHOTOS),
-    "data": options.shared(
+    "dataset": options.reuse("dataset", choices=NAMES),
+    "data": options.reuse(
         "data", help="folder with train/ and val/, or with class folders alone; or an index.csv"),
     "model": setting(None, "network architecture", "network", trains=True),
     "image_size": setting(
@@ -27,7 +27,7 @@ _SHARED = {
     "pretrained": setting(
         None, "pretrained weights: a hub name such as timm/resnet50.a1_in1k, a safetensors file, "
         "or auto for timm's weights of the architecture", "weights", metavar="NAME", trains=True,
-        starts=True, once=True),
+        names_weights=True, once=True),
     "classes": setting(
         None, "text file with one class name on each line, in the order of the network's outputs",
         "weights", metavar="FILE"),
@@ -127,14 +127,14 @@ _SHARED = {
 # fmt: on
 
 
-def shared(name: str, **changes: Any) -> Any:
+def reuse(name: str, **changes: Any) -> Any:
     """Return the field of a setting that the classifiers, or all apps, share."""
     if name in _SHARED:
-        return options.changed(_SHARED[name], **changes)
-    return options.shared(name, **changes)
+        return options.copy_setting(_SHARED[name], **changes)
+    return options.reuse(name, **changes)
 
 
-def with_pretrained_located(config: AnyClassifierConfig) -> AnyClassifierConfig:
+def resolve_pretrained(config: AnyClassifierConfig) -> AnyClassifierConfig:
     """Spell out --pretrained: auto as the hub's name for the model, and a file as its full path."""
     name = config.pretrained
     if name == "auto":
@@ -149,13 +149,14 @@ def with_pretrained_located(config: AnyClassifierConfig) -> AnyClassifierConfig:
     return dataclasses.replace(config, pretrained=name)
 
 
-def calibration_problems(
+def find_calibration_problems(
     command: str, config: RunConfig, flags: Mapping[str, Any]
-) -> dict[str, object]:
-    """Return the rule that export reads data only for --int8, for `settings.refuse`."""
-    is_unused = command == "export" and not flags.get("int8")
-    return {
-        f"{settings.flag(name)} has no effect on export without --int8": is_unused
-        for name, rule in settings.rules(config).items()
+) -> list[str]:
+    """Return a problem for each flag about data that export was given without --int8."""
+    if command != "export" or flags.get("int8"):
+        return []
+    return [
+        f"{settings.flag(name)} has no effect on export without --int8"
+        for name, rule in settings.get_rules(config).items()
         if name in flags and rule.group == "data"
-    }
+    ]

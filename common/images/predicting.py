@@ -21,7 +21,7 @@ from common.manifests import Manifest
 from common.protocols import ProcessGroup
 
 
-def reading_of(config: ClassifierConfig, manifest: Manifest | None) -> Reading:
+def choose_reading(config: ClassifierConfig, manifest: Manifest | None) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
     stored = stored_reading(manifest)
     pixel_range = config.pixel_range or stored.pixel_range
@@ -45,7 +45,7 @@ def without_unreadable(
     return split.subset(~is_bad)
 
 
-def output_names(
+def find_output_names(
     config: ClassifierConfig, manifest: Manifest | None, outputs: int
 ) -> list[str] | None:
     """Return the class names of a trained network's outputs, from --classes or its manifest."""
@@ -56,10 +56,8 @@ def output_names(
     return names
 
 
-def names_or_numbers(
-    config: ClassifierConfig, manifest: Manifest | None, outputs: int
-) -> list[str]:
-    return output_names(config, manifest, outputs) or [str(index) for index in range(outputs)]
+def name_outputs(config: ClassifierConfig, manifest: Manifest | None, outputs: int) -> list[str]:
+    return find_output_names(config, manifest, outputs) or [str(index) for index in range(outputs)]
 
 
 def list_inputs(
@@ -80,13 +78,15 @@ def list_inputs(
         group.info(note)
     if not files:
         raise UsageError("predict found no images. Give image files or folders of them.")
-    labels, reading = np.zeros(len(files), dtype=np.int64), reading_of(config, manifest)
+    labels, reading = np.zeros(len(files), dtype=np.int64), choose_reading(config, manifest)
     split = Split(Path(), files, labels)
     if not config.pixel_range:
         inspection.check_range(reading, inspection.sample_deep_files(files, Path))
     split = replace(split, reading=reading)
     if config.skip_bad_files:
-        bad = decoding.find_unreadable(list(map(Path, files)), machine.cores(), reading=reading)
+        bad = decoding.find_unreadable(
+            list(map(Path, files)), machine.count_cores(), reading=reading
+        )
         split = without_unreadable(split, np.isin(range(len(split)), list(bad)), group.info)
     for text in inspection.describe_more_pages(inspection.find_more_pages(map(Path, split.files))):
         group.info(f"Warning: {text}")

@@ -1,19 +1,15 @@
-"""The images that --dataset can name, and those that are generated for tests of the machine."""
+"""The images that --dataset can name."""
 
-import math
 from pathlib import Path
-
-import numpy as np
-from PIL import Image, ImageDraw
 
 from common.data import datasets
 from common.data.datasets import SAMPLE, Archive
 from common.files import cache_folder
+from common.images import generated
 
-PHOTOS = (SAMPLE, "imagenette", "imagenette-subset", "flowers", "flowers-subset")
+NAMES = (SAMPLE, "imagenette", "imagenette-subset", "flowers", "flowers-subset")
 SUBSET_LISTS = Path(__file__).with_name("subsets")
-PICTURE_SIDE = 32  # of the self-test's
-PUBLIC = {
+ARCHIVES = {
     "imagenette": Archive(
         "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz",
         "e793b78cc4c9e9a4ccc0c1155377a412",
@@ -25,62 +21,15 @@ PUBLIC = {
         "flower_photos",
     ),
 }
-_SHAPES = ("cross", "disc", "ring", "triangle")
 
 
 def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == SAMPLE:
-        return datasets.create_once(cache_folder() / "sample-shapes", write_sample)
+        return datasets.create_once(cache_folder() / "sample-shapes", generated.write_sample)
     whole = name.removesuffix("-subset")
     if whole == name:
-        return datasets.download(PUBLIC[name])
-    return datasets.subset(name, PUBLIC[whole], SUBSET_LISTS / f"{whole}.txt", whole == "flowers")
-
-
-def write_sample(
-    root: Path, train: int = 192, val: int = 50, size: tuple[int, int] = (56, 48)
-) -> None:
-    """JPEG files of four shapes in random colours and places; counts are per class."""
-    random = np.random.default_rng(0)
-    for split, count in (("train", train), ("val", val)):
-        for shape in _SHAPES:
-            (root / split / shape).mkdir(parents=True)
-            for number in range(count):
-                path = root / split / shape / f"{shape}_{number:03}.jpg"
-                _draw(shape, size, random).save(path, quality=90)
-
-
-def _draw(shape: str, size: tuple[int, int], random: np.random.Generator) -> Image.Image:
-    noise = random.normal(random.uniform(20, 100, 3), 12, (size[1], size[0], 3))
-    image = Image.fromarray(noise.clip(0, 255).astype(np.uint8))
-    pen, colour = ImageDraw.Draw(image), tuple(random.integers(140, 256, 3).tolist())
-    x, y = (side * random.uniform(0.42, 0.58) for side in size)
-    radius, turn = min(size) * random.uniform(0.24, 0.36), random.uniform(0, math.tau)
-
-    def corners(count: int) -> list[tuple[float, float]]:
-        angles = [turn + math.tau * corner / count for corner in range(count)]
-        return [(x + radius * math.cos(a), y + radius * math.sin(a)) for a in angles]
-
-    if shape == "triangle":
-        pen.polygon(corners(3), colour)
-    elif shape == "cross":
-        for start in (0, 1):
-            pen.line(corners(4)[start::2], colour, round(radius / 3))
-    else:
-        pen.circle((x, y), radius, colour if shape == "disc" else None, colour, round(radius / 3))
-    return image
-
-
-def write_pictures(root: Path, count: int, are_alike: bool) -> None:
-    """`count` training pictures in four classes. Mirroring one leaves it as it is."""
-    suffix = ".png" if are_alike else ".jpg"  # JPEG tests DALI's decoder, but breaks the symmetry
-    for split, first, size in (("train", 0, count), ("val", count, 12)):
-        for number in range(size):
-            seed = first if are_alike else first + number
-            noise = np.random.default_rng(seed).integers(256, size=(8, 4, 3))
-            half = Image.fromarray(noise.astype(np.uint8)).resize((PICTURE_SIDE // 2, PICTURE_SIDE))
-            path = root / split / f"class_{number % 4}" / f"{number}{suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            whole = np.hstack([np.asarray(half), np.asarray(half)[:, ::-1]])
-            Image.fromarray(whole).save(path, quality=100, subsampling=0)
+        return datasets.download(ARCHIVES[name])
+    return datasets.create_subset(
+        name, ARCHIVES[whole], SUBSET_LISTS / f"{whole}.txt", divides=whole == "flowers"
+    )

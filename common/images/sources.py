@@ -8,7 +8,7 @@ from typing import Any
 
 from common import settings
 from common.errors import UsageError
-from common.images import classification, sets
+from common.images import classification, generated, sets
 from common.images.index.request import LABEL_SETTINGS
 from common.images.protocols import AnyClassifierConfig as Config
 from common.images.splits import ImageData
@@ -18,24 +18,24 @@ from common.run.weights import find_run_settings
 from common.scratch import scratch_folder
 
 # The settings that name a run's images.
-DATA = ("data", "dataset", *LABEL_SETTINGS, "group_by", "skip_bad_files")
+DATA_SETTINGS = ("data", "dataset", *LABEL_SETTINGS, "group_by", "skip_bad_files")
 # The settings that divide one folder.
-DIVISION = ("val_fraction", "seed", "group_similar", "score_seen")
+SPLIT_SETTINGS = ("val_fraction", "seed", "group_similar", "score_seen")
 Locate = Callable[[str], Path]  # from a data set's name to its folder
 
 
-def located(config: Config, locate: Locate = sets.locate) -> Config:
+def resolve_data_folder(config: Config, locate: Locate = sets.locate) -> Config:
     """Return the configuration with --data set, if it names a data set."""
     return replace(config, data=locate(config.dataset)) if config.dataset else config
 
 
-def origin_of(manifest: Manifest | None) -> dict[str, Any]:
+def pick_data_details(manifest: Manifest | None) -> dict[str, Any]:
     """Return what an export keeps of how its weights' images were divided and read."""
     stored = manifest.stored if manifest else {}
     return {name: stored.get(name) for name in ("held_out", "reading")}
 
 
-def with_data_of_run(
+def resolve_data_of_run(
     config: Config,
     weights: Path,
     manifest: Manifest | None,
@@ -44,27 +44,27 @@ def with_data_of_run(
     """Without --data, take the data of the run that wrote `weights`."""
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
-        names = set(DATA) - {"val_labels"} if is_test else DATA
+        names = set(DATA_SETTINGS) - {"val_labels"} if is_test else DATA_SETTINGS
         run = find_run_settings(weights, manifest.app)
         if run.get("multi_label") is False:  # it may have settled how the table's cells are read
             config = settings.resolve(config, parent={"multi_label": False})
         config = settings.resolve(config, parent=settings.pick(run, names))
-    config = located(config, locate)
+    config = resolve_data_folder(config, locate)
     if config.data is None:
         raise UsageError("these weights come with no run, so give --data DIR.")
     return config
 
 
-def for_evaluation(
+def load_for_evaluation(
     config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, outputs: int
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
-    config = with_data_of_run(config, weights, manifest)
+    config = resolve_data_of_run(config, weights, manifest)
     return config, classification.load_for_scoring(config, group, manifest, outputs)
 
 
 @contextmanager
-def for_benchmark(config: Config, processes: int) -> Iterator[tuple[Config, str]]:
+def provide_benchmark_data(config: Config, processes: int) -> Iterator[tuple[Config, str]]:
     """Yield a config with data, generated if it names none, and a description of that data."""
     config = replace(config, replicas=processes)
     if config.data:
@@ -72,9 +72,9 @@ def for_benchmark(config: Config, processes: int) -> Iterator[tuple[Config, str]
         return
     size = (config.image_size * 500 // 224, config.image_size * 375 // 224)  # an ImageNet photo's
     with scratch_folder() as scratch:
-        sets.write_sample(scratch, train=32, val=1, size=size)
+        generated.write_sample(scratch, train=32, val=1, size=size)
         unset: dict[str, Any] = dict.fromkeys(
             ("classes", "train_labels", "val_labels", "val_fraction")
         )
-        generated = replace(config, data=scratch, **unset)
-        yield generated, f"a generated sample of {size[0]} x {size[1]} JPEG files"
+        with_sample = replace(config, data=scratch, **unset)
+        yield with_sample, f"a generated sample of {size[0]} x {size[1]} JPEG files"

@@ -41,7 +41,7 @@ class Split:
     # Whether the index has the image for a copy of a training image, or for one of its group.
     repeats_training: NDArray[np.bool_] | None = field(default=None, kw_only=True)
     # A number that is the same for copies and within a group.
-    units: NDArray[np.intp] | None = field(default=None, kw_only=True)
+    group_ids: NDArray[np.intp] | None = field(default=None, kw_only=True)
     # The starting weights' features.
     features: NDArray[Any] | None = field(default=None, kw_only=True)
 
@@ -74,11 +74,8 @@ class Split:
             return np.bincount(self.labels, minlength=classes)
         return np.asarray(self.targets(classes).sum(0))
 
-    def unit_of_each(self) -> NDArray[np.intp]:
-        return np.arange(len(self)) if self.units is None else self.units
-
-    def changed(self, **fields: Any) -> Self:
-        return replace(self, **fields)
+    def get_group_ids(self) -> NDArray[np.intp]:
+        return np.arange(len(self)) if self.group_ids is None else self.group_ids
 
     def take(self, items: NDArray[np.intp]) -> Self:
         """Return the images at these positions, in that order."""
@@ -93,35 +90,35 @@ class Split:
 
     def fingerprint(self, classes: Sequence[str]) -> str:
         """Hash the file names, labels and classes, but not the folder's location."""
-        return fingerprints.of_listing(self.files, self.labels, classes)
+        return fingerprints.hash_listing(self.files, self.labels, classes)
 
     @cached_property
-    def surveyed(self) -> survey.Facts:
+    def file_facts(self) -> survey.Facts:
         """The facts of the files. They are read now, unless the index has brought them."""
         if self.facts is not None:
             return self.facts
         return survey.survey(survey.Images(self.root, self.members, self.reading), self.files)
 
-    def contents(self) -> list[str]:
+    def file_digests(self) -> list[str]:
         """Return each image's digest, or "" if it cannot be opened."""
-        return list(self.surveyed["digest"].astype(str).tolist())
+        return list(self.file_facts["digest"].astype(str).tolist())
 
     def pixel_digests(self) -> list[str]:
         """Return digests that are the same for equal pixels, in whichever format."""
-        return list(self.surveyed["pixel_digest"].astype(str).tolist())
+        return list(self.file_facts["pixel_digest"].astype(str).tolist())
 
     @cached_property
-    def marks(self) -> list[str]:
+    def sized_digests(self) -> list[str]:
         """Each image's size and digest, as a run's list of files has them."""
-        pairs = zip(self.surveyed["size"].tolist(), self.contents(), strict=True)
+        pairs = zip(self.file_facts["size"].tolist(), self.file_digests(), strict=True)
         return [f"{size}:{digest or digests.UNREADABLE}" for size, digest in pairs]
 
-    def index(self) -> dict[str, str]:
+    def list_files(self) -> dict[str, str]:
         """Return each file's label, size and digest, by its name."""
         labels = self.labels.tolist()
         if self.label_sets is not None:
             labels = [np.packbits(row).tobytes().hex() for row in self.label_sets]
-        rows = zip(self.files, labels, self.marks, strict=True)
+        rows = zip(self.files, labels, self.sized_digests, strict=True)
         return {name: f"{label}:{mark}" for name, label, mark in rows}
 
 
@@ -135,20 +132,26 @@ class ImageData:
     warnings: tuple[str, ...] = ()
     source: Index | None = None  # the index that the splits come from
     is_in_run: bool = False  # whether --data names the index in the run's own folder
-    began_as: Mapping[str, Any] | None = None  # the run's identity, if files have gone since
+    original_identity: Mapping[str, Any] | None = (
+        None  # the run's identity, if files have gone since
+    )
     held_out: Mapping[str, Any] | None = None  # how a run of an earlier release divided one folder
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
-    is_checked: NDArray[np.bool_] | None = None  # the training images that fine-tuning leaves out
+    is_calibration: NDArray[np.bool_] | None = (
+        None  # the training images that fine-tuning leaves out
+    )
 
     @cached_property
-    def tuned(self) -> Split:
+    def finetune_split(self) -> Split:
         """The images that take gradient steps."""
-        return self.train if self.is_checked is None else self.train.subset(~self.is_checked)
+        return (
+            self.train if self.is_calibration is None else self.train.subset(~self.is_calibration)
+        )
 
     @cached_property
-    def checked(self) -> Split | None:
-        return None if self.is_checked is None else self.train.subset(self.is_checked)
+    def calibration_split(self) -> Split | None:
+        return None if self.is_calibration is None else self.train.subset(self.is_calibration)
 
     @property
     def used_classes(self) -> list[str]:
@@ -158,12 +161,12 @@ class ImageData:
         train = replace(self.train, reading=reading)
         return replace(self, train=train, val=replace(self.val, reading=reading))
 
-    def index(self) -> fingerprints.Index:
-        return self._index
+    def list_files(self) -> fingerprints.FileList:
+        return self._file_list
 
     @cached_property
-    def _index(self) -> fingerprints.Index:
-        return {"train": self.train.index(), "val": self.val.index()}
+    def _file_list(self) -> fingerprints.FileList:
+        return {"train": self.train.list_files(), "val": self.val.list_files()}
 
     def keep_in(self, run: Path, *, is_new: bool) -> None:
         """Write the index into a run's folder, unless the run has it already."""
@@ -176,11 +179,11 @@ class ImageData:
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same about the data for a run to resume."""
-        return dict(self.began_as or self._identity)
+        return dict(self.original_identity or self._identity)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
         reading = self.train.reading
         identity = {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
         identity["reading"] = f"--alpha {reading.alpha} {reading.range_flag()}".strip()
-        return identity | fingerprints.by_split(self.index())
+        return identity | fingerprints.hash_splits(self.list_files())

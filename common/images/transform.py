@@ -30,10 +30,10 @@ class Transform:
     def filter(self) -> str:
         return self.interpolation.partition(",")[0]
 
-    def or_whole(self, is_whole: bool) -> "Transform":
-        return replace(self, crop=WHOLE, resize_to=self.size) if is_whole else self
+    def to_whole_image(self) -> "Transform":
+        return replace(self, crop=WHOLE, resize_to=self.size)
 
-    def resized(self, width: int, height: int) -> tuple[int, int]:
+    def compute_resized_size(self, width: int, height: int) -> tuple[int, int]:
         """Return an image's width and height once `resize_side` is `resize_to` long."""
         if self.crop == WHOLE:
             return self.size, self.size
@@ -41,7 +41,7 @@ class Transform:
         target = int(self.resize_to)
         return max(1, width * target // side), max(1, height * target // side)
 
-    def box(self, width: int, height: int) -> Box:
+    def compute_box(self, width: int, height: int) -> Box:
         """Return the part of an image that `whole`, `centre_box` or `rounded_box` resamples."""
         if self.crop == WHOLE:
             return 0, 0, width, height
@@ -53,10 +53,12 @@ class Transform:
             start = round((resized - self.size) / 2)
             return start * side / resized, (start + self.size) * side / resized
 
-        (left, right), (top, bottom) = map(span, (width, height), self.resized(width, height))
+        (left, right), (top, bottom) = map(
+            span, (width, height), self.compute_resized_size(width, height)
+        )
         return left, top, right, bottom
 
-    def cut(self, resized: NDArray[np.uint8], shift: float = 0.0) -> NDArray[np.uint8]:
+    def crop_resized(self, resized: NDArray[np.uint8], shift: float = 0.0) -> NDArray[np.uint8]:
         """Crop resized pixels. `shift`, from -1 to 1, moves the crop across the side margins."""
         if (missing := self.size - resized.shape[1]) > 0:  # a narrow portrait gets black bars
             resized = np.pad(resized, [(0, 0), (missing // 2, missing - missing // 2), (0, 0)])
@@ -68,24 +70,27 @@ class Transform:
         """Return the pixels that the network sees, before normalisation."""
         square, kind = (self.size, self.size), Image.Resampling[self.filter.upper()]
         if self.crop == "resize_then_crop":
-            return self.cut(np.asarray(image.resize(self.resized(*image.size), kind)))
+            return self.crop_resized(
+                np.asarray(image.resize(self.compute_resized_size(*image.size), kind))
+            )
         if self.crop == "fit":
             fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, kind)
             return np.asarray(fitted.resize(square, kind))
-        return np.asarray(image.resize(square, kind, self.box(*image.size)))
+        return np.asarray(image.resize(square, kind, self.compute_box(*image.size)))
 
 
-def in_pixels(values: Sequence[float], scale: float = 1 / 255) -> list[float]:
+def to_pixel_scale(values: Sequence[float], scale: float = 1 / 255) -> list[float]:
     """Return a mean or a deviation for pixels from 0 to 255, given one for scaled pixels."""
     return [value / scale for value in values]
 
 
-def random_box(
+def draw_crop_box(
     random: np.random.Generator,
     width: int,
     height: int,
     scale: tuple[float, float],
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    *,
     is_whole: bool = False,
 ) -> tuple[int, int, int, int]:
     """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom.
@@ -107,10 +112,10 @@ def random_box(
     return left, top, left + w, top + h
 
 
-def random_view(
+def draw_random_view(
     image: Image.Image, side: int, random: np.random.Generator, config: Any
 ) -> NDArray[np.uint8]:
     """Return a random resized crop, which with --flip is mirrored half of the time."""
-    box = random_box(random, *image.size, config.crop_scale, is_whole=config.whole_picture)
+    box = draw_crop_box(random, *image.size, config.crop_scale, is_whole=config.whole_picture)
     view = np.asarray(image.resize((side, side), _BILINEAR, box))
     return view[:, ::-1] if random.random() < 0.5 and config.flip else view

@@ -45,7 +45,7 @@ def _distinct_hashes(split: Split) -> Hashes:
 
 def _find_seen(split: Split, record: Seen) -> Mask:
     """Return the images that trained the weights, their copies, and the others of their groups."""
-    contents = split.contents()
+    contents = split.file_digests()
     is_seen = record.has_trained_on(contents) | record.has_trained_on(split.pixel_digests())
     is_seen |= record.has_trained_on_groups(_only_ids(_group_keys(split)))
     is_new = ~is_seen & ~record.has_held_out(contents)
@@ -110,7 +110,7 @@ def for_training(
     """Return the data with an honest validation split. `record` is that of the starting weights."""
     train = data.train
     is_seen = _flagged(data.val) | _find_repeats(data.val, train) | _find_seen(data.val, record)
-    is_same_val = resumes and record.has_held_out_exactly(data.val.contents())
+    is_same_val = resumes and record.has_held_out_exactly(data.val.file_digests())
     keeps_whole = _keeps_whole(config, data, is_same_val=is_same_val)
     val, overlap = _split_off_seen(data.val, is_seen, keeps_whole=keeps_whole)
     group_keys = _group_keys(train)
@@ -119,14 +119,18 @@ def for_training(
     hashes = _distinct_hashes(train)
     return replace(
         data,
-        train=replace(train, units=stratify.join_groups(len(train), pairs)),
+        train=replace(train, group_ids=stratify.join_groups(len(train), pairs)),
         val=val,
         notes=[*data.notes, *overlap.notes()],
         warnings=(*data.warnings, *_warn_of_guessed_groups(val, train, record)),
         overlap=overlap,
         record=record.extend(
-            trained=[*train.contents(), *pixel_digests, *compress(data.val.contents(), is_seen)],
-            held_out=val.contents(),
+            trained=[
+                *train.file_digests(),
+                *pixel_digests,
+                *compress(data.val.file_digests(), is_seen),
+            ],
+            held_out=val.file_digests(),
             group_ids=set(group_keys),
             hashes=hashes[hashes.any(1)],
             group_by=config.group_by or record.group_by,
@@ -139,18 +143,18 @@ def for_scoring(config: ClassifierConfig, data: ImageData, record: Seen) -> Imag
     nothing = data.train.take(np.zeros(0, np.intp))
     if config.eval_split == "train":
         is_seen = _find_seen(data.train, record)
-        is_own_folder = is_seen.any() and record.has_held_out(data.train.contents()).any()
+        is_own_folder = is_seen.any() and record.has_held_out(data.train.file_digests()).any()
         train = data.train.subset(is_seen) if is_own_folder else data.train
         return replace(data, train=train, val=train, overlap=Overlap(scored=int(is_seen.sum())))
     val = data.val if len(data.val) else data.train
     is_seen = _flagged(val) | _find_seen(val, record)
-    is_held_out = record.has_held_out(val.contents())
+    is_held_out = record.has_held_out(val.file_digests())
     if not (len(data.val) or config.score_seen) and is_held_out.any():
         # In the folder that their run divided, the rest is no loss to the score.
         is_rest = is_seen & ~is_held_out
         val = val.subset(~is_rest)
         is_seen = is_seen[~is_rest]
-    is_same_val = record.has_held_out_exactly(val.contents())
+    is_same_val = record.has_held_out_exactly(val.file_digests())
     keeps_whole = _keeps_whole(config, replace(data, val=val), is_same_val=is_same_val)
     val, overlap = _split_off_seen(val, is_seen, keeps_whole=keeps_whole)
     return replace(

@@ -28,7 +28,7 @@ class EvaluationRun:
 
     def compare_with_recipe(self, val: Mapping[str, str], classes: Sequence[str] = ()) -> None:
         """Ask for a verdict, given the scored files' index. A run of ours has its own already."""
-        self._identity = fingerprints.identity({"val": dict(val)}, classes)
+        self._identity = fingerprints.compute_identity({"val": dict(val)}, classes)
 
     @contextmanager
     def open(

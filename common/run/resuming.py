@@ -25,8 +25,8 @@ def restore_settings(config: Config, own: Mapping[str, Any], of_start: Iterable[
 
     After a warm start, the names `of_start` are taken too, since those weights are not read again.
     """
-    names = [name for name, rule in settings.rules(config).items() if rule.kept]
-    if settings.starts(config):
+    names = [name for name, rule in settings.get_rules(config).items() if rule.kept_on_resume]
+    if settings.get_starting_weights(config):
         names += of_start
     return settings.resolve(config, checkpoint=settings.pick(own, names))
 

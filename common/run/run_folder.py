@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from common import editable_files, settings, upgrade, watchdog, yaml_files
 from common.errors import UsageError
-from common.files import read_text, without_absolute_paths, write_json
+from common.files import hide_absolute_paths, read_text, write_json
 from common.manifests import Manifest
 from common.protocols import RunConfig
 from common.records import DamagedError
@@ -61,7 +61,9 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
     values = settings.to_dict(config)
     if config.dataset:
         values["data"] = None  # the data set's name finds it on any machine
-    groups = {settings.ORIGINS[o]: group for o, group in settings.by_origin(config, values).items()}
+    groups = {
+        settings.ORIGINS[o]: group for o, group in settings.group_by_origin(config, values).items()
+    }
     if config.expected:
         groups["the recipe's expected scores"] = {"expected": dataclasses.asdict(config.expected)}
     text = _format_header(app, command)
@@ -115,7 +117,7 @@ def is_finished(out: Path, export: Path, last: Manifest, examples: int | None) -
     )
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def write_result(
     out: Path, summary: Summary, expected: Expected | None, sections: Mapping[str, str]
 ) -> None:
@@ -144,7 +146,7 @@ def _write_unfinished(out: Path, summary: Mapping[str, Any], ending: BaseExcepti
     if isinstance(ending, Stopped) and watchdog.is_requested(ending):
         outcome = {"status": "stopped"}
     else:
-        outcome = {"status": "failed", "error": without_absolute_paths(str(ending))}
+        outcome = {"status": "failed", "error": hide_absolute_paths(str(ending))}
     with suppress(OSError):  # the cause may be a full disk
         write_json(out / SUMMARY, {**summary, **outcome, "verdict": None})
 

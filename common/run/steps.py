@@ -69,7 +69,7 @@ class Steps:
             self._add_point(number, float(loss), float(lr() if callable(lr) else lr))
         if (now := time.perf_counter()) > self._reported + _REPORTING_SECONDS:
             left = tqdm.format_interval((now - self._started) / self._done * (total - number))
-            self.log.plain(f"Step {number} of {total}: about {left} left")
+            self.log.info_on_pipe(f"Step {number} of {total}: about {left} left")
             self._reported = now
         is_time = self.group.size == 1 or self._done >= self._agreed_after + self._stride
         return is_time and progress.step < self.count and self._agree()
@@ -107,7 +107,7 @@ class Steps:
             rows = np.zeros((self.replica[1], *np.shape(values)))
             rows[self.replica[0]] = values
             self.progress.by_replica[name] = self.group.all_reduce_sum(rows) if rows.size else rows
-        self.progress.log_mark = self.log.mark()
+        self.progress.log_mark = self.log.get_position()
         if self.group.is_main or is_sharded:
             write()
         self.group.barrier()

@@ -9,7 +9,7 @@ from typing import Any
 
 from common import machine, settings
 from common.data.seen import Overlap
-from common.files import without_absolute_paths
+from common.files import hide_absolute_paths
 from common.metrics import flatten_scores
 from common.protocols import RunConfig
 from common.run.run_folder import REPORT, SUMMARY
@@ -51,18 +51,18 @@ def summarise(
         **({"data_identity": dict(identity)} if identity else {}),
         "figure": expected.kind if expected else None,
         "verdict": verdict,
-        "departures": [without_absolute_paths(text) for text in departures],
-        "warnings": [without_absolute_paths(text) for text in (*warnings, *overlap.warnings())],
+        "departures": [hide_absolute_paths(text) for text in departures],
+        "warnings": [hide_absolute_paths(text) for text in (*warnings, *overlap.warnings())],
         "command": format_command(config),
-        "versions": machine.versions(packages),
-        "hardware": {**machine.hardware(), "device": device, "processes": processes},
+        "versions": machine.find_versions(packages),
+        "hardware": {**machine.describe_hardware(), "device": device, "processes": processes},
     }
     return Summary.read(stored, Path(SUMMARY))
 
 
 def format_command(config: RunConfig) -> str:
     words = [f".../{Path(w).name}" if os.path.isabs(w) else w for w in config.command]
-    return without_absolute_paths(shlex.join(words))
+    return hide_absolute_paths(shlex.join(words))
 
 
 def describe(summary: Summary) -> str:

@@ -75,8 +75,10 @@ class TrainingRun:
         return self._summary
 
     def _describe_change(self, split: str) -> str:
-        before = fingerprints.read_index(self.out).get(split)
-        return fingerprints.describe(before, self.data.index()[split]) if before else ""
+        before = fingerprints.read_file_list(self.out).get(split)
+        return (
+            fingerprints.describe_changes(before, self.data.list_files()[split]) if before else ""
+        )
 
     def is_finished(self, is_evaluated: bool = True) -> bool:
         """Return whether nothing is left to do. Refuses to resume with other settings or data."""
@@ -110,7 +112,7 @@ class TrainingRun:
         self._details, self._checkpoints = details, checkpoint_folder
         places = (log_file or self.out / run_folder.LOG, self.out / "tensorboard")
         self.log = self._stack.enter_context(
-            closing(Log(*places, self.group.is_main, **log_options))
+            closing(Log(*places, active=self.group.is_main, **log_options))
         )
         self.group.barrier()  # every rank has read the folder before the main one changes it
         if self.group.is_main:
@@ -120,14 +122,14 @@ class TrainingRun:
             )
             self._rewind_log()
             self.progress.record = self.data.record.to_bytes()
-            if not self.checkpoint or not (self.out / fingerprints.INDEX_FILE).exists():
-                fingerprints.write_index(self.out, self.data.index())
+            if not self.checkpoint or not (self.out / fingerprints.FILE_LIST).exists():
+                fingerprints.write_file_list(self.out, self.data.list_files())
             if isinstance(self.data, IndexedData):
                 self.data.keep_in(self.out, is_new=not self.checkpoint)
         self.steps = Steps(self.config, self.group, self.log, self.progress)
         if self.epochs():
             self._stack.enter_context(self._training)
-            self.steps.signals = self._training.enter_context(watchdog.saving_before_a_stop())
+            self.steps.signals = self._training.enter_context(watchdog.defer_stop_until_saved())
         self.log.info(settings.describe(self.config))
         if (expected := self.config.expected) and self.group.is_main:
             opening = "This run departs from its recipe, so its score will not be comparable:"
@@ -139,12 +141,12 @@ class TrainingRun:
         progress, start = self.progress, self.out / _LOG_START
         if not self.checkpoint and start.exists():
             progress.log_mark = json.loads(start.read_bytes())
-        self.log.rewind(progress.log_mark, not self.checkpoint, progress.seconds)
+        self.log.rewind(progress.log_mark, progress.seconds, is_start=not self.checkpoint)
         points = (dict(zip(POINT, point, strict=True)) for point in progress.points)
         for values in (*progress.history, *points):
             self.log.add_events(values)
         if not self.checkpoint:
-            write_json(start, self.log.mark())
+            write_json(start, self.log.get_position())
 
     def epochs(self) -> range:
         return range(self.progress.next_epoch, self.config.epochs)
@@ -164,7 +166,7 @@ class TrainingRun:
     ) -> None:
         """Record the scores by split, then `save` on the main rank or, if sharded, on all."""
         self.progress.finish_epoch(samples, **scores)
-        self.log.epoch(self.progress.history[-1], self.config.epochs)
+        self.log.report_epoch(self.progress.history[-1], self.config.epochs)
         self.steps.save({}, save, is_sharded)
         if not self.epochs():
             self._training.close()
@@ -208,11 +210,11 @@ class TrainingRun:
             samples=self.progress.samples,
             seconds=self.progress.seconds,
             weights_sha256=digest,
-            identity=fingerprints.identity(self.data.index(), self.data.used_classes),
+            identity=fingerprints.compute_identity(self.data.list_files(), self.data.used_classes),
             overlap=self.data.overlap,
         )
         skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
         return summary.add({"val_sha256": self.val_sha256(), **self._details, **skipped})
 
     def val_sha256(self) -> str:
-        return fingerprints.by_split({"val": self.data.index()["val"]})["val_contents"]
+        return fingerprints.hash_splits({"val": self.data.list_files()["val"]})["val_contents"]

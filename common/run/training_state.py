@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
 from common.data import seen
-from common.logging import Mark
+from common.logging import LogPosition
 from common.manifests import Manifest
 from common.metrics import is_lower_better
 from common.protocols import ProcessGroup, RunConfig, TrainingData
@@ -31,7 +31,7 @@ class TrainingState:
     history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
     samples: int = 0
     started: float = field(default_factory=time.perf_counter)  # moved back by earlier attempts
-    log_mark: Mark | None = None  # where the log ended at the last checkpoint
+    log_mark: LogPosition | None = None  # where the log ended at the last checkpoint
     periodic: list[int] = field(default_factory=list)  # epochs whose checkpoints are kept
     record: bytes = b""  # what the weights have seen
 

@@ -58,14 +58,14 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
     shape = "metrics: {NAME: figure}, tolerance, source and examples: {train: N, val: N}"
     try:
         for key in block.keys() - Expected.__annotations__.keys():
-            hint = settings.nearest(key, Expected.__annotations__)
+            hint = settings.suggest_nearest(key, Expected.__annotations__)
             raise UsageError(f"{origin}: unknown key {key!r} under expected.{hint}")
         baseline = settings.to_dict(recipe, only_training=True)
         for key, value in block.get("settings", {}).items():
-            name = settings.spellings(recipe)[key]
+            name = settings.get_spellings(recipe)[key]
             typed = settings.convert(type(recipe), name, value, f"{origin}: expected {key}")
             baseline[name] = settings.to_json_value(typed)
-        rules = settings.rules(recipe)
+        rules = settings.get_rules(recipe)
         expected = Expected(
             metrics={
                 name: float(value) for name, value in flatten_scores(block["metrics"]).items()
@@ -117,9 +117,11 @@ def narrow_to_scoring(config: RunConfig) -> Expected | None:
     expected: Expected | None = config.expected
     if not expected:
         return None
-    rules = settings.rules(config)
+    rules = settings.get_rules(config)
     changed = [n for n, origin in config.origins.items() if origin in ("flags", "weights")]
-    names = [n for n in changed if not rules[n].starts and n not in ("batch_size", "replicas")]
+    names = [
+        n for n in changed if not rules[n].names_weights and n not in ("batch_size", "replicas")
+    ]
     return replace(
         expected,
         settings=settings.pick(expected.settings, names),

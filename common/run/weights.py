@@ -31,5 +31,9 @@ def find_run_settings(weights: Path, app: str) -> dict[str, Any]:
 
 def find_seen_record(config: RunConfig, resumes: bool) -> Seen | None:
     """Return what the run in --out has seen if it `resumes`, and else the weights that it names."""
-    places = [config.out] if resumes and config.out else map(Path, settings.starts(config).values())
+    places = (
+        [config.out]
+        if resumes and config.out
+        else map(Path, settings.get_starting_weights(config).values())
+    )
     return next(filter(None, map(seen.of_weights, places)), None)

@@ -44,8 +44,8 @@ def run(request: Config, group: ProcessGroup) -> None:
             "whole": lambda: (train(*batch) for batch in batches()),
         }
         seconds = timing.time_interleaved(loops, config, lambda: None)
-        per_core = timing.rate_per_core(batches, config.batch_size)
+        per_core = timing.measure_rate_per_core(batches, config.batch_size)
         if config.profile:
-            timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
+            timing.profile(log, loops["whole"], lambda: None, tracing.trace, is_main=group.is_main)
     peak = None if group.device == "cpu" else ms.runtime.max_memory_allocated()
     timing.report(log, seconds, config.batch_size * group.size, peak, per_core)

@@ -17,7 +17,7 @@ from mindspore import Tensor
 
 from common import machine
 from common.cli import timing
-from common.logging import Log, quiet
+from common.logging import Log, silence_output
 from common.scratch import scratch_folder
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
 from mindspore_slb.distributed import launch, process_group
@@ -39,7 +39,7 @@ def step_function(config: Config, network: Any) -> Callable[[Tensor, Tensor], An
 
 
 def _golden_stick(config: Config, classes: int) -> Any:
-    with quiet():
+    with silence_output():
         from mindspore.common.dtype import QuantDtype
         from mindspore_gs.quantization.slb import SlbQuantAwareTraining
 

@@ -17,7 +17,9 @@ def run(config: Config) -> None:
         launch.import_mindspore()
         show(f"devices: {', '.join(launch.available_devices())}")
         show(f"this would run on {(chosen := launch.choose_device(config))}")
-        problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
+        problems += (
+            accelerators.describe_unused(config.device, launch.build()) if chosen == "cpu" else ()
+        )
         if config.checkpoint or config.pretrained:
             from mindspore_slb import resolve
 

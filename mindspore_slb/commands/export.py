@@ -25,10 +25,10 @@ def export(request: Config, group: ProcessGroup) -> None:
     config, source = resolve.for_inference(request, group.info)
     resolve.require_transforms(config, source)
     is_in_export = source.is_packed and (source.path.parent / checkpoints.MANIFEST).exists()
-    folder = command_line.export_folder(config, source.path, source.manifest)
+    folder = command_line.choose_export_folder(config, source.path, source.manifest)
     if is_in_export and not config.out:
         folder = source.path.parent
-    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.name_outputs(config, source.manifest, source.outputs)
     images = _images(config, source) if config.int8 else None
     ranges = _ranges(config, source, folder, images[0] if images else None)
     exporting.export(config, source, classes, folder, ranges)

@@ -21,7 +21,7 @@ from mindspore_slb.packed.slb_graph import FloatGraph
 
 def _session(model: bytes) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = machine.cores()
+    options.intra_op_num_threads = machine.count_cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # they take turns
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
@@ -45,7 +45,7 @@ def run(request: Config, log: Log) -> None:
     packed = packing.size_of(source.weights, bits) / 1e6
     log.info(
         f"Timing {config.model} ({config.quant_type}) at {side} px in onnxruntime, on "
-        f"{machine.cores()} cores. The packed file has {packed:.1f} MB.\n"
+        f"{machine.count_cores()} cores. The packed file has {packed:.1f} MB.\n"
         f"{'':14}{'MB':>8}{'batch':>8}{'images/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'speed-up':>10}"
     )
     for batch in sorted({1, config.batch_size}):

@@ -17,10 +17,12 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     resolve.require_transforms(config, source)
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
-    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.name_outputs(config, source.manifest, source.outputs)
     predictions = []
     with log.progress("predicting", len(images)):
         for items, logits in Classifier(config, source.weights).logits(images, group):
-            predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
+            predictions += scoring.list_predictions(
+                [images.files[i] for i in items], logits, classes
+            )
             log.advance(len(items))
     prediction_file.write(config.out, predictions)

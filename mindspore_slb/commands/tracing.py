@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mindspore import profiler
 
-from common.logging import quiet
+from common.logging import silence_output
 
 # Its table of operators on a CPU and on Ascend: the file, two columns, and the unit.
 _TABLES = (
@@ -17,7 +17,10 @@ _TABLES = (
 
 def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
     """Write a trace for MindStudio Insight or Perfetto, and return each operator's seconds."""
-    with quiet(), profiler.profile(on_trace_ready=profiler.tensorboard_trace_handler(str(folder))):
+    with (
+        silence_output(),
+        profiler.profile(on_trace_ready=profiler.tensorboard_trace_handler(str(folder))),
+    ):
         steps()
     return [
         (row[name], float(row[total]) * unit)

@@ -36,7 +36,7 @@ def train(request: Config, group: ProcessGroup) -> None:
 def _train_on(
     data: ImageData, config: Config, group: ProcessGroup, source: Weights | None
 ) -> TrainingRun:
-    progress, data = TrainingState(), probe_guard.with_check(config, data)
+    progress, data = TrainingState(), probe_guard.hold_out_if_needed(config, data)
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
         if not run.is_finished():
             state = _start(run, config, group, data, source)
@@ -49,7 +49,7 @@ def _run_epochs(run: TrainingRun, trainer: Trainer) -> None:
 
     def end_epoch(losses: dict[str, float], **baselines: dict[str, float]) -> None:
         data, last = trainer.run.data, run.config.epochs - 1
-        if first := probe_guard.better_probe(run, data, last, trainer.score):
+        if first := probe_guard.find_better_probe(run, data, last, trainer.score):
             resnet.load(trainer.run.network, weight_loader.from_stored(first).weights)
             transfer.fit_classifier(trainer.run)
         weights, scores = trainer.evaluate(losses)
@@ -70,7 +70,7 @@ def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
 ) -> Run:
     """Build the network from the run's checkpoint, from named weights or from scratch."""
-    steps = order.steps_per_epoch(len(data.tuned), config.batch_size, config.replicas or 1)
+    steps = order.steps_per_epoch(len(data.finetune_split), config.batch_size, config.replicas or 1)
     schedule = Schedule(config, steps)
     schedule.check()
     network = resnet.for_training(config, len(data.classes))

@@ -13,7 +13,7 @@ from PIL import Image
 from common import watchdog
 from common.data import digests
 from common.data.datasets import Archive
-from common.data.folders import entries
+from common.data.folders import list_entries
 from common.errors import UsageError
 from common.files import read_text
 from common.images.index.plain_folders import VAL_NAMES
@@ -41,24 +41,24 @@ class Records(Split):
     preview = image
 
     @cached_property
-    def marks(self) -> list[str]:
+    def sized_digests(self) -> list[str]:
         return [f"{zlib.crc32(image):08x}" for image in self.pixels]
 
-    def contents(self) -> list[str]:
-        return [digests.of_bytes(image.tobytes()) for image in self.pixels]
+    def file_digests(self) -> list[str]:
+        return [digests.hash_bytes(image.tobytes()) for image in self.pixels]
 
-    pixel_digests = contents
+    pixel_digests = file_digests
 
 
 def _named(folder: Path, pattern: str) -> list[Path]:
-    return [Path(e) for e in entries(folder) if re.fullmatch(pattern, e.name, re.IGNORECASE)]
+    return [Path(e) for e in list_entries(folder) if re.fullmatch(pattern, e.name, re.IGNORECASE)]
 
 
 def _find(root: Path, pattern: str) -> list[Path]:
     """The files of that name in `root`, or else in the one subfolder that has some."""
     if here := _named(root, pattern):
         return here
-    folders = [Path(e) for e in entries(root) if e.is_dir() and e.name.lower() in _FOLDERS]
+    folders = [Path(e) for e in list_entries(root) if e.is_dir() and e.name.lower() in _FOLDERS]
     found = [files for folder in folders if (files := _named(folder, pattern))]
     if len(found) > 1:
         places = " and ".join(str(files[0].parent) for files in found)
@@ -109,7 +109,7 @@ def _split(root: Path, paths: list[Path], skipped: list[str] | None) -> Records:
     return Records(paths[0].parent if paths else root, names, records[:, 0].astype("i8"), pixels)
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def read(root: Path, training: bool, skip_bad_files: bool) -> ImageData:
     train_files, test_files = files(root)
     skipped: list[str] | None = [] if skip_bad_files else None

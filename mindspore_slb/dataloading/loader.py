@@ -46,7 +46,7 @@ class _Batches:
     def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         """Each worker makes whole batches. Pillow and NumPy release the GIL for most of that."""
         is_light = isinstance(self.split, cifar.Records) and self.config.image_size <= 32
-        share = machine.cores() // self.config.nproc
+        share = machine.count_cores() // self.config.nproc
         workers = self.config.workers or (1 if is_light else min(max(share, 1), _MOST_WORKERS))
         ahead, pool = deque[Future[Any]](), ThreadPoolExecutor(workers)
         try:

@@ -22,7 +22,7 @@ from mindspore_slb.dataloading import cifar
 def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == "cifar10-subset":
-        return datasets.subset(name, cifar.ARCHIVE, Path(__file__).with_name(f"{name}.txt"))
+        return datasets.create_subset(name, cifar.ARCHIVE, Path(__file__).with_name(f"{name}.txt"))
     return datasets.download(cifar.ARCHIVE) if name == "cifar10" else sets.locate(name)
 
 
@@ -51,7 +51,7 @@ def _with_both_splits(config: Config) -> Config:
 
 def for_early_start(command: str, config: Config) -> Config:
     """Return the config under which a command asks for an index. CIFAR-10's files need none."""
-    config = sources.located(config, locate) if command in ("train", "eval") else config
+    config = sources.resolve_data_folder(config, locate) if command in ("train", "eval") else config
     if config.data and cifar.is_in(config.data):
         return replace(config, data=None, dataset=None)
     if command == "train" and config.teacher:
@@ -63,7 +63,7 @@ def for_evaluation(
     config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, outputs: int
 ) -> tuple[Config, ImageData]:
     """Return the images to score weights on, and the config that names them."""
-    config = sources.with_data_of_run(config, weights, manifest, locate)
+    config = sources.resolve_data_of_run(config, weights, manifest, locate)
     assert config.data
     if config.class_num not in (None, outputs):
         raise UsageError(f"--class-num is {config.class_num}; the network has {outputs} outputs.")
@@ -80,7 +80,7 @@ def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: b
     is_train = config.eval_split == "train"
     images = cifar.read(config.data, training or is_train, config.skip_bad_files)
     resumes = bool(training and config.out and checkpoints.find_manifest(config.out))
-    if resumes and config.out and (began_with := fingerprints.read_index(config.out)):
+    if resumes and config.out and (began_with := fingerprints.read_file_list(config.out)):
         is_scored = np.isin(images.val.files, list(began_with["val"]))
         images = replace(images, val=images.val.subset(is_scored))
     record = find_seen_record(config, resumes) or Seen()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from common.data.order import Sample
-from common.images.transform import random_view
+from common.images.transform import draw_random_view
 from mindspore_slb.config import CIFAR_SIDE, STATISTICS, Config
 
 _SHIFT = 4
@@ -19,7 +19,7 @@ def view(config: Config, image: Image.Image, sample: Sample) -> NDArray[np.uint8
         return config.test_transform.view(image)
     random, side = sample.generator(), config.image_size
     if config.transforms == "imagenet":
-        return random_view(image, side, random, config)
+        return draw_random_view(image, side, random, config)
     image = ImageOps.fit(image, (CIFAR_SIDE, CIFAR_SIDE), Image.Resampling.BILINEAR)
     left, top = random.integers(-_SHIFT, _SHIFT + 1, 2).tolist()
     image = image.crop((left, top, left + CIFAR_SIDE, top + CIFAR_SIDE))  # pads with zeros

@@ -18,9 +18,9 @@ from common.data import seen
 from common.deploy import int8
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import RunError
-from common.images.sources import origin_of
+from common.images.sources import pick_data_details
 from common.images.splits import Split
-from common.logging import quiet
+from common.logging import silence_output
 from common.run import exports
 from common.scratch import scratch_folder
 from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
@@ -72,7 +72,7 @@ def _write_graphs(config: Config, source: Weights, prefix: Path) -> None:
     for kind, through in (("MINDIR", _through_mindir), ("ONNX", _through_onnx)):
         network = resnet.for_export(config, source.weights)  # an instance exports only once
         # MindSpore refuses paths with spaces, and makes its files readable by their owner alone.
-        with scratch_folder() as scratch, quiet():
+        with scratch_folder() as scratch, silence_output():
             path = Path(scratch, prefix.name + SUFFIXES[kind])
             outputs = through(network, probe, path)
             shutil.copyfile(path, prefix.with_name(path.name))
@@ -124,7 +124,7 @@ def export(
     """
     exports.check_folder(folder, file_names(config))
     details = weight_loader.describe(config, classes, source.weights)
-    details |= origin_of(source.manifest)
+    details |= pick_data_details(source.manifest)
     details |= {"activation_ranges": ranges} if ranges else {}
     integer, scores = config.model + INT8_SUFFIX, dict[str, float]()
     earlier = checkpoints.find_manifest(folder) or source.manifest

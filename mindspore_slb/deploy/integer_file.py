@@ -73,7 +73,7 @@ def calibrate(weights: Arrays, images: Iterable[NDArray[np.float32]]) -> Ranges:
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), None, ["CPUExecutionProvider"]
     )
-    with watchdog.busy():
+    with watchdog.suspend_timeout():
         found = np.array([session.run(ends, {"images": image[None]}) for image in images])
     pairs = np.column_stack([found[:, ::2].min(0), found[:, 1::2].max(0)])
     return dict(zip(graph.activations, pairs.tolist(), strict=True))

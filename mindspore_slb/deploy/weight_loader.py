@@ -12,11 +12,11 @@ from common import checkpoints
 from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError, show
-from common.images.sources import origin_of
+from common.images.sources import pick_data_details
 from common.images.transform import WHOLE
 from common.images.tuning import weight_names
-from common.images.tuning.pretrained import pretrained_file
-from common.logging import quiet
+from common.images.tuning.pretrained import fetch_pretrained
+from common.logging import silence_output
 from common.manifests import Manifest
 from common.metrics import weights_sha256
 from common.run.weights import start_manifest
@@ -78,7 +78,7 @@ def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, A
 
 def read_ckpt(path: Path) -> Arrays:
     try:
-        with quiet():
+        with silence_output():
             arrays = {name: p.asnumpy() for name, p in ms.load_checkpoint(str(path)).items()}
     except (AttributeError, RuntimeError, ValueError) as error:
         raise UsageError(f"{path} is neither a .ckpt file nor a packed one.") from error
@@ -135,7 +135,7 @@ def load_pretrained(config: Config) -> Weights:
         return replace(source, arrays=source.weights)
     if app or place.is_dir():
         return _from_other_app(place)
-    path = pretrained_file(name)
+    path = fetch_pretrained(name)
     return _recognised(path, float_weights.from_torchvision(path), {"transforms": "imagenet"})
 
 
@@ -147,7 +147,7 @@ def _from_other_app(place: Path) -> Weights:
     source = _recognised(export.file, arrays, preprocessing | {"crop_fraction": min(fraction, 1)})
     float_weights.check_same_outputs(arrays, export)
     is_folded = not arrays["bn1.moving_mean"].any()
-    known = origin_of(export.manifest) | {"classes": export.classes, "is_folded": is_folded}
+    known = pick_data_details(export.manifest) | {"classes": export.classes, "is_folded": is_folded}
     return replace(source, manifest=Manifest.read({**source.stored, **known}, export.file))
 
 

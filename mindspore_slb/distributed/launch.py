@@ -15,9 +15,9 @@ from pathlib import Path
 
 from common import machine, watchdog
 from common.distributed import accelerators, supervisor
-from common.distributed.cluster import Cluster, route_to
+from common.distributed.cluster import Cluster, find_route
 from common.errors import UsageError
-from common.logging import quiet
+from common.logging import silence_output
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 
@@ -50,7 +50,7 @@ def import_mindspore() -> None:
     if not os.environ.get("REPRISE_VERBOSE"):
         os.environ.setdefault("GLOG_v", "4")  # its errors also arrive as exceptions
         logging.disable(logging.ERROR)
-    with quiet():
+    with silence_output():
         import mindspore  # noqa: F401
     if not os.environ.get("REPRISE_VERBOSE"):
         warnings.simplefilter("ignore")
@@ -89,14 +89,18 @@ def available_devices() -> list[str]:
     from mindspore import device_context
 
     found = {"npu": device_context.ascend, "cuda": device_context.gpu, "cpu": device_context.cpu}
-    with quiet():
+    with silence_output():
         return [name for name in TARGETS if found[name].is_available()]
 
 
 def choose_device(config: Config) -> str:
     available = available_devices()
     if config.device not in ("auto", *available):
-        why = accelerators.why_no_gpu if config.device == "cuda" else accelerators.why_no_npu
+        why = (
+            accelerators.explain_missing_gpu
+            if config.device == "cuda"
+            else accelerators.explain_missing_npu
+        )
         named = f"--device {config.device} (device_target {TARGETS[config.device]})"
         raise UsageError(f"{named}: {why(build())}")
     return available[0] if config.device == "auto" else config.device
@@ -130,11 +134,11 @@ def silence_native_errors() -> None:
 
 
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str) -> None:
-    address, _ = route_to(cluster.master)
+    address, _ = find_route(cluster.master)
     host, _, port = (cluster.master or f"{address}:{_free_port()}").partition(":")
     patience = watchdog.PATIENCE_SECONDS
     environment = {
-        "OMP_NUM_THREADS": str(max(1, machine.cores() // cluster.nproc)),
+        "OMP_NUM_THREADS": str(max(1, machine.count_cores() // cluster.nproc)),
         "MS_WORKER_IP": address,
         "MS_NODE_TIMEOUT": str(patience),
         "MS_RECEIVE_MSG_TIMEOUT": str(patience),

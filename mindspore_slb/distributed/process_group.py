@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from common import machine
 from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
-from common.logging import Log, quiet
+from common.logging import Log, silence_output
 from mindspore_slb.config import Config
 from mindspore_slb.distributed import launch
 
@@ -69,7 +69,7 @@ class ProcessGroup:
 
 def _rendezvous() -> None:
     try:
-        with quiet():
+        with silence_output():
             communication.init()
     except RuntimeError as error:
         # The rest points to a temporary folder; what was there is kept in the run's logs/.
@@ -89,13 +89,13 @@ def init(config: Config) -> ProcessGroup:
     if device == "cpu":
         machine.keep_freed_memory()
         threads = os.environ.get("OMP_NUM_THREADS", "")
-        count = int(threads) if threads.isdecimal() else machine.cores()
+        count = int(threads) if threads.isdecimal() else machine.count_cores()
         ms.device_context.cpu.op_tuning.threads_num(max(count, 1))
     warnings = accelerators.warn_if_unused(config.device, launch.build()) if device == "cpu" else ()
     group = ProcessGroup(device=device, warnings=warnings)
     if launch.role():
         _rendezvous()
-        loopback.confine_own()
+        loopback.confine_this_process()
         group = ProcessGroup(
             communication.get_rank(), communication.get_group_size(), device, warnings
         )

@@ -36,7 +36,7 @@ class Calibrator:
 
     def measure(self, weights: Arrays, epoch: int) -> Arrays:
         """Return BN's statistics, averaged over an epoch's batches on all ranks."""
-        config, group, train = self.run.config, self.run.group, self.run.data.tuned
+        config, group, train = self.run.config, self.run.group, self.run.data.finetune_split
         resnet.load(self.network, weights)
         statistics = [p for p in self.network.get_parameters() if is_bn_statistic(p.name)]
         plan = list(loader.training_plan(config, group, len(train), range(epoch, epoch + 1))())

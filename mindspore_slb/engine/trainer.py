@@ -72,9 +72,11 @@ class Trainer:
         if self.batches > 1:
             hooks.insert(0, accumulation.Accumulation(model.train_network, run.network))
         count = (epochs.stop * steps - first) * self.batches
-        plan = loader.training_plan(config, run.group, len(run.data.tuned), left, run.progress.step)
+        plan = loader.training_plan(
+            config, run.group, len(run.data.finetune_split), left, run.progress.step
+        )
         outside = Teacher(config.teacher, run.data.classes) if config.teacher else None
-        with loader.dataset(config, run.data.tuned, plan, count, outside) as batches:
+        with loader.dataset(config, run.data.finetune_split, plan, count, outside) as batches:
             if run.group.device == "cpu" or config.data_sink is False:
                 model.train(1, batches, hooks, dataset_sink_mode=False)
             else:  # a step at a time, since callbacks run only between sunk parts

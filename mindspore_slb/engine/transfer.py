@@ -40,7 +40,9 @@ class _Features(nn.Cell):
         return self.network.mean(self.network.stages(images)[-1], (2, 3))
 
 
-def extractor(config: Config, group: ProcessGroup, weights: Arrays) -> linear_probe.Features:
+def extractor(
+    config: Config, group: ProcessGroup, weights: Arrays
+) -> linear_probe.FeatureExtractor:
     classifier = Classifier(replace(config, quant_type=FLOAT), weights)
     classifier.network = _Features(classifier.network)
     return lambda split: classifier.logits(split, group)
@@ -66,7 +68,7 @@ def _crops(run: Run) -> NDArray[Any]:
 
 def _from_main_rank(run: Run, compute: Callable[[], Arrays]) -> Arrays:
     """Another machine's BLAS might round differently, and the ranks must start alike."""
-    with watchdog.busy():
+    with watchdog.suspend_timeout():
         own = compute() if run.group.is_main else {n: 0 * a for n, a in run.teacher.items()}
     run.group.barrier()
     names = sorted(own)

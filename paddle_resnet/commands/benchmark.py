@@ -13,7 +13,7 @@ from common.cli import timing
 from common.data import order
 from common.images import classification
 from common.images.splits import Split
-from common.images.tuning.augmentation import Targets
+from common.images.tuning.augmentation import MixedLabels
 from common.logging import Log
 from common.metrics import summarise_latency
 from common.run.training_state import TrainingState
@@ -51,7 +51,7 @@ def _bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop:
         1e-3, config.momentum, trained.parameters(), multi_precision=config.use_pure_fp16
     )
 
-    labels = batch.labels.own if isinstance(batch.labels, Targets) else batch.labels
+    labels = batch.labels.first if isinstance(batch.labels, MixedLabels) else batch.labels
 
     def steps() -> Iterator[None]:
         while True:
@@ -97,12 +97,14 @@ def run(request: Config, group: ProcessGroup) -> None:
             "whole": lambda: _training_steps(trainer, batches()),
         }
         seconds = timing.time_interleaved(loops, config, group.wait_for_device)
-        per_core = timing.rate_per_core(loops["input"], config.batch_size)
+        per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
         if shares := getattr(loader.decoder, "python_seconds", None):
             share = statistics.median(shares) * 1e3
             log.info(f"Python's share of a DALI batch is {share:.3f} ms an image.")
         if config.profile:
-            timing.profile(log, group.is_main, loops["whole"], group.wait_for_device, tracing.trace)
+            timing.profile(
+                log, loops["whole"], group.wait_for_device, tracing.trace, is_main=group.is_main
+            )
     peak = None if group.gpu is None else paddle.device.cuda.max_memory_allocated()
     timing.report(log, seconds, config.batch_size * group.size, peak, per_core)
 

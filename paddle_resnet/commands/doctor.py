@@ -14,13 +14,15 @@ def run(config: Config) -> None:
     requirements = FOLDER / "requirements.txt"
     gpu_builds = {name: f"{name}-gpu" for name in ("paddlepaddle", "onnxruntime")}
     problems = doctor.check_packages([requirements], gpu_builds)
-    for package, needed in machine.pinned(FOLDER / "requirements-dali.txt").items():
-        found = machine.installed(package) or machine.installed("nvidia-dali-cuda120")
+    for package, needed in machine.read_pins(FOLDER / "requirements-dali.txt").items():
+        found = machine.find_version(package) or machine.find_version("nvidia-dali-cuda120")
         show(f"{package} {found or 'is not installed'} (needed for --loader dali: {needed})")
     try:
         device = launch.import_paddle(config)
         show(f"devices: cpu and {launch.gpu_count()} GPUs; this would run on {device}")
-        problems += accelerators.unused(config.device, launch.build()) if device == "cpu" else ()
+        problems += (
+            accelerators.describe_unused(config.device, launch.build()) if device == "cpu" else ()
+        )
         if config.checkpoint or config.pretrained:
             from paddle_resnet.deploy import weight_loader
 

@@ -18,7 +18,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     config, images, source = resolve.for_evaluation(request, group)
     run.note(images)
     if config.expected and not source.manifest:
-        run.compare_with_recipe(images.val.index(), images.used_classes)
+        run.compare_with_recipe(images.val.list_files(), images.used_classes)
     with run.open(config, config.report_file) as log:
         log_settings(log, config, start_epoch=0)
         log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
@@ -27,7 +27,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
             config, group, classify, Loader(config, group), images.val, log
         )
         log.record([], keyed("val", scores))
-        sections = partial(class_report.classification_sections, meter, images.val, images.classes)
+        sections = partial(class_report.build_sections, meter, images.val, images.classes)
         result = run.finish(meter.scores(), len(images.val), source.sha256, sections)
     if config.inference_dir and group.is_main:
         exporting.export(config, source, images.classes, config.inference_dir)

@@ -13,10 +13,10 @@ def export(request: Config) -> None:
     config, source = resolve.for_export(request, print)
     if config.int8 and config.qat:
         raise UsageError(f"{source.path} was trained with --qat, so it needs no --int8.")
-    folder = config.inference_dir or command_line.export_folder(
+    folder = config.inference_dir or command_line.choose_export_folder(
         config, source.path, source.manifest
     )
-    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.name_outputs(config, source.manifest, source.outputs)
     images = (
         int8.load_splits(config, source.path, source.manifest, source.outputs)
         if config.int8

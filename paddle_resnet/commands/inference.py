@@ -59,7 +59,7 @@ def serve(request: ServingConfig) -> None:
         )
     ways = _ways(config, group, source)
     unused = {"dali_output_fp16", *(() if ways[0].engine == "tensorrt" else TENSORRT_ONLY)}
-    if named := sorted(unused & settings.given(config)):
+    if named := sorted(unused & settings.get_given_names(config)):
         group.info("Unused: " + ", ".join(map(settings.flag, named)))
     log = Log(config.report_file)
     log_settings(log, config, start_epoch=0)
@@ -133,7 +133,7 @@ def _open(config: ServingConfig, group: ProcessGroup, source: Weights, way: Way)
         return engines.onnx_predictor(prefix)
     if paddle.device.cuda.get_device_capability(group.gpu) < (7, 5):
         raise UsageError(f"TensorRT needs Turing or later, not {group.device_name}. Use Paddle.")
-    if not machine.installed("onnxruntime-gpu"):
+    if not machine.find_version("onnxruntime-gpu"):
         if launch.build().cuda != 13:
             raise UsageError("TensorRT needs the CUDA 13 build, and so driver 580. Use Paddle.")
         extras.require(FOLDER / "requirements-tensorrt.txt", "TensorRT")

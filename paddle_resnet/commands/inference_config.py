@@ -8,7 +8,7 @@ from pathlib import Path
 from common import settings
 from common.cli import command_line
 from common.cli.flags import parse_flags
-from common.cli.options import shared
+from common.cli.options import reuse
 from common.errors import UsageError
 from common.run import summaries
 from common.settings import setting
@@ -42,8 +42,8 @@ class ServingConfig(Config):
     compare: tuple[int, ...] = setting(
         (), "batch sizes at which to time every engine and precision, on random images", "serving",
         low=1)
-    benchmark_steps: int = shared("benchmark_steps", group="serving")
-    benchmark_warmup_steps: int = shared("benchmark_warmup_steps", group="serving")
+    benchmark_steps: int = reuse("benchmark_steps", group="serving")
+    benchmark_warmup_steps: int = reuse("benchmark_warmup_steps", group="serving")
     dali_output_fp16: bool = setting(
         False, "accepted and unused, since exports take float32", "serving")
 

@@ -18,13 +18,13 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     config, source = resolve.for_inference(request, group)
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
-    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.name_outputs(config, source.manifest, source.outputs)
     classify = evaluation.open_classifier(config, group, source)
     plan = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)
     predictions = []
     with log.progress("predicting", len(images)):
         for batch in Loader(config, group).batches(images, plan):
             files = [images.files[item] for item in batch.items]
-            predictions += scoring.predictions(files, classify(batch.images), classes)
+            predictions += scoring.list_predictions(files, classify(batch.images), classes)
             log.advance(len(files))
     prediction_file.write(config.out, predictions)

@@ -6,14 +6,14 @@ from importlib.util import find_spec
 from common.checkpoints import Checkpoint
 from common.cli import self_test
 from common.cli.trials import Plan, Switch, Weights
-from common.images import sets
+from common.images import generated
 from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
 
 # Whole pictures at their own size, so that neither loader resamples them.
-_FLAGS = f"""--model ResNet8 --image-size {sets.PICTURE_SIDE}
-    --resize-short {sets.PICTURE_SIDE} --crop-scale 1,1 --rand-crop-ratio 1,1
+_FLAGS = f"""--model ResNet8 --image-size {generated.SELF_TEST_SIDE}
+    --resize-short {generated.SELF_TEST_SIDE} --crop-scale 1,1 --rand-crop-ratio 1,1
     --lr 0.002 --warmup-epochs 0"""
 _AMP = "--amp --scale-loss 128 --use-dynamic-loss-scaling"
 
@@ -32,7 +32,7 @@ def run(argv: Sequence[str]) -> None:
         Switch("defaults"),
         Switch("eager", "--eager --loader plain"),
         Switch("nhwc", "--data-layout NHWC"),
-        Switch("dali", "--loader dali", skipped="" if has_dali else "DALI is not installed"),
+        Switch("dali", "--loader dali", skip_reason="" if has_dali else "DALI is not installed"),
         Switch("amp", _AMP, precision="float16", needs_accelerator=True),
         Switch(
             "pure-fp16",
@@ -40,10 +40,12 @@ def run(argv: Sequence[str]) -> None:
             precision="float16",
             needs_accelerator=True,
         ),
-        Switch("frozen", shared="--freeze-backbone"),
-        Switch("asp", shared="--asp --prune-model"),
-        Switch("qat", shared="--qat", precision="int8"),
+        Switch("frozen", shared_flags="--freeze-backbone"),
+        Switch("asp", shared_flags="--asp --prune-model"),
+        Switch("qat", shared_flags="--qat", precision="int8"),
     ]
     plain = "--eager --loader plain"
-    plan = Plan(FOLDER, PACKAGES, _FLAGS, plain, switches, _weights, sets.write_pictures)
+    plan = Plan(
+        FOLDER, PACKAGES, _FLAGS, plain, switches, _weights, generated.write_self_test_images
+    )
     self_test.run(plan, argv)

@@ -45,7 +45,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
     """Train the remaining epochs, then export and report the final weights."""
     config, group, log, quiet = trainer.config, trainer.group, run.log, Log(active=False)
     per_step = config.batch_size * trainer.micro_batches * group.size
-    steps = order.steps_per_epoch(len(data.tuned), per_step, 1)
+    steps = order.steps_per_epoch(len(data.finetune_split), per_step, 1)
 
     def evaluate(
         log: Log, epoch: int = 0, split: Split = data.val
@@ -58,7 +58,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
     for epoch in run.epochs():
         with run.progress_bar(steps, per_step):
             scores = {"train": _train_one_epoch(run, trainer, loader, data, epoch)}
-        if first := probe_guard.better_probe(
+        if first := probe_guard.find_better_probe(
             run, data, config.epochs - 1, lambda s: evaluate(quiet, 0, s)[0]
         ):
             trainer.network.set_state_dict(cast(Any, weight_loader.from_stored(first).weights))
@@ -82,7 +82,7 @@ def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageD
 def _train_one_epoch(
     run: TrainingRun, trainer: Program, loader: Loader, data: ImageData, epoch: int
 ) -> dict[str, float]:
-    config, group, train = trainer.config, trainer.group, data.tuned
+    config, group, train = trainer.config, trainer.group, data.finetune_split
     if epoch not in config.gradient_epochs:
         return probe.fit_classifier(trainer, loader, data, epoch, run.log)
     shape = (len(train), config.batch_size, trainer.micro_batches * group.size)

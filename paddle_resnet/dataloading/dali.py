@@ -67,7 +67,7 @@ def _jpeg(path: ImageFile) -> tuple[bytes, int, int] | None:
     if not (jpeg := decoding.read_jpeg(path)):
         return None
     image, content = jpeg
-    width, height = image.size[:: -1 if decoding.orientation(image) in (5, 6, 7, 8) else 1]
+    width, height = image.size[:: -1 if decoding.read_orientation(image) in (5, 6, 7, 8) else 1]
     return content, width, height
 
 
@@ -80,7 +80,7 @@ def _bitmap(path: ImageFile, reading: Reading) -> tuple[bytes, int, int]:
 
 def _measured(split: Split) -> NDArray[np.int32]:
     """Return the width and height of each whole JPEG, and zeros for other files."""
-    facts = split.surveyed
+    facts = split.file_facts
     sizes = np.column_stack([facts["width"], facts["height"]])
     return np.where(facts["is_whole_jpeg"][:, None], sizes, 0).astype(np.int32)
 

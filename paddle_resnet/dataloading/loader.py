@@ -13,7 +13,7 @@ from PIL import Image
 from common import watchdog
 from common.data.order import Sample
 from common.images.splits import Split
-from common.images.tuning.augmentation import Augmentation, Pixels, Targets
+from common.images.tuning.augmentation import Augmentation, MixedLabels, Pixels
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 from paddle_resnet.distributed import launch
@@ -98,7 +98,7 @@ class Loader:
             watchdog.heartbeat()
             tensor = self.decoder.to_tensor(decoded.result())
             if targets := self._more.targets(split.labels[items], samples):
-                return Batch(items, tensor, Targets(*map(paddle.to_tensor, targets)))
+                return Batch(items, tensor, MixedLabels(*map(paddle.to_tensor, targets)))
             return Batch(items, tensor, paddle.to_tensor(split.labels[items]))
 
         try:

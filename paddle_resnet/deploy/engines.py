@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from common import machine
 from common.deploy.inference import FULL_RANGE_OPTIONS
 from common.errors import UsageError
-from common.logging import quiet
+from common.logging import silence_output
 
 Predictor = Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -21,10 +21,10 @@ def paddle_predictor(prefix: Path, gpu: int | None = None) -> Predictor:
     options.disable_glog_info()
     if gpu is None:
         options.disable_gpu()
-        options.set_cpu_math_library_num_threads(machine.cores())
+        options.set_cpu_math_library_num_threads(machine.count_cores())
     else:
         options.enable_use_gpu(256, gpu)
-    with quiet():
+    with silence_output():
         predictor = paddle.inference.create_predictor(options)
 
     def predict(images: NDArray[Any]) -> NDArray[Any]:
@@ -42,7 +42,7 @@ def onnx_predictor(prefix: Path, suffix: str = ".onnx", weight_bits: int = 0) ->
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # it warns of paddle2onnx's unused constants
-    options.intra_op_num_threads = machine.cores()
+    options.intra_op_num_threads = machine.count_cores()
     # Idle threads would spin, on the cores that the loader or another engine needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     for key, value in FULL_RANGE_OPTIONS.items() if weight_bits == 8 else ():

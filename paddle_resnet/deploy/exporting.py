@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from common.data import seen
 from common.errors import UsageError
-from common.images.sources import origin_of
-from common.logging import quiet
+from common.images.sources import pick_data_details
+from common.logging import silence_output
 from common.run import exports
 from common.scratch import scratch_folder
 from paddle_resnet.config import Config
@@ -58,7 +58,7 @@ def _save_program(config: Config, network: _Exported, prefix: Path) -> None:
 
 def as_predictor(config: Config, weights: resnet.StateDict, features: bool) -> Predictor:
     """Return weights in Paddle's inference engine on the CPU, with no export left behind."""
-    with scratch_folder() as scratch, quiet():
+    with scratch_folder() as scratch, silence_output():
         network = _Exported(config, len(weights["fc.bias"]), weights, features)
         _save_program(config, network, Path(scratch, "network"))
         return paddle_predictor(Path(scratch, "network"))
@@ -73,7 +73,7 @@ def _known_answer(config: Config, network: _Exported) -> tuple[NDArray[Any], NDA
 
 def _write(config: Config, network: _Exported, prefix: Path) -> None:
     probe, expected = _known_answer(config, network)
-    with quiet():
+    with silence_output():
         import paddle2onnx
 
         _save_program(config, network, prefix)
@@ -116,6 +116,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     device = paddle.get_device()
     paddle.set_device("cpu")
     try:
-        exports.save(folder, write, details | origin_of(source.manifest))
+        exports.save(folder, write, details | pick_data_details(source.manifest))
     finally:
         paddle.set_device(device)

@@ -11,7 +11,7 @@ from common import checkpoints
 from common.checkpoints import Checkpoint
 from common.deploy import inference
 from common.errors import UsageError
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning.pretrained import fetch_pretrained
 from common.manifests import Manifest
 from common.metrics import weights_sha256
 from common.run.weights import start_manifest
@@ -80,7 +80,7 @@ def from_stored(stored: Checkpoint) -> Weights:
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
     if config.pretrained:
-        path = pretrained_file(config.pretrained)
+        path = fetch_pretrained(config.pretrained)
         return Weights(path, *weight_files.read_safetensors(path))
     if not (place := config.checkpoint or config.from_checkpoint):
         return None

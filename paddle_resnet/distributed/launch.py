@@ -10,11 +10,11 @@ from pathlib import Path
 
 from common import machine
 from common.distributed import accelerators, supervisor
-from common.distributed.cluster import Cluster, route_to
+from common.distributed.cluster import Cluster, find_route
 from common.errors import UsageError
 from common.images.tuning.augmentation import Augmentation
-from common.images.tuning.pretrained import pretrained_file
-from common.logging import quiet
+from common.images.tuning.pretrained import fetch_pretrained
+from common.logging import silence_output
 from common.signals import stop_on_signals
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
@@ -27,9 +27,9 @@ def is_launched() -> bool:
 
 def _tune_cpu() -> None:
     ranks_here = int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.cores() // ranks_here)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.count_cores() // ranks_here)))
     # Paddle's MKL 2019 uses its slowest kernels on AMD processors unless it is told what they have.
-    is_amd = machine.cpu_fact("vendor_id") == "AuthenticAMD"
+    is_amd = machine.read_cpu_info("vendor_id") == "AuthenticAMD"
     if is_amd and machine.cpu_has("avx2", "fma"):
         has_avx512 = machine.cpu_has("avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if has_avx512 else "5")
@@ -45,7 +45,7 @@ def import_paddle(config: Config) -> str:
     is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
     if not is_verbose:
         os.environ.setdefault("GLOG_minloglevel", "2")
-    with quiet():
+    with silence_output():
         import paddle
         import paddle.distributed.fleet
     if not is_verbose:
@@ -87,11 +87,13 @@ def count_cards(config: Config) -> int:
 def choose_device(config: Config) -> str:
     gpus = 0 if config.device == "cpu" else gpu_count()
     if config.device == "cuda" and not gpus:
-        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(build())}")
     device = "cuda" if gpus else "cpu"
     if config.amp and device == "cpu":
         refusal = "--amp needs a GPU: on a CPU Paddle would stay in float32. Leave it out."
-        raise UsageError("\n".join([refusal, *accelerators.unused(config.device, build())]))
+        raise UsageError(
+            "\n".join([refusal, *accelerators.describe_unused(config.device, build())])
+        )
     if device == "cuda" and config.nproc > gpus:
         raise UsageError(f"--nproc {config.nproc} needs as many GPUs, and {gpus} are visible.")
     return device
@@ -116,8 +118,8 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], reference: boo
     device = import_paddle(config)
     require_loader(config, device)
     if config.pretrained:
-        pretrained_file(config.pretrained)  # downloaded once, and with no time limit
-    address, interface = route_to(cluster.master)
+        fetch_pretrained(config.pretrained)  # downloaded once, and with no time limit
+    address, interface = find_route(cluster.master)
     environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     environment.pop("CUDA_PATH", None)
     environment.pop("POD_IP", None)  # the launcher would prefer it to --host

@@ -17,7 +17,7 @@ from paddle.distributed import fleet
 from common import machine
 from common.distributed import accelerators, loopback
 from common.errors import UsageError
-from common.logging import Log, quiet
+from common.logging import Log, silence_output
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import launch
 
@@ -100,9 +100,9 @@ def init(config: Config) -> ProcessGroup:
     if config.enable_cpu_affinity and gpu is not None:
         _pin_near(gpu, group)
     if size > 1:
-        with quiet():
+        with silence_output():
             fleet.init(is_collective=True, strategy=create_strategy())
-    loopback.confine_own()
+    loopback.confine_this_process()
     _report_unused(config, group)
     return group
 

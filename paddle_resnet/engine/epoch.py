@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from common.errors import RunError
-from common.images.tuning import plan
+from common.images.tuning import weight_average
 from common.run.steps import Steps
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -39,7 +39,7 @@ def train_one_epoch(
                 program.optimizer.set_lr(lr)
             fetched = program.step(batches)
             if program.average:
-                program.average.update(plan.average_decay(config, update))
+                program.average.update(weight_average.compute_decay(config, update))
         if fetched is not None:
             total, updates = total + fetched, updates + 1
         if fetched is not None and (step + 1) % config.print_interval == 0:  # it makes a GPU wait

@@ -55,7 +55,9 @@ def for_history(values: Mapping[str, float]) -> dict[str, float]:
 def log_settings(log: Log, config: Config, start_epoch: int) -> None:
     """The PARAMETER record, with the reference's names and derived values."""
     values = settings.to_dict(config)
-    values |= {alias: values[n] for n, r in settings.rules(config).items() for alias in r.aliases}
+    values |= {
+        alias: values[n] for n, r in settings.get_rules(config).items() for alias in r.aliases
+    }
     values["lr"] = config.lr * (config.replicas or 1)
     values["image_shape"] = list(config.batch_shape(1)[1:])
     values |= {"image_channel": config.channels, "start_epoch": start_epoch}

@@ -20,7 +20,7 @@ from paddle_resnet.modeling.resnet import ResNet
 
 def extractor(
     config: Config, group: ProcessGroup, network: ResNet, loader: Loader, log: Log
-) -> linear_probe.Features:
+) -> linear_probe.FeatureExtractor:
     features = cache(lambda: evaluation.frozen(config, group, network, features=True))
 
     def features_of(split: Split) -> Iterator[tuple[list[int], NDArray[Any]]]:

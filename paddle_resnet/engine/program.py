@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from common.images.tuning.augmentation import Targets
-from common.logging import quiet
+from common.images.tuning.augmentation import MixedLabels
+from common.logging import silence_output
 from common.run.recalibration import average_statistics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
@@ -109,7 +109,7 @@ class Program:
         count = self.micro_batches
         fetches = []
         for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
-            labels = batch.labels if isinstance(batch.labels, Targets) else [batch.labels]
+            labels = batch.labels if isinstance(batch.labels, MixedLabels) else [batch.labels]
             is_early = self.group.size > 1 and index < count
             with self.objective.no_sync() if is_early else nullcontext():
                 with precision.autocast(self.config):
@@ -187,7 +187,7 @@ def dist_optimizer(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple
     """Average gradients over the ranks. Fleet refuses a single process, which needs no wrapper."""
     if group.size == 1:
         return objective, optimizer
-    with quiet():
+    with silence_output():
         return fleet.distributed_model(objective), fleet.distributed_optimizer(optimizer)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from common.data import digests, perceptual_hashes
+from common.data import perceptual_hashes, threads
 from common.images import stratify
 from common.images.reading.survey import Facts
 
@@ -98,7 +98,7 @@ def find(facts: Facts, labels: Sequence[object], read: Callable[[int], Image.Ima
     def verify(number: int) -> bool:
         return have_same_content(*map(read, candidates[number]))
 
-    verdicts = digests.in_threads("comparing", range(len(candidates)), verify)
+    verdicts = threads.map_in_threads("comparing", range(len(candidates)), verify)
     copy_pairs = [pair for pair, is_copy in zip(candidates, verdicts, strict=True) if is_copy]
     originals = stratify.join_groups(len(facts), [*equal_pairs, *copy_pairs])
     near_originals = originals[near_pairs]

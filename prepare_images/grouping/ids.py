@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.data.names import FileIndex, folded
+from common.data.names import FileIndex, fold_name
 from common.errors import UsageError
 from common.images.index.record import normalise_id
 from prepare_images.tables import id_columns, text_tables
@@ -46,7 +46,7 @@ def _sort_by_width(titles: Collection[str]) -> list[str]:
 def _choose_column(path: Path, columns: Mapping[str, list[str]], title: str | None) -> list[str]:
     usual = _sort_by_width(columns)
     rest = [name for name in columns if not _OTHER_TITLES.fullmatch(name)] or list(columns)
-    titles = [folded(title)] if title else usual[:1] or rest
+    titles = [fold_name(title)] if title else usual[:1] or rest
     if len(titles) != 1 or titles[0] not in columns:
         raise UsageError(
             f"{path} needs a column of names and one of groups. Its others are "
@@ -67,7 +67,7 @@ def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]
     for number in range(max(map(len, lines), default=0)):
         cells = [line[number] if number < len(line) else "" for line in lines]
         if number != table.file_column and any(cells):
-            columns[folded(header[number]) if number < len(header) else str(number + 1)] = cells
+            columns[fold_name(header[number]) if number < len(header) else str(number + 1)] = cells
     groups: list[str | None] = [None] * len(names.files)
     for position, cell in zip(positions, _choose_column(path, columns, title), strict=True):
         if position is None:
@@ -92,7 +92,7 @@ def _match_pattern(rule: str, names: Names) -> list[str | None]:
 
 def follow_rule(rule: str, names: Names, *, must_cover_all: bool) -> Groups:
     """Group by --group-by: a table, a column's title or a regular expression."""
-    titles = [title for title in names.columns if folded(title) == folded(rule)]
+    titles = [title for title in names.columns if fold_name(title) == fold_name(rule)]
     cells: Sequence[str | None]
     if table := _TABLE.fullmatch(rule):
         path = Path(table["path"]).expanduser()

@@ -171,7 +171,7 @@ def find_links(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> Li
         pairs = block.propose_pairs(min(neighbours, len(items) - 1))
         return items[pairs], block.score(pairs)
 
-    with ThreadPoolExecutor(machine.cores()) as pool:
+    with ThreadPoolExecutor(machine.count_cores()) as pool:
         pairs, scores = zip(*pool.map(link, _make_blocks(facts, names, classes)), strict=True)
     drawn = np.random.default_rng(0).integers(len(facts), size=2 * _RANDOM_PAIRS)
     random_scores = _Block(facts[drawn]).score(np.arange(len(drawn)).reshape(-1, 2))

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from common.data.digests import progress_bar
-from common.data.folders import describe_others, entries, walk
+from common.data.folders import describe_others, list_entries, walk
 from common.data.names import NameIndex
+from common.data.threads import progress_bar
 from common.errors import UsageError
 from common.images.class_lists import sort_classes
 from common.images.reading.decoding import EXTENSIONS
@@ -32,7 +32,7 @@ def _find_masks(names: Sequence[str]) -> set[str]:
 
 def _holds_other_things(folder: Path) -> bool:
     """Tell a folder such as runs/ from that of a class which has no images yet."""
-    return any(e.is_dir() or e.name.endswith(_NOT_IN_A_CLASS_FOLDER) for e in entries(folder))
+    return any(e.is_dir() or e.name.endswith(_NOT_IN_A_CLASS_FOLDER) for e in list_entries(folder))
 
 
 class ImageFolder:

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from common.data.folders import entries, leads_up
+from common.data.folders import leads_up, list_entries
 from common.errors import UsageError
 from common.images.index.plain_folders import VAL_NAMES
 from prepare_images.split_names import NAMES, split_called, split_mentioned_in
@@ -16,7 +16,7 @@ _OF_IMAGES = re.compile("ima?g", re.IGNORECASE)
 def list_subfolders(folder: Path) -> list[str]:
     """Return the names of the folders in `folder`, without links that lead upwards."""
     here = [os.path.realpath(folder)]
-    subfolders = (entry for entry in entries(folder) if entry.is_dir())
+    subfolders = (entry for entry in list_entries(folder) if entry.is_dir())
     return [e.name for e in subfolders if not (e.is_symlink() and leads_up(Path(e), here))]
 
 
@@ -40,7 +40,7 @@ def _are_splits(root: Path, names: list[str], candidates: dict[str, list[str]]) 
 
 def _unwrap(root: Path, name: str) -> str:
     """Step into train/train/, which unpacking an archive leaves."""
-    is_wrapped = [entry.name for entry in entries(root / name)] == [name]
+    is_wrapped = [entry.name for entry in list_entries(root / name)] == [name]
     return f"{name}/{name}" if is_wrapped and (root / name / name).is_dir() else name
 
 

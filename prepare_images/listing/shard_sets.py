@@ -5,8 +5,8 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from common.data.digests import progress_bar
 from common.data.names import NameIndex
+from common.data.threads import progress_bar
 from common.errors import UsageError
 from common.images.class_lists import ClassList, several_labels_error
 from common.images.index import request

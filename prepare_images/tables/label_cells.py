@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from common.data.names import NameIndex, folded
+from common.data.names import NameIndex, fold_name
 from common.errors import UsageError
 from common.images.class_lists import ClassList, clean_class_name, sort_classes
 
@@ -42,13 +42,13 @@ def find_distinct(labels: Iterable[str]) -> list[str]:
     spellings: dict[str, str] = {}
     for label, _ in Counter(labels).most_common():
         is_letter = len(label) == 1  # A and a are two classes of handwriting
-        spellings.setdefault(label if is_letter else folded(label), label)
+        spellings.setdefault(label if is_letter else fold_name(label), label)
     return sort_classes(key if key.isdecimal() else label for key, label in spellings.items())
 
 
 def find_first_number(labels: Collection[str], class_list: ClassList) -> int:
     """Return the number that stands for the first class: as the class list has it, or as fits."""
-    numbers = [int(key) for label in labels if (key := folded(label)).isdecimal()]
+    numbers = [int(key) for label in labels if (key := fold_name(label)).isdecimal()]
     count = len(class_list.names)
     fitting = [first for first in (0, 1) if set(numbers) <= set(range(first, first + count))]
     if class_list.first_number in fitting:
@@ -62,9 +62,9 @@ class _Cut:
     def __init__(self, cells: Collection[str], classes: Sequence[str], at: re.Pattern[str]) -> None:
         self.parts = {cell: [part for part in at.split(cell.strip()) if part] for cell in cells}
         self.lists = {
-            cell: set(map(folded, parts)) for cell, parts in self.parts.items() if len(parts) > 1
+            cell: set(map(fold_name, parts)) for cell, parts in self.parts.items() if len(parts) > 1
         }
-        self._alone = {folded(name) for name in (*cells, *classes) if name not in self.lists}
+        self._alone = {fold_name(name) for name in (*cells, *classes) if name not in self.lists}
 
     def made_of_other_cells(self) -> list[str]:
         return [cell for cell, parts in self.lists.items() if parts <= self._alone]

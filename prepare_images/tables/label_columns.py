@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.data.names import NameIndex, folded
+from common.data.names import NameIndex, fold_name
 from common.errors import UsageError
 from common.images.class_lists import CLASS_TITLE
 from prepare_images.options import Options
@@ -74,7 +74,7 @@ def _add_classes_named_like_splits(
         title
         for title in columns
         if split_columns.is_bare_word(title)
-        and folded(title) != folded(options.split_column or "")
+        and fold_name(title) != fold_name(options.split_column or "")
         and _read_marks(columns[title])
     ]
     with_doubtful = [title for title in columns if title in (*titles, *doubtful)]
@@ -90,12 +90,12 @@ def _add_classes_named_like_splits(
 
 def _find_named(path: Path, columns: Columns, named: str) -> list[str]:
     """Return the titles that --label-column gives: one, or several with commas between."""
-    by_folded = {folded(title): title for title in columns}
-    wanted = [named] if folded(named) in by_folded else named.split(",")
+    by_folded = {fold_name(title): title for title in columns}
+    wanted = [named] if fold_name(named) in by_folded else named.split(",")
     for title in wanted:
-        if folded(title) not in by_folded:
+        if fold_name(title) not in by_folded:
             raise UsageError(f"{path} has no column {title.strip()}, only {', '.join(columns)}.")
-    return list(dict.fromkeys(by_folded[folded(title)] for title in wanted))
+    return list(dict.fromkeys(by_folded[fold_name(title)] for title in wanted))
 
 
 def _is_about_the_row(title: str, cells: list[str]) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from common.data.names import folded
+from common.data.names import fold_name
 from common.errors import UsageError
 from common.settings import TRUTH
 from prepare_images.entries import Entry, Listing
@@ -21,41 +21,43 @@ _STRONGEST_FIRST = ("test", "val", "train")
 
 
 def is_bare_word(title: str) -> bool:
-    return bool(_BARE_SWITCH.fullmatch(folded(title)))
+    return bool(_BARE_SWITCH.fullmatch(fold_name(title)))
 
 
 def has_title(title: str) -> bool:
-    return any(pattern.fullmatch(folded(title)) for pattern in (_TITLE, _FOLD, _SWITCH))
+    return any(pattern.fullmatch(fold_name(title)) for pattern in (_TITLE, _FOLD, _SWITCH))
 
 
 def _are_yes_or_no(values: set[str]) -> bool:
-    return all(folded(value) in TRUTH for value in values)
+    return all(fold_name(value) in TRUTH for value in values)
 
 
 def may_hold_splits(title: str, cells: Sequence[str]) -> bool:
     """Whether a column has a usual title, or holds nothing but the names of splits."""
     values = set(cells) - {""}
-    if is_bare_word(title) or _SWITCH.fullmatch(folded(title)):
+    if is_bare_word(title) or _SWITCH.fullmatch(fold_name(title)):
         return _are_yes_or_no(values)
     splits = set(map(split_called, values))
     return has_title(title) or ("train" in splits and len(splits) > 1 and None not in splits)
 
 
 def _read_value(value: str) -> str | None:
-    is_hold_out = re.sub("[ _-]", "", folded(value)) == "holdout"
+    is_hold_out = re.sub("[ _-]", "", fold_name(value)) == "holdout"
     return "test" if is_hold_out else split_mentioned_in(value)
 
 
 def _read_column(title: str, cells: Sequence[str]) -> dict[str, str]:
     """Return the split of each value."""
     values = sorted(set(cells) - {""})
-    switch = _SWITCH.fullmatch(folded(title)) or _BARE_SWITCH.fullmatch(folded(title))
+    switch = _SWITCH.fullmatch(fold_name(title)) or _BARE_SWITCH.fullmatch(fold_name(title))
     if switch and _are_yes_or_no(set(values)):
         otherwise = "val" if switch["split"] == "train" else "train"
-        splits = {value: switch["split"] if TRUTH[folded(value)] else otherwise for value in values}
+        splits = {
+            value: switch["split"] if TRUTH[fold_name(value)] else otherwise for value in values
+        }
         return splits
     named = {value: _read_value(value) for value in values}
-    if _FOLD.fullmatch(folded(title)) and not any(named.values()):
+    if _FOLD.fullmatch(fold_name(title)) and not any(named.values()):
         folds = [value for value in values if not value.startswith("-")]  # -1 marks a test row
         first = min(folds, key=lambda value: (len(value), value), default=None)
         return {v: "val" if v == first else "train" if v in folds else "test" for v in values}
@@ -69,14 +71,14 @@ def _read_column(title: str, cells: Sequence[str]) -> dict[str, str]:
 
 def _choose_columns(columns: Mapping[str, Sequence[str]], named: str | None) -> list[str]:
     if named:
-        return [title for title in columns if folded(title) == folded(named) != NO_COLUMN]
+        return [title for title in columns if fold_name(title) == fold_name(named) != NO_COLUMN]
     titles = [t for t, cells in columns.items() if any(cells) and may_hold_splits(t, cells)]
-    if [folded(title) for title in titles] == [_MAY_MEAN_SOUND]:
+    if [fold_name(title) for title in titles] == [_MAY_MEAN_SOUND]:
         raise UsageError(
             f"the column {titles[0]} could mark the validation images, or the sound ones. Pass "
             f"--split-column {titles[0]} if it is a split, and --split-column none if it is not."
         )
-    return [title for title in titles if not _FOLD.fullmatch(folded(title))] or titles
+    return [title for title in titles if not _FOLD.fullmatch(fold_name(title))] or titles
 
 
 def read_splits(

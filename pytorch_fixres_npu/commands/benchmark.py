@@ -59,7 +59,9 @@ def run(request: Config, group: ProcessGroup) -> None:
             loops["baseline"] = stack.enter_context(baseline.loop(config, group, data))
         settle = 2 * loader.BATCHES_AHEAD * workers
         seconds = timing.time_interleaved(loops, config, group.device.wait, settle)
-        per_core = timing.rate_per_core(batches, config.batch_size, max(settle, 4))
+        per_core = timing.measure_rate_per_core(batches, config.batch_size, max(settle, 4))
         if config.profile:
-            timing.profile(log, group.is_main, loops["whole"], group.device.wait, tracing.trace)
+            timing.profile(
+                log, loops["whole"], group.device.wait, tracing.trace, is_main=group.is_main
+            )
     timing.report(log, seconds, config.batch_size * group.size, group.device.peak_bytes(), per_core)

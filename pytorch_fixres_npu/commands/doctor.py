@@ -12,7 +12,7 @@ from pytorch_fixres_npu.distributed import toolchain
 
 def run(config: Config) -> None:
     files = [FOLDER / "requirements.txt"]
-    if config.device == "npu" or machine.installed("torch-npu"):
+    if config.device == "npu" or machine.find_version("torch-npu"):
         files.append(FOLDER / "requirements-npu.txt")
     problems = doctor.check_packages(files)
     try:
@@ -24,7 +24,7 @@ def run(config: Config) -> None:
         workers = loader.worker_count(config, process_group.ProcessGroup(chosen))
         show(f"this would run on {chosen.name}, with {workers} loader processes")
         if chosen.kind == "cpu":
-            problems += accelerators.unused(config.device, device.build())
+            problems += accelerators.describe_unused(config.device, device.build())
         if chosen.compiles(config):
             problems += toolchain.problems(chosen.kind)
         if source := weight_loader.load(config, problems.append):

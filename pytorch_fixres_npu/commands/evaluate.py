@@ -15,7 +15,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     config, data, source = resolve.for_evaluation(request, group)
     run.note(data)
     if config.expected and not source.manifest:
-        run.compare_with_recipe(data.val.index(), data.used_classes)
+        run.compare_with_recipe(data.val.list_files(), data.used_classes)
     with run.open(config, config.report_file) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(
@@ -49,4 +49,4 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         log.info("With --out DIR this also writes a report with the plot.")
     names = [name for name in ("top1", "top5") if name in scores]
     percent = {f"val_{name}": round(100 * scores[name], 4) for name in names}
-    log.plain(f"{percent}\nValidation accuracy: {tuple(percent.values())}")
+    log.info_on_pipe(f"{percent}\nValidation accuracy: {tuple(percent.values())}")

@@ -13,8 +13,8 @@ def export(request: Config) -> None:
     config, source = resolve.for_inference(request, print)
     if config.int8 and config.multi_label:
         raise UsageError("--int8 is for networks that give each picture one label. Leave it out.")
-    folder = command_line.export_folder(config, source.path, source.manifest)
-    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
+    folder = command_line.choose_export_folder(config, source.path, source.manifest)
+    classes = predicting.name_outputs(config, source.manifest, source.outputs)
     images = (
         int8.load_splits(config, source.path, source.manifest, source.outputs)
         if config.int8

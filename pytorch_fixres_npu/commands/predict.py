@@ -31,7 +31,7 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     editable_files.check([table])
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
-    classes = predicting.names_or_numbers(config, source.manifest, source.outputs)
+    classes = predicting.name_outputs(config, source.manifest, source.outputs)
     network = group.device.adopt(source.network(config.image_size))
     loader, known, records = Loader(config, group, images), source.confidence, []
     with networks.recording_features(config.model, network) as latest:
@@ -39,10 +39,10 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
             files = [images.files[item] for item in items]
             if known:
                 shares, is_far = known.answers(torch.from_numpy(logits), latest().cpu())
-                records += scoring.calibrated_predictions(
+                records += scoring.list_calibrated_predictions(
                     files, shares.numpy(), is_far.numpy(), classes, known.label_thresholds
                 )
             else:
-                records += scoring.predictions(files, logits, classes)
+                records += scoring.list_predictions(files, logits, classes)
     editable_files.write_or_divert(table, csv_files.encode(_HEADER, map(_row, records)))
     prediction_file.write(config.out, records)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from common.checkpoints import Checkpoint
 from common.cli import self_test
 from common.cli.trials import Plan, Switch, Weights
-from common.images import sets
+from common.images import generated
 from pytorch_fixres_npu import FOLDER, PACKAGES
 
-_FLAGS = f"--model ResNet8 --image-size {sets.PICTURE_SIDE} --repeats 1 --lr 0.02"
+_FLAGS = f"--model ResNet8 --image-size {generated.SELF_TEST_SIDE} --repeats 1 --lr 0.02"
 _PLAIN = "--precision float32 --compile false --workers 1"
 _SWITCHES = (
     Switch("defaults"),
@@ -18,7 +18,7 @@ _SWITCHES = (
     Switch("compile", f"{_PLAIN} --compile"),
     Switch("cache", f"{_PLAIN} --cache --cache-dir cache-files"),
     Switch("workers", f"{_PLAIN} --workers 3"),
-    Switch("finetune", _PLAIN, shared="--stage finetune --image-size 48"),
+    Switch("finetune", _PLAIN, shared_flags="--stage finetune --image-size 48"),
 )
 
 
@@ -30,5 +30,7 @@ def _weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
-    plan = Plan(FOLDER, PACKAGES, _FLAGS, _PLAIN, _SWITCHES, _weights, sets.write_pictures)
+    plan = Plan(
+        FOLDER, PACKAGES, _FLAGS, _PLAIN, _SWITCHES, _weights, generated.write_self_test_images
+    )
     self_test.run(plan, argv)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.cli.flags import parse_flags
-from common.errors import UsageError, exit_status
+from common.errors import UsageError, run_for_exit_status
 from common.settings import setting
 from pytorch_fixres_npu.config import ORIGINAL_NAMES, architecture_of
 
@@ -62,4 +62,4 @@ def _score(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return exit_status(lambda: _score(sys.argv[1:] if argv is None else argv))
+    return run_for_exit_status(lambda: _score(sys.argv[1:] if argv is None else argv))

@@ -47,7 +47,7 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
         run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=sweep)
     else:
         run.print_result("", before=sweep, after="\n")
-    run.log.plain(f"Validation accuracy: {top1}")
+    run.log.info_on_pipe(f"Validation accuracy: {top1}")
     return top1
 
 
@@ -55,16 +55,19 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
     """Train the remaining epochs, and return the validation results of the final weights."""
     trainer, data, log, meter = state.engine, state.data, run.log, None
     config, group = trainer.config, trainer.group
-    decoded = cache.open_cache(config, data.tuned) if config.cache else None
-    loader, val = Loader(config, group, data.tuned, decoded), Loader(config, group, data.val)
+    decoded = cache.open_cache(config, data.finetune_split) if config.cache else None
+    loader, val = (
+        Loader(config, group, data.finetune_split, decoded),
+        Loader(config, group, data.val),
+    )
     evaluate = partial(evaluation.evaluate, config, group, trainer.network, val, log)
-    steps = sampler.steps(config, len(data.tuned))
+    steps = sampler.steps(config, len(data.finetune_split))
     per_step = config.batch_size * trainer.micro_batches * group.size
     if config.is_finetune and not run.checkpoint:
         state.top1_before = evaluate()[1]["top1"]
         log.info(f"Accuracy before fine-tuning : {state.top1_before}")
     for epoch in run.epochs():
-        log.plain(f"Start epoch {epoch}")
+        log.info_on_pipe(f"Start epoch {epoch}")
         with run.progress_bar(steps, per_step):
             scores = {"train": _train_one_epoch(run, state, loader, epoch)}
         is_probe_restored = _keep_the_better(run, state, epoch, scores["train"].get("check_score"))
@@ -76,7 +79,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
         if is_due or not (epoch in config.gradient_epochs or config.calibrate):
             meter, scores["val"] = evaluate()
             evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
-            log.plain(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
+            log.info_on_pipe(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
         run.end_epoch(steps * per_step, scores, partial(checkpointing.save_checkpoint, state))
     meter = meter or evaluate()[0]  # with no epoch left, the last checkpoint was there already
     log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
@@ -86,7 +89,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
 def _train_one_epoch(
     run: TrainingRun, state: State, loader: Loader, epoch: int
 ) -> dict[str, float]:
-    trainer, train = state.engine, state.data.tuned
+    trainer, train = state.engine, state.data.finetune_split
     config, group = trainer.config, trainer.group
     if epoch not in (epochs := config.gradient_epochs):
         return probe.fit_classifier(state, epoch, run.log)
@@ -113,7 +116,7 @@ def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | 
     last, score = config.gradient_epochs.stop - 1, "top1"
     if config.calibrate:  # its classifier is final only after the last fit
         last, score = config.epochs - 1, lead_name(config)
-    if first := probe_guard.better_probe(run, state.data, last, evaluate, score, tuned):
+    if first := probe_guard.find_better_probe(run, state.data, last, evaluate, score, tuned):
         trainer.network.load_state_dict(weight_loader.from_stored(first).weights)
         if epoch + 1 == config.epochs:
             probe.fit_classifier(state, epoch, run.log)

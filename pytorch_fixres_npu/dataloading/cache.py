@@ -39,7 +39,7 @@ def _decoded(split: Split, items: range, side: int | None) -> Iterator[Pixels]:
             return pixels
         return transforms.resize(pixels, round(len(pixels) * scale), round(pixels.shape[1] * scale))
 
-    with ThreadPoolExecutor(machine.cores()) as pool:
+    with ThreadPoolExecutor(machine.count_cores()) as pool:
         for start in range(0, len(items), _CHUNK):
             yield from pool.map(decode, items[start : start + _CHUNK])
             watchdog.heartbeat()
@@ -67,6 +67,6 @@ def _write(folder: Path, split: Split, side: int | None) -> None:
 def open_cache(config: Config, split: Split) -> Cache:
     """Return the decoded images of a split. They are decoded again when any file has changed."""
     side = config.cache_size
-    key = (side, split.reading, *split.marks)
+    key = (side, split.reading, *split.sized_digests)
     folder = cache.entry("decoded", key, lambda into: _write(into, split, side), config.cache_dir)
     return Cache(folder)

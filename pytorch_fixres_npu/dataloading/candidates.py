@@ -26,6 +26,6 @@ def list_candidates(config: Config) -> list[Candidate]:
     return [
         augmentation_check.MIRROR,
         _UPSIDE_DOWN,
-        augmentation_check.crops(config),
+        augmentation_check.build_crop_candidate(config),
         Candidate("jitter", {"jitter": 0.0}, jitter),
     ]

@@ -18,7 +18,7 @@ from common import watchdog
 from common.data.order import Sample
 from common.errors import UsageError
 from common.images.splits import Split
-from common.images.tuning.augmentation import Augmentation, Targets
+from common.images.tuning.augmentation import Augmentation, MixedLabels
 from common.signals import FROM_A_SCHEDULER
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import augment, transforms
@@ -57,7 +57,7 @@ class _Batches(Dataset[Batch | str]):
         return Batch(
             torch.tensor(items),
             torch.from_numpy(pixels),
-            Targets(*map(torch.from_numpy, targets)) if targets else torch.from_numpy(labels),
+            MixedLabels(*map(torch.from_numpy, targets)) if targets else torch.from_numpy(labels),
             None if draws[0] is None else torch.from_numpy(np.stack(draws)),
         )
 
@@ -151,7 +151,7 @@ class Loader:
             draws = None if batch.draws is None else self._send(batch.draws)
             yield Batch(batch.items, pixels, labels, draws)
 
-    def _send(self, tensor: torch.Tensor | Targets) -> Any:
-        if isinstance(tensor, Targets):
-            return Targets(*map(self._send, tensor))
+    def _send(self, tensor: torch.Tensor | MixedLabels) -> Any:
+        if isinstance(tensor, MixedLabels):
+            return MixedLabels(*map(self._send, tensor))
         return tensor.to(self._place, non_blocking=True)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from common.images.reading import decoding
 from common.images.reading.contents import ImageFile
 from common.images.reading.pixels import Reading
-from common.images.transform import random_box
+from common.images.transform import draw_crop_box
 from pytorch_fixres_npu.config import Config
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
@@ -19,7 +19,7 @@ def read(path: ImageFile, reading: Reading = Reading()) -> Pixels:
     """What `decoding.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
     if jpeg := decoding.read_jpeg(path):
         image, content = jpeg
-        if image.mode in ("RGB", "L") and decoding.orientation(image) == 1:
+        if image.mode in ("RGB", "L") and decoding.read_orientation(image) == 1:
             flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
             if (decoded := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is not None:
                 return np.asarray(decoded, np.uint8)
@@ -36,7 +36,7 @@ def resize(pixels: Pixels, height: int, width: int, kind: str = "bilinear") -> P
 def random_crop(
     config: Config, pixels: Pixels, random: np.random.Generator, epoch: int = 0
 ) -> Pixels:
-    left, top, right, bottom = random_box(
+    left, top, right, bottom = draw_crop_box(
         random, pixels.shape[1], len(pixels), config.crop_scale, is_whole=config.whole_picture
     )
     side = config.crop_side(epoch)
@@ -47,5 +47,5 @@ def random_crop(
 def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
     """The test transform, with torch's faster resampling."""
     transform = config.test_transform
-    width, height = transform.resized(pixels.shape[1], len(pixels))
-    return transform.cut(resize(pixels, height, width, config.interpolation), shift)
+    width, height = transform.compute_resized_size(pixels.shape[1], len(pixels))
+    return transform.crop_resized(resize(pixels, height, width, config.interpolation), shift)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 
 from common.data import seen
 from common.errors import RunError
-from common.images.sources import origin_of
+from common.images.sources import pick_data_details
 from common.run import exports
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
 from pytorch_fixres_npu.deploy import standalone, weight_loader
@@ -106,4 +106,4 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
             _write_calibrated(config, network, staging, classes, known)
         seen.carry(source.path, staging)
 
-    exports.save(folder, write, details | origin_of(source.manifest))
+    exports.save(folder, write, details | pick_data_details(source.manifest))

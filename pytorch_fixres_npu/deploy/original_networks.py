@@ -7,7 +7,7 @@ from pathlib import Path
 from common import settings, watchdog
 from common.errors import UsageError
 from common.files import cache_folder
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning.pretrained import fetch_pretrained
 from pytorch_fixres_npu.config import PNASNET, Config
 
 DEFAULT = "IGAM_Resnext101_32x48d"  # of main_finetune.py
@@ -36,16 +36,16 @@ def resolved(config: Config) -> Config:
         weights = WIDEST if name == DEFAULT.lower() else f"{model}.fb_wsl_ig1b_ft_in1k"
     else:
         return config
-    if settings.starts(config) and config.pretrained != "auto":
+    if settings.get_starting_weights(config) and config.pretrained != "auto":
         return settings.overrule(config, flags={"model": model.partition(".")[0]})
     return settings.overrule(config, flags={"model": model}, implied={"pretrained": weights})
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def weights_file(name: str) -> Path:
     """Return the file of --pretrained, which is downloaded on first use."""
     if name != WIDEST:
-        return pretrained_file(name)
+        return fetch_pretrained(name)
     from torch.hub import download_url_to_file
 
     if not (path := cache_folder() / name.rpartition("/")[2]).exists():

@@ -145,7 +145,7 @@ def _pretrained(config: Config, name: str) -> Weights:
         name = name if "." in name else f"{name}.{networks.card(name).tag}"
         networks.card(name)  # a misspelt name gets a hint, and no download is tried
         return _read(weights_file(name), None, name)
-    path, given = weights_file(name), config.model * ("model" in settings.given(config))
+    path, given = weights_file(name), config.model * ("model" in settings.get_given_names(config))
     beside = _name_beside(path)
     return _read(path, None, beside if architecture_of(beside) == given else given or beside)
 
@@ -167,7 +167,7 @@ def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
         return from_stored(stored)
     for path in (place, place / "checkpoint.pth"):  # the reference's have no manifest
         if path.is_file():
-            return _read(path, None, config.model * ("model" in settings.given(config)))
+            return _read(path, None, config.model * ("model" in settings.get_given_names(config)))
     raise UsageError(f"{place} holds no checkpoint. Check the path.")
 
 

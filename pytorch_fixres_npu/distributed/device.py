@@ -137,9 +137,9 @@ def _kind(wanted: str) -> str:
             return "cuda"
         return "npu" if find_spec("torch_npu") and _api("npu").is_available() else "cpu"
     if wanted == "cuda" and not _has_gpu():
-        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(build())}")
     if wanted == "npu" and not _api(wanted).is_available():
-        raise UsageError(f"--device npu: {accelerators.why_no_npu(build())}")
+        raise UsageError(f"--device npu: {accelerators.explain_missing_npu(build())}")
     return wanted
 
 

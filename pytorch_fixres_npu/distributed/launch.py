@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import machine
 from common.distributed import supervisor
-from common.distributed.cluster import Cluster, route_to
+from common.distributed.cluster import Cluster, find_route
 from common.errors import UsageError
 from pytorch_fixres_npu import FOLDER
 from pytorch_fixres_npu.config import Config
@@ -28,8 +28,8 @@ def count_cards(config: Config) -> int:
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str | None) -> None:
     if config.local_rank or config.global_rank or config.addr:
         raise UsageError("--local-rank, --global-rank and --addr are for ranks started by hand.")
-    address, interface = route_to(cluster.master)
-    threads = str(max(1, machine.cores() // cluster.nproc))
+    address, interface = find_route(cluster.master)
+    threads = str(max(1, machine.count_cores() // cluster.nproc))
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": threads, **os.environ}
     options = {"nproc-per-node": cluster.nproc, "nnodes": cluster.nnodes, "local-addr": address}
 

@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from common import machine, watchdog
 from common.distributed import accelerators, loopback
-from common.distributed.cluster import route_to
+from common.distributed.cluster import find_route
 from common.errors import RunError, UsageError
-from common.logging import Log, quiet
+from common.logging import Log, silence_output
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import device as devices
 from pytorch_fixres_npu.distributed import launch
@@ -48,7 +48,7 @@ class ProcessGroup:
 
     @property
     def cores(self) -> int:
-        return max(1, machine.cores() // self.neighbours)
+        return max(1, machine.count_cores() // self.neighbours)
 
     def all_reduce_sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Return the sum over all ranks. Every rank must call it."""
@@ -114,7 +114,7 @@ def _rendezvous_by_hand(config: Config, group: ProcessGroup) -> dist.Store:
             f"rank {group.rank} cannot use {host}:{port} ({error.strerror}). Check --addr, and "
             "that no other process has --global-rank 0."
         ) from error
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", route_to(host)[1])
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", find_route(host)[1])
 
     def is_listening() -> bool:
         with socket.socket() as probe:
@@ -172,10 +172,10 @@ def init(config: Config, title: str) -> Iterator[ProcessGroup]:
         group.info("Unused: --node, as in the reference.")
     try:
         if size > 1:
-            with quiet():
+            with silence_output():
                 backend = devices.BACKENDS[group.device.kind]
                 dist.init_process_group(backend, world_size=size, **_rendezvous(config, group))
-        loopback.confine_own()
+        loopback.confine_this_process()
         yield group
     except torch.OutOfMemoryError as error:
         raise UsageError(

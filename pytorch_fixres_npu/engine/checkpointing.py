@@ -141,7 +141,7 @@ def save_checkpoint(state: State) -> None:
 
     manifest = weight_loader.describe(config, state.data.classes, weights)
     manifest |= state.data.to_manifest() | {"trained_at": state.trained_at}
-    manifest["set_aside"] = check.contents() if (check := state.data.checked) else []
+    manifest["set_aside"] = check.file_digests() if (check := state.data.calibration_split) else []
     manifest["precision"] = state.engine.group.device.precision(config)
     manifest |= state.progress.to_manifest(config, state.data)
     keep = keep_every(config.save_interval)

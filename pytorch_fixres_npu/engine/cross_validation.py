@@ -47,7 +47,7 @@ def centres_of(features: Floats, split: Split) -> Floats:
     return np.stack(means or [np.zeros_like(directions[0])])
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def held_out(
     config: Config, split: Split, features: Floats, classes: int, folds: Iterable[Mask], log: Log
 ) -> HeldOut:
@@ -83,7 +83,7 @@ def units_of(split: Split, features: Floats) -> NDArray[np.intp]:
             rows, columns = np.nonzero(values.numpy() > _ALIKE)
             others = own[places.numpy()[rows, columns]]
             pairs += zip(values.numpy()[rows, columns].tolist(), some[rows], others, strict=True)
-    units, sizes = split.unit_of_each().copy(), np.bincount(split.labels)
+    units, sizes = split.get_group_ids().copy(), np.bincount(split.labels)
     members = defaultdict[int, list[int]](list)
     for item, unit in enumerate(units.tolist()):
         members[unit].append(item)

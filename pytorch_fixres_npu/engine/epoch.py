@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common.errors import RunError
-from common.images.tuning import plan
+from common.images.tuning import weight_average
 from common.run.steps import Steps
 from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.engine import optimizers
@@ -33,7 +33,7 @@ def train_one_epoch(
         torch.manual_seed(hash((config.seed, update, group.rank)))  # for dropout, also on resuming
         results.append(trainer.step(batches, lr))
         if trainer.average:
-            trainer.average.update(plan.average_decay(config, update))
+            trainer.average.update(weight_average.compute_decay(config, update))
         if (step + 1) % config.print_interval == 0:  # reading the loss makes the device wait
             loss = _read(results[-config.print_interval :], trainer, epoch)["loss"]
             seconds = (time.perf_counter() - lap[1]) / (step + 1 - lap[0])

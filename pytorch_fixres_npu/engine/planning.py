@@ -10,8 +10,10 @@ from PIL.Image import Transpose
 from torch import nn
 
 from common import settings
+from common.distributed import collectives
 from common.images.splits import ImageData, Split
 from common.images.tuning import invariance, linear_probe, plan
+from common.images.tuning.views import asks_for_centre_crop
 from common.logging import Log
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
@@ -49,7 +51,7 @@ def _effort(config: Config, is_card: bool, pictures: int, error: float) -> dict[
         "epochs": epochs,
         "eval_interval": epochs,
         "keep_probe": tuning > 0,
-        "frozen_stages": frozen if settings.starts(config) else 0,
+        "frozen_stages": frozen if settings.get_starting_weights(config) else 0,
         "batch_size": 16 if pictures < 2000 else 32 if pictures < 10_000 else 64,
     }
 
@@ -58,7 +60,7 @@ def _views(
     config: Config,
     group: ProcessGroup,
     sample: Split,
-    features_of: invariance.Features,
+    features_of: invariance.SplitFeatures,
     is_far: bool,
 ) -> dict[str, Any]:
     """Choose those flips and crops that keep the labels."""
@@ -69,17 +71,22 @@ def _views(
         "crop_scale": invariance.may_crop,
     }
     group.info("Trying whether mirrored and cropped pictures keep their classes")
-    closed = settings.given(config) | ({"crop_scale"} if config.multi_label else set())
+    closed = settings.get_given_names(config) | ({"crop_scale"} if config.multi_label else set())
     chosen: dict[str, Any] = {
-        name: name not in closed and plan.agreed(group, test(sample, features, features_of))
+        name: name not in closed
+        and bool(collectives.broadcast_from_main(group, test(sample, features, features_of)))
         for name, test in tests.items()
     }
     crops = (
-        config.crop_scale[0] < 1 if "crop_scale" in settings.given(config) else chosen["crop_scale"]
+        config.crop_scale[0] < 1
+        if "crop_scale" in settings.get_given_names(config)
+        else chosen["crop_scale"]
     )
     chosen["crop_scale"] = invariance.CROP_SCALE if crops else (1, 1)
     is_smaller = crops and not networks.has_fixed_size(config.model)
-    chosen["train_size"] = plan.smaller_side(config.image_size) if is_smaller else config.image_size
+    chosen["train_size"] = (
+        plan.choose_train_side(config.image_size) if is_smaller else config.image_size
+    )
     return chosen | {"jitter": _JITTER if is_far else 0}
 
 
@@ -88,17 +95,20 @@ def planned(
 ) -> tuple[Config, ImageData]:
     """Offer the plan, and say why. The data comes back with the starting `network`'s features."""
     is_unequal = scores.are_unequal(data.train.labels) and not config.multi_label
-    config = settings.resolve(plan.with_whole_picture(config), plan={"class_balanced": is_unequal})
+    is_whole = not asks_for_centre_crop(config)
+    config = settings.resolve(
+        config, plan={"whole_picture": is_whole, "class_balanced": is_unequal}
+    )
     log, is_card = Log(active=group.is_main), group.device.kind != "cpu"
     if config.class_balanced and is_unequal:
         counts = np.unique(data.train.labels, return_counts=True)[1]
         log.info(f"Classes have {counts.min()} to {counts.max()} pictures, so they are balanced.")
     effort = partial(_effort, config, is_card, len(data.train))
-    if not settings.starts(config):
+    if not settings.get_starting_weights(config):
         return settings.resolve(config, plan=effort(1)), data
     config = settings.resolve(config, plan=effort(1) | _rates(network))
     features_of = probe.extractor(config, group, network, log)
-    sample = linear_probe.sample_of(data.train, config.seed)
+    sample = linear_probe.draw_sample(data.train, config.seed)
     features = features_of(sample)
     held = cross_validation.out_of_fold(config, sample, features, len(data.classes), log)
     score = float(group.all_reduce_sum(np.array([held.score(config) * group.is_main]))[0])
@@ -106,7 +116,7 @@ def planned(
     verdict = "Little is left for fine-tuning to gain" if config.budget else "--budget 0 keeps it"
     if config.gradient_epochs:
         views = _views(
-            config, group, sample.changed(features=features), features_of, score < 1 - _FAR
+            config, group, replace(sample, features=features), features_of, score < 1 - _FAR
         )
         config = settings.resolve(config, plan=views)
         verdict = "The pictures are far from what the backbone knows, so most of it is fine-tuned"
@@ -115,7 +125,9 @@ def planned(
         f"Cross-validated on the training pictures, a linear probe's {scores.lead_name(config)} is "
         f"{score:.3f}. {verdict}."
     )
-    known = sample.changed(features=features, units=cross_validation.units_of(sample, features))
+    known = replace(
+        sample, features=features, group_ids=cross_validation.units_of(sample, features)
+    )
     return config, replace(data, train=known) if sample is data.train else data
 
 

@@ -25,7 +25,9 @@ from pytorch_fixres_npu.modeling.objective import loss_and_top1
 from pytorch_fixres_npu.modeling.ridge import Floats
 
 
-def _batches(config: Config, group: ProcessGroup, network: Any, log: Log) -> linear_probe.Features:
+def _batches(
+    config: Config, group: ProcessGroup, network: Any, log: Log
+) -> linear_probe.FeatureExtractor:
     """Take the features under the test transform. Ridge regression does not mind bfloat16."""
     device = group.device
     normalise = Augment(device.layout, config.mean, config.std).to(device.place)
@@ -50,7 +52,7 @@ def extractor(
 ) -> Callable[[Split], Floats]:
     """Every rank calls the result, and gets the same."""
     batches = _batches(config, group, network, log)
-    return lambda split: linear_probe.gathered(group, batches, split).astype(np.float32)
+    return lambda split: linear_probe.gather_features(group, batches, split).astype(np.float32)
 
 
 def fit_classifier(state: State, epoch: int, log: Log) -> dict[str, float]:
@@ -65,7 +67,7 @@ def fit_classifier(state: State, epoch: int, log: Log) -> dict[str, float]:
     assert sample.features is not None
     fitted = np.zeros((len(state.data.classes), sample.features.shape[1] + 1))
     scores: dict[str, float] = {}
-    with watchdog.busy():
+    with watchdog.suspend_timeout():
         if group.is_main:
             classifier, scores = _cross_validated(state, sample, epoch, log)
             fitted[:] = np.column_stack(classifier)
@@ -82,8 +84,8 @@ def _with_features(state: State, epoch: int, log: Log) -> Split:
     trainer, train = state.engine, state.data.train
     if epoch == 0 and train.features is not None:
         return train
-    sample = linear_probe.sample_of(train, trainer.config.seed)
-    if sample is not train and (check := state.data.checked):
+    sample = linear_probe.draw_sample(train, trainer.config.seed)
+    if sample is not train and (check := state.data.calibration_split):
         sample = train.subset(np.isin(train.files, [*sample.files, *check.files]))
     features = extractor(trainer.config, trainer.group, trainer.network, log)(sample)
     return replace(sample, features=features)
@@ -95,7 +97,7 @@ def _cross_validated(
     """The first fit finds the suspect labels, and the last one is calibrated."""
     config, data, features = state.engine.config, state.data, np.asarray(sample.features)
     classes, is_last = len(data.classes), epoch + 1 == config.epochs
-    is_aside = np.isin(sample.files, data.checked.files if data.checked else [])
+    is_aside = np.isin(sample.files, data.calibration_split.files if data.calibration_split else [])
     if epoch == 0 or not is_aside.any():
         held = cross_validation.out_of_fold(config, sample, features, classes, log)
     if epoch == 0:

@@ -56,7 +56,9 @@ def lead_name(config: Config) -> str:
 
 def lead_of_validation(config: Config, val: Split) -> str:
     """Return the score that ranks a run's epochs. Top-1 would hide the small classes."""
-    aims_at_top1 = "class_balanced" in settings.given(config) and not config.class_balanced
+    aims_at_top1 = (
+        "class_balanced" in settings.get_given_names(config) and not config.class_balanced
+    )
     if not (config.multi_label or aims_at_top1) and len(val) and are_unequal(val.labels):
         return "balanced_accuracy"
     return lead_name(config)
@@ -83,7 +85,7 @@ class OneLabel(ClassificationMetrics):
         return ordered | {"calibration_error": error}
 
     def sections(self, val: Split, classes: Sequence[str], _thresholds: Any) -> dict[str, str]:
-        return class_report.classification_sections(self, val, classes)
+        return class_report.build_sections(self, val, classes)
 
 
 class SeveralLabels(ClassificationMetrics):

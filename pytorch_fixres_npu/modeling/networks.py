@@ -51,7 +51,7 @@ def card(name: str) -> Any:
 
     name = name.removeprefix("timm/").lower()
     if not timm.is_model(name):
-        hint = settings.nearest(name, [*ARCHITECTURES, *timm.list_models()])
+        hint = settings.suggest_nearest(name, [*ARCHITECTURES, *timm.list_models()])
         raise UsageError(f"{name} is neither a ResNet of torchvision nor a model of timm.{hint}")
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()

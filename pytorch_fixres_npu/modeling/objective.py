@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from common.images.tuning.augmentation import Targets
+from common.images.tuning.augmentation import MixedLabels
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.distributed.device import Device
@@ -33,7 +33,7 @@ class Objective(nn.Module):
         self.multi_label, self.smoothing = config.multi_label, config.label_smoothing
 
     def forward(
-        self, pixels: torch.Tensor, labels: torch.Tensor | Targets, draws: torch.Tensor | None
+        self, pixels: torch.Tensor, labels: torch.Tensor | MixedLabels, draws: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         images = self.augment(pixels, draws)
         if self.dtype == torch.float32:
@@ -41,7 +41,7 @@ class Objective(nn.Module):
         else:
             with torch.autocast(self.kind, self.dtype):
                 logits = self.network(images).float()
-        if isinstance(labels, Targets):
+        if isinstance(labels, MixedLabels):
             own, other = (self._rows(some, logits.shape[1]) for some in labels[:2])
             labels = own.lerp(other, labels.weights[:, None])
         elif self.multi_label:

@@ -48,7 +48,7 @@ def _bare_loop(config: Config, classes: int, batch: tuple[tf.Tensor, tf.Tensor])
 
 def run(request: Config, group: ProcessGroup) -> None:
     log = Log(active=group.is_main)
-    with sources.for_benchmark(request, group.size) as (config, origin):
+    with sources.provide_benchmark_data(request, group.size) as (config, origin):
         data = classification.load_for_training(config, group, scoring=False)
         trainer = optimizers.build(config, len(data.classes))
         log.info(
@@ -70,11 +70,11 @@ def run(request: Config, group: ProcessGroup) -> None:
             "whole": lambda: (float(trainer.step(*batch)) for batch in batches()),
         }
         seconds = timing.time_interleaved(loops, config, lambda: None)
-        per_core = timing.rate_per_core(
+        per_core = timing.measure_rate_per_core(
             lambda: (batch for _ in itertools.count() for batch in batches()), config.batch_size
         )
         if config.profile:
-            timing.profile(log, group.is_main, loops["whole"], lambda: None, tracing.trace)
+            timing.profile(log, loops["whole"], lambda: None, tracing.trace, is_main=group.is_main)
     timing.report(
         log, seconds, config.batch_size * trainer.num_copies, group.device_bytes(), per_core
     )

@@ -48,7 +48,7 @@ def take_own_cores() -> None:
 
 
 def _measure(config: Config, words: Sequence[str], name: str, workers: int) -> dict[str, float]:
-    share = machine.cores() // config.nproc if config.stages > 1 else 0
+    share = machine.count_cores() // config.nproc if config.stages > 1 else 0
     with scratch_folder() as scratch:
         file, cluster = Path(scratch, name), Cluster(workers, 1, 0, None)
         launch.launch(config, cluster, words, variables={_ROW: str(file), _SHARE: str(share)})
@@ -56,7 +56,7 @@ def _measure(config: Config, words: Sequence[str], name: str, workers: int) -> d
 
 
 def _compare_schedules(config: Config, argv: Sequence[str]) -> None:
-    if "pipeline_strategy" in settings.given(config):
+    if "pipeline_strategy" in settings.get_given_names(config):
         raise UsageError("--compare measures each --pipeline-strategy. Leave that flag out.")
     copies = max(1, config.nproc // config.stages)
     print(

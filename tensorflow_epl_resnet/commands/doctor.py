@@ -15,7 +15,9 @@ def run(config: Config) -> None:
     problems = doctor.check_packages([requirements], {"tensorflow": "tensorflow-cpu"})
     try:
         show(f"this would run on {(chosen := launch.select_device(config))}")
-        problems += accelerators.unused(config.device, launch.build()) if chosen == "cpu" else ()
+        problems += (
+            accelerators.describe_unused(config.device, launch.build()) if chosen == "cpu" else ()
+        )
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:

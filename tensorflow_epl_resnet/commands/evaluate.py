@@ -48,6 +48,6 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         log.info(f"Evaluating {source.folder} on {len(images.val)} images of {images.val.root}")
         meter = evaluation.evaluate(config, group, _of_source(config, source), images.val, log)
         log.record([], {f"val.{name}": value for name, value in meter.scores().items()})
-        sections = partial(class_report.classification_sections, meter, images.val, images.classes)
+        sections = partial(class_report.build_sections, meter, images.val, images.classes)
         result = run.finish(meter.scores(), len(images.val), manifest.weights_sha256, sections)
     log.info(result)

@@ -11,7 +11,9 @@ from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 def export(request: Config, group: ProcessGroup) -> None:
     config, source = resolve.for_inference(request, group.info)
-    folder = command_line.export_folder(config, weight_loader.prefix(source), source.manifest)
+    folder = command_line.choose_export_folder(
+        config, weight_loader.prefix(source), source.manifest
+    )
     images = (
         int8.load_splits(
             config, weight_loader.prefix(source), source.manifest, len(source.manifest.classes)

@@ -20,7 +20,7 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     outputs = len(source.manifest.classes)
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
-    classes = predicting.names_or_numbers(config, source.manifest, outputs)
+    classes = predicting.name_outputs(config, source.manifest, outputs)
     if weight_loader.is_export(source):
         classify = exporting.open_export(source.folder)
     else:
@@ -29,6 +29,8 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     with log.progress("predicting", len(images)):
         for items, pixels, _ in loader.padded_batches(config, group, images):
             logits = classify(pixels).numpy()[: len(items)]
-            predictions += scoring.predictions([images.files[i] for i in items], logits, classes)
+            predictions += scoring.list_predictions(
+                [images.files[i] for i in items], logits, classes
+            )
             log.advance(len(items))
     prediction_file.write(config.out, predictions)

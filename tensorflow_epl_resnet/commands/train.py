@@ -53,7 +53,7 @@ def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
             is_moving = state.trainer.model.statistics() and not is_probe
             if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
                 recalibrate(state, epoch)
-            if first := probe_guard.better_probe(run, state.data, config.epochs - 1, evaluate):
+            if first := probe_guard.find_better_probe(run, state.data, config.epochs - 1, evaluate):
                 checkpointing.load_weights(state, first, with_classifier=False)
                 fit_classifier(state, epoch, log)
             if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
@@ -75,7 +75,7 @@ def _start(
 
     Also returns the number of steps in an epoch.
     """
-    steps = order.steps_per_epoch(len(data.tuned), config.batch_size, config.replicas or 1)
+    steps = order.steps_per_epoch(len(data.finetune_split), config.batch_size, config.replicas or 1)
     state = Run(
         config, group, data, optimizers.build(config, len(data.classes), steps), run.progress
     )

@@ -12,7 +12,7 @@ from common.data import order
 from common.data.order import Sample
 from common.errors import RunError
 from common.images.splits import Split
-from common.images.transform import random_view
+from common.images.transform import draw_random_view
 from common.images.tuning.augmentation import Augmentation
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
@@ -41,7 +41,7 @@ def batches(
             raise
         if sample.draw is None:
             return config.test_transform.view(image)
-        return more.apply(random_view(image, side, sample.generator(), config), sample)
+        return more.apply(draw_random_view(image, side, sample.generator(), config), sample)
 
     def load(position: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pixels = tf.numpy_function(view, [position], tf.uint8)

@@ -12,8 +12,8 @@ from common.checkpoints import Checkpoint
 from common.data import seen
 from common.errors import UsageError
 from common.images import predicting
-from common.images.sources import origin_of
-from common.logging import quiet
+from common.images.sources import pick_data_details
+from common.logging import silence_output
 from common.run import exports
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
@@ -45,7 +45,7 @@ def open_checkpoint(config: Config, source: Checkpoint) -> tuple[Classify, list[
 
 
 def open_export(folder: Path) -> Classify:
-    with quiet():
+    with silence_output():
         saved = tf.saved_model.load(str(folder))
     return lambda images: saved.signatures["serving_default"](tf.cast(images, tf.float32))["logits"]
 
@@ -77,8 +77,8 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
     exports.check_folder(folder, FILES)
     manifest = source.manifest
-    details = weight_loader.describe(config) | origin_of(manifest)
+    details = weight_loader.describe(config) | pick_data_details(manifest)
     details["weights_sha256"] = manifest.weights_sha256
-    details["classes"] = predicting.output_names(config, manifest, len(manifest.classes))
-    with quiet(), tf.device("CPU"):
+    details["classes"] = predicting.find_output_names(config, manifest, len(manifest.classes))
+    with silence_output(), tf.device("CPU"):
         exports.save(folder, lambda staging: _write(config, source, staging), details)

@@ -8,10 +8,10 @@ from typing import Any
 
 from common import machine
 from common.distributed import accelerators, supervisor
-from common.distributed.cluster import Cluster, route_to
+from common.distributed.cluster import Cluster, find_route
 from common.errors import UsageError
-from common.images.tuning.pretrained import pretrained_file
-from common.logging import quiet
+from common.images.tuning.pretrained import fetch_pretrained
+from common.logging import silence_output
 from tensorflow_epl_resnet import FOLDER
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed import cuda, spawn
@@ -29,7 +29,7 @@ def import_tensorflow() -> Any:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         logging.disable(logging.ERROR)
     cuda.preload_cusolver()
-    with quiet():
+    with silence_output():
         import keras  # noqa: F401
         import tensorflow as tf
 
@@ -59,10 +59,10 @@ def select_device(config: Config) -> str:
             f"cuda ({tf.config.experimental.get_device_details(cards[place]).get('device_name')})"
         )
     if config.device == "cuda":
-        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(build())}")
     tf.config.set_visible_devices([], "GPU")
     named = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(named) if named.isdecimal() else max(1, machine.cores() // neighbours)
+    threads = int(named) if named.isdecimal() else max(1, machine.count_cores() // neighbours)
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     return "cpu"
 
@@ -75,8 +75,8 @@ def launch(
     variables: Mapping[str, str] | None = None,
 ) -> None:
     if config.pretrained:
-        pretrained_file(config.pretrained)  # downloaded once, and with no time limit
-    address, _ = route_to(cluster.master)
+        fetch_pretrained(config.pretrained)  # downloaded once, and with no time limit
+    address, _ = find_route(cluster.master)
     command = spawn.command(address, cluster, [str(FOLDER / (script or "__main__.py")), *argv])
     environment = {**os.environ, **(variables or {})}
     supervisor.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

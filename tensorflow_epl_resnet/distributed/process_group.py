@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from common import machine, signals
 from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
-from common.logging import Log, quiet
+from common.logging import Log, silence_output
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed import launch
@@ -52,12 +52,12 @@ class ProcessGroup:
 @contextmanager
 def init(config: Config) -> Iterator[ProcessGroup]:
     """Select the device and join the process group."""
-    with quiet():
+    with silence_output():
         device = launch.select_device(config)
     warnings = accelerators.warn_if_unused(config.device, launch.build()) if device == "cpu" else ()
     # A little later than the supervisor, whose message knows more.
     parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + 5)
-    loopback.confine_own()
+    loopback.confine_this_process()
     signals.stop_on_signals()  # tf.distribute takes SIGTERM for itself
     group = ProcessGroup(device, warnings)
     try:

@@ -110,7 +110,7 @@ def save_checkpoint(run: Run) -> None:
         parts.mkdir(parents=True)
     run.group.barrier()
     try:
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             shards.write(run.trainer, parts / weight_loader.PREFIX, run.average_entries)
     except tf.errors.InvalidArgumentError:
         raise  # not the disk's fault
@@ -124,7 +124,7 @@ def save_checkpoint(run: Run) -> None:
         _merge(run, parts)
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def _merge(run: Run, parts: Path) -> None:
     """Make a checkpoint of the workers' shards."""
     shards.merge(parts / weight_loader.PREFIX, run.group.size)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from common.data import order
 from common.errors import RunError
 from common.images.splits import Split
-from common.images.tuning import linear_probe, plan
+from common.images.tuning import linear_probe, weight_average
 from common.logging import Log
 from common.run.recalibration import average_statistics
 from common.run.steps import Steps
@@ -31,7 +31,7 @@ def _batches(
     """Yield the batches of this worker's copy of the network."""
     config, train, place = (
         run.config,
-        run.data.tuned,
+        run.data.finetune_split,
         (run.trainer.copy_index, run.trainer.num_copies),
     )
     shape = (len(train), config.batch_size, config.replicas or 1)
@@ -40,7 +40,9 @@ def _batches(
     return loader.batches(config, train, list(itertools.chain(*samples)), size, with_pixels)
 
 
-def extractor(config: Config, group: ProcessGroup, model: Any, log: Log) -> linear_probe.Features:
+def extractor(
+    config: Config, group: ProcessGroup, model: Any, log: Log
+) -> linear_probe.FeatureExtractor:
     backbone = tf.function(model, autograph=False)
 
     def features_of(split: Split) -> Iterator[tuple[list[int], Any]]:
@@ -98,7 +100,7 @@ def train_one_epoch(run: Run, count: int, steps: Steps) -> dict[str, float]:
         index, started = epoch * count + step, time.perf_counter()
         loss = float(trainer.step(*batch))
         if run.average:
-            run.average.update(tf.constant(plan.average_decay(config, index - first)))
+            run.average.update(tf.constant(weight_average.compute_decay(config, index - first)))
         if math.isfinite(loss):
             losses.append(loss)
         elif not trainer.may_overflow:

@@ -58,9 +58,9 @@ def run(request: Config, group: ProcessGroup) -> None:
     }
     counts: Any = SimpleNamespace(benchmark_steps=config.warmup_steps, benchmark_warmup_steps=5)
     seconds = timing.time_interleaved(loops, counts, _wait)
-    per_core = timing.rate_per_core(loops["input"], config.batch_size)
+    per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
     if config.profile:
-        timing.profile(log, group.is_main, loops["whole"], _wait, tracing.trace)
+        timing.profile(log, loops["whole"], _wait, tracing.trace, is_main=group.is_main)
     peak = (
         None if group.device == "cpu" else tf.config.experimental.get_memory_info("GPU:0")["peak"]
     )

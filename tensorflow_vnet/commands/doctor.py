@@ -65,14 +65,16 @@ def _check_cases(config: Config, gpu: device.Gpu | None) -> list[str]:
 
 
 def run(config: Config) -> None:
-    is_horovod = config.engine == "horovod" or machine.installed("horovod")
+    is_horovod = config.engine == "horovod" or machine.find_version("horovod")
     file = FOLDER / ("requirements-horovod.txt" if is_horovod else "requirements.txt")
     problems = doctor.check_packages([file], {"tensorflow": "tensorflow-cpu"})
     problems += launch.gloo_problems() if config.engine == "horovod" else []
     as_trained, gpu = config, None
     try:
         show(f"this would run on {(chosen := device.select_device(config.device, 0, 1))}")
-        problems += accelerators.unused(config.device, device.build()) if chosen == "cpu" else ()
+        problems += (
+            accelerators.describe_unused(config.device, device.build()) if chosen == "cpu" else ()
+        )
         gpu = device.own_gpu()
         if config.checkpoint:
             from tensorflow_vnet import resolve

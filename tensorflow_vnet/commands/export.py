@@ -27,7 +27,7 @@ def _compress(folder: Path, archive: Path) -> None:
 
 def export(request: Config, folder: Path | None = None) -> None:
     config, source = resolve.for_export(request, print)
-    folder = folder or command_line.export_folder(
+    folder = folder or command_line.choose_export_folder(
         config, source.folder / checkpoints.MANIFEST, source.manifest
     )
     archive = folder.with_name(f"{folder.name}.tar.gz")

@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     add("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
     switches = ("dicom_seg", "allow_misfits", "skip_bad_files")
     for name in switches:
-        add(settings.flag(name), action="store_true", help=settings.rules(Config)[name].help)
+        add(settings.flag(name), action="store_true", help=settings.get_rules(Config)[name].help)
     flags = parser.parse_intermixed_args(argv)
     try:
         from common.logging import Log

@@ -66,7 +66,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     assert config.predictions
     run, found = EvaluationRun(APP, PACKAGES, group), layouts.read(config)
     chosen = found.cases
-    if settings.given(config) & {*SPLIT, "group_by"}:
+    if settings.get_given_names(config) & {*SPLIT, "group_by"}:
         chosen = hold_out.for_training(config, cases.add_digests(found), Seen()).val
     predicted = _predictions(config.predictions, chosen)
     if lost := [case.name for case in chosen if case not in predicted]:

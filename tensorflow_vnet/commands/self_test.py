@@ -21,7 +21,7 @@ _SWITCHES = (
     Switch("amp", "--amp", precision="float16"),
     Switch("xla", "--xla"),
     Switch("amp-xla", "--amp --xla", precision="float16", needs_accelerator=True),
-    Switch("cross-entropy", shared="--loss dice_ce --gradient-clipping global_norm"),
+    Switch("cross-entropy", shared_flags="--loss dice_ce --gradient-clipping global_norm"),
 )
 
 
@@ -35,7 +35,7 @@ class Options(self_test.Options):
         return [*super().placement(), f"--engine={self.engine}"]
 
 
-def _write_task(root: Path, count: int, are_alike: bool) -> None:
+def _write_task(root: Path, count: int, *, are_alike: bool) -> None:
     import nibabel
     import numpy as np
 

@@ -46,7 +46,7 @@ def _files(found: Task, case: Case) -> list[Path]:
 def add_digests(found: Task) -> Task:
     """Give each case the digests of all its files, the scan's first."""
     files = [list(map(str, _files(found, case))) for case in found.cases]
-    marks = iter(digests.of_files(found.cases[0].image.parent, list(itertools.chain(*files))))
+    marks = iter(digests.hash_files(found.cases[0].image.parent, list(itertools.chain(*files))))
     joined = ("".join(next(marks).partition(":")[2] for _ in own) for own in files)
     return replace(
         found, cases=[c._replace(digest=d) for c, d in zip(found.cases, joined, strict=True)]
@@ -68,7 +68,10 @@ def map_cases(
         except BadFileError as error:
             return BadFileError(error.path, error.cause)  # the traceback would hold the voxels
 
-    threads, hidden = min(machine.cores(), _READERS, max_threads), None if show_progress else True
+    threads, hidden = (
+        min(machine.count_cores(), _READERS, max_threads),
+        None if show_progress else True,
+    )
     style: dict[str, Any] = {"desc": "reading", "unit": "case", "leave": False, "delay": 1}
     with (
         ThreadPoolExecutor(threads) as pool,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data import digests, perceptual_hashes
+from common.data import digests, perceptual_hashes, threads
 from common.data.perceptual_hashes import Hashes
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import reading
@@ -79,7 +79,7 @@ def _compare_candidates(cases: Sequence[Case], hashes: Hashes) -> dict[tuple[int
         candidates[first].append((first, second))
         candidates[second].append((first, second))
     is_copy: dict[tuple[int, int], bool] = {}
-    for pairs in digests.progress_bar("comparing", candidates.values()):
+    for pairs in threads.progress_bar("comparing", candidates.values()):
         for pair in pairs[:_MAX_CANDIDATES]:
             if pair not in is_copy:
                 one, other = (_read_first_channel(cases[item]) for item in pair)
@@ -102,7 +102,7 @@ def _hash_scans(cases: Sequence[Case], contents: Sequence[str]) -> tuple[list[st
     place = cases[0].image.parent
     voxel_digests = []
     hashes = []
-    for text in digests.remembered("hashing scans", place, contents, hash_scan, _READERS):
+    for text in digests.compute_cached("hashing scans", place, contents, hash_scan, _READERS):
         digest, _, hexadecimal = ("" if text == digests.UNREADABLE else text).partition(" ")
         voxel_digests.append(digest)
         hashes.append(bytes.fromhex(hexadecimal) or perceptual_hashes.no_hashes(1).tobytes())
@@ -122,7 +122,7 @@ def digest_later_channels(task: Task, contents: Sequence[str]) -> list[list[str]
         return json.dumps([perceptual_hashes.digest_values(one) for one in later if np.ptp(one)])
 
     place = task.cases[0].image.parent
-    texts = digests.remembered("hashing channels", place, contents, digest_case, _READERS)
+    texts = digests.compute_cached("hashing channels", place, contents, digest_case, _READERS)
     return [[] if text == digests.UNREADABLE else json.loads(text) for text in texts]
 
 
@@ -140,6 +140,6 @@ def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: b
         look_alikes = {item for pair in is_copy if not is_copy[pair] for item in pair}
         return json.dumps([near_pairs, sorted(look_alikes)])
 
-    key = digests.of_text(*contents)
-    (text,) = digests.remembered("comparing scans", cases[0].image.parent, [key], compare)
+    key = digests.hash_text(*contents)
+    (text,) = digests.compute_cached("comparing scans", cases[0].image.parent, [key], compare)
     return Copies(voxel_digests, hashes, *json.loads(text))

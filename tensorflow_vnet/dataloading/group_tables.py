@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.data.names import FileIndex, folded
+from common.data.names import FileIndex, fold_name
 from common.errors import UsageError
 from common.files import read_text
 
@@ -35,7 +35,7 @@ def _choose_title(path: Path, titles: Sequence[str], wanted: str | None) -> str:
     """Return the title of the column of groups, which must be beyond doubt."""
     usual = [title for pattern in _GROUP_TITLES for title in titles if pattern.fullmatch(title)]
     if wanted:
-        candidates = [title for title in titles if title == folded(wanted)]
+        candidates = [title for title in titles if title == fold_name(wanted)]
     elif usual:
         candidates = usual[:1]
     else:
@@ -60,7 +60,7 @@ def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str
     case_of_row = [index.find(cell) for cell in name_column]
     first_row = next((row for row, case in enumerate(case_of_row) if case is not None), 0)
     other_columns = {
-        folded(column[first_row - 1]) if first_row else str(number): column
+        fold_name(column[first_row - 1]) if first_row else str(number): column
         for number, column in enumerate(columns)
         if column is not name_column
     }
@@ -69,7 +69,7 @@ def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str
     for case, group in zip(case_of_row, group_column, strict=True):
         if case is None:
             continue
-        if groups[case] and folded(groups[case]) != folded(group):
+        if groups[case] and fold_name(groups[case]) != fold_name(group):
             raise UsageError(f"{path} puts {names[case]} in two groups. Keep one.")
         groups[case] = group
     return groups

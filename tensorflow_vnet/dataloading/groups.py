@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from common.data.names import folded
+from common.data.names import fold_name
 from common.errors import UsageError
 from tensorflow_vnet.dataloading import group_tables
 
@@ -80,13 +80,13 @@ def _joins_cases(keys: Sequence[str]) -> bool:
 
 def clean_ids(cells: Sequence[str]) -> list[str]:
     """Return the ids in one spelling, and "" for what anonymisers and forms put in their place."""
-    return ["" if folded(cell) in _PLACEHOLDERS else folded(cell) for cell in cells]
+    return ["" if fold_name(cell) in _PLACEHOLDERS else fold_name(cell) for cell in cells]
 
 
 def _unify_spellings(keys: Sequence[str]) -> list[str]:
     """Give Smith and smith the spelling that comes first. Folds are cut from the sorted keys."""
     first_spellings: dict[str, str] = {}
-    return [first_spellings.setdefault(folded(key), key) for key in keys]
+    return [first_spellings.setdefault(fold_name(key), key) for key in keys]
 
 
 def _search_each(pattern: re.Pattern[str], texts: Sequence[str]) -> list[str]:
@@ -96,7 +96,7 @@ def _search_each(pattern: re.Pattern[str], texts: Sequence[str]) -> list[str]:
 
 
 def _apply_rule(rule: str, names: Sequence[str], patient_ids: Sequence[str]) -> Groups:
-    if folded(rule) == _DICOM_RULE:
+    if fold_name(rule) == _DICOM_RULE:
         return Groups(patient_ids, patient_ids, _DICOM_SOURCE)
     if table := _TABLE_RULE.fullmatch(rule):
         path = Path(table["path"]).expanduser()
@@ -110,7 +110,7 @@ def _apply_rule(rule: str, names: Sequence[str], patient_ids: Sequence[str]) -> 
         keys = _search_each(pattern, names)
         source = f"'{rule}'"
     keys = _unify_spellings(keys)
-    ids = ["" if folded(key) in _PLACEHOLDERS else key for key in keys]
+    ids = ["" if fold_name(key) in _PLACEHOLDERS else key for key in keys]
     return Groups(keys, ids, source)
 
 

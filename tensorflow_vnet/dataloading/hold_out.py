@@ -152,7 +152,7 @@ def for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> Score
     is_data_of_leaky_run = has_own_split and (held_out & seen).any() and (seen | held_out).all()
     if has_own_split and not knows_training(records[0]):
         seen = ~held_out  # this is their run's data, so any other case may have trained them
-    if settings.given(config) & set(SPLIT) and config.fold != "all":
+    if settings.get_given_names(config) & set(SPLIT) and config.fold != "all":
         chosen = folds.assign(config, task, relations).val
     elif is_data_of_leaky_run and not config.score_seen:
         chosen = held_out

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common import watchdog
-from common.data.folders import describe_others, entries, walk
+from common.data.folders import describe_others, list_entries, walk
 from common.data.names import NameIndex
 from common.errors import UsageError
 from common.files import read_text
@@ -29,7 +29,7 @@ _CHANNELS = 10  # the most that are looked for
 _LATER_CHANNEL = re.compile(r"(.*)_000[1-9]")
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def read(config: Config) -> Task:
     found, rules = _list(config), Rules.of(config)
     labels = found.labels if rules.is_literal else found.labels.with_ignore()
@@ -44,7 +44,7 @@ def _list(config: Config) -> Task:
         if (
             not config.images
             and config.masks.is_dir()
-            and any(map(os.DirEntry.is_dir, entries(config.masks)))
+            and any(map(os.DirEntry.is_dir, list_entries(config.masks)))
         ):
             raise UsageError(f"{config.masks} holds folders. Give --images too, to name the cases.")
         return _pair(config, config.images or config.masks, config.masks)
@@ -265,7 +265,7 @@ def _by_organ(config: Config, root: Path, folders: list[Path]) -> Task:
     """TotalSegmentator's: each case's folder holds its scan, and a folder of one mask an organ."""
     cases = []
     for folder in folders:
-        files = [Path(e) for e in entries(folder) if e.name.lower().endswith(volumes.SUFFIXES)]
+        files = [Path(e) for e in list_entries(folder) if e.name.lower().endswith(volumes.SUFFIXES)]
         scans = [f for f in files if volumes.stem(f.name).lower() in ("ct", "mr", "mri")] or files
         if len(scans) != 1:
             raise UsageError(f"{folder} must hold one scan beside {ORGANS}, such as ct.nii.gz.")

@@ -15,7 +15,7 @@ from scipy.sparse import coo_matrix, csgraph
 
 from common import watchdog
 from common.data import digests
-from common.data.names import folded
+from common.data.names import fold_name
 from common.data.seen import Seen
 from tensorflow_vnet.dataloading import copies, groups
 from tensorflow_vnet.dataloading.copies import Copies
@@ -46,7 +46,7 @@ def _cluster(count: int, pairs: Iterable[Pair]) -> Clusters:
 
 def _has_trained_on_groups(record: Seen, keys: Sequence[str]) -> Selection:
     """Look up each key as it is spelt, and as a spreadsheet would have saved it."""
-    plain_keys = [folded(key) for key in keys]
+    plain_keys = [fold_name(key) for key in keys]
     return record.has_trained_on_groups(keys) | record.has_trained_on_groups(plain_keys)
 
 
@@ -128,7 +128,7 @@ class Relations:
                 *compress(self.copies.voxel_digests, trained),
             ],
             held_out=compress(self.contents, held_out),
-            group_ids=map(folded, keys),
+            group_ids=map(fold_name, keys),
             hashes=self.copies.hashes[is_distinct],
             group_by=self.rule,
         )
@@ -148,7 +148,7 @@ def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
     return [""] * len(cases)
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def relate(task: Task, rule: str | None, record: Seen) -> Relations:
     """Find the groups and copies among hashed cases. `record` is that of the weights at hand."""
     cases = task.cases

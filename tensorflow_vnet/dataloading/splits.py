@@ -10,7 +10,7 @@ import numpy as np
 
 from common import checkpoints, settings
 from common.data import digests, fingerprints
-from common.data.fingerprints import Index
+from common.data.fingerprints import FileList
 from common.data.seen import Overlap, Seen, digest_each
 from common.manifests import Manifest
 from common.run.weights import find_seen_record
@@ -47,7 +47,9 @@ class Data:
     train: Split
     val: Split
     warnings: tuple[str, ...] = ()
-    began_as: Mapping[str, Any] | None = None  # the run's identity, if cases have gone since
+    original_identity: Mapping[str, Any] | None = (
+        None  # the run's identity, if cases have gone since
+    )
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
     has_scribbles: bool = False  # the masks label only some strokes of each structure
@@ -61,29 +63,31 @@ class Data:
         """None, since the masks' contents identify the labels."""
         return []
 
-    def index(self) -> Index:
-        return self._index
+    def list_files(self) -> FileList:
+        return self._file_list
 
     @cached_property
-    def _index(self) -> Index:
+    def _file_list(self) -> FileList:
         splits = {"train": self.train, "val": self.val}
         return {name: {c.name: c.digest for c in split.cases} for name, split in splits.items()}
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same about the data for a run to resume."""
         digest = cases.digest_names(self.train.cases, self.task.labels, self.task.modalities)
-        now = {"train": len(self.train), "sha256": digest} | fingerprints.by_split(self.index())
-        return dict(self.began_as or now)
+        now = {"train": len(self.train), "sha256": digest} | fingerprints.hash_splits(
+            self.list_files()
+        )
+        return dict(self.original_identity or now)
 
 
-def _resumed_split(found: Task, manifest: Manifest, began: Index) -> Assignment | None:
+def _resumed_split(found: Task, manifest: Manifest, began: FileList) -> Assignment | None:
     """Return the split of a run that resumes, whatever the rules and the task's folds now are."""
     names = {case.name for case in found.cases}
     if not all(name in names for marks in began.values() for name in marks):
         is_val = np.array([case.name in began["val"] for case in found.cases])
         return Assignment(~is_val, is_val)
     held_out = (manifest.held_out or {}).get("cases", ())
-    is_val = np.array([digests.of_text(case.name) in held_out for case in found.cases])
+    is_val = np.array([digests.hash_text(case.name) in held_out for case in found.cases])
     is_same = held_out and ((~is_val).sum(), is_val.sum()) == (
         manifest.training.data["train"],
         len(held_out),
@@ -102,20 +106,22 @@ def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
     has_same_names = held_out.get("sha256") == cases.digest_names(sorted(found.cases))
     if not has_same_names or (trained_scans and not trained):
         return Seen(digest_each(trained)) if trained else None
-    is_val = {case: digests.of_text(case.name) in held_out["cases"] for case in found.cases}
+    is_val = {case: digests.hash_text(case.name) in held_out["cases"] for case in found.cases}
     train, val = ([c.digest for c in found.cases if is_val[c] == side] for side in (False, True))
     return Seen(digest_each(train), digest_each(val))
 
 
-def _as_begun(data: Data, began: Index, stored: Mapping[str, Any]) -> Data:
+def _as_begun(data: Data, began: FileList, stored: Mapping[str, Any]) -> Data:
     """Let the data pass for the run's own if cases have gone and nothing else has changed."""
     own = [Case(name, Path(), Path()) for name in began["train"]]
     is_same_task = stored["sha256"] == cases.digest_names(
         own, data.task.labels, data.task.modalities
     )
-    if not (is_same_task and (warning := fingerprints.if_only_gone(began, data.index()))):
+    if not (
+        is_same_task and (warning := fingerprints.describe_if_only_gone(began, data.list_files()))
+    ):
         return data
-    return replace(data, warnings=(*data.warnings, warning), began_as=stored)
+    return replace(data, warnings=(*data.warnings, warning), original_identity=stored)
 
 
 def has_scribbles(split: Split) -> bool:
@@ -158,7 +164,7 @@ def plan_and_prepare(
 
 
 def _divide(
-    config: Config, found: Task, own: Manifest | None, began: Index, parent: Manifest | None
+    config: Config, found: Task, own: Manifest | None, began: FileList, parent: Manifest | None
 ) -> hold_out.TrainingCases:
     record = find_seen_record(config, bool(own)) or record_from_names(
         found, (parent.held_out if parent else None) or {}
@@ -183,7 +189,7 @@ def load(config: Config, group: ProcessGroup, parent: Manifest | None) -> tuple[
         task.require_tests(found)
     manifest = checkpoints.find_manifest(config.out) if config.out else None
     is_lenient = manifest and config.skip_bad_files
-    began = fingerprints.read_index(config.out) if config.out and is_lenient else {}
+    began = fingerprints.read_file_list(config.out) if config.out and is_lenient else {}
     found = cases.add_digests(discovery.complete_task(found, config.regions))
     train, val, record, overlap, notes = _divide(config, found, manifest, began, parent)
     for note in (*notes, *discovery.describe_labels(found)):

@@ -62,7 +62,7 @@ def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
         return np.memmap(file, dtype, "r+", shape=shape)
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def _reserve(file: Any, size: int) -> None:
     """Take the disk's blocks now: a mapped file that runs out of them ends in a bus error."""
     if sys.platform == "linux":

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from common import settings
 from common.data import seen
-from common.logging import quiet
+from common.logging import silence_output
 from common.run import exports
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import inference, onnx_engine
@@ -66,5 +66,5 @@ def export(config: Config, source: Weights, folder: Path) -> None:
         # These are digests of whole files. The rest is of names, which could be guessed.
         details["held_out"] = {"trained": trained_scans}
     details["preprocessing"] = source.manifest.preprocessing | chosen
-    with quiet(), tf.device("CPU"):
+    with silence_output(), tf.device("CPU"):
         exports.save(folder, lambda staging: _write(config, source, staging), details)

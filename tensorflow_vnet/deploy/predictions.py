@@ -99,7 +99,7 @@ def write(
     with log.progress("predicting", len(scans)):
         for index, (source, names) in enumerate(zip(scans.values(), all_names, strict=True)):
             try:
-                with watchdog.busy():
+                with watchdog.suspend_timeout():
                     scan = reading.read_scan(source, weights.modalities, rules[source])
                 found = segmenter.segment(predictor, weights, scan)
                 contents = list(map(found.encoded, names))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from common import machine
 from common.distributed import accelerators
 from common.errors import UsageError
-from common.logging import quiet
+from common.logging import silence_output
 from tensorflow_vnet.distributed import cuda
 
 _VARIABLES = {
@@ -37,7 +37,7 @@ def load() -> Any:
     for name, value in (_VARIABLES if is_verbose else _VARIABLES | _SILENCE).items():
         os.environ.setdefault(name, value)
     cuda.preload_cusolver()
-    with quiet():
+    with silence_output():
         import tensorflow as tf
 
         tf.config.list_physical_devices()
@@ -50,18 +50,18 @@ def load() -> Any:
 def build() -> accelerators.Build:
     found = cuda.tensorflow_build(load().test.is_built_with_cuda())
     cause = "beside Horovod it needs the machine's CUDA 12 and cuDNN 8. Put them on LD_LIBRARY_PATH"
-    return found._replace(gpu_cause=cause) if machine.installed("horovod") else found
+    return found._replace(gpu_cause=cause) if machine.find_version("horovod") else found
 
 
 def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
     """Show TensorFlow this rank's GPU alone, or none, and return the device's name."""
     tf = load()
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    share = int(threads) if threads.isdecimal() else max(1, machine.cores() // neighbours)
+    share = int(threads) if threads.isdecimal() else max(1, machine.count_cores() // neighbours)
     tf.config.threading.set_intra_op_parallelism_threads(share)
     cards = [] if wanted == "cpu" else tf.config.list_physical_devices("GPU")
     if wanted == "cuda" and not cards:
-        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(build())}")
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(build())}")
     if not cards:
         tf.config.set_visible_devices([], "GPU")
         machine.keep_freed_memory()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from common.distributed import supervisor
-from common.distributed.cluster import Cluster, route_to
+from common.distributed.cluster import Cluster, find_route
 from common.errors import UsageError
 from tensorflow_vnet import FOLDER
 from tensorflow_vnet.config import Config
@@ -73,7 +73,7 @@ def launch(config: Config, cluster: Cluster, words: Sequence[str]) -> None:
 
     `words` are a rank's script and its arguments.
     """
-    address, interface = route_to(cluster.master)
+    address, interface = find_route(cluster.master)
     if config.engine == "horovod":
         if cluster.nnodes > 1:
             raise UsageError("start Horovod on several machines with horovodrun, or --nnodes 1.")

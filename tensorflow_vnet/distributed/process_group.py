@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from common import signals
 from common.distributed import accelerators, loopback
 from common.errors import RunError, UsageError
-from common.logging import Log, quiet
+from common.logging import Log, silence_output
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.distributed import launch
 from tensorflow_vnet.distributed.device import Gpu, build, own_gpu, select_device
@@ -76,7 +76,7 @@ class ProcessGroup:
         Log(active=self.is_main).info(text)
 
     def log(self, file: Path | None = None, events: Path | None = None) -> Log:
-        return Log(file, events, self.is_main, **LOG_STYLE)
+        return Log(file, events, active=self.is_main, **LOG_STYLE)
 
 
 def _horovod(config: Config) -> ProcessGroup:
@@ -136,9 +136,9 @@ def all_reduce_of(strategy: Any, device: str) -> Any:
 @contextmanager
 def init(config: Config) -> Iterator[ProcessGroup]:
     """Select the device and join the process group."""
-    with quiet():
+    with silence_output():
         group = (_horovod if config.engine == "horovod" else _strategy)(config)
-        loopback.confine_own()
+        loopback.confine_this_process()
         group.barrier()
     if group.device == "cpu":
         group = replace(group, warnings=accelerators.warn_if_unused(config.device, build()))

@@ -116,7 +116,7 @@ def save_checkpoint(state: State, predicting: Config) -> None:
         except tf.errors.OpError as error:
             raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
 
-    held_out = {"cases": [digests.of_text(case.name) for case in data.val.cases]}
+    held_out = {"cases": [digests.hash_text(case.name) for case in data.val.cases]}
     manifest = inference.describe(predicting, data.task, state.step.network)
     manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
     manifest["trained_on"] = profiles.ranges(config, data.train.profiles)

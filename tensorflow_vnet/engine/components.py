@@ -56,10 +56,10 @@ def decided(predictor: Predictor, data: Data, group: ProcessGroup) -> Predictor:
     tried = train.cases[:: max(1, round(len(train) / wanted))]
     gains = np.zeros((len(tried), len(names)))
     for item in range(group.rank, len(tried), group.size):
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             scan, truth = cases.read_case(data.task, tried[item])
         mask = predictor.segment(scan, data.task.modalities).mask
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             gains[item] = _gains(mask, truth, labels)
     gains = group.all_reduce_sum(gains)
     helps = (gains.mean(0) > least) & (gains.min(0) > -_LARGEST_LOSS)

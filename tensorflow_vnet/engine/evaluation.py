@@ -43,7 +43,7 @@ def _by_windows(
     predictor: Predictor, group: ProcessGroup, found: Task, val: Split
 ) -> Iterator[Scored]:
     def scored(item: int) -> Scored:
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             scan, truth = cases.read_case(found, val.cases[item])
         return item, predictor.segment(scan, found.modalities).mask, truth, None
 

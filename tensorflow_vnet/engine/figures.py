@@ -16,7 +16,7 @@ from tensorflow_vnet.imaging import overlays
 from tensorflow_vnet.imaging.predictor import Predictor
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def report_sections(
     predictor: Predictor, found: Task, val: Split, meter: SegmentationMetrics
 ) -> dict[str, str]:

@@ -49,7 +49,7 @@ def hd95_and_dice(
     return hd95, near / total
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def by_label(
     predicted: LabelMap, truth: LabelMap, spacing: Any, tolerance: float
 ) -> NDArray[np.float64]:

@@ -66,7 +66,7 @@ class Predictor:
 
     def _by_windows(self, scan: Volume) -> Prediction:
         config, labels, doubt = self.config, self.labels, Doubt(self.labels)
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             prepared = resampling.prepare_scan(config, scan.voxels, scan.spacing)
         network = windows.Network(
             lambda batch, mirrored: (self._mirrored_logits if mirrored else self._logits)(batch),
@@ -82,7 +82,7 @@ class Predictor:
         )
         mask = labels.decode(parts, scan.shape)
         before = mask.sizes()
-        with watchdog.busy():
+        with watchdog.suspend_timeout():
             if config.largest_component:
                 mask.keep_largest_part()
             for label in config.whole_labels or ():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 from tests.contract.driver import ROOT, summary, wait_until
 
 EXAMPLE = ROOT / "examples" / "train.sbatch"

@@ -53,7 +53,7 @@ def commands_in(text):
 
 
 def flags_of(schema):
-    return {settings.flag(name) for name in settings.spellings(schema)}
+    return {settings.flag(name) for name in settings.get_spellings(schema)}
 
 
 def flags_of_app(app):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from common import errors
-from common.errors import UsageError, exit_status
+from common.errors import UsageError, run_for_exit_status
 from common.logging import Log
 
 
@@ -28,7 +28,7 @@ def test_a_signal_inside_a_finaliser_still_stops_the_command(number, capsys):
         drop_a_generator_that_is_signalled(number)
         time.sleep(20)
 
-    assert exit_status(command) == 128 + number
+    assert run_for_exit_status(command) == 128 + number
     assert capsys.readouterr().err == f"stopped by {number.name}; the same command resumes\n"
 
 
@@ -38,7 +38,7 @@ def test_it_does_not_outlive_a_command_that_fails_first(capsys):
         drop_a_generator_that_is_signalled(signal.SIGINT)
         raise UsageError("bad file")
 
-    assert exit_status(command) in (2, 128 + signal.SIGINT)
+    assert run_for_exit_status(command) in (2, 128 + signal.SIGINT)
     time.sleep(0.2)
     assert len(capsys.readouterr().err.splitlines()) == 1
 
@@ -46,7 +46,7 @@ def test_it_does_not_outlive_a_command_that_fails_first(capsys):
 def test_a_name_that_the_locale_cannot_show_is_escaped(monkeypatch):
     console = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     monkeypatch.setattr("sys.stdout", console)
-    assert exit_status(lambda: print("caf\xe9")) == 0
+    assert run_for_exit_status(lambda: print("caf\xe9")) == 0
     assert console.buffer.getvalue() == b"caf\\xe9\n"
 
 
@@ -58,16 +58,16 @@ def test_an_os_error_gets_its_own_remedy(code, remedy, capsys, monkeypatch):
     def fail():
         raise OSError(code, os.strerror(code), "a\x1b[2Jb")
 
-    assert errors.exit_status(fail) == 2
+    assert errors.run_for_exit_status(fail) == 2
     text = capsys.readouterr().err
     assert remedy in text and r"a\x1b[2Jb" in text and "Traceback" not in text
     monkeypatch.setenv("REPRISE_VERBOSE", "1")
-    assert errors.exit_status(fail) == 2 and "in fail" in capsys.readouterr().err
+    assert errors.run_for_exit_status(fail) == 2 and "in fail" in capsys.readouterr().err
 
 
 def test_an_unforeseen_os_error_keeps_its_traceback():
     with pytest.raises(OSError, match="Bad file descriptor"):
-        errors.exit_status(lambda: os.close(-1))
+        errors.run_for_exit_status(lambda: os.close(-1))
 
 
 def test_names_cannot_steer_the_terminal(capsys):

@@ -15,7 +15,7 @@ LOCKS = {k: v for folder in FOLDERS for k, v in lock.environments(folder).items(
 
 
 def versions(file):
-    return {canonicalize_name(name): version for name, version in machine.pinned(file).items()}
+    return {canonicalize_name(name): version for name, version in machine.read_pins(file).items()}
 
 
 @pytest.mark.parametrize("file", sorted(LOCKS), ids=lambda file: str(file.relative_to(ROOT)))
@@ -28,7 +28,7 @@ def test_a_lock_has_every_requirement_and_nothing_but_versions(file):
 def test_the_lock_has_what_the_installed_requirements_need_in_turn():
     app = ROOT / UNDER_TEST[0].name
     locked = versions(app / "constraints.txt")
-    for name in filter(machine.installed, versions(app / "requirements.txt")):
+    for name in filter(machine.find_version, versions(app / "requirements.txt")):
         needed = [Requirement(line) for line in metadata.requires(name) or ()]
         names = [r.name for r in needed if not r.marker or r.marker.evaluate({"extra": ""})]
         assert set(map(canonicalize_name, names)) <= locked.keys()

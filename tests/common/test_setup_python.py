@@ -20,7 +20,7 @@ from tests.devices import stand_in
 
 PROGRAMS = """awk basename bash cat chmod cut dirname env flock grep gzip mkdir mktemp mv rm sed
     sha256sum tail tr uname"""
-UV_VERSION = machine.pinned(ROOT / "requirements-dev.txt")["uv"]
+UV_VERSION = machine.read_pins(ROOT / "requirements-dev.txt")["uv"]
 WHEEL_NAME = f"uv-{UV_VERSION}-py3-none-any.whl"
 PYTHON = os.path.realpath(sys.executable)
 RELEASES = "https://github.com/astral-sh/python-build-standalone/releases/download"

@@ -31,7 +31,7 @@ def demo(app, *flags):
 def test_a_stored_demo_is_the_training_of_todays_recipe(app):
     manifest = checkpoints.find_manifest(STORED / app / "checkpoint")
     own = manifest.settings
-    assert own.keys() <= settings.rules(demo(app)).keys() and "revision" not in manifest.stored
+    assert own.keys() <= settings.get_rules(demo(app)).keys() and "revision" not in manifest.stored
     resuming.check_same_training(
         resuming.restore_settings(demo(app), own, ()), manifest, manifest.training.data
     )

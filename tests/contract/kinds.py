@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 
 
 class Images:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 from tests.contract.conftest import UNDER_TEST
 from tools.benchmark import sides, turns
 

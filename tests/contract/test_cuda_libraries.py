@@ -46,7 +46,7 @@ def runs_on(card, entries):
 @pytest.mark.release
 @pytest.mark.parametrize("app", [app.name for app in UNDER_TEST if app.name in OLDEST])
 def test_the_locked_libraries_serve_every_promised_card(app, tmp_path):
-    locked, unserved = machine.pinned(ROOT / app / "constraints.txt"), {}
+    locked, unserved = machine.read_pins(ROOT / app / "constraints.txt"), {}
     for package in filter(WITH_KERNELS.fullmatch, locked):
         download = ["download", "-q", "--no-deps", "-d", tmp_path, f"{package}=={locked[package]}"]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)

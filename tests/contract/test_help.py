@@ -36,7 +36,7 @@ def test_help_opens_with_examples_that_parse_and_the_recipes_and_the_main_flags(
 
 
 def test_every_setting_is_described_by_a_phrase(app):
-    rules = settings.rules(importlib.import_module(f"{app}.config").Config)
+    rules = settings.get_rules(importlib.import_module(f"{app}.config").Config)
     assert [name for name, rule in rules.items() if len(rule.help.split()) < 2] == []
 
 

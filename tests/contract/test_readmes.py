@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 from tests.contract.driver import ROOT, Command
 
 # For Horovod, or with a word such as DIR in the place of a path.

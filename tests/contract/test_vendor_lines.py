@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 from tests.contract.conftest import UNDER_TEST
 from tests.contract.driver import ROOT
 from tests.contract.test_readmes import read

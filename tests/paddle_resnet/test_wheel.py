@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from PIL import Image
 
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 from tests.contract.driver import ROOT, summary
 
 

@@ -34,7 +34,7 @@ def test_shards_give_the_classes_order_and_pixels_of_the_folders(sample, tmp_pat
     for one, other in ((ours.train, theirs.train), (ours.val, theirs.val)):
         one = pickle.loads(pickle.dumps(one))  # as a loader's process may get it
         assert one.labels.tolist() == other.labels.tolist()
-        assert one.marks == other.marks
+        assert one.sized_digests == other.sized_digests
         assert all(np.array_equal(one.image(i), other.image(i)) for i in range(len(other)))
 
 
@@ -52,7 +52,7 @@ def test_one_split_is_divided_as_its_folders_are(sample, tmp_path):
     for file in root.glob("*val*"):
         file.unlink()
     ours, theirs = load(root), load(sample / "train")
-    assert ours.val.marks == theirs.val.marks != []
+    assert ours.val.sized_digests == theirs.val.sized_digests != []
     assert len(load(root, training=False).val) == 20
 
 

@@ -156,8 +156,8 @@ def test_files_that_are_added_or_moved_leave_the_others_on_their_sides(tmp_path,
     monkeypatch.setenv("REPRISE_CACHE", str(tmp_path / "empty cache"))
     from_the_run = load(root, out=tmp_path / "runs/second")
     for second in (from_the_cache, from_the_run):
-        assert set(first.val.contents()) < set(second.val.contents())
-        assert set(first.train.contents()) < set(second.train.contents())
+        assert set(first.val.file_digests()) < set(second.val.file_digests())
+        assert set(first.train.file_digests()) < set(second.train.file_digests())
         assert 23 <= len(second.val) <= 25
 
 

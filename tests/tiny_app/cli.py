@@ -8,7 +8,7 @@ from common.cli import command_line, compare, doctor, seeds, self_test, trials
 from common.cli.help import Help
 from common.distributed import accelerators, sizing
 from common.distributed.cluster import find_cluster
-from common.images import early_start, sets
+from common.images import early_start, generated
 from common.images.doctor import check_images
 from common.images.index import program
 from common.run import resuming
@@ -48,16 +48,16 @@ def _start(argv):
 
 
 def _read(argv):
-    command, words = command_line.split(argv, GROUPS)
+    command, words = command_line.split_command(argv, GROUPS)
     groups = GROUPS[command].split()
     flags, _ = command_line.read_flags(Config, _HELP, words, None, command, groups)
-    recipe = command_line.recipe_under(flags, FOLDER, _configure, trains=command == "train")
+    recipe = command_line.load_recipe(flags, FOLDER, _configure, trains=command == "train")
     config = _configure(flags=flags, recipe=recipe)
-    config = replace(config, command=(*command_line.program(None), *argv))
+    config = replace(config, command=(*command_line.get_program_words(None), *argv))
     if command == "train":
-        config = replace(config, out=command_line.output_folder(config))
+        config = replace(config, out=command_line.choose_output_folder(config))
     elif command == "eval":
-        config = command_line.with_weights_to_read(command, config, flags)
+        config = command_line.resolve_weights(command, config, flags)
     return command, config
 
 
@@ -65,7 +65,7 @@ def _launch_or_run(command, config, argv):
     is_rank = distributed.is_launched()
     if command == "train":
         saved_settings = resuming.read_saved_settings(config, APP)
-        config = sizing.with_processes(config, saved_settings, is_rank, lambda _: 0)
+        config = sizing.resolve_nproc(config, saved_settings, lambda _: 0, is_rank=is_rank)
     if not is_rank:
         cluster = find_cluster(config)
         if cluster.size > 1:
@@ -75,7 +75,7 @@ def _launch_or_run(command, config, argv):
 
 
 def _run_doctor(config):
-    problems = list(accelerators.unused(config.device, distributed.BUILD))
+    problems = list(accelerators.describe_unused(config.device, distributed.BUILD))
     if config.data:
         problems += check_images(config)
     doctor.conclude(problems)
@@ -86,4 +86,6 @@ def _plan_self_test():
         return Network.load(checkpoint.file(WEIGHTS_FILE)).weights
 
     switches = [trials.Switch("defaults")]
-    return trials.Plan(FOLDER, PACKAGES, "", "", switches, read_weights, sets.write_pictures)
+    return trials.Plan(
+        FOLDER, PACKAGES, "", "", switches, read_weights, generated.write_self_test_images
+    )

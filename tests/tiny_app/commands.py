@@ -30,7 +30,9 @@ def train(config, group):
     start = None
     if config.checkpoint and not saved_settings:
         config, start = _open_weights(config, group)
-    config = sizing.with_replicas(sources.located(config), saved_settings, group.size)
+    config = sizing.resolve_replicas(
+        sources.resolve_data_folder(config), saved_settings, group.size
+    )
     data = classification.load_for_training(config, group, start.manifest if start else None)
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState()) as run:
         if not run.is_finished():
@@ -44,11 +46,11 @@ def evaluate(config, group):
     file = source.file(WEIGHTS_FILE)
     network = Network.load(file)
     outputs = len(network.weights["bias"])
-    config, data = sources.for_evaluation(config, group, file, source.manifest, outputs)
+    config, data = sources.load_for_evaluation(config, group, file, source.manifest, outputs)
     run.note(data)
     with run.open(config) as log:
         meter = _score(network, config, group, data.val)
-        sections = partial(class_report.classification_sections, meter, data.val, data.classes)
+        sections = partial(class_report.build_sections, meter, data.val, data.classes)
         log.info(run.finish(meter.scores(), len(data.val), network.digest(), sections))
 
 

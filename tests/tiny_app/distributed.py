@@ -27,9 +27,9 @@ def read_rank():
 
 def check_device(config):
     if config.device == "cuda":
-        raise UsageError(f"--device cuda: {accelerators.why_no_gpu(BUILD)}")
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(BUILD)}")
     if config.device == "npu":
-        raise UsageError(f"--device npu: {accelerators.why_no_npu(BUILD)}")
+        raise UsageError(f"--device npu: {accelerators.explain_missing_npu(BUILD)}")
 
 
 def _find_free_address():
@@ -77,7 +77,7 @@ class ProcessGroup:
             self._peers = [self._listener.accept() for _ in range(self.size - 1)]
         else:
             self._peers = [_connect_to_main(address)]
-        loopback.confine_own()
+        loopback.confine_this_process()
 
     def all_reduce_sum(self, values):
         values = np.array(values, np.float64)

@@ -40,8 +40,8 @@ def _write(name: str, result: Result, data: Path) -> None:
         "rows": result.rows,
         "measured": result.measured,
         "commands": {title: _command(side, data) for title, side in result.sides.items()},
-        "peers": machine.pinned(ROOT / sides.PEERS / "requirements.txt"),
-        "hardware": machine.hardware() | {"instructions": flags},
+        "peers": machine.read_pins(ROOT / sides.PEERS / "requirements.txt"),
+        "hardware": machine.describe_hardware() | {"instructions": flags},
     }
     write_json(page.RESULTS / f"{name}.json", content)
 

@@ -34,7 +34,7 @@ def _run(flags: Sequence[str]) -> int:
     # -P keeps the program's own folder, with its modules' plain names, off the search path.
     command = [sys.executable, "-P", str(_SCRIPT), *flags]
     sys.stdout.flush()
-    with watchdog.busy():
+    with watchdog.suspend_timeout():
         return subprocess.run(command, preexec_fn=watchdog.die_with_parent, check=False).returncode
 
 

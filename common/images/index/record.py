@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.data.names import folded
+from common.data.names import fold_name
 from common.images.reading.contents import Extent
 from common.images.reading.survey import Facts
 
@@ -61,7 +61,7 @@ class Index:
 
 def normalise_id(cell: str) -> str:
     """Return one spelling of a group's id, or "" for a cell that says that it is not known."""
-    key = folded(cell)
+    key = fold_name(cell)
     return "" if key in _NO_ID else key
 
 

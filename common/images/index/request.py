@@ -62,8 +62,8 @@ class Request:
     def key(self) -> str:
         """Return a name that is the same for requests that get the same index."""
         if self.resumed:  # before the ranks start, it lacks some settings of its checkpoint
-            return digests.of_text(self.data, self.config.out)
-        return digests.of_text(self.options(), self.classes)
+            return digests.hash_text(self.data, self.config.out)
+        return digests.hash_text(self.options(), self.classes)
 
     def digest_label_sources(self, root: Path, split_folders: Mapping[str, str]) -> str:
         """Return a digest of the tables and the flags that give the labels and the groups."""
@@ -72,5 +72,5 @@ class Request:
             sources.append(Path(table[0]).expanduser())
         for folder in sorted({"", *split_folders.values()}):
             sources += filter(Path.is_file, (root / folder / name for name in _USUAL_TABLES))
-        contents = (digests.mark_of(s) if isinstance(s, Path) else s for s in sources)
-        return digests.of_text(*contents)
+        contents = (digests.hash_file(s) if isinstance(s, Path) else s for s in sources)
+        return digests.hash_text(*contents)

@@ -42,7 +42,7 @@ def _find_folder(root: Path, entries: Mapping[str, str]) -> str:
         )
         return same_content, len(same_size), len(present)
 
-    names = [entry.name for entry in folders.entries(root) if entry.is_dir()]
+    names = [entry.name for entry in folders.list_entries(root) if entry.is_dir()]
     wrapped = [f"{name}/{name}" for name in names if (root / name / name).is_dir()]
     return max(["", *names, *wrapped], key=count_matches)
 
@@ -57,7 +57,7 @@ def _decode_labels(code: str, classes: Sequence[str]) -> tuple[str, ...]:
 
 def from_list_of_files(run: Path, root: Path, manifest: Manifest) -> Index | None:
     """Return the index of a run that lists its files, or None for one of the first release."""
-    listed = fingerprints.read_index(run)
+    listed = fingerprints.read_file_list(run)
     if not listed:
         return None
     classes = without_unused(manifest.classes)
@@ -123,7 +123,7 @@ def repeat_hold_out(index: Index, manifest: Manifest) -> list[Row] | None:
     held = np.array(pool, np.intp)[is_held].tolist()
     folder = index.description.folders.get("train") or "."
     names = [os.path.relpath(index.rows[item].file, folder) for item in held]
-    if fingerprints.of_listing(names, labels[is_held], classes) != held_out["sha256"]:
+    if fingerprints.hash_listing(names, labels[is_held], classes) != held_out["sha256"]:
         return None
     rows = list(index.rows)
     for item in held:

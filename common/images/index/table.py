@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common import csv_files
-from common.data.names import NameIndex, folded
+from common.data.names import NameIndex, fold_name
 from common.errors import UsageError
 from common.images.class_lists import sort_classes
 from common.images.index.record import SPLITS, Description, Row
@@ -28,7 +28,7 @@ def _read_cells(path: Path) -> list[list[str]]:
     """Return the cells of the rows below the header, in the order of `_TITLES`."""
     lines = csv_files.read(path)
     for number, line in enumerate(lines[:_ROWS_BEFORE_THE_HEADER]):
-        titles = [folded(cell).replace(" ", "_") for cell in line]
+        titles = [fold_name(cell).replace(" ", "_") for cell in line]
         if set(_REQUIRED_TITLES) <= set(titles):
             body = [cells for cells in lines[number + 1 :] if any(map(str.strip, cells))]
             break
@@ -61,7 +61,7 @@ class _Labels:
     def _spell(self, name: str) -> str:
         position = self._known.find(name)
         if position is None:
-            return self.new_classes.setdefault(folded(name), name.strip())
+            return self.new_classes.setdefault(fold_name(name), name.strip())
         return self._classes[position]
 
     def read(self, cell: str) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ class Stored(NamedTuple):
 
     image: Image.Image | None  # None for a TIFF that only tifffile reads
     deep: NDArray[Any] | None  # the values, where `image` lacks some of their bits
-    orientation: int
+    read_orientation: int
 
 
 def _read(path: ImageFile) -> bytes:
@@ -118,7 +118,9 @@ def read_jpeg(path: ImageFile) -> tuple[Image.Image, bytes] | None:
 
 
 @contextmanager
-def stored(path: ImageFile, all_bits: bool = True, side: int | None = None) -> Iterator[Stored]:
+def open_stored(
+    path: ImageFile, side: int | None = None, *, all_bits: bool = True
+) -> Iterator[Stored]:
     """Yield a file's first page. Any failure in the block names the file.
 
     A JPEG may come smaller than it is, but no smaller than `side`.
@@ -138,8 +140,8 @@ def stored(path: ImageFile, all_bits: bool = True, side: int | None = None) -> I
         if side:
             image.draft(None, (side, side))
         image.load()
-        deep = pixels.deep_values(image, content) if all_bits or not is_cut else None
-        yield Stored(image, deep, orientation(image))
+        deep = pixels.read_deep_values(image, content) if all_bits or not is_cut else None
+        yield Stored(image, deep, read_orientation(image))
 
 
 def is_whole_jpeg(content: bytes) -> bool:
@@ -148,7 +150,7 @@ def is_whole_jpeg(content: bytes) -> bool:
 
 
 @isolation.our_settings()
-def orientation(image: Image.Image) -> int:
+def read_orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 (upright) where it is absent or damaged."""
     try:
         return int(image.getexif().get(_EXIF_ORIENTATION, 1))
@@ -168,10 +170,10 @@ def has_more_pages(path: ImageFile) -> bool:
 def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = None) -> Image.Image:
     """With `side`, the image is shrunk until neither of its sides is longer."""
     all_bits = reading.pixel_range is not None or not reading.is_literal
-    with stored(path, all_bits, side) as (image, deep, turn):
+    with open_stored(path, side, all_bits=all_bits) as (image, deep, turn):
         if deep is not None:
-            deep = deep if reading.is_literal else pixels.with_black_at_zero(image, deep)
-            image = pixels.as_read(deep, reading)
+            deep = deep if reading.is_literal else pixels.invert_if_white_is_zero(image, deep)
+            image = pixels.scale_deep_values(deep, reading)
         assert image
         rgb = pixels.to_rgb(image, reading.alpha)
         if side and max(rgb.size) > side:

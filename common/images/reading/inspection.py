@@ -40,7 +40,7 @@ def describe_more_pages(files: Sequence[ImageFile]) -> list[str]:
     ]
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def find_more_pages(files: Iterable[ImageFile]) -> list[ImageFile]:
     with_more_pages = []
     for file in files:
@@ -57,14 +57,14 @@ def sample_deep_files(names: Sequence[str], locate: Callable[[str], ImageFile]) 
     return [locate(name) for name in names[::step]]
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def _measure(files: Iterable[ImageFile]) -> _Values | None:
     extremes = []
     are_floats = False
     for file in files:
-        with suppress(decoding.BadImageError), decoding.stored(file) as (image, deep, _):
+        with suppress(decoding.BadImageError), decoding.open_stored(file) as (image, deep, _):
             if deep is not None and deep.itemsize > 1:
-                extremes.append(pixels.extremes(pixels.with_black_at_zero(image, deep)))
+                extremes.append(pixels.find_extremes(pixels.invert_if_white_is_zero(image, deep)))
                 are_floats |= deep.dtype.kind == "f"
     if not extremes:
         return None
@@ -86,7 +86,9 @@ def fit_range(reading: Reading, files: Iterable[ImageFile]) -> Reading:
     values = _measure(files)
     if values is None or _suits(values, reading.pixel_range):
         return replace(reading, is_literal=False)
-    return Reading(reading.alpha, pixels.range_for(values.low, values.high, values.are_floats))
+    return Reading(
+        reading.alpha, pixels.choose_range(values.low, values.high, are_floats=values.are_floats)
+    )
 
 
 def check_range(reading: Reading, files: Iterable[ImageFile]) -> None:
@@ -97,7 +99,7 @@ def check_range(reading: Reading, files: Iterable[ImageFile]) -> None:
     if values is None or _suits(values, reading.pixel_range):
         return
     black, white = reading.pixel_range
-    low, high = pixels.range_for(values.low, values.high, values.are_floats)
+    low, high = pixels.choose_range(values.low, values.high, are_floats=values.are_floats)
     raise UsageError(
         f"these images have values from {values.low:g} to {values.high:g}, and the network trained "
         f"on a range of {black:g} to {white:g}. If they have another bit depth, pass --pixel-range "

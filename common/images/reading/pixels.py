@@ -58,7 +58,7 @@ def has_deep_colours(image: Any, content: bytes) -> bool:
     return bool(image.format == "TIFF" and image.tag_v2[_BITS_PER_SAMPLE][0] == 16)
 
 
-def deep_values(image: Image.Image, content: bytes) -> NDArray[Any] | None:
+def read_deep_values(image: Image.Image, content: bytes) -> NDArray[Any] | None:
     """Return the stored values, if they have more than 8 bits."""
     if image.mode == "F" or image.mode.startswith("I"):
         return np.asarray(image)
@@ -69,7 +69,7 @@ def deep_values(image: Image.Image, content: bytes) -> NDArray[Any] | None:
     return np.asarray(imagecodecs.png_decode(content))
 
 
-def with_black_at_zero(image: Any, values: NDArray[Any]) -> NDArray[Any]:
+def invert_if_white_is_zero(image: Any, values: NDArray[Any]) -> NDArray[Any]:
     """Invert a deep TIFF in which 0 is white. Pillow does that only for 8 bits."""
     if image is None or image.format != "TIFF" or image.tag_v2.get(_PHOTOMETRIC) != 0:
         return values
@@ -77,7 +77,7 @@ def with_black_at_zero(image: Any, values: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(white - values)
 
 
-def extremes(values: NDArray[Any]) -> tuple[float, float]:
+def find_extremes(values: NDArray[Any]) -> tuple[float, float]:
     """Return the darkest and the brightest value that is more than a dead or a hot pixel."""
     colours = np.atleast_3d(values)
     colours = np.nan_to_num(colours[..., : 3 if colours.shape[2] > 2 else 1], posinf=0, neginf=0)
@@ -88,7 +88,7 @@ def extremes(values: NDArray[Any]) -> tuple[float, float]:
     return float(min(low, high)), float(max(low, high))
 
 
-def range_for(low: float, high: float, are_floats: bool) -> tuple[float, float]:
+def choose_range(low: float, high: float, *, are_floats: bool) -> tuple[float, float]:
     """Return the usual range that holds these values, or their own if they would be lost in it."""
     whites = (1, 255, 65535) if are_floats else (255, 1023, 4095, 16383, 65535)
     white = next((white for white in whites if high <= white), 0)
@@ -138,18 +138,20 @@ def to_eight_bits(values: NDArray[Any], pixel_range: tuple[float, float] | None)
     return Image.fromarray(np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8))
 
 
-def as_read(values: NDArray[Any], reading: Reading) -> Image.Image:
+def scale_deep_values(values: NDArray[Any], reading: Reading) -> Image.Image:
     """Scale deep values as `reading` says. With no range, they must fill their 16 bits."""
     if (
         not (reading.pixel_range or reading.is_literal)
         and values.dtype.kind in "ui"
         and values.itemsize > 1
     ):
-        low, high = extremes(values)
+        low, high = find_extremes(values)
         if 0 < high < 1 << 14:
             raise ValueError(
                 f"it has 16 bits but reaches only {high:g}, so it would be read as nearly black. "
-                "Give its range, as in --pixel-range {:g},{:g}".format(*range_for(low, high, False))
+                "Give its range, as in --pixel-range {:g},{:g}".format(
+                    *choose_range(low, high, are_floats=False)
+                )
             )
     return to_eight_bits(values, reading.pixel_range)
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common import cache, machine, watchdog
-from common.data import digests, perceptual_hashes
+from common.data import digests, perceptual_hashes, threads
 from common.images.reading import decoding
 from common.images.reading.contents import Extent, ImageFile, InMemory
 from common.images.reading.pixels import Reading
@@ -105,7 +105,7 @@ def without_thumbnails(facts: Facts) -> Facts:
 def _describe_jpeg(fact: Any, content: bytes, jpeg: Any) -> NDArray[np.uint8]:
     """Fill in a JPEG's facts and return its preview. It is decoded at a fraction of its size."""
     is_large = max(jpeg.size) > _PREVIEW_SIDE
-    orientation = decoding.orientation(jpeg)
+    orientation = decoding.read_orientation(jpeg)
     fact["width"], fact["height"] = jpeg.size[::-1] if orientation in _ON_ITS_SIDE else jpeg.size
     fact["encoding"] = zlib.crc32(repr(jpeg.quantization).encode())
     fact["is_whole_jpeg"] = jpeg.format == "JPEG" and decoding.is_whole_jpeg(content)
@@ -117,7 +117,7 @@ def _describe_jpeg(fact: Any, content: bytes, jpeg: Any) -> NDArray[np.uint8]:
     if is_large:  # the preview lacks the detail, which the file's last scan has
         # An MPO's last scan is that of its second image, so all of its bytes count.
         start = content.rfind(_START_OF_SCAN) if fact["is_whole_jpeg"] else 0
-        pixel_digest = digests.of_bytes(pixel_digest.encode() + content[start:])
+        pixel_digest = digests.hash_bytes(pixel_digest.encode() + content[start:])
     fact["pixel_digest"] = pixel_digest
     return preview
 
@@ -145,7 +145,7 @@ def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
     """Fill in one record, as far as the file can be read."""
     with decoding.read_content(place) as (content, jpeg):
         fact["size"] = len(content)
-        fact["digest"] = digests.of_bytes(content)
+        fact["digest"] = digests.hash_bytes(content)
         if jpeg is not None:
             preview = _describe_jpeg(fact, content, jpeg)
         else:
@@ -180,7 +180,7 @@ def _start_worker() -> None:
 
 def _describe_all(images: Images, names: Sequence[str], kind: np.dtype[Any]) -> Iterator[Facts]:
     """Yield the facts chunk by chunk. Threads would mostly wait for Python's global lock."""
-    workers = machine.cores()
+    workers = machine.count_cores()
     size = min(_LARGEST_CHUNK, 1 + len(names) // (8 * workers))
     starts = range(0, len(names), size)
     chunks = ([images.file(name) for name in names[start : start + size]] for start in starts)
@@ -200,8 +200,8 @@ def _read_statuses(images: Images, names: Sequence[str]) -> NDArray[np.uint64]:
     members = images.members or {}
     paths = [str(members[name].shard) if name in members else name for name in names]
     distinct = list(dict.fromkeys(paths))
-    versions = digests.versions_of(images.root, distinct)
-    numbers = (int(digests.of_text(version), 16) if version else 0 for version in versions)
+    versions = digests.read_versions(images.root, distinct)
+    numbers = (int(digests.hash_text(version), 16) if version else 0 for version in versions)
     by_path = dict(zip(distinct, numbers, strict=True))
     return np.array([by_path[path] for path in paths], np.uint64)
 
@@ -220,7 +220,7 @@ def _reuse(facts: Facts, names: Sequence[str], earlier: Surveyed) -> None:
 def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
     pending = np.flatnonzero(~facts["is_readable"])
     done = 0
-    with digests.progress_bar("reading", total=len(pending)) as bar:
+    with threads.progress_bar("reading", total=len(pending)) as bar:
         for chunk in _describe_all(images, [names[item] for item in pending.tolist()], facts.dtype):
             items = pending[done : done + len(chunk)]
             chunk["status"] = facts["status"][items]
@@ -238,7 +238,7 @@ def _add_to_cache(key: Sequence[object], cached: Surveyed, new: Surveyed) -> Non
     cache.write("survey", key, Surveyed(names, facts).to_bytes())
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def survey(
     images: Images,
     names: Sequence[str],

@@ -19,7 +19,7 @@ _PICTURES = 16
 Pairs = Counter[tuple[int, int]]  # examples by label and prediction
 
 
-def classification_sections(
+def build_sections(
     meter: ClassificationMetrics, val: Split, classes: Sequence[str]
 ) -> dict[str, str]:
     pairs = Counter(zip(val.labels.tolist(), meter.predicted.tolist(), strict=True))

@@ -36,17 +36,17 @@ def finish(
     counts, right = (np.bincount(meter.labels, w) for w in (None, meter.predicted == meter.labels))
     # A balanced training gives up top-1 on the largest class to find the others.
     if not (config.class_balanced and (right / counts.clip(min=1)).sum() > _CLASSES_FOUND):
-        run.warnings += near_chance(top1, data.val.labels, history)
-    for start in settings.starts(config).values():
+        run.warnings += check_above_chance(top1, data.val.labels, history)
+    for start in settings.get_starting_weights(config).values():
         if isinstance(start, Path):
-            run.warnings += below_parent(top1, examples, run.val_sha256(), start)
+            run.warnings += check_against_parent(top1, examples, run.val_sha256(), start)
     if config.dataset != datasets.SAMPLE:
-        run.warnings += too_few_examples(top1, examples)
-    by_class = class_report.classification_sections(meter, data.val, data.classes)
+        run.warnings += check_example_count(top1, examples)
+    by_class = class_report.build_sections(meter, data.val, data.classes)
     run.finish(meter.scores(), {**sections, **by_class}, **details)
 
 
-def near_chance(
+def check_above_chance(
     top1: float, labels: NDArray[np.int64], history: Sequence[Mapping[str, float]]
 ) -> list[str]:
     """Hold the score against always answering the largest class of the validation `labels`."""
@@ -76,7 +76,7 @@ def near_chance(
     return [f"top-1 {top1:.3f} {finding}. {cause}"]
 
 
-def too_few_examples(top1: float, examples: int) -> list[str]:
+def check_example_count(top1: float, examples: int) -> list[str]:
     low, high = wilson_interval(top1, examples)
     if high - low <= _WIDEST_INTERVAL:
         return []
@@ -86,7 +86,7 @@ def too_few_examples(top1: float, examples: int) -> list[str]:
     ]
 
 
-def below_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:
+def check_against_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:
     """Hold a warm start against the run that wrote `start`, if both scored the same files."""
     manifest = checkpoints.find_manifest(start)
     digest = manifest.weights_sha256 if manifest else None

@@ -84,7 +84,7 @@ def is_clearly_below(top1: float, examples: int, before: float) -> bool:
     return before > max(wilson_interval(top1, examples)[1], top1 + _SMALLEST_CLEAR_LOSS)
 
 
-def predictions(
+def list_predictions(
     files: Sequence[str], logits: NDArray[Any], classes: Sequence[str]
 ) -> list[dict[str, Any]]:
     """Return the records of predictions.jsonl."""
@@ -95,7 +95,7 @@ def predictions(
     ]
 
 
-def calibrated_predictions(
+def list_calibrated_predictions(
     files: Sequence[str],
     probabilities: NDArray[Any],
     are_unknown: NDArray[np.bool_],

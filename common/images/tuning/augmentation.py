@@ -61,11 +61,11 @@ def _erase(pixels: Pixels, random: np.random.Generator) -> Pixels:
     return erased
 
 
-class Targets(NamedTuple):
-    """The labels of mixed images. Each is `other` by its weight, and `own` by the rest."""
+class MixedLabels(NamedTuple):
+    """The labels of mixed images. Each is `second` by its weight, and `first` by the rest."""
 
-    own: Any
-    other: Any
+    first: Any
+    second: Any
     weights: Any
 
 
@@ -110,13 +110,13 @@ class Augmentation:
         mixed[:, *drawn.box] = others[:, *drawn.box]
         return mixed
 
-    def targets(self, labels: NDArray[Any], samples: Sequence[Sample]) -> Targets | None:
+    def targets(self, labels: NDArray[Any], samples: Sequence[Sample]) -> MixedLabels | None:
         """Return the labels of that batch after `mix`, if it mixes."""
         drawn = self._draw(samples)
         if drawn is None:
             return None
         weights = np.full(len(labels), drawn.weight, np.float32)
-        return Targets(labels, np.roll(labels, 1, axis=0), weights)
+        return MixedLabels(labels, np.roll(labels, 1, axis=0), weights)
 
     def _draw(self, samples: Sequence[Sample]) -> _Mix | None:
         if samples[0].draw is None or not self.mixes:

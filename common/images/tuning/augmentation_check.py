@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from common import settings, watchdog
-from common.images.protocols import AnyClassifierConfig, ClassifierConfig
+from common.distributed import collectives
+from common.images.protocols import ClassifierConfig
 from common.images.splits import Split
-from common.images.transform import random_box
-from common.images.tuning import invariance, label_loss, plan
+from common.images.transform import draw_crop_box
+from common.images.tuning import invariance, label_loss, views
 from common.images.tuning.label_loss import Candidate
 from common.protocols import ProcessGroup
 
@@ -19,47 +20,65 @@ MIRROR = Candidate("flip", {"flip": False}, lambda image, _: ImageOps.mirror(ima
 _OPEN_ORIGINS = ("default", "fallback", "parent")
 
 
-def crops(config: ClassifierConfig) -> Candidate:
+def build_crop_candidate(config: ClassifierConfig) -> Candidate:
     """Return the random crops. The smallest are not tried: they cost any probe its answers."""
     smallest = max(config.crop_scale[0], invariance.CROP_SCALE[0])
     scale = (smallest, max(smallest, config.crop_scale[1]))
 
     def crop(image: Image.Image, random: np.random.Generator) -> Image.Image:
-        return image.crop(random_box(random, *image.size, scale, is_whole=config.whole_picture))
+        return image.crop(draw_crop_box(random, *image.size, scale, is_whole=config.whole_picture))
 
     # The test's centre crop would cut off the same things.
     return Candidate("crop_scale", {"crop_scale": [1.0, 1.0], "whole_picture": True}, crop)
 
 
-def with_labels_kept(
-    config: AnyClassifierConfig,
+class Harmful(NamedTuple):
+    """The settings that turn the harmful augmentations off."""
+
+    offers: settings.Offers  # for `settings.resolve`
+    overrides: settings.Offers  # for `settings.overrule`, since they hold whatever the recipe says
+
+
+def find_harmful(
+    config: ClassifierConfig,
     group: ProcessGroup,
     train: Split,
-    stored: Mapping[str, Any],
+    resumed: Mapping[str, Any],
     candidates: Iterable[Candidate],
-) -> AnyClassifierConfig:
-    """Turn off those `candidates` that destroy the labels. It never turns one on.
+) -> Harmful:
+    """Return the settings that turn off those `candidates` that destroy the labels.
 
-    A run that resumes is not checked again: its `stored` settings say what it gave up.
+    A run that resumes is not checked again: its `resumed` settings say what it gave up.
     """
     undecided = [candidate for candidate in candidates if _is_undecided(config, candidate)]
-    if stored:
-        for candidate in undecided:
-            if stored.get(candidate.setting) == candidate.off[candidate.setting]:
-                values = settings.pick(stored, candidate.off)
-                config = _turn_off(config, candidate.setting, values, "checkpoint")
-        return config
+    if resumed:
+        return _recall_harmful(resumed, undecided)
     if not (undecided and _is_wanted(config)):
-        return config
-    tried = [
-        replace(one, is_approved=config.origins.get(one.setting) == "plan") for one in undecided
+        return Harmful(offers={}, overrides={})
+    to_try = [
+        replace(candidate, is_approved=config.origins.get(candidate.setting) == "plan")
+        for candidate in undecided
     ]
-    for candidate in _find_unsafe_on_main_rank(group, train, tried):
-        values = dict(candidate.off)
-        if plan.asks_for_centre_crop(config):
-            values.pop("whole_picture", None)
-        config = _turn_off(config, candidate.setting, values, "plan")
-    return config
+    offers: dict[str, Any] = {}
+    overrides = {}
+    for candidate in _find_unsafe_on_main_rank(group, train, to_try):
+        offers |= candidate.off
+        overrides[candidate.setting] = candidate.off[candidate.setting]
+    if views.asks_for_centre_crop(config):
+        offers.pop("whole_picture", None)
+    return Harmful({"plan": offers}, {"plan": overrides})
+
+
+def _recall_harmful(resumed: Mapping[str, Any], candidates: Iterable[Candidate]) -> Harmful:
+    """Return the settings of those candidates that the `resumed` run trained without."""
+    offers: dict[str, Any] = {}
+    overrides = {}
+    for candidate in candidates:
+        name = candidate.setting
+        if resumed.get(name) == candidate.off[name]:
+            offers |= settings.pick(resumed, candidate.off)
+            overrides[name] = resumed[name]
+    return Harmful({"checkpoint": offers}, {"checkpoint": overrides})
 
 
 def _is_undecided(config: ClassifierConfig, candidate: Candidate) -> bool:
@@ -85,7 +104,7 @@ def _is_wanted(config: ClassifierConfig) -> bool:
     return not is_reproduction and config.check_augmentation is not False
 
 
-@watchdog.busy()
+@watchdog.suspend_timeout()
 def _find_unsafe_on_main_rank(
     group: ProcessGroup, train: Split, candidates: Sequence[Candidate]
 ) -> list[Candidate]:
@@ -94,12 +113,6 @@ def _find_unsafe_on_main_rank(
     reasons = label_loss.find_unsafe(train, candidates) if group.is_main else {}
     for name, reason in reasons.items():
         group.info(f"Training without {settings.flag(name)}: {reason}. Give that flag to use it.")
-    return [one for one in candidates if plan.agreed(group, one.setting in reasons)]
-
-
-def _turn_off(
-    config: AnyClassifierConfig, name: str, values: Mapping[str, Any], origin: str
-) -> AnyClassifierConfig:
-    """Set `name` whatever the recipe says, and offer the other `values`."""
-    config = settings.resolve(config, **{origin: values})
-    return settings.overrule(config, **{origin: {name: values[name]}})
+    return [
+        one for one in candidates if collectives.broadcast_from_main(group, one.setting in reasons)
+    ]

@@ -12,7 +12,7 @@ from PIL import Image
 
 from common.images.reading import isolation
 from common.images.splits import Split
-from common.images.transform import random_box
+from common.images.transform import draw_crop_box
 from common.images.tuning import linear_probe
 
 CROP_SCALE = (0.35, 1.0)
@@ -21,7 +21,7 @@ _FITTED = 4000
 _HANDED = 3  # 1 is expected of a class whose pictures face either way
 _KEPT_IN_ALL, _KEPT_IN_A_CLASS = 0.75, 0.5
 
-Features = Callable[[Split], NDArray[Any]]
+SplitFeatures = Callable[[Split], NDArray[Any]]
 
 
 class SampleSize(NamedTuple):
@@ -48,7 +48,7 @@ class _View:
         if self.flip is None:
             random = np.random.default_rng([6, self.item])
             with isolation.our_settings():  # Pillow checks a crop against its limit too
-                image = image.crop(random_box(random, *image.size, _SMALL_CROPS, is_whole=True))
+                image = image.crop(draw_crop_box(random, *image.size, _SMALL_CROPS, is_whole=True))
         (image if self.flip is None else image.transpose(self.flip)).save(content, "BMP")
         return content.getvalue()
 
@@ -63,7 +63,7 @@ def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp
     random = np.random.default_rng(6)
     order, classes = random.permutation(len(train)), np.unique(train.labels)
     is_repeat = np.ones(len(train), bool)
-    is_repeat[np.unique(train.unit_of_each()[order], return_index=True)[1]] = False
+    is_repeat[np.unique(train.get_group_ids()[order], return_index=True)[1]] = False
     order = order[np.argsort(is_repeat, kind="stable")]
     count = min(max(size.images // len(classes), size.fewest_of_a_class), size.most_of_a_class)
     chosen = random.permutation(classes)[: size.classes]
@@ -73,7 +73,7 @@ def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp
 def may_mirror(
     train: Split,
     features: NDArray[Any],
-    features_of: Features,
+    features_of: SplitFeatures,
     flip: Image.Transpose = Image.Transpose.FLIP_LEFT_RIGHT,
 ) -> bool:
     """Mirroring is safe unless it moves a class's features one way, as it does for left arrows.
@@ -95,11 +95,11 @@ def _scale(features: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.sqrt((variance + variance.mean()) * len(variance)) + 1e-12)
 
 
-def may_crop(train: Split, features: NDArray[Any], features_of: Features) -> bool:
+def may_crop(train: Split, features: NDArray[Any], features_of: SplitFeatures) -> bool:
     """Cropping is safe if a probe knows the small crops of pictures that it was not fitted to."""
     items = sample_by_class(train)
     crops, classes = features_of(_views(train, items, None)), np.unique(train.labels[items])
-    labels, units = np.searchsorted(classes, train.labels), train.unit_of_each()
+    labels, units = np.searchsorted(classes, train.labels), train.get_group_ids()
     folds = np.random.default_rng(6).integers(3, size=units.max() + 1)[units]
     is_right = np.zeros((2, len(items)), bool)
     for fold in range(3):

@@ -45,7 +45,7 @@ def find_unsafe(train: Split, candidates: Sequence[Candidate]) -> dict[str, str]
     """Return the settings of the augmentations to give up, each with the reason."""
     items = invariance.sample_by_class(train, _SAMPLE)
     plain, *augmented = _compute_features(train, items, candidates)
-    probe = _CrossValidation(train.labels[items], train.unit_of_each()[items])
+    probe = _CrossValidation(train.labels[items], train.get_group_ids()[items])
     fitted = probe.fit(plain)
     before = probe.find_hits(fitted, plain)
     reasons = {}

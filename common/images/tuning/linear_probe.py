@@ -24,7 +24,7 @@ _ITERATIONS = 300
 _SOFTENING = 0.25
 
 # Yields this rank's items of a split, each with its features under the test transform.
-Features = Callable[[Split], Iterable[tuple[list[int], NDArray[Any]]]]
+FeatureExtractor = Callable[[Split], Iterable[tuple[list[int], NDArray[Any]]]]
 
 
 class Probe(NamedTuple):
@@ -33,7 +33,7 @@ class Probe(NamedTuple):
     scores: dict[str, float]  # on the images that it was fitted to
 
 
-def sample_of(train: Split, seed: int) -> Split:
+def draw_sample(train: Split, seed: int) -> Split:
     """Return at most MAX_IMAGES images, with each class's share and at least one of it."""
     if len(train) <= MAX_IMAGES:
         return train
@@ -45,7 +45,7 @@ def sample_of(train: Split, seed: int) -> Split:
 
 
 def fit(
-    features: NDArray[Any], labels: NDArray[np.int64], classes: int, balanced: bool = False
+    features: NDArray[Any], labels: NDArray[np.int64], classes: int, *, balanced: bool = False
 ) -> NDArray[np.float64]:
     """Return each class's weights, with its bias last, by Nesterov's accelerated descent."""
     mean, variance = features.mean(0), features.var(0)
@@ -79,7 +79,9 @@ def _largest_eigenvalue(inputs: NDArray[Any], shares: NDArray[Any]) -> float:
     return float(np.linalg.norm(vector))
 
 
-def gathered(group: ProcessGroup, features_of: Features, split: Split) -> NDArray[np.float64]:
+def gather_features(
+    group: ProcessGroup, features_of: FeatureExtractor, split: Split
+) -> NDArray[np.float64]:
     """Return the features of a split. Every rank calls this and gets the same."""
     parts = list(features_of(split))
     group.barrier()
@@ -96,7 +98,7 @@ def fit_to_data(
     config: ClassifierConfig,
     group: ProcessGroup,
     data: ImageData,
-    features_of: Features,
+    features_of: FeatureExtractor,
     epoch: int,
 ) -> Probe:
     """Fit the classifier of that epoch. Every rank calls this and gets the same.
@@ -104,19 +106,19 @@ def fit_to_data(
     Unless the epoch is the last, the images that fine-tuning leaves out are only scored.
     """
     started, is_final = time.perf_counter(), epoch + 1 == config.epochs
-    sample = sample_of(data.train if is_final else data.tuned, config.seed)
+    sample = draw_sample(data.train if is_final else data.finetune_split, config.seed)
     is_known = epoch == 0 and sample.features is not None
-    features: Any = sample.features if is_known else gathered(group, features_of, sample)
+    features: Any = sample.features if is_known else gather_features(group, features_of, sample)
     fitted = np.zeros((len(data.classes), features.shape[1] + 1))
-    with watchdog.busy():
+    with watchdog.suspend_timeout():
         if group.is_main:
-            fitted[:] = fit(features, sample.labels, len(fitted), config.class_balanced)
+            fitted[:] = fit(features, sample.labels, len(fitted), balanced=config.class_balanced)
         group.barrier()
     fitted = group.all_reduce_sum(fitted) * (1 if is_final else _SOFTENING)
     weight, bias = fitted[:, :-1].astype(np.float32), fitted[:, -1].astype(np.float32)
     meter = ClassificationMetrics(sample.labels)
     scores = meter.add(range(len(sample)), features.astype(np.float32) @ weight.T + bias)
-    if (check := data.checked) and not is_final:
-        own: Any = check.features if is_known else gathered(group, features_of, check)
+    if (check := data.calibration_split) and not is_final:
+        own: Any = check.features if is_known else gather_features(group, features_of, check)
         scores["check_score"] = float(((own @ weight.T + bias).argmax(1) == check.labels).mean())
     return Probe(weight, bias, scores | {"ips": len(sample) / (time.perf_counter() - started)})

@@ -30,8 +30,8 @@ def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
     return weight_names.unwrap(arrays, weight_names.RESNET_STEM)
 
 
-@watchdog.busy()
-def pretrained_file(name: str) -> Path:
+@watchdog.suspend_timeout()
+def fetch_pretrained(name: str) -> Path:
     """Return a local safetensors file, or download that of a model on the Hugging Face hub."""
     local = Path(name).expanduser()
     if local.is_file():

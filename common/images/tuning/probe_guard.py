@@ -4,44 +4,21 @@ A part of the training images decides, so that the validation score stays unbias
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
 
 from common.checkpoints import Checkpoint
-from common.images import stratify
 from common.images.protocols import ClassifierConfig
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
+from common.images.tuning import calibration_split
 from common.run.training_run import TrainingRun
 
-_SHARE, _LARGEST_SHARE, _FEWEST, _MOST = 0.1, 0.2, 40, 2000
 
-
-def with_check(config: ClassifierConfig, data: ImageData) -> ImageData:
+def hold_out_if_needed(config: ClassifierConfig, data: ImageData) -> ImageData:
     is_guarded = config.keep_probe and config.fit_classifier and config.epochs > 1
-    return set_aside(config, data) if is_guarded else data
+    return calibration_split.hold_out(config, data) if is_guarded else data
 
 
-def set_aside(config: ClassifierConfig, data: ImageData) -> ImageData:
-    """Keep some training images out of the gradient steps, in whole groups."""
-    train = data.train
-    share = min(max(_SHARE, _FEWEST / len(train)), _LARGEST_SHARE, _MOST / len(train))
-    groups = train.unit_of_each()
-    # A class of very few images needs them all.
-    is_rare = np.bincount(train.labels)[train.labels] < 1 / _LARGEST_SHARE
-    needed = set(groups[is_rare].tolist())
-    quota = stratify.Quota(train.labels, groups, share)
-    for label, items in sorted(quota.items_of_class.items()):
-        shuffled = groups[np.random.default_rng([config.seed + 1, label]).permutation(items)]
-        quota.fill(
-            label, [group for group in dict.fromkeys(shuffled.tolist()) if group not in needed]
-        )
-    chosen = quota.is_chosen()
-    return replace(data, is_checked=chosen if chosen.any() else None)
-
-
-def better_probe(
+def find_better_probe(
     run: TrainingRun,
     data: ImageData,
     last_tuned_epoch: int,
@@ -53,7 +30,7 @@ def better_probe(
 
     `tuned` is the epoch's score on the images that were set aside, if it is known already.
     """
-    check, progress = data.checked, run.progress
+    check, progress = data.calibration_split, run.progress
     if check and progress.next_epoch == 0:
         progress.periodic.append(0)
     if not (check and progress.next_epoch == last_tuned_epoch > 0):
@@ -61,7 +38,9 @@ def better_probe(
     tuned = evaluate(check).scores()[score] if tuned is None else tuned
     probe = progress.history[0].get("train.check_score", 0)
     # One image is chance. Fine-tuning seldom helps a small set, so there it must show a gain.
-    is_worse = (tuned - probe) * len(check) < (1.5 if len(check) < _FEWEST else -1.5)
+    is_worse = (tuned - probe) * len(check) < (
+        1.5 if len(check) < calibration_split.MIN_IMAGES else -1.5
+    )
     run.log.info(
         f"On {len(check)} training images that neither was fitted to, {score} is {probe:.3f} for "
         f"the linear probe and {tuned:.3f} after fine-tuning. The run ends with the "

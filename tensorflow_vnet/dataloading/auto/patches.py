@@ -87,7 +87,7 @@ def training_batches(
 ) -> Iterator[Batch]:
     """Yield one rank's batches of an epoch, which threads make ahead of the steps."""
     assert config.epoch_steps
-    threads, ahead = min(machine.cores(), _THREADS), deque[Future[Batch]]()
+    threads, ahead = min(machine.count_cores(), _THREADS), deque[Future[Batch]]()
     with ThreadPoolExecutor(threads) as pool:
         for step in range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps):
             ahead.append(pool.submit(_batch, config, train, step * world + rank))

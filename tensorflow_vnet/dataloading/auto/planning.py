@@ -191,5 +191,5 @@ def describe(config: Config) -> str:
     """The plan as the flags that would give it."""
     lines = ["Plan (each of these flags overrides its part):"]
     for name, value in to_json(config).items():
-        lines.append(f"  {settings.as_flag(name, value)}")
+        lines.append(f"  {settings.format_flag(name, value)}")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.folders import entries
+from common.data.folders import list_entries
 
 Floats = NDArray[np.float64]
 _NO_SCANS = ("RTSTRUCT", "RTPLAN", "RTDOSE", "RTRECORD", "RTIMAGE", "SEG", "SR", "PR", "KO", "REG")
@@ -34,7 +34,7 @@ def is_dicom(path: Path) -> bool:
 
 
 def is_series(folder: Path) -> bool:
-    return folder.is_dir() and any(is_dicom(Path(entry)) for entry in entries(folder))
+    return folder.is_dir() and any(is_dicom(Path(entry)) for entry in list_entries(folder))
 
 
 def dataset_of(path: Path, stop_before_pixels: bool = False) -> Any:
@@ -48,12 +48,14 @@ def header_of(path: Path) -> Any:
 
 
 def _files_at(place: Path) -> list[Path]:
-    return list(filter(is_dicom, map(Path, entries(place if place.is_dir() else place.parent))))
+    return list(
+        filter(is_dicom, map(Path, list_entries(place if place.is_dir() else place.parent)))
+    )
 
 
 def patient_of(place: Path) -> str:
     """Return the patient's id of a series, or "" for any other scan."""
-    files = filter(is_dicom, map(Path, entries(place)) if place.is_dir() else [place])
+    files = filter(is_dicom, map(Path, list_entries(place)) if place.is_dir() else [place])
     try:
         return str(header_of(next(files)).get("PatientID") or "")
     except Exception:  # there is no such file, or reading the scan says what is wrong with it

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from common.data.folders import describe_others, entries, walk
+from common.data.folders import describe_others, list_entries, walk
 from common.errors import UsageError
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, volumes
 from tensorflow_vnet.imaging.files.reading import Source
@@ -54,7 +54,7 @@ def find_scans(
     slices = dict.fromkeys(filter(dicom.is_dicom, files))
     # A slice that is named stands for its series.
     folders = dict.fromkeys(place.parent for place in places if place in slices)
-    beside = [Path(entry) for folder in folders for entry in entries(folder)]
+    beside = [Path(entry) for folder in folders for entry in list_entries(folder)]
     tree = dicom_tree.sort_out({**slices, **dict.fromkeys(filter(dicom.is_dicom, beside))})
     plain = _without_later_channels([file for file in files if file not in slices], channels)
     scans = {file: Source(file) for file in plain}

@@ -4,7 +4,7 @@ import pytest
 from common.cli import self_test, trials
 from common.cli.trials import Plan, Result, Switch
 from common.errors import UsageError
-from common.images import sets
+from common.images import generated
 
 
 def result(losses, kernel, bias):
@@ -30,7 +30,7 @@ def test_frozen_kernels_must_not_move():
 def test_wrong_flags_and_a_file_of_the_users_are_refused(tmp_path, monkeypatch, flags, named):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "self-test.json").write_text("mine")
-    plan = Plan(tmp_path, (), "", "", [Switch("defaults")], dict, sets.write_pictures)
+    plan = Plan(tmp_path, (), "", "", [Switch("defaults")], dict, generated.write_self_test_images)
     with pytest.raises(UsageError, match=named):
         self_test.run(plan, ["doctor", "--self-test", *flags.split()])
     assert (tmp_path / "self-test.json").read_text() == "mine"

@@ -8,7 +8,7 @@ from common import settings
 from common.cli import recipes
 from common.cli.flags import parse_flags
 from common.errors import UsageError
-from common.files import without_absolute_paths
+from common.files import hide_absolute_paths
 from common.run import verdict
 from common.settings import setting
 
@@ -149,4 +149,4 @@ def test_a_wrong_figure_is_refused(change):
     ],
 )
 def test_absolute_paths_are_scrubbed(text, scrubbed):
-    assert without_absolute_paths(text) == scrubbed
+    assert hide_absolute_paths(text) == scrubbed

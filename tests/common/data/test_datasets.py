@@ -17,7 +17,7 @@ from tensorflow_vnet.config import HIPPOCAMPUS
 from tests.contract.driver import ROOT
 from tests.pictures import list_images
 
-ARCHIVES = sets.PUBLIC | {"cifar10": cifar.ARCHIVE, "hippocampus": HIPPOCAMPUS}
+ARCHIVES = sets.ARCHIVES | {"cifar10": cifar.ARCHIVE, "hippocampus": HIPPOCAMPUS}
 
 
 def download(name):
@@ -112,7 +112,9 @@ def test_the_imagenette_list_gives_the_data_that_the_recipes_state(
 ):
     monkeypatch.setenv("REPRISE_CACHE", str(tmp_path))
     (tmp_path / ARCHIVES["imagenette"].folder).symlink_to(real_data / "imagenette")
-    identity = fingerprints.identity(list_images(splits.locate("imagenette-subset")).index())
+    identity = fingerprints.compute_identity(
+        list_images(splits.locate("imagenette-subset")).list_files()
+    )
     for recipe in ROOT.glob("*/recipes/imagenette*.yaml"):
         assert recipes.read_yaml(recipe)["expected"]["data"] == identity, recipe
 

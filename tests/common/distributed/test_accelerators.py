@@ -79,10 +79,10 @@ def test_an_npu_brings_cann_and_what_it_imports(tmp_path, monkeypatch, app):
     monkeypatch.setenv("ASCEND_SET_ENV", str(tmp_path / "set_env.sh"))
     assert set_up_by(app, tmp_path) == ["requirements-npu.txt", "loaded"]
     assert set_up_by(app, tmp_path, "--device", "cpu") == []
-    pinned = machine.pinned(ROOT / app / "requirements-npu.txt")
+    pinned = machine.read_pins(ROOT / app / "requirements-npu.txt")
     own = "sympy" if app == "mindspore_slb" else "scipy"
     assert {"decorator", "attrs", "cffi", "cython", "pathlib2", "absl-py", own} <= pinned.keys()
-    assert "Ascend NPU" in accelerators.unused("auto", BUILD)[-1]
+    assert "Ascend NPU" in accelerators.describe_unused("auto", BUILD)[-1]
 
 
 @pytest.mark.parametrize(
@@ -96,17 +96,17 @@ def test_an_npu_brings_cann_and_what_it_imports(tmp_path, monkeypatch, app):
 )
 def test_an_unused_card_has_a_cause_and_a_remedy(tmp_path, driver, capability, cause):
     nvidia_smi(tmp_path / "bin", driver, capability)
-    assert cause in accelerators.unused("auto", BUILD)[0]
-    assert accelerators.unused("cpu", BUILD) == ()
+    assert cause in accelerators.describe_unused("auto", BUILD)[0]
+    assert accelerators.describe_unused("cpu", BUILD) == ()
 
 
 def test_a_hidden_card_and_a_broken_driver_are_named(tmp_path, monkeypatch):
     nvidia_smi(tmp_path / "bin", "580.65.06", "9.0")
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")
-    assert "CUDA_VISIBLE_DEVICES= hides it" in accelerators.why_no_gpu(BUILD)
+    assert "CUDA_VISIBLE_DEVICES= hides it" in accelerators.explain_missing_gpu(BUILD)
     broken = "Failed to initialize NVML: Driver/library version mismatch"
     stand_in(tmp_path / "bin", "nvidia-smi", f"echo '{broken}'; exit 18")
-    assert broken in accelerators.unused("auto", BUILD)[0]
+    assert broken in accelerators.describe_unused("auto", BUILD)[0]
 
 
 def test_a_volta_card_has_no_cuda_13_kernels():

@@ -55,12 +55,12 @@ def test_several_tasks_on_a_node_are_refused_with_the_line_to_use():
 
 def test_host_lists_keep_their_order_and_their_zeros():
     listed = {"SLURM_STEP_NODELIST": "gpu[09-10,03],x,r[1-2]n[7]"}
-    assert slurm.hosts(listed) == ["gpu09", "gpu10", "gpu03", "x", "r1n7", "r2n7"]
+    assert slurm.list_hosts(listed) == ["gpu09", "gpu10", "gpu03", "x", "r1n7", "r2n7"]
 
 
 def test_a_master_whose_name_is_loopback_offers_its_real_address(monkeypatch):
     monkeypatch.setattr(socket, "gethostbyname", {"a": "127.0.1.1", "b": "192.0.2.2"}.get)
-    monkeypatch.setattr(cluster, "route_to", {"192.0.2.2": ("192.0.2.1", "eth0")}.get)
+    monkeypatch.setattr(cluster, "find_route", {"192.0.2.2": ("192.0.2.1", "eth0")}.get)
     step = STEP | {"SLURM_STEP_NODELIST": "a,b", "SLURM_NODEID": "0"}
     assert find_cluster(FLAGS, JOB | step).master == "192.0.2.1:21234"
     by_hand = SimpleNamespace(nproc=1, nnodes=2, node_rank=0, master="a:29500")

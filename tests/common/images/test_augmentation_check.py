@@ -55,9 +55,10 @@ def draw(folder, paint, classes=2, count=30):
 
 def check(train, stored=None, config=None, **offers):
     config = settings.resolve(config or Config(), **offers)
-    candidates = [augmentation_check.MIRROR, augmentation_check.crops(config)]
+    candidates = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
     group = SingleProcess()
-    return augmentation_check.with_labels_kept(config, group, train, stored or {}, candidates)
+    harmful = augmentation_check.find_harmful(config, group, train, stored or {}, candidates)
+    return settings.overrule(settings.resolve(config, **harmful.offers), **harmful.overrides)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.images.results.class_report import classification_sections
+from common.images.results.class_report import build_sections
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import Split
 
@@ -22,7 +22,7 @@ def sections(labels, probabilities, classes):
     meter = ClassificationMetrics(labels)
     meter.add(list(range(len(labels))), np.log(probabilities))
     val = Blank(Path(), [f"<{item}>.jpg" for item in range(len(labels))], labels)
-    return classification_sections(meter, val, classes)
+    return build_sections(meter, val, classes)
 
 
 def rows(html):

@@ -76,7 +76,9 @@ def test_the_datas_identity_follows_contents_labels_and_sides(sample, tmp_path, 
         other.write_bytes(content)
     else:
         one.rename(root / ("val/ring/z.jpg" if change == "relabel" else "val/disc/z.jpg"))
-    before, after = (fingerprints.identity(list_images(data).index()) for data in (sample, root))
+    before, after = (
+        fingerprints.compute_identity(list_images(data).list_files()) for data in (sample, root)
+    )
     assert {split for split in before if before[split] != after[split]} == differs
 
 

@@ -28,7 +28,7 @@ def test_the_interval_is_wilsons(right, examples, interval):
     ],
 )
 def test_a_score_that_guessing_reaches_is_named_with_its_cause(top1, labels, loss, words):
-    (warning,) = diagnosis.near_chance(top1, labels, [{"train.loss": loss}])
+    (warning,) = diagnosis.check_above_chance(top1, labels, [{"train.loss": loss}])
     assert all(word in warning for word in words)
 
 
@@ -37,18 +37,18 @@ def test_a_score_that_guessing_reaches_is_named_with_its_cause(top1, labels, los
     [(0.4, EVEN), (0.97, SKEWED), (0.02, np.arange(50_000) % 1000), (1.0, np.arange(4) % 2)],
 )
 def test_a_score_above_guessing_is_not(top1, labels):
-    assert diagnosis.near_chance(top1, labels, []) == []
+    assert diagnosis.check_above_chance(top1, labels, []) == []
 
 
 def test_a_small_validation_set_gets_its_interval():
-    assert "from 0.74 to 0.97" in diagnosis.too_few_examples(0.9, 30)[0]
-    assert diagnosis.too_few_examples(0.5, 500) == []
+    assert "from 0.74 to 0.97" in diagnosis.check_example_count(0.9, 30)[0]
+    assert diagnosis.check_example_count(0.5, 500) == []
 
 
 @pytest.mark.parametrize("named", ["", "checkpoints/3", "checkpoints/3/weights"])
 def test_a_child_is_held_against_its_parent_on_the_same_files(tmp_path, named):
     def child(top1, files="flowers"):
-        return diagnosis.below_parent(top1, 500, files, tmp_path / named)
+        return diagnosis.check_against_parent(top1, 500, files, tmp_path / named)
 
     manifest = {"app": "a", "weights_sha256": "last"}
     checkpoints.save(tmp_path / "checkpoints/3", lambda to: (to / "weights").touch(), manifest)

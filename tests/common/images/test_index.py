@@ -70,7 +70,9 @@ def test_the_program_runs_once_before_four_ranks_which_check_no_file_again(root,
         assert preparations.total() == 1
         first, *others = on_ranks([Config(data=root)] * 4)
     assert [count for name, count in statuses.items() if name.endswith(".png")] == [1] * 20
-    assert preparations.total() == 1 and all(data.index() == first.index() for data in others)
+    assert preparations.total() == 1 and all(
+        data.list_files() == first.list_files() for data in others
+    )
 
 
 def test_ranks_need_no_cache_and_must_agree_on_the_split(root, tmp_path):
@@ -92,7 +94,7 @@ def test_a_second_start_reads_only_the_files_that_have_changed(root, monkeypatch
     again = load(root, skip_bad_files=True)
     assert set(read) == {str(bad)} and (again.skipped, again.identity()) == (1, first.identity())
     good.write_bytes(good.read_bytes() + b"\0")
-    assert load(root, skip_bad_files=True).index() != first.index()
+    assert load(root, skip_bad_files=True).list_files() != first.list_files()
     assert set(read) == {str(good), str(bad)}
 
 
@@ -102,7 +104,7 @@ def test_many_files_are_surveyed_in_processes_as_in_one(root, monkeypatch):
     monkeypatch.setattr(survey, "_WORTH_PROCESSES", 0)
     assert survey.survey(survey.Images(root), NAMES).tobytes() == alone.tobytes()
     assert (alone["width"][0], alone["height"][0]) == (64, 48)
-    assert alone["digest"][0].decode() == digests.of_bytes((root / NAMES[0]).read_bytes())
+    assert alone["digest"][0].decode() == digests.hash_bytes((root / NAMES[0]).read_bytes())
 
 
 def test_a_run_that_resumes_derives_nothing_again(root, tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def test_each_side_has_its_own_limit_at_the_same_time(tmp_path, monkeypatch, suf
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
     with ThreadPoolExecutor(1) as other_thread:
         assert other_thread.submit(decoding.decode, path).result().size == (40, 30)
-        with decoding.stored(path), pytest.raises(Image.DecompressionBombError):
+        with decoding.open_stored(path), pytest.raises(Image.DecompressionBombError):
             other_thread.submit(Image.open, io.BytesIO(path.read_bytes())).result()
 
 

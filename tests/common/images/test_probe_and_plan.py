@@ -10,7 +10,7 @@ from common.deploy.predict import SingleProcess
 from common.errors import UsageError
 from common.images import options
 from common.images.splits import ImageData, Split
-from common.images.transform import random_view
+from common.images.transform import draw_random_view
 from common.images.tuning import invariance, linear_probe, plan, probe_guard
 from paddle_resnet.config import Config
 
@@ -22,7 +22,7 @@ def test_the_probe_finds_the_known_boundary_between_two_gaussians():
     scales = np.array([1, 10, 3, 1])
     features = (random.standard_normal((20_000, 4)) + (labels[:, None] - 0.5) * apart) * scales
     for balanced, prior in ((False, np.log(0.2 / 0.8)), (True, 0)):
-        first, second = linear_probe.fit(features, labels, 2, balanced)
+        first, second = linear_probe.fit(features, labels, 2, balanced=balanced)
         assert (second - first) * [*scales, 1] == pytest.approx([*apart, prior], abs=0.06)
 
 
@@ -36,22 +36,22 @@ def test_dead_features_and_a_class_without_images_stay_finite_and_are_never_chos
 def test_a_large_set_is_sampled_with_every_class(monkeypatch):
     monkeypatch.setattr(linear_probe, "MAX_IMAGES", 10)
     labels = np.repeat([0, 1, 2], [69, 30, 1])
-    sample = linear_probe.sample_of(Split(Path(), list(map(str, range(100))), labels), seed=0)
+    sample = linear_probe.draw_sample(Split(Path(), list(map(str, range(100))), labels), seed=0)
     assert np.bincount(sample.labels).tolist() == [6, 3, 1]
 
 
 def test_more_images_train_more_stages_and_the_budget_scales_the_epochs():
-    plans = [plan.for_size(images, 224, 1) for images in (50, 500, 5_000, 50_000)]
+    plans = [plan.choose_for_size(images, 224, 1) for images in (50, 500, 5_000, 50_000)]
     assert [own["frozen_stages"] for own in plans] == [3, 3, 2, 1]
     assert [own["epochs"] for own in plans] == [11, 6, 5, 5]
-    assert [plan.for_size(500, 224, b)["epochs"] for b in (0, 1, 2)] == [1, 6, 11]
+    assert [plan.choose_for_size(500, 224, b)["epochs"] for b in (0, 1, 2)] == [1, 6, 11]
 
 
 def test_auto_names_the_hubs_weights_or_says_that_it_has_none():
-    config = options.with_pretrained_located(Config(model="ResNet18", pretrained="auto"))
+    config = options.resolve_pretrained(Config(model="ResNet18", pretrained="auto"))
     assert config.pretrained == "timm/resnet18.a1_in1k"
     with pytest.raises(UsageError, match="none for ResNet8"):
-        options.with_pretrained_located(Config(model="ResNet8", pretrained="auto"))
+        options.resolve_pretrained(Config(model="ResNet8", pretrained="auto"))
 
 
 def marked(root, place):
@@ -95,7 +95,7 @@ def test_the_whole_of_a_long_picture_is_seen_in_training_and_in_the_test():
     )
     views = [
         config.test_transform.view(image),
-        random_view(image, 32, np.random.default_rng(0), config),
+        draw_random_view(image, 32, np.random.default_rng(0), config),
     ]
     assert all(view[:, -1].min() == 255 and not view[:, 0].any() for view in views)
 
@@ -113,16 +113,18 @@ def test_the_whole_of_a_long_picture_is_seen_in_training_and_in_the_test():
 )
 def test_training_groups_set_aside_decide_between_the_probe_and_fine_tuning(images, tuned, kept):
     units = np.arange(images) // 4
-    train = Split(Path(), list(map(str, range(images))), units % 2, units=units)
+    train = Split(Path(), list(map(str, range(images))), units % 2, group_ids=units)
     config = Config(keep_probe=True, fit_classifier=True, epochs=3)
-    data = probe_guard.with_check(config, ImageData(["a", "b"], train, train.take([])))
-    assert len(data.checked) == {400: 40, 120: 24}[images]
-    assert not set(data.checked.units) & set(data.tuned.units)
+    data = probe_guard.hold_out_if_needed(config, ImageData(["a", "b"], train, train.take([])))
+    assert len(data.calibration_split) == {400: 40, 120: 24}[images]
+    assert not set(data.calibration_split.group_ids) & set(data.finetune_split.group_ids)
     progress = SimpleNamespace(next_epoch=2, history=[{"train.check_score": 0.9}])
     run = SimpleNamespace(progress=progress, log=SingleProcess(), checkpoint_of="epoch {}".format)
     meter = SimpleNamespace(scores=lambda: {"top1": tuned})
     assert (
-        probe_guard.better_probe(run, data, 2, lambda split: split is data.checked and meter)
+        probe_guard.find_better_probe(
+            run, data, 2, lambda split: split is data.calibration_split and meter
+        )
         == kept
     )
 

@@ -26,8 +26,8 @@ def train(config, act=lambda number: None):
     """Return the exit status, the numbers of the steps that were done, and the weight."""
     progress, group, done, weight = TrainingState(), SingleProcess(), [], [0]
     data = SimpleNamespace(train=[1], val=[1], warnings=(), used_classes=[], record=Seen())
-    data.overlap, data.index = Overlap(), lambda: {"train": {}, "val": {}}
-    data.identity = lambda: fingerprints.by_split(data.index())
+    data.overlap, data.list_files = Overlap(), lambda: {"train": {}, "val": {}}
+    data.identity = lambda: fingerprints.hash_splits(data.list_files())
 
     def save():
         manifest = {"app": "toy", "weight": weight[0]} | progress.to_manifest(config, data)
@@ -51,7 +51,7 @@ def train(config, act=lambda number: None):
                         run.steps.save({"losses": losses}, save)
                 run.end_epoch(4 * STEPS, {"train": {"loss": sum(losses)}}, save)
 
-    return errors.exit_status(epochs), done, weight[0]
+    return errors.run_for_exit_status(epochs), done, weight[0]
 
 
 @pytest.fixture
@@ -130,14 +130,18 @@ def test_a_training_takes_the_cards_that_its_batch_allows(
     monkeypatch.setattr(resuming, "own_settings", lambda *_: before)
     request = configure(**offers)
     assert (
-        sizing.with_processes(
-            request, resuming.read_saved_settings(request, "toy"), False, lambda _: cards, unit
+        sizing.resolve_nproc(
+            request,
+            resuming.read_saved_settings(request, "toy"),
+            lambda _: cards,
+            is_rank=False,
+            processes_per_replica=unit,
         ).nproc
         == nproc
     )
     assert (
-        sizing.with_processes(
-            request, resuming.read_saved_settings(request, "toy"), True, pytest.fail
+        sizing.resolve_nproc(
+            request, resuming.read_saved_settings(request, "toy"), pytest.fail, is_rank=True
         ).nproc
         == nproc
     )  # in a rank

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from common import checkpoints
-from common.cli.options import shared
+from common.cli.options import reuse
 from common.data import fingerprints
 from common.data.seen import Overlap, Seen
 from common.distributed import sizing
@@ -23,11 +23,11 @@ from tests.contract.driver import contents, logged, summary
 
 @dataclass(frozen=True)
 class Config:
-    out: Path | None = shared("out")
-    epochs: int = shared("epochs", default=6)
-    replicas: int | None = shared("replicas", default=1)
-    save_interval: int = shared("save_interval", default=0)
-    save_minutes: float = shared("save_minutes")
+    out: Path | None = reuse("out")
+    epochs: int = reuse("epochs", default=6)
+    replicas: int | None = reuse("replicas", default=1)
+    save_interval: int = reuse("save_interval", default=0)
+    save_minutes: float = reuse("save_minutes")
     origins: dict = field(default_factory=dict)
     data_name = "sample"
     name, dataset, data, skip_bad_files, expected, command = "toy", "sample", None, False, None, ()
@@ -40,8 +40,8 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
     group.barrier, group.info, group.all_reduce_sum = lambda: None, lines.append, lambda own: own
     data = SimpleNamespace(train=range(examples), val=range(2), warnings=(), used_classes=[])
     data.record, data.overlap = Seen(), Overlap()
-    data.index = lambda: {"train": dict.fromkeys(map(str, data.train), ""), "val": {"v": val}}
-    data.identity = lambda: {"train": examples} | fingerprints.by_split(data.index())
+    data.list_files = lambda: {"train": dict.fromkeys(map(str, data.train), ""), "val": {"v": val}}
+    data.identity = lambda: {"train": examples} | fingerprints.hash_splits(data.list_files())
 
     def write(folder):
         (folder / "weight").write_text(str(weight))
@@ -54,7 +54,7 @@ def train(config, fail_at=None, rank=0, size=1, examples=3, val="a"):
         progress.save(run.out / "checkpoints", write, manifest, keep, score="val.top1")
 
     own = resuming.read_saved_settings(config, "toy")
-    config = sizing.with_replicas(
+    config = sizing.resolve_replicas(
         resuming.restore_settings(config, own, ()), own, size, accumulates=False
     )
     with TrainingRun("toy", (), config, data, group, progress) as run:

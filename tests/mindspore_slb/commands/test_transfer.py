@@ -11,7 +11,7 @@ import yaml
 
 from common.deploy.classifier import Classifier
 from common.errors import UsageError
-from common.images.sets import write_sample
+from common.images.generated import write_sample
 from mindspore_slb.dataloading.teacher import Teacher
 from tests.contract.apps import APPS
 from tests.contract.driver import ROOT, Driver, checkpoints, summary

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from common.deploy import inference
 from common.errors import UsageError
-from common.images.transform import Transform, in_pixels
+from common.images.transform import Transform, to_pixel_scale
 from common.run import exports
 from mindspore_slb import resolve
 from mindspore_slb.config import Config
@@ -94,7 +94,9 @@ def export_of_fixres(folder, weights, std):
         options.optimized_model_filepath = str(staging / "model.onnx")
         onnxruntime.InferenceSession(FloatGraph(weights).build().SerializeToString(), options)
 
-    own = Transform(32, "resize_then_crop", 36, in_pixels([0.485, 0.456, 0.406]), in_pixels(std))
+    own = Transform(
+        32, "resize_then_crop", 36, to_pixel_scale([0.485, 0.456, 0.406]), to_pixel_scale(std)
+    )
     manifest = {"app": "pytorch_fixres_npu", "classes": list("abcd"), "weights_sha256": ""}
     exports.save(folder, write, manifest | inference.to_manifest(own))
     return Config(pretrained=str(folder))

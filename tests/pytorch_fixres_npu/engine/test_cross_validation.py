@@ -44,7 +44,7 @@ def test_repeated_shots_and_groups_do_not_vouch_for_themselves():
     leaky = cross_validation.held_out(Config(), repeated, features, 4, by_picture, Log())
     assert leaky.score(Config()) > 0.9
     assert out_of_fold(repeated, features).score(Config()) < 0.6
-    patients = replace(repeated, units=shots % 12)
+    patients = replace(repeated, group_ids=shots % 12)
     assert len(set(cross_validation.units_of(patients, features))) == 12
 
 

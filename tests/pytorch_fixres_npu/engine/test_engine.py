@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common.errors import UsageError
-from common.images.tuning.augmentation import Targets
+from common.images.tuning.augmentation import MixedLabels
 from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.commands import doctor
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
@@ -147,7 +147,7 @@ def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
 
 def test_the_loss_of_mixed_images_follows_its_definition():
     trainer = engine(label_smoothing=0.1)
-    mixed = Targets(BATCH.labels, BATCH.labels.roll(1), torch.linspace(0, 1, 6))
+    mixed = MixedLabels(BATCH.labels, BATCH.labels.roll(1), torch.linspace(0, 1, 6))
     with torch.no_grad():
         logits = trainer.network(Augment(torch.contiguous_format)(PIXELS))
         loss, _ = trainer.objective(PIXELS, mixed, None)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from common.images.tuning.augmentation import Targets
+from common.images.tuning.augmentation import MixedLabels
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
 from pytorch_fixres_npu.modeling import networks
@@ -24,7 +24,7 @@ def test_every_tensor_of_the_forward_pass_is_on_the_card(monkeypatch, precision,
             objective = Objective(config, network, device)
             pixels, draws = torch.zeros(4, 64, 64, 3, dtype=torch.uint8), torch.zeros(4, 10)
             labels = torch.zeros(4, dtype=torch.int64)
-            targets = Targets(labels, labels, torch.zeros(4)) if is_mixed else labels
+            targets = MixedLabels(labels, labels, torch.zeros(4)) if is_mixed else labels
         types = []
         network.fc.register_forward_hook(lambda _, inputs, output: types.append(output.dtype))
         loss, scores = objective(pixels, targets, draws)

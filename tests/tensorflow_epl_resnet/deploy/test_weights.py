@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from common.errors import UsageError
-from common.images.tuning.pretrained import pretrained_file
+from common.images.tuning.pretrained import fetch_pretrained
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.deploy import hub_weights, onnx_file
@@ -16,7 +16,7 @@ from tests import known_logits, parity
 
 
 def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
-    model, arrays = hub_weights.read(pretrained_file(known_logits.PRETRAINED))
+    model, arrays = hub_weights.read(fetch_pretrained(known_logits.PRETRAINED))
     backbone = resnet.in_float32(Config(model=model, resnet_version="torchvision"))
     hub_weights.load(backbone, arrays)
     pixels = known_logits.tensor().transpose(0, 2, 3, 1) * resnet.DEVIATION + resnet.MEAN
