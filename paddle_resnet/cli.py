@@ -1,9 +1,14 @@
-"""The entry points: read the command line, then run the command here or under the launcher."""
+"""The entry points: read the command line, then run the command here or under the launcher.
+
+`reference` is True for train.py, which has the flags and default paths of NVIDIA's reference.
+Paddle reads its environment once, on import, so modules that need it are imported late.
+"""
 
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from common import watchdog
@@ -20,94 +25,105 @@ from common.run import resuming
 from paddle_resnet import APP, FOLDER, arguments
 from paddle_resnet.commands import doctor, inference_config, self_test
 from paddle_resnet.config import Config
-from paddle_resnet.distributed import launch
+from paddle_resnet.distributed import devices, launch
 
-_FRAMEWORK_GROUPS = (
-    "network",
-    "precision",
-    "processes",
-    "log",
-)  # flags that an INT8 export has no use for
+# The groups of flags that an INT8 export has no use for, since it runs without Paddle.
+_FRAMEWORK_GROUPS = ("network", "precision", "processes", "log")
+_SINGLE_PROCESS_COMMANDS = ("export", "predict")
+# How much to quote of Paddle's long messages.
+_COMPILER_ERROR_CHARACTERS = 400
+_CONNECTION_ERROR_CHARACTERS = 300
 
 
-def main(argv: Sequence[str] | None = None, reference: bool = False) -> int:
+def main(argv: Sequence[str] | None = None, *, reference: bool = False) -> int:
+    """Run a command line, and return the exit status."""
     words = sys.argv[1:] if argv is None else argv
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
-    return watchdog.run_as_rank(lambda: _start(words, reference), rank)
+    return watchdog.run_as_rank(lambda: _dispatch(words, reference=reference), rank)
 
 
-def reference_main(argv: Sequence[str] | None = None) -> int:
-    return main(argv, reference=True)
-
-
-def _start(argv: Sequence[str], reference: bool) -> None:
+def _dispatch(argv: Sequence[str], *, reference: bool) -> None:
+    """Start the command that `argv` names. The first ones here read their own flags."""
     if asks_for_self_test(argv):
         return self_test.run(argv)
-    if program.is_asked_for(argv):
+    if program.is_asked_for(argv):  # prepare
         return program.run(argv, Config.seed)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):
-        config = arguments.read(argv[1:])[1]
-        if config.loader == "dali":
-            launch.require_loader(config, "cuda")
-        early_start.read_ahead(config)
-        return fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
+        return _fetch(arguments.read(argv[1:]).config)
     if not reference and list(argv[:1]) == ["inference"]:
-        return _serve(inference_config.read(argv[1:]))
-    command, config, files = arguments.read(argv, reference)
+        return _run_inference(inference_config.read(argv[1:]))
+
+    command, config, files = arguments.read(argv, reference=reference)
     if command == "doctor":
         return doctor.run(config)
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, reference)
     if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
-    is_scored = config.run_scope != "train_only"
-    with early_start.prepared_images(command, config, scoring=is_scored):
-        _launch_or_run(command, config, files, argv, reference)
+    with early_start.prepared_images(command, config, scoring=config.is_evaluated):
+        _launch_or_run(command, config, files, argv, reference=reference)
 
 
-def _launch_or_run(
-    command: str, config: Config, files: list[Path], argv: Sequence[str], reference: bool
-) -> None:
-    if command == "train":
-        is_rank = launch.is_launched()
-        config = sizing.resolve_nproc(
-            config, resuming.read_saved_settings(config, APP), launch.count_cards, is_rank=is_rank
-        )
-    if command not in ("export", "predict") and not launch.is_launched():
-        cluster = find_cluster(config)
-        if cluster.size > 1:
-            if config.dataset and command == "time_scope":
-                sets.locate(config.dataset)  # here, where a download can show its progress
-            return launch.launch(config, cluster, argv, reference)
-    launch.import_paddle(config)
-    try:
-        _run(command, config, files)
-    except (OSError, RuntimeError, ValueError) as error:
-        # Paddle has no exception class for its compiler's failures, or for a broken connection.
-        if re.search("cinn|nvrtc", str(error), re.IGNORECASE):
-            raise UsageError(
-                f"Paddle's compiler, CINN, failed: {' '.join(str(error).split())[-400:]}\n"
-                "Set ENABLE_CINN_IN_DY2ST=0, which keeps the static graph without it."
-            ) from error
-        if launch.is_launched() and any(word in str(error) for word in ("gloo", "NCCL", "TCP")):
-            cause = " ".join(str(error).split())[:300]
-            raise RunError(f"lost contact with another rank; see its machine. {cause}") from error
-        raise
+def _fetch(config: Config) -> None:
+    """Install and download now all that the config's run would need."""
+    if config.loader == "dali":
+        devices.require_loader(config, "cuda")
+    early_start.read_ahead(config)
+    fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
 
 
-def _serve(config: inference_config.ServingConfig) -> None:
-    launch.import_paddle(config.for_loader())
+def _run_inference(config: inference_config.ServingConfig) -> None:
+    devices.import_paddle(config.to_plain_config())
     from paddle_resnet.commands import inference
 
     inference.serve(config)
 
 
-def _run(command: str, config: Config, files: list[Path]) -> None:
-    # These import Paddle, which reads its environment once and so must not load any earlier.
+def _launch_or_run(
+    command: str, config: Config, files: list[Path], argv: Sequence[str], *, reference: bool
+) -> None:
+    """Start the ranks if the command needs several. A rank, or a single process, does the work."""
+    is_rank = launch.is_launched()
+    if command == "train":
+        saved = resuming.read_saved_settings(config, APP)
+        config = sizing.resolve_nproc(config, saved, devices.count_gpus_for, is_rank=is_rank)
+    if command not in _SINGLE_PROCESS_COMMANDS and not is_rank:
+        cluster = find_cluster(config)
+        if cluster.size > 1:
+            if config.dataset and command == "time_scope":
+                sets.locate(config.dataset)  # here, where a download can show its progress
+            return launch.launch(config, cluster, argv, reference=reference)
+    devices.import_paddle(config)
+    with _explain_paddle_errors():
+        _run_in_this_process(command, config, files)
+
+
+@contextmanager
+def _explain_paddle_errors() -> Iterator[None]:
+    """Turn a failure of Paddle's compiler, or a broken connection, into an error with a remedy.
+
+    Paddle has no exception class for either, so only its message tells them from other errors.
+    """
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        message = " ".join(str(error).split())
+        if re.search("cinn|nvrtc", message, re.IGNORECASE):
+            raise UsageError(
+                f"Paddle's compiler, CINN, failed: {message[-_COMPILER_ERROR_CHARACTERS:]}\n"
+                "Set ENABLE_CINN_IN_DY2ST=0, which keeps the static graph without it."
+            ) from error
+        if launch.is_launched() and re.search("gloo|NCCL|TCP", message):
+            cause = message[:_CONNECTION_ERROR_CHARACTERS]
+            raise RunError(f"lost contact with another rank; see its machine. {cause}") from error
+        raise
+
+
+def _run_in_this_process(command: str, config: Config, files: list[Path]) -> None:
     from paddle_resnet.commands import benchmark, evaluate, export, predict, train
     from paddle_resnet.distributed import process_group
 

@@ -1,4 +1,8 @@
-"""Every setting of the app. Names and defaults are the reference's, where it has them."""
+"""Every setting of the app.
+
+Names and defaults are those of NVIDIA's reference, where it has them.
+`reuse` declares a setting whose help and limits are the same in all the image classifiers.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,10 +20,14 @@ MASK_ALGORITHMS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("model", "image_shape", "data_layout")
 PREPROCESSING = (
-    *("resize_short", "image_size", "whole_picture"),
-    *("normalize_scale", "normalize_mean", "normalize_std"),
+    "resize_short",
+    "image_size",
+    "whole_picture",
+    "normalize_scale",
+    "normalize_mean",
+    "normalize_std",
 )
-Some = TypeVar("Some", bound="Config")
+ConfigT = TypeVar("ConfigT", bound="Config")
 
 
 # fmt: off
@@ -195,9 +203,10 @@ class Config:
     int8: bool = reuse("int8")
     seeds: int | None = reuse("seeds")
     profile: bool = reuse("profile")
-    expected: Expected | None = None
-    origins: Mapping[str, str] = field(default_factory=dict)
-    command: tuple[str, ...] = ()
+
+    expected: Expected | None = None  # the recipe's published result
+    origins: Mapping[str, str] = field(default_factory=dict)  # where each value came from
+    command: tuple[str, ...] = ()  # the command line, word by word
     # fmt: on
 
     @property
@@ -206,21 +215,35 @@ class Config:
 
     @property
     def test_transform(self) -> Transform:
+        """The resize, crop and normalisation of an image that is not trained on."""
         mean = to_pixel_scale(self.normalize_mean, self.normalize_scale)
-        deviation = to_pixel_scale(self.normalize_std, self.normalize_scale)
-        crop = Transform(self.image_size, "rounded_box", self.resize_short, mean, deviation)
+        std = to_pixel_scale(self.normalize_std, self.normalize_scale)
+        crop = Transform(self.image_size, "rounded_box", self.resize_short, mean, std)
         return crop.to_whole_image() if self.whole_picture else crop
 
     @property
+    def training_image_size(self) -> int:
+        return self.train_size or self.image_size
+
+    @property
     def gradient_epochs(self) -> range:
-        first = int(bool(self.fit_classifier))
+        """The epochs that use the optimiser. With --fit-classifier, epoch 0 is a linear probe."""
+        first = 1 if self.fit_classifier else 0
         return range(first, max(first, self.epochs))
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.run_scope != "train_only"
 
     @property
     def channels(self) -> int:
         return self.image_shape[0]
 
-    def batch_shape(self, batch: int, side: int | None = None) -> tuple[int, ...]:
-        channels, height, width = (self.channels, side, side) if side else self.image_shape
-        is_last = self.data_layout == "NHWC"
-        return (batch, height, width, channels) if is_last else (batch, channels, height, width)
+    def batch_shape(self, batch_size: int, image_size: int | None = None) -> tuple[int, ...]:
+        """Return the shape of the network's input, in the configured layout."""
+        channels, height, width = self.image_shape
+        if image_size:
+            height = width = image_size
+        if self.data_layout == "NHWC":
+            return (batch_size, height, width, channels)
+        return (batch_size, channels, height, width)

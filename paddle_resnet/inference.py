@@ -1,4 +1,4 @@
-"""The reference's inference script, with its flags and report keys."""
+"""The inference script of NVIDIA's reference, with its flags and report keys."""
 
 import sys
 from pathlib import Path

@@ -1,13 +1,15 @@
 """Why each setting has its value, for each command.
 
 arguments.py gives the values of flags and recipe. The functions here add the other origins, and
-return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+return a config that no longer changes. `settings.resolve` takes offers by their origin, and
+`settings.ORIGINS` has the order in which origins win. `settings.overrule` wins regardless.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from common import machine, settings
 from common.distributed import sizing
@@ -26,141 +28,214 @@ from common.images.tuning.linear_probe import FeatureExtractor
 from common.logging import Log
 from common.run import resuming, run_folder
 from paddle_resnet import APP
-from paddle_resnet.config import NETWORK, PREPROCESSING, Config, Some
+from paddle_resnet.config import NETWORK, PREPROCESSING, Config, ConfigT
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import weight_loader
-from paddle_resnet.deploy.weight_loader import Weights
+from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import precision, probe
 from paddle_resnet.modeling import resnet
 
-_CROPS = ("train_size", "crop_scale", "rand_crop_ratio")
-_CONTINUING = ("from_checkpoint", "last_epoch_of_checkpoint")
+_CROP_SETTINGS = ("train_size", "crop_scale", "rand_crop_ratio")
+_FROM_CHECKPOINT_SETTINGS = ("from_checkpoint", "last_epoch_of_checkpoint")
+_CORES_PER_LOADER_THREAD = 8  # on a CPU the network needs the same cores, and takes far longer
+_PLACEHOLDER_CLASSES = 2  # for a network of which only the features are used
 
 
-def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
-    """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own = resuming.read_saved_settings(config, APP)
-    config = resuming.restore_settings(on_device(config, group), own, (*NETWORK, *PREPROCESSING))
-    source = None if own else weight_loader.load(config, group.info)
-    parent = source.manifest if source else None
-    if source and source.is_export:
-        raise UsageError(f"{source.path} is an export. Training starts from a run or a checkpoint.")
+class Training(NamedTuple):
+    config: Config
+    data: ImageData
+    source: WeightSource | None  # the weights to start from; None from scratch or when resuming
+
+
+class Evaluation(NamedTuple):
+    config: Config
+    data: ImageData
+    source: WeightSource
+
+
+def for_training(config: Config, group: ProcessGroup) -> Training:
+    """Add the settings of the resumed run or of the starting weights, and then of the data."""
+    saved = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
+    config = _apply_cpu_defaults(config, group)
+    config = resuming.restore_settings(config, saved, (*NETWORK, *PREPROCESSING))
+
+    source = None if saved else weight_loader.load(config, group.info)
     if source:
-        config = with_weights(config, source)
-    config, is_scored = sources.resolve_data_folder(config), config.run_scope != "train_only"
-    data = classification.load_for_training(config, group, parent, scoring=is_scored)
-    # A wholly frozen backbone would leave --asp nothing to prune.
-    frozen = inheritance.FROZEN if config.asp else (*inheritance.FROZEN, "freeze_backbone")
+        if source.is_export:
+            raise UsageError(
+                f"{source.path} is an export. Training starts from a run or a checkpoint."
+            )
+        config = _adopt_network_settings(config, source)
+    parent = source.manifest if source else None
 
-    def extractor(planned: Config) -> FeatureExtractor:
-        assert source
-        network = resnet.create(
-            planned, source.outputs or 2, weight_loader.fit(planned, source.weights)
-        )
-        precision.cast_network(planned, network)
-        log = Log(active=group.is_main)
-        return probe.extractor(planned, group, network, Loader(planned, group), log)
+    config = sources.resolve_data_folder(config)
+    data = classification.load_for_training(config, group, parent, scoring=config.is_evaluated)
+    config, data = _plan_fine_tuning(config, group, data, saved, source)
+    config = _drop_harmful_augmentations(config, group, data, saved)
 
-    is_transfer = config.freeze_backbone
-    flag_checks.check_class_limit(config, len(data.classes))
-    config = settings.resolve(
-        config, **inheritance.offer_inherited(config, own, parent, _CROPS, frozen)
-    )
-    config = settings.resolve(config, **plan.offer_plan(config, len(data.train), own))
-    if (config.budget is not None or is_transfer) and settings.get_starting_weights(config):
-        uncropped = {} if config.budget is None else {"train_size": config.image_size}
-        offers, data = views.offer_views(config, group, data, own, extractor, uncropped)
-        config = settings.resolve(config, **offers)
-    data = probe_guard.hold_out_if_needed(config, data)
-    augmentations = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
-    harmful = augmentation_check.find_harmful(config, group, data.train, own, augmentations)
-    config = settings.resolve(config, **harmful.offers)
-    config = settings.overrule(config, **harmful.overrides)
-    if own:  # the reference resumes with these flags; here the run's own checkpoint has that job
+    # NVIDIA's reference resumes with --from-checkpoint. Here the run's own checkpoint has that job.
+    if saved:
         if config.from_checkpoint:
             group.info(f"{config.out} has its own checkpoints, so --from-checkpoint is not read.")
-        config = settings.overrule(config, checkpoint=settings.pick(own, _CONTINUING))
-    return sizing.resolve_replicas(config, own, group.size), data, source
+        config = settings.overrule(
+            config, checkpoint=settings.pick(saved, _FROM_CHECKPOINT_SETTINGS)
+        )
+    config = sizing.resolve_replicas(config, saved, group.size)
+    return Training(config, data, source)
 
 
-def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
-    source = weight_loader.require(config, warn)
-    return _as_trained(config, source), source
+def _plan_fine_tuning(
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    saved: Mapping[str, Any],
+    source: WeightSource | None,
+) -> tuple[Config, ImageData]:
+    """Inherit from the starting weights' run, and fit epochs, crops and flips to the data.
+
+    The data comes back with a calibration split, if the plan needs one.
+    """
+    is_transfer = config.freeze_backbone  # as the user asked, before anything is inherited
+    flag_checks.check_class_limit(config, len(data.classes))
+
+    frozen_settings: tuple[str, ...] = inheritance.FROZEN
+    if not config.asp:  # a wholly frozen backbone would leave --asp nothing to prune
+        frozen_settings += ("freeze_backbone",)
+    parent = source.manifest if source else None
+    inherited = inheritance.offer_inherited(config, saved, parent, _CROP_SETTINGS, frozen_settings)
+    config = settings.resolve(config, **inherited)
+    config = settings.resolve(config, **plan.offer_plan(config, len(data.train), saved))
+
+    has_budget = config.budget is not None
+    if (has_budget or is_transfer) and settings.get_starting_weights(config):
+        if_uncropped = {"train_size": config.image_size} if has_budget else {}
+        create_extractor = partial(_create_extractor, group, source)
+        offers, data = views.offer_views(config, group, data, saved, create_extractor, if_uncropped)
+        config = settings.resolve(config, **offers)
+    return config, probe_guard.hold_out_if_needed(config, data)
 
 
-def for_inference(config: Config, group: ProcessGroup) -> tuple[Config, Weights]:
-    return for_export(on_device(config, group, batch_size=16), group.info)
+def _create_extractor(
+    group: ProcessGroup, source: WeightSource | None, config: Config
+) -> FeatureExtractor:
+    """Return the function that computes images' features with the starting weights."""
+    assert source, "only a new run asks for features, and then it has starting weights"
+    weights = weight_loader.fit_input_channels(config, source.weights)
+    network = resnet.create(config, source.output_count or _PLACEHOLDER_CLASSES, weights)
+    precision.cast_network(config, network)
+    log = Log(active=group.is_main)
+    return probe.create_extractor(config, group, network, Loader(config, group), log)
 
 
-def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights]:
-    config, source = for_inference(config, group)
+def _drop_harmful_augmentations(
+    config: Config, group: ProcessGroup, data: ImageData, saved: Mapping[str, Any]
+) -> Config:
+    """Switch off mirroring or cropping if it would turn images of one class into another's."""
+    candidates = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
+    harmful = augmentation_check.find_harmful(config, group, data.train, saved, candidates)
+    config = settings.resolve(config, **harmful.offers)
+    return settings.overrule(config, **harmful.overrides)
+
+
+def for_scoring_export(config: Config) -> Config:
+    """Return a training's config for running its export, which takes only float32 images."""
+    return replace(config, amp=False, dali_output_fp16=False)
+
+
+def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, WeightSource]:
+    """Load the named weights, and add the settings that they were trained with."""
+    source = weight_loader.load_with_classifier(config, warn)
+    return _adopt_trained_form(config, source), source
+
+
+def for_prediction(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource]:
+    """Do as `for_export`, with a batch that suits the device."""
+    config = _apply_cpu_defaults(config, group, batch_size=16)
+    return for_export(config, group.info)
+
+
+def for_evaluation(config: Config, group: ProcessGroup) -> Evaluation:
+    """Do as `for_prediction`, and load the named data or else that of the weights' run."""
+    config, source = for_prediction(config, group)
     config, data = sources.load_for_evaluation(
-        config, group, source.path, source.manifest, source.outputs
+        config, group, source.path, source.manifest, source.output_count
     )
-    return config, data, source
+    return Evaluation(config, data, source)
 
 
 @contextmanager
 def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
-    """Yield the config and a description of its data."""
-    config = on_device(config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2)
-    with sources.provide_benchmark_data(config, group.size) as found:
-        yield found
+    """Yield the config and a description of its data, which may last only for the `with` block."""
+    config = _apply_cpu_defaults(
+        config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2
+    )
+    with sources.provide_benchmark_data(config, group.size) as (config, description):
+        yield config, description
 
 
-def for_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, Weights | None]:
-    if source := weight_loader.load(config, group.info):
-        config = (with_weights if config.run_scope == "train_only" else _as_trained)(config, source)
-    return replace(
-        sources.resolve_data_folder(on_device(config, group)), replicas=group.size
-    ), source
+def for_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource | None]:
+    """Settle --benchmark, which times one --run-scope with one batch per rank in each step."""
+    source = weight_loader.load(config, group.info)
+    if source and config.run_scope == "train_only":
+        config = _adopt_network_settings(config, source)
+    elif source:
+        config = _adopt_trained_form(config, source)
+    config = _apply_cpu_defaults(config, group)
+    config = sources.resolve_data_folder(config)
+    return replace(config, replicas=group.size), source
 
 
-def for_serving(config: Some, group: ProcessGroup, source: Weights, reads_images: bool) -> Some:
-    config = with_weights(config, source)
-    config = on_device(config, group, batch_size=16, benchmark_steps=24, benchmark_warmup_steps=2)
+def for_serving(
+    config: ConfigT, group: ProcessGroup, source: WeightSource, *, reads_images: bool
+) -> ConfigT:
+    """Settle the inference command, whose images are by default those of the export's run."""
+    config = _adopt_network_settings(config, source)
+    config = _apply_cpu_defaults(
+        config, group, batch_size=16, benchmark_steps=24, benchmark_warmup_steps=2
+    )
     if not reads_images:
         return config
-    if not (config.data or config.dataset or (source.path.parent / run_folder.CONFIG).exists()):
-        config = settings.resolve(config, fallback={"data": "/imagenet"})  # the reference's
+    is_in_run = (source.path.parent / run_folder.CONFIG).exists()
+    if not (config.data or config.dataset or is_in_run):
+        config = settings.resolve(config, fallback={"data": "/imagenet"})  # as NVIDIA's reference
     return sources.resolve_data_of_run(config, source.path, source.manifest)
 
 
-def on_device(config: Some, group: ProcessGroup, **on_a_cpu: int) -> Some:
-    """Replace the reference's defaults, which are for an 80 GB GPU, with those for a CPU."""
-    if group.gpu is not None:
+def _apply_cpu_defaults(config: ConfigT, group: ProcessGroup, **cpu_defaults: int) -> ConfigT:
+    """On a CPU, lower the loader's threads and these other defaults, which are for an 80 GB GPU."""
+    if group.has_gpu:
         return config
-    threads = (
-        1 + machine.count_cores() // 8
-    )  # the network needs the same cores, and takes far longer
-    return settings.resolve(config, fallback={"dali_num_threads": threads, **on_a_cpu})
+    threads = 1 + machine.count_cores() // _CORES_PER_LOADER_THREAD
+    return settings.resolve(config, fallback={"dali_num_threads": threads, **cpu_defaults})
 
 
-def with_weights(config: Some, source: Weights) -> Some:
+def _adopt_network_settings(config: ConfigT, source: WeightSource) -> ConfigT:
+    """Add the weights' network and preprocessing, and refuse flags that the weights cannot meet."""
     stored: dict[str, Any] = {"model": source.architecture}
-    stored |= (source.manifest.network if source.manifest else {}) | (
-        source.manifest.preprocessing if source.manifest else {}
-    )
+    if source.manifest:
+        stored |= source.manifest.network
+        stored |= source.manifest.preprocessing
     config = settings.resolve(config, weights=stored)
-    if source.is_export:  # its graph is fixed
-        config = settings.overrule(config, weights={"data_layout": stored["data_layout"]})
     if config.model != source.architecture:
         raise UsageError(
             f"{source.path} holds a {source.architecture}, not a {config.model}. "
             f"Pass --model {source.architecture}, or give other weights."
         )
-    if source.is_export and list(config.image_shape) != stored["image_shape"]:
-        raise UsageError(f"{source.path} takes only {stored['image_shape']}. Use a checkpoint.")
+    if source.is_export:  # its graph is fixed
+        config = settings.overrule(config, weights={"data_layout": stored["data_layout"]})
+        if list(config.image_shape) != stored["image_shape"]:
+            raise UsageError(f"{source.path} takes only {stored['image_shape']}. Use a checkpoint.")
     return config
 
 
-def _as_trained(config: Config, source: Weights) -> Config:
-    """Like `with_weights`, and also switch on quantisation if the weights were trained with it."""
+def _adopt_trained_form(config: Config, source: WeightSource) -> Config:
+    """Do as `_adopt_network_settings`, and quantise exactly if the weights were trained so."""
     if config.qat and not source.weight_bits:
         raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
-    bits = {
+    config = _adopt_network_settings(config, source)
+    quantisation = {
         "qat": bool(source.weight_bits),
         "weight_bits": source.weight_bits or Config.weight_bits,
     }
-    return settings.overrule(with_weights(config, source), weights=bits)
+    return settings.overrule(config, weights=quantisation)

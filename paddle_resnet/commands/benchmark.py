@@ -1,4 +1,7 @@
-"""Timing: the benchmark command, and the reference's --benchmark mode. Neither touches a run."""
+"""Timing: the benchmark command, and the --benchmark flag of NVIDIA's reference.
+
+Neither touches a run. What is timed is an endless iterator that does one step for each item.
+"""
 
 import itertools
 import statistics
@@ -20,40 +23,50 @@ from common.run.training_state import TrainingState
 from paddle_resnet import resolve
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch, Loader
-from paddle_resnet.deploy import weight_loader
+from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import checkpointing, evaluation, precision, program, tracing
-from paddle_resnet.engine.meters import keyed, log_settings
+from paddle_resnet.engine.meters import format_for_log, log_settings
 from paddle_resnet.engine.profiler import Profiler
-from paddle_resnet.engine.program import Program
+from paddle_resnet.engine.program import Trainer
 from paddle_resnet.modeling import resnet
 
+_LEARNING_RATE = 1e-3  # small enough that the weights stay finite
 
-def _endless(
-    config: Config, group: ProcessGroup, split: Split, augment: bool = True
+
+def _draw_samples_forever(
+    config: Config, group: ProcessGroup, split: Split, *, augment: bool
 ) -> Iterator[list[order.Sample]]:
-    shape = (len(split), config.batch_size, group.size)
+    """Yield this rank's full batches of shuffled samples, epoch after epoch."""
+    replicas = group.size
     for epoch in itertools.count():
-        for samples in order.training_batches(*shape, config.seed, epoch, group.rank, group.size):
-            yield samples if augment else [order.Sample(sample.item) for sample in samples]
+        for samples in order.training_batches(
+            len(split), config.batch_size, replicas, config.seed, epoch, group.rank, group.size
+        ):
+            if augment:
+                yield samples
+            else:
+                yield [order.Sample(sample.item) for sample in samples]
 
 
-def _bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop:
-    """A textbook Paddle loop on one batch that is already on the device."""
+def _create_bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop:
+    """Return a textbook Paddle training loop on one batch that is already on the device."""
     network = resnet.create(config, classes)
     precision.cast_network(config, network)
-    trained = network.fc if config.freeze_backbone else network
+    trained_part = network.fc if config.freeze_backbone else network
     if config.freeze_backbone:
         program.freeze_backbone(network)
         network.eval()
     optimizer = paddle.optimizer.Momentum(
-        1e-3, config.momentum, trained.parameters(), multi_precision=config.use_pure_fp16
+        _LEARNING_RATE,
+        config.momentum,
+        trained_part.parameters(),
+        multi_precision=config.use_pure_fp16,
     )
-
     labels = batch.labels.first if isinstance(batch.labels, MixedLabels) else batch.labels
 
-    def steps() -> Iterator[None]:
+    def train_forever() -> Iterator[None]:
         while True:
             with precision.autocast(config):
                 loss = paddle.nn.functional.cross_entropy(network(batch.images), labels)
@@ -62,92 +75,105 @@ def _bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop:
             optimizer.clear_grad()
             yield
 
-    return steps
+    return train_forever
 
 
-def _training_steps(trainer: Program, batches: Generator[Batch, None, None]) -> Iterator[object]:
-    trainer.optimizer.set_lr(1e-3)
-    trainer.set_training()
+def _train_forever(trainer: Trainer, batches: Generator[Batch, None, None]) -> Iterator[object]:
+    """Do one of the app's training steps for each item that the caller takes."""
+    trainer.optimizer.set_lr(_LEARNING_RATE)
+    trainer.set_training_mode()
     with closing(batches):
         while True:
             yield trainer.step(batches)
 
 
 def run(request: Config, group: ProcessGroup) -> None:
+    """Time the input alone, the model alone and the whole training, and report the three."""
     log = Log(request.report_file, active=group.is_main)
-    with resolve.for_benchmark(request, group) as (config, origin):
+    with resolve.for_benchmark(request, group) as (config, data_description):
         process_group.check_memory(config, group)
-        data, loader = (
-            classification.load_for_training(config, group, scoring=False),
-            Loader(config, group),
-        )
+        data = classification.load_for_training(config, group, scoring=False)
+        loader = Loader(config, group)
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
-            f"{group.device_name}, batch {config.batch_size}, with {origin}.\n"
+            f"{group.device_name}, batch {config.batch_size}, with {data_description}.\n"
             f"The model alone is a bare Paddle loop on one batch. The loader is {loader.name}."
         )
 
-        def batches() -> Generator[Batch, None, None]:
-            return loader.batches(data.train, _endless(config, group, data.train))
+        def load_forever() -> Generator[Batch, None, None]:
+            samples = _draw_samples_forever(config, group, data.train, augment=True)
+            return loader.load_batches(data.train, samples)
 
         trainer = checkpointing.start(config, group, None, data.classes, TrainingState())
         loops = {
-            "input": batches,
-            "model": _bare_loop(config, len(data.classes), next(batches())),
-            "whole": lambda: _training_steps(trainer, batches()),
+            "input": load_forever,
+            "model": _create_bare_loop(config, len(data.classes), next(load_forever())),
+            "whole": lambda: _train_forever(trainer, load_forever()),
         }
         seconds = timing.time_interleaved(loops, config, group.wait_for_device)
-        per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
-        if shares := getattr(loader.decoder, "python_seconds", None):
-            share = statistics.median(shares) * 1e3
-            log.info(f"Python's share of a DALI batch is {share:.3f} ms an image.")
+        rate_per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
+        python_seconds = getattr(loader.decoder, "python_seconds", None)  # only DALI's has them
+        if python_seconds:
+            milliseconds = statistics.median(python_seconds) * 1000
+            log.info(f"Python's share of a DALI batch is {milliseconds:.3f} ms an image.")
         if config.profile:
             timing.profile(
                 log, loops["whole"], group.wait_for_device, tracing.trace, is_main=group.is_main
             )
-    peak = None if group.gpu is None else paddle.device.cuda.max_memory_allocated()
-    timing.report(log, seconds, config.batch_size * group.size, peak, per_core)
+    peak_memory = paddle.device.cuda.max_memory_allocated() if group.has_gpu else None
+    timing.report(log, seconds, config.batch_size * group.size, peak_memory, rate_per_core)
 
 
 def time_scope(request: Config, group: ProcessGroup) -> None:
-    """--benchmark: time training or evaluation on the real data, with the reference's keys."""
+    """Time the --run-scope, training or evaluation, on the real data; log the reference's keys."""
     config, source = resolve.for_timed_scope(request, group)
     is_training = config.run_scope == "train_only"
     manifest = source.manifest if source else None
     if is_training:
-        images = classification.load_for_training(config, group, manifest, scoring=False)
+        data = classification.load_for_training(config, group, manifest, scoring=False)
     else:
-        images = classification.load_for_scoring(config, group, manifest)
-    split = images.train if is_training else images.val
-    batches = Loader(config, group).batches(split, _endless(config, group, split, is_training))
+        data = classification.load_for_scoring(config, group, manifest)
+    split = data.train if is_training else data.val
+    samples = _draw_samples_forever(config, group, split, augment=is_training)
+    batches = Loader(config, group).load_batches(split, samples)
     log = Log(config.report_file, active=group.is_main)
     log_settings(log, config, start_epoch=0)
-    steps: Iterator[object]
+
     if is_training:
         process_group.check_memory(config, group)
-        trainer = checkpointing.start(config, group, source, images.classes, TrainingState())
-        steps = _training_steps(trainer, batches)
+        trainer = checkpointing.start(config, group, source, data.classes, TrainingState())
+        seconds = _time_steps(config, group, _train_forever(trainer, batches), "Training")
     else:
         if source is None:
             log.info("No weights were named: timing a network with random ones.")
-            weights = resnet.create(config, len(images.classes)).weights()
-            source = weight_loader.Weights(Path(), config.model, weights)
+            random_weights = resnet.create(config, len(data.classes)).copy_weights()
+            source = WeightSource(Path(), config.model, random_weights)
         classify = evaluation.open_classifier(config, group, source)
         steps = (classify(batch.images) for batch in batches)
+        seconds = _time_steps(config, group, steps, "Evaluation")
 
-    def profiled(profiler: Profiler) -> Iterator[None]:
-        for index in itertools.count():
-            with profiler.step(index, "Training" if is_training else "Evaluation"):
+    speed = {"ips": config.batch_size * group.size / statistics.fmean(seconds)}
+    if is_training:
+        record = format_for_log("train", speed)
+    else:
+        record = format_for_log("val", speed | summarise_latency(seconds))
+    log.record([], record)
+    if sys.stdout.isatty():  # a terminal does not show the log's records
+        log.info("  ".join(f"{key} {value:.2f}" for key, value in record.items()))
+
+
+def _time_steps(
+    config: Config, group: ProcessGroup, steps: Iterator[object], range_name: str
+) -> list[float]:
+    """Warm up, and return the seconds of each later step. Nsight shows them as `range_name`."""
+    profiler = Profiler(on_gpu=group.has_gpu)
+
+    def mark_steps() -> Iterator[None]:
+        for step in itertools.count():
+            with profiler.mark_step(step, range_name):
                 next(steps)
             yield
 
-    timed = profiled(Profiler(group.gpu is not None))
-    timing.time_steps(timed, config.benchmark_warmup_steps, group.wait_for_device)
-    seconds = timing.time_steps(timed, config.benchmark_steps, group.wait_for_device)
-    speed = {"ips": config.batch_size * group.size / statistics.fmean(seconds)}
-    record = (
-        keyed("train", speed) if is_training else keyed("val", speed | summarise_latency(seconds))
-    )
-    log.record([], record)
-    if sys.stdout.isatty():
-        log.info("  ".join(f"{key} {value:.2f}" for key, value in record.items()))
+    marked_steps = mark_steps()
+    timing.time_steps(marked_steps, config.benchmark_warmup_steps, group.wait_for_device)
+    return timing.time_steps(marked_steps, config.benchmark_steps, group.wait_for_device)

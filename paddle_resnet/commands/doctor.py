@@ -7,28 +7,28 @@ from common.errors import UsageError, show
 from common.images.doctor import check_images
 from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
-from paddle_resnet.distributed import launch
+from paddle_resnet.distributed import devices
+
+_GPU_BUILDS = {"paddlepaddle": "paddlepaddle-gpu", "onnxruntime": "onnxruntime-gpu"}
+_DALI_FOR_CUDA_12 = "nvidia-dali-cuda120"
 
 
 def run(config: Config) -> None:
+    """Check the packages, the device, and any named weights and data; then list the problems."""
     requirements = FOLDER / "requirements.txt"
-    gpu_builds = {name: f"{name}-gpu" for name in ("paddlepaddle", "onnxruntime")}
-    problems = doctor.check_packages([requirements], gpu_builds)
-    for package, needed in machine.read_pins(FOLDER / "requirements-dali.txt").items():
-        found = machine.find_version(package) or machine.find_version("nvidia-dali-cuda120")
-        show(f"{package} {found or 'is not installed'} (needed for --loader dali: {needed})")
+    problems = doctor.check_packages([requirements], _GPU_BUILDS)
+    _show_dali_version()
     try:
-        device = launch.import_paddle(config)
-        show(f"devices: cpu and {launch.gpu_count()} GPUs; this would run on {device}")
-        problems += (
-            accelerators.describe_unused(config.device, launch.build()) if device == "cpu" else ()
-        )
+        device = devices.import_paddle(config)
+        show(f"devices: cpu and {devices.count_gpus()} GPUs; this would run on {device}")
+        if device == "cpu":
+            problems += accelerators.describe_unused(config.device, devices.describe_build())
         if config.checkpoint or config.pretrained:
             from paddle_resnet.deploy import weight_loader
 
-            source = weight_loader.load(config, problems.append)
+            source = weight_loader.load(config, warn=problems.append)
             assert source
-            show(f"{source.path}: a {source.architecture} with {source.outputs} classes")
+            show(f"{source.path}: a {source.architecture} with {source.output_count} classes")
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:
@@ -36,3 +36,10 @@ def run(config: Config) -> None:
     if config.data:
         problems += check_images(config)
     doctor.conclude(problems)
+
+
+def _show_dali_version() -> None:
+    """Print the installed and the pinned version. DALI is optional, so it may be absent."""
+    for package, pinned in machine.read_pins(FOLDER / "requirements-dali.txt").items():
+        installed = machine.find_version(package) or machine.find_version(_DALI_FOR_CUDA_12)
+        show(f"{package} {installed or 'is not installed'} (needed for --loader dali: {pinned})")

@@ -10,25 +10,28 @@ from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import exporting
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import evaluation
-from paddle_resnet.engine.meters import keyed, log_settings
+from paddle_resnet.engine.meters import format_for_log, log_settings
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
+    """Score the named weights on the validation split, and export them if a folder is named."""
     run = EvaluationRun(APP, PACKAGES, group)
-    config, images, source = resolve.for_evaluation(request, group)
-    run.note(images)
-    if config.expected and not source.manifest:
-        run.compare_with_recipe(images.val.list_files(), images.used_classes)
+    config, data, source = resolve.for_evaluation(request, group)
+    run.note(data)
+    is_from_elsewhere = source.manifest is None
+    if config.expected and is_from_elsewhere:
+        run.compare_with_recipe(data.val.list_files(), data.used_classes)
+
     with run.open(config, config.report_file) as log:
         log_settings(log, config, start_epoch=0)
-        log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
+        log.info(f"Evaluating {source.path} on {len(data.val)} images of {data.val.root}")
         classify = evaluation.open_classifier(config, group, source)
-        meter, scores = evaluation.evaluate(
-            config, group, classify, Loader(config, group), images.val, log
-        )
-        log.record([], keyed("val", scores))
-        sections = partial(class_report.build_sections, meter, images.val, images.classes)
-        result = run.finish(meter.scores(), len(images.val), source.sha256, sections)
+        loader = Loader(config, group)
+        meter, scores = evaluation.evaluate(config, group, classify, loader, data.val, log)
+        log.record([], format_for_log("val", scores))
+        build_sections = partial(class_report.build_sections, meter, data.val, data.classes)
+        conclusion = run.finish(meter.scores(), len(data.val), source.sha256, build_sections)
+
     if config.inference_dir and group.is_main:
-        exporting.export(config, source, images.classes, config.inference_dir)
-    log.info(result)
+        exporting.export(config, source, data.classes, config.inference_dir)
+    log.info(conclusion)

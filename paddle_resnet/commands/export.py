@@ -10,19 +10,19 @@ from paddle_resnet.deploy import exporting
 
 
 def export(request: Config) -> None:
-    config, source = resolve.for_export(request, print)
+    """Export the named weights. With --int8, also add a file that is quantised after training."""
+    config, source = resolve.for_export(request, warn=print)
     if config.int8 and config.qat:
         raise UsageError(f"{source.path} was trained with --qat, so it needs no --int8.")
-    folder = config.inference_dir or command_line.choose_export_folder(
-        config, source.path, source.manifest
-    )
-    classes = predicting.name_outputs(config, source.manifest, source.outputs)
-    images = (
-        int8.load_splits(config, source.path, source.manifest, source.outputs)
-        if config.int8
-        else None
-    )
+    folder = config.inference_dir
+    if not folder:
+        folder = command_line.choose_export_folder(config, source.path, source.manifest)
+    classes = predicting.name_outputs(config, source.manifest, source.output_count)
+    int8_splits = None
+    if config.int8:  # loaded first, so that missing images are refused before anything is written
+        int8_splits = int8.load_splits(config, source.path, source.manifest, source.output_count)
+
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in Paddle and onnxruntime.")
-    if images:
-        int8.add_to_export(folder, *images)
+    if int8_splits:
+        int8.add_to_export(folder, *int8_splits)

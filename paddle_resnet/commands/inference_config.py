@@ -62,35 +62,48 @@ class ServingConfig(Config):
 
     @property
     def gpu(self) -> int:
+        """The number of the GPU to use, if one is used."""
         return int(self.device) if self.device.isdecimal() else 0
 
-    def for_loader(self) -> Config:
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """The batch sizes to time."""
+        return self.compare or (self.batch_size,)
+
+    @property
+    def reads_images(self) -> bool:
+        return not (self.use_synthetic or self.compare)
+
+    def to_plain_config(self) -> Config:
+        """Return these settings as the rest of the app reads them: a device's name, and float32."""
         device = "cuda" if self.device.isdecimal() else self.device
         return dataclasses.replace(self, device=device, dali_output_fp16=False)
 
 
 def read(argv: Sequence[str]) -> ServingConfig:
+    """Parse and check the flags of the inference command."""
     usage = f"{summaries.find_program_name()} inference [flags], or python inference.py [flags]"
     groups = ("serving", "tensorrt", "data", "input", "network", "log")
     flags, words = parse_flags(ServingConfig, argv, usage, _ABOUT, groups)
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. An export goes after --inference-dir.")
     config = command_line.configure(ServingConfig, flags=flags)
-    is_synthetic = config.use_synthetic or config.compare
-    chosen = [settings.flag(n) for n in ("engine", "precision", "batch_size") if n in flags]
-    problems = {
-        f"--device is auto, cpu, cuda or the number of a GPU; not {config.device!r}": (
-            config.device not in ("auto", "cpu", "cuda") and not config.device.isdecimal()
-        ),
-        "--use-calib-mode: INT8 scales come from training. Use the export of a run with --qat": (
-            config.use_calib_mode
-        ),
-        f"--compare goes through all choices: leave out {' and '.join(chosen)}": (
-            config.compare and chosen
-        ),
-        "--use-synthetic and --compare read no images: leave out --data": (
-            is_synthetic and (config.data or config.dataset)
-        ),
-    }
-    settings.refuse(problems)
+
+    problems = []
+    if config.device not in ("auto", "cpu", "cuda") and not config.device.isdecimal():
+        problems.append(
+            f"--device is auto, cpu, cuda or the number of a GPU; not {config.device!r}"
+        )
+    if config.use_calib_mode:
+        problems.append(
+            "--use-calib-mode: INT8 scales come from training. Use the export of a run with --qat"
+        )
+    varied_by_compare = ("engine", "precision", "batch_size")
+    choices = [settings.flag(name) for name in varied_by_compare if name in flags]
+    if config.compare and choices:
+        problems.append(f"--compare goes through all choices: leave out {' and '.join(choices)}")
+    if not config.reads_images and (config.data or config.dataset):
+        problems.append("--use-synthetic and --compare read no images: leave out --data")
+    if problems:
+        raise UsageError(".\n".join(problems) + ".")
     return config

@@ -13,17 +13,19 @@ from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import evaluation
 
 
-def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
+def predict(request: Config, group: ProcessGroup, paths: list[Path]) -> None:
+    """Classify these image files and folders, and print the results or write them to --out."""
     log = Log()
-    config, source = resolve.for_inference(request, group)
+    config, source = resolve.for_prediction(request, group)
     prediction_file.check_place(config.out)
-    images = predicting.list_inputs(config, group, places, source.manifest)
-    classes = predicting.name_outputs(config, source.manifest, source.outputs)
+    images = predicting.list_inputs(config, group, paths, source.manifest)
+    classes = predicting.name_outputs(config, source.manifest, source.output_count)
     classify = evaluation.open_classifier(config, group, source)
-    plan = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)
+
+    samples = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)
     predictions = []
     with log.progress("predicting", len(images)):
-        for batch in Loader(config, group).batches(images, plan):
+        for batch in Loader(config, group).load_batches(images, samples):
             files = [images.files[item] for item in batch.items]
             predictions += scoring.list_predictions(files, classify(batch.images), classes)
             log.advance(len(files))

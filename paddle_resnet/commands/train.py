@@ -1,6 +1,6 @@
 """The train command: resume or start, run the epochs, then export and report."""
 
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -19,132 +19,198 @@ from paddle_resnet import APP, PACKAGES, resolve
 from paddle_resnet.config import MODELS, Config
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import exporting, int8, weight_loader
-from paddle_resnet.deploy.weight_loader import Weights
+from paddle_resnet.deploy.records import AmpSummary, Int8Summary
+from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import checkpointing, evaluation, probe
 from paddle_resnet.engine.epoch import train_one_epoch
-from paddle_resnet.engine.meters import for_history, keyed, log_settings
+from paddle_resnet.engine.meters import drop_epoch_time, format_for_log, log_settings
 from paddle_resnet.engine.profiler import Profiler
-from paddle_resnet.engine.program import Program
+from paddle_resnet.engine.program import Trainer
 from paddle_resnet.modeling.architectures import BN_DECAY
 
 
 def train(request: Config, group: ProcessGroup) -> None:
+    """Train the run that the command line asks for, unless it has already finished."""
     config, data, source = resolve.for_training(request, group)
     if config.budget is not None:
         group.info(plan.describe(config, len(data.train)))
-    progress, export_folder = TrainingState(), config.inference_dir
+    progress = TrainingState()
+    export_folder = config.inference_dir
     with TrainingRun(APP, PACKAGES, config, data, group, progress, MODELS, export_folder) as run:
-        if not run.is_finished(is_evaluated=config.run_scope != "train_only"):
-            _run_epochs(run, *_start(run, config, group, data, source), data)
+        if not run.is_finished(is_evaluated=config.is_evaluated):
+            trainer = _create_trainer(run, config, group, data, source)
+            loader = Loader(config, group)
+            _open_run(run, trainer, loader, data)
+            val_meter = _run_epochs(run, trainer, loader, data)
+            if group.is_main:
+                _export_and_report(run, trainer, data, val_meter)
     run.print_result("train --recipe own-data --data CLASS_FOLDERS")
 
 
-def _run_epochs(run: TrainingRun, trainer: Program, loader: Loader, data: ImageData) -> None:
-    """Train the remaining epochs, then export and report the final weights."""
-    config, group, log, quiet = trainer.config, trainer.group, run.log, Log(active=False)
-    per_step = config.batch_size * trainer.micro_batches * group.size
-    steps = order.steps_per_epoch(len(data.finetune_split), per_step, 1)
-
-    def evaluate(
-        log: Log, epoch: int = 0, split: Split = data.val
-    ) -> tuple[ClassificationMetrics, dict[str, float]]:
-        classify = evaluation.frozen(config, group, trainer.network)
-        return evaluation.evaluate(config, group, classify, loader, split, log, epoch)
-
-    save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
-    is_evaluated, meter, scores = config.run_scope != "train_only", None, {}
-    for epoch in run.epochs():
-        with run.progress_bar(steps, per_step):
-            scores = {"train": _train_one_epoch(run, trainer, loader, data, epoch)}
-        if first := probe_guard.find_better_probe(
-            run, data, config.epochs - 1, lambda s: evaluate(quiet, 0, s)[0]
-        ):
-            trainer.network.set_state_dict(cast(Any, weight_loader.from_stored(first).weights))
-            probe.fit_classifier(trainer, loader, data, epoch, log)
-        log.record([epoch], keyed("train", scores["train"]))
-        if is_evaluated and (epoch % config.eval_interval == 0 or epoch == config.epochs - 1):
-            meter, scores["val"] = evaluate(log, epoch)
-        history = {split: for_history(values) for split, values in scores.items()}
-        run.end_epoch(steps * per_step, history, save)
-    if not scores:  # the last checkpoint was there already, and its epoch is in the log
-        last = run.progress.history[-1].items()
-        scores = {"train": {k.removeprefix("train."): v for k, v in last if k.startswith("train.")}}
-        if is_evaluated:
-            meter, scores["val"] = evaluate(quiet)
-    for split, values in scores.items():
-        log.record([], keyed(split, values))
-    if group.is_main:
-        _finish(run, trainer, data, meter)
-
-
-def _train_one_epoch(
-    run: TrainingRun, trainer: Program, loader: Loader, data: ImageData, epoch: int
-) -> dict[str, float]:
-    config, group, train = trainer.config, trainer.group, data.finetune_split
-    if epoch not in config.gradient_epochs:
-        return probe.fit_classifier(trainer, loader, data, epoch, run.log)
-    shape = (len(train), config.batch_size, trainer.micro_batches * group.size)
-    steps, balance = order.steps_per_epoch(*shape), train.labels if config.class_balanced else None
-    place = (config.seed, epoch, group.rank, group.size)
-    samples = partial(order.training_batches, *shape, *place, balance)
-    batches = loader.batches(train, samples(run.progress.step))
-    save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
-    scores = train_one_epoch(trainer, batches, steps, run.steps, save)
-    if trainer.statistics and run.progress.needs_recalibration(config, steps, BN_DECAY):
-        trainer.recalibrate(loader.batches(train, samples()))
-    return scores
-
-
-def _start(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
-) -> tuple[Program, Loader]:
-    """Build the program from the run's checkpoint, from named weights or from scratch."""
+def _create_trainer(
+    run: TrainingRun,
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    source: WeightSource | None,
+) -> Trainer:
+    """Build the trainer from the run's checkpoint, from named weights or from scratch."""
     process_group.check_memory(config, group)
-    if (profiler := Profiler(group.gpu is not None)).enabled:
-        group.info(f"Profiling: each epoch ends at step {profiler.stop}.")
+    profiler = Profiler(on_gpu=group.has_gpu)
+    if profiler.is_enabled:
+        group.info(f"Profiling: each epoch ends at step {profiler.stop_step}.")
     if run.checkpoint:
-        trainer = checkpointing.resume(config, group, run.checkpoint, run.progress)
-    else:
-        trainer = checkpointing.start(config, group, source, data.classes, run.progress)
-    loader = Loader(config, group)
-    run.start(exporting.file_names(config), {}, config.model, config.report_file)
+        return checkpointing.resume(config, group, run.checkpoint, run.progress)
+    return checkpointing.start(config, group, source, data.classes, run.progress)
+
+
+def _open_run(run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData) -> None:
+    """Set up the run's folder and log, and say what is about to be trained."""
+    config = trainer.config
+    run.start(exporting.list_file_names(config), {}, config.model, config.report_file)
     log_settings(run.log, config, run.progress.next_epoch)
-    run.log.info(_opening(trainer, loader, data))
-    return trainer, loader
-
-
-def _opening(trainer: Program, loader: Loader, data: ImageData) -> str:
-    config, group = trainer.config, trainer.group
-    where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
-    return (
-        f"Training {config.model} on {where}: {len(data.train)} training and "
+    data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+    run.log.info(
+        f"Training {config.model} on {data_name}: {len(data.train)} training and "
         f"{len(data.val)} validation images of {len(data.classes)} classes\n"
-        f"{group.size} x {group.device_name}, {loader.name} loader, "
+        f"{trainer.group.size} x {trainer.group.device_name}, {loader.name} loader, "
         f"batches of {config.replicas} x {config.batch_size}"
     )
 
 
-def _finish(
-    run: TrainingRun, trainer: Program, data: ImageData, meter: ClassificationMetrics | None
+def _run_epochs(
+    run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData
+) -> ClassificationMetrics | None:
+    """Train, evaluate and save the remaining epochs. Return the last validation results, if any."""
+    config = trainer.config
+    steps_per_epoch = _count_steps_per_epoch(trainer, data)
+    save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
+    val_meter = None
+    scores: dict[str, dict[str, float]] = {}  # the latest epoch's, by split
+    for epoch in run.epochs():
+        with run.progress_bar(steps_per_epoch, trainer.images_per_step):
+            if epoch in config.gradient_epochs:
+                scores = {"train": _train_with_gradients(run, trainer, loader, data, epoch)}
+            else:
+                scores = {"train": probe.fit_classifier(trainer, loader, data, epoch, run.log)}
+        _return_to_probe_if_better(run, trainer, loader, data, epoch)
+        run.log.record([epoch], format_for_log("train", scores["train"]))
+
+        is_last_epoch = epoch == config.epochs - 1
+        if config.is_evaluated and (epoch % config.eval_interval == 0 or is_last_epoch):
+            val_meter, scores["val"] = _evaluate(trainer, loader, data.val, run.log, epoch)
+        history = {split: drop_epoch_time(values) for split, values in scores.items()}
+        run.end_epoch(steps_per_epoch * trainer.images_per_step, history, save)
+
+    if not scores:  # no epoch was left: the run had stopped after its last checkpoint
+        scores["train"] = _get_last_training_scores(run.progress)
+        if config.is_evaluated:
+            val_meter, scores["val"] = _evaluate(trainer, loader, data.val, Log(active=False))
+    for split, values in scores.items():
+        run.log.record([], format_for_log(split, values))
+    return val_meter
+
+
+def _count_steps_per_epoch(trainer: Trainer, data: ImageData) -> int:
+    return order.steps_per_epoch(len(data.finetune_split), trainer.images_per_step, replicas=1)
+
+
+def _get_last_training_scores(progress: TrainingState) -> dict[str, float]:
+    return {
+        name.removeprefix("train."): value
+        for name, value in progress.history[-1].items()
+        if name.startswith("train.")
+    }
+
+
+def _train_with_gradients(
+    run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData, epoch: int
+) -> dict[str, float]:
+    """Train one epoch with the optimiser, from the run's present step, and return its scores."""
+    config = trainer.config
+    split = data.finetune_split
+    draw_samples = partial(
+        order.training_batches,
+        len(split),
+        config.batch_size,
+        trainer.batches_per_step * trainer.group.size,
+        config.seed,
+        epoch,
+        trainer.group.rank,
+        trainer.group.size,
+        split.labels if config.class_balanced else None,
+    )
+    steps_per_epoch = _count_steps_per_epoch(trainer, data)
+    batches = loader.load_batches(split, draw_samples(run.progress.step))
+    save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
+    scores = train_one_epoch(trainer, batches, steps_per_epoch, run.steps, save)
+
+    # After few steps, BN's running statistics still lag behind the weights.
+    has_statistics = bool(trainer.trained_statistics)
+    if has_statistics and run.progress.needs_recalibration(config, steps_per_epoch, BN_DECAY):
+        trainer.recalibrate_bn(loader.load_batches(split, draw_samples()))
+    return scores
+
+
+def _return_to_probe_if_better(
+    run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData, epoch: int
 ) -> None:
-    config, source = trainer.config, weight_loader.from_stored(run.last_checkpoint())
+    """After the last epoch, undo a fine-tuning that scores worse than epoch 0's linear probe."""
+
+    def score(split: Split) -> ClassificationMetrics:
+        meter, _ = _evaluate(trainer, loader, split, Log(active=False))
+        return meter
+
+    last_epoch = trainer.config.epochs - 1
+    probe_checkpoint = probe_guard.find_better_probe(run, data, last_epoch, score)
+    if probe_checkpoint:
+        weights = weight_loader.read_stored(probe_checkpoint).weights
+        trainer.network.set_state_dict(cast(Any, weights))
+        probe.fit_classifier(trainer, loader, data, epoch, run.log)
+
+
+def _evaluate(
+    trainer: Trainer, loader: Loader, split: Split, log: Log, epoch: int = 0
+) -> tuple[ClassificationMetrics, dict[str, float]]:
+    """Return each image's result with the present weights, and the scores."""
+    classify = evaluation.create_classifier(trainer.config, trainer.group, trainer.network)
+    return evaluation.evaluate(trainer.config, trainer.group, classify, loader, split, log, epoch)
+
+
+def _export_and_report(
+    run: TrainingRun, trainer: Trainer, data: ImageData, val_meter: ClassificationMetrics | None
+) -> None:
+    """Export the last checkpoint, and write the summary and the report.
+
+    With --qat they give the scores of the exported INT8 file, since that is what will be served.
+    """
+    config = trainer.config
+    source = weight_loader.read_stored(run.last_checkpoint())
     exporting.export(config, source, data.classes, run.export_folder)
-    details: dict[str, Any] = {"skipped_steps": trainer.scaler.skipped} if config.amp else {}
-    if config.qat and meter:
-        names = [config.model + suffix for suffix in (int8.SUFFIX, ".onnx")]
-        sizes = {name: (run.export_folder / name).stat().st_size for name in names}
-        details |= {"scored_from": names[0], "checkpoint_metrics": meter.scores(), "bytes": sizes}
-        meter = _evaluate_int8(trainer, data, run.export_folder)
+
+    details: dict[str, Any] = {}
+    if config.amp:
+        details |= asdict(AmpSummary(trainer.scaler.skipped_steps))
+    if config.qat and val_meter:
+        int8_name = config.model + int8.SUFFIX
+        float_name = f"{config.model}.onnx"
+        sizes = {
+            name: (run.export_folder / name).stat().st_size for name in (int8_name, float_name)
+        }
+        details |= asdict(Int8Summary(int8_name, val_meter.scores(), sizes))
+        val_meter = _evaluate_int8_file(trainer, data, run.export_folder)
     sections = {"Curves": report.draw_history(run.progress.history, "top1")}
-    diagnosis.finish(run, config, data, meter, sections, **details)
+    diagnosis.finish(run, config, data, val_meter, sections, **details)
 
 
-def _evaluate_int8(trainer: Program, data: ImageData, export: Path) -> ClassificationMetrics:
-    """Evaluate the file that will be served, on this rank alone: the others have ended."""
-    config = replace(trainer.config, amp=False, dali_output_fp16=False)
-    alone = ProcessGroup(gpu=trainer.group.gpu)
-    source = weight_loader.from_stored(checkpoints.verify(export, APP))
-    classify, loader = evaluation.open_classifier(config, alone, source), Loader(config, alone)
-    return evaluation.evaluate(config, alone, classify, loader, data.val, Log(active=False))[0]
+def _evaluate_int8_file(trainer: Trainer, data: ImageData, export: Path) -> ClassificationMetrics:
+    """Evaluate the export on this rank alone, since the other ranks have ended."""
+    config = resolve.for_scoring_export(trainer.config)
+    group = ProcessGroup(gpu=trainer.group.gpu)
+    source = weight_loader.read_stored(checkpoints.verify(export, APP))
+    classify = evaluation.open_classifier(config, group, source)
+    loader = Loader(config, group)
+    meter, _ = evaluation.evaluate(config, group, classify, loader, data.val, Log(active=False))
+    return meter

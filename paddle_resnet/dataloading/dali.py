@@ -1,4 +1,9 @@
-"""The NVIDIA DALI pipeline. It is fed files and windows, so its order is the plain loader's."""
+"""The NVIDIA DALI pipeline. It is fed files and crops, so its order is the plain loader's.
+
+A crop depends on the image's size. For the training split, the size of each intact JPEG is known
+beforehand, so DALI reads those files itself. Python reads all other images, and hands over their
+bytes.
+"""
 
 import io
 import os
@@ -6,7 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -16,158 +21,193 @@ from nvidia.dali import fn, pipeline_def, types
 from common.data.order import Sample
 from common.errors import UsageError
 from common.images.reading import decoding
-from common.images.reading.contents import ImageFile
-from common.images.reading.pixels import Reading
 from common.images.splits import Split
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading import transforms
 
-_INPUTS = ("path", "content", "is_file", "start", "end", "mirror")
-_NOTHING = np.zeros(1, np.uint8)
+_Size = Sequence[int]  # the width and height of the upright image
+
+_UNKNOWN_SIZE = (0, 0)
+_NO_CONTENT = np.zeros(1, np.uint8)  # stands in for the bytes of a file that DALI reads itself
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF values that exchange width and height
+_TIMED_BATCHES = 16
+_ERROR_CHARACTERS = 300  # DALI's messages are long, and end with the cause
 
 
-def _pipeline(config: Config, gpu: int | None) -> Any:
-    mean, deviation = config.test_transform.mean, config.test_transform.std
+class _Feeds(NamedTuple):
+    """The pipeline's external sources, each with one entry for each image of a batch."""
 
+    path: NDArray[np.uint8]
+    content: list[NDArray[np.uint8]]
+    is_read_by_dali: NDArray[np.bool_]  # from `path`; otherwise the file is in `content`
+    crop_start: NDArray[np.float32]  # top, left
+    crop_end: NDArray[np.float32]  # bottom, right
+    mirror: NDArray[np.int32]
+
+
+class _EncodedImage(NamedTuple):
+    content: bytes
+    size: _Size
+
+
+def _build_pipeline(config: Config, gpu: int | None) -> Any:
     @pipeline_def(enable_conditionals=True, prefetch_queue_depth=1, exec_dynamic=True)  # type: ignore[untyped-decorator]
-    def graph() -> Any:
-        path, content, is_file, start, end, mirror = [fn.external_source(name=n) for n in _INPUTS]
-        encoded = content
-        if is_file:  # DALI decides this for each image
+    def define_graph() -> Any:
+        path = fn.external_source(name="path")
+        encoded = fn.external_source(name="content")
+        is_read_by_dali = fn.external_source(name="is_read_by_dali")
+        if is_read_by_dali:  # DALI decides this for each image
             encoded = fn.io.file.read(path, dont_use_mmap=True)
         device = "cpu" if gpu is None else "mixed"
         decoded = fn.decoders.image(encoded, device=device, output_type=types.RGB)
         resized = fn.resize(
             decoded,
             size=[config.image_size, config.image_size],
-            roi_start=start,
-            roi_end=end,
+            roi_start=fn.external_source(name="crop_start"),
+            roi_end=fn.external_source(name="crop_end"),
             interp_type=types.INTERP_LINEAR,
             antialias=True,
         )
         return fn.crop_mirror_normalize(
             resized,
-            mirror=mirror,
-            mean=mean,
-            std=deviation,
+            mirror=fn.external_source(name="mirror"),
+            mean=config.test_transform.mean,
+            std=config.test_transform.std,
             dtype=types.FLOAT16 if config.dali_output_fp16 else types.FLOAT,
-            output_layout=config.data_layout[1:],
+            output_layout=config.data_layout.removeprefix("N"),
             pad_output=config.channels == 4,
         )
 
-    pipeline = graph(
+    pipeline = define_graph(
         batch_size=config.batch_size, num_threads=config.dali_num_threads, device_id=gpu
     )
     pipeline.build()
     return pipeline
 
 
-def _jpeg(path: ImageFile) -> tuple[bytes, int, int] | None:
-    """Return a whole JPEG's bytes, and its upright width and height."""
-    if not (jpeg := decoding.read_jpeg(path)):
-        return None
-    image, content = jpeg
-    width, height = image.size[:: -1 if decoding.read_orientation(image) in (5, 6, 7, 8) else 1]
-    return content, width, height
-
-
-def _bitmap(path: ImageFile, reading: Reading) -> tuple[bytes, int, int]:
-    """Pillow unpacks all but JPEG, since DALI cannot read every format (GIF is one)."""
-    upright, bitmap = decoding.decode(path, reading), io.BytesIO()
-    upright.save(bitmap, "BMP")
-    return bitmap.getvalue(), upright.width, upright.height
-
-
-def _measured(split: Split) -> NDArray[np.int32]:
-    """Return the width and height of each whole JPEG, and zeros for other files."""
+def _get_jpeg_sizes(split: Split) -> NDArray[np.int32]:
+    """Return the width and height of each intact JPEG, and zeros for other files."""
     facts = split.file_facts
     sizes = np.column_stack([facts["width"], facts["height"]])
     return np.where(facts["is_whole_jpeg"][:, None], sizes, 0).astype(np.int32)
 
 
-class DaliDecoder:
-    """In training DALI reads the JPEG files itself, and Python only draws their windows."""
+def _read_image(split: Split, item: int, known_size: _Size) -> _EncodedImage:
+    """Read an image in a format that DALI decodes: an intact JPEG as it is, and others as BMP.
 
+    Pillow converts those, since DALI cannot read every format (GIF is one).
+    """
+    file = split.file(item)
+    if known_size != _UNKNOWN_SIZE:
+        return _EncodedImage(file.read_bytes(), known_size)
+
+    if jpeg := decoding.read_jpeg(file):
+        image, content = jpeg
+        if decoding.read_orientation(image) in _SIDEWAYS_ORIENTATIONS:
+            return _EncodedImage(content, (image.height, image.width))
+        return _EncodedImage(content, image.size)
+
+    upright = decoding.decode(file, split.reading)
+    bitmap = io.BytesIO()
+    upright.save(bitmap, "BMP")
+    return _EncodedImage(bitmap.getvalue(), upright.size)
+
+
+def _encode_paths(split: Split, items: list[int]) -> NDArray[np.uint8]:
+    """Return each image's path as a row of bytes, padded with zeros as C ends a string."""
+    root = os.path.join(split.root, "")
+    paths = np.array([os.fsencode(root + split.files[item]) for item in items])
+    return paths.view(np.uint8).reshape(len(items), -1)
+
+
+class DaliDecoder:
     def __init__(self, config: Config, pool: ThreadPoolExecutor, gpu: int | None) -> None:
-        self._config, self._pool = config, pool
-        self._pipeline, self._running = _pipeline(config, gpu), threading.Lock()
-        self._train: tuple[Split, NDArray[np.int32]] | None = None
-        self.python_seconds: list[float] = []  # for each image, in the latest batches
+        self._config = config
+        self._pool = pool
+        self._pipeline = _build_pipeline(config, gpu)
+        self._pipeline_lock = threading.Lock()
+        self._train: Split | None = None
+        self._train_sizes = np.zeros((0, 2), np.int32)
+        self.python_seconds: list[float] = []  # CPU time per image, in each of the latest batches
 
     def prepare(self, train: Split) -> None:
-        if not self._train or self._train[0] is not train:
-            self._train = train, _measured(train)
+        """Note the sizes of the training images, unless that has been done."""
+        if self._train is not train:
+            self._train_sizes = _get_jpeg_sizes(train)
+            self._train = train
 
-    def _read(self, split: Split, items: list[int], sizes: list[Any]) -> tuple[list[Any], float]:
-        """Return the content and the size of images that DALI cannot fetch, and the CPU's time."""
-        started, found = time.thread_time(), []
-        for file, size in zip(map(split.file, items), sizes, strict=True):
-            content, *size = (
-                (file.read_bytes(), *size)
-                if size[0]
-                else _jpeg(file) or _bitmap(file, split.reading)
-            )
-            found.append((np.frombuffer(content, np.uint8), size))
-        return found, time.thread_time() - started
+    def _get_known_sizes(self, split: Split, items: list[int]) -> list[_Size]:
+        if split is self._train:
+            return [tuple(size) for size in self._train_sizes[items].tolist()]
+        return [_UNKNOWN_SIZE] * len(items)
 
-    def _inputs(self, split: Split, samples: Sequence[Sample]) -> tuple[list[Any], float]:
-        items, contents, seconds = [s.item for s in samples], [_NOTHING] * len(samples), 0.0
-        is_known = self._train and self._train[0] is split
-        sizes = (
-            self._train[1][items].tolist() if self._train and is_known else [(0, 0)] * len(items)
+    def _read_in_threads(
+        self, split: Split, items: list[int], sizes: list[_Size], positions: NDArray[np.intp]
+    ) -> tuple[dict[int, _EncodedImage], float]:
+        """Read the images at these positions of a batch. Return them, and the threads' CPU time."""
+        images = {}
+
+        def read_chunk(chunk: NDArray[np.intp]) -> float:
+            started = time.thread_time()
+            for position in chunk.tolist():
+                images[position] = _read_image(split, items[position], sizes[position])
+            return time.thread_time() - started
+
+        chunks = np.array_split(positions, self._config.dali_num_threads)
+        seconds = sum(self._pool.map(read_chunk, [chunk for chunk in chunks if len(chunk)]))
+        return images, seconds
+
+    def _create_feeds(self, split: Split, samples: Sequence[Sample]) -> tuple[_Feeds, float]:
+        """Return the pipeline's inputs for a batch, and the CPU time that other threads took."""
+        items = [sample.item for sample in samples]
+        sizes = self._get_known_sizes(split, items)
+        is_in_archives = bool(split.members)  # DALI reads only whole files
+        is_read_by_dali = np.array([size != _UNKNOWN_SIZE and not is_in_archives for size in sizes])
+
+        contents = [_NO_CONTENT] * len(samples)
+        other_positions = np.flatnonzero(~is_read_by_dali)
+        images, reading_seconds = self._read_in_threads(split, items, sizes, other_positions)
+        for position, image in images.items():
+            contents[position] = np.frombuffer(image.content, np.uint8)
+            sizes[position] = image.size
+
+        crops = [
+            transforms.choose_crop(self._config, sample, width, height)
+            for sample, (width, height) in zip(samples, sizes, strict=True)
+        ]
+        left, top, right, bottom = np.array([crop.box for crop in crops], np.float32).T
+        feeds = _Feeds(
+            path=_encode_paths(split, items),
+            content=contents,
+            is_read_by_dali=is_read_by_dali,
+            crop_start=np.column_stack([top, left]),
+            crop_end=np.column_stack([bottom, right]),
+            mirror=np.array([crop.mirror for crop in crops], np.int32),
         )
-        is_file = np.array([size[0] and not split.members for size in sizes], bool)
-        shares = np.array_split(np.flatnonzero(~is_file), self._config.dali_num_threads)
-        tasks = [
-            (
-                share,
-                self._pool.submit(
-                    self._read, split, [items[i] for i in share], [sizes[i] for i in share]
-                ),
-            )
-            for share in shares
-            if len(share)
-        ]
-        for share, task in tasks:
-            found, taken = task.result()
-            seconds += taken
-            for index, (content, size) in zip(share, found, strict=True):
-                contents[index], sizes[index] = content, size
-        windows = [
-            transforms.window(self._config, s, *size)
-            for s, size in zip(samples, sizes, strict=True)
-        ]
-        boxes = np.array([window.box for window in windows], np.float32)
-        root = os.path.join(split.root, "")
-        names = np.array([os.fsencode(root + split.files[item]) for item in items])
-        paths = names.view(np.uint8).reshape(len(items), -1)  # padded with zeros, as C ends a text
-        mirrors = np.array([window.mirror for window in windows], np.int32)
-        return [
-            paths,
-            contents,
-            is_file,
-            boxes[:, [1, 0]].copy(),
-            boxes[:, [3, 2]].copy(),
-            mirrors,
-        ], seconds
+        return feeds, reading_seconds
 
     def decode(self, split: Split, samples: Sequence[Sample]) -> Any:
-        """Two threads call this, so one batch is prepared while the other is decoded."""
+        """Return a batch as DALI's tensor list.
+
+        Two threads call this, so that one batch is prepared while the other is in the pipeline.
+        """
         started = time.thread_time()
-        inputs, seconds = self._inputs(split, samples)
-        with self._running:
-            for name, values in zip(_INPUTS, inputs, strict=True):
+        feeds, reading_seconds = self._create_feeds(split, samples)
+        with self._pipeline_lock:
+            for name, values in feeds._asdict().items():
                 self._pipeline.feed_input(name, values)
-            seconds += time.thread_time() - started
-            self.python_seconds = [*self.python_seconds[-15:], seconds / len(samples)]
+            seconds = reading_seconds + time.thread_time() - started
+            self.python_seconds = [*self.python_seconds, seconds / len(samples)][-_TIMED_BATCHES:]
             try:
                 return self._pipeline.run()[0]
             except RuntimeError as error:
-                for sample in samples:  # DALI does not say which file it was
+                # DALI does not say which file it was. If one is damaged, this raises with its name.
+                for sample in samples:
                     split.image(sample.item)
+                cause = " ".join(str(error).split())[-_ERROR_CHARACTERS:]
                 raise UsageError(
                     f"DALI failed on the batch that starts with {split.file(samples[0].item)}, "
-                    f"which --loader plain can read: {' '.join(str(error).split())[-300:]}"
+                    f"which --loader plain can read: {cause}"
                 ) from error
 
     def to_tensor(self, decoded: Any) -> paddle.Tensor:

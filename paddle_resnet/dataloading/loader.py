@@ -5,111 +5,82 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import paddle
-from numpy.typing import NDArray
-from PIL import Image
 
 from common import watchdog
 from common.data.order import Sample
 from common.images.splits import Split
-from common.images.tuning.augmentation import Augmentation, MixedLabels, Pixels
+from common.images.tuning.augmentation import Augmentation, MixedLabels
 from paddle_resnet.config import Config
-from paddle_resnet.dataloading import transforms
-from paddle_resnet.distributed import launch
+from paddle_resnet.dataloading.plain import PlainDecoder
+from paddle_resnet.distributed import devices
 from paddle_resnet.distributed.process_group import ProcessGroup
 
 _BATCHES_AHEAD = 2
 
 
 class Batch(NamedTuple):
-    items: list[int]
+    items: list[int]  # the images' indices in their split
     images: paddle.Tensor
-    labels: Any  # a tensor or, with mixup or CutMix, `Targets` of tensors
+    labels: Any  # a tensor or, with mixup or CutMix, `MixedLabels` of tensors
 
 
 class Decoder(Protocol):
+    """Turns samples into a batch of images, with Pillow or with DALI."""
+
     def prepare(self, train: Split) -> None:
-        """Do what a training's batches of this split need done once."""
+        """Do the work that all training batches of this split share."""
 
     def decode(self, split: Split, samples: Sequence[Sample]) -> Any:
-        """Runs in a background thread."""
+        """Read, crop and normalise the images. This runs in a background thread."""
 
-    def to_tensor(self, decoded: Any) -> paddle.Tensor: ...
-
-
-class PlainDecoder:
-    """Decodes with Pillow, which releases the GIL while it decodes and resizes."""
-
-    def __init__(self, config: Config, pool: ThreadPoolExecutor) -> None:
-        self._config, self._pool = config, pool
-        mean, deviation = np.array([config.test_transform.mean, config.test_transform.std])[
-            ..., None
-        ]
-        self._normalised = ((np.arange(256) - mean) / deviation).astype(np.float32)
-
-    def prepare(self, train: Split) -> None:
-        """Pillow needs nothing."""
-
-    def decode(self, split: Split, samples: Sequence[Sample]) -> NDArray[Any]:
-        config = self._config
-        side = (samples[0].draw and config.train_size) or config.image_size
-        more = Augmentation(config, side)
-
-        def crop(sample: Sample) -> Pixels:
-            image = split.image(sample.item)
-            box, mirror = transforms.window(config, sample, *image.size)
-            pixels = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
-            return more.apply(pixels[:, :: -1 if mirror else 1], sample)
-
-        crops = more.mix(np.stack(list(self._pool.map(crop, samples))), samples)
-        dtype = np.float16 if config.dali_output_fp16 else np.float32
-        batch = np.zeros(config.batch_shape(len(samples), side), dtype)
-        planes = batch.transpose(0, 3, 1, 2) if config.data_layout == "NHWC" else batch
-        list(self._pool.map(self._fill, planes, crops))
-        return batch
-
-    def _fill(self, planes: NDArray[Any], pixels: Pixels) -> None:
-        for channel, table in enumerate(self._normalised):
-            planes[channel] = table[pixels[..., channel]]
-
-    def to_tensor(self, decoded: NDArray[Any]) -> paddle.Tensor:
-        return paddle.to_tensor(decoded)
+    def to_tensor(self, decoded: Any) -> paddle.Tensor:
+        """Hand the result of `decode` to Paddle. This runs in the main thread."""
 
 
 class Loader:
     def __init__(self, config: Config, group: ProcessGroup) -> None:
-        pool = ThreadPoolExecutor(config.dali_num_threads)
-        self.name = launch.require_loader(config, "cpu" if group.gpu is None else "cuda")
-        self._more = Augmentation(config, config.train_size or config.image_size)
-        self._ahead = ThreadPoolExecutor(2 if self.name == "dali" else 1)
-        self.decoder: Decoder = PlainDecoder(config, pool)
+        self.name = devices.require_loader(config, "cuda" if group.has_gpu else "cpu")
+        self._augmentation = Augmentation(config, config.training_image_size)
+        image_pool = ThreadPoolExecutor(config.dali_num_threads)
+        self.decoder: Decoder
         if self.name == "dali":
             from paddle_resnet.dataloading.dali import DaliDecoder
 
-            self.decoder = DaliDecoder(config, pool, group.gpu)
+            self.decoder = DaliDecoder(config, image_pool, group.gpu)
+            # Python prepares one batch while DALI decodes another.
+            self._batch_pool = ThreadPoolExecutor(2)
+        else:
+            self.decoder = PlainDecoder(config, image_pool)
+            self._batch_pool = ThreadPoolExecutor(1)
 
-    def batches(self, split: Split, plan: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
+    def load_batches(
+        self, split: Split, sample_lists: Iterable[list[Sample]]
+    ) -> Generator[Batch, None, None]:
+        """Yield a batch for each list of samples, in order, while the next ones are decoded."""
         pending: deque[tuple[list[Sample], Future[Any]]] = deque()
-
-        def oldest() -> Batch:
-            samples, decoded = pending.popleft()
-            items = [sample.item for sample in samples]
-            watchdog.heartbeat()
-            tensor = self.decoder.to_tensor(decoded.result())
-            if targets := self._more.targets(split.labels[items], samples):
-                return Batch(items, tensor, MixedLabels(*map(paddle.to_tensor, targets)))
-            return Batch(items, tensor, paddle.to_tensor(split.labels[items]))
-
         try:
-            for samples in plan:
-                if samples[0].draw:
+            for samples in sample_lists:
+                is_training = samples[0].draw is not None
+                if is_training:
                     self.decoder.prepare(split)
-                pending.append((samples, self._ahead.submit(self.decoder.decode, split, samples)))
+                decoding = self._batch_pool.submit(self.decoder.decode, split, samples)
+                pending.append((samples, decoding))
                 if len(pending) > _BATCHES_AHEAD:
-                    yield oldest()
+                    yield self._finish_batch(split, *pending.popleft())
             while pending:
-                yield oldest()
+                yield self._finish_batch(split, *pending.popleft())
         finally:
-            for _, decoded in pending:
-                decoded.cancel()
+            for _, decoding in pending:
+                decoding.cancel()
+
+    def _finish_batch(self, split: Split, samples: list[Sample], decoding: Future[Any]) -> Batch:
+        """Wait for the decoded images, and add their labels."""
+        watchdog.heartbeat()
+        images = self.decoder.to_tensor(decoding.result())
+        items = [sample.item for sample in samples]
+        labels = split.labels[items]
+        mixed_labels = self._augmentation.targets(labels, samples)
+        if mixed_labels:
+            return Batch(items, images, MixedLabels(*map(paddle.to_tensor, mixed_labels)))
+        return Batch(items, images, paddle.to_tensor(labels))

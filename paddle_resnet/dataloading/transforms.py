@@ -1,4 +1,4 @@
-"""Which part of an image the network sees. Both loaders take their windows from here."""
+"""Which part of an image the network sees. Both loaders take their crops from here."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,28 @@ from common.data.order import Sample
 from common.images.transform import Box, draw_crop_box
 from paddle_resnet.config import Config
 
+_MIRROR_PROBABILITY = 0.5
 
-class Window(NamedTuple):
-    box: Box
+
+class Crop(NamedTuple):
+    box: Box  # left, top, right, bottom
     mirror: bool
 
 
-def window(config: Config, sample: Sample, width: int, height: int) -> Window:
-    if sample.draw is None:
-        return Window(config.test_transform.compute_box(width, height), mirror=False)
+def choose_crop(config: Config, sample: Sample, width: int, height: int) -> Crop:
+    """Return a random crop for a training sample, and the test transform's crop for any other."""
+    is_training = sample.draw is not None
+    if not is_training:
+        return Crop(config.test_transform.compute_box(width, height), mirror=False)
     random = sample.generator()
-    mirror = bool(random.random() < 0.5) and config.flip
-    limits = (config.crop_scale, config.rand_crop_ratio)
-    return Window(
-        draw_crop_box(random, width, height, *limits, is_whole=config.whole_picture), mirror
+    # This is drawn even without --flip, so that the box does not depend on that flag.
+    would_mirror = bool(random.random() < _MIRROR_PROBABILITY)
+    box = draw_crop_box(
+        random,
+        width,
+        height,
+        config.crop_scale,
+        config.rand_crop_ratio,
+        is_whole=config.whole_picture,
     )
+    return Crop(box, mirror=would_mirror and config.flip)

@@ -1,4 +1,9 @@
-"""Reading weights from Paddle's pickles and from safetensors, under the network's own names."""
+"""Reading weights from Paddle's pickles and from safetensors, under the network's names.
+
+The network has torchvision's names, such as `layer1.0.conv1.weight`. NVIDIA's reference, and any
+Paddle optimiser, store *generated* names instead, such as `conv2d_1.w_0`: the kind of layer, its
+number in the order of creation, and the parameter.
+"""
 
 import pickle
 import re
@@ -14,9 +19,15 @@ from paddle_resnet.modeling.architectures import ARCHITECTURES
 
 Arrays = dict[str, NDArray[Any]]
 
-_BN_PARTS = {"w_0": "weight", "b_0": "bias", "w_1": "_mean", "w_2": "_variance"}
-_GENERATED = re.compile(r"(conv2d|batch_norm|batch_norm2d|linear)_(\d+)\.([wb]_\d)(.*)")
-_ARRAY_PARTS = {
+_PARAMETER_NAMES = {"w_0": "weight", "b_0": "bias", "w_1": "_mean", "w_2": "_variance"}
+_GENERATED_NAME = re.compile(
+    r"(?P<kind>conv2d|batch_norm|batch_norm2d|linear)_(?P<number>\d+)"
+    r"\.(?P<parameter>[wb]_\d)(?P<suffix>.*)"
+)
+_GENERATED_CONV_WEIGHT = re.compile(r"conv2d_\d+\.w_0")
+_MASTER_SUFFIX = r"_fp32_master_\d+"
+_VELOCITY_SUFFIX = rf"({_MASTER_SUFFIX})?_velocity_\d+"
+_ALLOWED_IN_PICKLES = {
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
     ("numpy.core.multiarray", "_reconstruct"),
@@ -26,53 +37,71 @@ _ARRAY_PARTS = {
 }
 
 
-class _ArraysOnly(pickle.Unpickler):
+class _ArrayUnpickler(pickle.Unpickler):
     """Unpickles arrays and nothing else; `paddle.load` would run any code that a file names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ARRAY_PARTS:
+        if (module, name) not in _ALLOWED_IN_PICKLES:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+        numpy2_module = module.replace("numpy.core", "numpy._core")
+        return super().find_class(numpy2_module, name)
 
 
 def read_pickle(path: Path) -> Arrays:
+    """Return the arrays of a pickled dict, without running any code from the file."""
     try:
         with path.open("rb") as file:
-            content = _ArraysOnly(file, encoding="latin1").load()
+            content = _ArrayUnpickler(file, encoding="latin1").load()
         return {name: value for name, value in content.items() if isinstance(value, np.ndarray)}
     except Exception as error:  # a damaged pickle raises all kinds
         raise UsageError(f"{path} is not a file of arrays ({error}). Give another.") from error
 
 
-def _from_generated(arrays: Arrays, architecture: str, suffix: str) -> Arrays:
-    """Paddle numbers layers as they are created, and the reference creates them in our order."""
-    units, named = ARCHITECTURES[architecture].units(), {}
-    for key, values in arrays.items():
-        parts = _GENERATED.fullmatch(key)
-        if parts and re.fullmatch(suffix, parts[4]) and int(parts[2]) < len(units):
-            conv, bn = units[int(parts[2])]
-            layer = {"conv2d": conv, "linear": "fc"}.get(parts[1], bn)
-            named[f"{layer}.{_BN_PARTS.get(parts[3])}"] = values
-    return named
+def _rename_generated(arrays: Arrays, architecture: str, suffix_pattern: str = "") -> Arrays:
+    """Return the arrays whose generated name ends in that suffix, under the network's names.
+
+    A layer's number says which it is, since the reference creates its layers in the same order.
+    """
+    conv_bn_names = ARCHITECTURES[architecture].list_conv_bn_names()
+    renamed = {}
+    for generated_name, values in arrays.items():
+        match = _GENERATED_NAME.fullmatch(generated_name)
+        if not match or not re.fullmatch(suffix_pattern, match["suffix"]):
+            continue
+        number = int(match["number"])
+        if number >= len(conv_bn_names):
+            continue
+        conv, bn = conv_bn_names[number]
+        layers = {"conv2d": conv, "batch_norm": bn, "batch_norm2d": bn, "linear": "fc"}
+        parameter = _PARAMETER_NAMES.get(match["parameter"])
+        renamed[f"{layers[match['kind']]}.{parameter}"] = values
+    return renamed
 
 
-def _names(architecture: str) -> set[str]:
-    units = ARCHITECTURES[architecture].units()
-    bns = {f"{bn}.{part}" for _, bn in units for part in _BN_PARTS.values()}
-    return {f"{conv}.weight" for conv, _ in units} | bns
+def _has_backbone_of(architecture: str, arrays: Arrays) -> bool:
+    """Return whether these are the architecture's arrays, classifier and INT8 ranges aside."""
+    expected = set()
+    for conv, bn in ARCHITECTURES[architecture].list_conv_bn_names():
+        expected.add(f"{conv}.weight")
+        expected.update(f"{bn}.{parameter}" for parameter in _PARAMETER_NAMES.values())
+    names = {name for name in arrays if not name.endswith(".range")}
+    return names - {"fc.weight", "fc.bias"} == expected
 
 
-def _recognise(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
+def _recognise_architecture(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
+    """Return the architecture that fits, and the arrays in float32 under the network's names."""
+    generated_convs = [name for name in arrays if _GENERATED_CONV_WEIGHT.fullmatch(name)]
     for architecture in ARCHITECTURES:
-        named = arrays
-        convolutions = sum(bool(re.fullmatch(r"conv2d_\d+\.w_0", name)) for name in arrays)
-        if convolutions == len(ARCHITECTURES[architecture].units()):
-            named = _from_generated(arrays, architecture, "")
-        optional = {"fc.weight", "fc.bias", *(name for name in named if name.endswith(".range"))}
-        if named.keys() - optional == _names(architecture):
-            if not all(np.isfinite(values).all() for values in named.values()):
-                raise UsageError(f"{path} holds values that are not finite. Give other weights.")
-            return architecture, {k: np.ascontiguousarray(v, np.float32) for k, v in named.items()}
+        weights = arrays
+        if len(generated_convs) == len(ARCHITECTURES[architecture].list_conv_bn_names()):
+            weights = _rename_generated(arrays, architecture)
+        if not _has_backbone_of(architecture, weights):
+            continue
+        if not all(np.isfinite(values).all() for values in weights.values()):
+            raise UsageError(f"{path} holds values that are not finite. Give other weights.")
+        return architecture, {
+            name: np.ascontiguousarray(values, np.float32) for name, values in weights.items()
+        }
     raise UsageError(
         f"{path} does not hold the layers of {', '.join(ARCHITECTURES)} under torchvision's or "
         "the reference's names. Give other weights."
@@ -80,23 +109,25 @@ def _recognise(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
 
 
 def read_params(path: Path) -> tuple[str, Arrays]:
-    """The architecture and the weights in a .pdparams file, ours or the reference's."""
-    return _recognise(weight_names.unwrap(read_pickle(path), weight_names.RESNET_STEM), path)
+    """Return the architecture and the weights in a .pdparams file, ours or the reference's."""
+    arrays = weight_names.unwrap(read_pickle(path), weight_names.RESNET_STEM)
+    return _recognise_architecture(arrays, path)
 
 
 def read_optimizer(path: Path, architecture: str) -> tuple[Arrays, Arrays]:
-    """The velocities and the master weights in a .pdopt file."""
+    """Return the velocities and the float32 master weights in a .pdopt file."""
     arrays = read_pickle(path)
-    velocities = _from_generated(arrays, architecture, r"(_fp32_master_\d+)?_velocity_\d+")
-    return velocities, _from_generated(arrays, architecture, r"_fp32_master_\d+")
+    velocities = _rename_generated(arrays, architecture, _VELOCITY_SUFFIX)
+    masters = _rename_generated(arrays, architecture, _MASTER_SUFFIX)
+    return velocities, masters
 
 
 def read_safetensors(path: Path) -> tuple[str, Arrays]:
-    """The architecture and the weights in a file with torchvision's names."""
+    """Return the architecture and the weights in a file with torchvision's names."""
     arrays = {
         name.replace("running_mean", "_mean").replace("running_var", "_variance"): values
         for name, values in pretrained.read_safetensors(path).items()
     }
     if "fc.weight" in arrays:
         arrays["fc.weight"] = arrays["fc.weight"].T  # Paddle stores inputs by outputs
-    return _recognise(arrays, path)
+    return _recognise_architecture(arrays, path)

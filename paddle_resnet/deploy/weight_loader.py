@@ -1,7 +1,7 @@
-"""The weights that --checkpoint, --from-checkpoint or --pretrained name."""
+"""Finding and loading the weights that --checkpoint, --from-checkpoint or --pretrained name."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,15 @@ from common.run.weights import start_manifest
 from paddle_resnet import APP
 from paddle_resnet.config import NETWORK, PREPROCESSING, Config
 from paddle_resnet.deploy import weight_files
+from paddle_resnet.deploy.records import QuantisationPart
 from paddle_resnet.deploy.weight_files import Arrays
 
 
 @dataclass(frozen=True)
-class Weights:
-    path: Path
+class WeightSource:
+    """A checkpoint, an export, or a file of weights from elsewhere."""
+
+    path: Path  # the file of weights, or an export's folder
     architecture: str
     weights: Arrays  # empty for an export, whose weights only its runtime reads
     manifest: Manifest | None = None  # None for files from elsewhere
@@ -34,83 +37,107 @@ class Weights:
 
     @property
     def classes(self) -> list[str]:
-        """The names of the outputs, or none for weights that came without."""
+        """The names of the outputs, or an empty list if the weights came without names."""
         return self.manifest.classes if self.manifest else []
 
     @property
-    def stored(self) -> Mapping[str, Any]:
-        """All keys of the manifest, or none for weights that came without."""
-        return self.manifest.stored if self.manifest else {}
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes or self.weights.get("fc.bias", ()))
+    def output_count(self) -> int:
+        """The number of classes, or 0 for weights without a classifier."""
+        if self.classes:
+            return len(self.classes)
+        return len(self.weights.get("fc.bias", ()))
 
     @property
     def weight_bits(self) -> int | None:
-        """Of a network that was trained with --qat."""
-        bits: int | None = self.stored.get("weight_bits")
-        return bits
+        """The size of a weight if the network was trained with --qat, and otherwise None."""
+        return self.manifest.read_part(QuantisationPart).weight_bits if self.manifest else None
 
     @property
     def sha256(self) -> str:
-        return str(self.stored.get("weights_sha256") or weights_sha256(self.weights))
+        if self.manifest and self.manifest.weights_sha256:
+            return self.manifest.weights_sha256
+        return weights_sha256(self.weights)
 
 
-def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
-    """Return the manifest's keys that make saved weights usable alone."""
+def describe_weights(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
+    """Return the manifest's keys that make saved weights usable without their run."""
     manifest = start_manifest(APP, config, NETWORK, PREPROCESSING)
     manifest |= {"weights_sha256": weights_sha256(weights), "classes": classes}
-    form: dict[str, Any] = {"file": f"{config.model}.onnx", "input": "data"}
-    form |= {"channels": config.channels, "layout": config.data_layout}
+    onnx_usage: dict[str, Any] = {
+        "file": f"{config.model}.onnx",
+        "input": "data",
+        "channels": config.channels,
+        "layout": config.data_layout,
+    }
     if config.qat:
-        manifest["weight_bits"] = config.weight_bits
-        form["file"] = config.model + inference.INT8_SUFFIX
-        form["session_options"] = inference.FULL_RANGE_OPTIONS if config.weight_bits == 8 else {}
-    return manifest | inference.to_manifest(config.test_transform, **form)
+        manifest |= asdict(QuantisationPart(config.weight_bits))
+        onnx_usage["file"] = config.model + inference.INT8_SUFFIX
+        uses_all_bits = config.weight_bits == 8
+        onnx_usage["session_options"] = inference.FULL_RANGE_OPTIONS if uses_all_bits else {}
+    return manifest | inference.to_manifest(config.test_transform, **onnx_usage)
 
 
-def from_stored(stored: Checkpoint) -> Weights:
+def read_stored(stored: Checkpoint) -> WeightSource:
+    """Read a checkpoint or an export that this app wrote."""
     if stored.manifest.is_export:
         architecture = stored.manifest.network["model"]
-        return Weights(stored.folder, architecture, {}, stored.manifest)
+        return WeightSource(stored.folder, architecture, {}, stored.manifest)
     path = stored.file(".pdparams")
-    return Weights(path, *weight_files.read_params(path), stored.manifest)
+    architecture, weights = weight_files.read_params(path)
+    return WeightSource(path, architecture, weights, stored.manifest)
 
 
-def load(config: Config, warn: Callable[[str], None]) -> Weights | None:
-    if config.pretrained:
-        path = fetch_pretrained(config.pretrained)
-        return Weights(path, *weight_files.read_safetensors(path))
-    if not (place := config.checkpoint or config.from_checkpoint):
-        return None
-    if stored := checkpoints.find(place, APP, warn):
-        return from_stored(stored)
-    # The reference's checkpoints have no manifest.
-    numbered = [
+def _find_params_file(config: Config, place: Path) -> Path:
+    """Return the .pdparams file in a checkpoint of NVIDIA's reference, which has no manifest.
+
+    `place` is that file, its folder, or a folder of numbered epochs, of which the newest counts.
+    --from-checkpoint also needs the optimiser's state beside it.
+    """
+    file_name = f"{config.model_prefix}.pdparams"
+    needs_optimizer = not config.checkpoint
+    folders = [
         *checkpoints.list_newest_first(place),
         *checkpoints.list_newest_first(place / "ResNet50"),
+        place,
     ]
-    in_folders = [folder / f"{config.model_prefix}.pdparams" for folder in (*numbered, place)]
-    for path in (place, *in_folders):
-        if path.is_file() and (config.checkpoint or path.with_suffix(".pdopt").is_file()):
-            return Weights(path, *weight_files.read_params(path))
-    needed = f"{config.model_prefix}.pdparams" + ("" if config.checkpoint else " and .pdopt")
+    candidates = [place, *(folder / file_name for folder in folders)]
+    for path in candidates:
+        if path.is_file() and (not needs_optimizer or path.with_suffix(".pdopt").is_file()):
+            return path
+    needed = f"{file_name} and .pdopt" if needs_optimizer else file_name
     raise UsageError(f"{place} holds no checkpoint, nor {needed}. Check the path.")
 
 
-def require(config: Config, warn: Callable[[str], None]) -> Weights:
+def load(config: Config, warn: Callable[[str], None]) -> WeightSource | None:
+    """Load the weights that the config names, or return None if it names none."""
+    if config.pretrained:
+        path = fetch_pretrained(config.pretrained)
+        architecture, weights = weight_files.read_safetensors(path)
+        return WeightSource(path, architecture, weights)
+    place = config.checkpoint or config.from_checkpoint
+    if not place:
+        return None
+    if stored := checkpoints.find(place, APP, warn):
+        return read_stored(stored)
+    path = _find_params_file(config, place)
+    architecture, weights = weight_files.read_params(path)
+    return WeightSource(path, architecture, weights)
+
+
+def load_with_classifier(config: Config, warn: Callable[[str], None]) -> WeightSource:
+    """Load the named weights for a command that classifies, and refuse a bare backbone."""
     source = load(config, warn)
     assert source, "the arguments name weights for every command that needs them"
-    if not source.outputs:
+    if not source.output_count:
         raise UsageError(f"{source.path} has no classifier (fc), so it can only start a training.")
     return source
 
 
-def fit(config: Config, arrays: Arrays) -> Arrays:
-    """Add or drop the stem's weights for a fourth channel, which only ever sees zeros."""
+def fit_input_channels(config: Config, arrays: Arrays) -> Arrays:
+    """Add or drop the stem's weights for a fourth input channel, which only ever holds zeros."""
     if "conv1.weight" not in arrays:
         return arrays
     stem = arrays["conv1.weight"][:, : config.channels]
-    missing = [(0, 0), (0, config.channels - stem.shape[1]), (0, 0), (0, 0)]
-    return {**arrays, "conv1.weight": np.pad(stem, missing)}
+    missing_channels = config.channels - stem.shape[1]
+    padding = [(0, 0), (0, missing_channels), (0, 0), (0, 0)]
+    return {**arrays, "conv1.weight": np.pad(stem, padding)}

@@ -3,18 +3,28 @@
 import importlib
 import os
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import common
 from common.errors import UsageError
 
 
-def require(requirements: Path, purpose: str) -> None:
-    """Install an optional part into the environment that run.sh made; any other is left alone."""
+def is_dali_installed() -> bool:
+    # find_spec raises an error for a module whose parent package is missing.
+    return bool(find_spec("nvidia") and find_spec("nvidia.dali"))
+
+
+def install(requirements: Path, purpose: str) -> None:
+    """Install an optional part into the environment that run.sh made.
+
+    Any other environment is the user's, so there this only says what to install.
+    """
     if not os.environ.get("REPRISE_VENV"):
         raise UsageError(f"{purpose} needs more packages: pip install -r {requirements}")
     script = Path(common.__file__).with_name("setup.sh")
     command = ["bash", str(script), str(requirements.parent), requirements.name]
-    if subprocess.call(command, env={**os.environ, "PYTHON": ""}, stdout=subprocess.DEVNULL):
+    status = subprocess.call(command, env={**os.environ, "PYTHON": ""}, stdout=subprocess.DEVNULL)
+    if status != 0:
         raise UsageError(f"{purpose} needs {requirements}, which could not be installed.")
     importlib.invalidate_caches()

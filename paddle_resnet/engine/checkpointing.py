@@ -1,5 +1,6 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,127 +13,136 @@ from common.images.splits import ImageData
 from common.run.training_state import TrainingState
 from paddle_resnet.config import Config
 from paddle_resnet.deploy import weight_files, weight_loader
-from paddle_resnet.deploy.weight_loader import Weights
+from paddle_resnet.deploy.records import AmpPart
+from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import optimizers, program
-from paddle_resnet.engine.program import Program
+from paddle_resnet.engine import optimizers, program, pruning
+from paddle_resnet.engine.program import Trainer
 from paddle_resnet.modeling import resnet, sparsity
 
-_TRAINED = "trained.npy"  # with --ema-decay: the weights that the saved ones are an average of
+# With --ema-decay the saved weights are the average, and this file has those that are trained.
+_TRAINED_WEIGHTS_FILE = "trained.npy"
+_BEFORE_FIRST_EPOCH = -1
 
 
-def _restore_optimizer(trainer: Program, source: Weights) -> None:
+def _restore_optimizer(trainer: Trainer, source: WeightSource) -> None:
+    """Load the optimiser's state from the .pdopt file beside the source's weights."""
     config = trainer.config
     path = source.path.with_suffix(".pdopt")
-    if config.optimizer == "AdamW":  # only this app writes its state, under names that repeat
-        arrays = weight_files.read_pickle(path)
-        if arrays:  # it has none after a linear probe
-            trainer.optimizer.set_state_dict({n: paddle.to_tensor(a) for n, a in arrays.items()})
+    if config.optimizer == "AdamW":
+        # Only this app writes AdamW's state, and it generates the same names in every run.
+        state = {
+            name: paddle.to_tensor(array) for name, array in weight_files.read_pickle(path).items()
+        }
+        if state:  # it is empty after a linear probe
+            trainer.optimizer.set_state_dict(state)
         return
-    stored = weight_files.read_optimizer(path, source.architecture)
-    optimizers.restore(
-        trainer.optimizer, trainer.network, *(weight_loader.fit(config, s) for s in stored)
-    )
+    velocities, masters = weight_files.read_optimizer(path, source.architecture)
+    velocities = weight_loader.fit_input_channels(config, velocities)
+    masters = weight_loader.fit_input_channels(config, masters)
+    optimizers.restore_momentum(trainer.optimizer, trainer.network, velocities, masters)
 
 
 def resume(
-    config: Config, group: ProcessGroup, last: Checkpoint, progress: TrainingState
-) -> Program:
-    source = weight_loader.from_stored(last)
-    trainer = program.build(config, resnet.create(config, source.outputs, source.weights), group)
+    config: Config, group: ProcessGroup, checkpoint: Checkpoint, progress: TrainingState
+) -> Trainer:
+    """Rebuild the trainer from its run's checkpoint, and move `progress` to that position."""
+    source = weight_loader.read_stored(checkpoint)
+    network = resnet.create(config, source.output_count, source.weights)
+    trainer = program.build(config, network, group)
     _restore_optimizer(trainer, source)
-    trainer.scaler.restore(last.manifest.stored["amp"])
-    if trainer.average and _TRAINED in last.manifest.files:
-        trainer.average.other = paddle.to_tensor(np.load(last.folder / _TRAINED))
+    trainer.scaler.restore(checkpoint.manifest.read_part(AmpPart).amp)
+    if trainer.average and _TRAINED_WEIGHTS_FILE in checkpoint.manifest.files:
+        trainer.average.shadow = paddle.to_tensor(
+            np.load(checkpoint.folder / _TRAINED_WEIGHTS_FILE)
+        )
     if config.asp:
-        trainer.prune(sparsity.load(last.folder, source.weights))
-    progress.resume(last, config, group)
+        trainer.prune(sparsity.load_masks(checkpoint.folder, source.weights))
+    progress.resume(checkpoint, config, group)
     return trainer
 
 
 def start(
     config: Config,
     group: ProcessGroup,
-    source: Weights | None,
+    source: WeightSource | None,
     classes: list[str],
     progress: TrainingState,
-) -> Program:
-    if source is None:
-        return _pruned(program.build(config, resnet.create(config, len(classes)), group))
-    weights = weight_loader.fit(config, source.weights)
-    same = source.outputs == len(classes) and source.classes in ([], classes)
-    if config.from_checkpoint and not same:
-        raise UsageError(f"{source.path} has other classes. Use --checkpoint for a warm start.")
-    if not same:
-        weights = {name: values for name, values in weights.items() if not name.startswith("fc.")}
-    classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
-    group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
+) -> Trainer:
+    """Build the trainer of a new run, with random weights or with those of `source`.
+
+    --from-checkpoint also takes over the source's momentum, and moves `progress` past its epoch.
+    """
+    weights = _select_starting_weights(config, group, source, classes) if source else None
     trainer = program.build(config, resnet.create(config, len(classes), weights), group)
-    if config.from_checkpoint:
+    if source and config.from_checkpoint:
         _restore_optimizer(trainer, source)
-        progress.next_epoch = _last_epoch(config, source) + 1
-    return _pruned(trainer, source)
-
-
-def _pruned(trainer: Program, source: Weights | None = None) -> Program:
-    """Hold the trained convolutions to 2:4. Frozen ones could not make up for their pruning."""
-    config, every = trainer.config, sparsity.prunable(trainer.network.weights())
-    trained = {name for name, p in trainer.network.named_parameters() if not p.stop_gradient}
-    weights = {name: values for name, values in every.items() if name in trained}
-    if config.asp and not weights:
-        raise UsageError("--asp prunes the trained stages, and all are frozen. Unfreeze some.")
-    if config.asp and len(weights) < len(every):
-        trainer.group.info("The frozen stages are not pruned. --frozen-stages 0 prunes them too.")
-    is_sparse = weights and sparsity.has_pattern(weights)
-    if config.prune_model:
-        trainer.prune({name: sparsity.mask(w, config.mask_algo) for name, w in weights.items()})
-    elif config.asp and not is_sparse:
-        raise UsageError(
-            "--asp keeps a 2:4 pattern, and these weights are dense. Add --prune-model."
-        )
-    elif config.asp and source and source.manifest and sparsity.FILE in source.manifest.files:
-        stored = sparsity.load(source.path.parent, source.weights)
-        trainer.prune({name: stored.get(name, w != 0) for name, w in weights.items()})
-    elif config.asp:
-        trainer.prune({name: w != 0 for name, w in weights.items()})
-    elif is_sparse:
-        trainer.group.info("These weights are 2:4 sparse. Without --asp their zeros will fill in.")
+        progress.next_epoch = _find_last_epoch(config, source) + 1
+    pruning.set_up_sparsity(trainer, source)
     return trainer
 
 
-def _last_epoch(config: Config, source: Weights) -> int:
-    folder = source.path.parent.name
-    known = source.stored.get("epoch", int(folder) if folder.isdecimal() else -1)
-    named = config.last_epoch_of_checkpoint
-    last = int(known if named == "auto" else named or -1)
-    if last + 1 >= config.epochs:
-        raise UsageError(f"{source.path} ends with epoch {last}. Raise --epochs to go on.")
-    return last
+def _select_starting_weights(
+    config: Config, group: ProcessGroup, source: WeightSource, classes: list[str]
+) -> weight_files.Arrays:
+    """Return the source's weights, without its classifier if that is for other classes."""
+    weights = weight_loader.fit_input_channels(config, source.weights)
+    if source.classes:
+        has_same_classes = source.classes == classes
+    else:  # weights from elsewhere have no class names
+        has_same_classes = source.output_count == len(classes)
+    origin = config.pretrained or source.path
+    if has_same_classes:
+        group.info(f"Starting from {origin}, with its classifier")
+        return weights
+    if config.from_checkpoint:
+        raise UsageError(f"{source.path} has other classes. Use --checkpoint for a warm start.")
+    group.info(f"Starting from {origin}, with a new classifier for {len(classes)} classes")
+    return {name: values for name, values in weights.items() if not name.startswith("fc.")}
 
 
-def save_checkpoint(trainer: Program, data: ImageData, progress: TrainingState) -> None:
-    """Write a checkpoint, and remove the checkpoints that are no longer kept."""
+def _read_epoch(source: WeightSource) -> int:
+    """Return a checkpoint's epoch. NVIDIA's reference states it only as the folder's name."""
+    if source.manifest and source.manifest.has_settings:
+        return source.manifest.training.epoch
+    folder_name = source.path.parent.name
+    return int(folder_name) if folder_name.isdecimal() else _BEFORE_FIRST_EPOCH
+
+
+def _find_last_epoch(config: Config, source: WeightSource) -> int:
+    """Return the epoch after which --from-checkpoint goes on, by --last-epoch-of-checkpoint."""
+    if config.last_epoch_of_checkpoint == "auto":
+        last_epoch = _read_epoch(source)
+    elif config.last_epoch_of_checkpoint:
+        last_epoch = int(config.last_epoch_of_checkpoint)
+    else:
+        last_epoch = _BEFORE_FIRST_EPOCH
+    if last_epoch + 1 >= config.epochs:
+        raise UsageError(f"{source.path} ends with epoch {last_epoch}. Raise --epochs to go on.")
+    return last_epoch
+
+
+def save_checkpoint(trainer: Trainer, data: ImageData, progress: TrainingState) -> None:
+    """Write a checkpoint, and remove the earlier ones that are no longer needed."""
     config = trainer.config
     assert config.out
-    weights: dict[str, Any] = trainer.network.weights()
+    weights: dict[str, Any] = trainer.network.copy_weights()
 
-    def write(folder: Path) -> None:
-        paddle.save(weights, str(folder / f"{config.model_prefix}.pdparams"))
-        paddle.save(
-            optimizers.state(trainer.optimizer), str(folder / f"{config.model_prefix}.pdopt")
-        )
-        if trainer.average and trainer.average.other is not None:
-            np.save(folder / _TRAINED, trainer.average.other.numpy())
+    def write_files(folder: Path) -> None:
+        prefix = folder / config.model_prefix
+        paddle.save(weights, f"{prefix}.pdparams")
+        paddle.save(optimizers.copy_state(trainer.optimizer), f"{prefix}.pdopt")
+        if trainer.average and trainer.average.shadow is not None:
+            np.save(folder / _TRAINED_WEIGHTS_FILE, trainer.average.shadow.numpy())
         if config.asp:
-            sparsity.save(trainer.masks, folder)
+            sparsity.save_masks(trainer.masks, folder)
 
-    manifest = weight_loader.describe(config, data.classes, weights)
-    manifest |= data.to_manifest() | {"amp": trainer.scaler.state()}
+    def is_periodic(epoch: int) -> bool:
+        """Return whether --save-interval keeps this epoch. As in the reference, 0 is the first."""
+        return config.save_interval > 0 and epoch % config.save_interval == 0
+
+    manifest = weight_loader.describe_weights(config, data.classes, weights)
+    manifest |= data.to_manifest()
+    manifest |= asdict(AmpPart(trainer.scaler.get_state()))
     manifest |= progress.to_manifest(config, data)
-    interval, parent = config.save_interval, config.out / config.model
-    # The reference counts from epoch 0.
-
-    def keep(epoch: int) -> bool:
-        return interval > 0 and epoch % interval == 0
-
-    progress.save(parent, write, manifest, keep, score="val.top1")
+    progress.save(config.out / config.model, write_files, manifest, is_periodic, score="val.top1")

@@ -12,72 +12,105 @@ from common.run.steps import Steps
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers
-from paddle_resnet.engine.meters import Clock, keyed
+from paddle_resnet.engine.meters import EpochTimer, format_for_log
+from paddle_resnet.engine.objective import METRIC_NAMES
 from paddle_resnet.engine.profiler import Profiler
-from paddle_resnet.engine.program import FETCHES, Program
+from paddle_resnet.engine.program import Trainer
 
 
 def train_one_epoch(
-    program: Program, batches: Iterator[Batch], count: int, steps: Steps, save: Callable[[], None]
+    trainer: Trainer,
+    batches: Iterator[Batch],
+    steps_per_epoch: int,
+    tracker: Steps,
+    save: Callable[[], None],
 ) -> dict[str, float]:
-    """Do what is left of `count` steps; return the mean fetches of all, and the speed."""
-    config, group, log, epoch = program.config, program.group, steps.log, steps.progress.next_epoch
-    clock, profiler = Clock(steps.progress.step), Profiler(group.gpu is not None)
-    batches = clock.waiting_for(steps.time_batches(batches))
-    per_step = config.batch_size * program.micro_batches * group.size
-    total, updates = paddle.zeros([len(FETCHES)]), 0
-    program.set_training()
-    program.swap_average()
-    if own := steps.restore_replica_state():
-        program.set_own_statistics(own["statistics"])
-        total, updates = paddle.to_tensor(own["total"], "float32"), int(own["updates"][0])
-    for step in (left := steps.begin(profiler.steps(count), per_step)):
-        update = (epoch - config.gradient_epochs.start) * count + step
-        with profiler.step(step, "Training"):
-            with profiler.range(step, "LR Step"):
-                lr = optimizers.learning_rate(config, update, count)
-                program.optimizer.set_lr(lr)
-            fetched = program.step(batches)
-            if program.average:
-                program.average.update(weight_average.compute_decay(config, update))
-        if fetched is not None:
-            total, updates = total + fetched, updates + 1
-        if fetched is not None and (step + 1) % config.print_interval == 0:  # it makes a GPU wait
-            latest = _read(fetched, group, epoch) | {"lr": lr} | clock.lap(step + 1, per_step)
-            log.record([epoch, step + 1], keyed("train", latest))
-            log.advance(0, latest["loss"])
-        if steps.end(np.nan if fetched is None else fetched[0], lr):
-            own = {"statistics": program.own_statistics(), "total": total.numpy()}
-            steps.save(own | {"updates": [updates]}, partial(_save_inside, program, epoch, save))
-    program.average_statistics()
-    program.swap_average()
-    means = _read(total / updates, group, epoch)
-    _check_weights(program, epoch)
-    return means | clock.total(len(left) * per_step)
+    """Train the steps that are left of the epoch. Return its mean loss and accuracies, and speed.
+
+    `tracker` knows the position in the run, and says when to `save` a checkpoint between two steps.
+    """
+    config = trainer.config
+    epoch = tracker.progress.next_epoch
+    images_per_step = trainer.images_per_step
+    timer = EpochTimer(tracker.progress.step)
+    profiler = Profiler(on_gpu=trainer.group.has_gpu)
+    # The tracker times the wait for the run's curves, and the timer for the lines of the log.
+    batches = timer.time_batches(tracker.time_batches(batches))
+
+    trainer.set_training_mode()
+    trainer.swap_average()  # the network now holds the trained weights
+    metric_sums = paddle.zeros([len(METRIC_NAMES)])
+    updates = 0  # the steps that AMP has not skipped
+    if saved := tracker.restore_replica_state():  # the run resumes inside this epoch
+        trainer.set_rank_statistics(saved["statistics"])
+        metric_sums = paddle.to_tensor(saved["total"], "float32")
+        updates = int(saved["updates"][0])
+
+    steps_before = (epoch - config.gradient_epochs.start) * steps_per_epoch
+    remaining_steps = tracker.begin(profiler.limit_steps(steps_per_epoch), images_per_step)
+    for step in remaining_steps:
+        with profiler.mark_step(step, "Training"):
+            with profiler.mark_range(step, "LR Step"):
+                lr = optimizers.compute_learning_rate(config, steps_before + step, steps_per_epoch)
+                trainer.optimizer.set_lr(lr)
+            metrics = trainer.step(batches)
+            if trainer.average:
+                trainer.average.update(weight_average.compute_decay(config, steps_before + step))
+
+        if metrics is not None:
+            metric_sums = metric_sums + metrics
+            updates += 1
+            if (step + 1) % config.print_interval == 0:  # reading the metrics makes a GPU wait
+                values = _average_over_ranks(metrics, trainer.group, epoch)
+                values["lr"] = lr
+                values |= timer.end_lap(step + 1, images_per_step)
+                tracker.log.record([epoch, step + 1], format_for_log("train", values))
+                tracker.log.advance(0, values["loss"])
+
+        loss = np.nan if metrics is None else metrics[0]
+        is_time_to_save = tracker.end(loss, lr)
+        if is_time_to_save:
+            rank_state = {
+                "statistics": trainer.get_rank_statistics(),
+                "total": metric_sums.numpy(),
+                "updates": np.array([updates]),
+            }
+            tracker.save(rank_state, partial(_save_inside_epoch, trainer, epoch, save))
+
+    trainer.average_statistics_over_ranks()
+    trainer.swap_average()  # the network now holds the moving average
+    means = _average_over_ranks(metric_sums / updates, trainer.group, epoch)
+    _check_weights_are_finite(trainer, epoch)
+    return means | timer.end_epoch(len(remaining_steps) * images_per_step)
 
 
-def _save_inside(program: Program, epoch: int, save: Callable[[], None]) -> None:
-    """As between epochs, the checkpoint's network is the moving average."""
-    _check_weights(program, epoch)
-    swap = program.average.swap if program.average else lambda: None
-    swap()
+def _save_inside_epoch(trainer: Trainer, epoch: int, save: Callable[[], None]) -> None:
+    """Save with the moving average in the network, as a checkpoint between epochs has it."""
+    _check_weights_are_finite(trainer, epoch)
+    if trainer.average:
+        trainer.average.swap()
     save()
-    swap()
+    if trainer.average:
+        trainer.average.swap()
 
 
-def _check_weights(program: Program, epoch: int) -> None:
-    if not all(np.isfinite(values).all() for values in program.network.weights().values()):
-        raise _diverged("a weight", epoch)
+def _check_weights_are_finite(trainer: Trainer, epoch: int) -> None:
+    weights = trainer.network.copy_weights()
+    if not all(np.isfinite(values).all() for values in weights.values()):
+        raise _create_divergence_error("a weight", epoch)
 
 
-def _read(fetched: paddle.Tensor, group: ProcessGroup, epoch: int) -> dict[str, float]:
-    values = group.all_reduce_sum(fetched) / group.size
-    if not np.isfinite(values).all():
-        raise _diverged("the loss", epoch)
-    return dict(zip(FETCHES, values.tolist(), strict=True))
+def _average_over_ranks(
+    metrics: paddle.Tensor, group: ProcessGroup, epoch: int
+) -> dict[str, float]:
+    """Return the ranks' mean of each metric by its name, and stop the run if one is not finite."""
+    means = group.all_reduce_sum(metrics) / group.size
+    if not np.isfinite(means).all():
+        raise _create_divergence_error("the loss", epoch)
+    return dict(zip(METRIC_NAMES, means.tolist(), strict=True))
 
 
-def _diverged(what: str, epoch: int) -> RunError:
+def _create_divergence_error(what: str, epoch: int) -> RunError:
     return RunError(
         f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
         "kept. Start a run with a lower --lr or more --warmup-epochs (with --amp: a lower "

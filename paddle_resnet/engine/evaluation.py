@@ -15,55 +15,62 @@ from common.logging import Log
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import engines, exporting, int8, weight_loader
-from paddle_resnet.deploy.weight_loader import Weights
+from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import precision
-from paddle_resnet.engine.meters import Clock, keyed
+from paddle_resnet.engine.meters import EpochTimer, format_for_log
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.modeling import resnet
 
-Classifier = Callable[[paddle.Tensor], NDArray[Any]]  # from images to logits
+# From a batch of images to its logits or, if it was made with `features`, to its pooled features.
+Classifier = Callable[[paddle.Tensor], NDArray[Any]]
 
 
-def classifier(config: Config, network: resnet.ResNet, features: bool = False) -> Classifier:
+def _wrap_network(config: Config, network: resnet.ResNet, *, features: bool) -> Classifier:
+    """Return a classifier that runs the network itself, in evaluation mode."""
+
     def classify(images: paddle.Tensor) -> NDArray[Any]:
         network.eval()
         with paddle.no_grad(), precision.autocast(config):
-            outputs = network.features(images) if features else network(images)
+            outputs = network.forward_features(images) if features else network(images)
             return np.asarray(outputs.astype("float32").numpy())
 
     return classify
 
 
-def frozen(
-    config: Config, group: ProcessGroup, network: resnet.ResNet, features: bool = False
+def create_classifier(
+    config: Config, group: ProcessGroup, network: resnet.ResNet, *, features: bool = False
 ) -> Classifier:
-    """Return the network as it is now, for one pass over a split.
+    """Return a classifier with the network's present weights, for one pass over a split.
 
-    Such passes are most of a transfer's time on a CPU, where only Paddle's inference has oneDNN.
+    With --fit-classifier such passes take most of the time. On a CPU they then go through Paddle
+    Inference, which is faster since only it has oneDNN.
     """
-    if not (config.fit_classifier and group.gpu is None and group.size == 1):
-        return classifier(config, network, features)
-    predictor = exporting.as_predictor(config, network.weights(), features)
-    return lambda images: predictor(images.numpy())
+    if config.fit_classifier and not group.has_gpu and group.size == 1:
+        predict = exporting.create_cpu_predictor(config, network.copy_weights(), features=features)
+        return lambda images: predict(images.numpy())
+    return _wrap_network(config, network, features=features)
 
 
-def open_classifier(config: Config, group: ProcessGroup, source: Weights) -> Classifier:
-    if source.is_export:
-        if config.amp:
-            raise UsageError(
-                "--amp has no effect on an export, whose precision is fixed. Leave it out."
-            )
-        prefix = source.path / source.architecture
-        if source.weight_bits:
-            group.info(f"Using {prefix.name}{int8.SUFFIX}, in onnxruntime on the CPU")
-            predictor = engines.onnx_predictor(prefix, int8.SUFFIX, source.weight_bits)
-        else:
-            predictor = engines.paddle_predictor(prefix, group.gpu)
-        return lambda images: predictor(images.numpy())
-    network = resnet.create(config, source.outputs, weight_loader.fit(config, source.weights))
-    precision.cast_network(config, network)
-    return classifier(config, network)
+def open_classifier(config: Config, group: ProcessGroup, source: WeightSource) -> Classifier:
+    """Return a classifier with stored weights. An export runs in the engine that serves it."""
+    if not source.is_export:
+        weights = weight_loader.fit_input_channels(config, source.weights)
+        network = resnet.create(config, source.output_count, weights)
+        precision.cast_network(config, network)
+        return _wrap_network(config, network, features=False)
+
+    if config.amp:
+        raise UsageError(
+            "--amp has no effect on an export, whose precision is fixed. Leave it out."
+        )
+    prefix = source.path / source.architecture
+    if source.weight_bits:
+        group.info(f"Using {prefix.name}{int8.SUFFIX}, in onnxruntime on the CPU")
+        predict = engines.open_in_onnxruntime(prefix, int8.SUFFIX, source.weight_bits)
+    else:
+        predict = engines.open_in_paddle(prefix, group.gpu)
+    return lambda images: predict(images.numpy())
 
 
 def evaluate(
@@ -71,35 +78,35 @@ def evaluate(
     group: ProcessGroup,
     classify: Classifier,
     loader: Loader,
-    val: Split,
+    split: Split,
     log: Log,
     epoch: int = 0,
 ) -> tuple[ClassificationMetrics, dict[str, float]]:
-    """Evaluate on the validation split.
+    """Classify a split, which the ranks share among them, and log its scores as "val".
 
-    Returns each example's result, and the scores with the speed.
+    Return each image's result, and the scores together with the speed.
     """
-    meter, clock, profiler = (
-        ClassificationMetrics(val.labels),
-        Clock(),
-        Profiler(group.gpu is not None),
-    )
-    plan = order.evaluation_batches(len(val), config.batch_size, group.rank, group.size)
-    with log.progress("evaluating", len(val)):
-        for step, batch in enumerate(clock.waiting_for(loader.batches(val, plan)), start=1):
-            with profiler.step(step - 1, "Evaluation"):
+    meter = ClassificationMetrics(split.labels)
+    timer = EpochTimer()
+    profiler = Profiler(on_gpu=group.has_gpu)
+    samples = order.evaluation_batches(len(split), config.batch_size, group.rank, group.size)
+    batches = timer.time_batches(loader.load_batches(split, samples))
+    with log.progress("evaluating", len(split)):
+        for step, batch in enumerate(batches):
+            with profiler.mark_step(step, "Evaluation"):
                 logits = classify(batch.images)
             if not np.isfinite(logits).all():
                 raise RunError(
                     "the network's outputs are not finite, so its training has diverged; earlier "
                     "checkpoints are kept. Start a run with a lower --lr."
                 )
-            latest = meter.add(batch.items, logits)
-            log.advance(len(batch.items) * group.size, latest["loss"])
-            if step % config.print_interval == 0:
-                times = clock.lap(step, config.batch_size * group.size)
-                log.record([epoch, step], keyed("val", latest | times))
-    meter.table = group.all_reduce_sum(meter.table)
-    scores = meter.scores() | clock.total(len(val))
-    log.record([epoch], keyed("val", scores))
+            batch_scores = meter.add(batch.items, logits)
+            log.advance(len(batch.items) * group.size, batch_scores["loss"])
+            steps_done = step + 1
+            if steps_done % config.print_interval == 0:
+                times = timer.end_lap(steps_done, config.batch_size * group.size)
+                log.record([epoch, steps_done], format_for_log("val", batch_scores | times))
+    meter.table = group.all_reduce_sum(meter.table)  # each rank has filled its own images' rows
+    scores = meter.scores() | timer.end_epoch(len(split))
+    log.record([epoch], format_for_log("val", scores))
     return meter, scores

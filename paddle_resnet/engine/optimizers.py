@@ -9,66 +9,81 @@ from paddle_resnet.config import Config
 from paddle_resnet.modeling.resnet import ResNet, StateDict
 
 
-def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
-    """Linear warm-up, then a cosine to zero. `step` counts from the optimiser's first epoch."""
-    peak = config.lr if config.optimizer == "AdamW" else config.lr * (config.replicas or 1)
+def compute_learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
+    """Return the rate at a step: a linear warm-up, then a cosine to zero.
+
+    `step` counts from the first epoch that uses the optimiser, so not from a linear probe's.
+    """
+    peak = config.lr
+    if config.optimizer != "AdamW":
+        peak *= config.replicas or 1
     epochs = len(config.gradient_epochs)
-    warmup = min(config.warmup_epochs, epochs) * steps_per_epoch
-    if step < warmup:
-        return config.warmup_start_lr + (peak - config.warmup_start_lr) * step / warmup
-    progress = (step - warmup) / (epochs * steps_per_epoch - warmup)
+    warmup_steps = min(config.warmup_epochs, epochs) * steps_per_epoch
+    if step < warmup_steps:
+        return config.warmup_start_lr + (peak - config.warmup_start_lr) * step / warmup_steps
+    progress = (step - warmup_steps) / (epochs * steps_per_epoch - warmup_steps)
     return peak * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _adamw(config: Config, network: ResNet) -> paddle.optimizer.AdamW:
-    norms = [layer for layer in network.sublayers() if isinstance(layer, paddle.nn.BatchNorm2D)]
-    spared = {p.name for norm in norms for p in norm.parameters() if not config.bn_weight_decay}
-    return paddle.optimizer.AdamW(
-        learning_rate=0.0,
-        parameters=[p for p in network.parameters() if not p.stop_gradient],
-        weight_decay=float(config.weight_decay),
-        apply_decay_param_fun=lambda name: name not in spared,
-    )
+def _list_undecayed_parameters(config: Config, network: ResNet) -> list[Any]:
+    """Return the parameters without weight decay: BN's, unless --bn-weight-decay is given."""
+    parameters: list[Any] = []
+    if not config.bn_weight_decay:
+        for layer in network.sublayers():
+            if isinstance(layer, paddle.nn.BatchNorm2D):
+                parameters += layer.parameters()
+    return parameters
 
 
 def create(config: Config, network: ResNet) -> paddle.optimizer.Optimizer:
+    """Create the optimiser. Its learning rate is set before each step."""
+    undecayed = _list_undecayed_parameters(config, network)
     if config.optimizer == "AdamW":
-        return _adamw(config, network)
-    for layer in network.sublayers():
-        if isinstance(layer, paddle.nn.BatchNorm2D) and not config.bn_weight_decay:
-            for parameter in layer.parameters():
-                parameter.regularizer = paddle.regularizer.L2Decay(0.0)
+        undecayed_names = {parameter.name for parameter in undecayed}
+        return paddle.optimizer.AdamW(
+            learning_rate=0.0,
+            parameters=network.get_trained_parameters(),
+            weight_decay=float(config.weight_decay),
+            apply_decay_param_fun=lambda name: name not in undecayed_names,
+        )
+    for parameter in undecayed:
+        parameter.regularizer = paddle.regularizer.L2Decay(0.0)  # overrides the optimiser's
     return paddle.optimizer.Momentum(
-        learning_rate=0.0,  # set before each step
+        learning_rate=0.0,
         momentum=config.momentum,
-        parameters=[p for p in network.parameters() if not p.stop_gradient],
+        parameters=network.get_trained_parameters(),
         weight_decay=float(config.weight_decay),
         multi_precision=config.use_pure_fp16,
         use_multi_tensor=True,
     )
 
 
-def state(optimizer: paddle.optimizer.Optimizer) -> dict[str, Any]:
-    """Return the moments and float32 master weights, under Paddle's generated names."""
+def copy_state(optimizer: paddle.optimizer.Optimizer) -> dict[str, Any]:
+    """Return the moments and float32 master weights as arrays, under Paddle's generated names."""
     tensors: dict[str, Any] = dict(optimizer.state_dict())
-    tensors |= {master.name: master for master in tensors.pop("master_weights", {}).values()}
+    master_weights = tensors.pop("master_weights", {})
+    for master in master_weights.values():
+        tensors[master.name] = master
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def restore(
+def restore_momentum(
     optimizer: paddle.optimizer.Momentum, network: ResNet, velocities: StateDict, masters: StateDict
 ) -> None:
-    """The inverse of `state`, from arrays that are named as the network's weights."""
-    tensors: dict[str, Any] = {"master_weights": {}}
+    """Load velocities and master weights, which are named as the network's weights are.
+
+    Paddle keeps a float16 parameter's velocity under the name of its float32 master copy.
+    """
+    state: dict[str, Any] = {"master_weights": {}}
     for name, parameter in network.named_parameters():
         if parameter.stop_gradient:
             continue
-        owner = parameter
+        updated = parameter
         if parameter.dtype == paddle.float16:
-            owner = paddle.to_tensor(masters.get(name, parameter)).astype("float32")
-            owner.name = f"{parameter.name}_fp32_master_0"
-            tensors["master_weights"][parameter.name] = owner
-        # Absent where the layer was frozen or every step so far was skipped.
-        velocity = velocities.get(name, paddle.zeros_like(owner))
-        tensors[f"{owner.name}_velocity_0"] = paddle.to_tensor(velocity).astype("float32")
-    optimizer.set_state_dict(tensors)
+            updated = paddle.to_tensor(masters.get(name, parameter)).astype("float32")
+            updated.name = f"{parameter.name}_fp32_master_0"
+            state["master_weights"][parameter.name] = updated
+        # A velocity is absent where the layer was frozen or every step so far was skipped.
+        velocity = velocities.get(name, paddle.zeros_like(updated))
+        state[f"{updated.name}_velocity_0"] = paddle.to_tensor(velocity).astype("float32")
+    optimizer.set_state_dict(state)

@@ -7,9 +7,11 @@ import numpy as np
 import paddle
 
 from paddle_resnet.config import Config
+from paddle_resnet.deploy.records import LossScalerState
 
 
 def cast_network(config: Config, network: paddle.nn.Layer) -> None:
+    """With --use-pure-fp16, convert the network's weights to float16 in place."""
     if config.use_pure_fp16:
         paddle.amp.decorate(network, level="O2", dtype="float16")
 
@@ -27,28 +29,31 @@ class LossScaler:
             enable=config.amp,
             init_loss_scaling=config.scale_loss,
             use_dynamic_loss_scaling=config.use_dynamic_loss_scaling,
-            incr_every_n_steps=1000,  # this and the next two are fleet's, which the reference used
+            incr_every_n_steps=1000,  # this and the next two are fleet's, as in NVIDIA's code
             decr_every_n_nan_or_inf=2,
             decr_ratio=0.8,
         )
-        self.skipped = 0
+        self.skipped_steps = 0
 
     def backward(self, loss: paddle.Tensor) -> None:
         self._scaler.scale(loss).backward()
 
     def step(self, optimizer: Any) -> bool:
-        """Update the weights, unless a gradient overflowed."""
+        """Update the weights, unless a gradient overflowed. Return whether they were updated."""
         self._scaler.step(optimizer)
         overflowed = self._scaler.is_enable() and bool(self._scaler._found_inf)
         self._scaler.update()
-        self.skipped += overflowed
+        if overflowed:
+            self.skipped_steps += 1
         return not overflowed
 
-    def state(self) -> dict[str, Any]:
-        values = {name: np.asarray(v).tolist() for name, v in self._scaler.state_dict().items()}
-        return {"skipped": self.skipped, "scaler": values}
+    def get_state(self) -> LossScalerState:
+        """Return the state with plain numbers and lists, which JSON can hold."""
+        scaler_state = self._scaler.state_dict()
+        values = {name: np.asarray(value).tolist() for name, value in scaler_state.items()}
+        return LossScalerState(skipped=self.skipped_steps, scaler=values)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.skipped = state["skipped"]
-        if state["scaler"]:
-            self._scaler.load_state_dict(state["scaler"])
+    def restore(self, state: LossScalerState) -> None:
+        self.skipped_steps = state.skipped
+        if state.scaler:
+            self._scaler.load_state_dict(state.scaler)

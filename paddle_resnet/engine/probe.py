@@ -1,4 +1,4 @@
-"""An epoch that fits the classifier alone, to features that are computed once."""
+"""The linear probe: an epoch that fits the classifier alone, to features computed once."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,32 +14,38 @@ from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import evaluation
-from paddle_resnet.engine.program import Program
+from paddle_resnet.engine.program import Trainer
 from paddle_resnet.modeling.resnet import ResNet
 
 
-def extractor(
+def create_extractor(
     config: Config, group: ProcessGroup, network: ResNet, loader: Loader, log: Log
 ) -> linear_probe.FeatureExtractor:
-    features = cache(lambda: evaluation.frozen(config, group, network, features=True))
+    """Return a function that yields the indices and the features of this rank's part of a split."""
 
-    def features_of(split: Split) -> Iterator[tuple[list[int], NDArray[Any]]]:
-        plan = order.evaluation_batches(len(split), config.batch_size, group.rank, group.size)
+    @cache  # made at first use, since that can be slow and the features may be known already
+    def get_backbone() -> evaluation.Classifier:
+        return evaluation.create_classifier(config, group, network, features=True)
+
+    def extract_features(split: Split) -> Iterator[tuple[list[int], NDArray[Any]]]:
+        samples = order.evaluation_batches(len(split), config.batch_size, group.rank, group.size)
         with log.progress("features", len(split)):
-            for batch in loader.batches(split, plan):
+            for batch in loader.load_batches(split, samples):
                 log.advance(len(batch.items) * group.size)
-                yield batch.items, features()(batch.images)
+                backbone = get_backbone()
+                yield batch.items, backbone(batch.images)
 
-    return features_of
+    return extract_features
 
 
 def fit_classifier(
-    trainer: Program, loader: Loader, data: ImageData, epoch: int, log: Log
+    trainer: Trainer, loader: Loader, data: ImageData, epoch: int, log: Log
 ) -> dict[str, float]:
-    """Fit it under the test transform, and return its training scores."""
-    config, group, fc = trainer.config, trainer.group, trainer.network.fc
-    features_of = extractor(config, group, trainer.network, loader, log)
-    probe = linear_probe.fit_to_data(config, group, data, features_of, epoch)
-    for parameter, values in ((fc.weight, probe.weight.T.copy()), (fc.bias, probe.bias)):
-        parameter.set_value(values.astype(parameter.numpy().dtype))
+    """Fit the network's last layer under the test transform, and return its training scores."""
+    extractor = create_extractor(trainer.config, trainer.group, trainer.network, loader, log)
+    probe = linear_probe.fit_to_data(trainer.config, trainer.group, data, extractor, epoch)
+    layer = trainer.network.fc
+    dtype = layer.weight.numpy().dtype
+    layer.weight.set_value(probe.weight.T.copy().astype(dtype))  # Paddle has inputs by outputs
+    layer.bias.set_value(probe.bias.astype(dtype))
     return probe.scores

@@ -1,4 +1,8 @@
-"""The training program: `build` compiles it, and `dist_optimizer` shares it."""
+"""The training program: the compiled network with its optimiser, and one step of training.
+
+A *replica* is one device of the recipe. With fewer ranks than replicas, each rank runs several
+batches in a step and accumulates their gradients, so the result does not depend on the ranks.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -9,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle.distributed import fleet
 
 from common.images.tuning.augmentation import MixedLabels
@@ -18,173 +23,176 @@ from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import optimizers, precision
-from paddle_resnet.engine.average import Average
-from paddle_resnet.modeling.quantisation import Ranges
-from paddle_resnet.modeling.resnet import BN_DECAY, ResNet
+from paddle_resnet.engine.average import MovingAverage
+from paddle_resnet.engine.objective import Objective
+from paddle_resnet.modeling.architectures import BN_DECAY
+from paddle_resnet.modeling.quantisation import RangeUpdater
+from paddle_resnet.modeling.resnet import ResNet
 from paddle_resnet.modeling.sparsity import Masks
-
-FETCHES = ("loss", "top1", "top5")
-# On a CPU, log_softmax takes a time quadratic in the classes. Up to ImageNet's count that is
-# little, and it keeps the rounding that the recipes' results were trained with.
-_FEW_CLASSES = 1000
-
-
-class Objective(paddle.nn.Layer):
-    """From the feeds `data` and `label` to the loss, and to the fetches in one tensor."""
-
-    def __init__(self, network: ResNet, smoothing: float) -> None:
-        super().__init__()
-        self.network, self.smoothing = network, smoothing
-
-    def forward(
-        self,
-        data: paddle.Tensor,
-        label: paddle.Tensor,
-        other: paddle.Tensor | None = None,
-        share: paddle.Tensor | None = None,
-    ) -> tuple[paddle.Tensor, ...]:
-        """A mixed image has a `share` of the label `other`."""
-        logits = self.network(data).astype("float32")
-        if logits.shape[1] <= _FEW_CLASSES:
-            log_p = paddle.nn.functional.log_softmax(logits)
-        else:
-            log_p = logits - paddle.logsumexp(logits, 1, keepdim=True)
-        own = (log_p * paddle.nn.functional.one_hot(label, logits.shape[1])).sum(1, keepdim=True)
-        right = own
-        if other is not None and share is not None:
-            second = (log_p * paddle.nn.functional.one_hot(other, logits.shape[1])).sum(1)
-            right = (1 - share) * own[:, 0] + share * second
-        loss = -(1 - self.smoothing) * right.mean() - self.smoothing * log_p.mean()
-        ahead = (log_p > own).astype("float32").sum(1)
-        top1, top5 = (ahead < 1).astype("float32").mean(), (ahead < 5).astype("float32").mean()
-        return loss, paddle.stack([loss.detach(), top1, top5])
 
 
 @dataclass
-class Program:
+class Trainer:
+    """Everything that a training step reads or changes. `build` creates one."""
+
     config: Config
     group: ProcessGroup
     network: ResNet
-    objective: Any  # static unless --eager; data parallel with several ranks
+    objective: Any  # an `Objective`: static unless --eager, and data parallel with several ranks
     optimizer: Any
     scaler: precision.LossScaler
-    ranges: Ranges | None = None
-    masks: Masks = field(default_factory=dict)
-    _masked: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
-    average: Average | None = None
+    range_updater: RangeUpdater | None = None  # with --qat
+    average: MovingAverage | None = None  # with --ema-decay
+    masks: Masks = field(default_factory=dict)  # with --asp
+    _weights_and_masks: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
 
     @property
-    def micro_batches(self) -> int:
-        return (self.config.replicas or self.group.size) // self.group.size
+    def batches_per_step(self) -> int:
+        """The number of replicas that this rank stands for."""
+        replicas = self.config.replicas or self.group.size
+        return replicas // self.group.size
 
-    def set_training(self) -> None:
-        self.objective.train()
-        for norm in frozen_norms(self.config, self.network):
-            norm.eval()
+    @property
+    def images_per_step(self) -> int:
+        """The number of images in one step, on all ranks together."""
+        return self.config.batch_size * self.batches_per_step * self.group.size
 
     @cached_property
-    def statistics(self) -> list[paddle.Tensor]:
+    def trained_statistics(self) -> list[paddle.Tensor]:
         """The running means and variances of the BN layers that are not frozen."""
-        frozen = {id(t) for n in frozen_norms(self.config, self.network) for t in n.parameters()}
-        return [tensor for tensor in self.network.statistics() if id(tensor) not in frozen]
+        frozen_ids: set[int] = set()
+        for norm in _find_frozen_norms(self.config, self.network):
+            frozen_ids.update(id(tensor) for tensor in norm.parameters())
+        return [
+            tensor for tensor in self.network.get_bn_statistics() if id(tensor) not in frozen_ids
+        ]
+
+    def set_training_mode(self) -> None:
+        """Put the network into training mode, except for its frozen BN layers."""
+        self.objective.train()
+        for norm in _find_frozen_norms(self.config, self.network):
+            norm.eval()
 
     def prune(self, masks: Masks) -> None:
         """Zero the weights outside `masks`, now and after each step."""
-        self.masks, named = masks, self.network.state_dict()
-        self._masked = [
-            (named[n], paddle.to_tensor(masks[n]).astype(named[n].dtype)) for n in masks
-        ]
+        self.masks = masks
+        self._weights_and_masks = []
+        weights = self.network.state_dict()
+        for name, mask in masks.items():
+            weight = weights[name]
+            self._weights_and_masks.append((weight, paddle.to_tensor(mask).astype(weight.dtype)))
         self._apply_masks()
 
     def _apply_masks(self) -> None:
         with paddle.no_grad():
-            for weight, mask in self._masked:
+            for weight, mask in self._weights_and_masks:
                 weight.multiply_(mask)
 
     def step(self, batches: Iterator[Batch]) -> paddle.Tensor | None:
-        """Do one optimiser step, with gradient accumulation.
+        """Accumulate the gradients of the next `batches_per_step` batches, and update the weights.
 
-        Returns the fetches, or None if AMP skipped it.
+        Return the mean loss, top-1 and top-5, or None if AMP skipped the update after an overflow.
         """
-        count = self.micro_batches
-        fetches = []
-        for index, batch in enumerate(self._as_replicas(itertools.islice(batches, count)), start=1):
+        count = self.batches_per_step
+        is_distributed = self.group.size > 1
+        step_batches = self._isolate_statistics(itertools.islice(batches, count))
+        batch_metrics = []
+        for number, batch in enumerate(step_batches, start=1):
             labels = batch.labels if isinstance(batch.labels, MixedLabels) else [batch.labels]
-            is_early = self.group.size > 1 and index < count
-            with self.objective.no_sync() if is_early else nullcontext():
+            # The ranks exchange gradients only in the last batch's backward pass.
+            skips_exchange = is_distributed and number < count
+            with self.objective.no_sync() if skips_exchange else nullcontext():
                 with precision.autocast(self.config):
-                    loss, fetched = self.objective(batch.images, *labels)
+                    loss, metrics = self.objective(batch.images, *labels)
                 self.scaler.backward(loss / count)
-            fetches.append(fetched.detach())
-            if self.ranges:
-                self.ranges.note()
-        with paddle.utils.unique_name.guard():  # the first step names the optimiser's state
-            updated = self.scaler.step(self.optimizer)
-        self._apply_masks()
-        if self.ranges:
-            self.ranges.update()
-        self.optimizer.clear_grad(set_to_zero=self.group.size > 1)
-        return paddle.add_n(fetches) / count if updated else None
+            batch_metrics.append(metrics.detach())
+            if self.range_updater:
+                self.range_updater.record_peaks()
 
-    def _as_replicas(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Start each batch from the same BN statistics and average them after, as devices would."""
-        if self.micro_batches == 1 or not self.statistics:
+        with paddle.utils.unique_name.guard():  # the first step names the optimiser's state
+            is_updated = self.scaler.step(self.optimizer)
+        self._apply_masks()
+        if self.range_updater:
+            self.range_updater.update()
+        self.optimizer.clear_grad(set_to_zero=is_distributed)
+        return paddle.add_n(batch_metrics) / count if is_updated else None
+
+    def _isolate_statistics(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield a step's batches, and treat BN's running statistics as separate devices would.
+
+        Each batch starts from the same statistics. After the last one, the results are averaged.
+        """
+        statistics = self.trained_statistics
+        if self.batches_per_step == 1 or not statistics:
             yield from batches
             return
-        start, ends = paddle.concat(self.statistics), []
+        before_step = paddle.concat(statistics)
+        after_batches = []
         for batch in batches:
-            yield batch
-            ends.append(paddle.concat(self.statistics))
-            is_last = len(ends) == self.micro_batches
-            self._set_statistics(paddle.add_n(ends) / len(ends) if is_last else start)
+            yield batch  # the caller's forward pass updates the statistics
+            after_batches.append(paddle.concat(statistics))
+            if len(after_batches) < self.batches_per_step:
+                _assign_parts(before_step, statistics)
+            else:
+                _assign_parts(paddle.add_n(after_batches) / len(after_batches), statistics)
 
-    def _set_statistics(self, joined: paddle.Tensor, tensors: Any = None) -> None:
-        tensors = tensors or self.statistics
-        for tensor, values in zip(
-            tensors, joined.split([t.shape[0] for t in tensors]), strict=True
-        ):
-            paddle.assign(values, tensor)
-
-    def recalibrate(self, batches: Iterable[Batch]) -> None:
+    def recalibrate_bn(self, batches: Iterable[Batch]) -> None:
         """Give BN the statistics of the current weights on these batches."""
-        zeros = paddle.zeros_like(paddle.concat(self.statistics))
+        statistics = self.trained_statistics
+        zeros = paddle.zeros_like(paddle.concat(statistics))
 
-        def from_zero(batch: Batch) -> Any:
-            self._set_statistics(zeros)
+        def update_from_zero(batch: Batch) -> Any:
+            _assign_parts(zeros, statistics)
             with paddle.no_grad(), precision.autocast(self.config):
                 self.network(batch.images)
-            return paddle.concat(self.statistics).numpy()
+            return paddle.concat(statistics).numpy()
 
-        self.set_training()
-        mean = average_statistics(batches, from_zero, BN_DECAY, self.group)
-        self._set_statistics(paddle.to_tensor(mean))
+        self.set_training_mode()
+        mean = average_statistics(batches, update_from_zero, BN_DECAY, self.group)
+        _assign_parts(paddle.to_tensor(mean), statistics)
 
-    def average_statistics(self) -> None:
+    def average_statistics_over_ranks(self) -> None:
         """Average BN's running statistics over the ranks, so that all evaluate the same network."""
-        if self.group.size > 1 and self.statistics:
-            mean = self.group.all_reduce_sum(paddle.concat(self.statistics)) / self.group.size
-            self._set_statistics(paddle.to_tensor(mean.astype(np.float32)))
+        statistics = self.trained_statistics
+        if self.group.size > 1 and statistics:
+            mean = self.group.all_reduce_sum(paddle.concat(statistics)) / self.group.size
+            _assign_parts(paddle.to_tensor(mean.astype(np.float32)), statistics)
 
-    def own_statistics(self) -> Any:
-        """Return BN's statistics and their moving average, which differ by rank in an epoch."""
-        own = paddle.concat(self.network.statistics())
-        other = self.average.other if self.average else None
-        return paddle.stack([own] if other is None else [own, other[-len(own) :]]).numpy()
+    def get_rank_statistics(self) -> NDArray[Any]:
+        """Return a row with this rank's BN statistics and, if there is one, a row of their average.
 
-    def set_own_statistics(self, rows: Any) -> None:
-        own, *averaged = paddle.to_tensor(rows.astype(np.float32))
-        self._set_statistics(own, self.network.statistics())
-        if self.average and self.average.other is not None:
-            self.average.other = paddle.concat([self.average.other[: -len(own)], *averaged])
+        They differ by rank inside an epoch, so a checkpoint there has to store each rank's.
+        """
+        statistics = paddle.concat(self.network.get_bn_statistics())
+        rows = [statistics]
+        if self.average and self.average.shadow is not None:
+            rows.append(self.average.shadow[-len(statistics) :])  # they come after the weights
+        return paddle.stack(rows).numpy()
+
+    def set_rank_statistics(self, rows: NDArray[Any]) -> None:
+        """Restore what `get_rank_statistics` returned."""
+        statistics, *averaged_statistics = paddle.to_tensor(rows.astype(np.float32))
+        _assign_parts(statistics, self.network.get_bn_statistics())
+        if self.average and self.average.shadow is not None:
+            averaged_weights = self.average.shadow[: -len(statistics)]
+            self.average.shadow = paddle.concat([averaged_weights, *averaged_statistics])
 
     def swap_average(self) -> None:
+        """Exchange the trained weights with their moving average, if there is one."""
         if self.average:
             self.average.swap()
-            self.average_statistics()
+            self.average_statistics_over_ranks()
 
 
-def dist_optimizer(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple[Any, Any]:
-    """Average gradients over the ranks. Fleet refuses a single process, which needs no wrapper."""
+def _assign_parts(joined: paddle.Tensor, vectors: list[paddle.Tensor]) -> None:
+    """Undo `paddle.concat(vectors)`: write each part of `joined` into its vector."""
+    parts = joined.split([vector.shape[0] for vector in vectors])
+    for vector, values in zip(vectors, parts, strict=True):
+        paddle.assign(values, vector)
+
+
+def _distribute(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple[Any, Any]:
+    """Wrap both so that gradients are averaged over the ranks. Fleet refuses a single process."""
     if group.size == 1:
         return objective, optimizer
     with silence_output():
@@ -192,32 +200,41 @@ def dist_optimizer(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple
 
 
 def freeze_backbone(network: ResNet) -> None:
+    """Leave only the classifier trainable."""
     for name, parameter in network.named_parameters():
         parameter.trainable = name.startswith("fc.")
 
 
-def frozen_norms(config: Config, network: ResNet) -> list[paddle.nn.Layer]:
-    """Return the BN layers that keep their statistics."""
-    is_all = config.freeze_backbone or config.freeze_bn
-    parts = [network] if is_all else network.first_stages(config.frozen_stages)
-    layers = (layer for part in parts for layer in part.sublayers(include_self=True))
+def _find_frozen_norms(config: Config, network: ResNet) -> list[paddle.nn.Layer]:
+    """Return the BN layers that keep their statistics in training."""
+    frozen_parts = network.get_first_stages(config.frozen_stages)
+    if config.freeze_backbone or config.freeze_bn:
+        frozen_parts = [network]
+    layers = []
+    for part in frozen_parts:
+        layers += part.sublayers(include_self=True)
     return [layer for layer in layers if isinstance(layer, paddle.nn.BatchNorm2D)]
 
 
-def build(config: Config, network: ResNet, group: ProcessGroup) -> Program:
+def build(config: Config, network: ResNet, group: ProcessGroup) -> Trainer:
+    """Freeze, cast, compile and distribute the network as the config asks, and add an optimiser."""
     if config.freeze_backbone:
         freeze_backbone(network)
-    for part in network.first_stages(config.frozen_stages):
+    for part in network.get_first_stages(config.frozen_stages):
         for parameter in part.parameters():
             parameter.trainable = False
     precision.cast_network(config, network)
+
     objective: Any = Objective(network, config.label_smoothing)
     if not config.eager:
-        # On a GPU the CINN compiler does the fusions that the reference switched on one by one.
-        backend: Any = None if group.gpu is None else "CINN"
+        # On a GPU the CINN compiler does the fusions that NVIDIA's reference names one by one.
+        backend: Any = "CINN" if group.has_gpu else None
         objective = paddle.jit.to_static(objective, full_graph=True, backend=backend)
-    objective, optimizer = dist_optimizer(objective, optimizers.create(config, network), group)
-    ranges = Ranges(network, config.replicas or group.size, group.size) if config.qat else None
-    scaler = precision.LossScaler(config)
-    average = Average(network) if config.ema_decay else None
-    return Program(config, group, network, objective, optimizer, scaler, ranges, average=average)
+    objective, optimizer = _distribute(objective, optimizers.create(config, network), group)
+
+    trainer = Trainer(config, group, network, objective, optimizer, precision.LossScaler(config))
+    if config.qat:
+        trainer.range_updater = RangeUpdater(network, config.replicas or group.size, group.size)
+    if config.ema_decay:
+        trainer.average = MovingAverage(network)
+    return trainer

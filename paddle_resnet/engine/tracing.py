@@ -6,17 +6,25 @@ from pathlib import Path
 
 import paddle
 
+_MICROSECONDS_PER_SECOND = 1e6
 
-def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
-    """Write a trace for Chrome or Perfetto, and return each operator's seconds."""
+
+def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]]:
+    """Write a trace for Chrome or Perfetto, and return the name and the seconds of each call.
+
+    The calls are the GPU's kernels, or Paddle's operators on a CPU.
+    """
     with paddle.profiler.Profiler(on_trace_ready=lambda _: None) as profiler:
-        steps()
-    profiler.export(str(folder / "trace.json"), "json")
-    events = json.loads((folder / "trace.json").read_bytes())["traceEvents"]
-    kernels = [event for event in events if event.get("cat") == "Kernel"]  # of a GPU
-    operators = [event for event in events if event.get("cat") == "Operator"]
+        run_steps()
+    trace_file = folder / "trace.json"
+    profiler.export(str(trace_file), "json")
+
+    events = json.loads(trace_file.read_bytes())["traceEvents"]
+    calls = [event for event in events if event.get("cat") == "Kernel"]
+    if not calls:
+        calls = [event for event in events if event.get("cat") == "Operator"]
     return [
-        (event["name"].partition("[")[0], event["dur"] / 1e6)
-        for event in kernels or operators
-        if "Dy2St" not in event["name"]  # the static graph as a whole
+        (call["name"].partition("[")[0], call["dur"] / _MICROSECONDS_PER_SECOND)
+        for call in calls
+        if "Dy2St" not in call["name"]  # that is the static graph as a whole
     ]

@@ -2,26 +2,28 @@
 
 from typing import NamedTuple
 
-BN_DECAY, BN_EPSILON = 0.9, 1e-5
+BN_DECAY = 0.9  # the part of a running statistic that each step keeps
+BN_EPSILON = 1e-5
 
 
 class Architecture(NamedTuple):
-    depths: tuple[int, ...]
+    depths: tuple[int, ...]  # the number of blocks in each stage
     bottleneck: bool
-    width: int = 64
+    width: int = 64  # channels of the stem; each later stage doubles them
     small_stem: bool = False  # 3 x 3 with no pooling, for images of about 32 pixels
 
-    def units(self) -> list[tuple[str, str]]:
-        """Each convolution and its BN, in the order in which they are created."""
+    def list_conv_bn_names(self) -> list[tuple[str, str]]:
+        """Return the name of each convolution and of its BN, in the order of their creation."""
+        convs_per_block = 3 if self.bottleneck else 2
         names = [("conv1", "bn1")]
         for stage, depth in enumerate(self.depths):
-            for block in range(depth):
-                at = f"layer{stage + 1}.{block}"
-                names += [
-                    (f"{at}.conv{n}", f"{at}.bn{n}") for n in (1, 2, 3)[: 2 + self.bottleneck]
-                ]
-                if block == 0 and (stage > 0 or self.bottleneck):
-                    names.append((f"{at}.downsample.0", f"{at}.downsample.1"))
+            for index in range(depth):
+                block = f"layer{stage + 1}.{index}"
+                for number in range(1, convs_per_block + 1):
+                    names.append((f"{block}.conv{number}", f"{block}.bn{number}"))
+                changes_shape = index == 0 and (stage > 0 or self.bottleneck)
+                if changes_shape:
+                    names.append((f"{block}.downsample.0", f"{block}.downsample.1"))
         return names
 
 

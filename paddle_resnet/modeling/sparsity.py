@@ -1,4 +1,8 @@
-"""2:4 sparsity: of each four consecutive input channels of a convolution, two weights are zero."""
+"""2:4 sparsity: of each four consecutive input channels of a convolution, two weights are zero.
+
+A mask is True where a weight stays. The algorithms are those of Paddle's ASP. Each takes the
+weights' magnitudes as 4 x 4 blocks, with a row for each output and a column for each input.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -10,71 +14,100 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
 Masks = dict[str, Mask]
-FILE = "masks.npz"
+
+MASKS_FILE = "masks.npz"
+_GROUP = 4  # of each this many weights,
+_NONZERO = 2  # this many stay
 
 
-def _by_rows(blocks: NDArray[Any]) -> Mask:
-    order = np.argsort(blocks, axis=2, kind="stable")
-    kept = np.ones(blocks.shape, bool)
-    np.put_along_axis(kept, order[..., :2], False, axis=2)
-    return kept
+def _mask_rows(blocks: NDArray[Any]) -> Mask:
+    """Keep the two largest weights of each row."""
+    smallest_first = np.argsort(blocks, axis=2, kind="stable")
+    mask = np.ones(blocks.shape, bool)
+    np.put_along_axis(mask, smallest_first[..., : _GROUP - _NONZERO], values=False, axis=2)
+    return mask
 
 
-def _greedy(blocks: NDArray[Any]) -> Mask:
-    """Take the largest weight whose row and column still have room, in all blocks at once."""
+def _mask_greedily(blocks: NDArray[Any]) -> Mask:
+    """From the largest weight down, keep each one whose row and column do not yet have two.
+
+    All blocks advance together, so the loop has 16 turns however many there are.
+    """
     count = len(blocks)
-    every, kept = np.arange(count), np.zeros(blocks.shape, bool)
-    in_row, in_column = np.zeros((2, count, 4), np.int8)
-    for place in np.argsort(blocks.reshape(count, 16), kind="stable").T[::-1]:
-        row, column = np.divmod(place, 4)
-        fits = (in_row[every, row] < 2) & (in_column[every, column] < 2)
-        kept[every, row, column] = fits
-        in_row[every, row] += fits
-        in_column[every, column] += fits
-    return kept
+    each_block = np.arange(count)
+    mask = np.zeros(blocks.shape, bool)
+    row_counts = np.zeros((count, _GROUP), np.int8)
+    column_counts = np.zeros((count, _GROUP), np.int8)
+    smallest_first = np.argsort(blocks.reshape(count, _GROUP**2), kind="stable")
+    for positions in smallest_first.T[::-1]:
+        rows, columns = np.divmod(positions, _GROUP)
+        row_has_room = row_counts[each_block, rows] < _NONZERO
+        column_has_room = column_counts[each_block, columns] < _NONZERO
+        stays = row_has_room & column_has_room
+        mask[each_block, rows, columns] = stays
+        row_counts[each_block[stays], rows[stays]] += 1
+        column_counts[each_block[stays], columns[stays]] += 1
+    return mask
 
 
-def _best(blocks: NDArray[Any]) -> Mask:
-    """The heaviest of the 90 patterns with two weights in each row and column."""
-    rows = sorted(set(itertools.permutations((False, False, True, True))))
-    patterns = np.array(list(itertools.product(rows, repeat=4)))
-    patterns = patterns[(patterns.sum(axis=1) == 2).all(axis=1)]
-    kept_sums = blocks.reshape(-1, 16).astype(np.float64) @ patterns.reshape(-1, 16).T
-    return np.asarray(patterns[kept_sums.argmax(axis=1)])
+def _mask_exhaustively(blocks: NDArray[Any]) -> Mask:
+    """Of the 90 patterns with two weights in each row and column, take the one with most weight."""
+    possible_rows = sorted(set(itertools.permutations((False, False, True, True))))
+    patterns = np.array(list(itertools.product(possible_rows, repeat=_GROUP)))
+    column_counts = patterns.sum(axis=1)
+    patterns = patterns[(column_counts == _NONZERO).all(axis=1)]
+    flat_blocks = blocks.reshape(-1, _GROUP**2).astype(np.float64)
+    sums = flat_blocks @ patterns.reshape(-1, _GROUP**2).T  # by block and pattern
+    return np.asarray(patterns[sums.argmax(axis=1)])
 
 
-ALGORITHMS = {"mask_1d": _by_rows, "mask_2d_greedy": _greedy, "mask_2d_best": _best}
+ALGORITHMS = {
+    "mask_1d": _mask_rows,
+    "mask_2d_greedy": _mask_greedily,
+    "mask_2d_best": _mask_exhaustively,
+}
 
 
-def mask(weight: NDArray[Any], algorithm: str) -> Mask:
-    """Which weights of a convolution stay. The 2D algorithms also keep two of four outputs."""
+def compute_mask(weight: NDArray[Any], algorithm: str) -> Mask:
+    """Return which weights of a convolution stay. The 2D algorithms keep 2:4 along both axes."""
     outputs, inputs, height, width = weight.shape
-    tiles = np.abs(weight).reshape(outputs // 4, 4, inputs // 4, 4, height * width)
-    blocks = tiles.transpose(0, 2, 4, 1, 3)
-    kept = ALGORITHMS[algorithm](blocks.reshape(-1, 4, 4)).reshape(blocks.shape)
-    return kept.transpose(0, 3, 1, 4, 2).reshape(weight.shape)
+    grouped_shape = (outputs // _GROUP, _GROUP, inputs // _GROUP, _GROUP, height * width)
+    magnitudes = np.abs(weight).reshape(grouped_shape)
+    blocks = magnitudes.transpose(0, 2, 4, 1, 3)  # the two axes of four come last
+    mask = ALGORITHMS[algorithm](blocks.reshape(-1, _GROUP, _GROUP))
+    return mask.reshape(blocks.shape).transpose(0, 3, 1, 4, 2).reshape(weight.shape)
 
 
-def prunable(weights: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """The convolutions with at least four inputs; the classifier stays dense."""
-    return {name: w for name, w in weights.items() if w.ndim == 4 and w.shape[1] >= 4}
+def select_prunable(weights: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Return the convolutions with at least four inputs. The classifier stays dense."""
+    return {
+        name: weight
+        for name, weight in weights.items()
+        if weight.ndim == 4 and weight.shape[1] >= _GROUP
+    }
 
 
 def has_pattern(weights: Mapping[str, NDArray[Any]]) -> bool:
-    groups = (w.reshape(len(w), w.shape[1] // 4, 4, -1) for w in prunable(weights).values())
-    return all((np.count_nonzero(group, axis=2) <= 2).all() for group in groups)
+    """Return whether every prunable convolution is 2:4 sparse."""
+    for weight in select_prunable(weights).values():
+        outputs, inputs = weight.shape[:2]
+        groups = weight.reshape(outputs, inputs // _GROUP, _GROUP, -1)
+        if (np.count_nonzero(groups, axis=2) > _NONZERO).any():
+            return False
+    return True
 
 
-def save(masks: Masks, folder: Path) -> None:
-    packed: dict[str, Any] = {name: np.packbits(kept) for name, kept in masks.items()}
-    np.savez(folder / FILE, **packed)
+def save_masks(masks: Masks, folder: Path) -> None:
+    packed: dict[str, Any] = {name: np.packbits(mask) for name, mask in masks.items()}
+    np.savez(folder / MASKS_FILE, **packed)
 
 
-def load(folder: Path, weights: Mapping[str, NDArray[Any]]) -> Masks:
-    """Load the stored masks. They cannot be derived, since a kept weight may happen to be zero."""
-    with np.load(folder / FILE) as packed:
-        return {
-            name: np.unpackbits(packed[name], count=w.size).reshape(w.shape).astype(bool)
-            for name, w in prunable(weights).items()
-            if name in packed  # frozen layers have none
-        }
+def load_masks(folder: Path, weights: Mapping[str, NDArray[Any]]) -> Masks:
+    """Load the stored masks. They cannot be derived, since a weight that stays may be zero too."""
+    masks = {}
+    with np.load(folder / MASKS_FILE) as packed:
+        for name, weight in select_prunable(weights).items():
+            if name in packed:  # frozen layers have no mask
+                bits = np.unpackbits(packed[name], count=weight.size)
+                masks[name] = bits.reshape(weight.shape).astype(bool)
+    return masks

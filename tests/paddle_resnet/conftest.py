@@ -3,12 +3,12 @@ import signal
 import pytest
 
 from paddle_resnet.config import Config
-from paddle_resnet.distributed import launch
+from paddle_resnet.distributed import devices
 from tests.devices import DEVICE
 
 
 def pytest_configure():
-    launch.import_paddle(Config())  # before a test module imports it untuned
+    devices.import_paddle(Config())  # before a test module imports it untuned
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch, capfd):
     def run(line, status=0):
         words = line.split()
         is_reference = words[0] == "train.py"
-        code = main(words[is_reference:], is_reference)
+        code = main(words[1:] if is_reference else words, reference=is_reference)
         printed = "".join(capfd.readouterr())
         assert code == status, printed
         return printed

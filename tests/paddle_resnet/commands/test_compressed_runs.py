@@ -57,7 +57,7 @@ def test_the_exported_files_have_the_pattern(runs, name):
     graph = onnx.load(runs[0] / "two/export" / name).graph
     tensors = [*graph.initializer, *(a.t for n in graph.node for a in n.attribute if a.t.dims)]
     arrays = {str(n): onnx.numpy_helper.to_array(tensor) for n, tensor in enumerate(tensors)}
-    assert len(sparsity.prunable(arrays)) == 9 and sparsity.has_pattern(arrays)
+    assert len(sparsity.select_prunable(arrays)) == 9 and sparsity.has_pattern(arrays)
 
 
 def test_the_score_is_the_int8_files_in_every_command(runs, run):
@@ -81,8 +81,8 @@ def test_the_score_is_the_int8_files_in_every_command(runs, run):
 def test_a_comparison_times_each_engine_at_each_batch(runs, run):
     run(f"inference --inference-dir {runs[0]}/one --device cpu --compare 1 3 --benchmark-steps 2")
     rows = [record["data"] for record in records("inference.json")[1:]]
-    found = [(row["batch_size"], row["engine"], row["precision"]) for row in rows]
-    assert found == [(batch, *way) for batch in (1, 3) for way in inference.ON_CPU]
+    timed = [(row["batch_size"], row["engine"], row["precision"]) for row in rows]
+    assert timed == [(batch, *way) for batch in (1, 3) for way in inference.CPU_BACKENDS]
     assert not any("accuracy" in row for row in rows)
 
 
@@ -107,7 +107,7 @@ def test_asp_alone_needs_sparse_weights_and_keeps_their_masks(runs, run):
     run(f"{base} --checkpoint {home}/one --asp --epochs 2 --lr 0.001 --out b")
     before, after = weights(home / "one"), weights(Path("b"))
     assert "round_data.range" not in after
-    for name, values in sparsity.prunable(after).items():
+    for name, values in sparsity.select_prunable(after).items():
         np.testing.assert_array_equal(values == 0, before[name] == 0)
 
 
@@ -115,7 +115,7 @@ def test_the_references_flags_reach_tensorrt():
     config = inference_config.read(
         ["--device", "1", "--trt-workspace-size", "9", "--use-static", "true"]
     )
-    options = inference.tensorrt_options(config, "INT8", "abc")
+    options = inference.build_tensorrt_options(config, "INT8", "abc")
     assert (options["device_id"], options["trt_max_workspace_size"]) == (1, 9)
     assert options["trt_int8_enable"] and options["trt_engine_cache_enable"]
     assert options["trt_profile_max_shapes"] == "data:256x4x224x224"

@@ -9,7 +9,7 @@ import pytest
 
 from paddle_resnet import FOLDER, arguments
 from paddle_resnet.commands import inference_config
-from paddle_resnet.distributed import launch
+from paddle_resnet.distributed import devices
 from tests.contract.driver import summary
 
 
@@ -91,7 +91,7 @@ def test_the_references_silent_faults_are_errors(run, tiny, flags, message):
 
 
 def test_an_absent_gpu_is_named(run, tiny):
-    if launch.gpu_count():
+    if devices.count_gpus():
         pytest.skip("there is a GPU")
     assert "--device cuda" in run(f"train {tiny} --device cuda", status=2)
 
@@ -111,7 +111,9 @@ def test_the_scripts_chain_from_the_dense_run_and_write_elsewhere():
     assert len(set(places)) == 9
     assert (asp.asp, asp.prune_model, asp.expected.metrics) == (True, True, {"top1": 0.7672})
     assert (qat.qat, qat.epochs, qat.lr * qat.replicas) == (True, 10, 4e-4)
-    _, other, _ = arguments.read(words_of(scripts["qat"], "/a", "b", "--nproc", "1"), True)
+    _, other, _ = arguments.read(
+        words_of(scripts["qat"], "/a", "b", "--nproc", "1"), reference=True
+    )
     assert (other.checkpoint, other.model_prefix, other.nproc) == (Path("/a"), "b", 1)
     for name, trained, precision in (("AMP", dense, "FP16"), ("QAT", qat, "INT8")):
         served = inference_config.read(words_of(f"inference/infer_resnet50_{name}.sh"))

@@ -26,14 +26,14 @@ def load(folder, training=False, **changes):
     plan = order.evaluation_batches(len(split), 4, 0, 1)
     if training:
         plan = order.training_batches(len(split), 4, 1, 3, 0, 0, 1)
-    found = list(
-        Loader(dataclasses.replace(CONFIG, **changes), ProcessGroup()).batches(split, plan)
+    loaded = list(
+        Loader(dataclasses.replace(CONFIG, **changes), ProcessGroup()).load_batches(split, plan)
     )
-    labels = np.concatenate([batch.labels.numpy() for batch in found])
-    return np.concatenate([batch.images.numpy() for batch in found]), labels
+    labels = np.concatenate([batch.labels.numpy() for batch in loaded])
+    return np.concatenate([batch.images.numpy() for batch in loaded]), labels
 
 
-def picture(width=90, height=61):
+def draw_image(width=90, height=61):
     coarse = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
@@ -44,11 +44,11 @@ def odd_files(tmp_path_factory):
     for orientation in range(1, 9):
         exif = Image.Exif()
         exif[0x0112] = orientation
-        picture().save(folder / f"turned{orientation}.jpg", exif=exif)
+        draw_image().save(folder / f"turned{orientation}.jpg", exif=exif)
     for mode, name in {"CMYK": "c.jpg", "L": "l.jpg", "P": "p.gif", "RGBA": "a.png"}.items():
-        picture().convert(mode).save(folder / name)
-    picture(400, 9).save(folder / "strip.png")
-    picture(1, 1).save(folder / "dot.jpg")
+        draw_image().convert(mode).save(folder / name)
+    draw_image(400, 9).save(folder / "strip.png")
+    draw_image(1, 1).save(folder / "dot.jpg")
     return folder
 
 
@@ -74,8 +74,8 @@ def test_both_loaders_read_the_awkward_files(real_data, training):
 
 
 def test_validation_is_a_resize_then_a_centre_crop(tmp_path):
-    picture().save(tmp_path / "a.png")
-    resized = np.asarray(picture().resize((53, 36), Image.Resampling.BILINEAR))
+    draw_image().save(tmp_path / "a.png")
+    resized = np.asarray(draw_image().resize((53, 36), Image.Resampling.BILINEAR))
     expected = (resized[2:34, 10:42] / 255 - MEAN) / DEVIATION
     np.testing.assert_allclose(load(tmp_path)[0][0].transpose(1, 2, 0), expected, atol=0.02)
 
@@ -91,17 +91,19 @@ def test_channels_last_with_a_fourth_channel_of_zeros(odd_files, loader):
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("damage", [lambda b: b[:-300], lambda b: b[:200] + b[-2:], lambda b: b""])
 def test_a_bad_file_is_named(tmp_path, loader, damage):
-    picture().save(tmp_path / "good.jpg")
+    draw_image().save(tmp_path / "good.jpg")
     (tmp_path / "bad.jpg").write_bytes(damage((tmp_path / "good.jpg").read_bytes()))
     with pytest.raises(UsageError, match=r"cannot read .*bad\.jpg"):
         load(tmp_path, loader=loader)
 
 
-def test_training_windows_follow_the_settings():
-    windows = [transforms.window(CONFIG, order.Sample(0, (1, 0, p)), 500, 375) for p in range(999)]
-    left, top, right, bottom = np.array([window.box for window in windows]).T
+def test_training_crops_follow_the_settings():
+    crops = [
+        transforms.choose_crop(CONFIG, order.Sample(0, (1, 0, p)), 500, 375) for p in range(999)
+    ]
+    left, top, right, bottom = np.array([crop.box for crop in crops]).T
     assert left.min() == top.min() == 0 and (right.max(), bottom.max()) == (500, 375)
     area, ratio = (right - left) * (bottom - top) / (500 * 375), (right - left) / (bottom - top)
     assert area.min() == pytest.approx(0.08, abs=0.005) and area.max() > 0.9
     assert (ratio.min(), ratio.max()) == pytest.approx((3 / 4, 4 / 3), abs=0.02)
-    assert np.mean([window.mirror for window in windows]) == pytest.approx(0.5, abs=0.05)
+    assert np.mean([crop.mirror for crop in crops]) == pytest.approx(0.5, abs=0.05)

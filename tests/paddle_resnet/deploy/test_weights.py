@@ -36,7 +36,9 @@ def test_the_references_checkpoint_opens(tmp_path, run, tiny):
     (folder / "resnet_50_paddle.pdopt").write_bytes(pickle.dumps(velocities))
     name, weights = weight_files.read_params(folder / "resnet_50_paddle.pdparams")
     assert name == "ResNet8"
-    assert all(np.array_equal(weights[key], values) for key, values in network.weights().items())
+    assert all(
+        np.array_equal(weights[key], values) for key, values in network.copy_weights().items()
+    )
     flags = "--from-checkpoint old --last-epoch-of-checkpoint auto --momentum 1"
     printed = run(f"train.py {tiny} {flags} --lr 0 --weight-decay 0")
     assert "Epoch: 1 " in printed and "Epoch: 0 " not in printed
@@ -55,7 +57,7 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path, run, sample):
 
 
 def test_a_local_safetensors_file_gets_a_new_classifier_and_a_fourth_channel(run, sample):
-    weights = resnet.create(SMALL, 9).weights()
+    weights = resnet.create(SMALL, 9).copy_weights()
     renamed = {
         name.replace("_mean", "running_mean").replace("_variance", "running_var"): values
         for name, values in (weights | {"fc.weight": weights["fc.weight"].T.copy()}).items()
@@ -95,11 +97,13 @@ def test_eval_of_a_divided_folder_scores_the_held_out_images(run, tiny, sample):
 
 
 def test_an_export_that_disagrees_is_not_kept(run, tiny, monkeypatch):
-    monkeypatch.setattr(exporting, "onnx_predictor", lambda _: lambda images: np.full((2, 4), 9))
+    monkeypatch.setattr(
+        exporting, "open_in_onnxruntime", lambda _: lambda images: np.full((2, 4), 9)
+    )
     assert "the export was not kept" in run(f"train {tiny} --out a", status=1)
     assert not list(Path("a/export").iterdir())
     assert summary(Path("a"))["status"] == "failed"
-    monkeypatch.setattr(exporting, "onnx_predictor", exporting.paddle_predictor)
+    monkeypatch.setattr(exporting, "open_in_onnxruntime", exporting.open_in_paddle)
     assert "2 of 2 epochs done" in run(f"train {tiny} --out a")
     assert json.loads(Path("a/export/manifest.json").read_text())["classes"][0] == "cross"
 
@@ -117,7 +121,7 @@ def test_the_pretrained_resnet50_gets_the_known_answer(real_data, run, loader, s
 
 
 def test_the_pretrained_resnet50_gives_torchvisions_logits(real_data):
-    source = weight_loader.require(Config(pretrained=known_logits.PRETRAINED), print)
+    source = weight_loader.load_with_classifier(Config(pretrained=known_logits.PRETRAINED), print)
     network = resnet.create(Config(image_shape=(3, 224, 224)), 1000, source.weights)
     network.eval()
     logits = network(paddle.to_tensor(known_logits.tensor())).numpy()

@@ -10,7 +10,7 @@ from common.distributed.cluster import Cluster
 from common.errors import UsageError
 from paddle_resnet.commands import train
 from paddle_resnet.config import Config
-from paddle_resnet.distributed import launch
+from paddle_resnet.distributed import devices, launch
 from tests.devices import nvidia_smi
 
 
@@ -18,10 +18,10 @@ def test_another_cudas_headers_reach_neither_a_rank_nor_this_process(monkeypatch
     given = {}
     monkeypatch.setattr(supervisor, "supervise", lambda _, variables, *__: given.update(variables))
     monkeypatch.setenv("CUDA_PATH", "/opt/cuda-11")
-    launch.launch(Config(device="cpu", nproc=2), Cluster(2, 1, 0, None), [], False)
+    launch.launch(Config(device="cpu", nproc=2), Cluster(2, 1, 0, None), [], reference=False)
     assert "PATH" in given and "CUDA_PATH" not in given
     monkeypatch.setenv("CUDA_PATH", "/opt/cuda-11")
-    launch.import_paddle(Config(device="cpu"))
+    devices.import_paddle(Config(device="cpu"))
     assert "CUDA_PATH" not in os.environ
 
 
@@ -39,6 +39,6 @@ def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
     monkeypatch.setattr(paddle.version, "cuda", lambda: "13.0")
     monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda _: (7, 0))
-    assert launch.choose_device(Config()) == "cpu"
+    assert devices.choose_device(Config()) == "cpu"
     with pytest.raises(UsageError, match="requirements-cu126"):
-        launch.choose_device(Config(device="cuda"))
+        devices.choose_device(Config(device="cuda"))

@@ -50,7 +50,7 @@ def count_fused_in_float16(monkeypatch, **settings):
     monkeypatch.setattr(pir, "apply_bn_add_act_pass", count_and_apply)
     config = Config(model="ResNet8", image_shape=(4, 16, 16), data_layout="NHWC", **settings)
     trainer = program.build(config, resnet.create(config, 2), ProcessGroup())
-    trainer.set_training()
+    trainer.set_training_mode()
     images = paddle.to_tensor(np.ones((BATCH, 16, 16, 4), np.float32))
     trainer.objective(images, paddle.to_tensor([0, 1]))
     return max(counts)

@@ -40,7 +40,7 @@ def build(classes=7, **changes):
 def test_the_networks_have_their_published_size(name, count):
     network = resnet.create(Config(model=name, image_shape=(3, 224, 224)), 1000)
     assert sum(int(p.size) for p in network.parameters() if not p.stop_gradient) == count
-    weights = network.weights()
+    weights = network.copy_weights()
     projection = weights["layer4.0.downsample.0.weight"]
     assert projection.std() == pytest.approx(math.sqrt(2 / projection.shape[1]), rel=0.02)
     bound = 1 / math.sqrt(len(weights["fc.weight"]))
@@ -49,9 +49,11 @@ def test_the_networks_have_their_published_size(name, count):
 
 
 def test_the_schedule_is_the_references():
-    rates = [optimizers.learning_rate(Config(replicas=8), s, 10) for s in (0, 25, 50, 475, 900)]
+    rates = [
+        optimizers.compute_learning_rate(Config(replicas=8), s, 10) for s in (0, 25, 50, 475, 900)
+    ]
     assert rates == pytest.approx([0, 1.024, 2.048, 1.024, 0])
-    assert optimizers.learning_rate(Config(epochs=2), 10, 10) == pytest.approx(0.128)
+    assert optimizers.compute_learning_rate(Config(epochs=2), 10, 10) == pytest.approx(0.128)
 
 
 @pytest.mark.parametrize("classes", [7, 1500])
@@ -90,26 +92,30 @@ def test_static_eager_and_channels_last_train_alike():
         static.step(batches())
         eager.step(batches())
         last.step(batches(IMAGES.transpose(0, 2, 3, 1).copy()))
-    for name, values in static.network.weights().items():
-        np.testing.assert_allclose(eager.network.weights()[name], values, atol=1e-5)
-        np.testing.assert_allclose(last.network.weights()[name], values, atol=1e-4)
+    for name, values in static.network.copy_weights().items():
+        np.testing.assert_allclose(eager.network.copy_weights()[name], values, atol=1e-5)
+        np.testing.assert_allclose(last.network.copy_weights()[name], values, atol=1e-4)
 
 
 def test_accumulating_a_batch_twice_equals_training_on_it_once():
     once, twice = build(eager=True), build(eager=True, replicas=2)
     once.step(batches())
     twice.step(batches())
-    assert once.network.weights()["bn1._mean"].any()
-    for name, values in once.network.weights().items():
-        np.testing.assert_allclose(twice.network.weights()[name], values, atol=1e-6, err_msg=name)
+    assert once.network.copy_weights()["bn1._mean"].any()
+    for name, values in once.network.copy_weights().items():
+        np.testing.assert_allclose(
+            twice.network.copy_weights()[name], values, atol=1e-6, err_msg=name
+        )
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_statistics():
     trainer = build(freeze_backbone=True)
-    before = trainer.network.weights()
+    before = trainer.network.copy_weights()
     steps = Steps(trainer.config, trainer.group, Log(), TrainingState(next_epoch=1))
     train_one_epoch(trainer, batches(), 2, steps, save=pytest.fail)
-    changed = {n for n, v in trainer.network.weights().items() if not np.array_equal(v, before[n])}
+    changed = {
+        n for n, v in trainer.network.copy_weights().items() if not np.array_equal(v, before[n])
+    }
     assert changed == {"fc.weight", "fc.bias"}
 
 
@@ -127,12 +133,12 @@ def test_the_loss_scaler_skips_and_counts_overflows(monkeypatch, dynamic, scale)
         scaled.scaler.backward(scaled.network.fc.weight.sum() * math.inf)
         assert not scaled.scaler.step(scaled.optimizer)
         scaled.optimizer.clear_grad()
-    for name, values in plain.network.weights().items():
-        np.testing.assert_allclose(scaled.network.weights()[name], values, atol=1e-6)
+    for name, values in plain.network.copy_weights().items():
+        np.testing.assert_allclose(scaled.network.copy_weights()[name], values, atol=1e-6)
     restored = precision.LossScaler(config)
-    restored.restore(scaled.scaler.state())
-    assert restored.state()["skipped"] == 2
-    assert restored.state()["scaler"]["scale"] == pytest.approx([scale])
+    restored.restore(scaled.scaler.get_state())
+    assert restored.get_state().skipped == 2
+    assert restored.get_state().scaler["scale"] == pytest.approx([scale])
 
 
 def test_the_profiler_captures_the_named_steps(monkeypatch):
@@ -150,8 +156,8 @@ def test_the_profiler_captures_the_named_steps(monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     capture = profiler.Profiler(on_gpu=True)
-    for index in range(capture.steps(100)):
-        with capture.step(index, "Training"):
+    for index in range(capture.limit_steps(100)):
+        with capture.mark_step(index, "Training"):
             pass
     assert calls == [
         "start",
@@ -172,16 +178,21 @@ def test_the_loss_of_mixed_images_follows_its_definition():
 
 def test_adamws_first_step_is_the_rate_and_its_decay_spares_bn():
     trainer = build(optimizer="AdamW", weight_decay=0.5)
-    before = trainer.network.weights()
+    before = trainer.network.copy_weights()
     trainer.step(batches())
-    after = trainer.network.weights()
-    for name, kept in (("conv1.weight", 1 - 0.1 * 0.5), ("bn1.weight", 1)):
-        np.testing.assert_allclose(abs(after[name] - kept * before[name]), 0.1, rtol=0.01)
+    after = trainer.network.copy_weights()
+    for name, decay_factor in (("conv1.weight", 1 - 0.1 * 0.5), ("bn1.weight", 1)):
+        np.testing.assert_allclose(abs(after[name] - decay_factor * before[name]), 0.1, rtol=0.01)
 
 
 def test_three_updates_are_those_of_the_other_frameworks():
-    own = {"momentum": parity.MOMENTUM, "weight_decay": 0, "label_smoothing": 0, "batch_size": 8}
-    config = Config(model="ResNet18", image_shape=(3, 64, 64), replicas=1, **own)
+    training = {
+        "momentum": parity.MOMENTUM,
+        "weight_decay": 0,
+        "label_smoothing": 0,
+        "batch_size": 8,
+    }
+    config = Config(model="ResNet18", image_shape=(3, 64, 64), replicas=1, **training)
     first = parity.first_weights()
     network = resnet.create(config, parity.CLASSES, first | {"fc.weight": first["fc.weight"].T})
     trainer, losses = program.build(config, network, ProcessGroup()), []
@@ -189,5 +200,5 @@ def test_three_updates_are_those_of_the_other_frameworks():
     for images, labels in zip(parity.IMAGES.transpose(0, 1, 4, 2, 3), parity.LABELS, strict=True):
         batch = Batch([], paddle.to_tensor(images.copy()), paddle.to_tensor(labels))
         losses.append(float(trainer.step(iter([batch]))[0]))
-    last = network.weights()
+    last = network.copy_weights()
     parity.check(losses, last | {"fc.weight": last["fc.weight"].T})

@@ -17,7 +17,10 @@ from tests.paddle_resnet.engine.test_program import IMAGES, TINY, batches, build
 
 @pytest.mark.parametrize(("signed", "low", "high"), [(False, 0, 255), (True, -128, 127)])
 def test_an_activation_is_rounded_and_passes_the_gradient_inside_its_range(signed, low, high):
-    layer, values = quantisation.Activation(signed), np.linspace(-3, 3.1, 50, dtype=np.float32)
+    layer, values = (
+        quantisation.Activation(signed=signed),
+        np.linspace(-3, 3.1, 50, dtype=np.float32),
+    )
     layer.range.set_value(np.float32([2]))
     x = paddle.to_tensor(values, stop_gradient=False)
     y = layer(x)
@@ -34,13 +37,13 @@ def test_a_range_is_the_moving_maximum_of_the_replicas_mean():
     assert trainer.network.round_data.range.item() == pytest.approx(2 * peak)
     trainer.step(batches())
     assert trainer.network.round_data.range.item() == pytest.approx((0.9 * 2 + 0.1) * peak)
-    assert all(v > 0 for n, v in trainer.network.weights().items() if n.endswith(".range"))
+    assert all(v > 0 for n, v in trainer.network.copy_weights().items() if n.endswith(".range"))
 
 
 def served(graph, folder, bits=8):
     onnx.checker.check_model(graph, full_check=True)
     onnx.save(graph, folder / "n.onnx")
-    return engines.onnx_predictor(folder / "n", weight_bits=bits)
+    return engines.open_in_onnxruntime(folder / "n", weight_bits=bits)
 
 
 @pytest.mark.parametrize(("bits", "layout"), [(8, "NCHW"), (7, "NHWC")])
@@ -51,7 +54,7 @@ def test_the_int8_graph_computes_the_network_in_integers(bits, layout, tmp_path,
     trainer = build(qat=True, weight_bits=bits, data_layout=layout, eager=True)
     for _ in range(3):
         trainer.step(batches(images))
-    weights = trainer.network.weights()
+    weights = trainer.network.copy_weights()
     weights["bn1.weight"][:3] = [-0.5, 0, 1e-12]  # as pretrained networks have them
     network = resnet.create(trainer.config, 7, weights)
     network.eval()
@@ -70,7 +73,7 @@ def test_the_int8_graph_computes_the_network_in_integers(bits, layout, tmp_path,
     assert (kernels["QLinearConv"], kernels["QLinearAdd"], kernels["QGemm"]) == (12, 3, 1)
     assert kernels["QuantizeLinear"] == 1 and not kernels["DequantizeLinear"]
 
-    signed = int8.for_tensorrt(graph)
+    signed = int8.convert_for_tensorrt(graph)
     kinds = {t.data_type for t in signed.graph.initializer}
     assert kinds == {onnx.TensorProto.FLOAT, onnx.TensorProto.INT8}
     assert np.abs(served(signed, tmp_path)(images) - expected).max() < 0.1 * largest
