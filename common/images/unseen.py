@@ -86,15 +86,19 @@ def _keeps_whole(config: ClassifierConfig, data: ImageData, *, is_same_val: bool
     return config.score_seen or has_figure or is_same_val
 
 
-def _split_off_seen(val: Split, is_seen: Mask, *, keeps_whole: bool) -> tuple[Split, Overlap]:
+def _split_off_seen(data: ImageData, is_seen: Mask, *, keeps_whole: bool) -> tuple[Split, Overlap]:
+    """Return the validation images to score, and what became of the seen ones."""
+    val = data.val
     count = int(is_seen.sum())
     if keeps_whole:
         return val, Overlap(scored=count)
     if len(val) and is_seen.all():
-        raise UsageError(
+        refusal = (
             f"all {count} images to be scored in {val.root} are training data, copies of it, or "
             f"from its groups. {_WAY_ON}"
         )
+        # A warning may have the cause: blank first pages, for one, are all equal.
+        raise UsageError("\nAlso, ".join([refusal, *data.warnings]))
     return val.subset(~is_seen), Overlap(left_out=count)
 
 
@@ -112,7 +116,7 @@ def for_training(
     is_seen = _flagged(data.val) | _find_repeats(data.val, train) | _find_seen(data.val, record)
     is_same_val = resumes and record.has_held_out_exactly(data.val.file_digests())
     keeps_whole = _keeps_whole(config, data, is_same_val=is_same_val)
-    val, overlap = _split_off_seen(data.val, is_seen, keeps_whole=keeps_whole)
+    val, overlap = _split_off_seen(data, is_seen, keeps_whole=keeps_whole)
     group_keys = _group_keys(train)
     pixel_digests = train.pixel_digests()
     pairs = stratify.pair_equal_keys(group_keys) + stratify.pair_equal_keys(pixel_digests)
@@ -155,8 +159,9 @@ def for_scoring(config: ClassifierConfig, data: ImageData, record: Seen) -> Imag
         val = val.subset(~is_rest)
         is_seen = is_seen[~is_rest]
     is_same_val = record.has_held_out_exactly(val.file_digests())
-    keeps_whole = _keeps_whole(config, replace(data, val=val), is_same_val=is_same_val)
-    val, overlap = _split_off_seen(val, is_seen, keeps_whole=keeps_whole)
+    data = replace(data, val=val)
+    keeps_whole = _keeps_whole(config, data, is_same_val=is_same_val)
+    val, overlap = _split_off_seen(data, is_seen, keeps_whole=keeps_whole)
     return replace(
         data,
         train=nothing,

@@ -127,18 +127,24 @@ def _join_similar(
     entries: Sequence[Entry], facts: Facts, groups: Numbers, originals: Numbers, named: Named
 ) -> tuple[Numbers, Finding | None]:
     """Join the groups whose images resemble each other."""
-    distinct = np.flatnonzero(originals == np.arange(len(entries)))
     classes = [entry.labels[0] if entry.labels else "" for entry in entries]
-    names = [entries[item].name.rpartition(".")[0] for item in distinct]
-    links = resemblance.find_links(facts[distinct], names, [classes[item] for item in distinct])
-    if links.typical_score > _FIXED_CAMERA:
+    distinct = np.flatnonzero(originals == np.arange(len(entries)))
+    uniform = resemblance.find_uniform_classes(
+        facts[distinct], [classes[i] for i in distinct], _SIMILAR
+    )
+    compared = np.array([item for item in distinct if classes[item] not in uniform], np.intp)
+    facts = facts[compared]
+    typical_score = resemblance.measure_typical_score(facts)
+    if not len(compared) or typical_score > _FIXED_CAMERA:
         text = "The images all look alike, as from a fixed camera, so their looks make no groups"
         return groups, Finding(text, "--group-by")
-    least_score = max(_SIMILAR, links.typical_score + _SHARE_OF_THE_WAY * (1 - links.typical_score))
-    if np.mean([bool(key) for key in named.keys]) > 0.5 and named.finding:
+    least_score = max(_SIMILAR, typical_score + _SHARE_OF_THE_WAY * (1 - typical_score))
+    if named.finding and np.mean([bool(key) for key in named.keys]) > 0.5:
         least_score = _NEARLY_EQUAL  # the names have said what belongs together
+    names = [entries[item].name.rpartition(".")[0] for item in compared]
+    links = resemblance.find_links(facts, names, [classes[item] for item in compared])
     joined = _join_best_first(
-        groups, classes, links._replace(pairs=distinct[links.pairs]), least_score
+        groups, classes, links._replace(pairs=compared[links.pairs]), least_score
     )
     changed = np.unique(joined[joined != groups])
     if not len(changed):

@@ -7,6 +7,7 @@ and against the nearest by three quick measures: its details, its colours and it
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -30,13 +31,14 @@ _NEIGHBOURS = 5  # by each measure; in a larger set, one
 _WAVES = 8  # along each axis
 _BATCH = 512  # pairs
 _RANDOM_PAIRS = 500
+_PAIRS_OF_A_CLASS = 40
+_MOST_JUDGED_CLASSES = 100
 _LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
 
 
 class Links(NamedTuple):
     pairs: Items  # a row for each two images
     scores: Floats  # 1 for equal details, and about 0.3 for unrelated ones
-    typical_score: float  # of two images that were drawn at random
 
 
 def _blur(thumbnails: Floats, sigma: float) -> Floats:
@@ -163,7 +165,7 @@ def _make_blocks(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> 
 def find_links(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> Links:
     """Return the pairs that are most likely to resemble each other, with their scores."""
     if len(facts) < 2:
-        return Links(np.zeros((0, 2), np.intp), np.zeros(0, np.float32), 0.0)
+        return Links(np.zeros((0, 2), np.intp), np.zeros(0, np.float32))
     neighbours = _NEIGHBOURS if len(facts) <= _ONE_BLOCK else 1
 
     def link(items: Items) -> tuple[Items, Floats]:
@@ -173,6 +175,31 @@ def find_links(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> Li
 
     with ThreadPoolExecutor(machine.count_cores()) as pool:
         pairs, scores = zip(*pool.map(link, _make_blocks(facts, names, classes)), strict=True)
-    drawn = np.random.default_rng(0).integers(len(facts), size=2 * _RANDOM_PAIRS)
-    random_scores = _Block(facts[drawn]).score(np.arange(len(drawn)).reshape(-1, 2))
-    return Links(np.concatenate(pairs), np.concatenate(scores), float(np.median(random_scores)))
+    return Links(np.concatenate(pairs), np.concatenate(scores))
+
+
+def _score_random_pairs(facts: Facts, items: Items, count: int) -> Floats:
+    random = np.random.default_rng(0)
+    first = random.integers(len(items), size=count)
+    second = (first + random.integers(1, len(items), size=count)) % len(items)
+    drawn, pairs = np.unique(items[np.column_stack([first, second])], return_inverse=True)
+    return _Block(facts[drawn]).score(pairs.reshape(-1, 2))
+
+
+def measure_typical_score(facts: Facts) -> float:
+    """Return the median score of two images that are drawn at random."""
+    if len(facts) < 2:
+        return 0.0
+    return float(np.median(_score_random_pairs(facts, np.arange(len(facts)), _RANDOM_PAIRS)))
+
+
+def find_uniform_classes(facts: Facts, classes: Sequence[str], least_score: float) -> set[str]:
+    """Return the classes in which three of four pairs reach a score, so that it says nothing."""
+    names = np.array(classes)
+    uniform = set()
+    for name, size in Counter(classes).most_common(_MOST_JUDGED_CLASSES):
+        if size > 1:
+            scores = _score_random_pairs(facts, np.flatnonzero(names == name), _PAIRS_OF_A_CLASS)
+            if np.quantile(scores, 0.25) >= least_score:
+                uniform.add(name)
+    return uniform

@@ -7,11 +7,13 @@ import pytest
 from PIL import Image
 
 from common.data import fingerprints
+from common.deploy.predict import SingleProcess
 from common.errors import UsageError
+from common.images import predicting
 from common.images.doctor import check_images
 from common.images.reading.pixels import Reading
 from paddle_resnet.config import Config
-from tests.pictures import begin, list_images, load, picture
+from tests.pictures import begin, list_images, load, picture, save
 
 
 @pytest.fixture
@@ -112,3 +114,26 @@ def test_images_are_read_as_the_weights_were_trained(root, tmp_path):
     assert load(root, False, checkpoint=run, alpha="white").val.reading == Reading(
         "white", (0, 1023)
     )
+
+
+def test_blank_first_pages_are_named_when_they_pass_for_copies(tmp_path):
+    for name in ("train/a/1", "train/a/2", "train/b/1", "train/b/2", "val/a/1"):
+        pages = {"save_all": True, "append_images": [picture([*name.encode()])]}
+        save(Image.new("RGB", (8, 8)), tmp_path / f"{name}.tif", **pages)
+    for data in (tmp_path, tmp_path / "train"):
+        with pytest.raises(UsageError, match="several pages"):
+            load(data)
+
+
+def test_predict_notices_one_stack_among_many_files(tmp_path, capsys):
+    page = Image.new("RGB", (4, 4))
+    for number in range(200):
+        page.save(
+            tmp_path / f"{number:03}.tif", save_all=True, append_images=[page] * (number == 1)
+        )
+    predicting.list_inputs(Config(), SingleProcess(), [tmp_path])
+    assert "001.tif have several pages" in capsys.readouterr().out
+
+
+def test_a_folder_called_sample_is_not_the_generated_sample(tmp_path):
+    assert Config(data=tmp_path / "sample").data_name != Config(dataset="sample").data_name
