@@ -1,4 +1,8 @@
-"""Folders of a framework's files, with a manifest of their checksums."""
+"""Checkpoints and exports: folders of a framework's files, with a manifest of their checksums.
+
+A checkpoint's folder is named after its epoch, such as `3`. One that was saved inside an epoch also
+names the steps that are done, such as `4-step-250`. A folder appears whole or not at all.
+"""
 
 import hashlib
 import itertools
@@ -20,128 +24,169 @@ from common.records import DamagedError
 from common.upgrade import FORMAT_VERSION
 
 MANIFEST = "manifest.json"
-_CHECKSUM = "manifest_sha256"
-_NAME = re.compile(r"(\d+)(?:-step-(\d+))?")  # an epoch, and the steps done if it has not ended
+STAGING = ".partial"  # the hidden folder in which files are written before they get their place
+_CHECKSUM_KEY = "manifest_sha256"
+_FOLDER_NAME = re.compile(r"(?P<epoch>\d+)(?:-step-(?P<step>\d+))?")
+_NEWEST_TO_KEEP = 2  # so that one is left if the newest is damaged
+# What reading a manifest raises if the file is absent, is no JSON, or has another structure.
+_READING_ERRORS = (
+    FileNotFoundError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint or an export on disk."""
+
     folder: Path
     manifest: Manifest
 
     @property
     def details(self) -> dict[str, Any]:
-        """The manifest without the keys that saving adds."""
-        added = ("format_version", "kind", "files", _CHECKSUM)
+        """The manifest's keys, without those that `seal` adds."""
+        added = ("format_version", "kind", "files", _CHECKSUM_KEY)
         return {key: value for key, value in self.manifest.stored.items() if key not in added}
 
     def file(self, suffix: str) -> Path:
+        """Return the first of its files whose name has that ending."""
         for name in self.manifest.files:
             if name.endswith(suffix):
-                return self.folder / str(name)
+                return self.folder / name
         raise DamagedError(f"{self.folder} is damaged: {MANIFEST} lists no {suffix} file.")
 
 
-def _checksum(manifest: Mapping[str, Any]) -> str:
-    rest = {key: value for key, value in manifest.items() if key != _CHECKSUM}
-    text = json.dumps(json.loads(json.dumps(rest)), sort_keys=True)  # keys as a reader finds them
-    return hashlib.sha256(text.encode()).hexdigest()
+def _compute_checksum(stored: Mapping[str, Any]) -> str:
+    """Return the digest of a manifest's content, whatever its order and layout."""
+    content = {key: value for key, value in stored.items() if key != _CHECKSUM_KEY}
+    as_read = json.loads(json.dumps(content))  # this makes all keys text, which changes their order
+    return hashlib.sha256(json.dumps(as_read, sort_keys=True).encode()).hexdigest()
 
 
-def _is_intact(manifest: Mapping[str, Any]) -> bool:
-    if _CHECKSUM in manifest:
-        return bool(manifest[_CHECKSUM] == _checksum(manifest))
-    return upgrade.is_whole_without_checksum(manifest)
+def _is_intact(stored: Mapping[str, Any]) -> bool:
+    if _CHECKSUM_KEY in stored:
+        return bool(stored[_CHECKSUM_KEY] == _compute_checksum(stored))
+    return upgrade.is_whole_without_checksum(stored)
+
+
+def _is_inside_folder(name: str) -> bool:
+    """Return whether a file's name is a plain relative path, which cannot lead elsewhere."""
+    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return a folder's manifest in today's format. The files that it lists are not verified."""
+    invalid = f"{folder} is damaged: {MANIFEST} is missing or invalid."
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
+        stored = json.loads((folder / MANIFEST).read_bytes())
+        version = stored["format_version"]
+        if version > FORMAT_VERSION:
             raise UsageError(f"{folder} was written by a newer release. Upgrade to read it.")
-        if not all(isinstance(manifest[key], str) for key in ("app", "kind")):
-            raise TypeError
-        if any({"", ".", ".."} & set(name.split("/")) for name in dict(manifest["files"])):
-            raise ValueError
-        if not _is_intact(manifest):
+        if not isinstance(stored["app"], str) or not isinstance(stored["kind"], str):
+            raise DamagedError(invalid)
+        if not all(_is_inside_folder(name) for name in stored["files"]):
+            raise DamagedError(invalid)
+        if not _is_intact(stored):
             raise DamagedError(f"{folder} is damaged: {MANIFEST} has been changed.")
-        return Manifest.read(
-            upgrade.upgrade_manifest(manifest, manifest["format_version"]), folder / MANIFEST
-        )
-    except (
-        FileNotFoundError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or invalid.") from error
+        return Manifest.read(upgrade.upgrade_manifest(stored, version), folder / MANIFEST)
+    except _READING_ERRORS as error:
+        raise DamagedError(invalid) from error
 
 
 @watchdog.suspend_timeout()
 def verify(folder: Path, app: str) -> Checkpoint:
+    """Open a checkpoint or an export of this app, and check each file against its checksum."""
     manifest = read_manifest(folder)
     if manifest.app != app:
         raise UsageError(f"{folder} belongs to {manifest.app}. Open it with that app.")
-    stored = Checkpoint(folder, manifest)
+    checkpoint = Checkpoint(folder, manifest)
     for name in manifest.files:
-        verify_file(stored, name)
-    return stored
+        verify_file(checkpoint, name)
+    return checkpoint
 
 
-def verify_file(stored: Checkpoint, name: str) -> Path:
-    path = stored.folder / name
-    if not path.is_file() or compute_sha256(path) != stored.manifest.files[name]:
-        raise DamagedError(f"{stored.folder} is damaged: {name} is missing or fails its checksum.")
+def verify_file(checkpoint: Checkpoint, name: str) -> Path:
+    """Return the path of one of its files, or raise DamagedError if that fails its checksum."""
+    path = checkpoint.folder / name
+    if not path.is_file() or compute_sha256(path) != checkpoint.manifest.files[name]:
+        raise DamagedError(
+            f"{checkpoint.folder} is damaged: {name} is missing or fails its checksum."
+        )
     return path
 
 
 def open_export(path: Path) -> Checkpoint:
     """Open any app's export, given its folder, its run or one of its files. None is verified."""
-    for folder in (path.parent,) if path.is_file() else (path / "export", path):
-        if (folder / MANIFEST).exists() and (found := read_manifest(folder)).is_export:
-            return Checkpoint(folder, found)
+    candidates = [path.parent] if path.is_file() else [path / "export", path]
+    for folder in candidates:
+        if not (folder / MANIFEST).exists():
+            continue
+        manifest = read_manifest(folder)
+        if manifest.is_export:
+            return Checkpoint(folder, manifest)
     raise UsageError(f"{path} holds no export. Give a finished run, or use its app's export.")
 
 
 def list_newest_first(parent: Path) -> list[Path]:
-    """Return the folders in `parent` that are named as checkpoints are."""
-    names = {path: _NAME.fullmatch(path.name) for path in parent.glob("*") if path.is_dir()}
-    places = {path: (int(m[1]), float(m[2] or math.inf)) for path, m in names.items() if m}
-    return sorted(places, key=places.__getitem__, reverse=True)
+    """Return the folders in `parent` that are named as checkpoints are, the newest first."""
+    positions: dict[Path, tuple[int, float]] = {}
+    for path in parent.glob("*"):
+        match = _FOLDER_NAME.fullmatch(path.name)
+        if match and path.is_dir():
+            # The end of an epoch comes after each of its steps.
+            step = int(match["step"]) if match["step"] else math.inf
+            positions[path] = (int(match["epoch"]), step)
+    return sorted(positions, key=lambda path: positions[path], reverse=True)
 
 
-def _checkpoint_folders(run: Path) -> list[Path]:
-    groups = (
-        list_newest_first(parent) for parent in (run, *sorted(run.glob("*"))) if parent.is_dir()
-    )
-    return next((g for g in groups if any((f / MANIFEST).exists() for f in g)), [])
+def _list_checkpoints_of_run(run: Path) -> list[Path]:
+    """Return a run's checkpoints, the newest first. They lie in the run or in one subfolder."""
+    for parent in (run, *sorted(run.glob("*"))):
+        if not parent.is_dir():
+            continue
+        folders = list_newest_first(parent)
+        if any((folder / MANIFEST).exists() for folder in folders):
+            return folders
+    return []
 
 
-def _newest(path: Path) -> Iterator[Checkpoint]:
-    folder = path.resolve().parent if path.is_file() else path
-    for place in [folder] if (folder / MANIFEST).exists() else _checkpoint_folders(path):
+def _open_newest_first(path: Path) -> Iterator[Checkpoint]:
+    """Yield the checkpoint or export at `path`, or else that run's checkpoints, unverified.
+
+    Those whose manifest is damaged are passed over.
+    """
+    named_folder = path.resolve().parent if path.is_file() else path
+    has_manifest = (named_folder / MANIFEST).exists()
+    folders = [named_folder] if has_manifest else _list_checkpoints_of_run(path)
+    for folder in folders:
         with suppress(DamagedError):
-            yield Checkpoint(place, read_manifest(place))
+            yield Checkpoint(folder, read_manifest(folder))
 
 
 def find_manifest(path: Path) -> Manifest | None:
-    """Return the manifest of a run, a checkpoint or an export, or None. No weights are read."""
-    return next((stored.manifest for stored in _newest(path)), None)
+    """Return the manifest of a checkpoint, an export or a run's newest checkpoint, or None.
+
+    No weights are read.
+    """
+    newest = next(_open_newest_first(path), None)
+    return newest.manifest if newest else None
 
 
 def find_file(path: Path, name: str) -> Path | None:
-    """Return the newest sound file of that name in a run, a checkpoint or an export."""
-    for stored in _newest(path):
+    """Return the newest undamaged file of that name in a run, a checkpoint or an export."""
+    for checkpoint in _open_newest_first(path):
         with suppress(DamagedError):
-            return verify_file(stored, name)
+            return verify_file(checkpoint, name)
     return None
 
 
 def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
     """Return a run's newest undamaged checkpoint, or None if it never wrote one."""
-    folders = _checkpoint_folders(run)
+    folders = _list_checkpoints_of_run(run)
     for folder in folders:
         try:
             return verify(folder, app)
@@ -153,18 +198,28 @@ def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint 
 
 
 def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
-    """Open a path that names a run, a checkpoint, an export, or a file in one of the last two."""
+    """Open a path that names a run, a checkpoint, an export, or a file of one of the last two.
+
+    Return None for any other path, which may hold weights from elsewhere.
+    """
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder or one checkpoint.")
     folder = path.parent if path.is_file() else path
     if (folder / MANIFEST).exists():
-        stored = verify(folder, app)
-        return stored if path.name in (folder.name, MANIFEST, *stored.manifest.files) else None
-    return find_latest(path, app, warn) if path.is_dir() else None
+        checkpoint = verify(folder, app)
+        is_part_of_it = path.name in (folder.name, MANIFEST, *checkpoint.manifest.files)
+        return checkpoint if is_part_of_it else None
+    if path.is_dir():
+        return find_latest(path, app, warn)
+    return None
 
 
 @contextmanager
-def staging_folder(staging: Path, what: Path) -> Iterator[Path]:
+def staging_folder(staging: Path, destination: Path) -> Iterator[Path]:
+    """Make an empty folder for the block, and delete it afterwards.
+
+    A failure to write, such as on a full disk, becomes an error that names the `destination`.
+    """
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
@@ -172,7 +227,7 @@ def staging_folder(staging: Path, what: Path) -> Iterator[Path]:
             yield staging
     except OSError as error:
         raise UsageError(
-            f"cannot write {what}: {error.strerror or error}. Earlier checkpoints are kept. "
+            f"cannot write {destination}: {error.strerror or error}. Earlier checkpoints are kept. "
             f"{find_remedy(error) or FREE_SPACE}, then run the same command again."
         ) from error
     finally:
@@ -180,24 +235,26 @@ def staging_folder(staging: Path, what: Path) -> Iterator[Path]:
 
 
 def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> Manifest:
+    """Flush a folder's files to disk, and write its manifest: their checksums and the `details`."""
     files = sorted(path for path in staging.rglob("*") if path.is_file())
     for file in files:
         sync(file)
     checksums = {str(file.relative_to(staging)): compute_sha256(file) for file in files}
-    manifest = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
-    manifest[_CHECKSUM] = _checksum(manifest)
-    write_text(staging / MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")
-    return Manifest.read(manifest, staging / MANIFEST)
+    stored = {"format_version": FORMAT_VERSION, "kind": kind, "files": checksums, **details}
+    stored[_CHECKSUM_KEY] = _compute_checksum(stored)
+    write_text(staging / MANIFEST, json.dumps(stored, indent=2, allow_nan=False) + "\n")
+    return Manifest.read(stored, staging / MANIFEST)
 
 
 def choose_place_for_damaged(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
+    """Return the first of PATH.damaged-1, PATH.damaged-2 and so on that does not exist."""
+    candidates = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())
 
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Checkpoint:
     """Write a checkpoint atomically: `write` fills a hidden folder, which is then renamed."""
-    with staging_folder(folder.with_name(".partial"), folder) as staging:
+    with staging_folder(folder.with_name(STAGING), folder) as staging:
         write(staging)
         manifest = seal(staging, "checkpoint", details)
         if folder.exists():  # it was found damaged; someone may want to look at it
@@ -208,28 +265,34 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
 
 
 def prune(parent: Path, keep: Callable[[int], bool]) -> None:
-    """Remove old checkpoints, unless they are kept or hold other files.
+    """Delete the old checkpoints in `parent`, except those of the epochs that `keep` accepts.
 
-    The last two sound ones of whole epochs stay, and so do the last two inside the next epoch.
+    The last two undamaged ones of whole epochs stay, and so do the last two inside the next epoch.
     """
-    epochs = steps = 0
+    whole_epochs_kept = 0
+    partial_epochs_kept = 0
     for folder in list_newest_first(parent):
-        is_whole = folder.name.isdecimal()
-        if is_whole and epochs < 2:
-            epochs += _is_sound(folder)
-            continue
-        if not epochs and steps < 2:
-            steps += _is_sound(folder)
-            continue
-        if is_whole and keep(int(folder.name)):
-            continue
-        own = list_saved_files(folder)
-        if own and all(path.name in own for path in folder.iterdir()):
-            with staging_folder(parent / ".partial", folder) as trash:
-                folder.rename(trash / folder.name)
+        is_whole_epoch = folder.name.isdecimal()
+        if is_whole_epoch and whole_epochs_kept < _NEWEST_TO_KEEP:
+            if _is_undamaged_checkpoint(folder):
+                whole_epochs_kept += 1
+        elif whole_epochs_kept == 0 and partial_epochs_kept < _NEWEST_TO_KEEP:
+            if _is_undamaged_checkpoint(folder):
+                partial_epochs_kept += 1
+        elif not (is_whole_epoch and keep(int(folder.name))):
+            _delete_checkpoint(folder)
 
 
-def _is_sound(folder: Path) -> bool:
+def _delete_checkpoint(folder: Path) -> None:
+    """Delete a checkpoint, unless its folder holds anything that was not saved with it."""
+    saved_files = list_saved_files(folder)
+    if saved_files and all(path.name in saved_files for path in folder.iterdir()):
+        # It is moved first, so that a crash leaves no half of a checkpoint.
+        with staging_folder(folder.with_name(STAGING), folder) as trash:
+            folder.rename(trash / folder.name)
+
+
+def _is_undamaged_checkpoint(folder: Path) -> bool:
     try:
         return verify(folder, read_manifest(folder).app).manifest.is_checkpoint
     except DamagedError:
@@ -237,6 +300,7 @@ def _is_sound(folder: Path) -> bool:
 
 
 def list_saved_files(folder: Path, kind: str = "checkpoint") -> set[str]:
+    """Return the names of a folder's manifest and the files it lists, if it is of that kind."""
     try:
         manifest = read_manifest(folder)
     except DamagedError:

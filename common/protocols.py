@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 # Frozen, so that mypy takes the fields for read-only, as those of the apps' dataclasses are.
 @dataclass(frozen=True, init=False, match_args=False)
 class RunConfig(Protocol):
+    """The settings that every app has. `common.cli.options` explains them."""
+
     name: str
     out: Path | None
     checkpoint: Path | None
@@ -29,8 +31,8 @@ class RunConfig(Protocol):
     node_rank: int | None
     master: str | None
     expected: Any  # a verdict.Expected, if the recipe states a figure
-    origins: Mapping[str, str]  # of the settings that do not have their defaults
-    command: tuple[str, ...]
+    origins: Mapping[str, str]  # where each setting came from, unless it has its default
+    command: tuple[str, ...]  # the words of the command line
 
     @property
     def data_name(self) -> str: ...
@@ -43,34 +45,45 @@ class BenchmarkConfig(Protocol):
 
 
 class ScoredData(Protocol):
+    """What a summary says about the data that was scored."""
+
     @property
     def warnings(self) -> tuple[str, ...]: ...
     @property
     def overlap(self) -> Any:
-        """A seen.Overlap."""
+        """A `seen.Overlap`: how many validation examples the weights have trained on."""
 
 
 class TrainingData(ScoredData, Protocol):
+    """The two splits of a training."""
+
     @property
     def train(self) -> Sized: ...
     @property
     def val(self) -> Sized: ...
     @property
-    def skipped(self) -> int: ...
+    def skipped(self) -> int:
+        """The number of unreadable files that were left out."""
+
     @property
     def record(self) -> Any:
-        """The seen.Seen of weights that have trained on it."""
+        """A `seen.Seen`: the examples that weights have seen once they have trained on this."""
 
     @property
     def used_classes(self) -> list[str]:
         """The classes that are a part of the data's identity."""
 
-    def list_files(self) -> Mapping[str, Mapping[str, str]]: ...
-    def identity(self) -> dict[str, Any]: ...
+    def list_files(self) -> Mapping[str, Mapping[str, str]]:
+        """Return for each split its examples' names, each with a text that tells its content."""
+
+    def identity(self) -> dict[str, Any]:
+        """Return the counts and digests that must stay the same for a run to resume."""
 
 
 @runtime_checkable
 class IndexedData(Protocol):
+    """Data that keeps its own list of examples in the run's folder."""
+
     def keep_in(self, run: Path, *, is_new: bool) -> None:
         """Write what the run will read when it resumes into its folder."""
 

@@ -17,7 +17,13 @@ from tools.benchmark.comparisons import PHOTOS, SCANS
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
 HEADER = ("App", "Command", "Score", "Ours", "Figure", "Source", "Verdict", "Minutes")
-_SHOWN = {"balanced_accuracy": "balanced_accuracy|top1", "mean_ap": "mean_ap"}  # by the first score
+# Patterns of the scores to show where a recipe states no figure. A run's first score picks one.
+_SHOWN_BY_FIRST_SCORE = {"balanced_accuracy": "balanced_accuracy|top1", "mean_ap": "mean_ap"}
+_SHOWN_OTHERWISE = r"dice\.|top1"
+_GENERATED_PART = re.compile(
+    r"(?P<start><!-- make results: (?P<name>[\w ]+) -->).*?(?P<end><!-- end -->)", re.DOTALL
+)
+# For the name of a run's data folder, the --dataset that downloads it.
 _DOWNLOADS = dict([PHOTOS, SCANS], imagenette="imagenette-subset", cifar10="cifar10-subset")
 
 
@@ -25,96 +31,135 @@ class Recipe(NamedTuple):
     app: str
     name: str
     expected: verdict.Expected | None
-    summaries: list[Summary]
+    summaries: list[Summary]  # of its runs in results/
 
     @property
     def kind(self) -> str:
         return self.expected.kind if self.expected else "baseline"
 
 
-def _expected(block: Mapping[str, Any]) -> verdict.Expected:
-    figures = {name: float(value) for name, value in flatten_scores(block["metrics"]).items()}
-    tolerance, link = float(block["tolerance"]), block.get("link", "")
-    return verdict.Expected(figures, tolerance, block["source"], {}, {}, block["kind"], {}, link)
-
-
-def read_recipes() -> Iterator[Recipe]:
-    for app in (run.parent for run in sorted(ROOT.glob("*/run.sh"))):
-        summaries = [
-            Summary.read(json.loads(path.read_bytes()), path)
-            for path in sorted(app.glob("results/*.json"))
-        ]
-        files = {path.stem: path for path in app.glob("recipes/*.yaml")}
-        if unknown := {str(summary.recipe) for summary in summaries} - files.keys():
-            raise SystemExit(f"{app.name}: there is no recipe for {', '.join(unknown)}.")
-        for name in sorted(files):
-            block = recipes.read_yaml(files[name]).get("expected")
-            own = [summary for summary in summaries if summary.recipe == name]
-            yield Recipe(app.name, name, _expected(block) if block else None, own)
-
-
-def _command(summary: Summary) -> str:
-    """Return the run's command, with a download in the place of its folder where there is one."""
-    words = summary.command.removeprefix("bash run.sh ")
-    download = _DOWNLOADS.get(str(summary.data))
-    data = f"--dataset {download}" if download else f"--data {summary.data}"
-    return re.sub(r" --out \S+", "", re.sub(r"--data \S+", data, words))
-
-
-def _source(expected: verdict.Expected) -> str:
-    return f"[{expected.source}]({expected.link})" if expected.link else expected.source
-
-
-def _row(recipe: Recipe, summary: Summary) -> list[str]:
-    expected, metrics = recipe.expected, flatten_scores(summary.metrics)
-    spread = flatten_scores(summary.spread)
-    shown = _SHOWN.get(next(iter(metrics)), r"dice\.|top1")
-    names = list(expected.metrics) if expected else [n for n in metrics if re.match(shown, n)]
-    ours = [f"{metrics[n]:.4f}" + (f" ± {spread[n]:.4f}" if spread else "") for n in names]
-    held = ["", "", ""]
-    if expected:
-        figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
-        judged = verdict.judge_scores(expected, metrics, summary.departures)
-        sign = "+" if all(map(is_lower_better, expected.metrics)) else "-"
-        held = [f"{figures} ({sign}{expected.tolerance:g})", _source(expected), str(judged)]
-    minutes = summary.seconds / 60 / max(1, len(summary.seeds))
-    run = [f"`{recipe.app}`", f"`{_command(summary)}`", ", ".join(names), ", ".join(ours)]
-    return [*run, *held, f"{minutes:.0f}"]
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
-
-
-def table(kind: str = "published") -> str:
-    own = [recipe for recipe in read_recipes() if recipe.kind == kind]
-    return _table(HEADER, [_row(recipe, summary) for recipe in own for summary in recipe.summaries])
-
-
-def not_run() -> str:
-    """Return a line for each app, in which each source is linked once."""
-    by_app: dict[str, list[str]] = {}
-    linked = set()
-    for recipe in read_recipes():
-        if (expected := recipe.expected) and not recipe.summaries:
-            figure = f"{expected.metrics['top1']:g}"
-            figure = figure if expected.link in linked else f"[{figure}]({expected.link})"
-            by_app.setdefault(recipe.app, []).append(f"`{recipe.name}` {figure}")
-            linked.add(expected.link)
-    return "\n".join(f"- `{app}`: {', '.join(entries)}" for app, entries in by_app.items())
-
-
-def page() -> str:
-    parts = {kind: table(kind) for kind in verdict.REACHED} | {"not run": not_run()}
-    parts["peers"] = _table(benchmark.HEADER, benchmark.rows())
-    return re.sub(
-        r"(<!-- make results: ([\w ]+) -->).*?(<!-- end -->)",
-        lambda found: f"{found[1]}\n{parts[found[2]]}\n{found[3]}",
-        PAGE.read_text(encoding="utf-8"),
-        flags=re.DOTALL,
+def _read_expected(block: Mapping[str, Any]) -> verdict.Expected:
+    """Return a recipe's figures and their source. The tables need nothing else of the block."""
+    return verdict.Expected(
+        metrics={name: float(value) for name, value in flatten_scores(block["metrics"]).items()},
+        tolerance=float(block["tolerance"]),
+        source=block["source"],
+        examples={},
+        settings={},
+        kind=block["kind"],
+        link=block.get("link", ""),
     )
 
 
+def read_recipes() -> Iterator[Recipe]:
+    """Yield each recipe of each app, with its recorded runs."""
+    for launcher in sorted(ROOT.glob("*/run.sh")):
+        app = launcher.parent
+        result_files = sorted(app.glob("results/*.json"))
+        summaries = [Summary.read(json.loads(path.read_bytes()), path) for path in result_files]
+        recipe_files = {path.stem: path for path in app.glob("recipes/*.yaml")}
+        unknown = {str(summary.recipe) for summary in summaries} - recipe_files.keys()
+        if unknown:
+            raise SystemExit(f"{app.name}: there is no recipe for {', '.join(unknown)}.")
+        for name in sorted(recipe_files):
+            block = recipes.read_yaml(recipe_files[name]).get("expected")
+            expected = _read_expected(block) if block else None
+            runs = [summary for summary in summaries if summary.recipe == name]
+            yield Recipe(app.name, name, expected, runs)
+
+
+def _format_command(summary: Summary) -> str:
+    """Return the run's command, with a download in the place of its folder where there is one."""
+    download = _DOWNLOADS.get(str(summary.data))
+    data_flag = f"--dataset {download}" if download else f"--data {summary.data}"
+    command = summary.command.removeprefix("bash run.sh ")
+    command = re.sub(r"--data \S+", data_flag, command)
+    return re.sub(r" --out \S+", "", command)
+
+
+def _choose_score_names(recipe: Recipe, scores: Mapping[str, float]) -> list[str]:
+    if recipe.expected:
+        return list(recipe.expected.metrics)
+    first_score = next(iter(scores))
+    pattern = _SHOWN_BY_FIRST_SCORE.get(first_score, _SHOWN_OTHERWISE)
+    return [name for name in scores if re.match(pattern, name)]
+
+
+def _format_comparison(expected: verdict.Expected | None, summary: Summary) -> list[str]:
+    """Return the cells Figure, Source and Verdict."""
+    if expected is None:
+        return ["", "", ""]
+    figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
+    sign = "+" if all(map(is_lower_better, expected.metrics)) else "-"
+    source = f"[{expected.source}]({expected.link})" if expected.link else expected.source
+    outcome = verdict.judge_scores(expected, summary.metrics, summary.departures)
+    return [f"{figures} ({sign}{expected.tolerance:g})", source, str(outcome)]
+
+
+def _make_row(recipe: Recipe, summary: Summary) -> list[str]:
+    """Return a run's cells, in the order of HEADER."""
+    scores = flatten_scores(summary.metrics)
+    spread = flatten_scores(summary.spread)
+    names = _choose_score_names(recipe, scores)
+    values = []
+    for name in names:
+        value = f"{scores[name]:.4f}"
+        if spread:
+            value += f" ± {spread[name]:.4f}"
+        values.append(value)
+    minutes_per_seed = summary.seconds / 60 / max(1, len(summary.seeds))
+    return [
+        f"`{recipe.app}`",
+        f"`{_format_command(summary)}`",
+        ", ".join(names),
+        ", ".join(values),
+        *_format_comparison(recipe.expected, summary),
+        f"{minutes_per_seed:.0f}",
+    ]
+
+
+def _format_markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def format_results(kind: str = "published") -> str:
+    """Return the table of the runs whose recipes have that kind of figure."""
+    rows = []
+    for recipe in read_recipes():
+        if recipe.kind == kind:
+            rows += [_make_row(recipe, summary) for summary in recipe.summaries]
+    return _format_markdown_table(HEADER, rows)
+
+
+def format_recipes_not_run() -> str:
+    """List by app the recipes that state a figure and have no run. Each source is linked once."""
+    entries_by_app: dict[str, list[str]] = {}
+    used_links = set()
+    for recipe in read_recipes():
+        if recipe.expected is None or recipe.summaries:
+            continue
+        figure = f"{recipe.expected.metrics['top1']:g}"
+        link = recipe.expected.link
+        if link not in used_links:
+            figure = f"[{figure}]({link})"
+            used_links.add(link)
+        entries_by_app.setdefault(recipe.app, []).append(f"`{recipe.name}` {figure}")
+    return "\n".join(f"- `{app}`: {', '.join(entries)}" for app, entries in entries_by_app.items())
+
+
+def format_page() -> str:
+    """Return docs/results.md, with each part between two `make results` comments written anew."""
+    parts = {kind: format_results(kind) for kind in verdict.REACHED}
+    parts["not run"] = format_recipes_not_run()
+    parts["peers"] = _format_markdown_table(benchmark.HEADER, benchmark.rows())
+
+    def fill(match: re.Match[str]) -> str:
+        return f"{match['start']}\n{parts[match['name']]}\n{match['end']}"
+
+    return _GENERATED_PART.sub(fill, PAGE.read_text(encoding="utf-8"))
+
+
 if __name__ == "__main__":
-    write_text(PAGE, page())
+    write_text(PAGE, format_page())
     benchmark.plot(PAGE.with_name("accuracy-against-time.png"))

@@ -1,5 +1,6 @@
 """The compare command: runs side by side, read from their folders without a framework."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +21,8 @@ _ABOUT = """Put runs side by side: their scores, the settings that differ, and t
 example:
   {} compare runs/first runs/second"""
 _TITLE = "Runs side by side"
-_NOT_COMPARED = ("out", "expected")
-_SPEED = "val.ips"
+_SETTINGS_NOT_COMPARED = ("out", "expected")
+_SPEED = "val.ips"  # it is in the history, but is no score
 
 Row = list[str]
 
@@ -43,31 +44,42 @@ def is_asked_for(argv: Sequence[str]) -> bool:
 
 
 def run(argv: Sequence[str]) -> None:
+    """Compare the runs that the command line names, on the console and in a page."""
     program = summaries.find_program_name()
-    usage, about = f"{program} compare RUN... [flags]", _ABOUT.format(program)
-    flags, words = parse_flags(Options, argv[1:], usage, about, ["compare"])
-    if len(words) < 2:
+    usage = f"{program} compare RUN... [flags]"
+    flags, folders = parse_flags(Options, argv[1:], usage, _ABOUT.format(program), ["compare"])
+    if len(folders) < 2:
         raise UsageError("compare takes the folders of two or more runs.")
     page = (Options(**flags).out or Path()) / FILE
     require_replaceable(page, lambda content: f"<title>{_TITLE}</title>".encode() in content)
-    runs = [_read(Path(word).expanduser()) for word in words]
-    header = ["", *(f"run {number}" for number in range(1, len(runs) + 1))]
-    names = [[name, str(one.folder)] for name, one in zip(header[1:], runs, strict=True)]
-    scores, differences, warnings = _scores(runs), _differences(runs), _warnings(runs)
-    sections = {
-        "Scores": report.format_table(header, scores),
-        "Curves": _charts(dict(zip(header[1:], runs, strict=True))),
-        "Settings that differ": report.format_table(header, differences) if differences else "",
-    }
-    opening = report.format_table((), names) + report.format_warnings(warnings)
+    runs = {}
+    for number, folder in enumerate(folders, start=1):
+        runs[f"run {number}"] = _read_run(Path(folder).expanduser())
+
+    header = ["", *runs]
+    legend = [[name, str(compared.folder)] for name, compared in runs.items()]
+    scores = _tabulate_scores(list(runs.values()))
+    differences = _tabulate_differences(list(runs.values()))
+    warnings = _collect_warnings(runs)
+
+    sections = {"Scores": report.format_table(header, scores), "Curves": _draw_charts(runs)}
+    rows = [header, *scores]
+    if differences:
+        sections["Settings that differ"] = report.format_table(header, differences)
+        empty_row = [""] * len(header)
+        rows += [empty_row, *differences]
+    opening = report.format_table((), legend) + report.format_warnings(warnings)
     report.write_page(page, _TITLE, opening, sections)
-    rows = [header, *scores, *([[""] * len(header), *differences] if differences else [])]
-    lines = [*_aligned(names), "", *_aligned(rows), "", *(f"Warning: {w}" for w in warnings)]
-    show("\n".join([*lines, f"Report: {summaries.shorten_path(page)}"]))
+
+    lines = [*_align_columns(legend), "", *_align_columns(rows), ""]
+    lines += [f"Warning: {warning}" for warning in warnings]
+    lines.append(f"Report: {summaries.shorten_path(page)}")
+    show("\n".join(lines))
 
 
-def _read(folder: Path) -> Run:
-    if not (settings := run_folder.read_settings_of_any_app(folder)):
+def _read_run(folder: Path) -> Run:
+    settings = run_folder.read_settings_of_any_app(folder)
+    if not settings:
         raise UsageError(
             f"{folder} is not a run: it has no {run_folder.CONFIG} of a training or an evaluation. "
             "Give the folder that was the run's --out."
@@ -77,64 +89,96 @@ def _read(folder: Path) -> Run:
     return Run(folder, settings, run_folder.read_summary(folder), history)
 
 
-def _scores(runs: Sequence[Run]) -> list[Row]:
-    columns = []
-    for summary in (one.summary for one in runs):
-        column: dict[str, Any] = {"status": "unfinished"}
-        if summary:
-            column = {"app": summary.app, "recipe": summary.recipe, "data": summary.data}
-            column["status"] = summary.status
-        if summary and summary.is_complete:
-            column |= {
-                name: f"{value:.4f}" for name, value in flatten_scores(summary.metrics).items()
-            }
-            column |= {key: summary.stored[key] for key in ("examples", "seconds", "verdict")}
-        columns.append(column)
-    keys = dict.fromkeys(key for column in columns for key in column if column[key] is not None)
-    return [[key, *(_text(column.get(key)) for column in columns)] for key in keys]
+def _make_score_column(summary: Summary | None) -> dict[str, Any]:
+    if summary is None:
+        return {"status": "unfinished"}
+    column: dict[str, Any] = {
+        "app": summary.app,
+        "recipe": summary.recipe,
+        "data": summary.data,
+        "status": summary.status,
+    }
+    if summary.is_complete:
+        for name, value in flatten_scores(summary.metrics).items():
+            column[name] = f"{value:.4f}"
+        column["examples"] = summary.examples
+        column["seconds"] = summary.seconds
+        column["verdict"] = summary.verdict
+    return column
 
 
-def _differences(runs: Sequence[Run]) -> list[Row]:
-    """Only settings that two of the runs have can differ: each app has its own."""
+def _tabulate_scores(runs: Sequence[Run]) -> list[Row]:
+    """Return a row for each result that any of the runs has."""
+    columns = [_make_score_column(compared.summary) for compared in runs]
+    titles = []
+    for column in columns:
+        titles += [title for title, value in column.items() if value is not None]
     rows = []
-    for name in dict.fromkeys(name for one in runs for name in one.settings):
-        values = [one.settings[name] for one in runs if name in one.settings]
-        if name not in _NOT_COMPARED and any(value != values[0] for value in values):
-            rows.append([name, *(_text(one.settings.get(name)) for one in runs)])
+    for title in dict.fromkeys(titles):
+        rows.append([title, *(_format_cell(column.get(title)) for column in columns)])
     return rows
 
 
-def _warnings(runs: Sequence[Run]) -> list[str]:
-    found = [
-        f"run {number}: {text}"
-        for number, one in enumerate(runs, start=1)
-        for text in (one.summary.warnings if one.summary else ())
-    ]
-    for key in ("val_sha256", "examples"):  # an evaluation's summary has only the second
-        if len({getattr(one.summary, key) for one in runs if getattr(one.summary, key, None)}) > 1:
-            return ["the runs were not scored on the same files and labels.", *found]
-    return found
+def _tabulate_differences(runs: Sequence[Run]) -> list[Row]:
+    """Return a row for each setting that differs between the runs that have it.
+
+    Each app has its own settings, so one that a run lacks is no difference.
+    """
+    all_settings = [compared.settings for compared in runs]
+    rows = []
+    for name in dict.fromkeys(itertools.chain.from_iterable(all_settings)):
+        values = [settings[name] for settings in all_settings if name in settings]
+        if name not in _SETTINGS_NOT_COMPARED and any(value != values[0] for value in values):
+            rows.append([name, *(_format_cell(settings.get(name)) for settings in all_settings)])
+    return rows
 
 
-def _charts(runs: Mapping[str, Run]) -> str:
+def _collect_warnings(runs: Mapping[str, Run]) -> list[str]:
+    """Return the runs' own warnings, after one if they were scored on different data."""
+    warnings = []
+    val_digests = set()
+    val_sizes = set()  # an evaluation's summary has no digest
+    for name, compared in runs.items():
+        if compared.summary is None:
+            continue
+        warnings += [f"{name}: {text}" for text in compared.summary.warnings]
+        if compared.summary.val_sha256:
+            val_digests.add(compared.summary.val_sha256)
+        if compared.summary.examples:
+            val_sizes.add(compared.summary.examples)
+    if len(val_digests) > 1 or len(val_sizes) > 1:
+        warnings.insert(0, "the runs were not scored on the same files and labels.")
+    return warnings
+
+
+def _draw_charts(runs: Mapping[str, Run]) -> str:
     """Draw each validation score that the histories have, and the training loss."""
+    scores = []
+    for compared in runs.values():
+        for entry in compared.history:
+            scores += [key for key in entry if key.startswith("val.") and key != _SPEED]
     charts = []
-    keys = dict.fromkeys(key for one in runs.values() for entry in one.history for key in entry)
-    scores = [key for key in keys if key.startswith("val.") and key != _SPEED]
-    for key in (*scores, "train.loss"):
-        curves = {name: report.extract_curve(one.history, key) for name, one in runs.items()}
-        if drawn := {name: curve for name, curve in curves.items() if curve[0]}:
-            charts.append(report.draw_chart(key, "epoch", drawn))
+    for score in dict.fromkeys([*scores, "train.loss"]):
+        curves = {}
+        for name, compared in runs.items():
+            epochs, values = report.extract_curve(compared.history, score)
+            if epochs:
+                curves[name] = (epochs, values)
+        if curves:
+            charts.append(report.draw_chart(score, "epoch", curves))
     return "".join(charts)
 
 
-def _text(value: Any) -> str:
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return "-"
     if isinstance(value, list):
-        return ",".join(map(_text, value)) or "-"
-    return "-" if value is None else str(value)
+        return ",".join(map(_format_cell, value)) or "-"
+    return str(value)
 
 
-def _aligned(rows: Sequence[Row]) -> list[str]:
+def _align_columns(rows: Sequence[Row]) -> list[str]:
+    """Return a line of text for each row. Line breaks in a cell become spaces."""
     cells = [[escape_control_characters(" ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -22,15 +22,17 @@ from common.images.reading.contents import InMemory
 from common.images.results import scoring
 from common.manifests import Manifest
 
-Picture = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+ImageInput = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
 _BATCH_SIZE = 8
+_LOG_ERRORS_ONLY = 3  # onnxruntime warns of the unused constants that some converters leave
+_CALIBRATED_INPUT = "pixels"  # of a calibrated file, which takes an image of any size as it is
 
 
 class Prediction(NamedTuple):
     classes: list[str]  # the best five, the best first
     scores: list[float]  # their probabilities
-    unknown: bool = False  # whether it is like no training picture; only calibrated exports tell
-    labels: list[str] | None = None  # all that apply, where a picture may have several
+    unknown: bool = False  # whether it is like no training image; only calibrated exports tell
+    labels: list[str] | None = None  # all that apply, where an image may have several
 
     @property
     def label(self) -> str:
@@ -46,6 +48,7 @@ def _find_reader(path: Path) -> Any:
 
 
 def read_manifest(path: Path) -> Manifest:
+    """Return the manifest of a classifier's export or packed file, and refuse any other."""
     reader = _find_reader(path)
     manifest: Manifest = (
         reader.read_manifest(path) if reader else checkpoints.open_export(path).manifest
@@ -62,6 +65,22 @@ def read_manifest(path: Path) -> Manifest:
     return manifest
 
 
+def _make_session_options(
+    path: Path, inference: Inference, threads: int | None, *, quick_start: bool
+) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_ERRORS_ONLY
+    options.intra_op_num_threads = threads or machine.count_cores()
+    if quick_start and not path.name.endswith(INT8_SUFFIX):
+        # Reordering the weights for faster kernels takes as long as it saves on five images.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    # Idle threads would spin, on the cores that decode the next images.
+    entries = {"session.force_spinning_stop": "1", **inference.session_options}
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
 class Session:
     """One ONNX file, from upright RGB images to logits. A packed file is turned into one."""
 
@@ -70,41 +89,46 @@ class Session:
         path: Path,
         inference: Inference,
         threads: int | None = None,
+        *,
         quick_start: bool = False,
     ) -> None:
-        options, self._inference = onnxruntime.SessionOptions(), inference
-        options.log_severity_level = 3  # it warns of paddle2onnx's unused constants
-        options.intra_op_num_threads = threads or machine.count_cores()
-        if quick_start and not path.name.endswith(INT8_SUFFIX):
-            # Reordering the weights for faster kernels takes as long as it saves on five images.
-            options.graph_optimization_level = (
-                onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-            )
-        # Idle threads would spin, on the cores that decode the next images.
-        entries = {"session.force_spinning_stop": "1", **inference.session_options}
-        for key, value in entries.items():
-            options.add_session_config_entry(key, value)
+        self._inference = inference
+        options = _make_session_options(path, inference, threads, quick_start=quick_start)
         reader = _find_reader(path)
         model = reader.to_onnx(path) if reader else path
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        first = self._session.get_inputs()[0]
-        is_planar = inference.layout == "NCHW" and first.name != "pixels"
-        sides = first.shape[2:] if is_planar else first.shape[1:3]
-        if any(isinstance(side, int) and side != inference.size for side in sides):
+        self._check_input_size(path)
+
+    def _check_input_size(self, path: Path) -> None:
+        """Refuse a file whose input has a fixed size that the test transform does not give."""
+        model_input = self._session.get_inputs()[0]
+        if self._inference.layout == "NCHW" and model_input.name != _CALIBRATED_INPUT:
+            lengths = model_input.shape[2:]
+        else:
+            lengths = model_input.shape[1:3]
+        size = self._inference.size
+        if any(isinstance(length, int) and length != size for length in lengths):
             raise UsageError(
-                f"{path} takes {sides[0]} x {sides[1]} pixels, and its preprocessing gives "
-                f"{inference.size}. Export it again at that size."
+                f"{path} takes {lengths[0]} x {lengths[1]} pixels, and its preprocessing gives "
+                f"{size}. Export it again at that size."
             )
 
-    def logits(self, upright: Iterable[Image.Image]) -> list[NDArray[Any]]:
-        tensors, rows = map(self._inference.tensor, upright), list[NDArray[Any]]()
+    def logits(self, images: Iterable[Image.Image]) -> list[NDArray[Any]]:
+        """Return a row for each image. Only one batch of images is in memory at a time."""
+        tensors = map(self._inference.tensor, images)
+        rows: list[NDArray[Any]] = []
         while batch := list(itertools.islice(tensors, _BATCH_SIZE)):
-            rows.extend(self._session.run(None, {self._inference.input: np.stack(batch)})[0])
+            outputs = self._session.run(None, {self._inference.input: np.stack(batch)})
+            rows.extend(outputs[0])
         return rows
 
-    def answers(self, upright: Image.Image) -> list[NDArray[Any]]:
-        """Return the outputs of a calibrated file, which prepares a picture itself."""
-        return list(self._session.run(None, {"pixels": np.asarray(upright)[None]}))
+    def run_calibrated(self, image: Image.Image) -> list[NDArray[Any]]:
+        """Return a calibrated file's outputs: the probabilities, and whether the image is unknown.
+
+        Such a file resizes and normalises the image itself.
+        """
+        batch = np.asarray(image)[None]
+        return list(self._session.run(None, {_CALIBRATED_INPUT: batch}))
 
 
 class Classifier:
@@ -122,72 +146,82 @@ class Classifier:
         threads: int | None = None,
         quick_start: bool = False,
     ) -> None:
-        self.manifest = read_manifest(path := Path(export))
+        path = Path(export)
+        self.manifest = read_manifest(path)
         part = self.manifest.read_part(ClassifierPart)
         self.inference = part.inference
         self._thresholds = part.confidence.thresholds if part.confidence else None
-        self.file = path if _find_reader(path) else self._file_of_export(path, int8)
+        self.file = path if _find_reader(path) else self._choose_file(path, int8=int8)
         self.classes: list[str] = list(self.manifest.classes)
         self.reading = pixels.stored_reading(self.manifest)
-        self._open = cache(lambda file: Session(file, self.inference, threads, quick_start))
-        self._calibrated = None
+        self._open_session = cache(
+            lambda file: Session(file, self.inference, threads, quick_start=quick_start)
+        )
+        self._calibrated_file = None
         if part.confidence and not self.file.name.endswith(INT8_SUFFIX):
-            name = part.confidence.file
-            self._calibrated = checkpoints.verify_file(checkpoints.open_export(path), name)
-        self._open(self._calibrated or self.file)
+            stored = checkpoints.open_export(path)
+            self._calibrated_file = checkpoints.verify_file(stored, part.confidence.file)
+        self._open_session(self._calibrated_file or self.file)  # so that a bad file fails here
 
     @property
     def is_calibrated(self) -> bool:
-        return self._calibrated is not None
+        """Whether `predict` gives calibrated probabilities, and tells unknown images."""
+        return self._calibrated_file is not None
 
-    def _file_of_export(self, path: Path, int8: bool) -> Path:
+    def _choose_file(self, path: Path, *, int8: bool) -> Path:
+        """Return the verified ONNX file: the INT8 one that `path` names, or else the default."""
         stored = checkpoints.open_export(path)
         name = path.name if path.name.endswith(INT8_SUFFIX) else self.inference.file
-        name = name if int8 else name.replace(INT8_SUFFIX, ".onnx")
+        if not int8:
+            name = name.replace(INT8_SUFFIX, ".onnx")
         if name not in self.manifest.files:
             raise UsageError(f"{stored.folder} has no {name}. Export its run again.")
         return checkpoints.verify_file(stored, name)
 
-    def logits(self, pictures: Picture | Iterable[Picture]) -> NDArray[np.float32]:
-        """Return a row for each picture: a path, a file's bytes, a Pillow image or RGB pixels."""
-        rows = self._open(self.file).logits(self._each(pictures))
+    def logits(self, pictures: ImageInput | Iterable[ImageInput]) -> NDArray[np.float32]:
+        """Return a row for each image: a path, a file's bytes, a Pillow image or RGB pixels."""
+        rows = self._open_session(self.file).logits(self._decode_all(pictures))
         return np.array(rows, np.float32).reshape(-1, len(self.classes))
 
-    def predict(self, pictures: Picture | Iterable[Picture]) -> list[Prediction]:
-        """Return a prediction for each picture."""
-        if self._calibrated:
-            thresholds = self._thresholds
-            outputs = map(self._open(self._calibrated).answers, self._each(pictures))
-            records = [
-                scoring.list_calibrated_predictions(
-                    [""], shares, unknown, self.classes, thresholds
-                )[0]
-                for shares, unknown in outputs
-            ]
+    def predict(self, pictures: ImageInput | Iterable[ImageInput]) -> list[Prediction]:
+        """Return a prediction for each image."""
+        if self._calibrated_file:
+            session = self._open_session(self._calibrated_file)
+            records = []
+            for image in self._decode_all(pictures):
+                probabilities, unknown = session.run_calibrated(image)
+                records += scoring.list_calibrated_predictions(
+                    [""], probabilities, unknown, self.classes, self._thresholds
+                )
         else:
             logits = self.logits(pictures)
             records = scoring.list_predictions([""] * len(logits), logits, self.classes)
-        return [Prediction(**{k: v for k, v in own.items() if k != "file"}) for own in records]
+        for record in records:
+            del record["file"]  # they were made for predictions.jsonl, with empty names
+        return [Prediction(**record) for record in records]
 
-    def _each(self, pictures: Picture | Iterable[Picture]) -> Iterator[Image.Image]:
-        is_pixels = isinstance(pictures, np.ndarray) and pictures.ndim < 4
-        is_one = is_pixels or isinstance(pictures, str | bytes | os.PathLike | Image.Image)
-        several: Any = [pictures] if is_one else pictures
-        return map(self._upright, several)
+    def _decode_all(self, images: ImageInput | Iterable[ImageInput]) -> Iterator[Image.Image]:
+        """Decode one image or several, each when it is asked for."""
+        is_one_array = isinstance(images, np.ndarray) and images.ndim < 4  # 4 would be a batch
+        is_one = is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image)
+        inputs: Any = [images] if is_one else images
+        return map(self._decode, inputs)
 
-    def _upright(self, picture: Picture) -> Image.Image:
-        if isinstance(picture, bytes):
-            return decoding.decode(InMemory(picture, "a picture's bytes"), self.reading)
-        if isinstance(picture, np.ndarray):
-            if picture.dtype != np.uint8:
-                raise UsageError(f"pixels are uint8, not {picture.dtype}. Scale them to 0 to 255.")
-            picture = Image.fromarray(picture)
-        if not isinstance(picture, Image.Image):
-            return decoding.decode(Path(picture), self.reading)
-        picture = ImageOps.exif_transpose(picture)
-        if picture.mode == "F" or picture.mode.startswith("I"):
+    def _decode(self, image: ImageInput) -> Image.Image:
+        """Return an upright RGB image, read as the training's images were."""
+        if isinstance(image, bytes):
+            return decoding.decode(InMemory(image, "an image's bytes"), self.reading)
+        if isinstance(image, np.ndarray):
+            if image.dtype != np.uint8:
+                raise UsageError(f"pixels are uint8, not {image.dtype}. Scale them to 0 to 255.")
+            image = Image.fromarray(image)
+        if not isinstance(image, Image.Image):
+            return decoding.decode(Path(image), self.reading)
+        image = ImageOps.exif_transpose(image)
+        has_more_than_8_bits = image.mode == "F" or image.mode.startswith("I")
+        if has_more_than_8_bits:
             try:
-                picture = pixels.scale_deep_values(np.asarray(picture), self.reading)
+                image = pixels.scale_deep_values(np.asarray(image), self.reading)
             except ValueError as error:
-                raise UsageError(f"cannot read a picture: {error}.") from error
-        return pixels.to_rgb(picture, self.reading.alpha)
+                raise UsageError(f"cannot read an image: {error}.") from error
+        return pixels.to_rgb(image, self.reading.alpha)

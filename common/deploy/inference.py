@@ -21,7 +21,7 @@ class Inference(Transform):
     file: str = "model.onnx"
     input: str = "images"
     channel_order: str = "RGB"
-    channels: int = 3
+    channels: int = 3  # any beyond the three colours are zeros
     layout: str = "NCHW"
     session_options: dict[str, str] = field(default_factory=dict)
 
@@ -33,5 +33,5 @@ class Inference(Transform):
 
 
 def to_manifest(transform: Transform, **form: Any) -> dict[str, Any]:
-    """Return the manifest's `inference` entry."""
+    """Return the manifest's `inference` entry. `form` sets the fields that `Inference` adds."""
     return {"inference": asdict(Inference(**asdict(transform), **form))}

@@ -20,21 +20,35 @@ from common.run.evaluation_run import EvaluationRun
 
 
 def is_for_int8_file(command: str, config: Any) -> bool:
-    """Return whether the command is to run on a calibrated file, and so without the framework."""
+    """Return whether the command is to run on an INT8 file, and so without the framework."""
     place = config.checkpoint if command in ("eval", "predict") else None
-    manifest = checkpoints.find_manifest(place) if place and os.path.exists(place) else None
+    if not place or not os.path.exists(place):
+        return False
+    manifest = checkpoints.find_manifest(place)
     if manifest is None or not is_classifier(manifest):
         return False
     has_int8 = manifest.read_part(ClassifierPart).int8 is not None
-    return has_int8 and _file_for(place, manifest).endswith(INT8_SUFFIX)
+    return has_int8 and _choose_file(place, manifest).endswith(INT8_SUFFIX)
 
 
-def _file_for(place: Any, manifest: Manifest) -> str:
-    return str(
-        place.name
-        if place.name.endswith(INT8_SUFFIX)
-        else manifest.read_part(ClassifierPart).inference.file
-    )
+def _choose_file(place: Path, manifest: Manifest) -> str:
+    """Return the name of the INT8 file that `place` is, or else that of the export's default."""
+    if place.name.endswith(INT8_SUFFIX):
+        return place.name
+    return manifest.read_part(ClassifierPart).inference.file
+
+
+def _refuse_framework_flags(config: Any, framework_groups: Collection[str]) -> None:
+    rules = settings.get_rules(config)
+    given = sorted(settings.get_given_names(config))
+    unusable = [settings.flag(name) for name in given if rules[name].group in framework_groups]
+    if config.device not in ("auto", "cpu"):
+        unusable.append("--device")
+    if unusable:
+        raise UsageError(
+            f"{unusable[0]} has no effect on an INT8 export, which runs in one "
+            "process on the CPU. Leave it out, or give the run's folder."
+        )
 
 
 def run(
@@ -45,21 +59,16 @@ def run(
     framework_groups: Collection[str],
     load: int8.Load = sources.load_for_evaluation,
 ) -> None:
-    """Run eval or predict on the calibrated file. Flags of the `framework_groups` are refused."""
+    """Run eval or predict on the INT8 file. Flags of the `framework_groups` are refused."""
     folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
-    export = checkpoints.verify(folder, app)
-    rules, given = settings.get_rules(config), sorted(settings.get_given_names(config))
-    unusable = [settings.flag(name) for name in given if rules[name].group in framework_groups]
-    if unusable or config.device not in ("auto", "cpu"):
-        raise UsageError(
-            f"{(unusable or ['--device'])[0]} has no effect on an INT8 export, which runs in one "
-            "process on the CPU. Leave it out, or give the run's folder."
-        )
-    manifest, name = export.manifest, _file_for(config.checkpoint, export.manifest)
+    manifest = checkpoints.verify(folder, app).manifest
+    _refuse_framework_flags(config, framework_groups)
+    name = _choose_file(config.checkpoint, manifest)
     inference = replace(manifest.read_part(ClassifierPart).inference, file=name)
     show(f"Using {inference.file}, in onnxruntime on the CPU")
     if command == "predict":
-        return predict.predict(config, files)
+        predict.predict(config, files)
+        return
     group = SingleProcess()
     config, data = load(config, group, folder / inference.file, manifest, len(manifest.classes))
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
@@ -67,5 +76,6 @@ def run(
     with evaluation.open(config):
         meter = int8.score(folder / inference.file, inference, data.val)
         sections = partial(class_report.build_sections, meter, data.val, data.classes)
-        details, digest = {"scored_from": inference.file}, manifest.weights_sha256
+        details = {"scored_from": inference.file}
+        digest = manifest.weights_sha256
         show(evaluation.finish(meter.scores(), len(data.val), digest, sections, details))

@@ -9,7 +9,9 @@ _PROJECT_FILE = Path(__file__).resolve().parents[2] / "pyproject.toml"
 
 
 def _read_declared(group: str) -> dict[str, str]:
-    """A clone that is not installed has its entry points only in its project file."""
+    """Return a group's entry points in pyproject.toml, for a clone that is not installed."""
+    if not _PROJECT_FILE.is_file():
+        return {}
     project = tomllib.loads(_PROJECT_FILE.read_text(encoding="utf-8")).get("project", {})
     if project.get("name") != "reprise":
         return {}
@@ -18,7 +20,8 @@ def _read_declared(group: str) -> dict[str, str]:
 
 def load(group: str, name: str) -> Any:
     """Return what is registered under a name, or None."""
-    if _PROJECT_FILE.is_file() and (target := _read_declared(group).get(name)):
+    target = _read_declared(group).get(name)
+    if target:
         return metadata.EntryPoint(name, target, group).load()
     installed = metadata.entry_points(group=group, name=name)
     return next((entry_point.load() for entry_point in installed), None)

@@ -14,14 +14,20 @@ from common import __version__, checkpoints
 from common.deploy import plugins
 from common.errors import UsageError, run_for_exit_status, show
 
+_FEW_IMAGES = 5  # for fewer, optimising the network takes longer than it saves
+
 
 @dataclass
 class SingleProcess:
     """The process group of a command that starts no framework."""
 
     is_quiet: bool = False
-    rank, size, is_main, device_name = 0, 1, True, "cpu"
     warnings: tuple[str, ...] = ()
+
+    rank = 0
+    size = 1
+    is_main = True
+    device_name = "cpu"
 
     def all_reduce_sum(self, values: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray(values, np.float64)
@@ -34,7 +40,8 @@ class SingleProcess:
             show(text)
 
 
-def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
+def predict(config: Any, places: Sequence[Path], *, int8: bool = True) -> None:
+    """Classify the images in `places`, which are files or folders, and write predictions.jsonl."""
     try:
         from common.deploy.classifier import Classifier, read_manifest
         from common.images import predicting
@@ -44,34 +51,50 @@ def predict(config: Any, places: Sequence[Path], int8: bool = True) -> None:
     manifest = read_manifest(config.checkpoint)
     prediction_file.check_place(config.out)
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
-    classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < 5)
+    classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < _FEW_IMAGES)
     classes = predicting.name_outputs(config, manifest, len(classifier.classes))
-    names = dict(zip(classifier.classes, classes, strict=True))
-    answers = classifier.predict(map(split.image, range(len(split))))
+    new_names = dict(zip(classifier.classes, classes, strict=True))  # --classes may rename them
+    predictions = classifier.predict(map(split.image, range(len(split))))
     records = []
-    for file, own in zip(split.files, answers, strict=True):
-        record: dict[str, Any] = {"file": file, "classes": [names[n] for n in own.classes]}
-        record["scores"] = own.scores
-        record |= {"unknown": own.unknown} if classifier.is_calibrated else {}
-        record |= {} if own.labels is None else {"labels": [names[n] for n in own.labels]}
+    for file, prediction in zip(split.files, predictions, strict=True):
+        record: dict[str, Any] = {
+            "file": file,
+            "classes": [new_names[name] for name in prediction.classes],
+            "scores": prediction.scores,
+        }
+        if classifier.is_calibrated:
+            record["unknown"] = prediction.unknown
+        if prediction.labels is not None:
+            record["labels"] = [new_names[name] for name in prediction.labels]
         records.append(record)
     prediction_file.write(config.out, records)
 
 
 def _find_command(argv: Sequence[str]) -> Any:
-    """An app whose exports are no classifiers registers its own command, under its name."""
+    """Return the command that the app of --checkpoint has registered, or None.
+
+    An app does that if its exports are no classifiers.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--checkpoint", type=Path, nargs="?")
-    if not (place := parser.parse_known_args(argv)[0].checkpoint):
+    flags, _other_words = parser.parse_known_args(argv)
+    if not flags.checkpoint:
         return None
-    manifests = map(checkpoints.find_manifest, (place, *sorted(place.glob("*/export"))))
-    manifest = next(filter(None, manifests), None)
-    return plugins.load("reprise.predict", manifest.app) if manifest else None
+    # A folder of several runs, such as folds, has its exports one level down.
+    for place in (flags.checkpoint, *sorted(flags.checkpoint.glob("*/export"))):
+        if manifest := checkpoints.find_manifest(place):
+            return plugins.load("reprise.predict", manifest.app)
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    return run_for_exit_status(lambda: (_find_command(words) or _classify)(words))
+    return run_for_exit_status(lambda: _run(words))
+
+
+def _run(argv: Sequence[str]) -> None:
+    command = _find_command(argv) or _classify
+    command(argv)
 
 
 def _classify(argv: Sequence[str]) -> None:

@@ -15,30 +15,42 @@ from common.run import run_folder, summaries, verdict
 
 
 class EvaluationRun:
+    """An app calls `note` with its data, scores it inside `open`, and there calls `finish`."""
+
     def __init__(self, app: str, packages: Sequence[str], group: ProcessGroup) -> None:
-        self._app, self._packages, self._group = app, packages, group
+        """`packages` are those whose versions the summary lists."""
+        self._app = app
+        self._packages = packages
+        self._group = group
         self.warnings = group.warnings
         self.overlap = Overlap()
-        self._identity: dict[str, str] | None = None
-        self._started = time.perf_counter()
+        self._identity: dict[str, str] | None = None  # of the data, if a verdict is wanted
+        self._start_time = time.perf_counter()
 
     def note(self, data: ScoredData) -> None:
-        """Take what the summary says about the data."""
-        self.warnings, self.overlap = self.warnings + data.warnings, data.overlap
+        """Keep the data's warnings and its overlap with the training, for the summary."""
+        self.warnings += data.warnings
+        self.overlap = data.overlap
 
     def compare_with_recipe(self, val: Mapping[str, str], classes: Sequence[str] = ()) -> None:
-        """Ask for a verdict, given the scored files' index. A run of ours has its own already."""
+        """Have `finish` judge the scores by the recipe's figure. `val` lists the scored files.
+
+        This is for weights from elsewhere, since a run of ours has its verdict already.
+        """
         self._identity = fingerprints.compute_identity({"val": dict(val)}, classes)
 
     @contextmanager
     def open(
         self, config: RunConfig, log_file: Path | None = None, **options: Any
     ) -> Iterator[Log]:
-        """Lock --out, if there is one, and return the log."""
-        with run_folder.evaluation_folder(config, self._app, self._group.is_main) as out:
-            self._config, self.out = config, out
-            file = log_file or (out / run_folder.LOG if out else None)
-            yield Log(file, active=self._group.is_main, **options)
+        """Lock --out, if there is one, and yield the log, which gets the `options`."""
+        is_main = self._group.is_main
+        with run_folder.evaluation_folder(config, self._app, is_main=is_main) as out:
+            self._config = config
+            self.out = out
+            if log_file is None and out:
+                log_file = out / run_folder.LOG
+            yield Log(log_file, active=is_main, **options)
 
     def finish(
         self,
@@ -49,7 +61,11 @@ class EvaluationRun:
         details: Mapping[str, Any] | None = None,
         passes: int = 1,
     ) -> str:
-        """Write the report and the summary, and return the scores as text for the console."""
+        """Write the report and the summary, and return the scores as text for the console.
+
+        `sections` makes the report's sections, and `details` are the app's own keys of the summary.
+        Each example went through the network `passes` times.
+        """
         expected = verdict.narrow_to_scoring(self._config) if self._identity else None
         summary = summaries.summarise(
             replace(self._config, expected=expected),
@@ -61,11 +77,14 @@ class EvaluationRun:
             sizes={"val": examples},
             metrics=metrics,
             samples=examples * passes,
-            seconds=time.perf_counter() - self._started,
+            seconds=time.perf_counter() - self._start_time,
             weights_sha256=weights_sha256,
             identity=self._identity if expected else None,
             overlap=self.overlap,
         )
         if self.out:
             run_folder.write_result(self.out, summary.add(details or {}), expected, sections())
-        return summaries.describe(summary) + (f"\n{expected.describe()}" if expected else "")
+        lines = [summaries.describe(summary)]
+        if expected:
+            lines.append(expected.describe())
+        return "\n".join(lines)

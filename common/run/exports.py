@@ -8,26 +8,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import checkpoints
-from common.checkpoints import MANIFEST
+from common.checkpoints import MANIFEST, STAGING
 from common.errors import RunError, UsageError
 from common.records import DamagedError
 
 
-def _of_damaged_export(folder: Path, names: list[str]) -> list[Path]:
-    """Return an export's files and its manifest, if that is there but cannot be read."""
+def _list_damaged_export(folder: Path, names: list[str]) -> list[Path]:
+    """Return the files with these `names` and the manifest, if that is there but unreadable."""
     files = [folder / name for name in names if (folder / name).exists()]
+    if not files or not (folder / MANIFEST).exists():
+        return []
     try:
         checkpoints.read_manifest(folder)
     except DamagedError:
-        return [*files, folder / MANIFEST] if files and (folder / MANIFEST).exists() else []
+        return [*files, folder / MANIFEST]
     return []
 
 
+def _move_damaged_export_aside(folder: Path, names: list[str]) -> None:
+    aside = checkpoints.choose_place_for_damaged(folder / "export")
+    for file in _list_damaged_export(folder, names):
+        destination = aside / file.relative_to(folder)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        file.rename(destination)
+
+
 def check_folder(folder: Path, names: list[str]) -> None:
-    """Refuse a place where an export would replace files that no export wrote."""
+    """Refuse a place where files with these `names` would replace any that no export wrote."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Export somewhere else.")
-    if _of_damaged_export(folder, names):
+    if _list_damaged_export(folder, names):
         return  # `save` moves them aside
     for name in {*names, MANIFEST} - checkpoints.list_saved_files(folder, "export"):
         if (folder / name).exists():
@@ -35,17 +45,18 @@ def check_folder(folder: Path, names: list[str]) -> None:
 
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> None:
-    """Write and check in a hidden folder, then replace an earlier export's files and no others."""
-    with checkpoints.staging_folder(folder / ".partial", folder) as staging:
+    """Write an export, whose manifest gets the `details`.
+
+    `write` fills a hidden folder and checks what it wrote. Those files then replace an earlier
+    export's. Other files in `folder` stay.
+    """
+    with checkpoints.staging_folder(folder / STAGING, folder) as staging:
         write(staging)
         names = list(checkpoints.seal(staging, "export", details).files)
-        aside = checkpoints.choose_place_for_damaged(folder / "export")
-        for file in _of_damaged_export(folder, names):
-            moved = aside / file.relative_to(folder)
-            moved.parent.mkdir(parents=True, exist_ok=True)
-            file.rename(moved)
+        _move_damaged_export_aside(folder, names)
         check_folder(folder, names)
-        for name in checkpoints.list_saved_files(folder, "export") - {MANIFEST, *names}:
+        outdated = checkpoints.list_saved_files(folder, "export") - {MANIFEST, *names}
+        for name in outdated:
             (folder / name).unlink(missing_ok=True)
         # The manifest goes first: it claims the names, and its checksums expose a half-done move.
         for name in (MANIFEST, *names):
@@ -54,6 +65,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
 
 
 def is_export_of(folder: Path, app: str, weights_sha256: str) -> bool:
+    """Return whether a folder holds an undamaged export of these weights."""
     try:
         return checkpoints.verify(folder, app).manifest.weights_sha256 == weights_sha256
     except DamagedError:
@@ -61,7 +73,11 @@ def is_export_of(folder: Path, app: str, weights_sha256: str) -> bool:
 
 
 def check_outputs(name: str, logits: Any, expected: NDArray[Any], tolerance: float) -> None:
-    """Raise unless an exported file's logits are the network's, within a share of the largest."""
+    """Raise unless an exported file's logits are close to the `expected` ones of the network.
+
+    `tolerance` is a share of the largest logit, or of 1 if all are smaller.
+    """
     error = float(np.abs(logits - expected).max())
-    if not error <= tolerance * max(1.0, np.abs(expected).max()):
+    allowed_error = tolerance * max(1.0, np.abs(expected).max())
+    if not error <= allowed_error:  # written so that NaN fails too
         raise RunError(f"{name} is {error:.2g} from the network, so the export was not kept.")

@@ -14,18 +14,20 @@ Batch = TypeVar("Batch")
 
 def average_statistics(
     batches: Iterable[Batch],
-    from_zero: Callable[[Batch], NDArray[Any]],
+    run_from_zero: Callable[[Batch], NDArray[Any]],
     decay: float,
     group: ProcessGroup,
 ) -> NDArray[np.float32]:
-    """Return the mean of the batches' own statistics, over all ranks, in one vector.
+    """Return the mean of the statistics of all batches of all ranks, as one vector.
 
-    `from_zero` zeroes the running averages, runs a batch in training mode, and returns them:
-    they are then that batch's statistics times 1 - `decay`.
+    `run_from_zero` zeroes the running averages, runs a batch in training mode, and returns them:
+    they are then that batch's statistics times 1 - `decay`. That factor is summed along with them,
+    as a last element, so one division removes it and the number of batches.
     """
     total: Any = 0
     for batch in batches:
-        total = total + np.append(from_zero(batch), 1 - decay).astype(np.float64)
+        statistics_and_weight = np.append(run_from_zero(batch), 1 - decay)
+        total = total + statistics_and_weight.astype(np.float64)
         watchdog.heartbeat()
     total = group.all_reduce_sum(total)
     return np.asarray(total[:-1] / total[-1], np.float32)

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no network."""
+"""report.html: one page that needs no network. The functions here return pieces of its HTML."""
 
 import base64
 import io
@@ -33,15 +33,19 @@ figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 """
 
 
-def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(cells: Sequence[object], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(c))}</{tag}>" for c in cells) + "</tr>"
+def _format_row(cells: Sequence[object], tag: str) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    body = (line(header, "th") if header else "") + "".join(line(row, "td") for row in rows)
-    return f'<div class="scroll"><table>{body}</table></div>'
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a table that scrolls if it is long. The `header` may be empty."""
+    lines = [_format_row(header, "th")] if header else []
+    lines += [_format_row(row, "td") for row in rows]
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
 def embed_image(content: io.BytesIO, kind: str, attributes: str) -> str:
+    """Return an <img> tag that holds the file itself. `kind` is its MIME subtype, such as png."""
     encoded = base64.b64encode(content.getvalue()).decode()
     return f'<img {attributes} src="data:image/{kind};base64,{encoded}">'
 
@@ -49,6 +53,7 @@ def embed_image(content: io.BytesIO, kind: str, attributes: str) -> str:
 def draw_chart(
     title: str, x_label: str, curves: Curves, y_scale: str = "linear", marker: str = "."
 ) -> str:
+    """Return a line chart of the `curves`, as an embedded SVG image."""
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
     from matplotlib.ticker import MaxNLocator
 
@@ -69,6 +74,7 @@ def draw_chart(
 def extract_curve(
     history: Sequence[Mapping[str, float]], key: str
 ) -> tuple[list[float], list[float]]:
+    """Return the epochs that have a score, counted from 1, and its values in them."""
     epochs = [entry for entry in history if key in entry]
     return [entry["epoch"] + 1 for entry in epochs], [entry[key] for entry in epochs]
 
@@ -77,9 +83,13 @@ def draw_history(history: Sequence[Mapping[str, float]], *scores: str) -> str:
     """Draw the training and validation curves of the loss and of each of the `scores`."""
     charts = []
     for score in dict.fromkeys(("loss", *scores)):
-        curves = {split: extract_curve(history, f"{split}.{score}") for split in ("train", "val")}
-        if drawn := {split: points for split, points in curves.items() if points[0]}:
-            charts.append(draw_chart(score, "epoch", drawn))
+        curves = {}
+        for split in ("train", "val"):
+            epochs, values = extract_curve(history, f"{split}.{score}")
+            if epochs:
+                curves[split] = (epochs, values)
+        if curves:
+            charts.append(draw_chart(score, "epoch", curves))
     return "".join(charts)
 
 
@@ -96,12 +106,12 @@ def format_page(title: str, body: str) -> str:
 
 
 def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]) -> None:
-    """`sections` maps headings to HTML from this module's functions; empty ones are left out."""
+    """Write a page. `sections` maps headings to their HTML, and empty ones are left out."""
     body = "".join(f"<h2>{escape(name)}</h2>{html}" for name, html in sections.items() if html)
     write_text(path, format_page(title, opening + body))
 
 
-def _verdict(summary: Summary, expected: Expected | None) -> str:
+def _format_verdict(summary: Summary, expected: Expected | None) -> str:
     if not (summary.verdict and expected):
         return "<p>No verdict: there is no stated figure to compare with.</p>"
     departures = "".join(f"<li>{escape(text)}</li>" for text in summary.departures)
@@ -109,22 +119,29 @@ def _verdict(summary: Summary, expected: Expected | None) -> str:
     return f"<p>Verdict: <b>{summary.verdict}</b>. {claim}</p><ul>{departures}</ul>"
 
 
+def _format_main_numbers(summary: Summary) -> str:
+    """Return a tile for each score, and for the run's size and speed."""
+    scores = flatten_scores(summary.metrics)
+    numbers: dict[str, object] = {name: f"{value:.4f}" for name, value in scores.items()}
+    numbers["examples"] = summary.examples
+    numbers["seconds"] = summary.seconds
+    numbers["samples/s"] = summary.throughput
+    tiles = "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in numbers.items())
+    return f'<div class="cards">{tiles}</div>'
+
+
 def write(
     path: Path, summary: Summary, expected: Expected | None, sections: Mapping[str, str]
 ) -> None:
     """Write a run's report: its warnings, verdict and scores, then the `sections`."""
     data = "a generated sample" if summary.data == "sample" else str(summary.data)
-    numbers: dict[str, object] = {
-        name: f"{value:.4f}" for name, value in flatten_scores(summary.metrics).items()
-    }
-    numbers |= {"examples": summary.examples, "seconds": summary.seconds}
-    numbers["samples/s"] = summary.throughput
-    cards = "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in numbers.items())
+    opening = (
+        f"<p>Data: {escape(data)}</p>"
+        + format_warnings(summary.warnings)
+        + _format_verdict(summary, expected)
+        + _format_main_numbers(summary)
+    )
     facts = {"command": summary.command, "weights_sha256": summary.weights_sha256}
     facts |= summary.hardware | summary.versions
-    sections = {**sections, "This run": format_table((), facts.items())}
-    opening = (
-        f"<p>Data: {escape(data)}</p>{format_warnings(summary.warnings)}"
-        f'{_verdict(summary, expected)}<div class="cards">{cards}</div>'
-    )
-    write_page(path, f"{summary.app}: {summary.recipe}", opening, sections)
+    all_sections = {**sections, "This run": format_table((), facts.items())}
+    write_page(path, f"{summary.app}: {summary.recipe}", opening, all_sections)

@@ -22,11 +22,15 @@ from common.run.summary_record import Summary
 from common.run.verdict import Expected
 from common.signals import Stopped
 
-CONFIG, SUMMARY, REPORT = "config.yaml", "summary.json", "report.html"
-LOG, EXPORT = "log.json", "export"
+CONFIG = "config.yaml"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+LOG = "log.json"
+EXPORT = "export"
 
 
 def _format_header(app: str, command: str) -> str:
+    """Return the first line of config.yaml, by which a folder is known as this command's."""
     return f"# Every setting of this {app} {command} run. Valid as --recipe.\n"
 
 
@@ -41,6 +45,7 @@ def read_settings_of_any_app(out: Path) -> dict[str, Any] | None:
 
 
 def _read_settings(out: Path, app_pattern: str, command_pattern: str) -> dict[str, Any] | None:
+    """Return config.yaml's settings under today's names, if its header matches the patterns."""
     if not (out / CONFIG).is_file():
         return None
     text = read_text(out / CONFIG)
@@ -57,24 +62,27 @@ def _read_settings(out: Path, app_pattern: str, command_pattern: str) -> dict[st
 
 
 def write_settings(config: RunConfig, app: str, command: str) -> None:
+    """Write config.yaml, with the settings grouped by where their values came from."""
     assert config.out
     values = settings.to_dict(config)
     if config.dataset:
         values["data"] = None  # the data set's name finds it on any machine
-    groups = {
-        settings.ORIGINS[o]: group for o, group in settings.group_by_origin(config, values).items()
-    }
+    by_origin = settings.group_by_origin(config, values)
+    sections = {settings.ORIGINS[origin]: entries for origin, entries in by_origin.items()}
     if config.expected:
-        groups["the recipe's expected scores"] = {"expected": dataclasses.asdict(config.expected)}
+        sections["the recipe's expected scores"] = {"expected": dataclasses.asdict(config.expected)}
     text = _format_header(app, command)
-    for title, group in groups.items():
-        text += f"\n# {title}\n{yaml.safe_dump(group, sort_keys=False, allow_unicode=True)}"
+    for title, entries in sections.items():
+        text += f"\n# {title}\n{yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)}"
     editable_files.write_keeping_edits(config.out / CONFIG, text.encode(errors="backslashreplace"))
 
 
 @contextmanager
 def lock(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) -> Iterator[None]:
-    """Lock a folder for this process. The system drops the lock when the process ends."""
+    """Lock a folder for this process. The system drops the lock when the process ends.
+
+    A folder that is not this command's is refused if it has a file that the run would replace.
+    """
     if read_settings(out, app, command) is None:
         for name in (CONFIG, SUMMARY, REPORT, *also_writes):
             if (out / name).exists():
@@ -82,19 +90,19 @@ def lock(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) -> 
                     f"{out / name} was not written by {app}'s {command}. Choose another --out."
                 )
     out.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / ".lock")
+    file_lock = FileLock(out / ".lock")
     try:
-        lock.acquire(timeout=0)
+        file_lock.acquire(timeout=0)
     except Timeout:
         raise UsageError(f"a live run is using {out}. Stop it, or choose another --out.") from None
     try:
         yield
     finally:
-        lock.release()
+        file_lock.release()
 
 
 @contextmanager
-def evaluation_folder(config: RunConfig, app: str, is_main: bool) -> Iterator[Path | None]:
+def evaluation_folder(config: RunConfig, app: str, *, is_main: bool) -> Iterator[Path | None]:
     """Lock --out for an evaluation and yield it; yield None on other ranks or without --out."""
     if not (config.out and is_main):
         yield None
@@ -105,7 +113,10 @@ def evaluation_folder(config: RunConfig, app: str, is_main: bool) -> Iterator[Pa
 
 
 def is_finished(out: Path, export: Path, last: Manifest, examples: int | None) -> bool:
-    """Return whether the summary, report and export exist and belong to the `last` manifest."""
+    """Return whether the summary, report and export exist and belong to the `last` checkpoint.
+
+    If a number of `examples` is given, the summary must have scored that many.
+    """
     summary = read_summary(out)
     return (
         summary is not None
@@ -143,6 +154,7 @@ def require_summary(out: Path) -> Summary:
 
 
 def _write_unfinished(out: Path, summary: Mapping[str, Any], ending: BaseException) -> None:
+    """Write the summary of a run that the exception `ending` has stopped or made fail."""
     if isinstance(ending, Stopped) and watchdog.is_requested(ending):
         outcome = {"status": "stopped"}
     else:
@@ -164,7 +176,10 @@ def recording_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
 
 @contextmanager
 def recording_parts(out: Path, app: str) -> Iterator[None]:
-    """Like `recording_failure`, for a folder of seeds or folds. A pooled result stays."""
+    """Like `recording_failure`, for a folder that has a run for each seed or fold.
+
+    A complete summary of all those runs is not replaced.
+    """
     try:
         yield
     except (Exception, Stopped) as ending:

@@ -1,4 +1,4 @@
-"""summary.json, and the result as the console shows it."""
+"""Making a run's summary, and formatting it for the console."""
 
 import os
 import shlex
@@ -33,11 +33,15 @@ def summarise(
     identity: Mapping[str, str] | None = None,
     overlap: Overlap = Overlap(),
 ) -> Summary:
-    """Build summary.json."""
+    """Return the summary of a complete run, with its verdict.
+
+    `sizes` has the number of examples in each split, and `identity` their digests. `samples` went
+    through the network in that many `seconds`.
+    """
     training = settings.to_dict(config, only_training=True)
     expected = config.expected
     verdict, departures = judge(expected, training, sizes, metrics, identity)
-    stored = {
+    stored: dict[str, Any] = {
         "app": app,
         "recipe": config.name,
         "status": "complete",
@@ -48,7 +52,10 @@ def summarise(
         "throughput": round(samples / seconds, 2),
         "seconds": round(seconds, 1),
         "weights_sha256": weights_sha256,
-        **({"data_identity": dict(identity)} if identity else {}),
+    }
+    if identity:
+        stored["data_identity"] = dict(identity)
+    stored |= {
         "figure": expected.kind if expected else None,
         "verdict": verdict,
         "departures": [hide_absolute_paths(text) for text in departures],
@@ -61,32 +68,44 @@ def summarise(
 
 
 def format_command(config: RunConfig) -> str:
-    words = [f".../{Path(w).name}" if os.path.isabs(w) else w for w in config.command]
+    """Return the run's command line without absolute paths, which may name a user or a patient."""
+    words = [f".../{Path(word).name}" if os.path.isabs(word) else word for word in config.command]
     return hide_absolute_paths(shlex.join(words))
+
+
+def _format_scores(summary: Summary) -> str:
+    scores = flatten_scores(summary.metrics)
+    if not scores:
+        return "Not scored"
+    has_scores_by_label = len(scores) != len(summary.metrics)
+    separator = "\n" if has_scores_by_label else "  "
+    text = separator.join(f"{name} {value:.4f}" for name, value in scores.items())
+    data = "the generated sample" if summary.data == "sample" else summary.data
+    return f"{text}  on {summary.examples} examples of {data}"
 
 
 def describe(summary: Summary) -> str:
     """Format the scores and the verdict for the console."""
-    metrics = flatten_scores(summary.metrics)
-    gap = "  " if len(metrics) == len(summary.metrics) else "\n"
-    scores = gap.join(f"{name} {value:.4f}" for name, value in metrics.items())
-    data = "the generated sample" if summary.data == "sample" else summary.data
-    lines = [f"{scores}  on {summary.examples} examples of {data}" if scores else "Not scored"]
+    lines = [_format_scores(summary)]
     lines += Overlap((summary.seen or {}).get("left_out", 0)).notes()
     if summary.verdict:
-        lines += [f"Verdict: {summary.verdict}", *(f"  {d}" for d in summary.departures)]
+        lines.append(f"Verdict: {summary.verdict}")
+        lines += [f"  {departure}" for departure in summary.departures]
     lines += [f"Warning: {text}" for text in summary.warnings]
     return "\n".join(lines)
 
 
-def format_conclusion(config: RunConfig, summary: Summary, group: str, export: Path) -> str:
+def format_conclusion(
+    config: RunConfig, summary: Summary, checkpoint_folder: str, export: Path
+) -> str:
     """Format the end of a training's output: its scores, and where its files are."""
     assert config.out
-    out, export = shorten_path(config.out), shorten_path(export)
+    out = shorten_path(config.out)
+    export = shorten_path(export)
     lines = [
         f"\n{describe(summary)}",
         f"Report:       {out / REPORT}",
-        f"Checkpoints:  {out / group}",
+        f"Checkpoints:  {out / checkpoint_folder}",
         f"Export:       {export}",
         f"Use it:       {find_program_name()} predict FILES "
         f"--checkpoint {shlex.quote(str(export))}",
@@ -97,7 +116,10 @@ def format_conclusion(config: RunConfig, summary: Summary, group: str, export: P
 
 
 def find_program_name() -> str:
-    """Return the command that the user started the app with. Ranks get it from the environment."""
+    """Return the command that the user started the app with.
+
+    An installed command's name is also put into the environment, where child processes find it.
+    """
     name = Path(sys.argv[0]).name
     if name.startswith("reprise-"):
         os.environ["REPRISE_PROGRAM"] = name

@@ -14,7 +14,7 @@ from common.files import write_json
 from common.logging import Log
 from common.protocols import IndexedData, ProcessGroup, RunConfig, TrainingData
 from common.run import exports, resuming, run_folder, summaries
-from common.run.steps import POINT, Steps
+from common.run.steps import POINT_KEYS, Steps
 from common.run.summary_record import Summary
 from common.run.training_state import TrainingState
 
@@ -41,24 +41,36 @@ class TrainingRun:
         reserved: Iterable[str] = (CHECKPOINTS,),
         export_folder: Path | None = None,
     ) -> None:
-        """`reserved` has the names in the run's folder that the app itself writes."""
+        """`packages` are those whose versions the summary lists.
+
+        `reserved` has the names in the run's folder that the app itself writes.
+        """
         assert config.out
-        self.config, self.data, self.group, self.progress = config, data, group, progress
-        self.out, self.export_folder = config.out, export_folder or config.out / run_folder.EXPORT
+        self.config = config
+        self.data = data
+        self.group = group
+        self.progress = progress
+        self.out = config.out
+        self.export_folder = export_folder or config.out / run_folder.EXPORT
         self.checkpoint: Checkpoint | None = None  # the one to resume from
         self.log = Log(active=group.is_main)
         self._summary: Summary | None = None  # on the main rank, once the run is finished
         self.warnings: list[str] = []  # an app adds its own, for the summary
-        self._app, self._packages, self._reserved = app, packages, reserved
-        self._stack, self._checkpoints = ExitStack(), CHECKPOINTS
-        self._training = ExitStack()  # until the last epoch is saved, a signal waits for a save
+        self._app = app
+        self._packages = packages
+        self._reserved = reserved
+        self._checkpoint_folder = CHECKPOINTS
+        self._stack = ExitStack()
+        # Until the last epoch is saved, a signal to stop waits for a checkpoint.
+        self._signal_deferral = ExitStack()
         self._details: Mapping[str, Any] = {}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if self.group.is_main:
                 stack.enter_context(run_folder.lock(self.out, self._app, "train", self._reserved))
-            if (run_folder.read_settings(self.out, self._app) or {}).get("seeds"):
+            saved_settings = run_folder.read_settings(self.out, self._app)
+            if saved_settings and saved_settings.get("seeds"):
                 raise UsageError(f"{self.out} holds runs of several seeds. Give --seeds again.")
             self.group.barrier()
             self.checkpoint = checkpoints.find_latest(self.out, self._app, self.group.info)
@@ -75,17 +87,20 @@ class TrainingRun:
         return self._summary
 
     def _describe_change(self, split: str) -> str:
+        """Say how a split's files differ from those that the run began with, if it lists them."""
         before = fingerprints.read_file_list(self.out).get(split)
-        return (
-            fingerprints.describe_changes(before, self.data.list_files()[split]) if before else ""
-        )
+        if not before:
+            return ""
+        return fingerprints.describe_changes(before, self.data.list_files()[split])
 
-    def is_finished(self, is_evaluated: bool = True) -> bool:
+    def is_finished(self, *, is_evaluated: bool = True) -> bool:
         """Return whether nothing is left to do. Refuses to resume with other settings or data."""
-        if not (last := self.checkpoint):
+        last = self.checkpoint
+        if last is None:
             return False
-        identity, summary = self.data.identity(), run_folder.read_summary(self.out)
+        identity = self.data.identity()
         resuming.check_same_training(self.config, last.manifest, identity, self._describe_change)
+        summary = run_folder.read_summary(self.out)
         if summary and summary.val_sha256 not in (None, self.val_sha256()):
             self.group.info("The validation files have changed, so the run is scored again.")
             return False
@@ -93,7 +108,8 @@ class TrainingRun:
         if not run_folder.is_finished(self.out, self.export_folder, last.manifest, examples):
             return False
         self.group.info("This run is already finished. To train anew, choose another --out.")
-        self._summary, self._checkpoints = summary, last.folder.parent.name
+        self._summary = summary
+        self._checkpoint_folder = last.folder.parent.name
         return True
 
     def start(
@@ -106,73 +122,91 @@ class TrainingRun:
     ) -> None:
         """Write the settings and open the log. From here on, a failure leaves a summary.
 
-        `details` are the app's own keys of the summary.
+        `export_files` names the files of the final export, so that a place where they would
+        replace the user's is refused now. `details` are the app's own keys of the summary.
         """
         exports.check_folder(self.export_folder, export_files)
-        self._details, self._checkpoints = details, checkpoint_folder
-        places = (log_file or self.out / run_folder.LOG, self.out / "tensorboard")
-        self.log = self._stack.enter_context(
-            closing(Log(*places, active=self.group.is_main, **log_options))
-        )
+        self._details = details
+        self._checkpoint_folder = checkpoint_folder
+        log_file = log_file or self.out / run_folder.LOG
+        self.log = Log(log_file, self.out / "tensorboard", active=self.group.is_main, **log_options)
+        self._stack.enter_context(closing(self.log))
         self.group.barrier()  # every rank has read the folder before the main one changes it
         if self.group.is_main:
-            run_folder.write_settings(self.config, self._app, "train")
-            self._stack.enter_context(
-                run_folder.recording_failure(self.out, self._summarise({}).stored)
-            )
-            self._rewind_log()
-            self.progress.record = self.data.record.to_bytes()
-            if not self.checkpoint or not (self.out / fingerprints.FILE_LIST).exists():
-                fingerprints.write_file_list(self.out, self.data.list_files())
-            if isinstance(self.data, IndexedData):
-                self.data.keep_in(self.out, is_new=not self.checkpoint)
+            self._prepare_folder()
         self.steps = Steps(self.config, self.group, self.log, self.progress)
         if self.epochs():
-            self._stack.enter_context(self._training)
-            self.steps.signals = self._training.enter_context(watchdog.defer_stop_until_saved())
+            self._stack.enter_context(self._signal_deferral)
+            self.steps.signals = self._signal_deferral.enter_context(
+                watchdog.defer_stop_until_saved()
+            )
         self.log.info(settings.describe(self.config))
-        if (expected := self.config.expected) and self.group.is_main:
+        if self.config.expected and self.group.is_main:
+            self._announce_departures()
+
+    def _prepare_folder(self) -> None:
+        """Write the settings and the list of the data, and rewind the log. For the main rank."""
+        run_folder.write_settings(self.config, self._app, "train")
+        without_scores = self._summarise({})
+        self._stack.enter_context(run_folder.recording_failure(self.out, without_scores.stored))
+        self._rewind_log()
+        self.progress.record = self.data.record.to_bytes()
+        is_new = self.checkpoint is None
+        if is_new or not (self.out / fingerprints.FILE_LIST).exists():
+            fingerprints.write_file_list(self.out, self.data.list_files())
+        if isinstance(self.data, IndexedData):
+            self.data.keep_in(self.out, is_new=is_new)
+
+    def _announce_departures(self) -> None:
+        """Say before training whether the run's score can be compared with its recipe's figure."""
+        # The figure stands in for the scores, which do not exist yet.
+        departures = self._summarise(self.config.expected.metrics).departures
+        if departures:
             opening = "This run departs from its recipe, so its score will not be comparable:"
-            if found := self._summarise(expected.metrics).departures:
-                self.log.info("\n  ".join([opening, *found]))
+            self.log.info("\n  ".join([opening, *departures]))
 
     def _rewind_log(self) -> None:
-        """Drop what an earlier attempt logged after its last checkpoint."""
-        progress, start = self.progress, self.out / _LOG_START
-        if not self.checkpoint and start.exists():
-            progress.log_mark = json.loads(start.read_bytes())
+        """Drop what an earlier attempt logged after its last checkpoint, and redraw the curves."""
+        progress = self.progress
+        start_file = self.out / _LOG_START
+        if not self.checkpoint and start_file.exists():
+            progress.log_mark = json.loads(start_file.read_bytes())
         self.log.rewind(progress.log_mark, progress.seconds, is_start=not self.checkpoint)
-        points = (dict(zip(POINT, point, strict=True)) for point in progress.points)
+        points = (dict(zip(POINT_KEYS, point, strict=True)) for point in progress.points)
         for values in (*progress.history, *points):
             self.log.add_events(values)
         if not self.checkpoint:
-            write_json(start, self.log.get_position())
+            write_json(start_file, self.log.get_position())
 
     def epochs(self) -> range:
+        """Return the epochs that are left."""
         return range(self.progress.next_epoch, self.config.epochs)
 
     def progress_bar(self, steps: int, per_step: int) -> AbstractContextManager[None]:
         """Show the whole run's progress and the time left, during an epoch of that many steps."""
-        epoch, epochs = self.progress.next_epoch, self.config.epochs
-        done = (epoch * steps + self.progress.step) * per_step
-        return self.log.progress(f"epoch {epoch + 1}/{epochs}", epochs * steps * per_step, done)
+        epoch = self.progress.next_epoch
+        epochs = self.config.epochs
+        samples_done = (epoch * steps + self.progress.step) * per_step
+        total_samples = epochs * steps * per_step
+        return self.log.progress(f"epoch {epoch + 1}/{epochs}", total_samples, samples_done)
 
     def end_epoch(
         self,
         samples: int,
         scores: Mapping[str, Mapping[str, Any]],
         save: Callable[[], None],
+        *,
         is_sharded: bool = False,
     ) -> None:
         """Record the scores by split, then `save` on the main rank or, if sharded, on all."""
         self.progress.finish_epoch(samples, **scores)
         self.log.report_epoch(self.progress.history[-1], self.config.epochs)
-        self.steps.save({}, save, is_sharded)
+        self.steps.save({}, save, is_sharded=is_sharded)
         if not self.epochs():
-            self._training.close()
+            self._signal_deferral.close()
 
     def checkpoint_of(self, epoch: int) -> Checkpoint:
-        return checkpoints.verify(self.out / self._checkpoints / str(epoch), self._app)
+        return checkpoints.verify(self.out / self._checkpoint_folder / str(epoch), self._app)
 
     def last_checkpoint(self) -> Checkpoint:
         return self.checkpoint_of(self.config.epochs - 1)
@@ -180,18 +214,24 @@ class TrainingRun:
     def finish(
         self, metrics: Mapping[str, Any], sections: Mapping[str, str], **details: Any
     ) -> None:
-        """Write the report, with its `sections`, and the summary. The export must be there."""
+        """Write the report, with its `sections`, and the summary. The export must be there.
+
+        `details` are more of the app's own keys of the summary.
+        """
         watchdog.heartbeat()
         exported = checkpoints.verify(self.export_folder, self._app).manifest
         self._summary = self._summarise(metrics, exported.weights_sha256).add(details)
         run_folder.write_result(self.out, self.summary, self.config.expected, sections)
 
     def print_result(self, real_data: str, before: str = "", after: str = "") -> None:
-        """Show the scores and the files. After the demo, suggest the command `real_data`."""
+        """Show the scores and the files. After the demo, suggest the command `real_data`.
+
+        `before` and `after` are the app's own text around them.
+        """
         if not self.group.is_main:
             return
         text = summaries.format_conclusion(
-            self.config, self.summary, self._checkpoints, self.export_folder
+            self.config, self.summary, self._checkpoint_folder, self.export_folder
         )
         self.group.info(before + text + after)
         if real_data and self.config.dataset == datasets.SAMPLE:
@@ -213,8 +253,11 @@ class TrainingRun:
             identity=fingerprints.compute_identity(self.data.list_files(), self.data.used_classes),
             overlap=self.data.overlap,
         )
-        skipped = {"skipped_files": self.data.skipped} if self.config.skip_bad_files else {}
-        return summary.add({"val_sha256": self.val_sha256(), **self._details, **skipped})
+        details = {"val_sha256": self.val_sha256(), **self._details}
+        if self.config.skip_bad_files:
+            details["skipped_files"] = self.data.skipped
+        return summary.add(details)
 
     def val_sha256(self) -> str:
+        """Return the digest of the validation split's contents."""
         return fingerprints.hash_splits({"val": self.data.list_files()["val"]})["val_contents"]

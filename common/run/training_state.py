@@ -19,93 +19,106 @@ from common.metrics import is_lower_better
 from common.protocols import ProcessGroup, RunConfig, TrainingData
 
 _FILE = "progress.npz"
+# A running average of batch normalisation spans 1 / (1 - decay) steps. It has caught up with the
+# weights after this many such spans, and sooner if the layers before it are frozen.
+_SPANS_TO_CATCH_UP = 15
+_SPANS_TO_CATCH_UP_IF_FROZEN = 7
 
 
 @dataclass
 class TrainingState:
+    """How far a training has come. It is the same on every rank."""
+
     next_epoch: int = 0
     step: int = 0  # the steps of that epoch that are done
-    # Inside an epoch, what the replicas do not share, such as BN's statistics: a row for each.
+    # Inside an epoch, what the replicas do not share, such as the statistics of batch
+    # normalisation. Each array has a row for each replica.
     by_replica: dict[str, NDArray[Any]] = field(default_factory=dict)
-    points: list[list[float]] = field(default_factory=list)  # TensorBoard's, by step
+    points: list[list[float]] = field(default_factory=list)  # of the curves by step
     history: list[dict[str, float]] = field(default_factory=list)  # each epoch's scores
-    samples: int = 0
+    samples: int = 0  # trained on so far
     started: float = field(default_factory=time.perf_counter)  # moved back by earlier attempts
     log_mark: LogPosition | None = None  # where the log ended at the last checkpoint
     periodic: list[int] = field(default_factory=list)  # epochs whose checkpoints are kept
-    record: bytes = b""  # what the weights have seen
+    record: bytes = b""  # the file that says which examples the weights have seen
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
-    def entry(self, **modes: Mapping[str, Any]) -> dict[str, float]:
+    def entry(self, **results_by_split: Mapping[str, Any]) -> dict[str, float]:
         """Return the history's entry for the current epoch, from its results by split.
 
         It has every result that is one number, and so no scores by label.
         """
-        scores = {
-            f"{mode}.{name}": value
-            for mode, results in modes.items()
-            for name, value in results.items()
-            if not isinstance(value, Mapping)
-        }
-        return {"epoch": self.next_epoch, **scores}
+        entry: dict[str, float] = {"epoch": self.next_epoch}
+        for split, results in results_by_split.items():
+            for name, value in results.items():
+                if not isinstance(value, Mapping):
+                    entry[f"{split}.{name}"] = value
+        return entry
 
-    def finish_epoch(self, samples: int, **modes: Mapping[str, float]) -> None:
+    def finish_epoch(self, samples: int, **results_by_split: Mapping[str, float]) -> None:
         """Add an epoch to the history.
 
-        `modes` has its results under `train` and, if evaluated, `val`.
+        `results_by_split` has its results under `train` and, if evaluated, `val`.
         """
-        self.history.append(self.entry(**modes))
-        self.next_epoch, self.samples = self.next_epoch + 1, self.samples + samples
-        self.step, self.by_replica = 0, {}
+        self.history.append(self.entry(**results_by_split))
+        self.next_epoch += 1
+        self.samples += samples
+        self.step = 0
+        self.by_replica = {}
 
     def best_epoch(self, score: str) -> float:
-        """Return the first epoch with the best value of a `score`, such as val.loss."""
-        sign = -1 if is_lower_better(score.partition(".")[2]) else 1
+        """Return the first epoch with the best value of a `score`, such as val.loss, or -1."""
+        _split, _, name = score.partition(".")
+        sign = -1 if is_lower_better(name) else 1
 
-        def merit(entry: Mapping[str, float]) -> float:
+        def rate(entry: Mapping[str, float]) -> float:
             value = entry.get(score, math.nan)
             return -math.inf if math.isnan(value) else sign * value
 
-        return max(self.history, key=merit, default={"epoch": -1})["epoch"]
+        return max(self.history, key=rate, default={"epoch": -1})["epoch"]
 
     def needs_recalibration(
-        self, config: Any, steps: int, decay: float, is_frozen: bool = False
+        self, config: Any, steps: int, decay: float, *, is_frozen: bool = False
     ) -> bool:
-        """Return whether BN's statistics are to be recomputed after the current epoch of `steps`.
+        """Return whether to recompute batch normalisation's statistics after the current epoch.
 
-        Their running average spans 1 / (1 - decay) steps, and lags in a training of few such
-        spans. It catches up sooner if the network before it `is_frozen`.
+        That is done after the last epoch: as --recalibrate-bn says, or else if the training is too
+        short for the running averages to catch up. An epoch has `steps` steps, and `is_frozen`
+        says whether the layers before the normalisation are frozen.
         """
+        if self.next_epoch != config.epochs - 1 or decay >= 1:
+            return False
+        if config.recalibrate_bn is not None:
+            return bool(config.recalibrate_bn)
         spans = config.epochs * steps * (1 - decay)
-        is_short = config.recalibrate_short and spans < (7 if is_frozen else 15)
-        is_wanted = is_short if config.recalibrate_bn is None else config.recalibrate_bn
-        return bool(is_wanted and decay < 1 and self.next_epoch == config.epochs - 1)
-
-    def stored(self) -> dict[str, Any]:
-        counts = {"epoch": self.next_epoch - 1, "samples": self.samples, "seconds": self.seconds}
-        return {**counts, "step": self.step, "history": self.history, "log": self.log_mark}
+        needed_spans = _SPANS_TO_CATCH_UP_IF_FROZEN if is_frozen else _SPANS_TO_CATCH_UP
+        return bool(config.recalibrate_short and spans < needed_spans)
 
     def restore(self, manifest: Manifest) -> None:
-        self.next_epoch, self.history = manifest.training.epoch + 1, manifest.history
-        self.samples = manifest.training.samples
-        self.log_mark, self.periodic = manifest.training.log, list(manifest.training.periodic)
-        self.started -= manifest.training.seconds
+        """Take the position after the last whole epoch from a checkpoint's manifest."""
+        training = manifest.training
+        self.next_epoch = training.epoch + 1
+        self.history = list(manifest.history)
+        self.samples = training.samples
+        self.log_mark = training.log
+        self.periodic = list(training.periodic)
+        self.started -= training.seconds
 
     def resume(self, last: Checkpoint, config: RunConfig, group: ProcessGroup) -> None:
+        """Take the position of a checkpoint, also inside an epoch, and tell the user."""
         self.restore(last.manifest)
         if _FILE in last.manifest.files:
-            with np.load(last.folder / _FILE) as stored:
-                self.by_replica = dict(stored)
-            self.step, self.points = (
-                last.manifest.training.step,
-                self.by_replica.pop("points").tolist(),
-            )
-        done = f"{self.next_epoch} of {config.epochs} epochs done"
-        steps = f", and {self.step} steps of the next" if self.step else ""
-        group.info(f"Resuming from {last.folder}: {done}{steps}")
+            with np.load(last.folder / _FILE) as arrays:
+                self.by_replica = dict(arrays)
+            self.points = self.by_replica.pop("points").tolist()
+            self.step = last.manifest.training.step
+        position = f"{self.next_epoch} of {config.epochs} epochs done"
+        if self.step:
+            position += f", and {self.step} steps of the next"
+        group.info(f"Resuming from {last.folder}: {position}")
 
     @property
     def name(self) -> str:
@@ -114,8 +127,16 @@ class TrainingState:
 
     def to_manifest(self, config: RunConfig, data: TrainingData) -> dict[str, Any]:
         """Return what a checkpoint needs, besides its files, for the run to resume from it."""
-        training = settings.to_dict(config, only_training=True)
-        return {"settings": training, "data": data.identity(), **self.stored()}
+        return {
+            "settings": settings.to_dict(config, only_training=True),
+            "data": data.identity(),
+            "epoch": self.next_epoch - 1,
+            "samples": self.samples,
+            "seconds": self.seconds,
+            "step": self.step,
+            "history": self.history,
+            "log": self.log_mark,
+        }
 
     def save(
         self,
@@ -124,28 +145,34 @@ class TrainingState:
         manifest: Mapping[str, Any],
         keep: Callable[[int], bool],
         score: str = "val.loss",
+        *,
         is_lasting: bool = True,
     ) -> Checkpoint:
-        """Save this position, then prune all but the best by `score` and those to `keep`.
+        """Save a checkpoint at this position, whose framework files `write` makes.
 
+        Older ones are then pruned, except the best by `score` and the epochs that `keep` accepts.
         If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
         """
-        epoch, best = self.next_epoch - 1, self.best_epoch(score)
+        epoch = self.next_epoch - 1
+        best_epoch = self.best_epoch(score)
         if is_lasting and not self.step and keep(epoch):
             self.periodic.append(epoch)
 
-        def with_record(folder: Path) -> None:
+        def write_all_files(folder: Path) -> None:
             write(folder)
             (folder / seen.FILE).write_bytes(self.record)
             arrays: Any = {"points": np.array(self.points), **self.by_replica}
             np.savez(folder / _FILE, **arrays)
 
+        def should_keep(old_epoch: int) -> bool:
+            return old_epoch == best_epoch or old_epoch in self.periodic or keep(old_epoch)
+
         details = {**manifest, "periodic": self.periodic}
-        saved = checkpoints.save(parent / self.name, with_record, details)
-        checkpoints.prune(parent, lambda old: old == best or old in self.periodic or keep(old))
+        saved = checkpoints.save(parent / self.name, write_all_files, details)
+        checkpoints.prune(parent, should_keep)
         return saved
 
 
 def keep_every(interval: int) -> Callable[[int], bool]:
-    """Return a `keep` for each `interval`th epoch, or for none if it is 0."""
+    """Return a `keep` for `save` that accepts each `interval`th epoch, or none if that is 0."""
     return lambda epoch: interval > 0 and (epoch + 1) % interval == 0

@@ -1,4 +1,8 @@
-"""Whether a run reached the figure that its recipe states, on the same data and in the same way."""
+"""Whether a run reached the figure that its recipe states, on the same data and in the same way.
+
+A *figure* is a score that a recipe states. A *departure* is a way in which a run differs from its
+recipe. A run with any departure is "not comparable".
+"""
 
 import math
 import os
@@ -19,14 +23,20 @@ _PARTS_OF_DATA = {
     "val": "validation files or labels",
     "classes": "classes",
 }
+_SHAPE = "metrics: {NAME: figure}, tolerance, source and examples: {train: N, val: N}"
+_LIMIT_DECIMALS = 12  # limits are rounded, since 0.71 - 0.03 is not exactly 0.68
+_MAY_DIFFER = ("seed", "score_seen")  # settings that are no departure
+_NO_EFFECT_ON_SCORING = ("batch_size", "replicas")
 
 
 @dataclass(frozen=True)
 class Expected:
-    metrics: dict[str, float]
+    """A recipe's `expected` block."""
+
+    metrics: dict[str, float]  # the figures
     tolerance: float
     source: str
-    examples: dict[str, int]
+    examples: dict[str, int]  # in each split
     # The recipe's own training settings. A run's config.yaml carries them along, so that
     # using that file as a recipe does not hide what the run changed.
     settings: dict[str, Any]
@@ -45,49 +55,57 @@ class Expected:
 
     def is_reached(self, name: str, score: float) -> bool:
         """Return whether a score is better than its figure, or worse by at most the tolerance."""
-        # The limits are rounded, since 0.71 - 0.03 is not exactly 0.68.
         if is_lower_better(name):
-            return score <= round(self.metrics[name] + self.tolerance, 12)
-        return score >= round(self.metrics[name] - self.tolerance, 12)
+            return score <= round(self.metrics[name] + self.tolerance, _LIMIT_DECIMALS)
+        return score >= round(self.metrics[name] - self.tolerance, _LIMIT_DECIMALS)
 
 
 def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | None:
-    """Check a recipe's `expected` block. `recipe` is its configuration before any flag."""
+    """Check the `expected` block of the file `origin`. `recipe` is its config before any flag."""
     if block in (None, "", "null"):
         return None
-    shape = "metrics: {NAME: figure}, tolerance, source and examples: {train: N, val: N}"
     try:
-        for key in block.keys() - Expected.__annotations__.keys():
-            hint = settings.suggest_nearest(key, Expected.__annotations__)
-            raise UsageError(f"{origin}: unknown key {key!r} under expected.{hint}")
-        baseline = settings.to_dict(recipe, only_training=True)
-        for key, value in block.get("settings", {}).items():
-            name = settings.get_spellings(recipe)[key]
-            typed = settings.convert(type(recipe), name, value, f"{origin}: expected {key}")
-            baseline[name] = settings.to_json_value(typed)
-        rules = settings.get_rules(recipe)
-        expected = Expected(
-            metrics={
-                name: float(value) for name, value in flatten_scores(block["metrics"]).items()
-            },
-            tolerance=float(block["tolerance"]),
-            source=str(block["source"]),
-            examples={name: int(count) for name, count in block["examples"].items()},
-            settings={n: v for n, v in baseline.items() if rules[n].group != settings.STORED},
-            kind=str(block.get("kind", Expected.kind)).lower(),
-            data={part: str(digest) for part, digest in block.get("data", {}).items()},
-            link=str(block.get("link", "")),
-        )
+        expected = _parse_expected(block, recipe, origin)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{origin}: expected needs {shape}.") from error
+        raise UsageError(f"{origin}: expected needs {_SHAPE}.") from error
     if expected.kind not in REACHED:
         raise UsageError(f"{origin}: expected kind is {' or '.join(REACHED)}, not {expected.kind}.")
     if not expected.data.keys() <= _PARTS_OF_DATA.keys():
         raise UsageError(f"{origin}: expected data has the keys {', '.join(_PARTS_OF_DATA)}.")
     if not expected.metrics:
-        raise UsageError(f"{origin}: expected needs {shape}.")
+        raise UsageError(f"{origin}: expected needs {_SHAPE}.")
     _check_figures(expected, origin)
     return expected
+
+
+def _parse_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected:
+    known_keys = Expected.__annotations__
+    for key in block.keys() - known_keys.keys():
+        hint = settings.suggest_nearest(key, known_keys)
+        raise UsageError(f"{origin}: unknown key {key!r} under expected.{hint}")
+    figure_settings = _parse_settings(block.get("settings", {}), recipe, origin)
+    figures = flatten_scores(block["metrics"])
+    return Expected(
+        metrics={name: float(value) for name, value in figures.items()},
+        tolerance=float(block["tolerance"]),
+        source=str(block["source"]),
+        examples={split: int(count) for split, count in block["examples"].items()},
+        settings=figure_settings,
+        kind=str(block.get("kind", Expected.kind)).lower(),
+        data={part: str(digest) for part, digest in block.get("data", {}).items()},
+        link=str(block.get("link", "")),
+    )
+
+
+def _parse_settings(stated: Mapping[str, Any], recipe: RunConfig, origin: Path) -> dict[str, Any]:
+    """Return the training settings behind the figure: the recipe's, unless others are `stated`."""
+    values = settings.to_dict(recipe, only_training=True)
+    for key, value in stated.items():
+        name = settings.get_spellings(recipe)[key]
+        converted = settings.convert(type(recipe), name, value, f"{origin}: expected {key}")
+        values[name] = settings.to_json_value(converted)
+    rules = settings.get_rules(recipe)
+    return {name: value for name, value in values.items() if rules[name].group != settings.STORED}
 
 
 def _check_figures(expected: Expected, origin: Path) -> None:
@@ -108,20 +126,27 @@ def _check_figures(expected: Expected, origin: Path) -> None:
 
 def pick_stated(expected: Expected | None, scores: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of a run's further `scores` that its recipe states a figure for."""
-    names = [name.partition(".")[0] for name in expected.metrics] if expected else []
+    if expected is None:
+        return {}
+    names = [name.partition(".")[0] for name in expected.metrics]  # without their labels
     return settings.pick(scores, names)
 
 
 def narrow_to_scoring(config: RunConfig) -> Expected | None:
-    """Return what a recipe expects of weights that were trained elsewhere: nothing of training."""
+    """Return what a recipe expects of weights that were trained elsewhere.
+
+    Only the validation data counts, and the settings that flags or the weights have changed.
+    """
     expected: Expected | None = config.expected
     if not expected:
         return None
     rules = settings.get_rules(config)
-    changed = [n for n, origin in config.origins.items() if origin in ("flags", "weights")]
-    names = [
-        n for n in changed if not rules[n].names_weights and n not in ("batch_size", "replicas")
-    ]
+    names = []
+    for name, origin in config.origins.items():
+        if origin not in ("flags", "weights") or name in _NO_EFFECT_ON_SCORING:
+            continue
+        if not rules[name].names_weights:  # such a setting only names the weights
+            names.append(name)
     return replace(
         expected,
         settings=settings.pick(expected.settings, names),
@@ -130,9 +155,15 @@ def narrow_to_scoring(config: RunConfig) -> Expected | None:
     )
 
 
+def _is_absolute_path(value: Any) -> bool:
+    return isinstance(value, str) and os.path.isabs(value)
+
+
 def _is_same(value: Any, stated: Any) -> bool:
     """Compare two settings, taking any two absolute paths for equal."""
-    return value == stated or all(isinstance(v, str) and os.path.isabs(v) for v in (value, stated))
+    if _is_absolute_path(value) and _is_absolute_path(stated):
+        return True
+    return bool(value == stated)
 
 
 def judge(
@@ -142,35 +173,38 @@ def judge(
     metrics: Mapping[str, Any],
     identity: Mapping[str, str] | None = None,
 ) -> tuple[str | None, list[str]]:
-    """Return the verdict, and the ways in which the run departs from its recipe."""
+    """Return the verdict, and the ways in which the run departs from its recipe.
+
+    `training` has the run's settings, `examples` the size of each split, and `identity` the digests
+    of its data.
+    """
     if expected is None:
         return None, []
-    metrics = flatten_scores(metrics)
-    departures = [
-        f"{name} is {value}, not {expected.settings[name]}"
-        for name, value in training.items()
-        if name not in ("seed", "score_seen")
-        and not _is_same(value, expected.settings.get(name, value))
-    ]
-    departures += [
-        f"{examples.get(split, 0)} {split} examples, not {count}"
-        for split, count in expected.examples.items()
-        if examples.get(split, 0) != count
-    ]
-    departures += [
-        f"other {_PARTS_OF_DATA[part]} than those of the figure"
-        for part, digest in expected.data.items()
-        if (identity or {}).get(part) != digest
-    ]
-    departures += [f"{name} was not measured" for name in expected.metrics if name not in metrics]
+    departures = []
+    for name, value in training.items():
+        stated = expected.settings.get(name, value)
+        if name not in _MAY_DIFFER and not _is_same(value, stated):
+            departures.append(f"{name} is {value}, not {stated}")
+    for split, stated_count in expected.examples.items():
+        count = examples.get(split, 0)
+        if count != stated_count:
+            departures.append(f"{count} {split} examples, not {stated_count}")
+    for part, digest in expected.data.items():
+        if identity is None or identity.get(part) != digest:
+            departures.append(f"other {_PARTS_OF_DATA[part]} than those of the figure")
+    scores = flatten_scores(metrics)
+    departures += [f"{name} was not measured" for name in expected.metrics if name not in scores]
     return judge_scores(expected, metrics, departures), departures
 
 
 def judge_scores(
     expected: Expected | None, metrics: Mapping[str, Any], departures: Sequence[str]
 ) -> str | None:
-    if expected is None or departures:
-        return "not comparable" if expected else None
+    """Return the verdict, or None if the recipe states no figure."""
+    if expected is None:
+        return None
+    if departures:
+        return "not comparable"
     scores = flatten_scores(metrics)
     is_reached = all(expected.is_reached(name, scores[name]) for name in expected.metrics)
     return REACHED[expected.kind] if is_reached else "below"

@@ -10,6 +10,8 @@ from common.data.seen import Seen
 from common.protocols import RunConfig
 from common.run import run_folder
 
+_RUN_DEPTH = 3  # weights lie at most this deep in a run, as in RUN/checkpoints/7/FILE
+
 
 def start_manifest(
     app: str, config: RunConfig, network: Iterable[str], preprocessing: Iterable[str]
@@ -25,15 +27,18 @@ def start_manifest(
 
 def find_run_settings(weights: Path, app: str) -> dict[str, Any]:
     """Return the settings of the run that holds a file of weights, or {} if it lies in none."""
-    runs = (run_folder.read_settings(folder, app) for folder in weights.parents[:3])
+    runs = (run_folder.read_settings(folder, app) for folder in weights.parents[:_RUN_DEPTH])
     return next(filter(None, runs), {})
 
 
-def find_seen_record(config: RunConfig, resumes: bool) -> Seen | None:
-    """Return what the run in --out has seen if it `resumes`, and else the weights that it names."""
-    places = (
-        [config.out]
-        if resumes and config.out
-        else map(Path, settings.get_starting_weights(config).values())
-    )
-    return next(filter(None, map(seen.of_weights, places)), None)
+def find_seen_record(config: RunConfig, *, resumes: bool) -> Seen | None:
+    """Return the record of the examples that the command's weights have seen, if they have one.
+
+    Those weights are the run's in --out if it `resumes`, and else the ones that it starts from.
+    """
+    if resumes and config.out:
+        return seen.of_weights(config.out)
+    for place in settings.get_starting_weights(config).values():
+        if record := seen.of_weights(Path(place)):
+            return record
+    return None

@@ -83,7 +83,7 @@ def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: b
     if resumes and config.out and (began_with := fingerprints.read_file_list(config.out)):
         is_scored = np.isin(images.val.files, list(began_with["val"]))
         images = replace(images, val=images.val.subset(is_scored))
-    record = find_seen_record(config, resumes) or Seen()
+    record = find_seen_record(config, resumes=resumes) or Seen()
     if not training:
         images = unseen.for_scoring(config, images, record)
     elif config.out:  # a benchmark keeps no weights

@@ -98,7 +98,7 @@ def _train_one_epoch(
     batches, save = loader.batches(order(run.progress.step)), checkpointing.save_checkpoint
     scores = train_one_epoch(trainer, batches, steps, run.steps, partial(save, state))
     until_now = replace(config, epochs=epochs.stop)
-    if run.progress.needs_recalibration(until_now, steps, BN_DECAY, config.is_finetune):
+    if run.progress.needs_recalibration(until_now, steps, BN_DECAY, is_frozen=config.is_finetune):
         trainer.recalibrate(loader.batches(order()))
     return scores
 

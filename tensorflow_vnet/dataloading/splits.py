@@ -166,7 +166,7 @@ def plan_and_prepare(
 def _divide(
     config: Config, found: Task, own: Manifest | None, began: FileList, parent: Manifest | None
 ) -> hold_out.TrainingCases:
-    record = find_seen_record(config, bool(own)) or record_from_names(
+    record = find_seen_record(config, resumes=bool(own)) or record_from_names(
         found, (parent.held_out if parent else None) or {}
     )
     before = settings.pick(parent.settings if parent else {}, SPLIT)

@@ -14,13 +14,13 @@ from tools import results
 
 
 def test_the_results_table_is_current():
-    assert results.page() == results.PAGE.read_text(encoding="utf-8"), "run: make results"
-    assert "`imagenet-amp` [0.7693]" in results.not_run()
+    assert results.format_page() == results.PAGE.read_text(encoding="utf-8"), "run: make results"
+    assert "`imagenet-amp` [0.7693]" in results.format_recipes_not_run()
 
 
 def test_only_a_vendors_own_recipe_says_reproduced_and_every_figure_names_its_data():
-    assert "reproduced" in results.table("published")
-    assert "reproduced" not in results.table("baseline")
+    assert "reproduced" in results.format_results("published")
+    assert "reproduced" not in results.format_results("baseline")
     for file in results.ROOT.glob("*/recipes/*.yaml"):
         if expected := recipes.read_yaml(file).get("expected"):
             assert expected["data"], file

@@ -127,7 +127,7 @@ def test_a_training_takes_the_cards_that_its_batch_allows(
     from paddle_resnet.arguments import configure
 
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(resuming, "own_settings", lambda *_: before)
+    monkeypatch.setattr(resuming, "read_saved_settings", lambda *_: before)
     request = configure(**offers)
     assert (
         sizing.resolve_nproc(
