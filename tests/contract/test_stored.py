@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.contract.conftest import UNDER_TEST
 from tests.contract.driver import Driver, summary
 from tests.contract.store_run import DATA, SCORES, STORED
 from tests.contract.test_releases import RELEASES
@@ -18,12 +19,17 @@ def unpack(app, release, home):
     shutil.copytree(first / DATA, home / DATA, dirs_exist_ok=True)
 
 
+@pytest.fixture(params=UNDER_TEST, ids=lambda app: app.name)
+def old(request, tmp_path):
+    driver = Driver(request.param, tmp_path)
+    yield driver
+    driver.end_all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_stored_run_scores_as_it_did_and_resumes(driver, release, tmp_path):
-    old = Driver(driver.app, tmp_path)
-    old.started = driver.started
-    unpack(driver.app.name, release, tmp_path)
+def test_a_stored_run_scores_as_it_did_and_resumes(old, release):
+    unpack(old.app.name, release, old.home)
     scores = json.loads((old.home / SCORES).read_text())
     for number, (weights, loss) in enumerate(scores["losses"].items()):
         old.start("eval", "--checkpoint", weights, "--data", old.data, "--out", number).finish()
