@@ -63,6 +63,7 @@ def test_a_refusal_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_quiet_phase_may_outlast_the_timeout_and_a_hang_after_it_may_not(tmp_path):
     work = f"with watchdog.busy(): time.sleep(7)\nopen({str(tmp_path / 'done')!r}, 'w')\n"
     with pytest.raises(RunError, match=r"hangs .* no progress for 5 s"):
@@ -70,6 +71,7 @@ def test_a_quiet_phase_may_outlast_the_timeout_and_a_hang_after_it_may_not(tmp_p
     assert (tmp_path / "done").exists()
 
 
+@pytest.mark.slow
 def test_a_machine_waits_for_another_that_is_busy(tmp_path):
     done = repr(str(tmp_path / "done"))
     busy = f"with watchdog.busy(): time.sleep(10)\nopen({done}, 'w')"

@@ -66,6 +66,7 @@ def test_the_rate_warms_up_and_only_kernels_decay():
     assert [float(variable) for variable in variables] == pytest.approx([0.995, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags", "named"),
     [

@@ -38,6 +38,7 @@ def results(folders, layout, case):
     return [dict(np.load(folders[layout] / f"{case}-{n}.npz")) for n in range(np.prod(layout))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("case", PIPELINES)
 def test_stages_give_the_weights_of_accumulation_and_hold_only_their_own(folders, case, layout):
@@ -55,6 +56,7 @@ def test_stages_give_the_weights_of_accumulation_and_hold_only_their_own(folders
     assert sorted(held) == sorted([*expected] * layout[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "by_stage"),
     [
@@ -75,6 +77,7 @@ def test_the_passes_are_in_epls_order():
     assert pipeline.schedule("PreferBackwardOptimizer", 0, 2, 4) == "FFFBFBBB"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_an_overflow_in_one_copy_skips_the_step_in_every_stage(folders, layout):
     for found in results(folders, layout, "amp"):
@@ -83,6 +86,7 @@ def test_an_overflow_in_one_copy_skips_the_step_in_every_stage(folders, layout):
             np.testing.assert_array_equal(found[f"after/{name}"], found[name], err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_passes_between_layouts(folders):
     first, *others = (tf.train.load_checkpoint(str(folders[own] / "state")) for own in LAYOUTS)
     names = first.get_variable_to_shape_map().keys()

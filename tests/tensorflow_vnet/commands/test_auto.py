@@ -44,6 +44,7 @@ def folded(task_folder, tmp_path_factory):
     return root / "run", line
 
 
+@pytest.mark.slow
 def test_all_folds_are_pooled_case_by_case_and_resume(run, folded):
     out, line = folded
     pooled, rows = summary(out), table(out)
