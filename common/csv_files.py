@@ -94,7 +94,8 @@ def read(path: Path) -> list[list[str]]:
     text = files.read_text(path, keep_line_ends=True)
     header = re.split("[\r\n]", text, maxsplit=1)[0]
     delimiter = max(_DELIMITERS, key=header.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         rows = [row for row in reader if row]
     except csv.Error as error:

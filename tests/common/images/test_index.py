@@ -287,3 +287,11 @@ def test_an_old_record_is_exported_without_its_ids(stored, tmp_path):
     old = next((stored / "bac9d7d/patients").rglob(seen.FILE)).read_bytes()
     assert any(guess.tobytes() in old for guess in guesses)
     assert not any(guess.tobytes() in (tmp_path / seen.FILE).read_bytes() for guess in guesses)
+
+
+def test_spaces_after_the_commas_change_no_protected_name(tmp_path):
+    root = tree(tmp_path / "data", *(f"{name}/{n}.png" for name in ("007", "=x") for n in range(5)))
+    assert cli.main(["--data", str(root), "--out", str(tmp_path / "prepared")]) == 0
+    table = tmp_path / "prepared/index.csv"
+    table.write_bytes(table.read_bytes().replace(b",", b", "))
+    assert load(table).classes == ["007", "=x"]
