@@ -1,4 +1,7 @@
-"""Every setting of the app. Names and defaults are the reference's, from its CIFAR-10 file."""
+"""Every setting of the app. Names and defaults are the reference's, from its CIFAR-10 file.
+
+"The reference" is the SLB example in MindSpore's models, which this app reproduces.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,47 +13,67 @@ from common.images import sets
 from common.images.options import reuse
 from common.images.transform import Transform, to_pixel_scale
 from common.run.verdict import Expected
-from common.settings import resolve, setting
+from common.settings import setting
 
 
 class Architecture(NamedTuple):
-    widths: tuple[int, ...]
-    blocks_per_width: int | tuple[int, ...]
-    has_large_stem: bool
+    """A ResNet's shape."""
 
-    @property
-    def depths(self) -> tuple[int, ...]:
-        blocks = self.blocks_per_width
-        return blocks if isinstance(blocks, tuple) else (blocks,) * len(self.widths)
+    widths: tuple[int, ...]  # the channels of each stage, inside its blocks
+    depths: tuple[int, ...]  # the blocks of each stage
+    has_large_stem: bool = False  # ImageNet's 7 x 7 convolution and max pooling
+    has_bottlenecks: bool = False
 
 
+_IMAGENET_WIDTHS = (64, 128, 256, 512)
+_CIFAR_WIDTHS = (16, 32, 64)
 ARCHITECTURES = {
-    "resnet18": Architecture((64, 128, 256, 512), 2, True),
-    "resnet34": Architecture((64, 128, 256, 512), (3, 4, 6, 3), True),
-    "resnet50": Architecture((64, 128, 256, 512), (3, 4, 6, 3), True),
-    "resnet20": Architecture((16, 32, 64), 3, False),
-    "resnet8": Architecture((16, 32, 64), 1, False),
+    "resnet18": Architecture(_IMAGENET_WIDTHS, (2, 2, 2, 2), has_large_stem=True),
+    "resnet34": Architecture(_IMAGENET_WIDTHS, (3, 4, 6, 3), has_large_stem=True),
+    "resnet50": Architecture(
+        _IMAGENET_WIDTHS, (3, 4, 6, 3), has_large_stem=True, has_bottlenecks=True
+    ),
+    "resnet20": Architecture(_CIFAR_WIDTHS, (3, 3, 3)),
+    "resnet8": Architecture(_CIFAR_WIDTHS, (1, 1, 1)),
 }
-WITH_BOTTLENECKS = ("resnet50",)
 
 
 class QuantType(NamedTuple):
-    bits: int  # of a convolution's weight
-    activations: bool  # whether its input and output are rounded to 8 bits
+    """How a network's convolutions are quantised."""
+
+    bits: int  # of a weight
+    has_a8: bool  # whether the input and the output are rounded to 8 bits
 
 
 FLOAT = "float"
+FLOAT_BITS = 32
 QUANT_TYPES = {
-    **{f"W{bits}{a8}": QuantType(bits, bool(a8)) for a8 in ("", "A8") for bits in (1, 2, 4)},
-    FLOAT: QuantType(32, False),
+    "W1": QuantType(1, has_a8=False),
+    "W2": QuantType(2, has_a8=False),
+    "W4": QuantType(4, has_a8=False),
+    "W1A8": QuantType(1, has_a8=True),
+    "W2A8": QuantType(2, has_a8=True),
+    "W4A8": QuantType(4, has_a8=True),
+    FLOAT: QuantType(FLOAT_BITS, has_a8=False),
 }
 
-CIFAR_SIDE = 32
-# The mean and the deviation of each kind of --transforms.
-STATISTICS = {
-    "cifar10": ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
-    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+
+class Normalisation(NamedTuple):
+    """Each colour channel's mean and standard deviation, for pixels from 0 to 1."""
+
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+NORMALISATIONS = {  # by the value of --transforms
+    "cifar10": Normalisation(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010)),
+    "imagenet": Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
 }
+CIFAR_SIDE = 32  # pixels
+
+NO_BOOST = "O0"  # the --boost-mode that leaves MindSpore Boost off
+FLOAT_FOLDER = "float"  # in a run's folder, for the fine-tuning that its search starts from
+
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("model", "quant_type")
 PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction", "whole_picture")
@@ -59,6 +82,8 @@ PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction", "whole_pictur
 # fmt: off
 @dataclass(frozen=True)
 class Config:
+    """The settings. Each field is a flag and a recipe's key, apart from the last four."""
+
     name: str = reuse("name")
     out: Path | None = reuse("out", aliases=("output_path",))
 
@@ -98,8 +123,8 @@ class Config:
         "W1", "bits of each weight; A8 also quantises activations to 8 bits", "network",
         trains=True, choices=tuple(QUANT_TYPES))
     transforms: str = setting(
-        "auto", "input transforms: cifar10 shifts a 32 px image, imagenet crops a photo, and auto "
-        "goes by the data", "network", trains=True, choices=("auto", "cifar10", "imagenet"))
+        "auto", "input transforms: cifar10 shifts a 32 px image, imagenet crops a large one, and "
+        "auto goes by the data", "network", trains=True, choices=("auto", "cifar10", "imagenet"))
     image_size: int = reuse(
         "image_size", help="side of the network's input in training, in pixels",
         aliases=("train_image_size",))
@@ -283,9 +308,10 @@ class Config:
     save_minutes: float = reuse("save_minutes")
     seeds: int | None = reuse("seeds")
     profile: bool = reuse("profile")
-    expected: Expected | None = None
-    origins: Mapping[str, str] = field(default_factory=dict)
-    command: tuple[str, ...] = ()
+
+    expected: Expected | None = None  # the result that the recipe should reach
+    origins: Mapping[str, str] = field(default_factory=dict)  # of each value that is no default
+    command: tuple[str, ...] = ()  # the words that started this process
     unused: tuple[str, ...] = ()  # keys that were accepted and have no effect
     # fmt: on
 
@@ -295,38 +321,65 @@ class Config:
 
     @property
     def test_transform(self) -> Transform:
+        """How an image is resized, cropped and normalised for scoring and prediction."""
         size = self.eval_image_size
-        mean, deviation = map(to_pixel_scale, STATISTICS[self.transforms])
+        mean = to_pixel_scale(NORMALISATIONS[self.transforms].mean)
+        std = to_pixel_scale(NORMALISATIONS[self.transforms].std)
         if self.transforms == "cifar10":
-            return Transform(size, "fit", CIFAR_SIDE, mean, deviation)
-        crop = Transform(size, "centre_box", size / self.crop_fraction, mean, deviation)
-        return crop.to_whole_image() if self.whole_picture else crop
+            return Transform(size, "fit", CIFAR_SIDE, mean, std)
+        centre_crop = Transform(size, "centre_box", size / self.crop_fraction, mean, std)
+        return centre_crop.to_whole_image() if self.whole_picture else centre_crop
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the network is an ordinary one, with no quantisation and no search."""
+        return self.quant_type == FLOAT
+
+    @property
+    def bits(self) -> int:
+        """The number of bits of a convolution's weight."""
+        return QUANT_TYPES[self.quant_type].bits
+
+    @property
+    def has_a8(self) -> bool:
+        """Whether the activations are rounded to 8 bits."""
+        return QUANT_TYPES[self.quant_type].has_a8
+
+    @property
+    def has_frozen_statistics(self) -> bool:
+        """Whether training leaves all of batch normalisation's statistics as they are."""
+        return self.freeze_bn and self.is_float
+
+    # `common` reads the next three of every classifier's config. Here they are no settings.
 
     @property
     def fit_classifier(self) -> bool:
-        return bool(self.pretrained) and self.quant_type == FLOAT
+        """Whether the first epoch is a linear probe."""
+        return bool(self.pretrained) and self.is_float
 
     @property
     def class_balanced(self) -> bool:
         return False
 
     @property
-    def keeps_statistics(self) -> bool:
-        return self.freeze_bn and self.quant_type == FLOAT
-
-    @property
     def num_of_class(self) -> int | None:
         return self.class_num
 
 
-def with_defaults(config: Config) -> Config:
-    """Replace the reference's defaults where they do not suit the latent search or AdamW."""
-    chosen: dict[str, Any] = {}
+def choose_search_defaults(config: Config) -> dict[str, Any]:
+    """Return other defaults where the reference's do not suit the latent search or AdamW."""
+    defaults: dict[str, Any] = {}
     if config.search == "latent":
-        # Between more than two levels, a lower temperature makes the weight jump at each level.
-        start = 4 if QUANT_TYPES[config.quant_type].bits == 1 else 8
-        chosen |= {"t_schedule": "step", "t_start_val": start, "t_end_val": 64}
-        chosen |= {"t_start_time": 0, "t_end_time": 0.8, "optimizer": "AdamW"}
-    if "AdamW" in (config.optimizer, chosen.get("optimizer")):
-        chosen |= {"lr_init": 0, "lr": 1e-3 if config.pretrained else 1e-2}
-    return resolve(config, fallback=chosen)
+        defaults = {
+            "t_schedule": "step",
+            # Between more than two levels, a lower temperature makes a weight jump at each level.
+            "t_start_val": 4 if config.bits == 1 else 8,
+            "t_end_val": 64,
+            "t_start_time": 0,
+            "t_end_time": 0.8,
+            "optimizer": "AdamW",
+        }
+    if config.search == "latent" or config.optimizer == "AdamW":
+        defaults["lr_init"] = 0
+        defaults["lr"] = 1e-3 if config.pretrained else 1e-2
+    return defaults

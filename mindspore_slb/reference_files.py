@@ -1,34 +1,96 @@
-"""Reading a recipe that may be one of the reference's YAML files."""
+"""Taking the YAML files and the scripts' flags of the reference, Huawei's own SLB example.
 
+There one file serves train.py, eval.py and export.py, and each of them takes all its keys as flags.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from common import settings
 from common.cli import recipes
+from common.errors import UsageError
+from mindspore_slb.config import Config
 
 # They stand in users' files, and the reference's SLB scripts never read them.
-UNREAD = frozenset(
-    {"enable_modelarts", "data_url", "train_url", "checkpoint_url", "enable_profiling"}
-    | {"load_path", "infer_label", "lars_epsilon", "lars_coefficient", "fp32_ckpt", "run_eval"}
-    | {"eval_dataset_path", "parameter_server", "save_best_ckpt", "eval_start_epoch"}
-    | {"eval_interval", "enable_cache", "cache_session_id", "device_id", "ckpt_file"}
-    | {"network_dataset", "save_graphs", "save_graphs_path", "result_path", "label_path"}
-    | {"pretrain_epoch_size", "all_reduce_fusion_config"}
+_UNREAD_KEYS = frozenset(
+    """
+    enable_modelarts data_url train_url checkpoint_url enable_profiling load_path infer_label
+    lars_epsilon lars_coefficient fp32_ckpt run_eval eval_dataset_path parameter_server
+    save_best_ckpt eval_start_epoch eval_interval enable_cache cache_session_id device_id ckpt_file
+    network_dataset save_graphs save_graphs_path result_path label_path pretrain_epoch_size
+    all_reduce_fusion_config
+    """.split()  # noqa: SIM905
 )
-_TRANSFORMS = {"cifar10": "cifar10", "imagenet2012": "imagenet"}
+_TRANSFORMS_BY_DATASET = {"cifar10": "cifar10", "imagenet2012": "imagenet"}
 
 
-def read(schema: type, path: Path) -> dict[str, Any]:
-    """The settings of the file's first document; later ones are help texts."""
+def read_recipe(schema: type, path: Path) -> dict[str, Any]:
+    """Return the settings of a recipe or of a reference's file. `unused` lists the other keys.
+
+    Only the file's first YAML document counts, since the reference's later ones are help texts.
+    """
     written = recipes.read_yaml(path, first_of_several=True)
-    unread = [key for key in written if key.lower().replace("-", "_") in UNREAD]
-    kept = {key: value for key, value in written.items() if key not in unread}
-    values = recipes.convert_settings(schema, kept, path)
-    return with_transforms(values) | ({"unused": tuple(unread)} if unread else {})
+    unread = [key for key in written if key.lower().replace("-", "_") in _UNREAD_KEYS]
+    used = {key: value for key, value in written.items() if key not in unread}
+    values = translate_dataset(recipes.convert_settings(schema, used, path))
+    if unread:
+        values["unused"] = tuple(unread)
+    return values
 
 
-def with_transforms(values: dict[str, Any]) -> dict[str, Any]:
-    """In the reference `dataset` chooses the transforms, wherever the data is."""
-    if values.get("dataset") not in _TRANSFORMS:
+def translate_dataset(values: dict[str, Any]) -> dict[str, Any]:
+    """Let `dataset` choose the transforms, as in the reference, unless those are given too."""
+    dataset = values.get("dataset")
+    if dataset not in _TRANSFORMS_BY_DATASET:
         return values
-    dataset = None if values["dataset"] == "imagenet2012" else values["dataset"]
-    return {"transforms": _TRANSFORMS[values["dataset"]], **values, "dataset": dataset}
+    translated = {"transforms": _TRANSFORMS_BY_DATASET[dataset], **values}
+    if dataset == "imagenet2012":
+        translated["dataset"] = None  # it cannot be downloaded
+    return translated
+
+
+def translate_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
+    """Rename `checkpoint_file_path`, the reference's name for `checkpoint`, which wins over it."""
+    translated = dict(values)
+    path = translated.pop("checkpoint_file_path", None)
+    if path:
+        translated.setdefault("checkpoint", path)
+    return translated
+
+
+def drop_keys_of_other_scripts(
+    recipe: dict[str, Any], command: str, script: str | None
+) -> dict[str, Any]:
+    """Return the recipe without the keys that would mislead this command, being for another."""
+    dropped = set()
+    if command == "train":
+        dropped |= {"checkpoint_file_path", "height", "width"}
+    if script != "export.py":
+        dropped.add("file_name")
+    return {name: value for name, value in recipe.items() if name not in dropped}
+
+
+def drop_unused_flags(argv: Sequence[str], groups: list[str]) -> tuple[list[str], list[str]]:
+    """Take out of a script's words each flag that is unread, or of none of its setting `groups`.
+
+    It returns the remaining words, and the names of the flags that it took out with their values.
+    """
+    unused_names = set(_UNREAD_KEYS)
+    for name, rule in settings.get_rules(Config).items():
+        if rule.group not in groups:
+            unused_names.update([name, *rule.aliases])
+    remaining_words = []
+    dropped_names = []
+    words = iter(argv)
+    for word in words:
+        name, equals_sign, _ = word.removeprefix("--").replace("-", "_").partition("=")
+        if not word.startswith("--") or name not in unused_names:
+            remaining_words.append(word)
+            continue
+        dropped_names.append(name)
+        if not equals_sign:  # its value is the next word
+            value = next(words, "")
+            if value.startswith("--"):
+                raise UsageError(f"{word} takes a value, not {value}.")
+    return remaining_words, dropped_names

@@ -1,7 +1,12 @@
 """Why each setting has its value, for each command.
 
 arguments.py gives the values of flags and recipe. The functions here add the other origins, and
-return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+return a config that no longer changes. `settings.resolve` takes values under the name of their
+origin, and keeps a setting's value if its origin is stronger; `settings.ORIGINS` has the order.
+`settings.overrule` sets a value whatever its origin was.
+
+`saved` are the settings of the run in --out, or {} if it is new. `source` are the weights that a
+flag names.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,132 +21,104 @@ from common.distributed import sizing
 from common.errors import UsageError
 from common.images import sources
 from common.images.splits import ImageData
-from common.images.tuning import (
-    augmentation_check,
-    inheritance,
-    linear_probe,
-    plan,
-    views,
-)
+from common.images.tuning import augmentation_check, inheritance, linear_probe, plan, views
 from common.images.tuning.label_loss import Candidate
 from common.run import resuming
 from mindspore_slb import APP
-from mindspore_slb.config import FLOAT, NETWORK, PREPROCESSING, Config, with_defaults
+from mindspore_slb.config import (
+    FLOAT,
+    FLOAT_FOLDER,
+    NETWORK,
+    NO_BOOST,
+    PREPROCESSING,
+    Config,
+    choose_search_defaults,
+)
 from mindspore_slb.dataloading import cifar, splits
 from mindspore_slb.dataloading.teacher import Teacher
 from mindspore_slb.deploy import weight_loader
-from mindspore_slb.deploy.weight_loader import Weights
+from mindspore_slb.deploy.saved_weights import SavedWeights
 from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine import transfer
 
-FLOAT_FOLDER = "float"
-_MOST_FROZEN = 2  # ResNet-18's last stage alone gains nothing over the linear probe
-_SMALLEST_REDUCED_SIDE = 160
+_MAX_FROZEN_STAGES = 2  # ResNet-18's last stage alone gains nothing over the linear probe
+_MIN_REDUCED_SIDE = 160  # pixels; the plan trains on no smaller crops than these
 
 
-def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
-    """Return the config, the data and the weights to start from.
-
-    A run that resumes reads --pretrained again, for its teacher, and no other weights.
-    """
-    own, source = resuming.read_saved_settings(config, APP), None
+def resolve_training(
+    config: Config, group: ProcessGroup
+) -> tuple[Config, ImageData, SavedWeights | None]:
+    """Return the config, the data and the weights to start from."""
+    saved = resuming.read_saved_settings(config, APP)
     config = sources.resolve_data_folder(config, splits.locate)
-    if config.pretrained:
-        source = weight_loader.load_pretrained(config)
-        config = _with_float_weights(
-            resuming.restore_settings(config, own, sources.SPLIT_SETTINGS), source
-        )
-    elif settings.get_starting_weights(config) and not own:
-        source = weight_loader.load(config, group.info)
-        config = _with_parent(config, source)
-    else:
-        names = (*NETWORK, *PREPROCESSING, "search", *inheritance.FROZEN)
-        config = with_defaults(resuming.restore_settings(config, own, names))
-    config = settings.overrule(config, checkpoint=settings.pick(own, ["checkpoint_path"]))
-    config = sizing.resolve_replicas(_with_transforms(config), own, group.size)
-    if config.boost_mode != "O0" and config.replicas != group.size:
+    config, source = _resolve_starting_point(config, saved, group)
+    config = settings.overrule(config, checkpoint=settings.pick(saved, ["checkpoint_path"]))
+    config = _resolve_transforms(config)
+    config = sizing.resolve_replicas(config, saved, group.size)
+    if config.boost_mode != NO_BOOST and config.replicas != group.size:
         raise UsageError(
             f"--boost-mode cannot accumulate gradients. Pass --nproc {config.replicas}."
         )
-    data = _load(config, group, source)
+    data = _load_training_data(config, group, source)
     if source and config.pretrained:
-        config = _planned(config, source, data, own)
-        if config.budget is not None and config.transforms == "imagenet":
-            extractor = partial(transfer.extractor, group=group, weights=source.arrays)
-            uncropped = {"image_size": config.eval_image_size}
-            offers, data = views.offer_views(config, group, data, own, extractor, uncropped)
-            config = settings.resolve(config, **offers)
-    augmentations = _augmentations(config)
-    begun = own or _settings_of_float_stage(config)
-    harmful = augmentation_check.find_harmful(config, group, data.train, begun, augmentations)
-    config = settings.resolve(config, **harmful.offers)
-    config = settings.overrule(config, **harmful.overrides)
+        config = _resolve_plan(config, data, saved)
+        _check_classifier_can_be_fitted(config, source, data)
+        config, data = _resolve_views(config, group, data, source, saved)
+    config = _resolve_augmentation(config, group, data, saved)
     return config, data, source
 
 
-def _settings_of_float_stage(config: Config) -> dict[str, Any]:
-    """Return those of a run that was stopped before its search began, or {}."""
-    assert config.out
-    return resuming.read_saved_settings(replace(config, out=config.out / FLOAT_FOLDER), APP)
-
-
-def _augmentations(config: Config) -> list[Candidate]:
-    """Return what may destroy the labels. CIFAR-10's own files keep the reference's transforms."""
-    if config.transforms == "imagenet":
-        return [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
-    return [] if config.data and cifar.is_in(config.data) else [augmentation_check.MIRROR]
-
-
-def _load(config: Config, group: ProcessGroup, source: Weights | None) -> ImageData:
-    """What a teacher has seen counts as seen, and the data is read as the teacher read it."""
-    if not config.teacher:
-        return splits.load_for_training(config, group, manifest=source.manifest if source else None)
-    if source and seen.of_weights(source.path):
-        raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
-    export = checkpoints.open_export(config.teacher)
-    as_parent = replace(config, pretrained=str(export.folder))
-    data = splits.load_for_training(as_parent, group, manifest=export.manifest)
-    Teacher(export.folder, data.classes)  # a misfit is refused before any work
-    return data
-
-
-def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, SavedWeights]:
+    """Load the named weights without their training state, and take their settings."""
     source = weight_loader.load(config, warn)
-    return _with_weights(config, source), replace(source, arrays=source.weights)
+    config = _resolve_network(config, source)
+    return config, replace(source, arrays=source.inference_weights)
 
 
-def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights]:
-    config, source = for_inference(config, group.info)
-    config, data = splits.for_evaluation(
-        config, group, source.path, source.manifest, source.outputs
+def resolve_evaluation(
+    config: Config, group: ProcessGroup
+) -> tuple[Config, ImageData, SavedWeights]:
+    """Return the config, the data and the weights to score."""
+    config, source = resolve_inference(config, group.info)
+    config, data = splits.load_for_evaluation(
+        config, group, source.path, source.manifest, source.output_count
     )
-    return _with_transforms(config), data, source
+    return _resolve_transforms(config), data, source
 
 
 @contextmanager
-def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
-    """Yield the config and a description of its data."""
-    with sources.provide_benchmark_data(config, group.size) as (config, origin):
-        yield _with_transforms(config), origin
+def resolve_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
+    """Yield the config and a description of its data, which may last only for the `with` block."""
+    with sources.provide_benchmark_data(config, group.size) as (config, data_description):
+        yield _resolve_transforms(config), data_description
 
 
-def has_classes(config: Config, source: Weights, data: ImageData) -> bool:
-    """Return whether a search can start from these weights without fine-tuning them."""
-    is_same = sorted(source.classes) == sorted(data.classes)
-    return is_same and not config.filter_weight and config.quant_type != FLOAT
-
-
-def float_stage(config: Config) -> Config:
-    """Return the fine-tuning that a search starts from, which is a run of its own."""
+def resolve_float_stage(config: Config) -> Config:
+    """Return the config of the fine-tuning that a search starts from, which is a run of its own."""
     assert config.out and config.float_epochs
-    rules = settings.get_rules(Config).items()
-    names = [name for name, rule in rules if rule.group in ("search", "form")]
-    unused = {name: getattr(Config, name) for name in names}
-    config = replace(config, **unused, epochs=config.float_epochs, out=config.out / FLOAT_FOLDER)
-    return replace(config, quant_type=FLOAT, expected=None)
+    search_defaults = {
+        name: getattr(Config, name)
+        for name, rule in settings.get_rules(Config).items()
+        if rule.group in ("search", "form")
+    }
+    return replace(
+        config,
+        **search_defaults,
+        quant_type=FLOAT,
+        epochs=config.float_epochs,
+        out=config.out / FLOAT_FOLDER,
+        expected=None,
+    )
 
 
-def require_transforms(config: Config, source: Weights) -> None:
+def is_ready_for_search(config: Config, source: SavedWeights, data: ImageData) -> bool:
+    """Return whether a search starts from these float weights as they are, with no fine-tuning."""
+    has_same_classes = sorted(source.classes) == sorted(data.classes)
+    return has_same_classes and not config.filter_weight and not config.is_float
+
+
+def require_transforms(config: Config, source: SavedWeights) -> None:
+    """Refuse weights of unknown preprocessing, in a command that has no data to tell it by."""
     if config.transforms == "auto":
         raise UsageError(
             f"{source.path} is away from its manifest, which has the preprocessing. "
@@ -149,80 +126,163 @@ def require_transforms(config: Config, source: Weights) -> None:
         )
 
 
-def _with_transforms(config: Config) -> Config:
-    """Decide --transforms auto by the kind of data."""
-    if config.transforms != "auto":
-        return config
-    is_cifar = config.data is not None and cifar.is_in(config.data)
-    chosen, expected = "cifar10" if is_cifar else "imagenet", config.expected
-    if expected and expected.settings["transforms"] == "auto":  # so that this is no departure
-        expected = replace(expected, settings=expected.settings | {"transforms": chosen})
-    return settings.overrule(replace(config, expected=expected), plan={"transforms": chosen})
+def _resolve_starting_point(
+    config: Config, saved: dict[str, Any], group: ProcessGroup
+) -> tuple[Config, SavedWeights | None]:
+    """Load the weights that a training starts from, if any, and take the settings that they fix.
+
+    A run that resumes reads --pretrained again, since it needs those weights throughout. It reads
+    no others, and takes its own settings instead.
+    """
+    if config.pretrained:
+        source = weight_loader.load_pretrained(config)
+        config = resuming.restore_settings(config, saved, sources.SPLIT_SETTINGS)
+        config = _resolve_network(config, source, takes_quant_type=False)
+        # The images are decoded as those of the float weights were.
+        return settings.resolve(config, weights=source.export_part.reading or {}), source
+    if settings.get_starting_weights(config) and not saved:
+        source = weight_loader.load(config, group.info)
+        return _resolve_warm_start(config, source), source
+    names = (*NETWORK, *PREPROCESSING, "search", *inheritance.FROZEN)
+    config = resuming.restore_settings(config, saved, names)
+    return settings.resolve(config, fallback=choose_search_defaults(config)), None
 
 
-def _with_weights(config: Config, source: Weights, keep_quant_type: bool = False) -> Config:
-    network = weight_loader.network_of(source)
-    if keep_quant_type:
+def _resolve_network(
+    config: Config, source: SavedWeights, *, takes_quant_type: bool = True
+) -> Config:
+    """Take the network and the preprocessing of the weights. Refuse a flag for another network."""
+    network = weight_loader.identify_network(source)._asdict()
+    if not takes_quant_type:
         del network["quant_type"]
-    stored = network | settings.pick(
-        (source.manifest.preprocessing if source.manifest else {}), PREPROCESSING
-    )
+    preprocessing = source.manifest.preprocessing if source.manifest else {}
+    stored = network | settings.pick(preprocessing, PREPROCESSING)
     config = settings.resolve(config, weights=stored)
-    if config.transforms == "auto":
+    if config.transforms == "auto":  # even if a flag or the recipe says so
         config = settings.overrule(config, weights=settings.pick(stored, ["transforms"]))
-    for name, value in network.items():
-        if getattr(config, name) != value:
-            is_float = value == FLOAT and not config.pretrained
-            raise UsageError(
-                f"{source.path} holds a {value} network, not {getattr(config, name)}. Pass "
-                f"{settings.flag(name)} {value}, or "
-                + ("train with --pretrained to quantise it." if is_float else "give other weights.")
-            )
+    for name, stored_value in network.items():
+        requested_value = getattr(config, name)
+        if requested_value == stored_value:
+            continue
+        alternative = "give other weights"
+        if stored_value == FLOAT and not config.pretrained:
+            alternative = "train with --pretrained to quantise it"
+        raise UsageError(
+            f"{source.path} holds a {stored_value} network, not {requested_value}. Pass "
+            f"{settings.flag(name)} {stored_value}, or {alternative}."
+        )
     return config
 
 
-def _with_parent(config: Config, source: Weights) -> Config:
-    """Take a warm start's network, preprocessing, form of search and frozen layers."""
-    config = _with_weights(config, source)
-    if config.quant_type == FLOAT:
-        frozen = settings.pick(
-            (source.manifest.settings if source.manifest else {}), inheritance.FROZEN
-        )
-        return settings.resolve(config, parent=frozen)
+def _resolve_warm_start(config: Config, source: SavedWeights) -> Config:
+    """Take the network and preprocessing of another run, and its frozen layers or its search."""
+    config = _resolve_network(config, source)
+    if config.is_float:
+        parent_settings = source.manifest.settings if source.manifest else {}
+        return settings.resolve(config, parent=settings.pick(parent_settings, inheritance.FROZEN))
     search = "latent" if "conv1.latent" in source.arrays else "scores"
-    config = with_defaults(settings.resolve(config, weights={"search": search}))
-    if config.search != search and not source.is_packed:
+    config = settings.resolve(config, weights={"search": search})
+    config = settings.resolve(config, fallback=choose_search_defaults(config))
+    if config.search != search and not source.is_packed:  # a packed file is refused later
         raise UsageError(f"{source.path} is of another search. Pass --search {search}.")
     if search == "latent" and config.optimizer != "AdamW":
         raise UsageError(f"{source.path} is of a latent search. Pass --optimizer AdamW.")
     return config
 
 
-def _with_float_weights(config: Config, source: Weights) -> Config:
-    """Read the data as the float weights did."""
-    config = _with_weights(config, source, keep_quant_type=True)
-    return settings.resolve(config, weights=source.stored.get("reading") or {})
-
-
-def _planned(config: Config, source: Weights, data: ImageData, own: dict[str, Any]) -> Config:
-    """Plan a training under --pretrained. A run that resumes keeps what it began with."""
-    side = config.eval_image_size
-    usual = plan.choose_for_size(
-        len(data.train), side, 1 if config.budget is None else config.budget
-    )
-    chosen = {"float_epochs": usual["epochs"]}
-    if config.budget is not None:
-        if config.transforms == "imagenet":  # only random crops make up for a smaller size
-            side = max(usual["train_size"], min(side, _SMALLEST_REDUCED_SIDE))
-        chosen |= settings.pick(usual, ("epochs", "eval_interval", "batch_size", "keep_probe"))
-        chosen |= {"frozen_stages": min(usual["frozen_stages"], _MOST_FROZEN)}
-        chosen |= {"image_size": side, "crop_fraction": 1}
-    config = settings.resolve(config, checkpoint=settings.pick(own, chosen), plan=chosen)
-    if has_classes(config, source, data):
+def _resolve_transforms(config: Config) -> Config:
+    """Decide --transforms auto by the kind of data."""
+    if config.transforms != "auto":
         return config
-    limit, is_folded = linear_probe.MAX_CLASSES, source.stored.get("is_folded")
+    choice = {"transforms": "cifar10" if cifar.has_cifar_files(config.data) else "imagenet"}
+    expected = config.expected
+    if expected and expected.settings["transforms"] == "auto":
+        # The verdict must not count this choice as a departure from the recipe.
+        config = replace(config, expected=replace(expected, settings=expected.settings | choice))
+    return settings.overrule(config, plan=choice)
+
+
+def _load_training_data(
+    config: Config, group: ProcessGroup, source: SavedWeights | None
+) -> ImageData:
+    """Load the data, split and decoded as it was for the teacher or else for the starting weights.
+
+    The images that a teacher has been trained on count as seen, and so are never scored.
+    """
+    if not config.teacher:
+        return splits.load_for_training(config, group, source.manifest if source else None)
+    if source and seen.of_weights(source.path):
+        raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
+    export = checkpoints.open_export(config.teacher)
+    as_if_from_teacher = replace(config, pretrained=str(export.folder))
+    data = splits.load_for_training(as_if_from_teacher, group, export.manifest)
+    Teacher(export.folder, data.classes)  # refuses one that does not fit, before any work is done
+    return data
+
+
+def _resolve_plan(config: Config, data: ImageData, saved: dict[str, Any]) -> Config:
+    """Plan a training under --pretrained from the size of the data.
+
+    Without --budget, only the float epochs are planned. A run that resumes keeps its first plan.
+    """
+    budget = 1 if config.budget is None else config.budget
+    usual = plan.choose_for_size(len(data.train), config.eval_image_size, budget)
+    planned = {"float_epochs": usual["epochs"]}
+    if config.budget is not None:
+        side = config.eval_image_size
+        if config.transforms == "imagenet":  # only random crops make up for a smaller size
+            side = max(usual["train_size"], min(side, _MIN_REDUCED_SIDE))
+        planned |= settings.pick(usual, ("epochs", "eval_interval", "batch_size", "keep_probe"))
+        planned["frozen_stages"] = min(usual["frozen_stages"], _MAX_FROZEN_STAGES)
+        planned["image_size"] = side
+        planned["crop_fraction"] = 1
+    return settings.resolve(config, checkpoint=settings.pick(saved, planned), plan=planned)
+
+
+def _check_classifier_can_be_fitted(config: Config, source: SavedWeights, data: ImageData) -> None:
+    """Refuse float weights that would have to be fine-tuned on this data, and cannot be."""
+    if is_ready_for_search(config, source, data):
+        return
+    limit = linear_probe.MAX_CLASSES
     if len(data.classes) > limit:
         raise UsageError(f"--pretrained has a limit of {limit} new classes: {len(data.classes)}.")
-    if is_folded and not config.freeze_bn:
+    if source.is_bn_folded and not config.freeze_bn:
         raise UsageError(f"{source.path} has no statistics of its own to train. Pass --freeze-bn.")
-    return config
+
+
+def _resolve_views(
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    source: SavedWeights,
+    saved: dict[str, Any],
+) -> tuple[Config, ImageData]:
+    """Under --budget, let a linear probe choose between crops and whole images."""
+    if config.budget is None or config.transforms != "imagenet":
+        return config, data
+    build_extractor = partial(transfer.build_feature_extractor, group=group, weights=source.arrays)
+    without_crops = {"image_size": config.eval_image_size}
+    offers, data = views.offer_views(config, group, data, saved, build_extractor, without_crops)
+    return settings.resolve(config, **offers), data
+
+
+def _resolve_augmentation(
+    config: Config, group: ProcessGroup, data: ImageData, saved: dict[str, Any]
+) -> Config:
+    """Turn off flips and crops that would destroy the labels. A resumed run keeps its choice."""
+    assert config.out
+    if not saved:  # it may have been stopped in its float stage, which has made the choice
+        saved = resuming.read_saved_settings(replace(config, out=config.out / FLOAT_FOLDER), APP)
+    candidates = _list_augmentations(config)
+    harmful = augmentation_check.find_harmful(config, group, data.train, saved, candidates)
+    config = settings.resolve(config, **harmful.offers)
+    return settings.overrule(config, **harmful.overrides)
+
+
+def _list_augmentations(config: Config) -> list[Candidate]:
+    """Return the augmentations that may destroy the labels."""
+    if config.transforms == "imagenet":
+        return [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
+    if cifar.has_cifar_files(config.data):
+        return []  # CIFAR-10's own files keep the published transforms
+    return [augmentation_check.MIRROR]

@@ -1,4 +1,4 @@
-"""The benchmark command. It touches no run."""
+"""The benchmark command, which times the input, the training step and both. It touches no run."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,45 +7,59 @@ from typing import Any
 import mindspore as ms
 
 from common.cli import timing
+from common.images.splits import ImageData
 from common.logging import Log
 from mindspore_slb import resolve
 from mindspore_slb.commands import comparison, latency, tracing
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.distributed.process_group import ProcessGroup
-from mindspore_slb.modeling import resnet, slb
+from mindspore_slb.engine import train_step
+from mindspore_slb.modeling import networks, slb
+
+_ENDLESS = 2**30  # epochs or batches; the timer stops long before
 
 
 def run(request: Config, group: ProcessGroup) -> None:
     log = Log(active=group.is_main)
     if request.compare:
-        return comparison.compare(request, log)
+        comparison.compare(request, log)
+        return
     if request.checkpoint:
-        return latency.run(request, log)
-    with resolve.for_benchmark(request, group) as (config, origin):
-        images = splits.load_for_training(config, group, scoring=False)
+        latency.run(request, log)
+        return
+    with resolve.resolve_benchmark(request, group) as (config, data_description):
+        data = splits.load_for_training(config, group, scoring=False)
         log.info(
             f"Timing {config.model} ({config.quant_type}) at {config.image_size} px on "
-            f"{group.size} x {group.device}, batch {config.batch_size}, with {origin}."
+            f"{group.size} x {group.device}, batch {config.batch_size}, with {data_description}."
         )
-        network = resnet.for_training(config, len(images.classes))
-        slb.quantise_activations(network)
-        train = comparison.step_function(config, network)
-        plan = loader.training_plan(config, group, len(images.train), range(2**30))
+        _time_training(config, group, data, log)
 
-        def batches() -> Iterator[Any]:
-            with loader.dataset(config, images.train, plan, 2**30) as rows:
-                yield from rows.create_tuple_iterator(num_epochs=1)
 
-        first = next(batches())
-        loops = {
-            "input": batches,
-            "model": lambda: (train(*batch) for batch in itertools.repeat(first)),
-            "whole": lambda: (train(*batch) for batch in batches()),
-        }
-        seconds = timing.time_interleaved(loops, config, lambda: None)
-        per_core = timing.measure_rate_per_core(batches, config.batch_size)
-        if config.profile:
-            timing.profile(log, loops["whole"], lambda: None, tracing.trace, is_main=group.is_main)
-    peak = None if group.device == "cpu" else ms.runtime.max_memory_allocated()
-    timing.report(log, seconds, config.batch_size * group.size, peak, per_core)
+def _time_training(config: Config, group: ProcessGroup, data: ImageData, log: Log) -> None:
+    """Time loading alone, steps on one batch, and steps on loaded batches, and report them."""
+    network = networks.build_for_training(config, len(data.classes))
+    slb.quantise_activations(network)
+    take_step = train_step.build_timed_step(config, network)
+    sampler = loader.create_training_sampler(config, group, len(data.train), range(_ENDLESS))
+
+    def load_batches() -> Iterator[Any]:
+        with loader.open_dataset(config, data.train, sampler, _ENDLESS) as dataset:
+            yield from dataset.create_tuple_iterator(num_epochs=1)
+
+    def wait_for_device() -> None:
+        """Do nothing, since each step waits for its loss."""
+
+    first_batch = next(load_batches())
+    loops = {
+        "input": load_batches,
+        "model": lambda: (take_step(*batch) for batch in itertools.repeat(first_batch)),
+        "whole": lambda: (take_step(*batch) for batch in load_batches()),
+    }
+    seconds = timing.time_interleaved(loops, config, wait_for_device)
+    images_per_core = timing.measure_rate_per_core(load_batches, config.batch_size)
+    if config.profile:
+        timing.profile(log, loops["whole"], wait_for_device, tracing.trace, is_main=group.is_main)
+    peak_bytes = None if group.device == "cpu" else ms.runtime.max_memory_allocated()
+    timing.report(log, seconds, config.batch_size * group.size, peak_bytes, images_per_core)

@@ -1,4 +1,6 @@
-"""The doctor command."""
+"""The doctor command. Each check prints what it finds, and returns the problems as messages."""
+
+from pathlib import Path
 
 from common.cli import doctor
 from common.distributed import accelerators
@@ -7,39 +9,51 @@ from common.images.doctor import check_images
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import cifar
-from mindspore_slb.distributed import launch
+from mindspore_slb.distributed import devices, framework
 
 
 def run(config: Config) -> None:
     requirements = FOLDER / "requirements.txt"
     problems = doctor.check_packages([requirements])
     try:
-        launch.import_mindspore()
-        show(f"devices: {', '.join(launch.available_devices())}")
-        show(f"this would run on {(chosen := launch.choose_device(config))}")
-        problems += (
-            accelerators.describe_unused(config.device, launch.build()) if chosen == "cpu" else ()
-        )
+        framework.import_mindspore()
+        problems += _check_devices(config)
         if config.checkpoint or config.pretrained:
-            from mindspore_slb import resolve
-
-            found, source = resolve.for_inference(config, problems.append)
-            show(f"{source.path}: a {found.quant_type} {found.model}, {source.outputs} classes")
+            _check_weights(config, problems)
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError) as error:
         problems.append(f"MindSpore does not load ({error}): pip install -r {requirements}")
-    if config.data:
-        problems += _check_cifar(config) if cifar.is_in(config.data) else check_images(config)
+    if config.data and cifar.has_cifar_files(config.data):
+        problems += _check_cifar(config.data)
+    elif config.data:
+        problems += check_images(config)
     doctor.conclude(problems)
 
 
-def _check_cifar(config: Config) -> list[str]:
-    assert config.data
+def _check_devices(config: Config) -> list[str]:
+    show(f"devices: {', '.join(devices.list_available())}")
+    device = devices.choose_device(config)
+    show(f"this would run on {device}")
+    if device != "cpu":
+        return []
+    return list(accelerators.describe_unused(config.device, devices.describe_build()))
+
+
+def _check_weights(request: Config, problems: list[str]) -> None:
+    """Load the named weights, and add to `problems` any warning that this gives."""
+    from mindspore_slb import resolve  # it imports MindSpore, which may be what is broken
+
+    config, source = resolve.resolve_inference(request, warn=problems.append)
+    show(f"{source.path}: a {config.quant_type} {config.model}, {source.output_count} classes")
+
+
+def _check_cifar(root: Path) -> list[str]:
+    train_files, test_files = cifar.find_train_and_test_files(root)
     problems = []
-    for path in (path for split in cifar.files(config.data) for path in split):
+    for path in train_files + test_files:
         try:
-            show(f"{path}: {len(cifar.read_file(path))} images")
+            show(f"{path}: {len(cifar.read_records(path))} images")
         except UsageError as error:
             problems.append(str(error))
     return problems

@@ -8,24 +8,28 @@ from common.run.evaluation_run import EvaluationRun
 from mindspore_slb import APP, PACKAGES, resolve
 from mindspore_slb.config import Config
 from mindspore_slb.distributed.process_group import ProcessGroup
-from mindspore_slb.engine.evaluation import Classifier
+from mindspore_slb.engine.evaluation import Evaluator
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
+    """Score saved weights on the validation split, and write a summary and a report if asked to."""
     run = EvaluationRun(APP, PACKAGES, group)
-    config, images, source = resolve.for_evaluation(request, group)
-    run.note(images)
-    if config.expected and not source.manifest:
-        run.compare_with_recipe(images.val.list_files(), images.used_classes)
+    config, data, source = resolve.resolve_evaluation(request, group)
+    run.note(data)
+    if config.expected and not source.manifest:  # a lone .ckpt file, given with its recipe
+        run.compare_with_recipe(data.val.list_files(), data.used_classes)
     with run.open(config) as log:
         log.record("PARAMETER", settings.to_dict(config), line="")
-        log.info(f"Evaluating {source.path} on {len(images.val)} images of {images.val.root}")
-        meter = Classifier(config, source.weights).score(images.val, group, log)
-        scores = meter.scores()
+        log.info(f"Evaluating {source.path} on {len(data.val)} images of {data.val.root}")
+        metrics = Evaluator(config, source.inference_weights).score(data.val, group, log)
+        scores = metrics.scores()
+
+        # The line that Huawei's reference prints.
         accuracies = {"top_1_accuracy": scores["top1"], "top_5_accuracy": scores["top5"]}
         line = f"result: {accuracies} ckpt= {source.path}"
         log.record([], {f"val.{name}": value for name, value in scores.items()}, line)
-        sections = partial(class_report.build_sections, meter, images.val, images.classes)
+
+        build_sections = partial(class_report.build_sections, metrics, data.val, data.classes)
         details = {"quant_type": config.quant_type, "scored_from": source.path.name}
-        result = run.finish(scores, len(images.val), source.sha256, sections, details)
+        result = run.finish(scores, len(data.val), source.sha256, build_sections, details)
     log.info(result)

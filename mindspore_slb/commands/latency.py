@@ -1,12 +1,14 @@
-"""benchmark --checkpoint: the size and speed of the integer file, beside the float network's."""
+"""benchmark --checkpoint: the size and speed of the integer ONNX file, beside the float one's."""
 
 import itertools
 import statistics
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
 from common import machine
 from common.cli import timing
@@ -14,48 +16,65 @@ from common.errors import UsageError
 from common.logging import Log
 from common.metrics import summarise_latency
 from mindspore_slb import resolve
-from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
+from mindspore_slb.config import Config
 from mindspore_slb.deploy import integer_file, packing
 from mindspore_slb.packed.slb_graph import FloatGraph
+from mindspore_slb.packed.structure import Arrays
 
-
-def _session(model: bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = machine.count_cores()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # they take turns
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-def _steps(session: Any, images: Any) -> Any:
-    return (session.run(None, {"images": images}) for _ in itertools.count())
+_FLOAT_ROW = "float ONNX"
+_INTEGER_ROW = "integer ONNX"
+_BYTES_PER_MB = 1e6
 
 
 def run(request: Config, log: Log) -> None:
-    config, source = resolve.for_inference(request, log.info)
-    if config.quant_type == FLOAT:
+    """Print a table of both files' speeds on noise, for one image and for a whole batch."""
+    config, source = resolve.resolve_inference(request, log.info)
+    if config.is_float:
         raise UsageError(f"{source.path} holds a float network. Give a run with low-bit weights.")
-    side, bits = config.eval_image_size, QUANT_TYPES[config.quant_type].bits
+    side = config.eval_image_size
     noise = np.random.default_rng(0).standard_normal((config.batch_size, 3, side, side), np.float32)
-    plain = {name: values for name, values in source.weights.items() if "_range." not in name}
-    models = {  # the ranges do not change the speed
-        "float ONNX": FloatGraph(plain).build().SerializeToString(),
-        "integer ONNX": integer_file.build(plain, bits, integer_file.calibrate(plain, noise[:1])),
-    }
-    sessions = {name: _session(model) for name, model in models.items()}
-    packed = packing.size_of(source.weights, bits) / 1e6
+    models = _build_models(source.inference_weights, config.bits, noise[:1])
+    sessions = {name: _open_session(model) for name, model in models.items()}
+    packed_mb = packing.estimate_bytes(source.inference_weights, config.bits) / _BYTES_PER_MB
     log.info(
         f"Timing {config.model} ({config.quant_type}) at {side} px in onnxruntime, on "
-        f"{machine.count_cores()} cores. The packed file has {packed:.1f} MB.\n"
+        f"{machine.count_cores()} cores. The packed file has {packed_mb:.1f} MB.\n"
         f"{'':14}{'MB':>8}{'batch':>8}{'images/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'speed-up':>10}"
     )
-    for batch in sorted({1, config.batch_size}):
-        loops = {name: partial(_steps, own, noise[:batch]) for name, own in sessions.items()}
-        seconds = timing.time_interleaved(loops, config, lambda: None)
-        medians = {name: statistics.median(times) for name, times in seconds.items()}
-        for name, times in seconds.items():
-            latency, speed = summarise_latency(times), batch / statistics.fmean(times)
+    for batch_size in sorted({1, config.batch_size}):
+        images = noise[:batch_size]
+        loops = {name: partial(_run_forever, session, images) for name, session in sessions.items()}
+        seconds_by_row = timing.time_interleaved(loops, config, lambda: None)
+        float_median = statistics.median(seconds_by_row[_FLOAT_ROW])
+        for name, seconds in seconds_by_row.items():
+            megabytes = len(models[name]) / _BYTES_PER_MB
+            images_per_second = batch_size / statistics.fmean(seconds)
+            latency = summarise_latency(seconds)
+            speed_up = float_median / statistics.median(seconds)
             log.info(
-                f"{name:14}{len(models[name]) / 1e6:8.1f}{batch:8}{speed:10.1f}"
-                f"{latency['latency_p50']:10.1f}{latency['latency_p90']:10.1f}"
-                f"{medians['float ONNX'] / medians[name]:10.2f}"
+                f"{name:14}{megabytes:8.1f}{batch_size:8}{images_per_second:10.1f}"
+                f"{latency['latency_p50']:10.1f}{latency['latency_p90']:10.1f}{speed_up:10.2f}"
             )
+
+
+def _build_models(weights: Arrays, bits: int, images: NDArray[Any]) -> dict[str, bytes]:
+    """Return both ONNX files. Any `images` serve to calibrate, since ranges do not affect speed."""
+    # Without the trained ranges of 8-bit activations, the float file does not round them.
+    weights = {name: values for name, values in weights.items() if "_range." not in name}
+    ranges = integer_file.calibrate(weights, images)
+    return {
+        _FLOAT_ROW: FloatGraph(weights).build().SerializeToString(),
+        _INTEGER_ROW: integer_file.build(weights, bits, ranges),
+    }
+
+
+def _open_session(model: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = machine.count_cores()
+    # The sessions take turns, so one's idle threads must not take the other's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def _run_forever(session: Any, images: NDArray[Any]) -> Iterator[Any]:
+    return (session.run(None, {"images": images}) for _ in itertools.count())

@@ -1,4 +1,8 @@
-"""The train command: resume or start, run the epochs, then export, score the export and report."""
+"""The train command: resume or start, run the epochs, then export, score the export and report.
+
+Under --pretrained, the search for low-bit weights starts from float weights for the data's classes.
+If the given ones are for other classes, a *float stage* first fine-tunes them, as a run of its own.
+"""
 
 from functools import partial
 
@@ -11,134 +15,175 @@ from common.run.summaries import shorten_path
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from mindspore_slb import APP, PACKAGES, resolve
-from mindspore_slb.config import FLOAT, Config
+from mindspore_slb.config import Config
 from mindspore_slb.deploy import exporting, weight_loader
-from mindspore_slb.deploy.weight_loader import Weights
+from mindspore_slb.deploy.saved_weights import SavedWeights
 from mindspore_slb.distributed.process_group import ProcessGroup
 from mindspore_slb.engine import checkpointing, results, transfer
-from mindspore_slb.engine.checkpointing import Run
 from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.engine.trainer import Trainer
-from mindspore_slb.modeling import resnet
-from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.engine.trainer import ScoresByMode, Trainer
+from mindspore_slb.engine.training import Training
+from mindspore_slb.modeling import networks
+from mindspore_slb.modeling.parameters import load_parameters
+from mindspore_slb.packed.structure import Arrays, is_classifier
+
+_REAL_DATA_COMMAND = "train --recipe own-data --data CLASS_FOLDERS"  # suggested after the demo
 
 
 def train(request: Config, group: ProcessGroup) -> None:
-    config, data, source = resolve.for_training(request, group)
+    config, data, source = resolve.resolve_training(request, group)
     if source and config.pretrained:
         group.info(_describe_plan(config, source, data))
-    run = _train_on(data, config, group, source)
+    run = _run_training(config, group, data, source)
     if group.is_main:
-        real_data = "train --recipe own-data --data CLASS_FOLDERS"
-        run.print_result(real_data, after=results.describe(run.summary))
+        run.print_result(_REAL_DATA_COMMAND, after=results.describe(run.summary))
 
 
-def _train_on(
-    data: ImageData, config: Config, group: ProcessGroup, source: Weights | None
+def _run_training(
+    config: Config, group: ProcessGroup, data: ImageData, source: SavedWeights | None
 ) -> TrainingRun:
-    progress, data = TrainingState(), probe_guard.hold_out_if_needed(config, data)
+    """Bring the run in --out to its end, from wherever it stands."""
+    data = probe_guard.hold_out_if_needed(config, data)
+    progress = TrainingState()
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
         if not run.is_finished():
-            state = _start(run, config, group, data, source)
-            _run_epochs(run, Trainer(state, run.steps))
+            training = _set_up(run, config, group, data, source)
+            trainer = Trainer(training, run.steps)
+            _run_epochs(run, trainer)
+            results.finish(run, trainer)
     return run
+
+
+def _set_up(
+    run: TrainingRun,
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    source: SavedWeights | None,
+) -> Training:
+    """Build the network from the run's checkpoint, from `source` or from scratch. Open the log."""
+    image_count = len(data.finetune_split)
+    steps_per_epoch = order.steps_per_epoch(image_count, config.batch_size, config.replicas or 1)
+    schedule = Schedule(config, steps_per_epoch)
+    schedule.check()
+    network = networks.build_for_training(config, len(data.classes))
+    training = Training(
+        config, group, data, schedule, network, run.progress, first_epoch=schedule.fitting_epochs
+    )
+    if source and config.pretrained and not config.is_float:
+        training.float_weights = _obtain_float_weights(run, training, source)
+
+    if run.checkpoint:
+        checkpointing.resume(training, run.checkpoint)
+    elif source and not config.pretrained:
+        checkpointing.start_from(training, source)
+    elif source and config.is_float:  # the first epoch fits a new classifier
+        body = {name: values for name, values in source.arrays.items() if not is_classifier(name)}
+        load_parameters(network, body, strict=False)
+
+    summary_details = {"quant_type": config.quant_type}
+    run.start(exporting.list_file_names(config), summary_details, config.checkpoint_path)
+    run.log.record("PARAMETER", settings.to_dict(config), line="")
+    run.log.info(_describe_training(config, group, data))
+    return training
+
+
+def _obtain_float_weights(run: TrainingRun, training: Training, source: SavedWeights) -> Arrays:
+    """Return float weights for the data's classes, running the float stage if that is needed."""
+    if resolve.is_ready_for_search(training.config, source, training.data):
+        return _reorder_classifier(source, training.data.classes)
+    stage = resolve.resolve_float_stage(training.config)
+    assert stage.out
+    export_folder = stage.out / EXPORT
+    has_search_begun = run.checkpoint is not None and export_folder.exists()
+    if not has_search_begun:
+        training.group.info(f"The float network is a run of its own, in {shorten_path(stage.out)}")
+        _run_training(stage, training.group, training.data, source)
+        training.group.barrier()
+    return weight_loader.load_folder(checkpoints.verify(export_folder, APP)).inference_weights
+
+
+def _reorder_classifier(source: SavedWeights, classes: list[str]) -> Arrays:
+    """Return the weights with their classifier's outputs in the order of `classes`."""
+    rows = [source.classes.index(name) for name in classes]
+    return {
+        name: values[rows] if is_classifier(name) else values
+        for name, values in source.arrays.items()
+    }
 
 
 def _run_epochs(run: TrainingRun, trainer: Trainer) -> None:
     """Train the remaining epochs. `ms.Model` owns the loop, and calls back after each epoch."""
-
-    def end_epoch(losses: dict[str, float], **baselines: dict[str, float]) -> None:
-        data, last = trainer.run.data, run.config.epochs - 1
-        if first := probe_guard.find_better_probe(run, data, last, trainer.score):
-            resnet.load(trainer.run.network, weight_loader.from_stored(first).weights)
-            transfer.fit_classifier(trainer.run)
-        weights, scores = trainer.evaluate(losses)
-        save = partial(checkpointing.save_checkpoint, trainer.run, weights)
-        run.end_epoch(trainer.per_epoch, scores | baselines, save)
-
-    if run.progress.next_epoch < trainer.run.schedule.fitted_epochs:
-        if trainer.run.teacher:
-            end_epoch({}, **transfer.fit_levels(trainer.run, run.log))
+    training = trainer.training
+    if run.progress.next_epoch < training.schedule.fitting_epochs:  # fitted, without gradients
+        if training.float_weights:
+            baselines = transfer.fit_levels(training, run.log)
+            _end_epoch(run, trainer, train_results={}, baselines=baselines)
         else:
-            end_epoch(transfer.fit_classifier(trainer.run))
-    for epochs, boost in trainer.phases():
-        trainer.train_epochs(epochs, boost, end_epoch)
-    results.finish(run, trainer)
+            _end_epoch(run, trainer, train_results=transfer.fit_classifier(training))
+    trainer.train(end_epoch=partial(_end_epoch, run, trainer))
 
 
-def _start(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights | None
-) -> Run:
-    """Build the network from the run's checkpoint, from named weights or from scratch."""
-    steps = order.steps_per_epoch(len(data.finetune_split), config.batch_size, config.replicas or 1)
-    schedule = Schedule(config, steps)
-    schedule.check()
-    network = resnet.for_training(config, len(data.classes))
-    state = Run(config, group, data, schedule, network, run.progress, schedule.fitted_epochs)
-    if source and config.pretrained and config.quant_type != FLOAT:
-        state.teacher = _teacher(run, config, group, data, source)
-    if run.checkpoint:
-        checkpointing.resume(state, run.checkpoint)
-    elif source and not config.pretrained:
-        checkpointing.start_from(state, source)
-    elif source and not state.teacher:
-        body = {name: a for name, a in source.arrays.items() if not name.startswith("end_point.")}
-        resnet.load(network, body, whole=False)
-    details = {"quant_type": config.quant_type}
-    run.start(exporting.file_names(config), details, config.checkpoint_path)
-    run.log.record("PARAMETER", settings.to_dict(config), line="")
-    run.log.info(_opening(state))
-    return state
+def _end_epoch(
+    run: TrainingRun,
+    trainer: Trainer,
+    train_results: dict[str, float],
+    baselines: ScoresByMode | None = None,
+) -> None:
+    """Evaluate, record the epoch's scores with any `baselines`, and save a checkpoint.
+
+    If a fine-tuning ends below the linear probe that it began with, it first goes back to that.
+    """
+    training = trainer.training
+    last_epoch = training.config.epochs - 1
+    probe_checkpoint = probe_guard.find_better_probe(run, training.data, last_epoch, trainer.score)
+    if probe_checkpoint:
+        probe_weights = weight_loader.load_folder(probe_checkpoint).inference_weights
+        load_parameters(training.network, probe_weights)
+        transfer.fit_classifier(training)
+    weights, scores = trainer.evaluate_epoch(train_results)
+    if baselines:
+        scores |= baselines
+    save = partial(checkpointing.save_checkpoint, training, weights)
+    run.end_epoch(trainer.samples_per_epoch, scores, save)
 
 
-def _teacher(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, source: Weights
-) -> Arrays:
-    """Return float weights for the data's classes, fine-tuning any that are for others."""
-    if resolve.has_classes(config, source, data):
-        rows = [source.classes.index(name) for name in data.classes]
-        head = {name: a[rows] for name, a in source.arrays.items() if name.startswith("end_point.")}
-        return source.arrays | head
-    stage = resolve.float_stage(config)
-    assert stage.out
-    if not (run.checkpoint and (stage.out / EXPORT).exists()):
-        group.info(f"The float network is a run of its own, in {shorten_path(stage.out)}")
-        _train_on(data, stage, group, source)
-        group.barrier()
-    return weight_loader.from_stored(checkpoints.verify(stage.out / EXPORT, APP)).weights
-
-
-def _opening(state: Run) -> str:
-    config, images = state.config, state.data
-    where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> str:
+    """Return the first lines of the log."""
+    data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     lines = [
-        f"Training {config.model} ({config.quant_type}) on {where}: {len(images.train)} "
-        f"training and {len(images.val)} validation images of {len(images.classes)} classes",
-        f"{state.group.size} x {state.group.device}, {config.mode_name} mode, "
+        f"Training {config.model} ({config.quant_type}) on {data_name}: {len(data.train)} "
+        f"training and {len(data.val)} validation images of {len(data.classes)} classes",
+        f"{group.size} x {group.device}, {config.mode_name} mode, "
         f"batches of {config.replicas} x {config.batch_size}",
     ]
-    if (
-        "comp_algo" in config.origins
-        and config.quant_type != FLOAT
-        and config.score_init == "normal"
-    ):
+    # Only the files of Huawei's reference set comp_algo. They also set conv_init, to no effect.
+    is_reference_file = "comp_algo" in config.origins
+    if is_reference_file and not config.is_float and config.score_init == "normal":
         lines.append("Unused: conv_init. With --score-init conv_init it would draw the scores.")
     return "\n".join(lines)
 
 
-def _describe_plan(config: Config, source: Weights, data: ImageData) -> str:
-    steps = []
-    if not resolve.has_classes(config, source, data):
-        steps.append("fit the classifier to features that are computed once")
-        if (
-            epochs := (config if config.quant_type == FLOAT else resolve.float_stage(config)).epochs
-            - 1
-        ):
-            steps.append(f"fine-tune for {epochs} epochs with {config.frozen_stages} stages frozen")
-    if config.quant_type != FLOAT:
-        steps.append(f"fit {config.quant_type} weights layer by layer")
+def _describe_plan(config: Config, source: SavedWeights, data: ImageData) -> str:
+    """Return a sentence with the stages of a training under --pretrained.
+
+    The float training and the search each spend their first epoch on fitting.
+    """
+    stages = []
+    if not resolve.is_ready_for_search(config, source, data):
+        stages.append("fit the classifier to features that are computed once")
+        float_config = config if config.is_float else resolve.resolve_float_stage(config)
+        if float_config.epochs > 1:
+            stages.append(
+                f"fine-tune for {float_config.epochs - 1} epochs with {config.frozen_stages} "
+                "stages frozen"
+            )
+    if not config.is_float:
+        stages.append(f"fit {config.quant_type} weights layer by layer")
         if config.epochs > 1:
-            steps.append(f"search for {config.epochs - 1} epochs")
-    listed = f"{', then '.join(steps)}, {plan.describe_views(config)}"
-    taught = f" and taught by {shorten_path(config.teacher)}" if config.teacher else ""
-    return f"Plan for {len(data.train)} images, from {config.pretrained}{taught}: {listed}."
+            stages.append(f"search for {config.epochs - 1} epochs")
+    origin = f"from {config.pretrained}"
+    if config.teacher:
+        origin += f" and taught by {shorten_path(config.teacher)}"
+    listed = ", then ".join(stages)
+    return f"Plan for {len(data.train)} images, {origin}: {listed}, {plan.describe_views(config)}."

@@ -1,4 +1,8 @@
-"""Batches through `mindspore.dataset`, in an order that follows from seed, epoch and position."""
+"""Batches through `mindspore.dataset`, in an order that follows from seed, epoch and position.
+
+A `Sample` names an image of a split by its index, `item`, and seeds its augmentation. A *sampler*
+is a function that yields the samples of each batch, from the beginning whenever it is called.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,60 +19,86 @@ from common.data import order
 from common.data.order import Sample
 from common.errors import RunError
 from common.images.splits import Split
-from mindspore_slb.config import Config
+from mindspore_slb.config import CIFAR_SIDE, Config
 from mindspore_slb.dataloading import cifar, transforms
 from mindspore_slb.dataloading.teacher import Teacher
 from mindspore_slb.distributed.process_group import ProcessGroup
 
-Plan = Callable[[], Iterable[list[Sample]]]
-_MOST_WORKERS = 12
+Sampler = Callable[[], Iterable[list[Sample]]]
+Batch = tuple[NDArray[Any], NDArray[Any]]  # the images, and their labels or a teacher's targets
+
+_MAX_WORKERS = 12
+_PREFETCHED_BATCHES = 2
 
 
-class _Batches:
-    """Restarts for each iterator, since MindSpore makes one just to learn the shapes."""
+class _BatchSource:
+    """The source of a `GeneratorDataset`, whose rows are whole batches.
+
+    Each iterator starts from the beginning, since MindSpore makes one just to learn the shapes.
+    """
 
     def __init__(
-        self, config: Config, split: Split, plan: Plan, count: int, teacher: Teacher | None
+        self, config: Config, split: Split, sampler: Sampler, length: int, teacher: Teacher | None
     ) -> None:
-        self.config, self.split, self.plan, self.count = config, split, plan, count
+        self.config = config
+        self.split = split
+        self.sampler = sampler
+        self.length = length
         self.teacher = teacher
-        self.failure: RunError | None = None
+        self.failure: RunError | None = None  # MindSpore turns it into a RuntimeError of its own
 
     def __len__(self) -> int:
-        return self.count
+        return self.length
 
-    def _batch(self, samples: list[Sample]) -> tuple[NDArray[Any], NDArray[Any]]:
-        views = [transforms.view(self.config, self.split.image(s.item), s) for s in samples]
-        labels = self.split.labels[[sample.item for sample in samples]].astype(np.int32)
-        targets = self.teacher.targets(views, labels) if self.teacher else labels
-        return transforms.normalise(self.config, views), targets
+    def __iter__(self) -> Iterator[Batch]:
+        """Yield the batches in order, while threads load the next ones, each a whole batch.
 
-    def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        """Each worker makes whole batches. Pillow and NumPy release the GIL for most of that."""
-        is_light = isinstance(self.split, cifar.Records) and self.config.image_size <= 32
-        share = machine.count_cores() // self.config.nproc
-        workers = self.config.workers or (1 if is_light else min(max(share, 1), _MOST_WORKERS))
-        ahead, pool = deque[Future[Any]](), ThreadPoolExecutor(workers)
+        Pillow and NumPy release the GIL for most of that work.
+        """
+        workers = self._count_workers()
+        pool = ThreadPoolExecutor(workers)
+        pending: deque[Future[Batch]] = deque()
         try:
-            for samples in self.plan():
-                ahead.append(pool.submit(self._batch, samples))
-                if len(ahead) > workers:
-                    yield ahead.popleft().result()
-            yield from (batch.result() for batch in ahead)
+            for samples in self.sampler():
+                pending.append(pool.submit(self._load_batch, samples))
+                if len(pending) > workers:
+                    yield pending.popleft().result()
+            for batch in pending:
+                yield batch.result()
         except RunError as error:
             self.failure = error
             raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def _count_workers(self) -> int:
+        if self.config.workers:
+            return self.config.workers
+        if isinstance(self.split, cifar.CifarSplit) and self.config.image_size <= CIFAR_SIDE:
+            return 1  # these images need no decoding and no enlarging
+        cores_per_process = machine.count_cores() // self.config.nproc
+        return min(max(cores_per_process, 1), _MAX_WORKERS)
+
+    def _load_batch(self, samples: list[Sample]) -> Batch:
+        crops = [
+            transforms.crop_image(self.config, self.split.image(sample.item), sample)
+            for sample in samples
+        ]
+        labels = self.split.labels[[sample.item for sample in samples]].astype(np.int32)
+        targets = self.teacher.compute_targets(crops, labels) if self.teacher else labels
+        return transforms.normalise(self.config, crops), targets
+
 
 @contextmanager
-def dataset(
-    config: Config, split: Split, plan: Plan, count: int, teacher: Teacher | None = None
+def open_dataset(
+    config: Config, split: Split, sampler: Sampler, length: int, teacher: Teacher | None = None
 ) -> Iterator[Any]:
-    """The `count` batches of `plan`. A bad file's error comes out as itself, not as MindSpore's."""
-    ds.config.set_prefetch_size(2)  # a row is a whole batch
-    source = _Batches(config, split, plan, count, teacher)
+    """Yield a MindSpore dataset of the sampler's `length` batches.
+
+    The error of an unreadable image leaves the `with` block as itself, not as MindSpore's.
+    """
+    ds.config.set_prefetch_size(_PREFETCHED_BATCHES)
+    source = _BatchSource(config, split, sampler, length, teacher)
     try:
         yield ds.GeneratorDataset(
             source, ["image", "label"], shuffle=False, python_multiprocessing=False
@@ -79,28 +109,36 @@ def dataset(
         raise
 
 
-def training_plan(
-    config: Config, group: ProcessGroup, size: int, epochs: range, first: int = 0
-) -> Plan:
-    """Return the batches of those epochs, from the `first` step of the first one."""
+def create_training_sampler(
+    config: Config, group: ProcessGroup, image_count: int, epochs: range, first_step: int = 0
+) -> Sampler:
+    """Return the sampler of this rank's batches in `epochs`, from `first_step` of the first."""
+    replicas = config.replicas or group.size
 
-    def plan() -> Iterator[list[Sample]]:
-        shape = (size, config.batch_size, config.replicas or group.size)
+    def sample_batches() -> Iterator[list[Sample]]:
         for epoch in epochs:
-            place = (config.seed, epoch, group.rank, group.size)
-            yield from order.training_batches(*shape, *place, first=first * (epoch == epochs.start))
+            yield from order.training_batches(
+                image_count,
+                config.batch_size,
+                replicas,
+                config.seed,
+                epoch,
+                group.rank,
+                group.size,
+                first=first_step if epoch == epochs.start else 0,
+            )
 
-    return plan
+    return sample_batches
 
 
-def images(
-    config: Config, split: Split, plan: list[list[Sample]]
+def load_batches(
+    config: Config, split: Split, batches: list[list[Sample]]
 ) -> Iterator[tuple[list[int], NDArray[Any]]]:
-    """Each batch's items and pixels."""
-    if not plan:
+    """Yield for each batch its images' indices in the split, and their normalised pixels."""
+    if not batches:
         return
-    with dataset(config, split, lambda: plan, len(plan)) as batches:
-        rows = batches.create_tuple_iterator(num_epochs=1, output_numpy=True)
-        for samples, (pixels, _) in zip(plan, rows, strict=True):
+    with open_dataset(config, split, lambda: batches, len(batches)) as dataset:
+        rows = dataset.create_tuple_iterator(num_epochs=1, output_numpy=True)
+        for samples, (pixels, _) in zip(batches, rows, strict=True):
             watchdog.heartbeat()
             yield [sample.item for sample in samples], pixels

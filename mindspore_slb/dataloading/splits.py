@@ -1,4 +1,7 @@
-"""The images that --data names: CIFAR-10's files, or folders of classes."""
+"""The images that --data names: CIFAR-10's files, or whatever `common` reads through an index.
+
+An index is the table of a data set's images, labels and splits, which `prepare_images` writes.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,78 +24,112 @@ from mindspore_slb.dataloading import cifar
 
 def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
+    if name == "cifar10":
+        return datasets.download(cifar.ARCHIVE)
     if name == "cifar10-subset":
         return datasets.create_subset(name, cifar.ARCHIVE, Path(__file__).with_name(f"{name}.txt"))
-    return datasets.download(cifar.ARCHIVE) if name == "cifar10" else sets.locate(name)
+    return sets.locate(name)
 
 
 def load_for_training(
-    config: Config,
-    group: ProcessGroup,
-    scoring: bool = True,
-    manifest: Manifest | None = None,
+    config: Config, group: ProcessGroup, manifest: Manifest | None = None, *, scoring: bool = True
 ) -> ImageData:
-    assert config.data
-    if cifar.is_in(config.data):
-        return _cifar(config, group, config.class_num, training=True)
+    """Return the training split and, if `scoring`, the validation split.
+
+    `manifest` is that of the weights to start from. It says how their images were split and read.
+    """
+    if cifar.has_cifar_files(config.data):
+        return _load_cifar(config, group, config.class_num, training=True)
     return classification.load_for_training(
-        _with_both_splits(config), group, manifest, scoring=scoring
+        _point_at_both_splits(config), group, manifest, scoring=scoring
     )
 
 
-def _with_both_splits(config: Config) -> Config:
-    """The reference is given train/ itself, and finds the validation images beside it."""
-    if config.data and config.data.name.lower() == "train" and config.data.is_dir():
-        siblings = {path.name.lower() for path in config.data.parent.iterdir() if path.is_dir()}
-        if siblings & set(VAL_NAMES):
-            return replace(config, data=config.data.parent)
-    return config
-
-
-def for_early_start(command: str, config: Config) -> Config:
-    """Return the config under which a command asks for an index. CIFAR-10's files need none."""
-    config = sources.resolve_data_folder(config, locate) if command in ("train", "eval") else config
-    if config.data and cifar.is_in(config.data):
-        return replace(config, data=None, dataset=None)
-    if command == "train" and config.teacher:
-        config = replace(config, pretrained=str(checkpoints.open_export(config.teacher).folder))
-    return _with_both_splits(config) if command == "train" else config
-
-
-def for_evaluation(
-    config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, outputs: int
+def load_for_evaluation(
+    config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, output_count: int
 ) -> tuple[Config, ImageData]:
-    """Return the images to score weights on, and the config that names them."""
+    """Return the images to score `weights` on, and the config that names them.
+
+    Without --data, they are those of the run that wrote the weights.
+    """
     config = sources.resolve_data_of_run(config, weights, manifest, locate)
-    assert config.data
-    if config.class_num not in (None, outputs):
-        raise UsageError(f"--class-num is {config.class_num}; the network has {outputs} outputs.")
-    if cifar.is_in(config.data):
-        return config, _cifar(config, group, outputs, training=False)
-    return config, classification.load_for_scoring(config, group, manifest, outputs)
+    if config.class_num is not None and config.class_num != output_count:
+        raise UsageError(
+            f"--class-num is {config.class_num}; the network has {output_count} outputs."
+        )
+    if cifar.has_cifar_files(config.data):
+        return config, _load_cifar(config, group, output_count, training=False)
+    return config, classification.load_for_scoring(config, group, manifest, output_count)
 
 
-def _cifar(config: Config, group: ProcessGroup, outputs: int | None, training: bool) -> ImageData:
+def build_index_request(command: str, config: Config) -> Config:
+    """Return the config with which a command will ask for its index, so that it can be made early.
+
+    For CIFAR-10's files, which need no index, it names no data.
+    """
+    if command in ("train", "eval"):
+        config = sources.resolve_data_folder(config, locate)
+    if cifar.has_cifar_files(config.data):
+        return replace(config, data=None, dataset=None)
+    if command != "train":
+        return config
+    if config.teacher:  # the images are split and read as the teacher's were
+        config = replace(config, pretrained=str(checkpoints.open_export(config.teacher).folder))
+    return _point_at_both_splits(config)
+
+
+def _point_at_both_splits(config: Config) -> Config:
+    """If --data is a train/ folder with a validation folder beside it, name their parent instead.
+
+    Users of Huawei's reference give train/ itself.
+    """
+    folder = config.data
+    if folder is None or folder.name.lower() != "train" or not folder.is_dir():
+        return config
+    sibling_names = {path.name.lower() for path in folder.parent.iterdir() if path.is_dir()}
+    if sibling_names.isdisjoint(VAL_NAMES):
+        return config
+    return replace(config, data=folder.parent)
+
+
+def _load_cifar(
+    config: Config, group: ProcessGroup, output_count: int | None, *, training: bool
+) -> ImageData:
+    """Read CIFAR-10's files, with a class name for each of the network's outputs."""
     assert config.data
     if config.train_labels or config.val_labels or config.val_fraction or config.classes:
         flags = "--train-labels, --val-labels, --val-fraction and --classes"
         raise UsageError(f"{flags} have no effect on CIFAR-10's files. Leave them out.")
-    is_train = config.eval_split == "train"
-    images = cifar.read(config.data, training or is_train, config.skip_bad_files)
-    resumes = bool(training and config.out and checkpoints.find_manifest(config.out))
-    if resumes and config.out and (began_with := fingerprints.read_file_list(config.out)):
-        is_scored = np.isin(images.val.files, list(began_with["val"]))
-        images = replace(images, val=images.val.subset(is_scored))
-    record = find_seen_record(config, resumes=resumes) or Seen()
+    needs_train_split = training or config.eval_split == "train"
+    data = cifar.read_splits(
+        config.data, training=needs_train_split, skip_bad_files=config.skip_bad_files
+    )
     if not training:
-        images = unseen.for_scoring(config, images, record)
-    elif config.out:  # a benchmark keeps no weights
-        images = unseen.for_training(config, images, record, resumes=resumes)
-    for note in images.notes:
+        data = unseen.for_scoring(config, data, find_seen_record(config, resumes=False) or Seen())
+    elif config.out:  # a benchmark has none, and keeps no weights
+        data = _choose_validation_images(config, config.out, data)
+    for note in data.notes:
         group.info(note)
-    count = len(images.classes)
-    if (outputs or count) < count:
+
+    class_count = len(data.classes)
+    if output_count is None:
+        output_count = class_count
+    if output_count < class_count:
         raise UsageError(
-            f"the network has {outputs} outputs and {config.data} has {count} classes."
+            f"the network has {output_count} outputs and {config.data} has {class_count} classes."
         )
-    return replace(images, classes=class_lists.add_unused(images.classes, outputs or count))
+    return replace(data, classes=class_lists.add_unused(data.classes, output_count))
+
+
+def _choose_validation_images(config: Config, run_folder: Path, data: ImageData) -> ImageData:
+    """Leave out of a training's validation split the images that its weights have been trained on.
+
+    A run that resumes is scored only on the images that it began with.
+    """
+    resumes = checkpoints.find_manifest(run_folder) is not None
+    first_files = fingerprints.read_file_list(run_folder) if resumes else None
+    if first_files:
+        was_scored = np.isin(data.val.files, list(first_files["val"]))
+        data = replace(data, val=data.val.subset(was_scored))
+    seen = find_seen_record(config, resumes=resumes) or Seen()
+    return unseen.for_training(config, data, seen, resumes=resumes)

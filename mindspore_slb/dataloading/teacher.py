@@ -13,20 +13,26 @@ from common.images.results.scoring import log_softmax
 
 
 class Teacher:
+    """An exported classifier that has the data's `classes`, in any order. Others are refused."""
+
     def __init__(self, export: Path, classes: Sequence[str]) -> None:
         self._classifier = Classifier(export, int8=False)
-        own = self._classifier.classes
+        teacher_classes = self._classifier.classes
         if self._classifier.manifest.network.get("multi_label"):
-            raise UsageError(f"{export} gives a picture several labels, and this app learns one.")
-        if strangers := sorted(set(own) ^ set(classes)):
+            raise UsageError(f"{export} gives an image several labels, and this app learns one.")
+        unshared_classes = sorted(set(teacher_classes) ^ set(classes))
+        if unshared_classes:
             raise UsageError(
-                f"{export} and the data differ in their classes, such as {strangers[0]!r}. A "
-                "teacher needs the data's own."
+                f"{export} and the data differ in their classes, such as {unshared_classes[0]!r}. "
+                "A teacher needs the data's own."
             )
-        self._columns = [own.index(name) for name in classes]
+        self._output_of_label = [teacher_classes.index(name) for name in classes]
 
-    def targets(self, views: Sequence[NDArray[np.uint8]], labels: NDArray[Any]) -> NDArray[Any]:
-        """Return a row for each crop: half its label, and half the teacher's probabilities."""
-        shares = np.exp(log_softmax(self._classifier.logits(views)))[:, self._columns]
-        shares[np.arange(len(labels)), labels] += 1
-        return np.asarray(shares / 2, np.float32)
+    def compute_targets(
+        self, crops: Sequence[NDArray[np.uint8]], labels: NDArray[Any]
+    ) -> NDArray[Any]:
+        """Return for each crop the mean of its one-hot label and the teacher's probabilities."""
+        probabilities = np.exp(log_softmax(self._classifier.logits(crops)))
+        sums = probabilities[:, self._output_of_label]
+        sums[np.arange(len(labels)), labels] += 1
+        return np.asarray(sums / 2, np.float32)

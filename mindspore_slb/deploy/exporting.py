@@ -1,153 +1,130 @@
-"""Export to the packed file, MindIR, and float and integer ONNX, each read back and checked."""
+"""Writing an export: the packed file, MindIR, and ONNX in float and in integers.
 
-import json
-import multiprocessing
-import shutil
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
+The *integer file* is the ONNX file whose activations have 8 bits, and it needs each one's range.
+An export's *default file* is the ONNX file that reprise-predict runs.
+"""
+
 from pathlib import Path
-from typing import Any
 
-import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn
-from numpy.typing import NDArray
 
 from common import checkpoints
 from common.data import seen
-from common.deploy import int8
+from common.deploy import inference, int8
+from common.deploy.classifier_part import ClassifierPart
 from common.deploy.inference import INT8_SUFFIX, Inference
 from common.errors import RunError
 from common.images.sources import pick_data_details
 from common.images.splits import Split
-from common.logging import silence_output
 from common.run import exports
-from common.scratch import scratch_folder
-from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
-from mindspore_slb.deploy import integer_file, packing, weight_loader
-from mindspore_slb.deploy.integer_file import Ranges
-from mindspore_slb.deploy.weight_loader import Weights
-from mindspore_slb.distributed import launch
-from mindspore_slb.modeling import resnet
+from mindspore_slb.config import Config
+from mindspore_slb.deploy import graph_files, integer_file, packing, records, weight_loader
+from mindspore_slb.deploy.records import ExportPart, Ranges
+from mindspore_slb.deploy.saved_weights import SavedWeights, describe_weights
 from mindspore_slb.packed import slb_file
+from mindspore_slb.packed.structure import Arrays
 
-SUFFIXES = {"SLB": slb_file.SUFFIX, "MINDIR": ".mindir", "ONNX": ".onnx"}
-# Of the largest logit. With A8, another runtime's last bit can move a value by a whole step.
-TOLERANCE, TOLERANCE_WITH_A8 = 1e-3, 5e-2
+SUFFIXES = {"SLB": slb_file.SUFFIX, **graph_files.SUFFIXES}  # by --file-format
 
 
-def file_names(config: Config) -> list[str]:
+def list_file_names(config: Config) -> list[str]:
+    """Return the files that an export of this network may have, besides its manifest."""
     suffixes = list(SUFFIXES.values())
-    if config.quant_type != FLOAT:
+    if not config.is_float:
         suffixes.append(INT8_SUFFIX)
     return [config.model + suffix for suffix in suffixes]
 
 
-def describe(sizes: Mapping[str, int]) -> str:
-    smaller = sizes["float_network"] / sizes["packed_file"]
-    return f"{sizes['packed_file'] / 1000:,.0f} kB, {smaller:.1f} times smaller than in float32"
+def find_activation_ranges(
+    config: Config, source: SavedWeights, train: Split | None
+) -> Ranges | None:
+    """Return the ranges for the integer file, or None if there can be no such file.
 
-
-def _through_mindir(network: nn.Cell, probe: NDArray[Any], path: Path) -> NDArray[Any]:
-    any_batch = Tensor(shape=(None, *probe.shape[1:]), dtype=ms.float32)
-    ms.export(network, any_batch, file_name=str(path), file_format="MINDIR")
-    return np.asarray(nn.GraphCell(ms.load(str(path)))(Tensor(probe)).asnumpy())
-
-
-def _through_onnx(network: nn.Cell, probe: NDArray[Any], path: Path) -> NDArray[Any]:
-    import onnxruntime
-
-    names = {"input_names": ["images"], "output_names": ["logits"]}
-    any_batch = {"images": {0: "batch"}, "logits": {0: "batch"}}
-    ms.onnx.export(network, Tensor(probe[:1]), file_name=str(path), dynamic_axes=any_batch, **names)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return np.asarray(session.run(None, {"images": probe})[0])
-
-
-def _write_graphs(config: Config, source: Weights, prefix: Path) -> None:
-    shape = (config.height or config.eval_image_size, config.width or config.eval_image_size)
-    probe = np.random.default_rng(0).standard_normal((2, 3, *shape), dtype=np.float32)
-    expected = resnet.for_inference(config, source.weights)(Tensor(probe)).asnumpy()
-    tolerance = TOLERANCE_WITH_A8 if QUANT_TYPES[config.quant_type].activations else TOLERANCE
-    for kind, through in (("MINDIR", _through_mindir), ("ONNX", _through_onnx)):
-        network = resnet.for_export(config, source.weights)  # an instance exports only once
-        # MindSpore refuses paths with spaces, and makes its files readable by their owner alone.
-        with scratch_folder() as scratch, silence_output():
-            path = Path(scratch, prefix.name + SUFFIXES[kind])
-            outputs = through(network, probe, path)
-            shutil.copyfile(path, prefix.with_name(path.name))
-        exports.check_outputs(f"the {kind} file", outputs, expected, tolerance)
-
-
-def _write_graphs_on_cpu(config: Config, source: Weights, prefix: Path) -> None:
-    """Export in a CPU child process, since a card's convolutions round by about TOLERANCE."""
-    if ms.get_context("device_target") == "CPU":
-        return _write_graphs(config, source, prefix)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), launch.as_child) as child:
-        child.submit(ms.set_device, "CPU").result()
-        child.submit(_write_graphs, config, source, prefix).result()
-
-
-def activation_ranges(config: Config, source: Weights, train: Split | None) -> Ranges | None:
-    """Return A8's ranges, or calibrate on `train`, or take those that were calibrated before."""
-    if config.quant_type == FLOAT:
+    A network that was trained with 8-bit activations has them in its weights. Others are calibrated
+    on `train` or, without that, keep those of the export that they came from.
+    """
+    if config.is_float:
         return None
-    if QUANT_TYPES[config.quant_type].activations:
-        return integer_file.ranges_of_a8(source.weights)
+    if config.has_a8:
+        return integer_file.read_trained_ranges(source.inference_weights)
     if train is None:
-        return source.stored.get("activation_ranges")
-    inference = Inference(**vars(config.test_transform))
-    return integer_file.calibrate(source.weights, int8.draw_calibration_images(inference, train))
-
-
-def _write_integer_file(source: Weights, ranges: Ranges, path: Path) -> None:
-    """Rounded activations have no fixed tolerance, so training and --int8 score this file."""
-    import onnxruntime
-
-    path.write_bytes(integer_file.build(source.weights, source.stored["bits"], ranges))
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    if not np.isfinite(session.run(None, {"images": np.zeros((1, 3, 32, 32), np.float32)})).all():
-        raise RunError("the integer file's outputs are not finite, so the export was not kept.")
+        return source.export_part.activation_ranges
+    images = int8.draw_calibration_images(_get_inference(config), train)
+    return integer_file.calibrate(source.inference_weights, images)
 
 
 def export(
     config: Config,
-    source: Weights,
+    source: SavedWeights,
     classes: list[str],
     folder: Path,
     ranges: Ranges | None = None,
     val: Split | None = None,
-) -> dict[str, float]:
-    """With the activations' `ranges`, the integer file is written too.
+) -> float | None:
+    """Write the export into `folder`, and return the integer file's top-1 if that was scored.
 
-    It becomes the default if it keeps the accuracy on `val`. Returns its scores there.
+    The integer file is written if there are `ranges`, and scored if there is `val` too. It becomes
+    the default file if it keeps the float file's accuracy.
     """
-    exports.check_folder(folder, file_names(config))
-    details = weight_loader.describe(config, classes, source.weights)
-    details |= pick_data_details(source.manifest)
-    details |= {"activation_ranges": ranges} if ranges else {}
-    integer, scores = config.model + INT8_SUFFIX, dict[str, float]()
-    earlier = checkpoints.find_manifest(folder) or source.manifest
-    if (
-        ranges
-        and earlier
-        and earlier.stored.get("activation_ranges") == json.loads(json.dumps(ranges))
-    ):
-        details["inference"]["file"] = earlier.stored["inference"]["file"]
+    exports.check_folder(folder, list_file_names(config))
+    float_name = config.model + SUFFIXES["ONNX"]
+    integer_name = config.model + INT8_SUFFIX
+    default_name = _find_earlier_default(folder, source, ranges) or float_name
+    manifest_entries = {
+        **describe_weights(config, classes, source.inference_weights),
+        **pick_data_details(source.manifest),
+        **records.to_entries(ExportPart(activation_ranges=ranges)),
+        **inference.to_manifest(config.test_transform, file=default_name),
+    }
+    integer_top1 = None
 
-    def write(staging: Path) -> None:
-        packed = staging / f"{config.model}{slb_file.SUFFIX}"
-        packing.write(packed, source.weights, details)
-        unpacked = weight_loader.read_packed(packed)
-        _write_graphs_on_cpu(config, unpacked, staging / config.model)
+    def write_files(staging: Path) -> None:
+        nonlocal integer_top1
+        packed_path = staging / (config.model + slb_file.SUFFIX)
+        packing.write(packed_path, source.inference_weights, config.bits, manifest_entries)
+        # The other files are made from the packed one, which is thereby checked.
+        weights = weight_loader.load_packed(packed_path).inference_weights
+        graph_files.write_graphs(config, weights, staging)
         if ranges:
-            _write_integer_file(unpacked, ranges, staging / integer)
+            _write_integer_file(weights, config.bits, ranges, staging / integer_name)
         if ranges and val:
-            inference = Inference(**details["inference"])
-            before = int8.score(staging / f"{config.model}.onnx", inference, val).scores()["top1"]
-            scores.update(int8.score(staging / integer, inference, val).scores())
-            details["inference"]["file"] = int8.choose_default_file(integer, before, scores["top1"])
+            float_top1 = _score_top1(config, staging / float_name, val)
+            integer_top1 = _score_top1(config, staging / integer_name, val)
+            best_name = int8.choose_default_file(integer_name, float_top1, integer_top1)
+            # `exports.save` writes the manifest after the files, so it gets this change.
+            manifest_entries.update(inference.to_manifest(config.test_transform, file=best_name))
         seen.carry(source.path, staging)
 
-    exports.save(folder, write, details)
-    return scores
+    exports.save(folder, write_files, manifest_entries)
+    return integer_top1
+
+
+def _find_earlier_default(folder: Path, source: SavedWeights, ranges: Ranges | None) -> str | None:
+    """Return the default file that an earlier export with the same ranges has chosen, if any."""
+    earlier = checkpoints.find_manifest(folder) or source.manifest
+    if ranges and earlier and earlier.read_part(ExportPart).activation_ranges == ranges:
+        return earlier.read_part(ClassifierPart).inference.file
+    return None
+
+
+def _write_integer_file(weights: Arrays, bits: int, ranges: Ranges, path: Path) -> None:
+    """Write the integer file, and check only that its outputs for a blank image are finite.
+
+    Rounded activations have no fixed tolerance, so training and --int8 score this file instead.
+    """
+    import onnxruntime
+
+    path.write_bytes(integer_file.build(weights, bits, ranges))
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    blank_image = np.zeros((1, 3, 32, 32), np.float32)
+    if not np.isfinite(session.run(None, {"images": blank_image})).all():
+        raise RunError("the integer file's outputs are not finite, so the export was not kept.")
+
+
+def _score_top1(config: Config, onnx_file: Path, val: Split) -> float:
+    return int8.score(onnx_file, _get_inference(config), val).scores()["top1"]
+
+
+def _get_inference(config: Config) -> Inference:
+    """Return how to turn an image into the input of this network's ONNX files."""
+    return Inference(**vars(config.test_transform))

@@ -8,100 +8,187 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 from PIL import Image
 
 from common.deploy.classifier import Classifier
 from common.errors import UsageError
 from common.images.tuning.pretrained import read_safetensors
-from mindspore_slb.config import STATISTICS
-from mindspore_slb.modeling.quant_types import Arrays
-from mindspore_slb.packed.slb_file import BN_EPSILON
+from mindspore_slb.config import NORMALISATIONS
 from mindspore_slb.packed.slb_graph import FloatGraph
+from mindspore_slb.packed.structure import BN_EPSILON, Arrays, ConvBn
 
-_BN = {"weight": "gamma", "bias": "beta"}
-_BN |= {"running_mean": "moving_mean", "running_var": "moving_variance"}
+# MindSpore's names for PyTorch's, in the order of the inputs of ONNX's BatchNormalization.
+_BN_PARAMETERS = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "moving_mean",
+    "running_var": "moving_variance",
+}
 _KERNEL_RMS = 0.1  # about that of timm's weights, for which the learning rate is meant
+_MIN_GAIN = 1e-20  # of a channel whose weights are all zero
+_TOLERANCE = 1e-3  # of the largest logit
 
 
-def from_torchvision(path: Path) -> Arrays:
-    arrays, renamed = read_safetensors(path), {}
-    places = {".".join(name.split(".")[:2]) for name in arrays if name.startswith("layer")}
-    ordered = sorted(places, key=lambda place: (place[:6], len(place), place))
+def read_torchvision_file(path: Path) -> Arrays:
+    """Return the weights in a safetensors file that has torchvision's names."""
+    arrays = read_safetensors(path)
+    blocks = _list_torchvision_blocks(arrays)
+    renamed = {}
     for name, values in arrays.items():
-        layer, _, part = name.rpartition(".")
-        if (place := ".".join(name.split(".")[:2])) in places:
-            layer = f"blocks.{ordered.index(place)}{layer.removeprefix(place)}"
-        part = _BN.get(part, part) if values.ndim == 1 and layer != "fc" else part
-        layer = "end_point" if layer == "fc" else layer.replace("downsample", "shortcut")
-        renamed[f"{layer}.{part}"] = values.astype(np.float32)
+        layer, _, parameter = name.rpartition(".")
+        block = _get_block_name(name)
+        if block in blocks:
+            layer = f"blocks.{blocks.index(block)}{layer.removeprefix(block)}"
+        if layer == "fc":
+            layer = "end_point"
+        elif values.ndim == 1:  # of batch normalisation
+            parameter = _BN_PARAMETERS.get(parameter, parameter)
+        layer = layer.replace("downsample", "shortcut")
+        renamed[f"{layer}.{parameter}"] = values.astype(np.float32)
     return renamed
 
 
-def _unit(conv: str, bn: str, kernel: Any, bias: Any) -> Arrays:
-    """Split a folded convolution again. The statistics are neutral, since its own are lost."""
-    gain = np.sqrt(np.square(kernel).mean((1, 2, 3))) / _KERNEL_RMS + 1e-20
-    arrays = {f"{conv}.weight": kernel / gain[:, None, None, None], f"{bn}.gamma": gain}
-    arrays |= {f"{bn}.beta": bias, f"{bn}.moving_mean": np.zeros(len(gain))}
-    return arrays | {f"{bn}.moving_variance": np.full(len(gain), 1 - BN_EPSILON)}
+def _get_block_name(name: str) -> str:
+    """Return the first two parts of a name, such as "layer2.0" of "layer2.0.conv1.weight"."""
+    return ".".join(name.split(".")[:2])
 
 
-def _shortcuts(graph: onnx.GraphProto, tensors: dict[str, onnx.TensorProto]) -> set[str]:
-    """Of two convolutions with one input, the shortcut has the smaller kernel or more outputs."""
-    by_input = defaultdict(list)
-    for node in (node for node in graph.node if node.op_type == "Conv"):
-        outputs, *_, size = tensors[node.input[1]].dims
-        by_input[node.input[0]].append((size, -outputs, node.output[0]))
-    return {min(pair)[2] for pair in by_input.values() if len(pair) == 2}
+def _list_torchvision_blocks(arrays: Arrays) -> list[str]:
+    """Return the names of the residual blocks, from the first to the last."""
+
+    def get_position(block: str) -> tuple[str, int, str]:
+        stage, _, number = block.partition(".")
+        return stage, len(number), number  # so that 10 comes after 9
+
+    blocks = {_get_block_name(name) for name in arrays if name.startswith("layer")}
+    return sorted(blocks, key=get_position)
 
 
-def _from_onnx(graph: onnx.GraphProto) -> Arrays:
-    """Read the layers in their order. A block ends with the sum of two activations."""
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tensors |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-    shortcuts, arrays = _shortcuts(graph, tensors), Arrays()
-    block, number = -1, 0
-    for node in graph.node:
-        own = [onnx.numpy_helper.to_array(tensors[name]) for name in node.input if name in tensors]
-        if node.op_type == "Conv":
-            if block < 0:
-                conv, bn, block, own[0] = "conv1", "bn1", 0, own[0][:, :3]
-            elif node.output[0] in shortcuts:
-                conv, bn = f"blocks.{block}.shortcut.0", f"blocks.{block}.shortcut.1"
-            else:
-                number += 1
-                conv, bn = f"blocks.{block}.conv{number}", f"blocks.{block}.bn{number}"
-            arrays |= _unit(conv, bn, own[0], own[1] if len(own) > 1 else np.zeros(len(own[0])))
-            kernel = own[0]
-        elif node.op_type == "BatchNormalization":
-            arrays[f"{conv}.weight"] = kernel
-            arrays |= {f"{bn}.{part}": v for part, v in zip(_BN.values(), own, strict=True)}
-        elif node.op_type == "Add" and not own:
-            block, number = block + 1, 0
-        elif node.op_type in ("Gemm", "MatMul", "Add"):
-            for values in own:
-                part = "weight" if values.ndim == 2 else "bias"
-                arrays[f"end_point.{part}"] = values.T if node.op_type == "MatMul" else values
-    return {name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()}
-
-
-def from_export(folder: Path) -> tuple[Arrays, Classifier]:
+def read_export(folder: Path) -> tuple[Arrays, Classifier]:
     """Return the weights in an export's float ONNX file, and that export."""
     export = Classifier(folder, int8=False, quick_start=True)
-    return _from_onnx(onnx.load(export.file).graph), export
+    return _OnnxReader(onnx.load(export.file).graph).read(), export
+
+
+class _OnnxReader:
+    """Finds a ResNet's weights in an ONNX graph by the order of its nodes, whatever their names.
+
+    The first convolution is the stem, and a block ends with the sum of two activations. A
+    convolution's batch normalisation is the next node, or has been folded into it.
+    """
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.graph = graph
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant":
+                self.constants[node.output[0]] = node.attribute[0].t
+        self.shortcut_outputs = self._find_shortcut_outputs()
+        self.arrays: Arrays = {}
+        self.block_index = 0
+        self.convolutions_in_branch = 0  # so far, in the current block
+
+    def read(self) -> Arrays:
+        for node in self.graph.node:
+            constants = [
+                onnx.numpy_helper.to_array(self.constants[name])
+                for name in node.input
+                if name in self.constants
+            ]
+            if node.op_type == "Conv":
+                self._read_convolution(node, constants)
+            elif node.op_type == "BatchNormalization":
+                self._read_batch_norm(constants)
+            elif node.op_type == "Add" and not constants:
+                self.block_index += 1
+                self.convolutions_in_branch = 0
+            elif node.op_type in ("Gemm", "MatMul", "Add"):
+                self._read_classifier(node, constants)
+        return {
+            name: np.ascontiguousarray(values, np.float32) for name, values in self.arrays.items()
+        }
+
+    def _read_convolution(self, node: onnx.NodeProto, constants: list[NDArray[Any]]) -> None:
+        """Read a convolution as if its batch normalisation were folded into it."""
+        kernel = constants[0]
+        bias = constants[1] if len(constants) > 1 else np.zeros(len(kernel))
+        block = f"blocks.{self.block_index}"
+        if "conv1.weight" not in self.arrays:
+            layer = ConvBn("conv1", "bn1")
+            kernel = kernel[:, :3]  # an app may pad its input with a fourth channel of zeros
+        elif node.output[0] in self.shortcut_outputs:
+            layer = ConvBn(f"{block}.shortcut.0", f"{block}.shortcut.1")
+        else:
+            self.convolutions_in_branch += 1
+            number = self.convolutions_in_branch
+            layer = ConvBn(f"{block}.conv{number}", f"{block}.bn{number}")
+        self.arrays |= _unfold_batch_norm(layer, kernel, bias)
+        self.last_layer = layer
+        self.last_kernel = kernel
+
+    def _read_batch_norm(self, constants: list[NDArray[Any]]) -> None:
+        """Replace what was made up for the last convolution, which turns out not to be folded."""
+        self.arrays[f"{self.last_layer.conv}.weight"] = self.last_kernel
+        for parameter, values in zip(_BN_PARAMETERS.values(), constants, strict=True):
+            self.arrays[f"{self.last_layer.bn}.{parameter}"] = values
+
+    def _read_classifier(self, node: onnx.NodeProto, constants: list[NDArray[Any]]) -> None:
+        """Read a Gemm node, or one of the MatMul and the Add that stand for it."""
+        for values in constants:
+            parameter = "weight" if values.ndim == 2 else "bias"
+            self.arrays[f"end_point.{parameter}"] = values.T if node.op_type == "MatMul" else values
+
+    def _find_shortcut_outputs(self) -> set[str]:
+        """Return the names of the outputs of the shortcuts' convolutions.
+
+        Of two convolutions with one input, the shortcut has the smaller kernel or more outputs.
+        """
+
+        def rank_as_shortcut(node: onnx.NodeProto) -> tuple[int, int]:
+            kernel_shape = self.constants[node.input[1]].dims  # [outputs, inputs, height, width]
+            return kernel_shape[-1], -kernel_shape[0]
+
+        convolutions_by_input = defaultdict(list)
+        for node in self.graph.node:
+            if node.op_type == "Conv":
+                convolutions_by_input[node.input[0]].append(node)
+        pairs = [nodes for nodes in convolutions_by_input.values() if len(nodes) == 2]
+        return {min(pair, key=rank_as_shortcut).output[0] for pair in pairs}
+
+
+def _unfold_batch_norm(layer: ConvBn, kernel: NDArray[Any], bias: NDArray[Any]) -> Arrays:
+    """Split a folded convolution into one of the usual size and a batch normalisation.
+
+    The statistics change nothing, since the true ones are lost.
+    """
+    gain = np.sqrt(np.square(kernel).mean((1, 2, 3))) / _KERNEL_RMS + _MIN_GAIN
+    return {
+        f"{layer.conv}.weight": kernel / gain[:, None, None, None],
+        f"{layer.bn}.gamma": gain,
+        f"{layer.bn}.beta": bias,
+        f"{layer.bn}.moving_mean": np.zeros(len(gain)),
+        f"{layer.bn}.moving_variance": np.full(len(gain), 1 - BN_EPSILON),
+    }
 
 
 def check_same_outputs(weights: Arrays, export: Classifier) -> None:
-    """Strides, padding and normalisation are not in the weights, so only the outputs show them."""
+    """Refuse an export unless this app's ResNet, with its `weights`, gives the same logits.
+
+    Strides, padding and normalisation are not in the weights, so only the outputs show them.
+    """
     noise = np.random.default_rng(0).integers(256, size=(12, 12, 3), dtype=np.uint8)
-    picture = Image.fromarray(noise).resize((256, 256))
-    mean, std = ([255 * value for value in values] for values in STATISTICS["imagenet"])
-    images = replace(export.inference, mean=mean, std=std, channels=3, layout="NCHW").tensor(
-        picture
-    )
+    image = Image.fromarray(noise).resize((256, 256))  # smooth, as real images are
+    mean = [255 * value for value in NORMALISATIONS["imagenet"].mean]
+    std = [255 * value for value in NORMALISATIONS["imagenet"].std]
+    our_inference = replace(export.inference, mean=mean, std=std, channels=3, layout="NCHW")
     model = FloatGraph(weights).build().SerializeToString()
-    session = onnxruntime.InferenceSession(model, None, ["CPUExecutionProvider"])
-    ours, theirs = session.run(None, {"images": images[None]})[0], export.logits(picture)
-    if not np.abs(ours - theirs).max() <= 1e-3 * max(1, np.abs(theirs).max()):
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    our_logits = session.run(None, {"images": our_inference.tensor(image)[None]})[0]
+    export_logits = export.logits(image)
+    allowed_error = _TOLERANCE * max(1, np.abs(export_logits).max())
+    is_close = np.abs(our_logits - export_logits).max() <= allowed_error  # False for a NaN
+    if not is_close:
         raise UsageError(
             f"{export.file} is not a ResNet in torchvision's form with ImageNet's mean and "
             "deviation. Train it so (in EPL, with --resnet-version torchvision), or give others."

@@ -1,13 +1,26 @@
-"""Checkpoints of Golden Stick's SLB and of the reference's float ResNet, under this app's names."""
+"""Checkpoints of Golden Stick's SLB and of the reference's float ResNet, under this app's names.
+
+Golden Stick is Huawei's compression library, and the reference is their example that uses it. There
+a convolution's `weight` has a fifth axis, with a score for each level. Here those are its `scores`,
+and its `weight` holds the best levels.
+"""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mindspore_slb.modeling.quant_types import Arrays, levels
+from mindspore_slb.packed.levels import count_bits, list_levels
+from mindspore_slb.packed.structure import Arrays
 
-_BLOCK = re.compile(r"(layer\d+\.\d+|blocks\.\d+)\.")
-_RENAMED = {
+_KERNEL_AXES = 4
+_SCORE_AXES = 5
+_MOMENTUM_PREFIX = "moments."
+_BLOCK_PREFIX = re.compile(r"(layer\d+\.\d+|blocks\.\d+)\.")  # such as "layer2.0."
+_RENAMED = {  # parts of names, which are replaced in this order
     "down_sample_layer": "shortcut",
     "bn1d": "bn1",
     "bn2d": "bn2",
@@ -18,55 +31,102 @@ _RENAMED = {
     "_range.max": "_range.maximum",
 }
 # The reference's blocks give their two main normalisations an epsilon of 1e-4, not 1e-5.
-_WITH_LARGER_EPSILON, _EPSILON_SURPLUS = ("bn1d.moving_variance", "bn2d.moving_variance"), 9e-5
+_VARIANCES_WITH_LARGER_EPSILON = ("bn1d.moving_variance", "bn2d.moving_variance")
+_EPSILON_SURPLUS = 9e-5
 
 
-def is_foreign(arrays: Arrays) -> bool:
-    return any(
-        name.startswith("layer1.") or (name.endswith("weight") and values.ndim == 5)
-        for name, values in arrays.items()
-    )
-
-
-def _in_order(names: set[str]) -> list[str]:
-    return sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
-
-
-def _convolutions(arrays: Arrays) -> dict[str, str]:
-    """Golden Stick numbers the layers that it adds, such as Conv2d_3, in the order of their use."""
-    found = {name.removesuffix(".weight") for name, values in arrays.items() if values.ndim == 5}
-    names: dict[str, str] = {}
-    for layer in _in_order({layer for layer in found if not layer.startswith("moments.")}):
-        block, dot, own = layer.rpartition(".")
-        number = 1 + sum(other.rpartition(".")[0] == block for other in names)
-        names[layer] = layer if own.isdecimal() else f"{block}{dot}conv{number}"
-    return names
+def needs_translation(arrays: Arrays) -> bool:
+    """Return whether the arrays have the reference's names or Golden Stick's scores."""
+    for name, values in arrays.items():
+        if name.startswith("layer1."):
+            return True
+        if name.endswith("weight") and values.ndim == _SCORE_AXES:
+            return True
+    return False
 
 
 def translate(arrays: Arrays, optimizer_prefix: str) -> Arrays:
-    convolutions = _convolutions(arrays)
-    blocks = _in_order({found[1] for name in arrays if (found := _BLOCK.match(name))})
+    """Return the arrays as this app stores them. Momentum's names get `optimizer_prefix`."""
+    convolution_names = _name_convolutions(arrays)
+    blocks = _list_blocks(arrays)
     translated: Arrays = {}
-    for key, values in arrays.items():
-        name = key.removeprefix("moments.")
-        prefix = f"{optimizer_prefix}moments." if name != key else ""
-        is_replaced = convolutions and values.ndim == 4  # the float weights stay behind, unused
-        if is_replaced or not (name.endswith("_num") or "." in name) or "_changing" in name:
+    for old_name, values in arrays.items():
+        is_momentum = old_name.startswith(_MOMENTUM_PREFIX)
+        parameter = old_name.removeprefix(_MOMENTUM_PREFIX)
+        # Beside the scores, Golden Stick leaves the float weights behind, unused.
+        is_replaced_kernel = bool(convolution_names) and values.ndim == _KERNEL_AXES
+        if is_replaced_kernel or _is_internal_state(parameter):
             continue
-        if name.endswith("w_list"):
-            continue
-        if key.endswith(_WITH_LARGER_EPSILON):
+        if old_name.endswith(_VARIANCES_WITH_LARGER_EPSILON):
             values = values + np.float32(_EPSILON_SURPLUS)
-        if layer := next((old for old in convolutions if name.startswith(f"{old}.")), None):
-            name = convolutions[layer] + name.removeprefix(layer)
-        name = _BLOCK.sub(lambda found: f"blocks.{blocks.index(found[1])}.", name, count=1)
-        for old, new in _RENAMED.items():
-            name = name.replace(old, new)
-        if values.ndim == 5:
-            if not prefix:
-                translated[name] = levels(values.shape[-1].bit_length() - 1)[values.argmax(-1)]
+
+        name = _rename(parameter, convolution_names, blocks)
+        if values.ndim == _SCORE_AXES:
+            if not is_momentum:
+                translated[name] = _pick_best_levels(values)
             name = name.removesuffix("weight") + "scores"
-        if name.endswith("_range.minimum"):
+        if name.endswith("_range.minimum"):  # our activation quantisers also have a switch
             translated[name.removesuffix("minimum") + "active"] = np.ones(1, np.float32)
-        translated[prefix + name] = values
+        if is_momentum:
+            name = optimizer_prefix + _MOMENTUM_PREFIX + name
+        translated[name] = values
     return translated
+
+
+def _is_internal_state(name: str) -> bool:
+    """Return whether an array is of no use here, such as a learning rate or the list of levels."""
+    is_of_a_layer = "." in name
+    is_counter = name.endswith("_num")  # epoch_num and step_num
+    if not is_of_a_layer and not is_counter:
+        return True
+    return "_changing" in name or name.endswith("w_list")  # the end flag, and the levels
+
+
+def _rename(name: str, convolution_names: dict[str, str], blocks: list[str]) -> str:
+    """Return this app's name of a parameter. `blocks` has the old names of all blocks, in order."""
+    for old_layer, new_layer in convolution_names.items():
+        if name.startswith(f"{old_layer}."):
+            name = new_layer + name.removeprefix(old_layer)
+            break
+    name = _BLOCK_PREFIX.sub(lambda match: f"blocks.{blocks.index(match[1])}.", name, count=1)
+    for old_part, new_part in _RENAMED.items():
+        name = name.replace(old_part, new_part)
+    return name
+
+
+def _name_convolutions(arrays: Arrays) -> dict[str, str]:
+    """Map each layer that has scores to a name that ends in conv1, conv2 and so on.
+
+    Golden Stick numbers the layers that it adds, such as Conv2d_3, in the order of their use. One
+    in a sequence, such as a shortcut's, has kept its index as its name.
+    """
+    layers = {
+        name.removesuffix(".weight")
+        for name, values in arrays.items()
+        if values.ndim == _SCORE_AXES and not name.startswith(_MOMENTUM_PREFIX)
+    }
+    new_names = {}
+    counts_by_parent: Counter[str] = Counter()
+    for layer in _sort_by_numbers(layers):
+        parent, dot, last_part = layer.rpartition(".")
+        counts_by_parent[parent] += 1
+        if last_part.isdecimal():
+            new_names[layer] = layer
+        else:
+            new_names[layer] = f"{parent}{dot}conv{counts_by_parent[parent]}"
+    return new_names
+
+
+def _list_blocks(arrays: Arrays) -> list[str]:
+    """Return the names of the residual blocks, such as layer2.0, from the first to the last."""
+    matches = [_BLOCK_PREFIX.match(name) for name in arrays]
+    return _sort_by_numbers({match[1] for match in matches if match})
+
+
+def _sort_by_numbers(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+
+
+def _pick_best_levels(scores: NDArray[Any]) -> NDArray[np.float32]:
+    levels = list_levels(count_bits(scores.shape[-1]))
+    return np.asarray(levels[scores.argmax(-1)])

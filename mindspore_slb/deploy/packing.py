@@ -1,6 +1,7 @@
-"""The packed file, in which a weight takes 1, 2 or 4 bits. The README describes the format."""
+"""Writing the packed file, in which a weight takes 1, 2 or 4 bits. The README has the format."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +11,57 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from common.upgrade import FORMAT_VERSION
-from mindspore_slb.config import QUANT_TYPES
-from mindspore_slb.modeling.quant_types import Arrays, is_convolution, levels
-from mindspore_slb.packed.slb_file import HEADER_KEY, read
+from mindspore_slb.config import FLOAT_BITS
+from mindspore_slb.deploy.records import Sizes
+from mindspore_slb.packed import slb_file
+from mindspore_slb.packed.levels import BITS_PER_BYTE, list_levels, pack_bits
+from mindspore_slb.packed.slb_file import PackedPart
+from mindspore_slb.packed.structure import Arrays, is_convolution
 
 
-def pack_bits(indices: NDArray[Any], bits: int) -> NDArray[np.uint8]:
-    """The first index goes into the lowest bits of the first byte; the last byte is zero-filled."""
-    planes = indices.astype(np.uint8).reshape(-1, 1) >> np.arange(bits, dtype=np.uint8)
-    return np.packbits(planes & 1, bitorder="little")
+def write(path: Path, weights: Arrays, bits: int, manifest_entries: dict[str, Any]) -> None:
+    """Write `weights`, with the convolutions packed to `bits` unless the network is a float one."""
+    tensors = dict(weights)
+    packed_shapes = {}
+    for name, values in weights.items():
+        if bits < FLOAT_BITS and is_convolution(name, values):
+            tensors[name] = pack_bits(_find_level_indices(name, values, bits), bits)
+            packed_shapes[name] = values.shape
+    header = asdict(PackedPart(FORMAT_VERSION, bits, packed_shapes)) | manifest_entries
+    metadata = {slb_file.HEADER_KEY: json.dumps(header)}
+    path.write_bytes(safetensors.numpy.save(tensors, metadata))
 
 
-def _indices(name: str, weight: NDArray[Any], bits: int) -> NDArray[np.uint8]:
-    indices = np.searchsorted(levels(bits)[:-1], weight).astype(np.uint8)
-    if not np.array_equal(levels(bits)[indices], weight):
+def _find_level_indices(name: str, weight: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """Return the index of each value's level, or refuse values that lie between the levels."""
+    levels = list_levels(bits)
+    indices = np.searchsorted(levels[:-1], weight).astype(np.uint8)
+    if not np.array_equal(levels[indices], weight):
         raise UsageError(f"{name} is not on the {2**bits} levels, so packing would change it.")
     return indices
 
 
-def write(path: Path, weights: Arrays, details: dict[str, Any]) -> None:
-    """`details` has the keys of an export's manifest that describe the network."""
-    bits = QUANT_TYPES[details["network"]["quant_type"]].bits
-    shapes = {n: w.shape for n, w in weights.items() if bits < 32 and is_convolution(n, w)}
-    packed = {name: pack_bits(_indices(name, weights[name], bits), bits) for name in shapes}
-    header = {"version": FORMAT_VERSION, "bits": bits, "shapes": shapes, **details}
-    path.write_bytes(safetensors.numpy.save(weights | packed, {HEADER_KEY: json.dumps(header)}))
-
-
-def sizes(path: Path) -> dict[str, int]:
-    """Bytes of the file and of its convolution weights, and what they would take in float32."""
-    weights, _ = read(path)
+def measure_sizes(path: Path) -> Sizes:
+    unpacked, _ = slb_file.read(path)
     stored = safetensors.numpy.load_file(path)
-    convolutions = [name for name, values in weights.items() if is_convolution(name, values)]
-    return {
-        "packed_file": path.stat().st_size,
-        "float_network": sum(values.nbytes for values in weights.values()),
-        "packed_convolutions": sum(stored[name].nbytes for name in convolutions),
-        "float_convolutions": sum(weights[name].nbytes for name in convolutions),
-    }
+    convolutions = [name for name, values in unpacked.items() if is_convolution(name, values)]
+    return Sizes(
+        packed_file=path.stat().st_size,
+        float_network=sum(values.nbytes for values in unpacked.values()),
+        packed_convolutions=sum(stored[name].nbytes for name in convolutions),
+        float_convolutions=sum(unpacked[name].nbytes for name in convolutions),
+    )
 
 
-def size_of(weights: Arrays, bits: int) -> float:
+def describe_size(sizes: Sizes) -> str:
+    ratio = sizes.float_network / sizes.packed_file
+    return f"{sizes.packed_file / 1000:,.0f} kB, {ratio:.1f} times smaller than in float32"
+
+
+def estimate_bytes(weights: Arrays, bits: int) -> float:
     """Return the bytes that these weights take in a packed file, besides its header."""
-    return sum(a.size * (bits if is_convolution(n, a) else 32) / 8 for n, a in weights.items())
+    total_bits = 0
+    for name, values in weights.items():
+        bits_per_value = bits if is_convolution(name, values) else FLOAT_BITS
+        total_bits += values.size * bits_per_value
+    return total_bits / BITS_PER_BYTE

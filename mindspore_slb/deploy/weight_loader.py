@@ -1,16 +1,15 @@
-"""The weights that --checkpoint, --pre-trained or --pretrained name."""
+"""Loading the weights that --checkpoint, --pre-trained or --pretrained name."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
 
 from common import checkpoints
 from common.checkpoints import Checkpoint
-from common.deploy import inference
 from common.errors import UsageError, show
 from common.images.sources import pick_data_details
 from common.images.transform import WHOLE
@@ -18,165 +17,156 @@ from common.images.tuning import weight_names
 from common.images.tuning.pretrained import fetch_pretrained
 from common.logging import silence_output
 from common.manifests import Manifest
-from common.metrics import weights_sha256
-from common.run.weights import start_manifest
 from mindspore_slb import APP
-from mindspore_slb.config import ARCHITECTURES, FLOAT, NETWORK, PREPROCESSING, Config
+from mindspore_slb.config import ARCHITECTURES, FLOAT, Config
 from mindspore_slb.deploy import float_weights, golden_stick
-from mindspore_slb.modeling import resnet, slb
-from mindspore_slb.modeling.quant_types import Arrays, levels
+from mindspore_slb.deploy.saved_weights import OPTIMIZER_PREFIX, SavedWeights
+from mindspore_slb.modeling import resnet
 from mindspore_slb.packed import slb_file
+from mindspore_slb.packed.levels import BIT_WIDTHS, count_bits, list_levels
+from mindspore_slb.packed.structure import Arrays
 
-OPTIMIZER = "optimizer."  # the start of the names of its state in a checkpoint
-COUNTERS = ("epoch_num", "step_num")
-
-
-@dataclass(frozen=True)
-class Weights:
-    path: Path
-    arrays: Arrays  # all that the file holds
-    manifest: Manifest | None = None  # None for a lone .ckpt file
-
-    @property
-    def is_packed(self) -> bool:
-        return "bits" in self.stored
-
-    @property
-    def weights(self) -> Arrays:
-        """What inference needs."""
-        return {
-            name: values
-            for name, values in self.arrays.items()
-            if not (slb.is_search_state(name) or name.startswith(OPTIMIZER) or name in COUNTERS)
-        }
-
-    @property
-    def classes(self) -> list[str]:
-        """The names of the outputs, or none for weights that came without."""
-        return self.manifest.classes if self.manifest else []
-
-    @property
-    def stored(self) -> Mapping[str, Any]:
-        """All keys of the manifest, or none for weights that came without."""
-        return self.manifest.stored if self.manifest else {}
-
-    @property
-    def outputs(self) -> int:
-        return len(self.arrays["end_point.bias"])
-
-    @property
-    def sha256(self) -> str:
-        return weights_sha256(self.weights)
+_CKPT_SUFFIX = ".ckpt"
+_WEIGHTS_OF_EVERY_RESNET = {"conv1.weight", "blocks.0.conv1.weight", "end_point.bias"}
 
 
-def describe(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
-    """Return the manifest's keys that make saved weights usable alone."""
-    manifest = start_manifest(APP, config, NETWORK, PREPROCESSING)
-    manifest |= inference.to_manifest(config.test_transform, file=f"{config.model}.onnx")
-    return manifest | {"weights_sha256": weights_sha256(weights), "classes": classes}
+class NetworkSettings(NamedTuple):
+    """The values of --model and --quant-type that build the network of some weights."""
+
+    model: str
+    quant_type: str
+
+
+def load(config: Config, warn: Callable[[str], None]) -> SavedWeights:
+    """Load the weights that the config names, by whichever flag."""
+    path = config.checkpoint or config.pre_trained
+    if path:
+        return _load_native(path, warn)
+    return load_pretrained(config)
+
+
+def load_pretrained(config: Config) -> SavedWeights:
+    """Load the float weights of this app, of another app's export, or of the hub or a file."""
+    assert config.pretrained, "the arguments name weights for every command that needs them"
+    path = Path(config.pretrained)
+    manifest = checkpoints.find_manifest(path) if path.exists() else None
+    is_native_file = path.is_file() and path.suffix.lower() in (_CKPT_SUFFIX, slb_file.SUFFIX)
+    if is_native_file or (manifest and manifest.app == APP):
+        source = _load_native(path, show)
+        quant_type = identify_network(source).quant_type
+        if quant_type != FLOAT:
+            raise UsageError(
+                f"{source.path} holds a {quant_type} network; --pretrained takes float weights."
+            )
+        return replace(source, arrays=source.inference_weights)
+    if manifest or path.is_dir():
+        return _load_export_of_other_app(path)
+    file = fetch_pretrained(config.pretrained)
+    arrays = float_weights.read_torchvision_file(file)
+    return _adopt_float_weights(file, arrays, preprocessing={"transforms": "imagenet"})
+
+
+def load_folder(folder: Checkpoint) -> SavedWeights:
+    """Load the weights in one of this app's checkpoints or exports."""
+    if folder.manifest.is_export:
+        return load_packed(folder.file(slb_file.SUFFIX))
+    ckpt_file = folder.file(_CKPT_SUFFIX)
+    return SavedWeights(ckpt_file, read_ckpt(ckpt_file), folder.manifest)
+
+
+def load_packed(path: Path) -> SavedWeights:
+    arrays, manifest = slb_file.read(path)
+    return SavedWeights(path, arrays, manifest, is_packed=True)
 
 
 def read_ckpt(path: Path) -> Arrays:
+    """Return the arrays of a MindSpore .ckpt file, under this app's names."""
     try:
         with silence_output():
-            arrays = {name: p.asnumpy() for name, p in ms.load_checkpoint(str(path)).items()}
+            parameters = ms.load_checkpoint(str(path))
+            arrays = {name: parameter.asnumpy() for name, parameter in parameters.items()}
     except (AttributeError, RuntimeError, ValueError) as error:
         raise UsageError(f"{path} is neither a .ckpt file nor a packed one.") from error
     arrays = weight_names.unwrap(arrays, ["end_point.bias"])
-    if golden_stick.is_foreign(arrays):
-        arrays = golden_stick.translate(arrays, OPTIMIZER)
-    if not {"conv1.weight", "blocks.0.conv1.weight", "end_point.bias"} <= arrays.keys():
+    if golden_stick.needs_translation(arrays):
+        arrays = golden_stick.translate(arrays, OPTIMIZER_PREFIX)
+    if not _WEIGHTS_OF_EVERY_RESNET.issubset(arrays):
         raise UsageError(
             f"{path} is not a ResNet of this app or of Golden Stick. Give one that is."
         )
     return arrays
 
 
-def read_packed(path: Path) -> Weights:
-    arrays, header = slb_file.read(path)
-    return Weights(path, arrays, Manifest.read(header, path))
+def identify_network(source: SavedWeights) -> NetworkSettings:
+    """Return the network that the manifest names, or else the one that the arrays show."""
+    if source.manifest and source.manifest.network:
+        return NetworkSettings(*(source.manifest.network[name] for name in NetworkSettings._fields))
+    architecture = resnet.identify_architecture(source.arrays)
+    if architecture is None:
+        raise UsageError(
+            f"{source.path} is none of {', '.join(ARCHITECTURES)}. Give other weights."
+        )
+    return NetworkSettings(architecture, _identify_quant_type(source.arrays))
 
 
-def from_stored(stored: Checkpoint) -> Weights:
-    if stored.manifest.is_export:
-        path = stored.file(slb_file.SUFFIX)
-        return read_packed(path)
-    return Weights(stored.file(".ckpt"), read_ckpt(stored.file(".ckpt")), stored.manifest)
+def _identify_quant_type(arrays: Arrays) -> str:
+    """Tell the --quant-type of a checkpoint's arrays by the state of their search."""
+    if "conv1.scores" in arrays:  # one for each level
+        bits = count_bits(arrays["conv1.scores"].shape[-1])
+    elif "conv1.latent" in arrays:  # the fewest bits whose levels include a layer's weights
+        values = np.unique(arrays["blocks.0.conv1.weight"])
+        bits = next(bits for bits in BIT_WIDTHS if np.isin(values, list_levels(bits)).all())
+    else:
+        return FLOAT
+    has_a8 = "conv1.input_range.active" in arrays
+    return f"W{bits}A8" if has_a8 else f"W{bits}"
 
 
-def load(config: Config, warn: Callable[[str], None]) -> Weights:
-    place = config.checkpoint or config.pre_trained
-    return _load_own(place, warn) if place else load_pretrained(config)
+def _load_native(path: Path, warn: Callable[[str], None]) -> SavedWeights:
+    """Load a run, a checkpoint or an export of this app, or a lone .ckpt or packed file."""
+    folder = checkpoints.find(path.resolve() if path.is_symlink() else path, APP, warn)
+    if folder:
+        return load_folder(folder)
+    if not path.is_file():
+        raise UsageError(f"{path} holds no checkpoint. Check the path.")
+    if path.suffix.lower() == _CKPT_SUFFIX:
+        return SavedWeights(path, read_ckpt(path))
+    return load_packed(path)
 
 
-def _load_own(place: Path, warn: Callable[[str], None]) -> Weights:
-    if stored := checkpoints.find(place.resolve() if place.is_symlink() else place, APP, warn):
-        return from_stored(stored)
-    if not place.is_file():
-        raise UsageError(f"{place} holds no checkpoint. Check the path.")
-    if place.suffix.lower() == ".ckpt":
-        return Weights(place, read_ckpt(place))
-    return read_packed(place)
-
-
-def load_pretrained(config: Config) -> Weights:
-    """Return the float weights of the hub, of this app, or of another app's export."""
-    name = config.pretrained
-    assert name, "the arguments name weights for every command that needs them"
-    place = Path(name)
-    manifest = checkpoints.find_manifest(place) if place.exists() else None
-    app = manifest.app if manifest else None
-    if app == APP or (place.is_file() and place.suffix.lower() in (".ckpt", slb_file.SUFFIX)):
-        source = _load_own(place, show)
-        if (kind := network_of(source)["quant_type"]) != FLOAT:
-            raise UsageError(
-                f"{source.path} holds a {kind} network; --pretrained takes float weights."
-            )
-        return replace(source, arrays=source.weights)
-    if app or place.is_dir():
-        return _from_other_app(place)
-    path = fetch_pretrained(name)
-    return _recognised(path, float_weights.from_torchvision(path), {"transforms": "imagenet"})
-
-
-def _from_other_app(place: Path) -> Weights:
-    arrays, export = float_weights.from_export(place)
-    size, fraction = export.inference.size, export.inference.size / export.inference.resize_to
-    preprocessing = {"transforms": "imagenet", "eval_image_size": size}
-    preprocessing["whole_picture"] = export.inference.crop == WHOLE
-    source = _recognised(export.file, arrays, preprocessing | {"crop_fraction": min(fraction, 1)})
+def _load_export_of_other_app(folder: Path) -> SavedWeights:
+    """Load the ResNet in an export's ONNX file, with its classes and its test transform."""
+    arrays, export = float_weights.read_export(folder)
+    transform = export.inference
+    preprocessing = {
+        "transforms": "imagenet",
+        "eval_image_size": transform.size,
+        "whole_picture": transform.crop == WHOLE,
+        "crop_fraction": min(transform.size / transform.resize_to, 1),
+    }
+    details = pick_data_details(export.manifest) | {"classes": export.classes}
+    source = _adopt_float_weights(export.file, arrays, preprocessing, details)
     float_weights.check_same_outputs(arrays, export)
-    is_folded = not arrays["bn1.moving_mean"].any()
-    known = pick_data_details(export.manifest) | {"classes": export.classes, "is_folded": is_folded}
-    return replace(source, manifest=Manifest.read({**source.stored, **known}, export.file))
+    has_measured_statistics = arrays["bn1.moving_mean"].any()
+    return replace(source, is_bn_folded=not has_measured_statistics)
 
 
-def _recognised(path: Path, arrays: Arrays, preprocessing: dict[str, Any]) -> Weights:
-    name = resnet.name_of(arrays)
-    if not (name and ARCHITECTURES[name].has_large_stem and "end_point.bias" in arrays):
+def _adopt_float_weights(
+    path: Path, arrays: Arrays, preprocessing: dict[str, Any], details: dict[str, Any] | None = None
+) -> SavedWeights:
+    """Check float weights from outside this app, and give them a manifest with these keys."""
+    architecture = resnet.identify_architecture(arrays)
+    is_for_imagenet = architecture is not None and ARCHITECTURES[architecture].has_large_stem
+    if not is_for_imagenet or "end_point.bias" not in arrays:
         raise UsageError(
             f"{path} is not a ResNet-18, -34 or -50 with a classifier. Give one that is."
         )
     if not all(np.isfinite(values).all() for values in arrays.values()):
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
-    network = {"model": name, "quant_type": FLOAT}
-    known = {"app": APP, "network": network, "preprocessing": preprocessing}
-    return Weights(path, arrays, Manifest.read(known, path))
-
-
-def network_of(source: Weights) -> dict[str, str]:
-    if source.manifest and source.manifest.network:
-        return dict(source.manifest.network)
-    arrays, quant_type = source.arrays, FLOAT
-    if not (name := resnet.name_of(arrays)):
-        raise UsageError(
-            f"{source.path} is none of {', '.join(ARCHITECTURES)}. Give other weights."
-        )
-    if "conv1.scores" in arrays:
-        quant_type = f"W{arrays['conv1.scores'].shape[-1].bit_length() - 1}"
-    elif "conv1.latent" in arrays:
-        values = np.unique(arrays["blocks.0.conv1.weight"])
-        quant_type = f"W{next(bits for bits in (1, 2, 4) if np.isin(values, levels(bits)).all())}"
-    if "conv1.input_range.active" in arrays:
-        quant_type += "A8"
-    return {"model": name, "quant_type": quant_type}
+    entries = {
+        "app": APP,
+        "network": {"model": architecture, "quant_type": FLOAT},
+        "preprocessing": preprocessing,
+        **(details or {}),
+    }
+    return SavedWeights(path, arrays, Manifest.read(entries, path))

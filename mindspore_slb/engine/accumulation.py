@@ -1,80 +1,93 @@
-"""Gradient accumulation, so that a few devices take the steps of a recipe's many."""
+"""Gradient accumulation, so that a few devices take the steps of a recipe's many.
+
+`ms.Model` runs `AccumulateGradients` on each batch, in place of a whole training step. The callback
+`AccumulationCallback` runs `ApplyGradients` after a step's last batch.
+"""
 
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn, ops
 from mindspore.train import Callback
+from numpy.typing import NDArray
 
-from mindspore_slb.engine.calibration import is_bn_statistic
-from mindspore_slb.modeling import slb
+from mindspore_slb.modeling.parameters import assign, find_running_statistics
 
-
-def statistics(network: nn.Cell) -> list[Any]:
-    """Return BN's statistics and A8's ranges, which follow the batches."""
-    ends = ("minimum", "maximum")
-    return [p for p in network.get_parameters() if is_bn_statistic(p.name) or p.name.endswith(ends)]
+Statistics = list[NDArray[Any]]  # the values of each running statistic
 
 
-class Accumulating(nn.TrainOneStepCell):
-    """Adds a batch's share of the gradient to `sums`. `Updating` applies them."""
+class AccumulateGradients(nn.TrainOneStepCell):
+    """Adds a batch's gradients, divided by `batches_per_step`, to `sums`, and returns its loss."""
 
     def __init__(
-        self, with_loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: float, count: int
+        self, with_loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: float, batches_per_step: int
     ) -> None:
-        super().__init__(with_loss, optimizer, sens=loss_scale / count)
-        self.count, self.sums = count, self.weights.clone("sum", "zeros")
+        super().__init__(with_loss, optimizer, sens=loss_scale / batches_per_step)
+        self.batches_per_step = batches_per_step
+        self.sums = self.weights.clone(prefix="sum", init="zeros")
 
     def construct(self, *inputs: Tensor) -> Any:
         loss = self.network(*inputs)
-        sens = ops.fill(loss.dtype, loss.shape, self.sens)
-        gradients = self.grad(self.network, self.weights)(*inputs, sens)
+        loss_gradient = ops.fill(loss.dtype, loss.shape, self.sens)
+        gradients = self.grad(self.network, self.weights)(*inputs, loss_gradient)
         for index in range(len(self.sums)):
             ops.assign_add(self.sums[index], gradients[index])
         return loss
 
 
-class Updating(nn.Cell):
-    def __init__(self, step: Accumulating) -> None:
+class ApplyGradients(nn.Cell):
+    """Averages the accumulated gradients over the ranks, takes a step, and clears them."""
+
+    def __init__(self, accumulate: AccumulateGradients) -> None:
         super().__init__(auto_prefix=False)
-        self.optimizer, self.reducer, self.sums = step.optimizer, step.grad_reducer, step.sums
+        self.optimizer = accumulate.optimizer
+        self.grad_reducer = accumulate.grad_reducer
+        self.sums = accumulate.sums
 
     def construct(self) -> Any:
         gradients: tuple[Tensor, ...] = ()
-        for total in self.sums:
-            gradients += (total * 1,)
-        done = self.optimizer(self.reducer(gradients))
-        for total in self.sums:
-            ops.assign(total, ops.zeros_like(total))
-        return done
+        for gradient_sum in self.sums:
+            gradients += (gradient_sum * 1,)  # a copy, since the sum is cleared below
+        result = self.optimizer(self.grad_reducer(gradients))
+        for gradient_sum in self.sums:
+            ops.assign(gradient_sum, ops.zeros_like(gradient_sum))
+        return result
 
 
-class Accumulation(Callback):
-    """Updates after each `count` batches.
+class AccumulationCallback(Callback):
+    """Applies the gradients after a step's last batch, and handles the running statistics.
 
-    They all start from the same statistics, which then take their mean, as on a device each.
+    As if each batch had a device of its own, they all start from the same statistics, which then
+    become the mean of what the batches made of them. MindSpore calls each batch a step.
     """
 
-    def __init__(self, step: Accumulating, network: nn.Cell) -> None:
+    def __init__(self, accumulate: AccumulateGradients, network: nn.Cell) -> None:
         super().__init__()
-        self.count, self.update = step.count, Updating(step)
-        self.statistics = statistics(network)
-        self.before: list[Any] = []
-        self.after: list[list[Any]] = []
-
-    def _read(self) -> list[Any]:
-        return [parameter.asnumpy().copy() for parameter in self.statistics]
+        self.batches_per_step = accumulate.batches_per_step
+        self.apply_gradients = ApplyGradients(accumulate)
+        self.parameters = find_running_statistics(network)
+        self.before_step: Statistics = []
+        self.after_each_batch: list[Statistics] = []
 
     def on_train_step_begin(self, _context: Any) -> None:
-        if not self.after:
-            self.before = self._read()
+        is_first_batch = not self.after_each_batch
+        if is_first_batch:
+            self.before_step = self._read_statistics()
 
     def on_train_step_end(self, _context: Any) -> None:
-        self.after.append(self._read())
-        values = self.before
-        if len(self.after) == self.count:
-            values = [np.mean(own, axis=0) for own in zip(*self.after, strict=True)]
-            self.after = []
-            self.update()
-        for parameter, own in zip(self.statistics, values, strict=True):
-            slb.assign(parameter, own)
+        self.after_each_batch.append(self._read_statistics())
+        if len(self.after_each_batch) < self.batches_per_step:
+            self._write_statistics(self.before_step)
+            return
+        by_statistic = zip(*self.after_each_batch, strict=True)
+        means = [np.mean(values, axis=0) for values in by_statistic]
+        self.after_each_batch = []
+        self.apply_gradients()
+        self._write_statistics(means)
+
+    def _read_statistics(self) -> Statistics:
+        return [parameter.asnumpy().copy() for parameter in self.parameters]
+
+    def _write_statistics(self, statistics: Statistics) -> None:
+        for parameter, values in zip(self.parameters, statistics, strict=True):
+            assign(parameter, values)

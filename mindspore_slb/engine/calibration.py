@@ -1,48 +1,54 @@
-"""BN calibration: the statistics of the hard weights, measured on the training set."""
+"""Calibration of batch normalisation (BN): its statistics, measured anew on the training split.
+
+Training sees soft weights, which lie between the levels, so BN's running statistics do not suit the
+hard weights that are scored and exported.
+"""
 
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from mindspore import Tensor, nn
 
 from mindspore_slb.dataloading import loader
-from mindspore_slb.engine.checkpointing import Run
-from mindspore_slb.modeling import resnet, slb
-from mindspore_slb.modeling.quant_types import Arrays
-
-
-def is_bn_statistic(name: str) -> bool:
-    return name.endswith(("moving_mean", "moving_variance"))
+from mindspore_slb.distributed.process_group import flatten_arrays, unflatten_arrays
+from mindspore_slb.engine.training import Training
+from mindspore_slb.modeling import networks, slb
+from mindspore_slb.modeling.parameters import find_cells, is_bn_statistic, load_parameters
+from mindspore_slb.packed.structure import Arrays
 
 
 class Calibrator:
     """Recomputes BN's statistics on a copy of the network, so the trained one keeps its mode."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, training: Training) -> None:
+        self.training = training
 
     @cached_property
     def network(self) -> Any:
-        # With no momentum, the stored statistics are those of the last batch.
-        network = resnet.for_inference(
-            self.run.config, slb.hard_weights(self.run.network), bn_momentum=0.0
-        )
-        pairs = zip(
-            *(slb.cells_of(n, nn.BatchNorm2d) for n in (network, self.run.network)), strict=True
-        )
-        for norm, trained in pairs:  # frozen stages keep theirs
-            norm.use_batch_statistics = trained.use_batch_statistics is not False
-        return network
+        """The copy. Its BN has no momentum, so it stores the statistics of the last batch."""
+        original = self.training.network
+        weights = slb.hard_weights(original)
+        copy = networks.build_for_inference(self.training.config, weights, bn_momentum=0.0)
+        copied_norms = find_cells(copy, nn.BatchNorm2d)
+        original_norms = find_cells(original, nn.BatchNorm2d)
+        for copied_norm, original_norm in zip(copied_norms, original_norms, strict=True):
+            is_frozen = original_norm.use_batch_statistics is False  # the usual value is None
+            copied_norm.use_batch_statistics = not is_frozen
+        return copy
 
     def measure(self, weights: Arrays, epoch: int) -> Arrays:
-        """Return BN's statistics, averaged over an epoch's batches on all ranks."""
-        config, group, train = self.run.config, self.run.group, self.run.data.finetune_split
-        resnet.load(self.network, weights)
+        """Return BN's statistics under `weights`, averaged over an epoch's batches on all ranks."""
+        config = self.training.config
+        group = self.training.group
+        split = self.training.data.finetune_split
+        load_parameters(self.network, weights)
         statistics = [p for p in self.network.get_parameters() if is_bn_statistic(p.name)]
-        plan = list(loader.training_plan(config, group, len(train), range(epoch, epoch + 1))())
-        totals: dict[str, Any] = {parameter.name: 0 for parameter in statistics}
-        for _, pixels in loader.images(config, train, plan):
+        sampler = loader.create_training_sampler(config, group, len(split), range(epoch, epoch + 1))
+        batches = list(sampler())
+        means = {statistic.name: np.zeros(statistic.shape) for statistic in statistics}
+        for _, pixels in loader.load_batches(config, split, batches):
             self.network(Tensor(pixels))
-            for parameter in statistics:
-                totals[parameter.name] += parameter.asnumpy().astype("f8") / len(plan)
-        return group.mean(totals)
+            for statistic in statistics:
+                means[statistic.name] += statistic.asnumpy().astype(np.float64) / len(batches)
+        return unflatten_arrays(group.all_reduce_mean(flatten_arrays(means)), like=means)

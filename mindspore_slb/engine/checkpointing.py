@@ -1,8 +1,7 @@
-"""Starting a training from scratch or from weights, saving it, and resuming it."""
+"""Saving a training, resuming it, and starting one from another run's weights."""
 
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,140 +10,168 @@ import numpy as np
 from mindspore import Tensor
 
 from common.checkpoints import Checkpoint
-from common.errors import RunError, UsageError
-from common.images.splits import ImageData
+from common.errors import UsageError
 from common.metrics import weights_sha256
-from common.run.training_state import TrainingState
-from mindspore_slb.config import FLOAT, Config
-from mindspore_slb.deploy import weight_loader
-from mindspore_slb.deploy.weight_loader import OPTIMIZER, Weights
-from mindspore_slb.distributed.process_group import ProcessGroup
-from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.modeling import resnet
-from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.config import Config
+from mindspore_slb.deploy import records, weight_loader
+from mindspore_slb.deploy.records import CheckpointPart
+from mindspore_slb.deploy.saved_weights import OPTIMIZER_PREFIX, SavedWeights, describe_weights
+from mindspore_slb.engine import optimizers
+from mindspore_slb.engine.training import DivergedError, Training
+from mindspore_slb.modeling.parameters import load_parameters, read_parameters
+from mindspore_slb.packed.structure import CLASSIFIER_PREFIX, Arrays
+
+_READ_AND_WRITE = 0o666  # the permission bits that a file takes from its folder
 
 
-@dataclass
-class Run:
-    config: Config
-    group: ProcessGroup
-    data: ImageData
-    schedule: Schedule
-    network: Any
-    progress: TrainingState
-    first_epoch: int = 0  # of the gradient steps; above 0 after --pre-trained or --pretrained
-    optimizer_state: Arrays = field(default_factory=dict)
-    teacher: Arrays = field(default_factory=dict)  # the float weights that a search starts from
-
-    @property
-    def checkpoints(self) -> Path:
-        assert self.config.out
-        return self.config.out / self.config.checkpoint_path
-
-
-def _optimizer_state(arrays: Arrays) -> Arrays:
-    return {n.removeprefix(OPTIMIZER): a for n, a in arrays.items() if n.startswith(OPTIMIZER)}
-
-
-def only_momentum(state: Arrays) -> Arrays:
-    """Drop the step counters from an optimiser's state, for one that starts at another step."""
-    return {name: values for name, values in state.items() if name.startswith("moments.")}
-
-
-def resume(run: Run, last: Checkpoint) -> None:
-    if run.teacher and last.manifest.stored["teacher_sha256"] != weights_sha256(run.teacher):
+def resume(training: Training, checkpoint: Checkpoint) -> None:
+    """Restore the network, the optimiser's state and the position from the run's checkpoint."""
+    stored = checkpoint.manifest.read_part(CheckpointPart)
+    if training.float_weights and stored.teacher_sha256 != weights_sha256(training.float_weights):
         raise UsageError(
-            f"the float weights that {run.config.out} started from have changed. Restore them, or "
-            "choose another --out."
+            f"the float weights that {training.config.out} started from have changed. Restore "
+            "them, or choose another --out."
         )
-    arrays = weight_loader.from_stored(last).arrays
-    resnet.load(run.network, arrays)
-    run.optimizer_state, run.first_epoch = (
-        _optimizer_state(arrays),
-        last.manifest.stored["first_epoch"],
-    )
-    run.progress.resume(last, run.config, run.group)
+    arrays = weight_loader.load_folder(checkpoint).arrays
+    load_parameters(training.network, arrays)
+    training.optimizer_state = _extract_optimizer_state(arrays)
+    training.first_epoch = stored.first_epoch
+    training.progress.resume(checkpoint, training.config, training.group)
 
 
-def start_from(run: Run, source: Weights) -> None:
-    config, classes = run.config, run.data.classes
-    if source.is_packed and config.quant_type != FLOAT:
+def start_from(training: Training, source: SavedWeights) -> None:
+    """Load the weights of --checkpoint, or those of --pre-trained with their epoch and momentum.
+
+    The classifier is loaded only if it is for the data's classes, and --filter-weight is off.
+    """
+    config = training.config
+    classes = training.data.classes
+    if source.is_packed and not config.is_float:
         raise UsageError(
             f"{source.path} has no scores. Training starts from a run or a checkpoint."
         )
-    same = source.outputs == len(classes) and source.classes in ([], classes)
-    if config.pre_trained and not (same or config.filter_weight):
+    if source.classes:
+        has_same_classes = source.classes == classes
+    else:  # a lone .ckpt file names none
+        has_same_classes = source.output_count == len(classes)
+    if config.pre_trained and not has_same_classes and not config.filter_weight:
         raise UsageError(f"{source.path} has other classes. Pass --filter-weight True.")
-    keeps = same and not config.filter_weight
-    arrays = {name: a for name, a in source.arrays.items() if keeps or "end_point." not in name}
-    fresh = {p.name: p.asnumpy() for p in run.network.end_point.get_parameters()}
-    resnet.load(run.network, fresh | arrays)
-    classifier = "its classifier" if keeps else f"a new classifier for {len(classes)} classes"
-    run.group.info(f"Starting from {source.path}, with {classifier}")
+
+    if has_same_classes and not config.filter_weight:
+        arrays = source.arrays
+        classifier = "its classifier"
+    else:
+        arrays = _drop_classifier(source.arrays)
+        classifier = f"a new classifier for {len(classes)} classes"
+    new_classifier = read_parameters(training.network.end_point)
+    load_parameters(training.network, new_classifier | arrays)
+    training.group.info(f"Starting from {source.path}, with {classifier}")
     if config.pre_trained:
-        done = int(arrays["epoch_num"]) if "epoch_num" in arrays else config.has_trained_epoch
-        if done >= config.epochs:
-            raise UsageError(f"{source.path} has had {done} epochs. Raise --epoch-size to go on.")
-        run.optimizer_state = only_momentum(_optimizer_state(arrays))
-        run.first_epoch = run.progress.next_epoch = done
+        _continue_at_epoch(training, arrays, source.path)
 
 
-def save_checkpoint(run: Run, weights: Arrays) -> None:
-    """Write a checkpoint, and remove the checkpoints that are no longer kept."""
-    config, done = run.config, run.progress.next_epoch
-    arrays = {p.name: p.asnumpy() for p in run.network.get_parameters()} | weights
-    arrays |= {OPTIMIZER + name: values for name, values in run.optimizer_state.items()}
+def _drop_classifier(arrays: Arrays) -> Arrays:
+    """Return the arrays without the classifier's weights and their optimiser state."""
+    return {name: values for name, values in arrays.items() if CLASSIFIER_PREFIX not in name}
+
+
+def _continue_at_epoch(training: Training, arrays: Arrays, path: Path) -> None:
+    """Take the epoch and the momentum of the file that --pre-trained names."""
+    epochs_done = int(arrays.get("epoch_num", training.config.has_trained_epoch))
+    if epochs_done >= training.config.epochs:
+        raise UsageError(f"{path} has had {epochs_done} epochs. Raise --epoch-size to go on.")
+    training.optimizer_state = optimizers.keep_only_momentum(_extract_optimizer_state(arrays))
+    training.first_epoch = epochs_done
+    training.progress.next_epoch = epochs_done
+
+
+def _extract_optimizer_state(arrays: Arrays) -> Arrays:
+    return {
+        name.removeprefix(OPTIMIZER_PREFIX): values
+        for name, values in arrays.items()
+        if name.startswith(OPTIMIZER_PREFIX)
+    }
+
+
+def save_checkpoint(training: Training, weights: Arrays) -> None:
+    """Write a checkpoint, and remove the checkpoints that are no longer kept.
+
+    It holds the network's parameters, the optimiser's state, and the `weights` for inference.
+    """
+    arrays = read_parameters(training.network) | weights
+    for name, values in training.optimizer_state.items():
+        arrays[OPTIMIZER_PREFIX + name] = values
     if not all(np.isfinite(values).all() for values in arrays.values()):
-        raise diverged("the weights are")
-    steps, step = run.schedule.steps_per_epoch, run.progress.step
-    file = f"resnet-{done + 1}_{step}.ckpt" if step else f"resnet-{done}_{steps}.ckpt"
-    manifest = weight_loader.describe(config, run.data.classes, weights)
-    manifest |= run.data.to_manifest() | {"first_epoch": run.first_epoch}
-    manifest |= run.progress.to_manifest(config, run.data)
-    manifest |= {"teacher_sha256": weights_sha256(run.teacher)} if run.teacher else {}
-    counters, interval = (
-        {"epoch_num": done, "step_num": done * steps + step},
-        config.save_checkpoint_epochs,
-    )
-    periodic = range(interval - 1, done if config.save_checkpoint else 0, interval)
-    saved = run.progress.save(
-        run.checkpoints,
-        lambda folder: _write(folder / file, arrays, counters),
-        manifest,
-        keep=periodic[-config.keep_checkpoint_max :].__contains__,
+        raise DivergedError("the weights are")
+
+    epochs_done = training.progress.next_epoch
+    steps_into_epoch = training.progress.step
+    steps_per_epoch = training.schedule.steps_per_epoch
+    if steps_into_epoch:
+        file_name = f"resnet-{epochs_done + 1}_{steps_into_epoch}.ckpt"
+    else:
+        file_name = f"resnet-{epochs_done}_{steps_per_epoch}.ckpt"
+    counters = {
+        "epoch_num": epochs_done,
+        "step_num": epochs_done * steps_per_epoch + steps_into_epoch,
+    }
+    periodic_epochs = _list_periodic_epochs(training.config, epochs_done)
+    checkpoint = training.progress.save(
+        training.checkpoint_folder,
+        lambda folder: _write_ckpt(folder / file_name, arrays, counters),
+        _build_manifest(training, weights),
+        keep=lambda epoch: epoch in periodic_epochs,
         score="val.top1",
         is_lasting=False,
     )
-    if not step:
-        _link(run, saved.folder / file)
+    if not steps_into_epoch:
+        _link_at_reference_path(training, checkpoint.folder / file_name)
 
 
-def diverged(what: str) -> RunError:
-    return RunError(
-        f"{what} not finite, so the training has diverged; earlier checkpoints are kept. "
-        "Start a run with a lower --lr."
-    )
+def _list_periodic_epochs(config: Config, epochs_done: int) -> range:
+    """Return the epochs, from 0, whose checkpoints stay besides the last two and the best."""
+    if not config.save_checkpoint:
+        return range(0)
+    interval = config.save_checkpoint_epochs
+    return range(interval - 1, epochs_done, interval)[-config.keep_checkpoint_max :]
 
 
-def _write(path: Path, arrays: Arrays, counters: dict[str, int]) -> None:
-    entries = [{"name": name, "data": Tensor.from_numpy(a)} for name, a in arrays.items()]
+def _build_manifest(training: Training, weights: Arrays) -> dict[str, Any]:
+    teacher_sha256 = weights_sha256(training.float_weights) if training.float_weights else None
+    return {
+        **describe_weights(training.config, training.data.classes, weights),
+        **training.data.to_manifest(),
+        **records.to_entries(CheckpointPart(training.first_epoch, teacher_sha256)),
+        **training.progress.to_manifest(training.config, training.data),
+    }
+
+
+def _write_ckpt(path: Path, arrays: Arrays, counters: dict[str, int]) -> None:
+    entries = [{"name": name, "data": Tensor.from_numpy(values)} for name, values in arrays.items()]
     ms.save_checkpoint(entries, str(path), append_dict=counters)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # MindSpore makes it private and read-only
+    # MindSpore makes the file private and read-only.
+    path.chmod(path.parent.stat().st_mode & _READ_AND_WRITE)
 
 
-def _link(run: Run, file: Path) -> None:
-    """Link the kept checkpoints under the reference's file names."""
-    folder = run.checkpoints / "ckpt_0" if run.group.size > 1 else run.checkpoints
+def _link_at_reference_path(training: Training, ckpt_file: Path) -> None:
+    """Link a .ckpt file where Huawei's reference would write it, and remove our broken links."""
+    folder = training.checkpoint_folder
+    if training.group.size > 1:
+        folder /= "ckpt_0"  # the reference has a folder for each rank
     folder.mkdir(exist_ok=True)
-    for link in folder.glob("resnet-*.ckpt"):
-        is_ours = link.is_symlink() and re.fullmatch(
-            rf"(\.\./)?\d+/{re.escape(link.name)}", os.readlink(link)
-        )
-        if is_ours and not link.exists():
-            link.unlink()
+    for old_link in folder.glob("resnet-*.ckpt"):
+        if _is_our_link(old_link) and not old_link.exists():
+            old_link.unlink()
+    link = folder / ckpt_file.name
     try:
-        (folder / file.name).symlink_to(os.path.relpath(file, folder))
+        link.symlink_to(os.path.relpath(ckpt_file, folder))
     except FileExistsError:
         pass
     except OSError as error:
-        run.group.info(f"Cannot link {folder / file.name} ({error.strerror}); the file is {file}")
+        training.group.info(f"Cannot link {link} ({error.strerror}); the file is {ckpt_file}")
+
+
+def _is_our_link(path: Path) -> bool:
+    """Return whether `path` is a link to a file of the same name in an epoch's folder."""
+    our_target = rf"(\.\./)?\d+/{re.escape(path.name)}"
+    return path.is_symlink() and bool(re.fullmatch(our_target, os.readlink(path)))

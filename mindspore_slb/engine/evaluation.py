@@ -1,4 +1,4 @@
-"""Evaluating a network on the validation images, each exactly once."""
+"""Evaluating a network on the images of a split, each exactly once."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,40 +15,53 @@ from common.logging import Log
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader
 from mindspore_slb.distributed.process_group import ProcessGroup
-from mindspore_slb.modeling import resnet
-from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.modeling import networks
+from mindspore_slb.modeling.parameters import load_parameters
+from mindspore_slb.packed.structure import Arrays
+
+_MAX_LOGIT = 1e30  # keeps the loss of an overflowed network finite
 
 
-class Classifier:
+class Evaluator:
+    """A network for inference. It is compiled once, and `load` gives it other weights.
+
+    Outputs that are not finite are an error, unless the caller says that they `may_overflow`. They
+    do early in a search, when batch normalisation has seen only the far smaller soft weights.
+    """
+
     def __init__(self, config: Config, weights: Arrays) -> None:
-        self.config, self.network = config, resnet.for_inference(config, weights)
+        self.config = config
+        self.network = networks.build_for_inference(config, weights)
 
-    def logits(
-        self, split: Split, group: ProcessGroup, may_overflow: bool = False
+    def load(self, weights: Arrays) -> None:
+        load_parameters(self.network, weights)
+
+    def compute_outputs(
+        self, split: Split, group: ProcessGroup, *, may_overflow: bool = False
     ) -> Iterator[tuple[list[int], NDArray[Any]]]:
-        """This rank's share, batch by batch.
-
-        Early hard weights `may_overflow`: BN has only seen the soft ones, which are far smaller.
-        """
-        size = min(self.config.batch_size, len(split))
-        plan = order.evaluation_batches(len(split), size, group.rank, group.size)
-        for items, pixels in loader.images(self.config, split, plan):
-            # A shorter batch would be compiled anew.
-            filled = np.pad(pixels, [(0, size - len(items)), (0, 0), (0, 0), (0, 0)])
-            logits = self.network(Tensor(filled)).asnumpy()[: len(items)]
-            if not (may_overflow or np.isfinite(logits).all()):
+        """Yield, for each batch of this rank's share, the images' indices and their outputs."""
+        batch_size = min(self.config.batch_size, len(split))
+        batches = order.evaluation_batches(len(split), batch_size, group.rank, group.size)
+        for indices, pixels in loader.load_batches(self.config, split, batches):
+            # A shorter batch is padded, or the network would be compiled anew.
+            missing = batch_size - len(indices)
+            padded = np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])
+            outputs = self.network(Tensor(padded)).asnumpy()[: len(indices)]
+            if not may_overflow and not np.isfinite(outputs).all():
                 raise RunError(
                     "the network's outputs are not finite. Its training has diverged (lower "
                     "--lr), or its search had not ended (take a later checkpoint)."
                 )
-            yield items, np.nan_to_num(logits).astype(np.float64).clip(-1e30, 1e30)
+            yield indices, np.nan_to_num(outputs).astype(np.float64).clip(-_MAX_LOGIT, _MAX_LOGIT)
 
     def score(
-        self, val: Split, group: ProcessGroup, log: Log, may_overflow: bool = False
+        self, split: Split, group: ProcessGroup, log: Log, *, may_overflow: bool = False
     ) -> ClassificationMetrics:
-        meter = ClassificationMetrics(val.labels)
-        with log.progress("evaluating", len(val)):
-            for items, logits in self.logits(val, group, may_overflow):
-                log.advance(len(items) * group.size, meter.add(items, logits)["loss"])
-        meter.table = group.all_reduce_sum(meter.table)
-        return meter
+        """Return the metrics of the whole split. Every rank must call it."""
+        metrics = ClassificationMetrics(split.labels)
+        with log.progress("evaluating", len(split)):
+            for indices, logits in self.compute_outputs(split, group, may_overflow=may_overflow):
+                batch_scores = metrics.add(indices, logits)
+                log.advance(len(indices) * group.size, batch_scores["loss"])
+        metrics.table = group.all_reduce_sum(metrics.table)
+        return metrics

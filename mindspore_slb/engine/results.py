@@ -1,81 +1,109 @@
 """The end of a training: export, evaluate the files as they are read back, and report."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 from common import checkpoints
 from common.errors import RunError
 from common.images.results import diagnosis
-from common.images.results.scoring import is_clearly_below
+from common.images.results.scoring import ClassificationMetrics, is_clearly_below
 from common.run.summary_record import Summary
 from common.run.training_run import TrainingRun
 from mindspore_slb import APP
-from mindspore_slb.config import FLOAT
-from mindspore_slb.deploy import exporting, packing, weight_loader
+from mindspore_slb.deploy import exporting, packing, records, weight_loader
+from mindspore_slb.deploy.records import OtherTop1, SummaryPart
+from mindspore_slb.deploy.saved_weights import SavedWeights
 from mindspore_slb.engine import charts
 from mindspore_slb.engine.trainer import Trainer
-from mindspore_slb.modeling import resnet
+from mindspore_slb.engine.training import Training
 
-_USUAL_LOSS_TO_FLOAT = 0.05
+_USUAL_TOP1_LOSS = 0.05  # of a low-bit network against the float one
 
 
 def finish(run: TrainingRun, trainer: Trainer) -> None:
-    config, group, data, meter = trainer.run.config, trainer.run.group, trainer.run.data, None
-    if group.is_main:
-        last = weight_loader.from_stored(run.last_checkpoint())
-        ranges = exporting.activation_ranges(config, last, data.train)
-        integer = exporting.export(config, last, data.classes, run.export_folder, ranges, data.val)
-    group.barrier()
-    packed = weight_loader.from_stored(checkpoints.verify(run.export_folder, APP))
-    if len(data.val):
-        resnet.load(trainer.classifier.network, packed.weights)
-        meter = trainer.classifier.score(data.val, group, run.log)
-    if not group.is_main:
+    """Export the last checkpoint, score the packed file, and write the summary and the report."""
+    training = trainer.training
+    integer_top1 = None
+    if training.group.is_main:
+        integer_top1 = _export_last_checkpoint(run, training)
+    training.group.barrier()
+    packed = weight_loader.load_folder(checkpoints.verify(run.export_folder, APP))
+    metrics = None
+    if len(training.data.val):
+        metrics = trainer.score(training.data.val, packed.inference_weights)
+    if not training.group.is_main:
         return
-    if packed.sha256 != last.stored["weights_sha256"]:
+    if packed.sha256 != run.last_checkpoint().manifest.weights_sha256:
         raise RunError(f"{packed.path} does not hold the last checkpoint's weights.")
-    scores, sizes = meter.scores() if meter else {}, packing.sizes(packed.path)
-    run.log.record([], {f"val.{name}": value for name, value in scores.items()})
-    sections = charts.sections(trainer.run.schedule, run.progress.history, sizes)
-    details: dict[str, Any] = {"scored_from": packed.path.name, "bytes": sizes}
-    if meter:
-        details["top1_of"] = others = _other_scores(run, integer)
-        run.warnings += _warnings(scores["top1"], len(data.val), others)
-        if FLOAT in others:
-            chart = charts.by_size(others | {"searched": scores["top1"]}, sizes)
-            sections = {"Accuracy against size": chart, **sections}
-    diagnosis.finish(run, config, data, meter, sections, **details)
-
-
-def _other_scores(run: TrainingRun, integer: Mapping[str, float]) -> dict[str, float]:
-    """Return the top-1 of the integer file, and of the networks that a search started from."""
-    first, found = run.progress.history[0], {}
-    if "float.top1" in first:
-        found = {name: first[f"{name}.top1"] for name in (FLOAT, "rounded")}
-        found["fitted"] = first["val.top1"]
-    return found | ({"integer_file": integer["top1"]} if integer else {})
-
-
-def _warnings(top1: float, examples: int, others: Mapping[str, float]) -> list[str]:
-    found = []
-    if is_clearly_below(top1, examples, start := others.get("fitted", 0)):
-        found.append(
-            f"top-1 {top1:.3f} is clearly below the {start:.3f} that the search started from. "
-            "Start a run with --budget 0, or with a lower --search-lr."
-        )
-    if is_clearly_below(top1, examples, others.get(FLOAT, 0) - _USUAL_LOSS_TO_FLOAT):
-        found.append(
-            f"top-1 {top1:.3f} is far below the float network's {others[FLOAT]:.3f}. Take more "
-            "bits, or a larger --budget."
-        )
-    return found
+    _report(run, training, packed, metrics, integer_top1)
 
 
 def describe(summary: Summary) -> str:
     """Return the lines that follow a training's result on the console."""
-    sizes = exporting.describe(summary.stored["bytes"])
-    text = f"\nPacked:       {summary.stored['scored_from']}, {sizes}"
-    if others := summary.stored.get("top1_of"):
+    result = summary.read_part(SummaryPart)
+    text = f"\nPacked:       {result.scored_from}, {packing.describe_size(result.bytes)}"
+    others = records.to_entries(result.top1_of) if result.top1_of else {}
+    if others:
         listed = ", ".join(f"{name.replace('_', ' ')} {top1:.4f}" for name, top1 in others.items())
         text += f"\nOther top-1:  {listed}"
     return text
+
+
+def _export_last_checkpoint(run: TrainingRun, training: Training) -> float | None:
+    """Write the run's export, and return its integer file's top-1 if that was scored."""
+    config = training.config
+    data = training.data
+    last = weight_loader.load_folder(run.last_checkpoint())
+    ranges = exporting.find_activation_ranges(config, last, data.train)
+    return exporting.export(config, last, data.classes, run.export_folder, ranges, data.val)
+
+
+def _report(
+    run: TrainingRun,
+    training: Training,
+    packed: SavedWeights,
+    metrics: ClassificationMetrics | None,
+    integer_top1: float | None,
+) -> None:
+    """Write the summary and the report. `metrics` is None if there is no validation split."""
+    scores = metrics.scores() if metrics else {}
+    run.log.record([], {f"val.{name}": value for name, value in scores.items()})
+    sizes = packing.measure_sizes(packed.path)
+    sections = charts.build_sections(training.schedule, run.progress.history, sizes)
+    others = None
+    if metrics:
+        others = replace(_read_baselines(run.progress.history[0]), integer_file=integer_top1)
+        run.warnings += _list_warnings(scores["top1"], len(training.data.val), others)
+        if others.float is not None:
+            comparison = charts.compare_accuracy_and_size(scores["top1"], others, sizes)
+            sections = {"Accuracy against size": comparison, **sections}
+    details = records.to_entries(SummaryPart(packed.path.name, sizes, others))
+    diagnosis.finish(run, training.config, training.data, metrics, sections, **details)
+
+
+def _read_baselines(first_epoch: dict[str, float]) -> OtherTop1:
+    """Return the top-1 of the networks before a search, which the history's first entry has."""
+    if "float.top1" not in first_epoch:  # it did not start from float weights
+        return OtherTop1()
+    return OtherTop1(
+        float=first_epoch["float.top1"],
+        rounded=first_epoch["rounded.top1"],
+        fitted=first_epoch["val.top1"],
+    )
+
+
+def _list_warnings(top1: float, image_count: int, others: OtherTop1) -> list[str]:
+    """Warn of a final `top1` that is worse than the search's start, or far worse than float."""
+    warnings = []
+    if others.fitted is not None and is_clearly_below(top1, image_count, others.fitted):
+        warnings.append(
+            f"top-1 {top1:.3f} is clearly below the {others.fitted:.3f} that the search started "
+            "from. Start a run with --budget 0, or with a lower --search-lr."
+        )
+    if others.float is not None:
+        usual_top1 = others.float - _USUAL_TOP1_LOSS
+        if is_clearly_below(top1, image_count, usual_top1):
+            warnings.append(
+                f"top-1 {top1:.3f} is far below the float network's {others.float:.3f}. Take more "
+                "bits, or a larger --budget."
+            )
+    return warnings

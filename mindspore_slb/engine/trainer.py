@@ -1,140 +1,221 @@
-"""The training loop: `ms.Model` runs the search, and another one the epochs after the end flag."""
+"""The training loop, in two phases with an `ms.Model` each.
 
-from collections.abc import Callable, Iterator
+The search trains *soft* weights, which lie between the levels. When it ends, each convolution is
+fixed at its *hard* weights, the best levels, and the second phase trains only the other layers.
+Scores and checkpoints are always of the hard weights.
+"""
+
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import Split
 from common.run.steps import Steps
-from mindspore_slb.config import FLOAT
+from mindspore_slb.config import NO_BOOST
 from mindspore_slb.dataloading import loader
 from mindspore_slb.dataloading.teacher import Teacher
-from mindspore_slb.engine import accumulation, callbacks, checkpointing, evaluation, optimizers
+from mindspore_slb.engine import callbacks, checkpointing, optimizers, train_step
+from mindspore_slb.engine.accumulation import AccumulationCallback
 from mindspore_slb.engine.calibration import Calibrator
-from mindspore_slb.engine.checkpointing import Run
-from mindspore_slb.modeling import resnet, slb
-from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.engine.callbacks import EpochEnd
+from mindspore_slb.engine.evaluation import Evaluator
+from mindspore_slb.engine.training import Training
+from mindspore_slb.modeling import networks, slb
+from mindspore_slb.modeling.parameters import assign, find_running_statistics, load_parameters
+from mindspore_slb.modeling.resnet import BN_DECAY
+from mindspore_slb.packed.structure import Arrays
+
+ScoresByMode = dict[str, dict[str, float]]  # under "train", "val" or "soft", as in the log
 
 
 class Trainer:
-    def __init__(self, run: Run, steps: Steps) -> None:
-        self.run, self.steps, self.log, self.calibrator = run, steps, steps.log, Calibrator(run)
-        self.classifier = evaluation.Classifier(run.config, slb.hard_weights(run.network))
-        replicas = run.config.replicas or run.group.size
-        self.batches = replicas // run.group.size  # of this process in a step
-        self.per_epoch = run.schedule.steps_per_epoch * run.config.batch_size * replicas
-        has_teacher = run.config.distill and run.teacher
-        self.teacher = resnet.as_teacher(run.config.model, run.teacher) if has_teacher else None
+    """Trains and evaluates. `steps` keeps the position, the log, and the times to save."""
 
-    def phases(self) -> Iterator[tuple[range, str]]:
-        """Yield the epochs and the boost mode of the search, end it, then yield those after it."""
-        run, epochs = self.run, self.run.config.epochs
-        end_flag = max(run.schedule.search_epochs, run.first_epoch)
-        done = int(
-            (run.progress.next_epoch + run.progress.step / run.schedule.steps_per_epoch)
-            * self.per_epoch
-        )
-        with self.log.progress("training", epochs * self.per_epoch, done):
-            yield range(run.first_epoch, end_flag), run.config.boost_mode
-            slb.end_search(run.network)
-            yield range(end_flag, epochs), "O0"  # no convolution is left to freeze
+    def __init__(self, training: Training, steps: Steps) -> None:
+        self.training = training
+        self.config = training.config
+        self.group = training.group
+        self.schedule = training.schedule
+        self.network = training.network
+        self.progress = training.progress
+        self.steps = steps
+        self.log = steps.log
+        self.calibrator = Calibrator(training)
+        self.evaluator = Evaluator(self.config, slb.hard_weights(self.network))
+        replicas = self.config.replicas or self.group.size  # the batches of a step, on all ranks
+        self.batches_per_step = replicas // self.group.size
+        self.samples_per_epoch = self.schedule.steps_per_epoch * self.config.batch_size * replicas
+        self.float_teacher = None
+        if self.config.distill and training.float_weights:
+            self.float_teacher = networks.build_teacher(self.config.model, training.float_weights)
 
-    def train_epochs(
-        self, epochs: range, boost: str, end_epoch: Callable[[dict[str, float]], None]
-    ) -> None:
-        """Run what is left of a phase in one call of `ms.Model`, so that it compiles once."""
-        run, steps = self.run, self.run.schedule.steps_per_epoch
-        config, left = run.config, range(run.progress.next_epoch, epochs.stop)
-        if not left:
+    def train(self, end_epoch: EpochEnd) -> None:
+        """Train what is left of both phases, and call `end_epoch` after each epoch."""
+        first_epoch = self.training.first_epoch
+        search_end = max(self.schedule.search_epochs, first_epoch)
+        epochs_done = self.progress.next_epoch + self.progress.step / self.schedule.steps_per_epoch
+        samples_done = int(epochs_done * self.samples_per_epoch)
+        total_samples = self.config.epochs * self.samples_per_epoch
+        with self.log.progress("training", total_samples, samples_done):
+            self._train_phase(range(first_epoch, search_end), self.config.boost_mode, end_epoch)
+            slb.end_search(self.network)
+            # No convolution is left for Boost to freeze.
+            self._train_phase(range(search_end, self.config.epochs), NO_BOOST, end_epoch)
+
+    def _train_phase(self, epochs: range, boost_level: str, end_epoch: EpochEnd) -> None:
+        """Train what is left of these epochs in one call of `ms.Model`, which compiles once."""
+        remaining_epochs = range(self.progress.next_epoch, epochs.stop)
+        if not remaining_epochs:
             return
-        rates = run.schedule.learning_rates()[epochs.start * steps : epochs.stop * steps]
-        model = optimizers.build(
-            config, run.network, rates.tolist(), boost, self.teacher, self.batches
+        steps_per_epoch = self.schedule.steps_per_epoch
+        phase_steps = range(epochs.start * steps_per_epoch, epochs.stop * steps_per_epoch)
+        next_step = self.progress.next_epoch * steps_per_epoch + self.progress.step
+        model = self._build_model(phase_steps, next_step, boost_level)
+        hooks = self._create_callbacks(model, next_step, end_epoch)
+        batch_count = (phase_steps.stop - next_step) * self.batches_per_step
+        self._run_model(model, hooks, remaining_epochs, batch_count)
+
+    def _build_model(self, phase_steps: range, next_step: int, boost_level: str) -> Any:
+        """Build a phase's `ms.Model`, in the state that it has before the run's `next_step`."""
+        rates = self.schedule.compute_learning_rates()[phase_steps.start : phase_steps.stop]
+        model = train_step.build_model(
+            self.config,
+            self.network,
+            rates.tolist(),
+            boost_level,
+            self.float_teacher,
+            self.batches_per_step,
         )
-        if (first := left.start * steps + run.progress.step) == epochs.start * steps:
-            run.optimizer_state = checkpointing.only_momentum(run.optimizer_state)
-        optimizers.restore(model, run.optimizer_state)
-        if own := self.steps.restore_replica_state():
-            self._set_statistics(own["statistics"])
+        if next_step == phase_steps.start:  # any state is that of an earlier phase's optimiser
+            earlier_state = self.training.optimizer_state
+            self.training.optimizer_state = optimizers.keep_only_momentum(earlier_state)
+        optimizers.restore_state(model, self.training.optimizer_state)
+        mid_epoch_state = self.steps.restore_replica_state()
+        if mid_epoch_state:
+            self._write_statistics(mid_epoch_state["statistics"])
+        return model
 
-        def after_epoch(losses: dict[str, float]) -> None:
-            run.optimizer_state = optimizers.optimizer_state(model)
-            end_epoch(losses)
+    def _create_callbacks(self, model: Any, next_step: int, end_epoch: EpochEnd) -> list[Any]:
+        def keep_state_and_end_epoch(results: dict[str, float]) -> None:
+            self.training.optimizer_state = optimizers.read_state(model)
+            end_epoch(results)
 
-        save = partial(self._save_inside, model)
-        hooks = [
-            callbacks.SearchSchedule(run.network, run.schedule, first, self.batches),
-            callbacks.Monitor(run.schedule, self.steps, save, after_epoch, self.batches),
-        ]
-        if self.batches > 1:
-            hooks.insert(0, accumulation.Accumulation(model.train_network, run.network))
-        count = (epochs.stop * steps - first) * self.batches
-        plan = loader.training_plan(
-            config, run.group, len(run.data.finetune_split), left, run.progress.step
+        hooks: list[Any] = []
+        if self.batches_per_step > 1:  # first, so that the weights are updated before any save
+            hooks.append(AccumulationCallback(model.train_network, self.network))
+        search_schedule = callbacks.SearchSchedule(
+            self.network, self.schedule, next_step, self.batches_per_step
         )
-        outside = Teacher(config.teacher, run.data.classes) if config.teacher else None
-        with loader.dataset(config, run.data.finetune_split, plan, count, outside) as batches:
-            if run.group.device == "cpu" or config.data_sink is False:
-                model.train(1, batches, hooks, dataset_sink_mode=False)
-            else:  # a step at a time, since callbacks run only between sunk parts
-                model.train(count, batches, hooks, dataset_sink_mode=True, sink_size=1)
+        monitor = callbacks.Monitor(
+            self.schedule,
+            self.steps,
+            save_mid_epoch=partial(self._save_mid_epoch, model),
+            end_epoch=keep_state_and_end_epoch,
+            batches_per_step=self.batches_per_step,
+        )
+        return [*hooks, search_schedule, monitor]
 
-    def _save_inside(self, model: Any, losses: list[float]) -> None:
-        def write() -> None:
-            self.run.optimizer_state = optimizers.optimizer_state(model)
-            checkpointing.save_checkpoint(self.run, slb.hard_weights(self.run.network))
+    def _run_model(self, model: Any, hooks: list[Any], epochs: range, batch_count: int) -> None:
+        """Feed the model the remaining batches of `epochs`, as one dataset."""
+        config = self.config
+        split = self.training.data.finetune_split
+        sampler = loader.create_training_sampler(
+            config, self.group, len(split), epochs, first_step=self.progress.step
+        )
+        teacher = Teacher(config.teacher, self.training.data.classes) if config.teacher else None
+        with loader.open_dataset(config, split, sampler, batch_count, teacher) as dataset:
+            if self.group.device == "cpu" or config.data_sink is False:
+                model.train(1, dataset, hooks, dataset_sink_mode=False)
+            else:
+                # With sinking, callbacks run only after each `sink_size` batches, which MindSpore
+                # counts as an epoch.
+                model.train(batch_count, dataset, hooks, dataset_sink_mode=True, sink_size=1)
 
-        self.steps.save({"statistics": self._statistics(), "losses": losses}, write)
+    def _save_mid_epoch(self, model: Any, losses: list[float]) -> None:
+        """Save a checkpoint, with what each rank has of its own until the epoch ends."""
 
-    def evaluate(self, results: dict[str, float]) -> tuple[Arrays, dict[str, dict[str, float]]]:
-        """Return the quantised weights after an epoch, and its scores by split."""
-        run, epoch = self.run, self.run.progress.next_epoch
-        is_searching = run.config.quant_type != FLOAT and epoch < run.schedule.search_epochs
-        is_fitted = epoch < run.schedule.fitted_epochs
-        is_due = (epoch + 1) % run.config.eval_interval == 0 or epoch + 1 == run.config.epochs
-        is_scored = len(run.data.val) and (is_due or is_fitted)
-        self._set_statistics(run.group.all_reduce_sum(self._statistics()) / run.group.size)
+        def write_checkpoint() -> None:
+            self.training.optimizer_state = optimizers.read_state(model)
+            checkpointing.save_checkpoint(self.training, slb.hard_weights(self.network))
+
+        rank_state: dict[str, Any] = {"statistics": self._read_statistics(), "losses": losses}
+        self.steps.save(rank_state, write_checkpoint)
+
+    def evaluate_epoch(self, train_results: dict[str, float]) -> tuple[Arrays, ScoresByMode]:
+        """Return the hard weights after the current epoch, and its scores.
+
+        First the ranks average their running statistics. Those of batch normalisation are then
+        measured anew, if that is due. An epoch that fits weights may have no `train_results`.
+        """
+        epoch = self.progress.next_epoch
+        is_fitting = epoch < self.schedule.fitting_epochs
+        is_searching = not self.config.is_float and epoch < self.schedule.search_epochs
+        is_scored = self._is_scored(epoch)
+        self._write_statistics(self.group.all_reduce_mean(self._read_statistics()))
+
         scores = {}
-        if results:
-            scores["train"] = results | {"loss": self._mean_over_ranks(results["loss"])}
-        if is_searching and is_scored and not is_fitted:
-            scores["soft"] = self._score(slb.soft_weights(run.network), epoch, "soft")
-        weights = slb.hard_weights(run.network)
-        is_warm = run.config.quant_type != FLOAT and epoch >= run.schedule.cold_epochs
-        steps = run.schedule.steps_per_epoch
-        lags = run.progress.needs_recalibration(run.config, steps, resnet.BN_DECAY)
-        lags = lags and not (run.config.keeps_statistics or is_fitted)
-        if lags or (run.config.enable_bn_calibration and is_warm):
+        if train_results:
+            mean_loss = self.group.all_reduce_mean(np.array([train_results["loss"]]))
+            scores["train"] = train_results | {"loss": float(mean_loss[0])}
+        if is_scored and is_searching and not is_fitting:
+            scores["soft"] = self._score_and_log(slb.soft_weights(self.network), epoch, "soft")
+        weights = slb.hard_weights(self.network)
+        if self._is_calibration_due(epoch):
             weights |= self.calibrator.measure(weights, epoch)
-            resnet.load(run.network, weights, whole=False)
+            load_parameters(self.network, weights, strict=False)
         if is_scored:
-            scores["val"] = self._score(weights, epoch, "val", may_overflow=is_searching)
+            scores["val"] = self._score_and_log(weights, epoch, "val", may_overflow=is_searching)
         return weights, scores
 
-    def score(self, split: Split) -> ClassificationMetrics:
-        resnet.load(self.classifier.network, slb.hard_weights(self.run.network))
-        return self.classifier.score(split, self.run.group, self.log)
+    def _is_scored(self, epoch: int) -> bool:
+        """Return whether the validation split is scored after this epoch."""
+        if len(self.training.data.val) == 0:
+            return False
+        is_fitting = epoch < self.schedule.fitting_epochs
+        is_last = epoch + 1 == self.config.epochs
+        return is_fitting or is_last or (epoch + 1) % self.config.eval_interval == 0
 
-    def _mean_over_ranks(self, value: float) -> float:
-        return float(self.run.group.all_reduce_sum(np.array([value]))[0] / self.run.group.size)
+    def _is_calibration_due(self, epoch: int) -> bool:
+        """Return whether to measure batch normalisation's statistics anew after this epoch.
 
-    def _statistics(self) -> Any:
-        """Return BN's statistics and A8's ranges, which each rank measures on its own batches."""
-        return np.concatenate([p.asnumpy() for p in accumulation.statistics(self.run.network)])
+        --enable-bn-calibration does so once the temperature rises. A short training does so at its
+        end, since the running statistics lag behind the weights.
+        """
+        is_temperature_rising = not self.config.is_float and epoch >= self.schedule.cold_epochs
+        if self.config.enable_bn_calibration and is_temperature_rising:
+            return True
+        if self.config.has_frozen_statistics or epoch < self.schedule.fitting_epochs:
+            return False
+        steps_per_epoch = self.schedule.steps_per_epoch
+        return self.progress.needs_recalibration(self.config, steps_per_epoch, BN_DECAY)
 
-    def _set_statistics(self, values: Any) -> None:
-        for parameter in accumulation.statistics(self.run.network):
-            own, values = np.split(values, [parameter.size])
-            slb.assign(parameter, own.astype(np.float32))
+    def score(
+        self, split: Split, weights: Arrays | None = None, *, may_overflow: bool = False
+    ) -> ClassificationMetrics:
+        """Return the metrics of `weights`, or else of the network's hard weights, on a split."""
+        self.evaluator.load(slb.hard_weights(self.network) if weights is None else weights)
+        return self.evaluator.score(split, self.group, self.log, may_overflow=may_overflow)
 
-    def _score(
-        self, weights: Arrays, epoch: int, mode: str, may_overflow: bool = False
+    def _score_and_log(
+        self, weights: Arrays, epoch: int, mode: str, *, may_overflow: bool = False
     ) -> dict[str, float]:
-        resnet.load(self.classifier.network, weights)
-        val, group = self.run.data.val, self.run.group
-        scores = self.classifier.score(val, group, self.log, may_overflow).scores()
-        self.log.record([epoch], {f"{mode}.{key}": value for key, value in scores.items()})
+        """Score `weights` on the validation split, and log the scores under the name `mode`."""
+        scores = self.score(self.training.data.val, weights, may_overflow=may_overflow).scores()
+        self.log.record([epoch], {f"{mode}.{name}": value for name, value in scores.items()})
         return scores
+
+    def _read_statistics(self) -> NDArray[Any]:
+        """Return as one vector the running statistics, which each rank has from its own batches."""
+        statistics = find_running_statistics(self.network)
+        return np.concatenate([parameter.asnumpy() for parameter in statistics])
+
+    def _write_statistics(self, vector: NDArray[Any]) -> None:
+        """Set the running statistics from a vector like that of `_read_statistics`."""
+        start = 0
+        for parameter in find_running_statistics(self.network):
+            end = start + parameter.size
+            assign(parameter, vector[start:end].astype(np.float32))
+            start = end

@@ -1,10 +1,11 @@
 """A training's first epoch under --pretrained, which takes no gradient steps.
 
-A float network gets its classifier from a linear probe. A low-bit one is fitted to the float one.
+A float network gets its classifier from a linear probe. A low-bit one is fitted to the float one,
+layer by layer, and its search starts there.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,93 +15,141 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.data import order
+from common.data.order import Sample
 from common.images.tuning import linear_probe
 from common.logging import Log
-from mindspore_slb.config import FLOAT, QUANT_TYPES, Config
+from mindspore_slb.config import FLOAT, Config
 from mindspore_slb.dataloading import loader
-from mindspore_slb.distributed.process_group import ProcessGroup
-from mindspore_slb.engine.checkpointing import Run
-from mindspore_slb.engine.evaluation import Classifier
-from mindspore_slb.modeling import layerwise, resnet, slb
+from mindspore_slb.distributed.process_group import ProcessGroup, flatten_arrays, unflatten_arrays
+from mindspore_slb.engine.evaluation import Evaluator
+from mindspore_slb.engine.training import Training
+from mindspore_slb.modeling import layerwise, slb
 from mindspore_slb.modeling.layers import ActivationQuantiser
-from mindspore_slb.modeling.quant_types import Arrays
+from mindspore_slb.modeling.parameters import assign, find_cells
+from mindspore_slb.packed.structure import Arrays
 
-Scores = dict[str, dict[str, float]]
+# The limits of the training crops that the layers are fitted to, for time and memory.
+_MAX_CROPS = 512
+_MAX_PIXELS = 512 * 160 * 160
+_CROPS_PER_BATCH = 8
+_SHARE_FOR_ROUNDING = 0.25  # of the crops; plain rounding needs them only for statistics
 
-_CROPS, _PIXELS = 512, 512 * 160 * 160  # the limits of what the layers are fitted to
-_SHARE_FOR_STATISTICS = 4
 
+class _FeatureNetwork(nn.Cell):
+    """A ResNet without its classifier."""
 
-class _Features(nn.Cell):
     def __init__(self, network: Any) -> None:
         super().__init__(auto_prefix=False)
         self.network = network
 
     def construct(self, images: Tensor) -> Any:
-        return self.network.mean(self.network.stages(images)[-1], (2, 3))
+        last_stage = self.network.run_stages(images)[-1]
+        return self.network.mean(last_stage, (2, 3))
 
 
-def extractor(
+def build_feature_extractor(
     config: Config, group: ProcessGroup, weights: Arrays
 ) -> linear_probe.FeatureExtractor:
-    classifier = Classifier(replace(config, quant_type=FLOAT), weights)
-    classifier.network = _Features(classifier.network)
-    return lambda split: classifier.logits(split, group)
+    """Return a function that yields the float network's pooled features of a split's images."""
+    evaluator = Evaluator(replace(config, quant_type=FLOAT), weights)
+    evaluator.network = _FeatureNetwork(evaluator.network)
+    return lambda split: evaluator.compute_outputs(split, group)
 
 
-def fit_classifier(run: Run) -> dict[str, float]:
-    features_of = extractor(run.config, run.group, slb.hard_weights(run.network))
-    epoch = run.progress.next_epoch
-    probe = linear_probe.fit_to_data(run.config, run.group, run.data, features_of, epoch)
-    slb.assign(run.network.end_point.weight, probe.weight)
-    slb.assign(run.network.end_point.bias, probe.bias)
+def fit_classifier(training: Training) -> dict[str, float]:
+    """Give the network the classifier of a linear probe, and return its training scores."""
+    config = training.config
+    network = training.network
+    extractor = build_feature_extractor(config, training.group, slb.hard_weights(network))
+    epoch = training.progress.next_epoch
+    probe = linear_probe.fit_to_data(config, training.group, training.data, extractor, epoch)
+    assign(network.end_point.weight, probe.weight)
+    assign(network.end_point.bias, probe.bias)
     return probe.scores
 
 
-def _crops(run: Run) -> NDArray[Any]:
-    """Return training crops that are the same at any number of ranks."""
-    config, train = run.config, run.data.train
-    count = max(8, min(_CROPS, _PIXELS // config.image_size**2))
-    epochs = (order.training_batches(len(train), 8, 1, config.seed, e, 0, 1) for e in range(count))
-    plan = list(itertools.islice(itertools.chain.from_iterable(epochs), count // 8))
-    return np.concatenate([pixels for _, pixels in loader.images(config, train, plan)])
+def fit_levels(training: Training, log: Log) -> dict[str, dict[str, float]]:
+    """Fit low-bit weights to the float network, and start the search at them.
 
-
-def _from_main_rank(run: Run, compute: Callable[[], Arrays]) -> Arrays:
-    """Another machine's BLAS might round differently, and the ranks must start alike."""
-    with watchdog.suspend_timeout():
-        own = compute() if run.group.is_main else {n: 0 * a for n, a in run.teacher.items()}
-    run.group.barrier()
-    names = sorted(own)
-    joined = run.group.all_reduce_sum(np.concatenate([own[name].ravel() for name in names]))
-    parts = np.split(joined.astype(np.float32), np.cumsum([own[n].size for n in names])[:-1])
-    return {name: part.reshape(own[name].shape) for name, part in zip(names, parts, strict=True)}
-
-
-def fit_levels(run: Run, log: Log) -> Scores:
-    """Start the search, and return the scores of the float network and of plain rounding."""
-    bits, crops, scores = QUANT_TYPES[run.config.quant_type].bits, _crops(run), {}
-    if len(run.data.val):
-        log.info("Scoring the float network and plain rounding, to compare with")
-        few = crops[: len(crops) // _SHARE_FOR_STATISTICS]
-        rounded = _from_main_rank(run, lambda: layerwise.round_plainly(run.teacher, few, bits))
-        plain = Classifier(replace(run.config, quant_type=FLOAT), run.teacher)
-        for name, weights in (("float", run.teacher), ("rounded", rounded)):
-            resnet.load(plain.network, weights)
-            scores[name] = plain.score(run.data.val, run.group, log).scores()
-    log.info(f"Fitting {bits}-bit weights to the float network's outputs on {len(crops)} crops")
-    slb.start_search_at(
-        run.network, _from_main_rank(run, lambda: layerwise.fit(run.teacher, crops, bits))
+    It returns the validation scores to compare with, under "float" and "rounded".
+    """
+    config = training.config
+    crops = _load_crops(training)
+    baselines = {}
+    if len(training.data.val):
+        baselines = _score_baselines(training, crops, log)
+    log.info(
+        f"Fitting {config.bits}-bit weights to the float network's outputs on {len(crops)} crops"
     )
-    if QUANT_TYPES[run.config.quant_type].activations:
-        _measure_ranges(run.network, crops[: run.config.batch_size])
+    weights = _convert_on_main_rank(training, layerwise.fit, crops)
+    slb.start_search_at(training.network, weights)
+    if config.has_a8:
+        _measure_activation_ranges(training.network, crops[: config.batch_size])
+    return baselines
+
+
+def _load_crops(training: Training) -> NDArray[Any]:
+    """Return the first training crops of a single rank, which are alike at any number of ranks."""
+    config = training.config
+    split = training.data.train
+
+    def sample_batches() -> Iterator[list[Sample]]:
+        replicas = 1
+        rank = 0
+        rank_count = 1
+        for epoch in itertools.count():  # a small split takes several
+            yield from order.training_batches(
+                len(split), _CROPS_PER_BATCH, replicas, config.seed, epoch, rank, rank_count
+            )
+
+    crop_count = min(_MAX_CROPS, _MAX_PIXELS // config.image_size**2)
+    batch_count = max(1, crop_count // _CROPS_PER_BATCH)
+    batches = list(itertools.islice(sample_batches(), batch_count))
+    return np.concatenate([pixels for _, pixels in loader.load_batches(config, split, batches)])
+
+
+def _score_baselines(
+    training: Training, crops: NDArray[Any], log: Log
+) -> dict[str, dict[str, float]]:
+    log.info("Scoring the float network and plain rounding, to compare with")
+    fewer_crops = crops[: int(len(crops) * _SHARE_FOR_ROUNDING)]
+    rounded_weights = _convert_on_main_rank(training, layerwise.round_plainly, fewer_crops)
+    evaluator = Evaluator(replace(training.config, quant_type=FLOAT), training.float_weights)
+    scores = {}
+    for name, weights in (("float", training.float_weights), ("rounded", rounded_weights)):
+        evaluator.load(weights)
+        scores[name] = evaluator.score(training.data.val, training.group, log).scores()
     return scores
 
 
-def _measure_ranges(network: Any, crops: NDArray[Any]) -> None:
-    """Start A8 at the ranges of one batch, as a training step would."""
+def _convert_on_main_rank(
+    training: Training, convert: Callable[[Arrays, NDArray[Any], int], Arrays], crops: NDArray[Any]
+) -> Arrays:
+    """Convert the float weights to low-bit ones on the main rank, and return those on every rank.
+
+    Another machine's BLAS might round differently, and the ranks must start alike. The broadcast is
+    a sum to which the other ranks add zeros.
+    """
+    group = training.group
+    with watchdog.suspend_timeout():
+        if group.is_main:
+            weights = convert(training.float_weights, crops, training.config.bits)
+        else:
+            weights = {
+                name: np.zeros_like(values) for name, values in training.float_weights.items()
+            }
+    group.barrier()
+    weights = {name: weights[name] for name in sorted(weights)}  # the same order on all ranks
+    return unflatten_arrays(group.all_reduce_sum(flatten_arrays(weights)), like=weights)
+
+
+def _measure_activation_ranges(network: Any, crops: NDArray[Any]) -> None:
+    """Start the 8-bit activations at the ranges of one batch, as a training step would.
+
+    Only the quantisers are in training mode, so batch normalisation's statistics stay.
+    """
     slb.quantise_activations(network)
     network.set_train(False)
-    for quantiser in slb.cells_of(network, ActivationQuantiser):
+    for quantiser in find_cells(network, ActivationQuantiser):
         quantiser.set_train()
     network(Tensor(crops))

@@ -1,4 +1,13 @@
-"""SLB's cells: convolutions whose weights are searched among a few levels, and 8-bit rounding."""
+"""SLB's cells: convolutions whose weights are searched among a few levels, and 8-bit rounding.
+
+The levels are the 2^bits values from -1 to 1 that a weight may take. During the search, training
+uses a *soft* weight, a softmax-weighted mean of the levels, and evaluation the *hard* weight, the
+most probable level. The softmax's inputs are multiplied by the temperature, so a rising
+temperature draws the two together.
+
+A cell's `bprop` is its own gradient. MindSpore passes it the inputs of `construct`, its result
+`out`, and the loss's gradient `dout` with respect to that result.
+"""
 
 from typing import Any
 
@@ -7,15 +16,20 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 from numpy.typing import NDArray
 
-from mindspore_slb.modeling.quant_types import levels
+from mindspore_slb.packed.levels import count_bits, list_levels
+from mindspore_slb.packed.structure import ACTIVATION_STEPS, SMALLEST_ACTIVATION_STEP
+
+_INITIAL_ACTIVATION_BOUND = 6  # as in Golden Stick
+_UNREACHABLE_INDEX = 2.0**60  # a bound of the clamp that clips nothing
 
 
-def _state(value: float) -> Parameter:
+def _create_buffer(value: float) -> Parameter:
+    """Return a parameter of one number, which is saved with the network but not trained."""
     return Parameter(Tensor([value], ms.float32), requires_grad=False)
 
 
 class _MeanOfLevels(nn.Cell):
-    """From scores [N, levels] to weights [1, N], the means under softmax(T x scores).
+    """From scores [N, levels] to weights [1, N], the means under softmax(temperature x scores).
 
     Sums and broadcasts over the level axis are written as matrix products, which on a CPU are
     many times faster. The gradient keeps one array of the scores' size where autodiff keeps three.
@@ -23,26 +37,31 @@ class _MeanOfLevels(nn.Cell):
 
     def __init__(self, bits: int) -> None:
         super().__init__()
-        self.levels = Tensor(levels(bits)[None])
-        self.levels_and_minus_one = Tensor(np.stack([levels(bits), -np.ones(2**bits, np.float32)]))
+        levels = list_levels(bits)
+        self.levels = Tensor(levels[None])
+        self.levels_and_minus_one = Tensor(np.stack([levels, -np.ones_like(levels)]))
         self.softmax = ops.Softmax(-1)
         self.times_transposed = ops.MatMul(transpose_b=True)
         self.transposed_times = ops.MatMul(transpose_a=True)
 
     def construct(self, scores: Tensor, temperature: Tensor) -> Any:
-        shares = self.softmax(scores * temperature)
-        return self.times_transposed(self.levels, shares), shares
+        """Return the weights, and the probabilities, which only `bprop` needs."""
+        probabilities = self.softmax(scores * temperature)
+        weights = self.times_transposed(self.levels, probabilities)
+        return weights, probabilities
 
     def bprop(self, scores: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
-        # d weight / d score = T x share x (level - weight)
-        weights, shares = out
-        pull = dout[0] * temperature
-        gaps = self.transposed_times(ops.concat((pull, pull * weights)), self.levels_and_minus_one)
-        return shares * gaps, ops.zeros_like(temperature)
+        """d weight / d score = temperature x probability x (level - weight)."""
+        weights, probabilities = out
+        upstream = dout[0] * temperature
+        # One matrix product gives upstream x (level - weight) for each weight and level.
+        factors = ops.concat((upstream, upstream * weights))
+        differences = self.transposed_times(factors, self.levels_and_minus_one)
+        return probabilities * differences, ops.zeros_like(temperature)
 
 
 class _MeanOfTwoLevels(nn.Cell):
-    """`_MeanOfLevels` for one bit, in closed form: tanh(T x (second score - first) / 2)."""
+    """`_MeanOfLevels` for one bit, in closed form: tanh(temperature x (score 1 - score 0) / 2)."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,34 +70,48 @@ class _MeanOfTwoLevels(nn.Cell):
         self.transposed_times = ops.MatMul(transpose_a=True)
 
     def construct(self, scores: Tensor, temperature: Tensor) -> Any:
-        return (ops.tanh(self.times_transposed(self.half_difference * temperature, scores)),)
+        """Return a tuple, as `_MeanOfLevels` does, with the weights alone."""
+        weights = ops.tanh(self.times_transposed(self.half_difference * temperature, scores))
+        return (weights,)
 
     def bprop(self, scores: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
-        pull = dout[0] - dout[0] * out[0] * out[0]
-        gradient = self.transposed_times(pull, self.half_difference * temperature)
+        weights = out[0]
+        through_tanh = dout[0] - dout[0] * weights * weights  # tanh' = 1 - tanh^2
+        gradient = self.transposed_times(through_tanh, self.half_difference * temperature)
         return gradient, ops.zeros_like(temperature)
 
 
 class _BetweenLevels(nn.Cell):
-    """From latent numbers to weights. With the scores -(latent - index)^2 / 2, the two nearest
-    levels hold nearly all of the softmax, which is then a sigmoid.
+    """From latent numbers, which are fractional indices of levels, to soft weights.
+
+    With the scores -(latent - index)^2 / 2, the two nearest levels hold nearly all of the softmax,
+    which is then a sigmoid.
     """
 
     def __init__(self, bits: int) -> None:
         super().__init__()
-        self.last, self.gap = 2.0**bits - 2, 2 / (2**bits - 1)
+        self.last_lower_index = 2.0**bits - 2
+        self.level_spacing = 2 / (2**bits - 1)
 
     def construct(self, latent: Tensor, temperature: Tensor) -> Any:
-        low = ops.floor(latent).clamp(0.0, self.last) if self.last else 0.0
-        share = ops.sigmoid((latent - low - 0.5) * temperature)
-        return (low + share) * self.gap - 1, share
+        """Return the weights, and the upper level's probability, which only `bprop` needs."""
+        lower_index = 0.0  # with one bit, there is no other
+        if self.last_lower_index > 0:
+            lower_index = ops.floor(latent).clamp(0.0, self.last_lower_index)
+        upper_probability = ops.sigmoid((latent - lower_index - 0.5) * temperature)
+        weights = (lower_index + upper_probability) * self.level_spacing - 1
+        return weights, upper_probability
 
     def bprop(self, latent: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
-        slope = (out[1] - out[1] * out[1]) * (temperature * self.gap)
+        probability = out[1]
+        sigmoid_slope = probability - probability * probability
+        slope = sigmoid_slope * (temperature * self.level_spacing)
         return dout[0] * slope, ops.zeros_like(temperature)
 
 
 class _RoundStraightThrough(nn.Cell):
+    """Rounds to multiples of `step`, and passes the gradient through unchanged."""
+
     def __init__(self) -> None:
         super().__init__()
         self.round = ops.Rint()
@@ -93,51 +126,70 @@ class _RoundStraightThrough(nn.Cell):
 class ActivationQuantiser(nn.Cell):
     """Rounds to 256 values that span the last training batch and include zero.
 
-    MindSpore's own fake quantisation has no CPU kernel. Until `active` is set the grid is too
-    fine and too wide to change a value, which spares the graph a branch.
+    MindSpore's own fake quantisation has no CPU kernel. `active` is 0 or 1. While it is 0, the grid
+    is too fine and too wide to change a value, which spares the compiled graph a branch.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.minimum, self.maximum, self.active = _state(-6), _state(6), _state(0)
-        self.round, self.one = _RoundStraightThrough(), Tensor([1], ms.float32)
+        self.minimum = _create_buffer(-_INITIAL_ACTIVATION_BOUND)
+        self.maximum = _create_buffer(_INITIAL_ACTIVATION_BOUND)
+        self.active = _create_buffer(0)
+        self.round = _RoundStraightThrough()
+        self.one = Tensor([1], ms.float32)
 
     def construct(self, x: Tensor) -> Any:
         if self.training:
-            low, high = ops.aminmax(ops.stop_gradient(x).reshape(-1), keepdims=True)
-            low, high = -ops.relu(-low), ops.relu(high)
-            ops.assign(self.minimum, low)
-            ops.assign(self.maximum, high)
-            return self.round(x, self._step(low, high))  # its own range clips nothing
-        # Of these operators, since MindSpore can write neither Round nor Reciprocal to ONNX.
-        step = self._step(self.minimum, self.maximum)
-        lowest, margin = ops.floor(self.minimum / step + 0.5), (1 - self.active) * 2.0**60
+            return self._measure_and_round(x)
+        return self._round_and_clip(x)
+
+    def _measure_and_round(self, x: Tensor) -> Any:
+        """Store the batch's range, and round to it. A batch's own range clips nothing."""
+        low, high = ops.aminmax(ops.stop_gradient(x).reshape(-1), keepdims=True)
+        low = -ops.relu(-low)  # at most zero
+        high = ops.relu(high)  # at least zero
+        ops.assign(self.minimum, low)
+        ops.assign(self.maximum, high)
+        return self.round(x, self._compute_step(low, high))
+
+    def _round_and_clip(self, x: Tensor) -> Any:
+        """Round to the stored range.
+
+        It uses floor and a division, since MindSpore writes neither Round nor Reciprocal to ONNX.
+        """
+        step = self._compute_step(self.minimum, self.maximum)
+        lowest_index = ops.floor(self.minimum / step + 0.5)
+        margin = (1 - self.active) * _UNREACHABLE_INDEX  # zero once the quantiser is active
         index = ops.floor(x * (self.one / step) + 0.5)
         # On a CPU, bounds with an axis make the clamp 15 times slower.
-        bounds = (lowest - margin).squeeze(0), (lowest + 255 + margin).squeeze(0)
-        return ops.clamp(index, *bounds) * step
+        lower_bound = (lowest_index - margin).squeeze(0)
+        upper_bound = (lowest_index + ACTIVATION_STEPS + margin).squeeze(0)
+        return ops.clamp(index, lower_bound, upper_bound) * step
 
-    def _step(self, low: Tensor, high: Tensor) -> Any:
-        return self.active * (high - low) / 255 + 2.0**-40
+    def _compute_step(self, low: Tensor, high: Tensor) -> Any:
+        """Return the distance between the grid's values, which is tiny while it is not active."""
+        return self.active * (high - low) / ACTIVATION_STEPS + SMALLEST_ACTIVATION_STEP
 
 
 class FixedConv2d(nn.Cell):
-    """A convolution whose `weight` is given and not trained."""
+    """A convolution whose `weight` is given and not trained. It takes its form from `conv`."""
 
-    def __init__(self, conv: nn.Conv2d, quantises_activations: bool) -> None:
+    def __init__(self, conv: nn.Conv2d, *, quantises_activations: bool) -> None:
         super().__init__()
-        self.convolve, self.bias = conv.conv2d, conv.bias
+        self.convolve = conv.conv2d
+        self.bias = conv.bias
         self.weight = Parameter(ops.zeros(conv.weight.shape), requires_grad=False)
         self.input_range = ActivationQuantiser() if quantises_activations else None
         self.output_range = ActivationQuantiser() if quantises_activations else None
 
-    def current_weight(self) -> Any:
+    def select_weight(self) -> Any:
+        """Return the weight that `construct` convolves with."""
         return self.weight
 
     def construct(self, x: Tensor) -> Any:
         if self.input_range is not None:
             x = self.input_range(x)
-        x = self.convolve(x, self.current_weight())
+        x = self.convolve(x, self.select_weight())
         if self.bias is not None:
             x = ops.bias_add(x, self.bias)
         if self.output_range is not None:
@@ -148,46 +200,66 @@ class FixedConv2d(nn.Cell):
 class SearchingConv2d(FixedConv2d):
     """Trains on soft weights and evaluates hard ones, until its search has ended."""
 
-    count: int
+    level_count: int
     levels: Tensor
     has_ended: bool
 
-    def __init__(self, conv: nn.Conv2d, quantises_activations: bool, bits: int) -> None:
-        super().__init__(conv, quantises_activations)
-        self.count, self.levels, self.has_ended = 2**bits, Tensor(levels(bits)), False
+    def __init__(self, conv: nn.Conv2d, bits: int, *, quantises_activations: bool) -> None:
+        super().__init__(conv, quantises_activations=quantises_activations)
+        self.level_count = 2**bits
+        self.levels = Tensor(list_levels(bits))
+        self.has_ended = False
 
-    def current_weight(self) -> Any:
+    def select_weight(self) -> Any:
         if self.has_ended:
             return self.weight
         if self.training:
-            return self.soft_weight()
-        return self.hard_weight()
+            return self.compute_soft_weight()
+        return self.compute_hard_weight()
+
+    def get_search_parameter(self) -> Parameter:
+        """Return the parameter that the search trains in place of the weight."""
+        raise NotImplementedError
+
+    def encode_indices(self, indices: NDArray[Any]) -> NDArray[Any]:
+        """Return the search parameter's values that put each weight at the level of its index."""
+        raise NotImplementedError
+
+    def compute_soft_weight(self) -> Any:
+        raise NotImplementedError
+
+    def compute_hard_weight(self) -> Any:
+        raise NotImplementedError
 
 
 class SlbConv2d(SearchingConv2d):
     """Trains `scores`, one for each level of each weight: [out, in / groups, kh, kw, levels]."""
 
-    def __init__(self, conv: nn.Conv2d, quantises_activations: bool, scores: NDArray[Any]) -> None:
-        bits = scores.shape[-1].bit_length() - 1
-        super().__init__(conv, quantises_activations, bits)
-        self.scores, self.temperature = Parameter(Tensor(scores)), _state(1)
-        self.mean = _MeanOfTwoLevels() if bits == 1 else _MeanOfLevels(bits)
+    def __init__(
+        self, conv: nn.Conv2d, scores: NDArray[Any], *, quantises_activations: bool
+    ) -> None:
+        bits = count_bits(scores.shape[-1])
+        super().__init__(conv, bits, quantises_activations=quantises_activations)
+        self.scores = Parameter(Tensor(scores))
+        self.temperature = _create_buffer(1)
+        self.mean_of_levels = _MeanOfTwoLevels() if bits == 1 else _MeanOfLevels(bits)
 
-    def searched(self) -> Parameter:
+    def get_search_parameter(self) -> Parameter:
         return self.scores
 
-    def state_at(self, indices: NDArray[Any]) -> NDArray[Any]:
-        """Return the scores of weights that start at these indices of levels."""
-        distances = indices[..., None] - np.arange(self.count, dtype=np.float32)
+    def encode_indices(self, indices: NDArray[Any]) -> NDArray[Any]:
+        """Return scores that fall with the square of a level's distance from each index."""
+        distances = indices[..., None] - np.arange(self.level_count, dtype=np.float32)
         return np.asarray(distances**2 / -2)
 
-    def soft_weight(self) -> Any:
-        flat = self.scores.reshape(-1, self.count)
-        return self.mean(flat, self.temperature)[0].reshape(self.weight.shape)
+    def compute_soft_weight(self) -> Any:
+        flat_scores = self.scores.reshape(-1, self.level_count)
+        flat_weights = self.mean_of_levels(flat_scores, self.temperature)[0]
+        return flat_weights.reshape(self.weight.shape)
 
-    def hard_weight(self) -> Any:
-        best = ops.argmax(self.scores.reshape(-1, self.count), -1)
-        return ops.gather(self.levels, best, 0).reshape(self.weight.shape)
+    def compute_hard_weight(self) -> Any:
+        best_indices = ops.argmax(self.scores.reshape(-1, self.level_count), -1)
+        return ops.gather(self.levels, best_indices, 0).reshape(self.weight.shape)
 
 
 class LatentConv2d(SearchingConv2d):
@@ -197,22 +269,24 @@ class LatentConv2d(SearchingConv2d):
     """
 
     def __init__(
-        self, conv: nn.Conv2d, quantises_activations: bool, bits: int, latent: NDArray[Any]
+        self, conv: nn.Conv2d, bits: int, latent: NDArray[Any], *, quantises_activations: bool
     ) -> None:
-        super().__init__(conv, quantises_activations, bits)
-        self.latent, self.temperature = Parameter(Tensor(latent)), _state(1)
-        self.between = _BetweenLevels(bits)
+        super().__init__(conv, bits, quantises_activations=quantises_activations)
+        self.latent = Parameter(Tensor(latent))
+        self.temperature = _create_buffer(1)
+        self.between_levels = _BetweenLevels(bits)
 
-    def searched(self) -> Parameter:
+    def get_search_parameter(self) -> Parameter:
         return self.latent
 
-    def state_at(self, indices: NDArray[Any]) -> NDArray[Any]:
+    def encode_indices(self, indices: NDArray[Any]) -> NDArray[Any]:
         return indices
 
-    def soft_weight(self) -> Any:
+    def compute_soft_weight(self) -> Any:
         # On a CPU, a factor with an axis is many times slower.
-        return self.between(self.latent, self.temperature.squeeze(0))[0]
+        temperature = self.temperature.squeeze(0)
+        return self.between_levels(self.latent, temperature)[0]
 
-    def hard_weight(self) -> Any:
-        best = ops.floor(self.latent + 0.5).clamp(0.0, self.count - 1.0).astype(ms.int32)
-        return ops.gather(self.levels, best, 0)
+    def compute_hard_weight(self) -> Any:
+        nearest_indices = ops.floor(self.latent + 0.5).clamp(0.0, self.level_count - 1.0)
+        return ops.gather(self.levels, nearest_indices.astype(ms.int32), 0)

@@ -1,6 +1,8 @@
-"""Choosing a level for each weight of a layer, whose rows are its output channels.
+"""Choosing a level for each weight of a layer.
 
-Inside this module the levels are the half-integers up to `limit`, and each row has its own step.
+The public functions take or return a row for each output channel, and levels from -1 to 1. Inside
+this module the levels are the half-integers from `-limit` to `limit`, such as -1.5, -0.5, 0.5 and
+1.5 for two bits. Each output channel has its own *step*: the float weight that one unit stands for.
 """
 
 from typing import Any
@@ -11,85 +13,138 @@ from scipy import linalg
 
 Matrix = NDArray[Any]
 
-_MULTIPLES_OF_RMS = np.linspace(1, 6, 21)
+_TOP_LEVELS_IN_RMS = np.linspace(1, 6, 21)  # the candidates for the highest level's float weight
+_MEAN_MAGNITUDE_IN_RMS = 0.8  # of normally distributed values
+_MIN_RMS = 1e-20  # for a channel whose weights are all zero
 # Passing errors on needs room at the ends, so wider steps than plain rounding's are tried too.
-_WIDENINGS = (1.0, 1.3, 1.7, 2.2)
-_SWEEPS, _BLOCK = 2, 32
+_STEP_WIDENINGS = (1.0, 1.3, 1.7, 2.2)
+_DESCENT_SWEEPS = 2
+_BLOCK_ROWS = 32  # rows that share one matrix product, for speed
+
+
+def locate_among_levels(weights: Matrix, bits: int) -> Matrix:
+    """Return where each weight lies among the levels, as an index with a fraction."""
+    limit = _compute_limit(bits)
+    scaled = weights / _choose_steps(weights, limit)
+    return np.asarray(np.clip(scaled, -limit, limit) + limit)
+
+
+def round_to_nearest(weights: Matrix, bits: int) -> Matrix:
+    """Plain rounding: return each weight's nearest level."""
+    limit = _compute_limit(bits)
+    scaled = weights / _choose_steps(weights, limit)
+    return np.asarray(_round(scaled, limit) / limit)
+
+
+def fit_levels(covariance: Matrix, cross_covariance: Matrix, bits: int) -> Matrix:
+    """Return the levels whose outputs, once scaled, are closest to the target outputs.
+
+    `covariance` is that of the inputs, and `cross_covariance`, [inputs, outputs], that of the
+    inputs with the targets.
+
+    1. Least squares gives the ideal float weights.
+    2. They are rounded one input after the other, from the largest variance down. As in GPTQ
+       (Frantar et al., 2023), the weights that are still free make up for each rounding error.
+    3. That is done with several steps, and each output takes the best of these candidates.
+    4. Coordinate descent improves the result.
+    """
+    limit = _compute_limit(bits)
+    order = np.argsort(-covariance.diagonal(), kind="stable")
+    covariance = covariance[np.ix_(order, order)]
+    cross_covariance = cross_covariance[order]
+
+    # The rounding needs an upper factor, which is the lower factor of the reversed matrix.
+    reversed_factor = linalg.cholesky(covariance[::-1, ::-1], lower=True)
+    upper_factor = reversed_factor[::-1, ::-1]
+    ideal = linalg.cho_solve((reversed_factor, True), cross_covariance[::-1])[::-1]
+
+    scaled = ideal / _choose_steps(ideal.T, limit).T
+    unrounded = np.hstack([scaled / widening for widening in _STEP_WIDENINGS])
+    candidates = _round_with_error_feedback(unrounded, upper_factor, limit)
+    levels = _pick_best_candidates(candidates, covariance, cross_covariance)
+    for _ in range(_DESCENT_SWEEPS):
+        _descend_coordinates(levels, ideal, covariance, limit)
+    original_order = np.argsort(order)
+    return np.asarray(levels[original_order].T / limit)
+
+
+def _compute_limit(bits: int) -> float:
+    """Return the highest of 2^bits half-integers around zero."""
+    return float((2**bits - 1) / 2)
 
 
 def _round(values: Matrix, limit: float) -> Matrix:
-    return np.asarray(np.minimum(np.maximum(np.floor(values) + 0.5, -limit), limit))
+    """Return the nearest half-integers from `-limit` to `limit`."""
+    half_integers = np.floor(values) + 0.5
+    return np.asarray(np.minimum(np.maximum(half_integers, -limit), limit))
 
 
-def _steps(weights: Matrix, limit: float) -> Matrix:
-    """Return for each row the step whose plain rounding has the least squared error."""
-    rms = np.sqrt(np.square(weights).mean(1, keepdims=True)) + 1e-20
-    if limit < 1:  # for a sign, the mean magnitude of normal values
-        return np.asarray(0.8 * rms / limit)
-    steps, unit_rows = (_MULTIPLES_OF_RMS / limit).tolist(), weights / rms
-    errors = [np.square(_round(unit_rows / s, limit) * s - unit_rows).sum(1) for s in steps]
-    return np.asarray(rms * np.array(steps, np.float32)[np.argmin(errors, 0), None])
+def _choose_steps(weights: Matrix, limit: float) -> Matrix:
+    """Return a column with each row's step, the one whose plain rounding has the least error."""
+    rms = np.sqrt(np.square(weights).mean(1, keepdims=True)) + _MIN_RMS
+    if limit < 1:  # one bit keeps only the sign, whose best scale is the mean magnitude
+        return np.asarray(_MEAN_MAGNITUDE_IN_RMS * rms / limit)
+    normalised = weights / rms
+    candidate_steps = (_TOP_LEVELS_IN_RMS / limit).tolist()
+    squared_errors = []
+    for step in candidate_steps:
+        rounded = _round(normalised / step, limit) * step
+        squared_errors.append(np.square(rounded - normalised).sum(1))
+    best_indices = np.argmin(squared_errors, 0)
+    return np.asarray(rms * np.array(candidate_steps, np.float32)[best_indices, None])
 
 
-def places(weights: Matrix, bits: int) -> Matrix:
-    """Return where each weight lies among the levels, as an index with a fraction."""
-    limit = (2**bits - 1) / 2
-    return np.asarray(np.clip(weights / _steps(weights, limit), -limit, limit) + limit)
+def _round_with_error_feedback(values: Matrix, upper_factor: Matrix, limit: float) -> Matrix:
+    """Round `values`, [inputs, columns], row by row, correcting each for the earlier rows' errors.
 
-
-def nearest(weights: Matrix, bits: int) -> Matrix:
-    """Plain rounding: return each weight's nearest level, from -1 to 1."""
-    limit = (2**bits - 1) / 2
-    return np.asarray(_round(weights / _steps(weights, limit), limit) / limit)
-
-
-def best_fit(covariance: Matrix, with_outputs: Matrix, bits: int) -> Matrix:
-    """Return levels from -1 to 1 whose outputs, once scaled, are closest to the wanted ones.
-
-    `covariance` is that of the inputs, and `with_outputs` theirs with the wanted outputs. As in
-    GPTQ (Frantar et al., 2023), the weights that are still free make up for each rounding error.
+    `upper_factor` times its transpose is the inputs' covariance. It says how much of an earlier
+    row's error a later row can make up for.
     """
-    limit, order = (2**bits - 1) / 2, np.argsort(-covariance.diagonal(), kind="stable")
-    covariance = covariance[np.ix_(order, order)]
-    lower = linalg.cholesky(covariance[::-1, ::-1], lower=True)
-    ideal = linalg.cho_solve((lower, True), with_outputs[order][::-1])[::-1]  # [inputs, outputs]
-    scaled = ideal / _steps(ideal.T, limit).T
-    tries = _round_in_turn(np.hstack([scaled / w for w in _WIDENINGS]), lower[::-1, ::-1], limit)
-    # The share of an output that its levels explain, up to a factor that all tries have.
-    shares = (tries * np.tile(with_outputs[order], len(_WIDENINGS))).sum(0)
-    shares /= np.sqrt((tries * (covariance @ tries)).sum(0))
-    outputs = ideal.shape[1]
-    chosen = tries[:, shares.reshape(-1, outputs).argmax(0) * outputs + np.arange(outputs)]
-    chosen = np.ascontiguousarray(chosen)
-    for _ in range(_SWEEPS):
-        _improve(chosen, ideal, covariance, limit)
-    return np.asarray(chosen[np.argsort(order)].T / limit)
-
-
-def _round_in_turn(values: Matrix, upper: Matrix, limit: float) -> Matrix:
-    """Round row after row. `upper` times its transpose is the covariance."""
-    feedback = np.ascontiguousarray((upper / upper.diagonal()).T)
+    feedback = np.ascontiguousarray((upper_factor / upper_factor.diagonal()).T)
     errors = np.zeros_like(values)
-    for start in range(0, len(values), _BLOCK):
-        rows = slice(start, start + _BLOCK)
-        corrected = values[rows] + feedback[rows, :start] @ errors[:start]
-        for row, own in enumerate(corrected, start):
-            level = _round(own + feedback[row, start:row] @ errors[start:row], limit)
-            errors[row] = values[row] - level
+    for start in range(0, len(values), _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
+        from_earlier_blocks = feedback[block, :start] @ errors[:start]
+        for row, corrected in enumerate(values[block] + from_earlier_blocks, start):
+            from_this_block = feedback[row, start:row] @ errors[start:row]
+            errors[row] = values[row] - _round(corrected + from_this_block, limit)
     return _round(values - errors, limit)
 
 
-def _improve(chosen: Matrix, ideal: Matrix, covariance: Matrix, limit: float) -> None:
-    """Give each weight in turn its best level while the others stay: coordinate descent."""
-    pulled = covariance @ chosen
-    gains = (pulled * ideal).sum(0) / (pulled * chosen).sum(0)
-    errors = ideal / np.where(gains, gains, 1) - chosen
-    for start in range(0, len(chosen), _BLOCK):
-        slopes = covariance[start : start + _BLOCK] @ errors
+def _pick_best_candidates(
+    candidates: Matrix, covariance: Matrix, cross_covariance: Matrix
+) -> Matrix:
+    """Return for each output the candidate whose result correlates best with the target.
+
+    `candidates` has one matrix [inputs, outputs] for each step widening, side by side.
+    """
+    output_count = cross_covariance.shape[1]
+    # These lack the target's own deviation, which is the same for all of an output's candidates.
+    correlations = (candidates * np.tile(cross_covariance, len(_STEP_WIDENINGS))).sum(0)
+    correlations /= np.sqrt((candidates * (covariance @ candidates)).sum(0))
+    best_widenings = correlations.reshape(-1, output_count).argmax(0)
+    columns = best_widenings * output_count + np.arange(output_count)
+    return np.ascontiguousarray(candidates[:, columns])
+
+
+def _descend_coordinates(levels: Matrix, ideal: Matrix, covariance: Matrix, limit: float) -> None:
+    """Give each weight in turn its best level while the others stay. It changes `levels` in place.
+
+    `levels` and the `ideal` float weights are [inputs, outputs]. An output's squared error is
+    e' C e, where C is the covariance and e the ideal weights, in the levels' scale, less the
+    levels. So the best move of row i is (C e)[i] / C[i, i], rounded to a level.
+    """
+    projected = covariance @ levels
+    gains = (projected * ideal).sum(0) / (projected * levels).sum(0)  # least-squares scales
+    errors = ideal / np.where(gains != 0, gains, 1) - levels
+    for start in range(0, len(levels), _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
+        slopes = covariance[block] @ errors
         moves = np.zeros_like(slopes)
-        for row, slope in enumerate(slopes, start):
-            slope -= covariance[row, start:row] @ moves[: row - start]
-            level = _round(chosen[row] + slope / covariance[row, row], limit)
-            moves[row - start] = level - chosen[row]
-        chosen[start : start + _BLOCK] += moves
-        errors[start : start + _BLOCK] -= moves
+        for offset, slope in enumerate(slopes):
+            row = start + offset
+            slope -= covariance[row, start:row] @ moves[:offset]  # this block's earlier moves
+            best_level = _round(levels[row] + slope / covariance[row, row], limit)
+            moves[offset] = best_level - levels[row]
+        levels[block] += moves
+        errors[block] -= moves

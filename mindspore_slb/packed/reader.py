@@ -7,10 +7,11 @@ from mindspore_slb.packed import slb_file
 
 
 def read_manifest(path: Path) -> Manifest:
-    return Manifest.read(slb_file.read_header(path), path)
+    return slb_file.read_header(path)
 
 
 def to_onnx(path: Path) -> bytes:
+    """Return the packed file's network as a serialised ONNX model in float32."""
     from mindspore_slb.packed.slb_graph import FloatGraph  # onnx is slow to import
 
     weights, _ = slb_file.read(path)

@@ -5,12 +5,12 @@ import sys
 import pytest
 
 from mindspore_slb import FOLDER
-from mindspore_slb.distributed import launch
+from mindspore_slb.distributed import framework
 from tests.devices import DEVICE
 
 
 def pytest_configure():
-    launch.import_mindspore()  # before a test module imports it untuned
+    framework.import_mindspore()  # before a test module imports it untuned
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,9 +11,8 @@ def train_the_rest(run, log=None):
     trainer = Trainer(run, Steps(run.config, run.group, log or Log(active=False), run.progress))
 
     def end_epoch(losses):
-        weights, scores = trainer.evaluate(losses)
-        run.progress.finish_epoch(trainer.per_epoch, **scores)
+        weights, scores = trainer.evaluate_epoch(losses)
+        run.progress.finish_epoch(trainer.samples_per_epoch, **scores)
         trainer.steps.save({}, partial(checkpointing.save_checkpoint, run, weights))
 
-    for epochs, boost in trainer.phases():
-        trainer.train_epochs(epochs, boost, end_epoch)
+    trainer.train(end_epoch)

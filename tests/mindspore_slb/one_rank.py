@@ -12,19 +12,20 @@ from common.logging import Log
 from common.metrics import weights_sha256
 from common.run.training_state import TrainingState
 from mindspore_slb.config import Config
-from mindspore_slb.distributed import launch
+from mindspore_slb.distributed import framework, launch
 
 
 def train():
-    launch.import_mindspore()
-    launch.silence_native_errors()
+    framework.import_mindspore()
+    framework.silence_native_errors()
     import mindspore as ms
 
     from mindspore_slb.dataloading import splits
     from mindspore_slb.distributed import process_group
-    from mindspore_slb.engine import checkpointing, optimizers
+    from mindspore_slb.engine import train_step
     from mindspore_slb.engine.schedules import Schedule
-    from mindspore_slb.modeling import resnet
+    from mindspore_slb.engine.training import Training
+    from mindspore_slb.modeling import networks
     from tests.mindspore_slb.epochs import train_the_rest
 
     sample, out = map(Path, sys.argv[1:])
@@ -38,11 +39,11 @@ def train():
     dense = ms.nn.Dense(1, 2, "zeros", has_bias=False)
     plain = Config(use_label_smooth=False)
     x = ms.Tensor([[2.0 * (group.rank + 1)]])
-    optimizers.build(plain, dense, 1.0).train_network(x, ms.Tensor([1], ms.int32))
+    train_step.build_model(plain, dense, 1.0).train_network(x, ms.Tensor([1], ms.int32))
 
-    network = resnet.for_training(config, 4)
+    network = networks.build_for_training(config, 4)
     images = splits.load_for_training(config, group)
-    run = checkpointing.Run(config, group, images, Schedule(config, 2), network, TrainingState())
+    run = Training(config, group, images, Schedule(config, 2), network, TrainingState())
 
     def digest():
         return weights_sha256({p.name: p.asnumpy() for p in network.get_parameters()})
@@ -58,7 +59,7 @@ def train():
     (out / f"{group.rank}.json").write_text(json.dumps(found))
 
 
-if launch.role() == "MS_SCHED":
-    launch.schedule_ranks(Config(device="cpu"))
+if launch.is_scheduler():
+    launch.run_scheduler(Config(device="cpu"))
 else:
     sys.exit(watchdog.run_as_rank(train, int(os.environ["MS_NODE_ID"])))

@@ -18,10 +18,12 @@ from mindspore_slb import FOLDER, resolve
 from mindspore_slb.config import Config
 from mindspore_slb.dataloading import loader, splits
 from mindspore_slb.deploy import weight_loader
+from mindspore_slb.deploy.saved_weights import SavedWeights
 from mindspore_slb.distributed import launch
 from mindspore_slb.engine import checkpointing
 from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.modeling import resnet, slb
+from mindspore_slb.engine.training import Training
+from mindspore_slb.modeling import networks, slb
 from tests.contract.driver import checkpoints, free_master, log_records, summary
 from tests.mindspore_slb.epochs import train_the_rest
 from tests.mindspore_slb.files import USERS_FILE, write_cifar
@@ -33,8 +35,8 @@ TINY |= {"epochs": 3, "warmup_epochs": 0, "t_schedule": "step", "transforms": "c
 def new_run(group, sample, out, **settings):
     config = Config(**TINY | settings, data=sample, out=out, replicas=1)
     images = splits.load_for_training(config, group)
-    network = resnet.for_training(config, len(images.classes))
-    return checkpointing.Run(config, group, images, Schedule(config, 4), network, TrainingState())
+    network = networks.build_for_training(config, len(images.classes))
+    return Training(config, group, images, Schedule(config, 4), network, TrainingState())
 
 
 def arrays(folder):
@@ -119,7 +121,7 @@ def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group
     plan = list(order.training_batches(20, 5, 1, 1, 0, 0, 1))
     outputs = [
         ms.ops.conv2d(ms.Tensor(pixels), ms.Tensor(weights["conv1.weight"]), None, 1, "same")
-        for _, pixels in loader.images(run.config, run.data.train, plan)
+        for _, pixels in loader.load_batches(run.config, run.data.train, plan)
     ]
     means = np.mean([output.asnumpy().mean((0, 2, 3)) for output in outputs], 0)
     variances = np.mean([output.asnumpy().var((0, 2, 3)) for output in outputs], 0)
@@ -134,10 +136,10 @@ def test_boost_freezes_gradients_and_resumes_to_the_same_bits(group, sample, tmp
     runs = [new_run(group, sample, tmp_path / name, **settings) for name in ("whole", "resumed")]
     train_the_rest(runs[0])
     assert any(name.startswith("boost_") for name in runs[0].optimizer_state)
-    first = verify(runs[0].checkpoints / "0", "mindspore_slb")
+    first = verify(runs[0].checkpoint_folder / "0", "mindspore_slb")
     checkpointing.resume(runs[1], first)
     train_the_rest(runs[1])
-    whole, resumed = (arrays(run.checkpoints / "1") for run in runs)
+    whole, resumed = (arrays(run.checkpoint_folder / "1") for run in runs)
     assert (whole["end_point.weight"] != arrays(first.folder)["end_point.weight"]).any()
     for name, values in whole.items():
         np.testing.assert_array_equal(resumed[name], values, err_msg=name)
@@ -146,7 +148,7 @@ def test_boost_freezes_gradients_and_resumes_to_the_same_bits(group, sample, tmp
 def test_pre_trained_has_its_counters_and_filter_weight_drops_the_classifier(group, sample):
     donor = new_run(group, sample, None, seed=2)
     stored = {p.name: p.asnumpy() + 1 for p in donor.network.get_parameters()}
-    source, run = weight_loader.Weights(Path("a.ckpt"), stored), new_run(group, sample, None)
+    source, run = SavedWeights(Path("a.ckpt"), stored), new_run(group, sample, None)
     fresh = run.network.end_point.weight.asnumpy().copy()
     run.config = replace(
         run.config, pre_trained=source.path, filter_weight=True, has_trained_epoch=2
@@ -158,4 +160,4 @@ def test_pre_trained_has_its_counters_and_filter_weight_drops_the_classifier(gro
     with pytest.raises(UsageError, match="--epoch-size"):
         checkpointing.start_from(run, replace(source, arrays=stored | {"epoch_num": np.array(4)}))
     with pytest.raises(UsageError, match="holds a W1 network, not W4"):
-        resolve._with_weights(Config(quant_type="W4", origins={"quant_type": "flags"}), source)
+        resolve._resolve_network(Config(quant_type="W4", origins={"quant_type": "flags"}), source)

@@ -149,7 +149,7 @@ def test_a_teachers_answers_on_each_crop_join_the_labels(driver, tmp_path):
     classifier, views = Classifier(export), [np.full((9, 9, 3), n, np.uint8) for n in (0, 200)]
     names = classifier.classes[::-1]
     for row, view, label in zip(
-        Teacher(export, names).targets(views, [3, 0]), views, (3, 0), strict=True
+        Teacher(export, names).compute_targets(views, [3, 0]), views, (3, 0), strict=True
     ):
         shares = dict(zip(*classifier.predict(view)[0][:2], strict=True))
         expected = [(shares[name] + (index == label)) / 2 for index, name in enumerate(names)]

@@ -38,13 +38,13 @@ def test_a_bad_cifar_file_is_named_or_skipped(tmp_path, content):
     write_cifar(tmp_path / "data_batch_1.bin", 3)
     (tmp_path / "data_batch_2.bin").write_bytes(content)
     with pytest.raises(UsageError, match=r"data_batch_2\.bin.*--skip-bad-files"):
-        cifar.read(tmp_path, training=True, skip_bad_files=False)
-    images = cifar.read(tmp_path, training=True, skip_bad_files=True)
+        cifar.read_splits(tmp_path, training=True, skip_bad_files=False)
+    images = cifar.read_splits(tmp_path, training=True, skip_bad_files=True)
     assert (len(images.train), images.skipped) == (3, 1)
 
 
 def test_real_cifar_is_read_as_mindspore_reads_it(real_data):
-    ours = cifar.read(real_data / "cifar10", training=False, skip_bad_files=False).val
+    ours = cifar.read_splits(real_data / "cifar10", training=False, skip_bad_files=False).val
     theirs = ds.Cifar10Dataset(str(ours.root), "test", 50, shuffle=False, num_parallel_workers=1)
     rows = list(theirs.create_tuple_iterator(num_epochs=1, output_numpy=True))
     np.testing.assert_array_equal(ours.pixels[:50], [image for image, _ in rows])
@@ -57,16 +57,19 @@ def test_cifar_views_are_shifts_and_flips_and_evaluation_is_neither():
     image, padded = Image.fromarray(pixels), np.pad(pixels, [(4, 4), (4, 4), (0, 0)])
     windows = [padded[y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
     possible = {view.tobytes() for window in windows for view in (window, window[:, ::-1])}
-    seen = {transforms.view(config, image, Sample(0, (1, 0, p))).tobytes() for p in range(2000)}
+    seen = {
+        transforms.crop_image(config, image, Sample(0, (1, 0, p))).tobytes() for p in range(2000)
+    }
     assert seen == possible
-    batch = transforms.normalise(config, [transforms.view(config, image, Sample(0))])
+    batch = transforms.normalise(config, [transforms.crop_image(config, image, Sample(0))])
     expected = (pixels / 255 - [0.4914, 0.4822, 0.4465]) / [0.2023, 0.1994, 0.2010]
     np.testing.assert_allclose(batch[0].transpose(1, 2, 0), expected, atol=1e-5)
 
 
 def test_ranks_see_different_images_and_together_all():
     plans = [
-        loader.training_plan(Config(batch_size=4), ProcessGroup(r, 2), 40, range(1)) for r in (0, 1)
+        loader.create_training_sampler(Config(batch_size=4), ProcessGroup(r, 2), 40, range(1))
+        for r in (0, 1)
     ]
     first, second = ({sample.item for batch in plan() for sample in batch} for plan in plans)
     assert not first & second and first | second == set(range(40))

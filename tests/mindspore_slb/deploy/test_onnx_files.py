@@ -8,8 +8,9 @@ from mindspore import Tensor
 
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import integer_file
-from mindspore_slb.modeling import layerwise, resnet, slb
+from mindspore_slb.modeling import layerwise, networks, resnet, slb
 from mindspore_slb.modeling.layers import ActivationQuantiser
+from mindspore_slb.modeling.parameters import find_cells, load_parameters
 from mindspore_slb.packed.slb_graph import FloatGraph
 from tests.mindspore_slb.files import float_weights, smooth_images
 
@@ -25,19 +26,19 @@ def network_of(quant_type):
     network = slb.create_slb(quant_type).apply_for_inference(resnet.ResNet("resnet8", 4))
     weights = layerwise.round_plainly(float_weights(), IMAGES, int(quant_type[1]))
     weights["blocks.1.bn1.gamma"][:2] = 0, -1
-    resnet.load(network, weights, whole=False)
+    load_parameters(network, weights, strict=False)
     slb.quantise_activations(network)
-    for quantiser in slb.cells_of(network.set_train(False), ActivationQuantiser):
+    for quantiser in find_cells(network.set_train(False), ActivationQuantiser):
         quantiser.set_train()
     network(Tensor(IMAGES))
-    return resnet.for_inference(
+    return networks.build_for_inference(
         Config(model="resnet8", quant_type=quant_type), slb.hard_weights(network)
     )
 
 
 def test_the_float_graph_has_resnet50s_strides_and_pooling():
     weights, images = float_weights("resnet50"), smooth_images(2, 36)
-    expected = resnet.for_inference(Config(model="resnet50", quant_type="float"), weights)(
+    expected = networks.build_for_inference(Config(model="resnet50", quant_type="float"), weights)(
         Tensor(images)
     )
     found = logits(FloatGraph(weights).build().SerializeToString(), images)
@@ -53,7 +54,9 @@ def test_every_convolution_runs_in_an_integer_kernel_on_the_exact_levels(quant_t
     assert np.abs(exact - expected).mean() < (0.01 if has_a8 else 1e-4) * spread
 
     ranges = (
-        integer_file.ranges_of_a8(weights) if has_a8 else integer_file.calibrate(weights, IMAGES)
+        integer_file.read_trained_ranges(weights)
+        if has_a8
+        else integer_file.calibrate(weights, IMAGES)
     )
     model, options = integer_file.build(weights, bits, ranges), onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

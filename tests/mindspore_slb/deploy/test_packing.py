@@ -9,10 +9,12 @@ from safetensors import safe_open
 
 from common.errors import UsageError
 from mindspore_slb.config import Config
-from mindspore_slb.deploy import packing, weight_loader
+from mindspore_slb.deploy import packing
+from mindspore_slb.deploy.saved_weights import describe_weights
 from mindspore_slb.modeling import resnet, slb
-from mindspore_slb.modeling.quant_types import is_convolution, levels
 from mindspore_slb.packed import slb_file
+from mindspore_slb.packed.levels import list_levels, pack_bits, unpack_bits
+from mindspore_slb.packed.structure import is_convolution
 
 
 def write(path, quant_type, model="resnet8"):
@@ -21,15 +23,15 @@ def write(path, quant_type, model="resnet8"):
     weights, random = slb.hard_weights(network), np.random.default_rng(0)
     for name, values in weights.items():
         if is_convolution(name, values):
-            weights[name] = random.choice(levels(int(quant_type[1])), values.shape)
-    packing.write(path, weights, weight_loader.describe(config, list("abcdefghij"), weights))
+            weights[name] = random.choice(list_levels(int(quant_type[1])), values.shape)
+    packing.write(path, weights, config.bits, describe_weights(config, list("abcdefghij"), weights))
     return weights
 
 
 def test_the_bit_order_is_the_documented_one():
-    assert packing.pack_bits(np.array([1, 0, 0, 0, 0, 0, 1, 1, 1]), 1).tolist() == [0b11000001, 1]
-    assert packing.pack_bits(np.array([1, 2, 3, 0, 2]), 2).tolist() == [0b00111001, 2]
-    assert packing.pack_bits(np.array([1, 15, 7]), 4).tolist() == [0xF1, 7]
+    assert pack_bits(np.array([1, 0, 0, 0, 0, 0, 1, 1, 1]), 1).tolist() == [0b11000001, 1]
+    assert pack_bits(np.array([1, 2, 3, 0, 2]), 2).tolist() == [0b00111001, 2]
+    assert pack_bits(np.array([1, 15, 7]), 4).tolist() == [0xF1, 7]
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
@@ -37,8 +39,8 @@ def test_any_count_of_indices_comes_back(bits):
     random = np.random.default_rng(bits)
     for count in [*range(18), *random.integers(5000, size=30)]:
         indices = random.integers(2**bits, size=count)
-        packed = packing.pack_bits(indices, bits)
-        np.testing.assert_array_equal(slb_file.unpack_bits(packed, bits, count), indices)
+        packed = pack_bits(indices, bits)
+        np.testing.assert_array_equal(unpack_bits(packed, bits, count), indices)
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
@@ -49,11 +51,11 @@ def test_resnet18_takes_its_true_size_and_comes_back_exactly(tmp_path, bits):
     assert back.keys() == weights.keys()
     for name, values in weights.items():
         np.testing.assert_array_equal(back[name], values, strict=True)
-    sizes = packing.sizes(path)
-    assert sizes["float_convolutions"] == 4 * 11_166_912  # torchvision's ResNet-18 has as many
-    assert sizes["packed_convolutions"] == sizes["float_convolutions"] * bits / 32
-    rest = sizes["float_network"] - sizes["float_convolutions"]
-    assert path.stat().st_size - rest < 1.02 * sizes["packed_convolutions"]
+    sizes = packing.measure_sizes(path)
+    assert sizes.float_convolutions == 4 * 11_166_912  # torchvision's ResNet-18 has as many
+    assert sizes.packed_convolutions == sizes.float_convolutions * bits / 32
+    rest = sizes.float_network - sizes.float_convolutions
+    assert path.stat().st_size - rest < 1.02 * sizes.packed_convolutions
 
 
 @pytest.mark.parametrize(
@@ -81,4 +83,4 @@ def test_a_newer_version_is_refused(tmp_path):
 def test_weights_off_the_levels_are_not_packed(tmp_path):
     weights = {"conv.weight": np.full((1, 1, 1, 1), 0.5, np.float32)}
     with pytest.raises(UsageError, match="not on the 4 levels"):
-        packing.write(tmp_path / "network.slb", weights, {"network": {"quant_type": "W2"}})
+        packing.write(tmp_path / "network.slb", weights, 2, {})

@@ -15,10 +15,11 @@ from common.run import exports
 from mindspore_slb import resolve
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import weight_loader
-from mindspore_slb.deploy.float_weights import from_torchvision
-from mindspore_slb.engine import checkpointing, optimizers
-from mindspore_slb.engine.optimizers import SmoothedCrossEntropy
-from mindspore_slb.modeling import resnet, slb
+from mindspore_slb.deploy.float_weights import read_torchvision_file
+from mindspore_slb.engine import checkpointing, train_step
+from mindspore_slb.modeling import networks, resnet, slb
+from mindspore_slb.modeling.losses import SmoothedCrossEntropy
+from mindspore_slb.modeling.parameters import assign, find_cells, load_parameters
 from mindspore_slb.packed.slb_graph import FloatGraph
 from tests import known_logits, parity
 from tests.mindspore_slb import reference_network
@@ -40,8 +41,8 @@ def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
     monkeypatch.chdir(tmp_path)  # Golden Stick writes code there
     plain = reference_network.Network(4) if is_reference else resnet.ResNet("resnet8", 4)
     theirs, images = of_golden_stick(plain, bits), Tensor(smooth_images(8, 16))
-    for norm in slb.cells_of(theirs, nn.BatchNorm2d):  # small variances show a wrong epsilon
-        slb.assign(norm.gamma, np.full(norm.gamma.shape, 0.002, np.float32))
+    for norm in find_cells(theirs, nn.BatchNorm2d):  # small variances show a wrong epsilon
+        assign(norm.gamma, np.full(norm.gamma.shape, 0.002, np.float32))
     optimizer = nn.Momentum(theirs.trainable_params(), 1e-4, 0.9)
     step = nn.TrainOneStepCell(nn.WithLossCell(theirs, SmoothedCrossEntropy(0.1)), optimizer)
     for _ in range(100):
@@ -49,9 +50,9 @@ def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
     ms.save_checkpoint(step, "theirs.ckpt", append_dict={"epoch_num": 2, "step_num": 8})
     expected = theirs.set_train(False)(images).asnumpy()
 
-    config, source = resolve.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
+    config, source = resolve.resolve_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
     assert (config.model, config.quant_type) == ("resnet8", f"W{bits}")
-    ours = resnet.for_inference(config, source.weights)(images).asnumpy()
+    ours = networks.build_for_inference(config, source.inference_weights)(images).asnumpy()
     np.testing.assert_allclose(ours, expected, atol=1e-4 * min(1, np.ptp(expected, axis=0).max()))
 
     run = new_run(group, sample, tmp_path, quant_type=f"W{bits}", pre_trained=source.path)
@@ -69,18 +70,25 @@ def test_golden_sticks_a8_ranges_are_taken(tmp_path, monkeypatch):
         for p in theirs.get_parameters()
         if "layer3.0.down" in p.name and p.name.endswith("_output_quantizer._float_max")
     )
-    slb.assign(last, np.float32([17]))
+    assign(last, np.float32([17]))
     ms.save_checkpoint(theirs, "theirs.ckpt")
-    config, source = resolve.for_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
-    ranges = resnet.for_inference(config, source.weights).blocks[2].shortcut[0].output_range
+    config, source = resolve.resolve_inference(Config(checkpoint=tmp_path / "theirs.ckpt"), print)
+    ranges = (
+        networks.build_for_inference(config, source.inference_weights)
+        .blocks[2]
+        .shortcut[0]
+        .output_range
+    )
     assert config.quant_type == "W4A8"
     assert [float(p) for p in (ranges.minimum, ranges.maximum, ranges.active)] == [-6, 17, 1]
 
 
 @pytest.mark.release
 def test_the_hubs_resnet50_gives_torchvisions_logits():
-    config, source = resolve.for_inference(Config(pretrained=known_logits.PRETRAINED), print)
-    logits = resnet.for_inference(config, source.weights)(Tensor(known_logits.tensor()))
+    config, source = resolve.resolve_inference(Config(pretrained=known_logits.PRETRAINED), print)
+    logits = networks.build_for_inference(config, source.inference_weights)(
+        Tensor(known_logits.tensor())
+    )
     np.testing.assert_allclose(logits.asnumpy(), known_logits.logits(), atol=5e-4)
 
 
@@ -105,11 +113,11 @@ def export_of_fixres(folder, weights, std):
 def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
     weights, images = float_weights("resnet34"), Tensor(smooth_images(2, 32))
     named = export_of_fixres(tmp_path / "usual", weights, [0.229, 0.224, 0.225])
-    config, source = resolve.for_inference(named, print)
+    config, source = resolve.resolve_inference(named, print)
     assert (config.model, config.eval_image_size) == ("resnet34", 32)
-    network = resnet.for_inference(config, weights)
+    network = networks.build_for_inference(config, weights)
     expected = network(images).asnumpy()
-    resnet.load(network, source.weights)
+    load_parameters(network, source.inference_weights)
     np.testing.assert_allclose(network(images).asnumpy(), expected, rtol=1e-3, atol=1e-4)
     with pytest.raises(UsageError, match="ImageNet's mean and deviation"):
         weight_loader.load_pretrained(export_of_fixres(tmp_path / "other", weights, [0.5] * 3))
@@ -124,11 +132,11 @@ def test_from_torchvisions_weights_three_updates_are_those_of_the_other_framewor
     )
     save_file(first, tmp_path / "first")
     network, renamed = (
-        resnet.for_training(config, parity.CLASSES),
-        from_torchvision(tmp_path / "first"),
+        networks.build_for_training(config, parity.CLASSES),
+        read_torchvision_file(tmp_path / "first"),
     )
-    resnet.load(network, renamed, whole=False)
-    train = optimizers.build(config, network, parity.RATE).train_network.set_train()
+    load_parameters(network, renamed, strict=False)
+    train = train_step.build_model(config, network, parity.RATE).train_network.set_train()
     batches = zip(parity.IMAGES.transpose(0, 1, 4, 2, 3), parity.LABELS.astype("i4"), strict=True)
     losses = [float(train(Tensor(images.copy()), Tensor(labels))) for images, labels in batches]
     last = {

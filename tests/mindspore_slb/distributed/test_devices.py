@@ -11,18 +11,19 @@ import pytest
 
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
-from mindspore_slb.deploy import exporting, weight_loader
-from mindspore_slb.engine import callbacks, optimizers
-from mindspore_slb.modeling import resnet, slb
+from mindspore_slb.deploy import exporting, graph_files
+from mindspore_slb.deploy.saved_weights import SavedWeights
+from mindspore_slb.engine import callbacks, train_step
+from mindspore_slb.modeling import networks, slb
 from tests.devices import nvidia_smi, stand_in
 from tests.mindspore_slb.commands.test_training import TINY, new_run
 from tests.mindspore_slb.epochs import train_the_rest
 
 
-def test_a_card_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
+def test_a_gpu_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
     group, sample, tmp_path, monkeypatch
 ):
-    build, sunk, beats = optimizers.build, [], []
+    build, sunk, beats = train_step.build_model, [], []
 
     def build_for_a_cpu(*words):
         trainer = build(*words)
@@ -35,7 +36,7 @@ def test_a_card_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
         trainer.train = train
         return trainer
 
-    monkeypatch.setattr(optimizers, "build", build_for_a_cpu)
+    monkeypatch.setattr(train_step, "build_model", build_for_a_cpu)
     monkeypatch.setattr(callbacks, "watchdog", SimpleNamespace(heartbeat=lambda: beats.append(1)))
     run = new_run(replace(group, device="cuda"), sample, tmp_path, epochs=2, t_end_time=1.0)
     train_the_rest(run)
@@ -57,11 +58,11 @@ def test_cuda_11_is_found_by_its_compiler_and_the_loaders_error_is_shown(tmp_pat
     assert f"Put {tmp_path}/lib64" in done.stderr
 
 
-def test_the_export_of_a_run_on_a_card_is_checked_by_a_child_on_the_cpu(tmp_path, monkeypatch):
+def test_the_export_of_a_run_on_a_gpu_is_checked_by_a_child_on_the_cpu(tmp_path, monkeypatch):
     config = Config(**TINY)
-    source = weight_loader.Weights(tmp_path, slb.hard_weights(resnet.for_training(config, 3)))
+    source = SavedWeights(tmp_path, slb.hard_weights(networks.build_for_training(config, 3)))
     monkeypatch.setattr(
-        exporting, "ms", SimpleNamespace(get_context=lambda _: "GPU", set_device=ms.set_device)
+        graph_files, "ms", SimpleNamespace(get_context=lambda _: "GPU", set_device=ms.set_device)
     )
     monkeypatch.setenv("MS_ROLE", "MS_WORKER")  # the child must not wait for other ranks
     exporting.export(config, source, list("abc"), tmp_path)  # here, it would find no ms.export

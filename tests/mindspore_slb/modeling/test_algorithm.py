@@ -11,10 +11,11 @@ from mindspore_gs.quantization.slb.slb_quant_aware_training import TemperatureSc
 
 from common.errors import UsageError
 from mindspore_slb.config import QUANT_TYPES, Config
-from mindspore_slb.engine import optimizers
+from mindspore_slb.engine import train_step
 from mindspore_slb.engine.schedules import Schedule
-from mindspore_slb.modeling import layers, resnet, slb
-from mindspore_slb.modeling.quant_types import levels
+from mindspore_slb.modeling import layers, networks, slb
+from mindspore_slb.modeling.parameters import load_parameters
+from mindspore_slb.packed.levels import list_levels
 from tests import examples
 
 RANDOM = np.random.default_rng(0)
@@ -32,7 +33,7 @@ class Weighted(nn.Cell):
         self.conv = conv
 
     def construct(self, factors):
-        return (self.conv.current_weight() * factors).sum()
+        return (self.conv.select_weight() * factors).sum()
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
@@ -51,12 +52,12 @@ def test_weights_and_gradients_are_golden_sticks(bits):
         slb.set_temperature(conv, temperature)
         oracle.set_temperature(temperature)
         soft = oracle.set_train()(scores).asnumpy()
-        np.testing.assert_allclose(conv.soft_weight().asnumpy(), soft, atol=1e-4)
+        np.testing.assert_allclose(conv.compute_soft_weight().asnumpy(), soft, atol=1e-4)
         theirs = ms.grad(weighted_by_oracle)(scores).asnumpy()
         (gradient,) = step_cell(factors)[1].values()
         np.testing.assert_allclose(gradient.asnumpy(), theirs, atol=2e-5 * temperature)
     hard = oracle.set_train(False)(scores).asnumpy()
-    np.testing.assert_array_equal(conv.set_train(False).current_weight().asnumpy(), hard)
+    np.testing.assert_array_equal(conv.set_train(False).select_weight().asnumpy(), hard)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +71,14 @@ def test_the_temperature_and_end_flag_are_golden_sticks(epochs, start, end, fact
     for epoch in range(epochs):
         facts = SimpleNamespace(cur_epoch_num=epoch + 1)
         scheduler.epoch_begin(SimpleNamespace(original_args=lambda facts=facts: facts))
-        ours = [schedule.temperature(3 * epoch + index) for index in range(3)]
+        ours = [schedule.compute_temperature(3 * epoch + index) for index in range(3)]
         assert ours == pytest.approx([oracle.temperature.asnumpy()[0]] * 3, rel=1e-6)
         assert (epoch >= schedule.search_epochs) == bool(oracle.flag_temperature_end_changing)
 
 
 def test_the_temperature_per_step_is_geometric_between_its_times():
     schedule = Schedule(Config(epochs=10, t_schedule="step", t_end_time=0.9), 10)
-    values = np.array([schedule.temperature(step) for step in range(100)])
+    values = np.array([schedule.compute_temperature(step) for step in range(100)])
     np.testing.assert_allclose(values[:20], 1)
     np.testing.assert_allclose(values[20:90] / values[19:89], 1470 ** (1 / 70))
     np.testing.assert_allclose(values[89:], 1470)
@@ -103,7 +104,7 @@ def test_a_schedule_that_cannot_train_is_refused(settings, named):
 )
 def test_learning_rates(mode, at_60, at_85):
     rates = {"lr_init": 0.2, "lr": 1.0, "lr_end": 0.1, "warmup_epochs": 2}
-    values = Schedule(Config(epochs=10, schedule=mode, **rates), 10).learning_rates()
+    values = Schedule(Config(epochs=10, schedule=mode, **rates), 10).compute_learning_rates()
     assert values[[0, 10, 20, 60, 85]] == pytest.approx([0.2, 0.6, 1, at_60, at_85], abs=2e-5)
 
 
@@ -129,13 +130,13 @@ def test_any_networks_convolutions_are_replaced_and_the_rest_stays():
     names = [parameter.name for parameter in network.trainable_params()]
     assert sorted(names) == ["0.scores", "1.beta", "1.gamma", "2.0.bias", "2.0.scores"]
     weights = slb.hard_weights(network)
-    assert set(weights["2.0.weight"].flat) == set(levels(2))
+    assert set(weights["2.0.weight"].flat) == set(list_levels(2))
     plain = nn.SequentialCell(
         nn.Conv2d(3, 4, (1, 3), pad_mode="valid"),
         nn.BatchNorm2d(4),
         nn.SequentialCell(nn.Conv2d(4, 4, 3, stride=2, has_bias=True), nn.ReLU()),
     )
-    resnet.load(plain, weights)
+    load_parameters(plain, weights)
     x = Tensor(normal(2, 3, 9, 9))
     np.testing.assert_array_equal(network.set_train(False)(x).asnumpy(), plain(x).asnumpy())
 
@@ -151,13 +152,13 @@ def test_each_type_learns_and_the_scores_stop_at_the_end_flag(quant_type):
     network = slb.create_slb(quant_type).apply(nn.SequentialCell([*layers_, nn.Dense(4, 2)]))
     slb.quantise_activations(network)
     batch, first = (Tensor(images), Tensor(labels)), slb.hard_weights(network)["0.weight"]
-    train = optimizers.build(Config(), network, 0.1).train_network.set_train()
+    train = train_step.build_model(Config(), network, 0.1).train_network.set_train()
     for temperature in np.geomspace(1, 1470, 120):
         slb.set_temperature(network, temperature)
         train(*batch)
     slb.end_search(network)
     scores, dense = network[0].scores.asnumpy().copy(), network[5].weight.asnumpy().copy()
-    train = optimizers.build(Config(), network, 0.1).train_network.set_train()
+    train = train_step.build_model(Config(), network, 0.1).train_network.set_train()
     for _ in range(30):
         train(*batch)
     np.testing.assert_array_equal(network[0].scores.asnumpy(), scores)
@@ -171,7 +172,7 @@ def test_a_step_is_momentum_sgd_on_the_smoothed_loss(decay_bn):
     network, x, labels = nn.Dense(5, 3), normal(4, 5), np.int32([0, 2, 1, 2])
     values = {"weight": network.weight.asnumpy().copy(), "bias": network.bias.asnumpy().copy()}
     velocity, rates = dict.fromkeys(values, 0), [0.5, 0.2]
-    train = optimizers.build(
+    train = train_step.build_model(
         Config(weight_decay=0.1, decay_bn=decay_bn), network, rates
     ).train_network
     for rate in rates:
@@ -201,7 +202,7 @@ def test_a_step_is_momentum_sgd_on_the_smoothed_loss(decay_bn):
     ],
 )
 def test_first_weights(settings, name, deviation):
-    network = resnet.for_training(Config(model="resnet8", **settings), 100)
+    network = networks.build_for_training(Config(model="resnet8", **settings), 100)
     values = getattr(network.blocks[2].conv2, name).asnumpy()
     assert values.std() == pytest.approx(deviation, rel=0.02)
     assert network.end_point.weight.asnumpy().std() == pytest.approx(0.01, rel=0.05)
@@ -209,4 +210,4 @@ def test_first_weights(settings, name, deviation):
 
 def test_the_example_of_the_readme():
     names = examples.run("mindspore_slb/README.md", network=nn.SequentialCell(nn.Conv2d(3, 8, 3)))
-    assert set(names["weights"]["0.weight"].flat) == set(levels(2))
+    assert set(names["weights"]["0.weight"].flat) == set(list_levels(2))
