@@ -25,6 +25,19 @@ class Result:
     summary: dict[str, Any]  # all of summary.json
 
 
+def _to_command_line(flags: dict[str, Any]) -> list[str]:
+    """Return the words of a train command with these flags. A name that is no flag is refused."""
+    known_names = settings.get_spellings(Config)
+    words = ["train"]
+    for name, value in flags.items():
+        if name not in known_names:
+            hint = settings.suggest_nearest(name, known_names)
+            raise UsageError(f"train() has no setting {name}.{hint}")
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        words.append(f"{settings.flag(name)}={text}")
+    return words
+
+
 def train(
     data: Place, out: Place = "runs/own-data", *, recipe: Place = "own-data", **flags: Any
 ) -> Result:
@@ -32,20 +45,18 @@ def train(
 
     `flags` are that command's, as in budget=0. Bad input raises `common.errors.UsageError`.
     """
-    words, known = ["train"], settings.get_spellings(Config)
     if "seeds" in flags:
         raise UsageError("train() makes one run. Call it once for each seed.")
-    for name, value in ({"data": data, "out": out, "recipe": recipe} | flags).items():
-        if name not in known:
-            raise UsageError(
-                f"train() has no setting {name}.{settings.suggest_nearest(name, known)}"
-            )
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-        words.append(f"{settings.flag(name)}={text}")
-    with warnings.catch_warnings(), signals.restoring_handlers():  # these are the caller's
+    words = _to_command_line({"data": data, "out": out, "recipe": recipe} | flags)
+    # The command changes the warning filters and the signal handlers, which are the caller's.
+    with warnings.catch_warnings(), signals.restoring_handlers():
         cli.start(words)
     folder = Path(out).expanduser().absolute()
     summary = run_folder.require_summary(folder)
-    files = (folder / run_folder.EXPORT, folder / run_folder.REPORT)
-    stored = json.loads(json.dumps(summary.stored))  # as plain dicts
-    return Result(folder, *files, stored["metrics"], stored)
+    return Result(
+        folder=folder,
+        export=folder / run_folder.EXPORT,
+        report=folder / run_folder.REPORT,
+        metrics=dict(summary.metrics),
+        summary=json.loads(json.dumps(summary.stored)),  # as plain dicts
+    )

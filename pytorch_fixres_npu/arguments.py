@@ -5,15 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import settings
 from common.cli import command_line
 from common.cli.help import Help
+from common.errors import UsageError
 from common.images import options
-from common.images.tuning import flag_checks
-from common.settings import flag
-from pytorch_fixres_npu import FOLDER, PACKAGES
+from pytorch_fixres_npu import FOLDER, PACKAGES, flag_checks
 from pytorch_fixres_npu.config import (
     ARCHITECTURES,
     BACKBONE,
@@ -42,6 +41,7 @@ _HELP = Help(
     titles={"by_hand": "ranks started by hand"},
 )
 
+# For each command, the groups of flags that it takes. Config gives each setting's group.
 _SCORING = "recipe output input device data weights network processes by_hand log"
 GROUPS = {
     "train": f"{_SCORING} sweep training scratch transfer regularisation speed",
@@ -52,154 +52,164 @@ GROUPS = {
     "benchmark": "recipe input device data network processes scratch speed benchmark log profiling",
     "doctor": "recipe input device data weights",
 }
-_PORT = {"resize": "height", "data": Path("/opt/npu/imagenet")}
-_SCRIPTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "main_resnet50_scratch.py": ("train", {**_PORT, "eval_interval": 10}),
-    "main_finetune.py": ("finetune", {**_PORT, "eval_interval": 10}),
-    "main_evaluate_imnet.py": ("eval", {**_PORT, "image_size": 320}),
-    "main_extract.py": ("extract", {"resize": "height", "image_size": 320, "batch_size": 32}),
+
+
+class _Script(NamedTuple):
+    """One of the reference's entry scripts."""
+
+    command: str
+    defaults: dict[str, Any]  # where the script's differ from the command's
+
+
+_REFERENCE_DEFAULTS = {"resize": "height", "data": Path("/opt/npu/imagenet")}
+_SCRIPTS = {
+    "main_resnet50_scratch.py": _Script("train", {**_REFERENCE_DEFAULTS, "eval_interval": 10}),
+    "main_finetune.py": _Script("finetune", {**_REFERENCE_DEFAULTS, "eval_interval": 10}),
+    "main_evaluate_imnet.py": _Script("eval", {**_REFERENCE_DEFAULTS, "image_size": 320}),
+    "main_extract.py": _Script(
+        "extract", {"resize": "height", "image_size": 320, "batch_size": 32}
+    ),
 }
-_TRAINS = ("train", "finetune")
+_EXTRACT_GROUPS = f"{_SCORING} extraction transform"  # extract is only a script's command
+# For these, --pretrained auto means the tag a1_in1k. For any other model it is timm's default.
+_WITH_A1_WEIGHTS = ARCHITECTURES[:6]
+_WEIGHTS_ENDINGS = (".safetensors", ".pth", ".pt")
 
 
-def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
-    """Return the command, its config and its files. `script` is one of the reference's."""
-    named, rest = (
-        (_SCRIPTS[script][0], argv)
-        if script
-        else command_line.split_command(argv, [*GROUPS, "prepare"])
-    )
-    command = named or "train"
-    groups = GROUPS.get(command, f"{_SCORING} extraction transform").split()
-    flags, files = command_line.read_flags(
-        Config, _HELP, rest, script, command, [*groups, "reference"] if script else groups
-    )
-    if not (named or {"recipe", "data"} & flags.keys()):
-        command, flags["recipe"] = "demo", "demo"
+class Arguments(NamedTuple):
+    command: str  # finetune is train here, with another stage in the config
+    config: Config
+    files: list[Path]  # to predict
+
+
+def read(argv: Sequence[str], script: str | None = None) -> Arguments:
+    """Read and check a command line. `script` is the name of one of the reference's scripts.
+
+    Without a command it trains and, without a recipe or data either, it runs the demo.
+    """
+    named_command: str | None
+    if script:
+        named_command = _SCRIPTS[script].command
+        words = argv
+    else:
+        named_command, words = command_line.split_command(argv, [*GROUPS, "prepare"])
+    command = named_command or "train"
+    groups = GROUPS.get(command, _EXTRACT_GROUPS).split()
+    if script:
+        groups.append("reference")
+    flags, files = command_line.read_flags(Config, _HELP, words, script, command, groups)
+    if not named_command and "recipe" not in flags and "data" not in flags:
+        command = "demo"
+        flags["recipe"] = "demo"
     if command == "finetune":
         flags["stage"] = "finetune"
-    trains = command in (*_TRAINS, "demo")
+
+    trains = command in flag_checks.TRAINING_COMMANDS
     recipe = command_line.load_recipe(flags, FOLDER, configure, trains=trains)
-    implied = _script_defaults(script, recipe | flags) if script else {}
+    implied = _find_script_defaults(_SCRIPTS[script], recipe | flags) if script else {}
     config = configure(flags=flags, recipe=recipe, implied=implied)
     config = replace(config, command=(*command_line.get_program_words(script), *argv))
     if trains:
         config = replace(config, out=command_line.choose_output_folder(config))
     elif command not in ("benchmark", "doctor"):
         config = command_line.resolve_weights(command, config, flags)
-    check(config, command, flags)
-    return "train" if command == "finetune" else command, config, files
+    flag_checks.check(config, command, flags)
+    return Arguments("train" if command == "finetune" else command, config, files)
 
 
-def _script_defaults(script: str, values: dict[str, Any]) -> dict[str, Any]:
-    command, defaults = _SCRIPTS[script]
-    if values.get("dataset"):
-        defaults = {name: value for name, value in defaults.items() if name != "data"}
-    if command not in _TRAINS:
+def _find_script_defaults(script: _Script, given: dict[str, Any]) -> dict[str, Any]:
+    """Return a script's defaults, of which some depend on the `given` flags and recipe."""
+    defaults = dict(script.defaults)
+    if given.get("dataset"):
+        defaults.pop("data", None)
+    if script.command not in flag_checks.TRAINING_COMMANDS:
         return defaults
-    if command == "finetune" and not values.keys() & {"model", "checkpoint", "pretrained"}:
-        defaults = defaults | {"model": original_networks.DEFAULT}
-    shared = values.get("shared_folder_path", Path("train_cache").absolute())
-    parent = shared / "finetune" if command == "finetune" else shared
-    return defaults | {"out": parent / values.get("job_id", Config.job_id)}
+    parent_folder = given.get("shared_folder_path", Path("train_cache").absolute())
+    if script.command == "finetune":
+        parent_folder = parent_folder / "finetune"
+        if given.keys().isdisjoint({"model", "checkpoint", "pretrained"}):
+            defaults["model"] = original_networks.DEFAULT
+    defaults["out"] = parent_folder / given.get("job_id", Config.job_id)
+    return defaults
 
 
-def configure(**offers: dict[str, Any]) -> Config:
-    config = command_line.configure(Config, **offers)
+def configure(**values_by_origin: dict[str, Any]) -> Config:
+    """Build a config from values such as `flags=` and `recipe=`, and spell out what they imply."""
+    config = command_line.configure(Config, **values_by_origin)
     if config.is_finetune:
         config = settings.resolve(config, implied=FINETUNE_DEFAULTS)
-    return _with_weights_named(original_networks.resolved(config))
+    config = _read_original_model_name(config)
+    return _separate_model_and_weights(config)
 
 
-def _with_weights_named(config: Config) -> Config:
-    """Leave an architecture in --model, and a file's path or a name on the hub in --pretrained."""
-    named, start = config.model.removeprefix("hf-hub:"), config.pretrained
-    is_open = start == "auto" or not settings.get_starting_weights(config)
-    if os.path.isfile(os.path.expanduser(named)):
-        settings.refuse({"--model names a file of weights, so give no others": not is_open})
-        return _with_weights_named(
-            settings.overrule(config, default={"model": Config.model}, flags={"pretrained": named})
+def _has_named_weights(config: Config) -> bool:
+    """Whether the user has said which weights to start from. --pretrained auto does not say."""
+    return bool(settings.get_starting_weights(config)) and config.pretrained != "auto"
+
+
+def _read_original_model_name(config: Config) -> Config:
+    """Replace a name such as PNASNet by timm's. It implies the original's weights as a default."""
+    original = original_networks.find(config)
+    if not original:
+        return config
+    config = settings.resolve(config, implied=original.preprocessing)
+    if _has_named_weights(config):
+        without_tag = original.model.partition(".")[0]
+        return settings.overrule(config, flags={"model": without_tag})
+    return settings.overrule(
+        config, flags={"model": original.model}, implied={"pretrained": original.weights}
+    )
+
+
+def _separate_model_and_weights(config: Config) -> Config:
+    """Leave an architecture in --model, and a file's path or a name on the hub in --pretrained.
+
+    As typed, --model may also be a file of weights, or name weights by a tag: resnet50.tv2_in1k.
+    """
+    model = config.model.removeprefix("hf-hub:")
+    if os.path.isfile(os.path.expanduser(model)):
+        if _has_named_weights(config):
+            raise UsageError("--model names a file of weights, so give no others.")
+        config = settings.overrule(
+            config, default={"model": Config.model}, flags={"pretrained": model}
         )
-    config = replace(config, model=architecture_of(named))
-    if (
-        start == "auto"
-        and config.budget is not None
-        and "model" not in settings.get_given_names(config)
-    ):
+        return _separate_model_and_weights(config)
+
+    config = replace(config, model=architecture_of(model))
+    pretrained = config.pretrained
+    is_model_given = "model" in settings.get_given_names(config)
+    if pretrained == "auto" and config.budget is not None and not is_model_given:
         return settings.overrule(config, fallback={"pretrained": BACKBONE})
-    if is_open and "." in named:  # as in resnet50.tv2_in1k, a tag names weights
-        start = named
-    elif start == "auto" and config.model not in ARCHITECTURES[:6]:
-        start = config.model.lower()
-    if start and re.fullmatch(r"[\w.]+", start) and not (start == "auto" or os.path.exists(start)):
-        start = start if start.endswith((".safetensors", ".pth", ".pt")) else f"timm/{start}"
-    start = start and start.removeprefix("hf-hub:")
-    return options.resolve_pretrained(replace(config, pretrained=start))
+    has_tag = "." in model
+    if has_tag and not _has_named_weights(config):
+        pretrained = model
+    elif pretrained == "auto" and config.model not in _WITH_A1_WEIGHTS:
+        pretrained = config.model.lower()
+    if pretrained:
+        pretrained = _complete_hub_name(pretrained)
+    return options.resolve_pretrained(replace(config, pretrained=pretrained))
 
 
-def second_stage_of_demo(first: Config) -> Config:
-    """Fine-tune the demo's run where and how that ran."""
-    assert first.out
+def _complete_hub_name(pretrained: str) -> str:
+    """Put timm/ before a bare name such as resnet50.a1_in1k, unless it stands for a file."""
+    is_bare_name = re.fullmatch(r"[\w.]+", pretrained) and pretrained != "auto"
+    is_file = os.path.exists(pretrained) or pretrained.endswith(_WEIGHTS_ENDINGS)
+    if is_bare_name and not is_file:
+        return f"timm/{pretrained}"
+    return pretrained.removeprefix("hf-hub:")
+
+
+def configure_demo_finetuning(first_stage: Config) -> Config:
+    """Return the config that fine-tunes the demo's run, on the same data and devices."""
+    assert first_stage.out
     recipe = command_line.load_recipe({"recipe": "demo-finetune"}, FOLDER, configure, trains=True)
     rules = settings.get_rules(Config)
-    shared = ("data", "device", "processes", "by_hand", "speed")
-    kept = {
-        name: getattr(first, name)
-        for name in settings.get_given_names(first)
-        if rules[name].group in shared or name in ("replicas", "workers")
+    inherited_groups = ("data", "device", "processes", "by_hand", "speed")
+    flags = {
+        name: getattr(first_stage, name)
+        for name in settings.get_given_names(first_stage)
+        if rules[name].group in inherited_groups or name in ("replicas", "workers")
     }
-    places = {"checkpoint": first.out, "out": first.out / "finetune"}
-    return replace(configure(flags=kept | places, recipe=recipe), command=first.command)
-
-
-def check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    starts, trains = settings.get_starting_weights(config), command in (*_TRAINS, "demo")
-    rank = config.global_rank or config.local_rank
-    problems: dict[str, object] = {
-        f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
-        "finetune needs --checkpoint (a trained run), or --pretrained timm/resnet50.tv_in1k": (
-            trains and config.is_finetune and not starts
-        ),
-        "train needs --data DIR, or a --recipe that names its data": (
-            trains and not (config.is_finetune or config.data or config.dataset)
-        ),
-        "--batch-size must be 2 or more in training, for batch normalisation": (
-            (trains or command == "benchmark") and config.batch_size < 2
-        ),
-        "--EfficientNet-models is for --architecture EfficientNet": (
-            "efficientnet_models" in flags and flags.get("model", "").lower() != "efficientnet"
-        ),
-        "--crop-scale is low,high": config.crop_scale[0] > config.crop_scale[1],
-        f"--step-epochs has no effect with --schedule {config.schedule}": (
-            "step_epochs" in flags and config.schedule != "step"
-        ),
-        "--warmup-epochs has no effect with --schedule triangle": (
-            "warmup_epochs" in flags and config.schedule == "triangle"
-        ),
-        "--num-tasks is for ranks started by hand; leave it out with --nproc or --nnodes": (
-            config.num_tasks and (config.nproc > 1 or (config.nnodes or 1) > 1)
-        ),
-        f"rank {rank} needs a --num-tasks above it": config.num_tasks and rank >= config.num_tasks,
-        "extraction needs --save-path DIR": command == "extract" and not config.save_path,
-    }
-    for name in ("cache_dir", "cache_size"):
-        problems[f"{flag(name)} has no effect without --cache"] = (
-            trains and getattr(config, name) and not config.cache
-        )
-    if trains:
-        problems |= dict.fromkeys(
-            flag_checks.find_problems(config, flags, has_weights=bool(starts)), True
-        )
-        for name in ("train_size", "frozen_stages", "adapt", "budget"):
-            problems[f"{flag(name)} has no effect in finetune. Leave it out"] = (
-                config.is_finetune and name in flags
-            )
-        if config.optimizer == "muon":
-            problems["Muon rescales the kernels, so it trains only from scratch"] = starts
-            for name in {"layer_decay", "bn_weight_decay"} & flags.keys():
-                problems[f"{flag(name)} has no effect on Muon"] = True
-        problems["--momentum has no effect on AdamW"] = (
-            config.optimizer == "adamw" and "momentum" in flags
-        )
-    problems |= dict.fromkeys(options.find_calibration_problems(command, config, flags), True)
-    settings.refuse(problems)
+    flags["checkpoint"] = first_stage.out
+    flags["out"] = first_stage.out / "finetune"
+    return replace(configure(flags=flags, recipe=recipe), command=first_stage.command)

@@ -27,16 +27,19 @@ _FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
+    """Run a command line and return its exit status. `script` names one of the reference's."""
     words = sys.argv[1:] if argv is None else argv
-    status = watchdog.run_as_rank(lambda: start(words, script), int(os.environ.get("RANK", 0)))
-    if status in (1, 2) and script and not launch.is_launched():
+    rank = int(os.environ.get("RANK", 0))
+    status = watchdog.run_as_rank(lambda: start(words, script), rank)
+    has_failed = status in (1, 2)  # a signal gives another status
+    if has_failed and script and not launch.is_launched():
         with suppress(BrokenPipeError):
-            print("Job failed", flush=True)
+            print("Job failed", flush=True)  # the reference's last line
     return status
 
 
 def start(argv: Sequence[str], script: str | None = None) -> None:
-    """Run a command line. A failure raises."""
+    """Run a command line, and raise if it fails. Commands that need no PyTorch come first."""
     if asks_for_self_test(argv):
         return self_test.run(argv)
     if program.is_asked_for(argv):
@@ -46,9 +49,9 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):
-        config = arguments.read(argv[1:])[1]
+        config = arguments.read(argv[1:]).config
         early_start.read_ahead(config, takes_several=True)
-        return fetch.run(config, sets.locate, original_networks.weights_file, config.pretrained)
+        return fetch.run(config, sets.locate, original_networks.fetch_weights, config.pretrained)
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         return doctor.run(config)
@@ -64,20 +67,19 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
 def _launch_or_run(
     command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
 ) -> None:
+    """Start ranks if the command needs several and this process is none. Otherwise run it here."""
+    is_rank = launch.is_launched() or bool(config.num_tasks)
     try:
         if command == "train":
-            is_rank = launch.is_launched() or bool(config.num_tasks)
+            saved_settings = resuming.read_saved_settings(config, APP)
             config = sizing.resolve_nproc(
-                config,
-                resuming.read_saved_settings(config, APP),
-                launch.count_cards,
-                is_rank=is_rank,
+                config, saved_settings, launch.count_accelerators, is_rank=is_rank
             )
-        if command not in ("export", "predict") and not (launch.is_launched() or config.num_tasks):
+        if command not in ("export", "predict") and not is_rank:
             cluster = find_cluster(config)
             if cluster.size > 1:
-                if config.pretrained:  # once, and with no time limit
-                    original_networks.weights_file(config.pretrained)
+                if config.pretrained:  # download them once, and with no time limit
+                    original_networks.fetch_weights(config.pretrained)
                 return launch.launch(config, cluster, argv, script)
         _run(command, config, files)
     except ModuleNotFoundError as error:
@@ -85,6 +87,7 @@ def _launch_or_run(
 
 
 def _run(command: str, config: Config, files: list[Path]) -> None:
+    """Run a command in this process, which may be one of several ranks."""
     # These import torch, which takes seconds that --help and a wrong flag should not wait for.
     from pytorch_fixres_npu.commands import benchmark, evaluate, export, extract, predict, train
     from pytorch_fixres_npu.distributed import process_group
@@ -95,7 +98,7 @@ def _run(command: str, config: Config, files: list[Path]) -> None:
         if command == "demo":
             train.train(config, group, is_last_stage=False)
             group.barrier()
-            train.train(arguments.second_stage_of_demo(config), group)
+            train.train(arguments.configure_demo_finetuning(config), group)
         elif command == "train":
             train.train(config, group)
         elif command == "eval":

@@ -12,10 +12,20 @@ from common.settings import setting
 
 # These have the form and the tensors' names of torchvision's ResNet. Any other name is timm's.
 ARCHITECTURES = (
-    *("ResNet50", "ResNet18", "ResNet34", "ResNet101", "ResNet152"),
-    *("ResNeXt50_32x4d", "ResNeXt101_32x8d", "ResNeXt101_64x4d"),
-    *("ResNeXt101_32x16d", "ResNeXt101_32x32d", "ResNeXt101_32x48d"),
-    *("Wide_ResNet50_2", "Wide_ResNet101_2", "ResNet8"),
+    "ResNet50",
+    "ResNet18",
+    "ResNet34",
+    "ResNet101",
+    "ResNet152",
+    "ResNeXt50_32x4d",
+    "ResNeXt101_32x8d",
+    "ResNeXt101_64x4d",
+    "ResNeXt101_32x16d",
+    "ResNeXt101_32x32d",
+    "ResNeXt101_32x48d",
+    "Wide_ResNet50_2",
+    "Wide_ResNet101_2",
+    "ResNet8",
 )
 PNASNET = "pnasnet5large"
 # The original's names, which its files of features carry.
@@ -23,20 +33,31 @@ ORIGINAL_NAMES = {PNASNET: "PNASNet"} | {
     f"ResNeXt101_32x{width}d": f"IGAM_Resnext101_32x{width}d" for width in (16, 32, 48)
 }
 BACKBONE = "timm/convnext_tiny.fb_in22k"  # of a planned training that names no model
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+DEVIATION = (0.229, 0.224, 0.225)
 # What a checkpoint or an export stores so that it can be used alone.
 PREPROCESSING = (
-    *("image_size", "resize", "crop_fraction", "whole_picture"),
-    *("mean", "std", "interpolation"),
+    "image_size",
+    "resize",
+    "crop_fraction",
+    "whole_picture",
+    "mean",
+    "std",
+    "interpolation",
 )
 FINETUNE_DEFAULTS = {"image_size": 384, "lr": 1e-3, "epochs": 1, "name": "finetune"}
 
 
 def architecture_of(name: str) -> str:
-    """Return the architecture in a name such as timm/resnet50.a1_in1k."""
-    plain = name.removeprefix("timm/").partition(".")[0].strip().lower()
-    plain = PNASNET if plain == "pnasnet" else plain.removeprefix("igam_")
-    return next((own for own in ARCHITECTURES if own.lower() == plain), plain)
+    """Return the architecture in a name such as timm/resnet50.a1_in1k, spelt as in this app."""
+    without_tag = name.removeprefix("timm/").partition(".")[0].strip().lower()
+    if without_tag == "pnasnet":
+        return PNASNET
+    model = without_tag.removeprefix("igam_")  # the original's prefix for its Instagram ResNeXts
+    for architecture in ARCHITECTURES:
+        if architecture.lower() == model:
+            return architecture
+    return model
 
 
 # fmt: off
@@ -92,7 +113,7 @@ class Config:
         DEVIATION, "their standard deviation (default: the model's)", "network", metavar="R,G,B",
         trains=True, low=1e-3)
     interpolation: str = setting(
-        "bilinear", "filter that resizes pictures (default: the model's)", "network", trains=True,
+        "bilinear", "filter that resizes images (default: the model's)", "network", trains=True,
         choices=("bilinear", "bicubic"))
     sizes: tuple[int, ...] = setting(
         (), "further test sizes to evaluate at, in pixels", "sweep", low=8, high=4096)
@@ -143,7 +164,8 @@ class Config:
 
     precision: str = setting(
         "auto", "training precision; auto is bfloat16 where the hardware has it, else float16 on a "
-        "card and float32 on a CPU", "speed", choices=("auto", "float32", "bfloat16", "float16"))
+        "GPU or NPU and float32 on a CPU", "speed",
+        choices=("auto", "float32", "bfloat16", "float16"))
     compile: bool | None = setting(
         None, "compile the training step with torch.compile (default: on CUDA)", "speed")
     cache: bool = setting(
@@ -193,11 +215,11 @@ class Config:
     flip_vertical: bool = setting(
         False, "turn half of the training crops upside down", "scratch", trains=True)
     multi_label: bool = setting(
-        False, "give each class a sigmoid, so that a picture may have several labels or none "
+        False, "give each class a sigmoid, so that an image may have several labels or none "
         "(default: if the label table has such)", "data", trains=True)
     calibrate: bool = setting(
         False, "cross-validate the classifier, to list suspect labels, calibrate its probabilities "
-        "and tell unknown pictures (default: with --budget)", "transfer", trains=True)
+        "and tell unknown images (default: with --budget)", "transfer", trains=True)
     layer_decay: float = setting(
         1.0, "factor on the learning rate for each group of layers further from the classifier",
         "training", metavar="FACTOR", trains=True, low=0.01, high=1)
@@ -249,21 +271,41 @@ class Config:
 
     @property
     def test_transform(self) -> Transform:
-        side = int(self.image_size / self.crop_fraction + 1e-6)
-        mean, std = to_pixel_scale(self.mean), to_pixel_scale(self.std)
-        how = (self.resize, f"{self.interpolation}, antialiased as in Pillow")
-        crop = Transform(self.image_size, "resize_then_crop", side, mean, std, *how)
-        return crop.to_whole_image() if self.whole_picture else crop
+        """How an image is resized, cropped and normalised for evaluation and prediction."""
+        # The small addend keeps a whole quotient from being rounded down.
+        resized_side = int(self.image_size / self.crop_fraction + 1e-6)
+        centre_crop = Transform(
+            self.image_size,
+            "resize_then_crop",
+            resized_side,
+            to_pixel_scale(self.mean),
+            to_pixel_scale(self.std),
+            self.resize,
+            f"{self.interpolation}, antialiased as in Pillow",
+        )
+        return centre_crop.to_whole_image() if self.whole_picture else centre_crop
 
     @property
     def gradient_epochs(self) -> range:
-        first = int(bool(self.fit_classifier))
-        return range(first, max(first, self.epochs - self.adapt))
+        """The epochs in which the optimiser runs.
+
+        --fit-classifier takes the first epoch and --adapt the last, to fit the classifier alone.
+        """
+        start = 1 if self.fit_classifier else 0
+        stop = self.epochs - 1 if self.adapt else self.epochs
+        return range(start, max(start, stop))
 
     def crop_side(self, epoch: int) -> int:
-        """Return the side of that epoch's training crops."""
-        side, epochs = self.train_size or self.image_size, self.gradient_epochs
-        done = (epoch + 1 - epochs.start) / max(len(epochs), 1)
-        if not self.start_size or done > 3 / 4:
-            return side
-        return self.start_size if done <= 1 / 2 else (self.start_size + side) // 2
+        """Return the side of that epoch's training crops.
+
+        With --start-size, the first half of the epochs have that side, the last quarter has the
+        full side, and the quarter between them has the mean of the two.
+        """
+        full_side = self.train_size or self.image_size
+        epochs = self.gradient_epochs
+        fraction_done = (epoch + 1 - epochs.start) / max(len(epochs), 1)
+        if not self.start_size or fraction_done > 3 / 4:
+            return full_side
+        if fraction_done <= 1 / 2:
+            return self.start_size
+        return (self.start_size + full_side) // 2

@@ -35,25 +35,27 @@ class ClusterConfig(NamedTuple):
     dist_url: str = "env://"  # tcp://HOST:PORT; any other means MASTER_ADDR and MASTER_PORT
 
 
+def _to_words(flags: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in flags.items()]
+
+
 class Trainer:
     """Trains from scratch, or resumes. `more` sets other flags, as in model="ResNet18"."""
 
     def __init__(self, train_cfg: TrainerConfig, cluster_cfg: ClusterConfig, **more: Any) -> None:
-        devices = {backend: device for device, backend in BACKENDS.items()}
-        if cluster_cfg.dist_backend not in devices:
-            raise UsageError(f"dist_backend is one of {', '.join(devices)}.")
-        flags = {**train_cfg._asdict(), "device": devices[cluster_cfg.dist_backend]}
+        device_of_backend = {backend: device for device, backend in BACKENDS.items()}
+        if cluster_cfg.dist_backend not in device_of_backend:
+            raise UsageError(f"dist_backend is one of {', '.join(device_of_backend)}.")
+        flags = {**train_cfg._asdict(), "device": device_of_backend[cluster_cfg.dist_backend]}
         flags["batch"] = flags.pop("batch_per_gpu")
         flags["shared_folder_path"] = flags.pop("save_folder")
         del flags["data_folder"]
         if str(cluster_cfg.dist_url).startswith("tcp://"):
             flags["addr"] = cluster_cfg.dist_url.removeprefix("tcp://")
-        own, later = ([f"--{name}={v}" for name, v in some.items()] for some in (flags, more))
-        _, self.config, _ = arguments.read(
-            [*own, OVERRIDDEN_BY, *later], "main_resnet50_scratch.py"
-        )
+        words = [*_to_words(flags), OVERRIDDEN_BY, *_to_words(more)]
+        self.config = arguments.read(words, "main_resnet50_scratch.py").config
 
     def __call__(self) -> float:
-        """The validation top-1. A failure raises."""
+        """Train, and return the validation top-1. A failure raises."""
         with process_group.init(self.config, title="train") as group:
             return train.train(self.config, group)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,168 +20,239 @@ from common.images.splits import ImageData
 from common.images.tuning import (
     augmentation_check,
     calibration_split,
-    flag_checks,
     inheritance,
     probe_guard,
 )
+from common.images.tuning.flag_checks import check_class_limit
 from common.manifests import Manifest
 from common.run import resuming
-from pytorch_fixres_npu import APP
+from pytorch_fixres_npu import APP, flag_checks
 from pytorch_fixres_npu.config import PREPROCESSING, Config
 from pytorch_fixres_npu.dataloading import candidates, sampler
 from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import planning
 from pytorch_fixres_npu.modeling import networks
 
-_CROPS = ("train_size", "crop_scale", "jitter", "flip_vertical")
-_LARGEST_ON_A_CPU, _LARGEST_ON_A_CARD = 224, 384  # sides in a planned training
+_CROP_SETTINGS = ("train_size", "crop_scale", "jitter", "flip_vertical")
+# What the starting weights decided when a run began. A run that resumes does not read those again.
+_FROM_STARTING_WEIGHTS = ("model", "pretrained", "fit_classifier", *PREPROCESSING)
+# The largest image sizes that a planned training takes from pretrained weights, in pixels.
+_LARGEST_ON_A_CPU = 224
+_LARGEST_ON_AN_ACCELERATOR = 384
 _BENCHMARK_ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
 
 
-def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights | None]:
-    """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own = resuming.read_saved_settings(config, APP)
-    config = resuming.restore_settings(
-        config, own, ("model", "pretrained", "fit_classifier", *PREPROCESSING)
-    )
-    source = None if own else weight_loader.load(config, group.info)
-    parent = source.manifest if source else None
+class TrainingInputs(NamedTuple):
+    config: Config
+    data: ImageData
+    source: Weights | None  # to start from; None from scratch, and when the run resumes
+
+
+class EvaluationInputs(NamedTuple):
+    config: Config
+    data: ImageData
+    source: Weights
+
+
+def for_training(config: Config, group: ProcessGroup) -> TrainingInputs:
+    """Settle a training's settings from its checkpoint, its starting weights and its data."""
+    saved_settings = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
+    config = resuming.restore_settings(config, saved_settings, _FROM_STARTING_WEIGHTS)
+
+    source = None if saved_settings else weight_loader.load(config, group.info)
+    parent_manifest = source.manifest if source else None
     if source:
-        config = _with_weights(config, source, group.device.kind)
+        config = _resolve_starting_weights(config, source, group.device.kind)
     elif not settings.get_starting_weights(config):
-        config = settings.resolve(config, weights=networks.test_settings(config.model))
-    if config.is_finetune and source:
-        config = sources.resolve_data_of_run(config, source.path, parent)
-    elif config.is_finetune:
-        config = settings.resolve(
-            config, checkpoint=settings.pick(own, (*sources.DATA_SETTINGS, *sources.SPLIT_SETTINGS))
-        )
-    config = sources.resolve_data_folder(config)
-    data = classification.load_for_training(config, group, parent, takes_several=True)
-    config = _with_classifier(config, data, own, source)
-    flag_checks.check_class_limit(config, len(data.classes))
-    crops = () if config.is_finetune else _CROPS
-    config = settings.resolve(config, **inheritance.offer_inherited(config, own, parent, crops))
-    if config.budget is not None and own:  # it keeps its plan, whatever today's rules are
-        config = settings.resolve(config, checkpoint=settings.pick(own, planning.PLANNED))
-    elif config.budget is not None:
-        network = source.backbone(config.image_size) if source else networks.create(config.model, 2)
-        config, data = planning.planned(config, group, data, group.device.adopt(network))
-    augmentations = candidates.list_candidates(config)
-    harmful = augmentation_check.find_harmful(config, group, data.train, own, augmentations)
-    config = settings.resolve(config, **harmful.offers)
-    config = settings.overrule(config, **harmful.overrides)
-    _check(config, data)
-    data = _with_check(
-        config, data, checkpoints.find_manifest(config.out) if own and config.out else parent
-    )
-    config = sizing.resolve_replicas(config, own, group.size)
-    return _with_enough_steps(config, len(data.finetune_split)), data, source
+        config = settings.resolve(config, weights=networks.find_preprocessing(config.model))
+
+    config = _resolve_data(config, saved_settings, source)
+    data = classification.load_for_training(config, group, parent_manifest, takes_several=True)
+    config = _resolve_classifier(config, data, saved_settings, source)
+    check_class_limit(config, len(data.classes))
+    crop_settings = () if config.is_finetune else _CROP_SETTINGS
+    inherited = inheritance.offer_inherited(config, saved_settings, parent_manifest, crop_settings)
+    config = settings.resolve(config, **inherited)
+
+    config, data = _resolve_plan(config, group, data, saved_settings, source)
+    config = _turn_off_harmful_augmentation(config, group, data, saved_settings)
+    _check_training(config, data)
+
+    latest_manifest = parent_manifest
+    if saved_settings and config.out:
+        latest_manifest = checkpoints.find_manifest(config.out)
+    data = _choose_calibration_split(config, data, latest_manifest)
+    config = sizing.resolve_replicas(config, saved_settings, group.size)
+    config = _extend_to_min_steps(config, len(data.finetune_split))
+    return TrainingInputs(config, data, source)
 
 
-def _with_enough_steps(config: Config, size: int) -> Config:
-    epochs = math.ceil(config.min_steps / sampler.steps(config, size))
-    if epochs <= config.epochs or config.origins.get("epochs") == "flags":
-        return config
-    return settings.overrule(config, plan={"epochs": epochs})
+def _resolve_starting_weights(config: Config, source: Weights, device_kind: str) -> Config:
+    """Take the architecture and the preprocessing of the weights that a training starts from."""
+    offered = _find_timm_preprocessing(source)
+    if config.budget is not None and "image_size" in offered:
+        largest = _LARGEST_ON_A_CPU if device_kind == "cpu" else _LARGEST_ON_AN_ACCELERATOR
+        offered["image_size"] = min(offered["image_size"], largest)
+    return _resolve_from_weights(config, source, offered)
 
 
-def _with_classifier(
-    config: Config, data: ImageData, own: dict[str, Any], source: Weights | None
-) -> Config:
-    """Decide whether a picture may have several labels, and how the classifier is fitted."""
-    if own:
-        names = ("multi_label", "calibrate", "adapt")
-        return settings.resolve(config, checkpoint=settings.pick(own, names))
-    has_sets = bool(data.source and data.source.description.is_multi_label)
-    config = settings.resolve(config, plan={"multi_label": True} if has_sets else {})
-    if source and config.is_finetune and not source.has_classifier_for(data.classes):
-        # A few steps at fine-tuning's rate would leave a new classifier at chance.
-        config = settings.resolve(config, plan={"fit_classifier": True})
-    was_calibrated = source and source.confidence and config.is_finetune
-    is_usual = config.budget is not None and config.adapt and config.resize == "shorter"
-    if is_usual or was_calibrated or config.multi_label:
-        config = settings.resolve(config, plan={"calibrate": True})
-    return settings.resolve(config, plan={"adapt": True} if config.calibrate else {})
+def _find_timm_preprocessing(source: Weights) -> dict[str, Any]:
+    return networks.find_preprocessing(source.timm_name) if source.timm_name else {}
 
 
-def _with_check(config: Config, data: ImageData, manifest: Manifest | None) -> ImageData:
-    """Calibration needs pictures that the backbone has not learnt. Its `manifest` may list some."""
-    if not config.calibrate:
-        return probe_guard.hold_out_if_needed(config, data)
-    if not (config.gradient_epochs or config.checkpoint):
-        return data
-    is_listed = np.isin(
-        data.train.file_digests(), manifest.stored.get("set_aside", []) if manifest else []
-    )
-    if is_listed.any() and not is_listed.all():
-        return replace(data, is_calibration=is_listed)
-    return calibration_split.hold_out(config, data)
-
-
-def _check(config: Config, data: ImageData) -> None:
-    if data.source and not config.multi_label:
-        classification.require_one_label(data.source)
-    is_resized = {config.train_size, config.start_size} - {None, config.image_size}
-    settings.refuse(
-        {
-            f"{config.model} takes one size, so leave out --train-size and --start-size": (
-                is_resized and networks.has_fixed_size(config.model)
-            ),
-            "--calibrate needs --adapt, and --resize shorter": (
-                config.calibrate and not (config.adapt and config.resize == "shorter")
-            ),
-            "--multi-label needs --calibrate, which chooses the thresholds": (
-                config.multi_label and not config.calibrate
-            ),
-        }
-    )
-
-
-def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
-    source = weight_loader.require(config, warn)
-    return _with_weights(config, source), source
-
-
-def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Weights]:
-    config, source = for_inference(config, group.info)
-    config, data = sources.load_for_evaluation(
-        config, group, source.path, source.manifest, source.outputs
-    )
-    return config, data, source
-
-
-@contextmanager
-def for_benchmark(named: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
-    """Yield the config and a description of its data."""
-    named = settings.resolve(named, weights=networks.test_settings(named.model))
-    with sources.provide_benchmark_data(named, group.size) as (config, origin):
-        if group.device.kind == "cpu":
-            config = settings.resolve(config, fallback=_BENCHMARK_ON_A_CPU)
-        if config.data and not named.data:  # a generated sample's cache goes when the sample does
-            config = replace(config, cache_dir=config.data / ".cache")
-        yield config, origin
-
-
-def _with_weights(config: Config, source: Weights, device: str = "") -> Config:
-    """A planned training on that `device` limits the size that the hub's weights ask for."""
-    stored = networks.test_settings(source.name) if source.name else {}
-    if device and config.budget is not None and "image_size" in stored:
-        largest = _LARGEST_ON_A_CPU if device == "cpu" else _LARGEST_ON_A_CARD
-        stored["image_size"] = min(stored["image_size"], largest)
-    stored |= settings.pick(
-        (source.manifest.preprocessing if source.manifest else {}), PREPROCESSING
-    )
-    if not device:
-        stored |= settings.pick(
-            (source.manifest.network if source.manifest else {}), ["multi_label"]
-        )
-    config = settings.resolve(config, weights={"model": source.architecture, **stored})
+def _resolve_from_weights(config: Config, source: Weights, offered: dict[str, Any]) -> Config:
+    """Take the `offered` settings and those that the weights store. Refuse another --model."""
+    values = {"model": source.architecture, **offered}
+    if source.manifest:
+        values |= settings.pick(source.manifest.preprocessing, PREPROCESSING)
+    config = settings.resolve(config, weights=values)
     if config.model != source.architecture:
         raise UsageError(
             f"{source.path} holds a {source.architecture}, not a {config.model}. "
             f"Pass --model {source.architecture}, or give other weights."
         )
     return config
+
+
+def _resolve_data(config: Config, saved_settings: dict[str, Any], source: Weights | None) -> Config:
+    """Name the folder of the data. Without --data, fine-tuning takes that of the first stage."""
+    if config.is_finetune and source:
+        config = sources.resolve_data_of_run(config, source.path, source.manifest)
+    elif config.is_finetune:
+        names = (*sources.DATA_SETTINGS, *sources.SPLIT_SETTINGS)
+        config = settings.resolve(config, checkpoint=settings.pick(saved_settings, names))
+    return sources.resolve_data_folder(config)
+
+
+def _resolve_classifier(
+    config: Config, data: ImageData, saved_settings: dict[str, Any], source: Weights | None
+) -> Config:
+    """Decide whether an image may have several labels, and how the classifier is fitted."""
+    if saved_settings:
+        names = ("multi_label", "calibrate", "adapt")
+        return settings.resolve(config, checkpoint=settings.pick(saved_settings, names))
+    if data.source and data.source.description.is_multi_label:
+        config = settings.resolve(config, plan={"multi_label": True})
+    was_calibrated = False
+    if source and config.is_finetune:
+        was_calibrated = source.confidence is not None
+        if not source.has_classifier_for(data.classes):
+            # A few steps at fine-tuning's rate would leave a new classifier at chance.
+            config = settings.resolve(config, plan={"fit_classifier": True})
+    can_calibrate = config.adapt and config.resize == "shorter"
+    is_planned = config.budget is not None
+    if (is_planned and can_calibrate) or was_calibrated or config.multi_label:
+        config = settings.resolve(config, plan={"calibrate": True})
+    if config.calibrate:
+        config = settings.resolve(config, plan={"adapt": True})
+    return config
+
+
+def _resolve_plan(
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    saved_settings: dict[str, Any],
+    source: Weights | None,
+) -> tuple[Config, ImageData]:
+    """With --budget, plan the training. A run that resumes keeps its plan, whatever today's is."""
+    if config.budget is None:
+        return config, data
+    if saved_settings:
+        saved_plan = settings.pick(saved_settings, planning.PLANNED)
+        return settings.resolve(config, checkpoint=saved_plan), data
+    if source:
+        network = source.build_backbone(config.image_size)
+    else:
+        network = networks.create(config.model, networks.ANY_CLASS_COUNT)
+    return planning.apply_plan(config, group, data, group.device.place_network(network))
+
+
+def _turn_off_harmful_augmentation(
+    config: Config, group: ProcessGroup, data: ImageData, saved_settings: dict[str, Any]
+) -> Config:
+    """Turn off the flips, crops or jitter that would destroy this data's labels."""
+    harmful = augmentation_check.find_harmful(
+        config, group, data.train, saved_settings, candidates.list_candidates(config)
+    )
+    config = settings.resolve(config, **harmful.offers)
+    return settings.overrule(config, **harmful.overrides)
+
+
+def _check_training(config: Config, data: ImageData) -> None:
+    """Refuse the conflicts that show only once the weights and the data are known."""
+    if data.source and not config.multi_label:
+        classification.require_one_label(data.source)
+    problems = []
+    other_sizes = {config.train_size, config.start_size} - {None, config.image_size}
+    if other_sizes and networks.has_fixed_size(config.model):
+        problems.append(
+            f"{config.model} takes one size, so leave out --train-size and --start-size"
+        )
+    if config.calibrate and not (config.adapt and config.resize == "shorter"):
+        problems.append("--calibrate needs --adapt, and --resize shorter")
+    if config.multi_label and not config.calibrate:
+        problems.append("--multi-label needs --calibrate, which chooses the thresholds")
+    flag_checks.refuse_if_any(problems)
+
+
+def _choose_calibration_split(
+    config: Config, data: ImageData, manifest: Manifest | None
+) -> ImageData:
+    """Keep some training images out of the gradient steps, if the run must judge itself on them.
+
+    Calibration needs images that the backbone has not learnt. So it takes those that the
+    backbone's `manifest` lists as kept out, and draws new ones only if the data has none of them.
+    """
+    if not config.calibrate:
+        return probe_guard.hold_out_if_needed(config, data)
+    is_backbone_untrained = not (config.gradient_epochs or config.checkpoint)
+    if is_backbone_untrained:  # on these images, so cross-validation can use them all
+        return data
+    listed_digests = manifest.read_part(CheckpointPart).set_aside if manifest else []
+    is_listed = np.isin(data.train.file_digests(), listed_digests)
+    if is_listed.any() and not is_listed.all():
+        return replace(data, is_calibration=is_listed)
+    return calibration_split.hold_out(config, data)
+
+
+def _extend_to_min_steps(config: Config, image_count: int) -> Config:
+    """Raise the epochs until they have --min-steps steps, unless --epochs was typed."""
+    epochs = math.ceil(config.min_steps / sampler.count_steps(config, image_count))
+    if epochs <= config.epochs or config.origins.get("epochs") == "flags":
+        return config
+    return settings.overrule(config, plan={"epochs": epochs})
+
+
+def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+    """Read the weights, and take the settings with which they were trained to be used."""
+    source = weight_loader.require(config, warn)
+    offered = _find_timm_preprocessing(source)
+    multi_label = source.description.network.multi_label
+    if multi_label is not None:
+        offered["multi_label"] = multi_label
+    return _resolve_from_weights(config, source, offered), source
+
+
+def for_evaluation(config: Config, group: ProcessGroup) -> EvaluationInputs:
+    """As `for_inference`, with the images to score: those of --data, or of the weights' run."""
+    config, source = for_inference(config, group.info)
+    config, data = sources.load_for_evaluation(
+        config, group, source.path, source.manifest, source.class_count
+    )
+    return EvaluationInputs(config, data, source)
+
+
+@contextmanager
+def for_benchmark(request: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
+    """Yield the config and a description of its data, which is generated if none is named."""
+    request = settings.resolve(request, weights=networks.find_preprocessing(request.model))
+    with sources.provide_benchmark_data(request, group.size) as (config, data_description):
+        if group.device.kind == "cpu":
+            config = settings.resolve(config, fallback=_BENCHMARK_ON_A_CPU)
+        if config.data and not request.data:  # a generated sample's cache goes when the sample does
+            config = replace(config, cache_dir=config.data / ".cache")
+        yield config, data_description

@@ -20,10 +20,11 @@ from pytorch_fixres_npu.dataloading import loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.modeling import networks
 
-_steps_in_child: Iterator[float]
+_ENDLESS = 2**40  # samples, which no benchmark reaches
+_steps_in_child: Iterator[float]  # set only in the process that runs the baseline on a CPU
 
 
-class _Augmented(Dataset[tuple[torch.Tensor, int]]):
+class _AugmentedImages(Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, config: Config, split: Split) -> None:
         self.split = split
         self.transform = transforms.Compose(
@@ -44,20 +45,21 @@ class _Augmented(Dataset[tuple[torch.Tensor, int]]):
             return self.transform(image.convert("RGB")), int(self.split.labels[item])
 
 
-def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
-    images = _Augmented(config, data.train)
+def _build_loop(config: Config, data: ImageData, place: torch.device, workers: int) -> Loop:
+    """Return a function that starts training, and yields the loss after each step."""
+    images = _AugmentedImages(config, data.train)
     network = networks.create(config.model, len(data.classes), size=config.image_size).to(place)
-    optimizer = torch.optim.SGD(network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
+    optimizer = torch.optim.SGD(network.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4)
     batches = DataLoader(
         images,
         config.batch_size,
-        sampler=RandomSampler(images, replacement=True, num_samples=2**40),
+        sampler=RandomSampler(images, replacement=True, num_samples=_ENDLESS),
         num_workers=workers,
         pin_memory=place.type != "cpu",
         worker_init_fn=loader.start_worker,
     )
 
-    def steps() -> Iterator[float]:
+    def run_steps() -> Iterator[float]:
         for inputs, labels in batches:
             loss = torch.nn.functional.cross_entropy(network(inputs.to(place)), labels.to(place))
             optimizer.zero_grad()
@@ -65,14 +67,15 @@ def _plain_loop(config: Config, data: ImageData, place: torch.device, workers: i
             optimizer.step()
             yield loss.item()
 
-    return steps
+    return run_steps
 
 
 def _start_child(config: Config, data: ImageData, workers: int, threads: int) -> None:
+    """Set up the baseline's loop in its process. `_step_in_child` then runs it a step at a time."""
     global _steps_in_child
     loader.start_worker(0)
     torch.set_num_threads(threads)
-    _steps_in_child = _plain_loop(config, data, torch.device("cpu"), workers)()
+    _steps_in_child = _build_loop(config, data, torch.device("cpu"), workers)()
 
 
 def _step_in_child() -> float:
@@ -80,23 +83,23 @@ def _step_in_child() -> float:
 
 
 @contextmanager
-def loop(config: Config, group: ProcessGroup, data: ImageData) -> Iterator[Loop]:
+def open_loop(config: Config, group: ProcessGroup, data: ImageData) -> Iterator[Loop]:
     """Yield the baseline's loop, with the fast path's batch, augmentation, threads and loaders."""
-    workers = loader.worker_count(config, group)
+    workers = loader.count_workers(config, group)
     if group.device.kind != "cpu":
-        yield _plain_loop(config, data, group.device.place, workers)
+        yield _build_loop(config, data, group.device.place, workers)
         return
     # On a CPU the fast path retunes malloc for good, so the original gets a process of its own.
     arguments = (config, data, workers, torch.get_num_threads())
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _start_child, arguments) as child:
+    with ProcessPoolExecutor(1, context, initializer=_start_child, initargs=arguments) as child:
 
-        def steps() -> Iterator[float]:
+        def run_steps() -> Iterator[float]:
             while True:
                 yield child.submit(_step_in_child).result()
 
         try:
-            yield steps
+            yield run_steps
         except BrokenProcessPool as error:
             raise RunError(
                 "the baseline's process died, probably for lack of memory. Lower --batch-size."

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
+from functools import partial
 
 from common.cli import timing
 from common.errors import UsageError
@@ -17,51 +18,66 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import networks
 
+_LR = 1e-3  # any rate takes the same time
+_FEWEST_SKIPPED_BATCHES = 4  # before the loader's speed for each core is measured
 
-def _steps(trainer: Trainer, batches: Iterator[Batch]) -> Iterator[object]:
+
+def _train_forever(trainer: Trainer, batches: Iterator[Batch]) -> Iterator[object]:
     trainer.set_training()
     while True:
-        yield trainer.step(batches, lr=1e-3)
+        yield trainer.step(batches, lr=_LR)
+
+
+def _load_forever(
+    config: Config, group: ProcessGroup, image_loader: Loader
+) -> Generator[Batch, None, None]:
+    """Return the training batches of one epoch after another."""
+    image_count = len(image_loader.split)
+    epochs = (
+        sampler.order_batches(config, image_count, epoch, group.rank, group.size)
+        for epoch in itertools.count()
+    )
+    return image_loader.batches(itertools.chain.from_iterable(epochs))
 
 
 def run(request: Config, group: ProcessGroup) -> None:
+    """Time the loader alone, the network alone on one batch, and both together, and report."""
     if request.baseline and request.is_finetune:
         raise UsageError("--baseline times the first stage. Give a recipe of that stage.")
     log = Log(request.report_file, active=group.is_main)
+    device = group.device
     with ExitStack() as stack:
-        config, origin = stack.enter_context(resolve.for_benchmark(request, group))
+        config, data_description = stack.enter_context(resolve.for_benchmark(request, group))
         data = classification.load_for_training(config, group, scoring=False)
-        decoded = cache.open_cache(config, data.train) if config.cache else None
-        source = Loader(config, group, data.train, decoded)
-        workers = loader.worker_count(config, group)
+        image_cache = cache.open_cache(config, data.train) if config.cache else None
+        image_loader = Loader(config, group, data.train, image_cache)
+        workers = loader.count_workers(config, group)
+        if image_cache:
+            data_description += ", cached"
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
-            f"{group.device.name} ({group.device.precision(config)}), batch {config.batch_size}, "
-            f"{workers} loader processes, with {origin}{', cached' if decoded else ''}."
+            f"{device.name} ({device.precision(config)}), batch {config.batch_size}, "
+            f"{workers} loader processes, with {data_description}."
         )
-
-        def batches() -> Generator[Batch, None, None]:
-            place = (group.rank, group.size)
-            epochs = (
-                sampler.batches(config, len(data.train), e, *place) for e in itertools.count()
-            )
-            return source.batches(itertools.chain.from_iterable(epochs))
 
         network = networks.create(config.model, len(data.classes), size=config.image_size)
         trainer = Trainer(config, group, network)
-        one_batch = itertools.repeat(next(batches()))
+        load_batches = partial(_load_forever, config, group, image_loader)
+        one_batch = itertools.repeat(next(load_batches()))
         loops: dict[str, timing.Loop] = {
-            "input": batches,
-            "model": lambda: _steps(trainer, one_batch),
-            "whole": lambda: _steps(trainer, batches()),
+            "input": load_batches,
+            "model": lambda: _train_forever(trainer, one_batch),
+            "whole": lambda: _train_forever(trainer, load_batches()),
         }
         if config.baseline:
-            loops["baseline"] = stack.enter_context(baseline.loop(config, group, data))
-        settle = 2 * loader.BATCHES_AHEAD * workers
-        seconds = timing.time_interleaved(loops, config, group.device.wait, settle)
-        per_core = timing.measure_rate_per_core(batches, config.batch_size, max(settle, 4))
+            loops["baseline"] = stack.enter_context(baseline.open_loop(config, group, data))
+
+        # The batches that the workers have loaded ahead would flatter the loader's time.
+        untimed_batches = 2 * loader.BATCHES_AHEAD * workers
+        seconds = timing.time_interleaved(loops, config, device.wait, untimed_batches)
+        rate_per_core = timing.measure_rate_per_core(
+            load_batches, config.batch_size, max(untimed_batches, _FEWEST_SKIPPED_BATCHES)
+        )
         if config.profile:
-            timing.profile(
-                log, loops["whole"], group.device.wait, tracing.trace, is_main=group.is_main
-            )
-    timing.report(log, seconds, config.batch_size * group.size, group.device.peak_bytes(), per_core)
+            timing.profile(log, loops["whole"], device.wait, tracing.trace, is_main=group.is_main)
+    timing.report(log, seconds, config.batch_size * group.size, device.peak_bytes(), rate_per_core)

@@ -10,29 +10,36 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import toolchain
 
 
-def run(config: Config) -> None:
-    files = [FOLDER / "requirements.txt"]
-    if config.device == "npu" or machine.find_version("torch-npu"):
-        files.append(FOLDER / "requirements-npu.txt")
-    problems = doctor.check_packages(files)
-    try:
-        from pytorch_fixres_npu.dataloading import loader
-        from pytorch_fixres_npu.deploy import weight_loader
-        from pytorch_fixres_npu.distributed import device, process_group
+def _check_framework(config: Config, problems: list[str]) -> None:
+    """Show the device and the weights that a command would use, and add to `problems`."""
+    # Imported here, since a PyTorch that does not load is one of the problems to report.
+    from pytorch_fixres_npu.dataloading import loader
+    from pytorch_fixres_npu.deploy import weight_loader
+    from pytorch_fixres_npu.distributed import device, process_group
 
-        chosen = device.select(config.device)
-        workers = loader.worker_count(config, process_group.ProcessGroup(chosen))
-        show(f"this would run on {chosen.name}, with {workers} loader processes")
-        if chosen.kind == "cpu":
-            problems += accelerators.describe_unused(config.device, device.build())
-        if chosen.compiles(config):
-            problems += toolchain.problems(chosen.kind)
-        if source := weight_loader.load(config, problems.append):
-            show(f"{source.path}: a {source.architecture} with {source.outputs} classes")
+    selected = device.select(config.device)
+    workers = loader.count_workers(config, process_group.ProcessGroup(selected))
+    show(f"this would run on {selected.name}, with {workers} loader processes")
+    if selected.kind == "cpu":
+        problems += accelerators.describe_unused(config.device, device.describe_build())
+    if selected.should_compile(config):
+        problems += toolchain.find_problems(selected.kind)
+    if source := weight_loader.load(config, warn=problems.append):
+        show(f"{source.path}: a {source.architecture} with {source.class_count} classes")
+
+
+def run(config: Config) -> None:
+    """Check the packages, the device, the weights and the data, and report all their problems."""
+    requirements = [FOLDER / "requirements.txt"]
+    if config.device == "npu" or machine.find_version("torch-npu"):
+        requirements.append(FOLDER / "requirements-npu.txt")
+    problems = doctor.check_packages(requirements)
+    try:
+        _check_framework(config, problems)
     except UsageError as error:
         problems.append(str(error))
     except (ImportError, OSError, RuntimeError) as error:
-        problems.append(f"PyTorch does not load ({error}): pip install -r {files[0]}")
+        problems.append(f"PyTorch does not load ({error}): pip install -r {requirements[0]}")
     if config.data:
         problems += check_images(config, takes_several=True)
     doctor.conclude(problems)

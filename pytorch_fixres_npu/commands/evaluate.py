@@ -1,16 +1,20 @@
 """The eval command."""
 
+from dataclasses import asdict
+
 from common import settings
 from common.run.evaluation_run import EvaluationRun
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.deploy.stored_parts import SummaryPart
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import evaluation
+from pytorch_fixres_npu.engine import evaluation, size_sweep
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
+    """Score weights at their test size and at --sizes, and print the result."""
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.for_evaluation(request, group)
     run.note(data)
@@ -22,31 +26,42 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
             f"Evaluating {config.pretrained or source.path} at {config.image_size} px "
             f"on {len(data.val)} images of {data.val.root}"
         )
-        network = group.device.adopt(source.network(config.image_size))
-        meter, scores = evaluation.evaluate(
-            config, group, network, Loader(config, group, data.val), log
-        )
+        network = group.device.place_network(source.build_network(config.image_size))
+        loader = Loader(config, group, data.val)
+        meter, scores = evaluation.evaluate(config, group, network, loader, log)
         evaluation.log_scores(log, [], scores, len(data.val))
-        before = source.content.get("before", {}) if config.sizes else {}
-        sizes = evaluation.sweep(
-            config, group, network, data.val, before, config.sizes, {"top1": scores["top1"]}
+
+        # A checkpoint of fine-tuning also has the tensors that it changed, as they were before.
+        before_finetuning = source.content.get("before", {}) if config.sizes else {}
+        known_scores = {"top1": scores["top1"]}
+        sweep = size_sweep.measure(
+            config, group, network, data.val, before_finetuning, config.sizes, known_scores
         )
-        thresholds = source.confidence and source.confidence.label_thresholds
+
+        def render_sections() -> dict[str, str]:
+            thresholds = source.confidence.label_thresholds if source.confidence else None
+            class_sections = meter.sections(data.val, data.classes, thresholds)
+            return size_sweep.render_section(sweep) | class_sections
+
+        passes_in_sweep = sum(len(scores_at_size) for scores_at_size in sweep.values())
         result = run.finish(
             meter.scores(),
             len(data.val),
             weight_loader.digest(source.weights),
-            lambda: (
-                evaluation.sweep_section(sizes) | meter.sections(data.val, data.classes, thresholds)
-            ),
-            {"input_size": config.image_size, "sizes": sizes},
-            passes=max(1, sum(map(len, sizes.values()))),
+            render_sections,
+            {"input_size": config.image_size, **asdict(SummaryPart(sizes=sweep))},
+            passes=max(1, passes_in_sweep),
         )
-    if sizes:
-        log.info(evaluation.describe_sweep(sizes))
+    if sweep:
+        log.info(size_sweep.describe(sweep))
     log.info(result)
-    if sizes and not run.out:
+    if sweep and not run.out:
         log.info("With --out DIR this also writes a report with the plot.")
+    log.info_on_pipe(_format_as_reference(scores))
+
+
+def _format_as_reference(scores: dict[str, float]) -> str:
+    """Return the two lines that the reference ends with, which scripts may look for."""
     names = [name for name in ("top1", "top5") if name in scores]
     percent = {f"val_{name}": round(100 * scores[name], 4) for name in names}
-    log.info_on_pipe(f"{percent}\nValidation accuracy: {tuple(percent.values())}")
+    return f"{percent}\nValidation accuracy: {tuple(percent.values())}"

@@ -10,17 +10,16 @@ from pytorch_fixres_npu.deploy import exporting
 
 
 def export(request: Config) -> None:
-    config, source = resolve.for_inference(request, print)
+    """Export the weights that the flags name and, with --int8, add a quantised network."""
+    config, source = resolve.for_inference(request, warn=print)
     if config.int8 and config.multi_label:
-        raise UsageError("--int8 is for networks that give each picture one label. Leave it out.")
+        raise UsageError("--int8 is for networks that give each image one label. Leave it out.")
     folder = command_line.choose_export_folder(config, source.path, source.manifest)
-    classes = predicting.name_outputs(config, source.manifest, source.outputs)
-    images = (
-        int8.load_splits(config, source.path, source.manifest, source.outputs)
-        if config.int8
-        else None
-    )
+    classes = predicting.name_outputs(config, source.manifest, source.class_count)
+    int8_splits = None
+    if config.int8:  # first, so that unusable data is refused before anything is written
+        int8_splits = int8.load_splits(config, source.path, source.manifest, source.class_count)
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")
-    if images:
-        int8.add_to_export(folder, *images)
+    if int8_splits:
+        int8.add_to_export(folder, *int8_splits)

@@ -1,6 +1,7 @@
 """The reference's extraction of labels, features and softmax outputs."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,31 +20,44 @@ from pytorch_fixres_npu.engine import evaluation
 from pytorch_fixres_npu.modeling import networks
 
 
+def _check_places(paths: dict[str, Path], labels: NDArray[np.int64]) -> None:
+    """Refuse to replace a file. All networks share the labels' file, so an equal one may exist."""
+    for name, path in paths.items():
+        require_writable(path, "--save-path")
+        if not path.exists():
+            continue
+        if name != "labels" or not np.array_equal(softmax.read(path), labels):
+            raise UsageError(f"{path} exists. Remove it, or choose another --save-path.")
+
+
 def extract(request: Config, group: ProcessGroup) -> None:
     """Write the labels, pooled features and softmax outputs of the validation images, in order."""
     config, data, source = resolve.for_evaluation(request, group)
     val = data.val
     assert config.save_path
-    paths = softmax.files(config.save_path, config.model, config.transform)
-    for name, path in paths.items():
-        require_writable(path, "--save-path")
-        if path.exists() and not (
-            name == "labels" and np.array_equal(softmax.read(path), val.labels)
-        ):
-            raise UsageError(f"{path} exists. Remove it, or choose another --save-path.")
-    network = group.device.adopt(source.network(config.image_size))
-    width = sum(own.weight[0].numel() for own in networks.classifiers(config.model, network))
-    embedding = np.zeros((len(val), width), np.float32)
-    probabilities = np.zeros((len(val), source.outputs), np.float32)
-    loader, log = Loader(config, group, val), Log(active=group.is_main)
-    with networks.recording_features(config.model, network) as latest:
-        for items, logits in evaluation.outputs(config, group, network, loader, log):
-            embedding[items] = latest().cpu().numpy()
+    paths = softmax.name_files(config.save_path, config.model, config.transform)
+    _check_places(paths, val.labels)
+    network = group.device.place_network(source.build_network(config.image_size))
+    classifiers = networks.get_classifiers(config.model, network)
+    feature_count = sum(classifier.weight[0].numel() for classifier in classifiers)
+
+    # Each rank fills the rows of its images, so the sum over the ranks has them all.
+    features = np.zeros((len(val), feature_count), np.float32)
+    probabilities = np.zeros((len(val), source.class_count), np.float32)
+    loader = Loader(config, group, val)
+    log = Log(active=group.is_main)
+    with networks.record_features(config.model, network) as get_features:
+        for items, logits in evaluation.compute_logits(config, group, network, loader, log):
+            features[items] = get_features().cpu().numpy()
             probabilities[items] = np.exp(scoring.log_softmax(logits))
-    arrays: dict[str, NDArray[Any]] = {"labels": val.labels}
-    arrays["embedding"] = group.all_reduce_sum(embedding).astype(np.float32)
-    arrays["softmax"] = group.all_reduce_sum(probabilities).astype(np.float32)
-    for name, path in paths.items() if group.is_main else ():
+    arrays: dict[str, NDArray[Any]] = {
+        "labels": val.labels,
+        "embedding": group.all_reduce_sum(features).astype(np.float32),
+        "softmax": group.all_reduce_sum(probabilities).astype(np.float32),
+    }
+    if not group.is_main:
+        return
+    for name, path in paths.items():
         content = io.BytesIO()
         np.save(content, arrays[name])
         write_bytes(path, content.getvalue())

@@ -17,32 +17,43 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation
 from pytorch_fixres_npu.modeling import networks
 
-_TABLE, _HEADER = "predictions.csv", ("file", "label", "score", "unknown")
+_TABLE = "predictions.csv"
+_HEADER = ("file", "label", "score", "unknown")
 
 
-def _row(record: Mapping[str, Any]) -> tuple[csv_files.Cell, ...]:
-    label = "|".join(record.get("labels", record["classes"][:1]))
-    return record["file"], label, record["scores"][0], record.get("unknown")
+def _to_table_row(prediction: Mapping[str, Any]) -> tuple[csv_files.Cell, ...]:
+    """Return an image's row. Its label is the likeliest class, or several labels joined by |."""
+    labels = prediction.get("labels", prediction["classes"][:1])
+    return prediction["file"], "|".join(labels), prediction["scores"][0], prediction.get("unknown")
 
 
 def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
+    """Classify the images in `places`, and write the predictions as a table and as JSON."""
     config, source = resolve.for_inference(request, group.info)
     table = (config.out or Path()) / _TABLE
     editable_files.check([table])
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, places, source.manifest)
-    classes = predicting.name_outputs(config, source.manifest, source.outputs)
-    network = group.device.adopt(source.network(config.image_size))
-    loader, known, records = Loader(config, group, images), source.confidence, []
-    with networks.recording_features(config.model, network) as latest:
-        for items, logits in evaluation.outputs(config, group, network, loader, Log()):
+    classes = predicting.name_outputs(config, source.manifest, source.class_count)
+    network = group.device.place_network(source.build_network(config.image_size))
+    loader = Loader(config, group, images)
+    confidence = source.confidence
+    predictions = []
+    with networks.record_features(config.model, network) as get_features:
+        for items, logits in evaluation.compute_logits(config, group, network, loader, Log()):
             files = [images.files[item] for item in items]
-            if known:
-                shares, is_far = known.answers(torch.from_numpy(logits), latest().cpu())
-                records += scoring.list_calibrated_predictions(
-                    files, shares.numpy(), is_far.numpy(), classes, known.label_thresholds
+            if confidence:
+                features = get_features().cpu()
+                probabilities, is_unknown = confidence.predict(torch.from_numpy(logits), features)
+                predictions += scoring.list_calibrated_predictions(
+                    files,
+                    probabilities.numpy(),
+                    is_unknown.numpy(),
+                    classes,
+                    confidence.label_thresholds,
                 )
             else:
-                records += scoring.list_predictions(files, logits, classes)
-    editable_files.write_or_divert(table, csv_files.encode(_HEADER, map(_row, records)))
-    prediction_file.write(config.out, records)
+                predictions += scoring.list_predictions(files, logits, classes)
+    rows = map(_to_table_row, predictions)
+    editable_files.write_or_divert(table, csv_files.encode(_HEADER, rows))
+    prediction_file.write(config.out, predictions)

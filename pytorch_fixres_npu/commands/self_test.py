@@ -8,8 +8,8 @@ from common.cli.trials import Plan, Switch, Weights
 from common.images import generated
 from pytorch_fixres_npu import FOLDER, PACKAGES
 
-_FLAGS = f"--model ResNet8 --image-size {generated.SELF_TEST_SIDE} --repeats 1 --lr 0.02"
-_PLAIN = "--precision float32 --compile false --workers 1"
+_SHARED_FLAGS = f"--model ResNet8 --image-size {generated.SELF_TEST_SIDE} --repeats 1 --lr 0.02"
+_PLAIN = "--precision float32 --compile false --workers 1"  # with every speed-up turned off
 _SWITCHES = (
     Switch("defaults"),
     Switch("float32", _PLAIN),
@@ -22,15 +22,26 @@ _SWITCHES = (
 )
 
 
-def _weights(checkpoint: Checkpoint) -> Weights:
+def _read_parameters(checkpoint: Checkpoint) -> Weights:
+    """Return a checkpoint's trained tensors, by which the trials are compared."""
     from pytorch_fixres_npu.deploy import weight_loader
 
     weights = weight_loader.from_stored(checkpoint).weights
-    return {name: t.numpy() for name, t in weights.items() if name.endswith(("weight", "bias"))}
+    return {
+        name: tensor.numpy()
+        for name, tensor in weights.items()
+        if name.endswith(("weight", "bias"))
+    }
 
 
 def run(argv: Sequence[str]) -> None:
     plan = Plan(
-        FOLDER, PACKAGES, _FLAGS, _PLAIN, _SWITCHES, _weights, generated.write_self_test_images
+        FOLDER,
+        PACKAGES,
+        _SHARED_FLAGS,
+        _PLAIN,
+        _SWITCHES,
+        _read_parameters,
+        generated.write_self_test_images,
     )
     self_test.run(plan, argv)

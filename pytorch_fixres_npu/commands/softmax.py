@@ -30,11 +30,15 @@ class Options:
     )
 
 
-def files(folder: Path, architecture: str, version: str) -> dict[str, Path]:
+def name_files(folder: Path, architecture: str, version: str) -> dict[str, Path]:
+    """Return the paths of the labels, the embedding and the softmax, as the reference has them."""
     architecture = ORIGINAL_NAMES.get(architecture_of(architecture), architecture)
     ending = ".npy" if version == "v1" else f"_{version}.npy"
-    outputs = {name: folder / f"{architecture}_{name}{ending}" for name in ("embedding", "softmax")}
-    return {"labels": folder / "labels.npy", **outputs}
+    return {
+        "labels": folder / "labels.npy",
+        "embedding": folder / f"{architecture}_embedding{ending}",
+        "softmax": folder / f"{architecture}_softmax{ending}",
+    }
 
 
 def read(path: Path) -> NDArray[Any]:
@@ -45,15 +49,17 @@ def read(path: Path) -> NDArray[Any]:
         raise UsageError(f"cannot read {path}: {cause}. main_extract.py writes it.") from error
 
 
-def _score(argv: Sequence[str]) -> None:
-    usage, about = "python main_evaluate_softmax.py [flags]", "Score extracted softmax outputs."
+def _print_accuracy(argv: Sequence[str]) -> None:
+    usage = "python main_evaluate_softmax.py [flags]"
+    about = "Score extracted softmax outputs."
     flags, words = parse_flags(Options, argv, usage, about, ["files"])
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. The folder goes after --save-path.")
     options = Options(**flags)
-    paths = files(options.save_path, options.architecture, options.version)
-    labels, softmax = read(paths["labels"]).ravel(), read(paths["softmax"])
-    if softmax.ndim != 2 or not 0 < len(labels) == len(softmax):
+    paths = name_files(options.save_path, options.architecture, options.version)
+    labels = read(paths["labels"]).ravel()
+    softmax = read(paths["softmax"])
+    if softmax.ndim != 2 or len(labels) == 0 or len(labels) != len(softmax):
         raise UsageError(
             f"{paths['softmax']} has the shape {list(softmax.shape)}, but there are "
             f"{len(labels)} labels. Extract both from the same data."
@@ -62,4 +68,4 @@ def _score(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_for_exit_status(lambda: _score(sys.argv[1:] if argv is None else argv))
+    return run_for_exit_status(lambda: _print_accuracy(sys.argv[1:] if argv is None else argv))

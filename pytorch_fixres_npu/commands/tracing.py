@@ -5,9 +5,14 @@ from pathlib import Path
 
 import torch
 
+_MICROSECONDS = 1e6  # in a second
+
 
 def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
-    """Write a trace for Chrome or Perfetto, and return each operator's seconds."""
+    """Run `steps`, write their trace for Chrome or Perfetto, and return each operator's seconds.
+
+    On an accelerator those are the seconds of its kernels.
+    """
     # Left to itself, a CUDA build prints an error where there is no GPU.
     activities = None if torch.cuda.is_available() else [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
@@ -15,5 +20,6 @@ def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
     profiler.export_chrome_trace(str(folder / "trace.json"))
     events = profiler.key_averages()
     kernels = [event for event in events if event.device_type != torch.autograd.DeviceType.CPU]
-    on_device = [(event.key, event.self_device_time_total / 1e6) for event in kernels]
-    return on_device or [(event.key, event.self_cpu_time_total / 1e6) for event in events]
+    if kernels:
+        return [(event.key, event.self_device_time_total / _MICROSECONDS) for event in kernels]
+    return [(event.key, event.self_cpu_time_total / _MICROSECONDS) for event in events]

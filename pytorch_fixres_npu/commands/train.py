@@ -1,7 +1,9 @@
 """Either stage as a run: resume or start, run the epochs, then export and report."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 from common import settings
 from common.data import datasets
@@ -14,19 +16,30 @@ from common.run.training_state import TrainingState
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import cache, sampler
-from pytorch_fixres_npu.dataloading.loader import Loader
+from pytorch_fixres_npu.dataloading.loader import Batch, Loader
 from pytorch_fixres_npu.deploy import exporting, weight_loader
+from pytorch_fixres_npu.deploy.stored_parts import SummaryPart, Sweep
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import checkpointing, evaluation, planning, probe, suspects
+from pytorch_fixres_npu.engine import (
+    checkpointing,
+    evaluation,
+    planning,
+    probe,
+    size_sweep,
+    suspects,
+)
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
 from pytorch_fixres_npu.engine.epoch import train_one_epoch
-from pytorch_fixres_npu.engine.scores import Meter, lead_name, lead_of_validation
+from pytorch_fixres_npu.engine.scores import Meter, name_lead_score, name_validation_lead
 from pytorch_fixres_npu.engine.trainer import BN_DECAY
 
 
-def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> float:
-    """Train one stage, and return its validation top-1."""
+def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -> float:
+    """Train one stage, or resume it, and return its validation top-1.
+
+    After the last stage of a command, the result comes with a hint on what to try next.
+    """
     progress = TrainingState()
     config, data, source = resolve.for_training(request, group)
     if config.budget is not None:
@@ -38,89 +51,26 @@ def train(request: Config, group: ProcessGroup, is_last_stage: bool = True) -> f
             top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
-            top1 = _finish(run, state, _run_epochs(run, state))
-    sizes = run.summary.stored.get("sizes") if group.is_main else None
-    sweep = evaluation.describe_sweep(sizes) + "\n" if sizes else ""
-    if (table := run.out / suspects.FILE).exists() and config.calibrate:
-        sweep += f"Training labels to check: {summaries.shorten_path(table)}\n"
+            meter = _run_epochs(run, state)
+            top1 = _finish(run, state, meter)
+    findings = _describe_findings(run, config) if group.is_main else ""
     if is_last_stage:
-        run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=sweep)
+        run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=findings)
     else:
-        run.print_result("", before=sweep, after="\n")
+        run.print_result("", before=findings, after="\n")
     run.log.info_on_pipe(f"Validation accuracy: {top1}")
     return top1
 
 
-def _run_epochs(run: TrainingRun, state: State) -> Meter:
-    """Train the remaining epochs, and return the validation results of the final weights."""
-    trainer, data, log, meter = state.engine, state.data, run.log, None
-    config, group = trainer.config, trainer.group
-    decoded = cache.open_cache(config, data.finetune_split) if config.cache else None
-    loader, val = (
-        Loader(config, group, data.finetune_split, decoded),
-        Loader(config, group, data.val),
-    )
-    evaluate = partial(evaluation.evaluate, config, group, trainer.network, val, log)
-    steps = sampler.steps(config, len(data.finetune_split))
-    per_step = config.batch_size * trainer.micro_batches * group.size
-    if config.is_finetune and not run.checkpoint:
-        state.top1_before = evaluate()[1]["top1"]
-        log.info(f"Accuracy before fine-tuning : {state.top1_before}")
-    for epoch in run.epochs():
-        log.info_on_pipe(f"Start epoch {epoch}")
-        with run.progress_bar(steps, per_step):
-            scores = {"train": _train_one_epoch(run, state, loader, epoch)}
-        is_probe_restored = _keep_the_better(run, state, epoch, scores["train"].get("check_score"))
-        if epoch + 1 == config.epochs and config.gradient_epochs and not is_probe_restored:
-            state.suspects = None
-        values = {f"train.{name}": value for name, value in scores["train"].items()}
-        log.record([epoch], values, f"\nEpoch {epoch}: {values['train.ips']:.1f} fps\n")
-        is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
-        if is_due or not (epoch in config.gradient_epochs or config.calibrate):
-            meter, scores["val"] = evaluate()
-            evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
-            log.info_on_pipe(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
-        run.end_epoch(steps * per_step, scores, partial(checkpointing.save_checkpoint, state))
-    meter = meter or evaluate()[0]  # with no epoch left, the last checkpoint was there already
-    log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
-    return meter
-
-
-def _train_one_epoch(
-    run: TrainingRun, state: State, loader: Loader, epoch: int
-) -> dict[str, float]:
-    trainer, train = state.engine, state.data.finetune_split
-    config, group = trainer.config, trainer.group
-    if epoch not in (epochs := config.gradient_epochs):
-        return probe.fit_classifier(state, epoch, run.log)
-    steps, place = sampler.steps(config, len(train)), (group.rank, group.size)
-    order = partial(sampler.batches, config, len(train), epoch, *place, train.labels)
-    batches, save = loader.batches(order(run.progress.step)), checkpointing.save_checkpoint
-    scores = train_one_epoch(trainer, batches, steps, run.steps, partial(save, state))
-    until_now = replace(config, epochs=epochs.stop)
-    if run.progress.needs_recalibration(until_now, steps, BN_DECAY, is_frozen=config.is_finetune):
-        trainer.recalibrate(loader.batches(order()))
-    return scores
-
-
-def _keep_the_better(run: TrainingRun, state: State, epoch: int, tuned: float | None) -> bool:
-    """Go back to the linear probe if fine-tuning did worse, and return whether it did."""
-    trainer, config, group = state.engine, state.engine.config, state.engine.group
-
-    def evaluate(split: Split) -> Meter:
-        loader = Loader(config, group, split)
-        return evaluation.evaluate(config, group, trainer.network, loader, run.log)[0]
-
-    if not (config.keep_probe and config.fit_classifier):
-        return False
-    last, score = config.gradient_epochs.stop - 1, "top1"
-    if config.calibrate:  # its classifier is final only after the last fit
-        last, score = config.epochs - 1, lead_name(config)
-    if first := probe_guard.find_better_probe(run, state.data, last, evaluate, score, tuned):
-        trainer.network.load_state_dict(weight_loader.from_stored(first).weights)
-        if epoch + 1 == config.epochs:
-            probe.fit_classifier(state, epoch, run.log)
-    return first is not None
+def _describe_findings(run: TrainingRun, config: Config) -> str:
+    """Return the lines above a run's result: top-1 by test size, and the suspect labels' file."""
+    text = ""
+    if sweep := run.summary.read_part(SummaryPart).sizes:
+        text += size_sweep.describe(sweep) + "\n"
+    suspects_file = run.out / suspects.FILE
+    if config.calibrate and suspects_file.exists():
+        text += f"Training labels to check: {summaries.shorten_path(suspects_file)}\n"
+    return text
 
 
 def _start(
@@ -136,46 +86,186 @@ def _start(
         suspects.check_place(run.out)  # a run that resumes writes beside an edited table
     run.start(exporting.FILES, details, log_file=config.report_file)
     run.log.record("PARAMETER", settings.to_dict(config), line="")
-    run.log.info(_opening(state))
+    run.log.info(_describe_training(config, group, data))
     return state
 
 
-def _opening(state: State) -> str:
-    config, group, data = state.engine.config, state.engine.group, state.data
+def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> str:
+    activity = "Fine-tuning" if config.is_finetune else "Training"
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     return (
-        f"{'Fine-tuning' if config.is_finetune else 'Training'} {config.model} at "
-        f"{config.image_size} px on {where}: {len(data.train)} training and {len(data.val)} "
-        f"validation images of {len(data.classes)} classes\n{group.size} x {group.device.name}, "
-        f"{group.device.precision(config)}, batches of {config.replicas} x {config.batch_size}"
+        f"{activity} {config.model} at {config.image_size} px on {where}: {len(data.train)} "
+        f"training and {len(data.val)} validation images of {len(data.classes)} classes\n"
+        f"{group.size} x {group.device.name}, {group.device.precision(config)}, "
+        f"batches of {config.replicas} x {config.batch_size}"
     )
+
+
+def _run_epochs(run: TrainingRun, state: State) -> Meter:
+    """Train the remaining epochs, and return the validation results of the final weights."""
+    trainer = state.trainer
+    config = trainer.config
+    data = state.data
+    log = run.log
+    image_cache = cache.open_cache(config, data.finetune_split) if config.cache else None
+    train_loader = Loader(config, trainer.group, data.finetune_split, image_cache)
+    val_loader = Loader(config, trainer.group, data.val)
+    validate = partial(evaluation.evaluate, config, trainer.group, trainer.network, val_loader, log)
+    step_count = sampler.count_steps(config, len(data.finetune_split))
+    save_checkpoint = partial(checkpointing.save_checkpoint, state)
+
+    if config.is_finetune and not run.checkpoint:
+        state.top1_before = validate().scores["top1"]
+        log.info(f"Accuracy before fine-tuning : {state.top1_before}")
+    meter = None
+    for epoch in run.epochs():
+        log.info_on_pipe(f"Start epoch {epoch}")
+        with run.progress_bar(step_count, trainer.images_per_step):
+            if epoch in config.gradient_epochs:
+                train_scores = _run_gradient_epoch(run, state, train_loader, epoch)
+            else:
+                train_scores = probe.fit_classifier(state, epoch, log)
+        check_score = train_scores.get("check_score")
+        is_probe_restored = _restore_probe_if_better(run, state, epoch, check_score)
+        if epoch + 1 == config.epochs and config.gradient_epochs and not is_probe_restored:
+            state.suspects = None  # the probe listed them, and the run ends with another network
+        values = {f"train.{name}": value for name, value in train_scores.items()}
+        log.record([epoch], values, f"\nEpoch {epoch}: {train_scores['ips']:.1f} fps\n")
+
+        scores = {"train": train_scores}
+        if _is_validation_due(config, epoch):
+            meter, scores["val"] = validate()
+            evaluation.log_scores(log, [epoch], scores["val"], len(data.val))
+            log.info_on_pipe(f"accuracy val epoch {epoch} acc= {scores['val']['top1']}")
+        run.end_epoch(step_count * trainer.images_per_step, scores, save_checkpoint)
+
+    if meter is None:  # the run resumed from its last checkpoint, with no epoch left
+        meter = validate().meter
+    log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
+    return meter
+
+
+def _is_validation_due(config: Config, epoch: int) -> bool:
+    """Validate at --eval-interval, at the end, and after a probe that was not cross-validated."""
+    epochs_done = epoch + 1
+    if epochs_done % config.eval_interval == 0 or epochs_done == config.epochs:
+        return True
+    return epoch not in config.gradient_epochs and not config.calibrate
+
+
+def _run_gradient_epoch(
+    run: TrainingRun, state: State, loader: Loader, epoch: int
+) -> dict[str, float]:
+    """Do an epoch's optimiser steps, and return its training scores.
+
+    After a short training, batch normalisation's statistics lag behind the weights. They are then
+    measured again on this epoch's batches.
+    """
+    trainer = state.trainer
+    config = trainer.config
+    group = trainer.group
+    split = loader.split
+    step_count = sampler.count_steps(config, len(split))
+
+    def load_batches(first_step: int) -> Iterator[Batch]:
+        samples = sampler.order_batches(
+            config, len(split), epoch, group.rank, group.size, split.labels, first_step
+        )
+        return loader.batches(samples)
+
+    batches = load_batches(first_step=run.progress.step)
+    save_checkpoint = partial(checkpointing.save_checkpoint, state)
+    scores = train_one_epoch(trainer, batches, step_count, run.steps, save_checkpoint)
+    without_refit = replace(config, epochs=config.gradient_epochs.stop)
+    if run.progress.needs_recalibration(
+        without_refit, step_count, BN_DECAY, is_frozen=config.is_finetune
+    ):
+        trainer.recalibrate(load_batches(first_step=0))
+    return scores
+
+
+def _restore_probe_if_better(
+    run: TrainingRun, state: State, epoch: int, check_score: float | None
+) -> bool:
+    """With --keep-probe, go back to the first epoch's linear probe if fine-tuning did worse.
+
+    Returns whether it did. The two are compared once, on training images that neither was fitted
+    to. `check_score` is this epoch's score on those, if it is known already.
+    """
+    trainer = state.trainer
+    config = trainer.config
+    if not (config.keep_probe and config.fit_classifier):
+        return False
+
+    def evaluate(split: Split) -> Meter:
+        loader = Loader(config, trainer.group, split)
+        return evaluation.evaluate(config, trainer.group, trainer.network, loader, run.log).meter
+
+    if config.calibrate:  # its classifier is final only after the last fit
+        deciding_epoch = config.epochs - 1
+        score_name = name_lead_score(config)
+    else:
+        deciding_epoch = config.gradient_epochs.stop - 1
+        score_name = "top1"
+    probe_checkpoint = probe_guard.find_better_probe(
+        run, state.data, deciding_epoch, evaluate, score_name, check_score
+    )
+    if probe_checkpoint is None:
+        return False
+    trainer.network.load_state_dict(weight_loader.from_stored(probe_checkpoint).weights)
+    if epoch + 1 == config.epochs:  # no later epoch will fit the classifier to all the images
+        probe.fit_classifier(state, epoch, run.log)
+    return True
 
 
 def _finish(run: TrainingRun, state: State, meter: Meter) -> float:
     """Evaluate at the other test sizes, export and report. Returns the top-1."""
-    trainer, data, known = state.engine, state.data, {"top1": meter.scores()["top1"]}
-    config, group = trainer.config, trainer.group
+    trainer = state.trainer
+    config = trainer.config
+    data = state.data
+    top1 = meter.scores()["top1"]
+    known_scores = {"top1": top1}
     if state.top1_before is not None:
-        known["top1_before"] = state.top1_before
-    sizes = [*config.sizes, *filter(None, [state.trained_at])]
-    sweep = evaluation.sweep(config, group, trainer.network, data.val, state.before, sizes, known)
-    if group.is_main:
+        known_scores["top1_before"] = state.top1_before
+    sizes = list(config.sizes)
+    if state.size_before_finetuning:
+        sizes.append(state.size_before_finetuning)
+    sweep = size_sweep.measure(
+        config,
+        trainer.group,
+        trainer.network,
+        data.val,
+        state.before_finetuning,
+        sizes,
+        known_scores,
+    )
+    if trainer.group.is_main:
         last = run.last_checkpoint()
-        checkpointing.link(run.out, last)
+        checkpointing.update_links(run.out, last)
         exporting.export(config, weight_loader.from_stored(last), data.classes, run.export_folder)
-        sections = evaluation.sweep_section(sweep)
-        lead = lead_of_validation(config, data.val)
-        sections["Curves"] = report.draw_history(run.progress.history, lead, "top1")
-        skipped = {"skipped_steps": trainer.skipped} if trainer.scaler.is_enabled() else {}
-        if config.calibrate and config.fit_classifier:
-            if state.suspects is None:
-                run.log.info(suspects.WITHHELD)
-            else:
-                sections |= suspects.publish(run.out, data.train, state.suspects)
-        if config.multi_label:
-            thresholds = state.confidence and state.confidence.label_thresholds
-            sections |= meter.sections(data.val, data.classes, thresholds)
-            run.finish(meter.scores(), sections, sizes=sweep, **skipped)
+        _write_results(run, state, meter, sweep)
+    return top1
+
+
+def _write_results(run: TrainingRun, state: State, meter: Meter, sweep: Sweep) -> None:
+    """Write the summary, the report and, if there is one, the table of suspect labels."""
+    trainer = state.trainer
+    config = trainer.config
+    data = state.data
+    sections = size_sweep.render_section(sweep)
+    lead = name_validation_lead(config, data.val)
+    sections["Curves"] = report.draw_history(run.progress.history, lead, "top1")
+    if config.calibrate and config.fit_classifier:
+        if state.suspects is None:
+            run.log.info(suspects.WITHHELD)
         else:
-            diagnosis.finish(run, config, data, meter, sections, sizes=sweep, **skipped)
-    return known["top1"]
+            sections |= suspects.publish(run.out, data.train, state.suspects)
+    details: dict[str, Any] = asdict(SummaryPart(sizes=sweep))
+    if trainer.scaler.is_enabled():
+        details["skipped_steps"] = trainer.skipped_steps
+    if config.multi_label:
+        thresholds = state.confidence.label_thresholds if state.confidence else None
+        sections |= meter.sections(data.val, data.classes, thresholds)
+        run.finish(meter.scores(), sections, **details)
+    else:
+        diagnosis.finish(run, config, data, meter, sections, **details)

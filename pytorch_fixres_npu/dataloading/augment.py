@@ -1,4 +1,10 @@
-"""The transforms that run on the device: flip, colour jitter and normalisation."""
+"""The transforms that run on the device: flip, colour jitter and normalisation.
+
+The loader draws the random numbers, and sends them along as one row for each image, its "draw".
+A row has 1 or 0 for the flip, and then three weights for each step of the jitter. Brightness,
+contrast and saturation are each a blend of the image, its mean grey and its grey version, so one
+formula serves for all three, and each image of a batch can have them in its own order.
+"""
 
 from collections.abc import Sequence
 
@@ -9,17 +15,29 @@ from numpy.typing import NDArray
 from pytorch_fixres_npu.config import DEVIATION, MEAN
 
 BRIGHTNESS, CONTRAST, SATURATION = range(3)
+_WEIGHTS_PER_STEP = 3  # of the image, of its mean grey and of its grey version
+_LUMA = (0.2989, 0.587, 0.114)  # torchvision's weights of red, green and blue in grey
 
 
-def encode(flip: bool, turns: list[tuple[int, float]]) -> NDArray[np.float32]:
-    weights = [(f, (1 - f) * (k == CONTRAST), (1 - f) * (k == SATURATION)) for k, f in turns]
-    return np.array([flip, *(weight for turn in weights for weight in turn)], np.float32)
+def encode(jitter_steps: list[tuple[int, float]], *, flip: bool) -> NDArray[np.float32]:
+    """Return the row for a flip and for jitter steps such as (CONTRAST, 1.2)."""
+    row = [float(flip)]
+    for kind, factor in jitter_steps:
+        mean_grey_weight = 1 - factor if kind == CONTRAST else 0.0
+        grey_weight = 1 - factor if kind == SATURATION else 0.0
+        row += [factor, mean_grey_weight, grey_weight]
+    return np.array(row, np.float32)
 
 
-def draw(random: np.random.Generator, jitter: float, flips: bool = True) -> NDArray[np.float32]:
+def draw(
+    random: np.random.Generator, jitter: float, *, may_flip: bool = True
+) -> NDArray[np.float32]:
+    """Draw one image's row. It takes the same numbers from `random` whatever is turned off."""
     factors = random.uniform(1 - jitter, 1 + jitter, 3).tolist()
-    turns = list(zip(random.permutation(3).tolist(), factors, strict=True))
-    return encode(random.random() < 0.5 and flips, turns if jitter else [])
+    kinds = random.permutation(3).tolist()
+    is_flip_drawn = random.random() < 0.5
+    jitter_steps = list(zip(kinds, factors, strict=True)) if jitter else []
+    return encode(jitter_steps, flip=is_flip_drawn and may_flip)
 
 
 class Augment(torch.nn.Module):
@@ -35,20 +53,20 @@ class Augment(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.layout = layout
-        constants = {"mean": mean, "deviation": std, "luma": (0.2989, 0.587, 0.114)}
+        constants = {"mean": mean, "deviation": std, "luma": _LUMA}
         for name, values in constants.items():
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
     def forward(self, pixels: torch.Tensor, draws: torch.Tensor | None = None) -> torch.Tensor:
-        """From uint8 N x H x W x 3 to the network's input."""
-        # Planes, since on a CPU arithmetic along an axis of three does not vectorise.
-        x = pixels.permute(0, 3, 1, 2).contiguous().float() / 255
+        """Turn uint8 N x H x W x 3 into the network's input. Without `draws`, only normalise."""
+        # Channels first, since on a CPU arithmetic along an axis of three does not vectorise.
+        images = pixels.permute(0, 3, 1, 2).contiguous().float() / 255
         if draws is not None:
             flip, *weights = draws[:, :, None, None, None].unbind(1)
-            x = torch.where(flip > 0, x.flip(3), x)
-            for turn in range(len(weights) // 3):
-                own, of_mean, of_grey = weights[3 * turn : 3 * turn + 3]
-                grey = (x * self.luma).sum(1, keepdim=True)
-                other = of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)
-                x = (own * x + other).clamp(0, 1)
-        return ((x - self.mean) / self.deviation).contiguous(memory_format=self.layout)
+            images = torch.where(flip > 0, images.flip(3), images)
+            for start in range(0, len(weights), _WEIGHTS_PER_STEP):
+                factor, mean_grey_weight, grey_weight = weights[start : start + _WEIGHTS_PER_STEP]
+                grey = (images * self.luma).sum(1, keepdim=True)
+                blend = grey_weight * grey + mean_grey_weight * grey.mean((2, 3), keepdim=True)
+                images = (factor * images + blend).clamp(0, 1)
+        return ((images - self.mean) / self.deviation).contiguous(memory_format=self.layout)

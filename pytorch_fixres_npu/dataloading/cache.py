@@ -1,5 +1,6 @@
 """--cache: decoded images in one memory-mapped file, shared by ranks and by later runs."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +16,14 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import transforms
 from pytorch_fixres_npu.dataloading.transforms import Pixels
 
-_CHUNK = 256
+_IMAGES_PER_CHUNK = 256  # decoded at a time, which bounds the memory
+_IMAGES_FOR_ESTIMATE = 100  # decoded first, to estimate the size of the file
+_GIGABYTE = 2**30
 
 
 class Cache:
+    """The images of a split by their position. The file has their pixels end to end."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shapes = np.load(folder / "shapes.npy")
@@ -31,33 +36,43 @@ class Cache:
         return self._pixels[self._starts[item] : self._starts[item + 1]].reshape(self._shapes[item])
 
 
-def _decoded(split: Split, items: range, side: int | None) -> Iterator[Pixels]:
+def _decode_images(split: Split, items: range, shorter_side: int | None) -> Iterator[Pixels]:
+    """Decode images in threads and yield them in order, shrunk to `shorter_side` if larger."""
+
     def decode(item: int) -> Pixels:
         pixels = transforms.read(split.file(item), split.reading)
-        scale = (side or np.inf) / min(pixels.shape[:2])
-        if scale >= 1:
+        height, width = pixels.shape[:2]
+        if not shorter_side or min(height, width) <= shorter_side:
             return pixels
-        return transforms.resize(pixels, round(len(pixels) * scale), round(pixels.shape[1] * scale))
+        scale = shorter_side / min(height, width)
+        return transforms.resize(pixels, round(height * scale), round(width * scale))
 
     with ThreadPoolExecutor(machine.count_cores()) as pool:
-        for start in range(0, len(items), _CHUNK):
-            yield from pool.map(decode, items[start : start + _CHUNK])
+        for start in range(0, len(items), _IMAGES_PER_CHUNK):
+            yield from pool.map(decode, items[start : start + _IMAGES_PER_CHUNK])
             watchdog.heartbeat()
 
 
-def _write(folder: Path, split: Split, side: int | None) -> None:
-    probes = range(0, len(split), -(-len(split) // 100))
-    needed = np.mean([pixels.size for pixels in _decoded(split, probes, side)]) * len(split)
-    free = shutil.disk_usage(folder.parent).free
-    if needed > free:
+def _estimate_bytes(split: Split, shorter_side: int | None) -> float:
+    stride = math.ceil(len(split) / _IMAGES_FOR_ESTIMATE)
+    sample = _decode_images(split, range(0, len(split), stride), shorter_side)
+    return float(np.mean([pixels.size for pixels in sample])) * len(split)
+
+
+def _write(folder: Path, split: Split, shorter_side: int | None) -> None:
+    """Write the files that `Cache` reads, unless the disk is too small for them."""
+    needed_gb = _estimate_bytes(split, shorter_side) / _GIGABYTE
+    free_gb = shutil.disk_usage(folder.parent).free / _GIGABYTE
+    if needed_gb > free_gb:
         raise UsageError(
-            f"--cache needs about {needed / 2**30:.1f} GB in {folder.parent}, which has "
-            f"{free / 2**30:.1f}. Give another --cache-dir, or shrink with --cache-size 256."
+            f"--cache needs about {needed_gb:.1f} GB in {folder.parent}, which has "
+            f"{free_gb:.1f}. Give another --cache-dir, or shrink with --cache-size 256."
         )
-    log, shapes = Log(), []
-    log.info(f"Caching {len(split)} images, about {needed / 2**30:.1f} GB, in {folder.parent}")
+    log = Log()
+    log.info(f"Caching {len(split)} images, about {needed_gb:.1f} GB, in {folder.parent}")
+    shapes = []
     with (folder / "pixels").open("wb") as file, log.progress("caching", len(split)):
-        for pixels in _decoded(split, range(len(split)), side):
+        for pixels in _decode_images(split, range(len(split)), shorter_side):
             file.write(pixels.tobytes())
             shapes.append(pixels.shape)
             log.advance(1)
@@ -66,7 +81,9 @@ def _write(folder: Path, split: Split, side: int | None) -> None:
 
 def open_cache(config: Config, split: Split) -> Cache:
     """Return the decoded images of a split. They are decoded again when any file has changed."""
-    side = config.cache_size
-    key = (side, split.reading, *split.sized_digests)
-    folder = cache.entry("decoded", key, lambda into: _write(into, split, side), config.cache_dir)
+    shorter_side = config.cache_size
+    key = (shorter_side, split.reading, *split.sized_digests)
+    folder = cache.entry(
+        "decoded", key, lambda into: _write(into, split, shorter_side), config.cache_dir
+    )
     return Cache(folder)

@@ -13,6 +13,7 @@ _UPSIDE_DOWN = Candidate(
 
 
 def list_candidates(config: Config) -> list[Candidate]:
+    """Return the augmentations of this training, each with the settings that turn it off."""
     if not config.gradient_epochs:
         return []
     if config.is_finetune:

@@ -26,20 +26,25 @@ from pytorch_fixres_npu.dataloading.cache import Cache
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 
 BATCHES_AHEAD = 2  # per worker
-_V2_JITTER = 0.05
+_V2_JITTER = 0.05  # the colour jitter of fine-tuning with --transform v2
+_MOST_DEFAULT_WORKERS = 32
 _LONGEST_TMPDIR = 70  # multiprocessing adds 32 bytes, and a socket's path has at most 103
 
 
 class Batch(NamedTuple):
-    items: torch.Tensor  # stays on the host
+    items: torch.Tensor  # the images' positions in their split; stays on the host
     pixels: torch.Tensor  # uint8, N x H x W x 3
-    labels: Any  # a tensor or, with mixup or CutMix, `Targets` of tensors
-    draws: torch.Tensor | None  # for `Augment`
+    labels: Any  # a tensor or, with mixup or CutMix, `MixedLabels` of tensors
+    draws: torch.Tensor | None  # the random numbers of `Augment`'s flip and colour jitter
 
 
 class _Batches(Dataset[Batch | str]):
+    """A dataset whose key is a list of samples, and whose value is their batch or an error."""
+
     def __init__(self, config: Config, split: Split, cache: Cache | None) -> None:
-        self.config, self.split, self.cache = config, split, cache
+        self.config = config
+        self.split = split
+        self.cache = cache
 
     def __getitem__(self, samples: list[Sample]) -> Batch | str:
         try:
@@ -48,35 +53,45 @@ class _Batches(Dataset[Batch | str]):
             return str(error)  # raised in a worker, it would come back wrapped in a traceback
 
     def _load(self, samples: list[Sample]) -> Batch:
-        config, items = self.config, [sample.item for sample in samples]
+        items = [sample.item for sample in samples]
         crops, draws = zip(*map(self._crop, samples), strict=True)
-        more, sets = Augmentation(config, len(crops[0])), self.split.label_sets
-        labels = (self.split.labels if sets is None else sets)[items]
-        pixels = more.mix(np.stack(list(map(more.apply, crops, samples))), samples)
-        targets = more.targets(labels, samples)
+        # TrivialAugment and erasing work on each crop, and mixup and CutMix on the batch.
+        augmentation = Augmentation(self.config, len(crops[0]))
+        augmented = list(map(augmentation.apply, crops, samples))
+        pixels = augmentation.mix(np.stack(augmented), samples)
+
+        label_sets = self.split.label_sets
+        labels = self.split.labels[items] if label_sets is None else label_sets[items]
+        targets: torch.Tensor | MixedLabels = torch.from_numpy(labels)
+        if mixed_targets := augmentation.targets(labels, samples):
+            targets = MixedLabels(*map(torch.from_numpy, mixed_targets))
         return Batch(
-            torch.tensor(items),
-            torch.from_numpy(pixels),
-            MixedLabels(*map(torch.from_numpy, targets)) if targets else torch.from_numpy(labels),
-            None if draws[0] is None else torch.from_numpy(np.stack(draws)),
+            items=torch.tensor(items),
+            pixels=torch.from_numpy(pixels),
+            labels=targets,
+            draws=None if draws[0] is None else torch.from_numpy(np.stack(draws)),
         )
 
     def _crop(self, sample: Sample) -> tuple[transforms.Pixels, Any]:
-        """Return a sample's pixels and, if it is augmented on the device, its draw."""
-        config, file, reading = self.config, self.split.file(sample.item), self.split.reading
-        image = self.cache[sample.item] if self.cache else transforms.read(file, reading)
+        """Return a sample's crop, and the numbers for its flip and jitter if it gets those."""
+        config = self.config
+        if self.cache:
+            image = self.cache[sample.item]
+        else:
+            image = transforms.read(self.split.file(sample.item), self.split.reading)
+        # A sample for evaluation has no draw, and v1 fine-tunes on the test transform.
         if sample.draw is None or (config.is_finetune and config.transform == "v1"):
             return transforms.centre_crop(config, image), None
         random = sample.generator()
-        draw = augment.draw(
-            random, _V2_JITTER if config.is_finetune else config.jitter, config.flip
-        )
+        jitter = _V2_JITTER if config.is_finetune else config.jitter
+        draw = augment.draw(random, jitter, may_flip=config.flip)
         if config.is_finetune:
             return transforms.centre_crop(config, image, shift=random.uniform(-1, 1)), draw
-        return transforms.random_crop(config, image, random, sample.draw[1]), draw
+        epoch = sample.draw[1]
+        return transforms.random_crop(config, image, random, epoch), draw
 
 
-class _Plan:
+class _ReplaceableSampler:
     """A sampler whose batches can be replaced, since a DataLoader's own is fixed."""
 
     batches: Iterable[list[Sample]] = ()
@@ -86,6 +101,7 @@ class _Plan:
 
 
 def start_worker(_number: int) -> None:
+    """Set up a loader process so that it ends with its parent, and only then."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
     watchdog.die_with_parent()
     if sys.platform == "linux":
@@ -94,21 +110,37 @@ def start_worker(_number: int) -> None:
 
 
 def _exit_when_the_parent_says() -> None:
-    """Slurm signals every process of a job, and the rank needs its batches until it has saved."""
+    """Exit on a signal from the parent, and ignore those of other senders.
+
+    Slurm signals every process of a job, and the rank needs its batches until it has saved.
+    """
     while signal.sigwaitinfo(FROM_A_SCHEDULER).si_pid != os.getppid():
         pass
     os._exit(0)
 
 
-def worker_count(config: Config, group: ProcessGroup) -> int:
-    """Return the number of loader processes: by default none on a CPU, whose cores all train."""
-    count = (config.workers or (1 if group.device.kind == "cpu" else min(group.cores, 32))) - 1
-    needed = count * (BATCHES_AHEAD + 1) * config.batch_size * 3 * config.image_size**2
-    if sys.platform == "linux" and needed > (free := shutil.disk_usage("/dev/shm").free):
-        raise UsageError(
-            f"{count} loader processes need {needed >> 20} MB of shared memory, and {free >> 20} "
-            "are free. Enlarge /dev/shm (docker run --shm-size 8g), or lower --workers."
-        )
+def count_workers(config: Config, group: ProcessGroup) -> int:
+    """Return the number of loader processes: by default none on a CPU, whose cores all train.
+
+    Refuse a number that the shared memory or the temporary folder would not allow.
+    """
+    if config.workers:
+        processes = config.workers
+    elif group.device.kind == "cpu":
+        processes = 1
+    else:
+        processes = min(group.cores, _MOST_DEFAULT_WORKERS)
+    count = processes - 1  # one of them is the rank itself
+    if sys.platform == "linux":
+        batch_bytes = config.batch_size * 3 * config.image_size**2
+        needed = count * (BATCHES_AHEAD + 1) * batch_bytes
+        free = shutil.disk_usage("/dev/shm").free
+        if needed > free:
+            raise UsageError(
+                f"{count} loader processes need {needed // 2**20} MB of shared memory, and "
+                f"{free // 2**20} are free. Enlarge /dev/shm (docker run --shm-size 8g), or lower "
+                "--workers."
+            )
     if count and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR:
         raise UsageError(
             f"loader processes need a TMPDIR of at most {_LONGEST_TMPDIR} bytes for their sockets. "
@@ -123,9 +155,10 @@ class Loader:
     def __init__(
         self, config: Config, group: ProcessGroup, split: Split, cache: Cache | None = None
     ) -> None:
-        self.split, self._place = split, group.device.place
-        self._plan = _Plan()
-        workers = worker_count(config, group)
+        self.split = split
+        self._place = group.device.place
+        self._sampler = _ReplaceableSampler()
+        workers = count_workers(config, group)
         options: dict[str, Any] = {"persistent_workers": True, "prefetch_factor": BATCHES_AHEAD}
         if sys.platform == "linux":
             options["multiprocessing_context"] = "fork"
@@ -133,25 +166,27 @@ class Loader:
         self._loader = DataLoader(
             _Batches(config, split, cache),
             batch_size=None,
-            sampler=self._plan,
+            sampler=self._sampler,
             num_workers=workers,
             pin_memory=group.device.kind != "cpu",
             worker_init_fn=start_worker,
-            generator=torch.Generator(),  # or it would take a number from that of dropout
+            generator=torch.Generator(),  # or it would draw from the generator that dropout uses
             **(options if workers else {}),
         )
 
-    def batches(self, plan: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
-        self._plan.batches = plan
+    def batches(self, sample_batches: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
+        """Load a batch for each list of samples, and yield it on the device."""
+        self._sampler.batches = sample_batches
         for batch in self._loader:
             if isinstance(batch, str):
                 raise UsageError(batch)
             watchdog.heartbeat()
-            pixels, labels = self._send(batch.pixels), self._send(batch.labels)
-            draws = None if batch.draws is None else self._send(batch.draws)
+            pixels = self._to_device(batch.pixels)
+            labels = self._to_device(batch.labels)
+            draws = None if batch.draws is None else self._to_device(batch.draws)
             yield Batch(batch.items, pixels, labels, draws)
 
-    def _send(self, tensor: torch.Tensor | MixedLabels) -> Any:
+    def _to_device(self, tensor: torch.Tensor | MixedLabels) -> Any:
         if isinstance(tensor, MixedLabels):
-            return MixedLabels(*map(self._send, tensor))
+            return MixedLabels(*map(self._to_device, tensor))
         return tensor.to(self._place, non_blocking=True)

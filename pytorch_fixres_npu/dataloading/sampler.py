@@ -9,36 +9,41 @@ from common.data.order import Sample, epoch_order, steps_per_epoch
 from pytorch_fixres_npu.config import Config
 
 
-def _repeats(config: Config) -> int:
-    return 1 if config.is_finetune else config.repeats
-
-
-def steps(config: Config, size: int) -> int:
-    samples = size if config.is_finetune else min(size * config.repeats, config.max_epoch_samples)
+def count_steps(config: Config, image_count: int) -> int:
+    """Return the number of optimiser steps in an epoch."""
+    if config.is_finetune:
+        samples = image_count
+    else:
+        samples = min(image_count * config.repeats, config.max_epoch_samples)
     return steps_per_epoch(samples, config.batch_size, config.replicas or 1)
 
 
-def batches(
+def order_batches(
     config: Config,
-    size: int,
+    image_count: int,
     epoch: int,
     rank: int,
-    world: int,
+    world_size: int,
     labels: NDArray[np.int64] | None = None,
-    first: int = 0,
+    first_step: int = 0,
 ) -> Iterator[list[Sample]]:
-    """One process's batches: `replicas // world` for each step from the `first`.
+    """Yield the samples of each of one rank's batches in an epoch.
 
-    As published, a shuffled list with each image several times in a row is cut to twice the
-    data's size and then read in a circle; replica r takes entries r, r + replicas, and so on.
+    A step has `config.replicas` batches, which the ranks share, so the order does not depend on
+    their number. As published, a shuffled list with each image several times in a row is cut to
+    twice the data's size and then read in a circle; replica r takes entries r, r + replicas, and
+    so on. A sample's augmentation is drawn from the seed, the epoch and its position.
     """
     replicas = config.replicas or 1
-    shuffled = epoch_order(size, config.seed, epoch, labels if config.class_balanced else None)
-    entries = np.repeat(shuffled, _repeats(config))[: 2 * size]
+    repeats = 1 if config.is_finetune else config.repeats
+    labels_to_balance = labels if config.class_balanced else None
+    shuffled = epoch_order(image_count, config.seed, epoch, labels_to_balance)
+    entries = np.repeat(shuffled, repeats)[: 2 * image_count]
     per_step = config.batch_size * replicas
-    for step in range(first, steps(config, size)):
-        for replica in range(rank, replicas, world):
+    for step in range(first_step, count_steps(config, image_count)):
+        for replica in range(rank, replicas, world_size):
             positions = range(step * per_step + replica, (step + 1) * per_step, replicas)
             yield [
-                Sample(int(entries[p % len(entries)]), (config.seed, epoch, p)) for p in positions
+                Sample(int(entries[position % len(entries)]), (config.seed, epoch, position))
+                for position in positions
             ]

@@ -16,36 +16,44 @@ Pixels = NDArray[np.uint8]  # height, width, RGB
 
 
 def read(path: ImageFile, reading: Reading = Reading()) -> Pixels:
-    """What `decoding.decode` gives, faster for an ordinary JPEG, which needs no conversion."""
+    """Decode a file to RGB. An upright RGB or grey JPEG goes through OpenCV, which is faster."""
     if jpeg := decoding.read_jpeg(path):
         image, content = jpeg
-        if image.mode in ("RGB", "L") and decoding.read_orientation(image) == 1:
+        is_upright = decoding.read_orientation(image) == 1  # EXIF's code for no rotation
+        if image.mode in ("RGB", "L") and is_upright:
             flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-            if (decoded := cv2.imdecode(np.frombuffer(content, np.uint8), flags)) is not None:
+            decoded = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+            if decoded is not None:
                 return np.asarray(decoded, np.uint8)
     return np.array(decoding.decode(path, reading))
 
 
-def resize(pixels: Pixels, height: int, width: int, kind: str = "bilinear") -> Pixels:
-    """Antialiased like Pillow's. torch's fast kernel wants exactly this layout."""
-    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    resized = functional.interpolate(batch, (height, width), mode=kind, antialias=True)
+def resize(pixels: Pixels, height: int, width: int, interpolation: str = "bilinear") -> Pixels:
+    """Resize with antialiasing, as Pillow does."""
+    # torch's fast kernel wants a channels-last batch over a contiguous, writable array.
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+    batch = image[None].permute(0, 3, 1, 2)
+    resized = functional.interpolate(batch, (height, width), mode=interpolation, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 
 
 def random_crop(
     config: Config, pixels: Pixels, random: np.random.Generator, epoch: int = 0
 ) -> Pixels:
+    """Cut a random box and resize it to that epoch's side. --flip-vertical may turn it over."""
+    height, width = pixels.shape[:2]
     left, top, right, bottom = draw_crop_box(
-        random, pixels.shape[1], len(pixels), config.crop_scale, is_whole=config.whole_picture
+        random, width, height, config.crop_scale, is_whole=config.whole_picture
     )
     side = config.crop_side(epoch)
     crop = resize(pixels[top:bottom, left:right], side, side, config.interpolation)
-    return crop[::-1] if config.flip_vertical and random.random() < 0.5 else crop
+    if config.flip_vertical and random.random() < 0.5:
+        return crop[::-1]
+    return crop
 
 
 def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
-    """The test transform, with torch's faster resampling."""
+    """Apply the test transform. A `shift` from -1 to 1 moves the crop from margin to margin."""
     transform = config.test_transform
     width, height = transform.compute_resized_size(pixels.shape[1], len(pixels))
     return transform.crop_resized(resize(pixels, height, width, config.interpolation), shift)

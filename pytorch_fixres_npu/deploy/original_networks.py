@@ -1,10 +1,10 @@
 """The original's names for its networks, and the weights that they start from."""
 
-import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from common import settings, watchdog
+from common import watchdog
 from common.errors import UsageError
 from common.files import cache_folder
 from common.images.tuning.pretrained import fetch_pretrained
@@ -13,48 +13,55 @@ from pytorch_fixres_npu.config import PNASNET, Config
 DEFAULT = "IGAM_Resnext101_32x48d"  # of main_finetune.py
 # The hub lacks these. The file's name ends with the start of its SHA-256.
 WIDEST = "https://download.pytorch.org/models/ig_resnext101_32x48-3e41cc8a.pth"
-_TAGS = {"_ap": ".ap_in1k", "_ns": ".ns_jft_in1k", "_ns_475": ".ns_jft_in1k_475"}
+# The endings of timm's former names for EfficientNet's weights, and today's tags for them.
+_TAG_OF_ENDING = {"_ap": ".ap_in1k", "_ns": ".ns_jft_in1k", "_ns_475": ".ns_jft_in1k_475"}
 
 
-def _efficientnet(name: str) -> str:
-    """Spell one of timm's former names as it does today."""
-    return re.sub(f"({'|'.join(_TAGS)})$", lambda ending: _TAGS[ending[0]], name)
+class OriginalNetwork(NamedTuple):
+    model: str  # as timm spells it, perhaps with a tag
+    weights: str  # that the original starts from, as a value of --pretrained
+    preprocessing: dict[str, object]  # the settings in which the original differs from timm
 
 
-def resolved(config: Config) -> Config:
-    """Name the model as timm does and, unless other weights are given, the original's weights."""
+def _modernise_efficientnet_name(name: str) -> str:
+    for ending, tag in _TAG_OF_ENDING.items():
+        if name.endswith(ending):
+            return name.removesuffix(ending) + tag
+    return name
+
+
+def find(config: Config) -> OriginalNetwork | None:
+    """Return the network that --model stands for, if that is one of the original's names."""
     name = config.model.lower()
     if name == "efficientnet":
-        model = weights = _efficientnet(config.efficientnet_models)
-    elif name == "pnasnet":
-        model, weights = PNASNET, f"{PNASNET}.tf_in1k"
-        config = settings.resolve(
-            config, implied={"interpolation": "bilinear", "crop_fraction": 0.875}
-        )
-    elif name.startswith("igam_"):
+        model = _modernise_efficientnet_name(config.efficientnet_models)
+        return OriginalNetwork(model, weights=model, preprocessing={})
+    if name == "pnasnet":
+        preprocessing = {"interpolation": "bilinear", "crop_fraction": 0.875}
+        return OriginalNetwork(PNASNET, f"{PNASNET}.tf_in1k", preprocessing)
+    if name.startswith("igam_"):  # a ResNeXt that was pretrained on Instagram's images
         model = name.removeprefix("igam_")
         weights = WIDEST if name == DEFAULT.lower() else f"{model}.fb_wsl_ig1b_ft_in1k"
-    else:
-        return config
-    if settings.get_starting_weights(config) and config.pretrained != "auto":
-        return settings.overrule(config, flags={"model": model.partition(".")[0]})
-    return settings.overrule(config, flags={"model": model}, implied={"pretrained": weights})
+        return OriginalNetwork(model, weights, preprocessing={})
+    return None
 
 
 @watchdog.suspend_timeout()
-def weights_file(name: str) -> Path:
+def fetch_weights(name: str) -> Path:
     """Return the file of --pretrained, which is downloaded on first use."""
     if name != WIDEST:
         return fetch_pretrained(name)
     from torch.hub import download_url_to_file
 
-    if not (path := cache_folder() / name.rpartition("/")[2]).exists():
-        print(f"Downloading {name} (3.3 GB)", file=sys.stderr)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            download_url_to_file(name, str(path), path.stem.rpartition("-")[2])
-        except (OSError, RuntimeError) as error:
-            raise UsageError(
-                f"cannot download {name} ({error}). Save it, and give it as --checkpoint."
-            ) from error
+    path = cache_folder() / name.rpartition("/")[2]
+    if path.exists():
+        return path
+    print(f"Downloading {name} (3.3 GB)", file=sys.stderr)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        download_url_to_file(name, str(path), hash_prefix=path.stem.rpartition("-")[2])
+    except (OSError, RuntimeError) as error:
+        raise UsageError(
+            f"cannot download {name} ({error}). Save it, and give it as --checkpoint."
+        ) from error
     return path

@@ -16,10 +16,11 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed import toolchain
 
 BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+_VOLTA = (7,)  # the first compute capability for which Triton writes kernels
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def _torch_npu() -> Any:
+def _import_torch_npu() -> Any:
     if not find_spec("torch_npu"):
         raise UsageError("--device npu needs torch-npu: install CANN and requirements-npu.txt.")
     try:
@@ -31,12 +32,15 @@ def _torch_npu() -> Any:
         ) from error
 
 
-def _api(kind: str) -> Any:
-    return _torch_npu().npu if kind == "npu" else torch.cuda
+def _device_module(kind: str) -> Any:
+    """Return torch.cuda, or its counterpart for Ascend."""
+    return _import_torch_npu().npu if kind == "npu" else torch.cuda
 
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU, or one GPU or NPU. `kind` is cpu, cuda or npu."""
+
     kind: str
     index: int = 0
 
@@ -46,18 +50,24 @@ class Device:
 
     @property
     def name(self) -> str:
-        return "cpu" if self.kind == "cpu" else str(_api(self.kind).get_device_name(self.index))
+        return (
+            "cpu"
+            if self.kind == "cpu"
+            else str(_device_module(self.kind).get_device_name(self.index))
+        )
 
     @property
     def layout(self) -> torch.memory_format:
-        """Ascend rejects channels-last."""
+        """The memory format of images and kernels: channels-last, except on Ascend."""
         return torch.contiguous_format if self.kind == "npu" else torch.channels_last
 
-    def adopt(self, network: torch.nn.Module) -> Any:
+    def place_network(self, network: torch.nn.Module) -> Any:
+        """Move a network to this device and into its memory format."""
         module: Any = network.to(self.place)
         return module if self.kind == "npu" else module.to(memory_format=self.layout)
 
     def dtype(self, config: Config) -> torch.dtype:
+        """Return the type that training computes in: --precision, or the fastest one here."""
         if config.precision != "auto":
             return _DTYPES[config.precision]
         if self.kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
@@ -67,97 +77,116 @@ class Device:
         return torch.float16
 
     def precision(self, config: Config) -> str:
+        """Return the name of `dtype`, as --precision spells it."""
         return str(self.dtype(config)).removeprefix("torch.")
 
-    def scaler(self, config: Config) -> Any:
+    def create_loss_scaler(self, config: Config) -> Any:
+        """Return a GradScaler, which is enabled only for float16."""
         is_needed = self.dtype(config) == torch.float16
         if self.kind == "npu":
-            return _torch_npu().npu.amp.GradScaler(enabled=is_needed)
+            return _import_torch_npu().npu.amp.GradScaler(enabled=is_needed)
         return torch.amp.GradScaler(self.kind, enabled=is_needed)
 
-    def fused_sgd(
-        self, config: Config, parameters: Iterable[torch.Tensor], **rates: Any
-    ) -> torch.optim.Optimizer:
-        if self.kind == "npu":
-            fused: torch.optim.Optimizer = _torch_npu().optim.NpuFusedSGD(parameters, 0.0, **rates)
-            return fused
-        # Under a loss scaler the fused kernel would skip steps without anyone knowing.
-        is_fused = self.dtype(config) != torch.float16
-        return torch.optim.SGD(parameters, 0.0, fused=is_fused or None, **rates)
+    def can_fuse_optimizer(self, config: Config) -> bool:
+        """Whether torch's fused optimisers are safe. Under a loss scaler they skip steps unseen."""
+        return self.kind != "npu" and self.dtype(config) != torch.float16
 
-    def compiles(self, config: Config) -> bool:
+    def create_sgd(
+        self, config: Config, parameters: Iterable[torch.Tensor], **options: Any
+    ) -> torch.optim.Optimizer:
+        """Return this device's fastest SGD. The caller sets the learning rate at each step."""
+        if self.kind == "npu":
+            npu_optimizers = _import_torch_npu().optim
+            sgd: torch.optim.Optimizer = npu_optimizers.NpuFusedSGD(parameters, 0.0, **options)
+            return sgd
+        fused = True if self.can_fuse_optimizer(config) else None  # None lets torch choose
+        return torch.optim.SGD(parameters, lr=0.0, fused=fused, **options)
+
+    def should_compile(self, config: Config) -> bool:
+        """Whether to use torch.compile: as --compile says, or else on a GPU that can."""
         if config.compile is not None:
             return config.compile
-        # Triton, which writes the kernels, starts with Volta.
-        return self.kind == "cuda" and not (
-            _has_gpu() and torch.cuda.get_device_capability() < (7,)
-        )
+        if self.kind != "cuda":
+            return False
+        is_too_old = _has_gpu() and torch.cuda.get_device_capability() < _VOLTA
+        return not is_too_old
 
-    def compiled(self, config: Config, module: torch.nn.Module) -> Any:
-        if not self.compiles(config):
+    def compile_if_wanted(self, config: Config, module: torch.nn.Module) -> Any:
+        """Return the module compiled as one graph or, without --compile, as it is."""
+        if not self.should_compile(config):
             return module
-        if problems := toolchain.problems(self.kind):
+        if problems := toolchain.find_problems(self.kind):
             raise UsageError(problems[0])
         warnings.filterwarnings("ignore", "TensorFloat32")  # only the classifier could use it
         mode = "reduce-overhead" if self.kind == "cuda" else None  # that mode is CUDA graphs
         return torch.compile(module, mode=mode, fullgraph=True, dynamic=False)
 
     def wait(self) -> None:
+        """Block until the device has done the work that is queued on it."""
         if self.kind != "cpu":
-            _api(self.kind).synchronize()
+            _device_module(self.kind).synchronize()
 
     def peak_bytes(self) -> int | None:
-        return None if self.kind == "cpu" else int(_api(self.kind).max_memory_allocated())
+        return None if self.kind == "cpu" else int(_device_module(self.kind).max_memory_allocated())
 
 
-def build() -> accelerators.Build:
-    cuda = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
+def describe_build() -> accelerators.Build:
+    """Return this PyTorch's CUDA version, and the likely causes if it sees no GPU or NPU."""
+    cuda_major = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
     gpu_cause = "this build has no CUDA. Install requirements.txt or requirements-cu126.txt"
-    if cuda:
+    if cuda_major:
         gpu_cause = (
             "its CUDA runtime does not start. Check CUDA_VISIBLE_DEVICES and LD_LIBRARY_PATH"
         )
     npu_cause = "torch-npu is missing. Install CANN and requirements-npu.txt, as run.sh does"
     if find_spec("torch_npu"):
-        npu_cause = "torch-npu counts no device. Check CANN's set_env.sh and the access to the card"
-    return accelerators.Build("PyTorch", cuda, gpu_cause, npu_cause)
+        npu_cause = "torch-npu counts no device. Check CANN's set_env.sh and the access to the NPU"
+    return accelerators.Build("PyTorch", cuda_major, gpu_cause, npu_cause)
 
 
 def _has_gpu() -> bool:
+    """Whether there is a GPU that this build of PyTorch has kernels for."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # an unfit driver or card is reported with its remedy
+        warnings.simplefilter("ignore")  # an unfit driver or GPU is reported with its remedy
         return torch.cuda.is_available() and accelerators.has_kernels_for(
-            build().cuda, torch.cuda.get_device_capability()
+            describe_build().cuda, torch.cuda.get_device_capability()
         )
 
 
-def _kind(wanted: str) -> str:
+def _choose_kind(wanted: str) -> str:
+    """Turn --device into cpu, cuda or npu. Refuse a device that is named and cannot be used."""
     if wanted == "auto":
         if _has_gpu():
             return "cuda"
-        return "npu" if find_spec("torch_npu") and _api("npu").is_available() else "cpu"
+        return "npu" if find_spec("torch_npu") and _device_module("npu").is_available() else "cpu"
     if wanted == "cuda" and not _has_gpu():
-        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(build())}")
-    if wanted == "npu" and not _api(wanted).is_available():
-        raise UsageError(f"--device npu: {accelerators.explain_missing_npu(build())}")
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(describe_build())}")
+    if wanted == "npu" and not _device_module(wanted).is_available():
+        raise UsageError(f"--device npu: {accelerators.explain_missing_npu(describe_build())}")
     return wanted
 
 
-def count(wanted: str) -> int:
-    """Return the number of cards that --device gives."""
-    return 0 if (kind := _kind(wanted)) == "cpu" else int(_api(kind).device_count())
+def count_accelerators(wanted: str) -> int:
+    """Return the number of GPUs or NPUs that --device gives."""
+    kind = _choose_kind(wanted)
+    if kind == "cpu":
+        return 0
+    return int(_device_module(kind).device_count())
 
 
 def select(wanted: str, index: int = 0) -> Device:
-    if (kind := _kind(wanted)) == "cpu":
+    """Make the device that --device names the current one of this process, and return it."""
+    kind = _choose_kind(wanted)
+    if kind == "cpu":
         machine.keep_freed_memory()
         return Device(kind)
-    if index >= (visible := count(kind)):
+    visible = count_accelerators(kind)
+    if index >= visible:
         raise UsageError(
             f"--device {kind} needs device {index}, and {visible} are visible. "
             "Lower --nproc or --local-rank."
         )
-    _api(kind).set_device(index)
+    _device_module(kind).set_device(index)
     if kind == "cuda":
         torch.backends.cudnn.benchmark = True
     return Device(kind, index)

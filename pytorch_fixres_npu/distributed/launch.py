@@ -16,35 +16,44 @@ STORE = "REPRISE_STORE"  # the file in which the ranks of one machine rendezvous
 
 
 def is_launched() -> bool:
+    """Whether torchrun, or a launcher that sets the same variables, started this process."""
     return "TORCHELASTIC_RUN_ID" in os.environ or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def count_cards(config: Config) -> int:
+def count_accelerators(config: Config) -> int:
     from pytorch_fixres_npu.distributed import device  # it imports torch
 
-    return device.count(config.device)
+    return device.count_accelerators(config.device)
 
 
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str | None) -> None:
+    """Run the same command line as this machine's ranks, and supervise them until they end."""
     if config.local_rank or config.global_rank or config.addr:
         raise UsageError("--local-rank, --global-rank and --addr are for ranks started by hand.")
     address, interface = find_route(cluster.master)
     threads = str(max(1, machine.count_cores() // cluster.nproc))
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": threads, **os.environ}
-    options = {"nproc-per-node": cluster.nproc, "nnodes": cluster.nnodes, "local-addr": address}
 
-    def command(scratch: Path) -> list[str]:
+    def build_command(scratch: Path) -> list[str]:
+        flags = [
+            f"--nproc-per-node={cluster.nproc}",
+            f"--nnodes={cluster.nnodes}",
+            f"--local-addr={address}",
+        ]
+        variables = []
         if cluster.master:
             host, port = cluster.master.split(":")
-            place = {"node-rank": cluster.node_rank, "master-addr": host, "master-port": port}
-            variables = []
-        else:  # in files, since torch's TCP store listens on every interface
-            place = {"rdzv-backend": "c10d", "rdzv-conf": "store_type=file"}
-            place["rdzv-endpoint"] = scratch / "rendezvous"
+            flags.append(f"--node-rank={cluster.node_rank}")
+            flags.append(f"--master-addr={host}")
+            flags.append(f"--master-port={port}")
+        else:  # the ranks meet in files, since torch's TCP store listens on every interface
+            flags.append("--rdzv-backend=c10d")
+            flags.append("--rdzv-conf=store_type=file")
+            flags.append(f"--rdzv-endpoint={scratch / 'rendezvous'}")
             variables = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", f"{STORE}={scratch / 'store'}"]
-        flags = [f"--{n}={value}" for n, value in {**options, **place, "log-dir": scratch}.items()]
+        flags.append(f"--log-dir={scratch}")
         # The "--" keeps torchrun from taking our flags for abbreviations of its own.
-        entry = ["--", str(FOLDER / (script or "__main__.py")), *argv]
-        return ["env", *variables, sys.executable, "-m", "torch.distributed.run", *flags, *entry]
+        program = ["--", str(FOLDER / (script or "__main__.py")), *argv]
+        return ["env", *variables, sys.executable, "-m", "torch.distributed.run", *flags, *program]
 
-    supervisor.supervise(command, environment, cluster, config.rank_timeout, config.out)
+    supervisor.supervise(build_command, environment, cluster, config.rank_timeout, config.out)

@@ -1,7 +1,7 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from common.run.training_state import TrainingState, keep_every
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
+from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers, scores
@@ -24,19 +25,22 @@ from pytorch_fixres_npu.modeling import fine_tuning, networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
 
-CHECKPOINTS, LATEST = "checkpoints", "checkpoint.pth"
+CHECKPOINTS = "checkpoints"  # the folder inside a run
+LATEST = "checkpoint.pth"  # the link to the newest checkpoint, under the reference's name
 
 
 @dataclass
 class State:
-    engine: Trainer
+    """All that a checkpoint is written from, and that resuming restores."""
+
+    trainer: Trainer
     data: ImageData
     progress: TrainingState
     # Only in fine-tuning: the tensors that it changes as they were, and the size they were for.
-    before: StateDict = field(default_factory=dict)
-    trained_at: int | None = None
+    before_finetuning: StateDict = field(default_factory=dict)
+    size_before_finetuning: int | None = None
     top1_before: float | None = None  # at the new size; measured again after a resume
-    # Only with --calibrate: what the first and the last fit of the classifier have found.
+    # Only with --calibrate: the results of the first and of the last fit of the classifier.
     # The suspects are the probe's, so they are None once the run has ended with another network.
     suspects: list[Suspect] | None = field(default_factory=list)
     confidence: Confidence | None = None
@@ -49,125 +53,175 @@ def start(
     source: Weights | None,
     progress: TrainingState,
 ) -> State:
+    """Begin a training from `source`, or from random weights.
+
+    The classifier of `source` is used only if it is for the data's classes.
+    """
     weights: StateDict = {}
-    classes = data.classes
+    class_count = len(data.classes)
     if source:
-        same = source.has_classifier_for(classes)
-        weights = (
-            source.weights if same else networks.without_classifier(config.model, source.weights)
-        )
-        classifier = "its classifier" if same else f"a new classifier for {len(classes)} classes"
+        if source.has_classifier_for(data.classes):
+            weights = source.weights
+            classifier = "its classifier"
+        else:
+            weights = networks.remove_classifier(config.model, source.weights)
+            classifier = f"a new classifier for {class_count} classes"
         group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
-    network = networks.create(config.model, len(classes), config.seed, weights, config.image_size)
+    network = networks.create(config.model, class_count, config.seed, weights, config.image_size)
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
-        state.before = fine_tuning.head(config.model, network)
-        state.trained_at = (source.manifest.preprocessing if source.manifest else {}).get(
-            "image_size"
-        )
+        state.before_finetuning = fine_tuning.copy_changing_tensors(config.model, network)
+        state.size_before_finetuning = source.description.preprocessing.image_size
     return state
 
 
 def check_precision(config: Config, group: ProcessGroup, last: Checkpoint) -> None:
     """Refuse to resume in another precision. With auto, the device may have changed, so warn."""
     assert config.out
-    written = (run_folder.read_settings(config.out, APP) or {}).get("precision", "auto")
-    before = last.manifest.stored.get("precision") or written
-    before, now = (
-        group.device.precision(replace(config, precision=p)) for p in (before, config.precision)
-    )
-    if before == now:
+    run_settings = run_folder.read_settings(config.out, APP) or {}
+    asked_before = run_settings.get("precision", "auto")
+    # Checkpoints of earlier releases do not say which precision auto had chosen.
+    stored = last.manifest.read_part(CheckpointPart).precision or asked_before
+    used_before = group.device.precision(replace(config, precision=stored))
+    used_now = group.device.precision(config)
+    if used_before == used_now:
         return
-    if config.precision != "auto" or written != "auto":
+    if config.precision != "auto" or asked_before != "auto":
         raise UsageError(
-            f"{config.out} holds a run with --precision {before} (now {now}). "
+            f"{config.out} holds a run with --precision {used_before} (now {used_now}). "
             "Restore that to resume it, or choose another --out."
         )
-    group.info(f"Warning: the run began in {before}, and on this device it goes on in {now}.")
+    group.info(
+        f"Warning: the run began in {used_before}, and on this device it goes on in {used_now}."
+    )
 
 
 def resume(
     config: Config, group: ProcessGroup, data: ImageData, last: Checkpoint, progress: TrainingState
 ) -> State:
+    """Restore a training from the checkpoint `last`, and move `progress` to where it stopped."""
     source = weight_loader.from_stored(last)
-    trainer, content = Trainer(config, group, source.network(config.image_size)), source.content
+    content = source.content
+    trainer = Trainer(config, group, source.build_network(config.image_size))
     optimizers.restore(trainer.optimizer, content["optimizer"]["state"])
-    if trainer.average:
-        trainer.average.other = [t.to(group.device.place) for t in content["trained"]]
+    if trainer.average:  # the network has the moving average
+        trainer.average.spare = [tensor.to(group.device.place) for tensor in content["trained"]]
     if content["scaler"]:
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
-    trainer.skipped = content["skipped_steps"]
+    trainer.skipped_steps = content["skipped_steps"]
     progress.resume(last, config, group)
-    state = State(trainer, data, progress, content["before"], last.manifest.stored["trained_at"])
-    rows = content.get("suspects", ())
-    state.suspects = None if rows is None else [Suspect(*row) for row in rows]
-    return replace(state, confidence=source.confidence)
+    suspect_rows = content.get("suspects", ())
+    return State(
+        trainer,
+        data,
+        progress,
+        before_finetuning=content["before"],
+        size_before_finetuning=last.manifest.read_part(CheckpointPart).trained_at,
+        suspects=None if suspect_rows is None else [Suspect(*row) for row in suspect_rows],
+        confidence=source.confidence,
+    )
 
 
-def _content(state: State, weights: StateDict) -> dict[str, Any]:
-    """The reference's five keys, then ours."""
-    trainer, progress = state.engine, state.progress
-    optimizer = trainer.optimizer.state_dict()
-    optimizer["state"] = {
-        index: {name: t if t is None else t.cpu() for name, t in values.items()}
-        for index, values in optimizer["state"].items()
-    }
-    schedule = {"step_size": trainer.config.step_epochs, "gamma": 0.1}
+def _copy_optimizer_to_cpu(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    state_dict = optimizer.state_dict()
+    on_cpu = {}
+    for index, tensors in state_dict["state"].items():
+        on_cpu[index] = {
+            name: None if tensor is None else tensor.cpu() for name, tensor in tensors.items()
+        }
+    return state_dict | {"state": on_cpu}
+
+
+def _collect_content(state: State, weights: StateDict) -> dict[str, Any]:
+    """Return what the .pth file holds: the reference's five keys, then ours."""
+    trainer = state.trainer
+    progress = state.progress
+    is_inside_epoch = progress.step > 0
     return {
         "epoch": progress.next_epoch - 1,
-        "accuracy": None if progress.step else progress.history[-1].get("val.top1"),
+        "accuracy": None if is_inside_epoch else progress.history[-1].get("val.top1"),
         "model": weights,
-        "optimizer": optimizer,
-        "lr_scheduler": schedule | {"last_epoch": progress.next_epoch},
+        "optimizer": _copy_optimizer_to_cpu(trainer.optimizer),
+        "lr_scheduler": {
+            "step_size": trainer.config.step_epochs,
+            "gamma": optimizers.STEP_FACTOR,
+            "last_epoch": progress.next_epoch,
+        },
         "scaler": trainer.scaler.state_dict(),
-        "skipped_steps": trainer.skipped,
-        "before": state.before,
+        "skipped_steps": trainer.skipped_steps,
+        "before": state.before_finetuning,
         "suspects": None if state.suspects is None else list(map(list, state.suspects)),
-        "trained": [t.cpu() for t in trainer.average.other] if trainer.average else [],
+        "trained": [tensor.cpu() for tensor in trainer.average.spare] if trainer.average else [],
     }
+
+
+def _build_manifest(state: State, weights: StateDict) -> dict[str, Any]:
+    config = state.trainer.config
+    calibration_split = state.data.calibration_split
+    checkpoint_part = CheckpointPart(
+        trained_at=state.size_before_finetuning,
+        set_aside=calibration_split.file_digests() if calibration_split else [],
+        precision=state.trainer.group.device.precision(config),
+    )
+    manifest = weight_loader.describe(config, state.data.classes, weights)
+    manifest |= state.data.to_manifest()
+    manifest |= asdict(checkpoint_part)
+    manifest |= state.progress.to_manifest(config, state.data)
+    return manifest
 
 
 def save_checkpoint(state: State) -> None:
     """Write a checkpoint, and remove the checkpoints that are no longer kept."""
-    config, name = state.engine.config, state.progress.name
+    config = state.trainer.config
     assert config.out
-    weights, content = networks.weights_of(state.engine.network), io.BytesIO()
-    torch.save(_content(state, weights), content)  # on a file, it would not report a full disk
+    file_name = f"checkpoint_{state.progress.name}.pth"
+    weights = networks.copy_weights(state.trainer.network)
+    content = io.BytesIO()  # writing to a file, torch.save would not report a full disk
+    torch.save(_collect_content(state, weights), content)
 
     def write(folder: Path) -> None:
-        (folder / f"checkpoint_{name}.pth").write_bytes(content.getbuffer())
+        (folder / file_name).write_bytes(content.getbuffer())
         if state.confidence:
             state.confidence.save(folder)
 
-    manifest = weight_loader.describe(config, state.data.classes, weights)
-    manifest |= state.data.to_manifest() | {"trained_at": state.trained_at}
-    manifest["set_aside"] = check.file_digests() if (check := state.data.calibration_split) else []
-    manifest["precision"] = state.engine.group.device.precision(config)
-    manifest |= state.progress.to_manifest(config, state.data)
-    keep = keep_every(config.save_interval)
-    saved = state.progress.save(config.out / CHECKPOINTS, write, manifest, keep, _ranking(state))
-    if not state.progress.step:
-        link(config.out, saved)
+    saved = state.progress.save(
+        config.out / CHECKPOINTS,
+        write,
+        _build_manifest(state, weights),
+        keep_every(config.save_interval),
+        _name_ranking_score(state),
+    )
+    is_end_of_epoch = state.progress.step == 0
+    if is_end_of_epoch:
+        update_links(config.out, saved)
 
 
-def _ranking(state: State) -> str:
-    """Return the score that chooses the best checkpoint: the lead, if each evaluation has it."""
-    lead = "val." + scores.lead_of_validation(state.engine.config, state.data.val)
-    evaluated = [entry for entry in state.progress.history if "val.top1" in entry]
-    return lead if all(lead in entry for entry in evaluated) else "val.top1"
+def _name_ranking_score(state: State) -> str:
+    """Return the key in the history that chooses the best checkpoint.
+
+    That is the score that suits the data, unless an earlier release recorded epochs without it.
+    """
+    lead = "val." + scores.name_validation_lead(state.trainer.config, state.data.val)
+    evaluations = [entry for entry in state.progress.history if "val.top1" in entry]
+    return lead if all(lead in entry for entry in evaluations) else "val.top1"
 
 
-def link(out: Path, last: Checkpoint) -> None:
-    """Give the checkpoints the reference's names in the run's folder."""
-    file, partial = last.file(".pth"), out / ".link"
-    partial.unlink(missing_ok=True)
+def update_links(out: Path, last: Checkpoint) -> None:
+    """Link to `last` under the reference's names in the run's folder, and remove dead links.
+
+    A file of such a name that is no link is the user's, and stays.
+    """
+    file = last.file(".pth")
+    new_link = out / ".link"  # renamed into place, so that the old link never goes missing
+    new_link.unlink(missing_ok=True)
     try:
         for name in (file.name, LATEST):
             if (out / name).is_symlink() or not (out / name).exists():
-                partial.symlink_to(file.relative_to(out))
-                partial.replace(out / name)
+                new_link.symlink_to(file.relative_to(out))
+                new_link.replace(out / name)
     except OSError:
         return  # a file system without links still has the checkpoints themselves
     for path in out.glob("checkpoint_*.pth"):
-        if path.is_symlink() and not path.exists() and path.readlink().parts[0] == CHECKPOINTS:
+        is_dead_link = path.is_symlink() and not path.exists()
+        if is_dead_link and path.readlink().parts[0] == CHECKPOINTS:
             path.unlink()

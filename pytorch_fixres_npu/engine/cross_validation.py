@@ -1,4 +1,8 @@
-"""What pictures that did not train a classifier say about it: its score, its doubts, its reach."""
+"""Cross-validating a linear probe, and what its held-out images say about scores and thresholds.
+
+A class's centre is the mean of its images' features, each scaled to length 1. An image that is
+far from every centre is reported as unknown.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,110 +22,166 @@ from pytorch_fixres_npu.modeling import calibration, confidence, ridge
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 
-_KNOWN = 0.97  # the share of held-out pictures that are not to be taken for unknown
-_FEWEST = 5  # pictures behind a stored mean or threshold, so that none can be traced to one
-# With these, cross-validation on tiles that were shot six times scores as it does by tile, and on
-# three sets without repeats as it does by picture.
-_ALIKE, _NEIGHBOURS, _SHOTS = 0.6, 6, 10  # a cosine, how many are tried, and the largest group
+_KNOWN_FRACTION = 0.97  # of the held-out images, which are not to be taken for unknown
+_FEWEST_IMAGES = 5  # behind a stored centre or threshold, so that none can be traced to one image
+# With the next three, cross-validation on tiles that were shot six times scores as it does by tile,
+# and on three sets without repeats as it does by image.
+_SIMILAR_COSINE = 0.6  # images of a class whose features are closer than this are look-alikes
+_NEIGHBOURS = 6  # how many of an image's nearest ones are tried
+_LARGEST_GROUP = 10  # images that look-alikes may join into
+_IMAGES_PER_BLOCK = 1000  # compared with their class at a time, which bounds the memory
 
 
 class HeldOut(NamedTuple):
-    items: NDArray[np.intp]
+    """What probes said about images that they were not fitted to, with a row for each image."""
+
+    items: NDArray[np.intp]  # the images' positions in their split
     targets: Mask
-    outputs: Floats  # near 1 for a picture's classes, and near 0 for the others
+    outputs: Floats  # near 1 for an image's classes, and near 0 for the others
     distances: Floats  # from the nearest class's centre
-    handicaps: Floats  # to be added to each class's output
+    logit_adjustment: Floats  # one number for each class, to be added to its output
 
     def score(self, config: Config) -> float:
-        outputs = self.outputs + self.handicaps
-        return scores.lead_score(config, self.targets, outputs) if len(outputs) else 0.0
+        """Return the adjusted outputs' top-1, balanced accuracy or mean average precision."""
+        if not len(self.outputs):
+            return 0.0
+        return scores.compute_lead_score(config, self.targets, self.outputs + self.logit_adjustment)
 
 
-def centres_of(features: Floats, split: Split) -> Floats:
-    """Return the mean direction of each class. Very small classes share one."""
+def compute_centres(features: Floats, split: Split) -> Floats:
+    """Return the classes' centres. Very small classes share one, if together they are enough.
+
+    If no centre is left, return one row of zeros.
+    """
     directions = functional.normalize(torch.from_numpy(features)).numpy()
-    owners = np.where(np.bincount(split.labels)[split.labels] < _FEWEST, -1, split.labels)
-    order = np.argsort(owners, kind="stable")
-    parts = np.split(directions[order], np.flatnonzero(np.diff(owners[order])) + 1)
-    means = [part.mean(0) for part in parts if len(part) >= _FEWEST]
-    return np.stack(means or [np.zeros_like(directions[0])])
+    is_in_small_class = np.bincount(split.labels)[split.labels] < _FEWEST_IMAGES
+    centre_ids = np.where(is_in_small_class, -1, split.labels)
+    order = np.argsort(centre_ids, kind="stable")
+    boundaries = np.flatnonzero(np.diff(centre_ids[order])) + 1
+    clusters = np.split(directions[order], boundaries)
+    centres = [cluster.mean(0) for cluster in clusters if len(cluster) >= _FEWEST_IMAGES]
+    if not centres:
+        return np.zeros_like(directions[:1])
+    return np.stack(centres)
 
 
 @watchdog.suspend_timeout()
-def held_out(
+def predict_folds(
     config: Config, split: Split, features: Floats, classes: int, folds: Iterable[Mask], log: Log
 ) -> HeldOut:
-    """Judge each fold by the other pictures. One whose class they lack cannot be judged."""
-    targets, is_judged = split.targets(classes), np.zeros(len(split), bool)
-    outputs, far = np.zeros(targets.shape, np.float32), np.zeros(len(split), np.float32)
+    """Predict each fold with a probe that is fitted to the other images.
+
+    An image is left out if those have none of its class, or if it is in no fold.
+    """
+    targets = split.targets(classes)
+    is_predicted = np.zeros(len(split), bool)
+    outputs = np.zeros(targets.shape, np.float32)
+    distances = np.zeros(len(split), np.float32)
     with log.progress("cross-validating", len(split)):
         for fold in folds:
-            probe = ridge.fit(features[~fold], targets[~fold], balances(config))
-            centres = torch.from_numpy(centres_of(features[~fold], split.subset(~fold)))
+            rest = ~fold
+            probe = ridge.fit(features[rest], targets[rest], balanced=is_balanced(config))
             outputs[fold] = probe(features[fold])
-            far[fold] = confidence.distances(torch.from_numpy(features[fold]), centres).numpy()
-            is_judged[fold] = np.isin(split.labels[fold], split.labels[~fold])
+            centres = compute_centres(features[rest], split.subset(rest))
+            distances[fold] = confidence.distances_to_nearest_centre(
+                torch.from_numpy(features[fold]), torch.from_numpy(centres)
+            ).numpy()
+            is_predicted[fold] = np.isin(split.labels[fold], split.labels[rest])
             log.advance(int(fold.sum()))
-    items = np.flatnonzero(is_judged)
-    held = HeldOut(items, targets[items], outputs[items], far[items], np.zeros(classes, np.float32))
-    if balances(config) and len(items):
-        return held._replace(handicaps=calibration.handicaps(held.outputs, held.targets, targets))
-    return held
+    items = np.flatnonzero(is_predicted)
+    adjustment: Floats = np.zeros(classes, np.float32)
+    if is_balanced(config) and len(items):
+        adjustment = calibration.fit_logit_adjustment(outputs[items], targets[items], targets)
+    return HeldOut(items, targets[items], outputs[items], distances[items], adjustment)
 
 
-def units_of(split: Split, features: Floats) -> NDArray[np.intp]:
-    """Join a class's look-alikes to the groups. Repeated shots would vouch for one another."""
-    scaled = (features - features.mean(0)) / np.sqrt(
-        features.var(0) + features.var(0).mean() + 1e-12
-    )
+class _Pair(NamedTuple):
+    cosine: float
+    first_image: int
+    second_image: int
+
+
+def _find_look_alikes(split: Split, features: Floats) -> list[_Pair]:
+    """Return the pairs of near neighbours within a class whose features are similar."""
+    variances = features.var(0)
+    scaled = (features - features.mean(0)) / np.sqrt(variances + variances.mean() + 1e-12)
     directions = functional.normalize(torch.from_numpy(scaled))
-    pairs: list[tuple[float, int, int]] = []
+    pairs: list[_Pair] = []
     for label in np.unique(split.labels):
-        own = np.flatnonzero(split.labels == label)
-        for some in np.array_split(own, 1 + len(own) // 1000):
-            values, places = (directions[some] @ directions[own].T).topk(min(_NEIGHBOURS, len(own)))
-            rows, columns = np.nonzero(values.numpy() > _ALIKE)
-            others = own[places.numpy()[rows, columns]]
-            pairs += zip(values.numpy()[rows, columns].tolist(), some[rows], others, strict=True)
-    units, sizes = split.get_group_ids().copy(), np.bincount(split.labels)
+        class_images = np.flatnonzero(split.labels == label)
+        for block in np.array_split(class_images, 1 + len(class_images) // _IMAGES_PER_BLOCK):
+            all_cosines = directions[block] @ directions[class_images].T
+            nearest = all_cosines.topk(min(_NEIGHBOURS, len(class_images)))
+            cosines = nearest.values.numpy()
+            neighbours = class_images[nearest.indices.numpy()]
+            is_similar = cosines > _SIMILAR_COSINE
+            rows, _columns = np.nonzero(is_similar)
+            pairs += map(_Pair, cosines[is_similar].tolist(), block[rows], neighbours[is_similar])
+    return pairs
+
+
+def group_look_alikes(split: Split, features: Floats) -> NDArray[np.intp]:
+    """Return each image's group id, after merging the split's groups that hold look-alikes.
+
+    Repeated shots in different folds would vouch for one another. The most similar pairs merge
+    first, and no merger grows past `_LARGEST_GROUP` images or half of its class.
+    """
+    class_sizes = np.bincount(split.labels)
+    group_ids = split.get_group_ids().copy()
     members = defaultdict[int, list[int]](list)
-    for item, unit in enumerate(units.tolist()):
-        members[unit].append(item)
-    for _, first, second in sorted(pairs, reverse=True):
-        a, b, limit = units[first], units[second], min(_SHOTS, sizes[split.labels[first]] / 2)
-        if a != b and len(members[a]) + len(members[b]) <= limit:
-            units[members[b]] = a
-            members[a] += members.pop(b)
-    return units
+    for image, group_id in enumerate(group_ids.tolist()):
+        members[group_id].append(image)
+    for pair in sorted(_find_look_alikes(split, features), reverse=True):
+        first = group_ids[pair.first_image]
+        second = group_ids[pair.second_image]
+        limit = min(_LARGEST_GROUP, class_sizes[split.labels[pair.first_image]] / 2)
+        if first != second and len(members[first]) + len(members[second]) <= limit:
+            group_ids[members[second]] = first
+            members[first] += members.pop(second)
+    return group_ids
 
 
-def out_of_fold(config: Config, split: Split, features: Floats, classes: int, log: Log) -> HeldOut:
-    folds = ridge.folds(split.labels, units_of(split, features), config.seed)
-    return held_out(config, split, features, classes, folds, log)
+def cross_validate(
+    config: Config, split: Split, features: Floats, classes: int, log: Log
+) -> HeldOut:
+    """Predict every image with a probe that has seen neither it, its group nor its look-alikes."""
+    folds = ridge.draw_folds(split.labels, group_look_alikes(split, features), config.seed)
+    return predict_folds(config, split, features, classes, folds, log)
 
 
-def balances(config: Config) -> bool:
+def is_balanced(config: Config) -> bool:
+    """Whether the probe weighs all classes alike, which needs one label for each image."""
     return config.class_balanced and not config.multi_label
 
 
-def _threshold(shares: Floats, is_set: Mask) -> float:
-    """Return the threshold with the best F1, half-way between two pictures' probabilities."""
-    if min(is_set.sum(), (~is_set).sum()) < _FEWEST:
-        return 0.5
-    order = np.argsort(-shares, kind="stable")
-    f1 = np.cumsum(is_set[order]) / (np.arange(1, len(order) + 1) + is_set.sum())
-    best = int(f1[:-1].argmax())
-    return float(shares[order[best : best + 2]].mean())
+def _choose_threshold(probabilities: Floats, is_positive: Mask) -> float:
+    """Return a label's threshold with the best F1, half-way between two images' probabilities."""
+    positives = is_positive.sum()
+    negatives = len(is_positive) - positives
+    if min(positives, negatives) < _FEWEST_IMAGES:
+        return scores.DEFAULT_THRESHOLD
+    order = np.argsort(-probabilities, kind="stable")
+    true_positives = np.cumsum(is_positive[order])
+    selected = np.arange(1, len(order) + 1)
+    half_f1 = true_positives / (selected + positives)
+    last_selected = int(half_f1[:-1].argmax())
+    return float(probabilities[order[last_selected : last_selected + 2]].mean())
 
 
-def confidence_of(
-    config: Config, held: HeldOut, centres: Floats, scaling: tuple[float, float]
+def fit_confidence(
+    config: Config, held_out: HeldOut, centres: Floats, scaling: calibration.Scaling
 ) -> Confidence:
-    ranked = np.sort(held.distances)
-    place = min(int(_KNOWN * (len(ranked) + 1)), len(ranked) - 1)
-    radius = ranked[place] if len(ranked) >= _FEWEST and centres.any() else np.inf
+    """Choose the distance from which an image is unknown and, for several labels, the thresholds.
+
+    With too few images, or without a centre, no image is ever unknown.
+    """
+    distances = np.sort(held_out.distances)
+    radius = np.inf
+    if len(distances) >= _FEWEST_IMAGES and centres.any():
+        quantile_index = int(_KNOWN_FRACTION * (len(distances) + 1))
+        radius = distances[min(quantile_index, len(distances) - 1)]
     thresholds = []
     if config.multi_label:
-        shares = scores.sigmoid(scaling[0] * held.outputs + scaling[1])
-        thresholds = list(map(_threshold, shares.T, held.targets.T))
+        probabilities = scores.sigmoid(scaling.scale * held_out.outputs + scaling.shift)
+        thresholds = list(map(_choose_threshold, probabilities.T, held_out.targets.T))
     return Confidence(centres, np.array(radius, np.float32), np.array(thresholds, np.float32))

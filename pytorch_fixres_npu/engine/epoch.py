@@ -9,6 +9,7 @@ import torch
 
 from common.errors import RunError
 from common.images.tuning import weight_average
+from common.logging import Log
 from common.run.steps import Steps
 from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.engine import optimizers
@@ -16,68 +17,106 @@ from pytorch_fixres_npu.engine.trainer import Trainer
 
 
 def train_one_epoch(
-    trainer: Trainer, batches: Iterator[Batch], count: int, steps: Steps, save: Callable[[], None]
+    trainer: Trainer,
+    batches: Iterator[Batch],
+    step_count: int,
+    steps: Steps,
+    save_checkpoint: Callable[[], None],
 ) -> dict[str, float]:
-    """Do what is left of `count` steps; return the mean loss and top-1 of all, and the speed."""
-    config, group, log, epoch = trainer.config, trainer.group, steps.log, steps.progress.next_epoch
-    per_step, results = config.batch_size * trainer.micro_batches * group.size, list[torch.Tensor]()
-    batches, lap = steps.time_batches(batches), (steps.progress.step, time.perf_counter())
+    """Do what is left of an epoch, and return its mean loss, its top-1 and the images per second.
+
+    `steps` is the run's counter: it knows where a resumed epoch stopped, and when to save.
+    """
+    config = trainer.config
+    epoch = steps.progress.next_epoch
+    batches = steps.time_batches(batches)
+    printer = _ProgressPrinter(trainer, steps.log, epoch, steps.progress.step)
+    step_scores: list[torch.Tensor] = []  # [loss, top-1] of each step, left on the device
     trainer.set_training()
-    trainer.swap_average()
-    if own := steps.restore_replica_state():
-        trainer.set_own_statistics(own["statistics"])
-        results += torch.from_numpy(own["results"]).float().to(group.device.place)
-    for step in steps.begin(count, per_step):
-        update = (epoch - config.gradient_epochs.start) * count + step
-        lr = optimizers.learning_rate(config, update, count)
-        torch.manual_seed(hash((config.seed, update, group.rank)))  # for dropout, also on resuming
-        results.append(trainer.step(batches, lr))
+    trainer.swap_average()  # now the network has the trained weights
+    if rank_state := steps.restore_replica_state():
+        trainer.restore_rank_statistics(rank_state["statistics"])
+        earlier_scores = torch.from_numpy(rank_state["results"]).float()
+        step_scores.extend(earlier_scores.to(trainer.group.device.place))
+
+    for step in steps.begin(step_count, trainer.images_per_step):
+        global_step = (epoch - config.gradient_epochs.start) * step_count + step
+        lr = optimizers.learning_rate(config, global_step, step_count)
+        # A seed for each step gives a resumed run the same dropout.
+        torch.manual_seed(hash((config.seed, global_step, trainer.group.rank)))
+        step_scores.append(trainer.step(batches, lr))
         if trainer.average:
-            trainer.average.update(weight_average.compute_decay(config, update))
+            trainer.average.update(weight_average.compute_decay(config, global_step))
         if (step + 1) % config.print_interval == 0:  # reading the loss makes the device wait
-            loss = _read(results[-config.print_interval :], trainer, epoch)["loss"]
-            seconds = (time.perf_counter() - lap[1]) / (step + 1 - lap[0])
-            values = {"train.loss": loss, "train.lr": lr, "train.ips": per_step / seconds}
-            line = f"[{epoch:02}, {step:05}] loss: {loss:.3f} time: {seconds:.3f}"
-            log.record([epoch, step + 1], values, line)
-            log.advance(0, loss)
-            lap = (step + 1, time.perf_counter())
-        if steps.end(results[-1][0], lr):
-            own = {"statistics": trainer.own_statistics()}
-            own["results"] = torch.stack(results).cpu().numpy()
-            steps.save(own, partial(_save_inside, trainer, epoch, save))
+            printer.print_line(step + 1, step_scores[-config.print_interval :], lr)
+        loss = step_scores[-1][0]
+        is_save_due = steps.end(loss, lr)
+        if is_save_due:
+            rank_state = {
+                "statistics": trainer.pack_rank_statistics(),
+                "results": torch.stack(step_scores).cpu().numpy(),
+            }
+            steps.save(rank_state, partial(_save_inside_epoch, trainer, epoch, save_checkpoint))
+
     trainer.average_statistics()
-    trainer.swap_average()
-    means = _read(results, trainer, epoch)
-    _check_weights(trainer, epoch)
+    trainer.swap_average()  # now it has their average again
+    means = _average_scores(step_scores, trainer, epoch)
+    _require_finite_weights(trainer, epoch)
     return means | {"ips": steps.speed()}
 
 
-def _save_inside(trainer: Trainer, epoch: int, save: Callable[[], None]) -> None:
-    """As between epochs, the checkpoint's network is the moving average."""
-    _check_weights(trainer, epoch)
-    swap = trainer.average.swap if trainer.average else lambda: None
-    swap()
-    save()
-    swap()
+class _ProgressPrinter:
+    """Logs the reference's line of progress, with the loss and the speed since the last line."""
+
+    def __init__(self, trainer: Trainer, log: Log, epoch: int, steps_done: int) -> None:
+        self._trainer = trainer
+        self._log = log
+        self._epoch = epoch
+        self._last_step = steps_done
+        self._last_time = time.perf_counter()
+
+    def print_line(self, steps_done: int, recent_scores: list[torch.Tensor], lr: float) -> None:
+        loss = _average_scores(recent_scores, self._trainer, self._epoch)["loss"]
+        step_seconds = (time.perf_counter() - self._last_time) / (steps_done - self._last_step)
+        speed = self._trainer.images_per_step / step_seconds
+        values = {"train.loss": loss, "train.lr": lr, "train.ips": speed}
+        line = f"[{self._epoch:02}, {steps_done - 1:05}] loss: {loss:.3f} time: {step_seconds:.3f}"
+        self._log.record([self._epoch, steps_done], values, line)
+        self._log.advance(0, loss)
+        self._last_step = steps_done
+        self._last_time = time.perf_counter()
 
 
-def _check_weights(trainer: Trainer, epoch: int) -> None:
+def _save_inside_epoch(trainer: Trainer, epoch: int, save_checkpoint: Callable[[], None]) -> None:
+    """Save with the moving average in the network, as a checkpoint between epochs has it."""
+    _require_finite_weights(trainer, epoch)
+    if trainer.average:
+        trainer.average.swap()
+    save_checkpoint()
+    if trainer.average:
+        trainer.average.swap()
+
+
+def _require_finite_weights(trainer: Trainer, epoch: int) -> None:
     if not all(tensor.isfinite().all() for tensor in trainer.network.state_dict().values()):
-        raise _diverged("a weight", epoch)
+        raise _make_divergence_error("a weight", epoch)
 
 
-def _read(results: list[torch.Tensor], trainer: Trainer, epoch: int) -> dict[str, float]:
-    steps = torch.stack(results).cpu().numpy()
+def _average_scores(
+    step_scores: list[torch.Tensor], trainer: Trainer, epoch: int
+) -> dict[str, float]:
+    """Return the mean loss and top-1 of these steps over all ranks. Every rank must call it."""
+    rows = torch.stack(step_scores).cpu().numpy()
     if trainer.scaler.is_enabled():  # the scaler skipped, and counted, the steps that overflowed
-        steps = steps[np.isfinite(steps[:, 0])]
-    loss, top1, count = trainer.group.all_reduce_sum(np.array([*steps.sum(axis=0), len(steps)]))
-    if not (count and np.isfinite(loss)):
-        raise _diverged("the loss", epoch)
-    return {"loss": float(loss / count), "top1": float(top1 / count)}
+        rows = rows[np.isfinite(rows[:, 0])]
+    sums_and_count = np.array([*rows.sum(axis=0), len(rows)])
+    loss_sum, top1_sum, count = trainer.group.all_reduce_sum(sums_and_count)
+    if count == 0 or not np.isfinite(loss_sum):
+        raise _make_divergence_error("the loss", epoch)
+    return {"loss": float(loss_sum / count), "top1": float(top1_sum / count)}
 
 
-def _diverged(what: str, epoch: int) -> RunError:
+def _make_divergence_error(what: str, epoch: int) -> RunError:
     return RunError(
         f"{what} is not finite in epoch {epoch}, so training stopped; earlier checkpoints are "
         "kept. Start a run with a lower --lr or more --warmup-epochs."

@@ -1,4 +1,8 @@
-"""Scores that unequal classes, several labels and a stated confidence call for."""
+"""Scores for unequal classes, for several labels and for the quality of probabilities.
+
+The lead score is the one by which a training takes its decisions: mean average precision for
+several labels, balanced accuracy for unequal classes, and otherwise top-1.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,86 +17,111 @@ from common.images.splits import Split
 from common.run import report
 from pytorch_fixres_npu.config import Config
 
-_UNEQUAL = 2  # the largest class over the smallest
-_BINS = 15
+_UNEQUAL_RATIO = 2  # classes are unequal if the largest has over this many times the smallest's
+_CALIBRATION_BINS = 15
+DEFAULT_THRESHOLD = 0.5  # the probability from which one of several labels counts as predicted
 
 Mask = NDArray[np.bool_]
 
 
-def are_unequal(labels: NDArray[np.int64]) -> bool:
+def has_unequal_classes(labels: NDArray[np.int64]) -> bool:
     counts = np.unique(labels, return_counts=True)[1]
-    return bool(counts.max() > _UNEQUAL * counts.min())
+    return bool(counts.max() > _UNEQUAL_RATIO * counts.min())
 
 
 def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    """Return the logistic function, in a form that cannot overflow."""
     return np.asarray((1 + np.tanh(logits / 2)) / 2)
 
 
 def balanced_accuracy(labels: NDArray[np.int64], predicted: NDArray[np.int64]) -> float:
-    counts, right = np.bincount(labels), np.bincount(labels, predicted == labels)
-    return float((right[counts > 0] / counts[counts > 0]).mean())
+    """Return the mean recall of the classes that have images."""
+    counts = np.bincount(labels)
+    hits = np.bincount(labels, weights=predicted == labels)
+    has_images = counts > 0
+    return float((hits[has_images] / counts[has_images]).mean())
 
 
 def calibration_error(confidences: NDArray[Any], is_right: Mask) -> float:
     """Return the mean gap between confidence and accuracy, over bins of equal width."""
-    bins = np.minimum(confidences * _BINS, _BINS - 1).astype(int)
+    bins = np.minimum(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
     return float(np.abs(np.bincount(bins, confidences - is_right)).sum() / len(bins))
 
 
-def average_precision(outputs: NDArray[Any], is_set: Mask) -> float:
-    """Return the mean of the precision at each positive's output, ties included."""
-    above_all, above_set = (
-        len(own) - np.searchsorted(np.sort(own), outputs[is_set])
-        for own in (outputs, outputs[is_set])
-    )
-    return float((above_set / above_all).mean())
+def _count_at_least(values: NDArray[Any], thresholds: NDArray[Any]) -> NDArray[np.intp]:
+    """Return, for each threshold, how many of the values reach it."""
+    return len(values) - np.searchsorted(np.sort(values), thresholds)
 
 
-def lead_name(config: Config) -> str:
+def average_precision(outputs: NDArray[Any], is_positive: Mask) -> float:
+    """Return the mean of the precisions with each positive's output as the threshold."""
+    positive_outputs = outputs[is_positive]
+    selected = _count_at_least(outputs, thresholds=positive_outputs)
+    true_positives = _count_at_least(positive_outputs, thresholds=positive_outputs)
+    return float((true_positives / selected).mean())
+
+
+def name_lead_score(config: Config) -> str:
+    """Return the name of the score that the training aims at."""
     if config.multi_label:
         return "mean_ap"
     return "balanced_accuracy" if config.class_balanced else "top1"
 
 
-def lead_of_validation(config: Config, val: Split) -> str:
-    """Return the score that ranks a run's epochs. Top-1 would hide the small classes."""
+def name_validation_lead(config: Config, val: Split) -> str:
+    """Return the name of the score that ranks a run's epochs.
+
+    Top-1 would hide the small classes of an unequal split, so there it leads only if the user has
+    turned --class-balanced off.
+    """
     aims_at_top1 = (
         "class_balanced" in settings.get_given_names(config) and not config.class_balanced
     )
-    if not (config.multi_label or aims_at_top1) and len(val) and are_unequal(val.labels):
+    if config.multi_label or aims_at_top1:
+        return name_lead_score(config)
+    if len(val) and has_unequal_classes(val.labels):
         return "balanced_accuracy"
-    return lead_name(config)
+    return name_lead_score(config)
 
 
-def lead_score(config: Config, targets: Mask, outputs: NDArray[Any]) -> float:
-    """Return the score that `lead_name` names, by which a training takes its decisions."""
+def compute_lead_score(config: Config, targets: Mask, outputs: NDArray[Any]) -> float:
+    """Return the score that `name_lead_score` names. Both arrays are [images, classes]."""
     if config.multi_label:
-        pairs = zip(outputs.T, targets.T, strict=True)
-        return float(np.mean([average_precision(*pair) for pair in pairs if pair[1].any()] or 0))
-    labels, predicted = targets.argmax(1), outputs.argmax(1)
+        precisions = [
+            average_precision(class_outputs, is_positive)
+            for class_outputs, is_positive in zip(outputs.T, targets.T, strict=True)
+            if is_positive.any()
+        ]
+        return float(np.mean(precisions)) if precisions else 0.0
+    labels = targets.argmax(1)
+    predicted = outputs.argmax(1)
     if config.class_balanced:
         return balanced_accuracy(labels, predicted)
     return float((labels == predicted).mean())
 
 
-class OneLabel(ClassificationMetrics):
+class SingleLabelMeter(ClassificationMetrics):
+    """Collects the results of images that each have one class."""
+
     def scores(self) -> dict[str, float]:
-        """Balanced accuracy comes first where top-1 would hide the small classes."""
+        """Return the scores. Balanced accuracy comes first where top-1 would hide small classes."""
         usual = super().scores()
         balanced = {"balanced_accuracy": balanced_accuracy(self.labels, self.predicted)}
         error = calibration_error(self.confidences, self.predicted == self.labels)
-        ordered = balanced | usual if are_unequal(self.labels) else usual | balanced
+        ordered = balanced | usual if has_unequal_classes(self.labels) else usual | balanced
         return ordered | {"calibration_error": error}
 
     def sections(self, val: Split, classes: Sequence[str], _thresholds: Any) -> dict[str, str]:
+        """Return the report's sections about the classes, as HTML under their titles."""
         return class_report.build_sections(self, val, classes)
 
 
-class SeveralLabels(ClassificationMetrics):
-    """Its table has each picture's logits."""
+class MultiLabelMeter(ClassificationMetrics):
+    """Collects the results of images that may have several labels. `table` has their logits."""
 
     def __init__(self, config: Config, split: Split, classes: int) -> None:
-        self.config, self.targets = config, split.targets(classes)
+        self.config = config
+        self.targets = split.targets(classes)
         self.table = np.zeros((len(split), classes))
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
@@ -100,30 +129,36 @@ class SeveralLabels(ClassificationMetrics):
         return {}
 
     def scores(self) -> dict[str, float]:
-        """top1 is how often the likeliest label is one of the picture's."""
-        logits, targets = self.table, self.targets
-        shares, best = sigmoid(logits).ravel(), logits.argmax(1)
+        """Return the scores. Here top1 is how often the likeliest label is one of the image's."""
+        logits = self.table
+        targets = self.targets
+        is_likeliest_right = targets[np.arange(len(logits)), logits.argmax(1)]
+        cross_entropies = np.logaddexp(0, np.where(targets, -logits, logits))
         return {
-            "mean_ap": lead_score(self.config, targets, logits),
-            "top1": float(targets[np.arange(len(best)), best].mean()),
-            "loss": float(np.logaddexp(0, np.where(targets, -logits, logits)).mean()),
-            "calibration_error": calibration_error(shares, targets.ravel()),
+            "mean_ap": compute_lead_score(self.config, targets, logits),
+            "top1": float(is_likeliest_right.mean()),
+            "loss": float(cross_entropies.mean()),
+            "calibration_error": calibration_error(sigmoid(logits).ravel(), targets.ravel()),
         }
 
     def sections(self, _val: Split, classes: Sequence[str], thresholds: Any) -> dict[str, str]:
+        """Return the report's table of the labels that occur, the worst first, under its title."""
         rows = []
         columns = zip(classes, sigmoid(self.table).T, self.targets.T, strict=True)
-        for index, (name, shares, is_set) in enumerate(columns):
-            is_chosen = shares >= (limit := thresholds[index] if thresholds else 0.5)
-            hits, count = (is_chosen & is_set).sum(), is_set.sum()
-            if count:
-                figures = [average_precision(shares, is_set), hits / count]
-                figures += [hits / max(is_chosen.sum(), 1), limit]
-                rows.append((name, count, *(f"{figure:.3f}" for figure in figures)))
+        for index, (name, probabilities, is_positive) in enumerate(columns):
+            positives = is_positive.sum()
+            if not positives:
+                continue
+            threshold = thresholds[index] if thresholds else DEFAULT_THRESHOLD
+            is_predicted = probabilities >= threshold
+            hits = (is_predicted & is_positive).sum()
+            recall = hits / positives
+            precision = hits / max(is_predicted.sum(), 1)
+            figures = [average_precision(probabilities, is_positive), recall, precision, threshold]
+            rows.append((name, positives, *(f"{figure:.3f}" for figure in figures)))
         header = ("label", "examples", "average precision", "recall", "precision", "threshold")
-        return {
-            "Scores by label": report.format_table(header, sorted(rows, key=lambda row: row[2]))
-        }
+        rows.sort(key=lambda row: row[header.index("average precision")])
+        return {"Scores by label": report.format_table(header, rows)}
 
 
-Meter = OneLabel | SeveralLabels
+Meter = SingleLabelMeter | MultiLabelMeter

@@ -1,6 +1,7 @@
-"""What a calibrated network needs besides its weights, to tell unknown pictures and its labels.
+"""What a calibrated network needs besides its weights, to choose labels and tell unknown images.
 
-The temperature is part of the classifier's weights, so every file of an export has it.
+An image is unknown if its features are far from those of every class. The temperature of the
+calibration is part of the classifier's weights, so every file of an export has it.
 """
 
 from dataclasses import dataclass
@@ -17,32 +18,38 @@ from common.checkpoints import Checkpoint
 FILE = "confidence.npz"
 
 
-def distances(features: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
-    """Return each picture's squared distance from the nearest centre, at a length of 1."""
+def distances_to_nearest_centre(features: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+    """Scale each row of features to length 1; return its squared distance to the nearest centre."""
     products = functional.normalize(features) @ centres.T
-    return (1 - 2 * products + centres.square().sum(1)).amin(1)
+    squared_distances = 1 - 2 * products + centres.square().sum(1)
+    return squared_distances.amin(1)
 
 
 @dataclass(frozen=True)
 class Confidence:
     centres: NDArray[np.float32]  # the classes' mean features
-    radius: NDArray[np.float32]  # a picture further than that from all of them is unknown
-    thresholds: NDArray[np.float32]  # by class if pictures may have several labels, else empty
+    radius: NDArray[np.float32]  # an image further than that from all of them is unknown
+    thresholds: NDArray[np.float32]  # by class if images may have several labels, else empty
 
     @property
     def label_thresholds(self) -> list[float] | None:
+        """Each class's threshold of probability, or None if every image has one label."""
         return list(self.thresholds.tolist()) or None
 
-    def answers(self, logits: torch.Tensor, features: torch.Tensor) -> tuple[Any, Any]:
-        """Return the probabilities, and whether each picture is unknown."""
-        is_far = distances(features, torch.from_numpy(self.centres)) > float(self.radius)
-        return logits.sigmoid() if len(self.thresholds) else logits.softmax(1), is_far
+    def predict(self, logits: torch.Tensor, features: torch.Tensor) -> tuple[Any, Any]:
+        """Return the probabilities, and whether each image is unknown."""
+        distances = distances_to_nearest_centre(features, torch.from_numpy(self.centres))
+        is_unknown = distances > float(self.radius)
+        is_multi_label = len(self.thresholds) > 0
+        probabilities = logits.sigmoid() if is_multi_label else logits.softmax(1)
+        return probabilities, is_unknown
 
     def save(self, folder: Path) -> None:
         np.savez(folder / FILE, **vars(self))
 
     @classmethod
     def load(cls, stored: Checkpoint) -> Self | None:
+        """Read it from a checkpoint or an export. Return None if the network is not calibrated."""
         if FILE not in stored.manifest.files:
             return None
         with np.load(stored.folder / FILE) as arrays:

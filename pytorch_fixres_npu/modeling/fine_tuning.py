@@ -6,32 +6,40 @@ from torch import nn
 from pytorch_fixres_npu.config import PNASNET
 from pytorch_fixres_npu.modeling import networks
 
-_LAST_CELLS = ("cell_9", "cell_10", "cell_11")
+_LAST_CELLS = ("cell_9", "cell_10", "cell_11")  # of PNASNet, which the original also fine-tunes
 
 
-def last_bn(network: nn.Module) -> dict[str, nn.Module]:
-    """`layer4.2.bn3` in ResNet-50: the last one on the main path, if the network has any."""
-    norms = [(name, m) for name, m in network.named_modules() if isinstance(m, nn.BatchNorm2d)]
-    return dict([(name, norm) for name, norm in norms if "downsample" not in name][-1:])
+def find_last_batch_norm(network: nn.Module) -> str | None:
+    """Return the name of the last BatchNorm on the main path: `layer4.2.bn3` in ResNet-50."""
+    names = [
+        name
+        for name, module in network.named_modules()
+        if isinstance(module, nn.BatchNorm2d) and "downsample" not in name
+    ]
+    return names[-1] if names else None
 
 
-def trained(architecture: str) -> tuple[str, ...]:
+def list_trained_modules(architecture: str) -> tuple[str, ...]:
     """Return the names of the modules that get gradients."""
     cells = _LAST_CELLS if architecture == PNASNET else ()
     return (*cells, *networks.classifier_names(architecture))
 
 
-def in_training_mode(architecture: str, network: nn.Module) -> tuple[str, ...]:
-    return (*_LAST_CELLS, "head_drop") if architecture == PNASNET else tuple(last_bn(network))
+def list_modules_in_training_mode(architecture: str, network: nn.Module) -> tuple[str, ...]:
+    """Return the names of the modules whose statistics are updated or whose dropout is on."""
+    if architecture == PNASNET:
+        return (*_LAST_CELLS, "head_drop")
+    last_norm = find_last_batch_norm(network)
+    return (last_norm,) if last_norm else ()
 
 
-def head(architecture: str, network: nn.Module) -> dict[str, torch.Tensor]:
+def copy_changing_tensors(architecture: str, network: nn.Module) -> dict[str, torch.Tensor]:
     """Return a copy of the tensors that fine-tuning changes."""
-    parts = [f"{name}." for name in trained(architecture)]
-    parts += [f"{name}.running_" for name in last_bn(network)]
-    tensors = network.state_dict().items()
+    prefixes = [f"{name}." for name in list_trained_modules(architecture)]
+    if last_norm := find_last_batch_norm(network):
+        prefixes.append(f"{last_norm}.running_")
     return {
-        n: t.cpu().clone(memory_format=torch.contiguous_format)
-        for n, t in tensors
-        if n.startswith(tuple(parts))
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in network.state_dict().items()
+        if name.startswith(tuple(prefixes))
     }

@@ -1,5 +1,6 @@
 """torchvision's ResNets and ResNeXts, a small one for the demo, and any of timm's models."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,9 +17,11 @@ from pytorch_fixres_npu.config import ARCHITECTURES, PNASNET, architecture_of
 
 StateDict = Mapping[str, torch.Tensor]
 
+ANY_CLASS_COUNT = 2  # for a network whose classifier will not be used
 
-def _resnet8(classes: int) -> nn.Module:
-    def stage(inputs: int, width: int) -> nn.Module:
+
+def _build_resnet8(classes: int) -> nn.Module:
+    def build_stage(inputs: int, width: int) -> nn.Module:
         shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))
         return nn.Sequential(BasicBlock(inputs, width, 2, shortcut))
 
@@ -27,8 +30,8 @@ def _resnet8(classes: int) -> nn.Module:
         bn1=nn.BatchNorm2d(16),
         relu=nn.ReLU(),
         layer1=nn.Sequential(BasicBlock(16, 16)),
-        layer2=stage(16, 32),
-        layer3=stage(32, 64),
+        layer2=build_stage(16, 32),
+        layer3=build_stage(32, 64),
         avgpool=nn.AdaptiveAvgPool2d(1),
         flatten=nn.Flatten(),
         fc=nn.Linear(64, classes),
@@ -36,8 +39,8 @@ def _resnet8(classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
-def _pnasnet(classes: int) -> nn.Module:
-    """With the original's padding. timm's own is the same at 331 px, but not at every size."""
+def _build_pnasnet(classes: int) -> nn.Module:
+    """Build PNASNet with the original's padding. timm's agrees with that only at some sizes."""
     from timm.models import pnasnet
 
     network = pnasnet.PNASNet5Large(classes, drop_rate=0.5, pad_type="")
@@ -45,7 +48,7 @@ def _pnasnet(classes: int) -> nn.Module:
     return network
 
 
-def card(name: str) -> Any:
+def find_timm_config(name: str) -> Any:
     """Return timm's description of an architecture, or of the weights that a tag names."""
     import timm  # it takes seconds, which a ResNet need not wait
 
@@ -56,50 +59,70 @@ def card(name: str) -> Any:
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError as error:
-        tags = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")) or "none"
+        model = name.partition(".")[0]
+        tags = ", ".join(timm.list_pretrained(f"{model}.*")) or "none"
         raise UsageError(f"timm has no weights {name}. Of that model it has: {tags}.") from error
 
 
-def test_settings(name: str) -> dict[str, Any]:
-    """Return how a model's pictures are prepared. The ResNets keep the reference's crop."""
+def find_preprocessing(name: str) -> dict[str, Any]:
+    """Return the settings with which a model's images are prepared, as timm states them.
+
+    The ResNets keep the reference's size and crop, and take at most the normalisation.
+    """
     is_resnet = architecture_of(name) in ARCHITECTURES
-    if is_resnet and "." not in name:
+    has_tag = "." in name
+    if is_resnet and not has_tag:
         return {}
-    own = card(name)
-    if own.input_size[0] != 3:
-        raise UsageError(f"{name} does not take RGB pictures. Choose another model.")
-    kind = "bilinear" if own.interpolation == "bilinear" else "bicubic"
-    crop = {"image_size": own.input_size[1], "crop_fraction": min(own.crop_pct, 1)}
-    return {"mean": own.mean, "std": own.std} | (
-        {} if is_resnet else crop | {"interpolation": kind}
-    )
+    timm_config = find_timm_config(name)
+    channels, height, _width = timm_config.input_size
+    if channels != 3:
+        raise UsageError(f"{name} does not take RGB images. Choose another model.")
+    normalisation = {"mean": timm_config.mean, "std": timm_config.std}
+    if is_resnet:
+        return normalisation
+    return normalisation | {
+        "image_size": height,
+        "crop_fraction": min(timm_config.crop_pct, 1),
+        "interpolation": "bilinear" if timm_config.interpolation == "bilinear" else "bicubic",
+    }
 
 
 def has_fixed_size(architecture: str) -> bool:
     """Whether the weights are for one input size, as a transformer's are."""
-    return architecture not in ARCHITECTURES and bool(card(architecture).fixed_input_size)
+    if architecture in ARCHITECTURES:
+        return False
+    return bool(find_timm_config(architecture).fixed_input_size)
 
 
 def classifier_names(architecture: str) -> tuple[str, ...]:
-    """A distilled model has two classifiers, and averages their logits."""
-    names = "fc" if architecture in ARCHITECTURES else card(architecture).classifier
-    return (names,) if isinstance(names, str) else tuple(names or ("head",))
+    """Return the names of the last linear layers. A distilled model has two, and averages them."""
+    if architecture in ARCHITECTURES:
+        return ("fc",)
+    names = find_timm_config(architecture).classifier
+    if isinstance(names, str):
+        return (names,)
+    return tuple(names or ("head",))
 
 
-def without_classifier(architecture: str, weights: StateDict) -> dict[str, torch.Tensor]:
-    own = tuple(f"{name}." for name in classifier_names(architecture))
-    return {name: tensor for name, tensor in weights.items() if not name.startswith(own)}
+def remove_classifier(architecture: str, weights: StateDict) -> dict[str, torch.Tensor]:
+    """Return the weights without those of the classifier."""
+    prefixes = tuple(f"{name}." for name in classifier_names(architecture))
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(prefixes)}
 
 
-def classifiers(architecture: str, network: nn.Module) -> list[Any]:
+def get_classifiers(architecture: str, network: nn.Module) -> list[Any]:
     return [network.get_submodule(name) for name in classifier_names(architecture)]
+
+
+def count_classes(architecture: str, network: nn.Module) -> int:
+    return len(get_classifiers(architecture, network)[0].weight)
 
 
 def _build(architecture: str, classes: int, size: int | None = None, **options: Any) -> Any:
     if architecture == "ResNet8":
-        return _resnet8(classes)
+        return _build_resnet8(classes)
     if architecture == PNASNET:
-        return _pnasnet(classes)
+        return _build_pnasnet(classes)
     if architecture.startswith("ResNeXt101_32x"):  # torchvision names only the narrowest
         width = int(architecture.removeprefix("ResNeXt101_32x").removesuffix("d"))
         return ResNet(Bottleneck, [3, 4, 23, 3], classes, groups=32, width_per_group=width)
@@ -107,7 +130,8 @@ def _build(architecture: str, classes: int, size: int | None = None, **options: 
         return torchvision.models.get_model(architecture.lower(), num_classes=classes)
     import timm
 
-    options |= {"img_size": size} if has_fixed_size(architecture) and size else {}
+    if has_fixed_size(architecture) and size:
+        options["img_size"] = size
     return timm.create_model(architecture, num_classes=classes, **options)
 
 
@@ -118,13 +142,16 @@ def create(
     weights: StateDict | None = None,
     size: int | None = None,
 ) -> Any:
-    """A seeded network for inputs of that `size`, with `weights` in place of the ones they name."""
+    """Build a network for inputs of that `size`.
+
+    Its tensors are drawn from `seed`, and those that `weights` has are then replaced.
+    """
     torch.manual_seed(seed)
     network = _build(architecture, classes, size)
-    fresh = network.state_dict()
-    tensors = fresh | dict(weights or {})
+    random_tensors = network.state_dict()
+    tensors = random_tensors | dict(weights or {})
     try:
-        if has_fixed_size(architecture) and _shapes(tensors) != _shapes(fresh):
+        if has_fixed_size(architecture) and _shapes(tensors) != _shapes(random_tensors):
             source = {"state_dict": tensors, "num_classes": classes, "custom_load": False}
             # timm resamples the embeddings of the positions as it loads them.
             return _build(
@@ -138,65 +165,89 @@ def create(
 
 
 def _shapes(tensors: StateDict) -> dict[str, torch.Size]:
-    return {name: t.shape for name, t in tensors.items() if t.is_floating_point()}
+    return {name: tensor.shape for name, tensor in tensors.items() if tensor.is_floating_point()}
 
 
-def tensor_names(architecture: str) -> set[str]:
-    """Return the names of a model's floating-point tensors, the classifier aside."""
-    return set(_shapes(without_classifier(architecture, _build(architecture, 2).state_dict())))
+def _backbone_shapes(architecture: str, weights: StateDict) -> dict[str, torch.Size]:
+    return _shapes(remove_classifier(architecture, weights))
 
 
-def is_whole(architecture: str, names: set[str], weights: StateDict) -> bool:
-    """Whether `weights` are a model's `tensor_names`, with any classifier and input size."""
-    return _shapes(without_classifier(architecture, weights)).keys() == names
+def list_backbone_tensors(architecture: str) -> set[str]:
+    """Return the names of a model's floating-point tensors, apart from the classifier's."""
+    network = _build(architecture, ANY_CLASS_COUNT)
+    return set(_backbone_shapes(architecture, network.state_dict()))
+
+
+def has_backbone_tensors(architecture: str, names: set[str], weights: StateDict) -> bool:
+    """Whether the floating-point tensors of `weights`, apart from the classifier's, are `names`."""
+    return _backbone_shapes(architecture, weights).keys() == names
 
 
 def recognise(weights: StateDict) -> str | None:
-    """Return the ResNet whose tensors, the classifier aside, are all in `weights`."""
-    wanted = _shapes(without_classifier(ARCHITECTURES[0], weights))
-    with torch.device("meta"):
-        built = ((name, _build(name, 2).state_dict()) for name in ARCHITECTURES)
-        return next((a for a, own in built if _shapes(without_classifier(a, own)) == wanted), None)
+    """Return the ResNet that has the names and shapes of `weights`, with any classifier."""
+    shapes = _backbone_shapes(ARCHITECTURES[0], weights)  # all name their classifier alike
+    for architecture in ARCHITECTURES:
+        with torch.device("meta"):  # allocates nothing
+            candidate = _build(architecture, ANY_CLASS_COUNT)
+        if _backbone_shapes(architecture, candidate.state_dict()) == shapes:
+            return architecture
+    return None
 
 
-def first_stages(architecture: str, network: Any, count: int) -> list[nn.Module]:
-    """Return the modules of the stem and of that many quarters of the body, or nothing for none."""
-    if architecture in ARCHITECTURES or not count:
+def get_first_stages(architecture: str, network: Any, count: int) -> list[nn.Module]:
+    """Return the modules of the stem and of `count` quarters of the body. For 0, return none."""
+    if not count:
+        return []
+    if architecture in ARCHITECTURES:
         names = {"conv1", "bn1", *(f"layer{stage + 1}" for stage in range(count))}
-        return [module for name, module in network.named_children() if count and name in names]
+        return [module for name, module in network.named_children() if name in names]
     import timm
 
-    groups = timm.models.group_modules(network, network.group_matcher(coarse=True))
-    stem, *body, _head = (groups[key] for key in sorted(groups))
-    chosen = [stem, *body[: round(len(body) * count / 4)]]
-    return [network.get_submodule(name) for group in chosen for name in group]
+    names_by_depth = timm.models.group_modules(network, network.group_matcher(coarse=True))
+    stem, *blocks, _head = (names_by_depth[depth] for depth in sorted(names_by_depth))
+    first_blocks = blocks[: round(len(blocks) * count / 4)]
+    return [network.get_submodule(name) for name in itertools.chain(stem, *first_blocks)]
 
 
 @contextmanager
-def recording_features(architecture: str, network: nn.Module) -> Iterator[Callable[[], Any]]:
-    """Yield a function that returns what the classifier took in the latest forward pass."""
-    taken: dict[nn.Module, torch.Tensor] = {}
+def record_features(architecture: str, network: nn.Module) -> Iterator[Callable[[], Any]]:
+    """Yield a function that returns the classifier's input in the latest forward pass."""
+    classifiers = get_classifiers(architecture, network)
+    latest_inputs: dict[nn.Module, torch.Tensor] = {}
 
-    def record(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        taken[module] = inputs[0].mean((2, 3)) if inputs[0].ndim == 4 else inputs[0]
+    def record(classifier: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        features = inputs[0]
+        if features.ndim == 4:  # the classifier is a convolution, so pool its input
+            features = features.mean((2, 3))
+        latest_inputs[classifier] = features
 
-    with ExitStack() as stack:
-        for module in (own := classifiers(architecture, network)):
-            stack.enter_context(module.register_forward_pre_hook(record))
-        yield lambda: torch.cat([taken[module] for module in own], dim=1).float()
+    def get_features() -> torch.Tensor:
+        return torch.cat([latest_inputs[classifier] for classifier in classifiers], dim=1).float()
+
+    with ExitStack() as hooks:
+        for classifier in classifiers:
+            hooks.enter_context(classifier.register_forward_pre_hook(record))
+        yield get_features
 
 
 @torch.no_grad()
 def set_classifier(architecture: str, network: nn.Module, weight: Any, bias: Any) -> None:
-    """`weight` is [classes, features]."""
-    own = classifiers(architecture, network)
-    for module, part in zip(own, torch.as_tensor(weight).chunk(len(own), dim=1), strict=True):
-        if module.bias is None:
+    """Make the network's logits `features @ weight.T + bias`. `weight` is [classes, features].
+
+    A distilled model averages two classifiers, so each gets twice its half of the columns.
+    """
+    classifiers = get_classifiers(architecture, network)
+    parts = torch.as_tensor(weight).chunk(len(classifiers), dim=1)
+    for classifier, part in zip(classifiers, parts, strict=True):
+        if classifier.bias is None:
             raise UsageError(f"{architecture}'s classifier has no bias, which a probe needs.")
-        module.weight.copy_(len(own) * part.reshape(module.weight.shape))
-        module.bias.copy_(torch.as_tensor(bias))
+        classifier.weight.copy_(len(classifiers) * part.reshape(classifier.weight.shape))
+        classifier.bias.copy_(torch.as_tensor(bias))
 
 
-def weights_of(network: nn.Module) -> dict[str, torch.Tensor]:
-    tensors = network.state_dict().items()
-    return {n: t.cpu().clone(memory_format=torch.contiguous_format) for n, t in tensors}
+def copy_weights(network: nn.Module) -> dict[str, torch.Tensor]:
+    """Return a copy of the state dict, on the CPU and in the plain layout that files hold."""
+    return {
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in network.state_dict().items()
+    }

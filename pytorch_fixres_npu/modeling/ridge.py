@@ -10,8 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 FOLDS = 5
-# The penalty is this over the number of pictures, relative to the features' mean variance.
-_PRIOR, _LARGEST_PENALTY = 1000, 4
+# The penalty, in units of the features' mean variance, is this over the number of images.
+_PENALTY_TIMES_IMAGES = 1000
+_LARGEST_PENALTY = 4
+_EPSILON = 1e-12  # against division by zero
+_FOLD_STREAM = 7  # keeps the folds' random numbers apart from others of the same seed
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -24,30 +27,56 @@ class Linear(NamedTuple):
     def __call__(self, features: NDArray[Any]) -> Floats:
         return np.asarray(features @ self.weight.T + self.bias, np.float32)
 
-    def scaled(self, scale: float, shift: float | Floats) -> "Linear":
+    def rescale(self, scale: float, shift: float | Floats) -> "Linear":
+        """Return the classifier whose outputs are this one's times `scale`, plus `shift`."""
         return Linear(self.weight * np.float32(scale), np.float32(scale) * self.bias + shift)
 
 
-def fit(features: Floats, targets: Mask, balanced: bool) -> Linear:
-    """Regress each class's 0 or 1. If `balanced`, every class weighs the same."""
-    shares = np.ones(len(targets))
+def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
+    """Regress each class's 0 or 1 on the features. If `balanced`, every class weighs the same.
+
+    `features` is [images, features], and `targets` is [images, classes].
+    """
     if balanced:
-        shares = 1 / targets.sum(0)[targets.argmax(1)].clip(min=1)
-    shares = (shares / shares.sum()).astype(np.float32)
+        size_of_image_class = targets.sum(0)[targets.argmax(1)]
+        image_weights = 1 / size_of_image_class.clip(min=1)
+    else:
+        image_weights = np.ones(len(targets))
+    image_weights = (image_weights / image_weights.sum()).astype(np.float32)
+
     # Half standardised: weak features gain a say, and nearly dead ones do not become noise.
-    scale = np.sqrt(features.var(0) + features.var(0).mean()) + np.float32(1e-12)
-    inputs = (features - (mean := shares @ features)) / scale
-    weighted, wanted = inputs.T * shares, targets.astype(np.float32)
-    covariance = (weighted @ inputs).astype(np.float64)
-    penalty = min(_PRIOR / len(inputs), _LARGEST_PENALTY) * covariance.diagonal().mean() + 1e-12
-    solved = np.linalg.solve(covariance + penalty * np.eye(len(scale)), weighted @ wanted)
-    weight = (solved.T / scale).astype(np.float32)
-    return Linear(weight, shares @ wanted - weight @ mean)
+    variances = features.var(0)
+    scale = np.sqrt(variances + variances.mean()) + np.float32(_EPSILON)
+    mean = image_weights @ features
+    inputs = (features - mean) / scale
+
+    weighted_inputs = inputs.T * image_weights
+    outputs = targets.astype(np.float32)
+    covariance = (weighted_inputs @ inputs).astype(np.float64)
+    relative_penalty = min(_PENALTY_TIMES_IMAGES / len(inputs), _LARGEST_PENALTY)
+    penalty = relative_penalty * covariance.diagonal().mean() + _EPSILON
+    solution = np.linalg.solve(covariance + penalty * np.eye(len(scale)), weighted_inputs @ outputs)
+
+    # Fold the scaling and the mean into the classifier, so that it takes the plain features.
+    weight = (solution.T / scale).astype(np.float32)
+    bias = image_weights @ outputs - weight @ mean
+    return Linear(weight, bias)
 
 
-def folds(labels: NDArray[np.int64], units: NDArray[np.intp], seed: int) -> Iterator[Mask]:
-    """Yield the pictures of each fold. Groups stay whole, and each class is dealt out evenly."""
-    _, firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)
-    order = np.lexsort((np.random.default_rng([7, seed]).random(len(firsts)), labels[firsts]))
-    numbers = (np.argsort(order) % FOLDS)[unit_of]
-    return (numbers == fold for fold in range(min(FOLDS, len(firsts))) if len(firsts) > 1)
+def draw_folds(labels: NDArray[np.int64], group_ids: NDArray[np.intp], seed: int) -> Iterator[Mask]:
+    """Yield a mask of the images of each fold, or nothing if all are one group.
+
+    The groups are shuffled, sorted by the class of their first image and dealt to the folds in
+    turn. So
+    a group stays whole, and each class is spread evenly.
+    """
+    _, first_images, group_of_image = np.unique(group_ids, return_index=True, return_inverse=True)
+    group_count = len(first_images)
+    if group_count <= 1:
+        return
+    shuffle_keys = np.random.default_rng([_FOLD_STREAM, seed]).random(group_count)
+    dealing_order = np.lexsort((shuffle_keys, labels[first_images]))
+    fold_of_group = np.argsort(dealing_order) % FOLDS
+    fold_of_image = fold_of_group[group_of_image]
+    for fold in range(min(FOLDS, group_count)):
+        yield fold_of_image == fold

@@ -33,7 +33,7 @@ def draw(path, seed, *colours):
     Image.fromarray((stripes + noise).clip(0, 255).astype(np.uint8)).resize((50, 41)).save(path)
 
 
-def weights_file(folder, name):
+def save_random_weights(folder, name):
     torch.manual_seed(0)
     save_file(timm.create_model(name).state_dict(), file := folder / f"{name}.safetensors")
     return file
@@ -45,13 +45,13 @@ def table(path):
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A probe of three colours, of which one picture is in the wrong folder."""
+    """A probe of three colours, of which one image is in the wrong folder."""
     home = tmp_path_factory.mktemp("own")
     for number, name in enumerate(list(COLOURS) * 40):
         split = "train" if number < 90 else "val"
         draw(home / f"photos/{split}/{name}/{number}.png", number, COLOURS[name])
     draw(home / "photos/train/green/wrong.png", 999, COLOURS["blue"])
-    start = {"model": "test_convnext", "pretrained": weights_file(home, "test_convnext")}
+    start = {"model": "test_convnext", "pretrained": save_random_weights(home, "test_convnext")}
     result = api.train(home / "photos", home / "run", image_size=32, device=DEVICE, **start)
     assert result.metrics["balanced_accuracy"] == 1 and result.report.exists()
     return home
@@ -62,19 +62,24 @@ def test_a_good_probe_is_kept_and_names_the_wrong_label(home):
     (row,) = table(home / "run/suspect-labels.csv")
     assert list(row.values())[:3] == ["green/wrong.png", "green", "blue"]
     assert "perhaps blue" in (home / "run/report.html").read_text()
-    stored, card = Classifier(home / "run").inference, networks.card("test_convnext")
-    assert stored.filter == card.interpolation == "bicubic"
-    assert stored.mean == pytest.approx(np.multiply(card.mean, 255))
+    stored, timm_config = (
+        Classifier(home / "run").inference,
+        networks.find_timm_config("test_convnext"),
+    )
+    assert stored.filter == timm_config.interpolation == "bicubic"
+    assert stored.mean == pytest.approx(np.multiply(timm_config.mean, 255))
 
 
-def test_every_way_to_predict_agrees_and_tells_a_foreign_picture(run, home, capfd):
+def test_every_way_to_predict_agrees_and_tells_a_foreign_image(run, home, capfd):
     shutil.copytree(home / "photos/val/=red", "new")
     Image.new("RGB", (300, 90), "yellow").save("new/z.png")
     run(f"predict new --checkpoint {home}/run")
     records, rows = predictions(Path()), table("predictions.csv")
-    assert records[-1]["unknown"] and sum(own["unknown"] for own in records) <= 3
+    assert records[-1]["unknown"] and sum(record["unknown"] for record in records) <= 3
     assert (rows[0]["label"], rows[-1]["unknown"]) == ("'=red", "True")
-    answers = Classifier(home / "run").predict(Path(own["file"]).read_bytes() for own in records)
+    answers = Classifier(home / "run").predict(
+        Path(record["file"]).read_bytes() for record in records
+    )
     for record, answer in zip(records, answers, strict=True):
         assert (answer.classes, answer.unknown) == (record["classes"], record["unknown"])
         assert answer.scores == pytest.approx(record["scores"], abs=5e-3)
@@ -102,7 +107,7 @@ def test_a_centre_crop_and_another_size_stay_calibrated(run, home):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["test_vit", "test_efficientnet"])
 def test_a_weak_probe_is_fine_tuned_and_resumes_exactly(run, sample, tmp_path, model):
-    start = weights_file(tmp_path, model)
+    start = save_random_weights(tmp_path, model)
     line = f"train {FLAGS} --data {sample} --model {model} --pretrained {start} --budget 0.25"
     line += " --save-interval 1 --keep-probe false --out run"
     assert "so most of it is fine-tuned" in run(line)

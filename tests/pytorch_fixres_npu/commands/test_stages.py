@@ -30,7 +30,9 @@ def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):
     stage = "finetune --checkpoint first --input-size 32 --batch 4 --epochs 3 --transform v2"
     assert "Accuracy before fine-tuning : " in run(f"{stage} --lr 0.5 --sizes 24 --out second")
     result = summary(Path("second"))
-    assert result["examples"] == 4 and list(result["sizes"]) == ["16", "24", "32"]
+    # A fifth of the 20 images, and one more that its group of look-alikes brings along.
+    assert result["examples"] == summary(Path("first"))["examples"] == 5
+    assert list(result["sizes"]) == ["16", "24", "32"]
     assert result["sizes"]["32"]["top1"] == result["metrics"]["top1"]
     run("eval --checkpoint first --sizes 24 32 --out a")
     run("eval --checkpoint second/checkpoint.pth --sizes 16 24 --out b")
@@ -48,7 +50,7 @@ def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):
 
 @pytest.mark.parametrize("prefix", ["", "module."])
 def test_the_references_checkpoints_load(run, sample, prefix):
-    weights = networks.weights_of(networks.create("ResNet8", 4, seed=5))
+    weights = networks.copy_weights(networks.create("ResNet8", 4, seed=5))
     stored = {prefix + name: tensor for name, tensor in weights.items()}
     content = {"epoch": 119, "accuracy": np.float64(0.77), "model": stored, "optimizer": {}}
     torch.save(content, "old.pth", _use_new_zipfile_serialization=False)
@@ -71,7 +73,7 @@ def test_a_pickle_that_would_run_code_is_refused(run, sample, tmp_path):
 
 def test_an_export_runs_at_any_size_and_starts_a_run_on_other_classes(run, tiny, sample):
     run(f"train {tiny} --out a")
-    network = weight_loader.require(Config(checkpoint=Path("a")), print).network().eval()
+    network = weight_loader.require(Config(checkpoint=Path("a")), print).build_network().eval()
     images = torch.randn(3, 3, 40, 40)
     (logits,) = onnxruntime.InferenceSession("a/export/model.onnx").run(
         None, {"images": images.numpy()}
@@ -85,7 +87,9 @@ def test_an_export_runs_at_any_size_and_starts_a_run_on_other_classes(run, tiny,
 @pytest.mark.slow
 def test_the_pretrained_resnet50_gets_the_known_answers(real_data, run):
     network = (
-        weight_loader.require(Config(pretrained=known_logits.PRETRAINED), print).network().eval()
+        weight_loader.require(Config(pretrained=known_logits.PRETRAINED), print)
+        .build_network()
+        .eval()
     )
     logits = network(torch.from_numpy(known_logits.tensor())).detach()
     np.testing.assert_allclose(logits, known_logits.logits(), rtol=0, atol=5e-4)
@@ -114,10 +118,10 @@ def test_after_few_steps_the_statistics_are_those_of_the_final_weights(run, tiny
     run(f"train {tiny} --batch 60 --out a")  # one batch an epoch
     source = weight_loader.require(Config(checkpoint=Path("a")), print)
     config = Config(image_size=16, batch_size=60)
-    train, plan = list_images(sample).train, sampler.batches(config, 20, 1, 0, 1)
+    train, plan = list_images(sample).train, sampler.order_batches(config, 20, 1, 0, 1)
     (batch,) = Loader(config, ProcessGroup(device.select("cpu")), train).batches(plan)
     with torch.no_grad():
-        features = source.network().conv1(
+        features = source.build_network().conv1(
             Augment(torch.contiguous_format)(batch.pixels, batch.draws)
         )
     for name, expected in (("mean", features.mean((0, 2, 3))), ("var", features.var((0, 2, 3)))):

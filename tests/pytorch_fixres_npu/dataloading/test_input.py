@@ -26,13 +26,13 @@ PUBLISHED = Config(replicas=8)
 CPU = ProcessGroup(Device("cpu"))
 
 
-def picture(width, height, seed=0):
+def draw_noise(width, height, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
 
 
 def test_repeated_augmentation_as_published():
     config = Config(replicas=4, batch_size=3)
-    ranks = [list(sampler.batches(config, 12, 0, rank, 4)) for rank in range(4)]
+    ranks = [list(sampler.order_batches(config, 12, 0, rank, 4)) for rank in range(4)]
     by_rank = [[sample for batch in batches for sample in batch] for batches in ranks]
     samples = [sample for together in zip(*by_rank, strict=True) for sample in together]
     entries = [sample.item for sample in samples]
@@ -40,15 +40,15 @@ def test_repeated_augmentation_as_published():
     assert entries[0:24:3] == entries[1:24:3] == entries[2:24:3]
     assert set(Counter(entries[:24]).values()) == {3}
     assert len({sample.draw for sample in samples}) == 36
-    alone = list(sampler.batches(config, 12, 0, 0, 1))
+    alone = list(sampler.order_batches(config, 12, 0, 0, 1))
     assert alone == [batch for step in zip(*ranks, strict=True) for batch in step]
-    assert sampler.steps(PUBLISHED, 1281167) == 5005
+    assert sampler.count_steps(PUBLISHED, 1281167) == 5005
 
 
 def test_fine_tuning_sees_each_image_once_in_a_new_order():
     config = Config(stage="finetune", batch_size=5)
     first, second = (
-        [s.item for batch in sampler.batches(config, 20, epoch, 0, 1) for s in batch]
+        [s.item for batch in sampler.order_batches(config, 20, epoch, 0, 1) for s in batch]
         for epoch in (0, 1)
     )
     assert sorted(first) == sorted(second) == list(range(20)) and first != second
@@ -69,16 +69,16 @@ def test_flip_jitter_and_normalisation_match_torchvision_in_every_order():
     random, pixels, draws, expected = np.random.default_rng(0), [], [], []
     for number, kinds in enumerate(itertools.permutations(range(3))):
         turns = list(zip(kinds, random.uniform(0.5, 1.5, 3), strict=True))
-        pixels.append(picture(9, 9, number))
-        draws.append(augment.encode(number % 2, turns))
+        pixels.append(draw_noise(9, 9, number))
+        draws.append(augment.encode(turns, flip=bool(number % 2)))
         image = tv.to_tensor(pixels[-1])
         image = tv.hflip(image) if number % 2 else image
         for kind, factor in turns:
             image = adjust[kind](image, factor)
         expected.append(tv.normalize(image, MEAN, DEVIATION))
     batch = (torch.from_numpy(np.stack(part)) for part in (pixels, draws))
-    found = augment.Augment(torch.channels_last)(*batch)
-    torch.testing.assert_close(found, torch.stack(expected), rtol=0, atol=1e-5)
+    actual = augment.Augment(torch.channels_last)(*batch)
+    torch.testing.assert_close(actual, torch.stack(expected), rtol=0, atol=1e-5)
 
 
 def test_each_image_has_its_own_draw():
@@ -92,15 +92,15 @@ def test_each_image_has_its_own_draw():
 @pytest.mark.parametrize("resize", ["height", "shorter"])
 @pytest.mark.parametrize(("width", "height"), [(500, 375), (301, 777), (40, 41)])
 def test_the_test_transform_matches_torchvision(resize, width, height):
-    pixels = picture(width, height)
+    pixels = draw_noise(width, height)
     size = [109, int(109 * width / height)] if resize == "height" else [109]
     expected = np.asarray(tv.center_crop(tv.resize(Image.fromarray(pixels), size), [96, 96]))
-    found = transforms.centre_crop(Config(image_size=96, resize=resize), pixels)
-    assert np.abs(found.astype(int) - expected).max() <= 2  # noise shows any lack of antialiasing
+    actual = transforms.centre_crop(Config(image_size=96, resize=resize), pixels)
+    assert np.abs(actual.astype(int) - expected).max() <= 2  # noise shows any lack of antialiasing
 
 
 def test_v2_moves_the_crop_to_the_margins():
-    pixels, config = picture(100, 64), Config(image_size=56)
+    pixels, config = draw_noise(100, 64), Config(image_size=56)
     assert np.array_equal(transforms.centre_crop(config, pixels, -1), pixels[4:60, :56])
     assert np.array_equal(transforms.centre_crop(config, pixels, 1), pixels[4:60, 44:])
 
@@ -116,7 +116,7 @@ def test_the_awkward_files_decode_as_in_every_app(real_data):
 
 
 def epoch(config, split, decoded=None):
-    plan = sampler.batches(config, len(split), 0, 0, 1)
+    plan = sampler.order_batches(config, len(split), 0, 0, 1)
     batches = list(Loader(config, CPU, split, decoded).batches(plan))
     return [torch.cat(part) for part in zip(*batches, strict=True)]
 

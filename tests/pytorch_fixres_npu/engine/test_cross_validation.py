@@ -22,17 +22,19 @@ def clouds(count, noise, seed=0, classes=4):
 
 
 def out_of_fold(split, features):
-    return cross_validation.out_of_fold(Config(), split, features, 4, Log())
+    return cross_validation.cross_validate(Config(), split, features, 4, Log())
 
 
 def test_flipped_labels_are_the_first_suspects():
     split, features = clouds(200, 0.1)
     split.labels[:8] = (split.labels[:8] + 1) % 4
-    found = suspects.find(Config(), split, out_of_fold(split, features), "abcd")
-    assert {own[:3] for own in found} == {
+    listed = suspects.find(Config(), split, out_of_fold(split, features), "abcd")
+    assert {suspect[:3] for suspect in listed} == {
         (f"{n}.jpg", "abcd"[(n + 1) % 4], "abcd"[n % 4]) for n in range(8)
     }
-    assert [own.score for own in found] == sorted((own.score for own in found), reverse=True)
+    assert [suspect.score for suspect in listed] == sorted(
+        (suspect.score for suspect in listed), reverse=True
+    )
 
 
 def test_repeated_shots_and_groups_do_not_vouch_for_themselves():
@@ -40,32 +42,32 @@ def test_repeated_shots_and_groups_do_not_vouch_for_themselves():
     shots = np.arange(192) % 24
     repeated = Split(Path(), split.files * 8, split.labels[shots])
     features = features[shots] + clouds(192, 10)[1]
-    by_picture = ridge.folds(repeated.labels, np.arange(192), 0)
-    leaky = cross_validation.held_out(Config(), repeated, features, 4, by_picture, Log())
+    by_image = ridge.draw_folds(repeated.labels, np.arange(192), 0)
+    leaky = cross_validation.predict_folds(Config(), repeated, features, 4, by_image, Log())
     assert leaky.score(Config()) > 0.9
     assert out_of_fold(repeated, features).score(Config()) < 0.6
     patients = replace(repeated, group_ids=shots % 12)
-    assert len(set(cross_validation.units_of(patients, features))) == 12
+    assert len(set(cross_validation.group_look_alikes(patients, features))) == 12
 
 
-def test_new_pictures_get_true_probabilities_and_foreign_ones_are_unknown():
+def test_new_images_get_true_probabilities_and_foreign_ones_are_unknown():
     (split, features), (fresh, others) = clouds(800, 0.35), clouds(4000, 0.35, seed=1)
     held = out_of_fold(split, features)
-    scaling = calibration.scaling(held.outputs, held.targets, False)
-    logits = ridge.fit(features, split.targets(4), False).scaled(*scaling)(others)
-    meter = scores.OneLabel(fresh.labels)
+    scaling = calibration.fit_scaling(held.outputs, held.targets, multi_label=False)
+    logits = ridge.fit(features, split.targets(4), balanced=False).rescale(*scaling)(others)
+    meter = scores.SingleLabelMeter(fresh.labels)
     meter.add(range(4000), logits)
     assert meter.scores()["calibration_error"] < 0.03 and 0.8 < meter.scores()["top1"] < 0.97
-    centres = cross_validation.centres_of(features, split)
-    known = cross_validation.confidence_of(Config(), held, centres, scaling)
-    own, foreign = (
-        known.answers(torch.tensor(logits), torch.tensor(values))[1].float().mean()
+    centres = cross_validation.compute_centres(features, split)
+    confidence = cross_validation.fit_confidence(Config(), held, centres, scaling)
+    familiar, foreign = (
+        confidence.predict(torch.tensor(logits), torch.tensor(values))[1].float().mean()
         for values in (others, others - 2)
     )
-    assert 0.01 < own < 0.05 and foreign == 1
+    assert 0.01 < familiar < 0.05 and foreign == 1
 
 
-def test_small_classes_get_their_share_of_new_pictures():
+def test_small_classes_get_their_share_of_new_images():
     def drawn(counts, seed):
         labels = np.repeat(range(4), counts)
         features = np.eye(256)[labels] + np.random.default_rng(seed).normal(
@@ -74,19 +76,20 @@ def test_small_classes_get_their_share_of_new_pictures():
         return Split(Path(), [""] * len(labels), labels), features.astype(np.float32)
 
     (split, features), (fresh, others) = drawn([400, 15, 15, 15], 0), drawn([500] * 4, 1)
-    held = cross_validation.out_of_fold(Config(class_balanced=True), split, features, 4, Log())
-    outputs = ridge.fit(features, split.targets(4), True)(others)
+    held = cross_validation.cross_validate(Config(class_balanced=True), split, features, 4, Log())
+    outputs = ridge.fit(features, split.targets(4), balanced=True)(others)
     plain, adjusted = (
-        (own.argmax(1) == fresh.labels).mean() for own in (outputs, outputs + held.handicaps)
+        (values.argmax(1) == fresh.labels).mean()
+        for values in (outputs, outputs + held.logit_adjustment)
     )
     assert adjusted > plain + 0.1
-    assert not out_of_fold(split, features).handicaps.any()
+    assert not out_of_fold(split, features).logit_adjustment.any()
 
 
-def test_no_stored_centre_is_the_mean_of_a_few_pictures():
+def test_no_stored_centre_is_the_mean_of_a_few_images():
     split, features = clouds(12, 0.1)
-    assert len(cross_validation.centres_of(features, split)) == 1
-    assert not cross_validation.centres_of(features[:4], split.take(np.arange(4))).any()
+    assert len(cross_validation.compute_centres(features, split)) == 1
+    assert not cross_validation.compute_centres(features[:4], split.take(np.arange(4))).any()
 
 
 def test_scores_follow_their_definitions():
@@ -94,17 +97,17 @@ def test_scores_follow_their_definitions():
     assert scores.average_precision(np.array([4, 3, 2, 1]), is_set) == pytest.approx(5 / 6)
     assert scores.average_precision(np.ones(4), is_set) == 0.5
     assert scores.calibration_error(np.array([1, 1, 0.6, 0.6]), is_set) == pytest.approx(0.3)
-    meter = scores.OneLabel(np.array([0] * 9 + [1]))
+    meter = scores.SingleLabelMeter(np.array([0] * 9 + [1]))
     meter.add(range(10), np.tile([1.0, 0], (10, 1)))
     assert list(meter.scores().items())[:2] == [("balanced_accuracy", 0.5), ("top1", 0.9)]
 
 
 def test_the_probes_error_the_budget_and_the_device_decide_the_effort():
-    def effort(error, flags="", is_card=False):
+    def effort(error, flags="", has_accelerator=False):
         config = arguments.read(f"train --recipe own-data --data d {flags}".split())[1]
-        chosen = planning._effort(config, is_card, 500, error)
+        chosen = planning._choose_effort(config, 500, error, has_accelerator=has_accelerator)
         return chosen["epochs"], chosen["frozen_stages"]
 
     assert [effort(error) for error in (0.02, 0.1, 0.6)] == [(1, 2), (7, 2), (9, 1)]
     assert effort(0.6, "--budget 0")[0] == 1 and effort(0.03, "--budget 2")[0] == 12
-    assert effort(0.6, is_card=True) == (30, 0)
+    assert effort(0.6, has_accelerator=True) == (30, 0)

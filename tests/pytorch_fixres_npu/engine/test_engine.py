@@ -38,7 +38,9 @@ def engine(**changes):
 def trained(trainer, steps=3):
     for _ in range(steps):
         trainer.step(itertools.repeat(BATCH), lr=0.01)
-    return {n: t for n, t in networks.weights_of(trainer.network).items() if t.is_floating_point()}
+    return {
+        n: t for n, t in networks.copy_weights(trainer.network).items() if t.is_floating_point()
+    }
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -57,7 +59,7 @@ def test_the_fast_step_equals_a_plain_loop(replicas):
 def test_the_step_compiles_as_one_graph(monkeypatch):
     # Inductor would need a C++ compiler and a minute; this backend traces the same graph.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    monkeypatch.setattr(toolchain, "problems", lambda kind: [])
+    monkeypatch.setattr(toolchain, "find_problems", lambda kind: [])
     compiled = engine(compile=True, replicas=2)
     assert hasattr(compiled.objective, "_orig_mod")
     torch.testing.assert_close(trained(compiled), trained(engine(replicas=2)), atol=1e-4, rtol=1e-4)
@@ -68,8 +70,8 @@ def test_compiling_without_a_compiler_is_refused(monkeypatch, kind, asked, name)
     monkeypatch.setenv(name, "no-such-compiler")
     module = torch.nn.Identity()
     with pytest.raises(UsageError, match=r"no-such-compiler.*--compile false"):
-        device.Device(kind).compiled(replace(TINY, compile=asked), module)
-    assert device.Device(kind).compiled(replace(TINY, compile=False), module) is module
+        device.Device(kind).compile_if_wanted(replace(TINY, compile=asked), module)
+    assert device.Device(kind).compile_if_wanted(replace(TINY, compile=False), module) is module
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems keep the headers elsewhere")
@@ -90,20 +92,20 @@ def test_float16_skips_and_counts_an_overflow():
     trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": 2.0**40})
     before = copy.deepcopy(trainer.network.fc.weight)
     assert torch.equal(trained(trainer, 2)["fc.weight"], before)
-    assert (trainer.skipped, trainer.scaler.get_scale()) == (2, 2.0**38)
+    assert (trainer.skipped_steps, trainer.scaler.get_scale()) == (2, 2.0**38)
     trainer.scaler.update(new_scale=8.0)
-    assert not torch.equal(trained(trainer, 1)["fc.weight"], before) and trainer.skipped == 2
+    assert not torch.equal(trained(trainer, 1)["fc.weight"], before) and trainer.skipped_steps == 2
 
 
 def test_fine_tuning_changes_the_classifier_and_the_last_statistics_alone():
     trainer = engine(model="ResNet50", stage="finetune")
-    before = networks.weights_of(trainer.network)
+    before = networks.copy_weights(trainer.network)
     changed = {name for name, t in trained(trainer, 1).items() if not torch.equal(t, before[name])}
     statistics = {"layer4.2.bn3.running_mean", "layer4.2.bn3.running_var"}
     assert (
         changed
         == {"fc.weight", "fc.bias"} | statistics
-        == fine_tuning.head("ResNet50", trainer.network).keys()
+        == fine_tuning.copy_changing_tensors("ResNet50", trainer.network).keys()
     )
 
 
@@ -157,7 +159,7 @@ def test_the_loss_of_mixed_images_follows_its_definition():
 
 def test_torchvisions_second_recipe_has_its_rate_sizes_and_epoch():
     config = arguments.read(["train", "--recipe", "imagenet-torchvision-v2", "--data", "d"])[1]
-    steps = sampler.steps(config, 1_281_167)
+    steps = sampler.count_steps(config, 1_281_167)
     assert (steps, config.train_size, config.test_transform.resize_to) == (1251, 176, 232)
     assert optimizers.learning_rate(config, 5 * steps, steps) == 0.5
     decayed, spared = engine(bn_weight_decay=False).optimizer.param_groups
@@ -173,4 +175,4 @@ def test_three_updates_are_those_of_the_other_frameworks():
     for pixels, labels in zip(*map(torch.from_numpy, (parity.PIXELS, parity.LABELS)), strict=True):
         batch = Batch(torch.arange(8), pixels, labels, None)
         losses.append(float(trainer.step(iter([batch]), lr=parity.RATE).flatten()[0]))
-    parity.check(losses, {name: t.numpy() for name, t in networks.weights_of(network).items()})
+    parity.check(losses, {name: t.numpy() for name, t in networks.copy_weights(network).items()})

@@ -13,8 +13,8 @@ from pytorch_fixres_npu.modeling.objective import Objective
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("is_mixed", [False, True])
-def test_every_tensor_of_the_forward_pass_is_on_the_card(monkeypatch, precision, is_mixed):
-    # Without a card, autocast would turn itself off.
+def test_every_tensor_of_the_forward_pass_is_on_the_gpu(monkeypatch, precision, is_mixed):
+    # Without a GPU, autocast would turn itself off.
     monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)
     monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda **_: True)
     config, device = Config(precision=precision, label_smoothing=0.1), Device("cuda")

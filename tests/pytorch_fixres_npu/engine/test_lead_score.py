@@ -34,4 +34,4 @@ def test_the_lead_score_chooses_the_best_checkpoint(config, counts, first_epoch,
     progress.finish_epoch(1, val=TODAY)
     engine = SimpleNamespace(config=config)
     state = checkpointing.State(engine, SimpleNamespace(val=val), progress)
-    assert checkpointing._ranking(state) == score
+    assert checkpointing._name_ranking_score(state) == score

@@ -49,17 +49,19 @@ def test_the_rate_is_a_triangle_and_the_crops_grow_to_the_test_size():
 )
 def test_a_small_set_gets_enough_steps_unless_its_epochs_are_given(sample, tmp_path, flags, epochs):
     recipe = tmp_path / "short.yaml"
-    pictures = len(list(sample.glob("train/*/*")))
-    recipe.write_text(f"epochs: 2\nrepeats: 1\nbatch_size: {-(-pictures // 3)}\nmodel: resnet10t")
+    images = len(list(sample.glob("train/*/*")))
+    recipe.write_text(f"epochs: 2\nrepeats: 1\nbatch_size: {-(-images // 3)}\nmodel: resnet10t")
     words = f"train --recipe {recipe} --data {sample} --out {tmp_path}/run --device cpu {flags}"
     request = arguments.read(words.split())[1]
     assert resolve.for_training(request, ProcessGroup(Device("cpu")))[0].epochs == epochs
 
 
 def test_the_imagenette_recipe_has_the_settings_of_fast():
-    own, usual = (
+    imagenette, usual = (
         vars(arguments.read(["train", "--recipe", name, "--data", "x"])[1])
         for name in ("imagenette-fast", "fast")
     )
-    differences = {name for name in own if own[name] != usual[name]}
+    differences = {name for name in imagenette if imagenette[name] != usual[name]}
+    # A reproduction's augmentation is never checked, so only fast asks for that.
+    differences.remove("check_augmentation")
     assert differences == {"name", "out", "replicas", "expected", "origins", "command"}

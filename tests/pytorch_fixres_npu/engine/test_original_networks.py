@@ -58,8 +58,8 @@ def test_each_network_starts_and_is_tuned_as_in_the_original(
     assert sum(p.numel() for p in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.06)
     for name in (*trained, *moving):
         network.get_submodule(name)
-    assert list(fine_tuning.trained(config.model)) == trained
-    assert list(fine_tuning.in_training_mode(config.model, network)) == moving
+    assert list(fine_tuning.list_trained_modules(config.model)) == trained
+    assert list(fine_tuning.list_modules_in_training_mode(config.model, network)) == moving
     if weights.startswith("timm/"):
         with torch.device("meta"):
             theirs = timm.create_model(weights.removeprefix("timm/")).state_dict()
@@ -73,7 +73,9 @@ def test_a_checkpoint_replaces_the_download_and_features_keep_the_originals_name
         words = f"--architecture {name} --weight-path w.pth --save-path f".split()
         config = arguments.read(words, "main_extract.py")[1]
         assert (config.pretrained, config.checkpoint.name) == (None, "w.pth")
-        assert softmax.files(Path(), config.model, "v1")["softmax"].name == f"{name}_softmax.npy"
+        assert (
+            softmax.name_files(Path(), config.model, "v1")["softmax"].name == f"{name}_softmax.npy"
+        )
     with torch.device("meta"):
         weights = networks.create("ResNeXt101_32x48d", 1000).state_dict()
     assert networks.recognise(weights) == "ResNeXt101_32x48d"
@@ -85,7 +87,7 @@ def test_the_widest_weights_are_downloaded_once_and_checked(tmp_path, monkeypatc
     monkeypatch.setattr(original_networks, "WIDEST", served.as_uri())
     served.write_bytes(b"cut")
     with pytest.raises(UsageError, match="give it as --checkpoint"):
-        original_networks.weights_file(served.as_uri())
+        original_networks.fetch_weights(served.as_uri())
     for content in (b"whole", b"never read"):
         served.write_bytes(content)
-        assert original_networks.weights_file(served.as_uri()).read_bytes() == b"whole"
+        assert original_networks.fetch_weights(served.as_uri()).read_bytes() == b"whole"

@@ -18,5 +18,5 @@ def test_a_compiled_network_inside_others_loads_as_the_plain_one(tmp_path, model
     loaded = weight_loader.load(config, print)
     assert loaded.architecture == model
     assert weight_loader.digest(loaded.weights) == weight_loader.digest(
-        networks.weights_of(network)
+        networks.copy_weights(network)
     )
