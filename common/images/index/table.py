@@ -110,7 +110,7 @@ def read(
             position = known_files.find(file)
         file = file if position is None else files[position]
         left_out = "" if left_out.strip().lower() in _NOT_A_REASON else left_out.strip()
-        split_name = _SPLIT_NAMES.get(split) or _SPLIT_NAMES.get(folded(split), "")
+        split_name = _SPLIT_NAMES.get(split) or _SPLIT_NAMES.get(fold_name(split), "")
         if not (left_out or (file and split_name)):
             raise UsageError(
                 f"{path} has the split {split!r} for the file {file!r}. Write train, val or test "
