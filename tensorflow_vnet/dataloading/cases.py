@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,33 +25,49 @@ from tensorflow_vnet.imaging.label_map import LabelMap
 Result = TypeVar("Result")
 Batch = tuple[NDArray[np.float32], NDArray[Any]]  # scans, and the codes of their masks
 NO_FOREGROUND = "no mask to train on holds a label: all are background. Check the masks."
-_READERS = 4  # at most: each holds a whole scan
+_MAX_THREADS = 4  # each holds a whole scan
+_QUEUED_PER_THREAD = 4  # cases; this bounds the results that wait in memory
 
 
 def digest_names(cases: Iterable[Case], *more: object) -> str:
-    """Hash the cases' names and order, but not their folder's location."""
+    """Hash the cases' names and order, but not their folder's location, and the text of `more`."""
     words = [*(case.name for case in cases), *map(str, more)]
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()
 
 
-def _files(found: Task, case: Case) -> list[Path]:
+def _list_files(task: Task, case: Case) -> list[Path]:
+    """Return every file that a case is read from, the scan's first."""
+    if case.slices:
+        scan_places = [*case.slices, *case.channels]
+    elif case.channels:
+        scan_places = [case.image, *case.channels]
+    else:
+        scan_places = reading.channel_files(case.image, len(task.modalities))
     files: list[Path] = []
-    scans = reading.channel_files(case.image, len(found.modalities))
-    if case.channels or case.slices:
-        scans = [*(case.slices or [case.image]), *case.channels]
-    for place in (*scans, *case.masks):
-        files += filter(Path.is_file, sorted(place.rglob("[!.]*"))) if place.is_dir() else [place]
-    return files + [data for header in files for data in itk_files.data_files(header)]
+    for place in (*scan_places, *case.masks):
+        if place.is_dir():
+            files += filter(Path.is_file, sorted(place.rglob("[!.]*")))
+        else:
+            files.append(place)
+    detached_data = [data for header in files for data in itk_files.data_files(header)]
+    return files + detached_data
 
 
-def add_digests(found: Task) -> Task:
-    """Give each case the digests of all its files, the scan's first."""
-    files = [list(map(str, _files(found, case))) for case in found.cases]
-    marks = iter(digests.hash_files(found.cases[0].image.parent, list(itertools.chain(*files))))
-    joined = ("".join(next(marks).partition(":")[2] for _ in own) for own in files)
-    return replace(
-        found, cases=[c._replace(digest=d) for c, d in zip(found.cases, joined, strict=True)]
-    )
+def add_digests(task: Task) -> Task:
+    """Return the task with each case's digest: those of its files joined, the scan's first."""
+    files_by_case = [_list_files(task, case) for case in task.cases]
+    all_files = [str(file) for file in itertools.chain(*files_by_case)]
+    file_digests = iter(digests.hash_files(task.cases[0].image.parent, all_files))
+    hashed_cases = []
+    for case, files in zip(task.cases, files_by_case, strict=True):
+        case_digests = itertools.islice(file_digests, len(files))
+        without_prefixes = [digest.partition(":")[2] for digest in case_digests]
+        hashed_cases.append(case._replace(digest="".join(without_prefixes)))
+    return replace(task, cases=hashed_cases)
+
+
+def sample_evenly(cases: Sequence[Case], max_count: int) -> Sequence[Case]:
+    return cases[:: math.ceil(len(cases) / max_count)]
 
 
 def map_cases(
@@ -58,7 +75,7 @@ def map_cases(
     cases: Sequence[Case],
     *,
     show_progress: bool = False,
-    max_threads: int = _READERS,
+    max_threads: int = _MAX_THREADS,
 ) -> Iterator[Result | BadFileError]:
     """Map a function over cases in threads, in order. A bad file's error replaces its result."""
 
@@ -68,23 +85,27 @@ def map_cases(
         except BadFileError as error:
             return BadFileError(error.path, error.cause)  # the traceback would hold the voxels
 
-    threads, hidden = (
-        min(machine.count_cores(), _READERS, max_threads),
-        None if show_progress else True,
+    threads = min(machine.count_cores(), _MAX_THREADS, max_threads)
+    chunk_size = _QUEUED_PER_THREAD * threads
+    bar = tqdm(
+        total=len(cases),
+        desc="reading",
+        unit="case",
+        file=sys.stdout,
+        disable=None if show_progress else True,  # None shows it on a terminal only
+        leave=False,
+        delay=1,
     )
-    style: dict[str, Any] = {"desc": "reading", "unit": "case", "leave": False, "delay": 1}
-    with (
-        ThreadPoolExecutor(threads) as pool,
-        tqdm(total=len(cases), file=sys.stdout, disable=hidden, **style) as bar,
-    ):
-        for start in range(0, len(cases), 4 * threads):
-            for result in pool.map(attempt, cases[start : start + 4 * threads]):
+    with ThreadPoolExecutor(threads) as pool, bar:
+        for start in range(0, len(cases), chunk_size):
+            for result in pool.map(attempt, cases[start : start + chunk_size]):
                 watchdog.heartbeat()
                 bar.update()
                 yield result
 
 
-def read_case(found: Task, case: Case) -> tuple[Volume, LabelMap]:
-    scan = reading.read_scan(case.source, found.modalities, found.rules)
-    mask, mended = masks.read(case.masks, scan, found.labels, found.rules)
+def read_case(task: Task, case: Case) -> tuple[Volume, LabelMap]:
+    """Return a case's scan and mask. The scan's `mended` counts what was mended in both."""
+    scan = reading.read_scan(case.source, task.modalities, task.rules)
+    mask, mended = masks.read(case.masks, scan, task.labels, task.rules)
     return replace(scan, mended={**scan.mended, **mended}), mask

@@ -34,16 +34,17 @@ def without_harmful_flips(
         axes.add(0)
     if not axes:
         return config
-    sample = train[:: -(-len(train) // _MAX_MEASURED_CASES)]
+    sample = cases.sample_evenly(train, _MAX_MEASURED_CASES)
     results = cases.map_cases(lambda case: survey.measure(task, case), sample, max_threads=_READERS)
     measures = [result for result in results if not isinstance(result, BadFileError)]
     if not measures:
         return config  # loading the cases says what is wrong with them
     are_scribbles = planning.are_scribbles(measures)
+    # Whole scans swap no labels, so even twins rule out a flip.
     harmful = [
         _AXES[axis]
         for axis in sorted(axes)
-        if symmetry.find_twins(measures, are_scribbles, axis) != []  # whole scans swap no labels
+        if symmetry.find_twins(measures, axis, are_scribbles=are_scribbles) != []
     ]
     if not harmful:
         return config

@@ -132,8 +132,10 @@ def has_scribbles(split: Split) -> bool:
 def load_split(config: Config, found: Task, chosen: Sequence[Case], group: ProcessGroup) -> Split:
     """Check cases that are to be scored."""
     if config.uses_patches:
-        return survey.survey(config, found, chosen, group.info, group.is_main)
-    return whole_scans.load_splits(config, found, [chosen], group.info, group.is_main)[0]
+        return survey.survey(config, found, chosen, group.info, show_progress=group.is_main)
+    return whole_scans.load_splits(
+        config, found, [chosen], group.info, show_progress=group.is_main
+    )[0]
 
 
 def training_batches(
@@ -148,7 +150,10 @@ def plan_and_prepare(
     config: Config, found: Task, sides: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> tuple[Config, Data]:
     """Plan from both sides, so that all folds share one plan, and prepare the first."""
-    train, val = (survey.survey(config, found, side, group.info, group.is_main) for side in sides)
+    train, val = (
+        survey.survey(config, found, side, group.info, show_progress=group.is_main)
+        for side in sides
+    )
     warnings = discovery.check_presence(found.labels, train.presence)
     by_case = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
     measures = [one for _, one in by_case]
@@ -159,7 +164,7 @@ def plan_and_prepare(
     are_scribbles = planning.are_scribbles(measures)
     if are_scribbles:
         warnings.append(SCRIBBLE_WARNING)
-    train = survey.prepare_cases(config, found, train, group.is_main)
+    train = survey.prepare_cases(config, found, train, show_progress=group.is_main)
     return config, Data(found, train, val, tuple(warnings), has_scribbles=are_scribbles)
 
 
@@ -199,7 +204,9 @@ def load(config: Config, group: ProcessGroup, parent: Manifest | None) -> tuple[
     else:
         if not manifest:  # a run that resumes keeps its flips
             config = flips.without_harmful_flips(config, found, train, group.info)
-        loaded = whole_scans.load_splits(config, found, [train, val], group.info, group.is_main)
+        loaded = whole_scans.load_splits(
+            config, found, [train, val], group.info, show_progress=group.is_main
+        )
         warnings = discovery.check_presence(found.labels, loaded[0].presence)
         data = Data(found, loaded[0], loaded[1], tuple(warnings))
     for note in profiles.describe_reading(

@@ -1,4 +1,8 @@
-"""One table of label states for all training cases, so that a batch carries only codes."""
+"""One table of label states for all training cases, so that a batch carries only codes.
+
+In a mask, a voxel's code is a row of that mask's table, which says of each label whether the voxel
+is inside it, outside it or not known to be either. Here the tables of all cases are merged.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,32 +18,45 @@ class Targets:
     """`table` is None if each voxel has one known label, whose index is then its code."""
 
     def __init__(self, labels: Labels, tables: Sequence[Any], twins: Sequence[int] = ()) -> None:
-        rows = {
-            tuple(row): code for code, row in enumerate(np.eye(len(labels), dtype=int).tolist())
-        }
+        one_hot_rows = np.eye(len(labels), dtype=int).tolist()
+        code_by_row = {tuple(row): code for code, row in enumerate(one_hot_rows)}
 
-        def codes_of(table: NDArray[Any]) -> list[int]:
-            return [rows.setdefault(tuple(row), len(rows)) for row in table.tolist()]
+        def merge(table: NDArray[Any]) -> list[int]:
+            """Return the shared code of each row. A new row gets the next code."""
+            return [code_by_row.setdefault(tuple(row), len(code_by_row)) for row in table.tolist()]
 
-        swapped = labels.swap_twins(twins)
-        self._codes = [(codes_of(own), codes_of(own[:, swapped])) for own in map(np.array, tables)]
-        self._type = np.uint8 if len(rows) <= 256 else np.int32
+        mirrored_labels = labels.swap_twins(twins)
+        self._shared_codes = []  # for each case, by its own codes
+        self._mirrored_codes = []
+        is_never_drawn = np.ones(len(labels), bool)
+        for table in map(np.array, tables):
+            self._shared_codes.append(merge(table))
+            self._mirrored_codes.append(merge(table[:, mirrored_labels]))
+            is_never_drawn &= (table == UNKNOWN).all(0)
+        self._is_never_drawn = is_never_drawn & is_never_drawn[mirrored_labels]
+
+        self._dtype = np.uint8 if len(code_by_row) <= 256 else np.int32
         self.are_regions = labels.are_regions
-        is_plain = len(rows) == len(labels) and not labels.are_regions
-        self.table = None if is_plain else np.array(list(rows), np.int8)
-        undrawn = [(np.array(own) == UNKNOWN).all(0) for own in tables]
-        never = np.asarray(np.reshape(undrawn, (-1, len(labels))).all(0))
-        self._never_drawn = never & never[swapped]
+        is_one_hot = len(code_by_row) == len(labels) and not labels.are_regions
+        self.table = None if is_one_hot else np.array(list(code_by_row), np.int8)
 
     def training_table(self) -> NDArray[np.int8] | None:
-        """A label that no case has drawn trains as absent, or its output could be anything."""
+        """Return the table for the loss, in which a label that no case has drawn is absent.
+
+        Otherwise nothing would train that label's output, and it could be anything.
+        """
         if self.table is None:
             return None
         table = self.table.copy()
-        table[(table != UNKNOWN).any(1)[:, None] & self._never_drawn] = OUTSIDE
-        table[(table[:, 1:] == OUTSIDE).all(1), 0] = INSIDE
+        is_labelled_row = (table != UNKNOWN).any(1)
+        table[is_labelled_row[:, None] & self._is_never_drawn] = OUTSIDE
+        is_background_row = (table[:, 1:] == OUTSIDE).all(1)
+        table[is_background_row, 0] = INSIDE
         return table
 
-    def codes(self, item: int, own: NDArray[Any], is_mirrored: bool = False) -> NDArray[Any]:
-        """Turn the codes of one case into rows of `table`. In a mirror image, twins swap."""
-        return np.asarray(np.array(self._codes[item][is_mirrored], self._type)[own])
+    def codes(
+        self, item: int, case_codes: NDArray[Any], *, is_mirrored: bool = False
+    ) -> NDArray[Any]:
+        """Turn the codes of the case `item` into rows of `table`. In a mirror image, twins swap."""
+        lookup = self._mirrored_codes[item] if is_mirrored else self._shared_codes[item]
+        return np.asarray(np.array(lookup, self._dtype)[case_codes])

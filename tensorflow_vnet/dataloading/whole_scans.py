@@ -6,8 +6,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,13 +26,18 @@ from tensorflow_vnet.imaging.files.profiles import Profile
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 from tensorflow_vnet.imaging.label_map import PackedMap
 
+_MAX_MEMORY_SHARE = 1 / 16  # a larger array goes into a file
+_WRITE_BYTES = 16 << 20  # at once
+
 
 @dataclass(frozen=True)
 class Cases:
+    """The cases of a split, all fitted to the network's input shape."""
+
     cases: list[Case]
     scans: NDArray[np.float32]  # case, x, y, z, channel
     masks: NDArray[Any]  # their codes
-    original_masks: list[PackedMap]  # on their own grids
+    original_masks: list[PackedMap]  # on their scans' grids
     profiles: list[Profile]
     targets: Targets
     skipped: int = 0
@@ -42,13 +47,14 @@ class Cases:
 
     @cached_property
     def presence(self) -> list[list[int]]:
-        return [own.unpack().presence() for own in self.original_masks]
+        """For each case, whether each label is inside its mask, absent or not drawn."""
+        return [mask.unpack().presence() for mask in self.original_masks]
 
 
-def _storage(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+def _allocate(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
     """Allocate an array in memory or, if it is large, in a temporary file."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < machine.memory_bytes() / 16:
+    if size < machine.memory_bytes() * _MAX_MEMORY_SHARE:
         return np.zeros(shape, dtype)
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=cache_folder(), buffering=0) as file:
@@ -69,69 +75,96 @@ def _reserve(file: Any, size: int) -> None:
         os.posix_fallocate(file.fileno(), 0, size)
     else:
         while file.tell() < size:
-            file.write(bytes(min(1 << 24, size - file.tell())))
+            file.write(bytes(min(_WRITE_BYTES, size - file.tell())))
 
 
 def load_splits(
     config: Config,
-    found: Task,
+    task: Task,
     splits: Sequence[Sequence[Case]],
     info: Callable[[str], None],
-    show: bool = False,
+    *,
+    show_progress: bool = False,
 ) -> list[Cases]:
     """Read every case now, so that a bad one stops the run before it starts."""
-    loaded = [_load(config, found, chosen, info, show) for chosen in splits]
-    named = [zip(split.cases, split.original_masks, strict=True) for split in loaded]
-    grid.check_fit(config, {case.name: own.shape for pairs in named for case, own in pairs})
+    loaded = [_load(config, task, chosen, info, show_progress=show_progress) for chosen in splits]
+    shapes: dict[str, grid.Shape] = {}
+    for split in loaded:
+        for case, mask in zip(split.cases, split.original_masks, strict=True):
+            shapes[case.name] = mask.shape
+    grid.check_fit(config, shapes)
     return loaded
 
 
+class _LoadedCase(NamedTuple):
+    original_mask: PackedMap
+    profile: Profile
+    on_grid: Batch | None  # its scan and its mask; None if it is too large for the grid
+
+
+def _load_case(config: Config, task: Task, case: Case) -> _LoadedCase:
+    scan, mask = read_case(task, case)
+    on_grid = None
+    if grid.fits(config, scan.shape):
+        scan_on_grid = grid.scan_to_grid(config, scan.voxels, task.modalities)
+        on_grid = (scan_on_grid, grid.mask_to_grid(config, mask.codes))
+    return _LoadedCase(mask.pack(), profiles.of_scan(scan), on_grid)
+
+
 def _load(
-    config: Config, found: Task, chosen: Sequence[Case], info: Callable[[str], None], show: bool
+    config: Config,
+    task: Task,
+    chosen: Sequence[Case],
+    info: Callable[[str], None],
+    *,
+    show_progress: bool,
 ) -> Cases:
-    sides = (len(chosen), *config.input_shape)
-    scans = _storage((*sides, len(found.modalities)), np.float32)
-    truths = _storage(sides, np.uint16)
-
-    def prepare(case: Case) -> tuple[PackedMap, Profile, Batch | None]:
-        scan, mask = read_case(found, case)
-        facts = mask.pack(), profiles.of_scan(scan)
-        if not grid.fits(config, scan.shape):
-            return *facts, None
-        on_grid = grid.scan_to_grid(config, scan.voxels, found.modalities)
-        return *facts, (on_grid, grid.mask_to_grid(config, mask.codes))
-
-    kept: list[Case] = []
-    packed, seen = [], []
-    for case, result in zip(chosen, map_cases(prepare, chosen, show_progress=show), strict=True):
+    """Load one split. A case that is too large stays blank, so that one error can name all such."""
+    shape = (len(chosen), *config.input_shape)
+    scans = _allocate((*shape, len(task.modalities)), np.float32)
+    masks = _allocate(shape, np.uint16)
+    usable: list[Case] = []
+    original_masks = []
+    case_profiles = []
+    results = map_cases(partial(_load_case, config, task), chosen, show_progress=show_progress)
+    for case, result in zip(chosen, results, strict=True):
         if isinstance(result, BadFileError):
             skip_or_raise(config, result, info)
             continue
-        if result[2]:
-            scans[len(kept)], truths[len(kept)] = result[2]
-        kept.append(case)
-        packed.append(result[0])
-        seen.append(result[1])
-    if chosen and not kept:
+        if result.on_grid:
+            item = len(usable)
+            scans[item], masks[item] = result.on_grid
+        usable.append(case)
+        original_masks.append(result.original_mask)
+        case_profiles.append(result.profile)
+    if chosen and not usable:
         raise UsageError(f"none of {len(chosen)} cases can be used. The doctor command says why.")
-    count, targets = len(kept), Targets(found.labels, [own.table for own in packed])
-    return Cases(kept, scans[:count], truths[:count], packed, seen, targets, len(chosen) - count)
+    return Cases(
+        cases=usable,
+        scans=scans[: len(usable)],
+        masks=masks[: len(usable)],
+        original_masks=original_masks,
+        profiles=case_profiles,
+        targets=Targets(task.labels, [mask.table for mask in original_masks]),
+        skipped=len(chosen) - len(usable),
+    )
 
 
 def training_batches(
     config: Config, cases: Cases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
-    axes = np.array(config.flipped_axes, np.intp)
-    plan = order.training_batches(
+    """Yield one rank's batches of an epoch from its step `first` on, with random flips."""
+    flippable_axes = config.flipped_axes if config.augment else []
+    batches = order.training_batches(
         len(cases), config.batch_size, world, config.seed, epoch, rank, world, first=first
     )
-    for samples in plan:
-        scans, truths = [], []
+    for samples in batches:
+        scans = []
+        masks = []
         for sample in samples:
-            drawn = sample.generator().random(3)[axes] < 0.5
-            flipped = tuple(axes[drawn]) if config.augment else ()
-            scans.append(np.flip(cases.scans[sample.item], flipped))
-            truths.append(
-                np.flip(cases.targets.codes(sample.item, cases.masks[sample.item]), flipped)
-            )
-        yield np.stack(scans), np.stack(truths)
+            is_flipped = sample.generator().random(3) < 0.5
+            axes = tuple(axis for axis in flippable_axes if is_flipped[axis])
+            codes = cases.targets.codes(sample.item, cases.masks[sample.item])
+            scans.append(np.flip(cases.scans[sample.item], axes))
+            masks.append(np.flip(codes, axes))
+        yield np.stack(scans), np.stack(masks)

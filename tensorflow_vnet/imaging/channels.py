@@ -42,16 +42,21 @@ def names_beside(scan: Path) -> list[str]:
 
 
 def align(wanted: Sequence[str], given: Sequence[str]) -> tuple[int, ...]:
-    """For each wanted channel, return the given one of its name. The rest pair up in order."""
+    """For each wanted channel, return the index of the given one that has its name.
+
+    The channels that have no such match, or a generic name, pair up in order.
+    """
     unused = list(range(len(given)))
-    by_name = {}
+    matches = {}
     for position, name in enumerate(wanted):
         namesakes = [index for index in unused if fold_name(given[index]) == fold_name(name)]
         if namesakes and not _is_generic(name):
-            by_name[position] = namesakes[0]
+            matches[position] = namesakes[0]
             unused.remove(namesakes[0])
-    others = iter(unused)
-    return tuple(by_name[n] if n in by_name else next(others) for n in range(len(wanted)))
+    for position in range(len(wanted)):
+        if position not in matches:
+            matches[position] = unused.pop(0)
+    return tuple(matches[position] for position in range(len(wanted)))
 
 
 def find_order(network: Sequence[str], data: Sequence[str]) -> tuple[int, ...]:

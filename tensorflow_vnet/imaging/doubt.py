@@ -1,6 +1,8 @@
 """How much to doubt a mask: one minus the Dice that the network's own probabilities expect.
 
-They are means over windows, mirror images and networks, so disagreement raises the doubt too.
+If a voxel is in the true structure with probability p, the expected overlap is the sum of p inside
+the mask, and the expected true size is the sum of p everywhere. The probabilities are means over
+windows, mirror images and networks, so disagreement among those raises the doubt too.
 """
 
 from typing import Any
@@ -10,26 +12,38 @@ from numpy.typing import NDArray
 
 from tensorflow_vnet.imaging.labels import Labels
 
-_FAINT = 0.02  # smaller probabilities add up over a large scan, and mean nothing
+_MIN_PROBABILITY = 0.02  # smaller ones add up over a large scan, and mean nothing
 
 
 class Doubt:
+    """Sums the expected Dice of each label but the background over the planes of one scan."""
+
     def __init__(self, labels: Labels) -> None:
-        self._first = 0 if labels.are_regions else 1
-        self._sums = np.zeros((2, len(labels) - 1))  # the Dice's numerator and denominator
+        self._first_output = 0 if labels.are_regions else 1  # regions have no background output
+        self._numerators = np.zeros(len(labels) - 1)
+        self._denominators = np.zeros(len(labels) - 1)
 
     def add(self, plane: NDArray[np.float32]) -> NDArray[np.float32]:
         """Count a plane of probabilities, and pass it on."""
-        own = plane[..., self._first :]
-        *_, labels = places = np.nonzero(own > _FAINT)
-        chances, count = own[places], self._sums.shape[1]
-        is_inside = chances > 0.5
-        self._sums[0] += np.bincount(labels, 2 * chances * is_inside, count)
-        self._sums[1] += np.bincount(labels, chances + is_inside, count)
+        foreground = plane[..., self._first_output :]
+        places = np.nonzero(foreground > _MIN_PROBABILITY)
+        labels = places[-1]
+        probabilities = foreground[places]
+        mask = (probabilities > 0.5).astype(probabilities.dtype)
+        label_count = len(self._numerators)
+        self._numerators += np.bincount(labels, 2 * probabilities * mask, label_count)
+        self._denominators += np.bincount(labels, probabilities + mask, label_count)
         return plane
 
-    def by_label(self, kept: NDArray[Any] | None = None) -> NDArray[np.float64]:
-        """`kept` is the share of each label that was left once stray parts were erased."""
+    def by_label(self, remaining_shares: NDArray[Any] | None = None) -> NDArray[np.float64]:
+        """Return each label's doubt, which is NaN if there was no sign of the label.
+
+        `remaining_shares` has the share of each label, with the background, that was left once its
+        stray parts were erased. The Dice of the masks before and after is a further factor.
+        """
         with np.errstate(invalid="ignore"):
-            dice = self._sums[0] / self._sums[1]
-        return np.asarray(1 - (dice if kept is None else dice * 2 * kept[1:] / (1 + kept[1:])))
+            dice = self._numerators / self._denominators
+        if remaining_shares is not None:
+            shares = remaining_shares[1:]
+            dice = dice * 2 * shares / (1 + shares)
+        return np.asarray(1 - dice)

@@ -1,5 +1,9 @@
-"""From a scan's own grid to the network's, and back."""
+"""Fitting a whole scan to the network's input shape, here called the grid, and the way back.
 
+With `--fit resize` a scan is stretched to the grid, and with `--fit pad` it is centred among zeros.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,51 +16,65 @@ from tensorflow_vnet.config import Config
 Shape = Sequence[int]
 
 
-def _positions(old: int, new: int) -> NDArray[np.float64]:
-    """As in the reference, both grids start at the same voxel centre."""
-    return np.minimum(np.arange(new) * old / new, old - 1)
+def _locate_new_voxels(old_size: int, new_size: int) -> NDArray[np.float64]:
+    """Return each new voxel's fractional old index. As in the reference, both start at 0."""
+    return np.minimum(np.arange(new_size) * old_size / new_size, old_size - 1)
 
 
 def resize_linear(values: NDArray[np.float32], shape: Shape) -> NDArray[np.float32]:
-    for axis, side in enumerate(shape):
-        old = values.shape[axis]
-        positions = _positions(old, side)
+    """Resize the first axes to `shape` by linear interpolation, one after another."""
+    for axis, new_size in enumerate(shape):
+        old_size = values.shape[axis]
+        positions = _locate_new_voxels(old_size, new_size)
         below = positions.astype(np.intp)
-        share = (positions - below).astype(np.float32).reshape(-1, *[1] * (values.ndim - axis - 1))
-        low, high = (values.take(i, axis) for i in (below, np.minimum(below + 1, old - 1)))
+        above = np.minimum(below + 1, old_size - 1)
+        later_axes = [1] * (values.ndim - axis - 1)
+        share = (positions - below).astype(np.float32).reshape(-1, *later_axes)
+        low = values.take(below, axis)
+        high = values.take(above, axis)
         values = low + (high - low) * share
     return values
 
 
 def resize_nearest(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
-    for axis, side in enumerate(shape):
-        values = values.take((_positions(values.shape[axis], side) + 0.5).astype(np.intp), axis)
+    for axis, new_size in enumerate(shape):
+        positions = _locate_new_voxels(values.shape[axis], new_size)
+        values = values.take((positions + 0.5).astype(np.intp), axis)
     return values
 
 
-def _middle(shape: Shape, grid: Shape) -> tuple[slice, ...]:
-    return tuple(slice((g - s) // 2, (g - s) // 2 + s) for s, g in zip(shape, grid, strict=True))
+def _centre_box(shape: Shape, grid: Shape) -> tuple[slice, ...]:
+    """Return the box of that shape in the middle of the grid."""
+    box = []
+    for size, grid_size in zip(shape, grid, strict=True):
+        start = (grid_size - size) // 2
+        box.append(slice(start, start + size))
+    return tuple(box)
 
 
 def _pad(values: NDArray[Any], grid: Shape) -> NDArray[Any]:
     padded = np.zeros((*grid, *values.shape[3:]), values.dtype)
-    padded[_middle(values.shape[:3], grid)] = values
+    padded[_centre_box(values.shape[:3], grid)] = values
     return padded
 
 
 def fits(config: Config, shape: Shape) -> bool:
+    """Return whether a scan can be put on the grid. Only padding sets a limit."""
     return config.fit != "pad" or bool(np.less_equal(shape, config.input_shape).all())
 
 
 def check_fit(config: Config, shapes: dict[str, Shape]) -> None:
-    """Refuse volumes that are too large to pad, with the smallest grid that holds them all."""
-    if large := [name for name, shape in shapes.items() if not fits(config, shape)]:
-        sides = np.max([config.input_shape, *shapes.values()], axis=0)
-        needed = " ".join(str(-(-side // config.stride) * config.stride) for side in sides)
-        raise UsageError(
-            f"{len(large)} volumes do not fit the grid {config.input_shape}, such as {large[0]} "
-            f"with {shapes[large[0]]}. Pass --input-shape {needed}, or train with --fit resize."
-        )
+    """Refuse volumes that are too large to pad, and name the smallest grid that holds them all."""
+    too_large = [name for name, shape in shapes.items() if not fits(config, shape)]
+    if not too_large:
+        return
+    largest = np.max([config.input_shape, *shapes.values()], axis=0)
+    needed = " ".join(str(math.ceil(size / config.stride) * config.stride) for size in largest)
+    example = too_large[0]
+    raise UsageError(
+        f"{len(too_large)} volumes do not fit the grid {config.input_shape}, such as {example} "
+        f"with {shapes[example]}. Pass --input-shape {needed}, or train with --fit resize."
+    )
 
 
 def _z_score(values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -76,8 +94,8 @@ def scan_to_grid(
         if modality.strip().upper() == "CT":
             values = values.clip(*config.ct_window)
         if not is_finite.all():
-            typical = values[is_finite].mean(dtype=np.float64) if is_finite.any() else 0
-            values = np.where(is_finite, values, np.float32(typical))
+            mean = values[is_finite].mean(dtype=np.float64) if is_finite.any() else 0
+            values = np.where(is_finite, values, np.float32(mean))
         if config.fit == "resize":
             values = resize_linear(values, config.input_shape)
         # One memory order, so that the sums do not depend on how the file was turned.
@@ -91,9 +109,9 @@ def mask_to_grid(config: Config, codes: NDArray[Any]) -> NDArray[Any]:
 
 
 def planes_from_grid(
-    config: Config, chances: NDArray[np.float32], shape: Shape
+    config: Config, probabilities: NDArray[np.float32], shape: Shape
 ) -> Iterator[NDArray[np.float32]]:
     """Yield the probabilities on a scan of `shape` a plane at a time, since it may be large."""
     if config.fit == "pad":
-        return iter(chances[_middle(shape, config.input_shape)])
-    return (resize_linear(plane, shape[1:]) for plane in resize_linear(chances, shape[:1]))
+        return iter(probabilities[_centre_box(shape, config.input_shape)])
+    return (resize_linear(plane, shape[1:]) for plane in resize_linear(probabilities, shape[:1]))

@@ -1,4 +1,8 @@
-"""A mask in memory, whose labels may overlap or be unknown."""
+"""A mask in memory, whose labels may overlap or be unknown.
+
+At each voxel, each label has a *state*: inside, outside or unknown. Few combinations of states
+occur, so a table lists those, and each voxel holds only a *code*: the number of its row.
+"""
 
 import zlib
 from collections.abc import Iterable
@@ -9,14 +13,23 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-INSIDE, OUTSIDE, UNKNOWN = 1, 0, -1
+INSIDE = 1
+OUTSIDE = 0
+UNKNOWN = -1  # nobody has drawn the label here, so the voxel neither trains nor scores it
+FULL_CONNECTIVITY = np.ones((3, 3, 3))  # a voxel touches all 26 of its neighbours
+
 Box = tuple[slice, ...]
 
 
 def enclosing_box(boxes: Iterable[Box | None]) -> Box | None:
-    """Return the smallest box that holds all of the boxes."""
-    by_axis = zip(*filter(None, boxes), strict=True)
-    return tuple(slice(min(s.start for s in a), max(s.stop for s in a)) for a in by_axis) or None
+    """Return the smallest box that holds all of the boxes, or None if there is none."""
+    present = [box for box in boxes if box]
+    if not present:
+        return None
+    return tuple(
+        slice(min(span.start for span in spans), max(span.stop for span in spans))
+        for spans in zip(*present, strict=True)
+    )
 
 
 def histogram(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
@@ -24,6 +37,13 @@ def histogram(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
     counts = np.bincount(codes[codes > 0], minlength=count)
     counts[0] = codes.size - counts.sum()
     return counts
+
+
+def _find_smaller_parts(inside: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return the voxels of a structure that are not in its largest connected part."""
+    parts, _ = ndimage.label(inside, FULL_CONNECTIVITY)
+    largest = np.bincount(parts[inside]).argmax()
+    return np.asarray(inside & (parts != largest))
 
 
 @dataclass
@@ -39,6 +59,7 @@ class LabelMap:
 
     @classmethod
     def of_indices(cls, indices: NDArray[Any], labels: int) -> "LabelMap":
+        """Return the mask in which each voxel is in just the label of its index."""
         return cls(indices, np.eye(labels, dtype=np.int8))
 
     def pack(self) -> "PackedMap":
@@ -46,12 +67,15 @@ class LabelMap:
         return PackedMap(content, self.codes.dtype, self.codes.shape, self.table)
 
     def inside(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
+        """Return which voxels of a box, by default of the whole mask, are in a label."""
         return np.asarray((self.table[:, label] == INSIDE)[self.codes[box]])
 
     def unknown(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
+        """Return at which voxels of a box it is not known whether they are in a label."""
         return np.asarray((self.table[:, label] == UNKNOWN)[self.codes[box]])
 
     def foreground(self) -> NDArray[np.bool_]:
+        """Return which voxels are in any label but the background."""
         return np.asarray((self.table[:, 1:] == INSIDE).any(1)[self.codes])
 
     def counts(self) -> NDArray[np.intp]:
@@ -63,33 +87,43 @@ class LabelMap:
         return np.asarray(self.counts() @ (self.table == INSIDE))
 
     def presence(self) -> list[int]:
-        """Return each label's state in the whole scan: INSIDE if it is there, OUTSIDE if absent."""
+        """Return each label's state in the whole scan.
+
+        That is INSIDE if any voxel is in it, else UNKNOWN if any voxel may be, and else OUTSIDE.
+        """
         counts = self.counts()
-        used = self.table[counts > 0]
-        states = np.where((used == INSIDE).any(0), INSIDE, used.min(0))
-        return [INSIDE if counts[0] else OUTSIDE, *states[1:].tolist()]
+        used_rows = self.table[counts > 0]
+        states = np.where((used_rows == INSIDE).any(0), INSIDE, used_rows.min(0))
+        background_state = INSIDE if counts[0] else OUTSIDE
+        return [background_state, *states[1:].tolist()]
 
     def boxes(self) -> list[Box | None]:
         """Return the box of each label but the background, or None where it is absent."""
-        by_code = ndimage.find_objects(self.codes, len(self.table) - 1)
-        columns = self.table[1:, 1:].T == INSIDE
-        return [enclosing_box(by_code[code] for code in np.flatnonzero(own)) for own in columns]
+        box_by_code = [None, *ndimage.find_objects(self.codes, len(self.table) - 1)]
+        boxes = []
+        for label in range(1, self.table.shape[1]):
+            codes = np.flatnonzero(self.table[:, label] == INSIDE)
+            boxes.append(enclosing_box(box_by_code[code] for code in codes))
+        return boxes
 
     def set(self, where: NDArray[np.bool_], label: int, state: int, box: Box = ()) -> None:
-        """Give some voxels of a box that state of a label, and leave their other labels."""
-        old = self.codes[box][where]
-        rows = {row.tobytes(): code for code, row in enumerate(self.table)}
-        new = np.zeros(len(self.table), np.intp)
-        for code in np.flatnonzero(histogram(old, len(self.table))):
-            row = self.table[code].copy()
+        """Give some voxels of a box that state of a label, and leave their other labels.
+
+        The table gains a row for each combination of states that is new.
+        """
+        old_codes = self.codes[box][where]
+        code_by_row = {row.tobytes(): code for code, row in enumerate(self.table)}
+        new_code_by_old = np.zeros(len(self.table), np.intp)
+        for old_code in np.flatnonzero(histogram(old_codes, len(self.table))):
+            row = self.table[old_code].copy()
             row[label] = state
-            row[0] = not (row[1:] == INSIDE).any()
-            if (own := rows.get(row.tobytes())) is None:
-                own = rows[row.tobytes()] = len(self.table)
+            row[0] = OUTSIDE if (row[1:] == INSIDE).any() else INSIDE  # the background
+            if row.tobytes() not in code_by_row:
+                code_by_row[row.tobytes()] = len(self.table)
                 self.table = np.vstack([self.table, row])
-            new[code] = own
+            new_code_by_old[old_code] = code_by_row[row.tobytes()]
         self.codes = self.codes.astype(np.min_scalar_type(len(self.table) - 1), copy=False)
-        self.codes[box][where] = new.astype(self.codes.dtype)[old]
+        self.codes[box][where] = new_code_by_old.astype(self.codes.dtype)[old_codes]
 
     def mark_unknown(self, label: int) -> None:
         """Say that nobody drew a label, so that it may lie wherever the background seems to."""
@@ -105,16 +139,14 @@ class LabelMap:
 
     def keep_largest_part(self, label: int = 0) -> None:
         """Erase the smaller 26-connected parts of a label or, for 0, of the whole foreground."""
-        box = self.boxes()[label - 1] if label else enclosing_box(self.boxes())
-        if box is None:
-            return
-        inside = self.inside(label, box) if label else self.codes[box] > 0
-        parts = ndimage.label(inside, np.ones((3, 3, 3)))[0]
-        smaller = inside & (parts != np.bincount(parts[inside]).argmax())
-        if label:
-            self.set(smaller, label, OUTSIDE, box)
+        if label == 0:
+            box = enclosing_box(self.boxes())
+            if box is not None:
+                self.codes[box][_find_smaller_parts(self.codes[box] > 0)] = 0
         else:
-            self.codes[box][smaller] = 0
+            box = self.boxes()[label - 1]
+            if box is not None:
+                self.set(_find_smaller_parts(self.inside(label, box)), label, OUTSIDE, box)
 
 
 class PackedMap(NamedTuple):

@@ -1,4 +1,8 @@
-"""A task's labels: the network's outputs, their nonlinearity, and the way back to a mask."""
+"""A task's labels: the network's outputs, their nonlinearity, and the way back to a mask.
+
+A label has an *index*, its place in the list with the background at 0, and a *value*, the number
+that shows it in a mask file. Labels that may overlap, such as a tumour in its organ, are *regions*.
+"""
 
 import re
 from collections import Counter
@@ -10,22 +14,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap
+from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE, UNKNOWN, Box, LabelMap
 
 Floats = NDArray[np.float32]
-MAX_LABELS = 256
-IGNORE = "ignore"
+MAX_LABELS = 256  # with the background, so that an index fits into a byte
+MAX_VALUE = 65535  # in a mask file
+IGNORE = "ignore"  # nnU-Net's name for the voxels that nobody has labelled
 _NUMBERED = re.compile(r"(label|segment|class)?[ _]?\d+", re.IGNORECASE)
 
 
 def fold_name(name: str) -> str:
-    """A name without its letter case and separators. Those between digits tell 1.2 from 12."""
+    """Return a name without letter case and separators, for comparing names.
+
+    Separators between digits become a space, since they tell 1.2 from 12.
+    """
     spaced = re.sub(r"[\s_.-]+", " ", name.casefold())
     return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
 
 
 def are_numbers(names: Iterable[str]) -> bool:
-    """Whether the names are only the numbers that this app, ITK-SNAP or Slicer gives labels."""
+    """Return whether the names are only the numbers that this app, ITK-SNAP or Slicer gives."""
     return all(map(_NUMBERED.fullmatch, names))
 
 
@@ -44,29 +52,36 @@ class Labels:
 
     @classmethod
     def of_pairs(cls, pairs: Iterable[tuple[Any, Any]], origin: object) -> "Labels":
-        """Check values and their names. `origin` says where they were given."""
-        named: dict[int, str] = {}
+        """Check pairs of a value and a name. `origin` says in errors where they were given."""
+        name_by_value: dict[int, str] = {}
         for value, name in pairs:
-            if not (str(value).strip().isdecimal() and int(value) < 1 << 16 and str(name).strip()):
-                raise UsageError(f"{origin}: {value}={name} is not a value up to 65535 and a name.")
-            if int(value) in named:
+            is_valid_value = str(value).strip().isdecimal() and int(value) <= MAX_VALUE
+            if not (is_valid_value and str(name).strip()):
+                raise UsageError(
+                    f"{origin}: {value}={name} is not a value up to {MAX_VALUE} and a name."
+                )
+            if int(value) in name_by_value:
                 raise UsageError(f"{origin}: the value {value} has two names. Keep one.")
-            named[int(value)] = str(name).strip()
-        named = dict(sorted(({0: "background"} | named).items()))
-        name, count = Counter(name.casefold() for name in named.values()).most_common(1)[0]
+            name_by_value[int(value)] = str(name).strip()
+        name_by_value.setdefault(0, "background")
+        values = tuple(sorted(name_by_value))
+        names = tuple(name_by_value[value] for value in values)
+
+        commonest, count = Counter(name.casefold() for name in names).most_common(1)[0]
         if count > 1:
             raise UsageError(
-                f"{origin}: {count} values are called {name!r}. Give each its own name."
+                f"{origin}: {count} values are called {commonest!r}. Give each its own name."
             )
-        if not 2 <= len(named) <= MAX_LABELS:
+        if not 2 <= len(names) <= MAX_LABELS:
             raise UsageError(f"{origin}: give 1 to {MAX_LABELS - 1} labels besides the background.")
-        return cls(tuple(named.values()), tuple(named))
+        return cls(names, values)
 
     @classmethod
     def of_manifest(cls, manifest: Mapping[str, Any]) -> "Labels":
         regions = manifest.get("regions", {"order": (), "members": ()})
         members = tuple(map(tuple, regions["members"]))
-        names, values = tuple(manifest["classes"]), tuple(manifest["label_values"])
+        names = tuple(manifest["classes"])
+        values = tuple(manifest["label_values"])
         return cls(names, values, tuple(regions["order"]), members)
 
     def to_manifest(self) -> dict[str, Any]:
@@ -79,7 +94,7 @@ class Labels:
         return len(self.names)
 
     def __str__(self) -> str:
-        """A run's identity holds this text, so it must stay the same for the same labels."""
+        """Describe the labels. A run's identity holds this text, so it must never change."""
         if self.members:
             return str(dict(zip(self.names, self.members, strict=True)))
         text = str(dict(zip(self.values, self.names, strict=True)))
@@ -91,23 +106,31 @@ class Labels:
 
     @property
     def outputs(self) -> int:
-        return len(self) - self.are_regions
+        """The number of the network's output channels."""
+        return len(self) - 1 if self.are_regions else len(self)
 
     @property
     def are_unnamed(self) -> bool:
         return are_numbers(self.names[1:])
 
     def with_ignore(self) -> "Labels":
-        """Take a label that is called `ignore` for the voxels that nobody has labelled."""
-        kept = [n for n, name in enumerate(self.names) if not n or fold_name(name) != IGNORE]
-        if len(kept) in (len(self), 1):
+        """Take a label that is called `ignore` for the voxels that nobody has labelled.
+
+        If it is the only label besides the background, it stays a label.
+        """
+        ignored = [index for index in range(1, len(self)) if fold_name(self.names[index]) == IGNORE]
+        if not ignored or len(ignored) == len(self) - 1:
             return self
-        (ignore,) = set(self.values) - {self.values[n] for n in kept}
-        names, values = (tuple(own[n] for n in kept) for own in (self.names, self.values))
-        return replace(self, names=names, values=values, ignore=ignore)  # type: ignore[arg-type]
+        (index,) = ignored
+        return replace(
+            self,
+            names=self.names[:index] + self.names[index + 1 :],
+            values=self.values[:index] + self.values[index + 1 :],
+            ignore=self.values[index],
+        )
 
     def conflicts_with(self, other: "Labels") -> bool:
-        """Whether the two differ in their values, or in names that both have."""
+        """Return whether the two differ in their values or, if both have names, in those."""
         if (self.values, self.members) != (other.values, other.members):
             return True
         if self.are_unnamed or other.are_unnamed:
@@ -115,54 +138,71 @@ class Labels:
         return list(map(fold_name, self.names[1:])) != list(map(fold_name, other.names[1:]))
 
     def swap_twins(self, twins: Sequence[int]) -> list[int]:
-        """Return the index that each label has in a mirror image. `twins` has pairs of values."""
-        indices = list(range(len(self)))
-        if len(twins) % 2 or len(set(twins) & set(self.values[1:])) != len(twins):
+        """Return the index that each label has in a mirror image.
+
+        `twins` lists pairs of the values of labels that swap, such as a left and a right kidney.
+        """
+        valid_twins = set(twins) & set(self.values[1:])
+        if len(twins) % 2 or len(valid_twins) != len(twins):
             known = ", ".join(map(str, self.values[1:]))
             raise UsageError(f"--twins takes pairs of the labels' values ({known}), each once.")
+        indices = list(range(len(self)))
         for pair in zip(twins[::2], twins[1::2], strict=True):
             first, second = map(self.values.index, pair)
-            indices[first], indices[second] = second, first
+            indices[first] = second
+            indices[second] = first
         return indices
 
     def table(self) -> tuple[list[int], NDArray[np.int8]]:
-        """Return the values that a mask file may hold, and the labels' states at each."""
-        members = self.members or [(value,) for value in self.values]
-        values = sorted({*self.values, *(value for own in members for value in own)})
-        table = np.array([[value in own for own in members] for value in values], np.int8)
-        if self.ignore is None:
-            return values, table
-        return [*values, self.ignore], np.vstack([table, np.full(len(self), UNKNOWN, np.int8)])
+        """Return the values that a mask file may hold, and for each a row of the labels' states."""
+        values_by_label = self.members or [(value,) for value in self.values]
+        values = sorted(set(self.values).union(*values_by_label))
+        rows = []
+        for value in values:
+            rows.append([INSIDE if value in covered else OUTSIDE for covered in values_by_label])
+        if self.ignore is not None:
+            values.append(self.ignore)
+            rows.append([UNKNOWN] * len(self))
+        return values, np.array(rows, np.int8)
 
     def to_probabilities(self, logits: Floats) -> Floats:
-        """Return the probability of each output, along the last axis."""
+        """Apply the softmax along the last axis or, for regions, the sigmoid."""
         if self.are_regions:
-            return np.asarray((1 + np.tanh(logits / 2)) / 2)
-        first = np.moveaxis(logits, -1, 0).copy()  # NumPy is slow along a short last axis
-        powers = np.exp(first - first.max(0))
+            return np.asarray((1 + np.tanh(logits / 2)) / 2)  # a sigmoid that cannot overflow
+        by_output = np.moveaxis(logits, -1, 0).copy()  # NumPy is slow along a short last axis
+        powers = np.exp(by_output - by_output.max(0))
         return np.asarray(np.moveaxis(powers / powers.sum(0), 0, -1))
 
-    def foreground(self, chances: Floats) -> Floats:
-        """Return the chance of any label. Below a half, a voxel is background."""
-        return np.asarray(chances.max(-1) if self.are_regions else 1 - chances[..., 0])
+    def foreground(self, probabilities: Floats) -> Floats:
+        """Return the probability of any label. Below a half, a voxel is background."""
+        if self.are_regions:
+            return np.asarray(probabilities.max(-1))
+        return np.asarray(1 - probabilities[..., 0])
 
-    def decode(self, parts: Iterable[tuple[Box, Floats]], shape: Sequence[int]) -> LabelMap:
-        """Return the mask of `shape`, given a box and its probabilities for each plane along x."""
+    def decode(self, planes: Iterable[tuple[Box, Floats]], shape: Sequence[int]) -> LabelMap:
+        """Return the mask of `shape`, given a box and its probabilities for each plane along x.
+
+        A voxel takes its most probable label, or every region whose probability is over a half.
+        Outside the boxes, it is background.
+        """
         mask = LabelMap.of_indices(np.zeros(shape, np.uint8), len(self))
-        for x, (box, chances) in enumerate(parts):
-            if not self.are_regions:
-                mask.codes[x][box] = chances.argmax(-1)
-                continue
-            inside = chances[None] > 0.5
-            for output in np.flatnonzero(inside.any((0, 1, 2))).tolist():
-                mask.set(inside[..., output], output + 1, INSIDE, (slice(x, x + 1), *box))
+        for x, (box, probabilities) in enumerate(planes):
+            if self.are_regions:
+                inside = probabilities[None] > 0.5
+                box_in_volume = (slice(x, x + 1), *box)
+                for output in np.flatnonzero(inside.any((0, 1, 2))).tolist():
+                    mask.set(inside[..., output], output + 1, INSIDE, box_in_volume)
+            else:
+                mask.codes[x][box] = probabilities.argmax(-1)
         if not self.members:
             return mask
-        # As in nnU-Net, such regions are what their painted mask says.
-        values, table = self.table()
-        return LabelMap(mask.topmost(self.order), table[[values.index(v) for v in self.values]])
+        # As in nnU-Net, a voxel is in those regions that cover the value it is painted with.
+        file_values, table = self.table()
+        rows = [file_values.index(value) for value in self.values]
+        return LabelMap(mask.topmost(self.order), table[rows])
 
     def paint(self, mask: LabelMap) -> NDArray[Any]:
-        """Return one mask of the labels' values. A region covers those before it in `order`."""
+        """Return one array of the labels' values. A region covers those before it in `order`."""
+        order = self.order if self.are_regions else range(len(self))
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
-        return np.asarray(values[mask.topmost(self.order or range(len(self)))])
+        return np.asarray(values[mask.topmost(order)])

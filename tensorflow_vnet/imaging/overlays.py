@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageColor
 from scipy import ndimage
 
 from common.run import report
@@ -15,70 +15,106 @@ from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import Box, LabelMap
 
 _COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff", "#ff4d4d", "#4d8bff")
-_SIDE = 320  # pixels
+_SIDE = 320  # of each slice's image, in pixels
+_DOT_SIDE = 3  # in pixels
+_DOTTED_WIDTH = 2  # in pixels; a solid outline has 1
+_BODY_PERCENTILES = (10, 99)  # of the brighter voxels, which span the grey scale
+_MARGINS_PER_SCAN = 10  # the scan's longest side over the margin around the foreground
+_JPEG_QUALITY = 88
 
 
-def _square(plane: NDArray[Any], spacing: Any, smooth: bool = False) -> NDArray[Any]:
+def _fit_into_square(plane: NDArray[Any], spacing: Any, method: Image.Resampling) -> NDArray[Any]:
     """Fit a plane into a square in its true proportions, with its second axis upwards."""
-    extent = np.multiply(plane.shape, spacing)
-    size = np.maximum(np.rint(extent / extent.max() * _SIDE), 1).astype(int)
-    way = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
-    fitted = np.asarray(Image.fromarray(plane.T[::-1].astype(np.float32)).resize(tuple(size), way))
-    return np.pad(fitted, [((_SIDE - side) // 2, (_SIDE - side + 1) // 2) for side in size[::-1]])
+    extent_mm = np.multiply(plane.shape, spacing)
+    size = np.maximum(np.rint(extent_mm / extent_mm.max() * _SIDE), 1).astype(int)
+    upright = Image.fromarray(plane.T[::-1].astype(np.float32))
+    resized = np.asarray(upright.resize(tuple(size), method))
+    margins = [((_SIDE - side) // 2, (_SIDE - side + 1) // 2) for side in resized.shape]
+    return np.pad(resized, margins)
 
 
-def _grey(plane: NDArray[Any]) -> NDArray[Any]:
-    """The window leaves out the air or the zeros around a body."""
+def _to_grey_levels(plane: NDArray[Any]) -> NDArray[Any]:
+    """Scale a plane to 0 to 255, by a window that leaves out the air or the zeros around a body."""
     values = np.nan_to_num(plane, posinf=0, neginf=0)
     body = values[values >= values.mean()]
-    low, high = np.percentile(body, (10, 99)) if len(body) else (0, 1)
-    low = max(values.min(), low - (high - low) / 3)
-    return np.asarray(255 * ((values - low) / ((high - low) or 1)).clip(0, 1))
+    low, high = np.percentile(body, _BODY_PERCENTILES) if len(body) else (0, 1)
+    low = max(values.min(), low - (high - low) / 3)  # so that dark tissue is not black
+    width = (high - low) or 1
+    return np.asarray(255 * ((values - low) / width).clip(0, 1))
 
 
-def _surroundings(foreground: NDArray[np.bool_], spacing: Any) -> Box:
-    """The foreground's box with a margin, so that small structures fill more of the picture."""
-    for box in ndimage.find_objects(foreground.view(np.uint8)):
-        margins = np.ceil(max(foreground.shape * spacing) / 10 / spacing).astype(int)
-        pairs = zip(box, margins, strict=True)
-        return tuple(slice(max(0, side.start - more), side.stop + more) for side, more in pairs)
-    return ()
+def _find_view(foreground: NDArray[np.bool_], spacing: Any) -> Box:
+    """Return the foreground's box with a margin, so that small structures fill more of an image."""
+    boxes = ndimage.find_objects(foreground.view(np.uint8))
+    if not boxes:
+        return ()
+    margin_mm = max(foreground.shape * spacing) / _MARGINS_PER_SCAN
+    margins = np.ceil(margin_mm / spacing).astype(int)
+    return tuple(
+        slice(max(0, span.start - margin), span.stop + margin)
+        for span, margin in zip(boxes[0], margins, strict=True)
+    )
+
+
+def _choose_slice(foreground: NDArray[np.bool_], axis: int) -> int:
+    """Return the slice along an axis with the most foreground, or else the middle one."""
+    areas = foreground.sum(tuple({0, 1, 2} - {axis}))
+    return int(areas.argmax()) if areas.any() else len(areas) // 2
+
+
+def _get_colour(label: int) -> str:
+    return _COLOURS[(label - 1) % len(_COLOURS)]
+
+
+def _draw_outlines(image: NDArray[np.uint8], plane: LabelMap, *, dotted: bool) -> list[int]:
+    """Draw the outline of each label of a plane onto an RGB image, and return those labels."""
+    labels: list[int] = (np.flatnonzero(plane.sizes()[1:]) + 1).tolist()
+    for label in labels:
+        inside = plane.inside(label)
+        width = _DOTTED_WIDTH if dotted else 1
+        outline = inside & ~ndimage.binary_erosion(inside, iterations=width)
+        if dotted:
+            chessboard = (np.indices(outline.shape) // _DOT_SIDE).sum(0) % 2 == 0
+            outline &= chessboard
+        image[outline] = ImageColor.getrgb(_get_colour(label))
+    return labels
 
 
 def render_overlay(
     scan: Volume, names: Sequence[str], solid: LabelMap, dotted: LabelMap | None = None
 ) -> str:
-    """Return HTML with a legend and, in each direction, the slice with the most foreground."""
-    masks, pictures, colours = [solid, dotted] if dotted else [solid], [], {}
+    """Return HTML with a legend and, in each direction, the slice with the most foreground.
+
+    One mask is outlined with solid lines, and another, if it is given, with dots.
+    """
+    masks = [solid, dotted] if dotted else [solid]
     foreground = solid.foreground()
-    foreground = dotted.foreground() if dotted and not foreground.any() else foreground
-    near = _surroundings(foreground, scan.spacing)
-    foreground = foreground[near]
-    dots = (np.indices((_SIDE, _SIDE)) // 3).sum(0) % 2 == 0
+    if dotted and not foreground.any():
+        foreground = dotted.foreground()
+    view = _find_view(foreground, scan.spacing)
+
+    images = []
+    drawn_labels = []
     for axis in range(3):
-        sizes, spacing = foreground.sum(tuple({0, 1, 2} - {axis})), np.delete(scan.spacing, axis)
-        place: Any = (
-            *[slice(None)] * axis,
-            int(sizes.argmax()) if sizes.any() else len(sizes) // 2,
-        )
-        grey = _square(_grey(scan.voxels[near][place][..., 0]), spacing, smooth=True)
-        picture = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
-        for mask, pattern in zip(masks, (True, dots), strict=False):
-            plane = LabelMap(_square(mask.codes[near][place], spacing).astype(np.intp), mask.table)
-            for label in (np.flatnonzero(plane.sizes()[1:]) + 1).tolist():
-                colour = colours[names[label]] = _COLOURS[(label - 1) % len(_COLOURS)]
-                inside = plane.inside(label)
-                outline = inside & ~ndimage.binary_erosion(
-                    inside, iterations=2 if mask is dotted else 1
-                )
-                picture[outline & pattern] = tuple(bytes.fromhex(colour[1:]))
-        pictures.append(picture)
+        index = _choose_slice(foreground[view], axis)
+        spacing = np.delete(scan.spacing, axis)
+        grey = _to_grey_levels(np.moveaxis(scan.voxels[view], axis, 0)[index, ..., 0])
+        grey = _fit_into_square(grey, spacing, Image.Resampling.BILINEAR)
+        image = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
+        for mask in masks:
+            codes = np.moveaxis(mask.codes[view], axis, 0)[index]
+            codes = _fit_into_square(codes, spacing, Image.Resampling.NEAREST).astype(np.intp)
+            plane = LabelMap(codes, mask.table)
+            drawn_labels += _draw_outlines(image, plane, dotted=mask is dotted)
+        images.append(image)
+
     content = io.BytesIO()
-    Image.fromarray(np.hstack(pictures)).save(content, "jpeg", quality=88, subsampling=0)
+    Image.fromarray(np.hstack(images)).save(content, "jpeg", quality=_JPEG_QUALITY, subsampling=0)
     legend = [
-        f'<span style="color:{c}">\u25a0</span> {escape(name)}' for name, c in colours.items()
+        f'<span style="color:{_get_colour(label)}">\u25a0</span> {escape(names[label])}'
+        for label in dict.fromkeys(drawn_labels)
     ]
-    picture_tag = report.embed_image(
+    image_tag = report.embed_image(
         content, "jpeg", 'alt="a sagittal, a coronal and an axial slice"'
     )
-    return f"{picture_tag}<figcaption>{' '.join(legend)}</figcaption>"
+    return f"{image_tag}<figcaption>{' '.join(legend)}</figcaption>"

@@ -32,10 +32,12 @@ class Predictor:
     labels: Labels
     networks: Sequence[Forward]  # those of an ensemble share the preprocessing in `config`
 
-    def _logits(self, volumes: Floats) -> Floats:
+    def _compute_logits(self, volumes: Floats) -> Floats:
+        """Return the mean of the networks' logits for a batch."""
         batch = np.ascontiguousarray(volumes)
-        first, *others = (np.asarray(forward(batch)) for forward in self.networks)
-        logits: Floats = sum(others, first) / len(self.networks) if others else first
+        logits, *other_logits = (np.asarray(forward(batch)) for forward in self.networks)
+        if other_logits:
+            logits = sum(other_logits, start=logits) / len(self.networks)
         if not np.isfinite(logits).all():
             raise RunError(
                 "the network's outputs are not finite, so its training has diverged; earlier "
@@ -43,60 +45,83 @@ class Predictor:
             )
         return logits
 
-    def _mirrored_logits(self, volumes: Floats) -> Floats:
-        logits = self._logits(volumes[:, ::-1])[:, ::-1]
+    def _compute_mirrored_logits(self, volumes: Floats) -> Floats:
+        """Mirror a batch along x, and mirror its logits back. Left and right labels swap back."""
+        logits = self._compute_logits(volumes[:, ::-1])[:, ::-1]
         if not self.config.twins:
             return logits
-        swapped = np.array(self.labels.swap_twins(self.config.twins))
-        return logits[..., swapped[1:] - 1 if self.labels.are_regions else swapped]
+        outputs = np.array(self.labels.swap_twins(self.config.twins))
+        if self.labels.are_regions:  # the background has no output
+            outputs = outputs[1:] - 1
+        return logits[..., outputs]
 
     def __call__(self, volumes: Floats) -> tuple[Floats, Floats]:
         """Return the logits of whole grids, and their probabilities, averaged with --mirror."""
-        logits = self._logits(volumes)
-        chances = self.labels.to_probabilities(logits)
+        logits = self._compute_logits(volumes)
+        probabilities = self.labels.to_probabilities(logits)
         if self.config.mirror:
-            chances = (chances + self.labels.to_probabilities(self._mirrored_logits(volumes))) / 2
-        return logits, chances
+            mirrored = self.labels.to_probabilities(self._compute_mirrored_logits(volumes))
+            probabilities = (probabilities + mirrored) / 2
+        return logits, probabilities
 
-    def from_grid(self, chances: Floats, shape: Sequence[int]) -> Prediction:
-        doubt, planes = Doubt(self.labels), grid.planes_from_grid(self.config, chances, shape)
-        small = self.labels.decode((((), doubt.add(plane)) for plane in chances), chances.shape[:3])
-        mask = self.labels.decode((((), plane) for plane in planes), shape)
-        return Prediction(mask, doubt.by_label(), small)
+    def from_grid(self, probabilities: Floats, shape: Sequence[int]) -> Prediction:
+        """Turn the probabilities on the network's grid into the mask of a scan of `shape`."""
+        whole_plane = ()  # as a box
+        doubt = Doubt(self.labels)
+        grid_planes = ((whole_plane, doubt.add(plane)) for plane in probabilities)
+        mask_on_grid = self.labels.decode(grid_planes, probabilities.shape[:3])
+        scan_planes = grid.planes_from_grid(self.config, probabilities, shape)
+        mask = self.labels.decode(((whole_plane, plane) for plane in scan_planes), shape)
+        return Prediction(mask, doubt.by_label(), mask_on_grid)
 
-    def _by_windows(self, scan: Volume) -> Prediction:
-        config, labels, doubt = self.config, self.labels, Doubt(self.labels)
+    def _wrap_for_windows(self) -> windows.Network:
+        def forward(batch: Floats, is_mirrored: bool) -> Floats:
+            if is_mirrored:
+                return self._compute_mirrored_logits(batch)
+            return self._compute_logits(batch)
+
+        def foreground(logits: Floats) -> Floats:
+            return self.labels.foreground(self.labels.to_probabilities(logits))
+
+        return windows.Network(forward, foreground, self.config.batch_size, self.config.mirror)
+
+    def _erase_stray_parts(self, mask: LabelMap) -> NDArray[np.float64]:
+        """Keep only the largest parts, as the settings ask. Return each label's remaining share."""
+        sizes_before = mask.sizes()
         with watchdog.suspend_timeout():
-            prepared = resampling.prepare_scan(config, scan.voxels, scan.spacing)
-        network = windows.Network(
-            lambda batch, mirrored: (self._mirrored_logits if mirrored else self._logits)(batch),
-            lambda logits: labels.foreground(labels.to_probabilities(logits)),
-            config.batch_size,
-            config.mirror,
-        )
-        logits = windows.logit_planes(network, prepared, config.input_shape)
-        # Resampled logits would move each border towards the less certain of its two labels.
-        planes = map(doubt.add, map(labels.to_probabilities, logits))
-        parts = resampling.restore_planes(
-            planes, len(prepared), scan.shape, lambda plane: labels.foreground(plane) >= 0.5
-        )
-        mask = labels.decode(parts, scan.shape)
-        before = mask.sizes()
-        with watchdog.suspend_timeout():
-            if config.largest_component:
+            if self.config.largest_component:
                 mask.keep_largest_part()
-            for label in config.whole_labels or ():
+            for label in self.config.whole_labels or ():
                 mask.keep_largest_part(label)
-        return Prediction(mask, doubt.by_label(kept=(mask.sizes() + 1) / (before + 1)))
+        return np.asarray((mask.sizes() + 1) / (sizes_before + 1))  # 1 for an absent label
+
+    def _segment_by_windows(self, scan: Volume) -> Prediction:
+        """Resample a scan, slide windows over it, and resample their result back, by planes."""
+        with watchdog.suspend_timeout():
+            prepared = resampling.prepare_scan(self.config, scan.voxels, scan.spacing)
+        logits = windows.logit_planes(self._wrap_for_windows(), prepared, self.config.input_shape)
+
+        def is_foreground(probabilities: Floats) -> NDArray[np.bool_]:
+            return self.labels.foreground(probabilities) >= 0.5
+
+        # Resampled logits would move each border towards the less certain of its two labels.
+        doubt = Doubt(self.labels)
+        probabilities = (doubt.add(self.labels.to_probabilities(plane)) for plane in logits)
+        planes = resampling.restore_planes(probabilities, len(prepared), scan.shape, is_foreground)
+        mask = self.labels.decode(planes, scan.shape)
+        remaining_shares = self._erase_stray_parts(mask)
+        return Prediction(mask, doubt.by_label(remaining_shares))
 
     def segment(self, scan: Volume, modalities: Sequence[str]) -> Prediction:
+        """Return a scan's mask, by one pass or by sliding windows, as the network was trained."""
         config = self.config
         if not config.uses_patches:
             grid.check_fit(config, {str(scan.path): scan.shape})
-            chances = self(grid.scan_to_grid(config, scan.voxels, modalities)[None])[1]
-            return self.from_grid(chances[0], scan.shape)
+            batch = grid.scan_to_grid(config, scan.voxels, modalities)[None]
+            _, probabilities = self(batch)
+            return self.from_grid(probabilities[0], scan.shape)
         resampling.check_size(config, scan.path, scan.shape, scan.spacing)
         turned = with_slices_along(scan, config.slice_axis)
-        found = self._by_windows(turned)
-        found.mask.codes = turn_between(found.mask.codes, turned.turn, scan.turn)
-        return found
+        prediction = self._segment_by_windows(turned)
+        prediction.mask.codes = turn_between(prediction.mask.codes, turned.turn, scan.turn)
+        return prediction

@@ -1,8 +1,12 @@
-"""From a scan's voxels to those of a plan, normalised, and back. Both grids span the same box."""
+"""Normalising a scan and resampling it to the plan's spacing, and bringing the result back.
+
+The old and the new grid span the same box, and each axis is resampled on its own. Scans take the
+Lanczos kernel, which keeps them sharp. Masks and probabilities are resampled linearly.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +18,9 @@ from tensorflow_vnet.imaging.files.volumes import MAX_VOXELS
 from tensorflow_vnet.imaging.label_map import UNKNOWN, Box, LabelMap
 
 Floats = NDArray[np.float32]
-_CLAIM_OF_UNLABELLED = 0.5  # on a voxel, against a label's, so that thin scribbles survive
-_SLICES_KEPT = 2  # thick slices within this factor of the plan's are used as they are
+_UNLABELLED_WEIGHT = 0.5  # against a label's share of a voxel, so that thin scribbles survive
+_MAX_UNRESAMPLED_FACTOR = 2  # thick slices within this factor of the plan's are used as they are
+_LANCZOS_LOBES = 3
 
 # For a manifest, so that another program can repeat what this module and windows.py do.
 METHOD = [
@@ -43,14 +48,19 @@ METHOD = [
 
 
 def planned_shape(config: Config, shape: Sequence[float], spacing: Any) -> tuple[int, ...]:
-    factors, axis = np.divide(spacing, config.spacing), config.slice_axis
-    # A slice that is blended from two distant ones shows anatomy that is in neither.
-    if axis is not None and 1 / _SLICES_KEPT <= round(factors[axis], 3) <= _SLICES_KEPT:
-        factors[axis] = 1
+    """Return the shape that a scan has once it is resampled to the plan's spacing."""
+    factors = np.divide(spacing, config.spacing)
+    axis = config.slice_axis
+    if axis is not None:
+        # A slice that is blended from two distant ones shows anatomy that is in neither.
+        slice_factor = round(factors[axis], 3)
+        if 1 / _MAX_UNRESAMPLED_FACTOR <= slice_factor <= _MAX_UNRESAMPLED_FACTOR:
+            factors[axis] = 1
     return tuple(max(1, round(side)) for side in shape * factors)
 
 
 def check_size(config: Config, path: Path, shape: Sequence[int], spacing: Any) -> None:
+    """Refuse a scan that would have too many voxels at the plan's spacing."""
     if np.prod(np.multiply(shape, spacing) / config.spacing) > MAX_VOXELS:
         raise UsageError(
             f"{path} has voxels of {' x '.join(f'{side:.3g}' for side in spacing)} mm, so at "
@@ -58,97 +68,159 @@ def check_size(config: Config, path: Path, shape: Sequence[int], spacing: Any) -
         )
 
 
-def _centres(old: int, new: int) -> NDArray[np.float64]:
-    return (np.arange(new) + 0.5) * old / new - 0.5
+def _locate_new_centres(old_size: int, new_size: int) -> NDArray[np.float64]:
+    """Return the centre of each new voxel along an axis, as a fractional index of the old ones."""
+    return (np.arange(new_size) + 0.5) * old_size / new_size - 0.5
 
 
-def _weights(old: int, new: int, is_sharp: bool) -> Floats:
-    """The matrix (new, old) that resamples one axis: Lanczos's if `is_sharp`, else linear."""
-    far = np.abs(_centres(old, new)[:, None] - np.arange(old)) / max(1, old / new)
-    weights = np.sinc(far) * np.sinc(far / 3) * (far < 3) if is_sharp else np.maximum(1 - far, 0)
+def _lanczos_kernel(distances: NDArray[Any]) -> NDArray[Any]:
+    window = np.sinc(distances / _LANCZOS_LOBES)
+    return np.asarray(np.sinc(distances) * window * (distances < _LANCZOS_LOBES))
+
+
+def _linear_kernel(distances: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.maximum(1 - distances, 0))
+
+
+def _make_matrix(
+    old_size: int, new_size: int, kernel: Callable[[NDArray[Any]], NDArray[Any]]
+) -> Floats:
+    """Return the matrix (new, old) that resamples one axis. Each row sums to 1."""
+    centres = _locate_new_centres(old_size, new_size)
+    kernel_width = max(1, old_size / new_size)  # wider when shrinking, against aliasing
+    weights = kernel(np.abs(centres[:, None] - np.arange(old_size)) / kernel_width)
     return np.asarray(weights / weights.sum(1, keepdims=True), np.float32)
 
 
-def _along(values: Floats, axis: int, weights: Floats) -> Floats:
-    return np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
+def _apply_along(values: Floats, axis: int, matrix: Floats) -> Floats:
+    return np.moveaxis(np.tensordot(matrix, values, (1, axis)), 0, axis)
 
 
-def _normalised(config: Config, values: Floats, kind: str) -> Floats:
+def _measure_mean_and_deviation(values: Floats, is_used: NDArray[np.bool_]) -> tuple[float, float]:
+    """Return the mean and the standard deviation of the used voxels. The others must be 0."""
+    count = max(1, int(np.count_nonzero(is_used)))
+    mean = float(values.sum(dtype=np.float64)) / count
+    squares = sum(
+        np.square(plane[is_used_in_plane] - np.float64(mean)).sum()  # by plane, to save memory
+        for plane, is_used_in_plane in zip(values, is_used, strict=True)
+    )
+    deviation = float(np.sqrt(squares / count))
+    return mean, deviation or 1.0
+
+
+def _normalise(config: Config, values: Floats, scheme: str) -> Floats:
+    """Return a normalised copy of one channel. METHOD above defines each scheme."""
     values = np.array(values, order="C")  # so that sums do not depend on how the file was turned
-    if kind.startswith("ct"):
+    is_ct = scheme.startswith("ct")
+    if is_ct:
         values.clip(*config.ct_window, out=values)
-    if not (is_finite := np.isfinite(values)).all():
+    is_finite = np.isfinite(values)
+    if not is_finite.all():
         values[~is_finite] = values[is_finite].mean(dtype=np.float64) if is_finite.any() else 0
-    inside = values != 0 if kind == "nonzero" else np.broadcast_to(True, values.shape)
-    mean, deviation = config.ct_statistics
-    if not kind.startswith("ct"):
-        count = int(np.count_nonzero(inside)) or 1
-        mean = float(values.sum(dtype=np.float64)) / count
-        squares = (
-            np.square(plane[own] - np.float64(mean)).sum()  # a plane at a time, to save memory
-            for plane, own in zip(values, inside, strict=True)
-        )
-        deviation = float(np.sqrt(sum(squares) / count)) or 1.0
-    np.subtract(values, mean, out=values, where=inside)
+
+    is_used = values != 0 if scheme == "nonzero" else np.broadcast_to(np.True_, values.shape)
+    if is_ct:
+        mean, deviation = config.ct_statistics
+    else:
+        mean, deviation = _measure_mean_and_deviation(values, is_used)
+    np.subtract(values, mean, out=values, where=is_used)
     np.divide(values, deviation, out=values)
-    return np.arcsinh(values, out=values) if kind == "ct_asinh" else values
+    if scheme == "ct_asinh":
+        np.arcsinh(values, out=values)
+    return values
 
 
 def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
     """Normalise each channel of (x, y, z, channel), and resample it to the plan's spacing."""
-    shape, channels = planned_shape(config, voxels.shape[:3], spacing), []
-    for channel, kind in enumerate(config.normalization):
-        values = _normalised(config, voxels[..., channel], kind)
-        for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
-            if old != new:
-                values = _along(values, axis, _weights(old, new, is_sharp=True))
+    shape = planned_shape(config, voxels.shape[:3], spacing)
+    channels = []
+    for channel, scheme in enumerate(config.normalization):
+        values = _normalise(config, voxels[..., channel], scheme)
+        for axis, new_size in enumerate(shape):
+            old_size = values.shape[axis]
+            if old_size != new_size:
+                matrix = _make_matrix(old_size, new_size, _lanczos_kernel)
+                values = _apply_along(values, axis, matrix)
         channels.append(values)
     return np.stack(channels, axis=-1)
 
 
-def prepare_mask(labelled: LabelMap, shape: tuple[int, ...]) -> LabelMap:
-    """Resample each code linearly, within its own box. The largest share wins."""
-    if (mask := labelled.codes).shape == shape:
-        return labelled
-    claims = np.where((labelled.table == UNKNOWN).all(1), _CLAIM_OF_UNLABELLED, 1).tolist()
-    matrices = [_weights(*sides, is_sharp=False) for sides in zip(mask.shape, shape, strict=True)]
-    result = np.zeros(shape, mask.dtype)
-    best, background = np.zeros(shape, np.float16), np.ones(shape, np.float16)
-    for label, box in enumerate(ndimage.find_objects(mask), start=1):
-        if box is None:
+def _resample_box(values: Floats, box: Box, matrices: Sequence[Floats]) -> tuple[Box, Floats]:
+    """Resample the values of a box. Return the box that they reach on the new grid, and them."""
+    new_box = []
+    for axis, matrix in enumerate(matrices):
+        reached = np.flatnonzero(matrix[:, box[axis]].any(1))
+        new_range = slice(reached[0], reached[-1] + 1)
+        values = _apply_along(values, axis, matrix[new_range, box[axis]])
+        new_box.append(new_range)
+    return tuple(new_box), values
+
+
+def prepare_mask(mask: LabelMap, shape: tuple[int, ...]) -> LabelMap:
+    """Resample a mask to `shape`, with smoother borders than the nearest neighbour gives.
+
+    The voxels of each code are resampled linearly, which gives that code's share of each new voxel.
+    The background has what the others leave, and the largest share wins.
+    """
+    if mask.codes.shape == shape:
+        return mask
+    is_unlabelled = (mask.table == UNKNOWN).all(1)
+    code_weights = np.where(is_unlabelled, _UNLABELLED_WEIGHT, 1).tolist()
+    matrices = [
+        _make_matrix(old_size, new_size, _linear_kernel)
+        for old_size, new_size in zip(mask.codes.shape, shape, strict=True)
+    ]
+    codes = np.zeros(shape, mask.codes.dtype)
+    best_share = np.zeros(shape, np.float16)
+    background_share = np.ones(shape, np.float16)
+    for code, old_box in enumerate(ndimage.find_objects(mask.codes), start=1):
+        if old_box is None:
             continue
-        share, reach = (mask[box] == label).astype(np.float32), []
-        for axis, matrix in enumerate(matrices):
-            rows = np.flatnonzero(matrix[:, box[axis]].any(1))
-            reach.append(slice(rows[0], rows[-1] + 1))
-            share = _along(share, axis, matrix[reach[-1], box[axis]])
-        place = tuple(reach)
-        background[place] -= share
-        share *= claims[label]
-        result[place][share > best[place]] = label
-        best[place] = np.maximum(best[place], share)
-    result[background > best] = 0
-    return LabelMap(result, labelled.table)
+        has_code = (mask.codes[old_box] == code).astype(np.float32)
+        box, share = _resample_box(has_code, old_box, matrices)
+        background_share[box] -= share
+        share *= code_weights[code]
+        codes[box][share > best_share[box]] = code
+        best_share[box] = np.maximum(best_share[box], share)
+    codes[background_share > best_share] = 0
+    return LabelMap(codes, mask.table)
 
 
-def _neighbours(old: int, new: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
-    centres = _centres(old, new).clip(0, old - 1)
+class _Neighbours(NamedTuple):
+    """For each new voxel along an axis, the two old ones that it is interpolated from."""
+
+    below: NDArray[np.intp]
+    above: NDArray[np.intp]
+    share_of_above: Floats
+
+
+def _find_neighbours(old_size: int, new_size: int) -> _Neighbours:
+    centres = _locate_new_centres(old_size, new_size).clip(0, old_size - 1)
     below = centres.astype(np.intp)
-    return below, np.minimum(below + 1, old - 1), (centres - below).astype(np.float32)
+    above = np.minimum(below + 1, old_size - 1)
+    return _Neighbours(below, above, (centres - below).astype(np.float32))
 
 
-def _resized_part(
+def _resample_wanted_part(
     plane: Floats, is_wanted: NDArray[np.bool_], shape: Sequence[int]
 ) -> tuple[Box, Floats]:
-    """Resample the box of a plane that the wanted pixels reach, and return that box too."""
+    """Resample a plane (y, z, output) to `shape`, but only the box that its wanted pixels reach.
+
+    Return that box, and the values in it.
+    """
     box = []
-    for axis, side in enumerate(shape):
-        below, above, share = _neighbours(plane.shape[axis], side)
-        rows = np.asarray(is_wanted.any(1 - axis))
-        reached = np.flatnonzero(rows[below] | rows[above])
-        box.append(own := slice(reached[0], reached[-1] + 1) if len(reached) else slice(0))
-        low, high = plane.take(below[own], axis), plane.take(above[own], axis)
-        plane = low + (high - low) * share[own].reshape(-1, *[1] * (2 - axis))
+    for axis, new_size in enumerate(shape):
+        below, above, share = _find_neighbours(plane.shape[axis], new_size)
+        other_axis = 1 - axis
+        is_line_wanted = np.asarray(is_wanted.any(other_axis))
+        reached = np.flatnonzero(is_line_wanted[below] | is_line_wanted[above])
+        new_range = slice(reached[0], reached[-1] + 1) if len(reached) else slice(0)
+        box.append(new_range)
+
+        low = plane.take(below[new_range], axis)
+        high = plane.take(above[new_range], axis)
+        later_axes = [1] * (plane.ndim - axis - 1)
+        plane = low + (high - low) * share[new_range].reshape(-1, *later_axes)
     return tuple(box), plane
 
 
@@ -158,15 +230,18 @@ def restore_planes(
     shape: Sequence[int],
     is_wanted: Callable[[Floats], NDArray[np.bool_]],
 ) -> Iterator[tuple[Box, Floats]]:
-    """Resample `count` planes (y, z, label) along x linearly to `shape`, holding two at a time.
+    """Resample `count` planes (y, z, output) linearly to a volume of `shape`, holding two at once.
 
-    Of each new plane, only the box around its wanted pixels is made.
+    For each new plane along x, yield the box around its wanted pixels and the values in that box.
     """
-    stream, held = enumerate(planes), dict[int, Floats]()
-    for below, above, share in zip(*_neighbours(count, shape[0]), strict=True):
-        while above not in held:
+    stream = enumerate(planes)
+    recent: dict[int, Floats] = {}  # the last two planes, by their index
+    for below, above, share in zip(*_find_neighbours(count, shape[0]), strict=True):
+        while above not in recent:
             index, plane = next(stream)
-            held[index] = plane
-            held.pop(index - 2, None)
-        plane = held[below] + (held[above] - held[below]) * share if share else held[below]
-        yield _resized_part(plane, is_wanted(plane), shape[1:])
+            recent[index] = plane
+            recent.pop(index - 2, None)
+        plane = recent[below]
+        if share:
+            plane = plane + (recent[above] - plane) * share
+        yield _resample_wanted_part(plane, is_wanted(plane), shape[1:])

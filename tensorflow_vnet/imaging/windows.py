@@ -1,7 +1,11 @@
 """Sliding-window inference, streamed along x so that a scan's logits are never held whole.
 
-A few windows cover the scan first. Those that overlap them, and the mirror images, only run where
-these show any sign of a label.
+Windows of the training patch's shape are spread evenly over the scan. A voxel's logits are the mean
+over the windows that hold it, weighted by a Gaussian around each window's centre.
+
+Most of a scan is background, so not every window runs. The fewest windows that leave no gap, called
+the cover, run first. Where they give any label a small probability, they leave a *hint*. The other
+windows, and the mirror images, run only if they have some weight at a hint.
 """
 
 import bisect
@@ -16,132 +20,196 @@ from numpy.typing import NDArray
 from common import watchdog
 
 Floats = NDArray[np.float32]
-Window = tuple[int, ...]  # its index along each axis
-_HINT = 0.02  # the chance of a label that is worth a closer look
-_SAY = 0.02  # the share of a voxel's weight below which a window hardly changes it
-_FLAT = 1e-3  # normalised values within this of each other are one value
-_MANY = 256  # windows; a scan that needs more overlaps them by a quarter, in a third of the time
+Window = tuple[int, ...]  # along each axis, its index among the windows
 
-
-def _spread(size: int, side: int, share: float) -> list[int]:
-    """Evenly from end to end, at most that share of a window apart."""
-    room = max(0, size - side)
-    count = math.ceil(room / max(1, int(side * share))) + 1
-    return [round(start) for start in np.linspace(0, room, count)]
-
-
-def _starts(shape: Sequence[int], patch: Sequence[int]) -> list[list[int]]:
-    """Where windows begin along each axis."""
-    close, wide = (
-        [_spread(*s, share) for s in zip(shape, patch, strict=True)] for share in (0.5, 0.75)
-    )
-    return wide if math.prod(map(len, close)) > _MANY else close
-
-
-def count(shape: Sequence[int], patch: Sequence[int]) -> int:
-    return math.prod(map(len, _starts(shape, patch)))
-
-
-def _windows(starts: list[int], side: int) -> list[tuple[slice, Floats]]:
-    """Each window along one axis, with Gaussian weights that sum to 1 at every voxel."""
-    bell = np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (side / 8)) ** 2)
-    places, total = [slice(start, start + side) for start in starts], np.zeros(starts[-1] + side)
-    for place in places:
-        total[place] += bell
-    return [(place, (bell / total[place]).astype(np.float32)) for place in places]
-
-
-def _cover(starts: list[int], side: int) -> list[int]:
-    """Return the indices of the fewest windows that leave no gap along an axis."""
-    chosen = [0]
-    while chosen[-1] + 1 < len(starts):
-        chosen.append(bisect.bisect_right(starts, starts[chosen[-1]] + side) - 1)
-    return chosen
+_HINT_PROBABILITY = 0.02  # of any label, above which a voxel is worth a closer look
+_MIN_WEIGHT = 0.02  # a window with a smaller share of a voxel's weight hardly changes it
+_BLANK_TOLERANCE = 1e-3  # normalised values within this of each other count as one value
+_SIGMAS_PER_WINDOW = 8  # a window's side over the standard deviation of its weights
+_DENSE_STEP = 0.5  # between windows, as a share of their side
+_SPARSE_STEP = 0.75  # takes a third of the time
+_MAX_DENSE_WINDOWS = 256  # a scan that needs more takes the sparse step
 
 
 class Network(NamedTuple):
-    forward: Callable[[Floats, bool], Floats]  # the logits of a batch, or of its mirror image
-    foreground: Callable[[Floats], Floats]  # from logits to the chance of any label
+    forward: Callable[[Floats, bool], Floats]  # a batch's logits; if True, by its mirror image
+    foreground: Callable[[Floats], Floats]  # from logits to the probability of any label
     batch_size: int = 1
     mirror: bool = False
 
 
-class _Band:
-    """The weighted sums of logits for the planes that windows can still reach."""
+class _Span(NamedTuple):
+    """A window along one axis."""
+
+    voxels: slice
+    weights: Floats
+
+
+class _PlaneSums(NamedTuple):
+    weighted_logits: Floats  # y, z, output
+    weights: Floats  # y, z
+
+
+def _spread_starts(size: int, side: int, step_share: float) -> list[int]:
+    """Spread windows evenly from end to end of an axis, at most that share of a side apart."""
+    last_start = max(0, size - side)
+    max_step = max(1, int(side * step_share))
+    window_count = math.ceil(last_start / max_step) + 1
+    return [round(start) for start in np.linspace(0, last_start, window_count)]
+
+
+def _find_starts(shape: Sequence[int], patch: Sequence[int]) -> list[list[int]]:
+    """Return where the windows begin along each axis."""
+    axes = list(zip(shape, patch, strict=True))
+    dense = [_spread_starts(size, side, _DENSE_STEP) for size, side in axes]
+    if math.prod(map(len, dense)) <= _MAX_DENSE_WINDOWS:
+        return dense
+    return [_spread_starts(size, side, _SPARSE_STEP) for size, side in axes]
+
+
+def count(shape: Sequence[int], patch: Sequence[int]) -> int:
+    """Return the number of windows on a scan of that shape, if all of them run."""
+    return math.prod(map(len, _find_starts(shape, patch)))
+
+
+def _make_spans(starts: list[int], side: int) -> list[_Span]:
+    """Return the windows along one axis, with Gaussian weights that sum to 1 at every voxel."""
+    offsets = np.arange(side) - (side - 1) / 2
+    gaussian = np.exp(-0.5 * (offsets / (side / _SIGMAS_PER_WINDOW)) ** 2)
+    ranges = [slice(start, start + side) for start in starts]
+    total = np.zeros(starts[-1] + side)
+    for voxels in ranges:
+        total[voxels] += gaussian
+    return [_Span(voxels, (gaussian / total[voxels]).astype(np.float32)) for voxels in ranges]
+
+
+def _find_cover(starts: list[int], side: int) -> list[int]:
+    """Return the indices of the fewest windows that leave no gap along an axis."""
+    cover = [0]
+    while cover[-1] + 1 < len(starts):
+        covered_end = starts[cover[-1]] + side
+        last_without_gap = bisect.bisect_right(starts, covered_end) - 1
+        cover.append(last_without_gap)
+    return cover
+
+
+class _Accumulator:
+    """Runs windows, and sums their logits for the planes along x that are not yet finished."""
 
     def __init__(self, scan: Floats, patch: Sequence[int], network: Network) -> None:
-        self.scan, self.network, self.start = scan, network, 0
-        self.by_axis = list(map(_windows, _starts(scan.shape[:3], patch), patch))
-        self.has_hint = np.zeros(scan.shape[:3], bool)
-        self.planes: dict[int, tuple[Floats, Floats]] = {}  # the sums, and the weights' sums
-        self.blanks: dict[bytes, Floats] = {}  # the logits of windows that hold only air or zeros
+        self._scan = scan
+        self._network = network
+        self._spans_by_axis = list(map(_make_spans, _find_starts(scan.shape[:3], patch), patch))
+        self._has_hint = np.zeros(scan.shape[:3], bool)
+        self._sums_by_x: dict[int, _PlaneSums] = {}
+        self._first_open_x = 0
+        self._blank_logits: dict[bytes, Floats] = {}  # of the last blank window, by its value
 
-    def _box(self, window: Window) -> tuple[slice, ...]:
-        return tuple(own[index][0] for own, index in zip(self.by_axis, window, strict=True))
+    def _get_spans(self, window: Window) -> list[_Span]:
+        return [spans[index] for spans, index in zip(self._spans_by_axis, window, strict=True)]
 
-    def _weights(self, window: Window) -> Floats:
-        x, y, z = (own[index][1] for own, index in zip(self.by_axis, window, strict=True))
+    def _get_box(self, window: Window) -> tuple[slice, ...]:
+        return tuple(span.voxels for span in self._get_spans(window))
+
+    def _compute_weights(self, window: Window) -> Floats:
+        x, y, z = (span.weights for span in self._get_spans(window))
         return np.asarray(x[:, None, None] * y[:, None] * z)
 
-    def _logits(self, windows: list[Window], mirrored: bool) -> Iterator[tuple[Window, Floats]]:
-        rest = []
+    def _run_blank(self, values: Floats) -> Floats:
+        """Return the logits of a window of one value, such as air. Equal ones share a run."""
+        key = values[0, 0, 0].round(3).tobytes()
+        if key not in self._blank_logits:
+            is_mirrored = False
+            self._blank_logits = {key: self._network.forward(values[None], is_mirrored)[0]}
+        return self._blank_logits[key]
+
+    def _run(self, windows: Sequence[Window], *, mirrored: bool) -> Iterator[tuple[Window, Floats]]:
+        """Yield each window with its logits: the blank ones first, then the others in batches."""
+        remaining = []
         for window in windows:
-            values = self.scan[self._box(window)]
-            if mirrored or np.abs(values - values[0, 0, 0]).max() > _FLAT:
-                rest.append(window)
-                continue
-            if (key := values[0, 0, 0].round(3).tobytes()) not in self.blanks:
-                self.blanks = {key: self.network.forward(values[None], False)[0]}
-            yield window, self.blanks[key]
-        for first in range(0, len(rest), self.network.batch_size):
-            chosen = rest[first : first + self.network.batch_size]
-            batch = np.stack([self.scan[self._box(window)] for window in chosen])
-            yield from zip(chosen, self.network.forward(batch, mirrored), strict=True)
+            values = self._scan[self._get_box(window)]
+            if mirrored or np.abs(values - values[0, 0, 0]).max() > _BLANK_TOLERANCE:
+                remaining.append(window)
+            else:
+                yield window, self._run_blank(values)
+
+        batch_size = self._network.batch_size
+        for first in range(0, len(remaining), batch_size):
+            batch_windows = remaining[first : first + batch_size]
+            batch = np.stack([self._scan[self._get_box(window)] for window in batch_windows])
+            yield from zip(batch_windows, self._network.forward(batch, mirrored), strict=True)
             watchdog.heartbeat()
 
-    def add(self, windows: list[Window], mirrored: bool = False, looks: bool = False) -> None:
-        """Run the windows. If this `looks`, note where they show any sign of a label."""
-        for window, logits in self._logits(windows, mirrored):
-            (xs, y, z), weights = self._box(window), self._weights(window)
-            if looks:
-                self.has_hint[xs, y, z] |= self.network.foreground(logits) > _HINT
-            weighted = logits * weights[..., None]
+    def _open_plane(self, x: int, outputs: int) -> _PlaneSums:
+        """Return the sums of a plane, which start at zero."""
+        if x not in self._sums_by_x:
+            shape = self._scan.shape[1:3]
+            self._sums_by_x[x] = _PlaneSums(
+                weighted_logits=np.zeros((*shape, outputs), np.float32),
+                weights=np.zeros(shape, np.float32),
+            )
+        return self._sums_by_x[x]
+
+    def add(
+        self, windows: Sequence[Window], *, mirrored: bool = False, leave_hints: bool = False
+    ) -> None:
+        """Run the windows, and add their weighted logits to the sums."""
+        for window, logits in self._run(windows, mirrored=mirrored):
+            xs, ys, zs = self._get_box(window)
+            if leave_hints:
+                self._has_hint[xs, ys, zs] |= self._network.foreground(logits) > _HINT_PROBABILITY
+            weights = self._compute_weights(window)
+            weighted_logits = logits * weights[..., None]
             for offset, x in enumerate(range(xs.start, xs.stop)):
-                if x not in self.planes:
-                    sums = np.zeros((*self.scan.shape[1:3], logits.shape[-1]), np.float32)
-                    self.planes[x] = sums, np.zeros(sums.shape[:2], np.float32)
-                self.planes[x][0][y, z] += weighted[offset]
-                self.planes[x][1][y, z] += weights[offset]
+                sums = self._open_plane(x, outputs=logits.shape[-1])
+                sums.weighted_logits[ys, zs] += weighted_logits[offset]
+                sums.weights[ys, zs] += weights[offset]
 
-    def matters(self, window: Window) -> bool:
-        hints = self.has_hint[self._box(window)]
-        return bool(hints.any() and self._weights(window)[hints].max() > _SAY)
+    def has_weight_at_hint(self, window: Window) -> bool:
+        hints = self._has_hint[self._get_box(window)]
+        return bool(hints.any() and self._compute_weights(window)[hints].max() > _MIN_WEIGHT)
 
-    def pop(self, end: int) -> Iterator[Floats]:
-        for x in range(self.start, end):
-            sums, weights = self.planes.pop(x)
-            yield sums / weights[..., None]
-        self.start = end
+    def finish_planes(self, end_x: int) -> Iterator[Floats]:
+        """Yield the mean logits of the open planes before `end_x`, and free their sums."""
+        for x in range(self._first_open_x, end_x):
+            sums = self._sums_by_x.pop(x)
+            yield sums.weighted_logits / sums.weights[..., None]
+        self._first_open_x = end_x
 
 
-def _padded_planes(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
-    band, starts = _Band(scan, patch, network), _starts(scan.shape[:3], patch)
-    slabs, *others = map(_cover, starts, patch)
-    ends, across = [*starts[0][1:], len(scan)], [range(len(own)) for own in starts[1:]]
-    for before, slab in itertools.pairwise([-1, *slabs]):
-        cover = list(itertools.product([slab], *others))
-        band.add(cover, looks=True)
-        wanted = list(filter(band.matters, itertools.product(range(before + 1, slab + 1), *across)))
-        band.add([window for window in wanted if window not in cover])
-        band.add(wanted if network.mirror else [], mirrored=True)
-        yield from band.pop(ends[slab])
+def _slide(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
+    """Yield the logits of each plane of a scan that is at least as large as a window."""
+    accumulator = _Accumulator(scan, patch, network)
+    starts = _find_starts(scan.shape[:3], patch)
+    x_cover, y_cover, z_cover = map(_find_cover, starts, patch)
+    y_indices = range(len(starts[1]))
+    z_indices = range(len(starts[2]))
+    next_x_starts = [*starts[0][1:], len(scan)]  # no later window reaches the planes before these
+
+    for previous_x_index, x_index in itertools.pairwise([-1, *x_cover]):
+        cover = list(itertools.product([x_index], y_cover, z_cover))
+        accumulator.add(cover, leave_hints=True)
+
+        # All hints are now known for the windows up to this layer of the cover.
+        x_indices = range(previous_x_index + 1, x_index + 1)
+        candidates = itertools.product(x_indices, y_indices, z_indices)
+        near_hints = list(filter(accumulator.has_weight_at_hint, candidates))
+        accumulator.add([window for window in near_hints if window not in cover])
+        if network.mirror:
+            accumulator.add(near_hints, mirrored=True)
+        yield from accumulator.finish_planes(next_x_starts[x_index])
 
 
 def logit_planes(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
-    """Yield the logits (y, z, label) of each plane of a prepared scan (x, y, z, channel)."""
-    lacking = np.maximum(np.subtract(patch, scan.shape[:3]), 0)
-    x, y, z = map(slice, lacking // 2, lacking // 2 + scan.shape[:3])
-    if lacking.any():
-        scan = np.pad(scan, [*((n // 2, n - n // 2) for n in lacking), (0, 0)])
-    planes = _padded_planes(network, scan, patch)
-    return (plane[y, z] for plane in itertools.islice(planes, x.start, x.stop))
+    """Yield the logits (y, z, output) of each plane of a prepared scan (x, y, z, channel).
+
+    A scan that is smaller than a window is centred among zeros, which are cut off again.
+    """
+    padding = np.maximum(np.subtract(patch, scan.shape[:3]), 0)
+    before = padding // 2
+    after = padding - before
+    xs, ys, zs = map(slice, before, before + scan.shape[:3])
+    if padding.any():
+        scan = np.pad(scan, [*zip(before, after, strict=True), (0, 0)])
+    planes = _slide(network, scan, patch)
+    return (plane[ys, zs] for plane in itertools.islice(planes, xs.start, xs.stop))

@@ -4,27 +4,41 @@ import math
 from typing import NamedTuple
 
 STEPS = 2500  # on a CPU, for a few labels
-_FEW_LABELS = 6
-_SHARE = 0.6  # of a GPU's memory; the rest is for cuDNN's workspace and for fragments
-# Bytes that a voxel of a batch takes in a step, in 16 bits: for each channel of the first level,
-# and for each output.
-_FOR_A_CHANNEL, _FOR_AN_OUTPUT = 120, 48
+_FEW_LABELS = 6  # beyond these, the steps grow with the square root of the number of labels
+
+_CPU_PATCH_VOXELS = 1 << 17
+_CPU_FIRST_WIDTH = 16
+_CPU_LATER_WIDTHS = (32, 64, 96, 128)
+
+_GPU_STEPS_FACTOR = 4
+_GPU_WIDTHS = (32, 64, 128, 256, 320, 320)
+_GPU_MAX_BATCH_VOXELS = 1 << 23
+_USABLE_MEMORY_SHARE = 0.6  # the rest is for cuDNN's workspace and for fragments
+# What a voxel of a batch takes in a training step:
+_BYTES_PER_CHANNEL = 120  # of the network's first level, in 16 bits
+_BYTES_PER_OUTPUT = 48
 
 
 class Capacity(NamedTuple):
     patch_voxels: int
     batch_voxels: int
-    widths: tuple[int, ...]  # of the most levels that the network may have
+    widths: tuple[int, ...]  # the channels of each level of the deepest network allowed
     steps: int
 
 
-def estimate(gpu_bytes: int, labels: int, is_half: bool = True) -> Capacity:
-    """On a CPU, where `gpu_bytes` is 0, time is the limit. On a GPU, memory is."""
-    steps = round(STEPS * math.sqrt(max(1, labels / _FEW_LABELS)), -2)
+def estimate(gpu_bytes: int, label_count: int, *, is_16_bit: bool = True) -> Capacity:
+    """Return a device's limits. On a CPU, where `gpu_bytes` is 0, time sets them; else memory."""
+    label_factor = math.sqrt(max(1, label_count / _FEW_LABELS))
+    steps = int(round(STEPS * label_factor, -2))
     if not gpu_bytes:
-        first = 16 if labels <= 16 else 32  # fewer channels than labels cannot tell them apart
-        return Capacity(1 << 17, 1 << 18, (first, 32, 64, 96, 128), int(steps))
-    widths = (32, 64, 128, 256, 320, 320)
-    cost = _FOR_A_CHANNEL * widths[0] * (1 if is_half else 2) + _FOR_AN_OUTPUT * labels
-    voxels = min(int(_SHARE * gpu_bytes / cost), 1 << 23)
-    return Capacity(voxels // 2, voxels, widths, 4 * int(steps))
+        first_width = _CPU_FIRST_WIDTH
+        if label_count > first_width:  # fewer channels than labels cannot tell them apart
+            first_width *= 2
+        widths = (first_width, *_CPU_LATER_WIDTHS)
+        return Capacity(_CPU_PATCH_VOXELS, 2 * _CPU_PATCH_VOXELS, widths, steps)
+
+    bytes_per_channel = _BYTES_PER_CHANNEL if is_16_bit else 2 * _BYTES_PER_CHANNEL
+    bytes_per_voxel = bytes_per_channel * _GPU_WIDTHS[0] + _BYTES_PER_OUTPUT * label_count
+    fitting_voxels = int(_USABLE_MEMORY_SHARE * gpu_bytes / bytes_per_voxel)
+    batch_voxels = min(fitting_voxels, _GPU_MAX_BATCH_VOXELS)
+    return Capacity(batch_voxels // 2, batch_voxels, _GPU_WIDTHS, _GPU_STEPS_FACTOR * steps)

@@ -1,4 +1,8 @@
-"""The part of a plan that says how each channel is normalised."""
+"""The part of a plan that says how each channel is normalised.
+
+Hounsfield units mean the same in every scan, so all CT scans share one window, mean and deviation,
+taken from the labelled voxels. Any other channel gets a z-score within each scan.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,53 +15,87 @@ from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.imaging.files import profiles
 
-_AIR_TO_BONE = (-1024.0, 2000.0)
-_FINEST = 30.0  # Hounsfield units; smaller differences are mostly noise
-_DROWNED = 4  # a deviation this many times a typical label's spread hides that label's contrast
+_AIR_TO_BONE_HU = (-1024.0, 2000.0)
+_MIN_SPREAD_HU = 30.0  # smaller differences are mostly noise
+_MIN_WINDOW_HU = 100  # in a narrower one, labels of one value are clipped into their surroundings
+_WINDOW_PERCENTILES = (0.5, 99.5)  # of the labelled voxels, as in nnU-Net
+_MAX_DEVIATIONS_PER_WINDOW = 10
+_MAX_DEVIATION_IN_SPREADS = 4  # beyond this, a z-score hides the contrast of a typical label
+_MIN_FILLED_SHARE = 0.75  # of a scan; where zeros surround less, the z-score leaves them out
 
 
-def with_modalities(found: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:
+def with_modalities(task: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:
     """Where nothing names the modalities, take the channels in Hounsfield units for CT."""
-    if not found.are_modalities_assumed:
-        return found
-    channels = zip(*(one.intensities for one in measures), strict=True)
-    names = ["CT" if np.mean([*map(profiles.looks_like_ct, c)]) > 0.5 else "MRI" for c in channels]
+    if not task.are_modalities_assumed:
+        return task
+    names = []
+    for channel_of_each_case in zip(*(case.intensities for case in measures), strict=True):
+        ct_share = np.mean([profiles.looks_like_ct(channel) for channel in channel_of_each_case])
+        names.append("CT" if ct_share > 0.5 else "MRI")
     info(f"By their values, the scans are taken for {', '.join(names)}. --modality overrides that.")
-    return replace(found, modalities=names)
+    return replace(task, modalities=names)
 
 
-def _labelled(measures: Sequence[Measures], channels: list[int]) -> Any:
-    return np.array([value for one in measures for c in channels for value in one.foreground[c]])
+def _pool_labelled_values(measures: Sequence[Measures], channels: list[int]) -> Any:
+    """Return the sampled intensities of all cases' labelled voxels in those channels."""
+    values = []
+    for case in measures:
+        for channel in channels:
+            values += case.foreground[channel]
+    return np.array(values)
 
 
-def _typical_label(measures: Sequence[Measures], channels: list[int]) -> tuple[float, float]:
-    """Return the median label's intensity, and the range of the middle half of its voxels."""
-    rows = np.array([label[c] for one in measures for label in one.quartiles for c in channels])
-    return float(np.median(rows[:, 1])), max(float(np.median(rows[:, 2] - rows[:, 0])), _FINEST)
+def _measure_typical_label(
+    measures: Sequence[Measures], channels: list[int]
+) -> tuple[float, float]:
+    """Return the median label's intensity, and its spread: the interquartile range."""
+    quartiles = []
+    for case in measures:
+        for label_quartiles in case.quartiles:
+            quartiles += [label_quartiles[channel] for channel in channels]
+    lower, median, upper = np.array(quartiles).T
+    spread = max(float(np.median(upper - lower)), _MIN_SPREAD_HU)
+    return float(np.median(median)), spread
 
 
-def choose_normalization(found: Task, measures: Sequence[Measures]) -> tuple[str, ...]:
-    """CT is compressed if bone or air is labelled beside soft tissue, which would look flat."""
-    ct, other = "ct", "nonzero" if np.median([one.filled for one in measures]) < 0.75 else "zscore"
-    channels = [n for n, name in enumerate(found.modalities) if profiles.is_ct(name)]
-    if len(values := _labelled(measures, channels)):
-        is_drowned = values.std() > _DROWNED * _typical_label(measures, channels)[1]
-        ct = "ct_asinh" if is_drowned else "ct"
-    return tuple(ct if n in channels else other for n in range(len(found.modalities)))
+def _choose_ct_scheme(measures: Sequence[Measures], channels: list[int]) -> str:
+    """Compress CT by asinh if bone or air is labelled beside soft tissue, which would look flat."""
+    values = _pool_labelled_values(measures, channels)
+    if not len(values):
+        return "ct"
+    _, spread = _measure_typical_label(measures, channels)
+    return "ct_asinh" if values.std() > _MAX_DEVIATION_IN_SPREADS * spread else "ct"
+
+
+def choose_normalization(task: Task, measures: Sequence[Measures]) -> tuple[str, ...]:
+    """Return the name of each channel's normalisation scheme."""
+    ct_channels = [index for index, name in enumerate(task.modalities) if profiles.is_ct(name)]
+    ct_scheme = _choose_ct_scheme(measures, ct_channels)
+    is_mostly_zeros = np.median([case.filled for case in measures]) < _MIN_FILLED_SHARE
+    other_scheme = "nonzero" if is_mostly_zeros else "zscore"
+    return tuple(ct_scheme if profiles.is_ct(name) else other_scheme for name in task.modalities)
+
+
+def _choose_window(labelled_values: Any) -> tuple[float, float]:
+    low, high = np.percentile(labelled_values, _WINDOW_PERCENTILES)
+    margin = max(0, _MIN_WINDOW_HU - (high - low)) / 2
+    return round(float(low - margin), 1), round(float(high + margin), 1)
 
 
 def ct_settings(config: Config, measures: Sequence[Measures]) -> dict[str, Any]:
-    channels = [n for n, kind in enumerate(config.normalization) if kind.startswith("ct")]
-    if not len(values := _labelled(measures, channels)):
+    """Return the window that CT is clipped to, and the centre and scale that normalise it."""
+    channels = [index for index, name in enumerate(config.normalization) if name.startswith("ct")]
+    values = _pool_labelled_values(measures, channels)
+    if not len(values):
         return {}
     if "ct_asinh" in config.normalization:
-        window, statistics = _AIR_TO_BONE, _typical_label(measures, channels)
+        window = _AIR_TO_BONE_HU
+        centre, scale = _measure_typical_label(measures, channels)
     else:
-        low, high = np.percentile(values, (0.5, 99.5))
-        # Labels of nearly one value would be clipped into their surroundings.
-        margin = max(0, 100 - (high - low)) / 2
-        window = (round(float(low - margin), 1), round(float(high + margin), 1))
-        window = config.ct_window if "ct_window" in config.origins else window
-        deviation = max(values.clip(*window).std(), (window[1] - window[0]) / 10)
-        statistics = (values.clip(*window).mean(), deviation)
-    return {"ct_window": window, "ct_statistics": tuple(float(f"{v:.5g}") for v in statistics)}
+        is_given = "ct_window" in config.origins
+        window = config.ct_window if is_given else _choose_window(values)
+        clipped = values.clip(*window)
+        centre = clipped.mean()
+        scale = max(clipped.std(), (window[1] - window[0]) / _MAX_DEVIATIONS_PER_WINDOW)
+    statistics = (float(f"{centre:.5g}"), float(f"{scale:.5g}"))
+    return {"ct_window": window, "ct_statistics": statistics}

@@ -15,82 +15,114 @@ from tensorflow_vnet.dataloading.auto import augmentation, prepared_cases
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
 
-_ON_FOREGROUND = 2 / 3
-_THREADS = 8  # at most
+_FOREGROUND_PROBABILITY = 2 / 3  # that a patch is placed near a label
+_MAX_THREADS = 8
+# These set apart the random numbers that come from one seed.
+_ORDER_STREAM = 0
+_PATCH_STREAM = 1
 
 
-def _centre(
+def _draw_centre(
     config: Config, shape: Any, points: NDArray[Any], random: np.random.Generator
 ) -> NDArray[np.float64]:
-    """Near a voxel of a label that is drawn evenly, or anywhere; but barely past the edges."""
-    patch, middle = np.array(config.input_shape), (np.array(shape) - 1) / 2
-    room = np.abs(shape - patch) / 2 + patch // 16
-    offset = random.uniform(-1, 1, 3) * (room + 0.5)
-    label, present = 0, np.unique(points[points[:, 0] > 0, 0])
-    if len(present) and random.random() < _ON_FOREGROUND:
-        label = random.choice(present)
-    if len(own := points[points[:, 0] == label, 1:]):
-        near = random.choice(own) - middle + random.uniform(-1, 1, 3) * patch / 4
-        offset = np.where(shape > patch, near, offset)
-    half = (patch - 1) / 2
-    return np.asarray(np.rint(middle + offset.clip(-room, room) - half) + half)
+    """Draw a patch's centre in a scan of `shape`: near a voxel of a label, or anywhere.
+
+    Each row of `points` has a label and one of its voxels. All labels are equally likely, whatever
+    their sizes. The patch stays inside the scan, or around it, to within a sixteenth of its side.
+    """
+    patch = np.array(config.input_shape)
+    scan_centre = (np.array(shape) - 1) / 2
+    max_offset = np.abs(shape - patch) / 2 + patch // 16
+    offset = random.uniform(-1, 1, 3) * (max_offset + 0.5)
+
+    point_labels = points[:, 0]
+    foreground_labels = np.unique(point_labels[point_labels > 0])
+    label = 0  # the background, which has points only in a sparsely labelled mask
+    if len(foreground_labels) and random.random() < _FOREGROUND_PROBABILITY:
+        label = random.choice(foreground_labels)
+    voxels = points[point_labels == label, 1:]
+    if len(voxels):
+        voxel = random.choice(voxels)
+        jitter = random.uniform(-1, 1, 3) * patch / 4
+        offset = np.where(shape > patch, voxel - scan_centre + jitter, offset)
+
+    # The patch's voxels fall on the scan's, so that without a rotation nothing is interpolated.
+    half_patch = (patch - 1) / 2
+    corner = np.rint(scan_centre + offset.clip(-max_offset, max_offset) - half_patch)
+    return np.asarray(corner + half_patch)
 
 
-def _warped(values: Any, pose: Any, origin: Any, shape: Any, interpolator: int) -> NDArray[Any]:
-    """Voxel i of the result is `values` at origin + pose @ i, and 0 outside."""
+def _warp(values: Any, matrix: Any, origin: Any, shape: Any, interpolator: int) -> NDArray[Any]:
+    """Return an array of `shape` whose voxel i is `values` at origin + matrix @ i, or 0 outside."""
     resample = SimpleITK.ResampleImageFilter()
     resample.SetNumberOfThreads(1)
     resample.SetNumberOfWorkUnits(1)
     resample.SetSize(shape[::-1])  # SimpleITK lists an array's axes from the last
     resample.SetInterpolator(interpolator)
-    matrix = pose[::-1, ::-1].ravel().tolist()
-    resample.SetTransform(SimpleITK.AffineTransform(matrix, origin[::-1].tolist()))
+    itk_matrix = matrix[::-1, ::-1].ravel().tolist()
+    resample.SetTransform(SimpleITK.AffineTransform(itk_matrix, origin[::-1].tolist()))
     return SimpleITK.GetArrayFromImage(resample.Execute(SimpleITK.GetImageFromArray(values)))
 
 
 def read_patch(
     config: Config, train: SurveyedCases, item: int, random: np.random.Generator
 ) -> Batch:
+    """Cut a random, augmented patch from the case `item`, and return its voxels and its codes."""
     assert train.targets
     scan, mask, points = prepared_cases.open_case(train.folders[item])
-    shape, half = config.input_shape, (np.array(config.input_shape) - 1) / 2
-    centre = _centre(config, mask.shape, points, random)
-    pose = np.eye(3)
+    shape = config.input_shape
+    centre = _draw_centre(config, mask.shape, points, random)
+    matrix = np.eye(3)
     if config.augment:
-        pose, shift = augmentation.random_pose(config, random)
+        matrix, shift = augmentation.random_pose(config, random)
         centre += shift
-    reach = np.abs(pose) @ half + 1
-    low = np.floor(centre - reach).astype(int).clip(0, np.array(mask.shape) - 1)
-    box = tuple(map(slice, low, np.maximum(np.ceil(centre + reach).astype(int), low + 1)))
-    place, channels = (pose, centre - pose @ half - low, shape), []
-    for channel, kind in enumerate(config.normalization):
-        values = _warped(scan[box][..., channel].astype(np.float32), *place, SimpleITK.sitkLinear)
+
+    # Only the box that the rotated patch reaches is read from the disk.
+    half_patch = (np.array(shape) - 1) / 2
+    reach = np.abs(matrix) @ half_patch + 1
+    start = np.floor(centre - reach).astype(int).clip(0, np.array(mask.shape) - 1)
+    stop = np.maximum(np.ceil(centre + reach).astype(int), start + 1)
+    box = tuple(map(slice, start, stop))
+    origin = centre - matrix @ half_patch - start
+
+    channels = []
+    for channel, scheme in enumerate(config.normalization):
+        values = scan[box][..., channel].astype(np.float32)
+        values = _warp(values, matrix, origin, shape, SimpleITK.sitkLinear)
         if config.augment:
-            values = augmentation.random_intensities(config, values, kind.startswith("ct"), random)
+            is_ct = scheme.startswith("ct")
+            values = augmentation.random_intensities(config, values, random, is_ct=is_ct)
         channels.append(values)
-    codes = _warped(mask[box], *place, SimpleITK.sitkNearestNeighbor)
-    return np.stack(channels, -1), train.targets.codes(item, codes, bool(np.linalg.det(pose) < 0))
+    codes = _warp(mask[box], matrix, origin, shape, SimpleITK.sitkNearestNeighbor)
+    is_mirrored = bool(np.linalg.det(matrix) < 0)
+    return np.stack(channels, -1), train.targets.codes(item, codes, is_mirrored=is_mirrored)
 
 
-def _batch(config: Config, train: SurveyedCases, number: int) -> Batch:
-    patches = []
+def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:
+    """Make the batch of that number, counted over the whole training and over all ranks."""
+    scans = []
+    masks = []
     for position in range(number * config.batch_size, (number + 1) * config.batch_size):
-        turn, place = divmod(position, len(train))  # every case comes once in a turn
-        item = np.random.default_rng([0, config.seed, turn]).permutation(len(train))[place]
-        random = np.random.default_rng([1, config.seed, position])
-        patches.append(read_patch(config, train, item, random))
-    return np.stack([scan for scan, _ in patches]), np.stack([mask for _, mask in patches])
+        cycle, place = divmod(position, len(train))  # every case comes once in a cycle
+        order = np.random.default_rng([_ORDER_STREAM, config.seed, cycle]).permutation(len(train))
+        random = np.random.default_rng([_PATCH_STREAM, config.seed, position])
+        scan, mask = read_patch(config, train, order[place], random)
+        scans.append(scan)
+        masks.append(mask)
+    return np.stack(scans), np.stack(masks)
 
 
 def training_batches(
     config: Config, train: SurveyedCases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
-    """Yield one rank's batches of an epoch, which threads make ahead of the steps."""
+    """Yield one rank's batches of an epoch from its step `first` on. Threads make them ahead."""
     assert config.epoch_steps
-    threads, ahead = min(machine.count_cores(), _THREADS), deque[Future[Batch]]()
+    threads = min(machine.count_cores(), _MAX_THREADS)
+    pending: deque[Future[Batch]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for step in range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps):
-            ahead.append(pool.submit(_batch, config, train, step * world + rank))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        yield from (batch.result() for batch in ahead)
+            pending.append(pool.submit(_make_batch, config, train, step * world + rank))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        for batch in pending:
+            yield batch.result()

@@ -1,194 +1,170 @@
-"""From a data set's measures to the settings of a training on patches."""
+"""The plan of `auto`: the settings of a training on patches, chosen from a data set's measures.
+
+Each step builds on those before it, and leaves a setting alone if the user has given it:
+
+1. The device limits the voxels of a patch and of a batch, the widths and the steps (capacity.py).
+2. The spacing is the scans' typical one, and the patch the typical scan cut to size (geometry.py).
+3. The strides, kernels and widths follow from the spacing and the patch (topology.py).
+4. The intensities of the labelled voxels decide each channel's normalisation (intensities.py).
+5. Patches are mirrored unless a label keeps to one side and has no twin (symmetry.py).
+"""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from common import settings
-from tensorflow_vnet.config import PLAN, THICK, Config
-from tensorflow_vnet.dataloading.auto import capacity, intensities, survey, symmetry
-from tensorflow_vnet.dataloading.auto.survey import SECOND_PART, SIDES, THICKNESS, Measures
+from common.errors import UsageError
+from tensorflow_vnet.config import PLAN, Config
+from tensorflow_vnet.dataloading.auto import (
+    capacity,
+    geometry,
+    intensities,
+    survey,
+    symmetry,
+    topology,
+)
+from tensorflow_vnet.dataloading.auto.capacity import Capacity
+from tensorflow_vnet.dataloading.auto.survey import SECOND_PART, Measures
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.distributed.device import Gpu
-from tensorflow_vnet.imaging.files import profiles, volumes
 from tensorflow_vnet.imaging.label_map import UNKNOWN
 
 EPOCH_STEPS = 250
-_SEEN = 1 / 16  # of a scan, the least that a patch should cover
-_AROUND, _SMALLEST = (
-    2,
-    3 / 8,
-)  # a patch's side over the typical label's; its least share of the room
-_STRIDED, _CONVOLVED = 2, 1.5  # spacings within these factors of the finest are treated alike
-_SMOOTHNESS = 2.0
-_FEWEST_CASES = 20
+_MIN_BATCH_SIZE = 2
+_MAX_BATCH_SIZE = 4
+_SCRIBBLE_SMOOTHNESS = 2.0  # the weight of the loss that lets scribbles spread to the borders
+_MAX_SCRIBBLE_BORDER_SHARE = 0.2  # of the foreground's surface that borders on labelled voxels
 
-Sides = NDArray[np.float64]
-
-
-def _geometry(measures: Sequence[Measures]) -> tuple[Sides, Sides]:
-    """Return the typical spacing, and the median extent in mm, with thick slices on one axis."""
-    axes = [volumes.slice_axis(one.spacing) for one in measures]
-    ratio = np.median([max(one.spacing) / sorted(one.spacing)[1] for one in measures])
-    axis = Counter(a for a in axes if a is not None).most_common()[0][0] if ratio > THICK else None
-    pairs = list(zip(measures, axes, strict=True))
-    spacings = np.array([profiles.swap_axes(one.spacing, own, axis) for one, own in pairs])
-    shapes = np.array([profiles.swap_axes(one.shape, own, axis) for one, own in pairs])
-    spacing = np.median(spacings, axis=0)
-    if axis is not None:  # as in nnU-Net, so that the thinner slices among them are not lost
-        spacing[axis] = max(np.percentile(spacings[:, axis], 10), np.delete(spacing, axis).max())
-    return spacing, np.median(spacings * shapes, axis=0)
-
-
-def _spacing(
-    typical: Sides, extent: Sides, measures: Sequence[Measures], voxels: int
-) -> tuple[float, ...]:
-    """Coarsen until a patch sees enough of a scan, as far as the thinnest label allows."""
-    limit = min(np.nanmedian(rows[:, THICKNESS]) for rows in survey.by_label(measures).values()) / 2
-    spacing, finest = typical, typical.min()
-    while (extent / spacing).prod() * _SEEN > voxels and (finest := finest * 1.05) <= limit:
-        spacing = np.maximum(typical, finest)
-    return tuple(float(f"{side:.5g}") for side in spacing)
-
-
-def _patch_sides(config: Config, extent: Sides, measures: Sequence[Measures], limit: int) -> Sides:
-    """The median scan, cut down to a cube in mm or, across thick slices, to a fifth of one."""
-    sides, weights = np.maximum(np.rint(extent / config.spacing), 1), np.array(config.spacing)
-    if (axis := config.slice_axis) is not None:
-        weights[axis], limit = 5 * weights[axis], limit // 2
-    elif sides.prod() > limit:  # small structures learn faster from more and smaller patches
-        lengths = [
-            np.nanmedian(rows[:, SIDES].max(1)) for rows in survey.by_label(measures).values()
-        ]
-        enough = (_AROUND * np.median(lengths)) ** 3 / weights.prod()
-        limit = int(np.clip(enough, _SMALLEST * limit, limit))
-    while sides.prod() > limit:
-        sides[np.argmax(np.where(sides > 4, sides * weights, 0))] -= 1
-    return sides
-
-
-def _text(numbers: Any) -> str:
-    return "".join(str(int(number)) for number in numbers)
-
-
-def _strides(config: Config, sides: Sides, most: int) -> tuple[str, ...]:
-    """Halve the long axes whose voxels are about the finest, level by level."""
-    spacing, strides = np.array(config.spacing), list[str]()
-    levels = len(config.widths or config.kernels)
-    while len(strides) + 1 < (levels or most):
-        is_long = (sides > 7) & ((sides % 2 == 0) | ("input_shape" not in config.origins))
-        stride = 1 + (is_long & (spacing < _STRIDED * spacing[is_long].min(initial=np.inf)))
-        if strides and not levels and (stride == 2).sum() < (1 if len(strides) < 3 else 2):
-            break
-        strides.append(_text(stride))
-        sides, spacing = sides / stride, spacing * stride
-    return tuple(strides)
-
-
-def _kernels(config: Config) -> tuple[str, ...]:
-    """An axis is convolved along from the level where its voxels are about the finest."""
-    spacing, is_convolved, kernels = np.array(config.spacing), np.zeros(3, bool), []
-    for stride in ("111", *config.strides):
-        spacing = spacing * [int(step) for step in stride]
-        is_convolved |= spacing < _CONVOLVED * np.median(spacing)
-        kernels.append(_text(1 + 2 * is_convolved))
-    return (*kernels[:-1], "333")
-
-
-def _widths(widths: tuple[int, ...], levels: int) -> tuple[int, ...]:
-    above = (*widths, *widths[-1:] * levels)[: levels - 1]
-    return (*above, widths[-1] if levels > 3 else widths[levels - 1])
+# A label may be one piece if enough cases have it, and nearly all have no second part to speak of.
+_MIN_CASES_FOR_ONE_PIECE = 20
+_MIN_ONE_PIECE_SHARE = 0.98
+_MAX_SECOND_PART = 0.005  # of the largest part's size
 
 
 def are_scribbles(measures: Sequence[Measures]) -> bool:
-    """Whether the masks leave the labels' borders open. Whole slices show them along two axes."""
-    drawn, faces = np.sum([one.borders for one in measures], axis=0).T
-    return bool(faces.any() and (drawn < 0.2 * np.maximum(faces, 1)).all())
+    """Return whether the masks are scribbles: strokes that leave the labels' borders undrawn.
+
+    That must hold along every axis, since a fully drawn slice shows the borders along two.
+    """
+    drawn_faces, all_faces = np.sum([case.borders for case in measures], axis=0).T
+    is_undrawn = drawn_faces < _MAX_SCRIBBLE_BORDER_SHARE * np.maximum(all_faces, 1)
+    return bool(all_faces.any() and is_undrawn.all())
+
+
+def _has_unlabelled_voxels(case: Measures) -> bool:
+    return any(all(state == UNKNOWN for state in row) for row in case.table)
 
 
 def find_single_part_labels(measures: Sequence[Measures]) -> list[int]:
-    """Return the labels that may be one piece, as far as enough cases can show it."""
-    found, is_sparse = [], any([UNKNOWN] * len(one.table[0]) in one.table for one in measures)
-    for label, rows in survey.by_label(measures).items():
-        seconds = rows[~np.isnan(rows[:, SECOND_PART]), SECOND_PART]
-        if len(seconds) >= _FEWEST_CASES and (is_sparse or np.mean(seconds < 0.005) >= 0.98):
-            found.append(label)
-    return found
+    """Return the labels that may be one connected piece, as far as enough cases can show it.
+
+    Sparse masks cut any structure into pieces, so they rule out no label.
+    """
+    is_sparse = any(map(_has_unlabelled_voxels, measures))
+    labels = []
+    for label, figures in survey.by_label(measures).items():
+        second_parts = figures[~np.isnan(figures[:, SECOND_PART]), SECOND_PART]
+        if len(second_parts) < _MIN_CASES_FOR_ONE_PIECE:
+            continue
+        if is_sparse or np.mean(second_parts < _MAX_SECOND_PART) >= _MIN_ONE_PIECE_SHARE:
+            labels.append(label)
+    return labels
 
 
-def _schedule(config: Config, planned: int) -> dict[str, Any]:
-    steps = max(1, round(planned * config.budget))
+def _propose(config: Config, **values: Any) -> Config:
+    """Return the config with these values for the settings that nobody has given."""
+    return settings.resolve(config, plan=values)
+
+
+def _choose_schedule(config: Config, planned_steps: int) -> dict[str, Any]:
+    """Divide the steps that --budget allows into epochs of equal length."""
     if "epochs" in config.origins:
         return {"epoch_steps": EPOCH_STEPS}
+    steps = max(1, round(planned_steps * config.budget))
     epochs = math.ceil(steps / (config.epoch_steps or EPOCH_STEPS))
     return {"epochs": epochs, "epoch_steps": math.ceil(steps / epochs)}
 
 
-def _choose(config: Config, **values: Any) -> Config:
-    return settings.resolve(config, plan=values)
+def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity) -> Config:
+    """Choose the spacing, the patch and the batch, and the network's levels to suit them."""
+    scan = geometry.find_typical_scan(measures)
+    config = _propose(config, spacing=geometry.choose_spacing(scan, measures, limits.patch_voxels))
+    if "input_shape" in config.origins:
+        patch = np.array(config.input_shape, float)
+    else:
+        patch = geometry.choose_patch(config, scan, measures, limits.patch_voxels)
+    config = _propose(config, strides=topology.choose_strides(config, patch, len(limits.widths)))
+
+    input_shape = tuple(  # rounded up, so that the strides divide it
+        math.ceil(side / multiple) * multiple
+        for side, multiple in zip(patch, config.multiples, strict=True)
+    )
+    fitting_patches = limits.batch_voxels // math.prod(input_shape)
+    return _propose(
+        config,
+        input_shape=input_shape,
+        batch_size=min(max(_MIN_BATCH_SIZE, fitting_patches), _MAX_BATCH_SIZE),
+        kernels=topology.choose_kernels(config),
+        widths=topology.choose_widths(limits.widths, levels=len(config.strides) + 1),
+    )
 
 
-def _mirroring(config: Config, found: Task, measures: Sequence[Measures]) -> Config:
-    twins = symmetry.find_twins(measures, are_scribbles(measures))
-    is_symmetric = twins is not None or bool(config.twins)
-    config = _choose(config, flip_axes=("x",) if is_symmetric else ("none",))
+def _plan_mirroring(config: Config, task: Task, measures: Sequence[Measures]) -> Config:
+    """Choose whether to mirror along x, in training and in prediction, and which labels swap."""
+    twins = symmetry.find_twins(measures, are_scribbles=are_scribbles(measures))
+    can_mirror = twins is not None or bool(config.twins)
+    config = _propose(config, flip_axes=("x",) if can_mirror else ("none",))
     if twins and config.flipped_axes == [0]:
-        config = _choose(config, twins=[found.labels.values[index] for index in twins])
-    found.labels.swap_twins(config.twins)
-    return _choose(config, mirror=config.augment and "x" in config.flip_axes)
+        config = _propose(config, twins=[task.labels.values[index] for index in twins])
+    task.labels.swap_twins(config.twins)  # refuses a wrong --twins
+    return _propose(config, mirror=config.augment and "x" in config.flip_axes)
 
 
 def plan(
-    config: Config, found: Task, measures: Sequence[Measures], gpu: Gpu | None = None
+    config: Config, task: Task, measures: Sequence[Measures], gpu: Gpu | None = None
 ) -> Config:
     """Choose each open setting, in the light of those that are given."""
     if gpu and gpu.has_tensor_cores and not config.bfloat16:
-        config = _choose(config, use_amp=True)
-    room = capacity.estimate(
-        gpu.memory if gpu else 0, len(found.labels), config.use_amp or bool(config.bfloat16)
+        config = _propose(config, use_amp=True)
+    limits = capacity.estimate(
+        gpu_bytes=gpu.memory if gpu else 0,
+        label_count=len(task.labels),
+        is_16_bit=config.use_amp or bool(config.bfloat16),
     )
-    typical, extent = _geometry(measures)
-    config = _choose(config, spacing=_spacing(typical, extent, measures, room.patch_voxels))
-    sides = np.array(config.input_shape, float)
-    if "input_shape" not in config.origins:
-        sides = _patch_sides(config, extent, measures, room.patch_voxels)
-    config = _choose(config, strides=_strides(config, sides, len(room.widths)))
-    shape = tuple(math.ceil(s / m) * m for s, m in zip(sides, config.multiples, strict=True))
-    config = _choose(
+    config = _plan_network(config, measures, limits)
+    config = _propose(
         config,
-        input_shape=shape,
-        batch_size=min(max(2, room.batch_voxels // math.prod(shape)), 4),
-        kernels=_kernels(config),
-        widths=_widths(room.widths, len(config.strides) + 1),
-        normalization=intensities.choose_normalization(found, measures),
-        smoothness=_SMOOTHNESS if are_scribbles(measures) else 0,
-        **_schedule(config, room.steps),
+        normalization=intensities.choose_normalization(task, measures),
+        smoothness=_SCRIBBLE_SMOOTHNESS if are_scribbles(measures) else 0,
+        **_choose_schedule(config, limits.steps),
     )
-    channels = len(found.modalities)
-    wrong = f"--normalization needs {channels} values, one for each channel"
-    settings.refuse({wrong: len(config.normalization) != channels})
+    channels = len(task.modalities)
+    if len(config.normalization) != channels:
+        raise UsageError(f"--normalization needs {channels} values, one for each channel.")
     config.check_network()
-    return _choose(
-        _mirroring(config, found, measures),
+
+    config = _plan_mirroring(config, task, measures)
+    return _propose(
+        config,
         eval_interval=math.ceil(config.epochs / 2),
         **intensities.ct_settings(config, measures),
     )
 
 
 def to_json(config: Config) -> dict[str, Any]:
-    """The plan, without the parts that do not apply."""
+    """Return the plan's settings, without those that do not apply."""
     unused = {name for name in ("twins", "smoothness", "use_amp") if not getattr(config, name)}
-    if not any(kind.startswith("ct") for kind in config.normalization):
+    if not any(scheme.startswith("ct") for scheme in config.normalization):
         unused |= {"ct_window", "ct_statistics"}
-    return {n: settings.to_json_value(getattr(config, n)) for n in PLAN if n not in unused}
+    names = [name for name in PLAN if name not in unused]
+    return {name: settings.to_json_value(getattr(config, name)) for name in names}
 
 
 def describe(config: Config) -> str:
-    """The plan as the flags that would give it."""
+    """Return the plan as the flags that would give it."""
     lines = ["Plan (each of these flags overrides its part):"]
     for name, value in to_json(config).items():
         lines.append(f"  {settings.format_flag(name, value)}")

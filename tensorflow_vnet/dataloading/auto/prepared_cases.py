@@ -11,32 +11,42 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.label_map import UNKNOWN, LabelMap
 
-_POINTS = 1000  # of each label in a case, for patches to centre on
+_POINTS_PER_LABEL = 1000  # in a case, for patches to centre on
 _FILES = ("scan.npy", "mask.npy", "points.npy")
 
 
-def _points(mask: LabelMap) -> NDArray[np.int32]:
-    """Rows of a label and the x, y and z of one of its voxels.
+def _sample_points(mask: LabelMap) -> NDArray[np.int32]:
+    """Return rows of a label and the x, y and z of one of its voxels, drawn at random.
 
     The background has points only if some voxels are unlabelled, since a patch of those is wasted.
     """
-    rows, random = [np.zeros((0, 4))], np.random.default_rng(0)
-    is_sparse = mask.counts()[(mask.table == UNKNOWN).all(1)].any()
-    whole = tuple(slice(0, side) for side in mask.codes.shape) if is_sparse else None
-    for label, box in enumerate([whole, *mask.boxes()]):
-        if box is not None and (own := mask.inside(label, box) if label else mask.codes == 0).any():
-            chosen = np.unravel_index(random.choice(np.flatnonzero(own), _POINTS), own.shape)
-            places = [index + side.start for index, side in zip(chosen, box, strict=True)]
-            rows.append(np.stack([np.full(_POINTS, label), *places], axis=1))
+    is_unlabelled_code = (mask.table == UNKNOWN).all(1)
+    background_box = None
+    if mask.counts()[is_unlabelled_code].any():
+        background_box = tuple(slice(0, size) for size in mask.codes.shape)
+
+    random = np.random.default_rng(0)
+    rows = [np.zeros((0, 4))]
+    for label, box in enumerate([background_box, *mask.boxes()]):
+        if box is None:
+            continue
+        inside = mask.inside(label, box) if label else mask.codes == 0
+        if not inside.any():
+            continue
+        flat_indices = random.choice(np.flatnonzero(inside), _POINTS_PER_LABEL)
+        in_box = np.column_stack(np.unravel_index(flat_indices, inside.shape))
+        voxels = in_box + np.array([span.start for span in box])
+        rows.append(np.column_stack([np.full(_POINTS_PER_LABEL, label), voxels]))
     return np.concatenate(rows).astype(np.int32)
 
 
 def write_case(
     config: Config, voxels: NDArray[np.float32], spacing: Any, mask: LabelMap, folder: Path
 ) -> None:
+    """Normalise and resample a case as the plan says, and save it into a folder."""
     scan = resampling.prepare_scan(config, voxels, spacing).astype(np.float16)
     mask = resampling.prepare_mask(mask, scan.shape[:3])
-    for name, values in zip(_FILES, (scan, mask.codes, _points(mask)), strict=True):
+    for name, values in zip(_FILES, (scan, mask.codes, _sample_points(mask)), strict=True):
         np.save(folder / name, np.ascontiguousarray(values))
 
 

@@ -1,8 +1,10 @@
 """What a plan needs to know about each case, measured once and kept in the cache."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,31 +22,43 @@ from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import masks, profiles, volumes
 from tensorflow_vnet.imaging.files.profiles import Profile
-from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
-from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, Box, LabelMap, enclosing_box
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume, skip_or_raise
+from tensorflow_vnet.imaging.label_map import (
+    FULL_CONNECTIVITY,
+    INSIDE,
+    UNKNOWN,
+    Box,
+    LabelMap,
+    enclosing_box,
+)
 
-# A label's figures in a case: its volume, its volume over its surface, its box's centre and sides,
-# and the size of its second part over that of its largest.
-VOLUME, THICKNESS, CENTRE, SIDES, SECOND_PART, _FIGURES = 0, 1, slice(2, 5), slice(5, 8), 8, 9
+# The columns of a label's figures in one case:
+VOLUME = 0  # mL
+THICKNESS = 1  # its volume over its surface, in mm
+BOX_CENTRE = slice(2, 5)  # mm from the scan's corner
+BOX_SIDES = slice(5, 8)  # mm
+SECOND_PART = 8  # the size of its second largest connected part over that of the largest
+_FIGURE_COUNT = 9
+
 _CACHE_VERSION = 5  # of what is stored in the cache, and of how it is computed
 _SAMPLES = 2000  # of a case's foreground intensities
-_SPECK = 3  # voxels that an annotator's slip may leave apart from a structure
+_MAX_SPECK_VOXELS = 3  # that an annotator's slip may leave apart from a structure
 _VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
 
 
 class Measures(NamedTuple):
     shape: list[int]
     spacing: list[float]
-    intensities: list[list[float]]  # as in a profile
+    intensities: list[list[float]]  # by channel, the percentiles 0.5, 50 and 99.5
     foreground: list[list[float]]  # by channel, a sample of the labelled voxels
     filled: float  # the share of the scan within the box of voxels that are not 0
-    # By label, and None if it is absent: the figures that `_label` lists.
+    # By label, and None if it is absent: its figures, in the columns named above.
     labels: list[list[float] | None]
-    mended: dict[str, int]
+    mended: dict[str, int]  # what reading had to mend, and how much of it
     quartiles: list[list[list[float]]]  # of the intensities, by label that is there and by channel
-    borders: list[list[int]]  # as `_borders` counts them
-    table: list[list[int]]  # of its mask
-    presence: list[int]  # likewise
+    borders: list[list[int]]  # as `_count_border_faces` counts them
+    table: list[list[int]]  # of its mask: for each code, the state of each label
+    presence: list[int]  # each label's state in the whole mask
 
     @property
     def profile(self) -> Profile:
@@ -66,140 +80,190 @@ class SurveyedCases:
 
     @property
     def profiles(self) -> list[Profile]:
-        return [one.profile for one in self.measures]
+        return [case.profile for case in self.measures]
 
     @property
     def presence(self) -> list[list[int]]:
-        return [one.presence for one in self.measures]
+        return [case.presence for case in self.measures]
 
 
-def _label(own: NDArray[np.bool_], box: tuple[slice, ...], spacing: Any) -> list[float]:
-    """Return a label's figures, all but the last in mL and mm."""
-    volume, padded = own.sum() * spacing.prod(), np.pad(own, 1)
-    faces = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
-    area = np.dot(faces, spacing.prod() / spacing)
-    centre = [(side.start + side.stop) / 2 for side in box] * spacing
-    parts = np.sort(np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own], minlength=2))
-    second = parts[-2] / parts[-1] if parts[-2] > _SPECK else 0
-    return [volume / 1000, volume / area, *centre, *(own.shape * spacing), float(second)]
+def _measure_label(inside: NDArray[np.bool_], box: Box, spacing: Any) -> list[float]:
+    """Return the figures of a label, given its box and which voxels of that box are in it."""
+    volume_mm3 = inside.sum() * spacing.prod()
+    padded = np.pad(inside, 1)
+    face_counts = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
+    surface_mm2 = np.dot(face_counts, spacing.prod() / spacing)
+    box_centre = [(span.start + span.stop) / 2 for span in box] * spacing
+    box_sides = inside.shape * spacing
+
+    parts, _ = ndimage.label(inside, FULL_CONNECTIVITY)
+    second_size, largest_size = np.sort(np.bincount(parts[inside], minlength=2))[-2:]
+    second_part = second_size / largest_size if second_size > _MAX_SPECK_VOXELS else 0
+    thickness = volume_mm3 / surface_mm2
+    return [volume_mm3 / 1000, thickness, *box_centre, *box_sides, float(second_part)]
 
 
 def by_label(measures: Sequence[Measures]) -> dict[int, NDArray[np.float64]]:
-    """For the index of each label that occurs, its figures by case; NaN where it is absent."""
-    labels = enumerate(zip(*(one.labels for one in measures), strict=True), start=1)
-    return {
-        n: np.array([row or [np.nan] * _FIGURES for row in rows]) for n, rows in labels if any(rows)
-    }
+    """Map the index of each label that occurs to its figures: a row a case, NaN if it is absent."""
+    absent = [np.nan] * _FIGURE_COUNT
+    rows_by_label = zip(*(case.labels for case in measures), strict=True)
+    figures = {}
+    for label, rows in enumerate(rows_by_label, start=1):
+        if any(rows):
+            figures[label] = np.array([row or absent for row in rows])
+    return figures
 
 
-def _borders(mask: LabelMap, box: Box) -> list[list[int]]:
-    """By axis, count the foreground's faces that have a labelled voxel behind them, and all."""
-    near = mask.codes[tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)]
-    is_inside, is_labelled = (mask.table[:, 1:] == INSIDE).any(1), (mask.table != UNKNOWN).any(1)
+def _count_border_faces(mask: LabelMap, box: Box) -> list[list[int]]:
+    """For each axis, count the voxel faces on the borders of the foreground within a box.
+
+    Return two counts for each: of the faces with labelled voxels on both sides, and of all.
+    """
+    box_with_margin = tuple(slice(max(0, span.start - 1), span.stop + 1) for span in box)
+    is_foreground_code = (mask.table[:, 1:] == INSIDE).any(1)
+    is_labelled_code = (mask.table != UNKNOWN).any(1)
     counts = []
     for axis in range(3):
-        codes = np.moveaxis(near, axis, 0)
+        codes = np.moveaxis(mask.codes[box_with_margin], axis, 0)
         is_border = codes[1:] != codes[:-1]
-        pairs = np.stack([codes[1:][is_border], codes[:-1][is_border]])
-        pairs = pairs[:, is_inside[pairs].any(0)]
-        counts.append([int(is_labelled[pairs].all(0).sum()), pairs.shape[1]])
+        code_pairs = np.stack([codes[1:][is_border], codes[:-1][is_border]])
+        code_pairs = code_pairs[:, is_foreground_code[code_pairs].any(0)]
+        labelled_count = int(is_labelled_code[code_pairs].all(0).sum())
+        counts.append([labelled_count, code_pairs.shape[1]])
     return counts
 
 
-def _spread(values: NDArray[np.float32]) -> list[list[float]]:
-    """Each channel's quartiles."""
-    sparse = np.nan_to_num(values[:: -(-len(values) // _SAMPLES)], posinf=0, neginf=0)
-    return list(np.percentile(sparse, (25, 50, 75), axis=0).T.tolist())
+def _measure_quartiles(values: NDArray[np.float32]) -> list[list[float]]:
+    """Return each channel's quartiles, from an even sample of values (voxel, channel)."""
+    step = math.ceil(len(values) / _SAMPLES)
+    sample = np.nan_to_num(values[::step], posinf=0, neginf=0)
+    return list(np.percentile(sample, (25, 50, 75), axis=0).T.tolist())
 
 
-def measure(found: Task, case: Case) -> Measures:
-    scan, mask = cases.read_case(found, case)
-    boxes, quartiles = mask.boxes(), []
-    labels: list[list[float] | None] = [None] * len(boxes)
-    for index, box in enumerate(boxes):
-        if box:
-            own = mask.inside(index + 1, box)
-            labels[index] = _label(own, box, scan.spacing)
-            quartiles.append(_spread(scan.voxels[box][own]))
-    filled = ndimage.find_objects(scan.voxels.any(axis=3).view(np.uint8))
-    share = mask.codes[filled[0]].size / mask.codes.size if filled else 1.0
-    values, borders = scan.voxels[:0, 0, 0], [[0, 0]] * 3
-    if box := enclosing_box(boxes):
-        values = np.random.default_rng(0).choice(scan.voxels[box][mask.foreground()[box]], _SAMPLES)
-        borders = _borders(mask, box)
-    foreground = [channel[np.isfinite(channel)].tolist() for channel in values.T]
-    spacing, intensities, mended = profiles.of_scan(scan)
+def _measure_filled_share(scan: Volume) -> float:
+    """Return the share of a scan within the box around its voxels that are not 0."""
+    is_nonzero = np.asarray(scan.voxels.any(axis=3))
+    boxes = ndimage.find_objects(is_nonzero.view(np.uint8))
+    return float(is_nonzero[boxes[0]].size / is_nonzero.size) if boxes else 1.0
+
+
+def _sample_foreground(scan: Volume, mask: LabelMap, box: Box | None) -> list[list[float]]:
+    """Return, by channel, the finite values of a sample of the foreground, which lies in `box`."""
+    if box is None:
+        return [[] for _ in range(scan.voxels.shape[3])]
+    foreground = scan.voxels[box][mask.foreground()[box]]
+    sample = np.random.default_rng(0).choice(foreground, _SAMPLES)
+    return [channel[np.isfinite(channel)].tolist() for channel in sample.T]
+
+
+def measure(task: Task, case: Case) -> Measures:
+    """Read a case and measure it, without the cache."""
+    scan, mask = cases.read_case(task, case)
+    boxes = mask.boxes()
+    label_figures: list[list[float] | None] = []
+    quartiles = []
+    for label, box in enumerate(boxes, start=1):
+        if box is None:
+            label_figures.append(None)
+            continue
+        inside = mask.inside(label, box)
+        label_figures.append(_measure_label(inside, box, scan.spacing))
+        quartiles.append(_measure_quartiles(scan.voxels[box][inside]))
+
+    foreground_box = enclosing_box(boxes)
+    profile = profiles.of_scan(scan)
     return Measures(
-        list(scan.shape), spacing, intensities, foreground, share, labels, dict(mended),
-        quartiles, borders, mask.table.tolist(), mask.presence(),
-    )  # fmt: skip
+        shape=list(scan.shape),
+        spacing=profile.spacing,
+        intensities=profile.intensities,
+        foreground=_sample_foreground(scan, mask, foreground_box),
+        filled=_measure_filled_share(scan),
+        labels=label_figures,
+        mended=dict(profile.mended),
+        quartiles=quartiles,
+        borders=_count_border_faces(mask, foreground_box) if foreground_box else [[0, 0]] * 3,
+        table=mask.table.tolist(),
+        presence=mask.presence(),
+    )
 
 
-def _key(found: Task, case: Case) -> list[object]:
-    reading: list[object] = [repr(found.labels), found.rules]
-    reading += [found.rules.correct_ct and profiles.is_ct(name) for name in found.modalities]
-    organs = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
-    return [_CACHE_VERSION, case.digest, *organs, *reading]
+def _make_cache_key(task: Task, case: Case) -> list[object]:
+    """List all that decides what reading a case gives."""
+    organ_names = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
+    corrects_ct = [task.rules.correct_ct and profiles.is_ct(name) for name in task.modalities]
+    return [_CACHE_VERSION, case.digest, *organ_names, repr(task.labels), task.rules, *corrects_ct]
 
 
-def _measured(found: Task, case: Case) -> Measures:
-    def make(folder: Path) -> None:
-        write_json(folder / "measures.json", measure(found, case)._asdict())
+def _measure_with_cache(task: Task, case: Case) -> Measures:
+    def write_measures(folder: Path) -> None:
+        write_json(folder / "measures.json", measure(task, case)._asdict())
 
-    folder = cache.entry("scan-measures", _key(found, case), make)
+    folder = cache.entry("scan-measures", _make_cache_key(task, case), write_measures)
     return Measures(**json.loads((folder / "measures.json").read_bytes()))
 
 
-def _threads(measures: Sequence[Measures]) -> int:
-    voxels = [int(np.prod(one.shape)) * len(one.intensities) for one in measures]
+def _count_threads(measures: Sequence[Measures]) -> int:
+    """Return how many cases like the largest of these fit in memory at once; 1 if there is none."""
+    voxels = [math.prod(case.shape) * len(case.intensities) for case in measures]
     return max(1, _VOXELS_AT_ONCE // max(voxels, default=_VOXELS_AT_ONCE))
 
 
 def survey(
-    config: Config, found: Task, chosen: Sequence[Case], info: Callable[[str], None], show: bool
+    config: Config,
+    task: Task,
+    chosen: Sequence[Case],
+    info: Callable[[str], None],
+    *,
+    show_progress: bool,
 ) -> SurveyedCases:
-    """Measure every case now, so that a bad one stops the run before it starts."""
-    kept: list[Case] = []
+    """Measure every chosen case now, so that a bad one stops the run before it starts."""
+    usable: list[Case] = []
     measures: list[Measures] = []
     for part in (chosen[:1], chosen[1:]):  # the first shows how many fit in memory at once
         results = cases.map_cases(
-            lambda case: _measured(found, case),
+            partial(_measure_with_cache, task),
             part,
-            show_progress=show,
-            max_threads=_threads(measures),
+            show_progress=show_progress,
+            max_threads=_count_threads(measures),
         )
         for case, result in zip(part, results, strict=True):
             if isinstance(result, BadFileError):
                 skip_or_raise(config, result, info)
             else:
-                kept.append(case)
+                usable.append(case)
                 measures.append(result)
-    if chosen and not kept:
+    if chosen and not usable:
         raise UsageError(f"none of {len(chosen)} cases can be used. The doctor command says why.")
-    return SurveyedCases(kept, measures, len(chosen) - len(kept))
+    return SurveyedCases(usable, measures, skipped=len(chosen) - len(usable))
+
+
+def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
+    """Return the cache's folder with a case as the plan prepares it, which is made if need be."""
+
+    def write_case(folder: Path) -> None:
+        scan, mask = cases.read_case(task, case)
+        turned = volumes.with_slices_along(scan, config.slice_axis)
+        mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
+        prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
+
+    plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
+    return cache.entry("prepared-scan", [*plan, *_make_cache_key(task, case)], write_case)
 
 
 def prepare_cases(
-    config: Config, found: Task, surveyed: SurveyedCases, show: bool
+    config: Config, task: Task, surveyed: SurveyedCases, *, show_progress: bool
 ) -> SurveyedCases:
-    """Put the cases into the cache as the plan in `config` prepares them."""
-    plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
-
-    def prepare(case: Case) -> Path:
-        def make(folder: Path) -> None:
-            scan, mask = cases.read_case(found, case)
-            turned = volumes.with_slices_along(scan, config.slice_axis)
-            mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
-            prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
-
-        return cache.entry("prepared-scan", [*plan, *_key(found, case)], make)
-
+    """Put the cases into the cache as the plan in `config` prepares them, ready to train on."""
+    results = cases.map_cases(
+        partial(_prepare_with_cache, config, task),
+        surveyed.cases,
+        show_progress=show_progress,
+        max_threads=_count_threads(surveyed.measures),
+    )
     folders = []
-    for result in cases.map_cases(
-        prepare, surveyed.cases, show_progress=show, max_threads=_threads(surveyed.measures)
-    ):
+    for result in results:
         if isinstance(result, BadFileError):  # it has changed since it was measured
             raise result
         folders.append(result)
-    targets = Targets(found.labels, [one.table for one in surveyed.measures], config.twins)
+    targets = Targets(task.labels, [case.table for case in surveyed.measures], config.twins)
     return replace(surveyed, folders=folders, targets=targets)

@@ -1,4 +1,10 @@
-"""Whether a scan's mirror image can be trained on, and which labels then swap."""
+"""Whether a scan's mirror image can be trained on, and which labels then swap.
+
+A label is *sided* if only its place tells it: it keeps to one side of the scan, or to one side of
+a label of similar form. A mirror image would teach the wrong place, unless the label has a *twin*
+to swap with, as the left kidney has in the right one. This is judged by the masks alone, since the
+labels' names would tell in only some languages.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -7,63 +13,84 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorflow_vnet.dataloading.auto import survey
-from tensorflow_vnet.dataloading.auto.survey import CENTRE, SIDES, THICKNESS, VOLUME, Measures
+from tensorflow_vnet.dataloading.auto.survey import (
+    BOX_CENTRE,
+    BOX_SIDES,
+    THICKNESS,
+    VOLUME,
+    Measures,
+)
 
-_FORM = [VOLUME, THICKNESS, *range(SIDES.start, SIDES.stop)]
-# Factors on those figures, within which two labels could be mistaken for each other, and within
-# which they are taken for each other's mirror images.
-_ALIKE, _TWINS = (2.5, 1.4, 1.5, 1.5, 1.5), (1.3, 1.15, 1.2, 1.2, 1.2)
+Figures = NDArray[np.float64]  # of a label: a row for each case, which is NaN where it is absent
 
-Figures = NDArray[np.float64]  # of a label, by case
+# A label's form is its volume, its thickness and its box's three sides.
+_FORM = [VOLUME, THICKNESS, *range(BOX_SIDES.start, BOX_SIDES.stop)]
+_SIMILAR_FACTORS = (2.5, 1.4, 1.5, 1.5, 1.5)  # within these, two forms could be confused
+_TWIN_FACTORS = (1.3, 1.15, 1.2, 1.2, 1.2)  # within these, they are taken for mirror images
+_MIN_CONSISTENCY = 0.8  # the share of the cases on one side, less the share on the other
+_MIN_CASES = 3  # that can show on which side of the scan a label lies
 
 
-def _lie_side_by_side(first: Figures, second: Figures, factors: Sequence[float], axis: int) -> bool:
-    """Whether two labels are alike in form, and always lie beside each other along an axis."""
-    is_both = ~np.isnan(first[:, VOLUME] + second[:, VOLUME])
-    first, second = first[is_both], second[is_both]
-    if not is_both.any():
+def _are_side_by_side(first: Figures, second: Figures, factors: Sequence[float], axis: int) -> bool:
+    """Return whether two labels have one form, within factors, and one order along an axis."""
+    has_both = ~np.isnan(first[:, VOLUME] + second[:, VOLUME])
+    if not has_both.any():
         return False
-    ratios = np.abs(np.median(np.log(first[:, _FORM] / second[:, _FORM]), axis=0))
-    offset = first[:, CENTRE] - second[:, CENTRE]
-    is_beside = np.abs(offset[:, axis]) > np.linalg.norm(np.delete(offset, axis, 1), axis=1)
-    is_steady = abs(np.mean(np.sign(offset[:, axis]) * is_beside)) > 0.8
-    return bool(is_steady and (ratios < np.log(factors)).all())
+    first = first[has_both]
+    second = second[has_both]
+    log_ratios = np.median(np.log(first[:, _FORM] / second[:, _FORM]), axis=0)
+    has_same_form = (np.abs(log_ratios) < np.log(factors)).all()
+
+    offsets = first[:, BOX_CENTRE] - second[:, BOX_CENTRE]
+    along = offsets[:, axis]
+    across = np.linalg.norm(np.delete(offsets, axis, 1), axis=1)
+    directions = np.where(np.abs(along) > across, np.sign(along), 0)
+    return bool(has_same_form and abs(np.mean(directions)) > _MIN_CONSISTENCY)
 
 
-def _side(rows: Figures, middles: Figures, axis: int) -> int:
-    """Return -1 or 1 if a label keeps to that side of the scan, and else 0."""
-    is_there = ~np.isnan(rows[:, VOLUME])
-    offset = (rows[:, CENTRE.start + axis] - middles)[is_there] / rows[is_there, SIDES.start + axis]
-    lean = np.mean(np.sign(offset) * (np.abs(offset) > 0.5))
-    return int(np.sign(lean)) if is_there.sum() >= 3 and abs(lean) > 0.8 else 0
+def _find_side(figures: Figures, offsets: NDArray[np.float64], axis: int) -> int:
+    """Return -1 or 1 if a label keeps to that side of the scan, and else 0.
+
+    `offsets` has the distance of its centre from the middle of each scan, along the axis.
+    """
+    is_present = ~np.isnan(figures[:, VOLUME])
+    if is_present.sum() < _MIN_CASES:
+        return 0
+    offsets_in_widths = offsets[is_present] / figures[is_present, BOX_SIDES.start + axis]
+    is_clear_of_middle = np.abs(offsets_in_widths) > 0.5
+    mean_side = np.mean(np.where(is_clear_of_middle, np.sign(offsets_in_widths), 0))
+    return int(np.sign(mean_side)) if abs(mean_side) > _MIN_CONSISTENCY else 0
 
 
 def find_twins(
-    measures: Sequence[Measures], are_scribbles: bool = False, axis: int = 0
+    measures: Sequence[Measures], axis: int = 0, *, are_scribbles: bool = False
 ) -> list[int] | None:
-    """Return pairs of the indices of labels that swap, or None if a mirror image would mislead.
+    """Return the indices of the twins, pair after pair, or None if a mirror image would mislead.
 
-    It would if a label keeps to one side and has no twin. Names would tell in only some languages.
+    It would if any sided label has no twin, or more than one.
     """
-    labels = survey.by_label(measures)
-    middles = np.array([one.shape[axis] * one.spacing[axis] / 2 for one in measures])
-    sides = {label: _side(rows, middles, axis) for label, rows in labels.items()}
-    pairs = [
-        (a, b)
-        for a, b in itertools.combinations(labels, 2)
-        if _lie_side_by_side(labels[a], labels[b], _ALIKE, axis)
-    ]
-    if are_scribbles:  # they all have one form, so only a pair across the middle counts
-        leans = {
-            n: np.nanmedian(rows[:, CENTRE.start + axis] - middles) for n, rows in labels.items()
-        }
-        pairs = [(a, b) for a, b in pairs if leans[a] * leans[b] < 0]
-    paired = [
-        label
-        for a, b in pairs
-        if sides[a] * sides[b] < 0 and _lie_side_by_side(labels[a], labels[b], _TWINS, axis)
-        for label in (a, b)
-    ]
-    sided = {label for label, side in sides.items() if side}
-    sided |= {label for pair in pairs if set(paired).isdisjoint(pair) for label in pair}
-    return paired if sorted(paired) == sorted(sided) else None
+    figures = survey.by_label(measures)
+    middles = np.array([case.shape[axis] * case.spacing[axis] / 2 for case in measures])
+    offsets = {label: figures[label][:, BOX_CENTRE.start + axis] - middles for label in figures}
+    side_of = {label: _find_side(figures[label], offsets[label], axis) for label in figures}
+
+    similar_pairs = []
+    for first, second in itertools.combinations(figures, 2):
+        if not _are_side_by_side(figures[first], figures[second], _SIMILAR_FACTORS, axis):
+            continue
+        # Scribbles all have one form, so of those only a pair across the middle counts.
+        is_across_middle = np.nanmedian(offsets[first]) * np.nanmedian(offsets[second]) < 0
+        if is_across_middle or not are_scribbles:
+            similar_pairs.append((first, second))
+
+    twins = []
+    for first, second in similar_pairs:
+        are_opposite = side_of[first] * side_of[second] < 0
+        if are_opposite and _are_side_by_side(figures[first], figures[second], _TWIN_FACTORS, axis):
+            twins += [first, second]
+
+    sided = {label for label, side in side_of.items() if side}
+    for pair in similar_pairs:
+        if set(twins).isdisjoint(pair):
+            sided.update(pair)
+    return twins if sorted(twins) == sorted(sided) else None

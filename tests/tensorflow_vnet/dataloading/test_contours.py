@@ -174,7 +174,7 @@ def test_a_stored_run_keeps_its_masks_and_the_cache_keeps_them_from_a_new_run(tm
     def count_voxels(stored_settings):
         config = resuming.restore_settings(Config(data=tmp_path), stored_settings, ())
         task = cases.add_digests(discovery.complete_task(layouts.read(config)))
-        (measures,) = survey.survey(config, task, task.cases, print, show=False).measures
+        (measures,) = survey.survey(config, task, task.cases, print, show_progress=False).measures
         return round(measures.labels[0][survey.VOLUME] * 1000 / np.prod(measures.spacing))
 
     stored = Path(__file__).parents[2] / "common/stored/tensorflow_vnet/checkpoint/manifest.json"

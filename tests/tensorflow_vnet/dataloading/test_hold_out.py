@@ -174,12 +174,17 @@ def test_an_export_scores_only_unseen_scans_and_holds_no_name(run, tmp_path):
 def test_prepared_scans_are_private_and_are_made_again_when_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("REPRISE_CACHE", str(tmp_path / "cache"))
     config, task = read_task(f"train --recipe auto {write_cases(tmp_path, 'abcde')}")
-    surveyed = survey.survey(config, task, task.cases, print, show=False)
+    surveyed = survey.survey(config, task, task.cases, print, show_progress=False)
     config = planning.plan(config, task, surveyed.measures)
-    scan = survey.prepare_cases(config, task, surveyed, show=False).folders[0] / "scan.npy"
+    scan = survey.prepare_cases(config, task, surveyed, show_progress=False).folders[0] / "scan.npy"
     whole = scan.read_bytes()
     assert [path.stat().st_mode & 0o77 for path in (scan, scan.parent)] == [0, 0]
     for file in (scan, *cache_folder().rglob("measures.json")):
         file.write_bytes(b"damaged")
-    survey.prepare_cases(config, task, survey.survey(config, task, task.cases, print, False), False)
+    survey.prepare_cases(
+        config,
+        task,
+        survey.survey(config, task, task.cases, print, show_progress=False),
+        show_progress=False,
+    )
     assert scan.read_bytes() == whole

@@ -139,10 +139,15 @@ def test_a_label_keeps_its_largest_part_and_the_others_are_untouched():
 def test_twins_swap_in_a_mirror_image_also_where_one_is_unknown():
     labels, half_drawn = labels_of("left", "middle", "right"), indexed([[[0, 1, 2]]], 4)
     plain = Targets(labels, [np.eye(4, dtype=int)], twins=(1, 3))
-    assert plain.table is None and plain.codes(0, np.arange(4), True).tolist() == [0, 3, 2, 1]
+    assert plain.table is None and plain.codes(0, np.arange(4), is_mirrored=True).tolist() == [
+        0,
+        3,
+        2,
+        1,
+    ]
     half_drawn.mark_unknown(3)
     targets = Targets(labels, [half_drawn.table], twins=(1, 3))
-    mirrored = LabelMap(targets.codes(0, half_drawn.codes, True), targets.table)
+    mirrored = LabelMap(targets.codes(0, half_drawn.codes, is_mirrored=True), targets.table)
     assert mirrored.unknown(1).all() and mirrored.inside(3).ravel().tolist() == [0, 1, 0]
 
 
