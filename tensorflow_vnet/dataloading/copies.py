@@ -44,14 +44,15 @@ def _read_first_channel(case: Case) -> Voxels | None:
         return None  # it is reported where it is used
 
 
-def _fine_detail(voxels: Voxels) -> Voxels:
+def _extract_fine_detail(voxels: Voxels) -> Voxels:
+    """Return the second differences along each axis, which are mostly noise."""
     return np.concatenate([np.diff(voxels, 2, axis).ravel() for axis in range(voxels.ndim)])
 
 
-def _noise_agreement(first: Voxels, second: Voxels) -> float:
+def _measure_noise_agreement(first: Voxels, second: Voxels) -> float:
     """Return how well two scans' fine detail agrees away from edges, from -1 to 1."""
-    first_detail = _fine_detail(first)
-    second_detail = _fine_detail(second)
+    first_detail = _extract_fine_detail(first)
+    second_detail = _extract_fine_detail(second)
     stronger = np.maximum(np.abs(first_detail), np.abs(second_detail))
     is_flat = stronger <= 2 * np.median(stronger)
     first_noise = first_detail[is_flat]
@@ -64,12 +65,12 @@ def _noise_agreement(first: Voxels, second: Voxels) -> float:
 
 def is_near_copy(first: Voxels, second: Voxels) -> bool:
     """Return whether two scans agree everywhere, and also in their noise."""
-    sides = np.minimum(first.shape[:3], second.shape[:3]).clip(max=_MAX_COMPARED_SIDE).tolist()
-    first = perceptual_hashes.average_onto(first, sides)[0]
-    second = perceptual_hashes.average_onto(second, sides)[0]
+    shape = np.minimum(first.shape[:3], second.shape[:3]).clip(max=_MAX_COMPARED_SIDE).tolist()
+    first = perceptual_hashes.average_onto(first, shape)[0]
+    second = perceptual_hashes.average_onto(second, shape)[0]
     if np.abs(first - second).max() > _MAX_DIFFERENCE * max(np.ptp(first), np.ptp(second)):
         return False
-    return _noise_agreement(first, second) > _MIN_NOISE_AGREEMENT
+    return _measure_noise_agreement(first, second) > _MIN_NOISE_AGREEMENT
 
 
 def _compare_candidates(cases: Sequence[Case], hashes: Hashes) -> dict[tuple[int, int], bool]:
@@ -133,9 +134,10 @@ def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: b
         return Copies(voxel_digests, perceptual_hashes.no_hashes(len(cases)), [], [])
 
     def compare(_: int) -> str:
+        # Of scans with equal voxels, only one takes part. A hash of zeros matches nothing.
         representatives = {digest: item for item, digest in enumerate(voxel_digests)}
         is_representative = np.isin(np.arange(len(cases)), list(representatives.values()))
-        is_copy = _compare_candidates(cases, hashes * is_representative[:, None])
+        is_copy = _compare_candidates(cases, np.where(is_representative[:, None], hashes, 0))
         near_pairs = [pair for pair in is_copy if is_copy[pair]]
         look_alikes = {item for pair in is_copy if not is_copy[pair] for item in pair}
         return json.dumps([near_pairs, sorted(look_alikes)])

@@ -1,7 +1,7 @@
-"""A task from folders of DICOM series with RTSTRUCT or SEG files."""
+"""A task from folders of DICOM series with structure sets, which are RTSTRUCT or SEG files."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from common.data.folders import describe_others, walk
@@ -10,49 +10,74 @@ from tensorflow_vnet.config import INDEX, Config
 from tensorflow_vnet.dataloading import task
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, structure_sets
-from tensorflow_vnet.imaging.files.dicom_tree import Series
+from tensorflow_vnet.imaging.files.dicom_tree import Series, Tree
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 
-def files_in(*places: Path) -> list[Path]:
-    below = (
-        [p / name for name in walk(p, ("",), Counter())] if p.is_dir() else [p] for p in places
-    )
-    return [file for file in dict.fromkeys(f for own in below for f in own) if dicom.is_dicom(file)]
+def files_in(place: Path) -> list[Path]:
+    """Return the DICOM files below a folder, or the file itself if it is one."""
+    files = [place / name for name in walk(place, ("",), Counter())] if place.is_dir() else [place]
+    return [file for file in files if dicom.is_dicom(file)]
 
 
 def match_structure_sets(cases: Sequence[Case], files: Sequence[Path]) -> dict[Case, Path | None]:
-    """Return the one RTSTRUCT or SEG among the files that refers to each case's series."""
-    references = {file: structure_sets.references(dicom.header_of(file)) for file in files}
-    found: dict[Case, Path | None] = {}
-    for case in filter(lambda case: case.slices, cases):
-        series = dicom.header_of(case.slices[0]).SeriesInstanceUID
-        own = [file for file, uids in references.items() if series in uids]
-        if own[1:]:
-            raise UsageError(f"{own[0]} and {own[1]} both refer to {case.name}. Keep one.")
-        found[case] = own[0] if own else None
-    return found
+    """Return, for each case that is a series, the one structure set among `files` drawn on it.
+
+    They are matched as a task's own structure sets are, and may be this app's predictions.
+    """
+    case_by_slice = {file: case for case in cases for file in case.slices}
+    tree = dicom_tree.sort_out([*case_by_slice, *files], with_predictions=True)
+    problems = tree.damaged + tree.ambiguous
+    if problems:
+        raise UsageError(f"{problems[0].path}: {problems[0].cause}.")
+    matches: dict[Case, Path | None] = dict.fromkeys(case_by_slice.values())
+    for series in tree.series:
+        case = case_by_slice.get(series.files[0])
+        if case is None or not series.structure_sets:
+            continue
+        first, *others = series.structure_sets
+        if others:
+            raise UsageError(f"{first} and {others[0]} both refer to {case.name}. Keep one.")
+        matches[case] = first
+    return matches
 
 
-def _useful_sets(series: Series, labels: Labels) -> tuple[list[Path], str]:
-    """Return the structure sets that draw a label or, if the series is left out, the cause."""
+def _choose_structure_sets(series: Series, labels: Labels) -> tuple[list[Path], str]:
+    """Return the structure sets that draw a label or, if the series is left out, the cause.
+
+    While the labels are not known, every structure counts as one.
+    """
     if not series.structure_sets:
         return [], "Series with no RTSTRUCT or SEG"
-    wanted, useful, drawn = set(map(fold_name, labels.names[1:])), [], Counter[str]()
+    wanted = set(map(fold_name, labels.names[1:]))
+    useful = []
+    times_drawn: Counter[str] = Counter()
     for path in series.structure_sets:
         names = set(map(fold_name, structure_sets.names_in(path)))
-        if names := names & wanted if wanted else names:
+        if wanted:
+            names &= wanted
+        if names:
             useful.append(path)
-            drawn.update(names)
+            times_drawn.update(names)
     if not useful:
         return [], "Series on which no label is drawn"
-    if max(drawn.values()) > 1:
+    if max(times_drawn.values()) > 1:
         return [], "Series with a structure that two of their RTSTRUCT or SEG files draw"
     return useful, ""
 
 
+def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> list[str]:
+    notes = [f"Skipped {error.path}: {error.cause}" for error in tree.damaged]
+    notes += describe_others(tree.others, "scans or structure sets")
+    for cause, names in names_by_cause.items():
+        if names:
+            notes.append(f"{cause}, left out ({len(names)}): {', '.join(names)}")
+    return notes
+
+
 def read(config: Config, name: str, files: Sequence[Path]) -> Task:
+    """Return a task with a case for each series among the files on which a label is drawn."""
     has_basic_rules = config.dicom_rules == "basic"
     if "," in (config.modality or "") and not has_basic_rules:
         raise UsageError(
@@ -63,32 +88,36 @@ def read(config: Config, name: str, files: Sequence[Path]) -> Task:
     tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
     tree.damaged += tree.ambiguous
     labels = task.parse_labels(config.labels)
-    names = reading.relative_names([series.place for series in tree.series])
-    cases, modalities = [], Counter[str]()
+    # --modality chooses among the series if some have it, and else only names the channel.
+    wanted_modality = (config.modality or "").upper()
+    chooses_modality = any(series.modality == wanted_modality for series in tree.series)
+
+    cases = []
+    modalities: Counter[str] = Counter()
     left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}
-    is_chosen = config.modality and config.modality.upper() in {s.modality for s in tree.series}
-    for own, series in zip(names, tree.series, strict=True):
+    case_names = reading.relative_names([series.place for series in tree.series])
+    for case_name, series in zip(case_names, tree.series, strict=True):
         try:
-            sets, cause = _useful_sets(series, labels)
+            masks, cause = _choose_structure_sets(series, labels)
         except BadFileError as error:
             tree.damaged.append(error)
             continue
-        if is_chosen and series.modality != str(config.modality).upper():
+        if chooses_modality and series.modality != wanted_modality:
             cause = "Series of another modality"
         if cause:
-            left_out.setdefault(cause, []).append(own)
+            left_out.setdefault(cause, []).append(case_name)
             continue
-        image, _, slices = series.source
-        cases.append(Case(own, image, sets[0], slices=slices, more_masks=tuple(sets[1:])))
+        case = Case(case_name, series.source.path, masks[0], slices=series.files)
+        cases.append(case._replace(more_masks=tuple(masks[1:])))
         modalities[series.modality] += 1
+
     if tree.damaged and not config.skip_bad_files:
         raise tree.damaged[0]
-    notes = [f"Skipped {error.path}: {error.cause}" for error in tree.damaged]
-    notes += describe_others(tree.others, "scans or structure sets")
-    notes += [f"{c}, left out ({len(own)}): {', '.join(own)}" for c, own in left_out.items() if own]
+    notes = _describe_left_out(tree, left_out)
     if not cases:
         raise UsageError("\n".join(["no DICOM series has structures to use.", *notes]))
     if len(modalities) > 1:
         counts = " and ".join(f"{count} {kind}" for kind, count in modalities.items())
         raise UsageError(f"structures are drawn on {counts} series. Choose one with --modality.")
-    return Task(name, labels, [config.modality or next(iter(modalities))], cases, notes=notes)
+    (modality,) = modalities
+    return Task(name, labels, [config.modality or modality], cases, notes=notes)

@@ -3,66 +3,97 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from tensorflow_vnet.dataloading import task
-from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases
-from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases, sample_evenly
+from tensorflow_vnet.dataloading.task import Case, Task, numbered_labels
 from tensorflow_vnet.imaging.files import masks, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE
 from tensorflow_vnet.imaging.labels import IGNORE, Labels, fold_name
 
-_SAMPLED = 16  # cases that are searched for overlaps
-_NEARLY_ALL = 0.9
-_SLIVER = 0.02  # of a structure: contours that only touch overlap by less
+_MAX_SEARCHED_CASES = 16  # for overlaps
+_MIN_OVERLAP_SHARE = 0.02  # of a structure: contours that only touch overlap by less
+_USUAL_SHARE = 0.9  # of the cases, which a usual label is in
+
+Structures = dict[str, int | None]  # the names in a case's masks, with their values if any
 
 
-def _names(case: Case) -> dict[str, int | None]:
+def _read_structures(case: Case) -> Structures:
     try:
         return masks.names_in(*case.masks)
     except BadFileError:
         return {}  # it is reported where it is used
 
 
-def labels_in(cases: Sequence[Case]) -> Labels:
-    """The labels that the masks name or, if they name none, the values that they hold."""
-    origin, by_case = cases[0].mask.parent, list(map(_names, cases))
-    if names := {fold_name(name): name for own in by_case for name in own}:
-        pairs = {(value, fold_name(name)) for own in by_case for name, value in own.items()}
-        if len(pairs) == len(names) == len({value for value, _ in pairs if value}):
-            return Labels.of_pairs(((value, names[name]) for value, name in pairs), origin)
-        files = [case.mask for case, own in zip(cases, by_case, strict=True) if not own]
-        if any(file.is_file() and not volumes.is_segmentation(file) for file in files):
+def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]) -> Labels:
+    """Return a label for each structure that any mask names.
+
+    If the masks agree on a value of its own for each name, it keeps that. Else they are numbered.
+    """
+    origin = cases[0].mask.parent
+    spellings = {}  # by the folded name
+    value_name_pairs = set()
+    for structures in structures_by_case:
+        for name, value in structures.items():
+            spellings[fold_name(name)] = name
+            value_name_pairs.add((value, fold_name(name)))
+    values = {value for value, _ in value_name_pairs if value}
+    if len(value_name_pairs) == len(spellings) == len(values):
+        pairs = [(value, spellings[name]) for value, name in value_name_pairs]
+        return Labels.of_pairs(pairs, origin)
+
+    names = list(spellings.values())
+    for case, structures in zip(cases, structures_by_case, strict=True):
+        if not structures and case.mask.is_file() and not volumes.is_segmentation(case.mask):
             raise UsageError(
                 "some masks name their labels, and others hold only values. Say which value each "
-                f"name has, as in --labels 1={next(iter(names.values()))},2=NAME."
+                f"name has, as in --labels 1={names[0]},2=NAME."
             )
-        ordered = list(names.values())
-        if not any(volumes.is_segmentation(case.mask) for case in cases):
-            ordered.sort(key=lambda name: f"{name}.")  # as files of these names are listed
-        return Labels.of_pairs(enumerate(ordered, start=1), origin)
-    read = map_cases(lambda case: masks.values_in(volumes.read(case.mask, True)), cases)
-    values = {int(v) for own in read if not isinstance(own, BadFileError) for v in own}
+    if not any(volumes.is_segmentation(case.mask) for case in cases):  # Slicer's have an order
+        names.sort(key=lambda name: f"{name}.")  # as files of these names are listed
+    return Labels.of_pairs(enumerate(names, start=1), origin)
+
+
+def labels_in(cases: Sequence[Case]) -> Labels:
+    """Return the labels that the masks name or, if they name none, the values that they hold."""
+    structures_by_case = [_read_structures(case) for case in cases]
+    if any(structures_by_case):
+        return _name_labels(cases, structures_by_case)
+
+    def read_values(case: Case) -> list[int]:
+        return masks.values_in(volumes.read(case.mask, is_literal=True))
+
+    values: set[int] = set()
+    for result in map_cases(read_values, cases):
+        if not isinstance(result, BadFileError):
+            values.update(result)
     if values == {0}:
         raise UsageError(NO_FOREGROUND)
-    return task.numbered_labels(values, origin)
+    return numbered_labels(values, origin=cases[0].mask.parent)
 
 
-def describe_labels(found: Task) -> list[str]:
+def describe_labels(task: Task) -> list[str]:
     """Say which structures no label stands for, and which labels some cases have not drawn."""
-    labels, by_case = found.labels, [own for own in map(_names, found.cases) if own]
-    known, lines = {*map(fold_name, labels.names), IGNORE}, []
-    if lost := sorted({name for own in by_case for name in own if fold_name(name) not in known}):
-        lines.append(f"Structures with no label of their name: {', '.join(lost)}")
-    named = [own for own in ({*map(fold_name, own)} for own in by_case) if own & known]
-    undrawn = Counter(
-        name for own in named for name in labels.names[1:] if fold_name(name) not in own
-    )
-    if undrawn and not found.rules.is_literal:
+    labels = task.labels
+    known = {*map(fold_name, labels.names), IGNORE}
+    unlabelled: set[str] = set()
+    undrawn: Counter[str] = Counter()
+    for case in task.cases:
+        structures = _read_structures(case)
+        unlabelled.update(name for name in structures if fold_name(name) not in known)
+        drawn = set(map(fold_name, structures))
+        if drawn & known:  # else the mask is read by its values
+            undrawn.update(name for name in labels.names[1:] if fold_name(name) not in drawn)
+
+    lines = []
+    if unlabelled:
+        lines.append(f"Structures with no label of their name: {', '.join(sorted(unlabelled))}")
+    if undrawn and not task.rules.is_literal:
         counts = ", ".join(f"{name} in {count}" for name, count in undrawn.items())
         lines.append(f"Not drawn in some cases, where they neither train nor score: {counts}")
     if labels.are_regions:
@@ -71,72 +102,104 @@ def describe_labels(found: Task) -> list[str]:
 
 
 def _may_overlap(case: Case) -> bool:
+    """Return whether a mask's format can hold overlaps: named structures, or several channels."""
+    if _read_structures(case):
+        return True
     try:
-        return bool(_names(case)) or volumes.read(case.mask, True).voxels.shape[3] > 1
+        return bool(volumes.read(case.mask, is_literal=True).voxels.shape[3] > 1)
     except BadFileError:
         return False
 
 
-def _with_regions(found: Task, wanted: bool | None) -> Labels:
-    """Take the labels for regions if that is wanted or, by default, if they overlap."""
-    labels = found.labels
-    if labels.are_regions and wanted is False:
-        raise UsageError("the task's dataset.json lists regions. Leave out --regions false.")
-    if labels.are_regions or not (wanted or (wanted is None and _may_overlap(found.cases[0]))):
+def _measure_overlaps(task: Task) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return each label's voxels, and those that it shares, as (case, label) for some cases."""
+    foreground_count = len(task.labels) - 1
+    as_regions = replace(task.labels, order=tuple(range(1, len(task.labels))))
+
+    def count_voxels(case: Case) -> tuple[NDArray[Any], NDArray[Any]]:
+        scan = case.source.read(is_literal=task.rules.is_literal)
+        mask, _ = masks.read(case.masks, scan, as_regions, task.rules)
+        is_inside = mask.table[:, 1:] == INSIDE  # by code and label
+        code_sizes = mask.counts()
+        shared_code_sizes = np.where(is_inside.sum(1) > 1, code_sizes, 0)
+        return code_sizes @ is_inside, shared_code_sizes @ is_inside
+
+    sample = sample_evenly(task.cases, _MAX_SEARCHED_CASES)
+    results = map_cases(count_voxels, sample, max_threads=2)
+    counts = [result for result in results if not isinstance(result, BadFileError)]
+    table = np.reshape(counts, (-1, 2, foreground_count))
+    return table[:, 0], table[:, 1]
+
+
+def _decide_on_regions(task: Task, *, wanted: bool | None) -> Labels:
+    """Return the labels as regions, which may overlap, if `wanted` or, if it is None, if they do.
+
+    Regions are painted into one mask from the largest to the smallest, so that each stays visible.
+    """
+    labels = task.labels
+    if labels.are_regions:
+        if wanted is False:
+            raise UsageError("the task's dataset.json lists regions. Leave out --regions false.")
         return labels
-    regions = replace(labels, order=tuple(range(1, len(labels))))
-
-    def sizes(case: Case) -> NDArray[np.intp]:
-        """Each label's voxels, and those that it shares."""
-        scan = case.source.read(found.rules.is_literal)
-        mask = masks.read(case.masks, scan, regions, found.rules)[0]
-        inside, counts = mask.table[:, 1:] == INSIDE, mask.counts()
-        return np.stack([counts @ inside, (counts * (inside.sum(1) > 1)) @ inside])
-
-    sampled = found.cases[:: -(-len(found.cases) // _SAMPLED)]
-    read = [
-        own for own in map_cases(sizes, sampled, max_threads=2) if not isinstance(own, BadFileError)
-    ]
-    voxels, shared = np.reshape(read, (-1, 2, len(labels) - 1)).swapaxes(0, 1)
-    if not (wanted or (shared.sum(0) > _SLIVER * voxels.sum(0)).any()):
+    if wanted is False or (wanted is None and not _may_overlap(task.cases[0])):
         return labels
-    mean = voxels.sum(0) / np.maximum((voxels > 0).sum(0), 1)
-    return replace(labels, order=tuple((np.argsort(-mean, kind="stable") + 1).tolist()))
+    sizes, shared_sizes = _measure_overlaps(task)
+    do_overlap = (shared_sizes.sum(0) > _MIN_OVERLAP_SHARE * sizes.sum(0)).any()
+    if not (wanted or do_overlap):
+        return labels
+    mean_sizes = sizes.sum(0) / np.maximum(np.count_nonzero(sizes, axis=0), 1)
+    largest_first = np.argsort(-mean_sizes, kind="stable") + 1
+    return replace(labels, order=tuple(largest_first.tolist()))
 
 
-def complete_task(found: Task, regions: bool | None = None) -> Task:
-    """Return the task with all that its listing left open. `regions` is the setting."""
-    if not found.labels:
-        labels = labels_in(found.cases)
-        found = replace(found, labels=labels if found.rules.is_literal else labels.with_ignore())
-    if not found.modalities:
-        counts = map_cases(
-            lambda case: case.source.read(True).voxels.shape[3] + len(case.channels),
-            found.cases,
-            max_threads=1,
-        )
-        count = next((count for count in counts if not isinstance(count, BadFileError)), 1)
-        found = replace(found, modalities=["MRI"] * count, are_modalities_assumed=True)
-    return found if found.rules.is_literal else replace(found, labels=_with_regions(found, regions))
+def _count_channels(cases: Sequence[Case]) -> int:
+    """Return the number of channels of the first scan that can be read, or else 1."""
+
+    def count(case: Case) -> int:
+        return int(case.source.read(is_literal=True).voxels.shape[3]) + len(case.channels)
+
+    for result in map_cases(count, cases, max_threads=1):
+        if not isinstance(result, BadFileError):
+            return result
+    return 1
+
+
+def complete_task(task: Task, regions: bool | None = None) -> Task:
+    """Return the task with all that its listing left open. `regions` is the value of --regions."""
+    if not task.labels:
+        labels = labels_in(task.cases)
+        task = replace(task, labels=labels if task.rules.is_literal else labels.with_ignore())
+    if not task.modalities:
+        modalities = ["MRI"] * _count_channels(task.cases)
+        task = replace(task, modalities=modalities, are_modalities_assumed=True)
+    if task.rules.is_literal:
+        return task
+    return replace(task, labels=_decide_on_regions(task, wanted=regions))
 
 
 def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[str]:
-    """Refuse training masks that nothing can be learned from, and warn of labels that they lack."""
-    is_there = (np.array(presence) == INSIDE).any(0)
-    if not is_there[1:].any():
+    """Refuse training masks that nothing can be learned from, and warn of labels that they lack.
+
+    `presence` says for each case and label, the background first, whether the mask has it.
+    """
+    is_present = (np.array(presence) == INSIDE).any(0)
+    if not is_present[1:].any():
         raise UsageError(NO_FOREGROUND)
-    if labels.ignore is not None and not is_there[0]:
+    if labels.ignore is not None and not is_present[0]:
         raise UsageError(
             "no mask to train on labels any background, so the network would find structures "
             "everywhere. Mark some voxels around them with 0."
         )
-    lacking = ", ".join(
-        name for name, own in zip(labels.names[1:], is_there[1:], strict=True) if not own
-    )
-    return [f"No training case has {lacking}, so the network cannot learn that."] if lacking else []
+    lacking = [labels.names[label] for label in range(1, len(labels)) if not is_present[label]]
+    if not lacking:
+        return []
+    return [f"No training case has {', '.join(lacking)}, so the network cannot learn that."]
 
 
 def usual_labels(presence: Sequence[Sequence[int]]) -> list[int]:
     """Return the indices of the labels that nearly every case has, as far as that is known."""
-    there, absent = ((np.array(presence) == state).sum(0) for state in (INSIDE, OUTSIDE))
-    return [n for n in range(1, len(there)) if there[n] > _NEARLY_ALL * (there[n] + absent[n])]
+    states = np.array(presence)  # by case and label
+    present_counts = (states == INSIDE).sum(0)
+    known_counts = present_counts + (states == OUTSIDE).sum(0)
+    is_usual = present_counts > _USUAL_SHARE * known_counts
+    return [label for label in range(1, len(is_usual)) if is_usual[label]]

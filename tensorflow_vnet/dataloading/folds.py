@@ -35,6 +35,7 @@ def listed_folds(config: Config, task: Task) -> list[Fold]:
 
 
 def count(config: Config, task: Task) -> int:
+    """Return the number of folds that --fold all trains."""
     return len(listed_folds(config, task)) or FOLDS
 
 
@@ -48,6 +49,7 @@ def is_fixed(config: Config, task: Task) -> bool:
 
 
 def _fold_number(config: Config, fold_count: int) -> int:
+    """Return the fold that --fold names, or else 0, and refuse one that does not exist."""
     fold = config.fold or 0
     if not isinstance(fold, int) or fold >= fold_count:
         raise UsageError(f"--fold takes 0 to {fold_count - 1} here, not {config.fold}.")
@@ -55,6 +57,10 @@ def _fold_number(config: Config, fold_count: int) -> int:
 
 
 def _choose_validation(config: Config, clusters: list[str]) -> set[str]:
+    """Return the clusters to score, which are a fold or the share that --train-split leaves.
+
+    A cluster is a set of related cases, such as one patient's, that must stay in one split.
+    """
     if config.fold is not None:  # scikit-learn's KFold(5, shuffle=True), as nnU-Net calls it
         shuffled = np.array(sorted(clusters), object)
         np.random.RandomState(_NNUNET_SEED).shuffle(shuffled)
@@ -88,9 +94,10 @@ def _make_split(config: Config, task: Task, relations: Relations) -> Assignment:
 
 
 def _follow_fold(config: Config, task: Task, fold: Fold) -> Assignment:
+    """Return the split of a fold that the task lists, and refuse one that is unsound."""
     names = [plain_name(case.name) for case in task.cases]
     if in_both := sorted(fold.train & fold.val):
-        raise UsageError(f"the task has {in_both[0]} on both sides of fold {config.fold or 0}.")
+        raise UsageError(f"the task has {in_both[0]} in both splits of fold {config.fold or 0}.")
     missing = sorted((fold.train | fold.val) - set(names))
     if missing and not config.skip_bad_files:
         raise UsageError(

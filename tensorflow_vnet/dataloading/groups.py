@@ -75,6 +75,7 @@ def count_groups(keys: Sequence[str]) -> int:
 
 
 def _joins_cases(keys: Sequence[str]) -> bool:
+    """Return whether any two cases share a key."""
     return count_groups(keys) < sum(map(bool, keys))
 
 
@@ -96,6 +97,7 @@ def _search_each(pattern: re.Pattern[str], texts: Sequence[str]) -> list[str]:
 
 
 def _apply_rule(rule: str, names: Sequence[str], patient_ids: Sequence[str]) -> Groups:
+    """Group by the value of --group-by: PatientID, a table's path or a regular expression."""
     if fold_name(rule) == _DICOM_RULE:
         return Groups(patient_ids, patient_ids, _DICOM_SOURCE)
     if table := _TABLE_RULE.fullmatch(rule):
@@ -139,6 +141,7 @@ def _guess_from_names(names: Sequence[str]) -> Iterator[tuple[list[str], str]]:
 
 
 def _find_without_rule(names: Sequence[str], patient_ids: Sequence[str]) -> Groups:
+    """Group by DICOM's ids or else by the first pattern in the names that joins cases."""
     if _joins_cases(patient_ids):
         return Groups(patient_ids, patient_ids, _DICOM_SOURCE)
     for keys, source in _guess_from_names(names):

@@ -41,6 +41,7 @@ def _select(task: Task, selection: Selection) -> list[Case]:
 
 
 def _describe_suspects(task: Task, suspects: Selection) -> list[str]:
+    """Return a note on scored cases that may be related to training data, if any are."""
     if not suspects.any():
         return []
     return [
@@ -81,6 +82,7 @@ def _adapt_to_weights(
 def _require_both_splits(
     config: Config, split: Assignment, seen: Selection, notes: Sequence[str]
 ) -> None:
+    """Refuse a split with nothing to train on or, unless that was asked for, to score."""
     wants_no_validation = config.train_split == 1 and config.fold is None
     if split.train.any() and (split.val.any() or wants_no_validation):
         return
@@ -124,7 +126,7 @@ def for_training(
     suspects = relations.find_suspects(record) | relations.with_likely_relatives(split.train)
     notes += [*overlap.notes(), *_describe_suspects(task, split.val & suspects & ~leaks)]
     if unused := int((~(split.train | split.val | leaks)).sum()):
-        notes.append(f"{unused} cases are on neither side of this split, and are left out.")
+        notes.append(f"{unused} cases are in neither split, and are left out.")
     record = relations.extend_record(record, trained=split.train | leaks, held_out=split.val)
     return TrainingCases(
         _select(task, split.train), _select(task, split.val), record, overlap, notes

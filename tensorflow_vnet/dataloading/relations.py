@@ -32,11 +32,13 @@ _MAX_LOOK_ALIKE_SHARE = 0.1
 
 
 def _equal_pairs(keys: Sequence[str]) -> list[Pair]:
+    """Pair the index of each key that is not empty with the first index of that key."""
     first_items: dict[str, int] = {}
     return [(first_items.setdefault(key, item), item) for item, key in enumerate(keys) if key]
 
 
 def _cluster(count: int, pairs: Iterable[Pair]) -> Clusters:
+    """Return, for each of `count` items, the first item that a chain of pairs links it to."""
     rows, columns = np.array(list(pairs), np.intp).reshape(-1, 2).T
     graph = coo_matrix((np.ones(len(rows)), (rows, columns)), shape=(count, count))
     components = csgraph.connected_components(graph, directed=False)[1]
@@ -100,6 +102,7 @@ class Relations:
         return self.with_proven_relatives(is_seen)
 
     def find_look_alikes(self, record: Seen) -> Selection:
+        """Return the cases whose perceptual hashes are near that of a training scan."""
         return record.resembles(self.copies.hashes) & ~self.find_held_out(record)
 
     def find_suspects(self, record: Seen) -> Selection:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nibabel
 import numpy as np
@@ -13,6 +13,28 @@ from common.files import cache_folder, write_json
 from tensorflow_vnet.config import HIPPOCAMPUS
 
 
+class _Body(NamedTuple):
+    """A superellipsoid. Places and lengths are shares of the scan's sides."""
+
+    label: int
+    centre_y: float
+    power: int  # 2 gives a ball, and a higher one a block
+    radius: float
+
+
+_BODIES = (
+    _Body(1, centre_y=0.3, power=2, radius=0.26),
+    _Body(2, centre_y=0.72, power=6, radius=0.2),
+)
+_MAX_SHIFTS = (0.15, 0.04, 0.15)  # of a body's centre
+_RADIUS_FACTORS = (0.8, 1.15)
+_INTENSITIES = (300, 460, 150)  # by label
+_MAX_SHADING = 0.25  # the change of brightness across the scan, along each axis
+_NOISE_DEVIATION = 55
+_GAINS = (0.5, 2)
+_AFFINE = np.diag([1.0, 1.0, 1.25, 1.0])
+
+
 def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == datasets.SAMPLE:
@@ -21,33 +43,39 @@ def locate(name: str) -> Path:
 
 
 def _draw(shape: Sequence[int], random: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
-    places = np.stack(np.meshgrid(*(np.linspace(0, 1, side) for side in shape), indexing="ij"), -1)
+    """Return a random scan and its mask."""
+    axes = [np.linspace(0, 1, side) for side in shape]
+    places = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
     mask = np.zeros(shape, np.uint8)
-    for label, height, power, size in ((1, 0.3, 2, 0.26), (2, 0.72, 6, 0.2)):
-        centre = np.array([0.5, height, 0.5]) + random.uniform(-1, 1, 3) * (0.15, 0.04, 0.15)
-        radii = size * random.uniform(0.8, 1.15, 3)
-        mask[(((places - centre) / radii) ** power).sum(-1) < 1] = label
-    shading = 1 + (places - 0.5) @ random.uniform(-0.25, 0.25, 3)
-    scan = random.normal(np.array([300, 460, 150])[mask] * shading, 55) * random.uniform(0.5, 2)
-    return scan.astype(np.int16), mask
+    for body in _BODIES:
+        centre = np.array([0.5, body.centre_y, 0.5]) + random.uniform(-1, 1, 3) * _MAX_SHIFTS
+        radii = body.radius * random.uniform(*_RADIUS_FACTORS, 3)
+        mask[(((places - centre) / radii) ** body.power).sum(-1) < 1] = body.label
+    shading = 1 + (places - 0.5) @ random.uniform(-_MAX_SHADING, _MAX_SHADING, 3)
+    scan = random.normal(np.array(_INTENSITIES)[mask] * shading, _NOISE_DEVIATION)
+    return (scan * random.uniform(*_GAINS)).astype(np.int16), mask
 
 
 def write(
     root: Path, cases: int = 40, tests: int = 4, largest: Sequence[int] = (28, 32, 26)
 ) -> None:
+    """Write a task in the Decathlon's layout, with sides up to a fifth shorter than `largest`."""
     random = np.random.default_rng(0)
 
     def save(values: NDArray[Any], name: str) -> str:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        nibabel.save(nibabel.Nifti1Image(values, np.diag([1.0, 1.0, 1.25, 1.0])), root / name)
+        nibabel.save(nibabel.Nifti1Image(values, _AFFINE), root / name)
         return f"./{name}"
 
-    training, test = [], []
+    training = []
+    test = []
     for number in range(cases + tests):
-        scan, mask = _draw([side - int(random.integers(side // 5 + 1)) for side in largest], random)
+        shape = [side - int(random.integers(side // 5 + 1)) for side in largest]
+        scan, mask = _draw(shape, random)
         name = f"sample_{number:03}.nii.gz"
         if number < cases:
-            image, label = save(scan, f"imagesTr/{name}"), save(mask, f"labelsTr/{name}")
+            image = save(scan, f"imagesTr/{name}")
+            label = save(mask, f"labelsTr/{name}")
             training.append({"image": image, "label": label})
         else:
             test.append(save(scan, f"imagesTs/{name}"))

@@ -9,10 +9,12 @@ from common.errors import UsageError
 from tensorflow_vnet.config import INDEX
 from tensorflow_vnet.imaging.files import volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL, Rules, Source
-from tensorflow_vnet.imaging.labels import IGNORE, Labels, fold_name
+from tensorflow_vnet.imaging.labels import IGNORE, MAX_VALUE, Labels, fold_name
 
 
 class Case(NamedTuple):
+    """The files of one scan and its mask."""
+
     name: str
     image: Path  # a file, the first channel's file, or a DICOM series
     mask: Path  # a file, a DICOM structure set, or a folder with a file for each organ
@@ -41,65 +43,88 @@ class Task:
     labels: Labels  # empty until the masks are read
     modalities: list[str]  # one for each channel; empty until a scan is read
     cases: list[Case]
-    tests: list[Path] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    folds: list[Fold] = field(
-        default_factory=list
-    )  # of splits_final.json, or of the cases' entries
+    tests: list[Path] = field(default_factory=list)  # scans without masks
+    notes: list[str] = field(default_factory=list)  # for the user, on what was left out
+    folds: list[Fold] = field(default_factory=list)  # the task's own, if it lists any
     validation: list[Case] = field(default_factory=list)  # those of `cases` that it lists as such
     rules: Rules = field(default_factory=Rules)
     are_modalities_assumed: bool = False
 
 
 def plain_name(name: str) -> str:
+    """Return a case's name without a file's extension or nnU-Net's channel number."""
     return volumes.stem(name.strip()).removesuffix(FIRST_CHANNEL)
 
 
 def numbered_labels(values: Iterable[int], origin: object) -> Labels:
+    """Return labels that are named after their values. `origin` is for errors."""
     return Labels.of_pairs(((value, f"label {value}") for value in values if value), origin)
 
 
 def parse_labels(text: str | None) -> Labels:
+    """Parse --labels, such as `liver,tumour` or `1=liver,5=tumour`. Bare names count from 1."""
     if not text:
         return Labels()
-    names = text.split(",")
-    first = 0 if names[0].strip().lower() == "background" else 1
-    pairs = [n.split("=", 1) if "=" in n else (v, n) for v, n in enumerate(names, start=first)]
-    return Labels.of_pairs(((value, name) for value, name in pairs), "--labels")
+    entries = text.split(",")
+    first_value = 0 if entries[0].strip().lower() == "background" else 1
+    pairs: list[tuple[object, str]] = []
+    for position, entry in enumerate(entries, start=first_value):
+        if "=" in entry:
+            value, name = entry.split("=", 1)
+            pairs.append((value, name))
+        else:
+            pairs.append((position, entry))
+    return Labels.of_pairs(pairs, "--labels")
 
 
-def labels_of_index(index: Mapping[str, Any], path: Path) -> Labels:
-    """The Decathlon maps values to names. nnU-Net v2 maps names to a value, or to a region's."""
-    given = index["labels"]
-    if any(key.strip().isdecimal() for key in given):
-        return Labels.of_pairs(given.items(), path)
-    members = {name: own if isinstance(own, list) else [own] for name, own in given.items()}
-    if all(len(own) == 1 for own in members.values()):
-        return Labels.of_pairs(((own[0], name) for name, own in members.items()), path)
-    regions = {
-        n: own for n, own in members.items() if fold_name(n) != IGNORE and own not in ([0], ["0"])
-    }
-    order = index.get("regions_class_order") or []
-    if len(order) != len(regions) or not all(0 < int(value) < 1 << 16 for value in order):
+def _parse_regions(
+    values_by_name: Mapping[str, list[Any]], painted_values: list[Any], path: Path
+) -> Labels:
+    """Return nnU-Net's regions, each of which covers several values of the masks."""
+    regions = {}
+    ignored_values = []
+    for name, values in values_by_name.items():
+        if fold_name(name) == IGNORE:
+            ignored_values.append(int(values[0]))
+        elif values not in ([0], ["0"]):  # the background
+            regions[name] = values
+    has_value_for_each = len(painted_values) == len(regions)
+    if not (has_value_for_each and all(0 < int(value) <= MAX_VALUE for value in painted_values)):
         raise UsageError(
             f'{path} has {len(regions)} regions, so "regions_class_order" must list the value that '
             "each of them is painted with."
         )
-    covered = [numbered_labels(map(int, own), path).values[1:] for own in regions.values()]
-    ignored = [int(own[0]) for name, own in members.items() if fold_name(name) == IGNORE]
+    members = [numbered_labels(map(int, values), path).values[1:] for values in regions.values()]
     return Labels(
-        Labels.of_pairs(enumerate(regions, start=1), path).names,
-        values=(0, *map(int, order)),
+        names=Labels.of_pairs(enumerate(regions, start=1), path).names,
+        values=(0, *map(int, painted_values)),
         order=tuple(range(1, len(regions) + 1)),
-        members=((0,), *covered),
-        ignore=ignored[0] if ignored else None,
+        members=((0,), *members),
+        ignore=ignored_values[0] if ignored_values else None,
     )
 
 
-def require_tests(found: Task) -> list[Path]:
-    if not found.tests:
+def labels_of_index(index: Mapping[str, Any], path: Path) -> Labels:
+    """Return the labels of the dataset.json at `path`, whose content is `index`.
+
+    The Decathlon maps values to names. nnU-Net v2 maps names to a value, or to a region's values.
+    """
+    listed = index["labels"]
+    if any(key.strip().isdecimal() for key in listed):
+        return Labels.of_pairs(listed.items(), path)
+    values_by_name = {
+        name: values if isinstance(values, list) else [values] for name, values in listed.items()
+    }
+    if all(len(values) == 1 for values in values_by_name.values()):
+        return Labels.of_pairs(((values[0], name) for name, values in values_by_name.items()), path)
+    return _parse_regions(values_by_name, index.get("regions_class_order") or [], path)
+
+
+def require_tests(task: Task) -> list[Path]:
+    """Return the task's test scans, and refuse a task that has none."""
+    if not task.tests:
         raise UsageError(
-            f'{found.name} lists no "test" scans. Add them to its {INDEX}, or name the files: '
+            f'{task.name} lists no "test" scans. Add them to its {INDEX}, or name the files: '
             "predict FILES --checkpoint RUN."
         )
-    return found.tests
+    return task.tests

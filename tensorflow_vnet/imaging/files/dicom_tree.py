@@ -87,7 +87,8 @@ class Tree:
     others: Counter[str] = field(default_factory=Counter)  # files that are neither, by kind
 
 
-def _place(all_series: list[Series]) -> None:
+def _assign_places(all_series: list[Series]) -> None:
+    """Give each series the path that names it: its folder or, if it shares that, a title in it."""
     by_folder = defaultdict(list)
     for series in all_series:
         top = os.path.commonpath([file.absolute().parent for file in series.files])
@@ -105,29 +106,31 @@ def _place(all_series: list[Series]) -> None:
 
 
 def _find_series(
-    all_series: Sequence[Series], drawing: _StructureSet, *, trust_uids: bool
+    all_series: Sequence[Series], structure_set: _StructureSet, *, trust_uids: bool
 ) -> list[Series]:
-    """Return the series that a structure set fits best. It is usable if that is just one."""
-    if drawing.references:
-        uids = drawing.references
-        matches = [one for one in all_series if one.uid in uids or one.has_any_image(uids)]
+    """Return the series that a structure set fits best. It is usable if that is just series."""
+    if structure_set.references:
+        uids = structure_set.references
+        matches = [
+            series for series in all_series if series.uid in uids or series.has_any_image(uids)
+        ]
         if not trust_uids:  # a processed series may have kept only its images' UIDs
-            matches = [one for one in matches if one.uid in uids] or matches
+            matches = [series for series in matches if series.uid in uids] or matches
     else:
-        frames = drawing.frames_of_reference
-        matches = [one for one in all_series if one.frames_of_reference & frames]
+        frames = structure_set.frames_of_reference
+        matches = [series for series in all_series if series.frames_of_reference & frames]
     if len({series.uid for series in matches}) != 1:
         return []  # the series of one study share their frame of reference
 
-    def fit(series: Series) -> tuple[bool, bool, int]:
+    def rank_match(series: Series) -> tuple[bool, bool, int]:
         return (
-            series.images[0].patient == drawing.patient,
-            series.has_any_image(drawing.references),
-            dicom_copies.shared_depth(series.images[0].path, drawing.path),
+            series.images[0].patient == structure_set.patient,
+            series.has_any_image(structure_set.references),
+            dicom_copies.shared_depth(series.images[0].path, structure_set.path),
         )
 
-    best = max(map(fit, matches))
-    return [series for series in matches if fit(series) == best]
+    best = max(map(rank_match, matches))
+    return [series for series in matches if rank_match(series) == best]
 
 
 def _has_same_content(first: Path, second: Path) -> bool:
@@ -137,48 +140,60 @@ def _has_same_content(first: Path, second: Path) -> bool:
         return False
 
 
-def _attach(tree: Tree, drawings: Sequence[_StructureSet], *, trust_uids: bool) -> None:
+def _attach(tree: Tree, all_structure_sets: Sequence[_StructureSet], *, trust_uids: bool) -> None:
+    """Give each structure set to the series that it was drawn on, and a copy of one only once."""
     first_paths: dict[tuple[Path, str], Path] = {}
-    for drawing in drawings:
-        matches = _find_series(tree.series, drawing, trust_uids=trust_uids)
+    for structure_set in all_structure_sets:
+        matches = _find_series(tree.series, structure_set, trust_uids=trust_uids)
         if not matches:
-            tree.orphans.append(drawing.path)
+            tree.orphans.append(structure_set.path)
         elif len(matches) > 1:
             cause = (
                 f"it refers to {matches[0].place} and {matches[1].place}, which differ but have "
                 "the same UIDs; put it into the folder of the one that it was drawn on"
             )
-            tree.ambiguous.append(BadFileError(drawing.path, cause))
+            tree.ambiguous.append(BadFileError(structure_set.path, cause))
         else:
-            first = first_paths.setdefault((matches[0].place, drawing.uid), drawing.path)
-            if first == drawing.path or not (trust_uids or _has_same_content(first, drawing.path)):
-                matches[0].structure_sets.append(drawing.path)
+            (series,) = matches
+            first = first_paths.setdefault((series.place, structure_set.uid), structure_set.path)
+            is_repeat = first != structure_set.path and (
+                trust_uids or _has_same_content(first, structure_set.path)
+            )
+            if not is_repeat:
+                series.structure_sets.append(structure_set.path)
 
 
 def _is_volume(facts: Sequence[_ImageFacts]) -> bool:
-    """Return whether a series is more than a localiser, a screen grab or a single picture."""
+    """Return whether a series is more than a localiser, a screen grab or a single image."""
     return any(
         (index > 0 or image.frame_count > 1) and not image.is_localiser
         for index, image in enumerate(facts)
     )
 
 
-def sort_out(files: Iterable[Path], *, trust_uids: bool = False) -> Tree:
-    """Read the DICOM files' headers. Folders only matter where different series share UIDs."""
+def sort_out(
+    files: Iterable[Path], *, trust_uids: bool = False, with_predictions: bool = False
+) -> Tree:
+    """Sort DICOM files into series and their structure sets, by their headers.
+
+    Folders only matter where different series share UIDs. With `trust_uids`, as for runs of earlier
+    releases, equal UIDs mean equal files. The masks that this app has predicted are left out,
+    unless `with_predictions`.
+    """
     tree = Tree()
     images_by_series: dict[str, list[Image]] = defaultdict(list)
     facts: dict[Path, _ImageFacts] = {}
-    drawings = []
+    all_structure_sets = []
     for path in dict.fromkeys(files):
         watchdog.heartbeat()
         try:
             header = dicom.header_of(path)
             series_uid = str(header.SeriesInstanceUID)
             modality = str(header.get("Modality") or "DICOM")
-            if header.get("ManufacturerModelName") == MARK:
+            if header.get("ManufacturerModelName") == MARK and not with_predictions:
                 tree.others["predicted masks"] += 1
             elif modality in structure_sets.KINDS:
-                drawings.append(_StructureSet.of(path, header))
+                all_structure_sets.append(_StructureSet.of(path, header))
             elif dicom.is_image(header):
                 facts[path] = _ImageFacts.of(header)
                 image = Image.of(path, header)
@@ -187,15 +202,15 @@ def sort_out(files: Iterable[Path], *, trust_uids: bool = False) -> Tree:
                 tree.others[modality] += 1
         except Exception as error:  # pydicom's errors share no base class
             tree.damaged.append(BadFileError(path, f"it is a damaged DICOM file ({error})"))
-    divide = dicom_copies.merge_by_uid if trust_uids else dicom_copies.separate
+    split_into_series = dicom_copies.merge_by_uid if trust_uids else dicom_copies.separate
     for uid, namesakes in images_by_series.items():
-        for images in divide(namesakes):
+        for images in split_into_series(namesakes):
             if _is_volume([facts[image.path] for image in images]):
                 first = facts[images[0].path]
                 series = Series(uid, first.modality, first.title, first.frames_of_reference, images)
                 tree.series.append(series)
             else:
-                tree.others["localisers and single pictures"] += len(images)
-    _place(tree.series)
-    _attach(tree, drawings, trust_uids=trust_uids)
+                tree.others["localisers and single images"] += len(images)
+    _assign_places(tree.series)
+    _attach(tree, all_structure_sets, trust_uids=trust_uids)
     return tree

@@ -91,10 +91,10 @@ def test_a_tasks_own_folds_are_used_but_a_begun_run_keeps_its_own(run, task_fold
     run(f"{line} --out before")
     (root / "splits_final.json").write_text(json.dumps([{"train": names[5:], "val": names[:4]}]))
     assert "already finished" in run(f"{line} --out before")
-    assert "1 cases are on neither side" in run(f"{line} --out after")
+    assert "1 cases are in neither split" in run(f"{line} --out after")
     assert [summary(tmp_path / out)["examples"] for out in ("before", "after")] == [3, 4]
     assert "--fold takes 0 to 0" in run(f"{line} --fold 1", status=2)
-    for val, cause in ((["sample_005"], "both sides"), (["other"], "such as other")):
+    for val, cause in ((["sample_005"], "both splits"), (["other"], "such as other")):
         (root / "splits_final.json").write_text(json.dumps([{"train": names[5:], "val": val}]))
         assert cause in run(line, status=2)
 

@@ -1,0 +1,148 @@
+"""Pairing the scans in one folder with the masks in another, by their names.
+
+A file's *stem* is its path below its folder, without the extension.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from common.data.folders import describe_others, walk
+from common.data.names import NameIndex
+from common.errors import UsageError
+from tensorflow_vnet.config import ORGANS
+from tensorflow_vnet.dataloading.task import Case
+from tensorflow_vnet.imaging.files import dicom, reading, volumes
+from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
+
+_MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
+_PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
+_SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
+_MAX_CHANNELS = 10  # that are looked for, if their number is not known
+
+
+def by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, Path]:
+    """Return the volume files below a folder by their stems, and count the other files by type."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Give a folder of NIfTI, NRRD or MHA files.")
+    if other_files is None:
+        other_files = Counter()
+    files: dict[str, Path] = {}
+    for name in walk(folder, volumes.SUFFIXES, other_files):
+        stem = volumes.stem(name)
+        if volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem):
+            stem += "_seg"  # Slicer saves CASE.seg.nrrd beside CASE.nrrd
+        if stem in files:
+            raise UsageError(f"{files[stem]} and {folder / name} have the same name. Keep one.")
+        files[stem] = folder / name
+    return files
+
+
+def _find_series_folders(folder: Path) -> dict[str, Path]:
+    """Return the folders with DICOM files, by their paths below `folder`."""
+    parents = dict.fromkeys((folder / name).parent for name in walk(folder, ("",), Counter()))
+    return {str(path.relative_to(folder)): path for path in parents if dicom.is_series(path)}
+
+
+def _index_by_folder(files: Mapping[str, Path]) -> dict[str, Path]:
+    """Map the name of each subfolder to its mask, given the files by their stems.
+
+    Where each has a single file, that is the mask. Else the folder is, with a file for each organ.
+    """
+    file_by_folder = {str(Path(stem).parent): file for stem, file in files.items()}
+    has_organ_folders = any(name.endswith(ORGANS) for name in file_by_folder)
+    if len(file_by_folder) == len(files) and not has_organ_folders:
+        return file_by_folder
+    return {name.removesuffix(f"/{ORGANS}"): file.parent for name, file in file_by_folder.items()}
+
+
+class MaskFinder:
+    """Finds a case's mask: of its name, with an ending such as _seg, or in a folder of its name."""
+
+    def __init__(
+        self, folder: Path, files: Mapping[str, Path], *, are_predictions: bool = False
+    ) -> None:
+        """`files` has the masks below `folder`, by their stems."""
+        ending = _MASK_ENDING
+        if are_predictions:
+            ending = _PREDICTION_ENDING
+            # A .seg.nrrd keeps the overlaps that the plain mask beside it has lost.
+            layered = {stem for stem, file in files.items() if volumes.is_segmentation(file)}
+            files = {stem: file for stem, file in files.items() if f"{stem}_seg" not in layered}
+        without_endings = {ending.sub("", stem): file for stem, file in files.items()}
+        mask_counts = Counter(ending.sub("", stem) for stem in files)
+
+        self._folder = folder
+        self._are_predictions = are_predictions
+        self._ambiguous_names = {name for name, n in mask_counts.items() if n > 1} - set(files)
+        self._mask_by_name = _index_by_folder(files) | without_endings | dict(files)  # last wins
+        self._names = list(self._mask_by_name)
+        self._index = NameIndex(self._names)
+
+    def find(self, case_name: str) -> Path | None:
+        """Return the mask of a case, trying its whole name first and then without its ending."""
+        bare_name = _SCAN_ENDING.sub("", case_name)
+        candidates = [case_name, bare_name]
+        if self._are_predictions:  # they are named after scans, and the case may be after its mask
+            bare_name = _MASK_ENDING.sub("", bare_name)
+            candidates += [bare_name, bare_name + FIRST_CHANNEL]
+        for candidate in candidates:
+            position = self._index.find(candidate)
+            if position is None:
+                continue
+            name = self._names[position]
+            if name in self._ambiguous_names:
+                raise UsageError(f"{self._folder} has several masks for {case_name}. Keep one.")
+            return self._mask_by_name[name]
+        return None
+
+
+def find_channel_files(case: Case, max_channels: int = _MAX_CHANNELS) -> list[Path]:
+    """Return the files of a scan's channels, which nnU-Net numbers _0000, _0001 and so on.
+
+    Where the mask is numbered too, the numbers count cases and not channels, so there are none.
+    """
+    if case.mask.name.count(FIRST_CHANNEL) >= case.image.name.count(FIRST_CHANNEL):
+        return []
+    return [file for file in reading.channel_files(case.image, max_channels) if file.exists()]
+
+
+def _describe_unpaired(title: str, files: Mapping[str, Path], paired: set[Path]) -> list[str]:
+    names = [path.name for path in files.values() if paired.isdisjoint({path, path.parent})]
+    return [f"{title}, left out ({len(names)}): {', '.join(names)}"] if names else []
+
+
+def pair_folders(
+    image_folder: Path, mask_folder: Path, channels: int
+) -> tuple[list[Case], list[str]]:
+    """Return the cases, and notes on what is left out. `channels` is 0 if it is not known."""
+    other_files: Counter[str] = Counter()
+    images = by_stem(image_folder, other_files)
+    if not images:
+        images = _find_series_folders(image_folder)
+        other_files.clear()  # the slices were counted as files of unknown types
+    masks = by_stem(mask_folder, other_files)
+    named_as_masks = {stem: file for stem, file in masks.items() if _MASK_ENDING.search(stem)}
+    if image_folder == mask_folder and 0 < len(named_as_masks) < len(masks):
+        masks = named_as_masks
+        images = {stem: file for stem, file in images.items() if stem not in masks}
+
+    finder = MaskFinder(mask_folder, masks)
+    cases = []
+    for name, image in images.items():
+        if mask := finder.find(name):
+            cases.append(Case(name, image, mask))
+    if not cases:
+        raise UsageError(f"no scan in {image_folder} has a mask of its name in {mask_folder}.")
+    most_used, count = Counter(case.mask for case in cases).most_common(1)[0]
+    if count > 1:  # it could be trained on and scored
+        raise UsageError(f"{most_used} is the mask of {count} scans in {image_folder}. Keep one.")
+
+    paired: set[Path] = set()
+    for case in cases:
+        paired |= {case.image, case.mask, *find_channel_files(case, channels or _MAX_CHANNELS)}
+    notes = describe_others(other_files, "NIfTI, NRRD or MHA")
+    notes += _describe_unpaired("Scans with no mask", images, paired)
+    notes += _describe_unpaired("Masks with no scan", masks, paired)
+    return cases, notes
