@@ -3,18 +3,25 @@
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import settings
 from common.cli import command_line
 from common.cli.help import Help
+from common.errors import UsageError
 from common.images import options
 from common.images.tuning import flag_checks
 from common.settings import flag
 from tensorflow_epl_resnet import FOLDER, PACKAGES
-from tensorflow_epl_resnet.config import ARCHITECTURES, EPL_KEYS, Config
+from tensorflow_epl_resnet.config import (
+    ARCHITECTURES,
+    EPL_KEYS,
+    Config,
+    name_epl_setting,
+    name_epl_variable,
+)
 
 _HELP = Help(
     FOLDER,
@@ -30,40 +37,61 @@ _HELP = Help(
     main_flags="recipe data out checkpoint model epochs batch_size lr device nproc zero gc amp",
 )
 
-_RUNNING = "recipe output input device"
-_STEP = "network size optimiser split switches processes"
+# Each setting in config.py belongs to a group, and a command takes the flags of its groups.
+_GENERAL_GROUPS = "recipe output input device"
+_STEP_GROUPS = "network size optimiser split switches processes"
 GROUPS = {
-    "train": f"{_RUNNING} data weights training transfer regularisation {_STEP}",
-    "eval": f"{_RUNNING} data weights network split processes evaluation",
+    "train": f"{_GENERAL_GROUPS} data weights training transfer regularisation {_STEP_GROUPS}",
+    "eval": f"{_GENERAL_GROUPS} data weights network split processes evaluation",
     "export": "recipe output weights network calibration data",
-    "predict": f"{_RUNNING} weights",
-    "benchmark": f"recipe input device data speed {_STEP} profiling",
+    "predict": f"{_GENERAL_GROUPS} weights",
+    "benchmark": f"recipe input device data speed {_STEP_GROUPS} profiling",
     "doctor": "recipe input device data weights",
 }
-_MOCK = f"input device mock {_STEP}"
-_SWITCHES: dict[str, dict[str, Any]] = {
+_MOCK_GROUPS = f"input device mock {_STEP_GROUPS}"
+
+# The settings that the reference's --gc, --zero and --amp stand for.
+_SHORTHANDS: dict[str, dict[str, Any]] = {
     "gc": {"gradient_checkpoint_type": "auto"},
     "zero": {"zero_level": "v1"},
     "amp": {"amp_level": "o1", "amp_loss_scale": "10000", "amp_debug_log": True},
 }
 
 
-def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, list[Path]]:
-    """Return the command, its config and its files. A script without data has the command mock."""
-    named, rest = (None, argv) if script else command_line.split_command(argv, [*GROUPS, "prepare"])
+class Request(NamedTuple):
+    command: str
+    config: Config
+    files: list[Path]  # the inputs of predict
+
+
+def read(argv: Sequence[str], script: str | None = None) -> Request:
+    """Parse and check the command line of run.sh, or of the reference's `script`.
+
+    Without a command and without data, run.sh trains the demo, and a script runs the command
+    "mock", which trains on random images.
+    """
+    named_command: str | None = None
+    words = argv
+    if not script:
+        named_command, words = command_line.split_command(argv, [*GROUPS, "prepare"])
     has_data = any(re.match("--(data|dataset|recipe)(=|$)", word) for word in argv)
-    command = named or ("train" if has_data or not script else "mock")
-    groups = GROUPS.get(command, _MOCK).split()
-    rest = [re.sub("^--no(gc|zero|amp|split)$", r"--\1=false", word) for word in rest]  # as absl
-    rest = _with_eval_split(rest)
-    flags, files = command_line.read_flags(Config, _HELP, rest, script, command, groups)
-    if not (named or script or has_data):
+    if named_command:
+        command = named_command
+    elif script and not has_data:
+        command = "mock"
+    else:
+        command = "train"
+
+    groups = GROUPS.get(command, _MOCK_GROUPS).split()
+    words = _rename_split_of_data(_expand_negated_flags(words))
+    flags, files = command_line.read_flags(Config, _HELP, words, script, command, groups)
+    if not (named_command or script or has_data):
         flags["recipe"] = "demo"
     recipe = command_line.load_recipe(flags, FOLDER, configure, trains=command == "train")
     config = configure(
         flags=flags,
         recipe=recipe,
-        environment=_from_variables() if "switches" in groups else {},
+        environment=_read_epl_variables() if "switches" in groups else {},
         implied={"split": True} if script == "resnet_split.py" else {},
     )
     config = dataclasses.replace(config, command=(*command_line.get_program_words(script), *argv))
@@ -72,85 +100,140 @@ def read(argv: Sequence[str], script: str | None = None) -> tuple[str, Config, l
     elif command in ("eval", "export", "predict"):
         config = command_line.resolve_weights(command, config, flags)
     _check(config, command, flags)
-    return command, config, files
+    return Request(command, config, files)
 
 
-def _with_eval_split(words: list[str]) -> list[str]:
-    """Take `--split test` as the other apps do. Alone, --split divides the classifier."""
-    names = "|".join(settings.get_rules(Config)["eval_split"].choices)
-    line = re.sub(f"(?<![^\0])--split(?=[=\0]({names})(\0|$))", "--eval-split", "\0".join(words))
-    return line.split("\0") if words else []
+def configure(**values_by_origin: dict[str, Any]) -> Config:
+    """Return the config that values from origins such as `flags` and `recipe` give together."""
+    expanded = {origin: _expand_shorthands(values) for origin, values in values_by_origin.items()}
+    return options.resolve_pretrained(command_line.configure(Config, **expanded))
 
 
-def _from_variables() -> dict[str, Any]:
-    """They become settings, so that the run's folder records them."""
-    names = {"EPL_" + key.replace(".", "_").upper(): key.replace(".", "_") for key in EPL_KEYS}
-    return {
-        name: settings.convert(Config, name, os.environ[variable], variable)
-        for variable, name in names.items()
-        if variable in os.environ
-    }
+def _expand_negated_flags(words: Sequence[str]) -> list[str]:
+    """Turn --nogc and its like, which the reference's absl accepts, into --gc=false."""
+    return [re.sub("^--no(gc|zero|amp|split)$", r"--\1=false", word) for word in words]
 
 
-def _spelled_out(values: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that --gc, --zero and --amp stand for, in place of those three."""
-    meant: dict[str, Any] = {}
-    for switch, keys in _SWITCHES.items():
-        if switch in values:
-            meant |= keys if values[switch] else {name: getattr(Config, name) for name in keys}
-    return meant | {name: value for name, value in values.items() if name not in _SWITCHES}
+def _rename_split_of_data(words: Sequence[str]) -> list[str]:
+    """Turn `--split test` into `--eval-split test`, so that it means what it does in other apps.
+
+    Without the name of a split after it, --split divides the classifier.
+    """
+    split_names = settings.get_rules(Config)["eval_split"].choices
+    renamed = list(words)
+    for index, word in enumerate(words):
+        name, equals_sign, value = word.partition("=")
+        if not equals_sign and index + 1 < len(words):
+            value = words[index + 1]
+        if name == "--split" and value in split_names:
+            renamed[index] = word.replace("--split", "--eval-split", 1)
+    return renamed
 
 
-def configure(**offers: dict[str, Any]) -> Config:
-    spelled = {origin: _spelled_out(values) for origin, values in offers.items()}
-    return options.resolve_pretrained(command_line.configure(Config, **spelled))
+def _read_epl_variables() -> dict[str, Any]:
+    """Return the EPL_* variables as settings, so that the run's folder records them."""
+    values = {}
+    for key in EPL_KEYS:
+        variable = name_epl_variable(key)
+        if variable in os.environ:
+            name = name_epl_setting(key)
+            values[name] = settings.convert(Config, name, os.environ[variable], variable)
+    return values
 
 
-def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
-    low, high = config.crop_scale
-    parts = config.pipeline_num_micro_batch
-    starts = settings.get_starting_weights(config)
-    problems: dict[str, object] = {
-        f"{' and '.join(starts)} exclude each other. Give one": len(starts) > 1,
-        f"--pretrained only starts a training here. Give {command} a --checkpoint": (
-            "pretrained" in flags and command != "train"
-        ),
-        "--split needs a trained stage besides the classifier. Lower --frozen-stages": (
-            config.split and config.frozen_stages >= len(ARCHITECTURES[config.model].units)
-        ),
-        "--device npu: this app runs on cpu or cuda": config.device == "npu",
-        "train needs --data DIR, or a --recipe that names its data": (
-            command == "train" and not (config.data or config.dataset)
-        ),
-        f"--crop-scale is low,high; not {low},{high}": low > high,
-        f"--batch-size {config.batch_size} cannot be divided into {parts} micro-batches": (
-            command in ("train", "mock", "benchmark") and config.batch_size % parts
-        ),
-        "--pipeline-num-stages has no effect without --auto-auto-parallel true": (
-            config.stages > 1 and not config.auto_auto_parallel
-        ),
-        "a pipeline's stages cannot be combined with --split": config.stages > 1 and config.split,
-        "a pipeline's stages cannot be combined with --zero": config.stages > 1
-        and config.zero_level,
-        "--rows are switches, and --compare of a pipeline has its schedules instead": (
-            config.stages > 1 and config.rows
-        ),
-        "--profile traces one network. Leave out --compare": config.compare and config.profile,
-        "--compare runs on one machine. Leave out --nnodes": config.compare and config.nnodes,
-    }
-    needs = {
-        "amp_loss_scale": ("--amp", config.amp_level),
-        "amp_debug_log": ("--amp", config.amp_level),
-        "amp_dtype": ("--amp", config.amp_level),
-        "communication_fp16_scale": ("--communication-fp16", config.communication_fp16),
-        "pipeline_strategy": ("--pipeline-num-stages", config.stages > 1),
-        "rows": ("--compare", config.compare),
-    }
-    for name, (other, is_on) in needs.items():
-        problems[f"{flag(name)} has no effect without {other}"] = flags.get(name) and not is_on
+def _expand_shorthands(values: dict[str, Any]) -> dict[str, Any]:
+    """Replace gc, zero and amp by the settings that they stand for, unless those are given too.
+
+    A shorthand that is false sets its settings to their defaults.
+    """
+    expanded: dict[str, Any] = {}
+    for shorthand, meaning in _SHORTHANDS.items():
+        if shorthand not in values:
+            continue
+        if values[shorthand]:
+            expanded |= meaning
+        else:
+            expanded |= {name: getattr(Config, name) for name in meaning}
+    other_values = {name: value for name, value in values.items() if name not in _SHORTHANDS}
+    return expanded | other_values
+
+
+def _check(config: Config, command: str, flags: Mapping[str, Any]) -> None:
+    """Refuse settings that do not fit together, and name all problems at once."""
+    problems = [
+        *_find_general_problems(config, command, flags),
+        *_find_pipeline_problems(config),
+        *_find_flags_without_effect(config, flags),
+    ]
     if command == "train":
-        problems |= dict.fromkeys(
-            flag_checks.find_problems(config, flags, has_weights=bool(starts)), True
+        has_weights = bool(settings.get_starting_weights(config))
+        problems += flag_checks.find_problems(config, flags, has_weights=has_weights)
+    problems += options.find_calibration_problems(command, config, flags)
+    if problems:
+        raise UsageError(".\n".join(problems) + ".")
+
+
+def _find_general_problems(config: Config, command: str, flags: Mapping[str, Any]) -> list[str]:
+    problems = []
+    starting_weights = settings.get_starting_weights(config)
+    if len(starting_weights) > 1:
+        problems.append(f"{' and '.join(starting_weights)} exclude each other. Give one")
+    if "pretrained" in flags and command != "train":
+        problems.append(f"--pretrained only starts a training here. Give {command} a --checkpoint")
+    if config.split and config.frozen_stages >= len(ARCHITECTURES[config.model].units):
+        problems.append(
+            "--split needs a trained stage besides the classifier. Lower --frozen-stages"
         )
-    problems |= dict.fromkeys(options.find_calibration_problems(command, config, flags), True)
-    settings.refuse(problems)
+    if config.device == "npu":
+        problems.append("--device npu: this app runs on cpu or cuda")
+    if command == "train" and not (config.data or config.dataset):
+        problems.append("train needs --data DIR, or a --recipe that names its data")
+    low, high = config.crop_scale
+    if low > high:
+        problems.append(f"--crop-scale is low,high; not {low},{high}")
+    micro_batches = config.pipeline_num_micro_batch
+    if command in ("train", "mock", "benchmark") and config.batch_size % micro_batches:
+        problems.append(
+            f"--batch-size {config.batch_size} cannot be divided into {micro_batches} micro-batches"
+        )
+    if config.compare and config.profile:
+        problems.append("--profile traces one network. Leave out --compare")
+    if config.compare and config.nnodes:
+        problems.append("--compare runs on one machine. Leave out --nnodes")
+    return problems
+
+
+def _find_pipeline_problems(config: Config) -> list[str]:
+    if config.stages == 1:
+        return []
+    problems = []
+    if not config.auto_auto_parallel:
+        problems.append("--pipeline-num-stages has no effect without --auto-auto-parallel true")
+    if config.split:
+        problems.append("a pipeline's stages cannot be combined with --split")
+    if config.zero_level:
+        problems.append("a pipeline's stages cannot be combined with --zero")
+    if config.rows:
+        problems.append(
+            "--rows are switches, and --compare of a pipeline has its schedules instead"
+        )
+    return problems
+
+
+def _find_flags_without_effect(config: Config, flags: Mapping[str, Any]) -> list[str]:
+    """Return a problem for each given flag that only tunes something that is off."""
+    missing_flag_by_setting = {}
+    if not config.amp_level:
+        for name in ("amp_loss_scale", "amp_debug_log", "amp_dtype"):
+            missing_flag_by_setting[name] = "--amp"
+    if not config.communication_fp16:
+        missing_flag_by_setting["communication_fp16_scale"] = "--communication-fp16"
+    if config.stages == 1:
+        missing_flag_by_setting["pipeline_strategy"] = "--pipeline-num-stages"
+    if not config.compare:
+        missing_flag_by_setting["rows"] = "--compare"
+    return [
+        f"{flag(name)} has no effect without {missing_flag}"
+        for name, missing_flag in missing_flag_by_setting.items()
+        if flags.get(name)
+    ]

@@ -3,86 +3,100 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from common import watchdog
 from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.deploy import int8_commands
-from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.images import early_start, sets
 from common.images.index import program
 from common.images.tuning.pretrained import fetch_pretrained
-from common.run import resuming
-from tensorflow_epl_resnet import APP, FOLDER, arguments
+from tensorflow_epl_resnet import APP, FOLDER, arguments, resolve
 from tensorflow_epl_resnet.commands import comparison, doctor, self_test
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.distributed import launch
+from tensorflow_epl_resnet.distributed import devices, launch
 
 _FRAMEWORK_GROUPS = ("network", "processes", "split")  # flags that an INT8 export has no use for
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
-    """`script` names the reference's entry script that was called, if one was."""
+    """Run a command line and return its exit status.
+
+    `script` names the reference's entry script that was called, if one was.
+    """
     words = sys.argv[1:] if argv is None else argv
-    status = watchdog.run_as_rank(lambda: _start(words, script), int(os.getenv("RANK") or 0))
-    if status and launch.is_launched():
+    rank = int(os.getenv("RANK") or 0)
+    status = watchdog.run_as_rank(lambda: _dispatch(words, script), rank)
+    if status and launch.is_worker():
         watchdog.exit_at_once(status)
     return status
 
 
-def _start(argv: Sequence[str], script: str | None) -> None:
+def _dispatch(argv: Sequence[str], script: str | None) -> None:
+    """Run a command that has flags of its own, or else one that takes the app's settings."""
     if asks_for_self_test(argv):
-        return self_test.run(argv)
-    if program.is_asked_for(argv):
-        return program.run(argv, Config.seed)
-    if clear_cache.is_asked_for(argv):
-        return clear_cache.run(argv)
-    if compare.is_asked_for(argv):
-        return compare.run(argv)
-    if fetch.is_asked_for(argv):
-        config = arguments.read(argv[1:])[1]
+        self_test.run(argv)
+    elif program.is_asked_for(argv):  # the prepare command
+        program.run(argv, Config.seed)
+    elif clear_cache.is_asked_for(argv):
+        clear_cache.run(argv)
+    elif compare.is_asked_for(argv):
+        compare.run(argv)
+    elif fetch.is_asked_for(argv):
+        _, config, _ = arguments.read(argv[1:])
         early_start.read_ahead(config)
-        return fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
+        fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
+    else:
+        _run_with_settings(argv, script)
+
+
+def _run_with_settings(argv: Sequence[str], script: str | None) -> None:
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
-        return doctor.run(config)
-    if command == "train" and config.seeds:
-        return seeds.run(FOLDER, config, argv, script)
-    if int8_commands.is_for_int8_file(command, config):
-        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
-    with early_start.prepared_images(command, config):
-        _launch_or_run(command, config, files, argv, script)
+        doctor.run(config)
+    elif command == "train" and config.seeds:
+        seeds.run(FOLDER, config, argv, script)
+    elif int8_commands.is_for_int8_file(command, config):
+        int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    else:
+        with early_start.prepared_images(command, config):
+            _launch_or_run(command, config, files, argv, script)
 
 
 def _launch_or_run(
     command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
 ) -> None:
+    """Start workers that repeat this command line, or be the one process or one of the workers."""
     if command == "train":
-        is_rank = launch.is_launched()
-        config = sizing.resolve_nproc(
-            config,
-            resuming.read_saved_settings(config, APP),
-            launch.count_cards,
-            is_rank=is_rank,
-            processes_per_replica=config.stages,
-        )
+        config = resolve.resolve_worker_count(config)
     if command in ("export", "predict"):
         os.environ.pop("TF_CONFIG", None)  # they are one process's work
-    elif config.compare and not comparison.is_row():
-        return comparison.compare(config, argv)
-    elif not launch.is_launched() and (cluster := find_cluster(config)).size > 1:
-        return launch.launch(config, cluster, argv, script)
-    comparison.take_own_cores()
-    launch.import_tensorflow()
-    _run(command, config, files)
+    elif config.compare and not comparison.is_row_worker():
+        comparison.compare(config, argv)
+        return
+    elif not launch.is_worker():
+        cluster = find_cluster(config)
+        if cluster.size > 1:
+            launch.run_workers(config, cluster, argv, script)
+            return
+    comparison.pin_row_worker_to_its_cores()
+    devices.import_tensorflow()
+    _run_in_this_process(command, config, files)
 
 
-def _run(command: str, config: Config, files: list[Path]) -> None:
+def _run_in_this_process(command: str, config: Config, files: list[Path]) -> None:
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
-    from tensorflow_epl_resnet.commands import benchmark, evaluate, export, mock, predict, train
+    from tensorflow_epl_resnet.commands import (
+        benchmark,
+        comparison_row,
+        evaluate,
+        export,
+        mock,
+        predict,
+        train,
+    )
     from tensorflow_epl_resnet.distributed import process_group
 
     commands = {
@@ -90,11 +104,10 @@ def _run(command: str, config: Config, files: list[Path]) -> None:
         "eval": evaluate.evaluate,
         "export": export.export,
         "mock": mock.train,
-        "benchmark": benchmark.measure_row if config.compare else benchmark.run,
+        "benchmark": comparison_row.measure if config.compare else benchmark.run,
     }
-    with process_group.init(
-        replace(config, device="cpu") if command == "export" else config
-    ) as group:
+    with process_group.init(resolve.resolve_device(command, config)) as group:
         if command == "predict":
-            return predict.predict(config, group, files)
-        commands[command](config, group)
+            predict.predict(config, group, files)
+        else:
+            commands[command](config, group)

@@ -13,26 +13,22 @@ from common.settings import STORED, setting
 
 
 class Architecture(NamedTuple):
-    units: tuple[int, ...]  # of each stage
-    width: int  # of the first stage; each later one doubles it
+    units: tuple[int, ...]  # the number of residual blocks in each stage
+    width: int  # the channels of the first stage; each later one doubles them
     is_bottleneck: bool
-    has_large_stem: bool = True
+    has_large_stem: bool = True  # a 7x7 convolution and max pooling, as for ImageNet
 
 
 ARCHITECTURES = {
-    "resnet50": Architecture((3, 4, 6, 3), 64, True),
-    "resnet26": Architecture((2, 2, 2, 2), 64, True),
-    "resnet18": Architecture((2, 2, 2, 2), 64, False),
-    "resnet8": Architecture((1, 1, 1), 16, False, has_large_stem=False),
+    "resnet50": Architecture(units=(3, 4, 6, 3), width=64, is_bottleneck=True),
+    "resnet26": Architecture(units=(2, 2, 2, 2), width=64, is_bottleneck=True),
+    "resnet18": Architecture(units=(2, 2, 2, 2), width=64, is_bottleneck=False),
+    "resnet8": Architecture(units=(1, 1, 1), width=16, is_bottleneck=False, has_large_stem=False),
 }
 
-# What a checkpoint or an export stores so that it can be used alone.
-NETWORK = ("model", "resnet_version")
-PREPROCESSING = ("image_size", "crop_fraction", "whole_picture")
+PIPELINE_SCHEDULES = ("PreferBackward", "PreferForward", "PreferBackwardOptimizer")
 
-SCHEDULES = ("PreferBackward", "PreferForward", "PreferBackwardOptimizer")
-
-# Each of these keys of EPL's is a setting, with an underscore for its dot.
+# Each of these keys of EPL's is also a setting.
 EPL_KEYS = (
     "gradient_checkpoint.type",
     "zero.level",
@@ -51,9 +47,25 @@ EPL_KEYS = (
 )
 
 
+def name_epl_setting(key: str) -> str:
+    """Return the setting of one of EPL's keys: zero_level for zero.level."""
+    return key.replace(".", "_")
+
+
+def name_epl_variable(key: str) -> str:
+    """Return the environment variable of one of EPL's keys: EPL_ZERO_LEVEL for zero.level."""
+    return "EPL_" + name_epl_setting(key).upper()
+
+
 # fmt: off
 @dataclass(frozen=True)
 class Config:
+    """Each field is a flag and a key of recipes.
+
+    `reuse` takes a setting that all classifier apps have. `setting` defines one by its default,
+    its help and its group of flags; `trains` says that it affects the trained weights.
+    """
+
     name: str = reuse("name")
     out: Path | None = reuse("out")
 
@@ -135,8 +147,8 @@ class Config:
         1, "number of stages; each has its own worker, and more workers make more copies",
         "switches", low=-1)
     pipeline_strategy: str = setting(
-        SCHEDULES[0], "order of a stage's passes; PreferForward holds the most activations",
-        "switches", choices=SCHEDULES)
+        "PreferBackward", "order of a stage's passes; PreferForward holds the most activations",
+        "switches", choices=PIPELINE_SCHEDULES)
     communication_fp16: bool = setting(
         False, "send gradients between workers as float16", "switches", trains=True)
     communication_fp16_scale: float = setting(
@@ -224,23 +236,38 @@ class Config:
 
     @property
     def num_of_class(self) -> int | None:
+        """--class-num, under the name by which `common` reads it."""
         return self.class_num
 
     @property
     def test_transform(self) -> Transform:
-        """The network normalises its input itself."""
-        side = self.image_size / self.crop_fraction
-        crop = Transform(self.image_size, "centre_box", side, [0.0] * 3, [1.0] * 3)
+        """How an image is resized and cropped for scoring. The network normalises it itself."""
+        resized_side = self.image_size / self.crop_fraction
+        no_shift = [0.0, 0.0, 0.0]
+        no_scaling = [1.0, 1.0, 1.0]
+        crop = Transform(self.image_size, "centre_box", resized_side, no_shift, no_scaling)
         return crop.to_whole_image() if self.whole_picture else crop
 
     @property
+    def training_image_size(self) -> int:
+        return self.train_size or self.image_size
+
+    @property
+    def global_batch_size(self) -> int:
+        """The images of one step, over all replicas."""
+        return self.batch_size * (self.replicas or 1)
+
+    @property
     def stages(self) -> int:
+        """The number of the pipeline's stages. EPL's -1 and 0 mean no pipeline, like 1."""
         return max(1, self.pipeline_num_stages)
 
     @property
     def gradient_epochs(self) -> range:
-        first = int(bool(self.fit_classifier))
+        """The epochs that train by gradient descent: all but a first one of --fit-classifier."""
+        first = 1 if self.fit_classifier else 0
         return range(first, max(first, self.epochs))
 
-    def epl_keys(self) -> dict[str, Any]:
-        return {key: getattr(self, key.replace(".", "_")) for key in EPL_KEYS}
+    def to_epl_values(self) -> dict[str, Any]:
+        """Return the value of each of EPL's keys, for `parallel.Config`."""
+        return {key: getattr(self, name_epl_setting(key)) for key in EPL_KEYS}

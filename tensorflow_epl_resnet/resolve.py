@@ -2,11 +2,12 @@
 
 arguments.py gives the values of flags and recipe. The functions here add the other origins, and
 return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+This module does not import TensorFlow, since the launcher uses it too.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from common import settings
 from common.checkpoints import Checkpoint
@@ -24,98 +25,173 @@ from common.images.tuning import (
 )
 from common.images.tuning.linear_probe import FeatureExtractor
 from common.images.tuning.pretrained import fetch_pretrained
-from common.logging import Log
 from common.run import resuming
 from tensorflow_epl_resnet import APP
-from tensorflow_epl_resnet.config import NETWORK, PREPROCESSING, Config
-from tensorflow_epl_resnet.deploy import hub_weights, weight_loader
-from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import epoch
-from tensorflow_epl_resnet.modeling import resnet
-from tensorflow_epl_resnet.parallel import shards
+from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.deploy import torchvision_weights, weight_loader
+from tensorflow_epl_resnet.deploy.manifest_part import (
+    NETWORK_SETTINGS,
+    PREPROCESSING_SETTINGS,
+    Network,
+    Preprocessing,
+    WeightsPart,
+)
+from tensorflow_epl_resnet.distributed import devices, launch
 
-Start = Checkpoint | hub_weights.Arrays | None
+if TYPE_CHECKING:
+    from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
+
+# Another run's checkpoint, pretrained weights, or None for a run that resumes or starts at random.
+InitialWeights = Checkpoint | torchvision_weights.StateDict | None
+ExtractorFactory = Callable[[Config, "ProcessGroup", InitialWeights], FeatureExtractor]
+
+_CROP_SETTINGS = ("train_size", "crop_scale")
 
 
-def copies(config: Config, group: ProcessGroup) -> int:
-    """Return how many copies of the network the workers hold."""
+class ResolvedTraining(NamedTuple):
+    config: Config
+    data: ImageData
+    initial_weights: InitialWeights
+
+
+class ResolvedEvaluation(NamedTuple):
+    config: Config
+    data: ImageData
+    source: Checkpoint
+
+
+def resolve_worker_count(config: Config) -> Config:
+    """Settle a training's --nproc, before any worker starts."""
+    return sizing.resolve_nproc(
+        config,
+        resuming.read_saved_settings(config, APP),
+        devices.count_gpus,
+        is_rank=launch.is_worker(),
+        processes_per_replica=config.stages,
+    )
+
+
+def resolve_device(command: str, config: Config) -> Config:
+    """Return the config by which the process chooses its device. An export is made on the CPU."""
+    return replace(config, device="cpu") if command == "export" else config
+
+
+def resolve_training(
+    config: Config, group: "ProcessGroup", make_extractor: ExtractorFactory
+) -> ResolvedTraining:
+    """Settle a training's settings, and load its data and the weights that it starts from.
+
+    `make_extractor` gives those weights' features, from which --budget chooses the augmentation.
+    """
+    saved_settings = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
+    stored_with_weights = (*NETWORK_SETTINGS, *PREPROCESSING_SETTINGS)
+    config = resuming.restore_settings(config, saved_settings, stored_with_weights)
+    initial_weights: InitialWeights = None
+    if not saved_settings:
+        config, initial_weights = _resolve_initial_weights(config, group.info)
+    parent = initial_weights.manifest if isinstance(initial_weights, Checkpoint) else None
+
+    config = sources.resolve_data_folder(config)
+    data = classification.load_for_training(config, group, parent)
+    flag_checks.check_class_limit(config, len(data.classes))
+
+    inherited = inheritance.offer_inherited(config, saved_settings, parent, _CROP_SETTINGS)
+    config = settings.resolve(config, **inherited)
+    config = settings.resolve(config, **plan.offer_plan(config, len(data.train), saved_settings))
+    if config.budget is not None and settings.get_starting_weights(config):
+
+        def make_initial_extractor(candidate: Config) -> FeatureExtractor:
+            return make_extractor(candidate, group, initial_weights)
+
+        uncropped = {"train_size": config.image_size}
+        offers, data = views.offer_views(
+            config, group, data, saved_settings, make_initial_extractor, uncropped
+        )
+        config = settings.resolve(config, **offers)
+    data = probe_guard.hold_out_if_needed(config, data)
+    config = _turn_off_harmful_augmentation(config, group, data, saved_settings)
+    config = sizing.resolve_replicas(config, saved_settings, _count_copies(config, group))
+    return ResolvedTraining(config, data, initial_weights)
+
+
+def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:
+    """Find the weights of --checkpoint, and take the settings that they were stored with."""
+    source = weight_loader.find_weights(config, warn)
+    stored = source.manifest.read_part(WeightsPart)
+    config = _adopt_settings(config, source.folder, stored.network, stored.preprocessing)
+    return config, source
+
+
+def resolve_evaluation(config: Config, group: "ProcessGroup") -> ResolvedEvaluation:
+    """Like `resolve_inference`, and also load the images to score."""
+    config, source = resolve_inference(config, group.info)
+    manifest = source.manifest
+    config, data = sources.load_for_evaluation(
+        config, group, weight_loader.get_prefix(source), manifest, len(manifest.classes)
+    )
+    return ResolvedEvaluation(config, data, source)
+
+
+def resolve_comparison_row(config: Config, group: "ProcessGroup") -> Config:
+    """Return the config of one row of benchmark --compare."""
+    return replace(
+        config,
+        replicas=_count_copies(config, group),
+        amp_debug_log=False,  # it would print into the table
+        benchmark_warmup_steps=max(config.benchmark_warmup_steps, 1),  # the first step traces
+    )
+
+
+def _resolve_initial_weights(
+    config: Config, warn: Callable[[str], None]
+) -> tuple[Config, InitialWeights]:
+    """Read what --checkpoint or --pretrained names, and take the settings that come with it."""
+    if config.checkpoint:
+        config, source = resolve_inference(config, warn)
+        if source.manifest.is_export:
+            raise UsageError(f"{source.folder} is an export. Training starts from a checkpoint.")
+        return config, source
+    if config.pretrained:
+        model, state_dict = torchvision_weights.read(fetch_pretrained(config.pretrained))
+        network = Network(model, resnet_version="torchvision")
+        return _adopt_settings(config, config.pretrained, network), state_dict
+    return config, None
+
+
+def _adopt_settings(
+    config: Config,
+    weights_name: object,
+    network: Network,
+    preprocessing: Preprocessing | None = None,
+) -> Config:
+    """Take the settings that weights bring, and refuse a flag that asks for another network."""
+    offered = asdict(network)
+    if preprocessing:
+        offered |= asdict(preprocessing)
+    config = settings.resolve(config, weights=offered)
+    for name, value in asdict(network).items():
+        if getattr(config, name) != value:
+            raise UsageError(
+                f"{weights_name} holds a {network.model} in {network.resnet_version}'s form. "
+                f"Pass {settings.flag(name)} {value}, or give other weights."
+            )
+    return config
+
+
+def _turn_off_harmful_augmentation(
+    config: Config, group: "ProcessGroup", data: ImageData, saved_settings: Mapping[str, Any]
+) -> Config:
+    """Turn off mirroring and cropping where the training images show that they change a label."""
+    candidates = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
+    harmful = augmentation_check.find_harmful(config, group, data.train, saved_settings, candidates)
+    config = settings.resolve(config, **harmful.offers)
+    return settings.overrule(config, **harmful.overrides)
+
+
+def _count_copies(config: Config, group: "ProcessGroup") -> int:
+    """Return how many copies of the network the workers hold, at one worker for each stage."""
     if group.size % config.stages:
         raise UsageError(
             f"{config.stages} stages need --nproc {config.stages}, or a multiple of it."
         )
     return group.size // config.stages
-
-
-def for_training(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Start]:
-    """Return the config, the data and, unless the run resumes, the weights to start from."""
-    own = resuming.read_saved_settings(config, APP)
-    config = resuming.restore_settings(config, own, (*NETWORK, *PREPROCESSING))
-    start: Start = None
-    if config.checkpoint and not own:
-        config, start = for_inference(config, group.info)
-        if weight_loader.is_export(start):
-            raise UsageError(f"{start.folder} is an export. Training starts from a checkpoint.")
-    elif config.pretrained and not own:
-        model, start = hub_weights.read(fetch_pretrained(config.pretrained))
-        stored = {"model": model, "resnet_version": "torchvision"}
-        config = _with_weights(config, stored, config.pretrained)
-    config, parent = (
-        sources.resolve_data_folder(config),
-        start.manifest if isinstance(start, Checkpoint) else None,
-    )
-    data = classification.load_for_training(config, group, parent)
-
-    def extractor(planned: Config) -> FeatureExtractor:
-        backbone = resnet.in_float32(planned)
-        if isinstance(start, Checkpoint):
-            shards.restore(weight_loader.prefix(start), shards.weight_entries(backbone, None))
-        elif start:
-            hub_weights.load(backbone, start)
-        return epoch.extractor(planned, group, backbone, Log(active=group.is_main))
-
-    crops = ("train_size", "crop_scale")
-    flag_checks.check_class_limit(config, len(data.classes))
-    config = settings.resolve(config, **inheritance.offer_inherited(config, own, parent, crops))
-    config = settings.resolve(config, **plan.offer_plan(config, len(data.train), own))
-    if config.budget is not None and settings.get_starting_weights(config):
-        uncropped = {"train_size": config.image_size}
-        offers, data = views.offer_views(config, group, data, own, extractor, uncropped)
-        config = settings.resolve(config, **offers)
-    data = probe_guard.hold_out_if_needed(config, data)
-    augmentations = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
-    harmful = augmentation_check.find_harmful(config, group, data.train, own, augmentations)
-    config = settings.resolve(config, **harmful.offers)
-    config = settings.overrule(config, **harmful.overrides)
-    return sizing.resolve_replicas(config, own, copies(config, group)), data, start
-
-
-def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Checkpoint]:
-    source = weight_loader.load(config, warn)
-    stored = source.manifest.network | source.manifest.preprocessing
-    return _with_weights(config, stored, source.folder), source
-
-
-def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, ImageData, Checkpoint]:
-    config, source = for_inference(config, group.info)
-    weights, outputs = weight_loader.prefix(source), len(source.manifest.classes)
-    config, data = sources.load_for_evaluation(config, group, weights, source.manifest, outputs)
-    return config, data, source
-
-
-def for_row(config: Config, group: ProcessGroup) -> Config:
-    """Return the config of one row of benchmark --compare."""
-    warm_up = max(config.benchmark_warmup_steps, 1)
-    return replace(
-        config, replicas=copies(config, group), amp_debug_log=False, benchmark_warmup_steps=warm_up
-    )
-
-
-def _with_weights(config: Config, stored: dict[str, Any], origin: object) -> Config:
-    config = settings.resolve(config, weights=stored)
-    for name in NETWORK:
-        if getattr(config, name) != stored[name]:
-            raise UsageError(
-                f"{origin} holds a {stored['model']} in {stored['resnet_version']}'s form. "
-                f"Pass {settings.flag(name)} {stored[name]}, or give other weights."
-            )
-    return config

@@ -1,106 +1,154 @@
-"""benchmark --compare: what each switch costs and saves. Each row has workers of its own."""
+"""benchmark --compare: a table of what each switch, or each pipeline schedule, costs and saves.
+
+Each row gets new workers, so that its peak memory is its own. They run the same command line with
+the row's flags added, measure in `comparison_row`, and hand their figures back in a file.
+"""
 
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from common import machine, settings
 from common.distributed.cluster import Cluster
 from common.errors import UsageError
 from common.scratch import scratch_folder
-from tensorflow_epl_resnet.config import SCHEDULES, Config
+from tensorflow_epl_resnet.config import PIPELINE_SCHEDULES, Config
 from tensorflow_epl_resnet.distributed import launch
 
-_ROW = "REPRISE_ROW"  # the file to which a row's workers write their figures
-_SHARE = "REPRISE_ROW_CORES"  # of each worker
-_OFF = ("--nogc", "--nozero", "--noamp", "--nosplit")
-_SWITCHES = {
-    "off": (),
+_RESULT_FILE_VARIABLE = "REPRISE_ROW"  # the file is named for its row
+_CORES_VARIABLE = "REPRISE_ROW_CORES"  # of each worker; 0 for no limit
+_BARE_ROW = "bare"  # also times a plain Keras loop
+_ALL_OFF = ("--nogc", "--nozero", "--noamp", "--nosplit")
+_FLAGS_BY_ROW = {
     "zero": ("--zero",),
     "gc": ("--gc",),
     "amp": ("--amp",),
     "split": ("--split",),
     "all": ("--zero", "--gc", "--amp", "--split"),
 }
-_COLUMNS = ("images/s", "time", "peak MB", "peak", "optimiser MB", "classifier MB")
+_SWITCH_COLUMNS = ("images/s", "time", "peak MB", "peak", "optimiser MB", "classifier MB")
+_SCHEDULE_COLUMNS = ("images/s", "speed", "peak MB", "in flight")
+_SMALLEST_DIVISOR = 1e-9  # a tiny network may not raise the peak at all
 
 
-def is_row() -> bool:
-    return _ROW in os.environ
-
-
-def row_name() -> str:
-    return Path(os.environ[_ROW]).name
-
-
-def hand_back(figures: Mapping[str, float]) -> None:
-    Path(os.environ[_ROW]).write_text(json.dumps(figures))
-
-
-def take_own_cores() -> None:
-    """Keep a row's worker to its share of the cores, also if it is the only worker."""
-    if (share := int(os.environ.get(_SHARE, 0))) and sys.platform == "linux":
-        cores, first = sorted(os.sched_getaffinity(0)), share * int(os.getenv("LOCAL_RANK", 0))
-        os.sched_setaffinity(0, cores[first : first + share])
-        os.environ["OMP_NUM_THREADS"] = str(share)
-
-
-def _measure(config: Config, words: Sequence[str], name: str, workers: int) -> dict[str, float]:
-    share = machine.count_cores() // config.nproc if config.stages > 1 else 0
-    with scratch_folder() as scratch:
-        file, cluster = Path(scratch, name), Cluster(workers, 1, 0, None)
-        launch.launch(config, cluster, words, variables={_ROW: str(file), _SHARE: str(share)})
-        return dict(json.loads(file.read_text()))
-
-
-def _compare_schedules(config: Config, argv: Sequence[str]) -> None:
-    if "pipeline_strategy" in settings.get_given_names(config):
-        raise UsageError("--compare measures each --pipeline-strategy. Leave that flag out.")
-    copies = max(1, config.nproc // config.stages)
-    print(
-        f"{config.model} at {config.image_size} px on mock data, {copies} x {config.batch_size} "
-        f"images a step in {config.pipeline_num_micro_batch} micro-batches. The first row has no "
-        f"stages, and the others {config.stages}.\nEvery worker has as many cores. Peak memory "
-        f"and micro-batches in flight are the largest of any worker.\n{'':24}"
-        + "".join(f"{title:>12}" for title in ("images/s", "speed", "peak MB", "in flight")),
-        flush=True,
-    )
-    rows = {"accumulation": ([*argv, "--pipeline-num-stages=1"], copies)}
-    rows |= {name: ([*argv, f"--pipeline-strategy={name}"], config.nproc) for name in SCHEDULES}
-    seconds = []
-    for name, (words, workers) in rows.items():
-        row = _measure(config, words, name, workers)
-        seconds.append(row["own"])
-        cells = (copies * config.batch_size / row["own"], seconds[0] / row["own"], row["peak"])
-        print(
-            f"{name:24}" + "".join(f"{cell:12.2f}" for cell in cells) + f"{row['in flight']:12.0f}",
-            flush=True,
-        )
+class RowFigures(NamedTuple):
+    step_seconds: float
+    bare_step_seconds: float  # 0 in all rows but the bare one
+    peak_mb: float  # above the idle process
+    optimizer_mb: float
+    classifier_mb: float  # with its optimiser state
+    micro_batches_in_flight: float
 
 
 def compare(config: Config, argv: Sequence[str]) -> None:
-    if launch.is_launched():
+    if launch.is_worker():
         raise UsageError("--compare starts its own workers. Unset TF_CONFIG, and use --nproc.")
     if config.stages > 1:
-        return _compare_schedules(config, argv)
-    chosen = config.rows or (*_SWITCHES, "bare")
+        _compare_schedules(config, argv)
+    else:
+        _compare_switches(config, argv)
+
+
+def is_row_worker() -> bool:
+    return _RESULT_FILE_VARIABLE in os.environ
+
+
+def is_bare_row() -> bool:
+    return Path(os.environ[_RESULT_FILE_VARIABLE]).name == _BARE_ROW
+
+
+def write_figures(figures: RowFigures) -> None:
+    """Hand a row's figures from its worker back to the process that prints the table."""
+    Path(os.environ[_RESULT_FILE_VARIABLE]).write_text(json.dumps(figures._asdict()))
+
+
+def pin_row_worker_to_its_cores() -> None:
+    """Keep a row's worker to its share of the cores, also if it is the only worker."""
+    core_count = int(os.environ.get(_CORES_VARIABLE, 0))
+    if core_count and sys.platform == "linux":
+        available_cores = sorted(os.sched_getaffinity(0))
+        first = core_count * int(os.getenv("LOCAL_RANK", 0))
+        os.sched_setaffinity(0, available_cores[first : first + core_count])
+        os.environ["OMP_NUM_THREADS"] = str(core_count)
+
+
+def _measure_row(config: Config, argv: Sequence[str], name: str, workers: int) -> RowFigures:
+    """Run that many workers with a command line, and return their figures."""
+    cores_per_worker = machine.count_cores() // config.nproc if config.stages > 1 else 0
+    cluster = Cluster(nproc=workers, nnodes=1, node_rank=0, master=None)
+    with scratch_folder() as scratch:
+        result_file = Path(scratch, name)
+        variables = {
+            _RESULT_FILE_VARIABLE: str(result_file),
+            _CORES_VARIABLE: str(cores_per_worker),
+        }
+        launch.run_workers(config, cluster, argv, extra_environment=variables)
+        return RowFigures(**json.loads(result_file.read_text()))
+
+
+def _compare_switches(config: Config, argv: Sequence[str]) -> None:
+    """Print a row with every switch off, and then one for each of --rows."""
+    titles = "".join(f"{title:>15}" for title in _SWITCH_COLUMNS)
     print(
         f"{config.model} at {config.image_size} px on mock data, {config.nproc} x "
         f"{config.batch_size} images a step. Memory is per worker, and the peak is above the idle "
         "process.\nTime and peak are also given as ratios to the first row. The classifier counts "
-        f"with its optimiser state.\n{'':6}" + "".join(f"{title:>15}" for title in _COLUMNS),
+        f"with its optimiser state.\n{'':6}{titles}",
         flush=True,
     )
-    rows: dict[str, dict[str, float]] = {}
-    for name in [name for name in _SWITCHES if name == "off" or name in chosen]:
-        row = rows[name] = _measure(config, [*argv, *_OFF, *_SWITCHES[name]], name, config.nproc)
-        time, peak = (row[key] / max(rows["off"][key], 1e-9) for key in ("own", "peak"))
-        speed = config.nproc * config.batch_size / row["own"]
-        cells = (speed, time, row["peak"], peak, row["optimizer"], row["classifier"])
-        print(f"{name:6}" + "".join(f"{cell:15.2f}" for cell in cells), flush=True)
-    if "bare" in chosen:
-        row = _measure(config, [*argv, *_OFF], "bare", 1)
-        ratio = row["bare"] / row["own"]
+    baseline = _measure_row(config, [*argv, *_ALL_OFF], "off", config.nproc)
+    _print_switch_row(config, "off", baseline, baseline)
+    chosen_rows = config.rows or (*_FLAGS_BY_ROW, _BARE_ROW)
+    for name, flags in _FLAGS_BY_ROW.items():
+        if name in chosen_rows:
+            figures = _measure_row(config, [*argv, *_ALL_OFF, *flags], name, config.nproc)
+            _print_switch_row(config, name, figures, baseline)
+    if _BARE_ROW in chosen_rows:
+        figures = _measure_row(config, [*argv, *_ALL_OFF], _BARE_ROW, workers=1)
+        ratio = figures.bare_step_seconds / figures.step_seconds
         print(f"With every switch off, one worker runs at {ratio:.2f} times a bare Keras loop.")
+
+
+def _print_switch_row(config: Config, name: str, figures: RowFigures, baseline: RowFigures) -> None:
+    cells = [
+        config.nproc * config.batch_size / figures.step_seconds,
+        figures.step_seconds / baseline.step_seconds,
+        figures.peak_mb,
+        figures.peak_mb / max(baseline.peak_mb, _SMALLEST_DIVISOR),
+        figures.optimizer_mb,
+        figures.classifier_mb,
+    ]
+    print(f"{name:6}" + "".join(f"{cell:15.2f}" for cell in cells), flush=True)
+
+
+def _compare_schedules(config: Config, argv: Sequence[str]) -> None:
+    """Print a row for gradient accumulation without stages, and then one for each schedule."""
+    if "pipeline_strategy" in settings.get_given_names(config):
+        raise UsageError("--compare measures each --pipeline-strategy. Leave that flag out.")
+    copies = max(1, config.nproc // config.stages)
+    titles = "".join(f"{title:>12}" for title in _SCHEDULE_COLUMNS)
+    print(
+        f"{config.model} at {config.image_size} px on mock data, {copies} x {config.batch_size} "
+        f"images a step in {config.pipeline_num_micro_batch} micro-batches. The first row has no "
+        f"stages, and the others {config.stages}.\nEvery worker has as many cores. Peak memory "
+        f"and micro-batches in flight are the largest of any worker.\n{'':24}{titles}",
+        flush=True,
+    )
+    baseline = _measure_row(config, [*argv, "--pipeline-num-stages=1"], "accumulation", copies)
+
+    def print_row(name: str, figures: RowFigures) -> None:
+        images_per_second = copies * config.batch_size / figures.step_seconds
+        speed_up = baseline.step_seconds / figures.step_seconds
+        print(
+            f"{name:24}{images_per_second:12.2f}{speed_up:12.2f}{figures.peak_mb:12.2f}"
+            f"{figures.micro_batches_in_flight:12.0f}",
+            flush=True,
+        )
+
+    print_row("accumulation", baseline)
+    for schedule in PIPELINE_SCHEDULES:
+        row_argv = [*argv, f"--pipeline-strategy={schedule}"]
+        print_row(schedule, _measure_row(config, row_argv, schedule, config.nproc))

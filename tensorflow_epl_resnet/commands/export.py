@@ -9,19 +9,16 @@ from tensorflow_epl_resnet.deploy import exporting, weight_loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
 
-def export(request: Config, group: ProcessGroup) -> None:
-    config, source = resolve.for_inference(request, group.info)
-    folder = command_line.choose_export_folder(
-        config, weight_loader.prefix(source), source.manifest
-    )
-    images = (
-        int8.load_splits(
-            config, weight_loader.prefix(source), source.manifest, len(source.manifest.classes)
-        )
-        if config.int8
-        else None
-    )
+def export(requested: Config, group: ProcessGroup) -> None:
+    """Export a checkpoint, and with --int8 add a quantised file."""
+    config, source = resolve.resolve_inference(requested, group.info)
+    manifest = source.manifest
+    weights_path = weight_loader.get_prefix(source)
+    folder = command_line.choose_export_folder(config, weights_path, manifest)
+    int8_splits = None
+    if config.int8:  # loaded first, so that wrong data is refused before anything is written
+        int8_splits = int8.load_splits(config, weights_path, manifest, len(manifest.classes))
     exporting.export(config, source, folder)
     show(f"Exported {source.folder} to {folder}, and checked it in TensorFlow and onnxruntime.")
-    if images:
-        int8.add_to_export(folder, *images)
+    if int8_splits:
+        int8.add_to_export(folder, *int8_splits)

@@ -11,34 +11,46 @@ import tensorflow as tf
 from common import watchdog
 from common.errors import RunError
 from tensorflow_epl_resnet.config import Config
+from tensorflow_epl_resnet.dataloading.loader import Batch
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import optimizers
+from tensorflow_epl_resnet.engine import strategies
+from tensorflow_epl_resnet.engine.epoch import format_iteration_line
 
-CLASSES, _IMAGES = 10000, 64
+_DEFAULT_CLASS_COUNT = 10000  # as in the reference
+_IMAGE_COUNT = 64
 
 
-def batches(config: Config, group: ProcessGroup) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    random = np.random.default_rng([config.seed, group.rank // config.stages])
-    pixels = 255 * random.random((_IMAGES, config.image_size, config.image_size, 3), np.float32)
-    labels = random.integers(config.class_num or CLASSES, size=_IMAGES)
+def count_classes(config: Config) -> int:
+    return config.class_num or _DEFAULT_CLASS_COUNT
+
+
+def generate_batches(config: Config, group: ProcessGroup) -> Iterator[Batch]:
+    """Cycle through some random images. The stages of one pipeline get the same ones."""
+    copy_index = group.rank // config.stages
+    generator = np.random.default_rng([config.seed, copy_index])
+    shape = (_IMAGE_COUNT, config.image_size, config.image_size, 3)
+    pixels = 255 * generator.random(shape, np.float32)
+    labels = generator.integers(count_classes(config), size=_IMAGE_COUNT)
     for start in itertools.count(0, config.batch_size):
-        chosen = np.arange(start, start + config.batch_size) % _IMAGES
-        yield tf.constant(pixels[chosen]), tf.constant(labels[chosen])
+        indices = np.arange(start, start + config.batch_size) % _IMAGE_COUNT
+        yield tf.constant(pixels[indices]), tf.constant(labels[indices])
 
 
 def train(config: Config, group: ProcessGroup) -> None:
-    trainer = optimizers.build(config, config.class_num or CLASSES)
+    """Train for --steps steps and print the reference's lines. Nothing is saved."""
+    trainer = strategies.build_trainer(config, count_classes(config))
     group.info(
         f"{config.model} on mock data (random images; --data DIR trains on real ones): "
-        f"{group.size} x {group.device}, {optimizers.describe(config)}"
+        f"{group.size} x {group.device}, {strategies.describe(config)}"
     )
-    for index, batch in zip(range(config.steps), batches(config, group), strict=False):
+    batches = itertools.islice(generate_batches(config, group), config.steps)
+    for iteration, (pixels, labels) in enumerate(batches):
         started = time.perf_counter()
-        loss = float(trainer.step(*batch))
+        loss = float(trainer.step(pixels, labels))
         watchdog.heartbeat()
-        group.info(f"[Iteration {index} ], Time: {time.perf_counter() - started:.4} .")
+        group.info(format_iteration_line(iteration, time.perf_counter() - started))
         group.info(f"loss {loss:.4f}")
-        if not (math.isfinite(loss) or trainer.may_overflow):
+        if not math.isfinite(loss) and not trainer.may_overflow:
             raise RunError("the loss is not finite. Lower --lr.")
     if trainer.may_overflow:
         skipped = int(trainer.loss_scale.skipped_steps)

@@ -1,13 +1,17 @@
-"""The train command: resume or start, run the epochs, then export and report."""
+"""The train command: resume or start, run the epochs, then export and report.
 
+With --fit-classifier, the first epoch is a linear probe: it fits the classifier and nothing else.
+"""
+
+from dataclasses import asdict
 from functools import partial
 
 from common import settings
 from common.checkpoints import Checkpoint
-from common.data import datasets, order
+from common.data import datasets
 from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
-from common.images.splits import ImageData, Split
+from common.images.splits import ImageData
 from common.images.tuning import plan, probe_guard
 from common.metrics import flatten_scores
 from common.run import report
@@ -15,100 +19,127 @@ from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_epl_resnet import APP, PACKAGES, resolve
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import exporting, hub_weights
+from tensorflow_epl_resnet.deploy import exporting, torchvision_weights
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import checkpointing, evaluation, optimizers
-from tensorflow_epl_resnet.engine.checkpointing import Run
-from tensorflow_epl_resnet.engine.epoch import fit_classifier, recalibrate, train_one_epoch
+from tensorflow_epl_resnet.engine import checkpointing, probing, strategies
+from tensorflow_epl_resnet.engine.epoch import recalibrate_statistics, train_one_epoch
+from tensorflow_epl_resnet.engine.evaluation import TrainerEvaluator
+from tensorflow_epl_resnet.engine.summary_part import OverflowPart, StrategiesPart
+from tensorflow_epl_resnet.engine.training import Training, count_steps_per_epoch
 
 
-def train(request: Config, group: ProcessGroup) -> None:
-    config, data, start = resolve.for_training(request, group)
+def train(requested: Config, group: ProcessGroup) -> None:
+    config, data, initial_weights = resolve.resolve_training(
+        requested, group, probing.make_extractor_from_weights
+    )
     if config.budget is not None:
         group.info(plan.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState()) as run:
         if not run.is_finished():
-            _run_epochs(run, *_start(run, config, group, data, start))
+            training = _start_training(run, config, group, data, initial_weights)
+            final_metrics = _run_epochs(run, training)
+            if group.is_main:
+                _export_and_report(run, training, final_metrics)
     run.print_result("train --recipe own-data --data CLASS_FOLDERS")
 
 
-def _run_epochs(run: TrainingRun, state: Run, steps: int) -> None:
-    """Train the remaining epochs, then export and report the final weights."""
-    config, group, val, log, meter = state.config, state.group, state.data.val, run.log, None
-    per_step = config.batch_size * (config.replicas or 1)
-    ranking = evaluation.of_trainer(config, state.trainer, with_confidence=True)
-
-    def evaluate(split: Split) -> ClassificationMetrics:
-        return evaluation.evaluate(config, group, ranking(), split, log)
-
-    for epoch in run.epochs():
-        is_probe = epoch not in config.gradient_epochs
-        if not is_probe:
-            with run.progress_bar(steps, per_step):
-                scores = {"train": train_one_epoch(state, steps, run.steps)}
-        with state.trainer.whole_model():
-            if is_probe:
-                with run.progress_bar(steps, per_step):
-                    scores = {"train": fit_classifier(state, epoch, log)}
-            is_moving = state.trainer.model.statistics() and not is_probe
-            if is_moving and run.progress.needs_recalibration(config, steps, config.bn_decay):
-                recalibrate(state, epoch)
-            if first := probe_guard.find_better_probe(run, state.data, config.epochs - 1, evaluate):
-                checkpointing.load_weights(state, first, with_classifier=False)
-                fit_classifier(state, epoch, log)
-            if is_probe or (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs:
-                meter = evaluate(val)
-                scores["val"] = meter.scores()
-        log.record([epoch], flatten_scores(scores))
-        save = partial(checkpointing.save_checkpoint, state)
-        run.end_epoch(steps * per_step, scores, save, is_sharded=True)
-    with state.trainer.whole_model():  # with no epoch left, nothing has been evaluated yet
-        meter = meter or evaluate(val)
-    if group.is_main:
-        _finish(run, state, meter)
-
-
-def _start(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: ImageData, start: resolve.Start
-) -> tuple[Run, int]:
-    """Build the trainer from the run's checkpoint, from named weights or from scratch.
-
-    Also returns the number of steps in an epoch.
-    """
-    steps = order.steps_per_epoch(len(data.finetune_split), config.batch_size, config.replicas or 1)
-    state = Run(
-        config, group, data, optimizers.build(config, len(data.classes), steps), run.progress
-    )
+def _start_training(
+    run: TrainingRun,
+    config: Config,
+    group: ProcessGroup,
+    data: ImageData,
+    initial_weights: resolve.InitialWeights,
+) -> Training:
+    """Build the trainer, give it the run's checkpoint or any initial weights, and open the log."""
+    steps_per_epoch = count_steps_per_epoch(config, data)
+    trainer = strategies.build_trainer(config, len(data.classes), steps_per_epoch)
+    training = Training(config, group, data, trainer, run.progress)
     if run.checkpoint:
-        checkpointing.resume(state, run.checkpoint)
-    elif isinstance(start, Checkpoint):
-        with state.trainer.whole_model():
-            checkpointing.start_from(state, start)
-    elif start:
-        with state.trainer.whole_model():
-            hub_weights.load(state.trainer.model, start)
+        checkpointing.resume(training, run.checkpoint)
+    elif isinstance(initial_weights, Checkpoint):
+        with trainer.whole_model():
+            checkpointing.start_from(training, initial_weights)
+    elif initial_weights:
+        with trainer.whole_model():
+            torchvision_weights.load(trainer.model, initial_weights)
         group.info(f"Starting from {config.pretrained}, with a new classifier")
-    run.start(exporting.FILES, {"strategies": optimizers.describe(config)})
+
+    switches = strategies.describe(config)
+    run.start(exporting.FILES, asdict(StrategiesPart(switches)))
     run.log.record("PARAMETER", settings.to_dict(config), line="")
-    run.log.info(_opening(state))
-    return state, steps
-
-
-def _opening(state: Run) -> str:
-    config, data = state.config, state.data
-    where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
-    return (
-        f"Training {config.model} on {where}: {len(data.train)} training and "
+    data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+    run.log.info(
+        f"Training {config.model} on {data_name}: {len(data.train)} training and "
         f"{len(data.val)} validation images of {len(data.classes)} classes\n"
-        f"{state.group.size} x {state.group.device}, {optimizers.describe(config)}, "
+        f"{group.size} x {group.device}, {switches}, "
         f"batches of {config.replicas} x {config.batch_size}"
     )
+    return training
 
 
-def _finish(run: TrainingRun, state: Run, meter: ClassificationMetrics) -> None:
-    exporting.export(state.config, run.last_checkpoint(), run.export_folder)
-    run.log.record([], flatten_scores({"val": meter.scores()}), "[Finished]")
+def _run_epochs(run: TrainingRun, training: Training) -> ClassificationMetrics:
+    """Train, validate and save the remaining epochs. Return the final weights' metrics."""
+    config = training.config
+    trainer = training.trainer
+    steps_per_epoch = count_steps_per_epoch(config, training.data)
+    samples_per_epoch = steps_per_epoch * config.global_batch_size
+    evaluator = TrainerEvaluator(config, training.group, trainer, run.log)
+    save_checkpoint = partial(checkpointing.save_checkpoint, training)
+
+    metrics = None
+    for epoch in run.epochs():
+        is_probe = epoch not in config.gradient_epochs
+        with run.progress_bar(steps_per_epoch, config.global_batch_size):
+            if is_probe:
+                with trainer.whole_model():
+                    train_scores = probing.fit_classifier(training, epoch, run.log)
+            else:
+                train_scores = train_one_epoch(training, steps_per_epoch, run.steps)
+        scores = {"train": train_scores}
+
+        with trainer.whole_model():
+            if not is_probe and _needs_recalibration(training, steps_per_epoch):
+                recalibrate_statistics(training, epoch)
+            _return_to_probe_if_better(run, training, evaluator, epoch)
+            is_last = epoch + 1 == config.epochs
+            if is_probe or is_last or (epoch + 1) % config.eval_interval == 0:
+                metrics = evaluator.evaluate(training.data.val)
+                scores["val"] = metrics.scores()
+        run.log.record([epoch], flatten_scores(scores))
+        run.end_epoch(samples_per_epoch, scores, save_checkpoint, is_sharded=True)
+
+    if metrics is None:  # the run resumed with no epoch left
+        with trainer.whole_model():
+            metrics = evaluator.evaluate(training.data.val)
+    return metrics
+
+
+def _needs_recalibration(training: Training, steps_per_epoch: int) -> bool:
+    """Tell whether batch normalisation's statistics are to be measured anew after this epoch."""
+    config = training.config
+    if not training.trainer.model.list_moving_statistics():
+        return False
+    return training.progress.needs_recalibration(config, steps_per_epoch, config.bn_decay)
+
+
+def _return_to_probe_if_better(
+    run: TrainingRun, training: Training, evaluator: TrainerEvaluator, epoch: int
+) -> None:
+    """Apply --keep-probe: undo the fine-tuning if it ends worse than the linear probe."""
+    last_epoch = training.config.epochs - 1
+    probe = probe_guard.find_better_probe(run, training.data, last_epoch, evaluator.evaluate)
+    if probe:
+        checkpointing.load_weights(training, probe, with_classifier=False)
+        probing.fit_classifier(training, epoch, run.log)
+
+
+def _export_and_report(
+    run: TrainingRun, training: Training, metrics: ClassificationMetrics
+) -> None:
+    exporting.export(training.config, run.last_checkpoint(), run.export_folder)
+    run.log.record([], flatten_scores({"val": metrics.scores()}), "[Finished]")
     sections = {"Curves": report.draw_history(run.progress.history, "top1")}
-    skipped = {"skipped_steps": int(state.trainer.loss_scale.skipped_steps)}
-    details = skipped if state.trainer.may_overflow else {}
-    diagnosis.finish(run, state.config, state.data, meter, sections, **details)
+    details = {}
+    if training.trainer.may_overflow:
+        details = asdict(OverflowPart(int(training.trainer.loss_scale.skipped_steps)))
+    diagnosis.finish(run, training.config, training.data, metrics, sections, **details)

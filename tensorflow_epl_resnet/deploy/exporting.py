@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -17,68 +17,101 @@ from common.logging import silence_output
 from common.run import exports
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import onnx_file, weight_loader
+from tensorflow_epl_resnet.deploy import onnx_file, weight_loader, write_errors
 from tensorflow_epl_resnet.modeling import resnet
 from tensorflow_epl_resnet.parallel import shards
 
-Classify = Callable[[Any], tf.Tensor]  # from pixels to logits
-ONNX = "model.onnx"
-FILES = ["saved_model.pb", "fingerprint.pb", "variables/variables.index", ONNX]
-_LARGEST_ONNX = 2**31 - 2**24  # protobuf's limit, which a very large classifier passes
-TOLERANCE = 1e-3  # of the largest logit
+LogitsFunction = Callable[[Any], tf.Tensor]  # takes NHWC pixels of 0 to 255
+ONNX_FILE = "model.onnx"
+FILES = ["saved_model.pb", "fingerprint.pb", "variables/variables.index", ONNX_FILE]
+_MAX_ONNX_WEIGHT_BYTES = 2**31 - 2**24  # protobuf's limit, less some room for the graph
+_TOLERANCE = 1e-3  # as a share of the largest logit
 
 
-def _restored(config: Config, source: Checkpoint) -> tuple[resnet.Backbone, parallel.Classifier]:
-    backbone = resnet.in_float32(config)
-    classifier = parallel.Classifier(backbone.features, len(source.manifest.classes))
-    shards.restore(weight_loader.prefix(source), shards.weight_entries(backbone, classifier))
-    return backbone, classifier
+class _Network(NamedTuple):
+    """The whole network in float32, with all classes."""
+
+    backbone: resnet.Backbone
+    classifier: parallel.Classifier
+
+    def compute_logits(self, images: Any) -> tf.Tensor:
+        return self.classifier.logits(self.backbone(images))
+
+    def list_variables(self) -> list[tf.Variable]:
+        entries = shards.collect_weight_entries(self.backbone, self.classifier)
+        return [entry.variable.value for entry in entries.values()]
 
 
-def _whole(backbone: resnet.Backbone, classifier: Any) -> tuple[Classify, list[tf.Variable]]:
-    variables = [e.variable.value for e in shards.weight_entries(backbone, classifier).values()]
-    return lambda images: classifier.logits(backbone(images)), variables
+def open_checkpoint(config: Config, source: Checkpoint) -> LogitsFunction:
+    network = _restore_network(config, source)
+    traced: LogitsFunction = tf.function(
+        lambda images: network.compute_logits(images), autograph=False
+    )
+    return traced
 
 
-def open_checkpoint(config: Config, source: Checkpoint) -> tuple[Classify, list[tf.Variable]]:
-    return _whole(*_restored(config, source))
-
-
-def open_export(folder: Path) -> Classify:
+def open_export(folder: Path) -> LogitsFunction:
     with silence_output():
-        saved = tf.saved_model.load(str(folder))
-    return lambda images: saved.signatures["serving_default"](tf.cast(images, tf.float32))["logits"]
+        saved_model = tf.saved_model.load(str(folder))
 
+    def compute_logits(images: Any) -> tf.Tensor:
+        # Looked up here, so that the function keeps the model and its variables alive.
+        serve = saved_model.signatures["serving_default"]
+        return serve(tf.cast(images, tf.float32))["logits"]
 
-def _write(config: Config, source: Checkpoint, folder: Path) -> None:
-    root, network = tf.Module(), _restored(config, source)
-    classify, root.weights = _whole(*network)
-    signature = [tf.TensorSpec((None, None, None, 3), name="images")]
-    serve = tf.function(lambda images: {"logits": classify(images)}, signature, autograph=False)
-    try:
-        tf.saved_model.save(root, str(folder), signatures=serve)
-    except tf.errors.OpError as error:
-        raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
-    shape = (2, config.image_size, config.image_size, 3)
-    probe = tf.constant(255 * np.random.default_rng(0).random(shape, np.float32))
-    expected = classify(probe).numpy()
-    exports.check_outputs("the SavedModel", open_export(folder)(probe), expected, TOLERANCE)
-    if 4 * sum(weight.shape.num_elements() for weight in root.weights) < _LARGEST_ONNX:
-        (folder / ONNX).write_bytes(onnx_file.build(*network, config.image_size))
-        session = onnxruntime.InferenceSession(folder / ONNX, providers=["CPUExecutionProvider"])
-        (logits,) = session.run(None, {"images": probe.numpy().transpose(0, 3, 1, 2)})
-        exports.check_outputs("the ONNX file", logits, expected, TOLERANCE)
-    seen.carry(source.folder, folder)
+    return compute_logits
 
 
 def export(config: Config, source: Checkpoint, folder: Path) -> None:
     """Write and check an export on the CPU, which has room for all classes and rounds least."""
-    if weight_loader.is_export(source):
+    manifest = source.manifest
+    if manifest.is_export:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
     exports.check_folder(folder, FILES)
-    manifest = source.manifest
-    details = weight_loader.describe(config) | pick_data_details(manifest)
+    details = weight_loader.describe_weights(config) | pick_data_details(manifest)
     details["weights_sha256"] = manifest.weights_sha256
     details["classes"] = predicting.find_output_names(config, manifest, len(manifest.classes))
     with silence_output(), tf.device("CPU"):
-        exports.save(folder, lambda staging: _write(config, source, staging), details)
+        exports.save(folder, lambda staging: _write_and_check(config, source, staging), details)
+
+
+def _restore_network(config: Config, source: Checkpoint) -> _Network:
+    backbone = resnet.create_float32_backbone(config)
+    classifier = parallel.Classifier(backbone.features, len(source.manifest.classes))
+    entries = shards.collect_weight_entries(backbone, classifier)
+    shards.restore(weight_loader.get_prefix(source), entries)
+    return _Network(backbone, classifier)
+
+
+def _write_and_check(config: Config, source: Checkpoint, folder: Path) -> None:
+    """Write the export's files, and compare their logits on random images with the network's."""
+    network = _restore_network(config, source)
+    shape = (2, config.image_size, config.image_size, 3)
+    images = tf.constant(255 * np.random.default_rng(0).random(shape, np.float32))
+
+    _write_saved_model(network, folder)
+    expected = network.compute_logits(images).numpy()
+    exports.check_outputs("the SavedModel", open_export(folder)(images), expected, _TOLERANCE)
+
+    weight_count = sum(variable.shape.num_elements() for variable in network.list_variables())
+    if weight_count * tf.float32.size < _MAX_ONNX_WEIGHT_BYTES:
+        path = folder / ONNX_FILE
+        path.write_bytes(onnx_file.build(network.backbone, network.classifier, config.image_size))
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        (logits,) = session.run(None, {"images": images.numpy().transpose(0, 3, 1, 2)})
+        exports.check_outputs("the ONNX file", logits, expected, _TOLERANCE)
+    seen.carry(source.folder, folder)
+
+
+def _write_saved_model(network: _Network, folder: Path) -> None:
+    module = tf.Module()
+    module.weights = network.list_variables()
+    serve = tf.function(
+        lambda images: {"logits": network.compute_logits(images)},
+        input_signature=[tf.TensorSpec((None, None, None, 3), name="images")],
+        autograph=False,
+    )
+    try:
+        tf.saved_model.save(module, str(folder), signatures=serve)
+    except tf.errors.OpError as error:
+        raise OSError(write_errors.extract_cause(error)) from error

@@ -14,15 +14,23 @@ from common.errors import RunError, UsageError
 from common.logging import Log, silence_output
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.distributed import launch
+from tensorflow_epl_resnet.distributed import devices
+
+BYTES_PER_MB = 2**20
+_EXTRA_TIMEOUT_SECONDS = 5  # so that the supervisor, whose message says more, gives up first
 
 
 class ProcessGroup:
+    """The workers of `parallel.init`, in the form that `common` expects."""
+
     def __init__(self, device: str, warnings: tuple[str, ...] = ()) -> None:
         cluster = parallel.Env.get().cluster
-        self.device, self.rank, self.size = device, cluster.worker_index, cluster.worker_num
-        self.device_name, self.warnings = device, warnings
-        self._sum = tf.function(cluster.sum, autograph=False)
+        self.rank = cluster.worker_index
+        self.size = cluster.worker_num
+        self.device = device
+        self.device_name = device
+        self.warnings = warnings
+        self._traced_sum = tf.function(cluster.sum, autograph=False)
 
     @property
     def is_main(self) -> bool:
@@ -32,33 +40,41 @@ class ProcessGroup:
         """Return the sum over all workers. Every worker must call it."""
         if self.size == 1:
             return values.astype(np.float64)
-        return np.asarray(self._sum(tf.constant(values, tf.float64)))
+        return np.asarray(self._traced_sum(tf.constant(values, tf.float64)))
 
     def barrier(self) -> None:
         self.all_reduce_sum(np.zeros(1))
 
     def info(self, text: str) -> None:
+        """Print on the main rank only."""
         Log(active=self.is_main).info(text)
 
-    def device_bytes(self) -> int | None:
-        """The most that the GPU has held."""
-        is_cpu = self.device == "cpu"
-        return None if is_cpu else tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    def read_peak_gpu_bytes(self) -> int | None:
+        """Return the most memory that the GPU has held, or None on a CPU."""
+        if self.device == "cpu":
+            return None
+        return int(tf.config.experimental.get_memory_info("GPU:0")["peak"])
 
-    def peak_mb(self) -> float:
-        return machine.peak_memory_mb() if (held := self.device_bytes()) is None else held / 2**20
+    def read_peak_memory_mb(self) -> float:
+        """Return the most memory that the GPU has held, or on a CPU the process."""
+        gpu_bytes = self.read_peak_gpu_bytes()
+        if gpu_bytes is None:
+            return machine.peak_memory_mb()
+        return gpu_bytes / BYTES_PER_MB
 
 
 @contextmanager
 def init(config: Config) -> Iterator[ProcessGroup]:
-    """Select the device and join the process group."""
+    """Select the device and join the process group. Inside, TensorFlow's errors become ours."""
     with silence_output():
-        device = launch.select_device(config)
-    warnings = accelerators.warn_if_unused(config.device, launch.build()) if device == "cpu" else ()
-    # A little later than the supervisor, whose message knows more.
-    parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + 5)
+        device = devices.select_device(config)
+    warnings: tuple[str, ...] = ()
+    if device == "cpu":
+        warnings = accelerators.warn_if_unused(config.device, devices.describe_build())
+    # Only a trainer turns AMP on, whatever EPL_AMP_LEVEL says.
+    parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + _EXTRA_TIMEOUT_SECONDS)
     loopback.confine_this_process()
-    signals.stop_on_signals()  # tf.distribute takes SIGTERM for itself
+    signals.stop_on_signals()  # again, since tf.distribute takes SIGTERM for itself
     group = ProcessGroup(device, warnings)
     try:
         yield group
@@ -67,6 +83,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
         remedy = "Lower --batch-size, or try --gc, --zero and --split."
         raise UsageError(f"{device} is out of memory. {remedy}") from error
     except tf.errors.OpError as error:
+        # TensorFlow has no class of error for a failed collective.
         if group.size > 1 and "collective" in error.message.lower():
             raise RunError("lost contact with another rank; see its output.") from error
         raise

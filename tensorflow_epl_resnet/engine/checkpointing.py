@@ -1,142 +1,110 @@
-"""Starting a training from scratch or from weights, saving it, and resuming it."""
+"""Saving a training, resuming it, and starting it from the weights of another."""
 
 import hashlib
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from common import watchdog
 from common.checkpoints import Checkpoint
-from common.errors import RunError, UsageError
-from common.images.splits import ImageData
-from common.run.training_state import TrainingState, keep_every
-from tensorflow_epl_resnet import parallel
-from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.deploy import weight_loader
-from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine.average import Average
+from common.errors import UsageError
+from common.run.training_run import CHECKPOINTS
+from common.run.training_state import keep_every
+from tensorflow_epl_resnet.deploy import weight_loader, write_errors
+from tensorflow_epl_resnet.engine.training import DivergedError, Training
 from tensorflow_epl_resnet.parallel import shards
 
-CHECKPOINTS = "checkpoints"
+
+def resume(training: Training, checkpoint: Checkpoint) -> None:
+    """Restore the weights, the optimiser and the position from the run's own checkpoint."""
+    entries = shards.collect_entries(training.trainer) | training.average_entries
+    shards.restore(weight_loader.get_prefix(checkpoint), entries)
+    training.progress.resume(checkpoint, training.config, training.group)
 
 
-@dataclass
-class Run:
-    config: Config
-    group: ProcessGroup
-    data: ImageData
-    trainer: parallel.Trainer
-    progress: TrainingState
-
-    @cached_property
-    def average(self) -> Average | None:
-        return Average(self.trainer) if self.config.ema_decay else None
-
-    @property
-    def average_entries(self) -> dict[str, shards.Entry]:
-        return self.average.entries if self.average else {}
-
-    def _statistics(self) -> Iterator[tuple[Any, int]]:
-        """Yield BN's statistics and their averages with their sizes; None for another stage's."""
-        for variable in self.trainer.model.statistics():
-            is_here, size = id(variable) not in self.trainer.elsewhere, variable.shape[0]
-            yield variable if is_here else None, size
-            if self.average:
-                name = f"trained/{shards.WEIGHTS}{variable.path}"
-                yield self.average.entries[name].variable if is_here else None, size
-
-    def own_statistics(self) -> Any:
-        """Return what differs between the copies of the network during an epoch."""
-        parts = (np.zeros(size) if v is None else v.numpy() for v, size in self._statistics())
-        return np.concatenate([[], *parts])
-
-    def set_own_statistics(self, values: Any) -> None:
-        for variable, size in self._statistics():
-            own, values = np.split(values, [size])
-            if variable is not None:
-                variable.assign(own.astype(np.float32))
+def load_weights(training: Training, source: Checkpoint, *, with_classifier: bool) -> None:
+    trainer = training.trainer
+    classifier = trainer.loss if with_classifier else None
+    entries = shards.collect_weight_entries(trainer.model, classifier)
+    shards.restore(weight_loader.get_prefix(source), entries)
 
 
-def diverged(what: str) -> RunError:
-    return RunError(
-        f"{what} not finite, so the training has diverged; earlier checkpoints are kept. "
-        "Start a run with a lower --lr."
-    )
+def start_from(training: Training, source: Checkpoint) -> None:
+    """Load another run's backbone, and its classifier too if the classes are the same."""
+    has_same_classes = source.manifest.classes == training.data.classes
+    load_weights(training, source, with_classifier=has_same_classes)
+    which_classifier = "its classifier" if has_same_classes else "a new classifier"
+    training.group.info(f"Starting from {source.folder}, with {which_classifier}")
 
 
-def resume(run: Run, last: Checkpoint) -> None:
-    shards.restore(weight_loader.prefix(last), shards.entries(run.trainer) | run.average_entries)
-    run.progress.resume(last, run.config, run.group)
-
-
-def load_weights(run: Run, source: Checkpoint, with_classifier: bool) -> None:
-    wanted = shards.weight_entries(run.trainer.model, run.trainer.loss if with_classifier else None)
-    shards.restore(weight_loader.prefix(source), wanted)
-
-
-def start_from(run: Run, source: Checkpoint) -> None:
-    is_same = source.manifest.classes == run.data.classes
-    load_weights(run, source, is_same)
-    classifier = "its classifier" if is_same else "a new classifier"
-    run.group.info(f"Starting from {source.folder}, with {classifier}")
-
-
-def _digest(run: Run, prefix: Path) -> str:
-    """`metrics.weights_sha256` of the stored weights, read one worker's slice at a time."""
-    digest, classes = hashlib.sha256(), len(run.data.classes)
-    for name, entry in sorted(shards.weight_entries(run.trainer.model, run.trainer.loss).items()):
-        digest.update(name.encode())
-        shape = (classes, *entry.variable.shape[1:])
-        for part in shards.in_parts(prefix, name, shape, run.group.size if entry.rows else 1):
-            if not np.isfinite(part).all():
-                raise diverged("the weights are")
-            digest.update(np.asarray(part).tobytes())
-    return digest.hexdigest()
-
-
-def save_checkpoint(run: Run) -> None:
-    """Each worker writes what it owns; the first one then makes a checkpoint of the parts."""
-    assert run.config.out
-    parent = run.config.out / CHECKPOINTS
-    folder, parts = parent / run.progress.name, parent / ".shards"
-    if run.group.is_main:
-        shutil.rmtree(parts, ignore_errors=True)
-        parts.mkdir(parents=True)
-    run.group.barrier()
+def save_checkpoint(training: Training) -> None:
+    """Have each worker write its shard, and the first one then make a checkpoint of them."""
+    assert training.config.out
+    group = training.group
+    checkpoints_folder = training.config.out / CHECKPOINTS
+    shard_folder = checkpoints_folder / ".shards"
+    if group.is_main:
+        shutil.rmtree(shard_folder, ignore_errors=True)
+        shard_folder.mkdir(parents=True)
+    group.barrier()
+    prefix = shard_folder / weight_loader.PREFIX
     try:
         with watchdog.suspend_timeout():
-            shards.write(run.trainer, parts / weight_loader.PREFIX, run.average_entries)
+            shards.write(training.trainer, prefix, training.average_entries)
     except tf.errors.InvalidArgumentError:
         raise  # not the disk's fault
     except tf.errors.OpError as error:
+        folder = checkpoints_folder / training.progress.name
         raise UsageError(
-            f"cannot write {folder}: {error.message.rpartition('; ')[2].partition(' [')[0]}. "
+            f"cannot write {folder}: {write_errors.extract_cause(error)}. "
             "Earlier checkpoints are kept. Free some space, then run the same command again."
         ) from error
-    run.group.barrier()
-    if run.group.is_main:
-        _merge(run, parts)
+    group.barrier()
+    if group.is_main:
+        with watchdog.suspend_timeout():
+            _commit_shards(training, shard_folder)
 
 
-@watchdog.suspend_timeout()
-def _merge(run: Run, parts: Path) -> None:
-    """Make a checkpoint of the workers' shards."""
-    shards.merge(parts / weight_loader.PREFIX, run.group.size)
+def _commit_shards(training: Training, shard_folder: Path) -> None:
+    """Merge the workers' shards, and move them into a checkpoint's folder with its manifest."""
+    config = training.config
+    prefix = shard_folder / weight_loader.PREFIX
+    shards.merge(prefix, training.group.size)
 
-    def move(into: Path) -> None:
-        for file in parts.iterdir():
-            file.rename(into / file.name)
+    def move_files(destination: Path) -> None:
+        for file in shard_folder.iterdir():
+            file.rename(destination / file.name)
 
-    manifest = weight_loader.describe(run.config)
-    manifest |= {"weights_sha256": _digest(run, parts / weight_loader.PREFIX)}
-    manifest |= {"classes": run.data.classes} | run.data.to_manifest()
-    manifest |= run.progress.to_manifest(run.config, run.data)
-    keep = keep_every(run.config.save_interval)
-    run.progress.save(parts.parent, move, manifest, keep, score="val.top1")
-    parts.rmdir()
+    manifest = {
+        **weight_loader.describe_weights(config),
+        "weights_sha256": _check_and_digest_weights(training, prefix),
+        "classes": training.data.classes,
+        **training.data.to_manifest(),
+        **training.progress.to_manifest(config, training.data),
+    }
+    keep = keep_every(config.save_interval)
+    training.progress.save(shard_folder.parent, move_files, manifest, keep, score="val.top1")
+    shard_folder.rmdir()
+
+
+def _check_and_digest_weights(training: Training, prefix: Path) -> str:
+    """Return `metrics.weights_sha256` of the stored weights, and raise if any is not finite.
+
+    A split classifier may not fit in memory, so it is read one worker's slice at a time.
+    """
+    digest = hashlib.sha256()
+    entries = shards.collect_weight_entries(training.trainer.model, training.trainer.loss)
+    for name in sorted(entries):
+        digest.update(name.encode())
+        shape = tuple(entries[name].variable.shape)
+        slice_count = 1
+        if entries[name].slice_spec:
+            shape = (len(training.data.classes), *shape[1:])
+            slice_count = training.group.size
+        for values in shards.read_in_slices(prefix, name, shape, slice_count):
+            if not np.isfinite(values).all():
+                raise DivergedError("the weights are not finite")
+            digest.update(np.asarray(values).tobytes())
+    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Passes over the training data: an epoch of updates, a linear probe, and measuring BN."""
+"""Passes over the training data: an epoch of updates, and measuring BN's statistics anew."""
 
 import itertools
 import math
@@ -13,125 +13,155 @@ import tensorflow as tf
 
 from common.data import order
 from common.errors import RunError
-from common.images.splits import Split
-from common.images.tuning import linear_probe, weight_average
-from common.logging import Log
+from common.images.tuning.weight_average import compute_decay
 from common.run.recalibration import average_statistics
 from common.run.steps import Steps
-from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
-from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import checkpointing, optimizers
-from tensorflow_epl_resnet.engine.checkpointing import Run
+from tensorflow_epl_resnet.engine import checkpointing, optimizers, replica_statistics
+from tensorflow_epl_resnet.engine.training import DivergedError, Training
 
 
-def _batches(
-    run: Run, epoch: int, size: int, with_pixels: bool = True, first: int = 0
-) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    """Yield the batches of this worker's copy of the network."""
-    config, train, place = (
-        run.config,
-        run.data.finetune_split,
-        (run.trainer.copy_index, run.trainer.num_copies),
+def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> dict[str, float]:
+    """Do the steps that are left of the epoch. Return the whole epoch's mean loss, and the speed.
+
+    `steps` counts them, and decides when to save a checkpoint.
+    """
+    config = training.config
+    trainer = training.trainer
+    average = training.average
+    epoch = training.progress.next_epoch
+    # The schedule and the average begin after the linear probe's epoch, if there is one.
+    earlier_updates = (epoch - config.gradient_epochs.start) * steps_per_epoch
+    learning_rate_at = optimizers.create_schedule(config, steps_per_epoch)
+    skipped_before = int(trainer.loss_scale.skipped_steps)
+
+    batches = _load_epoch(
+        training,
+        epoch,
+        batch_size=config.global_batch_size // trainer.num_copies,
+        first_step=training.progress.step,
+        with_pixels=trainer.stage_index == 0,
     )
-    shape = (len(train), config.batch_size, config.replicas or 1)
-    balance = train.labels if config.class_balanced else None
-    samples = order.training_batches(*shape, config.seed, epoch, *place, balance, first)
-    return loader.batches(config, train, list(itertools.chain(*samples)), size, with_pixels)
+    if average and earlier_updates + training.progress.step == 0:
+        average.start_from_network()
+    elif average:
+        average.swap()  # the network held the average, and now gets the trained weights
+    steps.replica = (trainer.copy_index, trainer.num_copies)
+    losses = _resume_inside_epoch(training, steps)
 
-
-def extractor(
-    config: Config, group: ProcessGroup, model: Any, log: Log
-) -> linear_probe.FeatureExtractor:
-    backbone = tf.function(model, autograph=False)
-
-    def features_of(split: Split) -> Iterator[tuple[list[int], Any]]:
-        with log.progress("features", len(split)):
-            for items, pixels, _ in loader.padded_batches(config, group, split):
-                log.advance(len(items) * group.size)
-                yield items, backbone(pixels).numpy()[: len(items)]
-
-    return features_of
-
-
-def fit_classifier(run: Run, epoch: int, log: Log) -> dict[str, float]:
-    """Fit the classifier alone, under the test transform. Returns its training scores."""
-    config, group, classifier = run.config, run.group, run.trainer.loss
-    features_of = extractor(config, group, run.trainer.model, log)
-    probe = linear_probe.fit_to_data(config, group, run.data, features_of, epoch)
-    classifier.kernel.assign(probe.weight[classifier.own])
-    classifier.bias.assign(probe.bias[classifier.own])
-    return probe.scores
-
-
-def recalibrate(run: Run, epoch: int) -> None:
-    """Give BN the statistics of the current weights on an epoch's batches."""
-    statistics = run.trainer.model.statistics()
-
-    def from_zero(batch: tuple[tf.Tensor, tf.Tensor]) -> Any:
-        for variable in statistics:
-            variable.assign(tf.zeros(variable.shape))
-        run.trainer.model(batch[0], training=True)
-        return np.concatenate([variable.numpy() for variable in statistics])
-
-    batches = _batches(run, epoch, run.config.batch_size // run.config.pipeline_num_micro_batch)
-    mean = average_statistics(batches, from_zero, run.config.bn_decay, run.group)
-    parts = tf.split(mean, [variable.shape[0] for variable in statistics])
-    for variable, part in zip(statistics, parts, strict=True):
-        variable.assign(part)
-
-
-def train_one_epoch(run: Run, count: int, steps: Steps) -> dict[str, float]:
-    """Do what is left of `count` steps; return the mean loss of all, and the speed."""
-    config, trainer, epoch = run.config, run.trainer, run.progress.next_epoch
-    per_step, skipped = (
-        config.batch_size * (config.replicas or 1),
-        int(trainer.loss_scale.skipped_steps),
-    )
-    is_first, first = trainer.stage_index == 0, config.gradient_epochs.start * count
-    batches = _batches(run, epoch, per_step // trainer.num_copies, is_first, run.progress.step)
-    steps.replica, losses = (trainer.copy_index, trainer.num_copies), []
-    if run.average:
-        (run.average.begin if epoch * count + run.progress.step == first else run.average.swap)()
-    if own := steps.restore_replica_state():
-        run.set_own_statistics(own["statistics"])
-        losses = own["losses"].tolist()
-    for step, batch in zip(steps.begin(count, per_step), steps.time_batches(batches), strict=True):
-        index, started = epoch * count + step, time.perf_counter()
-        loss = float(trainer.step(*batch))
-        if run.average:
-            run.average.update(tf.constant(weight_average.compute_decay(config, index - first)))
+    remaining_steps = steps.begin(steps_per_epoch, config.global_batch_size)
+    for step, (pixels, labels) in zip(remaining_steps, steps.time_batches(batches), strict=True):
+        iteration = epoch * steps_per_epoch + step
+        update = earlier_updates + step
+        started = time.perf_counter()
+        loss = float(trainer.step(pixels, labels))
+        if average:
+            average.update(tf.constant(compute_decay(config, update)))
         if math.isfinite(loss):
             losses.append(loss)
         elif not trainer.may_overflow:
-            raise checkpointing.diverged(f"the loss of step {index} is")
-        line = f"[Iteration {index} ], Time: {time.perf_counter() - started:.4} ."
+            raise DivergedError(f"the loss of step {iteration} is not finite")
+        line = format_iteration_line(iteration, time.perf_counter() - started)
         steps.log.record([epoch, step], {"train.loss": loss}, line)
         steps.log.advance(0, loss)
-        if steps.end(loss, partial(optimizers.schedule(config, count), index - first)):
-            own = {"statistics": run.own_statistics(), "losses": np.array(losses) * is_first}
-            steps.save(own, partial(_save_inside, run), is_sharded=True)
+        should_save = steps.end(loss, partial(learning_rate_at, update))
+        if should_save:
+            _save_inside_epoch(training, steps, losses)
+
     trainer.average_statistics()
-    if run.average:
-        run.average.swap()
-        trainer.average_statistics()
-    _check_overflows(run, losses, int(trainer.loss_scale.skipped_steps) - skipped == count)
-    return {"loss": fmean(losses), "ips": steps.speed()}
-
-
-def _save_inside(run: Run) -> None:
-    """As between epochs, the checkpoint's network is the moving average."""
-    swap = run.average.swap if run.average else lambda: None
-    swap()
-    checkpointing.save_checkpoint(run)
-    swap()
-
-
-def _check_overflows(run: Run, losses: list[float], are_all_skipped: bool) -> None:
+    if average:
+        average.swap()
+        trainer.average_statistics()  # now those of the moving average
     if not losses:
-        raise checkpointing.diverged("every loss of an epoch was")
-    if are_all_skipped and not (run.config.amp_level and run.trainer.loss_scale.is_dynamic):
+        raise DivergedError("every loss of an epoch was not finite")
+    skipped_steps = int(trainer.loss_scale.skipped_steps) - skipped_before
+    can_lower_scale = config.amp_level and trainer.loss_scale.is_dynamic
+    if skipped_steps == steps_per_epoch and not can_lower_scale:
         raise RunError(
             "every step of an epoch overflowed in float16. Start a run with --amp-loss-scale "
             "dynamic, or a lower --communication-fp16-scale."
         )
+    return {"loss": fmean(losses), "ips": steps.speed()}
+
+
+def format_iteration_line(iteration: int, seconds: float) -> str:
+    """Return the line that the reference prints after each step."""
+    return f"[Iteration {iteration} ], Time: {seconds:.4} ."
+
+
+def recalibrate_statistics(training: Training, epoch: int) -> None:
+    """Give batch normalisation the statistics of the current weights on an epoch's batches."""
+    config = training.config
+    backbone = training.trainer.model
+    statistics = backbone.list_moving_statistics()
+
+    def measure_batch(batch: loader.Batch) -> Any:
+        """Return the statistics after one update from zero: the batch's, times 1 - decay."""
+        pixels, _ = batch
+        for variable in statistics:
+            variable.assign(tf.zeros(variable.shape))
+        backbone(pixels, training=True)
+        return np.concatenate([variable.numpy() for variable in statistics])
+
+    micro_batch_size = config.batch_size // config.pipeline_num_micro_batch
+    batches = _load_epoch(training, epoch, micro_batch_size)
+    means = average_statistics(batches, measure_batch, config.bn_decay, training.group)
+    sizes = [variable.shape[0] for variable in statistics]
+    for variable, values in zip(statistics, tf.split(means, sizes), strict=True):
+        variable.assign(values)
+
+
+def _load_epoch(
+    training: Training,
+    epoch: int,
+    batch_size: int,
+    first_step: int = 0,
+    *,
+    with_pixels: bool = True,
+) -> Iterator[loader.Batch]:
+    """Yield an epoch's images for this worker's copy of the network, in batches of that size."""
+    config = training.config
+    split = training.data.finetune_split
+    labels_to_balance = split.labels if config.class_balanced else None
+    replica_batches = order.training_batches(
+        len(split),
+        config.batch_size,
+        config.replicas or 1,
+        config.seed,
+        epoch,
+        training.trainer.copy_index,
+        training.trainer.num_copies,
+        labels_to_balance,
+        first_step,
+    )
+    samples = list(itertools.chain.from_iterable(replica_batches))
+    return loader.load_batches(config, split, samples, batch_size, with_pixels=with_pixels)
+
+
+def _resume_inside_epoch(training: Training, steps: Steps) -> list[float]:
+    """Restore what `_save_inside_epoch` stored, if anything, and return the losses so far."""
+    replica_state = steps.restore_replica_state()
+    if not replica_state:
+        return []
+    replica_statistics.assign(training, replica_state["statistics"])
+    return list(replica_state["losses"].tolist())
+
+
+def _save_inside_epoch(training: Training, steps: Steps, losses: list[float]) -> None:
+    """Save a checkpoint, with each copy's own statistics and the epoch's losses so far."""
+    # The values of a pipeline's stages are added up, so only the first gives the losses.
+    is_first_stage = training.trainer.stage_index == 0
+    replica_state = {
+        "statistics": replica_statistics.read(training),
+        "losses": np.array(losses) if is_first_stage else np.zeros(len(losses)),
+    }
+
+    def write() -> None:
+        # As between epochs, the checkpoint's network is the moving average.
+        if training.average:
+            training.average.swap()
+        checkpointing.save_checkpoint(training)
+        if training.average:
+            training.average.swap()
+
+    steps.save(replica_state, write, is_sharded=True)

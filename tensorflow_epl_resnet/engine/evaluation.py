@@ -1,7 +1,7 @@
 """Evaluating a network on the validation images, each once, also with a split classifier."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,55 +13,85 @@ from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
-from tensorflow_epl_resnet.engine import checkpointing
+from tensorflow_epl_resnet.engine.training import DivergedError
 from tensorflow_epl_resnet.modeling import resnet
 
-# From images and labels to the best classes, the losses and, optionally, the confidences.
-Rank = Callable[[tf.Tensor, tf.Tensor], Any]
+_TOP_K = 5
 
 
-def ranking_function(
-    backbone: resnet.Backbone, classifier: parallel.Classifier, with_confidence: bool = False
-) -> Rank:
-    def rank(images: tf.Tensor, labels: tf.Tensor) -> Any:
+class BatchResult(NamedTuple):
+    top_classes: tf.Tensor  # each image's five best, or all if there are fewer; the best first
+    losses: tf.Tensor
+    confidences: tf.Tensor  # the probability of each image's best class
+
+
+EvaluationStep = Callable[[tf.Tensor, tf.Tensor], BatchResult]  # takes images and labels
+
+
+def make_network_step(backbone: resnet.Backbone, classifier: parallel.Classifier) -> EvaluationStep:
+    def step(images: tf.Tensor, labels: tf.Tensor) -> BatchResult:
         features = backbone(images)
-        best, losses = classifier.best_and_losses(features, labels)
-        if not with_confidence:
-            return best, losses
-        # No worker holds all of a split classifier's logits, but a loss gives a probability.
-        guesses = tf.minimum(best[:, 0], classifier.classes - 1)  # NaN logits can rank the padding
-        return best, losses, tf.exp(-classifier.best_and_losses(features, guesses, 1)[1])
+        top_classes, losses = classifier.compute_top_k_and_losses(features, labels, _TOP_K)
+        # With logits that are NaN, an index beyond the classes can come first.
+        predicted = tf.minimum(top_classes[:, 0], classifier.classes - 1)
+        # No worker holds all of a split classifier's logits, but exp(-loss) is a probability.
+        _, losses_of_predicted = classifier.compute_top_k_and_losses(features, predicted, k=1)
+        return BatchResult(top_classes, losses, confidences=tf.exp(-losses_of_predicted))
 
-    compiled: Rank = tf.function(rank, autograph=False)
-    return compiled
+    traced_step: EvaluationStep = tf.function(step, autograph=False)
+    return traced_step
 
 
-def of_trainer(
-    config: Config, trainer: parallel.Trainer, with_confidence: bool = False
-) -> Callable[[], Rank]:
-    """Return a function that gives the evaluation step for the trainer's current weights."""
-    backbone = resnet.in_float32(config) if config.amp_level else trainer.model
-    rank = ranking_function(backbone, trainer.loss, with_confidence)
+def make_logits_step(compute_logits: Callable[[tf.Tensor], tf.Tensor]) -> EvaluationStep:
+    """Return the step for a network that gives the logits of all classes, such as an export."""
 
-    def current() -> Rank:
-        if backbone is not trainer.model:
-            backbone.set_weights(trainer.model.get_weights())
-        return rank
+    def step(images: tf.Tensor, labels: tf.Tensor) -> BatchResult:
+        logits = compute_logits(images)
+        return BatchResult(
+            top_classes=tf.math.top_k(logits, min(_TOP_K, logits.shape[1])).indices,
+            losses=tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
+            confidences=tf.reduce_max(tf.nn.softmax(logits), 1),
+        )
 
-    return current
+    return step
 
 
 def evaluate(
-    config: Config, group: ProcessGroup, rank: Rank, val: Split, log: Log
+    config: Config, group: ProcessGroup, step: EvaluationStep, split: Split, log: Log
 ) -> ClassificationMetrics:
-    meter = ClassificationMetrics(val.labels)
-    with log.progress("evaluating", len(val)):
-        for items, pixels, labels in loader.padded_batches(config, group, val):
-            best, losses, *sure = (part.numpy()[: len(items)] for part in rank(pixels, labels))
+    """Score each worker's share of a split, and return the metrics of the whole on every worker."""
+    metrics = ClassificationMetrics(split.labels)
+    with log.progress("evaluating", len(split)):
+        for batch in loader.load_evaluation_batches(config, group, split):
+            result = step(batch.pixels, batch.labels)
+            image_count = len(batch.indices)
+            if image_count == 0:  # all is padding, which this worker ran for the others' sake
+                continue
+            top_classes, losses, confidences = (values.numpy()[:image_count] for values in result)
             if not np.isfinite(losses).all():
-                raise checkpointing.diverged("the network's outputs are")
-            if items:
-                scores = meter.add_ranked(items, best, losses, *sure)
-                log.advance(len(items) * group.size, scores["loss"])
-    meter.table = group.all_reduce_sum(meter.table)
-    return meter
+                raise DivergedError("the network's outputs are not finite")
+            scores = metrics.add_ranked(batch.indices, top_classes, losses, confidences)
+            log.advance(image_count * group.size, scores["loss"])
+    metrics.table = group.all_reduce_sum(metrics.table)
+    return metrics
+
+
+class TrainerEvaluator:
+    """Evaluates a trainer's current weights in float32: under AMP, in a second backbone."""
+
+    def __init__(
+        self, config: Config, group: ProcessGroup, trainer: parallel.Trainer, log: Log
+    ) -> None:
+        self._config = config
+        self._group = group
+        self._log = log
+        self._trained_backbone = trainer.model
+        self._backbone = trainer.model
+        if config.amp_level:
+            self._backbone = resnet.create_float32_backbone(config)
+        self._step = make_network_step(self._backbone, trainer.loss)
+
+    def evaluate(self, split: Split) -> ClassificationMetrics:
+        if self._backbone is not self._trained_backbone:
+            self._backbone.set_weights(self._trained_backbone.get_weights())
+        return evaluate(self._config, self._group, self._step, split, self._log)

@@ -1,4 +1,7 @@
-"""A ResNet up to its features, in Keras: TF-slim's v1, or torchvision's for the hub's weights."""
+"""A ResNet up to its features, in Keras: TF-slim's v1, or torchvision's for pretrained weights.
+
+As in TF-slim, a unit is one residual block. A stage here is a run of units of one width.
+"""
 
 from contextlib import nullcontext
 from typing import Any
@@ -9,80 +12,128 @@ import tensorflow as tf
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import ARCHITECTURES, Config
 
-MEAN, DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of ImageNet's pixels
-EPSILON = 1e-5
+# Of ImageNet's red, green and blue, from 0 to 255.
+PIXEL_MEAN = (123.675, 116.28, 103.53)
+PIXEL_STD = (58.395, 57.12, 57.375)
+BN_EPSILON = 1e-5
+_BOTTLENECK_EXPANSION = 4
 
 
-def _padded(x: tf.Tensor, margin: int, training: bool) -> tuple[tf.Tensor, Any]:
-    """Return an op's input and its `padding`. oneDNN has no backward pass for an explicit one."""
-    sides = [[0, 0], [margin, margin], [margin, margin], [0, 0]]
+def _pad_symmetrically(x: tf.Tensor, margin: int, *, training: bool) -> tuple[tf.Tensor, Any]:
+    """Return the input and the `padding` with which an op sees `margin` zeros on each side.
+
+    In training the tensor itself is padded, since oneDNN has no backward pass for an op's
+    explicit padding.
+    """
+    paddings = [[0, 0], [margin, margin], [margin, margin], [0, 0]]
     if not training:
-        return x, sides
-    return tf.pad(x, sides) if margin else x, "VALID"
+        return x, paddings
+    if margin:
+        x = tf.pad(x, paddings)
+    return x, "VALID"
 
 
 class ConvBn(keras.layers.Layer):
-    """With TensorFlow's fused batch normalisation, which Keras 3's own layer does not use."""
+    """A convolution and TensorFlow's fused batch normalisation, which Keras 3 does not use."""
 
-    def __init__(self, width: int, size: int, stride: int, bn_decay: float, name: str) -> None:
+    def __init__(
+        self, filters: int, kernel_size: int, stride: int, bn_decay: float, name: str
+    ) -> None:
         super().__init__(name=name)
-        self.width, self.size, self.stride, self.bn_decay = width, size, stride, bn_decay
-        self.keeps_statistics = False
+        self.filters = filters
+        self.kernel_size = kernel_size
+        self.stride = stride
+        self.bn_decay = bn_decay
+        self.has_frozen_statistics = False  # if set, training uses the stored ones too
 
-    def build(self, shape: Any) -> None:
-        kernel = (self.size, self.size, shape[-1], self.width)
-        self.kernel = self.add_weight(kernel, "he_normal", name="kernel")
-        self.gamma, self.beta, self.mean, self.variance = (
-            self.add_weight([self.width], first, trainable=learns, autocast=False, name=name)
-            for name, first, learns in (
-                ("gamma", "ones", True),
-                ("beta", "zeros", True),
-                ("moving_mean", "zeros", False),
-                ("moving_variance", "ones", False),
-            )
+    def build(self, input_shape: Any) -> None:
+        kernel_shape = (self.kernel_size, self.kernel_size, input_shape[-1], self.filters)
+        self.kernel = self.add_weight(kernel_shape, "he_normal", name="kernel")
+        self.gamma = self._add_bn_weight("gamma", "ones", trainable=True)
+        self.beta = self._add_bn_weight("beta", "zeros", trainable=True)
+        self.mean = self._add_bn_weight("moving_mean", "zeros", trainable=False)
+        self.variance = self._add_bn_weight("moving_variance", "ones", trainable=False)
+
+    def _add_bn_weight(self, name: str, initializer: str, *, trainable: bool) -> Any:
+        """Add a weight with one value for each filter, which stays float32 under AMP."""
+        return self.add_weight(
+            [self.filters], initializer, trainable=trainable, autocast=False, name=name
         )
 
-    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
-        # With a stride, as slim pads, whatever the input's size.
-        x, padding = (x, "SAME") if self.stride == 1 else _padded(x, self.size // 2, training)
+    def call(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
+        padding = "SAME"
+        if self.stride > 1:  # SAME would then pad according to the input's size; slim does not
+            x, padding = _pad_symmetrically(x, self.kernel_size // 2, training=training)
         x = tf.nn.conv2d(x, self.kernel, self.stride, padding)
-        training = training and not self.keeps_statistics
-        stored = (None, None) if training else (self.mean, self.variance)
-        x, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-            x, self.gamma, self.beta, *stored, EPSILON, is_training=bool(training)
+
+        if not training or self.has_frozen_statistics:
+            x, _, _ = tf.compat.v1.nn.fused_batch_norm(
+                x, self.gamma, self.beta, self.mean, self.variance, BN_EPSILON, is_training=False
+            )
+            return x
+        x, batch_mean, batch_variance = tf.compat.v1.nn.fused_batch_norm(
+            x, self.gamma, self.beta, epsilon=BN_EPSILON, is_training=True
         )
-        for moving, now in ((self.mean, mean), (self.variance, variance)) if training else ():
-            moving.assign(self.bn_decay * moving + (1 - self.bn_decay) * now)
+        self.mean.assign(self.bn_decay * self.mean + (1 - self.bn_decay) * batch_mean)
+        self.variance.assign(self.bn_decay * self.variance + (1 - self.bn_decay) * batch_variance)
         return x
 
 
 class Stem(keras.layers.Layer):
+    """ImageNet's 7x7 convolution with max pooling, or for small images one 3x3 convolution."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(name="stem")
-        _, width, _, self.is_large = ARCHITECTURES[config.model]
-        self.conv = ConvBn(width, *((7, 2) if self.is_large else (3, 1)), config.bn_decay, "conv1")
+        architecture = ARCHITECTURES[config.model]
+        self.is_large = architecture.has_large_stem
         self.is_slim = config.resnet_version == "slim"
+        self.conv = ConvBn(
+            architecture.width,
+            kernel_size=7 if self.is_large else 3,
+            stride=2 if self.is_large else 1,
+            bn_decay=config.bn_decay,
+            name="conv1",
+        )
 
-    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def call(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
         x = self.conv(x, training=training)
-        if self.is_large:  # the ReLU makes a margin of zeros as good as none
-            x, padding = (x, "SAME") if self.is_slim else _padded(x, 1, training)
-            x = tf.nn.max_pool2d(x, 3, 2, padding)
+        if self.is_large:
+            padding = "SAME"
+            if not self.is_slim:  # zeros cannot change a maximum that a ReLU follows
+                x, padding = _pad_symmetrically(x, 1, training=training)
+            x = tf.nn.max_pool2d(x, ksize=3, strides=2, padding=padding)
         return tf.nn.relu(x)
 
 
 class Unit(keras.layers.Layer):
-    def __init__(self, config: Config, inputs: int, width: int, stride: int, name: str) -> None:
-        super().__init__(name=name)
-        shapes = [(width, 3, stride), (width, 3, 1)]
-        if ARCHITECTURES[config.model].is_bottleneck:
-            shapes = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-        self.convs = [ConvBn(*s, config.bn_decay, f"conv{n}") for n, s in enumerate(shapes, 1)]
-        self.stride, self.outputs, self.shortcut = stride, shapes[-1][0], None
-        if inputs != self.outputs:
-            self.shortcut = ConvBn(self.outputs, 1, stride, config.bn_decay, "shortcut")
+    """A residual block: a bottleneck of three convolutions, or a basic one of two."""
 
-    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def __init__(
+        self, config: Config, input_channels: int, width: int, stride: int, name: str
+    ) -> None:
+        super().__init__(name=name)
+        decay = config.bn_decay
+        if ARCHITECTURES[config.model].is_bottleneck:
+            self.output_channels = _BOTTLENECK_EXPANSION * width
+            self.convs = [
+                ConvBn(width, kernel_size=1, stride=1, bn_decay=decay, name="conv1"),
+                ConvBn(width, kernel_size=3, stride=stride, bn_decay=decay, name="conv2"),
+                ConvBn(self.output_channels, kernel_size=1, stride=1, bn_decay=decay, name="conv3"),
+            ]
+        else:
+            self.output_channels = width
+            self.convs = [
+                ConvBn(width, kernel_size=3, stride=stride, bn_decay=decay, name="conv1"),
+                ConvBn(width, kernel_size=3, stride=1, bn_decay=decay, name="conv2"),
+            ]
+        self.stride = stride
+        self.shortcut = None
+        if input_channels != self.output_channels:
+            self.shortcut = ConvBn(
+                self.output_channels, kernel_size=1, stride=stride, bn_decay=decay, name="shortcut"
+            )
+
+    def call(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
         branch = x
         for conv in self.convs[:-1]:
             branch = tf.nn.relu(conv(branch, training=training))
@@ -90,12 +141,13 @@ class Unit(keras.layers.Layer):
             x = self.shortcut(x, training=training)
         elif self.stride > 1:
             x = x[:, :: self.stride, :: self.stride]
-        return tf.nn.relu(x + self.convs[-1](branch, training=training))
+        branch = self.convs[-1](branch, training=training)
+        return tf.nn.relu(x + branch)
 
 
 class Normalisation(keras.layers.Layer):
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        return (tf.cast(images, self.compute_dtype) - MEAN) / DEVIATION
+        return (tf.cast(images, self.compute_dtype) - PIXEL_MEAN) / PIXEL_STD
 
 
 class Pooling(keras.layers.Layer):
@@ -108,42 +160,63 @@ class Backbone(keras.Model):
 
     def __init__(self, config: Config) -> None:
         super().__init__(name="resnet")
-        counts, width, *_ = ARCHITECTURES[config.model]
-        # Layers, so that the network can be traced and cut into stages.
-        self.normalisation, self.pooling = Normalisation(), Pooling()
+        architecture = ARCHITECTURES[config.model]
+        # These two are layers, so that the network can be traced and cut for a pipeline.
+        self.normalisation = Normalisation()
+        self.pooling = Pooling()
         self.stem = parallel.mark_for_recomputation(Stem(config))
-        self.features, self.units = width, []
-        for stage, count in enumerate(counts):
-            for number in range(1, count + 1):
-                if config.resnet_version == "slim":
-                    stride = 2 if number == count and stage < len(counts) - 1 else 1
-                else:
-                    stride = 2 if number == 1 and stage > 0 else 1
-                name = f"block{stage + 1}_unit{number}"
-                unit = Unit(config, self.features, width << stage, stride, name)
-                # For the type collection: the first stage has the largest activations.
-                self.units.append(parallel.mark_for_recomputation(unit) if stage == 0 else unit)
-                self.features = unit.outputs
-        self(tf.zeros((1, 8, 8, 3)))
-        frozen = self.units[: sum(counts[: config.frozen_stages])]
-        for part in [self.stem, *frozen] if frozen else ():
-            part.trainable = False
-        for layer in self.convolutions():
-            layer.keeps_statistics = config.freeze_bn or not layer.trainable
 
-    def convolutions(self) -> list[ConvBn]:
+        self.units = []
+        channels = architecture.width
+        for stage, unit_count in enumerate(architecture.units):
+            width = architecture.width * 2**stage
+            for index in range(unit_count):
+                stride = _choose_stride(config, stage, index)
+                unit = Unit(config, channels, width, stride, f"block{stage + 1}_unit{index + 1}")
+                if stage == 0:  # like the stem, it has the largest activations
+                    parallel.mark_for_recomputation(unit)
+                self.units.append(unit)
+                channels = unit.output_channels
+        self.features = channels
+
+        self(tf.zeros((1, 8, 8, 3)))  # creates the weights
+        self._freeze(config)
+
+    def _freeze(self, config: Config) -> None:
+        """Apply --frozen-stages, which includes the stem, and --freeze-bn."""
+        if config.frozen_stages:
+            frozen_unit_count = sum(ARCHITECTURES[config.model].units[: config.frozen_stages])
+            for layer in (self.stem, *self.units[:frozen_unit_count]):
+                layer.trainable = False
+        for conv in self.list_convolutions():
+            conv.has_frozen_statistics = config.freeze_bn or not conv.trainable
+
+    def list_convolutions(self) -> list[ConvBn]:
         return [layer for layer in self._flatten_layers() if isinstance(layer, ConvBn)]
 
-    def statistics(self) -> list[Any]:
-        """Return the running statistics that training moves."""
-        moving = [layer for layer in self.convolutions() if not layer.keeps_statistics]
-        return [variable for layer in moving for variable in (layer.mean, layer.variance)]
+    def list_moving_statistics(self) -> list[Any]:
+        """Return the means and variances of batch normalisation that training updates."""
+        statistics = []
+        for conv in self.list_convolutions():
+            if not conv.has_frozen_statistics:
+                statistics += [conv.mean, conv.variance]
+        return statistics
 
-    def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def call(self, images: tf.Tensor, *, training: bool = False) -> tf.Tensor:
         x = self.stem(self.normalisation(images), training=training)
         for unit in self.units:
             x = unit(x, training=training)
         return self.pooling(x)
+
+
+def _choose_stride(config: Config, stage: int, index: int) -> int:
+    """Return a unit's stride: slim halves the size at a stage's end, torchvision at its start."""
+    unit_counts = ARCHITECTURES[config.model].units
+    if config.resnet_version == "slim":
+        is_strided = index == unit_counts[stage] - 1 and stage < len(unit_counts) - 1
+    else:
+        is_strided = index == 0 and stage > 0
+    return 2 if is_strided else 1
 
 
 def create(config: Config, classes: int) -> tuple[Backbone, parallel.Classifier]:
@@ -151,12 +224,13 @@ def create(config: Config, classes: int) -> tuple[Backbone, parallel.Classifier]
     keras.utils.set_random_seed(config.seed)
     backbone = Backbone(config)
     with parallel.split() if config.split else nullcontext():
-        return backbone, parallel.Classifier(
+        classifier = parallel.Classifier(
             backbone.features, classes, config.seed, smoothing=config.label_smoothing
         )
+    return backbone, classifier
 
 
-def in_float32(config: Config) -> Backbone:
+def create_float32_backbone(config: Config) -> Backbone:
     """Create a float32 backbone, which evaluation and export use even after a training with AMP."""
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")

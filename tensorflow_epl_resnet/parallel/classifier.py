@@ -1,4 +1,8 @@
-"""A dense layer with its softmax loss. Under `split`, each worker has a slice of the classes."""
+"""A dense layer with its softmax loss. Under `split`, each worker has a slice of the classes.
+
+"Local" means this worker's: its slice of the classes, or its batch. A split classifier gathers
+all workers' features, so each worker computes its local classes' logits for the global batch.
+"""
 
 import math
 from typing import Any
@@ -11,15 +15,16 @@ from numpy.typing import NDArray
 from common.errors import UsageError
 from tensorflow_epl_resnet.parallel.env import Env
 
-_BLOCK = 256  # classes whose first weights are drawn together
+_CLASSES_PER_DRAW = 256  # whose initial weights come from one random generator
 
 
-def share(classes: int, index: int, workers: int) -> range:
-    return range(classes * index // workers, classes * (index + 1) // workers)
+def slice_evenly(length: int, index: int, count: int) -> range:
+    """Return number `index` of `count` consecutive, nearly equal slices of `range(length)`."""
+    return range(length * index // count, length * (index + 1) // count)
 
 
 class Classifier(keras.layers.Layer):
-    """From features and labels to the mean loss. `kernel` is [own classes, features]."""
+    """From features and labels to the mean loss. `kernel` is [local classes, features]."""
 
     def __init__(
         self,
@@ -31,115 +36,163 @@ class Classifier(keras.layers.Layer):
     ) -> None:
         super().__init__(name=name)
         self.smoothing = smoothing  # of the labels, in training
-        self.cluster, strategy = Env.get().cluster, Env.get().strategies[-1]
-        strategy.was_used = True
-        self.is_split = strategy.splits and self.cluster.worker_num > 1
-        self.classes, self.own = classes, range(classes)
+        self.classes = classes
+        self.cluster = Env.get().cluster
+        workers = self.cluster.worker_num
+
+        strategy = Env.get().current_strategy
+        strategy.has_classifier = True
+        self.is_split = strategy.is_split and workers > 1
+        self.local_classes = range(classes)
         if self.is_split:
-            if classes < self.cluster.worker_num:
-                raise UsageError(
-                    f"{self.cluster.worker_num} workers cannot split {classes} classes."
-                )
-            self.own = share(classes, self.cluster.worker_index, self.cluster.worker_num)
-        shape = (len(self.own), features)
-        first = self._glorot_uniform(features, seed)
-        self.kernel = self.add_weight(shape, lambda *_, **__: first, name="kernel", autocast=False)
-        self.bias = self.add_weight(shape[:1], "zeros", name="bias", autocast=False)
+            if classes < workers:
+                raise UsageError(f"{workers} workers cannot split {classes} classes.")
+            self.local_classes = slice_evenly(classes, self.cluster.worker_index, workers)
+
+        initial_kernel = self._draw_glorot_uniform(features, seed)
+        self.kernel = self.add_weight(
+            initial_kernel.shape, lambda *_, **__: initial_kernel, name="kernel", autocast=False
+        )
+        self.bias = self.add_weight([len(self.local_classes)], "zeros", name="bias", autocast=False)
         self.built = True
 
-    def _glorot_uniform(self, features: int, seed: int) -> NDArray[np.float32]:
-        """Draw initial weights by class, so that they do not depend on the split."""
-        start, stop = self.own.start, self.own.stop
+    def _draw_glorot_uniform(self, features: int, seed: int) -> NDArray[np.float32]:
+        """Draw the kernel's initial rows for the local classes.
+
+        Each fixed block of classes has its own generator, and a worker draws the blocks that
+        overlap its slice. So a class gets the same weights however the classes are split.
+        """
+        start = self.local_classes.start
+        stop = self.local_classes.stop
         rows = np.empty((stop - start, features), np.float32)
-        for first in range(start - start % _BLOCK, stop, _BLOCK):
-            block = np.random.default_rng([seed, first]).random((_BLOCK, features), np.float32)
-            low, high = max(first, start), min(first + _BLOCK, stop)
-            rows[low - start : high - start] = block[low - first : high - first]
+        for block_start in range(start - start % _CLASSES_PER_DRAW, stop, _CLASSES_PER_DRAW):
+            generator = np.random.default_rng([seed, block_start])
+            block = generator.random((_CLASSES_PER_DRAW, features), np.float32)
+            low = max(block_start, start)
+            high = min(block_start + _CLASSES_PER_DRAW, stop)
+            rows[low - start : high - start] = block[low - block_start : high - block_start]
+        limit = math.sqrt(6 / (features + self.classes))
         rows -= 0.5
-        rows *= 2 * math.sqrt(6 / (features + self.classes))
+        rows *= 2 * limit
         return rows
 
     def logits(self, features: tf.Tensor) -> tf.Tensor:
-        """Return the logits of this worker's classes, in the features' type."""
+        """Return the local classes' logits in float32. The product is in the features' type."""
         kernel = tf.cast(self.kernel.value, features.dtype)
-        return tf.cast(tf.matmul(features, kernel, transpose_b=True), tf.float32) + self.bias
+        product = tf.matmul(features, kernel, transpose_b=True)
+        return tf.cast(product, tf.float32) + self.bias
 
     def call(self, features: tf.Tensor, labels: Any) -> tf.Tensor:
-        """For mixed images, `labels` is a tuple: first labels, second labels and their weights."""
-        first, *mixed = labels if isinstance(labels, tuple | list) else [labels]
-        logits = self.logits(self._gather(features) if self.is_split else features)
-        losses = self._smoothed_losses(logits, first)
-        if mixed:
-            weights = tf.cast(mixed[1], tf.float32)
-            weights = self.cluster.gather(weights) if self.is_split else weights
-            losses += weights * (self._smoothed_losses(logits, mixed[0]) - losses)
+        """Return the mean loss: of the global batch under `split`, and otherwise of the local one.
+
+        After mixup or CutMix, `labels` is a tuple: first labels, second labels, and the weights
+        of the second ones.
+        """
+        if self.is_split:
+            features = self._gather_features(features)
+        logits = self.logits(features)
+        first_labels, *mixing = labels if isinstance(labels, tuple | list) else [labels]
+        losses = self._compute_training_losses(logits, first_labels)
+        if mixing:
+            second_labels, second_weights = mixing
+            second_weights = tf.cast(second_weights, tf.float32)
+            if self.is_split:
+                second_weights = self.cluster.gather(second_weights)
+            second_losses = self._compute_training_losses(logits, second_labels)
+            losses += second_weights * (second_losses - losses)
         return tf.reduce_mean(losses)
 
-    def _smoothed_losses(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    def _compute_training_losses(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Return each example's cross-entropy, with label smoothing."""
         if self.is_split:
-            return self._split_losses(logits, labels, self.smoothing)
+            return self._compute_split_losses(logits, labels, self.smoothing)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         if not self.smoothing:
             return losses
-        of_all = tf.reduce_logsumexp(logits, 1) - tf.reduce_mean(logits, 1)
-        return losses + self.smoothing * (of_all - losses)
+        uniform_losses = tf.reduce_logsumexp(logits, 1) - tf.reduce_mean(logits, 1)
+        return losses + self.smoothing * (uniform_losses - losses)
 
-    def best_and_losses(self, features: tf.Tensor, labels: tf.Tensor, count: int = 5) -> Any:
-        """Each example's best classes and its loss. Under `split`, batches must be of one size."""
-        count = min(count, self.classes)
+    def compute_top_k_and_losses(self, features: tf.Tensor, labels: tf.Tensor, k: int = 5) -> Any:
+        """Return each local example's `k` best classes, and its loss without smoothing.
+
+        Under `split`, each worker offers its `k` best local classes and the best of all those
+        win. The workers' batches must then be of one size.
+        """
+        k = min(k, self.classes)
         if not self.is_split:
             logits = self.logits(features)
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-            return tf.math.top_k(logits, count).indices, losses
-        logits = self.logits(self._gather(features))
-        filled = tf.pad(logits, [(0, 0), (0, count)], constant_values=-math.inf)
-        values, indices = tf.math.top_k(filled, count)
-        values, indices = (
-            tf.transpose(self.cluster.gather(tf.transpose(part)))
-            for part in (values, tf.cast(indices, tf.int64) + self.own.start)
-        )
-        best = tf.gather(indices, tf.math.top_k(values, count).indices, batch_dims=1)
-        return self._own_part(best), self._own_part(self._split_losses(logits, labels))
+            return tf.math.top_k(logits, k).indices, losses
 
-    def _own_part(self, gathered: tf.Tensor) -> tf.Tensor:
-        size = tf.shape(gathered)[0] // self.cluster.worker_num  # a GPU has no Split for int64
-        return gathered[size * self.cluster.worker_index :][:size]
+        logits = self.logits(self._gather_features(features))
+        # A worker may have fewer than k classes.
+        padded_logits = tf.pad(logits, [(0, 0), (0, k)], constant_values=-math.inf)
+        local_best = tf.math.top_k(padded_logits, k)
+        local_best_classes = tf.cast(local_best.indices, tf.int64) + self.local_classes.start
+        candidate_logits = self._gather_columns(local_best.values)
+        candidate_classes = self._gather_columns(local_best_classes)
+        winners = tf.math.top_k(candidate_logits, k).indices
+        top_classes = tf.gather(candidate_classes, winners, batch_dims=1)
+        losses = self._compute_split_losses(logits, labels)
+        return self._take_local_batch(top_classes), self._take_local_batch(losses)
 
-    def _gather(self, features: tf.Tensor) -> tf.Tensor:
+    def _gather_columns(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Return all workers' matrices side by side."""
+        return tf.transpose(self.cluster.gather(tf.transpose(matrix)))
+
+    def _take_local_batch(self, global_batch: tf.Tensor) -> tf.Tensor:
+        """Return this worker's examples. It slices, since a GPU has no Split for int64."""
+        batch_size = tf.shape(global_batch)[0] // self.cluster.worker_num
+        start = batch_size * self.cluster.worker_index
+        return global_batch[start : start + batch_size]
+
+    def _gather_features(self, features: tf.Tensor) -> tf.Tensor:
+        """Return the global batch's features, with a gradient that returns to each worker."""
+
         @tf.custom_gradient
-        def gather(own: tf.Tensor) -> Any:
-            def backward(gradient: tf.Tensor) -> tf.Tensor:
-                # The loss is a mean over all workers, and their gradients will be averaged again.
-                total = self.cluster.sum(tf.cast(gradient, tf.float32)) * self.cluster.worker_num
-                return tf.cast(self._own_part(total), own.dtype)
+        def gather(local_features: tf.Tensor) -> Any:
+            dtype = local_features.dtype
 
-            # The ring has no kernel for bfloat16.
-            wide = tf.cast(own, tf.float32) if own.dtype == tf.bfloat16 else own
-            return tf.cast(self.cluster.gather(wide), own.dtype), backward
+            def backward(gradient: tf.Tensor) -> tf.Tensor:
+                total = self.cluster.sum(tf.cast(gradient, tf.float32))
+                # The loss is a mean over all workers, and their gradients will be averaged again.
+                total *= self.cluster.worker_num
+                return tf.cast(self._take_local_batch(total), dtype)
+
+            if dtype == tf.bfloat16:  # the ring collectives have no kernel for it
+                local_features = tf.cast(local_features, tf.float32)
+            return tf.cast(self.cluster.gather(local_features), dtype), backward
 
         return gather(features)
 
-    def _split_losses(
-        self, logits: tf.Tensor, own_labels: tf.Tensor, smoothing: float = 0.0
+    def _compute_split_losses(
+        self, logits: tf.Tensor, local_labels: tf.Tensor, smoothing: float = 0.0
     ) -> tf.Tensor:
-        """Return all workers' losses, by exchanging three numbers per example and no logits."""
-        labels = self.cluster.gather(tf.cast(own_labels, tf.int64))
-        is_known = tf.reduce_all((labels >= 0) & (labels < self.classes))
-        targets = tf.one_hot(labels - self.own.start, len(self.own))  # zero for others' classes
+        """Return the global batch's cross-entropies, from each worker's slice of the logits.
+
+        With z = logits - max(logits), a loss is log(sum(exp(z))) - sum(z * targets). The maximum
+        and the two sums are reduced over the workers: three numbers an example, and no logits.
+        """
+        labels = self.cluster.gather(tf.cast(local_labels, tf.int64))
+        are_labels_valid = tf.reduce_all((labels >= 0) & (labels < self.classes))
+        # The row is all zeros where the label is another worker's class.
+        targets = tf.one_hot(labels - self.local_classes.start, len(self.local_classes))
         if smoothing:
             targets = (1 - smoothing) * targets + smoothing / self.classes
 
         @tf.custom_gradient
-        def losses(logits: tf.Tensor) -> Any:
+        def cross_entropy(logits: tf.Tensor) -> Any:
             shifted = logits - self.cluster.max(tf.reduce_max(logits, 1, keepdims=True))
             exponentials = tf.exp(shifted)
-            own_sums = tf.reduce_sum([exponentials, shifted * targets], 2, keepdims=True)
-            total, right = tf.unstack(self.cluster.sum(own_sums), 2)
+            local_sums = tf.reduce_sum([exponentials, shifted * targets], 2, keepdims=True)
+            exponential_sum, target_logit = tf.unstack(self.cluster.sum(local_sums), 2)
 
             def backward(gradient: tf.Tensor) -> tf.Tensor:
-                return (exponentials / total - targets) * gradient[:, None]
+                return (exponentials / exponential_sum - targets) * gradient[:, None]
 
-            return (tf.math.log(total) - right)[:, 0], backward
+            losses = tf.math.log(exponential_sum) - target_logit
+            return losses[:, 0], backward
 
-        with tf.control_dependencies([tf.Assert(is_known, ["a label is not one of the classes"])]):
-            return losses(tf.identity(logits))
+        label_check = tf.Assert(are_labels_valid, ["a label is not one of the classes"])
+        with tf.control_dependencies([label_check]):
+            return cross_entropy(tf.identity(logits))

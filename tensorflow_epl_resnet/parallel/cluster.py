@@ -1,21 +1,21 @@
-"""The workers that TF_CONFIG names, and TensorFlow's collectives between them."""
+"""Joining the workers that TF_CONFIG names."""
 
-import itertools
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from common.errors import RunError, UsageError
+from tensorflow_epl_resnet.parallel.collectives import Group
 
-_GROUP_KEY = 1 << 20  # clear of those that tf.distribute gives out
+_MAX_CAUSE_LENGTH = 200  # characters of TensorFlow's message that an error quotes
 
 # TensorFlow waits for ever and holds the interpreter's lock, so only another process can end it.
-_WATCHDOG = """
+# This one kills its parent unless its input is closed in time. Arguments: seconds, a message.
+_WATCHDOG_SCRIPT = """
 import os, select, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 if not select.select([sys.stdin], [], [], float(sys.argv[1]))[0]:
@@ -24,121 +24,77 @@ if not select.select([sys.stdin], [], [], float(sys.argv[1]))[0]:
 """
 
 
-def _place_in_tf_config() -> tuple[int, int]:
+class Cluster(Group):
+    """All workers. Each has one device: its first visible GPU, or else its CPU."""
+
+    gpu_num_per_worker = 1  # like total_gpu_num, a name of EPL's
+
+    def __init__(self, timeout: float) -> None:
+        worker_index, worker_count = _read_tf_config()
+        self.total_gpu_num = worker_count
+        self._subgroups: dict[int, Group] = {}
+        device = ""
+        if worker_count > 1:
+            # The strategy only connects the workers. Variables stay outside its scope.
+            self._strategy = _join_workers(timeout)
+            device = self._strategy.extended.worker_devices[0]
+        super().__init__(key=0, index=worker_index, size=worker_count, device=device)
+
+    def get_subgroup(self, members: range) -> Group:
+        """Return the group of some workers, this one among them.
+
+        The members are two neighbours in rising or falling order, which make two groups, or every
+        n-th worker. So the range's start and step give a key on which all members agree.
+        """
+        if members.step == -1:
+            step_code = 0
+        elif members.step == 1:
+            step_code = 1
+        else:
+            step_code = members.step + 2
+        key = 1 + step_code * self.worker_num + members.start  # 0 is the cluster's key
+        if key not in self._subgroups:
+            index = members.index(self.worker_index)
+            self._subgroups[key] = Group(key, index, len(members), self._device)
+        return self._subgroups[key]
+
+
+def _read_tf_config() -> tuple[int, int]:
+    """Return this worker's index and the number of workers. A chief counts as the first."""
     if not os.environ.get("TF_CONFIG"):
         return 0, 1
     try:
-        described = json.loads(os.environ["TF_CONFIG"])
-        jobs, task = described["cluster"], described["task"]
+        tf_config = json.loads(os.environ["TF_CONFIG"])
+        jobs = tf_config["cluster"]
+        task = tf_config["task"]
         addresses = [*jobs.get("chief", ()), *jobs.get("worker", ())]
-        index = addresses.index(jobs[task["type"]][range(len(addresses)).index(int(task["index"]))])
-        if len(set(addresses)) < sum(map(len, jobs.values())):
+        if len(set(addresses)) < sum(len(job) for job in jobs.values()):
             raise ValueError("an address comes twice, or a job is neither chief nor worker")
+        index_in_job = int(task["index"])
+        if index_in_job < 0:
+            raise ValueError("the index is negative")
+        address = jobs[task["type"]][index_in_job]
+        return addresses.index(address), len(addresses)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(
             'TF_CONFIG must be {"cluster": {"worker": ["HOST:PORT", ...]}, "task": {"type": '
             '"worker", "index": N}}, with different addresses and N from 0. Mend or unset it.'
         ) from error
-    return index, len(addresses)
 
 
-def _rendezvous(timeout: float) -> Any:
-    """Start the server and wait for the other workers."""
-    late = f"not every worker arrived in {timeout:g} s. Start each index of TF_CONFIG once."
-    watchdog = [sys.executable, "-I", "-c", _WATCHDOG, str(timeout), f"error: {late}"]
+def _join_workers(timeout: float) -> Any:
+    """Start TensorFlow's server, wait for the other workers, and return the strategy."""
+    timeout_message = (
+        f"error: not every worker arrived in {timeout:g} s. Start each index of TF_CONFIG once."
+    )
+    watchdog = [sys.executable, "-I", "-c", _WATCHDOG_SCRIPT, str(timeout), timeout_message]
     try:
         with subprocess.Popen(watchdog, stdin=subprocess.PIPE):
             return tf.distribute.MultiWorkerMirroredStrategy()
     except tf.errors.OpError as error:
-        cause = error.message.splitlines()[0][:200]
+        cause = error.message.splitlines()[0][:_MAX_CAUSE_LENGTH]
         raise RunError(f"cannot join the other workers ({cause}). Check TF_CONFIG.") from error
     except RuntimeError as error:
-        if "program startup" not in str(error):
+        if "program startup" not in str(error):  # TensorFlow has no class for this error
             raise
         raise UsageError("call init() before making any tensor, layer or optimiser.") from error
-
-
-class Group:
-    """Workers that run collectives together. `key` tells the group from all others.
-
-    All of them must call the collectives in the same order, and inside `tf.function` if they
-    call them often: each eager call leaves an entry in TensorFlow's tables.
-    """
-
-    def __init__(self, key: int, index: int, size: int, device: str) -> None:
-        self.worker_index, self.worker_num = index, size
-        self._key, self._keys, self._device = _GROUP_KEY + key, itertools.count(_GROUP_KEY), device
-        if size > 1:
-            with tf.device(device):
-                self._order = tf.Variable(0.0)  # ops that share it run in the order of the code
-
-    def _call(self, collective: Callable[..., tf.Tensor], **options: Any) -> tf.Tensor:
-        with tf.device(self._device):
-            return collective(
-                group_size=self.worker_num,
-                group_key=self._key,
-                instance_key=next(self._keys),
-                **options,
-            )
-
-    def _run(self, collective: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
-        hint = "nccl" if tf.config.get_visible_devices("GPU") else "ring"
-        options |= {"ordering_token": [self._order.handle], "communication_hint": hint}
-        return self._call(collective, input=tf.identity(x), **options)
-
-    def send(self, x: tf.Tensor) -> tf.Tensor:
-        """Give `x` to the others, which `receive` it. Two at once could deadlock on NCCL."""
-        return self._call(tf.raw_ops.CollectiveBcastSendV2, input=x, communication_hint="ring")
-
-    def receive(self, shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
-        options = {"shape": tf.constant(shape, tf.int32), "T": dtype, "communication_hint": "ring"}
-        return tf.ensure_shape(self._call(tf.raw_ops.CollectiveBcastRecvV2, **options), shape)
-
-    def _reduce(self, x: tf.Tensor, how: str) -> tf.Tensor:
-        if self.worker_num == 1:
-            return x
-        return self._run(tf.raw_ops.CollectiveReduceV2, x, merge_op=how, final_op="Id")
-
-    def sum(self, x: tf.Tensor) -> tf.Tensor:
-        return self._reduce(x, "Add")
-
-    def max(self, x: tf.Tensor) -> tf.Tensor:
-        return self._reduce(x, "Max")
-
-    def gather(self, x: tf.Tensor) -> tf.Tensor:
-        """Every worker's `x`, joined along the first axis."""
-        return x if self.worker_num == 1 else self._run(tf.raw_ops.CollectiveGatherV2, x)
-
-    def sum_own_row(self, rows: tf.Tensor) -> tf.Tensor:
-        """Worker i gets the sum of all workers' row i.
-
-        Reduce-scatter has no CPU kernel, and NCCL's all-to-all stays within one process.
-        """
-        return tf.ensure_shape(self.sum(rows), rows.shape)[self.worker_index]
-
-
-class Cluster(Group):
-    """All workers. Each has one device: its first visible GPU, or else its CPU."""
-
-    gpu_num_per_worker = 1
-
-    def __init__(self, timeout: float) -> None:
-        index, self.total_gpu_num = _place_in_tf_config()
-        self._groups: dict[int, Group] = {}
-        device = ""
-        if self.total_gpu_num > 1:
-            self._strategy = _rendezvous(timeout)  # variables stay outside its scope
-            device = self._strategy.extended.worker_devices[0]
-        super().__init__(0, index, self.total_gpu_num, device)
-
-    def group(self, members: range) -> Group:
-        """Return the group of some workers, this one among them. Their order is a direction.
-
-        The members are two neighbours, or every so-manyth worker, so start and step identify them.
-        """
-        kind = members.step + 2 if members.step > 1 else int(members.step > 0)
-        key = 1 + kind * self.worker_num + members.start
-        if key not in self._groups:
-            index = members.index(self.worker_index)
-            self._groups[key] = Group(key, index, len(members), self._device)
-        return self._groups[key]

@@ -13,30 +13,39 @@ from tensorflow_epl_resnet.parallel.config import Config
 
 
 class Strategy:
-    """Use it in a `with` statement, or give it to `set_default_strategy`."""
+    """What `replicate` and `split` return: how the layers made under it are spread over workers.
 
-    _numbers = itertools.count()
+    Use it in a `with` statement, or give it to `set_default_strategy`.
+    """
 
-    def __init__(self, splits: bool, is_stage: bool = False, name: str | None = None) -> None:
-        self.splits, self.is_stage, self.was_used = splits, is_stage, False
-        self.number, self.name = next(self._numbers), name
+    _creation_counter = itertools.count()
+
+    def __init__(self, *, is_split: bool, is_stage: bool = False, name: str | None = None) -> None:
+        self.is_split = is_split
+        self.is_stage = is_stage  # whether its layers form one stage of a pipeline
+        self.name = name
+        self.creation_index = next(self._creation_counter)  # gives the order of the stages
+        self.has_classifier = False  # set by a Classifier that is made under it
 
     def __enter__(self) -> "Strategy":
         Env.get().strategies.append(self)
         return self
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
+    def __exit__(self, exception_type: Any, *_: Any) -> None:
         Env.get().strategies.pop()
-        if self.splits and not (self.was_used or failure):
+        if exception_type is None and self.is_split and not self.has_classifier:
             raise UsageError("split divides a Classifier alone, and none was made under it.")
 
 
 class Env:
+    """The state that `init` sets up, one for the process."""
+
     current: ClassVar["Env | None"] = None
 
     def __init__(self, config: Config, cluster: Cluster) -> None:
-        self.config, self.cluster = config, cluster
-        self.strategies = [Strategy(splits=False)]  # the default, then the open scopes
+        self.config = config
+        self.cluster = cluster
+        self.strategies = [Strategy(is_split=False)]  # the default, then the open `with` scopes
 
     @classmethod
     def get(cls) -> "Env":
@@ -44,57 +53,78 @@ class Env:
             raise UsageError("call init() first, before TensorFlow runs anything.")
         return cls.current
 
+    @property
+    def current_strategy(self) -> Strategy:
+        return self.strategies[-1]
+
     def info(self, text: str) -> None:
+        """Print on the first worker only."""
         if self.cluster.worker_index == 0:
             print(text, flush=True)
 
 
-made_under: WeakKeyDictionary[Any, Strategy] = WeakKeyDictionary()  # of each layer
+strategy_of_layer: WeakKeyDictionary[Any, Strategy] = WeakKeyDictionary()
 
 
-@functools.cache
-def _watch_layers() -> None:
-    """Keras has no hook for a new layer, and it may build the weights outside the scope."""
-    original = keras.layers.Layer.__new__
+@functools.cache  # so that Keras is patched once
+def _record_strategies_of_new_layers() -> None:
+    """Patch Keras so that each new layer is entered in `strategy_of_layer`.
 
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        made_under[layer := original(*args, **kwargs)] = Env.get().strategies[-1]
+    Keras has no hook for a new layer, and it may build the weights after the scope has ended.
+    """
+    original_new = keras.layers.Layer.__new__
+
+    def new_and_record(*args: Any, **kwargs: Any) -> Any:
+        strategy = Env.get().current_strategy
+        layer = original_new(*args, **kwargs)
+        strategy_of_layer[layer] = strategy
         return layer
 
-    keras.layers.Layer.__new__ = staticmethod(noted)
+    keras.layers.Layer.__new__ = staticmethod(new_and_record)
 
 
 def init(config: Config | None = None, timeout: float = 600) -> None:
     """Join the other workers within `timeout` seconds. A later call only changes the keys."""
-    config = config or Config()
-    before = Env.current
-    Env.current = Env(config, before.cluster if before else Cluster(timeout))
-    if config.unused and not (before and before.config.unused == config.unused):
+    if config is None:
+        config = Config()
+    previous = Env.current
+    cluster = previous.cluster if previous else Cluster(timeout)
+    Env.current = Env(config, cluster)
+
+    already_reported = previous.config.unused if previous else []
+    if config.unused and config.unused != already_reported:
         Env.current.info(f"Unused, since they change no number: {', '.join(config.unused)}")
-    _watch_layers()
+    _record_strategies_of_new_layers()
     policy = f"mixed_{config['amp.dtype']}" if config["amp.level"] else "float32"
     keras.config.set_dtype_policy(policy)
 
 
-def _check(name: str, device_count: int | None, *allowed: int) -> None:
-    if device_count not in (None, *allowed):
-        counts = " or ".join(map(str, sorted(set(allowed))))
-        raise UsageError(f"{name}({device_count}) is not implemented; here it takes {counts}.")
-
-
 def replicate(device_count: int | None = None, name: str | None = None) -> Strategy:
-    """With a count of 1, a stage of a pipeline or the whole model. With all devices, no stage."""
-    _check("replicate", device_count, 1, Env.get().cluster.total_gpu_num)
-    return Strategy(splits=False, is_stage=device_count in (None, 1), name=name)
+    """Return the strategy of data parallelism.
+
+    With a count of 1 or none, its layers form one stage, so several such scopes make a pipeline.
+    With the count of all devices, it begins no stage.
+    """
+    _check_device_count("replicate", device_count, allowed={1, Env.get().cluster.total_gpu_num})
+    return Strategy(is_split=False, is_stage=device_count in (None, 1), name=name)
 
 
 def split(device_count: int | None = None, name: str | None = None) -> Strategy:
-    """A slice of the classes on each worker."""
-    _check("split", device_count, Env.get().cluster.total_gpu_num)
-    return Strategy(splits=True, name=name)
+    """Return the strategy under which each worker holds a slice of a `Classifier`'s classes."""
+    _check_device_count("split", device_count, allowed={Env.get().cluster.total_gpu_num})
+    return Strategy(is_split=True, name=name)
 
 
 def set_default_strategy(strategy: Strategy) -> None:
-    if strategy.splits:
+    """Set the strategy of the layers that are made from now on outside any `with` scope."""
+    if strategy.is_split:
         raise UsageError("the default strategy is replicate. Use split in a with statement.")
     Env.get().strategies[0] = strategy
+
+
+def _check_device_count(function_name: str, device_count: int | None, allowed: set[int]) -> None:
+    if device_count is not None and device_count not in allowed:
+        counts = " or ".join(str(count) for count in sorted(allowed))
+        raise UsageError(
+            f"{function_name}({device_count}) is not implemented; here it takes {counts}."
+        )

@@ -2,20 +2,27 @@
 
 import tensorflow as tf
 
-_FIRST_DYNAMIC_SCALE, _CLEAN_STEPS_TO_DOUBLE = 2.0**15, 2000
+_INITIAL_DYNAMIC_SCALE = 2.0**15
+_CLEAN_STEPS_TO_DOUBLE = 2000
 
 
 class LossScale:
+    """`setting` is a fixed scale, or "dynamic"."""
+
     def __init__(self, setting: float | str) -> None:
         self.is_dynamic = setting == "dynamic"
-        self.scale = tf.Variable(_FIRST_DYNAMIC_SCALE if self.is_dynamic else float(setting))
-        self.clean_steps, self.skipped_steps = (tf.Variable(0, dtype=tf.int64) for _ in range(2))
+        self.scale = tf.Variable(_INITIAL_DYNAMIC_SCALE if self.is_dynamic else float(setting))
+        self.clean_steps = tf.Variable(0, dtype=tf.int64)  # since the last overflow or doubling
+        self.skipped_steps = tf.Variable(0, dtype=tf.int64)
 
     def update(self, is_finite: tf.Tensor) -> None:
+        """Count a step. A dynamic scale halves on an overflow, and doubles after many without."""
         self.skipped_steps.assign_add(tf.cast(~is_finite, tf.int64))
         if not self.is_dynamic:
             return
-        clean = (self.clean_steps + 1) * tf.cast(is_finite, tf.int64)
-        raised = tf.where(clean == _CLEAN_STEPS_TO_DOUBLE, self.scale * 2, self.scale)
-        self.scale.assign(tf.where(is_finite, raised, tf.maximum(self.scale / 2, 1.0)))
-        self.clean_steps.assign(clean % _CLEAN_STEPS_TO_DOUBLE)
+        clean_steps = tf.where(is_finite, self.clean_steps + 1, tf.constant(0, tf.int64))
+        should_double = clean_steps == _CLEAN_STEPS_TO_DOUBLE
+        scale_if_finite = tf.where(should_double, self.scale * 2, self.scale)
+        scale_after_overflow = tf.maximum(self.scale / 2, 1.0)
+        self.scale.assign(tf.where(is_finite, scale_if_finite, scale_after_overflow))
+        self.clean_steps.assign(clean_steps % _CLEAN_STEPS_TO_DOUBLE)

@@ -1,108 +1,160 @@
 """A trainer's state in TensorFlow's own sharded checkpoint, readable by any number of workers."""
 
+import enum
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tensorflow_epl_resnet.parallel.classifier import Classifier, share
+from tensorflow_epl_resnet.parallel.classifier import Classifier, slice_evenly
 from tensorflow_epl_resnet.parallel.trainer import Trainer
 
-WEIGHTS = "network/"  # the start of their names; the rest is for resuming
+WEIGHTS_PREFIX = "network/"  # of the weights' names; all other entries serve resuming
+
+
+class Holders(enum.Enum):
+    """The workers that have the same value of a variable. The first of them writes it."""
+
+    ALL_WORKERS = enum.auto()
+    STAGE_WORKERS = enum.auto()  # those that run one stage of a pipeline
+    ONE_WORKER = enum.auto()
 
 
 class Entry(NamedTuple):
+    """A variable to save or restore."""
+
     variable: Any
-    rows: str = ""  # TensorFlow's description of a slice; empty for a whole variable
-    holders: str = "all"  # all workers, the copies of one "stage", or "one"; the first writes it
+    slice_spec: str = ""  # which rows of the stored tensor it is; empty for all
+    holders: Holders = Holders.ALL_WORKERS
 
 
-def rows_of(shape: Sequence[int], rows: range) -> str:
-    """The description of some rows of a variable of that shape."""
-    return f"{' '.join(map(str, shape))} {rows.start},{len(rows)}" + ":-" * (len(shape) - 1)
-
-
-def weight_entries(model: Any, loss: Any = None) -> dict[str, Entry]:
-    entries = {WEIGHTS + variable.path: Entry(variable) for variable in model.weights}
+def collect_weight_entries(model: Any, loss: Any = None) -> dict[str, Entry]:
+    """Return, by stored name, the model's weights and those of a `Classifier` given as `loss`."""
+    entries = {WEIGHTS_PREFIX + variable.path: Entry(variable) for variable in model.weights}
     assert len(entries) == len(model.weights), "layers need names of their own"
-    for variable in loss.weights if isinstance(loss, Classifier) else ():
-        rows = rows_of((loss.classes, *variable.shape[1:]), loss.own) if loss.is_split else ""
-        entries[f"{WEIGHTS}{loss.name}/{variable.name}"] = Entry(
-            variable, rows, "one" if rows else "all"
-        )
+    if not isinstance(loss, Classifier):
+        return entries
+    for variable in loss.weights:
+        name = f"{WEIGHTS_PREFIX}{loss.name}/{variable.name}"
+        if loss.is_split:
+            full_shape = (loss.classes, *variable.shape[1:])
+            slice_spec = _format_slice_spec(full_shape, loss.local_classes)
+            entries[name] = Entry(variable, slice_spec, Holders.ONE_WORKER)
+        else:
+            entries[name] = Entry(variable)
     return entries
 
 
-def own_weight_entries(trainer: Trainer) -> dict[str, Entry]:
-    """The weights that this worker holds."""
-    found = weight_entries(trainer.model, trainer.loss)
+def collect_local_weight_entries(trainer: Trainer) -> dict[str, Entry]:
+    """Return the weights that this worker holds: in a pipeline, those of its stage."""
+    entries = collect_weight_entries(trainer.model, trainer.loss)
     if trainer.num_stages == 1:
-        return found
-    own = {name: e for name, e in found.items() if id(e.variable) not in trainer.elsewhere}
-    return {name: entry._replace(holders="stage") for name, entry in own.items()}
-
-
-def entries(trainer: Trainer) -> dict[str, Entry]:
-    """What this worker holds. Optimiser state is named for its variable, not its owner."""
-    found = own_weight_entries(trainer)
-    names = {id(entry.variable): name for name, entry in found.items()}
-    slots = {id(v): v for v in trainer.optimizer.variables}
-    for held in vars(trainer.optimizer).values():
-        if not (isinstance(held, list) and len(held) == len(trainer.owned)):
-            continue
-        for slot, variable in zip(held, trainer.owned, strict=True):
-            flattened = variable.path.replace("/", "_") + "_"
-            if id(slot) in slots and slot.name.startswith(flattened):
-                name, kind = names[id(variable)], slots.pop(id(slot)).name.removeprefix(flattened)
-                holders = "one" if trainer.exchange.zero else found[name].holders
-                found[f"optimizer/{kind}/{name}"] = Entry(slot, found[name].rows, holders)
-    found |= {f"optimizer/{variable.name}": Entry(variable) for variable in slots.values()}
-    counters = ("scale", "clean_steps", "skipped_steps")
-    return found | {f"amp/{name}": Entry(getattr(trainer.loss_scale, name)) for name in counters}
-
-
-def write(trainer: Trainer, prefix: Path, more: Mapping[str, Entry] | None = None) -> None:
-    """This worker's part. Once all have written theirs, one of them calls `merge`."""
-    is_first = {
-        "all": trainer.cluster.worker_index == 0,
-        "stage": trainer.copy_index == 0,
-        "one": True,
+        return entries
+    return {
+        name: entry._replace(holders=Holders.STAGE_WORKERS)
+        for name, entry in entries.items()
+        if trainer.has_variable(entry.variable)
     }
-    held = {**entries(trainer), **(more or {})}
-    own = {name: e for name, e in held.items() if is_first[e.holders]}
-    if not own:  # plain data parallelism; SaveV2 refuses an empty list
+
+
+def collect_entries(trainer: Trainer) -> dict[str, Entry]:
+    """Return all that this worker holds: weights, the optimiser's state and the loss scale."""
+    weight_entries = collect_local_weight_entries(trainer)
+    loss_scale_entries = {
+        "amp/scale": Entry(trainer.loss_scale.scale),
+        "amp/clean_steps": Entry(trainer.loss_scale.clean_steps),
+        "amp/skipped_steps": Entry(trainer.loss_scale.skipped_steps),
+    }
+    return weight_entries | _collect_optimizer_entries(trainer, weight_entries) | loss_scale_entries
+
+
+def _collect_optimizer_entries(trainer: Trainer, weights: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Name each slot, such as a momentum, for its weight, so that any worker can restore it.
+
+    Keras has no way to ask for a weight's slots. Its optimisers hold each kind in a list that is
+    in the order of the weights, and name a slot `<path of the weight>_<kind>`.
+    """
+    owned_weights = trainer.owned_variables
+    name_by_id = {id(entry.variable): name for name, entry in weights.items()}
+    unnamed = {id(variable): variable for variable in trainer.optimizer.variables}
+    entries = {}
+    for attribute in vars(trainer.optimizer).values():
+        if not isinstance(attribute, list) or len(attribute) != len(owned_weights):
+            continue
+        for slot, weight in zip(attribute, owned_weights, strict=True):
+            slot_prefix = weight.path.replace("/", "_") + "_"
+            if id(slot) not in unnamed or not slot.name.startswith(slot_prefix):
+                continue
+            del unnamed[id(slot)]
+            kind = slot.name.removeprefix(slot_prefix)
+            weight_name = name_by_id[id(weight)]
+            entry = weights[weight_name]._replace(variable=slot)
+            if trainer.reducer.zero_level:
+                entry = entry._replace(holders=Holders.ONE_WORKER)
+            entries[f"optimizer/{kind}/{weight_name}"] = entry
+    for variable in unnamed.values():  # such as the count of steps
+        entries[f"optimizer/{variable.name}"] = Entry(variable)
+    return entries
+
+
+def write(trainer: Trainer, prefix: Path, extra_entries: Mapping[str, Entry] | None = None) -> None:
+    """Write this worker's shard. Once all have written theirs, one of them calls `merge`."""
+    is_first_holder = {
+        Holders.ALL_WORKERS: trainer.cluster.worker_index == 0,
+        Holders.STAGE_WORKERS: trainer.copy_index == 0,
+        Holders.ONE_WORKER: True,
+    }
+    entries = {**collect_entries(trainer), **(extra_entries or {})}
+    to_write = {name: entry for name, entry in entries.items() if is_first_holder[entry.holders]}
+    if not to_write:  # as in plain data parallelism; SaveV2 refuses an empty list
         return
     with tf.device("CPU"):
         tf.raw_ops.SaveV2(
             prefix=f"{prefix}-{trainer.cluster.worker_index}",
-            tensor_names=list(own),
-            shape_and_slices=[entry.rows for entry in own.values()],
-            tensors=[tf.convert_to_tensor(entry.variable) for entry in own.values()],
+            tensor_names=list(to_write),
+            shape_and_slices=[entry.slice_spec for entry in to_write.values()],
+            tensors=[tf.convert_to_tensor(entry.variable) for entry in to_write.values()],
         )
 
 
 def merge(prefix: Path, workers: int) -> None:
-    parts = [f"{prefix}-{index}" for index in range(workers)]
-    parts = [part for part in parts if Path(f"{part}.index").exists()]  # copies write nothing
+    """Make one checkpoint of the workers' shards. Some workers may have written none."""
+    shard_prefixes = [f"{prefix}-{index}" for index in range(workers)]
+    written = [shard for shard in shard_prefixes if Path(f"{shard}.index").exists()]
     tf.raw_ops.MergeV2Checkpoints(
-        checkpoint_prefixes=parts, destination_prefix=str(prefix), delete_old_dirs=False
+        checkpoint_prefixes=written, destination_prefix=str(prefix), delete_old_dirs=False
     )
 
 
-def read(prefix: Path, name: str, rows: str = "", dtype: Any = tf.float32) -> tf.Tensor:
-    with tf.device("CPU"):
-        return tf.raw_ops.RestoreV2(
-            prefix=str(prefix), tensor_names=[name], shape_and_slices=[rows], dtypes=[dtype]
-        )[0]
+def restore(prefix: Path, entries: Mapping[str, Entry]) -> None:
+    """Assign the checkpoint's values to the entries' variables."""
+    for name, entry in entries.items():
+        entry.variable.assign(_read(prefix, name, entry.slice_spec, entry.variable.dtype))
 
 
-def restore(prefix: Path, wanted: Mapping[str, Entry]) -> None:
-    for name, entry in wanted.items():
-        entry.variable.assign(read(prefix, name, entry.rows, entry.variable.dtype))
-
-
-def in_parts(prefix: Path, name: str, shape: Sequence[int], count: int) -> Iterator[tf.Tensor]:
-    """A stored variable in `count` runs of rows, so that it is never whole in memory."""
+def read_in_slices(
+    prefix: Path, name: str, shape: Sequence[int], count: int
+) -> Iterator[tf.Tensor]:
+    """Yield a stored tensor in `count` slices of rows, so that it is never whole in memory."""
+    if count == 1:
+        yield _read(prefix, name)
+        return
     for index in range(count):
-        yield read(prefix, name, rows_of(shape, share(shape[0], index, count)) if count > 1 else "")
+        rows = slice_evenly(shape[0], index, count)
+        yield _read(prefix, name, _format_slice_spec(shape, rows))
+
+
+def _read(prefix: Path, name: str, slice_spec: str = "", dtype: Any = tf.float32) -> tf.Tensor:
+    with tf.device("CPU"):
+        (tensor,) = tf.raw_ops.RestoreV2(
+            prefix=str(prefix), tensor_names=[name], shape_and_slices=[slice_spec], dtypes=[dtype]
+        )
+    return tensor
+
+
+def _format_slice_spec(shape: Sequence[int], rows: range) -> str:
+    """Describe some rows as TensorFlow does: "10 4 5,3:-" is 3 rows from row 5 of a 10 x 4."""
+    dimensions = " ".join(str(length) for length in shape)
+    other_axes_whole = ":-" * (len(shape) - 1)
+    return f"{dimensions} {rows.start},{len(rows)}{other_axes_whole}"

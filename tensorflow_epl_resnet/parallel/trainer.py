@@ -1,4 +1,8 @@
-"""One training step under the strategies and keys that `init` set."""
+"""One training step under the strategies and keys that `init` set.
+
+A copy is one whole data-parallel instance of the model: a worker, or a pipeline of workers.
+Statistics are the moving means and variances of batch normalisation (BN).
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,23 +11,24 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from common import settings
 from common.errors import UsageError
-from tensorflow_epl_resnet.parallel import blocks, gradients, recomputation
+from tensorflow_epl_resnet.parallel import (
+    gradients,
+    micro_batches,
+    recomputation,
+    recomputation_plan,
+)
 from tensorflow_epl_resnet.parallel.classifier import Classifier
-from tensorflow_epl_resnet.parallel.cluster import Group
+from tensorflow_epl_resnet.parallel.collectives import Group
 from tensorflow_epl_resnet.parallel.env import Env
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
 from tensorflow_epl_resnet.parallel.pipelines import stages
-from tensorflow_epl_resnet.parallel.pipelines.residence import Residence
-from tensorflow_epl_resnet.parallel.pipelines.staged_step import (
-    StagedStep,
-    check_division,
-    micro_batches,
-)
+from tensorflow_epl_resnet.parallel.pipelines.stage_weights import StageWeights
+from tensorflow_epl_resnet.parallel.pipelines.staged_step import StagedStep
 
 
-def _fixed(model: Any) -> list[Any]:
+def _list_non_trainable_floats(model: Any) -> list[Any]:
+    """Return statistics and frozen weights, but not the integer seeds of layers like dropout."""
     return [variable for variable in model.non_trainable_variables if variable.dtype == "float32"]
 
 
@@ -32,142 +37,80 @@ class Trainer:
 
     `step(inputs, labels)` trains on the batch of this worker's copy of the model, and gives the
     mean loss of all copies. `input_shape`, of one example, helps to cut a subclassed model.
+    `average_statistics()` averages the copies' statistics; call it before scoring or saving.
     """
 
     def __init__(
         self, model: Any, optimizer: Any, loss: Any, input_shape: Sequence[int] | None = None
     ) -> None:
-        env = Env.get()
-        self.config, self.cluster = env.config, env.cluster
-        self.model, self.optimizer, self.loss = model, optimizer, loss
-        head = loss.trainable_variables if isinstance(loss, Classifier) else []
-        self.split = head if head and loss.is_split else []
-        head = [] if self.split else head
-        if not model.built or not (model.trainable_variables or head):
-            raise UsageError("the model has no trainable weights. Build it before the Trainer.")
-        self._describe_types(env)
-        if self.cluster.worker_num > 1:  # all start from the first worker's weights
-            everything = [*model.trainable_variables, *head, *_fixed(model)]
-            gradients.average(everything, float(self.cluster.worker_index == 0), self.cluster)
-        self._take_stage(head, input_shape)
-        self.num_copies, self.copy_index = self.copies.worker_num, self.copies.worker_index
-        layers = model._flatten_layers()  # one that says it `keeps_statistics` has none that move
-        kept = {id(v) for own in layers if getattr(own, "keeps_statistics", 0) for v in own.weights}
-        self.statistics = [v for v in _fixed(self.part) if id(v) not in kept]
-        self.exchange = gradients.Exchange(self.replicated, self.copies)
-        self.owned = [*self.exchange.owned, *self.split]
-        self.loss_scale = LossScale(
-            self.config["amp.loss_scale"] if self.config["amp.level"] else 1
-        )
-        self.may_overflow = bool(self.config["amp.level"] or self.config["communication.fp16"])
-        self.is_summed = self.config["communication.gradients_reduce_method"] == "sum"
-        # Gradients are means over the micro-batches, until this makes them sums.
-        self.micro_batch_factor = self.config["pipeline.num_micro_batch"] if self.is_summed else 1
-        self._check()
-        optimizer.build(self.owned)
-        self.average_statistics = tf.function(self._average_statistics, autograph=False)
-        is_staged = self.num_stages > 1
-        self.step: Any = StagedStep(self) if is_staged else tf.function(self._step, autograph=False)
+        self.config = Env.get().config
+        self.cluster = Env.get().cluster
+        self.model = model
+        self.optimizer = optimizer
+        self.loss = loss
 
-    def _take_stage(self, head: list[Any], input_shape: Sequence[int] | None) -> None:
-        """Choose what this worker computes and holds: the whole model, or one stage of it."""
-        model, kind, workers = self.model, self.config["gradient_checkpoint.type"], self.cluster
-        self.num_stages = count = stages.count(model, self.loss)
-        self.stage_index, self._residence = workers.worker_index % count, None
-        self.copies: Group = workers
-        self.part, self.elsewhere = model, set[int]()  # the ids of other stages' weights
-        if count == 1:
-            self.parts, self.blocks = blocks.plan(model, kind)
+        # A classifier's variables are either split between the workers, or replicated.
+        self.split_variables: list[Any] = []
+        replicated_head: list[Any] = []
+        if isinstance(loss, Classifier) and loss.is_split:
+            self.split_variables = loss.trainable_variables
+        elif isinstance(loss, Classifier):
+            replicated_head = loss.trainable_variables
+        if not model.built or not (model.trainable_variables or replicated_head):
+            raise UsageError("the model has no trainable weights. Build it before the Trainer.")
+        if self.config["amp.level"]:
+            self._check_amp_layers()
+            if self.config["amp.debug_log"]:
+                self._print_layer_dtypes()
+        if self.cluster.worker_num > 1:
+            self._copy_first_workers_weights(replicated_head)
+
+        self.num_stages = stages.count_stages(model, loss)
+        self.stage_index = self.cluster.worker_index % self.num_stages
+        self._local_model = model  # what this worker computes: the model, or one stage of it
+        self._replica_group: Group = self.cluster  # the workers that compute the same
+        self._stage_weights: StageWeights | None = None
+        if self.num_stages == 1:
+            checkpoint_type = self.config["gradient_checkpoint.type"]
+            self.recomputation_plan = recomputation_plan.plan_for_model(model, checkpoint_type)
         else:
-            self._check_stages()
-            self.stages = stages.cut(model, self.loss, count, input_shape)
-            self.copies = workers.group(range(self.stage_index, workers.worker_num, count))
-            self.part = self.stages[self.stage_index]
-            self.parts, self.blocks = blocks.plan_for_stage(model, self.part, kind)
-            held = [[*own.trainable_variables, *_fixed(own)] for own in self.stages]
-            held[-1] += head
-            self._residence = Residence(workers, held)
-            self.elsewhere = {id(v) for own in held for v in own} - set(
-                map(id, held[self.stage_index])
-            )
-        trained = (*self.part.trainable_variables, *head)
-        self.replicated = [variable for variable in trained if id(variable) not in self.elsewhere]
+            self._become_stage(replicated_head, input_shape)
+        self.num_copies = self._replica_group.worker_num
+        self.copy_index = self._replica_group.worker_index
+
+        trainable = (*self._local_model.trainable_variables, *replicated_head)
+        self.replicated_variables = [
+            variable for variable in trainable if self.has_variable(variable)
+        ]
+        self.statistics = self._list_moving_statistics()
+        self.reducer = gradients.GradientReducer(self.replicated_variables, self._replica_group)
+        # Those that this worker's optimiser updates.
+        self.owned_variables = [*self.reducer.owned_variables, *self.split_variables]
+
+        loss_scale = self.config["amp.loss_scale"] if self.config["amp.level"] else 1
+        self.loss_scale = LossScale(loss_scale)
+        self.may_overflow = bool(self.config["amp.level"] or self.config["communication.fp16"])
+        self._is_summed = self.config["communication.gradients_reduce_method"] == "sum"
+        # Gradients are means over the micro-batches, until this factor makes them sums.
+        self.micro_batch_factor = self.config["pipeline.num_micro_batch"] if self._is_summed else 1
+
+        self._check_optimizer()
+        optimizer.build(self.owned_variables)
+        self.average_statistics = tf.function(self._average_statistics, autograph=False)
+        if self.num_stages == 1:
+            self.step: Any = tf.function(self._step_without_stages, autograph=False)
+        else:
+            self.step = StagedStep(self)
 
     def whole_model(self) -> AbstractContextManager[None]:
         """Give this worker all stages' weights, to score or save. Every worker must enter it."""
-        return self._residence.whole() if self._residence else nullcontext()
+        if self._stage_weights is None:
+            return nullcontext()
+        return self._stage_weights.fetch_all()
 
-    def _check_stages(self) -> None:
-        workers, count = self.cluster.worker_num, self.num_stages
-        settings.refuse(
-            {
-                f"{count} stages need a multiple of {count} workers, not {workers}": workers
-                % count,
-                "a pipeline's stages cannot be combined with split": self.split,
-                "a pipeline's stages cannot be combined with zero.level": self.config["zero.level"],
-                "stages exclude global_clipnorm": self.optimizer.global_clipnorm,
-            }
-        )
-
-    def _check(self) -> None:
-        if self.optimizer.built:
-            raise UsageError("the optimiser has state already. Give a new one.")
-        if self.exchange.zero and not all(self.exchange.shares):
-            raise UsageError("ZeRO needs at least as many variables as workers.")
-        if self.optimizer.global_clipnorm and (self.exchange.zero or self.split):
-            raise UsageError("global_clipnorm needs every gradient, so neither ZeRO nor split.")
-        if self.optimizer.clipnorm and self.split:
-            raise UsageError("clipnorm needs a variable's whole gradient, so no split.")
-
-    def _describe_types(self, env: Env) -> None:
-        layers = list(self.model._flatten_layers())
-        if isinstance(self.loss, Classifier):
-            layers.append(self.loss)
-        if not self.config["amp.level"]:
-            return
-        dtype = self.config["amp.dtype"]
-        if all(layer.compute_dtype != dtype for layer in self.model._flatten_layers()):
-            raise UsageError(f"amp.level is set and no layer is {dtype}. Build them after init().")
-        for layer in layers if self.config["amp.debug_log"] else ():
-            if layer._trainable_variables:
-                types = f"computes in {layer.compute_dtype}, weights in {layer.variable_dtype}"
-                env.info(f"AMP: {layer._trainable_variables[0].path.rpartition('/')[0]} {types}")
-
-    def _average_statistics(self) -> None:
-        """BN's statistics follow each copy's own batches; call this before scoring or saving."""
-        if self.num_copies > 1:
-            gradients.average(self.statistics, 1 / self.num_copies, self.copies)
-
-    def _step(self, inputs: Any, labels: Any) -> tf.Tensor:
-        before = self.read_statistics()
-        loss, local = self._accumulate(inputs, labels, before)
-        if self.blocks:  # memory counts, so the buffers below wait until the activations are gone
-            local = tf.tuple(local)
-        return self.update(loss, local, before)
-
-    def update(self, loss: tf.Tensor, local: list[tf.Tensor], before: list[tf.Tensor]) -> tf.Tensor:
-        """Apply this worker's gradients, with the other copies'. An overflow restores `before`."""
-        if self.micro_batch_factor > 1:
-            local = [gradient * self.micro_batch_factor for gradient in local]
-        count = len(self.replicated)
-        owned = self.exchange.reduce(local[:count])
-        owned += [g * self.num_copies if self.is_summed else g for g in local[count:]]
-        if self.may_overflow:
-            self._apply_if_finite(owned, before)
-        else:
-            self.optimizer.apply(owned, self.owned)
-        self.exchange.spread()
-        return self.cluster.sum(loss[None])[0] / self.num_copies
-
-    def _apply_if_finite(self, owned: Sequence[tf.Tensor], before: Sequence[tf.Tensor]) -> None:
-        is_finite_here = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in owned])
-        is_finite = self.cluster.sum(tf.cast([~is_finite_here], tf.float32))[0] == 0
-
-        def apply() -> None:
-            self.optimizer.apply(owned, self.owned)
-
-        tf.cond(is_finite, apply, lambda: self.set_statistics(before))
-        self.loss_scale.update(is_finite)
+    def has_variable(self, variable: Any) -> bool:
+        """Tell whether this worker holds a variable of the model, and not another stage."""
+        return self._stage_weights is None or not self._stage_weights.is_remote(variable)
 
     def read_statistics(self) -> list[tf.Tensor]:
         return [tf.identity(variable.value) for variable in self.statistics]
@@ -176,47 +119,205 @@ class Trainer:
         for variable, value in zip(self.statistics, values, strict=True):
             variable.assign(value)
 
-    def _accumulate(self, inputs: Any, labels: Any, before: list[tf.Tensor]) -> Any:
-        """Means over the micro-batches. BN's statistics move once, as if each had a worker."""
-        count = self.config["pipeline.num_micro_batch"]
-        if count == 1:
-            return self._gradients(inputs, labels)
-        check_division(inputs, count)
-        stacked = micro_batches((inputs, labels), count)
-
-        def add(index: tf.Tensor, totals: Any) -> Any:
-            self.set_statistics(before)
-            loss, local = self._gradients(*tf.nest.map_structure(lambda x: x[index], stacked))
-            new = [loss, local, self.read_statistics()]
-            return index + 1, tf.nest.map_structure(lambda a, b: a + b / count, totals, new)
-
-        shapes = [[tf.zeros(v.shape) for v in (*self.replicated, *self.split)]]
-        zeros = [0.0, *shapes, [tf.zeros_like(value) for value in before]]
-        _, (loss, local, statistics) = tf.while_loop(
-            lambda index, _: index < count, add, (0, zeros), parallel_iterations=1
-        )
-        self.set_statistics(statistics)
-        return loss, local
-
     def forward(self, inputs: Any, labels: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Return the tensors for the next stage, if there is one, and this stage's loss."""
-        for part in self.parts:
-            inputs = part(inputs, training=True)
-        penalty = sum(tf.cast(penalty, tf.float32) for penalty in self.part.losses)
-        if self.stage_index + 1 < self.num_stages:
-            return keras.tree.flatten(inputs), tf.zeros(()) + penalty
-        pair = (inputs, labels) if isinstance(self.loss, Classifier) else (labels, inputs)
-        return [], tf.reduce_mean(tf.cast(self.loss(*pair), tf.float32)) + penalty
+        """Return the tensors for the next stage, if there is one, and this stage's loss.
 
-    def _gradients(self, inputs: Any, labels: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        variables = [variable.value for variable in (*self.replicated, *self.split)]
-        recomputed = self.blocks
+        Before the last stage, that loss consists of the layers' penalties alone.
+        """
+        outputs = inputs
+        for segment in self.recomputation_plan.segments:
+            outputs = segment(outputs, training=True)
+        penalty = sum(tf.cast(term, tf.float32) for term in self._local_model.losses)
+        if self.stage_index + 1 < self.num_stages:
+            return keras.tree.flatten(outputs), tf.zeros(()) + penalty
+        if isinstance(self.loss, Classifier):
+            losses = self.loss(outputs, labels)
+        else:
+            losses = self.loss(labels, outputs)
+        return [], tf.reduce_mean(tf.cast(losses, tf.float32)) + penalty
+
+    def apply_gradients(
+        self, loss: tf.Tensor, local_gradients: list[tf.Tensor], statistics_before: list[tf.Tensor]
+    ) -> tf.Tensor:
+        """Combine the gradients with the other copies', apply them, and return the mean loss.
+
+        `local_gradients` are those of the replicated variables, and then of the split ones.
+        """
+        if self.micro_batch_factor > 1:
+            local_gradients = [gradient * self.micro_batch_factor for gradient in local_gradients]
+        replicated_count = len(self.replicated_variables)
+        reduced_gradients = self.reducer.reduce(local_gradients[:replicated_count])
+        # A split classifier has seen all workers' batches, so its gradients are means already.
+        split_gradients = local_gradients[replicated_count:]
+        if self._is_summed:
+            split_gradients = [gradient * self.num_copies for gradient in split_gradients]
+
+        owned_gradients = [*reduced_gradients, *split_gradients]
+        if self.may_overflow:
+            self._apply_if_finite(owned_gradients, statistics_before)
+        else:
+            self.optimizer.apply(owned_gradients, self.owned_variables)
+        self.reducer.share_updated_variables()
+        return self.cluster.sum(loss[None])[0] / self.num_copies
+
+    def _step_without_stages(self, inputs: Any, labels: Any) -> tf.Tensor:
+        statistics_before = self.read_statistics()
+        if self.config["pipeline.num_micro_batch"] == 1:
+            loss, local_gradients = self._compute_gradients(inputs, labels)
+        else:
+            loss, local_gradients = self._accumulate_gradients(inputs, labels, statistics_before)
+        if self.recomputation_plan.blocks:
+            # To save memory, make the reduction's buffers only when all activations are freed.
+            local_gradients = tf.tuple(local_gradients)
+        return self.apply_gradients(loss, local_gradients, statistics_before)
+
+    def _compute_gradients(self, inputs: Any, labels: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Return the loss of one batch or micro-batch, and its unscaled gradients."""
+        trained = (*self.replicated_variables, *self.split_variables)
+        sources = [variable.value for variable in trained]
+        blocks = self.recomputation_plan.blocks
         if self.config["gradient_checkpoint.type"] == "auto":
-            recomputed = blocks.without_the_small_last(self.parts, self.blocks, inputs)
-        with recomputation.recomputing(recomputed):
+            blocks = recomputation_plan.drop_small_last_blocks(self.recomputation_plan, inputs)
+        with recomputation.recompute(blocks):
             with tf.GradientTape() as tape:
                 _, loss = self.forward(inputs, labels)
             scale = tf.identity(self.loss_scale.scale) if self.config["amp.level"] else None
-            found = tape.gradient(loss, variables, scale, tf.UnconnectedGradients.ZERO)
-        dense = [tf.convert_to_tensor(gradient) for gradient in found]
-        return loss, dense if scale is None else [gradient / scale for gradient in dense]
+            scaled_gradients = tape.gradient(
+                loss,
+                sources,
+                output_gradients=scale,
+                unconnected_gradients=tf.UnconnectedGradients.ZERO,
+            )
+        dense_gradients = [tf.convert_to_tensor(gradient) for gradient in scaled_gradients]
+        if scale is None:
+            return loss, dense_gradients
+        return loss, [gradient / scale for gradient in dense_gradients]
+
+    def _accumulate_gradients(
+        self, inputs: Any, labels: Any, statistics_before: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Return the means of the loss and of the gradients over the micro-batches.
+
+        Each micro-batch starts from the same statistics, and their results are averaged. So the
+        statistics move once, as they would if each micro-batch had a worker to itself.
+        """
+        count = self.config["pipeline.num_micro_batch"]
+        micro_batches.check_divisible(inputs, count)
+        stacked_batch = micro_batches.stack((inputs, labels), count)
+
+        def add_micro_batch(index: tf.Tensor, means: Any) -> Any:
+            self.set_statistics(statistics_before)
+            micro_inputs, micro_labels = micro_batches.select(stacked_batch, index)
+            loss, local_gradients = self._compute_gradients(micro_inputs, micro_labels)
+            terms = [loss, local_gradients, self.read_statistics()]
+            means = tf.nest.map_structure(lambda mean, term: mean + term / count, means, terms)
+            return index + 1, means
+
+        trained = (*self.replicated_variables, *self.split_variables)
+        zero_gradients = [tf.zeros(variable.shape) for variable in trained]
+        zero_statistics = [tf.zeros_like(value) for value in statistics_before]
+        _, (mean_loss, mean_gradients, mean_statistics) = tf.while_loop(
+            cond=lambda index, _: index < count,
+            body=add_micro_batch,
+            loop_vars=(0, [0.0, zero_gradients, zero_statistics]),
+            parallel_iterations=1,
+        )
+        self.set_statistics(mean_statistics)
+        return mean_loss, mean_gradients
+
+    def _apply_if_finite(
+        self, owned_gradients: Sequence[tf.Tensor], statistics_before: Sequence[tf.Tensor]
+    ) -> None:
+        """Apply the gradients. If any worker's overflowed, all restore their statistics instead."""
+        is_finite_here = tf.reduce_all(
+            [tf.reduce_all(tf.math.is_finite(gradient)) for gradient in owned_gradients]
+        )
+        overflowed_workers = self.cluster.sum(tf.cast([~is_finite_here], tf.float32))[0]
+        is_finite = overflowed_workers == 0
+
+        def apply() -> None:
+            self.optimizer.apply(owned_gradients, self.owned_variables)
+
+        tf.cond(is_finite, apply, lambda: self.set_statistics(statistics_before))
+        self.loss_scale.update(is_finite)
+
+    def _average_statistics(self) -> None:
+        """Average the statistics over the copies, since each follows its own batches."""
+        if self.num_copies > 1:
+            gradients.set_to_weighted_sum(self.statistics, 1 / self.num_copies, self._replica_group)
+
+    def _copy_first_workers_weights(self, replicated_head: list[Any]) -> None:
+        """Give all workers the first one's weights, by a sum in which the others weigh nothing."""
+        variables = [
+            *self.model.trainable_variables,
+            *replicated_head,
+            *_list_non_trainable_floats(self.model),
+        ]
+        weight = 1.0 if self.cluster.worker_index == 0 else 0.0
+        gradients.set_to_weighted_sum(variables, weight, self.cluster)
+
+    def _become_stage(self, replicated_head: list[Any], input_shape: Sequence[int] | None) -> None:
+        """Cut the model into stages, take this worker's, and free the others' weights."""
+        self._check_pipeline()
+        self.stages = stages.cut_into_stages(self.model, self.loss, self.num_stages, input_shape)
+        self._local_model = self.stages[self.stage_index]
+        stage_workers = range(self.stage_index, self.cluster.worker_num, self.num_stages)
+        self._replica_group = self.cluster.get_subgroup(stage_workers)
+        self.recomputation_plan = recomputation_plan.plan_for_stage(
+            self.model, self._local_model, self.config["gradient_checkpoint.type"]
+        )
+        variables_by_stage = [
+            [*stage.trainable_variables, *_list_non_trainable_floats(stage)]
+            for stage in self.stages
+        ]
+        variables_by_stage[-1] += replicated_head
+        self._stage_weights = StageWeights(self.cluster, variables_by_stage)
+
+    def _list_moving_statistics(self) -> list[Any]:
+        """Return this worker's statistics, except those of layers with `has_frozen_statistics`."""
+        frozen_ids: set[int] = set()
+        for layer in self.model._flatten_layers():
+            if getattr(layer, "has_frozen_statistics", False):
+                frozen_ids.update(id(variable) for variable in layer.weights)
+        candidates = _list_non_trainable_floats(self._local_model)
+        return [variable for variable in candidates if id(variable) not in frozen_ids]
+
+    def _check_pipeline(self) -> None:
+        workers = self.cluster.worker_num
+        count = self.num_stages
+        if workers % count:
+            raise UsageError(f"{count} stages need a multiple of {count} workers, not {workers}.")
+        if self.split_variables:
+            raise UsageError("a pipeline's stages cannot be combined with split.")
+        if self.config["zero.level"]:
+            raise UsageError("a pipeline's stages cannot be combined with zero.level.")
+        if self.optimizer.global_clipnorm:
+            raise UsageError("a pipeline's stages cannot be combined with global_clipnorm.")
+
+    def _check_optimizer(self) -> None:
+        if self.optimizer.built:
+            raise UsageError("the optimiser has state already. Give a new one.")
+        if self.reducer.zero_level and not all(self.reducer.indices_by_owner):
+            raise UsageError("ZeRO needs at least as many variables as workers.")
+        if self.optimizer.global_clipnorm and (self.reducer.zero_level or self.split_variables):
+            raise UsageError("global_clipnorm needs every gradient, so neither ZeRO nor split.")
+        if self.optimizer.clipnorm and self.split_variables:
+            raise UsageError("clipnorm needs a variable's whole gradient, so no split.")
+
+    def _check_amp_layers(self) -> None:
+        """Refuse a model that was built before `init` turned mixed precision on."""
+        dtype = self.config["amp.dtype"]
+        if all(layer.compute_dtype != dtype for layer in self.model._flatten_layers()):
+            raise UsageError(f"amp.level is set and no layer is {dtype}. Build them after init().")
+
+    def _print_layer_dtypes(self) -> None:
+        layers = list(self.model._flatten_layers())
+        if isinstance(self.loss, Classifier):
+            layers.append(self.loss)
+        for layer in layers:
+            if layer._trainable_variables:  # its own, without those of its sublayers
+                layer_path = layer._trainable_variables[0].path.rpartition("/")[0]
+                Env.get().info(
+                    f"AMP: {layer_path} computes in {layer.compute_dtype}, "
+                    f"weights in {layer.variable_dtype}"
+                )

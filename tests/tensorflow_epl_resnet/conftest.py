@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from tensorflow_epl_resnet import FOLDER
-from tensorflow_epl_resnet.distributed import launch
+from tensorflow_epl_resnet.distributed import devices
 
 
 def pytest_configure():
-    launch.import_tensorflow()  # before a test module imports it untuned
+    devices.import_tensorflow()  # before a test module imports it untuned
 
 
 @pytest.fixture

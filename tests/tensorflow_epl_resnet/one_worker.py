@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from tensorflow_epl_resnet.distributed import launch
+from tensorflow_epl_resnet.distributed import devices
 
-tf = launch.import_tensorflow()
+tf = devices.import_tensorflow()
 tf.config.threading.set_intra_op_parallelism_threads(1)
 
 import keras  # noqa: E402
@@ -32,46 +32,47 @@ def build(keys, optimizer):
 
 
 def state(trainer):
-    return {name: entry.variable.numpy() for name, entry in shards.entries(trainer).items()}
+    return {name: entry.variable.numpy() for name, entry in shards.collect_entries(trainer).items()}
 
 
 def train(keys):
     trainer, index = build(keys, problem.sgd())
     losses = [trainer.step(*problem.batch(step, index)) for step in range(problem.STEPS)]
     trainer.average_statistics()
-    found = state(trainer) | {"losses": losses}
+    result = state(trainer) | {"losses": losses}
     images, labels = problem.batch(9, index)
     features = tf.cast(trainer.model(images), tf.float32)
-    found["best"], found["val_losses"] = trainer.loss.best_and_losses(features, labels)
+    result["best"], result["val_losses"] = trainer.loss.compute_top_k_and_losses(features, labels)
     if trainer.may_overflow:
         images[0, 0, 0, 0] = 1e30 if index == 1 else 0
         trainer.step(images, labels)
-        found |= {f"after/{name}": values for name, values in state(trainer).items()}
-    return found
+        result |= {f"after/{name}": values for name, values in state(trainer).items()}
+    return result
 
 
 def adam_on_given_gradients(level):
     trainer, index = build({"zero.level": level}, keras.optimizers.Adam(0.01))
     for step in range(problem.STEPS):
-        own = [
-            tf.constant(problem.given_gradient(step, index, v.shape)) for v in trainer.replicated
+        local_gradients = [
+            tf.constant(problem.given_gradient(step, index, v.shape))
+            for v in trainer.replicated_variables
         ]
-        trainer.optimizer.apply(trainer.exchange.reduce(own), trainer.owned)
-        trainer.exchange.spread()
+        trainer.optimizer.apply(trainer.reducer.reduce(local_gradients), trainer.owned_variables)
+        trainer.reducer.share_updated_variables()
     return state(trainer)
 
 
 def collectives_of_zero():
     trainer, _ = build({"zero.level": "v1"}, problem.sgd())
-    ones = [tf.ones(variable.shape) for variable in trainer.replicated]
-    graph = tf.function(trainer.exchange.reduce).get_concrete_function(ones).graph
+    ones = [tf.ones(variable.shape) for variable in trainer.replicated_variables]
+    graph = tf.function(trainer.reducer.reduce).get_concrete_function(ones).graph
     return {"kinds": sorted({op.type for op in graph.get_operations() if "Collective" in op.type})}
 
 
 def sharded_checkpoint(out, earlier):
     trainer, index = build(SHARDED, keras.optimizers.Adam(0.01))
     if earlier:
-        shards.restore(Path(earlier), shards.entries(trainer))
+        shards.restore(Path(earlier), shards.collect_entries(trainer))
     else:
         trainer.step(*problem.batch(0, index))
         trainer.average_statistics()

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from tensorflow_epl_resnet.distributed import launch
+from tensorflow_epl_resnet.distributed import devices
 
-tf = launch.import_tensorflow()
+tf = devices.import_tensorflow()
 tf.config.threading.set_intra_op_parallelism_threads(1)
 
 from tensorflow_epl_resnet import parallel  # noqa: E402
@@ -36,20 +36,20 @@ def state(entries):
 def train(trainer):
     losses = [trainer.step(*problem.batch(n, trainer.copy_index)) for n in range(problem.STEPS)]
     trainer.average_statistics()
-    every = shards.weight_entries(trainer.model, trainer.loss)
+    every = shards.collect_weight_entries(trainer.model, trainer.loss)
     with trainer.whole_model():
-        found = state(every)
-    found |= {"losses": losses, "in_flight": trainer.step.pipeline.most_in_flight}
-    found["held"] = [name for name, values in state(every).items() if values.size]
-    found["slots"] = [name for name in shards.entries(trainer) if "/momentum/" in name]
+        result = state(every)
+    result |= {"losses": losses, "in_flight": trainer.step.pipeline.most_in_flight}
+    result["held"] = [name for name, values in state(every).items() if values.size]
+    result["slots"] = [name for name in shards.collect_entries(trainer) if "/momentum/" in name]
     if trainer.may_overflow:
         images, labels = problem.batch(9, trainer.copy_index)
         images[0, 0, 0, 0] = np.inf if trainer.copy_index == 0 else 0
         trainer.step(images, labels)
         with trainer.whole_model():
-            found |= {f"after/{name}": values for name, values in state(every).items()}
-        found["skipped"] = trainer.loss_scale.skipped_steps.numpy()
-    return found
+            result |= {f"after/{name}": values for name, values in state(every).items()}
+        result["skipped"] = trainer.loss_scale.skipped_steps.numpy()
+    return result
 
 
 def main(out, stages, earlier):
@@ -59,7 +59,7 @@ def main(out, stages, earlier):
         np.savez(out / f"{name}-{cluster.worker_index}", **train(build(keys, stages)))
     trainer = build(PIPELINES["PreferBackward"], stages)
     if earlier:
-        shards.restore(Path(earlier), shards.entries(trainer))
+        shards.restore(Path(earlier), shards.collect_entries(trainer))
     else:
         train(trainer)
     shards.write(trainer, out / "state")

@@ -1,4 +1,4 @@
-"""Some consecutive calls of a functional model, as a layer that can be cut further."""
+"""Some consecutive nodes (calls of layers) of a functional model, as a layer that can be cut."""
 
 from typing import Any, NamedTuple
 
@@ -9,46 +9,61 @@ from common.errors import UsageError
 
 class _Graph(NamedTuple):
     nodes: list[Any]
-    arriving: list[Any]
-    leaving: Any  # a list, or the model's own structure of outputs
+    inputs: list[Any]  # symbolic tensors
+    outputs: Any  # a list of them, or the model's own structure of outputs
 
 
 class Part(keras.layers.Layer):
-    """Unlike in a Keras model, any tensor may arrive, and may leave again untouched."""
+    """Runs the nodes. Unlike in a Keras model, an input may also be an output, untouched."""
 
-    def __init__(self, nodes: list[Any], arriving: list[Any], leaving: Any) -> None:
+    def __init__(self, nodes: list[Any], inputs: list[Any], outputs: Any) -> None:
         super().__init__(autocast=False)
-        graph = _Graph(nodes, arriving, leaving)
-        self.graph = lambda: graph  # Keras would copy and track the lists of an attribute
-        self.called = [n.operation for n in nodes if isinstance(n.operation, keras.layers.Layer)]
+        graph = _Graph(nodes, inputs, outputs)
+        self.graph = lambda: graph  # Keras would copy and track the lists of a plain attribute
+        # Through this attribute, Keras counts the layers' weights and losses as the part's.
+        self.sublayers = [
+            node.operation for node in nodes if isinstance(node.operation, keras.layers.Layer)
+        ]
         self.built = True
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
-        nodes, arriving, leaving = self.graph()
-        given = zip(arriving, keras.tree.flatten(inputs), strict=True)
-        values = {id(own): keras.ops.cast(value, own.dtype) for own, value in given}
-        for node in nodes:
-            args, kwargs = node.arguments.fill_in(values)
-            kwargs = kwargs | {"training": training} if "training" in kwargs else kwargs
+    def call(self, inputs: Any, *, training: bool = False) -> Any:
+        graph = self.graph()
+        value_by_id = {}  # of each symbolic tensor
+        for symbolic, value in zip(graph.inputs, keras.tree.flatten(inputs), strict=True):
+            value_by_id[id(symbolic)] = keras.ops.cast(value, symbolic.dtype)
+        for node in graph.nodes:
+            args, kwargs = node.arguments.fill_in(value_by_id)
+            if "training" in kwargs:
+                kwargs = kwargs | {"training": training}
             outputs = keras.tree.flatten(node.operation(*args, **kwargs))
-            values |= zip(map(id, node.outputs), outputs, strict=True)
-        return keras.tree.map_structure(lambda tensor: values[id(tensor)], leaving)
+            value_by_id.update(zip(map(id, node.outputs), outputs, strict=True))
+        return keras.tree.map_structure(lambda symbolic: value_by_id[id(symbolic)], graph.outputs)
 
-    def cut(self, numbers: list[int], count: int) -> list["Part"]:
-        """Return `count` parts that run one after another. `numbers` has each call's part."""
-        nodes, arriving, leaving = self.graph()
-        groups = [
-            [node for node, own in zip(nodes, numbers, strict=True) if own == n]
-            for n in range(count)
-        ]
+    def cut(self, part_of_node: list[int], count: int) -> list["Part"]:
+        """Return `count` parts that run one after another, given the part that each node is in.
+
+        A part's outputs are all tensors so far that a later node or the final output needs. So a
+        skip connection passes through the parts between its ends.
+        """
+        graph = self.graph()
+        nodes_by_part: list[list[Any]] = [[] for _ in range(count)]
+        for node, index in zip(graph.nodes, part_of_node, strict=True):
+            nodes_by_part[index].append(node)
+
         parts = []
-        for index, group in enumerate(groups[:-1]):
-            later = (t for own in groups[index + 1 :] for node in own for t in node.input_tensors)
-            needed = set(map(id, (*keras.tree.flatten(leaving), *later)))
-            made = [*arriving, *(tensor for node in group for tensor in node.outputs)]
-            crossing = [tensor for tensor in made if id(tensor) in needed]
-            if any(getattr(tensor, "_keras_mask", None) is not None for tensor in crossing):
+        inputs = graph.inputs
+        for index, nodes in enumerate(nodes_by_part[:-1]):
+            needed_ids = {id(tensor) for tensor in keras.tree.flatten(graph.outputs)}
+            for node, part_index in zip(graph.nodes, part_of_node, strict=True):
+                if part_index > index:
+                    needed_ids.update(id(tensor) for tensor in node.input_tensors)
+            available = list(inputs)
+            for node in nodes:
+                available.extend(node.outputs)
+            outputs = [tensor for tensor in available if id(tensor) in needed_ids]
+            if any(getattr(tensor, "_keras_mask", None) is not None for tensor in outputs):
                 raise UsageError("a Keras mask cannot pass between stages. Pass it as a tensor.")
-            parts.append(Part(group, arriving, crossing))
-            arriving = crossing
-        return [*parts, Part(groups[-1], arriving, leaving)]
+            parts.append(Part(nodes, inputs, outputs))
+            inputs = outputs
+        parts.append(Part(nodes_by_part[-1], inputs, graph.outputs))
+        return parts

@@ -1,81 +1,54 @@
-"""One stage's share of a step: its micro-batches forward and backward, in a schedule's order."""
+"""One stage's share of a step: its micro-batches forward and backward, in a schedule's order.
 
-import functools
+A micro-batch is in flight from its forward to its backward pass, while its activations are held.
+"""
+
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tensorflow_epl_resnet.parallel.cluster import Cluster, Group
+from tensorflow_epl_resnet.parallel.cluster import Cluster
+from tensorflow_epl_resnet.parallel.pipelines.links import Link
 
-# Collectives lack these types, so they travel as others. The first has the same bits.
-_SENT_AS = {tf.bfloat16: tf.float16, tf.uint8: tf.int32, tf.int8: tf.int32, tf.int16: tf.int32}
-Specs = tuple[tf.TensorSpec, ...]
-
-
-def schedule(strategy: str, stage: int, stages: int, micro_batches: int) -> str:
-    """Return a stage's passes: F for its next forward one, and B for its oldest backward one."""
-    ahead = {
-        "preferforward": micro_batches,
-        "preferbackward": stages - stage,
-        "preferbackwardoptimizer": stages - stage + (stage < stages - 1),
-    }[strategy.lower()]
-    ahead = min(ahead, micro_batches)
-    return "F" * ahead + "BF" * (micro_batches - ahead) + "B" * ahead
+_FORWARD = "F"
+_BACKWARD = "B"
 
 
-def _converted(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    return tf.bitcast(x, dtype) if x.dtype.is_floating else tf.cast(x, dtype)
+class _ForwardPass(NamedTuple):
+    """What the backward pass needs of a micro-batch. Only floating-point tensors are listed."""
+
+    tape: tf.GradientTape
+    received: list[tf.Tensor]  # from the previous stage
+    sent: list[tf.Tensor]  # to the next stage
+    loss: tf.Tensor
 
 
-def _specs(tensors: Sequence[tf.Tensor]) -> Specs:
-    return tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
+def order_passes(strategy: str, stage: int, stage_count: int, micro_batch_count: int) -> str:
+    """Return a stage's passes: F for its next forward one, and B for its oldest backward one.
+
+    A stage first runs some micro-batches forward, then alternates, and then runs the rest
+    backward. The strategies differ in the length of that warm-up.
+    """
+    stages_from_here = stage_count - stage
+    is_last_stage = stages_from_here == 1
+    warm_up_by_strategy = {
+        "preferforward": micro_batch_count,  # GPipe
+        "preferbackward": stages_from_here,  # 1F1B
+        "preferbackwardoptimizer": 1 if is_last_stage else stages_from_here + 1,
+    }
+    warm_up = min(warm_up_by_strategy[strategy.lower()], micro_batch_count)
+    alternating = (_BACKWARD + _FORWARD) * (micro_batch_count - warm_up)
+    return _FORWARD * warm_up + alternating + _BACKWARD * warm_up
 
 
-def _floats(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def _select_floats(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [tensor for tensor in tensors if tensor.dtype.is_floating]
 
 
-class _Link:
-    """Tensors on their way to and from a neighbouring stage."""
-
-    def __init__(self, cluster: Cluster, step: int) -> None:
-        own, other = cluster.worker_index, cluster.worker_index + step
-        self._out: Group = cluster.group(range(own, other + step, step))
-        self._in: Group = cluster.group(range(other, own - step, -step))
-        # A send waits for its receiver, which may be sending to this stage at that moment.
-        self._sender, self._sent = ThreadPoolExecutor(1), list[Future[None]]()
-        self._send = tf.function(self._send_now, autograph=False)
-        self._receivers = functools.cache(self._receiver)
-
-    def _send_now(self, tensors: list[tf.Tensor]) -> None:
-        for tensor in tensors:
-            self._out.send(_converted(tensor, _SENT_AS.get(tensor.dtype, tensor.dtype)))
-
-    def _receiver(self, specs: Specs) -> Any:
-        def receive() -> list[tf.Tensor]:
-            raw = (
-                self._in.receive(s.shape.as_list(), _SENT_AS.get(s.dtype, s.dtype)) for s in specs
-            )
-            return [_converted(x, spec.dtype) for x, spec in zip(raw, specs, strict=True)]
-
-        return tf.function(receive, autograph=False)
-
-    def send(self, tensors: list[tf.Tensor]) -> None:
-        self._sent.append(self._sender.submit(self._send, tensors))
-
-    def receive(self, specs: Specs) -> list[tf.Tensor]:
-        return list(self._receivers(specs)())
-
-    def wait(self) -> None:
-        while self._sent:
-            self._sent.pop().result()
-
-
 class Pipeline:
-    """Worker p runs stage p mod S of copy p div S.
+    """This worker's stage. With S stages, worker p runs stage p % S of the model's copy p // S.
 
     `forward` takes a micro-batch's inputs to this stage and its labels. It gives the tensors for
     the next stage, and this stage's share of the loss.
@@ -88,63 +61,86 @@ class Pipeline:
         forward: Callable[..., Any],
         variables: Sequence[tf.Variable],
     ) -> None:
-        self.index, self.count = cluster.worker_index % len(stages), len(stages)
-        self.most_in_flight = 0  # micro-batches whose activations were held at once
-        self._variables, self._forward = list(variables), tf.function(forward, autograph=False)
-        self._earlier = _Link(cluster, -1) if self.index else None
-        self._later = _Link(cluster, 1) if self.index + 1 < self.count else None
-        self._before = tf.function(self._through_earlier, autograph=False)  # traced for its shapes
-        self._earlier_stages = stages[: self.index]
-        self._sums = [tf.Variable(tf.zeros_like(variable)) for variable in variables]
-        self._add = tf.function(self._add_to_sums, autograph=False)
+        self.most_in_flight = 0  # the largest number of micro-batches so far
+        self._stage_count = len(stages)
+        self._stage_index = cluster.worker_index % self._stage_count
+        self._earlier_stages = stages[: self._stage_index]
+        self._variables = list(variables)
 
-    def _through_earlier(self, inputs: Any) -> Any:
-        for stage in self._earlier_stages:
-            inputs = stage(inputs, training=True)
-        return inputs
+        is_first = self._stage_index == 0
+        is_last = self._stage_index == self._stage_count - 1
+        self._previous_link = None if is_first else Link(cluster, direction=-1)
+        self._next_link = None if is_last else Link(cluster, direction=1)
 
-    def _add_to_sums(self, gradients: list[tf.Tensor], is_first: bool) -> None:
-        for total, gradient in zip(self._sums, map(tf.convert_to_tensor, gradients), strict=True):
-            (total.assign if is_first else total.assign_add)(gradient)
-
-    def _go_forward(self, inputs: Any, labels: Any) -> tuple[Any, ...]:
-        arrived = []
-        if self._earlier:
-            shapes = self._before.get_concrete_function(inputs).structured_outputs
-            inputs = arrived = self._earlier.receive(_specs(shapes))
-        with tf.GradientTape() as tape:
-            tape.watch(_floats(arrived))
-            outputs, loss = self._forward(inputs, labels)
-        if self._later:
-            self._later.send(outputs)
-        return tape, _floats(arrived), _floats(outputs), loss
-
-    def _go_backward(self, held: tuple[Any, ...], weight: tf.Tensor, is_first: bool) -> tf.Tensor:
-        tape, arrived, outputs, loss = held
-        given = self._later.receive(_specs(outputs)) if self._later else []
-        sources, zero = [arrived, self._variables], tf.UnconnectedGradients.ZERO
-        back, own = tape.gradient([*outputs, loss], sources, [*given, weight], zero)
-        if self._earlier:
-            self._earlier.send(back)
-        self._add(own, is_first)
-        return loss
+        self._gradient_sums = [tf.Variable(tf.zeros_like(variable)) for variable in variables]
+        self._traced_forward = tf.function(forward, autograph=False)
+        self._traced_earlier_stages = tf.function(self._call_earlier_stages, autograph=False)
+        self._traced_accumulate = tf.function(self._accumulate, autograph=False)
 
     def run(
-        self, micro_batches: list[Any], strategy: str, scale: tf.Tensor
+        self, micro_batches: list[Any], strategy: str, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Variable]]:
-        """Return the stage's share of the mean loss, and that loss's gradients times `scale`."""
-        count, waiting, in_flight, losses = (
-            len(micro_batches),
-            iter(micro_batches),
-            deque[Any](),
-            list[Any](),
-        )
-        for turn in schedule(strategy, self.index, self.count, count):
-            if turn == "F":
-                in_flight.append(self._go_forward(*next(waiting)))
+        """Return the stage's share of the mean loss, and its gradients times `loss_scale`."""
+        count = len(micro_batches)
+        waiting = deque(micro_batches)
+        in_flight: deque[_ForwardPass] = deque()
+        losses: list[tf.Tensor] = []
+        for direction in order_passes(strategy, self._stage_index, self._stage_count, count):
+            if direction == _FORWARD:
+                inputs, labels = waiting.popleft()
+                in_flight.append(self._run_forward(inputs, labels))
                 self.most_in_flight = max(self.most_in_flight, len(in_flight))
             else:
-                losses.append(self._go_backward(in_flight.popleft(), scale / count, not losses))
-        for link in filter(None, (self._earlier, self._later)):
-            link.wait()
-        return tf.add_n(losses) / count, self._sums
+                is_first = not losses
+                losses.append(in_flight[0].loss)
+                self._run_backward(in_flight.popleft(), loss_scale / count, is_first=is_first)
+        for link in (self._previous_link, self._next_link):
+            if link is not None:
+                link.finish_sends()
+        return tf.add_n(losses) / count, self._gradient_sums
+
+    def _run_forward(self, model_inputs: Any, labels: Any) -> _ForwardPass:
+        stage_inputs = model_inputs
+        received = []
+        if self._previous_link:
+            # The earlier stages are traced and never run, to learn the shapes that will arrive.
+            traced = self._traced_earlier_stages.get_concrete_function(model_inputs)
+            received = self._previous_link.receive(like=traced.structured_outputs)
+            stage_inputs = received
+        with tf.GradientTape() as tape:
+            tape.watch(_select_floats(received))
+            outputs, loss = self._traced_forward(stage_inputs, labels)
+        if self._next_link:
+            self._next_link.send(outputs)
+        return _ForwardPass(tape, _select_floats(received), _select_floats(outputs), loss)
+
+    def _run_backward(
+        self, forward: _ForwardPass, loss_weight: tf.Tensor, *, is_first: bool
+    ) -> None:
+        """Get the next stage's gradients, send the previous one its own, and sum the weights'."""
+        output_gradients = []
+        if self._next_link:
+            output_gradients = self._next_link.receive(like=forward.sent)
+        input_gradients, variable_gradients = forward.tape.gradient(
+            target=[*forward.sent, forward.loss],
+            sources=[forward.received, self._variables],
+            output_gradients=[*output_gradients, loss_weight],
+            unconnected_gradients=tf.UnconnectedGradients.ZERO,
+        )
+        if self._previous_link:
+            self._previous_link.send(input_gradients)
+        self._traced_accumulate(variable_gradients, is_first=is_first)
+
+    def _call_earlier_stages(self, x: Any) -> Any:
+        for stage in self._earlier_stages:
+            x = stage(x, training=True)
+        return x
+
+    def _accumulate(self, gradients: list[tf.Tensor], *, is_first: bool) -> None:
+        """Add a micro-batch's gradients to the sums. A step's first one replaces the old sums."""
+        for total, gradient in zip(self._gradient_sums, gradients, strict=True):
+            dense_gradient = tf.convert_to_tensor(gradient)
+            if is_first:
+                total.assign(dense_gradient)
+            else:
+                total.assign_add(dense_gradient)

@@ -1,74 +1,67 @@
-"""A training step of one stage, which gives the weights of accumulation in one process."""
+"""A training step of one stage. It gives the same weights as gradient accumulation on one worker.
 
-from operator import itemgetter
+Statistics are batch normalisation's. Each micro-batch starts from those before the step, and the
+step ends with the mean of the micro-batches' results.
+"""
+
 from typing import Any
 
 import tensorflow as tf
 
-from common.errors import UsageError
-from tensorflow_epl_resnet.parallel import recomputation
+from tensorflow_epl_resnet.parallel import micro_batches, recomputation
 from tensorflow_epl_resnet.parallel.pipelines.pipeline import Pipeline
 
 
-def check_division(inputs: Any, count: int) -> None:
-    size = tf.nest.flatten(inputs)[0].shape[0]
-    if not size or size % count:
-        raise UsageError(f"a batch of {size} cannot be divided into {count} micro-batches.")
-
-
-def micro_batches(batch: Any, count: int) -> Any:
-    """Give each tensor a first axis of that length. A GPU has no Split for pixels or labels."""
-
-    def stacked(x: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(x, tf.concat([[count, tf.shape(x)[0] // count], tf.shape(x)[1:]], 0))
-
-    return tf.nest.map_structure(stacked, batch)
-
-
 class StagedStep:
-    """The schedule runs in Python, over functions that are each traced once."""
+    """`Trainer.step` of a pipeline. The schedule runs in Python, over functions traced once."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._count = trainer, trainer.config["pipeline.num_micro_batch"]
-        variables = [variable.value for variable in trainer.replicated]
+        """`trainer` is the `parallel.Trainer` whose step this is."""
+        self._trainer = trainer
+        self._micro_batch_count = trainer.config["pipeline.num_micro_batch"]
+        variables = [variable.value for variable in trainer.replicated_variables]
         self.pipeline = Pipeline(trainer.cluster, trainer.stages, self._forward, variables)
-        # BN's statistics before the step, and the mean of what each micro-batch makes of them.
-        self._before, self._after = (
-            [tf.Variable(v, trainable=False) for v in trainer.read_statistics()] for _ in range(2)
-        )
-        self._begin = tf.function(self._split, autograph=False)
-        self._end = tf.function(self._update, autograph=False)
-
-    def _split(self, batch: Any) -> list[Any]:
-        for before, after, now in zip(
-            self._before, self._after, self._trainer.read_statistics(), strict=True
-        ):
-            before.assign(now)
-            after.assign(tf.zeros_like(now))
-        stacked = micro_batches(batch, self._count)
-        return [tf.nest.map_structure(itemgetter(n), stacked) for n in range(self._count)]
-
-    def _forward(self, inputs: Any, labels: Any) -> Any:
-        trainer = self._trainer
-        if not trainer.stage_index:  # a function's backward pass would go on to its inputs
-            inputs = tf.nest.map_structure(tf.stop_gradient, inputs)
-        trainer.set_statistics(self._before)
-        with recomputation.recomputing(trainer.blocks):
-            found = trainer.forward(inputs, labels)
-        for after, now in zip(self._after, trainer.read_statistics(), strict=True):
-            after.assign_add(now / self._count)
-        return found
-
-    def _update(self, loss: tf.Tensor, sums: list[tf.Variable]) -> tf.Tensor:
-        trainer = self._trainer
-        trainer.set_statistics(self._after)
-        gradients = [
-            total / trainer.loss_scale.scale if trainer.config["amp.level"] else total.value()
-            for total in sums
-        ]
-        return trainer.update(loss, gradients, self._before)
+        statistics = trainer.read_statistics()
+        self._statistics_before = [tf.Variable(value, trainable=False) for value in statistics]
+        self._mean_statistics = [tf.Variable(value, trainable=False) for value in statistics]
+        self._traced_begin = tf.function(self._begin, autograph=False)
+        self._traced_finish = tf.function(self._finish, autograph=False)
 
     def __call__(self, inputs: Any, labels: Any) -> tf.Tensor:
-        check_division(inputs, self._count)
-        strategy, scale = self._trainer.config["pipeline.strategy"], self._trainer.loss_scale.scale
-        return self._end(*self.pipeline.run(self._begin((inputs, labels)), strategy, scale.value()))
+        micro_batches.check_divisible(inputs, self._micro_batch_count)
+        batches = self._traced_begin((inputs, labels))
+        strategy = self._trainer.config["pipeline.strategy"]
+        loss_scale = self._trainer.loss_scale.scale.value()
+        loss, scaled_gradients = self.pipeline.run(batches, strategy, loss_scale)
+        return self._traced_finish(loss, scaled_gradients)
+
+    def _begin(self, batch: Any) -> list[Any]:
+        """Remember the statistics, clear their running mean, and return the micro-batches."""
+        for index, value in enumerate(self._trainer.read_statistics()):
+            self._statistics_before[index].assign(value)
+            self._mean_statistics[index].assign(tf.zeros_like(value))
+        count = self._micro_batch_count
+        stacked_batch = micro_batches.stack(batch, count)
+        return [micro_batches.select(stacked_batch, index) for index in range(count)]
+
+    def _forward(self, inputs: Any, labels: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Run one micro-batch through this stage, and add its statistics to their mean."""
+        trainer = self._trainer
+        if trainer.stage_index == 0:  # or the backward pass would compute the images' gradient
+            inputs = tf.nest.map_structure(tf.stop_gradient, inputs)
+        trainer.set_statistics(self._statistics_before)
+        with recomputation.recompute(trainer.recomputation_plan.blocks):
+            outputs, loss = trainer.forward(inputs, labels)
+        for mean, value in zip(self._mean_statistics, trainer.read_statistics(), strict=True):
+            mean.assign_add(value / self._micro_batch_count)
+        return outputs, loss
+
+    def _finish(self, loss: tf.Tensor, scaled_gradients: list[tf.Variable]) -> tf.Tensor:
+        """Store the mean statistics, apply the gradients, and return the mean loss."""
+        trainer = self._trainer
+        trainer.set_statistics(self._mean_statistics)
+        if trainer.config["amp.level"]:
+            gradients = [gradient / trainer.loss_scale.scale for gradient in scaled_gradients]
+        else:
+            gradients = [gradient.value() for gradient in scaled_gradients]
+        return trainer.apply_gradients(loss, gradients, self._statistics_before)

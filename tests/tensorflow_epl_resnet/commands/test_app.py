@@ -34,7 +34,9 @@ def test_resnet50_is_slims_and_zero_halves_its_state():
     projected = [unit.name for unit in backbone.units if unit.shortcut is not None]
     assert projected == [f"block{stage}_unit1" for stage in (1, 2, 3, 4)]
     sizes += [math.prod(variable.shape) for variable in classifier.trainable_variables]
-    assert max(sum(sizes[i] for i in own) for own in gradients.deal(sizes, 2)) < 0.501 * sum(sizes)
+    assert max(
+        sum(sizes[i] for i in indices) for indices in gradients.assign_owners(sizes, 2)
+    ) < 0.501 * sum(sizes)
 
 
 def test_the_fused_layer_is_keras_convolution_and_batch_normalisation():
@@ -54,7 +56,7 @@ def test_the_fused_layer_is_keras_convolution_and_batch_normalisation():
 
 def test_the_rate_warms_up_and_only_kernels_decay():
     config = Config(optimizer="sgd", epochs=5, warmup_epochs=1, schedule="cosine", weight_decay=1)
-    optimizer = optimizers.optimizer(config, steps_per_epoch=10)
+    optimizer = optimizers.create_optimizer(config, steps_per_epoch=10)
     variables = [keras.Variable(1.0, name=name) for name in ("kernel", "gamma")]
     optimizer.build(variables)
     rates = []

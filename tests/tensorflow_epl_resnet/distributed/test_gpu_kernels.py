@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.engine import optimizers
+from tensorflow_epl_resnet.engine import strategies
 from tensorflow_epl_resnet.parallel import gradients
-from tensorflow_epl_resnet.parallel.cluster import Group
+from tensorflow_epl_resnet.parallel.collectives import Group
 from tests.gpu_kernels import without_a_kernel
 
 SWITCHES = {
@@ -28,13 +28,15 @@ def test_the_step_of_one_of_two_workers(monkeypatch, switches):
     parallel.init(parallel.Config({}))
     for name, value in vars(Group(0, 0, 2, "")).items():  # a trace needs no second worker
         monkeypatch.setattr(parallel.Env.get().cluster, name, value, raising=False)
-    monkeypatch.setattr(gradients, "average", lambda *_: None)
+    monkeypatch.setattr(gradients, "set_to_weighted_sum", lambda *_: None)
     config = replace(Config(model="resnet50", image_size=32), **SWITCHES[switches])
-    trainer = optimizers.build(config, 10, 100)
+    trainer = strategies.build_trainer(config, 10, 100)
     labels = tf.TensorSpec([4], tf.int64)
     missing, count = without_a_kernel(trainer.step, tf.TensorSpec([4, 32, 32, 3], tf.uint8), labels)
     features = tf.TensorSpec([4, trainer.model.features])
-    missing |= without_a_kernel(tf.function(trainer.loss.best_and_losses), features, labels)[0]
+    missing |= without_a_kernel(
+        tf.function(trainer.loss.compute_top_k_and_losses), features, labels
+    )[0]
     assert count > 1000 and missing <= ON_THE_HOST
 
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 from common.errors import UsageError
 from tensorflow_epl_resnet import parallel
 from tensorflow_epl_resnet.config import Config
-from tensorflow_epl_resnet.engine import optimizers
+from tensorflow_epl_resnet.engine import strategies
 from tensorflow_epl_resnet.modeling import resnet
-from tensorflow_epl_resnet.parallel import blocks, gradients
+from tensorflow_epl_resnet.parallel import gradients, recomputation_plan
 from tensorflow_epl_resnet.parallel.loss_scale import LossScale
 from tests import examples, mixed_loss
 from tests.tensorflow_epl_resnet import problem
@@ -125,10 +125,13 @@ def test_dealing_and_grouping_cover_each_variable_once_and_balance():
     random = np.random.default_rng(0)
     for _ in range(100):
         sizes, count = random.integers(1, 1000, random.integers(1, 40)), int(random.integers(1, 7))
-        groups, shares = gradients.fused_groups(sizes, count), gradients.deal(sizes, count)
+        groups, shares = (
+            gradients.divide_into_buckets(sizes, count),
+            gradients.assign_owners(sizes, count),
+        )
         assert len(groups) <= count and np.concatenate(groups).tolist() == list(range(len(sizes)))
-        assert sorted(index for own in shares for index in own) == list(range(len(sizes)))
-        assert np.ptp([sizes[own].sum() for own in shares]) <= sizes.max()
+        assert sorted(index for indices in shares for index in indices) == list(range(len(sizes)))
+        assert np.ptp([sizes[indices].sum() for indices in shares]) <= sizes.max()
 
 
 def test_the_loss_of_mixed_images_follows_its_definition():
@@ -145,10 +148,10 @@ def test_a_resnet_in_bfloat16_moves_its_weights_as_in_float32():
     moves = {}
     for level in (None, "o1"):
         config = Config(model="resnet8", optimizer="sgd", amp_level=level, amp_dtype="bfloat16")
-        trainer = optimizers.build(config, 4)
-        before = np.concatenate([v.numpy().ravel() for v in trainer.replicated])
+        trainer = strategies.build_trainer(config, 4)
+        before = np.concatenate([v.numpy().ravel() for v in trainer.replicated_variables])
         trainer.step(*batch)
-        after = np.concatenate([v.numpy().ravel() for v in trainer.replicated])
+        after = np.concatenate([v.numpy().ravel() for v in trainer.replicated_variables])
         moves[trainer.model.compute_dtype] = after - before
     error = np.linalg.norm(moves["bfloat16"] - moves["float32"]) / np.linalg.norm(moves["float32"])
     assert 0 < error < 0.2
@@ -157,7 +160,8 @@ def test_a_resnet_in_bfloat16_moves_its_weights_as_in_float32():
 def test_resnet50_recomputes_all_but_its_last_five_units():
     backbone = resnet.Backbone(Config(resnet_version="torchvision"))
     images = tf.zeros((1, 64, 64, 3))
-    recomputed = blocks.without_the_small_last(*blocks.plan(backbone, "auto"), images)
+    plan = recomputation_plan.plan_for_model(backbone, "auto")
+    recomputed = recomputation_plan.drop_small_last_blocks(plan, images)
     assert recomputed == [backbone.stem, *backbone.units[:-5]]
 
 

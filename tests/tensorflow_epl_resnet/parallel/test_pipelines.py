@@ -29,7 +29,7 @@ def folders(tmp_path_factory):
     for (count, copies), out in made.items():
         earlier = "" if (count, copies) == LAYOUTS[0] else made[LAYOUTS[0]] / "state"
         words = [Path(__file__).parents[1] / "stage_worker.py", out, str(count), earlier]
-        command = spawn.command("127.0.0.1", Cluster(count * copies, 1, 0, None), words)
+        command = spawn.build_command("127.0.0.1", Cluster(count * copies, 1, 0, None), words)
         subprocess.run(command, check=True, timeout=600)
     return made
 
@@ -45,14 +45,14 @@ def test_stages_give_the_weights_of_accumulation_and_hold_only_their_own(folders
     make = problem.network_in_scopes if case == "scopes" else problem.network
     network, dense, losses = plain_training(layout[1], MICRO_BATCHES, "summed" in case, make)
     expected, tolerance = by_name(network, dense), TOLERANCES.get(case, 1e-5)
-    everyones = results(folders, layout, case)
-    for found in everyones:
-        np.testing.assert_allclose(found["losses"], losses, atol=tolerance)
+    all_results = results(folders, layout, case)
+    for result in all_results:
+        np.testing.assert_allclose(result["losses"], losses, atol=tolerance)
         for name, values in expected.items():
-            np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerance, err_msg=name)
-        trained = [f"optimizer/momentum/{name}" for name in found["held"] if "moving" not in name]
-        assert trained and sorted(found["slots"]) == sorted(trained)
-    held = itertools.chain(*(found["held"] for found in everyones))
+            np.testing.assert_allclose(result[name], values, rtol=0, atol=tolerance, err_msg=name)
+        trained = [f"optimizer/momentum/{name}" for name in result["held"] if "moving" not in name]
+        assert trained and sorted(result["slots"]) == sorted(trained)
+    held = itertools.chain(*(result["held"] for result in all_results))
     assert sorted(held) == sorted([*expected] * layout[1])
 
 
@@ -66,29 +66,31 @@ def test_stages_give_the_weights_of_accumulation_and_hold_only_their_own(folders
     ],
 )
 def test_a_schedule_bounds_the_micro_batches_in_flight(folders, strategy, by_stage):
-    assert [found["in_flight"] for found in results(folders, (3, 1), strategy)] == by_stage
+    assert [result["in_flight"] for result in results(folders, (3, 1), strategy)] == by_stage
 
 
 def test_the_passes_are_in_epls_order():
-    assert [pipeline.schedule("PreferBackward", n, 2, 4) for n in (0, 1)] == [
+    assert [pipeline.order_passes("PreferBackward", n, 2, 4) for n in (0, 1)] == [
         "FFBFBFBB",
         "FBFBFBFB",
     ]
-    assert pipeline.schedule("PreferBackwardOptimizer", 0, 2, 4) == "FFFBFBBB"
+    assert pipeline.order_passes("PreferBackwardOptimizer", 0, 2, 4) == "FFFBFBBB"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_an_overflow_in_one_copy_skips_the_step_in_every_stage(folders, layout):
-    for found in results(folders, layout, "amp"):
-        assert found["skipped"] == 1
-        for name in (name for name in found if name.startswith("network/")):
-            np.testing.assert_array_equal(found[f"after/{name}"], found[name], err_msg=name)
+    for result in results(folders, layout, "amp"):
+        assert result["skipped"] == 1
+        for name in (name for name in result if name.startswith("network/")):
+            np.testing.assert_array_equal(result[f"after/{name}"], result[name], err_msg=name)
 
 
 @pytest.mark.slow
 def test_a_checkpoint_passes_between_layouts(folders):
-    first, *others = (tf.train.load_checkpoint(str(folders[own] / "state")) for own in LAYOUTS)
+    first, *others = (
+        tf.train.load_checkpoint(str(folders[layout] / "state")) for layout in LAYOUTS
+    )
     names = first.get_variable_to_shape_map().keys()
     assert first.get_tensor("optimizer/momentum/network/network/stem/kernel").all()
     for other in others:
@@ -103,7 +105,7 @@ def test_the_slowest_stage_is_as_fast_as_any_cut_allows():
         sizes = random.integers(1, 100, 7)
         cuts = itertools.combinations(range(1, 7), count - 1)
         best = min(max(map(sum, np.split(sizes, cut))) for cut in cuts)
-        sums = np.bincount(costs.balanced(sizes, count), sizes)
+        sums = np.bincount(costs.balance_stages(sizes, count), sizes)
         assert len(sums) == count and sums.max() == best
 
 
@@ -111,7 +113,7 @@ def test_automatic_stages_follow_the_work_and_not_the_number_of_layers():
     parallel.init()
     wide = [keras.layers.Conv2D(32, 3, padding="same") for _ in range(2)]
     narrow = [keras.layers.GlobalAveragePooling2D(), *(keras.layers.Dense(8) for _ in range(6))]
-    first, second = stages.cut(
+    first, second = stages.cut_into_stages(
         keras.Sequential([keras.Input((16, 16, 32)), *wide, *narrow]), None, 2
     )
     assert (len(first.weights), len(second.weights)) == (2, 14)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from common.distributed.cluster import Cluster
 from tensorflow_epl_resnet.distributed import spawn
-from tensorflow_epl_resnet.parallel.classifier import share
+from tensorflow_epl_resnet.parallel.classifier import slice_evenly
 from tests.tensorflow_epl_resnet import problem
 from tests.tensorflow_epl_resnet.cases import CASES
 from tests.tensorflow_epl_resnet.plain_loop import by_name, losses_of, plain_network, plain_training
@@ -29,7 +29,7 @@ def folders(tmp_path_factory):
             out,
             made[2] / "state" if count > 2 else "",
         ]
-        command = spawn.command("127.0.0.1", Cluster(count, 1, 0, None), words)
+        command = spawn.build_command("127.0.0.1", Cluster(count, 1, 0, None), words)
         subprocess.run(command, check=True, timeout=600)
     return made
 
@@ -38,12 +38,12 @@ def results(folders, workers, case):
     return [dict(np.load(folders[workers] / f"{case}-{index}.npz")) for index in range(workers)]
 
 
-def assert_holds(found, expected, worker, workers, tolerance):
+def assert_holds(result, expected, worker, workers, tolerance):
     for name, values in expected.items():
-        if found[name].shape != values.shape:
-            own = share(problem.CLASSES, worker, workers)
-            values = values[own.start : own.stop]
-        np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerance, err_msg=name)
+        if result[name].shape != values.shape:
+            classes = slice_evenly(problem.CLASSES, worker, workers)
+            values = values[classes.start : classes.stop]
+        np.testing.assert_allclose(result[name], values, rtol=0, atol=tolerance, err_msg=name)
 
 
 def test_the_cases_hold_every_pair_of_switches():
@@ -66,30 +66,30 @@ def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, w
     )
     tolerance = IN_FLOAT16 if keys.keys() & {"communication.fp16", "amp.level"} else EXACT
     tolerance = IN_BFLOAT16 if "amp.dtype" in keys else tolerance
-    for worker, found in enumerate(results(folders, workers, case)):
-        assert_holds(found, by_name(network, dense), worker, workers, tolerance)
-        assert (len(found["network/logits/kernel"]) < problem.CLASSES) == ("split" in keys)
-        np.testing.assert_allclose(found["losses"], losses, atol=tolerance)
+    for worker, result in enumerate(results(folders, workers, case)):
+        assert_holds(result, by_name(network, dense), worker, workers, tolerance)
+        assert (len(result["network/logits/kernel"]) < problem.CLASSES) == ("split" in keys)
+        np.testing.assert_allclose(result["losses"], losses, atol=tolerance)
         images, labels = problem.batch(9, worker)
         logits = dense(network(images)).numpy()
-        np.testing.assert_allclose(found["val_losses"], losses_of(labels, logits), atol=tolerance)
+        np.testing.assert_allclose(result["val_losses"], losses_of(labels, logits), atol=tolerance)
         if tolerance == EXACT:
-            np.testing.assert_array_equal(found["best"], np.argsort(-logits)[:, :5])
+            np.testing.assert_array_equal(result["best"], np.argsort(-logits)[:, :5])
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_an_overflow_on_one_worker_skips_the_step_on_all(folders, workers):
-    for found in results(folders, workers, "together with amp"):
-        assert (found["amp/skipped_steps"], found["after/amp/skipped_steps"]) == (0, 1)
-        assert (found["amp/scale"], found["after/amp/scale"]) == (2**15, 2**14)
-        for name in [name for name in found if name.startswith(("network/", "optimizer/"))]:
-            np.testing.assert_array_equal(found[f"after/{name}"], found[name], err_msg=name)
+    for result in results(folders, workers, "together with amp"):
+        assert (result["amp/skipped_steps"], result["after/amp/skipped_steps"]) == (0, 1)
+        assert (result["amp/scale"], result["after/amp/scale"]) == (2**15, 2**14)
+        for name in [name for name in result if name.startswith(("network/", "optimizer/"))]:
+            np.testing.assert_array_equal(result[f"after/{name}"], result[name], err_msg=name)
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("level", ["v0", "v1"])
 def test_sharded_adam_is_adam_and_each_state_has_one_owner(folders, level, workers):
-    expected, everyones = by_name(*plain_network()), results(folders, workers, f"adam {level}")
+    expected, all_results = by_name(*plain_network()), results(folders, workers, f"adam {level}")
     trained = [name for name in expected if "moving" not in name]
     for name in trained:
         first = second = 0
@@ -99,16 +99,16 @@ def test_sharded_adam_is_adam_and_each_state_has_one_owner(folders, level, worke
             first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
             rate = 0.01 * np.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1))
             expected[name] = expected[name] - rate * first / (np.sqrt(second) + 1e-7)
-        assert sum(f"optimizer/velocity/{name}" in found for found in everyones) == 1
-    for worker, found in enumerate(everyones):
-        assert_holds(found, expected, worker, workers, EXACT)
+        assert sum(f"optimizer/velocity/{name}" in result for result in all_results) == 1
+    for worker, result in enumerate(all_results):
+        assert_holds(result, expected, worker, workers, EXACT)
 
 
 def test_a_checkpoint_of_two_workers_is_read_by_three_and_by_tensorflow(folders):
     def joined(workers):
-        everyones, whole = results(folders, workers, "checkpoint"), {}
-        for name in {name for found in everyones for name in found}:
-            parts = [found[name] for found in everyones if name in found]
+        all_results, whole = results(folders, workers, "checkpoint"), {}
+        for name in {name for result in all_results for name in result}:
+            parts = [result[name] for result in all_results if name in result]
             whole[name] = np.concatenate(parts) if "/logits/" in name else parts[0]
         return whole
 

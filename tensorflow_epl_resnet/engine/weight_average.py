@@ -1,0 +1,48 @@
+"""An exponential moving average of the weights and of batch normalisation's statistics."""
+
+import tensorflow as tf
+
+from tensorflow_epl_resnet import parallel
+from tensorflow_epl_resnet.parallel import shards
+
+_SHADOW_PREFIX = "trained/"  # of the shadows' names in a checkpoint
+
+
+class WeightAverage:
+    """Gives each variable that training changes a second one, its shadow.
+
+    While an epoch trains, the network holds the trained values and the shadows their average.
+    At all other times the two are swapped, so whatever evaluates, saves or exports the network
+    gets the average.
+    """
+
+    def __init__(self, trainer: parallel.Trainer) -> None:
+        changing = (*trainer.replicated_variables, *trainer.split_variables, *trainer.statistics)
+        changing_ids = {id(variable) for variable in changing}
+        self.entries: dict[str, shards.Entry] = {}  # the shadows, for a checkpoint
+        self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
+        for name, entry in shards.collect_local_weight_entries(trainer).items():
+            if id(entry.variable) in changing_ids:
+                shadow = tf.Variable(entry.variable.value, trainable=False)
+                self.entries[_SHADOW_PREFIX + name] = entry._replace(variable=shadow)
+                self._pairs.append((entry.variable.value, shadow))
+        self.update = tf.function(self._update, autograph=False)
+
+    def get_shadow(self, variable_path: str) -> tf.Variable:
+        return self.entries[_SHADOW_PREFIX + shards.WEIGHTS_PREFIX + variable_path].variable
+
+    def start_from_network(self) -> None:
+        """Begin the average at the network's current values."""
+        for variable, shadow in self._pairs:
+            shadow.assign(variable)
+
+    def swap(self) -> None:
+        """Exchange the values of the network and of the shadows."""
+        for variable, shadow in self._pairs:
+            network_value = tf.identity(variable)
+            variable.assign(shadow)
+            shadow.assign(network_value)
+
+    def _update(self, decay: tf.Tensor) -> None:
+        for variable, shadow in self._pairs:
+            shadow.assign_add((1 - decay) * (variable - shadow))
