@@ -13,58 +13,72 @@ from common.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 _HEADER = "# Every version that an install may take. Written by `make lock`.\n"
-_OPTIONS = "--quiet --no-header --no-annotate --python-platform x86_64-manylinux_2_36"
+_UV_OPTIONS = "--quiet --no-header --no-annotate --python-platform x86_64-manylinux_2_36"
 _PYTHON_VERSIONS = ("3.11", "3.12")
+# A requirements file with one of these is not locked. It needs a vendor's index, replaces
+# packages of the main file, or states ranges for an environment that someone else has made.
+_SIGNS_OF_UNLOCKED_FILE = ("--extra-index-url", "# replaces:", ">=")
 
 
-def environments(app: Path) -> dict[Path, list[Path]]:
-    """Return the requirements files behind each lock file.
+def find_requirements(app: Path) -> dict[Path, list[Path]]:
+    """Return each lock file of an app, with the requirements files that it covers.
 
-    Those of vendors' indexes stay out, and so do those with ranges, for others' environments.
+    A file with the comment `# environment:` is installed apart, and so has a lock file to itself.
     """
-    found = {app / "constraints.txt": [ROOT / "requirements-dev.txt"]}
+    main_lock = app / "constraints.txt"
+    requirements_by_lock = {main_lock: [ROOT / "requirements-dev.txt"]}
     for file in sorted(app.glob("requirements*.txt")):
         text = file.read_text()
-        if "--extra-index-url" in text or "# replaces:" in text or ">=" in text:
+        if any(sign in text for sign in _SIGNS_OF_UNLOCKED_FILE):
             continue
         if "# environment:" in text:
-            found[file.with_name(file.name.replace("requirements", "constraints"))] = [file]
+            separate_lock = file.with_name(file.name.replace("requirements", "constraints"))
+            requirements_by_lock[separate_lock] = [file]
         else:
-            found[app / "constraints.txt"].append(file)
-    return found
+            requirements_by_lock[main_lock].append(file)
+    return requirements_by_lock
 
 
-def resolve(files: list[Path], python: str, preferred: str, options: list[str]) -> list[str]:
-    """Return a pin for each package that the files need, as in `preferred` where that fits."""
+def resolve(
+    files: list[Path], python_version: str, old_pins: str, uv_options: list[str]
+) -> list[str]:
+    """Return a pin for each package that the files need, the old one where that still fits."""
     with TemporaryDirectory() as scratch:
         output = Path(scratch, "locked.txt")
-        output.write_text(preferred)
-        command = [sys.executable, "-m", "uv", "pip", "compile", *_OPTIONS.split(), *options]
-        command += ["--python-version", python, "--output-file", str(output)]
+        output.write_text(old_pins)  # uv prefers the versions that its output file has
+        command = [sys.executable, "-m", "uv", "pip", "compile", *_UV_OPTIONS.split(), *uv_options]
+        command += ["--python-version", python_version, "--output-file", str(output)]
         subprocess.run([*command, *map(str, files)], check=True)
         return output.read_text().splitlines()
 
 
-def python_versions(files: list[Path]) -> list[str]:
-    """Return the versions of Python on which the files are installed, the oldest first."""
+def list_python_versions(files: list[Path]) -> list[str]:
+    """Return the version that a `# python:` comment demands, or else all, the oldest first."""
     text = "\n".join(file.read_text() for file in files)
-    return re.findall(r"^# python: (.*)", text, re.MULTILINE) or list(_PYTHON_VERSIONS)
+    demanded = re.findall(r"^# python: (.*)", text, re.MULTILINE)
+    return demanded or list(_PYTHON_VERSIONS)
 
 
-def lock(target: Path, files: list[Path], options: list[str]) -> None:
+def write_lock(target: Path, files: list[Path], uv_options: list[str]) -> None:
     """Write the oldest Python's pins, and those of packages that only a later one needs."""
-    oldest, *later = python_versions(files)
-    stored = target.read_text() if target.exists() else ""
-    pins = {pin.partition("==")[0]: pin for pin in resolve(files, oldest, stored, options)}
-    for python in later:
-        for pin in resolve(files, python, stored, options):
-            pins.setdefault(pin.partition("==")[0], pin)
-    write_text(target, _HEADER + "".join(f"{pins[name]}\n" for name in sorted(pins)))
+    old_pins = target.read_text() if target.exists() else ""
+    pins: dict[str, str] = {}
+    for python_version in list_python_versions(files):
+        for pin in resolve(files, python_version, old_pins, uv_options):
+            package, _, _ = pin.partition("==")
+            pins.setdefault(package, pin)
+    write_text(target, _HEADER + "".join(f"{pins[package]}\n" for package in sorted(pins)))
+
+
+def main(words: list[str]) -> None:
+    """Lock the folders that `words` name. Options among them, such as --upgrade, go to uv."""
+    uv_options = [word for word in words if word.startswith("--")]
+    folders = [word for word in words if not word.startswith("--")]
+    for folder in folders:
+        for target, files in find_requirements(ROOT / folder).items():
+            write_lock(target, files, uv_options)
+            print(f"Wrote {target.relative_to(ROOT)}")
 
 
 if __name__ == "__main__":
-    options = [word for word in sys.argv[1:] if word.startswith("--")]
-    for name in (word for word in sys.argv[1:] if word not in options):
-        for target, files in environments(ROOT / name).items():
-            lock(target, files, options)
-            print(f"Wrote {target.relative_to(ROOT)}")
+    main(sys.argv[1:])

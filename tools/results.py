@@ -12,7 +12,7 @@ from common.metrics import flatten_scores, is_lower_better
 from common.run import verdict
 from common.run.summary_record import Summary
 from tools.benchmark import page as benchmark
-from tools.benchmark.comparisons import PHOTOS, SCANS
+from tools.benchmark.comparisons import FLOWERS, SCANS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
@@ -24,7 +24,7 @@ _GENERATED_PART = re.compile(
     r"(?P<start><!-- make results: (?P<name>[\w ]+) -->).*?(?P<end><!-- end -->)", re.DOTALL
 )
 # For the name of a run's data folder, the --dataset that downloads it.
-_DOWNLOADS = dict([PHOTOS, SCANS], imagenette="imagenette-subset", cifar10="cifar10-subset")
+_DOWNLOADS = dict([FLOWERS, SCANS], imagenette="imagenette-subset", cifar10="cifar10-subset")
 
 
 class Recipe(NamedTuple):
@@ -152,7 +152,7 @@ def format_page() -> str:
     """Return docs/results.md, with each part between two `make results` comments written anew."""
     parts = {kind: format_results(kind) for kind in verdict.REACHED}
     parts["not run"] = format_recipes_not_run()
-    parts["peers"] = _format_markdown_table(benchmark.HEADER, benchmark.rows())
+    parts["peers"] = _format_markdown_table(benchmark.HEADER, benchmark.build_table())
 
     def fill(match: re.Match[str]) -> str:
         return f"{match['start']}\n{parts[match['name']]}\n{match['end']}"

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from common.errors import RunError
-from tools.benchmark import accuracy, page, turns
-from tools.benchmark.turns import Program, Side
+from tools.benchmark import accuracy, page, programs, turns
+from tools.benchmark.accuracy import Run
+from tools.benchmark.programs import Command, Program
 
 # A step each 20 ms, beside a helper process, as a rank would be.
 STEPS = """
@@ -24,8 +25,8 @@ while True:
 """
 
 
-def side(code, line):
-    return Side([sys.executable, "-c", code], line)
+def python_command(code, line):
+    return Command([sys.executable, "-c", code], line)
 
 
 def becomes(process, *states):
@@ -40,8 +41,8 @@ def becomes(process, *states):
 
 
 def test_between_its_turns_a_program_is_frozen_whole_and_its_clock_stands():
-    with closing(Program(side(STEPS, r"^step|^helper (\d+)"))) as program:
-        helper = psutil.Process(int(next(program.lines())[1]))
+    with closing(Program(python_command(STEPS, r"^step|^helper (\d+)"))) as program:
+        helper = psutil.Process(int(next(program.read_matches())[1]))
         program.take_turn(2)
         assert becomes(helper, psutil.STATUS_STOPPED)
         time.sleep(0.5)
@@ -56,21 +57,21 @@ def test_ending_the_benchmark_leaves_no_frozen_helper(number, tmp_path):
     code = f"""
 import sys, time
 from contextlib import closing
-from tools.benchmark import __main__ as tool, turns
+from tools.benchmark import __main__ as tool, programs
 
 def compare(_):
-    side = turns.Side([sys.executable, "-c", {STEPS!r}], "^step|^helper (.+)")
-    with closing(turns.Program(side)) as program:
-        helper = next(program.lines())[1]
+    command = programs.Command([sys.executable, "-c", {STEPS!r}], "^step|^helper (.+)")
+    with closing(programs.Program(command)) as program:
+        helper = next(program.read_matches())[1]
         program.take_turn(1)
         print(helper, flush=True)
         time.sleep(60)
 
-tool.COMPARISONS = dict(frozen=(compare, (".", "")))
+tool.COMPARISONS = dict(frozen=(compare, tool.Dataset(".", "")))
 tool.main()
 """
     command = ["env", f"REPRISE_DATA={tmp_path}", sys.executable, "-c", code]
-    with subprocess.Popen(command, cwd=turns.ROOT, stdout=subprocess.PIPE, text=True) as tool:
+    with subprocess.Popen(command, cwd=programs.ROOT, stdout=subprocess.PIPE, text=True) as tool:
         helper = psutil.Process(next(int(line) for line in tool.stdout if line.strip().isdigit()))
         tool.send_signal(number)
     assert becomes(helper, psutil.STATUS_ZOMBIE, "gone")
@@ -79,24 +80,24 @@ tool.main()
 @pytest.mark.parametrize(
     ("ending", "cause"), [("exit('no memory')", "(?s)failed.*no memory\n"), ("", "ended before")]
 )
-def test_a_side_that_stops_early_gives_no_figure(ending, cause):
+def test_a_program_that_stops_early_gives_no_figure(ending, cause):
     with pytest.raises(RunError, match=cause):
-        turns.time_steps({"a": side(f"print('step'); {ending}", "^step")}, 1, 1, 1)
+        turns.time_steps({"a": python_command(f"print('step'); {ending}", "^step")}, 1, 1, 1)
 
 
 def test_ratios_are_taken_within_a_turn():
-    assert turns.ratio([2, 12, 4], [1, 4, 4]) == {"median": 2, "lowest": 1, "highest": 3}
+    assert turns.summarise_ratios([2, 12, 4], [1, 4, 4]) == {"median": 2, "lowest": 1, "highest": 3}
 
 
-def test_a_side_is_timed_until_its_score():
+def test_a_program_is_timed_until_its_score():
     code = "import time; time.sleep(0.3); print('top1 0.5', flush=True); time.sleep(60)"
-    seconds, score = accuracy.timed_score("a", side(code, r"^top1 (.+)"))
+    seconds, score = accuracy.time_until_score("a", python_command(code, r"^top1 (.+)"))
     assert 0.3 <= seconds < 30 and score == 0.5
 
 
 def test_each_of_our_runs_is_held_against_a_peer_that_ran_once():
-    times, scores = accuracy.against(
-        "fast", {"ours": [(1, 0.7), (2, 0.8), (4, 0.9)], "a": [(8, 0.6)]}
+    times, scores = accuracy.build_rows(
+        "fast", {"fast": [Run(1, 0.7), Run(2, 0.8), Run(4, 0.9)], "a": [Run(8, 0.6)]}
     )
     assert (times["lowest"], times["median"], times["highest"]) == (0.125, 0.25, 0.5)
     assert scores["scores"] == [0.8, 0.6]

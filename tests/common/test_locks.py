@@ -11,7 +11,7 @@ from tests.contract.driver import ROOT
 from tools import lock
 
 FOLDERS = [*(run.parent for run in ROOT.glob("*/run.sh")), ROOT / "tools/peers"]
-LOCKS = {k: v for folder in FOLDERS for k, v in lock.environments(folder).items()}
+LOCKS = {k: v for folder in FOLDERS for k, v in lock.find_requirements(folder).items()}
 
 
 def versions(file):

@@ -12,56 +12,77 @@ from common.data import datasets
 from common.files import write_json
 from common.images import sets
 from tensorflow_vnet.config import HIPPOCAMPUS
-from tools.benchmark import page, sides
-from tools.benchmark.comparisons import COMPARISONS
-from tools.benchmark.turns import ROOT, Result, Side
+from tools.benchmark import page
+from tools.benchmark.commands import PEERS
+from tools.benchmark.comparisons import COMPARISONS, SCANS, Dataset
+from tools.benchmark.programs import ROOT, Command
+from tools.benchmark.result import Result
+
+_NOTED_INSTRUCTIONS = ("avx2", "avx512f", "avx512_bf16")
 
 
-def _data(folder: str, download: str) -> Path:
-    if not (given := os.environ.get("REPRISE_DATA")):
-        return (
-            datasets.download(HIPPOCAMPUS) if download == "hippocampus" else sets.locate(download)
+def _locate_data(dataset: Dataset) -> Path:
+    """Return the data's folder under REPRISE_DATA or, if that is not set, download the data."""
+    data_root = os.environ.get("REPRISE_DATA")
+    if not data_root:
+        if dataset == SCANS:
+            return datasets.download(HIPPOCAMPUS)
+        return sets.locate(dataset.download)
+    folder = Path(data_root, dataset.folder)
+    if not folder.is_dir():
+        raise errors.UsageError(
+            f"{data_root} has no folder {dataset.folder}. Without DATA, it is downloaded."
         )
-    if not Path(given, folder).is_dir():
-        raise errors.UsageError(f"{given} has no folder {folder}. Without DATA, it is downloaded.")
-    return Path(given, folder).resolve()
+    return folder.resolve()
 
 
-def _command(side: Side, data: Path) -> str:
-    """Return the command without local paths."""
-    words = [str(word).replace(str(data), data.name) for word in side.command]
-    words = [word.removeprefix(f"{ROOT}/") for word in words]
-    return shlex.join(["python" if word.endswith("/bin/python") else word for word in words])
+def _format_command(command: Command, data: Path) -> str:
+    """Return the command line without this machine's paths."""
+    words = []
+    for word in map(str, command.words):
+        portable = word.replace(str(data), data.name).removeprefix(f"{ROOT}/")
+        words.append("python" if portable.endswith("/bin/python") else portable)
+    return shlex.join(words)
 
 
-def _write(name: str, result: Result, data: Path) -> None:
-    flags = [flag for flag in ("avx2", "avx512f", "avx512_bf16") if machine.cpu_has(flag)]
+def _write_result(name: str, result: Result, data: Path) -> None:
+    """Store a comparison's result, with the commands, versions and hardware behind it."""
+    instructions = [flag for flag in _NOTED_INSTRUCTIONS if machine.cpu_has(flag)]
+    commands = {title: _format_command(command, data) for title, command in result.commands.items()}
     content = {
         "rows": result.rows,
         "measured": result.measured,
-        "commands": {title: _command(side, data) for title, side in result.sides.items()},
-        "peers": machine.read_pins(ROOT / sides.PEERS / "requirements.txt"),
-        "hardware": machine.describe_hardware() | {"instructions": flags},
+        "commands": commands,
+        "peers": machine.read_pins(ROOT / PEERS / "requirements.txt"),
+        "hardware": machine.describe_hardware() | {"instructions": instructions},
     }
     write_json(page.RESULTS / f"{name}.json", content)
+
+
+def _exit_on_signal(number: int, _frame: object) -> None:
+    """Exit by an exception, so that the programs are killed: a frozen one would never end."""
+    sys.exit(128 + number)  # the status that a shell gives for that signal
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("make benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(COMPARISONS))
-    names = parser.parse_args().names
-    if unknown := [name for name in names if name not in COMPARISONS]:
-        parser.error(f"there is no {unknown[0]}. Choose from {', '.join(COMPARISONS)}.")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # a frozen loader would never end by itself
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    for name in names or COMPARISONS:
-        if name.endswith("bfloat16") and not (names or machine.cpu_has("avx512_bf16")):
+    requested = parser.parse_args().names
+    for name in requested:
+        if name not in COMPARISONS:
+            parser.error(f"there is no {name}. Choose from {', '.join(COMPARISONS)}.")
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    signal.signal(signal.SIGHUP, _exit_on_signal)
+
+    for name in requested or COMPARISONS:
+        lacks_instructions = name.endswith("bfloat16") and not machine.cpu_has("avx512_bf16")
+        if lacks_instructions and not requested:
             errors.show(f"\nLeft out: {name}, since this CPU has no instructions for it.")
             continue
         errors.show(f"\n{name}")
-        compare, source = COMPARISONS[name]
-        data = _data(*source)
-        _write(name, compare(data), data)
+        compare, dataset = COMPARISONS[name]
+        data = _locate_data(dataset)
+        _write_result(name, compare(data), data)
 
 
 if __name__ == "__main__":

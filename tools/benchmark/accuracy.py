@@ -1,112 +1,157 @@
-"""Comparisons of accuracy against time. A clock starts with its process."""
+"""Comparisons of accuracy against time. A program's time includes the start of its process."""
 
 import csv
 import itertools
 import json
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import machine
 from common.errors import RunError, show
 from common.run.run_folder import require_summary
-from tools.benchmark import sides
-from tools.benchmark.sides import FIXRES, VNET
-from tools.benchmark.turns import Program, Result, Side, ratio
+from tools.benchmark.commands import FIXRES, VNET, build_peer, build_training
+from tools.benchmark.programs import Command, Program
+from tools.benchmark.result import Result
+from tools.benchmark.turns import summarise_ratios
 
-ROUNDS = 3
-_OUR_SCORE, _TIMMS_SCORE = r"^accuracy val epoch \d+ acc= (\S+)", r"^top1 (\S+)"
+_REPEATS = 3
+_FIXRES_SCORE = r"^accuracy val epoch \d+ acc= (\S+)"
+_TIMM_SCORE = r"^top1 (\S+)"
 
 
-def timed_score(name: str, side: Side) -> tuple[float, float]:
-    """Return the seconds until a side prints its score, and that score."""
-    with closing(Program(side)) as program:
-        if not (found := next(program.lines(), None)):
+class Run(NamedTuple):
+    seconds: float
+    score: float
+
+
+def time_until_score(name: str, command: Command) -> Run:
+    """Run a command until it prints its score, and return that with the seconds that it took."""
+    with closing(Program(command)) as program:
+        match = next(program.read_matches(), None)
+        if match is None:
             raise RunError(f"{name} ended without a score.")
-        show(f"{name}: {float(found[1]):.4f} after {program.seconds:.0f} s")
-        return round(program.seconds, 1), round(float(found[1]), 4)
+        score = float(match[1])
+        show(f"{name}: {score:.4f} after {program.seconds:.0f} s")
+        return Run(round(program.seconds, 1), round(score, 4))
 
 
-def against(work: str, runs: Mapping[str, list[tuple[float, float]]]) -> list[dict[str, Any]]:
-    """Return the rows of the first side against each other one, which may have run only once."""
-    (_, own), *peers = ((name, list(zip(*pairs, strict=True))) for name, pairs in runs.items())
+def _average_scores(runs: Sequence[Run]) -> float:
+    return round(statistics.fmean(run.score for run in runs), 4)
+
+
+def build_rows(recipe: str, runs: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
+    """Return rows of time and top-1 for the runs under `recipe`, against each other entry's.
+
+    A peer that ran only once is held against each of the recipe's runs.
+    """
+    app_runs = runs[recipe]
+    app_seconds = [run.seconds for run in app_runs]
     rows = []
-    for peer, (seconds, scores) in peers:
-        row = {"work": f"`{FIXRES}`, `{work}`", "peer": peer}
-        means = [round(statistics.fmean(values), 4) for values in (own[1], scores)]
-        rows.append(row | {"measure": "time"} | ratio(own[0], (seconds * ROUNDS)[: len(own[0])]))
-        rows.append(row | {"measure": "top-1", "scores": means})
+    for peer, peer_runs in runs.items():
+        if peer == recipe:
+            continue
+        paired_runs = itertools.islice(itertools.cycle(peer_runs), len(app_runs))
+        time_ratios = summarise_ratios(app_seconds, [run.seconds for run in paired_runs])
+        scores = [_average_scores(app_runs), _average_scores(peer_runs)]
+        row: dict[str, Any] = {"work": f"`{FIXRES}`, `{recipe}`", "peer": peer}
+        rows.append(row | {"measure": "time"} | time_ratios)
+        rows.append(row | {"measure": "top-1", "scores": scores})
     return rows
 
 
-def own_data(photos: Path) -> Result:
-    """Both sides have the same backbone, and bfloat16 if the CPU has it."""
-    precision = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
-    everyone = {
-        "own-data": sides.ours(FIXRES, photos, "--recipe own-data", _OUR_SCORE),
-        "timm's linear probe": sides.peer(
-            "timm_resnet", "probe", photos, *precision, line=_TIMMS_SCORE
+def compare_own_data(images: Path) -> Result:
+    """Compare FixRes's `own-data` with a linear probe in timm, on the same backbone.
+
+    Both use bfloat16 if the CPU has it.
+    """
+    precision_flags = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
+    commands = {
+        "own-data": build_training(FIXRES, images, "--recipe own-data", _FIXRES_SCORE),
+        "timm's linear probe": build_peer(
+            "timm_resnet", "probe", images, *precision_flags, line_pattern=_TIMM_SCORE
         ),
     }
-    with closing(Program(sides.peer("timm_resnet", "download", photos))) as download:
-        list(download.lines())
-    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in everyone}
-    for name in [*everyone] * ROUNDS:
-        runs[name].append(timed_score(name, everyone[name]))
-    return Result(against("own-data", runs), everyone, runs)
+    with closing(Program(build_peer("timm_resnet", "download", images))) as download:
+        download.run_to_end()  # so that no timed run waits for the backbone
+    runs: dict[str, list[Run]] = {name: [] for name in commands}
+    for _ in range(_REPEATS):
+        for name, command in commands.items():
+            runs[name].append(time_until_score(name, command))
+    return Result(build_rows("own-data", runs), commands, runs)
 
 
-def imagenette_fast(photos: Path) -> Result:
-    """Our three seeds run before, between and after the two slower sides."""
+def compare_imagenette_fast(images: Path) -> Result:
+    """Compare three seeds of FixRes's `imagenette-fast` with two slower trainings.
+
+    The seeds run before, between and after those, in case the machine's speed changes.
+    """
     seeds = {
-        f"seed {seed}": sides.ours(
-            FIXRES, photos, f"--recipe imagenette-fast --seed {seed}", _OUR_SCORE
+        f"seed {seed}": build_training(
+            FIXRES, images, f"--recipe imagenette-fast --seed {seed}", _FIXRES_SCORE
         )
-        for seed in range(ROUNDS)
+        for seed in range(_REPEATS)
     }
-    others = {
-        "our recipe `imagenette`": sides.ours(
-            FIXRES, photos, "--recipe imagenette --eval-interval 30", _OUR_SCORE
+    peers = {
+        "our recipe `imagenette`": build_training(
+            FIXRES, images, "--recipe imagenette --eval-interval 30", _FIXRES_SCORE
         ),
-        "timm with Muon": sides.peer(
-            "timm_scratch", photos, "muon", "0.02", "7", line=_TIMMS_SCORE
+        # Its arguments are the optimiser, the learning rate and the epochs.
+        "timm with Muon": build_peer(
+            "timm_scratch", images, "muon", "0.02", "7", line_pattern=_TIMM_SCORE
         ),
     }
-    runs: dict[str, list[tuple[float, float]]] = {"imagenette-fast": []}
-    for seed, other in itertools.zip_longest(seeds, others):
-        runs["imagenette-fast"].append(timed_score(seed, seeds[seed]))
-        if other:
-            runs[other] = [timed_score(other, others[other])]
-    return Result(against("imagenette-fast", runs), seeds | others, runs)
+    runs: dict[str, list[Run]] = {"imagenette-fast": []}
+    for seed, peer in itertools.zip_longest(seeds, peers):
+        runs["imagenette-fast"].append(time_until_score(seed, seeds[seed]))
+        if peer:
+            runs[peer] = [time_until_score(peer, peers[peer])]
+    return Result(build_rows("imagenette-fast", runs), seeds | peers, runs)
 
 
-def _auto(side: Side) -> dict[str, Any]:
-    with closing(Program(side)) as program:
-        list(program.lines())
-        seconds, run = round(program.seconds), program.folder / "run"
-        dice = require_summary(run).metrics["dice"]
-        with (run / "cases.csv").open(encoding="utf-8-sig") as file:
+class _SegmentationRun(NamedTuple):
+    figures: dict[str, Any]  # to be stored: its "seconds", and the "dice" of each label
+    cases: list[str]  # those that were scored
+
+
+def _run_vnet(command: Command) -> _SegmentationRun:
+    with closing(Program(command)) as program:
+        program.run_to_end()
+        seconds = round(program.seconds)
+        run_folder = program.folder / "run"
+        dice_by_label = require_summary(run_folder).metrics["dice"]
+        with (run_folder / "cases.csv").open(encoding="utf-8-sig") as file:
             cases = sorted({row["case"] for row in csv.DictReader(file)})
-    return {"seconds": seconds, "dice": list(dice.values()), "cases": cases}
+    return _SegmentationRun({"seconds": seconds, "dice": list(dice_by_label.values())}, cases)
 
 
-def _nnunet(side: Side) -> dict[str, Any]:
-    with closing(Program(side)) as program:
-        (found,) = program.lines()
-        return {"seconds": round(program.seconds), **json.loads(found[1])}
+def _run_nnunet(command: Command) -> _SegmentationRun:
+    with closing(Program(command)) as program:
+        (result_line,) = program.run_to_end()
+        seconds = round(program.seconds)
+    printed = json.loads(result_line[1])
+    cases = printed.pop("cases")
+    return _SegmentationRun({"seconds": seconds, **printed}, cases)
 
 
-def auto(task: Path) -> Result:
-    """nnU-Net's steps alone get the time of our whole command."""
-    everyone = {"auto": sides.ours(VNET, task, "--recipe auto")}
-    own = _auto(everyone["auto"])
-    seconds = own["seconds"]
-    everyone["nnU-Net"] = sides.peer("nnunet", task, "work", str(seconds), line="^result (.*)")
-    theirs = _nnunet(everyone["nnU-Net"]) | {"training_seconds": seconds}
-    if theirs.pop("cases") != own.pop("cases"):
+def compare_auto(task: Path) -> Result:
+    """Compare V-Net's `auto` with nnU-Net, whose steps alone get the time of our whole command."""
+    vnet_command = build_training(VNET, task, "--recipe auto")
+    vnet = _run_vnet(vnet_command)
+    seconds = vnet.figures["seconds"]
+    nnunet_command = build_peer("nnunet", task, "work", str(seconds), line_pattern="^result (.*)")
+    nnunet = _run_nnunet(nnunet_command)
+    if nnunet.cases != vnet.cases:
         raise RunError("nnU-Net's fold 0 has other cases than ours, so the scores differ in kind.")
-    row = {"work": f"`{VNET}`, `auto`", "peer": "nnU-Net, as long", "measure": "Dice"}
-    scores = [round(statistics.fmean(each["dice"]), 4) for each in (own, theirs)]
-    return Result([row | {"scores": scores}], everyone, {"auto": own, "nnU-Net": theirs})
+
+    row = {
+        "work": f"`{VNET}`, `auto`",
+        "peer": "nnU-Net, as long",
+        "measure": "Dice",
+        "scores": [round(statistics.fmean(run.figures["dice"]), 4) for run in (vnet, nnunet)],
+    }
+    commands = {"auto": vnet_command, "nnU-Net": nnunet_command}
+    measured = {"auto": vnet.figures, "nnU-Net": nnunet.figures | {"training_seconds": seconds}}
+    return Result([row], commands, measured)

@@ -1,15 +1,25 @@
 """The comparisons by name, in the order in which they are run and shown, each with its data."""
 
+from typing import NamedTuple
+
 from tools.benchmark import accuracy, speed
 
-# The folder under DATA, and the download that is taken without DATA.
-PHOTOS, SCANS = ("flowers", "flowers-subset"), ("Task04_Hippocampus", "hippocampus")
+
+class Dataset(NamedTuple):
+    folder: str  # under the folder that `make benchmark DATA=...` names
+    download: str  # what is downloaded without DATA
+
+
+FLOWERS = Dataset("flowers", "flowers-subset")
+IMAGENETTE = Dataset("imagenette", "imagenette-subset")
+SCANS = Dataset("Task04_Hippocampus", "hippocampus")
+
 COMPARISONS = {
-    "resnet50": (speed.resnet50, PHOTOS),
-    "resnet50-bfloat16": (speed.resnet50_bfloat16, PHOTOS),
-    "vnet": (speed.vnet, SCANS),
-    "gc": (speed.gc, PHOTOS),
-    "own-data": (accuracy.own_data, PHOTOS),
-    "imagenette-fast": (accuracy.imagenette_fast, ("imagenette", "imagenette-subset")),
-    "auto": (accuracy.auto, SCANS),
+    "resnet50": (speed.compare_resnet50, FLOWERS),
+    "resnet50-bfloat16": (speed.compare_resnet50_bfloat16, FLOWERS),
+    "vnet": (speed.compare_vnet, SCANS),
+    "gc": (speed.compare_gradient_checkpointing, FLOWERS),
+    "own-data": (accuracy.compare_own_data, FLOWERS),
+    "imagenette-fast": (accuracy.compare_imagenette_fast, IMAGENETTE),
+    "auto": (accuracy.compare_auto, SCANS),
 }

@@ -6,56 +6,70 @@ from pathlib import Path
 from typing import Any
 
 from tools.benchmark.comparisons import COMPARISONS
-from tools.benchmark.turns import ROOT
+from tools.benchmark.programs import ROOT
 
 HEADER = ("Work", "Peer", "Measure", "Ours against the peer")
 RESULTS = ROOT / "results"
-_PANELS = {
+_PANEL_TITLES = {
     "own-data": "Flowers, top-1",
     "imagenette-fast": "Imagenette, top-1",
     "auto": "Hippocampus, Dice",
 }
+_PANEL_WIDTH = 3.6  # inches
+_PANEL_HEIGHT = 3
 
 
-def _read() -> dict[str, Any]:
+def _read_results() -> dict[str, Any]:
+    """Return the stored result of each comparison that has been run, by its name."""
     files = {name: RESULTS / f"{name}.json" for name in COMPARISONS}
     return {name: json.loads(file.read_bytes()) for name, file in files.items() if file.exists()}
 
 
-def _figure(row: dict[str, Any]) -> str:
+def _format_outcome(row: dict[str, Any]) -> str:
+    """Return a row's last cell: the two scores, or a ratio with its range."""
     if "scores" in row:
         return " against ".join(f"{score:.4f}" for score in row["scores"])
-    spread = f" ({row['lowest']:.2f} to {row['highest']:.2f})"
-    return f"{row['median']:.2f} times{spread if row['lowest'] < row['highest'] else ''}"
+    text = f"{row['median']:.2f} times"
+    if row["lowest"] < row["highest"]:
+        text += f" ({row['lowest']:.2f} to {row['highest']:.2f})"
+    return text
 
 
-def rows() -> list[list[str]]:
-    found = [row for result in _read().values() for row in result["rows"]]
-    return [[row["work"], row["peer"], row["measure"], _figure(row)] for row in found]
+def build_table() -> list[list[str]]:
+    """Return the cells of each row under `HEADER`."""
+    table = []
+    for result in _read_results().values():
+        for row in result["rows"]:
+            table.append([row["work"], row["peer"], row["measure"], _format_outcome(row)])
+    return table
 
 
-def _points(name: str, measured: dict[str, Any]) -> dict[str, list[list[float]]]:
-    """Return each side's runs, as their seconds and their scores."""
-    if name != "auto":
+def _extract_points(comparison: str, measured: dict[str, Any]) -> dict[str, list[list[float]]]:
+    """Return the seconds and the score of each run, by the program's name."""
+    if comparison != "auto":  # the classifiers' runs are stored in that form
         return measured
-    return {
-        side: [[run.get("training_seconds", run["seconds"]), statistics.fmean(run["dice"])]]
-        for side, run in measured.items()
-    }
+    points = {}
+    for program, run in measured.items():
+        seconds = run.get("training_seconds", run["seconds"])
+        points[program] = [[seconds, statistics.fmean(run["dice"])]]
+    return points
 
 
 def plot(file: Path) -> None:
+    """Draw the scores against the minutes, with a panel for each comparison of accuracy."""
     from matplotlib.figure import Figure
 
-    results = {name: result for name, result in _read().items() if name in _PANELS}
-    figure = Figure(figsize=(3.6 * len(results), 3), layout="constrained")
-    for place, (name, result) in enumerate(results.items(), start=1):
-        axes = figure.add_subplot(1, len(results), place)
-        for side, runs in _points(name, result["measured"]).items():
-            seconds, scores = zip(*runs, strict=True)
-            axes.scatter([own / 60 for own in seconds], scores, label=side.replace("`", ""))
-        axes.set(title=_PANELS[name], xlabel="minutes", ylim=(0.7, 1))
-        axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
+    results = {name: result for name, result in _read_results().items() if name in _PANEL_TITLES}
+    figure = Figure(figsize=(_PANEL_WIDTH * len(results), _PANEL_HEIGHT), layout="constrained")
+    for column, (name, result) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(1, len(results), column)
+        for program, points in _extract_points(name, result["measured"]).items():
+            minutes = [seconds / 60 for seconds, _ in points]
+            scores = [score for _, score in points]
+            axes.scatter(minutes, scores, label=program.replace("`", ""))
+        axes.set(title=_PANEL_TITLES[name], xlabel="minutes", ylim=(0.7, 1))
+        _, right_edge = axes.get_xlim()
+        axes.set_xlim(0, 1.1 * right_edge)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left" if name == "imagenette-fast" else "lower left")

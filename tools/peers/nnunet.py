@@ -17,19 +17,22 @@ import torch
 
 from common import machine
 
-DATASET = "4"
+DATASET_ID = "4"  # nnU-Net numbers its data sets; the Decathlon's hippocampus has this one
 BATCH_SIZE = 2  # with its plan's 9, a CPU takes too few steps to learn
 
 
+def _run_tool(name: str, *flags: str) -> None:
+    """Run one of nnU-Net's commands, from this Python's environment."""
+    subprocess.run([Path(sys.executable).with_name(f"nnUNetv2_{name}"), *flags], check=True)
+
+
 def _prepare(task: Path, work: Path) -> None:
+    """Point nnU-Net's variables at the work folder, and convert, plan and preprocess the task."""
     for name in ("raw", "preprocessed", "results"):
         os.environ[f"nnUNet_{name}"] = str(work / name)
     os.environ["nnUNet_n_proc_DA"] = "1"  # the cores are needed for the network
-    for tool, *flags in (
-        ("convert_MSD_dataset", "-i", str(task), "-overwrite_id", DATASET, "-np", "2"),
-        ("plan_and_preprocess", "-d", DATASET, "-c", "3d_fullres", "-np", "2", "-npfp", "2"),
-    ):
-        subprocess.run([Path(sys.executable).with_name(f"nnUNetv2_{tool}"), *flags], check=True)
+    _run_tool("convert_MSD_dataset", "-i", str(task), "-overwrite_id", DATASET_ID, "-np", "2")
+    _run_tool("plan_and_preprocess", "-d", DATASET_ID, "-c", "3d_fullres", "-np", "2", "-npfp", "2")
 
 
 def _set_batch_size(work: Path) -> None:
@@ -39,25 +42,32 @@ def _set_batch_size(work: Path) -> None:
     file.write_text(json.dumps(plans), encoding="utf-8")
 
 
-def _in_bfloat16(network: Any) -> None:
-    """nnU-Net mixes precisions only on a GPU. Its loss stays in float32."""
+def _switch_to_bfloat16(network: Any) -> None:
+    """Make the network compute in bfloat16, as nnU-Net does not on a CPU. Logits stay float32."""
     forward = network.to(memory_format=torch.channels_last_3d).forward
 
-    def mixed(volumes: torch.Tensor) -> Any:
+    def forward_in_bfloat16(volumes: torch.Tensor) -> Any:
         with torch.autocast("cpu", torch.bfloat16):
             logits = forward(volumes.contiguous(memory_format=torch.channels_last_3d))
-        return [own.float() for own in logits] if isinstance(logits, list) else logits.float()
+        if isinstance(logits, list):  # deep supervision has logits at several resolutions
+            return [level.float() for level in logits]
+        return logits.float()
 
-    network.forward = mixed
+    network.forward = forward_in_bfloat16
 
 
 def _train(trainer: Any, seconds: float) -> int:
+    """Train for that long, with the whole schedule spread over it. Return the number of steps."""
     trainer.on_train_start()
     if machine.cpu_has("avx512_bf16"):
-        _in_bfloat16(trainer.network)
+        _switch_to_bfloat16(trainer.network)
     trainer.network.train()
-    steps, started = 0, time.perf_counter()
-    while (progress := (time.perf_counter() - started) / seconds) < 1:
+    steps = 0
+    started = time.perf_counter()
+    while True:
+        progress = (time.perf_counter() - started) / seconds
+        if progress >= 1:
+            break
         trainer.lr_scheduler.step(progress * trainer.num_epochs)
         loss = trainer.train_step(next(trainer.dataloader_train))["loss"]
         steps += 1
@@ -67,18 +77,20 @@ def _train(trainer: Any, seconds: float) -> int:
 
 
 def main(task: Path, work: Path, seconds: float) -> None:
+    """Train and validate, and print the steps, each label's Dice and the validation cases."""
     _prepare(task, work)
     _set_batch_size(work)
-    from nnunetv2.run.run_training import get_trainer_from_args  # it reads those variables
+    from nnunetv2.run.run_training import get_trainer_from_args  # after the variables are set
 
-    trainer = get_trainer_from_args(DATASET, "3d_fullres", 0, device=torch.device("cpu"))
+    trainer = get_trainer_from_args(DATASET_ID, "3d_fullres", fold=0, device=torch.device("cpu"))
     steps = _train(trainer, seconds)
     trainer.perform_actual_validation()
     scores = json.loads(Path(trainer.output_folder, "validation", "summary.json").read_bytes())
+    _, validation_cases = trainer.do_split()
     result = {
         "steps": steps,
         "dice": [label["Dice"] for label in scores["mean"].values()],
-        "cases": sorted(trainer.do_split()[1]),
+        "cases": sorted(validation_cases),
     }
     print(f"result {json.dumps(result)}", flush=True)
 

@@ -5,7 +5,6 @@
 It has the network, the batch and the precision of FixRes's recipe fast, and its range of crops.
 """
 
-import itertools
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,41 +18,58 @@ from torch.nn.functional import cross_entropy
 
 from common import machine
 
-SIDE, BATCH = 64, 128
+INPUT_SHAPE = (3, 64, 64)
+BATCH_SIZE = 128
+CROP_AREAS = (0.36, 1)  # the smallest and the largest, as fractions of the image
 
 
-def _loader(folder: Path, **options: Any) -> Any:
-    fixed: Any = {"color_jitter": 0, "num_workers": 1, "device": torch.device("cpu")}
-    images = create_dataset("", str(folder))
+def _create_loader(folder: Path, **options: Any) -> Any:
     return create_loader(
-        images, (3, SIDE, SIDE), BATCH, interpolation="bilinear", **fixed, **options
+        create_dataset("", str(folder)),  # without a name, it reads class folders
+        INPUT_SHAPE,
+        BATCH_SIZE,
+        interpolation="bilinear",
+        color_jitter=0,
+        num_workers=1,
+        device=torch.device("cpu"),
+        **options,
     )
 
 
-def main(data: Path, name: str, rate: float, epochs: int) -> None:
+def _compute_logits(network: Any, images: torch.Tensor) -> Any:
+    with torch.autocast("cpu", torch.bfloat16, enabled=machine.cpu_has("avx512_bf16")):
+        return network(images.contiguous(memory_format=torch.channels_last)).float()
+
+
+def main(data: Path, optimizer_name: str, learning_rate: float, epochs: int) -> None:
+    """Train on train/, and print top-1 on val/."""
     torch.manual_seed(0)
-    loader = _loader(data / "train", is_training=True, scale=(0.36, 1))
-    network: Any = timm.create_model(
-        "resnet10t", num_classes=len(loader.dataset.reader.class_to_idx)
-    )
+    loader = _create_loader(data / "train", is_training=True, scale=CROP_AREAS)
+    classes = len(loader.dataset.reader.class_to_idx)
+    network: Any = timm.create_model("resnet10t", num_classes=classes)
     network.to(memory_format=torch.channels_last)
-    optimizer, steps = create_optimizer_v2(network, name, rate, 0.05), epochs * len(loader)
-    schedule = CosineLRScheduler(optimizer, steps, warmup_t=steps // 8, t_in_epochs=False)
-    batches = itertools.chain.from_iterable(itertools.repeat(loader, epochs))
+    optimizer = create_optimizer_v2(network, optimizer_name, learning_rate, weight_decay=0.05)
+    total_steps = epochs * len(loader)
+    schedule = CosineLRScheduler(
+        optimizer, total_steps, warmup_t=total_steps // 8, t_in_epochs=False
+    )
 
-    def logits(images: torch.Tensor) -> Any:
-        with torch.autocast("cpu", torch.bfloat16, enabled=machine.cpu_has("avx512_bf16")):
-            return network(images.contiguous(memory_format=torch.channels_last)).float()
+    step = 0
+    for _ in range(epochs):
+        for images, labels in loader:
+            step += 1
+            schedule.step_update(step)
+            optimizer.zero_grad()
+            loss = cross_entropy(_compute_logits(network, images), labels, label_smoothing=0.1)
+            loss.backward()
+            optimizer.step()
 
-    for step, (images, labels) in enumerate(batches, start=1):
-        schedule.step_update(step)
-        optimizer.zero_grad()
-        cross_entropy(logits(images), labels, label_smoothing=0.1).backward()
-        optimizer.step()
     network.eval()
+    is_right = []
     with torch.inference_mode():
-        hits = [logits(images).argmax(1) == labels for images, labels in _loader(data / "val")]
-    print(f"top1 {torch.cat(hits).float().mean():.4f}", flush=True)
+        for images, labels in _create_loader(data / "val"):
+            is_right.append(_compute_logits(network, images).argmax(1) == labels)
+    print(f"top1 {torch.cat(is_right).float().mean():.4f}", flush=True)
 
 
 if __name__ == "__main__":

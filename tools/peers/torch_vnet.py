@@ -9,62 +9,93 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-SIDE, BATCH, LABELS = 32, 2, 3
+VOLUME_SHAPE = (32, 32, 32)
+BATCH_SIZE = 2
+LABELS = 3
+_SPATIAL_AXES = (2, 3, 4)
 
 
-def _unit(convolution: Any) -> nn.Module:
-    return nn.Sequential(convolution, nn.BatchNorm3d(convolution.out_channels, 1e-3), nn.ReLU(True))
+def _add_bn_relu(convolution: Any) -> nn.Module:
+    norm = nn.BatchNorm3d(convolution.out_channels, eps=1e-3)
+    return nn.Sequential(convolution, norm, nn.ReLU(inplace=True))
 
 
-def _block(width: int) -> nn.Module:
-    return nn.Sequential(*(_unit(nn.Conv3d(width, width, 3, padding=1)) for _ in range(3)))
+def _create_block(width: int) -> nn.Module:
+    """Return three convolutions that keep the shape."""
+    return nn.Sequential(*(_add_bn_relu(nn.Conv3d(width, width, 3, padding=1)) for _ in range(3)))
+
+
+def _create_downsampling(inputs: int, outputs: int) -> nn.Module:
+    return _add_bn_relu(nn.Conv3d(inputs, outputs, kernel_size=2, stride=2))
+
+
+def _create_upsampling(inputs: int, outputs: int) -> nn.Module:
+    return _add_bn_relu(nn.ConvTranspose3d(inputs, outputs, kernel_size=2, stride=2))
 
 
 class VNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.first = _unit(nn.Conv3d(1, 16, 3, padding=1))
-        self.down = nn.ModuleList(_unit(nn.Conv3d(w // 2, w, 2, 2)) for w in (32, 64, 128))
-        self.encoder = nn.ModuleList(map(_block, (32, 64, 128)))
-        self.up = nn.ModuleList(_unit(nn.ConvTranspose3d(128, w, 2, 2)) for w in (64, 32))
-        self.decoder = nn.ModuleList(map(_block, (128, 64)))
-        self.last = _unit(nn.ConvTranspose3d(64, 16, 2, 2))
+        encoder_widths = (32, 64, 128)
+        self.stem = _add_bn_relu(nn.Conv3d(1, 16, 3, padding=1))
+        self.down = nn.ModuleList(
+            _create_downsampling(width // 2, width) for width in encoder_widths
+        )
+        self.encoder = nn.ModuleList(_create_block(width) for width in encoder_widths)
+        self.up = nn.ModuleList([_create_upsampling(128, 64), _create_upsampling(128, 32)])
+        self.decoder = nn.ModuleList([_create_block(128), _create_block(64)])
+        self.last_up = _create_upsampling(64, 16)
         self.output = nn.Conv3d(16, LABELS, 3, padding=1)
 
     def forward(self, volumes: torch.Tensor) -> Any:
-        x, skips = self.first(volumes) + volumes, []
+        x = self.stem(volumes) + volumes
+        skips = []
         for down, block in zip(self.down, self.encoder, strict=True):
             x = down(x)
             x = x + block(x)
             skips.append(x)
-        for up, block, skip in zip(self.up, self.decoder, skips[-2::-1], strict=True):
-            x = torch.cat([up(x), skip], 1)
+        skips.pop()  # the deepest level is `x` itself
+        for up, block in zip(self.up, self.decoder, strict=True):
+            x = torch.cat([up(x), skips.pop()], 1)
             x = x + block(x)
-        return self.output(self.last(x))
+        return self.output(self.last_up(x))
 
 
-def _read(paths: list[Path], mode: str) -> torch.Tensor:
+def _read_volumes(paths: list[Path], interpolation: str) -> torch.Tensor:
+    """Return NIfTI files as one batch with one channel, each resized to `VOLUME_SHAPE`."""
     import nibabel
 
-    images: list[Any] = [nibabel.load(path) for path in paths]
-    arrays = (torch.from_numpy(image.get_fdata()).float()[None, None] for image in images)
-    return torch.cat([functional.interpolate(array, (SIDE,) * 3, mode=mode) for array in arrays])
+    volumes = []
+    for path in paths:
+        image: Any = nibabel.load(path)
+        volume = torch.from_numpy(image.get_fdata()).float()[None, None]
+        volumes.append(functional.interpolate(volume, VOLUME_SHAPE, mode=interpolation))
+    return torch.cat(volumes)
 
 
-def train(task: Path) -> None:
+def _compute_dice_loss(logits: torch.Tensor, masks: torch.Tensor) -> Any:
+    """Return one minus the soft Dice score, summed over the labels and averaged over the batch."""
+    predicted = logits.softmax(1)
+    truth = functional.one_hot(masks, LABELS).movedim(-1, 1)
+    dice = 2 * (predicted * truth).sum(_SPATIAL_AXES) / (predicted + truth).sum(_SPATIAL_AXES)
+    return (1 - dice).sum(1).mean()
+
+
+def train_forever(task: Path) -> None:
+    """Train on a Decathlon task until the process is killed, and print a line for each step."""
     cases = json.loads((task / "dataset.json").read_bytes())["training"]
-    volumes = functional.instance_norm(_read([task / c["image"] for c in cases], "trilinear"))
-    masks = _read([task / c["label"] for c in cases], "nearest")[:, 0].long()
+    volumes = _read_volumes([task / case["image"] for case in cases], "trilinear")
+    volumes = functional.instance_norm(volumes)
+    masks = _read_volumes([task / case["label"] for case in cases], "nearest")[:, 0].long()
     network: Any = VNet()
     network.to(memory_format=torch.channels_last_3d)
-    optimizer = torch.optim.RMSprop(network.parameters(), 1e-4, 0.9, centered=True, foreach=True)
+    optimizer = torch.optim.RMSprop(
+        network.parameters(), lr=1e-4, alpha=0.9, centered=True, foreach=True
+    )
     while True:
-        chosen = torch.randint(len(volumes), (BATCH,))
-        logits = network(volumes[chosen].contiguous(memory_format=torch.channels_last_3d))
-        predicted = logits.softmax(1)
-        truth = functional.one_hot(masks[chosen], LABELS).movedim(-1, 1)
-        dice = 2 * (predicted * truth).sum((2, 3, 4)) / (predicted + truth).sum((2, 3, 4))
-        loss = (1 - dice).sum(1).mean()
+        indices = torch.randint(len(volumes), (BATCH_SIZE,))
+        logits = network(volumes[indices].contiguous(memory_format=torch.channels_last_3d))
+        loss = _compute_dice_loss(logits, masks[indices])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -72,4 +103,4 @@ def train(task: Path) -> None:
 
 
 if __name__ == "__main__":
-    train(Path(sys.argv[1]))
+    train_forever(Path(sys.argv[1]))

@@ -1,0 +1,60 @@
+"""The commands that `make benchmark` times: an app's as a user types it, and a peer's script.
+
+A *peer* is a program that people would use instead of the app.
+"""
+
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from tools.benchmark.programs import ROOT, Command
+
+PEERS = "tools/peers"
+FIXRES = "pytorch_fixres_npu"
+PADDLE = "paddle_resnet"
+EPL = "tensorflow_epl_resnet"
+VNET = "tensorflow_vnet"
+
+# What `machine.keep_freed_memory` does in the apps. PyTorch's tuning guide gives like advice.
+_TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_STEP_PATTERNS = {
+    FIXRES: r"^\[\d+, \d+\] loss",
+    PADDLE: r"Iteration: \d+ .*train\.loss",
+    EPL: r"^\[Iteration \d+",
+    VNET: r"total_loss",
+}
+# ResNet-50 v1.5 under SGD with momentum, on random crops and flips.
+_RESNET50_FLAGS = {
+    FIXRES: "--repeats 1 --jitter 0 --lr 0.004 --print-interval 1",
+    PADDLE: "--lr 0.001 --print-interval 1",
+    EPL: "--resnet-version torchvision --optimizer sgd --lr 0.001",
+}
+
+
+@cache
+def find_python(folder: str) -> str:
+    """Return the Python of an app or of the peers, whose environment is installed on first use."""
+    setup = ["env", "PYTHON=", "bash", str(ROOT / "common" / "setup.sh"), str(ROOT / folder)]
+    return subprocess.check_output(setup, text=True).strip()
+
+
+def build_training(app: str, data: Path, flags: str, line_pattern: str | None = None) -> Command:
+    """Return an app's training on the CPU. Unless a pattern is given, its steps' lines count."""
+    words = ["bash", str(ROOT / app / "run.sh"), "train", *flags.split()]
+    words += ["--data", str(data), "--device", "cpu", "--out", "run"]
+    variables = {
+        "PYTHON": find_python(app),
+        "REPRISE_CACHE": "cache",  # an empty one in the scratch folder, as at a first start
+    }
+    return Command(words, line_pattern or _STEP_PATTERNS[app], variables)
+
+
+def build_resnet50(app: str, images: Path, flags: str = "", batch_size: int = 16) -> Command:
+    """Return an app's training of ResNet-50, set up to do the same work in every app."""
+    return build_training(app, images, f"{_RESNET50_FLAGS[app]} --batch-size {batch_size} {flags}")
+
+
+def build_peer(script: str, *arguments: str | Path, line_pattern: str = "^step ") -> Command:
+    """Return the command that runs a script of tools/peers."""
+    words = [find_python(PEERS), "-m", f"tools.peers.{script}", *arguments]
+    return Command(words, line_pattern, _TUNED_MALLOC)
