@@ -4,7 +4,8 @@ Calling two files the same takes an image out of a score, so it needs proof. Equ
 For others, the perceptual hash proposes pairs, and all of these must hold:
 
 1. The two have the same labels, and few others look like them. A fixed camera makes crowds.
-2. They differ in size or in compression. Else they are two exposures from one camera.
+2. They differ in size or in compression, or else are lossy files in a set of varied images. Other
+   pairs are two exposures from one camera.
 3. Their pixels agree everywhere, and also in their grain, which another exposure would not share.
 """
 
@@ -17,7 +18,7 @@ from PIL import Image
 
 from common.data import perceptual_hashes, threads
 from common.images import stratify
-from common.images.reading.survey import Facts
+from common.images.reading.survey import LOSSLESS, Facts
 
 Floats = NDArray[np.float32]
 
@@ -27,9 +28,8 @@ _COLOUR_ERROR = 3  # levels of a mean, beyond which two images are not even read
 _COMPARED_SIDE = 64
 _LARGEST_ERROR = 0.22  # at any place, as a share of the range of brightness
 _LARGEST_SHIFT = 0.02  # of a channel's mean, likewise
-# A record of what weights have seen keeps hashes only for a set with few look-alikes.
-_MOST_LOOK_ALIKES = 0.1
-_MOST_HASHES = 250_000
+_MOST_LOOK_ALIKES = 0.1  # the share of a varied set; only then does a hash tell an image apart
+_MOST_HASHES = 250_000  # in a record of what weights have seen
 
 
 class Copies(NamedTuple):
@@ -81,10 +81,12 @@ def _could_be_copies(
     is_crowded = (look_alikes[pairs] >= _CROWD).any(1)
     forms = np.column_stack([facts["width"], facts["height"], facts["encoding"]])
     has_other_form = (forms[pairs[:, 0]] != forms[pairs[:, 1]]).any(1)
+    is_varied_set = np.count_nonzero(look_alikes) <= _MOST_LOOK_ALIKES * len(facts)
+    may_be_saved_again = has_other_form | (is_varied_set & (forms[pairs[:, 0], 2] != LOSSLESS))
     have_same_labels = np.array([labels[a] == labels[b] for a, b in pairs.tolist()], bool)
     colours = facts["colour"].astype(np.int16)
     have_same_colour = np.abs(colours[pairs[:, 0]] - colours[pairs[:, 1]]).max(1) <= _COLOUR_ERROR
-    return np.asarray(~is_crowded & has_other_form & have_same_labels & have_same_colour)
+    return np.asarray(~is_crowded & may_be_saved_again & have_same_labels & have_same_colour)
 
 
 def find(facts: Facts, labels: Sequence[object], read: Callable[[int], Image.Image]) -> Copies:

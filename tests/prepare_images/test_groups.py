@@ -231,3 +231,11 @@ def test_an_image_that_is_resized_and_saved_again_is_a_copy_within_its_class(
             save(image.resize(size), tmp_path / f"data/val/a/{number}.jpg", quality=quality)
     reasons = {row.file: row.left_out for row in prepare(tmp_path / "data").rows if row.left_out}
     assert reasons == {f"val/a/{n}.jpg": f"copy of train/a/{n}.png" for n in range(0, 10, 2)}
+
+
+def test_among_varied_photos_a_file_that_was_saved_again_alike_is_a_copy(tmp_path):
+    for number in range(40):
+        save(picture(number), tmp_path / f"data/train/{'ab'[number % 2]}/{number}.jpg", quality=95)
+    with Image.open(tmp_path / "data/train/a/0.jpg") as image:
+        save(image, tmp_path / "data/val/a/again.jpg", quality=95)
+    assert prepare(tmp_path / "data").rows[-1].left_out == "copy of train/a/0.jpg"
