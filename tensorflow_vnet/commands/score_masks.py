@@ -54,7 +54,7 @@ def _with_labels(config: Config, found: Task, predicted: dict[Case, Path]) -> Ta
 def _score(
     config: Config, found: Task, predicted: dict[Case, Path], case: Case
 ) -> tuple[NDArray[Any], NDArray[np.float64], Counter[str]]:
-    grid = case.source.read(found.rules.is_literal)
+    grid = case.source.read(is_literal=found.rules.is_literal)
     mask, mended_prediction = masks.read([predicted[case]], grid, found.labels, found.rules)
     truth, mended_truth = masks.read(case.masks, grid, found.labels, found.rules)
     distances = surfaces.by_label(mask, truth, grid.spacing, config.surface_tolerance)

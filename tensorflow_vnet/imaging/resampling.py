@@ -14,7 +14,7 @@ from scipy import ndimage
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.imaging.files.volumes import MAX_VOXELS
+from tensorflow_vnet.imaging.files.nifti import MAX_VOXELS, format_spacing
 from tensorflow_vnet.imaging.label_map import UNKNOWN, Box, LabelMap
 
 Floats = NDArray[np.float32]
@@ -63,7 +63,7 @@ def check_size(config: Config, path: Path, shape: Sequence[int], spacing: Any) -
     """Refuse a scan that would have too many voxels at the plan's spacing."""
     if np.prod(np.multiply(shape, spacing) / config.spacing) > MAX_VOXELS:
         raise UsageError(
-            f"{path} has voxels of {' x '.join(f'{side:.3g}' for side in spacing)} mm, so at "
+            f"{path} has voxels of {format_spacing(spacing)} mm, so at "
             f"--spacing it would pass the limit of {MAX_VOXELS:,} voxels. Check its header's units."
         )
 

@@ -21,33 +21,41 @@ def to_voxels(scan: Volume) -> Floats:
     return np.linalg.inv(itk_files.FLIP @ scan.affine)
 
 
-def _numbers(contour: Any) -> Any:
-    """In Explicit VR, a value of over 64 kB is stored as UN, which pydicom leaves as bytes."""
+def _get_coordinates(contour: Any) -> Any:
+    """Return a contour's flat list of x, y and z.
+
+    In Explicit VR, a value of over 64 kB is stored as UN, which pydicom leaves as bytes.
+    """
     numbers = contour.ContourData
     return numbers.strip(b"\0 ").split(b"\\") if isinstance(numbers, bytes) else numbers
 
 
-def _corners(numbers: Any, matrix: Floats) -> Floats:
+def _to_corners(numbers: Any, matrix: Floats) -> Floats:
+    """Return a row for each point of a flat list of x, y and z, mapped by an affine matrix."""
     return np.asarray(np.array(numbers, float).reshape(-1, 3) @ matrix[:3, :3].T + matrix[:3, 3])
 
 
 def _read_corners(contours: Sequence[Any], scan: Volume) -> list[Floats]:
+    """Return each contour's corners, as fractional indices into the scan."""
     matrix = to_voxels(scan)
-    return [_corners(_numbers(contour) or (), matrix) for contour in contours]
+    return [_to_corners(_get_coordinates(contour) or (), matrix) for contour in contours]
 
 
-def _extents(outlines: Sequence[Floats]) -> Floats:
-    return np.asarray(np.max([np.ptp(one, axis=0) for one in outlines if len(one)], axis=0))
+def _measure_extents(outlines: Sequence[Floats]) -> Floats:
+    """Return, for each axis, the largest extent of any contour along it."""
+    return np.asarray(
+        np.max([np.ptp(corners, axis=0) for corners in outlines if len(corners)], axis=0)
+    )
 
 
-def _slice_axis(outlines: Sequence[Floats], scan: Volume) -> int:
+def _find_slice_axis(outlines: Sequence[Floats], scan: Volume) -> int:
     """Return the axis across the contours. A dot or a line is flat along several."""
-    stacking_axis = int(scan.turn[2][0])
-    extents = _extents(outlines)
+    stacking_axis = int(scan.turn[2][0])  # where the file's third axis lies now
+    extents = _measure_extents(outlines)
     return stacking_axis if extents[stacking_axis] <= 2 * OFF_GRID else int(extents.argmin())
 
 
-def _slice_index(corners: Floats, axis: int, shape: tuple[int, ...]) -> int | None:
+def _find_slice(corners: Floats, axis: int, shape: tuple[int, ...]) -> int | None:
     """Return the slice of a contour, or None if it lies beyond the scan's ends."""
     index = round(float(corners[:, axis].mean()))
     if not 0 <= index < shape[axis]:
@@ -67,12 +75,12 @@ def rasterise(
     outlines = _read_corners(contours, scan)
     if not any(map(len, outlines)):
         raise ValueError("a structure's contours have no points")
-    axis = _slice_axis(outlines, scan)
+    axis = _find_slice_axis(outlines, scan)
     by_slice: dict[tuple[int, bool], list[Polygon]] = defaultdict(list)
     for contour, corners in zip(contours, outlines, strict=True):
         if not len(corners):
             continue
-        index = _slice_index(corners, axis, scan.shape)
+        index = _find_slice(corners, axis, scan.shape)
         if index is None:
             mended["contours beyond the scan"] += 1
         else:
@@ -98,9 +106,9 @@ def rasterise(
 def rasterise_by_basic_rules(contours: Sequence[Any], scan: Volume) -> NDArray[np.bool_]:
     """Return a structure as runs of earlier releases trained on it: the XOR of its contours."""
     matrix = to_voxels(scan)
-    outlines = [_corners(contour.ContourData, matrix) for contour in contours]
-    axis = int(_extents(outlines).argmin())
-    indices = [_slice_index(corners, axis, scan.shape) for corners in outlines]
+    outlines = [_to_corners(contour.ContourData, matrix) for contour in contours]
+    axis = int(_measure_extents(outlines).argmin())
+    indices = [_find_slice(corners, axis, scan.shape) for corners in outlines]
     if all(index is None for index in indices):
         raise ValueError(_OUTSIDE)
     voxels = np.zeros(scan.shape, bool)

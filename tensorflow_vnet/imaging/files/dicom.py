@@ -1,7 +1,6 @@
 """Which DICOM files make a scan, and where its slices lie. What has no even grid is refused."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,13 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data.folders import list_entries
+from tensorflow_vnet.imaging.files import silence
 
 Floats = NDArray[np.float64]
 _NO_SCANS = ("RTSTRUCT", "RTPLAN", "RTDOSE", "RTRECORD", "RTIMAGE", "SEG", "SR", "PR", "KO", "REG")
 _SCREEN_GRAB = "1.2.840.10008.5.1.4.1.1.7"
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")  # with which a file without a preamble starts
-
-warnings.filterwarnings("ignore", module="pydicom")  # remarks on values that are not used
+_PREAMBLE_BYTES = 128  # before the letters DICM
+_UID_ROOT = b"1.2.840.10008"  # of the standard's own UIDs
+_TOLERANCE = 1e-3  # of directions, of pixel sizes as a share, and of positions in mm
+_MAX_GAP_DEVIATION = 0.1  # between slices, as a share of the median gap
+_MAX_TILT_DEGREES = 0.5
 
 
 class Stack(NamedTuple):
@@ -24,22 +27,28 @@ class Stack(NamedTuple):
 
 
 def is_dicom(path: Path) -> bool:
+    """Return whether a file is DICOM by its content, with or without the usual preamble."""
+    if path.name.upper() == "DICOMDIR":  # an index of other files
+        return False
     try:
         with path.open("rb") as file:
             start = file.read(1024)
     except OSError:
         return False
-    is_bare = start[:2] in _FIRST_GROUPS and start[3:4] == b"\0" and b"1.2.840.10008" in start
-    return (start[128:132] == b"DICM" or is_bare) and path.name.upper() != "DICOMDIR"
+    if start[_PREAMBLE_BYTES:].startswith(b"DICM"):
+        return True
+    starts_with_tag = start[:2] in _FIRST_GROUPS and start[3:4] == b"\0"
+    return starts_with_tag and _UID_ROOT in start
 
 
 def is_series(folder: Path) -> bool:
     return folder.is_dir() and any(is_dicom(Path(entry)) for entry in list_entries(folder))
 
 
-def dataset_of(path: Path, stop_before_pixels: bool = False) -> Any:
+def dataset_of(path: Path, *, stop_before_pixels: bool = False) -> Any:
     import pydicom  # slow to import, and most scans are not DICOM
 
+    silence.wrap_library("pydicom", logger="pydicom")
     return pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
 
 
@@ -47,121 +56,160 @@ def header_of(path: Path) -> Any:
     return dataset_of(path, stop_before_pixels=True)
 
 
-def _files_at(place: Path) -> list[Path]:
-    return list(
-        filter(is_dicom, map(Path, list_entries(place if place.is_dir() else place.parent)))
-    )
+def _list_dicom_files(folder: Path) -> Iterator[Path]:
+    return filter(is_dicom, map(Path, list_entries(folder)))
 
 
+@silence.quiet_libraries()
 def patient_of(place: Path) -> str:
-    """Return the patient's id of a series, or "" for any other scan."""
-    files = filter(is_dicom, map(Path, list_entries(place)) if place.is_dir() else [place])
+    """Return the patient's id of a series' folder or file, or "" for any other scan."""
+    file = next(_list_dicom_files(place), None) if place.is_dir() else place
+    if file is None or not is_dicom(file):
+        return ""
     try:
-        return str(header_of(next(files)).get("PatientID") or "")
-    except Exception:  # there is no such file, or reading the scan says what is wrong with it
+        return str(header_of(file).get("PatientID") or "")
+    except Exception:  # reading the scan says what is wrong with it
         return ""
 
 
 def is_image(header: Any) -> bool:
-    """Whether a file is part of a scan, and not contours, a dose or a report."""
-    kind = getattr(header.get("SOPClassUID"), "name", "Image Storage")
-    return header.get("Modality") not in _NO_SCANS and ("Rows" in header or "Image Storage" in kind)
+    """Return whether a file is part of a scan, and not contours, a dose or a report."""
+    if header.get("Modality") in _NO_SCANS:
+        return False
+    # A file that is cut short may lack its rows, or even its class, and is then a damaged image.
+    class_name = getattr(header.get("SOPClassUID"), "name", "Image Storage")
+    return "Rows" in header or "Image Storage" in class_name
+
+
+def _has_image_type(header: Any, word: str) -> bool:
+    return word in (header.get("ImageType") or ())
 
 
 def is_localiser(header: Any) -> bool:
-    """Whether an image is a screen grab or a localiser, which scanners put among the slices."""
-    return header.get("SOPClassUID") == _SCREEN_GRAB or "LOCALIZER" in (
-        header.get("ImageType") or ()
-    )
+    """Return whether an image is a localiser or a screen grab, which scanners put among slices."""
+    return header.get("SOPClassUID") == _SCREEN_GRAB or _has_image_type(header, "LOCALIZER")
+
+
+def _check_series(images: dict[Path, Any]) -> None:
+    """Refuse images that are damaged, are not of exactly one series, or are mosaics."""
+    damaged = [path for path, header in images.items() if "Rows" not in header]
+    if damaged:
+        example = damaged[0].name
+        raise ValueError(f"{len(damaged)} of its DICOM files are damaged, such as {example}")
+    count = len({header.get("SeriesInstanceUID") for header in images.values()})
+    if count != 1:
+        raise ValueError(f"it holds {count} DICOM series; name one slice of the one that you mean")
+    if any(_has_image_type(header, "MOSAIC") for header in images.values()):
+        raise ValueError(
+            "it is a Siemens mosaic, with many slices in one image; dcm2niix unpacks it"
+        )
 
 
 def images_in(place: Path, files: Sequence[Path] = ()) -> dict[Path, Any]:
     """Return the headers of a series: the `files`, a folder's one series, or that of one slice."""
-    headers = {path: header_of(path) for path in files or _files_at(place)}
-    images = {path: own for path, own in headers.items() if is_image(own)}
+    if not files:
+        files = list(_list_dicom_files(place if place.is_dir() else place.parent))
+    headers = {path: header_of(path) for path in files}
+    images = {path: header for path, header in headers.items() if is_image(header)}
     if place in headers:
-        series = headers[place].get("SeriesInstanceUID")
+        wanted_uids = (headers[place].get("SeriesInstanceUID"), None)  # a damaged file has none
         images = {
-            p: own for p, own in images.items() if own.get("SeriesInstanceUID") in (series, None)
+            path: header
+            for path, header in images.items()
+            if header.get("SeriesInstanceUID") in wanted_uids
         }
-    images = {path: own for path, own in images.items() if not is_localiser(own)} or images
-    if damaged := [path for path, own in images.items() if "Rows" not in own]:
-        raise ValueError(
-            f"{len(damaged)} of its DICOM files are damaged, such as {damaged[0].name}"
-        )
-    if (count := len({own.get("SeriesInstanceUID") for own in images.values()})) != 1:
-        raise ValueError(f"it holds {count} DICOM series; name one slice of the one that you mean")
-    if any("MOSAIC" in (own.get("ImageType") or ()) for own in images.values()):
-        raise ValueError(
-            "it is a Siemens mosaic, with many slices in one image; dcm2niix unpacks it"
-        )
+    slices = {path: header for path, header in images.items() if not is_localiser(header)}
+    if slices:
+        images = slices
+    _check_series(images)
     return images
 
 
 def has_frames(header: Any) -> bool:
+    """Return whether a file is enhanced DICOM, which describes each of its many frames."""
     return "PerFrameFunctionalGroupsSequence" in header
 
 
-def values(header: Any, group: str, name: str, default: Any = None) -> list[Any]:
-    """Return an attribute for each of a file's frames: its own, the shared one, or the file's."""
+def frame_values(header: Any, group: str, name: str, default: Any = None) -> list[Any]:
+    """Return the attribute `name` for each of a file's frames.
+
+    It is looked for in the frame's functional `group`, in the shared one, and in the header itself.
+    """
     shared = list(header.get("SharedFunctionalGroupsSequence") or ())
 
-    def of(frame: Any) -> Any:
-        places = [own[group][0] for own in (frame, *shared) if own is not None and own.get(group)]
-        found = (place.get(name) for place in (*places, header))
-        return next((value for value in found if value not in (None, "")), default)
+    def look_up(containers: list[Any]) -> Any:
+        datasets = [container[group][0] for container in containers if container.get(group)]
+        for dataset in (*datasets, header):
+            value = dataset.get(name)
+            if value not in (None, ""):
+                return value
+        return default
 
-    return list(map(of, header.PerFrameFunctionalGroupsSequence if has_frames(header) else [None]))
+    if not has_frames(header):
+        return [look_up(shared)]
+    return [look_up([frame, *shared]) for frame in header.PerFrameFunctionalGroupsSequence]
+
+
+def _collect_numbers(headers: list[Any], group: str, name: str) -> Floats:
+    """Return an attribute of the geometry, with a row for each frame of each file."""
+    rows = [row for header in headers for row in frame_values(header, group, name)]
+    if any(row is None for row in rows):
+        raise ValueError("its slices do not say where they lie")
+    return np.array(rows, np.float64)
 
 
 def stack_of(headers: list[Any]) -> Stack:
-    def numbers(group: str, name: str) -> Floats:
-        found = [value for header in headers for value in values(header, group, name)]
-        if any(value is None for value in found):
-            raise ValueError("its slices do not say where they lie")
-        return np.array(found, np.float64)
-
-    places = numbers("PlanePositionSequence", "ImagePositionPatient")
-    sides = numbers("PlaneOrientationSequence", "ImageOrientationPatient")
-    pixels = numbers("PixelMeasuresSequence", "PixelSpacing")
-    if np.ptp(sides, axis=0).max() > 1e-3:
+    """Sort a series' slices along their normal, and refuse those that form no even grid."""
+    positions = _collect_numbers(headers, "PlanePositionSequence", "ImagePositionPatient")
+    orientations = _collect_numbers(headers, "PlaneOrientationSequence", "ImageOrientationPatient")
+    pixel_sizes = _collect_numbers(headers, "PixelMeasuresSequence", "PixelSpacing")
+    if np.ptp(orientations, axis=0).max() > _TOLERANCE:
         raise ValueError("its slices are not parallel; remove any localiser image")
-    if np.ptp(pixels, axis=0).max() > 1e-3 * pixels.max():
-        sizes = f"{pixels.min():.3g} to {pixels.max():.3g} mm"
+    if np.ptp(pixel_sizes, axis=0).max() > _TOLERANCE * pixel_sizes.max():
+        sizes = f"{pixel_sizes.min():.3g} to {pixel_sizes.max():.3g} mm"
         raise ValueError(f"its slices have pixels of {sizes}; keep those of one reconstruction")
-    normal = np.cross(sides[0, :3], sides[0, 3:])
-    order = np.argsort(places @ normal, kind="stable")
-    gap = _even_gap(np.diff(places[order], axis=0), normal)
+
+    along_row, along_column = orientations[0].reshape(2, 3)
+    normal = np.cross(along_row, along_column)
+    order = np.argsort(positions @ normal, kind="stable")
+    gap = _measure_even_gap(np.diff(positions[order], axis=0), normal)
+    row_spacing, column_spacing = pixel_sizes[0]
     affine = np.eye(4)
-    affine[:3, :3] = np.column_stack([*sides[0].reshape(2, 3), normal]) * [*pixels[0, ::-1], gap]
-    affine[:3, 3] = places[order[0]]
+    affine[:3, 0] = along_row * column_spacing
+    affine[:3, 1] = along_column * row_spacing
+    affine[:3, 2] = normal * gap
+    affine[:3, 3] = positions[order[0]]
     return Stack(order.tolist(), affine)
 
 
-def _even_gap(steps: Floats, normal: Floats) -> float:
-    if not len(gaps := steps @ normal):
+def _measure_even_gap(steps: Floats, normal: Floats) -> float:
+    """Return the distance between slices in mm, given the vector from each to the next."""
+    gaps = steps @ normal
+    if not len(gaps):
         raise ValueError("it has a single slice; put the whole series into its folder")
-    if gaps.min() < 1e-3:
+    if gaps.min() < _TOLERANCE:
         raise ValueError(
             "two slices lie at one position, as with a duplicate, two echoes or a time series; "
             "dcm2niix sorts those out"
         )
-    if np.abs(gaps - np.median(gaps)).max() > 0.1 * np.median(gaps):
+    if np.abs(gaps - np.median(gaps)).max() > _MAX_GAP_DEVIATION * np.median(gaps):
         apart = f"{gaps.min():.3g} to {gaps.max():.3g} mm apart"
         raise ValueError(f"its slices are {apart}, as when one is missing")
-    tilt = np.degrees(np.arccos(min(1, gaps.sum() / np.linalg.norm(steps.sum(0)))))
-    if tilt > 0.5:
+    cosine_of_tilt = min(1, gaps.sum() / np.linalg.norm(steps.sum(0)))
+    tilt = np.degrees(np.arccos(cosine_of_tilt))
+    if tilt > _MAX_TILT_DEGREES:
         raise ValueError(f"it has a gantry tilt of {tilt:.0f} degrees, which dcm2niix can undo")
     return float(gaps.mean())
 
 
 def read_frames(images: dict[Path, Any], order: list[int]) -> NDArray[np.float32]:
     """Return the slices of multi-frame files, each with its own slope and intercept."""
-    frames, rescale = [], "PixelValueTransformationSequence"
+    frames = []
     for path, header in images.items():
         stored = dataset_of(path).pixel_array.reshape(-1, header.Rows, header.Columns)
-        slopes = values(header, rescale, "RescaleSlope", 1)
-        intercepts = values(header, rescale, "RescaleIntercept", 0)
+        group = "PixelValueTransformationSequence"
+        slopes = frame_values(header, group, "RescaleSlope", default=1)
+        intercepts = frame_values(header, group, "RescaleIntercept", default=0)
         for frame, slope, intercept in zip(stored, slopes, intercepts, strict=True):
             frames.append((frame * float(slope) + float(intercept)).astype(np.float32))
     return np.stack([frames[index] for index in order])

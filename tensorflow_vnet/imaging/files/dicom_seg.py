@@ -2,13 +2,12 @@
 
 import copy
 import io
-import warnings
 from typing import Any
 
 import numpy as np
 
 from common import __version__
-from tensorflow_vnet.imaging.files import dicom
+from tensorflow_vnet.imaging.files import dicom, silence
 from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError, Volume
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
@@ -22,14 +21,14 @@ _SERIES_NUMBER = 900  # after the scanner's own
 _LONGEST_NAME = 64
 
 
-def _completed(header: Any) -> Any:
+def _add_missing_fields(header: Any) -> Any:
     header = copy.deepcopy(header)
     for name in _MAY_BE_EMPTY:
         header.setdefault(name, None)
     return header
 
 
-def _descriptions(labels: Labels) -> list[Any]:
+def _describe_segments(labels: Labels) -> list[Any]:
     import highdicom
 
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")  # the names have no codes
@@ -42,11 +41,13 @@ def _descriptions(labels: Labels) -> list[Any]:
     ]
 
 
-def _segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
+def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
+    """Return highdicom's SEG of a mask, whose frames are in the order of the series' headers."""
     import highdicom  # slow to import
 
-    headers = list(map(_completed, scan.images.values()))
-    if labels.are_regions:
+    silence.wrap_library("highdicom")
+    headers = list(map(_add_missing_fields, scan.images.values()))
+    if labels.are_regions:  # a channel for each
         pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T]
     else:
         pixels = scan.as_stored(mask.topmost(range(len(labels)))).T
@@ -54,7 +55,7 @@ def _segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
         source_images=headers,
         pixel_array=pixels[np.argsort(dicom.stack_of(headers).order)],  # in the headers' order
         segmentation_type="BINARY",
-        segment_descriptions=_descriptions(labels),
+        segment_descriptions=_describe_segments(labels),
         series_instance_uid=highdicom.UID(),
         series_number=_SERIES_NUMBER,
         sop_instance_uid=highdicom.UID(),
@@ -69,10 +70,11 @@ def _segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
 
 
 def encode(mask: LabelMap, labels: Labels, scan: Volume) -> bytes:
+    """Return the content of a SEG file for the mask of a scan that was read from DICOM."""
     content = io.BytesIO()
     try:
-        with warnings.catch_warnings(action="ignore"):  # remarks on the series' own fields
-            _segmentation(mask, labels, scan).save_as(content)
+        with silence.quiet_libraries():  # remarks on the series' own fields
+            _build_segmentation(mask, labels, scan).save_as(content)
     except (AttributeError, TypeError, ValueError) as error:
         raise BadFileError(scan.path, f"no DICOM SEG can refer to it ({error})") from error
     return content.getvalue()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import watchdog
-from tensorflow_vnet.imaging.files import dicom, dicom_copies, structure_sets
+from tensorflow_vnet.imaging.files import dicom, dicom_copies, silence, structure_sets
 from tensorflow_vnet.imaging.files.dicom_copies import Image
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError
@@ -171,6 +171,7 @@ def _is_volume(facts: Sequence[_ImageFacts]) -> bool:
     )
 
 
+@silence.quiet_libraries()
 def sort_out(
     files: Iterable[Path], *, trust_uids: bool = False, with_predictions: bool = False
 ) -> Tree:

@@ -12,7 +12,7 @@ import SimpleITK
 from numpy.typing import NDArray
 
 from common.scratch import scratch_folder
-from tensorflow_vnet.imaging.files import dicom
+from tensorflow_vnet.imaging.files import dicom, silence
 
 SUFFIXES = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 WRITER = "written_by"  # a field of the masks that this app writes
@@ -22,32 +22,35 @@ _UNITS = re.compile(rb'^(?:space )?units: *(?:"" +)*"([^"]+)".*$', re.MULTILINE)
 _MILLIMETRES = {"m": 1e3, "cm": 10, "mm": 1, "um": 1e-3, "μm": 1e-3, "nm": 1e-6, "micron": 1e-3}
 _PREFIXES = {"centi": "c", "milli": "m", "micro": "u", "nano": "n"}
 
+_NO_UNITS = ("pixel", "voxel", "unknown", "???")
+_MAX_HEADER_BYTES = 1 << 20
 _GDCM = "GDCMImageIO"
-Check = Callable[[Any], None]
-Read = tuple[NDArray[np.float32], Any]
-
-SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)  # what matters is checked here
+Check = Callable[[Any], None]  # refuses a NIfTI header, before the voxels take any memory
+Read = tuple[NDArray[np.float32], Any]  # the voxels (x, y, z, channel), and a NIfTI header
 
 
-def _reader(path: Path | str, kind: str = "") -> Any:
+def _open_reader(path: Path | str, image_io: str = "") -> Any:
+    """Return a reader that has read the file's header, but not its voxels."""
     reader = SimpleITK.ImageFileReader()
     reader.SetFileName(str(path))
-    reader.SetImageIO(kind)
+    reader.SetImageIO(image_io)
     reader.ReadImageInformation()
     return reader
 
 
+@silence.quiet_libraries()
 def fields(path: Path) -> dict[str, str]:
-    reader = _reader(path)
+    """Return the text fields of a file's header."""
+    reader = _open_reader(path)
     return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file of voxels that a detached header names."""
+    """Return the files of voxels that a detached header names, and none for any other file."""
     if path.suffix.lower() not in (".mhd", ".nhdr") or not path.is_file():
         return []
     with path.open("rb") as file:
-        names = _DATA_FILE.findall(file.read(1 << 20))
+        names = _DATA_FILE.findall(file.read(_MAX_HEADER_BYTES))
     return [path.parent / name.decode(errors="replace") for name in names]
 
 
@@ -56,25 +59,33 @@ def unit_of(path: Path) -> tuple[float, bytes]:
     if not path.name.lower().endswith((".nrrd", ".nhdr")):
         return 1, b""
     with path.open("rb") as file:
-        found = _UNITS.search(file.read(1 << 20).replace(b"\r", b"").partition(b"\n\n")[0])
-    if not found:
+        header, _, _ = file.read(_MAX_HEADER_BYTES).replace(b"\r", b"").partition(b"\n\n")
+    line = _UNITS.search(header)
+    if not line:
         return 1, b""
-    name = re.sub("met(er|re)", "m", found[1].decode(errors="replace").casefold().removesuffix("s"))
-    name = re.sub(f"^({'|'.join(_PREFIXES)})(?=m$)", lambda start: _PREFIXES[start[0]], name)
-    if name not in _MILLIMETRES and name not in ("pixel", "voxel", "unknown", "???"):
-        raise ValueError(f"its unit of length, {found[1].decode(errors='replace')}, is unknown")
-    return _MILLIMETRES.get(name, 1), found[0]
+    written = line[1].decode(errors="replace")
+    # Shorten a name such as Millimetres to mm.
+    unit = re.sub("met(er|re)", "m", written.casefold().removesuffix("s"))
+    for prefix, letter in _PREFIXES.items():
+        if unit == f"{prefix}m":
+            unit = f"{letter}m"
+    if unit not in _MILLIMETRES and unit not in _NO_UNITS:
+        raise ValueError(f"its unit of length, {written}, is unknown")
+    return _MILLIMETRES.get(unit, 1), line[0]
 
 
-def _affine(image: Any) -> NDArray[np.float64]:
-    affine, axes = np.eye(4), image.GetDimension()
+def _get_affine(image: Any) -> NDArray[np.float64]:
+    """Return the matrix from indices to LPS, of an image or of its reader."""
+    axes = image.GetDimension()
+    affine = np.eye(4)
     affine[:3, :3] = (np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing())[:3, :3]
     affine[:3, 3] = image.GetOrigin()[:3]
     return affine
 
 
-def _header(kind: Any, affine: NDArray[np.float64], shape: tuple[int, ...]) -> Any:
-    header = kind()
+def _make_header(header_class: Any, affine: NDArray[np.float64], shape: tuple[int, ...]) -> Any:
+    """Return a NIfTI header for a grid whose `affine` leads to LPS."""
+    header = header_class()
     header.set_data_shape(shape)
     header.set_xyzt_units("mm")
     header.set_sform(FLIP @ affine, "scanner")
@@ -82,52 +93,62 @@ def _header(kind: Any, affine: NDArray[np.float64], shape: tuple[int, ...]) -> A
     return header
 
 
-def _execute(reader: Any, first: Any, size: tuple[int, ...], kind: Any, check: Check) -> Read:
-    """A fourth axis holds channels, as a vector in each voxel does."""
+def _read_voxels(
+    reader: Any, first_file: Any, size: tuple[int, ...], header_class: Any, check: Check
+) -> Read:
+    """Run a reader, once the header from `size` and from its first file's reader is checked.
+
+    A fourth axis holds channels, as a vector in each voxel does.
+    """
     if len(size) not in (3, 4):
         raise ValueError(f"it has {len(size)} axes in space, not 3")
-    shape = (*size[:3], math.prod(size[3:]) * first.GetNumberOfComponents())
-    check(_header(kind, _affine(first), shape))
-    if first.GetNumberOfComponents() == 1:  # or a DICOM's rescaled values could be cut short
+    components = first_file.GetNumberOfComponents()
+    x, y, z = size[:3]
+    shape = (x, y, z, math.prod(size[3:]) * components)
+    check(_make_header(header_class, _get_affine(first_file), shape))
+    if components == 1:  # or a DICOM's rescaled values could be cut short
         reader.SetOutputPixelType(SimpleITK.sitkFloat32)
     image = reader.Execute()
     voxels = np.asarray(SimpleITK.GetArrayFromImage(image), np.float32)
-    voxels = np.moveaxis(voxels, 0, 3) if size[3:] else voxels
-    return voxels.reshape(*size[2::-1], -1).transpose(2, 1, 0, 3), _header(
-        kind, _affine(image), shape
-    )
+    if len(size) == 4:
+        voxels = np.moveaxis(voxels, 0, 3)
+    voxels = voxels.reshape(z, y, x, -1).transpose(2, 1, 0, 3)
+    return voxels, _make_header(header_class, _get_affine(image), shape)
 
 
-def _read_series(images: dict[Path, Any], check: Check, is_literal: bool) -> Read:
-    kind = nibabel.Nifti1Header
-    paths, headers = list(images), list(images.values())
+def _read_series(images: dict[Path, Any], check: Check, *, is_literal: bool) -> Read:
+    """Read DICOM: a volume in one classic file, enhanced multi-frame files, or a file a slice."""
+    header_class = nibabel.Nifti1Header
+    paths = list(images)
+    headers = list(images.values())
     is_enhanced = any(map(dicom.has_frames, headers))
-    if len(paths) == 1 and (
-        is_literal or (not is_enhanced and "SpacingBetweenSlices" in headers[0])
-    ):
-        reader = _reader(paths[0], _GDCM)
-        return _execute(reader, reader, reader.GetSize(), kind, check)
+    is_classic_volume = not is_enhanced and "SpacingBetweenSlices" in headers[0]
+    if len(paths) == 1 and (is_literal or is_classic_volume):
+        reader = _open_reader(paths[0], _GDCM)
+        return _read_voxels(reader, reader, reader.GetSize(), header_class, check)
+
     order, affine = dicom.stack_of(headers)
     size = (headers[0].Columns, headers[0].Rows, len(order))
     if is_enhanced:
-        check(header := _header(kind, affine, (*size, 1)))
+        header = _make_header(header_class, affine, (*size, 1))
+        check(header)
         return dicom.read_frames(images, order).T[..., None], header
     reader = SimpleITK.ImageSeriesReader()
     reader.SetFileNames([str(paths[index]) for index in order])
     reader.SetImageIO(_GDCM)
-    return _execute(reader, _reader(paths[order[0]], _GDCM), size, kind, check)
+    return _read_voxels(reader, _open_reader(paths[order[0]], _GDCM), size, header_class, check)
 
 
-def read(path: Path, images: dict[Path, Any], check: Check, is_literal: bool = False) -> Read:
+def read(path: Path, images: dict[Path, Any], check: Check, *, is_literal: bool = False) -> Read:
     """Return the voxels (x, y, z, channel) and a NIfTI header, which `check` sees first.
 
     `images` has the headers of a DICOM series, and is empty for any other file.
     """
     try:
         if images:
-            return _read_series(images, check, is_literal)
-        reader = _reader(path)  # version 2 keeps the geometry in double precision
-        return _execute(reader, reader, reader.GetSize(), nibabel.Nifti2Header, check)
+            return _read_series(images, check, is_literal=is_literal)
+        reader = _open_reader(path)  # NIfTI's version 2 keeps the geometry in double precision
+        return _read_voxels(reader, reader, reader.GetSize(), nibabel.Nifti2Header, check)
     except RuntimeError as error:  # the cause follows lines about SimpleITK's source
         cause = str(error).strip().splitlines()[-1]
         raise ValueError(re.sub(r".*ERROR: *(\w+\(\w+\): *)?", "", cause)) from error

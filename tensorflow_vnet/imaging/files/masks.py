@@ -5,177 +5,233 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.data.folders import walk
-from tensorflow_vnet.imaging.files import dicom, itk_files, structure_sets, volumes
+from tensorflow_vnet.imaging.files import dicom, itk_files, silence, structure_sets, volumes
 from tensorflow_vnet.imaging.files.placement import on_grid
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap
-from tensorflow_vnet.imaging.labels import IGNORE, Labels, are_numbers, fold_name
+from tensorflow_vnet.imaging.labels import IGNORE, MAX_VALUE, Labels, are_numbers, fold_name
 
-Part = tuple[str, NDArray[np.bool_]]  # a structure's name and voxels
+Structure = tuple[str, NDArray[np.bool_]]  # its name and its voxels
+
+_ROUNDING = 0.01  # how far a value may lie from a whole number
+_MAX_SCALE_STEP = 0.25  # of scaled integers, up to which it counts as rounding too
+_MIN_BACKGROUND_SHARE = 0.3  # of the voxels, in a one-hot mask
+_MAX_NAMED_VALUES = 5  # in an error
+
+
+class _Segment(NamedTuple):
+    """A structure in a file of 3D Slicer's: the voxels of one value in one channel."""
+
+    name: str
+    layer: int
+    value: int
 
 
 def integer_values(mask: Volume) -> NDArray[np.uint16]:
+    """Return the values of a mask of one channel, and refuse any that are not whole numbers."""
     if mask.voxels.shape[3] > 1:
         raise BadFileError(mask.path, f"a mask has one channel, not {mask.voxels.shape[3]}")
-    # Scaled integers hit a label only to within their step.
-    step = abs(float(mask.header["scl_slope"])) if mask.header.get_data_dtype().kind != "f" else 0
-    tolerance = max(0.01, step if step < 0.25 else 0)
+    tolerance = _ROUNDING
+    step = abs(float(mask.header["scl_slope"]))
+    if mask.header.get_data_dtype().kind != "f" and step < _MAX_SCALE_STEP:
+        tolerance = max(tolerance, step)  # scaled integers hit a label only to within their step
     values = np.empty_like(mask.voxels[..., 0], np.uint16)
-    for z, plane in enumerate(np.moveaxis(mask.voxels[..., 0], 2, 0)):
-        whole = np.rint(plane)
-        if not ((np.abs(whole - plane) < tolerance) & (whole >= 0) & (whole < 1 << 16)).all():
-            raise BadFileError(mask.path, "its values are not all whole numbers from 0 to 65535")
-        values[..., z] = whole
+    for z, plane in enumerate(np.moveaxis(mask.voxels[..., 0], 2, 0)):  # to save memory
+        rounded = np.rint(plane)
+        is_valid = (np.abs(rounded - plane) < tolerance) & (rounded >= 0) & (rounded <= MAX_VALUE)
+        if not is_valid.all():
+            cause = f"its values are not all whole numbers from 0 to {MAX_VALUE}"
+            raise BadFileError(mask.path, cause)
+        values[..., z] = rounded
     return values
 
 
 def organ_files(folder: Path) -> dict[str, Path]:
+    """Return the files of a folder with a mask for each organ, by the organs' names."""
     names = walk(folder, volumes.SUFFIXES, Counter())
     return {volumes.stem(Path(name).name): folder / name for name in names}
 
 
-def _segments(path: Path) -> list[tuple[str, int, int]]:
-    """The name, layer and value of each segment that 3D Slicer has named in a file."""
+def _list_segments(path: Path) -> list[_Segment]:
+    """Return the segments that 3D Slicer has named in a file, and none for any other file."""
     if not path.name.lower().endswith(".nrrd"):
         return []
     try:
         fields = itk_files.fields(path)
     except RuntimeError:
         return []  # reading its voxels says why
-    keys = [key.removesuffix("Name") for key in fields if re.fullmatch(r"Segment\d+_Name", key)]
-    keys.sort(key=lambda key: int(key[7:-1]))
-    # Before Slicer 4.11, each segment had a layer of its own.
-    return [
-        (
-            fields[f"{key}Name"],
-            int(fields.get(f"{key}Layer", key[7:-1])),
-            int(fields.get(f"{key}LabelValue", 1)),
-        )
-        for key in keys
-    ]
-
-
-def _names_in(path: Path) -> dict[str, int | None]:
-    if path.is_dir():
-        return dict.fromkeys(organ_files(path))
-    if dicom.is_dicom(path):
-        return structure_sets.names_in(path)
-    return {name: None if layer else value for name, layer, value in _segments(path)}
+    matches = [re.fullmatch(r"Segment(\d+)_Name", key) for key in fields]
+    segments = []
+    for number in sorted((match[1] for match in matches if match), key=int):
+        # Before Slicer 4.11, each segment had a layer of its own.
+        layer = int(fields.get(f"Segment{number}_Layer", number))
+        value = int(fields.get(f"Segment{number}_LabelValue", 1))
+        segments.append(_Segment(fields[f"Segment{number}_Name"], layer, value))
+    return segments
 
 
 def names_in(*paths: Path) -> dict[str, int | None]:
-    """The labels that a case's masks name, with their values if they have such."""
-    return {name: value for path in paths for name, value in _names_in(path).items()}
+    """Return the structures that a case's masks name, with their values if they have such."""
+    names: dict[str, int | None] = {}
+    for path in paths:
+        if path.is_dir():
+            names |= dict.fromkeys(organ_files(path))
+        elif dicom.is_dicom(path):
+            names |= structure_sets.names_in(path)
+        else:
+            for segment in _list_segments(path):  # values repeat in the later layers
+                names[segment.name] = segment.value if segment.layer == 0 else None
+    return names
 
 
-def _placed(path: Path, scan: Volume, rules: Rules) -> Volume:
-    return on_grid(volumes.read(path, rules.is_literal), scan, rules.mask_geometry)
+def _read_on_grid(path: Path, scan: Volume, rules: Rules) -> Volume:
+    return on_grid(volumes.read(path, is_literal=rules.is_literal), scan, rules.mask_geometry)
 
 
-def _organ(mask: Volume) -> NDArray[np.bool_]:
+def _take_channel(mask: Volume, channel: int) -> Volume:
+    return replace(mask, voxels=mask.voxels[..., [channel]])
+
+
+def _to_binary(mask: Volume) -> NDArray[np.bool_]:
+    """Return the voxels of a mask's one structure, whatever its value."""
     values = integer_values(mask)
     if ((values > 0) & (values < values.max())).any():
         raise BadFileError(mask.path, "it should hold one structure, but holds several labels")
     return values > 0
 
 
-def _planes(mask: Volume) -> list[NDArray[np.bool_]]:
-    """Return the structures of a one-hot mask, without the background's if that comes first."""
-    count = mask.voxels.shape[3]
-    first, *others = (_organ(replace(mask, voxels=mask.voxels[..., [n]])) for n in range(count))
-    is_background = not (first & np.logical_or.reduce(others)).any() and first.mean() > 0.3
-    return (
-        others
-        if is_background and (first | np.logical_or.reduce(others)).all()
-        else [first, *others]
-    )
+def _split_one_hot(mask: Volume) -> list[NDArray[np.bool_]]:
+    """Return each channel's structure. A large first one that the others leave is background."""
+    channels = range(mask.voxels.shape[3])
+    first, *others = (_to_binary(_take_channel(mask, channel)) for channel in channels)
+    is_complement = (first != np.logical_or.reduce(others)).all()
+    if is_complement and first.mean() > _MIN_BACKGROUND_SHARE:
+        return others
+    return [first, *others]
 
 
 def values_in(mask: Volume) -> list[int]:
+    """Return the values that a mask holds. The structures of a one-hot mask count from 1."""
     if mask.voxels.shape[3] > 1:
-        return list(range(len(_planes(mask)) + 1))
+        return list(range(len(_split_one_hot(mask)) + 1))
     return list(np.unique(integer_values(mask)).tolist())
 
 
-def _named_parts(
-    path: Path, scan: Volume, wanted: set[str], rules: Rules, mended: Counter[str]
-) -> Iterator[Part]:
-    """Yield the structures whose folded names are `wanted`."""
-    names = [name for name in names_in(path) if fold_name(name) in wanted]
-    if path.is_dir():
-        files = organ_files(path)
-        yield from ((name, _organ(_placed(files[name], scan, rules))) for name in names)
-    elif dicom.is_dicom(path):
-        yield from structure_sets.read(path, scan, names, rules, mended)
-    else:
-        mask = _placed(path, scan, rules)
-        for name, layer, value in _segments(path):
-            if name in names:
-                yield name, integer_values(replace(mask, voxels=mask.voxels[..., [layer]])) == value
-
-
-def _joined(
-    parts: Iterable[Part], scan: Volume, labels: Labels, rules: Rules, mended: Counter[str]
-) -> LabelMap:
-    mask = LabelMap.of_indices(np.zeros(scan.shape, np.uint8), len(labels))
-    indices = {fold_name(name): index for index, name in enumerate(labels.names)}
-    undrawn = set(range(1, len(labels)))
-    ignored = []
-    for name, part in parts:
-        if (index := indices.get(fold_name(name))) is None:
-            ignored.append(part)
+def _read_structures(
+    paths: Sequence[Path], scan: Volume, wanted: set[str], rules: Rules, mended: Counter[str]
+) -> Iterator[Structure]:
+    """Yield, one at a time, the structures whose folded names are `wanted`."""
+    for path in paths:
+        names = [name for name in names_in(path) if fold_name(name) in wanted]
+        if path.is_dir():
+            files = organ_files(path)
+            for name in names:
+                yield name, _to_binary(_read_on_grid(files[name], scan, rules))
+        elif dicom.is_dicom(path):
+            yield from structure_sets.read(path, scan, names, rules, mended)
         else:
-            mask.set(part, index, INSIDE)
-            undrawn.discard(index)
-    if not labels.are_regions and len(mask.table) > len(labels):
-        # The smaller structure wins, so that one inside another is kept.
+            mask = _read_on_grid(path, scan, rules)
+            for name, layer, value in _list_segments(path):
+                if name in names:
+                    yield name, integer_values(_take_channel(mask, layer)) == value
+
+
+def _mark_unlabelled(mask: LabelMap, voxels: NDArray[np.bool_]) -> None:
+    """Give those of the voxels that are background a new code, in which all labels are unknown."""
+    code = len(mask.table)
+    mask.table = np.vstack([mask.table, np.full(mask.table.shape[1], UNKNOWN, np.int8)])
+    mask.codes = mask.codes.astype(np.min_scalar_type(code))
+    mask.codes[voxels & (mask.codes == 0)] = code
+
+
+def _join_structures(
+    structures: Iterable[Structure],
+    scan: Volume,
+    labels: Labels,
+    rules: Rules,
+    mended: Counter[str],
+) -> LabelMap:
+    """Return one mask of structures that are named after labels, or else mark voxels to ignore.
+
+    Where labels that exclude each other overlap, the smaller wins, so that a structure inside
+    another survives. A label with no structure is unknown rather than absent.
+    """
+    mask = LabelMap.of_indices(np.zeros(scan.shape, np.uint8), len(labels))
+    label_by_name = {fold_name(name): label for label, name in enumerate(labels.names)}
+    undrawn_labels = set(range(1, len(labels)))
+    ignored_areas = []
+    for name, voxels in structures:
+        label = label_by_name.get(fold_name(name))
+        if label is None:
+            ignored_areas.append(voxels)
+        else:
+            mask.set(voxels, label, INSIDE)
+            undrawn_labels.discard(label)
+
+    has_overlaps = len(mask.table) > len(labels)  # each further code is a combination of labels
+    if has_overlaps and not labels.are_regions:
         mended["overlap"] += int(mask.counts()[len(labels) :].sum())
         order = range(len(labels)) if rules.is_literal else np.argsort(-mask.sizes(), kind="stable")
         mask = LabelMap.of_indices(mask.topmost(order), len(labels))
-    for index in () if rules.is_literal else undrawn:
-        mask.mark_unknown(index)
-    for part in ignored:
-        mask.table = np.vstack([mask.table, np.full(len(labels), UNKNOWN, np.int8)])
-        mask.codes = mask.codes.astype(np.min_scalar_type(len(mask.table) - 1))
-        mask.codes[part & (mask.codes == 0)] = len(mask.table) - 1
+    if not rules.is_literal:
+        for label in undrawn_labels:
+            mask.mark_unknown(label)
+    for voxels in ignored_areas:
+        _mark_unlabelled(mask, voxels)
     return mask
 
 
-def _of_values(mask: Volume, labels: Labels) -> LabelMap:
-    values, (declared, table) = integer_values(mask), labels.table()
-    code_of = np.full(1 << 16, -1, np.int16)
-    code_of[declared] = range(len(declared))
-    codes = code_of[values]
+def _decode_values(mask: Volume, labels: Labels) -> LabelMap:
+    """Turn a file of the labels' values into a label map, and refuse any other value."""
+    values = integer_values(mask)
+    declared_values, table = labels.table()
+    code_by_value = np.full(MAX_VALUE + 1, -1, np.int16)
+    code_by_value[declared_values] = range(len(declared_values))
+    codes = code_by_value[values]
     if codes.min() < 0:
-        strangers = ", ".join(map(str, np.unique(values[codes < 0])[:5]))
-        raise BadFileError(mask.path, f"it holds {strangers}, which no label declares")
+        undeclared = ", ".join(map(str, np.unique(values[codes < 0])[:_MAX_NAMED_VALUES]))
+        raise BadFileError(mask.path, f"it holds {undeclared}, which no label declares")
     return LabelMap(codes.astype(np.min_scalar_type(len(table) - 1)), table)
 
 
+@silence.quiet_libraries()
 def read(
     paths: Sequence[Path], scan: Volume, labels: Labels, rules: Rules = Rules()
 ) -> tuple[LabelMap, Counter[str]]:
-    """Return a case's mask, and how much of what had to be mended in it."""
-    mended = Counter[str]()
-    path, own = paths[0], names_in(*paths)
+    """Return a case's mask, and how much of what had to be mended in it.
+
+    Structures are matched to the labels by name if any name matches, and else by value or channel.
+    """
+    mended: Counter[str] = Counter()
+    names = names_in(*paths)
     wanted = set(map(fold_name, labels.names[1:]))
-    if wanted & set(map(fold_name, own)):
-        wanted |= set() if rules.is_literal else {IGNORE}
-        parts = (part for one in paths for part in _named_parts(one, scan, wanted, rules, mended))
-        return _joined(parts, scan, labels, rules, mended), mended
-    if path.is_dir() or dicom.is_dicom(path) or not (labels.are_unnamed or are_numbers(own)):
-        theirs, ours = ", ".join(own) or "none", ", ".join(labels.names[1:])
-        raise BadFileError(path, f"its structures are {theirs}, and the labels {ours}")
-    if (mask := _placed(path, scan, rules)).voxels.shape[3] == 1:
-        return _of_values(mask, labels), mended
-    if len(planes := _planes(mask)) != len(labels) - 1:
-        cause = f"it is one-hot for {len(planes)} structures, and there are {len(labels) - 1}"
+    if wanted & set(map(fold_name, names)):
+        if not rules.is_literal:
+            wanted.add(IGNORE)
+        structures = _read_structures(paths, scan, wanted, rules, mended)
+        return _join_structures(structures, scan, labels, rules, mended), mended
+
+    path = paths[0]
+    has_only_names = path.is_dir() or dicom.is_dicom(path)
+    do_names_conflict = not (labels.are_unnamed or are_numbers(names))
+    if has_only_names or do_names_conflict:
+        listed = ", ".join(names) or "none"
+        cause = f"its structures are {listed}, and the labels {', '.join(labels.names[1:])}"
         raise BadFileError(path, cause)
-    named_planes = zip(labels.names[1:], planes, strict=True)
-    return _joined(named_planes, scan, labels, rules, mended), mended
+
+    mask = _read_on_grid(path, scan, rules)
+    if mask.voxels.shape[3] == 1:
+        return _decode_values(mask, labels), mended
+    channels = _split_one_hot(mask)
+    if len(channels) != len(labels) - 1:
+        cause = f"it is one-hot for {len(channels)} structures, and there are {len(labels) - 1}"
+        raise BadFileError(path, cause)
+    named_channels = zip(labels.names[1:], channels, strict=True)
+    return _join_structures(named_channels, scan, labels, rules, mended), mended

@@ -11,46 +11,65 @@ from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 _TAKE_SCANS = "If it was drawn on the scan's voxels, pass --mask-geometry scan"
 
 
-def _agree_otherwise(mask: Volume, scan: Volume) -> bool:
-    """Whether the two headers agree in their numbers, or in the only form that one of them has."""
-    headers = (mask.header, scan.header)
-    forms = [[mask.placement, scan.placement]]
-    if all(h["qform_code"] for h in headers) and not all(h["sform_code"] for h in headers):
-        forms.append([header.get_qform() for header in headers])
+def _do_headers_agree(mask: Volume, scan: Volume) -> bool:
+    """Return whether two headers agree but for their units, or in the only form that one has."""
+    affine_pairs = [(mask.placement, scan.placement)]
+    both_have_qform = mask.header["qform_code"] and scan.header["qform_code"]
+    both_have_sform = mask.header["sform_code"] and scan.header["sform_code"]
+    if both_have_qform and not both_have_sform:
+        affine_pairs.append((mask.header.get_qform(), scan.header.get_qform()))
     return any(
-        not volumes.offset(scan.reorient_affine(its), mask.reorient_affine(own), scan.shape)
-        for own, its in forms
+        volumes.offset(scan.reorient_affine(of_scan), mask.reorient_affine(of_mask), scan.shape)
+        == 0
+        for of_mask, of_scan in affine_pairs
     )
 
 
-def _uncropped(mask: Volume, scan: Volume) -> Volume | None:
+def _undo_crop(mask: Volume, scan: Volume) -> Volume | None:
     """Put a mask that was cropped to its labels back among zeros, if it lies on the scan's grid."""
-    start = np.rint(np.linalg.solve(scan.affine, mask.affine)[:3, 3]).astype(int)
-    rest, moved = np.subtract(scan.shape, mask.shape) - start, np.eye(4)
-    moved[:3, 3] = start
-    if min(*start, *rest) < 0 or volumes.offset(scan.affine @ moved, mask.affine, mask.shape):
+    before = np.rint(np.linalg.solve(scan.affine, mask.affine)[:3, 3]).astype(int)  # in voxels
+    after = np.subtract(scan.shape, mask.shape) - before
+    shift = np.eye(4)
+    shift[:3, 3] = before
+    if min(*before, *after) < 0 or volumes.offset(scan.affine @ shift, mask.affine, mask.shape) > 0:
         return None
     # A mask of another scan may also start at the same corner, but it would not be cut so close.
-    if not (start.any() or all(mask.voxels.take(-1, axis).any() for axis in np.flatnonzero(rest))):
+    cut_axes = np.flatnonzero(after)
+    touches_each_cut = all(mask.voxels.take(-1, axis).any() for axis in cut_axes)
+    if not (before.any() or touches_each_cut):
         return None
-    margins = [*zip(start, rest, strict=True), (0, 0)]
+    margins = [*zip(before, after, strict=True), (0, 0)]
     return replace(mask, voxels=np.pad(mask.voxels, margins))
 
 
-def on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
-    """Turn a mask to its scan's axes, which near 45 degrees need not be its own nearest."""
-    relative = np.linalg.solve(scan.affine, mask.placement)
-    mask = mask.reorient(scan.turn if geometry == "scan" else orientations.io_orientation(relative))
-    is_placed = geometry == "scan" or not volumes.distance(scan, mask)
-    if mask.shape == scan.shape and (is_placed or _agree_otherwise(mask, scan)):
-        return mask
-    if mask.shape != scan.shape and geometry == "own" and (whole := _uncropped(mask, scan)):
-        return whole
-    own, its = ((*one.header.get_data_shape(), 1, 1)[:3] for one in (mask, scan))
-    if own != its and mask.shape != scan.shape:
-        raise BadFileError(mask.path, f"its shape is {own}, and its scan's {its}")
-    cause = f"its geometry is up to {volumes.distance(scan, mask):.3g} mm from its scan's"
+def _describe_mismatch(mask: Volume, scan: Volume) -> str:
+    has_same_stored_shape = mask.stored_shape == scan.stored_shape
+    if not has_same_stored_shape and mask.shape != scan.shape:
+        return f"its shape is {mask.stored_shape}, and its scan's {scan.stored_shape}"
     is_unset = not (mask.header["sform_code"] or mask.header["qform_code"])
     if is_unset or np.allclose(np.abs(mask.header.get_best_affine()), np.eye(4)):
         cause = "it has no geometry of its own"
-    raise BadFileError(mask.path, f"{cause}. {_TAKE_SCANS}" if own == its else cause)
+    else:
+        cause = f"its geometry is up to {volumes.distance(scan, mask):.3g} mm from its scan's"
+    return f"{cause}. {_TAKE_SCANS}" if has_same_stored_shape else cause
+
+
+def on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
+    """Return a mask on its scan's axes and grid, and refuse one that lies elsewhere.
+
+    With the `geometry` "scan", the mask's own is passed over, and only the shapes must agree.
+    """
+    if geometry == "scan":
+        mask = mask.reorient(scan.turn)
+        if mask.shape == scan.shape:
+            return mask
+    else:
+        # Near 45 degrees, the scan's axes need not be those of RAS that are nearest to the mask's.
+        mask_to_scan = np.linalg.solve(scan.affine, mask.placement)
+        mask = mask.reorient(orientations.io_orientation(mask_to_scan))
+        if mask.shape == scan.shape:
+            if volumes.distance(scan, mask) == 0 or _do_headers_agree(mask, scan):
+                return mask
+        elif uncropped := _undo_crop(mask, scan):
+            return uncropped
+    raise BadFileError(mask.path, _describe_mismatch(mask, scan))

@@ -27,7 +27,7 @@ def fill(corners: Floats, shape: tuple[int, ...]) -> Pixels:
     share = (row - start[edge, 0]) / (end[edge, 0] - start[edge, 0])
     column = np.ceil(start[edge, 1] + share * (end[edge, 1] - start[edge, 1]))
     crossings = np.zeros((shape[0], shape[1] + 1), bool)
-    np.logical_xor.at(crossings, (row, column.clip(0, shape[1]).astype(np.intp)), True)
+    np.logical_xor.at(crossings, (row, column.clip(0, shape[1]).astype(np.intp)), np.True_)
     return np.asarray(np.logical_xor.accumulate(crossings, axis=1)[:, :-1])
 
 

@@ -8,12 +8,30 @@ import numpy as np
 
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging.files import volumes
+from tensorflow_vnet.imaging.files.nifti import format_spacing
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 PLANES = ("sagittal", "coronal", "axial")
 OFFSET = 1024  # that scanners add to Hounsfield units, to store them unsigned
-_SAMPLES = 64  # voxels along each axis, at least
-_FAR, _FAR_IF_RESAMPLED = 1.3, 2.0  # factors on the training's spacings
+_MIN_SAMPLES = 64  # voxels along each axis
+_PERCENTILES = (0.5, 50, 99.5)
+
+# A scan fits a network if its spacing is within this factor of those that trained it.
+_MAX_SPACING_FACTOR = 1.3
+_MAX_RESAMPLED_SPACING_FACTOR = 2.0
+
+# All of these are in Hounsfield units.
+_CT_LOWEST = (-3100, -700)  # the range of a CT's low percentile, which is air or padding
+_CT_HIGHEST = (-200, 3200)  # and of its high one, which is tissue, bone or metal
+_LUNG_AND_FAT = (-900, -100)  # a CT with the offset has next to nothing here
+_OFFSET_SOFT_TISSUE = (900, 1130)
+_OFFSET_GAP = (600, 830)  # few voxels lie here with the offset, and dense bone does without it
+_MAX_LUNG_AND_FAT_SHARE = 0.002
+_MIN_SOFT_TISSUE_SHARE = 0.01
+_MIN_TISSUE_OVER_GAP = 3
+_MAX_RANGE_FACTOR = 10  # between the width of a CT's values and those that trained
+_NO_AIR = -300  # the low percentile of a scan without Hounsfield units is above this
+
 _MENDING_NOTES = {
     "overlap": "{total} voxels of {cases} cases lie in several structures and went to the smallest",
     "offset": f"{{cases}} CT scans had {OFFSET} added to their values, which is subtracted",
@@ -38,25 +56,33 @@ def is_ct(modality: str) -> bool:
     return modality.strip().upper() == "CT"
 
 
+def _thin_out(voxels: Any) -> Any:
+    """Return an even sample along the first three axes."""
+    steps = [max(1, size // _MIN_SAMPLES) for size in voxels.shape[:3]]
+    return voxels[:: steps[0], :: steps[1], :: steps[2]]
+
+
 def of_scan(scan: Volume) -> Profile:
-    sparse = scan.voxels[tuple(slice(None, None, max(1, side // _SAMPLES)) for side in scan.shape)]
-    finite = (values[np.isfinite(values)] for values in np.moveaxis(sparse, 3, 0))
-    spread = [np.percentile(v if len(v) else [0], (0.5, 50, 99.5)).tolist() for v in finite]
-    return Profile(scan.spacing.round(6).tolist(), spread, dict(scan.mended))
+    intensities = []
+    for channel in np.moveaxis(_thin_out(scan.voxels), 3, 0):
+        finite = channel[np.isfinite(channel)]
+        intensities.append(np.percentile(finite if len(finite) else [0], _PERCENTILES).tolist())
+    return Profile(scan.spacing.round(6).tolist(), intensities, dict(scan.mended))
 
 
 def looks_like_ct(intensities: Sequence[float]) -> bool:
-    """Air is near -1000, and tissue is above -200. MRI and PET are barely ever negative."""
+    """Return whether a channel's percentiles show air and tissue. MRI and PET are not negative."""
     low, _, high = intensities
-    return -3100 < low < -700 and -200 < high < 3200
+    return _CT_LOWEST[0] < low < _CT_LOWEST[1] and _CT_HIGHEST[0] < high < _CT_HIGHEST[1]
 
 
 def planned_spacing(spacing: Sequence[float], axis: int | None) -> list[float]:
-    """A scan's spacing once its slices lie along `axis`."""
+    """Return a scan's spacing once it is turned so that its slices lie along `axis`."""
     return swap_axes(spacing, volumes.slice_axis(spacing), axis)
 
 
 def swap_axes(values: Sequence[float], first: int | None, second: int | None) -> list[float]:
+    """Return the values with those of two axes swapped, or unchanged if either is None."""
     result = list(values)
     if first is not None and second is not None:
         result[first], result[second] = result[second], result[first]
@@ -64,42 +90,55 @@ def swap_axes(values: Sequence[float], first: int | None, second: int | None) ->
 
 
 def ranges(config: Config, profiles: Sequence[Profile]) -> dict[str, Any]:
-    """Return the least and the most of each figure, for a manifest."""
-    spacings = [planned_spacing(one.spacing, config.slice_axis) for one in profiles]
-    figures = {"spacing": np.array(spacings)}
-    figures["intensities"] = np.array([one.intensities for one in profiles])
-    axes = {volumes.slice_axis(one.spacing) for one in profiles}
-    extremes = {name: [v.min(0).tolist(), v.max(0).tolist()] for name, v in figures.items()}
-    return extremes | {"planes": [plane for axis, plane in enumerate(PLANES) if axis in axes]}
-
-
-def _sides(spacing: Any) -> str:
-    return " x ".join(f"{side:.3g}" for side in spacing)
+    """Return the least and the most spacing and intensities, and the planes, for a manifest."""
+    spacings = np.array([planned_spacing(scan.spacing, config.slice_axis) for scan in profiles])
+    intensities = np.array([scan.intensities for scan in profiles])
+    slice_axes = {volumes.slice_axis(scan.spacing) for scan in profiles}
+    return {
+        "spacing": [spacings.min(0).tolist(), spacings.max(0).tolist()],
+        "intensities": [intensities.min(0).tolist(), intensities.max(0).tolist()],
+        "planes": [plane for axis, plane in enumerate(PLANES) if axis in slice_axes],
+    }
 
 
 def has_offset(values: Any) -> bool:
-    """Whether a CT has no air near -1000, and its soft tissue near 1000 and not near 0."""
-    sparse = values[tuple(slice(None, None, max(1, side // _SAMPLES)) for side in values.shape)]
-    # Outside the field of view, values may be anything that is low.
-    air, between, tissue = (
-        np.mean((sparse > low) & (sparse < high))
-        for low, high in ((-900, -100), (600, 830), (900, 1130))
+    """Return whether a CT has 1024 added: its soft tissue is near 1000, and nothing is like lung.
+
+    Lower values tell nothing, since outside the field of view they may be anything.
+    """
+    sample = _thin_out(values)
+
+    def share_between(low: float, high: float) -> float:
+        return float(np.mean((sample > low) & (sample < high)))
+
+    tissue_share = share_between(*_OFFSET_SOFT_TISSUE)
+    return (
+        share_between(*_LUNG_AND_FAT) < _MAX_LUNG_AND_FAT_SHARE
+        and tissue_share > _MIN_SOFT_TISSUE_SHARE
+        and tissue_share > _MIN_TISSUE_OVER_GAP * share_between(*_OFFSET_GAP)
     )
-    return bool(air < 0.002 and tissue > 0.01 and tissue > 3 * between)
 
 
-def _about_spacing(config: Config, profile: Profile, trained: Mapping[str, Any]) -> Iterator[str]:
+def _find_spacing_problems(
+    config: Config, profile: Profile, trained: Mapping[str, Any]
+) -> Iterator[str]:
+    """Say if a scan's spacing, or the plane of its slices, is unlike those that trained."""
     least, most = np.array(trained["spacing"])
     spacing = planned_spacing(profile.spacing, config.slice_axis)
-    far = _FAR_IF_RESAMPLED if config.uses_patches else _FAR
-    if (spacing > most * far).any() or (spacing < least / far).any():
-        known = " to ".join(dict.fromkeys((_sides(least), _sides(most))))
-        way = "Resample the scan to that, or train with --recipe auto, which resamples"
+    if config.uses_patches:
+        factor = _MAX_RESAMPLED_SPACING_FACTOR
+        advice = "The scan is resampled, but check its mask"
+    else:
+        factor = _MAX_SPACING_FACTOR
+        advice = "Resample the scan to that, or train with --recipe auto, which resamples"
+    if (spacing > most * factor).any() or (spacing < least / factor).any():
+        known = " to ".join(dict.fromkeys((format_spacing(least), format_spacing(most))))
         yield (
-            f"the spacing is {_sides(profile.spacing)} mm, and the network trained on {known} mm. "
-            + ("The scan is resampled, but check its mask" if config.uses_patches else way)
+            f"the spacing is {format_spacing(profile.spacing)} mm, and the network trained on "
+            f"{known} mm. {advice}"
         )
-    axis, planes = volumes.slice_axis(profile.spacing), trained.get("planes")
+    axis = volumes.slice_axis(profile.spacing)
+    planes = trained.get("planes")
     if config.slice_axis is not None and axis is not None and planes and PLANES[axis] not in planes:
         yield (
             f"the slices are closest to {PLANES[axis]}, and the network trained on "
@@ -107,25 +146,44 @@ def _about_spacing(config: Config, profile: Profile, trained: Mapping[str, Any])
         )
 
 
-def _about_intensities(
+class _Percentiles(NamedTuple):
+    low: float
+    median: float
+    high: float
+
+
+def _is_unlike_ct(scan: _Percentiles, least: _Percentiles, most: _Percentiles) -> bool:
+    """Return whether values have another scale or zero than CT scans with those extremes."""
+    width = scan.high - scan.low
+    is_too_narrow = width < (least.high - most.low) / _MAX_RANGE_FACTOR
+    is_too_wide = width > _MAX_RANGE_FACTOR * (most.high - least.low)
+    # The margins are in Hounsfield units. A CT with no air in it has its low values in fat or in
+    # soft tissue, so the limits are never below those.
+    is_shifted_up = scan.low > max(most.low, 0) + 300 or scan.median > max(most.median, 100) + 600
+    has_lost_air = scan.low > -50 and most.low < -500
+    is_too_bright = scan.high > max(most.high, 0) + 700
+    return is_too_narrow or is_too_wide or is_shifted_up or (has_lost_air and is_too_bright)
+
+
+def _find_intensity_problems(
     profile: Profile, modalities: Sequence[str], trained: Mapping[str, Any]
 ) -> Iterator[str]:
-    """A z-score allows for any scale of another modality, but not for a CT in its place."""
-    channels = zip(profile.intensities, *trained["intensities"], modalities, strict=True)
-    for own, least, most, modality in channels:
-        low, _, high = own
-        is_far = looks_like_ct(own) and least[0] > -300
+    """Say which channels have other units than those that trained.
+
+    A z-score allows for any scale of a modality that is not CT, but not for a CT in its place.
+    """
+    channels = zip(modalities, profile.intensities, *trained["intensities"], strict=True)
+    for modality, *percentiles in channels:
+        scan, least, most = (_Percentiles(*values) for values in percentiles)
         if is_ct(modality):
-            is_far = high - low < (least[2] - most[0]) / 10 or high - low > 10 * (
-                most[2] - least[0]
-            )
-            # A scan with no air in it has its lowest values in fat or in soft tissue.
-            is_far |= low > max(most[0], 0) + 300 or own[1] > max(most[1], 100) + 600
-            is_far |= low > -50 and most[0] < -500 and high > max(most[2], 0) + 700
-        if is_far:
+            is_unlike = _is_unlike_ct(scan, least, most)
+        else:
+            is_unlike = looks_like_ct(scan) and least.low > _NO_AIR
+        if is_unlike:
             yield (
-                f"the values run from {low:.4g} to {high:.4g}, and the network trained on "
-                f"{modality} from {least[0]:.4g} to {most[2]:.4g}. Check the modality and the units"
+                f"the values run from {scan.low:.4g} to {scan.high:.4g}, and the network trained "
+                f"on {modality} from {least.low:.4g} to {most.high:.4g}. Check the modality and "
+                "the units"
             )
 
 
@@ -138,22 +196,25 @@ def check_fit(
 ) -> list[str]:
     """Refuse a scan that would get a wrong mask, and return warnings about one that might.
 
-    `trained` is from `ranges`.
+    `trained` is what `ranges` gave for the training scans.
     """
     if not trained:
         return []
-    grave = (
-        list(_about_intensities(profile, modalities, trained)) if "intensities" in trained else []
-    )
-    doubts = list(_about_spacing(config, profile, trained))
-    if not config.uses_patches:  # nothing resamples the scan
-        grave, doubts = grave + doubts, []
-    if grave and not config.allow_misfits:
-        raise BadFileError(path, f"{grave[0]}. --allow-misfits segments it as it is")
-    return [f"{path.name}: {text}." for text in grave + doubts]
+    errors: list[str] = []
+    warnings: list[str] = []
+    if "intensities" in trained:
+        errors += _find_intensity_problems(profile, modalities, trained)
+    if config.uses_patches:
+        warnings += _find_spacing_problems(config, profile, trained)
+    else:  # nothing resamples the scan
+        errors += _find_spacing_problems(config, profile, trained)
+    if errors and not config.allow_misfits:
+        raise BadFileError(path, f"{errors[0]}. --allow-misfits segments it as it is")
+    return [f"{path.name}: {text}." for text in errors + warnings]
 
 
 def describe_mending(mended_by_case: Sequence[Mapping[str, int]]) -> list[str]:
+    """Return a note on each kind of fault that reading has mended in any case."""
     lines = []
     for kind, template in _MENDING_NOTES.items():
         counts = [mended[kind] for mended in mended_by_case if mended.get(kind)]

@@ -18,10 +18,10 @@ FIRST_CHANNEL = "_0000"  # nnU-Net keeps each channel in a numbered file
 class Rules(NamedTuple):
     """The settings by which cases are read."""
 
-    mask_geometry: str = "own"
-    is_literal: bool = False
-    correct_ct: bool = True
-    has_basic_dicom: bool = False
+    mask_geometry: str = "own"  # or "scan", to lay a mask on its scan whatever its header says
+    is_literal: bool = False  # for runs of early releases: files are taken as they are
+    correct_ct: bool = True  # subtract 1024 from a CT that has it added
+    has_basic_dicom: bool = False  # for runs of earlier releases: their rules for DICOM
     channel_order: tuple[int, ...] = ()  # for each of the network's channels, the scan's
 
     @property
@@ -43,46 +43,56 @@ class Source(NamedTuple):
     channels: tuple[Path, ...] = ()  # the later channels' files, unless they are numbered
     slices: tuple[Path, ...] = ()  # a DICOM series' files, if they are known
 
-    def read(self, is_literal: bool = False) -> Volume:
+    def read(self, *, is_literal: bool = False) -> Volume:
         """Read the first file or series as it is."""
-        return volumes.read(self.path, is_literal, self.slices)
+        return volumes.read(self.path, is_literal=is_literal, slices=self.slices)
 
 
 def relative_names(paths: Sequence[Path]) -> list[str]:
-    """Files' names, below the deepest folder that holds them all."""
-    plain = [Path(os.path.abspath(path)) for path in paths]
-    top = os.path.commonpath([path.parent for path in plain] or [Path()])
-    return [str(path.relative_to(top)) for path in plain]
+    """Return the files' paths below the deepest folder that holds them all."""
+    absolute = [Path(os.path.abspath(path)) for path in paths]
+    top = os.path.commonpath([path.parent for path in absolute] or [Path()])
+    return [str(path.relative_to(top)) for path in absolute]
 
 
 def channel_files(first: Path, channels: int) -> list[Path]:
-    """A scan's files: those numbered from `first` on or, if there are none, `first` alone."""
+    """Return a scan's files: those numbered from `first` on or, if there are none, it alone."""
     stem = volumes.stem(first.name)
-    start, suffix = stem.removesuffix(FIRST_CHANNEL), first.name[len(stem) :]
-    later = [first.with_name(f"{start}_{number:04}{suffix}") for number in range(1, channels)]
-    return [first, *later] if start != stem and any(map(Path.exists, later)) else [first]
+    if not stem.endswith(FIRST_CHANNEL):
+        return [first]
+    case_name = stem.removesuffix(FIRST_CHANNEL)
+    suffix = first.name.removeprefix(stem)
+    later = [first.with_name(f"{case_name}_{number:04}{suffix}") for number in range(1, channels)]
+    return [first, *later] if any(file.exists() for file in later) else [first]
 
 
 def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules()) -> Volume:
     """Read a scan whose channels lie on a fourth axis, in listed files or in numbered ones."""
-    scan = source.read(rules.is_literal)
-    files = source.channels or channel_files(source.path, len(modalities))[1:]
-    if scan.voxels.shape[3] == 1 and files:
-        others = [placement.on_grid(volumes.read(f, rules.is_literal), scan).voxels for f in files]
-        scan = replace(scan, voxels=np.concatenate([scan.voxels, *others], axis=3))
+    scan = source.read(is_literal=rules.is_literal)
+    later_files = source.channels or channel_files(source.path, len(modalities))[1:]
+    if scan.voxels.shape[3] == 1 and later_files:
+        channels = [scan.voxels]
+        for file in later_files:
+            channel = volumes.read(file, is_literal=rules.is_literal)
+            channels.append(placement.on_grid(channel, scan).voxels)
+        scan = replace(scan, voxels=np.concatenate(channels, axis=3))
     return with_modalities(scan, modalities, rules)
 
 
 def with_modalities(scan: Volume, modalities: Sequence[str], rules: Rules) -> Volume:
     """Check the number of channels, put them in order, and bring a CT to Hounsfield units."""
-    if (count := scan.voxels.shape[3]) != len(modalities):
+    count = scan.voxels.shape[3]
+    if count != len(modalities):
         expected = f"{len(modalities)} ({', '.join(modalities)})"
         raise BadFileError(scan.path, f"it has {count} channels, not {expected}")
     if rules.reorders_channels:
         scan = replace(scan, voxels=scan.voxels[..., list(rules.channel_order)])
-    is_ct = [rules.correct_ct and profiles.is_ct(modality) for modality in modalities]
-    offsets = [own and profiles.has_offset(scan.voxels[..., n]) for n, own in enumerate(is_ct)]
-    if any(offsets):
-        voxels = scan.voxels - np.array(offsets, np.float32) * profiles.OFFSET
-        scan = replace(scan, voxels=voxels, mended={"offset": 1})
+    if not rules.correct_ct:
+        return scan
+    offsets = np.zeros(count, np.float32)
+    for channel, modality in enumerate(modalities):
+        if profiles.is_ct(modality) and profiles.has_offset(scan.voxels[..., channel]):
+            offsets[channel] = profiles.OFFSET
+    if offsets.any():
+        scan = replace(scan, voxels=scan.voxels - offsets, mended={"offset": 1})
     return scan

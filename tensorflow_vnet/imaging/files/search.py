@@ -13,7 +13,8 @@ from tensorflow_vnet.imaging.files.volumes import BadFileError
 _GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, or folders of them."
 
 
-def _in_folder(folder: Path, others: Counter[str]) -> Iterator[Path]:
+def _list_candidates(folder: Path, others: Counter[str]) -> Iterator[Path]:
+    """Yield the volumes and the DICOM files below a folder, and count the rest in `others`."""
     for name in walk(folder, ("",), others):
         path = folder / name
         if name.lower().endswith(volumes.SUFFIXES):
@@ -29,12 +30,13 @@ def _in_folder(folder: Path, others: Counter[str]) -> Iterator[Path]:
 
 def _has_channels(file: Path) -> bool:
     try:
-        return bool(volumes.read(file, True).voxels.shape[3] > 1)
+        return bool(volumes.read(file, is_literal=True).voxels.shape[3] > 1)
     except BadFileError:
         return False  # reading its scan reports it
 
 
 def _without_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
+    """Leave out files such as CASE_0001, which are read with their CASE_0000."""
     later = {path for file in files for path in reading.channel_files(file, channels)[1:]}
     if later and _has_channels(min(later)):  # then they are scans of their own
         return list(files)
@@ -50,19 +52,24 @@ def find_scans(
     for place in places:
         if not place.exists():
             raise UsageError(f"{place} does not exist. {_GIVE}")
-        files += _in_folder(place, others) if place.is_dir() else [place]
-    slices = dict.fromkeys(filter(dicom.is_dicom, files))
-    # A slice that is named stands for its series.
-    folders = dict.fromkeys(place.parent for place in places if place in slices)
-    beside = [Path(entry) for folder in folders for entry in list_entries(folder)]
-    tree = dicom_tree.sort_out({**slices, **dict.fromkeys(filter(dicom.is_dicom, beside))})
-    plain = _without_later_channels([file for file in files if file not in slices], channels)
-    scans = {file: Source(file) for file in plain}
-    scans |= {s.place: s.source for s in tree.series if not slices.keys().isdisjoint(s.files)}
+        files += _list_candidates(place, others) if place.is_dir() else [place]
+    slices = dict.fromkeys(filter(dicom.is_dicom, files))  # an ordered set
+    volume_files = [file for file in files if file not in slices]
+    scans = {file: Source(file) for file in _without_later_channels(volume_files, channels)}
+
+    # A slice that is named stands for its series, so the files beside it are sorted too.
+    neighbours: list[Path] = []
+    for folder in dict.fromkeys(place.parent for place in places if place in slices):
+        neighbours += filter(dicom.is_dicom, map(Path, list_entries(folder)))
+    tree = dicom_tree.sort_out([*slices, *neighbours])
+    for series in tree.series:
+        if any(file in slices for file in series.files):
+            scans[series.place] = series.source
+
     others += tree.others
     attached = sum(len(series.structure_sets) for series in tree.series)
     others["RTSTRUCT or SEG"] = attached + len(tree.orphans) + len(tree.ambiguous)
-    notes = describe_others(+others, "scans")
+    notes = describe_others(+others, "scans")  # the plus drops counts of 0
     if not (scans or tree.damaged):
         raise UsageError(" ".join([*notes, f"predict found no scans. {_GIVE}"]))
     return scans, notes, tree.damaged

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.imaging.files import contours, dicom
+from tensorflow_vnet.imaging.files import contours, dicom, silence
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import MAX_FILE_BYTES, BadFileError, Volume
 
@@ -22,6 +22,7 @@ Floats = NDArray[np.floating[Any]]
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn any error in the block into one that names the file."""
     try:
         yield
     except Exception as error:  # pydicom's errors share no base class
@@ -31,15 +32,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 def references(header: Any) -> set[str]:
     """Return the UIDs of the series and the images that a structure set was drawn on."""
-    found = set()
+    uids = set()
     for name in ("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"):
         for item in header.get(name) or ():
-            found |= {
-                str(element.value)
-                for element in item.iterall()
-                if element.keyword in ("SeriesInstanceUID", "ReferencedSOPInstanceUID")
-            }
-    return found
+            for element in item.iterall():
+                if element.keyword in ("SeriesInstanceUID", "ReferencedSOPInstanceUID"):
+                    uids.add(str(element.value))
+    return uids
 
 
 def frames_of_reference(header: Any) -> set[str]:
@@ -47,84 +46,114 @@ def frames_of_reference(header: Any) -> set[str]:
     return {str(item.FrameOfReferenceUID) for item in items if item.get("FrameOfReferenceUID")}
 
 
-def _outlines(header: Any) -> list[tuple[str, list[Any]]]:
-    """Each structure with its closed contours. Templates leave structures that nobody drew."""
+def _list_structures(header: Any) -> list[tuple[str, list[Any]]]:
+    """Return the name and the closed contours of each structure that an RTSTRUCT has drawn.
+
+    Templates also leave structures that nobody drew.
+    """
     names = {int(roi.ROINumber): str(roi.ROIName).strip() for roi in header.StructureSetROISequence}
-    found = []
+    structures = []
     for roi in header.get("ROIContourSequence") or ():
         drawn = roi.get("ContourSequence") or ()
-        if closed := [one for one in drawn if one.ContourGeometricType.startswith("CLOSED")]:
+        closed = [contour for contour in drawn if contour.ContourGeometricType.startswith("CLOSED")]
+        if closed:
             number = int(roi.ReferencedROINumber)
-            found.append((names.get(number) or f"label {number}", closed))
-    return found
+            structures.append((names.get(number) or f"label {number}", closed))
+    return structures
 
 
-def _segments(header: Any) -> list[tuple[str, int]]:
-    """Each segment's name and number. A label map lists its background too."""
-    numbered = [(one, int(one.SegmentNumber)) for one in header.SegmentSequence]
-    return [(str(one.get("SegmentLabel") or f"label {n}").strip(), n) for one, n in numbered if n]
+def _list_segments(header: Any) -> list[tuple[str, int]]:
+    """Return the name and the number of each segment of a SEG."""
+    segments = []
+    for segment in header.SegmentSequence:
+        number = int(segment.SegmentNumber)
+        if number != 0:  # a label map lists its background too
+            name = str(segment.get("SegmentLabel") or f"label {number}").strip()
+            segments.append((name, number))
+    return segments
 
 
+@silence.quiet_libraries()
 def names_in(path: Path) -> dict[str, int | None]:
+    """Return the names of a file's structures: with their numbers in a SEG, and else with None."""
     with _reading(path):
         header = dicom.header_of(path)
         if header.get("Modality") not in KINDS:
             raise ValueError("it is neither an RTSTRUCT nor a SEG")
         if header.Modality == "SEG":
-            return dict(_segments(header))
-        return dict.fromkeys(name for name, _ in _outlines(header))
+            return dict(_list_segments(header))
+        return dict.fromkeys(name for name, _ in _list_structures(header))
 
 
-def _frame_placements(data: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
-    """For each frame, the matrix from a pixel's row, column and 1 to its voxel in the scan."""
-    places = dicom.values(data, "PlanePositionSequence", "ImagePositionPatient")
-    sides = dicom.values(data, "PlaneOrientationSequence", "ImageOrientationPatient")
-    pixels = dicom.values(data, "PixelMeasuresSequence", "PixelSpacing")
-    corners = np.array(list(itertools.product((0, data.Rows - 1), (0, data.Columns - 1), [1])))
-    found = []
-    for place, side, pixel in zip(places, sides, pixels, strict=True):
-        if None in (place, side, pixel):
+def _place_frames(seg: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
+    """For each frame of a SEG, return the matrix from a pixel's (row, column, 1) to its voxel.
+
+    `to_voxels` leads from the patient's coordinates to the scan's indices. Nothing is resampled, so
+    each pixel must be a voxel.
+    """
+    positions = dicom.frame_values(seg, "PlanePositionSequence", "ImagePositionPatient")
+    orientations = dicom.frame_values(seg, "PlaneOrientationSequence", "ImageOrientationPatient")
+    pixel_sizes = dicom.frame_values(seg, "PixelMeasuresSequence", "PixelSpacing")
+    corners = np.array(list(itertools.product((0, seg.Rows - 1), (0, seg.Columns - 1), [1])))
+    matrices = []
+    for position, orientation, pixel_size in zip(positions, orientations, pixel_sizes, strict=True):
+        if None in (position, orientation, pixel_size):
             raise ValueError("its frames do not say where they lie")
-        steps = np.array(side, float).reshape(2, 3)[::-1] * np.array(pixel, float)[:, None]
-        exact = (to_voxels @ np.column_stack([[*steps[0], 0], [*steps[1], 0], [*place, 1]]))[:3]
-        whole = np.rint(exact).astype(np.intp)
-        is_stretched = np.abs(whole[:, :2]).sum(0).tolist() != [1, 1]
-        if is_stretched or np.abs((exact - whole) @ corners.T).max() > contours.OFF_GRID:
+        along_row, along_column = np.array(orientation, float).reshape(2, 3)
+        row_spacing, column_spacing = np.array(pixel_size, float)
+        to_patient = np.column_stack(
+            [[*along_column * row_spacing, 0], [*along_row * column_spacing, 0], [*position, 1]]
+        )
+        exact = (to_voxels @ to_patient)[:3]
+        rounded = np.rint(exact).astype(np.intp)
+        steps_by_one_voxel = np.abs(rounded[:, :2]).sum(0).tolist() == [1, 1]
+        worst_error = np.abs((exact - rounded) @ corners.T).max()
+        if not steps_by_one_voxel or worst_error > contours.OFF_GRID:
             raise ValueError("its pixels do not lie on the scan's; export it on the scan's grid")
-        found.append(whole)
-    return found
+        matrices.append(rounded)
+    return matrices
 
 
-def _segmented(
-    data: Any, numbers: list[int], to_voxels: Floats, shape: tuple[int, ...]
+def _read_segments(
+    seg: Any, numbers: list[int], to_voxels: Floats, shape: tuple[int, ...]
 ) -> Iterator[NDArray[np.bool_]]:
-    placements = _frame_placements(data, to_voxels)
-    if len(placements) * data.Rows * data.Columns > MAX_FILE_BYTES:
+    """Yield the voxels of each numbered segment of a SEG, on a scan of `shape`.
+
+    A frame holds either one segment, perhaps as fractions, or in a label map the numbers of all.
+    """
+    matrices = _place_frames(seg, to_voxels)
+    if len(matrices) * seg.Rows * seg.Columns > MAX_FILE_BYTES:
         raise ValueError(f"its frames are larger than the limit of {MAX_FILE_BYTES >> 30} GB")
-    frames = data.pixel_array.reshape(-1, data.Rows, data.Columns)
-    owners = dicom.values(data, "SegmentIdentificationSequence", "ReferencedSegmentNumber")
-    is_map = data.SegmentationType == "LABELMAP"
-    half = (data.get("MaximumFractionalValue") or 1) / 2
+    frames = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
+    owners = dicom.frame_values(seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber")
+    threshold = (seg.get("MaximumFractionalValue") or 1) / 2
+    is_label_map = seg.SegmentationType == "LABELMAP"
     for number in numbers:
         inside = np.zeros(shape, bool)
-        for frame, owner, matrix in zip(frames, owners, placements, strict=True):
-            if is_map or owner == number:
-                rows, columns = np.nonzero(frame == number if is_map else frame > half)
-                voxels = matrix @ np.stack([rows, columns, np.ones_like(rows)])
-                if (voxels < 0).any() or (shape <= voxels.T).any():
-                    raise ValueError("a segment reaches outside the scan, as when slices are lost")
-                inside[tuple(voxels)] = True
+        for frame, owner, matrix in zip(frames, owners, matrices, strict=True):
+            if is_label_map:
+                rows, columns = np.nonzero(frame == number)
+            elif owner == number:
+                rows, columns = np.nonzero(frame > threshold)
+            else:
+                continue
+            voxels = matrix @ np.stack([rows, columns, np.ones_like(rows)])
+            if (voxels < 0).any() or (shape <= voxels.T).any():
+                raise ValueError("a segment reaches outside the scan, as when slices are lost")
+            inside[tuple(voxels)] = True
         yield inside
 
 
 def _check_reference(data: Any, scan: Volume) -> None:
-    for image in itertools.islice(scan.images.values(), 1):
-        own = {
-            image.get("SeriesInstanceUID"),
-            *(h.get("SOPInstanceUID") for h in scan.images.values()),
-        }
-        if not (own & references(data) or frames_of_reference(image) & frames_of_reference(data)):
-            raise ValueError(f"it was drawn on another series than {scan.path}")
+    """Refuse a structure set that shares neither a UID nor a frame of reference with its series."""
+    headers = list(scan.images.values())
+    if not headers:
+        return  # a scan of another format has no UIDs
+    uids = {header.get("SOPInstanceUID") for header in headers}
+    uids.add(headers[0].get("SeriesInstanceUID"))
+    shares_frame = frames_of_reference(headers[0]) & frames_of_reference(data)
+    if not (uids & references(data) or shares_frame):
+        raise ValueError(f"it was drawn on another series than {scan.path}")
 
 
 def read(
@@ -135,12 +164,12 @@ def read(
         data = dicom.dataset_of(path)
         _check_reference(data, scan)
         if data.Modality == "SEG":
-            chosen = [(name, number) for name, number in _segments(data) if name in names]
+            chosen = [(name, number) for name, number in _list_segments(data) if name in names]
             numbers = [number for _, number in chosen]
-            parts = _segmented(data, numbers, contours.to_voxels(scan), scan.shape)
+            parts = _read_segments(data, numbers, contours.to_voxels(scan), scan.shape)
             yield from zip((name for name, _ in chosen), parts, strict=True)
             return
-        structures = _outlines(data)
+        structures = _list_structures(data)
         all_contours = [contour for _, drawn in structures for contour in drawn]
         for name, drawn in structures:
             if name not in names:

@@ -8,7 +8,7 @@ import pytest
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import layouts
+from tensorflow_vnet.dataloading import dicom_task, layouts
 from tensorflow_vnet.imaging.files import search
 from tests.tensorflow_vnet.dicom_files import box, write_rtstruct, write_series
 
@@ -76,3 +76,18 @@ def test_one_series_is_not_named_as_several_channels(tmp_path):
     write_rtstruct(tmp_path / "rt", write_series(tmp_path / "series", VOXELS), GLAND)
     with pytest.raises(UsageError, match="names several channels"):
         layouts.read(Config(data=tmp_path, modality="FLAIR,T1c"))
+
+
+def test_a_prediction_goes_to_the_series_that_a_structure_set_of_the_task_would(tmp_path):
+    series = write_series(tmp_path / "original", VOXELS)
+    copy_series(tmp_path / "original", tmp_path / "processed", factor=2)
+    for folder in ("original", "processed"):
+        write_rtstruct(tmp_path / folder / "truth.dcm", series, GLAND)
+    original, processed = layouts.read(Config(data=tmp_path)).cases
+
+    beside = write_rtstruct(tmp_path / "processed" / "predicted.dcm", series, GLAND)
+    matches = dicom_task.match_structure_sets([original, processed], [beside])
+    assert matches == {original: None, processed: beside}
+    apart = write_rtstruct(tmp_path / "predicted.dcm", series, GLAND)
+    with pytest.raises(UsageError, match="differ but have the same UIDs"):
+        dicom_task.match_structure_sets([original, processed], [apart])
