@@ -14,6 +14,7 @@ from common.signals import Stopped
 
 # What a terminal would obey: control characters besides tab and line feed, and bidi overrides.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+USAGE_STATUS = 2  # the exit status for wrong flags, data or environment
 FREE_SPACE = "Free some space, or raise the quota"
 _REMEDIES = {
     (errno.ENOSPC, errno.EDQUOT, errno.EFBIG): FREE_SPACE,
@@ -39,7 +40,7 @@ class UsageError(RunError):
     """Wrong flags, data or environment. The message names the cause and the remedy."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message, status=2)
+        super().__init__(message, status=USAGE_STATUS)
 
 
 def raise_problems(problems: Sequence[str]) -> None:
@@ -50,7 +51,7 @@ def raise_problems(problems: Sequence[str]) -> None:
 
 def escape_control_characters(text: str) -> str:
     """Spell out the control characters that a file's or a class's name may hold."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(text: str) -> None:
@@ -65,17 +66,21 @@ def print_ending(ending: RunError | Stopped) -> None:
 
 
 def find_remedy(error: OSError) -> str | None:
-    return next((text for codes, text in _REMEDIES.items() if error.errno in codes), None)
+    """Return what a user can do about an error of the operating system, if it is a usual one."""
+    for codes, remedy in _REMEDIES.items():
+        if error.errno in codes:
+            return remedy
+    return None
 
 
 def escape_unprintable() -> None:
-    """Names may hold what the locale cannot show."""
+    """Make stdout escape what the locale cannot encode, since names may hold anything."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _explain(error: OSError) -> UsageError | None:
-    """Return an error of the system with its remedy, if it has a usual one."""
+    """Turn an error of the operating system into one with a remedy, if it has a usual one."""
     remedy = find_remedy(error)
     if not remedy:
         return None

@@ -12,6 +12,8 @@ from typing import Any
 
 from common.errors import UsageError
 
+# The folders of an absolute path that starts a word. They may have spaces, but do not run on
+# into a following flag.
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:(?:(?! -)[^/\n])*[^/\s]/)*""")
 
 
@@ -37,6 +39,7 @@ def compute_sha256(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -49,6 +52,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Replace a file atomically, so that a crash leaves either the old one or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -72,10 +76,10 @@ def require_writable(path: Path, flag: str = "--out") -> None:
         ) from error
 
 
-def require_replaceable(path: Path, is_own: Callable[[bytes], bool]) -> None:
+def require_replaceable(path: Path, is_our_content: Callable[[bytes], bool]) -> None:
     """Like `require_writable`, and refuse to replace a file that this command did not write."""
     require_writable(path)
-    if path.exists() and not is_own(path.read_bytes()):
+    if path.exists() and not is_our_content(path.read_bytes()):
         raise UsageError(f"{path} was not written by this command. Choose another --out.")
 
 
@@ -85,9 +89,12 @@ def write_json(path: Path, value: Any) -> None:
 
 def cache_folder() -> Path:
     """Return the folder for generated samples and downloaded data sets."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("REPRISE_CACHE") or base / "reprise").absolute()
+    if chosen := os.environ.get("REPRISE_CACHE"):
+        return Path(chosen).absolute()
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return (user_cache / "reprise").absolute()
 
 
 def hide_absolute_paths(text: str) -> str:
+    """Shorten /home/ann/cat.jpg to .../cat.jpg, in a message that may be shared with others."""
     return _ABSOLUTE_PATH.sub(".../", text)

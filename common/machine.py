@@ -12,33 +12,41 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+# Parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
 
 def count_cores() -> int:
     """Return the number of cores that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quota = _system_file("/sys/fs/cgroup/cpu.max").split()
-    if quota and quota[0].isdecimal():
-        count = min(count, max(1, int(quota[0]) // int(quota[1])))
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else (os.cpu_count() or 1)
+    # The file has the CPU time that is allowed in each period, or "max", and then that period.
+    limit = _read_system_file("/sys/fs/cgroup/cpu.max").split()
+    if limit and limit[0].isdecimal():
+        allowed_cores = max(1, int(limit[0]) // int(limit[1]))
+        return min(count, allowed_cores)
     return count
 
 
 def memory_bytes() -> int:
+    """Return the machine's memory, or a container's limit if that is lower."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = _system_file("/sys/fs/cgroup/memory.max").strip()
+    limit = _read_system_file("/sys/fs/cgroup/memory.max").strip()
     return min(total, int(limit)) if limit.isdecimal() else total
 
 
 def peak_memory_mb() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    units_per_mb = 2**20 if sys.platform == "darwin" else 2**10  # bytes there, and kB on Linux
+    return peak / units_per_mb
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping freed activations, which each CPU step would fault in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
+        mallopt(_M_MMAP_MAX, 0)  # large blocks come from the heap too
+        mallopt(_M_TRIM_THRESHOLD, -1)  # the heap never shrinks
 
 
 def cpu_has(*flags: str) -> bool:
@@ -46,11 +54,12 @@ def cpu_has(*flags: str) -> bool:
 
 
 def read_cpu_info(key: str) -> str:
-    found = re.search(rf"^{key}\s*: (.*)$", _system_file("/proc/cpuinfo"), re.MULTILINE)
-    return found[1] if found else ""
+    """Return a field of /proc/cpuinfo, or "" where there is none."""
+    match = re.search(rf"^{key}\s*: (.*)$", _read_system_file("/proc/cpuinfo"), re.MULTILINE)
+    return match[1] if match else ""
 
 
-def _system_file(path: str) -> str:
+def _read_system_file(path: str) -> str:
     try:
         return Path(path).read_text()
     except OSError:
@@ -82,15 +91,24 @@ def find_version(package: str) -> str | None:
 
 
 def find_versions(packages: Iterable[str]) -> dict[str, str]:
-    found = {package: version for package in packages if (version := find_version(package))}
-    return {"python": platform.python_version(), **found}
+    """Return the versions of Python and of those packages that are installed."""
+    versions = {"python": platform.python_version()}
+    for package in packages:
+        if version := find_version(package):
+            versions[package] = version
+    return versions
 
 
 def read_pins(requirements: Path) -> dict[str, str]:
     """Return the versions that a requirements file pins for this platform."""
     from packaging.requirements import Requirement
 
-    lines = [line.partition("#")[0].strip() for line in requirements.read_text().splitlines()]
-    wanted = [Requirement(line) for line in lines if line and not line.startswith("-")]
-    applies = [r for r in wanted if r.marker is None or r.marker.evaluate()]
-    return {r.name: str(r.specifier).lstrip("=") for r in applies}
+    pins = {}
+    for line in requirements.read_text().splitlines():
+        text = line.partition("#")[0].strip()
+        if not text or text.startswith("-"):  # a comment, or an option of pip
+            continue
+        requirement = Requirement(text)
+        if requirement.marker is None or requirement.marker.evaluate():
+            pins[requirement.name] = str(requirement.specifier).lstrip("=")
+    return pins

@@ -9,22 +9,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PREFIX, _LOCK = "reprise-", ".scratch.lock"
+_PREFIX = "reprise-"
+_LOCK = ".scratch.lock"  # locked for as long as the folder's owner lives
+# Ignores a scheduler's signals, waits for a line or the end of its input, and removes the folder.
+_REMOVER_SCRIPT = 'trap "" TERM USR1; read -r _; rm -rf -- "$0"'
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Yield a private folder, which a shell removes once this process closes their pipe or dies."""
+    """Yield a private temporary folder, which is removed even if this process is killed.
+
+    A shell waits on a pipe from this process, and removes the folder when that pipe closes.
+    """
     _remove_abandoned()
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
-    remover = ["sh", "-c", 'trap "" TERM USR1; read -r _; rm -rf -- "$0"', str(folder)]
+    remover = ["sh", "-c", _REMOVER_SCRIPT, str(folder)]
     with (
         subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True) as shell,
         open(folder / ".new", "w") as lock,
     ):
         with suppress(OSError):  # without locks, the folder is never taken for abandoned
             fcntl.flock(lock, fcntl.LOCK_EX)
-            os.rename(lock.name, folder / _LOCK)
+            os.rename(lock.name, folder / _LOCK)  # only now, so that nobody sees it unlocked
         try:
             yield folder
         finally:

@@ -1,4 +1,9 @@
-"""An app's configuration is one dataclass. This declares its fields and decides their values."""
+"""An app's configuration is one dataclass. This declares its fields and decides their values.
+
+Each field is a setting: a flag and a recipe key. A config remembers each value's origin, such as
+the flags or the weights. To offer a value is to propose it under an origin: it is taken unless
+the present value has a stronger one.
+"""
 
 import dataclasses
 import difflib
@@ -30,17 +35,22 @@ ORIGINS = {
     "fallback": "defaults for this command and machine",
     "default": "defaults",
 }
-_BY_THE_USER = ("flags", "recipe", "environment", "implied")
+_USER_ORIGINS = ("flags", "recipe", "environment", "implied")
 STORED = "stored runs"  # the group of the old rules that `upgrade` fills in; they have no flags
 
 Config = typing.TypeVar("Config", bound=RunConfig)
 # Values of settings under the name of their origin: the keyword arguments of `resolve`.
 Offers = dict[str, dict[str, Any]]
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
+_TYPE_DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false"}
+_NONE_SPELLINGS = ("", "null", "None", "~")
+_MIN_SUGGESTION_SIMILARITY = 0.4
+_LINE_WIDTH = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """What a setting accepts, how --help shows it, and what it means for a run."""
+
     help: str
     group: str  # commands choose their flags by group
     trains: bool = False  # changing it changes the weights
@@ -64,12 +74,18 @@ def setting(default: Any, help: str, group: str, **rule: Any) -> Any:
 
 
 def get_rules(schema: Any) -> dict[str, Rule]:
-    return {f.name: f.metadata["rule"] for f in dataclasses.fields(schema) if f.metadata}
+    """Return each setting's rule by its name. `schema` is a config's class, or a config."""
+    fields = dataclasses.fields(schema)
+    return {field.name: field.metadata["rule"] for field in fields if field.metadata}
 
 
 def get_spellings(schema: Any) -> dict[str, str]:
     """Return each setting's name, by that name and by its aliases."""
-    return {own: name for name, rule in get_rules(schema).items() for own in (name, *rule.aliases)}
+    spellings = {}
+    for name, rule in get_rules(schema).items():
+        for spelling in (name, *rule.aliases):
+            spellings[spelling] = name
+    return spellings
 
 
 def flag(name: str) -> str:
@@ -77,58 +93,75 @@ def flag(name: str) -> str:
 
 
 def suggest_nearest(word: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(word, known, 1, 0.4))
+    """Return a sentence to append to an error about a misspelt word, or "" if none is near."""
+    matches = difflib.get_close_matches(word, known, n=1, cutoff=_MIN_SUGGESTION_SIMILARITY)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
-_declared_types = functools.cache(typing.get_type_hints)
+_get_declared_types = functools.cache(typing.get_type_hints)
 
 
-def convert(schema: type, name: str, value: Any, origin: str) -> Any:
-    """Convert a setting from text or JSON to its declared type, and check its range."""
-    kind = _declared_types(schema)[name]
+def convert(schema: type, name: str, value: Any, place: str) -> Any:
+    """Convert a setting from text or JSON to its declared type, and check its range.
+
+    Messages call the setting by `place`, such as its flag, or its file and key.
+    """
+    declared = _get_declared_types(schema)[name]
     rule = get_rules(schema)[name]
-    if isinstance(kind, types.UnionType):
-        is_a_word = str(value).lower() in rule.words  # such as --group-by None
-        if value is None or (value in ("", "null", "None", "~") and not is_a_word):
+    if isinstance(declared, types.UnionType):  # X | None
+        is_special_word = str(value).lower() in rule.words  # such as --group-by None
+        if value is None or (value in _NONE_SPELLINGS and not is_special_word):
             return None
-        kind = typing.get_args(kind)[0]
-    if typing.get_origin(kind) is not tuple:
-        return _scalar(kind, value, rule, origin)
-    kinds = typing.get_args(kind)
+        declared = typing.get_args(declared)[0]
+    if typing.get_origin(declared) is tuple:
+        return _convert_tuple(typing.get_args(declared), value, rule, place)
+    return _convert_scalar(declared, value, rule, place)
+
+
+def _convert_tuple(kinds: tuple[Any, ...], value: Any, rule: Rule, place: str) -> tuple[Any, ...]:
+    """Convert a list, or a text with commas or spaces, to a tuple whose parts have these types."""
     parts = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
-    if kinds[-1] is Ellipsis:
-        kinds = kinds[:1] * len(parts)
+    if kinds[-1] is Ellipsis:  # tuple[X, ...] takes any number
+        kinds = (kinds[0],) * len(parts)
     if len(parts) != len(kinds):
-        raise UsageError(f"{origin} takes {len(kinds)} values with commas between, not {value!r}.")
-    return tuple(_scalar(k, part, rule, origin) for k, part in zip(kinds, parts, strict=True))
+        raise UsageError(f"{place} takes {len(kinds)} values with commas between, not {value!r}.")
+    pairs = zip(kinds, parts, strict=True)
+    return tuple(_convert_scalar(kind, part, rule, place) for kind, part in pairs)
 
 
-def _scalar(kind: type, value: Any, rule: Rule, origin: str) -> Any:
+def _convert_scalar(kind: type, value: Any, rule: Rule, place: str) -> Any:
     if isinstance(value, list | dict) or value in ("", None):
-        raise UsageError(f"{origin} takes one value, not {value!r}.")
+        raise UsageError(f"{place} takes one value, not {value!r}.")
     text = str(value)
     if kind is Path:
         return Path(os.path.abspath(os.path.expanduser(text)))
-    if text.strip().lower() in rule.words:
-        return text.strip().lower()
+    word = text.strip().lower()
+    if word in rule.words:
+        return word
     if rule.choices:
-        for word, choice in ({own: own for own in rule.choices} | dict(rule.synonyms)).items():
-            if word.casefold() == text.strip().casefold():
-                return choice
-        raise UsageError(f"{origin} is one of {', '.join(rule.choices)}; not {text!r}.")
+        return _match_choice(text, rule, place)
     try:
-        result = TRUTH[text.strip().lower()] if kind is bool else kind(text)
+        result = TRUTH[word] if kind is bool else kind(text)
     except (KeyError, ValueError):
-        taken = " or ".join((_KINDS[kind], *rule.words))
-        raise UsageError(f"{origin} takes {taken}, not {text!r}.") from None
+        accepted = " or ".join((_TYPE_DESCRIPTIONS[kind], *rule.words))
+        raise UsageError(f"{place} takes {accepted}, not {text!r}.") from None
     if kind in (int, float) and not (math.isfinite(result) and rule.low <= result <= rule.high):
         upper = f"to {rule.high:g}" if math.isfinite(rule.high) else "up"
-        raise UsageError(f"{origin} takes a finite number from {rule.low:g} {upper}, not {text}.")
+        raise UsageError(f"{place} takes a finite number from {rule.low:g} {upper}, not {text}.")
     return result
 
 
+def _match_choice(text: str, rule: Rule, place: str) -> str:
+    """Return the choice that `text` names, in any case or by a synonym."""
+    choice_of_word = {choice: choice for choice in rule.choices} | dict(rule.synonyms)
+    for word, choice in choice_of_word.items():
+        if word.casefold() == text.strip().casefold():
+            return choice
+    raise UsageError(f"{place} is one of {', '.join(rule.choices)}; not {text!r}.")
+
+
 def to_dict(config: RunConfig, *, only_training: bool = False) -> dict[str, Any]:
-    """Return the settings as values that YAML and JSON can hold."""
+    """Return the settings, or only those that change the weights, as values that JSON can hold."""
     names = [name for name, rule in get_rules(config).items() if rule.trains or not only_training]
     return {name: to_json_value(getattr(config, name)) for name in names}
 
@@ -140,48 +173,57 @@ def to_json_value(value: Any) -> Any:
 
 
 def resolve(config: Config, **offers: Mapping[str, Any]) -> Config:
-    """Return `config` with each value that is offered by an origin no weaker than its own.
+    """Return `config` with each offered value whose origin is no weaker than the present one's.
 
     The keywords are those of ORIGINS, so the order of several calls does not decide which origin
     wins. Offered names that are no settings are passed over.
     """
-    strength, known = {name: -rank for rank, name in enumerate(ORIGINS)}, get_rules(config)
+    rules = get_rules(config)
     values: dict[str, Any] = {}
     origins = dict(config.origins)
     for origin, offered in offers.items():
         for name, value in offered.items():
-            if name in known and strength[origin] >= strength[origins.get(name, "default")]:
-                values[name], origins[name] = convert(type(config), name, value, name), origin
+            if name in rules and not _is_weaker(origin, origins.get(name, "default")):
+                values[name] = convert(type(config), name, value, name)
+                origins[name] = origin
     return dataclasses.replace(config, **values, origins=origins)
+
+
+def _is_weaker(origin: str, other: str) -> bool:
+    strongest_first = list(ORIGINS)
+    return strongest_first.index(origin) > strongest_first.index(other)
 
 
 def overrule(config: Config, **offers: Mapping[str, Any]) -> Config:
     """Like `resolve`, for values that hold whatever the user said."""
-    names = {name for offered in offers.values() for name in offered}
-    others = {name: origin for name, origin in config.origins.items() if name not in names}
-    return resolve(dataclasses.replace(config, origins=others), **offers)
+    origins = dict(config.origins)
+    for offered in offers.values():
+        for name in offered:
+            origins.pop(name, None)  # it then counts as a default, which any offer beats
+    return resolve(dataclasses.replace(config, origins=origins), **offers)
 
 
 def pick(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Return those entries of `values` that are among `names`."""
     return {name: values[name] for name in names if name in values}
 
 
 def get_given_names(config: RunConfig) -> set[str]:
     """Return the settings that the user chose, directly or by implication."""
-    return {name for name, origin in config.origins.items() if origin in _BY_THE_USER}
+    return {name for name, origin in config.origins.items() if origin in _USER_ORIGINS}
 
 
 def get_starting_weights(config: RunConfig) -> dict[str, Any]:
-    """Return the weights that the config names, by their flags."""
-    named = {
-        name: getattr(config, name)
+    """Return the weights that the config names, by their flags: {"--checkpoint": path}."""
+    return {
+        flag(name): getattr(config, name)
         for name, rule in get_rules(config).items()
-        if rule.names_weights
+        if rule.names_weights and getattr(config, name)
     }
-    return {flag(name): value for name, value in named.items() if value}
 
 
 def group_by_origin(config: RunConfig, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the `values` under their origins in `config`, the strongest origin first."""
     groups: dict[str, dict[str, Any]] = {origin: {} for origin in ORIGINS}
     for name, value in values.items():
         groups[config.origins.get(name, "default")][name] = value
@@ -192,25 +234,31 @@ def format_flag(name: str, value: Any) -> str:
     """Return a setting as a user would type it."""
     parts = value if isinstance(value, list) else [value]
     text = ",".join(str(part).lower() if isinstance(part, bool) else str(part) for part in parts)
-    return flag(name) + ("=" if text.startswith("-") else " ") + shlex.quote(text)
+    separator = "=" if text.startswith("-") else " "  # or it would be taken for another flag
+    return flag(name) + separator + shlex.quote(text)
 
 
 def describe(config: RunConfig) -> str:
-    """List the training's settings that neither flags nor recipe gave, but not unused options."""
-    values = {
-        name: value
-        for name, value in to_dict(config, only_training=True).items()
-        if value != to_json_value(getattr(type(config), name))
-        or (value and get_rules(config)[name].group != STORED)
-    }
+    """List the training's settings that neither flags nor recipe gave, by their origins.
+
+    Defaults that are off or empty are left out, and so are those of rules for stored runs.
+    """
+    rules = get_rules(config)
+    listed = {}
+    for name, value in to_dict(config, only_training=True).items():
+        is_default = value == to_json_value(getattr(type(config), name))
+        if not is_default or (value and rules[name].group != STORED):
+            listed[name] = value
     lines = ["Settings that you did not give:"]
-    for origin, group in group_by_origin(config, values).items():
-        if origin not in ("flags", "recipe"):
-            lines.append(f"  {ORIGINS[origin]}:")
-            for text in map(format_flag, group, group.values()):
-                if len(lines[-1]) + len(text) >= 100:
-                    lines.append("   ")
-                lines[-1] += f" {text}"
+    for origin, values in group_by_origin(config, listed).items():
+        if origin in ("flags", "recipe"):
+            continue
+        lines.append(f"  {ORIGINS[origin]}:")
+        for name, value in values.items():
+            text = format_flag(name, value)
+            if len(lines[-1]) + len(text) >= _LINE_WIDTH:
+                lines.append("   ")
+            lines[-1] += f" {text}"
     return "\n".join(lines)
 
 

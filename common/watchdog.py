@@ -28,40 +28,35 @@ SAVING_NOTICE = "\nSaving a checkpoint first. A second Ctrl-C stops at once.\n"
 RUN_STOPPED = b"s"
 RUN_FAILED = b"f"
 _REASON_SECONDS = 1  # a scheduler's signal may reach a rank before it reaches the supervisor
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
+
 _supervisor: socket.socket | None = None
-_log: int | None = None
-_open_phases = 0
+_log: int | None = None  # the descriptor of this rank's log file
+_timeout_suspensions = 0
 
 
 def die_with_parent() -> None:
-    """Even `kill -9` of the parent then leaves no orphan (Linux only)."""
+    """Have Linux kill this process when its parent dies, so that `kill -9` leaves no orphan."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def shield_launcher() -> None:
-    """A launcher would answer a scheduler's signal by killing its ranks while they save."""
+    """Block a scheduler's signals in a launcher, which would kill its ranks while they save."""
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, FROM_A_SCHEDULER)
 
 
 def run_as_rank(command: Callable[[], object], rank: int) -> int:
     """Run a command, under the supervisor if there is one, and return its exit status."""
-    global _supervisor, _log
-    if not (address := os.environ.pop(ADDRESS_VARIABLE, None)):
+    address = os.environ.pop(ADDRESS_VARIABLE, None)
+    if not address:
         return run_for_exit_status(command)
     die_with_parent()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)  # undoes `shield_launcher`
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after the command, it would cut the exit short
     escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
-    _supervisor = socket.socket(socket.AF_UNIX)
-    with chdir(os.path.dirname(address)):  # a socket's path is limited to about 100 bytes
-        _supervisor.connect(os.path.basename(address))
-    *streams, _log = socket.recv_fds(_supervisor, 1, 3)[1]
-    for target, descriptor in enumerate(streams, start=1):
-        os.dup2(descriptor, target)
-        os.close(descriptor)
-    faulthandler.enable(_log)  # a crash in native code then leaves its place
+    _connect(address)
     _send(rank=rank, pid=os.getpid())
     try:
         status = run_for_exit_status(command, _report_ending)
@@ -72,6 +67,20 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
         _send(status=0)
         _wait_for_other_ranks()
     return status
+
+
+def _connect(address: str) -> None:
+    """Connect to the supervisor, and take from it this rank's stdout, stderr and log file."""
+    global _supervisor, _log
+    _supervisor = socket.socket(socket.AF_UNIX)
+    with chdir(os.path.dirname(address)):  # a socket's path is limited to about 100 bytes
+        _supervisor.connect(os.path.basename(address))
+    _, descriptors, _, _ = socket.recv_fds(_supervisor, bufsize=1, maxfds=3)
+    *streams, _log = descriptors
+    for target, descriptor in enumerate(streams, start=1):  # 1 is stdout, and 2 is stderr
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    faulthandler.enable(_log)  # a crash in native code then leaves its traceback there
 
 
 def _wait_for_other_ranks() -> None:
@@ -92,6 +101,7 @@ def is_requested(stop: Stopped) -> bool:
 
 
 def _report_ending(ending: RunError | Stopped) -> None:
+    """Tell the supervisor whether this rank was stopped on request or has failed."""
     if isinstance(ending, Stopped) and is_requested(ending):
         _send(stopped_by=ending.number, status=ending.status)
         _wait_for_other_ranks()
@@ -112,32 +122,40 @@ def heartbeat() -> None:
 
 
 def report_joined() -> None:
+    """Tell the supervisor that this rank has met the others in the rendezvous."""
     _send(joined=True)
 
 
 @contextmanager
 def suspend_timeout() -> Iterator[None]:
     """Suspend the rank timeout for long local work. The block must not wait for another rank."""
-    global _open_phases
-    _open_phases += 1
+    global _timeout_suspensions
+    _timeout_suspensions += 1
     _send(busy=True)
     try:
         yield
     finally:
-        _open_phases -= 1
-        _send(busy=_open_phases > 0)
+        _timeout_suspensions -= 1
+        _send(busy=_timeout_suspensions > 0)
 
 
 @contextmanager
 def defer_stop_until_saved() -> Iterator[list[int]]:
-    """Yield a list that gets the signal to save and stop. A supervisor's SIGINT stops at once."""
+    """Hold back a signal to stop, so that the block can save a checkpoint first.
 
-    def accepts(number: int) -> bool:
-        if number == signal.SIGINT and not _supervisor:
-            os.write(2, SAVING_NOTICE.encode())
-        return number != signal.SIGINT or not _supervisor
+    The signal's number appears in the yielded list. Under a supervisor, SIGINT is not held back,
+    since that is how the supervisor ends its ranks at once.
+    """
 
-    with deferring_signals(accepts) as pending:
+    def should_defer(number: int) -> bool:
+        if number != signal.SIGINT:
+            return True
+        if _supervisor:
+            return False
+        os.write(2, SAVING_NOTICE.encode())
+        return True
+
+    with deferring_signals(should_defer) as pending:
         _send(saves=True)
         yield pending
     _send(saves=False)
@@ -166,5 +184,6 @@ def open_log() -> int:
 
 
 def _send(**message: Any) -> None:
+    """Send a line of JSON to the supervisor, if there is one. Any line counts as progress."""
     if _supervisor:
         _supervisor.sendall(json.dumps(message).encode() + b"\n")

@@ -8,35 +8,38 @@ import yaml
 from common.errors import UsageError
 from common.files import read_text
 
-_MAX_YAML_BYTES, _MAX_YAML_DEPTH = 128 << 10, 16
+_MAX_YAML_BYTES = 128 * 1024
+_MAX_YAML_DEPTH = 16
 
 
 def read_settings(path: Path) -> str:
     if path.is_file() and path.stat().st_size > _MAX_YAML_BYTES:
-        raise UsageError(f"{path} is over the limit of {_MAX_YAML_BYTES >> 10} kB for settings.")
+        raise UsageError(f"{path} is over the limit of {_MAX_YAML_BYTES // 1024} kB for settings.")
     return read_text(path)
 
 
 def check_yaml_limits(text: str, path: Path) -> None:
     """Refuse deep nesting, and aliases that would expand a small file past the limit."""
-    size, anchored = 0.0, dict[str | None, float]()
+    size = 0.0  # about the number of characters so far, with all aliases expanded
+    size_of_anchor: dict[str | None, float] = {}
     unclosed: list[tuple[str | None, float]] = []  # each collection's anchor, and the size before
     for event in yaml.parse(text):
         if isinstance(event, yaml.AliasEvent):
-            size += anchored.get(event.anchor, 0)
+            size += size_of_anchor.get(event.anchor, 0)
         elif isinstance(event, yaml.ScalarEvent):
-            anchored[event.anchor] = len(event.value) + 1
-            size += anchored[event.anchor]
+            size_of_anchor[event.anchor] = len(event.value) + 1
+            size += size_of_anchor[event.anchor]
         elif isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, size))
-            anchored[event.anchor], size = math.inf, size + 1  # it must not hold itself
+            size_of_anchor[event.anchor] = math.inf  # an alias inside it would expand without end
+            size += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = unclosed.pop()
-            anchored[anchor] = size - before
+            size_of_anchor[anchor] = size - before
         if len(unclosed) > _MAX_YAML_DEPTH:
             raise UsageError(f"{path} is nested deeper than the limit of {_MAX_YAML_DEPTH} levels.")
         if size > _MAX_YAML_BYTES:
             raise UsageError(
-                f"{path} has aliases that expand past the limit of {_MAX_YAML_BYTES >> 10} kB. "
+                f"{path} has aliases that expand past the limit of {_MAX_YAML_BYTES // 1024} kB. "
                 "Write their values out."
             )

@@ -1,4 +1,4 @@
-"""The cards that the vendors' tools list, and why a framework cannot use them."""
+"""The GPUs that the vendors' tools list, and why a framework cannot use them."""
 
 import os
 import re
@@ -9,14 +9,24 @@ from typing import NamedTuple
 
 from common import watchdog
 
-# The oldest driver and compute capability for each CUDA. common/devices.sh has the same limits.
-_LEAST = {11: (450, 5.3), 12: (525, 6.0), 13: (580, 7.5)}
+
+class _Minimum(NamedTuple):
+    driver: int = 0
+    capability: float = 0.0
+
+
+# The oldest that each major version of CUDA supports. common/devices.sh has the same limits.
+_MINIMUM_OF_CUDA = {11: _Minimum(450, 5.3), 12: _Minimum(525, 6.0), 13: _Minimum(580, 7.5)}
+_FIRST_CAPABILITY_PAST_CU126 = 10  # builds for CUDA 12.6 have no kernels from here on
+_NVIDIA_PCI_VENDOR = "0x10de"
+_DISPLAY_PCI_CLASS = "0x03"
+_HIDING_ALL_DEVICES = ("", "-1", "none", "nodevfiles")  # values of CUDA_VISIBLE_DEVICES
 ON_THE_CPU = "This runs on the CPU; --device cpu asks for that."
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 class Build(NamedTuple):
-    """A framework as it is installed. The causes hold where driver and card are fit."""
+    """A framework as it is installed, with why it would not use a device that is itself fit."""
 
     framework: str
     cuda: int | None  # the major version; None for a build without CUDA
@@ -31,8 +41,8 @@ class Gpu(NamedTuple):
     fault: str = ""  # why nvidia-smi cannot reach it
 
 
-def _ask(*command: str) -> tuple[bool, str]:
-    """Whether a vendor's tool succeeded, and what it printed."""
+def _run_tool(*command: str) -> tuple[bool, str]:
+    """Run a vendor's tool, and return whether it succeeded and what it printed."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
     except (OSError, subprocess.TimeoutExpired):
@@ -40,46 +50,55 @@ def _ask(*command: str) -> tuple[bool, str]:
     return done.returncode == 0, (done.stdout + done.stderr).strip()
 
 
-def _query(fields: str) -> str:
-    return _ask("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")[1]
+def _query_gpus(fields: str) -> str:
+    return _run_tool("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")[1]
 
 
 def _has_nvidia_on_the_bus() -> bool:
     with suppress(OSError):
         return any(
-            (device / "vendor").read_text().strip() == "0x10de"
-            and (device / "class").read_text().startswith("0x03")
+            (device / "vendor").read_text().strip() == _NVIDIA_PCI_VENDOR
+            and (device / "class").read_text().startswith(_DISPLAY_PCI_CLASS)
             for device in _PCI_DEVICES.iterdir()
         )
     return False
 
 
 def list_gpus() -> list[Gpu]:
-    works, listing = _ask("nvidia-smi", "-L")
+    """Return the GPUs that nvidia-smi lists, or one with a `fault` if it cannot reach them."""
+    works, listing = _run_tool("nvidia-smi", "-L")
     names = re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing, re.MULTILINE)
-    rows = re.findall(r"(\d+)\.[\d.]+, *(\d+\.\d+)", _query("driver_version,compute_cap"))
+    rows = re.findall(r"(\d+)\.[\d.]+, *(\d+\.\d+)", _query_gpus("driver_version,compute_cap"))
     if rows:
         names += ["an NVIDIA GPU"] * (len(rows) - len(names))
-        return [Gpu(name, int(d), float(c)) for name, (d, c) in zip(names, rows, strict=False)]
+        return [
+            Gpu(name, int(driver), float(capability))
+            for name, (driver, capability) in zip(names, rows, strict=False)
+        ]
     if names:  # drivers before 510 do not know compute_cap
-        driver = re.match(r"\d+", _query("driver_version"))
-        return [Gpu(name, int(driver[0]) if driver else None) for name in names]
+        version = re.match(r"\d+", _query_gpus("driver_version"))
+        return [Gpu(name, int(version[0]) if version else None) for name in names]
     if not works and (re.search("NVML|NVIDIA driver", listing) or _has_nvidia_on_the_bus()):
         return [Gpu("an NVIDIA GPU", fault=listing.partition("\n")[0].rstrip(". "))]
     return []
 
 
 def has_kernels_for(cuda: int | None, capability: tuple[int, int]) -> bool:
-    """A card that is too old is counted as a device, and then fails at its first kernel."""
-    return capability[0] + capability[1] / 10 >= _LEAST.get(cuda or 0, (0, 0.0))[1]
+    """Return whether a build for that CUDA runs on a GPU of that compute capability.
+
+    Frameworks count a GPU that is too old as a device, and then fail at its first kernel.
+    """
+    major, minor = capability
+    return major + minor / 10 >= _MINIMUM_OF_CUDA.get(cuda or 0, _Minimum()).capability
 
 
-def _misfit(gpu: Gpu, cuda: int) -> str:
-    driver, capability = _LEAST.get(cuda, (0, 0.0))
+def _explain_misfit(gpu: Gpu, cuda: int) -> str:
+    """Return why the GPU or its driver is too old for that CUDA, or "" if neither is."""
+    driver, capability = _MINIMUM_OF_CUDA.get(cuda, _Minimum())
     if gpu.capability is not None and gpu.capability < capability:
         return (
             f"its compute capability is {gpu.capability}, and CUDA {cuda} builds need "
-            f"{capability}. Use a later card"
+            f"{capability}. Use a later GPU"
         )
     if gpu.driver is not None and gpu.driver < driver:
         return f"the driver is {gpu.driver}, and CUDA {cuda} needs {driver}. Update the driver"
@@ -87,37 +106,45 @@ def _misfit(gpu: Gpu, cuda: int) -> str:
 
 
 def explain_missing_gpu(build: Build) -> str:
-    """The cause and the remedy, as whole sentences."""
-    found = list_gpus()
-    if not found:
+    """Return why the framework has no GPU, and the remedy, as whole sentences."""
+    gpus = list_gpus()
+    if not gpus:
         return f"{build.framework} sees no GPU, and nvidia-smi lists none. Check the driver."
-    gpu = min(found, key=lambda gpu: gpu.capability or 0)
-    visible, cause = os.environ.get("CUDA_VISIBLE_DEVICES"), _misfit(gpu, build.cuda or 12)
+    oldest = min(gpus, key=lambda gpu: gpu.capability or 0)
+    return f"{build.framework} cannot use {oldest.name}: {_find_cause(oldest, build)}."
+
+
+def _find_cause(gpu: Gpu, build: Build) -> str:
     if gpu.fault:
-        cause = f"{gpu.fault}. Install or reload the driver; give a container or a job its GPUs"
-    elif visible is not None and visible.strip().lower() in ("", "-1", "none", "nodevfiles"):
-        cause = f"CUDA_VISIBLE_DEVICES={visible} hides it. Unset that"
-    elif cause and build.cuda == 13 and not _misfit(gpu, 12) and (gpu.capability or 0) < 10:
-        cause += ", or install requirements-cu126.txt, as run.sh does"
-    return f"{build.framework} cannot use {gpu.name}: {cause or build.gpu_cause}."
+        return f"{gpu.fault}. Install or reload the driver; give a container or a job its GPUs"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip().lower() in _HIDING_ALL_DEVICES:
+        return f"CUDA_VISIBLE_DEVICES={visible} hides it. Unset that"
+    misfit = _explain_misfit(gpu, build.cuda or 12)
+    if not misfit:
+        return build.gpu_cause
+    is_too_new = (gpu.capability or 0) >= _FIRST_CAPABILITY_PAST_CU126
+    if build.cuda == 13 and not _explain_misfit(gpu, 12) and not is_too_new:
+        return f"{misfit}, or install requirements-cu126.txt, as run.sh does"
+    return misfit
 
 
 def explain_missing_npu(build: Build) -> str:
     return f"{build.framework} cannot use the Ascend NPU: {build.npu_cause}."
 
 
-def describe_unused(wanted: str, build: Build) -> tuple[str, ...]:
-    """For a command that has come to the CPU: a warning for each kind of card that it leaves."""
-    if wanted != "auto":
+def describe_unused(requested_device: str, build: Build) -> tuple[str, ...]:
+    """Return a warning for each kind of accelerator here, if --device auto has chosen the CPU."""
+    if requested_device != "auto":
         return ()
     causes = [explain_missing_gpu(build)] if list_gpus() else []
-    if _ask("npu-smi", "info")[0] or Path("/dev/davinci_manager").exists():
+    if _run_tool("npu-smi", "info")[0] or Path("/dev/davinci_manager").exists():
         causes.append(explain_missing_npu(build))
     return tuple(f"{cause} {ON_THE_CPU}" for cause in causes)
 
 
-def warn_if_unused(wanted: str, build: Build) -> tuple[str, ...]:
-    """Show `unused` now, and return it for the summary."""
-    warnings = describe_unused(wanted, build)
+def warn_if_unused(requested_device: str, build: Build) -> tuple[str, ...]:
+    """Show the warnings of `describe_unused` now, and return them for the summary."""
+    warnings = describe_unused(requested_device, build)
     watchdog.warn(warnings)
     return warnings

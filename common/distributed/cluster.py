@@ -11,10 +11,13 @@ from common.distributed import slurm
 from common.errors import UsageError
 from common.protocols import RunConfig
 
+_MAX_PORT = 65535
+_DISCARD_PORT = 9
+
 
 @dataclass(frozen=True)
 class Cluster:
-    nproc: int
+    nproc: int  # on each machine
     nnodes: int
     node_rank: int
     master: str | None  # HOST:PORT, for several machines
@@ -26,32 +29,44 @@ class Cluster:
 
 def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ) -> Cluster:
     """Return the cluster that the launch flags and Slurm's variables describe."""
-    if config.nnodes != 1 and (tasks := slurm.tasks_per_node(environment)) > 1:
-        line = slurm.one_task_per_node(environment, config.command)
-        raise UsageError(
-            f"srun started {tasks} tasks on a node, and the app starts a node's ranks itself. "
-            f"(For runs that are independent, pass --nnodes 1.) Use:\n{line}"
-        )
+    if config.nnodes != 1:
+        _require_one_task_per_node(config, environment)
     nnodes = config.nnodes or slurm.node_count(environment)
-    node_rank, master, hosts = config.node_rank, config.master, slurm.list_hosts(environment)
     if nnodes == 1:
-        if master or node_rank:
+        if config.master or config.node_rank:
             raise UsageError("--master and --node-rank need --nnodes 2 or more.")
-        return Cluster(config.nproc, 1, 0, None)
+        return Cluster(config.nproc, nnodes=1, node_rank=0, master=None)
+
+    node_rank = config.node_rank
     if node_rank is None and "SLURM_NODEID" in environment:
         node_rank = int(environment["SLURM_NODEID"])
     if node_rank is None or node_rank >= nnodes:
         raise UsageError(f"--nnodes {nnodes} needs a --node-rank from 0 to {nnodes - 1}.")
+
+    hosts = slurm.list_hosts(environment)
+    master = config.master
     if master is None and hosts:
         master = f"{hosts[0]}:{slurm.port(environment)}"
-    parts = re.fullmatch(r"([^:]+):(\d+)", master or "")
-    if not parts or not 0 < int(parts[2]) < 65536:
+    match = re.fullmatch(r"([^:]+):(\d+)", master or "")
+    if not match or not 0 < int(match[2]) <= _MAX_PORT:
         raise UsageError(f"--nnodes {nnodes} needs --master HOST:PORT, an address of node 0.")
-    peers = [host for host in hosts if host != parts[1]]
-    return Cluster(config.nproc, nnodes, node_rank, f"{_reachable(parts[1], peers)}:{parts[2]}")
+    master_host, port = match.groups()
+    peers = [host for host in hosts if host != master_host]
+    address = _find_reachable_address(master_host, peers)
+    return Cluster(config.nproc, nnodes, node_rank, f"{address}:{port}")
 
 
-def _resolve(host: str) -> str:
+def _require_one_task_per_node(config: RunConfig, environment: Mapping[str, str]) -> None:
+    tasks = slurm.tasks_per_node(environment)
+    if tasks > 1:
+        line = slurm.format_srun_line(environment, config.command)
+        raise UsageError(
+            f"srun started {tasks} tasks on a node, and the app starts a node's ranks itself. "
+            f"(For runs that are independent, pass --nnodes 1.) Use:\n{line}"
+        )
+
+
+def _resolve_host(host: str) -> str:
     try:
         return socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
@@ -60,9 +75,12 @@ def _resolve(host: str) -> str:
         ) from error
 
 
-def _reachable(master: str, peers: Sequence[str]) -> str:
-    """The master's address for other machines. Debian maps a machine's own name to loopback."""
-    address = _resolve(master)
+def _find_reachable_address(master: str, peers: Sequence[str]) -> str:
+    """Return the address at which other machines reach the master.
+
+    Debian maps a machine's own name to loopback. The master then uses its address towards a peer.
+    """
+    address = _resolve_host(master)
     if master in (address, "localhost") or not ipaddress.ip_address(address).is_loopback:
         return address
     if not peers:
@@ -70,7 +88,7 @@ def _reachable(master: str, peers: Sequence[str]) -> str:
             f"{master} is {address} here, which no other machine can reach. "
             "Give node 0's address as --master ADDRESS:PORT."
         )
-    return find_route(_resolve(peers[0]))[0]
+    return find_route(_resolve_host(peers[0]))[0]
 
 
 def find_route(master: str | None) -> tuple[str, str]:
@@ -80,7 +98,11 @@ def find_route(master: str | None) -> tuple[str, str]:
     address = "127.0.0.1"
     if master:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((master.partition(":")[0], 9))  # chooses a route and sends nothing
+            probe.connect((master.partition(":")[0], _DISCARD_PORT))  # this sends nothing
             address = probe.getsockname()[0]
-    cards = psutil.net_if_addrs().items()
-    return address, next(name for name, held in cards if any(a.address == address for a in held))
+    interfaces = (
+        name
+        for name, entries in psutil.net_if_addrs().items()
+        if address in [entry.address for entry in entries]
+    )
+    return address, next(interfaces)

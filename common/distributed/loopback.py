@@ -15,19 +15,30 @@ from pathlib import Path
 
 from common import watchdog
 
-VARIABLE = "REPRISE_ONE_MACHINE"
+VARIABLE = "REPRISE_ONE_MACHINE"  # the supervisor sets it if all ranks are on this machine
 _PIDFD_GETFD = 438  # the system call's number, on every architecture
-_LISTENING = "0A"
+_LISTENING = "0A"  # a socket's state in /proc/net/tcp
+# The kernel takes 10 ms to list its sockets, so polling slows down once the ranks take steps.
+_POLL_SECONDS_AT_START = 0.02
+_POLL_SECONDS_LATER = 1
 
 
-def _open_listeners() -> set[str]:
+def _list_public_listeners() -> set[str]:
     """Return the sockets that listen on every address, named as their links in /proc are."""
-    tables = filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6")))
-    rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
-    return {f"socket:[{r[9]}]" for r in rows if r[3] == _LISTENING and not int(r[1][:-5], 16)}
+    listeners = set()
+    for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")):
+        if not table.exists():
+            continue
+        for line in table.read_text().splitlines()[1:]:
+            _, local_address, _, state, _, _, _, _, _, inode, *_ = line.split()
+            host = local_address.partition(":")[0]  # in hexadecimal; zero is every address
+            if state == _LISTENING and int(host, 16) == 0:
+                listeners.add(f"socket:[{inode}]")
+    return listeners
 
 
-def _copy_of(pid: int, descriptor: int) -> int:
+def _copy_descriptor(pid: int, descriptor: int) -> int:
+    """Return a descriptor in this process for a file that process `pid` has open."""
     if pid == os.getpid():
         return os.dup(descriptor)
     handle = os.pidfd_open(pid)
@@ -39,17 +50,18 @@ def _copy_of(pid: int, descriptor: int) -> int:
 
 
 def _confine(pid: int, listeners: set[str]) -> None:
+    """Bind those of the `listeners` that a process holds to the loopback interface."""
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):  # it has been closed since
             if os.readlink(link) in listeners:
-                with socket.socket(fileno=_copy_of(pid, int(link.name))) as listener:
+                with socket.socket(fileno=_copy_descriptor(pid, int(link.name))) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def confine_this_process() -> None:
-    """A rank calls this once it has joined the others."""
+    """After the rendezvous, confine this rank's listeners and report that it has joined."""
     if sys.platform == "linux" and os.environ.get(VARIABLE):
-        _confine(os.getpid(), _open_listeners())
+        _confine(os.getpid(), _list_public_listeners())
     watchdog.report_joined()
 
 
@@ -61,18 +73,22 @@ def confine_launcher(launcher: int, have_joined: Callable[[], bool]) -> Iterator
     """
     import psutil
 
-    def watch() -> None:
-        known = set[str]()
-        # The kernel takes 10 ms to list its sockets, which the ranks would miss in their steps.
-        while not is_over.wait(1 if have_joined() else 0.02):
-            if new := _open_listeners() - known:
-                known |= new
-                with suppress(psutil.Error):
-                    for process in (first := psutil.Process(launcher), *first.children(True)):
-                        with suppress(OSError):  # it has ended since
-                            _confine(process.pid, new)
-
     is_over = threading.Event()
+
+    def confine_all_processes(listeners: set[str]) -> None:
+        with suppress(psutil.Error):
+            root = psutil.Process(launcher)
+            for process in (root, *root.children(recursive=True)):
+                with suppress(OSError):  # it has ended since
+                    _confine(process.pid, listeners)
+
+    def watch() -> None:
+        known: set[str] = set()
+        while not is_over.wait(_POLL_SECONDS_LATER if have_joined() else _POLL_SECONDS_AT_START):
+            if new := _list_public_listeners() - known:
+                known |= new
+                confine_all_processes(new)
+
     if sys.platform == "linux":
         threading.Thread(target=watch, daemon=True).start()
     try:

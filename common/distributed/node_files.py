@@ -14,16 +14,19 @@ from common.errors import RunError
 LOGS = "logs"
 # Where Paddle's launcher and msrun put a rank's first output. Their other files list the
 # environment's variables, which may hold secrets.
-_LAUNCHERS_OWN = ("launcher.log", "workerlog.*", "worker_*.log", "scheduler.log")
+_LAUNCHER_LOGS = ("launcher.log", "workerlog.*", "worker_*.log", "scheduler.log")
 
 
-def launcher_output(scratch: Path) -> bytes:
-    files = [file for pattern in _LAUNCHERS_OWN for file in sorted(scratch.glob(pattern))]
-    return b"".join(file.read_bytes() for file in files)
+def read_launcher_output(scratch: Path) -> bytes:
+    output = b""
+    for pattern in _LAUNCHER_LOGS:
+        for file in sorted(scratch.glob(pattern)):
+            output += file.read_bytes()
+    return output
 
 
-def keep_logs(out: Path, logs: Mapping[str, bytes]) -> Path | None:
-    """Append to the logs of earlier attempts. Returns their folder, unless it cannot be written."""
+def append_logs(out: Path, logs: Mapping[str, bytes]) -> Path | None:
+    """Add each log to that of earlier attempts. Return their folder, or None if writing fails."""
     heading = f"==== until {datetime.now():%Y-%m-%d %H:%M:%S} ====\n".encode()
     try:
         (out / LOGS).mkdir(parents=True, exist_ok=True)
@@ -37,7 +40,10 @@ def keep_logs(out: Path, logs: Mapping[str, bytes]) -> Path | None:
 
 @contextmanager
 def lock_node_rank(out: Path, node_rank: int) -> Iterator[None]:
-    """Tell a doubled --node-rank from an absent one, which the launchers cannot."""
+    """Hold a lock on this --node-rank, and refuse one that another machine has.
+
+    The launchers would only wait, since they cannot tell a doubled node rank from an absent one.
+    """
     out.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(out / f".node-{node_rank}.lock").acquire(timeout=0)
@@ -51,31 +57,45 @@ def lock_node_rank(out: Path, node_rank: int) -> Iterator[None]:
 
 
 class SharedProgress:
-    """Tells machines of each other's progress, so that none gives up on one that is busy."""
+    """Tells machines of each other's progress, so that none gives up on one that is busy.
 
-    def __init__(self, out: Path | None, interval: float) -> None:
+    A machine that has made progress writes a random token into a file in the run's folder. One
+    that reads a token other than the last it saw knows that another machine is alive.
+    """
+
+    def __init__(self, out: Path | None, interval_seconds: float) -> None:
         self._file = out / ".progress" if out else None
-        self._interval, self._due = interval, time.monotonic() + interval
-        self._seen, self._is_owed = self._read(), False
+        self._interval_seconds = interval_seconds
+        self._next_exchange = time.monotonic() + interval_seconds
+        self._last_token = self._read_token()
+        self._has_unreported_progress = False
 
-    def _read(self) -> str:
+    def _read_token(self) -> str:
         with suppress(OSError):
             return self._file.read_text() if self._file else ""
         return ""
 
-    def exchange(self, here: bool) -> bool:
-        """Pass on that there was progress `here`, and return whether there was some elsewhere."""
-        self._is_owed |= here
-        if not self._file or time.monotonic() < self._due:
+    def exchange(self, *, has_local_progress: bool) -> bool:
+        """Report this machine's progress, and return whether another has made some.
+
+        The file is touched only once in each interval.
+        """
+        if has_local_progress:
+            self._has_unreported_progress = True
+        if not self._file or time.monotonic() < self._next_exchange:
             return False
-        self._due, found = time.monotonic() + self._interval, self._read()
-        elsewhere, self._seen = found not in ("", self._seen), found or self._seen
-        if self._is_owed:
-            self._seen, self._is_owed = os.urandom(8).hex(), False
+        self._next_exchange = time.monotonic() + self._interval_seconds
+        token = self._read_token()
+        has_remote_progress = token not in ("", self._last_token)
+        if has_remote_progress:
+            self._last_token = token
+        if self._has_unreported_progress:
+            self._has_unreported_progress = False
+            self._last_token = os.urandom(8).hex()
             with suppress(OSError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._file.write_text(self._seen)
-        return elsewhere
+                self._file.write_text(self._last_token)
+        return has_remote_progress
 
     def close(self) -> None:
         if self._file:

@@ -1,4 +1,8 @@
-"""How many processes a training has, and how many replicas they stand for."""
+"""How many processes a training has, and how many replicas they stand for.
+
+A replica is a copy of the network with a batch of its resumed, so their number decides the
+result. Fewer processes give the same result, by gradient accumulation.
+"""
 
 import dataclasses
 import os
@@ -10,59 +14,67 @@ from common.distributed.cluster import find_cluster
 from common.errors import UsageError, show
 from common.settings import Config
 
-_NPROC = "REPRISE_NPROC"  # tells the ranks what their launcher has decided
+_NPROC_VARIABLE = "REPRISE_NPROC"  # tells the ranks what their launcher has decided
 
 
 def resolve_nproc(
     config: Config,
-    own: Mapping[str, Any],
-    count_cards: Callable[[Config], int],
+    resumed: Mapping[str, Any],
+    count_gpus: Callable[[Config], int],
     *,
     is_rank: bool,
     processes_per_replica: int = 1,
 ) -> Config:
-    """Decide a training's --nproc: as it was, or the most cards that its replicas can share.
+    """Decide a training's --nproc: as it was, or the most GPUs that its replicas can share.
 
-    `own` has the settings of a run that resumes. A replica takes `unit` processes, and a recipe
-    that states no replicas is written for one.
+    `resumed` has the settings of a run that resumes. A rank takes its launcher's decision.
     """
     if "nproc" in settings.get_given_names(config):
         return config
     if is_rank:
-        return settings.resolve(config, fallback={"nproc": os.environ.get(_NPROC, 1)})
-    unit = processes_per_replica
-    environment = dict(os.environ)
-    cards = 0 if config.device == "cpu" else count_cards(config)
+        return settings.resolve(config, fallback={"nproc": os.environ.get(_NPROC_VARIABLE, 1)})
+    original_environment = dict(os.environ)
+    gpus = 0 if config.device == "cpu" else count_gpus(config)
     machines = find_cluster(config).nnodes
-    replicas = config.replicas or own.get("replicas")
-    if config.origins.get("name") == "recipe":
-        replicas = replicas or 1
-    wanted = [n for n in [own.get("nproc")] if n and (n <= cards or not cards)]
-    totals = ((count, count * machines) for count in (*wanted, *range(cards, 0, -1)))
-    fitting = (n for n, size in totals if size % unit == 0 and (replicas or 0) * unit % size == 0)
-    nproc = next(fitting, 1)
-    if nproc in wanted and max(nproc, cards) > 1:
+    replicas = config.replicas or resumed.get("replicas")
+    if not replicas and config.origins.get("name") == "recipe":
+        replicas = 1  # a recipe that states no replicas is written for one
+
+    def shares_evenly(nproc: int) -> bool:
+        network_copies, left_over = divmod(nproc * machines, processes_per_replica)
+        return not left_over and (not replicas or replicas % network_copies == 0)
+
+    candidates = list(range(gpus, 0, -1))
+    earlier_nproc = resumed.get("nproc")
+    if earlier_nproc and (earlier_nproc <= gpus or not gpus):
+        candidates.insert(0, earlier_nproc)
+    nproc = next(filter(shares_evenly, candidates), 1)
+
+    if nproc == earlier_nproc and max(nproc, gpus) > 1:
         show(f"Going on with --nproc {nproc}, as this run did before")
-    elif nproc < cards:
+    elif nproc < gpus:
+        most_replicas = gpus * machines // processes_per_replica
         show(
-            f"Using {nproc} of {cards} cards, since the recipe's batch is for {replicas}. "
-            f"--nproc {cards} --replicas {cards * machines // unit} changes the batch to use all"
+            f"Using {nproc} of {gpus} GPUs, since the recipe's batch is for {replicas}. "
+            f"--nproc {gpus} --replicas {most_replicas} changes the batch to use all"
         )
-    elif cards > 1:
-        show(f"Using all {cards} cards. --nproc chooses another number")
-    if nproc * machines > 1:  # the framework has been tuned for this process, and not for ranks
+    elif gpus > 1:
+        show(f"Using all {gpus} GPUs. --nproc chooses another number")
+    if nproc * machines > 1:
+        # Counting GPUs has set the framework's variables for this process, and not for ranks.
         os.environ.clear()
-        os.environ.update(environment | {_NPROC: str(nproc)})
+        os.environ.update(original_environment | {_NPROC_VARIABLE: str(nproc)})
     return settings.resolve(config, fallback={"nproc": nproc})
 
 
 def resolve_replicas(
-    config: Config, own: Mapping[str, Any], processes: int, *, accumulates: bool = True
+    config: Config, resumed: Mapping[str, Any], processes: int, *, accumulates: bool = True
 ) -> Config:
     """Decide --replicas. Unless an app `accumulates` gradients, each process is one of them."""
     config = settings.resolve(config, fallback={"replicas": processes})
     if not accumulates:
-        if (before := own.get("replicas", processes)) != processes:
+        before = resumed.get("replicas", processes)
+        if before != processes:
             raise UsageError(
                 f"{config.out} holds a run of {before} processes. Resume it with as many "
                 f"(--nproc), or choose another --out (with --checkpoint {config.out} to start from "

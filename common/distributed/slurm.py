@@ -6,6 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's shell has such a number
+_FIRST_PORT = 20000
+_PORT_COUNT = 10000
+_PORTS_BETWEEN_STEPS = 101  # so that a job's next step does not meet the next job
+_HOST_PATTERN = re.compile(r"(?:[^,[]|\[[^]]*])+")  # up to a comma that is outside brackets
 
 
 def _has_terminal() -> bool:
@@ -17,7 +21,7 @@ def _has_terminal() -> bool:
 
 
 def is_step(environment: Mapping[str, str]) -> bool:
-    """Whether srun started this command on each node. A batch script or a shell is on one alone."""
+    """Return whether srun started this command on each node, unlike a batch script or a shell."""
     # The steps that such a shell starts inherit its SLURM_PTY_PORT, but not its terminal.
     is_shell = "SLURM_PTY_PORT" in environment and _has_terminal()
     if is_shell or int(environment.get("SLURM_STEP_ID", 0)) >= _FIRST_SPECIAL_STEP:
@@ -33,40 +37,48 @@ def node_count(environment: Mapping[str, str]) -> int:
 
 
 def list_hosts(environment: Mapping[str, str]) -> list[str]:
-    """The step's machines in order: gpu[03-04,09],x is gpu03, gpu04, gpu09 and x."""
+    """Return the step's machines in order: gpu[03-04,09],x is gpu03, gpu04, gpu09 and x."""
     listed = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST", "")
-    return [host for word in re.findall(r"(?:[^,[]|\[[^]]*])+", listed) for host in _expand(word)]
+    hosts = []
+    for pattern in _HOST_PATTERN.findall(listed):
+        hosts += _expand_brackets(pattern)
+    return hosts
 
 
-def _expand(word: str) -> list[str]:
-    if not (parts := re.fullmatch(r"([^[]*)\[([^]]*)](.*)", word)):
-        return [word]
+def _expand_brackets(pattern: str) -> list[str]:
+    """Return the names that a pattern such as rack[1-2]gpu[03,09] stands for."""
+    match = re.fullmatch(r"([^[]*)\[([^]]*)](.*)", pattern)
+    if not match:
+        return [pattern]
+    prefix, spans, rest = match.groups()
     names = []
-    for span in parts[2].split(","):
+    for span in spans.split(","):
         first, _, last = span.partition("-")
         for number in range(int(first), int(last or first) + 1):
-            names += _expand(f"{parts[1]}{number:0{len(first)}}{parts[3]}")
+            names += _expand_brackets(prefix + str(number).zfill(len(first)) + rest)
     return names
 
 
 def port(environment: Mapping[str, str]) -> int:
-    """The same on each node, and another for each step that may share the first one."""
-    job, step = (int(environment.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
-    return 20000 + (job + 101 * step) % 10000
+    """Return a port for the rendezvous that all nodes agree on, and other steps hardly share."""
+    job = int(environment.get("SLURM_JOB_ID", 0))
+    step = int(environment.get("SLURM_STEP_ID", 0))
+    return _FIRST_PORT + (job + _PORTS_BETWEEN_STEPS * step) % _PORT_COUNT
 
 
 def tasks_per_node(environment: Mapping[str, str]) -> int:
-    """The most on any node. Slurm writes 4 tasks on two nodes and 3 on another as 4(x2),3."""
+    """Return the most tasks on any node. Slurm writes 4 on two nodes and 3 on one as 4(x2),3."""
     counts = environment.get("SLURM_STEP_TASKS_PER_NODE", "1") if is_step(environment) else "1"
     return max(int(count.partition("(")[0]) for count in counts.split(","))
 
 
-def one_task_per_node(environment: Mapping[str, str], command: Sequence[str]) -> str:
-    """The srun line that gives one task on each node what all of that node's tasks have now."""
+def format_srun_line(environment: Mapping[str, str], command: Sequence[str]) -> str:
+    """Return the srun line that gives one task on each node what all its tasks have now."""
+    nodes = node_count(environment)
     tasks = tasks_per_node(environment)
     cores = tasks * int(environment.get("SLURM_CPUS_PER_TASK", 1))
-    has_gpus = any(name.startswith(("SLURM_GPUS", "SLURM_STEP_GPUS")) for name in environment)
-    words = ["srun", "--nodes", node_count(environment), "--ntasks", node_count(environment)]
+    words = ["srun", "--nodes", nodes, "--ntasks", nodes]
     words += ["--ntasks-per-node", 1, "--cpus-per-task", cores]
-    words += ["--gpus-per-node", tasks] if has_gpus else []
+    if any(name.startswith(("SLURM_GPUS", "SLURM_STEP_GPUS")) for name in environment):
+        words += ["--gpus-per-node", tasks]
     return shlex.join(map(str, [*words, *command, "--nproc", tasks]))

@@ -3,9 +3,7 @@
 Each rank on this machine connects to the supervisor over a private socket (see watchdog.py).
 """
 
-import json
 import os
-import re
 import selectors
 import signal
 import socket
@@ -14,266 +12,236 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir, closing, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from common import watchdog
 from common.distributed import loopback, node_files
 from common.distributed.cluster import Cluster, find_route
-from common.errors import RunError
+from common.distributed.rank_connection import RankConnection
+from common.errors import USAGE_STATUS, RunError
 from common.scratch import scratch_folder
 from common.signals import Stopped, deferring_signals
-from common.watchdog import ADDRESS_VARIABLE
 
-_GRACE_SECONDS = 5
 LOGS_POINTER = "The error output of the ranks and the launcher is in"
-
-
-class _Rank:
-    def __init__(self, connection: socket.socket, log: Path) -> None:
-        self.connection, self.log = connection, log
-        self.unread, self.gone = b"", False
-        self.said: dict[str, Any] = {}
-        self.errors, theirs = os.pipe()
-        os.set_blocking(self.errors, False)
-        with log.open("ab") as file:
-            socket.send_fds(connection, [b"."], [1, theirs, file.fileno()])
-        os.close(theirs)
-
-    def listen(self) -> None:
-        try:
-            received = self.connection.recv(1 << 16)
-        except ConnectionError:
-            received = b""
-        *lines, self.unread = (self.unread + received).split(b"\n")
-        for line in lines:
-            self.said |= json.loads(line)
-        self.gone = not received
-
-    def relay_errors(self) -> None:
-        """To the console and to the log."""
-        with suppress(OSError):  # nothing to read, a closed console or a full disk
-            if content := os.read(self.errors, 1 << 16):
-                os.write(2, content)
-                with self.log.open("ab") as file:
-                    file.write(content)
-
-    def tell(self, reason: bytes) -> None:
-        with suppress(OSError):  # it has gone already, or was let go
-            self.connection.send(reason)
-
-    def let_exit(self) -> None:
-        with suppress(OSError):  # it has gone already
-            self.connection.shutdown(socket.SHUT_WR)
-
-    def kept_output(self) -> bytes:
-        ending = f"error: {self.said['error']}\n" if "error" in self.said else ""
-        return self.log.read_bytes() + ending.encode(errors="backslashreplace")
-
-    def has_lost_contact(self) -> bool:
-        """Gloo aborts a process whose peer goes while one of its own threads is sending."""
-        return self.gone and bool(re.search(rb"gloo::(Io|Timeout)Exception", self.log.read_bytes()))
-
-    def failure(self) -> RunError | None:
-        if "error" in self.said:
-            return RunError(self.said["error"], self.said["status"])
-        if self.gone and "status" not in self.said:
-            if self.has_lost_contact():
-                return RunError("lost contact with another rank; see its output.")
-            cause = "it was killed, ran out of memory or crashed"
-            return RunError(
-                f"rank {self.said.get('rank', '?')} died: {cause}. Run again to resume."
-            )
-        return None
+_GRACE_SECONDS = 5  # for ranks to end after each signal
+_POLL_SECONDS = 0.2
+_SHORTEST_WAIT_SECONDS = 0.01  # a timeout of 0 would make a socket non-blocking
+_EXCHANGES_PER_TIMEOUT = 4  # how often machines tell each other of their progress
+_LAUNCHER_LINES_SHOWN = 3
 
 
 def supervise(
     launcher: Callable[[Path], Sequence[str]],
     environment: Mapping[str, str],
-    where: Cluster,
+    cluster: Cluster,
     timeout: float,
     out: Path | None = None,
 ) -> None:
-    """Run `launcher(scratch folder)` until its ranks finish, one fails, or none makes progress.
+    """Run a launcher until its ranks finish, one fails, or none makes progress for `timeout` s.
 
-    The launcher's and the ranks' error output is kept in `out`, the run's folder.
+    `launcher` returns the command, given a scratch folder. The error output of the launcher and
+    the ranks is saved in `out`, the run's folder.
     """
-    ranks: list[_Rank] = []
-    lock = (
-        node_files.lock_node_rank(out, where.node_rank) if out and where.master else nullcontext()
-    )
-
-    def pass_on(number: int) -> bool:
-        """Have ranks that are training save, and then stop."""
-        if sum(rank.said.get("saves", False) for rank in ranks) < where.nproc:
-            return False
-        if number == signal.SIGINT:
-            os.write(2, watchdog.SAVING_NOTICE.encode())
-        _signal(ranks, signal.SIGTERM if number == signal.SIGINT else number)
-        return True
-
-    with lock, scratch_folder() as scratch, deferring_signals(pass_on) as pending:
+    supervisor = _Supervisor(cluster, timeout, out)
+    needs_lock = cluster.master is not None
+    with (
+        node_files.lock_node_rank(out, cluster.node_rank) if out and needs_lock else nullcontext(),
+        scratch_folder() as scratch,
+        deferring_signals(supervisor.ask_ranks_to_save) as stop_signals,
+    ):
         failure = None
+        logs_folder = None
         try:
-            _run(launcher(scratch), environment, scratch, ranks, where, timeout, out)
+            supervisor.run(launcher(scratch), environment, scratch)
         except RunError as error:
             failure = error
         except Stopped as stop:
-            pending.append(stop.number)  # after the supervisor's own signal, if it had one
+            stop_signals.append(stop.number)  # after the supervisor's own signal, if it had one
         finally:
             # A refusal says all, and may be about a folder that is someone else's.
-            is_refused = failure is not None and failure.status == 2
-            logs = {f"rank-{rank.said.get('rank', 'x')}.log": rank.kept_output() for rank in ranks}
-            logs[f"launcher-{where.node_rank}.log"] = node_files.launcher_output(scratch)
-            kept = node_files.keep_logs(out, logs) if out and not is_refused else None
+            is_refusal = failure is not None and failure.status == USAGE_STATUS
+            if out and not is_refusal:
+                logs_folder = node_files.append_logs(out, supervisor.read_logs(scratch))
     if failure:
-        pointer = f"\n{LOGS_POINTER} {kept}" if kept else ""
+        pointer = f"\n{LOGS_POINTER} {logs_folder}" if logs_folder else ""
         raise RunError(f"{failure}{pointer}", failure.status)
-    if pending:
-        raise Stopped(pending[0])
+    if stop_signals:
+        raise Stopped(stop_signals[0])
 
 
-def _run(
-    command: Sequence[str],
-    environment: Mapping[str, str],
-    scratch: Path,
-    ranks: list[_Rank],
-    where: Cluster,
-    timeout: float,
-    out: Path | None,
-) -> None:
-    if where.nnodes == 1:
-        environment = {
-            "NCCL_SOCKET_IFNAME": find_route(None)[1],
-            loopback.VARIABLE: "1",
-            **environment,
-        }
+@dataclass
+class _Supervisor:
+    cluster: Cluster
+    timeout: float  # in seconds
+    out: Path | None
+    ranks: list[RankConnection] = field(default_factory=list)  # those that have connected
+    shown_warnings: set[str] = field(default_factory=set)
 
-    def have_joined() -> bool:
-        return sum("joined" in rank.said for rank in ranks) >= where.nproc
+    def ask_ranks_to_save(self, number: int) -> bool:
+        """Pass a signal on if all ranks can save before they stop, and return whether it was."""
+        saving_ranks = [rank for rank in self.ranks if rank.reports.get("saves")]
+        if len(saving_ranks) < self.cluster.nproc:
+            return False
+        if number == signal.SIGINT:
+            os.write(2, watchdog.SAVING_NOTICE.encode())
+            number = signal.SIGTERM  # SIGINT would stop a rank at once
+        for rank in self.ranks:
+            rank.send_signal(number)
+        return True
 
-    shared = node_files.SharedProgress(out if where.nnodes > 1 else None, timeout / 4)
-    with (
-        socket.socket(socket.AF_UNIX) as server,
-        open(scratch / "launcher.log", "w+", errors="replace") as output,
-        closing(shared),
-    ):
-        with chdir(scratch):  # a socket's path is limited to about 100 bytes
-            server.bind("socket")
-        server.listen()
-        process = subprocess.Popen(
-            command,
-            env={**environment, ADDRESS_VARIABLE: f"{scratch}/socket"},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C reaches the supervisor alone
-            preexec_fn=watchdog.shield_launcher,
+    def read_logs(self, scratch: Path) -> dict[str, bytes]:
+        """Return the logs of the ranks and the launcher, by their names in the run's folder."""
+        logs = {f"rank-{rank.reports.get('rank', 'x')}.log": rank.read_log() for rank in self.ranks}
+        logs[f"launcher-{self.cluster.node_rank}.log"] = node_files.read_launcher_output(scratch)
+        return logs
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str], scratch: Path) -> None:
+        """Start the launcher and watch its ranks. Whatever happens, no process is left behind."""
+        is_one_machine = self.cluster.nnodes == 1
+        if is_one_machine:
+            _, interface = find_route(None)
+            environment = {"NCCL_SOCKET_IFNAME": interface, loopback.VARIABLE: "1", **environment}
+        shared_progress = node_files.SharedProgress(
+            None if is_one_machine else self.out, self.timeout / _EXCHANGES_PER_TIMEOUT
         )
-        try:
-            confining = loopback.confine_launcher(process.pid, have_joined)
-            with confining if where.nnodes == 1 else nullcontext():
-                has_ended = _watch(server, scratch, process, ranks, where, timeout, shared)
-            if not has_ended:
-                output.seek(0)
-                ending = "".join(output.readlines()[-3:]).strip()
-                raise RunError(f"the launcher ended before its ranks. {_advice(where)}\n{ending}")
-        finally:
-            _end(process, ranks, is_stop=isinstance(sys.exception(), Stopped))
+        with (
+            socket.socket(socket.AF_UNIX) as server,
+            open(scratch / "launcher.log", "w+", errors="replace") as output,
+            closing(shared_progress),
+        ):
+            with chdir(scratch):  # a socket's path is limited to about 100 bytes
+                server.bind("socket")
+            server.listen()
+            launcher = subprocess.Popen(
+                command,
+                env={**environment, watchdog.ADDRESS_VARIABLE: f"{scratch}/socket"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone
+                preexec_fn=watchdog.shield_launcher,
+            )
+            try:
+                confinement = loopback.confine_launcher(launcher.pid, self._have_all_joined)
+                with confinement if is_one_machine else nullcontext():
+                    have_ranks_ended = self._watch(server, scratch, launcher, shared_progress)
+                if not have_ranks_ended:
+                    output.seek(0)
+                    last_lines = "".join(output.readlines()[-_LAUNCHER_LINES_SHOWN:]).strip()
+                    raise RunError(
+                        f"the launcher ended before its ranks. {self._advise()}\n{last_lines}"
+                    )
+            finally:
+                self._end_all(launcher, is_stop=isinstance(sys.exception(), Stopped))
 
+    def _have_all_joined(self) -> bool:
+        return sum("joined" in rank.reports for rank in self.ranks) >= self.cluster.nproc
 
-def _watch(
-    server: socket.socket,
-    scratch: Path,
-    launcher: subprocess.Popen[bytes],
-    ranks: list[_Rank],
-    where: Cluster,
-    timeout: float,
-    shared: node_files.SharedProgress,
-) -> bool:
-    """Returns False if the launcher ends before its ranks."""
-    warned = set[str]()
-    with selectors.DefaultSelector() as selector:
-        selector.register(server, selectors.EVENT_READ)
-        deadline = time.monotonic() + timeout
-        while len(ranks) < where.nproc or not all(rank.gone for rank in ranks):
-            events = selector.select(0.2)
-            for key, _ in events:
-                if key.data is None:
-                    ranks.append(_Rank(server.accept()[0], scratch / f"rank-{len(ranks)}"))
-                    selector.register(ranks[-1].connection, selectors.EVENT_READ, ranks[-1])
-                    continue
-                key.data.listen()
-                if key.data.gone:
-                    selector.unregister(key.fileobj)
-            for rank in ranks:
-                rank.relay_errors()
-                new = [text for text in rank.said.pop("warnings", ()) if text not in warned]
-                watchdog.print_warnings(new)
-                warned.update(new)
-            _raise_if_stopped(ranks)
-            # A silent death or bad input comes first: the other ranks' errors follow from it.
-            for rank in sorted(ranks, key=_is_consequence):
-                if failure := rank.failure():
-                    raise failure
-            if sum("status" in rank.said for rank in ranks) >= where.nproc:
-                for rank in ranks:
-                    rank.let_exit()
-            if not events and launcher.poll() is not None:
-                return False
-            here = bool(events) or any(rank.said.get("busy") for rank in ranks)
-            if shared.exchange(here) or here:
-                deadline = time.monotonic() + timeout
-            if time.monotonic() > deadline:
-                what = "a rank hangs or is gone" if ranks else "not every rank has arrived"
-                waited = f"no progress for {timeout:g} s (--rank-timeout)"
-                raise RunError(f"{what}: {waited}. {_advice(where)}")
-    return True
+    def _have_all_gone(self) -> bool:
+        return len(self.ranks) >= self.cluster.nproc and all(rank.is_gone for rank in self.ranks)
 
+    def _watch(
+        self,
+        server: socket.socket,
+        scratch: Path,
+        launcher: subprocess.Popen[bytes],
+        shared_progress: node_files.SharedProgress,
+    ) -> bool:
+        """Serve the ranks, and return True once all have ended, or False if the launcher is first.
 
-def _raise_if_stopped(ranks: list[_Rank]) -> None:
-    """Stop once the ranks have saved and stopped. The signal may have come on another machine."""
-    numbers = [rank.said["stopped_by"] for rank in ranks if "stopped_by" in rank.said]
-    have_ended = all("status" in rank.said for rank in ranks)
-    if numbers and (have_ended or any(rank.failure() for rank in ranks)):
-        raise Stopped(numbers[0])
+        It raises if a rank fails or is stopped, or if no machine makes progress.
+        """
+        with selectors.DefaultSelector() as selector:
+            selector.register(server, selectors.EVENT_READ)
+            deadline = time.monotonic() + self.timeout
+            while not self._have_all_gone():
+                has_heard = self._poll(selector, server, scratch)
+                self._relay_output()
+                self._raise_if_stopped()
+                self._raise_first_failure()
+                if sum(rank.has_finished for rank in self.ranks) >= self.cluster.nproc:
+                    for rank in self.ranks:
+                        rank.let_exit()
+                if not has_heard and launcher.poll() is not None:
+                    return False
+                is_busy = any(rank.reports.get("busy") for rank in self.ranks)
+                has_local_progress = has_heard or is_busy
+                has_other_progress = shared_progress.exchange(has_local_progress=has_local_progress)
+                if has_local_progress or has_other_progress:
+                    deadline = time.monotonic() + self.timeout
+                if time.monotonic() > deadline:
+                    what = "a rank hangs or is gone" if self.ranks else "not every rank has arrived"
+                    waited = f"no progress for {self.timeout:g} s (--rank-timeout)"
+                    raise RunError(f"{what}: {waited}. {self._advise()}")
+        return True
 
+    def _poll(self, selector: selectors.BaseSelector, server: socket.socket, scratch: Path) -> bool:
+        """Accept new ranks and read the others' messages. Return whether any rank was heard."""
+        events = selector.select(_POLL_SECONDS)
+        for key, _ in events:
+            if key.fileobj is server:
+                connection, _ = server.accept()
+                rank = RankConnection(connection, log=scratch / f"rank-{len(self.ranks)}")
+                self.ranks.append(rank)
+                selector.register(connection, selectors.EVENT_READ, data=rank)
+            else:
+                rank = key.data
+                rank.receive()
+                if rank.is_gone:
+                    selector.unregister(rank.connection)
+        return bool(events)
 
-def _is_consequence(rank: _Rank) -> bool:
-    return rank.said.get("status", 2) != 2 or rank.has_lost_contact()
+    def _relay_output(self) -> None:
+        """Show the ranks' error output, and those of their warnings that no other rank has had."""
+        for rank in self.ranks:
+            rank.relay_stderr()
+            warnings = rank.reports.pop("warnings", ())
+            watchdog.print_warnings([text for text in warnings if text not in self.shown_warnings])
+            self.shown_warnings.update(warnings)
 
+    def _raise_if_stopped(self) -> None:
+        """Stop once the ranks have saved and stopped. The signal may have come to another node."""
+        stopped = [rank for rank in self.ranks if "stopped_by" in rank.reports]
+        if not stopped:
+            return
+        have_all_finished = all(rank.has_finished for rank in self.ranks)
+        if have_all_finished or any(rank.find_failure() for rank in self.ranks):
+            raise Stopped(stopped[0].reports["stopped_by"])
 
-def _advice(where: Cluster) -> str:
-    if where.nnodes == 1:
-        return "Run the same command again to resume."
-    return (
-        f"Each of the {where.nnodes} machines must run this command with its own --node-rank, "
-        f"none of them twice, and reach {where.master}."
-    )
+    def _raise_first_failure(self) -> None:
+        """Raise a failed rank's error, and prefer one from which the other ranks' may follow."""
+        for rank in sorted(self.ranks, key=RankConnection.may_be_consequence):
+            if failure := rank.find_failure():
+                raise failure
 
+    def _advise(self) -> str:
+        if self.cluster.nnodes == 1:
+            return "Run the same command again to resume."
+        return (
+            f"Each of the {self.cluster.nnodes} machines must run this command with its own "
+            f"--node-rank, none of them twice, and reach {self.cluster.master}."
+        )
 
-def _signal(ranks: list[_Rank], number: int) -> None:
-    for rank in ranks:
-        if not rank.gone and "pid" in rank.said:
-            with suppress(ProcessLookupError):
-                os.kill(rank.said["pid"], number)
+    def _end_all(self, launcher: subprocess.Popen[bytes], *, is_stop: bool) -> None:
+        """End the ranks, by force if they do not go, and then the launcher's process group."""
+        for rank in self.ranks:
+            rank.send_stop_reason(watchdog.RUN_STOPPED if is_stop else watchdog.RUN_FAILED)
+        for number in (signal.SIGINT, signal.SIGKILL):
+            for rank in self.ranks:
+                rank.send_signal(number)
+            self._wait_until_gone(deadline=time.monotonic() + _GRACE_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(launcher.pid, signal.SIGKILL)
+        launcher.wait()
+        for rank in self.ranks:
+            rank.relay_stderr()
+            rank.close()
 
-
-def _end(launcher: subprocess.Popen[bytes], ranks: list[_Rank], *, is_stop: bool) -> None:
-    for rank in ranks:
-        rank.tell(watchdog.RUN_STOPPED if is_stop else watchdog.RUN_FAILED)
-    for number in (signal.SIGINT, signal.SIGKILL):
-        _signal(ranks, number)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for rank in ranks:
+    def _wait_until_gone(self, deadline: float) -> None:
+        for rank in self.ranks:
             with suppress(TimeoutError):
-                while not rank.gone:
-                    rank.connection.settimeout(max(deadline - time.monotonic(), 0.01))
-                    rank.listen()
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(launcher.pid, signal.SIGKILL)
-    launcher.wait()
-    for rank in ranks:
-        rank.relay_errors()
-        rank.connection.close()
-        os.close(rank.errors)
+                while not rank.is_gone:
+                    seconds_left = deadline - time.monotonic()
+                    rank.connection.settimeout(max(seconds_left, _SHORTEST_WAIT_SECONDS))
+                    rank.receive()

@@ -89,7 +89,7 @@ def test_an_npu_brings_cann_and_what_it_imports(tmp_path, monkeypatch, app):
     ("driver", "capability", "cause"),
     [
         ("535.104.05", "8.0", "the driver is 535, and CUDA 13 needs 580. Update the driver, or"),
-        ("580.65.06", "7.0", "need 7.5. Use a later card, or install requirements-cu126.txt"),
+        ("580.65.06", "7.0", "need 7.5. Use a later GPU, or install requirements-cu126.txt"),
         ("570.86.10", "10.0", "Update the driver. This runs on the CPU"),
         ("580.65.06", "9.0", "Torch cannot use Card 9.0: it is broken"),
     ],
