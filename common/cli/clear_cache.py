@@ -23,9 +23,8 @@ def is_asked_for(argv: Sequence[str]) -> bool:
 
 
 def run(argv: Sequence[str]) -> None:
-    _, words = parse_flags(
-        _NoOptions, argv[1:], f"{summaries.find_program_name()} clear-cache", _ABOUT, []
-    )
+    usage = f"{summaries.find_program_name()} clear-cache"
+    _, words = parse_flags(_NoOptions, argv[1:], usage, _ABOUT, groups=[])
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. REPRISE_CACHE names the folder.")
     cache.clear()

@@ -28,7 +28,7 @@ def split_command(argv: Sequence[str], known: Collection[str]) -> tuple[str | No
 
 
 def get_program_words(script: str | None) -> tuple[str, ...]:
-    """Return the words that the user typed before the command; `script` is the reference's."""
+    """Return the words that the user typed before the command. `script` is a vendor's, if used."""
     return ("python", script) if script else tuple(summaries.find_program_name().split())
 
 
@@ -42,10 +42,11 @@ def read_flags(
 ) -> tuple[dict[str, Any], list[Path]]:
     """Return a command's flags and its files, or exit after --help or --version."""
     if list(argv[-1:]) == ["--version"]:  # with a value, it is a flag of the FixRes reference
-        print(manual.version())
+        print(manual.format_version())
         raise SystemExit(0)
-    usage = " ".join(get_program_words(script)) + ("" if script else " [COMMAND]") + " [flags]"
-    opening = manual.opening(summaries.find_program_name(), command)
+    program = " ".join(get_program_words(script))
+    usage = f"{program} [flags]" if script else f"{program} [COMMAND] [flags]"
+    opening = manual.format_opening(summaries.find_program_name(), command)
     main_flags = manual.main_flags.split()
     flags, words = parse_flags(schema, argv, usage, opening, groups, main_flags, manual.titles)
     if words and command != "predict":
@@ -61,30 +62,37 @@ def load_recipe(
     *,
     trains: bool,
 ) -> dict[str, Any]:
-    """Return the settings of --recipe, for `flags` to override. `configure` is the app's."""
+    """Return the settings of --recipe, for `flags` to override.
+
+    `app` is the app's folder, and `configure` its function that builds a config from offers.
+    """
     if not flags.get("recipe"):
         return {}
     path = recipes.find_recipe(flags["recipe"], app / "recipes")
     schema = type(configure())
-    written = read(schema, path)
-    recipe = {"name": path.stem} | {name: v for name, v in written.items() if v is not None}
-    if "recipe" in recipe:
+    written = {name: value for name, value in read(schema, path).items() if value is not None}
+    if "recipe" in written:
         raise UsageError(f"{path}: a recipe cannot name another. Copy its lines instead.")
-    block = recipe.pop("expected", None)
-    recipe["expected"] = read_expected(block, configure(recipe={"replicas": 1} | recipe), path)
-    # What a flag chooses in one way, the recipe must not also choose in another.
-    rules = settings.get_rules(schema).items()
-    starts = [name for name, rule in rules if rule.names_weights]
-    dropped = [n for ways in (starts, ("data", "dataset")) if flags.keys() & ways for n in ways]
+    recipe = {"name": path.stem} | written
+    expected_block = recipe.pop("expected", None)
+    recipe_config = configure(recipe={"replicas": 1} | recipe)
+    recipe["expected"] = read_expected(expected_block, recipe_config, path)
+
+    weight_names = [name for name, rule in settings.get_rules(schema).items() if rule.names_weights]
+    dropped: list[str] = []
+    for alternatives in (weight_names, ["data", "dataset"]):
+        # What a flag chooses in one way, the recipe must not also choose in another.
+        if any(name in flags for name in alternatives):
+            dropped += alternatives
     if not trains and not run_folder.read_settings(path.parent, app.name, "eval"):
-        dropped += [*starts, "report_file"]  # they are about the training, not its result
+        dropped += [*weight_names, "report_file"]  # they are about the training, not its result
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
 def configure(schema: type[Config], **offers: Mapping[str, Any]) -> Config:
     """Return the config that a command line gives. The keywords are origins, as for `resolve`."""
-    blank: Any = schema
-    config: Config = blank(expected=offers.get("recipe", {}).get("expected"))
+    config_class: Any = schema
+    config: Config = config_class(expected=offers.get("recipe", {}).get("expected"))
     for origin, offered in offers.items():
         values = {name: value for name, value in offered.items() if name != "recipe"}
         if values.get("data"):
@@ -94,6 +102,7 @@ def configure(schema: type[Config], **offers: Mapping[str, Any]) -> Config:
 
 
 def choose_output_folder(config: RunConfig) -> Path:
+    """Return --out, or else the folder under runs/ that has the run's name."""
     return Path(config.out or Path("runs", config.name)).absolute()
 
 
@@ -108,13 +117,14 @@ def resolve_weights(command: str, config: Config, flags: Mapping[str, Any]) -> C
 
 def choose_export_folder(config: RunConfig, weights: Path, manifest: Manifest | None) -> Path:
     """Return export/ in --out; else in the run or checkpoint that was named; else under runs/."""
-    named = (
-        None
-        if config.checkpoint
-        else next(iter(settings.get_starting_weights(config).values()), None)
-    )
-    home = Path("runs", Path(named or weights).name).absolute()
-    if manifest and config.checkpoint:
+    if config.out:
+        parent = Path(config.out)
+    elif manifest and config.checkpoint:
         is_run = run_folder.read_settings(config.checkpoint, manifest.app) is not None
-        home = config.checkpoint if is_run else weights.parent
-    return Path(config.out or home) / run_folder.EXPORT
+        parent = config.checkpoint if is_run else weights.parent
+    elif config.checkpoint:
+        parent = Path("runs", weights.name).absolute()
+    else:
+        named_weights = next(iter(settings.get_starting_weights(config).values()), weights)
+        parent = Path("runs", Path(named_weights).name).absolute()
+    return parent / run_folder.EXPORT

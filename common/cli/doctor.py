@@ -8,24 +8,30 @@ from common.errors import UsageError
 
 
 def check_packages(files: list[Path], also_called: Mapping[str, str] | None = None) -> list[str]:
-    """Check installed versions.
+    """Compare the installed versions with those that the requirements `files` pin.
 
-    Later files override earlier ones; `also_called` names other builds.
+    Later files override earlier ones. `also_called` gives a package's name in another build.
     """
     print("\n".join(machine.describe()))
     print(f"python {machine.find_versions(())['python']} (tested: 3.11 and 3.12)")
+    pins: dict[str, str] = {}
+    for file in files:
+        pins |= machine.read_pins(file)
     problems = []
-    pins = {name: pin for file in files for name, pin in machine.read_pins(file).items()}
     for package, needed in pins.items():
-        other = (also_called or {}).get(package, package)
-        found = machine.find_version(package) or machine.find_version(other)
-        print(f"{package} {found or 'is missing'} (needed: {needed})")
-        if needed not in (found, (found or "").partition("+")[0]):
-            problems.append(f"{package} is {found or 'missing'}: pip install {package}=={needed}")
+        installed = machine.find_version(package)
+        if not installed and also_called and package in also_called:
+            installed = machine.find_version(also_called[package])
+        print(f"{package} {installed or 'is missing'} (needed: {needed})")
+        without_build_tag = (installed or "").partition("+")[0]  # such as +cpu
+        if needed not in (installed, without_build_tag):
+            remedy = f"pip install {package}=={needed}"
+            problems.append(f"{package} is {installed or 'missing'}: {remedy}")
     return problems
 
 
 def conclude(problems: list[str]) -> None:
+    """End the doctor command: fail with the list of problems, or say that there are none."""
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise UsageError("\n- ".join([f"{count}:", *problems]))

@@ -17,7 +17,10 @@ def run(
     download: Callable[[str], Path] | None = None,
     pretrained: str | None = None,
 ) -> None:
-    """No framework is imported: a GPU's build may not load on a machine without a card."""
+    """Get the data set by `locate`, and the `pretrained` weights by `download`.
+
+    No framework is imported, since a build for GPUs may not load on a machine without one.
+    """
     if config.dataset:
         show(f"Data:     {locate(config.dataset)}")
     if download and pretrained and not Path(pretrained).exists():

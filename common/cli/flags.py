@@ -5,7 +5,7 @@ import itertools
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from common.errors import UsageError
 from common.settings import TRUTH, Rule, convert, flag, get_rules, suggest_nearest
@@ -13,7 +13,7 @@ from common.settings import TRUTH, Rule, convert, flag, get_rules, suggest_neare
 # A program that starts an app puts this between two sets of flags. The later set wins, in whichever
 # spelling it has a setting.
 OVERRIDDEN_BY = "--overridden-by"
-_PLACEHOLDERS = {"Path": "DIR", "int": "N", "float": "NUMBER", "str": "NAME"}
+_PLACEHOLDERS = {"Path": "DIR", "int": "N", "float": "NUMBER", "str": "NAME", "bool": "[BOOL]"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,27 +21,82 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See --help.")
 
 
+class _Occurrence(NamedTuple):
+    """One use of a flag on the command line."""
+
+    spelling: str  # the setting's name or one of its aliases, as a flag
+    words: Any  # one text, or a list of them
+
+
 class _Collect(argparse.Action):
-    """Keeps every value of a setting, with the spelling that it came under."""
+    """Keeps every occurrence of a setting, where argparse would keep only the last."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        vars(namespace).setdefault(self.dest, []).append((option_string, values))
+        vars(namespace).setdefault(self.dest, []).append(_Occurrence(option_string, values))
 
 
-def _options(rule: Rule, kind: Any, default: Any) -> dict[str, Any]:
-    """Return what argparse needs to read and to describe one setting."""
-    values = default if isinstance(default, tuple) else [default]
-    shown = ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
-    text = (
-        rule.help
-        if default in (None, ()) or default is False
-        else f"{rule.help} (default: {shown})"
+def _format_help(rule: Rule, default: Any) -> str:
+    """Return a setting's help, with its default unless that is empty or off."""
+    text = rule.help
+    if default not in (None, ()) and default is not False:
+        values = default if isinstance(default, tuple) else [default]
+        parts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+        text += f" (default: {','.join(parts)})"
+    return text.replace("%", "%%")  # argparse uses the text as a format
+
+
+def _choose_placeholder(rule: Rule, declared_type: Any) -> str:
+    if rule.metavar:
+        return rule.metavar
+    if rule.choices:
+        return "|".join(rule.choices)
+    type_arguments = typing.get_args(declared_type)  # of X | None, or of a tuple
+    scalar = type_arguments[0] if type_arguments else declared_type
+    return _PLACEHOLDERS.get(scalar.__name__, "")
+
+
+def _list_flags(name: str, rule: Rule) -> list[str]:
+    return [flag(spelling) for spelling in (name, *rule.aliases)]
+
+
+def _build_parser(
+    schema: type,
+    usage: str,
+    about: str,
+    groups: Collection[str],
+    main_flags: Sequence[str],
+    titles: Mapping[str, str],
+) -> _Parser:
+    """Return a parser of all settings. Its help hides those that are outside `groups`."""
+    parser = _Parser(
+        usage=usage,
+        description=about,
+        add_help=False,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    scalar, *others = typing.get_args(kind) or [kind]
-    typed = "[BOOL]" if scalar is bool else _PLACEHOLDERS.get(scalar.__name__, "")
-    options = {"metavar": rule.metavar or "|".join(rule.choices) or typed}
-    options["help"] = text.replace("%", "%%")
-    return options | ({"nargs": "+"} if Ellipsis in others else {})
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+    main_section = parser.add_argument_group("main flags")
+    titles = {"input": "batches", **titles}
+    sections = {group: parser.add_argument_group(titles.get(group, group)) for group in groups}
+    rules = get_rules(schema)
+    declared_types = typing.get_type_hints(schema)
+    other_flags = [name for name in rules if name not in main_flags]
+    for name in (*main_flags, *other_flags):
+        rule = rules[name]
+        is_shown = rule.group in groups
+        takes_any_number = Ellipsis in typing.get_args(declared_types[name])
+        section = sections[rule.group] if is_shown and name not in main_flags else main_section
+        section.add_argument(
+            *_list_flags(name, rule),
+            dest=name,
+            action=_Collect,
+            nargs="+" if takes_any_number else None,
+            metavar=_choose_placeholder(rule, declared_types[name]),
+            help=_format_help(rule, getattr(schema, name)) if is_shown else argparse.SUPPRESS,
+        )
+    return parser
 
 
 def parse_flags(
@@ -58,76 +113,79 @@ def parse_flags(
     Flags outside `groups` are refused. The help lists `main_flags` first, and then each group
     under its name or its entry in `titles`.
     """
-    if OVERRIDDEN_BY in argv:
-        at, rest = argv.index(OVERRIDDEN_BY), (usage, about, groups, main_flags, titles)
-        first, words = parse_flags(schema, argv[:at], *rest)
-        later, more = parse_flags(schema, argv[at + 1 :], *rest)
-        return first | later, words + more
-    parser = _Parser(
-        usage=usage,
-        description=about,
-        add_help=False,
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-    all_rules, hints = get_rules(schema), typing.get_type_hints(schema)
-    main = parser.add_argument_group("main flags")
-    titles = {"input": "batches", **(titles or {})}
-    sections = {group: parser.add_argument_group(titles.get(group, group)) for group in groups}
-    known: list[str] = []
+    parser = _build_parser(schema, usage, about, groups, main_flags, titles or {})
+    values: dict[str, Any] = {}
+    words: list[str] = []
+    for is_separator, part in itertools.groupby(argv, lambda word: word == OVERRIDDEN_BY):
+        if not is_separator:
+            part_values, part_words = _parse(parser, schema, list(part), groups)
+            values |= part_values
+            words += part_words
+    return values, words
+
+
+def _parse(
+    parser: _Parser, schema: type, argv: Sequence[str], groups: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the settings and the other words of one set of flags."""
+    rules = get_rules(schema)
+    declared_types = typing.get_type_hints(schema)
+    known_flags: list[str] = []
     switches: list[str] = []
-    for name in dict.fromkeys((*main_flags, *all_rules)):
-        rule = all_rules[name]
-        spellings = [flag(alias) for alias in (name, *rule.aliases)]
-        known += spellings
-        switches += spellings if hints[name] in (bool, bool | None) else ()
-        options = _options(rule, hints[name], getattr(schema, name))
-        if rule.group not in groups:
-            options["help"] = argparse.SUPPRESS
-        section = main if name in main_flags else sections.get(rule.group, main)
-        section.add_argument(*spellings, dest=name, action=_Collect, **options)
-    parsed, words = parser.parse_known_args(list(_normalised(argv, switches)))
+    for name, rule in rules.items():
+        known_flags += _list_flags(name, rule)
+        if declared_types[name] in (bool, bool | None):
+            switches += _list_flags(name, rule)
+
+    parsed, words = parser.parse_known_args(list(_normalise(argv, switches)))
     for word in words:
         if word.startswith("--"):
-            raise UsageError(f"unknown flag {word}.{suggest_nearest(word, known)}")
-    said = dict(vars(parsed))
+            raise UsageError(f"unknown flag {word}.{suggest_nearest(word, known_flags)}")
+
+    occurrences: dict[str, list[_Occurrence]] = dict(vars(parsed))
     for name in vars(parsed):
-        rule = all_rules[name]
-        if rule.group not in groups:
-            raise UsageError(f"{said[name][0][0]} has no effect on this command. Leave it out.")
-        if rule.overflows_to and all_rules[rule.overflows_to].group in groups and said[name][1:]:
-            said[name], others = said[name][:1], said[name][1:]
-            said[rule.overflows_to] = [(s, [value]) for s, value in others] + said.get(
-                rule.overflows_to, []
-            )
-    return {name: _value(schema, name, pairs) for name, pairs in said.items()}, words
+        first, *later = occurrences[name]
+        if rules[name].group not in groups:
+            raise UsageError(f"{first.spelling} has no effect on this command. Leave it out.")
+        overflow = rules[name].overflows_to
+        if later and overflow and rules[overflow].group in groups:
+            # Each value after the first goes to that other setting, which takes a list.
+            moved = [_Occurrence(spelling, [text]) for spelling, text in later]
+            occurrences[name] = [first]
+            occurrences[overflow] = moved + occurrences.get(overflow, [])
+    return {name: _combine(schema, name, given) for name, given in occurrences.items()}, words
 
 
-def _value(schema: type, name: str, said: Sequence[tuple[str, Any]]) -> Any:
-    """Return a setting's value from its flags. Of two under one spelling, the last counts."""
+def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any:
+    """Return a setting's value from all its occurrences.
+
+    Lists of paths add up. Otherwise the last under each spelling counts, and they must agree.
+    """
     if typing.get_type_hints(schema)[name] == tuple[Path, ...]:
-        return convert(schema, name, [path for _, paths in said for path in paths], flag(name))
-    once, typed = get_rules(schema)[name].once, {}
-    for spelling, words in said if once else dict(said).items():
+        paths = [path for occurrence in occurrences for path in occurrence.words]
+        return convert(schema, name, paths, flag(name))
+    is_single_use = get_rules(schema)[name].once
+    last_by_spelling = dict(occurrences)
+    as_typed = {}  # how the user wrote each distinct value
+    for spelling, words in occurrences if is_single_use else last_by_spelling.items():
         text = ",".join(words) if isinstance(words, list) else words
-        typed[convert(schema, name, text, spelling)] = f"{spelling} {text}"
-    first, *others = typed.values()
-    if others and once:
+        as_typed[convert(schema, name, text, spelling)] = f"{spelling} {text}"
+    first, *others = as_typed.values()
+    if others and is_single_use:
         raise UsageError(
             f"{flag(name)} is given twice, as {first} and {others[0]}, and a command reads one "
             "network. Run it once for each."
         )
     if others:
         raise UsageError(f"{first} and {others[0]} are one setting, and disagree. Keep one.")
-    return next(iter(typed))
+    return next(iter(as_typed))
 
 
-def _normalised(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:
+def _normalise(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:
     """Spell flags with hyphens. A switch takes the next word only if that means true or false."""
     for word, following in itertools.zip_longest(argv, argv[1:], fillvalue=""):
         name, equals, value = word.partition("=")
         if word.startswith("--"):
             word = name.replace("_", "-") + equals + value
-        yield f"{word}=true" if word in switches and following.lower() not in TRUTH else word
+        is_bare_switch = word in switches and following.lower() not in TRUTH
+        yield f"{word}=true" if is_bare_switch else word

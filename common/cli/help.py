@@ -26,29 +26,37 @@ _EXAMPLES = {
     "benchmark": ("benchmark --recipe demo", "benchmark --data DIR --batch-size 8"),
     "doctor": ("doctor", "doctor --data DIR", "doctor --self-test --nproc 2"),
 }
+_RECIPE_LIST_WIDTH = 78
 
 
 class Help(NamedTuple):
+    """What an app's --help and --version say, besides its flags."""
+
     folder: Path
     packages: Sequence[str]
     summary: str
     examples: Sequence[str]  # of training
     commands: Mapping[str, str]  # those that the app adds or describes in its own way
-    main_flags: str
+    main_flags: str  # the names of the settings to list first, with spaces between
     titles: Mapping[str, str] | None = None  # of the groups of flags whose names say too little
 
-    def opening(self, program: str, command: str) -> str:
-        examples = [
-            f"  {program} {line}".rstrip() for line in _EXAMPLES.get(command, self.examples)
-        ]
-        names = ", ".join(sorted(file.stem for file in self.folder.glob("recipes/*.yaml")))
-        recipes = textwrap.wrap(names, 78, break_on_hyphens=False)
-        commands = {**_COMMANDS, **self.commands}
-        lines = [self.summary, "", "examples:", *examples]
-        lines += ["", "recipes:", *(f"  {line}" for line in recipes)]
-        lines += ["", "commands (each has its own --help):"]
-        return "\n".join([*lines, *(f"  {name:<13}{text}" for name, text in commands.items())])
+    def format_opening(self, program: str, command: str) -> str:
+        """Return the text above the flags: the summary, examples, recipes and commands."""
+        lines = [self.summary, "", "examples:"]
+        for example in _EXAMPLES.get(command, self.examples):
+            lines.append(f"  {program} {example}".rstrip())
 
-    def version(self) -> str:
-        found = ", ".join(" ".join(pair) for pair in machine.find_versions(self.packages).items())
-        return f"reprise {__version__}, {self.folder.name} ({found})"
+        lines += ["", "recipes:"]
+        recipes = ", ".join(sorted(file.stem for file in self.folder.glob("recipes/*.yaml")))
+        for line in textwrap.wrap(recipes, _RECIPE_LIST_WIDTH, break_on_hyphens=False):
+            lines.append(f"  {line}")
+
+        lines += ["", "commands (each has its own --help):"]
+        for name, description in {**_COMMANDS, **self.commands}.items():
+            lines.append(f"  {name:<13}{description}")
+        return "\n".join(lines)
+
+    def format_version(self) -> str:
+        versions = machine.find_versions(self.packages)
+        listed = ", ".join(f"{package} {version}" for package, version in versions.items())
+        return f"reprise {__version__}, {self.folder.name} ({listed})"

@@ -64,7 +64,7 @@ _SHARED = {
         "auto", "device to run on; auto takes an accelerator if there is one", "device",
         choices=("auto", "cpu", "cuda", "npu")),
     "nproc": setting(
-        1, "number of processes on this machine, one for each device; a training takes all cards "
+        1, "number of processes on this machine, one for each device; a training takes all GPUs "
         "that its recipe's batch allows", "processes", low=1),
     "nnodes": setting(None, "number of machines (default: from srun, or 1)", "processes", low=1),
     "node_rank": setting(None, "index of this machine, from 0", "processes", low=0),
@@ -92,11 +92,14 @@ def copy_setting(field: Any, **changes: Any) -> Any:
 
 
 def reuse(name: str, **changes: Any) -> Any:
+    """Return the field of a setting that all apps share, with an app's `changes` to it."""
     return copy_setting(_SHARED[name], **changes)
 
 
 def name_data(dataset: str | None, folder: Path | None) -> str:
     """Return the data's name in a summary. A user's folder must not pass for our own sample."""
-    if dataset or folder is None:
-        return dataset or ""
+    if dataset:
+        return dataset
+    if folder is None:
+        return ""
     return f"./{SAMPLE}" if folder.name == SAMPLE else folder.name

@@ -13,10 +13,11 @@ from common.errors import UsageError
 from common.settings import convert, get_spellings, suggest_nearest
 from common.yaml_files import check_yaml_limits, read_settings
 
-_LAYOUT = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
+_INDENT_AND_KEY = re.compile(r"^[^\S\n]*([\w-]+:[^\S\n]*)?", re.MULTILINE)
 
 
 def find_recipe(name: str, folder: Path) -> Path:
+    """Return the recipe of that name in an app's `folder`, or else the file at that path."""
     known = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     path = known.get(name) or Path(name).expanduser()
     if not path.is_file():
@@ -40,9 +41,10 @@ def read_recipe(schema: type, path: Path) -> dict[str, Any]:
 
 
 def read_yaml(path: Path, *, first_of_several: bool = False) -> dict[str, Any]:
+    """Return a YAML file's mapping. With `first_of_several`, later documents in it are ignored."""
     try:
         # Text that was copied from a web page has no-break spaces in its indents and after keys.
-        text = _LAYOUT.sub(lambda start: start[0].replace("\xa0", " "), read_settings(path))
+        text = _INDENT_AND_KEY.sub(lambda start: start[0].replace("\xa0", " "), read_settings(path))
         text = text.expandtabs(2)
         check_yaml_limits(text, path)
         if first_of_several:
@@ -69,7 +71,8 @@ def convert_settings(schema: type, written: Mapping[str, Any], path: Path) -> di
         if spelled not in fields:
             raise UsageError(f"{path}: unknown key {key!r}.{suggest_nearest(spelled, fields)}")
         name = fields[spelled]
-        own = value if name == "expected" else convert(schema, name, value, f"{path}: {key}")
-        if values.setdefault(name, own) != own:
+        converted = value if name == "expected" else convert(schema, name, value, f"{path}: {key}")
+        if name in values and values[name] != converted:
             raise UsageError(f"{path}: {name} is set twice, once as {key!r}. Keep one.")
+        values[name] = converted
     return values

@@ -1,4 +1,7 @@
-"""`doctor --self-test`: whether a device and its software compute what the CPU does."""
+"""`doctor --self-test`: whether a device and its software compute what the CPU does.
+
+A switch is a set of flags to try, such as mixed precision. Each gives one row of the report.
+"""
 
 import math
 import os
@@ -20,7 +23,7 @@ from common.scratch import scratch_folder
 from common.settings import setting
 
 FILE = "self-test.json"
-# A card's float32 convolutions (TF32, HF32) keep as many bits as float16.
+# A GPU's float32 convolutions (TF32, HF32) keep as many bits as float16.
 TOLERANCES = {
     "float32": Errors(loss=0.005, weights=0.02),
     "float16": Errors(loss=0.02, weights=0.2),
@@ -41,6 +44,7 @@ class Options:
     out: Path | None = setting(None, f"folder for {FILE} (default: this one)", _GROUP)
 
     def placement(self) -> list[str]:
+        """Return the flags that put a training on the device that is being tested."""
         return [f"--device={self.device}"]
 
 
@@ -48,23 +52,26 @@ def asks_for_self_test(argv: Sequence[str]) -> bool:
     return list(argv[:1]) == ["doctor"] and not {"--self-test", "--self_test"}.isdisjoint(argv)
 
 
-def _read(plan: Plan, argv: Sequence[str], schema: type[Options]) -> tuple[Options, list[Switch]]:
+def _read_flags(
+    plan: Plan, argv: Sequence[str], schema: type[Options]
+) -> tuple[Options, list[Switch]]:
+    """Return the self-test's options, and the switches that they choose."""
     names = [switch.name for switch in plan.switches]
-    usage, about = (
-        f"{summaries.find_program_name()} doctor --self-test [flags]",
-        f"{_ABOUT}\n\nswitches: ",
-    )
-    flags, words = parse_flags(schema, argv[1:], usage, about + ", ".join(names), [_GROUP])
+    usage = f"{summaries.find_program_name()} doctor --self-test [flags]"
+    about = f"{_ABOUT}\n\nswitches: {', '.join(names)}"
+    flags, words = parse_flags(schema, argv[1:], usage, about, [_GROUP])
     if words:
         raise UsageError(f"unexpected argument {words[0]!r}. Name rows after --switches.")
     options = schema(**flags)
-    if unknown := [name for name in options.switches if name not in names]:
-        raise UsageError(f"--switches takes some of {', '.join(names)}; not {unknown[0]!r}.")
-    return options, [s for s in plan.switches if s.name in (options.switches or names)]
+    for name in options.switches:
+        if name not in names:
+            raise UsageError(f"--switches takes some of {', '.join(names)}; not {name!r}.")
+    chosen = options.switches or names
+    return options, [switch for switch in plan.switches if switch.name in chosen]
 
 
-def _report_file(options: Options) -> Path:
-    """Refuses now a place that could not take the report later."""
+def _prepare_report_file(options: Options) -> Path:
+    """Return the report's path. A place that could not take it later is refused now."""
     file = (options.out or Path.cwd()) / FILE
     file.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(file.parent, os.W_OK):
@@ -75,28 +82,36 @@ def _report_file(options: Options) -> Path:
 
 
 def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> None:
-    options, switches = _read(plan, argv, schema)
-    file, rows = _report_file(options), list[dict[str, Any]]()
-    hardware = machine.describe_hardware() | {
-        "gpus": [gpu._asdict() for gpu in accelerators.list_gpus()]
+    """Try each chosen switch and print its row. The report is written even after a failure."""
+    options, switches = _read_flags(plan, argv, schema)
+    file = _prepare_report_file(options)
+    hardware = machine.describe_hardware()
+    hardware["gpus"] = [gpu._asdict() for gpu in accelerators.list_gpus()]
+    report: dict[str, Any] = {
+        "app": plan.folder.name,
+        "self_test": "failed",
+        "rows": [],
+        "flags": [*options.placement(), f"--nproc={options.nproc}"],
+        "problems": [],
+        "versions": machine.find_versions(plan.packages),
+        "hardware": hardware,
     }
-    report: dict[str, Any] = {"app": plan.folder.name, "self_test": "failed", "rows": rows}
-    report |= {"flags": [*options.placement(), f"--nproc={options.nproc}"], "problems": []}
-    report |= {"versions": machine.find_versions(plan.packages), "hardware": hardware}
     print("Self-test: a few steps under each switch, against one float32 process on the CPU.")
     try:
-        with scratch_folder() as home:
-            runner = Trials(plan, home, options.nproc, options.placement())
+        with scratch_folder() as folder:
+            runner = Trials(plan, folder, options.nproc, options.placement())
             runner.write_data()
-            start = runner.start()
-            hardware |= start.summary.hardware
-            warnings = start.summary.warnings
-            report["problems"] += [text for text in warnings if accelerators.ON_THE_CPU in text]
+            summary = runner.train_start().summary
+            hardware.update(summary.hardware)
+            report["problems"] = [
+                warning for warning in summary.warnings if accelerators.ON_THE_CPU in warning
+            ]
             print(f"{options.nproc} x {hardware['device']}", *report["problems"], sep="\n")
             print(f"{'switch':<16}{'result':<10}{'loss (limit)':<18}weights (limit)", flush=True)
             for switch in switches:
-                rows.append(_try(runner, switch, hardware["device"] == "cpu"))
-                print(_line(rows[-1]), flush=True)
+                row = _try_switch(runner, switch, is_on_cpu=hardware["device"] == "cpu")
+                report["rows"].append(row)
+                print(_format_row(row), flush=True)
         _conclude(report, file)
         report["self_test"] = "passed"
     except RunError as error:
@@ -106,37 +121,51 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
         write_json(file, report)
 
 
-def _try(runner: Trials, switch: Switch, is_on_cpu: bool) -> dict[str, Any]:
+def _try_switch(runner: Trials, switch: Switch, *, is_on_cpu: bool) -> dict[str, Any]:
+    """Train with a switch, compare the result with its reference, and return the report's row."""
     row: dict[str, Any] = {"switch": switch.name, "flags": " ".join(switch.words)}
+    if switch.skip_reason:
+        return row | {"result": "skipped", "note": switch.skip_reason}
+    if switch.needs_accelerator and is_on_cpu:
+        return row | {"result": "skipped", "note": "it needs an accelerator"}
     started = time.monotonic()
-    if switch.skip_reason or (switch.needs_accelerator and is_on_cpu):
-        return row | {"result": "skipped", "note": switch.skip_reason or "it needs an accelerator"}
     try:
-        trial, reference = runner.trial(switch), runner.reference(switch)
+        trial = runner.train_trial(switch)
+        reference = runner.train_reference(switch)
     except RunError as error:
         return row | {"result": "failed", "note": hide_absolute_paths(str(error))}
+
     precision = trial.summary.stored.get("precision", switch.precision)
-    limits = TOLERANCES["float16" if precision == "float32" and not is_on_cpu else precision]
-    errors = trials.compare(trial, reference, runner.start(switch.network_flags))
-    agrees = all(error <= limit for error, limit in zip(errors, limits, strict=True))
-    row |= {"result": "ok" if agrees else "mismatch", "seconds": round(time.monotonic() - started)}
-    row["errors"] = {n: e if math.isfinite(e) else None for n, e in errors._asdict().items()}
-    row |= {"limits": limits._asdict(), "losses": trial.losses, "expected_losses": reference.losses}
-    if skipped := trial.summary.stored.get("skipped_steps"):
-        row["note"] = f"{skipped} steps overflowed and were skipped"
+    if precision == "float32" and not is_on_cpu:
+        precision = "float16"  # see TOLERANCES
+    limits = TOLERANCES[precision]
+    errors = trials.compare(trial, reference, runner.train_start(switch.network_flags))
+    agrees = errors.loss <= limits.loss and errors.weights <= limits.weights
+    row["result"] = "ok" if agrees else "mismatch"
+    row["seconds"] = round(time.monotonic() - started)
+    row["errors"] = {
+        name: error if math.isfinite(error) else None for name, error in errors._asdict().items()
+    }
+    row["limits"] = limits._asdict()
+    row["losses"] = trial.losses
+    row["expected_losses"] = reference.losses
+    if skipped_steps := trial.summary.stored.get("skipped_steps"):
+        row["note"] = f"{skipped_steps} steps overflowed and were skipped"
     return row
 
 
-def _line(row: dict[str, Any]) -> str:
-    cells = [
-        f"{math.nan if error is None else error:.1e} ({row['limits'][name]:g})".ljust(18)
-        for name, error in row.get("errors", {}).items()
-    ]
-    note = row.get("note", "").rpartition("\n")[2]
-    return f"{row['switch']:<16}{row['result']:<10}{''.join(cells)}{note}".rstrip()
+def _format_row(row: dict[str, Any]) -> str:
+    """Return a line of the table: the switch, its result, each error with its limit, a note."""
+    line = f"{row['switch']:<16}{row['result']:<10}"
+    for name, error in row.get("errors", {}).items():
+        shown_error = math.nan if error is None else error
+        line += f"{shown_error:.1e} ({row['limits'][name]:g})".ljust(18)
+    last_line_of_note: str = row.get("note", "").rpartition("\n")[2]
+    return (line + last_line_of_note).rstrip()
 
 
 def _conclude(report: dict[str, Any], file: Path) -> None:
+    """Say that the self-test has passed, or raise if a row failed or the device was not used."""
     bad = [row["switch"] for row in report["rows"] if row["result"] in ("failed", "mismatch")]
     if bad:
         raise RunError(

@@ -19,22 +19,27 @@ Loop = Callable[[], Any]  # gives a generator that does one step for each `next`
 _TITLES = {"input": "input alone", "model": "model alone", "whole": "both"}
 # Runs the steps under a framework's profiler, into a folder. Gives each operator's seconds.
 Tracer = Callable[[Path, Callable[[], None]], Iterable[tuple[str, float]]]
-_TRACED_STEPS, _LISTED_OPERATORS = 3, 12
+_MAX_ROUNDS = 12
+_STEPS_BEFORE_TRACE = 2
+_TRACED_STEPS = 3
+_LISTED_OPERATORS = 12
+_MIN_LOADER_SECONDS = 1  # for measuring a loader's CPU time
+_PERCENTILES = (50, 90, 99)
 
 
 def time_steps(steps: Iterator[object], count: int, wait: Callable[[], None]) -> list[float]:
-    """Return the seconds of each step.
+    """Take `count` steps and return the seconds of each.
 
-    The device is synchronised once, at the end, as in training.
+    `wait` synchronises the device. That is done once, at the end, as in training.
     """
-    marks = [time.perf_counter()]
+    timestamps = [time.perf_counter()]
     for index in range(count):
         next(steps)
         if index == count - 1:
             wait()
-        marks.append(time.perf_counter())
+        timestamps.append(time.perf_counter())
         watchdog.heartbeat()
-    return list(np.diff(marks))
+    return list(np.diff(timestamps))
 
 
 def time_interleaved(
@@ -44,17 +49,20 @@ def time_interleaved(
 
     Each turn first drops `settle` steps, which fill or empty the loader's queue.
     """
-    rounds = np.array_split(range(config.benchmark_steps), min(config.benchmark_steps, 12))
+    round_count = min(config.benchmark_steps, _MAX_ROUNDS)
+    rounds = np.array_split(range(config.benchmark_steps), round_count)
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for number, timed in enumerate(rounds):
+        untimed = max(settle, config.benchmark_warmup_steps) if number == 0 else settle
         for name, loop in loops.items():
             with closing(loop()) as steps:
-                time_steps(steps, max(settle, 0 if number else config.benchmark_warmup_steps), wait)
+                time_steps(steps, untimed, wait)
                 seconds[name] += time_steps(steps, len(timed), wait)
     return seconds
 
 
-def _cpu_seconds() -> float:
+def _measure_cpu_seconds() -> float:
+    """Return the CPU time that this process and its living descendants have used."""
     import psutil
 
     children = (child.cpu_times() for child in psutil.Process().children(recursive=True))
@@ -65,39 +73,51 @@ def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
     """Return a loader's samples for each second of CPU time, in all its threads and processes."""
     with closing(loop()) as steps:
         time_steps(steps, settle, lambda: None)
-        count, before, end = 0, _cpu_seconds(), time.perf_counter() + 1
-        while count < 4 * settle or time.perf_counter() < end:
-            count += len(time_steps(steps, 1, lambda: None))
-        return count * per_step / (_cpu_seconds() - before)
+        before = _measure_cpu_seconds()
+        end = time.perf_counter() + _MIN_LOADER_SECONDS
+        min_count = 4 * settle  # several times what the loader may have prepared ahead
+        count = 0
+        while count < min_count or time.perf_counter() < end:
+            time_steps(steps, 1, lambda: None)
+            count += 1
+        return count * per_step / (_measure_cpu_seconds() - before)
 
 
 def profile(
     log: Log, loop: Loop, wait: Callable[[], None], trace: Tracer, *, is_main: bool
 ) -> None:
     """Trace some steps of `loop` on the main rank, and list the operators that take longest."""
-    folder, seconds = Path("profiles", time.strftime("%Y%m%d-%H%M%S")), list[float]()
+    folder = Path("profiles", time.strftime("%Y%m%d-%H%M%S"))
+    step_seconds: list[float] = []
+    operator_seconds: dict[str, float] = defaultdict(float)
     with closing(loop()) as steps:
 
-        def traced() -> None:
-            seconds.extend(time_steps(steps, _TRACED_STEPS, wait))
+        def take_steps() -> None:
+            step_seconds.extend(time_steps(steps, _TRACED_STEPS, wait))
 
-        time_steps(steps, 2, wait)
+        time_steps(steps, _STEPS_BEFORE_TRACE, wait)
         if not is_main:
-            return traced()
+            take_steps()  # the main rank's steps need the others
+            return
         folder.mkdir(parents=True)
-        totals = defaultdict[str, float](float)
-        for name, own in trace(folder.absolute(), traced):
-            totals[name] += own
-    ranked = sorted(totals.items(), key=lambda pair: -pair[1])
-    rows = [*ranked[:_LISTED_OPERATORS], ("others", sum(s for _, s in ranked[_LISTED_OPERATORS:]))]
-    whole = sum(totals.values()) or 1
+        for name, seconds in trace(folder.absolute(), take_steps):
+            operator_seconds[name] += seconds
     log.info(
-        f"A traced step took {statistics.fmean(seconds) * 1e3:.0f} ms. Operators that run at once "
-        f"each count in full.\n{'':50}{'ms a step':>10}{'share':>8}"
+        f"A traced step took {statistics.fmean(step_seconds) * 1e3:.0f} ms. Operators that run at "
+        "once each count in full."
     )
-    for name, own in rows:
-        log.info(f"{name[:49]:50}{own / _TRACED_STEPS * 1e3:10.1f}{own / whole:8.1%}")
+    _list_operators(log, operator_seconds)
     log.info(f"Trace: {folder}")
+
+
+def _list_operators(log: Log, operator_seconds: Mapping[str, float]) -> None:
+    """Print a table of the slowest operators, with one row for all the others."""
+    slowest_first = sorted(operator_seconds.items(), key=lambda pair: -pair[1])
+    other_seconds = sum(seconds for _, seconds in slowest_first[_LISTED_OPERATORS:])
+    total = sum(operator_seconds.values()) or 1
+    log.info(f"{'':50}{'ms a step':>10}{'share':>8}")
+    for name, seconds in [*slowest_first[:_LISTED_OPERATORS], ("others", other_seconds)]:
+        log.info(f"{name[:49]:50}{seconds / _TRACED_STEPS * 1e3:10.1f}{seconds / total:8.1%}")
 
 
 def report(
@@ -107,20 +127,30 @@ def report(
     device_bytes: int | None,
     per_core: float,
 ) -> None:
+    """Print the table of speeds and what limits them, and log the same as one record.
+
+    `seconds` has each loop's step times, `per_step` the samples in a step, `device_bytes` the
+    device's peak memory, and `per_core` the loader's samples for each second of CPU time.
+    """
     speed = {name: per_step / statistics.fmean(times) for name, times in seconds.items()}
     record: dict[str, float | str] = {"input.ips_per_core": per_core}
     log.info(f"{'':12}{'samples/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}")
     for name, times in seconds.items():
         latency = summarise_latency(times)
-        record |= {f"{name}.{key}": value for key, value in {"ips": speed[name], **latency}.items()}
-        cells = [speed[name], *(latency[f"latency_p{q}"] for q in (50, 90, 99))]
+        record[f"{name}.ips"] = speed[name]
+        record |= {f"{name}.{key}": value for key, value in latency.items()}
+        cells = [speed[name], *(latency[f"latency_p{percent}"] for percent in _PERCENTILES)]
         log.info(f"{_TITLES.get(name, name):12}" + "".join(f"{cell:10.1f}" for cell in cells))
-    record["limit"] = min(("input", "model"), key=speed.__getitem__)
+
+    record["limit"] = "input" if speed["input"] <= speed["model"] else "model"
     log.info(f"The loader makes {per_core:.0f} samples/s for each core that it uses.")
     log.info(f"The limit is the {record['limit']}.")
-    for name in [name for name in speed if name not in ("input", "whole")]:
-        record[f"whole_over_{name}"] = ratio = speed["whole"] / speed[name]
-        log.info(f"The whole step runs at {ratio:.2f} times the {_TITLES.get(name, name)}.")
+    for name in speed:
+        if name not in ("input", "whole"):
+            ratio = speed["whole"] / speed[name]
+            record[f"whole_over_{name}"] = ratio
+            log.info(f"The whole step runs at {ratio:.2f} times the {_TITLES.get(name, name)}.")
+
     memory = {"peak_memory_mb": machine.peak_memory_mb()}
     if device_bytes is not None:
         memory["peak_device_memory_mb"] = device_bytes / 2**20

@@ -1,4 +1,8 @@
-"""The self-test's short trainings, and how far one lies from its reference on the CPU."""
+"""The self-test's short trainings, and how far one lies from its reference on the CPU.
+
+There are three kinds. The start gives the initial weights. A trial trains on from those with a
+switch, on the device under test. Its reference does the same in float32 on the CPU.
+"""
 
 import math
 import shutil
@@ -15,22 +19,27 @@ from numpy.typing import NDArray
 from common import checkpoints, watchdog
 from common.checkpoints import Checkpoint
 from common.distributed import supervisor
-from common.errors import RunError
+from common.errors import USAGE_STATUS, RunError
 from common.run import run_folder
 from common.run.summary_record import Summary
 
 Weights = Mapping[str, NDArray[Any]]
-BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS = 8, 2, 2
+BATCH_SIZE = 8
+STEPS_PER_EPOCH = 2
+EPOCHS = 2
 _LIMIT_SECONDS = 1200
-_NO_WAY = 1e-12  # for frozen layers, which must not move at all
+_MIN_DISTANCE = 1e-12  # what frozen layers count as having moved, so that they must not differ
+_ERROR_CHARACTERS_SHOWN = 4000
 
 
 class Errors(NamedTuple):
     loss: float  # the largest relative error of an epoch's training or validation loss
-    weights: float  # the distance from the reference's weights, over the way that those moved
+    weights: float  # the distance from the reference's weights, over how far those moved
 
 
 class Switch(NamedTuple):
+    """A set of flags to try, which is one row of the self-test."""
+
     name: str
     flags: str = ""  # these must not change the result
     shared_flags: str = ""  # these change it, so the reference gets them too
@@ -55,8 +64,8 @@ class Plan:
 
     folder: Path
     packages: Sequence[str]
-    flags: str  # a tiny network
-    plain: str  # float32, with no compiler or other aid
+    flags: str  # of every training, for a tiny network
+    plain: str  # the flags for float32, with no compiler or other aid
     switches: Sequence[Switch]
     read_weights: Callable[[Checkpoint], Weights]  # the trained ones, without BN's statistics
     write_data: DataWriter
@@ -72,21 +81,25 @@ class Result(NamedTuple):
 
 
 def compare(trial: Result, reference: Result, start: Result) -> Errors:
-    def distance(result: Result, names: list[str]) -> float:
-        return math.hypot(
-            *(np.linalg.norm(result.weights[n] - reference.weights[n]) for n in names)
-        )
+    """Return how far a trial lies from its reference, when both began with `start`'s weights."""
+
+    def distance_to_reference(result: Result, names: list[str]) -> float:
+        norms = [np.linalg.norm(result.weights[name] - reference.weights[name]) for name in names]
+        return math.hypot(*norms)
 
     # Kernels count apart, or the classifier's larger steps would hide their errors.
     kernels = [name for name, values in reference.weights.items() if values.ndim > 2]
     others = [name for name in reference.weights if name not in kernels]
-    shares = [distance(trial, own) / (distance(start, own) or _NO_WAY) for own in (kernels, others)]
-    loss = np.abs(np.divide(trial.losses, reference.losses) - 1).max()
-    return Errors(float(loss), float(np.max(shares)))
+    weight_errors = []
+    for names in (kernels, others):
+        distance_moved = distance_to_reference(start, names) or _MIN_DISTANCE
+        weight_errors.append(distance_to_reference(trial, names) / distance_moved)
+    loss_error = np.abs(np.divide(trial.losses, reference.losses) - 1).max()
+    return Errors(float(loss_error), float(np.max(weight_errors)))
 
 
-def _folder(role: str, variant: str) -> str:
-    return role + "".join(variant.split())
+def _name_run(kind: str, variant_flags: str) -> str:
+    return kind + "".join(variant_flags.split())
 
 
 @dataclass
@@ -94,7 +107,7 @@ class Trials:
     """Runs the app's own train command, so that what is tested is what users run."""
 
     plan: Plan
-    home: Path
+    folder: Path  # for the data and the runs
     nproc: int
     placement: Sequence[str]  # the flags that choose the device and the engine
     _finished: dict[str, Result] = field(default_factory=dict)
@@ -102,71 +115,84 @@ class Trials:
     def write_data(self) -> None:
         count = STEPS_PER_EPOCH * BATCH_SIZE * self.nproc
         are_alike = self.nproc > 1 and not self.plan.accumulates
-        self.plan.write_data(self.home / "data", count, are_alike=are_alike)
+        self.plan.write_data(self.folder / "data", count, are_alike=are_alike)
 
-    def start(self, network: str = "") -> Result:
-        """The weights that a trial and its reference start from: devices would draw other ones."""
-        return self._once("start", network, self._on_device())
+    def train_start(self, network_flags: str = "") -> Result:
+        """Make the weights that trial and reference start from, since devices draw their own."""
+        return self._train_once("start", network_flags, self._device_flags)
 
-    def reference(self, switch: Switch) -> Result:
-        """One float32 process on the CPU, never interrupted."""
-        larger_batch = f"--batch-size={BATCH_SIZE * self.nproc}"
-        as_one = f"--replicas={self.nproc}" if self.plan.accumulates else larger_batch
-        flags = ["--device=cpu", as_one, self._from_start(switch)]
-        return self._once("reference", f"{switch.shared_flags} {switch.network_flags}", flags)
+    def train_reference(self, switch: Switch) -> Result:
+        """Train as one float32 process on the CPU, with no interruption."""
+        if self.plan.accumulates:
+            same_total_batch = f"--replicas={self.nproc}"
+        else:
+            same_total_batch = f"--batch-size={BATCH_SIZE * self.nproc}"
+        flags = ["--device=cpu", same_total_batch, self._prepare_start(switch)]
+        return self._train_once("reference", f"{switch.shared_flags} {switch.network_flags}", flags)
 
-    def trial(self, switch: Switch) -> Result:
-        """Train, take the last epoch away, then resume and export."""
-        flags = [*self._on_device(), self._from_start(switch), *switch.words]
+    def train_trial(self, switch: Switch) -> Result:
+        """Train with the switch, delete the last epoch's checkpoint, then resume and export."""
+        flags = [*self._device_flags, self._prepare_start(switch), *switch.words]
         self._train(switch.name, flags)
-        shutil.rmtree(self._last(switch.name).folder)
-        shutil.rmtree(self.home / switch.name / run_folder.EXPORT)
-        return self._train(switch.name, flags, must_say="Resuming from")
+        shutil.rmtree(self._find_last_checkpoint(switch.name).folder)
+        shutil.rmtree(self.folder / switch.name / run_folder.EXPORT)
+        return self._train(switch.name, flags, must_resume=True)
 
-    def _from_start(self, switch: Switch) -> str:
-        self.start(switch.network_flags)
-        return f"--checkpoint={_folder('start', switch.network_flags)}"
+    @property
+    def _device_flags(self) -> list[str]:
+        return [*self.placement, f"--nproc={self.nproc}"]
 
-    def _once(self, role: str, variant: str, flags: list[str]) -> Result:
-        """A plain training that several switches may share."""
-        if (name := _folder(role, variant)) not in self._finished:
-            words = [*flags, *self.plan.plain.split(), *variant.split()]
+    def _prepare_start(self, switch: Switch) -> str:
+        """Make the switch's starting weights, and return the flag that names them."""
+        self.train_start(switch.network_flags)
+        return f"--checkpoint={_name_run('start', switch.network_flags)}"
+
+    def _train_once(self, kind: str, variant_flags: str, flags: list[str]) -> Result:
+        """Train in plain float32, unless an earlier switch has needed the same run."""
+        name = _name_run(kind, variant_flags)
+        if name not in self._finished:
+            words = [*flags, *self.plan.plain.split(), *variant_flags.split()]
             self._finished[name] = self._train(name, words)
         return self._finished[name]
 
-    def _on_device(self) -> list[str]:
-        return [*self.placement, f"--nproc={self.nproc}"]
-
-    def _last(self, name: str) -> Checkpoint:
-        last = checkpoints.find_latest(self.home / name, self.plan.folder.name, print)
+    def _find_last_checkpoint(self, name: str) -> Checkpoint:
+        last = checkpoints.find_latest(self.folder / name, self.plan.folder.name, print)
         assert last, "a run that ends well has a checkpoint"
         return last
 
-    def _train(self, name: str, flags: list[str], must_say: str = "") -> Result:
+    def _train(self, name: str, flags: list[str], *, must_resume: bool = False) -> Result:
+        """Train into the folder `name`, and read the results from there."""
         command = [sys.executable, str(self.plan.folder / "__main__.py"), "train", "--nnodes=1"]
         command += ["--data=data", f"--out={name}", f"--batch-size={BATCH_SIZE}"]
         command += [f"--epochs={EPOCHS}", *self.plan.flags.split(), *flags]
-        try:
-            done = subprocess.run(
-                command,
-                cwd=self.home,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=_LIMIT_SECONDS,
-                preexec_fn=watchdog.die_with_parent,
-            )
-        except subprocess.TimeoutExpired:
-            raise RunError(f"the training did not end within {_LIMIT_SECONDS} s.") from None
-        if done.returncode:
-            said = done.stderr.partition(supervisor.LOGS_POINTER)[0].strip()[-4000:]
-            status = 2 if done.returncode == 2 else 1
-            raise RunError(said.removeprefix("error: ") or f"status {done.returncode}.", status)
-        if must_say not in done.stdout:
+        output = _run_training(command, self.folder)
+        if must_resume and "Resuming from" not in output:
             raise RunError("the run started anew, where it should have resumed.")
-        last = self._last(name)
-        history = last.manifest.history
-        losses = [epoch[key] for epoch in history for key in epoch if key.endswith(".loss")]
-        return Result(
-            run_folder.require_summary(self.home / name), losses, self.plan.read_weights(last)
+        last = self._find_last_checkpoint(name)
+        losses = []
+        for scores in last.manifest.history:
+            losses += [value for key, value in scores.items() if key.endswith(".loss")]
+        summary = run_folder.require_summary(self.folder / name)
+        return Result(summary, losses, self.plan.read_weights(last))
+
+
+def _run_training(command: Sequence[str], folder: Path) -> str:
+    """Run a command in `folder` and return its output. If it fails, raise with its message."""
+    try:
+        process = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_LIMIT_SECONDS,
+            preexec_fn=watchdog.die_with_parent,
         )
+    except subprocess.TimeoutExpired:
+        raise RunError(f"the training did not end within {_LIMIT_SECONDS} s.") from None
+    if process.returncode:
+        errors = process.stderr.partition(supervisor.LOGS_POINTER)[0].strip()
+        message = errors[-_ERROR_CHARACTERS_SHOWN:].removeprefix("error: ")
+        status = USAGE_STATUS if process.returncode == USAGE_STATUS else 1
+        raise RunError(message or f"status {process.returncode}.", status)
+    return process.stdout

@@ -31,13 +31,17 @@ def download(archive: Archive, parent: Path | None = None) -> Path:
 
 
 def create_subset(name: str, archive: Archive, listing: Path, *, divides: bool = False) -> Path:
-    """Return a folder with the listed files. A list that `divides` puts a split before each."""
+    """Return a folder in the cache with those files of the archive that `listing` names.
+
+    With `divides`, each line begins with a split's folder that the archive lacks, as in train/.
+    """
 
     def copy(into: Path) -> None:
         whole = download(archive)
         for line in listing.read_text(encoding="utf-8").splitlines():
             (into / line).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(whole / (line.partition("/")[2] if divides else line), into / line)
+            name_in_archive = line.partition("/")[2] if divides else line
+            shutil.copyfile(whole / name_in_archive, into / line)
 
     return create_once(cache_folder() / name, copy)
 
@@ -59,7 +63,8 @@ def create_once(folder: Path, make: Callable[[Path], None]) -> Path:
             return folder
 
 
-def _inventory_of(folder: Path) -> Path:
+def _locate_inventory(folder: Path) -> Path:
+    """Return the file that lists what the folder held when it was made."""
     return folder.with_name(f".{folder.name}.inventory.json")
 
 
@@ -67,22 +72,23 @@ def _is_ready(folder: Path) -> bool:
     """Return whether a folder can be used. One that someone put there is taken as it is."""
     if not folder.is_dir():
         return False
-    if folder.is_symlink() or not _inventory_of(folder).exists():
+    if folder.is_symlink() or not _locate_inventory(folder).exists():
         return True
-    return inventory.is_whole(folder, _inventory_of(folder))
+    return inventory.is_whole(folder, _locate_inventory(folder))
 
 
 def _create_or_repair(folder: Path, make: Callable[[Path], None]) -> None:
+    """Make a fresh copy beside `folder`. It becomes the folder, or mends one that exists."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         make(partial)
         if folder.is_dir():
             _restore_lost_files(folder, partial)
-            inventory.write(folder, _inventory_of(folder))
+            inventory.write(folder, _locate_inventory(folder))
             return
         if folder.parent == cache_folder():
-            inventory.write(partial, _inventory_of(folder))
+            inventory.write(partial, _locate_inventory(folder))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -103,6 +109,7 @@ def _is_cut_short(file: Path, whole: Path) -> bool:
 
 
 def _fetch(archive: Archive) -> Path:
+    """Return the archive's file in the cache, with its checksum verified. Download it if absent."""
     import pooch  # slow to import, and rarely needed
 
     file = cache_folder() / archive.url.rpartition("/")[2]
@@ -115,8 +122,10 @@ def _fetch(archive: Archive) -> Path:
     logger.setLevel("WARNING")
     print(f"Downloading {archive.url}", file=sys.stderr)
     try:
-        checksum, bar = f"md5:{archive.md5}", sys.stderr.isatty()
-        pooch.retrieve(archive.url, checksum, file.name, file.parent, progressbar=bar)
+        checksum = f"md5:{archive.md5}"
+        pooch.retrieve(
+            archive.url, checksum, file.name, file.parent, progressbar=sys.stderr.isatty()
+        )
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if isinstance(error, ValueError) else str(error)[-200:]
         raise UsageError(
@@ -128,7 +137,7 @@ def _fetch(archive: Archive) -> Path:
 
 
 def _unpack(archive: Archive, into: Path) -> None:
-    """Only plain files are written, so no link can lead outside."""
+    """Extract the archive's folder of data. Only plain files are written, so no link leads out."""
     file = _fetch(archive)
     with tarfile.open(file) as tar:
         for member in tar:

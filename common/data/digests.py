@@ -1,4 +1,8 @@
-"""Digests of files, and other facts that take a read to learn. Each is computed once, and kept."""
+"""Digests of files, and other facts that take a read to learn. Each is computed once and cached.
+
+A digest is the start of a SHA-256. A sized digest has the file's size before it: "512:9f86d0...".
+A version is a text that changes with every write to a file, and so is a key for the cache.
+"""
 
 import hashlib
 import json
@@ -12,11 +16,12 @@ from common.data.threads import MAX_THREADS, map_in_threads
 
 UNREADABLE = "unreadable"  # in place of a digest; whoever decodes the file reports why
 _SETTLED_NS = 2 * 10**9  # the step of the coarsest file systems' clocks
+_DIGEST_LENGTH = 16  # in hexadecimal digits
 _CACHE_KIND = "digests"
 
 
 def hash_bytes(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+    return hashlib.sha256(content).hexdigest()[:_DIGEST_LENGTH]
 
 
 def hash_text(*words: object) -> str:
@@ -24,23 +29,25 @@ def hash_text(*words: object) -> str:
 
 
 def hash_file(path: str | Path) -> str:
-    """Return a file's size, a colon and its digest."""
+    """Return a file's sized digest."""
     try:
         with open(path, "rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]
             return f"{file.tell()}:{digest}"
     except OSError:
         return f"0:{UNREADABLE}"
 
 
 def read_version(path: str | Path) -> str:
-    """Return what any write to a file changes, or "" if the next one might leave it as it is."""
+    """Return a file's version, or "" if it is so fresh that another write might not change that."""
     try:
         status = os.stat(path)
     except OSError:
         return ""
     is_recent = abs(time.time_ns() - status.st_ctime_ns) < _SETTLED_NS
-    return "" if is_recent else f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    if is_recent:
+        return ""
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @watchdog.suspend_timeout()
@@ -54,7 +61,7 @@ def read_versions(root: Path, names: Sequence[str]) -> list[str]:
 def hash_files(
     root: Path, names: Sequence[str], versions: Sequence[str] | None = None
 ) -> list[str]:
-    """Return the mark of each file."""
+    """Return each file's sized digest. A caller that has read their `versions` can pass those."""
     keys = versions or read_versions(root, names)
     return compute_cached(
         "hashing", root, keys, lambda item: hash_file(os.path.join(root, names[item]))
@@ -69,24 +76,25 @@ def compute_cached(
     work: Callable[[int], str],
     threads: int = MAX_THREADS,
 ) -> list[str]:
-    """Return `work(i)` for each key. It is kept under that key, unless the key is empty.
+    """Return `work(i)` for the position of each key. It is cached under that key, unless empty.
 
-    One process works, while the others that share its cache wait and then read the results.
+    The progress bar's `title` and the data's `place` together name the cache's entry. One process
+    works, while the others that share its cache wait and then read the results.
     """
-    key = (title, place.resolve())
-    digests = [text and hash_text(text) for text in keys]  # the cache holds no names
-    with cache.exclusive(_CACHE_KIND, key):
-        known: dict[str, str] = json.loads(cache.read(_CACHE_KIND, key) or "{}")
-        known_before = len(known)
-        results = [known.get(digest, "") for digest in digests]
+    entry = (title, place.resolve())
+    hashed_keys = [hash_text(key) if key else "" for key in keys]  # the cache holds no names
+    with cache.exclusive(_CACHE_KIND, entry):
+        cached: dict[str, str] = json.loads(cache.read(_CACHE_KIND, entry) or "{}")
+        count_before = len(cached)
+        results = [cached.get(key, "") for key in hashed_keys]
         missing = [item for item, result in enumerate(results) if not result]
         new_results = map_in_threads(title, missing, work, threads)
         try:
             for item, result in zip(missing, new_results, strict=True):
                 results[item] = result
-                if digests[item] and not result.endswith(UNREADABLE):
-                    known[digests[item]] = result
+                if hashed_keys[item] and not result.endswith(UNREADABLE):
+                    cached[hashed_keys[item]] = result
         finally:  # interrupted work need not begin again
-            if len(known) > known_before:
-                cache.write(_CACHE_KIND, key, json.dumps(known).encode())
+            if len(cached) > count_before:
+                cache.write(_CACHE_KIND, entry, json.dumps(cached).encode())
     return results

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,25 @@ from common.files import write_bytes
 
 FILE_LIST = ".data-index.json.gz"  # in a run's folder: the files that the run began with
 
-FileList = Mapping[str, Mapping[str, str]]  # by split, then by file name: its label and its mark
+# By split, then by file name: an entry that changes with the file's content or its label.
+FileList = Mapping[str, Mapping[str, str]]
+
+_SHORT_HASH_LENGTH = 16  # in hexadecimal digits
+
+
+class Changes(NamedTuple):
+    """The names of a split's files that differ from those in an earlier list."""
+
+    gone: list[str]
+    new: list[str]
+    changed: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.gone or self.new or self.changed)
+
+
+def _hash_texts(texts: Sequence[str]) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(texts))).hexdigest()
 
 
 def hash_listing(files: Sequence[str], labels: NDArray[np.int64], classes: Sequence[str]) -> str:
@@ -26,60 +45,78 @@ def hash_listing(files: Sequence[str], labels: NDArray[np.int64], classes: Seque
     return digest.hexdigest()
 
 
-def hash_splits(index: FileList) -> dict[str, str]:
-    """Return a hash of each split, under the keys of a manifest's `data`."""
-    texts = {split: "\0".join([*marks, *marks.values()]) for split, marks in index.items()}
-    return {f"{s}_contents": hashlib.sha256(os.fsencode(t)).hexdigest() for s, t in texts.items()}
+def hash_splits(file_list: FileList) -> dict[str, str]:
+    """Return a hash of each split's names and entries, under the keys of a manifest's `data`."""
+    return {
+        f"{split}_contents": _hash_texts([*entries.keys(), *entries.values()])
+        for split, entries in file_list.items()
+    }
 
 
-def compute_identity(index: FileList, classes: Sequence[str] = ()) -> dict[str, str]:
+def compute_identity(file_list: FileList, classes: Sequence[str] = ()) -> dict[str, str]:
     """Return what tells a data set from another: each split's contents and labels, and the classes.
 
     Neither the files' names and order count, nor whether they are in folders or in shards.
     """
-    parts = {split: sorted(marks.values()) for split, marks in index.items()}
-    parts |= {"classes": list(classes)} if classes else {}
-    return {n: hashlib.sha256(os.fsencode("\0".join(t))).hexdigest()[:16] for n, t in parts.items()}
+    parts = {split: sorted(entries.values()) for split, entries in file_list.items()}
+    if classes:
+        parts["classes"] = list(classes)
+    return {name: _hash_texts(texts)[:_SHORT_HASH_LENGTH] for name, texts in parts.items()}
 
 
 @watchdog.suspend_timeout()
-def write_file_list(out: Path, index: FileList) -> None:
-    write_bytes(out / FILE_LIST, gzip.compress(json.dumps(index).encode(), 1, mtime=0))
+def write_file_list(out: Path, file_list: FileList) -> None:
+    content = gzip.compress(json.dumps(file_list).encode(), compresslevel=1, mtime=0)
+    write_bytes(out / FILE_LIST, content)
 
 
 @watchdog.suspend_timeout()
 def read_file_list(out: Path) -> FileList:
-    """Return the index of a run, or {} where it has none: the manifest's hashes then decide."""
+    """Return the list of a run's files, or {} if it has none: the manifest's hashes then decide."""
     try:
         return dict(json.loads(gzip.decompress((out / FILE_LIST).read_bytes())))
     except (FileNotFoundError, EOFError, gzip.BadGzipFile, zlib.error):
         return {}
 
 
-def find_changes(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return the names of the files that are gone, new and changed, where there are any."""
-    pairs = ((name, mark, now[name]) for name, mark in before.items() if name in now)
-    found = {
-        "gone": [name for name in before if name not in now],
-        "new": [name for name in now if name not in before],
-        "changed": [name for name, a, b in pairs if not upgrade.is_same_file(name, a, b)],
-    }
-    return {kind: names for kind, names in found.items() if names}
+def find_changes(before: Mapping[str, str], now: Mapping[str, str]) -> Changes:
+    """Compare two lists of one split's files."""
+    in_both = [name for name in before if name in now]
+    return Changes(
+        gone=[name for name in before if name not in now],
+        new=[name for name in now if name not in before],
+        changed=[
+            name for name in in_both if not upgrade.is_same_file(name, before[name], now[name])
+        ],
+    )
 
 
 def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    found = find_changes(before, now)
-    parts = [f"{len(names)} {kind}, such as {names[0]}" for kind, names in found.items()]
-    remedy = ", which --skip-bad-files passes over" if list(found) == ["gone"] else ""
-    return " and ".join(parts) + remedy
+    """Return words such as "2 gone, such as a.jpg and 1 new, such as b.jpg", if any."""
+    changes = find_changes(before, now)
+    text = " and ".join(
+        f"{len(names)} {kind}, such as {names[0]}"
+        for kind, names in changes._asdict().items()
+        if names
+    )
+    if changes.gone and not (changes.new or changes.changed):
+        text += ", which --skip-bad-files passes over"
+    return text
 
 
 def describe_if_only_gone(before: FileList, now: FileList) -> str | None:
-    """Return a warning if files have gone, and none is new or changed."""
-    changes = [find_changes(before[split], now[split]) for split in before]
-    if {kind for found in changes for kind in found} != {"gone"}:
+    """Return a warning if files have gone, and none is new or changed.
+
+    Under --skip-bad-files, a run then resumes as if it still had the data that it began with.
+    """
+    gone = []
+    for split in before:
+        changes = find_changes(before[split], now[split])
+        if changes.new or changes.changed:
+            return None
+        gone += changes.gone
+    if not gone:
         return None
-    gone = [name for found in changes for name in found.get("gone", ())]
     return (
         f"{len(gone)} files that the run began with are gone or unreadable, such as {gone[0]}, "
         "and were passed over."

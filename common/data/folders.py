@@ -5,8 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-_OF_SYSTEMS = {"@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"}
-_OF_SYSTEMS |= {"$recycle.bin", "system volume information", "lost+found", "__pycache__", "_thumbs"}
+_SYSTEM_NAMES = {"@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"}
+_SYSTEM_NAMES |= {
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+    "__pycache__",
+    "_thumbs",
+}
 
 
 def is_hidden(name: str) -> bool:
@@ -14,13 +20,15 @@ def is_hidden(name: str) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    """Whether a file or a folder is hidden, or is a system's own, as a NAS's thumbnails are."""
-    return is_hidden(name) or name.lower() in _OF_SYSTEMS
+    """Return whether a name is hidden, or one that a system makes, as for a NAS's thumbnails."""
+    return is_hidden(name) or name.lower() in _SYSTEM_NAMES
 
 
 def list_entries(folder: Path, skips: Callable[[str], bool] = is_clutter) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as found:
-        return sorted((e for e in found if not skips(e.name)), key=lambda e: e.name)
+    """Return a folder's entries in the order of their names, without those that it `skips`."""
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not skips(entry.name)]
+    return sorted(entries, key=lambda entry: entry.name)
 
 
 def leads_up(link: Path, listed: Iterable[str]) -> bool:
@@ -35,29 +43,33 @@ def walk(
     loops: list[Path] | None = None,
     skips: Callable[[str], bool] = is_clutter,
 ) -> Iterator[str]:
-    """Yield the files below a folder that have a suffix, sorted. `others` counts the rest.
+    """Yield the sorted, relative names of the files below a folder that end in a given suffix.
 
-    Given `loops`, links that lead upwards are added to it and are not followed.
+    Other files are counted in `others`, by extension. Given `loops`, links that lead upwards are
+    added to it and are not followed.
     """
 
-    def below(place: Path, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-        if loops is not None and leads_up(place, above):
+    def walk_below(place: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        if loops is not None and leads_up(place, ancestors):
             loops.append(place)
             return
-        real = os.path.realpath(place)
-        if real in above:  # a link back to a folder that is being listed
+        real_path = os.path.realpath(place)
+        if real_path in ancestors:  # a link back to a folder that is being listed
             return
         for entry in list_entries(place, skips):
             if entry.is_dir():
-                yield from below(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+                yield from walk_below(
+                    Path(entry), f"{prefix}{entry.name}/", (*ancestors, real_path)
+                )
             elif entry.name.lower().endswith(suffixes):
                 yield prefix + entry.name
             else:
                 others[os.path.splitext(entry.name)[1].lower() or "no extension"] += 1
 
-    return below(folder, "", ())
+    return walk_below(folder, "", ())
 
 
 def describe_others(others: Counter[str], kind: str = "images") -> list[str]:
+    """Return a note on the files that `walk` has passed over, in a list that is empty if none."""
     counts = ", ".join(f"{count} {extension}" for extension, count in others.most_common())
     return [f"Passed over files that are not {kind}: {counts}"] if others else []

@@ -4,32 +4,44 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from urllib.parse import unquote
 
 _WHOLE_NUMBER = re.compile(r"0*(\d{1,18})(\.0+)?", re.ASCII)  # spreadsheets write 007 as 7 or 7.0
 _UPLOADED = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
+# A scan's extensions, with the channel's number that nnU-Net puts before them.
 _SUFFIX = re.compile(r"(_0000)?(\.seg|\.nii)?(\.[A-Za-z]\w{1,3})?$")
 
 
 def fold_name(name: str) -> str:
-    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
-    return number[1] if (number := _WHOLE_NUMBER.fullmatch(plain)) else plain
+    """Return one form for names that differ in case, spacing, Unicode form or a number's zeros."""
+    normalised = unicodedata.normalize("NFKC", name).casefold()
+    plain = " ".join(normalised.split()).removesuffix(".")
+    number = _WHOLE_NUMBER.fullmatch(plain)
+    return number[1] if number else plain
 
 
 class NameIndex:
     """Finds a name exactly or, where only one matches, in any case, spacing and Unicode form."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._loose = names, dict[str, int | None]()
-        self._exact = {name: index for index, name in enumerate(names)}
+        self._names = names
+        self._exact = {name: position for position, name in enumerate(names)}
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, int | None]:
+        """Each folded name's position, or None where several names fold to it."""
+        positions: dict[str, int | None] = {}
+        for position, name in enumerate(self._names):
+            key = fold_name(name)
+            positions[key] = None if key in positions else position
+        return positions
 
     def find(self, name: str) -> int | None:
+        """Return the position of that name, or None if it is unknown or ambiguous."""
         if name in self._exact:
             return self._exact[name]
-        for index, own in enumerate(() if self._loose else self._names):
-            key = fold_name(own)
-            self._loose[key] = None if key in self._loose else index
-        return self._loose.get(fold_name(name))
+        return self._by_folded_name.get(fold_name(name))
 
 
 class FileIndex:
@@ -41,40 +53,57 @@ class FileIndex:
     def __init__(
         self, files: Sequence[str], elsewhere: Collection[str] = (), *, with_extensions: bool = True
     ) -> None:
-        self._elsewhere, self._paths = elsewhere, NameIndex(files)
-        self._with_extensions = with_extensions
-        short: dict[str, int | None] = {}
-        for index, file in enumerate(files):
-            stem = posixpath.splitext(file)[0] if with_extensions else file
-            base = posixpath.basename(file)
-            forms = {stem, "/".join(file.split("/")[-2:]), base, posixpath.basename(stem)}
-            for name in forms | {base.replace(" ", "_")}:
-                short[name] = None if name in short else index
-        self._short, self._owners = NameIndex(list(short)), list(short.values())
+        self._elsewhere = elsewhere
+        self._with_extensions = with_extensions  # whether `files` have theirs
+        self._paths = NameIndex(files)
+        file_of_short_name: dict[str, int | None] = {}  # None where several files share one
+        for position, file in enumerate(files):
+            for name in self._list_short_names(file):
+                file_of_short_name[name] = None if name in file_of_short_name else position
+        self._short_names = NameIndex(list(file_of_short_name))
+        self._files_of_short_names = list(file_of_short_name.values())
+
+    def _list_short_names(self, file: str) -> set[str]:
+        """Return what a table may call a file besides its full path."""
+        without_extension = posixpath.splitext(file)[0] if self._with_extensions else file
+        with_last_folder = "/".join(file.split("/")[-2:])
+        base_name = posixpath.basename(file)
+        return {
+            without_extension,
+            with_last_folder,
+            base_name,
+            posixpath.basename(without_extension),
+            base_name.replace(" ", "_"),
+        }
 
     def find(self, cell: str) -> int | None:
+        """Return the position of the file that the cell names, or None if it names no one file."""
         path = cell.strip().strip('"').replace("\\", "/")
-        found = self._find(path)
-        if found is None and not self._with_extensions:
-            found = self._find(_SUFFIX.sub("", path, count=1))
-        if found is None and "/" in path:  # a labelling tool's address of the file
-            folder, name = posixpath.split(unquote(path).replace("?d=", "/").partition("?")[0])
-            found = self._find(f"{folder}/{name}")
-            found = (
-                self._find(_UPLOADED.sub("", name))
-                if found is None and "upload" in folder
-                else found
-            )
-        return found
+        readings = [path]
+        if not self._with_extensions:
+            readings.append(_SUFFIX.sub("", path, count=1))
+        if "/" in path:  # it may be a labelling tool's address of the file
+            address = unquote(path).replace("?d=", "/").partition("?")[0]
+            folder, name = posixpath.split(address)
+            readings.append(f"{folder}/{name}")
+            if "upload" in folder:
+                readings.append(_UPLOADED.sub("", name))
+        for reading in readings:
+            position = self._find_path(reading)
+            if position is not None:
+                return position
+        return None
 
-    def _find(self, path: str) -> int | None:
+    def _find_path(self, path: str) -> int | None:
+        """Look a path up, and then the same without ever more of its leading folders."""
         parts = path.split("/")
-        if any(part in self._elsewhere for part in parts[-3:-1]):
+        last_two_folders = parts[-3:-1]
+        if any(folder in self._elsewhere for folder in last_two_folders):
             return None
         for start in range(len(parts)):
             name = "/".join(parts[start:])
-            if (index := self._paths.find(name)) is not None:
-                return index
-            if (place := self._short.find(name)) is not None:
-                return self._owners[place]
+            if (position := self._paths.find(name)) is not None:
+                return position
+            if (position := self._short_names.find(name)) is not None:
+                return self._files_of_short_names[position]
         return None

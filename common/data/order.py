@@ -1,10 +1,15 @@
 """Which samples a process sees, and their random draws: a function of seed, epoch and position."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+# The first word of a generator's seed, so that draws for different purposes are independent.
+_ORDER_STREAM = 0
+_AUGMENTATION_STREAM = 1
 
 
 class Sample(NamedTuple):
@@ -12,32 +17,34 @@ class Sample(NamedTuple):
     draw: tuple[int, int, int] | None = None  # seed, epoch, position; None: no augmentation
 
     def generator(self) -> np.random.Generator:
+        """Return the source of this sample's random augmentation."""
         assert self.draw is not None
-        return np.random.default_rng([1, *self.draw])
+        return np.random.default_rng([_AUGMENTATION_STREAM, *self.draw])
 
 
 def steps_per_epoch(size: int, batch_size: int, replicas: int) -> int:
-    return -(-size // (batch_size * replicas))
+    return math.ceil(size / (batch_size * replicas))
 
 
 def epoch_order(
     size: int, seed: int, epoch: int, balance: NDArray[np.int64] | None = None
 ) -> NDArray[np.int64]:
-    """Shuffle the items. With their labels to `balance`, each class gets as many places.
+    """Shuffle the items. Given their labels as `balance`, each class gets equally many places.
 
-    A small class then repeats its images evenly, and a large one shows a sample of its own.
+    The classes then take turns to fill the places, each with its next shuffled item. So a small
+    class repeats its items evenly, and a large one shows another part of them in each epoch.
     """
-    random = np.random.default_rng([0, seed, epoch])
+    random = np.random.default_rng([_ORDER_STREAM, seed, epoch])
     order = random.permutation(size)
     if balance is None:
         return order
-    by_class = order[np.argsort(balance[order], kind="stable")]
-    counts = np.unique(balance, return_counts=True)[1]
-    turn, place = np.divmod(np.arange(size), len(counts))
-    chosen = random.permutation(len(counts))[place]
-    return random.permutation(
-        by_class[(np.cumsum(counts) - counts)[chosen] + turn % counts[chosen]]
-    )
+    sorted_by_class = order[np.argsort(balance[order], kind="stable")]
+    _, class_sizes = np.unique(balance, return_counts=True)
+    class_starts = np.cumsum(class_sizes) - class_sizes
+    round_of_place, turn_of_place = np.divmod(np.arange(size), len(class_sizes))
+    class_of_place = random.permutation(len(class_sizes))[turn_of_place]
+    offsets = round_of_place % class_sizes[class_of_place]
+    return random.permutation(sorted_by_class[class_starts[class_of_place] + offsets])
 
 
 def training_batches(
@@ -51,15 +58,18 @@ def training_batches(
     balance: NDArray[np.int64] | None = None,
     first: int = 0,
 ) -> Iterator[list[Sample]]:
-    """Yield one rank's batches of an epoch, `replicas // world` for each step from the `first`.
+    """Yield one rank's batches of an epoch, from the step `first` on.
 
-    The last step is filled from the start of the epoch's order, so every sample is seen.
+    A step has a batch for each replica, and the `world` ranks take those in turn. The last step is
+    filled from the start of the epoch's order, so every sample is seen.
     """
     order = epoch_order(size, seed, epoch, balance)
     end = steps_per_epoch(size, batch_size, replicas) * replicas
     for batch in range(first * replicas + rank, end, world):
         positions = range(batch * batch_size, (batch + 1) * batch_size)
-        yield [Sample(int(order[p % size]), (seed, epoch, p)) for p in positions]
+        yield [
+            Sample(int(order[position % size]), (seed, epoch, position)) for position in positions
+        ]
 
 
 def evaluation_batches(size: int, batch_size: int, rank: int, world: int) -> list[list[Sample]]:
@@ -67,5 +77,8 @@ def evaluation_batches(size: int, batch_size: int, rank: int, world: int) -> lis
 
     Each sample comes once, in the same batch at any number of ranks.
     """
-    starts = range(rank * batch_size, size, world * batch_size)
-    return [[Sample(i) for i in range(s, min(s + batch_size, size))] for s in starts]
+    batches = []
+    for start in range(rank * batch_size, size, world * batch_size):
+        end = min(start + batch_size, size)
+        batches.append([Sample(item) for item in range(start, end)])
+    return batches

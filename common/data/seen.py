@@ -56,7 +56,7 @@ def digest_each(texts: Iterable[str]) -> Digests:
 
 
 def _digest_groups(group_ids: Iterable[str]) -> Digests:
-    return digest_each(group_id and f"group {group_id.casefold()}" for group_id in group_ids)
+    return digest_each(f"group {group_id.casefold()}" if group_id else "" for group_id in group_ids)
 
 
 def _no_digests() -> Digests:
@@ -125,13 +125,13 @@ class Seen:
         return content.getvalue()
 
 
-def _runs_above(folder: Path) -> list[Path]:
+def _list_possible_runs(folder: Path) -> list[Path]:
     return [folder, *folder.parents[:_RUN_DEPTH]]
 
 
-def _from_list_of_files(folder: Path) -> Seen | None:
+def _rebuild_from_file_list(folder: Path) -> Seen | None:
     """Make a record from the list of files that the run of these weights began with."""
-    for run in _runs_above(folder):
+    for run in _list_possible_runs(folder):
         splits = fingerprints.read_file_list(run).values()
         contents = [upgrade.digests_in(entries.values()) for entries in splits]
         if contents and contents[0]:
@@ -140,17 +140,18 @@ def _from_list_of_files(folder: Path) -> Seen | None:
 
 
 def _read(file: Path) -> Seen:
+    """Read a stored record, of today's form or of the older one that has no `groups`."""
     with np.load(file) as stored:
         record = replace(Seen(**stored), group_by=str(stored["group_by"]))
         if "groups" in stored:
             return record
     # An old record has ids among its contents. Only what its run lists is surely a file's digest.
-    listed = _from_list_of_files(file.parent) or Seen()
+    listed = _rebuild_from_file_list(file.parent) or Seen()
     files = np.intersect1d(record.trained, listed.trained)
     return replace(record, trained=files, groups=np.setdiff1d(record.trained, files))
 
 
-def _checkpoint_behind(export: Path) -> Path | None:
+def _find_checkpoint_of_export(export: Path) -> Path | None:
     """Return the run or the checkpoint above an export that has the same weights."""
     exported = checkpoints.find_manifest(export)
     if exported is None or not exported.is_export:
@@ -172,9 +173,9 @@ def of_weights(place: Path) -> Seen | None:
     folder = place if place.is_dir() else place.resolve().parent
     if not (place.is_dir() or (folder / checkpoints.MANIFEST).exists()):
         return None
-    if file := checkpoints.find_file(_checkpoint_behind(folder) or folder, FILE):
+    if file := checkpoints.find_file(_find_checkpoint_of_export(folder) or folder, FILE):
         return _read(file)
-    return _from_list_of_files(folder) if checkpoints.find_manifest(folder) else None
+    return _rebuild_from_file_list(folder) if checkpoints.find_manifest(folder) else None
 
 
 def carry(weights: Path, export: Path) -> None:

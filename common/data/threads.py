@@ -11,11 +11,12 @@ from common import machine
 Result = TypeVar("Result")
 
 MAX_THREADS = 8
-_WORTH_A_THREAD = 0.003  # seconds; on shorter tasks, threads only wait for each other
+_MIN_SECONDS_FOR_THREADS = 0.003  # on shorter tasks, threads only wait for each other
+_ITEMS_PER_THREAD = 4  # in each chunk
 
 
 def progress_bar(title: str, files: Iterable[Any] | None = None, total: int | None = None) -> Any:
-    """A terminal shows it after two seconds, and a job's log gets a line each minute."""
+    """Return a bar that a terminal shows after two seconds, and a job's log once a minute."""
     from tqdm import tqdm  # reprise-predict installs neither this nor filelock
 
     options: dict[str, Any] = {"file": sys.stdout, "delay": 2}
@@ -27,11 +28,18 @@ def progress_bar(title: str, files: Iterable[Any] | None = None, total: int | No
 def map_in_threads(
     title: str, items: Sequence[int], work: Callable[[int], Result], threads: int = MAX_THREADS
 ) -> Iterator[Result]:
-    """Yield each item's result, in order, under a progress bar if that takes long."""
-    threads, is_slow = min(threads, machine.count_cores()), False
+    """Yield each item's result, in order, under a progress bar if that takes long.
+
+    The items go in chunks, and threads take a chunk only if the one before was slow.
+    """
+    threads = min(threads, machine.count_cores())
+    chunk_size = _ITEMS_PER_THREAD * threads
+    use_threads = False
     with ThreadPoolExecutor(threads) as pool, progress_bar(title, total=len(items)) as bar:
-        for start in range(0, len(items), 4 * threads):
-            some, started = items[start : start + 4 * threads], time.perf_counter()
-            yield from (pool.map if is_slow else map)(work, some)
-            is_slow = (time.perf_counter() - started) / len(some) > _WORTH_A_THREAD
-            bar.update(len(some))
+        for start in range(0, len(items), chunk_size):
+            chunk = items[start : start + chunk_size]
+            started = time.perf_counter()
+            yield from pool.map(work, chunk) if use_threads else map(work, chunk)
+            seconds_per_item = (time.perf_counter() - started) / len(chunk)
+            use_threads = seconds_per_item > _MIN_SECONDS_FOR_THREADS
+            bar.update(len(chunk))
