@@ -8,10 +8,10 @@ from tests.contract.driver import ROOT
 
 PROGRAM = """
 import importlib, pathlib, psutil, resource, sys
-from common.errors import exit_status
+from common.errors import run_for_exit_status
 read = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (300 << 20),) * 2)
-sys.exit(exit_status(lambda: read(pathlib.Path(sys.argv[3]))))
+sys.exit(run_for_exit_status(lambda: read(pathlib.Path(sys.argv[3]))))
 """
 
 

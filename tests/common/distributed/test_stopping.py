@@ -31,7 +31,8 @@ def work():
     with ExitStack() as stack:
         if rank == 0:
             stack.enter_context(run_folder.recording_failure(out, {}))
-        pending = [] if phase == "export" else stack.enter_context(watchdog.saving_before_a_stop())
+        deferring = watchdog.defer_stop_until_saved()
+        pending = [] if phase == "export" else stack.enter_context(deferring)
         time.sleep(0.1)  # for the supervisor to hear of it
         os.write(1, f"{rank} {os.getpid()}\\n".encode())
         while not (out / "agreed").exists():

@@ -33,7 +33,8 @@ def supervise(work, out, where=ALONE, timeout=60):
 
 
 def test_error_output_is_kept_and_the_failure_points_to_it(tmp_path, capfd):
-    work = "with logging.quiet(): os.write(2, b'native')\nos.write(2, b'last words')\nos.abort()"
+    work = "with logging.silence_output(): os.write(2, b'native')\n"
+    work += "os.write(2, b'last words')\nos.abort()"
     for _ in range(2):
         with pytest.raises(RunError, match=f"(?s)rank 0 died.*is in {tmp_path / 'logs'}"):
             supervise(work, tmp_path)
@@ -65,7 +66,8 @@ def test_a_refusal_writes_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_a_quiet_phase_may_outlast_the_timeout_and_a_hang_after_it_may_not(tmp_path):
-    work = f"with watchdog.busy(): time.sleep(7)\nopen({str(tmp_path / 'done')!r}, 'w')\n"
+    work = "with watchdog.suspend_timeout(): time.sleep(7)\n"
+    work += f"open({str(tmp_path / 'done')!r}, 'w')\n"
     with pytest.raises(RunError, match=r"hangs .* no progress for 5 s"):
         supervise(work + "time.sleep(60)", None, timeout=5)
     assert (tmp_path / "done").exists()
@@ -74,7 +76,7 @@ def test_a_quiet_phase_may_outlast_the_timeout_and_a_hang_after_it_may_not(tmp_p
 @pytest.mark.slow
 def test_a_machine_waits_for_another_that_is_busy(tmp_path):
     done = repr(str(tmp_path / "done"))
-    busy = f"with watchdog.busy(): time.sleep(10)\nopen({done}, 'w')"
+    busy = f"with watchdog.suspend_timeout(): time.sleep(10)\nopen({done}, 'w')"
     waiting = f"while not os.path.exists({done}): time.sleep(0.1)"
     # Not threads: a supervisor changes its process's folder for a moment.
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:

@@ -10,9 +10,9 @@ import pytest
 
 from tests.contract.driver import ROOT
 
-PROGRAM = """from common.errors import exit_status
-from common.images.tuning.pretrained import pretrained_file
-exit_status(lambda: pretrained_file("timm/some"))"""
+PROGRAM = """from common.errors import run_for_exit_status
+from common.images.tuning.pretrained import fetch_pretrained
+run_for_exit_status(lambda: fetch_pretrained("timm/some"))"""
 
 
 @pytest.mark.parametrize(
