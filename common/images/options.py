@@ -88,7 +88,7 @@ _SHARED = {
         0.875, "share of the resized side that the centre crop keeps", "network",
         metavar="FRACTION", trains=True, low=0.1, high=1),
     "whole_picture": setting(
-        False, "resize the whole picture to the input's square, instead of cropping its centre",
+        False, "resize the whole image to the input's square, instead of cropping its centre",
         "network", trains=True),
     "flip": setting(True, "mirror half of the training crops", "training", trains=True),
     "check_augmentation": setting(
@@ -144,8 +144,8 @@ def resolve_pretrained(config: AnyClassifierConfig) -> AnyClassifierConfig:
                 f"{config.model}. Name them with --pretrained, or give --checkpoint."
             )
         name = f"timm/{config.model.lower()}.a1_in1k"
-    elif name and os.path.exists(file := os.path.expanduser(name)):
-        name = os.path.abspath(file)
+    elif name and os.path.exists(os.path.expanduser(name)):
+        name = os.path.abspath(os.path.expanduser(name))
     return dataclasses.replace(config, pretrained=name)
 
 

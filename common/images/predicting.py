@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +31,8 @@ def choose_reading(config: ClassifierConfig, manifest: Manifest | None) -> Readi
     return Reading(alpha, limits, stored.is_literal)
 
 
-def without_unreadable(
-    split: Split, is_bad: NDArray[np.bool_], info: Callable[[str], None]
-) -> Split:
-    """--skip-bad-files drops them up front, so that the order is reproducible."""
+def _drop_unreadable(split: Split, is_bad: NDArray[np.bool_], info: Callable[[str], None]) -> Split:
+    """Leave out the files that are bad, and say so. Done before any batch, it keeps their order."""
     if not is_bad.any():
         return split
     if is_bad.all():
@@ -49,14 +46,19 @@ def find_output_names(
     config: ClassifierConfig, manifest: Manifest | None, outputs: int
 ) -> list[str] | None:
     """Return the class names of a trained network's outputs, from --classes or its manifest."""
-    own = manifest.classes if manifest and manifest.classes else None
-    names = read_class_list(config.classes, own or ()).names if config.classes else own
+    stored_names = manifest.classes if manifest and manifest.classes else None
+    names = (
+        read_class_list(config.classes, stored_names or ()).names
+        if config.classes
+        else stored_names
+    )
     if names and len(names) != outputs:
         raise UsageError(f"{config.classes} lists {len(names)} classes; the network has {outputs}.")
     return names
 
 
 def name_outputs(config: ClassifierConfig, manifest: Manifest | None, outputs: int) -> list[str]:
+    """Return a name for each of the network's outputs: its class, or else its number."""
     return find_output_names(config, manifest, outputs) or [str(index) for index in range(outputs)]
 
 
@@ -72,22 +74,24 @@ def list_inputs(
     for place in places:
         if not place.exists():
             raise UsageError(f"{place} does not exist. Give image files or folders of them.")
-        is_folder = place.is_dir()
-        files += [str(place / f) for f in walk_images(place, others)] if is_folder else [str(place)]
+        if place.is_dir():
+            files += [str(place / name) for name in walk_images(place, others)]
+        else:
+            files.append(str(place))
     for note in describe_others(others):
         group.info(note)
     if not files:
         raise UsageError("predict found no images. Give image files or folders of them.")
-    labels, reading = np.zeros(len(files), dtype=np.int64), choose_reading(config, manifest)
-    split = Split(Path(), files, labels)
+    reading = choose_reading(config, manifest)
     if not config.pixel_range:
         inspection.check_range(reading, inspection.sample_deep_files(files, Path))
-    split = replace(split, reading=reading)
+    no_labels = np.zeros(len(files), dtype=np.int64)
+    split = Split(Path(), files, no_labels, reading=reading)
     if config.skip_bad_files:
         bad = decoding.find_unreadable(
             list(map(Path, files)), machine.count_cores(), reading=reading
         )
-        split = without_unreadable(split, np.isin(range(len(split)), list(bad)), group.info)
+        split = _drop_unreadable(split, np.isin(range(len(split)), list(bad)), group.info)
     for text in inspection.describe_more_pages(inspection.find_more_pages(map(Path, split.files))):
         group.info(f"Warning: {text}")
     return split

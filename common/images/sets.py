@@ -27,9 +27,9 @@ def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == SAMPLE:
         return datasets.create_once(cache_folder() / "sample-shapes", generated.write_sample)
-    whole = name.removesuffix("-subset")
-    if whole == name:
+    if name in ARCHIVES:
         return datasets.download(ARCHIVES[name])
-    return datasets.create_subset(
-        name, ARCHIVES[whole], SUBSET_LISTS / f"{whole}.txt", divides=whole == "flowers"
-    )
+    full_name = name.removesuffix("-subset")
+    listing = SUBSET_LISTS / f"{full_name}.txt"
+    lacks_splits = full_name == "flowers"  # its archive has class folders alone
+    return datasets.create_subset(name, ARCHIVES[full_name], listing, divides=lacks_splits)

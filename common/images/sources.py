@@ -45,10 +45,11 @@ def resolve_data_of_run(
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA_SETTINGS) - {"val_labels"} if is_test else DATA_SETTINGS
-        run = find_run_settings(weights, manifest.app)
-        if run.get("multi_label") is False:  # it may have settled how the table's cells are read
+        run_settings = find_run_settings(weights, manifest.app)
+        if run_settings.get("multi_label") is False:
+            # That may have settled how the table's cells are read.
             config = settings.resolve(config, parent={"multi_label": False})
-        config = settings.resolve(config, parent=settings.pick(run, names))
+        config = settings.resolve(config, parent=settings.pick(run_settings, names))
     config = resolve_data_folder(config, locate)
     if config.data is None:
         raise UsageError("these weights come with no run, so give --data DIR.")
@@ -70,7 +71,8 @@ def provide_benchmark_data(config: Config, processes: int) -> Iterator[tuple[Con
     if config.data:
         yield config, f"the images of {config.data}"
         return
-    size = (config.image_size * 500 // 224, config.image_size * 375 // 224)  # an ImageNet photo's
+    # As much larger than the input as ImageNet's usual 500 x 375 is for an input of 224.
+    size = (config.image_size * 500 // 224, config.image_size * 375 // 224)
     with scratch_folder() as scratch:
         generated.write_sample(scratch, train=32, val=1, size=size)
         unset: dict[str, Any] = dict.fromkeys(

@@ -40,7 +40,7 @@ class Split:
     group_names: NDArray[np.object_] | None = field(default=None, kw_only=True)
     # Whether the index has the image for a copy of a training image, or for one of its group.
     repeats_training: NDArray[np.bool_] | None = field(default=None, kw_only=True)
-    # A number that is the same for copies and within a group.
+    # A number for each image that is the same for its copies and within its group.
     group_ids: NDArray[np.intp] | None = field(default=None, kw_only=True)
     # The starting weights' features.
     features: NDArray[Any] | None = field(default=None, kw_only=True)
@@ -52,6 +52,7 @@ class Split:
         return self.root / self.files[index]
 
     def locate(self, name: str) -> ImageFile:
+        """Return the file of that name: a member of a shard, or else a path."""
         return (self.members or {}).get(name) or self.root / name
 
     def file(self, index: int) -> ImageFile:
@@ -61,6 +62,7 @@ class Split:
         return decode(self.file(index), self.reading)
 
     def preview(self, index: int) -> Image:
+        """Return a small version of an image, which is quicker to decode."""
         return decode(self.file(index), self.reading, _PREVIEW_SIDE)
 
     def targets(self, classes: int) -> NDArray[np.bool_]:
@@ -70,19 +72,22 @@ class Split:
         return np.pad(self.label_sets, [(0, 0), (0, classes - self.label_sets.shape[1])])
 
     def counts(self, classes: int) -> NDArray[np.int64]:
+        """Return the number of images of each class."""
         if self.label_sets is None:
             return np.bincount(self.labels, minlength=classes)
         return np.asarray(self.targets(classes).sum(0))
 
     def get_group_ids(self) -> NDArray[np.intp]:
+        """Return `group_ids`. Without those, each image is a group of its own."""
         return np.arange(len(self)) if self.group_ids is None else self.group_ids
 
     def take(self, items: NDArray[np.intp]) -> Self:
         """Return the images at these positions, in that order."""
-        fields = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
-        arrays: Any = {
-            name: value[items] for name, value in fields if isinstance(value, np.ndarray)
-        }
+        arrays: dict[str, Any] = {}
+        for name in self.__dataclass_fields__:
+            value = getattr(self, name)
+            if isinstance(value, np.ndarray):
+                arrays[name] = value[items]
         return replace(self, files=[self.files[item] for item in items], **arrays)
 
     def subset(self, keep: NDArray[np.bool_]) -> Self:
@@ -119,11 +124,17 @@ class Split:
         if self.label_sets is not None:
             labels = [np.packbits(row).tobytes().hex() for row in self.label_sets]
         rows = zip(self.files, labels, self.sized_digests, strict=True)
-        return {name: f"{label}:{mark}" for name, label, mark in rows}
+        return {name: f"{label}:{digest}" for name, label, digest in rows}
 
 
 @dataclass(frozen=True)
 class ImageData:
+    """A run's training and validation images.
+
+    A part of the training images may be the calibration split, which takes no gradient steps. It
+    decides whether to keep the linear probe, and serves to calibrate the scores.
+    """
+
     classes: list[str]
     train: Split
     val: Split
@@ -138,9 +149,7 @@ class ImageData:
     held_out: Mapping[str, Any] | None = None  # how a run of an earlier release divided one folder
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
-    is_calibration: NDArray[np.bool_] | None = (
-        None  # the training images that fine-tuning leaves out
-    )
+    is_calibration: NDArray[np.bool_] | None = None  # for each training image
 
     @cached_property
     def finetune_split(self) -> Split:
@@ -158,6 +167,7 @@ class ImageData:
         return without_unused(self.classes)
 
     def read_as(self, reading: Reading) -> Self:
+        """Return the same data, with its pixels read in another way."""
         train = replace(self.train, reading=reading)
         return replace(self, train=train, val=replace(self.val, reading=reading))
 

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 WHOLE = "whole"
 _BILINEAR = Image.Resampling.BILINEAR
+_CROP_ATTEMPTS = 100
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Transform:
         return self.interpolation.partition(",")[0]
 
     def to_whole_image(self) -> "Transform":
+        """Return this transform without its crop: the whole image is resized to the square."""
         return replace(self, crop=WHOLE, resize_to=self.size)
 
     def compute_resized_size(self, width: int, height: int) -> tuple[int, int]:
@@ -46,21 +48,25 @@ class Transform:
         if self.crop == WHOLE:
             return 0, 0, width, height
         if self.crop == "centre_box":
-            half, x, y = min(width, height) * self.size / self.resize_to / 2, width / 2, height / 2
+            half = min(width, height) * self.size / self.resize_to / 2
+            x = width / 2
+            y = height / 2
             return x - half, y - half, x + half, y + half
 
-        def span(side: int, resized: int) -> tuple[float, float]:
+        def find_span(side: int, resized: int) -> tuple[float, float]:
+            """Centre the crop on whole pixels of the resized side, and map its ends back."""
             start = round((resized - self.size) / 2)
             return start * side / resized, (start + self.size) * side / resized
 
-        (left, right), (top, bottom) = map(
-            span, (width, height), self.compute_resized_size(width, height)
-        )
+        resized_width, resized_height = self.compute_resized_size(width, height)
+        left, right = find_span(width, resized_width)
+        top, bottom = find_span(height, resized_height)
         return left, top, right, bottom
 
     def crop_resized(self, resized: NDArray[np.uint8], shift: float = 0.0) -> NDArray[np.uint8]:
         """Crop resized pixels. `shift`, from -1 to 1, moves the crop across the side margins."""
-        if (missing := self.size - resized.shape[1]) > 0:  # a narrow portrait gets black bars
+        missing = self.size - resized.shape[1]
+        if missing > 0:  # a narrow portrait gets black bars
             resized = np.pad(resized, [(0, 0), (missing // 2, missing - missing // 2), (0, 0)])
         top = round((resized.shape[0] - self.size) / 2)
         left = round((resized.shape[1] - self.size) / 2 * (1 + shift))
@@ -68,15 +74,16 @@ class Transform:
 
     def view(self, image: Image.Image) -> NDArray[np.uint8]:
         """Return the pixels that the network sees, before normalisation."""
-        square, kind = (self.size, self.size), Image.Resampling[self.filter.upper()]
+        square = (self.size, self.size)
+        resampling = Image.Resampling[self.filter.upper()]
         if self.crop == "resize_then_crop":
             return self.crop_resized(
-                np.asarray(image.resize(self.compute_resized_size(*image.size), kind))
+                np.asarray(image.resize(self.compute_resized_size(*image.size), resampling))
             )
         if self.crop == "fit":
-            fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, kind)
-            return np.asarray(fitted.resize(square, kind))
-        return np.asarray(image.resize(square, kind, self.compute_box(*image.size)))
+            fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, resampling)
+            return np.asarray(fitted.resize(square, resampling))
+        return np.asarray(image.resize(square, resampling, self.compute_box(*image.size)))
 
 
 def to_pixel_scale(values: Sequence[float], scale: float = 1 / 255) -> list[float]:
@@ -95,21 +102,26 @@ def draw_crop_box(
 ) -> tuple[int, int, int, int]:
     """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom.
 
-    Where the test sees the picture whole, the `ratio` is relative to the picture's own.
+    Where the test sees the image whole, the `ratio` is relative to the image's own.
     """
     if is_whole and scale[0] == 1:
         return 0, 0, width, height
-    narrowest, widest = (limit * (width / height if is_whole else 1) for limit in ratio)
-    for _ in range(100):
+    base_aspect = width / height if is_whole else 1
+    narrowest = ratio[0] * base_aspect
+    widest = ratio[1] * base_aspect
+    for _ in range(_CROP_ATTEMPTS):
         area = width * height * random.uniform(*scale)
         aspect = math.exp(random.uniform(math.log(narrowest), math.log(widest)))
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < w <= width and 0 < h <= height:
+        crop_width = round(math.sqrt(area * aspect))
+        crop_height = round(math.sqrt(area / aspect))
+        if 0 < crop_width <= width and 0 < crop_height <= height:
             break
     else:  # a panorama or a strip: the largest window of an allowed shape
-        w, h = min(width, math.ceil(height * widest)), min(height, math.ceil(width / narrowest))
-    left, top = int(random.integers(width - w + 1)), int(random.integers(height - h + 1))
-    return left, top, left + w, top + h
+        crop_width = min(width, math.ceil(height * widest))
+        crop_height = min(height, math.ceil(width / narrowest))
+    left = int(random.integers(width - crop_width + 1))
+    top = int(random.integers(height - crop_height + 1))
+    return left, top, left + crop_width, top + crop_height
 
 
 def draw_random_view(

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from common import watchdog
 from common.images.splits import Split
+from common.images.tuning.feature_scale import compute_feature_scale
 from common.logging import Log
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.engine import scores
@@ -103,8 +104,7 @@ class _Pair(NamedTuple):
 
 def _find_look_alikes(split: Split, features: Floats) -> list[_Pair]:
     """Return the pairs of near neighbours within a class whose features are similar."""
-    variances = features.var(0)
-    scaled = (features - features.mean(0)) / np.sqrt(variances + variances.mean() + 1e-12)
+    scaled = (features - features.mean(0)) / compute_feature_scale(features)
     directions = functional.normalize(torch.from_numpy(scaled))
     pairs: list[_Pair] = []
     for label in np.unique(split.labels):

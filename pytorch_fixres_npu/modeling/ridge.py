@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common.images.tuning.feature_scale import compute_feature_scale
+
 FOLDS = 5
 # The penalty, in units of the features' mean variance, is this over the number of images.
 _PENALTY_TIMES_IMAGES = 1000
@@ -44,9 +46,7 @@ def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
         image_weights = np.ones(len(targets))
     image_weights = (image_weights / image_weights.sum()).astype(np.float32)
 
-    # Half standardised: weak features gain a say, and nearly dead ones do not become noise.
-    variances = features.var(0)
-    scale = np.sqrt(variances + variances.mean()) + np.float32(_EPSILON)
+    scale = compute_feature_scale(features)
     mean = image_weights @ features
     inputs = (features - mean) / scale
 

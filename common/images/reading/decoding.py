@@ -53,6 +53,7 @@ class Stored(NamedTuple):
 
 
 def _read(path: ImageFile) -> bytes:
+    """Return a file's bytes, unless it is over the limit."""
     if isinstance(path, Path):
         with path.open("rb", buffering=0) as file:  # opening it has fetched its status
             if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES:
@@ -63,7 +64,7 @@ def _read(path: ImageFile) -> bytes:
 
 
 @contextmanager
-def _content(path: ImageFile) -> Iterator[bytes]:
+def _open_content(path: ImageFile) -> Iterator[bytes]:
     """Yield a file's bytes. Any failure in the block names the file."""
     try:
         with isolation.our_settings():
@@ -80,7 +81,7 @@ def _content(path: ImageFile) -> Iterator[bytes]:
 @contextmanager
 def read_content(path: ImageFile) -> Iterator[tuple[bytes, Image.Image | None]]:
     """Yield a file's bytes and, for a JPEG, its header. Any failure in the block names the file."""
-    with _content(path) as content:
+    with _open_content(path) as content:
         yield content, _open(content) if content.startswith(b"\xff\xd8\xff") else None
 
 
@@ -89,8 +90,8 @@ def turn_upright(image: Image.Image, exif_orientation: int) -> Image.Image:
 
 
 def _open_heif(content: bytes) -> Image.Image:
-    """Open a phone's photo without registering the plug-in, which would change a host's Pillow."""
-    import pillow_heif  # V-Net reads no photos, and does not install it
+    """Open a HEIF image without registering the plug-in, which would change a host's Pillow."""
+    import pillow_heif  # only the classifiers install it
 
     try:
         image: Image.Image = pillow_heif.HeifImageFile(io.BytesIO(content))
@@ -100,6 +101,7 @@ def _open_heif(content: bytes) -> Image.Image:
 
 
 def _open(content: bytes) -> Image.Image:
+    """Read an image's header, and refuse one with too many pixels. Nothing is decoded yet."""
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
     except UnidentifiedImageError:
@@ -112,9 +114,11 @@ def _open(content: bytes) -> Image.Image:
 
 def read_jpeg(path: ImageFile) -> tuple[Image.Image, bytes] | None:
     """Return the header and the bytes of a whole JPEG, for a faster decoder; else None."""
-    with _content(path) as content:
-        is_jpeg = content.startswith(b"\xff\xd8") and is_whole_jpeg(content)
-        return (image, content) if is_jpeg and (image := _open(content)).format == "JPEG" else None
+    with _open_content(path) as content:
+        if not (content.startswith(b"\xff\xd8") and is_whole_jpeg(content)):
+            return None
+        image = _open(content)
+        return (image, content) if image.format == "JPEG" else None
 
 
 @contextmanager
@@ -123,9 +127,10 @@ def open_stored(
 ) -> Iterator[Stored]:
     """Yield a file's first page. Any failure in the block names the file.
 
-    A JPEG may come smaller than it is, but no smaller than `side`.
+    A JPEG may come smaller than it is, but no smaller than `side`. Without `all_bits`, colours of
+    16 bits come as Pillow reads them, cut to 8.
     """
-    with _content(path) as content:
+    with _open_content(path) as content:
         try:
             image: Any = _open(content)
         except UnidentifiedImageError:
@@ -133,14 +138,14 @@ def open_stored(
                 raise
             yield Stored(None, *pixels.read_tiff(content))
             return
-        is_cut = pixels.has_deep_colours(image, content)
-        if all_bits and is_cut and image.format == "TIFF":
+        loses_bits = pixels.has_deep_colours(image, content)
+        if all_bits and loses_bits and image.format == "TIFF":
             yield Stored(None, *pixels.read_tiff(content))
             return
         if side:
             image.draft(None, (side, side))
         image.load()
-        deep = pixels.read_deep_values(image, content) if all_bits or not is_cut else None
+        deep = pixels.read_deep_values(image, content) if all_bits or not loses_bits else None
         yield Stored(image, deep, read_orientation(image))
 
 
@@ -160,7 +165,7 @@ def read_orientation(image: Image.Image) -> int:
 
 def has_more_pages(path: ImageFile) -> bool:
     """Return whether a file is a stack or an animation. A phone's MPO only adds a preview."""
-    with _content(path) as content:
+    with _open_content(path) as content:
         if content.startswith(_TIFF_STARTS):
             return pixels.count_tiff_pages(content) > 1
         image = _open(content)
@@ -168,17 +173,18 @@ def has_more_pages(path: ImageFile) -> bool:
 
 
 def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = None) -> Image.Image:
-    """With `side`, the image is shrunk until neither of its sides is longer."""
+    """Return a file's image as upright 8-bit RGB. With `side`, neither of its sides is longer."""
     all_bits = reading.pixel_range is not None or not reading.is_literal
-    with open_stored(path, side, all_bits=all_bits) as (image, deep, turn):
+    with open_stored(path, side, all_bits=all_bits) as (image, deep, orientation):
         if deep is not None:
-            deep = deep if reading.is_literal else pixels.invert_if_white_is_zero(image, deep)
+            if not reading.is_literal:
+                deep = pixels.invert_if_white_is_zero(image, deep)
             image = pixels.scale_deep_values(deep, reading)
         assert image
         rgb = pixels.to_rgb(image, reading.alpha)
         if side and max(rgb.size) > side:
             rgb = rgb.resize((min(rgb.width, side), min(rgb.height, side)), Image.Resampling.BOX)
-        return turn_upright(rgb, turn)
+        return turn_upright(rgb, orientation)
 
 
 def find_unreadable(
@@ -187,7 +193,10 @@ def find_unreadable(
     done: Callable[[int], object] = lambda _: None,
     reading: Reading = Reading(),
 ) -> dict[int, str]:
-    """Decode every file; the problem of each bad one, by its index."""
+    """Decode every file, and return the problem of each bad one by its position.
+
+    `done` is told of each number of files that has been finished.
+    """
 
     def problem(path: ImageFile) -> str | None:
         try:
@@ -200,7 +209,7 @@ def find_unreadable(
     chunk = 256  # bounds the pending tasks
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(paths), chunk):
-            found = pool.map(problem, paths[start : start + chunk])
-            problems.update({index: text for index, text in enumerate(found, start) if text})
+            results = pool.map(problem, paths[start : start + chunk])
+            problems.update({index: text for index, text in enumerate(results, start) if text})
             done(min(chunk, len(paths) - start))
     return problems

@@ -1,4 +1,7 @@
-"""From the values that an image file stores to 8-bit RGB: deep pixels and transparency."""
+"""From the values that an image file stores to 8-bit RGB: deep pixels and transparency.
+
+Deep values have more than 8 bits: they are 16-bit or 32-bit integers, or floats.
+"""
 
 import io
 from collections.abc import Mapping
@@ -12,8 +15,16 @@ from PIL import Image
 from common.images.reading import isolation
 from common.manifests import Manifest
 
-_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags
+# TIFF tags.
+_BITS_PER_SAMPLE = 258
+_PHOTOMETRIC = 262  # 0 means that white is zero
 _PNG_BIT_DEPTH = 24  # its place in the file
+_USUAL_WHITES_OF_FLOATS = (1, 255, 65535)
+_USUAL_WHITES_OF_INTEGERS = (255, 1023, 4095, 16383, 65535)
+_NEARLY_BLACK = 2**14  # 16-bit values that stay below this use a quarter of their range
+_OPAQUE = 250  # the least alpha that counts as opaque
+_MIN_OPAQUE_SHARE = 0.1
+_ONE_COLOUR_SPREAD = 32  # of each channel's values, in a drawing of one colour
 
 
 @dataclass(frozen=True)
@@ -78,21 +89,27 @@ def invert_if_white_is_zero(image: Any, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def find_extremes(values: NDArray[Any]) -> tuple[float, float]:
-    """Return the darkest and the brightest value that is more than a dead or a hot pixel."""
-    colours = np.atleast_3d(values)
-    colours = np.nan_to_num(colours[..., : 3 if colours.shape[2] > 2 else 1], posinf=0, neginf=0)
+    """Return the darkest and the brightest value that is more than a dead or a hot pixel.
+
+    A value counts only if a whole block of 2 x 2 pixels reaches it.
+    """
+    channels = np.atleast_3d(values)
+    colour_count = 3 if channels.shape[2] > 2 else 1  # a further channel is alpha
+    colours = np.nan_to_num(channels[..., :colour_count], posinf=0, neginf=0)
     if min(colours.shape[:2]) < 2:
         return float(colours.min()), float(colours.max())
     corners = [colours[1:, 1:], colours[1:, :-1], colours[:-1, 1:], colours[:-1, :-1]]
-    low, high = np.maximum.reduce(corners).min(), np.minimum.reduce(corners).max()
+    low = np.maximum.reduce(corners).min()
+    high = np.minimum.reduce(corners).max()
     return float(min(low, high)), float(max(low, high))
 
 
 def choose_range(low: float, high: float, *, are_floats: bool) -> tuple[float, float]:
     """Return the usual range that holds these values, or their own if they would be lost in it."""
-    whites = (1, 255, 65535) if are_floats else (255, 1023, 4095, 16383, 65535)
+    whites = _USUAL_WHITES_OF_FLOATS if are_floats else _USUAL_WHITES_OF_INTEGERS
     white = next((white for white in whites if high <= white), 0)
-    if low >= 0 and white and (high - low >= white / 8 or high == low):
+    keeps_contrast = high - low >= white / 8 or high == low
+    if low >= 0 and white and keeps_contrast:
         return 0.0, float(white)
     margin = (high - low) / 20 or 1
     return float(f"{low - margin:.6g}"), float(f"{high + margin:.6g}")
@@ -140,29 +157,30 @@ def to_eight_bits(values: NDArray[Any], pixel_range: tuple[float, float] | None)
 
 def scale_deep_values(values: NDArray[Any], reading: Reading) -> Image.Image:
     """Scale deep values as `reading` says. With no range, they must fill their 16 bits."""
-    if (
-        not (reading.pixel_range or reading.is_literal)
-        and values.dtype.kind in "ui"
-        and values.itemsize > 1
-    ):
+    are_deep_integers = values.dtype.kind in "ui" and values.itemsize > 1
+    if are_deep_integers and not reading.pixel_range and not reading.is_literal:
         low, high = find_extremes(values)
-        if 0 < high < 1 << 14:
+        if 0 < high < _NEARLY_BLACK:
+            black, white = choose_range(low, high, are_floats=False)
             raise ValueError(
                 f"it has 16 bits but reaches only {high:g}, so it would be read as nearly black. "
-                "Give its range, as in --pixel-range {:g},{:g}".format(
-                    *choose_range(low, high, are_floats=False)
-                )
+                f"Give its range, as in --pixel-range {black:g},{white:g}"
             )
     return to_eight_bits(values, reading.pixel_range)
 
 
-def _is_transparency(layer: Image.Image) -> bool:
-    """An unused channel shows nothing, and another band is hardly ever opaque."""
-    values = np.asarray(layer)
+def _is_transparency(rgba: Image.Image) -> bool:
+    """Return whether the fourth channel is transparency, and not unused or another band.
+
+    An unused channel would show nothing. A band such as infrared is hardly ever opaque, and does
+    not come with a single colour, as a drawing with soft strokes does.
+    """
+    values = np.asarray(rgba)
     visible = values[values[..., 3] > 0]
     if not len(visible):
         return False
-    return bool((visible[:, 3] >= 250).mean() >= 0.1 or np.ptp(visible[:, :3], axis=0).max() <= 32)
+    is_partly_opaque = (visible[:, 3] >= _OPAQUE).mean() >= _MIN_OPAQUE_SHARE
+    return bool(is_partly_opaque or np.ptp(visible[:, :3], axis=0).max() <= _ONE_COLOUR_SPREAD)
 
 
 @isolation.our_settings()
@@ -170,13 +188,14 @@ def to_rgb(image: Image.Image, alpha: str) -> Image.Image:
     """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop."""
     if alpha == "drop" or not image.has_transparency_data:
         return image.convert("RGB")
-    layer = image.convert("RGBA")
-    if layer.getchannel("A").getextrema()[0] == 255 or (
-        alpha == "auto" and not _is_transparency(layer)
-    ):
-        return layer.convert("RGB")
-    opacity, shown = layer.getchannel("A"), Image.new("RGB", image.size, "white")
-    shown.paste(layer, mask=opacity)
-    if np.asarray(shown).min() == 255 and np.ptp(np.asarray(opacity)):
+    rgba = image.convert("RGBA")
+    opacity = rgba.getchannel("A")
+    is_opaque = opacity.getextrema()[0] == 255
+    if is_opaque or (alpha == "auto" and not _is_transparency(rgba)):
+        return rgba.convert("RGB")
+    shown = Image.new("RGB", image.size, "white")
+    shown.paste(rgba, mask=opacity)
+    is_all_white = np.asarray(shown).min() == 255
+    if is_all_white and np.ptp(np.asarray(opacity)) > 0:
         shown.paste("black", mask=opacity)  # white strokes would vanish
     return shown

@@ -14,7 +14,11 @@ from common.images.splits import Split
 from common.run.report import embed_image, format_table
 
 _MATRIX_CLASSES = 20  # at most
-_PICTURES = 16
+_IMAGES_SHOWN = 16  # in a section
+_THUMBNAIL_SIZE = (112, 112)
+_MIN_CONFIDENCE = 0.5  # with which a network must contradict a label
+_BLUE = "31 119 180"
+_RED = "214 39 40"
 
 Pairs = Counter[tuple[int, int]]  # examples by label and prediction
 
@@ -22,54 +26,68 @@ Pairs = Counter[tuple[int, int]]  # examples by label and prediction
 def build_sections(
     meter: ClassificationMetrics, val: Split, classes: Sequence[str]
 ) -> dict[str, str]:
+    """Return the HTML of each section, by its title."""
     pairs = Counter(zip(val.labels.tolist(), meter.predicted.tolist(), strict=True))
-    suspects = likeliest_wrong_labels(meter)[:_PICTURES]
+    sections = {
+        "Scores by class": _format_class_scores(pairs, classes),
+        "Confusion matrix": _format_confusion_matrix(pairs, classes),
+    }
+    suspects = find_likely_wrong_labels(meter)[:_IMAGES_SHOWN]
     is_wrong = meter.predicted != val.labels
-    ranked = [
-        item for item in np.lexsort((meter.losses, is_wrong)).tolist() if item not in suspects
-    ]
-    shown = {
+    order = np.lexsort((meter.losses, is_wrong)).tolist()  # right before wrong, then by loss
+    easiest_first = [item for item in order if item not in suspects]
+    easiest = easiest_first[: _IMAGES_SHOWN // 2]
+    galleries = {
         "Likeliest wrong labels": suspects,
-        "Hardest examples": ranked[::-1][:_PICTURES],
-        "Easiest examples": [item for item in ranked[: _PICTURES // 2] if not is_wrong[item]],
+        "Hardest examples": easiest_first[::-1][:_IMAGES_SHOWN],
+        "Easiest examples": [item for item in easiest if not is_wrong[item]],
     }
-    return {
-        "Scores by class": _scores_by_class(pairs, classes),
-        "Confusion matrix": _confusion_matrix(pairs, classes),
-        **{title: _pictures(meter, val, classes, items) for title, items in shown.items() if items},
-    }
+    for title, items in galleries.items():
+        if items:
+            sections[title] = _format_images(meter, val, classes, items)
+    return sections
 
 
-def likeliest_wrong_labels(meter: ClassificationMetrics) -> list[int]:
-    """Return the mistakes that the network is as sure of as of that class's own examples.
+def find_likely_wrong_labels(meter: ClassificationMetrics) -> list[int]:
+    """Return the mistakes that the network is as sure of as of the predicted class's examples.
 
     This is the rule of confident learning (Northcutt et al., 2021). The widest margin comes first.
     """
-    own, size = np.exp(-meter.losses), max(meter.labels.max(), meter.predicted.max()) + 1
-    counts = np.bincount(meter.labels, minlength=size)
-    usual = np.bincount(meter.labels, own, minlength=size) / np.maximum(counts, 1)
-    is_sure = meter.confidences >= np.maximum(usual, 0.5)[meter.predicted]
+    label_probabilities = np.exp(-meter.losses)
+    class_count = max(meter.labels.max(), meter.predicted.max()) + 1
+    counts = np.bincount(meter.labels, minlength=class_count)
+    sums = np.bincount(meter.labels, label_probabilities, minlength=class_count)
+    thresholds = np.maximum(sums / np.maximum(counts, 1), _MIN_CONFIDENCE)
+    is_sure = meter.confidences >= thresholds[meter.predicted]
     items = np.flatnonzero(is_sure & (meter.predicted != meter.labels))
-    return list(items[np.argsort((own - meter.confidences)[items], kind="stable")].tolist())
+    margins = (meter.confidences - label_probabilities)[items]
+    return list(items[np.argsort(-margins, kind="stable")].tolist())
 
 
-def _scores_by_class(pairs: Pairs, classes: Sequence[str]) -> str:
-    examples, answers, rivals = Counter[int](), Counter[int](), dict[int, str]()
-    for (label, guess), count in pairs.most_common():
+def _format_class_scores(pairs: Pairs, classes: Sequence[str]) -> str:
+    """Return the overall scores, and a table of each class's with the worst recall first."""
+    examples: Counter[int] = Counter()
+    predictions: Counter[int] = Counter()
+    most_confused_with: dict[int, str] = {}
+    for (label, predicted), count in pairs.most_common():
         examples[label] += count
-        answers[guess] += count
-        if guess != label:
-            rivals.setdefault(label, classes[guess])
+        predictions[predicted] += count
+        if predicted != label:
+            most_confused_with.setdefault(label, classes[predicted])
     recalls = {label: pairs[label, label] / examples[label] for label in sorted(examples)}
     rows = [
         (
             classes[label],
             examples[label],
             f"{recalls[label]:.3f}" if label in recalls else "no examples",
-            f"{pairs[label, label] / answers[label]:.3f}" if answers[label] else "never predicted",
-            rivals.get(label, ""),
+            f"{pairs[label, label] / predictions[label]:.3f}"
+            if predictions[label]
+            else "never predicted",
+            most_confused_with.get(label, ""),
         )
-        for label in sorted(examples | answers, key=lambda label: (recalls.get(label, 2), label))
+        for label in sorted(
+            examples | predictions, key=lambda label: (recalls.get(label, math.inf), label)
+        )
     ]
     top1 = sum(pairs[label, label] for label in examples) / examples.total()
     low, high = wilson_interval(top1, examples.total())
@@ -80,9 +98,10 @@ def _scores_by_class(pairs: Pairs, classes: Sequence[str]) -> str:
     )
 
 
-def _confusion_matrix(pairs: Pairs, classes: Sequence[str]) -> str:
-    """Of many classes, it shows those of the most frequent mistakes, each pair side by side."""
-    shown, note = sorted({label for pair in pairs for label in pair}), ""
+def _format_confusion_matrix(pairs: Pairs, classes: Sequence[str]) -> str:
+    """Return the matrix as a table. Of many classes, it has those of the most frequent mistakes."""
+    shown = sorted({label for pair in pairs for label in pair})
+    note = ""
     is_cut = len(shown) > _MATRIX_CLASSES
     if is_cut:
         mistakes = (pair for pair, _ in pairs.most_common() if pair[0] != pair[1])
@@ -97,11 +116,11 @@ def _confusion_matrix(pairs: Pairs, classes: Sequence[str]) -> str:
     )
     lines = [f"<tr><td></td>{''.join(heads)}</tr>"]
     for label, name in zip(shown, names, strict=True):
-        counts = [pairs[label, guess] for guess in shown]
+        counts = [pairs[label, predicted] for predicted in shown]
         if is_cut:
             counts.append(examples[label] - sum(counts))
         cells = (
-            _cell(count, examples[label], is_right=column == shown.index(label))
+            _format_cell(count, examples[label], is_right=column == shown.index(label))
             for column, count in enumerate(counts)
         )
         lines.append(f"<tr><th>{name}</th>{''.join(cells)}</tr>")
@@ -111,26 +130,34 @@ def _confusion_matrix(pairs: Pairs, classes: Sequence[str]) -> str:
     )
 
 
-def _cell(count: int, total: int, is_right: bool) -> str:
+def _format_cell(count: int, total: int, *, is_right: bool) -> str:
+    """Return a cell of the confusion matrix, shaded by its share of its row's `total`."""
     if not count:
         return "<td></td>"
-    colour, shade = "31 119 180" if is_right else "214 39 40", 0.6 * math.sqrt(count / total)
-    return f'<td style="background: rgb({colour} / {shade:.2f})">{count}</td>'
+    colour = _BLUE if is_right else _RED
+    opacity = 0.6 * math.sqrt(count / total)
+    return f'<td style="background: rgb({colour} / {opacity:.2f})">{count}</td>'
 
 
-def _pictures(
+def _format_images(
     meter: ClassificationMetrics, val: Split, classes: Sequence[str], items: Iterable[int]
 ) -> str:
+    """Return thumbnails, each with its label's probability and any other class that won."""
     figures = []
     for item in items:
-        content, name = io.BytesIO(), escape(val.files[item])
-        ImageOps.fit(val.image(item), (112, 112)).save(content, "JPEG")
-        label, guess, confidence = val.labels[item], meter.predicted[item], meter.confidences[item]
+        content = io.BytesIO()
+        name = escape(val.files[item])
+        ImageOps.fit(val.image(item), _THUMBNAIL_SIZE).save(content, "JPEG")
+        label = val.labels[item]
+        predicted = meter.predicted[item]
+        confidence = meter.confidences[item]
         lines = [f"{escape(classes[label])} {math.exp(-meter.losses[item]):.0%}"]
-        if guess != label:
+        if predicted != label:
             share = "" if math.isnan(confidence) else f" {confidence:.0%}"
-            lines.append(f'<span class="wrong">taken for {escape(classes[guess])}{share}</span>')
+            lines.append(
+                f'<span class="wrong">taken for {escape(classes[predicted])}{share}</span>'
+            )
         caption = "<br>".join([*lines, f"<small>{name}</small>"])
-        picture = embed_image(content, "jpeg", f'alt="{name}"')
-        figures.append(f"<figure>{picture}<figcaption>{caption}</figcaption></figure>")
+        thumbnail = embed_image(content, "jpeg", f'alt="{name}"')
+        figures.append(f"<figure>{thumbnail}<figcaption>{caption}</figcaption></figure>")
     return f'<div class="pictures">{"".join(figures)}</div>'

@@ -17,8 +17,11 @@ from common.images.splits import ImageData
 from common.run import run_folder
 from common.run.training_run import TrainingRun
 
-_WIDEST_INTERVAL = 0.1
-_CLASSES_FOUND = 1.5  # the sum of the recalls, which is 1 by chance
+_WIDEST_INTERVAL = 0.1  # of a top-1 that still says enough
+_MIN_RECALL_SUM = 1.5  # for a network to know several classes; by chance the sum is 1
+_NOISE_DEVIATIONS = 3
+_UNEQUAL_FACTOR = 1.5  # the largest class's share over an equal one, from which classes are unequal
+_FITTED_LOSS_SHARE = 0.7  # of the loss of guessing, below which a network fits its images
 
 
 def finish(
@@ -32,10 +35,13 @@ def finish(
     """Finish a classifier's training, with the warnings and the report on `meter`'s scores."""
     if meter is None:
         return run.finish({}, sections, **details)
-    top1, history, examples = meter.scores()["top1"], run.progress.history, len(data.val)
-    counts, right = (np.bincount(meter.labels, w) for w in (None, meter.predicted == meter.labels))
+    top1 = meter.scores()["top1"]
+    history = run.progress.history
+    examples = len(data.val)
+    hits = np.bincount(meter.labels, weights=meter.predicted == meter.labels)
+    recalls = hits / np.bincount(meter.labels).clip(min=1)
     # A balanced training gives up top-1 on the largest class to find the others.
-    if not (config.class_balanced and (right / counts.clip(min=1)).sum() > _CLASSES_FOUND):
+    if not (config.class_balanced and recalls.sum() > _MIN_RECALL_SUM):
         run.warnings += check_above_chance(top1, data.val.labels, history)
     for start in settings.get_starting_weights(config).values():
         if isinstance(start, Path):
@@ -49,21 +55,25 @@ def finish(
 def check_above_chance(
     top1: float, labels: NDArray[np.int64], history: Sequence[Mapping[str, float]]
 ) -> list[str]:
-    """Hold the score against always answering the largest class of the validation `labels`."""
+    """Return a warning if top-1 is hardly better than always answering the largest class.
+
+    The last training loss tells the likely cause: bad labels, or a network that has not learnt.
+    """
     counts = np.unique(labels, return_counts=True)[1]
-    base, classes = counts.max() / len(labels), len(counts)
-    noise = 3 * math.sqrt(base * (1 - base) / len(labels))
+    baseline = counts.max() / len(labels)
+    classes = len(counts)
+    noise = _NOISE_DEVIATIONS * math.sqrt(baseline * (1 - baseline) / len(labels))
     # A network that is fitted to random labels errs by whole classes, so it strays past the noise.
-    margin = max(noise, min(base, 0.15 * (1 - base)))
-    if classes == 1 or top1 > base + min(margin, (1 - base) / 2):
+    margin = max(noise, min(baseline, 0.15 * (1 - baseline)))
+    if classes == 1 or top1 > baseline + min(margin, (1 - baseline) / 2):
         return []
-    if base > 1.5 / classes:
-        finding = f"is little or no better than always answering the largest class ({base:.3f})"
+    if baseline > _UNEQUAL_FACTOR / classes:
+        finding = f"is little or no better than always answering the largest class ({baseline:.3f})"
     else:
         finding = f"is near chance ({1 / classes:.3f})"
     loss = history[-1].get("train.loss", math.inf) if history else math.inf
-    guessing = -float(counts @ np.log(counts / len(labels))) / len(labels)
-    if loss < 0.7 * guessing:
+    guessing_loss = -float(counts @ np.log(counts / len(labels))) / len(labels)
+    if loss < _FITTED_LOSS_SHARE * guessing_loss:
         cause = (
             "The network fits its training images, so the labels are probably wrong, or the "
             "validation images are of another kind."
@@ -77,6 +87,7 @@ def check_above_chance(
 
 
 def check_example_count(top1: float, examples: int) -> list[str]:
+    """Return a warning if there are too few validation images for the score to say much."""
     low, high = wilson_interval(top1, examples)
     if high - low <= _WIDEST_INTERVAL:
         return []
@@ -87,7 +98,7 @@ def check_example_count(top1: float, examples: int) -> list[str]:
 
 
 def check_against_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:
-    """Hold a warm start against the run that wrote `start`, if both scored the same files."""
+    """Return a warning if the run that wrote `start` scored clearly better on the same files."""
     manifest = checkpoints.find_manifest(start)
     digest = manifest.weights_sha256 if manifest else None
     folders = [folder for folder in (start, *start.parents[:3]) if folder.is_dir()]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST_CLEAR_LOSS = 0.01
+_SMALLEST_CLEAR_LOSS = 0.01  # of top-1
+_Z_95 = 1.96  # standard deviations on each side of a 95% interval
 
 
 def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
@@ -33,9 +34,9 @@ class ClassificationMetrics:
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
         """Record a batch and return its scores."""
-        logs = log_softmax(logits)
-        losses = -logs[np.arange(len(items)), self.labels[items]]
-        return self.add_ranked(items, top5(logits), losses, np.exp(logs.max(axis=1)))
+        log_probabilities = log_softmax(logits)
+        losses = -log_probabilities[np.arange(len(items)), self.labels[items]]
+        return self.add_ranked(items, top5(logits), losses, np.exp(log_probabilities.max(axis=1)))
 
     def add_ranked(
         self,
@@ -45,19 +46,22 @@ class ClassificationMetrics:
         confidences: NDArray[Any] | None = None,
     ) -> dict[str, float]:
         """Record a batch from each example's best five classes, for a classifier that is split."""
-        near = (best == self.labels[items][:, None]).any(axis=1)
-        sure = np.full(len(items), np.nan) if confidences is None else confidences
-        self.table[items] += np.column_stack([np.ones(len(items)), best[:, 0], near, losses, sure])
-        return self._scores(items)
+        is_in_top5 = (best == self.labels[items][:, None]).any(axis=1)
+        if confidences is None:
+            confidences = np.full(len(items), np.nan)
+        self.table[items] += np.column_stack(
+            [np.ones(len(items)), best[:, 0], is_in_top5, losses, confidences]
+        )
+        return self._compute_scores(items)
 
     def scores(self) -> dict[str, float]:
         assert (self.table[:, 0] == 1).all(), "each example must be scored exactly once"
-        return self._scores(range(len(self.labels)))
+        return self._compute_scores(range(len(self.labels)))
 
-    def _scores(self, items: Sequence[int]) -> dict[str, float]:
-        predicted, near, losses = self.table[items, 1:4].T
+    def _compute_scores(self, items: Sequence[int]) -> dict[str, float]:
+        predicted, is_in_top5, losses = self.table[items, 1:4].T
         top1 = (predicted == self.labels[items]).mean()
-        return {"top1": float(top1), "top5": float(near.mean()), "loss": float(losses.mean())}
+        return {"top1": float(top1), "top5": float(is_in_top5.mean()), "loss": float(losses.mean())}
 
     @property
     def predicted(self) -> NDArray[np.int64]:
@@ -74,8 +78,9 @@ class ClassificationMetrics:
 
 def wilson_interval(share: float, examples: int) -> tuple[float, float]:
     """Return the 95% confidence interval of a share that was measured on that many examples."""
-    weight = 1.96**2 / examples
-    centre, half = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    weight = _Z_95**2 / examples
+    centre = share + weight / 2
+    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return max(0.0, (centre - half) / (1 + weight)), min(1.0, (centre + half) / (1 + weight))
 
 
@@ -102,7 +107,7 @@ def list_calibrated_predictions(
     classes: Sequence[str],
     thresholds: Sequence[float] | None,
 ) -> list[dict[str, Any]]:
-    """Like `predictions`. With `thresholds`, a picture has each label that reaches its own."""
+    """Like `predictions`. With `thresholds`, an image has each label that reaches its own."""
     records = []
     for file, row, is_unknown in zip(files, probabilities, are_unknown.tolist(), strict=True):
         ranked = np.argsort(-row, kind="stable")

@@ -15,7 +15,13 @@ from common.images.protocols import TuningConfig
 Pixels = NDArray[np.uint8]
 _BILINEAR = Image.Resampling.BILINEAR
 _MEAN_COLOUR = (124, 116, 104)  # of ImageNet, so zero once it is normalised
-_LEVELS = 31
+_LEVELS = 31  # of TrivialAugment's magnitude
+_ERASED_SHARE = (0.02, 0.33)  # of the image's area
+_ERASED_ASPECT = (0.3, 3.3)
+_ERASE_ATTEMPTS = 10
+# The first word of a generator's seed, so that draws for different purposes are independent.
+_IMAGE_STREAM = 3
+_MIX_STREAM = 4
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:
@@ -49,13 +55,17 @@ def _trivial_augment(pixels: Pixels, random: np.random.Generator) -> Pixels:
 
 def _erase(pixels: Pixels, random: np.random.Generator) -> Pixels:
     """Cover 2 to 33% of the image with a rectangle, as Zhong et al. (2020) do."""
-    side, erased = len(pixels), pixels.copy()
-    for _ in range(10):
-        area = side * side * random.uniform(0.02, 0.33)
-        ratio = math.exp(random.uniform(math.log(0.3), math.log(3.3)))
-        height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+    side = len(pixels)
+    erased = pixels.copy()
+    narrowest, widest = _ERASED_ASPECT
+    for _ in range(_ERASE_ATTEMPTS):
+        area = side * side * random.uniform(*_ERASED_SHARE)
+        ratio = math.exp(random.uniform(math.log(narrowest), math.log(widest)))
+        height = round(math.sqrt(area * ratio))
+        width = round(math.sqrt(area / ratio))
         if height < side and width < side:
-            top, left = random.integers(side - height + 1), random.integers(side - width + 1)
+            top = random.integers(side - height + 1)
+            left = random.integers(side - width + 1)
             erased[top : top + height, left : left + width] = _MEAN_COLOUR
             break
     return erased
@@ -93,14 +103,17 @@ class Augmentation:
         """Augment one crop, [side, side, 3], unless the sample is one to evaluate on."""
         if sample.draw is None or not self.is_on:
             return pixels
-        random = np.random.default_rng([3, *sample.draw])
+        random = np.random.default_rng([_IMAGE_STREAM, *sample.draw])
         if self.config.trivial_augment:
             pixels = _trivial_augment(pixels, random)
-        return _erase(pixels, random) if random.random() < self.config.random_erasing else pixels
+        if random.random() < self.config.random_erasing:
+            pixels = _erase(pixels, random)
+        return pixels
 
     def mix(self, batch: Pixels, samples: Sequence[Sample]) -> Pixels:
         """Mix each image of one replica's batch with the one before it."""
-        if not (drawn := self._draw(samples)):
+        drawn = self._draw_mix(samples)
+        if drawn is None:
             return batch
         others = np.roll(batch, 1, axis=0)
         if drawn.box is None:
@@ -112,17 +125,20 @@ class Augmentation:
 
     def targets(self, labels: NDArray[Any], samples: Sequence[Sample]) -> MixedLabels | None:
         """Return the labels of that batch after `mix`, if it mixes."""
-        drawn = self._draw(samples)
+        drawn = self._draw_mix(samples)
         if drawn is None:
             return None
         weights = np.full(len(labels), drawn.weight, np.float32)
         return MixedLabels(labels, np.roll(labels, 1, axis=0), weights)
 
-    def _draw(self, samples: Sequence[Sample]) -> _Mix | None:
+    def _draw_mix(self, samples: Sequence[Sample]) -> _Mix | None:
+        """Draw how a batch is mixed. Its first sample seeds that, so images and labels agree."""
         if samples[0].draw is None or not self.mixes:
             return None
-        mixup, cutmix, side = self.config.mixup, self.config.cutmix, self.side
-        random = np.random.default_rng([4, *samples[0].draw])
+        mixup = self.config.mixup
+        cutmix = self.config.cutmix
+        side = self.side
+        random = np.random.default_rng([_MIX_STREAM, *samples[0].draw])
         if mixup and (not cutmix or random.random() < 0.5):
             return _Mix(random.beta(mixup, mixup), None)
         half = int(side * math.sqrt(random.beta(cutmix, cutmix)) / 2)

@@ -114,5 +114,7 @@ def _find_unsafe_on_main_rank(
     for name, reason in reasons.items():
         group.info(f"Training without {settings.flag(name)}: {reason}. Give that flag to use it.")
     return [
-        one for one in candidates if collectives.broadcast_from_main(group, one.setting in reasons)
+        candidate
+        for candidate in candidates
+        if collectives.broadcast_from_main(group, candidate.setting in reasons)
     ]

@@ -1,6 +1,7 @@
-"""Whether mirroring and cropping keep a picture's label, judged by the starting weights."""
+"""Whether mirroring and cropping keep an image's label, judged by the starting weights."""
 
 import io
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,18 @@ from common.images.reading import isolation
 from common.images.splits import Split
 from common.images.transform import draw_crop_box
 from common.images.tuning import linear_probe
+from common.images.tuning.feature_scale import compute_feature_scale
 
-CROP_SCALE = (0.35, 1.0)
-_SMALL_CROPS = (0.35, 0.5)
-_FITTED = 4000
-_HANDED = 3  # 1 is expected of a class whose pictures face either way
-_KEPT_IN_ALL, _KEPT_IN_A_CLASS = 0.75, 0.5
+CROP_SCALE = (0.35, 1.0)  # the shares of an image's area that a fine-tuning's crops cover
+_SMALL_CROPS = (0.35, 0.5)  # the hardest of those, which are the ones to test
+_SEED = 6
+_FOLDS = 3
+_MAX_FITTED_IMAGES = 4000
+_MAX_ALIGNMENT = 3  # see `may_mirror`
+_NEGLIGIBLE_SHIFT = 1e-4  # a mean squared length, as of images that are symmetric
+_MIN_LEAD = 0.1  # of a probe's accuracy over chance, for it to judge at all
+_MIN_SHARE_OF_LEAD = 0.75  # that must remain on crops
+_MIN_SHARE_OF_CLASS = 0.5  # of each class's right answers, that must remain on crops
 
 SplitFeatures = Callable[[Split], NDArray[Any]]
 
@@ -36,35 +43,44 @@ _SAMPLE = SampleSize(images=100, fewest_of_a_class=8, most_of_a_class=32, classe
 
 @dataclass(frozen=True)
 class _View:
-    """A changed picture, as a file that any app's loader reads."""
+    """A mirrored or cropped image, as a file that any app's loader reads."""
 
     source: Split
     item: int
-    flip: Image.Transpose | None  # without one, the picture is cropped
-    shard, name, size = Path(), "", 0
+    flip: Image.Transpose | None  # without one, the image is cropped
+    # What a member of a shard has besides `read_bytes`.
+    shard = Path()
+    name = ""
+    size = 0
 
     def read_bytes(self) -> bytes:
-        image, content = self.source.image(self.item), io.BytesIO()
+        image = self.source.image(self.item)
         if self.flip is None:
-            random = np.random.default_rng([6, self.item])
+            random = np.random.default_rng([_SEED, self.item])
             with isolation.our_settings():  # Pillow checks a crop against its limit too
                 image = image.crop(draw_crop_box(random, *image.size, _SMALL_CROPS, is_whole=True))
-        (image if self.flip is None else image.transpose(self.flip)).save(content, "BMP")
+        else:
+            image = image.transpose(self.flip)
+        content = io.BytesIO()
+        image.save(content, "BMP")
         return content.getvalue()
 
 
-def _views(train: Split, items: NDArray[np.intp], flip: Image.Transpose | None) -> Split:
+def _build_views(train: Split, items: NDArray[np.intp], flip: Image.Transpose | None) -> Split:
+    """Return a split of these items' images, each flipped or, without a `flip`, cropped."""
     members: Any = {str(item): _View(train, item, flip) for item in items.tolist()}
     return Split(train.root, list(members), train.labels[items], members=members)
 
 
 def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp]:
-    """Return a few pictures of each class, each of another group if it can be."""
-    random = np.random.default_rng(6)
-    order, classes = random.permutation(len(train)), np.unique(train.labels)
-    is_repeat = np.ones(len(train), bool)
-    is_repeat[np.unique(train.get_group_ids()[order], return_index=True)[1]] = False
-    order = order[np.argsort(is_repeat, kind="stable")]
+    """Return a few images of each class, each of another group if it can be."""
+    random = np.random.default_rng(_SEED)
+    order = random.permutation(len(train))
+    _, first_of_each_group = np.unique(train.get_group_ids()[order], return_index=True)
+    repeats_group = np.ones(len(train), bool)
+    repeats_group[first_of_each_group] = False
+    order = order[np.argsort(repeats_group, kind="stable")]
+    classes = np.unique(train.labels)
     count = min(max(size.images // len(classes), size.fewest_of_a_class), size.most_of_a_class)
     chosen = random.permutation(classes)[: size.classes]
     return np.concatenate([order[train.labels[order] == label][:count] for label in chosen])
@@ -73,43 +89,58 @@ def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp
 def may_mirror(
     train: Split,
     features: NDArray[Any],
-    features_of: SplitFeatures,
+    compute_features: SplitFeatures,
     flip: Image.Transpose = Image.Transpose.FLIP_LEFT_RIGHT,
 ) -> bool:
-    """Mirroring is safe unless it moves a class's features one way, as it does for left arrows.
+    """Return False if mirroring shifts a class's features all one way, as for left arrows.
 
-    A probe's answers would not tell, where the network is too blind to sides to see the classes.
-    This test too misses small shapes, so `augmentation_check` follows it.
+    If a class's images face either way, their shifts cancel: the squared length of their sum is
+    about the sum of their squared lengths. If they are aligned, it is many times that.
+
+    A probe's answers would not tell, since the network may hardly tell left from right. This test
+    too misses small shapes, so `augmentation_check` follows it.
     """
     items = sample_by_class(train)
-    moves = (features[items] - features_of(_views(train, items, flip))) / _scale(features)
-    for label in np.unique(labels := train.labels[items]):
-        own = moves[labels == label]
-        if np.square(own.sum(0)).sum() > _HANDED * np.square(own).sum() > 1e-4 * len(own):
+    mirrored = compute_features(_build_views(train, items, flip))
+    scale = compute_feature_scale(features) * math.sqrt(features.shape[1])
+    shifts = (features[items] - mirrored) / scale
+    labels = train.labels[items]
+    for label in np.unique(labels):
+        class_shifts = shifts[labels == label]
+        squared_sum = np.square(class_shifts.sum(0)).sum()
+        limit = _MAX_ALIGNMENT * np.square(class_shifts).sum()
+        if squared_sum > limit > _NEGLIGIBLE_SHIFT * len(class_shifts):
             return False
     return True
 
 
-def _scale(features: NDArray[Any]) -> NDArray[Any]:
-    variance = features.var(0)
-    return np.asarray(np.sqrt((variance + variance.mean()) * len(variance)) + 1e-12)
+def may_crop(train: Split, features: NDArray[Any], compute_features: SplitFeatures) -> bool:
+    """Return whether a linear probe knows small crops nearly as well as the whole images.
 
-
-def may_crop(train: Split, features: NDArray[Any], features_of: SplitFeatures) -> bool:
-    """Cropping is safe if a probe knows the small crops of pictures that it was not fitted to."""
+    It is cross-validated by group, so no image is judged by a probe that was fitted to it.
+    """
     items = sample_by_class(train)
-    crops, classes = features_of(_views(train, items, None)), np.unique(train.labels[items])
-    labels, units = np.searchsorted(classes, train.labels), train.get_group_ids()
-    folds = np.random.default_rng(6).integers(3, size=units.max() + 1)[units]
-    is_right = np.zeros((2, len(items)), bool)
-    for fold in range(3):
-        others = np.flatnonzero((folds != fold) & np.isin(train.labels, classes))
-        others, own = others[:: 1 + len(others) // _FITTED], folds[items] == fold
-        if len(others):
-            fitted = linear_probe.fit(features[others], labels[others], len(classes), balanced=True)
-            logits = np.stack([features[items], crops])[:, own] @ fitted[:, :-1].T + fitted[:, -1]
-            is_right[:, own] = logits.argmax(2) == labels[items][own]
-    whole, cropped = is_right.mean(1) - 1 / len(classes)
-    before, after = (np.bincount(labels[items], right) for right in is_right)
-    is_lost = (before >= _SAMPLE.fewest_of_a_class) & (after < _KEPT_IN_A_CLASS * before)
-    return bool(whole > 0.1 and cropped >= _KEPT_IN_ALL * whole and not is_lost.any())
+    crop_features = compute_features(_build_views(train, items, flip=None))
+    both_versions = np.stack([features[items], crop_features])
+    classes = np.unique(train.labels[items])
+    labels = np.searchsorted(classes, train.labels)
+    groups = train.get_group_ids()
+    folds = np.random.default_rng(_SEED).integers(_FOLDS, size=groups.max() + 1)[groups]
+    is_right = np.zeros((2, len(items)), bool)  # for the whole images, and for their crops
+    for fold in range(_FOLDS):
+        fitted = np.flatnonzero((folds != fold) & np.isin(train.labels, classes))
+        fitted = fitted[:: 1 + len(fitted) // _MAX_FITTED_IMAGES]
+        if not len(fitted):
+            continue
+        weights = linear_probe.fit(features[fitted], labels[fitted], len(classes), balanced=True)
+        is_tested = folds[items] == fold
+        logits = both_versions[:, is_tested] @ weights[:, :-1].T + weights[:, -1]
+        is_right[:, is_tested] = logits.argmax(2) == labels[items][is_tested]
+
+    whole_lead, crop_lead = is_right.mean(1) - 1 / len(classes)
+    whole_hits = np.bincount(labels[items], is_right[0])
+    crop_hits = np.bincount(labels[items], is_right[1])
+    is_known_class = whole_hits >= _SAMPLE.fewest_of_a_class
+    is_lost_class = is_known_class & (crop_hits < _MIN_SHARE_OF_CLASS * whole_hits)
+    keeps_lead = whole_lead > _MIN_LEAD and crop_lead >= _MIN_SHARE_OF_LEAD * whole_lead
+    return bool(keeps_lead and not is_lost_class.any())

@@ -58,7 +58,7 @@ def find_unsafe(train: Split, candidates: Sequence[Candidate]) -> dict[str, str]
             after = probe.find_hits(fitted, features)
             is_lost = probe.has_lost(before, after, _FALSE_ALARMS_FOR_FLIPS)
         else:
-            # Crops also change the features of ordinary photos, so the probe may learn them.
+            # Crops also change the features of ordinary images, so the probe may learn them.
             refitted = probe.fit(features)
             trials = (probe.find_hits(refitted, tested) for tested in (features, plain))
             is_lost = any(probe.has_lost(before, after, _FALSE_ALARMS) for after in trials)

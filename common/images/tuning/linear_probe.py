@@ -12,9 +12,13 @@ from common.errors import RunError
 from common.images.protocols import ClassifierConfig
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
+from common.images.tuning.feature_scale import compute_feature_scale
 from common.protocols import ProcessGroup
 
-MAX_IMAGES, MAX_CLASSES = 20_000, 5_000
+MAX_IMAGES = 20_000
+MAX_CLASSES = 5_000
+_SAMPLE_STREAM = 5  # the first word of the seed that draws the sample
+_POWER_ITERATIONS = 30
 # The L2 penalty on the summed loss, for features of unit length. From 0.03 to 0.3, the scores
 # on small sets differ by less than their noise.
 _PENALTY = 0.1
@@ -37,7 +41,8 @@ def draw_sample(train: Split, seed: int) -> Split:
     """Return at most MAX_IMAGES images, with each class's share and at least one of it."""
     if len(train) <= MAX_IMAGES:
         return train
-    keep, random = np.zeros(len(train), bool), np.random.default_rng([5, seed])
+    keep = np.zeros(len(train), bool)
+    random = np.random.default_rng([_SAMPLE_STREAM, seed])
     for label in np.unique(train.labels):
         members = random.permutation(np.flatnonzero(train.labels == label))
         keep[members[: max(1, len(members) * MAX_IMAGES // len(train))]] = True
@@ -47,49 +52,73 @@ def draw_sample(train: Split, seed: int) -> Split:
 def fit(
     features: NDArray[Any], labels: NDArray[np.int64], classes: int, *, balanced: bool = False
 ) -> NDArray[np.float64]:
-    """Return each class's weights, with its bias last, by Nesterov's accelerated descent."""
-    mean, variance = features.mean(0), features.var(0)
-    # Half standardised: weak features gain a say, and nearly dead ones do not become noise.
-    scale = np.sqrt(variance + variance.mean()) + 1e-12
-    scale *= np.sqrt((variance / scale**2).sum()) or 1
+    """Fit a logistic regression, and return a row of weights for each class, with its bias last.
+
+    The features are centred and scaled for the fit, and the result is converted back to take
+    them as they are. With `balanced`, each class weighs the same.
+    """
+    mean = features.mean(0)
+    scale = compute_feature_scale(features)
+    typical_length = np.sqrt((features.var(0) / scale**2).sum())
+    scale *= typical_length or 1
     inputs = ((features - mean) / scale).astype(np.float32)
     shares = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     shares = (shares / shares.sum()).astype(np.float32)[:, None]
     # The bias's input is as large as the main component, so that one step size suits both.
-    unit = np.sqrt(_largest_eigenvalue(inputs, shares)) or 1
-    inputs = np.column_stack([inputs, np.full(len(labels), unit, np.float32)])
+    bias_input = np.sqrt(_estimate_largest_eigenvalue(inputs, shares)) or 1
+    inputs = np.column_stack([inputs, np.full(len(labels), bias_input, np.float32)])
+    weights = _minimise_loss(inputs, labels, shares, classes)
+    unscaled = weights[:-1].T / scale
+    bias = weights[-1] * bias_input - unscaled @ mean
+    return np.column_stack([unscaled, bias]).astype(np.float64)
+
+
+def _minimise_loss(
+    inputs: NDArray[Any], labels: NDArray[np.int64], shares: NDArray[Any], classes: int
+) -> NDArray[Any]:
+    """Return [inputs, classes] weights by Nesterov's accelerated descent on the cross-entropy.
+
+    `shares` weighs each image's loss. The step is the inverse of a bound on the loss's curvature,
+    so there is no rate to tune.
+    """
     penalty = _PENALTY / len(labels)
-    step = 1 / (_largest_eigenvalue(inputs, shares) / 2 + penalty)
-    weights = ahead = np.zeros((inputs.shape[1], classes), np.float32)
+    step = 1 / (_estimate_largest_eigenvalue(inputs, shares) / 2 + penalty)
+    weights = np.zeros((inputs.shape[1], classes), np.float32)
+    lookahead = weights
     for iteration in range(_ITERATIONS):
-        logits = inputs @ ahead
+        logits = inputs @ lookahead
         errors = np.exp(logits - logits.max(1, keepdims=True))
         errors /= errors.sum(1, keepdims=True)
-        errors[np.arange(len(labels)), labels] -= 1
-        moved = ahead - step * (inputs.T @ (errors * shares) + penalty * ahead)
-        weights, ahead = moved, moved + iteration / (iteration + 3) * (moved - weights)
-    unscaled = weights[:-1].T / scale
-    return np.column_stack([unscaled, weights[-1] * unit - unscaled @ mean]).astype(np.float64)
+        errors[np.arange(len(labels)), labels] -= 1  # the softmax, less the one-hot labels
+        gradient = inputs.T @ (errors * shares) + penalty * lookahead
+        new_weights = lookahead - step * gradient
+        momentum = iteration / (iteration + 3)
+        lookahead = new_weights + momentum * (new_weights - weights)
+        weights = new_weights
+    return weights
 
 
-def _largest_eigenvalue(inputs: NDArray[Any], shares: NDArray[Any]) -> float:
+def _estimate_largest_eigenvalue(inputs: NDArray[Any], shares: NDArray[Any]) -> float:
+    """Return that of the inputs' weighted second moments, by power iteration."""
     vector = np.random.default_rng(0).standard_normal((inputs.shape[1], 1), np.float32)
-    for _ in range(30):
-        vector = inputs.T @ (shares * (inputs @ (vector / (np.linalg.norm(vector) or 1))))
+    for _ in range(_POWER_ITERATIONS):
+        direction = vector / (np.linalg.norm(vector) or 1)
+        vector = inputs.T @ (shares * (inputs @ direction))
     return float(np.linalg.norm(vector))
 
 
 def gather_features(
-    group: ProcessGroup, features_of: FeatureExtractor, split: Split
+    group: ProcessGroup, extractor: FeatureExtractor, split: Split
 ) -> NDArray[np.float64]:
     """Return the features of a split. Every rank calls this and gets the same."""
-    parts = list(features_of(split))
+    parts = list(extractor(split))
     group.barrier()
     width = int(group.all_reduce_sum(np.array([parts[0][1].shape[1] if group.is_main else 0]))[0])
     features = np.zeros((len(split), width))
     for items, values in parts:
         features[items] = values
-    if not np.isfinite(features := group.all_reduce_sum(features)).all():
+    features = group.all_reduce_sum(features)  # other ranks' rows are zero
+    if not np.isfinite(features).all():
         raise RunError("the network's features are not finite. Start from other weights.")
     return features
 
@@ -98,17 +127,18 @@ def fit_to_data(
     config: ClassifierConfig,
     group: ProcessGroup,
     data: ImageData,
-    features_of: FeatureExtractor,
+    extractor: FeatureExtractor,
     epoch: int,
 ) -> Probe:
     """Fit the classifier of that epoch. Every rank calls this and gets the same.
 
     Unless the epoch is the last, the images that fine-tuning leaves out are only scored.
     """
-    started, is_final = time.perf_counter(), epoch + 1 == config.epochs
+    started = time.perf_counter()
+    is_final = epoch + 1 == config.epochs
     sample = draw_sample(data.train if is_final else data.finetune_split, config.seed)
-    is_known = epoch == 0 and sample.features is not None
-    features: Any = sample.features if is_known else gather_features(group, features_of, sample)
+    has_features = epoch == 0 and sample.features is not None
+    features: Any = sample.features if has_features else gather_features(group, extractor, sample)
     fitted = np.zeros((len(data.classes), features.shape[1] + 1))
     with watchdog.suspend_timeout():
         if group.is_main:
@@ -118,7 +148,11 @@ def fit_to_data(
     weight, bias = fitted[:, :-1].astype(np.float32), fitted[:, -1].astype(np.float32)
     meter = ClassificationMetrics(sample.labels)
     scores = meter.add(range(len(sample)), features.astype(np.float32) @ weight.T + bias)
-    if (check := data.calibration_split) and not is_final:
-        own: Any = check.features if is_known else gather_features(group, features_of, check)
-        scores["check_score"] = float(((own @ weight.T + bias).argmax(1) == check.labels).mean())
+    calibration = data.calibration_split
+    if calibration and not is_final:
+        calibration_features: Any = (
+            calibration.features if has_features else gather_features(group, extractor, calibration)
+        )
+        predicted = (calibration_features @ weight.T + bias).argmax(1)
+        scores["check_score"] = float((predicted == calibration.labels).mean())
     return Probe(weight, bias, scores | {"ips": len(sample) / (time.perf_counter() - started)})

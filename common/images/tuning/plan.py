@@ -1,31 +1,56 @@
 """--budget: planning a fine-tuning from the number of training images."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import settings
 from common.images.protocols import ClassifierConfig, TuningConfig
 
-# For fewer training images than that: the frozen stages, the batch size and AdamW's rate.
-_BY_SIZE = {2_000: (3, 16, 3e-3), 10_000: (2, 32, 1e-3), np.inf: (1, 64, 1e-3)}
+
+class _Tier(NamedTuple):
+    """The plan for sets below a size. With more images, more of the network can be trained."""
+
+    image_limit: float
+    frozen_stages: int
+    batch_size: int
+    lr: float  # for AdamW
+
+
+_TIERS = (
+    _Tier(image_limit=2_000, frozen_stages=3, batch_size=16, lr=3e-3),
+    _Tier(image_limit=10_000, frozen_stages=2, batch_size=32, lr=1e-3),
+    _Tier(image_limit=np.inf, frozen_stages=1, batch_size=64, lr=1e-3),
+)
 # Random crops enlarge objects, so smaller ones match the test's scale, and cost half as much.
 _TRAIN_SHARE = 160 / 224
-_SAMPLES, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_500, 4, 10
+_MIN_TRAIN_SIDE = 8
+# At --budget 1, fine-tuning takes about this many samples, within these numbers of epochs.
+_TARGET_SAMPLES = 2_500
+_MIN_EPOCHS = 4
+_MAX_EPOCHS = 10
 
 
 def choose_for_size(images: int, side: int, budget: float) -> dict[str, Any]:
-    """Return the settings for a set of that size."""
-    frozen, batch_size, rate = next(row for size, row in _BY_SIZE.items() if images < size)
-    epochs = 1 + round(budget * min(max(_SAMPLES / images, _FEWEST_EPOCHS), _MOST_EPOCHS))
-    chosen = {"epochs": epochs, "eval_interval": epochs, "frozen_stages": frozen}
-    chosen["train_size"] = choose_train_side(side)
-    return chosen | {"keep_probe": epochs > 1, "batch_size": batch_size, "lr": rate}
+    """Return the settings for that many training images, which are tested at `side` pixels."""
+    tier = next(tier for tier in _TIERS if images < tier.image_limit)
+    usual_epochs = min(max(_TARGET_SAMPLES / images, _MIN_EPOCHS), _MAX_EPOCHS)
+    finetune_epochs = round(budget * usual_epochs)
+    epochs = 1 + finetune_epochs  # the first is the linear probe
+    return {
+        "epochs": epochs,
+        "eval_interval": epochs,
+        "frozen_stages": tier.frozen_stages,
+        "train_size": choose_train_side(side),
+        "keep_probe": finetune_epochs > 0,
+        "batch_size": tier.batch_size,
+        "lr": tier.lr,
+    }
 
 
-def choose_train_side(side: int) -> int:
-    return max(8, round(side * _TRAIN_SHARE))
+def choose_train_side(test_side: int) -> int:
+    return max(_MIN_TRAIN_SIDE, round(test_side * _TRAIN_SHARE))
 
 
 def offer_plan(config: TuningConfig, images: int, resumed: Mapping[str, Any]) -> settings.Offers:
