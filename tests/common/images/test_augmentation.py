@@ -21,7 +21,7 @@ def test_the_weight_of_the_second_label_is_its_images_share_of_the_pixels(kind):
     for position in range(200):
         samples = [Sample(0, (0, 0, position))] * 2
         mixed, targets = more.mix(batch, samples), more.targets(labels, samples)
-        assert targets.other.tolist() == [1, 0]
+        assert targets.second.tolist() == [1, 0]
         assert mixed[0].mean() / 255 == pytest.approx(targets.weights[0], abs=0.002)
         assert len(np.unique(mixed[0])) == 1 or kind == "cutmix"
         weights.append(targets.weights[0])
