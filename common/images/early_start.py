@@ -50,7 +50,10 @@ def prepared_images(
         yield
         return
     with sharing.one_command():
-        if config.data or config.dataset:
+        # A mistyped --checkpoint should be named before the images are read, which can take long.
+        # That is left to the command, since a run that resumes no longer needs its first weights.
+        lacks_weights = config.checkpoint is not None and not config.checkpoint.exists()
+        if (config.data or config.dataset) and not lacks_weights:
             located = sources.resolve_data_folder(config, locate)
             _open(command, located, scoring=scoring, takes_several=takes_several)
         yield
