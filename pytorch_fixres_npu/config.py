@@ -1,5 +1,6 @@
 """Every setting of the app. Defaults are the published training's."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from common.cli.options import name_data
 from common.images.options import reuse
 from common.images.transform import Transform, to_pixel_scale
 from common.run.verdict import Expected
-from common.settings import setting
+from common.settings import STORED, setting
 
 # These have the form and the tensors' names of torchvision's ResNet. Any other name is timm's.
 ARCHITECTURES = (
@@ -41,10 +42,12 @@ PREPROCESSING = (
     "resize",
     "crop_fraction",
     "whole_picture",
+    "aspect_ratio",
     "mean",
     "std",
     "interpolation",
 )
+SIDE_STEP = 32  # pixels; most backbones divide a side by this, so its multiples leave no margin
 FINETUNE_DEFAULTS = {"image_size": 384, "lr": 1e-3, "epochs": 1, "name": "finetune"}
 
 
@@ -210,6 +213,10 @@ class Config:
     group_by: str | None = reuse("group_by")
     score_seen: bool = reuse("score_seen")
     whole_picture: bool = reuse("whole_picture")
+    aspect_ratio: float = setting(
+        1.0, "with --whole-picture, the input's width over its height; its area stays about that "
+        "of --image-size (default with --budget: that of long images)", "network",
+        metavar="RATIO", trains=True, low=1 / 64, high=64)
     flip: bool = reuse("flip")
     check_augmentation: bool | None = reuse("check_augmentation")
     flip_vertical: bool = setting(
@@ -220,6 +227,9 @@ class Config:
     calibrate: bool = setting(
         False, "cross-validate the classifier, to list suspect labels, calibrate its probabilities "
         "and tell unknown images (default: with --budget)", "transfer", trains=True)
+    heads: bool = setting(
+        False, "whether the network has the pooled head and the patch head", STORED, trains=True,
+        kept_on_resume=True)
     layer_decay: float = setting(
         1.0, "factor on the learning rate for each group of layers further from the classifier",
         "training", metavar="FACTOR", trains=True, low=0.01, high=1)
@@ -283,7 +293,19 @@ class Config:
             self.resize,
             f"{self.interpolation}, antialiased as in Pillow",
         )
-        return centre_crop.to_whole_image() if self.whole_picture else centre_crop
+        if not self.whole_picture:
+            return centre_crop
+        height, width = self.compute_input_shape(self.image_size)
+        return centre_crop.to_whole_image(None if height == width else [height, width])
+
+    def compute_input_shape(self, side: int) -> tuple[int, int]:
+        """Return the height and width that have --aspect-ratio and about a square's area."""
+        if self.aspect_ratio == 1 or not self.whole_picture:
+            return side, side
+        stretch = math.sqrt(self.aspect_ratio)
+        height = SIDE_STEP * max(1, round(side / stretch / SIDE_STEP))
+        width = SIDE_STEP * max(1, round(side * stretch / SIDE_STEP))
+        return (side, side) if height == width else (height, width)
 
     @property
     def gradient_epochs(self) -> range:

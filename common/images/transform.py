@@ -26,19 +26,26 @@ class Transform:
     std: list[float]
     resize_side: str = "shorter"
     interpolation: str = "bilinear, antialiased as in Pillow"
+    rectangle: list[int] | None = None  # the input's height and width, where it is no square
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and the width of the network's input."""
+        height, width = self.rectangle or (self.size, self.size)
+        return height, width
 
     @property
     def filter(self) -> str:
         return self.interpolation.partition(",")[0]
 
-    def to_whole_image(self) -> "Transform":
-        """Return this transform without its crop: the whole image is resized to the square."""
-        return replace(self, crop=WHOLE, resize_to=self.size)
+    def to_whole_image(self, rectangle: list[int] | None = None) -> "Transform":
+        """Return this transform without its crop: the whole image is resized to the input."""
+        return replace(self, crop=WHOLE, resize_to=self.size, rectangle=rectangle)
 
     def compute_resized_size(self, width: int, height: int) -> tuple[int, int]:
         """Return an image's width and height once `resize_side` is `resize_to` long."""
         if self.crop == WHOLE:
-            return self.size, self.size
+            return self.shape[1], self.shape[0]
         side = height if self.resize_side == "height" else min(width, height)
         target = int(self.resize_to)
         return max(1, width * target // side), max(1, height * target // side)
@@ -65,6 +72,8 @@ class Transform:
 
     def crop_resized(self, resized: NDArray[np.uint8], shift: float = 0.0) -> NDArray[np.uint8]:
         """Crop resized pixels. `shift`, from -1 to 1, moves the crop across the side margins."""
+        if self.crop == WHOLE:
+            return resized
         missing = self.size - resized.shape[1]
         if missing > 0:  # a narrow portrait gets black bars
             resized = np.pad(resized, [(0, 0), (missing // 2, missing - missing // 2), (0, 0)])
@@ -83,7 +92,8 @@ class Transform:
         if self.crop == "fit":
             fitted = ImageOps.fit(image, (int(self.resize_to),) * 2, resampling)
             return np.asarray(fitted.resize(square, resampling))
-        return np.asarray(image.resize(square, resampling, self.compute_box(*image.size)))
+        height, width = self.shape
+        return np.asarray(image.resize((width, height), resampling, self.compute_box(*image.size)))
 
 
 def to_pixel_scale(values: Sequence[float], scale: float = 1 / 255) -> list[float]:

@@ -260,7 +260,7 @@ def _write_results(run: TrainingRun, state: State, meter: Meter, sweep: Sweep) -
             run.log.info(suspects.WITHHELD)
         else:
             sections |= suspects.publish(run.out, data.train, state.suspects)
-    details: dict[str, Any] = asdict(SummaryPart(sizes=sweep))
+    details: dict[str, Any] = asdict(SummaryPart(sizes=sweep, plan=state.plan))
     if trainer.scaler.is_enabled():
         details["skipped_steps"] = trainer.skipped_steps
     if config.multi_label:

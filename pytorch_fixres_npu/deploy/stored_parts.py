@@ -32,8 +32,10 @@ class CheckpointPart:
     trained_at: int | None = None  # in fine-tuning, the image size of the weights it began with
     set_aside: list[str] = field(default_factory=list)  # digests of the calibration split's files
     precision: str | None = None  # that the training computed in; never auto
+    plan: list[str] = field(default_factory=list)  # its decisions and their reasons, as sentences
 
 
 @dataclass(frozen=True)
 class SummaryPart:
     sizes: Sweep = field(default_factory=dict)
+    plan: list[str] = field(default_factory=list)  # its decisions and their reasons, as sentences

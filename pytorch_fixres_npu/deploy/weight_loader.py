@@ -22,7 +22,7 @@ from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import ARCHITECTURES, PREPROCESSING, Config, architecture_of
 from pytorch_fixres_npu.deploy.original_networks import fetch_weights
 from pytorch_fixres_npu.deploy.stored_parts import WeightsPart
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import heads, networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
 
@@ -59,8 +59,13 @@ class Weights:
             return False
         return self.class_count == len(classes)
 
+    @property
+    def has_heads(self) -> bool:
+        return heads.has_heads(self.weights)
+
     def build_network(self, size: int | None = None) -> Any:
-        return networks.create(self.architecture, self.class_count, weights=self.weights, size=size)
+        """Return the network, which is a `NetworkWithHeads` if the weights have heads."""
+        return heads.restore_network(self.architecture, self.class_count, self.weights, size)
 
     def build_backbone(self, size: int) -> Any:
         """Return the network with a small new classifier, for its features."""

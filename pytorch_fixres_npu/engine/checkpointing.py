@@ -19,6 +19,7 @@ from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers, scores
+from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.engine.suspects import Suspect
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import fine_tuning, networks
@@ -44,6 +45,8 @@ class State:
     # The suspects are the probe's, so they are None once the run has ended with another network.
     suspects: list[Suspect] | None = field(default_factory=list)
     confidence: Confidence | None = None
+    out_of_fold: OutOfFold | None = None  # on the main rank, after the last fit
+    plan: list[str] = field(default_factory=list)  # with --budget, its decisions and their reasons
 
 
 def start(
@@ -119,6 +122,8 @@ def resume(
         size_before_finetuning=last.manifest.read_part(CheckpointPart).trained_at,
         suspects=None if suspect_rows is None else [Suspect(*row) for row in suspect_rows],
         confidence=source.confidence,
+        out_of_fold=OutOfFold.from_tensors(content.get("out_of_fold")),
+        plan=last.manifest.read_part(CheckpointPart).plan,
     )
 
 
@@ -151,6 +156,7 @@ def _collect_content(state: State, weights: StateDict) -> dict[str, Any]:
         "skipped_steps": trainer.skipped_steps,
         "before": state.before_finetuning,
         "suspects": None if state.suspects is None else list(map(list, state.suspects)),
+        "out_of_fold": state.out_of_fold.to_tensors() if state.out_of_fold else [],
         "trained": [tensor.cpu() for tensor in trainer.average.spare] if trainer.average else [],
     }
 
@@ -162,6 +168,7 @@ def _build_manifest(state: State, weights: StateDict) -> dict[str, Any]:
         trained_at=state.size_before_finetuning,
         set_aside=calibration_split.file_digests() if calibration_split else [],
         precision=state.trainer.group.device.precision(config),
+        plan=state.plan,
     )
     manifest = weight_loader.describe(config, state.data.classes, weights)
     manifest |= state.data.to_manifest()

@@ -25,6 +25,7 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import cross_validation, suspects
 from pytorch_fixres_npu.engine.checkpointing import State
+from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.modeling import calibration, networks, ridge
 from pytorch_fixres_npu.modeling.objective import compute_loss_and_top1
 from pytorch_fixres_npu.modeling.ridge import Floats
@@ -154,6 +155,10 @@ def _fit_ridge(
         scaling = calibration.fit_scaling(outputs, held_out.targets, multi_label=config.multi_label)
         centres = cross_validation.compute_centres(features, sample)
         state.confidence = cross_validation.fit_confidence(config, held_out, centres, scaling)
+        logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
+        probabilities = logits.sigmoid() if config.multi_label else logits.softmax(1)
+        items = np.flatnonzero(np.isin(data.train.files, sample.files))[held_out.items]
+        state.out_of_fold = OutOfFold(items, held_out.targets, probabilities.numpy())
     else:
         scaling = calibration.choose_default_scaling(classes, multi_label=config.multi_label)
     classifier = classifier.rescale(scaling.scale, scaling.shift)

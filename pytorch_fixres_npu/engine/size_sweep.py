@@ -13,7 +13,7 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy.stored_parts import Sweep
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import heads, networks
 from pytorch_fixres_npu.modeling.networks import StateDict
 
 
@@ -45,7 +45,7 @@ def measure(
             if name in scores:
                 continue
             weights = networks.copy_weights(network) | dict(tensors)
-            variant = networks.create(config.model, classes, weights=weights, size=size)
+            variant = heads.restore_network(config.model, classes, weights, size)
             variant = group.device.place_network(variant)
             result = evaluation.evaluate(config_at_size, group, variant, loader, log)
             scores[name] = result.scores["top1"]

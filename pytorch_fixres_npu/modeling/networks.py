@@ -18,6 +18,7 @@ from pytorch_fixres_npu.config import ARCHITECTURES, PNASNET, architecture_of
 StateDict = Mapping[str, torch.Tensor]
 
 ANY_CLASS_COUNT = 2  # for a network whose classifier will not be used
+HEADS_PREFIX = "heads."  # of the tensors that modeling/heads.py adds to a backbone's
 
 
 def _build_resnet8(classes: int) -> nn.Module:
@@ -104,14 +105,19 @@ def classifier_names(architecture: str) -> tuple[str, ...]:
     return tuple(names or ("head",))
 
 
+def remove_heads(weights: StateDict) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(HEADS_PREFIX)}
+
+
 def remove_classifier(architecture: str, weights: StateDict) -> dict[str, torch.Tensor]:
-    """Return the weights without those of the classifier."""
-    prefixes = tuple(f"{name}." for name in classifier_names(architecture))
+    """Return the weights without those of the classifier and of the heads."""
+    prefixes = (HEADS_PREFIX, *(f"{name}." for name in classifier_names(architecture)))
     return {name: tensor for name, tensor in weights.items() if not name.startswith(prefixes)}
 
 
 def get_classifiers(architecture: str, network: nn.Module) -> list[Any]:
-    return [network.get_submodule(name) for name in classifier_names(architecture)]
+    backbone: Any = network.backbone if hasattr(network, "heads") else network
+    return [backbone.get_submodule(name) for name in classifier_names(architecture)]
 
 
 def count_classes(architecture: str, network: nn.Module) -> int:
