@@ -13,16 +13,28 @@ from common.run.verdict import Expected
 
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # label: x values, y values
 
+# A section under this title opens the report, in the place of the plain tiles of the scores.
+SCORE_TILES = "score tiles"
+
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1000px;
        margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: 0 } h2 { margin-top: 1.6em; border-bottom: 1px solid #d8dde4 }
-.cards, .pictures { display: flex; flex-wrap: wrap; gap: 12px }
+.cards, .pictures, .gallery { display: flex; flex-wrap: wrap; gap: 12px }
 .cards div { background: #f1f4f8; border-radius: 8px; padding: .6em 1.2em }
-.cards b { display: block; font-size: 1.6em }
+.cards b { display: block; font-size: 1.6em } .cards small { display: block }
 table { border-collapse: collapse } .scroll { max-height: 30em; overflow: auto }
 td, th { text-align: left; padding: .15em 1.6em .15em 0; vertical-align: top }
 figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
+.gallery figure { width: calc(var(--images) * 119px) } .gallery label { cursor: zoom-in }
+.gallery input { position: absolute; opacity: 0 }
+.views { display: flex; gap: 2px; height: 118px } :focus-visible + .views { outline: 2px solid }
+.views img { flex: 1; min-width: 0; object-fit: contain; background: #f1f4f8 }
+:checked + .views { position: fixed; inset: 0; z-index: 1; height: auto; gap: 1em;
+                    padding: 1em 1em 6em; background: #fff; cursor: zoom-out }
+:checked + .views img { background: none }
+figure:has(:checked) figcaption { position: fixed; inset: auto 0 .6em; z-index: 2;
+                                  font-size: 15px; text-align: center }
 .wide { width: 100% } .wide img { max-width: 100% }
 .chart { width: 490px; max-width: 100% } .wrong { color: #b3261e }
 .matrix { font-size: 13px } .matrix th { font-weight: normal; padding: .3em; text-align: right }
@@ -62,7 +74,8 @@ def draw_chart(
     for label, (x, y) in curves.items():
         axes.plot(x, y, marker=marker, label=label)
     axes.set(title=title, xlabel=x_label, yscale=y_scale)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if all(float(value).is_integer() for x, _ in curves.values() for value in x):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
@@ -80,13 +93,16 @@ def extract_curve(
 
 
 def draw_history(history: Sequence[Mapping[str, float]], *scores: str) -> str:
-    """Draw the training and validation curves of the loss and of each of the `scores`."""
+    """Draw the training and validation curves of the loss and of each of the `scores`.
+
+    One point is no curve, so a run of one epoch gets no chart.
+    """
     charts = []
     for score in dict.fromkeys(("loss", *scores)):
         curves = {}
         for split in ("train", "val"):
             epochs, values = extract_curve(history, f"{split}.{score}")
-            if epochs:
+            if len(epochs) > 1:
                 curves[split] = (epochs, values)
         if curves:
             charts.append(draw_chart(score, "epoch", curves))
@@ -119,15 +135,23 @@ def _format_verdict(summary: Summary, expected: Expected | None) -> str:
     return f"<p>Verdict: <b>{summary.verdict}</b>. {claim}</p><ul>{departures}</ul>"
 
 
-def _format_main_numbers(summary: Summary) -> str:
-    """Return a tile for each score, and for the run's size and speed."""
-    scores = flatten_scores(summary.metrics)
-    numbers: dict[str, object] = {name: f"{value:.4f}" for name, value in scores.items()}
-    numbers["examples"] = summary.examples
-    numbers["seconds"] = summary.seconds
-    numbers["samples/s"] = summary.throughput
-    tiles = "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in numbers.items())
-    return f'<div class="cards">{tiles}</div>'
+def format_tile(name: str, value: object, note: str = "") -> str:
+    """Return one of the large numbers that open a report."""
+    small_print = f"<small>{escape(note)}</small>" if note else ""
+    return f"<div><b>{value}</b>{escape(name)}{small_print}</div>"
+
+
+def _format_main_numbers(summary: Summary, score_tiles: str | None) -> str:
+    """Return a tile for each score, unless those are given, and for the run's size and speed."""
+    if score_tiles is None:
+        scores = flatten_scores(summary.metrics)
+        score_tiles = "".join(format_tile(name, f"{value:.4f}") for name, value in scores.items())
+    run_tiles = (
+        format_tile("examples", summary.examples)
+        + format_tile("seconds", summary.seconds)
+        + format_tile("samples/s", summary.throughput)
+    )
+    return f'<div class="cards">{score_tiles}{run_tiles}</div>'
 
 
 def write(
@@ -135,13 +159,15 @@ def write(
 ) -> None:
     """Write a run's report: its warnings, verdict and scores, then the `sections`."""
     data = "a generated sample" if summary.data == "sample" else str(summary.data)
+    all_sections = dict(sections)
+    score_tiles = all_sections.pop(SCORE_TILES, None)
     opening = (
         f"<p>Data: {escape(data)}</p>"
         + format_warnings(summary.warnings)
         + _format_verdict(summary, expected)
-        + _format_main_numbers(summary)
+        + _format_main_numbers(summary, score_tiles)
     )
     facts = {"command": summary.command, "weights_sha256": summary.weights_sha256}
     facts |= summary.hardware | summary.versions
-    all_sections = {**sections, "This run": format_table((), facts.items())}
+    all_sections["This run"] = format_table((), facts.items())
     write_page(path, f"{summary.app}: {summary.recipe}", opening, all_sections)

@@ -1,21 +1,20 @@
 """The sections of a classifier's report that show where its data can be improved."""
 
-import io
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 
 import numpy as np
-from PIL import ImageOps
 
-from common.images.results.scoring import ClassificationMetrics, wilson_interval
+from common.images.results import gallery
+from common.images.results.scoring import ClassificationMetrics, mean_interval, wilson_interval
 from common.images.splits import Split
-from common.run.report import embed_image, format_table
+from common.run.report import SCORE_TILES, format_table, format_tile
 
 _MATRIX_CLASSES = 20  # at most
 _IMAGES_SHOWN = 16  # in a section
-_THUMBNAIL_SIZE = (112, 112)
+_TOP5_CLASSES = 5  # with no more classes than these, top-5 is always 1
 _MIN_CONFIDENCE = 0.5  # with which a network must contradict a label
 _BLUE = "31 119 180"
 _RED = "214 39 40"
@@ -24,11 +23,19 @@ Pairs = Counter[tuple[int, int]]  # examples by label and prediction
 
 
 def build_sections(
-    meter: ClassificationMetrics, val: Split, classes: Sequence[str]
+    meter: ClassificationMetrics,
+    val: Split,
+    classes: Sequence[str],
+    draw_overlay: gallery.DrawOverlay | None = None,
 ) -> dict[str, str]:
-    """Return the HTML of each section, by its title."""
+    """Return the HTML of each section, by its title. `draw_overlay` adds heat maps."""
     pairs = Counter(zip(val.labels.tolist(), meter.predicted.tolist(), strict=True))
+    scores = meter.scores()
+    if len(classes) <= _TOP5_CLASSES:
+        del scores["top5"]
+    interval = _compute_interval(meter, score_name=next(iter(scores)))
     sections = {
+        SCORE_TILES: format_score_tiles(scores, interval),
         "Scores by class": _format_class_scores(pairs, classes),
         "Confusion matrix": _format_confusion_matrix(pairs, classes),
     }
@@ -44,8 +51,28 @@ def build_sections(
     }
     for title, items in galleries.items():
         if items:
-            sections[title] = _format_images(meter, val, classes, items)
+            figures = [_describe_image(meter, classes, item) for item in items]
+            sections[title] = gallery.format_gallery(val, figures, draw_overlay)
     return sections
+
+
+def _compute_interval(meter: ClassificationMetrics, score_name: str) -> tuple[float, float]:
+    """Return the 95% interval of "balanced_accuracy" or of "top1"."""
+    is_right = meter.predicted == meter.labels
+    if score_name == "top1":
+        return wilson_interval(float(is_right.mean()), len(is_right))
+    _, class_of_image, counts = np.unique(meter.labels, return_inverse=True, return_counts=True)
+    recalls = np.bincount(class_of_image, weights=is_right) / counts
+    return mean_interval(recalls.tolist(), counts.tolist())
+
+
+def format_score_tiles(scores: Mapping[str, float], interval: tuple[float, float]) -> str:
+    """Return a tile for each score. The first score leads, and has the 95% `interval`."""
+    lead, *others = scores
+    low, high = interval
+    tiles = [format_tile(lead, f"{scores[lead]:.4f}", f"95% interval: {low:.3f} to {high:.3f}")]
+    tiles += [format_tile(name, f"{scores[name]:.4f}") for name in others]
+    return "".join(tiles)
 
 
 def find_likely_wrong_labels(meter: ClassificationMetrics) -> list[int]:
@@ -139,25 +166,15 @@ def _format_cell(count: int, total: int, *, is_right: bool) -> str:
     return f'<td style="background: rgb({colour} / {opacity:.2f})">{count}</td>'
 
 
-def _format_images(
-    meter: ClassificationMetrics, val: Split, classes: Sequence[str], items: Iterable[int]
-) -> str:
-    """Return thumbnails, each with its label's probability and any other class that won."""
-    figures = []
-    for item in items:
-        content = io.BytesIO()
-        name = escape(val.files[item])
-        ImageOps.fit(val.image(item), _THUMBNAIL_SIZE).save(content, "JPEG")
-        label = val.labels[item]
-        predicted = meter.predicted[item]
-        confidence = meter.confidences[item]
-        lines = [f"{escape(classes[label])} {math.exp(-meter.losses[item]):.0%}"]
-        if predicted != label:
-            share = "" if math.isnan(confidence) else f" {confidence:.0%}"
-            lines.append(
-                f'<span class="wrong">taken for {escape(classes[predicted])}{share}</span>'
-            )
-        caption = "<br>".join([*lines, f"<small>{name}</small>"])
-        thumbnail = embed_image(content, "jpeg", f'alt="{name}"')
-        figures.append(f"<figure>{thumbnail}<figcaption>{caption}</figcaption></figure>")
-    return f'<div class="pictures">{"".join(figures)}</div>'
+def _describe_image(
+    meter: ClassificationMetrics, classes: Sequence[str], item: int
+) -> gallery.Figure:
+    """Return an image's figure, with its label's probability and any other class that won."""
+    label = meter.labels[item]
+    predicted = meter.predicted[item]
+    confidence = meter.confidences[item]
+    objection = ""
+    if predicted != label:
+        share = "" if math.isnan(confidence) else f" {confidence:.0%}"
+        objection = f"taken for {classes[predicted]}{share}"
+    return gallery.Figure(item, f"{classes[label]} {math.exp(-meter.losses[item]):.0%}", objection)

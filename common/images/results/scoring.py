@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 _SMALLEST_CLEAR_LOSS = 0.01  # of top-1
 _Z_95 = 1.96  # standard deviations on each side of a 95% interval
+METER_COLUMNS = 5  # of `ClassificationMetrics.table`; a subclass may add its own after them
 
 
 def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
@@ -30,7 +31,7 @@ class ClassificationMetrics:
     def __init__(self, labels: NDArray[np.int64]) -> None:
         self.labels = labels
         # Times seen, predicted class, in top 5, loss, probability of the predicted class.
-        self.table = np.zeros((len(labels), 5))
+        self.table = np.zeros((len(labels), METER_COLUMNS))
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
         """Record a batch and return its scores."""
@@ -49,7 +50,7 @@ class ClassificationMetrics:
         is_in_top5 = (best == self.labels[items][:, None]).any(axis=1)
         if confidences is None:
             confidences = np.full(len(items), np.nan)
-        self.table[items] += np.column_stack(
+        self.table[items, :METER_COLUMNS] += np.column_stack(
             [np.ones(len(items)), best[:, 0], is_in_top5, losses, confidences]
         )
         return self._compute_scores(items)
@@ -82,6 +83,19 @@ def wilson_interval(share: float, examples: int) -> tuple[float, float]:
     centre = share + weight / 2
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return max(0.0, (centre - half) / (1 + weight)), min(1.0, (centre + half) / (1 + weight))
+
+
+def mean_interval(shares: Sequence[float], examples: Sequence[int]) -> tuple[float, float]:
+    """Return the 95% interval of the mean of independent shares, such as the classes' recalls.
+
+    On each side, the margins of their Wilson intervals add in squares (Zou et al., 2009). So a
+    small class widens the interval, also where all its examples are right.
+    """
+    lows, highs = np.transpose(list(map(wilson_interval, shares, examples)))
+    mean = float(np.mean(shares))
+    margin_below = float(np.linalg.norm(lows - shares)) / len(shares)
+    margin_above = float(np.linalg.norm(highs - shares)) / len(shares)
+    return mean - margin_below, mean + margin_above
 
 
 def is_clearly_below(top1: float, examples: int, before: float) -> bool:
