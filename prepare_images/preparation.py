@@ -6,6 +6,7 @@ import numpy as np
 
 from common.data import seen
 from common.errors import UsageError
+from common.images.class_lists import one_class_error
 from common.images.index import request
 from common.images.index.record import Description, Index, choose_scored_split
 from common.images.reading import inspection, survey
@@ -40,10 +41,7 @@ def _require_images(listing: Listing, entries: list[Entry], options: Options) ->
     """Refuse these cases before the files are read, which takes long."""
     classes = {label for entry in listing.used("train") for label in entry.labels}
     if len(classes) == 1 and options.purpose != request.SCORE:
-        raise UsageError(
-            f"{listing.root / listing.folders['train']} has images of one class only "
-            f"({classes.pop()}). Give --data the folder that holds two or more class folders."
-        )
+        raise one_class_error(listing.root / listing.folders["train"], classes.pop())
     if not entries:
         raise UsageError(f"{listing.root} has no labelled images. Check the labels and the splits.")
 

@@ -108,6 +108,16 @@ def read_class_list(path: Path, known: Collection[str] = ()) -> ClassList:
     return ClassList(names, listed.first_number)
 
 
+def one_class_error(place: object, name: str, remedy: str = "") -> UsageError:
+    """Return the refusal of training images that all have one class."""
+    remedy = remedy or "Add training images of another class, such as the defects to be found."
+    return UsageError(
+        f"{place} has training images of one class only ({name}). A classifier learns what tells "
+        "two or more classes apart, so it cannot learn from normal images alone to find the "
+        f"others. {remedy}"
+    )
+
+
 def several_labels_error(place: object, example: str) -> UsageError:
     return UsageError(
         f"{place} gives an image several labels, as in {example!r}. The FixRes app learns those, "

@@ -138,10 +138,7 @@ def _check_trainable(data: ImageData, *, scoring: bool) -> ImageData:
     if not len(data.train):
         raise UsageError(f"{data.train.root} has no training images. Mark some rows as train.")
     if np.count_nonzero(counts) < 2:
-        raise UsageError(
-            f"{data.train.root} has images of one class only ({data.classes[counts.argmax()]}). "
-            "Give --data the folder that holds two or more class folders."
-        )
+        raise class_lists.one_class_error(data.train.root, data.classes[counts.argmax()])
     if scoring and not len(data.val):
         raise UsageError(
             f"{data.train.root} has no validation images. Add val/, more images to a class, or "

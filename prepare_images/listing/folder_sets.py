@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common.data.folders import describe_others, walk
 from common.errors import UsageError
-from common.images.class_lists import ClassList
+from common.images.class_lists import ClassList, one_class_error
 from common.images.index import plain_folders, request
 from prepare_images.entries import Entry, Listing
 from prepare_images.listing import layout
@@ -105,6 +105,21 @@ class FolderSet:
             )
         return classes
 
+    def _refuse_one_class(self) -> None:
+        """Refuse it here, or the scored split's other classes would be taken for misspelt ones."""
+        (name,) = self._listing.classes
+        remedy = ""
+        if len(layout.list_subfolders(self._source.path / name)) > 1:
+            remedy = f"If the folders inside {name}/ are the classes, move them up beside it."
+        for folder in self._folders.values():
+            others = [other for other in layout.list_subfolders(folder.path) if other != name]
+            if others and folder is not self._source and not self._train_table:
+                remedy = (
+                    f"Move some images of each class in {folder.folder}/, such as {others[0]}, "
+                    f"into {self._source.folder}/."
+                )
+        raise one_class_error(self._source.path, name, remedy)
+
     def _choose_scored_split(self) -> str | None:
         """Return the split whose folder is scored. Test may be asked for, or stand for val."""
         test = self._folders.get("test")
@@ -169,6 +184,8 @@ class FolderSet:
         ):
             table = self._read_table(self._source, self._train_table)
         listing.classes = listing.classes or self._find_classes(table)
+        if self._trains and len(listing.classes) == 1:
+            self._refuse_one_class()
         scored = self._choose_scored_split()
         self._note_roles(scored)
         labelled = []

@@ -8,7 +8,7 @@ from pathlib import Path
 from common.data.names import NameIndex
 from common.data.threads import progress_bar
 from common.errors import UsageError
-from common.images.class_lists import ClassList, several_labels_error
+from common.images.class_lists import ClassList, one_class_error, several_labels_error
 from common.images.index import request
 from common.images.reading.contents import Extent
 from prepare_images.entries import Entry, Listing
@@ -140,6 +140,8 @@ def list_shards(
             "KEY.cls, KEY.json or KEY.txt, or lies in its class's folder."
         )
     class_list = class_list or ClassList((train if train.labelled else val).find_classes())
+    if needs_train and options.purpose != request.SCORE and len(class_list.names) == 1:
+        raise one_class_error(root, class_list.names[0])
     listing = Listing(root, class_list.names, folders={"train": ""})
     listing.entries = train.make_entries("train", class_list)
     listing.members = {file: image.member for file, image in train.labelled.items()}

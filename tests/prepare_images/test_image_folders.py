@@ -164,3 +164,17 @@ def test_hugging_faces_metadata_is_found_beside_its_pictures(tmp_path):
     (tmp_path / "train/metadata.jsonl").write_text(lines)
     data = list_images(tmp_path)
     assert (data.classes, labelled(data.train)) == (["cat", "dog"], {"1.jpg": 1, "2.jpg": 0})
+
+
+@pytest.mark.parametrize(
+    ("names", "remedy"),
+    [
+        (["train/good/1.jpg", "val/good/2.jpg", "val/crack/3.jpg"], "val/, such as crack, into tr"),
+        (["train/good/1.jpg", "test/good/2.jpg", "test/crack/3.jpg"], "test/, such as crack"),
+        (["good/1.jpg", "good/2.jpg"], "Add training images of another class"),
+        (["good/a/1.jpg", "good/b/2.jpg"], "If the folders inside good/ are the classes"),
+    ],
+)
+def test_one_class_is_refused_with_its_cause(tmp_path, names, remedy):
+    with pytest.raises(UsageError, match=rf"one class only \(good\).*tells two or more.*{remedy}"):
+        list_images(tree(tmp_path, *names))
