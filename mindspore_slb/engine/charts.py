@@ -72,7 +72,7 @@ def _draw_temperature(schedule: Schedule) -> str:
 
 def _draw_soft_and_hard_top1(history: History) -> str:
     scored = [entry for entry in history if "val.top1" in entry]
-    if not scored:
+    if len(scored) < 2:  # one point is no curve
         return ""
     epochs = [entry["epoch"] + 1 for entry in scored]
     hard = [entry["val.top1"] for entry in scored]
