@@ -64,6 +64,7 @@ class Rule:
     kept_on_resume: bool = False  # a run that resumes keeps the value that it had
     names_weights: bool = False  # it names the weights that a command starts from
     once: bool = False  # a second value is refused, where otherwise the last one counts
+    adds_up: bool = False  # the texts of a repeated flag are joined with commas
     overflows_to: str = ""  # the setting that takes further values, in a command that has it
     writes: bool = False  # it names a place that a run writes to, besides --out
 

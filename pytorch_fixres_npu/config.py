@@ -227,6 +227,10 @@ class Config:
     calibrate: bool = setting(
         False, "cross-validate the classifier, to list suspect labels, calibrate its probabilities "
         "and tell unknown images (default: with --budget)", "transfer", trains=True)
+    target_recall: str | None = setting(
+        None, "flag the images of a class from a threshold that catches this share of them, as in "
+        "defect=0.95; with commas between several classes", "transfer", metavar="CLASS=RECALL",
+        trains=True, kept_on_resume=True, adds_up=True)
     heads: bool = setting(
         False, "whether the network has the pooled head and the patch head", STORED, trains=True,
         kept_on_resume=True)

@@ -33,7 +33,7 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import planning
+from pytorch_fixres_npu.engine import planning, target_recall
 from pytorch_fixres_npu.modeling import networks
 
 _CROP_SETTINGS = ("train_size", "crop_scale", "jitter", "flip_vertical")
@@ -73,6 +73,7 @@ def for_training(config: Config, group: ProcessGroup) -> TrainingInputs:
     data = classification.load_for_training(config, group, parent_manifest, takes_several=True)
     config = _resolve_classifier(config, data, saved_settings, source)
     check_class_limit(config, len(data.classes))
+    config = _resolve_target_recall(config, data, source)
     crop_settings = () if config.is_finetune else _CROP_SETTINGS
     inherited = inheritance.offer_inherited(config, saved_settings, parent_manifest, crop_settings)
     config = settings.resolve(config, **inherited)
@@ -148,6 +149,25 @@ def _resolve_classifier(
         config = settings.resolve(config, plan={"calibrate": True})
     if config.calibrate:
         config = settings.resolve(config, plan={"adapt": True})
+    return config
+
+
+def _find_target_recall(source: Weights) -> str | None:
+    if not (source.confidence and source.manifest):
+        return None
+    return target_recall.format_targets(source.confidence, source.manifest.classes)
+
+
+def _resolve_target_recall(config: Config, data: ImageData, source: Weights | None) -> Config:
+    """Keep the targets of weights for the same classes, and refuse any that cannot hold."""
+    if source and config.calibrate and source.has_classifier_for(data.classes):
+        config = settings.resolve(config, parent={"target_recall": _find_target_recall(source)})
+    if config.target_recall:
+        if not config.calibrate:
+            raise UsageError(
+                "--target-recall needs the cross-validation of --calibrate. Use --recipe own-data."
+            )
+        target_recall.find_targets(config.target_recall, data)
     return config
 
 
@@ -234,6 +254,7 @@ def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, 
     multi_label = source.description.network.multi_label
     if multi_label is not None:
         offered["multi_label"] = multi_label
+    config = settings.overrule(config, weights={"target_recall": _find_target_recall(source)})
     return _resolve_from_weights(config, source, offered), source
 
 

@@ -159,11 +159,15 @@ def _parse(
 def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any:
     """Return a setting's value from all its occurrences.
 
-    Lists of paths add up. Otherwise the last under each spelling counts, and they must agree.
+    Lists of paths add up, and so do texts whose rule says so. Otherwise the last under each
+    spelling counts, and they must agree.
     """
     if typing.get_type_hints(schema)[name] == tuple[Path, ...]:
         paths = [path for occurrence in occurrences for path in occurrence.words]
         return convert(schema, name, paths, flag(name))
+    if get_rules(schema)[name].adds_up:
+        texts = [occurrence.words for occurrence in occurrences]
+        return convert(schema, name, ",".join(texts), flag(name))
     is_single_use = get_rules(schema)[name].once
     last_by_spelling = dict(occurrences)
     as_typed = {}  # how the user wrote each distinct value

@@ -33,6 +33,7 @@ class Prediction(NamedTuple):
     scores: list[float]  # their probabilities
     unknown: bool = False  # whether it is like no training image; only calibrated exports tell
     labels: list[str] | None = None  # all that apply, where an image may have several
+    flagged: list[str] | None = None  # the classes that reach the threshold of their target recall
 
     @property
     def label(self) -> str:
@@ -151,6 +152,7 @@ class Classifier:
         part = self.manifest.read_part(ClassifierPart)
         self.inference = part.inference
         self._thresholds = part.confidence.thresholds if part.confidence else None
+        self._recall_thresholds = part.confidence.recall_thresholds if part.confidence else None
         self.file = path if _find_reader(path) else self._choose_file(path, int8=int8)
         self.classes: list[str] = list(self.manifest.classes)
         self.reading = pixels.stored_reading(self.manifest)
@@ -191,7 +193,12 @@ class Classifier:
             for image in self._decode_all(pictures):
                 probabilities, unknown = session.run_calibrated(image)
                 records += scoring.list_calibrated_predictions(
-                    [""], probabilities, unknown, self.classes, self._thresholds
+                    [""],
+                    probabilities,
+                    unknown,
+                    self.classes,
+                    self._thresholds,
+                    self._recall_thresholds,
                 )
         else:
             logits = self.logits(pictures)

@@ -13,6 +13,8 @@ class Confidence:
 
     file: str
     thresholds: list[float] | None  # for each class, if an image may have several labels
+    # For each class, the probability from which an image is flagged, if the class has one.
+    recall_thresholds: list[float | None] | None = None
 
 
 @dataclass(frozen=True)

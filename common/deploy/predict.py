@@ -66,6 +66,8 @@ def predict(config: Any, places: Sequence[Path], *, int8: bool = True) -> None:
             record["unknown"] = prediction.unknown
         if prediction.labels is not None:
             record["labels"] = [new_names[name] for name in prediction.labels]
+        if prediction.flagged is not None:
+            record["flagged"] = [new_names[name] for name in prediction.flagged]
         records.append(record)
     prediction_file.write(config.out, records)
 

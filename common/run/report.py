@@ -36,7 +36,8 @@ figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 figure:has(:checked) figcaption { position: fixed; inset: auto 0 .6em; z-index: 2;
                                   font-size: 15px; text-align: center }
 .wide { width: 100% } .wide img { max-width: 100% }
-.chart { width: 490px; max-width: 100% } .wrong { color: #b3261e }
+.chart { width: 490px; max-width: 100% } .chart h3 { margin: 1em 0 0; font-size: 15px }
+.wrong { color: #b3261e }
 .matrix { font-size: 13px } .matrix th { font-weight: normal; padding: .3em; text-align: right }
 .matrix td { min-width: 2.4em; padding: .3em 0; text-align: center; border: 1px solid #eef1f5 }
 .matrix th:has(span) { vertical-align: bottom; text-align: center; padding: .5em 0 }
@@ -63,9 +64,14 @@ def embed_image(content: io.BytesIO, kind: str, attributes: str) -> str:
 
 
 def draw_chart(
-    title: str, x_label: str, curves: Curves, y_scale: str = "linear", marker: str = "."
+    title: str,
+    x_label: str,
+    curves: Curves,
+    y_scale: str = "linear",
+    marker: str = ".",
+    points: Mapping[str, tuple[float, float]] | None = None,
 ) -> str:
-    """Return a line chart of the `curves`, as an embedded SVG image."""
+    """Return a line chart of the `curves`, with any labelled `points`, as an embedded SVG image."""
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
     from matplotlib.ticker import MaxNLocator
 
@@ -73,8 +79,10 @@ def draw_chart(
     axes = figure.subplots()
     for label, (x, y) in curves.items():
         axes.plot(x, y, marker=marker, label=label)
+    for label, point in (points or {}).items():
+        axes.plot(*point, "o", label=label)
     axes.set(title=title, xlabel=x_label, yscale=y_scale)
-    if all(float(value).is_integer() for x, _ in curves.values() for value in x):
+    if all(isinstance(x[0], int) for x, _ in curves.values()):  # such as epochs
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)

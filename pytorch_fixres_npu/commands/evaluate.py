@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from common import settings
+from common import editable_files, settings
 from common.run.evaluation_run import EvaluationRun
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
@@ -10,7 +10,8 @@ from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import SummaryPart
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import evaluation, size_sweep
+from pytorch_fixres_npu.engine import evaluation, overlays, size_sweep, target_recall
+from pytorch_fixres_npu.engine.assessment import IMAGE_TABLE, Assessment
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
@@ -21,6 +22,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     if config.expected and not source.manifest:
         run.compare_with_recipe(data.val.list_files(), data.used_classes)
     with run.open(config, config.report_file) as log:
+        if run.out:
+            editable_files.check([run.out / IMAGE_TABLE])
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(
             f"Evaluating {config.pretrained or source.path} at {config.image_size} px "
@@ -38,23 +41,28 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
             config, group, network, data.val, before_finetuning, config.sizes, known_scores
         )
 
-        def render_sections() -> dict[str, str]:
-            thresholds = source.confidence.label_thresholds if source.confidence else None
-            class_sections = meter.sections(data.val, data.classes, thresholds)
-            return size_sweep.render_section(sweep) | class_sections
+        assessment = Assessment(meter, data.val, data.classes, source.confidence)
+        run.warnings += tuple(assessment.list_warnings())
+        if run.out:
+            editable_files.write_or_divert(run.out / IMAGE_TABLE, assessment.encode_image_table())
 
+        def render_sections() -> dict[str, str]:
+            draw_overlay = overlays.make_drawer(config, group, network, data.val)
+            return size_sweep.render_section(sweep) | assessment.render_sections(draw_overlay)
+
+        details = {"input_size": config.image_size, **asdict(SummaryPart(sizes=sweep))}
         passes_in_sweep = sum(len(scores_at_size) for scores_at_size in sweep.values())
         result = run.finish(
             meter.scores(),
             len(data.val),
             weight_loader.digest(source.weights),
             render_sections,
-            {"input_size": config.image_size, **asdict(SummaryPart(sizes=sweep))},
+            details | assessment.to_summary(),
             passes=max(1, passes_in_sweep),
         )
     if sweep:
         log.info(size_sweep.describe(sweep))
-    log.info(result)
+    log.info(target_recall.describe(assessment.outcomes) + result)
     if sweep and not run.out:
         log.info("With --out DIR this also writes a report with the plot.")
     log.info_on_pipe(_format_as_reference(scores))

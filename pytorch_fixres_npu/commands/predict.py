@@ -22,7 +22,7 @@ _HEADER = ("file", "label", "score", "unknown")
 
 
 def _to_table_row(prediction: Mapping[str, Any]) -> tuple[csv_files.Cell, ...]:
-    """Return an image's row. Its label is the likeliest class, or several labels joined by |."""
+    """Return an image's row. Its label is the first class, or several labels joined by |."""
     labels = prediction.get("labels", prediction["classes"][:1])
     return prediction["file"], "|".join(labels), prediction["scores"][0], prediction.get("unknown")
 
@@ -51,6 +51,7 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
                     is_unknown.numpy(),
                     classes,
                     confidence.label_thresholds,
+                    confidence.list_recall_thresholds(len(classes)),
                 )
             else:
                 predictions += scoring.list_predictions(files, logits, classes)

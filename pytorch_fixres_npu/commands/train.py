@@ -24,11 +24,15 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import (
     checkpointing,
     evaluation,
+    overlays,
     planning,
     probe,
+    report_sections,
     size_sweep,
     suspects,
+    target_recall,
 )
+from pytorch_fixres_npu.engine.assessment import Assessment
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
 from pytorch_fixres_npu.engine.epoch import train_one_epoch
 from pytorch_fixres_npu.engine.scores import Meter, name_lead_score, name_validation_lead
@@ -63,10 +67,11 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
 
 
 def _describe_findings(run: TrainingRun, config: Config) -> str:
-    """Return the lines above a run's result: top-1 by test size, and the suspect labels' file."""
+    """Return the lines above a run's result: top-1 by size, target recalls and the suspects."""
     text = ""
     if sweep := run.summary.read_part(SummaryPart).sizes:
         text += size_sweep.describe(sweep) + "\n"
+    text += target_recall.describe(run.summary.read_part(target_recall.OutcomesPart).target_recall)
     suspects_file = run.out / suspects.FILE
     if config.calibrate and suspects_file.exists():
         text += f"Training labels to check: {summaries.shorten_path(suspects_file)}\n"
@@ -129,6 +134,8 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
         is_probe_restored = _restore_probe_if_better(run, state, epoch, check_score)
         if epoch + 1 == config.epochs and config.gradient_epochs and not is_probe_restored:
             state.suspects = None  # the probe listed them, and the run ends with another network
+        if epoch + 1 == config.epochs:
+            _choose_recall_thresholds(state)
         values = {f"train.{name}": value for name, value in train_scores.items()}
         log.record([epoch], values, f"\nEpoch {epoch}: {train_scores['ips']:.1f} fps\n")
 
@@ -143,6 +150,16 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
         meter = validate().meter
     log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
     return meter
+
+
+def _choose_recall_thresholds(state: State) -> None:
+    """With --target-recall, add the thresholds to what the last fit has left on the main rank."""
+    text = state.trainer.config.target_recall
+    if text and state.confidence and state.out_of_fold:
+        recalls = target_recall.find_targets(text, state.data)
+        state.confidence = target_recall.add_thresholds(
+            state.confidence, recalls, state.out_of_fold
+        )
 
 
 def _is_validation_due(config: Config, epoch: int) -> bool:
@@ -252,20 +269,28 @@ def _write_results(run: TrainingRun, state: State, meter: Meter, sweep: Sweep) -
     trainer = state.trainer
     config = trainer.config
     data = state.data
-    sections = size_sweep.render_section(sweep)
+    assessment = Assessment(meter, data.val, data.classes, state.confidence)
+    if state.confidence and state.out_of_fold:
+        run.warnings += target_recall.check_training_examples(
+            state.confidence, state.out_of_fold, data.classes
+        )
+    run.warnings += assessment.list_warnings()
+    if not config.multi_label:
+        diagnosis.add_warnings(run, config, data, meter)
+
+    sections = report_sections.render_plan(state.plan) | size_sweep.render_section(sweep)
     lead = name_validation_lead(config, data.val)
     sections["Curves"] = report.draw_history(run.progress.history, lead, "top1")
+    draw_overlay = overlays.make_drawer(config, trainer.group, trainer.network, data.val)
+    sections |= assessment.render_sections(draw_overlay)
     if config.calibrate and config.fit_classifier:
         if state.suspects is None:
             run.log.info(suspects.WITHHELD)
         else:
             sections |= suspects.publish(run.out, data.train, state.suspects)
+
     details: dict[str, Any] = asdict(SummaryPart(sizes=sweep, plan=state.plan))
+    details |= assessment.to_summary()
     if trainer.scaler.is_enabled():
         details["skipped_steps"] = trainer.skipped_steps
-    if config.multi_label:
-        thresholds = state.confidence.label_thresholds if state.confidence else None
-        sections |= meter.sections(data.val, data.classes, thresholds)
-        run.finish(meter.scores(), sections, **details)
-    else:
-        diagnosis.finish(run, config, data, meter, sections, **details)
+    run.finish(meter.scores(), sections, **details)

@@ -119,8 +119,11 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
     manifest = weight_loader.describe(config, classes, networks.copy_weights(network))
     metadata = {name: json.dumps(manifest[name]) for name in ("classes", "preprocessing")}
     if confidence:
-        thresholds = confidence.label_thresholds
-        manifest["confidence"] = {"file": standalone.FILE, "thresholds": thresholds}
+        manifest["confidence"] = {
+            "file": standalone.FILE,
+            "thresholds": confidence.label_thresholds,
+            "recall_thresholds": confidence.list_recall_thresholds(len(classes)),
+        }
 
     @torch.no_grad()
     def write(staging: Path) -> None:

@@ -86,6 +86,7 @@ def assemble(traced: bytes, config: Config, classes: list[str], confidence: Conf
     metadata = {
         "classes": classes,
         "thresholds": confidence.label_thresholds,
+        "recall_thresholds": confidence.list_recall_thresholds(len(classes)),
         "size": config.image_size,
     }
     helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})

@@ -15,7 +15,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine.scores import Meter, MultiLabelMeter, SingleLabelMeter
+from pytorch_fixres_npu.engine.scores import Meter, create_meter
 from pytorch_fixres_npu.modeling import networks
 
 
@@ -55,11 +55,7 @@ def evaluate(
     """Evaluate on the loader's split. Every rank calls it, and gets the results of all images."""
     started = time.perf_counter()
     split = loader.split
-    meter: Meter
-    if config.multi_label:
-        meter = MultiLabelMeter(config, split, networks.count_classes(config.model, network))
-    else:
-        meter = SingleLabelMeter(split.labels)
+    meter = create_meter(config, split, networks.count_classes(config.model, network))
     for items, logits in compute_logits(config, group, network, loader, log):
         meter.add(items, logits)
     meter.table = group.all_reduce_sum(meter.table)  # the rows of other ranks are zero here

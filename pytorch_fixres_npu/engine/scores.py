@@ -11,14 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import settings
-from common.images.results import class_report
-from common.images.results.scoring import ClassificationMetrics
+from common.images.results import class_report, gallery
+from common.images.results.scoring import (
+    METER_COLUMNS,
+    ClassificationMetrics,
+    log_softmax,
+    mean_interval,
+)
 from common.images.splits import Split
 from common.run import report
 from pytorch_fixres_npu.config import Config
 
 _UNEQUAL_RATIO = 2  # classes are unequal if the largest has over this many times the smallest's
 _CALIBRATION_BINS = 15
+_IMAGES_SHOWN = 16
 DEFAULT_THRESHOLD = 0.5  # the probability from which one of several labels counts as predicted
 
 Mask = NDArray[np.bool_]
@@ -103,6 +109,24 @@ def compute_lead_score(config: Config, targets: Mask, outputs: NDArray[Any]) -> 
 class SingleLabelMeter(ClassificationMetrics):
     """Collects the results of images that each have one class."""
 
+    def __init__(self, labels: NDArray[np.int64], probability_columns: int = 0) -> None:
+        """Given the number of classes as `probability_columns`, it keeps every probability."""
+        super().__init__(labels)
+        self.table = np.zeros((len(labels), METER_COLUMNS + probability_columns))
+
+    @property
+    def probabilities(self) -> NDArray[np.float64]:
+        return self.table[:, METER_COLUMNS:]
+
+    def has_label(self, index: int) -> Mask:
+        """Return whether each image is of that class."""
+        return np.asarray(self.labels == index)
+
+    def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
+        if self.probabilities.size:
+            self.probabilities[items] = np.exp(log_softmax(logits))
+        return super().add(items, logits)
+
     def scores(self) -> dict[str, float]:
         """Return the scores. Balanced accuracy comes first where top-1 would hide small classes."""
         usual = super().scores()
@@ -111,9 +135,11 @@ class SingleLabelMeter(ClassificationMetrics):
         ordered = balanced | usual if has_unequal_classes(self.labels) else usual | balanced
         return ordered | {"calibration_error": error}
 
-    def sections(self, val: Split, classes: Sequence[str], _thresholds: Any) -> dict[str, str]:
+    def render_sections(
+        self, val: Split, classes: Sequence[str], draw_overlay: gallery.DrawOverlay | None
+    ) -> dict[str, str]:
         """Return the report's sections about the classes, as HTML under their titles."""
-        return class_report.build_sections(self, val, classes)
+        return class_report.build_sections(self, val, classes, draw_overlay)
 
 
 class MultiLabelMeter(ClassificationMetrics):
@@ -123,6 +149,18 @@ class MultiLabelMeter(ClassificationMetrics):
         self.config = config
         self.targets = split.targets(classes)
         self.table = np.zeros((len(split), classes))
+
+    @property
+    def probabilities(self) -> NDArray[np.float64]:
+        return sigmoid(self.table)
+
+    def has_label(self, index: int) -> Mask:
+        """Return whether each image has that label."""
+        return self.targets[:, index]
+
+    def choose_labels(self, thresholds: Sequence[float] | None) -> Mask:
+        """Return whether each label of each image reaches its threshold."""
+        return self.probabilities >= np.array(thresholds or DEFAULT_THRESHOLD)
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
         self.table[items] = logits
@@ -141,8 +179,59 @@ class MultiLabelMeter(ClassificationMetrics):
             "calibration_error": calibration_error(sigmoid(logits).ravel(), targets.ravel()),
         }
 
-    def sections(self, _val: Split, classes: Sequence[str], thresholds: Any) -> dict[str, str]:
-        """Return the report's table of the labels that occur, the worst first, under its title."""
+    def render_sections(
+        self,
+        val: Split,
+        classes: Sequence[str],
+        thresholds: Sequence[float] | None,
+        draw_overlay: gallery.DrawOverlay | None,
+    ) -> dict[str, str]:
+        """Return the report's sections about the labels, as HTML under their titles."""
+        sections = {
+            report.SCORE_TILES: class_report.format_score_tiles(
+                self.scores(), self._compute_interval()
+            ),
+            "Scores by label": self._format_label_scores(classes, thresholds),
+        }
+        if figures := self._describe_worst_images(classes, thresholds):
+            sections["Hardest examples"] = gallery.format_gallery(val, figures, draw_overlay)
+        return sections
+
+    def _compute_interval(self) -> tuple[float, float]:
+        """Return the 95% interval of the mean average precision.
+
+        A label's average precision varies about as a share of its images does (Boyd et al., 2013).
+        """
+        counts = self.targets.sum(0)
+        present = np.flatnonzero(counts)
+        if not len(present):
+            return 0.0, 1.0
+        precisions = [average_precision(self.table[:, i], self.targets[:, i]) for i in present]
+        return mean_interval(precisions, counts[present].tolist())
+
+    def _describe_worst_images(
+        self, classes: Sequence[str], thresholds: Sequence[float] | None
+    ) -> list[gallery.Figure]:
+        """Return figures of the images with a wrong set of labels, the surest mistake first."""
+
+        def join_names(is_chosen: Mask) -> str:
+            return ", ".join(classes[index] for index in np.flatnonzero(is_chosen)) or "no label"
+
+        is_predicted = self.choose_labels(thresholds)
+        wrong = np.flatnonzero((is_predicted != self.targets).any(1))
+        largest_errors = np.abs(self.probabilities - self.targets).max(1)
+        worst = wrong[np.argsort(-largest_errors[wrong], kind="stable")][:_IMAGES_SHOWN]
+        return [
+            gallery.Figure(
+                item, join_names(self.targets[item]), f"taken for {join_names(is_predicted[item])}"
+            )
+            for item in worst.tolist()
+        ]
+
+    def _format_label_scores(
+        self, classes: Sequence[str], thresholds: Sequence[float] | None
+    ) -> str:
+        """Return a table of the labels that occur, the worst first."""
         rows = []
         columns = zip(classes, sigmoid(self.table).T, self.targets.T, strict=True)
         for index, (name, probabilities, is_positive) in enumerate(columns):
@@ -158,7 +247,14 @@ class MultiLabelMeter(ClassificationMetrics):
             rows.append((name, positives, *(f"{figure:.3f}" for figure in figures)))
         header = ("label", "examples", "average precision", "recall", "precision", "threshold")
         rows.sort(key=lambda row: row[header.index("average precision")])
-        return {"Scores by label": report.format_table(header, rows)}
+        return report.format_table(header, rows)
 
 
 Meter = SingleLabelMeter | MultiLabelMeter
+
+
+def create_meter(config: Config, split: Split, classes: int) -> Meter:
+    """Return an empty meter. It keeps every class's probabilities only where they are needed."""
+    if config.multi_label:
+        return MultiLabelMeter(config, split, classes)
+    return SingleLabelMeter(split.labels, classes if config.target_recall else 0)

@@ -4,9 +4,10 @@ An image is unknown if its features are far from those of every class. The tempe
 calibration is part of the classifier's weights, so every file of an export has it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,11 +26,38 @@ def distances_to_nearest_centre(features: torch.Tensor, centres: torch.Tensor) -
     return squared_distances.amin(1)
 
 
+class RecallTarget(NamedTuple):
+    """What --target-recall asks of a class, and the probability from which an image is flagged."""
+
+    recall: float
+    threshold: float
+
+
 @dataclass(frozen=True)
 class Confidence:
     centres: NDArray[np.float32]  # the classes' mean features
     radius: NDArray[np.float32]  # an image further than that from all of them is unknown
     thresholds: NDArray[np.float32]  # by class if images may have several labels, else empty
+    # A row for each class of --target-recall: its index, and its `RecallTarget`.
+    recall_rows: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 3)))
+
+    @property
+    def recall_targets(self) -> dict[int, RecallTarget]:
+        """The targets of --target-recall, by class index."""
+        return {int(index): RecallTarget(*target) for index, *target in self.recall_rows.tolist()}
+
+    def list_recall_thresholds(self, classes: int) -> list[float | None] | None:
+        """Return each class's threshold of --target-recall, or None if no class has one."""
+        thresholds = {index: target.threshold for index, target in self.recall_targets.items()}
+        return list(map(thresholds.get, range(classes))) if thresholds else None
+
+    def with_recall_targets(self, targets: Mapping[int, RecallTarget]) -> Self:
+        """Return a copy with these targets. For several labels, they replace those thresholds."""
+        label_thresholds = self.thresholds.copy()
+        if len(label_thresholds):
+            label_thresholds[list(targets)] = [target.threshold for target in targets.values()]
+        rows = np.array([(index, *target) for index, target in targets.items()])
+        return replace(self, thresholds=label_thresholds, recall_rows=rows)
 
     @property
     def label_thresholds(self) -> list[float] | None:

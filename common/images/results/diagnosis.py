@@ -35,6 +35,15 @@ def finish(
     """Finish a classifier's training, with the warnings and the report on `meter`'s scores."""
     if meter is None:
         return run.finish({}, sections, **details)
+    add_warnings(run, config, data, meter)
+    by_class = class_report.build_sections(meter, data.val, data.classes)
+    run.finish(meter.scores(), {**sections, **by_class}, **details)
+
+
+def add_warnings(
+    run: TrainingRun, config: ClassifierConfig, data: ImageData, meter: ClassificationMetrics
+) -> None:
+    """Give the run the warnings about `meter`'s scores, for its summary."""
     top1 = meter.scores()["top1"]
     history = run.progress.history
     examples = len(data.val)
@@ -48,8 +57,6 @@ def finish(
             run.warnings += check_against_parent(top1, examples, run.val_sha256(), start)
     if config.dataset != datasets.SAMPLE:
         run.warnings += check_example_count(top1, examples)
-    by_class = class_report.build_sections(meter, data.val, data.classes)
-    run.finish(meter.scores(), {**sections, **by_class}, **details)
 
 
 def check_above_chance(

@@ -85,6 +85,11 @@ def wilson_interval(share: float, examples: int) -> tuple[float, float]:
     return max(0.0, (centre - half) / (1 + weight)), min(1.0, (centre + half) / (1 + weight))
 
 
+def count_examples_to_show(share: float) -> int:
+    """Return how many examples must all be right for their interval to lie above `share`."""
+    return math.ceil(_Z_95**2 * share / (1 - share))
+
+
 def mean_interval(shares: Sequence[float], examples: Sequence[int]) -> tuple[float, float]:
     """Return the 95% interval of the mean of independent shares, such as the classes' recalls.
 
@@ -114,20 +119,44 @@ def list_predictions(
     ]
 
 
+def _rank_by_thresholds(
+    ranked: list[int], flagged: list[int], recall_thresholds: Sequence[float | None]
+) -> list[int]:
+    """Move the answer to the front: the likeliest flagged class, else that without a threshold."""
+    candidates = flagged or [index for index in ranked if recall_thresholds[index] is None]
+    if not candidates:
+        return ranked
+    return [candidates[0], *(index for index in ranked if index != candidates[0])]
+
+
 def list_calibrated_predictions(
     files: Sequence[str],
     probabilities: NDArray[Any],
     are_unknown: NDArray[np.bool_],
     classes: Sequence[str],
     thresholds: Sequence[float] | None,
+    recall_thresholds: Sequence[float | None] | None = None,
 ) -> list[dict[str, Any]]:
-    """Like `predictions`. With `thresholds`, an image has each label that reaches its own."""
+    """Like `list_predictions`. With `thresholds`, an image has each label that reaches its own.
+
+    With `recall_thresholds`, an image is flagged for each class that reaches its own. Where images
+    have one label, that also decides which class comes first.
+    """
     records = []
     for file, row, is_unknown in zip(files, probabilities, are_unknown.tolist(), strict=True):
-        ranked = np.argsort(-row, kind="stable")
-        record = {"file": file, "classes": [classes[i] for i in ranked[:5]]}
-        record |= {"scores": row[ranked[:5]].astype(float).round(6).tolist(), "unknown": is_unknown}
+        ranked = np.argsort(-row, kind="stable").tolist()
+        record: dict[str, Any] = {"unknown": is_unknown}
         if thresholds is not None:
             record["labels"] = [classes[i] for i in ranked if row[i] >= thresholds[i]]
-        records.append(record)
+        if recall_thresholds is not None:
+            limits = [math.inf if limit is None else limit for limit in recall_thresholds]
+            flagged = [i for i in ranked if float(row[i]) >= limits[i]]
+            record["flagged"] = [classes[i] for i in flagged]
+            if thresholds is None:
+                ranked = _rank_by_thresholds(ranked, flagged, recall_thresholds)
+        best = ranked[:5]
+        scores = row[best].astype(float).round(6).tolist()
+        records.append(
+            {"file": file, "classes": [classes[i] for i in best], "scores": scores, **record}
+        )
     return records

@@ -1,5 +1,7 @@
 """What a classifier's report says of its classes and pictures."""
 
+import base64
+import io
 import re
 from pathlib import Path
 
@@ -7,9 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from common.images.results import gallery
 from common.images.results.class_report import build_sections
-from common.images.results.scoring import ClassificationMetrics
+from common.images.results.scoring import ClassificationMetrics, mean_interval
 from common.images.splits import Split
+from common.run import report
 
 
 class Blank(Split):
@@ -90,3 +94,32 @@ def test_of_a_thousand_classes_the_matrix_shows_the_most_confused():
     assert (head[1:3], head[-1], len(body)) == (["c700", "c42"], "(others)", 20)
     assert body[0][:3] == ["c700", "", "3"]
     assert {sum(int(cell or 0) for cell in row[1:]) for row in body} == {3}
+
+
+def test_the_lead_score_has_its_interval_and_few_classes_have_no_top5(small):
+    tiles = small[report.SCORE_TILES]
+    assert "0.5000</b>top1<small>95% interval: 0.188 to 0.812" in tiles and "top5" not in tiles
+    assert "top5" in sections(range(6), np.eye(6) + 1e-6, list("abcdef"))[report.SCORE_TILES]
+
+
+def test_the_interval_of_a_mean_recall_covers_the_truth_with_a_rare_class():
+    recalls = np.array([0.95, 0.6, 0.8])
+    counts = np.array([500, 8, 30])
+    hits = np.random.default_rng(0).binomial(counts, recalls, size=(1000, 3))
+    intervals = np.array([mean_interval(row / counts, counts) for row in hits])
+    is_covered = (intervals[:, 0] <= recalls.mean()) & (recalls.mean() <= intervals[:, 1])
+    assert 0.93 < is_covered.mean() < 0.98
+
+
+def test_a_long_image_is_shown_whole_beside_its_heat_map(tmp_path):
+    Image.new("RGB", (1536, 96)).save(tmp_path / "long.png")
+    split = Split(tmp_path, ["long.png"], np.zeros(1, int))
+    html = gallery.format_gallery(split, [gallery.Figure(0, "a")], lambda _item, image: image)
+    files = [base64.b64decode(text) for text in re.findall('base64,([^"]*)', html)]
+    assert [Image.open(io.BytesIO(file)).size for file in files] == [(768, 48), (320, 20)]
+
+
+def test_one_point_is_no_curve():
+    history = [{"epoch": 0, "train.loss": 2.0}, {"epoch": 1, "train.loss": 1.0, "val.top1": 0.5}]
+    assert re.findall(r'alt="(\w+)"', report.draw_history(history, "top1")) == ["loss"]
+    assert report.draw_history(history[1:], "top1") == ""

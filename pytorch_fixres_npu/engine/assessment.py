@@ -1,0 +1,105 @@
+"""What a training and eval both say about the scored images, besides their scores."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from common import csv_files
+from common.images.results.gallery import DrawOverlay
+from common.images.splits import Split
+from pytorch_fixres_npu.engine import report_sections, target_recall
+from pytorch_fixres_npu.engine.scores import Meter, MultiLabelMeter, SingleLabelMeter
+from pytorch_fixres_npu.engine.target_recall import Mask, Outcome
+from pytorch_fixres_npu.modeling.confidence import Confidence
+
+IMAGE_TABLE = "images.csv"
+_DECIMALS = 6
+
+
+class Assessment:
+    """A meter's results, read with the thresholds of the network if that is calibrated."""
+
+    def __init__(
+        self, meter: Meter, split: Split, classes: Sequence[str], confidence: Confidence | None
+    ) -> None:
+        self._meter = meter
+        self._split = split
+        self._classes = classes
+        self._is_calibrated = confidence is not None
+        self._label_thresholds = confidence.label_thresholds if confidence else None
+        self._recall_targets = confidence.recall_targets if confidence else {}
+        self.outcomes: dict[str, Outcome] = {}  # of --target-recall, by class
+        for index, target in self._recall_targets.items():
+            self.outcomes[classes[index]] = target_recall.measure(
+                meter.probabilities[:, index], meter.has_label(index), *target
+            )
+
+    def list_warnings(self) -> list[str]:
+        warnings = []
+        for name, outcome in self.outcomes.items():
+            warnings += target_recall.check_outcome(name, outcome)
+        return warnings
+
+    def to_summary(self) -> dict[str, Any]:
+        """Return the keys that it adds to summary.json."""
+        return asdict(target_recall.OutcomesPart(self.outcomes)) if self.outcomes else {}
+
+    def render_sections(self, draw_overlay: DrawOverlay | None) -> dict[str, str]:
+        """Return the report's sections, as HTML under their titles."""
+        meter = self._meter
+        charts = []
+        for index in self._recall_targets:
+            name = self._classes[index]
+            charts.append(
+                report_sections.draw_recall_curve(
+                    name, self.outcomes[name], meter.probabilities[:, index], meter.has_label(index)
+                )
+            )
+        sections = report_sections.render_target_recall(self.outcomes, charts)
+        if isinstance(meter, MultiLabelMeter):
+            return sections | meter.render_sections(
+                self._split, self._classes, self._label_thresholds, draw_overlay
+            )
+        if self._is_calibrated:
+            is_right = meter.predicted == meter.labels
+            sections |= report_sections.render_acceptance(meter.confidences, is_right)
+        return sections | meter.render_sections(self._split, self._classes, draw_overlay)
+
+    def encode_image_table(self) -> bytes:
+        """Return the content of a CSV file with a row for each scored image."""
+        meter = self._meter
+        columns: dict[str, Sequence[csv_files.Cell]] = {"file": self._split.files}
+        if isinstance(meter, MultiLabelMeter):
+            columns |= self._list_multi_label_columns(meter)
+        else:
+            columns |= self._list_single_label_columns(meter)
+        if self._recall_targets:
+            thresholds = np.full(len(self._classes), np.inf)
+            for index, target in self._recall_targets.items():
+                thresholds[index] = target.threshold
+            columns["flagged"] = self._join_names(meter.probabilities >= thresholds)
+        return csv_files.encode(list(columns), zip(*columns.values(), strict=True))
+
+    def _list_single_label_columns(self, meter: SingleLabelMeter) -> dict[str, list[Any]]:
+        return {
+            "label": [self._classes[index] for index in meter.labels],
+            "predicted": [self._classes[index] for index in meter.predicted],
+            "correct": (meter.predicted == meter.labels).tolist(),
+            "score": meter.confidences.round(_DECIMALS).tolist(),
+            "label_score": np.exp(-meter.losses).round(_DECIMALS).tolist(),
+        }
+
+    def _list_multi_label_columns(self, meter: MultiLabelMeter) -> dict[str, list[Any]]:
+        is_predicted = meter.choose_labels(self._label_thresholds)
+        return {
+            "label": self._join_names(meter.targets),
+            "predicted": self._join_names(is_predicted),
+            "correct": (is_predicted == meter.targets).all(1).tolist(),
+            "score": meter.probabilities.max(1).round(_DECIMALS).tolist(),
+        }
+
+    def _join_names(self, is_chosen: Mask) -> list[str]:
+        """Return each row's chosen classes, with | between them."""
+        return ["|".join(self._classes[i] for i in np.flatnonzero(row)) for row in is_chosen]
