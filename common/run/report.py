@@ -26,9 +26,9 @@ h1 { margin-bottom: 0 } h2 { margin-top: 1.6em; border-bottom: 1px solid #d8dde4
 table { border-collapse: collapse } .scroll { max-height: 30em; overflow: auto }
 td, th { text-align: left; padding: .15em 1.6em .15em 0; vertical-align: top }
 figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
-.gallery figure { width: calc(var(--images) * 119px) } .gallery label { cursor: zoom-in }
+.gallery figure { width: calc(var(--images) * 114px) } .gallery label { cursor: zoom-in }
 .gallery input { position: absolute; opacity: 0 }
-.views { display: flex; gap: 2px; height: 118px } :focus-visible + .views { outline: 2px solid }
+.views { display: flex; gap: 2px; height: 113px } :focus-visible + .views { outline: 2px solid }
 .views img { flex: 1; min-width: 0; object-fit: contain; background: #f1f4f8 }
 :checked + .views { position: fixed; inset: 0; z-index: 1; height: auto; gap: 1em;
                     padding: 1em 1em 6em; background: #fff; cursor: zoom-out }

@@ -1,5 +1,6 @@
 """What a training and eval both say about the scored images, besides their scores."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -102,4 +103,4 @@ class Assessment:
 
     def _join_names(self, is_chosen: Mask) -> list[str]:
         """Return each row's chosen classes, with | between them."""
-        return ["|".join(self._classes[i] for i in np.flatnonzero(row)) for row in is_chosen]
+        return ["|".join(itertools.compress(self._classes, row)) for row in is_chosen]

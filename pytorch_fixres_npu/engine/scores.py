@@ -4,6 +4,7 @@ The lead score is the one by which a training takes its decisions: mean average 
 several labels, balanced accuracy for unequal classes, and otherwise top-1.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -215,7 +216,7 @@ class MultiLabelMeter(ClassificationMetrics):
         """Return figures of the images with a wrong set of labels, the surest mistake first."""
 
         def join_names(is_chosen: Mask) -> str:
-            return ", ".join(classes[index] for index in np.flatnonzero(is_chosen)) or "no label"
+            return ", ".join(itertools.compress(classes, is_chosen)) or "no label"
 
         is_predicted = self.choose_labels(thresholds)
         wrong = np.flatnonzero((is_predicted != self.targets).any(1))
