@@ -2,7 +2,7 @@
 # make test-common [FULL=1]
 # make test-release [APP=paddle_resnet] [DEVICE=cuda] [DATA=FOLDER]
 # make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
-# make benchmark [ONLY="resnet50 gc"] [DATA=FOLDER]
+# make benchmark [ONLY="resnet50 gc"] [DATA=FOLDER] [EARLIER=CHECKOUT]
 # make lock [APP=paddle_resnet] [UPGRADE=1]
 # make image APP=paddle_resnet [VARIANT=cuda] [BASE=IMAGE] [ENGINE=podman] [BUILD_FLAGS=...]
 SHELL := bash
@@ -12,6 +12,7 @@ APP ?= $(if $(filter npu,$(DEVICE)),$(subst /,,$(dir $(wildcard */requirements-n
 JOBS ?= $(if $(filter cpu,$(DEVICE)),2,1)
 VARIANT ?= cpu
 export REPRISE_DATA := $(abspath $(DATA))
+export REPRISE_EARLIER := $(abspath $(EARLIER))
 
 # Optional parts that an app's tests cover.
 EXTRAS_paddle_resnet := $(if $(filter Linux,$(shell uname -s)),requirements-dali.txt)

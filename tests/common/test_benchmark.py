@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from common.errors import RunError
-from tools.benchmark import accuracy, page, programs, turns
+from tools.benchmark import accuracy, own_data, page, programs, turns
 from tools.benchmark.accuracy import Run
 from tools.benchmark.programs import Command, Program
 
@@ -93,6 +93,22 @@ def test_a_program_is_timed_until_its_score():
     code = "import time; time.sleep(0.3); print('top1 0.5', flush=True); time.sleep(60)"
     seconds, score = accuracy.time_until_score("a", python_command(code, r"^top1 (.+)"))
     assert 0.3 <= seconds < 30 and score == 0.5
+
+
+@pytest.mark.parametrize(
+    ("target", "most_seconds", "score"), [(0.7, 60, 0.8), (0.99, 60, 0.9), (0.99, 0, 0.6)]
+)
+def test_fine_tuning_ends_at_our_score_or_when_its_time_is_up(target, most_seconds, score):
+    code = "for top1 in (0.6, 0.8, 0.9, 0.85): print('top1', top1, 'uncounted 0', flush=True)"
+    command = python_command(code, own_data.EPOCH_SCORE)
+    assert own_data.time_until_reached(command, target, most_seconds).score == score
+
+
+def test_the_earlier_scorings_of_fine_tuning_do_not_count():
+    code = "import time; time.sleep(0.3); print('top1 1 uncounted 0.3', flush=True)"
+    started = time.perf_counter()
+    run = own_data.time_until_reached(python_command(code, own_data.EPOCH_SCORE), 1, 60)
+    assert 0 <= run.seconds < time.perf_counter() - started - 0.2
 
 
 def test_each_of_our_runs_is_held_against_a_peer_that_ran_once():

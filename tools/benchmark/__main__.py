@@ -12,7 +12,7 @@ from common.data import datasets
 from common.files import write_json
 from common.images import sets
 from tensorflow_vnet.config import HIPPOCAMPUS
-from tools.benchmark import page
+from tools.benchmark import own_data, page
 from tools.benchmark.commands import PEERS
 from tools.benchmark.comparisons import COMPARISONS, SCANS, Dataset
 from tools.benchmark.programs import ROOT, Command
@@ -25,22 +25,32 @@ def _locate_data(dataset: Dataset) -> Path:
     """Return the data's folder under REPRISE_DATA or, if that is not set, download the data."""
     data_root = os.environ.get("REPRISE_DATA")
     if not data_root:
+        if not dataset.download:
+            raise errors.UsageError(f"{dataset.folder} has no download. Give its parent as DATA.")
         if dataset == SCANS:
             return datasets.download(HIPPOCAMPUS)
         return sets.locate(dataset.download)
     folder = Path(data_root, dataset.folder)
     if not folder.is_dir():
-        raise errors.UsageError(
-            f"{data_root} has no folder {dataset.folder}. Without DATA, it is downloaded."
-        )
+        remedy = "Without DATA, it is downloaded." if dataset.download else "Add it."
+        raise errors.UsageError(f"{data_root} has no folder {dataset.folder}. {remedy}")
     return folder.resolve()
+
+
+def _is_available(dataset: Dataset) -> bool:
+    data_root = os.environ.get("REPRISE_DATA")
+    return bool(dataset.download or (data_root and Path(data_root, dataset.folder).is_dir()))
 
 
 def _format_command(command: Command, data: Path) -> str:
     """Return the command line without this machine's paths."""
+    earlier_checkout = own_data.find_earlier_checkout()
     words = []
     for word in map(str, command.words):
-        portable = word.replace(str(data), data.name).removeprefix(f"{ROOT}/")
+        portable = word.replace(str(data), data.name)
+        if earlier_checkout:
+            portable = portable.replace(f"{earlier_checkout}/", "EARLIER/")
+        portable = portable.removeprefix(f"{ROOT}/")
         words.append("python" if portable.endswith("/bin/python") else portable)
     return shlex.join(words)
 
@@ -71,6 +81,7 @@ def main() -> None:
     for name in requested:
         if name not in COMPARISONS:
             parser.error(f"there is no {name}. Choose from {', '.join(COMPARISONS)}.")
+    own_data.find_earlier_checkout()  # a wrong one is refused before the first comparison
     signal.signal(signal.SIGTERM, _exit_on_signal)
     signal.signal(signal.SIGHUP, _exit_on_signal)
 
@@ -79,8 +90,11 @@ def main() -> None:
         if lacks_instructions and not requested:
             errors.show(f"\nLeft out: {name}, since this CPU has no instructions for it.")
             continue
-        errors.show(f"\n{name}")
         compare, dataset = COMPARISONS[name]
+        if not (requested or _is_available(dataset)):
+            errors.show(f"\nLeft out: {name}, since DATA has no folder {dataset.folder}.")
+            continue
+        errors.show(f"\n{name}")
         data = _locate_data(dataset)
         _write_result(name, compare(data), data)
 

@@ -9,7 +9,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import machine
 from common.errors import RunError, show
 from common.run.run_folder import require_summary
 from tools.benchmark.commands import FIXRES, VNET, build_peer, build_training
@@ -17,9 +16,9 @@ from tools.benchmark.programs import Command, Program
 from tools.benchmark.result import Result
 from tools.benchmark.turns import summarise_ratios
 
-_REPEATS = 3
+REPEATS = 3
 _FIXRES_SCORE = r"^accuracy val epoch \d+ acc= (\S+)"
-_TIMM_SCORE = r"^top1 (\S+)"
+TIMM_SCORE = r"^top1 (\S+)"
 
 
 class Run(NamedTuple):
@@ -42,11 +41,16 @@ def _average_scores(runs: Sequence[Run]) -> float:
     return round(statistics.fmean(run.score for run in runs), 4)
 
 
-def build_rows(recipe: str, runs: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
+def build_rows(
+    recipe: str, runs: Mapping[str, Sequence[Run]], data_name: str = ""
+) -> list[dict[str, Any]]:
     """Return rows of time and top-1 for the runs under `recipe`, against each other entry's.
 
     A peer that ran only once is held against each of the recipe's runs.
     """
+    work = f"`{FIXRES}`, `{recipe}`"
+    if data_name:
+        work += f" on `{data_name}`"
     app_runs = runs[recipe]
     app_seconds = [run.seconds for run in app_runs]
     rows = []
@@ -56,31 +60,10 @@ def build_rows(recipe: str, runs: Mapping[str, Sequence[Run]]) -> list[dict[str,
         paired_runs = itertools.islice(itertools.cycle(peer_runs), len(app_runs))
         time_ratios = summarise_ratios(app_seconds, [run.seconds for run in paired_runs])
         scores = [_average_scores(app_runs), _average_scores(peer_runs)]
-        row: dict[str, Any] = {"work": f"`{FIXRES}`, `{recipe}`", "peer": peer}
+        row: dict[str, Any] = {"work": work, "peer": peer}
         rows.append(row | {"measure": "time"} | time_ratios)
         rows.append(row | {"measure": "top-1", "scores": scores})
     return rows
-
-
-def compare_own_data(images: Path) -> Result:
-    """Compare FixRes's `own-data` with a linear probe in timm, on the same backbone.
-
-    Both use bfloat16 if the CPU has it.
-    """
-    precision_flags = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
-    commands = {
-        "own-data": build_training(FIXRES, images, "--recipe own-data", _FIXRES_SCORE),
-        "timm's linear probe": build_peer(
-            "timm_resnet", "probe", images, *precision_flags, line_pattern=_TIMM_SCORE
-        ),
-    }
-    with closing(Program(build_peer("timm_resnet", "download", images))) as download:
-        download.run_to_end()  # so that no timed run waits for the backbone
-    runs: dict[str, list[Run]] = {name: [] for name in commands}
-    for _ in range(_REPEATS):
-        for name, command in commands.items():
-            runs[name].append(time_until_score(name, command))
-    return Result(build_rows("own-data", runs), commands, runs)
 
 
 def compare_imagenette_fast(images: Path) -> Result:
@@ -92,7 +75,7 @@ def compare_imagenette_fast(images: Path) -> Result:
         f"seed {seed}": build_training(
             FIXRES, images, f"--recipe imagenette-fast --seed {seed}", _FIXRES_SCORE
         )
-        for seed in range(_REPEATS)
+        for seed in range(REPEATS)
     }
     peers = {
         "our recipe `imagenette`": build_training(
@@ -100,7 +83,7 @@ def compare_imagenette_fast(images: Path) -> Result:
         ),
         # Its arguments are the optimiser, the learning rate and the epochs.
         "timm with Muon": build_peer(
-            "timm_scratch", images, "muon", "0.02", "7", line_pattern=_TIMM_SCORE
+            "timm_scratch", images, "muon", "0.02", "7", line_pattern=TIMM_SCORE
         ),
     }
     runs: dict[str, list[Run]] = {"imagenette-fast": []}

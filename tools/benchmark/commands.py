@@ -38,12 +38,18 @@ def find_python(folder: str) -> str:
     return subprocess.check_output(setup, text=True).strip()
 
 
-def build_training(app: str, data: Path, flags: str, line_pattern: str | None = None) -> Command:
-    """Return an app's training on the CPU. Unless a pattern is given, its steps' lines count."""
-    words = ["bash", str(ROOT / app / "run.sh"), "train", *flags.split()]
+def build_training(
+    app: str, data: Path, flags: str, line_pattern: str | None = None, checkout: Path = ROOT
+) -> Command:
+    """Return an app's training on the CPU. Unless a pattern is given, its steps' lines count.
+
+    Another `checkout` runs in this one's environment, so that only our code differs.
+    """
+    words = ["bash", str(checkout / app / "run.sh"), "train", *flags.split()]
     words += ["--data", str(data), "--device", "cpu", "--out", "run"]
     variables = {
         "PYTHON": find_python(app),
+        "PYTHONPATH": str(checkout),
         "REPRISE_CACHE": "cache",  # an empty one in the scratch folder, as at a first start
     }
     return Command(words, line_pattern or _STEP_PATTERNS[app], variables)

@@ -1,6 +1,7 @@
 """The table and the plot of docs/results.md, from the files that `make benchmark` wrote."""
 
 import json
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ HEADER = ("Work", "Peer", "Measure", "Ours against the peer")
 RESULTS = ROOT / "results"
 _PANEL_TITLES = {
     "own-data": "Flowers, top-1",
+    "own-data-eurosat": "EuroSAT, top-1",
+    "own-data-pcb": "Circuit boards, top-1",
     "imagenette-fast": "Imagenette, top-1",
     "auto": "Hippocampus, Dice",
 }
+_PANELS_IN_A_ROW = 3
 _PANEL_WIDTH = 3.6  # inches
 _PANEL_HEIGHT = 3
 
@@ -32,6 +36,8 @@ def _format_outcome(row: dict[str, Any]) -> str:
     text = f"{row['median']:.2f} times"
     if row["lowest"] < row["highest"]:
         text += f" ({row['lowest']:.2f} to {row['highest']:.2f})"
+    if row.get("is_upper_bound"):
+        return f"under {text}; the peer was stopped below our score"
     return text
 
 
@@ -60,9 +66,11 @@ def plot(file: Path) -> None:
     from matplotlib.figure import Figure
 
     results = {name: result for name, result in _read_results().items() if name in _PANEL_TITLES}
-    figure = Figure(figsize=(_PANEL_WIDTH * len(results), _PANEL_HEIGHT), layout="constrained")
-    for column, (name, result) in enumerate(results.items(), start=1):
-        axes = figure.add_subplot(1, len(results), column)
+    columns = min(len(results), _PANELS_IN_A_ROW)
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(_PANEL_WIDTH * columns, _PANEL_HEIGHT * rows), layout="constrained")
+    for number, (name, result) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(rows, columns, number)
         for program, points in _extract_points(name, result["measured"]).items():
             minutes = [seconds / 60 for seconds, _ in points]
             scores = [score for _, score in points]

@@ -28,7 +28,7 @@ def _create_loader(folder: Path, **options: Any) -> Any:
     )
 
 
-def _run_network(network: Any, images: torch.Tensor, *, bfloat16: bool) -> Any:
+def run_network(network: Any, images: torch.Tensor, *, bfloat16: bool) -> Any:
     with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
         return network(images.contiguous(memory_format=torch.channels_last)).float()
 
@@ -40,7 +40,7 @@ def _extract_features(backbone: Any, folder: Path, *, bfloat16: bool) -> tuple[A
     labels = []
     # Bicubic, as the weights' model card says.
     for images, batch_labels in _create_loader(folder, interpolation="bicubic"):
-        features.append(_run_network(backbone, images, bfloat16=bfloat16))
+        features.append(run_network(backbone, images, bfloat16=bfloat16))
         labels.append(batch_labels)
     return torch.cat(features).numpy(), torch.cat(labels).numpy()
 
@@ -53,7 +53,7 @@ def train_forever(data: Path, *, bfloat16: bool) -> None:
     loader = _create_loader(data / "train", is_training=True)
     while True:
         for images, labels in loader:
-            logits = _run_network(network, images, bfloat16=bfloat16)
+            logits = run_network(network, images, bfloat16=bfloat16)
             loss = cross_entropy(logits, labels, label_smoothing=0.1)
             optimizer.zero_grad()
             loss.backward()

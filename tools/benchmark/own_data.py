@@ -1,0 +1,118 @@
+"""FixRes's `own-data` beside timm on the same backbone, and beside an earlier checkout of ours.
+
+Each time is that of a whole command with an empty cache. Ours includes the export and the report.
+"""
+
+import os
+import statistics
+import subprocess
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from common import machine
+from common.errors import RunError, UsageError, show
+from common.run.run_folder import require_summary
+from tools.benchmark.accuracy import REPEATS, TIMM_SCORE, Run, build_rows, time_until_score
+from tools.benchmark.commands import FIXRES, build_peer, build_training
+from tools.benchmark.programs import Command, Program
+from tools.benchmark.result import Result
+
+RECIPE = "own-data"
+_PROBE = "timm's linear probe"
+_FINE_TUNING = "timm, fine-tuned to our score"
+EPOCH_SCORE = r"^top1 (?P<score>\S+) uncounted (?P<seconds>\S+)"
+_PATIENCE = 6  # fine-tuning is given up once it has taken this many times as long as our command
+
+
+class Case(NamedTuple):
+    fine_tuning_flags: str  # those of tools/peers/timm_finetune.py that suit the data
+    probe_runs: int  # several where the probe is the closest rival
+
+
+FLOWERS = Case("--size 224", probe_runs=REPEATS)
+EUROSAT = Case("--size 128 --flip-vertical", probe_runs=1)  # its images have 64 px
+PCB = Case("--size 384 --flip-vertical", probe_runs=1)  # its defects are tiny
+
+
+def find_earlier_checkout() -> Path | None:
+    """Return the folder that `make benchmark EARLIER=...` names, if any."""
+    name = os.environ.get("REPRISE_EARLIER")
+    if not name:
+        return None
+    if not Path(name, FIXRES, "run.sh").is_file():
+        raise UsageError(f"EARLIER is {name}, which is no checkout of this project.")
+    return Path(name).resolve()
+
+
+def _name_checkout(checkout: Path) -> str:
+    """Return the checkout's name in the table, which is its commit if it is a clone."""
+    if not (checkout / ".git").exists():
+        return "an earlier release of ours"
+    git = ["git", "-C", str(checkout), "rev-parse", "--short", "HEAD"]
+    return f"our commit `{subprocess.check_output(git, text=True).strip()}`"
+
+
+def time_training(name: str, command: Command) -> Run:
+    """Run one of our trainings to its end, and return its seconds and its top-1."""
+    with closing(Program(command)) as program:
+        program.run_to_end()
+        seconds = program.seconds
+        top1 = require_summary(program.folder / "run").metrics["top1"]
+    show(f"{name}: {top1:.4f} after {seconds:.0f} s")
+    return Run(round(seconds, 1), round(top1, 4))
+
+
+def time_until_reached(command: Command, target: float, most_seconds: float) -> Run:
+    """Fine-tune until an epoch reaches the `target`, the time is up or the epochs are done.
+
+    Returns the seconds until then, and the best score of any epoch.
+    """
+    scores = []
+    with closing(Program(command)) as program:
+        for match in program.read_matches():
+            scores.append(float(match["score"]))
+            seconds = program.seconds - float(match["seconds"])
+            show(f"{_FINE_TUNING}, epoch {len(scores)}: {scores[-1]:.4f} after {seconds:.0f} s")
+            if scores[-1] >= target or seconds >= most_seconds:
+                break
+    if not scores:
+        raise RunError(f"{_FINE_TUNING} ended without a score.")
+    return Run(round(seconds, 1), max(scores))
+
+
+def compare(case: Case, images: Path) -> Result:
+    """Time three seeds of `own-data` and their peers. All use bfloat16 if the CPU has it."""
+    earlier_checkout = find_earlier_checkout()
+    precision_flags = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
+    probe = build_peer("timm_resnet", "probe", images, *precision_flags, line_pattern=TIMM_SCORE)
+    fine_tuning_flags = [*case.fine_tuning_flags.split(), *precision_flags]
+    fine_tuning = build_peer("timm_finetune", images, *fine_tuning_flags, line_pattern=EPOCH_SCORE)
+    commands = {_PROBE: probe, _FINE_TUNING: fine_tuning}
+    with closing(Program(build_peer("timm_resnet", "download", images))) as download:
+        download.run_to_end()  # so that no timed run waits for the backbone
+
+    runs: dict[str, list[Run]] = {RECIPE: [], _PROBE: []}
+    for seed in range(REPEATS):
+        name = f"seed {seed}"
+        commands[name] = build_training(FIXRES, images, f"--recipe {RECIPE} --seed {seed}")
+        runs[RECIPE].append(time_training(name, commands[name]))
+        if seed < case.probe_runs:
+            runs[_PROBE].append(time_until_score(_PROBE, probe))
+
+    target = statistics.median(run.score for run in runs[RECIPE])
+    most_seconds = _PATIENCE * statistics.median(run.seconds for run in runs[RECIPE])
+    fine_tuned = time_until_reached(fine_tuning, target, most_seconds)
+    runs[_FINE_TUNING] = [fine_tuned]
+    if earlier_checkout:
+        name = _name_checkout(earlier_checkout)
+        commands[name] = build_training(
+            FIXRES, images, f"--recipe {RECIPE}", checkout=earlier_checkout
+        )
+        runs[name] = [time_training(name, commands[name])]
+
+    rows = build_rows(RECIPE, runs, data_name=images.name)
+    for row in rows:
+        if row["peer"] == _FINE_TUNING and row["measure"] == "time" and fine_tuned.score < target:
+            row["is_upper_bound"] = True
+    return Result(rows, commands, runs)
