@@ -7,7 +7,7 @@ from html import escape
 
 import numpy as np
 
-from common.images.results import gallery
+from common.images.results import gallery, wrong_labels
 from common.images.results.scoring import ClassificationMetrics, mean_interval, wilson_interval
 from common.images.splits import Split
 from common.run.report import SCORE_TILES, format_table, format_tile
@@ -15,7 +15,6 @@ from common.run.report import SCORE_TILES, format_table, format_tile
 _MATRIX_CLASSES = 20  # at most
 _IMAGES_SHOWN = 16  # in a section
 _TOP5_CLASSES = 5  # with no more classes than these, top-5 is always 1
-_MIN_CONFIDENCE = 0.5  # with which a network must contradict a label
 _BLUE = "31 119 180"
 _RED = "214 39 40"
 
@@ -39,7 +38,8 @@ def build_sections(
         "Scores by class": _format_class_scores(pairs, classes),
         "Confusion matrix": _format_confusion_matrix(pairs, classes),
     }
-    suspects = find_likely_wrong_labels(meter)[:_IMAGES_SHOWN]
+    margins = wrong_labels.find_suspects(np.exp(-meter.losses), meter.confidences)
+    suspects = list(margins)[:_IMAGES_SHOWN]
     is_wrong = meter.predicted != val.labels
     order = np.lexsort((meter.losses, is_wrong)).tolist()  # right before wrong, then by loss
     easiest_first = [item for item in order if item not in suspects]
@@ -73,22 +73,6 @@ def format_score_tiles(scores: Mapping[str, float], interval: tuple[float, float
     tiles = [format_tile(lead, f"{scores[lead]:.4f}", f"95% interval: {low:.3f} to {high:.3f}")]
     tiles += [format_tile(name, f"{scores[name]:.4f}") for name in others]
     return "".join(tiles)
-
-
-def find_likely_wrong_labels(meter: ClassificationMetrics) -> list[int]:
-    """Return the mistakes that the network is as sure of as of the predicted class's examples.
-
-    This is the rule of confident learning (Northcutt et al., 2021). The widest margin comes first.
-    """
-    label_probabilities = np.exp(-meter.losses)
-    class_count = max(meter.labels.max(), meter.predicted.max()) + 1
-    counts = np.bincount(meter.labels, minlength=class_count)
-    sums = np.bincount(meter.labels, label_probabilities, minlength=class_count)
-    thresholds = np.maximum(sums / np.maximum(counts, 1), _MIN_CONFIDENCE)
-    is_sure = meter.confidences >= thresholds[meter.predicted]
-    items = np.flatnonzero(is_sure & (meter.predicted != meter.labels))
-    margins = (meter.confidences - label_probabilities)[items]
-    return list(items[np.argsort(-margins, kind="stable")].tolist())
 
 
 def _format_class_scores(pairs: Pairs, classes: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.images.results import gallery
+from common.images.results import gallery, wrong_labels
 from common.images.results.class_report import build_sections
 from common.images.results.scoring import ClassificationMetrics, mean_interval
 from common.images.splits import Split
@@ -79,9 +79,16 @@ def test_pictures_have_confidences_and_no_mistake_is_easy(small):
     ]
     assert captions(small["Likeliest wrong labels"]) == [
         "cat 2%|taken for &lt;dog&gt; 97%|&lt;2&gt;.jpg",
-        "eel 30%|taken for cat 60%|&lt;5&gt;.jpg",
     ]
+    assert captions(small["Hardest examples"])[0] == "eel 30%|taken for cat 60%|&lt;5&gt;.jpg"
     assert "&lt;2&gt;" not in small["Hardest examples"]
+
+
+def test_a_label_is_doubted_only_for_a_far_likelier_class_that_is_likely_itself():
+    for_label = np.array([0.9, 0.1, 0.3, 0.001, 0.01, 0.01])
+    for_suggestion = np.array([0.9, 0.9, 0.7, 0.1, 0.49, np.nan])  # a split classifier gives NaN
+    margins = wrong_labels.find_suspects(for_label, for_suggestion)
+    assert list(margins) == [4, 1] and list(margins.values()) == pytest.approx([0.96, 0.8])
 
 
 def test_of_a_thousand_classes_the_matrix_shows_the_most_confused():
