@@ -48,7 +48,7 @@ GROUPS = {
     "finetune": f"{_SCORING} sweep training transform transfer regularisation speed",
     "eval": f"{_SCORING} sweep evaluation",
     "export": "recipe output weights network calibration data",
-    "predict": "recipe output input device weights network",
+    "predict": "recipe output input device weights network prediction",
     "benchmark": "recipe input device data network processes scratch speed benchmark log profiling",
     "doctor": "recipe input device data weights",
 }

@@ -17,13 +17,10 @@ from common.images import early_start, sets
 from common.images.index import program
 from common.run import resuming
 from pytorch_fixres_npu import APP, FOLDER, arguments
-from pytorch_fixres_npu.commands import doctor, self_test
+from pytorch_fixres_npu.commands import doctor, int8_export, self_test
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import original_networks
 from pytorch_fixres_npu.distributed import launch
-
-# Flags that an INT8 export has no use for.
-_FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -58,7 +55,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if command in ("train", "demo") and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
     if int8_commands.is_for_int8_file(command, config):
-        return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+        return int8_export.run(command, config, files)
     first_command = "train" if command == "demo" else command
     with early_start.prepared_images(first_command, config, takes_several=True):
         _launch_or_run(command, config, files, argv, script)

@@ -257,6 +257,9 @@ class Config:
     ema_decay: float = reuse("ema_decay")
     class_balanced: bool = reuse("class_balanced")
     int8: bool = reuse("int8")
+    heat_maps: bool = setting(
+        False, "also draw where the network finds each image's class, and give the strongest "
+        "point", "prediction")
     adapt: bool = setting(
         False, "spend the last epoch on FixRes: fit the classifier again at --image-size",
         "transfer", trains=True)

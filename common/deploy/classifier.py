@@ -15,17 +15,20 @@ from PIL import Image, ImageOps
 from common import checkpoints, machine, upgrade
 from common.deploy import plugins
 from common.deploy.classifier_part import ClassifierPart, is_classifier
-from common.deploy.inference import INT8_SUFFIX, Inference
+from common.deploy.inference import HEAT_MAP, INT8_SUFFIX, PROBABILITIES, UNKNOWN, Inference
 from common.errors import UsageError
 from common.images.reading import decoding, pixels
 from common.images.reading.contents import InMemory
 from common.images.results import scoring
+from common.images.results.heat_maps import NO_HEAT_MAPS, find_peak
 from common.manifests import Manifest
 
 ImageInput = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
 _BATCH_SIZE = 8
 _LOG_ERRORS_ONLY = 3  # onnxruntime warns of the unused constants that some converters leave
-_CALIBRATED_INPUT = "pixels"  # of a calibrated file, which takes an image of any size as it is
+_RAW_INPUT = "pixels"  # of a file that resizes and normalises an image itself
+
+Outputs = dict[str, NDArray[Any]]  # one image's, by name
 
 
 class Prediction(NamedTuple):
@@ -34,6 +37,9 @@ class Prediction(NamedTuple):
     unknown: bool = False  # whether it is like no training image; only calibrated exports tell
     labels: list[str] | None = None  # all that apply, where an image may have several
     flagged: list[str] | None = None  # the classes that reach the threshold of their target recall
+    # Only where heat maps are asked for:
+    heat_map: NDArray[np.float32] | None = None  # the patches' logits for `label`, in rows
+    peak: list[int] | None = None  # its strongest point as [x, y], in the upright image's pixels
 
     @property
     def label(self) -> str:
@@ -83,7 +89,7 @@ def _make_session_options(
 
 
 class Session:
-    """One ONNX file, from upright RGB images to logits. A packed file is turned into one."""
+    """One ONNX file, from upright RGB images to its outputs. A packed file is turned into one."""
 
     def __init__(
         self,
@@ -98,38 +104,43 @@ class Session:
         reader = _find_reader(path)
         model = reader.to_onnx(path) if reader else path
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self.output_names = [output.name for output in self._session.get_outputs()]
+        self._takes_raw_pixels = self._session.get_inputs()[0].name == _RAW_INPUT
         self._check_input_size(path)
 
     def _check_input_size(self, path: Path) -> None:
         """Refuse a file whose input has a fixed size that the test transform does not give."""
         model_input = self._session.get_inputs()[0]
-        if self._inference.layout == "NCHW" and model_input.name != _CALIBRATED_INPUT:
+        if self._inference.layout == "NCHW" and not self._takes_raw_pixels:
             lengths = model_input.shape[2:]
         else:
             lengths = model_input.shape[1:3]
-        size = self._inference.size
-        if any(isinstance(length, int) and length != size for length in lengths):
+        height, width = self._inference.shape
+        pairs = zip(lengths, (height, width), strict=True)
+        if any(isinstance(length, int) and length != side for length, side in pairs):
             raise UsageError(
                 f"{path} takes {lengths[0]} x {lengths[1]} pixels, and its preprocessing gives "
-                f"{size}. Export it again at that size."
+                f"{height} x {width}. Export it again at that size."
             )
 
-    def logits(self, images: Iterable[Image.Image]) -> list[NDArray[Any]]:
-        """Return a row for each image. Only one batch of images is in memory at a time."""
+    def run(self, images: Iterable[Image.Image]) -> Iterator[Outputs]:
+        """Yield each image's outputs. Only one batch of images is in memory at a time."""
+        for feed in self._make_batches(images):
+            for rows in zip(*self._session.run(None, feed), strict=True):
+                yield dict(zip(self.output_names, rows, strict=True))
+
+    def _make_batches(self, images: Iterable[Image.Image]) -> Iterator[dict[str, NDArray[Any]]]:
+        if self._takes_raw_pixels:  # they differ in size, so each is a batch of its own
+            for image in images:
+                yield {_RAW_INPUT: np.asarray(image)[None]}
+            return
         tensors = map(self._inference.tensor, images)
-        rows: list[NDArray[Any]] = []
         while batch := list(itertools.islice(tensors, _BATCH_SIZE)):
-            outputs = self._session.run(None, {self._inference.input: np.stack(batch)})
-            rows.extend(outputs[0])
-        return rows
+            yield {self._inference.input: np.stack(batch)}
 
-    def run_calibrated(self, image: Image.Image) -> list[NDArray[Any]]:
-        """Return a calibrated file's outputs: the probabilities, and whether the image is unknown.
-
-        Such a file resizes and normalises the image itself.
-        """
-        batch = np.asarray(image)[None]
-        return list(self._session.run(None, {_CALIBRATED_INPUT: batch}))
+    def logits(self, images: Iterable[Image.Image]) -> list[NDArray[Any]]:
+        """Return a row for each image."""
+        return [outputs[self.output_names[0]] for outputs in self.run(images)]
 
 
 class Classifier:
@@ -159,16 +170,22 @@ class Classifier:
         self._open_session = cache(
             lambda file: Session(file, self.inference, threads, quick_start=quick_start)
         )
-        self._calibrated_file = None
+        predicting_file = self.file
         if part.confidence and not self.file.name.endswith(INT8_SUFFIX):
             stored = checkpoints.open_export(path)
-            self._calibrated_file = checkpoints.verify_file(stored, part.confidence.file)
-        self._open_session(self._calibrated_file or self.file)  # so that a bad file fails here
+            calibrated_file = checkpoints.verify_file(stored, part.confidence.file)
+            if not part.confidence.holds_weights:  # then no other file has the probabilities
+                predicting_file = calibrated_file
+        self._session = self._open_session(predicting_file)
 
     @property
     def is_calibrated(self) -> bool:
         """Whether `predict` gives calibrated probabilities, and tells unknown images."""
-        return self._calibrated_file is not None
+        return PROBABILITIES in self._session.output_names
+
+    @property
+    def has_heat_maps(self) -> bool:
+        return HEAT_MAP in self._session.output_names
 
     def _choose_file(self, path: Path, *, int8: bool) -> Path:
         """Return the verified ONNX file: the INT8 one that `path` names, or else the default."""
@@ -185,27 +202,47 @@ class Classifier:
         rows = self._open_session(self.file).logits(self._decode_all(pictures))
         return np.array(rows, np.float32).reshape(-1, len(self.classes))
 
-    def predict(self, pictures: ImageInput | Iterable[ImageInput]) -> list[Prediction]:
-        """Return a prediction for each image."""
-        if self._calibrated_file:
-            session = self._open_session(self._calibrated_file)
-            records = []
-            for image in self._decode_all(pictures):
-                probabilities, unknown = session.run_calibrated(image)
-                records += scoring.list_calibrated_predictions(
-                    [""],
-                    probabilities,
-                    unknown,
-                    self.classes,
-                    self._thresholds,
-                    self._recall_thresholds,
-                )
+    def predict(
+        self, pictures: ImageInput | Iterable[ImageInput], *, heat_maps: bool = False
+    ) -> list[Prediction]:
+        """Return a prediction for each image. With `heat_maps`, it has a map and its peak."""
+        if heat_maps and not self.has_heat_maps:
+            raise UsageError(NO_HEAT_MAPS)
+        sizes = []
+
+        def note_size(image: Image.Image) -> Image.Image:
+            sizes.append(image.size)
+            return image
+
+        predictions = []
+        images = map(note_size, self._decode_all(pictures))
+        for index, outputs in enumerate(self._session.run(images)):
+            prediction = self._to_prediction(outputs)
+            if heat_maps:
+                # A copy, so that the other classes' maps are freed.
+                heat_map = outputs[HEAT_MAP][self.classes.index(prediction.label)].copy()
+                peak = find_peak(heat_map, self.inference, sizes[index])
+                prediction = prediction._replace(heat_map=heat_map, peak=peak)
+            predictions.append(prediction)
+        return predictions
+
+    def _to_prediction(self, outputs: Outputs) -> Prediction:
+        if self.is_calibrated:
+            probabilities = outputs[PROBABILITIES][None]
+            unknown = outputs[UNKNOWN][None]
+            (record,) = scoring.list_calibrated_predictions(
+                [""],
+                probabilities,
+                unknown,
+                self.classes,
+                self._thresholds,
+                self._recall_thresholds,
+            )
         else:
-            logits = self.logits(pictures)
-            records = scoring.list_predictions([""] * len(logits), logits, self.classes)
-        for record in records:
-            del record["file"]  # they were made for predictions.jsonl, with empty names
-        return [Prediction(**record) for record in records]
+            logits = outputs[self._session.output_names[0]][None]
+            (record,) = scoring.list_predictions([""], logits, self.classes)
+        del record["file"]  # it was made for predictions.jsonl, with an empty name
+        return Prediction(**record)
 
     def _decode_all(self, images: ImageInput | Iterable[ImageInput]) -> Iterator[Image.Image]:
         """Decode one image or several, each when it is asked for."""

@@ -9,12 +9,14 @@ from common.manifests import Manifest
 
 @dataclass(frozen=True)
 class Confidence:
-    """A second ONNX file, which gives calibrated probabilities and tells unknown images."""
+    """A second ONNX file, from pixels to calibrated probabilities and to `unknown`."""
 
     file: str
     thresholds: list[float] | None  # for each class, if an image may have several labels
     # For each class, the probability from which an image is flagged, if the class has one.
     recall_thresholds: list[float | None] | None = None
+    # Whether the float file reads its weights from this one. It then has the same outputs too.
+    holds_weights: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,10 @@ from PIL import Image
 from common.images.transform import Transform
 
 INT8_SUFFIX = ".int8.onnx"
+# The outputs that a file may have after its first, which is the logits.
+PROBABILITIES = "probabilities"  # [images, classes], calibrated
+UNKNOWN = "unknown"  # [images]
+HEAT_MAP = "heat_map"  # [images, classes, rows, columns]
 # For 8-bit weights, on which the fast kernels of a CPU without VNNI overflow.
 FULL_RANGE_OPTIONS = {"session.x64quantprecision": "1"}
 

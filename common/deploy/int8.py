@@ -4,35 +4,30 @@ To calibrate is to measure each activation's range on some training images, and 
 """
 
 import dataclasses
-import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common import checkpoints, watchdog
+from common import checkpoints
+from common.deploy import int8_loss
 from common.deploy.classifier_part import ClassifierPart
 from common.deploy.inference import FULL_RANGE_OPTIONS, INT8_SUFFIX, Inference
+from common.deploy.int8_loss import NOTABLE_LOSS, Answers, MakeMeter
 from common.deploy.predict import SingleProcess
 from common.errors import RunError, UsageError, show
 from common.images import sources
-from common.images.results.scoring import ClassificationMetrics, is_clearly_below
+from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
 from common.manifests import Manifest
 from common.run import exports
 from common.scratch import scratch_folder
 
 CALIBRATION_IMAGES = 100
-NOTABLE_LOSS = 0.01  # of top-1; an INT8 file that loses more does not become the default
-_FAST_BITS = 7  # such weights are fast on every x86 CPU
 _FULL_BITS = 8
-_PER_CHANNEL_OPSET = 13  # the first one that has a scale for each channel
-_LOG_ERRORS_ONLY = 3
-_IMAGES_PER_HEARTBEAT = 256
 _BYTES_PER_MB = 1e6
 
 # Loads the images to score. It takes a config, a process group, the weights' file, their manifest
@@ -65,87 +60,45 @@ def draw_calibration_images(inference: Inference, train: Split) -> Iterator[NDAr
     return (inference.tensor(train.image(item)) for item in chosen)
 
 
-def _load_for_quantising(source: Path) -> Any:
-    """Return an ONNX model with batch normalisation folded into its convolutions."""
-    import onnx
-    import onnxruntime
-
-    with scratch_folder() as scratch:
-        folded_file = scratch / "folded.onnx"
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(folded_file)
-        options.log_severity_level = _LOG_ERRORS_ONLY
-        onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])  # writes that file
-        model = onnx.load(folded_file)
-    (standard_opset,) = (entry for entry in model.opset_import if not entry.domain)
-    if standard_opset.version < _PER_CHANNEL_OPSET:
-        model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
-    return model
-
-
-def _quantise(source: Path, target: Path, inference: Inference, train: Split, bits: int) -> None:
-    """Write `target`, which is the float file `source` in integers, with weights of these bits."""
-    from onnxruntime import quantization
-
-    model = _load_for_quantising(source)
-    feeds = ({inference.input: image[None]} for image in draw_calibration_images(inference, train))
-    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises the folding that has just been done
-    try:
-        quantization.quantize_static(
-            model,
-            target,
-            reader,
-            per_channel=True,
-            reduce_range=bits == _FAST_BITS,
-            activation_type=quantization.QuantType.QUInt8,
-        )
-    finally:
-        logging.disable(level)
-
-
-def score(path: Path, inference: Inference, val: Split) -> ClassificationMetrics:
+def score(
+    path: Path, inference: Inference, val: Split, make_meter: MakeMeter = ClassificationMetrics
+) -> ClassificationMetrics:
     """Run an ONNX file on a split, and return the meter that holds its results."""
-    from common.deploy.classifier import Session
-
-    session = Session(path, inference)
-    meter = ClassificationMetrics(val.labels)
-    for start in range(0, len(val), _IMAGES_PER_HEARTBEAT):
-        watchdog.heartbeat()
-        items = range(start, min(start + _IMAGES_PER_HEARTBEAT, len(val)))
-        meter.add(items, np.array(session.logits(map(val.image, items))))
-    return meter
+    return int8_loss.collect_answers(path, inference, val, make_meter).meter
 
 
 class _Int8File(NamedTuple):
     inference: Inference
     weight_bits: int
-    scores: dict[str, float]
 
 
-def _calibrate(
-    source: Path, target: Path, inference: Inference, train: Split, val: Split, float_top1: float
-) -> _Int8File:
-    """Write the INT8 file `target`, with 7-bit weights or, if those cost accuracy, with 8."""
-    for bits in (_FAST_BITS, _FULL_BITS):
-        options = dict(FULL_RANGE_OPTIONS) if bits == _FULL_BITS else {}
-        int8_inference = dataclasses.replace(inference, file=target.name, session_options=options)
-        _quantise(source, target, int8_inference, train, bits)
-        scores = score(target, int8_inference, val).scores()
-        if float_top1 - scores["top1"] <= NOTABLE_LOSS / 2:
-            break
-    return _Int8File(int8_inference, bits, scores)
+def _write_candidates(
+    source: Path, target: Path, inference: Inference, train: Split, float_scopes: Collection[str]
+) -> Iterator[_Int8File]:
+    """Write `target` by each method that suits the float file `source`, the fastest first."""
+    import onnx
+
+    from common.deploy import int8_linear, int8_static
+
+    model = onnx.load(source)
+    inference = dataclasses.replace(inference, file=target.name, session_options={})
+    if int8_linear.is_mostly_linear(model, float_scopes):
+        images = draw_calibration_images(inference, train)
+        onnx.save(int8_linear.quantise(model, images, float_scopes), target)
+        yield _Int8File(inference, _FULL_BITS)
+        return
+    for bits, options in ((int8_static.FAST_BITS, {}), (_FULL_BITS, FULL_RANGE_OPTIONS)):
+        images = draw_calibration_images(inference, train)
+        int8_static.quantise(model, images, target, bits, keep_heads_in_float=bool(float_scopes))
+        yield _Int8File(dataclasses.replace(inference, session_options=dict(options)), bits)
 
 
-def _require_accuracy(folder: Path, float_top1: float, int8_top1: float, examples: int) -> None:
-    """Raise if INT8 has lost more top-1 than the validation images' noise explains."""
-    if is_clearly_below(int8_top1, examples, float_top1):
+def _require_accuracy(folder: Path, in_float: Answers, in_int8: Answers) -> None:
+    if faults := int8_loss.find_faults(in_float, in_int8):
         raise RunError(
-            f"INT8 ruins this network: top1 is {int8_top1:.4f}, against {float_top1:.4f} in float, "
-            f"on {examples} images. The INT8 file was not kept. Use the float export in {folder}, "
-            "or train a ResNet, which usually keeps its accuracy."
+            f"no method of INT8 keeps this network's accuracy. On {len(in_float.meter.labels)} "
+            f"images, {'; '.join(faults)}. The INT8 file was not kept. Use the float export in "
+            f"{folder}, or train another model: INT8 usually suits a ResNet or a ConvNeXt."
         )
 
 
@@ -156,10 +109,37 @@ def choose_default_file(name: str, float_top1: float, int8_top1: float) -> str:
     return name.replace(INT8_SUFFIX, ".onnx") if is_worse else name
 
 
-def add_to_export(folder: Path, train: Split, val: Split, written_bits: int | None = None) -> None:
+def _describe_for_manifest(
+    result: _Int8File, in_float: Answers, in_int8: Answers, train: Split
+) -> dict[str, Any]:
+    entry = {
+        "weight_bits": result.weight_bits,
+        "metrics": in_int8.meter.scores(),
+        "float_metrics": in_float.meter.scores(),
+        "examples": len(in_float.meter.labels),
+        "calibration_images": min(CALIBRATION_IMAGES, len(train)),
+    }
+    if in_float.is_calibrated:
+        entry["probability_shift"] = int8_loss.measure_probability_shift(in_float, in_int8)
+        entry["unknown"] = float(in_int8.are_unknown.mean())
+        entry["float_unknown"] = float(in_float.are_unknown.mean())
+    return entry
+
+
+def add_to_export(
+    folder: Path,
+    train: Split,
+    val: Split,
+    written_bits: int | None = None,
+    *,
+    float_scopes: Collection[str] = (),
+    make_meter: MakeMeter = ClassificationMetrics,
+) -> None:
     """Write the INT8 file beside the float one, score both, and say what was lost.
 
     With `written_bits`, the app has written that file itself, with weights of as many bits.
+    A network with heads that must stay in float gives `float_scopes`, the parts of their nodes'
+    names. An app that has more scores gives its `make_meter`.
     """
     export = checkpoints.open_export(folder)
     part = export.manifest.read_part(ClassifierPart)
@@ -167,37 +147,35 @@ def add_to_export(folder: Path, train: Split, val: Split, written_bits: int | No
         raise UsageError("this network is too large for an ONNX file, which --int8 needs.")
     source = folder / part.inference.file.replace(INT8_SUFFIX, ".onnx")
     target = source.with_name(source.stem + INT8_SUFFIX)
-    float_scores = score(source, part.inference, val).scores()
-    float_top1 = float_scores["top1"]
 
+    def collect_answers(path: Path, inference: Inference) -> Answers:
+        return int8_loss.collect_answers(path, inference, val, make_meter)
+
+    in_float = collect_answers(source, part.inference)
     with scratch_folder() as scratch:
         if written_bits:
-            scores = score(target, part.inference, val).scores()
-            result = _Int8File(part.inference, written_bits, scores)
+            result = _Int8File(part.inference, written_bits)
+            in_int8 = collect_answers(target, part.inference)
         else:
             new_file = scratch / target.name
-            result = _calibrate(source, new_file, part.inference, train, val, float_top1)
-            _require_accuracy(folder, float_top1, result.scores["top1"], len(val))
-        default_file = source.name
-        if part.confidence is None:
-            default_file = choose_default_file(target.name, float_top1, result.scores["top1"])
+            for result in _write_candidates(source, new_file, part.inference, train, float_scopes):
+                in_int8 = collect_answers(new_file, result.inference)
+                if int8_loss.is_next_to_nothing(in_float, in_int8):
+                    break
+            _require_accuracy(folder, in_float, in_int8)
+        default_file = choose_default_file(target.name, in_float.top1, in_int8.top1)
 
         details = export.details
         inference = dataclasses.replace(result.inference, file=default_file)
         details["inference"] = details["inference"] | dataclasses.asdict(inference)
-        details["int8"] = {
-            "weight_bits": result.weight_bits,
-            "metrics": result.scores,
-            "float_metrics": float_scores,
-            "examples": len(val),
-            "calibration_images": min(CALIBRATION_IMAGES, len(train)),
-        }
+        details["int8"] = _describe_for_manifest(result, in_float, in_int8, train)
         _rewrite_export(export, folder, scratch, details)
 
-    show(_describe_result(source, target, result, float_top1, len(val)))
+    float_file = folder / part.confidence.file if part.confidence else source  # with the weights
+    show(_describe_files(float_file, target, result.weight_bits))
+    show(int8_loss.describe(in_float, in_int8))
     if default_file != target.name:
-        cause = "INT8 cannot tell unknown images" if part.confidence else "That is too much"
-        show(f"{cause}, so predict stays in float. To run the INT8 file, give its path.")
+        show("That is too much, so predict stays in float. To run the INT8 file, give its path.")
 
 
 def _rewrite_export(
@@ -214,15 +192,9 @@ def _rewrite_export(
     exports.save(folder, write, details)
 
 
-def _describe_result(
-    source: Path, target: Path, result: _Int8File, float_top1: float, examples: int
-) -> str:
-    int8_top1 = result.scores["top1"]
-    change = "lost" if float_top1 >= int8_top1 else "gained"
+def _describe_files(source: Path, target: Path, weight_bits: int) -> str:
     return (
-        f"Wrote {target}, with {result.weight_bits}-bit weights: "
+        f"Wrote {target}, with {weight_bits}-bit weights: "
         f"{target.stat().st_size / _BYTES_PER_MB:.1f} MB, "
-        f"against {source.stat().st_size / _BYTES_PER_MB:.1f} in float.\n"
-        f"top1 {int8_top1:.4f} in INT8 and {float_top1:.4f} in float, on {examples} images: it "
-        f"{change} {abs(float_top1 - int8_top1):.4f}."
+        f"against {source.stat().st_size / _BYTES_PER_MB:.1f} in float."
     )

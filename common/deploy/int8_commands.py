@@ -1,7 +1,7 @@
 """eval and predict on an export's INT8 file, which need no training framework."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,12 @@ from common import checkpoints, settings
 from common.deploy import int8, predict
 from common.deploy.classifier_part import ClassifierPart, is_classifier
 from common.deploy.inference import INT8_SUFFIX
+from common.deploy.int8_loss import MakeMeter
 from common.deploy.predict import SingleProcess
 from common.errors import UsageError, show
 from common.images import sources
 from common.images.results import class_report
+from common.images.results.scoring import ClassificationMetrics
 from common.manifests import Manifest
 from common.run.evaluation_run import EvaluationRun
 
@@ -58,8 +60,13 @@ def run(
     files: Sequence[Path],
     framework_groups: Collection[str],
     load: int8.Load = sources.load_for_evaluation,
+    predict_files: Callable[[Any, Sequence[Path]], object] = predict.predict,
+    make_meter: MakeMeter = ClassificationMetrics,
 ) -> None:
-    """Run eval or predict on the INT8 file. Flags of the `framework_groups` are refused."""
+    """Run eval or predict on the INT8 file. Flags of the `framework_groups` are refused.
+
+    An app that writes more files or has more scores gives its `predict_files` or `make_meter`.
+    """
     folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
     manifest = checkpoints.verify(folder, app).manifest
     _refuse_framework_flags(config, framework_groups)
@@ -67,14 +74,14 @@ def run(
     inference = replace(manifest.read_part(ClassifierPart).inference, file=name)
     show(f"Using {inference.file}, in onnxruntime on the CPU")
     if command == "predict":
-        predict.predict(config, files)
+        predict_files(config, files)
         return
     group = SingleProcess()
     config, data = load(config, group, folder / inference.file, manifest, len(manifest.classes))
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
     evaluation.note(data)
     with evaluation.open(config):
-        meter = int8.score(folder / inference.file, inference, data.val)
+        meter = int8.score(folder / inference.file, inference, data.val, make_meter)
         sections = partial(class_report.build_sections, meter, data.val, data.classes)
         details = {"scored_from": inference.file}
         digest = manifest.weights_sha256

@@ -14,19 +14,20 @@ _OPSET = 13
 class Graph:
     """A graph that is being built. Values are known by their names, which are made if not given."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix  # of the names that are made
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
     def node(self, kind: str, *inputs: str, name: str = "", **attributes: Any) -> str:
         """Add an operator of that kind, such as Conv, and return the name of its output."""
-        name = name or f"{kind}_{len(self.nodes)}"
+        name = name or f"{self._prefix}{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
     def constant(self, values: Any, dtype: type = np.float32, name: str = "") -> str:
         """Add a constant tensor, and return its name."""
-        name = name or f"constant_{len(self.constants)}"
+        name = name or f"{self._prefix}constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
         return name
 

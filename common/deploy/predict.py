@@ -40,25 +40,32 @@ class SingleProcess:
             show(text)
 
 
-def predict(config: Any, places: Sequence[Path], *, int8: bool = True) -> None:
-    """Classify the images in `places`, which are files or folders, and write predictions.jsonl."""
+def predict(
+    config: Any, places: Sequence[Path], *, int8: bool = True, heat_maps: bool = False
+) -> list[dict[str, Any]]:
+    """Classify the images in `places`, which are files or folders. Returns what it has written.
+
+    That is predictions.jsonl and, with `heat_maps`, an overlay for each image.
+    """
     try:
         from common.deploy.classifier import Classifier, read_manifest
         from common.images import predicting
         from common.images.results import prediction_file
+        from common.images.results.overlay_files import OverlayFiles
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
     manifest = read_manifest(config.checkpoint)
     prediction_file.check_place(config.out)
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
+    overlays = OverlayFiles(config.out, split) if heat_maps else None
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < _FEW_IMAGES)
     classes = predicting.name_outputs(config, manifest, len(classifier.classes))
     new_names = dict(zip(classifier.classes, classes, strict=True))  # --classes may rename them
-    predictions = classifier.predict(map(split.image, range(len(split))))
+    predictions = classifier.predict(map(split.image, range(len(split))), heat_maps=heat_maps)
     records = []
-    for file, prediction in zip(split.files, predictions, strict=True):
+    for item, prediction in enumerate(predictions):
         record: dict[str, Any] = {
-            "file": file,
+            "file": split.files[item],
             "classes": [new_names[name] for name in prediction.classes],
             "scores": prediction.scores,
         }
@@ -68,8 +75,11 @@ def predict(config: Any, places: Sequence[Path], *, int8: bool = True) -> None:
             record["labels"] = [new_names[name] for name in prediction.labels]
         if prediction.flagged is not None:
             record["flagged"] = [new_names[name] for name in prediction.flagged]
+        if overlays and prediction.heat_map is not None:
+            record |= overlays.write(item, prediction.heat_map, classifier.inference)
         records.append(record)
     prediction_file.write(config.out, records)
+    return records
 
 
 def _find_command(argv: Sequence[str]) -> Any:
@@ -117,8 +127,9 @@ def _classify(argv: Sequence[str]) -> None:
     )
     add("--out", type=Path, metavar="DIR", help="folder for the results (default: the current one)")
     add("--float", action="store_true", help="use the float file although there is one in INT8")
+    add("--heat-maps", action="store_true", help="also draw where the network finds each class")
     add("--skip-bad-files", action="store_true", help="skip and count unreadable files")
     add("--version", action="version", version=f"reprise {__version__}")
     parser.set_defaults(classes=None, alpha=None, pixel_range=None)
     flags = parser.parse_intermixed_args(argv)
-    predict(flags, flags.images, int8=not flags.float)
+    predict(flags, flags.images, int8=not flags.float, heat_maps=flags.heat_maps)

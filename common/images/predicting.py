@@ -15,6 +15,7 @@ from common.images.index.plain_folders import walk_images
 from common.images.protocols import ClassifierConfig
 from common.images.reading import decoding, inspection
 from common.images.reading.pixels import Reading, stored_reading
+from common.images.results import overlay_files
 from common.images.splits import Split
 from common.manifests import Manifest
 from common.protocols import ProcessGroup
@@ -75,7 +76,8 @@ def list_inputs(
         if not place.exists():
             raise UsageError(f"{place} does not exist. Give image files or folders of them.")
         if place.is_dir():
-            files += [str(place / name) for name in walk_images(place, others)]
+            images = [place / name for name in walk_images(place, others)]
+            files += map(str, overlay_files.drop_overlays(images, config.out))
         else:
             files.append(str(place))
     for note in describe_others(others):

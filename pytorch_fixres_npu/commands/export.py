@@ -7,6 +7,8 @@ from common.images import predicting
 from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import exporting
+from pytorch_fixres_npu.deploy.outputs import HEAD_SCOPES
+from pytorch_fixres_npu.engine.scores import SingleLabelMeter
 
 
 def export(request: Config) -> None:
@@ -22,4 +24,7 @@ def export(request: Config) -> None:
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")
     if int8_splits:
-        int8.add_to_export(folder, *int8_splits)
+        float_scopes = HEAD_SCOPES if source.has_heads or source.confidence else ()
+        int8.add_to_export(
+            folder, *int8_splits, float_scopes=float_scopes, make_meter=SingleLabelMeter
+        )

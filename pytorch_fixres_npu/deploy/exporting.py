@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save
 
 from common.data import seen
+from common.deploy.inference import HEAT_MAP, PROBABILITIES, UNKNOWN
 from common.errors import RunError
 from common.images.sources import pick_data_details
 from common.run import exports
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
+from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.deploy import standalone, weight_loader
+from pytorch_fixres_npu.deploy.outputs import NetworkOutputs
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.modeling import networks
-from pytorch_fixres_npu.modeling.confidence import Confidence
+from pytorch_fixres_npu.modeling.networks import StateDict
 
 ONNX = "model.onnx"
 SAFETENSORS = "model.safetensors"
@@ -27,27 +31,28 @@ FILES = [ONNX, SAFETENSORS, standalone.FILE]
 TOLERANCE = 1e-3  # of the largest logit
 _PROBABILITY_TOLERANCE = 0.02  # resizing may round a pixel the other way
 _OPSET = 17
+_INPUT = "images"
 
 
-def _trace_to_onnx(module: torch.nn.Module, example: torch.Tensor, axes: Any, opset: int) -> bytes:
-    """Return the content of the module's ONNX file.
-
-    `axes` names the input and then each output, each with those of its axes that may vary.
-    """
+def _trace_to_onnx(config: Config, network: NetworkOutputs, example: torch.Tensor) -> bytes:
+    """Return the content of an ONNX file from normalised images to all the network's outputs."""
+    axes = {name: {0: "batch"} for name in (_INPUT, *network.names)}
+    # timm's models and the heads may compute padding, positions or grids from the traced size.
+    if config.model in ARCHITECTURES and HEAT_MAP not in network.names:
+        axes[_INPUT] |= {2: "height", 3: "width"}
     content: Any = io.BytesIO()
-    input_name, *output_names = axes
     with warnings.catch_warnings():
         # The tracing exporter is deprecated, but takes a fifth of the time and no extra package.
         warnings.simplefilter("ignore")
         try:
             torch.onnx.export(
-                module,
+                network,
                 (example,),
                 content,
-                input_names=[input_name],
-                output_names=output_names,
+                input_names=[_INPUT],
+                output_names=network.names,
                 dynamic_axes=axes,
-                opset_version=opset,
+                opset_version=standalone.OPSET if network.confidence else _OPSET,
                 dynamo=False,
             )
         except RuntimeError as error:
@@ -59,77 +64,82 @@ def _trace_to_onnx(module: torch.nn.Module, example: torch.Tensor, axes: Any, op
 
 
 def _run_onnx(path: Path, inputs: dict[str, Any]) -> Any:
-    """Return the first output of an ONNX file, in onnxruntime on the CPU."""
+    """Return the outputs of an ONNX file, in onnxruntime on the CPU."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return session.run(None, inputs)[0]
+    return session.run(None, inputs)
 
 
-def _write_plain(config: Config, network: Any, folder: Path, metadata: dict[str, str]) -> None:
-    """Write the network from normalised images to logits in both formats, and check each."""
-    images = torch.randn(2, 3, config.image_size, config.image_size)
-    input_axes = {0: "batch"}
-    # timm's models may compute their padding or their positions from the size that is traced.
-    if config.model in ARCHITECTURES:
-        input_axes |= {2: "height", 3: "width"}
-    axes = {"images": input_axes, "logits": {0: "batch"}}
-    (folder / SAFETENSORS).write_bytes(save(networks.copy_weights(network), metadata))
-    # Tracing one image and checking two shows that the batch size may vary.
-    (folder / ONNX).write_bytes(_trace_to_onnx(network, images[:1], axes, _OPSET))
-
-    expected = network(images).numpy()
-    onnx_logits = _run_onnx(folder / ONNX, {"images": images.numpy()})
-    exports.check_outputs(ONNX, onnx_logits, expected, TOLERANCE)
-    network.load_state_dict(load_file(folder / SAFETENSORS))
-    exports.check_outputs(SAFETENSORS, network(images).numpy(), expected, TOLERANCE)
+def _write_safetensors(path: Path, weights: StateDict, metadata: dict[str, str]) -> None:
+    """Write the weights, and check that they read back the same."""
+    path.write_bytes(save(dict(weights), metadata))
+    stored = load_file(path)
+    if not all(tensor.equal(stored[name]) for name, tensor in weights.items()):
+        raise RunError(f"{path.name} differs from the network, so the export was not kept.")
 
 
-def _draw_test_image(side: int) -> Image.Image:
-    """Return smooth noise that is larger than `side` and not square, so it must be resized."""
-    noise = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
-    return Image.fromarray(noise).resize((side * 3 // 2, side + 9))
+def _draw_test_images(side: int) -> list[Image.Image]:
+    """Return two images of smooth noise, larger than `side` and not square, so they are resized."""
+    noise = np.random.default_rng(0).integers(256, size=(2, 9, 12, 3), dtype=np.uint8)
+    return [Image.fromarray(pixels).resize((side * 3 // 2, side + 9)) for pixels in noise]
 
 
-def _write_calibrated(
-    config: Config, network: Any, folder: Path, classes: list[str], confidence: Confidence
+def _write_onnx(
+    config: Config, source: Weights, network: NetworkOutputs, classes: list[str], folder: Path
 ) -> None:
-    """Write the file that takes pixels of any size, and check it against Pillow and PyTorch."""
-    image = _draw_test_image(config.image_size)
-    square = torch.tensor(config.test_transform.view(image))[None]
-    module = standalone.CalibratedNetwork(config, network, confidence).eval()
-    axes = {name: {0: "batch"} for name in (standalone.SQUARE, *standalone.OUTPUTS)}
-    traced = _trace_to_onnx(module, square, axes, standalone.OPSET)
-    file = folder / standalone.FILE
-    file.write_bytes(standalone.assemble(traced, config, classes, confidence))
+    """Write model.onnx and a calibrated network's classifier.onnx, and check both on two images."""
+    images = _draw_test_images(config.image_size)
+    views = torch.tensor(np.stack([config.test_transform.view(image) for image in images]))
+    inputs = Augment(torch.contiguous_format, config.mean, config.std)(views)
+    # Tracing one image and checking two shows that the batch size may vary.
+    content = _trace_to_onnx(config, network, inputs[:1])
+    if source.confidence:
+        model = onnx.load_from_string(content)
+        standalone_content = standalone.assemble(model, config, classes, source.confidence)
+        (folder / standalone.FILE).write_bytes(standalone_content)
+        standalone.share_weights(model, standalone_content)
+        content = model.SerializeToString()
+    (folder / ONNX).write_bytes(content)
 
-    probabilities = _run_onnx(file, {"pixels": np.stack([np.asarray(image)] * 2)})
-    expected, _is_unknown = module(square)
-    exports.check_outputs(file.name, probabilities, expected.numpy(), _PROBABILITY_TOLERANCE)
-    confidence.save(folder)
+    expected = dict(zip(network.names, network(inputs), strict=True))
+    outputs = _run_onnx(folder / ONNX, {_INPUT: inputs.numpy()})
+    for name, output in zip(network.names, outputs, strict=True):
+        if name not in (PROBABILITIES, UNKNOWN):  # rounding may take an image over the limit
+            exports.check_outputs(ONNX, output, expected[name].numpy(), TOLERANCE)
+    if source.confidence:
+        pixels = np.stack([np.asarray(image) for image in images])
+        probabilities, _is_unknown = _run_onnx(folder / standalone.FILE, {standalone.INPUT: pixels})
+        exports.check_outputs(
+            standalone.FILE, probabilities, expected[PROBABILITIES].numpy(), _PROBABILITY_TOLERANCE
+        )
 
 
 def export(config: Config, source: Weights, classes: list[str], folder: Path) -> None:
     """Write and check an export, in float32 on the CPU so that no GPU's rounding enters."""
     exports.check_folder(folder, FILES)
-    network = source.build_network(config.image_size).eval()
+    network = source.build_network(config.image_size)
     confidence = source.confidence
-    manifest = weight_loader.describe(config, classes, networks.copy_weights(network))
+    outputs = NetworkOutputs(config.model, network, confidence).eval()
+    weights = networks.copy_weights(network)
+    manifest = weight_loader.describe(config, classes, weights)
     metadata = {name: json.dumps(manifest[name]) for name in ("classes", "preprocessing")}
     if confidence:
         manifest["confidence"] = {
             "file": standalone.FILE,
             "thresholds": confidence.label_thresholds,
             "recall_thresholds": confidence.list_recall_thresholds(len(classes)),
+            "holds_weights": True,
         }
 
     @torch.no_grad()
     def write(staging: Path) -> None:
-        _write_plain(config, network, staging, metadata)
+        _write_safetensors(staging / SAFETENSORS, weights, metadata)
+        _write_onnx(config, source, outputs, classes, staging)
         if confidence:
-            _write_calibrated(config, network, staging, classes, confidence)
+            confidence.save(staging)
         seen.carry(source.path, staging)
 
     exports.save(folder, write, manifest | pick_data_details(source.manifest))

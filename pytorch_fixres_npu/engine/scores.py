@@ -16,6 +16,7 @@ from common.images.results import class_report, gallery
 from common.images.results.scoring import (
     METER_COLUMNS,
     ClassificationMetrics,
+    balanced_accuracy,
     log_softmax,
     mean_interval,
 )
@@ -39,14 +40,6 @@ def has_unequal_classes(labels: NDArray[np.int64]) -> bool:
 def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
     """Return the logistic function, in a form that cannot overflow."""
     return np.asarray((1 + np.tanh(logits / 2)) / 2)
-
-
-def balanced_accuracy(labels: NDArray[np.int64], predicted: NDArray[np.int64]) -> float:
-    """Return the mean recall of the classes that have images."""
-    counts = np.bincount(labels)
-    hits = np.bincount(labels, weights=predicted == labels)
-    has_images = counts > 0
-    return float((hits[has_images] / counts[has_images]).mean())
 
 
 def calibration_error(confidences: NDArray[Any], is_right: Mask) -> float:

@@ -13,6 +13,10 @@ from PIL import Image
 
 from common.images.transform import Box, Transform
 
+NO_HEAT_MAPS = (
+    "this network gives no heat maps, because it has no head on patches. Train one that has with "
+    "the recipe own-data of the app for your own photos."
+)
 _LONGEST_SIDE = 1600  # pixels; an overlay of a larger image is shrunk to this
 _SHORTEST_LONG_SIDE = 256  # pixels; that of a smaller image is enlarged to this
 _STRONGEST_OPACITY = 0.55  # so that a defect stays visible under the peak

@@ -7,6 +7,7 @@ from typing import Any
 
 from common import editable_files
 from common.errors import show
+from common.images.results import overlay_files
 
 NAME = "predictions.jsonl"
 _ANSWERS_SHOWN = 10
@@ -35,3 +36,5 @@ def write(out: Path | None, records: Sequence[Record]) -> None:
     for record in records[:_ANSWERS_SHOWN]:
         show(f"{record['file']}: {_describe(record)}")
     show(f"Wrote {len(records)} predictions to {path}")
+    if records and "overlay" in records[0]:
+        show(f"Their heat maps are in {overlay_files.find_folder(out)}")

@@ -22,6 +22,14 @@ def top5(logits: NDArray[Any]) -> NDArray[np.intp]:
     return np.argsort(-logits, axis=1, kind="stable")[:, :5]
 
 
+def balanced_accuracy(labels: NDArray[np.int64], predicted: NDArray[np.int64]) -> float:
+    """Return the mean recall of the classes that have images."""
+    counts = np.bincount(labels)
+    hits = np.bincount(labels, weights=predicted == labels)
+    has_images = counts > 0
+    return float((hits[has_images] / counts[has_images]).mean())
+
+
 class ClassificationMetrics:
     """Results by validation example.
 

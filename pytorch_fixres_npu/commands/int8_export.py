@@ -1,0 +1,32 @@
+"""eval and predict on an export's INT8 file, without PyTorch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.deploy import int8_commands, predict
+from pytorch_fixres_npu import APP
+from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.deploy import prediction_table
+from pytorch_fixres_npu.engine.scores import SingleLabelMeter
+
+# Flags that an INT8 export has no use for.
+_FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
+
+
+def _predict(config: Config, places: Sequence[Path]) -> None:
+    prediction_table.check_place(config.out)
+    predictions = predict.predict(config, places, heat_maps=config.heat_maps)
+    prediction_table.write(config.out, predictions)
+
+
+def run(command: str, config: Config, files: Sequence[Path]) -> None:
+    """Run eval or predict, with the scores and the files that they have in float."""
+    int8_commands.run(
+        APP,
+        command,
+        config,
+        files,
+        _FRAMEWORK_GROUPS,
+        predict_files=_predict,
+        make_meter=SingleLabelMeter,
+    )
