@@ -1,22 +1,21 @@
 """eval and predict on an export's INT8 file, which need no training framework."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import checkpoints, settings
+from common.checkpoints import Checkpoint
 from common.deploy import int8, predict
 from common.deploy.classifier_part import ClassifierPart, is_classifier
-from common.deploy.inference import INT8_SUFFIX
-from common.deploy.int8_loss import MakeMeter
+from common.deploy.inference import INT8_SUFFIX, Inference
 from common.deploy.predict import SingleProcess
 from common.errors import UsageError, show
 from common.images import sources
 from common.images.results import class_report
-from common.images.results.scoring import ClassificationMetrics
 from common.manifests import Manifest
 from common.run.evaluation_run import EvaluationRun
 
@@ -53,6 +52,26 @@ def _refuse_framework_flags(config: Any, framework_groups: Collection[str]) -> N
         )
 
 
+class OpenedFile(NamedTuple):
+    export: Checkpoint
+    inference: Inference  # it names the INT8 file
+
+    @property
+    def path(self) -> Path:
+        return self.export.folder / self.inference.file
+
+
+def open_file(app: str, config: Any, framework_groups: Collection[str]) -> OpenedFile:
+    """Verify the INT8 file of --checkpoint. Flags of the `framework_groups` are refused."""
+    folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
+    export = checkpoints.verify(folder, app)
+    _refuse_framework_flags(config, framework_groups)
+    name = _choose_file(config.checkpoint, export.manifest)
+    show(f"Using {name}, in onnxruntime on the CPU")
+    inference = export.manifest.read_part(ClassifierPart).inference
+    return OpenedFile(export, replace(inference, file=name))
+
+
 def run(
     app: str,
     command: str,
@@ -60,29 +79,20 @@ def run(
     files: Sequence[Path],
     framework_groups: Collection[str],
     load: int8.Load = sources.load_for_evaluation,
-    predict_files: Callable[[Any, Sequence[Path]], object] = predict.predict,
-    make_meter: MakeMeter = ClassificationMetrics,
 ) -> None:
-    """Run eval or predict on the INT8 file. Flags of the `framework_groups` are refused.
-
-    An app that writes more files or has more scores gives its `predict_files` or `make_meter`.
-    """
-    folder = config.checkpoint.parent if config.checkpoint.is_file() else config.checkpoint
-    manifest = checkpoints.verify(folder, app).manifest
-    _refuse_framework_flags(config, framework_groups)
-    name = _choose_file(config.checkpoint, manifest)
-    inference = replace(manifest.read_part(ClassifierPart).inference, file=name)
-    show(f"Using {inference.file}, in onnxruntime on the CPU")
+    """Run eval or predict on the INT8 file."""
+    file = open_file(app, config, framework_groups)
     if command == "predict":
-        predict_files(config, files)
+        predict.predict(config, files)
         return
+    manifest = file.export.manifest
     group = SingleProcess()
-    config, data = load(config, group, folder / inference.file, manifest, len(manifest.classes))
+    config, data = load(config, group, file.path, manifest, len(manifest.classes))
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
     evaluation.note(data)
     with evaluation.open(config):
-        meter = int8.score(folder / inference.file, inference, data.val, make_meter)
+        meter = int8.score(file.path, file.inference, data.val)
         sections = partial(class_report.build_sections, meter, data.val, data.classes)
-        details = {"scored_from": inference.file}
+        details = {"scored_from": file.path.name}
         digest = manifest.weights_sha256
         show(evaluation.finish(meter.scores(), len(data.val), digest, sections, details))

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from common import editable_files, settings
+from common import settings
 from common.run.evaluation_run import EvaluationRun
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
@@ -11,7 +11,7 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import SummaryPart
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import evaluation, overlays, size_sweep, target_recall
-from pytorch_fixres_npu.engine.assessment import IMAGE_TABLE, Assessment
+from pytorch_fixres_npu.engine.assessment import Assessment, check_place
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
@@ -22,8 +22,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     if config.expected and not source.manifest:
         run.compare_with_recipe(data.val.list_files(), data.used_classes)
     with run.open(config, config.report_file) as log:
-        if run.out:
-            editable_files.check([run.out / IMAGE_TABLE])
+        check_place(run.out)
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(
             f"Evaluating {config.pretrained or source.path} at {config.image_size} px "
@@ -42,9 +41,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         )
 
         assessment = Assessment(meter, data.val, data.classes, source.confidence)
-        run.warnings += tuple(assessment.list_warnings())
-        if run.out:
-            editable_files.write_or_divert(run.out / IMAGE_TABLE, assessment.encode_image_table())
+        assessment.add_to_evaluation(run)
 
         def render_sections() -> dict[str, str]:
             draw_overlay = overlays.make_drawer(config, group, network, data.val)

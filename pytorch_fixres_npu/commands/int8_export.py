@@ -1,4 +1,4 @@
-"""eval and predict on an export's INT8 file, without PyTorch."""
+"""eval and predict on an export's INT8 file, which runs in onnxruntime."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,6 @@ from common.deploy import int8_commands, predict
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import prediction_table
-from pytorch_fixres_npu.engine.scores import SingleLabelMeter
 
 # Flags that an INT8 export has no use for.
 _FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
@@ -21,12 +20,10 @@ def _predict(config: Config, places: Sequence[Path]) -> None:
 
 def run(command: str, config: Config, files: Sequence[Path]) -> None:
     """Run eval or predict, with the scores and the files that they have in float."""
-    int8_commands.run(
-        APP,
-        command,
-        config,
-        files,
-        _FRAMEWORK_GROUPS,
-        predict_files=_predict,
-        make_meter=SingleLabelMeter,
-    )
+    file = int8_commands.open_file(APP, config, _FRAMEWORK_GROUPS)
+    if command == "predict":
+        _predict(config, files)
+        return
+    from pytorch_fixres_npu.commands import int8_evaluate  # it imports torch, which takes seconds
+
+    int8_evaluate.evaluate(config, file)

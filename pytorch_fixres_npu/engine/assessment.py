@@ -3,20 +3,28 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common import csv_files
+from common import csv_files, editable_files
 from common.images.results.gallery import DrawOverlay
 from common.images.splits import Split
+from common.run.evaluation_run import EvaluationRun
 from pytorch_fixres_npu.engine import report_sections, target_recall
 from pytorch_fixres_npu.engine.scores import Meter, MultiLabelMeter, SingleLabelMeter
 from pytorch_fixres_npu.engine.target_recall import Mask, Outcome
 from pytorch_fixres_npu.modeling.confidence import Confidence
 
-IMAGE_TABLE = "images.csv"
+_IMAGE_TABLE = "images.csv"
 _DECIMALS = 6
+
+
+def check_place(out: Path | None) -> None:
+    """Refuse an --out in which eval's table would replace a file that the user has edited."""
+    if out:
+        editable_files.check([out / _IMAGE_TABLE])
 
 
 class Assessment:
@@ -68,7 +76,13 @@ class Assessment:
             sections |= report_sections.render_acceptance(meter.confidences, is_right)
         return sections | meter.render_sections(self._split, self._classes, draw_overlay)
 
-    def encode_image_table(self) -> bytes:
+    def add_to_evaluation(self, run: EvaluationRun) -> None:
+        """Give the eval command its warnings and, if it has --out, its table of the images."""
+        run.warnings += tuple(self.list_warnings())
+        if run.out:
+            editable_files.write_or_divert(run.out / _IMAGE_TABLE, self._encode_image_table())
+
+    def _encode_image_table(self) -> bytes:
         """Return the content of a CSV file with a row for each scored image."""
         meter = self._meter
         columns: dict[str, Sequence[csv_files.Cell]] = {"file": self._split.files}

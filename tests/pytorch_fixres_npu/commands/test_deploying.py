@@ -18,7 +18,7 @@ from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.deploy import exporting
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.modeling import heads, networks
-from pytorch_fixres_npu.modeling.confidence import Confidence
+from pytorch_fixres_npu.modeling.confidence import Confidence, RecallTarget
 from tests.contract.driver import summary
 from tests.contract.test_deployment import predictions
 
@@ -45,6 +45,7 @@ def write_export(folder, model):
     centres = torch.nn.functional.normalize(features).numpy()
     radius = np.float32(np.square(centres[0] - centres[1]).sum() / 8)
     confidence = Confidence(centres, radius, np.zeros(0, np.float32))
+    confidence = confidence.with_recall_targets({1: RecallTarget(recall=0.9, threshold=0.5)})
     source = Weights(folder, model, networks.copy_weights(network), {}, confidence=confidence)
     exporting.export(config, source, list(COLOURS), folder)
 
@@ -130,3 +131,7 @@ def test_int8_stays_calibrated_and_answers_alike_in_any_batch(run, home, model):
     metrics = summary(Path("scored"))["metrics"]
     assert metrics == checkpoints.read_manifest(Path("small/export")).stored["int8"]["metrics"]
     assert "calibration_error" in metrics
+    assert len(Path("scored/images.csv").read_text().splitlines()) == 13
+    assert 'alt="its heat map"' in Path("scored/report.html").read_text()
+    outcome = summary(Path("scored"))["target_recall"]["red"]
+    assert (outcome["recall"]["flagged"], outcome["false_alarms"]["flagged"]) == (6, 0)
