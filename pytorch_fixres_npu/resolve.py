@@ -39,7 +39,7 @@ from pytorch_fixres_npu.modeling import networks
 _CROP_SETTINGS = ("train_size", "crop_scale", "jitter", "flip_vertical")
 # What the starting weights decided when a run began. A run that resumes does not read those again.
 _FROM_STARTING_WEIGHTS = ("model", "pretrained", "fit_classifier", *PREPROCESSING)
-# The largest image sizes that a planned training takes from pretrained weights, in pixels.
+# The largest image sizes that a planned training takes from weights of one size, in pixels.
 _LARGEST_ON_A_CPU = 224
 _LARGEST_ON_AN_ACCELERATOR = 384
 _BENCHMARK_ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
@@ -49,6 +49,7 @@ class TrainingInputs(NamedTuple):
     config: Config
     data: ImageData
     source: Weights | None  # to start from; None from scratch, and when the run resumes
+    plan: planning.Plan
 
 
 class EvaluationInputs(NamedTuple):
@@ -78,7 +79,7 @@ def for_training(config: Config, group: ProcessGroup) -> TrainingInputs:
     inherited = inheritance.offer_inherited(config, saved_settings, parent_manifest, crop_settings)
     config = settings.resolve(config, **inherited)
 
-    config, data = _resolve_plan(config, group, data, saved_settings, source)
+    config, data, plan = _resolve_plan(config, group, data, saved_settings, source)
     config = _turn_off_harmful_augmentation(config, group, data, saved_settings)
     _check_training(config, data)
 
@@ -88,7 +89,7 @@ def for_training(config: Config, group: ProcessGroup) -> TrainingInputs:
     data = _choose_calibration_split(config, data, latest_manifest)
     config = sizing.resolve_replicas(config, saved_settings, group.size)
     config = _extend_to_min_steps(config, len(data.finetune_split))
-    return TrainingInputs(config, data, source)
+    return TrainingInputs(config, data, source, plan)
 
 
 def _resolve_starting_weights(config: Config, source: Weights, device_kind: str) -> Config:
@@ -149,7 +150,10 @@ def _resolve_classifier(
         config = settings.resolve(config, plan={"calibrate": True})
     if config.calibrate:
         config = settings.resolve(config, plan={"adapt": True})
-    return config
+    wants_heads = source is not None and (is_planned or source.has_heads)
+    if config.calibrate and wants_heads:
+        return settings.overrule(config, plan={"heads": True})
+    return settings.overrule(config, default={"heads": False})
 
 
 def _find_target_recall(source: Weights) -> str | None:
@@ -177,18 +181,25 @@ def _resolve_plan(
     data: ImageData,
     saved_settings: dict[str, Any],
     source: Weights | None,
-) -> tuple[Config, ImageData]:
+) -> tuple[Config, ImageData, planning.Plan]:
     """With --budget, plan the training. A run that resumes keeps its plan, whatever today's is."""
     if config.budget is None:
-        return config, data
+        return config, data, planning.Plan()
     if saved_settings:
         saved_plan = settings.pick(saved_settings, planning.PLANNED)
-        return settings.resolve(config, checkpoint=saved_plan), data
+        return settings.resolve(config, checkpoint=saved_plan), data, planning.Plan()
     if source:
         network = source.build_backbone(config.image_size)
     else:
         network = networks.create(config.model, networks.ANY_CLASS_COUNT)
-    return planning.apply_plan(config, group, data, group.device.place_network(network))
+    # Weights of one of our runs bring their size, and a transformer has only one.
+    is_size_open = not (
+        "image_size" in settings.get_given_names(config)
+        or (source and source.manifest)
+        or networks.has_fixed_size(config.model)
+    )
+    backbone = group.device.place_network(network)
+    return planning.apply_plan(config, group, data, backbone, is_size_open=is_size_open)
 
 
 def _turn_off_harmful_augmentation(
@@ -212,6 +223,9 @@ def _check_training(config: Config, data: ImageData) -> None:
         problems.append(
             f"{config.model} takes one size, so leave out --train-size and --start-size"
         )
+    if config.aspect_ratio != 1:
+        for need in planning.list_needs_for_a_square(config):
+            problems.append(f"{need} needs a square input, so give --aspect-ratio 1")
     if config.calibrate and not (config.adapt and config.resize == "shorter"):
         problems.append("--calibrate needs --adapt, and --resize shorter")
     if config.multi_label and not config.calibrate:
@@ -233,6 +247,10 @@ def _choose_calibration_split(
     if is_backbone_untrained:  # on these images, so cross-validation can use them all
         return data
     listed_digests = manifest.read_part(CheckpointPart).set_aside if manifest else []
+    # Fine-tuning under heads always keeps images out, so without any the backbone is as it came.
+    is_of_heads = manifest is not None and manifest.has_settings and manifest.settings.get("heads")
+    if is_of_heads and not (listed_digests or config.gradient_epochs):
+        return data
     is_listed = np.isin(data.train.file_digests(), listed_digests)
     if is_listed.any() and not is_listed.all():
         return replace(data, is_calibration=is_listed)

@@ -10,6 +10,7 @@ from common.data import datasets
 from common.images.results import diagnosis
 from common.images.splits import ImageData, Split
 from common.images.tuning import probe_guard
+from common.logging import Log
 from common.run import report, summaries
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
@@ -45,7 +46,7 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
     After the last stage of a command, the result comes with a hint on what to try next.
     """
     progress = TrainingState()
-    config, data, source = resolve.for_training(request, group)
+    config, data, source, plan = resolve.for_training(request, group)
     if config.budget is not None:
         group.info(planning.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
@@ -55,6 +56,9 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
             top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
+            if not run.checkpoint:
+                state.plan = plan.reasons
+                state.trial = plan.take_trial()
             meter = _run_epochs(run, state)
             top1 = _finish(run, state, meter)
     findings = _describe_findings(run, config) if group.is_main else ""
@@ -115,7 +119,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
     image_cache = cache.open_cache(config, data.finetune_split) if config.cache else None
     train_loader = Loader(config, trainer.group, data.finetune_split, image_cache)
     val_loader = Loader(config, trainer.group, data.val)
-    validate = partial(evaluation.evaluate, config, trainer.group, trainer.network, val_loader, log)
+    validate = partial(_validate, state, val_loader, log)
     step_count = sampler.count_steps(config, len(data.finetune_split))
     save_checkpoint = partial(checkpointing.save_checkpoint, state)
 
@@ -150,6 +154,17 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
         meter = validate().meter
     log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
     return meter
+
+
+def _validate(state: State, loader: Loader, log: Log) -> evaluation.Evaluation:
+    """Score the validation images, from cached features if only the heads are being fitted."""
+    trainer = state.trainer
+    config = trainer.config
+    network = trainer.network
+    is_backbone_frozen = config.heads and not config.gradient_epochs
+    if is_backbone_frozen and trainer.group.size == 1 and not network.heads.classifier_weight:
+        return evaluation.evaluate_heads(config, trainer.group, network, loader.split, log)
+    return evaluation.evaluate(config, trainer.group, network, loader, log)
 
 
 def _choose_recall_thresholds(state: State) -> None:
@@ -190,6 +205,10 @@ def _run_gradient_epoch(
         )
         return loader.batches(samples)
 
+    if config.heads:  # they and their calibration are for the backbone as it was
+        trainer.network.heads.defer_to_classifier()
+        state.confidence = None
+        state.out_of_fold = None
     batches = load_batches(first_step=run.progress.step)
     save_checkpoint = partial(checkpointing.save_checkpoint, state)
     scores = train_one_epoch(trainer, batches, step_count, run.steps, save_checkpoint)
@@ -229,8 +248,10 @@ def _restore_probe_if_better(
     )
     if probe_checkpoint is None:
         return False
-    trainer.network.load_state_dict(weight_loader.from_stored(probe_checkpoint).weights)
-    if epoch + 1 == config.epochs:  # no later epoch will fit the classifier to all the images
+    checkpointing.restore_probe(state, probe_checkpoint)
+    if config.heads:
+        state.plan.append("Fine-tuning did worse on held-out images, so the run undoes it.")
+    elif epoch + 1 == config.epochs:  # no later epoch will fit the classifier to all the images
         probe.fit_classifier(state, epoch, run.log)
     return True
 

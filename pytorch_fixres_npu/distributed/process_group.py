@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +55,15 @@ class ProcessGroup:
         total = torch.tensor(values, dtype=dtype).to(self.device.place)
         dist.all_reduce(total)
         return total.cpu().double().numpy()
+
+    def broadcast_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite tensors on this rank's device with rank 0's. Every rank must call it."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
+            received = tensor.contiguous()
+            dist.broadcast(received, src=0)
+            tensor.copy_(received)
 
     def barrier(self) -> None:
         self.all_reduce_sum(np.zeros(1))

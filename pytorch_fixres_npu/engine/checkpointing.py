@@ -19,10 +19,11 @@ from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers, scores
+from pytorch_fixres_npu.engine.head_fitting import Trial
 from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.engine.suspects import Suspect
 from pytorch_fixres_npu.engine.trainer import Trainer
-from pytorch_fixres_npu.modeling import fine_tuning, networks
+from pytorch_fixres_npu.modeling import fine_tuning, heads, networks
 from pytorch_fixres_npu.modeling.confidence import Confidence
 from pytorch_fixres_npu.modeling.networks import StateDict
 
@@ -47,6 +48,7 @@ class State:
     confidence: Confidence | None = None
     out_of_fold: OutOfFold | None = None  # on the main rank, after the last fit
     plan: list[str] = field(default_factory=list)  # with --budget, its decisions and their reasons
+    trial: Trial | None = None  # of the heads, from the plan, until the first fit has used it
 
 
 def start(
@@ -70,7 +72,14 @@ def start(
             weights = networks.remove_classifier(config.model, source.weights)
             classifier = f"a new classifier for {class_count} classes"
         group.info(f"Starting from {config.pretrained or source.path}, with {classifier}")
-    network = networks.create(config.model, class_count, config.seed, weights, config.image_size)
+    network = networks.create(
+        config.model, class_count, config.seed, networks.remove_heads(weights), config.image_size
+    )
+    if config.heads and heads.has_heads(weights):
+        network = heads.restore_heads(config.model, network, weights)
+    elif config.heads:
+        network = heads.add_heads(config.model, network, config.image_size)
+        network.heads.defer_to_classifier()
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
         state.before_finetuning = fine_tuning.copy_changing_tensors(config.model, network)
@@ -125,6 +134,14 @@ def resume(
         out_of_fold=OutOfFold.from_tensors(content.get("out_of_fold")),
         plan=last.manifest.read_part(CheckpointPart).plan,
     )
+
+
+def restore_probe(state: State, first: Checkpoint) -> None:
+    """Go back to the network of a run's first epoch, with what was stored of its calibration."""
+    source = weight_loader.from_stored(first)
+    state.trainer.network.load_state_dict(source.weights)
+    state.confidence = source.confidence
+    state.out_of_fold = OutOfFold.from_tensors(source.content.get("out_of_fold"))
 
 
 def _copy_optimizer_to_cpu(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

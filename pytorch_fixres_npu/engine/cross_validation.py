@@ -5,8 +5,8 @@ far from every centre is reported as unknown.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -48,6 +48,28 @@ class HeldOut(NamedTuple):
             return 0.0
         return scores.compute_lead_score(config, self.targets, self.outputs + self.logit_adjustment)
 
+    def measure_loss(self, config: Config) -> float:
+        """Return the cross-entropy once calibrated, with equal classes if the score has them."""
+        if not len(self.outputs):
+            return 0.0
+        outputs = self.outputs + self.logit_adjustment
+        scaling = calibration.fit_scaling(outputs, self.targets, multi_label=config.multi_label)
+        logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
+        targets = torch.from_numpy(self.targets).float()
+        if config.multi_label:
+            return float(functional.binary_cross_entropy_with_logits(logits, targets))
+        class_weights = 1 / targets.sum(0).clamp(min=1) if is_balanced(config) else None
+        return float(functional.cross_entropy(logits, targets.argmax(1), class_weights))
+
+    def select(self, is_chosen: Mask) -> Self:
+        """Return the rows of some of the images."""
+        return self._replace(
+            items=self.items[is_chosen],
+            targets=self.targets[is_chosen],
+            outputs=self.outputs[is_chosen],
+            distances=self.distances[is_chosen],
+        )
+
 
 def compute_centres(features: Floats, split: Split) -> Floats:
     """Return the classes' centres. Very small classes share one, if together they are enough.
@@ -70,30 +92,50 @@ def compute_centres(features: Floats, split: Split) -> Floats:
 def predict_folds(
     config: Config, split: Split, features: Floats, classes: int, folds: Iterable[Mask], log: Log
 ) -> HeldOut:
-    """Predict each fold with a probe that is fitted to the other images.
-
-    An image is left out if those have none of its class, or if it is in no fold.
-    """
+    """Predict each fold with a linear probe that is fitted to the other images."""
+    folds = list(folds)
     targets = split.targets(classes)
-    is_predicted = np.zeros(len(split), bool)
     outputs = np.zeros(targets.shape, np.float32)
-    distances = np.zeros(len(split), np.float32)
     with log.progress("cross-validating", len(split)):
         for fold in folds:
-            rest = ~fold
-            probe = ridge.fit(features[rest], targets[rest], balanced=is_balanced(config))
+            probe = ridge.fit(features[~fold], targets[~fold], balanced=is_balanced(config))
             outputs[fold] = probe(features[fold])
-            centres = compute_centres(features[rest], split.subset(rest))
-            distances[fold] = confidence.distances_to_nearest_centre(
-                torch.from_numpy(features[fold]), torch.from_numpy(centres)
-            ).numpy()
-            is_predicted[fold] = np.isin(split.labels[fold], split.labels[rest])
             log.advance(int(fold.sum()))
+    return collect(config, split, features, outputs, folds)
+
+
+def collect(
+    config: Config, split: Split, features: Floats, outputs: Floats, folds: Sequence[Mask]
+) -> HeldOut:
+    """Join the folds' outputs, [images, classes], with their distances from the others' centres.
+
+    An image is left out if the other folds have none of its class, or if it is in no fold.
+    """
+    is_predicted = np.zeros(len(split), bool)
+    distances = np.zeros(len(split), np.float32)
+    for fold in folds:
+        rest = ~fold
+        centres = compute_centres(features[rest], split.subset(rest))
+        distances[fold] = confidence.distances_to_nearest_centre(
+            torch.from_numpy(features[fold]), torch.from_numpy(centres)
+        ).numpy()
+        is_predicted[fold] = np.isin(split.labels[fold], split.labels[rest])
     items = np.flatnonzero(is_predicted)
-    adjustment: Floats = np.zeros(classes, np.float32)
-    if is_balanced(config) and len(items):
-        adjustment = calibration.fit_logit_adjustment(outputs[items], targets[items], targets)
-    return HeldOut(items, targets[items], outputs[items], distances[items], adjustment)
+    classes = outputs.shape[1]
+    targets = split.targets(classes)
+    no_adjustment = np.zeros(classes, np.float32)
+    held_out = HeldOut(items, targets[items], outputs[items], distances[items], no_adjustment)
+    return adjust(config, held_out, targets)
+
+
+def adjust(config: Config, held_out: HeldOut, training_targets: Mask) -> HeldOut:
+    """Fit the logit adjustment to the outputs, if the classes are to have equal chances."""
+    if not (is_balanced(config) and len(held_out.items)):
+        return held_out
+    adjustment = calibration.fit_logit_adjustment(
+        held_out.outputs, held_out.targets, training_targets
+    )
+    return held_out._replace(logit_adjustment=adjustment)
 
 
 class _Pair(NamedTuple):

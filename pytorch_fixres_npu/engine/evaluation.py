@@ -10,13 +10,17 @@ from numpy.typing import NDArray
 
 from common.data import order
 from common.errors import RunError
+from common.images.splits import Split
 from common.logging import Log
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine.extraction import Extractor
 from pytorch_fixres_npu.engine.scores import Meter, create_meter
 from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling.heads import NetworkWithHeads
+from pytorch_fixres_npu.modeling.stages import Features
 
 
 def compute_logits(
@@ -62,6 +66,20 @@ def evaluate(
     scores = meter.scores()
     speed = len(split) / (time.perf_counter() - started)
     return Evaluation(meter, scores | {"ips": speed})
+
+
+def evaluate_heads(
+    config: Config, group: ProcessGroup, network: NetworkWithHeads, split: Split, log: Log
+) -> Evaluation:
+    """As `evaluate` on one rank, through the cache of features, so that a second time is quick."""
+    started = time.perf_counter()
+    meter = create_meter(config, split, networks.count_classes(config.model, network))
+    extractor = Extractor(config, group, network.backbone, log, uses_cache=True, is_exact=True)
+    for items, features in extractor.iterate(split):
+        on_device = Features(*(tensor.to(group.device.place).float() for tensor in features))
+        meter.add(items, network.heads(on_device).logits.cpu().numpy())
+    speed = len(split) / (time.perf_counter() - started)
+    return Evaluation(meter, meter.scores() | {"ips": speed})
 
 
 def log_scores(log: Log, step: list[int], scores: dict[str, float], examples: int) -> None:

@@ -1,13 +1,12 @@
-"""A linear probe: an epoch that fits the classifier alone, to features that are computed once.
+"""An epoch that fits the classifier or the heads alone, to features that are computed once.
 
-Without --calibrate it is the logistic regression that the apps share. With it, it is a ridge
-regression that is cross-validated. The calibration split is a part of the training images that
-gets no gradient steps, so it can still judge a backbone that has been fine-tuned.
+A network without heads gets a linear classifier: the logistic regression that the apps share or,
+with --calibrate, a ridge regression that is cross-validated. The calibration split is a part of
+the training images that gets no gradient steps, so it can still judge a fine-tuned backbone.
 """
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,29 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import cross_validation, suspects
+from pytorch_fixres_npu.engine import cross_validation, head_fitting, suspects
 from pytorch_fixres_npu.engine.checkpointing import State
+from pytorch_fixres_npu.engine.cross_validation import HeldOut
+from pytorch_fixres_npu.engine.extraction import Extractor
+from pytorch_fixres_npu.engine.head_fitting import Trial
 from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.modeling import calibration, networks, ridge
 from pytorch_fixres_npu.modeling.objective import compute_loss_and_top1
-from pytorch_fixres_npu.modeling.ridge import Floats
+from pytorch_fixres_npu.modeling.ridge import Floats, Mask
+
+
+def fit_classifier(state: State, epoch: int, log: Log) -> dict[str, float]:
+    """Fit the network's classifier and its heads, and return the training scores.
+
+    "check_score" among them is the score on images that they were not fitted to.
+    """
+    trainer = state.trainer
+    if trainer.config.calibrate:
+        return _fit_on_main_rank(state, epoch, log)
+    extract = _make_batch_extractor(trainer.config, trainer.group, trainer.network, log)
+    probe = linear_probe.fit_to_data(trainer.config, trainer.group, state.data, extract, epoch)
+    networks.set_classifier(trainer.config.model, trainer.network, probe.weight, probe.bias)
+    return probe.scores
 
 
 def _make_batch_extractor(
@@ -57,90 +73,155 @@ def _make_batch_extractor(
     return extract
 
 
-def make_extractor(
-    config: Config, group: ProcessGroup, network: Any, log: Log
-) -> Callable[[Split], Floats]:
-    """Return a function from a split to all its features. Every rank must call that function."""
-    extract = _make_batch_extractor(config, group, network, log)
-    return lambda split: linear_probe.gather_features(group, extract, split).astype(np.float32)
+def _fit_on_main_rank(state: State, epoch: int, log: Log) -> dict[str, float]:
+    """Fit on rank 0, and give every rank the result.
 
-
-def fit_classifier(state: State, epoch: int, log: Log) -> dict[str, float]:
-    """Fit the network's classifier, and return its training scores.
-
-    "check_score" among them is its score on images that it was not fitted to.
+    The features for heads are too large to send, so rank 0 also computes those alone.
     """
-    trainer = state.trainer
-    if trainer.config.calibrate:
-        return _fit_ridge_on_main_rank(state, epoch, log)
-    extract = _make_batch_extractor(trainer.config, trainer.group, trainer.network, log)
-    probe = linear_probe.fit_to_data(trainer.config, trainer.group, state.data, extract, epoch)
-    networks.set_classifier(trainer.config.model, trainer.network, probe.weight, probe.bias)
-    return probe.scores
-
-
-def _fit_ridge_on_main_rank(state: State, epoch: int, log: Log) -> dict[str, float]:
-    """Compute the features on all ranks, fit on rank 0, and give every rank the classifier."""
     started = time.perf_counter()
     trainer = state.trainer
+    config = trainer.config
     group = trainer.group
-    sample = _sample_with_features(state, epoch, log)
-    assert sample.features is not None
-    # The other ranks leave these at zero, so a sum over the ranks hands on rank 0's values.
-    weight_and_bias = np.zeros((len(state.data.classes), sample.features.shape[1] + 1))
+    sample = state.data.train
+    if not config.heads:
+        sample = _add_calibration_split(state, linear_probe.draw_sample(sample, config.seed))
+        extract = _make_batch_extractor(config, group, trainer.network, log)
+        features = linear_probe.gather_features(group, extract, sample).astype(np.float32)
     scores: dict[str, float] = {}
     with watchdog.suspend_timeout():
-        if group.is_main:
-            classifier, scores = _fit_ridge(state, sample, epoch, log)
-            weight_and_bias[:] = np.column_stack([classifier.weight, classifier.bias])
+        if group.is_main and config.heads:
+            scores = _fit_heads(state, epoch, log)
+        elif group.is_main:
+            scores = _fit_ridge(state, sample, features, epoch, log)
         group.barrier()
-    weight_and_bias = group.all_reduce_sum(weight_and_bias)
+    fitted_modules = networks.get_classifiers(config.model, trainer.network)
+    if config.heads:
+        fitted_modules.append(trainer.network.heads)
+    for module in fitted_modules:
+        group.broadcast_from_main(module.state_dict().values())
     check_score = group.all_reduce_sum(np.array([scores.get("check_score", 0.0)]))[0]
-    networks.set_classifier(
-        trainer.config.model, trainer.network, weight_and_bias[:, :-1], weight_and_bias[:, -1]
-    )
     speed = len(sample) / (time.perf_counter() - started)
     return scores | {"check_score": float(check_score), "ips": speed}
 
 
-def _sample_with_features(state: State, epoch: int, log: Log) -> Split:
-    """Return the images to fit to, with their features.
-
-    They are all training images or, of a large set, a sample and the calibration split.
-    """
-    trainer = state.trainer
+def _add_calibration_split(state: State, sample: Split) -> Split:
+    """Return a sample of the training images together with the whole calibration split."""
     train = state.data.train
-    if epoch == 0 and train.features is not None:  # the plan has computed them
-        return train
-    sample = linear_probe.draw_sample(train, trainer.config.seed)
     calibration_split = state.data.calibration_split
-    if sample is not train and calibration_split:
-        sample = train.subset(np.isin(train.files, [*sample.files, *calibration_split.files]))
-    extract = make_extractor(trainer.config, trainer.group, trainer.network, log)
-    return replace(sample, features=extract(sample))
+    if sample is train or not calibration_split:
+        return sample
+    return train.subset(np.isin(train.files, [*sample.files, *calibration_split.files]))
+
+
+def _mark_calibration_split(state: State, sample: Split) -> Mask:
+    calibration_split = state.data.calibration_split
+    return np.isin(sample.files, calibration_split.files if calibration_split else [])
+
+
+def _calibrate(
+    state: State, sample: Split, held_out: HeldOut
+) -> tuple[calibration.Scaling, OutOfFold]:
+    """Return the scaling that calibrates the held-out outputs, and their probabilities under it."""
+    multi_label = state.trainer.config.multi_label
+    outputs = held_out.outputs + held_out.logit_adjustment
+    scaling = calibration.fit_scaling(outputs, held_out.targets, multi_label=multi_label)
+    logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
+    probabilities = logits.sigmoid() if multi_label else logits.softmax(1)
+    items = np.flatnonzero(np.isin(state.data.train.files, sample.files))[held_out.items]
+    return scaling, OutOfFold(items, held_out.targets, probabilities.numpy())
+
+
+def _keep_calibration(
+    state: State, sample: Split, features: Floats, held_out: HeldOut
+) -> calibration.Scaling:
+    """Set the state's confidence and its out-of-fold probabilities, and return the scaling."""
+    scaling, state.out_of_fold = _calibrate(state, sample, held_out)
+    centres = cross_validation.compute_centres(features, sample)
+    config = state.trainer.config
+    state.confidence = cross_validation.fit_confidence(config, held_out, centres, scaling)
+    return scaling
+
+
+def _set_classifier(
+    state: State, classifier: ridge.Linear, inputs: Floats, targets: Mask
+) -> dict[str, float]:
+    """Give the backbone this classifier, and return its loss and top-1 on those images."""
+    config = state.trainer.config
+    networks.set_classifier(config.model, state.trainer.network, *classifier)
+    return _score_logits(config, torch.from_numpy(classifier(inputs)), targets)
+
+
+def _score_logits(config: Config, logits: torch.Tensor, targets: Mask) -> dict[str, float]:
+    rows = torch.from_numpy(targets).float()
+    loss, top1 = compute_loss_and_top1(logits, rows, multi_label=config.multi_label)
+    return {"loss": float(loss), "top1": float(top1)}
+
+
+def _try_heads(state: State, epoch: int, log: Log) -> Trial:
+    """Return the plan's trial of the heads if that still holds, or else make one."""
+    trainer = state.trainer
+    config = trainer.config
+    data = state.data
+    is_tuned = epoch >= config.gradient_epochs.stop and bool(config.gradient_epochs)
+    has_learnt_images = data.calibration_split is not None and (is_tuned or bool(config.checkpoint))
+    planned_trial = state.trial
+    state.trial = None  # its features may take gigabytes
+    if planned_trial and not is_tuned and not has_learnt_images:
+        return planned_trial
+    extractor = Extractor(config, trainer.group, trainer.backbone, log, uses_cache=not is_tuned)
+    sample = _add_calibration_split(state, extractor.draw_affordable_sample(data.train))
+    is_unseen = _mark_calibration_split(state, sample) if has_learnt_images else None
+    features = extractor.extract(sample)
+    return head_fitting.try_heads(config, sample, features, len(data.classes), log, is_unseen)
+
+
+def _fit_heads(state: State, epoch: int, log: Log) -> dict[str, float]:
+    """Fit and calibrate the heads, so that the network is complete even if fine-tuning follows."""
+    config = state.trainer.config
+    data = state.data
+    classes = len(data.classes)
+    trial = _try_heads(state, epoch, log)
+    sample = trial.sample
+    last = trial.features.last.numpy()
+    scaling = _keep_calibration(state, sample, last, trial.held_out)
+    head_fitting.set_heads(config, state.trainer.network.heads, trial, scaling)
+    if epoch == 0 and state.out_of_fold:
+        state.suspects = suspects.find(config, data.train, state.out_of_fold, data.classes)
+
+    # Fine-tuning starts from the backbone's own classifier, and must not learn these through it.
+    is_calibration = _mark_calibration_split(state, sample)
+    inputs = last[~is_calibration]
+    targets = sample.targets(classes)[~is_calibration]
+    classifier = ridge.fit(inputs, targets, balanced=cross_validation.is_balanced(config))
+    default_scaling = calibration.choose_default_scaling(classes, multi_label=config.multi_label)
+    scores = _set_classifier(state, classifier.rescale(*default_scaling), inputs, targets)
+
+    held_out = trial.held_out
+    if is_calibration.any():  # the images on which fine-tuning will be compared with this
+        held_out = held_out.select(is_calibration[held_out.items])
+    return scores | {"check_score": held_out.score(config)}
 
 
 def _fit_ridge(
-    state: State, sample: Split, epoch: int, log: Log
-) -> tuple[ridge.Linear, dict[str, float]]:
-    """Return the classifier and its scores.
+    state: State, sample: Split, features: Floats, epoch: int, log: Log
+) -> dict[str, float]:
+    """Fit the classifier of a network without heads.
 
-    A run's first fit also sets `state.suspects`. Its last fit takes in the calibration split, is
-    calibrated on held-out outputs, and sets `state.confidence`.
+    A run's first fit also sets `state.suspects`. Its last fit takes in the calibration split, and
+    is calibrated on held-out outputs.
     """
     config = state.trainer.config
     data = state.data
-    features = np.asarray(sample.features)
     classes = len(data.classes)
     is_first_fit = epoch == 0
     is_last_fit = epoch + 1 == config.epochs
-    calibration_files = data.calibration_split.files if data.calibration_split else []
-    is_calibration = np.isin(sample.files, calibration_files)
+    is_calibration = _mark_calibration_split(state, sample)
 
     if is_first_fit or not is_calibration.any():
         held_out = cross_validation.cross_validate(config, sample, features, classes, log)
     if is_first_fit:
-        state.suspects = suspects.find(config, sample, held_out, data.classes)
+        _scaling, out_of_fold = _calibrate(state, sample, held_out)
+        state.suspects = suspects.find(config, data.train, out_of_fold, data.classes)
     if is_calibration.any():  # the backbone has learnt the other images, or is about to
         folds = [is_calibration]
         held_out = cross_validation.predict_folds(config, sample, features, classes, folds, log)
@@ -151,21 +232,8 @@ def _fit_ridge(
     classifier = ridge.fit(inputs, targets, balanced=cross_validation.is_balanced(config))
     if is_last_fit:
         classifier = classifier.rescale(1, held_out.logit_adjustment)
-        outputs = held_out.outputs + held_out.logit_adjustment
-        scaling = calibration.fit_scaling(outputs, held_out.targets, multi_label=config.multi_label)
-        centres = cross_validation.compute_centres(features, sample)
-        state.confidence = cross_validation.fit_confidence(config, held_out, centres, scaling)
-        logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
-        probabilities = logits.sigmoid() if config.multi_label else logits.softmax(1)
-        items = np.flatnonzero(np.isin(data.train.files, sample.files))[held_out.items]
-        state.out_of_fold = OutOfFold(items, held_out.targets, probabilities.numpy())
+        scaling = _keep_calibration(state, sample, features, held_out)
     else:
         scaling = calibration.choose_default_scaling(classes, multi_label=config.multi_label)
-    classifier = classifier.rescale(scaling.scale, scaling.shift)
-
-    logits = torch.from_numpy(classifier(inputs))
-    loss, top1 = compute_loss_and_top1(
-        logits, torch.from_numpy(targets).float(), multi_label=config.multi_label
-    )
-    scores = {"loss": float(loss), "top1": float(top1), "check_score": held_out.score(config)}
-    return classifier, scores
+    scores = _set_classifier(state, classifier.rescale(*scaling), inputs, targets)
+    return scores | {"check_score": held_out.score(config)}

@@ -1,4 +1,4 @@
-"""Training labels that are probably wrong: those that a probe fitted without them contradicts."""
+"""Training labels that are probably wrong: those that a model fitted without them contradicts."""
 
 import io
 from collections.abc import Sequence
@@ -13,14 +13,16 @@ from common import csv_files, editable_files
 from common.images.splits import Split
 from common.run.report import embed_image
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.engine.cross_validation import HeldOut
+from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.modeling.ridge import Mask
 
 FILE = "suspect-labels.csv"
 WITHHELD = (
-    "No training labels are listed as suspect: only the linear probe can list them, and the run "
-    "has not kept it. With --budget 0, a run keeps the probe and its list."
+    "No training labels are listed as suspect: the fine-tuned network has learnt them, so it "
+    "cannot judge them. With --budget 0, a run does not fine-tune, and writes the list."
 )
+_LEAST_ODDS = 4  # a suggestion must be this many times as likely as the label
+_LEAST_PROBABILITY = 0.3  # and at least this likely itself
 _IMAGES_IN_REPORT = 16
 _THUMBNAIL_SIZE = (112, 112)
 
@@ -29,34 +31,42 @@ class Suspect(NamedTuple):
     file: str
     label: str
     suggested: str
-    score: float  # by how much the suggestion's output passes the label's, from 0 to about 1
+    score: float  # by how much the suggestion's probability passes the label's, over their sum
 
 
-def find(config: Config, split: Split, held_out: HeldOut, classes: Sequence[str]) -> list[Suspect]:
-    """Return the images that their fold's probe gets wrong, the widest margin first."""
-    outputs = held_out.outputs
-    targets = held_out.targets
-    # A margin is positive where the probe contradicts the label.
-    if config.multi_label:
-        margins = (2 * outputs - 1) * np.where(targets, -1, 1)
-        is_suggested = outputs > 0.5
+def find(
+    config: Config, train: Split, out_of_fold: OutOfFold, classes: Sequence[str]
+) -> list[Suspect]:
+    """Return the images whose label the model has good reason to doubt, the likeliest first.
+
+    The probabilities are calibrated, so a weak model is seldom sure enough to doubt a label.
+    """
+    probabilities = out_of_fold.probabilities.astype(float)
+    targets = out_of_fold.targets
+    if config.multi_label:  # an image's most doubted label decides
+        for_label = np.where(targets, probabilities, 1 - probabilities).min(1)
+        for_suggestion = 1 - for_label
+        is_suggested = probabilities > 0.5
     else:
-        margins = outputs - outputs[targets][:, None]
-        is_suggested = outputs.argmax(1)[:, None] == np.arange(len(classes))
-    widest_margins = margins.max(1).astype(float).round(4)
+        for_label = probabilities[targets]
+        for_suggestion = probabilities.max(1)
+        is_suggested = probabilities.argmax(1)[:, None] == np.arange(len(classes))
+    # The suggestion's lead as a share of the two, which does not shrink with more classes.
+    margins = (for_suggestion - for_label) / (for_suggestion + for_label)
+    is_doubted = for_suggestion >= np.maximum(_LEAST_ODDS * for_label, _LEAST_PROBABILITY)
 
     def join_names(is_chosen: Mask) -> str:
         return "|".join(classes[index] for index in np.flatnonzero(is_chosen).tolist())
 
     return [
         Suspect(
-            file=split.files[held_out.items[row]],
+            file=train.files[out_of_fold.items[row]],
             label=join_names(targets[row]),
             suggested=join_names(is_suggested[row]),
-            score=float(widest_margins[row]),
+            score=round(float(margins[row]), 4),
         )
-        for row in np.argsort(-widest_margins, kind="stable").tolist()
-        if widest_margins[row] > 0
+        for row in np.argsort(-margins, kind="stable").tolist()
+        if is_doubted[row]
     ]
 
 

@@ -19,7 +19,7 @@ from pytorch_fixres_npu.dataloading.loader import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.average import MovingAverage
-from pytorch_fixres_npu.modeling import fine_tuning, networks
+from pytorch_fixres_npu.modeling import fine_tuning, heads, networks
 from pytorch_fixres_npu.modeling.objective import Objective
 
 BN_DECAY = 0.9  # of batch normalisation's running statistics; torch calls 1 - 0.9 the momentum
@@ -44,18 +44,19 @@ class Trainer:
         self.config = config
         self.group = group
         self.network = device.place_network(network)
+        self.backbone = heads.get_backbone(self.network)  # what the steps train
         self.micro_batches = (config.replicas or group.size) // group.size
 
         if config.is_finetune:
             self.network.requires_grad_(requires_grad=False)
             for name in fine_tuning.list_trained_modules(config.model):
-                self.network.get_submodule(name).requires_grad_(requires_grad=True)
-        self._frozen = networks.get_first_stages(config.model, self.network, config.frozen_stages)
+                self.backbone.get_submodule(name).requires_grad_(requires_grad=True)
+        self._frozen = networks.get_first_stages(config.model, self.backbone, config.frozen_stages)
         for module in self._frozen:
             module.requires_grad_(requires_grad=False)
 
-        self.average = MovingAverage(self.network) if config.ema_decay else None
-        self.optimizer = optimizers.create(config, device, self.network)
+        self.average = MovingAverage(self.backbone) if config.ema_decay else None
+        self.optimizer = optimizers.create(config, device, self.backbone)
         self.scaler = device.create_loss_scaler(config)
         self.optimizer.register_step_post_hook(self._count_update)
         self.updates = 0
@@ -69,7 +70,7 @@ class Trainer:
                 if parameter.requires_grad:
                     parameter.grad = torch.zeros_like(parameter)
 
-        self.objective = device.compile_if_wanted(config, Objective(config, self.network, device))
+        self.objective = device.compile_if_wanted(config, Objective(config, self.backbone, device))
         if group.size > 1:
             self.objective = _wrap_in_ddp(self.objective)
 
@@ -88,8 +89,8 @@ class Trainer:
             self.network.eval()
         elif config.is_finetune:
             self.network.eval()
-            for name in fine_tuning.list_modules_in_training_mode(config.model, self.network):
-                self.network.get_submodule(name).train()
+            for name in fine_tuning.list_modules_in_training_mode(config.model, self.backbone):
+                self.backbone.get_submodule(name).train()
         else:
             self.network.train()
         for module in self._frozen:
@@ -160,7 +161,7 @@ class Trainer:
             """Return the batch's statistics times 1 - BN_DECAY."""
             for tensor in statistics:
                 tensor.zero_()
-            self.network(augment(batch.pixels, batch.draws))
+            self.backbone(augment(batch.pixels, batch.draws))
             return torch.cat(statistics).cpu().numpy()
 
         mean = average_statistics(batches, update_from_zero, BN_DECAY, self.group)
@@ -182,7 +183,7 @@ class Trainer:
 
     def _get_rank_tensors(self) -> list[torch.Tensor]:
         """Return what differs by rank inside an epoch: the statistics and their moving average."""
-        buffers = [buffer for buffer in self.network.buffers() if buffer.is_floating_point()]
+        buffers = [buffer for buffer in self.backbone.buffers() if buffer.is_floating_point()]
         if self.average and buffers:
             return buffers + self.average.spare[-len(buffers) :]  # they follow the parameters
         return buffers

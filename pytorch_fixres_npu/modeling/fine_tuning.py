@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from pytorch_fixres_npu.config import PNASNET
-from pytorch_fixres_npu.modeling import networks
+from pytorch_fixres_npu.modeling import heads, networks
 
 _LAST_CELLS = ("cell_9", "cell_10", "cell_11")  # of PNASNet, which the original also fine-tunes
 
@@ -36,7 +36,8 @@ def list_modules_in_training_mode(architecture: str, network: nn.Module) -> tupl
 def copy_changing_tensors(architecture: str, network: nn.Module) -> dict[str, torch.Tensor]:
     """Return a copy of the tensors that fine-tuning changes."""
     prefixes = [f"{name}." for name in list_trained_modules(architecture)]
-    if last_norm := find_last_batch_norm(network):
+    prefixes.append(networks.HEADS_PREFIX)
+    if last_norm := find_last_batch_norm(heads.get_backbone(network)):
         prefixes.append(f"{last_norm}.running_")
     return {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format)

@@ -16,7 +16,8 @@ from pytorch_fixres_npu.modeling import networks, stages
 from pytorch_fixres_npu.modeling.networks import HEADS_PREFIX, StateDict
 from pytorch_fixres_npu.modeling.stages import Features
 
-HIDDEN_UNITS = 64  # of the patch head
+PATCH_HEAD_MEMBERS = 3  # the patch head is the mean of this many, one from each fold
+MEMBER_UNITS = 64  # in the hidden layer of each
 STRONGEST_PATCHES = 3  # whose mean counts in an image's logit, beside the mean of all
 _BACKBONE_PREFIX = "backbone."
 
@@ -121,7 +122,8 @@ def add_heads(architecture: str, backbone: nn.Module, size: int) -> NetworkWithH
     """Put random heads on a backbone on the CPU. One blank image shows how wide they must be."""
     logits, features = read_features(architecture, backbone.eval(), torch.zeros(1, 3, size, size))
     pooled_width = features.last.shape[1] + features.statistics.shape[1]
-    heads = Heads(pooled_width, features.patches.shape[3], HIDDEN_UNITS, logits.shape[1])
+    hidden = PATCH_HEAD_MEMBERS * MEMBER_UNITS
+    heads = Heads(pooled_width, features.patches.shape[3], hidden, logits.shape[1])
     return NetworkWithHeads(architecture, backbone, heads)
 
 
@@ -129,14 +131,18 @@ def restore_network(architecture: str, classes: int, weights: StateDict, size: i
     """Build the network that `weights` are of, with heads if they have them."""
     backbone_weights = networks.remove_heads(weights)
     backbone = networks.create(architecture, classes, weights=backbone_weights, size=size)
-    if not has_heads(weights):
-        return backbone
+    return restore_heads(architecture, backbone, weights) if has_heads(weights) else backbone
+
+
+def restore_heads(architecture: str, backbone: nn.Module, weights: StateDict) -> NetworkWithHeads:
+    """Put the heads that `weights` have on a backbone."""
     tensors = {
         name.removeprefix(HEADS_PREFIX): tensor
         for name, tensor in weights.items()
-        if name not in backbone_weights
+        if name.startswith(HEADS_PREFIX)
     }
     hidden, patch_width = tensors["patch_hidden.weight"].shape
-    heads = Heads(tensors["pooled.weight"].shape[1], patch_width, hidden, classes)
+    classes, pooled_width = tensors["pooled.weight"].shape
+    heads = Heads(pooled_width, patch_width, hidden, classes)
     heads.load_state_dict(tensors)
     return NetworkWithHeads(architecture, backbone, heads)

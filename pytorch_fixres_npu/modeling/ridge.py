@@ -3,6 +3,7 @@
 On pretrained features it is as accurate as logistic regression, and 5,000 classes take seconds.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ FOLDS = 5
 # The penalty, in units of the features' mean variance, is this over the number of images.
 _PENALTY_TIMES_IMAGES = 1000
 _LARGEST_PENALTY = 4
+_WIDE_PENALTY = 0.5  # on the summed loss, for standardised features that have a length of 1
+_ROUNDING_SHARE = 1e-3
+_SMALLEST_DEVIATION = 1e-6
 _EPSILON = 1e-12  # against division by zero
 _FOLD_STREAM = 7  # keeps the folds' random numbers apart from others of the same seed
 
@@ -34,18 +38,22 @@ class Linear(NamedTuple):
         return Linear(self.weight * np.float32(scale), np.float32(scale) * self.bias + shift)
 
 
-def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
-    """Regress each class's 0 or 1 on the features. If `balanced`, every class weighs the same.
-
-    `features` is [images, features], and `targets` is [images, classes].
-    """
+def _weigh_images(targets: Mask, *, balanced: bool) -> Floats:
+    """Return weights that sum to 1, and are equal for all images or, if `balanced`, all classes."""
     if balanced:
         size_of_image_class = targets.sum(0)[targets.argmax(1)]
         image_weights = 1 / size_of_image_class.clip(min=1)
     else:
         image_weights = np.ones(len(targets))
-    image_weights = (image_weights / image_weights.sum()).astype(np.float32)
+    return np.asarray(image_weights / image_weights.sum(), np.float32)
 
+
+def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
+    """Regress each class's 0 or 1 on the features. If `balanced`, every class weighs the same.
+
+    `features` is [images, features], and `targets` is [images, classes].
+    """
+    image_weights = _weigh_images(targets, balanced=balanced)
     scale = compute_feature_scale(features)
     mean = image_weights @ features
     inputs = (features - mean) / scale
@@ -63,12 +71,44 @@ def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
     return Linear(weight, bias)
 
 
-def draw_folds(labels: NDArray[np.int64], group_ids: NDArray[np.intp], seed: int) -> Iterator[Mask]:
+def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
+    """As `fit`, for thousands of features from layers of unlike scales, so fully standardised.
+
+    With fewer images than features it solves the dual form, which has a row for each image.
+    """
+    image_count, width = features.shape
+    image_weights = _weigh_images(targets, balanced=balanced)
+    mean = image_weights @ features
+    mean_output = image_weights @ targets.astype(np.float32)
+    deviation = features.std(0)
+    # A feature that varies by little more than its rounding must not be blown up.
+    scale = (deviation + _ROUNDING_SHARE * np.abs(mean) + _SMALLEST_DEVIATION) * math.sqrt(width)
+
+    row_weights = np.sqrt(image_weights * image_count)[:, None]
+    inputs = features - mean
+    inputs /= scale
+    inputs *= row_weights
+    outputs = (targets - mean_output) * row_weights
+    if image_count < width:
+        solution = inputs.T @ _solve_with_penalty(inputs @ inputs.T, outputs)
+    else:
+        solution = _solve_with_penalty(inputs.T @ inputs, inputs.T @ outputs)
+    weight = np.ascontiguousarray(solution.T / scale, np.float32)
+    return Linear(weight, mean_output - weight @ mean)
+
+
+def _solve_with_penalty(products: Floats, right_side: Floats) -> Floats:
+    products[np.diag_indices_from(products)] += _WIDE_PENALTY
+    return np.asarray(np.linalg.solve(products, right_side), np.float32)
+
+
+def draw_folds(
+    labels: NDArray[np.int64], group_ids: NDArray[np.intp], seed: int, count: int = FOLDS
+) -> Iterator[Mask]:
     """Yield a mask of the images of each fold, or nothing if all are one group.
 
     The groups are shuffled, sorted by the class of their first image and dealt to the folds in
-    turn. So
-    a group stays whole, and each class is spread evenly.
+    turn. So a group stays whole, and each class is spread evenly.
     """
     _, first_images, group_of_image = np.unique(group_ids, return_index=True, return_inverse=True)
     group_count = len(first_images)
@@ -76,7 +116,7 @@ def draw_folds(labels: NDArray[np.int64], group_ids: NDArray[np.intp], seed: int
         return
     shuffle_keys = np.random.default_rng([_FOLD_STREAM, seed]).random(group_count)
     dealing_order = np.lexsort((shuffle_keys, labels[first_images]))
-    fold_of_group = np.argsort(dealing_order) % FOLDS
+    fold_of_group = np.argsort(dealing_order) % count
     fold_of_image = fold_of_group[group_of_image]
-    for fold in range(min(FOLDS, group_count)):
+    for fold in range(min(count, group_count)):
         yield fold_of_image == fold

@@ -1,4 +1,4 @@
-"""The probe, its calibration and the plan, on features and scores with known answers."""
+"""The probe and its calibration, on features and scores with known answers."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +9,9 @@ import torch
 
 from common.images.splits import Split
 from common.logging import Log
-from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.engine import cross_validation, planning, scores, suspects
+from pytorch_fixres_npu.engine import cross_validation, scores, suspects
+from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.modeling import calibration, ridge
 
 
@@ -25,10 +25,25 @@ def out_of_fold(split, features):
     return cross_validation.cross_validate(Config(), split, features, 4, Log())
 
 
+def find_suspects(split, features):
+    held = out_of_fold(split, features)
+    scale = calibration.fit_scaling(held.outputs, held.targets, multi_label=False).scale
+    probabilities = torch.tensor(scale * held.outputs).softmax(1).numpy()
+    return suspects.find(
+        Config(), split, OutOfFold(held.items, held.targets, probabilities), "abcd"
+    )
+
+
+def test_a_weak_model_doubts_few_of_the_labels_that_it_gets_wrong():
+    split, features = clouds(400, 1.0)
+    assert out_of_fold(split, features).score(Config()) < 0.6
+    assert len(find_suspects(split, features)) < 0.1 * 400
+
+
 def test_flipped_labels_are_the_first_suspects():
     split, features = clouds(200, 0.1)
     split.labels[:8] = (split.labels[:8] + 1) % 4
-    listed = suspects.find(Config(), split, out_of_fold(split, features), "abcd")
+    listed = find_suspects(split, features)
     assert {suspect[:3] for suspect in listed} == {
         (f"{n}.jpg", "abcd"[(n + 1) % 4], "abcd"[n % 4]) for n in range(8)
     }
@@ -100,14 +115,3 @@ def test_scores_follow_their_definitions():
     meter = scores.SingleLabelMeter(np.array([0] * 9 + [1]))
     meter.add(range(10), np.tile([1.0, 0], (10, 1)))
     assert list(meter.scores().items())[:2] == [("balanced_accuracy", 0.5), ("top1", 0.9)]
-
-
-def test_the_probes_error_the_budget_and_the_device_decide_the_effort():
-    def effort(error, flags="", has_accelerator=False):
-        config = arguments.read(f"train --recipe own-data --data d {flags}".split())[1]
-        chosen = planning._choose_effort(config, 500, error, has_accelerator=has_accelerator)
-        return chosen["epochs"], chosen["frozen_stages"]
-
-    assert [effort(error) for error in (0.02, 0.1, 0.6)] == [(1, 2), (7, 2), (9, 1)]
-    assert effort(0.6, "--budget 0")[0] == 1 and effort(0.03, "--budget 2")[0] == 12
-    assert effort(0.6, has_accelerator=True) == (30, 0)
