@@ -44,7 +44,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         assessment.add_to_evaluation(run)
 
         def render_sections() -> dict[str, str]:
-            draw_overlay = overlays.make_drawer(config, group, network, data.val)
+            draw_overlay = overlays.make_drawer(config, group, network, data.val, meter.heat_maps)
             return size_sweep.render_section(sweep) | assessment.render_sections(draw_overlay)
 
         details = {"input_size": config.image_size, **asdict(SummaryPart(sizes=sweep))}

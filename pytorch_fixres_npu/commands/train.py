@@ -302,13 +302,15 @@ def _write_results(run: TrainingRun, state: State, meter: Meter, sweep: Sweep) -
     sections = report_sections.render_plan(state.plan) | size_sweep.render_section(sweep)
     lead = name_validation_lead(config, data.val)
     sections["Curves"] = report.draw_history(run.progress.history, lead, "top1")
-    draw_overlay = overlays.make_drawer(config, trainer.group, trainer.network, data.val)
-    sections |= assessment.render_sections(draw_overlay)
+    make_drawer = partial(overlays.make_drawer, config, trainer.group, trainer.network)
+    sections |= assessment.render_sections(make_drawer(data.val, meter.heat_maps))
     if config.calibrate and config.fit_classifier:
         if state.suspects is None:
             run.log.info(suspects.WITHHELD)
         else:
-            sections |= suspects.publish(run.out, data.train, state.suspects)
+            suggestions = suspects.index_suggestions(data, state.suspects)
+            draw_overlay = make_drawer(data.train, shown_classes=suggestions)
+            sections |= suspects.publish(run.out, data.train, state.suspects, draw_overlay)
 
     details: dict[str, Any] = asdict(SummaryPart(sizes=sweep, plan=state.plan))
     details |= assessment.to_summary()

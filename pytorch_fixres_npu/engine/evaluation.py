@@ -17,6 +17,7 @@ from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine.extraction import Extractor
+from pytorch_fixres_npu.engine.overlays import record_heat_maps
 from pytorch_fixres_npu.engine.scores import Meter, create_meter
 from pytorch_fixres_npu.modeling import networks
 from pytorch_fixres_npu.modeling.heads import NetworkWithHeads
@@ -60,8 +61,10 @@ def evaluate(
     started = time.perf_counter()
     split = loader.split
     meter = create_meter(config, split, networks.count_classes(config.model, network))
-    for items, logits in compute_logits(config, group, network, loader, log):
-        meter.add(items, logits)
+    with record_heat_maps(network) as pick_heat_maps:
+        for items, logits in compute_logits(config, group, network, loader, log):
+            meter.add(items, logits)
+            meter.heat_maps |= pick_heat_maps(items, logits)
     meter.table = group.all_reduce_sum(meter.table)  # the rows of other ranks are zero here
     scores = meter.scores()
     speed = len(split) / (time.perf_counter() - started)
@@ -75,9 +78,12 @@ def evaluate_heads(
     started = time.perf_counter()
     meter = create_meter(config, split, networks.count_classes(config.model, network))
     extractor = Extractor(config, group, network.backbone, log, uses_cache=True, is_exact=True)
-    for items, features in extractor.iterate(split):
-        on_device = Features(*(tensor.to(group.device.place).float() for tensor in features))
-        meter.add(items, network.heads(on_device).logits.cpu().numpy())
+    with record_heat_maps(network) as pick_heat_maps:
+        for items, features in extractor.iterate(split):
+            on_device = Features(*(tensor.to(group.device.place).float() for tensor in features))
+            logits = network.heads(on_device).logits.cpu().numpy()
+            meter.add(items, logits)
+            meter.heat_maps |= pick_heat_maps(items, logits)
     speed = len(split) / (time.perf_counter() - started)
     return Evaluation(meter, meter.scores() | {"ips": speed})
 

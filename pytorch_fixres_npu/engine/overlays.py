@@ -1,6 +1,15 @@
-"""The heat maps that a report shows beside its images."""
+"""The heat maps that a report shows beside its images.
 
+Scoring keeps each image's map of its likeliest class, so the report seldom runs the network again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from common.images.results import heat_maps
@@ -9,13 +18,45 @@ from common.images.splits import Split
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.modeling.heads import NetworkWithHeads
+from pytorch_fixres_npu.engine.scores import HeatMaps
+from pytorch_fixres_npu.modeling.heads import Explanation, NetworkWithHeads
+
+# From a batch's positions in the split, and its logits, to the likeliest classes' heat maps.
+PickHeatMaps = Callable[[Sequence[int], NDArray[Any]], HeatMaps]
+
+
+@contextmanager
+def record_heat_maps(network: torch.nn.Module) -> Iterator[PickHeatMaps]:
+    """Yield a function that gives the maps of the network's latest batch; none without heads."""
+    if not isinstance(network, NetworkWithHeads):
+        yield lambda _items, _logits: {}
+        return
+    latest: list[torch.Tensor] = []
+
+    def keep(_module: Any, _inputs: Any, explanation: Explanation) -> None:
+        latest[:] = [explanation.heat_map]
+
+    def pick(items: Sequence[int], logits: NDArray[Any]) -> HeatMaps:
+        maps = latest[0][np.arange(len(items)), logits.argmax(1)]
+        return dict(zip(items, maps.cpu().numpy(), strict=True))
+
+    with network.heads.register_forward_hook(keep):
+        yield pick
 
 
 def make_drawer(
-    config: Config, group: ProcessGroup, network: torch.nn.Module, split: Split
+    config: Config,
+    group: ProcessGroup,
+    network: torch.nn.Module,
+    split: Split,
+    recorded: HeatMaps | None = None,
+    shown_classes: Mapping[int, int] | None = None,
 ) -> DrawOverlay | None:
-    """Return a function that draws the predicted class's heat map, if the network gives one."""
+    """Return a function that draws an image's heat map, if the network gives one.
+
+    A map that was not `recorded` is computed, for the image's class in `shown_classes` or else for
+    its likeliest.
+    """
     if not isinstance(network, NetworkWithHeads):
         return None
     device = group.device
@@ -24,10 +65,16 @@ def make_drawer(
     explain = network.eval().explain
 
     @torch.no_grad()
-    def draw(item: int, image: Image.Image) -> Image.Image:
+    def compute(item: int) -> NDArray[Any]:
         pixels = torch.tensor(transform.view(split.image(item)), device=device.place)
         explanation = explain(normalise(pixels[None]))
-        heat_map = explanation.heat_map[0, explanation.logits[0].argmax()]
-        return heat_maps.draw_overlay(image, heat_map.cpu().numpy(), transform)
+        shown_class = int(explanation.logits[0].argmax())
+        if shown_classes:
+            shown_class = shown_classes.get(item, shown_class)
+        return explanation.heat_map[0, shown_class].cpu().numpy()
+
+    def draw(item: int, image: Image.Image) -> Image.Image:
+        heat_map = recorded[item] if recorded and item in recorded else compute(item)
+        return heat_maps.draw_overlay(image, heat_map, transform)
 
     return draw

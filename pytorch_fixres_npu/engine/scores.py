@@ -30,6 +30,7 @@ _IMAGES_SHOWN = 16
 DEFAULT_THRESHOLD = 0.5  # the probability from which one of several labels counts as predicted
 
 Mask = NDArray[np.bool_]
+HeatMaps = dict[int, NDArray[Any]]  # by position in the split, of the images that this rank scored
 
 
 def has_unequal_classes(labels: NDArray[np.int64]) -> bool:
@@ -107,6 +108,7 @@ class SingleLabelMeter(ClassificationMetrics):
         """Given the number of classes as `probability_columns`, it keeps every probability."""
         super().__init__(labels)
         self.table = np.zeros((len(labels), METER_COLUMNS + probability_columns))
+        self.heat_maps: HeatMaps = {}
 
     @property
     def probabilities(self) -> NDArray[np.float64]:
@@ -143,6 +145,7 @@ class MultiLabelMeter(ClassificationMetrics):
         self.config = config
         self.targets = split.targets(classes)
         self.table = np.zeros((len(split), classes))
+        self.heat_maps: HeatMaps = {}
 
     @property
     def probabilities(self) -> NDArray[np.float64]:

@@ -1,17 +1,15 @@
 """Training labels that are probably wrong: those that a model fitted without them contradicts."""
 
-import io
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from common import csv_files, editable_files
-from common.images.splits import Split
-from common.run.report import embed_image
+from common.images.results import gallery, wrong_labels
+from common.images.splits import ImageData, Split
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.modeling.ridge import Mask
@@ -21,10 +19,7 @@ WITHHELD = (
     "No training labels are listed as suspect: the fine-tuned network has learnt them, so it "
     "cannot judge them. With --budget 0, a run does not fine-tune, and writes the list."
 )
-_LEAST_ODDS = 4  # a suggestion must be this many times as likely as the label
-_LEAST_PROBABILITY = 0.3  # and at least this likely itself
 _IMAGES_IN_REPORT = 16
-_THUMBNAIL_SIZE = (112, 112)
 
 
 class Suspect(NamedTuple):
@@ -37,10 +32,7 @@ class Suspect(NamedTuple):
 def find(
     config: Config, train: Split, out_of_fold: OutOfFold, classes: Sequence[str]
 ) -> list[Suspect]:
-    """Return the images whose label the model has good reason to doubt, the likeliest first.
-
-    The probabilities are calibrated, so a weak model is seldom sure enough to doubt a label.
-    """
+    """Return the images whose label the model has good reason to doubt, the likeliest first."""
     probabilities = out_of_fold.probabilities.astype(float)
     targets = out_of_fold.targets
     if config.multi_label:  # an image's most doubted label decides
@@ -51,9 +43,6 @@ def find(
         for_label = probabilities[targets]
         for_suggestion = probabilities.max(1)
         is_suggested = probabilities.argmax(1)[:, None] == np.arange(len(classes))
-    # The suggestion's lead as a share of the two, which does not shrink with more classes.
-    margins = (for_suggestion - for_label) / (for_suggestion + for_label)
-    is_doubted = for_suggestion >= np.maximum(_LEAST_ODDS * for_label, _LEAST_PROBABILITY)
 
     def join_names(is_chosen: Mask) -> str:
         return "|".join(classes[index] for index in np.flatnonzero(is_chosen).tolist())
@@ -63,10 +52,9 @@ def find(
             file=train.files[out_of_fold.items[row]],
             label=join_names(targets[row]),
             suggested=join_names(is_suggested[row]),
-            score=round(float(margins[row]), 4),
+            score=round(margin, 4),
         )
-        for row in np.argsort(-margins, kind="stable").tolist()
-        if is_doubted[row]
+        for row, margin in wrong_labels.find_suspects(for_label, for_suggestion).items()
     ]
 
 
@@ -75,25 +63,34 @@ def check_place(out: Path) -> None:
     editable_files.check([out / FILE])
 
 
-def _render_figure(suspect: Suspect, image: Image.Image) -> str:
-    thumbnail = io.BytesIO()
-    ImageOps.contain(image, _THUMBNAIL_SIZE).save(thumbnail, "JPEG")
-    file = escape(suspect.file)
-    tag = embed_image(thumbnail, "jpeg", f'alt="{file}"')
-    return (
-        f"<figure>{tag}<figcaption>{escape(suspect.label)}<br><span class='wrong'>perhaps "
-        f"{escape(suspect.suggested)}</span><br><small>{file}</small></figcaption></figure>"
-    )
+def index_suggestions(data: ImageData, suspects: Sequence[Suspect]) -> dict[int, int]:
+    """Return the suggested class by the image's position, where a single class is suggested."""
+    index_of_class = {name: index for index, name in enumerate(data.classes)}
+    suggestion_of_file = {suspect.file: suspect.suggested for suspect in suspects}
+    return {
+        item: index_of_class[suggestion_of_file[file]]
+        for item, file in enumerate(data.train.files)
+        if suggestion_of_file.get(file) in index_of_class
+    }
 
 
-def publish(out: Path, train: Split, suspects: Sequence[Suspect]) -> dict[str, str]:
+def publish(
+    out: Path, train: Split, suspects: Sequence[Suspect], draw_overlay: gallery.DrawOverlay | None
+) -> dict[str, str]:
     """Write the table, and return the report's section as HTML under its title."""
     table = editable_files.write_or_divert(out / FILE, csv_files.encode(Suspect._fields, suspects))
     item_of_file = {file: item for item, file in enumerate(train.files)}
-    figures = "".join(
-        _render_figure(suspect, train.image(item_of_file[suspect.file]))
+    figures = [
+        gallery.Figure(
+            item_of_file[suspect.file],
+            suspect.label or "no label",
+            f"perhaps {suspect.suggested or 'no label'}",
+        )
         for suspect in suspects[:_IMAGES_IN_REPORT]
         if suspect.file in item_of_file
-    )
-    text = f"<p>{table.name} lists {len(suspects)} training images, the likeliest first.</p>"
-    return {"Suspect training labels": f'{text}<div class="pictures">{figures}</div>'}
+    ]
+    text = f"{table.name} lists {len(suspects)} training images, the likeliest first."
+    if not suspects:
+        text = "The model has no good reason to doubt any training label."
+    images = gallery.format_gallery(train, figures, draw_overlay)
+    return {"Suspect training labels": f"<p>{escape(text)}</p>{images}"}

@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 
 from common.deploy import predict
+from common.deploy.classifier import Classifier
+from common.images.results import heat_maps
 from pytorch_fixres_npu import api
 from tests.contract.driver import summary
 from tests.contract.test_deployment import predictions
@@ -64,6 +66,28 @@ def test_the_report_has_the_curve_and_no_empty_figures(trained):
     page = trained.report.read_text()
     assert page.count("image/svg") == page.count('alt="recall"') == 1
     assert "Accepting images unseen" in page and "top5" not in page
+    assert page.count('alt="its heat map"') == page.count('type="checkbox"') > 8
+    assert "<h2>The plan</h2><ul><li>" in page
+
+
+def test_the_heat_maps_kept_in_scoring_are_those_of_the_export(run, trained, monkeypatch):
+    drawn = []
+
+    def keep(image, heat_map, _transform):
+        drawn.append((image, heat_map))
+        return image
+
+    monkeypatch.setattr(heat_maps, "draw_overlay", keep)
+    run(f"eval --checkpoint {trained.export} --batch-size 7 --out scored")
+    answers = Classifier(trained.export).predict([image for image, _ in drawn], heat_maps=True)
+    likeliest = [
+        (answer.heat_map, heat_map)
+        for answer, (_, heat_map) in zip(answers, drawn, strict=True)
+        if answer.scores[0] > 0.5
+    ]
+    assert len(likeliest) > 8
+    for exported, recorded in likeliest:
+        assert recorded == pytest.approx(exported, abs=0.05)  # resizing rounds differently
 
 
 def test_a_warm_start_keeps_the_target(run, trained):
