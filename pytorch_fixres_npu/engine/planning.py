@@ -2,7 +2,8 @@
 
 The heads are cross-validated on the frozen backbone's features of the training images, first at a
 small size. A larger size is tried while the error is high, the images have the pixels, and the last
-step has gained. Fine-tuning comes last, if the error is still high.
+step has gained. Fine-tuning comes last, if the error is still high. It learns through a pooled
+classifier, so it is unlikely to gain where the patch head has beaten pooling, as on small defects.
 """
 
 import math
@@ -53,6 +54,7 @@ _ERROR_FOR_LARGER_SIZE = 0.06
 _ERROR_FOR_FINE_TUNING = 0.1
 _FAR_ERROR = 0.2  # above which the images are far from what the backbone knows
 _WORST_ERROR = 1  # assumed where no heads have been tried
+_BUDGET_TO_FINE_TUNE_IF_LOCAL = 2
 _LEAST_GAIN = 0.1  # the share of the error that a larger size must remove, to be taken
 # Fine-tuning sees about this many images, within the limits on the epochs, for each unit of budget.
 _SAMPLES_IF_NEAR = 2500
@@ -88,6 +90,7 @@ class _Findings(NamedTuple):
 
     size: float = 0
     error: float = 0
+    is_local: float = 0  # whether the patch head alone did best, so that small details decide
     may_flip: float = 0
     may_flip_vertically: float = 0
     may_crop: float = 0
@@ -109,7 +112,7 @@ def _choose_rates(network: nn.Module) -> dict[str, float]:
 
 
 def choose_effort(
-    config: Config, image_count: int, error: float, *, has_accelerator: bool
+    config: Config, image_count: int, error: float, *, has_accelerator: bool, is_local: bool = False
 ) -> dict[str, Any]:
     """Return the epochs, the frozen stages and the batch size that suit the heads' `error`."""
     budget = _scale_budget(config, has_accelerator=has_accelerator)
@@ -117,7 +120,8 @@ def choose_effort(
     samples = _SAMPLES_IF_FAR if is_far else _SAMPLES_IF_NEAR
     epochs_per_budget = min(max(samples / image_count, _FEWEST_EPOCHS), _MOST_EPOCHS)
     finetune_epochs = round(budget * epochs_per_budget)
-    if config.fit_classifier and error * budget <= _ERROR_FOR_FINE_TUNING:
+    is_unlikely_to_gain = is_local and (config.budget or 0) < _BUDGET_TO_FINE_TUNE_IF_LOCAL
+    if config.fit_classifier and (error * budget <= _ERROR_FOR_FINE_TUNING or is_unlikely_to_gain):
         finetune_epochs = 0
     probe_epochs = 1 if config.fit_classifier else 0
     refit_epochs = 1 if config.adapt and finetune_epochs else 0
@@ -280,12 +284,14 @@ class _Search:
     def run(self, sizes: list[int]) -> _Findings:
         size, trial = self._choose_size(sizes)
         self._outcome.trial = trial
-        findings = _Findings(size, error=1 - trial.score)
+        is_local = trial.mix == head_fitting.PATCHES
+        findings = _Findings(size, 1 - trial.score, is_local)
         effort = choose_effort(
             self._config,
             len(self._data.train),
             findings.error,
             has_accelerator=self._has_accelerator,
+            is_local=is_local,
         )
         if not settings.resolve(self._config, plan=effort).gradient_epochs:
             return findings
@@ -305,12 +311,17 @@ def _choose_augmentation(config: Config, findings: _Findings) -> dict[str, Any]:
     }
 
 
-def _explain_effort(config: Config, error: float) -> str:
+def _explain_effort(config: Config, findings: _Findings) -> str:
     if not config.gradient_epochs:
-        if config.budget:
-            return "Fine-tuning is unlikely to repay its time, so the backbone stays as it is."
-        return "--budget 0 leaves the backbone as it is."
-    if error > _FAR_ERROR:
+        if not config.budget:
+            return "--budget 0 leaves the backbone as it is."
+        if findings.is_local and findings.error > _ERROR_FOR_FINE_TUNING:
+            return (
+                "Small details decide, on which fine-tuning seldom beats the patch head, so the "
+                f"backbone stays as it is. --budget {_BUDGET_TO_FINE_TUNE_IF_LOCAL} tries it."
+            )
+        return "Fine-tuning is unlikely to repay its time, so the backbone stays as it is."
+    if findings.error > _FAR_ERROR:
         return "The images are far from what the backbone knows, so most of it is fine-tuned."
     return "Fine-tuning the later stages may gain on that."
 
@@ -341,8 +352,9 @@ def apply_plan(
 
     if is_size_open:
         config = settings.overrule(config, plan={"image_size": round(findings.size)})
-    config = settings.resolve(config, plan=choose(findings.error) | _choose_rates(backbone))
-    outcome.note(group, _explain_effort(config, findings.error))
+    effort = choose(findings.error, is_local=bool(findings.is_local))
+    config = settings.resolve(config, plan=effort | _choose_rates(backbone))
+    outcome.note(group, _explain_effort(config, findings))
     if config.gradient_epochs:
         config = settings.resolve(config, plan=_choose_augmentation(config, findings))
         data = _group_look_alikes(group, data, outcome.trial)

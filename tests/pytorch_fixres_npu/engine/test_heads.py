@@ -181,13 +181,16 @@ def test_the_size_grows_while_the_error_is_high_and_falls(monkeypatch, scores, t
 
 
 def test_the_heads_error_the_budget_and_the_device_decide_the_effort():
-    def effort(error, flags="", has_accelerator=False):
+    def effort(error, flags="", has_accelerator=False, **found):
         config = read_config(flags)
-        chosen = planning.choose_effort(config, 500, error, has_accelerator=has_accelerator)
+        chosen = planning.choose_effort(
+            config, 500, error, has_accelerator=has_accelerator, **found
+        )
         return chosen["epochs"], chosen["frozen_stages"]
 
     assert [effort(error) for error in (0.08, 0.15, 0.6)] == [(1, 2), (7, 2), (9, 1)]
     assert effort(0.6, "--budget 0")[0] == 1 and effort(0.08, "--budget 2")[0] == 12
     assert effort(0.6, has_accelerator=True) == (30, 0)
+    assert effort(0.6, is_local=True)[0] == 1 and effort(0.6, "--budget 2", is_local=True)[0] == 16
     large = planning.choose_effort(read_config(), 200_000, 0.6, has_accelerator=False)
     assert large["max_epoch_samples"] == 10_000
