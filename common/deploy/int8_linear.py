@@ -93,7 +93,8 @@ def _measure_inputs(
 
 
 def _to_shares(sizes: Floats) -> Floats:
-    return np.maximum(sizes / max(sizes.max(), _TINY), _SMALLEST_SHARE, dtype=np.float32)
+    shares = sizes / max(sizes.max(), _TINY)
+    return np.asarray(shares.clip(min=_SMALLEST_SHARE), np.float32)
 
 
 def _compute_smoothing(weights: Floats, largest_inputs: Floats) -> Floats:

@@ -69,6 +69,9 @@ def _run_onnx(path: Path, inputs: dict[str, Any]) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    # The session runs once, so neither reordering the weights nor waiting for more work pays.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return session.run(None, inputs)
 

@@ -14,8 +14,8 @@ from PIL import Image
 from common.images.transform import Box, Transform
 
 NO_HEAT_MAPS = (
-    "this network gives no heat maps, because it has no head on patches. Train one that has with "
-    "the recipe own-data of the app for your own photos."
+    "this network gives no heat maps, because it has no head on patches. "
+    "docs/photos.md says how to train one that has."
 )
 _LONGEST_SIDE = 1600  # pixels; an overlay of a larger image is shrunk to this
 _SHORTEST_LONG_SIDE = 256  # pixels; that of a smaller image is enlarged to this
@@ -72,9 +72,7 @@ def draw_overlay(image: Image.Image, heat_map: NDArray[Any], transform: Transfor
 
 
 def encode_overlay(image: Image.Image, heat_map: NDArray[Any], transform: Transform) -> bytes:
-    """Return the overlay as the content of a JPEG file, without the image's metadata."""
-    overlay = draw_overlay(image, heat_map, transform)
-    overlay.info.clear()
+    """Return the overlay as the content of a JPEG file."""
     content = io.BytesIO()
-    overlay.save(content, "JPEG", quality=_JPEG_QUALITY)
+    draw_overlay(image, heat_map, transform).save(content, "JPEG", quality=_JPEG_QUALITY)
     return content.getvalue()
