@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from common import checkpoints, settings, upgrade
 from common.cli import command_line
 from common.cli.help import Help
-from common.deploy.classifier_part import is_classifier
+from common.deploy.classifier_part import ClassifierPart, is_classifier
 from common.errors import UsageError, raise_problems
 from common.images import options
 from mindspore_slb import APP, FOLDER, PACKAGES, flag_checks, reference_files
@@ -135,6 +135,8 @@ def _is_export_of_other_architecture(path: Path) -> bool:
             f"{path} is of an earlier release of {manifest.app}, whose folder is not beside "
             "common/. Put it there, or export the run again with that app."
         )
+    if manifest.read_part(ClassifierPart).has_heads:  # its backbone alone gives other answers
+        return True
     architecture = ARCHITECTURES.get(manifest.network["model"].lower())
     return architecture is None or not architecture.has_large_stem
 

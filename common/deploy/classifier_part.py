@@ -23,6 +23,7 @@ class Confidence:
 class ClassifierPart:
     inference: Inference
     confidence: Confidence | None = None
+    has_heads: bool = False  # whether heads on the backbone give the logits, and a heat map
     int8: dict[str, Any] | None = None  # the scores that export --int8 has measured
 
 

@@ -105,6 +105,8 @@ class _OnnxReader:
                 self.convolutions_in_branch = 0
             elif node.op_type in ("Gemm", "MatMul", "Add"):
                 self._read_classifier(node, constants)
+            if self.graph.output[0].name in node.output:  # later nodes only judge the logits
+                break
         return {
             name: np.ascontiguousarray(values, np.float32) for name, values in self.arrays.items()
         }

@@ -86,6 +86,7 @@ def describe(config: Config, classes: list[str], weights: StateDict) -> dict[str
     """Return the manifest's keys that make saved weights usable alone."""
     manifest = start_manifest(APP, config, ["model", "multi_label"], PREPROCESSING)
     manifest |= inference.to_manifest(config.test_transform)
+    manifest["has_heads"] = heads.has_heads(weights)
     return manifest | {"weights_sha256": digest(weights), "classes": classes}
 
 
