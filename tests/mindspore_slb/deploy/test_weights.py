@@ -12,7 +12,7 @@ from common.deploy import inference
 from common.errors import UsageError
 from common.images.transform import Transform, to_pixel_scale
 from common.run import exports
-from mindspore_slb import resolve
+from mindspore_slb import arguments, resolve
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import weight_loader
 from mindspore_slb.deploy.float_weights import read_torchvision_file
@@ -123,6 +123,16 @@ def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
         weight_loader.load_pretrained(export_of_fixres(tmp_path / "other", weights, [0.5] * 3))
     with pytest.raises(UsageError, match="not a ResNet-18"):
         weight_loader.load_pretrained(export_of_fixres(tmp_path / "tiny", float_weights(), [1] * 3))
+
+
+@pytest.mark.parametrize("has_heads", [False, True])
+def test_a_resnet_with_heads_teaches_and_gives_no_weights(tmp_path, has_heads):
+    manifest = {"app": "pytorch_fixres_npu", "classes": list("ab"), "weights_sha256": ""}
+    manifest |= {"network": {"model": "ResNet18"}, "has_heads": has_heads}
+    manifest |= inference.to_manifest(Transform(32, "whole", 32, [0] * 3, [1] * 3))
+    exports.save(tmp_path, lambda staging: None, manifest)
+    config = arguments.configure(flags={"pretrained": str(tmp_path)})
+    assert config.teacher == (tmp_path if has_heads else None)
 
 
 def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -32,9 +33,14 @@ def draw(seed, colour):
 
 def write_export(folder, model):
     """A random backbone on long images, whose pooled head tells the colours by their centres."""
-    flags = {"model": model, "image_size": 64, "whole_picture": True, "aspect_ratio": 3.0}
+    flags = {
+        "model": model,
+        "image_size": 64,
+        "whole_picture": True,
+    }
+    flags["aspect_ratio"] = 1.0 if networks.has_fixed_size(model) else 3.0
     config = arguments.configure(flags=flags)
-    network = heads.add_heads(model, networks.create(model, 2), 64).eval()
+    network = heads.add_heads(model, networks.create(model, 2, size=64), 64).eval()
     views = np.stack([config.test_transform.view(draw(0, colour)) for colour in COLOURS.values()])
     inputs = (views - config.test_transform.mean) / config.test_transform.std
     with torch.no_grad():
@@ -81,6 +87,24 @@ def test_damage_to_the_shared_weights_is_found(home, tmp_path):
         Classifier(export)
 
 
+def test_an_export_of_an_earlier_release_predicts_from_its_standalone_file(home, tmp_path):
+    """There, model.onnx has only the logits."""
+    export = shutil.copytree(home / "export", tmp_path / "export")
+    details = checkpoints.open_export(export).details
+    del details["confidence"]["holds_weights"], details["has_heads"]
+    (export / "manifest.json").unlink()
+    model = onnx.load(export / "model.onnx")
+    del model.graph.output[1:]
+    onnx.save(model, export / "model.onnx")
+    checkpoints.seal(export, "export", details)
+    images = [draw(50, COLOURS["red"]), draw(52, (0, 255, 0)).resize((31, 90))]
+    known, foreign = Classifier(export).predict(images)
+    assert (known.label, known.unknown, foreign.unknown) == ("red", False, True)
+    assert Classifier(export).logits(images) == pytest.approx(
+        Classifier(home / "export").logits(images), abs=1e-4
+    )
+
+
 def test_every_way_to_a_heat_map_gives_the_same_peak_in_the_upright_image(run, home):
     shutil.copytree(home / "photos/val", "new")
     turned = draw(12, COLOURS["blue"]).transpose(Image.Transpose.ROTATE_90)
@@ -109,7 +133,7 @@ def test_a_network_without_heads_has_no_heat_maps(run, sample, tiny):
     assert not Path("heat-maps").exists()
 
 
-@pytest.mark.parametrize("model", ["test_convnext", "test_resnet"])
+@pytest.mark.parametrize("model", ["test_convnext", "test_resnet", "test_vit"])
 def test_int8_stays_calibrated_and_answers_alike_in_any_batch(run, home, model):
     write_export(Path("export"), model)
     images = [draw(50, COLOURS["red"]), draw(51, COLOURS["blue"]), draw(52, (0, 255, 0))]
