@@ -11,6 +11,7 @@ DEVICE ?= cpu
 APP ?= $(if $(filter npu,$(DEVICE)),$(subst /,,$(dir $(wildcard */requirements-npu.txt))),$(APPS))
 JOBS ?= $(if $(filter cpu,$(DEVICE)),2,1)
 VARIANT ?= cpu
+MYPY_CACHES ?= .mypy_cache
 export REPRISE_DATA := $(abspath $(DATA))
 
 # Optional parts that an app's tests cover.
@@ -74,7 +75,7 @@ lint: $(APP:%=types-%)
 
 $(APPS:%=types-%): types-%:
 	@python=$$($(call python,$*)) && \
-	"$$python" -m mypy --cache-dir .mypy_cache/$* common $* $(TYPED_$*)
+	"$$python" -m mypy --cache-dir "$(MYPY_CACHES)/$*" common $* $(TYPED_$*)
 
 lock:
 	@python=$$($(call python,$(firstword $(APP)))) && \
