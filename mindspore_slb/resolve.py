@@ -257,7 +257,10 @@ def _resolve_views(
     source: SavedWeights,
     saved: dict[str, Any],
 ) -> tuple[Config, ImageData]:
-    """Under --budget, let a linear probe choose between crops and whole images."""
+    """Under --budget, choose how images are cropped and flipped, by trying the float weights.
+
+    The data comes back with the features that this has computed.
+    """
     if config.budget is None or config.transforms != "imagenet":
         return config, data
     build_extractor = partial(transfer.build_feature_extractor, group=group, weights=source.arrays)

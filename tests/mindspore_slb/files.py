@@ -60,7 +60,7 @@ def write_cifar(path, count):
 
 
 def smooth_images(count, side):
-    """Neighbouring pixels are alike, as in photos."""
+    """Neighbouring pixels are alike, as in real images."""
     coarse = np.random.default_rng(side).standard_normal((count, 3, 4, 4), np.float32)
     return coarse.repeat(side // 4, 2).repeat(side // 4, 3)
 
@@ -69,7 +69,8 @@ def float_weights(name="resnet8", classes=4):
     """A random network in which every parameter and statistic counts."""
     from mindspore_slb.modeling import resnet
 
-    random, weights = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    weights = {}
     for key, parameter in resnet.ResNet(name, classes).parameters_dict().items():
         values = random.standard_normal(parameter.shape, np.float32)
         if key.endswith(("gamma", "variance")):

@@ -48,15 +48,15 @@ def train():
     def digest():
         return weights_sha256({p.name: p.asnumpy() for p in network.get_parameters()})
 
-    found = {"weight_after_one_step": float(dense.weight[0, 0]), "weights_before": digest()}
+    report = {"weight_after_one_step": float(dense.weight[0, 0]), "weights_before": digest()}
     log = out / f"{group.rank}.log"
     train_the_rest(run, Log(log))
     first_loss = json.loads(log.read_text().splitlines()[0][5:])["data"]["train.loss"]
-    found |= {"weights": digest(), "first_loss": first_loss}
+    report |= {"weights": digest(), "first_loss": first_loss}
     if group.is_main:
         time.sleep(20)  # as in an export; left to itself, MindSpore waits 15 s
     group.barrier()
-    (out / f"{group.rank}.json").write_text(json.dumps(found))
+    (out / f"{group.rank}.json").write_text(json.dumps(report))
 
 
 if launch.is_scheduler():

@@ -10,12 +10,13 @@ def conv(inputs, outputs, size, stride=1):
 class Block(nn.Cell):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.conv1, self.bn1d = (
-            conv(inputs, outputs, 3, outputs // inputs),
-            nn.BatchNorm2d(outputs, 1e-4),
-        )
-        self.conv2, self.bn2d = conv(outputs, outputs, 3), nn.BatchNorm2d(outputs, 1e-4)
-        self.relu, self.down_sample, self.down_sample_layer = nn.ReLU(), inputs != outputs, None
+        self.conv1 = conv(inputs, outputs, 3, outputs // inputs)
+        self.bn1d = nn.BatchNorm2d(outputs, 1e-4)
+        self.conv2 = conv(outputs, outputs, 3)
+        self.bn2d = nn.BatchNorm2d(outputs, 1e-4)
+        self.relu = nn.ReLU()
+        self.down_sample = inputs != outputs
+        self.down_sample_layer = None
         if self.down_sample:
             layers = [conv(inputs, outputs, 1, 2), nn.BatchNorm2d(outputs)]
             self.down_sample_layer = nn.SequentialCell(layers)
@@ -32,11 +33,14 @@ class Block(nn.Cell):
 class Network(nn.Cell):
     def __init__(self, classes):
         super().__init__()
-        self.conv1, self.bn1, self.relu = conv(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()
+        self.conv1 = conv(3, 16, 3)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.relu = nn.ReLU()
         self.layer1 = nn.SequentialCell([Block(16, 16)])
         self.layer2 = nn.SequentialCell([Block(16, 32)])
         self.layer3 = nn.SequentialCell([Block(32, 64)])
-        self.mean, self.end_point = ops.ReduceMean(), nn.Dense(64, classes)
+        self.mean = ops.ReduceMean()
+        self.end_point = nn.Dense(64, classes)
 
     def construct(self, x):
         x = self.conv1(x)

@@ -32,14 +32,14 @@ TINY = {"model": "resnet8", "image_size": 16, "eval_image_size": 16, "batch_size
 TINY |= {"epochs": 3, "warmup_epochs": 0, "t_schedule": "step", "transforms": "cifar10"}
 
 
-def new_run(group, sample, out, **settings):
+def create_training(group, sample, out, **settings):
     config = Config(**TINY | settings, data=sample, out=out, replicas=1)
     images = splits.load_for_training(config, group)
     network = networks.build_for_training(config, len(images.classes))
     return Training(config, group, images, Schedule(config, 4), network, TrainingState())
 
 
-def arrays(folder):
+def read_arrays(folder):
     return weight_loader.read_ckpt(next(folder.glob("*.ckpt")))
 
 
@@ -55,9 +55,10 @@ def test_the_references_scripts_train_go_on_evaluate_and_export(shell, tmp_path)
     text = shell(*script, *flags).stdout
     for words in ("epoch: 3 step: 2, loss is ", "epoch time: ", "Unused: enable_modelarts"):
         assert words in text
-    run, files = tmp_path / "train", [f"resnet-{epoch}_2.ckpt" for epoch in (2, 3, 4)]
+    run = tmp_path / "train"
+    files = [f"resnet-{epoch}_2.ckpt" for epoch in (2, 3, 4)]
     assert sorted(link.name for link in run.glob("checkpoint/*.ckpt"))[-3:] == files
-    third, fourth = (arrays(folder) for folder in checkpoints(run)[-2:])
+    third, fourth = (read_arrays(folder) for folder in checkpoints(run)[-2:])
     assert (fourth["epoch_num"], fourth["step_num"]) == (4, 8)
     np.testing.assert_array_equal(third["conv1.scores"], fourth["conv1.scores"])
     assert (third["end_point.weight"] != fourth["end_point.weight"]).any()
@@ -85,7 +86,7 @@ def test_a_lone_packed_file_scores_as_its_a8_run_on_two_ranks(shell, sample, tmp
     shell("run.sh", "train", *flags, "--epochs", 1, "--nproc", 2, "--batch-size", 4)
     run = tmp_path / "runs" / "demo"
     assert (run / "checkpoint" / "ckpt_0" / "resnet-1_3.ckpt").is_file()
-    assert arrays(checkpoints(run)[-1])["conv1.output_range.active"] == 1
+    assert read_arrays(checkpoints(run)[-1])["conv1.output_range.active"] == 1
     lone = shutil.copy(run / "export" / "resnet8.slb", tmp_path / "small")
     shell("run.sh", "eval", "--checkpoint", lone, "--data", sample, "--out", "scored")
     assert summary(tmp_path / "scored")["metrics"] == pytest.approx(summary(run)["metrics"])
@@ -95,7 +96,8 @@ def test_a_lone_packed_file_scores_as_its_a8_run_on_two_ranks(shell, sample, tmp
 
 @pytest.mark.slow
 def test_ranks_end_with_equal_weights_and_take_mean_gradients(sample, tmp_path):
-    script, cluster = Path(__file__).parents[1] / "one_rank.py", Cluster(2, 1, 0, None)
+    script = Path(__file__).parents[1] / "one_rank.py"
+    cluster = Cluster(2, 1, 0, None)
     launch.launch(Config(rank_timeout=200), cluster, [str(sample), str(tmp_path)], str(script))
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first["weights"] == second["weights"] != first["weights_before"]
@@ -115,7 +117,7 @@ def test_a_rank_that_finds_no_scheduler_names_the_remedy(shell, sample, monkeypa
 
 
 def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group, sample, tmp_path):
-    run = new_run(group, sample, tmp_path, enable_bn_calibration=True, epochs=1)
+    run = create_training(group, sample, tmp_path, enable_bn_calibration=True, epochs=1)
     train_the_rest(run)
     weights = slb.hard_weights(run.network)
     plan = list(order.training_batches(20, 5, 1, 1, 0, 0, 1))
@@ -133,22 +135,25 @@ def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group
 @pytest.mark.release
 def test_boost_freezes_gradients_and_resumes_to_the_same_bits(group, sample, tmp_path):
     settings = {"boost_mode": "O2", "t_end_time": 1.0, "epochs": 2}
-    runs = [new_run(group, sample, tmp_path / name, **settings) for name in ("whole", "resumed")]
+    runs = [
+        create_training(group, sample, tmp_path / name, **settings) for name in ("whole", "resumed")
+    ]
     train_the_rest(runs[0])
     assert any(name.startswith("boost_") for name in runs[0].optimizer_state)
     first = verify(runs[0].checkpoint_folder / "0", "mindspore_slb")
     checkpointing.resume(runs[1], first)
     train_the_rest(runs[1])
-    whole, resumed = (arrays(run.checkpoint_folder / "1") for run in runs)
-    assert (whole["end_point.weight"] != arrays(first.folder)["end_point.weight"]).any()
+    whole, resumed = (read_arrays(run.checkpoint_folder / "1") for run in runs)
+    assert (whole["end_point.weight"] != read_arrays(first.folder)["end_point.weight"]).any()
     for name, values in whole.items():
         np.testing.assert_array_equal(resumed[name], values, err_msg=name)
 
 
 def test_pre_trained_has_its_counters_and_filter_weight_drops_the_classifier(group, sample):
-    donor = new_run(group, sample, None, seed=2)
+    donor = create_training(group, sample, None, seed=2)
     stored = {p.name: p.asnumpy() + 1 for p in donor.network.get_parameters()}
-    source, run = SavedWeights(Path("a.ckpt"), stored), new_run(group, sample, None)
+    source = SavedWeights(Path("a.ckpt"), stored)
+    run = create_training(group, sample, None)
     fresh = run.network.end_point.weight.asnumpy().copy()
     run.config = replace(
         run.config, pre_trained=source.path, filter_weight=True, has_trained_epoch=2

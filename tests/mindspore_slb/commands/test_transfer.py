@@ -16,7 +16,7 @@ from mindspore_slb.dataloading.teacher import Teacher
 from tests.contract.apps import APPS
 from tests.contract.driver import ROOT, Driver, checkpoints, summary
 from tests.contract.test_deployment import WITHOUT_FRAMEWORKS, predictions
-from tests.mindspore_slb.commands.test_training import arrays
+from tests.mindspore_slb.commands.test_training import read_arrays
 
 pytestmark = pytest.mark.slow
 
@@ -60,22 +60,23 @@ def searched(driver):
 
 def test_a_float_export_is_quantised_as_it_is_and_on_its_own_split(driver, tmp_path):
     printed = search(driver, tmp_path, "--quant-type", "W4A8", "--budget", 0).finish().out
-    parent, own = summary(driver.home / "float"), summary(tmp_path)
+    parent = summary(driver.home / "float")
+    child = summary(tmp_path)
     assert "fine-tune" not in printed and not (tmp_path / "float").exists()
-    assert own["val_sha256"] == parent["val_sha256"]
-    assert own["top1_of"]["float"] == parent["metrics"]["top1"] > 0.6
-    for top1 in (own["metrics"]["top1"], own["top1_of"]["integer_file"]):
+    assert child["val_sha256"] == parent["val_sha256"]
+    assert child["top1_of"]["float"] == parent["metrics"]["top1"] > 0.6
+    for top1 in (child["metrics"]["top1"], child["top1_of"]["integer_file"]):
         assert top1 == pytest.approx(parent["metrics"]["top1"], abs=0.1)
     assert "plain rounding" in (tmp_path / "report.html").read_text()
 
 
 def test_the_float_stage_keeps_its_frozen_layers_and_all_statistics(driver, searched):
     runs = (driver.home / "float", searched / "float")
-    before, after = (arrays(checkpoints(run)[-1]) for run in runs)
-    own = {name for name in before if not name.startswith("optimizer") and "_num" not in name}
-    moved = {name for name in own if not np.array_equal(before[name], after[name])}
+    before, after = (read_arrays(checkpoints(run)[-1]) for run in runs)
+    names = {name for name in before if not name.startswith("optimizer") and "_num" not in name}
+    moved = {name for name in names if not np.array_equal(before[name], after[name])}
     fixed = ("conv1", "bn1", "blocks.0")
-    assert moved == {n for n in own if not n.startswith(fixed) and "moving" not in n}
+    assert moved == {n for n in names if not n.startswith(fixed) and "moving" not in n}
     assert summary(searched)["top1_of"]["float"] == summary(runs[1])["metrics"]["top1"]
 
 
@@ -96,7 +97,7 @@ def test_two_ranks_fit_the_levels_that_one_does(driver, tmp_path):
     for count in (1, 2):
         flags = ("--nproc", count, "--budget", 0.1, "--search-lr", 0, "--batch-size", 8)
         search(driver, tmp_path / str(count), *flags).finish()
-    one, two = (arrays(checkpoints(tmp_path / name)[-1]) for name in "12")
+    one, two = (read_arrays(checkpoints(tmp_path / name)[-1]) for name in "12")
     np.testing.assert_array_equal(one["blocks.2.conv2.weight"], two["blocks.2.conv2.weight"])
 
 
@@ -104,15 +105,20 @@ def test_a_warm_start_takes_the_latent_search_and_pretrained_refuses_it(driver, 
     flags = ("--data", driver.data, "--epochs", 1, "--train-image-size", 16, "--out", tmp_path)
     driver.start("train", "--pretrained", searched, *flags).refused("W2", "float weights")
     driver.start("train", "--checkpoint", searched, *flags).finish()
-    own = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    assert (own["search"], own["optimizer"], own["quant_type"]) == ("latent", "AdamW", "W2")
+    config = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert (config["search"], config["optimizer"], config["quant_type"]) == (
+        "latent",
+        "AdamW",
+        "W2",
+    )
 
 
 def test_a_lone_packed_file_predicts_without_mindspore_and_gives_the_integer_file(
     driver, searched, tmp_path
 ):
-    lone, photos = shutil.copy(searched / "export/resnet8.slb", tmp_path), driver.data / "ring"
-    words = [photos, "--checkpoint", lone, "--out"]
+    lone = shutil.copy(searched / "export/resnet8.slb", tmp_path)
+    images = driver.data / "ring"
+    words = [images, "--checkpoint", lone, "--out"]
     driver.start("predict", *words, tmp_path / "app").finish()
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *words, tmp_path / "alone"]
     subprocess.run(command, cwd=ROOT, check=True)
@@ -130,10 +136,8 @@ def test_a_lone_packed_file_predicts_without_mindspore_and_gives_the_integer_fil
 
 def test_a_packed_file_of_the_first_release_scores_as_it_did_without_mindspore(driver, tmp_path):
     shutil.unpack_archive(ROOT / "tests/contract/stored/mindspore_slb-1.tar.xz", tmp_path)
-    classifier, files = (
-        Classifier(tmp_path / "resnet8.slb"),
-        sorted(tmp_path.glob("my data/val/*/*")),
-    )
+    classifier = Classifier(tmp_path / "resnet8.slb")
+    files = sorted(tmp_path.glob("my data/val/*/*"))
     logits = classifier.logits(files)
     right = logits[
         range(len(files)), [classifier.classes.index(file.parent.name) for file in files]
@@ -146,7 +150,8 @@ def test_a_packed_file_of_the_first_release_scores_as_it_did_without_mindspore(d
 
 def test_a_teachers_answers_on_each_crop_join_the_labels(driver, tmp_path):
     export = driver.home / "float/export"
-    classifier, views = Classifier(export), [np.full((9, 9, 3), n, np.uint8) for n in (0, 200)]
+    classifier = Classifier(export)
+    views = [np.full((9, 9, 3), n, np.uint8) for n in (0, 200)]
     names = classifier.classes[::-1]
     for row, view, label in zip(
         Teacher(export, names).compute_targets(views, [3, 0]), views, (3, 0), strict=True
@@ -164,6 +169,7 @@ def test_a_taught_network_learns_and_is_scored_on_what_its_teacher_has_not_seen(
     flags = ("--pretrained", shutil.copy(file, tmp_path), "--teacher", "float", "--budget", 0.2)
     flags += ("--data", driver.data, "--image-size", 16, "--transforms", "imagenet")
     printed = driver.start("train", *flags, "--out", tmp_path / "run").finish().out
-    parent, own = summary(driver.home / "float"), summary(tmp_path / "run")
-    assert "taught by float" in printed and own["val_sha256"] == parent["val_sha256"]
-    assert own["metrics"]["top1"] > 0.5
+    parent = summary(driver.home / "float")
+    child = summary(tmp_path / "run")
+    assert "taught by float" in printed and child["val_sha256"] == parent["val_sha256"]
+    assert child["metrics"]["top1"] > 0.5

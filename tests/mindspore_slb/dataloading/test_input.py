@@ -54,7 +54,8 @@ def test_real_cifar_is_read_as_mindspore_reads_it(real_data):
 def test_cifar_views_are_shifts_and_flips_and_evaluation_is_neither():
     config = Config(transforms="cifar10", image_size=32, eval_image_size=32)
     pixels = np.random.default_rng(0).integers(1, 256, (32, 32, 3), np.uint8)
-    image, padded = Image.fromarray(pixels), np.pad(pixels, [(4, 4), (4, 4), (0, 0)])
+    image = Image.fromarray(pixels)
+    padded = np.pad(pixels, [(4, 4), (4, 4), (0, 0)])
     windows = [padded[y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
     possible = {view.tobytes() for window in windows for view in (window, window[:, ::-1])}
     seen = {

@@ -20,7 +20,8 @@ from mindspore_slb.packed.structure import is_convolution
 def write(path, quant_type, model="resnet8"):
     config = Config(model=model, quant_type=quant_type, transforms="cifar10")
     network = slb.create_slb(quant_type).apply_for_inference(resnet.ResNet(model, 10))
-    weights, random = slb.hard_weights(network), np.random.default_rng(0)
+    weights = slb.hard_weights(network)
+    random = np.random.default_rng(0)
     for name, values in weights.items():
         if is_convolution(name, values):
             weights[name] = random.choice(list_levels(int(quant_type[1])), values.shape)
@@ -84,3 +85,15 @@ def test_weights_off_the_levels_are_not_packed(tmp_path):
     weights = {"conv.weight": np.full((1, 1, 1, 1), 0.5, np.float32)}
     with pytest.raises(UsageError, match="not on the 4 levels"):
         packing.write(tmp_path / "network.slb", weights, 2, {})
+
+
+@pytest.mark.parametrize("wrong_entry", [{"bits": "two"}, {"shapes": None}, {"classes": 3}])
+def test_a_header_with_a_value_of_the_wrong_type_is_named(tmp_path, wrong_entry):
+    path = tmp_path / "network.slb"
+    write(path, "W2")
+    with safe_open(path, "np") as file:
+        header = json.loads(file.metadata()["slb"]) | wrong_entry
+    tensors = safetensors.numpy.load(path.read_bytes())
+    safetensors.numpy.save_file(tensors, path, {"slb": json.dumps(header)})
+    with pytest.raises(UsageError, match=r"network\.slb is damaged"):
+        slb_file.read(path)

@@ -23,11 +23,11 @@ from mindspore_slb.modeling.parameters import assign, find_cells, load_parameter
 from mindspore_slb.packed.slb_graph import FloatGraph
 from tests import known_logits, parity
 from tests.mindspore_slb import reference_network
-from tests.mindspore_slb.commands.test_training import new_run
+from tests.mindspore_slb.commands.test_training import create_training
 from tests.mindspore_slb.files import float_weights, smooth_images
 
 
-def of_golden_stick(network, bits, has_a8=False):
+def apply_golden_stick(network, bits, *, has_a8=False):
     algorithm = SlbQuantAwareTraining()
     algorithm.set_weight_quant_dtype(QuantDtype[f"INT{bits}"])
     algorithm.set_enable_act_quant(has_a8)
@@ -40,7 +40,8 @@ def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
 ):
     monkeypatch.chdir(tmp_path)  # Golden Stick writes code there
     plain = reference_network.Network(4) if is_reference else resnet.ResNet("resnet8", 4)
-    theirs, images = of_golden_stick(plain, bits), Tensor(smooth_images(8, 16))
+    theirs = apply_golden_stick(plain, bits)
+    images = Tensor(smooth_images(8, 16))
     for norm in find_cells(theirs, nn.BatchNorm2d):  # small variances show a wrong epsilon
         assign(norm.gamma, np.full(norm.gamma.shape, 0.002, np.float32))
     optimizer = nn.Momentum(theirs.trainable_params(), 1e-4, 0.9)
@@ -55,7 +56,7 @@ def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
     ours = networks.build_for_inference(config, source.inference_weights)(images).asnumpy()
     np.testing.assert_allclose(ours, expected, atol=1e-4 * min(1, np.ptp(expected, axis=0).max()))
 
-    run = new_run(group, sample, tmp_path, quant_type=f"W{bits}", pre_trained=source.path)
+    run = create_training(group, sample, tmp_path, quant_type=f"W{bits}", pre_trained=source.path)
     checkpointing.start_from(run, weight_loader.load(run.config, print))
     np.testing.assert_array_equal(run.network.set_train(False)(images).asnumpy(), ours)
     trained = {f"moments.{parameter.name}" for parameter in run.network.trainable_params()}
@@ -64,7 +65,7 @@ def test_golden_sticks_checkpoint_gives_its_logits_and_trains_on(
 
 def test_golden_sticks_a8_ranges_are_taken(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    theirs = of_golden_stick(reference_network.Network(4), 4, has_a8=True)
+    theirs = apply_golden_stick(reference_network.Network(4), 4, has_a8=True)
     (last,) = (
         p
         for p in theirs.get_parameters()
@@ -92,7 +93,7 @@ def test_the_hubs_resnet50_gives_torchvisions_logits():
     np.testing.assert_allclose(logits.asnumpy(), known_logits.logits(), atol=5e-4)
 
 
-def export_of_fixres(folder, weights, std):
+def write_fixres_export(folder, weights, std):
     """The manifest is that app's, and batch normalisation is folded, as in its ONNX file."""
     import onnxruntime
 
@@ -102,17 +103,18 @@ def export_of_fixres(folder, weights, std):
         options.optimized_model_filepath = str(staging / "model.onnx")
         onnxruntime.InferenceSession(FloatGraph(weights).build().SerializeToString(), options)
 
-    own = Transform(
+    transform = Transform(
         32, "resize_then_crop", 36, to_pixel_scale([0.485, 0.456, 0.406]), to_pixel_scale(std)
     )
     manifest = {"app": "pytorch_fixres_npu", "classes": list("abcd"), "weights_sha256": ""}
-    exports.save(folder, write, manifest | inference.to_manifest(own))
+    exports.save(folder, write, manifest | inference.to_manifest(transform))
     return Config(pretrained=str(folder))
 
 
 def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
-    weights, images = float_weights("resnet34"), Tensor(smooth_images(2, 32))
-    named = export_of_fixres(tmp_path / "usual", weights, [0.229, 0.224, 0.225])
+    weights = float_weights("resnet34")
+    images = Tensor(smooth_images(2, 32))
+    named = write_fixres_export(tmp_path / "usual", weights, [0.229, 0.224, 0.225])
     config, source = resolve.resolve_inference(named, print)
     assert (config.model, config.eval_image_size) == ("resnet34", 32)
     network = networks.build_for_inference(config, weights)
@@ -120,21 +122,19 @@ def test_another_apps_export_is_read_from_its_onnx_file_and_checked(tmp_path):
     load_parameters(network, source.inference_weights)
     np.testing.assert_allclose(network(images).asnumpy(), expected, rtol=1e-3, atol=1e-4)
     with pytest.raises(UsageError, match="ImageNet's mean and deviation"):
-        weight_loader.load_pretrained(export_of_fixres(tmp_path / "other", weights, [0.5] * 3))
+        weight_loader.load_pretrained(write_fixres_export(tmp_path / "other", weights, [0.5] * 3))
     with pytest.raises(UsageError, match="not a ResNet-18"):
-        weight_loader.load_pretrained(export_of_fixres(tmp_path / "tiny", float_weights(), [1] * 3))
+        weight_loader.load_pretrained(
+            write_fixres_export(tmp_path / "tiny", float_weights(), [1] * 3)
+        )
 
 
 def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks(tmp_path):
-    config, first = (
-        Config(quant_type="float", weight_decay=0, use_label_smooth=False),
-        parity.first_weights(),
-    )
+    config = Config(quant_type="float", weight_decay=0, use_label_smooth=False)
+    first = parity.first_weights()
     save_file(first, tmp_path / "first")
-    network, renamed = (
-        networks.build_for_training(config, parity.CLASSES),
-        read_torchvision_file(tmp_path / "first"),
-    )
+    network = networks.build_for_training(config, parity.CLASSES)
+    renamed = read_torchvision_file(tmp_path / "first")
     load_parameters(network, renamed, strict=False)
     train = train_step.build_model(config, network, parity.RATE).train_network.set_train()
     batches = zip(parity.IMAGES.transpose(0, 1, 4, 2, 3), parity.LABELS.astype("i4"), strict=True)

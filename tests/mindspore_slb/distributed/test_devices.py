@@ -16,14 +16,16 @@ from mindspore_slb.deploy.saved_weights import SavedWeights
 from mindspore_slb.engine import callbacks, train_step
 from mindspore_slb.modeling import networks, slb
 from tests.devices import nvidia_smi, stand_in
-from tests.mindspore_slb.commands.test_training import TINY, new_run
+from tests.mindspore_slb.commands.test_training import TINY, create_training
 from tests.mindspore_slb.epochs import train_the_rest
 
 
 def test_a_gpu_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
     group, sample, tmp_path, monkeypatch
 ):
-    build, sunk, beats = train_step.build_model, [], []
+    build = train_step.build_model
+    sunk = []
+    beats = []
 
     def build_for_a_cpu(*words):
         trainer = build(*words)
@@ -38,7 +40,7 @@ def test_a_gpu_sinks_single_steps_so_that_each_has_its_loss_and_its_heartbeat(
 
     monkeypatch.setattr(train_step, "build_model", build_for_a_cpu)
     monkeypatch.setattr(callbacks, "watchdog", SimpleNamespace(heartbeat=lambda: beats.append(1)))
-    run = new_run(replace(group, device="cuda"), sample, tmp_path, epochs=2, t_end_time=1.0)
+    run = create_training(replace(group, device="cuda"), sample, tmp_path, epochs=2, t_end_time=1.0)
     train_the_rest(run)
     assert sunk == [(8, True, 1)]
     assert len(beats) == 8 and len(run.progress.history) == 2
@@ -48,9 +50,9 @@ def test_cuda_11_is_found_by_its_compiler_and_the_loaders_error_is_shown(tmp_pat
     stand_in(tmp_path / "bin", "nvcc", "echo 'Cuda compilation tools, release 11.6, V11.6.1'")
     variables = {"PATH": nvidia_smi(tmp_path / "bin", "535.104.05", "8.0")}
     hidden = ("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
-    kept = {name: value for name, value in os.environ.items() if name not in hidden}
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
     doctor = [sys.executable, FOLDER / "__main__.py", "doctor"]
-    done = subprocess.run(doctor, env=kept | variables, capture_output=True, text=True)
+    done = subprocess.run(doctor, env=environment | variables, capture_output=True, text=True)
     if "would run on cuda" in done.stdout:
         pytest.skip("the system's own CUDA 11 loads")
     assert done.returncode == 2

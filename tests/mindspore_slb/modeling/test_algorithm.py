@@ -40,8 +40,10 @@ class Weighted(nn.Cell):
 def test_weights_and_gradients_are_golden_sticks(bits):
     conv = slb.create_slb(f"W{bits}").apply(nn.Conv2d(6, 4, 3, group=2))
     assert conv.scores.shape == (4, 3, 3, 3, 2**bits)
-    oracle, scores = SlbFakeQuantizerPerLayer(bits), Tensor(conv.scores.asnumpy())
-    factors, ours = Tensor(normal(4, 3, 3, 3)), Weighted(conv).set_train()
+    oracle = SlbFakeQuantizerPerLayer(bits)
+    scores = Tensor(conv.scores.asnumpy())
+    factors = Tensor(normal(4, 3, 3, 3))
+    ours = Weighted(conv).set_train()
     # As in training: the cell is compiled once, and the temperature changes under it.
     step_cell = nn.TrainOneStepCell(ours, nn.Momentum([conv.scores], 0.0, 0.0), return_grad=True)
 
@@ -66,7 +68,8 @@ def test_weights_and_gradients_are_golden_sticks(bits):
 )
 def test_the_temperature_and_end_flag_are_golden_sticks(epochs, start, end, factor):
     times = {"t_start_time": start, "t_end_time": end, "t_factor": float(factor)}
-    schedule, oracle = Schedule(Config(epochs=epochs, **times), 3), SlbFakeQuantizerPerLayer()
+    schedule = Schedule(Config(epochs=epochs, **times), 3)
+    oracle = SlbFakeQuantizerPerLayer()
     scheduler = TemperatureScheduler(SimpleNamespace(train_network=oracle), epochs, **times)
     for epoch in range(epochs):
         facts = SimpleNamespace(cur_epoch_num=epoch + 1)
@@ -109,7 +112,8 @@ def test_learning_rates(mode, at_60, at_85):
 
 
 def test_activations_are_rounded_to_256_values_once_active():
-    quantiser, x = layers.ActivationQuantiser(), normal(4, 3, 8, 8) + 1
+    quantiser = layers.ActivationQuantiser()
+    x = normal(4, 3, 8, 8) + 1
     for training in (True, False):
         np.testing.assert_allclose(quantiser.set_train(training)(Tensor(9 * x)).asnumpy(), 9 * x)
     slb.quantise_activations(quantiser)
@@ -151,13 +155,15 @@ def test_each_type_learns_and_the_scores_stop_at_the_end_flag(quant_type):
     layers_ = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AvgPool2d(8), nn.Flatten()]
     network = slb.create_slb(quant_type).apply(nn.SequentialCell([*layers_, nn.Dense(4, 2)]))
     slb.quantise_activations(network)
-    batch, first = (Tensor(images), Tensor(labels)), slb.hard_weights(network)["0.weight"]
+    batch = (Tensor(images), Tensor(labels))
+    first = slb.hard_weights(network)["0.weight"]
     train = train_step.build_model(Config(), network, 0.1).train_network.set_train()
     for temperature in np.geomspace(1, 1470, 120):
         slb.set_temperature(network, temperature)
         train(*batch)
     slb.end_search(network)
-    scores, dense = network[0].scores.asnumpy().copy(), network[5].weight.asnumpy().copy()
+    scores = network[0].scores.asnumpy().copy()
+    dense = network[5].weight.asnumpy().copy()
     train = train_step.build_model(Config(), network, 0.1).train_network.set_train()
     for _ in range(30):
         train(*batch)
@@ -169,18 +175,19 @@ def test_each_type_learns_and_the_scores_stop_at_the_end_flag(quant_type):
 
 @pytest.mark.parametrize("decay_bn", [True, False])
 def test_a_step_is_momentum_sgd_on_the_smoothed_loss(decay_bn):
-    network, x, labels = nn.Dense(5, 3), normal(4, 5), np.int32([0, 2, 1, 2])
+    network = nn.Dense(5, 3)
+    x = normal(4, 5)
+    labels = np.int32([0, 2, 1, 2])
     values = {"weight": network.weight.asnumpy().copy(), "bias": network.bias.asnumpy().copy()}
-    velocity, rates = dict.fromkeys(values, 0), [0.5, 0.2]
+    velocity = dict.fromkeys(values, 0)
+    rates = [0.5, 0.2]
     train = train_step.build_model(
         Config(weight_decay=0.1, decay_bn=decay_bn), network, rates
     ).train_network
     for rate in rates:
         exponentials = np.exp(x @ values["weight"].T + values["bias"])
-        shares, targets = (
-            exponentials / exponentials.sum(1)[:, None],
-            0.05 + 0.85 * np.eye(3)[labels],
-        )
+        shares = exponentials / exponentials.sum(1)[:, None]
+        targets = 0.05 + 0.85 * np.eye(3)[labels]
         loss = train(Tensor(x), Tensor(labels)).asnumpy()
         assert loss == pytest.approx(-(targets * np.log(shares)).sum() / 4, rel=1e-5)
         errors = (shares - targets) / 4

@@ -32,12 +32,13 @@ def test_a_latent_weight_is_the_softmax_over_its_two_nearest_levels(bits):
         shares = np.exp(scores - scores.max(-1, keepdims=True)) * is_near
         return shares @ list_levels(bits) / shares.sum(-1)
 
-    factors, optimizer = normal(*latent.shape), nn.Momentum([conv.latent], 0.0, 0.0)
+    factors = normal(*latent.shape)
+    optimizer = nn.Momentum([conv.latent], 0.0, 0.0)
     step = nn.TrainOneStepCell(Weighted(conv).set_train(), optimizer, return_grad=True)
     for temperature in (4.0, 64.0):
         slb.set_temperature(conv, temperature)
-        found = conv.compute_soft_weight().asnumpy()
-        np.testing.assert_allclose(found, soft(latent, temperature), atol=1e-4)
+        soft_weight = conv.compute_soft_weight().asnumpy()
+        np.testing.assert_allclose(soft_weight, soft(latent, temperature), atol=1e-4)
         ends = [soft(latent.astype("f8") + shift, temperature) for shift in (-1e-6, 1e-6)]
         (gradient,) = step(Tensor(factors))[1].values()
         expected = factors * (ends[1] - ends[0]) / 2e-6
@@ -68,14 +69,14 @@ def test_the_fit_comes_near_the_best_of_all_signs_where_rounding_does_not():
     inputs = (random.standard_normal((400, 3)) @ random.standard_normal((3, 10))).astype("f4")
     inputs += 0.2 * random.standard_normal(inputs.shape, np.float32)
     weights = random.standard_normal((40, 10), np.float32)
-    wanted = inputs @ weights.T
+    target = inputs @ weights.T
 
     def explained(rows):
         outputs = inputs @ rows.T
-        return (outputs.T @ wanted) ** 2 / np.outer((outputs**2).sum(0), (wanted**2).sum(0))
+        return (outputs.T @ target) ** 2 / np.outer((outputs**2).sum(0), (target**2).sum(0))
 
     best = explained(np.float32(list(itertools.product((-1, 1), repeat=10)))).max(0).mean()
-    ours = explained(rounding.fit_levels(inputs.T @ inputs, inputs.T @ wanted, 1)).diagonal().mean()
+    ours = explained(rounding.fit_levels(inputs.T @ inputs, inputs.T @ target, 1)).diagonal().mean()
     plain = explained(rounding.round_to_nearest(weights, 1)).diagonal().mean()
     assert best - ours < (best - plain) / 3
 
@@ -85,9 +86,11 @@ def test_the_fit_comes_near_the_best_of_all_signs_where_rounding_does_not():
 )
 def test_the_layerwise_fit_follows_the_float_network_better_than_rounding(name, side):
     # Each CPU rounds to other levels, so only an error over many outputs is steady.
-    weights, images = float_weights(name, classes=256), smooth_images(256, side)
+    weights = float_weights(name, classes=256)
+    images = smooth_images(256, side)
     network = networks.build_for_inference(Config(model=name, quant_type="float"), weights)
-    exact, errors = network(Tensor(images[128:])).asnumpy(), []
+    exact = network(Tensor(images[128:])).asnumpy()
+    errors = []
     for convert in (layerwise.fit, layerwise.round_plainly):
         low_bit = convert(weights, images[:128], 2)
         kernels = [values for key, values in low_bit.items() if is_convolution(key, values)]
@@ -110,11 +113,9 @@ def test_adamw_has_its_bias_correction_and_the_search_its_own_rate():
 
 
 def test_frozen_statistics_give_the_gradient_of_an_affine_layer():
-    norm, x, factors = (
-        nn.BatchNorm2d(3, use_batch_statistics=False),
-        normal(2, 3, 4, 4),
-        normal(2, 3, 4, 4),
-    )
+    norm = nn.BatchNorm2d(3, use_batch_statistics=False)
+    x = normal(2, 3, 4, 4)
+    factors = normal(2, 3, 4, 4)
     assign(norm.moving_variance, np.float32([4, 1, 0.25]))
     assign(norm.moving_mean, np.float32([1, 2, 3]))
     norm.set_train()
@@ -123,7 +124,8 @@ def test_frozen_statistics_give_the_gradient_of_an_affine_layer():
         return (norm(values) * Tensor(factors)).sum()
 
     by_x, (by_gamma,) = ms.grad(weighted, 0, [norm.gamma])(Tensor(x))
-    gains, means = np.float32([[[0.5]], [[1]], [[2]]]), np.float32([[[1]], [[2]], [[3]]])
+    gains = np.float32([[[0.5]], [[1]], [[2]]])
+    means = np.float32([[[1]], [[2]], [[3]]])
     np.testing.assert_allclose(by_x.asnumpy(), factors * gains, rtol=1e-4)
     expected = (factors * (x - means) * gains).sum((0, 2, 3))
     np.testing.assert_allclose(by_gamma.asnumpy(), expected, rtol=1e-3)
@@ -131,15 +133,14 @@ def test_frozen_statistics_give_the_gradient_of_an_affine_layer():
 
 def test_the_teacher_adds_its_probabilities_and_stages_to_the_loss_and_never_moves():
     config = Config(model="resnet8", quant_type="float", freeze_bn=True, use_label_smooth=False)
-    student, teacher = (
-        networks.build_for_training(config, 4),
-        networks.build_teacher("resnet8", float_weights()),
-    )
-    images, labels = Tensor(smooth_images(4, 16)), np.int32([0, 1, 2, 3])
+    student = networks.build_for_training(config, 4)
+    teacher = networks.build_teacher("resnet8", float_weights())
+    images = Tensor(smooth_images(4, 16))
+    labels = np.int32([0, 1, 2, 3])
     ours, theirs = (log_softmax(network(images).asnumpy()) for network in (student, teacher))
     expected = -(ours[range(4), labels] + (np.exp(theirs) * ours).sum(1)).mean() / 2
-    for own, wanted in zip(student.run_stages(images), teacher.run_stages(images), strict=True):
-        expected += np.square((own - wanted).asnumpy()).mean() / wanted.asnumpy().var()
+    for output, target in zip(student.run_stages(images), teacher.run_stages(images), strict=True):
+        expected += np.square((output - target).asnumpy()).mean() / target.asnumpy().var()
     train = train_step.build_model(config, student, 0.1, teacher=teacher).train_network.set_train()
     assert train(images, Tensor(labels)).asnumpy() == pytest.approx(expected, rel=1e-3)
     np.testing.assert_array_equal(log_softmax(teacher(images).asnumpy()), theirs)
