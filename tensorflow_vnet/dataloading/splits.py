@@ -21,18 +21,19 @@ from tensorflow_vnet.dataloading import (
     flips,
     hold_out,
     layouts,
-    task,
     whole_scans,
 )
 from tensorflow_vnet.dataloading.auto import intensities, patches, planning, survey
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.folds import Assignment
-from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.dataloading.task import Case, Task, require_tests
 from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.files import profiles
+
+_SCAN_DIGEST_LENGTH = 16  # a case's digest starts with that of its scan
 
 Split = Cases | SurveyedCases
 SCRIBBLE_WARNING = (
@@ -60,7 +61,7 @@ class Data:
 
     @property
     def used_classes(self) -> list[str]:
-        """None, since the masks' contents identify the labels."""
+        """An empty list, since the masks' contents identify the labels."""
         return []
 
     def list_files(self) -> FileList:
@@ -80,48 +81,61 @@ class Data:
         return dict(self.original_identity or now)
 
 
-def _resumed_split(found: Task, manifest: Manifest, began: FileList) -> Assignment | None:
-    """Return the split of a run that resumes, whatever the rules and the task's folds now are."""
-    names = {case.name for case in found.cases}
-    if not all(name in names for marks in began.values() for name in marks):
-        is_val = np.array([case.name in began["val"] for case in found.cases])
+def _restore_split(task: Task, manifest: Manifest, original_files: FileList) -> Assignment | None:
+    """Return the split of a run that resumes, whatever the rules and the task's folds now are.
+
+    If cases have gone, the list of the run's `original_files` gives it. Else the manifest's digests
+    of the held-out names do, provided that both splits keep their sizes.
+    """
+    names = [case.name for case in task.cases]
+    if set().union(*original_files.values()) - set(names):
+        is_val = np.array([name in original_files["val"] for name in names])
         return Assignment(~is_val, is_val)
     held_out = (manifest.held_out or {}).get("cases", ())
-    is_val = np.array([digests.hash_text(case.name) in held_out for case in found.cases])
-    is_same = held_out and ((~is_val).sum(), is_val.sum()) == (
-        manifest.training.data["train"],
-        len(held_out),
-    )
-    return Assignment(~is_val, is_val) if is_same else None
+    if not held_out:
+        return None
+    is_val = np.array([digests.hash_text(name) in held_out for name in names])
+    if is_val.sum() != len(held_out) or (~is_val).sum() != manifest.training.data["train"]:
+        return None
+    return Assignment(~is_val, is_val)
 
 
-def record_from_names(found: Task, held_out: Mapping[str, Any]) -> Seen | None:
-    """Weights without a record still know their task, and which of its cases they held out.
+def record_from_names(task: Task, held_out: Mapping[str, Any]) -> Seen | None:
+    """Work out which of a task's cases trained weights that have no record of that.
 
-    Names alone do not tell, since many tasks call their cases case_001 and so on. An export has
-    only the digests of the scans that trained.
+    Their manifest's `held_out` has a digest of all names of their task, and of each held-out name.
+    Names alone do not tell, since many tasks call their cases case_001 and so on. So where it also
+    has the digests of the scans that trained, as an export does, some of those must be here.
     """
     trained_scans = set(held_out.get("trained", ()))
-    trained = [case.digest for case in found.cases if case.digest[:16] in trained_scans]
-    has_same_names = held_out.get("sha256") == cases.digest_names(sorted(found.cases))
+    trained = [
+        case.digest for case in task.cases if case.digest[:_SCAN_DIGEST_LENGTH] in trained_scans
+    ]
+    has_same_names = held_out.get("sha256") == cases.digest_names(sorted(task.cases))
     if not has_same_names or (trained_scans and not trained):
         return Seen(digest_each(trained)) if trained else None
-    is_val = {case: digests.hash_text(case.name) in held_out["cases"] for case in found.cases}
-    train, val = ([c.digest for c in found.cases if is_val[c] == side] for side in (False, True))
-    return Seen(digest_each(train), digest_each(val))
+    train_digests = []
+    val_digests = []
+    for case in task.cases:
+        if digests.hash_text(case.name) in held_out["cases"]:
+            val_digests.append(case.digest)
+        else:
+            train_digests.append(case.digest)
+    return Seen(digest_each(train_digests), digest_each(val_digests))
 
 
-def _as_begun(data: Data, began: FileList, stored: Mapping[str, Any]) -> Data:
-    """Let the data pass for the run's own if cases have gone and nothing else has changed."""
-    own = [Case(name, Path(), Path()) for name in began["train"]]
-    is_same_task = stored["sha256"] == cases.digest_names(
-        own, data.task.labels, data.task.modalities
-    )
-    if not (
-        is_same_task and (warning := fingerprints.describe_if_only_gone(began, data.list_files()))
-    ):
+def _accept_missing_cases(
+    data: Data, original_files: FileList, identity: Mapping[str, Any]
+) -> Data:
+    """Give the data a run's stored `identity` if cases have gone and nothing else has changed."""
+    original_cases = [Case(name, Path(), Path()) for name in original_files["train"]]
+    digest = cases.digest_names(original_cases, data.task.labels, data.task.modalities)
+    if digest != identity["sha256"]:
         return data
-    return replace(data, warnings=(*data.warnings, warning), original_identity=stored)
+    warning = fingerprints.describe_if_only_gone(original_files, data.list_files())
+    if not warning:
+        return data
+    return replace(data, warnings=(*data.warnings, warning), original_identity=identity)
 
 
 def has_scribbles(split: Split) -> bool:
@@ -129,56 +143,78 @@ def has_scribbles(split: Split) -> bool:
     return isinstance(split, SurveyedCases) and planning.are_scribbles(split.measures)
 
 
-def load_split(config: Config, found: Task, chosen: Sequence[Case], group: ProcessGroup) -> Split:
-    """Check cases that are to be scored."""
+def load_split(config: Config, task: Task, chosen: Sequence[Case], group: ProcessGroup) -> Split:
+    """Read and check the chosen cases: measured for patches, or else loaded whole."""
     if config.uses_patches:
-        return survey.survey(config, found, chosen, group.info, show_progress=group.is_main)
-    return whole_scans.load_splits(
-        config, found, [chosen], group.info, show_progress=group.is_main
-    )[0]
+        return survey.survey(config, task, chosen, group.info, show_progress=group.is_main)
+    (split,) = whole_scans.load_splits(
+        config, task, [chosen], group.info, show_progress=group.is_main
+    )
+    return split
 
 
 def training_batches(
     config: Config, train: Split, epoch: int, group: ProcessGroup, first: int = 0
 ) -> Iterator[Batch]:
+    """Yield this rank's batches of an epoch, from its step `first` on."""
     if isinstance(train, Cases):
         return whole_scans.training_batches(config, train, epoch, group.rank, group.size, first)
     return patches.training_batches(config, train, epoch, group.rank, group.size, first)
 
 
 def plan_and_prepare(
-    config: Config, found: Task, sides: Sequence[Sequence[Case]], group: ProcessGroup
+    config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> tuple[Config, Data]:
-    """Plan from both sides, so that all folds share one plan, and prepare the first."""
+    """Plan a training on patches, and put its training cases into the cache.
+
+    The plan comes from both splits, sorted by name, so that all folds share one.
+    """
     train, val = (
-        survey.survey(config, found, side, group.info, show_progress=group.is_main)
-        for side in sides
+        survey.survey(config, task, chosen, group.info, show_progress=group.is_main)
+        for chosen in train_and_val
     )
-    warnings = discovery.check_presence(found.labels, train.presence)
-    by_case = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
-    measures = [one for _, one in by_case]
-    found = intensities.with_modalities(found, measures, group.info)
-    config = planning.plan(config, found, measures, group.smallest_gpu())
-    for case, one in by_case:
-        resampling.check_size(config, case.image, one.shape, one.spacing)
+    warnings = discovery.check_presence(task.labels, train.presence)
+    surveyed = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
+    measures = [case_measures for _, case_measures in surveyed]
+    task = intensities.with_modalities(task, measures, group.info)
+    config = planning.plan(config, task, measures, group.smallest_gpu())
+    for case, case_measures in surveyed:
+        resampling.check_size(config, case.image, case_measures.shape, case_measures.spacing)
     are_scribbles = planning.are_scribbles(measures)
     if are_scribbles:
         warnings.append(SCRIBBLE_WARNING)
-    train = survey.prepare_cases(config, found, train, show_progress=group.is_main)
-    return config, Data(found, train, val, tuple(warnings), has_scribbles=are_scribbles)
+    train = survey.prepare_cases(config, task, train, show_progress=group.is_main)
+    return config, Data(task, train, val, tuple(warnings), has_scribbles=are_scribbles)
 
 
-def _divide(
-    config: Config, found: Task, own: Manifest | None, began: FileList, parent: Manifest | None
-) -> hold_out.TrainingCases:
-    record = find_seen_record(config, resumes=bool(own)) or record_from_names(
-        found, (parent.held_out if parent else None) or {}
+def _load_whole_scans(
+    config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
+) -> Data:
+    train, val = whole_scans.load_splits(
+        config, task, train_and_val, group.info, show_progress=group.is_main
     )
-    before = settings.pick(parent.settings if parent else {}, SPLIT)
-    is_same_split = all(getattr(config, name) == value for name, value in before.items())
-    resumed = _resumed_split(found, own, began) if own else None
+    return Data(task, train, val, tuple(discovery.check_presence(task.labels, train.presence)))
+
+
+def _choose_cases(
+    config: Config,
+    task: Task,
+    manifest: Manifest | None,
+    original_files: FileList,
+    parent: Manifest | None,
+) -> hold_out.TrainingCases:
+    """Divide the task into training and validation cases.
+
+    `manifest` is that of the run if it resumes, and `parent` that of its starting weights.
+    """
+    record = find_seen_record(config, resumes=bool(manifest))
+    if not record and parent:
+        record = record_from_names(task, parent.held_out or {})
+    parent_split = settings.pick(parent.settings, SPLIT) if parent else {}
+    is_same_split = all(getattr(config, name) == value for name, value in parent_split.items())
+    resumed = _restore_split(task, manifest, original_files) if manifest else None
     return hold_out.for_training(
-        config, found, record or Seen(), inherit_val=is_same_split, resumed=resumed
+        config, task, record or Seen(), inherit_val=is_same_split, resumed=resumed
     )
 
 
@@ -187,31 +223,32 @@ def load(config: Config, group: ProcessGroup, parent: Manifest | None) -> tuple[
 
     `parent` is the manifest of the starting weights.
     """
-    found = layouts.read(config)
-    for note in found.notes:
+    task = layouts.read(config)
+    for note in task.notes:
         group.info(note)
     if config.exec_mode == "train_and_predict":
-        task.require_tests(found)
+        require_tests(task)
     manifest = checkpoints.find_manifest(config.out) if config.out else None
-    is_lenient = manifest and config.skip_bad_files
-    began = fingerprints.read_file_list(config.out) if config.out and is_lenient else {}
-    found = cases.add_digests(discovery.complete_task(found, config.regions))
-    train, val, record, overlap, notes = _divide(config, found, manifest, began, parent)
-    for note in (*notes, *discovery.describe_labels(found)):
+    original_files: FileList = {}  # only needed where a run may resume without some cases
+    if config.out and manifest and config.skip_bad_files:
+        original_files = fingerprints.read_file_list(config.out)
+
+    task = cases.add_digests(discovery.complete_task(task, config.regions))
+    chosen = _choose_cases(config, task, manifest, original_files, parent)
+    for note in (*chosen.notes, *discovery.describe_labels(task)):
         group.info(note)
+
     if config.uses_patches:
-        config, data = plan_and_prepare(config, found, (train, val), group)
+        config, data = plan_and_prepare(config, task, (chosen.train, chosen.val), group)
     else:
         if not manifest:  # a run that resumes keeps its flips
-            config = flips.without_harmful_flips(config, found, train, group.info)
-        loaded = whole_scans.load_splits(
-            config, found, [train, val], group.info, show_progress=group.is_main
-        )
-        warnings = discovery.check_presence(found.labels, loaded[0].presence)
-        data = Data(found, loaded[0], loaded[1], tuple(warnings))
-    for note in profiles.describe_reading(
-        data.train.profiles + data.val.profiles, data.task.modalities
-    ):
+            config = flips.without_harmful_flips(config, task, chosen.train, group.info)
+        data = _load_whole_scans(config, task, (chosen.train, chosen.val), group)
+    all_profiles = data.train.profiles + data.val.profiles
+    for note in profiles.describe_reading(all_profiles, data.task.modalities):
         group.info(note)
-    data = replace(data, record=record, overlap=overlap)
-    return config, _as_begun(data, began, manifest.training.data) if manifest and began else data
+
+    data = replace(data, record=chosen.record, overlap=chosen.overlap)
+    if manifest and original_files:
+        data = _accept_missing_cases(data, original_files, manifest.training.data)
+    return config, data
