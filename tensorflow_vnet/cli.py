@@ -112,6 +112,6 @@ def _run(
             assert home
             if command != "train":
                 evaluation.log_settings(log, config)
-            tests = task.require_tests(layouts.read(resolve.located(config)))
+            tests = task.require_tests(layouts.read(resolve.locate_dataset(config)))
             trained = replace(config, checkpoint=home) if command == "train" else config
             predict.predict(trained, tests, home / predictions.FOLDER, log)

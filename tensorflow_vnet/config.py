@@ -8,8 +8,9 @@ from typing import Any
 
 from common.cli.options import name_data, reuse
 from common.data import datasets
+from common.errors import UsageError, raise_problems
 from common.run.verdict import Expected
-from common.settings import STORED, refuse, setting
+from common.settings import STORED, setting
 
 # What a checkpoint or an export stores so that it can be used alone.
 NETWORK = ("downscale_blocks", "upscale_blocks", "convolution_size", "base_width")
@@ -17,11 +18,21 @@ PREPROCESSING = ("input_shape", "fit", "ct_window", "mirror", "correct_ct", "cas
 # What it stores as well with --fit patch, which has a network of its own.
 LIGHT_NETWORK = ("widths", "strides", "kernels")
 _PLANNED_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_component")
-PATCH_PREPROCESSING = (*_PLANNED_PREPROCESSING, "twins", "whole_labels")
+PATCH_PREPROCESSING = (*_PLANNED_PREPROCESSING, "twins")
 # What a plan chooses, where no flag does.
 PLAN = (
-    *(*_PLANNED_PREPROCESSING, "ct_window", "input_shape", *LIGHT_NETWORK, "flip_axes", "mirror"),
-    *("twins", "smoothness", "use_amp", "batch_size", "epochs", "epoch_steps"),
+    *_PLANNED_PREPROCESSING,
+    "ct_window",
+    "input_shape",
+    *LIGHT_NETWORK,
+    "flip_axes",
+    "mirror",
+    "twins",
+    "smoothness",
+    "use_amp",
+    "batch_size",
+    "epochs",
+    "epoch_steps",
 )
 HIPPOCAMPUS = datasets.Archive(
     "https://msd-for-monai.s3-us-west-2.amazonaws.com/Task04_Hippocampus.tar",
@@ -36,7 +47,7 @@ PLACES = ("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry
 SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
 
 
-def _only(choice: str) -> Any:
+def _declare_fixed(choice: str) -> Any:
     return setting(choice, "has one choice, as in the reference", "fixed", choices=(choice,))
 
 
@@ -181,12 +192,12 @@ class Config:
         None, "what main.py is to do", "main.py",
         choices=("train", "predict", "evaluate", "train_and_predict", "train_and_evaluate"))
     benchmark: bool = setting(False, "only time training or prediction on the data", "main.py")
-    data_normalization: str = _only("zscore")
-    resize_interpolator: str = _only("linear")
-    activation: str = _only("relu")
-    normalization_layer: str = _only("batchnorm")
-    pooling: str = _only("conv_pool")
-    upsampling: str = _only("transposed_conv")
+    data_normalization: str = _declare_fixed("zscore")
+    resize_interpolator: str = _declare_fixed("linear")
+    activation: str = _declare_fixed("relu")
+    normalization_layer: str = _declare_fixed("batchnorm")
+    pooling: str = _declare_fixed("conv_pool")
+    upsampling: str = _declare_fixed("transposed_conv")
 
     to: str = setting(
         "both", "format to export; TensorRT reads onnx", "export",
@@ -250,10 +261,6 @@ class Config:
     largest_component: bool = setting(
         False, "keep only the largest connected part of a mask's whole foreground; given as false, "
         "no label loses its smaller parts either", "plan", trains=True)
-    whole_labels: tuple[int, ...] | None = setting(
-        None, "indices of the labels that keep only their largest part, where 0 is the whole "
-        "foreground; a training finds them",
-        STORED)
     twins: tuple[int, ...] = setting(
         (), "pairs of label values that swap in a mirror image, such as two kidneys'", "plan",
         metavar="VALUE", trains=True, low=1)
@@ -289,11 +296,15 @@ class Config:
 
     @property
     def stored_network(self) -> tuple[str, ...]:
+        """The names of the settings that build the network, which its manifest stores."""
         return LIGHT_NETWORK if self.uses_patches else NETWORK
 
     @property
     def stored_preprocessing(self) -> tuple[str, ...]:
-        return PREPROCESSING + (PATCH_PREPROCESSING if self.uses_patches else ())
+        """The names of the settings that prepare a scan, which a manifest stores."""
+        if self.uses_patches:
+            return PREPROCESSING + PATCH_PREPROCESSING
+        return PREPROCESSING
 
     @property
     def slice_axis(self) -> int | None:
@@ -319,21 +330,41 @@ class Config:
         return [math.prod(int(stride[axis]) for stride in self.strides) for axis in range(3)]
 
     def check_network(self) -> None:
+        """Raise UsageError unless the network's levels suit each other and the input shape."""
         shape = " ".join(map(str, self.input_shape))
-        refuse({f"--input-shape takes three sides, not {shape}": len(self.input_shape) != 3})
+        if len(self.input_shape) != 3:
+            raise UsageError(f"--input-shape takes three sides, not {shape}.")
+        problems = []
+        nearest = " ".join(map(str, self._round_input_shape()))
+        if shape != nearest:
+            if self.uses_patches:
+                reduced = f"divided by --strides {' '.join(self.strides)}"
+            else:
+                reduced = f"halved {len(self.downscale_blocks)} times"
+            problems.append(
+                f"--input-shape {shape} cannot be {reduced}. The nearest that can is {nearest}"
+            )
+        raise_problems(problems + self._find_level_problems())
+
+    def _round_input_shape(self) -> list[int]:
+        """Return the nearest shape that the network's strides divide."""
         pairs = zip(self.input_shape, self.multiples, strict=True)
-        nearest = " ".join(str(max(1, int(side / step + 0.5)) * step) for side, step in pairs)
-        down, up = len(self.downscale_blocks), len(self.upscale_blocks)
-        cut = f"halved {down} times"
-        problems = {
-            f"--upscale-blocks needs {down - 1} values, one fewer than --downscale-blocks, "
-            f"not {up}": up != down - 1
-        }
+        return [max(1, int(side / multiple + 0.5)) * multiple for side, multiple in pairs]
+
+    def _find_level_problems(self) -> list[str]:
+        """Return a message for each setting that has the wrong number of levels."""
         if self.uses_patches:
-            levels, cut = len(self.strides) + 1, f"divided by --strides {' '.join(self.strides)}"
-            problems = {
-                f"--{name} needs {levels} values, one for each level, not {count}": count != levels
-                for name, count in (("widths", len(self.widths)), ("kernels", len(self.kernels)))
-            }
-        misfit = f"--input-shape {shape} cannot be {cut}. The nearest that can is {nearest}"
-        refuse({misfit: shape != nearest} | problems)
+            levels = len(self.strides) + 1
+            counts = {"--widths": len(self.widths), "--kernels": len(self.kernels)}
+            return [
+                f"{flag} needs {levels} values, one for each level, not {count}"
+                for flag, count in counts.items()
+                if count != levels
+            ]
+        needed = len(self.downscale_blocks) - 1
+        if len(self.upscale_blocks) == needed:
+            return []
+        return [
+            f"--upscale-blocks needs {needed} values, one fewer than --downscale-blocks, "
+            f"not {len(self.upscale_blocks)}"
+        ]

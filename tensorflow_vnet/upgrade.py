@@ -6,26 +6,32 @@ from collections.abc import Mapping
 from typing import Any
 
 _LITERAL_READING = {"case_rules": "literal", "correct_ct": False}
+_DIGEST_LENGTH = 16  # hexadecimal digits
 _FIRST_PLAN = {"twins": [], "smoothness": 0.0}
 
 
-def _without_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
+def _hash_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
     """Replace the held-out cases by digests of their names, and the trained by their scans'."""
-    names = [hashlib.sha256(os.fsencode(name)).hexdigest()[:16] for name in held_out["cases"]]
-    scans = [digest[:16] for digest in held_out.get("trained", {}).values()]
+    names = [
+        hashlib.sha256(os.fsencode(name)).hexdigest()[:_DIGEST_LENGTH] for name in held_out["cases"]
+    ]
+    scans = [digest[:_DIGEST_LENGTH] for digest in held_out.get("trained", {}).values()]
     return {"sha256": held_out["sha256"], "cases": names, "trained": scans}
 
 
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return stored settings under today's names. V-Net has renamed none."""
-    return dict(stored)
+    """Return stored settings under today's names.
+
+    `whole_labels` was listed among them. It is a result of training, which the manifest holds.
+    """
+    return {name: value for name, value in stored.items() if name != "whole_labels"}
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a manifest of that format version, with the rules that its run began with."""
     upgraded = dict(stored)
     if version == 1:
-        upgraded["held_out"] = _without_names(stored["held_out"])
+        upgraded["held_out"] = _hash_names(stored["held_out"])
         upgraded["preprocessing"] = stored["preprocessing"] | _LITERAL_READING
     if "settings" in stored:
         upgraded["settings"] = {"dicom_rules": "basic"} | stored["settings"]

@@ -75,7 +75,9 @@ def _predictions(config: Config, found: Task) -> Iterator[object]:
         grid.check_fit(config, {str(scan.path): scan.shape})
         prepared.append(grid.scan_to_grid(config, scan.voxels, found.modalities))
     network = VNet(config, len(found.modalities), found.labels.outputs)
-    forward = inference.compiled(network, config.use_amp, config.use_xla)
+    forward = inference.compile_forward(
+        network, tf.float16 if config.use_amp else tf.float32, use_xla=config.use_xla
+    )
     endless = itertools.cycle(prepared)
     while True:
         yield forward(np.stack(list(itertools.islice(endless, config.batch_size)))).numpy()

@@ -1,9 +1,8 @@
 """train --fold all: a run for each fold, then their held-out cases pooled."""
 
 import shlex
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from common import checkpoints
 from common.errors import UsageError
 from common.run import report, run_folder, summaries, verdict
+from common.run.summary_record import Summary
 from common.run.weights import find_seen_record
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
@@ -20,14 +20,16 @@ from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, relati
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures
-from tensorflow_vnet.engine.scores import SegmentationMetrics, named
+from tensorflow_vnet.engine.scores import SegmentationMetrics, rename_for_scribbles
+from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
 
 
-def _has_scribbles(summary: Mapping[str, Any]) -> bool:
-    return "mean_scribble_dice" in summary["metrics"]
+def _has_scribbles(summary: Summary) -> bool:
+    return "mean_scribble_dice" in summary.metrics
 
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
+    """Train, or resume, each fold in a folder of its own, and write their pooled result."""
     config = resolve.for_all_folds(request)
     assert config.out
     home = config.out
@@ -50,15 +52,17 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
             group.info(f"\nFold {fold} of 0 to {count - 1}")
             train.train(replace(config, fold=fold, out=out, expected=None), group)
         if group.is_main:
-            _pool(config, group, runs)
+            _write_pooled_result(config, group, runs)
 
 
 def _require_unseen(config: Config) -> None:
+    """Refuse to start from weights that have seen any of the cases."""
     record = find_seen_record(config, resumes=False)
     if not record:
         return
     task = cases.add_digests(discovery.complete_task(layouts.read(config)))
-    if count := relations.relate(task, config.group_by, record).find_seen(record).sum():
+    count = relations.relate(task, config.group_by, record).find_seen(record).sum()
+    if count:
         raise UsageError(
             f"--fold all scores every case, and {config.checkpoint} has seen {count} of them. "
             "Start from other weights, or train one --fold."
@@ -71,62 +75,82 @@ def _read_labels(run: Path) -> list[str]:
     return manifest.classes
 
 
-def _pooled_cases(runs: list[Path]) -> tuple[list[str], SegmentationMetrics]:
+def _pool_cases(runs: list[Path], folds: list[Summary]) -> tuple[list[str], SegmentationMetrics]:
+    """Return the names and the scores of all folds' held-out cases, from their tables."""
     labels = _read_labels(runs[0])
-    names, meters = zip(
-        *(case_table.read(run, labels, run_folder.require_summary(run).examples) for run in runs),
-        strict=True,
-    )
-    meter = SegmentationMetrics(0, labels)
-    meter.table = np.concatenate([one.table for one in meters])
-    meter.surfaces = np.concatenate([one.surfaces for one in meters])
-    return [name for own in names for name in own], meter
+    names = []
+    meters = []
+    for run, fold in zip(runs, folds, strict=True):
+        fold_names, fold_meter = case_table.read(run, labels, fold.examples)
+        names += fold_names
+        meters.append(fold_meter)
+    pooled = SegmentationMetrics(0, labels)
+    pooled.table = np.concatenate([meter.table for meter in meters])
+    pooled.surfaces = np.concatenate([meter.surfaces for meter in meters])
+    return names, pooled
 
 
-def _pool(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
-    assert config.out
-    parts, (names, meter) = (
-        [run_folder.require_summary(run).stored for run in runs],
-        _pooled_cases(runs),
-    )
-    stated = verdict.pick_stated(config.expected, meter.surface_scores())
+def _summarise_folds(
+    config: Config, group: ProcessGroup, folds: list[Summary], meter: SegmentationMetrics
+) -> Summary:
+    """Return the summary of all folds. `meter` has the scores of their held-out cases."""
+    first = folds[0].read_part(VNetSummary)
+    assert first.surfaces, "every fold holds cases out"
+    metrics = rename_for_scribbles(meter.scores(), are_scribbles=_has_scribbles(folds[0]))
+    metrics |= verdict.pick_stated(config.expected, meter.surface_scores())
     summary = summaries.summarise(
         config,
         APP,
         PACKAGES,
         device=group.device_name,
         processes=group.size,
-        sizes={"val": len(names)},
-        metrics=named(meter.scores(), are_scribbles=_has_scribbles(parts[0])) | stated,
-        samples=sum(round(part["throughput"] * part["seconds"]) for part in parts),
-        seconds=sum(part["seconds"] for part in parts),
+        sizes={"val": len(meter.table)},
+        metrics=metrics,
+        samples=sum(round(fold.throughput * fold.seconds) for fold in folds),
+        seconds=sum(fold.seconds for fold in folds),
         weights_sha256=None,
-        identity=parts[0].get("data_identity"),  # fold 0 has every case, on one side or the other
-        warnings=list(dict.fromkeys(text for part in parts for text in part["warnings"])),
+        identity=first.data_identity,  # fold 0 has every case, in one split or the other
+        warnings=list(dict.fromkeys(text for fold in folds for text in fold.warnings)),
     )
-    counts = [part.get("seen", {}) for part in parts]
-    seen = {key: sum(own.get(key, 0) for own in counts) for key in summary.seen or {}}
+    seen_by_fold = [fold.seen or {} for fold in folds]
+    seen = {key: sum(counts.get(key, 0) for counts in seen_by_fold) for key in summary.seen or {}}
     details: dict[str, Any] = {"seen": seen}
-    details |= {key: parts[0][key] for key in ("engine", "plan", "precision") if key in parts[0]}
-    details |= case_table.summary_keys(meter, parts[0]["surfaces"]["tolerance_mm"])
-    kept = ("metrics", "examples", "seconds", "weights_sha256")
-    details["folds"] = [{key: part[key] for key in kept} for part in parts]
-    summary = summary.add(details)
-    (mean,) = named({"mean_dice": None}, are_scribbles=_has_scribbles(summary.stored))
-    rows = [
-        (run.name, part["examples"], f"{part['metrics'].get(mean, np.nan):.4f}")
-        for run, part in zip(runs, parts, strict=True)
+    alike = {"engine": first.engine, "plan": first.plan, "precision": first.precision}
+    details |= {key: value for key, value in alike.items() if value is not None}
+    details["surfaces"] = asdict(SurfaceScores.from_metrics(meter, first.surfaces.tolerance_mm))
+    details["folds"] = [
+        {
+            "metrics": fold.metrics,
+            "examples": fold.examples,
+            "seconds": fold.seconds,
+            "weights_sha256": fold.weights_sha256,
+        }
+        for fold in folds
     ]
-    sections = {"Folds": report.format_table(("run", "cases", mean), rows)}
+    return summary.add(details)
+
+
+def _write_pooled_result(config: Config, group: ProcessGroup, runs: list[Path]) -> None:
+    """Write and print the summary, the table of cases and the report of all finished folds."""
+    assert config.out
+    folds = [run_folder.require_summary(run) for run in runs]
+    names, meter = _pool_cases(runs, folds)
+    summary = _summarise_folds(config, group, folds, meter)
+    score = "mean_scribble_dice" if _has_scribbles(summary) else "mean_dice"
+    rows = [
+        (run.name, fold.examples, f"{fold.metrics.get(score, np.nan):.4f}")
+        for run, fold in zip(runs, folds, strict=True)
+    ]
+    sections = {"Folds": report.format_table(("run", "cases", score), rows)}
+    sections |= figures.build_tables(names, meter)
     run_folder.write_settings(config, APP, "train")
     case_table.write(config.out, names, meter)
-    run_folder.write_result(
-        config.out, summary, config.expected, sections | figures.tables(names, meter)
-    )
+    run_folder.write_result(config.out, summary, config.expected, sections)
     out = summaries.shorten_path(config.out)
+    legend = case_table.describe(summary.read_part(VNetSummary).surfaces, summary.metrics)
     group.info(
         f"\nAll {len(runs)} folds, each case scored by the network that did not train on it\n"
-        f"{case_table.describe(summary.stored)}\n{summaries.describe(summary)}\n"
+        f"{legend}\n{summaries.describe(summary)}\n"
         f"Report:       {out / run_folder.REPORT}\n"
         f"Ensemble:     {summaries.find_program_name()} predict FILES "
         f"--checkpoint {shlex.quote(str(out))}"

@@ -1,6 +1,6 @@
 """The eval command."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -17,24 +17,28 @@ from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, evaluation, figures, scores
+from tensorflow_vnet.engine.summary import SurfaceScores
 from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 
 _MOST_WARNINGS = 5
 
 
-def _records(sources: list[Weights], found: Task) -> list[Seen | None]:
-    return [
-        seen.of_weights(one.folder) or splits.record_from_names(found, one.manifest.held_out or {})
-        for one in sources
-    ]
+def _find_seen_record(source: Weights, task: Task) -> Seen | None:
+    """Return the record of the cases that trained these weights, if anything tells."""
+    if record := seen.of_weights(source.folder):
+        return record
+    return splits.record_from_names(task, source.manifest.held_out or {})
 
 
-def _checked(
-    config: Config, source: Weights, found: Task, scored: hold_out.ScoredCases, group: ProcessGroup
+def _load_cases(
+    config: Config, source: Weights, task: Task, scored: hold_out.ScoredCases, group: ProcessGroup
 ) -> tuple[splits.Split, list[str]]:
-    """Load the cases to score. Those that the training did not score must fit the network."""
-    val = splits.load_split(config, found, scored.cases, group)
+    """Return the cases to score, and warnings about them.
+
+    Those that the training did not score must resemble the scans that the network trained on.
+    """
+    val = splits.load_split(config, task, scored.cases, group)
     warnings: list[str] = []
     misfits = []
     for case, profile in zip(val.cases, val.profiles, strict=True):
@@ -48,46 +52,54 @@ def _checked(
         raise UsageError(f"none of the {len(val)} cases fits the network.")
     if misfits:
         skipped = val.skipped + len(misfits)
-        val = splits.load_split(config, found, [c for c in val.cases if c not in misfits], group)
+        fitting = [case for case in val.cases if case not in misfits]
+        val = splits.load_split(config, task, fitting, group)
         val = replace(val, skipped=skipped)
-    are_scribbles = splits.has_scribbles(val)
-    return val, warnings[:_MOST_WARNINGS] + ([splits.SCRIBBLE_WARNING] if are_scribbles else [])
+    warnings = warnings[:_MOST_WARNINGS]
+    if splits.has_scribbles(val):
+        warnings.append(splits.SCRIBBLE_WARNING)
+    return val, warnings
 
 
 def evaluate(request: Config, group: ProcessGroup) -> None:
+    """Score a network, or an ensemble, on the cases that did not train it."""
     run = EvaluationRun(APP, PACKAGES, group)
     config, sources = resolve.for_evaluation(request, group)
     source = sources[0]
-    found = cases.add_digests(weight_loader.for_task(source, layouts.read(config)))
-    records = _records(sources, found)
-    scored = hold_out.for_evaluation(config, found, [record or Seen() for record in records])
-    val, warnings = _checked(config, source, found, scored, group)
+    task = cases.add_digests(weight_loader.match_task(source, layouts.read(config)))
+    records = [_find_seen_record(member, task) for member in sources]
+    scored = hold_out.for_evaluation(config, task, [record or Seen() for record in records])
+    val, warnings = _load_cases(config, source, task, scored, group)
     run.warnings += (*warnings, *scored.warnings)
     if not all(record and relations.knows_training(record) for record in records):
         run.warnings += (NO_RECORD,)
     run.overlap = scored.overlap
-    if source.manifest.stored.get("original"):
+    if source.record.original:
         run.compare_with_recipe({case.name: case.digest for case in val.cases})
     for note in (
-        *found.notes,
+        *task.notes,
         *scored.notes,
-        *discovery.describe_labels(found),
-        *profiles.describe_reading(val.profiles, found.modalities),
+        *discovery.describe_labels(task),
+        *profiles.describe_reading(val.profiles, task.modalities),
     ):
         group.info(note)
     case_table.check_place(config.out)
     with run.open(config, config.report_file, **LOG_STYLE) as log:
-        log.info(f"Evaluating {source.folder} on {len(val)} cases of {found.name}")
-        predictor = inference.predictor(config, sources, group.info)
-        meter = evaluation.evaluate(predictor, group, found, val, log, with_surfaces=True)
-        log.record([], scores.reference_record(meter.scores()))
+        log.info(f"Evaluating {source.folder} on {len(val)} cases of {task.name}")
+        predictor = inference.load_predictor(config, sources, group.info)
+        meter = evaluation.evaluate(predictor, group, task, val, log, with_surfaces=True)
+        log.record([], scores.format_as_reference(meter.scores()))
         details: dict[str, Any] = {"engine": group.engine}
-        details |= {"skipped_files": val.skipped} if config.skip_bad_files else {}
-        details |= case_table.summary_keys(meter, config.surface_tolerance)
-        where = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
-        sections = partial(figures.report_sections, predictor, found, val, meter)
-        digest = "+".join(one.manifest.weights_sha256 for one in sources)
-        metrics = scores.named(meter.scores(), are_scribbles=splits.has_scribbles(val))
-        metrics |= verdict.pick_stated(config.expected, details["surfaces"])
+        if config.skip_bad_files:
+            details["skipped_files"] = val.skipped
+        surface_scores = SurfaceScores.from_metrics(meter, config.surface_tolerance)
+        details["surfaces"] = asdict(surface_scores)
+        table_note = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
+        sections = partial(figures.build_sections, predictor, task, val, meter)
+        digest = "+".join(member.manifest.weights_sha256 for member in sources)
+        metrics = scores.rename_for_scribbles(
+            meter.scores(), are_scribbles=splits.has_scribbles(val)
+        )
+        metrics |= verdict.pick_stated(config.expected, asdict(surface_scores))
         result = run.finish(metrics, len(val), digest, sections, details)
-    log.info(f"{where}\n{case_table.describe({**details, 'metrics': meter.scores()})}\n{result}")
+    log.info(f"{table_note}\n{case_table.describe(surface_scores, meter.scores())}\n{result}")

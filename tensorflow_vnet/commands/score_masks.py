@@ -1,10 +1,10 @@
 """eval --predictions: scoring the masks of any program, with no network."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +20,19 @@ from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.engine.summary import SurfaceScores
 from tensorflow_vnet.imaging.files import masks, profiles
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 
 
-def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
+class _CaseScores(NamedTuple):
+    overlaps: NDArray[Any]
+    surfaces: NDArray[np.float64]
+    repairs: Counter[str]  # what had to be mended to read the two masks
+
+
+def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
+    """Return the predicted mask of each case that has one in `place`, a file or a folder."""
     if place.is_file():
         if len(chosen) > 1:
             raise UsageError(f"{place} is one mask, for {len(chosen)} cases. Give a folder.")
@@ -39,65 +47,72 @@ def _predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
     return {case: path for case, path in paths.items() if path}
 
 
-def _with_labels(config: Config, found: Task, predicted: dict[Case, Path]) -> Task:
-    """With no names given, a label that only a prediction holds counts too."""
-    both = [
-        *predicted,
-        *(case._replace(mask=path, more_masks=()) for case, path in predicted.items()),
-    ]
-    labels = found.labels or discovery.labels_in(both).with_ignore()
-    return discovery.complete_task(
-        replace(found, labels=labels, modalities=["any"]), config.regions
-    )
+def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) -> Task:
+    """Return the task with its labels. If it names none, those of both kinds of mask count."""
+    labels = task.labels
+    if not labels:
+        as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
+        labels = discovery.labels_in([*predicted, *as_cases]).with_ignore()
+    return discovery.complete_task(replace(task, labels=labels, modalities=["any"]), config.regions)
 
 
-def _score(
-    config: Config, found: Task, predicted: dict[Case, Path], case: Case
-) -> tuple[NDArray[Any], NDArray[np.float64], Counter[str]]:
-    grid = case.source.read(is_literal=found.rules.is_literal)
-    mask, mended_prediction = masks.read([predicted[case]], grid, found.labels, found.rules)
-    truth, mended_truth = masks.read(case.masks, grid, found.labels, found.rules)
-    distances = surfaces.by_label(mask, truth, grid.spacing, config.surface_tolerance)
-    return scores.overlaps(mask, truth), distances, mended_prediction + mended_truth
+def _score_case(config: Config, task: Task, predicted: dict[Case, Path], case: Case) -> _CaseScores:
+    """Read a case's predicted and true masks onto its scan's grid, and compare them."""
+    grid = case.source.read(is_literal=task.rules.is_literal)
+    mask, mask_repairs = masks.read([predicted[case]], grid, task.labels, task.rules)
+    truth, truth_repairs = masks.read(case.masks, grid, task.labels, task.rules)
+    distances = surfaces.score_labels(mask, truth, grid.spacing, config.surface_tolerance)
+    return _CaseScores(scores.count_overlaps(mask, truth), distances, mask_repairs + truth_repairs)
+
+
+def _score_cases(
+    config: Config, task: Task, predicted: dict[Case, Path], group: ProcessGroup
+) -> dict[str, _CaseScores]:
+    """Return the scores by case name, without the cases that --skip-bad-files leaves out."""
+    score = partial(_score_case, config, task, predicted)
+    outcomes = cases.map_cases(score, list(predicted), show_progress=True, max_threads=2)
+    results = {}
+    for case, outcome in zip(predicted, outcomes, strict=True):
+        if isinstance(outcome, BadFileError):
+            skip_or_raise(config, outcome, group.info)
+        else:
+            results[case.name] = outcome
+    if not results:
+        raise UsageError(f"none of the {len(predicted)} predictions could be scored.")
+    return results
 
 
 def score_masks(request: Config, group: ProcessGroup) -> None:
-    config = resolve.located(request)
+    """Score the masks of --predictions: of all cases, or of those that a given split holds out."""
+    config = resolve.locate_dataset(request)
     assert config.predictions
-    run, found = EvaluationRun(APP, PACKAGES, group), layouts.read(config)
-    chosen = found.cases
+    run = EvaluationRun(APP, PACKAGES, group)
+    task = layouts.read(config)
+    chosen = task.cases
     if settings.get_given_names(config) & {*SPLIT, "group_by"}:
-        chosen = hold_out.for_training(config, cases.add_digests(found), Seen()).val
-    predicted = _predictions(config.predictions, chosen)
-    if lost := [case.name for case in chosen if case not in predicted]:
+        chosen = hold_out.for_training(config, cases.add_digests(task), Seen()).val
+    predicted = _find_predictions(config.predictions, chosen)
+    lost = [case.name for case in chosen if case not in predicted]
+    if lost:
         run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)
-    if same := [
-        case.name for case, path in predicted.items() if path.resolve() == case.mask.resolve()
-    ]:
+    same = [case.name for case, path in predicted.items() if path.resolve() == case.mask.resolve()]
+    if same:
         run.warnings += (f"{len(same)} predictions are the true masks themselves, as {same[0]}.",)
-    found, results = _with_labels(config, found, predicted), {}
-    work = partial(_score, config, found, predicted)
-    for case, result in zip(
-        predicted,
-        cases.map_cases(work, list(predicted), show_progress=True, max_threads=2),
-        strict=True,
-    ):
-        if isinstance(result, BadFileError):
-            skip_or_raise(config, result, group.info)
-        else:
-            results[case.name] = result
-    if not results:
-        raise UsageError(f"none of the {len(predicted)} predictions could be scored.")
-    meter = SegmentationMetrics(len(results), found.labels.names)
-    for item, (overlap, distances, _) in enumerate(results.values()):
-        meter.add_mask(item, overlap)
-        meter.surfaces[item] = distances
+
+    task = _complete_labels(config, task, predicted)
+    results = _score_cases(config, task, predicted, group)
+    meter = SegmentationMetrics(len(results), task.labels.names)
+    for item, result in enumerate(results.values()):
+        meter.add_mask(item, result.overlaps)
+        meter.surfaces[item] = result.surfaces
+    surface_scores = SurfaceScores.from_metrics(meter, config.surface_tolerance)
+
     case_table.check_place(config.out)
     with run.open(config, **LOG_STYLE) as log:
-        details = case_table.summary_keys(meter, config.surface_tolerance)
-        where = case_table.write_if_asked(run.out, list(results), meter)
-        sections = partial(figures.tables, list(results), meter)
+        table_note = case_table.write_if_asked(run.out, list(results), meter)
+        sections = partial(figures.build_tables, list(results), meter)
+        details = {"surfaces": asdict(surface_scores)}
         text = run.finish(meter.scores(), len(results), "", sections, details)
-    mending = profiles.describe_mending([mended for _, _, mended in results.values()])
-    notes = [*found.notes, *discovery.describe_labels(found), *mending]
-    log.info("\n".join([*notes, where, case_table.describe(details), text]))
+    repairs = profiles.describe_mending([result.repairs for result in results.values()])
+    notes = [*task.notes, *discovery.describe_labels(task), *repairs]
+    log.info("\n".join([*notes, table_note, case_table.describe(surface_scores, {}), text]))

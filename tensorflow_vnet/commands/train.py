@@ -1,10 +1,9 @@
 """A training as a run: resume or start, run the epochs, then export and report."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from common import settings
 from common.data import datasets
 from common.errors import UsageError
 from common.run import report, run_folder, verdict
@@ -29,11 +28,13 @@ from tensorflow_vnet.engine import (
 from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
 from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
 from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling.networks import compute_type
 
 
 def train(request: Config, group: ProcessGroup) -> None:
+    """Train one split to its end. `request` has only what the flags and the recipe gave."""
     if request.out and (run_folder.read_settings(request.out, APP) or {}).get("fold") == "all":
         raise UsageError(f"{request.out} holds a run with --fold all. Choose another --out.")
     if request.replicas not in (None, group.size):
@@ -47,44 +48,54 @@ def train(request: Config, group: ProcessGroup) -> None:
             _run_epochs(run, _start(run, config, group, data, source))
     if not group.is_main:
         return
-    legend = case_table.describe(run.summary.stored)
-    run.print_result("train --recipe auto --data FOLDER", before=legend and f"\n{legend}")
+    legend = case_table.describe(run.summary.read_part(VNetSummary).surfaces, run.summary.metrics)
+    run.print_result("train --recipe auto --data FOLDER", before=f"\n{legend}" if legend else "")
+
+
+def _build_predictor(run: TrainingRun, state: State) -> Predictor:
+    """Return a predictor on the network that is being trained. It never computes in float16."""
+    dtype = compute_type(replace(state.config, use_amp=False))
+    forward = inference.compile_forward(state.step.network, dtype)
+    whole_labels: tuple[int, ...] = ()
+    if run.checkpoint:
+        whole_labels = Weights(run.checkpoint.folder, run.checkpoint.manifest).whole_labels
+    return Predictor(state.config, state.data.task.labels, [forward], whole_labels)
 
 
 def _run_epochs(run: TrainingRun, state: State) -> None:
     """Train the remaining epochs, then export and report the final weights."""
-    config, group, data, log = state.step.config, state.step.group, state.data, run.log
-    steps, per_step, meter = state.steps_per_epoch, config.batch_size * group.size, None
-    dtype = compute_type(replace(config, use_amp=False))
-    predictor = Predictor(
-        config, data.task.labels, [inference.compiled(state.step.network, dtype=dtype)]
-    )
-    if run.checkpoint:
-        stored = settings.pick(run.checkpoint.manifest.preprocessing, ["whole_labels"])
-        predictor = replace(predictor, config=settings.resolve(config, checkpoint=stored))
-    evaluate = partial(evaluation.evaluate, group=group, found=data.task, val=data.val, log=log)
+    config = state.config
+    group = state.group
+    data = state.data
+    step_count = state.steps_per_epoch
+    global_batch_size = config.batch_size * group.size
+    predictor = _build_predictor(run, state)
+    evaluate = partial(evaluation.evaluate, group=group, task=data.task, val=data.val, log=run.log)
+    meter = None
 
     def save() -> None:
-        checkpointing.save_checkpoint(state, predictor.config)
+        checkpointing.save_checkpoint(state, predictor.whole_labels)
 
     for epoch in run.epochs():
-        with run.progress_bar(steps, per_step):
+        is_last = epoch + 1 == config.epochs
+        with run.progress_bar(step_count, global_batch_size):
             results = {"train": train_one_epoch(state, run.steps, save)}
         group.average_variables(state.statistics)  # so that every rank evaluates the saved network
-        if run.progress.needs_recalibration(config, steps, config.bn_decay):
+        if run.progress.needs_recalibration(config, step_count, config.bn_decay):
             recalibrate(state, epoch)
-        if epoch + 1 == config.epochs:
-            predictor = components.decided(predictor, data, group)
-        is_due = (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
-        if is_due and len(data.val):
-            meter = evaluate(predictor, with_surfaces=epoch + 1 == config.epochs)
+        if is_last:
+            whole_labels = components.find_whole_labels(predictor, data, group)
+            predictor = replace(predictor, whole_labels=whole_labels)
+        if evaluation.is_due(config, epoch) and len(data.val):
+            meter = evaluate(predictor, with_surfaces=is_last)
             results["val"] = meter.scores()
         record = {name: str(value) for name, value in run.progress.entry(**results).items()}
-        log.record([(epoch + 1) * steps - 1], record)
-        run.end_epoch(steps * per_step, results, save)
+        run.log.record([(epoch + 1) * step_count - 1], record)
+        run.end_epoch(step_count * global_batch_size, results, save)
     if len(data.val):
-        meter = meter or evaluate(predictor, with_surfaces=True)  # if no epoch was left
-        log.record([], scores.reference_record(meter.scores()))
+        if meter is None:  # the run resumed after its last epoch
+            meter = evaluate(predictor, with_surfaces=True)
+        run.log.record([], scores.format_as_reference(meter.scores()))
     if group.is_main:
         _finish(run, state, predictor, meter)
 
@@ -103,18 +114,18 @@ def _start(
         details |= {"plan": planning.to_json(config), "precision": compute_type(config).name}
     run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
-    for line in (
-        _opening(state),
-        *(f"Warning: {text}" for text in (*data.warnings, *data.overlap.warnings())),
-    ):
-        run.log.info(line)
+    run.log.info(_describe_training(state))
+    for warning in (*data.warnings, *data.overlap.warnings()):
+        run.log.info(f"Warning: {warning}")
     if config.uses_patches and run.epochs():
         run.log.info(forecast.describe(state))
     return state
 
 
-def _opening(state: State) -> str:
-    config, group, data = state.step.config, state.step.group, state.data
+def _describe_training(state: State) -> str:
+    config = state.config
+    group = state.group
+    data = state.data
     where = "the generated sample" if config.dataset == datasets.SAMPLE else data.task.name
     parameters = sum(variable.shape.num_elements() for variable in state.step.variables)
     return (
@@ -128,16 +139,22 @@ def _opening(state: State) -> str:
 def _finish(
     run: TrainingRun, state: State, predictor: Predictor, meter: SegmentationMetrics | None
 ) -> None:
-    config, data, last = predictor.config, state.data, run.last_checkpoint()
-    exporting.export(config, Weights(last.folder, last.manifest), run.export_folder)
+    """Write the export, the summary and the report. `meter` is None if no case was held out."""
+    config = state.config
+    data = state.data
+    last = run.last_checkpoint()
+    weights = Weights(last.folder, last.manifest)
+    exporting.export(config, weights, predictor.whole_labels, run.export_folder)
     sections = {"Curves": report.draw_history(run.progress.history, "mean_dice")}
+    metrics: dict[str, Any] = {}
     details: dict[str, Any] = {}
     if meter:
-        sections |= figures.report_sections(predictor, data.task, data.val, meter)
+        sections |= figures.build_sections(predictor, data.task, data.val, meter)
         case_table.write(run.out, [case.name for case in data.val.cases], meter)
-        details |= case_table.summary_keys(meter, config.surface_tolerance)
+        surface_scores = asdict(SurfaceScores.from_metrics(meter, config.surface_tolerance))
+        details["surfaces"] = surface_scores
+        metrics = scores.rename_for_scribbles(meter.scores(), are_scribbles=data.has_scribbles)
+        metrics |= verdict.pick_stated(config.expected, surface_scores)
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
-    metrics = scores.named(meter.scores(), are_scribbles=data.has_scribbles) if meter else {}
-    metrics |= verdict.pick_stated(config.expected, details.get("surfaces", {}))
     run.finish(metrics, sections, **details)

@@ -1,7 +1,9 @@
 """Export to SavedModel and ONNX, each checked by loading it again."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,56 +17,86 @@ from tensorflow_vnet.deploy import inference, onnx_engine
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.predictor import Forward
 
-ONNX, SAVED_MODEL = onnx_engine.FILE, "saved_model.pb"
+ONNX = onnx_engine.FILE
+SAVED_MODEL = "saved_model.pb"
 FILES = [ONNX, SAVED_MODEL, "fingerprint.pb", "variables/variables.index"]
 TOLERANCE = 1e-3  # of the largest logit
-_CARRIED = ("app", "network", "loss", "weights_sha256", "classes", "label_values")
-_IF_THERE = ("plan", "trained_on", "regions", "usual_labels")
+_ONNX_OPSET = 17
 
 
-def _write(config: Config, source: Weights, folder: Path) -> None:
-    root, channels = tf.Module(), len(source.modalities)
-    root.network = network = inference.network_of(config, source)  # named as in a checkpoint
+def _write_saved_model(network: tf.Module, serve: Any, folder: Path) -> Any:
+    """Write a SavedModel, and return it as it loads again."""
+    root = tf.Module()
+    root.network = network  # under the name that it has in a checkpoint
+    try:
+        tf.saved_model.save(root, str(folder), signatures=serve)
+    except tf.errors.OpError as error:
+        raise inference.to_os_error(error) from error
+    return tf.saved_model.load(str(folder))
+
+
+def _write_onnx(serve: Any, signature: list[tf.TensorSpec], folder: Path) -> Forward:
+    """Write an ONNX file, and return it as onnxruntime loads it."""
+    import tf2onnx
+
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    model, _ = tf2onnx.convert.from_function(serve, signature, opset=_ONNX_OPSET)
+    (folder / ONNX).write_bytes(model.SerializeToString())
+    return onnx_engine.load(folder / ONNX)
+
+
+def _write_and_check(config: Config, source: Weights, folder: Path) -> None:
+    """Write the formats of --to, and compare each one's logits with the network's."""
+    channels = len(source.modalities)
+    network = inference.load_network(config, source)
     signature = [tf.TensorSpec((None, None, None, None, channels), name="volumes")]
     serve = tf.function(lambda volumes: {"logits": network(volumes)}, signature, autograph=False)
-    loaded: dict[str, Forward] = {}
+    reloaded: dict[str, Forward] = {}
     if config.to != "onnx":
-        try:
-            tf.saved_model.save(root, str(folder), signatures=serve)
-        except tf.errors.OpError as error:
-            raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
-        saved = tf.saved_model.load(str(folder))
-        served = saved.signatures["serving_default"]
-        loaded[SAVED_MODEL] = lambda volumes: served(tf.constant(volumes))["logits"]
+        saved_model = _write_saved_model(network, serve, folder)  # it owns the variables
+        served = saved_model.signatures["serving_default"]
+        reloaded[SAVED_MODEL] = lambda volumes: served(tf.constant(volumes))["logits"]
     if config.to != "savedmodel":
-        import tf2onnx
-
-        logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-        model, _ = tf2onnx.convert.from_function(serve, signature, opset=17)
-        (folder / ONNX).write_bytes(model.SerializeToString())
-        loaded[ONNX] = onnx_engine.load(folder / ONNX)
+        reloaded[ONNX] = _write_onnx(serve, signature, folder)
     # Sides that differ show swapped axes, and small ones keep the check quick on any grid.
     shape = (2, *np.multiply(config.multiples, (2, 3, 1)), channels)
-    probe = np.random.default_rng(0).standard_normal(shape, np.float32)
-    expected = network(tf.constant(probe)).numpy()
-    for name, forward in loaded.items():
-        exports.check_outputs(name, forward(probe), expected, TOLERANCE)
+    volumes = np.random.default_rng(0).standard_normal(shape, np.float32)
+    expected = network(tf.constant(volumes)).numpy()
+    for name, forward in reloaded.items():
+        exports.check_outputs(name, forward(volumes), expected, TOLERANCE)
     seen.carry(source.folder, folder)
 
 
-def export(config: Config, source: Weights, folder: Path) -> None:
-    """Write and check an export, in float32 on the CPU so that no card's rounding enters."""
-    exports.check_folder(folder, FILES)
-    chosen = {
-        name: settings.to_json_value(getattr(config, name)) for name in config.stored_preprocessing
+def _build_manifest(config: Config, source: Weights, whole_labels: Sequence[int]) -> dict[str, Any]:
+    """Return what an export keeps of its source's manifest, with `config`'s preprocessing."""
+    record = source.record
+    manifest: dict[str, Any] = {
+        "app": source.manifest.app,
+        "network": source.manifest.network,
+        "loss": record.loss,
+        "weights_sha256": source.manifest.weights_sha256,
+        **source.labels.to_manifest(),
     }
-    details = {name: source.manifest.stored[name] for name in _CARRIED}
-    details |= {
-        name: source.manifest.stored[name] for name in _IF_THERE if name in source.manifest.stored
+    optional = {
+        "plan": record.plan,
+        "trained_on": record.trained_on,
+        "usual_labels": record.usual_labels,
     }
-    if trained_scans := (source.manifest.held_out or {}).get("trained"):
+    manifest |= {key: value for key, value in optional.items() if value is not None}
+    if record.held_out and record.held_out.trained:
         # These are digests of whole files. The rest is of names, which could be guessed.
-        details["held_out"] = {"trained": trained_scans}
-    details["preprocessing"] = source.manifest.preprocessing | chosen
+        manifest["held_out"] = {"trained": record.held_out.trained}
+    preprocessing = dict(source.manifest.preprocessing)
+    preprocessing |= settings.pick(settings.to_dict(config), config.stored_preprocessing)
+    if config.uses_patches:
+        preprocessing["whole_labels"] = list(whole_labels) or None
+    manifest["preprocessing"] = preprocessing
+    return manifest
+
+
+def export(config: Config, source: Weights, whole_labels: Sequence[int], folder: Path) -> None:
+    """Write and check an export, in float32 on the CPU so that no GPU's rounding enters."""
+    exports.check_folder(folder, FILES)
+    manifest = _build_manifest(config, source, whole_labels)
     with silence_output(), tf.device("CPU"):
-        exports.save(folder, lambda staging: _write(config, source, staging), details)
+        exports.save(folder, lambda staging: _write_and_check(config, source, staging), manifest)

@@ -11,26 +11,33 @@ from common.run.weights import start_manifest
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.deploy import onnx_engine, original
+from tensorflow_vnet.deploy import onnx_engine, original, stored_settings
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.predictor import Forward, Predictor
 from tensorflow_vnet.modeling.networks import Network, build_network, compute_type
-from tensorflow_vnet.modeling.vnet import VNet, weights_of
+from tensorflow_vnet.modeling.vnet import VNet, get_weights
 
 
-def describe(config: Config, found: Task, network: Network) -> dict[str, Any]:
+def build_manifest(
+    config: Config, task: Task, network: Network, whole_labels: Sequence[int]
+) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable alone."""
     manifest = start_manifest(APP, config, config.stored_network, config.stored_preprocessing)
-    manifest["preprocessing"] |= {"modalities": found.modalities, "orientation": "RAS"}
-    manifest["preprocessing"] |= {"method": resampling.METHOD} if config.uses_patches else {}
-    manifest |= {"loss": config.loss, "weights_sha256": weights_sha256(weights_of(network))}
-    return manifest | found.labels.to_manifest()
+    preprocessing = manifest["preprocessing"]
+    preprocessing |= {"modalities": task.modalities, "orientation": "RAS"}
+    if config.uses_patches:
+        preprocessing["whole_labels"] = list(whole_labels) or None
+        preprocessing["method"] = resampling.METHOD
+    manifest["loss"] = config.loss
+    manifest["weights_sha256"] = weights_sha256(get_weights(network))
+    return manifest | task.labels.to_manifest()
 
 
-def network_of(config: Config, source: Weights) -> Network:
+def load_network(config: Config, source: Weights) -> Network:
+    """Build the network that `config` describes, with the variables of `source`."""
     network = build_network(config, len(source.modalities), source.labels)
-    if source.manifest.stored.get("original") and isinstance(network, VNet):
+    if source.record.original and isinstance(network, VNet):
         original.restore(network, Path(source.prefix))
         return network
     status = tf.train.Checkpoint(network=network).read(source.prefix)
@@ -38,25 +45,37 @@ def network_of(config: Config, source: Weights) -> Network:
     return network
 
 
-def compiled(
-    network: Network, amp: bool = False, xla: bool = False, dtype: tf.DType = tf.float32
-) -> Forward:
+def compile_forward(network: Network, dtype: tf.DType, *, use_xla: bool = False) -> Forward:
+    """Return the network's inference as a graph that computes in `dtype`."""
+
     def forward(batch: tf.Tensor) -> tf.Tensor:
-        return network(tf.cast(batch, tf.float16 if amp else dtype))
+        return network(tf.cast(batch, dtype))
 
     function: Forward = tf.function(
-        forward, jit_compile=xla, autograph=False, reduce_retracing=True
+        forward, jit_compile=use_xla, autograph=False, reduce_retracing=True
     )
     return function
 
 
-def _forward(config: Config, source: Weights, info: Callable[[str], None]) -> Forward:
-    if source.has_variables:
-        return compiled(network_of(config, source), xla=config.use_xla, dtype=compute_type(config))
-    info(f"{source.folder} holds ONNX alone, so onnxruntime runs it, in float32 on the CPU.")
-    return onnx_engine.load(source.file(".onnx"))
+def _load_forward(config: Config, source: Weights, info: Callable[[str], None]) -> Forward:
+    """Return the function from volumes to logits of one stored network."""
+    if not source.has_variables:
+        info(f"{source.folder} holds ONNX alone, so onnxruntime runs it, in float32 on the CPU.")
+        return onnx_engine.load(source.file(".onnx"))
+    network = load_network(stored_settings.force_network(config, source), source)
+    return compile_forward(network, compute_type(config), use_xla=config.use_xla)
 
 
-def predictor(config: Config, sources: Sequence[Weights], info: Callable[[str], None]) -> Predictor:
-    networks = [_forward(one.with_network(config), one, info) for one in sources]
-    return Predictor(config, sources[0].labels, networks)
+def load_predictor(
+    config: Config, sources: Sequence[Weights], info: Callable[[str], None]
+) -> Predictor:
+    """Return a predictor that averages the networks of `sources`."""
+    networks = [_load_forward(config, source, info) for source in sources]
+    first = sources[0]
+    return Predictor(config, first.labels, networks, first.choose_whole_labels(config))
+
+
+def to_os_error(error: tf.errors.OpError) -> OSError:
+    """Return the cause of a failed write. TensorFlow's message is "FILE; CAUSE [OPERATOR]"."""
+    cause = error.message.rpartition("; ")[2]
+    return OSError(cause.partition(" [")[0])

@@ -22,7 +22,9 @@ from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.imaging.predictor import Predictor
 
-FOLDER, PICKLE, EARLIER = "predictions", "predictions.pkl", "earlier"
+FOLDER = "predictions"
+PICKLE = "predictions.pkl"  # the reference's file, which main.py writes
+EARLIER = "earlier"
 
 
 @dataclass
@@ -47,7 +49,7 @@ class _Outputs:
         editable_files.write_or_divert(path, content)  # it may have been edited during this run
 
 
-def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
+def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
     """Return the files to write for each scan, its mask first."""
     if config.dicom_seg and not any(source.slices for source in scans.values()):
         raise UsageError("--dicom-seg is for DICOM series, and none of the scans is one.")
@@ -63,13 +65,15 @@ def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> li
 
 
 def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path]) -> None:
+    """Refuse files that would replace a scan, another scan's mask or a user's edits."""
     owners: dict[str, Path] = {}
     for names, scan in zip(all_names, scans, strict=True):
         for name in names:
             path = folder / name
             if path.resolve() == scan.resolve():
                 raise UsageError(f"a mask would replace {path}. Choose another --out.")
-            if (first := owners.setdefault(name, scan)).resolve() != scan.resolve():
+            first = owners.setdefault(name, scan)
+            if first.resolve() != scan.resolve():
                 raise UsageError(f"the masks of {first} and {scan} would share a name. Rename one.")
     editable_files.check(folder / name for name in (*owners, review.TABLE, review.PAGE))
 
@@ -78,19 +82,20 @@ def write(
     predictor: Predictor, weights: Weights, places: Sequence[Path], folder: Path, log: Log
 ) -> None:
     """Segment the scans at `places`. main.py also gets the reference's masks on the grid."""
-    config, labels = predictor.config, predictor.labels
+    config = predictor.config
+    labels = predictor.labels
     scans, notes, damaged = search.find_scans(places, len(weights.modalities))
     for note in notes:
         log.info(note)
     for error in damaged:
         skip_or_raise(config, error, log.info)
-    if all_names := _file_names(config, labels, scans):
+    if all_names := _list_file_names(config, labels, scans):
         _check_places(folder, all_names, list(scans))
     rules = {
-        source: weights.reading_rules(config, config.channel_names, source.path)
+        source: weights.choose_reading_rules(config, config.channel_names, source.path)
         for source in scans.values()
     }
-    if reordered := sum(one.reorders_channels for one in rules.values()):
+    if reordered := sum(rule.reorders_channels for rule in rules.values()):
         order = ", ".join(weights.modalities)
         log.info(f"The channels of {reordered} scans are put into the network's order: {order}")
     outputs = _Outputs(folder)
@@ -101,24 +106,24 @@ def write(
             try:
                 with watchdog.suspend_timeout():
                     scan = reading.read_scan(source, weights.modalities, rules[source])
-                found = segmenter.segment(predictor, weights, scan)
-                contents = list(map(found.encoded, names))
+                result = segmenter.segment(predictor, weights, scan)
+                contents = list(map(result.encode, names))
             except BadFileError as error:
                 skip_or_raise(config, error, log.info)
                 continue
             for name, content in zip(names, contents, strict=True):
                 outputs.write(name, content)
-            for text in found.warnings:
+            for text in result.warnings:
                 log.info(f"Warning: {text}")
-            entries.append(review.entry(volumes.stem(names[0]), found))
+            entries.append(review.build_entry(volumes.stem(names[0]), result))
             if config.exec_mode:
-                on_grid[index] = labels.paint(found.prediction.on_grid or found.prediction.mask)
-            del scan, found  # before the next one is read
+                on_grid[index] = labels.paint(result.prediction.on_grid or result.prediction.mask)
+            del scan, result  # before the next one is read
             log.advance(1)
             watchdog.heartbeat()
     if not entries:
         raise UsageError(f"none of the {len(scans)} scans could be read.")
-    for name, content in review.files(entries).items():
+    for name, content in review.encode_files(entries).items():
         outputs.write(name, content)
     if config.exec_mode:
         outputs.write(PICKLE, pickle.dumps(on_grid))

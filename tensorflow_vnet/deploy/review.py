@@ -10,40 +10,47 @@ from common.run import report
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.imaging import overlays
 
-TABLE, PAGE = "volumes.csv", "review.html"
+TABLE = "volumes.csv"
+PAGE = "review.html"
 _HEADER = ("case", "label", "volume_ml", "doubt", "case_doubt")
 _TITLE = "Predicted masks, the most doubtful first"
 _OPENING = (
     "<p>Doubt runs from 0 to 1. It ranks the scans by how unsure the network is, and a mask with "
-    "little doubt can still be wrong. The pictures are a sagittal, a coronal and an axial slice. "
+    "little doubt can still be wrong. The images are a sagittal, a coronal and an axial slice. "
     "The patient's right side and front are on the right.</p>"
 )
 
 
 class Entry(NamedTuple):
+    """One scan's part of the table and of the page."""
+
     doubt: float
     rows: list[list[Cell]]
     html: str
 
 
-def entry(name: str, found: Segmentation) -> Entry:
-    doubts = {label: f"{doubt:.4f}" for label, doubt in found.doubts.items()}
-    rows = [[label, f"{ml:.6g}", doubts.get(label, "")] for label, ml in found.volumes_ml.items()]
+def build_entry(name: str, result: Segmentation) -> Entry:
+    """Return a scan's rows and its figure, so that the scan itself need not stay in memory."""
+    doubts = {label: f"{doubt:.4f}" for label, doubt in result.doubts.items()}
+    page_rows = []
+    table_rows: list[list[Cell]] = []
+    for label, volume_ml in result.volumes_ml.items():
+        volume = f"{volume_ml:.6g}"
+        page_rows.append([label, volume, doubts.get(label, "")])
+        doubt = float(doubts[label]) if label in doubts else None
+        table_rows.append([name, label, float(volume), doubt, round(result.doubt, 4)])
     html = (
-        f'<figure class="wide"><h2>{escape(name)}: doubt {found.doubt:.3f}</h2>'
-        + report.format_warnings(found.warnings)
-        + overlays.render_overlay(found.scan, found.labels.names, found.prediction.mask)
-        + f"</figure>{report.format_table(('label', 'mL', 'doubt'), rows)}"
+        f'<figure class="wide"><h2>{escape(name)}: doubt {result.doubt:.3f}</h2>'
+        + report.format_warnings(result.warnings)
+        + overlays.render_overlay(result.scan, result.labels.names, result.prediction.mask)
+        + f"</figure>{report.format_table(('label', 'mL', 'doubt'), page_rows)}"
     )
-    table_rows: list[list[Cell]] = [
-        [name, label, float(volume), float(doubt) if doubt else None, round(found.doubt, 4)]
-        for label, volume, doubt in rows
-    ]
-    return Entry(found.doubt, table_rows, html)
+    return Entry(result.doubt, table_rows, html)
 
 
-def files(entries: Sequence[Entry]) -> dict[str, bytes]:
-    ranked = sorted(entries, key=lambda one: -one.doubt)
-    page = report.format_page(_TITLE, _OPENING + "".join(one.html for one in ranked))
-    table = csv_files.encode(_HEADER, (row for one in ranked for row in one.rows))
+def encode_files(entries: Sequence[Entry]) -> dict[str, bytes]:
+    """Return the content of the table and of the page, by their file names."""
+    ranked = sorted(entries, key=lambda entry: -entry.doubt)
+    page = report.format_page(_TITLE, _OPENING + "".join(entry.html for entry in ranked))
+    table = csv_files.encode(_HEADER, (row for entry in ranked for row in entry.rows))
     return {TABLE: table, PAGE: page.encode(errors="backslashreplace")}

@@ -16,7 +16,8 @@ from tensorflow_vnet.imaging.label_map import INSIDE
 from tensorflow_vnet.imaging.labels import Labels, fold_name
 from tensorflow_vnet.imaging.predictor import Prediction
 
-_WRITTEN = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
+_MM3_PER_ML = 1000
+_MASK_SUFFIXES = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Segmentation:
 
     @property
     def volumes_ml(self) -> dict[str, float]:
-        sizes = self.prediction.mask.sizes()[1:] * abs(np.linalg.det(self.affine)) / 1000
+        sizes = self.prediction.mask.sizes()[1:] * abs(np.linalg.det(self.affine)) / _MM3_PER_ML
         return dict(zip(self.labels.names[1:], sizes.tolist(), strict=True))
 
     @property
@@ -61,29 +62,34 @@ class Segmentation:
             raise UsageError(f"there is no {name}. The labels are {', '.join(self.labels.names)}.")
         return self.scan.as_stored(self.prediction.mask.inside(names.index(fold_name(name))))
 
-    def _as_segments(self, name: str) -> bytes:
-        """3D Slicer's form, where structures that do not meet share a layer."""
-        mask, fields = self.prediction.mask, dict[str, str]()
-        is_inside = (mask.table == INSIDE) & (mask.counts() > 0)[:, None]
-        layers = np.zeros((len(mask.table), len(self.labels)), np.uint8)  # a value for each code
-        for label, title in enumerate(self.labels.names[1:], start=1):
-            layer = int(layers[is_inside[:, label]].any(0).argmin())
-            layers[is_inside[:, label], layer] = label
-            own = {"ID": f"Segment_{label}", "Name": title, "Layer": layer, "LabelValue": label}
-            fields |= {f"Segment{label - 1}_{key}": str(value) for key, value in own.items()}
-        layers = layers[:, : max(1, layers.any(0).sum())]
-        return volumes.encode_mask_as(name, layers[mask.codes], self.scan, fields)
+    def _encode_for_slicer(self, name: str) -> bytes:
+        """Return a .seg.nrrd file. Each label goes into the first layer where it overlaps none.
 
-    def encoded(self, name: str) -> bytes:
+        The mask has a code for each combination of labels, so the layers are built by code.
+        """
+        mask = self.prediction.mask
+        is_inside = (mask.table == INSIDE) & (mask.counts() > 0)[:, None]  # by code and label
+        layers = np.zeros((len(mask.table), len(self.labels)), np.uint8)  # by code and layer
+        header: dict[str, str] = {}
+        for label, title in enumerate(self.labels.names[1:], start=1):
+            is_layer_taken = layers[is_inside[:, label]].any(0)
+            layer = int(is_layer_taken.argmin())
+            layers[is_inside[:, label], layer] = label
+            segment = {"ID": f"Segment_{label}", "Name": title, "Layer": layer, "LabelValue": label}
+            header |= {f"Segment{label - 1}_{key}": str(value) for key, value in segment.items()}
+        layer_count = max(1, layers.any(0).sum())
+        return volumes.encode_mask_as(name, layers[:, :layer_count][mask.codes], self.scan, header)
+
+    def encode(self, name: str) -> bytes:
         """Return the content of a file of that name."""
-        if not name.lower().endswith(_WRITTEN):
-            raise UsageError(f"{name}: a mask's name ends in {', '.join(_WRITTEN)}.")
+        if not name.lower().endswith(_MASK_SUFFIXES):
+            raise UsageError(f"{name}: a mask's name ends in {', '.join(_MASK_SUFFIXES)}.")
         if name.lower().endswith(".dcm"):
             if not self.scan.images:
                 raise UsageError(f"a DICOM SEG refers to a series, and {self.scan.path} is none.")
             return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)
         if volumes.is_segmentation(Path(name)):
-            return self._as_segments(name)
+            return self._encode_for_slicer(name)
         return volumes.encode_mask_as(name, self.labels.paint(self.prediction.mask), self.scan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -92,4 +98,4 @@ class Segmentation:
         An existing file is replaced only if it was saved like this and has not changed since.
         """
         path = Path(path)
-        editable_files.write(path, self.encoded(path.name), flag="path")
+        editable_files.write(path, self.encode(path.name), flag="path")

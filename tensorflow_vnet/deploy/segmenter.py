@@ -13,7 +13,7 @@ from common import checkpoints
 from common.errors import UsageError
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.deploy import onnx_engine, weight_loader
+from tensorflow_vnet.deploy import onnx_engine, stored_settings, weight_loader
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import profiles, reading, volumes
@@ -29,17 +29,20 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
     remarks = weights.check_fit(predictor.config, scan.path, profiles.of_scan(scan))
     if scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
-    found = predictor.segment(scan, weights.modalities)
+    prediction = predictor.segment(scan, weights.modalities)
+    usual_labels = weights.record.usual_labels
+    if usual_labels is None:
+        usual_labels = list(range(1, len(predictor.labels)))
+    voxel_counts = prediction.mask.sizes()
     # However sure the network is, it is suspect to miss a label that nearly all scans have.
-    usual, sizes = (
-        weights.manifest.stored.get("usual_labels", range(1, len(predictor.labels))),
-        found.mask.sizes(),
-    )
-    found.doubt[[label - 1 for label in usual if not sizes[label]]] = 1
-    return Segmentation(scan, predictor.labels, found, remarks)
+    for label in usual_labels:
+        if not voxel_counts[label]:
+            prediction.doubt[label - 1] = 1  # the background has no entry
+    return Segmentation(scan, predictor.labels, prediction, remarks)
 
 
-def _export_at(place: Path) -> Weights:
+def _open_export(place: Path) -> Weights:
+    """Return the V-Net export at `place`, after checking its ONNX file."""
     stored = checkpoints.open_export(place)
     if stored.manifest.app != APP:
         raise UsageError(f"{stored.folder} is an export of {stored.manifest.app}, not of V-Net.")
@@ -53,10 +56,11 @@ def load(
     config: Config, exports: Sequence[Path], warn: Callable[[str], None]
 ) -> tuple[Predictor, Weights]:
     """Return a predictor on the exports' ONNX files, and the first export."""
-    sources = list(map(_export_at, weight_loader.members(exports, warn)))
-    config = weight_loader.shared_config(config, sources)
-    networks = [onnx_engine.load(one.folder / onnx_engine.FILE) for one in sources]
-    return Predictor(config, sources[0].labels, networks), sources[0]
+    sources = [_open_export(place) for place in weight_loader.list_ensemble(exports, warn)]
+    config = stored_settings.adopt_from_ensemble(config, sources)
+    networks = [onnx_engine.load(source.folder / onnx_engine.FILE) for source in sources]
+    first = sources[0]
+    return Predictor(config, first.labels, networks, first.choose_whole_labels(config)), first
 
 
 class Segmenter:
@@ -99,8 +103,10 @@ class Segmenter:
         modalities = self._weights.modalities
         names = channels.split(",") if isinstance(channels, str) else channels
         path = None if isinstance(scan, np.ndarray) else Path(scan)
-        rules = self._weights.reading_rules(self._predictor.config, names, path)
-        if isinstance(scan, np.ndarray) == (affine is None):
+        rules = self._weights.choose_reading_rules(self._predictor.config, names, path)
+        is_array = isinstance(scan, np.ndarray)
+        has_affine = affine is not None
+        if is_array != has_affine:
             raise UsageError("give a path alone, or an array with its affine.")
         try:
             if isinstance(scan, np.ndarray):

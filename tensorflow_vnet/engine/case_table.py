@@ -12,25 +12,27 @@ from common.errors import UsageError
 from common.run import summaries
 from tensorflow_vnet.engine import scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.engine.summary import SurfaceScores
 
 FILE = "cases.csv"
 _SCORES = ("dice", *surfaces.COLUMNS)
 HEADER = ("case", "label", *_SCORES)
 
 
-def _rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[Cell]]:
+def _to_cell(score: float) -> Cell:
+    return None if np.isnan(score) else float(f"{score:.8g}")
+
+
+def _build_rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[Cell]]:
     """Yield a row for each case and label. A score that has no meaning there is empty."""
     for name, by_label, others in zip(names, meter.dice, meter.surfaces, strict=True):
         for label, dice, values in zip(meter.labels[1:], by_label, others, strict=True):
-            cells = [
-                None if np.isnan(score) else float(f"{score:.8g}") for score in (dice, *values)
-            ]
-            yield [name, label, *cells]
+            yield [name, label, *map(_to_cell, (dice, *values))]
 
 
 def write(folder: Path, names: Sequence[str], meter: SegmentationMetrics) -> Path:
     """Write the table, beside one that the user has edited, and return its path."""
-    content = csv_files.encode(HEADER, _rows(names, meter))
+    content = csv_files.encode(HEADER, _build_rows(names, meter))
     return editable_files.write_or_divert(folder / FILE, content)
 
 
@@ -47,18 +49,21 @@ def write_if_asked(out: Path | None, names: Sequence[str], meter: SegmentationMe
     return f"The scores of each case are in {summaries.shorten_path(write(out, names, meter))}"
 
 
+def _parse_score(text: str) -> float:
+    """Read a cell, which may be empty or have a spreadsheet's decimal comma."""
+    return float(text.replace(",", ".")) if text else np.nan
+
+
 def _read_scores(path: Path, labels: Sequence[str]) -> dict[str, list[list[float]]]:
     """Return each case's scores by label. A user may have sorted the rows, or added columns."""
     header, *body = csv_files.read(path)
-    records = [dict(zip(header, row, strict=False)) for row in body]
-    by_key = {(record["case"], record["label"]): record for record in records}
-    return {
-        name: [
-            [float(by_key[name, label][title].replace(",", ".") or "nan") for title in _SCORES]
-            for label in labels
-        ]
-        for name in dict.fromkeys(record["case"] for record in records)
-    }
+    rows = [dict(zip(header, cells, strict=False)) for cells in body]
+    row_of = {(row["case"], row["label"]): row for row in rows}
+    by_case: dict[str, list[list[float]]] = {row["case"]: [] for row in rows}
+    for name, by_label in by_case.items():
+        for label in labels:
+            by_label.append([_parse_score(row_of[name, label][title]) for title in _SCORES])
+    return by_case
 
 
 def read(
@@ -74,26 +79,16 @@ def read(
         raise refusal
     meter = SegmentationMetrics(case_count, labels)
     for item, values in enumerate(np.array(list(by_case.values()))):
-        dice = np.insert(values[:, 0], 0, 0)
+        dice = np.insert(values[:, 0], 0, 0)  # with a column for the background
+        # The meter keeps Dice as a fraction. Here that is dice / 1, or 0 / 0 for an empty cell.
         meter.add_mask(item, np.stack([np.nan_to_num(dice), ~np.isnan(dice)]))
         meter.surfaces[item] = values[:, 1:]
     return list(by_case), meter
 
 
-def summary_keys(meter: SegmentationMetrics, tolerance: float) -> dict[str, Any]:
-    return {"surfaces": {**meter.surface_scores(), "tolerance_mm": tolerance}}
-
-
-def describe(summary: Mapping[str, Any]) -> str:
-    """What the console says before a summary's Dice scores."""
-    lines = []
-    found = summary.get("surfaces", {})
-    for label, dice in found.get("surface_dice", {}).items():
-        hd95, lone = found["hd95_mm"].get(label, np.inf), found["unmatched"].get(label)
-        lines.append(
-            f"{label}: HD95 {hd95:.2f} mm, surface Dice {dice:.4f} at {found['tolerance_mm']:g} mm"
-            + (f"; HD95 leaves out {lone} cases where only one mask has it" if lone else "")
-        )
-    if "soft_dice" in summary.get("metrics", ()):
+def describe(surface_scores: SurfaceScores | None, metrics: Mapping[str, Any]) -> str:
+    """Return what the console says before the Dice scores in `metrics`."""
+    lines = surface_scores.describe() if surface_scores else []
+    if "soft_dice" in metrics:
         lines.append(scores.LEGEND)
     return "\n".join(lines)

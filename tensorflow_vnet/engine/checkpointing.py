@@ -1,8 +1,9 @@
 """Starting a training from scratch or from weights, saving it, and resuming it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +18,7 @@ from tensorflow_vnet.dataloading import discovery, splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
+from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
@@ -25,32 +27,43 @@ from tensorflow_vnet.imaging import channels
 from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.modeling.networks import Network, build_network
 
-CHECKPOINTS, LATEST = "checkpoints", "checkpoint"
+CHECKPOINTS = "checkpoints"
+LATEST = "checkpoint"  # the file that tf.train.latest_checkpoint reads
 _INPUT_AXIS = 3  # of a convolution's kernel
 
 
 @dataclass(frozen=True)
 class State:
+    """A training: its network and optimiser, its data, and how far it has come."""
+
     step: TrainStep
     data: Data
     progress: TrainingState
 
     @property
-    def steps_per_epoch(self) -> int:
-        config, size = self.step.config, self.step.group.size
-        return config.epoch_steps or steps_per_epoch(len(self.data.train), config.batch_size, size)
+    def config(self) -> Config:
+        return self.step.config
 
-    def batches(self, epoch: int, first: int = 0) -> Iterator[Batch]:
-        return splits.training_batches(
-            self.step.config, self.data.train, epoch, self.step.group, first
-        )
+    @property
+    def group(self) -> ProcessGroup:
+        return self.step.group
+
+    @property
+    def steps_per_epoch(self) -> int:
+        if self.config.epoch_steps:
+            return self.config.epoch_steps
+        return steps_per_epoch(len(self.data.train), self.config.batch_size, self.group.size)
+
+    def load_batches(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
+        """Yield this rank's batches of an epoch."""
+        return splits.training_batches(self.config, self.data.train, epoch, self.group, first_step)
 
     @property
     def statistics(self) -> list[tf.Variable]:
-        """Batch normalisation's, which differ by rank during an epoch."""
+        """Batch normalisation's moving means and variances. They differ by rank in an epoch."""
         return [variable for variable in self.step.network.variables if not variable.trainable]
 
-    def tracked(self) -> tf.train.Checkpoint:
+    def build_checkpoint(self) -> tf.train.Checkpoint:
         step = self.step
         return tf.train.Checkpoint(
             network=step.network, optimizer=step.optimizer, loss_scale=step.loss_scale
@@ -63,46 +76,57 @@ def _reorder_input_channels(network: Network, before: list[str], now: list[str])
     kernel.assign(tf.gather(kernel, channels.align(now, before), axis=_INPUT_AXIS))
 
 
+def _copy_weights(config: Config, source: Weights, network: Network, task: Task) -> list[str]:
+    """Copy the layers of `source` that suit the task, and return a description of the others."""
+    has_same_channel_count = len(source.modalities) == len(task.modalities)
+    new_layers = {}
+    if not source.has_labels(task.labels):
+        new_layers["a new last layer for other labels"] = network.output
+    if not has_same_channel_count:
+        new_layers["a new first layer for other channels"] = network.first
+    skipped = {variable.ref() for layer in new_layers.values() for variable in layer.variables}
+    trained_network = inference.load_network(config, source)
+    for variable, trained in zip(network.variables, trained_network.variables, strict=True):
+        if variable.ref() not in skipped:
+            variable.assign(trained)
+    if has_same_channel_count:
+        _reorder_input_channels(network, source.modalities, task.modalities)
+    return list(new_layers)
+
+
 def start(
     config: Config, group: ProcessGroup, data: Data, source: Weights | None, progress: TrainingState
 ) -> State:
+    """Begin a training from `source`, or from random weights without one."""
     network = build_network(config, len(data.task.modalities), data.task.labels)
     if source:
-        fresh = {}
-        if not source.has_labels(data.task.labels):
-            fresh["a new last layer for other labels"] = network.output
-        if len(source.modalities) != len(data.task.modalities):
-            fresh["a new first layer for other channels"] = network.first
-        kept = {variable.ref() for layer in fresh.values() for variable in layer.variables}
-        for ours, theirs in zip(
-            network.variables, inference.network_of(config, source).variables, strict=True
-        ):
-            if ours.ref() not in kept:
-                ours.assign(theirs)
-        if len(source.modalities) == len(data.task.modalities):
-            _reorder_input_channels(network, source.modalities, data.task.modalities)
-        group.info(", with ".join([f"Starting from {source.folder}", *fresh]))
+        new_layers = _copy_weights(config, source, network, data.task)
+        group.info(", with ".join([f"Starting from {source.folder}", *new_layers]))
     group.broadcast(network.variables)
     return State(TrainStep(config, group, network, data.train.targets), data, progress)
 
 
-def resume(
-    config: Config, group: ProcessGroup, data: Data, last: Weights, progress: TrainingState
-) -> State:
-    network = build_network(config, len(last.modalities), last.labels)
-    state = State(TrainStep(config, group, network, data.train.targets), data, progress)
-    state.tracked().read(last.prefix).assert_consumed()
-    progress.resume(last, config, group)
-    return state
+def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]:
+    config = state.config
+    data = state.data
+    manifest = inference.build_manifest(config, data.task, state.step.network, whole_labels)
+    manifest["held_out"] = {"cases": [digests.hash_text(case.name) for case in data.val.cases]}
+    manifest |= state.progress.to_manifest(config, data)
+    manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
+    manifest["usual_labels"] = discovery.usual_labels(data.train.presence)
+    if config.uses_patches:
+        manifest["plan"] = planning.to_json(config)
+    return manifest
 
 
-def save_checkpoint(state: State, predicting: Config) -> None:
+def save_checkpoint(state: State, whole_labels: Sequence[int]) -> None:
     """Write a checkpoint, and remove the checkpoints that are no longer kept.
 
-    `predicting` is the config that masks are made with.
+    `whole_labels` are the labels that keep only their largest component in a prediction.
     """
-    config, data, progress = state.step.config, state.data, state.progress
-    assert config.out
+    out = state.config.out
+    assert out
+    progress = state.progress
     if not all(np.isfinite(variable.numpy()).all() for variable in state.step.network.variables):
         raise RunError(
             "the weights are not finite; earlier checkpoints are kept. "
@@ -112,18 +136,23 @@ def save_checkpoint(state: State, predicting: Config) -> None:
 
     def write(folder: Path) -> None:
         try:
-            state.tracked().write(str(folder / name))
+            state.build_checkpoint().write(str(folder / name))
         except tf.errors.OpError as error:
-            raise OSError(error.message.rpartition("; ")[2].partition(" [")[0]) from error
+            raise inference.to_os_error(error) from error
 
-    held_out = {"cases": [digests.hash_text(case.name) for case in data.val.cases]}
-    manifest = inference.describe(predicting, data.task, state.step.network)
-    manifest |= {"held_out": held_out, **progress.to_manifest(config, data)}
-    manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
-    manifest["usual_labels"] = discovery.usual_labels(data.train.presence)
-    manifest |= {"plan": planning.to_json(config)} if config.uses_patches else {}
-    keep = keep_every(config.save_interval)
-    saved = progress.save(config.out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
-    if not progress.step:  # the file that tf.train.latest_checkpoint reads
-        prefix = saved.folder.relative_to(config.out) / name
-        write_text(config.out / LATEST, f'model_checkpoint_path: "{prefix}"\n')
+    manifest = _build_manifest(state, whole_labels)
+    keep = keep_every(state.config.save_interval)
+    saved = progress.save(out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
+    if progress.step == 0:  # an epoch has just ended
+        prefix = saved.folder.relative_to(out) / name
+        write_text(out / LATEST, f'model_checkpoint_path: "{prefix}"\n')
+
+
+def resume(
+    config: Config, group: ProcessGroup, data: Data, last: Weights, progress: TrainingState
+) -> State:
+    network = build_network(config, len(last.modalities), last.labels)
+    state = State(TrainStep(config, group, network, data.train.targets), data, progress)
+    state.build_checkpoint().read(last.prefix).assert_consumed()
+    progress.resume(last, config, group)
+    return state

@@ -1,6 +1,9 @@
-"""Which labels keep only their largest part: those that gain from it on training cases."""
+"""Finding the labels that should keep only their largest connected component.
 
-from dataclasses import replace
+The candidates are the labels that are in one piece in the training masks. Some training cases are
+segmented with and without the smaller components. A label is chosen if removing them raises its
+mean Dice and costs no case much.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,55 +18,73 @@ from tensorflow_vnet.engine import scores
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.predictor import Predictor
 
-_FEWEST, _MOST, _VOXELS = 4, 24, 10_000_000  # cases, and about as many voxels in all
-_LEAST_GAIN, _LARGEST_LOSS = 1e-4, 0.01  # of Dice: on average, and in any one case
+_FOREGROUND = 0  # as a label, it stands for all labels together
+_MIN_CASES = 4
+_MAX_CASES = 24
+_TOTAL_VOXELS = 10_000_000  # of the cases that are tried, roughly
+_MIN_MEAN_GAIN = 1e-4  # of Dice
+_MAX_CASE_LOSS = 0.01  # of Dice
+# Stray components are many and seldom meet a scribble, so it is enough to do almost no harm.
+_MIN_MEAN_GAIN_ON_SCRIBBLES = -_MAX_CASE_LOSS / 10
 
 
-def _gains(mask: LabelMap, truth: LabelMap, labels: list[int]) -> NDArray[np.float64]:
-    """What each label's Dice gains if it loses its smaller parts.
+def _compute_dice(mask: LabelMap, truth: LabelMap, whole_labels: list[int]) -> NDArray[np.float64]:
+    """Return each label's Dice after `whole_labels` have lost their smaller components."""
+    cleaned = LabelMap(mask.codes.copy(), mask.table)
+    for label in whole_labels:
+        cleaned.keep_largest_part(label)
+    twice_intersection, sizes = scores.count_overlaps(cleaned, truth)
+    return np.asarray(twice_intersection / np.maximum(sizes, 1))
 
-    The first entry is for the whole foreground's smaller parts: the least gain of any label.
+
+def _measure_gains(mask: LabelMap, truth: LabelMap, candidates: list[int]) -> NDArray[np.float64]:
+    """Return what each label's Dice gains if it loses its smaller components.
+
+    The first entry is for the whole foreground's smaller components: the least gain of any label.
     """
-
-    def dice_with(whole: list[int]) -> NDArray[np.float64]:
-        own = LabelMap(mask.codes.copy(), mask.table)
-        for label in whole:
-            own.keep_largest_part(label)
-        both, sizes = scores.overlaps(own, truth)
-        return np.asarray(both / np.maximum(sizes, 1))
-
-    before = dice_with([])
-    gains = dice_with([label for label in labels if label]) - before
-    gains[0] = (dice_with([0]) - before)[1:].min() if 0 in labels else 0
+    before = _compute_dice(mask, truth, [])
+    labels = [label for label in candidates if label != _FOREGROUND]
+    gains = _compute_dice(mask, truth, labels) - before
+    gains[_FOREGROUND] = 0
+    if _FOREGROUND in candidates:
+        gains[_FOREGROUND] = (_compute_dice(mask, truth, [_FOREGROUND]) - before)[1:].min()
     return gains
 
 
-def decided(predictor: Predictor, data: Data, group: ProcessGroup) -> Predictor:
-    """Return the predictor with those labels. Every rank calls this."""
-    config, train, names = predictor.config, data.train, data.task.labels.names
-    is_chosen = config.largest_component or config.origins.get("largest_component") == "flags"
-    if not isinstance(train, SurveyedCases) or is_chosen or data.task.rules.is_literal:
-        return predictor
-    if not (labels := planning.find_single_part_labels(train.measures)):
-        return predictor
-    least = _LEAST_GAIN
+def find_whole_labels(predictor: Predictor, data: Data, group: ProcessGroup) -> tuple[int, ...]:
+    """Return the labels that should keep only their largest component. Every rank calls this.
+
+    Where there is nothing to decide, the predictor's labels are returned as they are.
+    """
+    config = predictor.config
+    train = data.train
+    user_has_chosen = config.largest_component or config.origins.get("largest_component") == "flags"
+    if not isinstance(train, SurveyedCases) or user_has_chosen or data.task.rules.is_literal:
+        return predictor.whole_labels
+    candidates = planning.find_single_part_labels(train.measures)
+    if not candidates:
+        return predictor.whole_labels
+    min_gain = _MIN_MEAN_GAIN
     if planning.are_scribbles(train.measures):
-        # Stray parts are many and seldom meet a scribble, so it is enough to do no harm.
-        labels, least = [0, *labels], -_LARGEST_LOSS / 10
-    wanted = np.clip(
-        _VOXELS / np.median([np.prod(m.shape) for m in train.measures]), _FEWEST, _MOST
-    )
-    tried = train.cases[:: max(1, round(len(train) / wanted))]
-    gains = np.zeros((len(tried), len(names)))
-    for item in range(group.rank, len(tried), group.size):
+        candidates = [_FOREGROUND, *candidates]
+        min_gain = _MIN_MEAN_GAIN_ON_SCRIBBLES
+
+    median_voxels = np.median([np.prod(case.shape) for case in train.measures])
+    case_count = np.clip(_TOTAL_VOXELS / median_voxels, _MIN_CASES, _MAX_CASES)
+    trial_cases = train.cases[:: max(1, round(len(train) / case_count))]
+    names = data.task.labels.names
+    gains = np.zeros((len(trial_cases), len(names)))
+    for index in range(group.rank, len(trial_cases), group.size):
         with watchdog.suspend_timeout():
-            scan, truth = cases.read_case(data.task, tried[item])
+            scan, truth = cases.read_case(data.task, trial_cases[index])
         mask = predictor.segment(scan, data.task.modalities).mask
         with watchdog.suspend_timeout():
-            gains[item] = _gains(mask, truth, labels)
+            gains[index] = _measure_gains(mask, truth, candidates)
     gains = group.all_reduce_sum(gains)
-    helps = (gains.mean(0) > least) & (gains.min(0) > -_LARGEST_LOSS)
-    chosen = tuple(label for label in labels if helps[label])
-    if text := ", ".join(names[label] if label else "the foreground" for label in chosen):
+
+    is_better = (gains.mean(0) > min_gain) & (gains.min(0) > -_MAX_CASE_LOSS)
+    chosen = tuple(label for label in candidates if is_better[label])
+    if chosen:
+        text = ", ".join(names[label] if label else "the foreground" for label in chosen)
         group.info(f"Only the largest part is kept of {text}: the training cases bear that out.")
-    return replace(predictor, config=replace(config, whole_labels=chosen or None))
+    return chosen

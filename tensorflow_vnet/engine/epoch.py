@@ -12,69 +12,84 @@ from common.run.recalibration import average_statistics
 from common.run.steps import Steps
 from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.engine.checkpointing import State
-from tensorflow_vnet.engine.optimizers import learning_rate
+from tensorflow_vnet.engine.optimizers import compute_learning_rate
 
 
 def train_one_epoch(state: State, steps: Steps, save: Callable[[], None]) -> dict[str, float]:
-    """Do the steps that are left of the epoch; return the mean loss of all, and the speed."""
-    config, group, count = state.step.config, state.step.group, state.steps_per_epoch
-    epoch, pending, losses = state.progress.next_epoch, list[Any](), list[float]()
-    batches = steps.time_batches(state.batches(epoch, state.progress.step))
-    if own := steps.restore_replica_state():
-        _set_statistics(state, own["statistics"])
-        losses = own["losses"].tolist()
-    for step, batch in zip(
-        steps.begin(count, config.batch_size * group.size), batches, strict=True
-    ):
-        number = epoch * count + step
-        rate = learning_rate(config, number, config.epochs * count)
-        pending.append(state.step(*batch, rate))
-        is_logged, is_due = number % config.log_every == 0, steps.end(pending[-1], rate)
-        # Reading a loss waits for the GPU, so it is put off until it is needed.
-        if is_logged or is_due or step + 1 == count or group.device == "cpu":
-            losses += [_checked(state, float(loss), number) for loss in pending]
-            pending.clear()
+    """Do the steps that are left of the epoch; return the mean loss of all, and the speed.
+
+    `steps` times the steps and says when a checkpoint is due, which `save` then writes.
+    """
+    config = state.config
+    epoch = state.progress.next_epoch
+    step_count = state.steps_per_epoch
+    losses: list[float] = []
+    unread_losses: list[tf.Tensor] = []  # reading one waits for the GPU, so that is put off
+    batches = steps.time_batches(state.load_batches(epoch, state.progress.step))
+    if saved := steps.restore_replica_state():
+        _set_statistics(state, saved["statistics"])
+        losses = saved["losses"].tolist()
+
+    remaining_steps = steps.begin(step_count, config.batch_size * state.group.size)
+    for step, (volumes, masks) in zip(remaining_steps, batches, strict=True):
+        global_step = epoch * step_count + step
+        rate = compute_learning_rate(config, global_step, config.epochs * step_count)
+        loss = state.step(volumes, masks, rate)
+        unread_losses.append(loss)
+        is_save_due = steps.end(loss, rate)
+        is_log_due = global_step % config.log_every == 0
+        is_last = step + 1 == step_count
+        if is_log_due or is_save_due or is_last or state.group.device == "cpu":
+            losses += [_read_loss(state, unread, global_step) for unread in unread_losses]
+            unread_losses.clear()
             steps.log.advance(0, losses[-1])
-        if is_logged:
-            steps.log.record([number], {"total_loss": str(losses[-1])})
+        if is_log_due:
+            steps.log.record([global_step], {"total_loss": str(losses[-1])})
         watchdog.heartbeat()
-        if is_due:
-            steps.save({"statistics": _statistics(state), "losses": losses}, save)
-    if not np.isfinite(losses).any():
+        if is_save_due:
+            steps.save({"statistics": _get_statistics(state), "losses": losses}, save)
+
+    finite_losses = [value for value in losses if np.isfinite(value)]
+    if not finite_losses:
         raise RunError("the loss was not finite for a whole epoch. Leave out --amp.")
-    loss = float(np.mean([loss for loss in losses if np.isfinite(loss)]))
-    return {"loss": loss, "ips": steps.speed()}
+    return {"loss": float(np.mean(finite_losses)), "ips": steps.speed()}
 
 
-def _statistics(state: State) -> Any:
-    return np.concatenate([np.zeros(0, np.float32), *(v.numpy() for v in state.statistics)])
+def _read_loss(state: State, loss: tf.Tensor, global_step: int) -> float:
+    """Return a loss as a number. Only under --amp, which skips such steps, may it overflow."""
+    value = float(loss)
+    if not np.isfinite(value) and not state.config.use_amp:
+        raise RunError(
+            f"the loss is not finite by step {global_step}; earlier checkpoints are kept. "
+            "Start a run with a lower --base-lr."
+        )
+    return value
 
 
-def _set_statistics(state: State, values: Any) -> None:
+def _get_statistics(state: State) -> Any:
+    """Return all of batch normalisation's moving means and variances as one vector."""
+    return np.concatenate([variable.numpy() for variable in state.statistics])
+
+
+def _set_statistics(state: State, vector: Any) -> None:
+    """Assign a vector that is laid out as that of `_get_statistics`."""
+    start = 0
     for variable in state.statistics:
-        own, values = np.split(values, [variable.shape[0]])
-        variable.assign(own.astype(np.float32))
+        end = start + variable.shape[0]
+        variable.assign(vector[start:end].astype(np.float32))
+        start = end
 
 
 def recalibrate(state: State, epoch: int) -> None:
-    """Give BN the statistics of the current weights on an epoch's batches, in float32."""
-    config, group = state.step.config, state.step.group
+    """Measure batch normalisation's statistics anew on an epoch's batches, in float32."""
 
-    def from_zero(batch: cases.Batch) -> Any:
+    def measure_from_zero(batch: cases.Batch) -> Any:
         for variable in state.statistics:
             variable.assign(tf.zeros_like(variable))
-        state.step.network(tf.constant(batch[0]), training=True)
-        return _statistics(state)
+        volumes, _ = batch
+        state.step.network(tf.constant(volumes), training=True)
+        return _get_statistics(state)
 
-    _set_statistics(
-        state, average_statistics(state.batches(epoch), from_zero, config.bn_decay, group)
-    )
-
-
-def _checked(state: State, loss: float, number: int) -> float:
-    if not (np.isfinite(loss) or state.step.config.use_amp):
-        raise RunError(
-            f"the loss is not finite by step {number}; earlier checkpoints are kept. "
-            "Start a run with a lower --base-lr."
-        )
-    return loss
+    batches = state.load_batches(epoch)
+    means = average_statistics(batches, measure_from_zero, state.config.bn_decay, state.group)
+    _set_statistics(state, means)

@@ -1,7 +1,7 @@
 """Evaluating a network on the validation cases, each exactly once."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,70 +21,99 @@ from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling import losses
 
-# A case's index, its predicted and true masks, and its loss and soft Dice if it has them.
-Scored = tuple[int, LabelMap, LabelMap, tuple[float, NDArray[Any]] | None]
+# The reference's names of the settings that have another name here.
+_REFERENCE_NAMES = {
+    "out": "model_dir",
+    "data": "data_dir",
+    "report_file": "log_dir",
+    "epochs": "train_epochs",
+}
 
 
-def _on_grid(predictor: Predictor, group: ProcessGroup, val: Cases) -> Iterator[Scored]:
+class _CaseResult(NamedTuple):
+    item: int  # the case's index in the validation split
+    predicted: LabelMap
+    truth: LabelMap
+    # Only a network that sees the whole scan at once has these two.
+    loss: float = np.nan
+    soft_dice: NDArray[Any] | None = None
+
+
+def is_due(config: Config, epoch: int) -> bool:
+    """Whether a training evaluates after this epoch, which counts from 0."""
+    return (epoch + 1) % config.eval_interval == 0 or epoch + 1 == config.epochs
+
+
+def _predict_on_grid(
+    predictor: Predictor, group: ProcessGroup, val: Cases
+) -> Iterator[_CaseResult]:
+    """Yield the results of this rank's cases, each of which fits the network's grid whole."""
     config = predictor.config
     for batch in order.evaluation_batches(len(val), config.batch_size, group.rank, group.size):
-        items = [one.item for one in batch]
-        logits, chances = predictor(val.scans[items])
+        items = [sample.item for sample in batch]
+        logits, probabilities = predictor(val.scans[items])
         masks = np.stack([val.targets.codes(item, val.masks[item]) for item in items])
-        soft = np.asarray(losses.soft_dice(logits, masks, val.targets.table), np.float64)
+        soft_dice = np.asarray(losses.soft_dice(logits, masks, val.targets.table), np.float64)
         loss = np.asarray(losses.case_losses(config.loss, logits, masks, val.targets.table))
         for row, item in enumerate(items):
             truth = val.original_masks[item].unpack()
-            mask = predictor.from_grid(chances[row], truth.codes.shape).mask
-            yield item, mask, truth, (loss[row], soft[row])
+            predicted = predictor.from_grid(probabilities[row], truth.codes.shape).mask
+            yield _CaseResult(item, predicted, truth, loss[row], soft_dice[row])
 
 
-def _by_windows(
-    predictor: Predictor, group: ProcessGroup, found: Task, val: Split
-) -> Iterator[Scored]:
-    def scored(item: int) -> Scored:
+def _predict_by_windows(
+    predictor: Predictor, group: ProcessGroup, task: Task, val: Split
+) -> Iterator[_CaseResult]:
+    """Return the results of this rank's cases, from sliding windows, with one scan in memory."""
+
+    def predict(item: int) -> _CaseResult:
         with watchdog.suspend_timeout():
-            scan, truth = cases.read_case(found, val.cases[item])
-        return item, predictor.segment(scan, found.modalities).mask, truth, None
+            scan, truth = cases.read_case(task, val.cases[item])
+        return _CaseResult(item, predictor.segment(scan, task.modalities).mask, truth)
 
-    return map(scored, range(group.rank, len(val), group.size))
+    return map(predict, range(group.rank, len(val), group.size))
 
 
 def evaluate(
     predictor: Predictor,
     group: ProcessGroup,
-    found: Task,
+    task: Task,
     val: Split,
     log: Log,
+    *,
     with_surfaces: bool = False,
 ) -> SegmentationMetrics:
-    meter = SegmentationMetrics(len(val), found.labels.names)
+    """Return the scores of all cases, which the ranks share out. Every rank calls this.
+
+    `with_surfaces` adds the slower surface scores, and keeps this rank's masks for the report.
+    """
+    meter = SegmentationMetrics(len(val), task.labels.names)
     tolerance = predictor.config.surface_tolerance
     if isinstance(val, Cases):
-        results = _on_grid(predictor, group, val)
+        results = _predict_on_grid(predictor, group, val)
     else:
-        results = _by_windows(predictor, group, found, val)
+        results = _predict_by_windows(predictor, group, task, val)
     with log.progress("evaluating", len(val)):
-        for item, mask, truth, soft in results:
-            if soft:
-                meter.add(item, *soft, scores.overlaps(mask, truth))
+        for item, predicted, truth, loss, soft_dice in results:
+            overlaps = scores.count_overlaps(predicted, truth)
+            if soft_dice is None:
+                meter.add_mask(item, overlaps)
             else:
-                meter.add_mask(item, scores.overlaps(mask, truth))
+                meter.add(item, loss, soft_dice, overlaps)
             if with_surfaces:
                 spacing = val.profiles[item].spacing
-                meter.surfaces[item] = surfaces.by_label(mask, truth, spacing, tolerance)
-                meter.packed_masks[item] = mask.pack()
+                meter.surfaces[item] = surfaces.score_labels(predicted, truth, spacing, tolerance)
+                meter.packed_masks[item] = predicted.pack()
             log.advance(group.size)
             watchdog.heartbeat()
-    meter.table, meter.surfaces = map(group.all_reduce_sum, (meter.table, meter.surfaces))
+    meter.table = group.all_reduce_sum(meter.table)
+    meter.surfaces = group.all_reduce_sum(meter.surfaces)
     return meter
 
 
 def log_settings(log: Log, config: Config) -> None:
     """Log each setting, with the reference's names beside ours. Only main.py prints them."""
     values = settings.to_dict(config)
-    renamed = {"out": "model_dir", "data": "data_dir", "report_file": "log_dir"}
-    renamed["epochs"] = "train_epochs"
-    values |= {theirs: values[ours] for ours, theirs in renamed.items()}
+    values |= {reference: values[name] for name, reference in _REFERENCE_NAMES.items()}
     for name, value in values.items():
         log.record("PARAMETER", {name: value}, line=None if config.exec_mode else "")

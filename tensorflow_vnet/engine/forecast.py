@@ -7,44 +7,55 @@ import numpy as np
 
 from common import watchdog
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
+from tensorflow_vnet.engine import evaluation
 from tensorflow_vnet.engine.checkpointing import State
 from tensorflow_vnet.imaging import resampling, windows
 from tensorflow_vnet.imaging.files import profiles, volumes
 
-_WARM_UP, _TIMED = 2, 6
-_FORWARD = 1 / 3  # of a step
+_WARM_UP_STEPS = 2
+_TIMED_STEPS = 6
+_FORWARD_SHARE = 1 / 3  # of a training step's time
 
 
-def _step_seconds(state: State) -> float:
-    step, ends = state.step, []
+def _time_one_step(state: State) -> float:
+    """Return the median seconds of a few training steps, and then undo those steps."""
+    step = state.step
     variables = [*step.network.variables, *step.optimizer.variables, *step.loss_scale.variables]
-    before = [variable.numpy() for variable in variables]
-    endless = itertools.chain.from_iterable(map(state.batches, itertools.count()))
-    for batch in itertools.islice(endless, _WARM_UP + _TIMED):
-        float(step(*batch, 0.0))
-        ends.append(time.perf_counter())
+    values_before = [variable.numpy() for variable in variables]
+    batches = itertools.chain.from_iterable(map(state.load_batches, itertools.count()))
+    end_times = []
+    for scans, masks in itertools.islice(batches, _WARM_UP_STEPS + _TIMED_STEPS):
+        float(step(scans, masks, rate=0.0))  # reading the loss waits for the device
+        end_times.append(time.perf_counter())
         watchdog.heartbeat()
-    for variable, value in zip(variables, before, strict=True):
+    for variable, value in zip(variables, values_before, strict=True):
         variable.assign(value)
-    return float(np.median(np.diff(ends[_WARM_UP - 1 :])))
+    return float(np.median(np.diff(end_times[_WARM_UP_STEPS - 1 :])))
 
 
-def _windows(state: State) -> int:
-    config, val, total = state.step.config, state.data.val, 0
-    assert isinstance(val, SurveyedCases)
-    for one in val.measures:
-        axes = volumes.slice_axis(one.spacing), config.slice_axis
-        shape, spacing = (profiles.swap_axes(values, *axes) for values in (one.shape, one.spacing))
+def _count_windows(state: State) -> int:
+    """Return how many sliding windows one evaluation of the validation split takes at most."""
+    config = state.config
+    assert isinstance(state.data.val, SurveyedCases)
+    total = 0
+    for case in state.data.val.measures:
+        # A scan is turned so that its thick slices lie along the same axis as the plan's.
+        axes = volumes.slice_axis(case.spacing), config.slice_axis
+        shape = profiles.swap_axes(case.shape, *axes)
+        spacing = profiles.swap_axes(case.spacing, *axes)
         total += windows.count(resampling.planned_shape(config, shape, spacing), config.input_shape)
-    return total * (1 + config.mirror)
+    return 2 * total if config.mirror else total
 
 
 def describe(state: State) -> str:
-    config, epochs = state.step.config, range(state.progress.next_epoch, state.step.config.epochs)
-    evaluations = sum((e + 1) % config.eval_interval == 0 or e == epochs[-1] for e in epochs)
-    steps, seconds = len(epochs) * state.steps_per_epoch, _step_seconds(state)
-    batches = evaluations * _windows(state) / (config.batch_size * state.step.group.size)
-    minutes = (steps + batches * _FORWARD) * seconds / 60
+    """Return a line with the expected time of the remaining epochs and their evaluations."""
+    config = state.config
+    epochs = range(state.progress.next_epoch, config.epochs)
+    evaluations = len([epoch for epoch in epochs if evaluation.is_due(config, epoch)])
+    steps = len(epochs) * state.steps_per_epoch
+    seconds = _time_one_step(state)
+    forward_passes = evaluations * _count_windows(state) / (config.batch_size * state.group.size)
+    minutes = (steps + forward_passes * _FORWARD_SHARE) * seconds / 60
     return (
         f"Expected time: {max(1, round(minutes))} min, for {steps:,} steps of {seconds:.2f} s and "
         "the evaluations. --budget scales the steps."

@@ -7,8 +7,17 @@ import tensorflow as tf
 
 from tensorflow_vnet.config import Config
 
+_ADAM_BETA1 = 0.9
+_ADAM_BETA2 = 0.999
+_MUON_MOMENTUM = 0.95
+_ADAM_UPDATE_RMS = 0.2  # the usual size of an AdamW update's entries, at a rate of 1
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Muon's published ones
+_MIN_HIDDEN_CHANNELS = 8
 
-def _slots(variables: Sequence[tf.Variable], value: float) -> list[tf.Variable]:
+
+def _create_slots(variables: Sequence[tf.Variable], value: float) -> list[tf.Variable]:
+    """Return a variable filled with `value` for each variable, to hold an optimiser's state."""
     return [tf.Variable(tf.fill(v.shape, value), trainable=False) for v in variables]
 
 
@@ -18,8 +27,9 @@ class CentredRMSProp(tf.Module):
     def __init__(self, config: Config, variables: Sequence[tf.Variable]) -> None:
         super().__init__()
         self.momentum = config.momentum
-        self.mean, self.mean_square = _slots(variables, 0.0), _slots(variables, 1.0)
-        self.velocity = _slots(variables, 0.0)
+        self.mean = _create_slots(variables, 0.0)
+        self.mean_square = _create_slots(variables, 1.0)
+        self.velocity = _create_slots(variables, 0.0)
 
     def apply(
         self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
@@ -39,17 +49,20 @@ class CentredRMSProp(tf.Module):
 
 
 class AdamW(tf.Module):
+    """Adam with decoupled weight decay, which applies to kernels only."""
+
     def __init__(self, config: Config, variables: Sequence[tf.Variable]) -> None:
         super().__init__()
         self.decay = config.weight_decay
-        self.mean, self.mean_square = _slots(variables, 0.0), _slots(variables, 0.0)
+        self.mean = _create_slots(variables, 0.0)
+        self.mean_square = _create_slots(variables, 0.0)
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def apply(
         self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
     ) -> None:
         updates = tf.cast(self.updates.assign_add(1), tf.float32)
-        powers = {"beta1_power": 0.9**updates, "beta2_power": 0.999**updates}
+        powers = {"beta1_power": _ADAM_BETA1**updates, "beta2_power": _ADAM_BETA2**updates}
         for index, (variable, gradient) in enumerate(zip(variables, gradients, strict=True)):
             if self.decay and variable.shape.rank > 1:
                 variable.assign(variable * (1 - rate * self.decay))
@@ -58,28 +71,30 @@ class AdamW(tf.Module):
                 m=self.mean[index].handle,
                 v=self.mean_square[index].handle,
                 lr=rate,
-                beta1=0.9,
-                beta2=0.999,
+                beta1=_ADAM_BETA1,
+                beta2=_ADAM_BETA2,
                 epsilon=1e-8,
                 grad=gradient,
                 **powers,
             )
 
 
-def _orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+def _orthogonalise(matrix: tf.Tensor) -> tf.Tensor:
     """Bring all singular values near 1, by five Newton-Schulz steps."""
     is_wide = matrix.shape[0] < matrix.shape[1]
     x = tf.transpose(matrix) if is_wide else matrix
     x /= tf.norm(x) + 1e-12
-    for _ in range(5):
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = tf.matmul(x, x, transpose_a=True)
-        x @= 3.4445 * tf.eye(x.shape[1]) - 4.775 * gram + 2.0315 * (gram @ gram)
+        x @= a * tf.eye(x.shape[1]) + b * gram + c * (gram @ gram)
     return tf.transpose(x) if is_wide else x
 
 
 def _is_hidden_kernel(variable: tf.Variable) -> bool:
+    """Whether it is a 3-D kernel above 1 x 1 x 1, with many input and output channels."""
     shape = variable.shape.as_list()
-    return len(shape) == 5 and math.prod(shape[:3]) > 1 and min(shape[3:]) >= 8
+    return len(shape) == 5 and math.prod(shape[:3]) > 1 and min(shape[3:]) >= _MIN_HIDDEN_CHANNELS
 
 
 class Muon(tf.Module):
@@ -91,7 +106,7 @@ class Muon(tf.Module):
     def __init__(self, config: Config, variables: Sequence[tf.Variable]) -> None:
         super().__init__()
         self.decay = config.weight_decay
-        self.velocity = _slots([v for v in variables if _is_hidden_kernel(v)], 0.0)
+        self.velocity = _create_slots([v for v in variables if _is_hidden_kernel(v)], 0.0)
         self.rest = AdamW(config, [v for v in variables if not _is_hidden_kernel(v)])
 
     def apply(
@@ -102,10 +117,11 @@ class Muon(tf.Module):
         self.rest.apply([v for v, _ in rest], [g for _, g in rest], rate)
         kernels = [pair for pair in pairs if _is_hidden_kernel(pair[0])]
         for (kernel, gradient), velocity in zip(kernels, self.velocity, strict=True):
-            ahead = gradient + 0.95 * velocity.assign(0.95 * velocity + gradient)
+            new_velocity = velocity.assign(_MUON_MOMENTUM * velocity + gradient)
+            ahead = gradient + _MUON_MOMENTUM * new_velocity
             matrix = tf.reshape(ahead, [-1, kernel.shape[-1]])
-            size = rate * 0.2 * math.sqrt(max(matrix.shape))
-            update = tf.reshape(_orthogonalised(matrix), kernel.shape)
+            size = rate * _ADAM_UPDATE_RMS * math.sqrt(max(matrix.shape))
+            update = tf.reshape(_orthogonalise(matrix), kernel.shape)
             kernel.assign(kernel * (1 - rate * self.decay) - size * update)
 
 
@@ -116,7 +132,10 @@ OPTIMIZERS: dict[str, type[CentredRMSProp | AdamW | Muon]] = {
 }
 
 
-def learning_rate(config: Config, step: int, total_steps: int) -> float:
-    rise = min(1.0, (step + 1) / max(config.lr_warmup_steps, 1))
-    fall = (1 + math.cos(math.pi * step / total_steps)) / 2 if config.schedule == "cosine" else 1
-    return config.base_lr * rise * fall
+def compute_learning_rate(config: Config, step: int, total_steps: int) -> float:
+    """Return a step's rate: a linear warm-up, times a cosine if that is the schedule."""
+    warm_up = min(1.0, (step + 1) / max(config.lr_warmup_steps, 1))
+    rate = config.base_lr * warm_up
+    if config.schedule == "cosine":
+        rate *= (1 + math.cos(math.pi * step / total_steps)) / 2
+    return rate

@@ -15,18 +15,33 @@ LEGEND = (
 )
 
 
-def overlaps(predicted: LabelMap, truth: LabelMap) -> NDArray[Any]:
-    """For each label, where it is known: twice the voxels in both masks, and the masks' sizes."""
-    is_used, codes = (predicted.codes > 0) | (truth.codes > 0), len(truth.table)
-    joint = predicted.codes[is_used].astype(np.int32) * codes + truth.codes[is_used]
-    pairs, counts = np.unique(joint, return_counts=True)
-    pairs, counts = np.append(pairs, 0), np.append(counts, is_used.size - len(joint))
-    ours, theirs = predicted.table[pairs // codes] == INSIDE, truth.table[pairs % codes]
-    sizes = counts @ (ours & (theirs != UNKNOWN)) + counts @ (theirs == INSIDE)
-    return np.stack([2 * counts @ (ours & (theirs == INSIDE)), sizes])
+# The rows of a case in `SegmentationMetrics.table`.
+_TIMES_SCORED, _LOSS, _SOFT_DICE, _TWICE_INTERSECTION, _SIZES = _ROWS = range(5)
 
 
-def _mean(values: NDArray[np.float64]) -> float:
+def count_overlaps(predicted: LabelMap, truth: LabelMap) -> NDArray[Any]:
+    """Return the numerator and the denominator of each label's Dice, where the label is known.
+
+    These are twice the voxels in both masks, and the sum of the masks' sizes. A voxel's code is a
+    row of its mask's table, so it is enough to count how often each pair of codes occurs.
+    """
+    true_code_count = len(truth.table)
+    is_nonzero = (predicted.codes > 0) | (truth.codes > 0)
+    predicted_codes = predicted.codes[is_nonzero].astype(np.int32)
+    voxel_pairs = predicted_codes * true_code_count + truth.codes[is_nonzero]
+    pairs, counts = np.unique(voxel_pairs, return_counts=True)
+    # Most voxels have code 0 in both masks. They are counted without being sorted.
+    pairs = np.append(pairs, 0)
+    counts = np.append(counts, is_nonzero.size - len(voxel_pairs))
+
+    is_predicted = predicted.table[pairs // true_code_count] == INSIDE  # by pair and label
+    true_states = truth.table[pairs % true_code_count]
+    is_true = true_states == INSIDE
+    sizes = counts @ (is_predicted & (true_states != UNKNOWN)) + counts @ is_true
+    return np.stack([2 * counts @ (is_predicted & is_true), sizes])
+
+
+def _average_finite(values: NDArray[np.float64]) -> float:
     """Return the mean of the finite values."""
     known = values[np.isfinite(values)]
     return float(known.mean()) if len(known) else np.nan
@@ -37,69 +52,73 @@ class SegmentationMetrics:
 
     def __init__(self, cases: int, labels: Sequence[str]) -> None:
         self.labels = list(labels)
-        # For each label: times seen, loss, soft Dice, and the two results of `overlaps`.
-        self.table = np.zeros((cases, 5, len(labels)))
+        self.table = np.zeros((cases, len(_ROWS), len(labels)))
         self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
         self.packed_masks: dict[int, PackedMap] = {}  # this rank's predictions, for the report
 
     def add(self, item: int, loss: float, soft: NDArray[Any], overlap: NDArray[Any]) -> None:
+        """Record a case's loss, its soft Dice by label, and the result of `count_overlaps`."""
         self.table[item] += [np.ones_like(soft), np.full_like(soft, loss), soft, *overlap]
 
     def add_mask(self, item: int, overlap: NDArray[Any]) -> None:
         """For a mask with no one grid of probabilities behind it, and so no loss or soft Dice."""
         self.add(item, np.nan, np.full(len(self.labels), np.nan), overlap)
 
-    def _means(self, by_case: NDArray[np.float64]) -> dict[str, float]:
-        means = zip(self.labels[1:], map(_mean, by_case.T), strict=True)
+    def _average_by_label(self, by_case: NDArray[np.float64]) -> dict[str, float]:
+        """Return each foreground label's mean over the cases, if it has a score in any."""
+        means = zip(self.labels[1:], map(_average_finite, by_case.T), strict=True)
         return {label: mean for label, mean in means if not np.isnan(mean)}
 
     def surface_scores(self) -> dict[str, dict[str, float]]:
-        """Means by label. HD95 leaves out the `unmatched` cases, where one mask lacks it."""
-        unmatched = np.isinf(self.surfaces[..., 0]).sum(0).tolist()
+        """Return means by label. HD95 leaves out the `unmatched` cases, where one mask lacks it."""
+        hd95 = self.surfaces[..., surfaces.HD95]
+        unmatched = zip(self.labels[1:], np.isinf(hd95).sum(0).tolist(), strict=True)
         return {
-            "hd95_mm": self._means(self.surfaces[..., 0]),
-            "surface_dice": self._means(self.surfaces[..., 1]),
-            "unmatched": {n: c for n, c in zip(self.labels[1:], unmatched, strict=True) if c},
+            "hd95_mm": self._average_by_label(hd95),
+            "surface_dice": self._average_by_label(self.surfaces[..., surfaces.SURFACE_DICE]),
+            "unmatched": {label: count for label, count in unmatched if count},
         }
 
     @property
     def dice(self) -> NDArray[np.float64]:
         """By case and foreground label; NaN where neither mask has the label, or it is unknown."""
         with np.errstate(invalid="ignore"):
-            return np.asarray(self.table[:, 3, 1:] / self.table[:, 4, 1:])
+            return np.asarray(self.table[:, _TWICE_INTERSECTION, 1:] / self.table[:, _SIZES, 1:])
 
     @property
     def case_dice(self) -> NDArray[np.float64]:
         """Each case's mean Dice, which is 1 where both masks are empty."""
-        return np.nan_to_num([_mean(row) for row in self.dice], nan=1.0)
+        return np.nan_to_num([_average_finite(row) for row in self.dice], nan=1.0)
 
     def scores(self) -> dict[str, Any]:
-        assert (self.table[:, 0] == 1).all(), "each case must be scored exactly once"
-        hard = self._means(self.dice)
-        means = {
-            **({"mean_dice": float(np.mean(list(hard.values())))} if hard else {}),
-            "dice": hard,
-        }
-        if np.isnan(self.table[:, 1]).all():
-            return means
-        soft = zip(self.labels, map(_mean, self.table[:, 2].T), strict=True)
-        return means | {
-            "soft_dice": {label: mean for label, mean in soft if not np.isnan(mean)},
-            "loss": float(self.table[:, 1, 0].mean()),
-        }
+        """Return the means over the cases: Dice, and the soft Dice and loss if there are such."""
+        assert (self.table[:, _TIMES_SCORED] == 1).all(), "each case must be scored exactly once"
+        dice = self._average_by_label(self.dice)
+        means: dict[str, Any] = {}
+        if dice:
+            means["mean_dice"] = float(np.mean(list(dice.values())))
+        means["dice"] = dice
+        if not np.isnan(self.table[:, _LOSS]).all():
+            soft = zip(self.labels, map(_average_finite, self.table[:, _SOFT_DICE].T), strict=True)
+            means["soft_dice"] = {label: mean for label, mean in soft if not np.isnan(mean)}
+            means["loss"] = float(self.table[:, _LOSS, 0].mean())
+        return means
 
 
-def reference_record(scores: dict[str, Any]) -> dict[str, str]:
-    """The reference's keys, which are the soft Dice, then the hard one. Its values are text."""
-    kinds = {"soft_dice": "dice", "dice": "hard_dice"}
-    return {
-        f"{label.lower().replace(' ', '_')}_{suffix}": str(value)
-        for kind, suffix in kinds.items()
-        for label, value in scores.get(kind, {}).items()
-    }
+def format_as_reference(scores: dict[str, Any]) -> dict[str, str]:
+    """Return a log record in the reference's form, where LABEL_dice is the soft Dice, as text."""
+    record = {}
+    for name, suffix in (("soft_dice", "dice"), ("dice", "hard_dice")):
+        for label, value in scores.get(name, {}).items():
+            record[f"{label.lower().replace(' ', '_')}_{suffix}"] = str(value)
+    return record
 
 
-def named(scores: dict[str, Any], *, are_scribbles: bool) -> dict[str, Any]:
-    """The Dice of scribbled voxels is far above that of whole masks, so it has another name."""
-    prefix = "scribble_" if are_scribbles else ""
-    return {name.replace("dice", f"{prefix}dice"): value for name, value in scores.items()}
+def rename_for_scribbles(scores: dict[str, Any], *, are_scribbles: bool) -> dict[str, Any]:
+    """Return the scores, with "scribble_dice" for "dice" if the true masks are scribbles.
+
+    The Dice of scribbled voxels is far above that of whole masks, and must not be taken for it.
+    """
+    if not are_scribbles:
+        return dict(scores)
+    return {name.replace("dice", "scribble_dice"): value for name, value in scores.items()}

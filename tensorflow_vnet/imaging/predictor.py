@@ -31,6 +31,8 @@ class Predictor:
     config: Config
     labels: Labels
     networks: Sequence[Forward]  # those of an ensemble share the preprocessing in `config`
+    # The labels that keep only their largest connected component; 0 is the whole foreground.
+    whole_labels: tuple[int, ...] = ()
 
     def _compute_logits(self, volumes: Floats) -> Floats:
         """Return the mean of the networks' logits for a batch."""
@@ -91,7 +93,7 @@ class Predictor:
         with watchdog.suspend_timeout():
             if self.config.largest_component:
                 mask.keep_largest_part()
-            for label in self.config.whole_labels or ():
+            for label in self.whole_labels:
                 mask.keep_largest_part(label)
         return np.asarray((mask.sizes() + 1) / (sizes_before + 1))  # 1 for an absent label
 

@@ -125,6 +125,6 @@ class VNet(tf.Module):
         return tf.cast(self.output(self.last(x, training)), tf.float32)
 
 
-def weights_of(network: tf.Module) -> dict[str, NDArray[Any]]:
+def get_weights(network: tf.Module) -> dict[str, NDArray[Any]]:
     """Return the weights by their index in tf.Module's order, which follows attribute names."""
     return {f"{index:04}": variable.numpy() for index, variable in enumerate(network.variables)}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from common import checkpoints
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.deploy import inference, weight_loader
+from tensorflow_vnet.deploy import inference, stored_settings, weight_loader
 from tensorflow_vnet.modeling.vnet import VNet
 from tests.contract.driver import ROOT, contents, summary
 
@@ -51,7 +51,7 @@ def test_the_network_is_read_from_the_variables_shapes(run, task_folder, tmp_pat
     config = Config(checkpoint=tmp_path / "old")
     source = weight_loader.load(config, print)
     volumes = tf.constant(random.standard_normal((1, 8, 8, 8, 1), np.float32))
-    loaded = inference.network_of(source.configure(config), source)
+    loaded = inference.load_network(stored_settings.adopt(config, source), source)
     np.testing.assert_array_equal(loaded(volumes), network(volumes))
     run("export --checkpoint old/model.ckpt-100 --to savedmodel --out new")
     assert "dice.ball" in run(f"eval --checkpoint new/export --data {task_folder}")

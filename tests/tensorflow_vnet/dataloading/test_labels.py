@@ -82,10 +82,10 @@ def test_a_missing_file_is_not_scored_and_an_empty_one_is(tmp_path):
         and "Eye in 1" in discovery.describe_labels(found)[0]
     )
     predicted = indexed(eye + 2 * cord, 3)
-    assert scores.overlaps(predicted, undrawn)[:, 1].tolist() == [0, 0]
-    assert scores.overlaps(predicted, absent)[:, 1].tolist() == [0, eye.sum()]
+    assert scores.count_overlaps(predicted, undrawn)[:, 1].tolist() == [0, 0]
+    assert scores.count_overlaps(predicted, absent)[:, 1].tolist() == [0, eye.sum()]
     np.testing.assert_equal(
-        surfaces.by_label(predicted, undrawn, (10, 10, 10), 2),
+        surfaces.score_labels(predicted, undrawn, (10, 10, 10), 2),
         [[np.nan, np.nan, np.nan, eye.sum()], [0, 1, cord.sum(), cord.sum()]],
     )
 
@@ -100,7 +100,7 @@ def test_ignored_voxels_are_neither_scored_nor_sampled(tmp_path, is_scribbled):
     found, mask = nnunet_case(tmp_path, values, {"background": 0, "organ": 1, "ignore": 2})
     assert found.labels.names == ("background", "organ")
     assert (
-        scores.overlaps(indexed(values > 0, 2), mask)[:, 1].tolist()
+        scores.count_overlaps(indexed(values > 0, 2), mask)[:, 1].tolist()
         == [2 * (values == 1).sum()] * 2
     )
     prepared_cases.write_case(
@@ -190,5 +190,8 @@ def test_roughness_is_the_chance_that_like_neighbours_differ():
 
 def test_the_dice_of_scribbled_voxels_has_a_name_of_its_own():
     found = {"mean_dice": 0.98, "dice": {"organ": 0.98}}
-    assert list(scores.named(found, are_scribbles=True)) == ["mean_scribble_dice", "scribble_dice"]
-    assert scores.named(found, are_scribbles=False) == found
+    assert list(scores.rename_for_scribbles(found, are_scribbles=True)) == [
+        "mean_scribble_dice",
+        "scribble_dice",
+    ]
+    assert scores.rename_for_scribbles(found, are_scribbles=False) == found

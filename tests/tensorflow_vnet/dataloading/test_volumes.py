@@ -124,7 +124,7 @@ def test_a_label_in_neither_mask_is_left_out_and_a_false_one_scores_zero():
     meter = scores.SegmentationMetrics(3, ["background", "a", "b", "never"])
     masks = [([1, 1, 0, 2], [1, 0, 0, 2]), ([0] * 4, [0] * 4), ([2, 1, 0, 0], [0, 1, 0, 0])]
     for item, pair in enumerate(masks):
-        meter.add(item, 0.0, np.zeros(4), scores.overlaps(*(indexed(one, 4) for one in pair)))
+        meter.add(item, 0.0, np.zeros(4), scores.count_overlaps(*(indexed(one, 4) for one in pair)))
     assert meter.scores()["dice"] == pytest.approx({"a": (2 / 3 + 1) / 2, "b": 0.5})
 
 

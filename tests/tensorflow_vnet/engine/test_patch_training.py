@@ -97,14 +97,14 @@ def test_surface_scores_are_those_of_deepminds_library(spacing):
         surface_distance.compute_surface_dice_at_tolerance(theirs, 2.0),
         *(mask.sum() * np.prod(spacing) / 1000 for mask in (truth, predicted)),
     ]
-    found = surfaces.by_label(indexed(predicted, 2), indexed(truth, 2), spacing, 2.0)
+    found = surfaces.score_labels(indexed(predicted, 2), indexed(truth, 2), spacing, 2.0)
     np.testing.assert_allclose(found, [expected], rtol=1e-5)
 
 
 def test_a_label_that_a_mask_lacks():
     truth, predicted = indexed([[[1, 1, 0, 0]]], 4), indexed([[[0, 0, 2, 0]]], 4)
     expected = [[np.inf, 0, 2, 0], [np.inf, 0, 0, 1], [np.nan, np.nan, 0, 0]]
-    np.testing.assert_equal(surfaces.by_label(predicted, truth, (10, 10, 10), 2), expected)
+    np.testing.assert_equal(surfaces.score_labels(predicted, truth, (10, 10, 10), 2), expected)
 
 
 def test_windows_run_again_only_near_a_label_and_give_it_the_same_logits():

@@ -89,9 +89,9 @@ def test_adamw_decays_only_kernels(shape, decay):
 
 def test_the_rate_rises_then_falls():
     config = Config(base_lr=2.0, schedule="cosine", lr_warmup_steps=4)
-    rates = [optimizers.learning_rate(config, step, 100) for step in (0, 50, 100)]
+    rates = [optimizers.compute_learning_rate(config, step, 100) for step in (0, 50, 100)]
     assert rates == pytest.approx([0.5, 1, 0])
-    assert optimizers.learning_rate(Config(), 99, 100) == 1e-4
+    assert optimizers.compute_learning_rate(Config(), 99, 100) == 1e-4
 
 
 @pytest.mark.parametrize(("clipping", "norm"), [("global_norm", 1), ("none", 30)])

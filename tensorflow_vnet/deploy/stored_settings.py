@@ -1,0 +1,57 @@
+"""The settings that stored weights decide: their network and their preprocessing.
+
+This is the part of resolve.py that `Segmenter` needs too, so it imports no TensorFlow.
+"""
+
+from collections.abc import Sequence
+
+from common import settings
+from common.errors import UsageError
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.deploy.weight_loader import Weights, check_ensemble
+
+_READING_RULES = ("case_rules", "correct_ct")  # a new run reads its cases by today's
+
+
+def adopt(config: Config, source: Weights, *, for_training: bool = False) -> Config:
+    """Return `config` with the weights' settings, where the recipe and the flags leave them open.
+
+    A training on patches keeps the network, and plans the rest from its own data.
+    """
+    network = source.manifest.network
+    stored = {**network, **source.manifest.preprocessing}
+    config = settings.resolve(config, weights=settings.pick(stored, ["fit"]))
+    stored_fit = stored.get("fit", "resize")
+    if config.uses_patches != (stored_fit == "patch"):
+        raise UsageError(
+            f"{source.folder} has --fit {stored_fit}, and --fit {config.fit} "
+            "takes another network. Give other weights, or the recipe that made these."
+        )
+    plans_anew = for_training and config.uses_patches
+    names = list(config.stored_network)
+    if not plans_anew:
+        names += config.stored_preprocessing
+    if for_training:
+        names = [name for name in names if name not in _READING_RULES]
+    config = settings.resolve(config, weights=settings.pick(stored, names))
+    for name in config.stored_network:
+        if settings.to_json_value(getattr(config, name)) != network[name]:
+            raise UsageError(
+                f"{source.folder} has {settings.flag(name)} {network[name]}. "
+                "Pass that or leave the setting out, or give other weights."
+            )
+    if not plans_anew:
+        config.check_network()
+    return config
+
+
+def adopt_from_ensemble(config: Config, sources: Sequence[Weights]) -> Config:
+    """Return `config` with the first network's settings, if the other networks agree with them."""
+    configs = [adopt(config, source) for source in sources]
+    check_ensemble(sources, configs)
+    return configs[0]
+
+
+def force_network(config: Config, source: Weights) -> Config:
+    """Return `config` with the settings that build this network, whatever it had."""
+    return settings.overrule(config, weights=source.manifest.network)
