@@ -12,8 +12,8 @@ from tensorflow_vnet import cli
 from tensorflow_vnet.config import HIPPOCAMPUS
 
 
-def example_words(name: str, argv: Sequence[str]) -> list[str]:
-    """An example's flags as main.py's. Any other flag is passed on."""
+def translate_example(name: str, argv: Sequence[str]) -> list[str]:
+    """Return an example's flags as main.py's. Any other flag is passed on."""
     parser = argparse.ArgumentParser(
         description="Runs main.py, and passes on any other flag.", allow_abbrev=False
     )
@@ -49,8 +49,9 @@ def example_words(name: str, argv: Sequence[str]) -> list[str]:
     return [*words, OVERRIDDEN_BY, *others] if others else words
 
 
-def example(name: str, argv: Sequence[str]) -> int:
-    words = example_words(name, argv)
+def run_example(name: str, argv: Sequence[str]) -> int:
+    """Print and run the main.py command that an example stands for; return its exit status."""
+    words = translate_example(name, argv)
     print(f"Command to be executed:\n{shlex.join(['python', 'main.py', *words])}", flush=True)
     return cli.main(words, "main.py")
 

@@ -20,11 +20,8 @@ def _hash_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return stored settings under today's names.
-
-    `whole_labels` was listed among them. It is a result of training, which the manifest holds.
-    """
-    return {name: value for name, value in stored.items() if name != "whole_labels"}
+    """Return stored settings under today's names. V-Net has renamed none."""
+    return dict(stored)
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:

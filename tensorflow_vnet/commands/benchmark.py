@@ -13,10 +13,10 @@ from common.cli import timing
 from common.metrics import summarise_latency
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import discovery, layouts, splits, task
+from tensorflow_vnet.dataloading import discovery, layouts, splits
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Split
-from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.dataloading.task import Task, require_tests
 from tensorflow_vnet.deploy import inference
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import evaluation, tracing
@@ -26,82 +26,90 @@ from tensorflow_vnet.imaging.files import reading
 from tensorflow_vnet.modeling.networks import build_network
 from tensorflow_vnet.modeling.vnet import VNet
 
+_UNTIMED_STEPS = 5
 
-def _batches(config: Config, group: ProcessGroup, loaded: Split) -> Iterator[Batch]:
+
+def _repeat_batches(config: Config, group: ProcessGroup, split: Split) -> Iterator[Batch]:
+    """Yield this rank's training batches, epoch after epoch without end."""
     for epoch in itertools.count():
-        yield from splits.training_batches(config, loaded, epoch, group)
+        yield from splits.training_batches(config, split, epoch, group)
 
 
-def _steps(step: TrainStep, batches: Iterator[Batch]) -> Iterator[tf.Tensor]:
+def _train_on(step: TrainStep, batches: Iterator[Batch]) -> Iterator[tf.Tensor]:
+    """Do a training step, and yield its loss, each time that the iterator is advanced."""
     return (step(volumes, masks, step.config.base_lr) for volumes, masks in batches)
 
 
-def _wait() -> None:
+def _wait_for_device() -> None:
     tf.test.experimental.sync_devices()
 
 
 def run(request: Config, group: ProcessGroup) -> None:
-    config, found, loaded = resolve.for_benchmark(request, group)
-    log = group.log(config.report_file)
+    """Time the input pipeline alone, the training step alone, and both together."""
+    config, task, split = resolve.for_benchmark(request, group)
+    log = group.open_log(config.report_file)
     log.info(
         f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "
-        f"{group.device}, batch {config.batch_size}, with {found.name}."
+        f"{group.device}, batch {config.batch_size}, with {task.name}."
     )
-    step = TrainStep(
-        config, group, build_network(config, len(found.modalities), found.labels), loaded.targets
-    )
-    on_device = tuple(tf.constant(values) for values in next(_batches(config, group, loaded)))
+    network = build_network(config, len(task.modalities), task.labels)
+    step = TrainStep(config, group, network, split.targets)
+    first_batch = next(_repeat_batches(config, group, split))
+    on_device = tuple(tf.constant(values) for values in first_batch)
     loops: dict[str, timing.Loop] = {
-        "input": lambda: _batches(config, group, loaded),
-        "model": lambda: _steps(step, itertools.repeat(on_device)),
-        "whole": lambda: _steps(step, _batches(config, group, loaded)),
+        "input": lambda: _repeat_batches(config, group, split),
+        "model": lambda: _train_on(step, itertools.repeat(on_device)),
+        "whole": lambda: _train_on(step, _repeat_batches(config, group, split)),
     }
-    counts: Any = SimpleNamespace(benchmark_steps=config.warmup_steps, benchmark_warmup_steps=5)
-    seconds = timing.time_interleaved(loops, counts, _wait)
+    # As in the reference, --warmup-steps is also the number of timed steps.
+    counts: Any = SimpleNamespace(
+        benchmark_steps=config.warmup_steps, benchmark_warmup_steps=_UNTIMED_STEPS
+    )
+    seconds = timing.time_interleaved(loops, counts, _wait_for_device)
     per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
     if config.profile:
-        timing.profile(log, loops["whole"], _wait, tracing.trace, is_main=group.is_main)
-    peak = (
-        None if group.device == "cpu" else tf.config.experimental.get_memory_info("GPU:0")["peak"]
-    )
-    timing.report(log, seconds, config.batch_size * group.size, peak, per_core)
+        timing.profile(log, loops["whole"], _wait_for_device, tracing.trace, is_main=group.is_main)
+    peak_memory = None
+    if group.device != "cpu":
+        peak_memory = tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    timing.report(log, seconds, config.batch_size * group.size, peak_memory, per_core)
 
 
-def _predictions(config: Config, found: Task) -> Iterator[object]:
-    files = task.require_tests(found)
-    scans = (reading.read_scan(reading.Source(file), found.modalities) for file in files)
+def _repeat_predictions(config: Config, task: Task) -> Iterator[object]:
+    """Yield an untrained network's logits for batches of the test scans, without end."""
     prepared = []
-    for scan in scans:
+    for file in require_tests(task):
+        scan = reading.read_scan(reading.Source(file), task.modalities)
         grid.check_fit(config, {str(scan.path): scan.shape})
-        prepared.append(grid.scan_to_grid(config, scan.voxels, found.modalities))
-    network = VNet(config, len(found.modalities), found.labels.outputs)
-    forward = inference.compile_forward(
-        network, tf.float16 if config.use_amp else tf.float32, use_xla=config.use_xla
-    )
+        prepared.append(grid.scan_to_grid(config, scan.voxels, task.modalities))
+    network = VNet(config, len(task.modalities), task.labels.outputs)
+    dtype = tf.float16 if config.use_amp else tf.float32
+    forward = inference.compile_forward(network, dtype, use_xla=config.use_xla)
     endless = itertools.cycle(prepared)
     while True:
-        yield forward(np.stack(list(itertools.islice(endless, config.batch_size)))).numpy()
+        batch = np.stack(list(itertools.islice(endless, config.batch_size)))
+        yield forward(batch).numpy()
 
 
-def as_reference(request: Config, group: ProcessGroup) -> None:
-    """Twice --warmup-steps steps of an untrained network, the second half timed one by one."""
-    config, log = resolve.for_timing(request, group), group.log(request.report_file)
+def run_as_reference(request: Config, group: ProcessGroup) -> None:
+    """Run twice --warmup-steps steps of an untrained network, and report the second half's times."""
+    config = resolve.for_timing(request, group)
+    log = group.open_log(request.report_file)
     evaluation.log_settings(log, config)
     steps: Iterator[object]
     if config.exec_mode == "predict":
-        steps = _predictions(config, discovery.complete_task(layouts.read(config)))
+        steps = _repeat_predictions(config, discovery.complete_task(layouts.read(config)))
     else:
-        _, found, loaded = resolve.for_benchmark(config, group)
-        step = TrainStep(
-            config, group, VNet(config, len(found.modalities), found.labels.outputs), loaded.targets
-        )
-        steps = map(float, _steps(step, _batches(config, group, loaded)))
-    seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait)[config.warmup_steps :]
-    latency, speed = (
-        summarise_latency(seconds),
-        config.batch_size * group.size / statistics.fmean(seconds),
-    )
+        _, task, split = resolve.for_benchmark(config, group)
+        network = VNet(config, len(task.modalities), task.labels.outputs)
+        step = TrainStep(config, group, network, split.targets)
+        steps = map(float, _train_on(step, _repeat_batches(config, group, split)))
+    all_seconds = timing.time_steps(steps, 2 * config.warmup_steps, _wait_for_device)
+    seconds = all_seconds[config.warmup_steps :]
+    latency = summarise_latency(seconds)
+    speed = config.batch_size * group.size / statistics.fmean(seconds)
     record = {"Throughput Avg": speed, "Latency Avg:": latency["latency_avg"]}
-    record |= {f"Latency_{q}%:": latency[f"latency_p{q}"] for q in (90, 95, 99)}
+    for percentile in (90, 95, 99):
+        record[f"Latency_{percentile}%:"] = latency[f"latency_p{percentile}"]
     log.record([], {key: str(value) for key, value in record.items()})
     log.info(f"{speed:.1f} volumes/s, {latency['latency_avg']:.1f} ms a step")

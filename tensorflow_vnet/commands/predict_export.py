@@ -15,19 +15,22 @@ def main(argv: Sequence[str]) -> None:
         description="Segment scans with a V-Net's export, on onnxruntime.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("scans", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
-    add(
+    parser.add_argument("scans", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
+    parser.add_argument(
         "--checkpoint",
         action="append",
         type=Path,
         help="an export or its run; repeat it for an ensemble",
     )
-    add("--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)")
-    add("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)"
+    )
+    parser.add_argument("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
     switches = ("dicom_seg", "allow_misfits", "skip_bad_files")
     for name in switches:
-        add(settings.flag(name), action="store_true", help=settings.get_rules(Config)[name].help)
+        parser.add_argument(
+            settings.flag(name), action="store_true", help=settings.get_rules(Config)[name].help
+        )
     flags = parser.parse_intermixed_args(argv)
     try:
         from common.logging import Log

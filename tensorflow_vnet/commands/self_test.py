@@ -36,12 +36,14 @@ class Options(self_test.Options):
 
 
 def _write_task(root: Path, count: int, *, are_alike: bool) -> None:
+    """Write a task with `count` training cases. If they are alike, only the masks differ."""
     import nibabel
     import numpy as np
 
     from tensorflow_vnet.dataloading import sample
 
-    sample.write(root, cases=count * 5 // 4, tests=0, largest=(10, 10, 10))
+    total = count * 5 // 4  # --train-split is 0.8
+    sample.write(root, cases=total, tests=0, largest=(10, 10, 10))
     if not are_alike:
         return
     files = [sorted((root / folder).iterdir()) for folder in ("imagesTr", "labelsTr")]
@@ -52,7 +54,8 @@ def _write_task(root: Path, count: int, *, are_alike: bool) -> None:
         nibabel.save(nibabel.Nifti1Image(shifted.astype(np.uint8), np.eye(4)), mask_file)
 
 
-def _weights(checkpoint: Checkpoint) -> Weights:
+def _read_weights(checkpoint: Checkpoint) -> Weights:
+    """Return the trained variables, whose names are network/.../NAME/.ATTRIBUTES/VARIABLE_VALUE."""
     reader = device.load().train.load_checkpoint(str(checkpoint.file(".index").with_suffix("")))
     names = [name for name in reader.get_variable_to_shape_map() if name.startswith("network/")]
     trained = [name for name in names if name.split("/")[-3] not in ("mean", "variance")]
@@ -60,5 +63,7 @@ def _weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
-    plan = Plan(FOLDER, PACKAGES, _FLAGS, "", _SWITCHES, _weights, _write_task, accumulates=False)
+    plan = Plan(
+        FOLDER, PACKAGES, _FLAGS, "", _SWITCHES, _read_weights, _write_task, accumulates=False
+    )
     self_test.run(plan, argv, Options)

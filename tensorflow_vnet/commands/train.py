@@ -30,7 +30,7 @@ from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
 from tensorflow_vnet.imaging.predictor import Predictor
-from tensorflow_vnet.modeling.networks import compute_type
+from tensorflow_vnet.modeling.networks import choose_dtype
 
 
 def train(request: Config, group: ProcessGroup) -> None:
@@ -54,7 +54,7 @@ def train(request: Config, group: ProcessGroup) -> None:
 
 def _build_predictor(run: TrainingRun, state: State) -> Predictor:
     """Return a predictor on the network that is being trained. It never computes in float16."""
-    dtype = compute_type(replace(state.config, use_amp=False))
+    dtype = choose_dtype(replace(state.config, use_amp=False))
     forward = inference.compile_forward(state.step.network, dtype)
     whole_labels: tuple[int, ...] = ()
     if run.checkpoint:
@@ -111,7 +111,7 @@ def _start(
         state = checkpointing.start(config, group, data, source, run.progress)
     details: dict[str, object] = {"engine": group.engine}
     if config.uses_patches:
-        details |= {"plan": planning.to_json(config), "precision": compute_type(config).name}
+        details |= {"plan": planning.to_json(config), "precision": choose_dtype(config).name}
     run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
     run.log.info(_describe_training(state))

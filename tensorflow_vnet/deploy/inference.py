@@ -15,7 +15,7 @@ from tensorflow_vnet.deploy import onnx_engine, original, stored_settings
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.predictor import Forward, Predictor
-from tensorflow_vnet.modeling.networks import Network, build_network, compute_type
+from tensorflow_vnet.modeling.networks import Network, build_network, choose_dtype
 from tensorflow_vnet.modeling.vnet import VNet, get_weights
 
 
@@ -63,7 +63,7 @@ def _load_forward(config: Config, source: Weights, info: Callable[[str], None]) 
         info(f"{source.folder} holds ONNX alone, so onnxruntime runs it, in float32 on the CPU.")
         return onnx_engine.load(source.file(".onnx"))
     network = load_network(stored_settings.force_network(config, source), source)
-    return compile_forward(network, compute_type(config), use_xla=config.use_xla)
+    return compile_forward(network, choose_dtype(config), use_xla=config.use_xla)
 
 
 def load_predictor(

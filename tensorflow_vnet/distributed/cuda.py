@@ -9,31 +9,38 @@ from common.distributed.accelerators import Build
 from common.errors import RunError
 
 
-def _in_wheels(pattern: str) -> list[Path]:
+def _find_in_wheels(pattern: str) -> list[Path]:
     return [file for folder in sys.path for file in Path(folder, "nvidia").glob(pattern)]
 
 
 def preload_cusolver() -> None:
-    """TensorFlow 2.21 does not search that wheel's folder, and without it drops every GPU."""
-    for file in _in_wheels("cusolver/lib/libcusolver.so.11")[:1]:
-        with suppress(OSError):  # TensorFlow then finds no GPU, which `unused` reports
+    """Load cuSOLVER from its wheel. TensorFlow 2.21 does not look there, and drops every GPU."""
+    for file in _find_in_wheels("cusolver/lib/libcusolver.so.11")[:1]:
+        with suppress(OSError):  # TensorFlow then finds no GPU, which is reported later
             ctypes.CDLL(str(file))
 
 
-def tensorflow_build(is_built_with_cuda: bool) -> Build:
+def describe_build(*, is_built_with_cuda: bool) -> Build:
+    """Return which CUDA TensorFlow needs, and the likeliest cause if it finds no GPU."""
     if not is_built_with_cuda:
         cause = "this build has no CUDA. Install requirements-gpu.txt"
-    elif not _in_wheels("cudnn/lib/libcudnn.so.*"):
+    elif not _find_in_wheels("cudnn/lib/libcudnn.so.*"):
         cause = "it finds no libraries of CUDA 12 and cuDNN. Install requirements-gpu.txt"
     else:
         cause = "a CUDA library does not load. REPRISE_VERBOSE=1 TF_CPP_MAX_VLOG_LEVEL=1 names it"
     return Build("TensorFlow", 12, cause)
 
 
-def total_memory(index: int) -> int:
+def read_total_memory(index: int) -> int:
     """Return a GPU's bytes. The driver counts devices as TensorFlow does, MIG slices too."""
-    driver, card, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
-    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), index)
-    if status := status or driver.cuDeviceTotalMem_v2(ctypes.byref(size), card):
+    driver = ctypes.CDLL("libcuda.so.1")
+    gpu = ctypes.c_int()
+    size = ctypes.c_size_t()
+    status = driver.cuInit(0)  # each call returns 0 for success
+    if status == 0:
+        status = driver.cuDeviceGet(ctypes.byref(gpu), index)
+    if status == 0:
+        status = driver.cuDeviceTotalMem_v2(ctypes.byref(size), gpu)
+    if status != 0:
         raise RunError(f"CUDA's driver cannot tell the memory of GPU {index} (error {status}).")
     return size.value

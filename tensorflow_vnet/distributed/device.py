@@ -23,6 +23,7 @@ _VARIABLES = {
     "CUDA_CACHE_DISABLE": "0",
     "HOROVOD_GPU_ALLREDUCE": "NCCL",
 }
+_TENSOR_CORE_CAPABILITY = (7, 0)  # Volta's
 _SILENCE = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "HOROVOD_LOG_LEVEL": "fatal"}
 
 
@@ -32,7 +33,10 @@ class Gpu(NamedTuple):
 
 
 def load() -> Any:
-    """Call this before anything imports TensorFlow, which reads its variables only then."""
+    """Import and return TensorFlow, with our environment variables set.
+
+    Call this before anything else imports it, since it reads those variables only then.
+    """
     is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
     for name, value in (_VARIABLES if is_verbose else _VARIABLES | _SILENCE).items():
         os.environ.setdefault(name, value)
@@ -47,38 +51,46 @@ def load() -> Any:
     return tf
 
 
-def build() -> accelerators.Build:
-    found = cuda.tensorflow_build(load().test.is_built_with_cuda())
+def describe_build() -> accelerators.Build:
+    """Return which CUDA this TensorFlow needs, and the likeliest cause if it finds no GPU."""
+    build = cuda.describe_build(is_built_with_cuda=load().test.is_built_with_cuda())
+    if not machine.find_version("horovod"):
+        return build
     cause = "beside Horovod it needs the machine's CUDA 12 and cuDNN 8. Put them on LD_LIBRARY_PATH"
-    return found._replace(gpu_cause=cause) if machine.find_version("horovod") else found
+    return build._replace(gpu_cause=cause)
 
 
-def select_device(wanted: str, local_rank: int, neighbours: int) -> str:
-    """Show TensorFlow this rank's GPU alone, or none, and return the device's name."""
+def describe_gpu() -> Gpu | None:
+    """Describe the GPU that `select_device` has chosen, if it chose one."""
+    tf = load()
+    visible = tf.config.get_visible_devices("GPU")
+    if not visible:
+        return None
+    details = tf.config.experimental.get_device_details(visible[0])
+    capability = details.get("compute_capability") or (0, 0)
+    index = tf.config.list_physical_devices("GPU").index(visible[0])
+    return Gpu(cuda.read_total_memory(index), capability >= _TENSOR_CORE_CAPABILITY)
+
+
+def select_device(wanted: str, local_rank: int, local_size: int) -> str:
+    """Show TensorFlow this rank's GPU alone, or none, and return the device's name.
+
+    `wanted` is --device. The `local_size` ranks of this machine share its cores equally.
+    """
     tf = load()
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    share = int(threads) if threads.isdecimal() else max(1, machine.count_cores() // neighbours)
+    share = int(threads) if threads.isdecimal() else max(1, machine.count_cores() // local_size)
     tf.config.threading.set_intra_op_parallelism_threads(share)
-    cards = [] if wanted == "cpu" else tf.config.list_physical_devices("GPU")
-    if wanted == "cuda" and not cards:
-        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(build())}")
-    if not cards:
+    gpus = [] if wanted == "cpu" else tf.config.list_physical_devices("GPU")
+    if wanted == "cuda" and not gpus:
+        raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(describe_build())}")
+    if not gpus:
         tf.config.set_visible_devices([], "GPU")
         machine.keep_freed_memory()
         return "cpu"
-    if max(local_rank + 1, neighbours) > len(cards):
-        raise UsageError(f"{neighbours} ranks need a GPU each, and there are {len(cards)}.")
-    tf.config.set_visible_devices(cards[local_rank], "GPU")
-    tf.config.experimental.set_memory_growth(cards[local_rank], True)
-    details = tf.config.experimental.get_device_details(cards[local_rank])
-    return f"cuda ({details.get('device_name', 'unknown card')})"
-
-
-def own_gpu() -> Gpu | None:
-    """Describe the GPU that `select_device` has chosen, if it chose one."""
-    tf = load()
-    for card in tf.config.get_visible_devices("GPU"):
-        capability = tf.config.experimental.get_device_details(card).get("compute_capability")
-        index = tf.config.list_physical_devices("GPU").index(card)
-        return Gpu(cuda.total_memory(index), (capability or (0, 0)) >= (7, 0))
-    return None
+    if max(local_rank + 1, local_size) > len(gpus):
+        raise UsageError(f"{local_size} ranks need a GPU each, and there are {len(gpus)}.")
+    tf.config.set_visible_devices(gpus[local_rank], "GPU")
+    tf.config.experimental.set_memory_growth(gpus[local_rank], True)
+    details = tf.config.experimental.get_device_details(gpus[local_rank])
+    return f"cuda ({details.get('device_name', 'unknown GPU')})"

@@ -26,18 +26,19 @@ def _is_under_horovod() -> bool:
 
 
 def is_launched() -> bool:
+    """Whether this process is a rank that a launcher has started."""
     return _is_under_horovod() or bool(os.environ.get("TF_CONFIG"))
 
 
-def rank() -> int:
+def read_rank() -> int:
     return int(os.environ.get("HOROVOD_RANK") or os.environ.get("RANK") or 0)
 
 
-def count_cards(_config: Config) -> int:
+def count_gpus(_config: Config) -> int:
     return len(device.load().config.list_physical_devices("GPU"))
 
 
-def with_engine(config: Config, words: Sequence[str]) -> Config:
+def resolve_engine(config: Config, words: Sequence[str]) -> Config:
     """Resolve --engine auto. If a recipe asks for Horovod, restart run.sh in that environment."""
     if config.engine == "strategy" and _is_under_horovod():
         raise UsageError("--engine strategy cannot run under horovodrun or mpirun. Use --nproc.")
@@ -47,7 +48,8 @@ def with_engine(config: Config, words: Sequence[str]) -> Config:
         raise UsageError("Horovod reaches other machines through horovodrun -H, not --nnodes.")
     if find_spec("horovod"):
         return replace(config, engine="horovod")
-    if not os.environ.get("REPRISE_VENV", "-horovod").endswith("-horovod"):
+    environment = os.environ.get("REPRISE_VENV")  # run.sh sets it, if it chose the environment
+    if environment is not None and not environment.endswith("-horovod"):
         os.execvp("bash", ["bash", str(FOLDER / "run.sh"), *words, "--engine", "horovod"])
     raise UsageError(
         "Horovod is not in this environment. Start with run.sh and no PYTHON, or install "
@@ -55,8 +57,8 @@ def with_engine(config: Config, words: Sequence[str]) -> Config:
     )
 
 
-def gloo_problems() -> list[str]:
-    """Horovod's Gloo looks up this machine's name on any interface, and crashes if that fails."""
+def find_gloo_problems() -> list[str]:
+    """Return a message if this machine's name has no address. Horovod's Gloo would crash."""
     name = socket.gethostname()
     try:
         socket.getaddrinfo(name, None)
@@ -82,7 +84,7 @@ def launch(config: Config, cluster: Cluster, words: Sequence[str]) -> None:
         launcher += ["--start-timeout", str(round(config.rank_timeout))]
         command = [sys.executable, *launcher, sys.executable, *words]
     else:
-        command = spawn.command(address, cluster, words)
+        command = spawn.build_command(address, cluster, words)
     # Ranks arrive seconds apart, and Gloo would wait only 30.
     environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(round(config.rank_timeout)), **os.environ}
     supervisor.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

@@ -18,13 +18,15 @@ from common.errors import RunError, UsageError
 from common.logging import Log, silence_output
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.distributed import launch
-from tensorflow_vnet.distributed.device import Gpu, build, own_gpu, select_device
+from tensorflow_vnet.distributed.device import Gpu, describe_build, describe_gpu, select_device
 
 LOG_STYLE: dict[str, Any] = {"step_text": lambda step: str(tuple(step)), "unit": "vol"}
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This rank among all. The defaults are those of one process on a CPU."""
+
     device: str = "cpu"
     engine: str = "strategy"
     rank: int = 0
@@ -50,7 +52,7 @@ class ProcessGroup:
     def smallest_gpu(self) -> Gpu | None:
         """Return what every rank's device can do, so that all of them make the same plan."""
         rows = np.zeros((self.size, 2))
-        rows[self.rank] = own_gpu() or 0
+        rows[self.rank] = describe_gpu() or (0, 0)
         memory, has_tensor_cores = self.all_reduce_sum(rows).min(0)
         return Gpu(int(memory), bool(has_tensor_cores)) if memory else None
 
@@ -70,16 +72,18 @@ class ProcessGroup:
                 variable.assign(value)
 
     def broadcast(self, variables: Sequence[tf.Variable]) -> None:
-        self.average_variables(variables, weight=self.size * self.is_main)
+        """Give every rank the main rank's values, as a mean in which only that rank counts."""
+        self.average_variables(variables, weight=self.size if self.is_main else 0)
 
     def info(self, text: str) -> None:
         Log(active=self.is_main).info(text)
 
-    def log(self, file: Path | None = None, events: Path | None = None) -> Log:
-        return Log(file, events, active=self.is_main, **LOG_STYLE)
+    def open_log(self, file: Path | None = None) -> Log:
+        """Return a log that writes only on the main rank."""
+        return Log(file, None, active=self.is_main, **LOG_STYLE)
 
 
-def _horovod(config: Config) -> ProcessGroup:
+def _join_horovod(config: Config) -> ProcessGroup:
     import horovod.tensorflow as hvd
 
     if launch.is_under_mpirun() and not hvd.mpi_built():
@@ -87,7 +91,8 @@ def _horovod(config: Config) -> ProcessGroup:
             "this Horovod was built without MPI. Use --nproc or horovodrun, or install "
             "libopenmpi-dev and remove .venv-horovod, so that it is built again."
         )
-    if not launch.is_under_mpirun() and (problems := launch.gloo_problems()):
+    problems = [] if launch.is_under_mpirun() else launch.find_gloo_problems()
+    if problems:
         raise UsageError(problems[0])
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # ranks wait while rank 0 exports
     hvd.init()
@@ -97,27 +102,40 @@ def _horovod(config: Config) -> ProcessGroup:
     )
 
 
-def _strategy(config: Config) -> ProcessGroup:
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = select_device(config.device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    if not launch.is_launched():
-        return ProcessGroup(device)
+def _read_tf_config() -> tuple[int, int]:
+    """Return this process's rank, and the number of ranks. A chief comes before the workers."""
     try:
-        described = json.loads(os.environ["TF_CONFIG"])
-        size = sum(len(described["cluster"].get(job, ())) for job in ("chief", "worker"))
-        rank = int(described["task"]["index"])
-        rank += described["task"]["type"] == "worker" and "chief" in described["cluster"]
+        tf_config = json.loads(os.environ["TF_CONFIG"])
+        cluster = tf_config["cluster"]
+        size = sum(len(cluster.get(job, ())) for job in ("chief", "worker"))
+        rank = int(tf_config["task"]["index"])
+        if tf_config["task"]["type"] == "worker" and "chief" in cluster:
+            rank += 1
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(
             'TF_CONFIG must be {"cluster": {"worker": ["HOST:PORT", ...]}, '
             '"task": {"type": "worker", "index": N}}. Mend or unset it.'
         ) from error
-    all_reduce = all_reduce_of(tf.distribute.MultiWorkerMirroredStrategy(), device)
+    return rank, size
+
+
+def _join_strategy(config: Config) -> ProcessGroup:
+    """Join the ranks of TF_CONFIG, or return a group of one where no launcher has set it."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = select_device(config.device, local_rank, local_size)
+    if not launch.is_launched():
+        return ProcessGroup(device)
+    rank, size = _read_tf_config()
+    all_reduce = build_all_reduce(tf.distribute.MultiWorkerMirroredStrategy(), device)
     return ProcessGroup(device, "strategy", rank, size, all_reduce)
 
 
-def all_reduce_of(strategy: Any, device: str) -> Any:
-    """Variables stay outside the strategy's scope, so a checkpoint is the same under any engine."""
+def build_all_reduce(strategy: Any, device: str) -> Any:
+    """Return a function that sums a tensor over the ranks, which is all the strategy is used for.
+
+    Variables stay outside its scope, so a checkpoint is the same under any engine.
+    """
     ways = tf.distribute.experimental.CommunicationImplementation
     # Left to itself, the strategy takes the gRPC ring on GPUs too.
     way = ways.RING if device == "cpu" else ways.NCCL
@@ -137,11 +155,13 @@ def all_reduce_of(strategy: Any, device: str) -> Any:
 def init(config: Config) -> Iterator[ProcessGroup]:
     """Select the device and join the process group."""
     with silence_output():
-        group = (_horovod if config.engine == "horovod" else _strategy)(config)
+        group = _join_horovod(config) if config.engine == "horovod" else _join_strategy(config)
         loopback.confine_this_process()
         group.barrier()
     if group.device == "cpu":
-        group = replace(group, warnings=accelerators.warn_if_unused(config.device, build()))
+        group = replace(
+            group, warnings=accelerators.warn_if_unused(config.device, describe_build())
+        )
     signals.stop_on_signals()  # the strategy takes SIGTERM for itself
     try:
         yield group
@@ -151,6 +171,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
             f"{group.device} is out of memory. Lower --batch-size or --input-shape."
         ) from error
     except tf.errors.OpError as error:
-        if group.size > 1 and any(w in error.message.lower() for w in ("collective", "horovod")):
+        message = error.message.lower()  # a failed collective has no exception class of its own
+        if group.size > 1 and ("collective" in message or "horovod" in message):
             raise RunError("lost contact with another rank; see its output.") from error
         raise

@@ -1,6 +1,6 @@
 """The launcher that TensorFlow lacks: machines exchange addresses, then each starts its ranks.
 
-spawn.py ADDRESS NPROC NNODES NODE_RANK MASTER COMMAND...    `command` gives that line.
+spawn.py ADDRESS NPROC NNODES NODE_RANK MASTER COMMAND...    `build_command` gives that line.
 """
 
 import json
@@ -13,14 +13,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+_MAX_MESSAGE_BYTES = 1 << 20
+_RETRY_SECONDS = 0.2
 
-def command(address: str, cluster: Any, rank: Sequence[str]) -> list[str]:
+
+def build_command(address: str, cluster: Any, rank: Sequence[str]) -> list[str]:
     """Return the launcher's line for the supervisor. `rank` is a script and its arguments."""
     place = (address, cluster.nproc, cluster.nnodes, cluster.node_rank, cluster.master or "")
     return [sys.executable, "-I", __file__, *map(str, place), sys.executable, *rank]
 
 
-def _free_addresses(host: str, count: int) -> list[str]:
+def _find_free_addresses(host: str, count: int) -> list[str]:
+    """Return HOST:PORT of `count` free ports. They are held together, so that they differ."""
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
         return [f"{host}:{probe.getsockname()[1]}" for probe in held]
@@ -32,11 +36,13 @@ def _send(connection: socket.socket, message: Any) -> None:
 
 def _receive(connection: socket.socket) -> Any:
     with connection.makefile("rb") as stream:
-        return json.loads(stream.readline(1 << 20))
+        return json.loads(stream.readline(_MAX_MESSAGE_BYTES))
 
 
-def _gather(master: tuple[str, int], own: list[str], nnodes: int) -> list[list[str]]:
-    nodes, connections = {0: own}, []
+def _gather(master: tuple[str, int], local: list[str], nnodes: int) -> list[list[str]]:
+    """On the first machine: collect each machine's addresses, send all to each, and return them."""
+    nodes = {0: local}
+    connections = []
     with socket.create_server(master) as server:
         while len(nodes) < nnodes:
             connections.append(server.accept()[0])
@@ -50,34 +56,45 @@ def _gather(master: tuple[str, int], own: list[str], nnodes: int) -> list[list[s
     return everyone
 
 
-def _report(master: tuple[str, int], own: list[str], node_rank: int) -> list[list[str]]:
+def _report(master: tuple[str, int], local: list[str], node_rank: int) -> list[list[str]]:
+    """On any other machine: send the first its addresses, and return those of all machines."""
     while True:  # until the supervisor's time limit
         with socket.socket() as connection:
             if connection.connect_ex(master) == 0:
-                _send(connection, [node_rank, own])
+                _send(connection, [node_rank, local])
                 return list(_receive(connection))
-        time.sleep(0.2)
+        time.sleep(_RETRY_SECONDS)
 
 
 def main(host: str, nproc: int, nnodes: int, node_rank: int, master: str, *words: str) -> None:
-    nodes = [_free_addresses(host, nproc)]
+    """Start the command `words` as each of this machine's ranks; exit with 1 if any fails."""
+    local = _find_free_addresses(host, nproc)
+    nodes = [local]
     if nnodes > 1:
-        place = (master.partition(":")[0], int(master.partition(":")[2]))
+        master_host, _, master_port = master.partition(":")
+        master_address = (master_host, int(master_port))
         try:
-            own = nodes[0]
-            nodes = _report(place, own, node_rank) if node_rank else _gather(place, own, nnodes)
+            if node_rank == 0:
+                nodes = _gather(master_address, local, nnodes)
+            else:
+                nodes = _report(master_address, local, node_rank)
         except (OSError, TypeError, ValueError) as error:
             sys.exit(f"The machines could not meet at {master}: {error}")
     workers = [address for node in nodes for address in node]
-    first, ranks = sum(map(len, nodes[:node_rank])), []
+    first_rank = sum(len(node) for node in nodes[:node_rank])
+    processes = []
     for local_rank in range(nproc):
-        task = {"type": "worker", "index": first + local_rank}
-        variables = {"RANK": task["index"], "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": nproc}
-        variables["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
-        environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
-        ranks.append(subprocess.Popen(words, env=environment))
-    statuses = [rank.wait() for rank in ranks]
-    sys.exit(int(any(statuses)))
+        rank = first_rank + local_rank
+        tf_config = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}}
+        environment = os.environ | {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(local_rank),
+            "LOCAL_WORLD_SIZE": str(nproc),
+            "TF_CONFIG": json.dumps(tf_config),
+        }
+        processes.append(subprocess.Popen(words, env=environment))
+    statuses = [process.wait() for process in processes]
+    sys.exit(1 if any(statuses) else 0)
 
 
 if __name__ == "__main__":

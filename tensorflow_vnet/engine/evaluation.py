@@ -53,8 +53,10 @@ def _predict_on_grid(
         items = [sample.item for sample in batch]
         logits, probabilities = predictor(val.scans[items])
         masks = np.stack([val.targets.codes(item, val.masks[item]) for item in items])
-        soft_dice = np.asarray(losses.soft_dice(logits, masks, val.targets.table), np.float64)
-        loss = np.asarray(losses.case_losses(config.loss, logits, masks, val.targets.table))
+        soft_dice = np.asarray(
+            losses.compute_soft_dice(logits, masks, val.targets.table), np.float64
+        )
+        loss = np.asarray(losses.compute_case_losses(config.loss, logits, masks, val.targets.table))
         for row, item in enumerate(items):
             truth = val.original_masks[item].unpack()
             predicted = predictor.from_grid(probabilities[row], truth.codes.shape).mask

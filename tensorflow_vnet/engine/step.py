@@ -12,8 +12,9 @@ from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine.optimizers import OPTIMIZERS
 from tensorflow_vnet.modeling import losses, partial_losses
-from tensorflow_vnet.modeling.networks import Network, compute_type
+from tensorflow_vnet.modeling.networks import Network, choose_dtype
 
+_INITIAL_SCALE = 2.0**15
 _GROWTH_STEPS = 2000
 
 
@@ -22,23 +23,29 @@ class LossScale(tf.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.value = tf.Variable(2.0**15, trainable=False)
+        self.value = tf.Variable(_INITIAL_SCALE, trainable=False)
         self.good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.skipped_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def update(self, is_finite: tf.Tensor) -> None:
-        good = (self.good_steps + 1) * tf.cast(is_finite, tf.int64)
-        factor = tf.where(is_finite, tf.where(good == _GROWTH_STEPS, 2.0, 1.0), 0.5)
+        """Adjust the scale after a step, by whether its gradients were finite."""
+        good_steps = tf.where(is_finite, self.good_steps + 1, tf.zeros_like(self.good_steps))
+        growth = tf.where(good_steps == _GROWTH_STEPS, 2.0, 1.0)
+        factor = tf.where(is_finite, growth, 0.5)
         self.value.assign(tf.maximum(self.value * factor, 1.0))
-        self.good_steps.assign(good % _GROWTH_STEPS)
+        self.good_steps.assign(good_steps % _GROWTH_STEPS)
         self.skipped_steps.assign_add(tf.cast(~is_finite, tf.int64))
 
 
 class TrainStep:
+    """A network with its optimiser. Calling it trains on one batch."""
+
     def __init__(
         self, config: Config, group: ProcessGroup, network: Network, targets: Targets | None = None
     ) -> None:
-        self.config, self.group, self.network = config, group, network
+        self.config = config
+        self.group = group
+        self.network = network
         self.table = targets.training_table() if targets else None
         self.are_regions = bool(targets and targets.are_regions)
         self.variables = list(network.trainable_variables)
@@ -57,23 +64,28 @@ class TrainStep:
         """
         return self._step(volumes, masks, np.asarray(rate, np.float32))
 
-    def _loss(self, volumes: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    def _compute_loss(self, volumes: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
         config = self.config
-        logits = self.network(tf.cast(volumes, compute_type(config)), training=True)
-        loss = tf.reduce_mean(losses.case_losses(config.loss, logits, masks, self.table))
+        logits = self.network(tf.cast(volumes, choose_dtype(config)), training=True)
+        loss = tf.reduce_mean(losses.compute_case_losses(config.loss, logits, masks, self.table))
         if config.smoothness:
             axes = [axis for axis in range(3) if axis != config.slice_axis]
-            roughness = partial_losses.roughness(logits, volumes, axes, self.are_regions)
+            roughness = partial_losses.compute_roughness(
+                logits, volumes, axes, are_regions=self.are_regions
+            )
             loss += config.smoothness * roughness
         return loss
 
     def _differentiate(self, volumes: tf.Tensor, masks: tf.Tensor) -> list[tf.Tensor]:
-        amp = self.config.use_amp
+        """Return the loss, followed by each variable's gradient, with the loss scale undone."""
+        use_amp = self.config.use_amp
         with tf.GradientTape() as tape:
-            loss = self._loss(volumes, masks)
-            scaled = loss * self.loss_scale.value if amp else loss
-        gradients = tape.gradient(scaled, self.variables)
-        return [loss, *(g / self.loss_scale.value if amp else g for g in gradients)]
+            loss = self._compute_loss(volumes, masks)
+            scaled_loss = loss * self.loss_scale.value if use_amp else loss
+        gradients = tape.gradient(scaled_loss, self.variables)
+        if use_amp:
+            gradients = [gradient / self.loss_scale.value for gradient in gradients]
+        return [loss, *gradients]
 
     def _apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
         if self.config.gradient_clipping == "global_norm":

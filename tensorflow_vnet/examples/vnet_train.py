@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-    from tensorflow_vnet.scripts import example
+    from tensorflow_vnet.scripts import run_example
 
-    sys.exit(example("train", sys.argv[1:]))
+    sys.exit(run_example("train", sys.argv[1:]))

@@ -6,7 +6,7 @@ that shows it in a mask file. Labels that may overlap, such as a tumour in its o
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,14 +75,6 @@ class Labels:
         if not 2 <= len(names) <= MAX_LABELS:
             raise UsageError(f"{origin}: give 1 to {MAX_LABELS - 1} labels besides the background.")
         return cls(names, values)
-
-    @classmethod
-    def of_manifest(cls, manifest: Mapping[str, Any]) -> "Labels":
-        regions = manifest.get("regions", {"order": (), "members": ()})
-        members = tuple(map(tuple, regions["members"]))
-        names = tuple(manifest["classes"])
-        values = tuple(manifest["label_values"])
-        return cls(names, values, tuple(regions["order"]), members)
 
     def to_manifest(self) -> dict[str, Any]:
         stored: dict[str, Any] = {"classes": list(self.names), "label_values": list(self.values)}

@@ -8,13 +8,17 @@ import tensorflow as tf
 
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging.labels import Labels
-from tensorflow_vnet.modeling.vnet import Unit
+from tensorflow_vnet.modeling.vnet import DOUBLE, HALVE, WEIGHT_STREAM, Unit
 
 _BACKGROUND_LOGIT = 3.0  # most voxels are background, which then takes no steps to learn
 
 
 class Convolution(tf.Module):
-    """With He-normal weights and no bias. `scale` is as in the reference's convolution."""
+    """With He-normal weights and no bias.
+
+    `scale` is 1 to keep the input's size, HALVE to shrink it or DOUBLE to enlarge it. The last two
+    take the kernel's size as their stride, so an axis with a size of 1 stays as it is.
+    """
 
     def __init__(
         self,
@@ -25,16 +29,23 @@ class Convolution(tf.Module):
         scale: float = 1,
     ) -> None:
         super().__init__()
-        self.scale, self.outputs = scale, outputs
-        shape = (*size, *((outputs, inputs) if scale > 1 else (inputs, outputs)))
-        deviation = math.sqrt(2 / (inputs * (1 if scale > 1 else math.prod(size))))
+        self.scale = scale
+        self.outputs = outputs
+        if scale > 1:  # transposed, so each output voxel reads one input voxel
+            shape = (*size, outputs, inputs)
+            fan_in = inputs
+        else:
+            shape = (*size, inputs, outputs)
+            fan_in = inputs * math.prod(size)
+        deviation = math.sqrt(2 / fan_in)
         self.kernel = tf.Variable(random.normal(0, deviation, shape).astype(np.float32))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        kernel, strides = tf.cast(self.kernel, x.dtype), [1, *self.kernel.shape[:3], 1]
+        kernel = tf.cast(self.kernel, x.dtype)
+        strides = [1, *self.kernel.shape[:3], 1]
         if self.scale > 1:
-            sides = [tf.shape(x)[axis] * strides[axis] for axis in range(4)]
-            shape = tf.stack([*sides, self.outputs])
+            enlarged = [tf.shape(x)[axis] * strides[axis] for axis in range(4)]
+            shape = tf.stack([*enlarged, self.outputs])
             return tf.nn.conv3d_transpose(x, kernel, shape, strides, "VALID")
         if self.scale < 1:
             return tf.nn.conv3d(x, kernel, strides, "VALID")
@@ -46,20 +57,24 @@ class Level(tf.Module):
 
     def __init__(self, entry: Unit, first: Unit, second: Unit) -> None:
         super().__init__()
-        self.entry, self.first, self.second = entry, first, second
+        self.entry = entry
+        self.first = first
+        self.second = second
 
-    def __call__(self, x: tf.Tensor, skip: tf.Tensor | None, training: bool) -> tf.Tensor:
-        x = self.entry(x, training)
+    def __call__(self, x: tf.Tensor, skip: tf.Tensor | None, *, training: bool) -> tf.Tensor:
+        x = self.entry(x, training=training)
         joined = x if skip is None else tf.concat([x, skip], axis=-1)
-        return x + self.second(self.first(joined, training), training)
+        return x + self.second(self.first(joined, training=training), training=training)
 
 
 class Head(tf.Module):
+    """The last layer, whose bias starts by predicting the background."""
+
     def __init__(self, random: np.random.Generator, inputs: int, labels: Labels) -> None:
         super().__init__()
         self.convolution = Convolution(random, inputs, labels.outputs, (1, 1, 1))
-        leaning = -tf.ones(labels.outputs) if labels.are_regions else tf.one_hot(0, len(labels))
-        self.bias = tf.Variable(leaning * _BACKGROUND_LOGIT)
+        direction = -tf.ones(labels.outputs) if labels.are_regions else tf.one_hot(0, len(labels))
+        self.bias = tf.Variable(direction * _BACKGROUND_LOGIT)
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.bias_add(tf.cast(self.convolution(x), tf.float32), self.bias)
@@ -73,41 +88,46 @@ class LightVNet(tf.Module):
 
     def __init__(self, config: Config, channels: int, labels: Labels) -> None:
         super().__init__()
-        random, widths = np.random.default_rng([2, config.seed]), config.widths
+        random = np.random.default_rng([WEIGHT_STREAM, config.seed])
+        widths = config.widths
         # Thick slices go first: oneDNN is over twice as fast when the last axis is a long one.
-        self.axes = order = tuple(np.argsort(config.multiples, kind="stable").tolist())
-        strides, kernels = (
-            [[int(sides[axis]) for axis in order] for sides in by_level]
-            for by_level in (config.strides, config.kernels)
-        )
+        self.axes = tuple(np.argsort(config.multiples, kind="stable").tolist())
+        strides = [self._parse_sizes(digits) for digits in config.strides]
+        kernels = [self._parse_sizes(digits) for digits in config.kernels]
 
-        def unit(inputs: int, outputs: int, size: Sequence[int], scale: float = 1) -> Unit:
+        def build_unit(inputs: int, outputs: int, size: Sequence[int], scale: float = 1) -> Unit:
             return Unit(Convolution(random, inputs, outputs, size, scale), config.bn_decay)
 
-        def level(index: int, entry: Unit, joined: int) -> Level:
-            width, size = widths[index], kernels[index]
-            return Level(entry, unit(joined * width, width, size), unit(width, width, size))
+        def build_level(depth: int, entry: Unit, *, has_skip: bool) -> Level:
+            width = widths[depth]
+            first = build_unit(2 * width if has_skip else width, width, kernels[depth])
+            return Level(entry, first, build_unit(width, width, kernels[depth]))
 
-        self.first = unit(channels, widths[0], kernels[0])
-        self.down = [
-            level(i, unit(widths[i - 1], widths[i], strides[i - 1], 0.5), 1)
-            for i in range(1, len(widths))
-        ]
-        self.up = [
-            level(i, unit(widths[i + 1], widths[i], strides[i], 2), 2)
-            for i in range(len(widths) - 2, 0, -1)
-        ]
-        self.enlarge = unit(widths[1], widths[0], strides[0], 2)
-        self.last = unit(widths[0], widths[0], kernels[0])
+        self.first = build_unit(channels, widths[0], kernels[0])
+        self.down = []
+        for depth in range(1, len(widths)):
+            entry = build_unit(widths[depth - 1], widths[depth], strides[depth - 1], HALVE)
+            self.down.append(build_level(depth, entry, has_skip=False))
+        self.up = []
+        for depth in range(len(widths) - 2, 0, -1):
+            entry = build_unit(widths[depth + 1], widths[depth], strides[depth], DOUBLE)
+            self.up.append(build_level(depth, entry, has_skip=True))
+        self.enlarge = build_unit(widths[1], widths[0], strides[0], DOUBLE)
+        self.last = build_unit(widths[0], widths[0], kernels[0])
         self.output = Head(random, widths[0], labels)
 
-    def __call__(self, volumes: tf.Tensor, training: bool = False) -> tf.Tensor:
-        order = [0, *(axis + 1 for axis in self.axes), 4]
-        skips = [self.first(tf.transpose(volumes, order), training)]
+    def _parse_sizes(self, digits: str) -> list[int]:
+        """Turn a digit for each of x, y and z, such as "221", into sizes along `self.axes`."""
+        return [int(digits[axis]) for axis in self.axes]
+
+    def __call__(self, volumes: tf.Tensor, *, training: bool = False) -> tf.Tensor:
+        order = [0, *(axis + 1 for axis in self.axes), 4]  # the batch and the channels stay
+        skips = [self.first(tf.transpose(volumes, order), training=training)]
         for level in self.down:
-            skips.append(level(skips[-1], None, training))
+            skips.append(level(skips[-1], None, training=training))
         x = skips.pop()
         for level in self.up:
-            x = level(x, skips.pop(), training)
-        x = self.last(self.enlarge(x, training) + skips.pop(), training)
-        return tf.transpose(self.output(x), np.argsort(order).tolist())
+            x = level(x, skips.pop(), training=training)
+        x = self.enlarge(x, training=training) + skips.pop()
+        logits = self.output(self.last(x, training=training))
+        return tf.transpose(logits, np.argsort(order).tolist())

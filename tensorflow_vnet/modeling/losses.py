@@ -9,24 +9,32 @@ from numpy.typing import NDArray
 from tensorflow_vnet.modeling import partial_losses
 
 _EPSILON = 1e-6
-_VOXELS = (1, 2, 3)
+_SPATIAL_AXES = (1, 2, 3)
 
-Table = NDArray[Any] | None  # of the labels' states at each code; None if codes are labels
+# Where labels overlap or are unknown, a mask holds codes, and this table gives each label's state
+# at each code. It is None if the mask simply holds the labels.
+Table = NDArray[Any] | None
 
 
-def soft_dice(logits: tf.Tensor, masks: tf.Tensor, table: Table = None) -> tf.Tensor:
+def compute_soft_dice(logits: tf.Tensor, masks: tf.Tensor, table: Table = None) -> tf.Tensor:
     """Return the soft Dice of each case and label, which is NaN where the label is unknown."""
     if table is not None:
-        terms = partial_losses.terms(logits, masks, table)
-        dice = (2 * terms.both + _EPSILON) / (terms.sizes + _EPSILON)
+        terms = partial_losses.compute_terms(logits, masks, table)
+        dice = (2 * terms.intersection + _EPSILON) / (terms.sizes + _EPSILON)
         return tf.transpose(tf.where(terms.known > 0, dice, np.nan))
-    predicted, truth = tf.nn.softmax(logits), tf.one_hot(masks, logits.shape[-1])
-    both = tf.reduce_sum(predicted * truth, _VOXELS)
-    return (2 * both + _EPSILON) / (tf.reduce_sum(predicted + truth, _VOXELS) + _EPSILON)
+    predicted = tf.nn.softmax(logits)
+    truth = tf.one_hot(masks, logits.shape[-1])
+    intersection = tf.reduce_sum(predicted * truth, _SPATIAL_AXES)
+    return (2 * intersection + _EPSILON) / (
+        tf.reduce_sum(predicted + truth, _SPATIAL_AXES) + _EPSILON
+    )
 
 
-def _batch_dice_ce(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
-    """Dice is pooled over the batch, since a single patch often lacks a label."""
+def _compute_batch_dice_ce(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """Return the cross-entropy plus the foreground's Dice loss, of the whole batch.
+
+    Dice is pooled over the batch, since a single patch often lacks a label.
+    """
     labels = logits.shape[-1]
     # With the labels first, each operation runs along the voxels, which is much faster on a CPU.
     scores = tf.transpose(tf.reshape(logits, [-1, labels]))
@@ -35,31 +43,41 @@ def _batch_dice_ce(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     powers = tf.exp(scores)
     totals = tf.reduce_sum(powers, 0)
     predicted = powers * tf.math.reciprocal(totals)
-    surprise = tf.reduce_mean(tf.math.log(totals) - tf.reduce_sum(truth * scores, 0))
+    cross_entropy = tf.reduce_mean(tf.math.log(totals) - tf.reduce_sum(truth * scores, 0))
     sizes = tf.reduce_sum(predicted, 1) + tf.reduce_sum(truth, 1)
     dice = (2 * tf.reduce_sum(predicted * truth, 1) + 1) / (sizes + 1)
-    return surprise + 1 - tf.reduce_mean(dice[1:])
+    return cross_entropy + 1 - tf.reduce_mean(dice[1:])
 
 
-def _over_known(kind: str, terms: partial_losses.Terms) -> tf.Tensor:
-    """Each loss, over what is known. A label that is unknown throughout has a Dice of 1."""
+def _combine_terms(kind: str, terms: partial_losses.Terms) -> tf.Tensor:
+    """Return each case's loss over what is known. A label that is nowhere known has Dice 1."""
     if kind == "batch_dice_ce":
-        both, sizes, _, surprise, labelled = (tf.reduce_sum(term, -1) for term in terms)
-        dice = (2 * both + 1) / (sizes + 1)
-        loss = surprise / tf.maximum(labelled, 1) + 1 - tf.reduce_mean(dice[1:])
+        batch = partial_losses.Terms(*(tf.reduce_sum(term, -1) for term in terms))
+        dice = (2 * batch.intersection + 1) / (batch.sizes + 1)
+        mean_cross_entropy = batch.cross_entropy / tf.maximum(batch.labelled, 1)
+        loss = mean_cross_entropy + 1 - tf.reduce_mean(dice[1:])
         return tf.fill(tf.shape(terms.labelled), loss)
-    dice = tf.reduce_sum(1 - (2 * terms.both + _EPSILON) / (terms.sizes + _EPSILON), 0)
-    return dice if kind == "dice" else dice / 2 + terms.surprise / tf.maximum(terms.labelled, 1)
+    dice_loss = tf.reduce_sum(1 - (2 * terms.intersection + _EPSILON) / (terms.sizes + _EPSILON), 0)
+    if kind == "dice":
+        return dice_loss
+    return dice_loss / 2 + terms.cross_entropy / tf.maximum(terms.labelled, 1)
 
 
-def case_losses(kind: str, logits: tf.Tensor, masks: tf.Tensor, table: Table = None) -> tf.Tensor:
-    """The Dice loss is a sum over the labels, background included."""
+def compute_case_losses(
+    kind: str, logits: tf.Tensor, masks: tf.Tensor, table: Table = None
+) -> tf.Tensor:
+    """Return each case's loss. `kind` is a choice of --loss.
+
+    The reference's Dice loss is a sum over the labels, background included.
+    """
     if table is not None:
-        return _over_known(kind, partial_losses.terms(logits, masks, table))
+        return _combine_terms(kind, partial_losses.compute_terms(logits, masks, table))
     if kind == "batch_dice_ce":
-        return tf.fill(tf.shape(masks)[:1], _batch_dice_ce(logits, masks))
-    dice = tf.reduce_sum(1 - soft_dice(logits, masks), axis=-1)
+        return tf.fill(tf.shape(masks)[:1], _compute_batch_dice_ce(logits, masks))
+    dice = tf.reduce_sum(1 - compute_soft_dice(logits, masks), axis=-1)
     if kind == "dice":
         return dice
-    surprise = -tf.reduce_sum(tf.one_hot(masks, logits.shape[-1]) * tf.nn.log_softmax(logits), -1)
-    return dice / 2 + tf.reduce_mean(surprise, _VOXELS)
+    cross_entropy = -tf.reduce_sum(
+        tf.one_hot(masks, logits.shape[-1]) * tf.nn.log_softmax(logits), -1
+    )
+    return dice / 2 + tf.reduce_mean(cross_entropy, _SPATIAL_AXES)

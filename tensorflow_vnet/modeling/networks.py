@@ -17,10 +17,11 @@ def build_network(config: Config, channels: int, labels: Labels) -> Network:
     return VNet(config, channels, labels.outputs)
 
 
-def compute_type(config: Config) -> tf.DType:
+def choose_dtype(config: Config) -> tf.DType:
+    """Return the type to compute in. Patches default to bfloat16 on a CPU that has it."""
     if config.use_amp:
         return tf.float16
     if config.bfloat16 is not None:
         return tf.bfloat16 if config.bfloat16 else tf.float32
-    is_native = machine.cpu_has("avx512_bf16") and not tf.config.get_visible_devices("GPU")
-    return tf.bfloat16 if config.uses_patches and is_native else tf.float32
+    is_bfloat16_cpu = machine.cpu_has("avx512_bf16") and not tf.config.get_visible_devices("GPU")
+    return tf.bfloat16 if config.uses_patches and is_bfloat16_cpu else tf.float32

@@ -10,27 +10,33 @@ from numpy.typing import NDArray
 
 from tensorflow_vnet.config import Config
 
-_EPSILON = 1e-3
+_EPSILON = 1e-3  # of batch normalisation
+WEIGHT_STREAM = 2  # with the seed, it keeps the weights' random numbers apart from the data's
+# How a convolution changes each side of its input.
+HALVE = 0.5
+DOUBLE = 2
 
 
 class Convolution(tf.Module):
-    """With a bias and Glorot-uniform weights. `scale` 0.5 halves each side and 2 doubles it."""
+    """With a bias and Glorot-uniform weights. `scale` is 1, HALVE or DOUBLE."""
 
     def __init__(
         self, random: np.random.Generator, inputs: int, outputs: int, size: int, scale: float = 1
     ) -> None:
         super().__init__()
-        self.scale, self.outputs = scale, outputs
+        self.scale = scale
+        self.outputs = outputs
         limit = math.sqrt(6 / (size**3 * (inputs + outputs)))
-        shape = (size, size, size, *((outputs, inputs) if scale > 1 else (inputs, outputs)))
+        channels = (outputs, inputs) if scale > 1 else (inputs, outputs)  # as TensorFlow has them
+        shape = (size, size, size, *channels)
         self.kernel = tf.Variable(random.uniform(-limit, limit, shape).astype(np.float32))
         self.bias = tf.Variable(tf.zeros(outputs))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         kernel = tf.cast(self.kernel, x.dtype)
         if self.scale > 1:
-            sides = tf.shape(x)
-            doubled = [sides[0], 2 * sides[1], 2 * sides[2], 2 * sides[3], self.outputs]
+            shape = tf.shape(x)
+            doubled = [shape[0], 2 * shape[1], 2 * shape[2], 2 * shape[3], self.outputs]
             x = tf.nn.conv3d_transpose(x, kernel, tf.stack(doubled), 2, "VALID")
         elif self.scale < 1:
             x = tf.nn.conv3d(x, kernel, [1, 2, 2, 2, 1], "VALID")
@@ -44,22 +50,24 @@ class Unit(tf.Module):
 
     def __init__(self, convolution: tf.Module, decay: float) -> None:
         super().__init__()
-        self.convolution, self.decay, width = convolution, decay, convolution.outputs
-        self.gamma, self.beta = tf.Variable(tf.ones(width)), tf.Variable(tf.zeros(width))
+        self.convolution = convolution
+        self.decay = decay
+        width = convolution.outputs
+        self.gamma = tf.Variable(tf.ones(width))
+        self.beta = tf.Variable(tf.zeros(width))
         self.mean = tf.Variable(tf.zeros(width), trainable=False)
         self.variance = tf.Variable(tf.ones(width), trainable=False)
 
-    def __call__(self, x: tf.Tensor, training: bool) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, *, training: bool) -> tf.Tensor:
         x = self.convolution(x)
         if not training:
             scale = self.gamma * tf.math.rsqrt(self.variance + _EPSILON)
-            return tf.nn.relu(
-                x * tf.cast(scale, x.dtype) + tf.cast(self.beta - self.mean * scale, x.dtype)
-            )
+            offset = self.beta - self.mean * scale
+            return tf.nn.relu(x * tf.cast(scale, x.dtype) + tf.cast(offset, x.dtype))
         # The fused kernel takes four axes.
         shape = tf.shape(x)
         folded = tf.reshape(x, [shape[0], shape[1], -1, self.convolution.outputs])
-        normal, *statistics = tf.compat.v1.nn.fused_batch_norm(
+        normalised, *statistics = tf.compat.v1.nn.fused_batch_norm(
             folded, self.gamma, self.beta, epsilon=_EPSILON
         )
         for moving, batch in zip((self.mean, self.variance), statistics, strict=True):
@@ -67,7 +75,7 @@ class Unit(tf.Module):
             if x.dtype == tf.float16:  # a step that overflows is skipped, and must leave no trace
                 change = tf.where(tf.math.is_finite(change), change, 0.0)
             moving.assign_add(change)
-        return tf.reshape(tf.nn.relu(normal), shape)
+        return tf.reshape(tf.nn.relu(normalised), shape)
 
 
 class Level(tf.Module):
@@ -75,13 +83,16 @@ class Level(tf.Module):
 
     def __init__(self, entry: Unit, block: Sequence[Unit]) -> None:
         super().__init__()
-        self.entry, self.block = entry, list(block)
+        self.entry = entry
+        self.block = list(block)
 
-    def __call__(self, x: tf.Tensor, skip: tf.Tensor | None, training: bool) -> tf.Tensor:
-        x = self.entry(x, training)
-        x = residual = x if skip is None else tf.concat([x, skip], axis=-1)
+    def __call__(self, x: tf.Tensor, skip: tf.Tensor | None, *, training: bool) -> tf.Tensor:
+        x = self.entry(x, training=training)
+        if skip is not None:
+            x = tf.concat([x, skip], axis=-1)
+        residual = x
         for unit in self.block:
-            x = unit(x, training)
+            x = unit(x, training=training)
         return x + residual
 
 
@@ -91,38 +102,43 @@ class VNet(tf.Module):
     def __init__(self, config: Config, channels: int, labels: int) -> None:
         super().__init__()
         # NumPy's generator gives the same start on every TensorFlow version and device.
-        random, size = np.random.default_rng([2, config.seed]), config.convolution_size
+        random = np.random.default_rng([WEIGHT_STREAM, config.seed])
+        size = config.convolution_size
 
-        def unit(inputs: int, outputs: int, scale: float = 1) -> Unit:
+        def build_unit(inputs: int, outputs: int, scale: float = 1) -> Unit:
             kernel = size if scale == 1 else 2
             return Unit(Convolution(random, inputs, outputs, kernel, scale), config.bn_decay)
 
-        def level(entry: Unit, width: int, count: int) -> Level:
-            return Level(entry, [unit(width, width) for _ in range(count)])
+        def build_level(entry: Unit, width: int, count: int) -> Level:
+            return Level(entry, [build_unit(width, width) for _ in range(count)])
 
         width = config.base_width
-        self.first, self.down, self.up = unit(channels, width), [], []
+        self.first = build_unit(channels, width)
+        self.down = []
+        self.up = []
         for count in config.downscale_blocks:
-            self.down.append(level(unit(width, 2 * width, 0.5), 2 * width, count))
+            self.down.append(build_level(build_unit(width, 2 * width, HALVE), 2 * width, count))
             width *= 2
-        skip = width
+        skip_width = width
         for count in config.upscale_blocks:
-            skip //= 2
-            self.up.append(level(unit(width, skip, 2), 2 * skip, count))
-            width = 2 * skip
-        self.last = unit(width, config.base_width, 2)
+            skip_width //= 2
+            self.up.append(
+                build_level(build_unit(width, skip_width, DOUBLE), 2 * skip_width, count)
+            )
+            width = 2 * skip_width
+        self.last = build_unit(width, config.base_width, DOUBLE)
         self.output = Convolution(random, config.base_width, labels, size)
 
-    def __call__(self, volumes: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def __call__(self, volumes: tf.Tensor, *, training: bool = False) -> tf.Tensor:
         # The reference adds its one channel to all; of several, the mean is added.
-        x = self.first(volumes, training) + tf.reduce_mean(volumes, axis=-1, keepdims=True)
+        x = self.first(volumes, training=training) + tf.reduce_mean(volumes, axis=-1, keepdims=True)
         skips = []
         for level in self.down:
-            x = level(x, None, training)
+            x = level(x, None, training=training)
             skips.append(x)
         for level, skip in zip(self.up, reversed(skips[:-1]), strict=True):
-            x = level(x, skip, training)
-        return tf.cast(self.output(self.last(x, training)), tf.float32)
+            x = level(x, skip, training=training)
+        return tf.cast(self.output(self.last(x, training=training)), tf.float32)
 
 
 def get_weights(network: tf.Module) -> dict[str, NDArray[Any]]:

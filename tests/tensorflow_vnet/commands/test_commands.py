@@ -81,7 +81,7 @@ def test_main_trains_on_every_case_then_predicts_with_amp_and_xla(run, task_fold
 def test_the_benchmark_example_logs_the_references_keys(task_folder, tiny, tmp_path, mode):
     line = f"--mode {mode} --gpus 1 --batch_size 2 --data_dir {task_folder} --warmup_steps 3"
     line += f" --model_dir {tmp_path}/model --log_dir {tmp_path}/log.json {tiny}"
-    assert scripts.example("benchmark", line.split()) == 0
+    assert scripts.run_example("benchmark", line.split()) == 0
     record = log_records(tmp_path)[-1]["data"]
     assert list(record)[2:] == ["Latency_90%:", "Latency_95%:", "Latency_99%:"]
     assert float(record["Throughput Avg"]) == pytest.approx(2000 / float(record["Latency Avg:"]))
@@ -90,11 +90,11 @@ def test_the_benchmark_example_logs_the_references_keys(task_folder, tiny, tmp_p
 
 def test_the_examples_have_the_references_settings_and_pass_on_a_failure(tmp_path):
     line = f"--gpus 8 --data_dir {tmp_path} --model_dir {tmp_path}/model".split()
-    config = arguments.read(scripts.example_words("train_and_evaluate", line), "main.py").config
+    config = arguments.read(scripts.translate_example("train_and_evaluate", line), "main.py").config
     assert (config.nproc, config.epochs, config.batch_size, config.augment) == (8, 40, 1, True)
     assert (config.train_split, config.shuffle_split) == (0.9, False)
     assert config.gradient_clipping == "none"
-    assert scripts.example("train", [*line, "--gpus", "1"]) == 2
+    assert scripts.run_example("train", [*line, "--gpus", "1"]) == 2
 
 
 def test_both_exports_serve_any_size_alike(run, trained, task_folder, tmp_path):

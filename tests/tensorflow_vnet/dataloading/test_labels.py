@@ -158,9 +158,9 @@ def test_a_table_of_known_labels_gives_the_plain_loss_and_ignored_voxels_no_grad
     codes[:, 3:] = 3
     with tf.GradientTape() as tape:
         tape.watch(logits)
-        found = losses.case_losses(kind, logits, codes, table)
+        found = losses.compute_case_losses(kind, logits, codes, table)
     np.testing.assert_allclose(
-        found, losses.case_losses(kind, logits[:, :3], codes[:, :3]), rtol=1e-5
+        found, losses.compute_case_losses(kind, logits[:, :3], codes[:, :3]), rtol=1e-5
     )
     assert np.abs(tape.gradient(found, logits)[:, 3:]).max() < 1e-7
 
@@ -173,9 +173,9 @@ def test_an_undrawn_label_may_lie_in_the_background(are_regions):
     p = special.expit(logits[..., 0]) if are_regions else special.softmax(logits, -1)[..., 1]
     dice = (2 * (p * t).sum() + 1) / (p.sum() + t.sum() + 1)
     expected = (1 - dice) / 2 - np.log(np.where(t, p, 1 - p)).mean()
-    found = losses.case_losses("batch_dice_ce", tf.constant(logits), t, mask.table)
+    found = losses.compute_case_losses("batch_dice_ce", tf.constant(logits), t, mask.table)
     np.testing.assert_allclose(found, [expected] * 2, rtol=1e-4)
-    assert np.isnan(losses.soft_dice(tf.constant(logits), t, mask.table)[:, 2]).all()
+    assert np.isnan(losses.compute_soft_dice(tf.constant(logits), t, mask.table)[:, 2]).all()
 
 
 def test_roughness_is_the_chance_that_like_neighbours_differ():

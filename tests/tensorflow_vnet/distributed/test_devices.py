@@ -22,5 +22,5 @@ def test_gpus_sum_through_nccl(monkeypatch, device, way):
         return value
 
     monkeypatch.setattr(tf.distribute.ReplicaContext, "all_reduce", all_reduce)
-    process_group.all_reduce_of(tf.distribute.OneDeviceStrategy("CPU"), device)(tf.ones(2))
+    process_group.build_all_reduce(tf.distribute.OneDeviceStrategy("CPU"), device)(tf.ones(2))
     assert asked == [way]

@@ -31,7 +31,7 @@ def call(*words, python=sys.executable):
 
 @pytest.mark.parametrize("engine", ["strategy", pytest.param("horovod", marks=needs_horovod)])
 def test_ranks_see_different_data_and_take_the_mean_step(task_folder, tmp_path, engine):
-    own = spawn.command("127.0.0.1", Cluster(2, 1, 0, None), [])
+    own = spawn.build_command("127.0.0.1", Cluster(2, 1, 0, None), [])
     launcher = [*HOROVODRUN, HOROVOD_PYTHON] if engine == "horovod" else own
     call(*launcher, Path(__file__).parents[1] / "one_rank.py", engine, task_folder, tmp_path)
     first, second = (np.load(tmp_path / f"{rank}.npz") for rank in (0, 1))

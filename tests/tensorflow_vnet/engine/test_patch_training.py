@@ -39,7 +39,9 @@ def test_the_dice_loss_is_pooled_over_the_batch_and_leaves_out_the_background():
     p, t = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True), np.eye(3)[masks]
     dice = (2 * (p * t).sum((0, 1, 2, 3)) + 1) / ((p + t).sum((0, 1, 2, 3)) + 1)
     expected = 1 - dice[1:].mean() - np.log((p * t).sum(-1)).mean()
-    found = losses.case_losses("batch_dice_ce", tf.constant(logits + 100), tf.constant(masks))
+    found = losses.compute_case_losses(
+        "batch_dice_ce", tf.constant(logits + 100), tf.constant(masks)
+    )
     np.testing.assert_allclose(found, [expected] * 2, rtol=1e-4)
 
 

@@ -46,10 +46,10 @@ def test_batch_normalisation_and_its_moving_statistics():
     unit = Unit(Convolution(RANDOM, 1, 3, 3), decay=0.9)
     x, axes = unit.convolution(tf.constant(VOLUMES)).numpy(), (0, 1, 2, 3)
     expected = np.maximum((x - x.mean(axes)) / np.sqrt(x.var(axes) + 1e-3), 0)
-    np.testing.assert_allclose(unit(tf.constant(VOLUMES), True), expected, atol=1e-4)
+    np.testing.assert_allclose(unit(tf.constant(VOLUMES), training=True), expected, atol=1e-4)
     mean, variance = 0.1 * x.mean(axes), 0.9 + 0.1 * x.var(axes, ddof=1)
     expected = np.maximum((x - mean) / np.sqrt(variance + 1e-3), 0)
-    np.testing.assert_allclose(unit(tf.constant(VOLUMES), False), expected, atol=1e-4)
+    np.testing.assert_allclose(unit(tf.constant(VOLUMES), training=False), expected, atol=1e-4)
 
 
 def test_the_losses():
@@ -59,7 +59,9 @@ def test_the_losses():
     dice = (1 - (2 * (p * t).sum(axes) + 1e-6) / (p.sum(axes) + t.sum(axes) + 1e-6)).sum(-1)
     entropy = -np.log((p * t).sum(-1)).mean(axes)
     for kind, expected in {"dice": dice, "dice_ce": dice / 2 + entropy}.items():
-        np.testing.assert_allclose(losses.case_losses(kind, logits, masks), expected, rtol=1e-5)
+        np.testing.assert_allclose(
+            losses.compute_case_losses(kind, logits, masks), expected, rtol=1e-5
+        )
 
 
 def test_rmsprop_is_centred_and_its_mean_square_starts_at_one():

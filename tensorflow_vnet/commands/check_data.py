@@ -1,0 +1,80 @@
+"""The doctor's check of a data set: it reads every file, and says what a training would do."""
+
+from dataclasses import replace
+
+from common.data.seen import Seen
+from common.errors import UsageError, show
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts
+from tensorflow_vnet.dataloading.auto import intensities, planning, survey
+from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.distributed.device import Gpu
+from tensorflow_vnet.imaging import grid
+from tensorflow_vnet.imaging.files import profiles, reading
+from tensorflow_vnet.imaging.files.volumes import BadFileError
+
+
+def _read_test_shapes(task: Task, problems: list[str]) -> dict[str, tuple[int, ...]]:
+    """Return each test scan's shape by its name. A bad file is added to `problems` instead."""
+
+    def read_shape(case: Case) -> tuple[int, ...]:
+        return reading.read_scan(case.source, task.modalities, task.rules).shape
+
+    tests = [Case(path.name, path, path) for path in task.tests]
+    shapes = {}
+    for case, result in zip(tests, cases.map_cases(read_shape, tests), strict=True):
+        if isinstance(result, BadFileError):
+            problems.append(str(result))
+        else:
+            shapes[case.name] = result
+    return shapes
+
+
+def _show_split(config: Config, task: Task) -> None:
+    """Print how a training would split the cases, or why it could not."""
+    if config.fold == "all":
+        config = replace(config, fold=0)
+    try:
+        split = hold_out.for_training(config, task, Seen())
+        counts = f"{len(split.train)} training and {len(split.val)} held-out cases"
+        show("\n".join([*split.notes, *split.overlap.warnings(), counts]))
+    except UsageError as error:
+        show(f"Warning: this cannot be trained on, since {error}")
+
+
+def check(config: Config, gpu: Gpu | None) -> list[str]:
+    """Print what the data holds, its split and its plan for `gpu`; return its problems."""
+    task = cases.add_digests(discovery.complete_task(layouts.read(config), config.regions))
+    counts = f"{len(task.cases)} cases and {len(task.tests)} test scans"
+    show(f"{task.name}: {counts} of {', '.join(task.modalities)}, labels {task.labels}")
+    for note in (*task.notes, *discovery.describe_labels(task)):
+        show(note)
+
+    problems = []
+    measures = []
+    shapes = {}
+    results = cases.map_cases(
+        lambda case: survey.measure(task, case), task.cases, show_progress=True, max_threads=2
+    )
+    for case, result in zip(task.cases, results, strict=True):
+        if isinstance(result, BadFileError):
+            problems.append(str(result))
+        else:
+            measures.append(result)
+            shapes[case.name] = tuple(result.shape)
+    shapes |= _read_test_shapes(task, problems)
+
+    _show_split(config, task)
+    try:
+        grid.check_fit(config, shapes)
+        if measures:
+            for text in discovery.check_presence(task.labels, [case.presence for case in measures]):
+                show(f"Warning: {text}")
+        if measures and config.uses_patches:
+            task = intensities.with_modalities(task, measures, show)
+            show(planning.describe(planning.plan(config, task, measures, gpu)))
+    except UsageError as error:
+        problems.append(str(error))
+    for note in profiles.describe_reading([case.profile for case in measures], task.modalities):
+        show(note)
+    return problems
