@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import settings
-from common.cli import command_line
+from common.cli import command_line, recipes
 from common.cli.help import Help
 from common.errors import UsageError
 from common.settings import flag
-from tensorflow_vnet import FOLDER, PACKAGES, flag_checks
+from tensorflow_vnet import FOLDER, PACKAGES, flag_checks, upgrade
 from tensorflow_vnet.config import Config
 
 _HELP = Help(
@@ -88,7 +88,9 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     elif not named_command and flags.keys().isdisjoint({"recipe", "data", "images"}):
         flags["recipe"] = "demo"
 
-    recipe = command_line.load_recipe(flags, FOLDER, configure, trains=command == "train")
+    recipe = command_line.load_recipe(
+        flags, FOLDER, configure, _read_recipe, trains=command == "train"
+    )
     recipe = _drop_overridden(recipe, flags, groups)
     fallback = _REFERENCE_DEFAULTS if script == "main.py" and "recipe" not in flags else {}
     config = configure(flags=flags, recipe=recipe, fallback=fallback)
@@ -104,6 +106,11 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
         config.check_network()  # otherwise once the checkpoint or the plan has given its settings
     flag_checks.check(config, command, flags)
     return Request(command, config, files, _describe_unused(config, flags, script))
+
+
+def _read_recipe(schema: type, path: Path) -> dict[str, Any]:
+    """Return a recipe's settings. It may be the config.yaml of an earlier release's run."""
+    return recipes.convert_settings(schema, upgrade.upgrade_recipe(recipes.read_yaml(path)), path)
 
 
 def _choose_script_command(script: str, flags: dict[str, Any]) -> str:

@@ -24,6 +24,14 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     return dict(stored)
 
 
+def upgrade_recipe(written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a recipe without `whole_labels`, which a run's config.yaml used to list.
+
+    It is a result of training and no setting. The run's manifests hold it.
+    """
+    return {name: value for name, value in written.items() if name != "whole_labels"}
+
+
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a manifest of that format version, with the rules that its run began with."""
     upgraded = dict(stored)

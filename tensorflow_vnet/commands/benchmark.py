@@ -92,7 +92,7 @@ def _repeat_predictions(config: Config, task: Task) -> Iterator[object]:
 
 
 def run_as_reference(request: Config, group: ProcessGroup) -> None:
-    """Run twice --warmup-steps steps of an untrained network, and report the second half's times."""
+    """Run twice --warmup-steps steps of an untrained network, and time the second half."""
     config = resolve.for_timing(request, group)
     log = group.open_log(request.report_file)
     evaluation.log_settings(log, config)

@@ -1,5 +1,6 @@
 """The doctor's check of a data set: it reads every file, and says what a training would do."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from common.data.seen import Seen
@@ -52,7 +53,7 @@ def check(config: Config, gpu: Gpu | None) -> list[str]:
 
     problems = []
     measures = []
-    shapes = {}
+    shapes: dict[str, Sequence[int]] = {}
     results = cases.map_cases(
         lambda case: survey.measure(task, case), task.cases, show_progress=True, max_threads=2
     )

@@ -24,7 +24,7 @@ from tensorflow_vnet.engine import evaluation
 def run(
     command: str, config: Config, files: list[Path], notes: list[str], script: str | None
 ) -> None:
-    """Print the `notes`, and run a command. `script` is the reference's that asked for it, if any."""
+    """Print the `notes`, and run a command. `script` names a reference's script, if any."""
     placement = replace(config, device="cpu") if command == "export" else config
     with process_group.init(placement) as group:
         for note in notes:

@@ -184,7 +184,9 @@ def test_roughness_is_the_chance_that_like_neighbours_differ():
     for axis, reach in ((axis, reach) for axis in (1, 2) for reach in (1, 3, 5)):
         alike = np.exp(-2 * (scan - np.roll(scan, reach, axis))[..., 0] ** 2)
         pairs.append(alike * (1 - (p * np.roll(p, reach, axis)).sum(-1)))
-    found = partial_losses.roughness(tf.constant(logits), tf.constant(scan), [0, 1], False)
+    found = partial_losses.compute_roughness(
+        tf.constant(logits), tf.constant(scan), [0, 1], are_regions=False
+    )
     assert float(found) == pytest.approx(np.mean(pairs), rel=1e-4)
 
 
