@@ -8,14 +8,18 @@ from prepare_images.entries import Entry
 
 _IMBALANCE = 10  # the largest class over the smallest
 _CONFLICTS_SHOWN = 50
+_FILES_SHOWN = 3  # of one conflict
 
 
 def describe_imbalance(training: Sequence[Entry]) -> list[str]:
+    """Return a warning if the largest class is many times the smallest, and else none."""
     by_size = Counter(label for entry in training for label in entry.labels).most_common()
-    if not by_size or by_size[0][1] < _IMBALANCE * by_size[-1][1]:
+    if not by_size:
         return []
     largest, most = by_size[0]
     smallest, fewest = by_size[-1]
+    if most < _IMBALANCE * fewest:
+        return []
     return [
         f"the classes are strongly imbalanced: {largest} has {most} training images and {smallest} "
         f"has {fewest}. Top-1 hides the small classes, so read the report's balanced accuracy."
@@ -34,7 +38,8 @@ def describe_conflicts(root: Path, entries: Sequence[Entry], originals: Sequence
     texts = []
     for files in conflicts[:_CONFLICTS_SHOWN]:
         places = [f"{root / file} ({', '.join(labels)})" for labels, file in files.items()]
-        texts.append(f"the same image has different labels: {' and '.join(places[:3])}. Keep one.")
+        shown = " and ".join(places[:_FILES_SHOWN])
+        texts.append(f"the same image has different labels: {shown}. Keep one.")
     if len(conflicts) > _CONFLICTS_SHOWN:
         texts.append(f"{len(conflicts) - _CONFLICTS_SHOWN} more images have different labels.")
     return texts

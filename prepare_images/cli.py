@@ -20,14 +20,14 @@ from prepare_images.options import LOCATE, Options
 _ABOUT = """Turn a folder of images into index.csv, which has each image's label, split and group.
 index.html shows what was understood. Correct the table if you like, and give it to a classifier:
 
-  bash run.sh prepare --data photos --out prepared
+  bash run.sh prepare --data images --out prepared
   bash run.sh train --recipe own-data --data prepared/index.csv"""
-_GROUPS = ("data", "labels", "splits", "pixels")
+_FLAG_GROUPS = ("data", "labels", "splits", "pixels")
 
 
 def _read_options(argv: Sequence[str]) -> Options:
     is_for_app = any(word.startswith("--for-app") for word in argv)
-    groups = (*_GROUPS, "app") if is_for_app else _GROUPS
+    groups = (*_FLAG_GROUPS, "app") if is_for_app else _FLAG_GROUPS
     flags, words = parse_flags(
         Options, argv, "prepare --data DIR --out FOLDER [flags]", _ABOUT, groups
     )
@@ -43,6 +43,7 @@ def _read_options(argv: Sequence[str]) -> Options:
 
 
 def _print_result(index: Index, out: Path) -> None:
+    """Print the splits' sizes, the notes and warnings, and what to do next."""
     counts = Counter("left out" if row.left_out else row.split for row in index.rows)
     sizes = ", ".join(f"{counts[name]} {name}" for name in (*SPLITS, "left out") if counts[name])
     description = index.description
@@ -56,6 +57,7 @@ def _print_result(index: Index, out: Path) -> None:
 
 
 def _run(argv: Sequence[str]) -> None:
+    """Write the index or, for an app that asks only for that, where images lie in their shards."""
     if list(argv) == ["--version"]:
         show(f"reprise {__version__}")
         return
@@ -73,6 +75,7 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the program and return its exit status."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--errors-to", type=Path)  # an app reports the error as its own
     known, others = parser.parse_known_args(sys.argv[1:] if argv is None else argv)

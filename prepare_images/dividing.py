@@ -31,7 +31,11 @@ def _number_labels(listing: Listing, entries: Sequence[Entry]) -> NDArray[np.int
 def _recall_history(
     listing: Listing, readable: Readable, record: Seen, options: Options
 ) -> hold_out.History:
-    """Return what the starting weights, and else the folder's last split, say of each image."""
+    """Return what the starting weights, and else the folder's last split, say of each image.
+
+    `has_trained` needs proof: equal content, a trained group's id, or the perceptual hash of an
+    image that looks like no other. Weaker signs only give `was_training`.
+    """
     digests = readable.digests()
     group_names = [entry.group for entry in readable.entries]
     is_guess = np.array([name.startswith(GUESSED) for name in group_names], bool)
@@ -64,7 +68,9 @@ def hold_out_groups(
         readable.facts["pixel_digest"].tolist(),
         about_groups=f"{grouping.named.finding.text}." if grouping.named.finding else "",
     )
-    history = _recall_history(listing, readable, Seen() if options.score_seen else record, options)
+    if options.score_seen:  # what the starting weights have seen may then be held out
+        record = Seen()
+    history = _recall_history(listing, readable, record, options)
     share = options.val_fraction or hold_out.DEFAULT_SHARE
     is_held = hold_out.choose(pool, history, share, options.seed)
     for item in np.flatnonzero(is_held):
@@ -75,7 +81,7 @@ def hold_out_groups(
 
 
 def leave_out_repeats(entries: Sequence[Entry], grouping: Grouping) -> None:
-    """Mark the scored images that are copies of training images, or that have one's id."""
+    """Leave out the scored images that are copies of training images, or that have one's id."""
     ids = grouping.named.keys if grouping.named.are_ids else [""] * len(entries)
     images = list(zip(entries, grouping.originals.tolist(), ids, strict=True))
     file_by_original: dict[int, str] = {}

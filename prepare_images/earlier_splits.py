@@ -1,4 +1,4 @@
-"""Remembering a folder's split, so that its images keep their sides when others are added.
+"""Remembering a folder's split, so that its images keep their splits when others are added.
 
 The split is looked for in the indexes beside the new one, and then in the cache. Images are known
 by their content, so they may be renamed or moved to another class.
@@ -30,7 +30,7 @@ def describe_options(options: Options) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
 
 
-def _cache_key(options: Options) -> list[object]:
+def _make_cache_key(options: Options) -> list[object]:
     return [options.data.resolve(), describe_options(options)]
 
 
@@ -44,9 +44,11 @@ def _read_index(table: Path) -> EarlierSplit:
 
 def _find_neighbours(options: Options) -> Iterator[Path]:
     """Yield the same data's indexes: that in the new one's folder, then the newest beside it."""
-    home = options.run or options.out
-    siblings = list(home.parent.glob(f"*/{storage.TABLE}"))[:_MOST_NEIGHBOURS]
-    siblings.sort(key=lambda table: (table.parent == home, table.stat().st_mtime), reverse=True)
+    destination = options.run or options.out
+    siblings = list(destination.parent.glob(f"*/{storage.TABLE}"))[:_MOST_NEIGHBOURS]
+    siblings.sort(
+        key=lambda table: (table.parent == destination, table.stat().st_mtime), reverse=True
+    )
     for table in siblings:
         root, description = storage.read_description(table.parent)
         is_same_data = root.resolve() == options.data.resolve()
@@ -55,15 +57,17 @@ def _find_neighbours(options: Options) -> Iterator[Path]:
 
 
 def recall(options: Options) -> EarlierSplit:
+    """Return the split of --earlier-index, of an index nearby or of the cache, or an empty one."""
     if options.earlier_index:
         return _read_index(options.earlier_index)
     with suppress(OSError, UsageError):  # a damaged neighbour is not this command's concern
         if table := next(_find_neighbours(options), None):
             return _read_index(table)
-    content = cache.read(_CACHE_KIND, _cache_key(options))
+    content = cache.read(_CACHE_KIND, _make_cache_key(options))
     return EarlierSplit(json.loads(content), "the last start") if content else EarlierSplit({})
 
 
 def remember(options: Options, digests: Sequence[str], splits: Sequence[str]) -> None:
+    """Store each image's split in the cache, by the digest of its file."""
     content = json.dumps(dict(zip(digests, splits, strict=True)))
-    cache.write(_CACHE_KIND, _cache_key(options), content.encode())
+    cache.write(_CACHE_KIND, _make_cache_key(options), content.encode())

@@ -40,6 +40,8 @@ class Finding(NamedTuple):
 
 @dataclass
 class Listing:
+    """A data set's images and classes, with the findings that the user will be shown."""
+
     root: Path
     classes: list[str] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
@@ -49,8 +51,10 @@ class Listing:
     findings: list[Finding] = field(default_factory=list)
 
     def note(self, text: str, override: str = "") -> None:
+        """Add a finding, unless it is there already."""
         if Finding(text, override) not in self.findings:
             self.findings.append(Finding(text, override))
 
-    def used(self, *splits: str) -> list[Entry]:
+    def select(self, *splits: str) -> list[Entry]:
+        """Return the entries of these splits that are not left out."""
         return [entry for entry in self.entries if entry.split in splits and not entry.left_out]

@@ -1,6 +1,7 @@
 """index.html, which shows what was understood: each guess, the counts, groups and copies."""
 
 import io
+import math
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
@@ -15,7 +16,8 @@ from prepare_images.entries import Listing
 from prepare_images.grouping.groups import Grouping
 from prepare_images.reading import Readable
 
-_SIDE = 104  # of an image on the page, in pixels
+_PREVIEW_SIDE = 104  # of an image on the page, in pixels
+_JPEG_QUALITY = 80
 _IMAGES_IN_A_ROW = 8
 _GROUPS_SHOWN = 8
 _COPIES_SHOWN = 12
@@ -27,22 +29,25 @@ _OPENING = (
 )
 
 
-def _show_image(readable: Readable, item: int) -> str:
+def _format_image(readable: Readable, item: int) -> str:
+    """Return the HTML of one small image, with its split and its file as the caption."""
     entry = readable.entries[item]
-    width, height = (int(readable.facts[side][item]) for side in ("width", "height"))
-    scale = _SIDE / max(width, height)
+    width = int(readable.facts["width"][item])
+    height = int(readable.facts["height"][item])
+    scale = _PREVIEW_SIDE / max(width, height)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
     content = io.BytesIO()
-    readable.preview(item, _SIDE).resize(size).save(content, "JPEG", quality=80)
+    readable.preview(item, _PREVIEW_SIDE).resize(size).save(content, "JPEG", quality=_JPEG_QUALITY)
     image = report.embed_image(content, "jpeg", 'alt=""')
     split = "left out" if entry.left_out else entry.split
     caption = f"<b>{split}</b><br>{escape(escape_control_characters(entry.file))}"
     return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
 
-def _show_set(readable: Readable, title: str, items: Sequence[int]) -> str:
-    step = -(-len(items) // _IMAGES_IN_A_ROW)
-    figures = "".join(_show_image(readable, item) for item in items[::step])
+def _format_row(readable: Readable, title: str, items: Sequence[int]) -> str:
+    """Return a heading and one row of images, picked evenly from the `items`."""
+    step = math.ceil(len(items) / _IMAGES_IN_A_ROW)
+    figures = "".join(_format_image(readable, item) for item in items[::step])
     return (
         f'<h3>{escape(escape_control_characters(title))}</h3><div class="pictures">{figures}</div>'
     )
@@ -55,24 +60,27 @@ def _find_largest(numbers: NDArray[np.intp], count: int) -> list[list[int]]:
     return [np.flatnonzero(numbers == number).tolist() for number in largest if sizes[number] > 1]
 
 
-def _show_groups(readable: Readable, grouping: Grouping) -> str:
+def _format_groups(readable: Readable, grouping: Grouping) -> str:
     sections = []
     for items in _find_largest(grouping.groups, _GROUPS_SHOWN):
         name = readable.entries[items[0]].group
         kind = "a guess" if name.startswith(GUESSED) else "an id"
-        sections.append(_show_set(readable, f"{name} ({kind}): {len(items)} images", items))
+        sections.append(_format_row(readable, f"{name} ({kind}): {len(items)} images", items))
     return "".join(sections)
 
 
-def _show_copies(readable: Readable, grouping: Grouping) -> str:
+def _format_copies(readable: Readable, grouping: Grouping) -> str:
     sets = _find_largest(grouping.originals, _COPIES_SHOWN)
-    return "".join(_show_set(readable, f"{len(items)} files of one image", items) for items in sets)
+    return "".join(
+        _format_row(readable, f"{len(items)} files of one image", items) for items in sets
+    )
 
 
-def _count_images(listing: Listing) -> str:
-    used = listing.used(*SPLITS)
-    counts = Counter((label, entry.split) for entry in used for label in entry.labels)
-    totals = Counter(entry.split for entry in used)
+def _format_counts(listing: Listing) -> str:
+    """Return a table of the number of images in each class and split."""
+    entries = listing.select(*SPLITS)
+    counts = Counter((label, entry.split) for entry in entries for label in entry.labels)
+    totals = Counter(entry.split for entry in entries)
     splits = [split for split in SPLITS if totals[split]]
     rows = [[name, *(counts[name, split] for split in splits)] for name in listing.classes]
     return report.format_table(
@@ -80,7 +88,7 @@ def _count_images(listing: Listing) -> str:
     )
 
 
-def _list_left_out(listing: Listing) -> str:
+def _format_left_out(listing: Listing) -> str:
     rows = [(entry.file, entry.left_out) for entry in listing.entries if entry.left_out]
     if not rows:
         return ""
@@ -89,16 +97,16 @@ def _list_left_out(listing: Listing) -> str:
 
 
 def render(listing: Listing, readable: Readable, grouping: Grouping, warnings: list[str]) -> bytes:
+    """Return the whole page."""
     findings = report.format_table(["what was found", "to change it"], listing.findings)
     sections = {
         "What was understood": findings if listing.findings else "",
-        "Images by class and split": _count_images(listing),
-        "The largest groups": _show_groups(readable, grouping),
-        "Copies": _show_copies(readable, grouping),
-        "Left out": _list_left_out(listing),
+        "Images by class and split": _format_counts(listing),
+        "The largest groups": _format_groups(readable, grouping),
+        "Copies": _format_copies(readable, grouping),
+        "Left out": _format_left_out(listing),
     }
     body = _OPENING.format(root=escape(str(listing.root))) + report.format_warnings(warnings)
     body += "".join(f"<h2>{title}</h2>{html}" for title, html in sections.items() if html)
-    return report.format_page(f"The index of {listing.root.name}", body).encode(
-        errors="backslashreplace"
-    )
+    page = report.format_page(f"The index of {listing.root.name}", body)
+    return page.encode(errors="backslashreplace")

@@ -17,28 +17,29 @@ from prepare_images.options import Options
 
 
 def _needs_hold_out(listing: Listing, options: Options) -> bool:
+    """Whether a validation split must be made out of the training images."""
     if options.split == "test":
         return False
     if options.val_fraction is not None:
         return True
-    return options.purpose in (request.TRAIN, request.CHECK) and not listing.used("val", "test")
+    return options.purpose in (request.TRAIN, request.CHECK) and not listing.select("val", "test")
 
 
 def _choose_entries(listing: Listing, options: Options, *, holds_out: bool) -> list[Entry]:
     """Return the images that the command uses. The others are listed, and not read."""
     if holds_out:
-        return listing.used("train")
-    scored = choose_scored_split({entry.split for entry in listing.used("val")}, options.split)
+        return listing.select("train")
+    scored = choose_scored_split({entry.split for entry in listing.select("val")}, options.split)
     if options.purpose != request.SCORE:
-        return listing.used("train", scored)
+        return listing.select("train", scored)
     if options.split == "train":
-        return listing.used("train")
-    return listing.used(scored) or listing.used("train")
+        return listing.select("train")
+    return listing.select(scored) or listing.select("train")
 
 
 def _require_images(listing: Listing, entries: list[Entry], options: Options) -> None:
     """Refuse these cases before the files are read, which takes long."""
-    classes = {label for entry in listing.used("train") for label in entry.labels}
+    classes = {label for entry in listing.select("train") for label in entry.labels}
     if len(classes) == 1 and options.purpose != request.SCORE:
         raise UsageError(
             f"{listing.root / listing.folders['train']} has images of one class only "
@@ -49,6 +50,7 @@ def _require_images(listing: Listing, entries: list[Entry], options: Options) ->
 
 
 def to_index(listing: Listing, readable: reading.Readable | None = None) -> Index:
+    """Return the listing as an index, with the facts of the files that have been read."""
     used_classes = {label for entry in listing.entries for label in entry.labels}
     description = Description(
         listing.classes,
@@ -62,36 +64,40 @@ def to_index(listing: Listing, readable: reading.Readable | None = None) -> Inde
         return Index(listing.root, rows, description, members=listing.members)
     facts = np.zeros(len(rows), survey.FACTS)
     positions = {id(entry): position for position, entry in enumerate(listing.entries)}
-    read = [positions[id(entry)] for entry in readable.entries]
-    facts[read] = survey.without_thumbnails(readable.facts)
+    readable_rows = [positions[id(entry)] for entry in readable.entries]
+    facts[readable_rows] = survey.drop_thumbnails(readable.facts)
     description = replace(description, reading=asdict(readable.images.reading))
     return Index(listing.root, rows, description, facts, listing.members)
 
 
 def _give_advice(listing: Listing, readable: reading.Readable, originals: list[int]) -> list[str]:
-    texts = advice.describe_imbalance(listing.used("train"))
+    texts = advice.describe_imbalance(listing.select("train"))
     return texts + advice.describe_conflicts(listing.root, readable.entries, originals)
 
 
 def warn_of_pages(index: Index) -> list[str]:
+    """Return a warning about files with several pages, if the index has any."""
     assert index.facts is not None
     paged = np.flatnonzero(index.facts["has_more_pages"])
     return inspection.describe_more_pages([index.root / index.rows[item].file for item in paged])
 
 
 def prepare(options: Options) -> Index:
+    """Return the index of the images that the options name."""
     listing = data_set.list_images(options)
     holds_out = _needs_hold_out(listing, options)
     entries = _choose_entries(listing, options, holds_out=holds_out)
     _require_images(listing, entries, options)
     if options.purpose == request.BENCHMARK:
         return to_index(listing)
-    record = (seen.of_weights(options.checkpoint) if options.checkpoint else None) or seen.Seen()
+    record = seen.Seen()  # of what the starting weights have seen
+    if options.checkpoint:
+        record = seen.of_weights(options.checkpoint) or record
     named = groups.find_named(entries, options, record.group_by)  # a wrong rule is refused early
-    compares_looks = holds_out and options.group_similar and groups.may_guess(options)
-    readable = reading.read_files(listing, entries, options, with_thumbnails=compares_looks)
+    compares_resemblance = holds_out and options.group_similar and groups.may_guess(options)
+    readable = reading.read_files(listing, entries, options, with_thumbnails=compares_resemblance)
     keys = [key for key, entry in zip(named.keys, entries, strict=True) if not entry.left_out]
-    grouping = groups.group(listing, readable, named._replace(keys=keys), options)
+    grouping = groups.assign_groups(listing, readable, named._replace(keys=keys), options)
     if holds_out:
         _hold_out_or_explain(listing, readable, grouping, record, options)
     else:
@@ -116,7 +122,10 @@ def _hold_out_or_explain(
     record: seen.Seen,
     options: Options,
 ) -> None:
-    """Blank first pages pass for copies, so a refusal must mention the other pages."""
+    """Make the validation split, and add any warning about pages to a refusal.
+
+    Files with blank first pages pass for copies, which may be why no split is possible.
+    """
     try:
         dividing.hold_out_groups(listing, readable, grouping, record, options)
     except UsageError as error:

@@ -28,12 +28,14 @@ class Readable:
         return decoding.decode(self.images.file(self.entries[item].file), self.images.reading, side)
 
     def digests(self, field: str = "digest") -> list[str]:
+        """Return each image's digest: of its file or, with "pixel_digest", of its pixels."""
         return list(self.facts[field].astype(str).tolist())
 
 
 def read_files(
     listing: Listing, entries: list[Entry], options: Options, *, with_thumbnails: bool
 ) -> Readable:
+    """Survey the entries' files. Unreadable ones are left out or refused, as the options say."""
     files = [entry.file for entry in entries]
     given = Reading(options.alpha or Reading.alpha, options.pixel_range)
     sample = inspection.sample_deep_files(files, survey.Images(listing.root, listing.members).file)
@@ -51,4 +53,5 @@ def read_files(
         entry.left_out = f"{UNREADABLE}: {images.explain_failure(entry.file).cause}"
     examples = ", ".join(entry.file for entry in unreadable[:_EXAMPLES_SHOWN])
     listing.note(f"Skipped {len(unreadable)} unreadable files, such as {examples}")
-    return Readable(images, [e for e in entries if not e.left_out], facts[facts["is_readable"]])
+    readable_entries = [entry for entry in entries if not entry.left_out]
+    return Readable(images, readable_entries, facts[facts["is_readable"]])

@@ -12,12 +12,12 @@ NAMES = {
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
-def split_called(name: str) -> str | None:
-    """Return the split of which this is a name, and nothing more."""
+def parse_split_name(name: str) -> str | None:
+    """Return the split for which the whole name is a word, such as "val" for Validation."""
     return next((split for split, names in NAMES.items() if name.lower() in names), None)
 
 
-def split_mentioned_in(name: str) -> str | None:
+def find_split_in_name(name: str) -> str | None:
     """Return the one split that a name such as Training, seg_test or val2017 has a word for."""
-    splits = {split_called(word) for word in _WORD.findall(name)} - {None}
+    splits = {parse_split_name(word) for word in _WORD.findall(name)} - {None}
     return splits.pop() if len(splits) == 1 else None

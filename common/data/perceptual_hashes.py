@@ -19,15 +19,21 @@ Values = NDArray[Any]  # two or three axes in space, then the channels; the firs
 Hashes = NDArray[np.uint64]  # a row of four words for each example; all zero where it has none
 
 BITS = 256
+_WORDS = BITS // 64
+_BYTES = BITS // 8
 _GRID_SIDE = {2: 32, 3: 16}  # by the number of axes in space
 _FREQUENCIES = BITS // 2
+_NOISE_RATIO = 20  # an amplitude this many times below their root mean square is always weak
+_BLANK = 1e-5  # as a share of the mean's amplitude; an example with no stronger ones has no hash
+_CACHED_MATRICES = 4096
 _SEARCH_ROUNDS = 32
 _SEARCH_KEY_BITS = 64
-_SEARCH_NEIGHBOURS = 4
+_SEARCH_NEIGHBOURS = 4  # that follow a hash in the sorted order, and are compared with it
 
 
 def no_hashes(count: int = 0) -> Hashes:
-    return np.zeros((count, BITS // 64), np.uint64)
+    """Return all-zero hashes for `count` examples."""
+    return np.zeros((count, _WORDS), np.uint64)
 
 
 def digest_values(values: Values) -> str:
@@ -36,18 +42,19 @@ def digest_values(values: Values) -> str:
 
 
 def to_finite_floats(values: Values) -> NDArray[np.float32]:
+    """Return the values as float32, with 0 for NaN and infinity."""
     floats = values.astype(np.float32)
     if values.dtype.kind == "f":
         return np.where(np.isfinite(floats), floats, 0)
     return floats
 
 
-@functools.lru_cache(4096)
-def _averaging_matrix(old_side: int, new_side: int) -> NDArray[np.float32]:
+@functools.lru_cache(_CACHED_MATRICES)
+def _make_averaging_matrix(old_length: int, new_length: int) -> NDArray[np.float32]:
     """Return the matrix that resamples an axis, by the lengths that old and new cells share."""
-    cell_ends = np.linspace(0, old_side, new_side + 1)[:, None] - np.arange(old_side)
-    shared = np.diff(cell_ends.clip(0, 1), axis=0)
-    return np.asarray(shared * new_side / old_side, np.float32)
+    cell_ends = np.linspace(0, old_length, new_length + 1)[:, None] - np.arange(old_length)
+    overlaps = np.diff(cell_ends.clip(0, 1), axis=0)
+    return np.asarray(overlaps * new_length / old_length, np.float32)
 
 
 def _multiply_each_axis(values: Values, matrices: Sequence[Values]) -> Values:
@@ -58,58 +65,73 @@ def _multiply_each_axis(values: Values, matrices: Sequence[Values]) -> Values:
     return values
 
 
-def average_onto(values: Values, sides: Sequence[int]) -> NDArray[np.float32]:
-    """Average the values onto a grid with these sides. The channels come first in the result."""
-    matrices = [_averaging_matrix(old, new) for old, new in zip(values.shape, sides, strict=False)]
+def average_onto(values: Values, shape: Sequence[int]) -> NDArray[np.float32]:
+    """Average the values onto a grid of this shape. The channels come first in the result."""
+    matrices = [
+        _make_averaging_matrix(old, new) for old, new in zip(values.shape, shape, strict=False)
+    ]
     return _multiply_each_axis(to_finite_floats(values), matrices)
 
 
 @functools.cache
-def _lowest_frequencies(axes: int) -> NDArray[np.intp]:
+def _find_lowest_frequencies(axes: int) -> NDArray[np.intp]:
     """Return the places of the hashed frequencies in a flat spectrum, without the mean."""
     squared_lengths = (np.indices((_GRID_SIDE[axes],) * axes) ** 2).sum(0).ravel()
     return np.argsort(squared_lengths, kind="stable")[1 : _FREQUENCIES + 1]
 
 
-@functools.lru_cache(4096)
-def _spectrum_matrix(old_side: int, axes: int) -> NDArray[np.float32]:
+@functools.lru_cache(_CACHED_MATRICES)
+def _make_spectrum_matrix(old_length: int, axes: int) -> NDArray[np.float32]:
     """Return the matrix that averages an axis onto the grid and takes its cosine transform."""
     side = _GRID_SIDE[axes]
     cosines = np.cos(np.outer(np.arange(side), np.arange(side) + 0.5) * np.pi / side)
-    return cosines.astype(np.float32) @ _averaging_matrix(old_side, side)
+    return cosines.astype(np.float32) @ _make_averaging_matrix(old_length, side)
 
 
 def hash_values(values: Values) -> bytes:
     """Return the 32 bytes of the hash. A blank example has only zeros."""
     axes = values.ndim - 1
     brightness = to_finite_floats(values[..., :1])
-    matrices = [_spectrum_matrix(side, axes) for side in brightness.shape[:-1]]
+    matrices = [_make_spectrum_matrix(side, axes) for side in brightness.shape[:-1]]
     spectrum = _multiply_each_axis(brightness, matrices).ravel()
-    amplitudes = spectrum[_lowest_frequencies(axes)]
+    amplitudes = spectrum[_find_lowest_frequencies(axes)]
     median = np.sort(np.abs(amplitudes))[_FREQUENCIES // 2]
     root_mean_square = np.sqrt(amplitudes @ amplitudes / _FREQUENCIES)
-    weak = max(median, root_mean_square / 20)
-    if weak <= 1e-5 * abs(spectrum[0]):
-        return bytes(BITS // 8)
-    return np.packbits(np.concatenate([amplitudes > weak, amplitudes < -weak])).tobytes()
+    threshold = max(median, root_mean_square / _NOISE_RATIO)  # up to which an amplitude is weak
+    if threshold <= _BLANK * abs(spectrum[0]):
+        return bytes(_BYTES)
+    is_positive = amplitudes > threshold
+    is_negative = amplitudes < -threshold
+    return np.packbits(np.concatenate([is_positive, is_negative])).tobytes()
 
 
 def stack(hashes: Sequence[bytes]) -> Hashes:
-    return np.frombuffer(b"".join(hashes), np.uint64).reshape(-1, BITS // 64)
+    """Turn results of `hash_values` into an array with a row for each."""
+    return np.frombuffer(b"".join(hashes), np.uint64).reshape(-1, _WORDS)
 
 
 def _count_bits(words: Hashes) -> NDArray[np.intp]:
-    """Count the set bits of each row. NumPy has a function for that only from version 2."""
-    each_byte = np.uint64(0x0101010101010101)
-    pairs, nibbles, halves = (np.uint64(mask) * each_byte for mask in (0x55, 0x33, 0x0F))
-    words = words - (words >> np.uint64(1) & pairs)
-    words = (words & nibbles) + (words >> np.uint64(2) & nibbles)
-    words = (words + (words >> np.uint64(4)) & halves) * each_byte
-    return np.asarray((words >> np.uint64(56)).sum(1), np.intp)
+    """Count the set bits of each row. NumPy has a function for that only from version 2.
+
+    This is the usual parallel count. Each step adds neighbouring counts, in fields of 2, 4 and
+    then 8 bits, and a multiplication sums a word's bytes into its top byte.
+    """
+    one_in_each_byte = np.uint64(0x0101010101010101)
+    low_bit_of_two = np.uint64(0x5555555555555555)
+    low_two_of_four = np.uint64(0x3333333333333333)
+    low_four_of_eight = np.uint64(0x0F0F0F0F0F0F0F0F)
+    top_byte_shift = np.uint64(56)
+    counts = words - ((words >> np.uint64(1)) & low_bit_of_two)
+    counts = (counts & low_two_of_four) + ((counts >> np.uint64(2)) & low_two_of_four)
+    counts = (counts + (counts >> np.uint64(4))) & low_four_of_eight
+    counts = (counts * one_in_each_byte) >> top_byte_shift
+    return np.asarray(counts.sum(1), np.intp)
 
 
 def find_near_pairs(hashes: Hashes, radius: int) -> NDArray[np.intp]:
     """Return rows of two indices and the number of bits in which they differ, the nearest first.
+
+    `radius` is the most bits in which a pair may differ.
 
     Each round sorts the hashes by a random part of their bits and compares only neighbours. So the
     time is about linear, and a near pair is rarely missed in all rounds.
@@ -117,7 +139,7 @@ def find_near_pairs(hashes: Hashes, radius: int) -> NDArray[np.intp]:
     hashed = np.flatnonzero(hashes.any(1))
     bits = np.unpackbits(hashes[hashed].view(np.uint8), axis=1)
     random = np.random.default_rng(0)
-    pair_codes = [np.zeros(0, np.intp)]
+    pair_codes = [np.zeros(0, np.intp)]  # one number for each pair, so that repeats can be dropped
     for _ in range(_SEARCH_ROUNDS):
         key_bits = bits.take(random.permutation(BITS)[:_SEARCH_KEY_BITS], axis=1)
         keys = np.packbits(key_bits, axis=1).view(">u8")[:, 0]

@@ -30,6 +30,7 @@ _RELATIVES = "training data, its copies or its groups"
 # A record has no pixels to compare, so a hash must be very near to count as a resemblance.
 _RESEMBLING_BITS = 12
 _RUN_DEPTH = 2  # an export or a checkpoint lies at most this many folders below its run
+_DIGEST_BYTES = 8
 
 
 class Overlap(NamedTuple):
@@ -50,32 +51,46 @@ class Overlap(NamedTuple):
 
 
 def digest_each(texts: Iterable[str]) -> Digests:
-    """Return 64 bits for each text, and 0 for an empty one."""
-    parts = (hashlib.sha256(os.fsencode(text)).digest()[:8] if text else bytes(8) for text in texts)
+    """Return 64 bits of each text's SHA-256, and 0 for an empty text."""
+    parts = []
+    for text in texts:
+        if text:
+            parts.append(hashlib.sha256(os.fsencode(text)).digest()[:_DIGEST_BYTES])
+        else:
+            parts.append(bytes(_DIGEST_BYTES))
     return np.frombuffer(b"".join(parts), "<u8")
 
 
 def _digest_groups(group_ids: Iterable[str]) -> Digests:
+    """Digest the ids of groups, with a prefix so that none equals an example's digest."""
     return digest_each(f"group {group_id.casefold()}" if group_id else "" for group_id in group_ids)
 
 
-def _no_digests() -> Digests:
+def _make_empty_digests() -> Digests:
     return digest_each(())
 
 
 def _is_among(digests: Digests, recorded: Digests) -> Mask:
+    """Return which digests are recorded. That of an empty text never is."""
     return np.asarray(np.isin(digests, recorded) & (digests != 0))
 
 
 @dataclass(frozen=True)
 class Seen:
-    """The field names are those of the stored file. A content is the digest of a whole example."""
+    """The record of what weights have seen. The field names are those of the stored file.
 
-    trained: Digests = field(default_factory=_no_digests)  # of files, and of their decoded values
-    held_out: Digests = field(default_factory=_no_digests)  # of the files that were scored
+    The methods take `contents`: a digest of each whole example, as text.
+    """
+
+    trained: Digests = field(
+        default_factory=_make_empty_digests
+    )  # of files, and of their decoded values
+    held_out: Digests = field(default_factory=_make_empty_digests)  # of the files that were scored
     signatures: Hashes = field(default_factory=perceptual_hashes.no_hashes)  # of trained examples
     group_by: str = ""  # the user's --group-by
-    groups: Digests = field(default_factory=_no_digests)  # of the ids of the groups that trained
+    groups: Digests = field(
+        default_factory=_make_empty_digests
+    )  # of the ids of the groups that trained
 
     def has_trained_on(self, contents: Sequence[str]) -> Mask:
         # `groups` also has those contents of an old record that could not be told from ids.
@@ -97,6 +112,7 @@ class Seen:
         if len(hashes) and len(self.signatures):
             both = np.concatenate([hashes, self.signatures])
             first, second, _ = perceptual_hashes.find_near_pairs(both, _RESEMBLING_BITS).T
+            # Only pairs of a given hash and a recorded one count. A pair's lower index is first.
             is_across = (first < len(hashes)) & (second >= len(hashes))
             is_alike[first[is_across]] = True
         return is_alike
@@ -135,7 +151,8 @@ def _rebuild_from_file_list(folder: Path) -> Seen | None:
         splits = fingerprints.read_file_list(run).values()
         contents = [upgrade.digests_in(entries.values()) for entries in splits]
         if contents and contents[0]:
-            return Seen(digest_each(contents[0]), digest_each(contents[1]))
+            # The list has the training split first, and then the validation split.
+            return Seen(trained=digest_each(contents[0]), held_out=digest_each(contents[1]))
     return None
 
 
@@ -173,9 +190,12 @@ def of_weights(place: Path) -> Seen | None:
     folder = place if place.is_dir() else place.resolve().parent
     if not (place.is_dir() or (folder / checkpoints.MANIFEST).exists()):
         return None
-    if file := checkpoints.find_file(_find_checkpoint_of_export(folder) or folder, FILE):
+    folder_with_record = _find_checkpoint_of_export(folder) or folder
+    if file := checkpoints.find_file(folder_with_record, FILE):
         return _read(file)
-    return _rebuild_from_file_list(folder) if checkpoints.find_manifest(folder) else None
+    if checkpoints.find_manifest(folder):
+        return _rebuild_from_file_list(folder)
+    return None
 
 
 def carry(weights: Path, export: Path) -> None:

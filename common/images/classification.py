@@ -166,7 +166,10 @@ def _redivide(request: Request, index: Index, manifest: Manifest | None) -> Inde
     if not manifest or not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
         return None
     undivided = [row._replace(split="train") if row.split == "val" else row for row in index.rows]
-    for listed in (replace(index, rows=undivided), stored_runs.from_folders(index.root, manifest)):
+    for listed in (
+        replace(index, rows=undivided),
+        stored_runs.rebuild_from_folders(index.root, manifest),
+    ):
         if rows := stored_runs.repeat_hold_out(listed, manifest):
             both = dict.fromkeys(("train", "val"), listed.description.folders.get("train", ""))
             return replace(listed, rows=rows, description=replace(listed.description, folders=both))

@@ -15,13 +15,16 @@ from common.images.index.record import Index
 from common.images.protocols import ClassifierConfig
 
 
-def _open(
+def _open_and_check(
     command: str, config: ClassifierConfig, *, scoring: bool, takes_several: bool
 ) -> Index | None:
-    """Return the command's index, or None if only its framework can tell what that needs."""
-    manifests = (
-        checkpoints.find_manifest(Path(p)) for p in settings.get_starting_weights(config).values()
-    )
+    """Return the command's index, or None if only its framework can tell what that needs.
+
+    `scoring` says whether a training validates, and `takes_several` whether the app can learn
+    several labels for an image.
+    """
+    starting_weights = settings.get_starting_weights(config).values()
+    manifests = (checkpoints.find_manifest(Path(place)) for place in starting_weights)
     manifest = next(filter(None, manifests), None)
     if command == "train":
         request = classification.request_for_training(config, manifest, scoring=scoring)
@@ -32,7 +35,7 @@ def _open(
     index = opening.open_index(request)
     if not takes_several:
         classification.require_one_label(index)
-    classification.read_splits(request, index, request.resumed or manifest)
+    classification.read_splits(request, index, request.resumed or manifest)  # for its refusals
     return index
 
 
@@ -49,19 +52,19 @@ def prepared_images(
     if command not in ("train", "eval"):
         yield
         return
-    with sharing.one_command():
+    with sharing.share_indexes():
         # A mistyped --checkpoint should be named before the images are read, which can take long.
         # That is left to the command, since a run that resumes no longer needs its first weights.
         lacks_weights = config.checkpoint is not None and not config.checkpoint.exists()
         if (config.data or config.dataset) and not lacks_weights:
-            located = sources.resolve_data_folder(config, locate)
-            _open(command, located, scoring=scoring, takes_several=takes_several)
+            config_with_data = sources.resolve_data_folder(config, locate)
+            _open_and_check(command, config_with_data, scoring=scoring, takes_several=takes_several)
         yield
 
 
 def read_ahead(config: ClassifierConfig, *, takes_several: bool = False) -> None:
     """Read the files of --data for fetch, so that a training's devices need not wait for that."""
     if config.data and not config.dataset:
-        index = _open("train", config, scoring=True, takes_several=takes_several)
+        index = _open_and_check("train", config, scoring=True, takes_several=takes_several)
         assert index
         show(f"Read:     {len(index.rows)} images in {index.root}")

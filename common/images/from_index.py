@@ -14,6 +14,9 @@ from common.images.reading import survey
 from common.images.reading.pixels import Reading
 from common.images.splits import ImageData, Split
 
+_CLASSES_SHOWN = 3
+_FILES_SHOWN = 5
+
 
 def _number_classes(index: Index, items: Sequence[int], classes: list[str]) -> dict[str, int]:
     """Return the output that each label of these rows stands for."""
@@ -27,7 +30,8 @@ def _number_classes(index: Index, items: Sequence[int], classes: list[str]) -> d
             if number is None:
                 raise UsageError(
                     f"{index.root / row.file} has the label {label!r}, which is not one of the "
-                    f"{len(classes)} classes ({', '.join(classes[:3])}, ...). Check --classes."
+                    f"{len(classes)} classes ({', '.join(classes[:_CLASSES_SHOWN])}, ...). "
+                    "Check --classes."
                 )
             numbers[label] = number
     return numbers
@@ -49,6 +53,7 @@ def _count_labels_in_folder(index: Index, split: str, classes: list[str]) -> lis
 
 
 def _make_split(index: Index, split: str, classes: list[str], reading: Reading) -> Split:
+    """Return a split's rows as arrays. Its files are named from its folder, if all lie there."""
     items = [item for item, row in enumerate(index.rows) if row.split == split and row.is_listed]
     rows = [index.rows[item] for item in items]
     numbers = _number_classes(index, items, classes)
@@ -89,17 +94,19 @@ def make_splits(
         raise UsageError(
             f"--split test needs a folder test/, test shards or test rows in {index.root}."
         )
-    train = val.take(np.zeros(0, np.intp))
+    no_images = val.take(np.zeros(0, np.intp))
+    train = no_images
     if training or wanted == "train" or not len(val):
         train = _make_split(index, "train", classes, reading)
     if wanted == "train" and not training:
-        val = val.take(np.zeros(0, np.intp))
+        val = no_images
+    unreadable = [row for row in index.rows if row.left_out.startswith(UNREADABLE)]
     return ImageData(
         classes,
         train,
         val,
         list(index.description.notes),
-        skipped=sum(row.left_out.startswith(UNREADABLE) for row in index.rows),
+        skipped=len(unreadable),
         source=index,
     )
 
@@ -124,7 +131,7 @@ def drop_unreadable(data: ImageData, *, skips: bool, resumes: bool) -> ImageData
         if names and is_bad.all():
             raise UsageError(f"no image in {split.root} can be read. The doctor command says why.")
         if names and skips:
-            examples = ", ".join(names[:5])
+            examples = ", ".join(names[:_FILES_SHOWN])
             notes.append(
                 f"Skipped {len(names)} unreadable files in {split.root}, such as {examples}"
             )

@@ -13,36 +13,42 @@ from common.manifests import Manifest
 def restore_identity(
     data: ImageData, began_with: fingerprints.FileList, manifest: Manifest, *, skips: bool
 ) -> ImageData:
-    """Give a run its own identity if no file has changed, or if it `skips` those that are gone.
+    """Return the data with the identity that its run has stored, so that the run may resume.
 
-    Other images take the places of gone training images, so the schedule keeps its steps.
+    That is done if no file has changed or, where the run `skips` bad files, if some are only gone.
+    Other images then take the places of gone training images, so the schedule keeps its steps.
+    In any other case the data comes back as it is, and the run compares the identities itself.
     """
     stored_digests = fingerprints.hash_splits(began_with)
-    if not began_with or stored_digests.items() - manifest.training.data.items():
+    is_list_of_this_run = stored_digests.items() <= manifest.training.data.items()
+    if not (began_with and is_list_of_this_run):
         return data
-    now = data.list_files()
+    current_files = data.list_files()
     identity = data.identity()
     reading = {"reading": identity["reading"]}
-    if not any(fingerprints.find_changes(began_with[split], now[split]) for split in began_with):
-        is_same_order = list(now["train"]) == list(began_with["train"])
+    has_changes = any(
+        fingerprints.find_changes(began_with[split], current_files[split]) for split in began_with
+    )
+    if not has_changes:
+        is_same_order = list(current_files["train"]) == list(began_with["train"])
         if is_same_order and data.classes == manifest.classes:
             return replace(
                 data, original_identity={**identity, **manifest.training.data, **reading}
             )
         return data
-    warning = fingerprints.describe_if_only_gone(began_with, now)
-    if not (skips and warning and all(now.values())):
+    warning = fingerprints.describe_if_only_gone(began_with, current_files)
+    if not (skips and warning and all(current_files.values())):
         return data
     positions = {name: position for position, name in enumerate(data.train.files)}
     stand_ins = itertools.cycle(positions.values())
     items = [
         positions[name] if name in positions else next(stand_ins) for name in began_with["train"]
     ]
-    gone = sum(len(began_with[split]) - len(now[split]) for split in began_with)
+    gone_count = sum(len(began_with[split]) - len(current_files[split]) for split in began_with)
     return replace(
         data,
         train=data.train.take(np.array(items, np.intp)),
-        skipped=max(data.skipped, gone),
+        skipped=max(data.skipped, gone_count),
         warnings=(*data.warnings, warning),
         original_identity={**manifest.training.data, **reading},
     )

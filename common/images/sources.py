@@ -23,6 +23,11 @@ DATA_SETTINGS = ("data", "dataset", *LABEL_SETTINGS, "group_by", "skip_bad_files
 SPLIT_SETTINGS = ("val_fraction", "seed", "group_similar", "score_seen")
 Locate = Callable[[str], Path]  # from a data set's name to its folder
 
+# The benchmark's generated images are as much larger than the input as ImageNet's usually are.
+_IMAGENET_WIDTH = 500
+_IMAGENET_HEIGHT = 375
+_IMAGENET_INPUT_SIZE = 224
+
 
 def resolve_data_folder(config: Config, locate: Locate = sets.locate) -> Config:
     """Return the configuration with --data set, if it names a data set."""
@@ -71,12 +76,12 @@ def provide_benchmark_data(config: Config, processes: int) -> Iterator[tuple[Con
     if config.data:
         yield config, f"the images of {config.data}"
         return
-    # As much larger than the input as ImageNet's usual 500 x 375 is for an input of 224.
-    size = (config.image_size * 500 // 224, config.image_size * 375 // 224)
+    width = config.image_size * _IMAGENET_WIDTH // _IMAGENET_INPUT_SIZE
+    height = config.image_size * _IMAGENET_HEIGHT // _IMAGENET_INPUT_SIZE
     with scratch_folder() as scratch:
-        generated.write_sample(scratch, train=32, val=1, size=size)
+        generated.write_sample(scratch, train=32, val=1, size=(width, height))
         unset: dict[str, Any] = dict.fromkeys(
             ("classes", "train_labels", "val_labels", "val_fraction")
         )
         with_sample = replace(config, data=scratch, **unset)
-        yield with_sample, f"a generated sample of {size[0]} x {size[1]} JPEG files"
+        yield with_sample, f"a generated sample of {width} x {height} JPEG files"

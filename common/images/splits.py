@@ -69,7 +69,8 @@ class Split:
         """Return a row for each image, with its labels set."""
         if self.label_sets is None:
             return np.asarray(self.labels[:, None] == np.arange(classes))
-        return np.pad(self.label_sets, [(0, 0), (0, classes - self.label_sets.shape[1])])
+        unused_outputs = classes - self.label_sets.shape[1]
+        return np.pad(self.label_sets, [(0, 0), (0, unused_outputs)])
 
     def counts(self, classes: int) -> NDArray[np.int64]:
         """Return the number of images of each class."""
@@ -91,6 +92,7 @@ class Split:
         return replace(self, files=[self.files[item] for item in items], **arrays)
 
     def subset(self, keep: NDArray[np.bool_]) -> Self:
+        """Return the images for which `keep` is true."""
         return self.take(np.flatnonzero(keep))
 
     def fingerprint(self, classes: Sequence[str]) -> str:
@@ -121,7 +123,7 @@ class Split:
     def list_files(self) -> dict[str, str]:
         """Return each file's label, size and digest, by its name."""
         labels = self.labels.tolist()
-        if self.label_sets is not None:
+        if self.label_sets is not None:  # a bit for each class, in hexadecimal
             labels = [np.packbits(row).tobytes().hex() for row in self.label_sets]
         rows = zip(self.files, labels, self.sized_digests, strict=True)
         return {name: f"{label}:{digest}" for name, label, digest in rows}
@@ -143,9 +145,8 @@ class ImageData:
     warnings: tuple[str, ...] = ()
     source: Index | None = None  # the index that the splits come from
     is_in_run: bool = False  # whether --data names the index in the run's own folder
-    original_identity: Mapping[str, Any] | None = (
-        None  # the run's identity, if files have gone since
-    )
+    # What a resuming run has stored as `identity`, where that still stands for these files.
+    original_identity: Mapping[str, Any] | None = None
     held_out: Mapping[str, Any] | None = None  # how a run of an earlier release divided one folder
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
@@ -154,9 +155,9 @@ class ImageData:
     @cached_property
     def finetune_split(self) -> Split:
         """The images that take gradient steps."""
-        return (
-            self.train if self.is_calibration is None else self.train.subset(~self.is_calibration)
-        )
+        if self.is_calibration is None:
+            return self.train
+        return self.train.subset(~self.is_calibration)
 
     @cached_property
     def calibration_split(self) -> Split | None:
@@ -180,7 +181,9 @@ class ImageData:
 
     def keep_in(self, run: Path, *, is_new: bool) -> None:
         """Write the index into a run's folder, unless the run has it already."""
-        if self.source and not self.is_in_run and (is_new or not (run / storage.TABLE).exists()):
+        if self.source is None or self.is_in_run:
+            return
+        if is_new or not (run / storage.TABLE).exists():
             storage.write(run, self.source)
 
     def to_manifest(self) -> dict[str, Any]:

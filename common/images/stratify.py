@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 def join_groups(count: int, pairs: Iterable[Sequence[int]]) -> NDArray[np.intp]:
     """Return a group for each of `count` items, given the pairs that belong together.
 
-    A group's number is that of its first item.
+    A group's number is that of its first item. This is union-find with path halving.
     """
     parents = list(range(count))
 
@@ -31,7 +31,10 @@ def pair_equal_keys(keys: Iterable[object]) -> list[tuple[int, int]]:
     first_items: dict[object, int] = {}
     pairs = []
     for item, key in enumerate(keys):
-        if key and (first := first_items.setdefault(key, item)) != item:
+        if not key:
+            continue
+        first = first_items.setdefault(key, item)
+        if first != item:
             pairs.append((first, item))
     return pairs
 
@@ -46,14 +49,15 @@ class Quota:
         for item, (group, label) in enumerate(zip(groups.tolist(), labels.tolist(), strict=True)):
             self._labels_in_group[group].append(label)
             self.items_of_class[label].append(item)
-        self.wanted = {
-            label: min(max(round(len(items) * share), 1), len(items) - 1)
-            for label, items in self.items_of_class.items()
-        }
-        self.counts: Counter[int] = Counter()
+        self.wanted: dict[int, int] = {}  # the number of images to choose, by class
+        for label, items in self.items_of_class.items():
+            at_least_one = max(round(len(items) * share), 1)
+            self.wanted[label] = min(at_least_one, len(items) - 1)  # never the whole class
+        self.counts: Counter[int] = Counter()  # of the chosen images, by class
         self._chosen: set[int] = set()
 
     def is_chosen(self) -> NDArray[np.bool_]:
+        """Return for each image whether its group has been chosen."""
         return np.isin(self._groups, list(self._chosen))
 
     def cost(self, group: int) -> float:
@@ -68,6 +72,7 @@ class Quota:
             if self.counts[label] + added == len(self.items_of_class[label]):
                 return np.inf
             surplus = self.counts[label] - self.wanted[label]
+            # This is (surplus + added)^2 - surplus^2, relative to the wanted number.
             cost += added * (added + 2 * surplus) / self.wanted[label] ** 2
         return cost
 

@@ -1,1 +1,1 @@
-"""Finding the images that belong together, and so must stay on one side of a split."""
+"""Finding the images that belong together, and so must stay in one split."""

@@ -18,38 +18,41 @@ from prepare_images.entries import Entry, Finding, Listing
 from prepare_images.grouping import copies, ids, name_patterns, resemblance
 from prepare_images.options import NO_COLUMN, Options
 from prepare_images.reading import Readable
-from prepare_images.tables.split_columns import columns_of
+from prepare_images.tables.split_columns import collect_columns
 
-Numbers = NDArray[np.intp]  # for each image, the first image of its group
+GroupNumbers = NDArray[np.intp]  # for each image, the first image of its group
 
-# Scores of `resemblance`. Unrelated photos reach the first about once in a thousand pairs.
+# Scores of `resemblance`. Unrelated images reach the first about once in a thousand pairs.
 _SIMILAR = 0.6
 _NEARLY_EQUAL = 0.9
 _SHARE_OF_THE_WAY = 0.4  # from a typical pair's score to 1, that a similar pair must have gone
 _FIXED_CAMERA = 0.8  # as a typical pair's score
-_MOST_SIMILAR = 16  # images in a group, so that chance links cannot chain a class together
+_LARGEST_SIMILAR_GROUP = 16  # images in a group, so that chance links cannot chain a class together
 _FEWEST_GROUPS_IN_A_CLASS = 2
+_MOSTLY_NAMED = 0.5  # a share of the images; above it, the names say what belongs together
 
 
-class Named(NamedTuple):
+class NamedGroups(NamedTuple):
     """The groups that ids or names give."""
 
-    keys: Sequence[str]
-    are_ids: bool
+    keys: Sequence[str]  # for each image; "" where it has no group
+    are_ids: bool  # whether the keys are known, and not guessed
     finding: Finding | None
 
 
 class Grouping(NamedTuple):
-    named: Named
-    originals: Numbers  # the same for copies
-    groups: Numbers
+    named: NamedGroups
+    originals: GroupNumbers  # for each image, the first of its copies
+    groups: GroupNumbers
 
 
 def may_guess(options: Options) -> bool:
+    """Whether the options allow groups to be guessed."""
     return options.group_by != NO_COLUMN and not options.score_seen
 
 
-def _describe(groups: ids.Groups) -> Finding | None:
+def _describe_groups(groups: ids.Groups) -> Finding | None:
+    """Return a note on the groups for the user, or None if they join no images."""
     if not ids.joins_any(groups):
         return None
     sizes = Counter(filter(None, groups.keys))
@@ -58,80 +61,114 @@ def _describe(groups: ids.Groups) -> Finding | None:
     return Finding(text, "--group-by")
 
 
-def find_named(entries: Sequence[Entry], options: Options, inherited_rule: str) -> Named:
-    """Group by the user's rule, else by that of earlier weights if it fits, else as is usual."""
-    nothing = Named([""] * len(entries), are_ids=False, finding=None)
-    if options.group_by == NO_COLUMN or (options.score_seen and not options.group_by):
-        return nothing
-    names = ids.Names(
-        [entry.file for entry in entries],
-        [posixpath.splitext(entry.name)[0] for entry in entries],
-        [entry.labels[0] if entry.labels else "" for entry in entries],
-        columns_of(entries),
-    )
-    known = None
+def _get_first_labels(entries: Sequence[Entry]) -> list[str]:
+    return [entry.labels[0] if entry.labels else "" for entry in entries]
+
+
+def _find_ids(names: ids.Names, options: Options, inherited_rule: str) -> ids.Groups | None:
+    """Return the ids by --group-by, by the starting weights' rule if it fits, or in a column."""
     if options.group_by:
-        known = ids.follow_rule(options.group_by, names, must_cover_all=True)
-    elif inherited_rule and inherited_rule.lower() != NO_COLUMN:
+        return ids.follow_rule(options.group_by, names, must_cover_all=True)
+    if inherited_rule and inherited_rule.lower() != NO_COLUMN:
         with suppress(UsageError):
             inherited = ids.follow_rule(inherited_rule, names, must_cover_all=False)
-            known = inherited if any(inherited.keys) else None
-    known = known or ids.find_in_columns(names)
-    if known and (options.group_by or ids.joins_any(known)):
-        return Named(known.keys, are_ids=True, finding=_describe(known))
+            if any(inherited.keys):
+                return inherited
+    return ids.find_in_columns(names)
+
+
+def find_named(entries: Sequence[Entry], options: Options, inherited_rule: str) -> NamedGroups:
+    """Return the groups that ids give or, if those join nothing, that the files' names suggest.
+
+    `inherited_rule` is the --group-by with which the starting weights were trained.
+    """
+    no_groups = NamedGroups([""] * len(entries), are_ids=False, finding=None)
+    if options.group_by == NO_COLUMN or (options.score_seen and not options.group_by):
+        return no_groups
+    names = ids.Names(
+        files=[entry.file for entry in entries],
+        paths=[posixpath.splitext(entry.name)[0] for entry in entries],
+        classes=_get_first_labels(entries),
+        columns=collect_columns(entries),
+    )
+    by_id = _find_ids(names, options, inherited_rule)
+    if by_id and (options.group_by or ids.joins_any(by_id)):
+        return NamedGroups(by_id.keys, are_ids=True, finding=_describe_groups(by_id))
     if guessed := name_patterns.guess(names):
-        return Named(guessed.keys, are_ids=False, finding=_describe(guessed))
-    return Named(known.keys, are_ids=True, finding=None) if known else nothing
+        return NamedGroups(guessed.keys, are_ids=False, finding=_describe_groups(guessed))
+    if by_id:
+        return NamedGroups(by_id.keys, are_ids=True, finding=None)
+    return no_groups
 
 
-def _join_named_and_copies(keys: Sequence[str], originals: Numbers) -> Numbers:
+def _join_named_and_copies(keys: Sequence[str], originals: GroupNumbers) -> GroupNumbers:
+    """Return groups in which images with the same key, and copies, are together."""
     repeats = np.flatnonzero(originals != np.arange(len(originals)))
     copy_pairs = np.column_stack([originals[repeats], repeats]).tolist()
     return stratify.join_groups(len(keys), [*stratify.pair_equal_keys(keys), *copy_pairs])
 
 
+def _would_dominate_a_class(
+    first: Counter[str], second: Counter[str], class_sizes: Counter[str]
+) -> bool:
+    """Whether two groups with these counts by class would, joined, hold too much of a class."""
+    return any(
+        (first[name] + second[name]) * _FEWEST_GROUPS_IN_A_CLASS > class_sizes[name]
+        for name in first.keys() & second.keys()
+    )
+
+
 def _join_best_first(
-    groups: Numbers, classes: Sequence[str], links: resemblance.Links, least_score: float
-) -> Numbers:
-    """Join groups along the links, unless that would leave a class with too few to divide."""
+    groups: GroupNumbers, classes: Sequence[str], links: resemblance.Links, least_score: float
+) -> GroupNumbers:
+    """Join groups along the links that reach `least_score`, the strongest link first.
+
+    A link is skipped if the joined group would be large, or would leave a class too little to
+    split.
+    """
     class_sizes = Counter(classes)
+    group_of_image = groups.tolist()
     members: dict[int, list[int]] = {}
-    for item, group in enumerate(groups.tolist()):
+    class_counts: dict[int, Counter[str]] = {}
+    for item, group in enumerate(group_of_image):
         members.setdefault(group, []).append(item)
-    group_of = groups.tolist()
-    strong = np.flatnonzero(links.scores >= least_score)
-    order = strong[np.argsort(-links.scores[strong], kind="stable")]
-    counts = {group: Counter(classes[item] for item in items) for group, items in members.items()}
-    for (first, second), score in zip(
-        links.pairs[order].tolist(), links.scores[order], strict=True
-    ):
-        small, large = sorted((group_of[first], group_of[second]), key=lambda g: len(members[g]))
-        size = len(members[small]) + len(members[large])
-        if small == large or (size > _MOST_SIMILAR and score < _NEARLY_EQUAL):
+        class_counts.setdefault(group, Counter())[classes[item]] += 1
+
+    strong_links = np.flatnonzero(links.scores >= least_score)
+    for link in strong_links[np.argsort(-links.scores[strong_links], kind="stable")]:
+        linked_groups = [group_of_image[item] for item in links.pairs[link]]
+        small, large = sorted(linked_groups, key=lambda group: len(members[group]))
+        if small == large:
             continue
-        shared_classes = counts[small].keys() & counts[large].keys()
-        joined_sizes = {name: counts[small][name] + counts[large][name] for name in shared_classes}
-        if any(
-            n * _FEWEST_GROUPS_IN_A_CLASS > class_sizes[name] for name, n in joined_sizes.items()
-        ):
+        joined_size = len(members[small]) + len(members[large])
+        if joined_size > _LARGEST_SIMILAR_GROUP and links.scores[link] < _NEARLY_EQUAL:
+            continue
+        if _would_dominate_a_class(class_counts[small], class_counts[large], class_sizes):
             continue
         for item in members[small]:
-            group_of[item] = large
+            group_of_image[item] = large
         members[large] += members.pop(small)
-        counts[large] += counts.pop(small)
-    firsts = {group: min(items) for group, items in members.items()}
-    return np.array([firsts[group] for group in group_of], np.intp)
+        class_counts[large] += class_counts.pop(small)
+
+    first_members = {group: min(items) for group, items in members.items()}
+    return np.array([first_members[group] for group in group_of_image], np.intp)
 
 
 def _join_similar(
-    entries: Sequence[Entry], facts: Facts, groups: Numbers, originals: Numbers, named: Named
-) -> tuple[Numbers, Finding | None]:
-    """Join the groups whose images resemble each other."""
-    classes = [entry.labels[0] if entry.labels else "" for entry in entries]
+    entries: Sequence[Entry],
+    facts: Facts,
+    groups: GroupNumbers,
+    originals: GroupNumbers,
+    named: NamedGroups,
+) -> tuple[GroupNumbers, Finding | None]:
+    """Join the groups whose images resemble each other, and return a note on that too.
+
+    Copies are left out of the comparison, and so are classes in which all images look alike.
+    """
+    classes = _get_first_labels(entries)
     distinct = np.flatnonzero(originals == np.arange(len(entries)))
-    uniform = resemblance.find_uniform_classes(
-        facts[distinct], [classes[i] for i in distinct], _SIMILAR
-    )
+    distinct_classes = [classes[item] for item in distinct]
+    uniform = resemblance.find_uniform_classes(facts[distinct], distinct_classes, _SIMILAR)
     compared = np.array([item for item in distinct if classes[item] not in uniform], np.intp)
     facts = facts[compared]
     typical_score = resemblance.measure_typical_score(facts)
@@ -139,13 +176,12 @@ def _join_similar(
         text = "The images all look alike, as from a fixed camera, so their looks make no groups"
         return groups, Finding(text, "--group-by")
     least_score = max(_SIMILAR, typical_score + _SHARE_OF_THE_WAY * (1 - typical_score))
-    if named.finding and np.mean([bool(key) for key in named.keys]) > 0.5:
-        least_score = _NEARLY_EQUAL  # the names have said what belongs together
+    if named.finding and np.mean([bool(key) for key in named.keys]) > _MOSTLY_NAMED:
+        least_score = _NEARLY_EQUAL
     names = [entries[item].name.rpartition(".")[0] for item in compared]
     links = resemblance.find_links(facts, names, [classes[item] for item in compared])
-    joined = _join_best_first(
-        groups, classes, links._replace(pairs=compared[links.pairs]), least_score
-    )
+    links = links._replace(pairs=compared[links.pairs])  # as positions among all entries
+    joined = _join_best_first(groups, classes, links, least_score)
     changed = np.unique(joined[joined != groups])
     if not len(changed):
         return groups, None
@@ -154,8 +190,8 @@ def _join_similar(
     return joined, Finding(text, "--group-similar false")
 
 
-def _write_names(entries: Sequence[Entry], groups: Numbers, named: Named) -> None:
-    """Give each entry its id or else, if it is not alone, a name with the mark of a guess."""
+def _write_names(entries: Sequence[Entry], groups: GroupNumbers, named: NamedGroups) -> None:
+    """Set each entry's `group` to its id or, for a guessed group, to a name after `GUESSED`."""
     sizes = np.bincount(groups, minlength=len(entries))
     first_keys: dict[int, str] = {}
     for group, key in zip(groups.tolist(), named.keys, strict=True):
@@ -168,17 +204,27 @@ def _write_names(entries: Sequence[Entry], groups: Numbers, named: Named) -> Non
             entry.group = GUESSED + first_keys.get(group, entries[group].file)
 
 
-def _find_originals(readable: Readable, options: Options) -> Numbers:
+def _find_originals(readable: Readable, options: Options) -> GroupNumbers:
+    """Return the first of each image's copies, and fill in the facts' `is_distinct`.
+
+    With --group-by none, only equal pixels make a copy.
+    """
     if options.group_by == NO_COLUMN:
         equal_pairs = stratify.pair_equal_keys(readable.facts["pixel_digest"].tolist())
         return stratify.join_groups(len(readable.entries), equal_pairs)
     labels = [entry.labels for entry in readable.entries]
-    originals, readable.facts["is_distinct"] = copies.find(readable.facts, labels, readable.preview)
+    originals, is_distinct = copies.find(readable.facts, labels, readable.preview)
+    readable.facts["is_distinct"] = is_distinct
     return originals
 
 
-def group(listing: Listing, readable: Readable, named: Named, options: Options) -> Grouping:
-    """Give the entries their groups. Their looks count if they were read with thumbnails."""
+def assign_groups(
+    listing: Listing, readable: Readable, named: NamedGroups, options: Options
+) -> Grouping:
+    """Give the entries their groups, and add notes on those to the listing.
+
+    Resemblance counts only if the images were read with thumbnails.
+    """
     originals = _find_originals(readable, options)
     groups = _join_named_and_copies(named.keys, originals)
     findings = [named.finding]

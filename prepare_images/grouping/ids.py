@@ -10,7 +10,9 @@ from common.errors import UsageError
 from common.images.index.record import normalise_id
 from prepare_images.tables import id_columns, text_tables
 
-_OTHER_TITLES = re.compile(r"|labels?|class|target|category|split|subset|set|fold|index|unnamed: 0")
+_TITLES_OF_NO_GROUP = re.compile(
+    r"|labels?|class|target|category|split|subset|set|fold|index|unnamed: 0"
+)
 _TABLE = re.compile(r"(?P<path>.*\.(?:csv|tsv))(?::(?P<title>.+))?", re.IGNORECASE)
 
 
@@ -22,7 +24,7 @@ class Names(NamedTuple):
     classes: Sequence[str]  # the first label, or ""
     columns: Mapping[str, Sequence[str]]
 
-    def below_class(self) -> list[str]:
+    def strip_class_folders(self) -> list[str]:
         """Return the paths without their classes' folders."""
         pairs = zip(self.paths, self.classes, strict=True)
         return [f"/{path}".replace(f"/{name}/", "/", 1)[1:] for path, name in pairs]
@@ -34,19 +36,29 @@ class Groups(NamedTuple):
 
 
 def _normalise(cells: Sequence[str]) -> list[str]:
+    """Return each cell's id in one spelling, or "" where it has none."""
     keys = {cell: normalise_id(cell) for cell in set(cells)}
     return [keys[cell] for cell in cells]
 
 
-def _sort_by_width(titles: Collection[str]) -> list[str]:
-    """Return the usual titles of ids, the widest group's first."""
-    return [t for pattern in id_columns.TITLES for t in titles if pattern.fullmatch(t.lower())]
+def _find_id_titles(titles: Collection[str]) -> list[str]:
+    """Return the titles that are usual for ids, with a patient's before a case's or a study's."""
+    id_titles = []
+    for pattern in id_columns.TITLES:
+        id_titles += [title for title in titles if pattern.fullmatch(title.lower())]
+    return id_titles
 
 
 def _choose_column(path: Path, columns: Mapping[str, list[str]], title: str | None) -> list[str]:
-    usual = _sort_by_width(columns)
-    rest = [name for name in columns if not _OTHER_TITLES.fullmatch(name)] or list(columns)
-    titles = [fold_name(title)] if title else usual[:1] or rest
+    """Return the cells of the groups: under `title`, a usual title, or in the only candidate."""
+    if title:
+        titles = [fold_name(title)]
+    elif id_titles := _find_id_titles(columns):
+        titles = id_titles[:1]
+    else:
+        titles = [name for name in columns if not _TITLES_OF_NO_GROUP.fullmatch(name)]
+    if not titles:
+        titles = list(columns)
     if len(titles) != 1 or titles[0] not in columns:
         raise UsageError(
             f"{path} needs a column of names and one of groups. Its others are "
@@ -61,13 +73,16 @@ def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]
     table = text_tables.read(path, files)
     lines = [line.cells for line in table.lines if len(line.cells) > table.file_column]
     positions = [files.find(cells[table.file_column]) for cells in lines]
-    first = next((n for n, position in enumerate(positions) if position is not None), 0)
-    header = table.header or (lines[first - 1] if first else [])
+    first_row = next((row for row, position in enumerate(positions) if position is not None), 0)
+    header = table.header
+    if not header and first_row:  # the line above the first image's has the titles
+        header = lines[first_row - 1]
     columns = {}
     for number in range(max(map(len, lines), default=0)):
         cells = [line[number] if number < len(line) else "" for line in lines]
         if number != table.file_column and any(cells):
-            columns[fold_name(header[number]) if number < len(header) else str(number + 1)] = cells
+            column_title = fold_name(header[number]) if number < len(header) else str(number + 1)
+            columns[column_title] = cells
     groups: list[str | None] = [None] * len(names.files)
     for position, cell in zip(positions, _choose_column(path, columns, title), strict=True):
         if position is None:
@@ -79,14 +94,19 @@ def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]
 
 
 def _match_pattern(rule: str, names: Names) -> list[str | None]:
+    """Return what a regular expression, or its first group, finds in each path, or None."""
     try:
         pattern = re.compile(rule)
     except re.error as error:
         raise UsageError(f"--group-by is not a regular expression: {error}.") from error
-    groups = []
-    for short_path, path in zip(names.below_class(), names.paths, strict=True):
+    groups: list[str | None] = []
+    for short_path, path in zip(names.strip_class_folders(), names.paths, strict=True):
         match = pattern.search(short_path) or pattern.search(path)
-        groups.append((match[1] if match.lastindex else match[0]) or None if match else None)
+        if match is None:
+            groups.append(None)
+            continue
+        key = match[1] if match.lastindex else match[0]
+        groups.append(key or None)
     return groups
 
 
@@ -116,14 +136,18 @@ def follow_rule(rule: str, names: Names, *, must_cover_all: bool) -> Groups:
 def find_in_columns(names: Names) -> Groups | None:
     """Return the widest groups that a column with a usual title gives, and that join any images."""
     candidates = []
-    for title in _sort_by_width(names.columns):
+    for title in _find_id_titles(names.columns):
         keys = _normalise(names.columns[title])
         if id_columns.holds_ids(title, set(keys) - {""}):
             candidates.append(Groups(keys, f"the column {title}"))
+    for groups in candidates:
+        if joins_any(groups):
+            return groups
     # Ids that join nothing yet still tell whose a later image is.
-    return next(filter(joins_any, candidates), candidates[0] if candidates else None)
+    return candidates[0] if candidates else None
 
 
 def joins_any(groups: Groups) -> bool:
+    """Whether any two images have the same key."""
     keys = list(filter(None, groups.keys))
     return len(set(keys)) < len(keys)

@@ -22,7 +22,7 @@ _BEFORE_A_PART = re.compile(
     r".*\d[a-z]?(?=[ _-]+(?:frame|slice|visit|ses|session|shot|view|tile|patch|crop|aug|tp)"
     r"[ _-]?\d+)"
 )
-_COPY_MARK = re.compile(r"(?<=\d)(?: ?\(\d{1,2}\)| - copy| copy(?: \d)?)+$")  # of a file manager
+_COPY_SUFFIX = re.compile(r"(?<=\d)(?: ?\(\d{1,2}\)| - copy| copy(?: \d)?)+$")  # of a file manager
 _LAST_WORD = re.compile(r"(?P<rest>.*\d.*)[ _.-]+(?P<word>\d{1,3}|[a-z0-9]*[a-z][a-z0-9]*)")
 _FIRST_WORD = re.compile(r"(?P<word>[a-z][a-z0-9]*)[ _.-]+(?P<rest>.*\d.*)")
 _WORDS = re.compile("[a-z]+")
@@ -52,8 +52,11 @@ def _find_subjects(pattern: re.Pattern[str], paths: Sequence[str], names: Names)
     return keys
 
 
-def _by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]:
-    """Yield the first level with enough folders to be patients, or else the deepest."""
+def _group_by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]:
+    """Yield at most one grouping, by the first level of folders that has enough to be patients.
+
+    Without such a level the deepest counts, if the images lie below class folders.
+    """
     folders = [path.split("/")[:-1] for path in paths]
     keys: list[str] = []
     for depth in range(1, max(map(len, folders), default=0) + 1):
@@ -62,7 +65,9 @@ def _by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]:
         if is_many and not _follows_classes(keys, names.classes):
             yield Groups(keys, "subfolder")
             return
-    lie_in_class_folders = all(len(a) < len(b) for a, b in zip(paths, names.paths, strict=True))
+    lie_in_class_folders = all(
+        len(stripped) < len(whole) for stripped, whole in zip(paths, names.paths, strict=True)
+    )
     if keys and lie_in_class_folders:
         yield Groups(keys, "subfolder")
 
@@ -87,29 +92,38 @@ def _keep_repeated(keys: Sequence[str], stems: Sequence[str], classes: Sequence[
     stems_per_key = Counter(key for key, _ in set(zip(keys, stems, strict=True)))
     class_sizes = Counter(classes)
     sizes = Counter(zip(keys, classes, strict=True))
-    whole_classes = {key for (key, name), size in sizes.items() if size == class_sizes[name] > 1}
+    whole_classes = {
+        key for (key, name), size in sizes.items() if size > 1 and size == class_sizes[name]
+    }
     return [key if stems_per_key[key] > 1 and key not in whole_classes else "" for key in keys]
 
 
-def _within_classes(keys: Sequence[str], names: Names) -> list[str]:
-    return [key and f"{name}/{key}" for name, key in zip(names.classes, keys, strict=True)]
+def _prefix_with_class(keys: Sequence[str], names: Names) -> list[str]:
+    """Return the keys as CLASS/KEY, so that no group spans two classes. An empty key stays so."""
+    return [f"{name}/{key}" if key else "" for name, key in zip(names.classes, keys, strict=True)]
+
+
+def _match_starts(pattern: re.Pattern[str], stems: Sequence[str]) -> list[str]:
+    """Return the start of each stem that the pattern matches, or ""."""
+    matches = map(pattern.match, stems)
+    return [match[0] if match else "" for match in matches]
 
 
 def _guess_each_way(names: Names) -> Iterator[Groups]:
     """Yield each way in which the images may be grouped, the widest first."""
-    paths = [path.lower() for path in names.below_class()]
+    paths = [path.lower() for path in names.strip_class_folders()]
     yield Groups(_find_subjects(_PERSON, paths, names), "the patient in each name")
-    yield from _by_subfolders(paths, names)
+    yield from _group_by_subfolders(paths, names)
     yield Groups(_find_subjects(_SOURCE, paths, names), "the case or video in each name")
     stems = list(map(posixpath.basename, paths))
-    starts = [match[0] if (match := _BEFORE_A_PART.match(stem)) else "" for stem in stems]
+    starts = _match_starts(_BEFORE_A_PART, stems)
     yield Groups(starts, "each name's start")
-    originals = [match[0] if (match := _BEFORE_ROBOFLOW_HASH.match(stem)) else "" for stem in stems]
-    yield Groups(_within_classes(originals, names), "Roboflow's original")
-    unmarked = [_COPY_MARK.sub("", stem) for stem in stems]
-    keys = _keep_repeated(_drop_variant(_LAST_WORD, unmarked, names), stems, names.classes)
+    originals = _match_starts(_BEFORE_ROBOFLOW_HASH, stems)
+    yield Groups(_prefix_with_class(originals, names), "Roboflow's original")
+    plain_stems = [_COPY_SUFFIX.sub("", stem) for stem in stems]
+    keys = _keep_repeated(_drop_variant(_LAST_WORD, plain_stems, names), stems, names.classes)
     yield Groups(keys, "each name without its last part")
-    keys = _within_classes(_drop_variant(_FIRST_WORD, unmarked, names), names)
+    keys = _prefix_with_class(_drop_variant(_FIRST_WORD, plain_stems, names), names)
     yield Groups(_keep_repeated(keys, stems, names.classes), "each name without its first word")
 
 

@@ -3,9 +3,12 @@
 Two images resemble each other if their details correlate at some shift, or once one of them is
 mirrored or turned. The details are those of a thumbnail without its lighting, so the exposure does
 not count. Trying all pairs would take too long. Each image is tried against its neighbours by name,
-and against the nearest by three quick measures: its details, its colours and its waves.
+and against the nearest by three quick measures: its details, its colours and its spectrum.
+
+A large set is cut into blocks, and only the images of one block are compared.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,21 +22,33 @@ from common import machine
 from common.images.reading.survey import THUMBNAIL_SIDE, Facts
 
 Floats = NDArray[np.float32]
-Items = NDArray[np.intp]
+Items = NDArray[np.intp]  # positions of images
 
 _FINE_BLUR = 0.5  # in pixels of the thumbnail; the details lie between the two blurs
 _COARSE_BLUR = 2.0
 _PADDED_SIDE = THUMBNAIL_SIDE * 3 // 2  # allows shifts of half the image
 _LEAST_CONTRAST = 0.05  # grey levels, below which a thumbnail has no details
-_ONE_BLOCK = 4000  # up to this many images, each is held against all others
-_BLOCK = 1000
+_LARGEST_SINGLE_BLOCK = 4000  # images; a larger set is cut into blocks
+_BLOCK_SIZE = 1000  # images
 _NEIGHBOURS = 5  # by each measure; in a larger set, one
-_WAVES = 8  # along each axis
-_BATCH = 512  # pairs
-_RANDOM_PAIRS = 500
-_PAIRS_OF_A_CLASS = 40
-_MOST_JUDGED_CLASSES = 100
+_LOW_FREQUENCIES = 8  # along each axis
+_PAIRS_PER_BATCH = 512
+_RANDOM_PAIRS = 500  # from which a set's typical score is estimated
+_PAIRS_OF_A_CLASS = 40  # likewise, for one class
+_MOST_JUDGED_CLASSES = 100  # the largest ones
 _LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
+_LOWER_QUARTILE = 0.25
+_EPSILON = 1e-6  # keeps a division from being by zero
+
+# The brightness is described by five quantiles, at 10%, 30% and so on of the sorted pixels.
+_QUANTILE_STEP = THUMBNAIL_SIDE**2 // 5
+# The texture is described by the strength of the spectrum in rings around its centre.
+_RING_COUNT = 6
+_RING_WIDTH = 3  # in frequencies
+# These set how much colour, brightness and texture weigh in the distance of two images.
+_COLOUR_UNIT = 20  # levels
+_BRIGHTNESS_UNIT = 40  # levels
+_TEXTURE_WEIGHT = 3
 
 
 class Links(NamedTuple):
@@ -42,6 +57,7 @@ class Links(NamedTuple):
 
 
 def _blur(thumbnails: Floats, sigma: float) -> Floats:
+    """Apply a Gaussian blur to each thumbnail, as a matrix product along both axes."""
     distances = np.subtract.outer(np.arange(THUMBNAIL_SIDE), np.arange(THUMBNAIL_SIDE))
     weights = np.exp(-0.5 * (distances / sigma) ** 2).astype(np.float32)
     weights /= weights.sum(1, keepdims=True)
@@ -49,13 +65,15 @@ def _blur(thumbnails: Floats, sigma: float) -> Floats:
 
 
 def _extract_details(facts: Facts) -> Floats:
-    """Return details of unit length. The square root keeps one strong edge from deciding."""
+    """Return each thumbnail's band-pass, scaled to unit length, or zeros for a blank one."""
     thumbnails = facts["thumbnail"].astype(np.float32)
     details = _blur(thumbnails, _FINE_BLUR) - _blur(thumbnails, _COARSE_BLUR)
+    # The square root keeps one strong edge from deciding.
     details = np.sign(details) * np.sqrt(np.abs(details))
     lengths = np.linalg.norm(details, axis=(1, 2), keepdims=True)
     has_details = lengths > np.sqrt(_LEAST_CONTRAST) * THUMBNAIL_SIDE
-    return np.asarray(details * has_details / np.maximum(lengths, 1e-6), np.float32)
+    unit_details = details / np.maximum(lengths, _EPSILON)
+    return np.asarray(np.where(has_details, unit_details, 0), np.float32)
 
 
 def _turn_each_way(images: Floats) -> Iterator[Floats]:
@@ -64,28 +82,37 @@ def _turn_each_way(images: Floats) -> Iterator[Floats]:
         yield from (upright, upright[:, ::-1], upright[:, :, ::-1], upright[:, ::-1, ::-1])
 
 
-def _describe_without_position(facts: Facts, spectra: NDArray[np.complex64]) -> Floats:
-    """Return colour, contrast and texture, which a shift or a turn hardly changes."""
-    brightness = facts["thumbnail"].reshape(len(facts), -1)
-    quantiles = np.sort(brightness, axis=1)[:, 57::115]  # at a tenth, three tenths and so on
+def _measure_texture(spectra: NDArray[np.complex64]) -> Floats:
+    """Return each spectrum's root mean square in rings, from the lowest frequencies outwards."""
     frequencies = np.fft.fftfreq(_PADDED_SIDE, 1 / _PADDED_SIDE)
     radii = np.hypot(frequencies[:, None], frequencies[: spectra.shape[2]]).ravel()
-    rings = (radii[:, None] // 3 == np.arange(6)).astype(np.float32)
-    texture = np.sqrt(np.abs(spectra).reshape(len(facts), -1) ** 2 @ rings / rings.sum(0))
-    parts = [facts["colour"] / 20, quantiles / 40, texture * 3]
+    ring_masks = (radii[:, None] // _RING_WIDTH == np.arange(_RING_COUNT)).astype(np.float32)
+    powers = np.abs(spectra).reshape(len(spectra), -1) ** 2
+    return np.asarray(np.sqrt(powers @ ring_masks / ring_masks.sum(0)))
+
+
+def _describe_without_position(facts: Facts, spectra: NDArray[np.complex64]) -> Floats:
+    """Return a vector of colour, brightness and texture, which a shift or a turn hardly changes."""
+    sorted_pixels = np.sort(facts["thumbnail"].reshape(len(facts), -1), axis=1)
+    quantiles = sorted_pixels[:, _QUANTILE_STEP // 2 :: _QUANTILE_STEP]
+    parts = [
+        facts["colour"] / _COLOUR_UNIT,
+        quantiles / _BRIGHTNESS_UNIT,
+        _measure_texture(spectra) * _TEXTURE_WEIGHT,
+    ]
     return np.column_stack(parts).astype(np.float32)
 
 
-def _describe_pattern(spectra: NDArray[np.complex64]) -> Floats:
-    """Return the strengths of the coarser waves, which neither a shift nor the exposure changes."""
-    coarse = np.concatenate(
-        [spectra[:, :_WAVES, :_WAVES], spectra[:, 1 - _WAVES :, :_WAVES]], axis=1
-    )
-    return np.abs(coarse).reshape(len(spectra), -1).astype(np.float32)
+def _describe_spectrum(spectra: NDArray[np.complex64]) -> Floats:
+    """Return the amplitudes of the low frequencies, which no shift or exposure changes."""
+    positive = spectra[:, :_LOW_FREQUENCIES, :_LOW_FREQUENCIES]
+    negative = spectra[:, 1 - _LOW_FREQUENCIES :, :_LOW_FREQUENCIES]
+    amplitudes = np.abs(np.concatenate([positive, negative], axis=1))
+    return np.asarray(amplitudes.reshape(len(spectra), -1), np.float32)
 
 
 def _find_nearest(vectors: Floats, count: int) -> Items:
-    """Return rows of two images: each with its `count` nearest."""
+    """Pair each vector with its `count` nearest by Euclidean distance. A row is one pair."""
     vectors = vectors - vectors.mean(0)
     nearness = vectors @ vectors.T
     nearness -= (vectors**2).sum(1) / 2  # the rest of the distance is the same along a row
@@ -107,7 +134,7 @@ def _weigh_shifts() -> Floats:
 
 
 class _Block:
-    """Images that are held against one another."""
+    """Images that are compared with one another. Pairs are positions within the block."""
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
@@ -115,22 +142,29 @@ class _Block:
         self._spectra = np.fft.rfft2(self._details, (_PADDED_SIDE,) * 2).astype(np.complex64)
 
     def propose_pairs(self, count: int) -> Items:
-        """The block must be in the order of the names."""
-        halved = self._details.reshape(-1, THUMBNAIL_SIDE // 2, 2, THUMBNAIL_SIDE // 2, 2)
-        items = np.arange(len(self._facts))
+        """Pair each image with the next `count` images, and its `count` nearest by each measure."""
+        size = len(self._facts)
+        items = np.arange(size)
         pairs = [np.column_stack([items[:-gap], items[gap:]]) for gap in range(1, count + 1)]
-        pairs.append(_find_nearest(halved.sum((2, 4)).reshape(len(items), -1), count))
+
+        half_side = THUMBNAIL_SIDE // 2
+        pooled_details = self._details.reshape(size, half_side, 2, half_side, 2).sum((2, 4))
+        pairs.append(_find_nearest(pooled_details.reshape(size, -1), count))
         pairs.append(_find_nearest(_describe_without_position(self._facts, self._spectra), count))
-        pairs.append(_find_nearest(_describe_pattern(self._spectra), count))
+        pairs.append(_find_nearest(_describe_spectrum(self._spectra), count))
+
+        # Each pair is coded as one number, so that repeats can be dropped.
         lower, higher = np.sort(np.concatenate(pairs), axis=1).T
-        codes = np.unique((lower * len(items) + higher)[lower != higher])
-        return np.column_stack(np.divmod(codes, len(items)))
+        codes = lower * size + higher
+        distinct_codes = np.unique(codes[lower != higher])
+        return np.column_stack(np.divmod(distinct_codes, size))
 
     def score(self, pairs: Items) -> Floats:
+        """Return each pair's best correlation over all shifts, mirrorings and turns."""
         scores = [np.zeros(0, np.float32)]
         shift_weights = _weigh_shifts()
-        for start in range(0, len(pairs), _BATCH):
-            first, second = pairs[start : start + _BATCH].T
+        for start in range(0, len(pairs), _PAIRS_PER_BATCH):
+            first, second = pairs[start : start + _PAIRS_PER_BATCH].T
             products = self._spectra[first] * self._spectra[second].conj()
             by_shift = np.fft.irfft2(products, (_PADDED_SIDE,) * 2) * shift_weights
             best = by_shift.max((1, 2))
@@ -144,21 +178,21 @@ class _Block:
 def _order_by_name(names: Sequence[str], classes: Sequence[str]) -> Items:
     """Order each class by the last number in the names, as a camera counts its shots."""
 
-    def position(item: int) -> tuple[str, int, str]:
+    def sort_key(item: int) -> tuple[str, int, str]:
         number = _LAST_NUMBER.search(names[item])
         return classes[item], int(number[1]) if number else 0, names[item]
 
-    return np.array(sorted(range(len(names)), key=position), np.intp)
+    return np.array(sorted(range(len(names)), key=sort_key), np.intp)
 
 
 def _make_blocks(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> list[Items]:
-    """Cut a large set into blocks twice: along its names, and along its colours."""
+    """Return the blocks. A large set is cut twice: along its names, and along its colours."""
     by_name = _order_by_name(names, classes)
-    if len(facts) <= _ONE_BLOCK:
+    if len(facts) <= _LARGEST_SINGLE_BLOCK:
         return [by_name]
     class_numbers = np.unique(classes, return_inverse=True)[1]
     by_colour = np.lexsort([*facts["colour"].T, class_numbers])
-    count = -(-len(facts) // _BLOCK)
+    count = math.ceil(len(facts) / _BLOCK_SIZE)
     return [*np.array_split(by_name, count), *np.array_split(by_colour, count)]
 
 
@@ -166,22 +200,26 @@ def find_links(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> Li
     """Return the pairs that are most likely to resemble each other, with their scores."""
     if len(facts) < 2:
         return Links(np.zeros((0, 2), np.intp), np.zeros(0, np.float32))
-    neighbours = _NEIGHBOURS if len(facts) <= _ONE_BLOCK else 1
+    neighbours = _NEIGHBOURS if len(facts) <= _LARGEST_SINGLE_BLOCK else 1
 
-    def link(items: Items) -> tuple[Items, Floats]:
+    def score_block(items: Items) -> tuple[Items, Floats]:
         block = _Block(facts[items])
         pairs = block.propose_pairs(min(neighbours, len(items) - 1))
         return items[pairs], block.score(pairs)
 
     with ThreadPoolExecutor(machine.count_cores()) as pool:
-        pairs, scores = zip(*pool.map(link, _make_blocks(facts, names, classes)), strict=True)
+        pairs, scores = zip(
+            *pool.map(score_block, _make_blocks(facts, names, classes)), strict=True
+        )
     return Links(np.concatenate(pairs), np.concatenate(scores))
 
 
 def _score_random_pairs(facts: Facts, items: Items, count: int) -> Floats:
+    """Score `count` random pairs of two different `items`. The draw is the same each time."""
     random = np.random.default_rng(0)
     first = random.integers(len(items), size=count)
-    second = (first + random.integers(1, len(items), size=count)) % len(items)
+    offsets = random.integers(1, len(items), size=count)
+    second = (first + offsets) % len(items)
     drawn, pairs = np.unique(items[np.column_stack([first, second])], return_inverse=True)
     return _Block(facts[drawn]).score(pairs.reshape(-1, 2))
 
@@ -200,6 +238,6 @@ def find_uniform_classes(facts: Facts, classes: Sequence[str], least_score: floa
     for name, size in Counter(classes).most_common(_MOST_JUDGED_CLASSES):
         if size > 1:
             scores = _score_random_pairs(facts, np.flatnonzero(names == name), _PAIRS_OF_A_CLASS)
-            if np.quantile(scores, 0.25) >= least_score:
+            if np.quantile(scores, _LOWER_QUARTILE) >= least_score:
                 uniform.add(name)
     return uniform

@@ -14,14 +14,14 @@ from prepare_images.tables import split_columns
 
 def _read_classes(options: Options) -> ClassList | None:
     """Return the classes of --classes, or else those of the network that is to be scored."""
-    of_network = []
+    network_classes = []
     if options.network_classes:
-        of_network = os.fsdecode(options.network_classes.read_bytes()).split("\0")
+        network_classes = os.fsdecode(options.network_classes.read_bytes()).split("\0")
     if not options.classes:
-        return ClassList(of_network) if of_network else None
+        return ClassList(network_classes) if network_classes else None
     train_folder = layout.find_split_folders(options.data).get("train", "")
     class_folders = layout.list_subfolders(options.data / train_folder)
-    return read_class_list(options.classes, {*of_network, *class_folders})
+    return read_class_list(options.classes, {*network_classes, *class_folders})
 
 
 def list_images(options: Options) -> Listing:
@@ -40,12 +40,13 @@ def list_images(options: Options) -> Listing:
         listing = shard_sets.list_shards(options, shards, class_list)
     else:
         listing = FolderSet(options, class_list).list_images()
-    split_columns.follow(listing, options)
+    split_columns.assign_splits(listing, options)
     _require_each_file_once(listing)
     return listing
 
 
 def _require_each_file_once(listing: Listing) -> None:
+    """Refuse a file that is listed in two splits."""
     splits: dict[str, str] = {}
     for entry in listing.entries:
         if splits.setdefault(entry.file, entry.split) != entry.split:

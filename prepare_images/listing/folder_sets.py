@@ -11,12 +11,12 @@ from prepare_images.entries import Entry, Listing
 from prepare_images.listing import layout
 from prepare_images.listing.folders import ImageFolder
 from prepare_images.options import Options
-from prepare_images.split_names import split_called, split_mentioned_in
+from prepare_images.split_names import find_split_in_name, parse_split_name
 from prepare_images.tables import label_table
 from prepare_images.tables.label_table import LabelTable
 
 _METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # Hugging Face's
-_SUBFOLDERS_LOOKED_AT = 9
+_SUBFOLDERS_LOOKED_AT = 9  # to tell whether the images lie in class folders
 
 
 class FolderSet:
@@ -28,21 +28,29 @@ class FolderSet:
         self._listing = Listing(options.data, classes=list(self._class_list.names))
         has_tables = bool(options.train_labels or options.val_labels)
         self._split_folders = layout.find_split_folders(options.data, has_tables=has_tables)
-        self._folders = {split: self._open(name) for split, name in self._split_folders.items()}
-        self._source = self._folders.get("train") or self._open("")  # of the training images
+        self._folders = {
+            split: self._open_folder(name) for split, name in self._split_folders.items()
+        }
+        # Without a folder train/, the training images lie in the root itself.
+        self._train_folder = self._folders.get("train") or self._open_folder("")
         self._train_table = options.train_labels
         self._val_table = options.val_labels
         if not has_tables:
             self._find_usual_tables()
-        only_scored_folders = self._folders and not ("train" in self._folders or self._train_table)
-        is_check_of_scored = options.purpose == request.CHECK and only_scored_folders
-        self._trains = not (options.purpose == request.SCORE or is_check_of_scored)
+        self._is_for_training = options.purpose != request.SCORE
+        if options.purpose == request.CHECK and self._folders:
+            self._is_for_training = self._has_training_split()
 
-    def _open(self, folder: str) -> ImageFolder:
+    def _has_training_split(self) -> bool:
+        return "train" in self._folders or self._train_table is not None
+
+    def _open_folder(self, folder: str) -> ImageFolder:
+        """Return a folder below the root, which knows the other splits' folders."""
         others = {name.partition("/")[0] for name in self._split_folders.values() if name != folder}
         return ImageFolder(self._listing, folder, others)
 
     def _find_usual_tables(self) -> None:
+        """Set the label tables to any that tools have put beside the images."""
         has_val = "val" in self._folders or self._options.val_fraction is not None
         wants_test = self._options.split == "test"
         self._val_table = self._find_usual_table("val" if has_val and not wants_test else "test")
@@ -57,21 +65,26 @@ class FolderSet:
         root = self._listing.root
         folder = root / self._split_folders.get(split, "")
         subfolders = layout.list_subfolders(folder)[:_SUBFOLDERS_LOOKED_AT]
-        if sum(any(plain_folders.walk_images(folder / name)) for name in subfolders) > 1:
+        with_images = [name for name in subfolders if any(plain_folders.walk_images(folder / name))]
+        if len(with_images) > 1:  # these are class folders
             return None
         tables = []
         if self._folders or split == "train":
             tables = [folder / name for name in _METADATA_FILES if (folder / name).is_file()]
         if not tables:
             parquet_files = walk(root, (".parquet",), Counter(), [])
-            of_split = [n for n in parquet_files if (split_mentioned_in(n) or "train") == split]
-            tables = [root / of_split[0]] if len(of_split) == 1 else []
+            matching = [
+                name for name in parquet_files if (find_split_in_name(name) or "train") == split
+            ]
+            if len(matching) == 1:
+                tables = [root / matching[0]]
         if not tables:
             return None
         self._listing.note(f"The labels are those of {tables[0]}", "--train-labels or --val-labels")
         return tables[0]
 
     def _check_layout(self) -> None:
+        """Refuse flags that do not fit the folders, and a training without training images."""
         root = self._listing.root
         val = self._folders.get("val")
         if self._val_table and not (val or "test" in self._folders or self._train_table):
@@ -79,7 +92,7 @@ class FolderSet:
         if (val or self._val_table) and self._options.val_fraction is not None:
             given = val.path if val else self._val_table
             raise UsageError(f"--val-fraction has no effect, since {given} exists. Leave it out.")
-        if val and self._trains and not ("train" in self._folders or self._train_table):
+        if val and self._is_for_training and not self._has_training_split():
             raise UsageError(f"{root} has {val.folder}/ but no train/. Add it, or use eval.")
 
     def _read_table(self, folder: ImageFolder, path: Path) -> LabelTable:
@@ -90,14 +103,15 @@ class FolderSet:
         return table
 
     def _find_classes(self, table: LabelTable | None) -> list[str]:
+        """Return the classes of the training table, or else of the class folders."""
         if table:
             return table.find_classes()
-        folder = self._source
-        if not (self._trains or "train" in self._folders):
+        folder = self._train_folder
+        if not (self._is_for_training or "train" in self._folders):
             folder = self._folders.get("val") or self._folders.get("test") or folder
         classes = folder.find_classes()
-        for name in classes if not folder.folder else ():
-            if split_called(name):
+        if not folder.folder:  # in the root, such a name could be mistaken for a split
+            for name in filter(parse_split_name, classes):
                 self._listing.note(f"{name}/ is taken for a class")
         if classes != sorted(classes):
             self._listing.note(
@@ -109,8 +123,10 @@ class FolderSet:
         """Return the split whose folder is scored. Test may be asked for, or stand for val."""
         test = self._folders.get("test")
         has_val = "val" in self._folders
-        if self._options.split == "test" or not test:
-            return "test" if test else "val" if has_val and self._options.split != "test" else None
+        if self._options.split == "test":
+            return "test" if test else None
+        if not test:
+            return "val" if has_val else None
         is_labelled = test.has_class_folders(self._listing.classes)
         holds_out = self._options.val_fraction is not None
         if not (has_val or holds_out) and (is_labelled or self._val_table):
@@ -120,6 +136,7 @@ class FolderSet:
         return "val" if has_val else None
 
     def _list_scored(self, split: str) -> list[Entry]:
+        """List the images of the scored split's folder. Each of them must have a class."""
         folder = self._folders[split]
         classes = self._listing.classes
         if not self._val_table:
@@ -128,62 +145,75 @@ class FolderSet:
             root = self._listing.root
             raise UsageError(f"--val-labels needs a class list: add {root}/train, or --classes.")
         table = self._read_table(folder, self._val_table)
-        if missing := sorted(set(range(len(folder.names))) - {row.file for row in table.rows}):
+        files_in_table = {row.file for row in table.rows}
+        missing = [name for file, name in enumerate(folder.names) if file not in files_in_table]
+        if missing:
             raise UsageError(
                 f"{table.path} has no class for {len(missing)} images, such as "
-                f"{folder.names[missing[0]]}. Add a row for each."
+                f"{missing[0]}. Add a row for each."
             )
         return folder.label_by_table(split, table, classes)
 
-    def _list_source(self, table: LabelTable | None, *, with_val_table: bool) -> list[Entry]:
+    def _list_train_folder(self, table: LabelTable | None, *, with_val_table: bool) -> list[Entry]:
         """List the training images, and any validation images that a table names among them."""
         classes = self._listing.classes
         if not table:
-            return self._source.label_by_folders("train", classes, "--train-labels")
-        entries = self._source.label_by_table("train", table, classes)
+            return self._train_folder.label_by_folders("train", classes, "--train-labels")
+        entries = self._train_folder.label_by_table("train", table, classes)
         if with_val_table and self._val_table:
-            val_table = self._read_table(self._source, self._val_table)
-            entries += self._source.label_by_table("val", val_table, classes)
-        self._source.leave_out_unlabelled(entries)
+            val_table = self._read_table(self._train_folder, self._val_table)
+            entries += self._train_folder.label_by_table("val", val_table, classes)
+        self._train_folder.leave_out_unlabelled(entries)
         return entries
 
     def _note_roles(self, scored: str | None) -> None:
         """Say which folder is which split, unless they have the plain names."""
         if not scored:
             return
-        train_name = self._source.path.name
+        train_name = self._train_folder.path.name
         scored_name = self._folders[scored].path.name
-        is_plain_train = train_name.lower() == "train" or not self._trains
+        is_plain_train = train_name.lower() == "train" or not self._is_for_training
         if not (is_plain_train and scored_name.lower() in plain_folders.VAL_NAMES):
-            trained = f"{train_name}/ is the training split, and " if self._trains else ""
+            trained = f"{train_name}/ is the training split, and " if self._is_for_training else ""
             self._listing.note(f"{trained}{scored_name}/ is the split that is scored")
 
+    def _note_other_files(self) -> None:
+        """Tell the user of the files that were passed over because they are no images."""
+        counts: Counter[str] = Counter()
+        for folder in {self._train_folder, *self._folders.values()}:
+            counts += folder.other_files
+        for text in describe_others(counts):
+            self._listing.note(text)
+
     def list_images(self) -> Listing:
+        """Return the classes, the images of the splits that are needed, and notes on guesses."""
         listing = self._listing
         self._check_layout()
-        wanted = "test" if self._options.split == "test" else "val"
-        needs_source = self._trains or self._options.split == "train"
+        wanted_split = "test" if self._options.split == "test" else "val"
+        needs_train_folder = self._is_for_training or self._options.split == "train"
+        # A score needs the training table for its classes, or for the images that it names.
+        needs_table = needs_train_folder or not listing.classes or wanted_split not in self._folders
         table = None
-        if self._train_table and (
-            needs_source or not listing.classes or wanted not in self._folders
-        ):
-            table = self._read_table(self._source, self._train_table)
-        listing.classes = listing.classes or self._find_classes(table)
+        if self._train_table and needs_table:
+            table = self._read_table(self._train_folder, self._train_table)
+        if not listing.classes:
+            listing.classes = self._find_classes(table)
         scored = self._choose_scored_split()
         self._note_roles(scored)
+
         labelled = []
-        if needs_source or not scored:
-            labelled += self._list_source(table, with_val_table=not scored)
+        if needs_train_folder or not scored:
+            labelled += self._list_train_folder(table, with_val_table=not scored)
         if scored:
             labelled += self._list_scored(scored)
         test = self._folders.get("test")
-        if self._trains and test and scored != "test" and test.has_class_folders(listing.classes):
+        may_list_test = self._is_for_training and scored != "test"
+        if may_list_test and test and test.has_class_folders(listing.classes):
             labelled += test.label_by_folders("test", listing.classes, "--val-labels")
-        listing.entries[:0] = labelled
-        listing.folders = dict.fromkeys(("train", "val"), self._source.folder) | self._split_folders
-        other_files = sum(
-            (f.other_files for f in {self._source, *self._folders.values()}), Counter()
-        )
-        for text in describe_others(other_files):
-            listing.note(text)
+
+        # The entries so far are those that the folders have left out.
+        listing.entries = labelled + listing.entries
+        listing.folders = dict.fromkeys(("train", "val"), self._train_folder.folder)
+        listing.folders.update(self._split_folders)
+        self._note_other_files()
         return listing

@@ -20,6 +20,7 @@ from prepare_images.tables.label_table import LabelTable
 _MASK = re.compile(r"(.+?)[ _.-](masks?|seg|segmentation|gt|labels?)([ _-]?\d+)?", re.IGNORECASE)
 _NOT_IN_A_CLASS_FOLDER = (".yaml", ".json", ".jsonl", ".py")
 _LINKS_SHOWN = 3
+_CLASSES_SHOWN = 3
 
 
 def _find_masks(names: Sequence[str]) -> set[str]:
@@ -31,8 +32,11 @@ def _find_masks(names: Sequence[str]) -> set[str]:
 
 
 def _holds_other_things(folder: Path) -> bool:
-    """Tell a folder such as runs/ from that of a class which has no images yet."""
-    return any(e.is_dir() or e.name.endswith(_NOT_IN_A_CLASS_FOLDER) for e in list_entries(folder))
+    """Whether a folder without images is one such as runs/, and no class that is still empty."""
+    return any(
+        entry.is_dir() or entry.name.endswith(_NOT_IN_A_CLASS_FOLDER)
+        for entry in list_entries(folder)
+    )
 
 
 class ImageFolder:
@@ -50,8 +54,10 @@ class ImageFolder:
         """The images below the folder. Masks become entries that are left out."""
         links_upwards: list[Path] = []
         walked = walk(self.path, tuple(EXTENSIONS), self.other_files, links_upwards)
-        apart = () if self.folder else tuple(f"{name}/" for name in self.elsewhere)
-        names = [name for name in progress_bar("listing", walked) if not name.startswith(apart)]
+        names = list(progress_bar("listing", walked))
+        if not self.folder:  # the root also holds the other splits' folders
+            other_splits = tuple(f"{name}/" for name in self.elsewhere)
+            names = [name for name in names if not name.startswith(other_splits)]
         for link in links_upwards[:_LINKS_SHOWN]:
             self._listing.note(f"Passed over {link}, a link to a folder above it")
         if masks := _find_masks(names):
@@ -61,12 +67,13 @@ class ImageFolder:
             self._leave_out(sorted(masks), "the mask of another image")
         return [name for name in names if name not in masks]
 
-    def _entry(self, name: str, labels: tuple[str, ...], split: str) -> Entry:
+    def _make_entry(self, name: str, labels: tuple[str, ...], split: str) -> Entry:
         return Entry(f"{self.folder}/{name}" if self.folder else name, name, labels, split)
 
     def _leave_out(self, names: Sequence[str], reason: str) -> None:
+        """Add these images to the listing as entries that are not used."""
         for name in names:
-            entry = self._entry(name, (), "")
+            entry = self._make_entry(name, (), "")
             entry.left_out = reason
             self._listing.entries.append(entry)
 
@@ -83,12 +90,16 @@ class ImageFolder:
         )
 
     def has_class_folders(self, classes: list[str]) -> bool:
+        """Whether the folder has subfolders, and each of them is one of the `classes`."""
         names = list_subfolders(self.path)
         known = NameIndex(classes)
         return bool(names) and all(known.find(name) is not None for name in names)
 
     def label_by_folders(self, split: str, classes: list[str], table_flag: str) -> list[Entry]:
-        """Give each image the class of its subfolder. `table_flag` is the way on without those."""
+        """Return an entry for each image, with the class of its subfolder.
+
+        Errors name `table_flag` as the way to give the classes in a table instead.
+        """
         remedy = f", or name their classes with {table_flag} FILE" if self.names else ""
         loose = [name for name in self.names if "/" not in name]
         if len(loose) == len(self.names):
@@ -107,32 +118,36 @@ class ImageFolder:
         known = NameIndex(classes)
         numbers = {}
         for subfolder in names_by_folder:
-            if (number := known.find(subfolder)) is None:
+            number = known.find(subfolder)
+            if number is None:
                 raise UsageError(
                     f"{self.path / subfolder} is not one of the {len(classes)} classes "
-                    f"({', '.join(classes[:3])}, ...). Rename or remove it, check "
+                    f"({', '.join(classes[:_CLASSES_SHOWN])}, ...). Rename or remove it, check "
                     f"--classes{remedy}."
                 )
             numbers[subfolder] = number
         subfolders = list(names_by_folder)
         if all(name.isdecimal() for name in classes):  # as if the numbers had leading zeros
             subfolders.sort(key=numbers.__getitem__)
-        return [
-            self._entry(name, (classes[numbers[subfolder]],), split)
-            for subfolder in subfolders
-            for name in names_by_folder[subfolder]
-        ]
+        entries = []
+        for subfolder in subfolders:
+            labels = (classes[numbers[subfolder]],)
+            entries += [
+                self._make_entry(name, labels, split) for name in names_by_folder[subfolder]
+            ]
+        return entries
 
     def label_by_table(self, split: str, table: LabelTable, classes: list[str]) -> list[Entry]:
         """List the images that a table names. Kaggle keeps unlabelled ones in the same folder."""
         labelled = []
         for row, labels in table.resolve(classes):
-            entry = self._entry(self.names[row.file], labels, split)
+            entry = self._make_entry(self.names[row.file], labels, split)
             entry.columns = row.columns
             entry.left_out = row.left_out
             labelled.append(entry)
         self._listing.is_multi_label |= table.is_multi_label
-        self._listing.findings += [f for f in table.findings if f not in self._listing.findings]
+        for finding in table.findings:
+            self._listing.note(finding.text, finding.override)
         if table.unused_lines > 1:  # one is a header
             self._listing.note(
                 f"{table.unused_lines} lines of {table.path} name no image in {self.path}"
@@ -143,6 +158,7 @@ class ImageFolder:
         return labelled
 
     def leave_out_unlabelled(self, labelled: Sequence[Entry]) -> None:
+        """List the folder's images that are not among the `labelled` as left out."""
         named = {entry.name for entry in labelled}
         self._leave_out(
             [name for name in self.names if name not in named], "in no row of the table"

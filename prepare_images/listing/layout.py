@@ -7,35 +7,41 @@ from pathlib import Path
 from common.data.folders import leads_up, list_entries
 from common.errors import UsageError
 from common.images.index.plain_folders import VAL_NAMES
-from prepare_images.split_names import NAMES, split_called, split_mentioned_in
+from prepare_images.split_names import NAMES, find_split_in_name, parse_split_name
 
 _PLAINEST_NAMES = {"train": ("train",), "val": VAL_NAMES, "test": ()}
-_OF_IMAGES = re.compile("ima?g", re.IGNORECASE)
+_MENTIONS_IMAGES = re.compile("ima?g", re.IGNORECASE)
+_SIGNS_NEEDED = 2  # of the three that tell splits from classes
 
 
 def list_subfolders(folder: Path) -> list[str]:
     """Return the names of the folders in `folder`, without links that lead upwards."""
-    here = [os.path.realpath(folder)]
-    subfolders = (entry for entry in list_entries(folder) if entry.is_dir())
-    return [e.name for e in subfolders if not (e.is_symlink() and leads_up(Path(e), here))]
+    real_paths = [os.path.realpath(folder)]
+    names = []
+    for entry in list_entries(folder):
+        if entry.is_dir() and not (entry.is_symlink() and leads_up(Path(entry), real_paths)):
+            names.append(entry.name)
+    return names
 
 
 def _find_candidates(names: list[str], split: str) -> list[str]:
     """Return the folders that may hold a split. The plainer name wins over the longer one."""
     plain = [name for name in names if name.lower() in _PLAINEST_NAMES[split]]
-    exact = [name for name in names if split_called(name) == split]
-    loose = [name for name in names if split_mentioned_in(name) == split]
-    of_images = list(filter(_OF_IMAGES.search, loose))  # train_images, beside train_masks
-    return plain or exact or of_images or loose
+    exact = [name for name in names if parse_split_name(name) == split]
+    loose = [name for name in names if find_split_in_name(name) == split]
+    with_images = list(filter(_MENTIONS_IMAGES.search, loose))  # train_images, beside train_masks
+    return plain or exact or with_images or loose
 
 
 def _are_splits(root: Path, names: list[str], candidates: dict[str, list[str]]) -> bool:
-    """Tell splits from classes such as "train", "valid" and "test tube", by two of three signs."""
-    chosen = [name for of_split in candidates.values() for name in of_split]
-    several_splits = len(candidates) > 1
-    exact_name = any(map(split_called, chosen))
-    unlike_classes = len(chosen) == len(names) or any(list_subfolders(root / n) for n in chosen)
-    return sum([several_splits, exact_name, unlike_classes]) >= 2
+    """Whether the candidates are splits, and not classes such as "train" or "test tube"."""
+    chosen = [name for folders in candidates.values() for name in folders]
+    has_several_splits = len(candidates) > 1
+    has_exact_name = any(map(parse_split_name, chosen))
+    are_all_folders = len(chosen) == len(names)
+    look_unlike_classes = are_all_folders or any(list_subfolders(root / name) for name in chosen)
+    signs = [has_several_splits, has_exact_name, look_unlike_classes]
+    return signs.count(True) >= _SIGNS_NEEDED
 
 
 def _unwrap(root: Path, name: str) -> str:
@@ -47,7 +53,10 @@ def _unwrap(root: Path, name: str) -> str:
 def find_split_folders(root: Path, *, has_tables: bool = False) -> dict[str, str]:
     """Return the folders, below `root`, of those of train, val and test that it has."""
     names = list_subfolders(root)
-    candidates = {split: folders for split in NAMES if (folders := _find_candidates(names, split))}
+    candidates = {}
+    for split in NAMES:
+        if folders := _find_candidates(names, split):
+            candidates[split] = folders
     if not (has_tables or _are_splits(root, names, candidates)):
         return {}
     for folders in candidates.values():

@@ -17,8 +17,12 @@ from prepare_images.shards import series
 from prepare_images.shards.packed import PackedImage
 from prepare_images.tables import label_cells
 
+# Labels are captions if there are more different ones than both of these allow.
 _FEWEST_CAPTIONS = 20
+_SHARE_OF_CAPTIONS = 0.9  # of the images
 _SAME_SET = 0.9  # the share of names that two folders of shards have in common
+_CHARACTERS_SHOWN = 60  # of a caption
+_CLASSES_SHOWN = 3
 
 
 class _Split:
@@ -31,7 +35,8 @@ class _Split:
         self.unlabelled: dict[str, PackedImage] = {}
         for shard in progress_bar("listing", shards):
             images, classes = series.read_shard(options.data / shard, options.label_column)
-            self.stated_classes = self.stated_classes or list(classes)
+            if not self.stated_classes:
+                self.stated_classes = list(classes)
             names = {str(number): name for number, name in enumerate(classes)}
             for image in images:
                 file = f"{shard}/{image.member.name}"
@@ -40,10 +45,11 @@ class _Split:
                 else:
                     self.labelled[file] = image._replace(label=names.get(image.label, image.label))
         self._labels = [str(image.label) for image in self.labelled.values()]
-        self._folder_of_number = self._name_numbers()
+        self._folder_of_number = self._find_folder_names()
         self._require_one_copy()
 
     def _require_one_copy(self) -> None:
+        """Refuse two folders of shards that hold the same images, which would count twice."""
         by_folder: dict[Path, set[object]] = {}
         for image in self.labelled.values():
             if image.original:
@@ -56,24 +62,36 @@ class _Split:
                     "two sizes does. Give --data one of them."
                 )
 
-    def _name_numbers(self) -> dict[str, str]:
-        """Name each class's number for the folder of its images, if each has one of its own."""
-        pairs = {(str(i.label), posixpath.dirname(i.original)) for i in self.labelled.values()}
+    def _find_folder_names(self) -> dict[str, str]:
+        """Return for each numeric label the name of the folder that its images were packed from.
+
+        The result is empty unless the labels and the folders match one to one.
+        """
+        pairs = {
+            (str(image.label), posixpath.dirname(image.original))
+            for image in self.labelled.values()
+        }
         names = {label: posixpath.basename(folder) for label, folder in pairs}
-        is_one_to_one = len(pairs) == len(names) == len(set(names.values()) - {""}) > 1
-        return names if is_one_to_one and all(map(str.isdecimal, names)) else {}
+        is_one_to_one = len(pairs) == len(names) == len(set(names.values()) - {""})
+        if is_one_to_one and len(names) > 1 and all(map(str.isdecimal, names)):
+            return names
+        return {}
 
     def find_classes(self) -> list[str]:
+        """Return the classes that the shards state, or else those that their labels name."""
         if self.stated_classes:
             return self.stated_classes
         root = self._options.data
         classes = label_cells.find_distinct(self._labels)
-        if len(classes) > max(_FEWEST_CAPTIONS, 0.9 * len(self._labels)):
+        if len(classes) > max(_FEWEST_CAPTIONS, _SHARE_OF_CAPTIONS * len(self._labels)):
             raise UsageError(
                 f"nearly every image in {root} has a label of its own, such as "
-                f"{self._labels[0][:60]!r}. A classifier needs classes, not captions."
+                f"{self._labels[0][:_CHARACTERS_SHOWN]!r}. A classifier needs classes, "
+                "not captions."
             )
-        lists = label_cells.split_into_labels(root, self._labels, (), self._options.multi_label)
+        lists = label_cells.split_into_labels(
+            root, self._labels, (), multi_label=self._options.multi_label
+        )
         if several := [cell for cell, labels in lists.items() if len(labels) > 1]:
             raise several_labels_error(root, several[0])
         return [self._folder_of_number.get(name, name) for name in classes]
@@ -87,14 +105,16 @@ class _Split:
         numbers = {}
         for label in dict.fromkeys(self._labels):
             number = known.find(self._folder_of_number.get(label, label))
-            number = known.find(label) if number is None else number
+            if number is None:
+                number = known.find(label)
             if number is None and label.isdecimal() and not are_named_by_numbers:
                 number = int(label) - first
             if number is None or number not in range(len(classes)):
-                file = next(name for name, i in self.labelled.items() if i.label == label)
+                file = next(name for name, image in self.labelled.items() if image.label == label)
                 raise UsageError(
                     f"{self._options.data / file} has the label {label!r}, which is not one of the "
-                    f"{len(classes)} classes ({', '.join(classes[:3])}, ...). Check --classes."
+                    f"{len(classes)} classes ({', '.join(classes[:_CLASSES_SHOWN])}, ...). "
+                    "Check --classes."
                 )
             numbers[label] = number
         return numbers
@@ -103,18 +123,27 @@ class _Split:
         """Order the images by class and name, as folders do, however they were packed."""
         numbers = self._number_labels(class_list)
 
-        def position(file: str) -> tuple[int, list[str]]:
+        def sort_key(file: str) -> tuple[int, list[str]]:
             image = self.labelled[file]
             return numbers[str(image.label)], image.original.split("/")
 
         entries = []
-        for file in sorted(self.labelled, key=position):
+        for file in sorted(self.labelled, key=sort_key):
             image = self.labelled[file]
             labels = (class_list.names[numbers[str(image.label)]],)
             entries.append(Entry(file, image.original or file, labels, split, image.columns))
-        return entries + [
-            Entry(file, file, (), split, left_out="no label") for file in self.unlabelled
-        ]
+        for file in self.unlabelled:
+            entries.append(Entry(file, file, (), split, left_out="no label"))
+        return entries
+
+
+def _needs_training_shards(options: Options, *, has_train: bool) -> bool:
+    """Whether the command uses the training split. A check does so if there is one."""
+    if options.split == "train":
+        return True
+    if options.purpose == request.CHECK:
+        return has_train
+    return options.purpose != request.SCORE
 
 
 def list_shards(
@@ -125,8 +154,7 @@ def list_shards(
     holds_out = options.val_fraction is not None
     if holds_out and "val" in shards:
         raise UsageError(f"--val-fraction has no effect beside {shards['val'][0]}. Leave it out.")
-    may_lack_train = options.purpose in (request.SCORE, request.CHECK) and options.split != "train"
-    needs_train = not may_lack_train or (options.purpose == request.CHECK and "train" in shards)
+    needs_train = _needs_training_shards(options, has_train="train" in shards)
     if needs_train and "train" not in shards:
         raise UsageError(f"{root} has no shard with train in its name or its folder's.")
     scored = "val" if ("val" in shards or holds_out) and options.split != "test" else "test"
@@ -134,12 +162,15 @@ def list_shards(
     reads_train = needs_train or not (val.labelled and class_list)
     train = _Split(options, shards.get("train", ()) if reads_train else ())
     lacks_train = not train.labelled and (needs_train or not val.labelled)
-    if lacks_train or (not val.labelled and options.split in shards and options.split != "train"):
+    lacks_scored = not val.labelled and options.split in shards and options.split != "train"
+    if lacks_train or lacks_scored:
         raise UsageError(
             f"a split in {root} has no labelled image. In a tar file, KEY.jpg has its label in "
             "KEY.cls, KEY.json or KEY.txt, or lies in its class's folder."
         )
-    class_list = class_list or ClassList((train if train.labelled else val).find_classes())
+    if not class_list:
+        classes = train.find_classes() if train.labelled else val.find_classes()
+        class_list = ClassList(classes)
     listing = Listing(root, class_list.names, folders={"train": ""})
     listing.entries = train.make_entries("train", class_list)
     listing.members = {file: image.member for file, image in train.labelled.items()}
@@ -148,8 +179,9 @@ def list_shards(
         listing.members |= {file: image.member for file, image in val.labelled.items()}
         if scored == "test":
             listing.note("The test shards are the split that is scored")
-    if unlabelled := sum(bool(entry.left_out) for entry in listing.entries):
-        listing.note(f"Left out {unlabelled} images in the shards that have no label")
+    unlabelled = [entry for entry in listing.entries if entry.left_out]
+    if unlabelled:
+        listing.note(f"Left out {len(unlabelled)} images in the shards that have no label")
     return listing
 
 

@@ -22,6 +22,7 @@ _NO_LABEL = ("", "-1")
 
 @contextmanager
 def _open(shard: Path) -> Iterator[Any]:
+    """Open a Parquet file. An error in reading it becomes one that names the shard."""
     try:
         with pq.ParquetFile(shard) as file:
             yield file
@@ -30,6 +31,7 @@ def _open(shard: Path) -> Iterator[Any]:
 
 
 def _choose_one(shard: Path, file: Any, candidates: list[str], usual: str, remedy: str) -> str:
+    """Return the column that has the `usual` title, or the only candidate. Refuse other cases."""
     if usual in candidates:
         return usual
     if len(candidates) == 1:
@@ -43,21 +45,33 @@ def _choose_one(shard: Path, file: Any, candidates: list[str], usual: str, remed
 def _choose_label_column(
     shard: Path, file: Any, cells: Mapping[str, list[str]], title: str | None
 ) -> str:
-    """Columns that say the same, as a class's number and its name do, count as one."""
-    stated = [n for n in read_stated_classes(file.schema_arrow) if not split_columns.has_title(n)]
-    usual = [name for name in cells if CLASS_TITLE.fullmatch(name) or name.endswith("_label")]
-    candidates = [name for name in cells if name == title] if title else stated or usual
+    """Return the labels' column: `title`, one whose classes the file states, or a usual one.
+
+    Columns that say the same, as a class's number and its name do, count as one. The names win.
+    """
+    stated_classes = read_stated_classes(file.schema_arrow)
+    with_classes = [name for name in stated_classes if not split_columns.has_title(name)]
+    if title:
+        candidates = [title] if title in cells else []
+    elif with_classes:
+        candidates = with_classes
+    else:
+        candidates = [
+            name for name in cells if CLASS_TITLE.fullmatch(name) or name.endswith("_label")
+        ]
     combinations = set(zip(*(cells[name] for name in candidates), strict=True))
     say_the_same = all(len(set(cells[name])) == len(combinations) for name in candidates)
     if candidates and "label" not in candidates and say_the_same:
-        return min(candidates, key=lambda name: cells[name][0].isdecimal())
+        with_names = (name for name in candidates if not cells[name][0].isdecimal())
+        return next(with_names, candidates[0])
     return _choose_one(shard, file, candidates, "label", "Name the one to use with --label-column")
 
 
-def _is_image(kind: Any) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+def _is_image(data_type: Any) -> bool:
+    """Whether a column of this Arrow type holds files: as bytes, or in a struct's `bytes`."""
+    if pa.types.is_struct(data_type):
+        return bool(data_type.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(data_type) or pa.types.is_large_binary(data_type))
 
 
 def _locate(shard: Path, file: Any) -> list[tuple[Extent, str]]:
@@ -71,22 +85,28 @@ def _locate(shard: Path, file: Any) -> list[tuple[Extent, str]]:
     if f"{title}.path" in stored_columns:
         originals = file.read([f"{title}.path"], use_threads=False).flatten().column(0).to_pylist()
     places = row_groups.locate_rows(shard, file, column)
-    return [
-        (Extent(shard, f"row {number} {original or ''}".strip(), *place), original or "")
-        for number, (place, original) in enumerate(zip(places, originals, strict=True))
-    ]
+    images = []
+    for number, (place, original) in enumerate(zip(places, originals, strict=True)):
+        name = f"row {number} {original or ''}".strip()
+        extent = Extent(shard, name, place.offset, place.size, place.copy_file)
+        images.append((extent, original or ""))
+    return images
 
 
 def locate_images(shard: Path) -> list[Extent]:
+    """Return where each image lies in a shard. A file that is only a table has none."""
     with _open(shard) as file:
         if not any(_is_image(field.type) for field in file.schema_arrow):
             return []
         return [member for member, _ in _locate(shard, file)]
 
 
-def _tell_apart(classes: list[str]) -> list[str]:
+def _number_repeated_names(classes: list[str]) -> list[str]:
     """Add its number to a name that stands twice, as "crane" does in ImageNet."""
-    return [f"{name} ({n})" if name in classes[:n] else name for n, name in enumerate(classes)]
+    return [
+        f"{name} ({number})" if name in classes[:number] else name
+        for number, name in enumerate(classes)
+    ]
 
 
 def read(shard: Path, label_column: str | None) -> Shard:
@@ -110,4 +130,4 @@ def read(shard: Path, label_column: str | None) -> Shard:
             label = None if labels[row] in _NO_LABEL else labels[row]
             columns = {title: column[row] for title, column in cells.items()}
             images.append(PackedImage(member, original, label, columns))
-    return Shard(images, _tell_apart(stated_classes.get(label_title, [])))
+    return Shard(images, _number_repeated_names(stated_classes.get(label_title, [])))

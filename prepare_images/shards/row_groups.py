@@ -8,7 +8,7 @@ import io
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,35 @@ from numpy.typing import NDArray
 from common import cache
 from common.errors import UsageError
 
-MAX_GROUP_BYTES = 256 << 20
-_SPARE_BYTES = 1 << 30  # that copies leave free on their disk
-_NO_IMAGE = (-1, 0, False)
+_MEGABYTE = 2**20
+MAX_GROUP_BYTES = 256 * _MEGABYTE
+_SPARE_BYTES = 1024 * _MEGABYTE  # that copies leave free on their disk
+# The files of a shard's entry in the cache.
 _COPY = "images"
 _PLACES = "places.npy"
 
 
+class Place(NamedTuple):
+    """Where the bytes of a row's image lie."""
+
+    offset: int
+    size: int
+    copy_file: Path | None  # the file in the cache that has them, or None for the shard itself
+
+
+class _StoredPlace(NamedTuple):
+    """A `Place` as the cache stores it, in numbers."""
+
+    offset: int
+    size: int
+    is_copy: bool
+
+
+_NO_IMAGE = _StoredPlace(offset=-1, size=0, is_copy=False)
+
+
 def _read_images(file: Any, group: int, column: str) -> Iterator[bytes | None]:
+    """Return the bytes of each image in a row group. A damaged group gives None for each row."""
     try:
         values = file.read_row_group(group, [column], use_threads=False).flatten().column(0)
     except (pa.ArrowException, OSError) as error:
@@ -49,28 +70,32 @@ def _read_as_stored(shard: Path, group: Any, column: str) -> tuple[int, bytes]:
 def _find_places(
     shard: Path, file: Any, column: str, copy: Callable[[bytes], int]
 ) -> NDArray[np.int64]:
-    """Return each row's offset, its size, and whether it is a `copy`, which returns the offset."""
+    """Return a row of numbers, as in `_StoredPlace`, for each row of the file.
+
+    An image that the shard has only in compressed form goes to `copy`, which returns its offset.
+    """
     places = []
     for number in range(file.num_row_groups):
         start, stored = _read_as_stored(shard, file.metadata.row_group(number), column)
-        searched = 0
-        first_places: dict[bytes, tuple[int, int, bool]] = {}  # equal images are stored once
+        search_from = 0
+        first_places: dict[bytes, _StoredPlace] = {}  # equal images are stored once
         for image in _read_images(file, number, column):
             if image is None:
                 places.append(_NO_IMAGE)
                 continue
             if image not in first_places:
-                offset = stored.find(image, searched)
+                offset = stored.find(image, search_from)
                 if offset >= 0:
-                    first_places[image] = (start + offset, len(image), False)
-                    searched = offset + len(image)
+                    first_places[image] = _StoredPlace(start + offset, len(image), is_copy=False)
+                    search_from = offset + len(image)
                 else:
-                    first_places[image] = (copy(image), len(image), True)
+                    first_places[image] = _StoredPlace(copy(image), len(image), is_copy=True)
             places.append(first_places[image])
-    return np.array(places, np.int64).reshape(-1, 3)
+    return np.array(places, np.int64).reshape(-1, len(_StoredPlace._fields))
 
 
 def _unpack(shard: Path, file: Any, column: str, folder: Path) -> None:
+    """Fill a folder of the cache with the compressed images' bytes, and all images' places."""
     with (folder / _COPY).open("wb") as copies:
 
         def copy(image: bytes) -> int:
@@ -89,13 +114,13 @@ def _unpack(shard: Path, file: Any, column: str, folder: Path) -> None:
     (folder / _PLACES).write_bytes(content.getvalue())
 
 
-def locate_rows(shard: Path, file: Any, column: str) -> list[tuple[int, int, Path | None]]:
-    """Return each row's offset and size, and the copy that these are in, if not the shard."""
+def locate_rows(shard: Path, file: Any, column: str) -> list[Place]:
+    """Return where each row's image lies, after unpacking any compressed ones into the cache."""
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     if any(group.total_byte_size > MAX_GROUP_BYTES for group in groups):
         raise UsageError(
-            f"{shard} has a row group over the limit of {MAX_GROUP_BYTES >> 20} MB. Write it "
-            "again with row_group_size=100."
+            f"{shard} has a row group over the limit of {MAX_GROUP_BYTES // _MEGABYTE} MB. "
+            "Write it again with row_group_size=100."
         )
     status = shard.stat()
     key = (shard.resolve(), column, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -104,16 +129,18 @@ def locate_rows(shard: Path, file: Any, column: str) -> list[tuple[int, int, Pat
     except cache.CacheError as error:
         return _locate_without_cache(shard, file, column, error)
     places = np.load(folder / _PLACES).tolist()
-    return [(offset, size, folder / _COPY if is_copy else None) for offset, size, is_copy in places]
+    return [
+        Place(offset, size, folder / _COPY if is_copy else None) for offset, size, is_copy in places
+    ]
 
 
 def _locate_without_cache(
     shard: Path, file: Any, column: str, error: cache.CacheError
-) -> list[tuple[int, int, Path | None]]:
-    """Uncompressed images need no cache. A compressed one raises the cache's `error`."""
+) -> list[Place]:
+    """Return the places of uncompressed images. A compressed one raises the cache's `error`."""
 
     def refuse(_image: bytes) -> int:
         raise error
 
     places = _find_places(shard, file, column, refuse).tolist()
-    return [(offset, size, None) for offset, size, _ in places]
+    return [Place(offset, size, None) for offset, size, _ in places]

@@ -14,7 +14,7 @@ from common.images.index.plain_folders import walk_images
 from common.images.reading.contents import Extent
 from prepare_images.shards import tar
 from prepare_images.shards.packed import Shard
-from prepare_images.split_names import split_mentioned_in
+from prepare_images.split_names import find_split_in_name
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")  # compressed ones, to say why they do not work
 _LOOSE_IMAGES = 3  # may lie beside the shards, such as those of a README
@@ -28,9 +28,9 @@ class _Part(NamedTuple):
     name: str
 
 
-def _split_of(name: str) -> str:
+def _find_split(name: str) -> str:
     """Return the split that a shard's name mentions, or else its nearest folder's, or ""."""
-    splits = map(split_mentioned_in, reversed(name.split("/")))
+    splits = map(find_split_in_name, reversed(name.split("/")))
     return next(filter(None, splits), "")
 
 
@@ -40,7 +40,7 @@ def _require_all_parts(root: Path, names: Sequence[str]) -> None:
     for name in names:
         if match := _PART.fullmatch(posixpath.basename(name)):
             part = _Part(int(match["total"]), int(match["number"]), name)
-            parts_by_series[_split_of(name) + match["series"]].append(part)
+            parts_by_series[_find_split(name) + match["series"]].append(part)
     for parts in map(sorted, parts_by_series.values()):
         for before, after in itertools.pairwise(parts):
             if before.total != after.total or before.number == after.number:
@@ -62,8 +62,10 @@ def _require_no_gap(root: Path, names: Sequence[str]) -> None:
         if match := _NUMBERED.fullmatch(posixpath.basename(name)):
             numbers_by_series[match["series"]].add(int(match["number"]))
     for series, numbers in numbers_by_series.items():
-        first, last = min(numbers), max(numbers)
-        if len(numbers) <= last - first < 2 * len(numbers):
+        first = min(numbers)
+        last = max(numbers)
+        missing_count = last - first + 1 - len(numbers)
+        if 0 < missing_count <= len(numbers):
             missing = min(set(range(first, last)) - numbers)
             raise UsageError(
                 f"{root} has shards {series}{first} to {last}, and number {missing} is missing. "
@@ -88,7 +90,7 @@ def find_shards(root: Path) -> dict[str, list[str]]:
     _require_no_gap(root, names)
     by_split: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        by_split[_split_of(name)].append(name)
+        by_split[_find_split(name)].append(name)
     if "" in by_split and len(by_split) > 1:
         raise UsageError(
             f"{root / by_split[''][0]} is of no split, and other shards are. Put train, val or "
@@ -98,6 +100,7 @@ def find_shards(root: Path) -> dict[str, list[str]]:
 
 
 def read_shard(shard: Path, label_column: str | None) -> Shard:
+    """Return a tar or Parquet file's images with their labels."""
     if shard.suffix.lower() != ".parquet":
         return tar.read(shard, label_column)
     from prepare_images.shards import parquet  # pyarrow is slow to import
@@ -106,6 +109,7 @@ def read_shard(shard: Path, label_column: str | None) -> Shard:
 
 
 def locate_images(shard: Path) -> list[Extent]:
+    """Return where each image lies in a tar or Parquet file, without reading labels."""
     if shard.suffix.lower() != ".parquet":
         return tar.locate_images(shard)
     from prepare_images.shards import parquet  # pyarrow is slow to import

@@ -15,8 +15,9 @@ from prepare_images.tables.label_cells import to_cell
 
 _LABEL_SUFFIXES = (".cls", ".class", ".label", ".json", ".txt")  # the first that is there counts
 _USED_SUFFIXES = (*EXTENSIONS, *_LABEL_SUFFIXES)
-_MAX_LABEL_BYTES = 1 << 20
-_MOST_LINKS = 8
+_MEGABYTE = 2**20
+_MAX_LABEL_BYTES = _MEGABYTE
+_MOST_LINKS = 8  # in a chain; more are taken for a loop
 _LONGEST_CELL = 64  # a longer value of a JSON file is a caption, and no split or group
 
 
@@ -37,9 +38,12 @@ def _follow_links(shard: Path, entries: dict[str, tarfile.TarInfo], name: str) -
 
 
 def _list_members(shard: Path) -> dict[str, Extent]:
+    """Return where each file lies in a tar file, by its name. Refuse a damaged tar file."""
     try:
         with tarfile.open(shard, "r:") as archive:
-            entries = {posixpath.normpath(e.name): e for e in archive if not e.isdir()}
+            entries = {
+                posixpath.normpath(entry.name): entry for entry in archive if not entry.isdir()
+            }
             last_block = Extent(shard, "", archive.offset, tarfile.BLOCKSIZE)
     except tarfile.TarError as error:
         raise UsageError(
@@ -68,7 +72,8 @@ def locate_images(shard: Path) -> list[Extent]:
 def _read_label(member: Extent, title: str | None) -> tuple[str | None, dict[str, str]]:
     """Return the label, and the other short values of a JSON file."""
     if member.size > _MAX_LABEL_BYTES:
-        raise UsageError(f"{member} is over the limit of {_MAX_LABEL_BYTES >> 20} MB for a label.")
+        limit = _MAX_LABEL_BYTES // _MEGABYTE
+        raise UsageError(f"{member} is over the limit of {limit} MB for a label.")
     try:
         text = member.read_bytes().decode("utf-8-sig").strip()
         value = json.loads(text) if member.name.endswith(".json") else text
@@ -84,6 +89,15 @@ def _read_label(member: Extent, title: str | None) -> tuple[str | None, dict[str
     return to_cell(value.get(title)) or None, short_cells
 
 
+def _find_label_file(members: dict[str, Extent], stems: tuple[str, ...]) -> Extent | None:
+    """Return the first member whose name is one of the stems with the suffix of a label file."""
+    for stem in stems:
+        for suffix in _LABEL_SUFFIXES:
+            if stem + suffix in members:
+                return members[stem + suffix]
+    return None
+
+
 def read(shard: Path, label_column: str | None) -> Shard:
     """List a shard. An image with no label file has the name of its folder for a label."""
     members = _list_members(shard)
@@ -92,11 +106,10 @@ def read(shard: Path, label_column: str | None) -> Shard:
     for name in filter(_is_image, members):
         folder, base = posixpath.split(name)
         key = posixpath.join(folder, base.partition(".")[0])  # WebDataset's ends at the first dot
-        stems = (posixpath.splitext(name)[0], key)
-        label_files = (members.get(stem + suffix) for stem in stems for suffix in _LABEL_SUFFIXES)
+        label_file = _find_label_file(members, (posixpath.splitext(name)[0], key))
         label = posixpath.basename(folder) or None
         columns: dict[str, str] = {}
-        if label_file := next(filter(None, label_files), None):
+        if label_file:
             first_image = image_of_label_file.setdefault(label_file, members[name])
             if first_image != members[name]:
                 raise UsageError(f"{first_image} and {name} share one label file. Keep one image.")

@@ -17,7 +17,11 @@ def is_title(title: str) -> bool:
 
 
 def holds_ids(title: str, values: set[str]) -> bool:
-    """A title that ends in "id" says so. Under "person", a few values are a flag or a kind."""
+    """Whether a column with one of the `TITLES` and these distinct values really holds ids.
+
+    A bare title such as "person", without "id" or the like, may also head a flag or a kind. Its
+    values must then be many, or be codes with digits.
+    """
     is_bare = not re.search(f"({_ID}|mrn)$", title.lower())
     are_coded = all(re.search(r"\d", value) for value in values) and not values <= {"0", "1"}
     if is_bare and not are_coded:

@@ -17,6 +17,7 @@ _BAR = re.compile(r"\s*\|\s*")
 _COMMA = re.compile(r"\s*[;,]\s*")
 _SIGN = re.compile(r"\s*[;,+&/]\s*")
 _SIGN_OR_SPACE = re.compile(r"[\s;,+&/]+")
+_LISTS_PER_WORD = 1.5  # with more, the cells are combinations of a few labels
 
 
 def to_cell(value: Any) -> str:
@@ -30,7 +31,8 @@ def to_cell(value: Any) -> str:
 
 def clean(cell: str) -> str:
     """Return a cell's label, or its labels parted by bars if it is a list of JSON or of Python."""
-    if cell[:1] + cell[-1:] in ("[]", "{}"):
+    first_and_last = cell[:1] + cell[-1:]
+    if first_and_last in ("[]", "{}"):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return to_cell(parse(cell))
@@ -47,37 +49,50 @@ def find_distinct(labels: Iterable[str]) -> list[str]:
 
 
 def find_first_number(labels: Collection[str], class_list: ClassList) -> int:
-    """Return the number that stands for the first class: as the class list has it, or as fits."""
-    numbers = [int(key) for label in labels if (key := fold_name(label)).isdecimal()]
+    """Return whether numeric labels count the classes from 0 or from 1.
+
+    The class list decides if the labels fit it, and otherwise the labels' range does.
+    """
+    numbers = [int(key) for key in map(fold_name, labels) if key.isdecimal()]
     count = len(class_list.names)
     fitting = [first for first in (0, 1) if set(numbers) <= set(range(first, first + count))]
-    if class_list.first_number in fitting:
-        return class_list.first_number or 0
-    return fitting[0] if fitting and len(numbers) == len(labels) else 0
+    if class_list.first_number is not None and class_list.first_number in fitting:
+        return class_list.first_number
+    if fitting and len(numbers) == len(labels):
+        return fitting[0]
+    return 0
 
 
 class _Cut:
-    """The cells, cut at one kind of separator."""
+    """The cells, cut at one kind of separator. A cell with several parts is called a list."""
 
-    def __init__(self, cells: Collection[str], classes: Sequence[str], at: re.Pattern[str]) -> None:
-        self.parts = {cell: [part for part in at.split(cell.strip()) if part] for cell in cells}
-        self.lists = {
-            cell: set(map(fold_name, parts)) for cell, parts in self.parts.items() if len(parts) > 1
+    def __init__(
+        self, cells: Collection[str], classes: Sequence[str], separator: re.Pattern[str]
+    ) -> None:
+        self.parts: dict[str, list[str]] = {}  # of each cell
+        self.lists: dict[str, set[str]] = {}  # the folded parts of each cell that has several
+        for cell in cells:
+            parts = [part for part in separator.split(cell.strip()) if part]
+            self.parts[cell] = parts
+            if len(parts) > 1:
+                self.lists[cell] = set(map(fold_name, parts))
+        self._single_labels = {
+            fold_name(name) for name in (*cells, *classes) if name not in self.lists
         }
-        self._alone = {fold_name(name) for name in (*cells, *classes) if name not in self.lists}
 
-    def made_of_other_cells(self) -> list[str]:
-        return [cell for cell, parts in self.lists.items() if parts <= self._alone]
+    def find_lists_of_known_labels(self) -> list[str]:
+        """Return the lists whose parts are all classes, or whole cells elsewhere."""
+        return [cell for cell, parts in self.lists.items() if parts <= self._single_labels]
 
     def recombines_few_words(self) -> bool:
         """Whether there are far more lists than words, and of several lengths."""
         words = set().union(*self.lists.values())
         lengths = set(map(len, self.lists.values()))
-        return len(lengths) > 1 and 1.5 * len(words) < len(self.lists)
+        return len(lengths) > 1 and _LISTS_PER_WORD * len(words) < len(self.lists)
 
 
 def split_into_labels(
-    place: object, cells: Iterable[str], classes: Sequence[str], multi_label: bool | None
+    place: object, cells: Iterable[str], classes: Sequence[str], *, multi_label: bool | None
 ) -> dict[str, list[str]]:
     """Return the labels of each cell that is not the name of one of the known `classes`.
 
@@ -86,26 +101,26 @@ def split_into_labels(
     """
     known = NameIndex(classes)
     unknown = sorted(cell for cell in set(cells) if known.find(cell) is None)
-    as_they_are = {cell: [cell] if cell else [] for cell in unknown}
+    uncut = {cell: [cell] if cell else [] for cell in unknown}
     if multi_label is False:
-        return as_they_are
+        return uncut
     at_bars = _Cut(unknown, classes, _BAR)
     if at_bars.lists:
         return at_bars.parts
     at_commas = _Cut(unknown, classes, _COMMA)
-    if at_commas.lists and (
-        multi_label or at_commas.made_of_other_cells() == list(at_commas.lists)
-    ):
+    are_all_parts_known = len(at_commas.find_lists_of_known_labels()) == len(at_commas.lists)
+    if at_commas.lists and (multi_label or are_all_parts_known):
         return at_commas.parts
     for separator in (_SIGN, _SIGN_OR_SPACE):
         cut = _Cut(unknown, classes, separator)
         if cut.lists and multi_label:
             return cut.parts
-        if cut.made_of_other_cells() or cut.recombines_few_words():
-            example = (cut.made_of_other_cells() or list(cut.lists))[0]
+        likely_lists = cut.find_lists_of_known_labels()
+        if likely_lists or cut.recombines_few_words():
+            example = likely_lists[0] if likely_lists else next(iter(cut.lists))
             raise UsageError(
                 f"{place} has the label {example!r}, which could be one class or several labels. "
                 "If each cell is one class, pass --multi-label false. If an image may have "
                 "several, pass --multi-label to the FixRes app, which learns those."
             )
-    return as_they_are
+    return uncut

@@ -1,7 +1,10 @@
-"""Choosing the column of a table that holds the labels, or a column for each class."""
+"""Choosing the column of a table that holds the labels, or a column for each class.
+
+A column for one class holds indicators: 1 for yes, 0 or a blank for no, and -1 for uncertain.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,14 +14,19 @@ from common.images.class_lists import CLASS_TITLE
 from prepare_images.options import Options
 from prepare_images.tables import id_columns, label_cells, split_columns
 
-Columns = Mapping[str, list[str]]  # by title; a column without one has its number, from 1
+Columns = Mapping[str, list[str]]  # by title; a column without one is called #1, #2 and so on
 
 _ROW_TITLE = re.compile(r"id|index|unnamed: 0|#", re.IGNORECASE)
 _TITLES_OF_TOOLS = ("annotation_id", "annotator", "created_at", "updated_at", "lead_time")
 _FRACTION = re.compile(r"[+-]?\d*\.\d*[1-9]\d*")
-_YES, _NO, _UNCERTAIN = "1", "0", "-1"
-_MARKS = {"1": _YES, "1.0": _YES, "0": _NO, "0.0": _NO, "": _NO, "-1": _UNCERTAIN}
-_MARKS |= {"-1.0": _UNCERTAIN, "true": _YES, "false": _NO}
+_YES = "1"
+_NO = "0"
+_UNCERTAIN = "-1"
+_INDICATORS = {
+    **dict.fromkeys(("1", "1.0", "true"), _YES),
+    **dict.fromkeys(("0", "0.0", "false", ""), _NO),
+    **dict.fromkeys(("-1", "-1.0"), _UNCERTAIN),
+}
 _TITLES_SHOWN = 5
 
 
@@ -29,53 +37,63 @@ class Labels(NamedTuple):
     is_uncertain: Sequence[bool] = ()  # for each row, if such rows are to be left out
 
 
-def _read_marks(cells: list[str]) -> list[str] | None:
+def _read_indicators(cells: list[str]) -> list[str] | None:
     """Return the yes, no or uncertain of each cell, or None if the column holds anything else."""
-    marks = {cell: _MARKS.get(cell.lower()) for cell in set(cells)}
-    return None if None in marks.values() else [str(marks[cell]) for cell in cells]
+    indicators = {cell: _INDICATORS.get(cell.lower()) for cell in set(cells)}
+    return None if None in indicators.values() else [str(indicators[cell]) for cell in cells]
 
 
-def _from_marks(path: Path, columns: Columns, titles: list[str], options: Options) -> Labels:
+def _read_class_columns(
+    path: Path, columns: Columns, titles: list[str], options: Options
+) -> Labels:
     """Give each row the titles of the columns in which it has a 1."""
     by_title = {}
     for title in titles:
-        if (marks := _read_marks(columns[title])) is None:
+        indicators = _read_indicators(columns[title])
+        if indicators is None:
             raise UsageError(
                 f"{path}: the column {title} holds more than 1, 0, -1 and blanks, so it cannot be "
                 "one of several that --label-column names."
             )
-        by_title[title] = marks
+        by_title[title] = indicators
     rows = list(zip(*by_title.values(), strict=True))
     is_uncertain = [_UNCERTAIN in row for row in rows]
     if any(is_uncertain) and not options.uncertain_labels:
-        title = next(title for title, marks in by_title.items() if _UNCERTAIN in marks)
+        title = next(title for title, indicators in by_title.items() if _UNCERTAIN in indicators)
         raise UsageError(
             f"{path} has -1 in {sum(is_uncertain)} rows, as in the column {title}. Pass "
             "--uncertain-labels no or yes to count it as 0 or 1, or leave-out to drop those images."
         )
     counted = (_YES, _UNCERTAIN) if options.uncertain_labels == "yes" else (_YES,)
-    lists = [[t for t, mark in zip(titles, row, strict=True) if mark in counted] for row in rows]
+    lists = []
+    for row in rows:
+        lists.append([title for title, value in zip(titles, row, strict=True) if value in counted])
     cells = list(map(label_cells.BETWEEN_LABELS.join, lists))
-    return Labels(
-        titles, cells, lists, is_uncertain if options.uncertain_labels == "leave-out" else ()
-    )
+    if options.uncertain_labels == "leave-out":
+        return Labels(titles, cells, lists, is_uncertain)
+    return Labels(titles, cells, lists)
 
 
 def _is_one_hot(columns: Columns, titles: list[str]) -> bool:
-    marks = [_read_marks(columns[title]) or [] for title in titles]
-    return all(row.count(_YES) == 1 for row in zip(*marks, strict=False))
+    """Whether each row has exactly one 1 in these columns."""
+    indicators = [_read_indicators(columns[title]) or [] for title in titles]
+    return all(row.count(_YES) == 1 for row in zip(*indicators, strict=False))
 
 
 def _add_classes_named_like_splits(
     path: Path, columns: Columns, titles: list[str], options: Options
 ) -> list[str]:
-    """Among columns of 0 and 1, one called "train" is a class if the rows need it to have one."""
+    """Return the titles of the classes' columns, with those such as "train" that are classes too.
+
+    Such a column of 0 and 1 is a class if each row then has exactly one, and a split if each row
+    has exactly one without it. Otherwise the user must decide.
+    """
     doubtful = [
         title
         for title in columns
         if split_columns.is_bare_word(title)
         and fold_name(title) != fold_name(options.split_column or "")
-        and _read_marks(columns[title])
+        and _read_indicators(columns[title])
     ]
     with_doubtful = [title for title in columns if title in (*titles, *doubtful)]
     if not doubtful or options.split_column or _is_one_hot(columns, with_doubtful):
@@ -98,47 +116,66 @@ def _find_named(path: Path, columns: Columns, named: str) -> list[str]:
     return list(dict.fromkeys(by_folded[fold_name(title)] for title in wanted))
 
 
-def _is_about_the_row(title: str, cells: list[str]) -> bool:
-    # Under "animal" or "person", names and marks of 0 and 1 may be classes.
-    has_digits = re.search(r"\d", "".join(cells)) and not _read_marks(cells)
+def _is_metadata(title: str, cells: list[str]) -> bool:
+    """Whether a column holds ids, splits or a labelling tool's notes, and so no classes."""
+    # Under "animal" or "person", names and indicators may be classes.
+    has_digits = re.search(r"\d", "".join(cells)) and not _read_indicators(cells)
     has_ids = id_columns.is_title(title) and has_digits
     return bool(has_ids or split_columns.may_hold_splits(title, cells) or title in _TITLES_OF_TOOLS)
 
 
+def _prefer(titles: list[str], is_preferred: Callable[[str], bool]) -> list[str]:
+    """Return the titles that pass a test, or all of them if none does."""
+    preferred = [title for title in titles if is_preferred(title)]
+    return preferred or titles
+
+
+def _is_row_number(title: str) -> bool:
+    """Whether a header's title is that of row numbers. pandas leaves its index without one."""
+    return bool(_ROW_TITLE.fullmatch(title)) or title.startswith("#")
+
+
 def _find_untitled(columns: Columns, *, has_header: bool) -> list[str]:
     """Return the columns that could hold the classes, in a table that has no usual title for it."""
-    titles = [title for title, cells in columns.items() if not _is_about_the_row(title, cells)]
-    titles = [title for title in titles if any(columns[title])] or titles
-    not_measured = [t for t in titles if not any(map(_FRACTION.fullmatch, columns[t]))]
-    titles = not_measured or titles
-    # A column that lacks a title in a header is pandas's index.
-    of_content = [
-        title
-        for title in titles
-        if not (has_header and (_ROW_TITLE.fullmatch(title) or title.startswith("#")))
-    ]
-    return of_content or [t for t in titles if len(set(columns[t])) < len(columns[t])]
+    titles = [title for title, cells in columns.items() if not _is_metadata(title, cells)]
+    titles = _prefer(titles, lambda title: any(columns[title]))
+    titles = _prefer(titles, lambda title: not any(map(_FRACTION.fullmatch, columns[title])))
+    if not has_header:
+        return titles
+    without_row_numbers = [title for title in titles if not _is_row_number(title)]
+    if without_row_numbers:
+        return without_row_numbers
+    # A column whose values repeat does not number the rows, whatever its title.
+    return [title for title in titles if len(set(columns[title])) < len(columns[title])]
 
 
 def _choose_one(path: Path, columns: Columns, titles: list[str], classes: Sequence[str]) -> Labels:
-    """Choose among columns. One of numbers may stand beside that of the names, if they agree."""
+    """Return the labels of the candidate columns, which must all say the same.
+
+    Columns of known `classes` win. One of numbers may stand beside that of the names.
+    """
     known = NameIndex(classes)
     cleaned = {title: list(map(label_cells.clean, columns[title])) for title in titles}
-    titles = [t for t in titles if None not in map(known.find, set(cleaned[t]))] or titles
-    of_words = [title for title in titles if not all(map(str.isdecimal, cleaned[title]))]
-    chosen = cleaned[(of_words or titles)[0]]
-    have_other_names = len({tuple(cleaned[title]) for title in of_words or titles}) > 1
-    disagree = any(
-        len(set(zip(chosen, cleaned[t], strict=True))) > len(set(chosen)) for t in titles
+    titles = _prefer(titles, lambda title: None not in map(known.find, set(cleaned[title])))
+    with_names = _prefer(titles, lambda title: not all(map(str.isdecimal, cleaned[title])))
+    chosen = cleaned[with_names[0]]
+    have_same_names = all(cleaned[title] == chosen for title in with_names)
+    # Another column agrees if it has a single value for each of the chosen one's classes.
+    class_count = len(set(chosen))
+    all_agree = all(
+        len(set(zip(chosen, cleaned[title], strict=True))) == class_count for title in titles
     )
-    if not (have_other_names or disagree):
+    if have_same_names and all_agree:
         return Labels(titles, chosen)
+
     shown = ", ".join(repr(title.lstrip("#")) for title in titles[:_TITLES_SHOWN])
-    message = f"{path}: the class could be in the columns {shown}. Name the one that holds each "
-    message += "image's class with --label-column."
-    with_marks = [title for title in titles if _read_marks(columns[title])]
-    if len(with_marks) > 1:
-        message += f" If each is a class, name them all: --label-column {','.join(with_marks)!r}."
+    message = (
+        f"{path}: the class could be in the columns {shown}. Name the one that holds each "
+        "image's class with --label-column."
+    )
+    class_titles = [title for title in titles if _read_indicators(columns[title])]
+    if len(class_titles) > 1:
+        message += f" If each is a class, name them all: --label-column {','.join(class_titles)!r}."
     raise UsageError(message)
 
 
@@ -148,9 +185,11 @@ def choose(
     """Return the rows' labels: by --label-column, by a usual title, or of the only candidate."""
     if options.label_column:
         named = options.label_column
-        titles = _find_named(path, columns, f"#{named}" if f"#{named}" in columns else named)
+        if f"#{named}" in columns:  # the number of a column that has no title
+            named = f"#{named}"
+        titles = _find_named(path, columns, named)
         if len(titles) > 1:
-            return _from_marks(path, columns, titles, options)
+            return _read_class_columns(path, columns, titles, options)
         return _choose_one(path, columns, titles, classes)
     titles = [title for title in columns if CLASS_TITLE.fullmatch(title)]
     if titles:
@@ -158,8 +197,8 @@ def choose(
     titles = _find_untitled(columns, has_header=has_header)
     if not titles:
         raise UsageError(f"{path} has no column of classes. Add one, and head it 'label'.")
-    if has_header and all(_read_marks(columns[title]) for title in titles):
-        of_classes = _add_classes_named_like_splits(path, columns, titles, options)
-        if len(of_classes) > 1:
-            return _from_marks(path, columns, of_classes, options)
+    if has_header and all(_read_indicators(columns[title]) for title in titles):
+        class_titles = _add_classes_named_like_splits(path, columns, titles, options)
+        if len(class_titles) > 1:
+            return _read_class_columns(path, columns, class_titles, options)
     return _choose_one(path, columns, titles, classes)

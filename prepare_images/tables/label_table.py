@@ -48,7 +48,8 @@ class LabelTable:
         spellings = {}
         for label in sorted(first_lines, key=first_lines.__getitem__):
             position = by_name.find(label)
-            position = by_number.find(label) if position is None else position
+            if position is None:
+                position = by_number.find(label)
             if position is None:
                 example = f", such as {classes[0]!r}," if classes else ""
                 raise UsageError(
@@ -61,8 +62,8 @@ class LabelTable:
     def resolve(self, classes: Sequence[str]) -> Iterator[tuple[LabelRow, tuple[str, ...]]]:
         """Yield one row for each named file, in the files' order, with its labels as `classes`."""
         spellings = self._spell_labels(classes)
-        by_file = itertools.groupby(sorted(self.rows, key=lambda r: r.file), lambda row: row.file)
-        for file, rows in by_file:
+        sorted_rows = sorted(self.rows, key=lambda row: row.file)
+        for file, rows in itertools.groupby(sorted_rows, key=lambda row: row.file):
             first_labels = None
             for row in rows:
                 place = f"{self.path}, line {row.line}: {self.files[file]}"
@@ -95,12 +96,28 @@ def _to_columns(table: text_tables.Table, lines: list[text_tables.Line]) -> dict
 
 
 def _describe(path: Path, titles: list[str], *, is_multi_label: bool) -> list[Finding]:
+    """Return notes for the user on where the labels were found."""
     names = [title.lstrip("#") for title in titles[:_TITLES_SHOWN]]
     columns = f"column {names[0]}" if len(titles) == 1 else f"columns {', '.join(names)}"
     findings = [Finding(f"The labels are in the {columns} of {path.name}", "--label-column")]
     if is_multi_label:
         findings.append(Finding("An image may have several labels, or none", "--multi-label false"))
     return findings
+
+
+def _find_lines_of_files(
+    table: text_tables.Table, file_index: FileIndex
+) -> tuple[list[text_tables.Line], list[int]]:
+    """Return the lines that name a file and have another cell, and the position of each file."""
+    lines = []
+    positions = []
+    for line in table.lines:
+        if len(line.cells) > max(1, table.file_column):
+            position = file_index.find(line.cells[table.file_column])
+            if position is not None:
+                lines.append(line)
+                positions.append(position)
+    return lines, positions
 
 
 def read(
@@ -113,28 +130,27 @@ def read(
     """Read the rows about `files`. A path through a folder named in `elsewhere` is not theirs."""
     file_index = FileIndex(files, elsewhere)
     table = text_tables.read(path, file_index)
-    long_lines = [line for line in table.lines if len(line.cells) > max(1, table.file_column)]
-    positions = [file_index.find(line.cells[table.file_column]) for line in long_lines]
-    lines = [
-        line for line, position in zip(long_lines, positions, strict=True) if position is not None
-    ]
+    lines, positions = _find_lines_of_files(table, file_index)
     result = LabelTable(path, files, unused_lines=len(table.lines) - len(lines))
     if not lines:
         return result
     columns = _to_columns(table, lines)
     classes = class_list.names
     labels = label_columns.choose(path, columns, classes, options, has_header=bool(table.header))
-    lists = labels.lists
-    if lists is None:
-        parts = label_cells.split_into_labels(path, labels.cells, classes, options.multi_label)
-        lists = [parts.get(cell, [cell]) for cell in labels.cells]
-    others = {title: cells for title, cells in columns.items() if title not in labels.titles}
-    reasons = _find_reasons_to_leave_out(path, labels, lists, others, options)
-    named_files = [position for position in positions if position is not None]
-    for number, (line, file) in enumerate(zip(lines, named_files, strict=True)):
-        cells = {title: column[number] for title, column in others.items()}
-        result.rows.append(LabelRow(line.number, file, lists[number], cells, reasons[number]))
-    result.is_multi_label = bool(options.multi_label) or any(len(parts) > 1 for parts in lists)
+    label_lists = labels.lists
+    if label_lists is None:
+        parts = label_cells.split_into_labels(
+            path, labels.cells, classes, multi_label=options.multi_label
+        )
+        label_lists = [parts.get(cell, [cell]) for cell in labels.cells]
+    other_columns = {title: cells for title, cells in columns.items() if title not in labels.titles}
+    reasons = _find_reasons_to_leave_out(path, labels, label_lists, other_columns, options)
+    for number, (line, file) in enumerate(zip(lines, positions, strict=True)):
+        cells = {title: column[number] for title, column in other_columns.items()}
+        result.rows.append(LabelRow(line.number, file, label_lists[number], cells, reasons[number]))
+    result.is_multi_label = bool(options.multi_label) or any(
+        len(parts) > 1 for parts in label_lists
+    )
     result.first_number = class_list.first_number
     result.findings = _describe(path, labels.titles, is_multi_label=result.is_multi_label)
     return result
@@ -143,18 +159,22 @@ def read(
 def _find_reasons_to_leave_out(
     path: Path,
     labels: label_columns.Labels,
-    lists: list[list[str]],
-    others: Mapping[str, list[str]],
+    label_lists: list[list[str]],
+    other_columns: Mapping[str, list[str]],
     options: Options,
 ) -> list[str]:
-    """Test rows and a labelling tool's open tasks are meant to have no class."""
-    reasons = [""] * len(lists)
-    if not all(lists):
-        is_of_a_tool = "annotator" in others or path.suffix.lower() == ".json"
-        _, splits = split_columns.read_splits(others, options.split_column)
-        for number, parts in enumerate(lists):
-            if not parts and (is_of_a_tool or (splits and splits[number] == "test")):
+    """Return for each row why its image is not used, or "".
+
+    Test rows and a labelling tool's open tasks are meant to have no class, so they are no error.
+    """
+    reasons = [""] * len(label_lists)
+    if not all(label_lists):
+        is_from_labelling_tool = "annotator" in other_columns or path.suffix.lower() == ".json"
+        _, splits = split_columns.read_splits(other_columns, options.split_column)
+        for number, parts in enumerate(label_lists):
+            if not parts and (is_from_labelling_tool or (splits and splits[number] == "test")):
                 reasons[number] = "no label"
-    for number in itertools.compress(itertools.count(), labels.is_uncertain):
-        reasons[number] = "an uncertain label"
+    for number, is_uncertain in enumerate(labels.is_uncertain):
+        if is_uncertain:
+            reasons[number] = "an uncertain label"
     return reasons

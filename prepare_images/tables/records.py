@@ -19,17 +19,20 @@ def read_stated_classes(schema: Any) -> dict[str, list[str]]:
 
 
 def _read_parquet(path: Path) -> list[dict[str, Any]]:
+    """Return a Parquet file's rows, with names for the class numbers that the file explains."""
     import pyarrow.parquet as pq  # slow to import
 
     table = pq.read_table(path)
     records: list[dict[str, Any]] = table.to_pylist()
     for title, names in read_stated_classes(table.schema).items():
         for record in records:
-            record[title] = names[record[title]] if record[title] in range(len(names)) else None
+            number = record[title]
+            record[title] = names[number] if number in range(len(names)) else None
     return records
 
 
 def _read_records(path: Path) -> list[Any]:
+    """Return a file's records. A JSON object is taken to map files to labels."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return _read_parquet(path)
@@ -43,7 +46,10 @@ def _read_records(path: Path) -> list[Any]:
 
 
 def _flatten(record: dict[str, Any]) -> dict[str, Any]:
-    """Label Studio keeps a task's file under `data`, and its labels under `annotations`."""
+    """Turn a task of Label Studio into a plain record, and return any other as it is.
+
+    Such a task has its file under `data`, and its labels under `annotations`.
+    """
     if not isinstance(record.get("data"), dict):
         return record
     choices = []
@@ -63,4 +69,7 @@ def read(path: Path) -> list[list[str]]:
             f'{path} must hold records such as {{"file_name": "a.jpg", "label": "cat"}} ({error}).'
         ) from error
     titles = list(dict.fromkeys(title for record in records for title in record))
-    return [titles, *([to_cell(record.get(title)) for title in titles] for record in records)]
+    rows = [titles]
+    for record in records:
+        rows.append([to_cell(record.get(title)) for title in titles])
+    return rows

@@ -22,6 +22,8 @@ _LINES_BEFORE_THE_HEADER = 10
 _LONGEST_NAME = 300
 _MOST_COLUMNS = 100
 _MOST_NUMBERED_CLASSES = 10  # a number with more values than this may be a measurement
+_FEWEST_LINES_PER_CLASS = 4  # on average; with fewer, the numbers are a measurement
+_ENOUGH_FILES = _SAMPLED_LINES // 4  # if a delimiter finds more, spaces are not tried
 
 
 class Line(NamedTuple):
@@ -35,7 +37,7 @@ class Table(NamedTuple):
     file_column: int
 
 
-class _Merit(NamedTuple):
+class _Rating(NamedTuple):
     """How well a column names the files. Row numbers may match too, so suffixes count most."""
 
     files_with_suffix: int
@@ -44,6 +46,7 @@ class _Merit(NamedTuple):
 
 
 def _split_at(delimiter: str, path: Path, text: str) -> list[Line]:
+    """Read the text as CSV with this delimiter, and return the lines that are not blank."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         lines = [
@@ -56,7 +59,10 @@ def _split_at(delimiter: str, path: Path, text: str) -> list[Line]:
 
 
 def _cut_after_file(line: str, files: FileIndex) -> list[str]:
-    """Both a name and a class may hold spaces, so take the longest start that is a file."""
+    """Cut a line into a file's name and the rest, or return it whole if it names no file.
+
+    Both a name and a class may hold spaces, so the longest start that is a file counts.
+    """
     for gap in reversed(list(_GAP.finditer(line[:_LONGEST_NAME]))):
         if files.find(line[: gap.start()]) is not None:
             return [line[: gap.start()], line[gap.end() :]]
@@ -69,23 +75,31 @@ def _is_measurement(words: list[str]) -> bool:
     if not all(matches):
         return False
     has_fractions = any(match and match["fraction"] for match in matches)
-    return has_fractions or len(set(words)) > max(_MOST_NUMBERED_CLASSES, len(words) / 4)
+    most_classes = max(_MOST_NUMBERED_CLASSES, len(words) / _FEWEST_LINES_PER_CLASS)
+    return has_fractions or len(set(words)) > most_classes
 
 
-def _cut_off_measurements(rests: list[list[str]]) -> list[list[str]]:
-    """Return each line's cells, given its words after the file. Other words stay one cell."""
-    shortest = min(map(len, rests))
+def _cut_off_measurements(word_lists: list[list[str]]) -> list[list[str]]:
+    """Turn each line's words after the file into cells.
+
+    Measurements at the start and at the end get a cell each. The words between them are one class.
+    """
+
+    def holds_measurements(column: int) -> bool:
+        return _is_measurement([words[column] for words in word_lists])
+
+    most_measurements = min(map(len, word_lists)) - 1  # one word must be left for the class
     leading = 0
-    while leading < shortest - 1 and _is_measurement([words[leading] for words in rests]):
+    while leading < most_measurements and holds_measurements(leading):
         leading += 1
     trailing = 0
-    while leading + trailing < shortest - 1 and _is_measurement([w[-1 - trailing] for w in rests]):
+    while leading + trailing < most_measurements and holds_measurements(-1 - trailing):
         trailing += 1
-    cut = []
-    for words in rests:
+    rows = []
+    for words in word_lists:
         end = len(words) - trailing
-        cut.append([*words[:leading], " ".join(words[leading:end]), *words[end:]])
-    return cut
+        rows.append([*words[:leading], " ".join(words[leading:end]), *words[end:]])
+    return rows
 
 
 def _split_at_spaces(text: str, files: FileIndex) -> list[Line]:
@@ -95,13 +109,13 @@ def _split_at_spaces(text: str, files: FileIndex) -> list[Line]:
     named = [line for line in lines if len(line.cells) > 1]
     if not named:
         return lines
-    rests = [line.cells[1].split() for line in named]
+    word_lists = [line.cells[1].split() for line in named]
     titles = lines[0].cells[0].split() if len(lines[0].cells) == 1 else []
-    if len(titles) > 2 and all(len(words) == len(titles) - 1 for words in rests):
+    if len(titles) > 2 and all(len(words) == len(titles) - 1 for words in word_lists):
         lines[0].cells[:] = titles
     else:
-        rests = _cut_off_measurements(rests)
-    for line, cells in zip(named, rests, strict=True):
+        word_lists = _cut_off_measurements(word_lists)
+    for line, cells in zip(named, word_lists, strict=True):
         line.cells[1:] = cells
     return lines
 
@@ -109,18 +123,21 @@ def _split_at_spaces(text: str, files: FileIndex) -> list[Line]:
 def _find_header(lines: list[Line], files: FileIndex) -> list[str]:
     """Return the titles: the last of the first lines that has a usual one and names no file."""
     for _, cells in reversed(lines[:_LINES_BEFORE_THE_HEADER]):
-        is_titled = any(CLASS_TITLE.fullmatch(c) or _FILE_TITLE.fullmatch(c) for c in cells)
+        is_titled = any(
+            CLASS_TITLE.fullmatch(cell) or _FILE_TITLE.fullmatch(cell) for cell in cells
+        )
         names_a_file = any(files.find(cell) is not None for cell in cells if "." in cell)
         if is_titled and len(cells) > 1 and not names_a_file:
             return cells
     return []
 
 
-def _find_file_column(lines: list[Line], files: FileIndex) -> tuple[_Merit, Table]:
+def _find_file_column(lines: list[Line], files: FileIndex) -> tuple[_Rating, Table]:
+    """Return the rating of the column that names the files best, and the table with that column."""
     header = _find_header(lines, files)
     step = 1 + len(lines) // _SAMPLED_LINES
     sample = [cells for _, cells in lines[::step] if len(cells) > 1]
-    best_merit = _Merit(0, 0, has_usual_title=False)
+    best_rating = _Rating(0, 0, has_usual_title=False)
     best_column = 0
     for column in range(min(max(map(len, sample), default=0), _MOST_COLUMNS)):
         title = header[column] if column < len(header) else ""
@@ -130,22 +147,27 @@ def _find_file_column(lines: list[Line], files: FileIndex) -> tuple[_Merit, Tabl
             files.find(cells[column]): cells[column] for cells in sample if column < len(cells)
         }
         names.pop(None, None)
-        with_suffix = sum("." in name for name in names.values())
-        merit = _Merit(with_suffix, len(names), bool(names and _FILE_TITLE.fullmatch(title)))
-        if merit > best_merit:
-            best_merit = merit
+        rating = _Rating(
+            files_with_suffix=len([name for name in names.values() if "." in name]),
+            files=len(names),
+            has_usual_title=bool(names and _FILE_TITLE.fullmatch(title)),
+        )
+        if rating > best_rating:
+            best_rating = rating
             best_column = column
-    return best_merit, Table(lines, header, best_column)
+    return best_rating, Table(lines, header, best_column)
 
 
 def read(path: Path, files: FileIndex) -> Table:
     """Return the table in the form in which it names most of the files."""
     if path.suffix.lower() in records.SUFFIXES:
         lines = [Line(number, cells) for number, cells in enumerate(records.read(path))]
-        return _find_file_column(lines, files)[1]
+        _, table = _find_file_column(lines, files)
+        return table
     text = read_text(path)
     forms = [_split_at(delimiter, path, text) for delimiter in _DELIMITERS if delimiter in text]
     rated = [_find_file_column(lines, files) for lines in forms]
-    if not any(merit.files > _SAMPLED_LINES / 4 for merit, _ in rated):  # slow on a long table
+    if not any(rating.files > _ENOUGH_FILES for rating, _ in rated):  # slow on a long table
         rated.append(_find_file_column(_split_at_spaces(text, files), files))
-    return max(rated, key=lambda pair: pair[0][:2])[1]
+    _, table = max(rated, key=lambda pair: (pair[0].files_with_suffix, pair[0].files))
+    return table

@@ -1,4 +1,4 @@
-"""Getting the index that a command works on: the user's, a run's own, or a new one."""
+"""Getting the index that a command works on: the user's, a resuming run's, or a new one."""
 
 import os
 import re
@@ -34,14 +34,14 @@ def open_index(request: Request) -> Index:
     """Return the index, with the present facts of the files that the command uses."""
     if request.config.data is None:
         raise UsageError("give --data DIR, a folder with the images.")
-    index = sharing.make_once(request.key(), partial(_make, request))
+    index = sharing.make_once(request.key(), partial(_make_index, request))
     if request.purpose == BENCHMARK:  # no file has been read
         index = replace(index, facts=None)
     sources = request.digest_label_sources(index.root, index.description.folders)
     return replace(index, description=replace(index.description, label_sources=sources))
 
 
-def _make(request: Request, folder: Path) -> Index:
+def _make_index(request: Request, folder: Path) -> Index:
     """Write the index into an empty folder, and return it."""
     if request.is_for_an_index:
         index = _read_given(request)
@@ -50,13 +50,13 @@ def _make(request: Request, folder: Path) -> Index:
             f"--data {request.data} is not a folder. Give one with a folder for each class, an "
             "index.csv, or the images' folder with their table as --train-labels."
         )
-    elif request.resumed and (own := _read_own(request)):
-        index = own
+    elif request.resumed and (index_of_run := _read_index_of_run(request)):
+        index = index_of_run
     elif program.is_installed():
         return _prepare(request, folder)
     else:
         index = _list_plain_folders(request)
-    index = _survey(request, _locate_shards(index))
+    index = _update_facts(request, _locate_shards(index))
     storage.write(folder, index)
     if index.members:
         storage.write_members(folder, index.members)
@@ -64,6 +64,7 @@ def _make(request: Request, folder: Path) -> Index:
 
 
 def _prepare(request: Request, folder: Path) -> Index:
+    """Have prepare_images write a new index into the folder, and return it."""
     options = request.options()
     if request.classes:
         options["network_classes"] = folder / "classes.txt"
@@ -71,14 +72,19 @@ def _prepare(request: Request, folder: Path) -> Index:
     return program.prepare(options, folder)
 
 
-def _flags_for_the_program(request: Request) -> list[str]:
-    config = request.config
-    names = (*LABEL_SETTINGS, *SPLIT_SETTINGS)
-    return [settings.flag(n) for n in names if getattr(config, n) != getattr(type(config), n)]
+def _find_preparation_flags(request: Request) -> list[str]:
+    """Return the flags that only prepare_images reads, and that differ from their defaults."""
+    flags = []
+    for name in (*LABEL_SETTINGS, *SPLIT_SETTINGS):
+        default = getattr(type(request.config), name)
+        if getattr(request.config, name) != default:
+            flags.append(settings.flag(name))
+    return flags
 
 
 def _read_given(request: Request) -> Index:
-    if flags := _flags_for_the_program(request):
+    """Read the index that --data names or, if that is gone, the copy in the resuming run."""
+    if flags := _find_preparation_flags(request):
         raise UsageError(f"{flags[0]} has no effect beside an index. Pass it to prepare instead.")
     path = request.data
     if request.resumed and request.config.out and not path.exists():
@@ -93,12 +99,13 @@ def _read_given(request: Request) -> Index:
 
 
 def _list_plain_folders(request: Request) -> Index:
+    """List train/ and val/ without prepare_images, and refuse data that would need it."""
     config = request.config
     needed = ["train"] if request.purpose in (TRAIN_ONLY, BENCHMARK) else ["train", "val"]
     if request.purpose == SCORE:
         needed = [config.eval_split]
     index = plain_folders.list_folders(request.data, needed)
-    if flags := _flags_for_the_program(request):
+    if flags := _find_preparation_flags(request):
         program.require(flags[0])
     if index is None:
         program.require(f"The layout of {request.data}")
@@ -107,11 +114,11 @@ def _list_plain_folders(request: Request) -> Index:
     return replace(index, description=replace(index.description, notes=[note]))
 
 
-def _read_own(request: Request) -> Index | None:
+def _read_index_of_run(request: Request) -> Index | None:
     """Return the index of the run that resumes, or None if the data must be prepared anew.
 
     That is so if its tables have changed, or if the run has ended and its folder has other files.
-    The run then holds the new index against what it began with.
+    The run then compares the new index with the files that it began with.
     """
     run = request.config.out
     assert run
@@ -124,13 +131,13 @@ def _read_own(request: Request) -> Index | None:
     added = _find_added(index)
     assert request.resumed
     has_ended = request.resumed.training.epoch + 1 >= request.resumed.settings["epochs"]
-    return None if added and has_ended else _with_note_on(added, index)
+    return None if added and has_ended else _add_note_on_new_files(added, index)
 
 
 def _find_added(index: Index) -> list[str]:
     """Return the images or shards in the splits' folders that the index does not know."""
     is_packed = _has_shards(index)
-    listed = {_name_on_disk(row) if is_packed else row.file for row in index.rows}
+    listed = {_get_file_on_disk(row) if is_packed else row.file for row in index.rows}
     suffixes = tuple({os.path.splitext(name)[1] for name in listed} if is_packed else EXTENSIONS)
     added = []
     for folder in sorted(set(index.description.folders.values())):
@@ -141,7 +148,8 @@ def _find_added(index: Index) -> list[str]:
     return added
 
 
-def _with_note_on(added: list[str], index: Index) -> Index:
+def _add_note_on_new_files(added: list[str], index: Index) -> Index:
+    """Return the index with a note that the run does not use the `added` files, if any."""
     if not added:
         return index
     note = (
@@ -153,28 +161,30 @@ def _with_note_on(added: list[str], index: Index) -> Index:
 
 
 def _migrate(request: Request, run: Path) -> Index | None:
-    """Return the index of a run of an earlier release."""
+    """Return the index of a run of an earlier release, or None if it must be prepared anew."""
     manifest = request.resumed
     assert manifest
-    index = stored_runs.from_list_of_files(run, request.data, manifest)
+    index = stored_runs.rebuild_from_file_list(run, request.data, manifest)
     if index is None:
         return _migrate_first_release(request) if manifest.settings["score_seen"] else None
-    sets_images_aside = any(map(manifest.settings.get, ("keep_probe", "calibrate")))
-    if sets_images_aside and program.is_installed():  # it did so in whole groups
+    # The calibration split was made of whole groups, so the groups must be found again.
+    has_calibration_split = any(map(manifest.settings.get, ("keep_probe", "calibrate")))
+    if has_calibration_split and program.is_installed():
         groups = {row.file: row.group for row in _try_to_prepare(request, TRAIN_ONLY)}
         rows = [row._replace(group=groups.get(row.file, "")) for row in index.rows]
         index = replace(index, rows=rows)
-    return _with_note_on(_find_added(index), index)
+    return _add_note_on_new_files(_find_added(index), index)
 
 
 def _migrate_first_release(request: Request) -> Index | None:
+    """Return the index of a run that lists no files, or None if its split cannot be repeated."""
     assert request.resumed
-    index = stored_runs.from_folders(request.data, request.resumed)
+    index = stored_runs.rebuild_from_folders(request.data, request.resumed)
     rows: list[Row] | None = index.rows
     if request.resumed.held_out:
         rows = stored_runs.repeat_hold_out(index, request.resumed)
-        both = dict.fromkeys(("train", "val"), index.description.folders["train"])
-        index = replace(index, description=replace(index.description, folders=both))
+        split_folders = dict.fromkeys(("train", "val"), index.description.folders["train"])
+        index = replace(index, description=replace(index.description, folders=split_folders))
     elif request.config.val_labels:
         rows = [row for row in index.rows if row.split == "train"]
         rows += _try_to_prepare(replace(request, classes=index.description.classes), SCORE)
@@ -191,29 +201,38 @@ def _try_to_prepare(request: Request, purpose: str) -> list[Row]:
             return []
 
 
-def _name_on_disk(row: Row) -> str:
+def _get_file_on_disk(row: Row) -> str:
+    """Return the shard that holds a row's image, or else the image's file."""
     shard = _SHARD.match(row.file)
     return shard[0] if shard else row.file
 
 
 def _has_shards(index: Index) -> bool:
-    shards = {shard[0] for row in index.rows if (shard := _SHARD.match(row.file))}
+    """Whether any image lies in a shard. A folder may also have a name that ends in .tar."""
+    matches = (_SHARD.match(row.file) for row in index.rows)
+    shards = {match[0] for match in matches if match}
     return any((index.root / shard).is_file() for shard in shards)
 
 
 def _locate_shards(index: Index) -> Index:
-    return replace(
-        index, members=program.locate_members(index.root) if _has_shards(index) else None
-    )
+    """Return the index with the places of its images in their shards, if it has any."""
+    members = program.locate_members(index.root) if _has_shards(index) else None
+    return replace(index, members=members)
 
 
-def _survey(request: Request, index: Index) -> Index:
+def _choose_used_splits(request: Request, index: Index) -> set[str]:
+    """Return the splits whose files the command reads."""
+    scored = choose_scored_split(index.splits(), request.config.eval_split)
+    if request.purpose != SCORE or request.config.eval_split == "train":
+        return {"train", scored}
+    return {scored} if scored in index.splits() else {"train"}
+
+
+def _update_facts(request: Request, index: Index) -> Index:
     """Bring the facts of the files that the command uses up to date."""
     if request.purpose == BENCHMARK:
         return index
-    splits = {"train", choose_scored_split(index.splits(), request.config.eval_split)}
-    if request.purpose == SCORE and request.config.eval_split != "train":
-        splits = (index.splits() & splits) - {"train"} or {"train"}
+    splits = _choose_used_splits(request, index)
     used = [item for item, row in enumerate(index.rows) if row.split in splits and row.is_listed]
     names = [index.rows[item].file for item in used]
     images = survey.Images(index.root, index.members, request.reading)

@@ -18,7 +18,7 @@ def walk_images(folder: Path, others: Counter[str] | None = None) -> Iterator[st
 
 
 def find_split_folders(root: Path) -> dict[str, str]:
-    """Return the names of the folders of those of train and val that `root` has."""
+    """Return the names of the training and validation folders that `root` has, by split."""
     split_folders = {}
     for entry in folders.list_entries(root):
         if entry.is_dir() and entry.name.lower() in ("train", *VAL_NAMES):
@@ -38,11 +38,10 @@ def list_folders(root: Path, needed_splits: list[str]) -> Index | None:
         if not files or any("/" not in file for file in files):
             return None
         rows += [Row(f"{folder}/{file}", (file.partition("/")[0],), split) for file in files]
-    class_folders = folders.list_entries(
-        root / split_folders.get("train", split_folders.get("val", ""))
-    )
+    folder_with_classes = split_folders.get("train", split_folders.get("val", ""))
+    class_folders = folders.list_entries(root / folder_with_classes)
     classes = sort_classes(entry.name for entry in class_folders if entry.is_dir())
-    if all(name.isdecimal() for name in classes):
+    if all(name.isdecimal() for name in classes):  # as if the numbers had leading zeros
         rows.sort(key=lambda row: (row.split, len(row.labels[0]), row.labels))
     description = Description(classes, empty_classes=classes, folders=split_folders)
     return Index(root, rows, description)

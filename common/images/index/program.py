@@ -15,6 +15,7 @@ from common.scratch import scratch_folder
 
 NAME = "prepare_images"
 _SCRIPT = Path(__file__).resolve().parents[3] / NAME / "__main__.py"
+_USAGE_ERROR_STATUS = 2
 
 
 def is_installed() -> bool:
@@ -32,6 +33,7 @@ def require(need: str) -> None:
 
 def _run(flags: Sequence[str]) -> int:
     # -P keeps the program's own folder, with its modules' plain names, off the search path.
+    """Run the program with these flags, and return its exit status."""
     command = [sys.executable, "-P", str(_SCRIPT), *flags]
     sys.stdout.flush()
     with watchdog.suspend_timeout():
@@ -39,6 +41,7 @@ def _run(flags: Sequence[str]) -> int:
 
 
 def is_asked_for(argv: Sequence[str]) -> bool:
+    """Whether an app's arguments are those of the prepare command."""
     return list(argv[:1]) == ["prepare"]
 
 
@@ -49,24 +52,28 @@ def run(argv: Sequence[str], default_seed: int) -> None:
 
 
 def _run_and_report(flags: Sequence[str]) -> None:
+    """Run the program, and raise its error as one of this process."""
     with scratch_folder() as scratch:
         refusal = scratch / "refusal.txt"
         status = _run([*flags, f"--errors-to={refusal}"])
         if status and refusal.exists():
             message = refusal.read_text(encoding="utf-8")
-            raise UsageError(message) if status == 2 else RunError(message, status)
+            if status == _USAGE_ERROR_STATUS:
+                raise UsageError(message)
+            raise RunError(message, status)
     if status:
         raise RunError(f"{NAME} ended with the status {status}.")
 
 
 def _hold_unpacked_shards(members: Mapping[str, Extent] | None) -> None:
-    """The program has ended, so this process must keep its copies in the cache."""
+    """Keep the cache from removing the unpacked images, now that the program has ended."""
     for copy in {member.copy for member in (members or {}).values()}:
         if copy:
             cache.hold(copy.parent)
 
 
-def _as_flags(options: Mapping[str, Any]) -> list[str]:
+def _format_flags(options: Mapping[str, Any]) -> list[str]:
+    """Return the command-line flags for the values that are not None."""
     flags = []
     for name, value in options.items():
         if value is not None:
@@ -77,7 +84,7 @@ def _as_flags(options: Mapping[str, Any]) -> list[str]:
 
 def prepare(options: Mapping[str, Any], folder: Path) -> Index:
     """Have the program write an index into an empty folder. `options` are its flags' values."""
-    _run_and_report(_as_flags({**options, "out": folder, "for_app": True}))
+    _run_and_report(_format_flags({**options, "out": folder, "for_app": True}))
     index = storage.read(folder / storage.TABLE)
     _hold_unpacked_shards(index.members)
     return index
@@ -88,7 +95,7 @@ def locate_members(root: Path) -> Mapping[str, Extent]:
     require("Reading shards")
     with scratch_folder() as scratch:
         options = {"data": root, "out": scratch, "for_app": True, "purpose": "locate"}
-        _run_and_report(_as_flags(options))
+        _run_and_report(_format_flags(options))
         members = storage.read_members(scratch) or {}
     _hold_unpacked_shards(members)
     return members

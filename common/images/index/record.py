@@ -19,6 +19,8 @@ _NO_ID = {"", "-", "-1", "?", "na", "n/a", "nan", "none", "null", "unknown", "an
 
 
 class Row(NamedTuple):
+    """A row of index.csv, which is about one image."""
+
     file: str  # below the data's folder; inside a shard, that is followed by the image's name
     labels: tuple[str, ...]
     split: str
@@ -48,6 +50,8 @@ class Description:
 
 @dataclass(frozen=True)
 class Index:
+    """A data set's rows, with all that is stored beside them."""
+
     root: Path  # the data's folder
     rows: list[Row]
     description: Description
@@ -56,6 +60,7 @@ class Index:
     page: bytes = b""  # index.html
 
     def splits(self) -> set[str]:
+        """Return the splits that have rows which an app takes."""
         return {row.split for row in self.rows if row.is_listed}
 
 

@@ -28,6 +28,8 @@ CHECK = "check"  # a training if the data allows one, and else a score
 
 @dataclass(frozen=True)
 class Request:
+    """What a command wants an index for, with the settings that shape it."""
+
     config: ClassifierConfig
     purpose: str
     reading: Reading
@@ -49,7 +51,8 @@ class Request:
     def options(self) -> dict[str, Any]:
         """Return the values of prepare_images's flags."""
         names = (*LABEL_SETTINGS, *SPLIT_SETTINGS, *_OTHER_SETTINGS)
-        return {name: getattr(self.config, name) for name in names} | {
+        from_config = {name: getattr(self.config, name) for name in names}
+        return from_config | {
             "purpose": self.purpose,
             "split": self.config.eval_split,
             "multi_label": self.is_multi_label,
@@ -71,6 +74,9 @@ class Request:
         if table := _TABLE_OF_GROUPS.match(self.config.group_by or ""):
             sources.append(Path(table[0]).expanduser())
         for folder in sorted({"", *split_folders.values()}):
-            sources += filter(Path.is_file, (root / folder / name for name in _USUAL_TABLES))
-        contents = (digests.hash_file(s) if isinstance(s, Path) else s for s in sources)
+            tables = [root / folder / name for name in _USUAL_TABLES]
+            sources += filter(Path.is_file, tables)
+        contents = [
+            digests.hash_file(source) if isinstance(source, Path) else source for source in sources
+        ]
         return digests.hash_text(*contents)

@@ -14,13 +14,14 @@ _FOLDER_VARIABLE = "REPRISE_INDEXES"  # ranks inherit it from their launcher
 _latest: dict[Path, Index] = {}  # by its folder, so that it need not be read again
 
 
-def _keep(folder: Path, index: Index) -> None:
+def _remember(folder: Path, index: Index) -> None:
+    """Hold this index in memory, in place of any earlier one."""
     _latest.clear()
     _latest[folder] = index
 
 
 @contextmanager
-def one_command() -> Iterator[Path]:
+def share_indexes() -> Iterator[Path]:
     """Within the block, this process and all that it starts share their indexes."""
     if _FOLDER_VARIABLE in os.environ:
         yield Path(os.environ[_FOLDER_VARIABLE])
@@ -36,14 +37,14 @@ def one_command() -> Iterator[Path]:
 
 def make_once(name: str, make: Callable[[Path], Index]) -> Index:
     """Have one process `make` an index in an empty folder, while any others wait."""
-    with one_command() as scratch:
+    with share_indexes() as scratch:
         folder = scratch / name
 
-        def make_and_keep(unfinished: Path) -> None:
+        def make_and_remember(unfinished: Path) -> None:
             unfinished.mkdir()
-            _keep(folder, make(unfinished))
+            _remember(folder, make(unfinished))
 
-        datasets.create_once(folder, make_and_keep)
+        datasets.create_once(folder, make_and_remember)
         if folder not in _latest:
-            _keep(folder, storage.read(folder / storage.TABLE))
+            _remember(folder, storage.read(folder / storage.TABLE))
         return _latest[folder]

@@ -56,24 +56,27 @@ def write(folder: Path, index: Index) -> None:
 def read_description(folder: Path) -> tuple[Path, Description]:
     """Return the data's folder and the description. A lone table lies in the data's folder."""
     path = folder / DESCRIPTION
-    if not path.is_file() or _VERSION_KEY not in (text := read_text(path)):
+    text = read_text(path) if path.is_file() else ""
+    if _VERSION_KEY not in text:  # the file is absent, or is another program's
         return folder, Description()
     try:
         stored = json.loads(text)
         if stored.pop(_VERSION_KEY) > _VERSION:
             raise UsageError(f"{path} was written by a newer release. Upgrade to read it.")
         root = folder / stored.pop("data")
-        moved_along = Path(os.path.normpath(folder / stored.pop("data_from_here")))
+        relative_root = Path(os.path.normpath(folder / stored.pop("data_from_here")))
         description = Description(**stored)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"{path} is damaged ({error}). Undo the edit, or prepare again."
         ) from error
-    return (moved_along if moved_along.is_dir() and not root.is_dir() else root), description
+    if not root.is_dir() and relative_root.is_dir():  # the index and its data have moved together
+        root = relative_root
+    return root, description
 
 
 def _read_facts(folder: Path) -> Surveyed:
-    """Without these, the files are only read once more."""
+    """Return the stored facts, or none if they are damaged. The files are then read again."""
     try:
         return Surveyed.from_bytes((folder / _FACTS).read_bytes())
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
@@ -89,6 +92,7 @@ def read(path: Path) -> Index:
     facts = stored.facts
     if [row.file for row in rows] != stored.names:
         positions = {name: position for position, name in enumerate(stored.names)}
+        # A file that was added to the table gets the blank record at the end.
         with_a_blank = np.concatenate([stored.facts, np.zeros(1, survey.FACTS)])
         facts = with_a_blank[[positions.get(row.file, -1) for row in rows]]
     page = (folder / PAGE).read_bytes() if (folder / PAGE).is_file() else b""
@@ -96,11 +100,15 @@ def read(path: Path) -> Index:
 
 
 def write_members(folder: Path, members: Mapping[str, Extent]) -> None:
+    """Store where each image lies in its shard. Each shard's path is written only once."""
     files = list(dict.fromkeys((member.shard, member.copy) for member in members.values()))
     numbers = {pair: number for number, pair in enumerate(files)}
-    extents = [(numbers[m.shard, m.copy], m.offset, m.size) for m in members.values()]
+    extents = [
+        (numbers[member.shard, member.copy], member.offset, member.size)
+        for member in members.values()
+    ]
     texts = {
-        "files": [(str(shard), copy and str(copy)) for shard, copy in files],
+        "files": [(str(shard), str(copy) if copy else None) for shard, copy in files],
         "keys": list(members),
         "names": [member.name for member in members.values()],
     }
@@ -110,12 +118,13 @@ def write_members(folder: Path, members: Mapping[str, Extent]) -> None:
 
 
 def read_members(folder: Path) -> dict[str, Extent] | None:
+    """Return what `write_members` has stored, or None if the folder has no such file."""
     if not (folder / _MEMBERS).exists():
         return None
     with np.load(folder / _MEMBERS) as stored:
         texts = json.loads(stored["texts"].tobytes())
         extents = stored["extents"].tolist()
-    files = [(Path(shard), copy and Path(copy)) for shard, copy in texts["files"]]
+    files = [(Path(shard), Path(copy) if copy else None) for shard, copy in texts["files"]]
     members = {}
     for key, name, (number, offset, size) in zip(
         texts["keys"], texts["names"], extents, strict=True

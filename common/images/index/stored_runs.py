@@ -5,10 +5,12 @@ other code knows how a release has found or divided images.
 """
 
 import hashlib
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,41 +23,62 @@ from common.images.reading.decoding import EXTENSIONS, HEIF_EXTENSIONS
 from common.manifests import Manifest
 
 _SAMPLED_FILES = 20  # by which a split's folder is recognised
+_BITS_PER_BYTE = 8
+_HEX_DIGITS_PER_BYTE = 2
+
+
+class _Matches(NamedTuple):
+    """How many of a list's files a folder has. The strongest evidence comes first."""
+
+    same_content: int
+    same_size: int
+    same_name: int
+
+
+def _count_matches(folder: Path, entries: Sequence[tuple[str, str]]) -> _Matches:
+    """Compare a folder with listed files, each a name and a text LABEL:SIZE:DIGEST."""
+    same_content = 0
+    same_size = 0
+    same_name = 0
+    for name, entry in entries:
+        path = folder / name
+        if not path.is_file():
+            continue
+        same_name += 1
+        size, digest = entry.split(":")[1:3]
+        if size != str(path.stat().st_size):
+            continue
+        same_size += 1
+        if hashlib.sha256(path.read_bytes()).hexdigest().startswith(digest):
+            same_content += 1
+    return _Matches(same_content, same_size, same_name)
 
 
 def _find_folder(root: Path, entries: Mapping[str, str]) -> str:
     """Return the folder that a list's names are relative to: `root`, or one or two below it.
 
-    Splits may have files of the same names, so the sizes that the list gives must agree too.
+    Splits may have files of the same names, so the sizes and digests count too.
     """
-    sample = list(entries.items())[:: 1 + len(entries) // _SAMPLED_FILES]
-
-    def count_matches(folder: str) -> tuple[int, int, int]:
-        paths = ((root / folder / name, entry.split(":")) for name, entry in sample)
-        present = [(path, parts) for path, parts in paths if path.is_file()]
-        same_size = [
-            (path, parts) for path, parts in present if parts[1] == str(path.stat().st_size)
-        ]
-        same_content = sum(
-            hashlib.sha256(path.read_bytes()).hexdigest().startswith(parts[2])
-            for path, parts in same_size
-        )
-        return same_content, len(same_size), len(present)
-
+    step = 1 + len(entries) // _SAMPLED_FILES
+    sample = list(entries.items())[::step]
     names = [entry.name for entry in folders.list_entries(root) if entry.is_dir()]
     wrapped = [f"{name}/{name}" for name in names if (root / name / name).is_dir()]
-    return max(["", *names, *wrapped], key=count_matches)
+    return max(["", *names, *wrapped], key=lambda folder: _count_matches(root / folder, sample))
 
 
 def _decode_labels(code: str, classes: Sequence[str]) -> tuple[str, ...]:
-    """A list gives a class's index or, for several labels, a bit for each class in hexadecimal."""
-    if len(code) != 2 * -(-len(classes) // 8):
+    """Return the labels of a listed file.
+
+    The code is a class's index or, for several labels, a bit for each class in hexadecimal.
+    """
+    bit_mask_length = _HEX_DIGITS_PER_BYTE * math.ceil(len(classes) / _BITS_PER_BYTE)
+    if len(code) != bit_mask_length:
         return (classes[int(code)],)
     bits = np.unpackbits(np.frombuffer(bytes.fromhex(code), np.uint8))
     return tuple(classes[label] for label in np.flatnonzero(bits).tolist())
 
 
-def from_list_of_files(run: Path, root: Path, manifest: Manifest) -> Index | None:
+def rebuild_from_file_list(run: Path, root: Path, manifest: Manifest) -> Index | None:
     """Return the index of a run that lists its files, or None for one of the first release."""
     listed = fingerprints.read_file_list(run)
     if not listed:
@@ -65,16 +88,19 @@ def from_list_of_files(run: Path, root: Path, manifest: Manifest) -> Index | Non
     split_folders = {}
     is_multi_label = bool(manifest.network.get("multi_label"))
     for split, entries in listed.items():
-        folder = split_folders[split] = _find_folder(root, entries)
+        folder = _find_folder(root, entries)
+        split_folders[split] = folder
         for name, entry in entries.items():
             labels = _decode_labels(entry.partition(":")[0], classes)
             rows.append(Row(os.path.join(folder, name), labels, split))
-    description = Description(classes, classes, is_multi_label, split_folders)
+    description = Description(
+        classes, empty_classes=classes, is_multi_label=is_multi_label, folders=split_folders
+    )
     return Index(root, rows, description)
 
 
 def _list_as_first_release(root: Path, folder: str, split: str, classes: list[str]) -> list[Row]:
-    """That release passed over HEIF files, and took all else that is not hidden."""
+    """List a split's class folders as the first release did: without HEIF or hidden files."""
     suffixes = tuple(EXTENSIONS - HEIF_EXTENSIONS)
     known = NameIndex(classes)
     rows = []
@@ -85,14 +111,14 @@ def _list_as_first_release(root: Path, folder: str, split: str, classes: list[st
     return rows
 
 
-def from_folders(root: Path, manifest: Manifest) -> Index:
+def rebuild_from_folders(root: Path, manifest: Manifest) -> Index:
     """Return the class folders as the first release listed them, before it held any images out."""
     classes = without_unused(manifest.classes)
     split_folders = {"train": ""} | plain_folders.find_split_folders(root)
     rows = []
     for split, folder in split_folders.items():
         rows += _list_as_first_release(root, folder, split, classes)
-    return Index(root, rows, Description(classes, classes, folders=split_folders))
+    return Index(root, rows, Description(classes, empty_classes=classes, folders=split_folders))
 
 
 def was_divided_by_file(manifest: Manifest) -> bool:
@@ -116,10 +142,10 @@ def repeat_hold_out(index: Index, manifest: Manifest) -> list[Row] | None:
     is_held = np.zeros(len(pool), bool)
     for label in np.unique(labels).tolist():
         members = np.flatnonzero(labels == label)
-        count = min(max(round(len(members) * held_out["val_fraction"]), 1), len(members) - 1)
-        is_held[np.random.default_rng([held_out["seed"], label]).permutation(members)[:count]] = (
-            True
-        )
+        count = max(round(len(members) * held_out["val_fraction"]), 1)
+        count = min(count, len(members) - 1)  # one image must be left for training
+        random = np.random.default_rng([held_out["seed"], label])
+        is_held[random.permutation(members)[:count]] = True
     held = np.array(pool, np.intp)[is_held].tolist()
     folder = index.description.folders.get("train") or "."
     names = [os.path.relpath(index.rows[item].file, folder) for item in held]

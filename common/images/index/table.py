@@ -11,7 +11,7 @@ from common.images.class_lists import sort_classes
 from common.images.index.record import SPLITS, Description, Row
 
 _TITLES = ("file", "label", "split", "group", "left_out")
-_REQUIRED_TITLES = _TITLES[:3]
+_REQUIRED_TITLES = ("file", "label", "split")
 _BETWEEN_LABELS = "|"
 _SPLIT_NAMES = {name: name for name in SPLITS}
 _SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -20,33 +20,43 @@ _ROWS_BEFORE_THE_HEADER = 10
 
 
 def encode(rows: Sequence[Row]) -> bytes:
-    cells = ((row.file, _BETWEEN_LABELS.join(row.labels), *row[2:]) for row in rows)
+    """Return the content of index.csv."""
+    cells = (
+        (row.file, _BETWEEN_LABELS.join(row.labels), row.split, row.group, row.left_out)
+        for row in rows
+    )
     return csv_files.encode(_TITLES, cells)
 
 
-def _read_cells(path: Path) -> list[list[str]]:
-    """Return the cells of the rows below the header, in the order of `_TITLES`."""
+def _read_titles_and_body(path: Path) -> tuple[list[str], list[list[str]]]:
+    """Return the header's titles in one spelling, and the rows below it that are not blank."""
     lines = csv_files.read(path)
     for number, line in enumerate(lines[:_ROWS_BEFORE_THE_HEADER]):
         titles = [fold_name(cell).replace(" ", "_") for cell in line]
         if set(_REQUIRED_TITLES) <= set(titles):
             body = [cells for cells in lines[number + 1 :] if any(map(str.strip, cells))]
-            break
-    else:
-        raise UsageError(
-            f"{path} is no index, since it lacks the columns file, label and split. The prepare "
-            "command writes one. To use a table of labels, give it as --train-labels."
-        )
+            return titles, body
+    raise UsageError(
+        f"{path} is no index, since it lacks the columns file, label and split. The prepare "
+        "command writes one. To use a table of labels, give it as --train-labels."
+    )
+
+
+def _read_cells(path: Path) -> list[list[str]]:
+    """Return the cells of the rows below the header, in the order of `_TITLES`."""
+    titles, body = _read_titles_and_body(path)
     for title in _TITLES:
         if titles.count(title) > 1:
             raise UsageError(f"{path} has two columns called {title}. Keep one.")
     if tuple(titles) == _TITLES and all(len(cells) == len(_TITLES) for cells in body):
         return body
+    rows = []
     for cells in body:
         if any(map(str.strip, cells[len(titles) :])):
             raise UsageError(f"{path} has more cells than titles in the row {','.join(cells)!r}.")
-    by_title = (dict(zip(titles, cells, strict=False)) for cells in body)
-    return [[cells.get(title, "") for title in _TITLES] for cells in by_title]
+        by_title = dict(zip(titles, cells, strict=False))
+        rows.append([by_title.get(title, "") for title in _TITLES])
+    return rows
 
 
 class _Labels:
@@ -59,12 +69,14 @@ class _Labels:
         self.new_classes: dict[str, str] = {}  # by their folded names
 
     def _spell(self, name: str) -> str:
+        """Return a label as its class is spelt. A new class keeps its first spelling."""
         position = self._known.find(name)
         if position is None:
             return self.new_classes.setdefault(fold_name(name), name.strip())
         return self._classes[position]
 
     def read(self, cell: str) -> tuple[str, ...]:
+        """Return a cell's labels. A bar parts them, unless it is in a class's name."""
         if cell not in self._by_cell:
             is_one_class = self._known.find(cell) is not None
             names = [cell] if is_one_class else filter(str.strip, cell.split(_BETWEEN_LABELS))
@@ -75,19 +87,21 @@ class _Labels:
 def _update_classes(path: Path, rows: list[Row], description: Description) -> Description:
     """Follow the corrections: drop a class that has lost all its rows, and add a new one."""
     used = {label for row in rows for label in row.labels}
-    before = description.classes
-    classes = [name for name in before if name in used or name in description.empty_classes]
-    new = sort_classes(used - set(before))
+    old_classes = description.classes
+    classes = [name for name in old_classes if name in used or name in description.empty_classes]
+    new_classes = sort_classes(used - set(old_classes))
     trained = {label for row in rows if row.split == "train" for label in row.labels}
-    if before and trained and (strays := [name for name in new if name not in trained]):
+    untrained = [name for name in new_classes if name not in trained]
+    if old_classes and trained and untrained:
         raise UsageError(
-            f"{path} has the label {strays[0]!r}, which no training row has. Check its spelling."
+            f"{path} has the label {untrained[0]!r}, which no training row has. Check its spelling."
         )
-    was_sorted = before == sort_classes(before)
-    classes = sort_classes(classes + new) if was_sorted else classes + new
+    classes += new_classes
+    if old_classes == sort_classes(old_classes):  # any other order is the user's, and stays
+        classes = sort_classes(classes)
     notes = list(description.notes)
-    if before and new:
-        notes.append(f"{path.name} has new classes: {', '.join(new)}")
+    if old_classes and new_classes:
+        notes.append(f"{path.name} has new classes: {', '.join(new_classes)}")
     is_multi_label = description.is_multi_label or any(len(row.labels) > 1 for row in rows)
     return replace(description, classes=classes, is_multi_label=is_multi_label, notes=notes)
 
@@ -108,7 +122,8 @@ def read(
         if position is None:
             file = file.strip().replace("\\", "/").removeprefix("./")
             position = known_files.find(file)
-        file = file if position is None else files[position]
+        if position is not None:
+            file = files[position]
         left_out = "" if left_out.strip().lower() in _NOT_A_REASON else left_out.strip()
         split_name = _SPLIT_NAMES.get(split) or _SPLIT_NAMES.get(fold_name(split), "")
         if not (left_out or (file and split_name)):

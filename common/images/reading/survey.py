@@ -50,12 +50,14 @@ Facts = NDArray[np.void]  # a record for each image
 
 _FORMAT = 1  # raise it when a field's meaning changes
 _PREVIEW_SIDE = 64
-_OTHER_LOSSY = 1
+_OTHER_LOSSY = 1  # the `encoding` of WebP, HEIF and AVIF files
+_SIGNATURE_BYTES = 12  # at the start of a file, which name its format
 _START_OF_SCAN = b"\xff\xda"  # in a JPEG file
-_ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # EXIF orientations
 _BRIGHTNESS_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue
-_WORTH_PROCESSES = 256  # files
-_LARGEST_CHUNK = 256
+_FEWEST_FILES_FOR_PROCESSES = 256
+_LARGEST_CHUNK = 256  # files
+_CHUNKS_PER_WORKER = 8  # so that the workers finish at about the same time
 
 
 class Surveyed(NamedTuple):
@@ -87,6 +89,7 @@ class Images:
     reading: Reading = Reading()
 
     def file(self, name: str) -> ImageFile:
+        """Return the image of that name: a member of a shard, or else a path."""
         return (self.members or {}).get(name) or self.root / name
 
     def explain_failure(self, name: str) -> decoding.BadImageError:
@@ -98,7 +101,7 @@ class Images:
         return decoding.BadImageError(self.file(name), "it changed while it was read")
 
 
-def without_thumbnails(facts: Facts) -> Facts:
+def drop_thumbnails(facts: Facts) -> Facts:
     return facts[list(FACTS.names or ())].astype(FACTS)
 
 
@@ -106,7 +109,8 @@ def _describe_jpeg(fact: Any, content: bytes, jpeg: Any) -> NDArray[np.uint8]:
     """Fill in a JPEG's facts and return its preview. It is decoded at a fraction of its size."""
     is_large = max(jpeg.size) > _PREVIEW_SIDE
     orientation = decoding.read_orientation(jpeg)
-    fact["width"], fact["height"] = jpeg.size[::-1] if orientation in _ON_ITS_SIDE else jpeg.size
+    upright_size = jpeg.size[::-1] if orientation in _SIDEWAYS_ORIENTATIONS else jpeg.size
+    fact["width"], fact["height"] = upright_size
     fact["encoding"] = zlib.crc32(repr(jpeg.quantization).encode())
     fact["is_whole_jpeg"] = jpeg.format == "JPEG" and decoding.is_whole_jpeg(content)
     if is_large:
@@ -125,7 +129,7 @@ def _describe_jpeg(fact: Any, content: bytes, jpeg: Any) -> NDArray[np.uint8]:
 def _describe_other(fact: Any, file: InMemory, reading: Reading) -> NDArray[np.uint8]:
     """Fill in the facts of a file that must be decoded whole, and return its preview."""
     image = decoding.decode(file, reading)
-    start = file.content[:12]
+    start = file.content[:_SIGNATURE_BYTES]
     is_lossy = b"WEBP" in start or b"ftyp" in start
     fact["width"], fact["height"] = image.size
     fact["encoding"] = _OTHER_LOSSY if is_lossy else LOSSLESS
@@ -135,10 +139,11 @@ def _describe_other(fact: Any, file: InMemory, reading: Reading) -> NDArray[np.u
 
 
 def _shrink(image: Image.Image) -> Image.Image:
+    """Return the image with its width and its height each reduced to at most `_PREVIEW_SIDE`."""
     if max(image.size) <= _PREVIEW_SIDE:
         return image
-    sides = (min(image.width, _PREVIEW_SIDE), min(image.height, _PREVIEW_SIDE))
-    return image.resize(sides, Image.Resampling.BOX)
+    size = (min(image.width, _PREVIEW_SIDE), min(image.height, _PREVIEW_SIDE))
+    return image.resize(size, Image.Resampling.BOX)
 
 
 def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
@@ -153,15 +158,17 @@ def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
     colours = preview.reshape(-1, 3).astype(np.float32)
     brightness = (colours @ _BRIGHTNESS_WEIGHTS).reshape(*preview.shape[:2], 1)
     fact["hash"] = np.frombuffer(perceptual_hashes.hash_values(brightness), "u8")
-    fact["colour"] = np.rint(np.ones(len(colours), np.float32) @ colours / len(colours))
+    colour_sums = np.ones(len(colours), np.float32) @ colours
+    fact["colour"] = np.rint(colour_sums / len(colours))
     if "thumbnail" in fact.dtype.names:
         thumbnail = perceptual_hashes.average_onto(brightness, (THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         fact["thumbnail"] = np.rint(thumbnail[0])
     fact["is_readable"] = True
 
 
-def _describe_chunk(files: Sequence[ImageFile], reading: Reading, kind: np.dtype[Any]) -> Facts:
-    facts = np.zeros(len(files), kind)
+def _describe_chunk(files: Sequence[ImageFile], reading: Reading, dtype: np.dtype[Any]) -> Facts:
+    """Return a record for each file. That of an unreadable one has `is_readable` false."""
+    facts = np.zeros(len(files), dtype)
     for fact, file in zip(facts, files, strict=True):
         try:
             _describe(fact, file, reading)
@@ -178,14 +185,17 @@ def _start_worker() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _describe_all(images: Images, names: Sequence[str], kind: np.dtype[Any]) -> Iterator[Facts]:
-    """Yield the facts chunk by chunk. Threads would mostly wait for Python's global lock."""
+def _describe_all(images: Images, names: Sequence[str], dtype: np.dtype[Any]) -> Iterator[Facts]:
+    """Yield the facts chunk by chunk.
+
+    Many files are read in processes, since threads would mostly wait for Python's global lock.
+    """
     workers = machine.count_cores()
-    size = min(_LARGEST_CHUNK, 1 + len(names) // (8 * workers))
+    size = min(_LARGEST_CHUNK, 1 + len(names) // (_CHUNKS_PER_WORKER * workers))
     starts = range(0, len(names), size)
     chunks = ([images.file(name) for name in names[start : start + size]] for start in starts)
-    describe = partial(_describe_chunk, reading=images.reading, kind=kind)
-    if workers == 1 or len(names) < _WORTH_PROCESSES:
+    describe = partial(_describe_chunk, reading=images.reading, dtype=dtype)
+    if workers == 1 or len(names) < _FEWEST_FILES_FOR_PROCESSES:
         yield from map(describe, chunks)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
@@ -201,7 +211,7 @@ def _read_statuses(images: Images, names: Sequence[str]) -> NDArray[np.uint64]:
     paths = [str(members[name].shard) if name in members else name for name in names]
     distinct = list(dict.fromkeys(paths))
     versions = digests.read_versions(images.root, distinct)
-    numbers = (int(digests.hash_text(version), 16) if version else 0 for version in versions)
+    numbers = (int(digests.hash_text(version), base=16) if version else 0 for version in versions)
     by_path = dict(zip(distinct, numbers, strict=True))
     return np.array([by_path[path] for path in paths], np.uint64)
 
@@ -218,6 +228,7 @@ def _reuse(facts: Facts, names: Sequence[str], earlier: Surveyed) -> None:
 
 
 def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
+    """Read the files that have no facts yet, and fill in their records."""
     pending = np.flatnonzero(~facts["is_readable"])
     done = 0
     with threads.progress_bar("reading", total=len(pending)) as bar:
@@ -230,7 +241,7 @@ def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
 
 
 def _add_to_cache(key: Sequence[object], cached: Surveyed, new: Surveyed) -> None:
-    """Keep the other cached files too, since `eval` looks at only a part of a folder."""
+    """Store the new facts, beside those of other files, since `eval` reads only one split."""
     replaced = set(new.names)
     others = [position for position, name in enumerate(cached.names) if name not in replaced]
     names = [*new.names, *(cached.names[position] for position in others)]
