@@ -96,6 +96,11 @@ def _format_left_out(listing: Listing) -> str:
     return report.format_table(["file", "reason"], rows[:_LEFT_OUT_SHOWN]) + more
 
 
+def _capitalise(text: str) -> str:
+    """Begin a warning with a capital. Unlike `str.capitalize`, this keeps the names in it."""
+    return text[:1].upper() + text[1:]
+
+
 def render(listing: Listing, readable: Readable, grouping: Grouping, warnings: list[str]) -> bytes:
     """Return the whole page."""
     findings = report.format_table(["what was found", "to change it"], listing.findings)
@@ -106,7 +111,8 @@ def render(listing: Listing, readable: Readable, grouping: Grouping, warnings: l
         "Copies": _format_copies(readable, grouping),
         "Left out": _format_left_out(listing),
     }
-    body = _OPENING.format(root=escape(str(listing.root))) + report.format_warnings(warnings)
+    body = _OPENING.format(root=escape(str(listing.root)))
+    body += report.format_warnings(map(_capitalise, warnings))
     body += "".join(f"<h2>{title}</h2>{html}" for title, html in sections.items() if html)
     page = report.format_page(f"The index of {listing.root.name}", body)
     return page.encode(errors="backslashreplace")

@@ -154,6 +154,14 @@ def test_prepare_writes_the_table_and_a_page_with_each_guess(root, tmp_path):
     assert "--val-fraction" in page and "data:image/jpeg" in page and "cat/&lt;b&gt;.png" in page
 
 
+def test_a_warning_on_the_page_is_a_sentence_that_keeps_the_case_of_names(root, tmp_path):
+    shutil.copy(root / NAMES[0], root / "dog/Twin.png")
+    assert cli.main(["--data", str(root), "--out", str(tmp_path / "prepared")]) == 0
+    page = (tmp_path / "prepared/index.html").read_text()
+    assert '<p class="warning">The same image has different labels: ' in page
+    assert "dog/Twin.png (dog). Keep one.</p>" in page
+
+
 @pytest.mark.parametrize(
     "saved",
     [
