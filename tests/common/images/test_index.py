@@ -101,7 +101,7 @@ def test_a_second_start_reads_only_the_files_that_have_changed(root, monkeypatch
 def test_many_files_are_surveyed_in_processes_as_in_one(root, monkeypatch):
     alone = survey.survey(survey.Images(root), NAMES)
     monkeypatch.setenv("REPRISE_CACHE", str(root.parent / "other cache"))
-    monkeypatch.setattr(survey, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(survey, "_FEWEST_FILES_FOR_PROCESSES", 0)
     assert survey.survey(survey.Images(root), NAMES).tobytes() == alone.tobytes()
     assert (alone["width"][0], alone["height"][0]) == (64, 48)
     assert alone["digest"][0].decode() == digests.hash_bytes((root / NAMES[0]).read_bytes())
@@ -276,7 +276,7 @@ def test_a_stored_run_resumes_on_its_own_split_and_then_has_an_index(stored, tmp
         flags["train_labels"] = stored / "data/tagged.csv"
     for _ in ("migrated", "from its index"):
         data = load(stored / "data" / Path(name).name, **flags)
-        assert manifest.data.items() <= data.identity().items()
+        assert manifest.training.data.items() <= data.identity().items()
         assert len(data.val) == json.loads((run / "summary.json").read_text())["examples"]
         data.keep_in(run, is_new=False)
         assert (run / "index.csv").exists()
