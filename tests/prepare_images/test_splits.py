@@ -22,8 +22,10 @@ def patients(split):
 def test_class_folders_are_split_by_seed_and_class(tmp_path):
     counts = {"a": 30, "b": 10, "c": 2, "d": 1}
     tree(tmp_path, *(f"{name}/{n}.jpg" for name, count in counts.items() for n in range(count)))
+    # Drawings of 36 patches can look alike by chance, and a pair would be held out whole.
+    exact = load(tmp_path, seed=1, group_similar=False)
+    assert np.bincount(exact.val.labels, minlength=4).tolist() == [6, 2, 1, 0]
     data = load(tmp_path, seed=1)
-    assert np.bincount(data.val.labels, minlength=4).tolist() == [6, 2, 1, 0]
     assert len({*data.train.files, *data.val.files}) == len(data.train) + len(data.val) == 43
     assert load(tmp_path, seed=1).val.files == data.val.files != load(tmp_path, seed=2).val.files
     assert len(load(tmp_path, training=False).val) == 43
