@@ -74,6 +74,7 @@ def for_all_folds(config: Config) -> Config:
 
 
 def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+    """Return the config with the settings of --checkpoint's weights, and those weights."""
     source = weight_loader.load(config, warn)
     return stored_settings.adopt(config, source), source
 

@@ -17,7 +17,7 @@ def translate_example(name: str, argv: Sequence[str]) -> list[str]:
     parser = argparse.ArgumentParser(
         description="Runs main.py, and passes on any other flag.", allow_abbrev=False
     )
-    trains = name.startswith("train")
+    trains = name.startswith("train")  # the names are those of examples/vnet_NAME.py
     parser.add_argument("--data_dir", required=True)
     parser.add_argument("--model_dir", required=True)
     parser.add_argument("--batch_size", required=not trains, default="1")
@@ -57,6 +57,7 @@ def run_example(name: str, argv: Sequence[str]) -> int:
 
 
 def download(argv: Sequence[str]) -> int:
+    """Run download_dataset.py's command line, and return its exit status."""
     parser = argparse.ArgumentParser(description="Downloads and unpacks Task04_Hippocampus.")
     parser.add_argument("--data_dir", "--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--dataset", choices=("hippocampus",), default="hippocampus")

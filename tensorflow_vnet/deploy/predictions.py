@@ -17,7 +17,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import reading, search, volumes
-from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.files.reading import Rules, Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.imaging.predictor import Predictor
@@ -32,7 +32,7 @@ class _Outputs:
     """A folder where an earlier prediction is moved to earlier/N/, and an edited file stays."""
 
     folder: Path
-    moved: int = 0
+    moved: int = 0  # files so far
     earlier: Path = field(init=False)
 
     def __post_init__(self) -> None:
@@ -40,6 +40,7 @@ class _Outputs:
         self.earlier = next(place for place in places if not place.exists())
 
     def write(self, name: str, content: bytes) -> None:
+        """Write a file of the folder, after moving away an unedited one with other content."""
         path = self.folder / name
         is_outdated = path.is_file() and path.read_bytes() != content
         if is_outdated and not editable_files.find_edited([path]):
@@ -78,6 +79,21 @@ def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path
     editable_files.check(folder / name for name in (*owners, review.TABLE, review.PAGE))
 
 
+def _choose_reading_rules(
+    config: Config, weights: Weights, sources: Sequence[Source], log: Log
+) -> dict[Source, Rules]:
+    """Return the rules to read each scan by, and say if any has its channels reordered."""
+    rules = {
+        source: weights.choose_reading_rules(config, config.channel_names, source.path)
+        for source in sources
+    }
+    reordered = sum(rule.reorders_channels for rule in rules.values())
+    if reordered:
+        order = ", ".join(weights.modalities)
+        log.info(f"The channels of {reordered} scans are put into the network's order: {order}")
+    return rules
+
+
 def write(
     predictor: Predictor, weights: Weights, places: Sequence[Path], folder: Path, log: Log
 ) -> None:
@@ -91,13 +107,8 @@ def write(
         skip_or_raise(config, error, log.info)
     if all_names := _list_file_names(config, labels, scans):
         _check_places(folder, all_names, list(scans))
-    rules = {
-        source: weights.choose_reading_rules(config, config.channel_names, source.path)
-        for source in scans.values()
-    }
-    if reordered := sum(rule.reorders_channels for rule in rules.values()):
-        order = ", ".join(weights.modalities)
-        log.info(f"The channels of {reordered} scans are put into the network's order: {order}")
+    rules = _choose_reading_rules(config, weights, list(scans.values()), log)
+
     outputs = _Outputs(folder)
     entries = []
     on_grid: list[NDArray[Any] | None] = [None] * len(scans)
@@ -121,6 +132,7 @@ def write(
             del scan, result  # before the next one is read
             log.advance(1)
             watchdog.heartbeat()
+
     if not entries:
         raise UsageError(f"none of the {len(scans)} scans could be read.")
     for name, content in review.encode_files(entries).items():

@@ -91,6 +91,6 @@ def select_device(wanted: str, local_rank: int, local_size: int) -> str:
     if max(local_rank + 1, local_size) > len(gpus):
         raise UsageError(f"{local_size} ranks need a GPU each, and there are {len(gpus)}.")
     tf.config.set_visible_devices(gpus[local_rank], "GPU")
-    tf.config.experimental.set_memory_growth(gpus[local_rank], True)
+    tf.config.experimental.set_memory_growth(gpus[local_rank], enable=True)
     details = tf.config.experimental.get_device_details(gpus[local_rank])
     return f"cuda ({details.get('device_name', 'unknown GPU')})"

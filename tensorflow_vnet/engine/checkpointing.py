@@ -151,6 +151,7 @@ def save_checkpoint(state: State, whole_labels: Sequence[int]) -> None:
 def resume(
     config: Config, group: ProcessGroup, data: Data, last: Weights, progress: TrainingState
 ) -> State:
+    """Continue a training from its `last` checkpoint, with the optimiser's state."""
     network = build_network(config, len(last.modalities), last.labels)
     state = State(TrainStep(config, group, network, data.train.targets), data, progress)
     state.build_checkpoint().read(last.prefix).assert_consumed()

@@ -112,10 +112,16 @@ class Muon(tf.Module):
     def apply(
         self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
     ) -> None:
-        pairs = list(zip(variables, gradients, strict=True))
-        rest = [pair for pair in pairs if not _is_hidden_kernel(pair[0])]
-        self.rest.apply([v for v, _ in rest], [g for _, g in rest], rate)
-        kernels = [pair for pair in pairs if _is_hidden_kernel(pair[0])]
+        kernels = []
+        other_variables = []
+        other_gradients = []
+        for variable, gradient in zip(variables, gradients, strict=True):
+            if _is_hidden_kernel(variable):
+                kernels.append((variable, gradient))
+            else:
+                other_variables.append(variable)
+                other_gradients.append(gradient)
+        self.rest.apply(other_variables, other_gradients, rate)
         for (kernel, gradient), velocity in zip(kernels, self.velocity, strict=True):
             new_velocity = velocity.assign(_MUON_MOMENTUM * velocity + gradient)
             ahead = gradient + _MUON_MOMENTUM * new_velocity
