@@ -260,9 +260,3 @@ def describe(config: RunConfig) -> str:
                 lines.append("   ")
             lines[-1] += f" {text}"
     return "\n".join(lines)
-
-
-def refuse(problems: Mapping[str, object]) -> None:
-    """Raise with every message whose condition holds."""
-    if found := [message for message, applies in problems.items() if applies]:
-        raise UsageError(".\n".join(found) + ".")

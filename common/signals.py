@@ -66,7 +66,7 @@ def deferring_signals(accepts: Callable[[int], bool]) -> Iterator[list[int]]:
         return
     earlier_handlers = {number: signal.signal(number, defer) for number in _STOPPING}
     for number in FROM_A_SCHEDULER:  # the frameworks do not all retry a system call
-        signal.siginterrupt(number, False)
+        signal.siginterrupt(number, False)  # noqa: FBT003
     try:
         yield pending
     finally:

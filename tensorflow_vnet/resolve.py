@@ -6,7 +6,7 @@ What stored weights decide is in deploy/stored_settings.py, since `Segmenter` ne
 TensorFlow. The rules of the plan are in dataloading/auto/planning.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,8 @@ from common.scratch import scratch_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import PLACES, PLAN, Config
 from tensorflow_vnet.dataloading import cases, discovery, flips, layouts, sample, splits
-from tensorflow_vnet.dataloading.task import Task
+from tensorflow_vnet.dataloading.auto import planning
+from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.deploy import stored_settings, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
@@ -51,8 +52,32 @@ def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Da
         source = weight_loader.load(config, group.info)
         config = stored_settings.adopt(config, source, for_training=True)
     config = sizing.resolve_replicas(config, saved, group.size, accumulates=False)
-    config, data = splits.load(config, group, source.manifest if source else None)
-    return config, data, source
+    selection = splits.select_cases(config, group, source.manifest if source else None)
+    config, data = _resolve_from_data(config, selection, group)
+    return config, splits.complete_data(data, selection, group), source
+
+
+def _resolve_from_data(
+    config: Config, selection: splits.Selection, group: ProcessGroup
+) -> tuple[Config, splits.Data]:
+    """Settle what the cases decide, and load them: the plan for patches, or else the flips."""
+    task = selection.task
+    train_and_val = (selection.chosen.train, selection.chosen.val)
+    if config.uses_patches:
+        return _resolve_plan(config, task, train_and_val, group)
+    if not selection.manifest:  # a run that resumes keeps its flips
+        safe_flips = flips.find_safe_flips(config, task, selection.chosen.train, group.info)
+        config = settings.overrule(config, plan=safe_flips)
+    return config, splits.load_whole_scans(config, task, train_and_val, group)
+
+
+def _resolve_plan(
+    config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
+) -> tuple[Config, splits.Data]:
+    """Plan a training on patches, and prepare its cases for that plan."""
+    surveyed = splits.survey_splits(config, task, train_and_val, group)
+    config = planning.plan(config, surveyed.task, surveyed.measures, group.smallest_gpu())
+    return config, splits.prepare_patches(config, surveyed, group)
 
 
 def for_all_folds(config: Config) -> Config:
@@ -124,9 +149,9 @@ def for_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, sp
 
 def _load_all_cases(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
     """Load every case as the training split. For patches, this also makes the plan."""
-    task = cases.add_digests(discovery.complete_task(layouts.read(config), config.regions))
+    task = cases.add_digests(discovery.complete_task(layouts.read(config), regions=config.regions))
     if config.uses_patches:
-        config, data = splits.plan_and_prepare(config, task, (task.cases, ()), group)
+        config, data = _resolve_plan(config, task, (task.cases, ()), group)
         return config, data.task, data.train
     return config, task, splits.load_split(config, task, task.cases, group)
 

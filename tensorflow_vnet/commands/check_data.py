@@ -45,7 +45,7 @@ def _show_split(config: Config, task: Task) -> None:
 
 def check(config: Config, gpu: Gpu | None) -> list[str]:
     """Print what the data holds, its split and its plan for `gpu`; return its problems."""
-    task = cases.add_digests(discovery.complete_task(layouts.read(config), config.regions))
+    task = cases.add_digests(discovery.complete_task(layouts.read(config), regions=config.regions))
     counts = f"{len(task.cases)} cases and {len(task.tests)} test scans"
     show(f"{task.name}: {counts} of {', '.join(task.modalities)}, labels {task.labels}")
     for note in (*task.notes, *discovery.describe_labels(task)):

@@ -53,7 +53,9 @@ def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) ->
     if not labels:
         as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
         labels = discovery.labels_in([*predicted, *as_cases]).with_ignore()
-    return discovery.complete_task(replace(task, labels=labels, modalities=["any"]), config.regions)
+    return discovery.complete_task(
+        replace(task, labels=labels, modalities=["any"]), regions=config.regions
+    )
 
 
 def _score_case(config: Config, task: Task, predicted: dict[Case, Path], case: Case) -> _CaseScores:

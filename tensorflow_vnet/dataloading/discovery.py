@@ -164,7 +164,7 @@ def _count_channels(cases: Sequence[Case]) -> int:
     return 1
 
 
-def complete_task(task: Task, regions: bool | None = None) -> Task:
+def complete_task(task: Task, *, regions: bool | None = None) -> Task:
     """Return the task with all that its listing left open. `regions` is the value of --regions."""
     if not task.labels:
         labels = labels_in(task.cases)

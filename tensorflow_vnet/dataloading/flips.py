@@ -1,6 +1,7 @@
 """Keeping a recipe for whole scans from flipping away what tells a user's labels apart."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from common import settings
 from tensorflow_vnet.config import Config
@@ -24,21 +25,21 @@ def open_settings(config: Config) -> list[str]:
     return [name for name in ("flip_axes", "mirror") if config.origins.get(name) not in chosen]
 
 
-def without_harmful_flips(
+def find_safe_flips(
     config: Config, task: Task, train: Sequence[Case], info: Callable[[str], None]
-) -> Config:
-    """Turn off the flips along any axis on which a label keeps to one side."""
+) -> dict[str, Any]:
+    """Return settings that turn off the flips along any axis where a label keeps to one side."""
     names = open_settings(config)
     axes = set(config.flipped_axes if config.augment and "flip_axes" in names else ())
     if config.mirror and "mirror" in names:
         axes.add(0)
     if not axes:
-        return config
+        return {}
     sample = cases.sample_evenly(train, _MAX_MEASURED_CASES)
     results = cases.map_cases(lambda case: survey.measure(task, case), sample, max_threads=_READERS)
     measures = [result for result in results if not isinstance(result, BadFileError)]
     if not measures:
-        return config  # loading the cases says what is wrong with them
+        return {}  # loading the cases says what is wrong with them
     are_scribbles = planning.are_scribbles(measures)
     # Whole scans swap no labels, so even twins rule out a flip.
     harmful = [
@@ -47,10 +48,10 @@ def without_harmful_flips(
         if symmetry.find_twins(measures, axis, are_scribbles=are_scribbles) != []
     ]
     if not harmful:
-        return config
+        return {}
     info(f"Nothing is flipped along {' or '.join(harmful)}, since a label keeps to one side there.")
     changes = {
         "flip_axes": [axis for axis in config.flip_axes if axis not in harmful] or ["none"],
         "mirror": config.mirror and "x" not in harmful,
     }
-    return settings.overrule(config, plan=settings.pick(changes, names))
+    return settings.pick(changes, names)

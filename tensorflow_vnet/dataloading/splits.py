@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import (
     cases,
     discovery,
-    flips,
     hold_out,
     layouts,
     whole_scans,
@@ -48,9 +47,7 @@ class Data:
     train: Split
     val: Split
     warnings: tuple[str, ...] = ()
-    original_identity: Mapping[str, Any] | None = (
-        None  # the run's identity, if cases have gone since
-    )
+    original_identity: Mapping[str, Any] | None = None  # the run's, if cases have gone since
     record: Seen = field(default_factory=Seen)  # of weights that have trained on this
     overlap: Overlap = Overlap()
     has_scribbles: bool = False  # the masks label only some strokes of each structure
@@ -162,32 +159,47 @@ def training_batches(
     return patches.training_batches(config, train, epoch, group.rank, group.size, first)
 
 
-def plan_and_prepare(
-    config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
-) -> tuple[Config, Data]:
-    """Plan a training on patches, and put its training cases into the cache.
+class SurveyedSplits(NamedTuple):
+    """Both splits of a training on patches, measured but not yet prepared."""
 
-    The plan comes from both splits, sorted by name, so that all folds share one.
-    """
+    task: Task
+    train: SurveyedCases
+    val: SurveyedCases
+    warnings: list[str]
+    cases: list[Case]  # of both splits, sorted by name so that all folds get one plan
+    measures: list[survey.Measures]  # of those cases
+
+
+def survey_splits(
+    config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
+) -> SurveyedSplits:
+    """Measure the cases, which is what the plan is made from."""
     train, val = (
         survey.survey(config, task, chosen, group.info, show_progress=group.is_main)
         for chosen in train_and_val
     )
     warnings = discovery.check_presence(task.labels, train.presence)
-    surveyed = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
-    measures = [case_measures for _, case_measures in surveyed]
+    by_name = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
+    sorted_cases = [case for case, _ in by_name]
+    measures = [case_measures for _, case_measures in by_name]
     task = intensities.with_modalities(task, measures, group.info)
-    config = planning.plan(config, task, measures, group.smallest_gpu())
-    for case, case_measures in surveyed:
-        resampling.check_size(config, case.image, case_measures.shape, case_measures.spacing)
-    are_scribbles = planning.are_scribbles(measures)
+    return SurveyedSplits(task, train, val, warnings, sorted_cases, measures)
+
+
+def prepare_patches(config: Config, surveyed: SurveyedSplits, group: ProcessGroup) -> Data:
+    """Put the training cases into the cache, on the grid that the planned `config` has."""
+    for case, measures in zip(surveyed.cases, surveyed.measures, strict=True):
+        resampling.check_size(config, case.image, measures.shape, measures.spacing)
+    warnings = list(surveyed.warnings)
+    are_scribbles = planning.are_scribbles(surveyed.measures)
     if are_scribbles:
         warnings.append(SCRIBBLE_WARNING)
-    train = survey.prepare_cases(config, task, train, show_progress=group.is_main)
-    return config, Data(task, train, val, tuple(warnings), has_scribbles=are_scribbles)
+    task = surveyed.task
+    train = survey.prepare_cases(config, task, surveyed.train, show_progress=group.is_main)
+    return Data(task, train, surveyed.val, tuple(warnings), has_scribbles=are_scribbles)
 
 
-def _load_whole_scans(
+def load_whole_scans(
     config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> Data:
     train, val = whole_scans.load_splits(
@@ -218,37 +230,41 @@ def _choose_cases(
     )
 
 
-def load(config: Config, group: ProcessGroup, parent: Manifest | None) -> tuple[Config, Data]:
-    """Return the data, and the configuration with its plan if it trains on patches.
+class Selection(NamedTuple):
+    """A training's cases, divided but not yet loaded."""
 
-    `parent` is the manifest of the starting weights.
-    """
+    task: Task
+    chosen: hold_out.TrainingCases
+    manifest: Manifest | None  # of the run, if it resumes
+    original_files: FileList  # only read where a run may resume without some cases
+
+
+def select_cases(config: Config, group: ProcessGroup, parent: Manifest | None) -> Selection:
+    """List the task and divide it. `parent` is the manifest of the starting weights."""
     task = layouts.read(config)
     for note in task.notes:
         group.info(note)
     if config.exec_mode == "train_and_predict":
         require_tests(task)
     manifest = checkpoints.find_manifest(config.out) if config.out else None
-    original_files: FileList = {}  # only needed where a run may resume without some cases
+    original_files: FileList = {}
     if config.out and manifest and config.skip_bad_files:
         original_files = fingerprints.read_file_list(config.out)
 
-    task = cases.add_digests(discovery.complete_task(task, config.regions))
+    task = cases.add_digests(discovery.complete_task(task, regions=config.regions))
     chosen = _choose_cases(config, task, manifest, original_files, parent)
     for note in (*chosen.notes, *discovery.describe_labels(task)):
         group.info(note)
+    return Selection(task, chosen, manifest, original_files)
 
-    if config.uses_patches:
-        config, data = plan_and_prepare(config, task, (chosen.train, chosen.val), group)
-    else:
-        if not manifest:  # a run that resumes keeps its flips
-            config = flips.without_harmful_flips(config, task, chosen.train, group.info)
-        data = _load_whole_scans(config, task, (chosen.train, chosen.val), group)
+
+def complete_data(data: Data, selection: Selection, group: ProcessGroup) -> Data:
+    """Say how the scans were read, and add the record of what the weights will have seen."""
     all_profiles = data.train.profiles + data.val.profiles
     for note in profiles.describe_reading(all_profiles, data.task.modalities):
         group.info(note)
-
-    data = replace(data, record=chosen.record, overlap=chosen.overlap)
-    if manifest and original_files:
-        data = _accept_missing_cases(data, original_files, manifest.training.data)
-    return config, data
+    data = replace(data, record=selection.chosen.record, overlap=selection.chosen.overlap)
+    if selection.manifest and selection.original_files:
+        identity = selection.manifest.training.data
+        data = _accept_missing_cases(data, selection.original_files, identity)
+    return data

@@ -77,7 +77,7 @@ class Predictor:
         return Prediction(mask, doubt.by_label(), mask_on_grid)
 
     def _wrap_for_windows(self) -> windows.Network:
-        def forward(batch: Floats, is_mirrored: bool) -> Floats:
+        def forward(batch: Floats, is_mirrored: bool) -> Floats:  # noqa: FBT001
             if is_mirrored:
                 return self._compute_mirrored_logits(batch)
             return self._compute_logits(batch)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from common import settings
 from tensorflow_vnet import arguments
 from tensorflow_vnet.dataloading import discovery, flips, layouts
 from tests.tensorflow_vnet.scans import save
@@ -33,5 +34,5 @@ def test_only_harmless_or_chosen_flips_remain(tmp_path, corners, flags, axes, mi
     line = f"train --images {tmp_path}/scans --masks {tmp_path}/masks {flags}"
     config = arguments.read(line.split()).config
     task = discovery.complete_task(layouts.read(config))
-    config = flips.without_harmful_flips(config, task, task.cases, print)
+    config = settings.overrule(config, plan=flips.find_safe_flips(config, task, task.cases, print))
     assert (config.flip_axes, config.mirror) == (axes, mirror)

@@ -37,7 +37,7 @@ def organ_task(root, regions=None, **by_case):
         save(root / case / "mr.nii", SCAN)
         for name, part in organs.items():
             save(root / case / "segmentations" / f"{name}.nii", part.astype(np.uint8))
-    found = discovery.complete_task(layouts.read(Config(data=root)), regions)
+    found = discovery.complete_task(layouts.read(Config(data=root)), regions=regions)
     return found, [cases.read_case(found, case)[1] for case in found.cases]
 
 
