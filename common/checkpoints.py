@@ -215,7 +215,7 @@ def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None
 
 
 @contextmanager
-def staging_folder(staging: Path, destination: Path) -> Iterator[Path]:
+def open_staging_folder(staging: Path, destination: Path) -> Iterator[Path]:
     """Make an empty folder for the block, and delete it afterwards.
 
     A failure to write, such as on a full disk, becomes an error that names the `destination`.
@@ -254,7 +254,7 @@ def choose_place_for_damaged(path: Path) -> Path:
 
 def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]) -> Checkpoint:
     """Write a checkpoint atomically: `write` fills a hidden folder, which is then renamed."""
-    with staging_folder(folder.with_name(STAGING), folder) as staging:
+    with open_staging_folder(folder.with_name(STAGING), folder) as staging:
         write(staging)
         manifest = seal(staging, "checkpoint", details)
         if folder.exists():  # it was found damaged; someone may want to look at it
@@ -288,7 +288,7 @@ def _delete_checkpoint(folder: Path) -> None:
     saved_files = list_saved_files(folder)
     if saved_files and all(path.name in saved_files for path in folder.iterdir()):
         # It is moved first, so that a crash leaves no half of a checkpoint.
-        with staging_folder(folder.with_name(STAGING), folder) as trash:
+        with open_staging_folder(folder.with_name(STAGING), folder) as trash:
             folder.rename(trash / folder.name)
 
 

@@ -55,7 +55,7 @@ def find_edited(paths: Iterable[Path]) -> list[Path]:
     return edited
 
 
-def _refusal(edited: list[Path], flag: str) -> UsageError:
+def _build_refusal(edited: list[Path], flag: str) -> UsageError:
     names = ", ".join(map(str, edited[:_NAMES_SHOWN]))
     if len(edited) > _NAMES_SHOWN:
         names += f" and {len(edited) - _NAMES_SHOWN} more files"
@@ -81,7 +81,7 @@ def check(paths: Iterable[Path], flag: str = "--out") -> None:
     with watchdog.suspend_timeout():
         edited = find_edited(paths)
     if edited:
-        raise _refusal(edited, flag)
+        raise _build_refusal(edited, flag)
 
 
 def _try_to_write(path: Path, content: bytes) -> bool:
@@ -101,10 +101,10 @@ def _try_to_write(path: Path, content: bytes) -> bool:
 def write(path: Path, content: bytes, flag: str = "--out") -> None:
     """Write a file atomically, or refuse if that would replace an edited one."""
     if not _try_to_write(path, content):
-        raise _refusal([path], flag)
+        raise _build_refusal([path], flag)
 
 
-def _names_beside(path: Path, label: str = "") -> Iterator[Path]:
+def _propose_names_beside(path: Path, label: str = "") -> Iterator[Path]:
     """Yield NAME-label, NAME-label-2 and so on, with the suffixes of `path`."""
     stem, dot, suffixes = path.name.partition(".")
     yield path.with_name(f"{stem}{label}{dot}{suffixes}")
@@ -117,7 +117,7 @@ def write_or_divert(path: Path, content: bytes) -> Path:
 
     This is for the end of long work, which a refusal would lose.
     """
-    written = next(place for place in _names_beside(path) if _try_to_write(place, content))
+    written = next(place for place in _propose_names_beside(path) if _try_to_write(place, content))
     if written != path:
         watchdog.warn([f"{path} may hold your work, so the new one is {written.name}."])
     return written
@@ -127,7 +127,9 @@ def write_keeping_edits(path: Path, content: bytes) -> None:
     """Write a file that programs look for by its name. An edited one becomes NAME-earlier."""
     if _try_to_write(path, content):
         return
-    aside = next(place for place in _names_beside(path, "-earlier") if not os.path.lexists(place))
+    aside = next(
+        place for place in _propose_names_beside(path, "-earlier") if not os.path.lexists(place)
+    )
     files.write_bytes(aside, path.read_bytes())  # a copy, so that a kill leaves `path` in place
     _add_digest(path, hashlib.sha256(content).hexdigest())
     files.write_bytes(path, content)

@@ -95,9 +95,9 @@ def run_for_exit_status(
 ) -> int:
     """Run a command and return its exit status. An unforeseen error keeps its traceback."""
     escape_unprintable()
-    with signals.restoring_handlers():
+    with signals.restore_handlers_afterwards():
         try:
-            with signals.stoppable():
+            with signals.stop_block_on_signals():
                 command()
         except (RunError, Stopped) as ending:
             report(ending)

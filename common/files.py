@@ -87,7 +87,7 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def cache_folder() -> Path:
+def locate_cache() -> Path:
     """Return the folder for generated samples and downloaded data sets."""
     if chosen := os.environ.get("REPRISE_CACHE"):
         return Path(chosen).absolute()

@@ -28,14 +28,14 @@ def count_cores() -> int:
     return count
 
 
-def memory_bytes() -> int:
+def read_memory_bytes() -> int:
     """Return the machine's memory, or a container's limit if that is lower."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = _read_system_file("/sys/fs/cgroup/memory.max").strip()
     return min(total, int(limit)) if limit.isdecimal() else total
 
 
-def peak_memory_mb() -> float:
+def read_peak_memory_mb() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     units_per_mb = 2**20 if sys.platform == "darwin" else 2**10  # bytes there, and kB on Linux
     return peak / units_per_mb
@@ -71,7 +71,7 @@ def describe_hardware() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": read_cpu_info("model name") or platform.processor(),
         "cores": count_cores(),
-        "memory_gb": round(memory_bytes() / 2**30, 1),
+        "memory_gb": round(read_memory_bytes() / 2**30, 1),
     }
 
 

@@ -4,7 +4,7 @@
 # MindSpore and paddle2onnx have no wheels for later ones. The first is the one to download.
 REPRISE_PYTHON_VERSIONS='3.11 or 3.12'
 
-# As cache_folder in files.py.
+# As locate_cache in files.py.
 reprise_cache_folder() {
     local folder=${REPRISE_CACHE:-${XDG_CACHE_HOME:-~/.cache}/reprise}
     [[ $folder == /* ]] || folder="$PWD/$folder"

@@ -48,7 +48,7 @@ def _is_from_keyboard(number: int) -> bool:
 
 
 @contextmanager
-def deferring_signals(accepts: Callable[[int], bool]) -> Iterator[list[int]]:
+def defer_signals(accepts: Callable[[int], bool]) -> Iterator[list[int]]:
     """Put the first signal into the yielded list, if it `accepts` that. A second Ctrl-C stops."""
     pending: list[int] = []
 
@@ -76,7 +76,7 @@ def deferring_signals(accepts: Callable[[int], bool]) -> Iterator[list[int]]:
 
 
 @contextmanager
-def restoring_handlers() -> Iterator[None]:
+def restore_handlers_afterwards() -> Iterator[None]:
     """Give the signals their present handlers again after the block."""
     handlers = {number: signal.getsignal(number) for number in _STOPPING}
     try:
@@ -88,7 +88,7 @@ def restoring_handlers() -> Iterator[None]:
 
 
 @contextmanager
-def stoppable() -> Iterator[None]:
+def stop_block_on_signals() -> Iterator[None]:
     """Make signals raise `Stopped` inside the block, and ignore them after it."""
     earlier_hook = sys.unraisablehook
     timers: list[threading.Timer] = []

@@ -156,7 +156,7 @@ def is_same_file(name: str, stored: str, now: str) -> bool:
     return now.startswith(stored)
 
 
-def digests_in(entries: Iterable[str]) -> list[str]:
+def extract_digests(entries: Iterable[str]) -> list[str]:
     """Return the digests in entries of a run's list of files, or none unless all have one."""
     digests = [entry.rpartition(":")[2] for entry in entries]
     return digests if all(digests) else []

@@ -18,7 +18,7 @@ from common.errors import (
     escape_unprintable,
     run_for_exit_status,
 )
-from common.signals import FROM_A_SCHEDULER, Stopped, deferring_signals
+from common.signals import FROM_A_SCHEDULER, Stopped, defer_signals
 
 ADDRESS_VARIABLE = "REPRISE_SUPERVISOR"
 # For the frameworks' own time limits under a supervisor, which alone can tell busy from hung.
@@ -155,7 +155,7 @@ def defer_stop_until_saved() -> Iterator[list[int]]:
         os.write(2, SAVING_NOTICE.encode())
         return True
 
-    with deferring_signals(should_defer) as pending:
+    with defer_signals(should_defer) as pending:
         _send(saves=True)
         yield pending
     _send(saves=False)

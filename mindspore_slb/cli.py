@@ -79,7 +79,7 @@ def _dispatch_with_config(argv: Sequence[str], script: str | None) -> None:
         int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS, load_data)
     else:
         index_request = splits.build_index_request(command, config)
-        with early_start.prepared_images(command, index_request, splits.locate):
+        with early_start.prepare_index(command, index_request, splits.locate):
             _launch_or_run(parsed, argv, script)
 
 

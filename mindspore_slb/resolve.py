@@ -211,7 +211,7 @@ def _load_training_data(
     """
     if not config.teacher:
         return splits.load_for_training(config, group, source.manifest if source else None)
-    if source and seen.of_weights(source.path):
+    if source and seen.read_for_weights(source.path):
         raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
     export = checkpoints.open_export(config.teacher)
     as_if_from_teacher = replace(config, pretrained=str(export.folder))

@@ -64,7 +64,7 @@ def _dispatch(argv: Sequence[str], *, reference: bool) -> None:
         return seeds.run(FOLDER, config, argv, reference)
     if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
-    with early_start.prepared_images(command, config, scoring=config.is_evaluated):
+    with early_start.prepare_index(command, config, scoring=config.is_evaluated):
         _launch_or_run(command, config, files, argv, reference=reference)
 
 

@@ -54,7 +54,7 @@ class Evaluation(NamedTuple):
     source: WeightSource
 
 
-def for_training(config: Config, group: ProcessGroup) -> Training:
+def resolve_training(config: Config, group: ProcessGroup) -> Training:
     """Add the settings of the resumed run or of the starting weights, and then of the data."""
     saved = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
     config = _apply_cpu_defaults(config, group)
@@ -138,26 +138,26 @@ def _drop_harmful_augmentations(
     return settings.overrule(config, **harmful.overrides)
 
 
-def for_scoring_export(config: Config) -> Config:
+def resolve_export_scoring(config: Config) -> Config:
     """Return a training's config for running its export, which takes only float32 images."""
     return replace(config, amp=False, dali_output_fp16=False)
 
 
-def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, WeightSource]:
+def resolve_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, WeightSource]:
     """Load the named weights, and add the settings that they were trained with."""
     source = weight_loader.load_with_classifier(config, warn)
     return _adopt_trained_form(config, source), source
 
 
-def for_prediction(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource]:
-    """Do as `for_export`, with a batch that suits the device."""
+def resolve_prediction(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource]:
+    """Do as `resolve_export`, with a batch that suits the device."""
     config = _apply_cpu_defaults(config, group, batch_size=16)
-    return for_export(config, group.info)
+    return resolve_export(config, group.info)
 
 
-def for_evaluation(config: Config, group: ProcessGroup) -> Evaluation:
-    """Do as `for_prediction`, and load the named data or else that of the weights' run."""
-    config, source = for_prediction(config, group)
+def resolve_evaluation(config: Config, group: ProcessGroup) -> Evaluation:
+    """Do as `resolve_prediction`, and load the named data or else that of the weights' run."""
+    config, source = resolve_prediction(config, group)
     config, data = sources.load_for_evaluation(
         config, group, source.path, source.manifest, source.output_count
     )
@@ -165,7 +165,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> Evaluation:
 
 
 @contextmanager
-def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
+def resolve_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
     """Yield the config and a description of its data, which may last only for the `with` block."""
     config = _apply_cpu_defaults(
         config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2
@@ -174,7 +174,7 @@ def for_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config,
         yield config, description
 
 
-def for_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource | None]:
+def resolve_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource | None]:
     """Settle --benchmark, which times one --run-scope with one batch per rank in each step."""
     source = weight_loader.load(config, group.info)
     if source and config.run_scope == "train_only":
@@ -186,7 +186,7 @@ def for_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, Weight
     return replace(config, replicas=group.size), source
 
 
-def for_serving(
+def resolve_serving(
     config: ConfigT, group: ProcessGroup, source: WeightSource, *, reads_images: bool
 ) -> ConfigT:
     """Settle the inference command, whose images are by default those of the export's run."""

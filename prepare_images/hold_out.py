@@ -67,7 +67,7 @@ def _fill_quota(pool: Pool, history: History, share: float, seed: int) -> Mask:
     sort_keys = _draw_sort_keys(pool, seed)
     held_before = set(pool.groups[history.was_held_out].tolist()) - forbidden - avoided
     for group in sorted(held_before, key=sort_keys.__getitem__):
-        if quota.cost(group) < np.inf:
+        if quota.compute_cost(group) < np.inf:
             quota.choose(group)
     for label, items in sorted(quota.items_of_class.items()):
         groups = sorted(set(pool.groups[items].tolist()) - forbidden, key=sort_keys.__getitem__)

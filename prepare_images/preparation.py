@@ -92,7 +92,7 @@ def prepare(options: Options) -> Index:
         return to_index(listing)
     record = seen.Seen()  # of what the starting weights have seen
     if options.checkpoint:
-        record = seen.of_weights(options.checkpoint) or record
+        record = seen.read_for_weights(options.checkpoint) or record
     named = groups.find_named(entries, options, record.group_by)  # a wrong rule is refused early
     compares_resemblance = holds_out and options.group_similar and groups.may_guess(options)
     readable = reading.read_files(listing, entries, options, with_thumbnails=compares_resemblance)

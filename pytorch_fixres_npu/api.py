@@ -49,7 +49,7 @@ def train(
         raise UsageError("train() makes one run. Call it once for each seed.")
     words = _to_command_line({"data": data, "out": out, "recipe": recipe} | flags)
     # The command changes the warning filters and the signal handlers, which are the caller's.
-    with warnings.catch_warnings(), signals.restoring_handlers():
+    with warnings.catch_warnings(), signals.restore_handlers_afterwards():
         cli.start(words)
     folder = Path(out).expanduser().absolute()
     summary = run_folder.require_summary(folder)

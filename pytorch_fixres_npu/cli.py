@@ -60,7 +60,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     first_command = "train" if command == "demo" else command
-    with early_start.prepared_images(first_command, config, takes_several=True):
+    with early_start.prepare_index(first_command, config, takes_several=True):
         _launch_or_run(command, config, files, argv, script)
 
 

@@ -61,7 +61,7 @@ def _run_with_settings(argv: Sequence[str], script: str | None) -> None:
     elif int8_commands.is_for_int8_file(command, config):
         int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     else:
-        with early_start.prepared_images(command, config):
+        with early_start.prepare_index(command, config):
             _launch_or_run(command, config, files, argv, script)
 
 

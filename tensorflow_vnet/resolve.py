@@ -35,7 +35,7 @@ def _restore_settings(config: Config, saved: dict[str, Any]) -> Config:
     names = (*config.stored_network, *config.stored_preprocessing)
     config = resuming.restore_settings(config, saved, names)
     config = settings.overrule(config, checkpoint=settings.pick(saved, ["correct_ct"]))
-    for name, value in settings.pick(saved, flips.open_settings(config)).items():
+    for name, value in settings.pick(saved, flips.list_open_settings(config)).items():
         if value != settings.to_json_value(getattr(config, name)):  # its data ruled out a flip
             config = settings.overrule(config, checkpoint={name: value})
     if config.uses_patches and saved.get("fit") == "patch":
@@ -43,7 +43,9 @@ def _restore_settings(config: Config, saved: dict[str, Any]) -> Config:
     return config
 
 
-def for_training(config: Config, group: ProcessGroup) -> tuple[Config, splits.Data, Weights | None]:
+def resolve_training(
+    config: Config, group: ProcessGroup
+) -> tuple[Config, splits.Data, Weights | None]:
     """Return the config, the data and, unless the run resumes, the weights to start from."""
     saved = resuming.read_saved_settings(config, APP)
     config = _restore_settings(locate_dataset(config), saved)
@@ -76,11 +78,11 @@ def _resolve_plan(
 ) -> tuple[Config, splits.Data]:
     """Plan a training on patches, and prepare its cases for that plan."""
     surveyed = splits.survey_splits(config, task, train_and_val, group)
-    config = planning.plan(config, surveyed.task, surveyed.measures, group.smallest_gpu())
+    config = planning.plan(config, surveyed.task, surveyed.measures, group.find_smallest_gpu())
     return config, splits.prepare_patches(config, surveyed, group)
 
 
-def for_all_folds(config: Config) -> Config:
+def resolve_all_folds(config: Config) -> Config:
     """Return the config that all folds share, which agrees with the folds that have begun."""
     assert config.out
     begun_folds = weight_loader.find_fold_runs(config.out)
@@ -98,13 +100,13 @@ def for_all_folds(config: Config) -> Config:
     return config
 
 
-def for_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+def resolve_export(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
     """Return the config with the settings of --checkpoint's weights, and those weights."""
     source = weight_loader.load(config, warn)
     return stored_settings.adopt(config, source), source
 
 
-def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, list[Weights]]:
+def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, list[Weights]]:
     """Return the config and the networks: that of --checkpoint, or those of an ensemble."""
     assert config.checkpoint
     places = weight_loader.list_ensemble([config.checkpoint, *config.ensemble], warn)
@@ -115,9 +117,9 @@ def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, 
     return stored_settings.adopt_from_ensemble(config, sources), sources
 
 
-def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[Weights]]:
-    """Like `for_inference`. Where no data is named, that of the weights' run is scored."""
-    config, sources = for_inference(config, group.info)
+def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[Weights]]:
+    """Like `resolve_inference`. Where no data is named, that of the weights' run is scored."""
+    config, sources = resolve_inference(config, group.info)
     if not (config.data or config.images or config.dataset):
         run_settings = find_run_settings(sources[0].folder / checkpoints.MANIFEST, APP)
         if not run_settings:
@@ -127,7 +129,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[We
     return settings.overrule(locate_dataset(config), weights=loss), sources
 
 
-def for_timing(config: Config, group: ProcessGroup) -> Config:
+def resolve_timing(config: Config, group: ProcessGroup) -> Config:
     """Return the config of main.py's --benchmark, and the benchmark command's before its plan."""
     if config.exec_mode:
         config = locate_dataset(config)
@@ -136,9 +138,9 @@ def for_timing(config: Config, group: ProcessGroup) -> Config:
     return config
 
 
-def for_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
+def resolve_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
     """Return the config and the cases to train on, which are generated if it names none."""
-    config = for_timing(config, group)
+    config = resolve_timing(config, group)
     if config.data or config.images:
         return _load_all_cases(config, group)
     with scratch_folder() as scratch:

@@ -4,7 +4,7 @@ An entry is a private folder, named by its kind and by a digest of all that shap
 entry is made again. Past one bound the least recently used go, but none that a live process uses.
 """
 
-from common.cache.entries import CacheError, entry, exclusive, hold, read, write
+from common.cache.entries import CacheError, hold, lock_value, open_entry, read, write
 from common.cache.eviction import clear
 
-__all__ = ["CacheError", "clear", "entry", "exclusive", "hold", "read", "write"]
+__all__ = ["CacheError", "clear", "hold", "lock_value", "open_entry", "read", "write"]

@@ -25,7 +25,7 @@ class CacheError(UsageError):
     """The cache cannot be written. Whoever can do without it catches this."""
 
 
-def _name(kind: str, key: Sequence[object]) -> str:
+def _name_entry(kind: str, key: Sequence[object]) -> str:
     if not re.fullmatch(eviction.KIND, kind):
         raise ValueError(f"a kind is made of small letters and hyphens, unlike {kind!r}")
     digest = hashlib.sha256()
@@ -36,16 +36,16 @@ def _name(kind: str, key: Sequence[object]) -> str:
 
 def _open_cache() -> Path:
     """Return the folder of the entries, which is trimmed when this process ends."""
-    home = eviction.entries_folder()
+    home = eviction.locate_entries()
     if home not in _bytes_since_trim:
-        eviction.bound_in_bytes()  # a wrong value is refused now, and not at the end
+        eviction.read_bound_in_bytes()  # a wrong value is refused now, and not at the end
         _bytes_since_trim[home] = float("inf")
         atexit.register(eviction.release_and_trim, home)
     return home
 
 
 def _trim_if_due(home: Path) -> None:
-    if _bytes_since_trim.get(home, 0) > _TRIM_AFTER_SHARE * eviction.bound_in_bytes():
+    if _bytes_since_trim.get(home, 0) > _TRIM_AFTER_SHARE * eviction.read_bound_in_bytes():
         _bytes_since_trim[home] = 0
         eviction.trim(home)
 
@@ -59,7 +59,7 @@ def _use_if_whole(folder: Path) -> bool:
 
 
 def _cannot_write(home: Path, error: OSError) -> CacheError:
-    is_default = home == eviction.entries_folder()
+    is_default = home == eviction.locate_entries()
     remedy = "set REPRISE_CACHE to another folder" if is_default else "choose another folder"
     cause = error.strerror or error
     first_aid = "Free some space" if error.errno in _NO_ROOM else "Check its permissions"
@@ -97,7 +97,7 @@ def _make(folder: Path, make: Callable[[Path], object]) -> None:
         _bytes_since_trim[home] += size
 
 
-def entry(
+def open_entry(
     kind: str, key: Sequence[object], make: Callable[[Path], object], home: Path | None = None
 ) -> Path:
     """Return an entry's folder, which stays while this process lives.
@@ -107,10 +107,10 @@ def entry(
     `home` of the user's choice is checked alike, but is outside the bound.
     """
     home = home or _open_cache()
-    folder = home / _name(kind, key)
-    locks.of(home).hold(folder.name)
+    folder = home / _name_entry(kind, key)
+    locks.get_for_folder(home).hold(folder.name)
     if not _use_if_whole(folder):
-        with locks.of(home).turn(folder.name):
+        with locks.get_for_folder(home).turn(folder.name):
             if not _use_if_whole(folder):
                 _make(folder, make)
     return folder
@@ -119,13 +119,13 @@ def entry(
 def hold(folder: Path) -> None:
     """Keep an entry that another process has made, while this one lives."""
     _open_cache()
-    locks.of(folder.parent).hold(folder.name)
+    locks.get_for_folder(folder.parent).hold(folder.name)
 
 
 def read(kind: str, key: Sequence[object]) -> bytes | None:
     """Return what `write` has stored, or None if that is absent or damaged."""
-    folder = _open_cache() / _name(kind, key)
-    locks.of(folder.parent).hold(folder.name)
+    folder = _open_cache() / _name_entry(kind, key)
+    locks.get_for_folder(folder.parent).hold(folder.name)
     with suppress(OSError):
         if _use_if_whole(folder):
             return (folder / _CONTENT).read_bytes()
@@ -134,14 +134,14 @@ def read(kind: str, key: Sequence[object]) -> bytes | None:
 
 def write(kind: str, key: Sequence[object], content: bytes) -> None:
     """Store or replace a value, if the cache can be written. It is for what only saves time."""
-    folder = _open_cache() / _name(kind, key)
-    locks.of(folder.parent).hold(folder.name)
-    with suppress(CacheError, OSError), locks.of(folder.parent).turn(folder.name):
+    folder = _open_cache() / _name_entry(kind, key)
+    locks.get_for_folder(folder.parent).hold(folder.name)
+    with suppress(CacheError, OSError), locks.get_for_folder(folder.parent).turn(folder.name):
         _make(folder, lambda partial: (partial / _CONTENT).write_bytes(content))
 
 
 @contextmanager
-def exclusive(kind: str, key: Sequence[object]) -> Iterator[None]:
+def lock_value(kind: str, key: Sequence[object]) -> Iterator[None]:
     """Let one thread of one process at a time `read`, compute and `write` a value."""
-    with locks.of(_open_cache()).turn(f"update {_name(kind, key)}"):
+    with locks.get_for_folder(_open_cache()).turn(f"update {_name_entry(kind, key)}"):
         yield

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from common.cache import locks
 from common.errors import UsageError, show
-from common.files import cache_folder
+from common.files import locate_cache
 
 KIND = "[a-z][a-z-]*"
 INVENTORY = ".inventory.json"
@@ -44,11 +44,11 @@ class _Entry(NamedTuple):
     is_unfinished: bool
 
 
-def entries_folder() -> Path:
-    return cache_folder() / "derived"
+def locate_entries() -> Path:
+    return locate_cache() / "derived"
 
 
-def bound_in_bytes() -> float:
+def read_bound_in_bytes() -> float:
     try:
         gigabytes = float(os.environ.get(BOUND_VARIABLE) or _DEFAULT_GB)
     except ValueError:
@@ -66,40 +66,42 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _size(path: Path) -> int:
+def _measure_size(path: Path) -> int:
     if path.is_symlink() or not path.is_dir():
         return path.lstat().st_size
-    return sum(map(_size, path.iterdir()))
+    return sum(map(_measure_size, path.iterdir()))
 
 
-def _children(folder: Path) -> list[Path]:
+def _list_children(folder: Path) -> list[Path]:
     try:
         return list(folder.iterdir())
     except OSError:
         return []
 
 
-def _entry_paths(home: Path) -> Iterator[tuple[Path, str, bool]]:
+def _list_entry_paths(home: Path) -> Iterator[tuple[Path, str, bool]]:
     """Yield each entry's path, its name, and whether it is unfinished."""
-    for path in _children(home):
+    for path in _list_children(home):
         if match := _ENTRY.fullmatch(path.name):
             yield path, match["name"], bool(match["unfinished"])
     for folder, pattern in _EARLIER_ENTRIES.items():
-        for path in _children(home.parent / folder):
+        for path in _list_children(home.parent / folder):
             if re.fullmatch(pattern, path.name):
                 yield path, path.name, False
 
 
 def _list_entries(home: Path) -> list[_Entry]:
     entries = []
-    for path, name, is_unfinished in _entry_paths(home):
+    for path, name, is_unfinished in _list_entry_paths(home):
         with suppress(OSError):  # another process has just removed it
-            entries.append(_Entry(path, name, _size(path), path.lstat().st_mtime, is_unfinished))
+            entries.append(
+                _Entry(path, name, _measure_size(path), path.lstat().st_mtime, is_unfinished)
+            )
     return entries
 
 
 def _remove_if_unused(home: Path, entry: _Entry) -> bool:
-    with locks.of(home).if_unused(entry.name) as is_unused:
+    with locks.get_for_folder(home).if_unused(entry.name) as is_unused:
         if is_unused:
             with suppress(FileNotFoundError):
                 remove(entry.path)
@@ -111,7 +113,7 @@ def trim(home: Path) -> list[str]:
 
     What a killed process left goes first, and then any entry that could never fit.
     """
-    bound = bound_in_bytes()
+    bound = read_bound_in_bytes()
     entries = _list_entries(home)
     entries.sort(key=lambda entry: (not entry.is_unfinished, entry.size <= bound, entry.last_used))
     total = sum(entry.size for entry in entries)
@@ -128,11 +130,12 @@ def release_and_trim(home: Path) -> None:
     """End this process's use of the cache, and say so if its own entries do not fit."""
     if not home.is_dir():
         return
-    used = set(locks.of(home).held)
-    locks.of(home).release_all()
+    used = set(locks.get_for_folder(home).held)
+    locks.get_for_folder(home).release_all()
     if used.intersection(trim(home)):
+        bound_gb = read_bound_in_bytes() / _GB
         print(
-            f"The cache is bounded at {bound_in_bytes() / _GB:g} GB, so the next run prepares some "
+            f"The cache is bounded at {bound_gb:g} GB, so the next run prepares some "
             f"of this data again. {BOUND_VARIABLE} raises the bound.",
             file=sys.stderr,
         )
@@ -140,7 +143,7 @@ def release_and_trim(home: Path) -> None:
 
 def clear() -> None:
     """The clear-cache command: remove every entry that no live process uses."""
-    home = entries_folder()
+    home = locate_entries()
     entries = _list_entries(home)
     removed = [entry for entry in entries if _remove_if_unused(home, entry)]
     megabytes = sum(entry.size for entry in removed) / 2**20

@@ -17,7 +17,7 @@ class _File(NamedTuple):
     checksum: int
 
 
-def _checksum(path: Path) -> int:
+def _compute_checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
@@ -32,7 +32,7 @@ def write(folder: Path, inventory: Path) -> int:
         if path.is_file():
             status = path.stat()
             name = str(path.relative_to(folder))
-            listed.append(_File(name, status.st_size, status.st_mtime_ns, _checksum(path)))
+            listed.append(_File(name, status.st_size, status.st_mtime_ns, _compute_checksum(path)))
     files.write_text(inventory, json.dumps(listed))
     return sum(file.size for file in listed)
 
@@ -44,7 +44,7 @@ def _is_unchanged(folder: Path, file: _File) -> bool:
     if status.st_mtime_ns == file.modified_ns:
         return True
     with watchdog.suspend_timeout():  # it was overwritten, or only copied
-        return _checksum(folder / file.name) == file.checksum
+        return _compute_checksum(folder / file.name) == file.checksum
 
 
 def is_whole(folder: Path, inventory: Path) -> bool:

@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.05
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 
 
-def _offset(purpose: str, name: str) -> int:
+def _compute_offset(purpose: str, name: str) -> int:
     return int(hashlib.sha256(os.fsencode(f"{purpose} {name}")).hexdigest()[:15], 16)
 
 
@@ -62,13 +62,13 @@ class Locks:
         """Keep an entry from being removed, until this process ends."""
         with self._mutex:
             if name not in self.held:
-                self._wait_for(fcntl.LOCK_SH, _offset("use", name))
+                self._wait_for(fcntl.LOCK_SH, _compute_offset("use", name))
                 self.held.add(name)
 
     def release_all(self) -> None:
         with self._mutex:
             while self.held:
-                self._unlock(_offset("use", self.held.pop()))
+                self._unlock(_compute_offset("use", self.held.pop()))
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
@@ -76,11 +76,11 @@ class Locks:
         with self._mutex:
             among_threads = self._turns[name]
         with among_threads:
-            self._wait_for(fcntl.LOCK_EX, _offset("turn", name))
+            self._wait_for(fcntl.LOCK_EX, _compute_offset("turn", name))
             try:
                 yield
             finally:
-                self._unlock(_offset("turn", name))
+                self._unlock(_compute_offset("turn", name))
 
     @contextmanager
     def if_unused(self, name: str) -> Iterator[bool]:
@@ -89,21 +89,21 @@ class Locks:
             is_unused = name not in self.held
             try:
                 if is_unused:
-                    self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, _offset("use", name))
+                    self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, _compute_offset("use", name))
             except OSError:
                 is_unused = False
             try:
                 yield is_unused
             finally:
                 if is_unused:
-                    self._unlock(_offset("use", name))
+                    self._unlock(_compute_offset("use", name))
 
 
 _by_folder: dict[Path, Locks] = {}
 os.register_at_fork(after_in_child=_by_folder.clear)  # a child inherits no lock
 
 
-def of(folder: Path) -> Locks:
+def get_for_folder(folder: Path) -> Locks:
     """Return the one `Locks` of a folder. Its file is never closed, which would free them all."""
     folder = folder.resolve()
     return _by_folder.get(folder) or _by_folder.setdefault(folder, Locks(folder))

@@ -101,7 +101,7 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
         with scratch_folder() as folder:
             runner = Trials(plan, folder, options.nproc, options.placement())
             runner.write_data()
-            summary = runner.train_start().summary
+            summary = runner.train_initial_weights().summary
             hardware.update(summary.hardware)
             report["problems"] = [
                 warning for warning in summary.warnings if accelerators.ON_THE_CPU in warning
@@ -139,7 +139,7 @@ def _try_switch(runner: Trials, switch: Switch, *, is_on_cpu: bool) -> dict[str,
     if precision == "float32" and not is_on_cpu:
         precision = "float16"  # see TOLERANCES
     limits = TOLERANCES[precision]
-    errors = trials.compare(trial, reference, runner.train_start(switch.network_flags))
+    errors = trials.compare(trial, reference, runner.train_initial_weights(switch.network_flags))
     agrees = errors.loss <= limits.loss and errors.weights <= limits.weights
     row["result"] = "ok" if agrees else "mismatch"
     row["seconds"] = round(time.monotonic() - started)

@@ -151,7 +151,7 @@ def report(
             record[f"whole_over_{name}"] = ratio
             log.info(f"The whole step runs at {ratio:.2f} times the {_TITLES.get(name, name)}.")
 
-    memory = {"peak_memory_mb": machine.peak_memory_mb()}
+    memory = {"peak_memory_mb": machine.read_peak_memory_mb()}
     if device_bytes is not None:
         memory["peak_device_memory_mb"] = device_bytes / 2**20
     log.info("Peak memory: " + " and on the device ".join(f"{mb:.0f} MB" for mb in memory.values()))

@@ -83,7 +83,7 @@ class Result(NamedTuple):
 def compare(trial: Result, reference: Result, start: Result) -> Errors:
     """Return how far a trial lies from its reference, when both began with `start`'s weights."""
 
-    def distance_to_reference(result: Result, names: list[str]) -> float:
+    def measure_distance_to_reference(result: Result, names: list[str]) -> float:
         norms = [np.linalg.norm(result.weights[name] - reference.weights[name]) for name in names]
         return math.hypot(*norms)
 
@@ -92,8 +92,8 @@ def compare(trial: Result, reference: Result, start: Result) -> Errors:
     others = [name for name in reference.weights if name not in kernels]
     weight_errors = []
     for names in (kernels, others):
-        distance_moved = distance_to_reference(start, names) or _MIN_DISTANCE
-        weight_errors.append(distance_to_reference(trial, names) / distance_moved)
+        distance_moved = measure_distance_to_reference(start, names) or _MIN_DISTANCE
+        weight_errors.append(measure_distance_to_reference(trial, names) / distance_moved)
     loss_error = np.abs(np.divide(trial.losses, reference.losses) - 1).max()
     return Errors(float(loss_error), float(np.max(weight_errors)))
 
@@ -117,7 +117,7 @@ class Trials:
         are_alike = self.nproc > 1 and not self.plan.accumulates
         self.plan.write_data(self.folder / "data", count, are_alike=are_alike)
 
-    def train_start(self, network_flags: str = "") -> Result:
+    def train_initial_weights(self, network_flags: str = "") -> Result:
         """Make the weights that trial and reference start from, since devices draw their own."""
         return self._train_once("start", network_flags, self._device_flags)
 
@@ -144,7 +144,7 @@ class Trials:
 
     def _prepare_start(self, switch: Switch) -> str:
         """Make the switch's starting weights, and return the flag that names them."""
-        self.train_start(switch.network_flags)
+        self.train_initial_weights(switch.network_flags)
         return f"--checkpoint={_name_run('start', switch.network_flags)}"
 
     def _train_once(self, kind: str, variant_flags: str, flags: list[str]) -> Result:

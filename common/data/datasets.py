@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from common import watchdog
 from common.cache import inventory
 from common.errors import UsageError
-from common.files import cache_folder
+from common.files import locate_cache
 
 SAMPLE = "sample"  # the name of an app's generated data
 
@@ -26,7 +26,7 @@ class Archive(NamedTuple):
 
 def download(archive: Archive, parent: Path | None = None) -> Path:
     """Return the archive's folder in `parent` or the cache, fetching it on first use."""
-    folder = (parent or cache_folder()) / archive.folder
+    folder = (parent or locate_cache()) / archive.folder
     return create_once(folder, lambda into: _unpack(archive, into))
 
 
@@ -43,7 +43,7 @@ def create_subset(name: str, archive: Archive, listing: Path, *, divides: bool =
             name_in_archive = line.partition("/")[2] if divides else line
             shutil.copyfile(whole / name_in_archive, into / line)
 
-    return create_once(cache_folder() / name, copy)
+    return create_once(locate_cache() / name, copy)
 
 
 def create_once(folder: Path, make: Callable[[Path], None]) -> Path:
@@ -55,7 +55,7 @@ def create_once(folder: Path, make: Callable[[Path], None]) -> Path:
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-    while True:
+    while True:  # wait for the lock a second at a time, so that this rank does not seem to hang
         watchdog.heartbeat()
         with suppress(Timeout), lock.acquire(timeout=1), watchdog.suspend_timeout():
             if not _is_ready(folder):
@@ -87,7 +87,7 @@ def _create_or_repair(folder: Path, make: Callable[[Path], None]) -> None:
             _restore_lost_files(folder, partial)
             inventory.write(folder, _locate_inventory(folder))
             return
-        if folder.parent == cache_folder():
+        if folder.parent == locate_cache():
             inventory.write(partial, _locate_inventory(folder))
         partial.rename(folder)
     finally:
@@ -112,7 +112,7 @@ def _fetch(archive: Archive) -> Path:
     """Return the archive's file in the cache, with its checksum verified. Download it if absent."""
     import pooch  # slow to import, and rarely needed
 
-    file = cache_folder() / archive.url.rpartition("/")[2]
+    file = locate_cache() / archive.url.rpartition("/")[2]
     if file.exists():  # someone may have put it there, so it is never replaced
         if pooch.file_hash(file, "md5") != archive.md5:
             raise UsageError(f"{file} fails its checksum. Remove it, or replace it: {archive.url}")

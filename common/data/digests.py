@@ -24,8 +24,10 @@ def hash_bytes(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:_DIGEST_LENGTH]
 
 
-def hash_text(*words: object) -> str:
-    return hash_bytes(os.fsencode("\0".join(map(str, words))))
+def hash_text(*values: object) -> str:
+    """Return one digest of the values, each taken as text."""
+    text = "\0".join(map(str, values))
+    return hash_bytes(os.fsencode(text))
 
 
 def hash_file(path: str | Path) -> str:
@@ -83,7 +85,7 @@ def compute_cached(
     """
     entry = (title, place.resolve())
     hashed_keys = [hash_text(key) if key else "" for key in keys]  # the cache holds no names
-    with cache.exclusive(_CACHE_KIND, entry):
+    with cache.lock_value(_CACHE_KIND, entry):
         cached: dict[str, str] = json.loads(cache.read(_CACHE_KIND, entry) or "{}")
         count_before = len(cached)
         results = [cached.get(key, "") for key in hashed_keys]

@@ -22,11 +22,11 @@ class Sample(NamedTuple):
         return np.random.default_rng([_AUGMENTATION_STREAM, *self.draw])
 
 
-def steps_per_epoch(size: int, batch_size: int, replicas: int) -> int:
+def count_steps_per_epoch(size: int, batch_size: int, replicas: int) -> int:
     return math.ceil(size / (batch_size * replicas))
 
 
-def epoch_order(
+def draw_epoch_order(
     size: int, seed: int, epoch: int, balance: NDArray[np.int64] | None = None
 ) -> NDArray[np.int64]:
     """Shuffle the items. Given their labels as `balance`, each class gets equally many places.
@@ -47,7 +47,7 @@ def epoch_order(
     return random.permutation(sorted_by_class[class_starts[class_of_place] + offsets])
 
 
-def training_batches(
+def draw_training_batches(
     size: int,
     batch_size: int,
     replicas: int,
@@ -63,8 +63,8 @@ def training_batches(
     A step has a batch for each replica, and the `world` ranks take those in turn. The last step is
     filled from the start of the epoch's order, so every sample is seen.
     """
-    order = epoch_order(size, seed, epoch, balance)
-    end = steps_per_epoch(size, batch_size, replicas) * replicas
+    order = draw_epoch_order(size, seed, epoch, balance)
+    end = count_steps_per_epoch(size, batch_size, replicas) * replicas
     for batch in range(first * replicas + rank, end, world):
         positions = range(batch * batch_size, (batch + 1) * batch_size)
         yield [
@@ -72,7 +72,9 @@ def training_batches(
         ]
 
 
-def evaluation_batches(size: int, batch_size: int, rank: int, world: int) -> list[list[Sample]]:
+def list_evaluation_batches(
+    size: int, batch_size: int, rank: int, world: int
+) -> list[list[Sample]]:
     """Return one rank's batches.
 
     Each sample comes once, in the same batch at any number of ranks.

@@ -31,7 +31,7 @@ _SEARCH_KEY_BITS = 64
 _SEARCH_NEIGHBOURS = 4  # that follow a hash in the sorted order, and are compared with it
 
 
-def no_hashes(count: int = 0) -> Hashes:
+def create_blank_hashes(count: int = 0) -> Hashes:
     """Return all-zero hashes for `count` examples."""
     return np.zeros((count, _WORDS), np.uint64)
 

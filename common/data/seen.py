@@ -86,7 +86,9 @@ class Seen:
         default_factory=_make_empty_digests
     )  # of files, and of their decoded values
     held_out: Digests = field(default_factory=_make_empty_digests)  # of the files that were scored
-    signatures: Hashes = field(default_factory=perceptual_hashes.no_hashes)  # of trained examples
+    signatures: Hashes = field(
+        default_factory=perceptual_hashes.create_blank_hashes
+    )  # of trained examples
     group_by: str = ""  # the user's --group-by
     groups: Digests = field(
         default_factory=_make_empty_digests
@@ -149,7 +151,7 @@ def _rebuild_from_file_list(folder: Path) -> Seen | None:
     """Make a record from the list of files that the run of these weights began with."""
     for run in _list_possible_runs(folder):
         splits = fingerprints.read_file_list(run).values()
-        contents = [upgrade.digests_in(entries.values()) for entries in splits]
+        contents = [upgrade.extract_digests(entries.values()) for entries in splits]
         if contents and contents[0]:
             # The list has the training split first, and then the validation split.
             return Seen(trained=digest_each(contents[0]), held_out=digest_each(contents[1]))
@@ -182,7 +184,7 @@ def _find_checkpoint_of_export(export: Path) -> Path | None:
     return None
 
 
-def of_weights(place: Path) -> Seen | None:
+def read_for_weights(place: Path) -> Seen | None:
     """Return the record of a run, a checkpoint, an export or a file in one, if it has one.
 
     An export that still lies in its run gets the run's record, which also knows the groups.
@@ -200,6 +202,6 @@ def of_weights(place: Path) -> Seen | None:
 
 def carry(weights: Path, export: Path) -> None:
     """Give an export the record of its weights, without the groups and the rule that named them."""
-    if record := of_weights(weights):
+    if record := read_for_weights(weights):
         public = Seen(record.trained, record.held_out, record.signatures)
         (export / FILE).write_bytes(public.to_bytes())

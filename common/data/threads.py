@@ -15,7 +15,9 @@ _MIN_SECONDS_FOR_THREADS = 0.003  # on shorter tasks, threads only wait for each
 _ITEMS_PER_THREAD = 4  # in each chunk
 
 
-def progress_bar(title: str, files: Iterable[Any] | None = None, total: int | None = None) -> Any:
+def create_progress_bar(
+    title: str, files: Iterable[Any] | None = None, total: int | None = None
+) -> Any:
     """Return a bar that a terminal shows after two seconds, and a job's log once a minute."""
     from tqdm import tqdm  # reprise-predict installs neither this nor filelock
 
@@ -35,7 +37,7 @@ def map_in_threads(
     threads = min(threads, machine.count_cores())
     chunk_size = _ITEMS_PER_THREAD * threads
     use_threads = False
-    with ThreadPoolExecutor(threads) as pool, progress_bar(title, total=len(items)) as bar:
+    with ThreadPoolExecutor(threads) as pool, create_progress_bar(title, total=len(items)) as bar:
         for start in range(0, len(items), chunk_size):
             chunk = items[start : start + chunk_size]
             started = time.perf_counter()

@@ -153,7 +153,7 @@ class Classifier:
         self._thresholds = part.confidence.thresholds if part.confidence else None
         self.file = path if _find_reader(path) else self._choose_file(path, int8=int8)
         self.classes: list[str] = list(self.manifest.classes)
-        self.reading = pixels.stored_reading(self.manifest)
+        self.reading = pixels.get_stored_reading(self.manifest)
         self._open_session = cache(
             lambda file: Session(file, self.inference, threads, quick_start=quick_start)
         )

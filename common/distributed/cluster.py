@@ -31,7 +31,7 @@ def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ)
     """Return the cluster that the launch flags and Slurm's variables describe."""
     if config.nnodes != 1:
         _require_one_task_per_node(config, environment)
-    nnodes = config.nnodes or slurm.node_count(environment)
+    nnodes = config.nnodes or slurm.count_nodes(environment)
     if nnodes == 1:
         if config.master or config.node_rank:
             raise UsageError("--master and --node-rank need --nnodes 2 or more.")
@@ -46,7 +46,7 @@ def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ)
     hosts = slurm.list_hosts(environment)
     master = config.master
     if master is None and hosts:
-        master = f"{hosts[0]}:{slurm.port(environment)}"
+        master = f"{hosts[0]}:{slurm.choose_port(environment)}"
     match = re.fullmatch(r"([^:]+):(\d+)", master or "")
     if not match or not 0 < int(match[2]) <= _MAX_PORT:
         raise UsageError(f"--nnodes {nnodes} needs --master HOST:PORT, an address of node 0.")
@@ -57,7 +57,7 @@ def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ)
 
 
 def _require_one_task_per_node(config: RunConfig, environment: Mapping[str, str]) -> None:
-    tasks = slurm.tasks_per_node(environment)
+    tasks = slurm.count_tasks_per_node(environment)
     if tasks > 1:
         line = slurm.format_srun_line(environment, config.command)
         raise UsageError(

@@ -30,7 +30,7 @@ def is_step(environment: Mapping[str, str]) -> bool:
     return has_step or environment.get("SLURM_NODEID", "0") != "0"
 
 
-def node_count(environment: Mapping[str, str]) -> int:
+def count_nodes(environment: Mapping[str, str]) -> int:
     if not is_step(environment):
         return 1
     return int(environment.get("SLURM_STEP_NUM_NODES") or environment.get("SLURM_NNODES") or 1)
@@ -59,14 +59,14 @@ def _expand_brackets(pattern: str) -> list[str]:
     return names
 
 
-def port(environment: Mapping[str, str]) -> int:
+def choose_port(environment: Mapping[str, str]) -> int:
     """Return a port for the rendezvous that all nodes agree on, and other steps hardly share."""
     job = int(environment.get("SLURM_JOB_ID", 0))
     step = int(environment.get("SLURM_STEP_ID", 0))
     return _FIRST_PORT + (job + _PORTS_BETWEEN_STEPS * step) % _PORT_COUNT
 
 
-def tasks_per_node(environment: Mapping[str, str]) -> int:
+def count_tasks_per_node(environment: Mapping[str, str]) -> int:
     """Return the most tasks on any node. Slurm writes 4 on two nodes and 3 on one as 4(x2),3."""
     counts = environment.get("SLURM_STEP_TASKS_PER_NODE", "1") if is_step(environment) else "1"
     return max(int(count.partition("(")[0]) for count in counts.split(","))
@@ -74,8 +74,8 @@ def tasks_per_node(environment: Mapping[str, str]) -> int:
 
 def format_srun_line(environment: Mapping[str, str], command: Sequence[str]) -> str:
     """Return the srun line that gives one task on each node what all its tasks have now."""
-    nodes = node_count(environment)
-    tasks = tasks_per_node(environment)
+    nodes = count_nodes(environment)
+    tasks = count_tasks_per_node(environment)
     cores = tasks * int(environment.get("SLURM_CPUS_PER_TASK", 1))
     words = ["srun", "--nodes", nodes, "--ntasks", nodes]
     words += ["--ntasks-per-node", 1, "--cpus-per-task", cores]

@@ -21,7 +21,7 @@ from common.distributed.cluster import Cluster, find_route
 from common.distributed.rank_connection import RankConnection
 from common.errors import USAGE_STATUS, RunError
 from common.scratch import scratch_folder
-from common.signals import Stopped, deferring_signals
+from common.signals import Stopped, defer_signals
 
 LOGS_POINTER = "The error output of the ranks and the launcher is in"
 _GRACE_SECONDS = 5  # for ranks to end after each signal
@@ -48,7 +48,7 @@ def supervise(
     with (
         node_files.lock_node_rank(out, cluster.node_rank) if out and needs_lock else nullcontext(),
         scratch_folder() as scratch,
-        deferring_signals(supervisor.ask_ranks_to_save) as stop_signals,
+        defer_signals(supervisor.ask_ranks_to_save) as stop_signals,
     ):
         failure = None
         logs_folder = None

@@ -39,7 +39,7 @@ def add_unused(classes: list[str], outputs: int) -> list[str]:
     return classes + [f"(unused {index})" for index in range(len(classes), outputs)]
 
 
-def without_unused(classes: Iterable[str]) -> list[str]:
+def drop_unused(classes: Iterable[str]) -> list[str]:
     return [name for name in classes if not _UNUSED.fullmatch(name)]
 
 

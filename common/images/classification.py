@@ -33,17 +33,20 @@ def _says_multi_label(config: ClassifierConfig, manifest: Manifest | None) -> bo
     """Return how cells of labels are read: as the user says, else as for the weights."""
     if config.origins.get("multi_label") in ("flags", "recipe", "parent"):
         return config.multi_label
-    return True if _is_multi_label(manifest) else config.multi_label or None
+    if _is_multi_label(manifest) or config.multi_label:
+        return True
+    return None  # nothing says, so the cells decide
 
 
 def _find_weights(config: ClassifierConfig) -> Path | None:
     """Return the weights that the command starts from, unless they come from the hub."""
-    return next(
-        filter(Path.exists, map(Path, settings.get_starting_weights(config).values())), None
-    )
+    for place in settings.get_starting_weights(config).values():
+        if Path(place).exists():
+            return Path(place)
+    return None
 
 
-def request_for_training(
+def build_training_request(
     config: ClassifierConfig, manifest: Manifest | None, *, scoring: bool = True
 ) -> Request:
     """Return what a training needs. `manifest` is that of the weights that it starts from."""
@@ -61,7 +64,7 @@ def request_for_training(
     )
 
 
-def request_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> Request:
+def build_scoring_request(config: ClassifierConfig, manifest: Manifest | None) -> Request:
     """Return what is needed to score the weights of `manifest`."""
     return Request(
         config,
@@ -77,7 +80,7 @@ def _choose_classes(request: Request, index: Index, earlier: Sequence[str]) -> l
     """Return the classes in the order of the outputs: --classes's, the network's or the index's."""
     classes = index.description.classes
     if request.resumed and set(classes) <= set(earlier):
-        return class_lists.without_unused(earlier)
+        return class_lists.drop_unused(earlier)
     if request.config.classes:
         return class_lists.read_class_list(request.config.classes, {*classes, *earlier}).names
     if request.classes:
@@ -213,7 +216,9 @@ def _load_for_training(
         return _fill_outputs(config, data)
     if lacks_record and not divided:
         data = replace(data, warnings=(*data.warnings, NO_RECORD))
-    data = unseen.for_training(config, data, record or Seen(), resumes=bool(request.resumed))
+    data = unseen.exclude_seen_from_validation(
+        config, data, record or Seen(), resumes=bool(request.resumed)
+    )
     data = replace(data, held_out=request.resumed.held_out if request.resumed else None)
     if config.out and request.data == config.out / storage.TABLE:
         data = replace(data, is_in_run=True)
@@ -238,7 +243,7 @@ def load_for_training(
 
     A run that resumes gets its own. Unless the app `takes_several` labels, those are refused.
     """
-    request = request_for_training(config, manifest, scoring=scoring)
+    request = build_training_request(config, manifest, scoring=scoring)
     data = _load_for_training(request, manifest, takes_several=takes_several)
     _require_same_on_all_ranks(group, data)
     _report(group, data)
@@ -247,7 +252,7 @@ def load_for_training(
 
 @watchdog.suspend_timeout()
 def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> ImageData:
-    request = request_for_scoring(config, manifest)
+    request = build_scoring_request(config, manifest)
     index = opening.open_index(request)
     if not _is_multi_label(manifest):
         require_one_label(index)
@@ -259,7 +264,7 @@ def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> Im
         return replace(data, val=data.train) if config.eval_split == "train" else data
     if record is None and manifest and manifest.held_out:
         data = replace(data, warnings=(*data.warnings, NO_RECORD))
-    return unseen.for_scoring(config, data, record or Seen())
+    return unseen.select_for_scoring(config, data, record or Seen())
 
 
 def load_for_scoring(

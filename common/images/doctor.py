@@ -26,7 +26,7 @@ def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> li
     assert config.data
     manifest = checkpoints.find_manifest(config.checkpoint) if config.checkpoint else None
     tolerant = replace(config, skip_bad_files=True, out=None)
-    request = replace(classification.request_for_training(tolerant, manifest), purpose=CHECK)
+    request = replace(classification.build_training_request(tolerant, manifest), purpose=CHECK)
     try:
         index = opening.open_index(request)
     except UsageError as error:
@@ -39,7 +39,9 @@ def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> li
         request = request if has_training_rows else replace(request, purpose=SCORE)
         data = classification.read_splits(request, index, manifest)
         record = find_seen_record(config, resumes=False) or Seen()
-        _describe(config, index, unseen.for_training(config, data, record, resumes=False))
+        _describe(
+            config, index, unseen.exclude_seen_from_validation(config, data, record, resumes=False)
+        )
     except UsageError as error:
         problems.append(str(error))
     return problems + _describe_unreadable(index, request.reading)

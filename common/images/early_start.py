@@ -27,9 +27,9 @@ def _open_and_check(
     manifests = (checkpoints.find_manifest(Path(place)) for place in starting_weights)
     manifest = next(filter(None, manifests), None)
     if command == "train":
-        request = classification.request_for_training(config, manifest, scoring=scoring)
+        request = classification.build_training_request(config, manifest, scoring=scoring)
     elif manifest and manifest.classes:
-        request = classification.request_for_scoring(config, manifest)
+        request = classification.build_scoring_request(config, manifest)
     else:
         return None
     index = opening.open_index(request)
@@ -40,7 +40,7 @@ def _open_and_check(
 
 
 @contextmanager
-def prepared_images(
+def prepare_index(
     command: str,
     config: ClassifierConfig,
     locate: sources.Locate = sets.locate,

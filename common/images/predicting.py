@@ -14,7 +14,7 @@ from common.images.class_lists import read_class_list
 from common.images.index.plain_folders import walk_images
 from common.images.protocols import ClassifierConfig
 from common.images.reading import decoding, inspection
-from common.images.reading.pixels import Reading, stored_reading
+from common.images.reading.pixels import Reading, get_stored_reading
 from common.images.splits import Split
 from common.manifests import Manifest
 from common.protocols import ProcessGroup
@@ -22,7 +22,7 @@ from common.protocols import ProcessGroup
 
 def choose_reading(config: ClassifierConfig, manifest: Manifest | None) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
-    stored = stored_reading(manifest)
+    stored = get_stored_reading(manifest)
     pixel_range = config.pixel_range or stored.pixel_range
     if pixel_range and pixel_range[0] >= pixel_range[1]:
         raise UsageError("--pixel-range is BLACK,WHITE, with the lower value first.")

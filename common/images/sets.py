@@ -4,7 +4,7 @@ from pathlib import Path
 
 from common.data import datasets
 from common.data.datasets import SAMPLE, Archive
-from common.files import cache_folder
+from common.files import locate_cache
 from common.images import generated
 
 NAMES = (SAMPLE, "imagenette", "imagenette-subset", "flowers", "flowers-subset")
@@ -26,7 +26,7 @@ ARCHIVES = {
 def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == SAMPLE:
-        return datasets.create_once(cache_folder() / "sample-shapes", generated.write_sample)
+        return datasets.create_once(locate_cache() / "sample-shapes", generated.write_sample)
     if name in ARCHIVES:
         return datasets.download(ARCHIVES[name])
     full_name = name.removesuffix("-subset")

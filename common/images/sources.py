@@ -46,13 +46,16 @@ def resolve_data_of_run(
     manifest: Manifest | None,
     locate: Locate = sets.locate,
 ) -> Config:
-    """Without --data, take the data of the run that wrote `weights`."""
+    """Return the configuration with --data set, by default as in the run that wrote `weights`.
+
+    The run's settings have the origin `parent`, so flags and recipes win over them.
+    """
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA_SETTINGS) - {"val_labels"} if is_test else DATA_SETTINGS
         run_settings = find_run_settings(weights, manifest.app)
         if run_settings.get("multi_label") is False:
-            # That may have settled how the table's cells are read.
+            # The run read each cell of its table as one label, even one such as "a, b".
             config = settings.resolve(config, parent={"multi_label": False})
         config = settings.resolve(config, parent=settings.pick(run_settings, names))
     config = resolve_data_folder(config, locate)

@@ -12,7 +12,7 @@ from PIL.Image import Image
 
 from common.data import digests, fingerprints
 from common.data.seen import Overlap, Seen
-from common.images.class_lists import without_unused
+from common.images.class_lists import drop_unused
 from common.images.index import storage
 from common.images.index.record import Index
 from common.images.reading import survey
@@ -165,7 +165,7 @@ class ImageData:
 
     @property
     def used_classes(self) -> list[str]:
-        return without_unused(self.classes)
+        return drop_unused(self.classes)
 
     def read_as(self, reading: Reading) -> Self:
         """Return the same data, with its pixels read in another way."""

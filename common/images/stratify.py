@@ -60,7 +60,7 @@ class Quota:
         """Return for each image whether its group has been chosen."""
         return np.isin(self._groups, list(self._chosen))
 
-    def cost(self, group: int) -> float:
+    def compute_cost(self, group: int) -> float:
         """Return how much the classes' squared errors would grow with a group.
 
         It is infinite for a group that is chosen already, or that has the rest of a class.
@@ -88,9 +88,9 @@ class Quota:
         for group in candidates:
             if self.counts[label] >= self.wanted[label]:
                 break
-            if self.cost(group) < 0:
+            if self.compute_cost(group) < 0:
                 self.choose(group)
         if candidates and not self.counts[label]:
-            cheapest = min(candidates, key=self.cost)
-            if self.cost(cheapest) < np.inf:
+            cheapest = min(candidates, key=self.compute_cost)
+            if self.compute_cost(cheapest) < np.inf:
                 self.choose(cheapest)

@@ -40,7 +40,7 @@ def _select_distinct_hashes(split: Split) -> Hashes:
     Among such images, only a copy that was saved again has nearly the same hash.
     """
     if split.facts is None:
-        return perceptual_hashes.no_hashes(len(split))
+        return perceptual_hashes.create_blank_hashes(len(split))
     return np.where(split.facts["is_distinct"][:, None], split.facts["hash"], np.uint64(0))
 
 
@@ -116,7 +116,7 @@ def _get_known_repeats(split: Split) -> Mask:
     return split.repeats_training
 
 
-def for_training(
+def exclude_seen_from_validation(
     config: ClassifierConfig, data: ImageData, record: Seen, *, resumes: bool
 ) -> ImageData:
     """Return the data without seen validation images, and with the record of the new weights.
@@ -166,7 +166,7 @@ def _select_training_images(data: ImageData, record: Seen) -> ImageData:
     return replace(data, train=train, val=train, overlap=Overlap(scored=int(is_seen.sum())))
 
 
-def for_scoring(config: ClassifierConfig, data: ImageData, record: Seen) -> ImageData:
+def select_for_scoring(config: ClassifierConfig, data: ImageData, record: Seen) -> ImageData:
     """Return the images to score weights on. Data without splits is scored as a whole."""
     no_images = data.train.take(np.zeros(0, np.intp))
     if config.eval_split == "train":

@@ -45,7 +45,7 @@ class EvaluationRun:
     ) -> Iterator[Log]:
         """Lock --out, if there is one, and yield the log, which gets the `options`."""
         is_main = self._group.is_main
-        with run_folder.evaluation_folder(config, self._app, is_main=is_main) as out:
+        with run_folder.lock_evaluation_folder(config, self._app, is_main=is_main) as out:
             self._config = config
             self.out = out
             if log_file is None and out:

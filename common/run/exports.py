@@ -50,7 +50,7 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
     `write` fills a hidden folder and checks what it wrote. Those files then replace an earlier
     export's. Other files in `folder` stay.
     """
-    with checkpoints.staging_folder(folder / STAGING, folder) as staging:
+    with checkpoints.open_staging_folder(folder / STAGING, folder) as staging:
         write(staging)
         names = list(checkpoints.seal(staging, "export", details).files)
         _move_damaged_export_aside(folder, names)

@@ -102,7 +102,7 @@ def lock(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) -> 
 
 
 @contextmanager
-def evaluation_folder(config: RunConfig, app: str, *, is_main: bool) -> Iterator[Path | None]:
+def lock_evaluation_folder(config: RunConfig, app: str, *, is_main: bool) -> Iterator[Path | None]:
     """Lock --out for an evaluation and yield it; yield None on other ranks or without --out."""
     if not (config.out and is_main):
         yield None
@@ -164,7 +164,7 @@ def _write_unfinished(out: Path, summary: Mapping[str, Any], ending: BaseExcepti
 
 
 @contextmanager
-def recording_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
+def record_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
     """Write `summary`, marked as failed or as stopped, if the block raises."""
     (out / SUMMARY).unlink(missing_ok=True)
     try:
@@ -175,8 +175,8 @@ def recording_failure(out: Path, summary: Mapping[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def recording_parts(out: Path, app: str) -> Iterator[None]:
-    """Like `recording_failure`, for a folder that has a run for each seed or fold.
+def record_failure_of_parts(out: Path, app: str) -> Iterator[None]:
+    """Like `record_failure`, for a folder that has a run for each seed or fold.
 
     A complete summary of all those runs is not replaced.
     """

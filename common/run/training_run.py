@@ -148,7 +148,7 @@ class TrainingRun:
         """Write the settings and the list of the data, and rewind the log. For the main rank."""
         run_folder.write_settings(self.config, self._app, "train")
         without_scores = self._summarise({})
-        self._stack.enter_context(run_folder.recording_failure(self.out, without_scores.stored))
+        self._stack.enter_context(run_folder.record_failure(self.out, without_scores.stored))
         self._rewind_log()
         self.progress.record = self.data.record.to_bytes()
         is_new = self.checkpoint is None
@@ -182,7 +182,7 @@ class TrainingRun:
         """Return the epochs that are left."""
         return range(self.progress.next_epoch, self.config.epochs)
 
-    def progress_bar(self, steps: int, per_step: int) -> AbstractContextManager[None]:
+    def show_progress(self, steps: int, per_step: int) -> AbstractContextManager[None]:
         """Show the whole run's progress and the time left, during an epoch of that many steps."""
         epoch = self.progress.next_epoch
         epochs = self.config.epochs

@@ -46,7 +46,7 @@ class TrainingState:
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
-    def entry(self, **results_by_split: Mapping[str, Any]) -> dict[str, float]:
+    def build_history_entry(self, **results_by_split: Mapping[str, Any]) -> dict[str, float]:
         """Return the history's entry for the current epoch, from its results by split.
 
         It has every result that is one number, and so no scores by label.
@@ -63,13 +63,13 @@ class TrainingState:
 
         `results_by_split` has its results under `train` and, if evaluated, `val`.
         """
-        self.history.append(self.entry(**results_by_split))
+        self.history.append(self.build_history_entry(**results_by_split))
         self.next_epoch += 1
         self.samples += samples
         self.step = 0
         self.by_replica = {}
 
-    def best_epoch(self, score: str) -> float:
+    def find_best_epoch(self, score: str) -> float:
         """Return the first epoch with the best value of a `score`, such as val.loss, or -1."""
         _split, _, name = score.partition(".")
         sign = -1 if is_lower_better(name) else 1
@@ -154,7 +154,7 @@ class TrainingState:
         If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
         """
         epoch = self.next_epoch - 1
-        best_epoch = self.best_epoch(score)
+        best_epoch = self.find_best_epoch(score)
         if is_lasting and not self.step and keep(epoch):
             self.periodic.append(epoch)
 

@@ -37,8 +37,8 @@ def find_seen_record(config: RunConfig, *, resumes: bool) -> Seen | None:
     Those weights are the run's in --out if it `resumes`, and else the ones that it starts from.
     """
     if resumes and config.out:
-        return seen.of_weights(config.out)
+        return seen.read_for_weights(config.out)
     for place in settings.get_starting_weights(config).values():
-        if record := seen.of_weights(Path(place)):
+        if record := seen.read_for_weights(Path(place)):
             return record
     return None

@@ -93,7 +93,7 @@ def _measure(config: Config, variant: Variant) -> _Measurement:
     variant_loop = _build_loop(config, variant)
     timing.time_steps(variant_loop(), _STEPS_FOR_PEAK_MEMORY, wait_for_device)
     if group.device == "cpu":
-        peak_mb = machine.peak_memory_mb()
+        peak_mb = machine.read_peak_memory_mb()
     else:
         peak_mb = ms.runtime.max_memory_allocated() / _BYTES_PER_MB
     loops = {"variant": variant_loop, FLOAT: _build_loop(config, Variant(FLOAT))}

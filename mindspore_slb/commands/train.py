@@ -63,7 +63,9 @@ def _set_up(
 ) -> Training:
     """Build the network from the run's checkpoint, from `source` or from scratch. Open the log."""
     image_count = len(data.finetune_split)
-    steps_per_epoch = order.steps_per_epoch(image_count, config.batch_size, config.replicas or 1)
+    steps_per_epoch = order.count_steps_per_epoch(
+        image_count, config.batch_size, config.replicas or 1
+    )
     schedule = Schedule(config, steps_per_epoch)
     schedule.check()
     network = networks.build_for_training(config, len(data.classes))

@@ -117,7 +117,7 @@ def create_training_sampler(
 
     def sample_batches() -> Iterator[list[Sample]]:
         for epoch in epochs:
-            yield from order.training_batches(
+            yield from order.draw_training_batches(
                 image_count,
                 config.batch_size,
                 replicas,

@@ -105,7 +105,9 @@ def _load_cifar(
         config.data, training=needs_train_split, skip_bad_files=config.skip_bad_files
     )
     if not training:
-        data = unseen.for_scoring(config, data, find_seen_record(config, resumes=False) or Seen())
+        data = unseen.select_for_scoring(
+            config, data, find_seen_record(config, resumes=False) or Seen()
+        )
     elif config.out:  # a benchmark has none, and keeps no weights
         data = _choose_validation_images(config, config.out, data)
     for note in data.notes:
@@ -132,4 +134,4 @@ def _choose_validation_images(config: Config, run_folder: Path, data: ImageData)
         was_scored = np.isin(data.val.files, list(first_files["val"]))
         data = replace(data, val=data.val.subset(was_scored))
     seen = find_seen_record(config, resumes=resumes) or Seen()
-    return unseen.for_training(config, data, seen, resumes=resumes)
+    return unseen.exclude_seen_from_validation(config, data, seen, resumes=resumes)

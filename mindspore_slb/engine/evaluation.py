@@ -41,7 +41,7 @@ class Evaluator:
     ) -> Iterator[tuple[list[int], NDArray[Any]]]:
         """Yield, for each batch of this rank's share, the images' indices and their outputs."""
         batch_size = min(self.config.batch_size, len(split))
-        batches = order.evaluation_batches(len(split), batch_size, group.rank, group.size)
+        batches = order.list_evaluation_batches(len(split), batch_size, group.rank, group.size)
         for indices, pixels in loader.load_batches(self.config, split, batches):
             # A shorter batch is padded, or the network would be compiled anew.
             missing = batch_size - len(indices)

@@ -98,7 +98,7 @@ def _load_crops(training: Training) -> NDArray[Any]:
         rank = 0
         rank_count = 1
         for epoch in itertools.count():  # a small split takes several
-            yield from order.training_batches(
+            yield from order.draw_training_batches(
                 len(split), _CROPS_PER_BATCH, replicas, config.seed, epoch, rank, rank_count
             )
 

@@ -53,11 +53,12 @@ class _MeanOfLevels(nn.Cell):
     def bprop(self, scores: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
         """d weight / d score = temperature x probability x (level - weight)."""
         weights, probabilities = out
-        upstream = dout[0] * temperature
-        # One matrix product gives upstream x (level - weight) for each weight and level.
+        weights_gradient = dout[0]  # [1, N]; the loss does not use the probabilities
+        upstream = weights_gradient * temperature
+        # [2, N] transposed times [2, levels] is upstream x level - upstream x weight.
         factors = ops.concat((upstream, upstream * weights))
-        differences = self.transposed_times(factors, self.levels_and_minus_one)
-        return probabilities * differences, ops.zeros_like(temperature)
+        scaled_differences = self.transposed_times(factors, self.levels_and_minus_one)
+        return probabilities * scaled_differences, ops.zeros_like(temperature)
 
 
 class _MeanOfTwoLevels(nn.Cell):
@@ -76,7 +77,9 @@ class _MeanOfTwoLevels(nn.Cell):
 
     def bprop(self, scores: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
         weights = out[0]
-        through_tanh = dout[0] - dout[0] * weights * weights  # tanh' = 1 - tanh^2
+        weights_gradient = dout[0]
+        # The slope of tanh is 1 - tanh^2.
+        through_tanh = weights_gradient - weights_gradient * weights * weights
         gradient = self.transposed_times(through_tanh, self.half_difference * temperature)
         return gradient, ops.zeros_like(temperature)
 
@@ -104,9 +107,10 @@ class _BetweenLevels(nn.Cell):
 
     def bprop(self, latent: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
         probability = out[1]
+        weights_gradient = dout[0]
         sigmoid_slope = probability - probability * probability
         slope = sigmoid_slope * (temperature * self.level_spacing)
-        return dout[0] * slope, ops.zeros_like(temperature)
+        return weights_gradient * slope, ops.zeros_like(temperature)
 
 
 class _RoundStraightThrough(nn.Cell):

@@ -41,7 +41,7 @@ def _draw_samples_forever(
     """Yield this rank's full batches of shuffled samples, epoch after epoch."""
     replicas = group.size
     for epoch in itertools.count():
-        for samples in order.training_batches(
+        for samples in order.draw_training_batches(
             len(split), config.batch_size, replicas, config.seed, epoch, group.rank, group.size
         ):
             if augment:
@@ -90,7 +90,7 @@ def _train_forever(trainer: Trainer, batches: Generator[Batch, None, None]) -> I
 def run(request: Config, group: ProcessGroup) -> None:
     """Time the input alone, the model alone and the whole training, and report the three."""
     log = Log(request.report_file, active=group.is_main)
-    with resolve.for_benchmark(request, group) as (config, data_description):
+    with resolve.resolve_benchmark(request, group) as (config, data_description):
         process_group.check_memory(config, group)
         data = classification.load_for_training(config, group, scoring=False)
         loader = Loader(config, group)
@@ -126,7 +126,7 @@ def run(request: Config, group: ProcessGroup) -> None:
 
 def time_scope(request: Config, group: ProcessGroup) -> None:
     """Time the --run-scope, training or evaluation, on the real data; log the reference's keys."""
-    config, source = resolve.for_timed_scope(request, group)
+    config, source = resolve.resolve_timed_scope(request, group)
     is_training = config.run_scope == "train_only"
     manifest = source.manifest if source else None
     if is_training:

@@ -16,7 +16,7 @@ from paddle_resnet.engine.meters import format_for_log, log_settings
 def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score the named weights on the validation split, and export them if a folder is named."""
     run = EvaluationRun(APP, PACKAGES, group)
-    config, data, source = resolve.for_evaluation(request, group)
+    config, data, source = resolve.resolve_evaluation(request, group)
     run.note(data)
     is_from_elsewhere = source.manifest is None
     if config.expected and is_from_elsewhere:

@@ -11,7 +11,7 @@ from paddle_resnet.deploy import exporting
 
 def export(request: Config) -> None:
     """Export the named weights. With --int8, also add a file that is quantised after training."""
-    config, source = resolve.for_export(request, warn=print)
+    config, source = resolve.resolve_export(request, warn=print)
     if config.int8 and config.qat:
         raise UsageError(f"{source.path} was trained with --qat, so it needs no --int8.")
     folder = config.inference_dir

@@ -82,7 +82,7 @@ def serve(request: ServingConfig) -> None:
     """Time an export and print a table: on real images, which it also scores, or on random ones."""
     group = _select_device(request)
     export = _find_export(request.inference_dir)
-    config = resolve.for_serving(request, group, export, reads_images=request.reads_images)
+    config = resolve.resolve_serving(request, group, export, reads_images=request.reads_images)
     _check_image_size(config, export)
     backends = _choose_backends(config, group, export)
     _report_unused_flags(config, group, backends[0])
@@ -227,7 +227,7 @@ def build_tensorrt_options(
     if config.use_static:
         # The key has the digest, since onnxruntime would reuse the engine of other weights.
         key = (weights_digest, precision, largest_batch)
-        folder = cache.entry("tensorrt", key, lambda _folder: None)  # TensorRT fills it later
+        folder = cache.open_entry("tensorrt", key, lambda _folder: None)  # TensorRT fills it later
         options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
     return options
 
@@ -275,7 +275,7 @@ def _time_on_real_images(
     warm_up_steps = _predict_forever(config, config.batch_size, predict)
     timing.time_steps(warm_up_steps, config.benchmark_warmup_steps, wait=lambda: None)
 
-    samples = order.evaluation_batches(len(val), config.batch_size, rank=0, world=1)
+    samples = order.list_evaluation_batches(len(val), config.batch_size, rank=0, world=1)
     loader = Loader(config.to_plain_config(), group)
     meter = ClassificationMetrics(val.labels)
     seconds = []

@@ -16,13 +16,13 @@ from paddle_resnet.engine import evaluation
 def predict(request: Config, group: ProcessGroup, paths: list[Path]) -> None:
     """Classify these image files and folders, and print the results or write them to --out."""
     log = Log()
-    config, source = resolve.for_prediction(request, group)
+    config, source = resolve.resolve_prediction(request, group)
     prediction_file.check_place(config.out)
     images = predicting.list_inputs(config, group, paths, source.manifest)
     classes = predicting.name_outputs(config, source.manifest, source.output_count)
     classify = evaluation.open_classifier(config, group, source)
 
-    samples = order.evaluation_batches(len(images), config.batch_size, rank=0, world=1)
+    samples = order.list_evaluation_batches(len(images), config.batch_size, rank=0, world=1)
     predictions = []
     with log.progress("predicting", len(images)):
         for batch in Loader(config, group).load_batches(images, samples):

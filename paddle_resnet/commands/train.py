@@ -33,7 +33,7 @@ from paddle_resnet.modeling.architectures import BN_DECAY
 
 def train(request: Config, group: ProcessGroup) -> None:
     """Train the run that the command line asks for, unless it has already finished."""
-    config, data, source = resolve.for_training(request, group)
+    config, data, source = resolve.resolve_training(request, group)
     if config.budget is not None:
         group.info(plan.describe(config, len(data.train)))
     progress = TrainingState()
@@ -90,7 +90,7 @@ def _run_epochs(
     val_meter = None
     scores: dict[str, dict[str, float]] = {}  # the latest epoch's, by split
     for epoch in run.epochs():
-        with run.progress_bar(steps_per_epoch, trainer.images_per_step):
+        with run.show_progress(steps_per_epoch, trainer.images_per_step):
             if epoch in config.gradient_epochs:
                 scores = {"train": _train_with_gradients(run, trainer, loader, data, epoch)}
             else:
@@ -114,7 +114,9 @@ def _run_epochs(
 
 
 def _count_steps_per_epoch(trainer: Trainer, data: ImageData) -> int:
-    return order.steps_per_epoch(len(data.finetune_split), trainer.images_per_step, replicas=1)
+    return order.count_steps_per_epoch(
+        len(data.finetune_split), trainer.images_per_step, replicas=1
+    )
 
 
 def _get_last_training_scores(progress: TrainingState) -> dict[str, float]:
@@ -132,7 +134,7 @@ def _train_with_gradients(
     config = trainer.config
     split = data.finetune_split
     draw_samples = partial(
-        order.training_batches,
+        order.draw_training_batches,
         len(split),
         config.batch_size,
         trainer.batches_per_step * trainer.group.size,
@@ -207,7 +209,7 @@ def _export_and_report(
 
 def _evaluate_int8_file(trainer: Trainer, data: ImageData, export: Path) -> ClassificationMetrics:
     """Evaluate the export on this rank alone, since the other ranks have ended."""
-    config = resolve.for_scoring_export(trainer.config)
+    config = resolve.resolve_export_scoring(trainer.config)
     group = ProcessGroup(gpu=trainer.group.gpu)
     source = weight_loader.read_stored(checkpoints.verify(export, APP))
     classify = evaluation.open_classifier(config, group, source)

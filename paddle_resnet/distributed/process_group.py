@@ -139,7 +139,7 @@ def check_memory(config: Config, group: ProcessGroup) -> None:
         return
     pixels = config.image_size**2 * config.batch_size * devices.count_local_ranks()
     needed = _TRAINING_BYTES_PER_PIXEL.get(config.model, 0) * pixels
-    installed = machine.memory_bytes()
+    installed = machine.read_memory_bytes()
     if needed > _USABLE_MEMORY_FRACTION * installed:
         raise UsageError(
             f"--batch-size {config.batch_size} needs over {needed / 2**30:.0f} GB of memory, and "

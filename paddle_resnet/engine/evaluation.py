@@ -89,7 +89,7 @@ def evaluate(
     meter = ClassificationMetrics(split.labels)
     timer = EpochTimer()
     profiler = Profiler(on_gpu=group.has_gpu)
-    samples = order.evaluation_batches(len(split), config.batch_size, group.rank, group.size)
+    samples = order.list_evaluation_batches(len(split), config.batch_size, group.rank, group.size)
     batches = timer.time_batches(loader.load_batches(split, samples))
     with log.progress("evaluating", len(split)):
         for step, batch in enumerate(batches):

@@ -28,7 +28,9 @@ def create_extractor(
         return evaluation.create_classifier(config, group, network, features=True)
 
     def extract_features(split: Split) -> Iterator[tuple[list[int], NDArray[Any]]]:
-        samples = order.evaluation_batches(len(split), config.batch_size, group.rank, group.size)
+        samples = order.list_evaluation_batches(
+            len(split), config.batch_size, group.rank, group.size
+        )
         with log.progress("features", len(split)):
             for batch in loader.load_batches(split, samples):
                 log.advance(len(batch.items) * group.size)

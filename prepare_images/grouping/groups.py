@@ -53,7 +53,7 @@ def may_guess(options: Options) -> bool:
 
 def _describe_groups(groups: ids.Groups) -> Finding | None:
     """Return a note on the groups for the user, or None if they join no images."""
-    if not ids.joins_any(groups):
+    if not ids.joins_any_images(groups):
         return None
     sizes = Counter(filter(None, groups.keys))
     key, size = sizes.most_common(1)[0]
@@ -92,7 +92,7 @@ def find_named(entries: Sequence[Entry], options: Options, inherited_rule: str) 
         columns=collect_columns(entries),
     )
     by_id = _find_ids(names, options, inherited_rule)
-    if by_id and (options.group_by or ids.joins_any(by_id)):
+    if by_id and (options.group_by or ids.joins_any_images(by_id)):
         return NamedGroups(by_id.keys, are_ids=True, finding=_describe_groups(by_id))
     if guessed := name_patterns.guess(names):
         return NamedGroups(guessed.keys, are_ids=False, finding=_describe_groups(guessed))

@@ -141,13 +141,13 @@ def find_in_columns(names: Names) -> Groups | None:
         if id_columns.holds_ids(title, set(keys) - {""}):
             candidates.append(Groups(keys, f"the column {title}"))
     for groups in candidates:
-        if joins_any(groups):
+        if joins_any_images(groups):
             return groups
     # Ids that join nothing yet still tell whose a later image is.
     return candidates[0] if candidates else None
 
 
-def joins_any(groups: Groups) -> bool:
+def joins_any_images(groups: Groups) -> bool:
     """Whether any two images have the same key."""
     keys = list(filter(None, groups.keys))
     return len(set(keys)) < len(keys)

@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from prepare_images.grouping.ids import Groups, Names, joins_any
+from prepare_images.grouping.ids import Groups, Names, joins_any_images
 
 _PERSON = re.compile(
     r"(?<![a-z])(?:(?:patient|subject|participant|person|donor|animal|mouse|subj?|pat|pt)"
@@ -130,6 +130,6 @@ def _guess_each_way(names: Names) -> Iterator[Groups]:
 def guess(names: Names) -> Groups | None:
     """Return the first guess that joins any images, without making each class a single group."""
     for groups in _guess_each_way(names):
-        if joins_any(groups) and not _follows_classes(groups.keys, names.classes):
+        if joins_any_images(groups) and not _follows_classes(groups.keys, names.classes):
             return groups
     return None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common.data.folders import describe_others, list_entries, walk
 from common.data.names import NameIndex
-from common.data.threads import progress_bar
+from common.data.threads import create_progress_bar
 from common.errors import UsageError
 from common.images.class_lists import sort_classes
 from common.images.reading.decoding import EXTENSIONS
@@ -54,7 +54,7 @@ class ImageFolder:
         """The images below the folder. Masks become entries that are left out."""
         links_upwards: list[Path] = []
         walked = walk(self.path, tuple(EXTENSIONS), self.other_files, links_upwards)
-        names = list(progress_bar("listing", walked))
+        names = list(create_progress_bar("listing", walked))
         if not self.folder:  # the root also holds the other splits' folders
             other_splits = tuple(f"{name}/" for name in self.elsewhere)
             names = [name for name in names if not name.startswith(other_splits)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from common.data.names import NameIndex
-from common.data.threads import progress_bar
+from common.data.threads import create_progress_bar
 from common.errors import UsageError
 from common.images.class_lists import ClassList, several_labels_error
 from common.images.index import request
@@ -33,7 +33,7 @@ class _Split:
         self.stated_classes: list[str] = []
         self.labelled: dict[str, PackedImage] = {}
         self.unlabelled: dict[str, PackedImage] = {}
-        for shard in progress_bar("listing", shards):
+        for shard in create_progress_bar("listing", shards):
             images, classes = series.read_shard(options.data / shard, options.label_column)
             if not self.stated_classes:
                 self.stated_classes = list(classes)
@@ -188,7 +188,7 @@ def list_shards(
 def locate_members(root: Path) -> dict[str, Extent]:
     """Return where each image lies in the shards below a folder, whatever its label."""
     members = {}
-    for shard in progress_bar("listing", series.walk_shards(root)):
+    for shard in create_progress_bar("listing", series.walk_shards(root)):
         for member in series.locate_images(root / shard):
             members[f"{shard}/{member.name}"] = member
     return members

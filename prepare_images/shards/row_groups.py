@@ -125,7 +125,7 @@ def locate_rows(shard: Path, file: Any, column: str) -> list[Place]:
     status = shard.stat()
     key = (shard.resolve(), column, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     try:
-        folder = cache.entry("parquet", key, lambda empty: _unpack(shard, file, column, empty))
+        folder = cache.open_entry("parquet", key, lambda empty: _unpack(shard, file, column, empty))
     except cache.CacheError as error:
         return _locate_without_cache(shard, file, column, error)
     places = np.load(folder / _PLACES).tolist()

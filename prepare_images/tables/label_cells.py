@@ -64,7 +64,10 @@ def find_first_number(labels: Collection[str], class_list: ClassList) -> int:
 
 
 class _Cut:
-    """The cells, cut at one kind of separator. A cell with several parts is called a list."""
+    """The cells, cut at one kind of separator. A cell with several parts is called a list.
+
+    A folded name is one without differences of case and spacing, as `fold_name` returns it.
+    """
 
     def __init__(
         self, cells: Collection[str], classes: Sequence[str], separator: re.Pattern[str]

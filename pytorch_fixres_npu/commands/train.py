@@ -120,7 +120,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
     meter = None
     for epoch in run.epochs():
         log.info_on_pipe(f"Start epoch {epoch}")
-        with run.progress_bar(step_count, trainer.images_per_step):
+        with run.show_progress(step_count, trainer.images_per_step):
             if epoch in config.gradient_epochs:
                 train_scores = _run_gradient_epoch(run, state, train_loader, epoch)
             else:

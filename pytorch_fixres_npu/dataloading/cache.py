@@ -83,7 +83,7 @@ def open_cache(config: Config, split: Split) -> Cache:
     """Return the decoded images of a split. They are decoded again when any file has changed."""
     shorter_side = config.cache_size
     key = (shorter_side, split.reading, *split.sized_digests)
-    folder = cache.entry(
+    folder = cache.open_entry(
         "decoded", key, lambda into: _write(into, split, shorter_side), config.cache_dir
     )
     return Cache(folder)

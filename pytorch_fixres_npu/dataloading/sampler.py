@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.order import Sample, epoch_order, steps_per_epoch
+from common.data.order import Sample, count_steps_per_epoch, draw_epoch_order
 from pytorch_fixres_npu.config import Config
 
 
@@ -15,7 +15,7 @@ def count_steps(config: Config, image_count: int) -> int:
         samples = image_count
     else:
         samples = min(image_count * config.repeats, config.max_epoch_samples)
-    return steps_per_epoch(samples, config.batch_size, config.replicas or 1)
+    return count_steps_per_epoch(samples, config.batch_size, config.replicas or 1)
 
 
 def order_batches(
@@ -37,7 +37,7 @@ def order_batches(
     replicas = config.replicas or 1
     repeats = 1 if config.is_finetune else config.repeats
     labels_to_balance = labels if config.class_balanced else None
-    shuffled = epoch_order(image_count, config.seed, epoch, labels_to_balance)
+    shuffled = draw_epoch_order(image_count, config.seed, epoch, labels_to_balance)
     entries = np.repeat(shuffled, repeats)[: 2 * image_count]
     per_step = config.batch_size * replicas
     for step in range(first_step, count_steps(config, image_count)):

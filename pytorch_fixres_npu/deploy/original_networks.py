@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from common import watchdog
 from common.errors import UsageError
-from common.files import cache_folder
+from common.files import locate_cache
 from common.images.tuning.pretrained import fetch_pretrained
 from pytorch_fixres_npu.config import PNASNET, Config
 
@@ -53,7 +53,7 @@ def fetch_weights(name: str) -> Path:
         return fetch_pretrained(name)
     from torch.hub import download_url_to_file
 
-    path = cache_folder() / name.rpartition("/")[2]
+    path = locate_cache() / name.rpartition("/")[2]
     if path.exists():
         return path
     print(f"Downloading {name} (3.3 GB)", file=sys.stderr)

@@ -29,7 +29,7 @@ def compute_logits(
     image_count = len(loader.split)
     device = group.device
     normalise = Augment(device.layout, config.mean, config.std).to(device.place)
-    samples = order.evaluation_batches(image_count, config.batch_size, group.rank, group.size)
+    samples = order.list_evaluation_batches(image_count, config.batch_size, group.rank, group.size)
     network.eval()
     with log.progress(f"at {config.image_size} px", image_count):
         for batch in loader.batches(samples):

@@ -41,7 +41,9 @@ def _make_batch_extractor(
 
     @torch.no_grad()
     def extract(split: Split) -> Iterator[tuple[list[int], NDArray[Any]]]:
-        samples = order.evaluation_batches(len(split), config.batch_size, group.rank, group.size)
+        samples = order.list_evaluation_batches(
+            len(split), config.batch_size, group.rank, group.size
+        )
         network.eval()
         with (
             networks.record_features(config.model, network) as get_features,

@@ -60,7 +60,7 @@ def _choose_samples(config: Config, split: Split, trainer: parallel.Trainer) -> 
     """Return enough samples for all steps: one huge batch of the training order, which repeats."""
     step_count = config.benchmark_steps + config.benchmark_warmup_steps + _SPARE_BATCHES
     epoch = 0
-    huge_batches = order.training_batches(
+    huge_batches = order.draw_training_batches(
         len(split),
         config.batch_size * step_count,
         trainer.num_copies,

@@ -89,7 +89,7 @@ def _run_epochs(run: TrainingRun, training: Training) -> ClassificationMetrics:
     metrics = None
     for epoch in run.epochs():
         is_probe = epoch not in config.gradient_epochs
-        with run.progress_bar(steps_per_epoch, config.global_batch_size):
+        with run.show_progress(steps_per_epoch, config.global_batch_size):
             if is_probe:
                 with trainer.whole_model():
                     train_scores = probing.fit_classifier(training, epoch, run.log)

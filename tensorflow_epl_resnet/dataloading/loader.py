@@ -127,8 +127,8 @@ def load_evaluation_batches(
     All workers get as many batches of one size, as a split classifier's collectives require.
     """
     batch_size = min(config.batch_size, len(split))
-    real_batches = order.evaluation_batches(len(split), batch_size, group.rank, group.size)
-    while len(real_batches) < order.steps_per_epoch(len(split), batch_size, group.size):
+    real_batches = order.list_evaluation_batches(len(split), batch_size, group.rank, group.size)
+    while len(real_batches) < order.count_steps_per_epoch(len(split), batch_size, group.size):
         real_batches.append([])
 
     padded_samples = []

@@ -35,7 +35,7 @@ class _Network(NamedTuple):
     classifier: parallel.Classifier
 
     def compute_logits(self, images: Any) -> tf.Tensor:
-        return self.classifier.logits(self.backbone(images))
+        return self.classifier.compute_logits(self.backbone(images))
 
     def list_variables(self) -> list[tf.Variable]:
         entries = shards.collect_weight_entries(self.backbone, self.classifier)

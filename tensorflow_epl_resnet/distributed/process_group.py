@@ -59,7 +59,7 @@ class ProcessGroup:
         """Return the most memory that the GPU has held, or on a CPU the process."""
         gpu_bytes = self.read_peak_gpu_bytes()
         if gpu_bytes is None:
-            return machine.peak_memory_mb()
+            return machine.read_peak_memory_mb()
         return gpu_bytes / BYTES_PER_MB
 
 

@@ -123,7 +123,7 @@ def _load_epoch(
     config = training.config
     split = training.data.finetune_split
     labels_to_balance = split.labels if config.class_balanced else None
-    replica_batches = order.training_batches(
+    replica_batches = order.draw_training_batches(
         len(split),
         config.batch_size,
         config.replicas or 1,

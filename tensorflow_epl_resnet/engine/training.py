@@ -34,7 +34,9 @@ class Training:
 
 
 def count_steps_per_epoch(config: Config, data: ImageData) -> int:
-    return order.steps_per_epoch(len(data.finetune_split), config.batch_size, config.replicas or 1)
+    return order.count_steps_per_epoch(
+        len(data.finetune_split), config.batch_size, config.replicas or 1
+    )
 
 
 class DivergedError(RunError):

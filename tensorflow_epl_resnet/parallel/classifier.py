@@ -76,7 +76,7 @@ class Classifier(keras.layers.Layer):
         rows *= 2 * limit
         return rows
 
-    def logits(self, features: tf.Tensor) -> tf.Tensor:
+    def compute_logits(self, features: tf.Tensor) -> tf.Tensor:
         """Return the local classes' logits in float32. The product is in the features' type."""
         kernel = tf.cast(self.kernel.value, features.dtype)
         product = tf.matmul(features, kernel, transpose_b=True)
@@ -90,7 +90,7 @@ class Classifier(keras.layers.Layer):
         """
         if self.is_split:
             features = self._gather_features(features)
-        logits = self.logits(features)
+        logits = self.compute_logits(features)
         first_labels, *mixing = labels if isinstance(labels, tuple | list) else [labels]
         losses = self._compute_training_losses(logits, first_labels)
         if mixing:
@@ -120,11 +120,11 @@ class Classifier(keras.layers.Layer):
         """
         k = min(k, self.classes)
         if not self.is_split:
-            logits = self.logits(features)
+            logits = self.compute_logits(features)
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
             return tf.math.top_k(logits, k).indices, losses
 
-        logits = self.logits(self._gather_features(features))
+        logits = self.compute_logits(self._gather_features(features))
         # A worker may have fewer than k classes.
         padded_logits = tf.pad(logits, [(0, 0), (0, k)], constant_values=-math.inf)
         local_best = tf.math.top_k(padded_logits, k)

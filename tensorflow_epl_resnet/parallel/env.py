@@ -84,7 +84,10 @@ def _record_strategies_of_new_layers() -> None:
 
 
 def init(config: Config | None = None, timeout: float = 600) -> None:
-    """Join the other workers within `timeout` seconds. A later call only changes the keys."""
+    """Make `config` this process's configuration, and set Keras's precision by it.
+
+    The first call also joins the other workers, within `timeout` seconds.
+    """
     if config is None:
         config = Config()
     previous = Env.current

@@ -112,7 +112,7 @@ class GradientReducer:
     def _combine(
         self, sum_over_workers: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor
     ) -> tf.Tensor:
-        """Return the workers' mean or sum of `values`, sent as float16 if the keys say so."""
+        """Return the workers' mean or sum of `values`, sent as float16 if so configured."""
         is_mean = self._config["communication.gradients_reduce_method"] == "mean"
         weight = 1 / self._group.worker_num if is_mean else 1.0
         if not self._config["communication.fp16"]:

@@ -1,4 +1,4 @@
-"""One training step under the strategies and keys that `init` set.
+"""One training step under the strategies and the configuration that `init` set.
 
 A copy is one whole data-parallel instance of the model: a worker, or a pipeline of workers.
 Statistics are the moving means and variances of batch normalisation (BN).

@@ -32,7 +32,7 @@ _UNTIMED_STEPS = 5
 def _repeat_batches(config: Config, group: ProcessGroup, split: Split) -> Iterator[Batch]:
     """Yield this rank's training batches, epoch after epoch without end."""
     for epoch in itertools.count():
-        yield from splits.training_batches(config, split, epoch, group)
+        yield from splits.load_training_batches(config, split, epoch, group)
 
 
 def _train_on(step: TrainStep, batches: Iterator[Batch]) -> Iterator[tf.Tensor]:
@@ -46,7 +46,7 @@ def _wait_for_device() -> None:
 
 def run(request: Config, group: ProcessGroup) -> None:
     """Time the input pipeline alone, the training step alone, and both together."""
-    config, task, split = resolve.for_benchmark(request, group)
+    config, task, split = resolve.resolve_benchmark(request, group)
     log = group.open_log(config.report_file)
     log.info(
         f"Timing V-Net at {' x '.join(map(str, config.input_shape))} on {group.size} x "
@@ -81,7 +81,7 @@ def _repeat_predictions(config: Config, task: Task) -> Iterator[object]:
     for file in require_tests(task):
         scan = reading.read_scan(reading.Source(file), task.modalities)
         grid.check_fit(config, {str(scan.path): scan.shape})
-        prepared.append(grid.scan_to_grid(config, scan.voxels, task.modalities))
+        prepared.append(grid.fit_scan_to_grid(config, scan.voxels, task.modalities))
     network = VNet(config, len(task.modalities), task.labels.outputs)
     dtype = tf.float16 if config.use_amp else tf.float32
     forward = inference.compile_forward(network, dtype, use_xla=config.use_xla)
@@ -93,14 +93,14 @@ def _repeat_predictions(config: Config, task: Task) -> Iterator[object]:
 
 def run_as_reference(request: Config, group: ProcessGroup) -> None:
     """Run twice --warmup-steps steps of an untrained network, and time the second half."""
-    config = resolve.for_timing(request, group)
+    config = resolve.resolve_timing(request, group)
     log = group.open_log(request.report_file)
     evaluation.log_settings(log, config)
     steps: Iterator[object]
     if config.exec_mode == "predict":
         steps = _repeat_predictions(config, discovery.complete_task(layouts.read(config)))
     else:
-        _, task, split = resolve.for_benchmark(config, group)
+        _, task, split = resolve.resolve_benchmark(config, group)
         network = VNet(config, len(task.modalities), task.labels.outputs)
         step = TrainStep(config, group, network, split.targets)
         steps = map(float, _train_on(step, _repeat_batches(config, group, split)))

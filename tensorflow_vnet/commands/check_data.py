@@ -36,7 +36,7 @@ def _show_split(config: Config, task: Task) -> None:
     if config.fold == "all":
         config = replace(config, fold=0)
     try:
-        split = hold_out.for_training(config, task, Seen())
+        split = hold_out.divide_for_training(config, task, Seen())
         counts = f"{len(split.train)} training and {len(split.val)} held-out cases"
         show("\n".join([*split.notes, *split.overlap.warnings(), counts]))
     except UsageError as error:
@@ -72,7 +72,7 @@ def check(config: Config, gpu: Gpu | None) -> list[str]:
             for text in discovery.check_presence(task.labels, [case.presence for case in measures]):
                 show(f"Warning: {text}")
         if measures and config.uses_patches:
-            task = intensities.with_modalities(task, measures, show)
+            task = intensities.infer_modalities(task, measures, show)
             show(planning.describe(planning.plan(config, task, measures, gpu)))
     except UsageError as error:
         problems.append(str(error))

@@ -30,7 +30,7 @@ def _has_scribbles(summary: Summary) -> bool:
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
     """Train, or resume, each fold in a folder of its own, and write their pooled result."""
-    config = resolve.for_all_folds(request)
+    config = resolve.resolve_all_folds(request)
     assert config.out
     home = config.out
     if checkpoints.find_manifest(home):
@@ -47,7 +47,7 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
             stack.enter_context(run_folder.lock(home, APP, "train", [case_table.FILE]))
             if not (home / run_folder.CONFIG).exists():  # it marks the folder as taken
                 run_folder.write_settings(config, APP, "train")
-            stack.enter_context(run_folder.recording_parts(home, APP))
+            stack.enter_context(run_folder.record_failure_of_parts(home, APP))
         for fold, out in enumerate(runs):
             group.info(f"\nFold {fold} of 0 to {count - 1}")
             train.train(replace(config, fold=fold, out=out, expected=None), group)
@@ -96,8 +96,8 @@ def _summarise_folds(
     """Return the summary of all folds. `meter` has the scores of their held-out cases."""
     first = folds[0].read_part(VNetSummary)
     assert first.surfaces, "every fold holds cases out"
-    metrics = rename_for_scribbles(meter.scores(), are_scribbles=_has_scribbles(folds[0]))
-    metrics |= verdict.pick_stated(config.expected, meter.surface_scores())
+    metrics = rename_for_scribbles(meter.compute_scores(), are_scribbles=_has_scribbles(folds[0]))
+    metrics |= verdict.pick_stated(config.expected, meter.compute_surface_scores())
     summary = summaries.summarise(
         config,
         APP,

@@ -38,7 +38,7 @@ def run(config: Config) -> None:
         if config.checkpoint:
             from tensorflow_vnet import resolve
 
-            config, source = resolve.for_export(config, problems.append)
+            config, source = resolve.resolve_export(config, problems.append)
             show(f"{source.folder}: a V-Net for {source.modalities}, labels {source.labels}")
     except UsageError as error:
         problems.append(str(error))

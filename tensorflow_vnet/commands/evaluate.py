@@ -26,7 +26,7 @@ _MOST_WARNINGS = 5
 
 def _find_seen_record(source: Weights, task: Task) -> Seen | None:
     """Return the record of the cases that trained these weights, if anything tells."""
-    if record := seen.of_weights(source.folder):
+    if record := seen.read_for_weights(source.folder):
         return record
     return splits.record_from_names(task, source.manifest.held_out or {})
 
@@ -64,11 +64,11 @@ def _load_cases(
 def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score a network, or an ensemble, on the cases that did not train it."""
     run = EvaluationRun(APP, PACKAGES, group)
-    config, sources = resolve.for_evaluation(request, group)
+    config, sources = resolve.resolve_evaluation(request, group)
     source = sources[0]
     task = cases.add_digests(weight_loader.match_task(source, layouts.read(config)))
     records = [_find_seen_record(member, task) for member in sources]
-    scored = hold_out.for_evaluation(config, task, [record or Seen() for record in records])
+    scored = hold_out.select_for_evaluation(config, task, [record or Seen() for record in records])
     val, warnings = _load_cases(config, source, task, scored, group)
     run.warnings += (*warnings, *scored.warnings)
     if not all(record and relations.knows_training(record) for record in records):
@@ -88,7 +88,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {task.name}")
         predictor = inference.load_predictor(config, sources, group.info)
         meter = evaluation.evaluate(predictor, group, task, val, log, with_surfaces=True)
-        log.record([], scores.format_as_reference(meter.scores()))
+        log.record([], scores.format_as_reference(meter.compute_scores()))
         details: dict[str, Any] = {"engine": group.engine}
         if config.skip_bad_files:
             details["skipped_files"] = val.skipped
@@ -98,8 +98,10 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         sections = partial(figures.build_sections, predictor, task, val, meter)
         digest = "+".join(member.manifest.weights_sha256 for member in sources)
         metrics = scores.rename_for_scribbles(
-            meter.scores(), are_scribbles=splits.has_scribbles(val)
+            meter.compute_scores(), are_scribbles=splits.has_scribbles(val)
         )
         metrics |= verdict.pick_stated(config.expected, asdict(surface_scores))
         result = run.finish(metrics, len(val), digest, sections, details)
-    log.info(f"{table_note}\n{case_table.describe(surface_scores, meter.scores())}\n{result}")
+    log.info(
+        f"{table_note}\n{case_table.describe(surface_scores, meter.compute_scores())}\n{result}"
+    )

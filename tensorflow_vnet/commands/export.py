@@ -28,7 +28,7 @@ def _compress(folder: Path, archive: Path) -> None:
 
 def export(request: Config, folder: Path | None = None) -> None:
     """Export the weights of --checkpoint to `folder`, or by default to where the flags say."""
-    config, source = resolve.for_export(request, print)
+    config, source = resolve.resolve_export(request, print)
     folder = folder or command_line.choose_export_folder(
         config, source.folder / checkpoints.MANIFEST, source.manifest
     )

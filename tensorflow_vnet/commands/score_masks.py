@@ -37,11 +37,11 @@ def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
         if len(chosen) > 1:
             raise UsageError(f"{place} is one mask, for {len(chosen)} cases. Give a folder.")
         return {chosen[0]: place}
-    if files := layouts.by_stem(place):
+    if files := layouts.index_by_stem(place):
         finder = layouts.MaskFinder(place, files, are_predictions=True)
         paths = {case: finder.find(case.name) for case in chosen}
     else:
-        paths = dicom_task.match_structure_sets(chosen, dicom_task.files_in(place))
+        paths = dicom_task.match_structure_sets(chosen, dicom_task.list_files(place))
     if not any(paths.values()):
         raise UsageError(f"{place} has no mask with the name of a case, such as {chosen[0].name}.")
     return {case: path for case, path in paths.items() if path}
@@ -52,7 +52,7 @@ def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) ->
     labels = task.labels
     if not labels:
         as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
-        labels = discovery.labels_in([*predicted, *as_cases]).with_ignore()
+        labels = discovery.find_labels([*predicted, *as_cases]).separate_ignore_label()
     return discovery.complete_task(
         replace(task, labels=labels, modalities=["any"]), regions=config.regions
     )
@@ -92,7 +92,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     task = layouts.read(config)
     chosen = task.cases
     if settings.get_given_names(config) & {*SPLIT, "group_by"}:
-        chosen = hold_out.for_training(config, cases.add_digests(task), Seen()).val
+        chosen = hold_out.divide_for_training(config, cases.add_digests(task), Seen()).val
     predicted = _find_predictions(config.predictions, chosen)
     lost = [case.name for case in chosen if case not in predicted]
     if lost:
@@ -114,7 +114,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         table_note = case_table.write_if_asked(run.out, list(results), meter)
         sections = partial(figures.build_tables, list(results), meter)
         details = {"surfaces": asdict(surface_scores)}
-        text = run.finish(meter.scores(), len(results), "", sections, details)
+        text = run.finish(meter.compute_scores(), len(results), "", sections, details)
     repairs = profiles.describe_mending([result.repairs for result in results.values()])
     notes = [*task.notes, *discovery.describe_labels(task), *repairs]
     log.info("\n".join([*notes, table_note, case_table.describe(surface_scores, {}), text]))

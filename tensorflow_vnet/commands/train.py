@@ -41,7 +41,7 @@ def train(request: Config, group: ProcessGroup) -> None:
         group.info(
             f"The recipe is for {request.replicas} processes, and this run has {group.size}."
         )
-    config, data, source = resolve.for_training(request, group)
+    config, data, source = resolve.resolve_training(request, group)
     reserved = (CHECKPOINTS, LATEST, case_table.FILE)
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState(), reserved) as run:
         if not run.is_finished():
@@ -78,7 +78,7 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
 
     for epoch in run.epochs():
         is_last = epoch + 1 == config.epochs
-        with run.progress_bar(step_count, global_batch_size):
+        with run.show_progress(step_count, global_batch_size):
             results = {"train": train_one_epoch(state, run.steps, save)}
         group.average_variables(state.statistics)  # so that every rank evaluates the saved network
         if run.progress.needs_recalibration(config, step_count, config.bn_decay):
@@ -88,14 +88,16 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
             predictor = replace(predictor, whole_labels=whole_labels)
         if evaluation.is_due(config, epoch) and len(data.val):
             meter = evaluate(predictor, with_surfaces=is_last)
-            results["val"] = meter.scores()
-        record = {name: str(value) for name, value in run.progress.entry(**results).items()}
+            results["val"] = meter.compute_scores()
+        record = {
+            name: str(value) for name, value in run.progress.build_history_entry(**results).items()
+        }
         run.log.record([(epoch + 1) * step_count - 1], record)
         run.end_epoch(step_count * global_batch_size, results, save)
     if len(data.val):
         if meter is None:  # the run resumed after its last epoch
             meter = evaluate(predictor, with_surfaces=True)
-        run.log.record([], scores.format_as_reference(meter.scores()))
+        run.log.record([], scores.format_as_reference(meter.compute_scores()))
     if group.is_main:
         _finish(run, state, predictor, meter)
 
@@ -153,7 +155,9 @@ def _finish(
         case_table.write(run.out, [case.name for case in data.val.cases], meter)
         surface_scores = asdict(SurfaceScores.from_metrics(meter, config.surface_tolerance))
         details["surfaces"] = surface_scores
-        metrics = scores.rename_for_scribbles(meter.scores(), are_scribbles=data.has_scribbles)
+        metrics = scores.rename_for_scribbles(
+            meter.compute_scores(), are_scribbles=data.has_scribbles
+        )
         metrics |= verdict.pick_stated(config.expected, surface_scores)
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)

@@ -42,14 +42,14 @@ def _list_files(task: Task, case: Case) -> list[Path]:
     elif case.channels:
         scan_places = [case.image, *case.channels]
     else:
-        scan_places = reading.channel_files(case.image, len(task.modalities))
+        scan_places = reading.find_channel_files(case.image, len(task.modalities))
     files: list[Path] = []
     for place in (*scan_places, *case.masks):
         if place.is_dir():
             files += filter(Path.is_file, sorted(place.rglob("[!.]*")))
         else:
             files.append(place)
-    detached_data = [data for header in files for data in itk_files.data_files(header)]
+    detached_data = [data for header in files for data in itk_files.find_data_files(header)]
     return files + detached_data
 
 

@@ -80,7 +80,7 @@ def _compare_candidates(cases: Sequence[Case], hashes: Hashes) -> dict[tuple[int
         candidates[first].append((first, second))
         candidates[second].append((first, second))
     is_copy: dict[tuple[int, int], bool] = {}
-    for pairs in threads.progress_bar("comparing", candidates.values()):
+    for pairs in threads.create_progress_bar("comparing", candidates.values()):
         for pair in pairs[:_MAX_CANDIDATES]:
             if pair not in is_copy:
                 one, other = (_read_first_channel(cases[item]) for item in pair)
@@ -106,7 +106,9 @@ def _hash_scans(cases: Sequence[Case], contents: Sequence[str]) -> tuple[list[st
     for text in digests.compute_cached("hashing scans", place, contents, hash_scan, _READERS):
         digest, _, hexadecimal = ("" if text == digests.UNREADABLE else text).partition(" ")
         voxel_digests.append(digest)
-        hashes.append(bytes.fromhex(hexadecimal) or perceptual_hashes.no_hashes(1).tobytes())
+        hashes.append(
+            bytes.fromhex(hexadecimal) or perceptual_hashes.create_blank_hashes(1).tobytes()
+        )
     return voxel_digests, perceptual_hashes.stack(hashes)
 
 
@@ -131,7 +133,7 @@ def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: b
     """Look at each scan once. `contents` has the digest of each case's files."""
     voxel_digests, hashes = _hash_scans(cases, contents)
     if only_exact:
-        return Copies(voxel_digests, perceptual_hashes.no_hashes(len(cases)), [], [])
+        return Copies(voxel_digests, perceptual_hashes.create_blank_hashes(len(cases)), [], [])
 
     def compare(_: int) -> str:
         # Of scans with equal voxels, only one takes part. A hash of zeros matches nothing.

@@ -14,8 +14,8 @@ from typing import Any
 from common.errors import UsageError
 from common.files import read_text
 from tensorflow_vnet.dataloading import pairing
-from tensorflow_vnet.dataloading.task import Case, Fold, Task, labels_of_index, plain_name
-from tensorflow_vnet.imaging.channels import names_in_index
+from tensorflow_vnet.dataloading.task import Case, Fold, Task, parse_index_labels, strip_case_name
+from tensorflow_vnet.imaging.channels import parse_index_names
 from tensorflow_vnet.imaging.files import reading, volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
 
@@ -37,7 +37,7 @@ def _locate_scan(folder: Path, entry: Any) -> Path:
     """Return the file of a scan that is listed bare, or under the key "image"."""
     path = _to_path(folder, _lower_keys(entry)["image"] if isinstance(entry, dict) else entry)
     # nnU-Net v1 lists scans without their channel's number.
-    stem = volumes.stem(path.name)
+    stem = volumes.strip_extension(path.name)
     extension = path.name.removeprefix(stem)
     numbered = path.parent / f"{stem}{FIRST_CHANNEL}{extension}"
     return numbered if not path.exists() and numbered.exists() else path
@@ -52,18 +52,22 @@ def _list_cases(index_path: Path, entries: list[Any]) -> list[Case]:
             raise UsageError(f"{index_path} lists {image} {count} times. Keep one.")
 
     cases = []
-    for entry, image, name in zip(entries, images, reading.relative_names(images), strict=True):
+    for entry, image, name in zip(
+        entries, images, reading.list_relative_names(images), strict=True
+    ):
         fields = _lower_keys(entry)
         later_channels = fields["image"][1:] if isinstance(fields["image"], list) else []
         channels = tuple(_locate_scan(folder, listed) for listed in later_channels)
-        cases.append(Case(volumes.stem(name), image, _to_path(folder, fields["label"]), channels))
+        cases.append(
+            Case(volumes.strip_extension(name), image, _to_path(folder, fields["label"]), channels)
+        )
     return cases
 
 
 def _find_folds_in_entries(cases: list[Case], entries: list[Any]) -> list[Fold]:
     """Return the folds of a list of MONAI's, in which each entry has its fold's number."""
     fold_by_name = {
-        plain_name(case.name): _lower_keys(entry).get("fold")
+        strip_case_name(case.name): _lower_keys(entry).get("fold")
         for case, entry in zip(cases, entries, strict=True)
     }
     numbers = sorted({number for number in fold_by_name.values() if number is not None}, key=int)
@@ -80,8 +84,8 @@ def _read_folds_file(path: Path) -> list[Fold]:
     try:
         return [
             Fold(
-                train=frozenset(map(plain_name, fold["train"])),
-                val=frozenset(map(plain_name, fold["val"])),
+                train=frozenset(map(strip_case_name, fold["train"])),
+                val=frozenset(map(strip_case_name, fold["val"])),
             )
             for fold in json.loads(read_text(path))
         ]
@@ -107,7 +111,7 @@ def _add_folder_cases(task: Task, folder: Path) -> Task:
     cases, notes = pairing.pair_folders(folder / "imagesTr", folder / "labelsTr", channels)
     cases = [case._replace(name=case.name.removesuffix(FIRST_CHANNEL)) for case in cases]
     test_folder = folder / "imagesTs"
-    test_files = pairing.by_stem(test_folder) if test_folder.is_dir() else {}
+    test_files = pairing.index_by_stem(test_folder) if test_folder.is_dir() else {}
     tests = [file for stem, file in test_files.items() if not _LATER_CHANNEL.fullmatch(stem)]
     return replace(task, cases=cases, tests=tests, notes=notes)
 
@@ -117,8 +121,8 @@ def _parse_index(path: Path, *, is_literal: bool) -> Task:
     index = _lower_keys(json.loads(read_text(path)))
     task = Task(
         name=folder.name,
-        labels=labels_of_index(index, path),
-        modalities=names_in_index(index),
+        labels=parse_index_labels(index, path),
+        modalities=parse_index_names(index),
         cases=[],
         tests=[_locate_scan(folder, entry) for entry in index.get("test") or ()],
     )

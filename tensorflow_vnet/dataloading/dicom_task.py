@@ -15,7 +15,7 @@ from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 
-def files_in(place: Path) -> list[Path]:
+def list_files(place: Path) -> list[Path]:
     """Return the DICOM files below a folder, or the file itself if it is one."""
     files = [place / name for name in walk(place, ("",), Counter())] if place.is_dir() else [place]
     return [file for file in files if dicom.is_dicom(file)]
@@ -54,7 +54,7 @@ def _choose_structure_sets(series: Series, labels: Labels) -> tuple[list[Path], 
     useful = []
     times_drawn: Counter[str] = Counter()
     for path in series.structure_sets:
-        names = set(map(fold_name, structure_sets.names_in(path)))
+        names = set(map(fold_name, structure_sets.read_structure_names(path)))
         if wanted:
             names &= wanted
         if names:
@@ -95,7 +95,7 @@ def read(config: Config, name: str, files: Sequence[Path]) -> Task:
     cases = []
     modalities: Counter[str] = Counter()
     left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}
-    case_names = reading.relative_names([series.place for series in tree.series])
+    case_names = reading.list_relative_names([series.place for series in tree.series])
     for case_name, series in zip(case_names, tree.series, strict=True):
         try:
             masks, cause = _choose_structure_sets(series, labels)

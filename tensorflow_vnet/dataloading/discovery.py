@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases, sample_evenly
-from tensorflow_vnet.dataloading.task import Case, Task, numbered_labels
+from tensorflow_vnet.dataloading.task import Case, Task, create_numbered_labels
 from tensorflow_vnet.imaging.files import masks, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE
@@ -25,7 +25,7 @@ Structures = dict[str, int | None]  # the names in a case's masks, with their va
 
 def _read_structures(case: Case) -> Structures:
     try:
-        return masks.names_in(*case.masks)
+        return masks.read_structure_names(*case.masks)
     except BadFileError:
         return {}  # it is reported where it is used
 
@@ -45,7 +45,7 @@ def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]
     values = {value for value, _ in value_name_pairs if value}
     if len(value_name_pairs) == len(spellings) == len(values):
         pairs = [(value, spellings[name]) for value, name in value_name_pairs]
-        return Labels.of_pairs(pairs, origin)
+        return Labels.from_pairs(pairs, origin)
 
     names = list(spellings.values())
     for case, structures in zip(cases, structures_by_case, strict=True):
@@ -56,17 +56,17 @@ def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]
             )
     if not any(volumes.is_segmentation(case.mask) for case in cases):  # Slicer's have an order
         names.sort(key=lambda name: f"{name}.")  # as files of these names are listed
-    return Labels.of_pairs(enumerate(names, start=1), origin)
+    return Labels.from_pairs(enumerate(names, start=1), origin)
 
 
-def labels_in(cases: Sequence[Case]) -> Labels:
+def find_labels(cases: Sequence[Case]) -> Labels:
     """Return the labels that the masks name or, if they name none, the values that they hold."""
     structures_by_case = [_read_structures(case) for case in cases]
     if any(structures_by_case):
         return _name_labels(cases, structures_by_case)
 
     def read_values(case: Case) -> list[int]:
-        return masks.values_in(volumes.read(case.mask, is_literal=True))
+        return masks.list_values(volumes.read(case.mask, is_literal=True))
 
     values: set[int] = set()
     for result in map_cases(read_values, cases):
@@ -74,7 +74,7 @@ def labels_in(cases: Sequence[Case]) -> Labels:
             values.update(result)
     if values == {0}:
         raise UsageError(NO_FOREGROUND)
-    return numbered_labels(values, origin=cases[0].mask.parent)
+    return create_numbered_labels(values, origin=cases[0].mask.parent)
 
 
 def describe_labels(task: Task) -> list[str]:
@@ -120,7 +120,7 @@ def _measure_overlaps(task: Task) -> tuple[NDArray[Any], NDArray[Any]]:
         scan = case.source.read(is_literal=task.rules.is_literal)
         mask, _ = masks.read(case.masks, scan, as_regions, task.rules)
         is_inside = mask.table[:, 1:] == INSIDE  # by code and label
-        code_sizes = mask.counts()
+        code_sizes = mask.count_voxels_by_code()
         shared_code_sizes = np.where(is_inside.sum(1) > 1, code_sizes, 0)
         return code_sizes @ is_inside, shared_code_sizes @ is_inside
 
@@ -167,8 +167,10 @@ def _count_channels(cases: Sequence[Case]) -> int:
 def complete_task(task: Task, *, regions: bool | None = None) -> Task:
     """Return the task with all that its listing left open. `regions` is the value of --regions."""
     if not task.labels:
-        labels = labels_in(task.cases)
-        task = replace(task, labels=labels if task.rules.is_literal else labels.with_ignore())
+        labels = find_labels(task.cases)
+        task = replace(
+            task, labels=labels if task.rules.is_literal else labels.separate_ignore_label()
+        )
     if not task.modalities:
         modalities = ["MRI"] * _count_channels(task.cases)
         task = replace(task, modalities=modalities, are_modalities_assumed=True)
@@ -196,7 +198,7 @@ def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[st
     return [f"No training case has {', '.join(lacking)}, so the network cannot learn that."]
 
 
-def usual_labels(presence: Sequence[Sequence[int]]) -> list[int]:
+def find_usual_labels(presence: Sequence[Sequence[int]]) -> list[int]:
     """Return the indices of the labels that nearly every case has, as far as that is known."""
     states = np.array(presence)  # by case and label
     present_counts = (states == INSIDE).sum(0)

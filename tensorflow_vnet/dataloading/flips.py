@@ -15,7 +15,7 @@ _MAX_MEASURED_CASES = 16
 _READERS = 2  # each holds a whole scan
 
 
-def open_settings(config: Config) -> list[str]:
+def list_open_settings(config: Config) -> list[str]:
     """Return the settings of flips that were not chosen for this data, by its user or a vendor."""
     is_vendors = config.exec_mode or (config.expected and config.expected.kind == "published")
     if config.uses_patches or config.dataset or is_vendors:
@@ -29,7 +29,7 @@ def find_safe_flips(
     config: Config, task: Task, train: Sequence[Case], info: Callable[[str], None]
 ) -> dict[str, Any]:
     """Return settings that turn off the flips along any axis where a label keeps to one side."""
-    names = open_settings(config)
+    names = list_open_settings(config)
     axes = set(config.flipped_axes if config.augment and "flip_axes" in names else ())
     if config.mirror and "mirror" in names:
         axes.add(0)

@@ -8,7 +8,7 @@ from common.errors import UsageError
 from tensorflow_vnet.config import SPLIT, Config
 from tensorflow_vnet.dataloading import groups
 from tensorflow_vnet.dataloading.relations import Relations, Selection
-from tensorflow_vnet.dataloading.task import Fold, Task, plain_name
+from tensorflow_vnet.dataloading.task import Fold, Task, strip_case_name
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
 
 FOLDS = 5
@@ -21,22 +21,22 @@ class Assignment(NamedTuple):
     val: Selection
 
 
-def listed_folds(config: Config, task: Task) -> list[Fold]:
+def find_listed_folds(config: Config, task: Task) -> list[Fold]:
     """Return the task's own splits, unless flags or a recipe's figure ask for another."""
     flagged = {name for name in SPLIT if config.origins.get(name) in ("flags", "fallback")}
     wants_share = config.fold is None and (flagged or config.expected or task.rules.is_literal)
     if wants_share:
         return []
     if task.validation and "fold" not in flagged:
-        val = frozenset(plain_name(case.name) for case in task.validation)
-        return [Fold(frozenset(plain_name(case.name) for case in task.cases) - val, val)]
+        val = frozenset(strip_case_name(case.name) for case in task.validation)
+        return [Fold(frozenset(strip_case_name(case.name) for case in task.cases) - val, val)]
     is_regrouped = config.group_by and not groups.means_no_groups(config.group_by)
     return [] if is_regrouped else task.folds
 
 
 def count(config: Config, task: Task) -> int:
     """Return the number of folds that --fold all trains."""
-    return len(listed_folds(config, task)) or FOLDS
+    return len(find_listed_folds(config, task)) or FOLDS
 
 
 def is_fixed(config: Config, task: Task) -> bool:
@@ -95,7 +95,7 @@ def _make_split(config: Config, task: Task, relations: Relations) -> Assignment:
 
 def _follow_fold(config: Config, task: Task, fold: Fold) -> Assignment:
     """Return the split of a fold that the task lists, and refuse one that is unsound."""
-    names = [plain_name(case.name) for case in task.cases]
+    names = [strip_case_name(case.name) for case in task.cases]
     if in_both := sorted(fold.train & fold.val):
         raise UsageError(f"the task has {in_both[0]} in both splits of fold {config.fold or 0}.")
     missing = sorted((fold.train | fold.val) - set(names))
@@ -112,6 +112,6 @@ def _follow_fold(config: Config, task: Task, fold: Fold) -> Assignment:
 
 def assign(config: Config, task: Task, relations: Relations) -> Assignment:
     """Return the training and the validation cases as the task or the settings have them."""
-    if folds := listed_folds(config, task):
+    if folds := find_listed_folds(config, task):
         return _follow_fold(config, task, folds[_fold_number(config, len(folds))])
     return _make_split(config, task, relations)

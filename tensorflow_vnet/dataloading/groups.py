@@ -116,7 +116,7 @@ def _apply_rule(rule: str, names: Sequence[str], patient_ids: Sequence[str]) -> 
     return Groups(keys, ids, source)
 
 
-def _patient_folders(names: Sequence[str]) -> list[str]:
+def _find_patient_folders(names: Sequence[str]) -> list[str]:
     """Return each case's folder at the first level that has enough folders to be patients."""
     folders = [name.split("/")[:-1] for name in names]
     for depth in range(1, max(map(len, folders), default=0) + 1):
@@ -131,7 +131,7 @@ def _guess_from_names(names: Sequence[str]) -> Iterator[tuple[list[str], str]]:
     paths = [name.lower() for name in names]
     stems = [posixpath.basename(path) for path in paths]
     yield _search_each(_PATIENT, paths), "the patient in each name"
-    yield _patient_folders(names), "subfolder"
+    yield _find_patient_folders(names), "subfolder"
     yield _search_each(_CASE, paths), "the case in each name"
     yield _search_each(_BEFORE_A_PART, stems), "each name's start"
     counted = _search_each(_BEFORE_A_COUNTER, stems)

@@ -94,7 +94,7 @@ def _require_both_splits(
     )
 
 
-def for_training(
+def divide_for_training(
     config: Config,
     task: Task,
     record: Seen,
@@ -107,7 +107,7 @@ def for_training(
     With `inherit_val`, what they held out is held out again. A `resumed` run keeps its split whole.
     """
     relations = relate(task, config.group_by, record)
-    is_listed = bool(folds.listed_folds(config, task))
+    is_listed = bool(folds.find_listed_folds(config, task))
     keeps_whole = resumed is not None or folds.is_fixed(config, task)
     split = resumed or folds.assign(config, task, relations)
     if not (keeps_whole or is_listed) and split.val.any():
@@ -141,7 +141,7 @@ def _refuse_all_seen(count: int, *, is_ensemble: bool) -> UsageError:
     )
 
 
-def for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> ScoredCases:
+def select_for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> ScoredCases:
     """Return the cases that none of the weights has seen. Split flags choose among them."""
     relations = relate(task, config.group_by, records[0])
     seen = np.any([relations.find_seen(record) for record in records], axis=0)

@@ -10,7 +10,7 @@ from common.errors import UsageError
 from tensorflow_vnet.config import INDEX, ORGANS, Config
 from tensorflow_vnet.dataloading import dataset_json, dicom_task, pairing
 from tensorflow_vnet.dataloading.pairing import MaskFinder as MaskFinder
-from tensorflow_vnet.dataloading.pairing import by_stem as by_stem
+from tensorflow_vnet.dataloading.pairing import index_by_stem as index_by_stem
 from tensorflow_vnet.dataloading.task import Case, Task, parse_labels
 from tensorflow_vnet.imaging.files import dicom, volumes
 from tensorflow_vnet.imaging.files.reading import Rules
@@ -25,8 +25,8 @@ def read(config: Config) -> Task:
         task = _read_data_folder(config, config.data)
     else:
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
-    rules = Rules.of(config)
-    labels = task.labels if rules.is_literal else task.labels.with_ignore()
+    rules = Rules.from_config(config)
+    labels = task.labels if rules.is_literal else task.labels.separate_ignore_label()
     return replace(task, labels=labels, rules=rules)
 
 
@@ -41,7 +41,7 @@ def _read_images_and_masks(config: Config, masks: Path) -> Task:
         return _pair_by_name(config, masks, masks)
     structure_sets = _find_structure_sets(masks)
     if structure_sets:
-        slices = dicom_task.files_in(config.images)
+        slices = dicom_task.list_files(config.images)
         if slices:
             files = list(dict.fromkeys(slices + structure_sets))
             return dicom_task.read(config, config.images.name, files)
@@ -50,7 +50,7 @@ def _read_images_and_masks(config: Config, masks: Path) -> Task:
 
 def _read_data_folder(config: Config, data: Path) -> Task:
     """List a task by its dataset.json, else as TotalSegmentator's folders, else as DICOM."""
-    is_literal = Rules.of(config).is_literal
+    is_literal = Rules.from_config(config).is_literal
     if data.is_file():
         return dataset_json.read(data, is_literal=is_literal)
     children = sorted(data.glob("*"))
@@ -60,7 +60,7 @@ def _read_data_folder(config: Config, data: Path) -> Task:
     case_folders = [folder for folder in (data, *children) if (folder / ORGANS).is_dir()]
     if case_folders:
         return _read_organ_folders(config, data.name, case_folders)
-    dicom_files = dicom_task.files_in(data) if data.is_dir() else []
+    dicom_files = dicom_task.list_files(data) if data.is_dir() else []
     if dicom_files:
         return dicom_task.read(config, data.name, dicom_files)
     cause = f"has no {INDEX} and no DICOM files" if data.exists() else "does not exist"
@@ -70,7 +70,7 @@ def _read_data_folder(config: Config, data: Path) -> Task:
 def _find_structure_sets(masks: Path) -> list[Path]:
     """Return the DICOM files at --masks, unless that holds masks of another format."""
     has_volumes = masks.is_dir() and any(walk(masks, volumes.SUFFIXES, Counter()))
-    return [] if has_volumes else dicom_task.files_in(masks)
+    return [] if has_volumes else dicom_task.list_files(masks)
 
 
 def _pair_by_name(config: Config, images: Path, masks: Path) -> Task:
@@ -78,7 +78,7 @@ def _pair_by_name(config: Config, images: Path, masks: Path) -> Task:
     modalities = config.channel_names
     notes: list[str] = []
     if images.is_file() or dicom.is_series(images):
-        cases = [Case(volumes.stem(images.name), images, masks)]
+        cases = [Case(volumes.strip_extension(images.name), images, masks)]
     else:
         cases, notes = pairing.pair_folders(images, masks, len(modalities))
     channels = len(pairing.find_channel_files(cases[0]))
@@ -97,7 +97,9 @@ def _find_only_scan(folder: Path) -> Path:
     """Return the file in a case's folder that is named after a modality, or else its only one."""
     paths = map(Path, list_entries(folder))
     files = [path for path in paths if path.name.lower().endswith(volumes.SUFFIXES)]
-    named = [file for file in files if volumes.stem(file.name).lower() in ("ct", "mr", "mri")]
+    named = [
+        file for file in files if volumes.strip_extension(file.name).lower() in ("ct", "mr", "mri")
+    ]
     scans = named or files
     if len(scans) != 1:
         raise UsageError(f"{folder} must hold one scan beside {ORGANS}, such as ct.nii.gz.")
@@ -108,6 +110,8 @@ def _read_organ_folders(config: Config, name: str, case_folders: list[Path]) -> 
     """List TotalSegmentator's layout: a case has its scan, and a folder with a mask an organ."""
     cases = [Case(path.name, _find_only_scan(path), path / ORGANS) for path in case_folders]
     modalities = config.channel_names
-    if not modalities and all(volumes.stem(case.image.name).lower() == "ct" for case in cases):
+    if not modalities and all(
+        volumes.strip_extension(case.image.name).lower() == "ct" for case in cases
+    ):
         modalities = ["CT"]
     return Task(name, parse_labels(config.labels), modalities, cases)

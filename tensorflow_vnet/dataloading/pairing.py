@@ -22,7 +22,7 @@ _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
 _MAX_CHANNELS = 10  # that are looked for, if their number is not known
 
 
-def by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, Path]:
+def index_by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, Path]:
     """Return the volume files below a folder by their stems, and count the other files by type."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Give a folder of NIfTI, NRRD or MHA files.")
@@ -30,7 +30,7 @@ def by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, 
         other_files = Counter()
     files: dict[str, Path] = {}
     for name in walk(folder, volumes.SUFFIXES, other_files):
-        stem = volumes.stem(name)
+        stem = volumes.strip_extension(name)
         if volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem):
             stem += "_seg"  # Slicer saves CASE.seg.nrrd beside CASE.nrrd
         if stem in files:
@@ -105,7 +105,7 @@ def find_channel_files(case: Case, max_channels: int = _MAX_CHANNELS) -> list[Pa
     """
     if case.mask.name.count(FIRST_CHANNEL) >= case.image.name.count(FIRST_CHANNEL):
         return []
-    return [file for file in reading.channel_files(case.image, max_channels) if file.exists()]
+    return [file for file in reading.find_channel_files(case.image, max_channels) if file.exists()]
 
 
 def _describe_unpaired(title: str, files: Mapping[str, Path], paired: set[Path]) -> list[str]:
@@ -118,11 +118,11 @@ def pair_folders(
 ) -> tuple[list[Case], list[str]]:
     """Return the cases, and notes on what is left out. `channels` is 0 if it is not known."""
     other_files: Counter[str] = Counter()
-    images = by_stem(image_folder, other_files)
+    images = index_by_stem(image_folder, other_files)
     if not images:
         images = _find_series_folders(image_folder)
         other_files.clear()  # the slices were counted as files of unknown types
-    masks = by_stem(mask_folder, other_files)
+    masks = index_by_stem(mask_folder, other_files)
     named_as_masks = {stem: file for stem, file in masks.items() if _MASK_ENDING.search(stem)}
     if image_folder == mask_folder and 0 < len(named_as_masks) < len(masks):
         masks = named_as_masks

@@ -20,7 +20,7 @@ from common.data.seen import Seen
 from tensorflow_vnet.dataloading import copies, groups
 from tensorflow_vnet.dataloading.copies import Copies
 from tensorflow_vnet.dataloading.groups import Groups
-from tensorflow_vnet.dataloading.task import Case, Task, plain_name
+from tensorflow_vnet.dataloading.task import Case, Task, strip_case_name
 from tensorflow_vnet.imaging.files import dicom
 
 Selection = NDArray[np.bool_]  # an entry for each case
@@ -31,7 +31,7 @@ Pair = Sequence[int]
 _MAX_LOOK_ALIKE_SHARE = 0.1
 
 
-def _equal_pairs(keys: Sequence[str]) -> list[Pair]:
+def _pair_equal_keys(keys: Sequence[str]) -> list[Pair]:
     """Pair the index of each key that is not empty with the first index of that key."""
     first_items: dict[str, int] = {}
     return [(first_items.setdefault(key, item), item) for item, key in enumerate(keys) if key]
@@ -62,7 +62,7 @@ class Relations:
 
     @cached_property
     def _equal_content(self) -> list[Pair]:
-        return [*_equal_pairs(self.contents), *_equal_pairs(self.copies.voxel_digests)]
+        return [*_pair_equal_keys(self.contents), *_pair_equal_keys(self.copies.voxel_digests)]
 
     @cached_property
     def _copy_clusters(self) -> Clusters:
@@ -70,18 +70,20 @@ class Relations:
 
     @cached_property
     def _proven_clusters(self) -> Clusters:
-        return _cluster(len(self.contents), [*self._equal_content, *_equal_pairs(self.groups.ids)])
+        return _cluster(
+            len(self.contents), [*self._equal_content, *_pair_equal_keys(self.groups.ids)]
+        )
 
     @cached_property
     def likely_clusters(self) -> Clusters:
         """The cases that stay together in a split that this app makes."""
         pairs = [*enumerate(self._proven_clusters.tolist()), *self.copies.near_pairs]
-        return _cluster(len(self.contents), [*pairs, *_equal_pairs(self.groups.keys)])
+        return _cluster(len(self.contents), [*pairs, *_pair_equal_keys(self.groups.keys)])
 
     @cached_property
     def rule_clusters(self) -> Clusters:
         """The groups that --group-by names, and nothing else."""
-        return _cluster(len(self.contents), _equal_pairs(self.groups.keys) if self.rule else [])
+        return _cluster(len(self.contents), _pair_equal_keys(self.groups.keys) if self.rule else [])
 
     def with_proven_relatives(self, cases: Selection) -> Selection:
         return np.isin(self._proven_clusters, self._proven_clusters[cases])
@@ -102,7 +104,10 @@ class Relations:
         return self.with_proven_relatives(is_seen)
 
     def find_look_alikes(self, record: Seen) -> Selection:
-        """Return the cases whose perceptual hashes are near that of a training scan."""
+        """Return the cases whose perceptual hashes are near that of a training scan.
+
+        Cases that those weights' run is known to have held out are not among them.
+        """
         return record.resembles(self.copies.hashes) & ~self.find_held_out(record)
 
     def find_suspects(self, record: Seen) -> Selection:
@@ -145,7 +150,7 @@ def knows_training(record: Seen) -> bool:
 def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
     """Return each case's id in DICOM. Anonymisers may give all the same one, which says nothing."""
     places = [case.slices[0] if case.slices else case.image for case in cases]
-    ids = groups.clean_ids([dicom.patient_of(place) for place in places])
+    ids = groups.clean_ids([dicom.read_patient_id(place) for place in places])
     if groups.count_groups(ids) > 1 or record.has_trained_on_groups(ids).any():
         return ids
     return [""] * len(cases)
@@ -159,7 +164,7 @@ def relate(task: Task, rule: str | None, record: Seen) -> Relations:
     inherited_rule = record.group_by
     if groups.means_no_groups(inherited_rule) and not record.has_trained_on(contents).any():
         inherited_rule = ""  # it was said of other data
-    names = [plain_name(case.name) for case in cases]
+    names = [strip_case_name(case.name) for case in cases]
     case_groups = groups.find_groups(names, _read_patient_ids(cases, record), rule, inherited_rule)
     rule = rule or inherited_rule
     case_copies = copies.find_copies(cases, contents, only_exact=groups.means_no_groups(rule))

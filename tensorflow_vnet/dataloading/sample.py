@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data import datasets
-from common.files import cache_folder, write_json
+from common.files import locate_cache, write_json
 from tensorflow_vnet.config import HIPPOCAMPUS
 
 
@@ -38,7 +38,7 @@ _AFFINE = np.diag([1.0, 1.0, 1.25, 1.0])
 def locate(name: str) -> Path:
     """Return the folder of a named data set, which is generated or downloaded on first use."""
     if name == datasets.SAMPLE:
-        return datasets.create_once(cache_folder() / "sample-volumes", write)
+        return datasets.create_once(locate_cache() / "sample-volumes", write)
     return datasets.download(HIPPOCAMPUS)
 
 

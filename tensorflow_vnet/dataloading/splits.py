@@ -150,13 +150,15 @@ def load_split(config: Config, task: Task, chosen: Sequence[Case], group: Proces
     return split
 
 
-def training_batches(
+def load_training_batches(
     config: Config, train: Split, epoch: int, group: ProcessGroup, first: int = 0
 ) -> Iterator[Batch]:
     """Yield this rank's batches of an epoch, from its step `first` on."""
     if isinstance(train, Cases):
-        return whole_scans.training_batches(config, train, epoch, group.rank, group.size, first)
-    return patches.training_batches(config, train, epoch, group.rank, group.size, first)
+        return whole_scans.load_training_batches(
+            config, train, epoch, group.rank, group.size, first
+        )
+    return patches.load_training_batches(config, train, epoch, group.rank, group.size, first)
 
 
 class SurveyedSplits(NamedTuple):
@@ -182,7 +184,7 @@ def survey_splits(
     by_name = sorted(zip(train.cases + val.cases, train.measures + val.measures, strict=True))
     sorted_cases = [case for case, _ in by_name]
     measures = [case_measures for _, case_measures in by_name]
-    task = intensities.with_modalities(task, measures, group.info)
+    task = intensities.infer_modalities(task, measures, group.info)
     return SurveyedSplits(task, train, val, warnings, sorted_cases, measures)
 
 
@@ -225,7 +227,7 @@ def _choose_cases(
     parent_split = settings.pick(parent.settings, SPLIT) if parent else {}
     is_same_split = all(getattr(config, name) == value for name, value in parent_split.items())
     resumed = _restore_split(task, manifest, original_files) if manifest else None
-    return hold_out.for_training(
+    return hold_out.divide_for_training(
         config, task, record or Seen(), inherit_val=is_same_split, resumed=resumed
     )
 

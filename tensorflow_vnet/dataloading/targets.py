@@ -40,7 +40,7 @@ class Targets:
         is_one_hot = len(code_by_row) == len(labels) and not labels.are_regions
         self.table = None if is_one_hot else np.array(list(code_by_row), np.int8)
 
-    def training_table(self) -> NDArray[np.int8] | None:
+    def build_training_table(self) -> NDArray[np.int8] | None:
         """Return the table for the loss, in which a label that no case has drawn is absent.
 
         Otherwise nothing would train that label's output, and it could be anything.
@@ -54,7 +54,7 @@ class Targets:
         table[is_background_row, 0] = INSIDE
         return table
 
-    def codes(
+    def translate_codes(
         self, item: int, case_codes: NDArray[Any], *, is_mirrored: bool = False
     ) -> NDArray[Any]:
         """Turn the codes of the case `item` into rows of `table`. In a mirror image, twins swap."""

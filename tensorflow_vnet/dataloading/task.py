@@ -51,14 +51,14 @@ class Task:
     are_modalities_assumed: bool = False
 
 
-def plain_name(name: str) -> str:
+def strip_case_name(name: str) -> str:
     """Return a case's name without a file's extension or nnU-Net's channel number."""
-    return volumes.stem(name.strip()).removesuffix(FIRST_CHANNEL)
+    return volumes.strip_extension(name.strip()).removesuffix(FIRST_CHANNEL)
 
 
-def numbered_labels(values: Iterable[int], origin: object) -> Labels:
+def create_numbered_labels(values: Iterable[int], origin: object) -> Labels:
     """Return labels that are named after their values. `origin` is for errors."""
-    return Labels.of_pairs(((value, f"label {value}") for value in values if value), origin)
+    return Labels.from_pairs(((value, f"label {value}") for value in values if value), origin)
 
 
 def parse_labels(text: str | None) -> Labels:
@@ -74,7 +74,7 @@ def parse_labels(text: str | None) -> Labels:
             pairs.append((value, name))
         else:
             pairs.append((position, entry))
-    return Labels.of_pairs(pairs, "--labels")
+    return Labels.from_pairs(pairs, "--labels")
 
 
 def _parse_regions(
@@ -94,9 +94,11 @@ def _parse_regions(
             f'{path} has {len(regions)} regions, so "regions_class_order" must list the value that '
             "each of them is painted with."
         )
-    members = [numbered_labels(map(int, values), path).values[1:] for values in regions.values()]
+    members = [
+        create_numbered_labels(map(int, values), path).values[1:] for values in regions.values()
+    ]
     return Labels(
-        names=Labels.of_pairs(enumerate(regions, start=1), path).names,
+        names=Labels.from_pairs(enumerate(regions, start=1), path).names,
         values=(0, *map(int, painted_values)),
         order=tuple(range(1, len(regions) + 1)),
         members=((0,), *members),
@@ -104,19 +106,21 @@ def _parse_regions(
     )
 
 
-def labels_of_index(index: Mapping[str, Any], path: Path) -> Labels:
+def parse_index_labels(index: Mapping[str, Any], path: Path) -> Labels:
     """Return the labels of the dataset.json at `path`, whose content is `index`.
 
     The Decathlon maps values to names. nnU-Net v2 maps names to a value, or to a region's values.
     """
     listed = index["labels"]
     if any(key.strip().isdecimal() for key in listed):
-        return Labels.of_pairs(listed.items(), path)
+        return Labels.from_pairs(listed.items(), path)
     values_by_name = {
         name: values if isinstance(values, list) else [values] for name, values in listed.items()
     }
     if all(len(values) == 1 for values in values_by_name.values()):
-        return Labels.of_pairs(((values[0], name) for name, values in values_by_name.items()), path)
+        return Labels.from_pairs(
+            ((values[0], name) for name, values in values_by_name.items()), path
+        )
     return _parse_regions(values_by_name, index.get("regions_class_order") or [], path)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from common import machine, watchdog
 from common.data import order
 from common.errors import UsageError
-from common.files import cache_folder
+from common.files import locate_cache
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.cases import Batch, map_cases, read_case
 from tensorflow_vnet.dataloading.targets import Targets
@@ -48,21 +48,21 @@ class Cases:
     @cached_property
     def presence(self) -> list[list[int]]:
         """For each case, whether each label is inside its mask, absent or not drawn."""
-        return [mask.unpack().presence() for mask in self.original_masks]
+        return [mask.unpack().find_presence() for mask in self.original_masks]
 
 
 def _allocate(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
     """Allocate an array in memory or, if it is large, in a temporary file."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < machine.memory_bytes() * _MAX_MEMORY_SHARE:
+    if size < machine.read_memory_bytes() * _MAX_MEMORY_SHARE:
         return np.zeros(shape, dtype)
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_folder(), buffering=0) as file:
+    locate_cache().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=locate_cache(), buffering=0) as file:
         try:
             _reserve(file, size)
         except OSError as error:
             raise UsageError(
-                f"cannot keep {size / 2**30:.1f} GB of cases in {cache_folder()}: "
+                f"cannot keep {size / 2**30:.1f} GB of cases in {locate_cache()}: "
                 f"{error.strerror}. Free some space, or set REPRISE_CACHE to a larger disk."
             ) from error
         return np.memmap(file, dtype, "r+", shape=shape)
@@ -106,9 +106,9 @@ def _load_case(config: Config, task: Task, case: Case) -> _LoadedCase:
     scan, mask = read_case(task, case)
     on_grid = None
     if grid.fits(config, scan.shape):
-        scan_on_grid = grid.scan_to_grid(config, scan.voxels, task.modalities)
-        on_grid = (scan_on_grid, grid.mask_to_grid(config, mask.codes))
-    return _LoadedCase(mask.pack(), profiles.of_scan(scan), on_grid)
+        scan_on_grid = grid.fit_scan_to_grid(config, scan.voxels, task.modalities)
+        on_grid = (scan_on_grid, grid.fit_mask_to_grid(config, mask.codes))
+    return _LoadedCase(mask.pack(), profiles.measure_scan(scan), on_grid)
 
 
 def _load(
@@ -150,12 +150,12 @@ def _load(
     )
 
 
-def training_batches(
+def load_training_batches(
     config: Config, cases: Cases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
     """Yield one rank's batches of an epoch from its step `first` on, with random flips."""
     flippable_axes = config.flipped_axes if config.augment else []
-    batches = order.training_batches(
+    batches = order.draw_training_batches(
         len(cases), config.batch_size, world, config.seed, epoch, rank, world, first=first
     )
     for samples in batches:
@@ -164,7 +164,7 @@ def training_batches(
         for sample in samples:
             is_flipped = sample.generator().random(3) < 0.5
             axes = tuple(axis for axis in flippable_axes if is_flipped[axis])
-            codes = cases.targets.codes(sample.item, cases.masks[sample.item])
+            codes = cases.targets.translate_codes(sample.item, cases.masks[sample.item])
             scans.append(np.flip(cases.scans[sample.item], axes))
             masks.append(np.flip(codes, axes))
         yield np.stack(scans), np.stack(masks)

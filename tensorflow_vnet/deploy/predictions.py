@@ -55,10 +55,10 @@ def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) 
     if config.dicom_seg and not any(source.slices for source in scans.values()):
         raise UsageError("--dicom-seg is for DICOM series, and none of the scans is one.")
     all_names = []
-    for name, source in zip(reading.relative_names(list(scans)), scans.values(), strict=True):
-        names = [volumes.mask_name(name)]
+    for name, source in zip(reading.list_relative_names(list(scans)), scans.values(), strict=True):
+        names = [volumes.name_mask(name)]
         if labels.are_regions and not labels.members:  # one mask cannot show their overlaps
-            names.append(f"{volumes.stem(name)}.seg.nrrd")
+            names.append(f"{volumes.strip_extension(name)}.seg.nrrd")
         if config.dicom_seg and source.slices:
             names.append(f"{name}.seg.dcm")
         all_names.append(names)
@@ -126,7 +126,7 @@ def write(
                 outputs.write(name, content)
             for text in result.warnings:
                 log.info(f"Warning: {text}")
-            entries.append(review.build_entry(volumes.stem(names[0]), result))
+            entries.append(review.build_entry(volumes.strip_extension(names[0]), result))
             if config.exec_mode:
                 on_grid[index] = labels.paint(result.prediction.on_grid or result.prediction.mask)
             del scan, result  # before the next one is read

@@ -41,7 +41,11 @@ class Segmentation:
 
     @property
     def volumes_ml(self) -> dict[str, float]:
-        sizes = self.prediction.mask.sizes()[1:] * abs(np.linalg.det(self.affine)) / _MM3_PER_ML
+        sizes = (
+            self.prediction.mask.count_voxels_by_label()[1:]
+            * abs(np.linalg.det(self.affine))
+            / _MM3_PER_ML
+        )
         return dict(zip(self.labels.names[1:], sizes.tolist(), strict=True))
 
     @property
@@ -60,7 +64,7 @@ class Segmentation:
         names = list(map(fold_name, self.labels.names))
         if fold_name(name) not in names:
             raise UsageError(f"there is no {name}. The labels are {', '.join(self.labels.names)}.")
-        return self.scan.as_stored(self.prediction.mask.inside(names.index(fold_name(name))))
+        return self.scan.as_stored(self.prediction.mask.is_inside(names.index(fold_name(name))))
 
     def _encode_for_slicer(self, name: str) -> bytes:
         """Return a .seg.nrrd file. Each label goes into the first layer where it overlaps none.
@@ -68,7 +72,9 @@ class Segmentation:
         The mask has a code for each combination of labels, so the layers are built by code.
         """
         mask = self.prediction.mask
-        is_inside = (mask.table == INSIDE) & (mask.counts() > 0)[:, None]  # by code and label
+        is_inside = (mask.table == INSIDE) & (mask.count_voxels_by_code() > 0)[
+            :, None
+        ]  # by code and label
         layers = np.zeros((len(mask.table), len(self.labels)), np.uint8)  # by code and layer
         header: dict[str, str] = {}
         for label, title in enumerate(self.labels.names[1:], start=1):

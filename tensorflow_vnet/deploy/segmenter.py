@@ -26,14 +26,14 @@ Place = str | os.PathLike[str]
 
 def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentation:
     """Refuse a scan that does not fit the weights, and segment any other."""
-    remarks = weights.check_fit(predictor.config, scan.path, profiles.of_scan(scan))
+    remarks = weights.check_fit(predictor.config, scan.path, profiles.measure_scan(scan))
     if scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
     prediction = predictor.segment(scan, weights.modalities)
     usual_labels = weights.record.usual_labels
     if usual_labels is None:
         usual_labels = list(range(1, len(predictor.labels)))
-    voxel_counts = prediction.mask.sizes()
+    voxel_counts = prediction.mask.count_voxels_by_label()
     # However sure the network is, it is suspect to miss a label that nearly all scans have.
     for label in usual_labels:
         if not voxel_counts[label]:
@@ -110,8 +110,8 @@ class Segmenter:
             raise UsageError("give a path alone, or an array with its affine.")
         try:
             if isinstance(scan, np.ndarray):
-                volume = volumes.of_array(scan, np.asarray(affine, np.float64))
-                volume = reading.with_modalities(volume, modalities, rules)
+                volume = volumes.create_from_array(scan, np.asarray(affine, np.float64))
+                volume = reading.conform_to_modalities(volume, modalities, rules)
             else:
                 volume = reading.read_scan(Source(Path(scan)), modalities, rules)
             return segment(self._predictor, self._weights, volume)

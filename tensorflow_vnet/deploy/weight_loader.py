@@ -95,11 +95,11 @@ class Weights(Checkpoint):
         Without `names`, those of the task that the scan lies in count, or else the network's.
         """
         if not names and scan and len(self.modalities) > 1:
-            listed = channels.names_beside(scan)
+            listed = channels.read_names_beside(scan)
             # With another count, the task is not this scan's, or reading the scan refuses it.
             names = listed if len(listed) == len(self.modalities) else []
         order = channels.find_order(self.modalities, names or self.modalities)
-        return Rules.of(config)._replace(channel_order=order)
+        return Rules.from_config(config)._replace(channel_order=order)
 
 
 def load(config: Config, warn: Callable[[str], None]) -> Weights:

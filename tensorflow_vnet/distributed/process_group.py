@@ -49,7 +49,7 @@ class ProcessGroup:
     def barrier(self) -> None:
         self.all_reduce_sum(np.zeros(1))
 
-    def smallest_gpu(self) -> Gpu | None:
+    def find_smallest_gpu(self) -> Gpu | None:
         """Return what every rank's device can do, so that all of them make the same plan."""
         rows = np.zeros((self.size, 2))
         rows[self.rank] = describe_gpu() or (0, 0)
@@ -142,11 +142,11 @@ def build_all_reduce(strategy: Any, device: str) -> Any:
     options = tf.distribute.experimental.CommunicationOptions(implementation=way)
 
     def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
-        def in_replica() -> tf.Tensor:
+        def reduce_in_replica() -> tf.Tensor:
             placed = tf.identity(tensor)  # the strategy refuses a tensor with no device
             return tf.distribute.get_replica_context().all_reduce("SUM", placed, options)
 
-        return strategy.experimental_local_results(strategy.run(in_replica))[0]
+        return strategy.experimental_local_results(strategy.run(reduce_in_replica))[0]
 
     return tf.function(all_reduce, autograph=False)
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from common.data import digests
-from common.data.order import steps_per_epoch
+from common.data.order import count_steps_per_epoch
 from common.errors import RunError
 from common.files import write_text
 from common.run.training_state import TrainingState, keep_every
@@ -52,11 +52,13 @@ class State:
     def steps_per_epoch(self) -> int:
         if self.config.epoch_steps:
             return self.config.epoch_steps
-        return steps_per_epoch(len(self.data.train), self.config.batch_size, self.group.size)
+        return count_steps_per_epoch(len(self.data.train), self.config.batch_size, self.group.size)
 
     def load_batches(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
         """Yield this rank's batches of an epoch."""
-        return splits.training_batches(self.config, self.data.train, epoch, self.group, first_step)
+        return splits.load_training_batches(
+            self.config, self.data.train, epoch, self.group, first_step
+        )
 
     @property
     def statistics(self) -> list[tf.Variable]:
@@ -112,8 +114,8 @@ def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]
     manifest = inference.build_manifest(config, data.task, state.step.network, whole_labels)
     manifest["held_out"] = {"cases": [digests.hash_text(case.name) for case in data.val.cases]}
     manifest |= state.progress.to_manifest(config, data)
-    manifest["trained_on"] = profiles.ranges(config, data.train.profiles)
-    manifest["usual_labels"] = discovery.usual_labels(data.train.presence)
+    manifest["trained_on"] = profiles.summarise_ranges(config, data.train.profiles)
+    manifest["usual_labels"] = discovery.find_usual_labels(data.train.presence)
     if config.uses_patches:
         manifest["plan"] = planning.to_json(config)
     return manifest

@@ -49,10 +49,10 @@ def _predict_on_grid(
 ) -> Iterator[_CaseResult]:
     """Yield the results of this rank's cases, each of which fits the network's grid whole."""
     config = predictor.config
-    for batch in order.evaluation_batches(len(val), config.batch_size, group.rank, group.size):
+    for batch in order.list_evaluation_batches(len(val), config.batch_size, group.rank, group.size):
         items = [sample.item for sample in batch]
         logits, probabilities = predictor(val.scans[items])
-        masks = np.stack([val.targets.codes(item, val.masks[item]) for item in items])
+        masks = np.stack([val.targets.translate_codes(item, val.masks[item]) for item in items])
         soft_dice = np.asarray(
             losses.compute_soft_dice(logits, masks, val.targets.table), np.float64
         )

@@ -45,7 +45,7 @@ def build_tables(
     case_names: Sequence[str], meter: SegmentationMetrics, figures: str = ""
 ) -> dict[str, str]:
     """Return the HTML of the scores by label, `figures` and the scores by case, by their titles."""
-    means = meter.scores() | meter.surface_scores()
+    means = meter.compute_scores() | meter.compute_surface_scores()
     has_soft_dice = "soft_dice" in means
     columns = [name for name in ("dice", "soft_dice", "hd95_mm", "surface_dice") if name in means]
     labels = meter.labels if has_soft_dice else meter.labels[1:]  # only it scores the background

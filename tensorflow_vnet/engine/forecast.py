@@ -43,7 +43,9 @@ def _count_windows(state: State) -> int:
         axes = volumes.slice_axis(case.spacing), config.slice_axis
         shape = profiles.swap_axes(case.shape, *axes)
         spacing = profiles.swap_axes(case.spacing, *axes)
-        total += windows.count(resampling.planned_shape(config, shape, spacing), config.input_shape)
+        total += windows.count(
+            resampling.compute_planned_shape(config, shape, spacing), config.input_shape
+        )
     return 2 * total if config.mirror else total
 
 

@@ -69,7 +69,7 @@ class SegmentationMetrics:
         means = zip(self.labels[1:], map(_average_finite, by_case.T), strict=True)
         return {label: mean for label, mean in means if not np.isnan(mean)}
 
-    def surface_scores(self) -> dict[str, dict[str, float]]:
+    def compute_surface_scores(self) -> dict[str, dict[str, float]]:
         """Return means by label. HD95 leaves out the `unmatched` cases, where one mask lacks it."""
         hd95 = self.surfaces[..., surfaces.HD95]
         unmatched = zip(self.labels[1:], np.isinf(hd95).sum(0).tolist(), strict=True)
@@ -90,7 +90,7 @@ class SegmentationMetrics:
         """Each case's mean Dice, which is 1 where both masks are empty."""
         return np.nan_to_num([_average_finite(row) for row in self.dice], nan=1.0)
 
-    def scores(self) -> dict[str, Any]:
+    def compute_scores(self) -> dict[str, Any]:
         """Return the means over the cases: Dice, and the soft Dice and loss if there are such."""
         assert (self.table[:, _TIMES_SCORED] == 1).all(), "each case must be scored exactly once"
         dice = self._average_by_label(self.dice)

@@ -46,7 +46,7 @@ class TrainStep:
         self.config = config
         self.group = group
         self.network = network
-        self.table = targets.training_table() if targets else None
+        self.table = targets.build_training_table() if targets else None
         self.are_regions = bool(targets and targets.are_regions)
         self.variables = list(network.trainable_variables)
         self.optimizer = OPTIMIZERS[config.optimizer](config, self.variables)

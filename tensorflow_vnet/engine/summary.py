@@ -18,7 +18,7 @@ class SurfaceScores:
 
     @classmethod
     def from_metrics(cls, meter: SegmentationMetrics, tolerance_mm: float) -> "SurfaceScores":
-        return cls(**meter.surface_scores(), tolerance_mm=tolerance_mm)
+        return cls(**meter.compute_surface_scores(), tolerance_mm=tolerance_mm)
 
     def describe(self) -> list[str]:
         """Return a line for each label, for the console."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from surface_distance import lookup_tables
 
 from common import watchdog
-from tensorflow_vnet.imaging.label_map import LabelMap, enclosing_box
+from tensorflow_vnet.imaging.label_map import LabelMap, find_enclosing_box
 
 COLUMNS = ("hd95_mm", "surface_dice", "true_ml", "predicted_ml")
 HD95, SURFACE_DICE, TRUE_ML, PREDICTED_ML = range(len(COLUMNS))
@@ -76,16 +76,18 @@ def score_labels(
     A label that is unknown anywhere near has no true surface or volume.
     """
     rows = np.full((truth.table.shape[1] - 1, len(COLUMNS)), np.nan)
-    rows[:, TRUE_ML] = truth.sizes()[1:] * np.prod(spacing) / _MM3_PER_ML
-    rows[:, PREDICTED_ML] = predicted.sizes()[1:] * np.prod(spacing) / _MM3_PER_ML
-    for label, boxes in enumerate(zip(truth.boxes(), predicted.boxes(), strict=True), start=1):
+    rows[:, TRUE_ML] = truth.count_voxels_by_label()[1:] * np.prod(spacing) / _MM3_PER_ML
+    rows[:, PREDICTED_ML] = predicted.count_voxels_by_label()[1:] * np.prod(spacing) / _MM3_PER_ML
+    for label, boxes in enumerate(
+        zip(truth.find_boxes(), predicted.find_boxes(), strict=True), start=1
+    ):
         row = rows[label - 1]
-        box = enclosing_box(boxes)
-        if truth.unknown(label, box or ()).any():
+        box = find_enclosing_box(boxes)
+        if truth.is_unknown(label, box or ()).any():
             row[TRUE_ML] = np.nan
         elif box and all(boxes):
             row[HD95], row[SURFACE_DICE] = _compare_surfaces(
-                truth.inside(label, box), predicted.inside(label, box), spacing, tolerance
+                truth.is_inside(label, box), predicted.is_inside(label, box), spacing, tolerance
             )
         elif box:
             row[HD95] = np.inf

@@ -9,14 +9,14 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 _PICOSECONDS_PER_SECOND = 1e12
 
 
-def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
+def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]]:
     """Write a trace for TensorBoard or XProf, and return each operator call's name and seconds.
 
     A trace has a plane for each device and the host, a line for each thread or stream, and
     events on the lines. The host counts only where there is no device.
     """
     with tf.profiler.experimental.Profile(str(folder)):
-        steps()
+        run_steps()
     trace_file = next(folder.rglob("*.xplane.pb"))
     planes = xplane_pb2.XSpace.FromString(trace_file.read_bytes()).planes
     device_planes = [plane for plane in planes if plane.name.startswith("/device:")]

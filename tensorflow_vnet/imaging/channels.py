@@ -20,19 +20,19 @@ def _is_generic(name: str) -> bool:
     return bool(_GENERIC.fullmatch(fold_name(name)))
 
 
-def names_in_index(index: Mapping[str, Any]) -> list[str]:
+def parse_index_names(index: Mapping[str, Any]) -> list[str]:
     """Return the channels that a dataset.json lists. Its keys must be in lower case."""
     names = index.get("modality") or index.get("channel_names") or {}
     return [names[key].strip() for key in sorted(names, key=int)]
 
 
-def names_beside(scan: Path) -> list[str]:
+def read_names_beside(scan: Path) -> list[str]:
     """Return the channels by the dataset.json of the task that a scan lies in, if there is one."""
     for folder in scan.absolute().parents[:_INDEX_DEPTH]:
         if (folder / INDEX).is_file():
             try:
                 index = json.loads(read_text(folder / INDEX))
-                return names_in_index({key.strip().lower(): index[key] for key in index})
+                return parse_index_names({key.strip().lower(): index[key] for key in index})
             except (AttributeError, RecursionError, TypeError, ValueError) as error:
                 raise UsageError(
                     f"{folder / INDEX} should name the channels of {scan.name}, but cannot be "

@@ -35,7 +35,7 @@ class Doubt:
         self._denominators += np.bincount(labels, probabilities + mask, label_count)
         return plane
 
-    def by_label(self, remaining_shares: NDArray[Any] | None = None) -> NDArray[np.float64]:
+    def compute_by_label(self, remaining_shares: NDArray[Any] | None = None) -> NDArray[np.float64]:
         """Return each label's doubt, which is NaN if there was no sign of the label.
 
         `remaining_shares` has the share of each label, with the background, that was left once its

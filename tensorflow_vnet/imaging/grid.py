@@ -43,7 +43,7 @@ def resize_nearest(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
     return values
 
 
-def _centre_box(shape: Shape, grid: Shape) -> tuple[slice, ...]:
+def _find_centre_box(shape: Shape, grid: Shape) -> tuple[slice, ...]:
     """Return the box of that shape in the middle of the grid."""
     box = []
     for size, grid_size in zip(shape, grid, strict=True):
@@ -54,7 +54,7 @@ def _centre_box(shape: Shape, grid: Shape) -> tuple[slice, ...]:
 
 def _pad(values: NDArray[Any], grid: Shape) -> NDArray[Any]:
     padded = np.zeros((*grid, *values.shape[3:]), values.dtype)
-    padded[_centre_box(values.shape[:3], grid)] = values
+    padded[_find_centre_box(values.shape[:3], grid)] = values
     return padded
 
 
@@ -77,14 +77,14 @@ def check_fit(config: Config, shapes: dict[str, Shape]) -> None:
     )
 
 
-def _z_score(values: NDArray[np.float32]) -> NDArray[np.float32]:
+def _standardise(values: NDArray[np.float32]) -> NDArray[np.float32]:
     if values.min() == values.max():
         return np.zeros_like(values)
     exact = values.astype(np.float64)
     return np.asarray((exact - exact.mean()) / exact.std(), np.float32)
 
 
-def scan_to_grid(
+def fit_scan_to_grid(
     config: Config, voxels: NDArray[np.float32], modalities: Sequence[str]
 ) -> NDArray[np.float32]:
     """Channel by channel: fill what is not finite, clip CT, resize, z-score, pad."""
@@ -99,19 +99,19 @@ def scan_to_grid(
         if config.fit == "resize":
             values = resize_linear(values, config.input_shape)
         # One memory order, so that the sums do not depend on how the file was turned.
-        channels.append(_z_score(np.ascontiguousarray(values)))
+        channels.append(_standardise(np.ascontiguousarray(values)))
     return _pad(np.stack(channels, axis=-1), config.input_shape)
 
 
-def mask_to_grid(config: Config, codes: NDArray[Any]) -> NDArray[Any]:
+def fit_mask_to_grid(config: Config, codes: NDArray[Any]) -> NDArray[Any]:
     fit = resize_nearest if config.fit == "resize" else _pad
     return fit(codes, config.input_shape)
 
 
-def planes_from_grid(
+def restore_planes_from_grid(
     config: Config, probabilities: NDArray[np.float32], shape: Shape
 ) -> Iterator[NDArray[np.float32]]:
     """Yield the probabilities on a scan of `shape` a plane at a time, since it may be large."""
     if config.fit == "pad":
-        return iter(probabilities[_centre_box(shape, config.input_shape)])
+        return iter(probabilities[_find_centre_box(shape, config.input_shape)])
     return (resize_linear(plane, shape[1:]) for plane in resize_linear(probabilities, shape[:1]))

@@ -21,7 +21,7 @@ FULL_CONNECTIVITY = np.ones((3, 3, 3))  # a voxel touches all 26 of its neighbou
 Box = tuple[slice, ...]
 
 
-def enclosing_box(boxes: Iterable[Box | None]) -> Box | None:
+def find_enclosing_box(boxes: Iterable[Box | None]) -> Box | None:
     """Return the smallest box that holds all of the boxes, or None if there is none."""
     present = [box for box in boxes if box]
     if not present:
@@ -32,7 +32,7 @@ def enclosing_box(boxes: Iterable[Box | None]) -> Box | None:
     )
 
 
-def histogram(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
+def count_codes(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
     """Count each code. Most are 0, and bincount would copy them to eight bytes each."""
     counts = np.bincount(codes[codes > 0], minlength=count)
     counts[0] = codes.size - counts.sum()
@@ -58,7 +58,7 @@ class LabelMap:
     table: NDArray[np.int8]
 
     @classmethod
-    def of_indices(cls, indices: NDArray[Any], labels: int) -> "LabelMap":
+    def from_indices(cls, indices: NDArray[Any], labels: int) -> "LabelMap":
         """Return the mask in which each voxel is in just the label of its index."""
         return cls(indices, np.eye(labels, dtype=np.int8))
 
@@ -66,44 +66,44 @@ class LabelMap:
         content = zlib.compress(self.codes.tobytes(), 1)
         return PackedMap(content, self.codes.dtype, self.codes.shape, self.table)
 
-    def inside(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
+    def is_inside(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
         """Return which voxels of a box, by default of the whole mask, are in a label."""
         return np.asarray((self.table[:, label] == INSIDE)[self.codes[box]])
 
-    def unknown(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
+    def is_unknown(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
         """Return at which voxels of a box it is not known whether they are in a label."""
         return np.asarray((self.table[:, label] == UNKNOWN)[self.codes[box]])
 
-    def foreground(self) -> NDArray[np.bool_]:
+    def is_foreground(self) -> NDArray[np.bool_]:
         """Return which voxels are in any label but the background."""
         return np.asarray((self.table[:, 1:] == INSIDE).any(1)[self.codes])
 
-    def counts(self) -> NDArray[np.intp]:
+    def count_voxels_by_code(self) -> NDArray[np.intp]:
         """Return the number of voxels of each code."""
-        return histogram(self.codes, len(self.table))
+        return count_codes(self.codes, len(self.table))
 
-    def sizes(self) -> NDArray[np.intp]:
+    def count_voxels_by_label(self) -> NDArray[np.intp]:
         """Return the number of voxels in each label."""
-        return np.asarray(self.counts() @ (self.table == INSIDE))
+        return np.asarray(self.count_voxels_by_code() @ (self.table == INSIDE))
 
-    def presence(self) -> list[int]:
+    def find_presence(self) -> list[int]:
         """Return each label's state in the whole scan.
 
         That is INSIDE if any voxel is in it, else UNKNOWN if any voxel may be, and else OUTSIDE.
         """
-        counts = self.counts()
+        counts = self.count_voxels_by_code()
         used_rows = self.table[counts > 0]
         states = np.where((used_rows == INSIDE).any(0), INSIDE, used_rows.min(0))
         background_state = INSIDE if counts[0] else OUTSIDE
         return [background_state, *states[1:].tolist()]
 
-    def boxes(self) -> list[Box | None]:
+    def find_boxes(self) -> list[Box | None]:
         """Return the box of each label but the background, or None where it is absent."""
         box_by_code = [None, *ndimage.find_objects(self.codes, len(self.table) - 1)]
         boxes = []
         for label in range(1, self.table.shape[1]):
             codes = np.flatnonzero(self.table[:, label] == INSIDE)
-            boxes.append(enclosing_box(box_by_code[code] for code in codes))
+            boxes.append(find_enclosing_box(box_by_code[code] for code in codes))
         return boxes
 
     def set(self, where: NDArray[np.bool_], label: int, state: int, box: Box = ()) -> None:
@@ -114,7 +114,7 @@ class LabelMap:
         old_codes = self.codes[box][where]
         code_by_row = {row.tobytes(): code for code, row in enumerate(self.table)}
         new_code_by_old = np.zeros(len(self.table), np.intp)
-        for old_code in np.flatnonzero(histogram(old_codes, len(self.table))):
+        for old_code in np.flatnonzero(count_codes(old_codes, len(self.table))):
             row = self.table[old_code].copy()
             row[label] = state
             row[0] = OUTSIDE if (row[1:] == INSIDE).any() else INSIDE  # the background
@@ -130,7 +130,7 @@ class LabelMap:
         self.table[:, label] = UNKNOWN
         self.table[self.table[:, 0] == INSIDE, 0] = UNKNOWN
 
-    def topmost(self, order: Iterable[int]) -> NDArray[np.uint8]:
+    def find_topmost_labels(self, order: Iterable[int]) -> NDArray[np.uint8]:
         """Return the index of the label that each voxel ends with, if they are painted in order."""
         top = np.zeros(len(self.table), np.uint8)
         for label in order:
@@ -140,13 +140,13 @@ class LabelMap:
     def keep_largest_part(self, label: int = 0) -> None:
         """Erase the smaller 26-connected parts of a label or, for 0, of the whole foreground."""
         if label == 0:
-            box = enclosing_box(self.boxes())
+            box = find_enclosing_box(self.find_boxes())
             if box is not None:
                 self.codes[box][_find_smaller_parts(self.codes[box] > 0)] = 0
         else:
-            box = self.boxes()[label - 1]
+            box = self.find_boxes()[label - 1]
             if box is not None:
-                self.set(_find_smaller_parts(self.inside(label, box)), label, OUTSIDE, box)
+                self.set(_find_smaller_parts(self.is_inside(label, box)), label, OUTSIDE, box)
 
 
 class PackedMap(NamedTuple):

@@ -51,7 +51,7 @@ class Labels:
     ignore: int | None = None  # the value of voxels that nobody has labelled
 
     @classmethod
-    def of_pairs(cls, pairs: Iterable[tuple[Any, Any]], origin: object) -> "Labels":
+    def from_pairs(cls, pairs: Iterable[tuple[Any, Any]], origin: object) -> "Labels":
         """Check pairs of a value and a name. `origin` says in errors where they were given."""
         name_by_value: dict[int, str] = {}
         for value, name in pairs:
@@ -105,7 +105,7 @@ class Labels:
     def are_unnamed(self) -> bool:
         return are_numbers(self.names[1:])
 
-    def with_ignore(self) -> "Labels":
+    def separate_ignore_label(self) -> "Labels":
         """Take a label that is called `ignore` for the voxels that nobody has labelled.
 
         If it is the only label besides the background, it stays a label.
@@ -145,7 +145,7 @@ class Labels:
             indices[second] = first
         return indices
 
-    def table(self) -> tuple[list[int], NDArray[np.int8]]:
+    def build_table(self) -> tuple[list[int], NDArray[np.int8]]:
         """Return the values that a mask file may hold, and for each a row of the labels' states."""
         values_by_label = self.members or [(value,) for value in self.values]
         values = sorted(set(self.values).union(*values_by_label))
@@ -165,7 +165,7 @@ class Labels:
         powers = np.exp(by_output - by_output.max(0))
         return np.asarray(np.moveaxis(powers / powers.sum(0), 0, -1))
 
-    def foreground(self, probabilities: Floats) -> Floats:
+    def compute_foreground_probability(self, probabilities: Floats) -> Floats:
         """Return the probability of any label. Below a half, a voxel is background."""
         if self.are_regions:
             return np.asarray(probabilities.max(-1))
@@ -177,7 +177,7 @@ class Labels:
         A voxel takes its most probable label, or every region whose probability is over a half.
         Outside the boxes, it is background.
         """
-        mask = LabelMap.of_indices(np.zeros(shape, np.uint8), len(self))
+        mask = LabelMap.from_indices(np.zeros(shape, np.uint8), len(self))
         for x, (box, probabilities) in enumerate(planes):
             if self.are_regions:
                 inside = probabilities[None] > 0.5
@@ -189,12 +189,12 @@ class Labels:
         if not self.members:
             return mask
         # As in nnU-Net, a voxel is in those regions that cover the value it is painted with.
-        file_values, table = self.table()
+        file_values, table = self.build_table()
         rows = [file_values.index(value) for value in self.values]
-        return LabelMap(mask.topmost(self.order), table[rows])
+        return LabelMap(mask.find_topmost_labels(self.order), table[rows])
 
     def paint(self, mask: LabelMap) -> NDArray[Any]:
         """Return one array of the labels' values. A region covers those before it in `order`."""
         order = self.order if self.are_regions else range(len(self))
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
-        return np.asarray(values[mask.topmost(order)])
+        return np.asarray(values[mask.find_topmost_labels(order)])

@@ -68,9 +68,9 @@ def _get_colour(label: int) -> str:
 
 def _draw_outlines(image: NDArray[np.uint8], plane: LabelMap, *, dotted: bool) -> list[int]:
     """Draw the outline of each label of a plane onto an RGB image, and return those labels."""
-    labels: list[int] = (np.flatnonzero(plane.sizes()[1:]) + 1).tolist()
+    labels: list[int] = (np.flatnonzero(plane.count_voxels_by_label()[1:]) + 1).tolist()
     for label in labels:
-        inside = plane.inside(label)
+        inside = plane.is_inside(label)
         width = _DOTTED_WIDTH if dotted else 1
         outline = inside & ~ndimage.binary_erosion(inside, iterations=width)
         if dotted:
@@ -88,9 +88,9 @@ def render_overlay(
     One mask is outlined with solid lines, and another, if it is given, with dots.
     """
     masks = [solid, dotted] if dotted else [solid]
-    foreground = solid.foreground()
+    foreground = solid.is_foreground()
     if dotted and not foreground.any():
-        foreground = dotted.foreground()
+        foreground = dotted.is_foreground()
     view = _find_view(foreground, scan.spacing)
 
     images = []

@@ -12,7 +12,7 @@ from common.errors import RunError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging import grid, resampling, windows
 from tensorflow_vnet.imaging.doubt import Doubt
-from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, with_slices_along
+from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, turn_slices_along
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 
@@ -72,9 +72,9 @@ class Predictor:
         doubt = Doubt(self.labels)
         grid_planes = ((whole_plane, doubt.add(plane)) for plane in probabilities)
         mask_on_grid = self.labels.decode(grid_planes, probabilities.shape[:3])
-        scan_planes = grid.planes_from_grid(self.config, probabilities, shape)
+        scan_planes = grid.restore_planes_from_grid(self.config, probabilities, shape)
         mask = self.labels.decode(((whole_plane, plane) for plane in scan_planes), shape)
-        return Prediction(mask, doubt.by_label(), mask_on_grid)
+        return Prediction(mask, doubt.compute_by_label(), mask_on_grid)
 
     def _wrap_for_windows(self) -> windows.Network:
         def forward(batch: Floats, is_mirrored: bool) -> Floats:  # noqa: FBT001
@@ -83,28 +83,32 @@ class Predictor:
             return self._compute_logits(batch)
 
         def foreground(logits: Floats) -> Floats:
-            return self.labels.foreground(self.labels.to_probabilities(logits))
+            return self.labels.compute_foreground_probability(self.labels.to_probabilities(logits))
 
         return windows.Network(forward, foreground, self.config.batch_size, self.config.mirror)
 
     def _erase_stray_parts(self, mask: LabelMap) -> NDArray[np.float64]:
         """Keep only the largest parts, as the settings ask. Return each label's remaining share."""
-        sizes_before = mask.sizes()
+        sizes_before = mask.count_voxels_by_label()
         with watchdog.suspend_timeout():
             if self.config.largest_component:
                 mask.keep_largest_part()
             for label in self.whole_labels:
                 mask.keep_largest_part(label)
-        return np.asarray((mask.sizes() + 1) / (sizes_before + 1))  # 1 for an absent label
+        return np.asarray(
+            (mask.count_voxels_by_label() + 1) / (sizes_before + 1)
+        )  # 1 for an absent label
 
     def _segment_by_windows(self, scan: Volume) -> Prediction:
         """Resample a scan, slide windows over it, and resample their result back, by planes."""
         with watchdog.suspend_timeout():
             prepared = resampling.prepare_scan(self.config, scan.voxels, scan.spacing)
-        logits = windows.logit_planes(self._wrap_for_windows(), prepared, self.config.input_shape)
+        logits = windows.predict_logit_planes(
+            self._wrap_for_windows(), prepared, self.config.input_shape
+        )
 
         def is_foreground(probabilities: Floats) -> NDArray[np.bool_]:
-            return self.labels.foreground(probabilities) >= 0.5
+            return self.labels.compute_foreground_probability(probabilities) >= 0.5
 
         # Resampled logits would move each border towards the less certain of its two labels.
         doubt = Doubt(self.labels)
@@ -112,18 +116,18 @@ class Predictor:
         planes = resampling.restore_planes(probabilities, len(prepared), scan.shape, is_foreground)
         mask = self.labels.decode(planes, scan.shape)
         remaining_shares = self._erase_stray_parts(mask)
-        return Prediction(mask, doubt.by_label(remaining_shares))
+        return Prediction(mask, doubt.compute_by_label(remaining_shares))
 
     def segment(self, scan: Volume, modalities: Sequence[str]) -> Prediction:
         """Return a scan's mask, by one pass or by sliding windows, as the network was trained."""
         config = self.config
         if not config.uses_patches:
             grid.check_fit(config, {str(scan.path): scan.shape})
-            batch = grid.scan_to_grid(config, scan.voxels, modalities)[None]
+            batch = grid.fit_scan_to_grid(config, scan.voxels, modalities)[None]
             _, probabilities = self(batch)
             return self.from_grid(probabilities[0], scan.shape)
         resampling.check_size(config, scan.path, scan.shape, scan.spacing)
-        turned = with_slices_along(scan, config.slice_axis)
+        turned = turn_slices_along(scan, config.slice_axis)
         prediction = self._segment_by_windows(turned)
         prediction.mask.codes = turn_between(prediction.mask.codes, turned.turn, scan.turn)
         return prediction

@@ -47,7 +47,7 @@ METHOD = [
 ]
 
 
-def planned_shape(config: Config, shape: Sequence[float], spacing: Any) -> tuple[int, ...]:
+def compute_planned_shape(config: Config, shape: Sequence[float], spacing: Any) -> tuple[int, ...]:
     """Return the shape that a scan has once it is resampled to the plan's spacing."""
     factors = np.divide(spacing, config.spacing)
     axis = config.slice_axis
@@ -73,12 +73,12 @@ def _locate_new_centres(old_size: int, new_size: int) -> NDArray[np.float64]:
     return (np.arange(new_size) + 0.5) * old_size / new_size - 0.5
 
 
-def _lanczos_kernel(distances: NDArray[Any]) -> NDArray[Any]:
+def _compute_lanczos_kernel(distances: NDArray[Any]) -> NDArray[Any]:
     window = np.sinc(distances / _LANCZOS_LOBES)
     return np.asarray(np.sinc(distances) * window * (distances < _LANCZOS_LOBES))
 
 
-def _linear_kernel(distances: NDArray[Any]) -> NDArray[Any]:
+def _compute_linear_kernel(distances: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.maximum(1 - distances, 0))
 
 
@@ -132,14 +132,14 @@ def _normalise(config: Config, values: Floats, scheme: str) -> Floats:
 
 def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
     """Normalise each channel of (x, y, z, channel), and resample it to the plan's spacing."""
-    shape = planned_shape(config, voxels.shape[:3], spacing)
+    shape = compute_planned_shape(config, voxels.shape[:3], spacing)
     channels = []
     for channel, scheme in enumerate(config.normalization):
         values = _normalise(config, voxels[..., channel], scheme)
         for axis, new_size in enumerate(shape):
             old_size = values.shape[axis]
             if old_size != new_size:
-                matrix = _make_matrix(old_size, new_size, _lanczos_kernel)
+                matrix = _make_matrix(old_size, new_size, _compute_lanczos_kernel)
                 values = _apply_along(values, axis, matrix)
         channels.append(values)
     return np.stack(channels, axis=-1)
@@ -167,7 +167,7 @@ def prepare_mask(mask: LabelMap, shape: tuple[int, ...]) -> LabelMap:
     is_unlabelled = (mask.table == UNKNOWN).all(1)
     code_weights = np.where(is_unlabelled, _UNLABELLED_WEIGHT, 1).tolist()
     matrices = [
-        _make_matrix(old_size, new_size, _linear_kernel)
+        _make_matrix(old_size, new_size, _compute_linear_kernel)
         for old_size, new_size in zip(mask.codes.shape, shape, strict=True)
     ]
     codes = np.zeros(shape, mask.codes.dtype)

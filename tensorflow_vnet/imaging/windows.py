@@ -200,7 +200,7 @@ def _slide(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Flo
         yield from accumulator.finish_planes(next_x_starts[x_index])
 
 
-def logit_planes(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
+def predict_logit_planes(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
     """Yield the logits (y, z, output) of each plane of a prepared scan (x, y, z, channel).
 
     A scan that is smaller than a window is centred among zeros, which are cut off again.

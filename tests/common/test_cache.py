@@ -21,7 +21,7 @@ USER = f"""
 import sys
 from common import cache
 for key in sys.argv[1:]:
-    cache.entry("test", [key], lambda folder: (folder / key).write_bytes(bytes({ENTRY_BYTES})))
+    cache.open_entry("test", [key], lambda folder: (folder / key).write_bytes(bytes({ENTRY_BYTES})))
 print("holding", flush=True)
 sys.stdin.read()
 """
@@ -65,10 +65,10 @@ def test_an_entry_is_private_and_made_once_among_threads():
         fill(folder)
 
     with ThreadPoolExecutor(4) as pool:
-        (folder,) = set(pool.map(lambda _: cache.entry("test", ["a", 1], make), range(4)))
+        (folder,) = set(pool.map(lambda _: cache.open_entry("test", ["a", 1], make), range(4)))
     assert len(made) == 1
     assert not any(path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")])
-    assert cache.entry("test", ["a1"], fill) != folder
+    assert cache.open_entry("test", ["a1"], fill) != folder
 
 
 def overwrite(path):
@@ -87,19 +87,19 @@ def overwrite(path):
     ],
 )
 def test_a_damaged_entry_is_made_again(damage):
-    damage(cache.entry("test", [], fill))
-    assert (cache.entry("test", [], fill) / "inner" / "pixels").read_bytes() == b"pixels"
+    damage(cache.open_entry("test", [], fill))
+    assert (cache.open_entry("test", [], fill) / "inner" / "pixels").read_bytes() == b"pixels"
 
 
 def test_a_copied_cache_is_not_made_again(root, tmp_path, monkeypatch):
-    cache.entry("test", [], fill)
+    cache.open_entry("test", [], fill)
     shutil.copytree(root, tmp_path / "copy", copy_function=shutil.copy)
     monkeypatch.setenv("REPRISE_CACHE", str(tmp_path / "copy"))
-    assert cache.entry("test", [], pytest.fail).is_relative_to(tmp_path / "copy")
+    assert cache.open_entry("test", [], pytest.fail).is_relative_to(tmp_path / "copy")
 
 
 def test_a_value_is_replaced_and_a_damaged_one_is_absent(root):
-    with cache.exclusive("test", [1]):
+    with cache.lock_value("test", [1]):
         assert cache.read("test", [1]) is None
         cache.write("test", [1], b"first")
         cache.write("test", [1], b"second")
@@ -155,7 +155,7 @@ def test_a_full_disk_is_named_and_an_error_of_the_data_is_not_taken_for_it(root)
             fill(folder)
             raise OSError(code, os.strerror(code))
 
-        cache.entry("test", [], make)
+        cache.open_entry("test", [], make)
 
     with pytest.raises(cache.CacheError, match=r"No space left.*REPRISE_CACHE"):
         fail_with(errno.ENOSPC)
@@ -169,11 +169,11 @@ def test_a_cache_that_cannot_be_written_only_stops_those_who_need_it(root):
     cache.write("test", [], b"value")
     assert cache.read("test", []) is None
     with pytest.raises(cache.CacheError, match="REPRISE_CACHE"):
-        cache.entry("test", [], fill)
+        cache.open_entry("test", [], fill)
 
 
 @pytest.mark.parametrize("value", ["20GB", "-1", "nan"])
 def test_a_wrong_bound_is_refused(monkeypatch, value):
     monkeypatch.setenv(eviction.BOUND_VARIABLE, value)
     with pytest.raises(UsageError, match="number of gigabytes"):
-        cache.entry("test", [], fill)
+        cache.open_entry("test", [], fill)

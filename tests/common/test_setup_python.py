@@ -91,7 +91,7 @@ def test_an_unsuitable_python_does_not_hide_a_later_one(tmp_path, bare):
 def test_the_scripts_and_the_package_mean_the_same_cache(monkeypatch, variables):
     for name, value in ({"XDG_CACHE_HOME": "", "REPRISE_CACHE": ""} | variables).items():
         monkeypatch.setenv(name, value)
-    assert run_script("reprise_cache_folder").stdout == f"{files.cache_folder()}\n"
+    assert run_script("reprise_cache_folder").stdout == f"{files.locate_cache()}\n"
 
 
 def write_uv_index(folder):

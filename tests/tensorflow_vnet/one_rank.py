@@ -20,7 +20,7 @@ def first_step(data, group=None, engine="strategy", rank=0):
     config = Config(data=Path(data), engine=engine, gradient_clipping="none", **network)
     found = layouts.read(config)
     (loaded,) = whole_scans.load_splits(config, found, [found.cases], print)
-    volumes, masks = next(whole_scans.training_batches(config, loaded, 0, rank, world=2))
+    volumes, masks = next(whole_scans.load_training_batches(config, loaded, 0, rank, world=2))
     step = TrainStep(config, group or ProcessGroup(), VNet(config, 1, 3))
     step(volumes, masks, 0.1)
 

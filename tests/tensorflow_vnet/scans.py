@@ -18,7 +18,7 @@ def named(names):
 
 def split(config, cases):
     """Divide cases that have no files."""
-    return hold_out.for_training(config, task.Task("", Labels(), [], cases), Seen())[:2]
+    return hold_out.divide_for_training(config, task.Task("", Labels(), [], cases), Seen())[:2]
 
 
 def save(path, values, affine=None):
@@ -39,8 +39,8 @@ def write_cases(root, names):
 
 
 def labels_of(*names):
-    return Labels.of_pairs(enumerate(names, start=1), "a test")
+    return Labels.from_pairs(enumerate(names, start=1), "a test")
 
 
 def indexed(indices, labels):
-    return LabelMap.of_indices(np.array(indices, np.uint8), labels)
+    return LabelMap.from_indices(np.array(indices, np.uint8), labels)

@@ -43,7 +43,7 @@ def _start(argv):
         return _run_doctor(config)
     if config.seeds:
         return seeds.run(FOLDER, config, argv)
-    with early_start.prepared_images(command, config):
+    with early_start.prepare_index(command, config):
         _launch_or_run(command, config, argv)
 
 

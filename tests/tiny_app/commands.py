@@ -80,9 +80,9 @@ def _start(run, start):
 def _run_epochs(run, network):
     config = run.config
     per_step = config.batch_size * config.replicas
-    steps = order.steps_per_epoch(len(run.data.train), config.batch_size, config.replicas)
+    steps = order.count_steps_per_epoch(len(run.data.train), config.batch_size, config.replicas)
     for epoch in run.epochs():
-        with run.progress_bar(steps, per_step):
+        with run.show_progress(steps, per_step):
             loss = _train_one_epoch(run, network, epoch, steps)
         scores = _score(network, config, run.group, run.data.val).scores()
         run.log.record([epoch], {"train.loss": loss, "val.loss": scores["loss"]})
@@ -100,7 +100,7 @@ def _train_one_epoch(run, network, epoch, steps):
     """Do the epoch's remaining steps, and return the mean loss of all its steps."""
     config = run.config
     group = run.group
-    batches = order.training_batches(
+    batches = order.draw_training_batches(
         len(run.data.train),
         config.batch_size,
         config.replicas,
@@ -151,7 +151,9 @@ def _load(config, split, batch):
 
 def _score(network, config, group, split):
     meter = ClassificationMetrics(split.labels)
-    for batch in order.evaluation_batches(len(split), config.batch_size, group.rank, group.size):
+    for batch in order.list_evaluation_batches(
+        len(split), config.batch_size, group.rank, group.size
+    ):
         inputs, _ = _load(config, split, batch)
         meter.add([sample.item for sample in batch], network.logits(inputs))
     meter.table = group.all_reduce_sum(meter.table)

@@ -65,7 +65,7 @@ def _make_index(request: Request, folder: Path) -> Index:
 
 def _prepare(request: Request, folder: Path) -> Index:
     """Have prepare_images write a new index into the folder, and return it."""
-    options = request.options()
+    options = request.collect_options()
     if request.classes:
         options["network_classes"] = folder / "classes.txt"
         options["network_classes"].write_bytes(os.fsencode("\0".join(request.classes)))

@@ -48,7 +48,7 @@ class Request:
         """Whether --data names an index, and no folder of images."""
         return self.data.suffix.lower() in (".csv", ".tsv", ".txt") and not self.data.is_dir()
 
-    def options(self) -> dict[str, Any]:
+    def collect_options(self) -> dict[str, Any]:
         """Return the values of prepare_images's flags."""
         names = (*LABEL_SETTINGS, *SPLIT_SETTINGS, *_OTHER_SETTINGS)
         from_config = {name: getattr(self.config, name) for name in names}
@@ -66,7 +66,7 @@ class Request:
         """Return a name that is the same for requests that get the same index."""
         if self.resumed:  # before the ranks start, it lacks some settings of its checkpoint
             return digests.hash_text(self.data, self.config.out)
-        return digests.hash_text(self.options(), self.classes)
+        return digests.hash_text(self.collect_options(), self.classes)
 
     def digest_label_sources(self, root: Path, split_folders: Mapping[str, str]) -> str:
         """Return a digest of the tables and the flags that give the labels and the groups."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from common.data import fingerprints, folders
 from common.data.names import NameIndex
-from common.images.class_lists import without_unused
+from common.images.class_lists import drop_unused
 from common.images.index import plain_folders
 from common.images.index.record import Description, Index, Row
 from common.images.reading.decoding import EXTENSIONS, HEIF_EXTENSIONS
@@ -83,7 +83,7 @@ def rebuild_from_file_list(run: Path, root: Path, manifest: Manifest) -> Index |
     listed = fingerprints.read_file_list(run)
     if not listed:
         return None
-    classes = without_unused(manifest.classes)
+    classes = drop_unused(manifest.classes)
     rows = []
     split_folders = {}
     is_multi_label = bool(manifest.network.get("multi_label"))
@@ -113,7 +113,7 @@ def _list_as_first_release(root: Path, folder: str, split: str, classes: list[st
 
 def rebuild_from_folders(root: Path, manifest: Manifest) -> Index:
     """Return the class folders as the first release listed them, before it held any images out."""
-    classes = without_unused(manifest.classes)
+    classes = drop_unused(manifest.classes)
     split_folders = {"train": ""} | plain_folders.find_split_folders(root)
     rows = []
     for split, folder in split_folders.items():
@@ -130,7 +130,7 @@ def repeat_hold_out(index: Index, manifest: Manifest) -> list[Row] | None:
     """Divide the rows as the weights' run did, or return None if they are not that run's."""
     held_out = manifest.held_out
     assert held_out
-    classes = without_unused(manifest.classes)
+    classes = drop_unused(manifest.classes)
     known = NameIndex(classes)
     pool = [
         item for item, row in enumerate(index.rows) if row.split == "train" and not row.left_out

@@ -67,7 +67,7 @@ def _read(path: ImageFile) -> bytes:
 def _open_content(path: ImageFile) -> Iterator[bytes]:
     """Yield a file's bytes. Any failure in the block names the file."""
     try:
-        with isolation.our_settings():
+        with isolation.apply_our_settings():
             yield _read(path)
     except UnidentifiedImageError as error:
         raise BadImageError(path, f"it is not one of {', '.join(_FORMATS)}") from error
@@ -154,7 +154,7 @@ def is_whole_jpeg(content: bytes) -> bool:
     return content.endswith(b"\xff\xd9")
 
 
-@isolation.our_settings()
+@isolation.apply_our_settings()
 def read_orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 (upright) where it is absent or damaged."""
     try:
@@ -190,15 +190,15 @@ def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = Non
 def find_unreadable(
     paths: Sequence[ImageFile],
     threads: int,
-    done: Callable[[int], object] = lambda _: None,
+    report_done: Callable[[int], object] = lambda _: None,
     reading: Reading = Reading(),
 ) -> dict[int, str]:
     """Decode every file, and return the problem of each bad one by its position.
 
-    `done` is told of each number of files that has been finished.
+    `report_done` is told of each number of files that has been finished.
     """
 
-    def problem(path: ImageFile) -> str | None:
+    def find_problem(path: ImageFile) -> str | None:
         try:
             decode(path, reading)
         except BadImageError as error:
@@ -209,7 +209,7 @@ def find_unreadable(
     chunk = 256  # bounds the pending tasks
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(paths), chunk):
-            results = pool.map(problem, paths[start : start + chunk])
+            results = pool.map(find_problem, paths[start : start + chunk])
             problems.update({index: text for index, text in enumerate(results, start) if text})
-            done(min(chunk, len(paths) - start))
+            report_done(min(chunk, len(paths) - start))
     return problems

@@ -2,7 +2,7 @@
 
 Pillow's limits, Python's warning filters and a logger's level each hold for a whole process. So
 even a brief change would reach the host's other threads. Instead, the few places that consult them
-are wrapped: inside `our_settings` they follow our rules, and anywhere else they do as before.
+are wrapped: inside `apply_our_settings` they follow our rules, and anywhere else they do as before.
 """
 
 import functools
@@ -46,15 +46,16 @@ class _Warnings:
             warnings.warn(message, category, stacklevel=stacklevel + 1, **options)
 
 
-def _wrap(module: object, name: str, ours: Callable[..., object]) -> None:
-    """Have our decoding call `ours` in place of a function, if this Pillow still has that."""
+def _wrap(module: object, name: str, replacement: Callable[..., object]) -> None:
+    """Have our decoding call `replacement` for a function, if this Pillow still has that."""
     original = getattr(module, name, None)
     if original is None:
         return
 
     @functools.wraps(original)
     def choose(*arguments: object, **options: object) -> object:
-        return (ours if _is_ours.get() else original)(*arguments, **options)
+        function = replacement if _is_ours.get() else original
+        return function(*arguments, **options)
 
     setattr(module, name, choose)
 
@@ -72,7 +73,7 @@ _install()
 
 
 @contextmanager
-def our_settings() -> Iterator[None]:
+def apply_our_settings() -> Iterator[None]:
     """Apply our limits and silence to this thread, inside a block or a decorated function."""
     token = _is_ours.set(True)
     try:

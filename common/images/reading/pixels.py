@@ -53,7 +53,7 @@ class ReadingPart:
     reading: Reading | None = None
 
 
-def stored_reading(manifest: Manifest | None) -> Reading:
+def get_stored_reading(manifest: Manifest | None) -> Reading:
     """Return how the weights' images were read. Weights from elsewhere have no such entry."""
     if manifest is None:
         return Reading()
@@ -183,7 +183,7 @@ def _is_transparency(rgba: Image.Image) -> bool:
     return bool(is_partly_opaque or np.ptp(visible[:, :3], axis=0).max() <= _ONE_COLOUR_SPREAD)
 
 
-@isolation.our_settings()
+@isolation.apply_our_settings()
 def to_rgb(image: Image.Image, alpha: str) -> Image.Image:
     """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop."""
     if alpha == "drop" or not image.has_transparency_data:

@@ -231,7 +231,7 @@ def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
     """Read the files that have no facts yet, and fill in their records."""
     pending = np.flatnonzero(~facts["is_readable"])
     done = 0
-    with threads.progress_bar("reading", total=len(pending)) as bar:
+    with threads.create_progress_bar("reading", total=len(pending)) as bar:
         for chunk in _describe_all(images, [names[item] for item in pending.tolist()], facts.dtype):
             items = pending[done : done + len(chunk)]
             chunk["status"] = facts["status"][items]
@@ -268,7 +268,7 @@ def survey(
     if facts["is_readable"].all():
         return facts
     key = (_FORMAT, images.root.resolve(), images.reading, with_thumbnails)
-    with cache.exclusive("survey", key):
+    with cache.lock_value("survey", key):
         content = cache.read("survey", key)
         cached = Surveyed.from_bytes(content) if content else Surveyed([], facts[:0])
         _reuse(facts, names, cached)

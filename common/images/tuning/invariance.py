@@ -57,7 +57,7 @@ class _View:
         image = self.source.image(self.item)
         if self.flip is None:
             random = np.random.default_rng([_SEED, self.item])
-            with isolation.our_settings():  # Pillow checks a crop against its limit too
+            with isolation.apply_our_settings():  # Pillow checks a crop against its limit too
                 image = image.crop(draw_crop_box(random, *image.size, _SMALL_CROPS, is_whole=True))
         else:
             image = image.transpose(self.flip)

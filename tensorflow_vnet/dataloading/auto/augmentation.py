@@ -40,7 +40,7 @@ class Pose(NamedTuple):
     shift: Floats  # of the patch's centre, by less than a voxel
 
 
-def random_pose(config: Config, random: np.random.Generator) -> Pose:
+def draw_pose(config: Config, random: np.random.Generator) -> Pose:
     """Draw a patch's flips, scales and rotation."""
     flips = np.ones(3)
     flips[config.flipped_axes] = random.choice((-1, 1), len(config.flipped_axes))
@@ -73,7 +73,7 @@ def _apply_gamma(values: NDArray[np.float32], gamma: float) -> NDArray[np.float3
     return np.asarray((curved - curved.mean()) * (values.std() / curved.std()) + values.mean())
 
 
-def random_intensities(
+def vary_intensities(
     config: Config, values: NDArray[np.float32], random: np.random.Generator, *, is_ct: bool
 ) -> NDArray[np.float32]:
     """Change one normalised channel: perhaps blur, gamma and noise, and then gain and offset."""

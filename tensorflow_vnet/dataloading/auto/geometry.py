@@ -68,7 +68,7 @@ def choose_spacing(
 
     The finest axes are coarsened first, and never beyond half the thinnest label's thickness.
     """
-    labels = survey.by_label(measures).values()
+    labels = survey.group_by_label(measures).values()
     max_spacing = min(np.nanmedian(figures[:, THICKNESS]) for figures in labels) / 2
     spacing = scan.spacing
     finest = scan.spacing.min()
@@ -82,7 +82,7 @@ def choose_spacing(
 
 def _count_voxels_for_labels(config: Config, measures: Sequence[Measures]) -> float:
     """Return the voxels of a cube that holds the typical label with room around it."""
-    labels = survey.by_label(measures).values()
+    labels = survey.group_by_label(measures).values()
     lengths_mm = [np.nanmedian(figures[:, BOX_SIDES].max(1)) for figures in labels]
     side_mm = _PATCH_OVER_LABEL * np.median(lengths_mm)
     return float(side_mm**3 / np.prod(config.spacing))

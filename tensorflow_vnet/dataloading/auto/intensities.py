@@ -24,7 +24,7 @@ _MAX_DEVIATION_IN_SPREADS = 4  # beyond this, a z-score hides the contrast of a 
 _MIN_FILLED_SHARE = 0.75  # of a scan; where zeros surround less, the z-score leaves them out
 
 
-def with_modalities(task: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:
+def infer_modalities(task: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:
     """Where nothing names the modalities, take the channels in Hounsfield units for CT."""
     if not task.are_modalities_assumed:
         return task
@@ -82,7 +82,7 @@ def _choose_window(labelled_values: Any) -> tuple[float, float]:
     return round(float(low - margin), 1), round(float(high + margin), 1)
 
 
-def ct_settings(config: Config, measures: Sequence[Measures]) -> dict[str, Any]:
+def choose_ct_settings(config: Config, measures: Sequence[Measures]) -> dict[str, Any]:
     """Return the window that CT is clipped to, and the centre and scale that normalise it."""
     channels = [index for index, name in enumerate(config.normalization) if name.startswith("ct")]
     values = _pool_labelled_values(measures, channels)

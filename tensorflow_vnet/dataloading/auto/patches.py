@@ -74,7 +74,7 @@ def read_patch(
     centre = _draw_centre(config, mask.shape, points, random)
     matrix = np.eye(3)
     if config.augment:
-        matrix, shift = augmentation.random_pose(config, random)
+        matrix, shift = augmentation.draw_pose(config, random)
         centre += shift
 
     # Only the box that the rotated patch reaches is read from the disk.
@@ -91,11 +91,13 @@ def read_patch(
         values = _warp(values, matrix, origin, shape, SimpleITK.sitkLinear)
         if config.augment:
             is_ct = scheme.startswith("ct")
-            values = augmentation.random_intensities(config, values, random, is_ct=is_ct)
+            values = augmentation.vary_intensities(config, values, random, is_ct=is_ct)
         channels.append(values)
     codes = _warp(mask[box], matrix, origin, shape, SimpleITK.sitkNearestNeighbor)
     is_mirrored = bool(np.linalg.det(matrix) < 0)
-    return np.stack(channels, -1), train.targets.codes(item, codes, is_mirrored=is_mirrored)
+    return np.stack(channels, -1), train.targets.translate_codes(
+        item, codes, is_mirrored=is_mirrored
+    )
 
 
 def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:
@@ -112,7 +114,7 @@ def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:
     return np.stack(scans), np.stack(masks)
 
 
-def training_batches(
+def load_training_batches(
     config: Config, train: SurveyedCases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
     """Yield one rank's batches of an epoch from its step `first` on. Threads make them ahead."""

@@ -65,7 +65,7 @@ def find_single_part_labels(measures: Sequence[Measures]) -> list[int]:
     """
     is_sparse = any(map(_has_unlabelled_voxels, measures))
     labels = []
-    for label, figures in survey.by_label(measures).items():
+    for label, figures in survey.group_by_label(measures).items():
         second_parts = figures[~np.isnan(figures[:, SECOND_PART]), SECOND_PART]
         if len(second_parts) < _MIN_CASES_FOR_ONE_PIECE:
             continue
@@ -150,7 +150,7 @@ def plan(
     return _propose(
         config,
         eval_interval=math.ceil(config.epochs / 2),
-        **intensities.ct_settings(config, measures),
+        **intensities.choose_ct_settings(config, measures),
     )
 
 

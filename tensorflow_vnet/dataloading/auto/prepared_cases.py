@@ -22,15 +22,15 @@ def _sample_points(mask: LabelMap) -> NDArray[np.int32]:
     """
     is_unlabelled_code = (mask.table == UNKNOWN).all(1)
     background_box = None
-    if mask.counts()[is_unlabelled_code].any():
+    if mask.count_voxels_by_code()[is_unlabelled_code].any():
         background_box = tuple(slice(0, size) for size in mask.codes.shape)
 
     random = np.random.default_rng(0)
     rows = [np.zeros((0, 4))]
-    for label, box in enumerate([background_box, *mask.boxes()]):
+    for label, box in enumerate([background_box, *mask.find_boxes()]):
         if box is None:
             continue
-        inside = mask.inside(label, box) if label else mask.codes == 0
+        inside = mask.is_inside(label, box) if label else mask.codes == 0
         if not inside.any():
             continue
         flat_indices = random.choice(np.flatnonzero(inside), _POINTS_PER_LABEL)

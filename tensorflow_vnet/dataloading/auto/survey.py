@@ -29,7 +29,7 @@ from tensorflow_vnet.imaging.label_map import (
     UNKNOWN,
     Box,
     LabelMap,
-    enclosing_box,
+    find_enclosing_box,
 )
 
 # The columns of a label's figures in one case:
@@ -103,7 +103,7 @@ def _measure_label(inside: NDArray[np.bool_], box: Box, spacing: Any) -> list[fl
     return [volume_mm3 / 1000, thickness, *box_centre, *box_sides, float(second_part)]
 
 
-def by_label(measures: Sequence[Measures]) -> dict[int, NDArray[np.float64]]:
+def group_by_label(measures: Sequence[Measures]) -> dict[int, NDArray[np.float64]]:
     """Map the index of each label that occurs to its figures: a row a case, NaN if it is absent."""
     absent = [np.nan] * _FIGURE_COUNT
     rows_by_label = zip(*(case.labels for case in measures), strict=True)
@@ -151,7 +151,7 @@ def _sample_foreground(scan: Volume, mask: LabelMap, box: Box | None) -> list[li
     """Return, by channel, the finite values of a sample of the foreground, which lies in `box`."""
     if box is None:
         return [[] for _ in range(scan.voxels.shape[3])]
-    foreground = scan.voxels[box][mask.foreground()[box]]
+    foreground = scan.voxels[box][mask.is_foreground()[box]]
     sample = np.random.default_rng(0).choice(foreground, _SAMPLES)
     return [channel[np.isfinite(channel)].tolist() for channel in sample.T]
 
@@ -159,19 +159,19 @@ def _sample_foreground(scan: Volume, mask: LabelMap, box: Box | None) -> list[li
 def measure(task: Task, case: Case) -> Measures:
     """Read a case and measure it, without the cache."""
     scan, mask = cases.read_case(task, case)
-    boxes = mask.boxes()
+    boxes = mask.find_boxes()
     label_figures: list[list[float] | None] = []
     quartiles = []
     for label, box in enumerate(boxes, start=1):
         if box is None:
             label_figures.append(None)
             continue
-        inside = mask.inside(label, box)
+        inside = mask.is_inside(label, box)
         label_figures.append(_measure_label(inside, box, scan.spacing))
         quartiles.append(_measure_quartiles(scan.voxels[box][inside]))
 
-    foreground_box = enclosing_box(boxes)
-    profile = profiles.of_scan(scan)
+    foreground_box = find_enclosing_box(boxes)
+    profile = profiles.measure_scan(scan)
     return Measures(
         shape=list(scan.shape),
         spacing=profile.spacing,
@@ -183,13 +183,13 @@ def measure(task: Task, case: Case) -> Measures:
         quartiles=quartiles,
         borders=_count_border_faces(mask, foreground_box) if foreground_box else [[0, 0]] * 3,
         table=mask.table.tolist(),
-        presence=mask.presence(),
+        presence=mask.find_presence(),
     )
 
 
 def _make_cache_key(task: Task, case: Case) -> list[object]:
     """List all that decides what reading a case gives."""
-    organ_names = list(masks.organ_files(case.mask)) if case.mask.is_dir() else []
+    organ_names = list(masks.find_organ_files(case.mask)) if case.mask.is_dir() else []
     corrects_ct = [task.rules.correct_ct and profiles.is_ct(name) for name in task.modalities]
     return [_CACHE_VERSION, case.digest, *organ_names, repr(task.labels), task.rules, *corrects_ct]
 
@@ -198,7 +198,7 @@ def _measure_with_cache(task: Task, case: Case) -> Measures:
     def write_measures(folder: Path) -> None:
         write_json(folder / "measures.json", measure(task, case)._asdict())
 
-    folder = cache.entry("scan-measures", _make_cache_key(task, case), write_measures)
+    folder = cache.open_entry("scan-measures", _make_cache_key(task, case), write_measures)
     return Measures(**json.loads((folder / "measures.json").read_bytes()))
 
 
@@ -242,12 +242,12 @@ def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
 
     def write_case(folder: Path) -> None:
         scan, mask = cases.read_case(task, case)
-        turned = volumes.with_slices_along(scan, config.slice_axis)
+        turned = volumes.turn_slices_along(scan, config.slice_axis)
         mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
         prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
 
     plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
-    return cache.entry("prepared-scan", [*plan, *_make_cache_key(task, case)], write_case)
+    return cache.open_entry("prepared-scan", [*plan, *_make_cache_key(task, case)], write_case)
 
 
 def prepare_cases(

@@ -69,7 +69,7 @@ def find_twins(
 
     It would if any sided label has no twin, or more than one.
     """
-    figures = survey.by_label(measures)
+    figures = survey.group_by_label(measures)
     middles = np.array([case.shape[axis] * case.spacing[axis] / 2 for case in measures])
     offsets = {label: figures[label][:, BOX_CENTRE.start + axis] - middles for label in figures}
     side_of = {label: _find_side(figures[label], offsets[label], axis) for label in figures}

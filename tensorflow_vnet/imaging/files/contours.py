@@ -85,7 +85,7 @@ def rasterise(
             mended["contours beyond the scan"] += 1
         else:
             is_xor = contour.ContourGeometricType == _XOR
-            by_slice[index, is_xor].append(Polygon.through(np.delete(corners, axis, 1)))
+            by_slice[index, is_xor].append(Polygon.from_corners(np.delete(corners, axis, 1)))
     if not by_slice:
         raise ValueError(_OUTSIDE)
 
@@ -95,11 +95,13 @@ def rasterise(
         fill = polygons.fill_xor if is_xor else polygons.fill_union
         slices[index] |= fill(members, slices.shape[1:])
 
-    def slices_of_file() -> set[int]:
+    def list_slices_of_file() -> set[int]:
         everything = _read_corners(contours_of_file, scan)
         return {round(float(corners[:, axis].mean())) for corners in everything if len(corners)}
 
-    mended["skipped slices"] += skipped_slices.fill_in(slices, scan.spacing[axis], slices_of_file)
+    mended["skipped slices"] += skipped_slices.fill_in(
+        slices, scan.spacing[axis], list_slices_of_file
+    )
     return voxels
 
 

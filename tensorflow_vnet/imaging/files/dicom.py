@@ -45,29 +45,29 @@ def is_series(folder: Path) -> bool:
     return folder.is_dir() and any(is_dicom(Path(entry)) for entry in list_entries(folder))
 
 
-def dataset_of(path: Path, *, stop_before_pixels: bool = False) -> Any:
+def read_dataset(path: Path, *, stop_before_pixels: bool = False) -> Any:
     import pydicom  # slow to import, and most scans are not DICOM
 
     silence.wrap_library("pydicom", logger="pydicom")
     return pydicom.dcmread(path, stop_before_pixels=stop_before_pixels, force=True)
 
 
-def header_of(path: Path) -> Any:
-    return dataset_of(path, stop_before_pixels=True)
+def read_header(path: Path) -> Any:
+    return read_dataset(path, stop_before_pixels=True)
 
 
 def _list_dicom_files(folder: Path) -> Iterator[Path]:
     return filter(is_dicom, map(Path, list_entries(folder)))
 
 
-@silence.quiet_libraries()
-def patient_of(place: Path) -> str:
+@silence.silence_libraries()
+def read_patient_id(place: Path) -> str:
     """Return the patient's id of a series' folder or file, or "" for any other scan."""
     file = next(_list_dicom_files(place), None) if place.is_dir() else place
     if file is None or not is_dicom(file):
         return ""
     try:
-        return str(header_of(file).get("PatientID") or "")
+        return str(read_header(file).get("PatientID") or "")
     except Exception:  # reading the scan says what is wrong with it
         return ""
 
@@ -105,11 +105,11 @@ def _check_series(images: dict[Path, Any]) -> None:
         )
 
 
-def images_in(place: Path, files: Sequence[Path] = ()) -> dict[Path, Any]:
+def read_series_headers(place: Path, files: Sequence[Path] = ()) -> dict[Path, Any]:
     """Return the headers of a series: the `files`, a folder's one series, or that of one slice."""
     if not files:
         files = list(_list_dicom_files(place if place.is_dir() else place.parent))
-    headers = {path: header_of(path) for path in files}
+    headers = {path: read_header(path) for path in files}
     images = {path: header for path, header in headers.items() if is_image(header)}
     if place in headers:
         wanted_uids = (headers[place].get("SeriesInstanceUID"), None)  # a damaged file has none
@@ -130,7 +130,7 @@ def has_frames(header: Any) -> bool:
     return "PerFrameFunctionalGroupsSequence" in header
 
 
-def frame_values(header: Any, group: str, name: str, default: Any = None) -> list[Any]:
+def list_frame_values(header: Any, group: str, name: str, default: Any = None) -> list[Any]:
     """Return the attribute `name` for each of a file's frames.
 
     It is looked for in the frame's functional `group`, in the shared one, and in the header itself.
@@ -152,7 +152,7 @@ def frame_values(header: Any, group: str, name: str, default: Any = None) -> lis
 
 def _collect_numbers(headers: list[Any], group: str, name: str) -> Floats:
     """Return an attribute of the geometry, with a row for each frame of each file."""
-    rows = [row for header in headers for row in frame_values(header, group, name)]
+    rows = [row for header in headers for row in list_frame_values(header, group, name)]
     if any(row is None for row in rows):
         raise ValueError("its slices do not say where they lie")
     return np.array(rows, np.float64)
@@ -206,10 +206,10 @@ def read_frames(images: dict[Path, Any], order: list[int]) -> NDArray[np.float32
     """Return the slices of multi-frame files, each with its own slope and intercept."""
     frames = []
     for path, header in images.items():
-        stored = dataset_of(path).pixel_array.reshape(-1, header.Rows, header.Columns)
+        stored = read_dataset(path).pixel_array.reshape(-1, header.Rows, header.Columns)
         group = "PixelValueTransformationSequence"
-        slopes = frame_values(header, group, "RescaleSlope", default=1)
-        intercepts = frame_values(header, group, "RescaleIntercept", default=0)
+        slopes = list_frame_values(header, group, "RescaleSlope", default=1)
+        intercepts = list_frame_values(header, group, "RescaleIntercept", default=0)
         for frame, slope, intercept in zip(stored, slopes, intercepts, strict=True):
             frames.append((frame * float(slope) + float(intercept)).astype(np.float32))
     return np.stack([frames[index] for index in order])

@@ -27,7 +27,7 @@ class Image(NamedTuple):
     batch: Hashable  # images that share it are surely of one series
 
     @classmethod
-    def of(cls, path: Path, header: Any) -> "Image":
+    def from_header(cls, path: Path, header: Any) -> "Image":
         patient = str(header.get("PatientID") or "")
         has_position = header.get("ImagePositionPatient") and not dicom.is_localiser(header)
         position = str([header.get(name) for name in _GEOMETRY]) if has_position else ""
@@ -35,7 +35,7 @@ class Image(NamedTuple):
         return cls(path, str(header.get("SOPInstanceUID") or path), patient, position, batch)
 
 
-def shared_depth(first: Path, second: Path) -> int:
+def count_shared_folders(first: Path, second: Path) -> int:
     """Return how many folders two files' paths have in common."""
     return len(Path(os.path.commonpath([first.absolute().parent, second.absolute().parent])).parts)
 
@@ -43,8 +43,8 @@ def shared_depth(first: Path, second: Path) -> int:
 def _has_same_pixels(first: Path, second: Path) -> bool:
     watchdog.heartbeat()
     try:
-        one = dicom.dataset_of(first)
-        other = dicom.dataset_of(second)
+        one = dicom.read_dataset(first)
+        other = dicom.read_dataset(second)
         if any(one.get(name) != other.get(name) for name in _MEANING):
             return False
         if one.file_meta.get("TransferSyntaxUID") == other.file_meta.get("TransferSyntaxUID"):
@@ -54,7 +54,7 @@ def _has_same_pixels(first: Path, second: Path) -> bool:
         return False
 
 
-def _without_repeats(batch: Iterable[Image]) -> list[Image]:
+def _drop_repeats(batch: Iterable[Image]) -> list[Image]:
     """Drop repeated files. Two different images at one place stay, and reading refuses them."""
     originals: dict[tuple[str, str], Image] = {}
     images = []
@@ -87,9 +87,9 @@ def separate(images: Sequence[Image]) -> list[list[Image]]:
     for image in images:
         batches[image.batch].append(image)
     all_series: list[list[Image]] = []
-    for batch in map(_without_repeats, batches.values()):
+    for batch in map(_drop_repeats, batches.values()):
         start = batch[0].path
-        for series in sorted(all_series, key=lambda one: -shared_depth(one[0].path, start)):
+        for series in sorted(all_series, key=lambda one: -count_shared_folders(one[0].path, start)):
             if (additions := _find_additions(series, batch)) is not None:
                 series += additions
                 break

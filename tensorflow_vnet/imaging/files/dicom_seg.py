@@ -50,7 +50,7 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     if labels.are_regions:  # a channel for each
         pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T]
     else:
-        pixels = scan.as_stored(mask.topmost(range(len(labels)))).T
+        pixels = scan.as_stored(mask.find_topmost_labels(range(len(labels)))).T
     return highdicom.seg.Segmentation(
         source_images=headers,
         pixel_array=pixels[np.argsort(dicom.stack_of(headers).order)],  # in the headers' order
@@ -73,7 +73,7 @@ def encode(mask: LabelMap, labels: Labels, scan: Volume) -> bytes:
     """Return the content of a SEG file for the mask of a scan that was read from DICOM."""
     content = io.BytesIO()
     try:
-        with silence.quiet_libraries():  # remarks on the series' own fields
+        with silence.silence_libraries():  # remarks on the series' own fields
             _build_segmentation(mask, labels, scan).save_as(content)
     except (AttributeError, TypeError, ValueError) as error:
         raise BadFileError(scan.path, f"no DICOM SEG can refer to it ({error})") from error

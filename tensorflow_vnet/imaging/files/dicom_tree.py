@@ -27,12 +27,12 @@ class _ImageFacts(NamedTuple):
     is_localiser: bool
 
     @classmethod
-    def of(cls, header: Any) -> "_ImageFacts":
+    def from_header(cls, header: Any) -> "_ImageFacts":
         modality = str(header.get("Modality") or "DICOM")
         return cls(
             modality=_MODALITIES.get(modality, modality),
             title=f"{header.get('PatientID') or 'series'}_{header.get('SeriesNumber') or 0}",
-            frames_of_reference=structure_sets.frames_of_reference(header),
+            frames_of_reference=structure_sets.list_frames_of_reference(header),
             frame_count=int(header.get("NumberOfFrames") or 1),
             is_localiser=dicom.is_localiser(header),
         )
@@ -46,13 +46,13 @@ class _StructureSet(NamedTuple):
     frames_of_reference: set[str]
 
     @classmethod
-    def of(cls, path: Path, header: Any) -> "_StructureSet":
+    def from_header(cls, path: Path, header: Any) -> "_StructureSet":
         return cls(
             path=path,
             uid=str(header.get("SOPInstanceUID") or path),
             patient=str(header.get("PatientID") or ""),
-            references=structure_sets.references(header),
-            frames_of_reference=structure_sets.frames_of_reference(header),
+            references=structure_sets.list_referenced_uids(header),
+            frames_of_reference=structure_sets.list_frames_of_reference(header),
         )
 
 
@@ -126,7 +126,7 @@ def _find_series(
         return (
             series.images[0].patient == structure_set.patient,
             series.has_any_image(structure_set.references),
-            dicom_copies.shared_depth(series.images[0].path, structure_set.path),
+            dicom_copies.count_shared_folders(series.images[0].path, structure_set.path),
         )
 
     best = max(map(rank_match, matches))
@@ -135,7 +135,7 @@ def _find_series(
 
 def _has_same_content(first: Path, second: Path) -> bool:
     try:
-        return list(dicom.dataset_of(first)) == list(dicom.dataset_of(second))
+        return list(dicom.read_dataset(first)) == list(dicom.read_dataset(second))
     except Exception:  # reading each says what is wrong with it
         return False
 
@@ -171,7 +171,7 @@ def _is_volume(facts: Sequence[_ImageFacts]) -> bool:
     )
 
 
-@silence.quiet_libraries()
+@silence.silence_libraries()
 def sort_out(
     files: Iterable[Path], *, trust_uids: bool = False, with_predictions: bool = False
 ) -> Tree:
@@ -188,16 +188,16 @@ def sort_out(
     for path in dict.fromkeys(files):
         watchdog.heartbeat()
         try:
-            header = dicom.header_of(path)
+            header = dicom.read_header(path)
             series_uid = str(header.SeriesInstanceUID)
             modality = str(header.get("Modality") or "DICOM")
             if header.get("ManufacturerModelName") == MARK and not with_predictions:
                 tree.others["predicted masks"] += 1
             elif modality in structure_sets.KINDS:
-                all_structure_sets.append(_StructureSet.of(path, header))
+                all_structure_sets.append(_StructureSet.from_header(path, header))
             elif dicom.is_image(header):
-                facts[path] = _ImageFacts.of(header)
-                image = Image.of(path, header)
+                facts[path] = _ImageFacts.from_header(header)
+                image = Image.from_header(path, header)
                 images_by_series[series_uid].append(image)
             else:
                 tree.others[modality] += 1

@@ -38,14 +38,14 @@ def _open_reader(path: Path | str, image_io: str = "") -> Any:
     return reader
 
 
-@silence.quiet_libraries()
-def fields(path: Path) -> dict[str, str]:
+@silence.silence_libraries()
+def read_header_fields(path: Path) -> dict[str, str]:
     """Return the text fields of a file's header."""
     reader = _open_reader(path)
     return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
-def data_files(path: Path) -> list[Path]:
+def find_data_files(path: Path) -> list[Path]:
     """Return the files of voxels that a detached header names, and none for any other file."""
     if path.suffix.lower() not in (".mhd", ".nhdr") or not path.is_file():
         return []
@@ -54,7 +54,7 @@ def data_files(path: Path) -> list[Path]:
     return [path.parent / name.decode(errors="replace") for name in names]
 
 
-def unit_of(path: Path) -> tuple[float, bytes]:
+def read_unit(path: Path) -> tuple[float, bytes]:
     """Return the millimetres in an NRRD file's unit, which SimpleITK passes over, and its line."""
     if not path.name.lower().endswith((".nrrd", ".nhdr")):
         return 1, b""

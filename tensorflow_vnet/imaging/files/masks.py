@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from common.data.folders import walk
 from tensorflow_vnet.imaging.files import dicom, itk_files, silence, structure_sets, volumes
-from tensorflow_vnet.imaging.files.placement import on_grid
+from tensorflow_vnet.imaging.files.placement import place_on_grid
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap
@@ -34,7 +34,7 @@ class _Segment(NamedTuple):
     value: int
 
 
-def integer_values(mask: Volume) -> NDArray[np.uint16]:
+def require_integer_values(mask: Volume) -> NDArray[np.uint16]:
     """Return the values of a mask of one channel, and refuse any that are not whole numbers."""
     if mask.voxels.shape[3] > 1:
         raise BadFileError(mask.path, f"a mask has one channel, not {mask.voxels.shape[3]}")
@@ -53,10 +53,10 @@ def integer_values(mask: Volume) -> NDArray[np.uint16]:
     return values
 
 
-def organ_files(folder: Path) -> dict[str, Path]:
+def find_organ_files(folder: Path) -> dict[str, Path]:
     """Return the files of a folder with a mask for each organ, by the organs' names."""
     names = walk(folder, volumes.SUFFIXES, Counter())
-    return {volumes.stem(Path(name).name): folder / name for name in names}
+    return {volumes.strip_extension(Path(name).name): folder / name for name in names}
 
 
 def _list_segments(path: Path) -> list[_Segment]:
@@ -64,7 +64,7 @@ def _list_segments(path: Path) -> list[_Segment]:
     if not path.name.lower().endswith(".nrrd"):
         return []
     try:
-        fields = itk_files.fields(path)
+        fields = itk_files.read_header_fields(path)
     except RuntimeError:
         return []  # reading its voxels says why
     matches = [re.fullmatch(r"Segment(\d+)_Name", key) for key in fields]
@@ -77,14 +77,14 @@ def _list_segments(path: Path) -> list[_Segment]:
     return segments
 
 
-def names_in(*paths: Path) -> dict[str, int | None]:
+def read_structure_names(*paths: Path) -> dict[str, int | None]:
     """Return the structures that a case's masks name, with their values if they have such."""
     names: dict[str, int | None] = {}
     for path in paths:
         if path.is_dir():
-            names |= dict.fromkeys(organ_files(path))
+            names |= dict.fromkeys(find_organ_files(path))
         elif dicom.is_dicom(path):
-            names |= structure_sets.names_in(path)
+            names |= structure_sets.read_structure_names(path)
         else:
             for segment in _list_segments(path):  # values repeat in the later layers
                 names[segment.name] = segment.value if segment.layer == 0 else None
@@ -92,7 +92,7 @@ def names_in(*paths: Path) -> dict[str, int | None]:
 
 
 def _read_on_grid(path: Path, scan: Volume, rules: Rules) -> Volume:
-    return on_grid(volumes.read(path, is_literal=rules.is_literal), scan, rules.mask_geometry)
+    return place_on_grid(volumes.read(path, is_literal=rules.is_literal), scan, rules.mask_geometry)
 
 
 def _take_channel(mask: Volume, channel: int) -> Volume:
@@ -101,7 +101,7 @@ def _take_channel(mask: Volume, channel: int) -> Volume:
 
 def _to_binary(mask: Volume) -> NDArray[np.bool_]:
     """Return the voxels of a mask's one structure, whatever its value."""
-    values = integer_values(mask)
+    values = require_integer_values(mask)
     if ((values > 0) & (values < values.max())).any():
         raise BadFileError(mask.path, "it should hold one structure, but holds several labels")
     return values > 0
@@ -117,11 +117,11 @@ def _split_one_hot(mask: Volume) -> list[NDArray[np.bool_]]:
     return [first, *others]
 
 
-def values_in(mask: Volume) -> list[int]:
+def list_values(mask: Volume) -> list[int]:
     """Return the values that a mask holds. The structures of a one-hot mask count from 1."""
     if mask.voxels.shape[3] > 1:
         return list(range(len(_split_one_hot(mask)) + 1))
-    return list(np.unique(integer_values(mask)).tolist())
+    return list(np.unique(require_integer_values(mask)).tolist())
 
 
 def _read_structures(
@@ -129,9 +129,9 @@ def _read_structures(
 ) -> Iterator[Structure]:
     """Yield, one at a time, the structures whose folded names are `wanted`."""
     for path in paths:
-        names = [name for name in names_in(path) if fold_name(name) in wanted]
+        names = [name for name in read_structure_names(path) if fold_name(name) in wanted]
         if path.is_dir():
-            files = organ_files(path)
+            files = find_organ_files(path)
             for name in names:
                 yield name, _to_binary(_read_on_grid(files[name], scan, rules))
         elif dicom.is_dicom(path):
@@ -140,7 +140,7 @@ def _read_structures(
             mask = _read_on_grid(path, scan, rules)
             for name, layer, value in _list_segments(path):
                 if name in names:
-                    yield name, integer_values(_take_channel(mask, layer)) == value
+                    yield name, require_integer_values(_take_channel(mask, layer)) == value
 
 
 def _mark_unlabelled(mask: LabelMap, voxels: NDArray[np.bool_]) -> None:
@@ -163,7 +163,7 @@ def _join_structures(
     Where labels that exclude each other overlap, the smaller wins, so that a structure inside
     another survives. A label with no structure is unknown rather than absent.
     """
-    mask = LabelMap.of_indices(np.zeros(scan.shape, np.uint8), len(labels))
+    mask = LabelMap.from_indices(np.zeros(scan.shape, np.uint8), len(labels))
     label_by_name = {fold_name(name): label for label, name in enumerate(labels.names)}
     undrawn_labels = set(range(1, len(labels)))
     ignored_areas = []
@@ -177,9 +177,13 @@ def _join_structures(
 
     has_overlaps = len(mask.table) > len(labels)  # each further code is a combination of labels
     if has_overlaps and not labels.are_regions:
-        mended["overlap"] += int(mask.counts()[len(labels) :].sum())
-        order = range(len(labels)) if rules.is_literal else np.argsort(-mask.sizes(), kind="stable")
-        mask = LabelMap.of_indices(mask.topmost(order), len(labels))
+        mended["overlap"] += int(mask.count_voxels_by_code()[len(labels) :].sum())
+        order = (
+            range(len(labels))
+            if rules.is_literal
+            else np.argsort(-mask.count_voxels_by_label(), kind="stable")
+        )
+        mask = LabelMap.from_indices(mask.find_topmost_labels(order), len(labels))
     if not rules.is_literal:
         for label in undrawn_labels:
             mask.mark_unknown(label)
@@ -190,8 +194,8 @@ def _join_structures(
 
 def _decode_values(mask: Volume, labels: Labels) -> LabelMap:
     """Turn a file of the labels' values into a label map, and refuse any other value."""
-    values = integer_values(mask)
-    declared_values, table = labels.table()
+    values = require_integer_values(mask)
+    declared_values, table = labels.build_table()
     code_by_value = np.full(MAX_VALUE + 1, -1, np.int16)
     code_by_value[declared_values] = range(len(declared_values))
     codes = code_by_value[values]
@@ -201,7 +205,7 @@ def _decode_values(mask: Volume, labels: Labels) -> LabelMap:
     return LabelMap(codes.astype(np.min_scalar_type(len(table) - 1)), table)
 
 
-@silence.quiet_libraries()
+@silence.silence_libraries()
 def read(
     paths: Sequence[Path], scan: Volume, labels: Labels, rules: Rules = Rules()
 ) -> tuple[LabelMap, Counter[str]]:
@@ -210,7 +214,7 @@ def read(
     Structures are matched to the labels by name if any name matches, and else by value or channel.
     """
     mended: Counter[str] = Counter()
-    names = names_in(*paths)
+    names = read_structure_names(*paths)
     wanted = set(map(fold_name, labels.names[1:]))
     if wanted & set(map(fold_name, names)):
         if not rules.is_literal:

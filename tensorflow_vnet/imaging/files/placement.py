@@ -19,7 +19,9 @@ def _do_headers_agree(mask: Volume, scan: Volume) -> bool:
     if both_have_qform and not both_have_sform:
         affine_pairs.append((mask.header.get_qform(), scan.header.get_qform()))
     return any(
-        volumes.offset(scan.reorient_affine(of_scan), mask.reorient_affine(of_mask), scan.shape)
+        volumes.measure_corner_offset(
+            scan.reorient_affine(of_scan), mask.reorient_affine(of_mask), scan.shape
+        )
         == 0
         for of_mask, of_scan in affine_pairs
     )
@@ -31,7 +33,10 @@ def _undo_crop(mask: Volume, scan: Volume) -> Volume | None:
     after = np.subtract(scan.shape, mask.shape) - before
     shift = np.eye(4)
     shift[:3, 3] = before
-    if min(*before, *after) < 0 or volumes.offset(scan.affine @ shift, mask.affine, mask.shape) > 0:
+    if (
+        min(*before, *after) < 0
+        or volumes.measure_corner_offset(scan.affine @ shift, mask.affine, mask.shape) > 0
+    ):
         return None
     # A mask of another scan may also start at the same corner, but it would not be cut so close.
     cut_axes = np.flatnonzero(after)
@@ -50,11 +55,12 @@ def _describe_mismatch(mask: Volume, scan: Volume) -> str:
     if is_unset or np.allclose(np.abs(mask.header.get_best_affine()), np.eye(4)):
         cause = "it has no geometry of its own"
     else:
-        cause = f"its geometry is up to {volumes.distance(scan, mask):.3g} mm from its scan's"
+        distance_mm = volumes.measure_grid_distance(scan, mask)
+        cause = f"its geometry is up to {distance_mm:.3g} mm from its scan's"
     return f"{cause}. {_TAKE_SCANS}" if has_same_stored_shape else cause
 
 
-def on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
+def place_on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
     """Return a mask on its scan's axes and grid, and refuse one that lies elsewhere.
 
     With the `geometry` "scan", the mask's own is passed over, and only the shapes must agree.
@@ -68,7 +74,7 @@ def on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
         mask_to_scan = np.linalg.solve(scan.affine, mask.placement)
         mask = mask.reorient(orientations.io_orientation(mask_to_scan))
         if mask.shape == scan.shape:
-            if volumes.distance(scan, mask) == 0 or _do_headers_agree(mask, scan):
+            if volumes.measure_grid_distance(scan, mask) == 0 or _do_headers_agree(mask, scan):
                 return mask
         elif uncropped := _undo_crop(mask, scan):
             return uncropped

@@ -43,7 +43,7 @@ class Polygon:
     is_traced: bool
 
     @classmethod
-    def through(cls, corners: Floats) -> "Polygon":
+    def from_corners(cls, corners: Floats) -> "Polygon":
         centres = np.rint(corners)
         if np.abs(corners - centres).max() <= _ROUNDING:
             return cls(centres, is_traced=True)
@@ -58,7 +58,7 @@ class Polygon:
         x, y = self.corners.T
         return float(x @ self.edges[:, 1] - y @ self.edges[:, 0]) / 2
 
-    def border(self, shape: tuple[int, ...]) -> Pixels:
+    def draw_border(self, shape: tuple[int, ...]) -> Pixels:
         """Return the pixels that a traced contour runs through, and none for another."""
         pixels = np.zeros(shape, bool)
         if not self.is_traced:
@@ -71,11 +71,11 @@ class Polygon:
         pixels[tuple(np.rint(points).astype(np.intp).T)] = True
         return pixels
 
-    def as_solid(self, shape: tuple[int, ...]) -> Pixels:
-        return fill(self.corners, shape) | self.border(shape)
+    def fill_as_solid(self, shape: tuple[int, ...]) -> Pixels:
+        return fill(self.corners, shape) | self.draw_border(shape)
 
-    def as_hole(self, shape: tuple[int, ...]) -> Pixels:
-        return fill(self.corners, shape) & ~self.border(shape)
+    def fill_as_hole(self, shape: tuple[int, ...]) -> Pixels:
+        return fill(self.corners, shape) & ~self.draw_border(shape)
 
     @cached_property
     def _outline_samples(self) -> Floats:
@@ -114,24 +114,37 @@ class Polygon:
         return bool(is_touching.mean() <= _MAX_TOUCHING_SHARE)
 
 
-def fill_union(polygons: Sequence[Polygon], shape: tuple[int, ...]) -> Pixels:
-    """Join contours. One that lies inside another is a hole, and one inside a hole an island."""
-    by_area = sorted(polygons, key=lambda polygon: -abs(polygon.signed_area))
-    lows = np.array([polygon.corners.min(0) for polygon in by_area])
-    highs = np.array([polygon.corners.max(0) for polygon in by_area])
-    depths: list[int] = []
-    solids: dict[int, Pixels] = {}
+def _find_surrounding(by_area: Sequence[Polygon]) -> list[list[int]]:
+    """Return for each polygon the indices of those that surround it. The largest must be first.
+
+    Bounding boxes are compared first, since the exact test is slow.
+    """
+    box_starts = np.array([polygon.corners.min(0) for polygon in by_area])
+    box_ends = np.array([polygon.corners.max(0) for polygon in by_area])
+    surrounding = []
     for index, polygon in enumerate(by_area):
-        has_room = (lows <= lows[index] + _ROUNDING) & (highs >= highs[index] - _ROUNDING)
-        candidates = np.flatnonzero(has_room[:index].all(1)).tolist()
-        around = [outer for outer in candidates if by_area[outer].surrounds(polygon)]
-        depths.append(max((depths[outer] + 1 for outer in around), default=0))
-        if depths[index] % 2 == 0:
-            solids[index] = polygon.as_solid(shape)
-            continue
-        hole = polygon.as_hole(shape)
-        for outer in solids.keys() & around:
-            solids[outer] &= ~hole
+        starts_before = box_starts[:index] <= box_starts[index] + _ROUNDING
+        ends_after = box_ends[:index] >= box_ends[index] - _ROUNDING
+        candidates = np.flatnonzero((starts_before & ends_after).all(1)).tolist()
+        surrounding.append([outer for outer in candidates if by_area[outer].surrounds(polygon)])
+    return surrounding
+
+
+def fill_union(polygons: Sequence[Polygon], shape: tuple[int, ...]) -> Pixels:
+    """Return the contours' pixels. One inside another is a hole, one inside a hole an island."""
+    by_area = sorted(polygons, key=lambda polygon: -abs(polygon.signed_area))
+    nesting_depths: list[int] = []  # 0 for an outermost contour, 1 for its holes, and so on
+    solids: dict[int, Pixels] = {}  # by the index of their contour
+    for index, outer_indices in enumerate(_find_surrounding(by_area)):
+        depth = max((nesting_depths[outer] + 1 for outer in outer_indices), default=0)
+        nesting_depths.append(depth)
+        is_hole = depth % 2 == 1
+        if is_hole:
+            hole = by_area[index].fill_as_hole(shape)
+            for outer in solids.keys() & outer_indices:
+                solids[outer] &= ~hole
+        else:
+            solids[index] = by_area[index].fill_as_solid(shape)
     pixels = np.zeros(shape, bool)
     for solid in solids.values():
         pixels |= solid
@@ -144,5 +157,5 @@ def fill_xor(polygons: Sequence[Polygon], shape: tuple[int, ...]) -> Pixels:
     for polygon in polygons:
         pixels ^= fill(polygon.corners, shape)
     for polygon in polygons:
-        pixels |= polygon.border(shape)
+        pixels |= polygon.draw_border(shape)
     return pixels

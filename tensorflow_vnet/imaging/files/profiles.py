@@ -62,7 +62,7 @@ def _thin_out(voxels: Any) -> Any:
     return voxels[:: steps[0], :: steps[1], :: steps[2]]
 
 
-def of_scan(scan: Volume) -> Profile:
+def measure_scan(scan: Volume) -> Profile:
     intensities = []
     for channel in np.moveaxis(_thin_out(scan.voxels), 3, 0):
         finite = channel[np.isfinite(channel)]
@@ -76,7 +76,7 @@ def looks_like_ct(intensities: Sequence[float]) -> bool:
     return _CT_LOWEST[0] < low < _CT_LOWEST[1] and _CT_HIGHEST[0] < high < _CT_HIGHEST[1]
 
 
-def planned_spacing(spacing: Sequence[float], axis: int | None) -> list[float]:
+def reorient_spacing(spacing: Sequence[float], axis: int | None) -> list[float]:
     """Return a scan's spacing once it is turned so that its slices lie along `axis`."""
     return swap_axes(spacing, volumes.slice_axis(spacing), axis)
 
@@ -89,9 +89,9 @@ def swap_axes(values: Sequence[float], first: int | None, second: int | None) ->
     return result
 
 
-def ranges(config: Config, profiles: Sequence[Profile]) -> dict[str, Any]:
+def summarise_ranges(config: Config, profiles: Sequence[Profile]) -> dict[str, Any]:
     """Return the least and the most spacing and intensities, and the planes, for a manifest."""
-    spacings = np.array([planned_spacing(scan.spacing, config.slice_axis) for scan in profiles])
+    spacings = np.array([reorient_spacing(scan.spacing, config.slice_axis) for scan in profiles])
     intensities = np.array([scan.intensities for scan in profiles])
     slice_axes = {volumes.slice_axis(scan.spacing) for scan in profiles}
     return {
@@ -124,7 +124,7 @@ def _find_spacing_problems(
 ) -> Iterator[str]:
     """Say if a scan's spacing, or the plane of its slices, is unlike those that trained."""
     least, most = np.array(trained["spacing"])
-    spacing = planned_spacing(profile.spacing, config.slice_axis)
+    spacing = reorient_spacing(profile.spacing, config.slice_axis)
     if config.uses_patches:
         factor = _MAX_RESAMPLED_SPACING_FACTOR
         advice = "The scan is resampled, but check its mask"
@@ -196,7 +196,7 @@ def check_fit(
 ) -> list[str]:
     """Refuse a scan that would get a wrong mask, and return warnings about one that might.
 
-    `trained` is what `ranges` gave for the training scans.
+    `trained` is what `summarise_ranges` gave for the training scans.
     """
     if not trained:
         return []

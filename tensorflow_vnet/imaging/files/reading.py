@@ -29,7 +29,7 @@ class Rules(NamedTuple):
         return self.channel_order != tuple(sorted(self.channel_order))
 
     @classmethod
-    def of(cls, config: Config) -> "Rules":
+    def from_config(cls, config: Config) -> "Rules":
         return cls(
             mask_geometry=config.mask_geometry,
             is_literal=config.case_rules == "literal",
@@ -48,16 +48,16 @@ class Source(NamedTuple):
         return volumes.read(self.path, is_literal=is_literal, slices=self.slices)
 
 
-def relative_names(paths: Sequence[Path]) -> list[str]:
+def list_relative_names(paths: Sequence[Path]) -> list[str]:
     """Return the files' paths below the deepest folder that holds them all."""
     absolute = [Path(os.path.abspath(path)) for path in paths]
     top = os.path.commonpath([path.parent for path in absolute] or [Path()])
     return [str(path.relative_to(top)) for path in absolute]
 
 
-def channel_files(first: Path, channels: int) -> list[Path]:
+def find_channel_files(first: Path, channels: int) -> list[Path]:
     """Return a scan's files: those numbered from `first` on or, if there are none, it alone."""
-    stem = volumes.stem(first.name)
+    stem = volumes.strip_extension(first.name)
     if not stem.endswith(FIRST_CHANNEL):
         return [first]
     case_name = stem.removesuffix(FIRST_CHANNEL)
@@ -69,17 +69,17 @@ def channel_files(first: Path, channels: int) -> list[Path]:
 def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules()) -> Volume:
     """Read a scan whose channels lie on a fourth axis, in listed files or in numbered ones."""
     scan = source.read(is_literal=rules.is_literal)
-    later_files = source.channels or channel_files(source.path, len(modalities))[1:]
+    later_files = source.channels or find_channel_files(source.path, len(modalities))[1:]
     if scan.voxels.shape[3] == 1 and later_files:
         channels = [scan.voxels]
         for file in later_files:
             channel = volumes.read(file, is_literal=rules.is_literal)
-            channels.append(placement.on_grid(channel, scan).voxels)
+            channels.append(placement.place_on_grid(channel, scan).voxels)
         scan = replace(scan, voxels=np.concatenate(channels, axis=3))
-    return with_modalities(scan, modalities, rules)
+    return conform_to_modalities(scan, modalities, rules)
 
 
-def with_modalities(scan: Volume, modalities: Sequence[str], rules: Rules) -> Volume:
+def conform_to_modalities(scan: Volume, modalities: Sequence[str], rules: Rules) -> Volume:
     """Check the number of channels, put them in order, and bring a CT to Hounsfield units."""
     count = scan.voxels.shape[3]
     if count != len(modalities):

@@ -35,9 +35,9 @@ def _has_channels(file: Path) -> bool:
         return False  # reading its scan reports it
 
 
-def _without_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
+def _drop_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
     """Leave out files such as CASE_0001, which are read with their CASE_0000."""
-    later = {path for file in files for path in reading.channel_files(file, channels)[1:]}
+    later = {path for file in files for path in reading.find_channel_files(file, channels)[1:]}
     if later and _has_channels(min(later)):  # then they are scans of their own
         return list(files)
     return [file for file in files if file not in later]
@@ -55,7 +55,7 @@ def find_scans(
         files += _list_candidates(place, others) if place.is_dir() else [place]
     slices = dict.fromkeys(filter(dicom.is_dicom, files))  # an ordered set
     volume_files = [file for file in files if file not in slices]
-    scans = {file: Source(file) for file in _without_later_channels(volume_files, channels)}
+    scans = {file: Source(file) for file in _drop_later_channels(volume_files, channels)}
 
     # A slice that is named stands for its series, so the files beside it are sorted too.
     neighbours: list[Path] = []

@@ -3,7 +3,7 @@
 They remark on each odd field of a header, while what matters is checked by our own code. Python's
 warning filters and a logger's level hold for a whole process, so even a brief change would reach
 the host's other threads. Instead, the libraries' warnings and log records pass through wrappers,
-which drop them inside `quiet_libraries` and pass them on anywhere else.
+which drop them inside `silence_libraries` and pass them on anywhere else.
 """
 
 import logging
@@ -39,7 +39,7 @@ _wrapped_packages: set[str] = set()
 
 
 def wrap_library(package: str, logger: str | None = None) -> None:
-    """Put the warnings of an imported package, and a logger of it, under `quiet_libraries`."""
+    """Put the warnings of an imported package, and a logger of it, under `silence_libraries`."""
     if package in _wrapped_packages:
         return
     for name, module in list(sys.modules.items()):
@@ -76,7 +76,7 @@ _itk_silencer = _ItkSilencer()
 
 
 @contextmanager
-def quiet_libraries() -> Iterator[None]:
+def silence_libraries() -> Iterator[None]:
     """Drop the libraries' remarks in this thread, inside a block or a decorated function.
 
     pydicom parses a field when it is first used, so this must enclose each use of a header.

@@ -34,7 +34,7 @@ def _continues(previous: Gap, gap: Gap) -> bool:
     return previous.above == gap.below and longer <= _MAX_STEP_RATIO * shorter
 
 
-def _in_regular_series(gaps: Sequence[Gap], min_length: int) -> list[Gap]:
+def _select_regular_gaps(gaps: Sequence[Gap], min_length: int) -> list[Gap]:
     all_series: list[list[Gap]] = []
     for gap in gaps:
         if all_series and _continues(all_series[-1][-1], gap):
@@ -44,28 +44,30 @@ def _in_regular_series(gaps: Sequence[Gap], min_length: int) -> list[Gap]:
     return [gap for series in all_series if len(series) >= min_length for gap in series]
 
 
-def _short_gaps(drawn: Collection[int], thickness_mm: float) -> list[Gap]:
+def _find_short_gaps(drawn: Collection[int], thickness_mm: float) -> list[Gap]:
     gaps = itertools.starmap(Gap, itertools.pairwise(sorted(drawn)))
     return [gap for gap in gaps if 1 < gap.step <= max(2, _MAX_STEP_MM / thickness_mm)]
 
 
 def _find_skipped(
-    slices: Pixels, thickness_mm: float, slices_of_file: Callable[[], Collection[int]]
+    slices: Pixels, thickness_mm: float, list_slices_of_file: Callable[[], Collection[int]]
 ) -> list[Gap]:
     drawn = np.flatnonzero(slices.any((1, 2))).tolist()
-    gaps = _short_gaps(drawn, thickness_mm)
+    gaps = _find_short_gaps(drawn, thickness_mm)
     gaps = [gap for gap in gaps if (slices[gap.below] & slices[gap.above]).any()]
     neighbours = int((np.diff(drawn) == 1).sum())
     if neighbours > len(gaps):
-        return _in_regular_series(gaps, _MIN_SERIES_IF_DENSE)
-    regular = _in_regular_series(gaps, _MIN_SERIES)
+        return _select_regular_gaps(gaps, _MIN_SERIES_IF_DENSE)
+    regular = _select_regular_gaps(gaps, _MIN_SERIES)
     if gaps and not regular and not neighbours:  # too small to tell, so the other structures do
-        regular = _in_regular_series(_short_gaps(slices_of_file(), thickness_mm), _MIN_SERIES)
+        regular = _select_regular_gaps(
+            _find_short_gaps(list_slices_of_file(), thickness_mm), _MIN_SERIES
+        )
     widest = max((gap.step for gap in regular), default=0)
     return [gap for gap in gaps if gap.step <= widest]
 
 
-def _signed_distances(pixels: Pixels) -> NDArray[np.float64]:
+def _compute_signed_distances(pixels: Pixels) -> NDArray[np.float64]:
     """Return each pixel's distance to the outline, which is positive inside."""
     padded = np.pad(pixels, 1)
     distances = ndimage.distance_transform_edt(padded) - ndimage.distance_transform_edt(~padded)
@@ -77,7 +79,9 @@ def _blend_shapes(first: Pixels, second: Pixels, share: float) -> Pixels:
     offset = np.subtract(ndimage.center_of_mass(second), ndimage.center_of_mass(first))
     distances = np.zeros(first.shape)
     for pixels, weight, shift in ((first, 1 - share, share), (second, share, share - 1)):
-        moved = ndimage.shift(_signed_distances(pixels), shift * offset, order=1, mode="nearest")
+        moved = ndimage.shift(
+            _compute_signed_distances(pixels), shift * offset, order=1, mode="nearest"
+        )
         distances += weight * moved
     return np.asarray((distances > 0) | (first & second))
 
@@ -94,13 +98,13 @@ def _interpolate(slices: Pixels, gap: Gap) -> None:
 
 
 def fill_in(
-    slices: Pixels, thickness_mm: float, slices_of_file: Callable[[], Collection[int]]
+    slices: Pixels, thickness_mm: float, list_slices_of_file: Callable[[], Collection[int]]
 ) -> int:
     """Fill a structure's skipped slices, which are along the first axis, and return their number.
 
-    `slices_of_file` gives the slices on which any structure of the same file is drawn.
+    `list_slices_of_file` gives the slices on which any structure of the same file is drawn.
     """
-    gaps = _find_skipped(slices, thickness_mm, slices_of_file)
+    gaps = _find_skipped(slices, thickness_mm, list_slices_of_file)
     for gap in gaps:
         _interpolate(slices, gap)
     return sum(gap.step - 1 for gap in gaps)

@@ -21,7 +21,7 @@ Floats = NDArray[np.floating[Any]]
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _name_file_in_errors(path: Path) -> Iterator[None]:
     """Turn any error in the block into one that names the file."""
     try:
         yield
@@ -30,7 +30,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise BadFileError(path, f"cannot be read ({cause})") from error
 
 
-def references(header: Any) -> set[str]:
+def list_referenced_uids(header: Any) -> set[str]:
     """Return the UIDs of the series and the images that a structure set was drawn on."""
     uids = set()
     for name in ("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"):
@@ -41,7 +41,7 @@ def references(header: Any) -> set[str]:
     return uids
 
 
-def frames_of_reference(header: Any) -> set[str]:
+def list_frames_of_reference(header: Any) -> set[str]:
     items = (header, *(header.get("ReferencedFrameOfReferenceSequence") or ()))
     return {str(item.FrameOfReferenceUID) for item in items if item.get("FrameOfReferenceUID")}
 
@@ -73,11 +73,11 @@ def _list_segments(header: Any) -> list[tuple[str, int]]:
     return segments
 
 
-@silence.quiet_libraries()
-def names_in(path: Path) -> dict[str, int | None]:
+@silence.silence_libraries()
+def read_structure_names(path: Path) -> dict[str, int | None]:
     """Return the names of a file's structures: with their numbers in a SEG, and else with None."""
-    with _reading(path):
-        header = dicom.header_of(path)
+    with _name_file_in_errors(path):
+        header = dicom.read_header(path)
         if header.get("Modality") not in KINDS:
             raise ValueError("it is neither an RTSTRUCT nor a SEG")
         if header.Modality == "SEG":
@@ -91,9 +91,11 @@ def _place_frames(seg: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
     `to_voxels` leads from the patient's coordinates to the scan's indices. Nothing is resampled, so
     each pixel must be a voxel.
     """
-    positions = dicom.frame_values(seg, "PlanePositionSequence", "ImagePositionPatient")
-    orientations = dicom.frame_values(seg, "PlaneOrientationSequence", "ImageOrientationPatient")
-    pixel_sizes = dicom.frame_values(seg, "PixelMeasuresSequence", "PixelSpacing")
+    positions = dicom.list_frame_values(seg, "PlanePositionSequence", "ImagePositionPatient")
+    orientations = dicom.list_frame_values(
+        seg, "PlaneOrientationSequence", "ImageOrientationPatient"
+    )
+    pixel_sizes = dicom.list_frame_values(seg, "PixelMeasuresSequence", "PixelSpacing")
     corners = np.array(list(itertools.product((0, seg.Rows - 1), (0, seg.Columns - 1), [1])))
     matrices = []
     for position, orientation, pixel_size in zip(positions, orientations, pixel_sizes, strict=True):
@@ -125,7 +127,9 @@ def _read_segments(
     if len(matrices) * seg.Rows * seg.Columns > MAX_FILE_BYTES:
         raise ValueError(f"its frames are larger than the limit of {MAX_FILE_BYTES >> 30} GB")
     frames = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
-    owners = dicom.frame_values(seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber")
+    owners = dicom.list_frame_values(
+        seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber"
+    )
     threshold = (seg.get("MaximumFractionalValue") or 1) / 2
     is_label_map = seg.SegmentationType == "LABELMAP"
     for number in numbers:
@@ -151,8 +155,8 @@ def _check_reference(data: Any, scan: Volume) -> None:
         return  # a scan of another format has no UIDs
     uids = {header.get("SOPInstanceUID") for header in headers}
     uids.add(headers[0].get("SeriesInstanceUID"))
-    shares_frame = frames_of_reference(headers[0]) & frames_of_reference(data)
-    if not (uids & references(data) or shares_frame):
+    shares_frame = list_frames_of_reference(headers[0]) & list_frames_of_reference(data)
+    if not (uids & list_referenced_uids(data) or shares_frame):
         raise ValueError(f"it was drawn on another series than {scan.path}")
 
 
@@ -160,8 +164,8 @@ def read(
     path: Path, scan: Volume, names: Collection[str], rules: Rules, mended: Counter[str]
 ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """Yield the named structures, one at a time, and count in `mended` what had to be mended."""
-    with _reading(path):
-        data = dicom.dataset_of(path)
+    with _name_file_in_errors(path):
+        data = dicom.read_dataset(path)
         _check_reference(data, scan)
         if data.Modality == "SEG":
             chosen = [(name, number) for name, number in _list_segments(data) if name in names]

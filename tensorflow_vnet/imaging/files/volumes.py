@@ -97,7 +97,7 @@ def slice_axis(spacing: Any) -> int | None:
     return int(np.argmax(spacing)) if longest > _MIN_SLICE_RATIO * middle else None
 
 
-def with_slices_along(scan: Volume, axis: int | None) -> Volume:
+def turn_slices_along(scan: Volume, axis: int | None) -> Volume:
     """Turn a scan by right angles, so that its slices are stacked along `axis`.
 
     The nearest axis of RAS changes with a slight tilt, while a network needs thick slices on one.
@@ -123,7 +123,7 @@ def with_slices_along(scan: Volume, axis: int | None) -> Volume:
     return scan.reorient(np.array(turn))
 
 
-def stem(name: str) -> str:
+def strip_extension(name: str) -> str:
     """Return a file's name without the extension of a volume, if it has one."""
     for suffix in SUFFIXES:
         if name.lower().endswith(suffix):
@@ -135,7 +135,7 @@ def is_segmentation(path: Path) -> bool:
     return path.name.lower().endswith(".seg.nrrd")  # 3D Slicer's
 
 
-@silence.quiet_libraries()
+@silence.silence_libraries()
 def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -> Volume:
     """Read a NIfTI, NRRD or MetaImage file, or a DICOM series, whose files `slices` may list.
 
@@ -144,7 +144,9 @@ def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
-        images = dicom.images_in(path, slices) if path.is_dir() or dicom.is_dicom(path) else {}
+        images = (
+            dicom.read_series_headers(path, slices) if path.is_dir() or dicom.is_dicom(path) else {}
+        )
         if images or path.name.lower().endswith(itk_files.SUFFIXES):
             voxels, header = itk_files.read(path, images, nifti.check_header, is_literal=is_literal)
         else:
@@ -154,7 +156,7 @@ def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -
             placement = header.get_best_affine()
         else:
             placement = nifti.choose_affine(header)
-            nrrd_unit, _ = itk_files.unit_of(path)
+            nrrd_unit, _ = itk_files.read_unit(path)
             unit *= nrrd_unit
     except Exception as error:  # nibabel, gzip and zlib share no base class
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".")
@@ -170,7 +172,7 @@ def _turn_to_ras(path: Path, voxels: NDArray[np.float32], header: Any, placement
     return Volume(path, turned, header, turn, placement)
 
 
-def of_array(voxels: NDArray[Any], affine: NDArray[Any]) -> Volume:
+def create_from_array(voxels: NDArray[Any], affine: NDArray[Any]) -> Volume:
     """Return a volume of an array (x, y, z[, channel]), with nibabel's affine to RAS in mm."""
     try:
         if np.ndim(voxels) not in (3, 4) or np.shape(affine) != (4, 4):
@@ -186,32 +188,34 @@ def of_array(voxels: NDArray[Any], affine: NDArray[Any]) -> Volume:
     )
 
 
-def offset(first: NDArray[Any], second: NDArray[Any], shape: tuple[int, ...]) -> float:
+def measure_corner_offset(
+    first: NDArray[Any], second: NDArray[Any], shape: tuple[int, ...]
+) -> float:
     """Return how far apart two affines put any corner of a grid; 0 if it is only rounding."""
     corners = np.array(list(itertools.product(*((0, side - 1) for side in shape), [1])))
     farthest = float(np.linalg.norm((first - second) @ corners.T, axis=0).max())
     return farthest if farthest > _ROUNDING * np.linalg.norm(first[:3, :3], axis=0).min() else 0.0
 
 
-def distance(first: Volume, second: Volume) -> float:
+def measure_grid_distance(first: Volume, second: Volume) -> float:
     """Return the largest offset between two grids' voxels, in mm; 0 if it is only rounding."""
-    return offset(first.affine, second.affine, first.shape)
+    return measure_corner_offset(first.affine, second.affine, first.shape)
 
 
-@silence.quiet_libraries()
+@silence.silence_libraries()
 def encode_mask(mask: NDArray[Any], scan: Volume, *, compressed: bool) -> bytes:
     """Return a NIfTI file of a mask on the scan's grid, with the axes of the scan's file."""
     return nifti.encode_mask(scan.as_stored(mask), scan.header, MARK, compressed=compressed)
 
 
-def mask_name(scan_name: str) -> str:
+def name_mask(scan_name: str) -> str:
     """Return the name of a scan's mask: of its format, but in one file. DICOM gets NIfTI."""
-    scan_stem = stem(scan_name)
+    scan_stem = strip_extension(scan_name)
     suffix = scan_name.removeprefix(scan_stem)
     return scan_stem + _MASK_SUFFIXES.get(suffix.lower(), suffix)
 
 
-@silence.quiet_libraries()
+@silence.silence_libraries()
 def encode_mask_as(
     name: str, mask: NDArray[Any], scan: Volume, fields: Mapping[str, str] | None = None
 ) -> bytes:
@@ -220,20 +224,20 @@ def encode_mask_as(
         return encode_mask(mask, scan, compressed=name.lower().endswith(".gz"))
     units_line = b""
     if scan.unit != 1:
-        _, units_line = itk_files.unit_of(scan.path)
+        _, units_line = itk_files.read_unit(scan.path)
     fields = {**(fields or {}), itk_files.WRITER: MARK}
     suffix = Path(name).suffix.lower()
     return itk_files.encode(scan.as_stored(mask), scan.header, suffix, fields, units_line)
 
 
-@silence.quiet_libraries()
+@silence.silence_libraries()
 def is_predicted_mask(path: Path) -> bool:
     """Return whether a file's header says that this app wrote it."""
     try:
         if dicom.is_dicom(path):
-            return bool(dicom.header_of(path).get("ManufacturerModelName") == MARK)
+            return bool(dicom.read_header(path).get("ManufacturerModelName") == MARK)
         if path.name.lower().endswith(itk_files.SUFFIXES):
-            return itk_files.fields(path).get(itk_files.WRITER) == MARK
+            return itk_files.read_header_fields(path).get(itk_files.WRITER) == MARK
         return nifti.read_description(path) == MARK.encode()
     except Exception:  # whatever it is, this app did not write it
         return False

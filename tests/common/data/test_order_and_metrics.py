@@ -10,7 +10,7 @@ from common.images.results import scoring
 
 def epoch(*training, world=1):
     """The batches of all ranks, in the order in which one process would take them."""
-    ranks = [list(order.training_batches(*training, rank, world)) for rank in range(world)]
+    ranks = [list(order.draw_training_batches(*training, rank, world)) for rank in range(world)]
     return [batch for together in zip(*ranks, strict=True) for batch in together]
 
 
@@ -35,15 +35,15 @@ def test_seed_and_epoch_each_change_the_order_and_the_draws():
 
 
 def test_imagenet_has_the_references_626_steps():
-    assert order.steps_per_epoch(1281167, 256, 8) == 626
+    assert order.count_steps_per_epoch(1281167, 256, 8) == 626
 
 
 def test_for_any_sharding_each_validation_example_is_dealt_once_in_the_same_batch():
     for case in np.random.default_rng(0).integers([0, 1, 1], [120, 70, 10], (200, 3)).tolist():
         size, batch, world = case
-        shares = [order.evaluation_batches(size, batch, rank, world) for rank in range(world)]
+        shares = [order.list_evaluation_batches(size, batch, rank, world) for rank in range(world)]
         dealt = sorted(samples for share in shares for samples in share)
-        assert dealt == order.evaluation_batches(size, batch, 0, 1), case
+        assert dealt == order.list_evaluation_batches(size, batch, 0, 1), case
         assert [sample.item for samples in dealt for sample in samples] == list(range(size)), case
         assert max(map(len, shares)) - min(map(len, shares)) <= 1, case
 

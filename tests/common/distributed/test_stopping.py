@@ -30,7 +30,7 @@ def launch():
 def work():
     with ExitStack() as stack:
         if rank == 0:
-            stack.enter_context(run_folder.recording_failure(out, {}))
+            stack.enter_context(run_folder.record_failure(out, {}))
         deferring = watchdog.defer_stop_until_saved()
         pending = [] if phase == "export" else stack.enter_context(deferring)
         time.sleep(0.1)  # for the supervisor to hear of it

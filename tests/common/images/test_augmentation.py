@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from common.data.order import Sample, epoch_order
+from common.data.order import Sample, draw_epoch_order
 from common.images.tuning.augmentation import Augmentation
 
 OFF = {"mixup": 0, "cutmix": 0, "trivial_augment": False, "random_erasing": 0}
@@ -45,8 +45,8 @@ def test_trivial_augment_follows_the_draw_and_spares_evaluation():
 
 def test_balanced_sampling_gives_each_class_its_share_and_repeats_evenly():
     labels = np.repeat([0, 1, 3], [90, 6, 3])
-    order = epoch_order(99, seed=1, epoch=2, balance=labels)
+    order = draw_epoch_order(99, seed=1, epoch=2, balance=labels)
     assert np.bincount(labels[order]).tolist() == [33, 33, 0, 33]
     seen = np.bincount(order, minlength=99)
     assert seen[:90].max() == 1 and set(seen[90:96]) == {5, 6} and set(seen[96:]) == {11}
-    assert set(order) != set(epoch_order(99, 1, 3, labels))
+    assert set(order) != set(draw_epoch_order(99, 1, 3, labels))

@@ -66,7 +66,7 @@ def on_ranks(configs):
 def test_the_program_runs_once_before_four_ranks_which_check_no_file_again(root, monkeypatch):
     statuses = count_calls(monkeypatch, os, "stat")
     preparations = count_calls(monkeypatch, preparation, "prepare")
-    with in_this_process(), early_start.prepared_images("train", Config(data=root)):
+    with in_this_process(), early_start.prepare_index("train", Config(data=root)):
         assert preparations.total() == 1
         first, *others = on_ranks([Config(data=root)] * 4)
     assert [count for name, count in statuses.items() if name.endswith(".png")] == [1] * 20
@@ -77,7 +77,7 @@ def test_the_program_runs_once_before_four_ranks_which_check_no_file_again(root,
 
 def test_ranks_need_no_cache_and_must_agree_on_the_split(root, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
-    with early_start.prepared_images("train", Config(data=root)):
+    with early_start.prepare_index("train", Config(data=root)):
         first, second = on_ranks([Config(data=root)] * 2)
         assert first.identity() == second.identity() and len(first.train) == 16
         with pytest.raises(UsageError, match="different training images"):
@@ -247,7 +247,7 @@ def test_an_export_holds_no_digest_of_an_id(root, tmp_path):
     (tmp_path / "export").mkdir()
     seen.carry(run, tmp_path / "export")
     ids = [str(number) for number in range(10)]
-    assert seen.of_weights(run).has_trained_on_groups(ids).sum() == 8
+    assert seen.read_for_weights(run).has_trained_on_groups(ids).sum() == 8
     exported = (tmp_path / "export" / seen.FILE).read_bytes()
     guesses = seen.digest_each(f"group {number}" for number in ids)
     assert not any(guess.tobytes() in exported for guess in guesses)

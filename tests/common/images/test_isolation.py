@@ -68,7 +68,7 @@ def test_only_the_host_is_warned_of_broken_metadata(tmp_path):
 
 def test_only_the_host_gets_the_log_of_tifffile(caplog):
     caplog.set_level(logging.WARNING)  # an app's tests in this process may have disabled logging
-    with isolation.our_settings():
+    with isolation.apply_our_settings():
         logging.getLogger("tifffile").warning("ours")
     logging.getLogger("tifffile").warning("the host's")
     assert caplog.messages == ["the host's"]

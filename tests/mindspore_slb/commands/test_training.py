@@ -120,7 +120,7 @@ def test_calibration_gives_the_hard_weights_statistics_and_leaves_bn_alone(group
     run = create_training(group, sample, tmp_path, enable_bn_calibration=True, epochs=1)
     train_the_rest(run)
     weights = slb.hard_weights(run.network)
-    plan = list(order.training_batches(20, 5, 1, 1, 0, 0, 1))
+    plan = list(order.draw_training_batches(20, 5, 1, 1, 0, 0, 1))
     outputs = [
         ms.ops.conv2d(ms.Tensor(pixels), ms.Tensor(weights["conv1.weight"]), None, 1, "same")
         for _, pixels in loader.load_batches(run.config, run.data.train, plan)

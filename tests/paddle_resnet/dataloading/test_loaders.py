@@ -23,9 +23,9 @@ LOADERS = ["plain", pytest.param("dali", marks=needs_dali)]
 def load(folder, training=False, **changes):
     files = sorted(path.name for path in folder.iterdir() if path.suffix.lower() in EXTENSIONS)
     split = Split(folder, files, np.arange(len(files)))
-    plan = order.evaluation_batches(len(split), 4, 0, 1)
+    plan = order.list_evaluation_batches(len(split), 4, 0, 1)
     if training:
-        plan = order.training_batches(len(split), 4, 1, 3, 0, 0, 1)
+        plan = order.draw_training_batches(len(split), 4, 1, 3, 0, 0, 1)
     loaded = list(
         Loader(dataclasses.replace(CONFIG, **changes), ProcessGroup()).load_batches(split, plan)
     )

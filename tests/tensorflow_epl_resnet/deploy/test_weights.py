@@ -37,7 +37,9 @@ def test_the_onnx_file_pads_and_strides_as_the_network(version, side):
     pixels = 255 * np.random.default_rng(0).random((2, side, side, 3), np.float32)
     session = onnxruntime.InferenceSession(onnx_file.build(backbone, classifier, side))
     (logits,) = session.run(None, {"images": pixels.transpose(0, 3, 1, 2)})
-    np.testing.assert_allclose(logits, classifier.logits(backbone(pixels)), rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(
+        logits, classifier.compute_logits(backbone(pixels)), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_from_torchvisions_weights_three_updates_are_those_of_the_other_frameworks():

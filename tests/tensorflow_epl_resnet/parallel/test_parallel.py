@@ -138,7 +138,7 @@ def test_the_loss_of_mixed_images_follows_its_definition():
     classifier = parallel.Classifier(features=4, classes=5, smoothing=0.1)
     features = tf.constant(np.random.default_rng(0).standard_normal((3, 4), np.float32))
     labels = (np.array([0, 1, 4]), np.array([2, 1, 0]), np.array([0, 0.3, 0.8], np.float32))
-    expected = mixed_loss.expected(classifier.logits(features), *labels, smoothing=0.1)
+    expected = mixed_loss.expected(classifier.compute_logits(features), *labels, smoothing=0.1)
     assert float(classifier(features, labels)) == pytest.approx(expected, rel=1e-5)
 
 

@@ -61,7 +61,7 @@ def read(tmp_path):
         path = write_rtstruct(tmp_path / "rt", series, structures, **options)
         scan = volumes.read(tmp_path / "series")
         mask, mended = masks.read([path], scan, labels_of("gland"))
-        return scan.as_stored(mask.inside(1)), mended
+        return scan.as_stored(mask.is_inside(1)), mended
 
     return read
 

@@ -47,8 +47,8 @@ def test_contours_have_holes_and_one_that_is_only_listed_is_unknown(tmp_path, si
     expected[1:6, 2:7, 1:3], expected[2:4, 3:5, 2] = True, False
     mask, _ = masks.read([path], scan, labels_of("spinalcord", "eye"))
     np.testing.assert_array_equal(scan.as_stored(scan.voxels[..., 0]), SCAN)
-    np.testing.assert_array_equal(scan.as_stored(mask.inside(1)), expected)
-    assert mask.unknown(2).all() and not mask.unknown(1).any()
+    np.testing.assert_array_equal(scan.as_stored(mask.is_inside(1)), expected)
+    assert mask.is_unknown(2).all() and not mask.is_unknown(1).any()
 
 
 def test_contours_of_another_series_or_between_slices_are_refused(tmp_path):
@@ -77,7 +77,7 @@ def test_a_tree_is_sorted_out_by_references_and_says_what_is_left(tmp_path):
     assert found.labels.names[1:] == ("Eye", "gland") and found.modalities == ["MRI"]
     read = {case.name: cases.read_case(found, case) for case in found.cases}
     assert {
-        name: (scan.voxels.min() - SCAN.min(), *mask.sizes()[1:])
+        name: (scan.voxels.min() - SCAN.min(), *mask.count_voxels_by_label()[1:])
         for name, (scan, mask) in read.items()
     } == {
         "p0_0": (0, 1, 30),
@@ -152,4 +152,6 @@ def test_real_structure_sets_make_tasks(real_data):
     contours = pydicom.dcmread(found.cases[0].mask).ROIContourSequence[0].ContourSequence
     outline, hole = (np.reshape(one.ContourData, (-1, 3)).T for one in contours)
     whole, lost = (abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y, _ in (outline, hole))
-    assert mask.sizes()[1] * scan.spacing[:2].prod() == pytest.approx(whole - lost, rel=0.05)
+    assert mask.count_voxels_by_label()[1] * scan.spacing[:2].prod() == pytest.approx(
+        whole - lost, rel=0.05
+    )

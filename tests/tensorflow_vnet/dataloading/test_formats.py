@@ -41,7 +41,7 @@ def test_other_formats_read_as_nifti_does_and_get_masks_on_their_grid(tmp_path, 
     scan = volumes.read(path)
     np.testing.assert_array_equal(scan.voxels, twin.voxels)
     np.testing.assert_allclose(scan.affine, twin.affine, atol=1e-4)
-    out = tmp_path / f"mask-{volumes.mask_name(path.name)}"
+    out = tmp_path / f"mask-{volumes.name_mask(path.name)}"
     out.write_bytes(volumes.encode_mask_as(out.name, (scan.voxels[..., 0] > 0).view("u1"), scan))
     written = SimpleITK.ReadImage(out)
     assert SimpleITK.GetArrayFromImage(written == (image > 0)).all()  # it checks the grids, too
@@ -178,7 +178,7 @@ def test_a_mask_without_geometry_needs_the_flag_and_fractions_are_refused(tmp_pa
 def test_a_tilted_scan_keeps_its_slices_and_its_sides(tmp_path, axis):
     for degrees in (-60, -44, 46, 80):
         matrix = affine(degrees, spacing=(1, 1.2, 8), axis=axis)
-        scan = volumes.with_slices_along(volumes.read(save(tmp_path / "a.nii", SCAN, matrix)), 2)
+        scan = volumes.turn_slices_along(volumes.read(save(tmp_path / "a.nii", SCAN, matrix)), 2)
         np.testing.assert_array_equal(scan.voxels[..., 0], SCAN)
         np.testing.assert_allclose(scan.affine, matrix, atol=1e-4)
 
@@ -186,7 +186,7 @@ def test_a_tilted_scan_keeps_its_slices_and_its_sides(tmp_path, axis):
 def test_upright_slices_are_turned_and_never_mirrored(tmp_path):
     for spacing in ((5, 1, 1, 1), (1, 5, 1, 1)):
         scan = volumes.read(save(tmp_path / "a.nii", SCAN, np.diag(spacing)))
-        turned = volumes.with_slices_along(scan, 2)
+        turned = volumes.turn_slices_along(scan, 2)
         assert turned.spacing[2] == 5 and np.linalg.det(turned.affine) > 0
 
 
@@ -251,7 +251,7 @@ def test_a_file_for_each_organ(tmp_path):
     assert paired.name == "scans"
     assert [case.mask for case in paired.cases] == [tmp_path / "masks" / "s2"] and not paired.notes
     (folder / "liver.nii.gz").unlink()
-    assert cases.read_case(found, found.cases[1])[1].unknown(2).all()
+    assert cases.read_case(found, found.cases[1])[1].is_unknown(2).all()
 
 
 @pytest.mark.parametrize(
@@ -269,14 +269,14 @@ def test_real_clinical_files(real_data, scan_name, mask_name, value, voxels, mea
         layouts.read(Config(images=root / scan_name, masks=root / mask_name))
     )
     scan, mask = cases.read_case(found, found.cases[0])
-    inside = scan.voxels[mask.inside(found.labels.values.index(value))]
+    inside = scan.voxels[mask.is_inside(found.labels.values.index(value))]
     assert len(inside) == voxels and inside.mean() == pytest.approx(mean, abs=0.01)
 
 
 def test_slicers_overlapping_segments_are_told_apart_by_name(real_data):
     folder = real_data / "clinical" / "slicer"
     scan, path = volumes.read(folder / "CTChest4.nrrd"), folder / "SegmentationOverlapping.seg.nrrd"
-    labels = labels_of(*masks.names_in(path))
+    labels = labels_of(*masks.read_structure_names(path))
     mask, mended = masks.read([path], scan, labels)
     assert len(np.unique(mask.codes)) == 9 and mended["overlap"] == 15_514
     assert np.count_nonzero(mask.codes) == 238_413 + 19_139 - 15_514

@@ -10,7 +10,7 @@ import SimpleITK
 
 from common.data.seen import Seen
 from common.errors import UsageError
-from common.files import cache_folder
+from common.files import locate_cache
 from tensorflow_vnet import arguments
 from tensorflow_vnet.dataloading import cases, discovery, groups, hold_out, layouts
 from tensorflow_vnet.dataloading.auto import planning, survey
@@ -28,12 +28,12 @@ def read_task(command):
 
 def sides(flags, record=None):
     config, task = read_task(f"train --recipe auto {flags}")
-    found = hold_out.for_training(config, task, record or Seen())
+    found = hold_out.divide_for_training(config, task, record or Seen())
     return *({case.name for case in side} for side in found[:2]), found
 
 
 def scored(flags, record):
-    return hold_out.for_evaluation(*read_task(f"eval --checkpoint run {flags}"), [record])
+    return hold_out.select_for_evaluation(*read_task(f"eval --checkpoint run {flags}"), [record])
 
 
 def write_hospital(root, count=10):
@@ -179,7 +179,7 @@ def test_prepared_scans_are_private_and_are_made_again_when_damaged(tmp_path, mo
     scan = survey.prepare_cases(config, task, surveyed, show_progress=False).folders[0] / "scan.npy"
     whole = scan.read_bytes()
     assert [path.stat().st_mode & 0o77 for path in (scan, scan.parent)] == [0, 0]
-    for file in (scan, *cache_folder().rglob("measures.json")):
+    for file in (scan, *locate_cache().rglob("measures.json")):
         file.write_bytes(b"damaged")
     survey.prepare_cases(
         config,

@@ -53,13 +53,13 @@ def test_nnunets_regions_nest_and_are_painted_in_order(tmp_path):
     found, mask = nnunet_case(
         tmp_path, values, REGIONS | {"ignore": 4}, regions_class_order=[2, 1, 3]
     )
-    assert found.labels.outputs == 3 and np.array_equal(mask.unknown(2), values == 4)
+    assert found.labels.outputs == 3 and np.array_equal(mask.is_unknown(2), values == 4)
     for label, members in enumerate(([1, 2, 3], [1, 3], [3]), start=1):
-        np.testing.assert_array_equal(mask.inside(label), np.isin(values, members))
+        np.testing.assert_array_equal(mask.is_inside(label), np.isin(values, members))
     logits = np.array([[[[-1, -1, -1], [1, -1, -1], [1, 1, -1], [1, 1, 1], [-1, -1, 1]]]], "f4")
     decided = found.labels.decode([((), found.labels.to_probabilities(logits)[0])], (1, 1, 5))
     assert found.labels.paint(decided).ravel().tolist() == [0, 2, 1, 3, 3]
-    assert decided.sizes().tolist() == [1, 4, 3, 2]
+    assert decided.count_voxels_by_label().tolist() == [1, 4, 3, 2]
     with pytest.raises(UsageError, match="regions_class_order"):
         nnunet_case(tmp_path, values, REGIONS)
 
@@ -67,7 +67,7 @@ def test_nnunets_regions_nest_and_are_painted_in_order(tmp_path):
 def test_files_that_overlap_are_regions_unless_they_only_touch(tmp_path):
     organ, lesion, beside = SCAN > 300, SCAN > 800, SCAN < 302
     found, (mask,) = organ_task(tmp_path / "nested", a={"lesion": lesion, "organ": organ})
-    assert found.labels.order == (2, 1) and np.array_equal(mask.inside(2), organ)
+    assert found.labels.order == (2, 1) and np.array_equal(mask.is_inside(2), organ)
     np.testing.assert_array_equal(found.labels.paint(mask), 2 * organ - lesion)
     assert not organ_task(tmp_path / "nested", regions=False)[0].labels.are_regions
     assert not organ_task(tmp_path / "b", a={"x": organ, "y": beside})[0].labels.are_regions
@@ -113,19 +113,22 @@ def test_ignored_voxels_are_neither_scored_nor_sampled(tmp_path, is_scribbled):
     label, *place = prepared_cases.open_case(tmp_path)[2].T
     assert set(label) == {0, 1} and np.array_equal(values[tuple(place)], label)
     assert planning.are_scribbles([survey.measure(found, found.cases[0])]) == is_scribbled
-    assert resampling.prepare_mask(mask, (6, 12, 6)).sizes()[1] > 0
+    assert resampling.prepare_mask(mask, (6, 12, 6)).count_voxels_by_label()[1] > 0
 
 
 def test_masks_that_cannot_teach_a_label_or_the_background(tmp_path):
     found, mask = nnunet_case(tmp_path, 1 + (SCAN > 99), {"background": 0, "organ": 1, "ignore": 2})
     with pytest.raises(UsageError, match="labels any background"):
-        discovery.check_presence(found.labels, [mask.presence()])
+        discovery.check_presence(found.labels, [mask.find_presence()])
     labels, mask = labels_of("drawn", "undrawn"), indexed(SCAN > 99, 3)
     mask.mark_unknown(2)
-    assert "has undrawn" in discovery.check_presence(labels, [mask.presence()])[0]
+    assert "has undrawn" in discovery.check_presence(labels, [mask.find_presence()])[0]
     targets = Targets(labels, [mask.table])
-    assert targets.training_table()[targets.codes(0, [0, 1])].tolist() == [[1, 0, 0], [0, 1, 0]]
-    assert discovery.usual_labels([[1, 1, 1, 1], [1, 1, -1, 0]]) == [1, 2]
+    assert targets.build_training_table()[targets.translate_codes(0, [0, 1])].tolist() == [
+        [1, 0, 0],
+        [0, 1, 0],
+    ]
+    assert discovery.find_usual_labels([[1, 1, 1, 1], [1, 1, -1, 0]]) == [1, 2]
 
 
 def test_a_label_keeps_its_largest_part_and_the_others_are_untouched():
@@ -133,13 +136,19 @@ def test_a_label_keeps_its_largest_part_and_the_others_are_untouched():
     mask.set(line < 7, 1, INSIDE)
     mask.set(np.isin(line, (1, 4, 5, 7)), 2, INSIDE)
     mask.keep_largest_part(2)
-    assert [np.flatnonzero(mask.inside(n)).tolist() for n in range(3)] == [[7], [*range(7)], [4, 5]]
+    assert [np.flatnonzero(mask.is_inside(n)).tolist() for n in range(3)] == [
+        [7],
+        [*range(7)],
+        [4, 5],
+    ]
 
 
 def test_twins_swap_in_a_mirror_image_also_where_one_is_unknown():
     labels, half_drawn = labels_of("left", "middle", "right"), indexed([[[0, 1, 2]]], 4)
     plain = Targets(labels, [np.eye(4, dtype=int)], twins=(1, 3))
-    assert plain.table is None and plain.codes(0, np.arange(4), is_mirrored=True).tolist() == [
+    assert plain.table is None and plain.translate_codes(
+        0, np.arange(4), is_mirrored=True
+    ).tolist() == [
         0,
         3,
         2,
@@ -147,8 +156,10 @@ def test_twins_swap_in_a_mirror_image_also_where_one_is_unknown():
     ]
     half_drawn.mark_unknown(3)
     targets = Targets(labels, [half_drawn.table], twins=(1, 3))
-    mirrored = LabelMap(targets.codes(0, half_drawn.codes, is_mirrored=True), targets.table)
-    assert mirrored.unknown(1).all() and mirrored.inside(3).ravel().tolist() == [0, 1, 0]
+    mirrored = LabelMap(
+        targets.translate_codes(0, half_drawn.codes, is_mirrored=True), targets.table
+    )
+    assert mirrored.is_unknown(1).all() and mirrored.is_inside(3).ravel().tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("kind", ["dice", "dice_ce", "batch_dice_ce"])

@@ -188,7 +188,7 @@ def test_a_resampled_mask_has_no_label_between_two_others():
 
 def test_thick_slices_near_the_plans_are_kept():
     config = Config(spacing=(1.0, 1.0, 10.0))
-    shapes = [resampling.planned_shape(config, (8, 8, 20), (2, 2, z)) for z in (7, 15, 2)]
+    shapes = [resampling.compute_planned_shape(config, (8, 8, 20), (2, 2, z)) for z in (7, 15, 2)]
     assert shapes == [(16, 16, 20), (16, 16, 20), (16, 16, 4)]
 
 
@@ -205,13 +205,13 @@ def test_patches_favour_a_tiny_label_and_move_with_their_masks(tmp_path):
     train = survey.SurveyedCases(
         [None], [], 0, [tmp_path], Targets(labels_of("a"), [np.eye(2, dtype=int)])
     )
-    batches = list(patches.training_batches(config, train, epoch=0, rank=0, world=1))
+    batches = list(patches.load_training_batches(config, train, epoch=0, rank=0, world=1))
     scans, masks = (np.concatenate(part) for part in zip(*batches, strict=True))
     assert 0.55 < masks.any((1, 2, 3)).mean() < 0.85
     bright = scans[..., 0] > 5
     assert 2 * (bright & (masks == 1)).sum() / (bright.sum() + masks.sum()) > 0.92
     assert len({int(own.sum()) for own in masks}) > 20
-    (second, *_) = patches.training_batches(config, train, epoch=0, rank=1, world=2)
+    (second, *_) = patches.load_training_batches(config, train, epoch=0, rank=1, world=2)
     np.testing.assert_array_equal(second[0], batches[1][0])
 
 
@@ -229,7 +229,9 @@ def test_patches_favour_a_tiny_label_and_move_with_their_masks(tmp_path):
 )
 def test_a_scan_that_would_get_a_wrong_mask_is_refused(modality, fit, spacing, intensities, words):
     config = Config(fit=fit)
-    trained = profiles.ranges(config, [Profile([1, 1, 2], CT if modality == "CT" else MRI)])
+    trained = profiles.summarise_ranges(
+        config, [Profile([1, 1, 2], CT if modality == "CT" else MRI)]
+    )
     scan = (Path("a"), Profile(spacing, intensities), [modality], trained)
     with pytest.raises(UsageError, match=words) if words else nullcontext():
         assert profiles.check_fit(config, *scan) == []
@@ -238,7 +240,7 @@ def test_a_scan_that_would_get_a_wrong_mask_is_refused(modality, fit, spacing, i
 
 def test_slices_in_another_plane_get_a_warning_and_a_wrong_unit_a_refusal():
     config = Config(fit="patch", spacing=(1.0, 1.0, 5.0))
-    trained = profiles.ranges(config, [Profile([1, 1, 5], MRI)])
+    trained = profiles.summarise_ranges(config, [Profile([1, 1, 5], MRI)])
     (text,) = profiles.check_fit(config, Path("a"), Profile([1, 5, 1], MRI), ["MRI"], trained)
     assert "closest to coronal" in text
     with pytest.raises(UsageError, match=r"1e\+03 mm.*units"):

@@ -43,8 +43,8 @@ def test_pydicom_is_quiet_for_us_and_warns_the_host(tmp_path, caplog):
     caplog.clear()
     with warnings.catch_warnings(record=True, action="always") as remarks:
         task = discovery.complete_task(layouts.read(Config(data=tmp_path)))
-        assert cases.read_case(task, task.cases[0])[1].sizes()[1] == 30
-        assert dicom.patient_of(tmp_path / "scan") == too_long
+        assert cases.read_case(task, task.cases[0])[1].count_voxels_by_label()[1] == 30
+        assert dicom.read_patient_id(tmp_path / "scan") == too_long
     assert not remarks and not caplog.records
     assert SimpleITK.ProcessObject.GetGlobalWarningDisplay()
     with pytest.warns(UserWarning, match="exceeds"):

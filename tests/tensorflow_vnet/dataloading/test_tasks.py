@@ -110,7 +110,7 @@ def test_a_scan_and_its_mask_are_flipped_together(task_folder):
         for item, (scan, mask) in enumerate(zip(loaded.scans, loaded.masks, strict=True))
         for axes in ((), (0,), (1,), (0, 1))
     }
-    (batch,) = whole_scans.training_batches(config, loaded, epoch=0, rank=0, world=1)
+    (batch,) = whole_scans.load_training_batches(config, loaded, epoch=0, rank=0, world=1)
     seen = [options[scan.tobytes(), mask.tobytes()] for scan, mask in zip(*batch, strict=True)]
     assert sorted(item for item, _ in seen) == list(range(14))
     assert len({axes for _, axes in seen}) == 4

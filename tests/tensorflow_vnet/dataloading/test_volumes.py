@@ -47,7 +47,7 @@ def assert_read_and_written_back(path, tmp_path):
 @pytest.mark.parametrize(("name", "channels"), AWKWARD.items())
 def test_files_as_people_have_them(real_data, tmp_path, name, channels):
     scan = assert_read_and_written_back(real_data / "awkward" / name, tmp_path)
-    on_grid = grid.scan_to_grid(Config(), scan.voxels, ["MRI"] * channels)
+    on_grid = grid.fit_scan_to_grid(Config(), scan.voxels, ["MRI"] * channels)
     assert on_grid.shape == (32, 32, 32, channels)
     np.testing.assert_allclose(on_grid.std((0, 1, 2), dtype=np.float64), 1, atol=1e-4)
 
@@ -100,11 +100,11 @@ def test_resizing_reads_index_times_old_over_new():
 
 def test_padding_keeps_every_voxel_and_comes_back():
     config, mask = Config(fit="pad", input_shape=(8, 8, 8)), (VOXELS > 100).astype(np.uint8)
-    scan = grid.scan_to_grid(config, VOXELS[..., None], ["MRI"])[..., 0]
+    scan = grid.fit_scan_to_grid(config, VOXELS[..., None], ["MRI"])[..., 0]
     expected = (VOXELS - VOXELS.mean()) / VOXELS.std()
     np.testing.assert_allclose(scan[1:6, 1:7, :7], expected, atol=1e-5)
-    certain = np.eye(2, dtype=np.float32)[grid.mask_to_grid(config, mask)]
-    back = np.stack(list(grid.planes_from_grid(config, certain, mask.shape)))
+    certain = np.eye(2, dtype=np.float32)[grid.fit_mask_to_grid(config, mask)]
+    back = np.stack(list(grid.restore_planes_from_grid(config, certain, mask.shape)))
     np.testing.assert_array_equal(back.argmax(-1), mask)
     with pytest.raises(UsageError, match="--input-shape 16 8 24"):
         grid.check_fit(config, {"a": (9, 8, 8), "b": (5, 5, 17)})
@@ -114,7 +114,9 @@ def test_ct_is_clipped_and_nan_or_constant_channels_do_no_harm():
     holed = np.where(VOXELS > 140, np.nan, VOXELS)
     channels = np.stack([VOXELS, holed, np.full_like(VOXELS, 7), VOXELS * np.nan], -1)
     config = Config(input_shape=VOXELS.shape, ct_window=(90, 110))
-    ct, mri, *empty = np.moveaxis(grid.scan_to_grid(config, channels, ["ct", *["MRI"] * 3]), 3, 0)
+    ct, mri, *empty = np.moveaxis(
+        grid.fit_scan_to_grid(config, channels, ["ct", *["MRI"] * 3]), 3, 0
+    )
     clipped = VOXELS.clip(90, 110)
     np.testing.assert_allclose(ct, (clipped - clipped.mean()) / clipped.std(), atol=1e-4)
     assert mri.std() == pytest.approx(1) and not np.any(empty)
@@ -125,7 +127,7 @@ def test_a_label_in_neither_mask_is_left_out_and_a_false_one_scores_zero():
     masks = [([1, 1, 0, 2], [1, 0, 0, 2]), ([0] * 4, [0] * 4), ([2, 1, 0, 0], [0, 1, 0, 0])]
     for item, pair in enumerate(masks):
         meter.add(item, 0.0, np.zeros(4), scores.count_overlaps(*(indexed(one, 4) for one in pair)))
-    assert meter.scores()["dice"] == pytest.approx({"a": (2 / 3 + 1) / 2, "b": 0.5})
+    assert meter.compute_scores()["dice"] == pytest.approx({"a": (2 / 3 + 1) / 2, "b": 0.5})
 
 
 @pytest.mark.parametrize("offset", [2e9, 400], ids=["with room for it", "without"])
@@ -138,7 +140,7 @@ def test_a_huge_extension_is_refused_in_little_memory(tmp_path, offset):
 
 
 def test_a_disk_too_small_for_the_cases_is_refused_before_they_are_read(task_folder, monkeypatch):
-    monkeypatch.setattr("common.machine.memory_bytes", lambda: 0)
+    monkeypatch.setattr("common.machine.read_memory_bytes", lambda: 0)
     config = Config(data=task_folder, input_shape=(16, 16, 16))
     found, limits = layouts.read(config), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert whole_scans.load_splits(config, found, [found.cases], print)[0].scans.std() > 0

@@ -66,7 +66,7 @@ def test_windows_cover_a_scan_with_weights_that_sum_to_one(shape):
         return 2 * batch
 
     logits = np.stack(
-        list(windows.logit_planes(windows.Network(forward, everywhere, 3), scan, (8, 6, 4)))
+        list(windows.predict_logit_planes(windows.Network(forward, everywhere, 3), scan, (8, 6, 4)))
     )
     np.testing.assert_allclose(logits, 2 * scan, atol=1e-5)
     assert seen == [(8, 6, 4, 2)] * windows.count(shape, (8, 6, 4))
@@ -77,7 +77,11 @@ def test_a_windows_edge_counts_for_little():
     edges[0, [0, -1]] = 1
     scan = np.arange(40, dtype=np.float32).reshape(40, 1, 1, 1)
     logits = np.ravel(
-        list(windows.logit_planes(windows.Network(lambda *_: edges, everywhere), scan, (16, 1, 1)))
+        list(
+            windows.predict_logit_planes(
+                windows.Network(lambda *_: edges, everywhere), scan, (16, 1, 1)
+            )
+        )
     )
     assert logits[0] == 1 and logits[1:-1].max() < 0.01
 
@@ -120,7 +124,7 @@ def test_windows_run_again_only_near_a_label_and_give_it_the_same_logits():
 
         runs.append(0)
         network = windows.Network(forward, foreground, 2, mirror=True)
-        return np.stack(list(windows.logit_planes(network, scan, (8, 8, 8))))[scan > 0]
+        return np.stack(list(windows.predict_logit_planes(network, scan, (8, 8, 8))))[scan > 0]
 
     found = logits_with(lambda logits: logits[..., 0] > 0)
     np.testing.assert_allclose(found, logits_with(everywhere), atol=0.005)
