@@ -211,7 +211,7 @@ def _load_training_data(
     """
     if not config.teacher:
         return splits.load_for_training(config, group, source.manifest if source else None)
-    if source and seen.of_weights(source.path):
+    if source and seen.read_for_weights(source.path):
         raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
     export = checkpoints.open_export(config.teacher)
     as_if_from_teacher = replace(config, pretrained=str(export.folder))
@@ -257,7 +257,10 @@ def _resolve_views(
     source: SavedWeights,
     saved: dict[str, Any],
 ) -> tuple[Config, ImageData]:
-    """Under --budget, let a linear probe choose between crops and whole images."""
+    """Under --budget, choose how images are cropped and flipped, by trying the float weights.
+
+    The data comes back with the features that this has computed.
+    """
     if config.budget is None or config.transforms != "imagenet":
         return config, data
     build_extractor = partial(transfer.build_feature_extractor, group=group, weights=source.arrays)

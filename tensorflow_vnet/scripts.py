@@ -12,12 +12,12 @@ from tensorflow_vnet import cli
 from tensorflow_vnet.config import HIPPOCAMPUS
 
 
-def example_words(name: str, argv: Sequence[str]) -> list[str]:
-    """An example's flags as main.py's. Any other flag is passed on."""
+def translate_example(name: str, argv: Sequence[str]) -> list[str]:
+    """Return an example's flags as main.py's. Any other flag is passed on."""
     parser = argparse.ArgumentParser(
         description="Runs main.py, and passes on any other flag.", allow_abbrev=False
     )
-    trains = name.startswith("train")
+    trains = name.startswith("train")  # the names are those of examples/vnet_NAME.py
     parser.add_argument("--data_dir", required=True)
     parser.add_argument("--model_dir", required=True)
     parser.add_argument("--batch_size", required=not trains, default="1")
@@ -49,13 +49,15 @@ def example_words(name: str, argv: Sequence[str]) -> list[str]:
     return [*words, OVERRIDDEN_BY, *others] if others else words
 
 
-def example(name: str, argv: Sequence[str]) -> int:
-    words = example_words(name, argv)
+def run_example(name: str, argv: Sequence[str]) -> int:
+    """Print and run the main.py command that an example stands for; return its exit status."""
+    words = translate_example(name, argv)
     print(f"Command to be executed:\n{shlex.join(['python', 'main.py', *words])}", flush=True)
     return cli.main(words, "main.py")
 
 
 def download(argv: Sequence[str]) -> int:
+    """Run download_dataset.py's command line, and return its exit status."""
     parser = argparse.ArgumentParser(description="Downloads and unpacks Task04_Hippocampus.")
     parser.add_argument("--data_dir", "--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--dataset", choices=("hippocampus",), default="hippocampus")

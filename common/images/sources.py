@@ -23,6 +23,11 @@ DATA_SETTINGS = ("data", "dataset", *LABEL_SETTINGS, "group_by", "skip_bad_files
 SPLIT_SETTINGS = ("val_fraction", "seed", "group_similar", "score_seen")
 Locate = Callable[[str], Path]  # from a data set's name to its folder
 
+# The benchmark's generated images are as much larger than the input as ImageNet's usually are.
+_IMAGENET_WIDTH = 500
+_IMAGENET_HEIGHT = 375
+_IMAGENET_INPUT_SIZE = 224
+
 
 def resolve_data_folder(config: Config, locate: Locate = sets.locate) -> Config:
     """Return the configuration with --data set, if it names a data set."""
@@ -41,13 +46,16 @@ def resolve_data_of_run(
     manifest: Manifest | None,
     locate: Locate = sets.locate,
 ) -> Config:
-    """Without --data, take the data of the run that wrote `weights`."""
+    """Return the configuration with --data set, by default as in the run that wrote `weights`.
+
+    The run's settings have the origin `parent`, so flags and recipes win over them.
+    """
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
         names = set(DATA_SETTINGS) - {"val_labels"} if is_test else DATA_SETTINGS
         run_settings = find_run_settings(weights, manifest.app)
         if run_settings.get("multi_label") is False:
-            # That may have settled how the table's cells are read.
+            # The run read each cell of its table as one label, even one such as "a, b".
             config = settings.resolve(config, parent={"multi_label": False})
         config = settings.resolve(config, parent=settings.pick(run_settings, names))
     config = resolve_data_folder(config, locate)
@@ -71,12 +79,12 @@ def provide_benchmark_data(config: Config, processes: int) -> Iterator[tuple[Con
     if config.data:
         yield config, f"the images of {config.data}"
         return
-    # As much larger than the input as ImageNet's usual 500 x 375 is for an input of 224.
-    size = (config.image_size * 500 // 224, config.image_size * 375 // 224)
+    width = config.image_size * _IMAGENET_WIDTH // _IMAGENET_INPUT_SIZE
+    height = config.image_size * _IMAGENET_HEIGHT // _IMAGENET_INPUT_SIZE
     with scratch_folder() as scratch:
-        generated.write_sample(scratch, train=32, val=1, size=size)
+        generated.write_sample(scratch, train=32, val=1, size=(width, height))
         unset: dict[str, Any] = dict.fromkeys(
             ("classes", "train_labels", "val_labels", "val_fraction")
         )
         with_sample = replace(config, data=scratch, **unset)
-        yield with_sample, f"a generated sample of {size[0]} x {size[1]} JPEG files"
+        yield with_sample, f"a generated sample of {width} x {height} JPEG files"

@@ -93,7 +93,7 @@ class Extractor:
         device = self._group.device
         normalise = Augment(device.layout, config.mean, config.std).to(device.place)
         batch_size = _BATCH_SIZE_ON_A_CPU if device.kind == "cpu" else _BATCH_SIZE_ON_AN_ACCELERATOR
-        samples = order.evaluation_batches(len(split), batch_size, rank=0, world=1)
+        samples = order.list_evaluation_batches(len(split), batch_size, rank=0, world=1)
         largest_half = torch.finfo(torch.float16).max
         self._backbone.eval()
         for batch in Loader(config, self._group, split).batches(samples):

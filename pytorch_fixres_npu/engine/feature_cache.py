@@ -65,7 +65,7 @@ class FeatureCache:
     def update_catalogue(self) -> None:
         if not self._new_shards:
             return
-        with cache.exclusive(_CATALOGUE, self._key):
+        with cache.lock_value(_CATALOGUE, self._key):
             shards = self._read_catalogue() | self._new_shards
             newest = dict(list(shards.items())[-_MOST_SHARDS:])
             cache.write(_CATALOGUE, self._key, json.dumps(newest).encode())

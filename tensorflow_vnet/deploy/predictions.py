@@ -17,12 +17,14 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import reading, search, volumes
-from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.files.reading import Rules, Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.imaging.predictor import Predictor
 
-FOLDER, PICKLE, EARLIER = "predictions", "predictions.pkl", "earlier"
+FOLDER = "predictions"
+PICKLE = "predictions.pkl"  # the reference's file, which main.py writes
+EARLIER = "earlier"
 
 
 @dataclass
@@ -30,7 +32,7 @@ class _Outputs:
     """A folder where an earlier prediction is moved to earlier/N/, and an edited file stays."""
 
     folder: Path
-    moved: int = 0
+    moved: int = 0  # files so far
     earlier: Path = field(init=False)
 
     def __post_init__(self) -> None:
@@ -38,6 +40,7 @@ class _Outputs:
         self.earlier = next(place for place in places if not place.exists())
 
     def write(self, name: str, content: bytes) -> None:
+        """Write a file of the folder, after moving away an unedited one with other content."""
         path = self.folder / name
         is_outdated = path.is_file() and path.read_bytes() != content
         if is_outdated and not editable_files.find_edited([path]):
@@ -47,15 +50,15 @@ class _Outputs:
         editable_files.write_or_divert(path, content)  # it may have been edited during this run
 
 
-def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
+def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
     """Return the files to write for each scan, its mask first."""
     if config.dicom_seg and not any(source.slices for source in scans.values()):
         raise UsageError("--dicom-seg is for DICOM series, and none of the scans is one.")
     all_names = []
-    for name, source in zip(reading.relative_names(list(scans)), scans.values(), strict=True):
-        names = [volumes.mask_name(name)]
+    for name, source in zip(reading.list_relative_names(list(scans)), scans.values(), strict=True):
+        names = [volumes.name_mask(name)]
         if labels.are_regions and not labels.members:  # one mask cannot show their overlaps
-            names.append(f"{volumes.stem(name)}.seg.nrrd")
+            names.append(f"{volumes.strip_extension(name)}.seg.nrrd")
         if config.dicom_seg and source.slices:
             names.append(f"{name}.seg.dcm")
         all_names.append(names)
@@ -63,36 +66,49 @@ def _file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> li
 
 
 def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path]) -> None:
+    """Refuse files that would replace a scan, another scan's mask or a user's edits."""
     owners: dict[str, Path] = {}
     for names, scan in zip(all_names, scans, strict=True):
         for name in names:
             path = folder / name
             if path.resolve() == scan.resolve():
                 raise UsageError(f"a mask would replace {path}. Choose another --out.")
-            if (first := owners.setdefault(name, scan)).resolve() != scan.resolve():
+            first = owners.setdefault(name, scan)
+            if first.resolve() != scan.resolve():
                 raise UsageError(f"the masks of {first} and {scan} would share a name. Rename one.")
     editable_files.check(folder / name for name in (*owners, review.TABLE, review.PAGE))
+
+
+def _choose_reading_rules(
+    config: Config, weights: Weights, sources: Sequence[Source], log: Log
+) -> dict[Source, Rules]:
+    """Return the rules to read each scan by, and say if any has its channels reordered."""
+    rules = {
+        source: weights.choose_reading_rules(config, config.channel_names, source.path)
+        for source in sources
+    }
+    reordered = sum(rule.reorders_channels for rule in rules.values())
+    if reordered:
+        order = ", ".join(weights.modalities)
+        log.info(f"The channels of {reordered} scans are put into the network's order: {order}")
+    return rules
 
 
 def write(
     predictor: Predictor, weights: Weights, places: Sequence[Path], folder: Path, log: Log
 ) -> None:
     """Segment the scans at `places`. main.py also gets the reference's masks on the grid."""
-    config, labels = predictor.config, predictor.labels
+    config = predictor.config
+    labels = predictor.labels
     scans, notes, damaged = search.find_scans(places, len(weights.modalities))
     for note in notes:
         log.info(note)
     for error in damaged:
         skip_or_raise(config, error, log.info)
-    if all_names := _file_names(config, labels, scans):
+    if all_names := _list_file_names(config, labels, scans):
         _check_places(folder, all_names, list(scans))
-    rules = {
-        source: weights.reading_rules(config, config.channel_names, source.path)
-        for source in scans.values()
-    }
-    if reordered := sum(one.reorders_channels for one in rules.values()):
-        order = ", ".join(weights.modalities)
-        log.info(f"The channels of {reordered} scans are put into the network's order: {order}")
+    rules = _choose_reading_rules(config, weights, list(scans.values()), log)
+
     outputs = _Outputs(folder)
     entries = []
     on_grid: list[NDArray[Any] | None] = [None] * len(scans)
@@ -101,24 +117,25 @@ def write(
             try:
                 with watchdog.suspend_timeout():
                     scan = reading.read_scan(source, weights.modalities, rules[source])
-                found = segmenter.segment(predictor, weights, scan)
-                contents = list(map(found.encoded, names))
+                result = segmenter.segment(predictor, weights, scan)
+                contents = list(map(result.encode, names))
             except BadFileError as error:
                 skip_or_raise(config, error, log.info)
                 continue
             for name, content in zip(names, contents, strict=True):
                 outputs.write(name, content)
-            for text in found.warnings:
+            for text in result.warnings:
                 log.info(f"Warning: {text}")
-            entries.append(review.entry(volumes.stem(names[0]), found))
+            entries.append(review.build_entry(volumes.strip_extension(names[0]), result))
             if config.exec_mode:
-                on_grid[index] = labels.paint(found.prediction.on_grid or found.prediction.mask)
-            del scan, found  # before the next one is read
+                on_grid[index] = labels.paint(result.prediction.on_grid or result.prediction.mask)
+            del scan, result  # before the next one is read
             log.advance(1)
             watchdog.heartbeat()
+
     if not entries:
         raise UsageError(f"none of the {len(scans)} scans could be read.")
-    for name, content in review.files(entries).items():
+    for name, content in review.encode_files(entries).items():
         outputs.write(name, content)
     if config.exec_mode:
         outputs.write(PICKLE, pickle.dumps(on_grid))

@@ -66,7 +66,7 @@ def on_ranks(configs):
 def test_the_program_runs_once_before_four_ranks_which_check_no_file_again(root, monkeypatch):
     statuses = count_calls(monkeypatch, os, "stat")
     preparations = count_calls(monkeypatch, preparation, "prepare")
-    with in_this_process(), early_start.prepared_images("train", Config(data=root)):
+    with in_this_process(), early_start.prepare_index("train", Config(data=root)):
         assert preparations.total() == 1
         first, *others = on_ranks([Config(data=root)] * 4)
     assert [count for name, count in statuses.items() if name.endswith(".png")] == [1] * 20
@@ -77,7 +77,7 @@ def test_the_program_runs_once_before_four_ranks_which_check_no_file_again(root,
 
 def test_ranks_need_no_cache_and_must_agree_on_the_split(root, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
-    with early_start.prepared_images("train", Config(data=root)):
+    with early_start.prepare_index("train", Config(data=root)):
         first, second = on_ranks([Config(data=root)] * 2)
         assert first.identity() == second.identity() and len(first.train) == 16
         with pytest.raises(UsageError, match="different training images"):
@@ -101,7 +101,7 @@ def test_a_second_start_reads_only_the_files_that_have_changed(root, monkeypatch
 def test_many_files_are_surveyed_in_processes_as_in_one(root, monkeypatch):
     alone = survey.survey(survey.Images(root), NAMES)
     monkeypatch.setenv("REPRISE_CACHE", str(root.parent / "other cache"))
-    monkeypatch.setattr(survey, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(survey, "_FEWEST_FILES_FOR_PROCESSES", 0)
     assert survey.survey(survey.Images(root), NAMES).tobytes() == alone.tobytes()
     assert (alone["width"][0], alone["height"][0]) == (64, 48)
     assert alone["digest"][0].decode() == digests.hash_bytes((root / NAMES[0]).read_bytes())
@@ -152,6 +152,14 @@ def test_prepare_writes_the_table_and_a_page_with_each_guess(root, tmp_path):
     assert rows["dog/cut.png"]["left_out"].startswith("unreadable")
     page = (tmp_path / "prepared/index.html").read_text()
     assert "--val-fraction" in page and "data:image/jpeg" in page and "cat/&lt;b&gt;.png" in page
+
+
+def test_a_warning_on_the_page_is_a_sentence_that_keeps_the_case_of_names(root, tmp_path):
+    shutil.copy(root / NAMES[0], root / "dog/Twin.png")
+    assert cli.main(["--data", str(root), "--out", str(tmp_path / "prepared")]) == 0
+    page = (tmp_path / "prepared/index.html").read_text()
+    assert '<p class="warning">The same image has different labels: ' in page
+    assert "dog/Twin.png (dog). Keep one.</p>" in page
 
 
 @pytest.mark.parametrize(
@@ -239,7 +247,7 @@ def test_an_export_holds_no_digest_of_an_id(root, tmp_path):
     (tmp_path / "export").mkdir()
     seen.carry(run, tmp_path / "export")
     ids = [str(number) for number in range(10)]
-    assert seen.of_weights(run).has_trained_on_groups(ids).sum() == 8
+    assert seen.read_for_weights(run).has_trained_on_groups(ids).sum() == 8
     exported = (tmp_path / "export" / seen.FILE).read_bytes()
     guesses = seen.digest_each(f"group {number}" for number in ids)
     assert not any(guess.tobytes() in exported for guess in guesses)
@@ -268,7 +276,7 @@ def test_a_stored_run_resumes_on_its_own_split_and_then_has_an_index(stored, tmp
         flags["train_labels"] = stored / "data/tagged.csv"
     for _ in ("migrated", "from its index"):
         data = load(stored / "data" / Path(name).name, **flags)
-        assert manifest.data.items() <= data.identity().items()
+        assert manifest.training.data.items() <= data.identity().items()
         assert len(data.val) == json.loads((run / "summary.json").read_text())["examples"]
         data.keep_in(run, is_new=False)
         assert (run / "index.csv").exists()

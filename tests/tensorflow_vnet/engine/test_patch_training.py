@@ -39,7 +39,9 @@ def test_the_dice_loss_is_pooled_over_the_batch_and_leaves_out_the_background():
     p, t = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True), np.eye(3)[masks]
     dice = (2 * (p * t).sum((0, 1, 2, 3)) + 1) / ((p + t).sum((0, 1, 2, 3)) + 1)
     expected = 1 - dice[1:].mean() - np.log((p * t).sum(-1)).mean()
-    found = losses.case_losses("batch_dice_ce", tf.constant(logits + 100), tf.constant(masks))
+    found = losses.compute_case_losses(
+        "batch_dice_ce", tf.constant(logits + 100), tf.constant(masks)
+    )
     np.testing.assert_allclose(found, [expected] * 2, rtol=1e-4)
 
 
@@ -64,7 +66,7 @@ def test_windows_cover_a_scan_with_weights_that_sum_to_one(shape):
         return 2 * batch
 
     logits = np.stack(
-        list(windows.logit_planes(windows.Network(forward, everywhere, 3), scan, (8, 6, 4)))
+        list(windows.predict_logit_planes(windows.Network(forward, everywhere, 3), scan, (8, 6, 4)))
     )
     np.testing.assert_allclose(logits, 2 * scan, atol=1e-5)
     assert seen == [(8, 6, 4, 2)] * windows.count(shape, (8, 6, 4))
@@ -75,7 +77,11 @@ def test_a_windows_edge_counts_for_little():
     edges[0, [0, -1]] = 1
     scan = np.arange(40, dtype=np.float32).reshape(40, 1, 1, 1)
     logits = np.ravel(
-        list(windows.logit_planes(windows.Network(lambda *_: edges, everywhere), scan, (16, 1, 1)))
+        list(
+            windows.predict_logit_planes(
+                windows.Network(lambda *_: edges, everywhere), scan, (16, 1, 1)
+            )
+        )
     )
     assert logits[0] == 1 and logits[1:-1].max() < 0.01
 
@@ -97,14 +103,14 @@ def test_surface_scores_are_those_of_deepminds_library(spacing):
         surface_distance.compute_surface_dice_at_tolerance(theirs, 2.0),
         *(mask.sum() * np.prod(spacing) / 1000 for mask in (truth, predicted)),
     ]
-    found = surfaces.by_label(indexed(predicted, 2), indexed(truth, 2), spacing, 2.0)
+    found = surfaces.score_labels(indexed(predicted, 2), indexed(truth, 2), spacing, 2.0)
     np.testing.assert_allclose(found, [expected], rtol=1e-5)
 
 
 def test_a_label_that_a_mask_lacks():
     truth, predicted = indexed([[[1, 1, 0, 0]]], 4), indexed([[[0, 0, 2, 0]]], 4)
     expected = [[np.inf, 0, 2, 0], [np.inf, 0, 0, 1], [np.nan, np.nan, 0, 0]]
-    np.testing.assert_equal(surfaces.by_label(predicted, truth, (10, 10, 10), 2), expected)
+    np.testing.assert_equal(surfaces.score_labels(predicted, truth, (10, 10, 10), 2), expected)
 
 
 def test_windows_run_again_only_near_a_label_and_give_it_the_same_logits():
@@ -118,7 +124,7 @@ def test_windows_run_again_only_near_a_label_and_give_it_the_same_logits():
 
         runs.append(0)
         network = windows.Network(forward, foreground, 2, mirror=True)
-        return np.stack(list(windows.logit_planes(network, scan, (8, 8, 8))))[scan > 0]
+        return np.stack(list(windows.predict_logit_planes(network, scan, (8, 8, 8))))[scan > 0]
 
     found = logits_with(lambda logits: logits[..., 0] > 0)
     np.testing.assert_allclose(found, logits_with(everywhere), atol=0.005)
