@@ -29,10 +29,11 @@ figure { margin: 0; width: 112px; font-size: 12px; overflow-wrap: anywhere }
 .gallery figure { width: calc(var(--images) * 114px) } .gallery label { cursor: zoom-in }
 .gallery input { position: absolute; opacity: 0 }
 .views { display: flex; gap: 2px; height: 113px } :focus-visible + .views { outline: 2px solid }
-.views img { flex: 1; min-width: 0; object-fit: contain; background: #f1f4f8 }
+.views img { flex: 1; min-width: 0; object-fit: contain; background: #f1f4f8;
+             border: 1px solid #d8dde4 }
 :checked + .views { position: fixed; inset: 0; z-index: 1; height: auto; gap: 1em;
-                    padding: 1em 1em 6em; background: #fff; cursor: zoom-out }
-:checked + .views img { background: none }
+                    padding: 1em 1em 6em; background: #e4e8ee; cursor: zoom-out }
+:checked + .views img { background: none; border: none }
 figure:has(:checked) figcaption { position: fixed; inset: auto 0 .6em; z-index: 2;
                                   font-size: 15px; text-align: center }
 .wide { width: 100% } .wide img { max-width: 100% }

@@ -89,7 +89,7 @@ def publish(
         for suspect in suspects[:_IMAGES_IN_REPORT]
         if suspect.file in item_of_file
     ]
-    text = f"{table.name} lists {len(suspects)} training images, the likeliest first."
+    text = f"{table.name} lists {len(suspects)} of the training images, the likeliest first."
     if not suspects:
         text = "The model has no good reason to doubt any training label."
     images = gallery.format_gallery(train, figures, draw_overlay)

@@ -62,4 +62,9 @@ def format_gallery(
             overlay = draw_overlay(figure.item, _shrink(image, _OVERLAY_SIDE))
             image_tags.append(_embed(overlay, "its heat map"))
         parts.append(_format_figure(figure, file, image_tags))
-    return f'<div class="gallery">{"".join(parts)}</div>'
+    if not parts:
+        return ""
+    hint = "A click opens an image large."
+    if draw_overlay:
+        hint += " Red marks where the network most finds its answer, relative to that image."
+    return f'<p><small>{hint}</small></p><div class="gallery">{"".join(parts)}</div>'
