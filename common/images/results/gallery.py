@@ -59,7 +59,9 @@ def format_gallery(
         image = _shrink(split.image(figure.item), _LARGEST_SIDE)
         image_tags = [_embed(image, file)]
         if draw_overlay:
-            overlay = draw_overlay(figure.item, _shrink(image, _OVERLAY_SIDE))
+            # On a red image the map would not show, and the colours are there beside it.
+            grey = _shrink(image, _OVERLAY_SIDE).convert("L").convert("RGB")
+            overlay = draw_overlay(figure.item, grey)
             image_tags.append(_embed(overlay, "its heat map"))
         parts.append(_format_figure(figure, file, image_tags))
     if not parts:

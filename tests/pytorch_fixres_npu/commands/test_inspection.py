@@ -1,6 +1,7 @@
 """A target recall from its flag to the predictions, and eval's row for each image."""
 
 import json
+import re
 from pathlib import Path
 
 import onnxruntime
@@ -74,15 +75,17 @@ def test_the_heat_maps_kept_in_scoring_are_those_of_the_export(run, trained, mon
     drawn = []
 
     def keep(image, heat_map, _transform):
-        drawn.append((image, heat_map))
+        drawn.append(heat_map)
         return image
 
     monkeypatch.setattr(heat_maps, "draw_overlay", keep)
     run(f"eval --checkpoint {trained.export} --batch-size 7 --out scored")
-    answers = Classifier(trained.export).predict([image for image, _ in drawn], heat_maps=True)
+    names = re.findall(r'alt="(\S+\.png)"', Path("scored/report.html").read_text())
+    files = [trained.folder.parent / "data/val" / name for name in names]
+    answers = Classifier(trained.export).predict(files, heat_maps=True)
     likeliest = [
         (answer.heat_map, heat_map)
-        for answer, (_, heat_map) in zip(answers, drawn, strict=True)
+        for answer, heat_map in zip(answers, drawn, strict=True)
         if answer.scores[0] > 0.5
     ]
     assert len(likeliest) > 8
