@@ -98,9 +98,16 @@ class Session:
         threads: int | None = None,
         *,
         quick_start: bool = False,
+        weights_file: Path | None = None,
     ) -> None:
+        """`weights_file` is the file from which that at `path` reads its weights, if it does."""
         self._inference = inference
         options = _make_session_options(path, inference, threads, quick_start=quick_start)
+        if weights_file and weights_file.is_symlink():  # onnxruntime would refuse to follow it
+            content = weights_file.read_bytes()
+            options.add_external_initializers_from_files_in_memory(
+                [weights_file.name], [content], [len(content)]
+            )
         reader = _find_reader(path)
         model = reader.to_onnx(path) if reader else path
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -167,15 +174,20 @@ class Classifier:
         self.file = path if _find_reader(path) else self._choose_file(path, int8=int8)
         self.classes: list[str] = list(self.manifest.classes)
         self.reading = pixels.get_stored_reading(self.manifest)
-        self._open_session = cache(
-            lambda file: Session(file, self.inference, threads, quick_start=quick_start)
-        )
         predicting_file = self.file
+        weights_file = None
         if part.confidence and not self.file.name.endswith(INT8_SUFFIX):
             stored = checkpoints.open_export(path)
             calibrated_file = checkpoints.verify_file(stored, part.confidence.file)
-            if not part.confidence.holds_weights:  # then no other file has the probabilities
+            if part.confidence.holds_weights:
+                weights_file = calibrated_file
+            else:  # then no other file has the probabilities
                 predicting_file = calibrated_file
+        self._open_session = cache(
+            lambda file: Session(
+                file, self.inference, threads, quick_start=quick_start, weights_file=weights_file
+            )
+        )
         self._session = self._open_session(predicting_file)
 
     @property

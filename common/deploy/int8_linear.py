@@ -101,7 +101,7 @@ def _compute_smoothing(weights: Floats, largest_inputs: Floats) -> Floats:
     """Return a factor for each input channel, which evens out inputs and weights half each."""
     magnitudes = np.abs(weights)
     largest_weights = (magnitudes / magnitudes.max(0).clip(min=_TINY)).max(1)
-    return np.sqrt(_to_shares(largest_inputs) / _to_shares(largest_weights))
+    return np.asarray(np.sqrt(_to_shares(largest_inputs) / _to_shares(largest_weights)))
 
 
 def round_weights(weights: Floats) -> tuple[NDArray[np.int8], Floats]:

@@ -87,6 +87,15 @@ def test_damage_to_the_shared_weights_is_found(home, tmp_path):
         Classifier(export)
 
 
+def test_an_export_whose_files_are_links_into_a_store_opens(home, tmp_path):
+    (tmp_path / "export").mkdir()
+    for number, file in enumerate((home / "export").iterdir()):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / "export" / file.name).symlink_to(shutil.copy(file, tmp_path / f"{number}/blob"))
+    image = draw(1, COLOURS["red"])
+    assert Classifier(tmp_path).predict(image) == Classifier(home / "export").predict(image)
+
+
 def test_an_export_of_an_earlier_release_predicts_from_its_standalone_file(home, tmp_path):
     """There, model.onnx has only the logits."""
     export = shutil.copytree(home / "export", tmp_path / "export")
