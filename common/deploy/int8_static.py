@@ -36,12 +36,15 @@ def _fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _list_nodes_after_convolutions(model: onnx.ModelProto) -> list[str]:
-    """Return the names of the nodes that are no convolution, and on which none depends."""
-    needed: set[str] = set()
+    """Return the names of the heads' nodes: those that neither are a convolution nor lead to one.
+
+    ONNX lists a node before those that read it, so one pass from the end finds them all.
+    """
+    feeding_tensors: set[str] = set()  # those that lead to a convolution
     names = []
     for node in reversed(model.graph.node):
-        if node.op_type == "Conv" or needed.intersection(node.output):
-            needed.update(node.input)
+        if node.op_type == "Conv" or feeding_tensors.intersection(node.output):
+            feeding_tensors.update(node.input)
         else:
             names.append(node.name)
     return names

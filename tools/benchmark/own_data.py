@@ -21,7 +21,8 @@ from tools.benchmark.result import Result
 RECIPE = "own-data"
 _PROBE = "timm's linear probe"
 _FINE_TUNING = "timm, fine-tuned to our score"
-EPOCH_SCORE = r"^top1 (?P<score>\S+) uncounted (?P<seconds>\S+)"
+# The peer's line for an epoch, with the seconds that it has spent on scoring the earlier ones.
+EPOCH_SCORE = r"^top1 (?P<score>\S+) uncounted (?P<scoring_seconds>\S+)"
 _PATIENCE = 6  # fine-tuning is given up once it has taken this many times as long as our command
 
 
@@ -66,13 +67,14 @@ def time_training(name: str, command: Command) -> Run:
 def time_until_reached(command: Command, target: float, most_seconds: float) -> Run:
     """Fine-tune until an epoch reaches the `target`, the time is up or the epochs are done.
 
-    Returns the seconds until then, and the best score of any epoch.
+    Returns the seconds until then, and the best score of any epoch. The time that scoring the
+    earlier epochs took is not counted against the peer.
     """
     scores = []
     with closing(Program(command)) as program:
         for match in program.read_matches():
             scores.append(float(match["score"]))
-            seconds = program.seconds - float(match["seconds"])
+            seconds = program.seconds - float(match["scoring_seconds"])
             show(f"{_FINE_TUNING}, epoch {len(scores)}: {scores[-1]:.4f} after {seconds:.0f} s")
             if scores[-1] >= target or seconds >= most_seconds:
                 break
