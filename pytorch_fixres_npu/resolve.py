@@ -58,7 +58,7 @@ class EvaluationInputs(NamedTuple):
     source: Weights
 
 
-def for_training(config: Config, group: ProcessGroup) -> TrainingInputs:
+def resolve_training(config: Config, group: ProcessGroup) -> TrainingInputs:
     """Settle a training's settings from its checkpoint, its starting weights and its data."""
     saved_settings = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
     config = resuming.restore_settings(config, saved_settings, _FROM_STARTING_WEIGHTS)
@@ -265,7 +265,7 @@ def _extend_to_min_steps(config: Config, image_count: int) -> Config:
     return settings.overrule(config, plan={"epochs": epochs})
 
 
-def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
+def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
     """Read the weights, and take the settings with which they were trained to be used."""
     source = weight_loader.require(config, warn)
     offered = _find_timm_preprocessing(source)
@@ -276,9 +276,9 @@ def for_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, 
     return _resolve_from_weights(config, source, offered), source
 
 
-def for_evaluation(config: Config, group: ProcessGroup) -> EvaluationInputs:
-    """As `for_inference`, with the images to score: those of --data, or of the weights' run."""
-    config, source = for_inference(config, group.info)
+def resolve_evaluation(config: Config, group: ProcessGroup) -> EvaluationInputs:
+    """As `resolve_inference`, with the images to score: those of --data, or of the weights' run."""
+    config, source = resolve_inference(config, group.info)
     config, data = sources.load_for_evaluation(
         config, group, source.path, source.manifest, source.class_count
     )
@@ -286,7 +286,7 @@ def for_evaluation(config: Config, group: ProcessGroup) -> EvaluationInputs:
 
 
 @contextmanager
-def for_benchmark(request: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
+def resolve_benchmark(request: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
     """Yield the config and a description of its data, which is generated if none is named."""
     request = settings.resolve(request, weights=networks.find_preprocessing(request.model))
     with sources.provide_benchmark_data(request, group.size) as (config, data_description):

@@ -47,7 +47,7 @@ def run(request: Config, group: ProcessGroup) -> None:
     log = Log(request.report_file, active=group.is_main)
     device = group.device
     with ExitStack() as stack:
-        config, data_description = stack.enter_context(resolve.for_benchmark(request, group))
+        config, data_description = stack.enter_context(resolve.resolve_benchmark(request, group))
         data = classification.load_for_training(config, group, scoring=False)
         image_cache = cache.open_cache(config, data.train) if config.cache else None
         image_loader = Loader(config, group, data.train, image_cache)

@@ -17,7 +17,7 @@ from pytorch_fixres_npu.engine.assessment import Assessment, check_place
 def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score weights at their test size and at --sizes, and print the result."""
     run = EvaluationRun(APP, PACKAGES, group)
-    config, data, source = resolve.for_evaluation(request, group)
+    config, data, source = resolve.resolve_evaluation(request, group)
     run.note(data)
     if config.expected and not source.manifest:
         run.compare_with_recipe(data.val.list_files(), data.used_classes)

@@ -13,7 +13,7 @@ from pytorch_fixres_npu.engine.scores import SingleLabelMeter
 
 def export(request: Config) -> None:
     """Export the weights that the flags name and, with --int8, add a quantised network."""
-    config, source = resolve.for_inference(request, warn=print)
+    config, source = resolve.resolve_inference(request, warn=print)
     if config.int8 and config.multi_label:
         raise UsageError("--int8 is for networks that give each image one label. Leave it out.")
     folder = command_line.choose_export_folder(config, source.path, source.manifest)

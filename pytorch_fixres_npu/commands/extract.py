@@ -32,7 +32,7 @@ def _check_places(paths: dict[str, Path], labels: NDArray[np.int64]) -> None:
 
 def extract(request: Config, group: ProcessGroup) -> None:
     """Write the labels, pooled features and softmax outputs of the validation images, in order."""
-    config, data, source = resolve.for_evaluation(request, group)
+    config, data, source = resolve.resolve_evaluation(request, group)
     val = data.val
     assert config.save_path
     paths = softmax.name_files(config.save_path, config.model, config.transform)

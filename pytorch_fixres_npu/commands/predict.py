@@ -57,7 +57,7 @@ def _list_predictions(
 
 def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     """Classify the images in `places`, and write the predictions as a table and as JSON."""
-    config, source = resolve.for_inference(request, group.info)
+    config, source = resolve.resolve_inference(request, group.info)
     if config.heat_maps and not source.has_heads:
         raise UsageError(heat_maps.NO_HEAT_MAPS)
     prediction_table.check_place(config.out)

@@ -46,7 +46,7 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
     After the last stage of a command, the result comes with a hint on what to try next.
     """
     progress = TrainingState()
-    config, data, source, plan = resolve.for_training(request, group)
+    config, data, source, plan = resolve.resolve_training(request, group)
     if config.budget is not None:
         group.info(planning.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:

@@ -53,7 +53,7 @@ def test_a_small_set_gets_enough_steps_unless_its_epochs_are_given(sample, tmp_p
     recipe.write_text(f"epochs: 2\nrepeats: 1\nbatch_size: {-(-images // 3)}\nmodel: resnet10t")
     words = f"train --recipe {recipe} --data {sample} --out {tmp_path}/run --device cpu {flags}"
     request = arguments.read(words.split())[1]
-    assert resolve.for_training(request, ProcessGroup(Device("cpu")))[0].epochs == epochs
+    assert resolve.resolve_training(request, ProcessGroup(Device("cpu")))[0].epochs == epochs
 
 
 def test_the_imagenette_recipe_has_the_settings_of_fast():
