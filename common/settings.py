@@ -131,6 +131,7 @@ def _convert_tuple(kinds: tuple[Any, ...], value: Any, rule: Rule, place: str) -
 
 
 def _convert_scalar(kind: type, value: Any, rule: Rule, place: str) -> Any:
+    """Convert one value to the type `kind`, and check it against the rule's choices and range."""
     if isinstance(value, list | dict) or value in ("", None):
         raise UsageError(f"{place} takes one value, not {value!r}.")
     text = str(value)
@@ -196,7 +197,7 @@ def _is_weaker(origin: str, other: str) -> bool:
 
 
 def overrule(config: Config, **offers: Mapping[str, Any]) -> Config:
-    """Like `resolve`, for values that hold whatever the user said."""
+    """Return `config` with every offered value, even where the user has given another."""
     origins = dict(config.origins)
     for offered in offers.values():
         for name in offered:

@@ -109,6 +109,7 @@ def configure(**values_by_origin: dict[str, Any]) -> Config:
 
 
 def _list_groups(command: str, script: str | None) -> list[str]:
+    """Return the groups of settings whose flags the command takes."""
     groups = GROUPS[command].split()
     if script == "export.py":  # it reads no data, and passes over the keys that name some
         return [group for group in groups if group not in ("calibration", "data")]

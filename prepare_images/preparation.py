@@ -27,7 +27,10 @@ def _needs_hold_out(listing: Listing, options: Options) -> bool:
 
 
 def _choose_entries(listing: Listing, options: Options, *, holds_out: bool) -> list[Entry]:
-    """Return the images that the command uses. The others are listed, and not read."""
+    """Return the images that the command uses. The others are listed, and not read.
+
+    `holds_out` says that the validation split will be made out of the training images.
+    """
     if holds_out:
         return listing.select("train")
     scored = choose_scored_split({entry.split for entry in listing.select("val")}, options.split)
@@ -39,7 +42,7 @@ def _choose_entries(listing: Listing, options: Options, *, holds_out: bool) -> l
 
 
 def _require_images(listing: Listing, entries: list[Entry], options: Options) -> None:
-    """Refuse these cases before the files are read, which takes long."""
+    """Refuse a training on one class, or no `entries` at all, before the slow reading of files."""
     classes = {label for entry in listing.select("train") for label in entry.labels}
     if len(classes) == 1 and options.purpose != request.SCORE:
         raise one_class_error(listing.root / listing.folders["train"], classes.pop())
@@ -69,6 +72,10 @@ def to_index(listing: Listing, readable: reading.Readable | None = None) -> Inde
 
 
 def _give_advice(listing: Listing, readable: reading.Readable, originals: list[int]) -> list[str]:
+    """Return advice on unequal classes, and on copies of an image that have different labels.
+
+    `originals` has, for each readable image, the position of the image that it is a copy of.
+    """
     texts = advice.describe_imbalance(listing.select("train"))
     return texts + advice.describe_conflicts(listing.root, readable.entries, originals)
 

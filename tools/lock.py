@@ -60,7 +60,10 @@ def list_python_versions(files: list[Path]) -> list[str]:
 
 
 def write_lock(target: Path, files: list[Path], uv_options: list[str]) -> None:
-    """Write the oldest Python's pins, and those of packages that only a later one needs."""
+    """Write the lock file `target`, with a pin for each package that the requirements need.
+
+    A package gets the version that suits the oldest Python. Later Pythons only add packages.
+    """
     old_pins = target.read_text() if target.exists() else ""
     pins: dict[str, str] = {}
     for python_version in list_python_versions(files):

@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
 
     @property
     def kind(self) -> str:
+        """Where the figure that the recipe states comes from; "baseline" if it states none."""
         return self.expected.kind if self.expected else "baseline"
 
 
@@ -78,6 +79,7 @@ def _format_command(summary: Summary) -> str:
 
 
 def _choose_score_names(recipe: Recipe, scores: Mapping[str, float]) -> list[str]:
+    """Return the scores to show: those with a figure in the recipe, or else the main ones."""
     if recipe.expected:
         return list(recipe.expected.metrics)
     first_score = next(iter(scores))
@@ -90,6 +92,7 @@ def _format_comparison(expected: verdict.Expected | None, summary: Summary) -> l
     if expected is None:
         return ["", "", ""]
     figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
+    # The direction in which a score may miss its figure by the tolerance.
     sign = "+" if all(map(is_lower_better, expected.metrics)) else "-"
     source = f"[{expected.source}]({expected.link})" if expected.link else expected.source
     outcome = verdict.judge_scores(expected, summary.metrics, summary.departures)

@@ -46,6 +46,7 @@ def _format_help(rule: Rule, default: Any) -> str:
 
 
 def _choose_placeholder(rule: Rule, declared_type: Any) -> str:
+    """Return what stands for a flag's value in --help, such as N or DIR."""
     if rule.metavar:
         return rule.metavar
     if rule.choices:
@@ -67,7 +68,10 @@ def _build_parser(
     main_flags: Sequence[str],
     titles: Mapping[str, str],
 ) -> _Parser:
-    """Return a parser of all settings. Its help hides those that are outside `groups`."""
+    """Return a parser of all settings of `schema`, which is an app's config class.
+
+    Its help hides the settings outside `groups`. The other parameters are those of `parse_flags`.
+    """
     parser = _Parser(
         usage=usage,
         description=about,
@@ -110,8 +114,9 @@ def parse_flags(
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the settings that flags give, and the other words.
 
-    Flags outside `groups` are refused. The help lists `main_flags` first, and then each group
-    under its name or its entry in `titles`.
+    `schema` is an app's config class. Each of its settings belongs to a group, and flags outside
+    `groups` are refused. The help opens with `usage` and `about`, lists `main_flags` first, and
+    then each group under its name or its entry in `titles`.
     """
     parser = _build_parser(schema, usage, about, groups, main_flags, titles or {})
     values: dict[str, Any] = {}
@@ -160,7 +165,7 @@ def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any
     """Return a setting's value from all its occurrences.
 
     Lists of paths add up, and so do texts whose rule says so. Otherwise the last under each
-    spelling counts, and they must agree.
+    spelling counts, and they must agree. If the rule says `once`, every occurrence must agree.
     """
     if typing.get_type_hints(schema)[name] == tuple[Path, ...]:
         paths = [path for occurrence in occurrences for path in occurrence.words]
@@ -171,7 +176,8 @@ def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any
     is_single_use = get_rules(schema)[name].once
     last_by_spelling = dict(occurrences)
     as_typed = {}  # how the user wrote each distinct value
-    for spelling, words in occurrences if is_single_use else last_by_spelling.items():
+    counted = occurrences if is_single_use else last_by_spelling.items()
+    for spelling, words in counted:
         text = ",".join(words) if isinstance(words, list) else words
         as_typed[convert(schema, name, text, spelling)] = f"{spelling} {text}"
     first, *others = as_typed.values()
@@ -186,7 +192,10 @@ def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any
 
 
 def _normalise(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:
-    """Spell flags with hyphens. A switch takes the next word only if that means true or false."""
+    """Yield the words with hyphens for underscores in flags, and `=true` after a bare switch.
+
+    A switch is a boolean flag. It takes the next word only if that word means true or false.
+    """
     for word, following in itertools.zip_longest(argv, argv[1:], fillvalue=""):
         name, equals, value = word.partition("=")
         if word.startswith("--"):

@@ -75,6 +75,10 @@ def read_manifest(path: Path) -> Manifest:
 def _make_session_options(
     path: Path, inference: Inference, threads: int | None, *, quick_start: bool
 ) -> onnxruntime.SessionOptions:
+    """Return onnxruntime's options for the file at `path`, by default with a thread per core.
+
+    With `quick_start`, a float file is optimised less, so that it loads sooner and runs slower.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ERRORS_ONLY
     options.intra_op_num_threads = threads or machine.count_cores()
@@ -89,7 +93,10 @@ def _make_session_options(
 
 
 class Session:
-    """One ONNX file, from upright RGB images to its outputs. A packed file is turned into one."""
+    """Runs one ONNX file on upright RGB images.
+
+    A packed file, which is a network in an app's own format such as .slb, is converted to ONNX.
+    """
 
     def __init__(
         self,
@@ -100,7 +107,11 @@ class Session:
         quick_start: bool = False,
         weights_file: Path | None = None,
     ) -> None:
-        """`weights_file` is the file from which that at `path` reads its weights, if it does."""
+        """Open the file at `path`. `inference` says how to turn an image into its input.
+
+        With `quick_start`, it loads sooner and runs slower. If the file's weights are stored in
+        another file, `weights_file` is that one.
+        """
         self._inference = inference
         options = _make_session_options(path, inference, threads, quick_start=quick_start)
         if weights_file and weights_file.is_symlink():  # onnxruntime would refuse to follow it
@@ -137,6 +148,7 @@ class Session:
                 yield dict(zip(self.output_names, rows, strict=True))
 
     def _make_batches(self, images: Iterable[Image.Image]) -> Iterator[dict[str, NDArray[Any]]]:
+        """Yield the images in batches, each as the file's input by its name."""
         if self._takes_raw_pixels:  # they differ in size, so each is a batch of its own
             for image in images:
                 yield {_RAW_INPUT: np.asarray(image)[None]}
@@ -146,7 +158,7 @@ class Session:
             yield {self._inference.input: np.stack(batch)}
 
     def logits(self, images: Iterable[Image.Image]) -> list[NDArray[Any]]:
-        """Return a row for each image."""
+        """Return the logits of each image, which are the file's first output."""
         return [outputs[self.output_names[0]] for outputs in self.run(images)]
 
 
@@ -174,6 +186,7 @@ class Classifier:
         self.file = path if _find_reader(path) else self._choose_file(path, int8=int8)
         self.classes: list[str] = list(self.manifest.classes)
         self.reading = pixels.get_stored_reading(self.manifest)
+        # `confidence` describes a second ONNX file, which gives calibrated probabilities.
         predicting_file = self.file
         weights_file = None
         if part.confidence and not self.file.name.endswith(INT8_SUFFIX):
@@ -210,7 +223,10 @@ class Classifier:
         return checkpoints.verify_file(stored, name)
 
     def logits(self, pictures: ImageInput | Iterable[ImageInput]) -> NDArray[np.float32]:
-        """Return a row for each image: a path, a file's bytes, a Pillow image or RGB pixels."""
+        """Return the logits as [images, classes].
+
+        An image is a path, a file's bytes, a Pillow image or an array of RGB pixels.
+        """
         rows = self._open_session(self.file).logits(self._decode_all(pictures))
         return np.array(rows, np.float32).reshape(-1, len(self.classes))
 
@@ -239,6 +255,7 @@ class Classifier:
         return predictions
 
     def _to_prediction(self, outputs: Outputs) -> Prediction:
+        """Turn one image's outputs into its prediction, by the rules of predictions.jsonl."""
         if self.is_calibrated:
             probabilities = outputs[PROBABILITIES][None]
             unknown = outputs[UNKNOWN][None]

@@ -42,7 +42,11 @@ def load_splits(
     outputs: int,
     load: Load = sources.load_for_evaluation,
 ) -> tuple[Split, Split]:
-    """Return the images to calibrate on and those to score, of --data or the weights' run."""
+    """Return the images to calibrate on and those to score, of --data or the weights' run.
+
+    `outputs` is the network's number of outputs. An app that finds its images in another way gives
+    its `load`.
+    """
     _, to_score = load(config, SingleProcess(), weights, manifest, outputs)
     # Asked to score the training split, `load` returns that split as `val`.
     on_training_split = dataclasses.replace(config, eval_split="train")
@@ -75,7 +79,12 @@ class _Int8File(NamedTuple):
 def _write_candidates(
     source: Path, target: Path, inference: Inference, train: Split, float_scopes: Collection[str]
 ) -> Iterator[_Int8File]:
-    """Write `target` by each method that suits the float file `source`, the fastest first."""
+    """Write `target` by each method that suits the float file `source`, the fastest first.
+
+    Each method overwrites the file and then yields how to run it, so the caller can stop at one
+    that is accurate enough. Nodes whose names contain one of the `float_scopes` are the heads,
+    which stay in float.
+    """
     import onnx
 
     from common.deploy import int8_linear, int8_static
@@ -94,6 +103,7 @@ def _write_candidates(
 
 
 def _require_accuracy(folder: Path, in_float: Answers, in_int8: Answers) -> None:
+    """Raise an error if the INT8 file has lost too much. `folder` holds the float export."""
     if faults := int8_loss.find_faults(in_float, in_int8):
         raise RunError(
             f"no method of INT8 keeps this network's accuracy. On {len(in_float.meter.labels)} "
@@ -112,6 +122,7 @@ def choose_default_file(name: str, float_top1: float, int8_top1: float) -> str:
 def _describe_for_manifest(
     result: _Int8File, in_float: Answers, in_int8: Answers, train: Split
 ) -> dict[str, Any]:
+    """Return the manifest's `int8` entry: how the file was made, and both files' scores."""
     entry = {
         "weight_bits": result.weight_bits,
         "metrics": in_int8.meter.scores(),
@@ -193,6 +204,7 @@ def _rewrite_export(
 
 
 def _describe_files(source: Path, target: Path, weight_bits: int) -> str:
+    """Return the line that compares the sizes of the INT8 `target` and the float `source`."""
     return (
         f"Wrote {target}, with {weight_bits}-bit weights: "
         f"{target.stat().st_size / _BYTES_PER_MB:.1f} MB, "

@@ -40,6 +40,10 @@ def _choose_file(place: Path, manifest: Manifest) -> str:
 
 
 def _refuse_framework_flags(config: Any, framework_groups: Collection[str]) -> None:
+    """Refuse flags that only the training framework can follow.
+
+    Those are the flags in the `framework_groups` of settings, and a --device other than the CPU.
+    """
     rules = settings.get_rules(config)
     given = sorted(settings.get_given_names(config))
     unusable = [settings.flag(name) for name in given if rules[name].group in framework_groups]
@@ -80,7 +84,11 @@ def run(
     framework_groups: Collection[str],
     load: int8.Load = sources.load_for_evaluation,
 ) -> None:
-    """Run eval or predict on the INT8 file."""
+    """Run eval or predict on the INT8 file.
+
+    `files` are the images to predict, and `load` finds those to score. Flags in the
+    `framework_groups` of settings are refused, since they need the training framework.
+    """
     file = open_file(app, config, framework_groups)
     if command == "predict":
         predict.predict(config, files)

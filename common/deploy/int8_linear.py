@@ -41,7 +41,10 @@ class _InputStatistics(NamedTuple):
 
 
 def find_layers(model: onnx.ModelProto, float_scopes: Collection[str]) -> list[onnx.NodeProto]:
-    """Return the products with a constant matrix, except those whose name has a float scope."""
+    """Return the linear layers to quantise: the nodes that multiply by a constant matrix.
+
+    A node whose name contains one of the `float_scopes` stays in float, and is left out.
+    """
     matrices = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) == 2}
     return [
         node
@@ -55,7 +58,7 @@ def find_layers(model: onnx.ModelProto, float_scopes: Collection[str]) -> list[o
 def is_mostly_linear(model: onnx.ModelProto, float_scopes: Collection[str]) -> bool:
     """Return whether the linear layers have more weights than the convolutions.
 
-    The largest does not count, since it may be a convolutional network's classifier.
+    The largest linear layer does not count, since it may be a convolutional network's classifier.
     """
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
     linear = sorted(sizes[layer.input[1]] for layer in find_layers(model, float_scopes))
@@ -93,13 +96,19 @@ def _measure_inputs(
 
 
 def _to_shares(sizes: Floats) -> Floats:
+    """Return each size as a share of the largest, but no less than `_SMALLEST_SHARE`."""
     shares = sizes / max(sizes.max(), _TINY)
     return np.asarray(shares.clip(min=_SMALLEST_SHARE), np.float32)
 
 
 def _compute_smoothing(weights: Floats, largest_inputs: Floats) -> Floats:
-    """Return a factor for each input channel, which evens out inputs and weights half each."""
+    """Return the factor by which each input channel is divided and its weights are multiplied.
+
+    It is the square root of the ratio of the channel's inputs to its weights, so that both end up
+    equally uneven. `weights` is [inputs, outputs].
+    """
     magnitudes = np.abs(weights)
+    # Each output is rounded by its own step, so a weight counts relative to its output's largest.
     largest_weights = (magnitudes / magnitudes.max(0).clip(min=_TINY)).max(1)
     return np.asarray(np.sqrt(_to_shares(largest_inputs) / _to_shares(largest_weights)))
 
@@ -134,7 +143,10 @@ def _add_integer_layer(
 def _find_bias(
     model: onnx.ModelProto, layer: onnx.NodeProto, constants: dict[str, onnx.TensorProto]
 ) -> tuple[onnx.NodeProto, Floats] | None:
-    """Return the node that adds a layer's bias, and that bias, if nothing else reads the layer."""
+    """Return the node that adds a layer's bias, and that bias.
+
+    Returns None if the layer has no bias, or if another node also reads the layer's product.
+    """
     product = layer.output[0]
     readers = [node for node in model.graph.node if product in node.input]
     if len(readers) != 1 or readers[0].op_type != "Add":

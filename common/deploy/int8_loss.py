@@ -44,7 +44,7 @@ class Answers(NamedTuple):
 def collect_answers(
     path: Path, inference: Inference, split: Split, make_meter: MakeMeter = ClassificationMetrics
 ) -> Answers:
-    """Run an ONNX file on a split."""
+    """Run an ONNX file on a split, and return its scores and any calibrated outputs."""
     from common.deploy.classifier import Session
 
     session = Session(path, inference)
@@ -65,15 +65,18 @@ def collect_answers(
 
 
 def _exceeds(difference: float, limit: float, one_image: float) -> bool:
-    """Return whether a difference is over its limit, and more than one borderline image makes."""
+    """Return whether a difference is over its `limit` and also over `one_image`.
+
+    That is the difference that a single image makes, which may be a borderline case.
+    """
     return round(difference - max(limit, one_image), _DIGITS) > 0
 
 
 def find_faults(in_float: Answers, in_int8: Answers) -> list[str]:
     """Return, in words, each way in which the INT8 file is too poor to keep.
 
-    A plain file is that if it has lost more top-1 than the images' noise explains. A calibrated
-    one must also keep the small classes, the probabilities and the share of unknown images.
+    A plain file is too poor if it has lost more top-1 than chance explains. One with calibrated
+    outputs must also keep the small classes, the probabilities and the share of unknown images.
     """
     labels = in_float.meter.labels
     top1_fault = f"top1 is {in_int8.top1:.4f}, against {in_float.top1:.4f} in float"
@@ -84,7 +87,8 @@ def find_faults(in_float: Answers, in_int8: Answers) -> list[str]:
     one_image = 1 / len(labels)
     if _exceeds(in_float.top1 - in_int8.top1, NOTABLE_LOSS, one_image):
         faults.append(top1_fault)
-    class_sizes = np.unique(labels, return_counts=True)[1]
+    _, class_sizes = np.unique(labels, return_counts=True)
+    # What one image of the smallest class adds to the balanced accuracy.
     one_rare_image = 1 / (len(class_sizes) * class_sizes.min())
     balanced_loss = in_float.balanced_accuracy - in_int8.balanced_accuracy
     if _exceeds(balanced_loss, NOTABLE_LOSS, one_rare_image):

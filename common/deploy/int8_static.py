@@ -58,13 +58,17 @@ def quantise(
     *,
     keep_heads_in_float: bool,
 ) -> None:
-    """Write the model in integers, with weights of these bits. It calibrates on the `images`."""
+    """Write the model in integers to `target`, with weights of that many `bits`.
+
+    The activations' ranges are measured on the `images`. With `keep_heads_in_float`, the nodes
+    after the last convolutions are not quantised.
+    """
     folded = _fold_constants(model)
     feeds = ({model.graph.input[0].name: image[None]} for image in images)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     float_nodes = _list_nodes_after_convolutions(folded) if keep_heads_in_float else []
     level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises the folding that has just been done
+    logging.disable(logging.WARNING)  # onnxruntime would advise the folding done above
     try:
         quantization.quantize_static(
             folded,

@@ -19,7 +19,7 @@ def _read_declared(group: str) -> dict[str, str]:
 
 
 def load(group: str, name: str) -> Any:
-    """Return what is registered under a name, or None."""
+    """Import and return what the entry point `name` of a `group` points to, or None."""
     target = _read_declared(group).get(name)
     if target:
         return metadata.EntryPoint(name, target, group).load()

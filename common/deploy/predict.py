@@ -43,9 +43,10 @@ class SingleProcess:
 def predict(
     config: Any, places: Sequence[Path], *, int8: bool = True, heat_maps: bool = False
 ) -> list[dict[str, Any]]:
-    """Classify the images in `places`, which are files or folders. Returns what it has written.
+    """Classify the images in `places`, which are files or folders, and return their records.
 
-    That is predictions.jsonl and, with `heat_maps`, an overlay for each image.
+    The records are written to predictions.jsonl and, with `heat_maps`, each image gets an overlay.
+    Without `int8`, the float file is used even if the export has one in INT8.
     """
     try:
         from common.deploy.classifier import Classifier, read_manifest
@@ -110,6 +111,7 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def _classify(argv: Sequence[str]) -> None:
+    """Read the flags of reprise-predict for a classifier's export, and classify the images."""
     parser = argparse.ArgumentParser(
         prog="reprise-predict",
         description="Classify images with any classifier app's export, into predictions.jsonl.",
@@ -130,6 +132,7 @@ def _classify(argv: Sequence[str]) -> None:
     add("--heat-maps", action="store_true", help="also draw where the network finds each class")
     add("--skip-bad-files", action="store_true", help="skip and count unreadable files")
     add("--version", action="version", version=f"reprise {__version__}")
+    # `predict` reads these settings of the apps, for which this command has no flags.
     parser.set_defaults(classes=None, alpha=None, pixel_range=None)
     flags = parser.parse_intermixed_args(argv)
     predict(flags, flags.images, int8=not flags.float, heat_maps=flags.heat_maps)

@@ -35,7 +35,7 @@ def sort_classes(names: Iterable[str]) -> list[str]:
 
 
 def add_unused(classes: list[str], outputs: int) -> list[str]:
-    """Name the network's outputs that no class needs."""
+    """Return the classes, padded with names such as `(unused 7)` to the number of `outputs`."""
     return classes + [f"(unused {index})" for index in range(len(classes), outputs)]
 
 
@@ -55,7 +55,10 @@ def _is_numeric(column: Iterable[str]) -> bool:
 
 
 def _drop_header(lines: list[str]) -> list[str]:
-    """Drop a header. Of a table, keep the names, each after its number if there are numbers."""
+    """Return a class list's lines without their header, or unchanged if they have none.
+
+    Of a table, only the column of names is returned, as `number,name` if a column has numbers.
+    """
     for delimiter in ",;\t":  # a lone title has none of them, and is taken with the last
         header, *rows = csv.reader(lines, delimiter=delimiter)
         titles = [title.strip().lower() for title in header]
@@ -64,13 +67,15 @@ def _drop_header(lines: list[str]) -> list[str]:
             continue
         padded_rows = [row + [""] * len(titles) for row in rows]
         columns = list(zip(*padded_rows, strict=False))
+        # The columns whose titles speak of classes. Numbers may also come from any other column.
         titled = [column for column, is_it in zip(columns, is_class_title, strict=False) if is_it]
         numbers = [column for column in (*titled, *columns) if _is_numeric(column)]
         names = [column for column in titled if not _is_numeric(column)]
         if numbers and names:
             pairs = zip(numbers[0], names[0], strict=True)
             return [f"{number.strip()},{name}" for number, name in pairs]
-        return list((names or numbers or [()])[0])
+        candidates = names or numbers
+        return list(candidates[0]) if candidates else []
     return lines
 
 
@@ -80,7 +85,8 @@ def _order_by_numbers(path: Path, lines: list[str]) -> ClassList:
     if not lines or len(matches) < len(lines):
         return ClassList(lines)
     numbered = sorted((int(match[1]), match[2]) for match in matches)
-    first = min(numbered[0][0], 1)
+    lowest_number, _ = numbered[0]
+    first = min(lowest_number, 1)
     if [number for number, _ in numbered] != list(range(first, first + len(numbered))):
         raise UsageError(f"{path} must number its classes from 0 or 1, each once and with no gap.")
     return ClassList([name for _, name in numbered], first)

@@ -1,4 +1,9 @@
-"""The images and class names that a classifier's commands work on."""
+"""The images and class names that a classifier's commands work on.
+
+The *index* lists every image of --data with its labels and its split. A *manifest* describes stored
+weights. A `Seen` record tells which images those weights were trained on. *Deep* files have more
+than 8 bits per value.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +35,10 @@ def _is_multi_label(manifest: Manifest | None) -> bool:
 
 
 def _says_multi_label(config: ClassifierConfig, manifest: Manifest | None) -> bool | None:
-    """Return how cells of labels are read: as the user says, else as for the weights."""
+    """Return whether a table's cell may hold several labels, or None if nothing says.
+
+    What the user or an earlier run has set counts first, and then how the weights were trained.
+    """
     if config.origins.get("multi_label") in ("flags", "recipe", "parent"):
         return config.multi_label
     if _is_multi_label(manifest) or config.multi_label:
@@ -49,11 +57,20 @@ def _find_weights(config: ClassifierConfig) -> Path | None:
 def build_training_request(
     config: ClassifierConfig, manifest: Manifest | None, *, scoring: bool = True
 ) -> Request:
-    """Return what a training needs. `manifest` is that of the weights that it starts from."""
+    """Return the request for a training's images.
+
+    `manifest` is that of the weights that it starts from. Without `scoring`, no validation images
+    are needed.
+    """
     resumed = checkpoints.find_manifest(config.out) if config.out else None
     if resumed and not resumed.has_settings:
         resumed = None
-    purpose = TRAIN if scoring else TRAIN_ONLY if config.out else BENCHMARK
+    if scoring:
+        purpose = TRAIN
+    elif config.out:
+        purpose = TRAIN_ONLY
+    else:  # only a benchmark has no folder for its results
+        purpose = BENCHMARK
     return Request(
         config,
         purpose,
@@ -77,7 +94,10 @@ def build_scoring_request(config: ClassifierConfig, manifest: Manifest | None) -
 
 
 def _choose_classes(request: Request, index: Index, earlier: Sequence[str]) -> list[str]:
-    """Return the classes in the order of the outputs: --classes's, the network's or the index's."""
+    """Return the classes in the order of the outputs: --classes's, the network's or the index's.
+
+    `earlier` has the classes of the run that resumes, or of the weights that are loaded.
+    """
     classes = index.description.classes
     if request.resumed and set(classes) <= set(earlier):
         return class_lists.drop_unused(earlier)
@@ -91,7 +111,11 @@ def _choose_classes(request: Request, index: Index, earlier: Sequence[str]) -> l
 
 
 def _choose_reading(request: Request, data: ImageData) -> Reading:
-    """Find the range of deep files for a training. For a score, hold them against the weights'."""
+    """Return how to read the pixels, with the range of values that deep files are scaled from.
+
+    A new training measures that range, unless --pixel-range gives it. Scoring keeps the range of
+    the weights, and checks that the files fit it.
+    """
     reading = request.reading
     if request.resumed:
         return reading
@@ -106,6 +130,7 @@ def _choose_reading(request: Request, data: ImageData) -> Reading:
 
 
 def _warn_of_more_pages(data: ImageData) -> list[str]:
+    """Return warnings about stacks and animations, of which only the first page is read."""
     files: list[ImageFile] = []
     for split in (data.train, data.val):
         if split.facts is not None:
@@ -114,6 +139,7 @@ def _warn_of_more_pages(data: ImageData) -> list[str]:
 
 
 def require_one_label(index: Index) -> None:
+    """Refuse an index in which an image may have several labels."""
     if index.description.is_multi_label:
         longest = max((row.labels for row in index.rows), key=len)
         raise class_lists.several_labels_error("the table", " ".join(longest))
@@ -137,6 +163,11 @@ def read_splits(request: Request, index: Index, manifest: Manifest | None) -> Im
 
 
 def _check_trainable(data: ImageData, *, scoring: bool) -> ImageData:
+    """Return the data, with a note on any classes that have no training images.
+
+    Data with fewer than two classes to learn is refused, and so is data without validation images
+    if the training is `scoring` its result.
+    """
     counts = data.train.counts(len(data.classes))
     if not len(data.train):
         raise UsageError(f"{data.train.root} has no training images. Mark some rows as train.")
@@ -155,6 +186,10 @@ def _check_trainable(data: ImageData, *, scoring: bool) -> ImageData:
 
 
 def _fill_outputs(config: ClassifierConfig, data: ImageData) -> ImageData:
+    """Return the data with a class name for each of the --num-of-class outputs.
+
+    Spare outputs get made-up names. Fewer outputs than classes are refused.
+    """
     outputs = config.num_of_class or len(data.classes)
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
@@ -162,7 +197,11 @@ def _fill_outputs(config: ClassifierConfig, data: ImageData) -> ImageData:
 
 
 def _redivide(request: Request, index: Index, manifest: Manifest | None) -> Index | None:
-    """Return the split of an earlier release's run, if the index has the folder that it divided."""
+    """Return the index with the validation images that an earlier release's run held out.
+
+    Such a run held out single files, whatever their groups, and its division is repeated here.
+    Returns None if the weights are not of such a run, or if it divided other images.
+    """
     if not manifest or not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
         return None
     undivided = [row._replace(split="train") if row.split == "val" else row for row in index.rows]
@@ -184,11 +223,15 @@ def _report(group: ProcessGroup, data: ImageData) -> None:
 
 
 def _require_same_on_all_ranks(group: ProcessGroup, data: ImageData) -> None:
-    """Each machine prepares the data itself, and may know of another earlier split."""
+    """Refuse to train unless all ranks have the same training images.
+
+    Each machine prepares the data itself, and may know of another earlier split.
+    """
     if group.size == 1:
         return
     digest = bytes.fromhex(data.train.fingerprint(data.classes))[:4]
     bits = np.unpackbits(np.frombuffer(digest, np.uint8)).astype(np.float64)
+    # If the ranks agree, each bit of the digest sums to 0 or to the number of ranks.
     if not np.array_equal(group.all_reduce_sum(bits), bits * group.size):
         raise UsageError(
             "the machines have found different training images. Give them all the same data, or "
@@ -200,11 +243,16 @@ def _require_same_on_all_ranks(group: ProcessGroup, data: ImageData) -> None:
 def _load_for_training(
     request: Request, manifest: Manifest | None, *, takes_several: bool
 ) -> ImageData:
+    """Read the splits, and keep images that the weights have seen out of the validation.
+
+    With `takes_several`, an image may have several labels.
+    """
     config = request.config
     index = opening.open_index(request)
     if not takes_several:
         require_one_label(index)
     record = find_seen_record(config, resumes=bool(request.resumed))
+    # The weights' run held images out, but left no record of which.
     lacks_record = record is None and not request.resumed and manifest and manifest.held_out
     divided = _redivide(request, index, manifest) if lacks_record else None
     data = read_splits(request, divided or index, request.resumed or manifest)
@@ -221,6 +269,7 @@ def _load_for_training(
         data = replace(data, is_in_run=True)
     data = _fill_outputs(config, data)
     if config.out and request.resumed and data.identity() != request.resumed.training.data:
+        # The data differs from the run's, perhaps only by files that have gone since it began.
         began_with = fingerprints.read_file_list(config.out)
         data = gone_files.restore_identity(
             data, began_with, request.resumed, skips=config.skip_bad_files
@@ -238,7 +287,8 @@ def load_for_training(
 ) -> ImageData:
     """Return the images of --data for a training from the weights of `manifest`.
 
-    A run that resumes gets its own. Unless the app `takes_several` labels, those are refused.
+    A run that resumes gets the splits that it began with. Without `scoring`, no validation images
+    are needed. Images with several labels are refused, unless the app `takes_several`.
     """
     request = build_training_request(config, manifest, scoring=scoring)
     data = _load_for_training(request, manifest, takes_several=takes_several)
@@ -249,6 +299,7 @@ def load_for_training(
 
 @watchdog.suspend_timeout()
 def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> ImageData:
+    """Return the data with the images to score as `val`, chosen by what the weights have seen."""
     request = build_scoring_request(config, manifest)
     index = opening.open_index(request)
     if not _is_multi_label(manifest):
@@ -270,7 +321,10 @@ def load_for_scoring(
     manifest: Manifest | None,
     outputs: int | None = None,
 ) -> ImageData:
-    """Return the images of --data on which to score the weights of `manifest`, as `val`."""
+    """Return the images of --data on which to score the weights of `manifest`, as `val`.
+
+    If the network's number of `outputs` is given, there must be as many classes.
+    """
     if outputs:
         find_output_names(config, manifest, outputs)  # it refuses a list of another length
     data = _fill_outputs(config, _load_for_scoring(config, manifest))

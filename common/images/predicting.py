@@ -20,6 +20,8 @@ from common.images.splits import Split
 from common.manifests import Manifest
 from common.protocols import ProcessGroup
 
+_FILES_SHOWN = 5
+
 
 def choose_reading(config: ClassifierConfig, manifest: Manifest | None) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
@@ -33,12 +35,12 @@ def choose_reading(config: ClassifierConfig, manifest: Manifest | None) -> Readi
 
 
 def _drop_unreadable(split: Split, is_bad: NDArray[np.bool_], info: Callable[[str], None]) -> Split:
-    """Leave out the files that are bad, and say so. Done before any batch, it keeps their order."""
+    """Return the split without the files that `is_bad` marks, and report them through `info`."""
     if not is_bad.any():
         return split
     if is_bad.all():
         raise UsageError(f"no image in {split.root} can be read. The doctor command says why.")
-    names = ", ".join(split.files[item] for item in np.flatnonzero(is_bad)[:5])
+    names = ", ".join(split.files[item] for item in np.flatnonzero(is_bad)[:_FILES_SHOWN])
     info(f"Skipped {is_bad.sum()} unreadable files in {split.root}, such as {names}")
     return split.subset(~is_bad)
 

@@ -36,6 +36,7 @@ class Transform:
 
     @property
     def filter(self) -> str:
+        """The name of the resampling filter, such as bilinear."""
         return self.interpolation.partition(",")[0]
 
     def to_whole_image(self, rectangle: list[int] | None = None) -> "Transform":
@@ -51,7 +52,11 @@ class Transform:
         return max(1, width * target // side), max(1, height * target // side)
 
     def compute_box(self, width: int, height: int) -> Box:
-        """Return the part of an image that `whole`, `centre_box` or `rounded_box` resamples."""
+        """Return the part of an image of that size that the network sees, in its pixels.
+
+        This is exact for the crops `whole`, `centre_box` and `rounded_box`, which resample that
+        box.
+        """
         if self.crop == WHOLE:
             return 0, 0, width, height
         if self.crop == "centre_box":
@@ -110,9 +115,11 @@ def draw_crop_box(
     *,
     is_whole: bool = False,
 ) -> tuple[int, int, int, int]:
-    """Draw a random resized crop's box, by area and aspect ratio: left, top, right, bottom.
+    """Draw a random resized crop's box: left, top, right, bottom.
 
-    Where the test sees the image whole, the `ratio` is relative to the image's own.
+    `scale` bounds its share of the image's area, and `ratio` its width over its height. `is_whole`
+    says that the test transform takes the whole image; the `ratio` is then relative to the image's
+    own.
     """
     if is_whole and scale[0] == 1:
         return 0, 0, width, height

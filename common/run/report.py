@@ -137,6 +137,7 @@ def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]
 
 
 def _format_verdict(summary: Summary, expected: Expected | None) -> str:
+    """Return the verdict on the recipe's stated figure, and how the run departs from the recipe."""
     if not (summary.verdict and expected):
         return "<p>No verdict: there is no stated figure to compare with.</p>"
     departures = "".join(f"<li>{escape(text)}</li>" for text in summary.departures)

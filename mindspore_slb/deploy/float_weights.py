@@ -90,6 +90,7 @@ class _OnnxReader:
         self.convolutions_in_branch = 0  # so far, in the current block
 
     def read(self) -> Arrays:
+        """Walk through the graph, and return its weights under this app's names."""
         for node in self.graph.node:
             constants = [
                 onnx.numpy_helper.to_array(self.constants[name])
@@ -162,8 +163,9 @@ class _OnnxReader:
 def _unfold_batch_norm(layer: ConvBn, kernel: NDArray[Any], bias: NDArray[Any]) -> Arrays:
     """Split a folded convolution into one of the usual size and a batch normalisation.
 
-    The statistics change nothing, since the true ones are lost.
+    The true moving statistics are lost, so it gets a mean and a variance that change nothing.
     """
+    # For each output channel, its kernel's root mean square over the usual one.
     gain = np.sqrt(np.square(kernel).mean((1, 2, 3))) / _KERNEL_RMS + _MIN_GAIN
     return {
         f"{layer.conv}.weight": kernel / gain[:, None, None, None],

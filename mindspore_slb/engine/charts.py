@@ -31,7 +31,10 @@ def build_sections(schedule: Schedule, history: History, sizes: Sizes) -> dict[s
 
 
 def compare_accuracy_and_size(top1: float, others: OtherTop1, sizes: Sizes) -> str:
-    """Return a table and a chart of each stage from the float network to the final `top1`."""
+    """Return a table and a chart of each stage from the float network to the final `top1`.
+
+    `others` has the top-1 of the earlier stages.
+    """
     float_mb = sizes.float_network / _BYTES_PER_MB
     packed_mb = sizes.packed_file / _BYTES_PER_MB
     stages = {
@@ -62,6 +65,7 @@ def _tabulate_sizes(sizes: Sizes) -> str:
 
 
 def _draw_temperature(schedule: Schedule) -> str:
+    """Return a chart of the temperature over the search's epochs, on a logarithmic scale."""
     last_step = schedule.search_epochs * schedule.steps_per_epoch - 1
     steps = np.linspace(0, last_step, _TEMPERATURE_POINTS).astype(int)
     epochs = ((steps + 1) / schedule.steps_per_epoch).tolist()
@@ -71,6 +75,7 @@ def _draw_temperature(schedule: Schedule) -> str:
 
 
 def _draw_soft_and_hard_top1(history: History) -> str:
+    """Return a chart of the validation top-1 with soft and with hard weights, and of their gap."""
     scored = [entry for entry in history if "val.top1" in entry]
     if len(scored) < 2:  # one point is no curve
         return ""

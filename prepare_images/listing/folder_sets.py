@@ -50,10 +50,15 @@ class FolderSet:
         return ImageFolder(self._listing, folder, others)
 
     def _find_usual_tables(self) -> None:
-        """Set the label tables to any that tools have put beside the images."""
+        """Look for label tables that tools have put beside the images, and use any that are there.
+
+        The test split's table is scored if that split is asked for, or if there is no validation
+        split.
+        """
         has_val = "val" in self._folders or self._options.val_fraction is not None
         wants_test = self._options.split == "test"
-        self._val_table = self._find_usual_table("val" if has_val and not wants_test else "test")
+        scored = "val" if has_val and not wants_test else "test"
+        self._val_table = self._find_usual_table(scored)
         if not (self._val_table or wants_test):
             self._val_table = self._find_usual_table("val")
         self._train_table = self._find_usual_table("train")
@@ -96,6 +101,7 @@ class FolderSet:
             raise UsageError(f"{root} has {val.folder}/ but no train/. Add it, or use eval.")
 
     def _read_table(self, folder: ImageFolder, path: Path) -> LabelTable:
+        """Read the label table at `path`, and refuse it if it names no image in the `folder`."""
         known = self._class_list._replace(names=self._listing.classes)
         table = label_table.read(path, folder.names, known, folder.elsewhere, self._options)
         if not table.rows:
@@ -120,7 +126,10 @@ class FolderSet:
         return classes
 
     def _refuse_one_class(self) -> None:
-        """Refuse it here, or the scored split's other classes would be taken for misspelt ones."""
+        """Raise the error for training images of only one class, with a remedy for this layout.
+
+        It comes early, or the scored split's other classes would be taken for misspelt ones.
+        """
         (name,) = self._listing.classes
         remedy = ""
         if len(layout.list_subfolders(self._train_folder.path / name)) > 1:
@@ -135,7 +144,11 @@ class FolderSet:
         raise one_class_error(self._train_folder.path, name, remedy)
 
     def _choose_scored_split(self) -> str | None:
-        """Return the split whose folder is scored. Test may be asked for, or stand for val."""
+        """Return "val" or "test", whichever folder is scored, or None if no folder is.
+
+        The test folder is scored if it is asked for, or if it has labels and nothing else
+        validates.
+        """
         test = self._folders.get("test")
         has_val = "val" in self._folders
         if self._options.split == "test":
@@ -170,7 +183,11 @@ class FolderSet:
         return folder.label_by_table(split, table, classes)
 
     def _list_train_folder(self, table: LabelTable | None, *, with_val_table: bool) -> list[Entry]:
-        """List the training images, and any validation images that a table names among them."""
+        """List the training images, labelled by the `table` or else by their class folders.
+
+        With `with_val_table`, images of that folder which the validation table names are listed
+        too.
+        """
         classes = self._listing.classes
         if not table:
             return self._train_folder.label_by_folders("train", classes, "--train-labels")

@@ -29,6 +29,7 @@ class _Split:
     """The images in one split's shards, by the names that the index gives them."""
 
     def __init__(self, options: Options, shards: Sequence[str]) -> None:
+        """Read the `shards`, and sort their images into those with a label and those without."""
         self._options = options
         self.stated_classes: list[str] = []
         self.labelled: dict[str, PackedImage] = {}
@@ -120,7 +121,10 @@ class _Split:
         return numbers
 
     def make_entries(self, split: str, class_list: ClassList) -> list[Entry]:
-        """Order the images by class and name, as folders do, however they were packed."""
+        """Return the index's entries for these images, as the split of that name.
+
+        They are ordered by class and name, as in folders, however they were packed.
+        """
         numbers = self._number_labels(class_list)
 
         def sort_key(file: str) -> tuple[int, list[str]]:
@@ -149,7 +153,10 @@ def _needs_training_shards(options: Options, *, has_train: bool) -> bool:
 def list_shards(
     options: Options, shards: Mapping[str, Sequence[str]], class_list: ClassList | None
 ) -> Listing:
-    """List the splits. As with folders, a labelled test split stands in for an absent val."""
+    """List the images in the `shards`, whose files are given by the name of their split.
+
+    As with folders, a labelled test split stands in for an absent validation split.
+    """
     root = options.data
     holds_out = options.val_fraction is not None
     if holds_out and "val" in shards:
@@ -157,9 +164,12 @@ def list_shards(
     needs_train = _needs_training_shards(options, has_train="train" in shards)
     if needs_train and "train" not in shards:
         raise UsageError(f"{root} has no shard with train in its name or its folder's.")
-    scored = "val" if ("val" in shards or holds_out) and options.split != "test" else "test"
+    has_val = "val" in shards or holds_out
+    scored = "val" if has_val and options.split != "test" else "test"
     val = _Split(options, shards.get(scored, ()))
-    reads_train = needs_train or not (val.labelled and class_list)
+    # Scoring needs the training shards too if they must supply the images or the classes.
+    can_score_alone = val.labelled and class_list
+    reads_train = needs_train or not can_score_alone
     train = _Split(options, shards.get("train", ()) if reads_train else ())
     lacks_train = not train.labelled and (needs_train or not val.labelled)
     lacks_scored = not val.labelled and options.split in shards and options.split != "train"

@@ -38,6 +38,7 @@ def _locate_data(dataset: Dataset) -> Path:
 
 
 def _is_available(dataset: Dataset) -> bool:
+    """Return whether the data can be downloaded, or has its folder under REPRISE_DATA."""
     data_root = os.environ.get("REPRISE_DATA")
     return bool(dataset.download or (data_root and Path(data_root, dataset.folder).is_dir()))
 
@@ -75,6 +76,7 @@ def _exit_on_signal(number: int, _frame: object) -> None:
 
 
 def main() -> None:
+    """Run the comparisons that the command line names, or else all that this machine can."""
     parser = argparse.ArgumentParser("make benchmark", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(COMPARISONS))
     requested = parser.parse_args().names

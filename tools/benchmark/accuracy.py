@@ -44,9 +44,10 @@ def _average_scores(runs: Sequence[Run]) -> float:
 def build_rows(
     recipe: str, runs: Mapping[str, Sequence[Run]], data_name: str = ""
 ) -> list[dict[str, Any]]:
-    """Return rows of time and top-1 for the runs under `recipe`, against each other entry's.
+    """Return the table's rows of time and top-1 for our `recipe` against each of its peers.
 
-    A peer that ran only once is held against each of the recipe's runs.
+    `runs` has each program's runs by its name: ours under `recipe`, and the peers' under the other
+    names. A peer that ran only once is compared with each of our runs.
     """
     work = f"`{FIXRES}`, `{recipe}`"
     if data_name:
@@ -100,6 +101,7 @@ class _SegmentationRun(NamedTuple):
 
 
 def _run_vnet(command: Command) -> _SegmentationRun:
+    """Run our V-Net's training to its end, and read its results from the run's folder."""
     with closing(Program(command)) as program:
         program.run_to_end()
         seconds = round(program.seconds)
@@ -111,6 +113,7 @@ def _run_vnet(command: Command) -> _SegmentationRun:
 
 
 def _run_nnunet(command: Command) -> _SegmentationRun:
+    """Run nnU-Net to its end, and read its results from the line of JSON that it prints."""
     with closing(Program(command)) as program:
         (result_line,) = program.run_to_end()
         seconds = round(program.seconds)
@@ -120,7 +123,10 @@ def _run_nnunet(command: Command) -> _SegmentationRun:
 
 
 def compare_auto(task: Path) -> Result:
-    """Compare V-Net's `auto` with nnU-Net, whose steps alone get the time of our whole command."""
+    """Compare the Dice of V-Net's recipe `auto` with nnU-Net's on a task of the Decathlon.
+
+    nnU-Net may spend as long on its training steps alone as our whole command has taken.
+    """
     vnet_command = build_training(VNET, task, "--recipe auto")
     vnet = _run_vnet(vnet_command)
     seconds = vnet.figures["seconds"]

@@ -41,9 +41,10 @@ def find_python(folder: str) -> str:
 def build_training(
     app: str, data: Path, flags: str, line_pattern: str | None = None, checkout: Path = ROOT
 ) -> Command:
-    """Return an app's training on the CPU. Unless a pattern is given, its steps' lines count.
+    """Return the command that trains an app on the CPU.
 
-    Another `checkout` runs in this one's environment, so that only our code differs.
+    `line_pattern` matches the printed lines by which it is timed, by default one for each step.
+    Another `checkout` of the project runs in this one's environment, so that only our code differs.
     """
     words = ["bash", str(checkout / app / "run.sh"), "train", *flags.split()]
     words += ["--data", str(data), "--device", "cpu", "--out", "run"]

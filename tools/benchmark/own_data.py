@@ -102,6 +102,7 @@ def compare(case: Case, images: Path) -> Result:
         if seed < case.probe_runs:
             runs[_PROBE].append(time_until_score(_PROBE, probe))
 
+    # The peer is fine-tuned until it reaches our median score, or until patience runs out.
     target = statistics.median(run.score for run in runs[RECIPE])
     most_seconds = _PATIENCE * statistics.median(run.seconds for run in runs[RECIPE])
     fine_tuned = time_until_reached(fine_tuning, target, most_seconds)

@@ -56,6 +56,7 @@ def _extract_points(comparison: str, measured: dict[str, Any]) -> dict[str, list
         return measured
     points = {}
     for program, run in measured.items():
+        # nnU-Net is drawn at the time of its training steps, without its preprocessing.
         seconds = run.get("training_seconds", run["seconds"])
         points[program] = [[seconds, statistics.fmean(run["dice"])]]
     return points

@@ -72,7 +72,7 @@ class Program:
         return list(self.read_matches())
 
     def take_turn(self, steps: int) -> float:
-        """Run for that many steps, then freeze all processes. Return a step's seconds."""
+        """Run for that many steps, then freeze all processes. Return the mean seconds per step."""
         self._turn_start = time.perf_counter()
         self._signal_all(signal.SIGCONT)
         step_lines = self.read_matches()

@@ -32,7 +32,11 @@ def _compare_speeds(
     warm_up_steps: int,
     steps_per_turn: int,
 ) -> Result:
-    """Time the apps and the peers, and give each pair a row: how many times as fast the app is."""
+    """Time the apps and the peers, and give each pair a row: how many times as fast the app is.
+
+    `work` names what they train, for the table. The programs take turns of `steps_per_turn` steps,
+    each while the others are frozen.
+    """
     timings = time_steps({**peers, **apps}, warm_up_steps, _TURNS, steps_per_turn)
     rows = []
     for app in apps:

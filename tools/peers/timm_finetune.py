@@ -26,6 +26,7 @@ WARMUP_EPOCHS = 0.5
 
 
 def _create_loader(folder: Path, size: int, **options: Any) -> Any:
+    """Return timm's loader of the class folders in `folder`, as squares of `size` pixels."""
     return create_loader(
         create_dataset("", str(folder)),  # without a name, it reads class folders
         (3, size, size),
@@ -49,9 +50,10 @@ def _measure_top1(network: Any, loader: Any, *, bfloat16: bool) -> float:
 
 
 def fine_tune(flags: argparse.Namespace) -> None:
-    """Train on train/. After each epoch, print top-1 on val/ and the earlier scores' seconds.
+    """Train on train/, and print top-1 on val/ after each epoch.
 
-    Someone who knew the right number of epochs would score once, so those seconds do not count.
+    Each line also has the seconds that scoring the earlier epochs took. They are not counted
+    against timm, since someone who knew the right number of epochs would score only once.
     """
     train_loader = _create_loader(
         flags.data / "train",

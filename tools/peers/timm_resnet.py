@@ -29,6 +29,7 @@ def _create_loader(folder: Path, **options: Any) -> Any:
 
 
 def run_network(network: Any, images: torch.Tensor, *, bfloat16: bool) -> Any:
+    """Return the network's outputs in float32. With `bfloat16`, it computes in that type."""
     with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
         return network(images.contiguous(memory_format=torch.channels_last)).float()
 

@@ -25,6 +25,7 @@ EXTENSIONS = HEIF_EXTENSIONS | frozenset(
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _FORMATS = (*_PILLOW_FORMATS, "HEIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_JPEG_START = b"\xff\xd8\xff"
 _EXIF_ORIENTATION = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -82,7 +83,8 @@ def _open_content(path: ImageFile) -> Iterator[bytes]:
 def read_content(path: ImageFile) -> Iterator[tuple[bytes, Image.Image | None]]:
     """Yield a file's bytes and, for a JPEG, its header. Any failure in the block names the file."""
     with _open_content(path) as content:
-        yield content, _open(content) if content.startswith(b"\xff\xd8\xff") else None
+        header = _open(content) if content.startswith(_JPEG_START) else None
+        yield content, header
 
 
 def turn_upright(image: Image.Image, exif_orientation: int) -> Image.Image:
@@ -105,7 +107,7 @@ def _open(content: bytes) -> Image.Image:
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_PILLOW_FORMATS)
     except UnidentifiedImageError:
-        if content[4:8] != b"ftyp":
+        if content[4:8] != b"ftyp":  # with which every HEIF file begins
             raise
         image = _open_heif(content)
     isolation.check_size(image.size)
@@ -145,7 +147,8 @@ def open_stored(
         if side:
             image.draft(None, (side, side))
         image.load()
-        deep = pixels.read_deep_values(image, content) if all_bits or not loses_bits else None
+        wants_deep_values = all_bits or not loses_bits
+        deep = pixels.read_deep_values(image, content) if wants_deep_values else None
         yield Stored(image, deep, read_orientation(image))
 
 
@@ -174,6 +177,7 @@ def has_more_pages(path: ImageFile) -> bool:
 
 def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = None) -> Image.Image:
     """Return a file's image as upright 8-bit RGB. With `side`, neither of its sides is longer."""
+    # A literal reading takes the values as Pillow gives them, unless a range is set.
     all_bits = reading.pixel_range is not None or not reading.is_literal
     with open_stored(path, side, all_bits=all_bits) as (image, deep, orientation):
         if deep is not None:

@@ -17,6 +17,7 @@ _IMAGES_SHOWN = 16  # in a section
 _TOP5_CLASSES = 5  # with no more classes than these, top-5 is always 1
 _BLUE = "31 119 180"
 _RED = "214 39 40"
+_STRONGEST_OPACITY = 0.6  # of a cell's colour, so that its number stays legible
 
 Pairs = Counter[tuple[int, int]]  # examples by label and prediction
 
@@ -38,7 +39,8 @@ def build_sections(
         "Scores by class": _format_class_scores(pairs, classes),
         "Confusion matrix": _format_confusion_matrix(pairs, classes),
     }
-    margins = wrong_labels.find_suspects(np.exp(-meter.losses), meter.confidences)
+    label_probabilities = np.exp(-meter.losses)
+    margins = wrong_labels.find_suspects(label_probabilities, meter.confidences)
     suspects = list(margins)[:_IMAGES_SHOWN]
     is_wrong = meter.predicted != val.labels
     order = np.lexsort((meter.losses, is_wrong)).tolist()  # right before wrong, then by loss
@@ -86,20 +88,15 @@ def _format_class_scores(pairs: Pairs, classes: Sequence[str]) -> str:
         if predicted != label:
             most_confused_with.setdefault(label, classes[predicted])
     recalls = {label: pairs[label, label] / examples[label] for label in sorted(examples)}
-    rows = [
-        (
-            classes[label],
-            examples[label],
-            f"{recalls[label]:.3f}" if label in recalls else "no examples",
-            f"{pairs[label, label] / predictions[label]:.3f}"
-            if predictions[label]
-            else "never predicted",
-            most_confused_with.get(label, ""),
-        )
-        for label in sorted(
-            examples | predictions, key=lambda label: (recalls.get(label, math.inf), label)
-        )
-    ]
+    labels = examples | predictions
+    rows = []
+    for label in sorted(labels, key=lambda label: (recalls.get(label, math.inf), label)):
+        recall = f"{recalls[label]:.3f}" if label in recalls else "no examples"
+        precision = "never predicted"
+        if predictions[label]:
+            precision = f"{pairs[label, label] / predictions[label]:.3f}"
+        confused_with = most_confused_with.get(label, "")
+        rows.append((classes[label], examples[label], recall, precision, confused_with))
     top1 = sum(pairs[label, label] for label in examples) / examples.total()
     low, high = wilson_interval(top1, examples.total())
     return (
@@ -146,7 +143,7 @@ def _format_cell(count: int, total: int, *, is_right: bool) -> str:
     if not count:
         return "<td></td>"
     colour = _BLUE if is_right else _RED
-    opacity = 0.6 * math.sqrt(count / total)
+    opacity = _STRONGEST_OPACITY * math.sqrt(count / total)
     return f'<td style="background: rgb({colour} / {opacity:.2f})">{count}</td>'
 
 

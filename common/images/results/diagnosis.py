@@ -20,6 +20,7 @@ from common.run.training_run import TrainingRun
 _WIDEST_INTERVAL = 0.1  # of a top-1 that still says enough
 _MIN_RECALL_SUM = 1.5  # for a network to know several classes; by chance the sum is 1
 _NOISE_DEVIATIONS = 3
+_STRAY_SHARE = 0.15  # of the way from the baseline to a top-1 of 1, which luck may cover
 _UNEQUAL_FACTOR = 1.5  # the largest class's share over an equal one, from which classes are unequal
 _FITTED_LOSS_SHARE = 0.7  # of the loss of guessing, below which a network fits its images
 
@@ -66,12 +67,12 @@ def check_above_chance(
 
     The last training loss tells the likely cause: bad labels, or a network that has not learnt.
     """
-    counts = np.unique(labels, return_counts=True)[1]
+    _, counts = np.unique(labels, return_counts=True)
     baseline = counts.max() / len(labels)
     classes = len(counts)
     noise = _NOISE_DEVIATIONS * math.sqrt(baseline * (1 - baseline) / len(labels))
     # A network that is fitted to random labels errs by whole classes, so it strays past the noise.
-    margin = max(noise, min(baseline, 0.15 * (1 - baseline)))
+    margin = max(noise, min(baseline, _STRAY_SHARE * (1 - baseline)))
     if classes == 1 or top1 > baseline + min(margin, (1 - baseline) / 2):
         return []
     if baseline > _UNEQUAL_FACTOR / classes:
@@ -79,6 +80,7 @@ def check_above_chance(
     else:
         finding = f"is near chance ({1 / classes:.3f})"
     loss = history[-1].get("train.loss", math.inf) if history else math.inf
+    # Answering with the classes' frequencies has their entropy as its loss.
     guessing_loss = -float(counts @ np.log(counts / len(labels))) / len(labels)
     if loss < _FITTED_LOSS_SHARE * guessing_loss:
         cause = (
@@ -105,9 +107,14 @@ def check_example_count(top1: float, examples: int) -> list[str]:
 
 
 def check_against_parent(top1: float, examples: int, val_sha256: str, start: Path) -> list[str]:
-    """Return a warning if the run that wrote `start` scored clearly better on the same files."""
+    """Return a warning if the run that wrote `start` scored clearly better on the same files.
+
+    `start` is the path of the weights that this run started from, and `val_sha256` is the digest of
+    this run's validation files.
+    """
     manifest = checkpoints.find_manifest(start)
     digest = manifest.weights_sha256 if manifest else None
+    # The weights lie at most three levels below their run's folder, which has the summary.
     folders = [folder for folder in (start, *start.parents[:3]) if folder.is_dir()]
     for parent in filter(None, map(run_folder.read_summary, folders)):
         is_parent = digest and parent.weights_sha256 == digest

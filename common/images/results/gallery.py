@@ -37,7 +37,10 @@ def _embed(image: Image.Image, description: str) -> str:
 
 
 def _format_figure(figure: Figure, file: str, image_tags: Sequence[str]) -> str:
-    """Return the images with their caption. The report's style enlarges them while it is ticked."""
+    """Return the HTML of one figure: its `image_tags`, and a caption that names the `file`.
+
+    A click ticks a hidden checkbox, and the report's style then enlarges the images.
+    """
     lines = [escape(figure.label)]
     if figure.objection:
         lines.append(f'<span class="wrong">{escape(figure.objection)}</span>')

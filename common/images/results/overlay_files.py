@@ -37,6 +37,7 @@ class OverlayFiles:
     """
 
     def __init__(self, out: Path | None, images: Split) -> None:
+        """Choose a path under `out` for each image's overlay, and check that it may be written."""
         self._images = images
         sources = [Path(os.path.abspath(images.path(item))) for item in range(len(images))]
         common_folder = os.path.commonpath({source.parent for source in sources})

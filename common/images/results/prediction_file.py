@@ -21,6 +21,7 @@ def check_place(out: Path | None) -> None:
 
 
 def _describe(record: Record) -> str:
+    """Return one image's answer as it is shown on the console."""
     if "labels" in record:
         answer = ", ".join(record["labels"]) or "no label"
     else:

@@ -42,7 +42,7 @@ class ClassificationMetrics:
         self.table = np.zeros((len(labels), METER_COLUMNS))
 
     def add(self, items: Sequence[int], logits: NDArray[Any]) -> dict[str, float]:
-        """Record a batch and return its scores."""
+        """Record a batch's logits and return its scores. `items` are its positions in the split."""
         log_probabilities = log_softmax(logits)
         losses = -log_probabilities[np.arange(len(items)), self.labels[items]]
         return self.add_ranked(items, top5(logits), losses, np.exp(log_probabilities.max(axis=1)))
@@ -54,7 +54,11 @@ class ClassificationMetrics:
         losses: NDArray[Any],
         confidences: NDArray[Any] | None = None,
     ) -> dict[str, float]:
-        """Record a batch from each example's best five classes, for a classifier that is split."""
+        """Record a batch from each example's `best` five classes, and return its scores.
+
+        This serves a classifier that is split over ranks, where no rank has all logits.
+        `confidences` has the probability of each example's best class.
+        """
         is_in_top5 = (best == self.labels[items][:, None]).any(axis=1)
         if confidences is None:
             confidences = np.full(len(items), np.nan)
@@ -64,6 +68,7 @@ class ClassificationMetrics:
         return self._compute_scores(items)
 
     def scores(self) -> dict[str, float]:
+        """Return top-1, top-5 and the loss over the whole split."""
         assert (self.table[:, 0] == 1).all(), "each example must be scored exactly once"
         return self._compute_scores(range(len(self.labels)))
 
@@ -112,8 +117,12 @@ def mean_interval(shares: Sequence[float], examples: Sequence[int]) -> tuple[flo
 
 
 def is_clearly_below(top1: float, examples: int, before: float) -> bool:
-    """Return whether `before` is higher by more than noise, and by enough to matter."""
-    return before > max(wilson_interval(top1, examples)[1], top1 + _SMALLEST_CLEAR_LOSS)
+    """Return whether `top1` is below the score `before` by more than noise and enough to matter.
+
+    `examples` is the number of images on which `top1` was measured.
+    """
+    _, highest_plausible = wilson_interval(top1, examples)
+    return before > max(highest_plausible, top1 + _SMALLEST_CLEAR_LOSS)
 
 
 def list_predictions(
@@ -130,7 +139,11 @@ def list_predictions(
 def _rank_by_thresholds(
     ranked: list[int], flagged: list[int], recall_thresholds: Sequence[float | None]
 ) -> list[int]:
-    """Move the answer to the front: the likeliest flagged class, else that without a threshold."""
+    """Return the classes, `ranked` from the likeliest, with the answer moved to the front.
+
+    The answer is the likeliest of the `flagged` classes, which have reached their thresholds. If
+    there is none, it is the likeliest class that has no threshold.
+    """
     candidates = flagged or [index for index in ranked if recall_thresholds[index] is None]
     if not candidates:
         return ranked
@@ -145,10 +158,11 @@ def list_calibrated_predictions(
     thresholds: Sequence[float] | None,
     recall_thresholds: Sequence[float | None] | None = None,
 ) -> list[dict[str, Any]]:
-    """Like `list_predictions`. With `thresholds`, an image has each label that reaches its own.
+    """Return the records of predictions.jsonl, from calibrated probabilities.
 
-    With `recall_thresholds`, an image is flagged for each class that reaches its own. Where images
-    have one label, that also decides which class comes first.
+    With `thresholds`, an image has each label whose probability reaches that class's threshold.
+    With `recall_thresholds`, an image is flagged for each class in the same way. Where images have
+    one label, the flags also decide which class comes first.
     """
     records = []
     for file, row, is_unknown in zip(files, probabilities, are_unknown.tolist(), strict=True):

@@ -39,6 +39,7 @@ def _list_spellings(names: list[str]) -> Iterator[list[str]]:
 
 
 def _count_shared_parts(paths: list[Parts]) -> int:
+    """Return how many leading parts all the names have in common."""
     count = 0
     for parts in zip(*paths, strict=False):
         if len(set(parts)) > 1:
