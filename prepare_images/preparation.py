@@ -74,7 +74,7 @@ def to_index(listing: Listing, readable: reading.Readable | None = None) -> Inde
 def _give_advice(listing: Listing, readable: reading.Readable, originals: list[int]) -> list[str]:
     """Return advice on unequal classes, and on copies of an image that have different labels.
 
-    `originals` has, for each readable image, the position of the image that it is a copy of.
+    `originals` has, for each readable image, the position of the first of its copies.
     """
     texts = advice.describe_imbalance(listing.select("train"))
     return texts + advice.describe_conflicts(listing.root, readable.entries, originals)

@@ -1,4 +1,7 @@
-"""From a command line to a checked configuration: flags over the recipe over the defaults."""
+"""From a command line to a checked configuration: flags over the recipe over the defaults.
+
+The *reference* is the published FixRes code for Ascend, whose entry scripts this app keeps.
+"""
 
 import os
 import re
@@ -148,7 +151,10 @@ def _has_named_weights(config: Config) -> bool:
 
 
 def _read_original_model_name(config: Config) -> Config:
-    """Replace a name such as PNASNet by timm's. It implies the original's weights as a default."""
+    """Replace a --model from the original FixRes code, such as PNASNet, by timm's name.
+
+    Unless the user has named other weights, the run then starts from those that the original used.
+    """
     original = original_networks.find(config)
     if not original:
         return config
@@ -178,6 +184,7 @@ def _separate_model_and_weights(config: Config) -> Config:
     config = replace(config, model=architecture_of(model))
     pretrained = config.pretrained
     is_model_given = "model" in settings.get_given_names(config)
+    # With --budget the training is planned, and has a default backbone of its own.
     if pretrained == "auto" and config.budget is not None and not is_model_given:
         return settings.overrule(config, fallback={"pretrained": BACKBONE})
     has_tag = "." in model

@@ -57,6 +57,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if int8_commands.is_for_int8_file(command, config):
         return int8_export.run(command, config, files)
     first_command = "train" if command == "demo" else command
+    # The images are indexed while PyTorch loads. This app takes several labels for an image.
     with early_start.prepare_index(first_command, config, takes_several=True):
         _launch_or_run(command, config, files, argv, script)
 
@@ -64,7 +65,10 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
 def _launch_or_run(
     command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
 ) -> None:
-    """Start ranks if the command needs several and this process is none. Otherwise run it here."""
+    """Run a command in this process, or start its ranks if it needs several.
+
+    A process that is itself a rank, started by torchrun or by hand, never starts others.
+    """
     is_rank = launch.is_launched() or bool(config.num_tasks)
     try:
         if command == "train":

@@ -28,7 +28,7 @@ def refuse_if_any(problems: list[str]) -> None:
 
 
 def _find_missing_inputs(config: Config, command: str) -> list[str]:
-    """Check that the weights, the data and the output are named where the command needs them."""
+    """Return a message for any weights, data or output that the command needs and lacks."""
     problems = []
     weights_flags = settings.get_starting_weights(config)
     if len(weights_flags) > 1:
@@ -46,6 +46,7 @@ def _find_missing_inputs(config: Config, command: str) -> list[str]:
 
 
 def _find_conflicts(config: Config, command: str, flags: dict[str, Any]) -> list[str]:
+    """Return a message for each setting that contradicts another. `flags` are those typed."""
     problems = []
     if command in (*TRAINING_COMMANDS, "benchmark") and config.batch_size < 2:
         problems.append("--batch-size must be 2 or more in training, for batch normalisation")
@@ -69,6 +70,7 @@ def _find_conflicts(config: Config, command: str, flags: dict[str, Any]) -> list
 
 
 def _find_training_problems(config: Config, flags: dict[str, Any]) -> list[str]:
+    """Return a message for each setting that this kind of training cannot follow."""
     problems = []
     has_weights = bool(settings.get_starting_weights(config))
     for name in ("cache_dir", "cache_size"):

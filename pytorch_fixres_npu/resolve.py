@@ -2,6 +2,9 @@
 
 arguments.py gives the values of flags and recipe. The functions here add the other origins, and
 return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
+
+With --budget, a training is *planned*: its settings are chosen from the data. The *heads* are two
+small classifiers on the backbone's features, which modeling/heads.py describes.
 """
 
 import math
@@ -102,6 +105,7 @@ def _resolve_starting_weights(config: Config, source: Weights, device_kind: str)
 
 
 def _find_timm_preprocessing(source: Weights) -> dict[str, Any]:
+    """Return the size, crop and normalisation that timm states for the weights, if it has them."""
     return networks.find_preprocessing(source.timm_name) if source.timm_name else {}
 
 
@@ -144,6 +148,7 @@ def _resolve_classifier(
         if not source.has_classifier_for(data.classes):
             # A few steps at fine-tuning's rate would leave a new classifier at chance.
             config = settings.resolve(config, plan={"fit_classifier": True})
+    # --adapt ends the run with a fit of the classifier alone, which is the one to calibrate.
     can_calibrate = config.adapt and config.resize == "shorter"
     is_planned = config.budget is not None
     if (is_planned and can_calibrate) or was_calibrated or config.multi_label:
@@ -157,13 +162,14 @@ def _resolve_classifier(
 
 
 def _find_target_recall(source: Weights) -> str | None:
+    """Return the --target-recall that the weights' thresholds were chosen for, if any."""
     if not (source.confidence and source.manifest):
         return None
     return target_recall.format_targets(source.confidence, source.manifest.classes)
 
 
 def _resolve_target_recall(config: Config, data: ImageData, source: Weights | None) -> Config:
-    """Keep the targets of weights for the same classes, and refuse any that cannot hold."""
+    """Inherit --target-recall from starting weights of the same classes, and check it."""
     if source and config.calibrate and source.has_classifier_for(data.classes):
         config = settings.resolve(config, parent={"target_recall": _find_target_recall(source)})
     if config.target_recall:
@@ -171,7 +177,7 @@ def _resolve_target_recall(config: Config, data: ImageData, source: Weights | No
             raise UsageError(
                 "--target-recall needs the cross-validation of --calibrate. Use --recipe own-data."
             )
-        target_recall.find_targets(config.target_recall, data)
+        target_recall.find_targets(config.target_recall, data)  # it refuses an unknown class
     return config
 
 
@@ -248,8 +254,9 @@ def _choose_calibration_split(
         return data
     listed_digests = manifest.read_part(CheckpointPart).set_aside if manifest else []
     # Fine-tuning under heads always keeps images out, so without any the backbone is as it came.
-    is_of_heads = manifest is not None and manifest.has_settings and manifest.settings.get("heads")
-    if is_of_heads and not (listed_digests or config.gradient_epochs):
+    had_heads = manifest is not None and manifest.has_settings and manifest.settings.get("heads")
+    was_never_fine_tuned = had_heads and not listed_digests
+    if was_never_fine_tuned and not config.gradient_epochs:
         return data
     is_listed = np.isin(data.train.file_digests(), listed_digests)
     if is_listed.any() and not is_listed.all():
@@ -266,7 +273,7 @@ def _extend_to_min_steps(config: Config, image_count: int) -> Config:
 
 
 def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, Weights]:
-    """Read the weights, and take the settings with which they were trained to be used."""
+    """Read the weights, and take the model and the preprocessing that they were trained with."""
     source = weight_loader.require(config, warn)
     offered = _find_timm_preprocessing(source)
     multi_label = source.description.network.multi_label
@@ -277,7 +284,10 @@ def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Conf
 
 
 def resolve_evaluation(config: Config, group: ProcessGroup) -> EvaluationInputs:
-    """As `resolve_inference`, with the images to score: those of --data, or of the weights' run."""
+    """Read the weights and their settings, and load the images to score.
+
+    Those are the images of --data or, without it, of the run that wrote the weights.
+    """
     config, source = resolve_inference(config, group.info)
     config, data = sources.load_for_evaluation(
         config, group, source.path, source.manifest, source.class_count

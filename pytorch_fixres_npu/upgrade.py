@@ -18,7 +18,10 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest of that format version, with the rules that its run began with."""
+    """Return a manifest of that format `version` in today's form.
+
+    Settings that were added since get the values by which its run was trained.
+    """
     if version > 1:
         return stored
     preprocessing = {"crop_fraction": upgrade.FORMAT_1_CROP_FRACTION} | stored["preprocessing"]

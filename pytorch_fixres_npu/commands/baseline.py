@@ -84,12 +84,16 @@ def _step_in_child() -> float:
 
 @contextmanager
 def open_loop(config: Config, group: ProcessGroup, data: ImageData) -> Iterator[Loop]:
-    """Yield the baseline's loop, with the fast path's batch, augmentation, threads and loaders."""
+    """Yield the baseline's loop: a generator function that trains, and gives each step's loss.
+
+    For a fair comparison, it has the batch size, the augmentation, the threads and the number of
+    loader processes of this app's own training.
+    """
     workers = loader.count_workers(config, group)
     if group.device.kind != "cpu":
         yield _build_loop(config, data, group.device.place, workers)
         return
-    # On a CPU the fast path retunes malloc for good, so the original gets a process of its own.
+    # On a CPU this app retunes malloc for good, so the baseline gets a process of its own.
     arguments = (config, data, workers, torch.get_num_threads())
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, initializer=_start_child, initargs=arguments) as child:

@@ -31,7 +31,7 @@ def _train_forever(trainer: Trainer, batches: Iterator[Batch]) -> Iterator[objec
 def _load_forever(
     config: Config, group: ProcessGroup, image_loader: Loader
 ) -> Generator[Batch, None, None]:
-    """Return the training batches of one epoch after another."""
+    """Return an endless generator of training batches, one epoch after another."""
     image_count = len(image_loader.split)
     epochs = (
         sampler.order_batches(config, image_count, epoch, group.rank, group.size)

@@ -24,6 +24,7 @@ def export(request: Config) -> None:
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in onnxruntime and PyTorch.")
     if int8_splits:
+        # The heads and the calibrated outputs stay in float, and only the backbone is quantised.
         float_scopes = HEAD_SCOPES if source.has_heads or source.confidence else ()
         int8.add_to_export(
             folder, *int8_splits, float_scopes=float_scopes, make_meter=SingleLabelMeter

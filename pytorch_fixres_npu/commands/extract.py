@@ -21,7 +21,10 @@ from pytorch_fixres_npu.modeling import networks
 
 
 def _check_places(paths: dict[str, Path], labels: NDArray[np.int64]) -> None:
-    """Refuse to replace a file. All networks share the labels' file, so an equal one may exist."""
+    """Refuse output paths that are not writable, or whose files would be replaced.
+
+    All networks share the file of labels, so that one may exist if it has the same `labels`.
+    """
     for name, path in paths.items():
         require_writable(path, "--save-path")
         if not path.exists():

@@ -37,11 +37,13 @@ def _make_drawer(file: OpenedFile, split: Split) -> DrawOverlay | None:
 
 
 def evaluate(request: Config, file: OpenedFile) -> None:
+    """Score the INT8 `file` in onnxruntime, and report as eval does for a float network."""
     manifest = file.export.manifest
     class_count = len(manifest.classes)
     group = SingleProcess()
     config, data = sources.load_for_evaluation(request, group, file.path, manifest, class_count)
     confidence = Confidence.load(file.export)
+    # Only --target-recall needs every class's probability for each image.
     probability_columns = class_count if confidence and confidence.recall_targets else 0
     make_meter = partial(SingleLabelMeter, probability_columns=probability_columns)
     run = EvaluationRun(APP, ("onnxruntime", "numpy"), group)

@@ -13,13 +13,14 @@ _FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 
 
 def _predict(config: Config, places: Sequence[Path]) -> None:
+    """Classify the images in `places`, and write the predictions as JSON and as a table."""
     prediction_table.check_place(config.out)
     predictions = predict.predict(config, places, heat_maps=config.heat_maps)
     prediction_table.write(config.out, predictions)
 
 
 def run(command: str, config: Config, files: Sequence[Path]) -> None:
-    """Run eval or predict, with the scores and the files that they have in float."""
+    """Run eval or predict on the INT8 file. `files` are the images to predict."""
     file = int8_commands.open_file(APP, config, _FRAMEWORK_GROUPS)
     if command == "predict":
         _predict(config, files)

@@ -43,6 +43,7 @@ class _RecordingNetwork(torch.nn.Module):
 def _list_predictions(
     files: list[str], outputs: Outputs, classes: list[str], confidence: Confidence | None
 ) -> list[dict[str, Any]]:
+    """Return a batch's records for predictions.jsonl, calibrated if there is a `confidence`."""
     if not confidence:
         return scoring.list_predictions(files, outputs[LOGITS], classes)
     return scoring.list_calibrated_predictions(

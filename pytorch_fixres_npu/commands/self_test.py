@@ -35,6 +35,7 @@ def _read_parameters(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
+    """Train briefly with each of the switches, and compare the results with a plain training's."""
     plan = Plan(
         FOLDER,
         PACKAGES,

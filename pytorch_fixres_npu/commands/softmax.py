@@ -50,6 +50,7 @@ def read(path: Path) -> NDArray[Any]:
 
 
 def _print_accuracy(argv: Sequence[str]) -> None:
+    """Read the labels and the softmax outputs that the flags name, and print their top-1."""
     usage = "python main_evaluate_softmax.py [flags]"
     about = "Score extracted softmax outputs."
     flags, words = parse_flags(Options, argv, usage, about, ["files"])

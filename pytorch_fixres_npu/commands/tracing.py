@@ -8,15 +8,16 @@ import torch
 _MICROSECONDS = 1e6  # in a second
 
 
-def trace(folder: Path, steps: Callable[[], None]) -> list[tuple[str, float]]:
-    """Run `steps`, write their trace for Chrome or Perfetto, and return each operator's seconds.
+def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]]:
+    """Profile a call of `run_steps`, and return each operator's name and seconds.
 
-    On an accelerator those are the seconds of its kernels.
+    On an accelerator those are the seconds of its kernels. A trace for Chrome or Perfetto is
+    written into the `folder`.
     """
     # Left to itself, a CUDA build prints an error where there is no GPU.
     activities = None if torch.cuda.is_available() else [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
-        steps()
+        run_steps()
     profiler.export_chrome_trace(str(folder / "trace.json"))
     events = profiler.key_averages()
     kernels = [event for event in events if event.device_type != torch.autograd.DeviceType.CPU]

@@ -1,4 +1,8 @@
-"""Either stage as a run: resume or start, run the epochs, then export and report."""
+"""The train and finetune commands: resume or start, run the epochs, then export and report.
+
+A *probe* is an epoch that fits only the classifier, or the *heads* that sit on the backbone, to
+fixed features. *Suspects* are training images whose labels are probably wrong.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -116,6 +120,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
     config = trainer.config
     data = state.data
     log = run.log
+    # `finetune_split` is the training split without any images that are kept out for calibration.
     image_cache = cache.open_cache(config, data.finetune_split) if config.cache else None
     train_loader = Loader(config, trainer.group, data.finetune_split, image_cache)
     val_loader = Loader(config, trainer.group, data.val)
@@ -134,7 +139,7 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
                 train_scores = _run_gradient_epoch(run, state, train_loader, epoch)
             else:
                 train_scores = probe.fit_classifier(state, epoch, log)
-        check_score = train_scores.get("check_score")
+        check_score = train_scores.get("check_score")  # a probe's, on images that it has not seen
         is_probe_restored = _restore_probe_if_better(run, state, epoch, check_score)
         if epoch + 1 == config.epochs and config.gradient_epochs and not is_probe_restored:
             state.suspects = None  # the probe listed them, and the run ends with another network
@@ -168,7 +173,10 @@ def _validate(state: State, loader: Loader, log: Log) -> evaluation.Evaluation:
 
 
 def _choose_recall_thresholds(state: State) -> None:
-    """With --target-recall, add the thresholds to what the last fit has left on the main rank."""
+    """With --target-recall, choose each class's threshold and add it to the state's confidence.
+
+    They are chosen on the last fit's out-of-fold probabilities, which only the main rank has.
+    """
     text = state.trainer.config.target_recall
     if text and state.confidence and state.out_of_fold:
         recalls = target_recall.find_targets(text, state.data)
@@ -178,7 +186,10 @@ def _choose_recall_thresholds(state: State) -> None:
 
 
 def _is_validation_due(config: Config, epoch: int) -> bool:
-    """Validate at --eval-interval, at the end, and after a probe that was not cross-validated."""
+    """Return whether to validate after this epoch.
+
+    That is done at --eval-interval, at the end, and after a probe that was not cross-validated.
+    """
     epochs_done = epoch + 1
     if epochs_done % config.eval_interval == 0 or epochs_done == config.epochs:
         return True
@@ -205,13 +216,14 @@ def _run_gradient_epoch(
         )
         return loader.batches(samples)
 
-    if config.heads:  # they and their calibration are for the backbone as it was
+    if config.heads:  # the heads and their calibration no longer fit once the backbone changes
         trainer.network.heads.defer_to_classifier()
         state.confidence = None
         state.out_of_fold = None
     batches = load_batches(first_step=run.progress.step)
     save_checkpoint = partial(checkpointing.save_checkpoint, state)
     scores = train_one_epoch(trainer, batches, step_count, run.steps, save_checkpoint)
+    # The epoch that fits the classifier again has no steps, so it does not count here.
     without_refit = replace(config, epochs=config.gradient_epochs.stop)
     if run.progress.needs_recalibration(
         without_refit, step_count, BN_DECAY, is_frozen=config.is_finetune

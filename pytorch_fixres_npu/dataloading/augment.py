@@ -32,7 +32,11 @@ def encode(jitter_steps: list[tuple[int, float]], *, flip: bool) -> NDArray[np.f
 def draw(
     random: np.random.Generator, jitter: float, *, may_flip: bool = True
 ) -> NDArray[np.float32]:
-    """Draw one image's row. It takes the same numbers from `random` whatever is turned off."""
+    """Draw one image's row: a flip, and the three steps of a jitter in a random order.
+
+    Each step's factor lies within `jitter` of 1. The same numbers are taken from `random` even if
+    the flip or the jitter is off, so that later draws do not depend on that.
+    """
     factors = random.uniform(1 - jitter, 1 + jitter, 3).tolist()
     kinds = random.permutation(3).tolist()
     is_flip_drawn = random.random() < 0.5

@@ -54,6 +54,7 @@ def _decode_images(split: Split, items: range, shorter_side: int | None) -> Iter
 
 
 def _estimate_bytes(split: Split, shorter_side: int | None) -> float:
+    """Estimate the size of the split's decoded pixels, from an evenly spread sample."""
     stride = math.ceil(len(split) / _IMAGES_FOR_ESTIMATE)
     sample = _decode_images(split, range(0, len(split), stride), shorter_side)
     return float(np.mean([pixels.size for pixels in sample])) * len(split)

@@ -53,14 +53,16 @@ class _Batches(Dataset[Batch | str]):
             return str(error)  # raised in a worker, it would come back wrapped in a traceback
 
     def _load(self, samples: list[Sample]) -> Batch:
+        """Crop, augment and mix the samples' images, and return them with their labels."""
         items = [sample.item for sample in samples]
         crops, draws = zip(*map(self._crop, samples), strict=True)
         # TrivialAugment and erasing work on each crop, and mixup and CutMix on the batch.
-        augmentation = Augmentation(self.config, len(crops[0]))
+        crop_height = len(crops[0])
+        augmentation = Augmentation(self.config, crop_height)
         augmented = list(map(augmentation.apply, crops, samples))
         pixels = augmentation.mix(np.stack(augmented), samples)
 
-        label_sets = self.split.label_sets
+        label_sets = self.split.label_sets  # None unless an image may have several labels
         labels = self.split.labels[items] if label_sets is None else label_sets[items]
         targets: torch.Tensor | MixedLabels = torch.from_numpy(labels)
         if mixed_targets := augmentation.targets(labels, samples):
@@ -87,7 +89,7 @@ class _Batches(Dataset[Batch | str]):
         draw = augment.draw(random, jitter, may_flip=config.flip)
         if config.is_finetune:
             return transforms.centre_crop(config, image, shift=random.uniform(-1, 1)), draw
-        epoch = sample.draw[1]
+        epoch = sample.draw[1]  # of the seed, the epoch and the position
         return transforms.random_crop(config, image, random, epoch), draw
 
 

@@ -33,6 +33,8 @@ def order_batches(
     their number. As published, a shuffled list with each image several times in a row is cut to
     twice the data's size and then read in a circle; replica r takes entries r, r + replicas, and
     so on. A sample's augmentation is drawn from the seed, the epoch and its position.
+
+    --class-balanced needs the images' `labels`. A resumed epoch goes on from `first_step`.
     """
     replicas = config.replicas or 1
     repeats = 1 if config.is_finetune else config.repeats

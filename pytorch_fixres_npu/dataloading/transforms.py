@@ -55,5 +55,6 @@ def random_crop(
 def centre_crop(config: Config, pixels: Pixels, shift: float = 0.0) -> Pixels:
     """Apply the test transform. A `shift` from -1 to 1 moves the crop from margin to margin."""
     transform = config.test_transform
-    width, height = transform.compute_resized_size(pixels.shape[1], len(pixels))
+    image_height, image_width = pixels.shape[:2]
+    width, height = transform.compute_resized_size(image_width, image_height)
     return transform.crop_resized(resize(pixels, height, width, config.interpolation), shift)

@@ -110,7 +110,7 @@ def _write_onnx(
     expected = dict(zip(network.names, network(inputs), strict=True))
     outputs = _run_onnx(folder / ONNX, {_INPUT: inputs.numpy()})
     for name, output in zip(network.names, outputs, strict=True):
-        if name not in (PROBABILITIES, UNKNOWN):  # rounding may take an image over the limit
+        if name not in (PROBABILITIES, UNKNOWN):  # rounding may flip whether an image is unknown
             exports.check_outputs(ONNX, output, expected[name].numpy(), TOLERANCE)
     if source.confidence:
         pixels = np.stack([np.asarray(image) for image in images])

@@ -24,6 +24,7 @@ class OriginalNetwork(NamedTuple):
 
 
 def _modernise_efficientnet_name(name: str) -> str:
+    """Return today's name for one of timm's former names, such as tf_efficientnet_b0_ap."""
     for ending, tag in _TAG_OF_ENDING.items():
         if name.endswith(ending):
             return name.removesuffix(ending) + tag
@@ -58,8 +59,9 @@ def fetch_weights(name: str) -> Path:
         return path
     print(f"Downloading {name} (3.3 GB)", file=sys.stderr)
     path.parent.mkdir(parents=True, exist_ok=True)
+    _, _, digest_start = path.stem.rpartition("-")
     try:
-        download_url_to_file(name, str(path), hash_prefix=path.stem.rpartition("-")[2])
+        download_url_to_file(name, str(path), hash_prefix=digest_start)
     except (OSError, RuntimeError) as error:
         raise UsageError(
             f"cannot download {name} ({error}). Save it, and give it as --checkpoint."

@@ -45,6 +45,7 @@ class NetworkOutputs(torch.nn.Module):
             self.names.append(HEAT_MAP)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Return a tensor for each of `names`, in that order."""
         outputs = {}
         if HEAT_MAP in self.names:
             explanation = self.network.explain(images)

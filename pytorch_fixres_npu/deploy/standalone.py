@@ -91,7 +91,11 @@ def assemble(
 
 
 def share_weights(network: onnx.ModelProto, content: bytes) -> None:
-    """Replace the network's weights by their places in `content`, which `assemble` made of it."""
+    """Make the `network` read its weights from classifier.onnx, so that they are stored once.
+
+    `content` is that file's, as `assemble` made it of this network. Each large tensor's values are
+    replaced by their offset and length in it.
+    """
     position = 0  # the tensors are stored in their order
     for tensor in network.graph.initializer:
         values = tensor.raw_data

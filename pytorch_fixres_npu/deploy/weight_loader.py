@@ -95,6 +95,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
     The reference stores its accuracy as such a float.
     """
+    # The function that pickle calls to rebuild a NumPy scalar. It has no public name.
     build_scalar: Any = np.float64(0).__reduce__()[0]
     numpy_types = [
         build_scalar,
@@ -146,9 +147,10 @@ def _read(path: Path, manifest: Manifest | None = None, model_name: str = "") ->
 def _recognise(
     path: Path, weights: StateDict, model_name: str
 ) -> tuple[str, dict[str, torch.Tensor]]:
-    """Return the architecture of weights from elsewhere, and them without wrappers' prefixes.
+    """Return the architecture of weights from elsewhere, and the weights under its names.
 
-    A ResNet is told by its tensors. One of timm's models must be named, and is then checked.
+    Prefixes of wrappers, such as `module.`, are removed. A ResNet is recognised by its tensors. One
+    of timm's models must be given as `model_name`, and is then checked.
     """
     named = architecture_of(model_name)
     if named and named not in ARCHITECTURES:
@@ -167,7 +169,7 @@ def _recognise(
 
 
 def _find_model_name_beside(path: Path) -> str:
-    """Return the model that an export's manifest or timm's config.json names there, or ""."""
+    """Return the model that a manifest or timm's config.json beside the file names, or ""."""
     manifest = checkpoints.find_manifest(path)
     if manifest and manifest.app == APP:
         return manifest.read_part(WeightsPart).network.model or ""

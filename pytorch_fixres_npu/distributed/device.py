@@ -127,6 +127,7 @@ class Device:
             _device_module(self.kind).synchronize()
 
     def peak_bytes(self) -> int | None:
+        """Return the most memory that tensors have taken on the accelerator; None on a CPU."""
         return None if self.kind == "cpu" else int(_device_module(self.kind).max_memory_allocated())
 
 

@@ -35,6 +35,7 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str | 
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": threads, **os.environ}
 
     def build_command(scratch: Path) -> list[str]:
+        """Return torchrun's command line. `scratch` is a temporary folder for its files."""
         flags = [
             f"--nproc-per-node={cluster.nproc}",
             f"--nnodes={cluster.nnodes}",

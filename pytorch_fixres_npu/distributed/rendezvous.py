@@ -86,7 +86,10 @@ def _read_main_address(config: Config) -> tuple[str, int]:
 
 
 def _wait_until(is_ready: Callable[[], bool], config: Config, failure: str) -> None:
-    """Poll for at most --rank-timeout. torch's own waiting would not hear Ctrl-C."""
+    """Poll until `is_ready`, and raise an error that says `failure` after --rank-timeout.
+
+    torch's own waiting would not hear Ctrl-C.
+    """
     deadline = time.monotonic() + config.rank_timeout
     while not is_ready():
         if time.monotonic() > deadline:
@@ -125,9 +128,10 @@ def _open_tcp_store(config: Config, rank: int) -> dist.Store:
 
 
 def _wait_for_all_ranks(config: Config, position: Position, store: dist.Store) -> None:
-    """Count this rank in the store, and wait for the others. A rank that comes twice ends all.
+    """Count this rank in the store, and wait until all the others have been counted.
 
-    `store.add` returns a counter's new value, so adding 0 reads it.
+    If two processes have the same rank, every rank raises an error. `store.add` returns a counter's
+    new value, so adding 0 reads it.
     """
     rank = position.rank
     size = position.world_size

@@ -46,6 +46,7 @@ class Assessment:
             )
 
     def list_warnings(self) -> list[str]:
+        """Return warnings about target recalls that the scored images refute or cannot confirm."""
         warnings = []
         for name, outcome in self.outcomes.items():
             warnings += target_recall.check_outcome(name, outcome)
@@ -98,6 +99,10 @@ class Assessment:
         return csv_files.encode(list(columns), zip(*columns.values(), strict=True))
 
     def _list_single_label_columns(self, meter: SingleLabelMeter) -> dict[str, list[Any]]:
+        """Return the table's columns by title, for images that have one class each.
+
+        `score` is the probability of the predicted class, and `label_score` that of the label.
+        """
         return {
             "label": [self._classes[index] for index in meter.labels],
             "predicted": [self._classes[index] for index in meter.predicted],
@@ -107,6 +112,10 @@ class Assessment:
         }
 
     def _list_multi_label_columns(self, meter: MultiLabelMeter) -> dict[str, list[Any]]:
+        """Return the table's columns by title, for images that may have several labels.
+
+        `correct` needs the whole set of labels to be right. `score` is the highest probability.
+        """
         is_predicted = meter.choose_labels(self._label_thresholds)
         return {
             "label": self._join_names(meter.targets),

@@ -88,7 +88,10 @@ def start(
 
 
 def check_precision(config: Config, group: ProcessGroup, last: Checkpoint) -> None:
-    """Refuse to resume in another precision. With auto, the device may have changed, so warn."""
+    """Refuse to resume the checkpoint `last` in another precision than it was trained in.
+
+    If --precision was and is auto, only the device has changed, and that gets a warning.
+    """
     assert config.out
     run_settings = run_folder.read_settings(config.out, APP) or {}
     asked_before = run_settings.get("precision", "auto")
@@ -116,7 +119,7 @@ def resume(
     content = source.content
     trainer = Trainer(config, group, source.build_network(config.image_size))
     optimizers.restore(trainer.optimizer, content["optimizer"]["state"])
-    if trainer.average:  # the network has the moving average
+    if trainer.average:  # the network was saved with the average, and the trained weights apart
         trainer.average.spare = [tensor.to(group.device.place) for tensor in content["trained"]]
     if content["scaler"]:
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
@@ -137,7 +140,10 @@ def resume(
 
 
 def restore_probe(state: State, first: Checkpoint) -> None:
-    """Go back to the network of a run's first epoch, with what was stored of its calibration."""
+    """Go back to the network and the calibration in `first`, the first epoch's checkpoint.
+
+    That epoch is the probe: it fitted the classifier alone, and left the backbone as it was.
+    """
     source = weight_loader.from_stored(first)
     state.trainer.network.load_state_dict(source.weights)
     state.confidence = source.confidence
@@ -179,6 +185,7 @@ def _collect_content(state: State, weights: StateDict) -> dict[str, Any]:
 
 
 def _build_manifest(state: State, weights: StateDict) -> dict[str, Any]:
+    """Return a checkpoint's manifest: the network, its data and the training's progress."""
     config = state.trainer.config
     calibration_split = state.data.calibration_split
     checkpoint_part = CheckpointPart(

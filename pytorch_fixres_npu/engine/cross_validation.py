@@ -49,7 +49,10 @@ class HeldOut(NamedTuple):
         return scores.compute_lead_score(config, self.targets, self.outputs + self.logit_adjustment)
 
     def measure_loss(self, config: Config) -> float:
-        """Return the cross-entropy once calibrated, with equal classes if the score has them."""
+        """Return the cross-entropy of the outputs, after scaling them to calibrated logits.
+
+        With --class-balanced, all classes weigh the same in it.
+        """
         if not len(self.outputs):
             return 0.0
         outputs = self.outputs + self.logit_adjustment
@@ -72,13 +75,15 @@ class HeldOut(NamedTuple):
 
 
 def compute_centres(features: Floats, split: Split) -> Floats:
-    """Return the classes' centres. Very small classes share one, if together they are enough.
+    """Return the classes' centres, as [centres, features].
 
-    If no centre is left, return one row of zeros.
+    Classes of fewer than `_FEWEST_IMAGES` share one centre, if together they have that many. If no
+    centre is left, the result is one row of zeros.
     """
     directions = functional.normalize(torch.from_numpy(features)).numpy()
     is_in_small_class = np.bincount(split.labels)[split.labels] < _FEWEST_IMAGES
     centre_ids = np.where(is_in_small_class, -1, split.labels)
+    # Sort the images by their centre, and cut the list wherever the centre changes.
     order = np.argsort(centre_ids, kind="stable")
     boundaries = np.flatnonzero(np.diff(centre_ids[order])) + 1
     clusters = np.split(directions[order], boundaries)
@@ -107,9 +112,11 @@ def predict_folds(
 def collect(
     config: Config, split: Split, features: Floats, outputs: Floats, folds: Sequence[Mask]
 ) -> HeldOut:
-    """Join the folds' outputs, [images, classes], with their distances from the others' centres.
+    """Return the held-out images' outputs, with their distances from the classes' centres.
 
-    An image is left out if the other folds have none of its class, or if it is in no fold.
+    `outputs` is [images, classes], each row from a model that was not fitted to its fold. A fold's
+    distances are from centres of the images outside it. An image is left out if those have none of
+    its class, or if it is in no fold.
     """
     is_predicted = np.zeros(len(split), bool)
     distances = np.zeros(len(split), np.float32)
@@ -129,7 +136,11 @@ def collect(
 
 
 def adjust(config: Config, held_out: HeldOut, training_targets: Mask) -> HeldOut:
-    """Fit the logit adjustment to the outputs, if the classes are to have equal chances."""
+    """With --class-balanced, return `held_out` with a fitted logit adjustment.
+
+    That is a number added to each class's output, which gives rare classes an equal chance.
+    `training_targets`, [images, classes], tells how rare each class is.
+    """
     if not (is_balanced(config) and len(held_out.items)):
         return held_out
     adjustment = calibration.fit_logit_adjustment(
@@ -205,6 +216,7 @@ def _choose_threshold(probabilities: Floats, is_positive: Mask) -> float:
     order = np.argsort(-probabilities, kind="stable")
     true_positives = np.cumsum(is_positive[order])
     selected = np.arange(1, len(order) + 1)
+    # F1 is 2 TP / (selected + positives), here for each number of the likeliest images selected.
     half_f1 = true_positives / (selected + positives)
     last_selected = int(half_f1[:-1].argmax())
     return float(probabilities[order[last_selected : last_selected + 2]].mean())

@@ -76,6 +76,7 @@ class _ProgressPrinter:
         self._last_time = time.perf_counter()
 
     def print_line(self, steps_done: int, recent_scores: list[torch.Tensor], lr: float) -> None:
+        """Log the mean loss of the `recent_scores`, which has each step's [loss, top-1]."""
         loss = _average_scores(recent_scores, self._trainer, self._epoch)["loss"]
         step_seconds = (time.perf_counter() - self._last_time) / (steps_done - self._last_step)
         speed = self._trainer.images_per_step / step_seconds

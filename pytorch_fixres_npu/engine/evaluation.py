@@ -74,7 +74,10 @@ def evaluate(
 def evaluate_heads(
     config: Config, group: ProcessGroup, network: NetworkWithHeads, split: Split, log: Log
 ) -> Evaluation:
-    """As `evaluate` on one rank, through the cache of features, so that a second time is quick."""
+    """Evaluate a network with heads on one rank, from its backbone's cached features.
+
+    Features that the cache lacks are computed and stored, so a second evaluation is quick.
+    """
     started = time.perf_counter()
     meter = create_meter(config, split, networks.count_classes(config.model, network))
     extractor = Extractor(config, group, network.backbone, log, uses_cache=True, is_exact=True)
@@ -89,7 +92,10 @@ def evaluate_heads(
 
 
 def log_scores(log: Log, step: list[int], scores: dict[str, float], examples: int) -> None:
-    """Record validation scores, and print them in the reference's words."""
+    """Record validation scores, and print them in the words of the original FixRes code.
+
+    `step` is [epoch] during a training, and empty for a final score.
+    """
     lines = (
         f"Accuracy of the network on the {examples} test images: {scores['top1']:.1%}\n"
         f"Loss of the network on the {examples} test images: {scores['loss']:.3f}"

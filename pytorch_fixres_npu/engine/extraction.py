@@ -1,4 +1,8 @@
-"""Computing what the heads read of a split, on one rank and within a bound on the memory."""
+"""Computing a backbone's features of a split, on one rank and within a bound on the memory.
+
+The heads, two small classifiers on the backbone, are fitted to them. A *shard* is the features of
+about `_IMAGES_PER_SHARD` images, which the cache stores as one entry.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -41,6 +45,7 @@ def draw_sample(train: Split, limit: int, seed: int) -> Split:
     if len(train) <= limit:
         return train
     classes, class_sizes = np.unique(train.labels, return_counts=True)
+    # Each class gets up to `floor` images, and what is left is shared by the classes' sizes.
     floor = max(_FEWEST_OF_A_CLASS, limit // (2 * len(classes)))
     guaranteed = np.minimum(class_sizes, floor)
     beyond = class_sizes - guaranteed
@@ -74,7 +79,10 @@ class Extractor:
         uses_cache: bool,
         is_exact: bool = False,
     ) -> None:
-        """`is_exact` asks for float32, as scores need. Fitting does not mind bfloat16."""
+        """With `uses_cache`, features are read from the cache on disk, and new ones added to it.
+
+        `is_exact` asks for float32, as scores need. Otherwise the backbone may run in bfloat16.
+        """
         self._config = config
         self._group = replace(group, rank=0, size=1)
         self._backbone = backbone
@@ -108,14 +116,14 @@ class Extractor:
             yield Features(features.last.cpu(), features.statistics.cpu(), patches.cpu())
 
     def _compute_shards(self, split: Split) -> Iterator[Features]:
-        """As `_compute`, with the batches joined to shards."""
+        """Yield the features of each shard, in the split's order and on the CPU."""
         batches = self._compute(split)
         for first in batches:
             others = itertools.islice(batches, max(0, _IMAGES_PER_SHARD // len(first.last) - 1))
             yield Features(*map(torch.cat, zip(first, *others, strict=True)))
 
     def compute_last(self, split: Split) -> Floats:
-        """Return the last feature of each image, without the cache."""
+        """Return the input of the backbone's classifier for each image, without the cache."""
         return torch.cat([features.last for features in self._compute(split)]).numpy()
 
     def draw_affordable_sample(self, train: Split) -> Split:
@@ -131,9 +139,9 @@ class Extractor:
         is_missing = np.ones(len(split), bool)
         store = None
         if self._uses_cache and all(digests):
-            numbers = (self._group.device.kind, self._uses_bfloat16, torch.__version__)
+            arithmetic = (self._group.device.kind, self._uses_bfloat16, torch.__version__)
             view = (config.test_transform, split.reading)
-            store = FeatureCache((config.model, self._weights_digest, *view, *numbers))
+            store = FeatureCache((config.model, self._weights_digest, *view, *arithmetic))
             for items, features in store.read(digests):
                 is_missing[items] = False
                 watchdog.heartbeat()

@@ -33,7 +33,10 @@ class FeatureCache:
         return dict(json.loads(cache.read(_CATALOGUE, self._key) or "{}"))
 
     def read(self, digests: Sequence[str]) -> Iterator[tuple[list[int], Features]]:
-        """Yield the stored features, each with its position in `digests`, and none twice."""
+        """Yield the stored features of the images with these `digests`, a shard at a time.
+
+        They come with those images' positions in `digests`. No position comes twice.
+        """
         positions_of = defaultdict[str, list[int]](list)
         for position, digest in enumerate(digests):
             positions_of[digest].append(position)
@@ -63,6 +66,7 @@ class FeatureCache:
         self._new_shards[name] = digests
 
     def update_catalogue(self) -> None:
+        """Enter the shards that `add` has stored in the catalogue, so that they can be read."""
         if not self._new_shards:
             return
         with cache.lock_value(_CATALOGUE, self._key):

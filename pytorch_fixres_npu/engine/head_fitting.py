@@ -56,6 +56,7 @@ class Trial:
 
 
 def _join_pooled(features: Features) -> Floats:
+    """Return the pooled head's input, [images, features]: the last feature and the statistics."""
     return torch.cat([features.last, features.statistics], dim=1).numpy()
 
 
@@ -130,10 +131,14 @@ def _cross_validate_patch_head(
 
 @watchdog.suspend_timeout()
 def set_heads(config: Config, heads: Heads, trial: Trial, scaling: calibration.Scaling) -> None:
-    """Give a network's heads the trial's mix, fitted to all its images and calibrated."""
+    """Load the trial's best mix into a network's `heads`, calibrated by the `scaling`.
+
+    The pooled head is fitted again, to all the trial's images. The patch head is the trial's.
+    """
     pooled = _join_pooled(trial.features)
     targets = trial.sample.targets(heads.pooled.out_features)
     linear = ridge.fit_wide(pooled, targets, balanced=cross_validation.is_balanced(config))
+    # Fold in its weight in the mix, the classes' adjustment and then the calibration.
     linear = linear.rescale(trial.mix.pooled, trial.held_out.logit_adjustment).rescale(*scaling)
     heads.load_state_dict(
         {

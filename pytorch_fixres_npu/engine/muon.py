@@ -30,7 +30,7 @@ def orthogonalise(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum whose updates are orthogonalise, for the kernels of convolutions.
+    """Nesterov momentum whose updates are orthogonalised, for the kernels of convolutions.
 
     Batch normalisation undoes a kernel's scale, so a fixed norm takes weight decay's place. The
     first parameter group has the kernels. The second has the other weights, for an inner AdamW.
@@ -54,6 +54,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Bring each kernel to its fixed norm and update it, and then let AdamW take its step."""
         kernel_group = self.param_groups[0]
         for kernel in kernel_group["params"]:
             if kernel.grad is None:
@@ -64,9 +65,8 @@ class Muon(torch.optim.Optimizer):
             velocity = state["momentum_buffer"]
             torch.add(kernel.grad, velocity, alpha=self._momentum, out=velocity)
             nesterov = kernel.grad.add(velocity, alpha=self._momentum)
-            nesterov = nesterov.movedim(
-                1, 3
-            )  # as channels-last memory has it, so nothing is copied
+            # Channels-last memory has the axes in this order, so flattening copies nothing.
+            nesterov = nesterov.movedim(1, 3)
             update = orthogonalise(nesterov.flatten(1), self._dtype).reshape(nesterov.shape)
             fixed_norm = len(kernel) ** 0.5  # about 1 for each output channel
             kernel.mul_(fixed_norm / kernel.norm().clamp(min=1e-12))

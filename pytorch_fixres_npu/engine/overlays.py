@@ -27,7 +27,10 @@ PickHeatMaps = Callable[[Sequence[int], NDArray[Any]], HeatMaps]
 
 @contextmanager
 def record_heat_maps(network: torch.nn.Module) -> Iterator[PickHeatMaps]:
-    """Yield a function that gives the maps of the network's latest batch; none without heads."""
+    """Yield a function that returns the heat maps of the network's latest batch.
+
+    It gives each image's map of its likeliest class, and none if the network has no heads.
+    """
     if not isinstance(network, NetworkWithHeads):
         yield lambda _items, _logits: {}
         return

@@ -4,6 +4,9 @@ The heads are cross-validated on the frozen backbone's features of the training 
 small size. A larger size is tried while the error is high, the images have the pixels, and the last
 step has gained. Fine-tuning comes last, if the error is still high. It learns through a pooled
 classifier, so it is unlikely to gain where the patch head has beaten pooling, as on small defects.
+
+The *heads* are two small classifiers on the backbone: one reads pooled features, and one reads each
+patch. A *trial* is their cross-validation at one size, and their *error* is 1 minus its score.
 """
 
 import math
@@ -97,12 +100,16 @@ class _Findings(NamedTuple):
 
 
 def _scale_budget(config: Config, *, has_accelerator: bool) -> float:
+    """Return --budget, multiplied for a GPU or an NPU, which does more in the same time."""
     budget = config.budget or 0
     return budget * _ACCELERATOR_BUDGET_FACTOR if has_accelerator else budget
 
 
 def _choose_rates(network: nn.Module) -> dict[str, float]:
-    """Return learning rates. Batch normalisation makes large steps safe, and attention unsafe."""
+    """Return the settings `lr` and `layer_decay` that suit this kind of network.
+
+    Batch normalisation makes large steps safe, and attention makes them unsafe.
+    """
     has_attention = any("attn" in name for name, _ in network.named_modules())
     if has_attention:
         return {"lr": 5e-5, "layer_decay": 0.9}
@@ -114,7 +121,10 @@ def _choose_rates(network: nn.Module) -> dict[str, float]:
 def choose_effort(
     config: Config, image_count: int, error: float, *, has_accelerator: bool, is_local: bool = False
 ) -> dict[str, Any]:
-    """Return the epochs, the frozen stages and the batch size that suit the heads' `error`."""
+    """Return the epochs, the frozen stages and the batch size that suit the heads' `error`.
+
+    `is_local` says that the patch head alone did best, so that small details decide the class.
+    """
     budget = _scale_budget(config, has_accelerator=has_accelerator)
     is_far = error > _FAR_ERROR
     samples = _SAMPLES_IF_FAR if is_far else _SAMPLES_IF_NEAR
@@ -170,7 +180,10 @@ def choose_aspect_ratio(widths: Any, heights: Any) -> float:
 
 
 def _plan_view(config: Config, group: ProcessGroup, train: Split, outcome: Plan) -> Config:
-    """Plan what follows from the classes' sizes and the images' shapes."""
+    """Return the config with its crop, its aspect ratio and its balancing of classes planned.
+
+    These follow from the images' shapes and the classes' sizes. `outcome` collects the reasons.
+    """
     is_unequal = scores.has_unequal_classes(train.labels) and not config.multi_label
     is_whole = not asks_for_centre_crop(config)
     config = settings.resolve(
@@ -223,6 +236,7 @@ class _Search:
         return Extractor(config, self._group, self._backbone, Log(), uses_cache=True)
 
     def _try_size(self, size: int) -> Trial:
+        """Cross-validate the heads on images of that size, and note their scores."""
         config = self._config
         train = self._data.train
         extractor = self._make_extractor(size)
@@ -239,7 +253,10 @@ class _Search:
         return trial
 
     def _choose_size(self, sizes: list[int]) -> tuple[int, Trial]:
-        """Go up through the sizes while that pays, and return the last that did."""
+        """Return the size to train at, and the heads' trial at that size.
+
+        The `sizes` are tried from the smallest up, while the error is high and each step gains.
+        """
         note = partial(self._outcome.note, self._group)
         budget = max(1, _scale_budget(self._config, has_accelerator=self._has_accelerator))
         size = sizes[0]
@@ -282,6 +299,7 @@ class _Search:
         return results
 
     def run(self, sizes: list[int]) -> _Findings:
+        """Choose one of the `sizes` and, if fine-tuning will follow, test its augmentations."""
         size, trial = self._choose_size(sizes)
         self._outcome.trial = trial
         is_local = trial.mix == head_fitting.PATCHES
@@ -299,6 +317,7 @@ class _Search:
 
 
 def _choose_augmentation(config: Config, findings: _Findings) -> dict[str, Any]:
+    """Return the settings of fine-tuning's flips, crops and jitter that the findings allow."""
     train_size = config.image_size
     if findings.may_crop and not networks.has_fixed_size(config.model):
         train_size = plan.choose_train_side(config.image_size)
@@ -312,6 +331,7 @@ def _choose_augmentation(config: Config, findings: _Findings) -> dict[str, Any]:
 
 
 def _explain_effort(config: Config, findings: _Findings) -> str:
+    """Return a sentence on why the backbone is fine-tuned or left as it is."""
     if not config.gradient_epochs:
         if not config.budget:
             return "--budget 0 leaves the backbone as it is."
@@ -329,7 +349,10 @@ def _explain_effort(config: Config, findings: _Findings) -> str:
 def apply_plan(
     config: Config, group: ProcessGroup, data: ImageData, backbone: nn.Module, *, is_size_open: bool
 ) -> tuple[Config, ImageData, Plan]:
-    """Plan the settings that the user has left open, and log why. Every rank calls this."""
+    """Plan the settings that the user has left open, and log why. Every rank calls this.
+
+    `is_size_open` says that the plan may choose the image size too.
+    """
     outcome = Plan()
     config = _plan_view(config, group, data.train, outcome)
     choose = partial(

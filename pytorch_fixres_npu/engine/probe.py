@@ -34,9 +34,9 @@ from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 
 
 def fit_classifier(state: State, epoch: int, log: Log) -> dict[str, float]:
-    """Fit the network's classifier and its heads, and return the training scores.
+    """Fit the network's classifier and any heads, and return the training scores.
 
-    "check_score" among them is the score on images that they were not fitted to.
+    "check_score" among those is the score on images that were left out of the fit.
     """
     trainer = state.trainer
     if trainer.config.calibrate:
@@ -116,6 +116,7 @@ def _add_calibration_split(state: State, sample: Split) -> Split:
 
 
 def _mark_calibration_split(state: State, sample: Split) -> Mask:
+    """Return whether each image of the `sample` belongs to the calibration split."""
     calibration_split = state.data.calibration_split
     return np.isin(sample.files, calibration_split.files if calibration_split else [])
 
@@ -129,6 +130,7 @@ def _calibrate(
     scaling = calibration.fit_scaling(outputs, held_out.targets, multi_label=multi_label)
     logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
     probabilities = logits.sigmoid() if multi_label else logits.softmax(1)
+    # From positions in the sample to positions in the whole training split.
     items = np.flatnonzero(np.isin(state.data.train.files, sample.files))[held_out.items]
     return scaling, OutOfFold(items, held_out.targets, probabilities.numpy())
 
@@ -136,7 +138,10 @@ def _calibrate(
 def _keep_calibration(
     state: State, sample: Split, features: Floats, held_out: HeldOut
 ) -> calibration.Scaling:
-    """Set the state's confidence and its out-of-fold probabilities, and return the scaling."""
+    """Calibrate on the `held_out` outputs, and return the scaling from outputs to logits.
+
+    The state keeps their probabilities, and the `Confidence` that tells unknown images.
+    """
     scaling, state.out_of_fold = _calibrate(state, sample, held_out)
     centres = cross_validation.compute_centres(features, sample)
     config = state.trainer.config
@@ -154,13 +159,18 @@ def _set_classifier(
 
 
 def _score_logits(config: Config, logits: torch.Tensor, targets: Mask) -> dict[str, float]:
+    """Return the loss and the top-1 of logits against targets, both [images, classes]."""
     rows = torch.from_numpy(targets).float()
     loss, top1 = compute_loss_and_top1(logits, rows, multi_label=config.multi_label)
     return {"loss": float(loss), "top1": float(top1)}
 
 
 def _try_heads(state: State, epoch: int, log: Log) -> Trial:
-    """Return the plan's trial of the heads if that still holds, or else make one."""
+    """Return a cross-validation of the heads on the backbone as it now is.
+
+    The one that planning made is used again if it still holds. Where the backbone has learnt the
+    other training images, only the calibration split is held out.
+    """
     trainer = state.trainer
     config = trainer.config
     data = state.data
@@ -190,7 +200,8 @@ def _fit_heads(state: State, epoch: int, log: Log) -> dict[str, float]:
     if epoch == 0 and state.out_of_fold:
         state.suspects = suspects.find(config, data.train, state.out_of_fold, data.classes)
 
-    # Fine-tuning starts from the backbone's own classifier, and must not learn these through it.
+    # Fine-tuning starts from the backbone's own classifier, and must not learn the calibration
+    # split through it. So that classifier is fitted to the other images.
     is_calibration = _mark_calibration_split(state, sample)
     inputs = last[~is_calibration]
     targets = sample.targets(classes)[~is_calibration]

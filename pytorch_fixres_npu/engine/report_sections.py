@@ -53,7 +53,8 @@ def render_acceptance(confidences: NDArray[Any], is_right: Mask) -> dict[str, st
 def trace_curve(probabilities: NDArray[Any], is_positive: Mask) -> tuple[list[float], list[float]]:
     """Return the rate of false alarms and the recall at each threshold, from the highest down."""
     order = np.argsort(-probabilities, kind="stable")
-    # Images of equal probability are flagged together.
+    # Images of equal probability are flagged together, so a point lies at the end of each such
+    # run. Of many points, an evenly spread few are drawn.
     ends = np.flatnonzero(np.diff(probabilities[order], append=-1))
     ends = ends[np.linspace(0, len(ends) - 1, min(len(ends), _MOST_CURVE_POINTS)).astype(int)]
     false_alarm_rates = np.cumsum(~is_positive[order])[ends] / (~is_positive).sum()

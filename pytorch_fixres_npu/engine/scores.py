@@ -34,7 +34,7 @@ HeatMaps = dict[int, NDArray[Any]]  # by position in the split, of the images th
 
 
 def has_unequal_classes(labels: NDArray[np.int64]) -> bool:
-    counts = np.unique(labels, return_counts=True)[1]
+    _, counts = np.unique(labels, return_counts=True)
     return bool(counts.max() > _UNEQUAL_RATIO * counts.min())
 
 
@@ -46,7 +46,8 @@ def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
 def calibration_error(confidences: NDArray[Any], is_right: Mask) -> float:
     """Return the mean gap between confidence and accuracy, over bins of equal width."""
     bins = np.minimum(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    return float(np.abs(np.bincount(bins, confidences - is_right)).sum() / len(bins))
+    summed_gap_by_bin = np.bincount(bins, confidences - is_right)
+    return float(np.abs(summed_gap_by_bin).sum() / len(bins))
 
 
 def _count_at_least(values: NDArray[Any], thresholds: NDArray[Any]) -> NDArray[np.intp]:
@@ -105,7 +106,7 @@ class SingleLabelMeter(ClassificationMetrics):
     """Collects the results of images that each have one class."""
 
     def __init__(self, labels: NDArray[np.int64], probability_columns: int = 0) -> None:
-        """Given the number of classes as `probability_columns`, it keeps every probability."""
+        """`probability_columns` is the number of classes if all probabilities are to be kept."""
         super().__init__(labels)
         self.table = np.zeros((len(labels), METER_COLUMNS + probability_columns))
         self.heat_maps: HeatMaps = {}

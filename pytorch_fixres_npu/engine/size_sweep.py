@@ -26,10 +26,12 @@ def measure(
     sizes: Iterable[int],
     known_scores: dict[str, float],
 ) -> Sweep:
-    """Measure top-1 at the network's size and at `sizes`. Without a comparison, return nothing.
+    """Return top-1 by test size, at the network's own size and at `sizes`.
 
-    `before_finetuning` has the earlier values of the tensors that fine-tuning changed, if any.
-    `known_scores` were measured at the network's size, and are not measured again.
+    `before_finetuning` has the earlier values of the tensors that fine-tuning changed, if any; the
+    network is then scored with those too. `known_scores` were measured at the network's size, and
+    are not measured again. With only one score there is nothing to compare, and the result is
+    empty.
     """
     log = Log(active=group.is_main)
     classes = networks.count_classes(config.model, network)

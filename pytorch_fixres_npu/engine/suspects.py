@@ -35,6 +35,7 @@ def find(
     """Return the images whose label the model has good reason to doubt, the likeliest first."""
     probabilities = out_of_fold.probabilities.astype(float)
     targets = out_of_fold.targets
+    # Each image's probability of its given label, and of the model's own answer.
     if config.multi_label:  # an image's most doubted label decides
         for_label = np.where(targets, probabilities, 1 - probabilities).min(1)
         for_suggestion = 1 - for_label

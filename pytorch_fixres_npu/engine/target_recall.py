@@ -95,6 +95,7 @@ def choose_threshold(probabilities: NDArray[Any], is_positive: Mask, recall: flo
     positives = np.sort(probabilities[is_positive]).astype(float)
     if not len(positives):
         return _DEFAULT_THRESHOLD
+    # `highest` just reaches the recall. Below it, the next image of another class bounds the gap.
     highest = positives[max(0, _count_allowed_misses(len(positives), recall))]
     negatives = probabilities[~is_positive].astype(float)
     next_false_alarm = negatives[negatives < highest].max(initial=0)

@@ -26,7 +26,10 @@ BN_DECAY = 0.9  # of batch normalisation's running statistics; torch calls 1 - 0
 
 
 def _wrap_in_ddp(module: nn.Module) -> DistributedDataParallel:
-    """Wrap in DDP without syncing BN's buffers, an option that older versions name differently."""
+    """Wrap a module in DistributedDataParallel, with each rank keeping its BatchNorm statistics.
+
+    Older versions of PyTorch have another name for that option.
+    """
     is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
     return DistributedDataParallel(module, **options)
@@ -80,6 +83,7 @@ class Trainer:
         return self.config.batch_size * self.micro_batches * self.group.size
 
     def _count_update(self, *_: Any) -> None:
+        """Count a step that the optimiser has really taken, which the loss scaler may prevent."""
         self.updates += 1
 
     def set_training(self) -> None:

@@ -40,7 +40,10 @@ def choose_default_scaling(classes: int, *, multi_label: bool) -> Scaling:
 
 
 def _minimise(loss: Loss, outputs: Floats, targets: Mask, start: Scaling) -> Scaling:
-    """Return the scale and the shift with the least loss, by L-BFGS. Without images, `start`."""
+    """Return the scale and the shift with the least `loss`, found by L-BFGS from `start`.
+
+    Without images, the result is `start`.
+    """
     stride = 1 + len(targets) // _MOST_IMAGES
     output_rows = torch.from_numpy(outputs[::stride]).double()
     target_rows = torch.from_numpy(targets[::stride]).double()
@@ -99,6 +102,7 @@ def fit_logit_adjustment(outputs: Floats, targets: Mask, training_targets: Mask)
         return losses @ image_weights / image_weights.sum()
 
     start = choose_default_scaling(len(rarity), multi_label=False)
+    # The loss above takes the fitted shift as the strength.
     scale, strength = _minimise(compute_loss, outputs, targets, start)
     largest_factor = _LARGEST_ADJUSTMENT / max(rarity.max(), 1e-6)
     factor = np.clip(strength / scale, 0, largest_factor)  # in units of outputs, not of logits

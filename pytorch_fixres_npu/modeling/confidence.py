@@ -52,7 +52,10 @@ class Confidence:
         return list(map(thresholds.get, range(classes))) if thresholds else None
 
     def with_recall_targets(self, targets: Mapping[int, RecallTarget]) -> Self:
-        """Return a copy with these targets. For several labels, they replace those thresholds."""
+        """Return a copy with these targets, which are by class index.
+
+        Where an image may have several labels, a target's threshold also becomes its label's.
+        """
         label_thresholds = self.thresholds.copy()
         if len(label_thresholds):
             label_thresholds[list(targets)] = [target.threshold for target in targets.values()]

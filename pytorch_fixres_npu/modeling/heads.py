@@ -53,6 +53,7 @@ class Heads(nn.Module):
         self.requires_grad_(requires_grad=False)
 
     def forward(self, features: Features) -> Explanation:
+        """Return the sum of the two heads' logits, with the patch head's heat maps."""
         pooled_logits = self.pooled(torch.cat([features.last, features.statistics], dim=1))
         patch_logits = self.patch_output(functional.relu(self.patch_hidden(features.patches)))
         logits = pooled_logits + self.patch_weight * pool_patch_logits(patch_logits.flatten(1, 2))
@@ -88,12 +89,14 @@ class NetworkWithHeads(nn.Module):
 
 
 def _remove_backbone_prefix(_module: Any, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Rename `backbone.X` to `X` in a state dict that is being saved."""
     for name in list(tensors):
         if name.startswith(prefix + _BACKBONE_PREFIX):
             tensors[prefix + name.removeprefix(prefix + _BACKBONE_PREFIX)] = tensors.pop(name)
 
 
 def _add_backbone_prefix(_module: Any, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Rename `X` to `backbone.X` in a state dict that is being loaded, except in the heads."""
     for name in list(tensors):
         if name.startswith(prefix) and not name.startswith(prefix + HEADS_PREFIX):
             tensors[prefix + _BACKBONE_PREFIX + name.removeprefix(prefix)] = tensors.pop(name)

@@ -22,6 +22,8 @@ HEADS_PREFIX = "heads."  # of the tensors that modeling/heads.py adds to a backb
 
 
 def _build_resnet8(classes: int) -> nn.Module:
+    """Build the demo's small ResNet: three stages of one block, under torchvision's names."""
+
     def build_stage(inputs: int, width: int) -> nn.Module:
         shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))
         return nn.Sequential(BasicBlock(inputs, width, 2, shortcut))
@@ -45,6 +47,7 @@ def _build_pnasnet(classes: int) -> nn.Module:
     from timm.models import pnasnet
 
     network = pnasnet.PNASNet5Large(classes, drop_rate=0.5, pad_type="")
+    # timm's own cell with its numbers of channels, and only the padding changed.
     network.cell_4 = pnasnet.Cell(1080, 432, 1080, 432, pad_type="same", is_reduction=True)
     return network
 
@@ -116,6 +119,7 @@ def remove_classifier(architecture: str, weights: StateDict) -> dict[str, torch.
 
 
 def get_classifiers(architecture: str, network: nn.Module) -> list[Any]:
+    """Return the backbone's last linear layers: one, or two in a distilled model."""
     backbone: Any = network.backbone if hasattr(network, "heads") else network
     return [backbone.get_submodule(name) for name in classifier_names(architecture)]
 
@@ -125,6 +129,10 @@ def count_classes(architecture: str, network: nn.Module) -> int:
 
 
 def _build(architecture: str, classes: int, size: int | None = None, **options: Any) -> Any:
+    """Build an architecture, with random weights unless timm's `options` say otherwise.
+
+    `size` is the input's side, which only a model of a fixed size needs.
+    """
     if architecture == "ResNet8":
         return _build_resnet8(classes)
     if architecture == PNASNET:
@@ -171,6 +179,7 @@ def create(
 
 
 def _shapes(tensors: StateDict) -> dict[str, torch.Size]:
+    """Return the shapes of the floating-point tensors, by name."""
     return {name: tensor.shape for name, tensor in tensors.items() if tensor.is_floating_point()}
 
 

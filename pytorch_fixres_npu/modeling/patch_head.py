@@ -50,7 +50,11 @@ class PatchHead(NamedTuple):
 
 
 def _find_projection(patches: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the patches' mean, and the matrix [channels, components] for what is left of them."""
+    """Return the patches' mean, and the matrix that projects them onto their main components.
+
+    `patches` is [images, patches, channels]. The matrix is [channels, components], and applies to
+    patches from which the mean has been subtracted.
+    """
     rows = patches.flatten(0, 1)
     chosen = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
     sample = rows[chosen[:_PATCHES_FOR_COMPONENTS]].float()
@@ -82,7 +86,10 @@ class Fitter:
             torch.matmul(block.float().sub_(self._mean), self._projection, out=projected)
 
     def _compute_chances(self, is_fitted: Mask) -> Tensor:
-        """Return each image's chance to be drawn, such that all classes are drawn about alike."""
+        """Return each image's relative chance to be drawn, such that all classes come about alike.
+
+        Images that `is_fitted` does not mark have none.
+        """
         class_sizes = self.targets[is_fitted].sum(0).clip(min=1)
         chances = (self.targets / class_sizes).max(1)
         has_no_label = ~self.targets.any(1)
@@ -90,6 +97,8 @@ class Fitter:
         return torch.from_numpy(np.where(is_fitted, chances, 0))
 
     def _draw_start(self, random: torch.Generator) -> PatchHead:
+        """Return a head with random weights and zero biases, from which a fit starts."""
+
         def draw_weight(outputs: int, inputs: int) -> Tensor:
             bound = 1 / math.sqrt(inputs)
             return torch.empty(outputs, inputs).uniform_(-bound, bound, generator=random)
@@ -103,6 +112,7 @@ class Fitter:
         )
 
     def _compute_loss(self, head: PatchHead, items: Tensor) -> Tensor:
+        """Return the head's cross-entropy on the images at the positions `items`."""
         logits = head.compute_logits(self._inputs.index_select(0, items))
         targets = torch.from_numpy(self.targets[items.numpy()]).float()
         if self._multi_label:
@@ -111,7 +121,11 @@ class Fitter:
 
     @torch.enable_grad()
     def fit(self, is_fitted: Mask, seed: int) -> PatchHead:
-        """Return a head on the components, fitted to those images by AdamW on a cosine schedule."""
+        """Return a head that is fitted to the images that `is_fitted` marks.
+
+        It is trained by AdamW on a cosine schedule, and reads the components, not the plain
+        patches.
+        """
         random = torch.Generator().manual_seed(seed)
         head = PatchHead(*(tensor.requires_grad_() for tensor in self._draw_start(random)))
         optimizer = torch.optim.AdamW(head, weight_decay=_WEIGHT_DECAY, fused=True)
@@ -136,7 +150,7 @@ class Fitter:
         return PatchHead(*(tensor.detach() for tensor in head))
 
     def predict(self, head: PatchHead, is_predicted: Mask) -> Floats:
-        """Return those images' logits, from a head that `fit` has returned."""
+        """Return the logits of the images that `is_predicted` marks, by a head from `fit`."""
         blocks = torch.from_numpy(np.flatnonzero(is_predicted)).split(_IMAGES_PER_BLOCK)
         return torch.cat([head.compute_logits(self._inputs[block]) for block in blocks]).numpy()
 

@@ -72,8 +72,9 @@ def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
 
 
 def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
-    """As `fit`, for thousands of features from layers of unlike scales, so fully standardised.
+    """Regress each class's 0 or 1 on thousands of features, from layers of unlike scales.
 
+    Unlike `fit`, it standardises each feature fully. If `balanced`, every class weighs the same.
     With fewer images than features it solves the dual form, which has a row for each image.
     """
     image_count, width = features.shape
@@ -98,6 +99,7 @@ def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
 
 
 def _solve_with_penalty(products: Floats, right_side: Floats) -> Floats:
+    """Solve (products + penalty * I) X = right_side. `products` is changed in place."""
     products[np.diag_indices_from(products)] += _WIDE_PENALTY
     return np.asarray(np.linalg.solve(products, right_side), np.float32)
 

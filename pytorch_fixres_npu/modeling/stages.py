@@ -25,7 +25,7 @@ class Features(NamedTuple):
 
 
 def run_backbone(backbone: Any, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Return the backbone's logits, and up to four of its stages. It may have none to show."""
+    """Return the backbone's logits, and up to four of its stages; none if it exposes none."""
     if hasattr(backbone, "forward_intermediates"):
         final, stages = backbone.forward_intermediates(images)
         logits = backbone.forward_head(final)
@@ -36,7 +36,10 @@ def run_backbone(backbone: Any, images: Tensor) -> tuple[Tensor, list[Tensor]]:
 
 
 def _run_with_hooks(backbone: Any, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Catch the outputs of the modules that timm lists as stages, or of a ResNet's layers."""
+    """Run the backbone, and return its logits and the outputs of its stages.
+
+    The stages are the modules that timm lists as such, or else a ResNet's layers.
+    """
     names = [stage["module"] for stage in getattr(backbone, "feature_info", ())]
     if not names:
         names = [name for name, _ in backbone.named_children() if name.startswith("layer")]
@@ -53,7 +56,11 @@ def _run_with_hooks(backbone: Any, images: Tensor) -> tuple[Tensor, list[Tensor]
 
 
 def _choose_stages(stages: list[Tensor]) -> list[Tensor]:
-    """Leave out a convolutional network's stem, or all but each quarter's end of a transformer."""
+    """Return at most four of the stages.
+
+    A convolutional network has up to five, and loses its stem. A transformer has one for each
+    block, and keeps the last of each quarter.
+    """
     if len(stages) <= _MOST_STAGES + 1:
         return stages[-_MOST_STAGES:]
     ends = [len(stages) * quarter // _MOST_STAGES for quarter in range(1, _MOST_STAGES + 1)]
