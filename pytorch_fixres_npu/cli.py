@@ -57,7 +57,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if int8_commands.is_for_int8_file(command, config):
         return int8_export.run(command, config, files)
     first_command = "train" if command == "demo" else command
-    # The images are indexed while PyTorch loads. This app takes several labels for an image.
+    # The images are indexed before PyTorch loads. This app takes several labels for an image.
     with early_start.prepare_index(first_command, config, takes_several=True):
         _launch_or_run(command, config, files, argv, script)
 
