@@ -184,6 +184,7 @@ def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = Non
         rgb = pixels.to_rgb(image, reading.alpha)
         if side and max(rgb.size) > side:
             rgb = rgb.resize((min(rgb.width, side), min(rgb.height, side)), Image.Resampling.BOX)
+        rgb.info.clear()  # it has the orientation, by which the image would be turned once more
         return turn_upright(rgb, orientation)
 
 

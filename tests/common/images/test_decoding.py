@@ -128,3 +128,12 @@ def test_a_deep_tiff_in_which_zero_is_white_and_a_png_with_a_large_profile(tmp_p
     assert np.array_equal(decoding.decode(tmp_path / "a.tif"), PIXELS[..., [0, 0, 0]])
     Image.fromarray(PIXELS).save(tmp_path / "a.png", icc_profile=bytes(3 << 20))
     assert np.array_equal(decoding.decode(tmp_path / "a.png"), PIXELS)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
+def test_an_upright_image_no_longer_asks_to_be_turned(tmp_path, name):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(PIXELS).save(tmp_path / name, exif=exif)
+    upright = decoding.decode(tmp_path / name)
+    assert upright.size == (6, 9) and 0x0112 not in upright.getexif()
