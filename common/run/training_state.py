@@ -1,5 +1,6 @@
 """The position, history and time of a training, which each checkpoint stores."""
 
+import io
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -162,7 +163,9 @@ class TrainingState:
             write(folder)
             (folder / seen.FILE).write_bytes(self.record)
             arrays: Any = {"points": np.array(self.points), **self.by_replica}
-            np.savez(folder / _FILE, **arrays)
+            content = io.BytesIO()  # on a full disk, NumPy 1's half-written archive prints a trace
+            np.savez(content, **arrays)
+            (folder / _FILE).write_bytes(content.getvalue())
 
         def should_keep(old_epoch: int) -> bool:
             return old_epoch == best_epoch or old_epoch in self.periodic or keep(old_epoch)

@@ -1,6 +1,7 @@
 """Softmax regression on an image's pixels, trained by SGD with momentum."""
 
 import hashlib
+import io
 
 import numpy as np
 
@@ -26,8 +27,9 @@ class Network:
 
     def save(self, folder):
         velocities = {f"{name}_velocity": values for name, values in self.velocities.items()}
-        with (folder / WEIGHTS_FILE).open("wb") as file:
-            np.savez(file, **self.weights, **velocities)
+        content = io.BytesIO()
+        np.savez(content, **self.weights, **velocities)
+        (folder / WEIGHTS_FILE).write_bytes(content.getvalue())
 
     def digest(self):
         return hashlib.sha256(b"".join(w.tobytes() for w in self.weights.values())).hexdigest()
