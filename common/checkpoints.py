@@ -110,7 +110,7 @@ def verify(folder: Path, app: str) -> Checkpoint:
 
 
 def verify_file(checkpoint: Checkpoint, name: str) -> Path:
-    """Return the path of one of its files, or raise DamagedError if that fails its checksum."""
+    """Return the path of a checkpoint's file. Raise DamagedError if it fails its checksum."""
     path = checkpoint.folder / name
     if not path.is_file() or compute_sha256(path) != checkpoint.manifest.files[name]:
         raise DamagedError(

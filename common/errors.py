@@ -55,7 +55,7 @@ def escape_control_characters(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """Print a line that may hold users' names."""
+    """Print a line with its control characters escaped, which a file's or class's name may hold."""
     print(escape_control_characters(text))
 
 

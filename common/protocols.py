@@ -85,7 +85,10 @@ class IndexedData(Protocol):
     """Data that keeps its own list of examples in the run's folder."""
 
     def keep_in(self, run: Path, *, is_new: bool) -> None:
-        """Write what the run will read when it resumes into its folder."""
+        """Write the list of examples into the folder `run`, from which a resumed run reads it.
+
+        `is_new` says that the run has no checkpoint yet, so a list that is there is replaced.
+        """
 
 
 class ProcessGroup(Protocol):

@@ -36,7 +36,9 @@ ORIGINS = {
     "default": "defaults",
 }
 _USER_ORIGINS = ("flags", "recipe", "environment", "implied")
-STORED = "stored runs"  # the group of the old rules that `upgrade` fills in; they have no flags
+# The group of the settings that keep an earlier release's behaviour for its runs. They have no
+# flags: `upgrade` fills them in.
+STORED = "stored runs"
 
 Config = typing.TypeVar("Config", bound=RunConfig)
 # Values of settings under the name of their origin: the keyword arguments of `resolve`.
@@ -241,14 +243,17 @@ def format_flag(name: str, value: Any) -> str:
 def describe(config: RunConfig) -> str:
     """List the training's settings that neither flags nor recipe gave, by their origins.
 
-    Defaults that are off or empty are left out, and so are those of rules for stored runs.
+    A setting that has its default is left out if that is off or empty, or if the setting has no
+    flag and only keeps an earlier release's behaviour for its runs.
     """
     rules = get_rules(config)
     listed = {}
     for name, value in to_dict(config, only_training=True).items():
         is_default = value == to_json_value(getattr(type(config), name))
-        if not is_default or (value and rules[name].group != STORED):
-            listed[name] = value
+        is_only_for_old_runs = rules[name].group == STORED
+        if is_default and (not value or is_only_for_old_runs):
+            continue
+        listed[name] = value
     lines = ["Settings that you did not give:"]
     for origin, values in group_by_origin(config, listed).items():
         if origin in ("flags", "recipe"):

@@ -151,7 +151,10 @@ def _resolve_starting_point(
 def _resolve_network(
     config: Config, source: SavedWeights, *, takes_quant_type: bool = True
 ) -> Config:
-    """Take the network and the preprocessing of the weights. Refuse a flag for another network."""
+    """Take the network and the preprocessing of the weights. Refuse a flag for another network.
+
+    Without `takes_quant_type`, --quant-type is neither taken from the weights nor held to theirs.
+    """
     network = weight_loader.identify_network(source)._asdict()
     if not takes_quant_type:
         del network["quant_type"]

@@ -1,6 +1,8 @@
 """Refusing settings that contradict each other, or that could have no effect.
 
-`flags` holds only what the command line gave, while `config` has the recipe's values too.
+`flags` holds only what the command line gave, while `config` has the recipe's values too. Only
+main.py, which has the reference's command line, sets `config.exec_mode`. The *plan* is the settings
+of --fit patch, such as the spacing and the strides, which are otherwise derived from the data.
 """
 
 import re
@@ -39,7 +41,8 @@ def _needs_names(config: Config, command: str) -> bool:
         return True
     if config.data and not _has_dataset_json(config.data):
         return True
-    return command == "predict" and not config.exec_mode
+    is_from_main_py = bool(config.exec_mode)
+    return command == "predict" and not is_from_main_py
 
 
 def _find_data_problems(config: Config, command: str, flags: Mapping[str, Any]) -> Iterator[str]:
@@ -63,7 +66,8 @@ def _find_data_problems(config: Config, command: str, flags: Mapping[str, Any]) 
 
 
 def _find_split_problems(config: Config, command: str, flags: Mapping[str, Any]) -> Iterator[str]:
-    if flags.get("fold") == "all" and (command != "train" or config.exec_mode):
+    is_train_command = command == "train" and not config.exec_mode  # and not main.py's training
+    if flags.get("fold") == "all" and not is_train_command:
         yield "--fold all is for the train command"
     holds_out = config.train_split < 1 or config.fold is not None
     if config.exec_mode == "train_and_evaluate" and not (holds_out or config.benchmark):
@@ -82,7 +86,8 @@ def _find_run_problems(config: Config, flags: Mapping[str, Any]) -> Iterator[str
         yield "--bfloat16 and --amp exclude each other. Give one"
     if config.benchmark and config.exec_mode == "evaluate":
         yield "--benchmark is for --exec_mode train or predict"
-    if config.ct_window[0] >= config.ct_window[1]:
+    ct_low, ct_high = config.ct_window
+    if ct_low >= ct_high:
         yield "--ct-window is low,high"
     if flags.get("momentum") and config.optimizer != "rmsprop":
         yield "--momentum is RMSProp's"
@@ -111,6 +116,7 @@ def _find_settings_of_other_fit(config: Config, flags: Mapping[str, Any]) -> Ite
 
 
 def _find_plan_problems(config: Config, flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a message for each setting of the plan that is malformed or can have no effect."""
     if not all(re.fullmatch("[124]{3}", stride) for stride in config.strides):
         yield "each of --strides is three of the digits 124, as in 221"
     if not all(re.fullmatch("[135]{3}", kernel) for kernel in config.kernels):
@@ -121,7 +127,8 @@ def _find_plan_problems(config: Config, flags: Mapping[str, Any]) -> Iterator[st
         yield "--input-shape takes three sides"
     if len(config.widths) == 1 or len(config.kernels) == 1:
         yield "--widths and --kernels need two levels or more"
-    if config.ct_statistics[1] <= 0:
+    _, ct_deviation = config.ct_statistics
+    if ct_deviation <= 0:
         yield "--ct-statistics is a mean, then a deviation above 0"
     if "budget" in flags and "epochs" in config.origins:
         yield "--budget has no effect with --epochs"

@@ -131,7 +131,7 @@ def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, lis
 
 def resolve_timing(config: Config, group: ProcessGroup) -> Config:
     """Return the config of main.py's --benchmark, and the benchmark command's before its plan."""
-    if config.exec_mode:
+    if config.exec_mode:  # only main.py sets it
         config = locate_dataset(config)
     if group.device == "cpu":
         config = settings.resolve(config, fallback=_BENCHMARK_ON_A_CPU)

@@ -95,7 +95,7 @@ class FileIndex:
         return None
 
     def _find_path(self, path: str) -> int | None:
-        """Look a path up, and then the same without ever more of its leading folders."""
+        """Look a path up, dropping one leading folder after another until it is found."""
         parts = path.split("/")
         last_two_folders = parts[-3:-1]
         if any(folder in self._elsewhere for folder in last_two_folders):

@@ -27,7 +27,8 @@ def resolve_nproc(
 ) -> Config:
     """Decide a training's --nproc: as it was, or the most GPUs that its replicas can share.
 
-    `resumed` has the settings of a run that resumes. A rank takes its launcher's decision.
+    `resumed` has the settings of a run that resumes. `is_rank` says that a launcher has started
+    this process, which then takes the launcher's decision.
     """
     if "nproc" in settings.get_given_names(config):
         return config

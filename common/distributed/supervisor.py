@@ -224,7 +224,10 @@ class _Supervisor:
         )
 
     def _end_all(self, launcher: subprocess.Popen[bytes], *, is_stop: bool) -> None:
-        """End the ranks, by force if they do not go, and then the launcher's process group."""
+        """End the ranks, by force if they do not go, and then the launcher's process group.
+
+        `is_stop` says that a signal has stopped the run. Otherwise the ranks are told it failed.
+        """
         for rank in self.ranks:
             rank.send_stop_reason(watchdog.RUN_STOPPED if is_stop else watchdog.RUN_FAILED)
         for number in (signal.SIGINT, signal.SIGKILL):

@@ -60,7 +60,8 @@ def _drop_header(lines: list[str]) -> list[str]:
         header, *rows = csv.reader(lines, delimiter=delimiter)
         titles = [title.strip().lower() for title in header]
         is_class_title = [t in ("name", "names") or CLASS_TITLE.fullmatch(t) for t in titles]
-        if not any(is_class_title) or (len(titles) == 1 and delimiter != "\t"):
+        must_try_next_delimiter = len(titles) == 1 and delimiter != "\t"
+        if not any(is_class_title) or must_try_next_delimiter:
             continue
         padded_rows = [row + [""] * len(titles) for row in rows]
         columns = list(zip(*padded_rows, strict=False))

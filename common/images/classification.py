@@ -49,7 +49,10 @@ def _find_weights(config: ClassifierConfig) -> Path | None:
 def build_training_request(
     config: ClassifierConfig, manifest: Manifest | None, *, scoring: bool = True
 ) -> Request:
-    """Return what a training needs. `manifest` is that of the weights that it starts from."""
+    """Return what a training needs. `manifest` is that of the weights that it starts from.
+
+    `scoring` says whether the training validates, and so needs a validation split.
+    """
     resumed = checkpoints.find_manifest(config.out) if config.out else None
     if resumed and not resumed.has_settings:
         resumed = None
@@ -158,6 +161,7 @@ def _check_trainable(data: ImageData, *, scoring: bool) -> ImageData:
 
 
 def _fill_outputs(config: ClassifierConfig, data: ImageData) -> ImageData:
+    """Pad the classes with placeholders up to --num-of-class, so that each output has a name."""
     outputs = config.num_of_class or len(data.classes)
     if outputs < len(data.classes):
         raise UsageError(f"--num-of-class is {outputs}, but there are {len(data.classes)} classes.")
@@ -203,6 +207,7 @@ def _require_same_on_all_ranks(group: ProcessGroup, data: ImageData) -> None:
 def _load_for_training(
     request: Request, manifest: Manifest | None, *, takes_several: bool
 ) -> ImageData:
+    """Open and check the splits, and keep what the starting weights have seen out of validation."""
     config = request.config
     index = opening.open_index(request)
     if not takes_several:
@@ -241,7 +246,8 @@ def load_for_training(
 ) -> ImageData:
     """Return the images of --data for a training from the weights of `manifest`.
 
-    A run that resumes gets its own. Unless the app `takes_several` labels, those are refused.
+    A run that resumes gets the images that it began with. `scoring` says whether the training
+    validates. Images with several labels are refused, unless `takes_several` is set.
     """
     request = build_training_request(config, manifest, scoring=scoring)
     data = _load_for_training(request, manifest, takes_several=takes_several)

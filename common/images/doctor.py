@@ -22,7 +22,10 @@ _LISTED_CLASSES = 30
 
 
 def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> list[str]:
-    """Show how --data is understood, and return its problems: of the layout, and of each file."""
+    """Show how --data is understood, and return its problems: of the layout, and of each file.
+
+    Images with several labels are a problem, unless `takes_several` is set.
+    """
     assert config.data
     manifest = checkpoints.find_manifest(config.checkpoint) if config.checkpoint else None
     tolerant = replace(config, skip_bad_files=True, out=None)

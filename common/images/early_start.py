@@ -18,7 +18,10 @@ from common.images.protocols import ClassifierConfig
 def _open_and_check(
     command: str, config: ClassifierConfig, *, scoring: bool, takes_several: bool
 ) -> Index | None:
-    """Return the command's index, or None if only its framework can tell what that needs.
+    """Open the index of the command's images, and raise if the command could not use them.
+
+    Returns None for an eval whose weights have no manifest with class names: their classes are
+    known only once the framework has loaded them.
 
     `scoring` says whether a training validates, and `takes_several` whether the app can learn
     several labels for an image.
@@ -48,7 +51,11 @@ def prepare_index(
     scoring: bool = True,
     takes_several: bool = False,
 ) -> Iterator[None]:
-    """Make the index that train or eval will ask for inside the block, here or in a rank."""
+    """Make the index that train or eval will ask for inside the block, here or in a rank.
+
+    `scoring` says whether a training validates. Images with several labels are refused, unless
+    `takes_several` is set.
+    """
     if command not in ("train", "eval"):
         yield
         return
@@ -56,14 +63,18 @@ def prepare_index(
         # A mistyped --checkpoint should be named before the images are read, which can take long.
         # That is left to the command, since a run that resumes no longer needs its first weights.
         lacks_weights = config.checkpoint is not None and not config.checkpoint.exists()
-        if (config.data or config.dataset) and not lacks_weights:
+        has_data = config.data or config.dataset
+        if has_data and not lacks_weights:
             config_with_data = sources.resolve_data_folder(config, locate)
             _open_and_check(command, config_with_data, scoring=scoring, takes_several=takes_several)
         yield
 
 
 def read_ahead(config: ClassifierConfig, *, takes_several: bool = False) -> None:
-    """Read the files of --data for fetch, so that a training's devices need not wait for that."""
+    """Read the files of --data for fetch, so that a training's devices need not wait for that.
+
+    Images with several labels are refused, unless `takes_several` is set.
+    """
     if config.data and not config.dataset:
         index = _open_and_check("train", config, scoring=True, takes_several=takes_several)
         assert index

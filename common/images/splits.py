@@ -180,7 +180,7 @@ class ImageData:
         return {"train": self.train.list_files(), "val": self.val.list_files()}
 
     def keep_in(self, run: Path, *, is_new: bool) -> None:
-        """Write the index into a run's folder, unless the run has it already."""
+        """Write the index into a run's folder. Only a run that `is_new` has its index replaced."""
         if self.source is None or self.is_in_run:
             return
         if is_new or not (run / storage.TABLE).exists():

@@ -86,7 +86,7 @@ def _must_stay_whole(config: ClassifierConfig, data: ImageData, *, is_same_val: 
     """Whether seen images stay in the validation split.
 
     They do with --score-seen, in a split for which a recipe states a score, and in the very split
-    that the weights' run has scored.
+    that the weights' run has scored (`is_same_val`).
     """
     sizes = {"train": len(data.train), "val": len(data.val)}
     has_figure = bool(config.expected and config.expected.examples == sizes)

@@ -52,6 +52,7 @@ class LogFile:
         """Remove the run's records after `position`, at which it had run for that many `seconds`.
 
         Later records of other commands stay. So does all of a file that someone has changed.
+        `is_start` says that `position` is the run's start, and not a checkpoint.
         """
         if not self._path.is_file() or position["file"] != self._path.name:
             return

@@ -94,7 +94,10 @@ class TrainingRun:
         return fingerprints.describe_changes(before, self.data.list_files()[split])
 
     def is_finished(self, *, is_evaluated: bool = True) -> bool:
-        """Return whether nothing is left to do. Refuses to resume with other settings or data."""
+        """Return whether nothing is left to do. Refuses to resume with other settings or data.
+
+        `is_evaluated` says whether the run scores a validation split.
+        """
         last = self.checkpoint
         if last is None:
             return False

@@ -90,6 +90,7 @@ class _OnnxReader:
         self.convolutions_in_branch = 0  # so far, in the current block
 
     def read(self) -> Arrays:
+        """Return the weights under this app's names. An Add without a constant ends a block."""
         for node in self.graph.node:
             constants = [
                 onnx.numpy_helper.to_array(self.constants[name])

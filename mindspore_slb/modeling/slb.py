@@ -66,6 +66,7 @@ class Slb:
     def _replace_convolutions(
         self, network: nn.Cell, create_replacement: Callable[[nn.Conv2d], nn.Cell]
     ) -> nn.Cell:
+        """Replace each nn.Conv2d in place, and return the network. A float one stays as it is."""
         if self.quant_type == FLOAT:
             return network
         root = nn.SequentialCell([network])  # so that a lone convolution has a parent too

@@ -53,6 +53,7 @@ def resume(
     _restore_optimizer(trainer, source)
     trainer.scaler.restore(checkpoint.manifest.read_part(AmpPart).amp)
     if trainer.average and _TRAINED_WEIGHTS_FILE in checkpoint.manifest.files:
+        # As between epochs, the network now holds the average, and `shadow` the trained weights.
         trainer.average.shadow = paddle.to_tensor(
             np.load(checkpoint.folder / _TRAINED_WEIGHTS_FILE)
         )
@@ -133,6 +134,7 @@ def save_checkpoint(trainer: Trainer, data: ImageData, progress: TrainingState) 
         paddle.save(weights, f"{prefix}.pdparams")
         paddle.save(optimizers.copy_state(trainer.optimizer), f"{prefix}.pdopt")
         if trainer.average and trainer.average.shadow is not None:
+            # The two are swapped for saving, so `shadow` holds the trained weights.
             np.save(folder / _TRAINED_WEIGHTS_FILE, trainer.average.shadow.numpy())
         if config.asp:
             sparsity.save_masks(trainer.masks, folder)

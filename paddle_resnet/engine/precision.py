@@ -29,7 +29,8 @@ class LossScaler:
             enable=config.amp,
             init_loss_scaling=config.scale_loss,
             use_dynamic_loss_scaling=config.use_dynamic_loss_scaling,
-            incr_every_n_steps=1000,  # this and the next two are fleet's, as in NVIDIA's code
+            # The next three are the defaults of paddle.distributed.fleet, as in NVIDIA's code.
+            incr_every_n_steps=1000,
             decr_every_n_nan_or_inf=2,
             decr_ratio=0.8,
         )

@@ -186,12 +186,15 @@ def _order_by_name(names: Sequence[str], classes: Sequence[str]) -> Items:
 
 
 def _make_blocks(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> list[Items]:
-    """Return the blocks. A large set is cut twice: along its names, and along its colours."""
+    """Return the positions of each block's images. A small set is one block.
+
+    A large set is sorted and cut up once by name and once by colour, so each image is in two.
+    """
     by_name = _order_by_name(names, classes)
     if len(facts) <= _LARGEST_SINGLE_BLOCK:
         return [by_name]
     class_numbers = np.unique(classes, return_inverse=True)[1]
-    by_colour = np.lexsort([*facts["colour"].T, class_numbers])
+    by_colour = np.lexsort([*facts["colour"].T, class_numbers])  # by class, then by colour
     count = math.ceil(len(facts) / _BLOCK_SIZE)
     return [*np.array_split(by_name, count), *np.array_split(by_colour, count)]
 

@@ -129,7 +129,9 @@ class FolderSet:
             return "val" if has_val else None
         is_labelled = test.has_class_folders(self._listing.classes)
         holds_out = self._options.val_fraction is not None
-        if not (has_val or holds_out) and (is_labelled or self._val_table):
+        has_other_val = has_val or holds_out
+        can_score_test = is_labelled or self._val_table
+        if can_score_test and not has_other_val:
             return "test"
         use = "eval --split test scores it" if is_labelled else "predict takes it"
         self._listing.note(f"{test.folder}/ is not used here; {use}")

@@ -51,7 +51,10 @@ def _unwrap(root: Path, name: str) -> str:
 
 
 def find_split_folders(root: Path, *, has_tables: bool = False) -> dict[str, str]:
-    """Return the folders, below `root`, of those of train, val and test that it has."""
+    """Return the folders, below `root`, of those of train, val and test that it has.
+
+    With `has_tables`, labels come from tables, and a folder is taken for a split by its name alone.
+    """
     names = list_subfolders(root)
     candidates = {}
     for split in NAMES:

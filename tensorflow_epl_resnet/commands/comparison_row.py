@@ -51,4 +51,5 @@ def _count_megabytes(variables: Sequence[Any]) -> float:
 def _list_classifier_state(trainer: parallel.Trainer) -> list[Any]:
     """Return this worker's weights of the classifier, and their state in the optimiser."""
     entries = shards.collect_entries(trainer)
-    return [entry.variable for name, entry in entries.items() if f"/{trainer.loss.name}/" in name]
+    classifier = trainer.loss  # one layer holds its weights and computes the loss
+    return [entry.variable for name, entry in entries.items() if f"/{classifier.name}/" in name]

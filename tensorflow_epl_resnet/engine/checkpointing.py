@@ -25,7 +25,9 @@ def resume(training: Training, checkpoint: Checkpoint) -> None:
 
 
 def load_weights(training: Training, source: Checkpoint, *, with_classifier: bool) -> None:
+    """Load the source's backbone and perhaps its classifier, but not the optimiser's state."""
     trainer = training.trainer
+    # The classifier is no part of `trainer.model`: it is the layer that computes the loss.
     classifier = trainer.loss if with_classifier else None
     entries = shards.collect_weight_entries(trainer.model, classifier)
     shards.restore(weight_loader.get_prefix(source), entries)

@@ -89,7 +89,8 @@ class TrainerEvaluator:
         self._backbone = trainer.model
         if config.amp_level:
             self._backbone = resnet.create_float32_backbone(config)
-        self._step = make_network_step(self._backbone, trainer.loss)
+        classifier = trainer.loss  # one layer holds its weights and computes the loss
+        self._step = make_network_step(self._backbone, classifier)
 
     def evaluate(self, split: Split) -> ClassificationMetrics:
         if self._backbone is not self._trained_backbone:

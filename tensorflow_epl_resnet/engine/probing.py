@@ -24,7 +24,7 @@ def fit_classifier(training: Training, epoch: int, log: Log) -> dict[str, float]
     group = training.group
     extractor = _make_extractor(config, group, training.trainer.model, log)
     probe = linear_probe.fit_to_data(config, group, training.data, extractor, epoch)
-    classifier = training.trainer.loss
+    classifier = training.trainer.loss  # one layer holds its weights and computes the loss
     classifier.kernel.assign(probe.weight[classifier.local_classes])
     classifier.bias.assign(probe.bias[classifier.local_classes])
     return probe.scores

@@ -60,11 +60,12 @@ def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) ->
 
 def _score_case(config: Config, task: Task, predicted: dict[Case, Path], case: Case) -> _CaseScores:
     """Read a case's predicted and true masks onto its scan's grid, and compare them."""
-    grid = case.source.read(is_literal=task.rules.is_literal)
-    mask, mask_repairs = masks.read([predicted[case]], grid, task.labels, task.rules)
-    truth, truth_repairs = masks.read(case.masks, grid, task.labels, task.rules)
-    distances = surfaces.score_labels(mask, truth, grid.spacing, config.surface_tolerance)
-    return _CaseScores(scores.count_overlaps(mask, truth), distances, mask_repairs + truth_repairs)
+    scan = case.source.read(is_literal=task.rules.is_literal)
+    prediction, prediction_repairs = masks.read([predicted[case]], scan, task.labels, task.rules)
+    truth, truth_repairs = masks.read(case.masks, scan, task.labels, task.rules)
+    distances = surfaces.score_labels(prediction, truth, scan.spacing, config.surface_tolerance)
+    overlaps = scores.count_overlaps(prediction, truth)
+    return _CaseScores(overlaps, distances, prediction_repairs + truth_repairs)
 
 
 def _score_cases(

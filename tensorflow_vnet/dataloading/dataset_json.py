@@ -117,6 +117,7 @@ def _add_folder_cases(task: Task, folder: Path) -> Task:
 
 
 def _parse_index(path: Path, *, is_literal: bool) -> Task:
+    """Return a dataset.json's task. `is_literal` passes over its validation list and its folds."""
     folder = path.parent
     index = _lower_keys(json.loads(read_text(path)))
     task = Task(

@@ -17,8 +17,9 @@ _READERS = 2  # each holds a whole scan
 
 def list_open_settings(config: Config) -> list[str]:
     """Return the settings of flips that were not chosen for this data, by its user or a vendor."""
-    is_vendors = config.exec_mode or (config.expected and config.expected.kind == "published")
-    if config.uses_patches or config.dataset or is_vendors:
+    is_from_main_py = bool(config.exec_mode)  # which has the reference's command line
+    is_published_recipe = config.expected and config.expected.kind == "published"
+    if config.uses_patches or config.dataset or is_from_main_py or is_published_recipe:
         return []
     # A recipe with an expected score was made for the data that has that score.
     chosen = ("flags",) if config.expected else ("flags", "recipe")

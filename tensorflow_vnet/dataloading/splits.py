@@ -109,7 +109,8 @@ def record_from_names(task: Task, held_out: Mapping[str, Any]) -> Seen | None:
         case.digest for case in task.cases if case.digest[:_SCAN_DIGEST_LENGTH] in trained_scans
     ]
     has_same_names = held_out.get("sha256") == cases.digest_names(sorted(task.cases))
-    if not has_same_names or (trained_scans and not trained):
+    lacks_trained_scans = trained_scans and not trained
+    if not has_same_names or lacks_trained_scans:
         return Seen(digest_each(trained)) if trained else None
     train_digests = []
     val_digests = []

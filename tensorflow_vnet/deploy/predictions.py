@@ -127,7 +127,7 @@ def write(
             for text in result.warnings:
                 log.info(f"Warning: {text}")
             entries.append(review.build_entry(volumes.strip_extension(names[0]), result))
-            if config.exec_mode:
+            if config.exec_mode:  # only main.py sets it
                 on_grid[index] = labels.paint(result.prediction.on_grid or result.prediction.mask)
             del scan, result  # before the next one is read
             log.advance(1)

@@ -40,14 +40,16 @@ def _compute_dice(mask: LabelMap, truth: LabelMap, whole_labels: list[int]) -> N
 def _measure_gains(mask: LabelMap, truth: LabelMap, candidates: list[int]) -> NDArray[np.float64]:
     """Return what each label's Dice gains if it loses its smaller components.
 
-    The first entry is for the whole foreground's smaller components: the least gain of any label.
+    The result has an entry for each label. Entry 0 is not the background's: it is for keeping only
+    the largest component of all labels together, and holds the gain of the label that fares worst.
     """
     before = _compute_dice(mask, truth, [])
     labels = [label for label in candidates if label != _FOREGROUND]
     gains = _compute_dice(mask, truth, labels) - before
     gains[_FOREGROUND] = 0
     if _FOREGROUND in candidates:
-        gains[_FOREGROUND] = (_compute_dice(mask, truth, [_FOREGROUND]) - before)[1:].min()
+        joint_gains = _compute_dice(mask, truth, [_FOREGROUND]) - before
+        gains[_FOREGROUND] = joint_gains[1:].min()  # without the background
     return gains
 
 

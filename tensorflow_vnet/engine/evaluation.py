@@ -117,5 +117,6 @@ def log_settings(log: Log, config: Config) -> None:
     """Log each setting, with the reference's names beside ours. Only main.py prints them."""
     values = settings.to_dict(config)
     values |= {reference: values[name] for name, reference in _REFERENCE_NAMES.items()}
+    is_from_main_py = bool(config.exec_mode)
     for name, value in values.items():
-        log.record("PARAMETER", {name: value}, line=None if config.exec_mode else "")
+        log.record("PARAMETER", {name: value}, line=None if is_from_main_py else "")

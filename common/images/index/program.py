@@ -32,8 +32,8 @@ def require(need: str) -> None:
 
 
 def _run(flags: Sequence[str]) -> int:
-    # -P keeps the program's own folder, with its modules' plain names, off the search path.
     """Run the program with these flags, and return its exit status."""
+    # -P keeps the program's own folder, with its modules' plain names, off the search path.
     command = [sys.executable, "-P", str(_SCRIPT), *flags]
     sys.stdout.flush()
     with watchdog.suspend_timeout():

@@ -33,7 +33,7 @@ class Reading:
 
     alpha: str = "auto"
     pixel_range: tuple[float, float] | None = None
-    is_literal: bool = False  # for stored runs: deep values are neither checked nor inverted
+    is_literal: bool = False  # for early releases: deep values are neither checked nor inverted
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Reading":

@@ -75,6 +75,7 @@ def _make_spec_for_one_example(tensor: Any) -> tf.TensorSpec:
 
 
 def _estimate_operation_cost(operation: tf.Operation) -> int:
+    """Return an operation's multiplications, plus a fixed cost for each value that it outputs."""
     if not operation.outputs or operation.type in _FREE_OPERATIONS:
         return 0
     if operation.type in ("Conv2D", "Conv3D"):

@@ -117,7 +117,10 @@ def _read_voxels(
 
 
 def _read_series(images: dict[Path, Any], check: Check, *, is_literal: bool) -> Read:
-    """Read DICOM: a volume in one classic file, enhanced multi-frame files, or a file a slice."""
+    """Read DICOM: a volume in one classic file, enhanced multi-frame files, or a file a slice.
+
+    With `is_literal`, as for runs of early releases, any lone file is read as a whole volume.
+    """
     header_class = nibabel.Nifti1Header
     paths = list(images)
     headers = list(images.values())
@@ -142,7 +145,8 @@ def _read_series(images: dict[Path, Any], check: Check, *, is_literal: bool) -> 
 def read(path: Path, images: dict[Path, Any], check: Check, *, is_literal: bool = False) -> Read:
     """Return the voxels (x, y, z, channel) and a NIfTI header, which `check` sees first.
 
-    `images` has the headers of a DICOM series, and is empty for any other file.
+    `images` has the headers of a DICOM series, and is empty for any other file. `is_literal` reads
+    a lone DICOM file as early releases did.
     """
     try:
         if images:

@@ -44,7 +44,7 @@ class Source(NamedTuple):
     slices: tuple[Path, ...] = ()  # a DICOM series' files, if they are known
 
     def read(self, *, is_literal: bool = False) -> Volume:
-        """Read the first file or series as it is."""
+        """Read the first file or series. With `is_literal`, its geometry is taken unchecked."""
         return volumes.read(self.path, is_literal=is_literal, slices=self.slices)
 
 
