@@ -23,6 +23,7 @@ def test_an_export_alone_predicts_as_its_checkpoint(driver, unbroken, copy, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_benchmark_needs_no_data_and_touches_no_run(driver):
     before = set(driver.home.rglob("*"))
     text = driver.start("benchmark", "--recipe", driver.recipe).finish().out

@@ -75,6 +75,7 @@ def test_the_class_takes_paths_images_and_pixels(copy, photos):
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_int8_is_calibrated_scored_and_then_used(driver, copy, photos, tmp_path):
     driver.start("export", "--checkpoint", copy, "--data", driver.data).refused("--int8")
     printed = driver.start("export", "--checkpoint", copy, "--int8").finish().out

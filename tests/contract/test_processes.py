@@ -36,6 +36,7 @@ def on_two_machines(driver):
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, on_two_machines):
     if driver.app.accumulates:
         assert_same_training(driver, on_two_machines, unbroken)
@@ -45,6 +46,7 @@ def test_two_machines_train_as_one_process_or_are_a_departure(driver, unbroken, 
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_the_logs_do_not_list_the_environment(on_two_machines):
     logs = [file.read_text() for file in (on_two_machines / "logs").iterdir()]
     assert len(logs) == 4 and not any("CONTRACT_MARK" in text for text in logs)
@@ -70,6 +72,7 @@ def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_p
 @pytest.mark.parametrize(
     ("processes", "batch"), [pytest.param(1, 1, marks=pytest.mark.release), (2, 5)]
 )
+@pytest.mark.slow
 def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
     driver, unbroken, tmp_path, processes, batch
 ):
@@ -126,6 +129,7 @@ def test_a_rank_that_is_absent_or_doubled_ends_the_others(driver, tmp_path, rank
 
 
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_a_loss_that_is_not_finite_stops_training(driver, tmp_path):
     assert "not finite" in driver.train(tmp_path, "--lr", "1e30").finish(1).err
     assert summary(tmp_path)["status"] == "failed"
