@@ -89,7 +89,10 @@ def read(argv: Sequence[str], *, reference: bool = False) -> Invocation:
 
 
 def _resize_recipe(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Return the recipe at the image size of a flag, with the same channels and crop fraction."""
+    """Return the recipe, adapted to the size that --image-size or --image-shape gives, if any.
+
+    The channels stay, and so does the share of the resized image that the centre crop keeps.
+    """
     size = flags.get("image_size")
     if not size and "image_shape" in flags:
         _, size, _ = flags["image_shape"]
@@ -104,7 +107,10 @@ def _resize_recipe(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, A
 
 
 def _get_reference_defaults(given: dict[str, Any], argv: Sequence[str]) -> dict[str, Any]:
-    """Return the defaults in which train.py differs from run.sh, beside the `given` settings."""
+    """Return the default settings in which train.py differs from run.sh.
+
+    They depend on what is `given` by the flags and the recipe, and on the command line `argv`.
+    """
     defaults: dict[str, Any] = {}
     if "dataset" not in given:
         defaults["data"] = Path("/imagenet")
@@ -120,7 +126,10 @@ def _get_reference_defaults(given: dict[str, Any], argv: Sequence[str]) -> dict[
 
 
 def configure(**values_by_origin: dict[str, Any]) -> Config:
-    """Build a config. If one image size is given, derive the others that were left open."""
+    """Build a config from dicts of settings, each named by its origin, such as `flags=`.
+
+    If --image-size or --image-shape is given, the sizes that were left open are derived from it.
+    """
     config = command_line.configure(Config, **values_by_origin)
     given = config.origins.keys()
     if "image_size" in given or "image_shape" in given:
@@ -138,9 +147,10 @@ def configure(**values_by_origin: dict[str, Any]) -> Config:
 def _choose_command_and_paths(
     command: str, config: Config, flags: dict[str, Any]
 ) -> tuple[str, Config]:
-    """Decide which weights are read and where results go.
+    """Return the command to run, and the config with the weights to read and the output folder.
 
-    The reference evaluates and times through flags of its training. Here they become commands.
+    NVIDIA's reference evaluates and times through flags of its training (--run-scope eval_only and
+    --benchmark). Here those become the commands "eval" and "time_scope".
     """
     run_folder = command_line.choose_output_folder(config)
     if command == "train" and config.benchmark:

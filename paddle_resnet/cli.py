@@ -77,6 +77,7 @@ def _fetch(config: Config) -> None:
 
 
 def _run_inference(config: inference_config.ServingConfig) -> None:
+    """Run the inference command, whose module can be imported only after Paddle."""
     devices.import_paddle(config.to_plain_config())
     from paddle_resnet.commands import inference
 
@@ -124,6 +125,7 @@ def _explain_paddle_errors() -> Iterator[None]:
 
 
 def _run_in_this_process(command: str, config: Config, files: list[Path]) -> None:
+    """Run a command here, as one rank or as the only process. `files` are those to predict."""
     from paddle_resnet.commands import benchmark, evaluate, export, predict, train
     from paddle_resnet.distributed import process_group
 

@@ -240,7 +240,10 @@ class Config:
         return self.image_shape[0]
 
     def batch_shape(self, batch_size: int, image_size: int | None = None) -> tuple[int, ...]:
-        """Return the shape of the network's input, in the configured layout."""
+        """Return the shape of the network's input, in the configured layout.
+
+        `image_size` replaces the configured height and width, as for smaller training crops.
+        """
         channels, height, width = self.image_shape
         if image_size:
             height = width = image_size

@@ -95,6 +95,9 @@ def _plan_fine_tuning(
     """Inherit from the starting weights' run, and fit epochs, crops and flips to the data.
 
     The data comes back with a calibration split, if the plan needs one.
+
+    `saved` has the stored settings of a run that resumes, and is empty for a new run. `source` is a
+    new run's starting weights, if it has any.
     """
     is_transfer = config.freeze_backbone  # as the user asked, before anything is inherited
     flag_checks.check_class_limit(config, len(data.classes))
@@ -150,13 +153,16 @@ def resolve_export(config: Config, warn: Callable[[str], None]) -> tuple[Config,
 
 
 def resolve_prediction(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource]:
-    """Do as `resolve_export`, with a batch that suits the device."""
+    """Load the named weights, and add their settings and a batch size that suits the device."""
     config = _apply_cpu_defaults(config, group, batch_size=16)
     return resolve_export(config, group.info)
 
 
 def resolve_evaluation(config: Config, group: ProcessGroup) -> Evaluation:
-    """Do as `resolve_prediction`, and load the named data or else that of the weights' run."""
+    """Load the named weights with their settings, and the images to score them on.
+
+    Those are the named data, or else the data of the run that trained the weights.
+    """
     config, source = resolve_prediction(config, group)
     config, data = sources.load_for_evaluation(
         config, group, source.path, source.manifest, source.output_count
@@ -189,7 +195,10 @@ def resolve_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, We
 def resolve_serving(
     config: ConfigT, group: ProcessGroup, source: WeightSource, *, reads_images: bool
 ) -> ConfigT:
-    """Settle the inference command, whose images are by default those of the export's run."""
+    """Settle the inference command, whose images are by default those of the export's run.
+
+    `source` is the export. `reads_images` is false if the command times random inputs.
+    """
     config = _adopt_network_settings(config, source)
     config = _apply_cpu_defaults(
         config, group, batch_size=16, benchmark_steps=24, benchmark_warmup_steps=2
@@ -203,7 +212,10 @@ def resolve_serving(
 
 
 def _apply_cpu_defaults(config: ConfigT, group: ProcessGroup, **cpu_defaults: int) -> ConfigT:
-    """On a CPU, lower the loader's threads and these other defaults, which are for an 80 GB GPU."""
+    """On a CPU, return the config with fewer loader threads and with the `cpu_defaults`.
+
+    The usual defaults are meant for an 80 GB GPU. Values from flags or a recipe stay as they are.
+    """
     if group.has_gpu:
         return config
     threads = 1 + machine.count_cores() // _CORES_PER_LOADER_THREAD
@@ -230,7 +242,7 @@ def _adopt_network_settings(config: ConfigT, source: WeightSource) -> ConfigT:
 
 
 def _adopt_trained_form(config: Config, source: WeightSource) -> Config:
-    """Do as `_adopt_network_settings`, and quantise exactly if the weights were trained so."""
+    """Add the weights' network and preprocessing, and set --qat as they were trained."""
     if config.qat and not source.weight_bits:
         raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
     config = _adopt_network_settings(config, source)

@@ -27,7 +27,10 @@ def describe_imbalance(training: Sequence[Entry]) -> list[str]:
 
 
 def describe_conflicts(root: Path, entries: Sequence[Entry], originals: Sequence[int]) -> list[str]:
-    """Describe the images whose copies have other labels."""
+    """Describe the images whose copies have other labels.
+
+    `originals` has, for each entry, the position of the first entry with the same image.
+    """
     files_by_labels: dict[int, dict[tuple[str, ...], str]] = defaultdict(dict)
     for item, (entry, original) in enumerate(zip(entries, originals, strict=True)):
         if original != item:

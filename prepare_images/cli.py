@@ -26,6 +26,7 @@ _FLAG_GROUPS = ("data", "labels", "splits", "pixels")
 
 
 def _read_options(argv: Sequence[str]) -> Options:
+    """Parse the command line. The flags that only an app passes are accepted with --for-app."""
     is_for_app = any(word.startswith("--for-app") for word in argv)
     groups = (*_FLAG_GROUPS, "app") if is_for_app else _FLAG_GROUPS
     flags, words = parse_flags(

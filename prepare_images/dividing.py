@@ -18,7 +18,7 @@ _COPY_OF, _SAME_GROUP_AS = REPEATS_TRAINING
 
 
 def _number_labels(listing: Listing, entries: Sequence[Entry]) -> NDArray[np.int64]:
-    """Return each image's class or, where it may have several, its rarest."""
+    """Return each image's class number. An image with several labels gets its rarest one's."""
     numbers = {name: number for number, name in enumerate(listing.classes)}
     if not listing.is_multi_label:
         return np.array([numbers[entry.labels[0]] for entry in entries], np.int64)
@@ -31,10 +31,11 @@ def _number_labels(listing: Listing, entries: Sequence[Entry]) -> NDArray[np.int
 def _recall_history(
     listing: Listing, readable: Readable, record: Seen, options: Options
 ) -> hold_out.History:
-    """Return what the starting weights, and else the folder's last split, say of each image.
+    """Return which images were training or validation data before, so that they can stay so.
 
-    `has_trained` needs proof: equal content, a trained group's id, or the perceptual hash of an
-    image that looks like no other. Weaker signs only give `was_training`.
+    The evidence is the starting weights' `record` of what they have seen, and the folder's last
+    split. `has_trained` needs proof: equal content, a trained group's id, or the perceptual hash of
+    an image that looks like no other. Weaker signs only give `was_training`.
     """
     digests = readable.digests()
     group_names = [entry.group for entry in readable.entries]
@@ -58,7 +59,11 @@ def _recall_history(
 def hold_out_groups(
     listing: Listing, readable: Readable, grouping: Grouping, record: Seen, options: Options
 ) -> None:
-    """Move a share of the training images to the validation split."""
+    """Move a share of the training images to the validation split.
+
+    Groups of related images move as a whole. `record` says what the starting weights have seen. The
+    entries are changed in place, and the listing gets a note for the user.
+    """
     entries = readable.entries
     pool = hold_out.Pool(
         _number_labels(listing, entries),
@@ -81,7 +86,10 @@ def hold_out_groups(
 
 
 def leave_out_repeats(entries: Sequence[Entry], grouping: Grouping) -> None:
-    """Leave out the scored images that are copies of training images, or that have one's id."""
+    """Mark as left out the validation and test images that repeat training data.
+
+    Those are the copies of a training image, and the images that share a group id with one.
+    """
     ids = grouping.named.keys if grouping.named.are_ids else [""] * len(entries)
     images = list(zip(entries, grouping.originals.tolist(), ids, strict=True))
     file_by_original: dict[int, str] = {}

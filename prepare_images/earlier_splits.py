@@ -35,6 +35,7 @@ def _make_cache_key(options: Options) -> list[object]:
 
 
 def _read_index(table: Path) -> EarlierSplit:
+    """Return the split of each image in the index whose table is at that path."""
     index = storage.read(table)
     assert index.facts is not None
     digests = index.facts["digest"].astype(str).tolist()
@@ -43,7 +44,11 @@ def _read_index(table: Path) -> EarlierSplit:
 
 
 def _find_neighbours(options: Options) -> Iterator[Path]:
-    """Yield the same data's indexes: that in the new one's folder, then the newest beside it."""
+    """Yield the tables of nearby indexes that split the same data with the same options.
+
+    The one in the folder that the new index will go to comes first. Those in the folders beside it
+    follow, the newest first.
+    """
     destination = options.run or options.out
     siblings = list(destination.parent.glob(f"*/{storage.TABLE}"))[:_MOST_NEIGHBOURS]
     siblings.sort(

@@ -45,7 +45,11 @@ class Pool(NamedTuple):
 
 
 def _draw_sort_keys(pool: Pool, seed: int) -> dict[int, bytes]:
-    """Return a random key for each group. It is one image's, so large groups have no advantage."""
+    """Return a pseudo-random key for each group, which sets the order of holding them out.
+
+    It is a hash of the seed and of just one of the group's images, so that large groups are no more
+    likely to come first.
+    """
     first_digests: dict[int, bytes] = {}
     for group, digest in zip(pool.groups.tolist(), pool.pixel_digests, strict=True):
         first_digests[group] = min(digest, first_digests.get(group, digest))
@@ -80,6 +84,7 @@ def _fill_quota(pool: Pool, history: History, share: float, seed: int) -> Mask:
 
 def _require_each_class(pool: Pool, history: History, is_held: Mask) -> None:
     """Refuse a split whose score would lack a class that has two different images."""
+    # The distinct pairs of label and original count each image once, however many copies it has.
     labels_without_copies = np.unique([pool.labels, pool.originals], axis=1)[0]
     distinct_counts = np.bincount(labels_without_copies)
     held_counts = np.bincount(pool.labels, weights=is_held)
@@ -100,7 +105,7 @@ def _require_each_class(pool: Pool, history: History, is_held: Mask) -> None:
 
 
 def choose(pool: Pool, history: History, share: float, seed: int) -> Mask:
-    """Return the images to validate on."""
+    """Return a mask of the images to validate on: whole groups, about `share` of each class."""
     limit = max(_LARGEST_SHARE, share + _LARGEST_EXCESS)
     if history.was_held_out.mean() > limit:  # such as an earlier validation split alone
         history = history._replace(was_held_out=np.zeros(len(pool.labels), bool))

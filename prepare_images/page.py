@@ -54,13 +54,17 @@ def _format_row(readable: Readable, title: str, items: Sequence[int]) -> str:
 
 
 def _find_largest(numbers: NDArray[np.intp], count: int) -> list[list[int]]:
-    """Return the images of the largest sets that share a number. A lone image is no set."""
+    """Return the positions of the images in each of the `count` largest sets.
+
+    `numbers` has the number of each image's set, such as its group. Sets of one image are dropped.
+    """
     sizes = np.bincount(numbers)
     largest = np.argsort(-sizes, kind="stable")[:count]
     return [np.flatnonzero(numbers == number).tolist() for number in largest if sizes[number] > 1]
 
 
 def _format_groups(readable: Readable, grouping: Grouping) -> str:
+    """Return the HTML for the largest groups, with a row of images for each."""
     sections = []
     for items in _find_largest(grouping.groups, _GROUPS_SHOWN):
         name = readable.entries[items[0]].group
@@ -70,6 +74,7 @@ def _format_groups(readable: Readable, grouping: Grouping) -> str:
 
 
 def _format_copies(readable: Readable, grouping: Grouping) -> str:
+    """Return the HTML for the images with the most copies, with a row for each."""
     sets = _find_largest(grouping.originals, _COPIES_SHOWN)
     return "".join(
         _format_row(readable, f"{len(items)} files of one image", items) for items in sets
@@ -89,6 +94,7 @@ def _format_counts(listing: Listing) -> str:
 
 
 def _format_left_out(listing: Listing) -> str:
+    """Return a table of the first files that are left out, with the reasons, or "" if none is."""
     rows = [(entry.file, entry.left_out) for entry in listing.entries if entry.left_out]
     if not rows:
         return ""

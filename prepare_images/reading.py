@@ -25,6 +25,7 @@ class Readable:
     facts: survey.Facts
 
     def preview(self, item: int, side: int = _PREVIEW_SIDE) -> Image.Image:
+        """Decode the image at position `item`, shrunk to at most `side` pixels each way."""
         return decoding.decode(self.images.file(self.entries[item].file), self.images.reading, side)
 
     def digests(self, field: str = "digest") -> list[str]:
@@ -35,7 +36,11 @@ class Readable:
 def read_files(
     listing: Listing, entries: list[Entry], options: Options, *, with_thumbnails: bool
 ) -> Readable:
-    """Survey the entries' files. Unreadable ones are left out or refused, as the options say."""
+    """Survey the entries' files. Unreadable ones are left out or refused, as the options say.
+
+    A survey reads each file once, and records its facts: its size, its digests and so on.
+    `with_thumbnails` adds a tiny grey image to those, for finding images that resemble each other.
+    """
     files = [entry.file for entry in entries]
     given = Reading(options.alpha or Reading.alpha, options.pixel_range)
     sample = inspection.sample_deep_files(files, survey.Images(listing.root, listing.members).file)

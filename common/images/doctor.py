@@ -38,9 +38,11 @@ def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> li
     try:
         if not takes_several:
             classification.require_one_label(index)
+        # Data without training images is judged as eval would read it.
         has_training_rows = any(row.split == "train" for row in index.rows)
         request = request if has_training_rows else replace(request, purpose=SCORE)
         data = classification.read_splits(request, index, manifest)
+        # The record says which images the weights of --checkpoint have trained on.
         record = find_seen_record(config, resumes=False) or Seen()
         _describe(
             config, index, unseen.exclude_seen_from_validation(config, data, record, resumes=False)
@@ -51,20 +53,26 @@ def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> li
 
 
 def _describe_unreadable(index: Index, reading: Reading) -> list[str]:
+    """Return an error message for each image of the index that cannot be read."""
     assert index.facts is not None
     if index.description.reading:
         reading = Reading.from_stored(index.description.reading)
     images = survey.Images(index.root, index.members, reading)
-    was_tried = (index.facts["digest"] != b"") & ~index.facts["is_readable"]
+    # A file that was never opened has no digest, and so has not failed.
+    failures = (index.facts["digest"] != b"") & ~index.facts["is_readable"]
     return [
         str(images.explain_failure(row.file))
-        for row, has_failed in zip(index.rows, was_tried, strict=True)
+        for row, has_failed in zip(index.rows, failures, strict=True)
         if has_failed or row.left_out.startswith(UNREADABLE)
     ]
 
 
 def _check_every_file(root: Path, reading: Reading) -> list[str]:
-    """Read the images of a folder whose layout is not understood."""
+    """Return an error message for each unreadable image below `root`.
+
+    This is for a folder whose layout is not understood, and which therefore has no index. Files
+    with several pages get a printed warning.
+    """
     if not root.is_dir():
         return []
     names = list(plain_folders.walk_images(root))
@@ -79,6 +87,7 @@ def _check_every_file(root: Path, reading: Reading) -> list[str]:
 
 
 def _describe(config: ClassifierConfig, index: Index, data: ImageData) -> None:
+    """Print the sizes of the splits, a table of the images in each class, and the warnings."""
     sizes = f"{len(data.train)} training and {len(data.val)} validation images"
     lines = [f"{config.data}: {sizes} of {len(data.classes)} classes", *data.notes]
     train_counts = data.train.counts(len(data.classes))

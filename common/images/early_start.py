@@ -51,10 +51,11 @@ def prepare_index(
     scoring: bool = True,
     takes_several: bool = False,
 ) -> Iterator[None]:
-    """Make the index that train or eval will ask for inside the block, here or in a rank.
+    """Build the index of the images before a train or eval command runs inside the block.
 
-    `scoring` says whether a training validates. Images with several labels are refused, unless
-    `takes_several` is set.
+    This process and the ranks that it starts then reuse the index. Other commands are left alone.
+    `locate` returns the folder of a named data set, and `scoring` says whether a training
+    validates. Images with several labels are refused, unless `takes_several` is set.
     """
     if command not in ("train", "eval"):
         yield
@@ -71,9 +72,10 @@ def prepare_index(
 
 
 def read_ahead(config: ClassifierConfig, *, takes_several: bool = False) -> None:
-    """Read the files of --data for fetch, so that a training's devices need not wait for that.
+    """Read and check the images of --data, for the fetch command.
 
-    Images with several labels are refused, unless `takes_several` is set.
+    The results are cached, so a later training does not keep its devices waiting for them. Images
+    with several labels are refused, unless `takes_several` is set.
     """
     if config.data and not config.dataset:
         index = _open_and_check("train", config, scoring=True, takes_several=takes_several)

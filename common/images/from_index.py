@@ -19,7 +19,7 @@ _FILES_SHOWN = 5
 
 
 def _number_classes(index: Index, items: Sequence[int], classes: list[str]) -> dict[str, int]:
-    """Return the output that each label of these rows stands for."""
+    """Return the position in `classes` of each label that occurs in the rows at `items`."""
     known = NameIndex(classes)
     numbers: dict[str, int] = {}
     for row in (index.rows[item] for item in items):
@@ -38,14 +38,21 @@ def _number_classes(index: Index, items: Sequence[int], classes: list[str]) -> d
 
 
 def choose_rarest(label_sets: NDArray[np.bool_], class_sizes: Sequence[int]) -> NDArray[np.int64]:
-    """Return each image's rarest label. An image without any gets the most common one."""
+    """Return each image's rarest label. An image without any gets the most common one.
+
+    `label_sets` is [images, classes], and is true where an image has a label.
+    """
     by_rarity = np.argsort(class_sizes, kind="stable")
+    # With the columns sorted from rare to common, argmax finds a row's first true one.
     rarest = by_rarity[label_sets[:, by_rarity].argmax(1)]
     return np.asarray(np.where(label_sets.any(1), rarest, by_rarity[-1]), np.int64)
 
 
 def _count_labels_in_folder(index: Index, split: str, classes: list[str]) -> list[int]:
-    """Count each class in the folder of a split, which other splits may share."""
+    """Return the number of images of each class in the folder that holds `split`.
+
+    Images of other splits count too, if they lie in the same folder.
+    """
     folders = index.description.folders
     in_folder = (row for row in index.rows if folders.get(row.split) == folders.get(split))
     counts = Counter(label for row in in_folder for label in row.labels)
@@ -53,7 +60,10 @@ def _count_labels_in_folder(index: Index, split: str, classes: list[str]) -> lis
 
 
 def _make_split(index: Index, split: str, classes: list[str], reading: Reading) -> Split:
-    """Return a split's rows as arrays. Its files are named from its folder, if all lie there."""
+    """Return the index's images of one split, with their labels as class numbers.
+
+    If all of them lie in the split's folder, that folder becomes the root of their paths.
+    """
     items = [item for item, row in enumerate(index.rows) if row.split == split and row.is_listed]
     rows = [index.rows[item] for item in items]
     numbers = _number_classes(index, items, classes)
@@ -85,9 +95,11 @@ def _make_split(index: Index, split: str, classes: list[str], reading: Reading) 
 def make_splits(
     index: Index, classes: list[str], reading: Reading, wanted: str, *, training: bool
 ) -> ImageData:
-    """Return the training rows and those of the `wanted` split, or of the one that stands for it.
+    """Return the training images, and as `val` the images to score.
 
-    Outside a training, the training rows come only if they are all that there is to score.
+    `wanted` names the split to score; the test split stands in for a missing val split. If the
+    command is not `training`, the training images are included only where they are the ones to
+    score: because they are `wanted`, or because there is no other split.
     """
     val = _make_split(index, choose_scored_split(index.splits(), wanted), classes, reading)
     if wanted == "test" and not len(val):
@@ -112,9 +124,10 @@ def make_splits(
 
 
 def drop_unreadable(data: ImageData, *, skips: bool, resumes: bool) -> ImageData:
-    """Refuse the files that cannot be read or, if it `skips` them, leave them out.
+    """Return the data without its unreadable files, or raise the error of the first one.
 
-    A run that `resumes` reports by itself which of its files are gone.
+    `skips` (--skip-bad-files) allows leaving them out. If the run `resumes`, deleted files raise no
+    error here either, since the run reports those itself.
     """
     notes = list(data.notes)
     splits = []

@@ -15,7 +15,10 @@ _SELF_TEST_VAL_IMAGES = 12
 def write_sample(
     root: Path, train: int = 192, val: int = 50, size: tuple[int, int] = (56, 48)
 ) -> None:
-    """Write JPEG files of four shapes in random colours and places. The counts are per class."""
+    """Write JPEG files of four shapes in random colours and places, a class for each shape.
+
+    `train` and `val` are the numbers of images of each class, and `size` is width and height.
+    """
     random = np.random.default_rng(0)
     for split, count in (("train", train), ("val", val)):
         for shape in _SHAPES:

@@ -15,9 +15,13 @@ def restore_identity(
 ) -> ImageData:
     """Return the data with the identity that its run has stored, so that the run may resume.
 
-    That is done if no file has changed or, where the run `skips` bad files, if some are only gone.
-    Other images then take the places of gone training images, so the schedule keeps its steps.
-    In any other case the data comes back as it is, and the run compares the identities itself.
+    The identity is the set of counts and digests that must match for a run to resume. `began_with`
+    lists each split's files at the run's start, and `manifest` is its checkpoint's.
+
+    The identity is restored if no file has changed or, where the run `skips` bad files, if the only
+    change is that some were deleted. Other images then take the places of deleted training images,
+    so that an epoch keeps its number of steps. In any other case the data is returned as it is, and
+    the run compares the identities itself.
     """
     stored_digests = fingerprints.hash_splits(began_with)
     is_list_of_this_run = stored_digests.items() <= manifest.training.data.items()
@@ -25,6 +29,7 @@ def restore_identity(
         return data
     current_files = data.list_files()
     identity = data.identity()
+    # How pixels are read is never restored, so that a change in it is still noticed.
     reading = {"reading": identity["reading"]}
     has_changes = any(
         fingerprints.find_changes(began_with[split], current_files[split]) for split in began_with
@@ -37,7 +42,8 @@ def restore_identity(
             )
         return data
     warning = fingerprints.describe_if_only_gone(began_with, current_files)
-    if not (skips and warning and all(current_files.values())):
+    is_any_split_empty = not all(current_files.values())
+    if not skips or not warning or is_any_split_empty:
         return data
     positions = {name: position for position, name in enumerate(data.train.files)}
     stand_ins = itertools.cycle(positions.values())

@@ -128,7 +128,10 @@ _SHARED = {
 
 
 def reuse(name: str, **changes: Any) -> Any:
-    """Return the field of a setting that the classifiers, or all apps, share."""
+    """Return a dataclass field for the shared setting `name`, to declare it in an app's config.
+
+    `changes` replace parts of its definition, such as `default` or `help`.
+    """
     if name in _SHARED:
         return options.copy_setting(_SHARED[name], **changes)
     return options.reuse(name, **changes)
@@ -152,7 +155,10 @@ def resolve_pretrained(config: AnyClassifierConfig) -> AnyClassifierConfig:
 def find_calibration_problems(
     command: str, config: RunConfig, flags: Mapping[str, Any]
 ) -> list[str]:
-    """Return a problem for each flag about data that export was given without --int8."""
+    """Return a message for each flag about data that export was given without --int8.
+
+    An export reads images only to calibrate and score an INT8 file.
+    """
     if command != "export" or flags.get("int8"):
         return []
     return [

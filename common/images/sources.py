@@ -35,7 +35,7 @@ def resolve_data_folder(config: Config, locate: Locate = sets.locate) -> Config:
 
 
 def pick_data_details(manifest: Manifest | None) -> dict[str, Any]:
-    """Return what an export keeps of how its weights' images were divided and read."""
+    """Return the manifest's entries on how its images were split and read, for an export."""
     stored = manifest.stored if manifest else {}
     return {name: stored.get(name) for name in ("held_out", "reading")}
 
@@ -67,14 +67,21 @@ def resolve_data_of_run(
 def load_for_evaluation(
     config: Config, group: ProcessGroup, weights: Path, manifest: Manifest | None, outputs: int
 ) -> tuple[Config, ImageData]:
-    """Return the images to score weights on, and the config that names them."""
+    """Return the config with --data settled, and the images to score the weights on.
+
+    `manifest` is that of the `weights`, if they have one, and `outputs` their number of classes.
+    """
     config = resolve_data_of_run(config, weights, manifest)
     return config, classification.load_for_scoring(config, group, manifest, outputs)
 
 
 @contextmanager
 def provide_benchmark_data(config: Config, processes: int) -> Iterator[tuple[Config, str]]:
-    """Yield a config with data, generated if it names none, and a description of that data."""
+    """Yield a config with data, generated if it names none, and a description of that data.
+
+    The config has one replica for each of the `processes`. Generated images last only for the
+    block.
+    """
     config = replace(config, replicas=processes)
     if config.data:
         yield config, f"the images of {config.data}"

@@ -66,7 +66,10 @@ class Split:
         return decode(self.file(index), self.reading, _PREVIEW_SIDE)
 
     def targets(self, classes: int) -> NDArray[np.bool_]:
-        """Return a row for each image, with its labels set."""
+        """Return [images, classes], which is true where an image has a label.
+
+        `classes` is the number of the network's outputs, of which the last may be unused.
+        """
         if self.label_sets is None:
             return np.asarray(self.labels[:, None] == np.arange(classes))
         unused_outputs = classes - self.label_sets.shape[1]
@@ -187,7 +190,10 @@ class ImageData:
             storage.write(run, self.source)
 
     def to_manifest(self) -> dict[str, Any]:
-        """Return how the images were read, so that eval and predict do the same."""
+        """Return the manifest's entries on how the images were split and read.
+
+        With them, eval and predict treat images as the training did.
+        """
         return {"held_out": self.held_out, "reading": asdict(self.train.reading)}
 
     def identity(self) -> dict[str, Any]:
@@ -196,6 +202,7 @@ class ImageData:
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
+        """The number of training images, the flags that pixels are read with, and the digests."""
         reading = self.train.reading
         identity = {"train": len(self.train), "sha256": self.train.fingerprint(self.classes)}
         identity["reading"] = f"--alpha {reading.alpha} {reading.range_flag()}".strip()

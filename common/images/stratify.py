@@ -43,6 +43,11 @@ class Quota:
     """The groups that have been chosen so far, and how many images each class still lacks."""
 
     def __init__(self, labels: NDArray[np.int64], groups: NDArray[np.intp], share: float) -> None:
+        """Start with nothing chosen.
+
+        `labels` and `groups` have each image's class and group, and `share` is the fraction of each
+        class to choose.
+        """
         self._groups = groups
         self._labels_in_group: dict[int, list[int]] = defaultdict(list)
         self.items_of_class: dict[int, list[int]] = defaultdict(list)
@@ -61,9 +66,11 @@ class Quota:
         return np.isin(self._groups, list(self._chosen))
 
     def compute_cost(self, group: int) -> float:
-        """Return how much the classes' squared errors would grow with a group.
+        """Return how much further from the wanted counts choosing `group` would lead.
 
-        It is infinite for a group that is chosen already, or that has the rest of a class.
+        The measure is the sum over classes of the squared relative error, so a negative cost is an
+        improvement. The cost is infinite for a group that is chosen already, or that would leave a
+        class no image outside the choice.
         """
         if group in self._chosen:
             return np.inf
@@ -81,9 +88,10 @@ class Quota:
         self.counts.update(self._labels_in_group[group])
 
     def fill(self, label: int, candidates: Sequence[int]) -> None:
-        """Go through the candidate groups, and choose those that bring the shares nearer.
+        """Choose among the `candidates` groups, in order, until the class `label` has its share.
 
-        A class that still has no image then gets the group that costs least.
+        A group is taken only if it brings the counts nearer to the wanted ones. If the class then
+        still has no image, it gets the group that costs least.
         """
         for group in candidates:
             if self.counts[label] >= self.wanted[label]:

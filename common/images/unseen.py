@@ -1,6 +1,9 @@
 """Leaving out of a score what the weights have seen, and recording what they are about to see.
 
 That needs proof: equal content, or the id of a group. A group that was only guessed is no proof.
+
+A group is a set of related images, such as one patient's. A `record` (`Seen`) comes with weights,
+and has the digests and groups of the images that they trained on or were validated on.
 """
 
 from dataclasses import replace
@@ -21,7 +24,7 @@ _REMEDY = "Give other images to score, or pass --score-seen to score these on pu
 
 
 def _normalise_groups(split: Split) -> list[str]:
-    """Return each image's group in one spelling, with its mark if it is a guess, or ""."""
+    """Return each image's group in one spelling, or "". A guessed one begins with `GUESSED`."""
     if split.group_names is None:
         return [""] * len(split)
     names = split.group_names.tolist()
@@ -94,7 +97,11 @@ def _must_stay_whole(config: ClassifierConfig, data: ImageData, *, is_same_val: 
 
 
 def _split_off_seen(data: ImageData, is_seen: Mask, *, keeps_whole: bool) -> tuple[Split, Overlap]:
-    """Return the validation images to score, and what became of the seen ones."""
+    """Return the validation images to score, and a count of the seen ones that stay or go.
+
+    `is_seen` marks the validation images that are training data. They are left out, unless
+    `keeps_whole` is set.
+    """
     val = data.val
     count = int(is_seen.sum())
     if keeps_whole:
@@ -123,6 +130,9 @@ def exclude_seen_from_validation(
 
     `record` is that of the starting weights. The training images get group ids, which join those
     of one group and those with equal pixels.
+
+    `resumes` says that the weights are the run's own, in which case an unchanged validation split
+    stays whole.
     """
     train = data.train
     is_seen = _get_known_repeats(data.val) | _find_repeats(data.val, train)
@@ -174,7 +184,8 @@ def select_for_scoring(config: ClassifierConfig, data: ImageData, record: Seen) 
     val = data.val if len(data.val) else data.train
     is_seen = _get_known_repeats(val) | _find_seen(val, record)
     is_held_out = record.has_held_out(val.file_digests())
-    if not (len(data.val) or config.score_seen) and is_held_out.any():
+    # `data.val` is empty if the data has no splits.
+    if not len(data.val) and not config.score_seen and is_held_out.any():
         # This is the folder that the weights' run divided. Its training part is dropped without a
         # note, since nobody expects it in the score.
         is_training_part = is_seen & ~is_held_out

@@ -38,7 +38,10 @@ _LEARNING_RATE = 1e-3  # small enough that the weights stay finite
 def _draw_samples_forever(
     config: Config, group: ProcessGroup, split: Split, *, augment: bool
 ) -> Iterator[list[order.Sample]]:
-    """Yield this rank's full batches of shuffled samples, epoch after epoch."""
+    """Yield this rank's full batches of shuffled samples, epoch after epoch.
+
+    Without `augment`, the samples have no random seed, so they are loaded as for an evaluation.
+    """
     replicas = group.size
     for epoch in itertools.count():
         for samples in order.draw_training_batches(
@@ -51,7 +54,10 @@ def _draw_samples_forever(
 
 
 def _create_bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop:
-    """Return a textbook Paddle training loop on one batch that is already on the device."""
+    """Return a textbook Paddle training loop on one batch that is already on the device.
+
+    Its speed is that of the model alone, without the loader and without this app's trainer.
+    """
     network = resnet.create(config, classes)
     precision.cast_network(config, network)
     trained_part = network.fc if config.freeze_backbone else network
@@ -125,7 +131,11 @@ def run(request: Config, group: ProcessGroup) -> None:
 
 
 def time_scope(request: Config, group: ProcessGroup) -> None:
-    """Time the --run-scope, training or evaluation, on the real data; log the reference's keys."""
+    """Time training or evaluation steps on the real data, for --benchmark.
+
+    --run-scope says which of the two. The result is logged under the keys of NVIDIA's reference, in
+    which "ips" is images a second.
+    """
     config, source = resolve.resolve_timed_scope(request, group)
     is_training = config.run_scope == "train_only"
     manifest = source.manifest if source else None

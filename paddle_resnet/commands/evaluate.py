@@ -20,6 +20,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run.note(data)
     is_from_elsewhere = source.manifest is None
     if config.expected and is_from_elsewhere:
+        # The recipe states a result (`expected`), which is compared only on the same data.
         run.compare_with_recipe(data.val.list_files(), data.used_classes)
 
     with run.open(config, config.report_file) as log:

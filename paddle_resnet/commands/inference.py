@@ -134,6 +134,7 @@ def _check_image_size(config: ServingConfig, export: WeightSource) -> None:
 
 
 def _report_unused_flags(config: ServingConfig, group: ProcessGroup, backend: Backend) -> None:
+    """Tell the user which of the given flags have no effect with this backend."""
     without_effect = {"dali_output_fp16"}
     if backend.engine != "tensorrt":
         without_effect.update(TENSORRT_ONLY)
@@ -206,7 +207,10 @@ def _require_tensorrt(group: ProcessGroup) -> None:
 def build_tensorrt_options(
     config: ServingConfig, precision: str, weights_digest: str
 ) -> dict[str, Any]:
-    """Return the options of onnxruntime's TensorRT provider."""
+    """Return the options of onnxruntime's TensorRT provider.
+
+    `weights_digest` identifies the export's weights, in the cache of built engines.
+    """
 
     def format_input_shape(batch_size: int) -> str:
         return "data:" + "x".join(map(str, config.batch_shape(batch_size)))

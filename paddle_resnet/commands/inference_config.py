@@ -75,7 +75,10 @@ class ServingConfig(Config):
         return not (self.use_synthetic or self.compare)
 
     def to_plain_config(self) -> Config:
-        """Return these settings as the rest of the app reads them: a device's name, and float32."""
+        """Return a copy for the rest of the app, which knows no GPU numbers in --device.
+
+        The copy also asks the loader for float32 images, since exports take no others.
+        """
         device = "cuda" if self.device.isdecimal() else self.device
         return dataclasses.replace(self, device=device, dali_output_fp16=False)
 

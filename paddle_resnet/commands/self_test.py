@@ -28,7 +28,10 @@ def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
-    """Check that each switch trains the same weights as the plain run, within its precision."""
+    """Check that each switch trains the same weights as the plain run, within its precision.
+
+    A `Switch` is a named set of flags under test. Its `shared_flags` go to the plain run as well.
+    """
     dali_skip_reason = "" if extras.is_dali_installed() else "DALI is not installed"
     switches = [
         Switch("defaults"),

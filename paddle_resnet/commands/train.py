@@ -120,6 +120,7 @@ def _count_steps_per_epoch(trainer: Trainer, data: ImageData) -> int:
 
 
 def _get_last_training_scores(progress: TrainingState) -> dict[str, float]:
+    """Return the training scores of the last finished epoch, from the run's history."""
     return {
         name.removeprefix("train."): value
         for name, value in progress.history[-1].items()
@@ -145,6 +146,7 @@ def _train_with_gradients(
         split.labels if config.class_balanced else None,
     )
     steps_per_epoch = _count_steps_per_epoch(trainer, data)
+    # `draw_samples` takes the step to begin at, which is not 0 if the run resumes in the epoch.
     batches = loader.load_batches(split, draw_samples(run.progress.step))
     save = partial(checkpointing.save_checkpoint, trainer, data, run.progress)
     scores = train_one_epoch(trainer, batches, steps_per_epoch, run.steps, save)
@@ -186,7 +188,8 @@ def _export_and_report(
 ) -> None:
     """Export the last checkpoint, and write the summary and the report.
 
-    With --qat they give the scores of the exported INT8 file, since that is what will be served.
+    `val_meter` has each validation image's result, or is None if the run does not evaluate. With
+    --qat the scores are those of the exported INT8 file, since that is what will be served.
     """
     config = trainer.config
     source = weight_loader.read_stored(run.last_checkpoint())

@@ -51,6 +51,11 @@ class _EncodedImage(NamedTuple):
 
 
 def _build_pipeline(config: Config, gpu: int | None) -> Any:
+    """Build the pipeline that decodes, crops, mirrors and normalises a batch of `_Feeds`.
+
+    It runs on that GPU, or on the CPU if `gpu` is None.
+    """
+
     @pipeline_def(enable_conditionals=True, prefetch_queue_depth=1, exec_dynamic=True)  # type: ignore[untyped-decorator]
     def define_graph() -> Any:
         path = fn.external_source(name="path")
@@ -137,6 +142,7 @@ class DaliDecoder:
             self._train = train
 
     def _get_known_sizes(self, split: Split, items: list[int]) -> list[_Size]:
+        """Return each image's width and height as `prepare` noted them, or `_UNKNOWN_SIZE`."""
         if split is self._train:
             return [tuple(size) for size in self._train_sizes[items].tolist()]
         return [_UNKNOWN_SIZE] * len(items)

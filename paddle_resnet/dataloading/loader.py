@@ -40,6 +40,7 @@ class Decoder(Protocol):
 
 class Loader:
     def __init__(self, config: Config, group: ProcessGroup) -> None:
+        """Choose the decoder, DALI or Pillow, and create the threads that it runs in."""
         self.name = devices.require_loader(config, "cuda" if group.has_gpu else "cpu")
         self._augmentation = Augmentation(config, config.training_image_size)
         image_pool = ThreadPoolExecutor(config.dali_num_threads)
@@ -61,7 +62,7 @@ class Loader:
         pending: deque[tuple[list[Sample], Future[Any]]] = deque()
         try:
             for samples in sample_lists:
-                is_training = samples[0].draw is not None
+                is_training = samples[0].draw is not None  # the seed of a random crop
                 if is_training:
                     self.decoder.prepare(split)
                 decoding = self._batch_pool.submit(self.decoder.decode, split, samples)

@@ -33,7 +33,7 @@ class PlainDecoder:
     def decode(self, split: Split, samples: Sequence[Sample]) -> NDArray[Any]:
         """Return the samples as one cropped, augmented and normalised array."""
         config = self._config
-        is_training = samples[0].draw is not None
+        is_training = samples[0].draw is not None  # the seed of a random crop
         size = config.training_image_size if is_training else config.image_size
         augmentation = Augmentation(config, size)
 

@@ -32,6 +32,7 @@ _BYTES_PER_WEIGHT_BYTE = 2.4  # an export has two float copies, perhaps an INT8 
 
 
 def list_file_names(config: Config) -> list[str]:
+    """Return the names of the model files that an export with this config has."""
     suffixes = list(_FLOAT_SUFFIXES)
     if config.qat:
         suffixes.append(int8.SUFFIX)
@@ -44,6 +45,7 @@ class _Exported(paddle.nn.Layer):
     def __init__(
         self, config: Config, classes: int, weights: resnet.StateDict, *, features: bool = False
     ) -> None:
+        """Build the network from `weights`. With `features`, it returns features and no logits."""
         super().__init__()
         self.returns_features = features
         self.is_channels_last = config.data_layout == "NHWC"
@@ -129,7 +131,7 @@ def export(config: Config, source: WeightSource, classes: list[str], folder: Pat
         _write_float_files(config, float_network, prefix)
         if config.qat:
             _write_int8_file(config, _Exported(config, len(classes), weights), prefix)
-        seen.carry(source.path, staging)
+        seen.carry(source.path, staging)  # copies the record of the images that were trained on
 
     manifest = weight_loader.describe_weights(config, classes, source.weights)
     manifest |= pick_data_details(source.manifest)

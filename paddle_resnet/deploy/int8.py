@@ -38,6 +38,7 @@ class _Int8Graph(Graph):
     """Each `add_` method appends nodes and returns their output. A `str` names a float tensor."""
 
     def __init__(self, weights: Mapping[str, NDArray[Any]], bits: int) -> None:
+        """Start an empty graph for the network's `weights`, which are rounded to `bits` bits."""
         super().__init__()
         self.weights = weights
         self.largest_weight_integer = 2 ** (bits - 1) - 1
@@ -54,6 +55,7 @@ class _Int8Graph(Graph):
         return _Activation(self.node("DequantizeLinear", integers, scale_name, zero_name), scale)
 
     def add_relu(self, x: str, rounding_layer: str) -> _Activation:
+        """Add a ReLU, and quantise its output with the range that `rounding_layer` has learned."""
         return self.add_rounding(self.node("Relu", x), rounding_layer, signed=False)
 
     def _add_integer_constant(
@@ -159,9 +161,10 @@ def build(config: Config, weights: Mapping[str, NDArray[Any]]) -> onnx.ModelProt
 
 
 def convert_for_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return a copy with int8 activations around zero and float biases, all that TensorRT takes.
+    """Return a copy of the model in the only INT8 form that TensorRT takes.
 
-    Its INT8 is signed, so values after a ReLU use only 7 bits.
+    Activations become int8 with a zero point of 0, and biases become floats. Since int8 is signed,
+    values after a ReLU then use only 7 bits.
     """
     converted = onnx.ModelProto()
     converted.CopyFrom(model)

@@ -58,9 +58,11 @@ def read_pickle(path: Path) -> Arrays:
 
 
 def _rename_generated(arrays: Arrays, architecture: str, suffix_pattern: str = "") -> Arrays:
-    """Return the arrays whose generated name ends in that suffix, under the network's names.
+    """Return the arrays that have generated names, under the network's names.
 
-    A layer's number says which it is, since the reference creates its layers in the same order.
+    Only names whose ending matches `suffix_pattern` count, such as that of a velocity; by default,
+    those with no ending. A layer's number says which layer it is, since the reference creates its
+    layers in the same order as the architecture lists them.
     """
     conv_bn_names = ARCHITECTURES[architecture].list_conv_bn_names()
     renamed = {}

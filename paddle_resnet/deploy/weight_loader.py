@@ -94,7 +94,7 @@ def _find_params_file(config: Config, place: Path) -> Path:
     --from-checkpoint also needs the optimiser's state beside it.
     """
     file_name = f"{config.model_prefix}.pdparams"
-    needs_optimizer = not config.checkpoint
+    needs_optimizer = not config.checkpoint  # then --from-checkpoint has named the place
     folders = [
         *checkpoints.list_newest_first(place),
         *checkpoints.list_newest_first(place / "ResNet50"),

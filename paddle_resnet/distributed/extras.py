@@ -19,6 +19,8 @@ def install(requirements: Path, purpose: str) -> None:
     """Install an optional part into the environment that run.sh made.
 
     Any other environment is the user's, so there this only says what to install.
+
+    `purpose` names what needs the packages, for the error messages.
     """
     if not os.environ.get("REPRISE_VENV"):
         raise UsageError(f"{purpose} needs more packages: pip install -r {requirements}")

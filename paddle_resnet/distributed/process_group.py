@@ -82,6 +82,7 @@ def _wait_in_store(ranks: int) -> None:
 
 
 def _create_strategy() -> fleet.DistributedStrategy:
+    """Return the settings with which Paddle exchanges gradients between the ranks."""
     strategy = fleet.DistributedStrategy()
     strategy.fuse_all_reduce_ops = True
     strategy.fuse_grad_size_in_MB = 16
@@ -126,6 +127,7 @@ def init(config: Config) -> ProcessGroup:
 
 
 def _report_unused_flags(config: Config, group: ProcessGroup) -> None:
+    """Tell the user about flags of NVIDIA's reference that have no effect in this run."""
     if config.fuse_resunit:
         group.info("Unused: --fuse-resunit. Paddle 3 leaves fusion to its compiler.")
     is_affinity_on_command_line = any("affinity" in word for word in config.command)

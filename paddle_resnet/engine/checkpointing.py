@@ -111,7 +111,11 @@ def _read_epoch(source: WeightSource) -> int:
 
 
 def _find_last_epoch(config: Config, source: WeightSource) -> int:
-    """Return the epoch after which --from-checkpoint goes on, by --last-epoch-of-checkpoint."""
+    """Return the epoch after which a run with --from-checkpoint goes on.
+
+    --last-epoch-of-checkpoint gives it as a number, or as "auto" for the checkpoint's own. Without
+    that flag it is -1, so the run starts at epoch 0.
+    """
     if config.last_epoch_of_checkpoint == "auto":
         last_epoch = _read_epoch(source)
     elif config.last_epoch_of_checkpoint:

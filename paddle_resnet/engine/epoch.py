@@ -67,7 +67,7 @@ def train_one_epoch(
                 tracker.log.record([epoch, step + 1], format_for_log("train", values))
                 tracker.log.advance(0, values["loss"])
 
-        loss = np.nan if metrics is None else metrics[0]
+        loss = np.nan if metrics is None else metrics[METRIC_NAMES.index("loss")]
         is_time_to_save = tracker.end(loss, lr)
         if is_time_to_save:
             rank_state = {
@@ -85,7 +85,10 @@ def train_one_epoch(
 
 
 def _save_inside_epoch(trainer: Trainer, epoch: int, save: Callable[[], None]) -> None:
-    """Save with the moving average in the network, as a checkpoint between epochs has it."""
+    """Call `save` between two steps, with any moving average swapped into the network.
+
+    The checkpoint then has the same form as one that is written between epochs.
+    """
     _check_weights_are_finite(trainer, epoch)
     if trainer.average:
         trainer.average.swap()

@@ -45,6 +45,8 @@ def create_classifier(
 
     With --fit-classifier such passes take most of the time. On a CPU they then go through Paddle
     Inference, which is faster since only it has oneDNN.
+
+    With `features`, the classifier returns the pooled features instead of the logits.
     """
     if config.fit_classifier and not group.has_gpu and group.size == 1:
         predict = exporting.create_cpu_predictor(config, network.copy_weights(), features=features)
@@ -65,6 +67,7 @@ def open_classifier(config: Config, group: ProcessGroup, source: WeightSource) -
             "--amp has no effect on an export, whose precision is fixed. Leave it out."
         )
     prefix = source.path / source.architecture
+    # Only a network that was trained with --qat has `weight_bits`, and an INT8 file.
     if source.weight_bits:
         group.info(f"Using {prefix.name}{int8.SUFFIX}, in onnxruntime on the CPU")
         predict = engines.open_in_onnxruntime(prefix, int8.SUFFIX, source.weight_bits)

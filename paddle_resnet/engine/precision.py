@@ -17,6 +17,7 @@ def cast_network(config: Config, network: paddle.nn.Layer) -> None:
 
 
 def autocast(config: Config) -> AbstractContextManager[Any]:
+    """Return the context in which a forward pass uses float16, if --amp is on."""
     level: Any = "O2" if config.use_pure_fp16 else "O1"
     return paddle.amp.auto_cast(enable=config.amp, level=level, dtype="float16")
 
@@ -55,6 +56,7 @@ class LossScaler:
         return LossScalerState(skipped=self.skipped_steps, scaler=values)
 
     def restore(self, state: LossScalerState) -> None:
+        """Continue from the state that `get_state` returned."""
         self.skipped_steps = state.skipped
         if state.scaler:
             self._scaler.load_state_dict(state.scaler)

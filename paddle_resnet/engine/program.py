@@ -142,6 +142,7 @@ class Trainer:
         zeros = paddle.zeros_like(paddle.concat(statistics))
 
         def update_from_zero(batch: Batch) -> Any:
+            """Return the running statistics after one batch, when they start from zero."""
             _assign_parts(zeros, statistics)
             with paddle.no_grad(), precision.autocast(self.config):
                 self.network(batch.images)
@@ -162,6 +163,8 @@ class Trainer:
         """Return a row with this rank's BN statistics and, if there is one, a row of their average.
 
         They differ by rank inside an epoch, so a checkpoint there has to store each rank's.
+
+        The average is the moving one of --ema-decay, whose values `self.average.shadow` holds.
         """
         statistics = paddle.concat(self.network.get_bn_statistics())
         rows = [statistics]
@@ -192,7 +195,10 @@ def _assign_parts(joined: paddle.Tensor, vectors: list[paddle.Tensor]) -> None:
 
 
 def _distribute(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple[Any, Any]:
-    """Wrap both so that gradients are averaged over the ranks. Fleet refuses a single process."""
+    """Wrap the objective and the optimiser so that gradients are averaged over the ranks.
+
+    A single process gets them back unchanged, since Paddle's distributed API (fleet) refuses it.
+    """
     if group.size == 1:
         return objective, optimizer
     with silence_output():

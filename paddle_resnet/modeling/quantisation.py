@@ -24,7 +24,11 @@ def _round_straight_through(values: paddle.Tensor) -> paddle.Tensor:
 
 
 def _fake_quantise_weight(weight: paddle.Tensor, input_axes: list[int], bits: int) -> paddle.Tensor:
-    """Round a weight with one scale per output channel, into which BN folds with no new error."""
+    """Return the weight rounded to `bits` bits, but still as floats.
+
+    `input_axes` are all axes but that of the outputs, so each output channel has its own scale. BN
+    can later be folded into those scales without a new rounding error.
+    """
     largest = weight.detach().abs().max(input_axes, keepdim=True).clip(min=SMALLEST_RANGE)
     largest_integer = 2 ** (bits - 1) - 1
     scale = largest / largest_integer

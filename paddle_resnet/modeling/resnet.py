@@ -115,6 +115,7 @@ class ResNet(nn.Layer):
     def __init__(
         self, architecture: Architecture, classes: int, channels: int, layout: Any, bits: int = 0
     ) -> None:
+        """Build the layers, for inputs with that many `channels` in the `layout` NCHW or NHWC."""
         super().__init__()
         self.round_data = _create_rounding(bits, signed=True)
         stem_size = 3 if architecture.small_stem else 7

@@ -98,6 +98,7 @@ def has_pattern(weights: Mapping[str, NDArray[Any]]) -> bool:
 
 
 def save_masks(masks: Masks, folder: Path) -> None:
+    """Write the masks into a checkpoint's folder, with one bit for each weight."""
     packed: dict[str, Any] = {name: np.packbits(mask) for name, mask in masks.items()}
     np.savez(folder / MASKS_FILE, **packed)
 

@@ -53,6 +53,8 @@ def _has_different_grain(first: Floats, second: Floats) -> bool:
     """Whether two images' details, away from the edges, are about equally strong yet unrelated.
 
     Each image then has noise of its own. Compression weakens a copy's grain, and adds none.
+
+    Both arguments are vectors from `_extract_detail`. Grain is the fine noise in flat areas.
     """
     larger = np.maximum(np.abs(first), np.abs(second))
     is_flat = larger <= _FLAT_LIMIT * np.median(larger)
@@ -102,7 +104,11 @@ def have_same_content(image: Image.Image, other: Image.Image) -> bool:
 def _select_plausible_pairs(
     pairs: NDArray[np.intp], facts: Facts, labels: Sequence[object]
 ) -> NDArray[np.intp]:
-    """Return the pairs that pass rules 1 and 2 above and agree in colour. No file is read."""
+    """Return the pairs of look-alikes that could be copies, judged without reading a file.
+
+    `pairs` has a row of two positions for each pair. A pair stays if it passes rules 1 and 2 at the
+    top of this file, and if its two images have nearly the same mean colour.
+    """
     first, second = pairs.T
     look_alike_counts = np.bincount(pairs.ravel(), minlength=len(facts))
     is_crowded = (look_alike_counts[pairs] >= _CROWD).any(1)
@@ -122,7 +128,11 @@ def _select_plausible_pairs(
 def _find_distinct(
     facts: Facts, originals: NDArray[np.intp], near_pairs: NDArray[np.intp]
 ) -> NDArray[np.bool_]:
-    """Return the images that only their copies look like. A uniform or huge set has none."""
+    """Return for each image whether nothing but its own copies looks like it.
+
+    `originals` has the first of each image's copies, and `near_pairs` the pairs with nearly equal
+    hashes. All are false in a set that has many look-alikes, or that is too large to record.
+    """
     near_originals = originals[near_pairs]
     with_look_alikes = near_originals[near_originals[:, 0] != near_originals[:, 1]]
     is_distinct = ~np.isin(originals, with_look_alikes) & facts["hash"].any(1)
@@ -132,7 +142,11 @@ def _find_distinct(
 
 
 def find(facts: Facts, labels: Sequence[object], read: Callable[[int], Image.Image]) -> Copies:
-    """Find the copies among readable images. `read` returns an image's preview."""
+    """Find the copies among readable images.
+
+    `facts` and `labels` have an entry for each image, and `read` returns a small version of the
+    image at a position.
+    """
     equal_pairs = stratify.pair_equal_keys(facts["pixel_digest"].tolist())
     hashes = facts["hash"].copy()
     hashes[[repeat for _, repeat in equal_pairs]] = 0  # of equal images, the first stands for all

@@ -66,7 +66,11 @@ def _get_first_labels(entries: Sequence[Entry]) -> list[str]:
 
 
 def _find_ids(names: ids.Names, options: Options, inherited_rule: str) -> ids.Groups | None:
-    """Return the ids by --group-by, by the starting weights' rule if it fits, or in a column."""
+    """Return the images' group ids, such as patients', or None if the data has none.
+
+    They come from --group-by; else from `inherited_rule`, the --group-by of the starting weights'
+    run, if it matches any image; else from a column with a usual title.
+    """
     if options.group_by:
         return ids.follow_rule(options.group_by, names, must_cover_all=True)
     if inherited_rule and inherited_rule.lower() != NO_COLUMN:
@@ -83,7 +87,9 @@ def find_named(entries: Sequence[Entry], options: Options, inherited_rule: str) 
     `inherited_rule` is the --group-by with which the starting weights were trained.
     """
     no_groups = NamedGroups([""] * len(entries), are_ids=False, finding=None)
-    if options.group_by == NO_COLUMN or (options.score_seen and not options.group_by):
+    is_turned_off = options.group_by == NO_COLUMN
+    is_not_needed = options.score_seen and not options.group_by  # related images may be scored
+    if is_turned_off or is_not_needed:
         return no_groups
     names = ids.Names(
         files=[entry.file for entry in entries],
@@ -176,6 +182,7 @@ def _join_similar(
         text = "The images all look alike, as from a fixed camera, so their looks make no groups"
         return groups, Finding(text, "--group-by")
     least_score = max(_SIMILAR, typical_score + _SHARE_OF_THE_WAY * (1 - typical_score))
+    # Where ids or names already group most images, only near copies are joined besides.
     if named.finding and np.mean([bool(key) for key in named.keys]) > _MOSTLY_NAMED:
         least_score = _NEARLY_EQUAL
     names = [entries[item].name.rpartition(".")[0] for item in compared]
@@ -205,9 +212,10 @@ def _write_names(entries: Sequence[Entry], groups: GroupNumbers, named: NamedGro
 
 
 def _find_originals(readable: Readable, options: Options) -> GroupNumbers:
-    """Return the first of each image's copies, and fill in the facts' `is_distinct`.
+    """Return, for each image, the position of the first image that is the same.
 
-    With --group-by none, only equal pixels make a copy.
+    This also fills in the facts' `is_distinct`. With --group-by none it does not, and only equal
+    pixels make a copy.
     """
     if options.group_by == NO_COLUMN:
         equal_pairs = stratify.pair_equal_keys(readable.facts["pixel_digest"].tolist())

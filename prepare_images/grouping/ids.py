@@ -50,7 +50,11 @@ def _find_id_titles(titles: Collection[str]) -> list[str]:
 
 
 def _choose_column(path: Path, columns: Mapping[str, list[str]], title: str | None) -> list[str]:
-    """Return the cells of the groups: under `title`, a usual title, or in the only candidate."""
+    """Return the cells of the column that holds the groups, in the table at `path`.
+
+    That is the column `title` if one is given, else one with a usual title for ids, else the only
+    column that could hold groups.
+    """
     if title:
         titles = [fold_name(title)]
     elif id_titles := _find_id_titles(columns):
@@ -68,7 +72,10 @@ def _choose_column(path: Path, columns: Mapping[str, list[str]], title: str | No
 
 
 def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]:
-    """Return each image's cell in a table of groups, or None if it has no row."""
+    """Return each image's cell in a table of groups, or None if it has no row.
+
+    `title` names the column of the groups, if the user has named one.
+    """
     files = FileIndex(names.files)
     table = text_tables.read(path, files)
     lines = [line.cells for line in table.lines if len(line.cells) > table.file_column]
@@ -87,7 +94,8 @@ def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]
     for position, cell in zip(positions, _choose_column(path, columns, title), strict=True):
         if position is None:
             continue
-        if normalise_id(groups[position] or cell) != normalise_id(cell):
+        earlier_cell = groups[position]
+        if earlier_cell and normalise_id(earlier_cell) != normalise_id(cell):
             raise UsageError(f"{path} puts {names.files[position]} in two groups. Keep one.")
         groups[position] = cell or None
     return groups
@@ -111,7 +119,11 @@ def _match_pattern(rule: str, names: Names) -> list[str | None]:
 
 
 def follow_rule(rule: str, names: Names, *, must_cover_all: bool) -> Groups:
-    """Group by --group-by: a table, a column's title or a regular expression."""
+    """Return the groups that `rule`, a value of --group-by, gives the images.
+
+    The rule is a table's path, a column's title or a regular expression. With `must_cover_all`, an
+    image for which it finds no group is an error.
+    """
     titles = [title for title in names.columns if fold_name(title) == fold_name(rule)]
     cells: Sequence[str | None]
     if table := _TABLE.fullmatch(rule):
@@ -134,7 +146,11 @@ def follow_rule(rule: str, names: Names, *, must_cover_all: bool) -> Groups:
 
 
 def find_in_columns(names: Names) -> Groups | None:
-    """Return the widest groups that a column with a usual title gives, and that join any images."""
+    """Return the groups of a column whose title is usual for ids, or None if there is none.
+
+    Columns that put several images into one group win, and among those the one with the widest kind
+    of group: patients before cases, and cases before studies.
+    """
     candidates = []
     for title in _find_id_titles(names.columns):
         keys = _normalise(names.columns[title])

@@ -2,6 +2,9 @@
 
 Such a guess only keeps images together in a split that we make, which costs almost nothing if it
 is wrong. It never takes an image out of the user's own split.
+
+A *stem* is a file's name without its folder and suffix. A *key* names an image's group, and is ""
+for an image that has none.
 """
 
 import posixpath
@@ -37,7 +40,10 @@ def _follows_classes(keys: Sequence[str], classes: Sequence[str]) -> bool:
 
 
 def _find_subjects(pattern: re.Pattern[str], paths: Sequence[str], names: Names) -> list[str]:
-    """Return the first match in each path, unless it is only a class's name with a number."""
+    """Return a key for each path: the first match of `pattern`, such as patient12, or "".
+
+    A match that shares a word with the image's class does not count, as mouse12 in the class mouse.
+    """
     keys = []
     class_words = {name: set(_WORDS.findall(name.lower())) for name in set(names.classes)}
     for path, class_name in zip(paths, names.classes, strict=True):
@@ -53,9 +59,10 @@ def _find_subjects(pattern: re.Pattern[str], paths: Sequence[str], names: Names)
 
 
 def _group_by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]:
-    """Yield at most one grouping, by the first level of folders that has enough to be patients.
+    """Yield at most one grouping, in which each subfolder is a group.
 
-    Without such a level the deepest counts, if the images lie below class folders.
+    `paths` lack their class folders. The first level with enough folders to be patients counts.
+    Without such a level the deepest does, provided that all images lie below class folders.
     """
     folders = [path.split("/")[:-1] for path in paths]
     keys: list[str] = []
@@ -73,7 +80,11 @@ def _group_by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]
 
 
 def _drop_variant(pattern: re.Pattern[str], stems: Sequence[str], names: Names) -> list[str]:
-    """Cut off a word that many stems have, as in 1041_3, part17_top or leaf20_flipped."""
+    """Return each stem without its variant word, as in 1041_3, part17_top or leaf20_flipped.
+
+    `pattern` cuts a stem into a `word` and the `rest`. The word is a variant if it occurs with many
+    different rests, and is not the image's class. Other stems are returned whole.
+    """
     matches = [pattern.fullmatch(stem) for stem in stems]
     rests_by_word: dict[str, set[str]] = defaultdict(set)
     for match in matches:
@@ -88,7 +99,10 @@ def _drop_variant(pattern: re.Pattern[str], stems: Sequence[str], names: Names) 
 
 
 def _keep_repeated(keys: Sequence[str], stems: Sequence[str], classes: Sequence[str]) -> list[str]:
-    """Keep the keys that join different stems, and that leave their class another group."""
+    """Return the keys, with "" in place of each that makes no useful group.
+
+    A useful group has images with different stems, and does not hold the whole of a class.
+    """
     stems_per_key = Counter(key for key, _ in set(zip(keys, stems, strict=True)))
     class_sizes = Counter(classes)
     sizes = Counter(zip(keys, classes, strict=True))

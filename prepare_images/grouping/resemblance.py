@@ -65,7 +65,10 @@ def _blur(thumbnails: Floats, sigma: float) -> Floats:
 
 
 def _extract_details(facts: Facts) -> Floats:
-    """Return each thumbnail's band-pass, scaled to unit length, or zeros for a blank one."""
+    """Return each thumbnail's details: the difference of a fine and a coarse blur.
+
+    The result is [images, side, side]. Each image has unit length, or is all zeros if it is blank.
+    """
     thumbnails = facts["thumbnail"].astype(np.float32)
     details = _blur(thumbnails, _FINE_BLUR) - _blur(thumbnails, _COARSE_BLUR)
     # The square root keeps one strong edge from deciding.
@@ -86,6 +89,7 @@ def _measure_texture(spectra: NDArray[np.complex64]) -> Floats:
     """Return each spectrum's root mean square in rings, from the lowest frequencies outwards."""
     frequencies = np.fft.fftfreq(_PADDED_SIDE, 1 / _PADDED_SIDE)
     radii = np.hypot(frequencies[:, None], frequencies[: spectra.shape[2]]).ravel()
+    # [frequencies, rings], which is 1 where a frequency lies in a ring.
     ring_masks = (radii[:, None] // _RING_WIDTH == np.arange(_RING_COUNT)).astype(np.float32)
     powers = np.abs(spectra).reshape(len(spectra), -1) ** 2
     return np.asarray(np.sqrt(powers @ ring_masks / ring_masks.sum(0)))
@@ -127,7 +131,11 @@ def _find_nearest(vectors: Floats, count: int) -> Items:
 
 
 def _weigh_shifts() -> Floats:
-    """Return a weight for each shift. It makes up for half of what a smaller overlap loses."""
+    """Return a factor for the correlation at each vertical and horizontal shift.
+
+    Shifted images overlap less, which lowers their correlation. The factor is one over the square
+    root of the overlap, so it makes up for a part of that.
+    """
     shifts = np.abs(np.fft.fftfreq(_PADDED_SIDE, 1 / _PADDED_SIDE))
     overlap = np.maximum(THUMBNAIL_SIDE - shifts, THUMBNAIL_SIDE / 2) / THUMBNAIL_SIDE
     return np.asarray(1 / np.sqrt(np.outer(overlap, overlap)), np.float32)
@@ -165,6 +173,7 @@ class _Block:
         shift_weights = _weigh_shifts()
         for start in range(0, len(pairs), _PAIRS_PER_BATCH):
             first, second = pairs[start : start + _PAIRS_PER_BATCH].T
+            # The product of two spectra gives the correlation at every shift at once.
             products = self._spectra[first] * self._spectra[second].conj()
             by_shift = np.fft.irfft2(products, (_PADDED_SIDE,) * 2) * shift_weights
             best = by_shift.max((1, 2))
@@ -235,7 +244,10 @@ def measure_typical_score(facts: Facts) -> float:
 
 
 def find_uniform_classes(facts: Facts, classes: Sequence[str], least_score: float) -> set[str]:
-    """Return the classes in which three of four pairs reach a score, so that it says nothing."""
+    """Return the classes whose images all look alike, so that resemblance says nothing there.
+
+    In such a class, at least three of four random pairs reach `least_score`.
+    """
     names = np.array(classes)
     uniform = set()
     for name, size in Counter(classes).most_common(_MOST_JUDGED_CLASSES):

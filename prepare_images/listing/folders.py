@@ -32,7 +32,10 @@ def _find_masks(names: Sequence[str]) -> set[str]:
 
 
 def _holds_other_things(folder: Path) -> bool:
-    """Whether a folder without images is one such as runs/, and no class that is still empty."""
+    """Whether a folder without images holds subfolders or program files, as runs/ does.
+
+    Such a folder is not taken for a class that is still empty.
+    """
     return any(
         entry.is_dir() or entry.name.endswith(_NOT_IN_A_CLASS_FOLDER)
         for entry in list_entries(folder)
@@ -138,7 +141,10 @@ class ImageFolder:
         return entries
 
     def label_by_table(self, split: str, table: LabelTable, classes: list[str]) -> list[Entry]:
-        """List the images that a table names. Kaggle keeps unlabelled ones in the same folder."""
+        """Return an entry for each image that the table names, with the labels that it gives.
+
+        Other images are no error, since Kaggle keeps unlabelled ones in the same folder.
+        """
         labelled = []
         for row, labels in table.resolve(classes):
             entry = self._make_entry(self.names[row.file], labels, split)

@@ -34,7 +34,10 @@ def _find_candidates(names: list[str], split: str) -> list[str]:
 
 
 def _are_splits(root: Path, names: list[str], candidates: dict[str, list[str]]) -> bool:
-    """Whether the candidates are splits, and not classes such as "train" or "test tube"."""
+    """Whether the candidates are splits, and not classes such as "train" or "test tube".
+
+    `names` are all folders in `root`, and `candidates` those whose names suggest a split, by split.
+    """
     chosen = [name for folders in candidates.values() for name in folders]
     has_several_splits = len(candidates) > 1
     has_exact_name = any(map(parse_split_name, chosen))
@@ -45,7 +48,10 @@ def _are_splits(root: Path, names: list[str], candidates: dict[str, list[str]]) 
 
 
 def _unwrap(root: Path, name: str) -> str:
-    """Step into train/train/, which unpacking an archive leaves."""
+    """Return NAME/NAME if the folder NAME holds only a folder of that name, and else NAME.
+
+    Unpacking an archive often leaves such a train/train/.
+    """
     is_wrapped = [entry.name for entry in list_entries(root / name)] == [name]
     return f"{name}/{name}" if is_wrapped and (root / name / name).is_dir() else name
 

@@ -31,7 +31,10 @@ def _open(shard: Path) -> Iterator[Any]:
 
 
 def _choose_one(shard: Path, file: Any, candidates: list[str], usual: str, remedy: str) -> str:
-    """Return the column that has the `usual` title, or the only candidate. Refuse other cases."""
+    """Return the column that has the `usual` title, or the only candidate. Refuse other cases.
+
+    `file` is the open `shard`, and `remedy` is the advice with which the error ends.
+    """
     if usual in candidates:
         return usual
     if len(candidates) == 1:
@@ -59,6 +62,7 @@ def _choose_label_column(
         candidates = [
             name for name in cells if CLASS_TITLE.fullmatch(name) or name.endswith("_label")
         ]
+    # Columns say the same if each has as many distinct values as all have together.
     combinations = set(zip(*(cells[name] for name in candidates), strict=True))
     say_the_same = all(len(set(cells[name])) == len(combinations) for name in candidates)
     if candidates and "label" not in candidates and say_the_same:

@@ -56,7 +56,10 @@ def _read_images(file: Any, group: int, column: str) -> Iterator[bytes | None]:
 
 
 def _read_as_stored(shard: Path, group: Any, column: str) -> tuple[int, bytes]:
-    """Return the offset and the bytes of a group's column, or no bytes if they are compressed."""
+    """Return the offset in the shard and the raw bytes of one column of a row group.
+
+    `group` is pyarrow's metadata of the row group. A compressed column gives (0, b"").
+    """
     chunks = map(group.column, range(group.num_columns))
     chunk = next(chunk for chunk in chunks if chunk.path_in_schema == column)
     if chunk.compression != "UNCOMPRESSED":

@@ -22,7 +22,11 @@ _LONGEST_CELL = 64  # a longer value of a JSON file is a caption, and no split o
 
 
 def _follow_links(shard: Path, entries: dict[str, tarfile.TarInfo], name: str) -> tarfile.TarInfo:
-    """Return the file that a member stands for. `extractfile` would search the list each time."""
+    """Return the regular file that the member `name` is, or that it links to.
+
+    `entries` has the shard's members by name. tarfile's `extractfile` also follows links, but would
+    search all members each time.
+    """
     entry: tarfile.TarInfo | None = entries[name]
     for _ in range(_MOST_LINKS):
         if entry is None or entry.isfile():
@@ -70,7 +74,10 @@ def locate_images(shard: Path) -> list[Extent]:
 
 
 def _read_label(member: Extent, title: str | None) -> tuple[str | None, dict[str, str]]:
-    """Return the label, and the other short values of a JSON file."""
+    """Return the label in a label file, or None, and a JSON file's other short values by key.
+
+    `title` is the label's key in a JSON object. Without it, a usual key is looked for.
+    """
     if member.size > _MAX_LABEL_BYTES:
         limit = _MAX_LABEL_BYTES // _MEGABYTE
         raise UsageError(f"{member} is over the limit of {limit} MB for a label.")

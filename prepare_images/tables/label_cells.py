@@ -49,9 +49,10 @@ def find_distinct(labels: Iterable[str]) -> list[str]:
 
 
 def find_first_number(labels: Collection[str], class_list: ClassList) -> int:
-    """Return whether numeric labels count the classes from 0 or from 1.
+    """Return the number of the first class, 0 or 1, for labels that are class numbers.
 
-    The class list decides if the labels fit it, and otherwise the labels' range does.
+    The number that the class list states is used if the labels fit it. Otherwise their range
+    decides, and 0 wins in doubt.
     """
     numbers = [int(key) for key in map(fold_name, labels) if key.isdecimal()]
     count = len(class_list.names)
@@ -101,6 +102,9 @@ def split_into_labels(
 
     Bars part labels. So do commas, if each part is a cell of its own elsewhere. Other cells that
     look like lists could as well be classes such as "apple pie", so the user must decide.
+
+    `multi_label` is that decision, or None if the user has made none. `place` names the cells' file
+    in the error.
     """
     known = NameIndex(classes)
     unknown = sorted(cell for cell in set(cells) if known.find(cell) is None)

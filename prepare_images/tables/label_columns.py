@@ -136,7 +136,11 @@ def _is_row_number(title: str) -> bool:
 
 
 def _find_untitled(columns: Columns, *, has_header: bool) -> list[str]:
-    """Return the columns that could hold the classes, in a table that has no usual title for it."""
+    """Return the titles of the columns that could hold the classes, judged by their content.
+
+    This is for a table in which no column has a usual title such as "label". Metadata and row
+    numbers are ruled out. So are empty columns and those with fractions, if any others remain.
+    """
     titles = [title for title, cells in columns.items() if not _is_metadata(title, cells)]
     titles = _prefer(titles, lambda title: any(columns[title]))
     titles = _prefer(titles, lambda title: not any(map(_FRACTION.fullmatch, columns[title])))

@@ -60,7 +60,11 @@ class LabelTable:
         return spellings
 
     def resolve(self, classes: Sequence[str]) -> Iterator[tuple[LabelRow, tuple[str, ...]]]:
-        """Yield one row for each named file, in the files' order, with its labels as `classes`."""
+        """Yield a row for each file that the table names, with its labels spelt as in `classes`.
+
+        The rows come in the files' order. A file with two rows that disagree is refused, and so is
+        one without a label, unless the table is multi-label or the row is left out.
+        """
         spellings = self._spell_labels(classes)
         sorted_rows = sorted(self.rows, key=lambda row: row.file)
         for file, rows in itertools.groupby(sorted_rows, key=lambda row: row.file):
@@ -127,7 +131,11 @@ def read(
     elsewhere: Collection[str],
     options: Options,
 ) -> LabelTable:
-    """Read the rows about `files`. A path through a folder named in `elsewhere` is not theirs."""
+    """Read a table of labels, and return its rows about `files`, the images of one folder.
+
+    `elsewhere` names the folders of the other splits. A row whose path leads through one of those
+    is not about these files, even if the file's name is the same.
+    """
     file_index = FileIndex(files, elsewhere)
     table = text_tables.read(path, file_index)
     lines, positions = _find_lines_of_files(table, file_index)

@@ -103,7 +103,10 @@ def _choose_columns(columns: Mapping[str, Sequence[str]], named: str | None) -> 
 def read_splits(
     columns: Mapping[str, Sequence[str]], named: str | None
 ) -> tuple[list[str], list[str]]:
-    """Return the titles of the columns that give splits, and each row's split or ""."""
+    """Return the titles of the columns that give splits, and each row's split or "".
+
+    `named` is the value of --split-column. Both lists are empty if no column gives splits.
+    """
     titles = _choose_columns(columns, named)
     splits_by_column = []
     for title in titles:
@@ -122,9 +125,10 @@ def collect_columns(entries: Sequence[Entry]) -> dict[str, list[str]]:
 
 
 def _reassign_scored_entries(listing: Listing, options: Options) -> None:
-    """Follow a scored split's column if it names several splits, and drop its training rows.
+    """Correct the splits of the val and test entries, if their table's column names several.
 
-    That happens when one table serves as both --train-labels and --val-labels.
+    That happens when one table serves as both --train-labels and --val-labels. Each entry gets the
+    split that its row states, and those that are neither val nor test are dropped.
     """
     for split in ("val", "test"):
         entries = listing.select(split)

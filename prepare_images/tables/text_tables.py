@@ -70,7 +70,10 @@ def _cut_after_file(line: str, files: FileIndex) -> list[str]:
 
 
 def _is_measurement(words: list[str]) -> bool:
-    """Tell numbers such as a probability or an age from those in classes such as "grade 2"."""
+    """Whether a column's words are measurements, such as probabilities or ages.
+
+    They are if all are numbers, and have fractions or too many values to be classes like "grade 2".
+    """
     matches = [_NUMBER.fullmatch(word) for word in words]
     if not all(matches):
         return False
@@ -103,7 +106,11 @@ def _cut_off_measurements(word_lists: list[list[str]]) -> list[list[str]]:
 
 
 def _split_at_spaces(text: str, files: FileIndex) -> list[Line]:
-    """Split lines such as `name class`. More columns need a header, or must be measurements."""
+    """Cut the lines of a table such as `NAME CLASS`, whose cells are parted by spaces.
+
+    A class may hold spaces too. So the words after the file's name become several cells only if a
+    header has a title for each, or if some of them are measurements.
+    """
     stripped = enumerate(map(str.strip, text.split("\n")), start=1)
     lines = [Line(number, _cut_after_file(line, files)) for number, line in stripped if line]
     named = [line for line in lines if len(line.cells) > 1]
@@ -121,7 +128,10 @@ def _split_at_spaces(text: str, files: FileIndex) -> list[Line]:
 
 
 def _find_header(lines: list[Line], files: FileIndex) -> list[str]:
-    """Return the titles: the last of the first lines that has a usual one and names no file."""
+    """Return the cells of the header, or [] if the table has none.
+
+    It is the last line near the top that has a usual title, such as "label", and names no file.
+    """
     for _, cells in reversed(lines[:_LINES_BEFORE_THE_HEADER]):
         is_titled = any(
             CLASS_TITLE.fullmatch(cell) or _FILE_TITLE.fullmatch(cell) for cell in cells
@@ -159,7 +169,10 @@ def _find_file_column(lines: list[Line], files: FileIndex) -> tuple[_Rating, Tab
 
 
 def read(path: Path, files: FileIndex) -> Table:
-    """Return the table in the form in which it names most of the files."""
+    """Read a table, and find its header and the column that names the `files`.
+
+    A text file is cut at each possible delimiter, and the result that names most files wins.
+    """
     if path.suffix.lower() in records.SUFFIXES:
         lines = [Line(number, cells) for number, cells in enumerate(records.read(path))]
         _, table = _find_file_column(lines, files)

@@ -31,7 +31,11 @@ _SHARD = re.compile(r".*?\.(?:tar|parquet)(?=/)", re.IGNORECASE)  # at the start
 
 
 def open_index(request: Request) -> Index:
-    """Return the index, with the present facts of the files that the command uses."""
+    """Return the index of the requested data, which is made only once for all ranks.
+
+    Its `facts` (each file's size, digest and so on) are up to date for the files that the command
+    uses.
+    """
     if request.config.data is None:
         raise UsageError("give --data DIR, a folder with the images.")
     index = sharing.make_once(request.key(), partial(_make_index, request))
@@ -42,7 +46,11 @@ def open_index(request: Request) -> Index:
 
 
 def _make_index(request: Request, folder: Path) -> Index:
-    """Write the index into an empty folder, and return it."""
+    """Write the index into an empty folder, and return it.
+
+    It is the first of these that applies: the index that --data names, that of the resuming run, a
+    new one from prepare_images, or a plain listing of train/ and val/.
+    """
     if request.is_for_an_index:
         index = _read_given(request)
     elif not request.data.is_dir():
@@ -117,8 +125,8 @@ def _list_plain_folders(request: Request) -> Index:
 def _read_index_of_run(request: Request) -> Index | None:
     """Return the index of the run that resumes, or None if the data must be prepared anew.
 
-    That is so if its tables have changed, or if the run has ended and its folder has other files.
-    The run then compares the new index with the files that it began with.
+    It must be if the label tables have changed, or if the run has finished its epochs and new files
+    have been added. The run then compares the new index with the files that it began with.
     """
     run = request.config.out
     assert run
@@ -166,6 +174,7 @@ def _migrate(request: Request, run: Path) -> Index | None:
     assert manifest
     index = stored_runs.rebuild_from_file_list(run, request.data, manifest)
     if index is None:
+        # Only the first release listed no files, and its runs are read with `score_seen` on.
         return _migrate_first_release(request) if manifest.settings["score_seen"] else None
     # The calibration split was made of whole groups, so the groups must be found again.
     has_calibration_split = any(map(manifest.settings.get, ("keep_probe", "calibrate")))
@@ -177,10 +186,14 @@ def _migrate(request: Request, run: Path) -> Index | None:
 
 
 def _migrate_first_release(request: Request) -> Index | None:
-    """Return the index of a run that lists no files, or None if its split cannot be repeated."""
+    """Rebuild the index of a run of the first release, which stored no list of its files.
+
+    Return None if the run's validation split cannot be reproduced.
+    """
     assert request.resumed
     index = stored_runs.rebuild_from_folders(request.data, request.resumed)
     rows: list[Row] | None = index.rows
+    # `held_out` is set if the run took its validation images out of the training folder.
     if request.resumed.held_out:
         rows = stored_runs.repeat_hold_out(index, request.resumed)
         split_folders = dict.fromkeys(("train", "val"), index.description.folders["train"])
@@ -192,7 +205,7 @@ def _migrate_first_release(request: Request) -> Index | None:
 
 
 def _try_to_prepare(request: Request, purpose: str) -> list[Row]:
-    """Return the rows by today's rules, or none if those refuse the data."""
+    """Return the rows that prepare_images lists for `purpose`, or [] if it refuses the data."""
     config = replace(request.config, group_similar=False, val_fraction=None, score_seen=False)
     with scratch_folder() as scratch:
         try:
@@ -229,7 +242,10 @@ def _choose_used_splits(request: Request, index: Index) -> set[str]:
 
 
 def _update_facts(request: Request, index: Index) -> Index:
-    """Bring the facts of the files that the command uses up to date."""
+    """Return the index with fresh facts (size, digest and so on) of the files that are used.
+
+    Only files that have changed since the index was written are read again.
+    """
     if request.purpose == BENCHMARK:
         return index
     splits = _choose_used_splits(request, index)

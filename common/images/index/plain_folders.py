@@ -27,7 +27,10 @@ def find_split_folders(root: Path) -> dict[str, str]:
 
 
 def list_folders(root: Path, needed_splits: list[str]) -> Index | None:
-    """List the splits, or return None if one is absent or is not made of class folders."""
+    """Return an index of the `needed_splits` below `root`.
+
+    Return None if a split's folder is absent, is empty, or has images outside class folders.
+    """
     split_folders = find_split_folders(root)
     if not split_folders.keys() >= set(needed_splits):
         return None

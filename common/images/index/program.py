@@ -23,7 +23,10 @@ def is_installed() -> bool:
 
 
 def require(need: str) -> None:
-    """Refuse to go on without the program. `need` says what the app cannot do by itself."""
+    """Raise an error unless prepare_images is installed.
+
+    `need` names what the program is needed for, and begins the message.
+    """
     if not is_installed():
         raise UsageError(
             f"{need} needs {NAME}, which is not installed. Copy that folder of Reprise to "
@@ -46,7 +49,10 @@ def is_asked_for(argv: Sequence[str]) -> bool:
 
 
 def run(argv: Sequence[str], default_seed: int) -> None:
-    """Run an app's prepare command. With the app's seed, it gives the split that train would."""
+    """Run an app's prepare command, whose arguments `argv` begin with the word "prepare".
+
+    `default_seed` is the app's, so that the split is the one that its train command would make.
+    """
     require("The prepare command")
     _run_and_report([f"--seed={default_seed}", *argv[1:]])
 
@@ -66,7 +72,10 @@ def _run_and_report(flags: Sequence[str]) -> None:
 
 
 def _hold_unpacked_shards(members: Mapping[str, Extent] | None) -> None:
-    """Keep the cache from removing the unpacked images, now that the program has ended."""
+    """Keep the cache from deleting the files into which compressed shards were unpacked.
+
+    prepare_images protected them only while it ran, and this process is about to read them.
+    """
     for copy in {member.copy for member in (members or {}).values()}:
         if copy:
             cache.hold(copy.parent)

@@ -29,7 +29,11 @@ class Row(NamedTuple):
 
     @property
     def is_listed(self) -> bool:
-        """Whether an app takes the row. It decides itself about a repeat of training data."""
+        """Whether an app loads the image.
+
+        An image that is left out only because it repeats training data is loaded too, since the app
+        decides itself whether to score it.
+        """
         return not self.left_out or self.left_out.startswith(REPEATS_TRAINING)
 
 

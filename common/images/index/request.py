@@ -64,12 +64,18 @@ class Request:
 
     def key(self) -> str:
         """Return a name that is the same for requests that get the same index."""
-        if self.resumed:  # before the ranks start, it lacks some settings of its checkpoint
+        if self.resumed:
+            # The launcher's config lacks settings that the ranks restore from the checkpoint, so
+            # only these two values are sure to be the same in both.
             return digests.hash_text(self.data, self.config.out)
         return digests.hash_text(self.collect_options(), self.classes)
 
     def digest_label_sources(self, root: Path, split_folders: Mapping[str, str]) -> str:
-        """Return a digest of the tables and the flags that give the labels and the groups."""
+        """Return a digest of the tables and the flags that give the labels and the groups.
+
+        A resuming run learns from it whether they have changed. `root` is the data's folder, and
+        `split_folders` has each split's folder below it.
+        """
         sources = [getattr(self.config, name) for name in (*LABEL_SETTINGS, "classes")]
         if table := _TABLE_OF_GROUPS.match(self.config.group_by or ""):
             sources.append(Path(table[0]).expanduser())

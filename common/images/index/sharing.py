@@ -22,7 +22,10 @@ def _remember(folder: Path, index: Index) -> None:
 
 @contextmanager
 def share_indexes() -> Iterator[Path]:
-    """Within the block, this process and all that it starts share their indexes."""
+    """Yield the scratch folder in which this process and all that it starts share indexes.
+
+    The outermost block creates and removes the folder. Inner blocks and child processes reuse it.
+    """
     if _FOLDER_VARIABLE in os.environ:
         yield Path(os.environ[_FOLDER_VARIABLE])
         return
@@ -36,7 +39,11 @@ def share_indexes() -> Iterator[Path]:
 
 
 def make_once(name: str, make: Callable[[Path], Index]) -> Index:
-    """Have one process `make` an index in an empty folder, while any others wait."""
+    """Return the index called `name`, which only one of the command's processes makes.
+
+    That process calls `make`, which writes the index into the empty folder that it is given and
+    returns it. The others wait, and then read the folder.
+    """
     with share_indexes() as scratch:
         folder = scratch / name
 

@@ -41,7 +41,10 @@ def check_folder(folder: Path) -> None:
 
 
 def write(folder: Path, index: Index) -> None:
-    """Write an index. The table comes last, so that it never lies beside another's details."""
+    """Write an index's files into a folder.
+
+    The table comes last, so that a new table never lies beside the files of an older index.
+    """
     check_folder(folder)
     facts = np.zeros(len(index.rows), survey.FACTS) if index.facts is None else index.facts
     write_bytes(folder / _FACTS, Surveyed([row.file for row in index.rows], facts).to_bytes())
@@ -54,7 +57,10 @@ def write(folder: Path, index: Index) -> None:
 
 
 def read_description(folder: Path) -> tuple[Path, Description]:
-    """Return the data's folder and the description. A lone table lies in the data's folder."""
+    """Return the data's folder and the description, from the index.json in `folder`.
+
+    Without that file, the data is taken to lie in `folder` itself, and the description is empty.
+    """
     path = folder / DESCRIPTION
     text = read_text(path) if path.is_file() else ""
     if _VERSION_KEY not in text:  # the file is absent, or is another program's
@@ -84,7 +90,10 @@ def _read_facts(folder: Path) -> Surveyed:
 
 
 def read(path: Path) -> Index:
-    """Read a table and what lies beside it. The facts are as they were stored."""
+    """Read the index whose table is at `path`, with the files that lie beside the table.
+
+    The facts about the images (size, digest and so on) are the stored ones, and may be outdated.
+    """
     folder = path.parent
     root, description = read_description(folder)
     stored = _read_facts(folder)

@@ -55,9 +55,11 @@ def _count_matches(folder: Path, entries: Sequence[tuple[str, str]]) -> _Matches
 
 
 def _find_folder(root: Path, entries: Mapping[str, str]) -> str:
-    """Return the folder that a list's names are relative to: `root`, or one or two below it.
+    """Return the folder that a list's names are relative to: "" for `root`, NAME or NAME/NAME.
 
-    Splits may have files of the same names, so the sizes and digests count too.
+    `entries` is a run's list of one split's files, as LABEL:SIZE:DIGEST by name. The folder that
+    matches a sample of them best wins. Splits may have files of the same names, so the sizes and
+    digests count too.
     """
     step = 1 + len(entries) // _SAMPLED_FILES
     sample = list(entries.items())[::step]
@@ -127,7 +129,11 @@ def was_divided_by_file(manifest: Manifest) -> bool:
 
 
 def repeat_hold_out(index: Index, manifest: Manifest) -> list[Row] | None:
-    """Divide the rows as the weights' run did, or return None if they are not that run's."""
+    """Divide the rows as the weights' run did, or return None if they are not that run's.
+
+    That run drew a seeded share of each class for validation. The draw is repeated here, and
+    checked against the digest that the manifest stores of the held-out files.
+    """
     held_out = manifest.held_out
     assert held_out
     classes = drop_unused(manifest.classes)

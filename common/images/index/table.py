@@ -85,7 +85,11 @@ class _Labels:
 
 
 def _update_classes(path: Path, rows: list[Row], description: Description) -> Description:
-    """Follow the corrections: drop a class that has lost all its rows, and add a new one."""
+    """Return the description with the classes that the rows have after a person's edits.
+
+    A class that has lost all its rows is dropped, and a new one is added. A new label that no
+    training row has is refused, as a likely typing error. `path` is the table's, for messages.
+    """
     used = {label for row in rows for label in row.labels}
     old_classes = description.classes
     classes = [name for name in old_classes if name in used or name in description.empty_classes]
@@ -126,7 +130,8 @@ def read(
             file = files[position]
         left_out = "" if left_out.strip().lower() in _NOT_A_REASON else left_out.strip()
         split_name = _SPLIT_NAMES.get(split) or _SPLIT_NAMES.get(fold_name(split), "")
-        if not (left_out or (file and split_name)):
+        is_complete = bool(file and split_name)
+        if not left_out and not is_complete:
             raise UsageError(
                 f"{path} has the split {split!r} for the file {file!r}. Write train, val or test "
                 "there, or a reason under left_out."

@@ -1,5 +1,6 @@
 """Finding files that read without an error, and yet not as their owner would expect."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -42,6 +43,7 @@ def describe_more_pages(files: Sequence[ImageFile]) -> list[str]:
 
 @watchdog.suspend_timeout()
 def find_more_pages(files: Iterable[ImageFile]) -> list[ImageFile]:
+    """Return those of the files that have more than one page or frame."""
     with_more_pages = []
     for file in files:
         with suppress(decoding.BadImageError):  # it is reported where it is decoded
@@ -51,18 +53,23 @@ def find_more_pages(files: Iterable[ImageFile]) -> list[ImageFile]:
 
 
 def sample_deep_files(names: Sequence[str], locate: Callable[[str], ImageFile]) -> list[ImageFile]:
-    """Return a few of the files that could have more than 8 bits, spread over all of them."""
+    """Return a few of the files that could have more than 8 bits, spread over all of them.
+
+    `locate` returns the file that a name stands for.
+    """
     names = [name for name in names if not name.lower().endswith(_JPEG)]
-    step = max(1, -(-len(names) // _SAMPLED_FILES))
+    step = max(1, math.ceil(len(names) / _SAMPLED_FILES))
     return [locate(name) for name in names[::step]]
 
 
 @watchdog.suspend_timeout()
 def _measure(files: Iterable[ImageFile]) -> _Values | None:
+    """Return the range of values in the files that have more than 8 bits, or None if none has."""
     extremes = []
     are_floats = False
     for file in files:
         with suppress(decoding.BadImageError), decoding.open_stored(file) as (image, deep, _):
+            # `deep` has the stored values where Pillow's 8-bit image would lose them.
             if deep is not None and deep.itemsize > 1:
                 extremes.append(pixels.find_extremes(pixels.invert_if_white_is_zero(image, deep)))
                 are_floats |= deep.dtype.kind == "f"
@@ -72,6 +79,7 @@ def _measure(files: Iterable[ImageFile]) -> _Values | None:
 
 
 def _suits(values: _Values, pixel_range: tuple[float, float] | None) -> bool:
+    """Whether the values are neither far darker nor far wider than the range (black, white)."""
     if not pixel_range:
         return False
     black, white = pixel_range
@@ -82,7 +90,11 @@ def _suits(values: _Values, pixel_range: tuple[float, float] | None) -> bool:
 
 
 def fit_range(reading: Reading, files: Iterable[ImageFile]) -> Reading:
-    """Return the reading for a training: with the files' own range, unless its range suits them."""
+    """Return `reading` with a pixel range that suits these files, for a training.
+
+    The range that it has is kept if the files' values fit it, or if no file has more than 8 bits.
+    Otherwise a range is chosen from the values.
+    """
     values = _measure(files)
     if values is None or _suits(values, reading.pixel_range):
         return replace(reading, is_literal=False)
@@ -93,6 +105,7 @@ def fit_range(reading: Reading, files: Iterable[ImageFile]) -> Reading:
 
 def check_range(reading: Reading, files: Iterable[ImageFile]) -> None:
     """Refuse files whose values are far from the range that the weights have trained on."""
+    # `is_literal` marks the weights of early releases, which did not check the range.
     if reading.is_literal or not reading.pixel_range:
         return
     values = _measure(files)

@@ -28,6 +28,7 @@ def check_size(size: tuple[int, int], **_options: object) -> None:
 
 
 def _inflate_png_text(compressed: bytes) -> bytes:
+    """Decompress a PNG's text chunk as Pillow does, but with our higher limit on its size."""
     inflater = zlib.decompressobj()
     text = inflater.decompress(compressed, _MAX_PNG_TEXT_BYTES)
     if inflater.unconsumed_tail:
@@ -42,12 +43,16 @@ class _Warnings:
         return getattr(warnings, name)
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+        """Pass a warning on, unless it arises inside `apply_our_settings`."""
         if not _is_ours.get():
             warnings.warn(message, category, stacklevel=stacklevel + 1, **options)
 
 
 def _wrap(module: object, name: str, replacement: Callable[..., object]) -> None:
-    """Have our decoding call `replacement` for a function, if this Pillow still has that."""
+    """Patch the function `module.name` to call `replacement` inside `apply_our_settings`.
+
+    Elsewhere it behaves as before. Nothing is done if this version of Pillow lacks the function.
+    """
     original = getattr(module, name, None)
     if original is None:
         return
@@ -61,6 +66,7 @@ def _wrap(module: object, name: str, replacement: Callable[..., object]) -> None
 
 
 def _install() -> None:
+    """Patch Pillow's limits and warnings, and tifffile's log, to obey `apply_our_settings`."""
     _wrap(Image, "_decompression_bomb_check", check_size)
     _wrap(PngImagePlugin, "_safe_zlib_decompress", _inflate_png_text)
     for module in (Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin):

@@ -29,7 +29,7 @@ _ONE_COLOUR_SPREAD = 32  # of each channel's values, in a drawing of one colour
 
 @dataclass(frozen=True)
 class Reading:
-    """The settings of the same names, which a manifest stores."""
+    """How stored pixel values become 8-bit RGB: the settings --alpha and --pixel-range."""
 
     alpha: str = "auto"
     pixel_range: tuple[float, float] | None = None
@@ -43,6 +43,7 @@ class Reading:
         )
 
     def range_flag(self) -> str:
+        """Return the pixel range as a command-line flag, or "" if there is none."""
         return "--pixel-range {:g},{:g}".format(*self.pixel_range) if self.pixel_range else ""
 
 
@@ -98,6 +99,7 @@ def find_extremes(values: NDArray[Any]) -> tuple[float, float]:
     colours = np.nan_to_num(channels[..., :colour_count], posinf=0, neginf=0)
     if min(colours.shape[:2]) < 2:
         return float(colours.min()), float(colours.max())
+    # Four shifted views give the four pixels of every 2 x 2 block.
     corners = [colours[1:, 1:], colours[1:, :-1], colours[:-1, 1:], colours[:-1, :-1]]
     low = np.maximum.reduce(corners).min()
     high = np.minimum.reduce(corners).max()
@@ -105,7 +107,11 @@ def find_extremes(values: NDArray[Any]) -> tuple[float, float]:
 
 
 def choose_range(low: float, high: float, *, are_floats: bool) -> tuple[float, float]:
-    """Return the usual range that holds these values, or their own if they would be lost in it."""
+    """Return the values of black and white for files whose values span `low` to `high`.
+
+    That is the smallest usual range that holds them, such as 0 to 4095. If there is none, or if
+    they would fill less than an eighth of it, it is their own range with 5% more on each side.
+    """
     whites = _USUAL_WHITES_OF_FLOATS if are_floats else _USUAL_WHITES_OF_INTEGERS
     white = next((white for white in whites if high <= white), 0)
     keeps_contrast = high - low >= white / 8 or high == low
@@ -127,6 +133,7 @@ def read_tiff(content: bytes) -> tuple[NDArray[Any], int]:
         if not is_plain or page.samplesperpixel > 4 or page.imagedepth > 1:
             kind = f"{page.samplesperpixel} channels in {page.photometric.name}"
             raise ValueError(f"it is a TIFF of {kind}, and neither grey nor RGB")
+        # The axis "S" is the channels, which some files store first.
         values = np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
         return values, int(page.tags.valueof("Orientation", 1))
 
@@ -139,7 +146,10 @@ def count_tiff_pages(content: bytes) -> int:
 
 
 def to_eight_bits(values: NDArray[Any], pixel_range: tuple[float, float] | None) -> Image.Image:
-    """Scale `pixel_range` to 0 to 255. Without one, 16 bits are taken to fill their range."""
+    """Return an 8-bit image, in which `pixel_range` (black, white) is scaled to 0 to 255.
+
+    Without a range, 0 to 65535 is assumed, and floats or values outside that are refused.
+    """
     if values.dtype == np.uint8:
         return Image.fromarray(values)
     is_float = values.dtype.kind == "f"
@@ -156,7 +166,10 @@ def to_eight_bits(values: NDArray[Any], pixel_range: tuple[float, float] | None)
 
 
 def scale_deep_values(values: NDArray[Any], reading: Reading) -> Image.Image:
-    """Scale deep values as `reading` says. With no range, they must fill their 16 bits."""
+    """Return deep values as an 8-bit image, scaled by the pixel range of `reading`.
+
+    Without a range, integers that use so little of 16 bits as to look black are refused.
+    """
     are_deep_integers = values.dtype.kind in "ui" and values.itemsize > 1
     if are_deep_integers and not reading.pixel_range and not reading.is_literal:
         low, high = find_extremes(values)
@@ -185,7 +198,11 @@ def _is_transparency(rgba: Image.Image) -> bool:
 
 @isolation.apply_our_settings()
 def to_rgb(image: Image.Image, alpha: str) -> Image.Image:
-    """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop."""
+    """Put a transparent image on white, as a viewer shows it, unless `alpha` is drop.
+
+    The result is RGB. `alpha` is the setting --alpha: "white", "drop", or "auto", which drops only
+    a fourth channel that does not look like transparency.
+    """
     if alpha == "drop" or not image.has_transparency_data:
         return image.convert("RGB")
     rgba = image.convert("RGBA")

@@ -1,6 +1,9 @@
 """One pass over image files, which learns all that is needed of them before a training.
 
 The results are kept in the cache. A later pass reads only the files whose status has changed.
+
+What it learns of a file are its *facts*, a NumPy record with the fields in `_FIELDS`. A *preview*
+is the image shrunk to at most 64 x 64 pixels.
 """
 
 import io
@@ -102,11 +105,16 @@ class Images:
 
 
 def drop_thumbnails(facts: Facts) -> Facts:
+    """Return a copy of the records without their `thumbnail` field."""
     return facts[list(FACTS.names or ())].astype(FACTS)
 
 
 def _describe_jpeg(fact: Any, content: bytes, jpeg: Any) -> NDArray[np.uint8]:
-    """Fill in a JPEG's facts and return its preview. It is decoded at a fraction of its size."""
+    """Write a JPEG's size, encoding and pixel digest into `fact`, and return its preview.
+
+    `content` is the file's bytes, and `jpeg` the Pillow image that was opened from them. For speed,
+    a large image is decoded at a fraction of its size.
+    """
     is_large = max(jpeg.size) > _PREVIEW_SIDE
     orientation = decoding.read_orientation(jpeg)
     upright_size = jpeg.size[::-1] if orientation in _SIDEWAYS_ORIENTATIONS else jpeg.size
@@ -130,7 +138,7 @@ def _describe_other(fact: Any, file: InMemory, reading: Reading) -> NDArray[np.u
     """Fill in the facts of a file that must be decoded whole, and return its preview."""
     image = decoding.decode(file, reading)
     start = file.content[:_SIGNATURE_BYTES]
-    is_lossy = b"WEBP" in start or b"ftyp" in start
+    is_lossy = b"WEBP" in start or b"ftyp" in start  # "ftyp" marks HEIF and AVIF
     fact["width"], fact["height"] = image.size
     fact["encoding"] = _OTHER_LOSSY if is_lossy else LOSSLESS
     fact["pixel_digest"] = perceptual_hashes.digest_values(np.asarray(image))
@@ -147,7 +155,10 @@ def _shrink(image: Image.Image) -> Image.Image:
 
 
 def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
-    """Fill in one record, as far as the file can be read."""
+    """Read the image at `place`, and write its facts into the record `fact`.
+
+    An unreadable file raises BadImageError, and leaves the record partly filled.
+    """
     with decoding.read_content(place) as (content, jpeg):
         fact["size"] = len(content)
         fact["digest"] = digests.hash_bytes(content)
@@ -178,7 +189,7 @@ def _describe_chunk(files: Sequence[ImageFile], reading: Reading, dtype: np.dtyp
 
 
 def _start_worker() -> None:
-    """Leave signals to the parent, and end with it."""
+    """Set up a worker process: it leaves signals to its parent, and ends when the parent does."""
     watchdog.die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -217,7 +228,10 @@ def _read_statuses(images: Images, names: Sequence[str]) -> NDArray[np.uint64]:
 
 
 def _reuse(facts: Facts, names: Sequence[str], earlier: Surveyed) -> None:
-    """Copy the earlier facts of the files whose status is the same."""
+    """Copy into `facts` the `earlier` records of the readable files that have not changed.
+
+    `facts` has a record for each of the `names`, with the file's present `status` filled in.
+    """
     if not len(earlier.facts):
         return
     positions = {name: position for position, name in enumerate(earlier.names)}
@@ -241,7 +255,10 @@ def _read_the_rest(images: Images, names: Sequence[str], facts: Facts) -> None:
 
 
 def _add_to_cache(key: Sequence[object], cached: Surveyed, new: Surveyed) -> None:
-    """Store the new facts, beside those of other files, since `eval` reads only one split."""
+    """Store the `new` facts under `key`, together with the `cached` ones of other files.
+
+    Those are kept because a command may read only a part of a folder, as eval reads one split.
+    """
     replaced = set(new.names)
     others = [position for position, name in enumerate(cached.names) if name not in replaced]
     names = [*new.names, *(cached.names[position] for position in others)]

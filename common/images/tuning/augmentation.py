@@ -48,6 +48,7 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 
 
 def _trivial_augment(pixels: Pixels, random: np.random.Generator) -> Pixels:
+    """Apply one random operation, with a random magnitude from -1 to 1."""
     operation = list(OPERATIONS.values())[random.integers(len(OPERATIONS))]
     magnitude = random.integers(_LEVELS) / (_LEVELS - 1) * random.choice((-1, 1))
     return np.asarray(operation(Image.fromarray(pixels), float(magnitude)))
@@ -86,7 +87,11 @@ class _Mix(NamedTuple):
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Like a crop, each draw follows from the seed, the epoch and the position."""
+    """The augmentations that the config turns on, for square crops of `side` pixels.
+
+    A training sample's `draw` is the seed of its random choices, which follows from the run's seed,
+    the epoch and the position. A sample to evaluate on has None there.
+    """
 
     config: TuningConfig
     side: int
@@ -111,7 +116,10 @@ class Augmentation:
         return pixels
 
     def mix(self, batch: Pixels, samples: Sequence[Sample]) -> Pixels:
-        """Mix each image of one replica's batch with the one before it."""
+        """Apply mixup or CutMix to a batch [images, side, side, 3], if either is on.
+
+        Each image is mixed with the one before it, and the first with the last.
+        """
         drawn = self._draw_mix(samples)
         if drawn is None:
             return batch
@@ -124,7 +132,7 @@ class Augmentation:
         return mixed
 
     def targets(self, labels: NDArray[Any], samples: Sequence[Sample]) -> MixedLabels | None:
-        """Return the labels of that batch after `mix`, if it mixes."""
+        """Return the labels of a batch after `mix`, or None if the batch is not mixed."""
         drawn = self._draw_mix(samples)
         if drawn is None:
             return None
@@ -139,8 +147,10 @@ class Augmentation:
         cutmix = self.config.cutmix
         side = self.side
         random = np.random.default_rng([_MIX_STREAM, *samples[0].draw])
+        # With both on, each takes half of the batches.
         if mixup and (not cutmix or random.random() < 0.5):
             return _Mix(random.beta(mixup, mixup), None)
+        # CutMix: a square of random size around a random centre, clipped to the image.
         half = int(side * math.sqrt(random.beta(cutmix, cutmix)) / 2)
         rows, columns = (
             slice(max(centre - half, 0), min(centre + half, side))

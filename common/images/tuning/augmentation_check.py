@@ -1,4 +1,9 @@
-"""--check-augmentation: a training on the user's data gives up what would destroy its labels."""
+"""--check-augmentation: a training on the user's data gives up what would destroy its labels.
+
+A *candidate* is an augmentation under test. Its `setting` is the setting that controls it, and
+`off` has the values that turn it off. A setting's *origin* says where its value came from, such as
+the flags, the recipe, or the "plan" that the app makes from the data.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +26,10 @@ _OPEN_ORIGINS = ("default", "fallback", "parent")
 
 
 def build_crop_candidate(config: ClassifierConfig) -> Candidate:
-    """Return the random crops. The smallest are not tried: they cost any probe its answers."""
+    """Return random cropping as a candidate for the check.
+
+    The smallest crops are not tried, since the check's classifier would fail on those for any data.
+    """
     smallest = max(config.crop_scale[0], invariance.CROP_SCALE[0])
     scale = (smallest, max(smallest, config.crop_scale[1]))
 
@@ -82,7 +90,7 @@ def _recall_harmful(resumed: Mapping[str, Any], candidates: Iterable[Candidate])
 
 
 def _is_undecided(config: ClassifierConfig, candidate: Candidate) -> bool:
-    """Return whether it is on, and the check may turn it off."""
+    """Return whether the candidate augmentation is on, and the check may turn it off."""
     name = candidate.setting
     if settings.to_json_value(getattr(config, name)) == candidate.off[name]:
         return False
@@ -94,12 +102,18 @@ def _is_undecided(config: ClassifierConfig, candidate: Candidate) -> bool:
 
 
 def _is_wanted(config: ClassifierConfig) -> bool:
-    """Return whether to check. A reproduction keeps its settings, and a probe does not augment."""
+    """Return whether the check should run.
+
+    It does not for a run that only fits the classifier, since that does not augment. Nor does it
+    for the reproduction of a known result, unless a flag asks for it.
+    """
     if config.fit_classifier and config.epochs == 1:
         return False
     if config.origins.get("check_augmentation") == "flags":
         return config.check_augmentation is not False
+    # A command line that begins with "python" is a vendor's script, and not run.sh.
     is_vendors_script = config.command[:1] == ("python",)
+    # `expected` is the result that the recipe states.
     is_reproduction = config.expected or config.dataset or is_vendors_script
     return not is_reproduction and config.check_augmentation is not False
 
@@ -108,7 +122,10 @@ def _is_wanted(config: ClassifierConfig) -> bool:
 def _find_unsafe_on_main_rank(
     group: ProcessGroup, train: Split, candidates: Sequence[Candidate]
 ) -> list[Candidate]:
-    """Return rank 0's findings on every rank, since machines may round differently."""
+    """Return the candidates that destroy the labels, and tell the user about each.
+
+    Rank 0 decides for all ranks, since machines may round differently.
+    """
     group.info("Checking that the augmentation keeps the classes")
     reasons = label_loss.find_unsafe(train, candidates) if group.is_main else {}
     for name, reason in reasons.items():

@@ -26,6 +26,7 @@ def hold_out(config: ClassifierConfig, data: ImageData) -> ImageData:
     rare_groups = set(groups[is_rare].tolist())
     quota = stratify.Quota(train.labels, groups, share)
     for label, items in sorted(quota.items_of_class.items()):
+        # The group of each of the class's images, in a seeded random order.
         shuffled = groups[np.random.default_rng([config.seed + 1, label]).permutation(items)]
         quota.fill(
             label, [group for group in dict.fromkeys(shuffled.tolist()) if group not in rare_groups]

@@ -22,6 +22,10 @@ def offer_inherited(
 
     `parent` is the manifest of the starting weights. A run that resumes does not read those
     again, so it takes the same settings from `resumed`, the settings of its own checkpoint.
+
+    `app_names` are further settings that the app inherits, and `frozen_names` those that freeze
+    layers, which are not inherited if the user has chosen layers. The result has the values by
+    their origin, for `settings.resolve`.
     """
     names = [*app_names, *AUGMENTATION]
     layer_choices = set(frozen_names) - {"freeze_bn"}

@@ -54,6 +54,7 @@ class _View:
     size = 0
 
     def read_bytes(self) -> bytes:
+        """Return the mirrored or cropped image as the content of a BMP file."""
         image = self.source.image(self.item)
         if self.flip is None:
             random = np.random.default_rng([_SEED, self.item])
@@ -73,7 +74,10 @@ def _build_views(train: Split, items: NDArray[np.intp], flip: Image.Transpose | 
 
 
 def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp]:
-    """Return a few images of each class, each of another group if it can be."""
+    """Return the positions of a few random images of each class, class by class.
+
+    The images come from different groups (such as patients) as far as there are enough.
+    """
     random = np.random.default_rng(_SEED)
     order = random.permutation(len(train))
     _, first_of_each_group = np.unique(train.get_group_ids()[order], return_index=True)
@@ -99,6 +103,9 @@ def may_mirror(
 
     A probe's answers would not tell, since the network may hardly tell left from right. This test
     too misses small shapes, so `augmentation_check` follows it.
+
+    `features` are those of the unchanged `train` images, [images, features], and `compute_features`
+    returns the same for any split.
     """
     items = sample_by_class(train)
     mirrored = compute_features(_build_views(train, items, flip))
@@ -118,6 +125,9 @@ def may_crop(train: Split, features: NDArray[Any], compute_features: SplitFeatur
     """Return whether a linear probe knows small crops nearly as well as the whole images.
 
     It is cross-validated by group, so no image is judged by a probe that was fitted to it.
+
+    `features` are those of the whole `train` images, [images, features], and `compute_features`
+    returns the same for any split.
     """
     items = sample_by_class(train)
     crop_features = compute_features(_build_views(train, items, flip=None))
@@ -125,6 +135,7 @@ def may_crop(train: Split, features: NDArray[Any], compute_features: SplitFeatur
     classes = np.unique(train.labels[items])
     labels = np.searchsorted(classes, train.labels)
     groups = train.get_group_ids()
+    # A fold is drawn for each group, and each image gets that of its group.
     folds = np.random.default_rng(_SEED).integers(_FOLDS, size=groups.max() + 1)[groups]
     is_right = np.zeros((2, len(items)), bool)  # for the whole images, and for their crops
     for fold in range(_FOLDS):
@@ -134,9 +145,11 @@ def may_crop(train: Split, features: NDArray[Any], compute_features: SplitFeatur
             continue
         weights = linear_probe.fit(features[fitted], labels[fitted], len(classes), balanced=True)
         is_tested = folds[items] == fold
+        # [whole or cropped, images, classes]; the last column of the weights is the bias.
         logits = both_versions[:, is_tested] @ weights[:, :-1].T + weights[:, -1]
         is_right[:, is_tested] = logits.argmax(2) == labels[items][is_tested]
 
+    # A lead is the accuracy above chance.
     whole_lead, crop_lead = is_right.mean(1) - 1 / len(classes)
     whole_hits = np.bincount(labels[items], is_right[0])
     crop_hits = np.bincount(labels[items], is_right[1])

@@ -47,6 +47,7 @@ def find_unsafe(train: Split, candidates: Sequence[Candidate]) -> dict[str, str]
     plain, *augmented = _compute_features(train, items, candidates)
     probe = _CrossValidation(train.labels[items], train.get_group_ids()[items])
     fitted = probe.fit(plain)
+    # For each image, whether the probe is right without any augmentation.
     before = probe.find_hits(fitted, plain)
     reasons = {}
     for candidate, features in zip(candidates, augmented, strict=True):
@@ -94,7 +95,7 @@ class _CrossValidation:
         self._folds = np.array([turns[group] % _FOLDS for group in groups.tolist()])
 
     def fit(self, features: Floats) -> dict[int, NDArray[np.float64]]:
-        """Return the weights that answer for each fold."""
+        """Return a probe's weights for each fold, fitted to the images of the other folds."""
         fitted = {}
         for fold in range(_FOLDS):
             others = self._folds != fold
@@ -105,20 +106,27 @@ class _CrossValidation:
         return fitted
 
     def find_hits(self, fitted: Mapping[int, NDArray[np.float64]], features: Floats) -> Hits:
+        """Return for each image whether its fold's probe, as `fit` returned it, names its class."""
         hits = np.zeros(len(features), bool)
         for fold, weights in fitted.items():
             rows = self._folds == fold
-            logits = features[rows] @ weights[:, :-1].T + weights[:, -1]
+            logits = features[rows] @ weights[:, :-1].T + weights[:, -1]  # the bias is last
             hits[rows] = logits.argmax(axis=1) == self._labels[rows]
         return hits
 
     def is_above_chance(self, hits: Hits) -> bool:
+        """Return whether the mean recall of the classes is significantly better than guessing."""
         chance = 1 / self._classes
         variance = (chance * (1 - chance) / self._sizes).sum() / self._classes**2
         return bool(self._recalls(hits).mean() > chance + _ABOVE_CHANCE * np.sqrt(variance))
 
     def has_lost(self, before: Hits, after: Hits, false_alarms: float) -> bool:
-        """Return whether all classes together, or any one, lost much, and more than by chance."""
+        """Return whether all classes together, or any one, lost much, and more than by chance.
+
+        `before` and `after` are the probe's hits without and with the augmentation. `false_alarms`
+        is the accepted probability of taking noise for a loss.
+        """
+        # In standard deviations. There is one test for each class, and one for all together.
         limit = NormalDist().inv_cdf(1 - false_alarms / (self._classes + 1))
         # McNemar's test: by chance, a changed answer is as often a gain as a loss.
         losses = self._count(before) - self._count(after)
@@ -132,6 +140,7 @@ class _CrossValidation:
         return bool((are_large & (losses > limit * np.sqrt(changes))).any())
 
     def _count(self, marked: Hits) -> NDArray[np.intp]:
+        """Return the number of marked images in each class."""
         return np.bincount(self._labels[marked], minlength=self._classes)
 
     def _recalls(self, hits: Hits) -> NDArray[np.float64]:

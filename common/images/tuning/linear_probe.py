@@ -62,6 +62,7 @@ def fit(
     typical_length = np.sqrt((features.var(0) / scale**2).sum())
     scale *= typical_length or 1
     inputs = ((features - mean) / scale).astype(np.float32)
+    # Each image's weight in the loss, as a column that sums to 1.
     shares = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     shares = (shares / shares.sum()).astype(np.float32)[:, None]
     # The bias's input is as large as the main component, so that one step size suits both.
@@ -99,7 +100,7 @@ def _minimise_loss(
 
 
 def _estimate_largest_eigenvalue(inputs: NDArray[Any], shares: NDArray[Any]) -> float:
-    """Return that of the inputs' weighted second moments, by power iteration."""
+    """Return the largest eigenvalue of `inputs.T @ (shares * inputs)`, by power iteration."""
     vector = np.random.default_rng(0).standard_normal((inputs.shape[1], 1), np.float32)
     for _ in range(_POWER_ITERATIONS):
         direction = vector / (np.linalg.norm(vector) or 1)
@@ -113,7 +114,12 @@ def gather_features(
     """Return the features of a split. Every rank calls this and gets the same."""
     parts = list(extractor(split))
     group.barrier()
-    width = int(group.all_reduce_sum(np.array([parts[0][1].shape[1] if group.is_main else 0]))[0])
+    # A rank may have no images, so the main rank tells all how many features an image has.
+    main_width = 0
+    if group.is_main:
+        _, first_values = parts[0]
+        main_width = first_values.shape[1]
+    width = int(group.all_reduce_sum(np.array([main_width]))[0])
     features = np.zeros((len(split), width))
     for items, values in parts:
         features[items] = values
@@ -130,13 +136,16 @@ def fit_to_data(
     extractor: FeatureExtractor,
     epoch: int,
 ) -> Probe:
-    """Fit the classifier of that epoch. Every rank calls this and gets the same.
+    """Fit a linear classifier to the training images' features, as the work of `epoch`.
 
-    Unless the epoch is the last, the images that fine-tuning leaves out are only scored.
+    Every rank calls this and gets the same. If fine-tuning follows, the calibration split (the
+    training images that are set aside to judge it) is not fitted to, and the accuracy on it is
+    returned as "check_score". "ips" is images a second.
     """
     started = time.perf_counter()
     is_final = epoch + 1 == config.epochs
     sample = draw_sample(data.train if is_final else data.finetune_split, config.seed)
+    # Features that come with the data are the starting weights', so they hold only in epoch 0.
     has_features = epoch == 0 and sample.features is not None
     features: Any = sample.features if has_features else gather_features(group, extractor, sample)
     fitted = np.zeros((len(data.classes), features.shape[1] + 1))
@@ -144,8 +153,10 @@ def fit_to_data(
         if group.is_main:
             fitted[:] = fit(features, sample.labels, len(fitted), balanced=config.class_balanced)
         group.barrier()
-    fitted = group.all_reduce_sum(fitted) * (1 if is_final else _SOFTENING)
-    weight, bias = fitted[:, :-1].astype(np.float32), fitted[:, -1].astype(np.float32)
+    logit_scale = 1 if is_final else _SOFTENING
+    fitted = group.all_reduce_sum(fitted) * logit_scale  # the other ranks add zeros
+    weight = fitted[:, :-1].astype(np.float32)
+    bias = fitted[:, -1].astype(np.float32)
     meter = ClassificationMetrics(sample.labels)
     scores = meter.add(range(len(sample)), features.astype(np.float32) @ weight.T + bias)
     calibration = data.calibration_split

@@ -31,7 +31,10 @@ def compute(pixels: NDArray[np.uint8]) -> Floats:
 
 
 def _count_colours(pixels: NDArray[np.uint8]) -> Floats:
-    """Return the root of each coarse colour's share, which gives rare colours a say."""
+    """Return the square root of the share of pixels in each bin of a coarse RGB histogram.
+
+    The root gives rare colours more weight.
+    """
     levels = pixels.reshape(-1, 3) // (256 // _COLOUR_LEVELS)
     colours = np.ravel_multi_index(tuple(levels.T), (_COLOUR_LEVELS,) * 3)
     counts = np.bincount(colours, minlength=_COLOUR_LEVELS**3)
@@ -49,13 +52,18 @@ def _measure_edges(grey: Floats) -> Floats:
 
 
 def _average_regions(values: Floats) -> Floats:
+    """Return the mean of [height, width, channels] in each region of a 3 x 3 grid."""
     bands = np.array_split(values, _GRID)
     regions = [region for band in bands for region in np.array_split(band, _GRID, axis=1)]
     return np.stack([region.mean(axis=(0, 1)) for region in regions])
 
 
 def _match_shapes(edges: Floats, cell_side: int) -> Floats:
-    """Return the best and the mean match of each template, wherever in the image it lies."""
+    """Return the best and the mean match of each template, wherever in the image it lies.
+
+    `edges` is [SIDE, SIDE, directions]. It is summed in square cells of `cell_side` pixels, and
+    each window of 3 x 3 cells is multiplied with each template, as in a convolution with a ReLU.
+    """
     count = SIDE // cell_side
     rows = edges.reshape(count, cell_side, SIDE, _DIRECTIONS).sum(axis=1)
     cells = rows.reshape(count, count, cell_side, _DIRECTIONS).sum(axis=2)

@@ -33,7 +33,10 @@ _MAX_EPOCHS = 10
 
 
 def choose_for_size(images: int, side: int, budget: float) -> dict[str, Any]:
-    """Return the settings for that many training images, which are tested at `side` pixels."""
+    """Return the settings for that many training images, which are tested at `side` pixels.
+
+    `budget` is a factor on the usual number of epochs.
+    """
     tier = next(tier for tier in _TIERS if images < tier.image_limit)
     usual_epochs = min(max(_TARGET_SAMPLES / images, _MIN_EPOCHS), _MAX_EPOCHS)
     finetune_epochs = round(budget * usual_epochs)
@@ -50,11 +53,16 @@ def choose_for_size(images: int, side: int, budget: float) -> dict[str, Any]:
 
 
 def choose_train_side(test_side: int) -> int:
+    """Return the side of the training crops for a network that is tested at `test_side` pixels."""
     return max(_MIN_TRAIN_SIDE, round(test_side * _TRAIN_SHARE))
 
 
 def offer_plan(config: TuningConfig, images: int, resumed: Mapping[str, Any]) -> settings.Offers:
-    """Return the settings that --budget plans. A `resumed` run keeps the values that it had."""
+    """Return the settings that --budget plans for that many training images.
+
+    They are keyed by their origin, for `settings.resolve`. `resumed` has the stored settings of a
+    run that resumes, which win over the plan, and is empty for a new run.
+    """
     if config.budget is None:
         return {}
     planned = choose_for_size(images, config.image_size, config.budget)
@@ -62,6 +70,7 @@ def offer_plan(config: TuningConfig, images: int, resumed: Mapping[str, Any]) ->
 
 
 def describe_views(config: ClassifierConfig) -> str:
+    """Return words such as "with crops and without flips", on a training's augmentation."""
     crops = "with" if config.crop_scale[0] < 1 else "without"
     return f"{crops} crops and {'with' if config.flip else 'without'} flips"
 

@@ -32,7 +32,9 @@ def find_better_probe(
     """Return the linear probe's checkpoint if fine-tuning has ended and has done worse.
 
     Call this after each epoch's training. Epoch 0 is the probe. `tuned` is the present network's
-    `score` on the calibration split, if the caller has it already.
+    `score` on the calibration split, if the caller has it; otherwise `evaluate` computes it.
+
+    The calibration split is the training images that neither network was fitted to.
     """
     calibration = data.calibration_split
     if not calibration:
@@ -45,6 +47,7 @@ def find_better_probe(
         return None
     if tuned is None:
         tuned = evaluate(calibration).scores()[score]
+    # The probe's score on the calibration split, as epoch 0 recorded it.
     probe = progress.history[0].get("train.check_score", 0)
     gained_images = (tuned - probe) * len(calibration)
     if len(calibration) < calibration_split.MIN_IMAGES:

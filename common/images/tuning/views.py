@@ -30,11 +30,15 @@ def offer_views(
     build_extractor: Callable[[AnyClassifierConfig], FeatureExtractor],
     if_uncropped: Mapping[str, Any],
 ) -> tuple[settings.Offers, ImageData]:
-    """Offer to test on whole images, and to train with those flips and crops that keep the labels.
+    """Return settings that test on whole images, and train with only harmless flips and crops.
 
-    The starting weights judge that, and the data comes back with their features, to save the
-    linear probe from computing them again. If crops do harm, the settings in `if_uncropped` are
-    offered too. A `resumed` run keeps the views that it had.
+    The settings are keyed by their origin, for `settings.resolve`. The starting weights judge what
+    keeps the labels: `build_extractor` returns the function that computes their features under a
+    config. The data is returned too, with those features, so that the linear probe need not compute
+    them again.
+
+    If crops do harm, the settings in `if_uncropped` are added. `resumed` has the stored settings of
+    a run that resumes, which keeps its own values, and is empty for a new run.
     """
     if resumed:
         return {"checkpoint": settings.pick(resumed, _VIEW_SETTINGS)}, data
