@@ -18,10 +18,12 @@ def _switch_on(variable: str) -> bool:
 def _disable_telemetry() -> None:
     """Stop onnxruntime and Hugging Face's client from reporting to their makers.
 
-    Each reads its variable once, when it is imported, so every app imports this package first.
-    A host program may have been quicker, and then the library itself is told.
+    Each reads its variable once, when it is imported, so every app imports this package first. If a
+    program has imported one of them before this package, the variable comes too late, and the
+    telemetry is switched off in the library itself.
     """
-    if _switch_on("ORT_DISABLE_TELEMETRY") and (onnxruntime := sys.modules.get("onnxruntime")):
+    onnxruntime = sys.modules.get("onnxruntime")
+    if _switch_on("ORT_DISABLE_TELEMETRY") and onnxruntime:
         onnxruntime.disable_telemetry_events()
         warnings.warn(
             "onnxruntime was imported before Reprise, so it may already be reporting its start to "

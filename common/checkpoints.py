@@ -68,6 +68,7 @@ def _compute_checksum(stored: Mapping[str, Any]) -> str:
 
 
 def _is_intact(stored: Mapping[str, Any]) -> bool:
+    """Return whether a manifest's content matches its checksum, or is complete if it has none."""
     if _CHECKSUM_KEY in stored:
         return bool(stored[_CHECKSUM_KEY] == _compute_checksum(stored))
     return upgrade.is_whole_without_checksum(stored)
@@ -120,7 +121,10 @@ def verify_file(checkpoint: Checkpoint, name: str) -> Path:
 
 
 def open_export(path: Path) -> Checkpoint:
-    """Open any app's export, given its folder, its run or one of its files. None is verified."""
+    """Open any app's export, given its folder, its run or one of its files.
+
+    The files are not checked against their checksums.
+    """
     candidates = [path.parent] if path.is_file() else [path / "export", path]
     for folder in candidates:
         if not (folder / MANIFEST).exists():
@@ -155,9 +159,9 @@ def _list_checkpoints_of_run(run: Path) -> list[Path]:
 
 
 def _open_newest_first(path: Path) -> Iterator[Checkpoint]:
-    """Yield the checkpoint or export at `path`, or else that run's checkpoints, unverified.
+    """Yield the checkpoint or export at `path` or, if that is a run, each of its checkpoints.
 
-    Those whose manifest is damaged are passed over.
+    Their files are not verified. A folder whose manifest is damaged is passed over.
     """
     named_folder = path.resolve().parent if path.is_file() else path
     has_manifest = (named_folder / MANIFEST).exists()
@@ -185,7 +189,10 @@ def find_file(path: Path, name: str) -> Path | None:
 
 
 def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
-    """Return a run's newest undamaged checkpoint, or None if it never wrote one."""
+    """Return a run's newest undamaged checkpoint, or None if it never wrote one.
+
+    `warn` gets a message for each damaged checkpoint that is passed over.
+    """
     folders = _list_checkpoints_of_run(run)
     for folder in folders:
         try:
@@ -198,9 +205,11 @@ def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint 
 
 
 def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
-    """Open a path that names a run, a checkpoint, an export, or a file of one of the last two.
+    """Open and verify the checkpoint or export that a path names.
 
-    Return None for any other path, which may hold weights from elsewhere.
+    The path may be its folder, one of its files, or a run, which stands for its newest undamaged
+    checkpoint. Return None for any other path, which may hold weights from elsewhere. `warn` gets a
+    message for each damaged checkpoint that is passed over.
     """
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder or one checkpoint.")
@@ -235,7 +244,10 @@ def open_staging_folder(staging: Path, destination: Path) -> Iterator[Path]:
 
 
 def seal(staging: Path, kind: str, details: Mapping[str, Any]) -> Manifest:
-    """Flush a folder's files to disk, and write its manifest: their checksums and the `details`."""
+    """Flush a folder's files to disk, and write its manifest: their checksums and the `details`.
+
+    `kind` is "checkpoint" or "export".
+    """
     files = sorted(path for path in staging.rglob("*") if path.is_file())
     for file in files:
         sync(file)
@@ -267,7 +279,8 @@ def save(folder: Path, write: Callable[[Path], None], details: Mapping[str, Any]
 def prune(parent: Path, keep: Callable[[int], bool]) -> None:
     """Delete the old checkpoints in `parent`, except those of the epochs that `keep` accepts.
 
-    The last two undamaged ones of whole epochs stay, and so do the last two inside the next epoch.
+    The two newest undamaged checkpoints of whole epochs always stay. So do the two newest that were
+    saved inside an epoch, as long as no checkpoint of a whole epoch is newer.
     """
     whole_epochs_kept = 0
     partial_epochs_kept = 0
@@ -279,7 +292,7 @@ def prune(parent: Path, keep: Callable[[int], bool]) -> None:
         elif whole_epochs_kept == 0 and partial_epochs_kept < _NEWEST_TO_KEEP:
             if _is_undamaged_checkpoint(folder):
                 partial_epochs_kept += 1
-        elif not (is_whole_epoch and keep(int(folder.name))):
+        elif not is_whole_epoch or not keep(int(folder.name)):
             _delete_checkpoint(folder)
 
 
@@ -300,7 +313,10 @@ def _is_undamaged_checkpoint(folder: Path) -> bool:
 
 
 def list_saved_files(folder: Path, kind: str = "checkpoint") -> set[str]:
-    """Return the names of a folder's manifest and the files it lists, if it is of that kind."""
+    """Return the names of a folder's manifest and of the files that it lists.
+
+    The set is empty if the manifest is missing, damaged or of another `kind`.
+    """
     try:
         manifest = read_manifest(folder)
     except DamagedError:

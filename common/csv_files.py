@@ -46,7 +46,11 @@ _NEEDS_QUOTES = re.compile(f'[{_DELIMITERS}"\r\n]')
 
 
 def protect(name: str) -> str:
-    """Return the cell that holds a name."""
+    """Return the text to put in a cell, so that a spreadsheet leaves the name as it is.
+
+    Bytes that are not UTF-8 are escaped. A name that looks like a formula, a number or a date gets
+    an apostrophe before it.
+    """
     if "\\" in name or not name.isascii():
         name = _TO_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", name)
     return f"'{name}" if _NOT_TEXT.fullmatch(name) else name
@@ -63,19 +67,28 @@ def unprotect(cell: str) -> str:
 
 @functools.lru_cache(maxsize=1 << 16)  # labels and splits repeat in every row
 def _format_name(name: str) -> str:
-    """Quote here, since the csv module leaves a carriage return bare unless rows end in one."""
+    """Return a name as it stands in the file: protected, and in quotes if it needs them.
+
+    The csv module's writer is not used, since it leaves a carriage return unquoted unless the rows
+    end in one.
+    """
     cell = protect(name)
     if _NEEDS_QUOTES.search(cell):
         return '"' + cell.replace('"', '""') + '"'
     return cell
 
 
+def _format_cell(value: Cell) -> str:
+    if isinstance(value, str):
+        return _format_name(value)
+    return "" if value is None else str(value)
+
+
 def _format_row(row: Sequence[Cell]) -> str:
-    cells = [
-        _format_name(value) if isinstance(value, str) else "" if value is None else str(value)
-        for value in row
-    ]
-    return (",".join(cells) or '""') + "\n"  # a reader skips an empty line
+    line = ",".join(map(_format_cell, row))
+    if not line:  # a reader would skip an empty line, so the one empty cell is quoted
+        line = '""'
+    return line + "\n"
 
 
 def encode(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes:
@@ -100,6 +113,6 @@ def read(path: Path) -> list[list[str]]:
         rows = [row for row in reader if row]
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
-    if "'" not in text and "\\" not in text:
+    if "'" not in text and "\\" not in text:  # no cell is protected
         return rows
     return [list(map(unprotect, row)) for row in rows]

@@ -31,6 +31,7 @@ def _read_digests(folder: Path) -> bytes:
 
 
 def _add_digest(path: Path, content_sha256: str) -> None:
+    """Note in the folder's hidden list that `path` is being written with this content."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with (path.parent / DIGESTS).open("ab") as file:
         file.write(b"\n" + _digest(path, content_sha256))  # the last line may have been cut short
@@ -56,6 +57,7 @@ def find_edited(paths: Iterable[Path]) -> list[Path]:
 
 
 def _build_refusal(edited: list[Path], flag: str) -> UsageError:
+    """Return the error for files that must not be replaced. `flag` is what chose their place."""
     names = ", ".join(map(str, edited[:_NAMES_SHOWN]))
     if len(edited) > _NAMES_SHOWN:
         names += f" and {len(edited) - _NAMES_SHOWN} more files"
@@ -71,9 +73,13 @@ def _build_refusal(edited: list[Path], flag: str) -> UsageError:
 
 
 def check(paths: Iterable[Path], flag: str = "--out") -> None:
-    """Refuse, before the work that fills them, files that `write` would refuse. Creates nothing."""
+    """Raise now if `write` would later refuse any of these files, so that no work is wasted.
+
+    Nothing is created. `flag` is the option that chose their place, for the message.
+    """
     paths = list(paths)
-    for path in {path.parent: path for path in paths}.values():
+    one_path_by_folder = {path.parent: path for path in paths}
+    for path in one_path_by_folder.values():
         files.require_writable(path, flag)
         digests = path.parent / DIGESTS
         if digests.exists() and not os.access(digests, os.W_OK):
@@ -91,7 +97,7 @@ def _try_to_write(path: Path, content: bytes) -> bool:
     is_same = path.is_file() and files.compute_sha256(path) == content_sha256
     if is_edited and not is_same:
         return False
-    if is_edited or not is_same:
+    if is_edited or not is_same:  # the list may not know this content yet
         _add_digest(path, content_sha256)
     if not is_same:
         files.write_bytes(path, content)
@@ -99,13 +105,19 @@ def _try_to_write(path: Path, content: bytes) -> bool:
 
 
 def write(path: Path, content: bytes, flag: str = "--out") -> None:
-    """Write a file atomically, or refuse if that would replace an edited one."""
+    """Write a file atomically, or refuse if that would replace an edited one.
+
+    `flag` is the option that chose the file's place, for the message.
+    """
     if not _try_to_write(path, content):
         raise _build_refusal([path], flag)
 
 
 def _propose_names_beside(path: Path, label: str = "") -> Iterator[Path]:
-    """Yield NAME-label, NAME-label-2 and so on, with the suffixes of `path`."""
+    """Yield `path` with `label` added to its stem, and then with -2, -3 and so on after that.
+
+    For a.csv and the label "-earlier", these are a-earlier.csv, a-earlier-2.csv and so on.
+    """
     stem, dot, suffixes = path.name.partition(".")
     yield path.with_name(f"{stem}{label}{dot}{suffixes}")
     for number in itertools.count(2):
@@ -124,7 +136,10 @@ def write_or_divert(path: Path, content: bytes) -> Path:
 
 
 def write_keeping_edits(path: Path, content: bytes) -> None:
-    """Write a file that programs look for by its name. An edited one becomes NAME-earlier."""
+    """Write a file under exactly this name. If it was edited, first copy it to NAME-earlier.
+
+    This is for files that programs look for by their name.
+    """
     if _try_to_write(path, content):
         return
     aside = next(

@@ -93,7 +93,10 @@ def _explain(error: OSError) -> UsageError | None:
 def run_for_exit_status(
     command: Callable[[], object], report: Callable[[RunError | Stopped], None] = print_ending
 ) -> int:
-    """Run a command and return its exit status. An unforeseen error keeps its traceback."""
+    """Run a command and return its exit status. An unforeseen error keeps its traceback.
+
+    `report` is called with the foreseen error or the stop that has ended the command.
+    """
     escape_unprintable()
     with signals.restore_handlers_afterwards():
         try:

@@ -18,7 +18,10 @@ _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=("'])/(?:(?:(?! -)[^/\n])*[^/\s]/)*""")
 
 
 def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
-    """Read UTF-8, or UTF-16 with a byte-order mark, with any line ends."""
+    """Return the text of a file in UTF-8, or in UTF-16 with a byte-order mark.
+
+    Every kind of line end becomes a line feed, unless `keep_line_ends` is set.
+    """
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -64,7 +67,11 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def require_writable(path: Path, flag: str = "--out") -> None:
-    """Refuse a file that could not be written, before the work that fills it. Creates nothing."""
+    """Raise now if a file could not be written later, so that no work is wasted.
+
+    Nothing is created: the test is made in the nearest folder above it that exists. `flag` is the
+    option that chose the place, for the message.
+    """
     folder = next(place for place in path.absolute().parents if os.path.lexists(place))
     try:
         if path.is_dir():
@@ -77,7 +84,10 @@ def require_writable(path: Path, flag: str = "--out") -> None:
 
 
 def require_replaceable(path: Path, is_our_content: Callable[[bytes], bool]) -> None:
-    """Like `require_writable`, and refuse to replace a file that this command did not write."""
+    """Like `require_writable`, and refuse to replace a file that this command did not write.
+
+    `is_our_content` takes an existing file's bytes, and says whether this command wrote them.
+    """
     require_writable(path)
     if path.exists() and not is_our_content(path.read_bytes()):
         raise UsageError(f"{path} was not written by this command. Choose another --out.")

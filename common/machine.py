@@ -23,7 +23,9 @@ def count_cores() -> int:
     # The file has the CPU time that is allowed in each period, or "max", and then that period.
     limit = _read_system_file("/sys/fs/cgroup/cpu.max").split()
     if limit and limit[0].isdecimal():
-        allowed_cores = max(1, int(limit[0]) // int(limit[1]))
+        allowed_time = int(limit[0])
+        period = int(limit[1])
+        allowed_cores = max(1, allowed_time // period)
         return min(count, allowed_cores)
     return count
 
@@ -42,7 +44,11 @@ def read_peak_memory_mb() -> float:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from unmapping freed activations, which each CPU step would fault in again."""
+    """Make glibc keep freed memory for reuse, instead of returning it to the system.
+
+    Each training step on the CPU frees its activations, and the next would pay page faults to get
+    that memory back.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)  # large blocks come from the heap too
@@ -50,6 +56,7 @@ def keep_freed_memory() -> None:
 
 
 def cpu_has(*flags: str) -> bool:
+    """Return whether the CPU has all these features, named as in /proc/cpuinfo."""
     return set(flags) <= set(read_cpu_info("flags").split())
 
 

@@ -37,7 +37,10 @@ def is_fraction(score: str) -> bool:
 
 
 def _get_last_word(score: str) -> str:
-    """Return `dice` for `mean_dice.liver`. The label is the user's, so it tells nothing."""
+    """Return the last word of a score's name before its label: `dice` for `mean_dice.liver`.
+
+    The label is chosen by the user, so it tells nothing about the kind of score.
+    """
     return score.partition(".")[0].rpartition("_")[2]
 
 

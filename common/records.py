@@ -51,7 +51,10 @@ class Record:
         return record
 
     def read_part(self, part_type: type[Part]) -> Part:
-        """Return the keys that a dataclass declares. They are checked at the first call."""
+        """Return the dataclass `part_type`, filled from the stored keys that it declares.
+
+        Their types are checked at the first call, and later calls return the same object.
+        """
         if part_type not in self._parts:
             self._parts[part_type] = _build(part_type, self.stored, self.path, given={})
         part: Part = self._parts[part_type]
@@ -76,7 +79,10 @@ class _StoredObject(dict[str, Any]):
 
 
 def _guard(value: Any, path: Path) -> Any:
-    """Return a copy of a JSON value in which every object is a `_StoredObject`."""
+    """Return a copy of a JSON value in which every object is a `_StoredObject`.
+
+    So a key that is absent raises an error that names the file `path`, and no KeyError.
+    """
     if isinstance(value, list):
         return [_guard(item, path) for item in value]
     if not isinstance(value, Mapping):
@@ -116,7 +122,10 @@ def _has_default(declared: dataclasses.Field[Any]) -> bool:
 
 
 def _convert(value: Any, expected: Any, path: Path) -> Any:
-    """Return a JSON value as the `expected` type, or raise `_WrongTypeError`."""
+    """Return a JSON value as the `expected` type, or raise `_WrongTypeError`.
+
+    `path` is the file that holds the value, for messages.
+    """
     container = typing.get_origin(expected)
     item_types = typing.get_args(expected)
     if expected is Any:
@@ -124,7 +133,8 @@ def _convert(value: Any, expected: Any, path: Path) -> Any:
     if container in (types.UnionType, typing.Union):
         return _convert_to_any_of(value, item_types, path)
     if container is dict and isinstance(value, dict):
-        entries = _StoredObject({key: _convert(value[key], item_types[1], path) for key in value})
+        value_type = item_types[1]  # of dict[str, value_type]
+        entries = _StoredObject({key: _convert(value[key], value_type, path) for key in value})
         entries.path = path
         return entries
     if container is list and isinstance(value, list | tuple):
@@ -139,6 +149,7 @@ def _convert(value: Any, expected: Any, path: Path) -> Any:
 
 
 def _convert_to_any_of(value: Any, alternatives: tuple[Any, ...], path: Path) -> Any:
+    """Return a JSON value as the first type of a union that fits it."""
     for alternative in alternatives:
         try:
             return _convert(value, alternative, path)
@@ -148,6 +159,7 @@ def _convert_to_any_of(value: Any, alternatives: tuple[Any, ...], path: Path) ->
 
 
 def _convert_to_tuple(items: Any, item_types: tuple[Any, ...], path: Path) -> tuple[Any, ...]:
+    """Return a JSON list as a tuple, for a type such as tuple[int, ...] or tuple[int, str]."""
     if item_types[-1] is Ellipsis:
         return tuple(_convert(item, item_types[0], path) for item in items)
     if len(items) != len(item_types):

@@ -33,11 +33,16 @@ def _ignore_signals() -> None:
 
 
 def stop(number: int, *, is_saved: bool = False) -> NoReturn:
+    """Raise `Stopped` for the signal `number`, and ignore further signals.
+
+    `is_saved` says that a checkpoint was saved in answer to the signal.
+    """
     _ignore_signals()
     raise Stopped(number, is_saved=is_saved)
 
 
 def stop_on_signals() -> None:
+    """Make Ctrl-C and a scheduler's signals raise `Stopped` from now on."""
     for number in _STOPPING:
         signal.signal(number, lambda received, _frame: stop(received))
 
@@ -49,7 +54,11 @@ def _is_from_keyboard(number: int) -> bool:
 
 @contextmanager
 def defer_signals(accepts: Callable[[int], bool]) -> Iterator[list[int]]:
-    """Put the first signal into the yielded list, if it `accepts` that. A second Ctrl-C stops."""
+    """Hold back a signal to stop during the block, and put its number into the yielded list.
+
+    `accepts` is called with the first signal's number. If it returns False, the command stops at
+    once. While a signal is held back, a Ctrl-C stops at once and other signals are ignored.
+    """
     pending: list[int] = []
 
     def defer(number: int, _frame: FrameType | None) -> None:
@@ -94,7 +103,10 @@ def stop_block_on_signals() -> Iterator[None]:
     timers: list[threading.Timer] = []
 
     def repeat_signal(dropped: Any) -> None:
-        # Python drops what is raised inside a finaliser, and the command would go on.
+        """Send a signal again shortly, if its `Stopped` was raised inside a finaliser.
+
+        Python drops such an exception and passes it to this hook, so the command would go on.
+        """
         if not isinstance(dropped.exc_value, Stopped):
             earlier_hook(dropped)
             return

@@ -60,7 +60,7 @@ def upgrade_settings(stored: Mapping[str, Any], app: str) -> dict[str, Any]:
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest, or the header of a packed file, of that format version in today's."""
+    """Convert a manifest, or the header of a packed file, from format `version` to today's."""
     app = stored.get("app", "")
     upgraded = stored
     if version == 1:
@@ -93,6 +93,8 @@ def _upgrade_shared_keys(stored: Mapping[str, Any], app: str) -> dict[str, Any]:
         if section in stored:
             upgraded[section] = upgrade_settings(stored[section], app)
     if "settings" in stored:
+        # Format 1 also scored examples that the weights had trained on. Its first release did not
+        # recompute batch normalisation's statistics after a short training.
         upgraded["settings"]["score_seen"] = True
         upgraded["settings"]["recalibrate_short"] = not _is_of_first_release(stored)
         upgraded.setdefault("log", None)
@@ -115,7 +117,7 @@ def upgrade_classifier(
     if "settings" in stored:
         upgraded["settings"] = stored["settings"] | _CLASSIFIER_TRAINING
 
-    reading = stored.get("reading")
+    reading = stored.get("reading")  # how image files are decoded
     if not reading:
         alpha = "drop" if _is_of_first_release(stored) else "white"
         reading = {"alpha": alpha, "pixel_range": None}
@@ -127,7 +129,10 @@ def upgrade_classifier(
 
 
 def to_pixel_scale(values: Iterable[float], scale: float = 1 / 255) -> list[float]:
-    """Turn means or deviations of pixels that were multiplied by `scale` into those of 0 to 255."""
+    """Convert means or standard deviations to the scale of pixels from 0 to 255.
+
+    The `values` are those of pixels that were first multiplied by `scale`.
+    """
     return [value / scale for value in values]
 
 
@@ -149,6 +154,8 @@ def is_same_file(name: str, stored: str, now: str) -> bool:
 
     For a large data set, earlier releases stored the digests of only some files. The other entries
     end with the second colon.
+
+    `name` is the file's name, `stored` its entry from the run's start, and `now` its entry today.
     """
     lacks_digest = stored.endswith(":")
     if lacks_digest and ".parquet/" in name:  # its size was only the mean of the shard's images
@@ -157,6 +164,6 @@ def is_same_file(name: str, stored: str, now: str) -> bool:
 
 
 def extract_digests(entries: Iterable[str]) -> list[str]:
-    """Return the digests in entries of a run's list of files, or none unless all have one."""
+    """Return the digest in each `label:size:digest` entry, or [] if any entry lacks one."""
     digests = [entry.rpartition(":")[2] for entry in entries]
     return digests if all(digests) else []

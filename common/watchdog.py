@@ -42,7 +42,10 @@ def die_with_parent() -> None:
 
 
 def shield_launcher() -> None:
-    """Block a scheduler's signals in a launcher, which would kill its ranks while they save."""
+    """Block a scheduler's signals in a launcher's process, and tie it to its parent's life.
+
+    A launcher that got such a signal would kill its ranks while they save.
+    """
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, FROM_A_SCHEDULER)
 
@@ -55,7 +58,8 @@ def run_as_rank(command: Callable[[], object], rank: int) -> int:
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FROM_A_SCHEDULER)  # undoes `shield_launcher`
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after the command, it would cut the exit short
-    escape_unprintable()  # it seeks in a log file, so it cannot wait until that has become a pipe
+    # Reconfiguring stdout seeks in it, so that must happen before `_connect` may make it a pipe.
+    escape_unprintable()
     _connect(address)
     _send(rank=rank, pid=os.getpid())
     try:
@@ -91,7 +95,11 @@ def _wait_for_other_ranks() -> None:
 
 
 def is_requested(stop: Stopped) -> bool:
-    """Return whether the whole run was asked to stop. Ranks also get a signal when one fails."""
+    """Return whether a stop came from a request to stop the whole run.
+
+    The other cause is that a rank has failed, after which the supervisor signals the rest. It sends
+    its reason first, which is read here.
+    """
     if stop.is_saved or not _supervisor:
         return True
     with suppress(OSError):
@@ -110,7 +118,10 @@ def _report_ending(ending: RunError | Stopped) -> None:
 
 
 def exit_at_once(status: int) -> NoReturn:
-    """End a failed rank: an orderly exit would wait for the others, which wait for this one."""
+    """End a failed rank without Python's clean-up.
+
+    An orderly exit would wait for the other ranks, which are waiting for this one.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
@@ -156,7 +167,7 @@ def defer_stop_until_saved() -> Iterator[list[int]]:
         return True
 
     with defer_signals(should_defer) as pending:
-        _send(saves=True)
+        _send(saves=True)  # the supervisor may now pass signals on, instead of ending this rank
         yield pending
     _send(saves=False)
 

@@ -13,6 +13,7 @@ _MAX_YAML_DEPTH = 16
 
 
 def read_settings(path: Path) -> str:
+    """Return the text of a settings file, and refuse one that is too large to be that."""
     if path.is_file() and path.stat().st_size > _MAX_YAML_BYTES:
         raise UsageError(f"{path} is over the limit of {_MAX_YAML_BYTES // 1024} kB for settings.")
     return read_text(path)

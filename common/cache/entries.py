@@ -26,6 +26,7 @@ class CacheError(UsageError):
 
 
 def _name_entry(kind: str, key: Sequence[object]) -> str:
+    """Return the name of an entry's folder: its kind, and a digest of its key."""
     if not re.fullmatch(eviction.KIND, kind):
         raise ValueError(f"a kind is made of small letters and hyphens, unlike {kind!r}")
     digest = hashlib.sha256()
@@ -45,12 +46,14 @@ def _open_cache() -> Path:
 
 
 def _trim_if_due(home: Path) -> None:
+    """Evict old entries from the cache in `home`, if enough was written since the last time."""
     if _bytes_since_trim.get(home, 0) > _TRIM_AFTER_SHARE * eviction.read_bound_in_bytes():
         _bytes_since_trim[home] = 0
         eviction.trim(home)
 
 
 def _use_if_whole(folder: Path) -> bool:
+    """Return whether an entry exists and is undamaged. If so, mark it as used just now."""
     if not inventory.is_whole(folder, folder / eviction.INVENTORY):
         return False
     with suppress(OSError):
@@ -59,6 +62,7 @@ def _use_if_whole(folder: Path) -> bool:
 
 
 def _cannot_write(home: Path, error: OSError) -> CacheError:
+    """Build the error for a failed write in the cache's folder `home`, with a remedy."""
     is_default = home == eviction.locate_entries()
     remedy = "set REPRISE_CACHE to another folder" if is_default else "choose another folder"
     cause = error.strerror or error
@@ -67,7 +71,11 @@ def _cannot_write(home: Path, error: OSError) -> CacheError:
 
 
 def _make(folder: Path, make: Callable[[Path], object]) -> None:
-    """Have `make` fill a hidden folder, which then takes the place of `folder`."""
+    """Have `make` fill a hidden folder, which then takes the place of `folder`.
+
+    The files are made private, flushed and listed in an inventory first, so an entry appears whole
+    or not at all.
+    """
     home = folder.parent
     partial = home / f".{folder.name}.{secrets.token_hex(4)}.partial"
     try:
@@ -100,11 +108,12 @@ def _make(folder: Path, make: Callable[[Path], object]) -> None:
 def open_entry(
     kind: str, key: Sequence[object], make: Callable[[Path], object], home: Path | None = None
 ) -> Path:
-    """Return an entry's folder, which stays while this process lives.
+    """Return an entry's folder, which is not evicted while this process lives.
 
     If it is absent or damaged, one process has `make` fill an empty folder, while others wait.
-    `key` is all that shapes the content, as values whose `str` says all about them. An entry in a
-    `home` of the user's choice is checked alike, but is outside the bound.
+    `key` has every value that affects the content; each is compared by its `str`. `home` is a
+    folder that the user chose in place of the cache. Its entries are checked for damage too, but do
+    not count towards the cache's size limit.
     """
     home = home or _open_cache()
     folder = home / _name_entry(kind, key)
@@ -117,7 +126,7 @@ def open_entry(
 
 
 def hold(folder: Path) -> None:
-    """Keep an entry that another process has made, while this one lives."""
+    """Protect an entry that another process has made from eviction, while this process lives."""
     _open_cache()
     locks.get_for_folder(folder.parent).hold(folder.name)
 
@@ -133,7 +142,10 @@ def read(kind: str, key: Sequence[object]) -> bytes | None:
 
 
 def write(kind: str, key: Sequence[object], content: bytes) -> None:
-    """Store or replace a value, if the cache can be written. It is for what only saves time."""
+    """Store or replace a value, or do nothing if the cache cannot be written.
+
+    So use it only for values that can be computed again.
+    """
     folder = _open_cache() / _name_entry(kind, key)
     locks.get_for_folder(folder.parent).hold(folder.name)
     with suppress(CacheError, OSError), locks.get_for_folder(folder.parent).turn(folder.name):

@@ -49,11 +49,12 @@ def locate_entries() -> Path:
 
 
 def read_bound_in_bytes() -> float:
+    """Return the cache's size limit, which the user may set in the environment."""
     try:
         gigabytes = float(os.environ.get(BOUND_VARIABLE) or _DEFAULT_GB)
     except ValueError:
         gigabytes = math.nan
-    if not gigabytes >= 0:
+    if not gigabytes >= 0:  # written so that NaN fails too
         raise UsageError(f"{BOUND_VARIABLE} is a number of gigabytes, such as {_DEFAULT_GB}.")
     return gigabytes * _GB
 
@@ -91,6 +92,7 @@ def _list_entry_paths(home: Path) -> Iterator[tuple[Path, str, bool]]:
 
 
 def _list_entries(home: Path) -> list[_Entry]:
+    """Return the entries in `home` and those of earlier releases, with their sizes and ages."""
     entries = []
     for path, name, is_unfinished in _list_entry_paths(home):
         with suppress(OSError):  # another process has just removed it
@@ -101,6 +103,7 @@ def _list_entries(home: Path) -> list[_Entry]:
 
 
 def _remove_if_unused(home: Path, entry: _Entry) -> bool:
+    """Remove an entry unless a live process holds it, and return whether it was removed."""
     with locks.get_for_folder(home).if_unused(entry.name) as is_unused:
         if is_unused:
             with suppress(FileNotFoundError):
@@ -109,9 +112,10 @@ def _remove_if_unused(home: Path, entry: _Entry) -> bool:
 
 
 def trim(home: Path) -> list[str]:
-    """Remove the least recently used entries until the rest fit, and return their names.
+    """Remove the least recently used entries until the rest fit, and return the removed names.
 
-    What a killed process left goes first, and then any entry that could never fit.
+    Unfinished entries, which a killed process left, go first. Next go those that are larger than
+    the whole bound. An entry that a live process uses always stays.
     """
     bound = read_bound_in_bytes()
     entries = _list_entries(home)
@@ -127,7 +131,10 @@ def trim(home: Path) -> list[str]:
 
 
 def release_and_trim(home: Path) -> None:
-    """End this process's use of the cache, and say so if its own entries do not fit."""
+    """Release the entries that this process holds, and trim the cache. This runs at exit.
+
+    If that removes an entry that this process used, tell the user that the bound is too low.
+    """
     if not home.is_dir():
         return
     used = set(locks.get_for_folder(home).held)

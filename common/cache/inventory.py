@@ -38,6 +38,7 @@ def write(folder: Path, inventory: Path) -> int:
 
 
 def _is_unchanged(folder: Path, file: _File) -> bool:
+    """Return whether a listed file still has its content. It is read only if its time differs."""
     status = (folder / file.name).stat()
     if status.st_size != file.size:
         return False

@@ -19,15 +19,21 @@ from common import watchdog
 
 _FILE = ".locks"
 _POLL_SECONDS = 0.05
+_OFFSET_HEX_DIGITS = 15  # 60 bits, which fit a signed 64-bit file offset
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 
 
 def _compute_offset(purpose: str, name: str) -> int:
-    return int(hashlib.sha256(os.fsencode(f"{purpose} {name}")).hexdigest()[:15], 16)
+    """Return the byte of the lock file that stands for a name's "use" lock or its "turn" lock."""
+    digest = hashlib.sha256(os.fsencode(f"{purpose} {name}")).hexdigest()
+    return int(digest[:_OFFSET_HEX_DIGITS], 16)
 
 
 class Locks:
-    """This process's locks in one folder. They do not exclude its threads, so mutexes do that."""
+    """This process's locks in one folder.
+
+    A file lock only excludes other processes, so mutexes exclude the threads of this one.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.held: set[str] = set()
@@ -39,6 +45,7 @@ class Locks:
             self._descriptor = os.open(folder / _FILE, os.O_RDWR | os.O_CREAT, 0o600)
 
     def _lock(self, mode: int, offset: int) -> None:
+        """Apply the `fcntl.lockf` operation `mode` to one byte of the lock file."""
         if self._descriptor is None:
             raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
         fcntl.lockf(self._descriptor, mode, 1, offset)
@@ -48,7 +55,7 @@ class Locks:
             self._lock(fcntl.LOCK_UN, offset)
 
     def _wait_for(self, mode: int, offset: int) -> None:
-        """Take a lock. On a file system without locks, go on without it."""
+        """Wait for the lock on one byte. On a file system without locks, go on without it."""
         while True:
             try:
                 return self._lock(mode | fcntl.LOCK_NB, offset)
@@ -72,7 +79,10 @@ class Locks:
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
-        """Wait until no other thread or process has the turn of this name."""
+        """Hold a name's exclusive lock during the block, after waiting for any other holder.
+
+        It excludes both other threads and other processes.
+        """
         with self._mutex:
             among_threads = self._turns[name]
         with among_threads:
@@ -84,7 +94,10 @@ class Locks:
 
     @contextmanager
     def if_unused(self, name: str) -> Iterator[bool]:
-        """Yield whether an entry is surely unused. If so, it stays unused inside the block."""
+        """Yield whether no process holds an entry. If none does, none can during the block.
+
+        If the file system has no locks to tell, the entry counts as used.
+        """
         with self._mutex:
             is_unused = name not in self.held
             try:
@@ -104,6 +117,9 @@ os.register_at_fork(after_in_child=_by_folder.clear)  # a child inherits no lock
 
 
 def get_for_folder(folder: Path) -> Locks:
-    """Return the one `Locks` of a folder. Its file is never closed, which would free them all."""
+    """Return this process's one `Locks` for a folder, which is created on first use.
+
+    Its lock file is never closed, since closing it would release all of the process's locks.
+    """
     folder = folder.resolve()
     return _by_folder.get(folder) or _by_folder.setdefault(folder, Locks(folder))

@@ -23,6 +23,7 @@ def is_asked_for(argv: Sequence[str]) -> bool:
 
 
 def run(argv: Sequence[str]) -> None:
+    """Empty the cache, after checking that no argument follows the command's name in `argv`."""
     usage = f"{summaries.find_program_name()} clear-cache"
     _, words = parse_flags(_NoOptions, argv[1:], usage, _ABOUT, groups=[])
     if words:

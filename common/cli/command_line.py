@@ -18,7 +18,10 @@ from common.settings import Config
 
 
 def split_command(argv: Sequence[str], known: Collection[str]) -> tuple[str | None, Sequence[str]]:
-    """Return the command, if the first word is one, and the other words."""
+    """Return the command, or None if `argv` starts with a flag, and the other words.
+
+    `known` has the app's commands. Any other first word is refused.
+    """
     if not argv or argv[0].startswith("-"):
         return None, argv
     if argv[0] not in known:
@@ -28,7 +31,11 @@ def split_command(argv: Sequence[str], known: Collection[str]) -> tuple[str | No
 
 
 def get_program_words(script: str | None) -> tuple[str, ...]:
-    """Return the words that the user typed before the command. `script` is a vendor's, if used."""
+    """Return the words that the user typed before the command, such as `bash run.sh`.
+
+    `script` is the name of the script, such as main.py, if the app was started through one that
+    imitates the reference implementation's.
+    """
     return ("python", script) if script else tuple(summaries.find_program_name().split())
 
 
@@ -40,7 +47,11 @@ def read_flags(
     command: str,
     groups: Collection[str],
 ) -> tuple[dict[str, Any], list[Path]]:
-    """Return a command's flags and its files, or exit after --help or --version."""
+    """Return a command's flags and its files, or exit after --help or --version.
+
+    `schema` is the app's dataclass of settings, and `groups` are the groups of flags that the
+    `command` takes. `script` is as for `get_program_words`. Only predict takes files.
+    """
     if list(argv[-1:]) == ["--version"]:  # with a value, it is a flag of the FixRes reference
         print(manual.format_version())
         raise SystemExit(0)
@@ -62,9 +73,12 @@ def load_recipe(
     *,
     trains: bool,
 ) -> dict[str, Any]:
-    """Return the settings of --recipe, for `flags` to override.
+    """Return the settings of the recipe that --recipe names, for `flags` to override.
 
-    `app` is the app's folder, and `configure` its function that builds a config from offers.
+    `app` is the app's folder. `configure` is the app's function that builds a config: without
+    arguments it gives the defaults. `read` reads a recipe's file for a dataclass of settings.
+    `trains` says whether the command is a training; if not, the recipe's starting weights and log
+    file are dropped, unless the recipe is the config.yaml of an earlier evaluation.
     """
     if not flags.get("recipe"):
         return {}
@@ -75,6 +89,7 @@ def load_recipe(
         raise UsageError(f"{path}: a recipe cannot name another. Copy its lines instead.")
     recipe = {"name": path.stem} | written
     expected_block = recipe.pop("expected", None)
+    # The expected scores hold for the recipe alone, which is for one replica unless it says so.
     recipe_config = configure(recipe={"replicas": 1} | recipe)
     recipe["expected"] = read_expected(expected_block, recipe_config, path)
 
@@ -90,13 +105,17 @@ def load_recipe(
 
 
 def configure(schema: type[Config], **offers: Mapping[str, Any]) -> Config:
-    """Return the config that a command line gives. The keywords are origins, as for `resolve`."""
+    """Build a config of the dataclass `schema` from the settings that several sources offer.
+
+    Each keyword names a source, such as `recipe` or `flags`, and has its values by setting.
+    `settings.resolve` decides which source wins.
+    """
     config_class: Any = schema
     config: Config = config_class(expected=offers.get("recipe", {}).get("expected"))
     for origin, offered in offers.items():
         values = {name: value for name, value in offered.items() if name != "recipe"}
         if values.get("data"):
-            values["dataset"] = None
+            values["dataset"] = None  # a folder of data takes the place of a named data set
         config = settings.resolve(config, **{origin: values})
     return config
 
@@ -107,7 +126,11 @@ def choose_output_folder(config: RunConfig) -> Path:
 
 
 def resolve_weights(command: str, config: Config, flags: Mapping[str, Any]) -> Config:
-    """Decide what a command reads: the named weights, or else the run of --out or the recipe."""
+    """Return the config with the weights that a command such as eval is to read.
+
+    If a setting names weights, they are used, and `out` is kept only if a flag gave it. Otherwise
+    the weights are those of the run that --out or --recipe points to, and `out` is cleared.
+    """
     if settings.get_starting_weights(config):
         return dataclasses.replace(config, out=flags.get("out"))
     if not {"out", "recipe"} & flags.keys():
@@ -116,7 +139,12 @@ def resolve_weights(command: str, config: Config, flags: Mapping[str, Any]) -> C
 
 
 def choose_export_folder(config: RunConfig, weights: Path, manifest: Manifest | None) -> Path:
-    """Return export/ in --out; else in the run or checkpoint that was named; else under runs/."""
+    """Return the folder into which the export command writes the file `weights`.
+
+    It is export/ in --out, if that is given; else in the run or checkpoint that --checkpoint names;
+    else in a folder under runs/ that is named after the weights. `manifest` is None for weights
+    that come without one.
+    """
     if config.out:
         parent = Path(config.out)
     elif manifest and config.checkpoint:

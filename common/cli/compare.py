@@ -78,6 +78,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _read_run(folder: Path) -> Run:
+    """Read a run's settings, summary and history. Refuse a folder that is no run."""
     settings = run_folder.read_settings_of_any_app(folder)
     if not settings:
         raise UsageError(
@@ -90,6 +91,7 @@ def _read_run(folder: Path) -> Run:
 
 
 def _make_score_column(summary: Summary | None) -> dict[str, Any]:
+    """Return a run's cells in the table of scores, by the title of their row."""
     if summary is None:
         return {"status": "unfinished"}
     column: dict[str, Any] = {
@@ -134,7 +136,7 @@ def _tabulate_differences(runs: Sequence[Run]) -> list[Row]:
 
 
 def _collect_warnings(runs: Mapping[str, Run]) -> list[str]:
-    """Return the runs' own warnings, after one if they were scored on different data."""
+    """Return the warnings of all runs, headed by one more if their validation data differs."""
     warnings = []
     val_digests = set()
     val_sizes = set()  # an evaluation's summary has no digest

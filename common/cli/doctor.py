@@ -8,9 +8,10 @@ from common.errors import UsageError
 
 
 def check_packages(files: list[Path], also_called: Mapping[str, str] | None = None) -> list[str]:
-    """Compare the installed versions with those that the requirements `files` pin.
+    """Print the installed versions, and return a problem for each that is not the pinned one.
 
-    Later files override earlier ones. `also_called` gives a package's name in another build.
+    `files` are requirements files, of which later ones override earlier ones. `also_called` maps a
+    package to the name of another build of it, which will do as well.
     """
     print("\n".join(machine.describe()))
     print(f"python {machine.find_versions(())['python']} (tested: 3.11 and 3.12)")

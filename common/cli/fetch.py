@@ -17,9 +17,11 @@ def run(
     download: Callable[[str], Path] | None = None,
     pretrained: str | None = None,
 ) -> None:
-    """Get the data set by `locate`, and the `pretrained` weights by `download`.
+    """Download the config's data set and the pretrained weights, and print where they are.
 
-    No framework is imported, since a build for GPUs may not load on a machine without one.
+    `locate` takes a data set's name and `download` the name `pretrained`. Each fetches what is
+    missing and returns its path. No framework is imported, since a build for GPUs may not load on a
+    machine without one.
     """
     if config.dataset:
         show(f"Data:     {locate(config.dataset)}")

@@ -97,7 +97,11 @@ def reuse(name: str, **changes: Any) -> Any:
 
 
 def name_data(dataset: str | None, folder: Path | None) -> str:
-    """Return the data's name in a summary. A user's folder must not pass for our own sample."""
+    """Return the data's name for a summary: the data set's name, or else the folder's.
+
+    A user's folder that is called like the generated sample gets "./" before its name, so that the
+    two cannot be confused.
+    """
     if dataset:
         return dataset
     if folder is None:

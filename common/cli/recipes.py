@@ -29,6 +29,7 @@ class _RecipeLoader(yaml.BaseLoader):
     """Leaves every value as text, for `convert`: YAML would read 1e-4 as a word and 010 as 8."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping, and refuse a repeated key. YAML would silently keep its last value."""
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for key, count in Counter(keys).items():
             if count > 1:
@@ -61,7 +62,11 @@ def read_yaml(path: Path, *, first_of_several: bool = False) -> dict[str, Any]:
 
 
 def convert_settings(schema: type, written: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Convert a file's settings, by field name. The `expected` block is passed on as it is."""
+    """Turn the text `written` in the file `path` into typed values, by `schema`'s field names.
+
+    An unknown key is refused, and so is a setting with two different values. Settings that no
+    longer exist are dropped. The `expected` block, with the recipe's scores, is passed on as it is.
+    """
     fields = get_spellings(schema) | {"expected": "expected"}
     values: dict[str, Any] = {}
     for key, value in written.items():

@@ -71,7 +71,11 @@ def _read_flags(
 
 
 def _prepare_report_file(options: Options) -> Path:
-    """Return the report's path. A place that could not take it later is refused now."""
+    """Return the report's path, and create its folder.
+
+    A folder that cannot be written, or a file that is no earlier report, is refused now, before the
+    trainings take their time.
+    """
     file = (options.out or Path.cwd()) / FILE
     file.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(file.parent, os.W_OK):
@@ -82,7 +86,10 @@ def _prepare_report_file(options: Options) -> Path:
 
 
 def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> None:
-    """Try each chosen switch and print its row. The report is written even after a failure."""
+    """Try each chosen switch and print its row. The report is written even after a failure.
+
+    `plan` says what the app trains. `schema` is `Options`, or an app's subclass with more flags.
+    """
     options, switches = _read_flags(plan, argv, schema)
     file = _prepare_report_file(options)
     hardware = machine.describe_hardware()
@@ -103,6 +110,7 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
             runner.write_data()
             summary = runner.train_initial_weights().summary
             hardware.update(summary.hardware)
+            # Such a warning says that the machine has an accelerator which the app cannot use.
             report["problems"] = [
                 warning for warning in summary.warnings if accelerators.ON_THE_CPU in warning
             ]
@@ -122,7 +130,11 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
 
 
 def _try_switch(runner: Trials, switch: Switch, *, is_on_cpu: bool) -> dict[str, Any]:
-    """Train with a switch, compare the result with its reference, and return the report's row."""
+    """Train with a switch, compare the result with its reference, and return the report's row.
+
+    The reference is the same training in float32 on the CPU. `is_on_cpu` says that the device under
+    test is the CPU too.
+    """
     row: dict[str, Any] = {"switch": switch.name, "flags": " ".join(switch.words)}
     if switch.skip_reason:
         return row | {"result": "skipped", "note": switch.skip_reason}
@@ -137,7 +149,7 @@ def _try_switch(runner: Trials, switch: Switch, *, is_on_cpu: bool) -> dict[str,
 
     precision = trial.summary.stored.get("precision", switch.precision)
     if precision == "float32" and not is_on_cpu:
-        precision = "float16"  # see TOLERANCES
+        precision = "float16"  # an accelerator's float32 convolutions keep no more bits than that
     limits = TOLERANCES[precision]
     errors = trials.compare(trial, reference, runner.train_initial_weights(switch.network_flags))
     agrees = errors.loss <= limits.loss and errors.weights <= limits.weights

@@ -45,9 +45,11 @@ def time_steps(steps: Iterator[object], count: int, wait: Callable[[], None]) ->
 def time_interleaved(
     loops: Mapping[str, Loop], config: BenchmarkConfig, wait: Callable[[], None], settle: int = 1
 ) -> dict[str, list[float]]:
-    """Time each loop in several rounds, so that a change in the machine's speed meets them all.
+    """Return the seconds of each timed step, by the name of its loop.
 
-    Each turn first drops `settle` steps, which fill or empty the loader's queue.
+    The loops take turns in several rounds, so that a change in the machine's speed affects them
+    alike. Each turn begins with `settle` untimed steps, which fill or empty the loader's queue.
+    `wait` synchronises the device.
     """
     round_count = min(config.benchmark_steps, _MAX_ROUNDS)
     rounds = np.array_split(range(config.benchmark_steps), round_count)
@@ -70,7 +72,10 @@ def _measure_cpu_seconds() -> float:
 
 
 def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
-    """Return a loader's samples for each second of CPU time, in all its threads and processes."""
+    """Return a loader's samples for each second of CPU time, in all its threads and processes.
+
+    Each step of `loop` loads `per_step` samples. The first `settle` steps are not measured.
+    """
     with closing(loop()) as steps:
         time_steps(steps, settle, lambda: None)
         before = _measure_cpu_seconds()
@@ -86,7 +91,10 @@ def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
 def profile(
     log: Log, loop: Loop, wait: Callable[[], None], trace: Tracer, *, is_main: bool
 ) -> None:
-    """Trace some steps of `loop` on the main rank, and list the operators that take longest."""
+    """Trace some steps of `loop` on the main rank, and list the operators that take longest.
+
+    `wait` synchronises the device, and `trace` runs steps under the framework's profiler.
+    """
     folder = Path("profiles", time.strftime("%Y%m%d-%H%M%S"))
     step_seconds: list[float] = []
     operator_seconds: dict[str, float] = defaultdict(float)
@@ -146,7 +154,7 @@ def report(
     log.info(f"The loader makes {per_core:.0f} samples/s for each core that it uses.")
     log.info(f"The limit is the {record['limit']}.")
     for name in speed:
-        if name not in ("input", "whole"):
+        if name not in ("input", "whole"):  # so it times the model without the loader
             ratio = speed["whole"] / speed[name]
             record[f"whole_over_{name}"] = ratio
             log.info(f"The whole step runs at {ratio:.2f} times the {_TITLES.get(name, name)}.")

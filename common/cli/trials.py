@@ -87,7 +87,8 @@ def compare(trial: Result, reference: Result, start: Result) -> Errors:
         norms = [np.linalg.norm(result.weights[name] - reference.weights[name]) for name in names]
         return math.hypot(*norms)
 
-    # Kernels count apart, or the classifier's larger steps would hide their errors.
+    # Convolution kernels are compared apart from the other weights, since the classifier's larger
+    # updates would hide their errors. The worse of the two groups counts.
     kernels = [name for name, values in reference.weights.items() if values.ndim > 2]
     others = [name for name in reference.weights if name not in kernels]
     weight_errors = []
@@ -99,6 +100,7 @@ def compare(trial: Result, reference: Result, start: Result) -> Errors:
 
 
 def _name_run(kind: str, variant_flags: str) -> str:
+    """Return the folder of a "start" or "reference" run, which differs for each set of flags."""
     return kind + "".join(variant_flags.split())
 
 
@@ -113,12 +115,17 @@ class Trials:
     _finished: dict[str, Result] = field(default_factory=dict)
 
     def write_data(self) -> None:
+        """Write the training examples, enough for `STEPS_PER_EPOCH` steps of all processes."""
         count = STEPS_PER_EPOCH * BATCH_SIZE * self.nproc
         are_alike = self.nproc > 1 and not self.plan.accumulates
         self.plan.write_data(self.folder / "data", count, are_alike=are_alike)
 
     def train_initial_weights(self, network_flags: str = "") -> Result:
-        """Make the weights that trial and reference start from, since devices draw their own."""
+        """Train the run whose weights a trial and its reference both start from.
+
+        The same seed would not do, since each kind of device draws other random weights.
+        `network_flags` are a switch's flags that change the network.
+        """
         return self._train_once("start", network_flags, self._device_flags)
 
     def train_reference(self, switch: Switch) -> Result:
@@ -148,7 +155,11 @@ class Trials:
         return f"--checkpoint={_name_run('start', switch.network_flags)}"
 
     def _train_once(self, kind: str, variant_flags: str, flags: list[str]) -> Result:
-        """Train in plain float32, unless an earlier switch has needed the same run."""
+        """Train in plain float32, unless an earlier switch has needed the same run.
+
+        `kind` ("start" or "reference") and `variant_flags` identify the run. `flags` are further
+        ones, which do not.
+        """
         name = _name_run(kind, variant_flags)
         if name not in self._finished:
             words = [*flags, *self.plan.plain.split(), *variant_flags.split()]
@@ -161,7 +172,10 @@ class Trials:
         return last
 
     def _train(self, name: str, flags: list[str], *, must_resume: bool = False) -> Result:
-        """Train into the folder `name`, and read the results from there."""
+        """Train into the folder `name`, and read the results from there.
+
+        With `must_resume`, it is an error if the training did not resume from a checkpoint.
+        """
         command = [sys.executable, str(self.plan.folder / "__main__.py"), "train", "--nnodes=1"]
         command += ["--data=data", f"--out={name}", f"--batch-size={BATCH_SIZE}"]
         command += [f"--epochs={EPOCHS}", *self.plan.flags.split(), *flags]
@@ -191,6 +205,7 @@ def _run_training(command: Sequence[str], folder: Path) -> str:
     except subprocess.TimeoutExpired:
         raise RunError(f"the training did not end within {_LIMIT_SECONDS} s.") from None
     if process.returncode:
+        # Drop the closing line that points to the logs, which go with the temporary folder.
         errors = process.stderr.partition(supervisor.LOGS_POINTER)[0].strip()
         message = errors[-_ERROR_CHARACTERS_SHOWN:].removeprefix("error: ")
         status = USAGE_STATUS if process.returncode == USAGE_STATUS else 1

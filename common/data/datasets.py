@@ -31,9 +31,10 @@ def download(archive: Archive, parent: Path | None = None) -> Path:
 
 
 def create_subset(name: str, archive: Archive, listing: Path, *, divides: bool = False) -> Path:
-    """Return a folder in the cache with those files of the archive that `listing` names.
+    """Return the cache's folder `name`, with those files of the archive that `listing` names.
 
-    With `divides`, each line begins with a split's folder that the archive lacks, as in train/.
+    The file `listing` has one relative path on each line. `divides` says that it also divides the
+    files into splits: each path then begins with a folder such as train/, which the archive lacks.
     """
 
     def copy(into: Path) -> None:
@@ -47,9 +48,11 @@ def create_subset(name: str, archive: Archive, listing: Path, *, divides: bool =
 
 
 def create_once(folder: Path, make: Callable[[Path], None]) -> Path:
-    """Have one process `make` a folder atomically, while any others wait.
+    """Return `folder`, which is first created if it is not there.
 
-    In the cache, files that have since been deleted or cut short are made again.
+    One process calls `make`, which creates and fills the path that it is given, while any others
+    wait. The folder appears atomically. In the cache, files that have since been deleted or cut
+    short are made again.
     """
     if _is_ready(folder):
         return folder
@@ -69,7 +72,10 @@ def _locate_inventory(folder: Path) -> Path:
 
 
 def _is_ready(folder: Path) -> bool:
-    """Return whether a folder can be used. One that someone put there is taken as it is."""
+    """Return whether a folder exists and is undamaged.
+
+    A link, or a folder without an inventory, may be the user's, and is taken as it is.
+    """
     if not folder.is_dir():
         return False
     if folder.is_symlink() or not _locate_inventory(folder).exists():
@@ -95,7 +101,10 @@ def _create_or_repair(folder: Path, make: Callable[[Path], None]) -> None:
 
 
 def _restore_lost_files(folder: Path, fresh: Path) -> None:
-    """Put back the files that are gone or cut short. One that someone has edited stays."""
+    """Move from the `fresh` copy into `folder` each file that is gone or cut short there.
+
+    A file that someone has edited stays.
+    """
     for source in list(fresh.rglob("*")):
         target = folder / source.relative_to(fresh)
         if source.is_file() and (not target.exists() or _is_cut_short(target, source)):
@@ -104,6 +113,7 @@ def _restore_lost_files(folder: Path, fresh: Path) -> None:
 
 
 def _is_cut_short(file: Path, whole: Path) -> bool:
+    """Return whether `file` holds only the beginning of the file `whole`."""
     is_shorter = file.stat().st_size < whole.stat().st_size
     return is_shorter and whole.read_bytes().startswith(file.read_bytes())
 
@@ -145,7 +155,8 @@ def _unpack(archive: Archive, into: Path) -> None:
             if name.is_absolute() or ".." in name.parts:
                 raise UsageError(f"{file} has a member outside its folder: {name}. Give --data.")
             is_data = member.isfile() and name.is_relative_to(archive.folder)
-            if is_data and (content := tar.extractfile(member)):
+            content = tar.extractfile(member) if is_data else None
+            if content:
                 path = into / name.relative_to(archive.folder)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content.read())

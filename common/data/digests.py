@@ -41,7 +41,11 @@ def hash_file(path: str | Path) -> str:
 
 
 def read_version(path: str | Path) -> str:
-    """Return a file's version, or "" if it is so fresh that another write might not change that."""
+    """Return a file's version: its path, size and times, which a write changes.
+
+    It is "" if the file is missing, or was written so recently that a second write could get the
+    same times.
+    """
     try:
         status = os.stat(path)
     except OSError:
@@ -54,6 +58,7 @@ def read_version(path: str | Path) -> str:
 
 @watchdog.suspend_timeout()
 def read_versions(root: Path, names: Sequence[str]) -> list[str]:
+    """Return the version of each of the named files below `root`."""
     paths = [os.path.join(root, name) for name in names]
     return list(
         map_in_threads("checking", range(len(paths)), lambda item: read_version(paths[item]))
@@ -78,10 +83,11 @@ def compute_cached(
     work: Callable[[int], str],
     threads: int = MAX_THREADS,
 ) -> list[str]:
-    """Return `work(i)` for the position of each key. It is cached under that key, unless empty.
+    """Return `work(i)` for each position i in `keys`, from the cache where it is there.
 
-    The progress bar's `title` and the data's `place` together name the cache's entry. One process
-    works, while the others that share its cache wait and then read the results.
+    Result i is cached under `keys[i]`, unless that key is empty or the file was unreadable. The
+    progress bar's `title` and the data's folder `place` together name the cache's entry. One
+    process works, while the others that share its cache wait and then read the results.
     """
     entry = (title, place.resolve())
     hashed_keys = [hash_text(key) if key else "" for key in keys]  # the cache holds no names

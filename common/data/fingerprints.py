@@ -46,7 +46,7 @@ def hash_listing(files: Sequence[str], labels: NDArray[np.int64], classes: Seque
 
 
 def hash_splits(file_list: FileList) -> dict[str, str]:
-    """Return a hash of each split's names and entries, under the keys of a manifest's `data`."""
+    """Return a hash of each split's file names and entries, under keys like "train_contents"."""
     return {
         f"{split}_contents": _hash_texts([*entries.keys(), *entries.values()])
         for split, entries in file_list.items()
@@ -54,9 +54,10 @@ def hash_splits(file_list: FileList) -> dict[str, str]:
 
 
 def compute_identity(file_list: FileList, classes: Sequence[str] = ()) -> dict[str, str]:
-    """Return what tells a data set from another: each split's contents and labels, and the classes.
+    """Return the hashes that identify a data set: one for each split, and one for the classes.
 
-    Neither the files' names and order count, nor whether they are in folders or in shards.
+    A split's hash covers its files' contents and labels. It does not depend on their names or their
+    order, nor on whether they are in folders or in shards.
     """
     parts = {split: sorted(entries.values()) for split, entries in file_list.items()}
     if classes:
@@ -72,7 +73,10 @@ def write_file_list(out: Path, file_list: FileList) -> None:
 
 @watchdog.suspend_timeout()
 def read_file_list(out: Path) -> FileList:
-    """Return the list of a run's files, or {} if it has none: the manifest's hashes then decide."""
+    """Return the list of files that the run in `out` began with, or {} if none can be read.
+
+    Without it, the hashes in a checkpoint still tell that the data has changed, but not how.
+    """
     try:
         return dict(json.loads(gzip.decompress((out / FILE_LIST).read_bytes())))
     except (FileNotFoundError, EOFError, gzip.BadGzipFile, zlib.error):
@@ -92,7 +96,10 @@ def find_changes(before: Mapping[str, str], now: Mapping[str, str]) -> Changes:
 
 
 def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """Return words such as "2 gone, such as a.jpg and 1 new, such as b.jpg", if any."""
+    """Say how a split's files have changed, or return "" if they have not.
+
+    An example is "2 gone, such as a.jpg and 1 new, such as b.jpg".
+    """
     changes = find_changes(before, now)
     text = " and ".join(
         f"{len(names)} {kind}, such as {names[0]}"

@@ -32,7 +32,10 @@ def list_entries(folder: Path, skips: Callable[[str], bool] = is_clutter) -> lis
 
 
 def leads_up(link: Path, listed: Iterable[str]) -> bool:
-    """Return whether `link` leads to one of the real folders `listed`, or to one above them."""
+    """Return whether `link` points to one of the folders `listed`, or to a folder above one.
+
+    `listed` has real paths, without links. Following such a link would list those folders again.
+    """
     return any(Path(folder).is_relative_to(os.path.realpath(link)) for folder in listed)
 
 
@@ -47,9 +50,15 @@ def walk(
 
     Other files are counted in `others`, by extension. Given `loops`, links that lead upwards are
     added to it and are not followed.
+
+    `skips` takes the name of a file or a folder, and says whether to ignore it.
     """
 
     def walk_below(place: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        """Walk the folder `place`, whose relative path is `prefix`.
+
+        `ancestors` are the real paths of the folders through which the walk has reached it.
+        """
         if loops is not None and leads_up(place, ancestors):
             loops.append(place)
             return
@@ -70,6 +79,9 @@ def walk(
 
 
 def describe_others(others: Counter[str], kind: str = "images") -> list[str]:
-    """Return a note on the files that `walk` has passed over, in a list that is empty if none."""
+    """Return a list with one note on the files that `walk` has passed over, or an empty list.
+
+    `others` counts them by extension, and `kind` is the word for the files that were wanted.
+    """
     counts = ", ".join(f"{count} {extension}" for extension, count in others.most_common())
     return [f"Passed over files that are not {kind}: {counts}"] if others else []

@@ -53,6 +53,11 @@ class FileIndex:
     def __init__(
         self, files: Sequence[str], elsewhere: Collection[str] = (), *, with_extensions: bool = True
     ) -> None:
+        """Index `files`, which are relative paths, by full path and by each shorter name.
+
+        `elsewhere` names folders that hold other files, so a cell that leads through one finds
+        nothing. `with_extensions` says whether the paths in `files` end in their extensions.
+        """
         self._elsewhere = elsewhere
         self._with_extensions = with_extensions  # whether `files` have theirs
         self._paths = NameIndex(files)
@@ -79,10 +84,11 @@ class FileIndex:
     def find(self, cell: str) -> int | None:
         """Return the position of the file that the cell names, or None if it names no one file."""
         path = cell.strip().strip('"').replace("\\", "/")
-        readings = [path]
+        readings = [path]  # the paths that the cell may stand for, in the order of trying
         if not self._with_extensions:
             readings.append(_SUFFIX.sub("", path, count=1))
         if "/" in path:  # it may be a labelling tool's address of the file
+            # Label Studio puts a local file's path after "?d=". Any other query is dropped.
             address = unquote(path).replace("?d=", "/").partition("?")[0]
             folder, name = posixpath.split(address)
             readings.append(f"{folder}/{name}")
@@ -95,7 +101,10 @@ class FileIndex:
         return None
 
     def _find_path(self, path: str) -> int | None:
-        """Look a path up, dropping one leading folder after another until it is found."""
+        """Return the position of the file at `path`, or None if it is unknown or ambiguous.
+
+        One leading folder after another is dropped, until the rest is a file's path or short name.
+        """
         parts = path.split("/")
         last_two_folders = parts[-3:-1]
         if any(folder in self._elsewhere for folder in last_two_folders):

@@ -29,8 +29,9 @@ def count_steps_per_epoch(size: int, batch_size: int, replicas: int) -> int:
 def draw_epoch_order(
     size: int, seed: int, epoch: int, balance: NDArray[np.int64] | None = None
 ) -> NDArray[np.int64]:
-    """Shuffle the items. Given their labels as `balance`, each class gets equally many places.
+    """Return the indices of a split of `size` items, in the random order of one epoch.
 
+    `balance` has each item's label, if every class is to fill equally many of the `size` places.
     The classes then take turns to fill the places, each with its next shuffled item. So a small
     class repeats its items evenly, and a large one shows another part of them in each epoch.
     """
@@ -41,10 +42,12 @@ def draw_epoch_order(
     sorted_by_class = order[np.argsort(balance[order], kind="stable")]
     _, class_sizes = np.unique(balance, return_counts=True)
     class_starts = np.cumsum(class_sizes) - class_sizes
+    # In each round every class fills one place: with its first item in round 0, and so on.
     round_of_place, turn_of_place = np.divmod(np.arange(size), len(class_sizes))
     class_of_place = random.permutation(len(class_sizes))[turn_of_place]
     offsets = round_of_place % class_sizes[class_of_place]
-    return random.permutation(sorted_by_class[class_starts[class_of_place] + offsets])
+    item_of_place = sorted_by_class[class_starts[class_of_place] + offsets]
+    return random.permutation(item_of_place)
 
 
 def draw_training_batches(
@@ -60,8 +63,9 @@ def draw_training_batches(
 ) -> Iterator[list[Sample]]:
     """Yield one rank's batches of an epoch, from the step `first` on.
 
-    A step has a batch for each replica, and the `world` ranks take those in turn. The last step is
-    filled from the start of the epoch's order, so every sample is seen.
+    A step has a batch for each of the `replicas` (copies of the network), and the `world` ranks
+    take those batches in turn. The last step is filled from the start of the epoch's order, so
+    every sample is seen. `size` and `balance` are as for `draw_epoch_order`.
     """
     order = draw_epoch_order(size, seed, epoch, balance)
     end = count_steps_per_epoch(size, batch_size, replicas) * replicas
@@ -75,9 +79,9 @@ def draw_training_batches(
 def list_evaluation_batches(
     size: int, batch_size: int, rank: int, world: int
 ) -> list[list[Sample]]:
-    """Return one rank's batches.
+    """Return one rank's batches of a split of `size` items, which `world` ranks share.
 
-    Each sample comes once, in the same batch at any number of ranks.
+    Each sample comes once, and is in the same batch whatever the number of ranks.
     """
     batches = []
     for start in range(rank * batch_size, size, world * batch_size):

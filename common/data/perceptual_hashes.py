@@ -51,14 +51,22 @@ def to_finite_floats(values: Values) -> NDArray[np.float32]:
 
 @functools.lru_cache(_CACHED_MATRICES)
 def _make_averaging_matrix(old_length: int, new_length: int) -> NDArray[np.float32]:
-    """Return the matrix that resamples an axis, by the lengths that old and new cells share."""
-    cell_ends = np.linspace(0, old_length, new_length + 1)[:, None] - np.arange(old_length)
-    overlaps = np.diff(cell_ends.clip(0, 1), axis=0)
+    """Return the (new_length, old_length) matrix that resamples an axis by averaging.
+
+    Each old cell counts for a new cell by the length over which the two overlap.
+    """
+    new_edges = np.linspace(0, old_length, new_length + 1)  # in units of old cells
+    # Entry (i, j) is the share of old cell j that lies before the new edge i.
+    share_before_edge = (new_edges[:, None] - np.arange(old_length)).clip(0, 1)
+    overlaps = np.diff(share_before_edge, axis=0)
     return np.asarray(overlaps * new_length / old_length, np.float32)
 
 
 def _multiply_each_axis(values: Values, matrices: Sequence[Values]) -> Values:
-    """Apply a matrix to each axis in space. The channels come first in the result."""
+    """Multiply each spatial axis by its matrix, of shape (new length, old length).
+
+    So values of shape (height, width, channels) become (channels, new height, new width).
+    """
     for matrix in matrices:  # each product moves its axis to the end
         product = values.reshape(len(values), -1).T @ matrix.T
         values = product.reshape(*values.shape[1:], -1)
@@ -75,21 +83,34 @@ def average_onto(values: Values, shape: Sequence[int]) -> NDArray[np.float32]:
 
 @functools.cache
 def _find_lowest_frequencies(axes: int) -> NDArray[np.intp]:
-    """Return the places of the hashed frequencies in a flat spectrum, without the mean."""
-    squared_lengths = (np.indices((_GRID_SIDE[axes],) * axes) ** 2).sum(0).ravel()
+    """Return the indices of the lowest frequencies in a flattened spectrum of `axes` axes.
+
+    The very lowest, which is the mean brightness, is left out.
+    """
+    grid_shape = (_GRID_SIDE[axes],) * axes
+    # A frequency is the lower, the nearer its cell lies to the spectrum's origin.
+    squared_lengths = (np.indices(grid_shape) ** 2).sum(0).ravel()
     return np.argsort(squared_lengths, kind="stable")[1 : _FREQUENCIES + 1]
 
 
 @functools.lru_cache(_CACHED_MATRICES)
 def _make_spectrum_matrix(old_length: int, axes: int) -> NDArray[np.float32]:
-    """Return the matrix that averages an axis onto the grid and takes its cosine transform."""
+    """Return the matrix that averages an axis onto the grid and takes its cosine transform.
+
+    `axes` is the number of spatial axes, which decides the grid's side.
+    """
     side = _GRID_SIDE[axes]
+    # The basis of the DCT-II, with a row for each frequency and a column for each cell.
     cosines = np.cos(np.outer(np.arange(side), np.arange(side) + 0.5) * np.pi / side)
     return cosines.astype(np.float32) @ _make_averaging_matrix(old_length, side)
 
 
 def hash_values(values: Values) -> bytes:
-    """Return the 32 bytes of the hash. A blank example has only zeros."""
+    """Return the perceptual hash of an image or a scan, as 32 bytes.
+
+    The first half has a bit for each frequency that is clearly positive, and the second half for
+    each that is clearly negative. A blank example has only zeros.
+    """
     axes = values.ndim - 1
     brightness = to_finite_floats(values[..., :1])
     matrices = [_make_spectrum_matrix(side, axes) for side in brightness.shape[:-1]]
@@ -98,7 +119,8 @@ def hash_values(values: Values) -> bytes:
     median = np.sort(np.abs(amplitudes))[_FREQUENCIES // 2]
     root_mean_square = np.sqrt(amplitudes @ amplitudes / _FREQUENCIES)
     threshold = max(median, root_mean_square / _NOISE_RATIO)  # up to which an amplitude is weak
-    if threshold <= _BLANK * abs(spectrum[0]):
+    amplitude_of_mean = abs(spectrum[0])
+    if threshold <= _BLANK * amplitude_of_mean:
         return bytes(_BYTES)
     is_positive = amplitudes > threshold
     is_negative = amplitudes < -threshold
@@ -129,26 +151,29 @@ def _count_bits(words: Hashes) -> NDArray[np.intp]:
 
 
 def find_near_pairs(hashes: Hashes, radius: int) -> NDArray[np.intp]:
-    """Return rows of two indices and the number of bits in which they differ, the nearest first.
+    """Return the pairs of hashes that differ in at most `radius` bits, the nearest first.
 
-    `radius` is the most bits in which a pair may differ.
+    Each row has the lower index, the higher index and the number of bits that differ.
 
     Each round sorts the hashes by a random part of their bits and compares only neighbours. So the
     time is about linear, and a near pair is rarely missed in all rounds.
     """
-    hashed = np.flatnonzero(hashes.any(1))
+    hashed = np.flatnonzero(hashes.any(1))  # the indices of the examples that are not blank
     bits = np.unpackbits(hashes[hashed].view(np.uint8), axis=1)
     random = np.random.default_rng(0)
     pair_codes = [np.zeros(0, np.intp)]  # one number for each pair, so that repeats can be dropped
     for _ in range(_SEARCH_ROUNDS):
         key_bits = bits.take(random.permutation(BITS)[:_SEARCH_KEY_BITS], axis=1)
-        keys = np.packbits(key_bits, axis=1).view(">u8")[:, 0]
+        keys = np.packbits(key_bits, axis=1).view(">u8")[:, 0]  # the 64 bits as one number
         order = hashed[np.argsort(keys, kind="stable")]
         ordered = hashes[order]
         for gap in range(1, _SEARCH_NEIGHBOURS + 1):
-            near = np.flatnonzero(_count_bits(ordered[gap:] ^ ordered[:-gap]) <= radius)
+            # Compare each hash with the one that comes `gap` places later.
+            differing_bits = _count_bits(ordered[gap:] ^ ordered[:-gap])
+            near = np.flatnonzero(differing_bits <= radius)
             lower, higher = np.sort([order[near], order[near + gap]], axis=0)
             pair_codes.append(lower * len(hashes) + higher)
-    first, second = np.divmod(np.unique(np.concatenate(pair_codes)), max(1, len(hashes)))
+    unique_codes = np.unique(np.concatenate(pair_codes))
+    first, second = np.divmod(unique_codes, max(1, len(hashes)))
     distances = _count_bits(hashes[first] ^ hashes[second])
     return np.column_stack([first, second, distances])[np.argsort(distances, kind="stable")]

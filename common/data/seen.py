@@ -71,7 +71,7 @@ def _make_empty_digests() -> Digests:
 
 
 def _is_among(digests: Digests, recorded: Digests) -> Mask:
-    """Return which digests are recorded. That of an empty text never is."""
+    """Return for each digest whether it is in `recorded`. A 0, for an empty text, never is."""
     return np.asarray(np.isin(digests, recorded) & (digests != 0))
 
 
@@ -82,20 +82,19 @@ class Seen:
     The methods take `contents`: a digest of each whole example, as text.
     """
 
-    trained: Digests = field(
-        default_factory=_make_empty_digests
-    )  # of files, and of their decoded values
+    # The digests of the training files, and of their decoded values.
+    trained: Digests = field(default_factory=_make_empty_digests)
     held_out: Digests = field(default_factory=_make_empty_digests)  # of the files that were scored
-    signatures: Hashes = field(
-        default_factory=perceptual_hashes.create_blank_hashes
-    )  # of trained examples
+    # The perceptual hashes of the training examples.
+    signatures: Hashes = field(default_factory=perceptual_hashes.create_blank_hashes)
     group_by: str = ""  # the user's --group-by
-    groups: Digests = field(
-        default_factory=_make_empty_digests
-    )  # of the ids of the groups that trained
+    # The digests of the ids of the groups, such as patients, that were in the training split.
+    groups: Digests = field(default_factory=_make_empty_digests)
 
     def has_trained_on(self, contents: Sequence[str]) -> Mask:
-        # `groups` also has those contents of an old record that could not be told from ids.
+        """Return for each example whether the weights were trained on it."""
+        # An old record mixes digests of examples and of groups, and `_read` puts those that it
+        # cannot tell apart into `groups`. So both fields are searched.
         return _is_among(digest_each(contents), np.concatenate([self.trained, self.groups]))
 
     def has_trained_on_groups(self, group_ids: Sequence[str]) -> Mask:
@@ -109,7 +108,10 @@ class Seen:
         return np.array_equal(np.unique(digest_each(contents)), np.unique(self.held_out))
 
     def resembles(self, hashes: Hashes) -> Mask:
-        """Return the examples that look like a trained one. That is a hint, and no proof."""
+        """Return for each perceptual hash whether it is near that of a training example.
+
+        That is a hint that the example is a copy, and no proof.
+        """
         is_alike = np.zeros(len(hashes), bool)
         if len(hashes) and len(self.signatures):
             both = np.concatenate([hashes, self.signatures])
@@ -128,7 +130,11 @@ class Seen:
         hashes: Hashes,
         group_by: str,
     ) -> "Seen":
-        """Return the record of weights that start from these and train on more examples."""
+        """Return the record of weights that start from these and train on more examples.
+
+        `trained`, `group_ids` and `hashes` describe the new training examples, and are added to
+        this record's. `held_out` and `group_by` replace this record's.
+        """
         return Seen(
             trained=np.union1d(self.trained, digest_each(trained)),
             held_out=np.unique(digest_each(held_out)),
@@ -148,7 +154,10 @@ def _list_possible_runs(folder: Path) -> list[Path]:
 
 
 def _rebuild_from_file_list(folder: Path) -> Seen | None:
-    """Make a record from the list of files that the run of these weights began with."""
+    """Make a record for the weights in `folder`, from their run's list of data files.
+
+    Return None if no such list is found, or if it lacks the training files' digests.
+    """
     for run in _list_possible_runs(folder):
         splits = fingerprints.read_file_list(run).values()
         contents = [upgrade.extract_digests(entries.values()) for entries in splits]
@@ -164,7 +173,8 @@ def _read(file: Path) -> Seen:
         record = replace(Seen(**stored), group_by=str(stored["group_by"]))
         if "groups" in stored:
             return record
-    # An old record has ids among its contents. Only what its run lists is surely a file's digest.
+    # An old record's `trained` mixes the digests of files and of group ids. Those in the run's list
+    # of files are surely of files. The rest are taken for groups, so that no export shows them.
     listed = _rebuild_from_file_list(file.parent) or Seen()
     files = np.intersect1d(record.trained, listed.trained)
     return replace(record, trained=files, groups=np.setdiff1d(record.trained, files))
@@ -201,7 +211,10 @@ def read_for_weights(place: Path) -> Seen | None:
 
 
 def carry(weights: Path, export: Path) -> None:
-    """Give an export the record of its weights, without the groups and the rule that named them."""
+    """Copy the record of `weights` into the folder `export`, without the groups and --group-by.
+
+    An export may be shared, and a patient's id could be guessed from its digest.
+    """
     if record := read_for_weights(weights):
         public = Seen(record.trained, record.held_out, record.signatures)
         (export / FILE).write_bytes(public.to_bytes())

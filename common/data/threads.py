@@ -18,7 +18,10 @@ _ITEMS_PER_THREAD = 4  # in each chunk
 def create_progress_bar(
     title: str, files: Iterable[Any] | None = None, total: int | None = None
 ) -> Any:
-    """Return a bar that a terminal shows after two seconds, and a job's log once a minute."""
+    """Return a bar that a terminal shows after two seconds, and a job's log once a minute.
+
+    It counts the `files` as they are iterated, or else is advanced by hand up to `total`.
+    """
     from tqdm import tqdm  # reprise-predict installs neither this nor filelock
 
     options: dict[str, Any] = {"file": sys.stdout, "delay": 2}
@@ -30,9 +33,10 @@ def create_progress_bar(
 def map_in_threads(
     title: str, items: Sequence[int], work: Callable[[int], Result], threads: int = MAX_THREADS
 ) -> Iterator[Result]:
-    """Yield each item's result, in order, under a progress bar if that takes long.
+    """Yield `work(item)` for each item, in order, under a progress bar if that takes long.
 
-    The items go in chunks, and threads take a chunk only if the one before was slow.
+    The items go in chunks. A chunk is spread over threads only if the items of the one before were
+    slow, since threads make quick work slower.
     """
     threads = min(threads, machine.count_cores())
     chunk_size = _ITEMS_PER_THREAD * threads
@@ -41,7 +45,10 @@ def map_in_threads(
         for start in range(0, len(items), chunk_size):
             chunk = items[start : start + chunk_size]
             started = time.perf_counter()
-            yield from pool.map(work, chunk) if use_threads else map(work, chunk)
+            if use_threads:
+                yield from pool.map(work, chunk)
+            else:
+                yield from map(work, chunk)
             seconds_per_item = (time.perf_counter() - started) / len(chunk)
             use_threads = seconds_per_item > _MIN_SECONDS_FOR_THREADS
             bar.update(len(chunk))

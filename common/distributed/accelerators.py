@@ -51,10 +51,12 @@ def _run_tool(*command: str) -> tuple[bool, str]:
 
 
 def _query_gpus(fields: str) -> str:
+    """Return what nvidia-smi prints for the comma-separated `fields`: a line for each GPU."""
     return _run_tool("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")[1]
 
 
 def _has_nvidia_on_the_bus() -> bool:
+    """Return whether the PCI bus has an NVIDIA GPU, which shows even without a driver."""
     with suppress(OSError):
         return any(
             (device / "vendor").read_text().strip() == _NVIDIA_PCI_VENDOR
@@ -68,6 +70,7 @@ def list_gpus() -> list[Gpu]:
     """Return the GPUs that nvidia-smi lists, or one with a `fault` if it cannot reach them."""
     works, listing = _run_tool("nvidia-smi", "-L")
     names = re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing, re.MULTILINE)
+    # Each line, such as "535.104.05, 8.0", gives the driver's major version and the capability.
     rows = re.findall(r"(\d+)\.[\d.]+, *(\d+\.\d+)", _query_gpus("driver_version,compute_cap"))
     if rows:
         names += ["an NVIDIA GPU"] * (len(rows) - len(names))
@@ -78,18 +81,23 @@ def list_gpus() -> list[Gpu]:
     if names:  # drivers before 510 do not know compute_cap
         version = re.match(r"\d+", _query_gpus("driver_version"))
         return [Gpu(name, int(version[0]) if version else None) for name in names]
-    if not works and (re.search("NVML|NVIDIA driver", listing) or _has_nvidia_on_the_bus()):
+    if works:
+        return []
+    blames_driver = re.search("NVML|NVIDIA driver", listing)
+    if blames_driver or _has_nvidia_on_the_bus():
         return [Gpu("an NVIDIA GPU", fault=listing.partition("\n")[0].rstrip(". "))]
     return []
 
 
 def has_kernels_for(cuda: int | None, capability: tuple[int, int]) -> bool:
-    """Return whether a build for that CUDA runs on a GPU of that compute capability.
+    """Return whether a build for that major version of CUDA runs on a GPU of that capability.
 
-    Frameworks count a GPU that is too old as a device, and then fail at its first kernel.
+    Frameworks count a GPU that is too old as a device, and then fail at its first kernel. If the
+    version is unknown, every GPU passes.
     """
     major, minor = capability
-    return major + minor / 10 >= _MINIMUM_OF_CUDA.get(cuda or 0, _Minimum()).capability
+    minimum = _MINIMUM_OF_CUDA.get(cuda or 0, _Minimum())
+    return major + minor / 10 >= minimum.capability
 
 
 def _explain_misfit(gpu: Gpu, cuda: int) -> str:
@@ -115,16 +123,18 @@ def explain_missing_gpu(build: Build) -> str:
 
 
 def _find_cause(gpu: Gpu, build: Build) -> str:
+    """Return why the installed framework cannot use a GPU, with the remedy."""
     if gpu.fault:
         return f"{gpu.fault}. Install or reload the driver; give a container or a job its GPUs"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip().lower() in _HIDING_ALL_DEVICES:
         return f"CUDA_VISIBLE_DEVICES={visible} hides it. Unset that"
-    misfit = _explain_misfit(gpu, build.cuda or 12)
+    misfit = _explain_misfit(gpu, build.cuda or 12)  # a build without CUDA is judged as CUDA 12
     if not misfit:
         return build.gpu_cause
     is_too_new = (gpu.capability or 0) >= _FIRST_CAPABILITY_PAST_CU126
-    if build.cuda == 13 and not _explain_misfit(gpu, 12) and not is_too_new:
+    fits_cu126 = not _explain_misfit(gpu, cuda=12) and not is_too_new
+    if build.cuda == 13 and fits_cu126:
         return f"{misfit}, or install requirements-cu126.txt, as run.sh does"
     return misfit
 
@@ -134,11 +144,15 @@ def explain_missing_npu(build: Build) -> str:
 
 
 def describe_unused(requested_device: str, build: Build) -> tuple[str, ...]:
-    """Return a warning for each kind of accelerator here, if --device auto has chosen the CPU."""
+    """Return a warning for each kind of accelerator that the machine has and the run cannot use.
+
+    Call it when the run is on the CPU. Nothing is returned unless `requested_device` is "auto".
+    """
     if requested_device != "auto":
         return ()
     causes = [explain_missing_gpu(build)] if list_gpus() else []
-    if _run_tool("npu-smi", "info")[0] or Path("/dev/davinci_manager").exists():
+    npu_tool_works, _ = _run_tool("npu-smi", "info")
+    if npu_tool_works or Path("/dev/davinci_manager").exists():  # the Ascend driver's device
         causes.append(explain_missing_npu(build))
     return tuple(f"{cause} {ON_THE_CPU}" for cause in causes)
 

@@ -57,6 +57,7 @@ def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ)
 
 
 def _require_one_task_per_node(config: RunConfig, environment: Mapping[str, str]) -> None:
+    """Refuse an srun that starts the app several times on a node, and show the right line."""
     tasks = slurm.count_tasks_per_node(environment)
     if tasks > 1:
         line = slurm.format_srun_line(environment, config.command)
@@ -76,23 +77,29 @@ def _resolve_host(host: str) -> str:
 
 
 def _find_reachable_address(master: str, peers: Sequence[str]) -> str:
-    """Return the address at which other machines reach the master.
+    """Return the address at which other machines reach the host `master`.
 
-    Debian maps a machine's own name to loopback. The master then uses its address towards a peer.
+    Debian maps a machine's own name to loopback, which is of no use to others. The master then
+    takes its address on the route to one of its `peers`, the job's other hosts.
     """
     address = _resolve_host(master)
-    if master in (address, "localhost") or not ipaddress.ip_address(address).is_loopback:
+    is_meant_literally = master in (address, "localhost")
+    if is_meant_literally or not ipaddress.ip_address(address).is_loopback:
         return address
     if not peers:
         raise UsageError(
             f"{master} is {address} here, which no other machine can reach. "
             "Give node 0's address as --master ADDRESS:PORT."
         )
-    return find_route(_resolve_host(peers[0]))[0]
+    address_towards_peer, _ = find_route(_resolve_host(peers[0]))
+    return address_towards_peer
 
 
 def find_route(master: str | None) -> tuple[str, str]:
-    """Return this machine's address and network interface on the route to the master."""
+    """Return this machine's address and network interface on the route to the master.
+
+    `master` is HOST or HOST:PORT. Without one, the result is the loopback interface.
+    """
     import psutil
 
     address = "127.0.0.1"

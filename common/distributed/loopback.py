@@ -67,7 +67,10 @@ def confine_this_process() -> None:
 
 @contextmanager
 def confine_launcher(launcher: int, have_joined: Callable[[], bool]) -> Iterator[None]:
-    """Confine each listener of a launcher and its descendants as it appears.
+    """During the block, bind to loopback each public socket that a launcher or its ranks open.
+
+    `launcher` is the launcher's process id. `have_joined` says whether all ranks are past the
+    rendezvous, after which a thread looks for new sockets less often.
 
     This runs in the supervisor, since TensorFlow blocks a rank's threads during the rendezvous.
     """

@@ -18,6 +18,7 @@ _LAUNCHER_LOGS = ("launcher.log", "workerlog.*", "worker_*.log", "scheduler.log"
 
 
 def read_launcher_output(scratch: Path) -> bytes:
+    """Return, joined together, the logs that the launcher has written in the folder `scratch`."""
     output = b""
     for pattern in _LAUNCHER_LOGS:
         for file in sorted(scratch.glob(pattern)):
@@ -26,7 +27,10 @@ def read_launcher_output(scratch: Path) -> bytes:
 
 
 def append_logs(out: Path, logs: Mapping[str, bytes]) -> Path | None:
-    """Add each log to that of earlier attempts. Return their folder, or None if writing fails."""
+    """Append the `logs`, by file name, to those of earlier attempts in the run's folder `out`.
+
+    Return the folder of the logs, or None if writing fails.
+    """
     heading = f"==== until {datetime.now():%Y-%m-%d %H:%M:%S} ====\n".encode()
     try:
         (out / LOGS).mkdir(parents=True, exist_ok=True)
@@ -64,6 +68,7 @@ class SharedProgress:
     """
 
     def __init__(self, out: Path | None, interval_seconds: float) -> None:
+        """`out` is the run's folder. With None, as on one machine, nothing is exchanged."""
         self._file = out / ".progress" if out else None
         self._interval_seconds = interval_seconds
         self._next_exchange = time.monotonic() + interval_seconds

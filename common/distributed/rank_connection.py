@@ -54,6 +54,7 @@ class RankConnection:
                     file.write(content)
 
     def send_stop_reason(self, reason: bytes) -> None:
+        """Tell the rank why it is about to be ended: `watchdog.RUN_STOPPED` or `RUN_FAILED`."""
         with suppress(OSError):  # it has gone already, or was let go
             self.connection.send(reason)
 
@@ -79,13 +80,20 @@ class RankConnection:
         return bool(re.search(rb"gloo::(Io|Timeout)Exception", self._log.read_bytes()))
 
     def may_be_consequence(self) -> bool:
-        """Return whether another rank may have caused its end, unlike a silent death or refusal."""
+        """Return whether this rank's end may only follow from another rank's failure.
+
+        That is so if it reported a status other than a usage error's, or lost contact. A rank that
+        died silently, or refused the user's flags or data, is itself the cause.
+        """
         if self.has_finished and self.reports["status"] != USAGE_STATUS:
             return True
         return self.has_lost_contact()
 
     def find_failure(self) -> RunError | None:
-        """Return the error that the rank has reported, or one for its going without a word."""
+        """Return the rank's error: the one that it reported, or one that says it died silently.
+
+        Return None if it still runs, or has ended without an error.
+        """
         if "error" in self.reports:
             return RunError(self.reports["error"], self.reports["status"])
         if not self.is_gone or self.has_finished:

@@ -1,7 +1,7 @@
 """How many processes a training has, and how many replicas they stand for.
 
-A replica is a copy of the network with a batch of its resumed, so their number decides the
-result. Fewer processes give the same result, by gradient accumulation.
+A replica is a copy of the network with a batch of its own, so their number decides the result.
+Fewer processes give the same result, by gradient accumulation.
 """
 
 import dataclasses
@@ -25,10 +25,14 @@ def resolve_nproc(
     is_rank: bool,
     processes_per_replica: int = 1,
 ) -> Config:
-    """Decide a training's --nproc: as it was, or the most GPUs that its replicas can share.
+    """Return the config with a training's --nproc decided, unless the user has given it.
 
-    `resumed` has the settings of a run that resumes. `is_rank` says that a launcher has started
-    this process, which then takes the launcher's decision.
+    A run that resumes keeps its number if it can. Otherwise it is the most GPUs among which the
+    replicas divide evenly.
+
+    `resumed` has the saved settings of a run that resumes, and is empty for a new one. `is_rank`
+    says that a launcher has started this process, which then takes the launcher's decision.
+    `processes_per_replica` is above 1 if one copy of the network is split over several processes.
     """
     if "nproc" in settings.get_given_names(config):
         return config
@@ -38,12 +42,16 @@ def resolve_nproc(
     gpus = 0 if config.device == "cpu" else count_gpus(config)
     machines = find_cluster(config).nnodes
     replicas = config.replicas or resumed.get("replicas")
-    if not replicas and config.origins.get("name") == "recipe":
+    has_recipe = config.origins.get("name") == "recipe"  # a recipe always gives the run's name
+    if not replicas and has_recipe:
         replicas = 1  # a recipe that states no replicas is written for one
 
     def shares_evenly(nproc: int) -> bool:
+        """Return whether the processes make whole networks, each for equally many replicas."""
         network_copies, left_over = divmod(nproc * machines, processes_per_replica)
-        return not left_over and (not replicas or replicas % network_copies == 0)
+        if left_over:
+            return False
+        return not replicas or replicas % network_copies == 0
 
     candidates = list(range(gpus, 0, -1))
     earlier_nproc = resumed.get("nproc")
@@ -71,7 +79,11 @@ def resolve_nproc(
 def resolve_replicas(
     config: Config, resumed: Mapping[str, Any], processes: int, *, accumulates: bool = True
 ) -> Config:
-    """Decide --replicas. Unless an app `accumulates` gradients, each process is one of them."""
+    """Return the config with --replicas decided. By default it is the number of `processes`.
+
+    If the app `accumulates` gradients, it may be any multiple of that number. If not, each process
+    is one replica, and a run must resume with as many as its saved settings `resumed` have.
+    """
     config = settings.resolve(config, fallback={"replicas": processes})
     if not accumulates:
         before = resumed.get("replicas", processes)

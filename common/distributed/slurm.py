@@ -21,8 +21,12 @@ def _has_terminal() -> bool:
 
 
 def is_step(environment: Mapping[str, str]) -> bool:
-    """Return whether srun started this command on each node, unlike a batch script or a shell."""
-    # The steps that such a shell starts inherit its SLURM_PTY_PORT, but not its terminal.
+    """Return whether srun started this command on each node, which Slurm calls a job step.
+
+    A batch script and an interactive shell have Slurm's variables too, but are no such step.
+    """
+    # `srun --pty bash` sets SLURM_PTY_PORT. Steps that are started from that shell inherit the
+    # variable, but not its terminal.
     is_shell = "SLURM_PTY_PORT" in environment and _has_terminal()
     if is_shell or int(environment.get("SLURM_STEP_ID", 0)) >= _FIRST_SPECIAL_STEP:
         return False
@@ -73,7 +77,11 @@ def count_tasks_per_node(environment: Mapping[str, str]) -> int:
 
 
 def format_srun_line(environment: Mapping[str, str], command: Sequence[str]) -> str:
-    """Return the srun line that gives one task on each node what all its tasks have now."""
+    """Return the srun line to use instead of one that starts several tasks on each node.
+
+    It starts one task on each node, with the cores and GPUs of all the present ones, and has
+    `command` start as many processes by --nproc.
+    """
     nodes = count_nodes(environment)
     tasks = count_tasks_per_node(environment)
     cores = tasks * int(environment.get("SLURM_CPUS_PER_TASK", 1))

@@ -44,7 +44,7 @@ def supervise(
     the ranks is saved in `out`, the run's folder.
     """
     supervisor = _Supervisor(cluster, timeout, out)
-    needs_lock = cluster.master is not None
+    needs_lock = cluster.master is not None  # only a run on several machines has a master
     with (
         node_files.lock_node_rank(out, cluster.node_rank) if out and needs_lock else nullcontext(),
         scratch_folder() as scratch,
@@ -59,7 +59,8 @@ def supervise(
         except Stopped as stop:
             stop_signals.append(stop.number)  # after the supervisor's own signal, if it had one
         finally:
-            # A refusal says all, and may be about a folder that is someone else's.
+            # No logs are saved after a usage error. Its message is enough, and it may be that
+            # `out` is someone else's folder.
             is_refusal = failure is not None and failure.status == USAGE_STATUS
             if out and not is_refusal:
                 logs_folder = node_files.append_logs(out, supervisor.read_logs(scratch))
@@ -79,7 +80,10 @@ class _Supervisor:
     shown_warnings: set[str] = field(default_factory=set)
 
     def ask_ranks_to_save(self, number: int) -> bool:
-        """Pass a signal on if all ranks can save before they stop, and return whether it was."""
+        """Pass the signal `number` on to the ranks, so that they save a checkpoint and stop.
+
+        Return False, and send nothing, unless every rank has reported that it is ready to save.
+        """
         saving_ranks = [rank for rank in self.ranks if rank.reports.get("saves")]
         if len(saving_ranks) < self.cluster.nproc:
             return False
@@ -201,7 +205,10 @@ class _Supervisor:
             self.shown_warnings.update(warnings)
 
     def _raise_if_stopped(self) -> None:
-        """Stop once the ranks have saved and stopped. The signal may have come to another node."""
+        """Raise `Stopped` if a rank was stopped by a signal, once all have finished or one fails.
+
+        The ranks' reports decide, since the signal may have come to another machine.
+        """
         stopped = [rank for rank in self.ranks if "stopped_by" in rank.reports]
         if not stopped:
             return
@@ -210,12 +217,17 @@ class _Supervisor:
             raise Stopped(stopped[0].reports["stopped_by"])
 
     def _raise_first_failure(self) -> None:
-        """Raise a failed rank's error, and prefer one from which the other ranks' may follow."""
+        """Raise a failed rank's error, if there is one.
+
+        When one rank fails, others often fail because of it. So ranks whose failure cannot be such
+        a consequence are looked at first.
+        """
         for rank in sorted(self.ranks, key=RankConnection.may_be_consequence):
             if failure := rank.find_failure():
                 raise failure
 
     def _advise(self) -> str:
+        """Return what the user should do after ranks have hung or have not arrived."""
         if self.cluster.nnodes == 1:
             return "Run the same command again to resume."
         return (
@@ -242,6 +254,7 @@ class _Supervisor:
             rank.close()
 
     def _wait_until_gone(self, deadline: float) -> None:
+        """Wait until every rank has closed its socket, or `time.monotonic` passes the deadline."""
         for rank in self.ranks:
             with suppress(TimeoutError):
                 while not rank.is_gone:

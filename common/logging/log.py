@@ -31,6 +31,11 @@ class Log:
         step_text: Callable[[Sequence[int]], str] | None = None,
         unit: str = "img",
     ) -> None:
+        """Open the outputs, if this log is `active`.
+
+        `step_text` formats a record's step, such as (epoch, iteration), for the console. `unit` is
+        the progress bar's word for a sample.
+        """
         self._active = active
         self._format_step = step_text or _format_epoch_and_iteration
         self._file = LogFile(file) if file and active else None
@@ -54,6 +59,9 @@ class Log:
         """Append a record to the file, and print `line` on a pipe.
 
         By default the line is the record in DLLogger's console format. An empty one is not printed.
+
+        `step` is (epoch, iteration) or the start of that, an empty sequence for the run's summary,
+        or "PARAMETER" for settings.
         """
         now = time.time()
         if self._file:
@@ -70,7 +78,11 @@ class Log:
         return self._file.get_position() if self._file else None
 
     def rewind(self, position: LogPosition | None, seconds: float, *, is_start: bool) -> None:
-        """Go back to a checkpoint, or to the run's start, as if it had never been interrupted."""
+        """Drop what an interrupted run logged after `position`, a result of `get_position`.
+
+        The run had taken `seconds` by then. `is_start` says that the position is the run's start,
+        and not a checkpoint.
+        """
         if self._file and position:
             self._file.rewind(position, seconds, is_start=is_start)
         if self._events:
@@ -78,7 +90,7 @@ class Log:
             self._events.delete_earlier_files()
 
     def add_events(self, values: Mapping[str, float]) -> None:
-        """Write to TensorBoard. The `values` have an `epoch` or a `step`, which places the rest."""
+        """Write scalars to TensorBoard. One of them, `epoch` or `step`, gives the x value."""
         if self._events:
             self._events.add(values)
 
@@ -90,7 +102,10 @@ class Log:
             self.info(f"epoch {int(scores['epoch']) + 1}/{epochs}  {'  '.join(pairs)}")
 
     def progress(self, title: str, total: int, done: int = 0) -> AbstractContextManager[None]:
-        """Show a progress bar over `total` samples during a `with` block."""
+        """Show a progress bar over `total` samples during a `with` block.
+
+        `done` of them are done already.
+        """
         return self._bar.show(title, total, done)
 
     def advance(self, samples: int, loss: float | None = None) -> None:

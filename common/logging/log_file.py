@@ -45,6 +45,7 @@ class LogFile:
             file.write(_LINE_PREFIX + json.dumps(record) + "\n")
 
     def get_position(self) -> LogPosition:
+        """Return where the file now ends, with a checksum by which `rewind` notices an edit."""
         content = self._path.read_bytes() if self._path.is_file() else b""
         return {"file": self._path.name, "bytes": len(content), "crc32": zlib.crc32(content)}
 
@@ -62,7 +63,8 @@ class LogFile:
         if zlib.crc32(head) != position["crc32"]:
             return
         later_lines = content[position["bytes"] :].splitlines(keepends=True)
-        if other_commands := _drop_lines_of_run(later_lines, has_settings=is_start):
+        other_commands = _drop_lines_of_run(later_lines, has_settings=is_start)
+        if other_commands:
             write_bytes(self._path, head + other_commands)
         else:
             os.truncate(self._path, len(head))
@@ -75,15 +77,17 @@ def _prepare_to_append(path: Path) -> None:
     if not path.is_file():
         return
     content = path.read_bytes()
-    if not _LINE_PREFIX.encode().startswith(content[: len(_LINE_PREFIX)]):
+    opening = content[: len(_LINE_PREFIX)]  # it is shorter if the first line was cut off
+    if not _LINE_PREFIX.encode().startswith(opening):
         raise UsageError(f"{path} exists and is not a log. Move it, or log somewhere else.")
     os.truncate(path, content.rfind(b"\n") + 1)
 
 
 def _drop_lines_of_run(lines: list[bytes], *, has_settings: bool) -> bytes:
-    """Return the lines from the next command's settings on.
+    """Drop this run's lines from the front of `lines`, and return those of later commands.
 
-    With `has_settings`, the lines begin with the run's own settings, which are dropped too.
+    A later command's part begins with its records of settings. `has_settings` says that `lines`
+    begin with this run's own such records, which are dropped too.
     """
     settings_step = f'"step": "{PARAMETER}"'.encode()
     start = 0

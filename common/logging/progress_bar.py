@@ -36,6 +36,7 @@ class ProgressBar:
                 self._bar = outer_bar
 
     def advance(self, samples: int, loss: float | None) -> None:
+        """Move the bar on by that many samples, if it is open, and show the loss beside it."""
         if self._bar is None:
             return
         if loss is not None:

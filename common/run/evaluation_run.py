@@ -33,9 +33,11 @@ class EvaluationRun:
         self.overlap = data.overlap
 
     def compare_with_recipe(self, val: Mapping[str, str], classes: Sequence[str] = ()) -> None:
-        """Have `finish` judge the scores by the recipe's figure. `val` lists the scored files.
+        """Have `finish` compare the scores with those that the recipe expects.
 
-        This is for weights from elsewhere, since a run of ours has its verdict already.
+        `val` has, by file name, a text that identifies each scored file's content and label. With
+        the `classes`, it tells whether this is the recipe's data. This is for weights from
+        elsewhere, since weights that were trained here were judged at the end of their training.
         """
         self._identity = fingerprints.compute_identity({"val": dict(val)}, classes)
 
@@ -66,6 +68,7 @@ class EvaluationRun:
         `sections` makes the report's sections, and `details` are the app's own keys of the summary.
         Each example went through the network `passes` times.
         """
+        # The recipe's expected scores count only after a call of `compare_with_recipe`.
         expected = verdict.narrow_to_scoring(self._config) if self._identity else None
         summary = summaries.summarise(
             replace(self._config, expected=expected),

@@ -14,7 +14,10 @@ from common.records import DamagedError
 
 
 def _list_damaged_export(folder: Path, names: list[str]) -> list[Path]:
-    """Return the files with these `names` and the manifest, if that is there but unreadable."""
+    """Return the files of an export in `folder` whose manifest is there but unreadable.
+
+    These are the manifest and those of the `names` that exist. In any other case the list is empty.
+    """
     files = [folder / name for name in names if (folder / name).exists()]
     if not files or not (folder / MANIFEST).exists():
         return []
@@ -26,6 +29,7 @@ def _list_damaged_export(folder: Path, names: list[str]) -> list[Path]:
 
 
 def _move_damaged_export_aside(folder: Path, names: list[str]) -> None:
+    """Move the files of a damaged export, if there is one, into a subfolder export.damaged-N."""
     aside = checkpoints.choose_place_for_damaged(folder / "export")
     for file in _list_damaged_export(folder, names):
         destination = aside / file.relative_to(folder)
@@ -34,7 +38,10 @@ def _move_damaged_export_aside(folder: Path, names: list[str]) -> None:
 
 
 def check_folder(folder: Path, names: list[str]) -> None:
-    """Refuse a place where files with these `names` would replace any that no export wrote."""
+    """Refuse to export files with these `names` into `folder` if that would replace other files.
+
+    Only the files of an earlier export may be replaced.
+    """
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Export somewhere else.")
     if _list_damaged_export(folder, names):

@@ -18,11 +18,12 @@ def average_statistics(
     decay: float,
     group: ProcessGroup,
 ) -> NDArray[np.float32]:
-    """Return the mean of the statistics of all batches of all ranks, as one vector.
+    """Return batch normalisation's statistics, averaged over all batches of all ranks.
 
-    `run_from_zero` zeroes the running averages, runs a batch in training mode, and returns them:
-    they are then that batch's statistics times 1 - `decay`. That factor is summed along with them,
-    as a last element, so one division removes it and the number of batches.
+    `run_from_zero` zeroes the running averages, runs one batch in training mode, and returns the
+    running averages as one vector. Since an update is `decay * old + (1 - decay) * batch`, they are
+    then that batch's statistics times 1 - `decay`. That factor is summed along with them, as a last
+    element, so one division removes both it and the number of batches.
     """
     total: Any = 0
     for batch in batches:

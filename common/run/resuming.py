@@ -27,10 +27,11 @@ def read_saved_settings(config: RunConfig, app: str) -> dict[str, Any]:
 def restore_settings(
     config: Config, saved_settings: Mapping[str, Any], from_starting_weights: Iterable[str]
 ) -> Config:
-    """Give a run that resumes its saved values of the settings with `kept_on_resume=True`.
+    """Return the config with the saved values of those settings that a resumed run keeps.
 
-    If it began from other weights, it also gets back the settings that it took
-    `from_starting_weights`, since those weights are not read again.
+    These are the settings that are declared with `kept_on_resume=True`. A run that began from other
+    weights also gets back those named in `from_starting_weights`: it took them from those weights,
+    which are not read again.
     """
     names = [name for name, rule in settings.get_rules(config).items() if rule.kept_on_resume]
     if settings.get_starting_weights(config):
@@ -46,7 +47,8 @@ def check_same_training(
 ) -> None:
     """Refuse to resume a checkpoint with settings or data that would train something else.
 
-    `describe_change` says how the files of a split have changed.
+    `manifest` is the checkpoint's, and `data_identity` has the counts and digests of the present
+    data. `describe_change` takes a split's name and says how its files have changed, or returns "".
     """
     # A setting that is newer than the checkpoint had its default then.
     defaults = settings.to_dict(type(config)(), only_training=True)
@@ -67,7 +69,11 @@ def check_same_training(
 def _list_data_changes(
     manifest: Manifest, now: Mapping[str, Any], describe_change: Callable[[str], str], epochs: int
 ) -> list[str]:
-    """Describe how the data's identity differs `now` from that in a checkpoint's manifest."""
+    """Return a phrase for each change of the data that forbids resuming from a checkpoint.
+
+    `now` has the present data's counts and digests, to compare with those in the `manifest`.
+    `describe_change` is as for `check_same_training`, and `epochs` is the run's whole length.
+    """
     before = manifest.training.data
     changed_keys = {key for key in before if before[key] != now.get(key)}
     changes = []

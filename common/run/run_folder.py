@@ -45,7 +45,11 @@ def read_settings_of_any_app(out: Path) -> dict[str, Any] | None:
 
 
 def _read_settings(out: Path, app_pattern: str, command_pattern: str) -> dict[str, Any] | None:
-    """Return config.yaml's settings under today's names, if its header matches the patterns."""
+    """Return the settings in config.yaml, or None unless its header matches the patterns.
+
+    The patterns are regular expressions for the app and the command that the header names. Settings
+    that an earlier release named otherwise get today's names.
+    """
     if not (out / CONFIG).is_file():
         return None
     text = read_text(out / CONFIG)
@@ -79,9 +83,10 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
 
 @contextmanager
 def lock(out: Path, app: str, command: str, also_writes: Iterable[str] = ()) -> Iterator[None]:
-    """Lock a folder for this process. The system drops the lock when the process ends.
+    """Lock the folder `out` during the block. The system drops the lock if the process dies.
 
-    A folder that is not this command's is refused if it has a file that the run would replace.
+    A folder that this app's `command` did not write is refused if it has a file that the run would
+    replace: the settings, the summary, the report, or a name in `also_writes`.
     """
     if read_settings(out, app, command) is None:
         for name in (CONFIG, SUMMARY, REPORT, *also_writes):
@@ -154,7 +159,11 @@ def require_summary(out: Path) -> Summary:
 
 
 def _write_unfinished(out: Path, summary: Mapping[str, Any], ending: BaseException) -> None:
-    """Write the summary of a run that the exception `ending` has stopped or made fail."""
+    """Write the summary of a run that the exception `ending` has stopped or made fail.
+
+    It has the keys of `summary` and a status. A rank also gets a signal when another has failed, so
+    the status is "stopped" only if the whole run was asked to stop.
+    """
     if isinstance(ending, Stopped) and watchdog.is_requested(ending):
         outcome = {"status": "stopped"}
     else:

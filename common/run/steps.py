@@ -68,13 +68,14 @@ class Steps:
         return range(self._first_step, count)
 
     def restore_replica_state(self) -> dict[str, NDArray[Any]]:
-        """Return what this replica gave to `save`, if the run resumes inside this epoch.
+        """Return what this replica gave to `save`, or {} unless the run resumes inside this epoch.
 
         If the number of replicas has changed since, each gets the mean of the saved ones.
         """
         index, replicas = self.replica
         state = {}
         for name, rows in self.progress.by_replica.items():
+            # `rows` has a row for each replica that the run had when it saved.
             state[name] = rows[index] if len(rows) == replicas else rows.mean(0)
         return state
 
@@ -92,9 +93,10 @@ class Steps:
         return samples / (time.perf_counter() - self._epoch_start_time)
 
     def end(self, loss: SupportsFloat, lr: float | Callable[[], SupportsFloat]) -> bool:
-        """Count a step, and return whether to `save` now.
+        """Count a finished step, and return whether the caller must `save` now.
 
-        `loss` and `lr` are read only for a point, since reading them makes a device wait.
+        `lr` is the learning rate, or a function that returns it. It and `loss` are read only on the
+        steps that add a point to the curves, since reading them makes a device wait.
         """
         self.progress.step += 1
         self._steps_done += 1
@@ -115,7 +117,7 @@ class Steps:
         return self._poll()
 
     def _report_time_left(self, global_step: int, total_steps: int) -> None:
-        """Log an estimate, unless one was logged within the last minute."""
+        """Log an estimate of the time that is left, at most once a minute."""
         now = time.perf_counter()
         if now <= self._report_time + _REPORT_SECONDS:
             return
@@ -130,6 +132,7 @@ class Steps:
         self.waited = 0.0
 
     def _add_point(self, global_step: int, loss: float, lr: float) -> None:
+        """Add a point to the curves, with the speed and the share of waiting since the last one."""
         now = time.perf_counter()
         seconds = now - self._point_start_time
         samples = (self.progress.step - self._point_first_step) * self._samples_per_step
@@ -188,13 +191,17 @@ class Steps:
             self._stop()
 
     def _gather_from_replicas(self, values: ArrayLike) -> NDArray[np.float64]:
-        """Return a row for each replica. Where several ranks make up one, their values add up."""
+        """Return every replica's `values`, as an array with a row for each. Every rank calls this.
+
+        Where several ranks make up one replica, their values add up.
+        """
         index, replicas = self.replica
         rows = np.zeros((replicas, *np.shape(values)))
         rows[index] = values
         return self.group.all_reduce_sum(rows) if rows.size else rows
 
     def _stop(self) -> None:
+        """Say that the checkpoint is saved, wait for the other ranks, and raise `Stopped`."""
         self.log.info(f"Saved the checkpoint {self.progress.name} of {self.config.out}")
         try:
             self.group.barrier()

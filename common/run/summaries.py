@@ -37,6 +37,10 @@ def summarise(
 
     `sizes` has the number of examples in each split, and `identity` their digests. `samples` went
     through the network in that many `seconds`.
+
+    The verdict says whether the `metrics` reach the scores that the recipe expects. `packages` are
+    those whose versions are listed. `overlap` counts the validation examples that the weights had
+    trained on.
     """
     training = settings.to_dict(config, only_training=True)
     expected = config.expected
@@ -74,6 +78,7 @@ def format_command(config: RunConfig) -> str:
 
 
 def _format_scores(summary: Summary) -> str:
+    """Return the scores and what they were measured on. Scores by label get a line each."""
     scores = flatten_scores(summary.metrics)
     if not scores:
         return "Not scored"
@@ -87,7 +92,9 @@ def _format_scores(summary: Summary) -> str:
 def describe(summary: Summary) -> str:
     """Format the scores and the verdict for the console."""
     lines = [_format_scores(summary)]
-    lines += Overlap((summary.seen or {}).get("left_out", 0)).notes()
+    # Validation examples that the weights had trained on may have been left out of the score.
+    overlap_counts = summary.seen or {}
+    lines += Overlap(left_out=overlap_counts.get("left_out", 0)).notes()
     if summary.verdict:
         lines.append(f"Verdict: {summary.verdict}")
         lines += [f"  {departure}" for departure in summary.departures]

@@ -41,9 +41,10 @@ class TrainingRun:
         reserved: Iterable[str] = (CHECKPOINTS,),
         export_folder: Path | None = None,
     ) -> None:
-        """`packages` are those whose versions the summary lists.
+        """Set up a run. Nothing is read or written before the `with` block.
 
-        `reserved` has the names in the run's folder that the app itself writes.
+        `packages` are those whose versions the summary lists. `reserved` has the names that the app
+        itself writes in the run's folder, so a folder that has them and is no run is refused.
         """
         assert config.out
         self.config = config
@@ -66,6 +67,7 @@ class TrainingRun:
         self._details: Mapping[str, Any] = {}
 
     def __enter__(self) -> Self:
+        """Lock the run's folder on the main rank, and find the checkpoint to resume from."""
         with ExitStack() as stack:
             if self.group.is_main:
                 stack.enter_context(run_folder.lock(self.out, self._app, "train", self._reserved))
@@ -74,7 +76,7 @@ class TrainingRun:
                 raise UsageError(f"{self.out} holds runs of several seeds. Give --seeds again.")
             self.group.barrier()
             self.checkpoint = checkpoints.find_latest(self.out, self._app, self.group.info)
-            self._stack = stack.pop_all()
+            self._stack = stack.pop_all()  # nothing has failed, so the lock stays until `__exit__`
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -104,6 +106,7 @@ class TrainingRun:
         identity = self.data.identity()
         resuming.check_same_training(self.config, last.manifest, identity, self._describe_change)
         summary = run_folder.read_summary(self.out)
+        # A summary that stores no digest of the validation split is taken to match.
         if summary and summary.val_sha256 not in (None, self.val_sha256()):
             self.group.info("The validation files have changed, so the run is scored again.")
             return False
@@ -153,6 +156,7 @@ class TrainingRun:
         without_scores = self._summarise({})
         self._stack.enter_context(run_folder.record_failure(self.out, without_scores.stored))
         self._rewind_log()
+        # Each checkpoint will store this record of the examples that its weights have seen.
         self.progress.record = self.data.record.to_bytes()
         is_new = self.checkpoint is None
         if is_new or not (self.out / fingerprints.FILE_LIST).exists():
@@ -161,8 +165,11 @@ class TrainingRun:
             self.data.keep_in(self.out, is_new=is_new)
 
     def _announce_departures(self) -> None:
-        """Say before training whether the run's score can be compared with its recipe's figure."""
-        # The figure stands in for the scores, which do not exist yet.
+        """Say before training how the run differs from its recipe, if it does.
+
+        Its score can then not be compared with the one that the recipe expects.
+        """
+        # The expected scores stand in for the run's own, which do not exist yet.
         departures = self._summarise(self.config.expected.metrics).departures
         if departures:
             opening = "This run departs from its recipe, so its score will not be comparable:"
@@ -186,7 +193,10 @@ class TrainingRun:
         return range(self.progress.next_epoch, self.config.epochs)
 
     def show_progress(self, steps: int, per_step: int) -> AbstractContextManager[None]:
-        """Show the whole run's progress and the time left, during an epoch of that many steps."""
+        """Return a context that shows the whole run's progress bar during the current epoch.
+
+        An epoch has `steps` steps of `per_step` samples.
+        """
         epoch = self.progress.next_epoch
         epochs = self.config.epochs
         samples_done = (epoch * steps + self.progress.step) * per_step
@@ -201,10 +211,14 @@ class TrainingRun:
         *,
         is_sharded: bool = False,
     ) -> None:
-        """Record the scores by split, then `save` on the main rank or, if sharded, on all."""
+        """Add an epoch of that many `samples` to the history, and save a checkpoint.
+
+        `scores` has the results by split. `save` writes the checkpoint: on the main rank or, if it
+        `is_sharded`, on every rank. A signal to stop that was held back then ends the run.
+        """
         self.progress.finish_epoch(samples, **scores)
         self.log.report_epoch(self.progress.history[-1], self.config.epochs)
-        self.steps.save({}, save, is_sharded=is_sharded)
+        self.steps.save(replica_state={}, write=save, is_sharded=is_sharded)
         if not self.epochs():
             self._signal_deferral.close()
 
@@ -227,9 +241,10 @@ class TrainingRun:
         run_folder.write_result(self.out, self.summary, self.config.expected, sections)
 
     def print_result(self, real_data: str, before: str = "", after: str = "") -> None:
-        """Show the scores and the files. After the demo, suggest the command `real_data`.
+        """Print the scores and where the files are, on the main rank.
 
-        `before` and `after` are the app's own text around them.
+        `before` and `after` are the app's own text around them. `real_data` has the arguments of a
+        command that trains on real data, which is suggested after a run on the generated sample.
         """
         if not self.group.is_main:
             return
@@ -241,6 +256,7 @@ class TrainingRun:
             self.group.info(f"Real data:    {summaries.find_program_name()} {real_data}")
 
     def _summarise(self, metrics: Mapping[str, Any], digest: str | None = None) -> Summary:
+        """Return the run's summary with these scores. `digest` is the final weights' SHA-256."""
         summary = summaries.summarise(
             self.config,
             self._app,

@@ -76,6 +76,7 @@ class TrainingState:
         sign = -1 if is_lower_better(name) else 1
 
         def rate(entry: Mapping[str, float]) -> float:
+            """Return an epoch's score such that higher is better. A missing one or NaN is worst."""
             value = entry.get(score, math.nan)
             return -math.inf if math.isnan(value) else sign * value
 
@@ -87,8 +88,10 @@ class TrainingState:
         """Return whether to recompute batch normalisation's statistics after the current epoch.
 
         That is done after the last epoch: as --recalibrate-bn says, or else if the training is too
-        short for the running averages to catch up. An epoch has `steps` steps, and `is_frozen`
-        says whether the layers before the normalisation are frozen.
+        short for the running averages to catch up. An epoch has `steps` steps, and `is_frozen` says
+        whether the layers before the normalisation are frozen.
+
+        `decay` is the share of its old value that a running average keeps at each step.
         """
         if self.next_epoch != config.epochs - 1 or decay >= 1:
             return False
@@ -96,6 +99,7 @@ class TrainingState:
             return bool(config.recalibrate_bn)
         spans = config.epochs * steps * (1 - decay)
         needed_spans = _SPANS_TO_CATCH_UP_IF_FROZEN if is_frozen else _SPANS_TO_CATCH_UP
+        # `recalibrate_short` is off only in runs of a release that did not have this default.
         return bool(config.recalibrate_short and spans < needed_spans)
 
     def restore(self, manifest: Manifest) -> None:
@@ -114,6 +118,7 @@ class TrainingState:
         if _FILE in last.manifest.files:
             with np.load(last.folder / _FILE) as arrays:
                 self.by_replica = dict(arrays)
+            # The same file also holds the curves, which are no state of a replica.
             self.points = self.by_replica.pop("points").tolist()
             self.step = last.manifest.training.step
         position = f"{self.next_epoch} of {config.epochs} epochs done"
@@ -149,10 +154,12 @@ class TrainingState:
         *,
         is_lasting: bool = True,
     ) -> Checkpoint:
-        """Save a checkpoint at this position, whose framework files `write` makes.
+        """Save a checkpoint of this position in `parent`, and delete old ones.
 
-        Older ones are then pruned, except the best by `score` and the epochs that `keep` accepts.
-        If `is_lasting`, an epoch that was once kept stays, whatever a later attempt's `keep` says.
+        `write` puts the framework's files into the folder that it is given, and `manifest` has the
+        keys for manifest.json. Besides the newest checkpoints, the best by `score` stays, and so do
+        the epochs that `keep` accepts. With `is_lasting`, an epoch that `keep` accepts now stays
+        for good, even if the run is later resumed with another `keep`.
         """
         epoch = self.next_epoch - 1
         best_epoch = self.find_best_epoch(score)

@@ -61,7 +61,10 @@ class Expected:
 
 
 def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | None:
-    """Check the `expected` block of the file `origin`. `recipe` is its config before any flag."""
+    """Parse and check the `expected` block of the recipe file `origin`. Return None if empty.
+
+    `recipe` is the config that the file alone gives, before any flag.
+    """
     if block in (None, "", "null"):
         return None
     try:
@@ -79,6 +82,7 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
 
 
 def _parse_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected:
+    """Convert the block's text to typed values. The arguments are those of `read_expected`."""
     known_keys = Expected.__annotations__
     for key in block.keys() - known_keys.keys():
         hint = settings.suggest_nearest(key, known_keys)
@@ -98,12 +102,16 @@ def _parse_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected:
 
 
 def _parse_settings(stated: Mapping[str, Any], recipe: RunConfig, origin: Path) -> dict[str, Any]:
-    """Return the training settings behind the figure: the recipe's, unless others are `stated`."""
+    """Return the training settings with which the figure was reached.
+
+    They are those of the `recipe`, except where the `expected` block has `stated` others.
+    """
     values = settings.to_dict(recipe, only_training=True)
     for key, value in stated.items():
         name = settings.get_spellings(recipe)[key]
         converted = settings.convert(type(recipe), name, value, f"{origin}: expected {key}")
         values[name] = settings.to_json_value(converted)
+    # Settings in the group STORED only keep runs of earlier releases as they were.
     rules = settings.get_rules(recipe)
     return {name: value for name, value in values.items() if rules[name].group != settings.STORED}
 
@@ -125,7 +133,7 @@ def _check_figures(expected: Expected, origin: Path) -> None:
 
 
 def pick_stated(expected: Expected | None, scores: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of a run's further `scores` that its recipe states a figure for."""
+    """Return those of the `scores` for which the recipe states a figure."""
     if expected is None:
         return {}
     names = [name.partition(".")[0] for name in expected.metrics]  # without their labels
@@ -133,9 +141,10 @@ def pick_stated(expected: Expected | None, scores: Mapping[str, Any]) -> dict[st
 
 
 def narrow_to_scoring(config: RunConfig) -> Expected | None:
-    """Return what a recipe expects of weights that were trained elsewhere.
+    """Return the recipe's `expected` block, cut down to what applies when weights are only scored.
 
-    Only the validation data counts, and the settings that flags or the weights have changed.
+    This is for weights that were trained elsewhere, so the training data is not compared. Of the
+    settings, only those are compared whose values came from flags or from the weights.
     """
     expected: Expected | None = config.expected
     if not expected:
@@ -160,7 +169,10 @@ def _is_absolute_path(value: Any) -> bool:
 
 
 def _is_same(value: Any, stated: Any) -> bool:
-    """Compare two settings, taking any two absolute paths for equal."""
+    """Return whether a setting has its stated value.
+
+    Any two absolute paths count as equal, since the same file lies elsewhere on each machine.
+    """
     if _is_absolute_path(value) and _is_absolute_path(stated):
         return True
     return bool(value == stated)
@@ -200,7 +212,7 @@ def judge(
 def judge_scores(
     expected: Expected | None, metrics: Mapping[str, Any], departures: Sequence[str]
 ) -> str | None:
-    """Return the verdict, or None if the recipe states no figure."""
+    """Return "reproduced", "met", "below" or "not comparable", or None without a figure."""
     if expected is None:
         return None
     if departures:

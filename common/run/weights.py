@@ -16,7 +16,11 @@ _RUN_DEPTH = 3  # weights lie at most this deep in a run, as in RUN/checkpoints/
 def start_manifest(
     app: str, config: RunConfig, network: Iterable[str], preprocessing: Iterable[str]
 ) -> dict[str, Any]:
-    """Start a manifest with the named settings, which make saved weights usable alone."""
+    """Return the first keys of a manifest: what is needed to use saved weights alone.
+
+    `network` names the settings that build the network, and `preprocessing` those that prepare its
+    input. Their values are taken from `config`.
+    """
     values = settings.to_dict(config)
     return {
         "app": app,
