@@ -1,4 +1,7 @@
-"""From a command line to a checked configuration: flags over the recipe over the defaults."""
+"""From a command line to a checked configuration: flags over the recipe over the defaults.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,7 +76,10 @@ class Request(NamedTuple):
 
 
 def read(argv: Sequence[str], script: str | None = None) -> Request:
-    """Return what a command line asks for. `script` is the reference's that was started, if any."""
+    """Return the command, the config and the files that a command line asks for.
+
+    `script` is "main.py" or "export.py" if the user started one of the reference's scripts.
+    """
     if script:
         named_command = None
         words = argv
@@ -127,12 +133,16 @@ def _choose_script_command(script: str, flags: dict[str, Any]) -> str:
 def _drop_overridden(
     recipe: dict[str, Any], flags: dict[str, Any], groups: list[str]
 ) -> dict[str, Any]:
-    """Return the recipe without what this command does not take, or the flags choose otherwise."""
+    """Return the recipe without the settings that the command lacks or that the flags replace.
+
+    `groups` names the groups of settings that the command has flags for.
+    """
     dropped = ["exec_mode", "benchmark"]
     if "engine" not in groups:
         dropped.append("engine")
     if any(name in flags for name in _DATA_SETTINGS):
         dropped += _DATA_SETTINGS
+    # Only eval has --predictions. Weights trained on patches know which cases they held out.
     is_evaluation = "predictions" in groups
     run_knows_split = is_evaluation and recipe.get("fit") == "patch"
     if "train_split" in flags or run_knows_split:
@@ -141,7 +151,10 @@ def _drop_overridden(
 
 
 def configure(**offers: dict[str, Any]) -> Config:
-    """Return the config of these values, and what they imply. Each keyword names an origin."""
+    """Return the config made of the given settings, with the settings that these imply.
+
+    Each keyword is an origin, such as `flags` or `recipe`, and holds the values from that origin.
+    """
     config = command_line.configure(Config, **offers)
     if "ct_window" in config.origins and sum(config.ct_window) / 2 > _OFFSET_WINDOW_CENTRE:
         config = settings.resolve(config, implied={"correct_ct": False})

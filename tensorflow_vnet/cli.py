@@ -17,7 +17,11 @@ from tensorflow_vnet.distributed import device, launch
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
-    """Run a command line and return its exit status. `script` names a reference's script."""
+    """Run a command line and return its exit status.
+
+    `script` is "main.py" or "export.py" if the user started one of these scripts, which take the
+    flags of NVIDIA's V-Net.
+    """
     words = sys.argv[1:] if argv is None else argv
     status = watchdog.run_as_rank(lambda: _start(words, script), launch.read_rank())
     if status and launch.is_launched():

@@ -1,4 +1,9 @@
-"""Every setting of the app. Names and defaults are the reference's, where it has them."""
+"""Every setting of the app. Names and defaults are the reference's, where it has them.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers. It
+fits each whole scan to one input shape, the *grid*. The *plan* is the settings of a training on
+patches, such as the spacing and the patch size, which are derived from the data.
+"""
 
 import math
 from collections.abc import Mapping
@@ -48,6 +53,7 @@ SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
 
 
 def _declare_fixed(choice: str) -> Any:
+    """Declare a setting that has a single choice, so that the reference's flag is accepted."""
     return setting(choice, "has one choice, as in the reference", "fixed", choices=(choice,))
 
 
@@ -296,7 +302,7 @@ class Config:
 
     @property
     def stored_network(self) -> tuple[str, ...]:
-        """The names of the settings that build the network, which its manifest stores."""
+        """The names of the settings that build the network, which a checkpoint stores."""
         return LIGHT_NETWORK if self.uses_patches else NETWORK
 
     @property
@@ -308,7 +314,7 @@ class Config:
 
     @property
     def slice_axis(self) -> int | None:
-        """The axis of the plan's thick slices, if it has such."""
+        """The axis along which the planned voxels are far longer than along the others, if any."""
         if not self.spacing or max(self.spacing) <= THICK * sorted(self.spacing)[1]:
             return None
         return self.spacing.index(max(self.spacing))
@@ -319,12 +325,12 @@ class Config:
 
     @property
     def stride(self) -> int:
-        """Each side of the reference's grid is a multiple of this."""
+        """The factor by which the reference's network shrinks each side of its input."""
         return 1 << len(self.downscale_blocks)
 
     @property
     def multiples(self) -> list[int]:
-        """What each side of the grid, or of a patch, is a multiple of."""
+        """For each axis, the network's total stride, which must divide the input's side."""
         if not self.uses_patches:
             return [self.stride] * 3
         return [math.prod(int(stride[axis]) for stride in self.strides) for axis in range(3)]

@@ -46,6 +46,7 @@ def _needs_names(config: Config, command: str) -> bool:
 
 
 def _find_data_problems(config: Config, command: str, flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a message for each flag about the data that is missing or contradicts another."""
     has_data = config.data or config.dataset or config.images
     if not has_data and (command == "train" or config.benchmark):
         yield "give --data DIR, --images DIR --masks DIR, or a --recipe that names its data"
@@ -66,6 +67,7 @@ def _find_data_problems(config: Config, command: str, flags: Mapping[str, Any]) 
 
 
 def _find_split_problems(config: Config, command: str, flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a message for each flag about the split that does not suit the command."""
     is_train_command = command == "train" and not config.exec_mode  # and not main.py's training
     if flags.get("fold") == "all" and not is_train_command:
         yield "--fold all is for the train command"

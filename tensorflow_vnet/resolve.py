@@ -4,6 +4,9 @@ arguments.py gives the values of flags and recipe. The functions here add the ot
 return a config that no longer changes. `settings.ORIGINS` has the order in which origins win.
 What stored weights decide is in deploy/stored_settings.py, since `Segmenter` needs it without
 TensorFlow. The rules of the plan are in dataloading/auto/planning.py.
+
+A `warn` parameter is a function that prints a message. In `settings.resolve` and
+`settings.overrule`, the keyword names the origin of the values.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,6 +38,7 @@ def _restore_settings(config: Config, saved: dict[str, Any]) -> Config:
     names = (*config.stored_network, *config.stored_preprocessing)
     config = resuming.restore_settings(config, saved, names)
     config = settings.overrule(config, checkpoint=settings.pick(saved, ["correct_ct"]))
+    # The run may have turned off flips that would confuse its labels. They stay off.
     for name, value in settings.pick(saved, flips.list_open_settings(config)).items():
         if value != settings.to_json_value(getattr(config, name)):  # its data ruled out a flip
             config = settings.overrule(config, checkpoint={name: value})
@@ -62,7 +66,10 @@ def resolve_training(
 def _resolve_from_data(
     config: Config, selection: splits.Selection, group: ProcessGroup
 ) -> tuple[Config, splits.Data]:
-    """Settle what the cases decide, and load them: the plan for patches, or else the flips."""
+    """Load the cases, and return the config with the settings that they decide, and the data.
+
+    For patches, those settings are the plan. For whole scans, they are the flips that are safe.
+    """
     task = selection.task
     train_and_val = (selection.chosen.train, selection.chosen.val)
     if config.uses_patches:
@@ -130,7 +137,7 @@ def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, lis
 
 
 def resolve_timing(config: Config, group: ProcessGroup) -> Config:
-    """Return the config of main.py's --benchmark, and the benchmark command's before its plan."""
+    """Return the config for timing, which by default has fewer steps on a CPU."""
     if config.exec_mode:  # only main.py sets it
         config = locate_dataset(config)
     if group.device == "cpu":
@@ -139,7 +146,7 @@ def resolve_timing(config: Config, group: ProcessGroup) -> Config:
 
 
 def resolve_benchmark(config: Config, group: ProcessGroup) -> tuple[Config, Task, splits.Split]:
-    """Return the config and the cases to train on, which are generated if it names none."""
+    """Return a benchmark's config, task and cases. Without data, a sample is generated."""
     config = resolve_timing(config, group)
     if config.data or config.images:
         return _load_all_cases(config, group)

@@ -1,4 +1,7 @@
-"""The reference's small scripts: its four examples, which call main.py, and its download."""
+"""The reference's small scripts: its four examples, which call main.py, and its download.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+"""
 
 import argparse
 import shlex
@@ -46,6 +49,7 @@ def translate_example(name: str, argv: Sequence[str]) -> list[str]:
         words += ["--train_split", "0.9", "--split_seed", "42"]
     if name == "benchmark":
         words.append("--benchmark")
+    # Flags after this marker may repeat those before it, and then win.
     return [*words, OVERRIDDEN_BY, *others] if others else words
 
 

@@ -11,7 +11,10 @@ _FIRST_PLAN = {"twins": [], "smoothness": 0.0}
 
 
 def _hash_names(held_out: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace the held-out cases by digests of their names, and the trained by their scans'."""
+    """Turn a first-version manifest's `held_out` into today's, which holds no case names.
+
+    Each held-out name becomes its digest. Of each training case, only its scan's digest is kept.
+    """
     names = [
         hashlib.sha256(os.fsencode(name)).hexdigest()[:_DIGEST_LENGTH] for name in held_out["cases"]
     ]
@@ -33,7 +36,10 @@ def upgrade_recipe(written: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest of that format version, with the rules that its run began with."""
+    """Return a stored manifest of format `version` in today's format.
+
+    Settings that did not exist then get the values that keep the run reading its data as it did.
+    """
     upgraded = dict(stored)
     if version == 1:
         upgraded["held_out"] = _hash_names(stored["held_out"])

@@ -1,4 +1,7 @@
-"""The benchmark command, and main.py's --benchmark. Neither touches a run."""
+"""The benchmark command, and main.py's --benchmark. Neither touches a run.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+"""
 
 import itertools
 import statistics
@@ -92,7 +95,10 @@ def _repeat_predictions(config: Config, task: Task) -> Iterator[object]:
 
 
 def run_as_reference(request: Config, group: ProcessGroup) -> None:
-    """Run twice --warmup-steps steps of an untrained network, and time the second half."""
+    """Run main.py's --benchmark, which times training or prediction with an untrained network.
+
+    As in the reference, it runs twice --warmup-steps steps and times the second half.
+    """
     config = resolve.resolve_timing(request, group)
     log = group.open_log(request.report_file)
     evaluation.log_settings(log, config)

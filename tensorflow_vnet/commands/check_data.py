@@ -21,6 +21,7 @@ def _read_test_shapes(task: Task, problems: list[str]) -> dict[str, tuple[int, .
     def read_shape(case: Case) -> tuple[int, ...]:
         return reading.read_scan(case.source, task.modalities, task.rules).shape
 
+    # `map_cases` takes cases. A test scan has no mask, so its own path fills that field.
     tests = [Case(path.name, path, path) for path in task.tests]
     shapes = {}
     for case, result in zip(tests, cases.map_cases(read_shape, tests), strict=True):
@@ -36,6 +37,7 @@ def _show_split(config: Config, task: Task) -> None:
     if config.fold == "all":
         config = replace(config, fold=0)
     try:
+        # An empty `Seen` stands for starting weights that have trained on nothing.
         split = hold_out.divide_for_training(config, task, Seen())
         counts = f"{len(split.train)} training and {len(split.val)} held-out cases"
         show("\n".join([*split.notes, *split.overlap.warnings(), counts]))

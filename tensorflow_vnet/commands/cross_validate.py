@@ -25,6 +25,7 @@ from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
 
 
 def _has_scribbles(summary: Summary) -> bool:
+    """Return whether a run was scored on scribbles: masks that label only some strokes."""
     return "mean_scribble_dice" in summary.metrics
 
 
@@ -56,7 +57,7 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
 
 
 def _require_unseen(config: Config) -> None:
-    """Refuse to start from weights that have seen any of the cases."""
+    """Refuse starting weights that have trained on any of the cases, since all are scored."""
     record = find_seen_record(config, resumes=False)
     if not record:
         return
@@ -70,13 +71,17 @@ def _require_unseen(config: Config) -> None:
 
 
 def _read_labels(run: Path) -> list[str]:
+    """Return the names of a finished run's labels, with the background first."""
     manifest = checkpoints.find_manifest(run)
     assert manifest, "a finished fold has a checkpoint"
     return manifest.classes
 
 
 def _pool_cases(runs: list[Path], folds: list[Summary]) -> tuple[list[str], SegmentationMetrics]:
-    """Return the names and the scores of all folds' held-out cases, from their tables."""
+    """Return the names and the scores of all folds' held-out cases, from their tables.
+
+    `runs` has each fold's folder, and `folds` its summary.
+    """
     labels = _read_labels(runs[0])
     names = []
     meters = []
@@ -112,9 +117,11 @@ def _summarise_folds(
         identity=first.data_identity,  # fold 0 has every case, in one split or the other
         warnings=list(dict.fromkeys(text for fold in folds for text in fold.warnings)),
     )
+    # A summary's `seen` counts the held-out cases that overlap with training data.
     seen_by_fold = [fold.seen or {} for fold in folds]
     seen = {key: sum(counts.get(key, 0) for counts in seen_by_fold) for key in summary.seen or {}}
     details: dict[str, Any] = {"seen": seen}
+    # These are the same in every fold.
     alike = {"engine": first.engine, "plan": first.plan, "precision": first.precision}
     details |= {key: value for key, value in alike.items() if value is not None}
     details["surfaces"] = asdict(SurfaceScores.from_metrics(meter, first.surfaces.tolerance_mm))

@@ -24,7 +24,11 @@ from tensorflow_vnet.engine import evaluation
 def run(
     command: str, config: Config, files: list[Path], notes: list[str], script: str | None
 ) -> None:
-    """Print the `notes`, and run a command. `script` names a reference's script, if any."""
+    """Join the process group, print the `notes`, and run a command.
+
+    `files` are the scans to predict. `script` is "main.py" or "export.py" if the user started one
+    of these scripts, which behave as those of the reference, NVIDIA's V-Net.
+    """
     placement = replace(config, device="cpu") if command == "export" else config
     with process_group.init(placement) as group:
         for note in notes:
@@ -37,6 +41,7 @@ def run(
 def _run_on_every_rank(
     command: str, config: Config, group: ProcessGroup, script: str | None
 ) -> None:
+    """Run the part of a command that all ranks share: training, evaluation or a benchmark."""
     if command == "train" and config.fold == "all":
         cross_validate.cross_validate(config, group)
     elif command == "train":
@@ -54,6 +59,7 @@ def _run_on_every_rank(
 def _run_on_main_rank(
     command: str, config: Config, group: ProcessGroup, files: list[Path], script: str | None
 ) -> None:
+    """Run the part of a command that one process does alone: an export or a prediction."""
     if command == "export" and script and not config.out:
         export.export(config, Path("saved_model").absolute())  # where the reference writes it
     elif command == "export":
@@ -68,7 +74,10 @@ def _run_on_main_rank(
 
 
 def _predict_test_scans(config: Config, group: ProcessGroup, *, after_training: bool) -> None:
-    """Segment the task's test scans into the model's folder, as the reference's main.py does."""
+    """Segment the task's test scans into the model's folder, as the reference's main.py does.
+
+    With `after_training`, the weights are those that this command has just trained.
+    """
     model_folder = config.out or config.checkpoint
     assert model_folder
     log = group.open_log(config.report_file)

@@ -25,7 +25,10 @@ _MOST_WARNINGS = 5
 
 
 def _find_seen_record(source: Weights, task: Task) -> Seen | None:
-    """Return the record of the cases that trained these weights, if anything tells."""
+    """Return the record of which cases trained these weights, or None if that is unknown.
+
+    Weights that were stored without a record may still show it by their manifest's held-out names.
+    """
     if record := seen.read_for_weights(source.folder):
         return record
     return splits.record_from_names(task, source.manifest.held_out or {})
@@ -34,9 +37,10 @@ def _find_seen_record(source: Weights, task: Task) -> Seen | None:
 def _load_cases(
     config: Config, source: Weights, task: Task, scored: hold_out.ScoredCases, group: ProcessGroup
 ) -> tuple[splits.Split, list[str]]:
-    """Return the cases to score, and warnings about them.
+    """Load the cases to score, and return them with warnings about them.
 
-    Those that the training did not score must resemble the scans that the network trained on.
+    A case that the weights' own run did not score is "unfamiliar". Its spacing and intensities must
+    resemble those of the training scans, or else it is refused or, on request, skipped.
     """
     val = splits.load_split(config, task, scored.cases, group)
     warnings: list[str] = []
@@ -74,6 +78,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     if not all(record and relations.knows_training(record) for record in records):
         run.warnings += (NO_RECORD,)
     run.overlap = scored.overlap
+    # NVIDIA's program wrote these weights, so they come with no run of this app.
     if source.record.original:
         run.compare_with_recipe({case.name: case.digest for case in val.cases})
     for note in (

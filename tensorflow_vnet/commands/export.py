@@ -14,6 +14,7 @@ from tensorflow_vnet.deploy import exporting
 
 
 def _remove_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Return an archive's entry without the user and the group that own its file."""
     return member.replace(uid=0, gid=0, uname="", gname="")
 
 
@@ -27,7 +28,10 @@ def _compress(folder: Path, archive: Path) -> None:
 
 
 def export(request: Config, folder: Path | None = None) -> None:
-    """Export the weights of --checkpoint to `folder`, or by default to where the flags say."""
+    """Export the weights of --checkpoint to `folder`, or by default to where the flags say.
+
+    `request` holds only the flags and the recipe. The weights supply the other settings.
+    """
     config, source = resolve.resolve_export(request, print)
     folder = folder or command_line.choose_export_folder(
         config, source.folder / checkpoints.MANIFEST, source.manifest

@@ -10,6 +10,7 @@ from tensorflow_vnet.config import Config
 
 
 def main(argv: Sequence[str]) -> None:
+    """Read reprise-predict's command line, and write a mask for each scan that it names."""
     parser = argparse.ArgumentParser(
         prog="reprise-predict",
         description="Segment scans with a V-Net's export, on onnxruntime.",

@@ -48,11 +48,16 @@ def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
 
 
 def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) -> Task:
-    """Return the task with its labels. If it names none, those of both kinds of mask count."""
+    """Return the task with its labels filled in.
+
+    If the task names no labels, they are collected from both the true and the predicted masks.
+    `predicted` has the file of each case's predicted mask.
+    """
     labels = task.labels
     if not labels:
         as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
         labels = discovery.find_labels([*predicted, *as_cases]).separate_ignore_label()
+    # No network reads the scans, so a placeholder will do for their modality.
     return discovery.complete_task(
         replace(task, labels=labels, modalities=["any"]), regions=config.regions
     )
@@ -60,6 +65,7 @@ def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) ->
 
 def _score_case(config: Config, task: Task, predicted: dict[Case, Path], case: Case) -> _CaseScores:
     """Read a case's predicted and true masks onto its scan's grid, and compare them."""
+    # `is_literal` takes the header's geometry unchecked, as early releases did.
     scan = case.source.read(is_literal=task.rules.is_literal)
     prediction, prediction_repairs = masks.read([predicted[case]], scan, task.labels, task.rules)
     truth, truth_repairs = masks.read(case.masks, scan, task.labels, task.rules)
@@ -92,6 +98,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     run = EvaluationRun(APP, PACKAGES, group)
     task = layouts.read(config)
     chosen = task.cases
+    # A flag that chooses a split limits the scoring to that split's held-out cases.
     if settings.get_given_names(config) & {*SPLIT, "group_by"}:
         chosen = hold_out.divide_for_training(config, cases.add_digests(task), Seen()).val
     predicted = _find_predictions(config.predictions, chosen)

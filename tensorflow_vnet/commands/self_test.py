@@ -32,11 +32,15 @@ class Options(self_test.Options):
     )
 
     def placement(self) -> list[str]:
+        """Return the flags that say where the test's trainings run, with the engine among them."""
         return [*super().placement(), f"--engine={self.engine}"]
 
 
 def _write_task(root: Path, count: int, *, are_alike: bool) -> None:
-    """Write a task with `count` training cases. If they are alike, only the masks differ."""
+    """Write a generated task with `count` training cases below `root`.
+
+    With `are_alike`, every case has the first scan, and the first mask shifted by a few voxels.
+    """
     import nibabel
     import numpy as np
 
@@ -63,6 +67,7 @@ def _read_weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run `doctor --self-test`, which compares short trainings under each of `_SWITCHES`."""
     plan = Plan(
         FOLDER, PACKAGES, _FLAGS, "", _SWITCHES, _read_weights, _write_task, accumulates=False
     )

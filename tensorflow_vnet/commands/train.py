@@ -1,4 +1,7 @@
-"""A training as a run: resume or start, run the epochs, then export and report."""
+"""A training as a run: resume or start, run the epochs, then export and report.
+
+`whole_labels` are the labels of which a prediction keeps only the largest connected component.
+"""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -81,6 +84,7 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         with run.show_progress(step_count, global_batch_size):
             results = {"train": train_one_epoch(state, run.steps, save)}
         group.average_variables(state.statistics)  # so that every rank evaluates the saved network
+        # Batch normalisation's moving statistics may lag behind the weights.
         if run.progress.needs_recalibration(config, step_count, config.bn_decay):
             recalibrate(state, epoch)
         if is_last:
@@ -105,7 +109,11 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
 def _start(
     run: TrainingRun, config: Config, group: ProcessGroup, data: Data, source: Weights | None
 ) -> State:
-    """Build the network from the run's checkpoint, from named weights or from scratch."""
+    """Build the training's state, open the run's log, and say what is about to be trained.
+
+    The weights come from the run's last checkpoint if it resumes, else from `source`, and else they
+    are random.
+    """
     if run.checkpoint:
         last = Weights(run.checkpoint.folder, run.checkpoint.manifest)
         state = checkpointing.resume(config, group, data, last, run.progress)
@@ -125,6 +133,7 @@ def _start(
 
 
 def _describe_training(state: State) -> str:
+    """Return two lines for the console: the network and its data, then devices and batches."""
     config = state.config
     group = state.group
     data = state.data

@@ -1,4 +1,7 @@
-"""Reading a task's cases, and their digests."""
+"""Reading a task's cases, and their digests.
+
+A *case* is one scan with its mask.
+"""
 
 import hashlib
 import itertools
@@ -30,7 +33,10 @@ _QUEUED_PER_THREAD = 4  # cases; this bounds the results that wait in memory
 
 
 def digest_names(cases: Iterable[Case], *more: object) -> str:
-    """Hash the cases' names and order, but not their folder's location, and the text of `more`."""
+    """Return a SHA-256 of the cases' names in order, followed by the text of each of `more`.
+
+    Paths are left out, so that the digest stays the same when the data's folder is moved.
+    """
     words = [*(case.name for case in cases), *map(str, more)]
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()
 
@@ -54,19 +60,24 @@ def _list_files(task: Task, case: Case) -> list[Path]:
 
 
 def add_digests(task: Task) -> Task:
-    """Return the task with each case's digest: those of its files joined, the scan's first."""
+    """Return the task with a digest of each case's content.
+
+    A case's digest is the digests of its files joined together, with the scan's first.
+    """
     files_by_case = [_list_files(task, case) for case in task.cases]
     all_files = [str(file) for file in itertools.chain(*files_by_case)]
     file_digests = iter(digests.hash_files(task.cases[0].image.parent, all_files))
     hashed_cases = []
     for case, files in zip(task.cases, files_by_case, strict=True):
         case_digests = itertools.islice(file_digests, len(files))
+        # A file's digest has the form PREFIX:HEX.
         without_prefixes = [digest.partition(":")[2] for digest in case_digests]
         hashed_cases.append(case._replace(digest="".join(without_prefixes)))
     return replace(task, cases=hashed_cases)
 
 
 def sample_evenly(cases: Sequence[Case], max_count: int) -> Sequence[Case]:
+    """Return at most `max_count` of the cases, evenly spread over the list."""
     return cases[:: math.ceil(len(cases) / max_count)]
 
 
@@ -105,7 +116,10 @@ def map_cases(
 
 
 def read_case(task: Task, case: Case) -> tuple[Volume, LabelMap]:
-    """Return a case's scan and mask. The scan's `mended` counts what was mended in both."""
+    """Return a case's scan and mask.
+
+    The scan's `mended` counts, by kind, the faults that reading has repaired in either.
+    """
     scan = reading.read_scan(case.source, task.modalities, task.rules)
     mask, mended = masks.read(case.masks, scan, task.labels, task.rules)
     return replace(scan, mended={**scan.mended, **mended}), mask

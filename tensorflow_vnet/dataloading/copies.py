@@ -2,6 +2,8 @@
 
 Equal voxels prove a copy. Among the other scans, a perceptual hash proposes pairs and their noise
 decides, since the scans of one body part all look alike from afar.
+
+`contents` always has the digest of each case's files, which is its key in the cache.
 """
 
 import json
@@ -38,6 +40,7 @@ class Copies(NamedTuple):
 
 
 def _read_first_channel(case: Case) -> Voxels | None:
+    """Return a scan's first channel as (x, y, z, 1), or None if it cannot be read."""
     try:
         return np.ascontiguousarray(case.source.read(is_literal=True).voxels[..., :1])
     except BadFileError:
@@ -74,7 +77,10 @@ def is_near_copy(first: Voxels, second: Voxels) -> bool:
 
 
 def _compare_candidates(cases: Sequence[Case], hashes: Hashes) -> dict[tuple[int, int], bool]:
-    """Return whether pairs are copies. Each scan tries its nearest ones, until one is no copy."""
+    """Return, for pairs of indices of cases with similar hashes, whether they are copies.
+
+    Each scan is compared with its nearest candidates in turn, until one proves to be no copy.
+    """
     candidates = defaultdict(list)
     for first, second, _ in perceptual_hashes.find_near_pairs(hashes, _MAX_HASH_DISTANCE).tolist():
         candidates[first].append((first, second))
@@ -91,9 +97,13 @@ def _compare_candidates(cases: Sequence[Case], hashes: Hashes) -> dict[tuple[int
 
 
 def _hash_scans(cases: Sequence[Case], contents: Sequence[str]) -> tuple[list[str], Hashes]:
-    """Return each scan's digest and perceptual hash. The cache keeps them by `contents`."""
+    """Return each scan's digest of voxels and its perceptual hash, from the cache if possible.
+
+    A scan that cannot be read has an empty digest and a hash of zeros.
+    """
 
     def hash_scan(item: int) -> str:
+        """Return the text to cache for a case: its digest, a space, and its hash in hexadecimal."""
         voxels = _read_first_channel(cases[item])
         if voxels is None:
             return digests.UNREADABLE
@@ -116,6 +126,7 @@ def digest_later_channels(task: Task, contents: Sequence[str]) -> list[list[str]
     """Return the digests of each case's channels but the first. A blank channel has none."""
 
     def digest_case(item: int) -> str:
+        """Return the digests of one case's later channels as JSON, for the cache."""
         rules = Rules(is_literal=True, correct_ct=False)
         try:
             voxels = reading.read_scan(task.cases[item].source, task.modalities, rules).voxels
@@ -130,12 +141,16 @@ def digest_later_channels(task: Task, contents: Sequence[str]) -> list[list[str]
 
 
 def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: bool) -> Copies:
-    """Look at each scan once. `contents` has the digest of each case's files."""
+    """Return which cases are copies of one another, with the hashes that show it.
+
+    With `only_exact`, only the digests of the voxels are returned, and no near copies are sought.
+    """
     voxel_digests, hashes = _hash_scans(cases, contents)
     if only_exact:
         return Copies(voxel_digests, perceptual_hashes.create_blank_hashes(len(cases)), [], [])
 
     def compare(_: int) -> str:
+        """Return the pairs of near copies and the mere look-alikes as JSON, for the cache."""
         # Of scans with equal voxels, only one takes part. A hash of zeros matches nothing.
         representatives = {digest: item for item, digest in enumerate(voxel_digests)}
         is_representative = np.isin(np.arange(len(cases)), list(representatives.values()))

@@ -24,6 +24,7 @@ _LATER_CHANNEL = re.compile(r"(.*)_000[1-9]")
 
 
 def _lower_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entry with its keys in lower case and without surrounding spaces."""
     return {key.strip().lower(): value for key, value in entry.items()}
 
 
@@ -81,6 +82,7 @@ def _find_folds_in_entries(cases: list[Case], entries: list[Any]) -> list[Fold]:
 
 
 def _read_folds_file(path: Path) -> list[Fold]:
+    """Return the training and validation names of each fold in nnU-Net's splits_final.json."""
     try:
         return [
             Fold(
@@ -117,7 +119,10 @@ def _add_folder_cases(task: Task, folder: Path) -> Task:
 
 
 def _parse_index(path: Path, *, is_literal: bool) -> Task:
-    """Return a dataset.json's task. `is_literal` passes over its validation list and its folds."""
+    """Return the task that a dataset.json describes.
+
+    With `is_literal`, as for runs of early releases, its validation list and its folds are ignored.
+    """
     folder = path.parent
     index = _lower_keys(json.loads(read_text(path)))
     task = Task(

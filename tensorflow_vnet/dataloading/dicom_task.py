@@ -1,4 +1,7 @@
-"""A task from folders of DICOM series with structure sets, which are RTSTRUCT or SEG files."""
+"""A task from folders of DICOM series with structure sets, which are RTSTRUCT or SEG files.
+
+Names are compared *folded*: without letter case and separators.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -44,9 +47,10 @@ def match_structure_sets(cases: Sequence[Case], files: Sequence[Path]) -> dict[C
 
 
 def _choose_structure_sets(series: Series, labels: Labels) -> tuple[list[Path], str]:
-    """Return the structure sets that draw a label or, if the series is left out, the cause.
+    """Return a series' structure sets that draw any label, and a cause for leaving it out.
 
-    While the labels are not known, every structure counts as one.
+    The cause is "" if the series is usable, and otherwise the list is empty. While the labels are
+    not known, every structure counts as a label.
     """
     if not series.structure_sets:
         return [], "Series with no RTSTRUCT or SEG"
@@ -68,6 +72,7 @@ def _choose_structure_sets(series: Series, labels: Labels) -> tuple[list[Path], 
 
 
 def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> list[str]:
+    """Return notes on the damaged files, the files of other kinds and the unused series."""
     notes = [f"Skipped {error.path}: {error.cause}" for error in tree.damaged]
     notes += describe_others(tree.others, "scans or structure sets")
     for cause, names in names_by_cause.items():
@@ -78,6 +83,7 @@ def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> l
 
 def read(config: Config, name: str, files: Sequence[Path]) -> Task:
     """Return a task with a case for each series among the files on which a label is drawn."""
+    # Runs of earlier releases keep their simpler rules for DICOM.
     has_basic_rules = config.dicom_rules == "basic"
     if "," in (config.modality or "") and not has_basic_rules:
         raise UsageError(

@@ -1,4 +1,13 @@
-"""What a task's listing leaves open, read from its files: labels, their overlaps, and channels."""
+"""What a task's listing leaves open, read from its files: labels, their overlaps, and channels.
+
+*Regions* are labels that may overlap. Names are compared *folded*: without letter case and
+separators. *Literal* reading is that of early releases, which take each file as it is, without
+today's checks and corrections.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +33,7 @@ Structures = dict[str, int | None]  # the names in a case's masks, with their va
 
 
 def _read_structures(case: Case) -> Structures:
+    """Return the structures that a case's masks name, or none if they cannot be read."""
     try:
         return masks.read_structure_names(*case.masks)
     except BadFileError:
@@ -33,7 +43,8 @@ def _read_structures(case: Case) -> Structures:
 def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]) -> Labels:
     """Return a label for each structure that any mask names.
 
-    If the masks agree on a value of its own for each name, it keeps that. Else they are numbered.
+    If all masks give each name the same value, and no two names share one, the labels keep these
+    values. Otherwise they are numbered from 1.
     """
     origin = cases[0].mask.parent
     spellings = {}  # by the folded name
@@ -112,8 +123,12 @@ def _may_overlap(case: Case) -> bool:
 
 
 def _measure_overlaps(task: Task) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return each label's voxels, and those that it shares, as (case, label) for some cases."""
+    """Return each label's size in voxels, and how many of them lie in another label too.
+
+    Both arrays have the shape (case, foreground label), for a sample of the cases.
+    """
     foreground_count = len(task.labels) - 1
+    # Labels with an `order` are regions, so reading keeps their overlaps.
     as_regions = replace(task.labels, order=tuple(range(1, len(task.labels))))
 
     def count_voxels(case: Case) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -132,16 +147,21 @@ def _measure_overlaps(task: Task) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _decide_on_regions(task: Task, *, wanted: bool | None) -> Labels:
-    """Return the labels as regions, which may overlap, if `wanted` or, if it is None, if they do.
+    """Return the task's labels, turned into regions if they should be.
 
     Regions are painted into one mask from the largest to the smallest, so that each stays visible.
+
+    `wanted` is the value of --regions. If it is None, the labels become regions if they overlap in
+    a sample of the masks.
     """
     labels = task.labels
     if labels.are_regions:
         if wanted is False:
             raise UsageError("the task's dataset.json lists regions. Leave out --regions false.")
         return labels
-    if wanted is False or (wanted is None and not _may_overlap(task.cases[0])):
+    if wanted is False:
+        return labels
+    if wanted is None and not _may_overlap(task.cases[0]):
         return labels
     sizes, shared_sizes = _measure_overlaps(task)
     do_overlap = (shared_sizes.sum(0) > _MIN_OVERLAP_SHARE * sizes.sum(0)).any()
@@ -165,7 +185,10 @@ def _count_channels(cases: Sequence[Case]) -> int:
 
 
 def complete_task(task: Task, *, regions: bool | None = None) -> Task:
-    """Return the task with all that its listing left open. `regions` is the value of --regions."""
+    """Return the task with its labels and channels, read from its files where it lists none.
+
+    `regions` is the value of --regions, where None lets the masks decide.
+    """
     if not task.labels:
         labels = find_labels(task.cases)
         task = replace(
@@ -199,7 +222,10 @@ def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[st
 
 
 def find_usual_labels(presence: Sequence[Sequence[int]]) -> list[int]:
-    """Return the indices of the labels that nearly every case has, as far as that is known."""
+    """Return the indices of the labels that nearly every case has, as far as that is known.
+
+    `presence` has a row for each case, with each label's state in that case's whole mask.
+    """
     states = np.array(presence)  # by case and label
     present_counts = (states == INSIDE).sum(0)
     known_counts = present_counts + (states == OUTSIDE).sum(0)

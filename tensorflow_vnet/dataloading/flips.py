@@ -1,4 +1,8 @@
-"""Keeping a recipe for whole scans from flipping away what tells a user's labels apart."""
+"""Turning off the flips that would confuse a user's labels, in a training on whole scans.
+
+If only its side tells a label from another, as with the kidneys, a flipped scan teaches the wrong
+one.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +20,10 @@ _READERS = 2  # each holds a whole scan
 
 
 def list_open_settings(config: Config) -> list[str]:
-    """Return the settings of flips that were not chosen for this data, by its user or a vendor."""
+    """Return those of "flip_axes" and "mirror" that may be changed to suit the data.
+
+    A setting stays as it is if the user, or the author of a recipe, chose it for this very data.
+    """
     is_from_main_py = bool(config.exec_mode)  # which has the reference's command line
     is_published_recipe = config.expected and config.expected.kind == "published"
     if config.uses_patches or config.dataset or is_from_main_py or is_published_recipe:
@@ -29,11 +36,16 @@ def list_open_settings(config: Config) -> list[str]:
 def find_safe_flips(
     config: Config, task: Task, train: Sequence[Case], info: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Return settings that turn off the flips along any axis where a label keeps to one side."""
+    """Return settings that turn off the flips along any axis where a label keeps to one side.
+
+    The result is empty if nothing needs to change. `info` prints which flips are turned off.
+    """
     names = list_open_settings(config)
-    axes = set(config.flipped_axes if config.augment and "flip_axes" in names else ())
+    axes: set[int] = set()
+    if config.augment and "flip_axes" in names:
+        axes.update(config.flipped_axes)
     if config.mirror and "mirror" in names:
-        axes.add(0)
+        axes.add(0)  # --mirror flips along x
     if not axes:
         return {}
     sample = cases.sample_evenly(train, _MAX_MEASURED_CASES)
@@ -42,7 +54,8 @@ def find_safe_flips(
     if not measures:
         return {}  # loading the cases says what is wrong with them
     are_scribbles = planning.are_scribbles(measures)
-    # Whole scans swap no labels, so even twins rule out a flip.
+    # `find_twins` gives [] only if no label keeps to one side. A pair that could swap, such as the
+    # kidneys, rules out a flip too, since a training on whole scans swaps no labels.
     harmful = [
         _AXES[axis]
         for axis in sorted(axes)

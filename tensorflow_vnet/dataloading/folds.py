@@ -1,4 +1,8 @@
-"""The split that the task or the settings ask for: a listed one, or a share or a fold of groups."""
+"""The split that the task or the settings ask for: a listed one, or a share or a fold of groups.
+
+A *cluster* is a set of related cases, such as one patient's, that stays in one split. A recipe's
+*figure* is the score that it is expected to reach, in `config.expected`.
+"""
 
 from typing import NamedTuple
 
@@ -22,7 +26,11 @@ class Assignment(NamedTuple):
 
 
 def find_listed_folds(config: Config, task: Task) -> list[Fold]:
-    """Return the task's own splits, unless flags or a recipe's figure ask for another."""
+    """Return the folds that the task itself lists, or none if this app is to make the split.
+
+    The app makes it if a flag, a recipe's figure or an early release's rules ask for a share of the
+    cases, or if --group-by regroups them. A listed validation set counts as a single fold.
+    """
     flagged = {name for name in SPLIT if config.origins.get(name) in ("flags", "fallback")}
     wants_share = config.fold is None and (flagged or config.expected or task.rules.is_literal)
     if wants_share:
@@ -40,9 +48,10 @@ def count(config: Config, task: Task) -> int:
 
 
 def is_fixed(config: Config, task: Task) -> bool:
-    """Return whether the split ignores what is known of the cases' relations.
+    """Return whether the split must stay as the settings give it, even if it parts related cases.
 
-    A recipe's figure is stated for one split, and --score-seen asks for no separation.
+    That holds with --score-seen. It also holds for the data on which a recipe's figure was
+    measured, since the figure is valid for one split only.
     """
     has_figure = config.expected and sum(config.expected.examples.values()) == len(task.cases)
     return bool(config.score_seen or has_figure)
@@ -68,12 +77,16 @@ def _choose_validation(config: Config, clusters: list[str]) -> set[str]:
     order = np.arange(len(clusters))
     if config.shuffle_split:
         order = np.random.default_rng([_SPLIT_STREAM, config.split_seed]).permutation(order)
+    # Rounding first keeps a product such as 28.999999999 from being cut to 28.
     training_count = int(round(len(clusters) * config.train_split, 6))
     return {clusters[index] for index in order[training_count:]}
 
 
 def _name_clusters(config: Config, task: Task, relations: Relations) -> list[str]:
-    """Return the name of each case's cluster: its group by --group-by, or its first case."""
+    """Return, for each case, the name of its cluster.
+
+    That is the name of the cluster's first case or, with --group-by, that case's group.
+    """
     names = [case.name for case in task.cases]
     if all(name.endswith(FIRST_CHANNEL) for name in names):
         names = [name.removesuffix(FIRST_CHANNEL) for name in names]  # nnU-Net sorts without it
@@ -84,7 +97,10 @@ def _name_clusters(config: Config, task: Task, relations: Relations) -> list[str
 
 
 def _make_split(config: Config, task: Task, relations: Relations) -> Assignment:
-    """Divide the cases, less those at the end that the task lists as its own validation."""
+    """Divide the cases by cluster into training and validation.
+
+    Cases that the task lists as its own validation come last in it, and go into neither split.
+    """
     clusters = _name_clusters(config, task, relations)
     used_count = len(task.cases) - len(task.validation)
     val_clusters = _choose_validation(config, list(dict.fromkeys(clusters[:used_count])))

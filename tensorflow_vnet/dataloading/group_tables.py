@@ -23,6 +23,7 @@ Column = Sequence[str]
 
 
 def _read_columns(path: Path) -> list[Column]:
+    """Return the columns of a table that are not empty. Its commonest delimiter is used."""
     text = read_text(path)
     delimiter = max(",;\t", key=text.count)
     rows = csv.reader(io.StringIO(text), delimiter=delimiter)
@@ -32,7 +33,11 @@ def _read_columns(path: Path) -> list[Column]:
 
 
 def _choose_title(path: Path, titles: Sequence[str], wanted: str | None) -> str:
-    """Return the title of the column of groups, which must be beyond doubt."""
+    """Return the title of the column that holds the groups, and refuse an ambiguous table.
+
+    It is the title that the user has `wanted`, else a usual one such as "patient", and else the
+    only one that is left.
+    """
     usual = [title for pattern in _GROUP_TITLES for title in titles if pattern.fullmatch(title)]
     if wanted:
         candidates = [title for title in titles if title == fold_name(wanted)]
@@ -49,7 +54,11 @@ def _choose_title(path: Path, titles: Sequence[str], wanted: str | None) -> str:
 
 
 def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str]:
-    """Return the group of each named case, or "" for a case that the table lacks."""
+    """Return the group of each named case, or "" for a case that the table lacks.
+
+    The column that names the most cases is taken for the names. `title` is that of the column of
+    groups, if the user has given one.
+    """
     columns = _read_columns(path)
     index = FileIndex(names, with_extensions=False)
 
@@ -59,6 +68,7 @@ def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str
     name_column = max(columns, key=count_named_cases, default=())
     case_of_row = [index.find(cell) for cell in name_column]
     first_row = next((row for row, case in enumerate(case_of_row) if case is not None), 0)
+    # Titles are in the row above the first case. Without such a row, columns go by their numbers.
     other_columns = {
         fold_name(column[first_row - 1]) if first_row else str(number): column
         for number, column in enumerate(columns)

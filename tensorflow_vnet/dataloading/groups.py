@@ -2,6 +2,9 @@
 
 An id from DICOM or from --group-by proves that. A pattern in the names only suggests it, since two
 hospitals may both have a patient001.
+
+A case's *key* names its group, whether proven or guessed, and is "" if it has none. A *rule* is a
+value of --group-by.
 """
 
 import posixpath
@@ -53,6 +56,7 @@ class Groups(NamedTuple):
     source: str = ""
 
     def describe(self) -> str:
+        """Return a line for the console on how many groups there are, and what defines them."""
         if not _joins_cases(self.keys):
             return "Groups: none. If cases belong together, as a patient's do, give --group-by."
         sizes = Counter(filter(None, self.keys))
@@ -63,6 +67,7 @@ class Groups(NamedTuple):
         )
 
     def without_guesses(self) -> "Groups":
+        """Return only the groups that ids prove, without those guessed from names."""
         return self._replace(keys=self.ids)
 
 
@@ -85,13 +90,20 @@ def clean_ids(cells: Sequence[str]) -> list[str]:
 
 
 def _unify_spellings(keys: Sequence[str]) -> list[str]:
-    """Give Smith and smith the spelling that comes first. Folds are cut from the sorted keys."""
+    """Return the keys, with those that differ only in case or separators spelt like the first.
+
+    Folds are cut from the sorted keys, so the spelling is one of the user's and not a normalised
+    one.
+    """
     first_spellings: dict[str, str] = {}
     return [first_spellings.setdefault(fold_name(key), key) for key in keys]
 
 
 def _search_each(pattern: re.Pattern[str], texts: Sequence[str]) -> list[str]:
-    """Return the pattern's first parenthesis in each text, or its whole match if it has none."""
+    """Return what the pattern finds in each text, or "" where it finds nothing.
+
+    That is its first capturing group, or the whole match if no group took part.
+    """
     matches = map(pattern.search, texts)
     return [(match[1 if match.lastindex else 0] or "") if match else "" for match in matches]
 
@@ -155,7 +167,11 @@ def _find_without_rule(names: Sequence[str], patient_ids: Sequence[str]) -> Grou
 def find_groups(
     names: Sequence[str], patient_ids: Sequence[str], rule: str | None, inherited_rule: str = ""
 ) -> Groups:
-    """Group by the user's rule, else by that of earlier weights if it fits, else as is usual."""
+    """Return the groups of the cases with these `names` and DICOM `patient_ids`.
+
+    The user's `rule` comes first. Next is the `inherited_rule` that earlier weights were trained
+    with, if it applies to these cases. Otherwise the ids or the names decide.
+    """
     if means_no_groups(rule or inherited_rule):
         return Groups([""] * len(names), [""] * len(names))
     if rule:

@@ -1,4 +1,12 @@
-"""Choosing the cases to score, so that none of them and none of their relatives has trained."""
+"""Choosing the cases to score, so that none of them and none of their relatives has trained.
+
+A *record* (`Seen`) is stored with weights, and lists the cases and groups that trained them and the
+cases that were held out.
+
+A `Selection` is a boolean array with an entry for each case. Relatives are *proven* by equal
+content or an equal id, and only *likely* by their names or looks. A *leak* is a validation case
+that has trained, or is a proven relative of a training case.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -52,6 +60,7 @@ def _describe_suspects(task: Task, suspects: Selection) -> list[str]:
 
 
 def _describe_look_alikes(task: Task, look_alikes: Selection) -> list[str]:
+    """Return a warning about scored cases that look like training scans, if any do."""
     if not look_alikes.any():
         return []
     return [
@@ -64,15 +73,19 @@ def _describe_look_alikes(task: Task, look_alikes: Selection) -> list[str]:
 def _adapt_to_weights(
     config: Config, split: Assignment, relations: Relations, record: Seen, *, inherit_val: bool
 ) -> Assignment:
-    """Move what the starting weights have seen to the training, in a split that this app made."""
+    """Return the split with the cases that trained the starting weights moved to the training.
+
+    With `inherit_val`, the cases that those weights held out join the validation, unless they are
+    too many. Cases that are only suspected of having trained are moved too, where that is safe.
+    """
     is_used = split.train | split.val
     val = split.val
     held_out = relations.with_likely_relatives(relations.find_held_out(record))
     if inherit_val and held_out.mean() <= max(_MAX_INHERITED_SHARE, val.mean() + _INHERITED_MARGIN):
         val = val | (held_out & is_used)
     val = val & ~relations.with_likely_relatives(relations.find_seen(record))
-    # Names that cover most of the validation are another hospital's numbering. Folds that the user
-    # asks for must cover all cases between them.
+    # Suspects stay if they are most of the validation, since equal names are then more likely
+    # another hospital's numbering. They also stay with --fold, as the folds must cover all cases.
     unsuspected = val & ~relations.find_suspects(record)
     if 2 * unsuspected.sum() >= val.sum() and config.origins.get("fold") != "flags":
         val = unsuspected
@@ -82,7 +95,10 @@ def _adapt_to_weights(
 def _require_both_splits(
     config: Config, split: Assignment, seen: Selection, notes: Sequence[str]
 ) -> None:
-    """Refuse a split with nothing to train on or, unless that was asked for, to score."""
+    """Refuse a split with nothing to train on or, unless that was asked for, to score.
+
+    `seen` marks the cases that trained the starting weights. `notes` are added to the error.
+    """
     wants_no_validation = config.train_split == 1 and config.fold is None
     if split.train.any() and (split.val.any() or wants_no_validation):
         return
@@ -102,9 +118,11 @@ def divide_for_training(
     inherit_val: bool = True,
     resumed: Assignment | None = None,
 ) -> TrainingCases:
-    """Divide a task for a training from weights with that `record`.
+    """Divide a task's cases into training and validation, and leave out the leaks.
 
-    With `inherit_val`, what they held out is held out again. A `resumed` run keeps its split whole.
+    `record` is that of the starting weights. With `inherit_val`, the cases that they held out are
+    held out again. `resumed` is the split of a run that resumes. Such a split, like one that the
+    settings fix, is kept whole, and its leaks are only counted.
     """
     relations = relate(task, config.group_by, record)
     is_listed = bool(folds.find_listed_folds(config, task))
@@ -134,6 +152,7 @@ def divide_for_training(
 
 
 def _refuse_all_seen(count: int, *, is_ensemble: bool) -> UsageError:
+    """Return the error for an evaluation in which all `count` cases have trained the weights."""
     pooled = " The summary of a run with --fold all has its held-out scores." if is_ensemble else ""
     return UsageError(
         f"all {count} cases have trained these weights, or share their content or their patient's "
@@ -142,7 +161,12 @@ def _refuse_all_seen(count: int, *, is_ensemble: bool) -> UsageError:
 
 
 def select_for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -> ScoredCases:
-    """Return the cases that none of the weights has seen. Split flags choose among them."""
+    """Return the cases to score: those that trained none of the networks.
+
+    `records` has a record for each network of the ensemble. Flags such as --fold narrow the choice.
+    Cases that have trained are scored only with --score-seen, or to repeat the score of a run whose
+    own split had leaks.
+    """
     relations = relate(task, config.group_by, records[0])
     seen = np.any([relations.find_seen(record) for record in records], axis=0)
     held_out = np.all([relations.find_held_out(record) for record in records], axis=0)

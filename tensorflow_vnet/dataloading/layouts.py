@@ -1,4 +1,8 @@
-"""Telling which folder layout a task is kept in, and listing its cases."""
+"""Telling which folder layout a task is kept in, and listing its cases.
+
+*Literal* reading is that of early releases, which take each file as it is, without today's checks
+and corrections.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -68,7 +72,7 @@ def _read_data_folder(config: Config, data: Path) -> Task:
 
 
 def _find_structure_sets(masks: Path) -> list[Path]:
-    """Return the DICOM files at --masks, unless that holds masks of another format."""
+    """Return the DICOM files at --masks, or none if it holds masks of another format."""
     has_volumes = masks.is_dir() and any(walk(masks, volumes.SUFFIXES, Counter()))
     return [] if has_volumes else dicom_task.list_files(masks)
 
@@ -107,7 +111,10 @@ def _find_only_scan(folder: Path) -> Path:
 
 
 def _read_organ_folders(config: Config, name: str, case_folders: list[Path]) -> Task:
-    """List TotalSegmentator's layout: a case has its scan, and a folder with a mask an organ."""
+    """List a task in TotalSegmentator's layout.
+
+    Each case is a folder with its scan, and with a subfolder that has a mask for each organ.
+    """
     cases = [Case(path.name, _find_only_scan(path), path / ORGANS) for path in case_folders]
     modalities = config.channel_names
     if not modalities and all(

@@ -23,7 +23,10 @@ _MAX_CHANNELS = 10  # that are looked for, if their number is not known
 
 
 def index_by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, Path]:
-    """Return the volume files below a folder by their stems, and count the other files by type."""
+    """Return the volume files below a folder by their stems, and count the other files by type.
+
+    The counts are added to `other_files`, if it is given.
+    """
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Give a folder of NIfTI, NRRD or MHA files.")
     if other_files is None:
@@ -63,7 +66,11 @@ class MaskFinder:
     def __init__(
         self, folder: Path, files: Mapping[str, Path], *, are_predictions: bool = False
     ) -> None:
-        """`files` has the masks below `folder`, by their stems."""
+        """Index the masks below `folder`, which `files` has by their stems.
+
+        With `are_predictions`, they are a program's output, and may also have endings such as
+        _pred.
+        """
         ending = _MASK_ENDING
         if are_predictions:
             ending = _PREDICTION_ENDING
@@ -109,6 +116,7 @@ def find_channel_files(case: Case, max_channels: int = _MAX_CHANNELS) -> list[Pa
 
 
 def _describe_unpaired(title: str, files: Mapping[str, Path], paired: set[Path]) -> list[str]:
+    """Return a note under `title` on the files that belong to no case, if there are any."""
     names = [path.name for path in files.values() if paired.isdisjoint({path, path.parent})]
     return [f"{title}, left out ({len(names)}): {', '.join(names)}"] if names else []
 
@@ -116,7 +124,10 @@ def _describe_unpaired(title: str, files: Mapping[str, Path], paired: set[Path])
 def pair_folders(
     image_folder: Path, mask_folder: Path, channels: int
 ) -> tuple[list[Case], list[str]]:
-    """Return the cases, and notes on what is left out. `channels` is 0 if it is not known."""
+    """Return a case for each scan that has a mask, and notes on the files that are left out.
+
+    `channels` is the number of channels of a scan, or 0 if that is not known.
+    """
     other_files: Counter[str] = Counter()
     images = index_by_stem(image_folder, other_files)
     if not images:

@@ -2,6 +2,9 @@
 
 Keeping unrelated cases together costs almost nothing, so a guess is enough for that. Leaving a case
 out of a score biases the score, so that needs proof: equal content, or an equal id.
+
+A *record* (`Seen`) is stored with weights, and lists the cases and groups that trained them and the
+cases that were held out. A *cluster* is a set of cases that are linked, directly or through others.
 """
 
 from collections.abc import Iterable, Sequence
@@ -47,7 +50,10 @@ def _cluster(count: int, pairs: Iterable[Pair]) -> Clusters:
 
 
 def _has_trained_on_groups(record: Seen, keys: Sequence[str]) -> Selection:
-    """Look up each key as it is spelt, and as a spreadsheet would have saved it."""
+    """Return, for each group's key, whether that group has trained the record's weights.
+
+    A key is looked up as it is spelt, and also without letter case and separators.
+    """
     plain_keys = [fold_name(key) for key in keys]
     return record.has_trained_on_groups(keys) | record.has_trained_on_groups(plain_keys)
 
@@ -62,14 +68,17 @@ class Relations:
 
     @cached_property
     def _equal_content(self) -> list[Pair]:
+        """The pairs of cases whose files, or whose voxels, are equal."""
         return [*_pair_equal_keys(self.contents), *_pair_equal_keys(self.copies.voxel_digests)]
 
     @cached_property
     def _copy_clusters(self) -> Clusters:
+        """The clusters of exact and near copies."""
         return _cluster(len(self.contents), [*self._equal_content, *self.copies.near_pairs])
 
     @cached_property
     def _proven_clusters(self) -> Clusters:
+        """The clusters of cases with equal content or an equal id."""
         return _cluster(
             len(self.contents), [*self._equal_content, *_pair_equal_keys(self.groups.ids)]
         )
@@ -86,16 +95,18 @@ class Relations:
         return _cluster(len(self.contents), _pair_equal_keys(self.groups.keys) if self.rule else [])
 
     def with_proven_relatives(self, cases: Selection) -> Selection:
+        """Return the selection with every case added that is proven to be related to one in it."""
         return np.isin(self._proven_clusters, self._proven_clusters[cases])
 
     def with_likely_relatives(self, cases: Selection) -> Selection:
+        """Return the selection with every case added that is likely to be related to one in it."""
         return np.isin(self.likely_clusters, self.likely_clusters[cases])
 
     def find_held_out(self, record: Seen) -> Selection:
         return record.has_held_out(self.contents)
 
     def find_seen(self, record: Seen) -> Selection:
-        """Return the cases that have trained those weights, and their proven relatives."""
+        """Return the cases that have trained the record's weights, and their proven relatives."""
         is_seen = record.has_trained_on(self.contents)
         is_seen |= record.has_trained_on(self.copies.voxel_digests)
         is_seen |= _has_trained_on_groups(record, self.groups.ids)
@@ -111,12 +122,16 @@ class Relations:
         return record.resembles(self.copies.hashes) & ~self.find_held_out(record)
 
     def find_suspects(self, record: Seen) -> Selection:
-        """Return the cases that by their names or their looks may have trained those weights."""
+        """Return the cases that by their names or looks may have trained the record's weights."""
         is_suspect = _has_trained_on_groups(record, self.groups.keys) & ~self.find_held_out(record)
         is_suspect |= self.find_look_alikes(record)
         return self.with_likely_relatives(is_suspect | self.find_seen(record))
 
     def describe(self, *, with_guesses: bool) -> list[str]:
+        """Return lines for the console on the groups and the copies.
+
+        Without `with_guesses`, they tell only of the groups that ids prove.
+        """
         lines = [(self.groups if with_guesses else self.groups.without_guesses()).describe()]
         count = len(self.contents) - len(np.unique(self._copy_clusters))
         if count and with_guesses:
@@ -125,6 +140,8 @@ class Relations:
 
     def extend_record(self, parent: Seen, trained: Selection, held_out: Selection) -> Seen:
         """Return the record of weights that start from `parent`'s and train on these cases."""
+        # Only the perceptual hashes of distinct scans are recorded. One that resembles another scan
+        # without being its copy would raise false alarms later.
         has_look_alike = np.isin(self._copy_clusters, self._copy_clusters[self.copies.look_alikes])
         is_distinct = trained & self.copies.hashes.any(1) & ~has_look_alike
         if is_distinct.sum() < (1 - _MAX_LOOK_ALIKE_SHARE) * trained.sum():
@@ -143,12 +160,15 @@ class Relations:
 
 
 def knows_training(record: Seen) -> bool:
-    """Return whether a record lists what trained. One made from an old export does not."""
+    """Return whether a record lists any training case or group. An old export's may not."""
     return bool(len(record.trained) or len(record.groups))
 
 
 def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
-    """Return each case's id in DICOM. Anonymisers may give all the same one, which says nothing."""
+    """Return each case's PatientID from DICOM, or "" where it has no useful one.
+
+    A single id for all cases may be an anonymiser's, so it counts only if the `record` knows it.
+    """
     places = [case.slices[0] if case.slices else case.image for case in cases]
     ids = groups.clean_ids([dicom.read_patient_id(place) for place in places])
     if groups.count_groups(ids) > 1 or record.has_trained_on_groups(ids).any():
@@ -158,7 +178,10 @@ def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
 
 @watchdog.suspend_timeout()
 def relate(task: Task, rule: str | None, record: Seen) -> Relations:
-    """Find the groups and copies among hashed cases. `record` is that of the weights at hand."""
+    """Find the groups and the copies among a task's cases, which must have their digests.
+
+    `rule` is the value of --group-by. `record` is that of the weights to start from or to score.
+    """
     cases = task.cases
     contents = ["" if digests.UNREADABLE in case.digest else case.digest for case in cases]
     inherited_rule = record.group_by

@@ -50,6 +50,7 @@ def _draw(shape: Sequence[int], random: np.random.Generator) -> tuple[NDArray[An
     for body in _BODIES:
         centre = np.array([0.5, body.centre_y, 0.5]) + random.uniform(-1, 1, 3) * _MAX_SHIFTS
         radii = body.radius * random.uniform(*_RADIUS_FACTORS, 3)
+        # A superellipsoid holds the points whose scaled offsets, each to its power, sum to under 1.
         mask[(((places - centre) / radii) ** body.power).sum(-1) < 1] = body.label
     shading = 1 + (places - 0.5) @ random.uniform(-_MAX_SHADING, _MAX_SHADING, 3)
     scan = random.normal(np.array(_INTENSITIES)[mask] * shading, _NOISE_DEVIATION)
@@ -59,7 +60,10 @@ def _draw(shape: Sequence[int], random: np.random.Generator) -> tuple[NDArray[An
 def write(
     root: Path, cases: int = 40, tests: int = 4, largest: Sequence[int] = (28, 32, 26)
 ) -> None:
-    """Write a task in the Decathlon's layout, with sides up to a fifth shorter than `largest`."""
+    """Write a generated task in the Decathlon's layout, with `cases` cases and `tests` test scans.
+
+    Each side of a scan is up to a fifth shorter than in `largest`.
+    """
     random = np.random.default_rng(0)
 
     def save(values: NDArray[Any], name: str) -> str:

@@ -1,4 +1,10 @@
-"""A task's training and validation splits."""
+"""A task's training and validation splits.
+
+A *record* (`Seen`) is stored with weights, and lists the cases and groups that trained them and the
+cases that were held out. The *plan* is the settings of a training on patches, such as the spacing
+and the patch size, which are derived from the data. *Scribbles* are masks in which only some
+strokes are labelled.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -58,10 +64,11 @@ class Data:
 
     @property
     def used_classes(self) -> list[str]:
-        """An empty list, since the masks' contents identify the labels."""
+        """An empty list of class names, since the masks' contents identify the labels."""
         return []
 
     def list_files(self) -> FileList:
+        """Return the digest of each case, by split and by the case's name."""
         return self._file_list
 
     @cached_property
@@ -79,10 +86,11 @@ class Data:
 
 
 def _restore_split(task: Task, manifest: Manifest, original_files: FileList) -> Assignment | None:
-    """Return the split of a run that resumes, whatever the rules and the task's folds now are.
+    """Return the split that a resuming run began with, or None if it cannot be recovered.
 
-    If cases have gone, the list of the run's `original_files` gives it. Else the manifest's digests
-    of the held-out names do, provided that both splits keep their sizes.
+    If cases have gone, it comes from `original_files`, the run's list of cases by split. Otherwise
+    it comes from the manifest's digests of the held-out names, provided that both splits keep their
+    sizes.
     """
     names = [case.name for case in task.cases]
     if set().union(*original_files.values()) - set(names):
@@ -98,11 +106,12 @@ def _restore_split(task: Task, manifest: Manifest, original_files: FileList) -> 
 
 
 def record_from_names(task: Task, held_out: Mapping[str, Any]) -> Seen | None:
-    """Work out which of a task's cases trained weights that have no record of that.
+    """Return a record for weights that were stored without one, or None if nothing is known.
 
-    Their manifest's `held_out` has a digest of all names of their task, and of each held-out name.
-    Names alone do not tell, since many tasks call their cases case_001 and so on. So where it also
-    has the digests of the scans that trained, as an export does, some of those must be here.
+    `held_out` is from their manifest. Its "sha256" is a digest of all names of their task, and its
+    "cases" has a digest of each held-out name. Names alone prove little, since many tasks call
+    their cases case_001 and so on. So if it has "trained", the digests of the training scans, some
+    of those scans must be in this task too.
     """
     trained_scans = set(held_out.get("trained", ()))
     trained = [
@@ -137,7 +146,7 @@ def _accept_missing_cases(
 
 
 def has_scribbles(split: Split) -> bool:
-    """Return whether the masks label only some strokes. Only a survey can tell."""
+    """Return whether a split's masks are scribbles. Only cases measured for patches can tell."""
     return isinstance(split, SurveyedCases) and planning.are_scribbles(split.measures)
 
 
@@ -176,7 +185,7 @@ class SurveyedSplits(NamedTuple):
 def survey_splits(
     config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> SurveyedSplits:
-    """Measure the cases, which is what the plan is made from."""
+    """Measure the cases of both splits, so that a plan can be made from them."""
     train, val = (
         survey.survey(config, task, chosen, group.info, show_progress=group.is_main)
         for chosen in train_and_val
@@ -205,6 +214,7 @@ def prepare_patches(config: Config, surveyed: SurveyedSplits, group: ProcessGrou
 def load_whole_scans(
     config: Config, task: Task, train_and_val: Sequence[Sequence[Case]], group: ProcessGroup
 ) -> Data:
+    """Load both splits, with each scan fitted whole to the network's input shape."""
     train, val = whole_scans.load_splits(
         config, task, train_and_val, group.info, show_progress=group.is_main
     )
@@ -262,7 +272,10 @@ def select_cases(config: Config, group: ProcessGroup, parent: Manifest | None) -
 
 
 def complete_data(data: Data, selection: Selection, group: ProcessGroup) -> Data:
-    """Say how the scans were read, and add the record of what the weights will have seen."""
+    """Return the data with the record of what the weights will have trained on.
+
+    This also prints what reading has repaired, and lets a run resume if cases have only gone.
+    """
     all_profiles = data.train.profiles + data.val.profiles
     for note in profiles.describe_reading(all_profiles, data.task.modalities):
         group.info(note)

@@ -15,9 +15,16 @@ from tensorflow_vnet.imaging.labels import Labels
 
 
 class Targets:
-    """`table` is None if each voxel has one known label, whose index is then its code."""
+    """The merged table, and the translation of each case's codes into its rows.
+
+    `table` is None if each voxel has exactly one known label, whose index is then its code.
+    """
 
     def __init__(self, labels: Labels, tables: Sequence[Any], twins: Sequence[int] = ()) -> None:
+        """Merge the `tables` of all cases.
+
+        `twins` lists pairs of label values that swap in a mirror image, such as the two kidneys.
+        """
         one_hot_rows = np.eye(len(labels), dtype=int).tolist()
         code_by_row = {tuple(row): code for code, row in enumerate(one_hot_rows)}
 

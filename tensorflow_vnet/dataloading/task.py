@@ -57,7 +57,7 @@ def strip_case_name(name: str) -> str:
 
 
 def create_numbered_labels(values: Iterable[int], origin: object) -> Labels:
-    """Return labels that are named after their values. `origin` is for errors."""
+    """Return labels that are named after their values. Errors name `origin` as their source."""
     return Labels.from_pairs(((value, f"label {value}") for value in values if value), origin)
 
 
@@ -80,7 +80,11 @@ def parse_labels(text: str | None) -> Labels:
 def _parse_regions(
     values_by_name: Mapping[str, list[Any]], painted_values: list[Any], path: Path
 ) -> Labels:
-    """Return nnU-Net's regions, each of which covers several values of the masks."""
+    """Return nnU-Net's regions, each of which covers several values of the masks.
+
+    Regions are labels that may overlap. `painted_values` is nnU-Net's "regions_class_order": for
+    each region, the value that shows it in a predicted mask. `path` is named in errors.
+    """
     regions = {}
     ignored_values = []
     for name, values in values_by_name.items():

@@ -1,4 +1,9 @@
-"""Cases held whole on the network's grid, and their training batches."""
+"""Cases held whole on the network's grid, and their training batches.
+
+The *grid* is the network's input shape. A mask holds a *code* for each voxel: a row of the mask's
+`table`, which has a column for each label, the background first, and says whether the voxel is
+inside that label, outside it, or unknown.
+"""
 
 import math
 import os
@@ -70,7 +75,10 @@ def _allocate(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
 
 @watchdog.suspend_timeout()
 def _reserve(file: Any, size: int) -> None:
-    """Take the disk's blocks now: a mapped file that runs out of them ends in a bus error."""
+    """Give a file `size` bytes on the disk now.
+
+    A memory-mapped file that finds the disk full later would end the process with a bus error.
+    """
     if sys.platform == "linux":
         os.posix_fallocate(file.fileno(), 0, size)
     else:
@@ -86,7 +94,10 @@ def load_splits(
     *,
     show_progress: bool = False,
 ) -> list[Cases]:
-    """Read every case now, so that a bad one stops the run before it starts."""
+    """Read every case now, so that a bad one stops the run before it starts.
+
+    The result has an entry for each of `splits`. `info` prints a line for each skipped case.
+    """
     loaded = [_load(config, task, chosen, info, show_progress=show_progress) for chosen in splits]
     shapes: dict[str, grid.Shape] = {}
     for split in loaded:
@@ -103,6 +114,7 @@ class _LoadedCase(NamedTuple):
 
 
 def _load_case(config: Config, task: Task, case: Case) -> _LoadedCase:
+    """Read a case, and fit its scan and its mask to the grid unless it is too large."""
     scan, mask = read_case(task, case)
     on_grid = None
     if grid.fits(config, scan.shape):
@@ -153,7 +165,10 @@ def _load(
 def load_training_batches(
     config: Config, cases: Cases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
-    """Yield one rank's batches of an epoch from its step `first` on, with random flips."""
+    """Yield one rank's batches of an epoch from its step `first` on, with random flips.
+
+    `world` is the number of ranks.
+    """
     flippable_axes = config.flipped_axes if config.augment else []
     batches = order.draw_training_batches(
         len(cases), config.batch_size, world, config.seed, epoch, rank, world, first=first

@@ -1,4 +1,7 @@
-"""Export to SavedModel and ONNX, each checked by loading it again."""
+"""Export to SavedModel and ONNX, each checked by loading it again.
+
+`whole_labels` are the labels of which a prediction keeps only the largest connected component.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +28,10 @@ _ONNX_OPSET = 17
 
 
 def _write_saved_model(network: tf.Module, serve: Any, folder: Path) -> Any:
-    """Write a SavedModel, and return it as it loads again."""
+    """Write a SavedModel, and return it as it loads again.
+
+    `serve` is the tf.function that becomes its default signature.
+    """
     root = tf.Module()
     root.network = network  # under the name that it has in a checkpoint
     try:
@@ -36,7 +42,7 @@ def _write_saved_model(network: tf.Module, serve: Any, folder: Path) -> Any:
 
 
 def _write_onnx(serve: Any, signature: list[tf.TensorSpec], folder: Path) -> Forward:
-    """Write an ONNX file, and return it as onnxruntime loads it."""
+    """Write the tf.function `serve` as ONNX, and return a function that runs the written file."""
     import tf2onnx
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
@@ -64,6 +70,7 @@ def _write_and_check(config: Config, source: Weights, folder: Path) -> None:
     expected = network(tf.constant(volumes)).numpy()
     for name, forward in reloaded.items():
         exports.check_outputs(name, forward(volumes), expected, TOLERANCE)
+    # Copy the record of which cases trained the weights, so that eval can leave those out.
     seen.carry(source.folder, folder)
 
 

@@ -1,4 +1,7 @@
-"""A trained network in TensorFlow: its manifest, its variables, and a predictor on it."""
+"""A trained network in TensorFlow: its manifest, its variables, and a predictor on it.
+
+`whole_labels` are the labels of which a prediction keeps only the largest connected component.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -37,6 +40,7 @@ def build_manifest(
 def load_network(config: Config, source: Weights) -> Network:
     """Build the network that `config` describes, with the variables of `source`."""
     network = build_network(config, len(source.modalities), source.labels)
+    # `original` means a checkpoint that NVIDIA's V-Net wrote.
     if source.record.original and isinstance(network, VNet):
         original.restore(network, Path(source.prefix))
         return network
@@ -58,7 +62,10 @@ def compile_forward(network: Network, dtype: tf.DType, *, use_xla: bool = False)
 
 
 def _load_forward(config: Config, source: Weights, info: Callable[[str], None]) -> Forward:
-    """Return the function from volumes to logits of one stored network."""
+    """Return the function from volumes to logits of one stored network.
+
+    `info` prints a note if onnxruntime has to run it.
+    """
     if not source.has_variables:
         info(f"{source.folder} holds ONNX alone, so onnxruntime runs it, in float32 on the CPU.")
         return onnx_engine.load(source.file(".onnx"))

@@ -8,6 +8,7 @@ FILE = "model.onnx"
 
 
 def load(file: Path) -> Forward:
+    """Return a function from a batch of volumes to logits, which runs an ONNX file on the CPU."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])

@@ -41,10 +41,14 @@ def _map_names(stored_names: Collection[str]) -> dict[str, str]:
 
 
 def find_prefix(place: Path) -> Path | None:
-    """Return the prefix of the original's checkpoint that a folder or an index file names."""
+    """Return the prefix of the original's checkpoint that a folder or an index file names.
+
+    Return None if there is no such checkpoint. A prefix is the files' path without their endings.
+    """
     prefix: Path | None = place.with_suffix("") if place.suffix == ".index" else None
     if place.is_dir():  # its `checkpoint` file may hold the paths of another machine
         prefixes = [index.with_suffix("") for index in place.glob("model.ckpt-*.index")]
+        # The latest step. Comparing lengths first sorts the numbers as numbers.
         prefix = max(prefixes, key=lambda path: (len(path.name), path.name), default=None)
     try:
         is_original = prefix and _map_names(dict(tf.train.list_variables(str(prefix))))
@@ -109,6 +113,7 @@ def restore(network: VNet, prefix: Path) -> None:
     layers_done = Counter[str]()
 
     def assign(kind: str, layer: tf.Module, names: dict[str, str]) -> None:
+        """Give a layer the variables of the original's next layer of that kind."""
         for attribute, original_name in names.items():
             name = _format_name(kind, layers_done[kind], original_name)
             variable = getattr(layer, attribute)

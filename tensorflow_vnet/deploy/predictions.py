@@ -1,4 +1,7 @@
-"""Writing the masks of many scans into a folder, with a table and a page to review them by."""
+"""Writing the masks of many scans into a folder, with a table and a page to review them by.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+"""
 
 import itertools
 import pickle
@@ -36,6 +39,7 @@ class _Outputs:
     earlier: Path = field(init=False)
 
     def __post_init__(self) -> None:
+        """Choose the first folder earlier/N/ that does not exist yet."""
         places = (self.folder / EARLIER / str(number) for number in itertools.count(1))
         self.earlier = next(place for place in places if not place.exists())
 
@@ -57,7 +61,9 @@ def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) 
     all_names = []
     for name, source in zip(reading.list_relative_names(list(scans)), scans.values(), strict=True):
         names = [volumes.name_mask(name)]
-        if labels.are_regions and not labels.members:  # one mask cannot show their overlaps
+        # Regions are labels that may overlap, which a plain mask cannot show. nnU-Net's regions,
+        # which have `members`, need no second file, since each is a set of that mask's values.
+        if labels.are_regions and not labels.members:
             names.append(f"{volumes.strip_extension(name)}.seg.nrrd")
         if config.dicom_seg and source.slices:
             names.append(f"{name}.seg.dcm")
@@ -66,7 +72,10 @@ def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) 
 
 
 def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path]) -> None:
-    """Refuse files that would replace a scan, another scan's mask or a user's edits."""
+    """Refuse files that would replace a scan, another scan's mask or a user's edits.
+
+    `all_names` has, for each of the `scans`, the names of the files to write into `folder`.
+    """
     owners: dict[str, Path] = {}
     for names, scan in zip(all_names, scans, strict=True):
         for name in names:
@@ -97,7 +106,10 @@ def _choose_reading_rules(
 def write(
     predictor: Predictor, weights: Weights, places: Sequence[Path], folder: Path, log: Log
 ) -> None:
-    """Segment the scans at `places`. main.py also gets the reference's masks on the grid."""
+    """Segment the scans at `places`, and write their masks and the review into `folder`.
+
+    Under main.py, the masks at the network's input shape are pickled too, as in the reference.
+    """
     config = predictor.config
     labels = predictor.labels
     scans, notes, damaged = search.find_scans(places, len(weights.modalities))
@@ -105,7 +117,8 @@ def write(
         log.info(note)
     for error in damaged:
         skip_or_raise(config, error, log.info)
-    if all_names := _list_file_names(config, labels, scans):
+    all_names = _list_file_names(config, labels, scans)
+    if all_names:
         _check_places(folder, all_names, list(scans))
     rules = _choose_reading_rules(config, weights, list(scans.values()), log)
 

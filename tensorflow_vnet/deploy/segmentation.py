@@ -1,4 +1,8 @@
-"""One scan's result: its mask, the labels' volumes, the doubt, and files of the mask."""
+"""One scan's result: its mask, the labels' volumes, the doubt, and files of the mask.
+
+A label's *doubt* runs from 0 to 1: it is one minus the Dice that the network's own probabilities
+expect. *Regions* are labels that may overlap.
+"""
 
 import os
 from dataclasses import dataclass
@@ -41,6 +45,7 @@ class Segmentation:
 
     @property
     def volumes_ml(self) -> dict[str, float]:
+        """The predicted volume of each foreground label in millilitres, by its name."""
         sizes = (
             self.prediction.mask.count_voxels_by_label()[1:]
             * abs(np.linalg.det(self.affine))
@@ -50,7 +55,7 @@ class Segmentation:
 
     @property
     def doubts(self) -> dict[str, float]:
-        """From 0 to 1 for each label, but those of which the network sees no sign."""
+        """Each label's doubt by its name, without the labels of which the network sees no sign."""
         pairs = zip(self.labels.names[1:], self.prediction.doubt.tolist(), strict=True)
         return {name: doubt for name, doubt in pairs if not np.isnan(doubt)}
 
@@ -72,9 +77,8 @@ class Segmentation:
         The mask has a code for each combination of labels, so the layers are built by code.
         """
         mask = self.prediction.mask
-        is_inside = (mask.table == INSIDE) & (mask.count_voxels_by_code() > 0)[
-            :, None
-        ]  # by code and label
+        is_code_used = mask.count_voxels_by_code() > 0
+        is_inside = (mask.table == INSIDE) & is_code_used[:, None]  # by code and label
         layers = np.zeros((len(mask.table), len(self.labels)), np.uint8)  # by code and layer
         header: dict[str, str] = {}
         for label, title in enumerate(self.labels.names[1:], start=1):
@@ -87,7 +91,7 @@ class Segmentation:
         return volumes.encode_mask_as(name, layers[:, :layer_count][mask.codes], self.scan, header)
 
     def encode(self, name: str) -> bytes:
-        """Return the content of a file of that name."""
+        """Return the mask as a file's content, in the format that the ending of `name` gives."""
         if not name.lower().endswith(_MASK_SUFFIXES):
             raise UsageError(f"{name}: a mask's name ends in {', '.join(_MASK_SUFFIXES)}.")
         if name.lower().endswith(".dcm"):

@@ -25,8 +25,9 @@ Place = str | os.PathLike[str]
 
 
 def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentation:
-    """Refuse a scan that does not fit the weights, and segment any other."""
+    """Return a scan's segmentation, or refuse a scan that is too unlike the training scans."""
     remarks = weights.check_fit(predictor.config, scan.path, profiles.measure_scan(scan))
+    # The only repair that reading makes to a scan is to remove a CT's offset.
     if scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
     prediction = predictor.segment(scan, weights.modalities)
@@ -55,7 +56,10 @@ def _open_export(place: Path) -> Weights:
 def load(
     config: Config, exports: Sequence[Path], warn: Callable[[str], None]
 ) -> tuple[Predictor, Weights]:
-    """Return a predictor on the exports' ONNX files, and the first export."""
+    """Return a predictor that averages the exports' ONNX networks, and the first export.
+
+    `warn` is called with a message if a run of all folds is unfinished.
+    """
     sources = [_open_export(place) for place in weight_loader.list_ensemble(exports, warn)]
     config = stored_settings.adopt_from_ensemble(config, sources)
     networks = [onnx_engine.load(source.folder / onnx_engine.FILE) for source in sources]

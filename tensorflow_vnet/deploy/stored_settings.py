@@ -17,6 +17,9 @@ def adopt(config: Config, source: Weights, *, for_training: bool = False) -> Con
     """Return `config` with the weights' settings, where the recipe and the flags leave them open.
 
     A training on patches keeps the network, and plans the rest from its own data.
+
+    `for_training` says that the weights are the start of a new training. Settings that ask for
+    another network than the stored one are refused.
     """
     network = source.manifest.network
     stored = {**network, **source.manifest.preprocessing}
@@ -53,5 +56,5 @@ def adopt_from_ensemble(config: Config, sources: Sequence[Weights]) -> Config:
 
 
 def force_network(config: Config, source: Weights) -> Config:
-    """Return `config` with the settings that build this network, whatever it had."""
+    """Return `config` with the network settings of `source`, even over flags and recipe."""
     return settings.overrule(config, weights=source.manifest.network)

@@ -1,4 +1,7 @@
-"""The trained network that --checkpoint names: a checkpoint, an export, or the original's."""
+"""The trained network that --checkpoint names: a checkpoint, an export, or the original's.
+
+The *original* is NVIDIA's V-Net. A `warn` parameter is a function that prints a warning.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -90,9 +93,10 @@ class Weights(Checkpoint):
     def choose_reading_rules(
         self, config: Config, names: Sequence[str], scan: Path | None = None
     ) -> Rules:
-        """Return the rules to read a scan by, which put its channels into this network's order.
+        """Return the rules for reading a scan, which put its channels into this network's order.
 
-        Without `names`, those of the task that the scan lies in count, or else the network's.
+        `names` are the scan's channels as the user gave them. Without any, they come from a
+        dataset.json near the file `scan`, or else are taken to be the network's.
         """
         if not names and scan and len(self.modalities) > 1:
             listed = channels.read_names_beside(scan)

@@ -10,6 +10,7 @@ from common.errors import RunError
 
 
 def _find_in_wheels(pattern: str) -> list[Path]:
+    """Return the files that match a pattern in the installed packages of NVIDIA's wheels."""
     return [file for folder in sys.path for file in Path(folder, "nvidia").glob(pattern)]
 
 
@@ -28,11 +29,15 @@ def describe_build(*, is_built_with_cuda: bool) -> Build:
         cause = "it finds no libraries of CUDA 12 and cuDNN. Install requirements-gpu.txt"
     else:
         cause = "a CUDA library does not load. REPRISE_VERBOSE=1 TF_CPP_MAX_VLOG_LEVEL=1 names it"
-    return Build("TensorFlow", 12, cause)
+    cuda_major_version = 12
+    return Build("TensorFlow", cuda_major_version, cause)
 
 
 def read_total_memory(index: int) -> int:
-    """Return a GPU's bytes. The driver counts devices as TensorFlow does, MIG slices too."""
+    """Return the total memory in bytes of the GPU that TensorFlow lists at `index`.
+
+    CUDA's driver is asked, since it numbers the devices as TensorFlow does, MIG slices included.
+    """
     driver = ctypes.CDLL("libcuda.so.1")
     gpu = ctypes.c_int()
     size = ctypes.c_size_t()

@@ -1,4 +1,8 @@
-"""Choosing the engine, and starting several processes under its launcher."""
+"""Choosing the engine, and starting several processes under its launcher.
+
+The *engine* is the library that sums gradients over the ranks: Horovod, or "strategy", which is
+TensorFlow's MultiWorkerMirroredStrategy.
+"""
 
 import os
 import socket
@@ -39,7 +43,11 @@ def count_gpus(_config: Config) -> int:
 
 
 def resolve_engine(config: Config, words: Sequence[str]) -> Config:
-    """Resolve --engine auto. If a recipe asks for Horovod, restart run.sh in that environment."""
+    """Return the config with --engine settled as "strategy" or "horovod".
+
+    If Horovod is wanted and run.sh chose an environment without it, this process is replaced by a
+    new run.sh with the same arguments, `words`, which then chooses Horovod's environment.
+    """
     if config.engine == "strategy" and _is_under_horovod():
         raise UsageError("--engine strategy cannot run under horovodrun or mpirun. Use --nproc.")
     if config.engine != "horovod" and not _is_under_horovod():

@@ -50,14 +50,22 @@ class ProcessGroup:
         self.all_reduce_sum(np.zeros(1))
 
     def find_smallest_gpu(self) -> Gpu | None:
-        """Return what every rank's device can do, so that all of them make the same plan."""
+        """Return what every rank's device can do, so that all of them make the same plan.
+
+        That is the least memory of any rank's GPU, and tensor cores only if all have them. The
+        result is None if any rank has no GPU.
+        """
+        # Each rank fills in its own row, so the sum gathers all rows.
         rows = np.zeros((self.size, 2))
         rows[self.rank] = describe_gpu() or (0, 0)
         memory, has_tensor_cores = self.all_reduce_sum(rows).min(0)
         return Gpu(int(memory), bool(has_tensor_cores)) if memory else None
 
     def average(self, tensors: Sequence[tf.Tensor], weight: float = 1) -> list[tf.Tensor]:
-        """Return the means over the ranks, from one all-reduce. Usable inside tf.function."""
+        """Return the means over the ranks, from one all-reduce. Usable inside tf.function.
+
+        This rank's tensors are multiplied by `weight` first.
+        """
         if self.size == 1:
             return list(tensors)
         joined = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
@@ -84,6 +92,7 @@ class ProcessGroup:
 
 
 def _join_horovod(config: Config) -> ProcessGroup:
+    """Start Horovod, select this rank's device, and return the group of Horovod's ranks."""
     import horovod.tensorflow as hvd
 
     if launch.is_under_mpirun() and not hvd.mpi_built():

@@ -18,7 +18,10 @@ _RETRY_SECONDS = 0.2
 
 
 def build_command(address: str, cluster: Any, rank: Sequence[str]) -> list[str]:
-    """Return the launcher's line for the supervisor. `rank` is a script and its arguments."""
+    """Return the command line that runs this launcher on a machine with that `address`.
+
+    `rank` is the script and the arguments that each rank is to run.
+    """
     place = (address, cluster.nproc, cluster.nnodes, cluster.node_rank, cluster.master or "")
     return [sys.executable, "-I", __file__, *map(str, place), sys.executable, *rank]
 
@@ -31,6 +34,7 @@ def _find_free_addresses(host: str, count: int) -> list[str]:
 
 
 def _send(connection: socket.socket, message: Any) -> None:
+    """Send a message as one line of JSON."""
     connection.sendall(json.dumps(message).encode() + b"\n")
 
 
@@ -40,7 +44,11 @@ def _receive(connection: socket.socket) -> Any:
 
 
 def _gather(master: tuple[str, int], local: list[str], nnodes: int) -> list[list[str]]:
-    """On the first machine: collect each machine's addresses, send all to each, and return them."""
+    """On the first machine: collect each machine's addresses, send all to each, and return them.
+
+    `master` is the host and port to listen on, and `local` has the addresses of this machine's
+    ranks.
+    """
     nodes = {0: local}
     connections = []
     with socket.create_server(master) as server:
@@ -57,7 +65,7 @@ def _gather(master: tuple[str, int], local: list[str], nnodes: int) -> list[list
 
 
 def _report(master: tuple[str, int], local: list[str], node_rank: int) -> list[list[str]]:
-    """On any other machine: send the first its addresses, and return those of all machines."""
+    """Send this machine's addresses, `local`, to the first machine; return those of all."""
     while True:  # until the supervisor's time limit
         with socket.socket() as connection:
             if connection.connect_ex(master) == 0:

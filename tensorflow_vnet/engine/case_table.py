@@ -31,7 +31,7 @@ def _build_rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[li
 
 
 def write(folder: Path, names: Sequence[str], meter: SegmentationMetrics) -> Path:
-    """Write the table, beside one that the user has edited, and return its path."""
+    """Write cases.csv and return its path. If the user has edited it, write a file beside it."""
     content = csv_files.encode(HEADER, _build_rows(names, meter))
     return editable_files.write_or_divert(folder / FILE, content)
 
@@ -43,7 +43,10 @@ def check_place(out: Path | None) -> None:
 
 
 def write_if_asked(out: Path | None, names: Sequence[str], meter: SegmentationMetrics) -> str:
-    """Return a line that says where the table is, or how to get it."""
+    """Write the table if there is an `out` folder, and return a line for the console.
+
+    The line says where the table is or, without a folder, how to get it.
+    """
     if not out:
         return f"With --out DIR, {FILE} has the scores of each case."
     return f"The scores of each case are in {summaries.shorten_path(write(out, names, meter))}"
@@ -69,7 +72,7 @@ def _read_scores(path: Path, labels: Sequence[str]) -> dict[str, list[list[float
 def read(
     folder: Path, labels: Sequence[str], case_count: int
 ) -> tuple[list[str], SegmentationMetrics]:
-    """Return the names and scores of a run's cases, less the soft scores."""
+    """Return the case names and the scores in a run's cases.csv, which has no soft Dice or loss."""
     refusal = UsageError(f"{folder / FILE} has lost some of its scores. Undo the edit.")
     try:
         by_case = _read_scores(folder / FILE, labels[1:])
@@ -87,7 +90,7 @@ def read(
 
 
 def describe(surface_scores: SurfaceScores | None, metrics: Mapping[str, Any]) -> str:
-    """Return what the console says before the Dice scores in `metrics`."""
+    """Return the text that precedes the Dice scores: the surface scores, and a legend if needed."""
     lines = surface_scores.describe() if surface_scores else []
     if "soft_dice" in metrics:
         lines.append(scores.LEGEND)

@@ -1,4 +1,7 @@
-"""Starting a training from scratch or from weights, saving it, and resuming it."""
+"""Starting a training from scratch or from weights, saving it, and resuming it.
+
+`whole_labels` are the labels of which a prediction keeps only the largest connected component.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -66,6 +69,7 @@ class State:
         return [variable for variable in self.step.network.variables if not variable.trainable]
 
     def build_checkpoint(self) -> tf.train.Checkpoint:
+        """Return the TensorFlow object that saves and restores the network and its optimiser."""
         step = self.step
         return tf.train.Checkpoint(
             network=step.network, optimizer=step.optimizer, loss_scale=step.loss_scale
@@ -73,7 +77,7 @@ class State:
 
 
 def _reorder_input_channels(network: Network, before: list[str], now: list[str]) -> None:
-    """Give each channel the weights that the channel of its name had."""
+    """Reorder the first kernel's inputs from the channel names `before` to those of `now`."""
     kernel = network.first.convolution.kernel
     kernel.assign(tf.gather(kernel, channels.align(now, before), axis=_INPUT_AXIS))
 
@@ -109,6 +113,7 @@ def start(
 
 
 def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]:
+    """Return a checkpoint's manifest: its network, its progress, and facts about its data."""
     config = state.config
     data = state.data
     manifest = inference.build_manifest(config, data.task, state.step.network, whole_labels)

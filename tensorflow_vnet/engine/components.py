@@ -3,6 +3,8 @@
 The candidates are the labels that are in one piece in the training masks. Some training cases are
 segmented with and without the smaller components. A label is chosen if removing them raises its
 mean Dice and costs no case much.
+
+*Scribbles* are masks in which only some strokes are labelled.
 """
 
 import numpy as np
@@ -61,6 +63,8 @@ def find_whole_labels(predictor: Predictor, data: Data, group: ProcessGroup) -> 
     config = predictor.config
     train = data.train
     user_has_chosen = config.largest_component or config.origins.get("largest_component") == "flags"
+    # Only a training on patches has surveyed cases, and runs of early releases (`is_literal`)
+    # lacked this step.
     if not isinstance(train, SurveyedCases) or user_has_chosen or data.task.rules.is_literal:
         return predictor.whole_labels
     candidates = planning.find_single_part_labels(train.measures)

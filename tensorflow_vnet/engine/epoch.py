@@ -26,6 +26,7 @@ def train_one_epoch(state: State, steps: Steps, save: Callable[[], None]) -> dic
     losses: list[float] = []
     unread_losses: list[tf.Tensor] = []  # reading one waits for the GPU, so that is put off
     batches = steps.time_batches(state.load_batches(epoch, state.progress.step))
+    # A run that resumes within an epoch gets back this rank's statistics and losses so far.
     if saved := steps.restore_replica_state():
         _set_statistics(state, saved["statistics"])
         losses = saved["losses"].tolist()
@@ -84,6 +85,10 @@ def recalibrate(state: State, epoch: int) -> None:
     """Measure batch normalisation's statistics anew on an epoch's batches, in float32."""
 
     def measure_from_zero(batch: cases.Batch) -> Any:
+        """Return the moving statistics after one batch, starting from zeros.
+
+        They are then the batch's own statistics times (1 - decay).
+        """
         for variable in state.statistics:
             variable.assign(tf.zeros_like(variable))
         volumes, _ = batch

@@ -1,4 +1,8 @@
-"""Evaluating a network on the validation cases, each exactly once."""
+"""Evaluating a network on the validation cases, each exactly once.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers. The
+*grid* is the network's input shape.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -119,4 +123,5 @@ def log_settings(log: Log, config: Config) -> None:
     values |= {reference: values[name] for name, reference in _REFERENCE_NAMES.items()}
     is_from_main_py = bool(config.exec_mode)
     for name, value in values.items():
+        # An empty `line` keeps the record off the console.
         log.record("PARAMETER", {name: value}, line=None if is_from_main_py else "")

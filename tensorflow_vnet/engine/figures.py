@@ -44,7 +44,10 @@ def _format_score(value: float) -> str:
 def build_tables(
     case_names: Sequence[str], meter: SegmentationMetrics, figures: str = ""
 ) -> dict[str, str]:
-    """Return the HTML of the scores by label, `figures` and the scores by case, by their titles."""
+    """Return the report's sections as HTML, by their titles.
+
+    They are the scores by label, the given HTML of `figures`, and the Dice of each case.
+    """
     means = meter.compute_scores() | meter.compute_surface_scores()
     has_soft_dice = "soft_dice" in means
     columns = [name for name in ("dice", "soft_dice", "hd95_mm", "surface_dice") if name in means]

@@ -22,7 +22,10 @@ def _create_slots(variables: Sequence[tf.Variable], value: float) -> list[tf.Var
 
 
 class CentredRMSProp(tf.Module):
-    """TensorFlow 1's: the mean square starts at 1, and epsilon is inside the root."""
+    """Centred RMSProp as in TensorFlow 1.
+
+    The mean square starts at 1, and epsilon is inside the root.
+    """
 
     def __init__(self, config: Config, variables: Sequence[tf.Variable]) -> None:
         super().__init__()
@@ -34,6 +37,7 @@ class CentredRMSProp(tf.Module):
     def apply(
         self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
     ) -> None:
+        """Update the variables in place by one step at the learning rate `rate`."""
         for index, (variable, gradient) in enumerate(zip(variables, gradients, strict=True)):
             tf.raw_ops.ResourceApplyCenteredRMSProp(
                 var=variable.handle,
@@ -61,6 +65,7 @@ class AdamW(tf.Module):
     def apply(
         self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
     ) -> None:
+        """Update the variables in place by one step at the learning rate `rate`."""
         updates = tf.cast(self.updates.assign_add(1), tf.float32)
         powers = {"beta1_power": _ADAM_BETA1**updates, "beta2_power": _ADAM_BETA2**updates}
         for index, (variable, gradient) in enumerate(zip(variables, gradients, strict=True)):
@@ -92,7 +97,7 @@ def _orthogonalise(matrix: tf.Tensor) -> tf.Tensor:
 
 
 def _is_hidden_kernel(variable: tf.Variable) -> bool:
-    """Whether it is a 3-D kernel above 1 x 1 x 1, with many input and output channels."""
+    """Whether a variable is a 3-D kernel above 1 x 1 x 1, with many channels in and out."""
     shape = variable.shape.as_list()
     return len(shape) == 5 and math.prod(shape[:3]) > 1 and min(shape[3:]) >= _MIN_HIDDEN_CHANNELS
 
@@ -112,6 +117,7 @@ class Muon(tf.Module):
     def apply(
         self, variables: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], rate: tf.Tensor
     ) -> None:
+        """Update the variables in place by one step at the learning rate `rate`."""
         kernels = []
         other_variables = []
         other_gradients = []
@@ -126,6 +132,7 @@ class Muon(tf.Module):
             new_velocity = velocity.assign(_MUON_MOMENTUM * velocity + gradient)
             ahead = gradient + _MUON_MOMENTUM * new_velocity
             matrix = tf.reshape(ahead, [-1, kernel.shape[-1]])
+            # An orthogonal matrix has entries of about 1 / sqrt(its longer side).
             size = rate * _ADAM_UPDATE_RMS * math.sqrt(max(matrix.shape))
             update = tf.reshape(_orthogonalise(matrix), kernel.shape)
             kernel.assign(kernel * (1 - rate * self.decay) - size * update)

@@ -1,4 +1,11 @@
-"""Scores of each validation case, and their means."""
+"""Scores of each validation case, and their means.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +58,7 @@ class SegmentationMetrics:
     """Results by validation case. Other ranks' rows are zero, so an all-reduce joins the tables."""
 
     def __init__(self, cases: int, labels: Sequence[str]) -> None:
+        """Start with zeros for that many `cases`. `labels` has the background first."""
         self.labels = list(labels)
         self.table = np.zeros((cases, len(_ROWS), len(labels)))
         self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
@@ -61,7 +69,7 @@ class SegmentationMetrics:
         self.table[item] += [np.ones_like(soft), np.full_like(soft, loss), soft, *overlap]
 
     def add_mask(self, item: int, overlap: NDArray[Any]) -> None:
-        """For a mask with no one grid of probabilities behind it, and so no loss or soft Dice."""
+        """Record a case that has only the result of `count_overlaps`, and no loss or soft Dice."""
         self.add(item, np.nan, np.full(len(self.labels), np.nan), overlap)
 
     def _average_by_label(self, by_case: NDArray[np.float64]) -> dict[str, float]:
@@ -70,7 +78,11 @@ class SegmentationMetrics:
         return {label: mean for label, mean in means if not np.isnan(mean)}
 
     def compute_surface_scores(self) -> dict[str, dict[str, float]]:
-        """Return means by label. HD95 leaves out the `unmatched` cases, where one mask lacks it."""
+        """Return the mean HD95 and the mean surface Dice of each label.
+
+        A case in which only one mask has the label has no finite HD95. It is left out of that mean,
+        and counted under "unmatched".
+        """
         hd95 = self.surfaces[..., surfaces.HD95]
         unmatched = zip(self.labels[1:], np.isinf(hd95).sum(0).tolist(), strict=True)
         return {

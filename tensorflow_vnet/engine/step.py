@@ -43,6 +43,10 @@ class TrainStep:
     def __init__(
         self, config: Config, group: ProcessGroup, network: Network, targets: Targets | None = None
     ) -> None:
+        """Create the optimiser and compile the step.
+
+        `targets` tells the loss what the masks' values mean where labels overlap or are unknown.
+        """
         self.config = config
         self.group = group
         self.network = network
@@ -65,6 +69,11 @@ class TrainStep:
         return self._step(volumes, masks, np.asarray(rate, np.float32))
 
     def _compute_loss(self, volumes: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+        """Run the network in training mode, and return the batch's mean loss.
+
+        --smoothness adds a penalty on borders that follow no edge of the scan. It leaves out the
+        axis along which thick slices are stacked.
+        """
         config = self.config
         logits = self.network(tf.cast(volumes, choose_dtype(config)), training=True)
         loss = tf.reduce_mean(losses.compute_case_losses(config.loss, logits, masks, self.table))
@@ -88,11 +97,16 @@ class TrainStep:
         return [loss, *gradients]
 
     def _apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
+        """Clip the gradients if the settings ask for it, and update the variables."""
         if self.config.gradient_clipping == "global_norm":
             gradients = tf.clip_by_global_norm(gradients, 1.0)[0]
         self.optimizer.apply(self.variables, gradients, rate)
 
     def _train(self, volumes: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        """Average the gradients over the ranks, apply them, and return the mean loss.
+
+        With mixed precision, a step whose gradients overflow is skipped.
+        """
         loss, *gradients = self.group.average(self._gradients(volumes, masks))
         if self.config.use_amp:
             # After the mean, so that an overflow on one rank skips the step on all.

@@ -71,9 +71,11 @@ def _compare_surfaces(
 def score_labels(
     predicted: LabelMap, truth: LabelMap, spacing: Any, tolerance: float
 ) -> NDArray[np.float64]:
-    """Return COLUMNS for each foreground label. Where only one mask has it, HD95 is infinite.
+    """Return an array with a row for each foreground label, and the columns of COLUMNS.
 
-    A label that is unknown anywhere near has no true surface or volume.
+    `spacing` and the surface Dice's `tolerance` are in mm. Where only one mask has a label, HD95 is
+    infinite. If the truth leaves a label unknown anywhere in the box around it, its surface scores
+    and its true volume are NaN.
     """
     rows = np.full((truth.table.shape[1] - 1, len(COLUMNS)), np.nan)
     rows[:, TRUE_ML] = truth.count_voxels_by_label()[1:] * np.prod(spacing) / _MM3_PER_ML
@@ -85,11 +87,11 @@ def score_labels(
         box = find_enclosing_box(boxes)
         if truth.is_unknown(label, box or ()).any():
             row[TRUE_ML] = np.nan
-        elif box and all(boxes):
+        elif box and all(boxes):  # both masks have the label
             row[HD95], row[SURFACE_DICE] = _compare_surfaces(
                 truth.is_inside(label, box), predicted.is_inside(label, box), spacing, tolerance
             )
-        elif box:
+        elif box:  # only one has it
             row[HD95] = np.inf
             row[SURFACE_DICE] = 0
     return rows

@@ -1,4 +1,7 @@
-"""Matching the channels of some data to those of a network, by their names."""
+"""Matching the channels of some data to those of a network, by their names.
+
+Names are compared *folded*: without letter case and separators.
+"""
 
 import json
 import re
@@ -60,9 +63,10 @@ def align(wanted: Sequence[str], given: Sequence[str]) -> tuple[int, ...]:
 
 
 def find_order(network: Sequence[str], data: Sequence[str]) -> tuple[int, ...]:
-    """Return the data's channel for each of the network's, and refuse data of other channels.
+    """Return the index of the data's channel for each of the network's, or refuse the data.
 
-    A single channel cannot be in the wrong place, and one sequence has many names.
+    Both arguments list channel names. With a single channel the names may differ, since it cannot
+    be in the wrong place and one MRI sequence goes by many names.
     """
     description = f"the network takes {', '.join(network)}, and the data has {', '.join(data)}."
     if len(network) != len(data):

@@ -24,7 +24,7 @@ class Doubt:
         self._denominators = np.zeros(len(labels) - 1)
 
     def add(self, plane: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Count a plane of probabilities, and pass it on."""
+        """Add a plane of probabilities (y, z, output) to the sums, and return it unchanged."""
         foreground = plane[..., self._first_output :]
         places = np.nonzero(foreground > _MIN_PROBABILITY)
         labels = places[-1]
@@ -45,5 +45,6 @@ class Doubt:
             dice = self._numerators / self._denominators
         if remaining_shares is not None:
             shares = remaining_shares[1:]
+            # The Dice of a mask with a part of it that has this share of its voxels.
             dice = dice * 2 * shares / (1 + shares)
         return np.asarray(1 - dice)

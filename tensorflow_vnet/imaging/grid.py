@@ -1,6 +1,8 @@
 """Fitting a whole scan to the network's input shape, here called the grid, and the way back.
 
 With `--fit resize` a scan is stretched to the grid, and with `--fit pad` it is centred among zeros.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
 """
 
 import math
@@ -37,6 +39,7 @@ def resize_linear(values: NDArray[np.float32], shape: Shape) -> NDArray[np.float
 
 
 def resize_nearest(values: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    """Resize the first axes to `shape` by taking the nearest voxel."""
     for axis, new_size in enumerate(shape):
         positions = _locate_new_voxels(values.shape[axis], new_size)
         values = values.take((positions + 0.5).astype(np.intp), axis)
@@ -53,6 +56,7 @@ def _find_centre_box(shape: Shape, grid: Shape) -> tuple[slice, ...]:
 
 
 def _pad(values: NDArray[Any], grid: Shape) -> NDArray[Any]:
+    """Return the values centred among zeros, with the grid's shape along the first three axes."""
     padded = np.zeros((*grid, *values.shape[3:]), values.dtype)
     padded[_find_centre_box(values.shape[:3], grid)] = values
     return padded
@@ -78,6 +82,7 @@ def check_fit(config: Config, shapes: dict[str, Shape]) -> None:
 
 
 def _standardise(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the z-scores of the values, or zeros if all are equal."""
     if values.min() == values.max():
         return np.zeros_like(values)
     exact = values.astype(np.float64)
@@ -87,7 +92,11 @@ def _standardise(values: NDArray[np.float32]) -> NDArray[np.float32]:
 def fit_scan_to_grid(
     config: Config, voxels: NDArray[np.float32], modalities: Sequence[str]
 ) -> NDArray[np.float32]:
-    """Channel by channel: fill what is not finite, clip CT, resize, z-score, pad."""
+    """Return a scan (x, y, z, channel) as the network's input.
+
+    In each channel, CT is clipped to its window and values that are not finite get the mean. The
+    channel is then resized if --fit says so, turned into z-scores, and padded to the grid.
+    """
     channels = []
     for values, modality in zip(np.moveaxis(voxels, 3, 0), modalities, strict=True):
         is_finite = np.isfinite(values)
@@ -104,6 +113,7 @@ def fit_scan_to_grid(
 
 
 def fit_mask_to_grid(config: Config, codes: NDArray[Any]) -> NDArray[Any]:
+    """Return a mask resized or padded to the grid, as its scan is."""
     fit = resize_nearest if config.fit == "resize" else _pad
     return fit(codes, config.input_shape)
 
@@ -111,7 +121,10 @@ def fit_mask_to_grid(config: Config, codes: NDArray[Any]) -> NDArray[Any]:
 def restore_planes_from_grid(
     config: Config, probabilities: NDArray[np.float32], shape: Shape
 ) -> Iterator[NDArray[np.float32]]:
-    """Yield the probabilities on a scan of `shape` a plane at a time, since it may be large."""
+    """Bring probabilities from the grid back to a scan of `shape`, and yield them by plane.
+
+    The planes are along x. The whole scan's probabilities might not fit in memory.
+    """
     if config.fit == "pad":
         return iter(probabilities[_find_centre_box(shape, config.input_shape)])
     return (resize_linear(plane, shape[1:]) for plane in resize_linear(probabilities, shape[:1]))

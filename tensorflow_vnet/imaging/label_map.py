@@ -33,7 +33,10 @@ def find_enclosing_box(boxes: Iterable[Box | None]) -> Box | None:
 
 
 def count_codes(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
-    """Count each code. Most are 0, and bincount would copy them to eight bytes each."""
+    """Return how many voxels have each of the codes 0 to `count` - 1.
+
+    Code 0 is counted by subtraction, since it is most voxels and bincount widens each to 8 bytes.
+    """
     counts = np.bincount(codes[codes > 0], minlength=count)
     counts[0] = codes.size - counts.sum()
     return counts
@@ -59,10 +62,14 @@ class LabelMap:
 
     @classmethod
     def from_indices(cls, indices: NDArray[Any], labels: int) -> "LabelMap":
-        """Return the mask in which each voxel is in just the label of its index."""
+        """Return the mask in which each voxel has one label, whose index it holds.
+
+        `labels` is the number of labels, with the background.
+        """
         return cls(indices, np.eye(labels, dtype=np.int8))
 
     def pack(self) -> "PackedMap":
+        """Return the mask with its codes compressed."""
         content = zlib.compress(self.codes.tobytes(), 1)
         return PackedMap(content, self.codes.dtype, self.codes.shape, self.table)
 
@@ -107,7 +114,7 @@ class LabelMap:
         return boxes
 
     def set(self, where: NDArray[np.bool_], label: int, state: int, box: Box = ()) -> None:
-        """Give some voxels of a box that state of a label, and leave their other labels.
+        """Set one label's `state` at the voxels `where` of a box, and leave their other labels.
 
         The table gains a row for each combination of states that is new.
         """
@@ -126,7 +133,10 @@ class LabelMap:
         self.codes[box][where] = new_code_by_old.astype(self.codes.dtype)[old_codes]
 
     def mark_unknown(self, label: int) -> None:
-        """Say that nobody drew a label, so that it may lie wherever the background seems to."""
+        """Mark a label that nobody drew as unknown everywhere.
+
+        The background becomes unknown too, since the label may lie anywhere in it.
+        """
         self.table[:, label] = UNKNOWN
         self.table[self.table[:, 0] == INSIDE, 0] = UNKNOWN
 

@@ -2,6 +2,9 @@
 
 A label has an *index*, its place in the list with the background at 0, and a *value*, the number
 that shows it in a mask file. Labels that may overlap, such as a tumour in its organ, are *regions*.
+
+A `LabelMap` holds a code for each voxel: a row of its table, which gives each label's *state* there
+as inside, outside or unknown.
 """
 
 import re
@@ -52,7 +55,11 @@ class Labels:
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[Any, Any]], origin: object) -> "Labels":
-        """Check pairs of a value and a name. `origin` says in errors where they were given."""
+        """Return the labels for pairs of a value and a name, with a background added if need be.
+
+        Pairs that are invalid or repeated are refused. `origin` says in errors where they were
+        given.
+        """
         name_by_value: dict[int, str] = {}
         for value, name in pairs:
             is_valid_value = str(value).strip().isdecimal() and int(value) <= MAX_VALUE
@@ -77,6 +84,7 @@ class Labels:
         return cls(names, values)
 
     def to_manifest(self) -> dict[str, Any]:
+        """Return the keys under which a checkpoint's manifest stores the labels."""
         stored: dict[str, Any] = {"classes": list(self.names), "label_values": list(self.values)}
         if self.are_regions:
             stored["regions"] = {"order": self.order, "members": self.members}
@@ -103,10 +111,11 @@ class Labels:
 
     @property
     def are_unnamed(self) -> bool:
+        """Whether the foreground labels have only numbers for names, such as "label 1"."""
         return are_numbers(self.names[1:])
 
     def separate_ignore_label(self) -> "Labels":
-        """Take a label that is called `ignore` for the voxels that nobody has labelled.
+        """Return the labels with one called "ignore" taken out, and its value put into `ignore`.
 
         If it is the only label besides the background, it stays a label.
         """

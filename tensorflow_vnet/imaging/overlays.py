@@ -44,7 +44,10 @@ def _to_grey_levels(plane: NDArray[Any]) -> NDArray[Any]:
 
 
 def _find_view(foreground: NDArray[np.bool_], spacing: Any) -> Box:
-    """Return the foreground's box with a margin, so that small structures fill more of an image."""
+    """Return the foreground's box with a margin, so that small structures fill more of an image.
+
+    Without any foreground the box is empty, which as an index selects the whole scan.
+    """
     boxes = ndimage.find_objects(foreground.view(np.uint8))
     if not boxes:
         return ()

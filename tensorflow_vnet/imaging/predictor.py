@@ -1,4 +1,8 @@
-"""From a scan to its mask, with any engine that gives a network's logits."""
+"""From a scan to its mask, with any engine that gives a network's logits.
+
+The *grid* is the network's input shape. A label's *doubt* is one minus the Dice that the network's
+own probabilities expect. *Regions* are labels that may overlap.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,7 +52,10 @@ class Predictor:
         return logits
 
     def _compute_mirrored_logits(self, volumes: Floats) -> Floats:
-        """Mirror a batch along x, and mirror its logits back. Left and right labels swap back."""
+        """Return a batch's logits as predicted from its mirror image along x.
+
+        The logits are mirrored back, and those of `config.twins`, such as the kidneys, swap places.
+        """
         logits = self._compute_logits(volumes[:, ::-1])[:, ::-1]
         if not self.config.twins:
             return logits
@@ -58,7 +65,10 @@ class Predictor:
         return logits[..., outputs]
 
     def __call__(self, volumes: Floats) -> tuple[Floats, Floats]:
-        """Return the logits of whole grids, and their probabilities, averaged with --mirror."""
+        """Return the logits and the probabilities of a batch of scans that are fitted to the grid.
+
+        With --mirror, the probabilities are averaged with those from the mirror image.
+        """
         logits = self._compute_logits(volumes)
         probabilities = self.labels.to_probabilities(logits)
         if self.config.mirror:
@@ -77,6 +87,8 @@ class Predictor:
         return Prediction(mask, doubt.compute_by_label(), mask_on_grid)
 
     def _wrap_for_windows(self) -> windows.Network:
+        """Return the networks in the form that sliding-window inference calls."""
+
         def forward(batch: Floats, is_mirrored: bool) -> Floats:  # noqa: FBT001
             if is_mirrored:
                 return self._compute_mirrored_logits(batch)
@@ -95,9 +107,8 @@ class Predictor:
                 mask.keep_largest_part()
             for label in self.whole_labels:
                 mask.keep_largest_part(label)
-        return np.asarray(
-            (mask.count_voxels_by_label() + 1) / (sizes_before + 1)
-        )  # 1 for an absent label
+        sizes_after = mask.count_voxels_by_label()
+        return np.asarray((sizes_after + 1) / (sizes_before + 1))  # 1 for an absent label
 
     def _segment_by_windows(self, scan: Volume) -> Prediction:
         """Resample a scan, slide windows over it, and resample their result back, by planes."""
@@ -127,6 +138,7 @@ class Predictor:
             _, probabilities = self(batch)
             return self.from_grid(probabilities[0], scan.shape)
         resampling.check_size(config, scan.path, scan.shape, scan.spacing)
+        # Rotate the scan so that its thick slices lie as in training, and the mask back afterwards.
         turned = turn_slices_along(scan, config.slice_axis)
         prediction = self._segment_by_windows(turned)
         prediction.mask.codes = turn_between(prediction.mask.codes, turned.turn, scan.turn)

@@ -2,6 +2,13 @@
 
 The old and the new grid span the same box, and each axis is resampled on its own. Scans take the
 Lanczos kernel, which keeps them sharp. Masks and probabilities are resampled linearly.
+
+The *plan* is the settings of a training on patches, such as the spacing and the patch size, which
+are derived from the data.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -85,7 +92,10 @@ def _compute_linear_kernel(distances: NDArray[Any]) -> NDArray[Any]:
 def _make_matrix(
     old_size: int, new_size: int, kernel: Callable[[NDArray[Any]], NDArray[Any]]
 ) -> Floats:
-    """Return the matrix (new, old) that resamples one axis. Each row sums to 1."""
+    """Return the matrix (new, old) that resamples one axis. Each row sums to 1.
+
+    `kernel` gives an old voxel's weight from its distance to a new voxel's centre.
+    """
     centres = _locate_new_centres(old_size, new_size)
     kernel_width = max(1, old_size / new_size)  # wider when shrinking, against aliasing
     weights = kernel(np.abs(centres[:, None] - np.arange(old_size)) / kernel_width)
@@ -93,6 +103,7 @@ def _make_matrix(
 
 
 def _apply_along(values: Floats, axis: int, matrix: Floats) -> Floats:
+    """Resample one axis of the values with a matrix (new, old)."""
     return np.moveaxis(np.tensordot(matrix, values, (1, axis)), 0, axis)
 
 
@@ -146,7 +157,10 @@ def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
 
 
 def _resample_box(values: Floats, box: Box, matrices: Sequence[Floats]) -> tuple[Box, Floats]:
-    """Resample the values of a box. Return the box that they reach on the new grid, and them."""
+    """Resample the values of a box; return the box that they reach and the new values in it.
+
+    `matrices` has a matrix (new, old) for each whole axis.
+    """
     new_box = []
     for axis, matrix in enumerate(matrices):
         reached = np.flatnonzero(matrix[:, box[axis]].any(1))
@@ -195,6 +209,7 @@ class _Neighbours(NamedTuple):
 
 
 def _find_neighbours(old_size: int, new_size: int) -> _Neighbours:
+    """Return the old voxels and the weights that resample one axis linearly."""
     centres = _locate_new_centres(old_size, new_size).clip(0, old_size - 1)
     below = centres.astype(np.intp)
     above = np.minimum(below + 1, old_size - 1)
@@ -233,6 +248,8 @@ def restore_planes(
     """Resample `count` planes (y, z, output) linearly to a volume of `shape`, holding two at once.
 
     For each new plane along x, yield the box around its wanted pixels and the values in that box.
+
+    `is_wanted` takes a plane's values and marks the pixels that matter, such as the foreground.
     """
     stream = enumerate(planes)
     recent: dict[int, Floats] = {}  # the last two planes, by their index

@@ -51,7 +51,10 @@ class _PlaneSums(NamedTuple):
 
 
 def _spread_starts(size: int, side: int, step_share: float) -> list[int]:
-    """Spread windows evenly from end to end of an axis, at most that share of a side apart."""
+    """Return the starts of windows of length `side`, spread evenly over an axis of `size`.
+
+    Neighbours are at most `step_share` of a window apart.
+    """
     last_start = max(0, size - side)
     max_step = max(1, int(side * step_share))
     window_count = math.ceil(last_start / max_step) + 1
@@ -116,7 +119,10 @@ class _Accumulator:
         return np.asarray(x[:, None, None] * y[:, None] * z)
 
     def _run_blank(self, values: Floats) -> Floats:
-        """Return the logits of a window of one value, such as air. Equal ones share a run."""
+        """Return the logits of a window of one value, such as air.
+
+        The last result is kept, and is used again for the next window of the same value.
+        """
         key = values[0, 0, 0].round(3).tobytes()
         if key not in self._blank_logits:
             is_mirrored = False
@@ -124,7 +130,11 @@ class _Accumulator:
         return self._blank_logits[key]
 
     def _run(self, windows: Sequence[Window], *, mirrored: bool) -> Iterator[tuple[Window, Floats]]:
-        """Yield each window with its logits: the blank ones first, then the others in batches."""
+        """Yield each window with its logits: the blank ones first, then the others in batches.
+
+        With `mirrored`, the logits are predicted from the mirror images, and no window counts as
+        blank.
+        """
         remaining = []
         for window in windows:
             values = self._scan[self._get_box(window)]
@@ -153,7 +163,11 @@ class _Accumulator:
     def add(
         self, windows: Sequence[Window], *, mirrored: bool = False, leave_hints: bool = False
     ) -> None:
-        """Run the windows, and add their weighted logits to the sums."""
+        """Run the windows, and add their weighted logits to the sums.
+
+        `mirrored` predicts from their mirror images. `leave_hints` records where they see any
+        label.
+        """
         for window, logits in self._run(windows, mirrored=mirrored):
             xs, ys, zs = self._get_box(window)
             if leave_hints:
@@ -166,6 +180,7 @@ class _Accumulator:
                 sums.weights[ys, zs] += weights[offset]
 
     def has_weight_at_hint(self, window: Window) -> bool:
+        """Return whether a window has enough weight at any hint to be worth running."""
         hints = self._has_hint[self._get_box(window)]
         return bool(hints.any() and self._compute_weights(window)[hints].max() > _MIN_WEIGHT)
 

@@ -14,7 +14,7 @@ _BACKGROUND_LOGIT = 3.0  # most voxels are background, which then takes no steps
 
 
 class Convolution(tf.Module):
-    """With He-normal weights and no bias.
+    """A 3-D convolution with He-normal weights and no bias.
 
     `scale` is 1 to keep the input's size, HALVE to shrink it or DOUBLE to enlarge it. The last two
     take the kernel's size as their stride, so an axis with a size of 1 stays as it is.
@@ -73,6 +73,7 @@ class Head(tf.Module):
     def __init__(self, random: np.random.Generator, inputs: int, labels: Labels) -> None:
         super().__init__()
         self.convolution = Convolution(random, inputs, labels.outputs, (1, 1, 1))
+        # Labels that may overlap have no background output, so each of them starts low instead.
         direction = -tf.ones(labels.outputs) if labels.are_regions else tf.one_hot(0, len(labels))
         self.bias = tf.Variable(direction * _BACKGROUND_LOGIT)
 
@@ -87,6 +88,7 @@ class LightVNet(tf.Module):
     """
 
     def __init__(self, config: Config, channels: int, labels: Labels) -> None:
+        """Build the levels of `config.widths`, for scans with that many `channels`."""
         super().__init__()
         random = np.random.default_rng([WEIGHT_STREAM, config.seed])
         widths = config.widths
@@ -99,6 +101,7 @@ class LightVNet(tf.Module):
             return Unit(Convolution(random, inputs, outputs, size, scale), config.bn_decay)
 
         def build_level(depth: int, entry: Unit, *, has_skip: bool) -> Level:
+            """Return a level that starts with `entry`. `has_skip` makes room for a skip's input."""
             width = widths[depth]
             first = build_unit(2 * width if has_skip else width, width, kernels[depth])
             return Level(entry, first, build_unit(width, width, kernels[depth]))

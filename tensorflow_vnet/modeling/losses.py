@@ -1,4 +1,7 @@
-"""The reference's soft Dice, and the losses."""
+"""The reference's soft Dice, and the losses.
+
+The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+"""
 
 from typing import Any
 
@@ -50,7 +53,10 @@ def _compute_batch_dice_ce(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
 
 
 def _combine_terms(kind: str, terms: partial_losses.Terms) -> tf.Tensor:
-    """Return each case's loss over what is known. A label that is nowhere known has Dice 1."""
+    """Return each case's loss of that `kind`, from sums over the voxels whose labels are known.
+
+    A label that is nowhere known has Dice 1, and so adds no loss.
+    """
     if kind == "batch_dice_ce":
         batch = partial_losses.Terms(*(tf.reduce_sum(term, -1) for term in terms))
         dice = (2 * batch.intersection + 1) / (batch.sizes + 1)

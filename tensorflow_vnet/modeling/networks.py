@@ -12,6 +12,7 @@ Network = VNet | LightVNet
 
 
 def build_network(config: Config, channels: int, labels: Labels) -> Network:
+    """Return a new network: the light V-Net for patches, and else NVIDIA's for whole scans."""
     if config.uses_patches:
         return LightVNet(config, channels, labels)
     return VNet(config, channels, labels.outputs)

@@ -1,4 +1,7 @@
-"""The losses where labels overlap or are unknown. A mask's codes are rows of a table of states."""
+"""The losses where labels overlap or are unknown. A mask's codes are rows of a table of states.
+
+A label's *state* at a voxel is inside, outside or unknown. *Regions* are labels that may overlap.
+"""
 
 from typing import Any, NamedTuple
 
@@ -48,6 +51,7 @@ def compute_terms(logits: tf.Tensor, masks: tf.Tensor, table: NDArray[Any]) -> T
     codes = tf.reshape(tf.cast(masks, tf.int32), [tf.shape(masks)[0], -1])
 
     def look_up(by_code: NDArray[Any]) -> tf.Tensor:
+        """Turn an array (code[, label]) into each voxel's entry, as ([label,] case, voxel)."""
         return tf.gather(by_code.T.astype(np.float32), codes, axis=by_code.ndim - 1)
 
     truth = look_up(table == INSIDE)
@@ -83,6 +87,8 @@ def compute_roughness(
 
     This is a gated CRF loss. Each voxel is paired with those at a few distances along `axes`, and
     a pair counts by a Gaussian of the difference in intensity.
+
+    `are_regions` says that each output has its own sigmoid, in place of a softmax over all.
     """
     shape = tf.shape(logits)[:4]
     scores = _put_labels_first(logits)

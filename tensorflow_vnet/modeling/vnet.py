@@ -1,4 +1,7 @@
-"""V-Net as the reference has it, from tf.Module, which is the same under Keras 2 and 3."""
+"""V-Net as the reference has it, from tf.Module, which is the same under Keras 2 and 3.
+
+The *reference* is NVIDIA's V-Net for TensorFlow.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +21,10 @@ DOUBLE = 2
 
 
 class Convolution(tf.Module):
-    """With a bias and Glorot-uniform weights. `scale` is 1, HALVE or DOUBLE."""
+    """A 3-D convolution with a bias and Glorot-uniform weights.
+
+    `scale` is 1 to keep each side of the input, HALVE to halve it or DOUBLE to double it.
+    """
 
     def __init__(
         self, random: np.random.Generator, inputs: int, outputs: int, size: int, scale: float = 1
@@ -59,6 +65,7 @@ class Unit(tf.Module):
         self.variance = tf.Variable(tf.ones(width), trainable=False)
 
     def __call__(self, x: tf.Tensor, *, training: bool) -> tf.Tensor:
+        """Apply the unit. In `training`, use the batch's statistics and update the moving ones."""
         x = self.convolution(x)
         if not training:
             scale = self.gamma * tf.math.rsqrt(self.variance + _EPSILON)
@@ -100,6 +107,7 @@ class VNet(tf.Module):
     """From volumes (batch, x, y, z, channel) to float32 logits (batch, x, y, z, label)."""
 
     def __init__(self, config: Config, channels: int, labels: int) -> None:
+        """Build the network for that many input `channels` and output `labels`."""
         super().__init__()
         # NumPy's generator gives the same start on every TensorFlow version and device.
         random = np.random.default_rng([WEIGHT_STREAM, config.seed])
@@ -110,6 +118,7 @@ class VNet(tf.Module):
             return Unit(Convolution(random, inputs, outputs, kernel, scale), config.bn_decay)
 
         def build_level(entry: Unit, width: int, count: int) -> Level:
+            """Return a level of `entry` and a block of `count` units with `width` channels."""
             return Level(entry, [build_unit(width, width) for _ in range(count)])
 
         width = config.base_width

@@ -41,7 +41,11 @@ class Pose(NamedTuple):
 
 
 def draw_pose(config: Config, random: np.random.Generator) -> Pose:
-    """Draw a patch's flips, scales and rotation."""
+    """Draw a patch's flips, scales and rotation.
+
+    Scans with thick slices, which are stacked along `config.slice_axis`, rotate only within the
+    plane of those slices.
+    """
     flips = np.ones(3)
     flips[config.flipped_axes] = random.choice((-1, 1), len(config.flipped_axes))
     shift = np.zeros(3)
@@ -63,6 +67,7 @@ def draw_pose(config: Config, random: np.random.Generator) -> Pose:
             shift[axis] = random.uniform(-0.5, 0.5)
 
     rotation_in_mm = Rotation.from_rotvec(degrees, degrees=True).as_matrix()
+    # Convert an offset from voxels to mm, rotate it, and convert it back to voxels.
     rotation_in_voxels = rotation_in_mm * config.spacing / np.reshape(config.spacing, (3, 1))
     return Pose(np.asarray(rotation_in_voxels * scales * flips), shift)
 
@@ -76,7 +81,11 @@ def _apply_gamma(values: NDArray[np.float32], gamma: float) -> NDArray[np.float3
 def vary_intensities(
     config: Config, values: NDArray[np.float32], random: np.random.Generator, *, is_ct: bool
 ) -> NDArray[np.float32]:
-    """Change one normalised channel: perhaps blur, gamma and noise, and then gain and offset."""
+    """Return one normalised channel of a patch with random changes of intensity.
+
+    Blur, gamma and noise each apply by chance, and a gain and an offset always. With `is_ct`, the
+    gamma, the gain and the offset are weaker.
+    """
     strength = _CT_STRENGTH if is_ct else 1.0
     if random.random() < _BLUR_PROBABILITY:
         sigmas = random.uniform(*_BLUR_SIGMAS) * min(config.spacing) / np.array(config.spacing)

@@ -1,4 +1,8 @@
-"""How large a network, a patch and a training a plan may choose on a device."""
+"""How large a network, a patch and a training a plan may choose on a device.
+
+The *plan* is the settings of a training on patches, such as the spacing and the patch size, which
+are derived from the data.
+"""
 
 import math
 from typing import NamedTuple
@@ -27,7 +31,11 @@ class Capacity(NamedTuple):
 
 
 def estimate(gpu_bytes: int, label_count: int, *, is_16_bit: bool = True) -> Capacity:
-    """Return a device's limits. On a CPU, where `gpu_bytes` is 0, time sets them; else memory."""
+    """Return the largest patch, batch and network, and the number of steps, for a device.
+
+    On a GPU, its memory of `gpu_bytes` sets the sizes. On a CPU, where `gpu_bytes` is 0, they are
+    fixed so that training takes a bearable time. `is_16_bit` says that activations take two bytes.
+    """
     label_factor = math.sqrt(max(1, label_count / _FEW_LABELS))
     steps = int(round(STEPS * label_factor, -2))
     if not gpu_bytes:

@@ -2,6 +2,10 @@
 
 Scans have *thick slices* if their voxels are much longer along one axis than along the others.
 Such scans are all turned so that this is the same axis.
+
+The *plan* is the settings of a training on patches, such as the spacing and the patch size, which
+are derived from the data. `measures` has an entry for each case. A label's *figures* are an array
+with a row for each case, and columns such as its thickness and the sides of its box.
 """
 
 from collections import Counter
@@ -34,6 +38,7 @@ class TypicalScan(NamedTuple):
 
 def _find_thick_axis(measures: Sequence[Measures]) -> int | None:
     """Return the axis across most cases' slices, if the median case has thick slices."""
+    # A case's anisotropy is its voxels' longest side over their second longest.
     anisotropies = [max(case.spacing) / sorted(case.spacing)[1] for case in measures]
     if np.median(anisotropies) <= THICK:
         return None
@@ -67,6 +72,8 @@ def choose_spacing(
     """Return the typical spacing, coarsened until a patch sees enough of a scan.
 
     The finest axes are coarsened first, and never beyond half the thinnest label's thickness.
+
+    `patch_voxels` is the most voxels that a patch may have on this device.
     """
     labels = survey.group_by_label(measures).values()
     max_spacing = min(np.nanmedian(figures[:, THICKNESS]) for figures in labels) / 2

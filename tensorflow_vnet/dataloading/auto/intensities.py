@@ -2,6 +2,9 @@
 
 Hounsfield units mean the same in every scan, so all CT scans share one window, mean and deviation,
 taken from the labelled voxels. Any other channel gets a z-score within each scan.
+
+The *plan* is the settings of a training on patches, such as the spacing and the patch size, which
+are derived from the data.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +28,10 @@ _MIN_FILLED_SHARE = 0.75  # of a scan; where zeros surround less, the z-score le
 
 
 def infer_modalities(task: Task, measures: Sequence[Measures], info: Callable[[str], None]) -> Task:
-    """Where nothing names the modalities, take the channels in Hounsfield units for CT."""
+    """Return the task with each channel named CT or MRI by its values, unless it has names.
+
+    A channel is CT if it looks like Hounsfield units in most cases. `info` prints the guess.
+    """
     if not task.are_modalities_assumed:
         return task
     names = []
@@ -59,7 +65,11 @@ def _measure_typical_label(
 
 
 def _choose_ct_scheme(measures: Sequence[Measures], channels: list[int]) -> str:
-    """Compress CT by asinh if bone or air is labelled beside soft tissue, which would look flat."""
+    """Return the normalisation of the CT `channels`: "ct", or "ct_asinh" for a wide range.
+
+    If bone or air is labelled beside soft tissue, a linear scale leaves the soft tissue almost no
+    contrast. asinh compresses the extremes instead.
+    """
     values = _pool_labelled_values(measures, channels)
     if not len(values):
         return "ct"
@@ -77,6 +87,7 @@ def choose_normalization(task: Task, measures: Sequence[Measures]) -> tuple[str,
 
 
 def _choose_window(labelled_values: Any) -> tuple[float, float]:
+    """Return the range in Hounsfield units that holds nearly all values, widened if narrow."""
     low, high = np.percentile(labelled_values, _WINDOW_PERCENTILES)
     margin = max(0, _MIN_WINDOW_HU - (high - low)) / 2
     return round(float(low - margin), 1), round(float(high + margin), 1)

@@ -1,4 +1,9 @@
-"""Training batches of patches, read from the cache. Each is a function of seed and position."""
+"""Training batches of patches, read from the cache. Each is a function of seed and position.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -53,7 +58,10 @@ def _draw_centre(
 
 
 def _warp(values: Any, matrix: Any, origin: Any, shape: Any, interpolator: int) -> NDArray[Any]:
-    """Return an array of `shape` whose voxel i is `values` at origin + matrix @ i, or 0 outside."""
+    """Return an array of `shape` whose voxel i is `values` at origin + matrix @ i, or 0 outside.
+
+    `interpolator` is one of SimpleITK's, such as `sitkLinear`.
+    """
     resample = SimpleITK.ResampleImageFilter()
     resample.SetNumberOfThreads(1)
     resample.SetNumberOfWorkUnits(1)
@@ -83,6 +91,7 @@ def read_patch(
     start = np.floor(centre - reach).astype(int).clip(0, np.array(mask.shape) - 1)
     stop = np.maximum(np.ceil(centre + reach).astype(int), start + 1)
     box = tuple(map(slice, start, stop))
+    # Where the patch's first voxel lies within that box.
     origin = centre - matrix @ half_patch - start
 
     channels = []
@@ -94,6 +103,7 @@ def read_patch(
             values = augmentation.vary_intensities(config, values, random, is_ct=is_ct)
         channels.append(values)
     codes = _warp(mask[box], matrix, origin, shape, SimpleITK.sitkNearestNeighbor)
+    # An odd number of flips makes a mirror image, in which left and right labels swap.
     is_mirrored = bool(np.linalg.det(matrix) < 0)
     return np.stack(channels, -1), train.targets.translate_codes(
         item, codes, is_mirrored=is_mirrored
@@ -101,7 +111,7 @@ def read_patch(
 
 
 def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:
-    """Make the batch of that number, counted over the whole training and over all ranks."""
+    """Return the training's batch `number`, counted over all epochs and all ranks."""
     scans = []
     masks = []
     for position in range(number * config.batch_size, (number + 1) * config.batch_size):
@@ -117,7 +127,10 @@ def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:
 def load_training_batches(
     config: Config, train: SurveyedCases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
-    """Yield one rank's batches of an epoch from its step `first` on. Threads make them ahead."""
+    """Yield one rank's batches of an epoch from its step `first` on. Threads make them ahead.
+
+    `world` is the number of ranks.
+    """
     assert config.epoch_steps
     threads = min(machine.count_cores(), _MAX_THREADS)
     pending: deque[Future[Batch]] = deque()

@@ -7,6 +7,10 @@ Each step builds on those before it, and leaves a setting alone if the user has 
 3. The strides, kernels and widths follow from the spacing and the patch (topology.py).
 4. The intensities of the labelled voxels decide each channel's normalisation (intensities.py).
 5. Patches are mirrored unless a label keeps to one side and has no twin (symmetry.py).
+
+`measures` has what survey.py measured in each case. *Twins* are two labels that swap in a mirror
+image, such as the kidneys. `config.origins` says where each setting came from, and lacks those that
+have their defaults.
 """
 
 import math
@@ -49,12 +53,15 @@ def are_scribbles(measures: Sequence[Measures]) -> bool:
 
     That must hold along every axis, since a fully drawn slice shows the borders along two.
     """
+    # For each axis, the voxel faces on the foreground's border: those with labelled voxels on both
+    # sides, and all of them.
     drawn_faces, all_faces = np.sum([case.borders for case in measures], axis=0).T
     is_undrawn = drawn_faces < _MAX_SCRIBBLE_BORDER_SHARE * np.maximum(all_faces, 1)
     return bool(all_faces.any() and is_undrawn.all())
 
 
 def _has_unlabelled_voxels(case: Measures) -> bool:
+    """Return whether a case's mask provides for voxels at which every label is unknown."""
     return any(all(state == UNKNOWN for state in row) for row in case.table)
 
 
@@ -66,6 +73,8 @@ def find_single_part_labels(measures: Sequence[Measures]) -> list[int]:
     is_sparse = any(map(_has_unlabelled_voxels, measures))
     labels = []
     for label, figures in survey.group_by_label(measures).items():
+        # For each case with the label: the size of its second largest part over that of its
+        # largest.
         second_parts = figures[~np.isnan(figures[:, SECOND_PART]), SECOND_PART]
         if len(second_parts) < _MIN_CASES_FOR_ONE_PIECE:
             continue
@@ -89,7 +98,10 @@ def _choose_schedule(config: Config, planned_steps: int) -> dict[str, Any]:
 
 
 def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity) -> Config:
-    """Choose the spacing, the patch and the batch, and the network's levels to suit them."""
+    """Choose the spacing, the patch and the batch, and the network's levels to suit them.
+
+    Return the config with those settings. `limits` are the sizes that the device allows.
+    """
     scan = geometry.find_typical_scan(measures)
     config = _propose(config, spacing=geometry.choose_spacing(scan, measures, limits.patch_voxels))
     if "input_shape" in config.origins:
@@ -115,6 +127,7 @@ def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity
 def _plan_mirroring(config: Config, task: Task, measures: Sequence[Measures]) -> Config:
     """Choose whether to mirror along x, in training and in prediction, and which labels swap."""
     twins = symmetry.find_twins(measures, are_scribbles=are_scribbles(measures))
+    # `twins` is None if a mirror image would mislead, and empty if no labels need to swap.
     can_mirror = twins is not None or bool(config.twins)
     config = _propose(config, flip_axes=("x",) if can_mirror else ("none",))
     if twins and config.flipped_axes == [0]:
@@ -126,7 +139,10 @@ def _plan_mirroring(config: Config, task: Task, measures: Sequence[Measures]) ->
 def plan(
     config: Config, task: Task, measures: Sequence[Measures], gpu: Gpu | None = None
 ) -> Config:
-    """Choose each open setting, in the light of those that are given."""
+    """Return the config with a planned value for each setting that the user has not given.
+
+    `gpu` is None for a training on the CPU.
+    """
     if gpu and gpu.has_tensor_cores and not config.bfloat16:
         config = _propose(config, use_amp=True)
     limits = capacity.estimate(

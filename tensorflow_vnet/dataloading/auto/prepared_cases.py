@@ -1,4 +1,9 @@
-"""A case as files that patches are cut from: its resampled scan and mask, and points in it."""
+"""A case as files that patches are cut from: its resampled scan and mask, and points in it.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -16,9 +21,10 @@ _FILES = ("scan.npy", "mask.npy", "points.npy")
 
 
 def _sample_points(mask: LabelMap) -> NDArray[np.int32]:
-    """Return rows of a label and the x, y and z of one of its voxels, drawn at random.
+    """Return random voxels of each label to centre patches on, as rows (label, x, y, z).
 
-    The background has points only if some voxels are unlabelled, since a patch of those is wasted.
+    The background gets points only if some voxels are unlabelled. There, a patch that is placed
+    anywhere might hold nothing to learn from.
     """
     is_unlabelled_code = (mask.table == UNKNOWN).all(1)
     background_box = None
@@ -43,7 +49,10 @@ def _sample_points(mask: LabelMap) -> NDArray[np.int32]:
 def write_case(
     config: Config, voxels: NDArray[np.float32], spacing: Any, mask: LabelMap, folder: Path
 ) -> None:
-    """Normalise and resample a case as the plan says, and save it into a folder."""
+    """Normalise a case, resample it to `config.spacing`, and save it into `folder`.
+
+    `voxels` is the scan as (x, y, z, channel), and `spacing` the size of its voxels in mm.
+    """
     scan = resampling.prepare_scan(config, voxels, spacing).astype(np.float16)
     mask = resampling.prepare_mask(mask, scan.shape[:3])
     for name, values in zip(_FILES, (scan, mask.codes, _sample_points(mask)), strict=True):
@@ -51,7 +60,7 @@ def write_case(
 
 
 def open_case(folder: Path) -> list[NDArray[Any]]:
-    """Map the scan, the mask and the points. Only what is sliced from them is read."""
+    """Return a saved case's scan, mask and points as memory-mapped arrays."""
     try:
         return [np.load(folder / name, mmap_mode="r") for name in _FILES]
     except (EOFError, OSError, ValueError) as error:

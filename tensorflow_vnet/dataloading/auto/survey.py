@@ -1,4 +1,12 @@
-"""What a plan needs to know about each case, measured once and kept in the cache."""
+"""What a plan needs to know about each case, measured once and kept in the cache.
+
+The *plan* is the settings of a training on patches, such as the spacing and the patch size, which
+are derived from the data.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
+"""
 
 import json
 import math
@@ -91,6 +99,7 @@ def _measure_label(inside: NDArray[np.bool_], box: Box, spacing: Any) -> list[fl
     """Return the figures of a label, given its box and which voxels of that box are in it."""
     volume_mm3 = inside.sum() * spacing.prod()
     padded = np.pad(inside, 1)
+    # The surface is made of the voxel faces where the label begins or ends along an axis.
     face_counts = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
     surface_mm2 = np.dot(face_counts, spacing.prod() / spacing)
     box_centre = [(span.start + span.stop) / 2 for span in box] * spacing
@@ -104,7 +113,11 @@ def _measure_label(inside: NDArray[np.bool_], box: Box, spacing: Any) -> list[fl
 
 
 def group_by_label(measures: Sequence[Measures]) -> dict[int, NDArray[np.float64]]:
-    """Map the index of each label that occurs to its figures: a row a case, NaN if it is absent."""
+    """Return each label's figures over all cases, by the label's index.
+
+    The array has a row for each case, which is NaN where the case lacks the label. A label that no
+    case has is left out.
+    """
     absent = [np.nan] * _FIGURE_COUNT
     rows_by_label = zip(*(case.labels for case in measures), strict=True)
     figures = {}
@@ -126,6 +139,8 @@ def _count_border_faces(mask: LabelMap, box: Box) -> list[list[int]]:
     for axis in range(3):
         codes = np.moveaxis(mask.codes[box_with_margin], axis, 0)
         is_border = codes[1:] != codes[:-1]
+        # Shape (2, face): the codes on both sides of each face. Keep those that touch the
+        # foreground.
         code_pairs = np.stack([codes[1:][is_border], codes[:-1][is_border]])
         code_pairs = code_pairs[:, is_foreground_code[code_pairs].any(0)]
         labelled_count = int(is_labelled_code[code_pairs].all(0).sum())
@@ -188,13 +203,15 @@ def measure(task: Task, case: Case) -> Measures:
 
 
 def _make_cache_key(task: Task, case: Case) -> list[object]:
-    """List all that decides what reading a case gives."""
+    """Return a case's key in the cache: every value that affects the result of reading it."""
     organ_names = list(masks.find_organ_files(case.mask)) if case.mask.is_dir() else []
     corrects_ct = [task.rules.correct_ct and profiles.is_ct(name) for name in task.modalities]
     return [_CACHE_VERSION, case.digest, *organ_names, repr(task.labels), task.rules, *corrects_ct]
 
 
 def _measure_with_cache(task: Task, case: Case) -> Measures:
+    """Return a case's measures from the cache, after measuring it if they are not there."""
+
     def write_measures(folder: Path) -> None:
         write_json(folder / "measures.json", measure(task, case)._asdict())
 
@@ -216,7 +233,10 @@ def survey(
     *,
     show_progress: bool,
 ) -> SurveyedCases:
-    """Measure every chosen case now, so that a bad one stops the run before it starts."""
+    """Measure every chosen case now, so that a bad one stops the run before it starts.
+
+    `info` prints a line for each case that --skip-bad-files leaves out.
+    """
     usable: list[Case] = []
     measures: list[Measures] = []
     for part in (chosen[:1], chosen[1:]):  # the first shows how many fit in memory at once
@@ -238,7 +258,10 @@ def survey(
 
 
 def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
-    """Return the cache's folder with a case as the plan prepares it, which is made if need be."""
+    """Return the cache's folder with a case as the plan prepares it, which is made if need be.
+
+    The scan and its mask are first turned so that thick slices lie along the plan's axis for them.
+    """
 
     def write_case(folder: Path) -> None:
         scan, mask = cases.read_case(task, case)

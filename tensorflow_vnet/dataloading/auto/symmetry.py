@@ -32,7 +32,11 @@ _MIN_CASES = 3  # that can show on which side of the scan a label lies
 
 
 def _are_side_by_side(first: Figures, second: Figures, factors: Sequence[float], axis: int) -> bool:
-    """Return whether two labels have one form, within factors, and one order along an axis."""
+    """Return whether two labels have a similar form and lie in a fixed order along `axis`.
+
+    `factors` has the largest allowed ratio for each figure of `_FORM`. A case counts for an order
+    only if the labels are further apart along the axis than across it.
+    """
     has_both = ~np.isnan(first[:, VOLUME] + second[:, VOLUME])
     if not has_both.any():
         return False
@@ -65,9 +69,10 @@ def _find_side(figures: Figures, offsets: NDArray[np.float64], axis: int) -> int
 def find_twins(
     measures: Sequence[Measures], axis: int = 0, *, are_scribbles: bool = False
 ) -> list[int] | None:
-    """Return the indices of the twins, pair after pair, or None if a mirror image would mislead.
+    """Return the labels that swap in a mirror image along `axis`, as a flat list of pairs.
 
-    It would if any sided label has no twin, or more than one.
+    Return None if a mirror image would mislead, because a sided label has no twin or several.
+    `are_scribbles` says that the masks label only some strokes of each structure.
     """
     figures = survey.group_by_label(measures)
     middles = np.array([case.shape[axis] * case.spacing[axis] / 2 for case in measures])

@@ -41,6 +41,7 @@ def choose_strides(config: Config, patch: NDArray[np.float64], max_levels: int) 
         is_halved = can_halve & (spacing < _MAX_HALVED_SPACING * finest_spacing)
 
         min_halved_axes = 1 if len(strides) < _SHALLOW_STRIDES else 2
+        # There is always a first stride, and a given number of levels is always reached.
         if strides and not given_levels and np.count_nonzero(is_halved) < min_halved_axes:
             break
         stride = np.where(is_halved, 2, 1)
@@ -51,7 +52,7 @@ def choose_strides(config: Config, patch: NDArray[np.float64], max_levels: int) 
 
 
 def choose_kernels(config: Config) -> tuple[str, ...]:
-    """Return each level's kernel, given the strides.
+    """Return each level's kernel size along x, y and z, given the strides.
 
     Along an axis it is 1, and 3 from the first level at which that axis is about as fine as the
     others. The deepest level convolves along all axes.

@@ -1,4 +1,7 @@
-"""Laying the contours of an RTSTRUCT on the slices of their scan."""
+"""Laying the contours of an RTSTRUCT on the slices of their scan.
+
+`mended` counts, by kind, the faults that reading has repaired, so that the user can be told.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -49,7 +52,11 @@ def _measure_extents(outlines: Sequence[Floats]) -> Floats:
 
 
 def _find_slice_axis(outlines: Sequence[Floats], scan: Volume) -> int:
-    """Return the axis across the contours. A dot or a line is flat along several."""
+    """Return the axis of the scan along which the contours are stacked.
+
+    That is the axis along which they are flat. A dot or a line is flat along several, so the axis
+    of the file's own slices is preferred.
+    """
     stacking_axis = int(scan.turn[2][0])  # where the file's third axis lies now
     extents = _measure_extents(outlines)
     return stacking_axis if extents[stacking_axis] <= 2 * OFF_GRID else int(extents.argmin())
@@ -71,7 +78,11 @@ def _find_slice(corners: Floats, axis: int, shape: tuple[int, ...]) -> int | Non
 def rasterise(
     contours: Sequence[Any], contours_of_file: Sequence[Any], scan: Volume, mended: Counter[str]
 ) -> NDArray[np.bool_]:
-    """Return a structure's voxels, and count in `mended` what the user should be told of."""
+    """Return which voxels of the scan lie in the structure that `contours` outline.
+
+    Slices that were skipped in drawing are interpolated. `contours_of_file` has the contours of all
+    structures in the file, which show whether slices were skipped as a rule.
+    """
     outlines = _read_corners(contours, scan)
     if not any(map(len, outlines)):
         raise ValueError("a structure's contours have no points")
@@ -96,6 +107,7 @@ def rasterise(
         slices[index] |= fill(members, slices.shape[1:])
 
     def list_slices_of_file() -> set[int]:
+        """Return the slices on which any structure of the file has a contour."""
         everything = _read_corners(contours_of_file, scan)
         return {round(float(corners[:, axis].mean())) for corners in everything if len(corners)}
 

@@ -42,10 +42,12 @@ def is_dicom(path: Path) -> bool:
 
 
 def is_series(folder: Path) -> bool:
+    """Return whether a path is a folder that directly holds any DICOM file."""
     return folder.is_dir() and any(is_dicom(Path(entry)) for entry in list_entries(folder))
 
 
 def read_dataset(path: Path, *, stop_before_pixels: bool = False) -> Any:
+    """Return pydicom's dataset of a file, which may lack the usual preamble."""
     import pydicom  # slow to import, and most scans are not DICOM
 
     silence.wrap_library("pydicom", logger="pydicom")
@@ -106,7 +108,11 @@ def _check_series(images: dict[Path, Any]) -> None:
 
 
 def read_series_headers(place: Path, files: Sequence[Path] = ()) -> dict[Path, Any]:
-    """Return the headers of a series: the `files`, a folder's one series, or that of one slice."""
+    """Return the headers of one series' images by their paths, without localisers.
+
+    `place` is the series' folder or one of its slices. `files` are its files, if they are known,
+    and otherwise the folder is searched.
+    """
     if not files:
         files = list(_list_dicom_files(place if place.is_dir() else place.parent))
     headers = {path: read_header(path) for path in files}
@@ -138,6 +144,7 @@ def list_frame_values(header: Any, group: str, name: str, default: Any = None) -
     shared = list(header.get("SharedFunctionalGroupsSequence") or ())
 
     def look_up(containers: list[Any]) -> Any:
+        """Return the attribute from the first of the containers, or the header, that has it."""
         datasets = [container[group][0] for container in containers if container.get(group)]
         for dataset in (*datasets, header):
             value = dataset.get(name)
@@ -183,7 +190,10 @@ def stack_of(headers: list[Any]) -> Stack:
 
 
 def _measure_even_gap(steps: Floats, normal: Floats) -> float:
-    """Return the distance between slices in mm, given the vector from each to the next."""
+    """Return the distance between slices in mm, given the vector from each to the next.
+
+    Slices that coincide, are unevenly spaced or are tilted against their `normal` are refused.
+    """
     gaps = steps @ normal
     if not len(gaps):
         raise ValueError("it has a single slice; put the whole series into its folder")
@@ -203,7 +213,10 @@ def _measure_even_gap(steps: Floats, normal: Floats) -> float:
 
 
 def read_frames(images: dict[Path, Any], order: list[int]) -> NDArray[np.float32]:
-    """Return the slices of multi-frame files, each with its own slope and intercept."""
+    """Return the slices of multi-frame files, each with its own slope and intercept.
+
+    `images` has each file's header. The result is (slice, row, column), sorted by `order`.
+    """
     frames = []
     for path, header in images.items():
         stored = read_dataset(path).pixel_array.reshape(-1, header.Rows, header.Columns)

@@ -1,6 +1,8 @@
 """Telling a second copy of a series from another series under the same UIDs.
 
 Synthetic and processed series often keep the headers of their source, so the pixels decide.
+
+A *batch* is the images that share a folder, a patient and the fields that describe a series.
 """
 
 import os
@@ -41,6 +43,7 @@ def count_shared_folders(first: Path, second: Path) -> int:
 
 
 def _has_same_pixels(first: Path, second: Path) -> bool:
+    """Return whether two files hold the same image: equal geometry, scaling and pixels."""
     watchdog.heartbeat()
     try:
         one = dicom.read_dataset(first)
@@ -55,7 +58,10 @@ def _has_same_pixels(first: Path, second: Path) -> bool:
 
 
 def _drop_repeats(batch: Iterable[Image]) -> list[Image]:
-    """Drop repeated files. Two different images at one place stay, and reading refuses them."""
+    """Return a batch's images without exact repeats.
+
+    Two different images at one position both stay, so that reading the series refuses them.
+    """
     originals: dict[tuple[str, str], Image] = {}
     images = []
     for image in batch:
@@ -82,7 +88,11 @@ def _find_additions(series: Sequence[Image], batch: Sequence[Image]) -> list[Ima
 
 
 def separate(images: Sequence[Image]) -> list[list[Image]]:
-    """Divide the images of one series UID into different series, in which each image is once."""
+    """Divide the images of one series UID into the distinct series, each without repeats.
+
+    Each batch joins the series in the nearest folder that it does not contradict, or else starts a
+    new one.
+    """
     batches = defaultdict(list)
     for image in images:
         batches[image.batch].append(image)

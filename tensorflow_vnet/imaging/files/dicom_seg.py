@@ -22,6 +22,7 @@ _LONGEST_NAME = 64
 
 
 def _add_missing_fields(header: Any) -> Any:
+    """Return a copy of a header with an empty value for each required field that it lacks."""
     header = copy.deepcopy(header)
     for name in _MAY_BE_EMPTY:
         header.setdefault(name, None)
@@ -29,6 +30,7 @@ def _add_missing_fields(header: Any) -> Any:
 
 
 def _describe_segments(labels: Labels) -> list[Any]:
+    """Return highdicom's description of a segment for each foreground label."""
     import highdicom
 
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")  # the names have no codes
@@ -47,7 +49,9 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
 
     silence.wrap_library("highdicom")
     headers = list(map(_add_missing_fields, scan.images.values()))
-    if labels.are_regions:  # a channel for each
+    # `pixels` is (slice, row, column). Labels that may overlap need a last axis, with 0 or 1 for
+    # each.
+    if labels.are_regions:
         pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T]
     else:
         pixels = scan.as_stored(mask.find_topmost_labels(range(len(labels)))).T

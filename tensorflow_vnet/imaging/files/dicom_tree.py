@@ -1,4 +1,8 @@
-"""Sorting a tree of DICOM files into series, and finding the structure sets drawn on each."""
+"""Sorting a tree of DICOM files into series, and finding the structure sets drawn on each.
+
+A *structure set* is an RTSTRUCT or a SEG file. `trust_uids` takes files with equal UIDs for copies,
+as runs of earlier releases did.
+"""
 
 import os
 import re
@@ -108,7 +112,10 @@ def _assign_places(all_series: list[Series]) -> None:
 def _find_series(
     all_series: Sequence[Series], structure_set: _StructureSet, *, trust_uids: bool
 ) -> list[Series]:
-    """Return the series that a structure set fits best. It is usable if that is just series."""
+    """Return the series that a structure set fits best. It is usable if there is exactly one.
+
+    Series are matched by the UIDs that it refers to or, without any, by its frame of reference.
+    """
     if structure_set.references:
         uids = structure_set.references
         matches = [
@@ -123,6 +130,7 @@ def _find_series(
         return []  # the series of one study share their frame of reference
 
     def rank_match(series: Series) -> tuple[bool, bool, int]:
+        """Return a sort key: the same patient, then shared images, then the nearest folder."""
         return (
             series.images[0].patient == structure_set.patient,
             series.has_any_image(structure_set.references),
@@ -141,7 +149,10 @@ def _has_same_content(first: Path, second: Path) -> bool:
 
 
 def _attach(tree: Tree, all_structure_sets: Sequence[_StructureSet], *, trust_uids: bool) -> None:
-    """Give each structure set to the series that it was drawn on, and a copy of one only once."""
+    """Give each structure set to the series that it was drawn on, and a copy of one only once.
+
+    Those that fit no series, or several, go into the tree's `orphans` or `ambiguous`.
+    """
     first_paths: dict[tuple[Path, str], Path] = {}
     for structure_set in all_structure_sets:
         matches = _find_series(tree.series, structure_set, trust_uids=trust_uids)
@@ -165,6 +176,7 @@ def _attach(tree: Tree, all_structure_sets: Sequence[_StructureSet], *, trust_ui
 
 def _is_volume(facts: Sequence[_ImageFacts]) -> bool:
     """Return whether a series is more than a localiser, a screen grab or a single image."""
+    # A second image, or a first one with several frames, makes a volume.
     return any(
         (index > 0 or image.frame_count > 1) and not image.is_localiser
         for index, image in enumerate(facts)

@@ -55,7 +55,10 @@ def find_data_files(path: Path) -> list[Path]:
 
 
 def read_unit(path: Path) -> tuple[float, bytes]:
-    """Return the millimetres in an NRRD file's unit, which SimpleITK passes over, and its line."""
+    """Return an NRRD file's unit of length in mm, and the header line that states it.
+
+    SimpleITK ignores that line. Any other file, or one without a unit, gives 1 and an empty line.
+    """
     if not path.name.lower().endswith((".nrrd", ".nhdr")):
         return 1, b""
     with path.open("rb") as file:
@@ -96,9 +99,11 @@ def _make_header(header_class: Any, affine: NDArray[np.float64], shape: tuple[in
 def _read_voxels(
     reader: Any, first_file: Any, size: tuple[int, ...], header_class: Any, check: Check
 ) -> Read:
-    """Run a reader, once the header from `size` and from its first file's reader is checked.
+    """Return the voxels (x, y, z, channel) that `reader` reads, and a NIfTI header for them.
 
-    A fourth axis holds channels, as a vector in each voxel does.
+    `first_file` is a reader of the first file, which gives the geometry, and `size` is that of the
+    whole volume. `check` sees the header before any voxels are read. A fourth axis holds channels,
+    as a vector in each voxel does.
     """
     if len(size) not in (3, 4):
         raise ValueError(f"it has {len(size)} axes in space, not 3")
@@ -161,7 +166,11 @@ def read(path: Path, images: dict[Path, Any], check: Check, *, is_literal: bool 
 def encode(
     values: NDArray[Any], header: Any, suffix: str, fields: dict[str, str], units: bytes = b""
 ) -> bytes:
-    """Return a compressed file of `values` (x, y, z[, layer]) on the grid of `read`'s header."""
+    """Return a compressed NRRD or MetaImage file of `values` (x, y, z[, layer]).
+
+    `header` is a NIfTI header with the grid, and `suffix` chooses the format. `fields` go into the
+    file's header, as does `units`, a line from `read_unit`.
+    """
     affine = FLIP @ header.get_best_affine()
     image = SimpleITK.GetImageFromArray(values.swapaxes(0, 2), isVector=values.ndim == 4)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)

@@ -1,4 +1,14 @@
-"""Reading a mask onto its scan's grid: a file of values, or structures that have names."""
+"""Reading a mask onto its scan's grid: a file of values, or structures that have names.
+
+A mask holds a *code* for each voxel: a row of the mask's `table`, which has a column for each
+label, the background first, and says whether the voxel is inside that label, outside it, or
+unknown.
+
+*Regions* are labels that may overlap. Names are compared *folded*: without letter case and
+separators. `mended` counts, by kind, the faults that reading has repaired, so that the user can be
+told. *Literal* reading is that of early releases, which take each file as it is, without today's
+checks and corrections.
+"""
 
 import re
 from collections import Counter
@@ -92,6 +102,7 @@ def read_structure_names(*paths: Path) -> dict[str, int | None]:
 
 
 def _read_on_grid(path: Path, scan: Volume, rules: Rules) -> Volume:
+    """Read a mask's file, and lay it on the axes and the grid of its scan."""
     return place_on_grid(volumes.read(path, is_literal=rules.is_literal), scan, rules.mask_geometry)
 
 
@@ -108,7 +119,10 @@ def _to_binary(mask: Volume) -> NDArray[np.bool_]:
 
 
 def _split_one_hot(mask: Volume) -> list[NDArray[np.bool_]]:
-    """Return each channel's structure. A large first one that the others leave is background."""
+    """Return the voxels of each structure of a mask that has a channel for each.
+
+    The first channel is left out as background if it is large and is just what the others leave.
+    """
     channels = range(mask.voxels.shape[3])
     first, *others = (_to_binary(_take_channel(mask, channel)) for channel in channels)
     is_complement = (first != np.logical_or.reduce(others)).all()
@@ -178,6 +192,7 @@ def _join_structures(
     has_overlaps = len(mask.table) > len(labels)  # each further code is a combination of labels
     if has_overlaps and not labels.are_regions:
         mended["overlap"] += int(mask.count_voxels_by_code()[len(labels) :].sum())
+        # Labels are painted in this order, so the last one wins.
         order = (
             range(len(labels))
             if rules.is_literal
@@ -209,7 +224,7 @@ def _decode_values(mask: Volume, labels: Labels) -> LabelMap:
 def read(
     paths: Sequence[Path], scan: Volume, labels: Labels, rules: Rules = Rules()
 ) -> tuple[LabelMap, Counter[str]]:
-    """Return a case's mask, and how much of what had to be mended in it.
+    """Return a case's mask on its scan's grid, and the counts of what was mended in it.
 
     Structures are matched to the labels by name if any name matches, and else by value or channel.
     """

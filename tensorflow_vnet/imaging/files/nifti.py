@@ -75,6 +75,7 @@ def read(path: Path) -> tuple[NDArray[np.float32], Any]:
 
 
 def read_description(path: Path) -> bytes:
+    """Return the free text in a file's header."""
     with _open(path) as file:
         return bytes(_read_header(file)["descrip"].item())
 
@@ -121,7 +122,10 @@ def choose_affine(header: Any) -> NDArray[np.float64]:
 def encode_mask(
     mask: NDArray[Any], scan_header: Any, description: str, *, compressed: bool
 ) -> bytes:
-    """Return the file of a mask, with the version, the sform and the qform of its scan's."""
+    """Return a NIfTI file of a mask, with the version, the sform and the qform of its scan.
+
+    `description` goes into the header's free text, and `compressed` asks for gzip.
+    """
     header = scan_header.copy()
     header.extensions.clear()
     header.set_data_dtype(mask.dtype)

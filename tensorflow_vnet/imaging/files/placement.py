@@ -12,7 +12,10 @@ _TAKE_SCANS = "If it was drawn on the scan's voxels, pass --mask-geometry scan"
 
 
 def _do_headers_agree(mask: Volume, scan: Volume) -> bool:
-    """Return whether two headers agree but for their units, or in the only form that one has."""
+    """Return whether two headers describe the same grid, if their units of length are ignored.
+
+    Where one of them lacks an sform, it is enough that their qforms agree.
+    """
     affine_pairs = [(mask.placement, scan.placement)]
     both_have_qform = mask.header["qform_code"] and scan.header["qform_code"]
     both_have_sform = mask.header["sform_code"] and scan.header["sform_code"]
@@ -28,7 +31,10 @@ def _do_headers_agree(mask: Volume, scan: Volume) -> bool:
 
 
 def _undo_crop(mask: Volume, scan: Volume) -> Volume | None:
-    """Put a mask that was cropped to its labels back among zeros, if it lies on the scan's grid."""
+    """Return a cropped mask padded with zeros to its scan's shape, or None if it is no crop.
+
+    A crop lies on the scan's grid and wholly inside the scan.
+    """
     before = np.rint(np.linalg.solve(scan.affine, mask.affine)[:3, 3]).astype(int)  # in voxels
     after = np.subtract(scan.shape, mask.shape) - before
     shift = np.eye(4)
@@ -48,6 +54,7 @@ def _undo_crop(mask: Volume, scan: Volume) -> Volume | None:
 
 
 def _describe_mismatch(mask: Volume, scan: Volume) -> str:
+    """Return why a mask does not lie on its scan's grid, with a remedy if there is one."""
     has_same_stored_shape = mask.stored_shape == scan.stored_shape
     if not has_same_stored_shape and mask.shape != scan.shape:
         return f"its shape is {mask.stored_shape}, and its scan's {scan.stored_shape}"

@@ -19,10 +19,15 @@ _MAX_TOUCHING_SHARE = 0.1  # of a hole's outline, that may lie on the contour ar
 
 
 def fill(corners: Floats, shape: tuple[int, ...]) -> Pixels:
-    """Return the pixels whose centres lie inside a polygon: behind an odd number of its edges."""
+    """Return which pixels of an image of `shape` have their centres inside a polygon.
+
+    `corners` has a (row, column) for each corner. A pixel is inside if an odd number of edges cross
+    its row before it.
+    """
     start = corners
     end = np.roll(corners, -1, axis=0)
     rows = np.arange(shape[0])[:, None]
+    # Find each pair of a row and an edge that crosses it, and then the column of that crossing.
     row, edge = np.nonzero((start[:, 0] <= rows) != (end[:, 0] <= rows))
     share = (row - start[edge, 0]) / (end[edge, 0] - start[edge, 0])
     column = np.ceil(start[edge, 1] + share * (end[edge, 1] - start[edge, 1]))
@@ -51,10 +56,12 @@ class Polygon:
 
     @cached_property
     def edges(self) -> Floats:
+        """The vector from each corner to the next."""
         return np.roll(self.corners, -1, axis=0) - self.corners
 
     @cached_property
     def signed_area(self) -> float:
+        """The area by the shoelace formula. Its sign tells in which direction the contour runs."""
         x, y = self.corners.T
         return float(x @ self.edges[:, 1] - y @ self.edges[:, 0]) / 2
 
@@ -64,6 +71,7 @@ class Polygon:
         if not self.is_traced:
             return pixels
         counts = np.gcd(*self.edges.astype(np.intp).T).clip(min=1)  # of centres on each edge
+        # For each of those centres: its edge, and its number along that edge.
         edge = np.repeat(np.arange(len(counts)), counts)
         steps = np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge]
         points = self.corners[edge] + self.edges[edge] / counts[edge, None] * steps[:, None]
@@ -72,13 +80,16 @@ class Polygon:
         return pixels
 
     def fill_as_solid(self, shape: tuple[int, ...]) -> Pixels:
+        """Return the pixels inside the contour, with those on it if it is traced."""
         return fill(self.corners, shape) | self.draw_border(shape)
 
     def fill_as_hole(self, shape: tuple[int, ...]) -> Pixels:
+        """Return the pixels inside the contour, without those on it if it is traced."""
         return fill(self.corners, shape) & ~self.draw_border(shape)
 
     @cached_property
     def _outline_samples(self) -> Floats:
+        """Points at equal distances along the outline, as rows of (row, column)."""
         closed = np.vstack([self.corners, self.corners[:1]])
         distances = np.append(0, np.linalg.norm(self.edges, axis=1).cumsum())
         count = np.clip(round(_SAMPLES_PER_PIXEL * distances[-1]), _MIN_SAMPLES, _MAX_SAMPLES)
@@ -86,25 +97,29 @@ class Polygon:
         return np.column_stack([np.interp(places, distances, axis) for axis in closed.T])
 
     def _locate(self, points: Floats) -> tuple[Pixels, Pixels]:
-        """Return which points lie inside, and which on the outline."""
+        """Return which of the `points` (row, column) lie inside the polygon, and which on it."""
         rows = points[:, :1]
         first_rows = self.corners[:, 0]
         last_rows = np.roll(first_rows, -1)
+        # Only the edges that reach the points' rows matter.
         is_near = np.minimum(first_rows, last_rows) <= rows.max() + _ROUNDING
         is_near &= np.maximum(first_rows, last_rows) >= rows.min() - _ROUNDING
         down, across = self.edges[is_near].T
+        # From here on, arrays are (point, edge). Offsets are from the edge's first corner.
         row_offsets = rows - first_rows[is_near]
         column_offsets = points[:, 1:] - self.corners[is_near, 1]
 
         squared_lengths = (down**2 + across**2).clip(min=1e-12)
+        # The nearest place on each edge, as a share of its length.
         along = ((row_offsets * down + column_offsets * across) / squared_lengths).clip(0, 1)
         distances = np.hypot(row_offsets - along * down, column_offsets - along * across)
+        # A point is inside if an odd number of edges cross its row before it.
         spans_row = (row_offsets >= 0) != (rows >= last_rows[is_near])
         is_behind = (column_offsets * down > row_offsets * across) == (down > 0)
         return (spans_row & is_behind).sum(1) % 2 == 1, (distances <= _ROUNDING).any(1)
 
     def surrounds(self, other: "Polygon") -> bool:
-        """Return whether the other lies inside this one, and neither repeats nor crosses it."""
+        """Return whether `other` lies inside this polygon, and neither repeats nor crosses it."""
         is_inside, is_touching = self._locate(other._outline_samples)
         if not (is_inside | is_touching).all():
             return False

@@ -1,4 +1,8 @@
-"""A scan's spacing and intensities in brief, and whether they fit a network."""
+"""A scan's spacing and intensities in brief, and whether they fit a network.
+
+`mended` counts, by kind, the faults that reading has repaired, so that the user can be told.
+`config.slice_axis` is the axis along which a network expects thick slices, if it does.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -57,12 +61,13 @@ def is_ct(modality: str) -> bool:
 
 
 def _thin_out(voxels: Any) -> Any:
-    """Return an even sample along the first three axes."""
+    """Return every n-th voxel along the first three axes, which is enough for statistics."""
     steps = [max(1, size // _MIN_SAMPLES) for size in voxels.shape[:3]]
     return voxels[:: steps[0], :: steps[1], :: steps[2]]
 
 
 def measure_scan(scan: Volume) -> Profile:
+    """Return a scan's profile: its spacing, and percentiles of each channel's finite values."""
     intensities = []
     for channel in np.moveaxis(_thin_out(scan.voxels), 3, 0):
         finite = channel[np.isfinite(channel)]
@@ -90,7 +95,10 @@ def swap_axes(values: Sequence[float], first: int | None, second: int | None) ->
 
 
 def summarise_ranges(config: Config, profiles: Sequence[Profile]) -> dict[str, Any]:
-    """Return the least and the most spacing and intensities, and the planes, for a manifest."""
+    """Return the ranges of the scans' spacings and intensities, and their slices' planes.
+
+    A manifest stores this, so that `check_fit` can compare later scans with it.
+    """
     spacings = np.array([reorient_spacing(scan.spacing, config.slice_axis) for scan in profiles])
     intensities = np.array([scan.intensities for scan in profiles])
     slice_axes = {volumes.slice_axis(scan.spacing) for scan in profiles}
@@ -122,7 +130,10 @@ def has_offset(values: Any) -> bool:
 def _find_spacing_problems(
     config: Config, profile: Profile, trained: Mapping[str, Any]
 ) -> Iterator[str]:
-    """Say if a scan's spacing, or the plane of its slices, is unlike those that trained."""
+    """Yield a message if a scan's spacing or plane of slices is unlike the training scans'.
+
+    `trained` is what `summarise_ranges` gave for those.
+    """
     least, most = np.array(trained["spacing"])
     spacing = reorient_spacing(profile.spacing, config.slice_axis)
     if config.uses_patches:
@@ -153,7 +164,10 @@ class _Percentiles(NamedTuple):
 
 
 def _is_unlike_ct(scan: _Percentiles, least: _Percentiles, most: _Percentiles) -> bool:
-    """Return whether values have another scale or zero than CT scans with those extremes."""
+    """Return whether a scan's values have another scale or zero than the training's CT scans.
+
+    `least` and `most` have the smallest and the largest of each percentile over those scans.
+    """
     width = scan.high - scan.low
     is_too_narrow = width < (least.high - most.low) / _MAX_RANGE_FACTOR
     is_too_wide = width > _MAX_RANGE_FACTOR * (most.high - least.low)

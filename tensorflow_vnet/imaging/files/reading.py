@@ -56,7 +56,10 @@ def list_relative_names(paths: Sequence[Path]) -> list[str]:
 
 
 def find_channel_files(first: Path, channels: int) -> list[Path]:
-    """Return a scan's files: those numbered from `first` on or, if there are none, it alone."""
+    """Return the files of a scan with that many `channels`, given its `first` file.
+
+    They are CASE_0000, CASE_0001 and so on. If no later one exists, `first` is the only file.
+    """
     stem = volumes.strip_extension(first.name)
     if not stem.endswith(FIRST_CHANNEL):
         return [first]

@@ -29,6 +29,7 @@ def _list_candidates(folder: Path, others: Counter[str]) -> Iterator[Path]:
 
 
 def _has_channels(file: Path) -> bool:
+    """Return whether a file holds several channels by itself."""
     try:
         return bool(volumes.read(file, is_literal=True).voxels.shape[3] > 1)
     except BadFileError:
@@ -46,7 +47,11 @@ def _drop_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
 def find_scans(
     places: Sequence[Path], channels: int
 ) -> tuple[dict[Path, Source], list[str], list[BadFileError]]:
-    """Return the scans by the place that names them, notes on what is left out, and bad files."""
+    """Return the scans at `places`, notes on the files left out, and errors of damaged files.
+
+    The scans are keyed by the file or folder that names them. `channels` is the number that the
+    network takes, so that a scan's numbered channel files count as one scan.
+    """
     files: list[Path] = []
     others: Counter[str] = Counter()
     for place in places:

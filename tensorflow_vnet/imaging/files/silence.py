@@ -27,6 +27,7 @@ class _Warnings:
         return getattr(warnings, name)
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+        """Pass a warning on, unless this thread is inside `silence_libraries`."""
         if not _is_quiet.get():
             warnings.warn(message, category, stacklevel=stacklevel + 1, **options)
 
@@ -51,7 +52,10 @@ def wrap_library(package: str, logger: str | None = None) -> None:
 
 
 class _ItkSilencer:
-    """ITK has only one switch for a process, so that is off just while any thread of ours reads."""
+    """Turns ITK's warnings off while any of our threads reads, and restores them afterwards.
+
+    ITK has a single switch for the whole process, so the readers are counted.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -30,11 +30,13 @@ class Gap(NamedTuple):
 
 
 def _continues(previous: Gap, gap: Gap) -> bool:
+    """Return whether a gap starts at the slice where the previous ends, and is about as wide."""
     shorter, longer = sorted((previous.step, gap.step))
     return previous.above == gap.below and longer <= _MAX_STEP_RATIO * shorter
 
 
 def _select_regular_gaps(gaps: Sequence[Gap], min_length: int) -> list[Gap]:
+    """Return the gaps that belong to a series of at least `min_length` similar gaps in a row."""
     all_series: list[list[Gap]] = []
     for gap in gaps:
         if all_series and _continues(all_series[-1][-1], gap):
@@ -45,6 +47,7 @@ def _select_regular_gaps(gaps: Sequence[Gap], min_length: int) -> list[Gap]:
 
 
 def _find_short_gaps(drawn: Collection[int], thickness_mm: float) -> list[Gap]:
+    """Return the gaps between the `drawn` slices that are narrow enough to have been skipped."""
     gaps = itertools.starmap(Gap, itertools.pairwise(sorted(drawn)))
     return [gap for gap in gaps if 1 < gap.step <= max(2, _MAX_STEP_MM / thickness_mm)]
 
@@ -52,6 +55,12 @@ def _find_short_gaps(drawn: Collection[int], thickness_mm: float) -> list[Gap]:
 def _find_skipped(
     slices: Pixels, thickness_mm: float, list_slices_of_file: Callable[[], Collection[int]]
 ) -> list[Gap]:
+    """Return the gaps in a structure that come from skipped slices, and so should be filled.
+
+    A gap counts only if the structure overlaps itself across it. In a structure that is mostly
+    drawn on neighbouring slices, it must be part of a long series. In any other, it must be no
+    wider than the gaps of a series. `list_slices_of_file` is as in `fill_in`.
+    """
     drawn = np.flatnonzero(slices.any((1, 2))).tolist()
     gaps = _find_short_gaps(drawn, thickness_mm)
     gaps = [gap for gap in gaps if (slices[gap.below] & slices[gap.above]).any()]
@@ -75,7 +84,11 @@ def _compute_signed_distances(pixels: Pixels) -> NDArray[np.float64]:
 
 
 def _blend_shapes(first: Pixels, second: Pixels, share: float) -> Pixels:
-    """Return the shape that lies a `share` of the way from the first to the second."""
+    """Return the shape that lies a `share` of the way from the first to the second.
+
+    Both shapes are moved so that their centres meet at that point of the way, and their signed
+    distances are blended by that share.
+    """
     offset = np.subtract(ndimage.center_of_mass(second), ndimage.center_of_mass(first))
     distances = np.zeros(first.shape)
     for pixels, weight, shift in ((first, 1 - share, share), (second, share, share - 1)):

@@ -42,6 +42,7 @@ def list_referenced_uids(header: Any) -> set[str]:
 
 
 def list_frames_of_reference(header: Any) -> set[str]:
+    """Return the UIDs of the coordinate systems that a header has or refers to."""
     items = (header, *(header.get("ReferencedFrameOfReferenceSequence") or ()))
     return {str(item.FrameOfReferenceUID) for item in items if item.get("FrameOfReferenceUID")}
 
@@ -127,6 +128,7 @@ def _read_segments(
     if len(matrices) * seg.Rows * seg.Columns > MAX_FILE_BYTES:
         raise ValueError(f"its frames are larger than the limit of {MAX_FILE_BYTES >> 30} GB")
     frames = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
+    # For each frame, the number of the segment that it holds.
     owners = dicom.list_frame_values(
         seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber"
     )
@@ -163,7 +165,10 @@ def _check_reference(data: Any, scan: Volume) -> None:
 def read(
     path: Path, scan: Volume, names: Collection[str], rules: Rules, mended: Counter[str]
 ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
-    """Yield the named structures, one at a time, and count in `mended` what had to be mended."""
+    """Yield the name and the voxels of each structure in `names`, one at a time.
+
+    Faults that are repaired on the way, such as skipped slices, are counted by kind in `mended`.
+    """
     with _name_file_in_errors(path):
         data = dicom.read_dataset(path)
         _check_reference(data, scan)

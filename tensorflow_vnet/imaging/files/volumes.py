@@ -37,7 +37,7 @@ class BadFileError(UsageError):
 
 
 def skip_or_raise(config: Config, error: BadFileError, info: Callable[[str], None]) -> None:
-    """Report a bad file if --skip-bad-files is given, and else raise its error."""
+    """Print a bad file's error through `info` if --skip-bad-files is given, and else raise it."""
     if not config.skip_bad_files:
         raise error
     info(f"Skipped {error.path}: {error.cause}")
@@ -60,7 +60,7 @@ class Volume:
 
     @property
     def affine(self) -> NDArray[np.float64]:
-        """From indices into `voxels` to millimetres."""
+        """The matrix from indices into `voxels` to RAS coordinates in millimetres."""
         return np.diag([self.unit, self.unit, self.unit, 1]) @ self.reorient_affine(self.placement)
 
     @property
@@ -74,6 +74,7 @@ class Volume:
 
     @property
     def spacing(self) -> NDArray[np.float64]:
+        """The sides of a voxel in millimetres."""
         return np.asarray(np.linalg.norm(self.affine[:3, :3], axis=0))
 
     def as_stored(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -119,6 +120,7 @@ def turn_slices_along(scan: Volume, axis: int | None) -> Volume:
     is_mirror_image = np.linalg.det(np.eye(3)[list(new_axes)] * signs) < 0
     if is_mirror_image:
         signs[np.abs(alignments).argmin()] *= -1
+    # Compose the scan's present turn with this one.
     turn = [(new_axes[int(old)], flip * signs[int(old)]) for old, flip in scan.turn]
     return scan.reorient(np.array(turn))
 
@@ -132,7 +134,8 @@ def strip_extension(name: str) -> str:
 
 
 def is_segmentation(path: Path) -> bool:
-    return path.name.lower().endswith(".seg.nrrd")  # 3D Slicer's
+    """Return whether a file's name is that of a segmentation from 3D Slicer."""
+    return path.name.lower().endswith(".seg.nrrd")
 
 
 @silence.silence_libraries()
@@ -209,7 +212,10 @@ def encode_mask(mask: NDArray[Any], scan: Volume, *, compressed: bool) -> bytes:
 
 
 def name_mask(scan_name: str) -> str:
-    """Return the name of a scan's mask: of its format, but in one file. DICOM gets NIfTI."""
+    """Return the file name for a scan's mask.
+
+    A mask has its scan's format, but never a detached header. A DICOM series gets NIfTI.
+    """
     scan_stem = strip_extension(scan_name)
     suffix = scan_name.removeprefix(scan_stem)
     return scan_stem + _MASK_SUFFIXES.get(suffix.lower(), suffix)
