@@ -53,6 +53,7 @@ def resume(
     _restore_optimizer(trainer, source)
     trainer.scaler.restore(checkpoint.manifest.read_part(AmpPart).amp)
     if trainer.average and _TRAINED_WEIGHTS_FILE in checkpoint.manifest.files:
+        # As between epochs, the network now holds the average, and `shadow` the trained weights.
         trainer.average.shadow = paddle.to_tensor(
             np.load(checkpoint.folder / _TRAINED_WEIGHTS_FILE)
         )
@@ -110,7 +111,11 @@ def _read_epoch(source: WeightSource) -> int:
 
 
 def _find_last_epoch(config: Config, source: WeightSource) -> int:
-    """Return the epoch after which --from-checkpoint goes on, by --last-epoch-of-checkpoint."""
+    """Return the epoch after which a run with --from-checkpoint goes on.
+
+    --last-epoch-of-checkpoint gives it as a number, or as "auto" for the checkpoint's own. Without
+    that flag it is -1, so the run starts at epoch 0.
+    """
     if config.last_epoch_of_checkpoint == "auto":
         last_epoch = _read_epoch(source)
     elif config.last_epoch_of_checkpoint:
@@ -133,6 +138,7 @@ def save_checkpoint(trainer: Trainer, data: ImageData, progress: TrainingState) 
         paddle.save(weights, f"{prefix}.pdparams")
         paddle.save(optimizers.copy_state(trainer.optimizer), f"{prefix}.pdopt")
         if trainer.average and trainer.average.shadow is not None:
+            # The two are swapped for saving, so `shadow` holds the trained weights.
             np.save(folder / _TRAINED_WEIGHTS_FILE, trainer.average.shadow.numpy())
         if config.asp:
             sparsity.save_masks(trainer.masks, folder)

@@ -17,6 +17,7 @@ def cast_network(config: Config, network: paddle.nn.Layer) -> None:
 
 
 def autocast(config: Config) -> AbstractContextManager[Any]:
+    """Return the context in which a forward pass uses float16, if --amp is on."""
     level: Any = "O2" if config.use_pure_fp16 else "O1"
     return paddle.amp.auto_cast(enable=config.amp, level=level, dtype="float16")
 
@@ -29,7 +30,8 @@ class LossScaler:
             enable=config.amp,
             init_loss_scaling=config.scale_loss,
             use_dynamic_loss_scaling=config.use_dynamic_loss_scaling,
-            incr_every_n_steps=1000,  # this and the next two are fleet's, as in NVIDIA's code
+            # The next three are the defaults of paddle.distributed.fleet, as in NVIDIA's code.
+            incr_every_n_steps=1000,
             decr_every_n_nan_or_inf=2,
             decr_ratio=0.8,
         )
@@ -54,6 +56,7 @@ class LossScaler:
         return LossScalerState(skipped=self.skipped_steps, scaler=values)
 
     def restore(self, state: LossScalerState) -> None:
+        """Continue from the state that `get_state` returned."""
         self.skipped_steps = state.skipped
         if state.scaler:
             self._scaler.load_state_dict(state.scaler)

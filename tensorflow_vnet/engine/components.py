@@ -3,6 +3,8 @@
 The candidates are the labels that are in one piece in the training masks. Some training cases are
 segmented with and without the smaller components. A label is chosen if removing them raises its
 mean Dice and costs no case much.
+
+*Scribbles* are masks in which only some strokes are labelled.
 """
 
 import numpy as np
@@ -40,14 +42,16 @@ def _compute_dice(mask: LabelMap, truth: LabelMap, whole_labels: list[int]) -> N
 def _measure_gains(mask: LabelMap, truth: LabelMap, candidates: list[int]) -> NDArray[np.float64]:
     """Return what each label's Dice gains if it loses its smaller components.
 
-    The first entry is for the whole foreground's smaller components: the least gain of any label.
+    The result has an entry for each label. Entry 0 is not the background's: it is for keeping only
+    the largest component of all labels together, and holds the gain of the label that fares worst.
     """
     before = _compute_dice(mask, truth, [])
     labels = [label for label in candidates if label != _FOREGROUND]
     gains = _compute_dice(mask, truth, labels) - before
     gains[_FOREGROUND] = 0
     if _FOREGROUND in candidates:
-        gains[_FOREGROUND] = (_compute_dice(mask, truth, [_FOREGROUND]) - before)[1:].min()
+        joint_gains = _compute_dice(mask, truth, [_FOREGROUND]) - before
+        gains[_FOREGROUND] = joint_gains[1:].min()  # without the background
     return gains
 
 
@@ -59,6 +63,8 @@ def find_whole_labels(predictor: Predictor, data: Data, group: ProcessGroup) -> 
     config = predictor.config
     train = data.train
     user_has_chosen = config.largest_component or config.origins.get("largest_component") == "flags"
+    # Only a training on patches has surveyed cases, and runs of early releases (`is_literal`)
+    # lacked this step.
     if not isinstance(train, SurveyedCases) or user_has_chosen or data.task.rules.is_literal:
         return predictor.whole_labels
     candidates = planning.find_single_part_labels(train.measures)
