@@ -27,6 +27,7 @@ from common.images.tuning import (
     probe_guard,
 )
 from common.images.tuning.flag_checks import check_class_limit
+from common.images.tuning.views import asks_for_centre_crop
 from common.manifests import Manifest
 from common.run import resuming
 from pytorch_fixres_npu import APP, flag_checks
@@ -82,6 +83,7 @@ def resolve_training(config: Config, group: ProcessGroup) -> TrainingInputs:
     inherited = inheritance.offer_inherited(config, saved_settings, parent_manifest, crop_settings)
     config = settings.resolve(config, **inherited)
 
+    _check_input_shape(config)  # before the plan spends time
     config, data, plan = _resolve_plan(config, group, data, saved_settings, source)
     config = _turn_off_harmful_augmentation(config, group, data, saved_settings)
     _check_training(config, data)
@@ -219,6 +221,18 @@ def _turn_off_harmful_augmentation(
     return settings.overrule(config, **harmful.overrides)
 
 
+def _check_input_shape(config: Config) -> None:
+    """Refuse a rectangular input where only a square works."""
+    if config.aspect_ratio == 1:
+        return
+    if config.budget is not None:
+        config = settings.resolve(config, plan={"whole_picture": not asks_for_centre_crop(config)})
+    needs = planning.list_needs_for_a_square(config)
+    flag_checks.refuse_if_any(
+        [f"{need} needs a square input: give --aspect-ratio 1" for need in needs]
+    )
+
+
 def _check_training(config: Config, data: ImageData) -> None:
     """Refuse the conflicts that show only once the weights and the data are known."""
     if data.source and not config.multi_label:
@@ -229,9 +243,6 @@ def _check_training(config: Config, data: ImageData) -> None:
         problems.append(
             f"{config.model} takes one size, so leave out --train-size and --start-size"
         )
-    if config.aspect_ratio != 1:
-        for need in planning.list_needs_for_a_square(config):
-            problems.append(f"{need} needs a square input, so give --aspect-ratio 1")
     if config.calibrate and not (config.adapt and config.resize == "shorter"):
         problems.append("--calibrate needs --adapt, and --resize shorter")
     if config.multi_label and not config.calibrate:

@@ -60,8 +60,8 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
             top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
-            if not run.checkpoint:
-                state.plan = plan.reasons
+            if config.budget is not None and not run.checkpoint:
+                state.plan = [*plan.reasons, planning.describe(config, len(data.train))]
                 state.trial = plan.take_trial()
             meter = _run_epochs(run, state)
             top1 = _finish(run, state, meter)

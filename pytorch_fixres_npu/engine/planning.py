@@ -50,7 +50,7 @@ PLANNED = (
 _SIZES = (160, 256, 384)  # in pixels; each costs about two and a half times the one before
 _SMALLEST_SIZE = 64
 _LARGEST_ENLARGEMENT = 2  # of small images at the first size, so that their grid has some cells
-_SMALLEST_SIZE_STEP = 1.25  # a size that is less than this times the last is not worth a pass
+_SMALLEST_SIZE_STEP = 1.4  # a size that is less than this times the last is not worth a pass
 _LONG_RATIO = 1.6  # images whose sides differ by more than this keep their shape
 # Errors of the heads, for --budget 1.
 _ERROR_FOR_LARGER_SIZE = 0.06
@@ -93,7 +93,7 @@ class _Findings(NamedTuple):
 
     size: float = 0
     error: float = 0
-    is_local: float = 0  # whether the patch head alone did best, so that small details decide
+    is_local: float = 0  # whether the patch head has beaten the pooled head
     may_flip: float = 0
     may_flip_vertically: float = 0
     may_crop: float = 0
@@ -302,7 +302,7 @@ class _Search:
         """Choose one of the `sizes` and, if fine-tuning will follow, test its augmentations."""
         size, trial = self._choose_size(sizes)
         self._outcome.trial = trial
-        is_local = trial.mix == head_fitting.PATCHES
+        is_local = trial.scores.get(head_fitting.PATCHES, 0) > trial.scores[head_fitting.POOLED]
         findings = _Findings(size, 1 - trial.score, is_local)
         effort = choose_effort(
             self._config,

@@ -1,4 +1,4 @@
-# Your own photos: a linear probe, then fine-tuning where that pays, then FixRes and calibration.
+# Your own photos: two heads on a frozen backbone, fine-tuning where that pays, and calibration.
 # With a budget, the backbone, epochs, sizes, frozen stages and augmentation follow from the data.
 pretrained: auto
 budget: 1

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from common import checkpoints
 from common.deploy.classifier import Classifier
 from pytorch_fixres_npu import api, arguments
+from pytorch_fixres_npu.engine.extraction import Extractor
 from pytorch_fixres_npu.modeling import networks
 from tests import examples
 from tests.contract.driver import summary
@@ -92,6 +93,37 @@ def test_every_way_to_predict_agrees_and_tells_a_foreign_image(run, home, capfd)
     run(f"predict new/z.png --checkpoint {home}/run")
     Path("predictions.csv").write_bytes(Path("predictions.csv").read_bytes() + b"a.png,red,,\n")
     assert "may hold your work" in run(f"predict new --checkpoint {home}/run", status=2)
+
+
+def test_long_images_keep_their_shape_and_a_second_run_needs_no_features(run, home, monkeypatch):
+    for file in home.glob("photos/*/*/*.png"):
+        long = Path("long", *file.parts[-3:])
+        long.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(file).resize((80, 20)).save(long)
+    start = f"--model test_convnext --pretrained {home}/test_convnext.safetensors"
+    line = f"train --recipe own-data --device {DEVICE} --precision float32 {start} --data long"
+    run(f"{line} --out first")
+    assert Classifier("first").inference.shape == (32, 128)
+    assert any("images are long" in reason for reason in summary(Path("first"))["plan"])
+    run("eval --checkpoint first/export --out scored")
+    metrics = summary(Path("first"))["metrics"]
+    assert summary(Path("scored"))["metrics"] == pytest.approx(metrics, abs=1e-4)
+    assert "needs a square input" in run(f"{line} --aspect-ratio 4 --cutmix 1", status=2)
+
+    Path("long/train/green/wrong.png").rename("long/train/blue/wrong.png")
+    monkeypatch.delattr(Extractor, "_compute_shards")
+    run(f"{line} --out second")
+    assert table("first/suspect-labels.csv") and not table("second/suspect-labels.csv")
+
+
+@pytest.mark.slow
+def test_fine_tuning_that_does_harm_is_undone(run, home):
+    start = f"--model test_convnext --pretrained {home}/test_convnext.safetensors"
+    run(f"train {FLAGS} {start} --data {home}/photos --epochs 3 --lr 1 --keep-probe --out run")
+    undone = summary(Path("run"))
+    assert "undoes it" in undone["plan"][-1] and undone["metrics"]["top1"] == 1
+    assert table("run/suspect-labels.csv")[0]["file"] == "green/wrong.png"
+    assert Classifier("run").is_calibrated
 
 
 @pytest.mark.slow

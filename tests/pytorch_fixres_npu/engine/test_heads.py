@@ -141,7 +141,7 @@ def test_a_large_sets_sample_is_bounded_keeps_rare_classes_and_outlasts_new_labe
 
 
 def test_larger_sizes_are_for_images_that_have_the_pixels():
-    sizes = [planning.list_sizes(side) for side in (20, 64, 170, 224, 290, 3000)]
+    sizes = [planning.list_sizes(side) for side in (20, 64, 170, 224, 320, 3000)]
     assert sizes == [[64], [128], [160], [160, 224], [160, 256], [160, 256, 384]]
 
 
