@@ -1,8 +1,8 @@
 """Fitting the patch head to the labels of whole images, which is multiple-instance learning.
 
 No patch has a label. An image's logit pools those of its patches, so the head learns by itself
-which patches decide. It is fitted to the patches' main components, which is several times faster
-than to all their channels, and that projection is then folded into its first layer.
+which patches decide. On a large grid it is fitted to the patches' main components, which is several
+times faster than to all their channels. That projection is then folded into its first layer.
 """
 
 import math
@@ -17,6 +17,7 @@ from torch.nn import functional
 from pytorch_fixres_npu.modeling.heads import MEMBER_UNITS, PATCH_HEAD_MEMBERS, pool_patch_logits
 from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 
+_MOST_PLAIN_VALUES = 50_000  # in an image's patches, up to which each channel is a component
 _COMPONENTS = 192
 _PATCHES_FOR_COMPONENTS = 16_000
 # Each component is divided by this power of its variance. That is half of whitening, which gives
@@ -61,6 +62,8 @@ def _find_projection(patches: Tensor) -> tuple[Tensor, Tensor]:
     mean = sample.mean(0)
     deviation = sample.std(0, correction=0)
     deviation += deviation.median() / 100 + _EPSILON  # a nearly dead channel must stay small
+    if patches[0].numel() <= _MOST_PLAIN_VALUES:
+        return mean, torch.diag(1 / deviation)
     standardised = (sample - mean) / deviation
     variances, directions = torch.linalg.eigh(standardised.T @ standardised / len(sample))
     variances = variances[-_COMPONENTS:].clamp(min=0) + _EPSILON

@@ -16,7 +16,7 @@ FOLDS = 5
 # The penalty, in units of the features' mean variance, is this over the number of images.
 _PENALTY_TIMES_IMAGES = 1000
 _LARGEST_PENALTY = 4
-_WIDE_PENALTY = 0.5  # on the summed loss, for standardised features that have a length of 1
+_WIDE_PENALTY = 0.25  # on the summed loss, for standardised features that have a length of 1
 _ROUNDING_SHARE = 1e-3
 _SMALLEST_DEVIATION = 1e-6
 _EPSILON = 1e-12  # against division by zero

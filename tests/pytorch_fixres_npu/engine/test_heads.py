@@ -17,7 +17,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import extraction, head_fitting, planning
-from pytorch_fixres_npu.modeling import calibration, heads, networks, ridge
+from pytorch_fixres_npu.modeling import calibration, heads, networks, patch_head, ridge
 from pytorch_fixres_npu.modeling.stages import Features
 
 GROUP = ProcessGroup(Device("cpu"))
@@ -49,7 +49,7 @@ def test_the_pooled_head_is_ridge_regression_on_standardised_features(width):
     features = (random.normal(size=(40, width)) * random.uniform(0.1, 50, width)).astype("f")
     targets = np.arange(40)[:, None] % 4 == np.arange(4)
     inputs = (features - features.mean(0)) / features.std(0) / width**0.5
-    weight = np.linalg.solve(inputs.T @ inputs + 0.5 * np.eye(width), inputs.T @ targets)
+    weight = np.linalg.solve(inputs.T @ inputs + 0.25 * np.eye(width), inputs.T @ targets)
     outputs = ridge.fit_wide(features, targets, balanced=False)(features)
     assert outputs == pytest.approx(inputs @ weight + 0.25, abs=1e-3)
 
@@ -73,7 +73,9 @@ def fit_heads(labels, features):
     return trial, fitted
 
 
-def test_a_small_defect_is_found_and_located_from_the_images_labels_alone():
+@pytest.mark.parametrize("most_plain_values", [0, 1000])  # with components, and with channels
+def test_a_small_defect_is_located_from_the_images_labels_alone(monkeypatch, most_plain_values):
+    monkeypatch.setattr(patch_head, "_MOST_PLAIN_VALUES", most_plain_values)
     labels, _, features = draw_features(120, seed=0)
     trial, fitted = fit_heads(labels, features)
     assert trial.mix == head_fitting.PATCHES and trial.scores[head_fitting.POOLED] < 0.7
