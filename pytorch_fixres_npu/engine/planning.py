@@ -320,7 +320,8 @@ def _choose_augmentation(config: Config, findings: _Findings) -> dict[str, Any]:
     """Return the settings of fine-tuning's flips, crops and jitter that the findings allow."""
     train_size = config.image_size
     if findings.may_crop and not networks.has_fixed_size(config.model):
-        train_size = plan.choose_train_side(config.image_size)
+        smallest_side = min(SIDE_STEP, config.image_size)  # on less, the last stage has no cell
+        train_size = max(plan.choose_train_side(config.image_size), smallest_side)
     return {
         "flip": bool(findings.may_flip),
         "flip_vertical": bool(findings.may_flip_vertically),

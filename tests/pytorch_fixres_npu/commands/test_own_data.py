@@ -137,10 +137,12 @@ def test_a_centre_crop_and_another_size_stay_calibrated(run, home):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["test_vit", "test_efficientnet"])
-def test_a_weak_probe_is_fine_tuned_and_resumes_exactly(run, sample, tmp_path, model):
+@pytest.mark.parametrize(
+    ("model", "effort"), [("test_vit", "--budget 0.25"), ("test_efficientnet", "--epochs 5")]
+)
+def test_a_weak_probe_is_fine_tuned_and_resumes_exactly(run, sample, tmp_path, model, effort):
     start = save_random_weights(tmp_path, model)
-    line = f"train {FLAGS} --data {sample} --model {model} --pretrained {start} --budget 0.25"
+    line = f"train {FLAGS} --data {sample} --model {model} --pretrained {start} {effort}"
     line += " --save-interval 1 --keep-probe false --out run"
     assert "so most of it is fine-tuned" in run(line)
     first = summary(Path("run"))
