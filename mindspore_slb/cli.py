@@ -67,7 +67,11 @@ def _dispatch(argv: Sequence[str], script: str | None) -> None:
 
 
 def _dispatch_with_config(argv: Sequence[str], script: str | None) -> None:
-    """Run a command that takes a config. Only the last branch needs MindSpore set up for work."""
+    """Read the settings of a command, and run it.
+
+    doctor, --seeds and the commands for an INT8 file are handled without a process group. For train
+    and eval, the index of the images is prepared before MindSpore or any rank starts.
+    """
     parsed = arguments.read(argv, script)
     command, config, files = parsed
     if command == "doctor":
@@ -121,6 +125,10 @@ def _run_as_rank(parsed: Arguments) -> None:
 
 
 def _run_command(parsed: Arguments) -> None:
+    """Join the process group, and run the command in this process.
+
+    An export is made on the CPU, unless --device asks for another device.
+    """
     # These import MindSpore, which reads its environment once and so must not load any earlier.
     from mindspore_slb.commands import benchmark, evaluate, export, predict, train
     from mindspore_slb.distributed import process_group

@@ -359,15 +359,21 @@ class Config:
 
     @property
     def class_balanced(self) -> bool:
+        """Whether training draws all classes equally often, which this app never does."""
         return False
 
     @property
     def num_of_class(self) -> int | None:
+        """--class-num, under the name by which `common` reads it."""
         return self.class_num
 
 
 def choose_search_defaults(config: Config) -> dict[str, Any]:
-    """Return other defaults where the reference's do not suit the latent search or AdamW."""
+    """Return the defaults, by setting, that replace the reference's for this search and optimiser.
+
+    The reference's temperatures and learning rates are for searching by scores with SGD. They do
+    not suit --search latent or AdamW.
+    """
     defaults: dict[str, Any] = {}
     if config.search == "latent":
         defaults = {

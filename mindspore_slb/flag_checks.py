@@ -34,6 +34,7 @@ def check(config: Config, command: str, flags: dict[str, Any]) -> None:
 
 
 def _find_source_problems(config: Config, command: str) -> list[str]:
+    """Return the problems with the flags that name the weights and the data to start from."""
     problems = []
     weight_flags = settings.get_starting_weights(config)
     if len(weight_flags) > 1:
@@ -44,6 +45,7 @@ def _find_source_problems(config: Config, command: str) -> list[str]:
 
 
 def _find_folder_problems(config: Config) -> list[str]:
+    """Return a problem if --checkpoint-path is no plain name, or one that the run itself uses."""
     name = config.checkpoint_path
     is_plain_name = "/" not in name and not name.startswith(".")
     if not is_plain_name or name in (run_folder.EXPORT, "tensorboard"):
@@ -54,6 +56,10 @@ def _find_folder_problems(config: Config) -> list[str]:
 
 
 def _find_benchmark_problems(config: Config, command: str, flags: dict[str, Any]) -> list[str]:
+    """Return the problems with the flags of benchmark.
+
+    With --checkpoint it times exported files and not a training, so it then takes few other flags.
+    """
     problems = []
     if config.compare and config.nproc > 1:
         problems.append("--compare times one process. Leave out --nproc")
@@ -74,6 +80,7 @@ def _find_benchmark_problems(config: Config, command: str, flags: dict[str, Any]
 
 
 def _find_training_problems(config: Config, command: str, flags: dict[str, Any]) -> list[str]:
+    """Return the problems with the settings of the search, the optimiser and the run's length."""
     problems = []
     if config.t_start_time >= config.t_end_time:
         problems.append(f"--t-start-time {config.t_start_time} must come before --t-end-time")
@@ -81,9 +88,11 @@ def _find_training_problems(config: Config, command: str, flags: dict[str, Any])
         problems.append("--search latent needs --optimizer AdamW")
     if config.boost_mode != NO_BOOST and (config.optimizer == "AdamW" or config.pretrained):
         problems.append("--boost-mode takes neither AdamW nor --pretrained. Leave it out")
+    # `origins` says where each setting that is not at its default came from.
     are_epochs_given = "epochs" in config.origins
     has_recipe_budget = config.origins.get("budget") == "recipe"
-    if command == "train" and has_recipe_budget and not (config.pretrained or are_epochs_given):
+    has_length = bool(config.pretrained) or are_epochs_given  # planned by the budget, or given
+    if command == "train" and has_recipe_budget and not has_length:
         problems.append(
             "the recipe's budget plans a training under --pretrained alone. Give that, or --epochs"
         )
@@ -93,7 +102,7 @@ def _find_training_problems(config: Config, command: str, flags: dict[str, Any])
 
 
 def _explain_settings_without_effect(config: Config) -> dict[str, str]:
-    """Return the settings that cannot affect this run, each with the words that say when.
+    """Map each setting that cannot affect this run to the reason, such as "with AdamW".
 
     A recipe may hold them for its other variants, but as flags they are mistakes. Of two reasons
     for one setting, the later one is given.
@@ -120,7 +129,8 @@ def _explain_settings_without_effect(config: Config) -> dict[str, str]:
         add("with AdamW", "momentum")
     if config.transforms == "cifar10":
         add("with --transforms cifar10", "crop_fraction")
-    if not config.pretrained and not (config.is_float and has_starting_weights):
+    is_float_warm_start = config.is_float and has_starting_weights
+    if not config.pretrained and not is_float_warm_start:
         add("without trained float weights", "frozen_stages", "freeze_bn")
     if not config.has_a8:
         add("without A8", "act_quant_delay")

@@ -26,9 +26,11 @@ _TRANSFORMS_BY_DATASET = {"cifar10": "cifar10", "imagenet2012": "imagenet"}
 
 
 def read_recipe(schema: type, path: Path) -> dict[str, Any]:
-    """Return the settings of a recipe or of a reference's file. `unused` lists the other keys.
+    """Return the settings in a recipe or in a YAML file of the reference.
 
-    Only the file's first YAML document counts, since the reference's later ones are help texts.
+    `schema` is the config's class. Keys that the reference never reads are not settings, and the
+    result lists their names under "unused". Only the file's first YAML document counts, since the
+    reference's later ones are help texts.
     """
     written = recipes.read_yaml(path, first_of_several=True)
     unread = [key for key in written if key.lower().replace("-", "_") in _UNREAD_KEYS]
@@ -40,7 +42,10 @@ def read_recipe(schema: type, path: Path) -> dict[str, Any]:
 
 
 def translate_dataset(values: dict[str, Any]) -> dict[str, Any]:
-    """Let `dataset` choose the transforms, as in the reference, unless those are given too."""
+    """Return the settings with the `transforms` that their `dataset` implies in the reference.
+
+    Transforms that the settings give themselves are kept.
+    """
     dataset = values.get("dataset")
     if dataset not in _TRANSFORMS_BY_DATASET:
         return values
@@ -51,7 +56,10 @@ def translate_dataset(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def translate_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
-    """Rename `checkpoint_file_path`, the reference's name for `checkpoint`, which wins over it."""
+    """Return the settings with the reference's `checkpoint_file_path` renamed to `checkpoint`.
+
+    If both are given, `checkpoint` keeps its value.
+    """
     translated = dict(values)
     path = translated.pop("checkpoint_file_path", None)
     if path:
@@ -62,7 +70,11 @@ def translate_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
 def drop_keys_of_other_scripts(
     recipe: dict[str, Any], command: str, script: str | None
 ) -> dict[str, Any]:
-    """Return the recipe without the keys that would mislead this command, being for another."""
+    """Return the recipe without the keys that are meant for another of the reference's scripts.
+
+    A training would otherwise start from the checkpoint that is named there for eval.py.
+    `script` is the entry script that was called, if one was.
+    """
     dropped = set()
     if command == "train":
         dropped |= {"checkpoint_file_path", "height", "width"}
@@ -72,9 +84,11 @@ def drop_keys_of_other_scripts(
 
 
 def drop_unused_flags(argv: Sequence[str], groups: list[str]) -> tuple[list[str], list[str]]:
-    """Take out of a script's words each flag that is unread, or of none of its setting `groups`.
+    """Remove from a script's command line the flags that have no effect on its command.
 
-    It returns the remaining words, and the names of the flags that it took out with their values.
+    Those are the flags that the reference never reads, and the flags of settings outside `groups`,
+    the groups of settings that the command takes. It returns the remaining words, and the names of
+    the removed flags.
     """
     unused_names = set(_UNREAD_KEYS)
     for name, rule in settings.get_rules(Config).items():

@@ -48,7 +48,7 @@ _MIN_REDUCED_SIDE = 160  # pixels; the plan trains on no smaller crops than thes
 def resolve_training(
     config: Config, group: ProcessGroup
 ) -> tuple[Config, ImageData, SavedWeights | None]:
-    """Return the config, the data and the weights to start from."""
+    """Settle a training's settings. Return them, the data, and any weights to start from."""
     saved = resuming.read_saved_settings(config, APP)
     config = sources.resolve_data_folder(config, splits.locate)
     config, source = _resolve_starting_point(config, saved, group)
@@ -88,7 +88,10 @@ def resolve_evaluation(
 
 @contextmanager
 def resolve_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Config, str]]:
-    """Yield the config and a description of its data, which may last only for the `with` block."""
+    """Yield a benchmark's config, and a description of its data for the log.
+
+    The data may be temporary files, which last only until the `with` block ends.
+    """
     with sources.provide_benchmark_data(config, group.size) as (config, data_description):
         yield _resolve_transforms(config), data_description
 
@@ -112,13 +115,19 @@ def resolve_float_stage(config: Config) -> Config:
 
 
 def is_ready_for_search(config: Config, source: SavedWeights, data: ImageData) -> bool:
-    """Return whether a search starts from these float weights as they are, with no fine-tuning."""
+    """Return whether a low-bit search can start from these float weights without fine-tuning.
+
+    That is so if they have the data's classes, and --filter-weight asks for no new classifier.
+    """
     has_same_classes = sorted(source.classes) == sorted(data.classes)
     return has_same_classes and not config.filter_weight and not config.is_float
 
 
 def require_transforms(config: Config, source: SavedWeights) -> None:
-    """Refuse weights of unknown preprocessing, in a command that has no data to tell it by."""
+    """Refuse weights whose preprocessing is unknown.
+
+    Only commands without a data set need this. The others decide --transforms auto by their data.
+    """
     if config.transforms == "auto":
         raise UsageError(
             f"{source.path} is away from its manifest, which has the preprocessing. "
@@ -151,9 +160,10 @@ def _resolve_starting_point(
 def _resolve_network(
     config: Config, source: SavedWeights, *, takes_quant_type: bool = True
 ) -> Config:
-    """Take the network and the preprocessing of the weights. Refuse a flag for another network.
+    """Return the config with the network and the preprocessing that the weights were made with.
 
-    Without `takes_quant_type`, --quant-type is neither taken from the weights nor held to theirs.
+    A flag that asks for another network is refused. If `takes_quant_type` is false, --quant-type is
+    left alone and may differ from the weights', as when float weights are to be quantised.
     """
     network = weight_loader.identify_network(source)._asdict()
     if not takes_quant_type:
@@ -178,7 +188,11 @@ def _resolve_network(
 
 
 def _resolve_warm_start(config: Config, source: SavedWeights) -> Config:
-    """Take the network and preprocessing of another run, and its frozen layers or its search."""
+    """Return the config of a training that starts from the weights of another run.
+
+    It takes that run's network and preprocessing. A float network also inherits which layers are
+    frozen, and a low-bit one the form of its search, scores or latent.
+    """
     config = _resolve_network(config, source)
     if config.is_float:
         parent_settings = source.manifest.settings if source.manifest else {}
@@ -214,6 +228,7 @@ def _load_training_data(
     """
     if not config.teacher:
         return splits.load_for_training(config, group, source.manifest if source else None)
+    # Only the teacher's training images are kept from scoring, so `source` must not list any.
     if source and seen.read_for_weights(source.path):
         raise UsageError("with --teacher, --pretrained takes the hub's weights or a lone file.")
     export = checkpoints.open_export(config.teacher)
@@ -262,7 +277,8 @@ def _resolve_views(
 ) -> tuple[Config, ImageData]:
     """Under --budget, choose how images are cropped and flipped, by trying the float weights.
 
-    The data comes back with the features that this has computed.
+    It returns the config with that choice, and the data, which now also holds the features that
+    were computed for the trial.
     """
     if config.budget is None or config.transforms != "imagenet":
         return config, data

@@ -24,7 +24,11 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest of that format version, with the rules that its run began with."""
+    """Return a manifest of format `version` in today's format.
+
+    What format 1 did not store gets the value that was then in force, so an old run keeps its
+    rules.
+    """
     if version > 1:
         return stored
     preprocessing = {"crop_fraction": upgrade.FORMAT_1_CROP_FRACTION} | stored["preprocessing"]
@@ -32,7 +36,10 @@ def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def _derive_inference(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `inference` entry of a manifest that has only its `preprocessing`."""
+    """Return the `inference` entry that a format 1 manifest lacks, from its `preprocessing`.
+
+    That entry names the ONNX file to run, and says how to prepare an image for it.
+    """
     preprocessing = manifest["preprocessing"]
     size = preprocessing["eval_image_size"]
     suffix = ".int8.onnx" if "activation_ranges" in manifest else ".onnx"

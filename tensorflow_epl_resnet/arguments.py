@@ -1,4 +1,7 @@
-"""From a command line to a checked configuration: flags, the recipe, EPL_* variables, defaults."""
+"""From a command line to a checked configuration: flags, the recipe, EPL_* variables, defaults.
+
+EPL is Alibaba's Easy Parallel Library, and "the reference" is its ResNet example.
+"""
 
 import dataclasses
 import os
@@ -65,10 +68,11 @@ class Request(NamedTuple):
 
 
 def read(argv: Sequence[str], script: str | None = None) -> Request:
-    """Parse and check the command line of run.sh, or of the reference's `script`.
+    """Parse and check a command line, and return its command, its config and its input files.
 
-    Without a command and without data, run.sh trains the demo, and a script runs the command
-    "mock", which trains on random images.
+    `script` names the reference's entry script, if that was called and not run.sh. Without a
+    command and without data, run.sh trains the demo, and a script runs the command "mock", which
+    trains on random images.
     """
     named_command: str | None = None
     words = argv
@@ -85,7 +89,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     groups = GROUPS.get(command, _MOCK_GROUPS).split()
     words = _rename_split_of_data(_expand_negated_flags(words))
     flags, files = command_line.read_flags(Config, _HELP, words, script, command, groups)
-    if not (named_command or script or has_data):
+    if not named_command and not script and not has_data:
         flags["recipe"] = "demo"
     recipe = command_line.load_recipe(flags, FOLDER, configure, trains=command == "train")
     config = configure(
@@ -104,13 +108,16 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
 
 
 def configure(**values_by_origin: dict[str, Any]) -> Config:
-    """Return the config that values from origins such as `flags` and `recipe` give together."""
+    """Return the config that the settings from several origins give together.
+
+    Each keyword names an origin, such as `flags` or `recipe`, and holds its settings by name.
+    """
     expanded = {origin: _expand_shorthands(values) for origin, values in values_by_origin.items()}
     return options.resolve_pretrained(command_line.configure(Config, **expanded))
 
 
 def _expand_negated_flags(words: Sequence[str]) -> list[str]:
-    """Turn --nogc and its like, which the reference's absl accepts, into --gc=false."""
+    """Turn --nogc and its like, which the reference's flag parser accepts, into --gc=false."""
     return [re.sub("^--no(gc|zero|amp|split)$", r"--\1=false", word) for word in words]
 
 
@@ -174,12 +181,14 @@ def _check(config: Config, command: str, flags: Mapping[str, Any]) -> None:
 
 
 def _find_general_problems(config: Config, command: str, flags: Mapping[str, Any]) -> list[str]:
+    """Return a message for each problem with the weights, data, device, batch or benchmark."""
     problems = []
     starting_weights = settings.get_starting_weights(config)
     if len(starting_weights) > 1:
         problems.append(f"{' and '.join(starting_weights)} exclude each other. Give one")
     if "pretrained" in flags and command != "train":
         problems.append(f"--pretrained only starts a training here. Give {command} a --checkpoint")
+    # `units` has an entry for each of the ResNet's stages, so this would freeze them all.
     if config.split and config.frozen_stages >= len(ARCHITECTURES[config.model].units):
         problems.append(
             "--split needs a trained stage besides the classifier. Lower --frozen-stages"
@@ -204,6 +213,7 @@ def _find_general_problems(config: Config, command: str, flags: Mapping[str, Any
 
 
 def _find_pipeline_problems(config: Config) -> list[str]:
+    """Return a message for each setting that does not go with a pipeline of several stages."""
     if config.stages == 1:
         return []
     problems = []

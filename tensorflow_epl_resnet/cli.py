@@ -53,6 +53,11 @@ def _dispatch(argv: Sequence[str], script: str | None) -> None:
 
 
 def _run_with_settings(argv: Sequence[str], script: str | None) -> None:
+    """Read the settings of a command, and run it.
+
+    doctor, --seeds and the commands for an INT8 file are handled without workers. For train and
+    eval, the index of the images is prepared before any worker starts.
+    """
     command, config, files = arguments.read(argv, script)
     if command == "doctor":
         doctor.run(config)
@@ -68,11 +73,15 @@ def _run_with_settings(argv: Sequence[str], script: str | None) -> None:
 def _launch_or_run(
     command: str, config: Config, files: list[Path], argv: Sequence[str], script: str | None
 ) -> None:
-    """Start workers that repeat this command line, or be the one process or one of the workers."""
+    """Start the workers that the command needs, or else run it in this process.
+
+    Each worker repeats the command line `argv`, and so comes here again and runs the command.
+    benchmark --compare starts new workers for each row of its table.
+    """
     if command == "train":
         config = resolve.resolve_worker_count(config)
     if command in ("export", "predict"):
-        os.environ.pop("TF_CONFIG", None)  # they are one process's work
+        os.environ.pop("TF_CONFIG", None)  # which lists the workers; these commands need only one
     elif config.compare and not comparison.is_row_worker():
         comparison.compare(config, argv)
         return
@@ -87,6 +96,7 @@ def _launch_or_run(
 
 
 def _run_in_this_process(command: str, config: Config, files: list[Path]) -> None:
+    """Join the process group and run the command. `files` are the inputs of predict."""
     # These import TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
     from tensorflow_epl_resnet.commands import (
         benchmark,

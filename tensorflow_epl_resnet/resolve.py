@@ -61,7 +61,7 @@ class ResolvedEvaluation(NamedTuple):
 
 
 def resolve_worker_count(config: Config) -> Config:
-    """Settle a training's --nproc, before any worker starts."""
+    """Return the config with a training's number of workers, --nproc, before any of them starts."""
     return sizing.resolve_nproc(
         config,
         resuming.read_saved_settings(config, APP),
@@ -82,6 +82,9 @@ def resolve_training(
     """Settle a training's settings, and load its data and the weights that it starts from.
 
     `make_extractor` gives those weights' features, from which --budget chooses the augmentation.
+
+    A function named `offer_...` returns values for settings under the names of their origins, and
+    `settings.resolve` takes each unless the setting has a value from a stronger origin.
     """
     saved_settings = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
     stored_with_weights = (*NETWORK_SETTINGS, *PREPROCESSING_SETTINGS)
@@ -89,6 +92,7 @@ def resolve_training(
     initial_weights: InitialWeights = None
     if not saved_settings:
         config, initial_weights = _resolve_initial_weights(config, group.info)
+    # The manifest of the run that this one starts from, which passes some of its settings on.
     parent = initial_weights.manifest if isinstance(initial_weights, Checkpoint) else None
 
     config = sources.resolve_data_folder(config)
@@ -133,7 +137,7 @@ def resolve_evaluation(config: Config, group: "ProcessGroup") -> ResolvedEvaluat
 
 
 def resolve_comparison_row(config: Config, group: "ProcessGroup") -> Config:
-    """Return the config of one row of benchmark --compare."""
+    """Return the config of one row of benchmark --compare, with one batch for each network copy."""
     return replace(
         config,
         replicas=_count_copies(config, group),
@@ -164,7 +168,10 @@ def _adopt_settings(
     network: Network,
     preprocessing: Preprocessing | None = None,
 ) -> Config:
-    """Take the settings that weights bring, and refuse a flag that asks for another network."""
+    """Return the config with the `network` and `preprocessing` that some weights were made with.
+
+    A flag that asks for another network is refused, and `weights_name` is for that message.
+    """
     offered = asdict(network)
     if preprocessing:
         offered |= asdict(preprocessing)

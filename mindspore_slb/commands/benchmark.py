@@ -21,6 +21,7 @@ _ENDLESS = 2**30  # epochs or batches; the timer stops long before
 
 
 def run(request: Config, group: ProcessGroup) -> None:
+    """Time a training, or else the variants of --compare, or the ONNX files of --checkpoint."""
     log = Log(active=group.is_main)
     if request.compare:
         comparison.compare(request, log)

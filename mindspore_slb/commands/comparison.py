@@ -1,4 +1,8 @@
-"""benchmark --compare: the cost of a training step of each variant, in float steps."""
+"""benchmark --compare: the cost of a training step of each variant, in float steps.
+
+A variant is a --quant-type with a way to train it. Its cost in "float steps" is the time of its
+step divided by that of the float network's step.
+"""
 
 import itertools
 import multiprocessing
@@ -97,7 +101,7 @@ def _measure(config: Config, variant: Variant) -> _Measurement:
     else:
         peak_mb = ms.runtime.max_memory_allocated() / _BYTES_PER_MB
     loops = {"variant": variant_loop, FLOAT: _build_loop(config, Variant(FLOAT))}
-    seconds = timing.time_interleaved(loops, config, wait_for_device, 0)
+    seconds = timing.time_interleaved(loops, config, wait_for_device, settle=0)
     return _Measurement(
         statistics.median(seconds["variant"]), statistics.median(seconds[FLOAT]), peak_mb
     )

@@ -13,6 +13,7 @@ from mindspore_slb.distributed import devices, framework
 
 
 def run(config: Config) -> None:
+    """Check the packages, the device, and any weights and data, and report all problems."""
     requirements = FOLDER / "requirements.txt"
     problems = doctor.check_packages([requirements])
     try:
@@ -32,6 +33,7 @@ def run(config: Config) -> None:
 
 
 def _check_devices(config: Config) -> list[str]:
+    """Show the usable devices and the chosen one. Return a problem for an idle accelerator."""
     show(f"devices: {', '.join(devices.list_available())}")
     device = devices.choose_device(config)
     show(f"this would run on {device}")
@@ -49,6 +51,7 @@ def _check_weights(request: Config, problems: list[str]) -> None:
 
 
 def _check_cifar(root: Path) -> list[str]:
+    """Show the number of images in each CIFAR-10 file, and return a problem for each bad file."""
     train_files, test_files = cifar.find_train_and_test_files(root)
     problems = []
     for path in train_files + test_files:

@@ -44,7 +44,8 @@ def export(request: Config, group: ProcessGroup) -> None:
         _copy_without_loss(folder / f"{config.model}{suffix}", destination)
         show(f"Wrote {destination}")
     if train is not None and val is not None:
-        # With the bits, it scores the integer file that is there; without, it quantises one.
+        # Given the weights' bits, `add_to_export` scores the integer file that was written above.
+        # Given None, it first makes one by quantising the float ONNX file.
         int8.add_to_export(folder, train, val, config.bits if ranges else None)
 
 
@@ -67,9 +68,11 @@ def _load_splits(config: Config, source: SavedWeights) -> tuple[Split, Split]:
 def _find_ranges(
     config: Config, source: SavedWeights, folder: Path, train: Split | None
 ) -> Ranges | None:
-    """Return the ranges for the integer file, if the network can have one.
+    """Return the activations' ranges for the integer file, or None if there can be no such file.
 
-    Without `train`, ranges that are already known are preferred to reading the run's data.
+    `train` is the training split to calibrate on, which only --int8 gives. Without it, the ranges
+    come from the weights, or from an earlier export of the same weights in `folder`. The last
+    resort is to load the images that the weights were trained on.
     """
     if config.is_float:
         return None

@@ -58,7 +58,10 @@ def run(request: Config, log: Log) -> None:
 
 
 def _build_models(weights: Arrays, bits: int, images: NDArray[Any]) -> dict[str, bytes]:
-    """Return both ONNX files. Any `images` serve to calibrate, since ranges do not affect speed."""
+    """Return the serialised float and integer ONNX models, by the name of their row in the table.
+
+    The integer model is calibrated on `images`. Any will do, since ranges do not affect speed.
+    """
     # Without the trained ranges of 8-bit activations, the float file does not round them.
     weights = {name: values for name, values in weights.items() if "_range." not in name}
     ranges = integer_file.calibrate(weights, images)
@@ -69,6 +72,7 @@ def _build_models(weights: Arrays, bits: int, images: NDArray[Any]) -> dict[str,
 
 
 def _open_session(model: bytes) -> Any:
+    """Return an onnxruntime session that runs a serialised ONNX model on all cores of the CPU."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = machine.count_cores()
     # The sessions take turns, so one's idle threads must not take the other's cores.

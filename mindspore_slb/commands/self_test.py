@@ -26,6 +26,7 @@ _TRAINED_PARAMETERS = ("scores", "gamma", "beta", "end_point.weight", "end_point
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run the self-test, which compares a training under each switch with a plain training."""
     plan = Plan(
         folder=FOLDER,
         packages=PACKAGES,

@@ -24,7 +24,10 @@ _ASCEND_TABLE = _TableFormat("op_statistic.csv", "OP Type", "Total Time(us)", 1e
 
 
 def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]]:
-    """Write a trace for MindStudio Insight or Perfetto, and return each operator's seconds."""
+    """Write a trace for MindStudio Insight or Perfetto, and return each operator's seconds.
+
+    `run_steps` takes the training steps to profile, and the trace goes into `folder`.
+    """
     with silence_output():
         write_trace = profiler.tensorboard_trace_handler(str(folder))
         with profiler.profile(on_trace_ready=write_trace):
@@ -37,6 +40,7 @@ def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]
 
 
 def _read_table(path: Path, table_format: _TableFormat) -> list[tuple[str, float]]:
+    """Return each operator's name and total seconds, from one of the profiler's CSV tables."""
     operator_seconds = []
     for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines()):
         seconds = float(row[table_format.time_column]) * table_format.seconds_per_unit

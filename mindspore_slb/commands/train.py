@@ -31,6 +31,7 @@ _REAL_DATA_COMMAND = "train --recipe own-data --data CLASS_FOLDERS"  # suggested
 
 
 def train(request: Config, group: ProcessGroup) -> None:
+    """Settle the settings, train the run in --out to its end, and print its result."""
     config, data, source = resolve.resolve_training(request, group)
     if source and config.pretrained:
         group.info(_describe_plan(config, source, data))
@@ -42,7 +43,11 @@ def train(request: Config, group: ProcessGroup) -> None:
 def _run_training(
     config: Config, group: ProcessGroup, data: ImageData, source: SavedWeights | None
 ) -> TrainingRun:
-    """Bring the run in --out to its end, from wherever it stands."""
+    """Start or resume the run in --out, train it to its end, and return it.
+
+    `source` holds the weights to start from, if a flag names any. A finished run is left as it is.
+    """
+    # --keep-probe needs some images that are not fine-tuned on, to compare with the linear probe.
     data = probe_guard.hold_out_if_needed(config, data)
     progress = TrainingState()
     with TrainingRun(APP, PACKAGES, config, data, group, progress, [config.checkpoint_path]) as run:
@@ -77,7 +82,7 @@ def _set_up(
 
     if run.checkpoint:
         checkpointing.resume(training, run.checkpoint)
-    elif source and not config.pretrained:
+    elif source and not config.pretrained:  # from --checkpoint or --pre-trained
         checkpointing.start_from(training, source)
     elif source and config.is_float:  # the first epoch fits a new classifier
         body = {name: values for name, values in source.arrays.items() if not is_classifier(name)}
@@ -115,7 +120,12 @@ def _reorder_classifier(source: SavedWeights, classes: list[str]) -> Arrays:
 
 
 def _run_epochs(run: TrainingRun, trainer: Trainer) -> None:
-    """Train the remaining epochs. `ms.Model` owns the loop, and calls back after each epoch."""
+    """Train the remaining epochs, each of which `_end_epoch` evaluates and saves.
+
+    Under --pretrained, the first epoch takes no gradient steps. It fits a low-bit network to the
+    float weights, or fits the classifier of a float network. In the other epochs, MindSpore's
+    `ms.Model` owns the loop and calls back after each.
+    """
     training = trainer.training
     if run.progress.next_epoch < training.schedule.fitting_epochs:  # fitted, without gradients
         if training.float_weights:
@@ -132,9 +142,11 @@ def _end_epoch(
     train_results: dict[str, float],
     baselines: ScoresByMode | None = None,
 ) -> None:
-    """Evaluate, record the epoch's scores with any `baselines`, and save a checkpoint.
+    """Evaluate the network after an epoch, record the scores, and save a checkpoint.
 
-    If a fine-tuning ends below the linear probe that it began with, it first goes back to that.
+    `baselines` are the scores of other networks, which are recorded too. If this is the last epoch
+    of a fine-tuning and it scores below the linear probe that it began with, the network first gets
+    the probe's weights back.
     """
     training = trainer.training
     last_epoch = training.config.epochs - 1
@@ -167,9 +179,10 @@ def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> 
 
 
 def _describe_plan(config: Config, source: SavedWeights, data: ImageData) -> str:
-    """Return a sentence with the stages of a training under --pretrained.
+    """Return a sentence that lists the stages of a training under --pretrained.
 
-    The float training and the search each spend their first epoch on fitting.
+    The float training and the search each spend their first epoch on fitting without gradients, so
+    each trains for one epoch less than its number of epochs.
     """
     stages = []
     if not resolve.is_ready_for_search(config, source, data):

@@ -49,22 +49,25 @@ class CifarSplit(Split):
 
     @cached_property
     def sized_digests(self) -> list[str]:
+        """A quick checksum of each image's pixels, which changes if the image does."""
         return [f"{zlib.crc32(image):08x}" for image in self.pixels]
 
     def file_digests(self) -> list[str]:
+        """Return a digest of each image's pixels, since an image has no file of its own."""
         return [digests.hash_bytes(image.tobytes()) for image in self.pixels]
 
     pixel_digests = file_digests
 
 
 def has_cifar_files(root: Path | None) -> bool:
+    """Return whether a folder, or one of its usual subfolders, has any of CIFAR-10's files."""
     if root is None or not root.is_dir():
         return False
     return bool(_find_files(root, _TRAIN_FILES) or _find_files(root, _TEST_FILE))
 
 
 def find_train_and_test_files(root: Path) -> tuple[list[Path], list[Path]]:
-    """Return the two splits' files in a folder that has some of either.
+    """Return CIFAR-10's training files and its test files. `root` must have at least one of them.
 
     Users of the reference give the training files' folder, and keep the test file in one beside it.
     """
@@ -83,7 +86,9 @@ def read_splits(root: Path, *, training: bool, skip_bad_files: bool) -> ImageDat
         train_files = []
     train, skipped_train = _read_split(root, train_files, skip_bad_files=skip_bad_files)
     val, skipped_val = _read_split(root, test_files, skip_bad_files=skip_bad_files)
-    if len(train if training else val) == 0:
+    # Training can do without a test file, but evaluation cannot.
+    required_split = train if training else val
+    if len(required_split) == 0:
         needed = "data_batch_N.bin" if training else "test_batch.bin"
         raise UsageError(f"{root} has no readable {needed}. Give --data the folder that has.")
     skipped = skipped_train + skipped_val

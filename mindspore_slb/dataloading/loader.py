@@ -72,6 +72,7 @@ class _BatchSource:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _count_workers(self) -> int:
+        """Return the number of threads that load batches: --workers, or else a share of cores."""
         if self.config.workers:
             return self.config.workers
         if isinstance(self.split, cifar.CifarSplit) and self.config.image_size <= CIFAR_SIDE:
@@ -80,6 +81,7 @@ class _BatchSource:
         return min(max(cores_per_process, 1), _MAX_WORKERS)
 
     def _load_batch(self, samples: list[Sample]) -> Batch:
+        """Return the samples' normalised crops, and their labels or else the teacher's targets."""
         crops = [
             transforms.crop_image(self.config, self.split.image(sample.item), sample)
             for sample in samples
@@ -93,9 +95,10 @@ class _BatchSource:
 def open_dataset(
     config: Config, split: Split, sampler: Sampler, length: int, teacher: Teacher | None = None
 ) -> Iterator[Any]:
-    """Yield a MindSpore dataset of the sampler's `length` batches.
+    """Yield a MindSpore dataset of the sampler's batches, of which there are `length`.
 
-    The error of an unreadable image leaves the `with` block as itself, not as MindSpore's.
+    MindSpore wraps any error of the loading in a RuntimeError. If an image is unreadable, our own
+    error, which names the file, is raised in place of that.
     """
     ds.config.set_prefetch_size(_PREFETCHED_BATCHES)
     source = _BatchSource(config, split, sampler, length, teacher)
@@ -112,7 +115,10 @@ def open_dataset(
 def create_training_sampler(
     config: Config, group: ProcessGroup, image_count: int, epochs: range, first_step: int = 0
 ) -> Sampler:
-    """Return the sampler of this rank's batches in `epochs`, from `first_step` of the first."""
+    """Return a sampler of this rank's training batches in all of `epochs`.
+
+    A run that resumes inside an epoch gives `first_step`, the step at which the first epoch begins.
+    """
     replicas = config.replicas or group.size
 
     def sample_batches() -> Iterator[list[Sample]]:

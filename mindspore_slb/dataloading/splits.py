@@ -34,7 +34,7 @@ def locate(name: str) -> Path:
 def load_for_training(
     config: Config, group: ProcessGroup, manifest: Manifest | None = None, *, scoring: bool = True
 ) -> ImageData:
-    """Return the training split and, if `scoring`, the validation split.
+    """Return the training split and, if `scoring`, the validation split to score on.
 
     `manifest` is that of the weights to start from. It says how their images were split and read.
     """
@@ -63,9 +63,10 @@ def load_for_evaluation(
 
 
 def build_index_request(command: str, config: Config) -> Config:
-    """Return the config with which a command will ask for its index, so that it can be made early.
+    """Return the config with which a command will later ask for its index of the images.
 
-    For CIFAR-10's files, which need no index, it names no data.
+    With it, the index can be made early, before MindSpore starts. CIFAR-10's files need no index,
+    so for them the returned config names no data.
     """
     if command in ("train", "eval"):
         config = sources.resolve_data_folder(config, locate)
@@ -95,7 +96,11 @@ def _point_at_both_splits(config: Config) -> Config:
 def _load_cifar(
     config: Config, group: ProcessGroup, output_count: int | None, *, training: bool
 ) -> ImageData:
-    """Read CIFAR-10's files, with a class name for each of the network's outputs."""
+    """Read CIFAR-10's files for a training, or else for an evaluation.
+
+    Images that the weights have been trained on are not scored. `output_count` is the network's
+    number of outputs, or None for one per class. Any outputs beyond the classes get spare names.
+    """
     assert config.data
     if config.train_labels or config.val_labels or config.val_fraction or config.classes:
         flags = "--train-labels, --val-labels, --val-fraction and --classes"

@@ -33,6 +33,6 @@ class Teacher:
     ) -> NDArray[Any]:
         """Return for each crop the mean of its one-hot label and the teacher's probabilities."""
         probabilities = np.exp(log_softmax(self._classifier.logits(crops)))
-        sums = probabilities[:, self._output_of_label]
-        sums[np.arange(len(labels)), labels] += 1
+        sums = probabilities[:, self._output_of_label]  # [crops, classes], in the data's order
+        sums[np.arange(len(labels)), labels] += 1  # adds the one-hot labels
         return np.asarray(sums / 2, np.float32)

@@ -100,7 +100,11 @@ def export(
 
 
 def _find_earlier_default(folder: Path, source: SavedWeights, ranges: Ranges | None) -> str | None:
-    """Return the default file that an earlier export with the same ranges has chosen, if any."""
+    """Return the name of the default file of an earlier export with the same ranges, or None.
+
+    The earlier export is the one in `folder`, or else the one that the weights came from. Keeping
+    its choice between the float and the integer file spares scoring both again.
+    """
     earlier = checkpoints.find_manifest(folder) or source.manifest
     if ranges and earlier and earlier.read_part(ExportPart).activation_ranges == ranges:
         return earlier.read_part(ClassifierPart).inference.file

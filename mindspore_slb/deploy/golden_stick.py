@@ -46,7 +46,11 @@ def needs_translation(arrays: Arrays) -> bool:
 
 
 def translate(arrays: Arrays, optimizer_prefix: str) -> Arrays:
-    """Return the arrays as this app stores them. Momentum's names get `optimizer_prefix`."""
+    """Return a Golden Stick or reference checkpoint's arrays under this app's names.
+
+    Arrays that this app has no use for are dropped. Each array of scores also gives a `weight` with
+    its best levels. The names of the optimiser's momentum get `optimizer_prefix` in front.
+    """
     convolution_names = _name_convolutions(arrays)
     blocks = _list_blocks(arrays)
     translated: Arrays = {}
@@ -57,6 +61,7 @@ def translate(arrays: Arrays, optimizer_prefix: str) -> Arrays:
         is_replaced_kernel = bool(convolution_names) and values.ndim == _KERNEL_AXES
         if is_replaced_kernel or _is_internal_state(parameter):
             continue
+        # Our epsilon is smaller, so the difference goes into the variance that it is added to.
         if old_name.endswith(_VARIANCES_WITH_LARGER_EPSILON):
             values = values + np.float32(_EPSILON_SURPLUS)
 
@@ -83,7 +88,11 @@ def _is_internal_state(name: str) -> bool:
 
 
 def _rename(name: str, convolution_names: dict[str, str], blocks: list[str]) -> str:
-    """Return this app's name of a parameter. `blocks` has the old names of all blocks, in order."""
+    """Return this app's name for a parameter of Golden Stick or of the reference.
+
+    `convolution_names` maps old names of layers to new ones. `blocks` has the old names of all
+    residual blocks in order, since this app numbers them through all stages.
+    """
     for old_layer, new_layer in convolution_names.items():
         if name.startswith(f"{old_layer}."):
             name = new_layer + name.removeprefix(old_layer)
@@ -124,9 +133,11 @@ def _list_blocks(arrays: Arrays) -> list[str]:
 
 
 def _sort_by_numbers(names: Iterable[str]) -> list[str]:
+    """Sort names by the numbers in them, so that Conv2d_2 comes before Conv2d_10."""
     return sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
 
 
 def _pick_best_levels(scores: NDArray[Any]) -> NDArray[np.float32]:
+    """Return for each weight the level with the highest score. The last axis is the levels'."""
     levels = list_levels(count_bits(scores.shape[-1]))
     return np.asarray(levels[scores.argmax(-1)])

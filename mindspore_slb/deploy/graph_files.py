@@ -26,7 +26,7 @@ _TOLERANCE_WITH_A8 = 5e-2
 
 
 def write_graphs(config: Config, weights: Arrays, folder: Path) -> None:
-    """Write both files into `folder`, and check their outputs.
+    """Write the MindIR and the float ONNX file into `folder`, and check their outputs.
 
     That is done on the CPU, in a child process if need be, since an accelerator's convolutions
     round by about the tolerance.

@@ -54,6 +54,7 @@ class _IntegerGraph(FloatGraph):
         smallest_scale = np.maximum(np.abs(bias) / input_scale / _MAX_INTEGER_BIAS, _MIN_SCALE)
         weight_scale = np.maximum(np.abs(gain) / self.largest_weight, smallest_scale)
         weight_scale = weight_scale.astype(np.float32)
+        # The kernel is [outputs, inputs, height, width], with one gain and scale for each output.
         integer_weight = layer.get_kernel(self.weights) * (gain / weight_scale)[:, None, None, None]
         bias_scale = weight_scale * input_scale
         return self.add_convolution(
@@ -96,6 +97,7 @@ def calibrate(weights: Arrays, images: Iterable[NDArray[np.float32]]) -> Ranges:
     )
     with watchdog.suspend_timeout():
         outputs = [session.run(output_names, {"images": image[None]}) for image in images]
+    # [images, activations, 2], where the last axis holds the minimum and the maximum.
     extremes = np.reshape(outputs, (len(outputs), len(graph.activations), 2))
     return {
         layer: [float(extremes[:, index, 0].min()), float(extremes[:, index, 1].max())]
@@ -104,10 +106,11 @@ def calibrate(weights: Arrays, images: Iterable[NDArray[np.float32]]) -> Ranges:
 
 
 def read_trained_ranges(weights: Arrays) -> Ranges:
-    """Return the ranges of a network that was trained with 8-bit activations.
+    """Return the activations' ranges of a network that was trained with 8-bit activations.
 
     Training has measured each convolution's input and output. So an activation that a convolution
-    reads has that input's range. The two that a block adds up are estimated.
+    reads has that input's range. No convolution reads the outputs of a block's branch and shortcut,
+    which are only added up, so their ranges are estimated.
     """
     stem, blocks = list_layers(weights)
     ranges = {"images": _read_range(weights, stem, "input")}
@@ -139,6 +142,7 @@ def _estimate_range_after_bn(weights: Arrays, layer: ConvBn) -> list[float]:
     """
     mean = weights[f"{layer.bn}.moving_mean"]
     deviation = np.sqrt(weights[f"{layer.bn}.moving_variance"])
+    # [2, channels]: each channel's lower bound, and its upper bound.
     channel_bounds = mean + deviation * [[-_DEVIATIONS_IN_RANGE], [_DEVIATIONS_IN_RANGE]]
     channel_bounds = channel_bounds.clip(*_read_range(weights, layer, "output"))
     gain, bias = layer.compute_gain_and_bias(weights)

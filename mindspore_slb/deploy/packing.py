@@ -20,7 +20,11 @@ from mindspore_slb.packed.structure import Arrays, is_convolution
 
 
 def write(path: Path, weights: Arrays, bits: int, manifest_entries: dict[str, Any]) -> None:
-    """Write `weights`, with the convolutions packed to `bits` unless the network is a float one."""
+    """Write the packed file of `weights`, with `manifest_entries` in its header.
+
+    Each convolution's weight is stored as the index of its level, in `bits` bits. A float network,
+    whose `bits` are 32, is stored as it is.
+    """
     tensors = dict(weights)
     packed_shapes = {}
     for name, values in weights.items():
@@ -42,6 +46,7 @@ def _find_level_indices(name: str, weight: NDArray[Any], bits: int) -> NDArray[n
 
 
 def measure_sizes(path: Path) -> Sizes:
+    """Return the bytes of a packed file and of its convolutions, as stored and in float32."""
     unpacked, _ = slb_file.read(path)
     stored = safetensors.numpy.load_file(path)
     convolutions = [name for name, values in unpacked.items() if is_convolution(name, values)]

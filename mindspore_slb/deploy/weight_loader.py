@@ -38,7 +38,7 @@ class NetworkSettings(NamedTuple):
 
 
 def load(config: Config, warn: Callable[[str], None]) -> SavedWeights:
-    """Load the weights that the config names, by whichever flag."""
+    """Load the weights of --checkpoint, --pre-trained or --pretrained. `warn` gets any warning."""
     path = config.checkpoint or config.pre_trained
     if path:
         return _load_native(path, warn)
@@ -46,7 +46,11 @@ def load(config: Config, warn: Callable[[str], None]) -> SavedWeights:
 
 
 def load_pretrained(config: Config) -> SavedWeights:
-    """Load the float weights of this app, of another app's export, or of the hub or a file."""
+    """Load the float weights that --pretrained names.
+
+    They may be a float network of this app, another app's export, or torchvision-style weights from
+    the hub or a file. This app's low-bit networks are refused.
+    """
     assert config.pretrained, "the arguments name weights for every command that needs them"
     path = Path(config.pretrained)
     manifest = checkpoints.find_manifest(path) if path.exists() else None
@@ -110,7 +114,11 @@ def identify_network(source: SavedWeights) -> NetworkSettings:
 
 
 def _identify_quant_type(arrays: Arrays) -> str:
-    """Tell the --quant-type of a checkpoint's arrays by the state of their search."""
+    """Return the --quant-type that a checkpoint's arrays were trained with.
+
+    A low-bit convolution stores the parameter that its search trains: `scores` or `latent`. A
+    network with neither is a float one.
+    """
     if "conv1.scores" in arrays:  # one for each level
         bits = count_bits(arrays["conv1.scores"].shape[-1])
     elif "conv1.latent" in arrays:  # the fewest bits whose levels include a layer's weights
@@ -147,6 +155,7 @@ def _load_export_of_other_app(folder: Path) -> SavedWeights:
     details = pick_data_details(export.manifest) | {"classes": export.classes}
     source = _adopt_float_weights(export.file, arrays, preprocessing, details)
     float_weights.check_same_outputs(arrays, export)
+    # If the ONNX file had batch normalisation folded into its convolutions, the means are zero.
     has_measured_statistics = arrays["bn1.moving_mean"].any()
     return replace(source, is_bn_folded=not has_measured_statistics)
 
@@ -154,7 +163,10 @@ def _load_export_of_other_app(folder: Path) -> SavedWeights:
 def _adopt_float_weights(
     path: Path, arrays: Arrays, preprocessing: dict[str, Any], details: dict[str, Any] | None = None
 ) -> SavedWeights:
-    """Check float weights from outside this app, and give them a manifest with these keys."""
+    """Check float weights from outside this app, and return them with a manifest made for them.
+
+    The manifest gets the `preprocessing` settings, and any further keys in `details`.
+    """
     architecture = resnet.identify_architecture(arrays)
     is_for_imagenet = architecture is not None and ARCHITECTURES[architecture].has_large_stem
     if not is_for_imagenet or "end_point.bias" not in arrays:

@@ -66,7 +66,10 @@ def describe_build() -> accelerators.Build:
 
 
 def _quote_load_error(back_end: str) -> str:
-    """Return " (the loader's error)" for the library of a back end, or "" if there was none."""
+    """Return why MindSpore could not load a back end, "gpu" or "ascend", for use in a message.
+
+    The result is the loader's error in brackets after a space, or "" if there was no error.
+    """
     from mindspore._c_expression import MSContext
 
     for line in MSContext.get_instance().load_plugin_error().splitlines():

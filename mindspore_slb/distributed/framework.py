@@ -45,9 +45,10 @@ def import_in_child_process() -> None:
 
 
 def silence_native_errors() -> None:
-    """Send the stderr of MindSpore's C++ code to the rank's log file, and keep Python's own.
+    """Send the stderr of MindSpore's C++ code to the rank's log file.
 
-    Ranks print their connections whatever GLOG_v says.
+    Python's `sys.stderr` stays on the console. This is needed since each rank prints its network
+    connections, whatever log level GLOG_v sets.
     """
     if _is_verbose():
         return

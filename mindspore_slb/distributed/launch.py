@@ -47,6 +47,7 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str) -
     master = cluster.master or f"{address}:{_find_free_port()}"
 
     def build_command(scratch: Path) -> list[str]:
+        """Return msrun's command line. `scratch` is a folder for its logs and its `python`."""
         _write_python_wrapper(scratch / "python")
         search_path = f"{scratch}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         msrun = [sys.executable, "-m", "mindspore.parallel.cluster.run"]
@@ -58,9 +59,10 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str) -
 
 
 def _build_environment(cluster: Cluster, address: str) -> dict[str, str]:
-    """Return the ranks' variables, in which the user's own win over our defaults.
+    """Return the ranks' environment variables. Those that the user has set win over our defaults.
 
-    MindSpore's timeouts are made long, since the supervisor is what notices a rank that hangs.
+    `address` is this machine's IP address. MindSpore's timeouts are made long, since the process
+    that supervises the ranks is what notices one that hangs.
     """
     timeout = str(watchdog.PATIENCE_SECONDS)
     defaults = {
@@ -74,6 +76,7 @@ def _build_environment(cluster: Cluster, address: str) -> dict[str, str]:
 
 
 def _list_msrun_flags(cluster: Cluster, master: str, log_folder: Path) -> list[str]:
+    """Return msrun's flags for this machine's ranks. `master` is the scheduler's HOST:PORT."""
     host, _, port = master.partition(":")
     options = {
         "worker_num": cluster.size,

@@ -60,6 +60,7 @@ class ProcessGroup:
         return self.all_reduce_sum(values) / self.size
 
     def barrier(self) -> None:
+        """Wait until every rank has arrived here."""
         self.all_reduce_sum(np.zeros(1))
 
     def info(self, text: str) -> None:

@@ -22,11 +22,17 @@ class AccumulateGradients(nn.TrainOneStepCell):
     def __init__(
         self, with_loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: float, batches_per_step: int
     ) -> None:
+        """`with_loss` is the network joined with its loss.
+
+        MindSpore's `sens` is the gradient with which the backward pass starts, so it scales all
+        others.
+        """
         super().__init__(with_loss, optimizer, sens=loss_scale / batches_per_step)
         self.batches_per_step = batches_per_step
         self.sums = self.weights.clone(prefix="sum", init="zeros")
 
     def construct(self, *inputs: Tensor) -> Any:
+        """Add one batch's gradients to `sums`, and return its loss. The weights do not change."""
         loss = self.network(*inputs)
         loss_gradient = ops.fill(loss.dtype, loss.shape, self.sens)
         gradients = self.grad(self.network, self.weights)(*inputs, loss_gradient)
@@ -70,11 +76,17 @@ class AccumulationCallback(Callback):
         self.after_each_batch: list[Statistics] = []
 
     def on_train_step_begin(self, _context: Any) -> None:
+        """Before a step's first batch, remember the statistics that each batch will start from."""
         is_first_batch = not self.after_each_batch
         if is_first_batch:
             self.before_step = self._read_statistics()
 
     def on_train_step_end(self, _context: Any) -> None:
+        """Record the statistics that a batch has left, and reset them for the next batch.
+
+        After the step's last batch, update the weights and store the mean of those statistics
+        instead.
+        """
         self.after_each_batch.append(self._read_statistics())
         if len(self.after_each_batch) < self.batches_per_step:
             self._write_statistics(self.before_step)

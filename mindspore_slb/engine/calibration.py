@@ -26,7 +26,11 @@ class Calibrator:
 
     @cached_property
     def network(self) -> Any:
-        """The copy. Its BN has no momentum, so it stores the statistics of the last batch."""
+        """A copy of the network for inference, on which the statistics are measured.
+
+        Its BN layers have no momentum, so each stores the statistics of the last batch alone. A
+        layer that is frozen in the original keeps its stored statistics.
+        """
         original = self.training.network
         weights = slb.hard_weights(original)
         copy = networks.build_for_inference(self.training.config, weights, bn_momentum=0.0)

@@ -39,6 +39,7 @@ class SearchSchedule(Callback):
         self.quantises_activations: bool | None = None
 
     def on_train_step_begin(self, _context: Any) -> None:
+        """Give the network this step's temperature, and switch its 8-bit activations on if due."""
         temperature = self.schedule.compute_temperature(self.step)
         if temperature != self.temperature:
             slb.set_temperature(self.network, temperature)
@@ -49,6 +50,7 @@ class SearchSchedule(Callback):
             self.quantises_activations = quantises_activations
 
     def on_train_step_end(self, context: Any) -> None:
+        """Bring `step` up to date, from MindSpore's count of the batches."""
         batches_done = context.original_args().cur_step_num
         self.step = self.first_step + batches_done // self.batches_per_step
 
@@ -80,15 +82,18 @@ class Monitor(Callback):
         self._begin_epoch()
 
     def _begin_epoch(self) -> None:
+        """Start counting an epoch's steps. If the run resumes inside it, take its saved losses."""
         self.steps.begin(self.schedule.steps_per_epoch, self.samples_per_step)
         saved_losses = self.steps.restore_replica_state().get("losses", ())  # if it resumes
         self.step_losses = [float(loss) for loss in saved_losses]
         self.waiting_since = time.perf_counter()  # for the next batch
 
     def on_train_step_begin(self, _context: Any) -> None:
+        """Add the time since the last batch to the time that was spent waiting for data."""
         self.steps.waited += time.perf_counter() - self.waiting_since
 
     def on_train_step_end(self, context: Any) -> None:
+        """Note a batch's loss, and end the step if this was its last batch."""
         self.batch_losses.append(float(context.original_args().net_outputs.asnumpy()))
         watchdog.heartbeat()
         if len(self.batch_losses) == self.batches_per_step:

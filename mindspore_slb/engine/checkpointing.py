@@ -86,6 +86,7 @@ def _continue_at_epoch(training: Training, arrays: Arrays, path: Path) -> None:
 
 
 def _extract_optimizer_state(arrays: Arrays) -> Arrays:
+    """Return the optimiser's arrays of a checkpoint, without the prefix of their names."""
     return {
         name.removeprefix(OPTIMIZER_PREFIX): values
         for name, values in arrays.items()
@@ -94,9 +95,10 @@ def _extract_optimizer_state(arrays: Arrays) -> Arrays:
 
 
 def save_checkpoint(training: Training, weights: Arrays) -> None:
-    """Write a checkpoint, and remove the checkpoints that are no longer kept.
+    """Write a checkpoint, and remove the older checkpoints that are no longer kept.
 
-    It holds the network's parameters, the optimiser's state, and the `weights` for inference.
+    It holds the network's parameters, the optimiser's state, and `weights`, which are the ones for
+    inference. The file is named as in Huawei's reference: resnet-EPOCH_STEP.ckpt.
     """
     arrays = read_parameters(training.network) | weights
     for name, values in training.optimizer_state.items():
@@ -133,10 +135,15 @@ def _list_periodic_epochs(config: Config, epochs_done: int) -> range:
     if not config.save_checkpoint:
         return range(0)
     interval = config.save_checkpoint_epochs
+    # Every `interval`-th epoch so far, and of those the latest --keep-checkpoint-max.
     return range(interval - 1, epochs_done, interval)[-config.keep_checkpoint_max :]
 
 
 def _build_manifest(training: Training, weights: Arrays) -> dict[str, Any]:
+    """Return the keys of a checkpoint's manifest: its network, its data and the run's position.
+
+    The digest of the float weights that a search began with lets `resume` notice if they change.
+    """
     teacher_sha256 = weights_sha256(training.float_weights) if training.float_weights else None
     return {
         **describe_weights(training.config, training.data.classes, weights),
@@ -147,6 +154,7 @@ def _build_manifest(training: Training, weights: Arrays) -> dict[str, Any]:
 
 
 def _write_ckpt(path: Path, arrays: Arrays, counters: dict[str, int]) -> None:
+    """Write a MindSpore .ckpt file with the arrays, and the `counters` of epochs and steps."""
     entries = [{"name": name, "data": Tensor.from_numpy(values)} for name, values in arrays.items()]
     ms.save_checkpoint(entries, str(path), append_dict=counters)
     # MindSpore makes the file private and read-only.

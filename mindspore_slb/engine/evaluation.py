@@ -25,8 +25,9 @@ _MAX_LOGIT = 1e30  # keeps the loss of an overflowed network finite
 class Evaluator:
     """A network for inference. It is compiled once, and `load` gives it other weights.
 
-    Outputs that are not finite are an error, unless the caller says that they `may_overflow`. They
-    do early in a search, when batch normalisation has seen only the far smaller soft weights.
+    Outputs that are not finite are an error, unless the caller says that they `may_overflow`. That
+    happens early in a search: batch normalisation's statistics then come from the soft weights of
+    training, which are far smaller than the low-bit weights that are scored.
     """
 
     def __init__(self, config: Config, weights: Arrays) -> None:
@@ -63,5 +64,6 @@ class Evaluator:
             for indices, logits in self.compute_outputs(split, group, may_overflow=may_overflow):
                 batch_scores = metrics.add(indices, logits)
                 log.advance(len(indices) * group.size, batch_scores["loss"])
+        # Each rank has filled in only its own images' results, so the sum holds those of all.
         metrics.table = group.all_reduce_sum(metrics.table)
         return metrics

@@ -19,8 +19,9 @@ _ADAM_EPSILON = 1e-8
 
 
 def build_optimizer(config: Config, network: nn.Cell, rates: LearningRates) -> nn.Optimizer:
+    """Build the optimiser of --optimizer for the network's trainable parameters."""
     parameters = network.trainable_params()
-    if config.optimizer == "AdamW":  # whose steps do not depend on the loss's scale
+    if config.optimizer == "AdamW":  # it needs no loss scale, since Adam normalises the gradients
         return _build_adamw(config, parameters, rates)
     groups = [*_group_by_weight_decay(config, parameters), {"order_params": parameters}]
     return nn.Momentum(groups, rates, config.momentum, loss_scale=config.loss_scale)
@@ -43,7 +44,11 @@ def _group_by_weight_decay(config: Config, parameters: list[Parameter]) -> list[
 
 
 def _build_adamw(config: Config, parameters: list[Parameter], rates: LearningRates) -> nn.Optimizer:
-    """Build AdamW, in which the search's parameters follow --search-lr and do not decay."""
+    """Build AdamW with the learning `rates`.
+
+    The parameters that the search trains, its scores or latent numbers, get no weight decay. Their
+    rates follow the same schedule, scaled so that its peak is --search-lr.
+    """
     if isinstance(rates, list):
         rates = _apply_bias_correction(rates)
     ordinary = [parameter for parameter in parameters if not slb.is_search_state(parameter.name)]
@@ -77,7 +82,10 @@ def restore_state(model: ms.Model, state: Arrays) -> None:
 
 
 def keep_only_momentum(state: Arrays) -> Arrays:
-    """Return what a new optimiser, whose step count starts at 0, takes over: SGD's momentum."""
+    """Return only SGD's momentum of an optimiser's state.
+
+    That is all that a new optimiser takes over from an earlier one, since its steps count from 0.
+    """
     return {name: values for name, values in state.items() if name.startswith("moments.")}
 
 

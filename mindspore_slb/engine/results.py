@@ -64,7 +64,11 @@ def _report(
     metrics: ClassificationMetrics | None,
     integer_top1: float | None,
 ) -> None:
-    """Write the summary and the report. `metrics` is None if there is no validation split."""
+    """Write the summary and the report. `metrics` is None if there is no validation split.
+
+    `packed` are the weights as read back from the packed file, and `integer_top1` is the accuracy
+    of the ONNX file with 8-bit activations, if that was scored.
+    """
     scores = metrics.scores() if metrics else {}
     run.log.record([], {f"val.{name}": value for name, value in scores.items()})
     sizes = packing.measure_sizes(packed.path)
@@ -81,7 +85,11 @@ def _report(
 
 
 def _read_baselines(first_epoch: dict[str, float]) -> OtherTop1:
-    """Return the top-1 of the networks before a search, which the history's first entry has."""
+    """Return the top-1 of the networks that precede a search, from the first epoch's scores.
+
+    They are the float network, its weights rounded plainly, and its weights fitted layer by layer.
+    The last of these is the run's own network after that epoch.
+    """
     if "float.top1" not in first_epoch:  # it did not start from float weights
         return OtherTop1()
     return OtherTop1(
@@ -92,7 +100,10 @@ def _read_baselines(first_epoch: dict[str, float]) -> OtherTop1:
 
 
 def _list_warnings(top1: float, image_count: int, others: OtherTop1) -> list[str]:
-    """Warn of a final `top1` that is worse than the search's start, or far worse than float."""
+    """Return warnings if the final `top1` is below the search's start, or far below float.
+
+    `image_count` is the size of the validation split, by which a real gap is told from chance.
+    """
     warnings = []
     if others.fitted is not None and is_clearly_below(top1, image_count, others.fitted):
         warnings.append(

@@ -33,9 +33,9 @@ class Schedule:
 
     @property
     def fitting_epochs(self) -> int:
-        """The first epochs, which fit weights without gradient steps. --pretrained has one.
+        """The number of first epochs that fit weights without gradient steps: 1 under --pretrained.
 
-        The schedules begin after them.
+        The schedules of the learning rate and the temperature begin after them.
         """
         return 1 if self.config.pretrained else 0
 
@@ -50,7 +50,7 @@ class Schedule:
 
     @property
     def search_epochs(self) -> int:
-        """The number of epochs before the end flag. A float network trains whole to the end."""
+        """The number of epochs before the end flag, or all epochs for a float network."""
         if self.config.is_float:
             return self.config.epochs
         until_end_time = self.gradient_epochs * self.config.t_end_time
@@ -101,19 +101,28 @@ class Schedule:
         return config.lr * _STEP_FACTOR**milestones_reached
 
     def compute_temperature(self, step: int) -> float:
+        """Return the temperature at a step of the run, by the schedule of --t-schedule."""
         if self.config.t_schedule == "epoch":
             return self._compute_temperature_by_epoch(step // self.steps_per_epoch)
         return self._compute_temperature_by_step(step)
 
     def _compute_temperature_by_epoch(self, epoch: int) -> float:
-        """Multiply by --t-factor in each epoch from --t-start-time to --t-end-time."""
+        """Return an epoch's temperature under --t-schedule epoch.
+
+        It starts at --t-start-val, and is multiplied by --t-factor in each epoch from
+        --t-start-time to --t-end-time.
+        """
         config = self.config
         epochs_until_end_time = self.fitting_epochs + int(self.gradient_epochs * config.t_end_time)
         rises = max(0, min(epoch + 1, epochs_until_end_time) - self.cold_epochs)
         return config.t_start_val * config.t_factor**rises
 
     def _compute_temperature_by_step(self, step: int) -> float:
-        """Rise geometrically from --t-start-val to --t-end-val, between the two times."""
+        """Return a step's temperature under --t-schedule step.
+
+        It rises geometrically from --t-start-val to --t-end-val, between the shares of the run that
+        --t-start-time and --t-end-time give.
+        """
         config = self.config
         fitting_steps = self.fitting_epochs * self.steps_per_epoch
         share_of_run = (step + 1 - fitting_steps) / max(self.total_steps - fitting_steps, 1)

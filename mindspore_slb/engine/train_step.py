@@ -26,6 +26,8 @@ def build_model(
     """Build the `ms.Model`. With a `teacher` network, its loss is that of distillation.
 
     With several batches in a step, it must be trained with an `AccumulationCallback`.
+
+    `boost_level` is that of MindSpore Boost, which speeds training up by freezing layers in turn.
     """
     smoothing = config.label_smooth_factor if config.use_label_smooth else 0.0
     label_loss = SmoothedCrossEntropy(smoothing)
@@ -57,7 +59,7 @@ def build_model(
 
 def _prepare_boost(level: str, rates: LearningRates, seed: int) -> dict[str, Any]:
     """Reset MindSpore Boost's global state, and return the keywords of `ms.Model` for a level."""
-    ms.boost.AutoBoost._instance = None  # or it keeps the level of the process's first model
+    ms.boost.AutoBoost._instance = None  # a singleton, which would keep the first model's level
     if level == NO_BOOST:
         return {}
     assert isinstance(rates, list), "gradient freezing needs the number of steps"
@@ -71,6 +73,9 @@ def _prepare_boost(level: str, rates: LearningRates, seed: int) -> dict[str, Any
 
 
 def build_timed_step(config: Config, network: Any) -> Callable[[Tensor, Tensor], Any]:
-    """Return a function that trains on images and labels and waits for the loss, for benchmarks."""
+    """Return a function that takes one training step on images and labels, for benchmarks.
+
+    The function reads the loss, and so returns only when the device has finished the step.
+    """
     step = build_model(config, network, _BENCHMARK_RATE).train_network.set_train()
     return lambda images, labels: step(images, labels).asnumpy()

@@ -53,7 +53,10 @@ class Trainer:
             self.float_teacher = networks.build_teacher(self.config.model, training.float_weights)
 
     def train(self, end_epoch: EpochEnd) -> None:
-        """Train what is left of both phases, and call `end_epoch` after each epoch."""
+        """Train what is left of the search and of the phase after it.
+
+        `end_epoch` is called after each epoch, with its training loss and speed.
+        """
         first_epoch = self.training.first_epoch
         search_end = max(self.schedule.search_epochs, first_epoch)
         epochs_done = self.progress.next_epoch + self.progress.step / self.schedule.steps_per_epoch
@@ -79,7 +82,10 @@ class Trainer:
         self._run_model(model, hooks, remaining_epochs, batch_count)
 
     def _build_model(self, phase_steps: range, next_step: int, boost_level: str) -> Any:
-        """Build a phase's `ms.Model`, in the state that it has before the run's `next_step`."""
+        """Build the `ms.Model` of a phase, with the state that it had before `next_step`.
+
+        `phase_steps` are all the phase's steps. Like `next_step`, they count from the run's start.
+        """
         rates = self.schedule.compute_learning_rates()[phase_steps.start : phase_steps.stop]
         model = train_step.build_model(
             self.config,
@@ -99,6 +105,8 @@ class Trainer:
         return model
 
     def _create_callbacks(self, model: Any, next_step: int, end_epoch: EpochEnd) -> list[Any]:
+        """Return the callbacks that accumulate gradients, set the temperature, and log and save."""
+
         def keep_state_and_end_epoch(results: dict[str, float]) -> None:
             self.training.optimizer_state = optimizers.read_state(model)
             end_epoch(results)
@@ -119,7 +127,11 @@ class Trainer:
         return [*hooks, search_schedule, monitor]
 
     def _run_model(self, model: Any, hooks: list[Any], epochs: range, batch_count: int) -> None:
-        """Feed the model the remaining batches of `epochs`, as one dataset."""
+        """Train the model on the `batch_count` remaining batches of `epochs`, as one dataset.
+
+        `hooks` are its callbacks. On an accelerator the data is *sunk*, which is MindSpore's word
+        for queueing batches on the device.
+        """
         config = self.config
         split = self.training.data.finetune_split
         sampler = loader.create_training_sampler(
@@ -135,7 +147,11 @@ class Trainer:
                 model.train(batch_count, dataset, hooks, dataset_sink_mode=True, sink_size=1)
 
     def _save_mid_epoch(self, model: Any, losses: list[float]) -> None:
-        """Save a checkpoint, with what each rank has of its own until the epoch ends."""
+        """Save a checkpoint inside an epoch.
+
+        It includes each rank's running statistics and its `losses` so far, since the ranks average
+        those only at the epoch's end.
+        """
 
         def write_checkpoint() -> None:
             self.training.optimizer_state = optimizers.read_state(model)
@@ -149,6 +165,8 @@ class Trainer:
 
         First the ranks average their running statistics. Those of batch normalisation are then
         measured anew, if that is due. An epoch that fits weights may have no `train_results`.
+
+        The scores are under "train", "val" for the hard weights, and during the search also "soft".
         """
         epoch = self.progress.next_epoch
         is_fitting = epoch < self.schedule.fitting_epochs

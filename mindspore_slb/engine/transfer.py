@@ -71,7 +71,8 @@ def fit_classifier(training: Training) -> dict[str, float]:
 def fit_levels(training: Training, log: Log) -> dict[str, dict[str, float]]:
     """Fit low-bit weights to the float network, and start the search at them.
 
-    It returns the validation scores to compare with, under "float" and "rounded".
+    It returns validation scores to compare the result with: under "float" those of the float
+    network, and under "rounded" those of its weights rounded to the nearest level.
     """
     config = training.config
     crops = _load_crops(training)
@@ -89,7 +90,10 @@ def fit_levels(training: Training, log: Log) -> dict[str, dict[str, float]]:
 
 
 def _load_crops(training: Training) -> NDArray[Any]:
-    """Return the first training crops of a single rank, which are alike at any number of ranks."""
+    """Return the normalised training crops that the layers are fitted to, [crops, 3, side, side].
+
+    They are the first that a run on one rank would draw, so the number of ranks does not matter.
+    """
     config = training.config
     split = training.data.train
 
@@ -111,6 +115,7 @@ def _load_crops(training: Training) -> NDArray[Any]:
 def _score_baselines(
     training: Training, crops: NDArray[Any], log: Log
 ) -> dict[str, dict[str, float]]:
+    """Return the validation scores of the float network, and of its weights rounded plainly."""
     log.info("Scoring the float network and plain rounding, to compare with")
     fewer_crops = crops[: int(len(crops) * _SHARE_FOR_ROUNDING)]
     rounded_weights = _convert_on_main_rank(training, layerwise.round_plainly, fewer_crops)
@@ -129,6 +134,8 @@ def _convert_on_main_rank(
 
     Another machine's BLAS might round differently, and the ranks must start alike. The broadcast is
     a sum to which the other ranks add zeros.
+
+    `convert` takes the float weights, the crops and the number of bits.
     """
     group = training.group
     with watchdog.suspend_timeout():
@@ -144,9 +151,9 @@ def _convert_on_main_rank(
 
 
 def _measure_activation_ranges(network: Any, crops: NDArray[Any]) -> None:
-    """Start the 8-bit activations at the ranges of one batch, as a training step would.
+    """Set the ranges of the 8-bit activations to those that one batch of crops reaches.
 
-    Only the quantisers are in training mode, so batch normalisation's statistics stay.
+    Only the quantisers are in training mode, so batch normalisation's statistics do not change.
     """
     slb.quantise_activations(network)
     network.set_train(False)

@@ -28,6 +28,7 @@ def draw_truncated_normal(random: np.random.Generator, shape: Shape) -> NDArray[
 
 
 def draw_xavier_uniform(random: np.random.Generator, shape: Shape) -> NDArray[np.float32]:
+    """Draw uniform values whose variance is 2 / (fan-in + fan-out), as Glorot and Bengio do."""
     outputs, inputs, height, width = shape[:4]
     bound = math.sqrt(6 / ((outputs + inputs) * height * width))
     return (random.random(shape, dtype=np.float32) * 2 - 1) * np.float32(bound)

@@ -51,7 +51,11 @@ class _MeanOfLevels(nn.Cell):
         return weights, probabilities
 
     def bprop(self, scores: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
-        """d weight / d score = temperature x probability x (level - weight)."""
+        """Return the gradients of the scores and of the temperature, which is not trained.
+
+        The softmax gives d weight / d score = temperature x probability x (level - weight).
+        The chain rule multiplies that by the loss's gradient with respect to the weight.
+        """
         weights, probabilities = out
         weights_gradient = dout[0]  # [1, N]; the loss does not use the probabilities
         upstream = weights_gradient * temperature
@@ -71,11 +75,12 @@ class _MeanOfTwoLevels(nn.Cell):
         self.transposed_times = ops.MatMul(transpose_a=True)
 
     def construct(self, scores: Tensor, temperature: Tensor) -> Any:
-        """Return a tuple, as `_MeanOfLevels` does, with the weights alone."""
+        """Return the soft weights [1, N] of scores [N, 2], in a tuple as `_MeanOfLevels` does."""
         weights = ops.tanh(self.times_transposed(self.half_difference * temperature, scores))
         return (weights,)
 
     def bprop(self, scores: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
+        """Return the gradient of the scores, [N, 2], and a zero one for the temperature."""
         weights = out[0]
         weights_gradient = dout[0]
         # The slope of tanh is 1 - tanh^2.
@@ -102,11 +107,16 @@ class _BetweenLevels(nn.Cell):
         if self.last_lower_index > 0:
             lower_index = ops.floor(latent).clamp(0.0, self.last_lower_index)
         upper_probability = ops.sigmoid((latent - lower_index - 0.5) * temperature)
+        # The expected index, on the levels' scale from -1 to 1.
         weights = (lower_index + upper_probability) * self.level_spacing - 1
         return weights, upper_probability
 
     def bprop(self, latent: Tensor, temperature: Tensor, out: Any, dout: Any) -> Any:
-        probability = out[1]
+        """Return the gradients of the latent numbers and of the temperature, which is not trained.
+
+        A weight depends on its latent number only through the upper level's probability, a sigmoid.
+        """
+        probability = out[1]  # of the upper level
         weights_gradient = dout[0]
         sigmoid_slope = probability - probability * probability
         slope = sigmoid_slope * (temperature * self.level_spacing)
@@ -148,7 +158,10 @@ class ActivationQuantiser(nn.Cell):
         return self._round_and_clip(x)
 
     def _measure_and_round(self, x: Tensor) -> Any:
-        """Store the batch's range, and round to it. A batch's own range clips nothing."""
+        """Store the range of the batch `x`, and return `x` rounded to 256 values that span it.
+
+        No clipping is needed, since the batch lies within its own range.
+        """
         low, high = ops.aminmax(ops.stop_gradient(x).reshape(-1), keepdims=True)
         low = -ops.relu(-low)  # at most zero
         high = ops.relu(high)  # at least zero
@@ -157,9 +170,11 @@ class ActivationQuantiser(nn.Cell):
         return self.round(x, self._compute_step(low, high))
 
     def _round_and_clip(self, x: Tensor) -> Any:
-        """Round to the stored range.
+        """Return `x` clipped to the stored range, and rounded to the 256 values that span it.
 
         It uses floor and a division, since MindSpore writes neither Round nor Reciprocal to ONNX.
+        While the quantiser is not active, `margin` moves the bounds so far out that nothing is
+        clipped.
         """
         step = self._compute_step(self.minimum, self.maximum)
         lowest_index = ops.floor(self.minimum / step + 0.5)
@@ -230,9 +245,11 @@ class SearchingConv2d(FixedConv2d):
         raise NotImplementedError
 
     def compute_soft_weight(self) -> Any:
+        """Return the kernel that training uses, whose values lie between the levels."""
         raise NotImplementedError
 
     def compute_hard_weight(self) -> Any:
+        """Return the kernel with each value at its most probable level."""
         raise NotImplementedError
 
 

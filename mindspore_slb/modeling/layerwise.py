@@ -53,6 +53,7 @@ class _Conversion:
     """Replaces a float network's layers by low-bit ones, from the first to the last."""
 
     def __init__(self, weights: Arrays, bits: int, *, rounds_plainly: bool) -> None:
+        """With `rounds_plainly`, each weight takes its nearest level instead of being fitted."""
         self.float_weights = weights
         self.low_bit_weights = dict(weights)
         self.bits = bits
@@ -60,6 +61,7 @@ class _Conversion:
         self.random = np.random.default_rng(0)
 
     def run(self, images: Array) -> Arrays:
+        """Convert all layers on `images`, [N, height, width, 3], and return the low-bit weights."""
         stem, blocks = list_layers(self.float_weights)
         after_stem = _relu_and_pool if stem.stride > 1 else _relu
         x = self._convert_layer(stem, _Activations(images, images), after_stem)
@@ -99,7 +101,11 @@ class _Conversion:
     def _sample_patches(
         self, layer: ConvBn, x: _Activations, shortcut: _Activations | None
     ) -> tuple[Array, Array]:
-        """Return patches of the low-bit input at random positions, and the target outputs there."""
+        """Return patches of the low-bit input at random positions, and the target outputs there.
+
+        Both have a row for each position. The targets are the float layer's outputs. If a block's
+        `shortcut` will be added to this layer's outputs, the targets include the shortcut's error.
+        """
         filters, bias = _fold_bn(self.float_weights, layer)
         kernel_size = layer.get_kernel(self.float_weights).shape[-1]
         height, width = _view_patches(x.exact[:1], kernel_size, layer.stride).shape[1:3]
@@ -110,6 +116,7 @@ class _Conversion:
         positions = np.unravel_index(flat_positions, (len(x.exact), height, width))
 
         def take_patches(activations: Array) -> Array:
+            """Return the patches at the chosen positions, [count, weights of a filter]."""
             patches = _view_patches(activations, kernel_size, layer.stride)[positions]
             return np.asarray(patches.reshape(count, -1))
 
@@ -138,6 +145,7 @@ class _Conversion:
         else:
             gamma = (outputs * targets).mean(0) / np.sqrt(variance + BN_EPSILON)
         channels, _, height, width = layer.get_kernel(self.float_weights).shape
+        # From a row for each filter back to [outputs, inputs, height, width].
         kernel = levels.reshape(channels, height, width, -1).transpose(0, 3, 1, 2)
         parameters = {
             f"{layer.conv}.weight": kernel,
@@ -204,6 +212,6 @@ def _relu(x: Array) -> Array:
 
 
 def _relu_and_pool(x: Array) -> Array:
-    """Apply ReLU, then the stem's max pooling."""
+    """Apply ReLU, then the stem's max pooling over 3 x 3 pixels."""
     patches = _view_patches(_relu(x), size=3, stride=2)
     return np.asarray(patches.max((3, 4)))

@@ -17,6 +17,7 @@ class SmoothedCrossEntropy(nn.LossBase):
         self.cross_entropy = nn.SoftmaxCrossEntropyWithLogits(reduction="mean")
 
     def construct(self, logits: Tensor, labels: Tensor) -> Any:
+        """Return the mean loss. `labels` are class indices, or else a row of probabilities each."""
         if labels.ndim == 2:  # a teacher's probabilities, which are smooth already
             return self.cross_entropy(logits, labels)
         classes = logits.shape[1]

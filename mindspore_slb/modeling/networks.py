@@ -48,7 +48,10 @@ def build_teacher(architecture: str, weights: Arrays) -> Any:
 
 
 def build_for_export(config: Config, weights: Arrays) -> Any:
-    """Create the network with the standard padding operator, which takes any batch size."""
+    """Create the network for inference, in a form that can be exported for any batch size.
+
+    MindSpore's standard operator replaces our faster padding cell, which reads the batch's size.
+    """
     network = build_for_inference(config, weights)
     del network.pad  # MindSpore lets no operator replace a cell
     network.pad = ops.Pad(POOL_PADDING)
@@ -73,6 +76,7 @@ def _freeze_stages(network: ResNet, stage_count: int) -> None:
     """Fix the weights and statistics of the stem and the first stages. With 0, nothing is fixed."""
     if stage_count == 0:
         return
+    # `stage_ends` has the number of blocks up to the end of each stage.
     block_count = network.stage_ends[:stage_count][-1]  # the network may have fewer stages
     for cell in [network.conv1, network.bn1, *list(network.blocks)[:block_count]]:
         for parameter in cell.get_parameters():

@@ -31,7 +31,11 @@ def read_parameters(network: nn.Cell) -> Arrays:
 
 
 def assign(parameter: Parameter, values: Any) -> None:
-    """Assign in place: after `set_data`, a compiled graph with branches keeps the old values."""
+    """Set a parameter's values in place.
+
+    MindSpore's `set_data` will not do: after it, a compiled graph with branches keeps the old
+    values.
+    """
     ops.assign(parameter, Tensor(values))
 
 

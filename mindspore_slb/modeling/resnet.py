@@ -23,7 +23,10 @@ def _create_conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
 
 
 def _create_shortcut(inputs: int, outputs: int, stride: int, bn_momentum: float) -> nn.Cell | None:
-    """Return the projection of a block's input to its output's shape, or None if it has that."""
+    """Return the 1 x 1 convolution and normalisation of a block's shortcut.
+
+    It returns None if the block's input has as many channels as its output, and so needs none.
+    """
     if inputs == outputs:
         return None
     return nn.SequentialCell(

@@ -59,6 +59,7 @@ def fit_levels(covariance: Matrix, cross_covariance: Matrix, bits: int) -> Matri
     ideal = linalg.cho_solve((reversed_factor, True), cross_covariance[::-1])[::-1]
 
     scaled = ideal / _choose_steps(ideal.T, limit).T
+    # One matrix [inputs, outputs] for each widening, side by side, so that all are rounded at once.
     unrounded = np.hstack([scaled / widening for widening in _STEP_WIDENINGS])
     candidates = _round_with_error_feedback(unrounded, upper_factor, limit)
     levels = _pick_best_candidates(candidates, covariance, cross_covariance)
@@ -80,7 +81,11 @@ def _round(values: Matrix, limit: float) -> Matrix:
 
 
 def _choose_steps(weights: Matrix, limit: float) -> Matrix:
-    """Return a column with each row's step, the one whose plain rounding has the least error."""
+    """Return each row's step, as a column [rows, 1].
+
+    Of several multiples of the row's root mean square (RMS), it is the one with which plain
+    rounding has the least squared error. With one bit, a formula gives it.
+    """
     rms = np.sqrt(np.square(weights).mean(1, keepdims=True)) + _MIN_RMS
     if limit < 1:  # one bit keeps only the sign, whose best scale is the mean magnitude
         return np.asarray(_MEAN_MAGNITUDE_IN_RMS * rms / limit)
@@ -100,6 +105,7 @@ def _round_with_error_feedback(values: Matrix, upper_factor: Matrix, limit: floa
     `upper_factor` times its transpose is the inputs' covariance. It says how much of an earlier
     row's error a later row can make up for.
     """
+    # feedback[row, earlier] is the share of an earlier row's error that `row` takes on.
     feedback = np.ascontiguousarray((upper_factor / upper_factor.diagonal()).T)
     errors = np.zeros_like(values)
     for start in range(0, len(values), _BLOCK_ROWS):
@@ -120,8 +126,10 @@ def _pick_best_candidates(
     """
     output_count = cross_covariance.shape[1]
     # These lack the target's own deviation, which is the same for all of an output's candidates.
+    # For a column q: q . cross_covariance / sqrt(q' covariance q).
     correlations = (candidates * np.tile(cross_covariance, len(_STEP_WIDENINGS))).sum(0)
     correlations /= np.sqrt((candidates * (covariance @ candidates)).sum(0))
+    # As [widenings, outputs], the best row of each column.
     best_widenings = correlations.reshape(-1, output_count).argmax(0)
     columns = best_widenings * output_count + np.arange(output_count)
     return np.ascontiguousarray(candidates[:, columns])

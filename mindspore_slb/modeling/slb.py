@@ -86,6 +86,7 @@ class Slb:
 
 
 def _replace_child(parent: nn.Cell, name: str, replacement: nn.Cell) -> None:
+    """Put `replacement` in the place of the parent's cell of this name."""
     if isinstance(parent, nn.SequentialCell | nn.CellList):
         index = list(parent._cells).index(name)
         parent[index] = replacement
@@ -163,7 +164,10 @@ def is_search_state(name: str) -> bool:
 def _collect_weights(
     network: nn.Cell, compute_weight: Callable[[SearchingConv2d], Tensor]
 ) -> Arrays:
-    """Copy the parameters for inference. `compute_weight` gives those that are still searched."""
+    """Return a copy of the parameters that inference needs, by name.
+
+    `compute_weight` gives the kernel of each convolution whose search has not ended.
+    """
     tensors = {
         parameter.name: parameter
         for parameter in network.get_parameters()

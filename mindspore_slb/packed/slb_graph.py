@@ -27,8 +27,9 @@ class FloatGraph(Graph):
         self.activations: dict[str, str] = {}  # the graph's values, by the layer that gives them
 
     def build(self) -> onnx.ModelProto:
+        """Return the ONNX model, from normalised images of any size to logits."""
         stem, blocks = list_layers(self.weights)
-        x = self.mark_activation("images", "images")
+        x = self.mark_activation("images", layer="images")  # the input counts as a layer's output
         x = self._add_conv_bn_relu(x, stem)
         if stem.stride > 1:
             x = self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
@@ -74,6 +75,7 @@ class FloatGraph(Graph):
         return self.mark_activation(x, layer.conv)
 
     def _add_block(self, x: str, block: Block) -> str:
+        """Add a residual block that takes `x`, and return its output."""
         *inner_layers, last_layer = block.branch
         branch = x
         for layer in inner_layers:

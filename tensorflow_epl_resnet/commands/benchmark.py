@@ -18,6 +18,7 @@ _SPARE_BATCHES = 4  # for the untimed steps with which a measurement begins
 
 
 def run(requested: Config, group: ProcessGroup) -> None:
+    """Time the loading of batches alone, a bare Keras step alone, and whole training steps."""
     log = Log(active=group.is_main)
     with sources.provide_benchmark_data(requested, group.size) as (config, data_description):
         data = classification.load_for_training(config, group, scoring=False)
@@ -57,7 +58,11 @@ def run(requested: Config, group: ProcessGroup) -> None:
 
 
 def _choose_samples(config: Config, split: Split, trainer: parallel.Trainer) -> list[order.Sample]:
-    """Return enough samples for all steps: one huge batch of the training order, which repeats."""
+    """Return this worker's training samples for all steps of the benchmark.
+
+    They are drawn as one huge batch, since a batch that is larger than the split repeats its
+    images. So even a small split gives enough.
+    """
     step_count = config.benchmark_steps + config.benchmark_warmup_steps + _SPARE_BATCHES
     epoch = 0
     huge_batches = order.draw_training_batches(

@@ -2,6 +2,8 @@
 
 Each row gets new workers, so that its peak memory is its own. They run the same command line with
 the row's flags added, measure in `comparison_row`, and hand their figures back in a file.
+
+A switch is one of --zero, --gc, --amp and --split.
 """
 
 import json
@@ -44,6 +46,7 @@ class RowFigures(NamedTuple):
 
 
 def compare(config: Config, argv: Sequence[str]) -> None:
+    """Print the table of a pipeline's schedules or, without a pipeline, that of the switches."""
     if launch.is_worker():
         raise UsageError("--compare starts its own workers. Unset TF_CONFIG, and use --nproc.")
     if config.stages > 1:
@@ -53,10 +56,12 @@ def compare(config: Config, argv: Sequence[str]) -> None:
 
 
 def is_row_worker() -> bool:
+    """Tell whether this process is a worker that was started to measure one row of the table."""
     return _RESULT_FILE_VARIABLE in os.environ
 
 
 def is_bare_row() -> bool:
+    """Tell whether this worker's row is the one that also times a plain Keras loop."""
     return Path(os.environ[_RESULT_FILE_VARIABLE]).name == _BARE_ROW
 
 
@@ -66,7 +71,10 @@ def write_figures(figures: RowFigures) -> None:
 
 
 def pin_row_worker_to_its_cores() -> None:
-    """Keep a row's worker to its share of the cores, also if it is the only worker."""
+    """Confine a row's worker to its share of the CPU's cores, if the row has such a limit.
+
+    The limit holds even for a lone worker, so that the workers of all rows have equally many cores.
+    """
     core_count = int(os.environ.get(_CORES_VARIABLE, 0))
     if core_count and sys.platform == "linux":
         available_cores = sorted(os.sched_getaffinity(0))
@@ -76,7 +84,7 @@ def pin_row_worker_to_its_cores() -> None:
 
 
 def _measure_row(config: Config, argv: Sequence[str], name: str, workers: int) -> RowFigures:
-    """Run that many workers with a command line, and return their figures."""
+    """Run the command line `argv` in that many new workers, and return the row's figures."""
     cores_per_worker = machine.count_cores() // config.nproc if config.stages > 1 else 0
     cluster = Cluster(nproc=workers, nnodes=1, node_rank=0, master=None)
     with scratch_folder() as scratch:
@@ -113,6 +121,7 @@ def _compare_switches(config: Config, argv: Sequence[str]) -> None:
 
 
 def _print_switch_row(config: Config, name: str, figures: RowFigures, baseline: RowFigures) -> None:
+    """Print a row's cells in the order of `_SWITCH_COLUMNS`. `baseline` has every switch off."""
     cells = [
         config.nproc * config.batch_size / figures.step_seconds,
         figures.step_seconds / baseline.step_seconds,

@@ -37,6 +37,7 @@ def measure(requested: Config, group: ProcessGroup) -> None:
         classifier_mb=_count_megabytes(_list_classifier_state(trainer)),
         micro_batches_in_flight=trainer.step.pipeline.most_in_flight if config.stages > 1 else 1,
     )
+    # Each worker fills its own row, so the sum over the workers gathers all their figures.
     figures_by_rank = np.zeros((group.size, len(figures)))
     figures_by_rank[group.rank] = figures
     largest = group.all_reduce_sum(figures_by_rank).max(axis=0)
@@ -45,6 +46,7 @@ def measure(requested: Config, group: ProcessGroup) -> None:
 
 
 def _count_megabytes(variables: Sequence[Any]) -> float:
+    """Return the memory that these float32 variables take."""
     return float(tf.float32.size * sum(buffers.count_elements(variables)) / BYTES_PER_MB)
 
 

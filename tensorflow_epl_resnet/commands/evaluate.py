@@ -34,6 +34,7 @@ def evaluate(requested: Config, group: ProcessGroup) -> None:
 
 
 def _load_evaluation_step(config: Config, source: Checkpoint) -> evaluation.EvaluationStep:
+    """Load an export or a checkpoint, and return the function that scores a batch with it."""
     if source.manifest.is_export:
         if config.split:
             raise UsageError("--split has no effect on an export, which is whole. Leave it out.")

@@ -25,7 +25,11 @@ def count_classes(config: Config) -> int:
 
 
 def generate_batches(config: Config, group: ProcessGroup) -> Iterator[Batch]:
-    """Cycle through some random images. The stages of one pipeline get the same ones."""
+    """Yield endless batches that cycle through a few random images with random labels.
+
+    Each copy of the network has images of its own. The workers that run the stages of one pipeline
+    form one copy, and so get the same images.
+    """
     copy_index = group.rank // config.stages
     generator = np.random.default_rng([config.seed, copy_index])
     shape = (_IMAGE_COUNT, config.image_size, config.image_size, 3)

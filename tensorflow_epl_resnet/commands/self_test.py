@@ -43,6 +43,7 @@ def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run the self-test, which compares a training under each switch with a plain training."""
     plan = Plan(
         FOLDER,
         PACKAGES,

@@ -29,6 +29,7 @@ from tensorflow_epl_resnet.engine.training import Training, count_steps_per_epoc
 
 
 def train(requested: Config, group: ProcessGroup) -> None:
+    """Settle the settings, start or resume the run in --out, and train it to its end."""
     config, data, initial_weights = resolve.resolve_training(
         requested, group, probing.make_extractor_from_weights
     )
@@ -59,7 +60,7 @@ def _start_training(
     elif isinstance(initial_weights, Checkpoint):
         with trainer.whole_model():
             checkpointing.start_from(training, initial_weights)
-    elif initial_weights:
+    elif initial_weights:  # torchvision's tensors, from --pretrained
         with trainer.whole_model():
             torchvision_weights.load(trainer.model, initial_weights)
         group.info(f"Starting from {config.pretrained}, with a new classifier")
@@ -78,7 +79,11 @@ def _start_training(
 
 
 def _run_epochs(run: TrainingRun, training: Training) -> ClassificationMetrics:
-    """Train, validate and save the remaining epochs. Return the final weights' metrics."""
+    """Train, validate and save the remaining epochs. Return the final weights' metrics.
+
+    In a pipeline each worker holds only its own stage's weights, so whatever needs the whole
+    network runs inside `trainer.whole_model()`.
+    """
     config = training.config
     trainer = training.trainer
     steps_per_epoch = count_steps_per_epoch(config, training.data)
@@ -125,7 +130,10 @@ def _needs_recalibration(training: Training, steps_per_epoch: int) -> bool:
 def _return_to_probe_if_better(
     run: TrainingRun, training: Training, evaluator: TrainerEvaluator, epoch: int
 ) -> None:
-    """Apply --keep-probe: undo the fine-tuning if it ends worse than the linear probe."""
+    """Undo the fine-tuning if it has ended worse than the linear probe, as --keep-probe asks.
+
+    The backbone gets the weights of the probe's checkpoint, and the classifier is fitted anew.
+    """
     last_epoch = training.config.epochs - 1
     probe = probe_guard.find_better_probe(run, training.data, last_epoch, evaluator.evaluate)
     if probe:
@@ -136,10 +144,11 @@ def _return_to_probe_if_better(
 def _export_and_report(
     run: TrainingRun, training: Training, metrics: ClassificationMetrics
 ) -> None:
+    """Export the last checkpoint, and write the summary and the report with the final `metrics`."""
     exporting.export(training.config, run.last_checkpoint(), run.export_folder)
     run.log.record([], flatten_scores({"val": metrics.scores()}), "[Finished]")
     sections = {"Curves": report.draw_history(run.progress.history, "top1")}
     details = {}
-    if training.trainer.may_overflow:
+    if training.trainer.may_overflow:  # under AMP or with float16 transfer, steps may be skipped
         details = asdict(OverflowPart(int(training.trainer.loss_scale.skipped_steps)))
     diagnosis.finish(run, training.config, training.data, metrics, sections, **details)

@@ -41,9 +41,11 @@ def load_batches(
     *,
     with_pixels: bool = True,
 ) -> Iterator[Batch]:
-    """Yield the samples in order. `batch_size` must divide their number.
+    """Yield the samples' pixels and labels in order, in batches of `batch_size`.
 
-    Without pixels the images are zeros, which spares a pipeline's later stages the decoding.
+    That size must divide the number of samples. Training samples, which have a `draw` to seed their
+    augmentation, are augmented; others get the test transform. If `with_pixels` is false the images
+    are zeros, which spares a pipeline's later stages the decoding.
     """
     is_training = bool(samples) and samples[0].draw is not None
     image_size = config.training_image_size if is_training else config.image_size
@@ -95,6 +97,11 @@ def _mix_images(
     """
 
     def mix_arrays(start: int, pixels: Any, labels: Any) -> tuple[Any, Any, Any]:
+        """Mix the batch that begins at `samples[start]`.
+
+        It returns the mixed pixels, and for each image the label and the weight of the second image
+        that went into it.
+        """
         batch_samples = samples[start : start + len(labels)]
         mixed_pixels = augmentation.mix(pixels, batch_samples)
         targets = augmentation.targets(labels, batch_samples)
@@ -104,6 +111,7 @@ def _mix_images(
 
     @tf.autograph.experimental.do_not_convert
     def mix_batch(batch_index: tf.Tensor, batch: Batch) -> Batch:
+        """Run `mix_arrays` inside the dataset, and give its results their static shapes."""
         pixels, labels = batch
         mixed_pixels, second_labels, second_weights = tf.numpy_function(
             mix_arrays,

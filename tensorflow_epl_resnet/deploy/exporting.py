@@ -43,6 +43,7 @@ class _Network(NamedTuple):
 
 
 def open_checkpoint(config: Config, source: Checkpoint) -> LogitsFunction:
+    """Load a checkpoint's network, and return a function from images to their logits."""
     network = _restore_network(config, source)
     traced: LogitsFunction = tf.function(
         lambda images: network.compute_logits(images), autograph=False
@@ -51,6 +52,7 @@ def open_checkpoint(config: Config, source: Checkpoint) -> LogitsFunction:
 
 
 def open_export(folder: Path) -> LogitsFunction:
+    """Load an export's SavedModel, and return a function from images to their logits."""
     with silence_output():
         saved_model = tf.saved_model.load(str(folder))
 
@@ -63,7 +65,11 @@ def open_export(folder: Path) -> LogitsFunction:
 
 
 def export(config: Config, source: Checkpoint, folder: Path) -> None:
-    """Write and check an export on the CPU, which has room for all classes and rounds least."""
+    """Export the checkpoint `source` into `folder`, and check the written files.
+
+    This runs on the CPU, which has the memory for all of a large classifier's classes, and whose
+    results are rounded less than a GPU's.
+    """
     manifest = source.manifest
     if manifest.is_export:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
@@ -76,6 +82,7 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
 
 
 def _restore_network(config: Config, source: Checkpoint) -> _Network:
+    """Build the whole network in float32, and load the checkpoint's weights into it."""
     backbone = resnet.create_float32_backbone(config)
     classifier = parallel.Classifier(backbone.features, len(source.manifest.classes))
     entries = shards.collect_weight_entries(backbone, classifier)
@@ -100,10 +107,12 @@ def _write_and_check(config: Config, source: Checkpoint, folder: Path) -> None:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         (logits,) = session.run(None, {"images": images.numpy().transpose(0, 3, 1, 2)})
         exports.check_outputs("the ONNX file", logits, expected, _TOLERANCE)
+    # The export takes along the record of the images that its weights were trained on.
     seen.carry(source.folder, folder)
 
 
 def _write_saved_model(network: _Network, folder: Path) -> None:
+    """Write a SavedModel from "images", of any number and size, to "logits"."""
     module = tf.Module()
     module.weights = network.list_variables()
     serve = tf.function(

@@ -40,6 +40,7 @@ def _add_conv(graph: Graph, x: str, layer: resnet.ConvBn) -> str:
 
 
 def _add_stem(graph: Graph, x: str, stem: resnet.Stem, image_size: int) -> str:
+    """Add the first convolution with its ReLU, and the max pooling of a large stem."""
     x = graph.node("Relu", _add_conv(graph, x, stem.conv))
     if not stem.is_large:
         return x
@@ -51,6 +52,7 @@ def _add_stem(graph: Graph, x: str, stem: resnet.Stem, image_size: int) -> str:
 
 
 def _add_unit(graph: Graph, x: str, unit: resnet.Unit) -> str:
+    """Add a residual block: its branch of convolutions, its shortcut, and the ReLU of their sum."""
     branch = x
     for conv in unit.convs[:-1]:
         branch = graph.node("Relu", _add_conv(graph, branch, conv))

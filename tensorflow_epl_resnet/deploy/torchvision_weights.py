@@ -60,6 +60,7 @@ def name_variables(backbone: "Backbone") -> dict[str, Any]:
 
 
 def _name_layer_variables(layer: "ConvBn", conv_name: str, bn_name: str) -> dict[str, Any]:
+    """Return the variables of a convolution and its normalisation, by torchvision's names."""
     return {
         f"{conv_name}.weight": layer.kernel,
         f"{bn_name}.weight": layer.gamma,

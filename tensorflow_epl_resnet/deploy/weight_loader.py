@@ -17,6 +17,7 @@ PREFIX = "model.ckpt"  # TensorFlow names a checkpoint by the common start of it
 
 
 def get_prefix(source: Checkpoint) -> Path:
+    """Return the path by which TensorFlow opens the checkpoint in this folder."""
     return source.folder / PREFIX
 
 

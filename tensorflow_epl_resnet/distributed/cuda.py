@@ -15,7 +15,10 @@ def _find_in_nvidia_wheels(pattern: str) -> list[Path]:
 
 
 def preload_cusolver() -> None:
-    """Load cuSOLVER, which TensorFlow 2.21 does not find and without which it drops every GPU."""
+    """Load the cuSOLVER library from NVIDIA's wheel, if that is installed.
+
+    TensorFlow 2.21 does not find it there by itself, and without it uses no GPU.
+    """
     libraries = _find_in_nvidia_wheels("cusolver/lib/libcusolver.so.11")
     if libraries:
         with suppress(OSError):  # TensorFlow then finds no GPU, and that is reported

@@ -41,7 +41,10 @@ def count_gpus(_config: Config) -> int:
 
 
 def select_device(config: Config) -> str:
-    """Show TensorFlow this worker's GPU alone, or none, and return the device's name."""
+    """Choose this worker's device, and return its name: "cpu", or "cuda" with the GPU's model.
+
+    All other GPUs are hidden from TensorFlow. On a CPU, the number of threads is set too.
+    """
     tf = import_tensorflow()
     local_rank = int(os.getenv("LOCAL_RANK", 0))
     local_workers = int(os.getenv("LOCAL_WORLD_SIZE", 1))

@@ -25,7 +25,8 @@ def run_workers(
 ) -> None:
     """Run the app, or one of its scripts, in each of this machine's workers, and wait for them."""
     if config.pretrained:
-        fetch_pretrained(config.pretrained)  # here it is downloaded once, and with no time limit
+        # Downloaded before the workers start: only once, and outside their time limit.
+        fetch_pretrained(config.pretrained)
     host, _ = find_route(cluster.master)
     entry_script = FOLDER / (script or "__main__.py")
     command = spawn.build_command(host, cluster, [str(entry_script), *argv])

@@ -43,6 +43,7 @@ class ProcessGroup:
         return np.asarray(self._traced_sum(tf.constant(values, tf.float64)))
 
     def barrier(self) -> None:
+        """Wait until every worker has arrived here."""
         self.all_reduce_sum(np.zeros(1))
 
     def info(self, text: str) -> None:
@@ -65,7 +66,11 @@ class ProcessGroup:
 
 @contextmanager
 def init(config: Config) -> Iterator[ProcessGroup]:
-    """Select the device and join the process group. Inside, TensorFlow's errors become ours."""
+    """Select the device, join the other workers, and yield the process group.
+
+    Inside the `with` block, TensorFlow's errors for a lack of memory and for a lost worker are
+    turned into our own, with plain messages.
+    """
     with silence_output():
         device = devices.select_device(config)
     warnings: tuple[str, ...] = ()

@@ -29,7 +29,10 @@ def build_command(host: str, cluster: Any, script_and_arguments: Sequence[str]) 
 
 
 def _find_free_addresses(host: str, count: int) -> list[str]:
-    """Return `count` times HOST:PORT. The ports differ, because all are held until the end."""
+    """Return `count` addresses HOST:PORT with different free ports.
+
+    Each port is held open until all are found, so that the system cannot give one out twice.
+    """
     with ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
         return [f"{host}:{server.getsockname()[1]}" for server in servers]
@@ -95,7 +98,10 @@ def _exchange_addresses(
 def main(
     host: str, nproc: int, nnodes: int, node_rank: int, master: str, *worker_command: str
 ) -> None:
-    """Start this node's workers, and exit with 1 if any of them fails."""
+    """Start this node's workers, and exit with 1 if any of them fails.
+
+    The arguments are those of the command line in this module's docstring.
+    """
     local_addresses = _find_free_addresses(host, nproc)
     addresses_by_node = _exchange_addresses(master, local_addresses, nnodes, node_rank)
     all_addresses = [address for addresses in addresses_by_node for address in addresses]

@@ -42,7 +42,11 @@ def start_from(training: Training, source: Checkpoint) -> None:
 
 
 def save_checkpoint(training: Training) -> None:
-    """Have each worker write its shard, and the first one then make a checkpoint of them."""
+    """Save a checkpoint. Every worker must call this.
+
+    Each worker writes its shard, the variables that it is responsible for, into a temporary folder.
+    The first worker then merges the shards into the checkpoint.
+    """
     assert training.config.out
     group = training.group
     checkpoints_folder = training.config.out / CHECKPOINTS
@@ -92,17 +96,19 @@ def _commit_shards(training: Training, shard_folder: Path) -> None:
 
 
 def _check_and_digest_weights(training: Training, prefix: Path) -> str:
-    """Return `metrics.weights_sha256` of the stored weights, and raise if any is not finite.
+    """Return the SHA-256 of the weights stored at `prefix`, and raise if any is not finite.
 
-    A split classifier may not fit in memory, so it is read one worker's slice at a time.
+    It is the digest that `metrics.weights_sha256` gives. A classifier that is split between the
+    workers may not fit in memory, so it is read one worker's slice at a time.
     """
     digest = hashlib.sha256()
-    entries = shards.collect_weight_entries(training.trainer.model, training.trainer.loss)
+    classifier = training.trainer.loss  # one layer holds its weights and computes the loss
+    entries = shards.collect_weight_entries(training.trainer.model, classifier)
     for name in sorted(entries):
         digest.update(name.encode())
         shape = tuple(entries[name].variable.shape)
         slice_count = 1
-        if entries[name].slice_spec:
+        if entries[name].slice_spec:  # this worker's variable has only some of the classes
             shape = (len(training.data.classes), *shape[1:])
             slice_count = training.group.size
         for values in shards.read_in_slices(prefix, name, shape, slice_count):

@@ -25,6 +25,9 @@ def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> d
     """Do the steps that are left of the epoch. Return the whole epoch's mean loss, and the speed.
 
     `steps` counts them, and decides when to save a checkpoint.
+
+    With --ema-decay, the network holds the moving average of the weights between epochs. So the
+    trained weights are swapped in before the first step, and out again after the last.
     """
     config = training.config
     trainer = training.trainer
@@ -33,6 +36,7 @@ def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> d
     # The schedule and the average begin after the linear probe's epoch, if there is one.
     earlier_updates = (epoch - config.gradient_epochs.start) * steps_per_epoch
     learning_rate_at = optimizers.create_schedule(config, steps_per_epoch)
+    # A step is skipped if its gradients overflow in float16.
     skipped_before = int(trainer.loss_scale.skipped_steps)
 
     batches = _load_epoch(
@@ -63,12 +67,12 @@ def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> d
             raise DivergedError(f"the loss of step {iteration} is not finite")
         line = format_iteration_line(iteration, time.perf_counter() - started)
         steps.log.record([epoch, step], {"train.loss": loss}, line)
-        steps.log.advance(0, loss)
+        steps.log.advance(0, loss)  # shows the loss; `steps.end` moves the progress bar
         should_save = steps.end(loss, partial(learning_rate_at, update))
         if should_save:
             _save_inside_epoch(training, steps, losses)
 
-    trainer.average_statistics()
+    trainer.average_statistics()  # batch normalisation's, over the workers
     if average:
         average.swap()
         trainer.average_statistics()  # now those of the moving average
@@ -96,7 +100,10 @@ def recalibrate_statistics(training: Training, epoch: int) -> None:
     statistics = backbone.list_moving_statistics()
 
     def measure_batch(batch: loader.Batch) -> Any:
-        """Return the statistics after one update from zero: the batch's, times 1 - decay."""
+        """Return one batch's statistics times (1 - BN's decay), as one vector.
+
+        That is what a single update leaves in running statistics that start from zero.
+        """
         pixels, _ = batch
         for variable in statistics:
             variable.assign(tf.zeros(variable.shape))
@@ -119,7 +126,11 @@ def _load_epoch(
     *,
     with_pixels: bool = True,
 ) -> Iterator[loader.Batch]:
-    """Yield an epoch's images for this worker's copy of the network, in batches of that size."""
+    """Return an epoch's batches for this worker's copy of the network, from step `first_step` on.
+
+    The images are in the training order, regrouped into batches of `batch_size`. If `with_pixels`
+    is false they are zeros, for a pipeline's later stages, which need only the labels.
+    """
     config = training.config
     split = training.data.finetune_split
     labels_to_balance = split.labels if config.class_balanced else None

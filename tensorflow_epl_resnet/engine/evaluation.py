@@ -29,6 +29,11 @@ EvaluationStep = Callable[[tf.Tensor, tf.Tensor], BatchResult]  # takes images a
 
 
 def make_network_step(backbone: resnet.Backbone, classifier: parallel.Classifier) -> EvaluationStep:
+    """Return the function that scores a batch with a backbone and its classifier.
+
+    It also works if the classifier's classes are split between the workers.
+    """
+
     def step(images: tf.Tensor, labels: tf.Tensor) -> BatchResult:
         features = backbone(images)
         top_classes, losses = classifier.compute_top_k_and_losses(features, labels, _TOP_K)
@@ -72,12 +77,17 @@ def evaluate(
                 raise DivergedError("the network's outputs are not finite")
             scores = metrics.add_ranked(batch.indices, top_classes, losses, confidences)
             log.advance(image_count * group.size, scores["loss"])
+    # Each worker has filled in only its own images' results, so the sum holds those of all.
     metrics.table = group.all_reduce_sum(metrics.table)
     return metrics
 
 
 class TrainerEvaluator:
-    """Evaluates a trainer's current weights in float32: under AMP, in a second backbone."""
+    """Evaluates a trainer's current weights in float32.
+
+    Under mixed precision (AMP) the trainer's backbone computes in 16 bits, so its weights are first
+    copied into a second backbone.
+    """
 
     def __init__(
         self, config: Config, group: ProcessGroup, trainer: parallel.Trainer, log: Log
@@ -93,6 +103,7 @@ class TrainerEvaluator:
         self._step = make_network_step(self._backbone, classifier)
 
     def evaluate(self, split: Split) -> ClassificationMetrics:
+        """Return the metrics of the trainer's current weights on a split."""
         if self._backbone is not self._trained_backbone:
             self._backbone.set_weights(self._trained_backbone.get_weights())
         return evaluate(self._config, self._group, self._step, split, self._log)

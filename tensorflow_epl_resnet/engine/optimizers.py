@@ -13,6 +13,7 @@ def create_schedule(config: Config, steps_per_epoch: int) -> Any:
     """Return the learning rate as a function of the step: a linear warm-up, then --schedule."""
     total_steps = max(1, len(config.gradient_epochs)) * steps_per_epoch
     warmup_steps = min(round(config.warmup_epochs * steps_per_epoch), total_steps - 1)
+    # The constant schedule is a cosine that ends as high as it starts.
     final_share_of_peak = 1.0 if config.schedule == "constant" else 0.0
     return keras.optimizers.schedules.CosineDecay(
         initial_learning_rate=0.0 if warmup_steps else config.lr,

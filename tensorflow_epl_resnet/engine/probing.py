@@ -19,7 +19,11 @@ from tensorflow_epl_resnet.parallel import shards
 
 
 def fit_classifier(training: Training, epoch: int, log: Log) -> dict[str, float]:
-    """Fit the classifier alone, under the test transform, and return its training scores."""
+    """Fit the classifier to the backbone's features, and return its training scores.
+
+    The features are of the training images under the test transform. If the classifier is split,
+    each worker takes the rows of its own classes.
+    """
     config = training.config
     group = training.group
     extractor = _make_extractor(config, group, training.trainer.model, log)
@@ -45,7 +49,10 @@ def make_extractor_from_weights(
 def _make_extractor(
     config: Config, group: ProcessGroup, backbone: resnet.Backbone, log: Log
 ) -> linear_probe.FeatureExtractor:
-    """Return a function that yields this worker's batches of a split as indices and features."""
+    """Return a function that computes the backbone's features of a split's images.
+
+    For each of this worker's batches, it yields the images' indices and their features.
+    """
     traced_backbone = tf.function(backbone, autograph=False)
 
     def extract_features(split: Split) -> Iterator[tuple[list[int], Any]]:

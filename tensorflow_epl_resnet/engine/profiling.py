@@ -11,10 +11,10 @@ _PICOSECONDS_PER_SECOND = 1e12
 
 
 def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]]:
-    """Write a trace for TensorBoard or XProf, and return each operator call's name and seconds.
+    """Profile `run_steps`, and return each operator call's name and seconds.
 
-    A trace has a plane of events for each device and for the host. The host's count only if there
-    is no device.
+    The trace, for TensorBoard or XProf, goes into `folder`. It has a plane, which is a set of
+    events, for each device and for the host. The host's events are used only if there is no device.
     """
     with tf.profiler.experimental.Profile(str(folder)):
         run_steps()

@@ -14,6 +14,7 @@ from tensorflow_epl_resnet.engine.training import Training
 
 
 def read(training: Training) -> NDArray[np.float64]:
+    """Return this worker's statistics as one vector, with zeros for those of other stages."""
     segments = [np.zeros(0)]  # with --freeze-bn there are no others
     for variable, size in _list_segments(training):
         segments.append(np.zeros(size) if variable is None else variable.numpy())
@@ -21,6 +22,7 @@ def read(training: Training) -> NDArray[np.float64]:
 
 
 def assign(training: Training, vector: NDArray[Any]) -> None:
+    """Set this worker's statistics from a vector of the form that `read` returns."""
     start = 0
     for variable, size in _list_segments(training):
         if variable is not None:
@@ -29,9 +31,10 @@ def assign(training: Training, vector: NDArray[Any]) -> None:
 
 
 def _list_segments(training: Training) -> Iterator[tuple[Any | None, int]]:
-    """Yield the variable and the size of each segment of the vector; None for another stage's.
+    """Yield the variable and the size of each segment of the vector, in order.
 
-    With a moving average, each statistic is followed by its shadow.
+    The variable is None if another stage of the pipeline holds it. With a moving average of the
+    weights, each statistic is followed by its shadow, the second variable that the average keeps.
     """
     for variable in training.trainer.model.list_moving_statistics():
         size = variable.shape[0]

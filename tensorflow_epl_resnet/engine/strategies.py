@@ -25,13 +25,15 @@ def build_trainer(
     optimizer = optimizers.create_optimizer(config, steps_per_epoch)
     input_shape = (config.training_image_size, config.training_image_size, 3)
     trainer = parallel.Trainer(backbone, optimizer, classifier, input_shape)
-    if config.averages_micro_batches:  # sum over the replicas only
+    # Runs of the first release summed the replicas' gradients, but averaged those of one replica's
+    # micro-batches. The factor turns the trainer's mean over all micro-batches into that.
+    if config.averages_micro_batches:
         trainer.micro_batch_factor = replicas_per_copy
     return trainer
 
 
 def describe(config: Config) -> str:
-    """Name the switches that are on."""
+    """Return the strategies that are on, as text for the log, such as "ZeRO v1, AMP"."""
     names = []
     if config.split:
         names.append("split classifier")

@@ -29,6 +29,7 @@ class WeightAverage:
         self.update = tf.function(self._update, autograph=False)
 
     def get_shadow(self, variable_path: str) -> tf.Variable:
+        """Return the shadow of the network's variable that has this Keras path."""
         return self.entries[_SHADOW_PREFIX + shards.WEIGHTS_PREFIX + variable_path].variable
 
     def start_from_network(self) -> None:
@@ -44,5 +45,6 @@ class WeightAverage:
             shadow.assign(network_value)
 
     def _update(self, decay: tf.Tensor) -> None:
+        """Move each shadow towards its variable, keeping the share `decay` of its old value."""
         for variable, shadow in self._pairs:
             shadow.assign_add((1 - decay) * (variable - shadow))

@@ -20,10 +20,10 @@ _BOTTLENECK_EXPANSION = 4
 
 
 def _pad_symmetrically(x: tf.Tensor, margin: int, *, training: bool) -> tuple[tf.Tensor, Any]:
-    """Return the input and the `padding` with which an op sees `margin` zeros on each side.
+    """Prepare a convolution or a pooling to see `margin` zeros on each side of `x`.
 
-    In training the tensor itself is padded, since oneDNN has no backward pass for an op's
-    explicit padding.
+    It returns the input and the `padding` argument to give that op. In training the tensor itself
+    is padded, since oneDNN, the CPU's library, has no backward pass for an op's explicit padding.
     """
     paddings = [[0, 0], [margin, margin], [margin, margin], [0, 0]]
     if not training:
@@ -61,8 +61,10 @@ class ConvBn(keras.layers.Layer):
         )
 
     def call(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
+        """Convolve and normalise. Training also updates the running statistics, unless frozen."""
         padding = "SAME"
-        if self.stride > 1:  # SAME would then pad according to the input's size; slim does not
+        # With a stride, SAME's padding depends on the input's size, and TF-slim's does not.
+        if self.stride > 1:
             x, padding = _pad_symmetrically(x, self.kernel_size // 2, training=training)
         x = tf.nn.conv2d(x, self.kernel, self.stride, padding)
 
@@ -99,7 +101,8 @@ class Stem(keras.layers.Layer):
         x = self.conv(x, training=training)
         if self.is_large:
             padding = "SAME"
-            if not self.is_slim:  # zeros cannot change a maximum that a ReLU follows
+            # torchvision pads every side. Zeros will do, since the ReLU comes after the maximum.
+            if not self.is_slim:
                 x, padding = _pad_symmetrically(x, 1, training=training)
             x = tf.nn.max_pool2d(x, ksize=3, strides=2, padding=padding)
         return tf.nn.relu(x)
@@ -183,7 +186,10 @@ class Backbone(keras.Model):
         self._freeze(config)
 
     def _freeze(self, config: Config) -> None:
-        """Apply --frozen-stages, which includes the stem, and --freeze-bn."""
+        """Freeze the weights that --frozen-stages names, and the statistics of --freeze-bn.
+
+        The stem is frozen with the first stage, and a frozen layer's statistics are frozen too.
+        """
         if config.frozen_stages:
             frozen_unit_count = sum(ARCHITECTURES[config.model].units[: config.frozen_stages])
             for layer in (self.stem, *self.units[:frozen_unit_count]):
@@ -210,7 +216,11 @@ class Backbone(keras.Model):
 
 
 def _choose_stride(config: Config, stage: int, index: int) -> int:
-    """Return a unit's stride: slim halves the size at a stage's end, torchvision at its start."""
+    """Return the stride of unit number `index` in a stage, both counted from 0.
+
+    TF-slim halves the image's size in the last unit of each stage but the last. torchvision does so
+    in the first unit of each stage but the first.
+    """
     unit_counts = ARCHITECTURES[config.model].units
     if config.resnet_version == "slim":
         is_strided = index == unit_counts[stage] - 1 and stage < len(unit_counts) - 1

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 
 def count_elements(variables: Sequence[Any]) -> list[int]:
+    """Return the number of elements of each variable."""
     return [math.prod(variable.shape) for variable in variables]
 
 

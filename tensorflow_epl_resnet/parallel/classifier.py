@@ -19,7 +19,7 @@ _CLASSES_PER_DRAW = 256  # whose initial weights come from one random generator
 
 
 def slice_evenly(length: int, index: int, count: int) -> range:
-    """Return number `index` of `count` consecutive, nearly equal slices of `range(length)`."""
+    """Cut `range(length)` into `count` nearly equal slices, and return the one at `index`."""
     return range(length * index // count, length * (index + 1) // count)
 
 
@@ -34,6 +34,10 @@ class Classifier(keras.layers.Layer):
         name: str = "logits",
         smoothing: float = 0.0,
     ) -> None:
+        """Create the weights for `features` inputs and `classes` outputs.
+
+        Under a `split` strategy with several workers, only those of the local classes are created.
+        """
         super().__init__(name=name)
         self.smoothing = smoothing  # of the labels, in training
         self.classes = classes
@@ -68,9 +72,11 @@ class Classifier(keras.layers.Layer):
         for block_start in range(start - start % _CLASSES_PER_DRAW, stop, _CLASSES_PER_DRAW):
             generator = np.random.default_rng([seed, block_start])
             block = generator.random((_CLASSES_PER_DRAW, features), np.float32)
+            # The classes from `low` to `high` are both in this block and local.
             low = max(block_start, start)
             high = min(block_start + _CLASSES_PER_DRAW, stop)
             rows[low - start : high - start] = block[low - block_start : high - block_start]
+        # From [0, 1) to Glorot's range, [-limit, limit).
         limit = math.sqrt(6 / (features + self.classes))
         rows -= 0.5
         rows *= 2 * limit
@@ -91,7 +97,8 @@ class Classifier(keras.layers.Layer):
         if self.is_split:
             features = self._gather_features(features)
         logits = self.compute_logits(features)
-        first_labels, *mixing = labels if isinstance(labels, tuple | list) else [labels]
+        label_parts = labels if isinstance(labels, tuple | list) else [labels]
+        first_labels, *mixing = label_parts  # `mixing` is empty without mixup or CutMix
         losses = self._compute_training_losses(logits, first_labels)
         if mixing:
             second_labels, second_weights = mixing
@@ -109,6 +116,7 @@ class Classifier(keras.layers.Layer):
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         if not self.smoothing:
             return losses
+        # The cross-entropy against a target that is spread evenly over all classes.
         uniform_losses = tf.reduce_logsumexp(logits, 1) - tf.reduce_mean(logits, 1)
         return losses + self.smoothing * (uniform_losses - losses)
 
@@ -141,13 +149,20 @@ class Classifier(keras.layers.Layer):
         return tf.transpose(self.cluster.gather(tf.transpose(matrix)))
 
     def _take_local_batch(self, global_batch: tf.Tensor) -> tf.Tensor:
-        """Return this worker's examples. It slices, since a GPU has no Split for int64."""
+        """Return this worker's examples out of those of all workers.
+
+        It slices and does not call `tf.split`, which has no GPU kernel for int64.
+        """
         batch_size = tf.shape(global_batch)[0] // self.cluster.worker_num
         start = batch_size * self.cluster.worker_index
         return global_batch[start : start + batch_size]
 
     def _gather_features(self, features: tf.Tensor) -> tf.Tensor:
-        """Return the global batch's features, with a gradient that returns to each worker."""
+        """Return the features of all workers' batches, joined.
+
+        In the backward pass, the gradients that all workers have computed for them are summed, and
+        each worker takes the rows of its own batch.
+        """
 
         @tf.custom_gradient
         def gather(local_features: tf.Tensor) -> Any:
@@ -184,6 +199,7 @@ class Classifier(keras.layers.Layer):
         def cross_entropy(logits: tf.Tensor) -> Any:
             shifted = logits - self.cluster.max(tf.reduce_max(logits, 1, keepdims=True))
             exponentials = tf.exp(shifted)
+            # [2, examples, 1]: both sums over the local classes, so that one collective adds both.
             local_sums = tf.reduce_sum([exponentials, shifted * targets], 2, keepdims=True)
             exponential_sum, target_logit = tf.unstack(self.cluster.sum(local_sums), 2)
 

@@ -30,6 +30,7 @@ class Cluster(Group):
     gpu_num_per_worker = 1  # like total_gpu_num, a name of EPL's
 
     def __init__(self, timeout: float) -> None:
+        """Read TF_CONFIG, and wait up to `timeout` seconds for any other workers."""
         worker_index, worker_count = _read_tf_config()
         self.total_gpu_num = worker_count
         self._subgroups: dict[int, Group] = {}
@@ -41,10 +42,12 @@ class Cluster(Group):
         super().__init__(key=0, index=worker_index, size=worker_count, device=device)
 
     def get_subgroup(self, members: range) -> Group:
-        """Return the group of some workers, this one among them.
+        """Return the group of the workers with the indices `members`, which include this one.
 
-        The members are two neighbours in rising or falling order, which make two groups, or every
-        n-th worker. So the range's start and step give a key on which all members agree.
+        Each group needs a key of its own, on which all members agree without talking. The members
+        are either two neighbours (a step of 1 or -1, which make two groups) or every n-th worker.
+        So the range's start and step identify the group, and `step_code` makes the step a number
+        from 0 up.
         """
         if members.step == -1:
             step_code = 0
@@ -83,7 +86,10 @@ def _read_tf_config() -> tuple[int, int]:
 
 
 def _join_workers(timeout: float) -> Any:
-    """Start TensorFlow's server, wait for the other workers, and return the strategy."""
+    """Start TensorFlow's server, wait for the other workers, and return the strategy.
+
+    A child process ends this one if the workers have not all arrived after `timeout` seconds.
+    """
     timeout_message = (
         f"error: not every worker arrived in {timeout:g} s. Start each index of TF_CONFIG once."
     )

@@ -17,6 +17,7 @@ class Group:
     """
 
     def __init__(self, key: int, index: int, size: int, device: str) -> None:
+        """`index` is this worker's place among the group's `size` workers, and `device` its own."""
         self.worker_index = index
         self.worker_num = size
         self._group_key = _FIRST_KEY + key
@@ -67,6 +68,7 @@ class Group:
         return tf.ensure_shape(received, shape)
 
     def _all_reduce(self, x: tf.Tensor, merge_op: str) -> tf.Tensor:
+        """Combine all workers' `x` element-wise by `merge_op`, which is "Add" or "Max"."""
         if self.worker_num == 1:
             return x
         return self._run_in_order(
@@ -86,7 +88,10 @@ class Group:
         )
 
     def _run(self, collective: Callable[..., tf.Tensor], **options: Any) -> tf.Tensor:
-        """Run a raw collective in this group. The workers' n-th calls match, by instance key."""
+        """Run one of TensorFlow's raw collective ops in this group, with `options` as arguments.
+
+        Each call takes the next instance key, by which TensorFlow pairs up the workers' n-th calls.
+        """
         with tf.device(self._device):
             return collective(
                 group_size=self.worker_num,

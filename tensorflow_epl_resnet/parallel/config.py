@@ -25,6 +25,8 @@ class _FixedKey(NamedTuple):
 
 
 def _make_choice_parser(*choices: str) -> _Parser:
+    """Return a parser that accepts only these texts."""
+
     def parse(text: str) -> str:
         if text not in choices:
             raise ValueError(f"one of {', '.join(map(repr, choices))}")
@@ -119,7 +121,11 @@ class Config(Mapping[str, Any]):
             self._set(key, value, given_as=key)
 
     def _set(self, key: str | None, value: Any, given_as: str) -> None:
-        """Parse and store a value. Messages use `given_as`, the name that the user wrote."""
+        """Check the value of a key, and store it if the key has an effect.
+
+        `key` is None for an unknown variable. Messages use `given_as`, the name that the user
+        wrote.
+        """
         text = "" if value is None else str(value).strip().lower()
         if key in _KEYS:
             try:

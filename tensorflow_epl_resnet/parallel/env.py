@@ -103,10 +103,10 @@ def init(config: Config | None = None, timeout: float = 600) -> None:
 
 
 def replicate(device_count: int | None = None, name: str | None = None) -> Strategy:
-    """Return the strategy of data parallelism.
+    """Return the strategy of data parallelism, in which each worker has its layers whole.
 
-    With a count of 1 or none, its layers form one stage, so several such scopes make a pipeline.
-    With the count of all devices, it begins no stage.
+    With a `device_count` of 1 or None, the layers made under it form one stage, so several such
+    strategies make a pipeline. With the number of all devices, it begins no stage.
     """
     _check_device_count("replicate", device_count, allowed={1, Env.get().cluster.total_gpu_num})
     return Strategy(is_split=False, is_stage=device_count in (None, 1), name=name)
@@ -126,6 +126,7 @@ def set_default_strategy(strategy: Strategy) -> None:
 
 
 def _check_device_count(function_name: str, device_count: int | None, allowed: set[int]) -> None:
+    """Refuse a `device_count` that is given to `replicate` or `split` and is not `allowed`."""
     if device_count is not None and device_count not in allowed:
         counts = " or ".join(str(count) for count in sorted(allowed))
         raise UsageError(

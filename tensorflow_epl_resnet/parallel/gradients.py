@@ -75,7 +75,11 @@ class GradientReducer:
         return self._all_reduce_in_buckets(gradients)
 
     def share_updated_variables(self) -> None:
-        """With ZeRO, give every worker the owners' new values."""
+        """With ZeRO, give every worker the owners' new values.
+
+        Each worker packs the variables that it owns into one row. The rows of all workers are
+        gathered, and each worker unpacks those of the others.
+        """
         if not self.zero_level:
             return
         values = [variable.value for variable in self.owned_variables]
@@ -87,6 +91,11 @@ class GradientReducer:
                 buffers.unpack_into(rows[owner], [self._variables[index] for index in indices])
 
     def _reduce_to_owners(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Return the combined gradients of this worker's own variables, as ZeRO v1 does.
+
+        The gradients are packed into a matrix with a row for each owner. A reduce-scatter then
+        gives each worker the combination of its row.
+        """
         rows = []
         for indices in self.indices_by_owner:
             rows.append(buffers.pack([gradients[index] for index in indices], self._row_length))
@@ -95,6 +104,7 @@ class GradientReducer:
         return buffers.unpack(tf.concat(reduced_chunks, 0), self.owned_variables)
 
     def _all_reduce_in_buckets(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Combine all gradients on every worker, and return those of the owned variables."""
         buckets = divide_into_buckets(self._sizes, self._config["communication.max_splits"])
         reduced: dict[int, tf.Tensor] = {}
         for bucket in reversed(buckets):  # the last layers' gradients are ready first
@@ -112,7 +122,10 @@ class GradientReducer:
     def _combine(
         self, sum_over_workers: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor
     ) -> tf.Tensor:
-        """Return the workers' mean or sum of `values`, sent as float16 if so configured."""
+        """Return the workers' mean or sum of `values`, sent as float16 if so configured.
+
+        `sum_over_workers` is the collective that adds them up: an all-reduce or a reduce-scatter.
+        """
         is_mean = self._config["communication.gradients_reduce_method"] == "mean"
         weight = 1 / self._group.worker_num if is_mean else 1.0
         if not self._config["communication.fp16"]:

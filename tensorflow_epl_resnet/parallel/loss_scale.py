@@ -16,7 +16,10 @@ class LossScale:
         self.skipped_steps = tf.Variable(0, dtype=tf.int64)
 
     def update(self, is_finite: tf.Tensor) -> None:
-        """Count a step. A dynamic scale halves on an overflow, and doubles after many without."""
+        """Count a step, and adjust a dynamic scale. `is_finite` is false if the step overflowed.
+
+        A dynamic scale halves after an overflow, and doubles after many steps without one.
+        """
         self.skipped_steps.assign_add(tf.cast(~is_finite, tf.int64))
         if not self.is_dynamic:
             return

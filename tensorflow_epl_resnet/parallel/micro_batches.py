@@ -8,6 +8,7 @@ from common.errors import UsageError
 
 
 def check_divisible(inputs: Any, count: int) -> None:
+    """Refuse a batch that cannot be divided into `count` micro-batches of one size."""
     batch_size = tf.nest.flatten(inputs)[0].shape[0]
     if not batch_size or batch_size % count:
         raise UsageError(f"a batch of {batch_size} cannot be divided into {count} micro-batches.")

@@ -68,6 +68,7 @@ class _RecomputedCall:
         self._raw_state = [variable.value for variable in self._state]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the block and return its outputs. Its new state is kept, but no activations."""
         if self._is_running:  # `_run_stateless` calls the block, which leads back here
             return self._original_call(*args, **kwargs)
         # Keras's call context is gone by the time of the second pass.
@@ -80,6 +81,7 @@ class _RecomputedCall:
 
         @tf.custom_gradient
         def forward(*inputs_and_weights: tf.Tensor) -> Any:
+            """Return the block's outputs as a flat list, and the function for their gradient."""
             nonlocal output_structure
             outputs, scope = self._run_stateless(arguments, inputs_and_weights, state_values)
             if scope.losses:
@@ -88,6 +90,7 @@ class _RecomputedCall:
             output_structure = outputs
 
             def backward(*output_gradients: tf.Tensor) -> Any:
+                """Run the block again, and return the gradients of its inputs and weights."""
                 # The wait keeps the second pass from running early, or being merged with the first.
                 with tf.control_dependencies(output_gradients):
                     sources = [tf.identity(tensor) for tensor in inputs_and_weights]
@@ -112,7 +115,11 @@ class _RecomputedCall:
         inputs_and_weights: Sequence[tf.Tensor],
         state_values: Sequence[tf.Tensor],
     ) -> tuple[Any, Any]:
-        """Run the block on these values. Return its outputs, and the scope with its new state."""
+        """Run the block on these values. Return its outputs, and the scope with its new state.
+
+        `inputs_and_weights` has values for the floating-point tensors of `arguments`, and after
+        them for the block's trainable variables. The variables themselves do not change.
+        """
         input_count = len(arguments.float_tensors)
         args, kwargs = arguments.replace_float_tensors(inputs_and_weights[:input_count])
         value_of_variable = [

@@ -34,7 +34,7 @@ def mark_for_recomputation(layer: Any) -> Any:
 
 
 def plan_for_model(model: Any, checkpoint_type: str) -> RecomputationPlan:
-    """Choose the blocks for the value of `gradient_checkpoint.type`, which may be empty.
+    """Choose the blocks to recompute. `checkpoint_type` is "collection", "auto", or "" for none.
 
     `auto` takes the layers that have sublayers and whose class occurs more than once, such as a
     ResNet's units. A model without any is cut into segments, and each of those is a block.
@@ -64,7 +64,11 @@ def plan_for_model(model: Any, checkpoint_type: str) -> RecomputationPlan:
 
 
 def plan_for_stage(model: Any, stage: Any, checkpoint_type: str) -> RecomputationPlan:
-    """Like `plan_for_model`, for the part of the model that one stage of a pipeline runs."""
+    """Like `plan_for_model`, for the part of the model that one stage of a pipeline runs.
+
+    If the model has no blocks of its own and is cut into segments, the stage's N nodes (calls of
+    layers) are cut into about sqrt(N) segments.
+    """
     model_plan = plan_for_model(model, checkpoint_type)
     if len(model_plan.segments) > 1 and stage.trainable_weights:
         # The model's segments may cross the stage's borders, so cut the stage itself.
@@ -79,10 +83,11 @@ def plan_for_stage(model: Any, stage: Any, checkpoint_type: str) -> Recomputatio
 
 
 def drop_small_last_blocks(plan: RecomputationPlan, inputs: Any) -> list[Any]:
-    """Return the plan's blocks without the last ones that, together, are smaller than the largest.
+    """Return the plan's blocks, less some at the end that are not worth recomputing.
 
-    The backward pass frees their activations before it recomputes the largest block. So storing
-    them hardly raises the peak of memory, and it saves running them twice.
+    Blocks are dropped from the end while their outputs together are smaller than the largest
+    block's. The backward pass frees their activations before it recomputes the largest block. So
+    storing them hardly raises the peak of memory, and it saves running them twice.
     """
     calls = _measure_block_calls(plan, inputs)
     room = max((call.output_size for call in calls), default=0)
@@ -145,7 +150,11 @@ def _find_outermost(layer: Any, is_block: Callable[[Any], bool]) -> list[Any]:
 
 
 def _cut_into_segments(model: Any) -> list[Any]:
-    """Cut a functional model at about sqrt(N) of its N cut tensors, which needs least memory."""
+    """Cut a functional model into consecutive models, which together compute the same.
+
+    It can be cut at any of N tensors that no skip connection passes. About sqrt(N) of them, evenly
+    spaced, are used, since that needs the least memory.
+    """
     cut_tensors = keras_graph.find_cut_tensors(model)
     stride = max(1, round(math.sqrt(len(cut_tensors))))
     borders = [model.input, *cut_tensors[stride - 1 :: stride], model.output]

@@ -30,7 +30,11 @@ class Entry(NamedTuple):
 
 
 def collect_weight_entries(model: Any, loss: Any = None) -> dict[str, Entry]:
-    """Return, by stored name, the model's weights and those of a `Classifier` given as `loss`."""
+    """Return an entry for each of the model's weights, by its name in a checkpoint.
+
+    If `loss` is a `Classifier`, a layer that has weights and also computes the loss, its weights
+    are included. Those of a split one are this worker's rows of the stored tensor.
+    """
     entries = {WEIGHTS_PREFIX + variable.path: Entry(variable) for variable in model.weights}
     assert len(entries) == len(model.weights), "layers need names of their own"
     if not isinstance(loss, Classifier):
@@ -70,7 +74,10 @@ def collect_entries(trainer: Trainer) -> dict[str, Entry]:
 
 
 def _collect_optimizer_entries(trainer: Trainer, weights: Mapping[str, Entry]) -> dict[str, Entry]:
-    """Name each slot, such as a momentum, for its weight, so that any worker can restore it.
+    """Return an entry for each of the optimiser's variables, by its name in a checkpoint.
+
+    A slot is a variable that belongs to one weight, such as its momentum. It is named after that
+    weight, so that any worker can restore it.
 
     Keras has no way to ask for a weight's slots. Its optimisers hold each kind in a list that is
     in the order of the weights, and name a slot `<path of the weight>_<kind>`.
@@ -146,6 +153,7 @@ def read_in_slices(
 
 
 def _read(prefix: Path, name: str, slice_spec: str = "", dtype: Any = tf.float32) -> tf.Tensor:
+    """Read a tensor from the checkpoint at `prefix`: the rows of `slice_spec`, or else all."""
     with tf.device("CPU"):
         (tensor,) = tf.raw_ops.RestoreV2(
             prefix=str(prefix), tensor_names=[name], shape_and_slices=[slice_spec], dtypes=[dtype]
@@ -154,7 +162,10 @@ def _read(prefix: Path, name: str, slice_spec: str = "", dtype: Any = tf.float32
 
 
 def _format_slice_spec(shape: Sequence[int], rows: range) -> str:
-    """Describe some rows as TensorFlow does: "10 4 5,3:-" is 3 rows from row 5 of a 10 x 4."""
+    """Return TensorFlow's text for some rows of a tensor of this shape.
+
+    For example, "10 4 5,3:-" is the 3 rows from row 5 on of a 10 x 4 tensor, with all columns.
+    """
     dimensions = " ".join(str(length) for length in shape)
     other_axes_whole = ":-" * (len(shape) - 1)
     return f"{dimensions} {rows.start},{len(rows)}{other_axes_whole}"

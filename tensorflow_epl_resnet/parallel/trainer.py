@@ -43,6 +43,10 @@ class Trainer:
     def __init__(
         self, model: Any, optimizer: Any, loss: Any, input_shape: Sequence[int] | None = None
     ) -> None:
+        """Check the configuration, give all workers the same weights, and set up the step.
+
+        In a pipeline, this also cuts the model and keeps only this worker's stage.
+        """
         self.config = Env.get().config
         self.cluster = Env.get().cluster
         self.model = model
@@ -103,13 +107,16 @@ class Trainer:
             self.step = StagedStep(self)
 
     def whole_model(self) -> AbstractContextManager[None]:
-        """Give this worker all stages' weights, to score or save. Every worker must enter it."""
+        """Return a context in which this worker has all stages' weights, to score or to save.
+
+        Every worker must enter it. Without a pipeline, it does nothing.
+        """
         if self._stage_weights is None:
             return nullcontext()
         return self._stage_weights.fetch_all()
 
     def has_variable(self, variable: Any) -> bool:
-        """Tell whether this worker holds a variable of the model, and not another stage."""
+        """Tell whether this worker holds a variable. In a pipeline, it holds only its stage's."""
         return self._stage_weights is None or not self._stage_weights.is_remote(variable)
 
     def read_statistics(self) -> list[tf.Tensor]:
@@ -142,6 +149,8 @@ class Trainer:
         """Combine the gradients with the other copies', apply them, and return the mean loss.
 
         `local_gradients` are those of the replicated variables, and then of the split ones.
+
+        If the step has overflowed, it is skipped and the statistics go back to `statistics_before`.
         """
         if self.micro_batch_factor > 1:
             local_gradients = [gradient * self.micro_batch_factor for gradient in local_gradients]
@@ -161,6 +170,7 @@ class Trainer:
         return self.cluster.sum(loss[None])[0] / self.num_copies
 
     def _step_without_stages(self, inputs: Any, labels: Any) -> tf.Tensor:
+        """Train on one batch where there is no pipeline, and return the mean loss of all copies."""
         statistics_before = self.read_statistics()
         if self.config["pipeline.num_micro_batch"] == 1:
             loss, local_gradients = self._compute_gradients(inputs, labels)
@@ -172,7 +182,11 @@ class Trainer:
         return self.apply_gradients(loss, local_gradients, statistics_before)
 
     def _compute_gradients(self, inputs: Any, labels: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Return the loss of one batch or micro-batch, and its unscaled gradients."""
+        """Return the loss of one batch or micro-batch, and the trained variables' gradients.
+
+        Under mixed precision the backward pass is scaled by the loss scale, which is divided out
+        again.
+        """
         trained = (*self.replicated_variables, *self.split_variables)
         sources = [variable.value for variable in trained]
         blocks = self.recomputation_plan.blocks
@@ -206,6 +220,7 @@ class Trainer:
         stacked_batch = micro_batches.stack((inputs, labels), count)
 
         def add_micro_batch(index: tf.Tensor, means: Any) -> Any:
+            """Add one micro-batch's share to the means of the loss, gradients and statistics."""
             self.set_statistics(statistics_before)
             micro_inputs, micro_labels = micro_batches.select(stacked_batch, index)
             loss, local_gradients = self._compute_gradients(micro_inputs, micro_labels)
@@ -228,7 +243,10 @@ class Trainer:
     def _apply_if_finite(
         self, owned_gradients: Sequence[tf.Tensor], statistics_before: Sequence[tf.Tensor]
     ) -> None:
-        """Apply the gradients. If any worker's overflowed, all restore their statistics instead."""
+        """Apply the gradients if they are finite on every worker, and update the loss scale.
+
+        If any is not finite, all workers skip the step and go back to `statistics_before`.
+        """
         is_finite_here = tf.reduce_all(
             [tf.reduce_all(tf.math.is_finite(gradient)) for gradient in owned_gradients]
         )
@@ -247,7 +265,10 @@ class Trainer:
             gradients.set_to_weighted_sum(self.statistics, 1 / self.num_copies, self._replica_group)
 
     def _copy_first_workers_weights(self, replicated_head: list[Any]) -> None:
-        """Give all workers the first one's weights, by a sum in which the others weigh nothing."""
+        """Give all workers the weights of the first, by a sum to which the others add zeros.
+
+        `replicated_head` are the variables of a classifier that is not split.
+        """
         variables = [
             *self.model.trainable_variables,
             *replicated_head,
@@ -257,7 +278,10 @@ class Trainer:
         gradients.set_to_weighted_sum(variables, weight, self.cluster)
 
     def _become_stage(self, replicated_head: list[Any], input_shape: Sequence[int] | None) -> None:
-        """Cut the model into stages, take this worker's, and free the others' weights."""
+        """Cut the model into stages, take this worker's, and free the others' weights.
+
+        `replicated_head` are the classifier's variables, which belong to the last stage.
+        """
         self._check_pipeline()
         self.stages = stages.cut_into_stages(self.model, self.loss, self.num_stages, input_shape)
         self._local_model = self.stages[self.stage_index]
@@ -283,6 +307,7 @@ class Trainer:
         return [variable for variable in candidates if id(variable) not in frozen_ids]
 
     def _check_pipeline(self) -> None:
+        """Refuse a worker count, a strategy or an optimiser that does not suit a pipeline."""
         workers = self.cluster.worker_num
         count = self.num_stages
         if workers % count:
@@ -295,9 +320,11 @@ class Trainer:
             raise UsageError("a pipeline's stages cannot be combined with global_clipnorm.")
 
     def _check_optimizer(self) -> None:
+        """Refuse an optimiser that has been used, or that cannot work with ZeRO or split."""
         if self.optimizer.built:
             raise UsageError("the optimiser has state already. Give a new one.")
-        if self.reducer.zero_level and not all(self.reducer.indices_by_owner):
+        does_each_worker_own_variables = all(self.reducer.indices_by_owner)
+        if self.reducer.zero_level and not does_each_worker_own_variables:
             raise UsageError("ZeRO needs at least as many variables as workers.")
         if self.optimizer.global_clipnorm and (self.reducer.zero_level or self.split_variables):
             raise UsageError("global_clipnorm needs every gradient, so neither ZeRO nor split.")
@@ -311,6 +338,7 @@ class Trainer:
             raise UsageError(f"amp.level is set and no layer is {dtype}. Build them after init().")
 
     def _print_layer_dtypes(self) -> None:
+        """Print the types of the computation and of the weights of each layer that trains."""
         layers = list(self.model._flatten_layers())
         if isinstance(self.loss, Classifier):
             layers.append(self.loss)

@@ -68,6 +68,7 @@ def balance_stages(costs: Sequence[float], stage_count: int) -> list[int]:
 
 
 def _make_spec_for_one_example(tensor: Any) -> tf.TensorSpec:
+    """Return the spec of a symbolic tensor with a batch of 1, and with no length left open."""
     if len(tensor.shape) == 0:
         return tf.TensorSpec([], tensor.dtype)
     example_shape = [length or _ASSUMED_LENGTH for length in tensor.shape[1:]]

@@ -19,7 +19,7 @@ class Link:
     def __init__(self, cluster: Cluster, direction: int) -> None:
         worker = cluster.worker_index
         neighbour = worker + direction
-        # Each group has the same two members, with its sender first.
+        # The ranges are [worker, neighbour] and [neighbour, worker]: the sender comes first.
         self._outgoing = cluster.get_subgroup(range(worker, neighbour + direction, direction))
         self._incoming = cluster.get_subgroup(range(neighbour, worker - direction, -direction))
         # A send waits for its receiver, which may be sending to this stage at that moment.
@@ -44,6 +44,7 @@ class Link:
             self._pending_sends.pop().result()
 
     def _send_and_wait(self, tensors: list[tf.Tensor]) -> None:
+        """Send each tensor in a type that collectives take, and wait until it is received."""
         for tensor in tensors:
             wire_dtype = _WIRE_DTYPES.get(tensor.dtype, tensor.dtype)
             self._outgoing.send(_convert(tensor, wire_dtype))

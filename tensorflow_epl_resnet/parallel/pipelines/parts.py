@@ -27,6 +27,7 @@ class Part(keras.layers.Layer):
         self.built = True
 
     def call(self, inputs: Any, *, training: bool = False) -> Any:
+        """Run the nodes in order on `inputs`, and return the values of the part's outputs."""
         graph = self.graph()
         value_by_id = {}  # of each symbolic tensor
         for symbolic, value in zip(graph.inputs, keras.tree.flatten(inputs), strict=True):

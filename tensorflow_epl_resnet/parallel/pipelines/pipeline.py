@@ -26,7 +26,10 @@ class _ForwardPass(NamedTuple):
 
 
 def order_passes(strategy: str, stage: int, stage_count: int, micro_batch_count: int) -> str:
-    """Return a stage's passes: F for its next forward one, and B for its oldest backward one.
+    """Return the order of a stage's passes in one step, as a string such as "FFBFBB".
+
+    F is the forward pass of the next micro-batch, and B the backward pass of the oldest in flight.
+    `stage` counts from 0, and `strategy` is the name of the schedule.
 
     A stage first runs some micro-batches forward, then alternates, and then runs the rest
     backward. The strategies differ in the length of that warm-up.
@@ -80,7 +83,11 @@ class Pipeline:
     def run(
         self, micro_batches: list[Any], strategy: str, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Variable]]:
-        """Return the stage's share of the mean loss, and its gradients times `loss_scale`."""
+        """Run the micro-batches forward and backward, in the order of the schedule `strategy`.
+
+        Each micro-batch is a pair of inputs and labels. It returns this stage's share of their mean
+        loss, and the gradients of the stage's variables times `loss_scale`.
+        """
         count = len(micro_batches)
         waiting = deque(micro_batches)
         in_flight: deque[_ForwardPass] = deque()
@@ -100,6 +107,10 @@ class Pipeline:
         return tf.add_n(losses) / count, self._gradient_sums
 
     def _run_forward(self, model_inputs: Any, labels: Any) -> _ForwardPass:
+        """Run a micro-batch through this stage, and send the outputs to the next one.
+
+        The first stage takes `model_inputs`. Any other receives its inputs from the stage before.
+        """
         stage_inputs = model_inputs
         received = []
         if self._previous_link:
@@ -117,7 +128,12 @@ class Pipeline:
     def _run_backward(
         self, forward: _ForwardPass, loss_weight: tf.Tensor, *, is_first: bool
     ) -> None:
-        """Get the next stage's gradients, send the previous one its own, and sum the weights'."""
+        """Run a micro-batch's backward pass through this stage.
+
+        It receives the gradients of the outputs from the next stage, sends those of the inputs to
+        the previous one, and adds those of the variables to their sums. `loss_weight` multiplies
+        the loss, and `is_first` marks the step's first backward pass, which starts the sums anew.
+        """
         output_gradients = []
         if self._next_link:
             output_gradients = self._next_link.receive(like=forward.sent)
@@ -132,6 +148,7 @@ class Pipeline:
         self._traced_accumulate(variable_gradients, is_first=is_first)
 
     def _call_earlier_stages(self, x: Any) -> Any:
+        """Return what the stages before this one make of the model's inputs `x`."""
         for stage in self._earlier_stages:
             x = stage(x, training=True)
         return x

@@ -16,7 +16,10 @@ def _assign_any_shape(variable: Any, value: tf.Tensor) -> None:
 
 
 class StageWeights:
-    """Keeps the remote variables, which are those of other stages, empty outside `fetch_all`."""
+    """Keeps the variables of other stages, the remote ones, empty to save memory.
+
+    They have their values only inside `fetch_all`.
+    """
 
     def __init__(self, cluster: Cluster, variables_by_stage: Sequence[Sequence[Any]]) -> None:
         self._cluster = cluster
@@ -51,7 +54,11 @@ class StageWeights:
             _assign_any_shape(variable, tf.zeros(0, variable.dtype))
 
     def _broadcast_stage(self, stage: int) -> list[tf.Tensor]:
-        """Return the values of a stage's first worker, by a sum to which the others add zeros."""
+        """Return on every worker the values of a stage's variables.
+
+        They come from the stage's first worker, whose index is the stage's own. The broadcast is a
+        sum to which all other workers add zeros.
+        """
         variables = self._variables_by_stage[stage]
         if self._cluster.worker_index == stage:
             contribution = buffers.pack([variable.value for variable in variables])

@@ -28,6 +28,7 @@ class StagedStep:
         self._traced_finish = tf.function(self._finish, autograph=False)
 
     def __call__(self, inputs: Any, labels: Any) -> tf.Tensor:
+        """Train this stage on one batch, and return the mean loss."""
         micro_batches.check_divisible(inputs, self._micro_batch_count)
         batches = self._traced_begin((inputs, labels))
         strategy = self._trainer.config["pipeline.strategy"]

@@ -18,7 +18,11 @@ from tensorflow_epl_resnet.parallel.pipelines.parts import Part
 
 
 def count_stages(model: Any, loss: Any) -> int:
-    """Return the number of stages that the keys or the scopes ask for."""
+    """Return the number of the pipeline's stages, which is 1 without a pipeline.
+
+    With the key auto.auto_parallel, pipeline.num_stages gives it. Otherwise it is the number of
+    scopes under which the model and the `loss` layer were made.
+    """
     config = Env.get().config
     count_by_scopes = max(1, len(_find_scopes(model) | _find_scopes(loss)))
     count_by_key = int(config["pipeline.num_stages"])
@@ -34,7 +38,12 @@ def count_stages(model: Any, loss: Any) -> int:
 def cut_into_stages(
     model: Any, loss: Any, stage_count: int, input_shape: Sequence[int] | None = None
 ) -> list[Part]:
-    """Return the model as layers that run one after another. The loss belongs to the last."""
+    """Return the model as `stage_count` layers that run one after another.
+
+    It is cut at its scopes if it has several, and otherwise into stages of about equal cost. The
+    `loss` belongs to the last stage. `input_shape`, of one example, helps to trace a subclassed
+    model.
+    """
     graph = keras_graph.find_functional_model(model)
     if graph is None:
         graph = _trace_subclassed_model(model, input_shape)
@@ -104,8 +113,9 @@ def _assign_stages_by_scope(nodes: list[Any], scopes: list[Strategy]) -> list[in
 def _assign_stages_by_cost(graph: Any, nodes: list[Any], loss: Any, stage_count: int) -> list[int]:
     """Return each node's stage, such that the stages cost about the same.
 
-    The nodes are first joined into pieces that no stage will divide. A piece ends where only one
-    tensor passes, once it has weights and if weights are left for another piece.
+    The nodes are first joined into pieces that no stage will divide. A piece ends at a node past
+    which only one tensor goes, provided that the piece has weights and that some later node has
+    too. So every piece, and hence every stage, has something to train.
     """
     cut_tensor_ids = {id(tensor) for tensor in keras_graph.find_cut_tensors(graph)}
     weighted_nodes = {
