@@ -129,7 +129,10 @@ def write_or_divert(path: Path, content: bytes) -> Path:
 
     This is for the end of long work, which a refusal would lose.
     """
-    written = next(place for place in _propose_names_beside(path) if _try_to_write(place, content))
+    places = _propose_names_beside(path)  # endless, and `path` itself comes first
+    written = next(places)
+    while not _try_to_write(written, content):
+        written = next(places)
     if written != path:
         watchdog.warn([f"{path} may hold your work, so the new one is {written.name}."])
     return written

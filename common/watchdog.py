@@ -159,6 +159,7 @@ def defer_stop_until_saved() -> Iterator[list[int]]:
     """
 
     def should_defer(number: int) -> bool:
+        """Return whether to hold this signal back. If it is a Ctrl-C, tell the user so."""
         if number != signal.SIGINT:
             return True
         if _supervisor:

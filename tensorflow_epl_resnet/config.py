@@ -264,7 +264,10 @@ class Config:
 
     @property
     def gradient_epochs(self) -> range:
-        """The epochs that train by gradient descent: all but a first one of --fit-classifier."""
+        """The epochs that train by gradient descent.
+
+        With --fit-classifier, epoch 0 is not among them, since it fits the classifier alone.
+        """
         first = 1 if self.fit_classifier else 0
         return range(first, max(first, self.epochs))
 

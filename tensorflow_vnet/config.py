@@ -315,7 +315,10 @@ class Config:
     @property
     def slice_axis(self) -> int | None:
         """The axis along which the planned voxels are far longer than along the others, if any."""
-        if not self.spacing or max(self.spacing) <= THICK * sorted(self.spacing)[1]:
+        if not self.spacing:
+            return None
+        second_longest = sorted(self.spacing)[1]  # of three
+        if max(self.spacing) <= THICK * second_longest:
             return None
         return self.spacing.index(max(self.spacing))
 

@@ -127,7 +127,10 @@ def _format_markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]])
 
 
 def format_results(kind: str = "published") -> str:
-    """Return the table of the runs whose recipes have that kind of figure."""
+    """Return the table of the runs whose recipes have that kind of figure.
+
+    A recipe's figure is the score that it should reach. `kind` is "published" or "baseline".
+    """
     rows = []
     for recipe in read_recipes():
         if recipe.kind == kind:

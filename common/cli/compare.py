@@ -68,7 +68,7 @@ def run(argv: Sequence[str]) -> None:
         sections["Settings that differ"] = report.format_table(header, differences)
         empty_row = [""] * len(header)
         rows += [empty_row, *differences]
-    opening = report.format_table((), legend) + report.format_warnings(warnings)
+    opening = report.format_table(header=(), rows=legend) + report.format_warnings(warnings)
     report.write_page(page, _TITLE, opening, sections)
 
     lines = [*_align_columns(legend), "", *_align_columns(rows), ""]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from common import machine, watchdog
-from common.logging import Log
+from common.logging import SUMMARY_STEP, Log
 from common.metrics import summarise_latency
 from common.protocols import BenchmarkConfig
 
@@ -163,4 +163,4 @@ def report(
     if device_bytes is not None:
         memory["peak_device_memory_mb"] = device_bytes / 2**20
     log.info("Peak memory: " + " and on the device ".join(f"{mb:.0f} MB" for mb in memory.values()))
-    log.record([], record | memory, line="")
+    log.record(SUMMARY_STEP, record | memory, line="")

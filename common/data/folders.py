@@ -75,7 +75,7 @@ def walk(
             else:
                 others[os.path.splitext(entry.name)[1].lower() or "no extension"] += 1
 
-    return walk_below(folder, "", ())
+    return walk_below(folder, prefix="", ancestors=())
 
 
 def describe_others(others: Counter[str], kind: str = "images") -> list[str]:

@@ -18,7 +18,7 @@ def fold_name(name: str) -> str:
     normalised = unicodedata.normalize("NFKC", name).casefold()
     plain = " ".join(normalised.split()).removesuffix(".")
     number = _WHOLE_NUMBER.fullmatch(plain)
-    return number[1] if number else plain
+    return number.group(1) if number else plain
 
 
 class NameIndex:

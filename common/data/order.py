@@ -31,23 +31,37 @@ def draw_epoch_order(
 ) -> NDArray[np.int64]:
     """Return the indices of a split of `size` items, in the random order of one epoch.
 
-    `balance` has each item's label, if every class is to fill equally many of the `size` places.
-    The classes then take turns to fill the places, each with its next shuffled item. So a small
-    class repeats its items evenly, and a large one shows another part of them in each epoch.
+    Without `balance`, each item comes once. To have all classes come equally often instead, pass
+    each item's label as `balance`.
     """
     random = np.random.default_rng([_ORDER_STREAM, seed, epoch])
     order = random.permutation(size)
     if balance is None:
         return order
-    sorted_by_class = order[np.argsort(balance[order], kind="stable")]
-    _, class_sizes = np.unique(balance, return_counts=True)
-    class_starts = np.cumsum(class_sizes) - class_sizes
-    # In each round every class fills one place: with its first item in round 0, and so on.
-    round_of_place, turn_of_place = np.divmod(np.arange(size), len(class_sizes))
-    class_of_place = random.permutation(len(class_sizes))[turn_of_place]
-    offsets = round_of_place % class_sizes[class_of_place]
-    item_of_place = sorted_by_class[class_starts[class_of_place] + offsets]
-    return random.permutation(item_of_place)
+    return _balance_classes(order, labels=balance, random=random)
+
+
+def _balance_classes(
+    shuffled_items: NDArray[np.int64], labels: NDArray[np.int64], random: np.random.Generator
+) -> NDArray[np.int64]:
+    """Return as many items as were given, in random order, with each class equally often.
+
+    The classes take turns to give their next item, and one that runs out starts again. So a small
+    class repeats its items evenly, and a large one shows another part of them in each epoch. For
+    the classes [a0] and [b0, b1, b2], the picks are a0, b0, a0, b1, which are then shuffled.
+    """
+    items_by_class = shuffled_items[np.argsort(labels[shuffled_items], kind="stable")]
+    _, class_sizes = np.unique(labels, return_counts=True)
+    class_starts = np.cumsum(class_sizes) - class_sizes  # in `items_by_class`
+    class_count = len(class_sizes)
+    classes_in_turn = random.permutation(class_count)
+
+    picks = np.arange(len(shuffled_items))
+    picked_classes = classes_in_turn[picks % class_count]
+    earlier_picks_of_class = picks // class_count
+    positions_in_class = earlier_picks_of_class % class_sizes[picked_classes]
+    picked_items = items_by_class[class_starts[picked_classes] + positions_in_class]
+    return random.permutation(picked_items)
 
 
 def draw_training_batches(

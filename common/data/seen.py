@@ -31,6 +31,9 @@ _RELATIVES = "training data, its copies or its groups"
 _RESEMBLING_BITS = 12
 _RUN_DEPTH = 2  # an export or a checkpoint lies at most this many folders below its run
 _DIGEST_BYTES = 8
+# The positions of the splits in a run's list of data files.
+_TRAINING_SPLIT = 0
+_VALIDATION_SPLIT = 1
 
 
 class Overlap(NamedTuple):
@@ -160,10 +163,12 @@ def _rebuild_from_file_list(folder: Path) -> Seen | None:
     """
     for run in _list_possible_runs(folder):
         splits = fingerprints.read_file_list(run).values()
-        contents = [upgrade.extract_digests(entries.values()) for entries in splits]
-        if contents and contents[0]:
-            # The list has the training split first, and then the validation split.
-            return Seen(trained=digest_each(contents[0]), held_out=digest_each(contents[1]))
+        digests_by_split = [upgrade.extract_digests(entries.values()) for entries in splits]
+        if digests_by_split and digests_by_split[_TRAINING_SPLIT]:
+            return Seen(
+                trained=digest_each(digests_by_split[_TRAINING_SPLIT]),
+                held_out=digest_each(digests_by_split[_VALIDATION_SPLIT]),
+            )
     return None
 
 

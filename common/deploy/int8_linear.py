@@ -25,6 +25,7 @@ from common.deploy.onnx_graph import Graph
 
 Floats = NDArray[np.float32]
 
+_WEIGHTS_INPUT = 1  # their position among the inputs of a MatMul or a Conv
 # Of a weight, and of the sum of two neighbours. Rounded, that sum is 128 at most, and 128 times
 # the largest input, 255, fits in 16 bits.
 _LARGEST_INTEGER = 127
@@ -50,7 +51,7 @@ def find_layers(model: onnx.ModelProto, float_scopes: Collection[str]) -> list[o
         node
         for node in model.graph.node
         if node.op_type == "MatMul"
-        and node.input[1] in matrices
+        and node.input[_WEIGHTS_INPUT] in matrices
         and not any(scope in node.name for scope in float_scopes)
     ]
 
@@ -61,9 +62,11 @@ def is_mostly_linear(model: onnx.ModelProto, float_scopes: Collection[str]) -> b
     The largest linear layer does not count, since it may be a convolutional network's classifier.
     """
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
-    linear = sorted(sizes[layer.input[1]] for layer in find_layers(model, float_scopes))
+    linear = sorted(
+        sizes[layer.input[_WEIGHTS_INPUT]] for layer in find_layers(model, float_scopes)
+    )
     convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-    return sum(linear[:-1]) > sum(sizes.get(node.input[1], 0) for node in convolutions)
+    return sum(linear[:-1]) > sum(sizes.get(node.input[_WEIGHTS_INPUT], 0) for node in convolutions)
 
 
 def _measure_inputs(
@@ -169,7 +172,7 @@ def _replace_layers(
         target = node.output[0]
         if target in products:
             source = node.input[0]
-            weights = numpy_helper.to_array(constants[node.input[1]])
+            weights = numpy_helper.to_array(constants[node.input[_WEIGHTS_INPUT]])
             bias: Floats = np.zeros(weights.shape[1], np.float32)
             if addition := _find_bias(model, node, constants):
                 adding_node, bias = addition

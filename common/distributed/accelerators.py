@@ -52,7 +52,8 @@ def _run_tool(*command: str) -> tuple[bool, str]:
 
 def _query_gpus(fields: str) -> str:
     """Return what nvidia-smi prints for the comma-separated `fields`: a line for each GPU."""
-    return _run_tool("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")[1]
+    _, printed = _run_tool("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader")
+    return printed
 
 
 def _has_nvidia_on_the_bus() -> bool:

@@ -47,7 +47,7 @@ def clean_class_name(text: str) -> str:
     """Strip the quotes and the separators that an editor leaves around a name."""
     text = text.strip().strip(",; \t").strip('"').strip()
     synset = _SYNSET.match(text)
-    return synset[1] if synset else text
+    return synset.group(1) if synset else text
 
 
 def _is_numeric(column: Iterable[str]) -> bool:

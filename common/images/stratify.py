@@ -15,6 +15,7 @@ def join_groups(count: int, pairs: Iterable[Sequence[int]]) -> NDArray[np.intp]:
     parents = list(range(count))
 
     def find_first(item: int) -> int:
+        """Return the first item of this item's group, and shorten the path to it."""
         while parents[item] != item:
             parents[item] = parents[parents[item]]
             item = parents[item]

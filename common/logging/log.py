@@ -60,7 +60,7 @@ class Log:
 
         By default the line is the record in DLLogger's console format. An empty one is not printed.
 
-        `step` is (epoch, iteration) or the start of that, an empty sequence for the run's summary,
+        `step` is (epoch, iteration) or the start of that, `SUMMARY_STEP` for the run's summary,
         or "PARAMETER" for settings.
         """
         now = time.time()

@@ -17,6 +17,7 @@ from common.errors import UsageError
 from common.files import write_bytes
 
 PARAMETER = "PARAMETER"  # the step of a record of settings
+SUMMARY_STEP: list[int] = []  # the step of a record about the whole run, as in DLLogger
 _LINE_PREFIX = "DLLL "
 
 LogPosition = Mapping[str, Any]  # the file's name, and the count and checksum of its bytes so far

@@ -179,5 +179,5 @@ def write(
     )
     facts = {"command": summary.command, "weights_sha256": summary.weights_sha256}
     facts |= summary.hardware | summary.versions
-    all_sections["This run"] = format_table((), facts.items())
+    all_sections["This run"] = format_table(header=(), rows=facts.items())
     write_page(path, f"{summary.app}: {summary.recipe}", opening, all_sections)

@@ -44,7 +44,10 @@ class Variant(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{self.quant_type}, {self.method}" if self.method else self.quant_type
+        """The name of its row in the table, such as "W4" or "W4, latent"."""
+        if self.method == _PUBLISHED_SEARCH:
+            return self.quant_type
+        return f"{self.quant_type}, {self.method}"
 
 
 class _Measurement(NamedTuple):

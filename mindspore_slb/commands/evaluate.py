@@ -4,6 +4,7 @@ from functools import partial
 
 from common import settings
 from common.images.results import class_report
+from common.logging import SUMMARY_STEP
 from common.run.evaluation_run import EvaluationRun
 from mindspore_slb import APP, PACKAGES, resolve
 from mindspore_slb.config import Config
@@ -27,7 +28,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         # The line that Huawei's reference prints.
         accuracies = {"top_1_accuracy": scores["top1"], "top_5_accuracy": scores["top5"]}
         line = f"result: {accuracies} ckpt= {source.path}"
-        log.record([], {f"val.{name}": value for name, value in scores.items()}, line)
+        log.record(SUMMARY_STEP, {f"val.{name}": value for name, value in scores.items()}, line)
 
         build_sections = partial(class_report.build_sections, metrics, data.val, data.classes)
         details = {"quant_type": config.quant_type, "scored_from": source.path.name}

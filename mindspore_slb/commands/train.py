@@ -89,7 +89,9 @@ def _set_up(
         load_parameters(network, body, strict=False)
 
     summary_details = {"quant_type": config.quant_type}
-    run.start(exporting.list_file_names(config), summary_details, config.checkpoint_path)
+    run.start(
+        exporting.list_file_names(config), summary_details, checkpoint_folder=config.checkpoint_path
+    )
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     run.log.info(_describe_training(config, group, data))
     return training

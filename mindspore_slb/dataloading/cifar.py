@@ -165,7 +165,8 @@ def _find_files(root: Path, pattern: str) -> list[Path]:
                 files_of_subfolders.append(files)
     if len(files_of_subfolders) > 1:
         folders = " and ".join(str(files[0].parent) for files in files_of_subfolders)
-        example = files_of_subfolders[0][0].name
+        files_of_first = files_of_subfolders[0]
+        example = files_of_first[0].name
         raise UsageError(f"{folders} each have a {example}. Give --data one of them.")
     return files_of_subfolders[0] if files_of_subfolders else []
 

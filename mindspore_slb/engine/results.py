@@ -6,6 +6,7 @@ from common import checkpoints
 from common.errors import RunError
 from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics, is_clearly_below
+from common.logging import SUMMARY_STEP
 from common.run.summary_record import Summary
 from common.run.training_run import TrainingRun
 from mindspore_slb import APP
@@ -70,7 +71,7 @@ def _report(
     of the ONNX file with 8-bit activations, if that was scored.
     """
     scores = metrics.scores() if metrics else {}
-    run.log.record([], {f"val.{name}": value for name, value in scores.items()})
+    run.log.record(SUMMARY_STEP, {f"val.{name}": value for name, value in scores.items()})
     sizes = packing.measure_sizes(packed.path)
     sections = charts.build_sections(training.schedule, run.progress.history, sizes)
     others = None

@@ -41,6 +41,7 @@ class Schedule:
 
     @property
     def gradient_epochs(self) -> int:
+        """The number of epochs that train by gradient descent."""
         return self.config.epochs - self.fitting_epochs
 
     @property

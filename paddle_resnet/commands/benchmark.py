@@ -17,7 +17,7 @@ from common.data import order
 from common.images import classification
 from common.images.splits import Split
 from common.images.tuning.augmentation import MixedLabels
-from common.logging import Log
+from common.logging import SUMMARY_STEP, Log
 from common.metrics import summarise_latency
 from common.run.training_state import TrainingState
 from paddle_resnet import resolve
@@ -110,7 +110,9 @@ def run(request: Config, group: ProcessGroup) -> None:
             samples = _draw_samples_forever(config, group, data.train, augment=True)
             return loader.load_batches(data.train, samples)
 
-        trainer = checkpointing.start(config, group, None, data.classes, TrainingState())
+        trainer = checkpointing.start(
+            config, group, source=None, classes=data.classes, progress=TrainingState()
+        )
         loops = {
             "input": load_forever,
             "model": _create_bare_loop(config, len(data.classes), next(load_forever())),
@@ -167,7 +169,7 @@ def time_scope(request: Config, group: ProcessGroup) -> None:
         record = format_for_log("train", speed)
     else:
         record = format_for_log("val", speed | summarise_latency(seconds))
-    log.record([], record)
+    log.record(SUMMARY_STEP, record)
     if sys.stdout.isatty():  # a terminal does not show the log's records
         log.info("  ".join(f"{key} {value:.2f}" for key, value in record.items()))
 

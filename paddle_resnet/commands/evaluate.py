@@ -3,6 +3,7 @@
 from functools import partial
 
 from common.images.results import class_report
+from common.logging import SUMMARY_STEP
 from common.run.evaluation_run import EvaluationRun
 from paddle_resnet import APP, PACKAGES, resolve
 from paddle_resnet.config import Config
@@ -29,7 +30,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         classify = evaluation.open_classifier(config, group, source)
         loader = Loader(config, group)
         meter, scores = evaluation.evaluate(config, group, classify, loader, data.val, log)
-        log.record([], format_for_log("val", scores))
+        log.record(SUMMARY_STEP, format_for_log("val", scores))
         build_sections = partial(class_report.build_sections, meter, data.val, data.classes)
         conclusion = run.finish(meter.scores(), len(data.val), source.sha256, build_sections)
 

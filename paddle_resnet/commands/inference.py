@@ -18,7 +18,7 @@ from common.data import order
 from common.errors import UsageError
 from common.images import classification
 from common.images.results.scoring import ClassificationMetrics
-from common.logging import Log
+from common.logging import SUMMARY_STEP, Log
 from common.metrics import summarise_latency
 from common.run import run_folder
 from paddle_resnet import APP, FOLDER, resolve
@@ -326,4 +326,4 @@ def _log_measurement(
         record["accuracy"] = measurement.accuracy
     record |= {f"eval_{name}": value for name, value in latency.items()}
     printed_line = "" if config.compare else None  # None prints the record, and "" nothing
-    log.record([], record, line=printed_line)
+    log.record(SUMMARY_STEP, record, line=printed_line)

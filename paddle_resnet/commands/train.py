@@ -11,7 +11,7 @@ from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData, Split
 from common.images.tuning import plan, probe_guard
-from common.logging import Log
+from common.logging import SUMMARY_STEP, Log
 from common.run import report
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
@@ -69,7 +69,12 @@ def _create_trainer(
 def _open_run(run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData) -> None:
     """Set up the run's folder and log, and say what is about to be trained."""
     config = trainer.config
-    run.start(exporting.list_file_names(config), {}, config.model, config.report_file)
+    run.start(
+        export_files=exporting.list_file_names(config),
+        details={},
+        checkpoint_folder=config.model,
+        log_file=config.report_file,
+    )
     log_settings(run.log, config, run.progress.next_epoch)
     data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     run.log.info(
@@ -109,7 +114,7 @@ def _run_epochs(
         if config.is_evaluated:
             val_meter, scores["val"] = _evaluate(trainer, loader, data.val, Log(active=False))
     for split, values in scores.items():
-        run.log.record([], format_for_log(split, values))
+        run.log.record(SUMMARY_STEP, format_for_log(split, values))
     return val_meter
 
 

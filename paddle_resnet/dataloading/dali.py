@@ -154,6 +154,7 @@ class DaliDecoder:
         images = {}
 
         def read_chunk(chunk: NDArray[np.intp]) -> float:
+            """Read these positions into `images`, and return the CPU seconds that it took."""
             started = time.thread_time()
             for position in chunk.tolist():
                 images[position] = _read_image(split, items[position], sizes[position])

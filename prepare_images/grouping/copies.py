@@ -153,11 +153,12 @@ def find(facts: Facts, labels: Sequence[object], read: Callable[[int], Image.Ima
     near_pairs = perceptual_hashes.find_near_pairs(hashes, _NEAR_BITS)[:, :2]
     candidates = _select_plausible_pairs(near_pairs, facts, labels).tolist()
 
-    def verify(number: int) -> bool:
+    def is_true_copy(number: int) -> bool:
+        """Return whether the two images of the candidate pair at this position are the same."""
         first, second = candidates[number]
         return have_same_content(read(first), read(second))
 
-    verdicts = threads.map_in_threads("comparing", range(len(candidates)), verify)
+    verdicts = threads.map_in_threads("comparing", range(len(candidates)), is_true_copy)
     copy_pairs = [pair for pair, is_copy in zip(candidates, verdicts, strict=True) if is_copy]
     originals = stratify.join_groups(len(facts), [*equal_pairs, *copy_pairs])
     return Copies(originals, _find_distinct(facts, originals, near_pairs))

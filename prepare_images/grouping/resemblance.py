@@ -189,7 +189,7 @@ def _order_by_name(names: Sequence[str], classes: Sequence[str]) -> Items:
 
     def sort_key(item: int) -> tuple[str, int, str]:
         number = _LAST_NUMBER.search(names[item])
-        return classes[item], int(number[1]) if number else 0, names[item]
+        return classes[item], int(number.group(1)) if number else 0, names[item]
 
     return np.array(sorted(range(len(names)), key=sort_key), np.intp)
 
@@ -202,7 +202,7 @@ def _make_blocks(facts: Facts, names: Sequence[str], classes: Sequence[str]) -> 
     by_name = _order_by_name(names, classes)
     if len(facts) <= _LARGEST_SINGLE_BLOCK:
         return [by_name]
-    class_numbers = np.unique(classes, return_inverse=True)[1]
+    _, class_numbers = np.unique(classes, return_inverse=True)
     by_colour = np.lexsort([*facts["colour"].T, class_numbers])  # by class, then by colour
     count = math.ceil(len(facts) / _BLOCK_SIZE)
     return [*np.array_split(by_name, count), *np.array_split(by_colour, count)]

@@ -77,7 +77,7 @@ class FolderSet:
         if self._folders or split == "train":
             tables = [folder / name for name in _METADATA_FILES if (folder / name).is_file()]
         if not tables:
-            parquet_files = walk(root, (".parquet",), Counter(), [])
+            parquet_files = walk(root, (".parquet",), others=Counter(), loops=[])
             matching = [
                 name for name in parquet_files if (find_split_in_name(name) or "train") == split
             ]

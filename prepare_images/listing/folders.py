@@ -76,7 +76,7 @@ class ImageFolder:
     def _leave_out(self, names: Sequence[str], reason: str) -> None:
         """Add these images to the listing as entries that are not used."""
         for name in names:
-            entry = self._make_entry(name, (), "")
+            entry = self._make_entry(name, labels=(), split="")
             entry.left_out = reason
             self._listing.entries.append(entry)
 

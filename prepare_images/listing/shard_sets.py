@@ -91,7 +91,7 @@ class _Split:
                 "not captions."
             )
         lists = label_cells.split_into_labels(
-            root, self._labels, (), multi_label=self._options.multi_label
+            root, self._labels, classes=(), multi_label=self._options.multi_label
         )
         if several := [cell for cell, labels in lists.items() if len(labels) > 1]:
             raise several_labels_error(root, several[0])

@@ -102,6 +102,7 @@ def _unpack(shard: Path, file: Any, column: str, folder: Path) -> None:
     with (folder / _COPY).open("wb") as copies:
 
         def copy(image: bytes) -> int:
+            """Append an image to the file of copies, and return its offset there."""
             if shutil.disk_usage(folder).free < len(image) + _SPARE_BYTES:
                 raise UsageError(
                     f"{folder.parent} has no room to unpack the compressed images of {shard}. Set "

@@ -75,7 +75,7 @@ def _require_no_gap(root: Path, names: Sequence[str]) -> None:
 
 def walk_shards(root: Path) -> list[str]:
     """Return the shards below a folder, without the table that img2dataset puts beside each tar."""
-    names = list(walk(root, _SUFFIXES, Counter(), []))
+    names = list(walk(root, _SUFFIXES, others=Counter(), loops=[]))
     tars = {name.removesuffix(".tar") for name in names if name.endswith(".tar")}
     return [name for name in names if name.removesuffix(".parquet") not in tars]
 

@@ -123,6 +123,6 @@ def read(shard: Path, label_column: str | None) -> Shard:
             label, columns = _read_label(label_file, label_column)
             json_file = members.get(f"{key}.json", label_file)
             if json_file != label_file:
-                _, columns = _read_label(json_file, None)
+                _, columns = _read_label(json_file, title=None)
         images.append(PackedImage(members[name], name, label, columns))
     return Shard(images)

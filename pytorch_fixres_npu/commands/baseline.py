@@ -79,6 +79,7 @@ def _start_child(config: Config, data: ImageData, workers: int, threads: int) ->
 
 
 def _step_in_child() -> float:
+    """Take one training step of the loop that `_start_child` has set up, and return its loss."""
     return next(_steps_in_child)
 
 

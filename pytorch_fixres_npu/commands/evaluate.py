@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from common import settings
+from common.logging import SUMMARY_STEP
 from common.run.evaluation_run import EvaluationRun
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
@@ -31,7 +32,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         network = group.device.place_network(source.build_network(config.image_size))
         loader = Loader(config, group, data.val)
         meter, scores = evaluation.evaluate(config, group, network, loader, log)
-        evaluation.log_scores(log, [], scores, len(data.val))
+        evaluation.log_scores(log, SUMMARY_STEP, scores, len(data.val))
 
         # A checkpoint of fine-tuning also has the tensors that it changed, as they were before.
         before_finetuning = source.content.get("before", {}) if config.sizes else {}

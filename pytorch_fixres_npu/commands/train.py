@@ -14,7 +14,7 @@ from common.data import datasets
 from common.images.results import diagnosis
 from common.images.splits import ImageData, Split
 from common.images.tuning import probe_guard
-from common.logging import Log
+from common.logging import SUMMARY_STEP, Log
 from common.run import report, summaries
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
@@ -157,7 +157,9 @@ def _run_epochs(run: TrainingRun, state: State) -> Meter:
 
     if meter is None:  # the run resumed from its last checkpoint, with no epoch left
         meter = validate().meter
-    log.record([], {f"val.{name}": value for name, value in meter.scores().items()}, line="")
+    log.record(
+        SUMMARY_STEP, {f"val.{name}": value for name, value in meter.scores().items()}, line=""
+    )
     return meter
 
 

@@ -47,6 +47,7 @@ def _build_preprocessing_graph(transform: Transform, output: str) -> Graph:
     new_shape = node("Concat", batch_size, add_integers(3), new_sides, axis=0)
     channels_first = node("Transpose", INPUT, perm=[0, 3, 1, 2])
     mode = "cubic" if transform.filter == "bicubic" else "linear"
+    # The empty names leave out the optional inputs `roi` and `scales`.
     resized = node("Resize", channels_first, "", "", new_shape, mode=mode, **_AS_PILLOW)
 
     excess = node("Sub", new_sides, add_integers(*input_shape))

@@ -49,7 +49,7 @@ PLANNED = (
 )
 _SIZES = (160, 256, 384)  # in pixels; each costs about two and a half times the one before
 _SMALLEST_SIZE = 64
-_LARGEST_ENLARGEMENT = 2  # of small images at the first size, so that their grid has some cells
+_LARGEST_ENLARGEMENT = 2  # of small images at the first size, so the feature map is not tiny
 _SMALLEST_SIZE_STEP = 1.4  # a size that is less than this times the last is not worth a pass
 _LONG_RATIO = 1.6  # images whose sides differ by more than this keep their shape
 # Errors of the heads, for --budget 1.
@@ -317,10 +317,14 @@ class _Search:
 
 
 def _choose_augmentation(config: Config, findings: _Findings) -> dict[str, Any]:
-    """Return the settings of fine-tuning's flips, crops and jitter that the findings allow."""
+    """Return the settings of fine-tuning's flips, crops and jitter that the findings allow.
+
+    Where crops keep the labels, training also uses a smaller image size than testing, as in FixRes.
+    """
     train_size = config.image_size
     if findings.may_crop and not networks.has_fixed_size(config.model):
-        smallest_side = min(SIDE_STEP, config.image_size)  # on less, the last stage has no cell
+        # A backbone shrinks each side by the factor SIDE_STEP, so it needs that many pixels.
+        smallest_side = min(SIDE_STEP, config.image_size)
         train_size = max(plan.choose_train_side(config.image_size), smallest_side)
     return {
         "flip": bool(findings.may_flip),

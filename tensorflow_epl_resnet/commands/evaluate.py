@@ -6,6 +6,7 @@ from common import settings
 from common.checkpoints import Checkpoint
 from common.errors import UsageError
 from common.images.results import class_report
+from common.logging import SUMMARY_STEP
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_epl_resnet import APP, PACKAGES, resolve
 from tensorflow_epl_resnet.config import Config
@@ -27,7 +28,7 @@ def evaluate(requested: Config, group: ProcessGroup) -> None:
         step = _load_evaluation_step(config, source)
         metrics = evaluation.evaluate(config, group, step, data.val, log)
         scores = metrics.scores()
-        log.record([], {f"val.{name}": value for name, value in scores.items()})
+        log.record(SUMMARY_STEP, {f"val.{name}": value for name, value in scores.items()})
         build_sections = partial(class_report.build_sections, metrics, data.val, data.classes)
         result = run.finish(scores, len(data.val), source.manifest.weights_sha256, build_sections)
     log.info(result)

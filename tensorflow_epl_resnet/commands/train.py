@@ -13,6 +13,7 @@ from common.images.results import diagnosis
 from common.images.results.scoring import ClassificationMetrics
 from common.images.splits import ImageData
 from common.images.tuning import plan, probe_guard
+from common.logging import SUMMARY_STEP
 from common.metrics import flatten_scores
 from common.run import report
 from common.run.training_run import TrainingRun
@@ -146,7 +147,7 @@ def _export_and_report(
 ) -> None:
     """Export the last checkpoint, and write the summary and the report with the final `metrics`."""
     exporting.export(training.config, run.last_checkpoint(), run.export_folder)
-    run.log.record([], flatten_scores({"val": metrics.scores()}), "[Finished]")
+    run.log.record(SUMMARY_STEP, flatten_scores({"val": metrics.scores()}), "[Finished]")
     sections = {"Curves": report.draw_history(run.progress.history, "top1")}
     details = {}
     if training.trainer.may_overflow:  # under AMP or with float16 transfer, steps may be skipped

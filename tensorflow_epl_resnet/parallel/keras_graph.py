@@ -13,6 +13,7 @@ def find_functional_model(model: Any) -> Any | None:
 def list_nodes(model: Any) -> list[Any]:
     """Return a functional model's nodes, each after those that it depends on."""
     nodes = []
+    # Keras counts a node's depth back from the outputs, so the deepest nodes run first.
     for depth in sorted(model._nodes_by_depth, reverse=True):
         nodes.extend(model._nodes_by_depth[depth])
     return nodes

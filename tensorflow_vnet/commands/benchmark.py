@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from common.cli import timing
+from common.logging import SUMMARY_STEP
 from common.metrics import summarise_latency
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
@@ -117,5 +118,5 @@ def run_as_reference(request: Config, group: ProcessGroup) -> None:
     record = {"Throughput Avg": speed, "Latency Avg:": latency["latency_avg"]}
     for percentile in (90, 95, 99):
         record[f"Latency_{percentile}%:"] = latency[f"latency_p{percentile}"]
-    log.record([], {key: str(value) for key, value in record.items()})
+    log.record(SUMMARY_STEP, {key: str(value) for key, value in record.items()})
     log.info(f"{speed:.1f} volumes/s, {latency['latency_avg']:.1f} ms a step")

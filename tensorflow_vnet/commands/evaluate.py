@@ -7,6 +7,7 @@ from typing import Any
 from common.data import seen
 from common.data.seen import NO_RECORD, Seen
 from common.errors import UsageError
+from common.logging import SUMMARY_STEP
 from common.run import verdict
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
@@ -93,7 +94,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {task.name}")
         predictor = inference.load_predictor(config, sources, group.info)
         meter = evaluation.evaluate(predictor, group, task, val, log, with_surfaces=True)
-        log.record([], scores.format_as_reference(meter.compute_scores()))
+        log.record(SUMMARY_STEP, scores.format_as_reference(meter.compute_scores()))
         details: dict[str, Any] = {"engine": group.engine}
         if config.skip_bad_files:
             details["skipped_files"] = val.skipped

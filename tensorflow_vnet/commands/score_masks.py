@@ -122,7 +122,13 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
         table_note = case_table.write_if_asked(run.out, list(results), meter)
         sections = partial(figures.build_tables, list(results), meter)
         details = {"surfaces": asdict(surface_scores)}
-        text = run.finish(meter.compute_scores(), len(results), "", sections, details)
+        text = run.finish(
+            meter.compute_scores(),
+            examples=len(results),
+            weights_sha256="",
+            sections=sections,
+            details=details,
+        )
     repairs = profiles.describe_mending([result.repairs for result in results.values()])
     notes = [*task.notes, *discovery.describe_labels(task), *repairs]
-    log.info("\n".join([*notes, table_note, case_table.describe(surface_scores, {}), text]))
+    log.info("\n".join([*notes, table_note, case_table.describe(surface_scores, metrics={}), text]))

@@ -9,6 +9,7 @@ from typing import Any
 
 from common.data import datasets
 from common.errors import UsageError
+from common.logging import SUMMARY_STEP
 from common.run import report, run_folder, verdict
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
@@ -101,7 +102,7 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
     if len(data.val):
         if meter is None:  # the run resumed after its last epoch
             meter = evaluate(predictor, with_surfaces=True)
-        run.log.record([], scores.format_as_reference(meter.compute_scores()))
+        run.log.record(SUMMARY_STEP, scores.format_as_reference(meter.compute_scores()))
     if group.is_main:
         _finish(run, state, predictor, meter)
 

@@ -44,8 +44,8 @@ def _cluster(count: int, pairs: Iterable[Pair]) -> Clusters:
     """Return, for each of `count` items, the first item that a chain of pairs links it to."""
     rows, columns = np.array(list(pairs), np.intp).reshape(-1, 2).T
     graph = coo_matrix((np.ones(len(rows)), (rows, columns)), shape=(count, count))
-    components = csgraph.connected_components(graph, directed=False)[1]
-    first_items = np.unique(components, return_index=True)[1]
+    _, components = csgraph.connected_components(graph, directed=False)
+    _, first_items = np.unique(components, return_index=True)
     return np.asarray(first_items[components], np.intp)
 
 

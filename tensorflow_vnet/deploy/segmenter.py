@@ -23,22 +23,30 @@ from tensorflow_vnet.imaging.predictor import Predictor
 
 Place = str | os.PathLike[str]
 
+_FULL_DOUBT = 1
+
 
 def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentation:
-    """Return a scan's segmentation, or refuse a scan that is too unlike the training scans."""
-    remarks = weights.check_fit(predictor.config, scan.path, profiles.measure_scan(scan))
-    # The only repair that reading makes to a scan is to remove a CT's offset.
+    """Return a scan's segmentation, or refuse a scan that is too unlike the training scans.
+
+    It comes with remarks for the user, and with each label's *doubt*: one minus its expected Dice.
+    """
+    profile = profiles.measure_scan(scan)  # its spacing and intensities
+    # A large difference from the training scans raises here, and a small one gives a remark.
+    remarks = weights.check_fit(predictor.config, scan.path, profile)
+    # `mended` counts reading's repairs. A scan's only one is to subtract the number OFFSET, which
+    # some scanners add to the values of a CT.
     if scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
     prediction = predictor.segment(scan, weights.modalities)
-    usual_labels = weights.record.usual_labels
-    if usual_labels is None:
+    usual_labels = weights.record.usual_labels  # those that nearly all training scans had
+    if usual_labels is None:  # not recorded, so all but the background count
         usual_labels = list(range(1, len(predictor.labels)))
     voxel_counts = prediction.mask.count_voxels_by_label()
     # However sure the network is, it is suspect to miss a label that nearly all scans have.
     for label in usual_labels:
         if not voxel_counts[label]:
-            prediction.doubt[label - 1] = 1  # the background has no entry
+            prediction.doubt[label - 1] = _FULL_DOUBT  # the background has no entry
     return Segmentation(scan, predictor.labels, prediction, remarks)
 
 

@@ -45,7 +45,7 @@ def _measure_gains(mask: LabelMap, truth: LabelMap, candidates: list[int]) -> ND
     The result has an entry for each label. Entry 0 is not the background's: it is for keeping only
     the largest component of all labels together, and holds the gain of the label that fares worst.
     """
-    before = _compute_dice(mask, truth, [])
+    before = _compute_dice(mask, truth, whole_labels=[])
     labels = [label for label in candidates if label != _FOREGROUND]
     gains = _compute_dice(mask, truth, labels) - before
     gains[_FOREGROUND] = 0

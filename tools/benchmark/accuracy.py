@@ -115,9 +115,9 @@ def _run_vnet(command: Command) -> _SegmentationRun:
 def _run_nnunet(command: Command) -> _SegmentationRun:
     """Run nnU-Net to its end, and read its results from the line of JSON that it prints."""
     with closing(Program(command)) as program:
-        (result_line,) = program.run_to_end()
+        (match,) = program.run_to_end()  # of the command's pattern, whose group is the JSON
         seconds = round(program.seconds)
-    printed = json.loads(result_line[1])
+    printed = json.loads(match.group(1))  # with the keys "steps", "dice" and "cases"
     cases = printed.pop("cases")
     return _SegmentationRun({"seconds": seconds, **printed}, cases)
 

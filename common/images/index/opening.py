@@ -150,7 +150,7 @@ def _find_added(index: Index) -> list[str]:
     added = []
     for folder in sorted(set(index.description.folders.values())):
         if (index.root / folder).is_dir():
-            names = folders.walk(index.root / folder, suffixes, Counter(), [])
+            names = folders.walk(index.root / folder, suffixes, others=Counter(), loops=[])
             paths = (os.path.join(folder, name) for name in names)
             added += [path for path in paths if path not in listed]
     return added

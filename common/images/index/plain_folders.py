@@ -14,7 +14,9 @@ VAL_NAMES = ("val", "valid", "validation")
 
 def walk_images(folder: Path, others: Counter[str] | None = None) -> Iterator[str]:
     """Yield the images below a folder, sorted. `others` counts the other files by their suffix."""
-    return folders.walk(folder, tuple(EXTENSIONS), Counter() if others is None else others, [])
+    return folders.walk(
+        folder, tuple(EXTENSIONS), Counter() if others is None else others, loops=[]
+    )
 
 
 def find_split_folders(root: Path) -> dict[str, str]:

@@ -35,7 +35,7 @@ def finish(
 ) -> None:
     """Finish a classifier's training, with the warnings and the report on `meter`'s scores."""
     if meter is None:
-        return run.finish({}, sections, **details)
+        return run.finish(metrics={}, sections=sections, **details)
     add_warnings(run, config, data, meter)
     by_class = class_report.build_sections(meter, data.val, data.classes)
     run.finish(meter.scores(), {**sections, **by_class}, **details)

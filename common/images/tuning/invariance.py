@@ -151,8 +151,9 @@ def may_crop(train: Split, features: NDArray[Any], compute_features: SplitFeatur
 
     # A lead is the accuracy above chance.
     whole_lead, crop_lead = is_right.mean(1) - 1 / len(classes)
-    whole_hits = np.bincount(labels[items], is_right[0])
-    crop_hits = np.bincount(labels[items], is_right[1])
+    is_whole_right, is_crop_right = is_right
+    whole_hits = np.bincount(labels[items], weights=is_whole_right)
+    crop_hits = np.bincount(labels[items], weights=is_crop_right)
     is_known_class = whole_hits >= _SAMPLE.fewest_of_a_class
     is_lost_class = is_known_class & (crop_hits < _MIN_SHARE_OF_CLASS * whole_hits)
     keeps_lead = whole_lead > _MIN_LEAD and crop_lead >= _MIN_SHARE_OF_LEAD * whole_lead

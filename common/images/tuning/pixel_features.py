@@ -48,7 +48,8 @@ def _measure_edges(grey: Floats) -> Floats:
     slopes = right[..., None] * np.cos(angles) + down[..., None] * np.sin(angles)
     # Without the subtraction, an edge would also count for directions far from its own.
     steepest = np.hypot(down, right)[..., None]
-    return np.asarray(np.maximum(slopes - steepest * np.cos(angles[1]), 0))
+    angle_between_directions = angles[1]
+    return np.asarray(np.maximum(slopes - steepest * np.cos(angle_between_directions), 0))
 
 
 def _average_regions(values: Floats) -> Floats:

@@ -22,8 +22,10 @@ class StageWeights:
     """
 
     def __init__(self, cluster: Cluster, variables_by_stage: Sequence[Sequence[Any]]) -> None:
+        """Find this worker's stage, and free the variables of all others at once."""
         self._cluster = cluster
         self._variables_by_stage = variables_by_stage
+        # Workers take the stages in turn, so further workers form more copies of the pipeline.
         self._local_stage = cluster.worker_index % len(variables_by_stage)
         self._traced_broadcast = tf.function(self._broadcast_stage, autograph=False)
 

@@ -15,6 +15,8 @@ from tensorflow_vnet.imaging.files.polygons import Floats, Polygon
 from tensorflow_vnet.imaging.files.volumes import Volume
 
 OFF_GRID = 0.25  # of a voxel: planning systems round positions to a tenth of a millimetre
+_LARGEST_FLAT_EXTENT = 2 * OFF_GRID  # a contour may stray to either side of its slice
+_SLICE_AXIS_IN_FILE = 2
 _XOR = "CLOSEDPLANAR_XOR"
 _OUTSIDE = "its contours lie outside the scan"
 
@@ -57,9 +59,13 @@ def _find_slice_axis(outlines: Sequence[Floats], scan: Volume) -> int:
     That is the axis along which they are flat. A dot or a line is flat along several, so the axis
     of the file's own slices is preferred.
     """
-    stacking_axis = int(scan.turn[2][0])  # where the file's third axis lies now
+    # Reading has reordered the axes. For each of the file's, `turn` has its new axis and direction.
+    new_axis, _direction = scan.turn[_SLICE_AXIS_IN_FILE]
+    preferred_axis = int(new_axis)
     extents = _measure_extents(outlines)
-    return stacking_axis if extents[stacking_axis] <= 2 * OFF_GRID else int(extents.argmin())
+    if extents[preferred_axis] <= _LARGEST_FLAT_EXTENT:
+        return preferred_axis
+    return int(extents.argmin())
 
 
 def _find_slice(corners: Floats, axis: int, shape: tuple[int, ...]) -> int | None:

@@ -66,7 +66,7 @@ def read_unit(path: Path) -> tuple[float, bytes]:
     line = _UNITS.search(header)
     if not line:
         return 1, b""
-    written = line[1].decode(errors="replace")
+    written = line.group(1).decode(errors="replace")
     # Shorten a name such as Millimetres to mm.
     unit = re.sub("met(er|re)", "m", written.casefold().removesuffix("s"))
     for prefix, letter in _PREFIXES.items():

@@ -33,18 +33,20 @@ def _open(path: Path) -> Any:
 
 
 def _read_header(file: Any) -> Any:
-    """Read a header of version 1 or 2, with its extensions."""
-    start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+    """Read a header of NIfTI-1 or NIfTI-2, with the extensions between it and the voxels."""
+    start = file.read(nibabel.Nifti2Header.sizeof_hdr)  # the longer of the two headers
     file.seek(0)
     for header_class in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         if not header_class.may_contain_header(start):
             continue
-        size = float(header_class(start[: header_class.sizeof_hdr], check=False)["vox_offset"])
-        if math.isnan(size) or size > _MAX_HEADER_BYTES:
+        unchecked_header = header_class(start[: header_class.sizeof_hdr], check=False)
+        bytes_before_voxels = float(unchecked_header["vox_offset"])
+        if math.isnan(bytes_before_voxels) or bytes_before_voxels > _MAX_HEADER_BYTES:
             limit = _MAX_HEADER_BYTES >> 20
             raise ValueError(f"its header and extensions are over the limit of {limit} MB")
-        # From a copy, since an extension may claim any size.
-        content = file.read(max(int(size), header_class.single_vox_offset))
+        bytes_without_extensions = header_class.single_vox_offset
+        content = file.read(max(int(bytes_before_voxels), bytes_without_extensions))
+        # nibabel gets only these bytes. From the file, it would read all that an extension claims.
         return header_class.from_fileobj(io.BytesIO(content))
     raise ValueError("it is not a NIfTI file")
 

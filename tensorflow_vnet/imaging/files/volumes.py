@@ -48,10 +48,12 @@ class Volume:
     path: Path
     voxels: NDArray[np.float32]  # x, y, z, channel
     header: Any  # as in the file, or NIfTI's for the same grid
-    turn: NDArray[Any]  # from the file's axes to those of `voxels`
+    # nibabel's orientation. Each axis of the file has a row: the axis of `voxels` that it has
+    # become, and -1 if it was reversed or else 1.
+    turn: NDArray[Any]
     placement: NDArray[np.float64]  # the affine from the file's indices to its own unit of length
     unit: float = 1.0  # in mm
-    mended: Mapping[str, int] = field(default_factory=dict)  # how much of what, for the user
+    mended: Mapping[str, int] = field(default_factory=dict)  # reading's repairs, counted by kind
     images: Mapping[Path, Any] = field(default_factory=dict)  # the headers of a DICOM series
 
     @property
