@@ -71,7 +71,10 @@ class TrainingData(ScoredData, Protocol):
 
     @property
     def used_classes(self) -> list[str]:
-        """The classes that are a part of the data's identity."""
+        """The class names that, with `list_files`, tell this data from any other.
+
+        Placeholders such as "(unused 7)" are left out. Data with masks has no names here.
+        """
 
     def list_files(self) -> Mapping[str, Mapping[str, str]]:
         """Return for each split its examples' names, each with a text that tells its content."""

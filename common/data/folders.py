@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+ANY_SUFFIX = ("",)  # makes `walk` yield files of every kind
 _SYSTEM_NAMES = {"@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"}
 _SYSTEM_NAMES |= {
     "$recycle.bin",

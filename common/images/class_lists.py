@@ -40,6 +40,7 @@ def add_unused(classes: list[str], outputs: int) -> list[str]:
 
 
 def drop_unused(classes: Iterable[str]) -> list[str]:
+    """Return the class names, without placeholders such as "(unused 7)"."""
     return [name for name in classes if not _UNUSED.fullmatch(name)]
 
 

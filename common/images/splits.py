@@ -168,6 +168,7 @@ class ImageData:
 
     @property
     def used_classes(self) -> list[str]:
+        """The class names, without placeholders such as "(unused 7)"."""
         return drop_unused(self.classes)
 
     def read_as(self, reading: Reading) -> Self:

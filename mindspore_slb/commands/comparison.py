@@ -96,7 +96,8 @@ def _measure(config: Config, variant: Variant) -> _Measurement:
     def wait_for_device() -> None:
         """Do nothing, since each step waits for its loss."""
 
-    group = process_group.init(replace(config, unused=()))  # the parent has listed the unused keys
+    # The parent process has already told the user which of the given settings have no effect.
+    group = process_group.init(replace(config, unused=()))
     variant_loop = _build_loop(config, variant)
     timing.time_steps(variant_loop(), _STEPS_FOR_PEAK_MEMORY, wait_for_device)
     if group.device == "cpu":
@@ -104,6 +105,7 @@ def _measure(config: Config, variant: Variant) -> _Measurement:
     else:
         peak_mb = ms.runtime.max_memory_allocated() / _BYTES_PER_MB
     loops = {"variant": variant_loop, FLOAT: _build_loop(config, Variant(FLOAT))}
+    # No loader has a queue to fill or empty, so a turn needs no untimed steps to settle.
     seconds = timing.time_interleaved(loops, config, wait_for_device, settle=0)
     return _Measurement(
         statistics.median(seconds["variant"]), statistics.median(seconds[FLOAT]), peak_mb

@@ -165,7 +165,7 @@ def _end_epoch(
 
 
 def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> str:
-    """Return the first lines of the log."""
+    """Return the first lines of the log: the network, the data, the devices and the batch."""
     data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     lines = [
         f"Training {config.model} ({config.quant_type}) on {data_name}: {len(data.train)} "
@@ -173,7 +173,9 @@ def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> 
         f"{group.size} x {group.device}, {config.mode_name} mode, "
         f"batches of {config.replicas} x {config.batch_size}",
     ]
-    # Only the files of Huawei's reference set comp_algo. They also set conv_init, to no effect.
+    # A YAML file of Huawei's original code is known by its key comp_algo. Such a file also names an
+    # initialiser, conv_init. A low-bit network trains a score for each level that a weight can
+    # take, and by default those scores start from a normal distribution instead.
     is_reference_file = "comp_algo" in config.origins
     if is_reference_file and not config.is_float and config.score_init == "normal":
         lines.append("Unused: conv_init. With --score-init conv_init it would draw the scores.")

@@ -30,11 +30,14 @@ from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Trainer
 from paddle_resnet.modeling.architectures import BN_DECAY
 
+_REAL_DATA_COMMAND = "train --recipe own-data --data CLASS_FOLDERS"  # suggested after the demo
+
 
 def train(request: Config, group: ProcessGroup) -> None:
     """Train the run that the command line asks for, unless it has already finished."""
     config, data, source = resolve.resolve_training(request, group)
-    if config.budget is not None:
+    is_planned = config.budget is not None  # --budget has the settings chosen from the data
+    if is_planned:
         group.info(plan.describe(config, len(data.train)))
     progress = TrainingState()
     export_folder = config.inference_dir
@@ -46,7 +49,7 @@ def train(request: Config, group: ProcessGroup) -> None:
             val_meter = _run_epochs(run, trainer, loader, data)
             if group.is_main:
                 _export_and_report(run, trainer, data, val_meter)
-    run.print_result("train --recipe own-data --data CLASS_FOLDERS")
+    run.print_result(_REAL_DATA_COMMAND)
 
 
 def _create_trainer(

@@ -33,10 +33,16 @@ _FEWEST_SUBFOLDERS = 5
 _FEWEST_STEMS = 5  # that a word must follow, to be taken for a variant such as "top" or "flipped"
 
 
-def _follows_classes(keys: Sequence[str], classes: Sequence[str]) -> bool:
-    """Whether no class has two groups, as with cat_001 to cat_500, or with CLASS/images/."""
-    pairs = {(name, key) for name, key in zip(classes, keys, strict=True) if key}
-    return len(pairs) == len({name for name, _ in pairs})
+def _has_one_group_per_class(keys: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether each class has at most one group, so that the groups only repeat the classes.
+
+    That is so with cat_001 to cat_500, or with CLASS/images/. The lists are by image.
+    """
+    keys_by_class: dict[str, set[str]] = defaultdict(set)
+    for class_name, key in zip(classes, keys, strict=True):
+        if key:
+            keys_by_class[class_name].add(key)
+    return all(len(class_keys) == 1 for class_keys in keys_by_class.values())
 
 
 def _find_subjects(pattern: re.Pattern[str], paths: Sequence[str], names: Names) -> list[str]:
@@ -69,7 +75,7 @@ def _group_by_subfolders(paths: Sequence[str], names: Names) -> Iterator[Groups]
     for depth in range(1, max(map(len, folders), default=0) + 1):
         keys = ["/".join(parts[:depth]) for parts in folders]
         is_many = len(set(keys) - {""}) >= _FEWEST_SUBFOLDERS
-        if is_many and not _follows_classes(keys, names.classes):
+        if is_many and not _has_one_group_per_class(keys, names.classes):
             yield Groups(keys, "subfolder")
             return
     lie_in_class_folders = all(
@@ -144,6 +150,6 @@ def _guess_each_way(names: Names) -> Iterator[Groups]:
 def guess(names: Names) -> Groups | None:
     """Return the first guess that joins any images, without making each class a single group."""
     for groups in _guess_each_way(names):
-        if joins_any_images(groups) and not _follows_classes(groups.keys, names.classes):
+        if joins_any_images(groups) and not _has_one_group_per_class(groups.keys, names.classes):
             return groups
     return None

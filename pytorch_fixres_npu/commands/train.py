@@ -43,15 +43,19 @@ from pytorch_fixres_npu.engine.epoch import train_one_epoch
 from pytorch_fixres_npu.engine.scores import Meter, name_lead_score, name_validation_lead
 from pytorch_fixres_npu.engine.trainer import BN_DECAY
 
+_REAL_DATA_COMMAND = "train --recipe own-data --data CLASS_FOLDERS"  # suggested after the demo
+
 
 def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -> float:
-    """Train one stage, or resume it, and return its validation top-1.
+    """Train or resume the run in --out, print its result, and return its validation top-1.
 
-    After the last stage of a command, the result comes with a hint on what to try next.
+    A command may have several runs as its stages, as the demo trains and then fine-tunes. Only the
+    last stage's result comes with a hint on what to try next.
     """
     progress = TrainingState()
     config, data, source, plan = resolve.resolve_training(request, group)
-    if config.budget is not None:
+    is_planned = config.budget is not None  # --budget has the settings chosen from the data
+    if is_planned:
         group.info(planning.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
         if run.checkpoint:
@@ -60,16 +64,16 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
             top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
-            if config.budget is not None and not run.checkpoint:
+            if is_planned and not run.checkpoint:
                 state.plan = [*plan.reasons, planning.describe(config, len(data.train))]
-                state.trial = plan.take_trial()
+                state.trial = plan.take_trial()  # the features and heads that planning tried
             meter = _run_epochs(run, state)
             top1 = _finish(run, state, meter)
     findings = _describe_findings(run, config) if group.is_main else ""
     if is_last_stage:
-        run.print_result("train --recipe own-data --data CLASS_FOLDERS", before=findings)
+        run.print_result(_REAL_DATA_COMMAND, before=findings)
     else:
-        run.print_result("", before=findings, after="\n")
+        run.print_result(real_data="", before=findings, after="\n")
     run.log.info_on_pipe(f"Validation accuracy: {top1}")
     return top1
 

@@ -27,6 +27,7 @@ def measure(requested: Config, group: ProcessGroup) -> None:
     loops = {"trainer": timed_loops.make_loop(trainer.step, batch)}
     if comparison.is_bare_row():
         loops["bare"] = timed_loops.make_bare_loop(config, class_count, batch)
+    # With settle=0, later turns begin without untimed steps.
     seconds = timing.time_interleaved(loops, config, timed_loops.wait_for_device, settle=0)
 
     figures = comparison.RowFigures(

@@ -28,13 +28,16 @@ from tensorflow_epl_resnet.engine.evaluation import TrainerEvaluator
 from tensorflow_epl_resnet.engine.summary_part import OverflowPart, StrategiesPart
 from tensorflow_epl_resnet.engine.training import Training, count_steps_per_epoch
 
+_REAL_DATA_COMMAND = "train --recipe own-data --data CLASS_FOLDERS"  # suggested after the demo
+
 
 def train(requested: Config, group: ProcessGroup) -> None:
     """Settle the settings, start or resume the run in --out, and train it to its end."""
     config, data, initial_weights = resolve.resolve_training(
         requested, group, probing.make_extractor_from_weights
     )
-    if config.budget is not None:
+    is_planned = config.budget is not None  # --budget has the settings chosen from the data
+    if is_planned:
         group.info(plan.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState()) as run:
         if not run.is_finished():
@@ -42,7 +45,7 @@ def train(requested: Config, group: ProcessGroup) -> None:
             final_metrics = _run_epochs(run, training)
             if group.is_main:
                 _export_and_report(run, training, final_metrics)
-    run.print_result("train --recipe own-data --data CLASS_FOLDERS")
+    run.print_result(_REAL_DATA_COMMAND)
 
 
 def _start_training(

@@ -36,6 +36,8 @@ from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
 from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling.networks import choose_dtype
 
+_REAL_DATA_COMMAND = "train --recipe auto --data FOLDER"  # suggested after the demo
+
 
 def train(request: Config, group: ProcessGroup) -> None:
     """Train one split to its end. `request` has only what the flags and the recipe gave."""
@@ -53,7 +55,7 @@ def train(request: Config, group: ProcessGroup) -> None:
     if not group.is_main:
         return
     legend = case_table.describe(run.summary.read_part(VNetSummary).surfaces, run.summary.metrics)
-    run.print_result("train --recipe auto --data FOLDER", before=f"\n{legend}" if legend else "")
+    run.print_result(_REAL_DATA_COMMAND, before=f"\n{legend}" if legend else "")
 
 
 def _build_predictor(run: TrainingRun, state: State) -> Predictor:

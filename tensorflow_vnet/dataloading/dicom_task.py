@@ -1,13 +1,15 @@
 """A task from folders of DICOM series with structure sets, which are RTSTRUCT or SEG files.
 
 Names are compared *folded*: without letter case and separators.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from common.data.folders import describe_others, walk
+from common.data.folders import ANY_SUFFIX, describe_others, walk
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX, Config
 from tensorflow_vnet.dataloading import task
@@ -20,7 +22,10 @@ from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 def list_files(place: Path) -> list[Path]:
     """Return the DICOM files below a folder, or the file itself if it is one."""
-    files = [place / name for name in walk(place, ("",), Counter())] if place.is_dir() else [place]
+    if place.is_dir():
+        files = [place / name for name in walk(place, ANY_SUFFIX, others=Counter())]
+    else:
+        files = [place]
     return [file for file in files if dicom.is_dicom(file)]
 
 

@@ -175,10 +175,12 @@ def _decide_on_regions(task: Task, *, wanted: bool | None) -> Labels:
 def _count_channels(cases: Sequence[Case]) -> int:
     """Return the number of channels of the first scan that can be read, or else 1."""
 
-    def count(case: Case) -> int:
-        return int(case.source.read(is_literal=True).voxels.shape[3]) + len(case.channels)
+    def count_in_case(case: Case) -> int:
+        scan = case.source.read(is_literal=True)  # its voxels are (x, y, z, channel)
+        later_channel_files = case.channels
+        return int(scan.voxels.shape[3]) + len(later_channel_files)
 
-    for result in map_cases(count, cases, max_threads=1):
+    for result in map_cases(count_in_case, cases, max_threads=1):
         if not isinstance(result, BadFileError):
             return result
     return 1
@@ -205,7 +207,8 @@ def complete_task(task: Task, *, regions: bool | None = None) -> Task:
 def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[str]:
     """Refuse training masks that nothing can be learned from, and warn of labels that they lack.
 
-    `presence` says for each case and label, the background first, whether the mask has it.
+    `presence` has a row for each case and a column for each label, the background first. An entry
+    is INSIDE if the mask has the label.
     """
     is_present = (np.array(presence) == INSIDE).any(0)
     if not is_present[1:].any():
@@ -222,12 +225,15 @@ def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[st
 
 
 def find_usual_labels(presence: Sequence[Sequence[int]]) -> list[int]:
-    """Return the indices of the labels that nearly every case has, as far as that is known.
+    """Return the indices of the foreground labels that nearly every case has.
 
-    `presence` has a row for each case, with each label's state in that case's whole mask.
+    `presence` has a row for each case and a column for each label, the background first. An entry
+    is INSIDE if the mask has the label, OUTSIDE if it lacks it, and UNKNOWN if nobody has drawn it.
+    A case does not count for a label that is unknown in it.
     """
     states = np.array(presence)  # by case and label
     present_counts = (states == INSIDE).sum(0)
     known_counts = present_counts + (states == OUTSIDE).sum(0)
     is_usual = present_counts > _USUAL_SHARE * known_counts
-    return [label for label in range(1, len(is_usual)) if is_usual[label]]
+    foreground_labels = range(1, len(is_usual))
+    return [label for label in foreground_labels if is_usual[label]]

@@ -21,6 +21,8 @@ _SPLIT_STREAM = 3  # sets the split's random numbers apart from others of the sa
 
 
 class Assignment(NamedTuple):
+    """The two splits, each as a boolean array with an entry for each case of the task."""
+
     train: Selection
     val: Selection
 
@@ -97,16 +99,18 @@ def _name_clusters(config: Config, task: Task, relations: Relations) -> list[str
 
 
 def _make_split(config: Config, task: Task, relations: Relations) -> Assignment:
-    """Divide the cases by cluster into training and validation.
+    """Divide the cases that the task lists for training into two splits, keeping clusters whole.
 
-    Cases that the task lists as its own validation come last in it, and go into neither split.
+    The new validation split takes the place of any that the task lists, so the cases of that one go
+    into neither split. They are at the end of `task.cases`.
     """
-    clusters = _name_clusters(config, task, relations)
-    used_count = len(task.cases) - len(task.validation)
-    val_clusters = _choose_validation(config, list(dict.fromkeys(clusters[:used_count])))
-    is_used = np.arange(len(clusters)) < used_count
-    is_val = np.array([cluster in val_clusters for cluster in clusters])
-    return Assignment(is_used & ~is_val, is_used & is_val)
+    cluster_by_case = _name_clusters(config, task, relations)
+    candidate_count = len(task.cases) - len(task.validation)
+    candidate_clusters = list(dict.fromkeys(cluster_by_case[:candidate_count]))
+    val_clusters = _choose_validation(config, candidate_clusters)
+    is_candidate = np.arange(len(cluster_by_case)) < candidate_count
+    is_val = np.array([cluster in val_clusters for cluster in cluster_by_case])
+    return Assignment(train=is_candidate & ~is_val, val=is_candidate & is_val)
 
 
 def _follow_fold(config: Config, task: Task, fold: Fold) -> Assignment:

@@ -102,9 +102,10 @@ def _require_both_splits(
     wants_no_validation = config.train_split == 1 and config.fold is None
     if split.train.any() and (split.val.any() or wants_no_validation):
         return
+    case_count = len(seen)  # it has an entry for every case
     causes = [f"The starting weights have seen {seen.sum()}."] if seen.any() else []
     raise UsageError(
-        f"{len(seen)} cases leave {split.train.sum()} to train on and {split.val.sum()} to score. "
+        f"{case_count} cases leave {split.train.sum()} to train on and {split.val.sum()} to score. "
         f"{' '.join([*causes, *notes])}\n"
         "Add cases of other patients, or choose another --train-split or --fold."
     )

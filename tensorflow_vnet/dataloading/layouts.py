@@ -73,7 +73,7 @@ def _read_data_folder(config: Config, data: Path) -> Task:
 
 def _find_structure_sets(masks: Path) -> list[Path]:
     """Return the DICOM files at --masks, or none if it holds masks of another format."""
-    has_volumes = masks.is_dir() and any(walk(masks, volumes.SUFFIXES, Counter()))
+    has_volumes = masks.is_dir() and any(walk(masks, volumes.SUFFIXES, others=Counter()))
     return [] if has_volumes else dicom_task.list_files(masks)
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from common.data.folders import describe_others, walk
+from common.data.folders import ANY_SUFFIX, describe_others, walk
 from common.data.names import NameIndex
 from common.errors import UsageError
 from tensorflow_vnet.config import ORGANS
@@ -44,7 +44,9 @@ def index_by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict
 
 def _find_series_folders(folder: Path) -> dict[str, Path]:
     """Return the folders with DICOM files, by their paths below `folder`."""
-    parents = dict.fromkeys((folder / name).parent for name in walk(folder, ("",), Counter()))
+    parents = dict.fromkeys(
+        (folder / name).parent for name in walk(folder, ANY_SUFFIX, others=Counter())
+    )
     return {str(path.relative_to(folder)): path for path in parents if dicom.is_series(path)}
 
 

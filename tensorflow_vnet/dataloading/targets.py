@@ -2,6 +2,8 @@
 
 In a mask, a voxel's code is a row of that mask's table, which says of each label whether the voxel
 is inside it, outside it or not known to be either. Here the tables of all cases are merged.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 from collections.abc import Sequence

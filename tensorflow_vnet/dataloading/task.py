@@ -1,4 +1,7 @@
-"""A segmentation task: its labels, channels and cases."""
+"""A segmentation task: its labels, channels and cases.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -2,6 +2,8 @@
 
 A label's *doubt* runs from 0 to 1: it is one minus the Dice that the network's own probabilities
 expect. *Regions* are labels that may overlap.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Segmenting scans with an export, on onnxruntime. Nothing here needs TensorFlow."""
+"""Segmenting scans with an export, on onnxruntime. Nothing here needs TensorFlow.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
+"""
 
 import os
 import warnings

@@ -1,4 +1,7 @@
-"""cases.csv, with a row of scores for each case and label, and their means for the console."""
+"""cases.csv, with a row of scores for each case and label, and their means for the console.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

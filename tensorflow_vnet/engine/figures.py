@@ -1,4 +1,7 @@
-"""The report's sections on cases: their scores, and slices with both outlines."""
+"""The report's sections on cases: their scores, and slices with both outlines.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
+"""
 
 from collections.abc import Sequence
 from html import escape

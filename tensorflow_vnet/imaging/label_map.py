@@ -2,6 +2,8 @@
 
 At each voxel, each label has a *state*: inside, outside or unknown. Few combinations of states
 occur, so a table lists those, and each voxel holds only a *code*: the number of its row.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 import zlib

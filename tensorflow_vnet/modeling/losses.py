@@ -1,6 +1,8 @@
 """The reference's soft Dice, and the losses.
 
 The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this app also offers.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 from typing import Any

@@ -106,7 +106,7 @@ def _list_as_first_release(root: Path, folder: str, split: str, classes: list[st
     suffixes = tuple(EXTENSIONS - HEIF_EXTENSIONS)
     known = NameIndex(classes)
     rows = []
-    for file in folders.walk(root / folder, suffixes, Counter(), skips=folders.is_hidden):
+    for file in folders.walk(root / folder, suffixes, others=Counter(), skips=folders.is_hidden):
         label = known.find(file.partition("/")[0]) if "/" in file else None
         if label is not None:
             rows.append(Row(os.path.join(folder, file), (classes[label],), split))

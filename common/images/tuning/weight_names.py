@@ -24,7 +24,8 @@ def unwrap(tensors: Mapping[str, Tensor], known: Collection[str]) -> dict[str, T
     most_matches = 0
     for names in _list_spellings(list(tensors)):
         matches = len(wanted.intersection(names))
-        if matches > most_matches and len(set(names)) == len(tensors):
+        are_distinct = len(set(names)) == len(tensors)
+        if matches > most_matches and are_distinct:
             best = names
             most_matches = matches
     return dict(zip(best, tensors.values(), strict=True))

@@ -66,7 +66,7 @@ class Measures(NamedTuple):
     quartiles: list[list[list[float]]]  # of the intensities, by label that is there and by channel
     borders: list[list[int]]  # as `_count_border_faces` counts them
     table: list[list[int]]  # of its mask: for each code, the state of each label
-    presence: list[int]  # each label's state in the whole mask
+    presence: list[int]  # by label: INSIDE if the mask has it, else OUTSIDE, or UNKNOWN if undrawn
 
     @property
     def profile(self) -> Profile:
@@ -92,6 +92,7 @@ class SurveyedCases:
 
     @property
     def presence(self) -> list[list[int]]:
+        """For each case, whether each label is inside its mask, absent or not drawn."""
         return [case.presence for case in self.measures]
 
 

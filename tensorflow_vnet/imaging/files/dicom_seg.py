@@ -1,4 +1,7 @@
-"""Writing a mask as a DICOM SEG that refers to its series."""
+"""Writing a mask as a DICOM SEG that refers to its series.
+
+Label 0 is the background, so the labels from 1 on are the foreground.
+"""
 
 import copy
 import io

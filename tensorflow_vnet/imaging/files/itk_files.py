@@ -16,7 +16,8 @@ from tensorflow_vnet.imaging.files import dicom, silence
 
 SUFFIXES = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 WRITER = "written_by"  # a field of the masks that this app writes
-FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])  # between LPS and RAS
+# Turns ITK's world coordinates (LPS: x to the left, y to the back) into NIfTI's (RAS), and back.
+FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", re.MULTILINE)
 _UNITS = re.compile(rb'^(?:space )?units: *(?:"" +)*"([^"]+)".*$', re.MULTILINE)
 _MILLIMETRES = {"m": 1e3, "cm": 10, "mm": 1, "um": 1e-3, "μm": 1e-3, "nm": 1e-6, "micron": 1e-3}
@@ -171,7 +172,7 @@ def encode(
     `header` is a NIfTI header with the grid, and `suffix` chooses the format. `fields` go into the
     file's header, as does `units`, a line from `read_unit`.
     """
-    affine = FLIP @ header.get_best_affine()
+    affine = FLIP @ header.get_best_affine()  # from indices to LPS
     image = SimpleITK.GetImageFromArray(values.swapaxes(0, 2), isVector=values.ndim == 4)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     image.SetSpacing(spacing.tolist())
@@ -182,4 +183,7 @@ def encode(
     with scratch_folder() as scratch:
         SimpleITK.WriteImage(image, str(scratch / f"mask{suffix}"), useCompression=True)
         content = (scratch / f"mask{suffix}").read_bytes()
-    return content.replace(b"\nkinds:", b"\n" + units + b"\nkinds:", 1) if units else content
+    if not units:
+        return content
+    # SimpleITK writes no units, so their line is put into the NRRD header, before its "kinds" line.
+    return content.replace(b"\nkinds:", b"\n" + units + b"\nkinds:", 1)

@@ -65,7 +65,7 @@ def require_integer_values(mask: Volume) -> NDArray[np.uint16]:
 
 def find_organ_files(folder: Path) -> dict[str, Path]:
     """Return the files of a folder with a mask for each organ, by the organs' names."""
-    names = walk(folder, volumes.SUFFIXES, Counter())
+    names = walk(folder, volumes.SUFFIXES, others=Counter())
     return {volumes.strip_extension(Path(name).name): folder / name for name in names}
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from common.data.folders import describe_others, list_entries, walk
+from common.data.folders import ANY_SUFFIX, describe_others, list_entries, walk
 from common.errors import UsageError
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, volumes
 from tensorflow_vnet.imaging.files.reading import Source
@@ -15,7 +15,7 @@ _GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, or folders of them."
 
 def _list_candidates(folder: Path, others: Counter[str]) -> Iterator[Path]:
     """Yield the volumes and the DICOM files below a folder, and count the rest in `others`."""
-    for name in walk(folder, ("",), others):
+    for name in walk(folder, ANY_SUFFIX, others):
         path = folder / name
         if name.lower().endswith(volumes.SUFFIXES):
             if volumes.is_predicted_mask(path):
