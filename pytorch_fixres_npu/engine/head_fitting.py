@@ -23,6 +23,7 @@ from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 from pytorch_fixres_npu.modeling.stages import Features
 
 _PATCH_LOGITS_PER_OUTPUT = 6  # a patch head's logits span about this many times a regression's
+_CLEARLY_LOWER_LOSS = 0.85  # as a share of another loss
 _NEGLIGIBLE_ERROR = 0.02  # of the pooled head, which leaves the patch head nothing to gain
 
 
@@ -69,7 +70,7 @@ def try_heads(
     log: Log,
     is_unseen: Mask | None = None,
 ) -> Trial:
-    """Cross-validate each head and their sum, and choose the one with the least calibrated loss.
+    """Cross-validate each head and their sum, and choose among them by the calibrated loss.
 
     The loss decides, since on few images a score is too coarse. If the backbone has learnt some of
     the images, `is_unseen` marks the others, and only they are held out.
@@ -107,9 +108,17 @@ def try_heads(
             candidates[mix] = cross_validation.adjust(
                 config, by_pooled._replace(outputs=outputs), targets
             )
-    best = min(candidates, key=lambda mix: candidates[mix].measure_loss(config))
+    best = choose_mix({mix: held_out.measure_loss(config) for mix, held_out in candidates.items()})
     scores = {mix: held_out.score(config) for mix, held_out in candidates.items()}
     return Trial(sample, features, fitter.average(members), best, candidates[best], scores)
+
+
+def choose_mix(losses: dict[Mix, float]) -> Mix:
+    """Return both heads, unless one alone is clearly better. A narrow lead is mostly chance."""
+    best = min(losses, key=losses.__getitem__)
+    if BOTH in losses and losses[best] > _CLEARLY_LOWER_LOSS * losses[BOTH]:
+        return BOTH
+    return best
 
 
 def _cross_validate_patch_head(

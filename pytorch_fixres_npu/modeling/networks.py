@@ -120,7 +120,8 @@ def remove_classifier(architecture: str, weights: StateDict) -> dict[str, torch.
 
 def get_classifiers(architecture: str, network: nn.Module) -> list[Any]:
     """Return the backbone's last linear layers: one, or two in a distilled model."""
-    backbone: Any = network.backbone if hasattr(network, "heads") else network
+    is_under_heads = hasattr(network, "backbone") and hasattr(network, "heads")
+    backbone: Any = network.backbone if is_under_heads else network
     return [backbone.get_submodule(name) for name in classifier_names(architecture)]
 
 

@@ -75,7 +75,7 @@ def summarise(last: Tensor, stages: Sequence[Tensor]) -> Features:
         mean = stage.mean((2, 3), keepdim=True)
         variance = (stage - mean).square().mean((2, 3))
         statistics += [mean.flatten(1), (variance + _EPSILON).sqrt()]
-    middle = stages[-3:-1] if len(stages) == _MOST_STAGES else stages[-2:]
+    middle = stages[-3:-1] if len(stages) > 2 else stages
     coarsest = middle[-1]
     patches = torch.cat([_pool_to_grid(stage, coarsest) for stage in middle], dim=1)
     return Features(last, torch.cat(statistics, dim=1), patches.permute(0, 2, 3, 1))

@@ -29,7 +29,13 @@ def read_config(flags=""):
 
 @pytest.mark.parametrize(
     ("model", "grid"),
-    [("test_convnext", (4, 4)), ("test_vit", (4, 4)), ("ResNet18", (4, 4)), ("ResNet8", (8, 8))],
+    [
+        ("test_convnext", (4, 4)),
+        ("test_vit", (4, 4)),
+        ("pit_ti_224", (4, 4)),
+        ("ResNet18", (4, 4)),
+        ("ResNet8", (16, 16)),
+    ],
 )
 def test_any_backbone_gets_a_heat_map_and_keeps_its_tensors_names(model, grid):
     backbone = networks.create(model, 3, size=64).eval()
@@ -93,6 +99,12 @@ def test_a_flawless_pooled_head_decides_alone_and_the_heat_map_is_still_fitted()
     assert trial.scores == {head_fitting.POOLED: 1} and fitted.patch_weight == 0
     peaks = fitted(features).heat_map[:, 1].flatten(1).argmax(1)
     assert (peaks == places)[labels == 1].float().mean() > 0.95
+
+
+def test_one_head_alone_needs_a_clear_lead():
+    losses = {head_fitting.POOLED: 0.3, head_fitting.BOTH: 0.2}
+    assert head_fitting.choose_mix(losses | {head_fitting.PATCHES: 0.19}) == head_fitting.BOTH
+    assert head_fitting.choose_mix(losses | {head_fitting.PATCHES: 0.1}) == head_fitting.PATCHES
 
 
 def write_images(folder, seeds, size=(40, 40)):
