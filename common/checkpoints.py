@@ -68,7 +68,10 @@ def _compute_checksum(stored: Mapping[str, Any]) -> str:
 
 
 def _is_intact(stored: Mapping[str, Any]) -> bool:
-    """Return whether a manifest's content matches its checksum, or is complete if it has none."""
+    """Return whether a manifest's content matches its checksum.
+
+    The first release wrote no checksum. Its manifests count as intact if they lack no key.
+    """
     if _CHECKSUM_KEY in stored:
         return bool(stored[_CHECKSUM_KEY] == _compute_checksum(stored))
     return upgrade.is_whole_without_checksum(stored)
@@ -191,7 +194,8 @@ def find_file(path: Path, name: str) -> Path | None:
 def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
     """Return a run's newest undamaged checkpoint, or None if it never wrote one.
 
-    `warn` gets a message for each damaged checkpoint that is passed over.
+    `app` names the app that must have written it. `warn` gets a message for each damaged checkpoint
+    that is passed over.
     """
     folders = _list_checkpoints_of_run(run)
     for folder in folders:
@@ -216,6 +220,7 @@ def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None
     folder = path.parent if path.is_file() else path
     if (folder / MANIFEST).exists():
         checkpoint = verify(folder, app)
+        # Any other file in that folder was put there later, and is no part of the checkpoint.
         is_part_of_it = path.name in (folder.name, MANIFEST, *checkpoint.manifest.files)
         return checkpoint if is_part_of_it else None
     if path.is_dir():

@@ -48,7 +48,7 @@ def find_edited(paths: Iterable[Path]) -> list[Path]:
     edited = []
     for folder, members in existing.items():
         digests = _read_digests(folder)
-        # One search of the bytes is quicker than building a set.
+        # `in` works on both. For a single file, searching the bytes is quicker than building a set.
         written = digests if len(members) == 1 else set(digests.split())
         for path in members:
             if not path.is_file() or _digest(path, files.compute_sha256(path)) not in written:

@@ -51,6 +51,7 @@ def raise_problems(problems: Sequence[str]) -> None:
 
 def escape_control_characters(text: str) -> str:
     """Spell out the control characters that a file's or a class's name may hold."""
+    # `ascii` gives an escape such as '\x1b' in quotes, which the slice takes off.
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -105,7 +106,7 @@ def run_for_exit_status(
         except (RunError, Stopped) as ending:
             report(ending)
             return ending.status
-        except BrokenPipeError:
+        except BrokenPipeError:  # the output's reader, such as `head`, has gone: end quietly
             return signals.STATUS_BASE + signal.SIGPIPE
         except OSError as error:
             explained = _explain(error)

@@ -29,6 +29,7 @@ def scratch_folder() -> Iterator[Path]:
         open(folder / ".new", "w") as lock,
     ):
         with suppress(OSError):  # without locks, the folder is never taken for abandoned
+            # The held lock tells `_remove_abandoned` in other processes that this one lives.
             fcntl.flock(lock, fcntl.LOCK_EX)
             os.rename(lock.name, folder / _LOCK)  # only now, so that nobody sees it unlocked
         try:
@@ -42,5 +43,6 @@ def _remove_abandoned() -> None:
     for file in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with suppress(OSError), file.open("r+") as lock:
             if file.parent.lstat().st_uid == os.getuid():
+                # This raises if the owner lives and holds the lock, so its folder stays.
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(file.parent)

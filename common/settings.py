@@ -112,6 +112,7 @@ def convert(schema: type, name: str, value: Any, place: str) -> Any:
     declared = _get_declared_types(schema)[name]
     rule = get_rules(schema)[name]
     if isinstance(declared, types.UnionType):  # X | None
+        # `words` are texts with a meaning of their own, so "None" may be one and not mean unset.
         is_special_word = str(value).lower() in rule.words  # such as --group-by None
         if value is None or (value in _NONE_SPELLINGS and not is_special_word):
             return None
@@ -140,6 +141,7 @@ def _convert_scalar(kind: type, value: Any, rule: Rule, place: str) -> Any:
     if kind is Path:
         return Path(os.path.abspath(os.path.expanduser(text)))
     word = text.strip().lower()
+    # A setting may take special words, such as "none", besides values of its type.
     if word in rule.words:
         return word
     if rule.choices:
@@ -213,7 +215,10 @@ def pick(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def get_given_names(config: RunConfig) -> set[str]:
-    """Return the settings that the user chose, directly or by implication."""
+    """Return the names of the settings that the user chose.
+
+    That is by flags, a recipe or environment variables, or by another choice that implies them.
+    """
     return {name for name, origin in config.origins.items() if origin in _USER_ORIGINS}
 
 

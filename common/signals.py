@@ -49,7 +49,7 @@ def stop_on_signals() -> None:
 
 def _is_from_keyboard(number: int) -> bool:
     """Return whether a signal may be Ctrl-C, which MindSpore turns into SIGTERM inside a graph."""
-    return number == signal.SIGINT or (number == signal.SIGTERM and os.isatty(0))
+    return number == signal.SIGINT or (number == signal.SIGTERM and os.isatty(0))  # 0: stdin
 
 
 @contextmanager

@@ -69,7 +69,8 @@ def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     if app_upgrade:
         upgraded = app_upgrade.upgrade_manifest(upgraded, version)
     elif version == 1 and "inference" in stored:
-        # One app may use another's classifier without having that app's folder.
+        # Only a classifier has `inference`, which says how to prepare an image for it. One app
+        # may use another's classifier without having that app's folder.
         upgraded = upgrade_classifier(upgraded, lambda manifest: manifest["inference"])
     if version == 1:
         upgraded.pop("revision", None)
@@ -83,6 +84,7 @@ def lacks_rules_for(manifest: Mapping[str, Any]) -> bool:
 
 
 def _is_of_first_release(stored: Mapping[str, Any]) -> bool:
+    """Return whether a manifest of format 1 is of revision 1, which wrote no `revision` key."""
     return bool(stored.get("revision", 1) == 1)
 
 
@@ -111,6 +113,7 @@ def upgrade_classifier(
     """
     upgraded = dict(stored)
     upgraded["preprocessing"] = stored["preprocessing"] | {"whole_picture": False}
+    # `held_out` says how the run chose its validation split, if it chose one itself.
     upgraded["held_out"] = None
     if stored.get("held_out"):
         upgraded["held_out"] = stored["held_out"] | _CLASSIFIER_HOLD_OUT
@@ -119,6 +122,7 @@ def upgrade_classifier(
 
     reading = stored.get("reading")  # how image files are decoded
     if not reading:
+        # The first release dropped an image's transparency, and the second drew it on white.
         alpha = "drop" if _is_of_first_release(stored) else "white"
         reading = {"alpha": alpha, "pixel_range": None}
     upgraded["reading"] = reading | {"is_literal": True}
@@ -146,6 +150,7 @@ def is_whole_without_checksum(stored: Mapping[str, Any]) -> bool:
         return True
     if not stored.keys() >= _KEYS_TO_RESUME:
         return False
+    # A whole checkpoint's history of scores ends with its own epoch.
     return bool(stored["history"][-1]["epoch"] == stored["epoch"])
 
 
@@ -159,7 +164,9 @@ def is_same_file(name: str, stored: str, now: str) -> bool:
     """
     lacks_digest = stored.endswith(":")
     if lacks_digest and ".parquet/" in name:  # its size was only the mean of the shard's images
+        # So only the labels are compared.
         return stored.partition(":")[0] == now.partition(":")[0]
+    # A stored entry without a digest is the start of today's, and one with a digest is all of it.
     return now.startswith(stored)
 
 

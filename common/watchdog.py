@@ -88,7 +88,10 @@ def _connect(address: str) -> None:
 
 
 def _wait_for_other_ranks() -> None:
-    """Wait until all ranks here have finished, since this one's exit could make them fail."""
+    """Wait until all ranks here have finished, since this one's exit could make them fail.
+
+    The supervisor then shuts its end of the socket, which ends the read.
+    """
     assert _supervisor
     with suppress(OSError):
         _supervisor.recv(1)
@@ -104,6 +107,7 @@ def is_requested(stop: Stopped) -> bool:
         return True
     with suppress(OSError):
         _supervisor.settimeout(_REASON_SECONDS)
+        # The byte is only peeked at, so that a later call finds it too.
         return _supervisor.recv(1, socket.MSG_PEEK) == RUN_STOPPED
     return False
 

@@ -1,4 +1,9 @@
-"""Making, checking and reading the cache's entries."""
+"""Making, checking and reading the cache's entries.
+
+An entry is a folder of derived data. Its *kind* says what it holds, such as "digests", and its
+*key* has the values that the content depends on. A process *holds* an entry to keep it from being
+evicted, and takes its *turn*, an exclusive lock, to make one.
+"""
 
 import atexit
 import errno
@@ -40,7 +45,7 @@ def _open_cache() -> Path:
     home = eviction.locate_entries()
     if home not in _bytes_since_trim:
         eviction.read_bound_in_bytes()  # a wrong value is refused now, and not at the end
-        _bytes_since_trim[home] = float("inf")
+        _bytes_since_trim[home] = float("inf")  # so that the first new entry starts a trim
         atexit.register(eviction.release_and_trim, home)
     return home
 
@@ -102,6 +107,7 @@ def _make(folder: Path, make: Callable[[Path], object]) -> None:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     if home in _bytes_since_trim:
+        # A folder that the user chose is not in this table, since it is never trimmed.
         _bytes_since_trim[home] += size
 
 

@@ -81,7 +81,10 @@ def _list_children(folder: Path) -> list[Path]:
 
 
 def _list_entry_paths(home: Path) -> Iterator[tuple[Path, str, bool]]:
-    """Yield each entry's path, its name, and whether it is unfinished."""
+    """Yield each entry's path, its name, and whether it is unfinished.
+
+    Besides the entries in `home`, these are those that earlier releases left in folders beside it.
+    """
     for path in _list_children(home):
         if match := _ENTRY.fullmatch(path.name):
             yield path, match["name"], bool(match["unfinished"])
@@ -119,6 +122,7 @@ def trim(home: Path) -> list[str]:
     """
     bound = read_bound_in_bytes()
     entries = _list_entries(home)
+    # False sorts before True: unfinished entries, then oversized ones, then the oldest.
     entries.sort(key=lambda entry: (not entry.is_unfinished, entry.size <= bound, entry.last_used))
     total = sum(entry.size for entry in entries)
     removed = []

@@ -55,7 +55,10 @@ class Locks:
             self._lock(fcntl.LOCK_UN, offset)
 
     def _wait_for(self, mode: int, offset: int) -> None:
-        """Wait for the lock on one byte. On a file system without locks, go on without it."""
+        """Wait for the lock on one byte. On a file system without locks, go on without it.
+
+        `mode` is `fcntl.LOCK_SH` for a shared lock, or `fcntl.LOCK_EX` for an exclusive one.
+        """
         while True:
             try:
                 return self._lock(mode | fcntl.LOCK_NB, offset)
@@ -122,4 +125,5 @@ def get_for_folder(folder: Path) -> Locks:
     Its lock file is never closed, since closing it would release all of the process's locks.
     """
     folder = folder.resolve()
+    # With `setdefault`, two threads that come at once still get the same object.
     return _by_folder.get(folder) or _by_folder.setdefault(folder, Locks(folder))

@@ -52,7 +52,8 @@ def read_flags(
     `schema` is the app's dataclass of settings, and `groups` are the groups of flags that the
     `command` takes. `script` is as for `get_program_words`. Only predict takes files.
     """
-    if list(argv[-1:]) == ["--version"]:  # with a value, it is a flag of the FixRes reference
+    # It must be the last word, since an app may also have a setting --version that takes a value.
+    if list(argv[-1:]) == ["--version"]:
         print(manual.format_version())
         raise SystemExit(0)
     program = " ".join(get_program_words(script))
@@ -88,19 +89,23 @@ def load_recipe(
     if "recipe" in written:
         raise UsageError(f"{path}: a recipe cannot name another. Copy its lines instead.")
     recipe = {"name": path.stem} | written
+    # A recipe's `expected` block states the scores that a run of it should reach.
     expected_block = recipe.pop("expected", None)
     # The expected scores hold for the recipe alone, which is for one replica unless it says so.
     recipe_config = configure(recipe={"replicas": 1} | recipe)
     recipe["expected"] = read_expected(expected_block, recipe_config, path)
 
-    weight_names = [name for name, rule in settings.get_rules(schema).items() if rule.names_weights]
+    weight_settings = [
+        name for name, rule in settings.get_rules(schema).items() if rule.names_weights
+    ]
     dropped: list[str] = []
-    for alternatives in (weight_names, ["data", "dataset"]):
+    # Several settings can name the starting weights, and two can name the data.
+    for alternatives in (weight_settings, ["data", "dataset"]):
         # What a flag chooses in one way, the recipe must not also choose in another.
         if any(name in flags for name in alternatives):
             dropped += alternatives
     if not trains and not run_folder.read_settings(path.parent, app.name, "eval"):
-        dropped += [*weight_names, "report_file"]  # they are about the training, not its result
+        dropped += [*weight_settings, "report_file"]  # they are about the training, not its result
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
@@ -111,6 +116,7 @@ def configure(schema: type[Config], **offers: Mapping[str, Any]) -> Config:
     `settings.resolve` decides which source wins.
     """
     config_class: Any = schema
+    # `expected` has the scores that the recipe should reach. It is no setting, so it is set here.
     config: Config = config_class(expected=offers.get("recipe", {}).get("expected"))
     for origin, offered in offers.items():
         values = {name: value for name, value in offered.items() if name != "recipe"}
@@ -153,6 +159,7 @@ def choose_export_folder(config: RunConfig, weights: Path, manifest: Manifest | 
     elif config.checkpoint:
         parent = Path("runs", weights.name).absolute()
     else:
+        # The weights were named by another flag than --checkpoint, or by none.
         named_weights = next(iter(settings.get_starting_weights(config).values()), weights)
         parent = Path("runs", Path(named_weights).name).absolute()
     return parent / run_folder.EXPORT

@@ -51,6 +51,7 @@ def run(argv: Sequence[str]) -> None:
     if len(folders) < 2:
         raise UsageError("compare takes the folders of two or more runs.")
     page = (Options(**flags).out or Path()) / FILE
+    # Only an earlier comparison, which is known by its title, may be replaced.
     require_replaceable(page, lambda content: f"<title>{_TITLE}</title>".encode() in content)
     runs = {}
     for number, folder in enumerate(folders, start=1):
@@ -154,7 +155,10 @@ def _collect_warnings(runs: Mapping[str, Run]) -> list[str]:
 
 
 def _draw_charts(runs: Mapping[str, Run]) -> str:
-    """Draw each validation score that the histories have, and the training loss."""
+    """Return the HTML of a chart for each validation score and for the training loss.
+
+    A run's history has an entry for each epoch, with keys such as "val.top1" and "train.loss".
+    """
     scores = []
     for compared in runs.values():
         for entry in compared.history:

@@ -82,6 +82,7 @@ def _build_parser(
     )
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     main_section = parser.add_argument_group("main flags")
+    # In --help, the group "input" is headed "batches", unless the app has another title for it.
     titles = {"input": "batches", **titles}
     sections = {group: parser.add_argument_group(titles.get(group, group)) for group in groups}
     rules = get_rules(schema)
@@ -90,7 +91,10 @@ def _build_parser(
     for name in (*main_flags, *other_flags):
         rule = rules[name]
         is_shown = rule.group in groups
+        # A setting of the type tuple[X, ...] takes several words.
         takes_any_number = Ellipsis in typing.get_args(declared_types[name])
+        # A hidden flag is parsed too, so that it can be refused by name. Any section will do for
+        # it.
         section = sections[rule.group] if is_shown and name not in main_flags else main_section
         section.add_argument(
             *_list_flags(name, rule),
@@ -122,6 +126,7 @@ def parse_flags(
     values: dict[str, Any] = {}
     words: list[str] = []
     for is_separator, part in itertools.groupby(argv, lambda word: word == OVERRIDDEN_BY):
+        # Each stretch between two separators is parsed alone, and a later one overrides.
         if not is_separator:
             part_values, part_words = _parse(parser, schema, list(part), groups)
             values |= part_values
@@ -162,10 +167,11 @@ def _parse(
 
 
 def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any:
-    """Return a setting's value from all its occurrences.
+    """Return a setting's value from all its occurrences on the command line.
 
-    Lists of paths add up, and so do texts whose rule says so. Otherwise the last under each
-    spelling counts, and they must agree. If the rule says `once`, every occurrence must agree.
+    Lists of paths are joined, and so are texts if the setting's rule has `adds_up`. Otherwise a
+    repeated flag overrides itself, but two aliases of the setting must agree. If the rule has
+    `once`, even a repeated flag must agree with itself.
     """
     if typing.get_type_hints(schema)[name] == tuple[Path, ...]:
         paths = [path for occurrence in occurrences for path in occurrence.words]
@@ -175,12 +181,12 @@ def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any
         return convert(schema, name, ",".join(texts), flag(name))
     is_single_use = get_rules(schema)[name].once
     last_by_spelling = dict(occurrences)
-    as_typed = {}  # how the user wrote each distinct value
+    as_typed_by_value = {}
     counted = occurrences if is_single_use else last_by_spelling.items()
     for spelling, words in counted:
         text = ",".join(words) if isinstance(words, list) else words
-        as_typed[convert(schema, name, text, spelling)] = f"{spelling} {text}"
-    first, *others = as_typed.values()
+        as_typed_by_value[convert(schema, name, text, spelling)] = f"{spelling} {text}"
+    first, *others = as_typed_by_value.values()
     if others and is_single_use:
         raise UsageError(
             f"{flag(name)} is given twice, as {first} and {others[0]}, and a command reads one "
@@ -188,7 +194,8 @@ def _combine(schema: type, name: str, occurrences: Sequence[_Occurrence]) -> Any
         )
     if others:
         raise UsageError(f"{first} and {others[0]} are one setting, and disagree. Keep one.")
-    return next(iter(as_typed))
+    # Only one distinct value is left.
+    return next(iter(as_typed_by_value))
 
 
 def _normalise(argv: Sequence[str], switches: Collection[str]) -> Iterator[str]:

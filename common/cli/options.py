@@ -88,6 +88,7 @@ _SHARED = {
 
 def copy_setting(field: Any, **changes: Any) -> Any:
     """Return a copy of a setting's field. `changes` are arguments of `setting`."""
+    # `setting` stores its other arguments, such as the help and the limits, as the field's rule.
     return setting(**{"default": field.default, **vars(field.metadata["rule"]), **changes})
 
 

@@ -38,6 +38,7 @@ class _RecipeLoader(yaml.BaseLoader):
 
 
 def read_recipe(schema: type, path: Path) -> dict[str, Any]:
+    """Return a recipe's typed values by setting. `schema` is the app's dataclass of settings."""
     return convert_settings(schema, read_yaml(path), path)
 
 
@@ -67,15 +68,17 @@ def convert_settings(schema: type, written: Mapping[str, Any], path: Path) -> di
     An unknown key is refused, and so is a setting with two different values. Settings that no
     longer exist are dropped. The `expected` block, with the recipe's scores, is passed on as it is.
     """
-    fields = get_spellings(schema) | {"expected": "expected"}
+    name_by_spelling = get_spellings(schema) | {"expected": "expected"}
     values: dict[str, Any] = {}
     for key, value in written.items():
-        spelled = key.lower().replace("-", "_")
-        if spelled in upgrade.RETIRED:
+        spelling = key.lower().replace("-", "_")
+        if spelling in upgrade.RETIRED:
             continue
-        if spelled not in fields:
-            raise UsageError(f"{path}: unknown key {key!r}.{suggest_nearest(spelled, fields)}")
-        name = fields[spelled]
+        if spelling not in name_by_spelling:
+            raise UsageError(
+                f"{path}: unknown key {key!r}.{suggest_nearest(spelling, name_by_spelling)}"
+            )
+        name = name_by_spelling[spelling]
         converted = value if name == "expected" else convert(schema, name, value, f"{path}: {key}")
         if name in values and values[name] != converted:
             raise UsageError(f"{path}: {name} is set twice, once as {key!r}. Keep one.")

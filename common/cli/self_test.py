@@ -49,6 +49,7 @@ class Options:
 
 
 def asks_for_self_test(argv: Sequence[str]) -> bool:
+    """Return whether the command is `doctor`, with --self-test in either spelling."""
     return list(argv[:1]) == ["doctor"] and not {"--self-test", "--self_test"}.isdisjoint(argv)
 
 
@@ -108,6 +109,7 @@ def run(plan: Plan, argv: Sequence[str], schema: type[Options] = Options) -> Non
         with scratch_folder() as folder:
             runner = Trials(plan, folder, options.nproc, options.placement())
             runner.write_data()
+            # This first training also tells which device the app really uses.
             summary = runner.train_initial_weights().summary
             hardware.update(summary.hardware)
             # Such a warning says that the machine has an accelerator which the app cannot use.
@@ -147,10 +149,12 @@ def _try_switch(runner: Trials, switch: Switch, *, is_on_cpu: bool) -> dict[str,
     except RunError as error:
         return row | {"result": "failed", "note": hide_absolute_paths(str(error))}
 
+    # An app may choose the precision itself, and then names it in its summary.
     precision = trial.summary.stored.get("precision", switch.precision)
     if precision == "float32" and not is_on_cpu:
         precision = "float16"  # an accelerator's float32 convolutions keep no more bits than that
     limits = TOLERANCES[precision]
+    # The weights' error is relative to how far they have moved from the initial ones.
     errors = trials.compare(trial, reference, runner.train_initial_weights(switch.network_flags))
     agrees = errors.loss <= limits.loss and errors.weights <= limits.weights
     row["result"] = "ok" if agrees else "mismatch"

@@ -54,12 +54,12 @@ def time_interleaved(
     round_count = min(config.benchmark_steps, _MAX_ROUNDS)
     rounds = np.array_split(range(config.benchmark_steps), round_count)
     seconds: dict[str, list[float]] = {name: [] for name in loops}
-    for number, timed in enumerate(rounds):
-        untimed = max(settle, config.benchmark_warmup_steps) if number == 0 else settle
+    for round_index, timed_steps in enumerate(rounds):
+        untimed_count = max(settle, config.benchmark_warmup_steps) if round_index == 0 else settle
         for name, loop in loops.items():
             with closing(loop()) as steps:
-                time_steps(steps, untimed, wait)
-                seconds[name] += time_steps(steps, len(timed), wait)
+                time_steps(steps, untimed_count, wait)
+                seconds[name] += time_steps(steps, len(timed_steps), wait)
     return seconds
 
 
@@ -141,6 +141,8 @@ def report(
     device's peak memory, and `per_core` the loader's samples for each second of CPU time.
     """
     speed = {name: per_step / statistics.fmean(times) for name, times in seconds.items()}
+    # "ips" is samples a second. The loops are "input" (the loader alone), "model" (the network
+    # alone), "whole" (both), and any other variants of the network that the app times.
     record: dict[str, float | str] = {"input.ips_per_core": per_core}
     log.info(f"{'':12}{'samples/s':>10}{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}")
     for name, times in seconds.items():
@@ -163,4 +165,5 @@ def report(
     if device_bytes is not None:
         memory["peak_device_memory_mb"] = device_bytes / 2**20
     log.info("Peak memory: " + " and on the device ".join(f"{mb:.0f} MB" for mb in memory.values()))
+    # The empty `line` keeps the record off the console, which has the table.
     log.record(SUMMARY_STEP, record | memory, line="")

@@ -100,7 +100,10 @@ def compare(trial: Result, reference: Result, start: Result) -> Errors:
 
 
 def _name_run(kind: str, variant_flags: str) -> str:
-    """Return the folder of a "start" or "reference" run, which differs for each set of flags."""
+    """Return the folder's name for a run with these flags.
+
+    `kind` is "start" for the run that gives the initial weights, or "reference" for one on the CPU.
+    """
     return kind + "".join(variant_flags.split())
 
 
@@ -117,6 +120,8 @@ class Trials:
     def write_data(self) -> None:
         """Write the training examples, enough for `STEPS_PER_EPOCH` steps of all processes."""
         count = STEPS_PER_EPOCH * BATCH_SIZE * self.nproc
+        # The reference then takes one large batch, where the trial takes several small ones. Batch
+        # normalisation treats those the same only if all examples look alike.
         are_alike = self.nproc > 1 and not self.plan.accumulates
         self.plan.write_data(self.folder / "data", count, are_alike=are_alike)
 
@@ -130,6 +135,7 @@ class Trials:
 
     def train_reference(self, switch: Switch) -> Result:
         """Train as one float32 process on the CPU, with no interruption."""
+        # This one process must take as many examples in a step as the trial's processes together.
         if self.plan.accumulates:
             same_total_batch = f"--replicas={self.nproc}"
         else:

@@ -93,6 +93,7 @@ def _create_or_repair(folder: Path, make: Callable[[Path], None]) -> None:
             _restore_lost_files(folder, partial)
             inventory.write(folder, _locate_inventory(folder))
             return
+        # An inventory lists the files, so that later damage is noticed. Only the cache gets one.
         if folder.parent == locate_cache():
             inventory.write(partial, _locate_inventory(folder))
         partial.rename(folder)

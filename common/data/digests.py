@@ -68,7 +68,11 @@ def read_versions(root: Path, names: Sequence[str]) -> list[str]:
 def hash_files(
     root: Path, names: Sequence[str], versions: Sequence[str] | None = None
 ) -> list[str]:
-    """Return each file's sized digest. A caller that has read their `versions` can pass those."""
+    """Return the sized digest of each of the named files below `root`.
+
+    A digest is cached under its file's version. A caller that has the result of `read_versions`
+    already can pass it as `versions`.
+    """
     keys = versions or read_versions(root, names)
     return compute_cached(
         "hashing", root, keys, lambda item: hash_file(os.path.join(root, names[item]))

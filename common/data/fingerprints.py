@@ -84,7 +84,11 @@ def read_file_list(out: Path) -> FileList:
 
 
 def find_changes(before: Mapping[str, str], now: Mapping[str, str]) -> Changes:
-    """Compare two lists of one split's files."""
+    """Compare two lists of one split's files.
+
+    Each maps a file's name to an entry that changes with the file's content or label. Earlier
+    releases wrote shorter entries, so the two are not simply tested for equality.
+    """
     in_both = [name for name in before if name in now]
     return Changes(
         gone=[name for name in before if name not in now],
@@ -103,6 +107,7 @@ def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     changes = find_changes(before, now)
     text = " and ".join(
         f"{len(names)} {kind}, such as {names[0]}"
+        # `kind` is "gone", "new" or "changed".
         for kind, names in changes._asdict().items()
         if names
     )

@@ -49,9 +49,8 @@ def walk(
 ) -> Iterator[str]:
     """Yield the sorted, relative names of the files below a folder that end in a given suffix.
 
-    Other files are counted in `others`, by extension. Given `loops`, links that lead upwards are
-    added to it and are not followed.
-
+    The walk fills two of its arguments: `others` counts the remaining files by extension, and
+    `loops`, if given, gets the links that lead back to a folder above them, which are not followed.
     `skips` takes the name of a file or a folder, and says whether to ignore it.
     """
 

@@ -18,6 +18,7 @@ def fold_name(name: str) -> str:
     normalised = unicodedata.normalize("NFKC", name).casefold()
     plain = " ".join(normalised.split()).removesuffix(".")
     number = _WHOLE_NUMBER.fullmatch(plain)
+    # A whole number loses its leading zeros and any ".0".
     return number.group(1) if number else plain
 
 
@@ -59,7 +60,7 @@ class FileIndex:
         nothing. `with_extensions` says whether the paths in `files` end in their extensions.
         """
         self._elsewhere = elsewhere
-        self._with_extensions = with_extensions  # whether `files` have theirs
+        self._with_extensions = with_extensions
         self._paths = NameIndex(files)
         file_of_short_name: dict[str, int | None] = {}  # None where several files share one
         for position, file in enumerate(files):
@@ -86,6 +87,7 @@ class FileIndex:
         path = cell.strip().strip('"').replace("\\", "/")
         readings = [path]  # the paths that the cell may stand for, in the order of trying
         if not self._with_extensions:
+            # The indexed names have no extensions, so also try the cell without its own.
             readings.append(_SUFFIX.sub("", path, count=1))
         if "/" in path:  # it may be a labelling tool's address of the file
             # Label Studio puts a local file's path after "?d=". Any other query is dropped.
@@ -93,6 +95,7 @@ class FileIndex:
             folder, name = posixpath.split(address)
             readings.append(f"{folder}/{name}")
             if "upload" in folder:
+                # Also try the name without the random prefix that an upload has given it.
                 readings.append(_UPLOADED.sub("", name))
         for reading in readings:
             position = self._find_path(reading)

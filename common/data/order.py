@@ -82,9 +82,10 @@ def draw_training_batches(
     every sample is seen. `size` and `balance` are as for `draw_epoch_order`.
     """
     order = draw_epoch_order(size, seed, epoch, balance)
-    end = count_steps_per_epoch(size, batch_size, replicas) * replicas
-    for batch in range(first * replicas + rank, end, world):
-        positions = range(batch * batch_size, (batch + 1) * batch_size)
+    batches_in_epoch = count_steps_per_epoch(size, batch_size, replicas) * replicas
+    for batch_index in range(first * replicas + rank, batches_in_epoch, world):
+        # A position in the epoch also seeds the augmentation, so a repeated item is varied anew.
+        positions = range(batch_index * batch_size, (batch_index + 1) * batch_size)
         yield [
             Sample(int(order[position % size]), (seed, epoch, position)) for position in positions
         ]

@@ -67,7 +67,8 @@ def _multiply_each_axis(values: Values, matrices: Sequence[Values]) -> Values:
 
     So values of shape (height, width, channels) become (channels, new height, new width).
     """
-    for matrix in matrices:  # each product moves its axis to the end
+    for matrix in matrices:
+        # Take the first axis and put its result last: (old, rest) becomes (rest, new).
         product = values.reshape(len(values), -1).T @ matrix.T
         values = product.reshape(*values.shape[1:], -1)
     return values
@@ -174,6 +175,7 @@ def find_near_pairs(hashes: Hashes, radius: int) -> NDArray[np.intp]:
             lower, higher = np.sort([order[near], order[near + gap]], axis=0)
             pair_codes.append(lower * len(hashes) + higher)
     unique_codes = np.unique(np.concatenate(pair_codes))
+    # A pair's code is lower * len(hashes) + higher, so division gives both indices back.
     first, second = np.divmod(unique_codes, max(1, len(hashes)))
     distances = _count_bits(hashes[first] ^ hashes[second])
     return np.column_stack([first, second, distances])[np.argsort(distances, kind="stable")]

@@ -104,6 +104,7 @@ class Seen:
         return _is_among(_digest_groups(group_ids), self.groups)
 
     def has_held_out(self, contents: Sequence[str]) -> Mask:
+        """Return for each example whether it was in the validation split of the weights' run."""
         return _is_among(digest_each(contents), self.held_out)
 
     def has_held_out_exactly(self, contents: Sequence[str]) -> bool:
@@ -153,6 +154,7 @@ class Seen:
 
 
 def _list_possible_runs(folder: Path) -> list[Path]:
+    """Return `folder` and the folders above it, any of which may be the run that it belongs to."""
     return [folder, *folder.parents[:_RUN_DEPTH]]
 
 
@@ -175,14 +177,15 @@ def _rebuild_from_file_list(folder: Path) -> Seen | None:
 def _read(file: Path) -> Seen:
     """Read a stored record, of today's form or of the older one that has no `groups`."""
     with np.load(file) as stored:
+        # NumPy has stored the text `group_by` as an array.
         record = replace(Seen(**stored), group_by=str(stored["group_by"]))
         if "groups" in stored:
             return record
     # An old record's `trained` mixes the digests of files and of group ids. Those in the run's list
     # of files are surely of files. The rest are taken for groups, so that no export shows them.
     listed = _rebuild_from_file_list(file.parent) or Seen()
-    files = np.intersect1d(record.trained, listed.trained)
-    return replace(record, trained=files, groups=np.setdiff1d(record.trained, files))
+    file_digests = np.intersect1d(record.trained, listed.trained)
+    return replace(record, trained=file_digests, groups=np.setdiff1d(record.trained, file_digests))
 
 
 def _find_checkpoint_of_export(export: Path) -> Path | None:
@@ -211,6 +214,7 @@ def read_for_weights(place: Path) -> Seen | None:
     if file := checkpoints.find_file(folder_with_record, FILE):
         return _read(file)
     if checkpoints.find_manifest(folder):
+        # Weights of an earlier release have a manifest, but no record.
         return _rebuild_from_file_list(folder)
     return None
 
@@ -221,5 +225,6 @@ def carry(weights: Path, export: Path) -> None:
     An export may be shared, and a patient's id could be guessed from its digest.
     """
     if record := read_for_weights(weights):
+        # The fields that are not passed, `group_by` and `groups`, stay empty.
         public = Seen(record.trained, record.held_out, record.signatures)
         (export / FILE).write_bytes(public.to_bytes())

@@ -74,6 +74,7 @@ def list_gpus() -> list[Gpu]:
     # Each line, such as "535.104.05, 8.0", gives the driver's major version and the capability.
     rows = re.findall(r"(\d+)\.[\d.]+, *(\d+\.\d+)", _query_gpus("driver_version,compute_cap"))
     if rows:
+        # A GPU whose name could not be read gets a general one.
         names += ["an NVIDIA GPU"] * (len(rows) - len(names))
         return [
             Gpu(name, int(driver), float(capability))
@@ -98,6 +99,7 @@ def has_kernels_for(cuda: int | None, capability: tuple[int, int]) -> bool:
     """
     major, minor = capability
     minimum = _MINIMUM_OF_CUDA.get(cuda or 0, _Minimum())
+    # A capability of (7, 5) is written 7.5 in the table.
     return major + minor / 10 >= minimum.capability
 
 
@@ -132,7 +134,9 @@ def _find_cause(gpu: Gpu, build: Build) -> str:
         return f"CUDA_VISIBLE_DEVICES={visible} hides it. Unset that"
     misfit = _explain_misfit(gpu, build.cuda or 12)  # a build without CUDA is judged as CUDA 12
     if not misfit:
+        # The GPU and its driver are fit, so the cause lies in the installed framework.
         return build.gpu_cause
+    # A GPU or a driver that is too old for CUDA 13 may still run the build for CUDA 12.6 (cu126).
     is_too_new = (gpu.capability or 0) >= _FIRST_CAPABILITY_PAST_CU126
     fits_cu126 = not _explain_misfit(gpu, cuda=12) and not is_too_new
     if build.cuda == 13 and fits_cu126:

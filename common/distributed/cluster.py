@@ -28,7 +28,11 @@ class Cluster:
 
 
 def find_cluster(config: RunConfig, environment: Mapping[str, str] = os.environ) -> Cluster:
-    """Return the cluster that the launch flags and Slurm's variables describe."""
+    """Return the cluster that the launch flags and Slurm's variables describe.
+
+    A flag that is not given is None, and Slurm's value then counts. The master is the HOST:PORT of
+    machine 0, at which the ranks meet.
+    """
     if config.nnodes != 1:
         _require_one_task_per_node(config, environment)
     nnodes = config.nnodes or slurm.count_nodes(environment)
@@ -83,6 +87,7 @@ def _find_reachable_address(master: str, peers: Sequence[str]) -> str:
     takes its address on the route to one of its `peers`, the job's other hosts.
     """
     address = _resolve_host(master)
+    # Whoever gives an IP address or "localhost" means it, even if it is loopback.
     is_meant_literally = master in (address, "localhost")
     if is_meant_literally or not ipaddress.ip_address(address).is_loopback:
         return address

@@ -27,11 +27,13 @@ class RankConnection:
         self._stderr_reader, stderr_writer = os.pipe()
         os.set_blocking(self._stderr_reader, False)
         with log.open("ab") as file:
+            # Descriptors can only be sent along with data, so one byte of no meaning goes too.
             socket.send_fds(connection, [b"."], [_STDOUT, stderr_writer, file.fileno()])
         os.close(stderr_writer)
 
     @property
     def has_finished(self) -> bool:
+        """Whether the rank has reported its exit status, be it a success or a failure."""
         return "status" in self.reports
 
     def receive(self) -> None:
@@ -74,7 +76,11 @@ class RankConnection:
         return self._log.read_bytes() + ending.encode(errors="backslashreplace")
 
     def has_lost_contact(self) -> bool:
-        """Return whether Gloo aborted the rank, as it does if a peer goes during a transfer."""
+        """Return whether the rank died because another rank went away during a transfer.
+
+        Gloo, the library through which ranks on CPUs talk, then aborts it and names that in the
+        log.
+        """
         if not self.is_gone:
             return False
         return bool(re.search(rb"gloo::(Io|Timeout)Exception", self._log.read_bytes()))

@@ -36,13 +36,15 @@ def resolve_nproc(
     """
     if "nproc" in settings.get_given_names(config):
         return config
+    # A `fallback` is a default that yields to a value from any other source.
     if is_rank:
         return settings.resolve(config, fallback={"nproc": os.environ.get(_NPROC_VARIABLE, 1)})
     original_environment = dict(os.environ)
     gpus = 0 if config.device == "cpu" else count_gpus(config)
     machines = find_cluster(config).nnodes
     replicas = config.replicas or resumed.get("replicas")
-    has_recipe = config.origins.get("name") == "recipe"  # a recipe always gives the run's name
+    # A recipe always gives the run's name.
+    has_recipe = config.origins.get("name") == "recipe"  # `origins` has each value's source
     if not replicas and has_recipe:
         replicas = 1  # a recipe that states no replicas is written for one
 
@@ -53,6 +55,7 @@ def resolve_nproc(
             return False
         return not replicas or replicas % network_copies == 0
 
+    # Try the resumed run's number first if it fits, and then from all GPUs down to one.
     candidates = list(range(gpus, 0, -1))
     earlier_nproc = resumed.get("nproc")
     if earlier_nproc and (earlier_nproc <= gpus or not gpus):

@@ -31,6 +31,7 @@ def is_step(environment: Mapping[str, str]) -> bool:
     if is_shell or int(environment.get("SLURM_STEP_ID", 0)) >= _FIRST_SPECIAL_STEP:
         return False
     has_step = "SLURM_STEP_NUM_NODES" in environment or "SLURM_STEP_NODELIST" in environment
+    # A batch script runs only on node 0, so a command on any other node was started by srun.
     return has_step or environment.get("SLURM_NODEID", "0") != "0"
 
 
@@ -59,6 +60,7 @@ def _expand_brackets(pattern: str) -> list[str]:
     for span in spans.split(","):
         first, _, last = span.partition("-")
         for number in range(int(first), int(last or first) + 1):
+            # Keep the leading zeros of a span such as 03-09, and expand any later brackets.
             names += _expand_brackets(prefix + str(number).zfill(len(first)) + rest)
     return names
 

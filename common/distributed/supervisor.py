@@ -84,6 +84,7 @@ class _Supervisor:
 
         Return False, and send nothing, unless every rank has reported that it is ready to save.
         """
+        # A rank reports "saves" while it would answer a signal by saving a checkpoint.
         saving_ranks = [rank for rank in self.ranks if rank.reports.get("saves")]
         if len(saving_ranks) < self.cluster.nproc:
             return False
@@ -104,6 +105,7 @@ class _Supervisor:
         """Start the launcher and watch its ranks. Whatever happens, no process is left behind."""
         is_one_machine = self.cluster.nnodes == 1
         if is_one_machine:
+            # Keep the ranks' traffic on the loopback interface, which is the route to no master.
             _, interface = find_route(None)
             environment = {"NCCL_SOCKET_IFNAME": interface, loopback.VARIABLE: "1", **environment}
         shared_progress = node_files.SharedProgress(
@@ -137,12 +139,15 @@ class _Supervisor:
                         f"the launcher ended before its ranks. {self._advise()}\n{last_lines}"
                     )
             finally:
+                # `sys.exception()` is the exception that is leaving the block, if there is one.
                 self._end_all(launcher, is_stop=isinstance(sys.exception(), Stopped))
 
     def _have_all_joined(self) -> bool:
+        """Return whether all of this machine's ranks have met the others in the rendezvous."""
         return sum("joined" in rank.reports for rank in self.ranks) >= self.cluster.nproc
 
     def _have_all_gone(self) -> bool:
+        """Return whether all of this machine's ranks have connected and then disconnected."""
         return len(self.ranks) >= self.cluster.nproc and all(rank.is_gone for rank in self.ranks)
 
     def _watch(
@@ -169,6 +174,7 @@ class _Supervisor:
                         rank.let_exit()
                 if not has_heard and launcher.poll() is not None:
                     return False
+                # A rank reports "busy" during long local work, in which it sends no heartbeats.
                 is_busy = any(rank.reports.get("busy") for rank in self.ranks)
                 has_local_progress = has_heard or is_busy
                 has_other_progress = shared_progress.exchange(has_local_progress=has_local_progress)
@@ -222,6 +228,7 @@ class _Supervisor:
         When one rank fails, others often fail because of it. So ranks whose failure cannot be such
         a consequence are looked at first.
         """
+        # False sorts before True.
         for rank in sorted(self.ranks, key=RankConnection.may_be_consequence):
             if failure := rank.find_failure():
                 raise failure

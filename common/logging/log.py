@@ -99,6 +99,7 @@ class Log:
         self.add_events(scores)
         if sys.stdout.isatty():
             pairs = [f"{name} {value:.4g}" for name, value in scores.items() if name != "epoch"]
+            # Epochs are stored from 0, and shown from 1.
             self.info(f"epoch {int(scores['epoch']) + 1}/{epochs}  {'  '.join(pairs)}")
 
     def progress(self, title: str, total: int, done: int = 0) -> AbstractContextManager[None]:
@@ -118,6 +119,7 @@ class Log:
 
 
 def _format_epoch_and_iteration(step: Sequence[int]) -> str:
+    """Format a step: (epoch, iteration), (epoch,), or an empty one for the run's summary."""
     if not step:
         return "Summary:"
     parts = zip(("Epoch", "Iteration"), step, strict=False)

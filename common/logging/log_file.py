@@ -64,9 +64,9 @@ class LogFile:
         if zlib.crc32(head) != position["crc32"]:
             return
         later_lines = content[position["bytes"] :].splitlines(keepends=True)
-        other_commands = _drop_lines_of_run(later_lines, has_settings=is_start)
-        if other_commands:
-            write_bytes(self._path, head + other_commands)
+        later_commands_lines = _drop_lines_of_run(later_lines, has_settings=is_start)
+        if later_commands_lines:
+            write_bytes(self._path, head + later_commands_lines)
         else:
             os.truncate(self._path, len(head))
         self._is_resumed = not is_start
@@ -81,6 +81,7 @@ def _prepare_to_append(path: Path) -> None:
     opening = content[: len(_LINE_PREFIX)]  # it is shorter if the first line was cut off
     if not _LINE_PREFIX.encode().startswith(opening):
         raise UsageError(f"{path} exists and is not a log. Move it, or log somewhere else.")
+    # Keep all up to the last line feed, or nothing if there is none.
     os.truncate(path, content.rfind(b"\n") + 1)
 
 

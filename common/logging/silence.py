@@ -17,7 +17,7 @@ def silence_output() -> Iterator[None]:
     if os.environ.get("REPRISE_VERBOSE"):
         yield
         return
-    streams = {1: sys.stdout, 2: sys.stderr}
+    streams = {1: sys.stdout, 2: sys.stderr}  # by file descriptor
     originals = {descriptor: os.dup(descriptor) for descriptor in streams}
     with open(watchdog.open_log(), "w") as sink:
         for descriptor, stream in streams.items():

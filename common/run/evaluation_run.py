@@ -28,7 +28,10 @@ class EvaluationRun:
         self._start_time = time.perf_counter()
 
     def note(self, data: ScoredData) -> None:
-        """Keep the data's warnings and its overlap with the training, for the summary."""
+        """Keep the data's warnings, and its count of examples that the weights have trained on.
+
+        Both go into the summary.
+        """
         self.warnings += data.warnings
         self.overlap = data.overlap
 

@@ -14,9 +14,10 @@ from common.records import DamagedError
 
 
 def _list_damaged_export(folder: Path, names: list[str]) -> list[Path]:
-    """Return the files of an export in `folder` whose manifest is there but unreadable.
+    """Return the files of an export in `folder` if its manifest is damaged, and else [].
 
-    These are the manifest and those of the `names` that exist. In any other case the list is empty.
+    A damaged manifest cannot tell the export's files. So they are taken to be the manifest itself
+    and those that exist of `names`, the files that a new export would write.
     """
     files = [folder / name for name in names if (folder / name).exists()]
     if not files or not (folder / MANIFEST).exists():
@@ -46,6 +47,7 @@ def check_folder(folder: Path, names: list[str]) -> None:
         raise UsageError(f"{folder} is a file. Export somewhere else.")
     if _list_damaged_export(folder, names):
         return  # `save` moves them aside
+    # These are the names to be written that no earlier export's manifest lists.
     for name in {*names, MANIFEST} - checkpoints.list_saved_files(folder, "export"):
         if (folder / name).exists():
             raise UsageError(f"an export would replace {folder / name}. Export somewhere else.")

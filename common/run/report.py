@@ -96,9 +96,12 @@ def draw_chart(
 def extract_curve(
     history: Sequence[Mapping[str, float]], key: str
 ) -> tuple[list[float], list[float]]:
-    """Return the epochs that have a score, counted from 1, and its values in them."""
-    epochs = [entry for entry in history if key in entry]
-    return [entry["epoch"] + 1 for entry in epochs], [entry[key] for entry in epochs]
+    """Return the epochs, counted from 1, that have the score `key`, and its values in them.
+
+    `history` has an entry for each epoch, such as {"epoch": 0, "val.loss": 0.7}.
+    """
+    entries = [entry for entry in history if key in entry]
+    return [entry["epoch"] + 1 for entry in entries], [entry[key] for entry in entries]
 
 
 def draw_history(history: Sequence[Mapping[str, float]], *scores: str) -> str:
@@ -137,7 +140,10 @@ def write_page(path: Path, title: str, opening: str, sections: Mapping[str, str]
 
 
 def _format_verdict(summary: Summary, expected: Expected | None) -> str:
-    """Return the verdict on the recipe's stated figure, and how the run departs from the recipe."""
+    """Return HTML that says whether the run has reached the score that its recipe expects.
+
+    It also lists the departures: the ways in which the run's settings or data are not the recipe's.
+    """
     if not (summary.verdict and expected):
         return "<p>No verdict: there is no stated figure to compare with.</p>"
     departures = "".join(f"<li>{escape(text)}</li>" for text in summary.departures)
@@ -152,7 +158,10 @@ def format_tile(name: str, value: object, note: str = "") -> str:
 
 
 def _format_main_numbers(summary: Summary, score_tiles: str | None) -> str:
-    """Return a tile for each score, unless those are given, and for the run's size and speed."""
+    """Return the row of large numbers that opens a report: the scores, the size and the speed.
+
+    `score_tiles` is the app's own HTML for the scores. With None, each score gets a plain tile.
+    """
     if score_tiles is None:
         scores = flatten_scores(summary.metrics)
         score_tiles = "".join(format_tile(name, f"{value:.4f}") for name, value in scores.items())

@@ -36,6 +36,7 @@ def restore_settings(
     names = [name for name, rule in settings.get_rules(config).items() if rule.kept_on_resume]
     if settings.get_starting_weights(config):
         names += from_starting_weights
+    # The keyword names the values' source. What flags or a recipe have given still wins.
     return settings.resolve(config, checkpoint=settings.pick(saved_settings, names))
 
 
@@ -74,6 +75,8 @@ def _list_data_changes(
     `now` has the present data's counts and digests, to compare with those in the `manifest`.
     `describe_change` is as for `check_same_training`, and `epochs` is the run's whole length.
     """
+    # "train" counts the training files, and "val_contents" is a digest of the validation files.
+    # Every key besides that digest and "reading" counts as a part of the training data.
     before = manifest.training.data
     changed_keys = {key for key in before if before[key] != now.get(key)}
     changes = []

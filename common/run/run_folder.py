@@ -53,6 +53,7 @@ def _read_settings(out: Path, app_pattern: str, command_pattern: str) -> dict[st
     if not (out / CONFIG).is_file():
         return None
     text = read_text(out / CONFIG)
+    # The header, with patterns in the place of its two names, serves as a regular expression.
     header = _format_header(f"(?P<app>{app_pattern})", command_pattern).strip()
     matches = (re.fullmatch(header, line.strip()) for line in text.splitlines())
     match = next(filter(None, matches), None)
@@ -71,6 +72,7 @@ def write_settings(config: RunConfig, app: str, command: str) -> None:
     values = settings.to_dict(config)
     if config.dataset:
         values["data"] = None  # the data set's name finds it on any machine
+    # An origin is a source such as the flags or the recipe. `ORIGINS` has a heading for each.
     by_origin = settings.group_by_origin(config, values)
     sections = {settings.ORIGINS[origin]: entries for origin, entries in by_origin.items()}
     if config.expected:

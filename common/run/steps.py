@@ -80,7 +80,7 @@ class Steps:
         return state
 
     def time_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Yield the batches, and add the time that each takes to arrive to `waited`."""
+        """Yield the batches, and add the time that each takes to arrive to `self.waited`."""
         request_time = time.perf_counter()
         for batch in batches:
             self.waited += time.perf_counter() - request_time
@@ -112,6 +112,7 @@ class Steps:
         if self.progress.step >= self.count:  # the end of an epoch is saved anyway
             return False
         steps_since_poll = self._steps_done - self._steps_done_at_poll
+        # Several ranks poll only at the step that they have agreed on. A lone one polls at each.
         if self.group.size > 1 and steps_since_poll < self._steps_per_poll:
             return False
         return self._poll()
@@ -150,8 +151,9 @@ class Steps:
         """
         now = time.perf_counter()
         save_seconds = 60 * self.config.save_minutes
+        # The ranks exchange one vector by summing it. Each leaves zeros in the others' places.
         message = np.zeros(_FIRST_SIGNAL + self.group.size)
-        message[_FIRST_SIGNAL + self.group.rank] = sum(self.signals)
+        message[_FIRST_SIGNAL + self.group.rank] = sum(self.signals)  # its one signal, or 0
         if self.group.is_main:
             steps_a_second = (self._steps_done - self._steps_done_at_poll) / (now - self._poll_time)
             wanted_steps = int(steps_a_second * min(_POLL_SECONDS, save_seconds))
@@ -180,6 +182,7 @@ class Steps:
         """
         for name, values in replica_state.items():
             self.progress.by_replica[name] = self._gather_from_replicas(values)
+        # A run that resumes from this checkpoint cuts its log back to here.
         self.progress.log_mark = self.log.get_position()
         if self.group.is_main or is_sharded:
             write()

@@ -44,6 +44,7 @@ def summarise(
     """
     training = settings.to_dict(config, only_training=True)
     expected = config.expected
+    # A departure is a way in which the run's settings or data differ from the recipe's.
     verdict, departures = judge(expected, training, sizes, metrics, identity)
     stored: dict[str, Any] = {
         "app": app,
@@ -60,6 +61,7 @@ def summarise(
     if identity:
         stored["data_identity"] = dict(identity)
     stored |= {
+        # Whether the expected scores are "published" ones or the recipe's own "baseline".
         "figure": expected.kind if expected else None,
         "verdict": verdict,
         "departures": [hide_absolute_paths(text) for text in departures],
@@ -105,7 +107,11 @@ def describe(summary: Summary) -> str:
 def format_conclusion(
     config: RunConfig, summary: Summary, checkpoint_folder: str, export: Path
 ) -> str:
-    """Format the end of a training's output: its scores, and where its files are."""
+    """Format the end of a training's output: its scores, and where its files are.
+
+    `checkpoint_folder` names the run's subfolder of checkpoints, and `export` is the export's
+    folder.
+    """
     assert config.out
     out = shorten_path(config.out)
     export = shorten_path(export)

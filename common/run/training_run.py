@@ -141,18 +141,21 @@ class TrainingRun:
         if self.group.is_main:
             self._prepare_folder()
         self.steps = Steps(self.config, self.group, self.log, self.progress)
+        # While epochs are left, a signal to stop is held back until `steps` has saved.
         if self.epochs():
             self._stack.enter_context(self._signal_deferral)
             self.steps.signals = self._signal_deferral.enter_context(
                 watchdog.defer_stop_until_saved()
             )
         self.log.info(settings.describe(self.config))
+        # `expected` has the scores that the recipe should reach, if it states any.
         if self.config.expected and self.group.is_main:
             self._announce_departures()
 
     def _prepare_folder(self) -> None:
         """Write the settings and the list of the data, and rewind the log. For the main rank."""
         run_folder.write_settings(self.config, self._app, "train")
+        # If the run fails or is stopped from here on, this summary is written with that status.
         without_scores = self._summarise({})
         self._stack.enter_context(run_folder.record_failure(self.out, without_scores.stored))
         self._rewind_log()
@@ -178,10 +181,14 @@ class TrainingRun:
     def _rewind_log(self) -> None:
         """Drop what an earlier attempt logged after its last checkpoint, and redraw the curves."""
         progress = self.progress
+        # `log_mark` is the position to cut the log back to. A checkpoint stores it. An attempt that
+        # saved none has left the position of its start in this file.
         start_file = self.out / _LOG_START
         if not self.checkpoint and start_file.exists():
             progress.log_mark = json.loads(start_file.read_bytes())
         self.log.rewind(progress.log_mark, progress.seconds, is_start=not self.checkpoint)
+        # TensorBoard gets all again: the scores of each epoch, and the points of the curves by
+        # step.
         points = (dict(zip(POINT_KEYS, point, strict=True)) for point in progress.points)
         for values in (*progress.history, *points):
             self.log.add_events(values)
@@ -218,8 +225,10 @@ class TrainingRun:
         """
         self.progress.finish_epoch(samples, **scores)
         self.log.report_epoch(self.progress.history[-1], self.config.epochs)
+        # Only a checkpoint inside an epoch has state that differs between the ranks.
         self.steps.save(replica_state={}, write=save, is_sharded=is_sharded)
         if not self.epochs():
+            # The last epoch is saved, so a signal may stop the run at once again.
             self._signal_deferral.close()
 
     def checkpoint_of(self, epoch: int) -> Checkpoint:

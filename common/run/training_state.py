@@ -97,6 +97,7 @@ class TrainingState:
             return False
         if config.recalibrate_bn is not None:
             return bool(config.recalibrate_bn)
+        # A running average remembers about 1 / (1 - decay) steps, which is one span.
         spans = config.epochs * steps * (1 - decay)
         needed_spans = _SPANS_TO_CATCH_UP_IF_FROZEN if is_frozen else _SPANS_TO_CATCH_UP
         # `recalibrate_short` is off only in runs of a release that did not have this default.
@@ -110,6 +111,7 @@ class TrainingState:
         self.samples = training.samples
         self.log_mark = training.log
         self.periodic = list(training.periodic)
+        # Move the start back, so that `seconds` includes the time of earlier attempts.
         self.started -= training.seconds
 
     def resume(self, last: Checkpoint, config: RunConfig, group: ProcessGroup) -> None:
@@ -128,7 +130,10 @@ class TrainingState:
 
     @property
     def name(self) -> str:
-        """The folder of a checkpoint at this position."""
+        """The name of a checkpoint's folder at this position.
+
+        It is "3" after epoch 3 (counted from 0), and "4-step-250" inside the next epoch.
+        """
         return f"{self.next_epoch}-step-{self.step}" if self.step else str(self.next_epoch - 1)
 
     def to_manifest(self, config: RunConfig, data: TrainingData) -> dict[str, Any]:
@@ -163,6 +168,7 @@ class TrainingState:
         """
         epoch = self.next_epoch - 1
         best_epoch = self.find_best_epoch(score)
+        # `step` is 0 at the end of an epoch. `periodic` lists the epochs that stay for good.
         if is_lasting and not self.step and keep(epoch):
             self.periodic.append(epoch)
 

@@ -84,6 +84,7 @@ def read_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected | Non
 def _parse_expected(block: Any, recipe: RunConfig, origin: Path) -> Expected:
     """Convert the block's text to typed values. The arguments are those of `read_expected`."""
     known_keys = Expected.__annotations__
+    # The first unknown key, if there is one, is refused.
     for key in block.keys() - known_keys.keys():
         hint = settings.suggest_nearest(key, known_keys)
         raise UsageError(f"{origin}: unknown key {key!r} under expected.{hint}")
@@ -136,7 +137,7 @@ def pick_stated(expected: Expected | None, scores: Mapping[str, Any]) -> dict[st
     """Return those of the `scores` for which the recipe states a figure."""
     if expected is None:
         return {}
-    names = [name.partition(".")[0] for name in expected.metrics]  # without their labels
+    names = [name.partition(".")[0] for name in expected.metrics]  # "dice.liver" gives "dice"
     return settings.pick(scores, names)
 
 
@@ -151,6 +152,7 @@ def narrow_to_scoring(config: RunConfig) -> Expected | None:
         return None
     rules = settings.get_rules(config)
     names = []
+    # `origins` has the source of each setting that is not at its default.
     for name, origin in config.origins.items():
         if origin not in ("flags", "weights") or name in _NO_EFFECT_ON_SCORING:
             continue
@@ -194,6 +196,7 @@ def judge(
         return None, []
     departures = []
     for name, value in training.items():
+        # A setting on which the recipe is silent counts as the same.
         stated = expected.settings.get(name, value)
         if name not in _MAY_DIFFER and not _is_same(value, stated):
             departures.append(f"{name} is {value}, not {stated}")
@@ -201,6 +204,7 @@ def judge(
         count = examples.get(split, 0)
         if count != stated_count:
             departures.append(f"{count} {split} examples, not {stated_count}")
+    # A part of the data is "train", "val" or "classes".
     for part, digest in expected.data.items():
         if identity is None or identity.get(part) != digest:
             departures.append(f"other {_PARTS_OF_DATA[part]} than those of the figure")

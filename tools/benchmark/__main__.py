@@ -22,7 +22,10 @@ _NOTED_INSTRUCTIONS = ("avx2", "avx512f", "avx512_bf16")
 
 
 def _locate_data(dataset: Dataset) -> Path:
-    """Return the data's folder under REPRISE_DATA or, if that is not set, download the data."""
+    """Return the data's folder under REPRISE_DATA or, if that is not set, download the data.
+
+    `make benchmark DATA=...` sets that variable, so messages call it DATA.
+    """
     data_root = os.environ.get("REPRISE_DATA")
     if not data_root:
         if not dataset.download:
@@ -71,7 +74,10 @@ def _write_result(name: str, result: Result, data: Path) -> None:
 
 
 def _exit_on_signal(number: int, _frame: object) -> None:
-    """Exit by an exception, so that the programs are killed: a frozen one would never end."""
+    """Exit by an exception, so that the clean-up kills the programs that are being timed.
+
+    They are paused with SIGSTOP between their turns, and a paused one would never end.
+    """
     sys.exit(128 + number)  # the status that a shell gives for that signal
 
 

@@ -32,6 +32,7 @@ def time_until_score(name: str, command: Command) -> Run:
         match = next(program.read_matches(), None)
         if match is None:
             raise RunError(f"{name} ended without a score.")
+        # The command's pattern has one group, which is the score.
         score = float(match[1])
         show(f"{name}: {score:.4f} after {program.seconds:.0f} s")
         return Run(round(program.seconds, 1), round(score, 4))
@@ -88,7 +89,7 @@ def compare_imagenette_fast(images: Path) -> Result:
         ),
     }
     runs: dict[str, list[Run]] = {"imagenette-fast": []}
-    for seed, peer in itertools.zip_longest(seeds, peers):
+    for seed, peer in itertools.zip_longest(seeds, peers):  # names; the last `peer` is None
         runs["imagenette-fast"].append(time_until_score(seed, seeds[seed]))
         if peer:
             runs[peer] = [time_until_score(peer, peers[peer])]
@@ -130,6 +131,7 @@ def compare_auto(task: Path) -> Result:
     vnet_command = build_training(VNET, task, "--recipe auto")
     vnet = _run_vnet(vnet_command)
     seconds = vnet.figures["seconds"]
+    # The arguments are the task, a folder to work in, and the seconds to train for.
     nnunet_command = build_peer("nnunet", task, "work", str(seconds), line_pattern="^result (.*)")
     nnunet = _run_nnunet(nnunet_command)
     if nnunet.cases != vnet.cases:

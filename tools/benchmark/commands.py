@@ -34,6 +34,7 @@ _RESNET50_FLAGS = {
 @cache
 def find_python(folder: str) -> str:
     """Return the Python of an app or of the peers, whose environment is installed on first use."""
+    # setup.sh prints the interpreter's path. PYTHON is emptied, or it would return that one.
     setup = ["env", "PYTHON=", "bash", str(ROOT / "common" / "setup.sh"), str(ROOT / folder)]
     return subprocess.check_output(setup, text=True).strip()
 

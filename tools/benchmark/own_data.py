@@ -99,6 +99,7 @@ def compare(case: Case, images: Path) -> Result:
         name = f"seed {seed}"
         commands[name] = build_training(FIXRES, images, f"--recipe {RECIPE} --seed {seed}")
         runs[RECIPE].append(time_training(name, commands[name]))
+        # The probe fits only a classifier on the frozen backbone. Its runs go between ours.
         if seed < case.probe_runs:
             runs[_PROBE].append(time_until_score(_PROBE, probe))
 
@@ -117,5 +118,6 @@ def compare(case: Case, images: Path) -> Result:
     rows = build_rows(RECIPE, runs, data_name=images.name)
     for row in rows:
         if row["peer"] == _FINE_TUNING and row["measure"] == "time" and fine_tuned.score < target:
+            # The peer never reached our score, so the true ratio of our time to its time is lower.
             row["is_upper_bound"] = True
     return Result(rows, commands, runs)

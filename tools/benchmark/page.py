@@ -52,7 +52,8 @@ def build_table() -> list[list[str]]:
 
 def _extract_points(comparison: str, measured: dict[str, Any]) -> dict[str, list[list[float]]]:
     """Return the seconds and the score of each run, by the program's name."""
-    if comparison != "auto":  # the classifiers' runs are stored in that form
+    # Only "auto", the comparison of segmentations, stores its runs in another form.
+    if comparison != "auto":
         return measured
     points = {}
     for program, run in measured.items():

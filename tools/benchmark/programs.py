@@ -87,6 +87,7 @@ class Program:
     def read_peak_mb(self) -> float:
         """Return the most resident memory that the first process has had."""
         status = Path(f"/proc/{self._process.pid}/status").read_text()
+        # VmHWM is Linux's high-water mark of resident memory.
         kilobytes = int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
         return kilobytes / 1024
 

@@ -31,6 +31,7 @@ def _prepare(task: Path, work: Path) -> None:
     for name in ("raw", "preprocessed", "results"):
         os.environ[f"nnUNet_{name}"] = str(work / name)
     os.environ["nnUNet_n_proc_DA"] = "1"  # the cores are needed for the network
+    # -np and -npfp are numbers of processes.
     _run_tool("convert_MSD_dataset", "-i", str(task), "-overwrite_id", DATASET_ID, "-np", "2")
     _run_tool("plan_and_preprocess", "-d", DATASET_ID, "-c", "3d_fullres", "-np", "2", "-npfp", "2")
 
@@ -68,6 +69,7 @@ def _train(trainer: Any, seconds: float) -> int:
         progress = (time.perf_counter() - started) / seconds
         if progress >= 1:
             break
+        # The schedule counts in epochs, so it gets the one that matches the share of time used.
         trainer.lr_scheduler.step(progress * trainer.num_epochs)
         loss = trainer.train_step(next(trainer.dataloader_train))["loss"]
         steps += 1

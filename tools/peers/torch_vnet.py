@@ -16,6 +16,7 @@ _SPATIAL_AXES = (2, 3, 4)
 
 
 def _add_bn_relu(convolution: Any) -> nn.Module:
+    """Return the convolution followed by batch normalisation and a ReLU."""
     norm = nn.BatchNorm3d(convolution.out_channels, eps=1e-3)
     return nn.Sequential(convolution, norm, nn.ReLU(inplace=True))
 
@@ -75,6 +76,7 @@ def _read_volumes(paths: list[Path], interpolation: str) -> torch.Tensor:
 
 def _compute_dice_loss(logits: torch.Tensor, masks: torch.Tensor) -> Any:
     """Return one minus the soft Dice score, summed over the labels and averaged over the batch."""
+    # Both have the shape (batch, label, x, y, z).
     predicted = logits.softmax(1)
     truth = functional.one_hot(masks, LABELS).movedim(-1, 1)
     dice = 2 * (predicted * truth).sum(_SPATIAL_AXES) / (predicted + truth).sum(_SPATIAL_AXES)
