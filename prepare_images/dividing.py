@@ -1,4 +1,10 @@
-"""Giving the images their splits: holding some out, or checking the user's own split."""
+"""Giving the images their splits: holding some out, or checking the user's own split.
+
+A `Listing` has an entry for each image of the data set. `Readable` has the entries whose files
+could be decoded, with a record of `facts` for each. A `Grouping` gives each of those the number of
+its group of related images, and in `originals` the position of its first copy. `grouping.named` has
+the groups that come from ids, or are guessed from names.
+"""
 
 from collections.abc import Sequence
 
@@ -52,6 +58,7 @@ def _recall_history(
     splits = np.array([earlier.splits.get(digest, "") for digest in digests])
     was_training = is_new & (is_in_trained_group | looks_trained | (splits == "train"))
     if count := np.count_nonzero(is_new & (splits != "")):
+        # A note's second argument is the flag with which the user can change this.
         listing.note(f"{count} images keep their split from {earlier.source}", "--seed")
     return hold_out.History(has_trained, was_training, was_held_out | (splits == "val"))
 

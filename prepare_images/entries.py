@@ -51,7 +51,7 @@ class Listing:
     findings: list[Finding] = field(default_factory=list)
 
     def note(self, text: str, override: str = "") -> None:
-        """Add a finding, unless it is there already."""
+        """Add a finding for the user, once. `override` is the flag that would change it."""
         if Finding(text, override) not in self.findings:
             self.findings.append(Finding(text, override))
 

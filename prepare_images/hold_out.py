@@ -24,8 +24,10 @@ _REMEDY = "If the groups are wrong, give the right ones with --group-by."
 class History(NamedTuple):
     """What ties each image to a split."""
 
-    has_trained: Mask  # the starting weights; such an image is never held out
-    was_training: Mask  # or is like one that was; it is held out only if its class lacks others
+    has_trained: Mask  # it trained the starting weights, so it is never held out
+    # It was in an earlier training split, or is like an image that was. It is held out only if its
+    # class lacks others.
+    was_training: Mask
     was_held_out: Mask
 
 
@@ -67,10 +69,12 @@ def _fill_quota(pool: Pool, history: History, share: float, seed: int) -> Mask:
     """
     forbidden = set(pool.groups[history.has_trained].tolist())
     avoided = set(pool.groups[history.was_training].tolist()) - forbidden
+    # The quota counts the chosen images of each class against the number that is wanted.
     quota = stratify.Quota(pool.labels, pool.groups, share)
     sort_keys = _draw_sort_keys(pool, seed)
     held_before = set(pool.groups[history.was_held_out].tolist()) - forbidden - avoided
     for group in sorted(held_before, key=sort_keys.__getitem__):
+        # The cost is infinite for a group that would leave a class no training image.
         if quota.compute_cost(group) < np.inf:
             quota.choose(group)
     for label, items in sorted(quota.items_of_class.items()):
@@ -107,7 +111,8 @@ def _require_each_class(pool: Pool, history: History, is_held: Mask) -> None:
 def choose(pool: Pool, history: History, share: float, seed: int) -> Mask:
     """Return a mask of the images to validate on: whole groups, about `share` of each class."""
     limit = max(_LARGEST_SHARE, share + _LARGEST_EXCESS)
-    if history.was_held_out.mean() > limit:  # such as an earlier validation split alone
+    # If most images were held out before, as in an old validation split alone, that is ignored.
+    if history.was_held_out.mean() > limit:
         history = history._replace(was_held_out=np.zeros(len(pool.labels), bool))
     is_held = _fill_quota(pool, history, share, seed)
     _require_each_class(pool, history, is_held)

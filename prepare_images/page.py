@@ -1,4 +1,9 @@
-"""index.html, which shows what was understood: each guess, the counts, groups and copies."""
+"""index.html, which shows what was understood: each guess, the counts, groups and copies.
+
+`Readable` has the entries of the images that could be decoded, with a record of `facts` for each.
+An *item* is a position among those. A `Grouping` gives each a number that it shares with its group
+(`groups`), and one that it shares with its copies (`originals`).
+"""
 
 import io
 import math

@@ -1,4 +1,9 @@
-"""The steps from a user's images to their index: list, read, group and divide."""
+"""The steps from a user's images to their index: list, read, group and divide.
+
+A `Listing` has an entry for each image, and `select` returns the usable ones of some splits.
+`options.purpose` is what the index is for, such as a training or a score, and `options.split` is
+the split to evaluate on. *Facts* are a record of what reading a file showed.
+"""
 
 from dataclasses import asdict, replace
 
@@ -101,6 +106,7 @@ def prepare(options: Options) -> Index:
     named = groups.find_named(entries, options, record.group_by)  # a wrong rule is refused early
     compares_resemblance = holds_out and options.group_similar and groups.may_guess(options)
     readable = reading.read_files(listing, entries, options, with_thumbnails=compares_resemblance)
+    # Reading has left out the unreadable images, so their groups' keys are dropped too.
     keys = [key for key, entry in zip(named.keys, entries, strict=True) if not entry.left_out]
     grouping = groups.assign_groups(listing, readable, named._replace(keys=keys), options)
     if holds_out:

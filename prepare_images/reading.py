@@ -42,6 +42,7 @@ def read_files(
     `with_thumbnails` adds a tiny grey image to those, for finding images that resemble each other.
     """
     files = [entry.file for entry in entries]
+    # Files of over 8 bits need a range of values. A sample checks the given one, or sets it.
     given = Reading(options.alpha or Reading.alpha, options.pixel_range)
     sample = inspection.sample_deep_files(files, survey.Images(listing.root, listing.members).file)
     images = survey.Images(listing.root, listing.members, inspection.fit_range(given, sample))

@@ -60,10 +60,12 @@ def _drop_header(lines: list[str]) -> list[str]:
 
     Of a table, only the column of names is returned, as `number,name` if a column has numbers.
     """
-    for delimiter in ",;\t":  # a lone title has none of them, and is taken with the last
+    # Each delimiter is tried, until one cuts the first line into titles that speak of classes.
+    for delimiter in ",;\t":
         header, *rows = csv.reader(lines, delimiter=delimiter)
         titles = [title.strip().lower() for title in header]
         is_class_title = [t in ("name", "names") or CLASS_TITLE.fullmatch(t) for t in titles]
+        # One title may mean the wrong delimiter, so it is accepted only with the last, the tab.
         must_try_next_delimiter = len(titles) == 1 and delimiter != "\t"
         if not any(is_class_title) or must_try_next_delimiter:
             continue
@@ -88,6 +90,7 @@ def _order_by_numbers(path: Path, lines: list[str]) -> ClassList:
         return ClassList(lines)
     numbered = sorted((int(match[1]), match[2]) for match in matches)
     lowest_number, _ = numbered[0]
+    # The numbering must begin at 0 or 1. A higher start fails the next check.
     first = min(lowest_number, 1)
     if [number for number, _ in numbered] != list(range(first, first + len(numbered))):
         raise UsageError(f"{path} must number its classes from 0 or 1, each once and with no gap.")

@@ -39,6 +39,7 @@ def _says_multi_label(config: ClassifierConfig, manifest: Manifest | None) -> bo
 
     What the user or an earlier run has set counts first, and then how the weights were trained.
     """
+    # `origins` says where each setting came from. "parent" is the run that made the weights.
     if config.origins.get("multi_label") in ("flags", "recipe", "parent"):
         return config.multi_label
     if _is_multi_label(manifest) or config.multi_label:
@@ -62,6 +63,7 @@ def build_training_request(
     `manifest` is that of the weights that it starts from. Without `scoring`, no validation images
     are needed.
     """
+    # A checkpoint in --out means that the run resumes, if it has stored its settings.
     resumed = checkpoints.find_manifest(config.out) if config.out else None
     if resumed and not resumed.has_settings:
         resumed = None
@@ -105,7 +107,9 @@ def _choose_classes(request: Request, index: Index, earlier: Sequence[str]) -> l
         return class_lists.read_class_list(request.config.classes, {*classes, *earlier}).names
     if request.classes:
         return request.classes
-    if classes != sorted(classes) and set(classes) <= set(earlier):  # numbers keep their outputs
+    # Classes that are numbers are sorted by value (2 before 10), but the weights may have them in
+    # another order, which wins.
+    if classes != sorted(classes) and set(classes) <= set(earlier):
         return [name for name in earlier if name in set(classes)]
     return classes
 
@@ -120,6 +124,7 @@ def _choose_reading(request: Request, data: ImageData) -> Reading:
     if request.resumed:
         return reading
     if request.config.pixel_range:
+        # `is_literal` reads deep files as early releases did. A new training drops that.
         return reading if request.purpose == SCORE else replace(reading, is_literal=False)
     if request.purpose != SCORE:
         sample = inspection.sample_deep_files(data.train.files, data.train.locate)
@@ -133,6 +138,7 @@ def _warn_of_more_pages(data: ImageData) -> list[str]:
     """Return warnings about stacks and animations, of which only the first page is read."""
     files: list[ImageFile] = []
     for split in (data.train, data.val):
+        # `facts` has a record for each file, from when it was first read.
         if split.facts is not None:
             files += map(split.file, np.flatnonzero(split.facts["has_more_pages"]).tolist())
     return inspection.describe_more_pages(files)
@@ -204,12 +210,14 @@ def _redivide(request: Request, index: Index, manifest: Manifest | None) -> Inde
     """
     if not manifest or not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
         return None
+    # Two listings are tried: today's with no validation split, and the first release's.
     undivided = [row._replace(split="train") if row.split == "val" else row for row in index.rows]
     for listed in (
         replace(index, rows=undivided),
         stored_runs.rebuild_from_folders(index.root, manifest),
     ):
         if rows := stored_runs.repeat_hold_out(listed, manifest):
+            # Both splits lie in the training folder.
             both = dict.fromkeys(("train", "val"), listed.description.folders.get("train", ""))
             return replace(listed, rows=rows, description=replace(listed.description, folders=both))
     return None
@@ -266,6 +274,7 @@ def _load_for_training(
     )
     data = replace(data, held_out=request.resumed.held_out if request.resumed else None)
     if config.out and request.data == config.out / storage.TABLE:
+        # --data names the run's own index, which must not be written over.
         data = replace(data, is_in_run=True)
     data = _fill_outputs(config, data)
     if config.out and request.resumed and data.identity() != request.resumed.training.data:
@@ -305,11 +314,14 @@ def _load_for_scoring(config: ClassifierConfig, manifest: Manifest | None) -> Im
     if not _is_multi_label(manifest):
         require_one_label(index)
     record = find_seen_record(config, resumes=False)
+    # Whether the flags ask for the same validation images as the weights' run had.
     is_as_trained = config.val_fraction is None and config.eval_split != "test"
     divided = _redivide(request, index, manifest) if is_as_trained else None
     data = read_splits(request, divided or index, manifest)
+    # The run's own division is restored, and no record tells of other seen images.
     if divided and record is None:
         return replace(data, val=data.train) if config.eval_split == "train" else data
+    # `held_out` is set if the weights' run took its validation images out of its training folder.
     if record is None and manifest and manifest.held_out:
         data = replace(data, warnings=(*data.warnings, NO_RECORD))
     return unseen.select_for_scoring(config, data, record or Seen())

@@ -55,6 +55,7 @@ def check_images(config: ClassifierConfig, *, takes_several: bool = False) -> li
 def _describe_unreadable(index: Index, reading: Reading) -> list[str]:
     """Return an error message for each image of the index that cannot be read."""
     assert index.facts is not None
+    # Use the --alpha and --pixel-range with which the index was made, if it has stored them.
     if index.description.reading:
         reading = Reading.from_stored(index.description.reading)
     images = survey.Images(index.root, index.members, reading)
@@ -76,9 +77,11 @@ def _check_every_file(root: Path, reading: Reading) -> list[str]:
     if not root.is_dir():
         return []
     names = list(plain_folders.walk_images(root))
+    # Files of more than 8 bits need a range of values, which is measured on a few of them.
     sample = inspection.sample_deep_files(names, root.joinpath)
     reading = reading if reading.pixel_range else inspection.fit_range(reading, sample)
     images = survey.Images(root, None, reading)
+    # This reads every file, and returns a record for each.
     facts = survey.survey(images, names)
     paged = [root / names[item] for item in np.flatnonzero(facts["has_more_pages"])]
     for text in inspection.describe_more_pages(paged):

@@ -1,4 +1,9 @@
-"""From an index's rows to the splits that a command uses, with the classes as output numbers."""
+"""From an index's rows to the splits that a command uses, with the classes as output numbers.
+
+An *index* is the table of a data set's images, with a row for each: its file, labels, split and
+group, and in `left_out` the reason if it is not used. Its `facts` have a record for each row, on
+what reading the file showed. `members` locates the images that lie in shards (tar or Parquet).
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -64,6 +69,7 @@ def _make_split(index: Index, split: str, classes: list[str], reading: Reading) 
 
     If all of them lie in the split's folder, that folder becomes the root of their paths.
     """
+    # `is_listed` rows are those in use, and those left out only for repeating training data.
     items = [item for item, row in enumerate(index.rows) if row.split == split and row.is_listed]
     rows = [index.rows[item] for item in items]
     numbers = _number_classes(index, items, classes)

@@ -74,6 +74,7 @@ def write_self_test_images(root: Path, count: int, *, are_alike: bool) -> None:
 
 def _draw_symmetric_noise(seed: int) -> Image.Image:
     """Return an image that mirroring leaves as it is, so that random flips change nothing."""
+    # Coarse noise of [rows, columns, RGB] is enlarged to fill half of the image.
     noise = np.random.default_rng(seed).integers(256, size=(8, 4, 3)).astype(np.uint8)
     left_half = np.asarray(Image.fromarray(noise).resize((SELF_TEST_SIDE // 2, SELF_TEST_SIDE)))
     return Image.fromarray(np.hstack([left_half, left_half[:, ::-1]]))

@@ -23,6 +23,7 @@ def restore_identity(
     so that an epoch keeps its number of steps. In any other case the data is returned as it is, and
     the run compares the identities itself.
     """
+    # `manifest.training.data` is the stored identity. It must contain the list's digests.
     stored_digests = fingerprints.hash_splits(began_with)
     is_list_of_this_run = stored_digests.items() <= manifest.training.data.items()
     if not (began_with and is_list_of_this_run):
@@ -41,6 +42,7 @@ def restore_identity(
                 data, original_identity={**identity, **manifest.training.data, **reading}
             )
         return data
+    # There is a warning only if deletions are the sole change.
     warning = fingerprints.describe_if_only_gone(began_with, current_files)
     is_any_split_empty = not all(current_files.values())
     if not skips or not warning or is_any_split_empty:

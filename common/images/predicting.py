@@ -25,6 +25,7 @@ _FILES_SHOWN = 5
 
 def choose_reading(config: ClassifierConfig, manifest: Manifest | None) -> Reading:
     """Return how to read pixels: as the flags say, else as the manifest's weights were trained."""
+    # A `Reading` has --alpha, --pixel-range, and whether an early release's rules apply.
     stored = get_stored_reading(manifest)
     pixel_range = config.pixel_range or stored.pixel_range
     if pixel_range and pixel_range[0] >= pixel_range[1]:
@@ -87,6 +88,7 @@ def list_inputs(
     if not files:
         raise UsageError("predict found no images. Give image files or folders of them.")
     reading = choose_reading(config, manifest)
+    # Refuse files of over 8 bits whose values are far from the range that the weights know.
     if not config.pixel_range:
         inspection.check_range(reading, inspection.sample_deep_files(files, Path))
     no_labels = np.zeros(len(files), dtype=np.int64)

@@ -36,6 +36,7 @@ def resolve_data_folder(config: Config, locate: Locate = sets.locate) -> Config:
 
 def pick_data_details(manifest: Manifest | None) -> dict[str, Any]:
     """Return the manifest's entries on how its images were split and read, for an export."""
+    # "held_out" says how the validation images were drawn, "reading" how pixels were decoded.
     stored = manifest.stored if manifest else {}
     return {name: stored.get(name) for name in ("held_out", "reading")}
 
@@ -48,7 +49,7 @@ def resolve_data_of_run(
 ) -> Config:
     """Return the configuration with --data set, by default as in the run that wrote `weights`.
 
-    The run's settings have the origin `parent`, so flags and recipes win over them.
+    The run's settings are offered as `parent`, which fills only what flags and recipes leave open.
     """
     is_test = config.eval_split == "test"  # then the run's val split is not used
     if manifest and not (config.data or config.dataset):
@@ -90,6 +91,7 @@ def provide_benchmark_data(config: Config, processes: int) -> Iterator[tuple[Con
     height = config.image_size * _IMAGENET_HEIGHT // _IMAGENET_INPUT_SIZE
     with scratch_folder() as scratch:
         generated.write_sample(scratch, train=32, val=1, size=(width, height))
+        # These settings describe the user's data, and do not fit the generated images.
         unset: dict[str, Any] = dict.fromkeys(
             ("classes", "train_labels", "val_labels", "val_fraction")
         )

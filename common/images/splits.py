@@ -1,4 +1,8 @@
-"""The splits of a data set of images, and what identifies them."""
+"""The splits of a data set of images, and what identifies them.
+
+An *index* is the table of a data set's images. A file's *facts* are a NumPy record of what reading
+it showed, such as its size and digests. A *shard* is a tar or Parquet file of many images.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -119,7 +123,7 @@ class Split:
 
     @cached_property
     def sized_digests(self) -> list[str]:
-        """Each image's size and digest, as a run's list of files has them."""
+        """Each image's "SIZE:DIGEST", with the size in bytes."""
         pairs = zip(self.file_facts["size"].tolist(), self.file_digests(), strict=True)
         return [f"{size}:{digest or digests.UNREADABLE}" for size, digest in pairs]
 
@@ -184,7 +188,10 @@ class ImageData:
         return {"train": self.train.list_files(), "val": self.val.list_files()}
 
     def keep_in(self, run: Path, *, is_new: bool) -> None:
-        """Write the index into a run's folder. Only a run that `is_new` has its index replaced."""
+        """Write the index of these images into the folder of a `run`.
+
+        `is_new` says that the run is starting. One that resumes keeps the index that it has.
+        """
         if self.source is None or self.is_in_run:
             return
         if is_new or not (run / storage.TABLE).exists():

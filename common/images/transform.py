@@ -17,7 +17,13 @@ _CROP_ATTEMPTS = 100
 
 @dataclass(frozen=True)
 class Transform:
-    """The test transform. docs/deployment.md describes each field."""
+    """The test transform: how an image is resized and cropped to `size` pixels, and normalised.
+
+    `crop` names the method. `resize_then_crop` makes `resize_side` as long as `resize_to`, and cuts
+    out the centre. `rounded_box` resamples that same part in one step, and `centre_box` a central
+    square without rounding. `fit` resizes the largest central square to `resize_to`, and then to
+    `size`. `whole` does not crop. docs/deployment.md has the details.
+    """
 
     size: int
     crop: str
@@ -121,6 +127,7 @@ def draw_crop_box(
     says that the test transform takes the whole image; the `ratio` is then relative to the image's
     own.
     """
+    # With a least share of 1, the only possible crop is the whole image.
     if is_whole and scale[0] == 1:
         return 0, 0, width, height
     base_aspect = width / height if is_whole else 1

@@ -44,6 +44,7 @@ def _select_distinct_hashes(split: Split) -> Hashes:
     """
     if split.facts is None:
         return perceptual_hashes.create_blank_hashes(len(split))
+    # `facts` has a record for each image, whose perceptual hash is a row of four numbers.
     return np.where(split.facts["is_distinct"][:, None], split.facts["hash"], np.uint64(0))
 
 
@@ -52,6 +53,7 @@ def _find_seen(split: Split, record: Seen) -> Mask:
     contents = split.file_digests()
     is_seen = record.has_trained_on(contents) | record.has_trained_on(split.pixel_digests())
     is_seen |= record.has_trained_on_groups(_blank_guesses(_normalise_groups(split)))
+    # Only images that the record does not know at all are judged by their looks.
     is_new = ~is_seen & ~record.has_held_out(contents)
     is_seen[is_new] = record.resembles(_select_distinct_hashes(split)[is_new])
     return is_seen
@@ -92,6 +94,7 @@ def _must_stay_whole(config: ClassifierConfig, data: ImageData, *, is_same_val: 
     that the weights' run has scored (`is_same_val`).
     """
     sizes = {"train": len(data.train), "val": len(data.val)}
+    # `expected` is the score that the recipe states, with the splits' sizes that it holds for.
     has_figure = bool(config.expected and config.expected.examples == sizes)
     return config.score_seen or has_figure or is_same_val
 
@@ -159,6 +162,7 @@ def exclude_seen_from_validation(
             ],
             held_out=val.file_digests(),
             group_ids=set(group_keys),
+            # Rows of zeros stand for no hash.
             hashes=hashes[hashes.any(1)],
             group_by=config.group_by or record.group_by,
         ),

@@ -7,6 +7,9 @@ For others, the perceptual hash proposes pairs, and all of these must hold:
 2. They differ in size or in compression, or else are lossy files in a set of varied images. Other
    pairs are two exposures from one camera.
 3. Their pixels agree everywhere, and also in their grain, which another exposure would not share.
+
+`facts` has a record for each image, with its size, mean colour, perceptual `hash` (zeros for none),
+and an `encoding` that is equal for files that were compressed in the same way.
 """
 
 from collections.abc import Callable, Sequence
@@ -150,6 +153,7 @@ def find(facts: Facts, labels: Sequence[object], read: Callable[[int], Image.Ima
     equal_pairs = stratify.pair_equal_keys(facts["pixel_digest"].tolist())
     hashes = facts["hash"].copy()
     hashes[[repeat for _, repeat in equal_pairs]] = 0  # of equal images, the first stands for all
+    # The third column, which is dropped, has the number of bits that differ.
     near_pairs = perceptual_hashes.find_near_pairs(hashes, _NEAR_BITS)[:, :2]
     candidates = _select_plausible_pairs(near_pairs, facts, labels).tolist()
 

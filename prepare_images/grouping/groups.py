@@ -1,4 +1,10 @@
-"""Putting ids, names, copies and resemblance together into the groups of the index."""
+"""Putting ids, names, copies and resemblance together into the groups of the index.
+
+A *group* is a set of related images, such as one patient's, which a split keeps together. A *key*
+is the id or the guessed name of an image's group. `originals` has, for each image, the position of
+the first of its copies, which is its own if it repeats no other. A `Finding` is a note for the
+user, with the flag that changes what it tells of.
+"""
 
 import posixpath
 from collections import Counter
@@ -48,6 +54,7 @@ class Grouping(NamedTuple):
 
 def may_guess(options: Options) -> bool:
     """Whether the options allow groups to be guessed."""
+    # --group-by none turns groups off, and --score-seen allows related images in the score.
     return options.group_by != NO_COLUMN and not options.score_seen
 
 
@@ -117,7 +124,10 @@ def _join_named_and_copies(keys: Sequence[str], originals: GroupNumbers) -> Grou
 def _would_dominate_a_class(
     first: Counter[str], second: Counter[str], class_sizes: Counter[str]
 ) -> bool:
-    """Whether two groups with these counts by class would, joined, hold too much of a class."""
+    """Whether joining two groups would put more than half of a class that they share into one.
+
+    `first` and `second` count each group's images by class.
+    """
     return any(
         (first[name] + second[name]) * _FEWEST_GROUPS_IN_A_CLASS > class_sizes[name]
         for name in first.keys() & second.keys()
@@ -189,6 +199,7 @@ def _join_similar(
     links = resemblance.find_links(facts, names, [classes[item] for item in compared])
     links = links._replace(pairs=compared[links.pairs])  # as positions among all entries
     joined = _join_best_first(groups, classes, links, least_score)
+    # The groups that have gained images.
     changed = np.unique(joined[joined != groups])
     if not len(changed):
         return groups, None

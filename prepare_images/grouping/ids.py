@@ -27,6 +27,7 @@ class Names(NamedTuple):
     def strip_class_folders(self) -> list[str]:
         """Return the paths without their classes' folders."""
         pairs = zip(self.paths, self.classes, strict=True)
+        # A slash is put in front for the search, so that the first folder can match too.
         return [f"/{path}".replace(f"/{name}/", "/", 1)[1:] for path, name in pairs]
 
 

@@ -5,6 +5,9 @@ is wrong. It never takes an image out of the user's own split.
 
 A *stem* is a file's name without its folder and suffix. A *key* names an image's group, and is ""
 for an image that has none.
+
+`Names` has lists by image: the `paths` below the split's folder, and the `classes`. `Groups` has
+each image's key, and words that tell the user where the keys come from.
 """
 
 import posixpath

@@ -6,6 +6,9 @@ not count. Trying all pairs would take too long. Each image is tried against its
 and against the nearest by three quick measures: its details, its colours and its spectrum.
 
 A large set is cut into blocks, and only the images of one block are compared.
+
+`facts` has a record for each image, with its grey `thumbnail` and its mean `colour` in RGB.
+`spectra` are the details' Fourier transforms, [images, vertical, horizontal frequencies].
 """
 
 import math
@@ -118,8 +121,9 @@ def _describe_spectrum(spectra: NDArray[np.complex64]) -> Floats:
 def _find_nearest(vectors: Floats, count: int) -> Items:
     """Pair each vector with its `count` nearest by Euclidean distance. A row is one pair."""
     vectors = vectors - vectors.mean(0)
+    # The nearest b to a has the largest a.b - |b|^2 / 2, since |a|^2 is the same for all b.
     nearness = vectors @ vectors.T
-    nearness -= (vectors**2).sum(1) / 2  # the rest of the distance is the same along a row
+    nearness -= (vectors**2).sum(1) / 2
     np.fill_diagonal(nearness, -np.inf)
     items = np.arange(len(vectors))
     pairs = []
@@ -232,6 +236,7 @@ def _score_random_pairs(facts: Facts, items: Items, count: int) -> Floats:
     first = random.integers(len(items), size=count)
     offsets = random.integers(1, len(items), size=count)
     second = (first + offsets) % len(items)
+    # Only the drawn images are prepared, and the pairs are renumbered as positions among those.
     drawn, pairs = np.unique(items[np.column_stack([first, second])], return_inverse=True)
     return _Block(facts[drawn]).score(pairs.reshape(-1, 2))
 

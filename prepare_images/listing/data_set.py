@@ -16,11 +16,13 @@ def _read_classes(options: Options) -> ClassList | None:
     """Return the classes of --classes, or else those of the network that is to be scored."""
     network_classes = []
     if options.network_classes:
+        # The app passes these names in a file, parted by NUL characters.
         network_classes = os.fsdecode(options.network_classes.read_bytes()).split("\0")
     if not options.classes:
         return ClassList(network_classes) if network_classes else None
     train_folder = layout.find_split_folders(options.data).get("train", "")
     class_folders = layout.list_subfolders(options.data / train_folder)
+    # A line that has one of these known names is not mistaken for a header or a comment.
     return read_class_list(options.classes, {*network_classes, *class_folders})
 
 

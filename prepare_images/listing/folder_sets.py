@@ -1,4 +1,10 @@
-"""Listing a data set whose images are files of their own."""
+"""Listing a data set whose images are files of their own.
+
+The *scored* split is the one that is evaluated on: val or test. `options.split` is the one that the
+user asks for. `options.purpose` is what the list is for: a training, a score (eval), or a check,
+which is treated as a training if there are training images. `listing.note` adds a remark for the
+user, with the flag that changes what it tells of.
+"""
 
 from collections import Counter
 from pathlib import Path
@@ -102,6 +108,7 @@ class FolderSet:
 
     def _read_table(self, folder: ImageFolder, path: Path) -> LabelTable:
         """Read the label table at `path`, and refuse it if it names no image in the `folder`."""
+        # The classes found so far, numbered from 0 or 1 as --classes does it.
         known = self._class_list._replace(names=self._listing.classes)
         table = label_table.read(path, folder.names, known, folder.elsewhere, self._options)
         if not table.rows:
@@ -166,7 +173,10 @@ class FolderSet:
         return "val" if has_val else None
 
     def _list_scored(self, split: str) -> list[Entry]:
-        """List the images of the scored split's folder. Each of them must have a class."""
+        """List the images of the scored split's folder. Each of them must have a class.
+
+        The classes come from the validation table if there is one, and else from the subfolders.
+        """
         folder = self._folders[split]
         classes = self._listing.classes
         if not self._val_table:
@@ -175,6 +185,7 @@ class FolderSet:
             root = self._listing.root
             raise UsageError(f"--val-labels needs a class list: add {root}/train, or --classes.")
         table = self._read_table(folder, self._val_table)
+        # A row's `file` is a position in `folder.names`.
         files_in_table = {row.file for row in table.rows}
         missing = [name for file, name in enumerate(folder.names) if file not in files_in_table]
         if missing:

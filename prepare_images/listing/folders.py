@@ -130,7 +130,7 @@ class ImageFolder:
                 )
             numbers[subfolder] = number
         subfolders = list(names_by_folder)
-        if all(name.isdecimal() for name in classes):  # as if the numbers had leading zeros
+        if all(name.isdecimal() for name in classes):  # so that 2 comes before 10
             subfolders.sort(key=numbers.__getitem__)
         entries = []
         for subfolder in subfolders:
@@ -147,6 +147,7 @@ class ImageFolder:
         """
         labelled = []
         for row, labels in table.resolve(classes):
+            # A row's `file` is a position in `names`, and its `columns` are its other cells.
             entry = self._make_entry(self.names[row.file], labels, split)
             entry.columns = row.columns
             entry.left_out = row.left_out

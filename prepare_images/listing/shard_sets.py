@@ -1,4 +1,9 @@
-"""Listing a data set whose images lie in shards."""
+"""Listing a data set whose images lie in shards.
+
+A *shard* is a tar or Parquet file of many images. A `PackedImage` has its place in the shard
+(`member`), the path of the file that was packed (`original`, or ""), and its `label`, which is a
+class's name or number. The *scored* split is the one that is evaluated on.
+"""
 
 import itertools
 import posixpath
@@ -101,6 +106,7 @@ class _Split:
         """Return the output for each label, which is a class's name or its number."""
         classes = class_list.names
         known = NameIndex(classes)
+        # Whether labels that are numbers count the classes from 0 or from 1.
         first = label_cells.find_first_number(set(self._labels), class_list)
         are_named_by_numbers = all(map(str.isdecimal, classes))
         numbers = {}

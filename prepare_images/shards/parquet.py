@@ -52,6 +52,7 @@ def _choose_label_column(
 
     Columns that say the same, as a class's number and its name do, count as one. The names win.
     """
+    # Hugging Face's metadata names the classes of some columns. A column of splits may be one.
     stated_classes = read_stated_classes(file.schema_arrow)
     with_classes = [name for name in stated_classes if not split_columns.has_title(name)]
     if title:
@@ -88,6 +89,7 @@ def _locate(shard: Path, file: Any) -> list[tuple[Extent, str]]:
     originals = [None] * file.metadata.num_rows
     if f"{title}.path" in stored_columns:
         originals = file.read([f"{title}.path"], use_threads=False).flatten().column(0).to_pylist()
+    # Each image's offset and size, in the shard or in an unpacked `copy_file`.
     places = row_groups.locate_rows(shard, file, column)
     images = []
     for number, (place, original) in enumerate(zip(places, originals, strict=True)):
@@ -122,6 +124,7 @@ def read(shard: Path, label_column: str | None) -> Shard:
         cells = {title: list(map(to_cell, table[title].to_pylist())) for title in titles}
         label_title = _choose_label_column(shard, file, cells, label_column)
         labels = cells.pop(label_title)
+        # `to_cell` has joined the items of a list with bars.
         lists = [cell for cell in labels if "|" in cell]
         if lists and pa.types.is_list(schema.field(label_title).type):
             raise several_labels_error(shard, lists[0])

@@ -2,6 +2,9 @@
 
 Each group is read once. Uncompressed images are found in the file itself, and others are copied
 into the cache.
+
+A *shard* is the path of a Parquet file, and `file` is that file as pyarrow has opened it. `column`
+names the column of the images' bytes.
 """
 
 import io

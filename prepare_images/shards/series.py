@@ -65,6 +65,7 @@ def _require_no_gap(root: Path, names: Sequence[str]) -> None:
         first = min(numbers)
         last = max(numbers)
         missing_count = last - first + 1 - len(numbers)
+        # If more numbers are missing than present, they are no series.
         if 0 < missing_count <= len(numbers):
             missing = min(set(range(first, last)) - numbers)
             raise UsageError(

@@ -1,4 +1,8 @@
-"""WebDataset's shards: tar files in which `KEY.jpg` has its label in `KEY.cls`."""
+"""WebDataset's shards: tar files in which `KEY.jpg` has its label in `KEY.cls`.
+
+An `Extent` is where a file lies in a shard: the shard's path, the file's name, its offset and its
+size.
+"""
 
 import json
 import posixpath
@@ -48,6 +52,7 @@ def _list_members(shard: Path) -> dict[str, Extent]:
             entries = {
                 posixpath.normpath(entry.name): entry for entry in archive if not entry.isdir()
             }
+            # The block at which reading stopped. In a whole tar file it is all zeros.
             last_block = Extent(shard, "", archive.offset, tarfile.BLOCKSIZE)
     except tarfile.TarError as error:
         raise UsageError(
@@ -121,6 +126,7 @@ def read(shard: Path, label_column: str | None) -> Shard:
             if first_image != members[name]:
                 raise UsageError(f"{first_image} and {name} share one label file. Keep one image.")
             label, columns = _read_label(label_file, label_column)
+            # A JSON file beside the label file may have further values, such as a group's id.
             json_file = members.get(f"{key}.json", label_file)
             if json_file != label_file:
                 _, columns = _read_label(json_file, title=None)

@@ -45,6 +45,7 @@ def find_distinct(labels: Iterable[str]) -> list[str]:
     for label, _ in Counter(labels).most_common():
         is_letter = len(label) == 1  # A and a are two classes of handwriting
         spellings.setdefault(label if is_letter else fold_name(label), label)
+    # A number is returned in its folded form, so that 007 becomes 7.
     return sort_classes(key if key.isdecimal() else label for key, label in spellings.items())
 
 
@@ -89,7 +90,10 @@ class _Cut:
         return [cell for cell, parts in self.lists.items() if parts <= self._single_labels]
 
     def recombines_few_words(self) -> bool:
-        """Whether there are far more lists than words, and of several lengths."""
+        """Whether the lists look like combinations of a few labels, and not like classes' names.
+
+        They do if there are far more lists than words, and the lists have several lengths.
+        """
         words = set().union(*self.lists.values())
         lengths = set(map(len, self.lists.values()))
         return len(lengths) > 1 and _LISTS_PER_WORD * len(words) < len(self.lists)

@@ -64,6 +64,7 @@ def _read_class_columns(
             f"{path} has -1 in {sum(is_uncertain)} rows, as in the column {title}. Pass "
             "--uncertain-labels no or yes to count it as 0 or 1, or leave-out to drop those images."
         )
+    # The indicators that give a row the column's class.
     counted = (_YES, _UNCERTAIN) if options.uncertain_labels == "yes" else (_YES,)
     lists = []
     for row in rows:

@@ -39,6 +39,7 @@ class LabelTable:
 
     def _spell_labels(self, classes: Sequence[str]) -> dict[str, str]:
         """Return the class that each label stands for, by its name or by its number."""
+        # Each label's first line in the table: in reverse, an earlier row overwrites a later one.
         first_lines = {label: row.line for row in reversed(self.rows) for label in row.labels}
         by_name = NameIndex(classes)
         # Where classes are named by numbers, an unknown number is a mistake and not a position.
@@ -112,7 +113,10 @@ def _describe(path: Path, titles: list[str], *, is_multi_label: bool) -> list[Fi
 def _find_lines_of_files(
     table: text_tables.Table, file_index: FileIndex
 ) -> tuple[list[text_tables.Line], list[int]]:
-    """Return the lines that name a file and have another cell, and the position of each file."""
+    """Return the lines that name a known file and have another cell, and those files' positions.
+
+    The positions are in the list of files that `file_index` searches.
+    """
     lines = []
     positions = []
     for line in table.lines:

@@ -92,6 +92,7 @@ def _choose_columns(columns: Mapping[str, Sequence[str]], named: str | None) -> 
     titles = [
         title for title, cells in columns.items() if any(cells) and may_hold_splits(title, cells)
     ]
+    # A lone column called "valid" may mean validation, or that an image is usable.
     if [fold_name(title) for title in titles] == [_MAY_MEAN_SOUND]:
         raise UsageError(
             f"the column {titles[0]} could mark the validation images, or the sound ones. Pass "
@@ -140,7 +141,11 @@ def _reassign_scored_entries(listing: Listing, options: Options) -> None:
 
 
 def assign_splits(listing: Listing, options: Options) -> None:
-    """Give the entries the splits that their tables or shards say."""
+    """Give the entries the splits that their tables or shards say.
+
+    Entries that are listed as training images may thus move to val or test. They are changed in
+    place, and the listing gets a note for the user.
+    """
     _reassign_scored_entries(listing, options)
     entries = [entry for entry in listing.entries if entry.split == "train"]
     titles, splits = read_splits(collect_columns(entries), options.split_column)

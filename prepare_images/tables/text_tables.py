@@ -1,4 +1,7 @@
-"""From a table's file to rows of cells, with the column that names the images."""
+"""From a table's file to rows of cells, with the column that names the images.
+
+`files.find` returns the position of the image that a cell names, or None.
+"""
 
 import csv
 import io
@@ -117,6 +120,7 @@ def _split_at_spaces(text: str, files: FileIndex) -> list[Line]:
     if not named:
         return lines
     word_lists = [line.cells[1].split() for line in named]
+    # A first line that names no file is still uncut, and may be the header.
     titles = lines[0].cells[0].split() if len(lines[0].cells) == 1 else []
     if len(titles) > 2 and all(len(words) == len(titles) - 1 for words in word_lists):
         lines[0].cells[:] = titles
@@ -153,6 +157,7 @@ def _find_file_column(lines: list[Line], files: FileIndex) -> tuple[_Rating, Tab
         title = header[column] if column < len(header) else ""
         if CLASS_TITLE.fullmatch(title):
             continue
+        # The cells that name a file, by that file's position. Those that name none fall under None.
         names = {
             files.find(cells[column]): cells[column] for cells in sample if column < len(cells)
         }

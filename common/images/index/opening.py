@@ -1,4 +1,9 @@
-"""Getting the index that a command works on: the user's, a resuming run's, or a new one."""
+"""Getting the index that a command works on: the user's, a resuming run's, or a new one.
+
+An *index* is the table of a data set's images, with a row for each. Its `description.folders` has
+each split's folder. `request.resumed` is the manifest of the run that resumes, or None. A *shard*
+is a tar or Parquet file that holds many images.
+"""
 
 import os
 import re
@@ -42,6 +47,7 @@ def open_index(request: Request) -> Index:
     if request.purpose == BENCHMARK:  # no file has been read
         index = replace(index, facts=None)
     sources = request.digest_label_sources(index.root, index.description.folders)
+    # With this digest of the label tables, a run can tell on resuming whether they changed.
     return replace(index, description=replace(index.description, label_sources=sources))
 
 
@@ -75,6 +81,7 @@ def _prepare(request: Request, folder: Path) -> Index:
     """Have prepare_images write a new index into the folder, and return it."""
     options = request.collect_options()
     if request.classes:
+        # The classes of the network to score are passed in a file, parted by NUL characters.
         options["network_classes"] = folder / "classes.txt"
         options["network_classes"].write_bytes(os.fsencode("\0".join(request.classes)))
     return program.prepare(options, folder)
@@ -107,7 +114,10 @@ def _read_given(request: Request) -> Index:
 
 
 def _list_plain_folders(request: Request) -> Index:
-    """List train/ and val/ without prepare_images, and refuse data that would need it."""
+    """List train/ and val/ without prepare_images, and refuse data that would need it.
+
+    `program.require` raises an error here, which says that its argument needs prepare_images.
+    """
     config = request.config
     needed = ["train"] if request.purpose in (TRAIN_ONLY, BENCHMARK) else ["train", "val"]
     if request.purpose == SCORE:
@@ -138,6 +148,7 @@ def _read_index_of_run(request: Request) -> Index | None:
         return None
     added = _find_added(index)
     assert request.resumed
+    # `training.epoch` is the last finished epoch, counted from 0.
     has_ended = request.resumed.training.epoch + 1 >= request.resumed.settings["epochs"]
     return None if added and has_ended else _add_note_on_new_files(added, index)
 
@@ -205,7 +216,10 @@ def _migrate_first_release(request: Request) -> Index | None:
 
 
 def _try_to_prepare(request: Request, purpose: str) -> list[Row]:
-    """Return the rows that prepare_images lists for `purpose`, or [] if it refuses the data."""
+    """Return the rows that prepare_images lists for `purpose`, or [] if it refuses the data.
+
+    This is for an old run, whose split is known: options that shape a new split are turned off.
+    """
     config = replace(request.config, group_similar=False, val_fraction=None, score_seen=False)
     with scratch_folder() as scratch:
         try:
@@ -238,6 +252,7 @@ def _choose_used_splits(request: Request, index: Index) -> set[str]:
     scored = choose_scored_split(index.splits(), request.config.eval_split)
     if request.purpose != SCORE or request.config.eval_split == "train":
         return {"train", scored}
+    # Data that has no split to score is scored whole, and its rows are all marked train.
     return {scored} if scored in index.splits() else {"train"}
 
 
@@ -252,6 +267,7 @@ def _update_facts(request: Request, index: Index) -> Index:
     used = [item for item, row in enumerate(index.rows) if row.split in splits and row.is_listed]
     names = [index.rows[item].file for item in used]
     images = survey.Images(index.root, index.members, request.reading)
+    # Decode as when the index was made. Otherwise, files of over 8 bits need a range of values.
     if stored := index.description.reading:
         images = replace(images, reading=Reading.from_stored(stored))
     elif not request.reading.pixel_range:

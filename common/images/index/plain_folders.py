@@ -14,6 +14,7 @@ VAL_NAMES = ("val", "valid", "validation")
 
 def walk_images(folder: Path, others: Counter[str] | None = None) -> Iterator[str]:
     """Yield the images below a folder, sorted. `others` counts the other files by their suffix."""
+    # Given a list as `loops`, the walk passes over links to a folder above it.
     return folders.walk(
         folder, tuple(EXTENSIONS), Counter() if others is None else others, loops=[]
     )
@@ -46,7 +47,7 @@ def list_folders(root: Path, needed_splits: list[str]) -> Index | None:
     folder_with_classes = split_folders.get("train", split_folders.get("val", ""))
     class_folders = folders.list_entries(root / folder_with_classes)
     classes = sort_classes(entry.name for entry in class_folders if entry.is_dir())
-    if all(name.isdecimal() for name in classes):  # as if the numbers had leading zeros
+    if all(name.isdecimal() for name in classes):  # sort by value: shorter numbers come first
         rows.sort(key=lambda row: (row.split, len(row.labels[0]), row.labels))
     description = Description(classes, empty_classes=classes, folders=split_folders)
     return Index(root, rows, description)

@@ -75,6 +75,8 @@ def _hold_unpacked_shards(members: Mapping[str, Extent] | None) -> None:
     """Keep the cache from deleting the files into which compressed shards were unpacked.
 
     prepare_images protected them only while it ran, and this process is about to read them.
+
+    `members` says where each image lies. A member's `copy` is that unpacked file, or None.
     """
     for copy in {member.copy for member in (members or {}).values()}:
         if copy:

@@ -77,6 +77,7 @@ class Request:
         `split_folders` has each split's folder below it.
         """
         sources = [getattr(self.config, name) for name in (*LABEL_SETTINGS, "classes")]
+        # --group-by may name a table, as FILE.csv or FILE.csv:COLUMN.
         if table := _TABLE_OF_GROUPS.match(self.config.group_by or ""):
             sources.append(Path(table[0]).expanduser())
         for folder in sorted({"", *split_folders.values()}):

@@ -109,7 +109,12 @@ def read(path: Path) -> Index:
 
 
 def write_members(folder: Path, members: Mapping[str, Extent]) -> None:
-    """Store where each image lies in its shard. Each shard's path is written only once."""
+    """Store where each image lies in its shard (a tar or Parquet file).
+
+    `members` is keyed by the index's file names. A member's `copy` is the file into which its shard
+    was unpacked, if any. Each pair of shard and copy is stored once, and images refer to it by
+    number.
+    """
     files = list(dict.fromkeys((member.shard, member.copy) for member in members.values()))
     numbers = {pair: number for number, pair in enumerate(files)}
     extents = [

@@ -116,6 +116,7 @@ def _list_as_first_release(root: Path, folder: str, split: str, classes: list[st
 def rebuild_from_folders(root: Path, manifest: Manifest) -> Index:
     """Return the class folders as the first release listed them, before it held any images out."""
     classes = drop_unused(manifest.classes)
+    # Without a folder train/, the class folders lie in the root itself.
     split_folders = {"train": ""} | plain_folders.find_split_folders(root)
     rows = []
     for split, folder in split_folders.items():
@@ -125,6 +126,7 @@ def rebuild_from_folders(root: Path, manifest: Manifest) -> Index:
 
 def was_divided_by_file(manifest: Manifest) -> bool:
     """Return whether the weights' run held out single files, whatever their groups."""
+    # `held_out` has the options of that division. Under `score_seen`, groups were ignored.
     return bool((manifest.held_out or {}).get("score_seen"))
 
 
@@ -141,6 +143,7 @@ def repeat_hold_out(index: Index, manifest: Manifest) -> list[Row] | None:
     pool = [
         item for item, row in enumerate(index.rows) if row.split == "train" and not row.left_out
     ]
+    # Each image's class number. An image with several labels matches no class, and gives None.
     positions = [known.find("|".join(index.rows[item].labels)) for item in pool]
     if None in positions:
         return None

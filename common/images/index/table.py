@@ -137,6 +137,7 @@ def read(
                 "there, or a reason under left_out."
             )
         row = Row(file, labels.read(label), split_name, group.strip(), left_out)
+        # A row may be repeated, but not with other cells.
         if rows.setdefault(file, row) != row:
             raise UsageError(f"{path} has two different rows for {file}. Keep one.")
     ordered = [rows.pop(file) for file in files if file in rows]

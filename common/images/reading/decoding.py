@@ -131,6 +131,9 @@ def open_stored(
 
     A JPEG may come smaller than it is, but no smaller than `side`. Without `all_bits`, colours of
     16 bits come as Pillow reads them, cut to 8.
+
+    The result has the Pillow image, the array of values if they have more than 8 bits, and the EXIF
+    orientation.
     """
     with _open_content(path) as content:
         try:
@@ -154,6 +157,7 @@ def open_stored(
 
 def is_whole_jpeg(content: bytes) -> bool:
     """Check that a JPEG is not truncated, since other decoders would fill its rest with grey."""
+    # These two bytes are JPEG's end-of-image marker.
     return content.endswith(b"\xff\xd9")
 
 
@@ -177,9 +181,11 @@ def has_more_pages(path: ImageFile) -> bool:
 
 def decode(path: ImageFile, reading: Reading = Reading(), side: int | None = None) -> Image.Image:
     """Return a file's image as upright 8-bit RGB. With `side`, neither of its sides is longer."""
-    # A literal reading takes the values as Pillow gives them, unless a range is set.
+    # `is_literal` marks the weights of early releases, which took 16-bit colours as Pillow cuts
+    # them to 8 bits, unless a range was set.
     all_bits = reading.pixel_range is not None or not reading.is_literal
     with open_stored(path, side, all_bits=all_bits) as (image, deep, orientation):
+        # `deep` has the stored values of a file of more than 8 bits.
         if deep is not None:
             if not reading.is_literal:
                 deep = pixels.invert_if_white_is_zero(image, deep)

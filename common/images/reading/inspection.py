@@ -1,4 +1,8 @@
-"""Finding files that read without an error, and yet not as their owner would expect."""
+"""Finding files that read without an error, and yet not as their owner would expect.
+
+*Deep* files have more than 8 bits per value. A `Reading` says how pixels become 8-bit RGB, and its
+`pixel_range` has the values of black and white in deep files.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -97,6 +101,7 @@ def fit_range(reading: Reading, files: Iterable[ImageFile]) -> Reading:
     """
     values = _measure(files)
     if values is None or _suits(values, reading.pixel_range):
+        # A new training never keeps the rules of early releases, which `is_literal` marks.
         return replace(reading, is_literal=False)
     return Reading(
         reading.alpha, pixels.choose_range(values.low, values.high, are_floats=values.are_floats)

@@ -117,6 +117,7 @@ def choose_range(low: float, high: float, *, are_floats: bool) -> tuple[float, f
     keeps_contrast = high - low >= white / 8 or high == low
     if low >= 0 and white and keeps_contrast:
         return 0.0, float(white)
+    # Files of a single value get a margin of 1.
     margin = (high - low) / 20 or 1
     return float(f"{low - margin:.6g}"), float(f"{high + margin:.6g}")
 
@@ -128,6 +129,7 @@ def read_tiff(content: bytes) -> tuple[NDArray[Any], int]:
     with tifffile.TiffFile(io.BytesIO(content)) as file:
         page = file.pages.first
         isolation.check_size((page.imagewidth, page.imagelength))
+        # tifffile decodes a JPEG-compressed YCbCr page to RGB.
         is_jpeg = page.photometric.name == "YCBCR" and page.compression.name == "JPEG"
         is_plain = page.photometric.name in ("MINISBLACK", "RGB") or is_jpeg
         if not is_plain or page.samplesperpixel > 4 or page.imagedepth > 1:
@@ -183,10 +185,10 @@ def scale_deep_values(values: NDArray[Any], reading: Reading) -> Image.Image:
 
 
 def _is_transparency(rgba: Image.Image) -> bool:
-    """Return whether the fourth channel is transparency, and not unused or another band.
+    """Return whether the fourth channel is transparency, and not unused or, say, infrared.
 
-    An unused channel would show nothing. A band such as infrared is hardly ever opaque, and does
-    not come with a single colour, as a drawing with soft strokes does.
+    It is if enough of the visible pixels are opaque, or if they all have about one colour, as in a
+    drawing with soft strokes. A channel that is all zero is unused.
     """
     values = np.asarray(rgba)
     visible = values[values[..., 3] > 0]

@@ -80,6 +80,7 @@ class Surveyed(NamedTuple):
         with np.load(io.BytesIO(content)) as stored:
             facts = stored["facts"]
             names = os.fsdecode(stored["names"].tobytes()).split("\0")
+        # Splitting an empty text gives one name, which the slice drops.
         return cls(names[: len(facts)], facts)
 
 
@@ -169,6 +170,7 @@ def _describe(fact: Any, place: ImageFile, reading: Reading) -> None:
     colours = preview.reshape(-1, 3).astype(np.float32)
     brightness = (colours @ _BRIGHTNESS_WEIGHTS).reshape(*preview.shape[:2], 1)
     fact["hash"] = np.frombuffer(perceptual_hashes.hash_values(brightness), "u8")
+    # A matrix product is a fast way to sum over the pixels.
     colour_sums = np.ones(len(colours), np.float32) @ colours
     fact["colour"] = np.rint(colour_sums / len(colours))
     if "thumbnail" in fact.dtype.names:
@@ -221,6 +223,7 @@ def _read_statuses(images: Images, names: Sequence[str]) -> NDArray[np.uint64]:
     members = images.members or {}
     paths = [str(members[name].shard) if name in members else name for name in names]
     distinct = list(dict.fromkeys(paths))
+    # A version is a text that changes when the file is written, or "" if none can be relied on.
     versions = digests.read_versions(images.root, distinct)
     numbers = (int(digests.hash_text(version), base=16) if version else 0 for version in versions)
     by_path = dict(zip(distinct, numbers, strict=True))
@@ -235,6 +238,7 @@ def _reuse(facts: Facts, names: Sequence[str], earlier: Surveyed) -> None:
     if not len(earlier.facts):
         return
     positions = {name: position for position, name in enumerate(earlier.names)}
+    # Each file's position in `earlier`, or -1 if it is not there.
     places = np.array([positions.get(name, -1) for name in names], np.intp)
     is_same = (places >= 0) & (earlier.facts["status"][places] == facts["status"])
     is_same &= (facts["status"] != 0) & earlier.facts["is_readable"][places]

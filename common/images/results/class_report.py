@@ -1,4 +1,9 @@
-"""The sections of a classifier's report that show where its data can be improved."""
+"""The sections of a classifier's report that show where its data can be improved.
+
+A *meter* holds the results on the validation split, as arrays by image: the `labels`, the
+`predicted` classes, their probabilities (`confidences`), and the `losses`. A loss is minus the
+logarithm of the probability of the image's label.
+"""
 
 import math
 from collections import Counter
@@ -40,6 +45,7 @@ def build_sections(
         "Confusion matrix": _format_confusion_matrix(pairs, classes),
     }
     label_probabilities = np.exp(-meter.losses)
+    # The images whose labels the network doubts, by position, with the most doubted first.
     margins = wrong_labels.find_suspects(label_probabilities, meter.confidences)
     suspects = list(margins)[:_IMAGES_SHOWN]
     is_wrong = meter.predicted != val.labels

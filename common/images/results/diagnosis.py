@@ -33,7 +33,11 @@ def finish(
     sections: Mapping[str, str],
     **details: Any,
 ) -> None:
-    """Finish a classifier's training, with the warnings and the report on `meter`'s scores."""
+    """Finish a classifier's training, with the warnings and the report on `meter`'s scores.
+
+    `meter` has the results on the validation images, or is None if nothing was scored. `sections`
+    has further HTML for the report, by title, and `details` go into the run's summary.
+    """
     if meter is None:
         return run.finish(metrics={}, sections=sections, **details)
     add_warnings(run, config, data, meter)
@@ -56,6 +60,7 @@ def add_warnings(
     for start in settings.get_starting_weights(config).values():
         if isinstance(start, Path):
             run.warnings += check_against_parent(top1, examples, run.val_sha256(), start)
+    # The demo's generated sample is small on purpose.
     if config.dataset != datasets.SAMPLE:
         run.warnings += check_example_count(top1, examples)
 
@@ -73,6 +78,7 @@ def check_above_chance(
     noise = _NOISE_DEVIATIONS * math.sqrt(baseline * (1 - baseline) / len(labels))
     # A network that is fitted to random labels errs by whole classes, so it strays past the noise.
     margin = max(noise, min(baseline, _STRAY_SHARE * (1 - baseline)))
+    # The margin is at most half of the way to 1, so that a perfect score always passes.
     if classes == 1 or top1 > baseline + min(margin, (1 - baseline) / 2):
         return []
     if baseline > _UNEQUAL_FACTOR / classes:

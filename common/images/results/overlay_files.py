@@ -26,6 +26,7 @@ def drop_overlays(files: Sequence[Path], out: Path | None) -> list[Path]:
     if not folder.is_dir():
         return list(files)
     in_folder = [file for file in files if file.resolve().is_relative_to(folder.resolve())]
+    # Only files that are still as predict wrote them count as overlays.
     overlays = set(in_folder) - set(editable_files.find_edited(in_folder))
     return [file for file in files if file not in overlays]
 
@@ -48,7 +49,11 @@ class OverlayFiles:
         editable_files.check(self._paths)
 
     def write(self, item: int, heat_map: NDArray[Any], transform: Transform) -> dict[str, Any]:
-        """Write an image's overlay, and return the keys that its prediction gains."""
+        """Write the overlay of the image at position `item`, and return keys for its prediction.
+
+        They are the [x, y] of the heat map's peak, and the overlay's path. If the user has edited
+        the file at that path, the overlay gets another name beside it.
+        """
         image = self._images.image(item)
         content = heat_maps.encode_overlay(image, heat_map, transform)
         path = editable_files.write_or_divert(self._paths[item], content)

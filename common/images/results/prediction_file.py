@@ -22,6 +22,7 @@ def check_place(out: Path | None) -> None:
 
 def _describe(record: Record) -> str:
     """Return one image's answer as it is shown on the console."""
+    # A multi-label record has "labels". Others list "classes" and "scores", the best first.
     if "labels" in record:
         answer = ", ".join(record["labels"]) or "no label"
     else:

@@ -73,6 +73,7 @@ class ClassificationMetrics:
         return self._compute_scores(range(len(self.labels)))
 
     def _compute_scores(self, items: Sequence[int]) -> dict[str, float]:
+        """Return top-1, top-5 and the mean loss of the examples at these positions."""
         predicted, is_in_top5, losses = self.table[items, 1:4].T
         top1 = (predicted == self.labels[items]).mean()
         return {"top1": float(top1), "top5": float(is_in_top5.mean()), "loss": float(losses.mean())}
@@ -99,7 +100,10 @@ def wilson_interval(share: float, examples: int) -> tuple[float, float]:
 
 
 def count_examples_to_show(share: float) -> int:
-    """Return how many examples must all be right for their interval to lie above `share`."""
+    """Return how many examples, all answered right, show an accuracy above `share`.
+
+    That is where the lower end of their 95% Wilson interval, n / (n + z^2), reaches `share`.
+    """
     return math.ceil(_Z_95**2 * share / (1 - share))
 
 

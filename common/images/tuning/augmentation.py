@@ -25,6 +25,7 @@ _MIX_STREAM = 4
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+    """Return the image under an affine map, whose `matrix` is six numbers, row by row."""
     return image.transform(image.size, Image.Transform.AFFINE, matrix, _BILINEAR)
 
 

@@ -30,6 +30,7 @@ def build_crop_candidate(config: ClassifierConfig) -> Candidate:
 
     The smallest crops are not tried, since the check's classifier would fail on those for any data.
     """
+    # `crop_scale` is the least and the greatest share of an image's area that a crop covers.
     smallest = max(config.crop_scale[0], invariance.CROP_SCALE[0])
     scale = (smallest, max(smallest, config.crop_scale[1]))
 
@@ -63,6 +64,7 @@ def find_harmful(
         return _recall_harmful(resumed, undecided)
     if not (undecided and _is_wanted(config)):
         return Harmful(offers={}, overrides={})
+    # An augmentation that the plan chose has passed a test already, so only a proven loss ends it.
     to_try = [
         replace(candidate, is_approved=config.origins.get(candidate.setting) == "plan")
         for candidate in undecided
@@ -74,6 +76,7 @@ def find_harmful(
         overrides[candidate.setting] = candidate.off[candidate.setting]
     if views.asks_for_centre_crop(config):
         offers.pop("whole_picture", None)
+    # Both are keyed by the origin that the values will have.
     return Harmful({"plan": offers}, {"plan": overrides})
 
 
@@ -98,6 +101,7 @@ def _is_undecided(config: ClassifierConfig, candidate: Candidate) -> bool:
     if origin == "plan":
         # Pretrained features judge crops well, but were trained to ignore flips and colours.
         return name != "crop_scale"
+    # What a flag has set stays. A recipe's value is open only with --check-augmentation.
     return origin in _OPEN_ORIGINS or (origin == "recipe" and bool(config.check_augmentation))
 
 

@@ -83,6 +83,7 @@ def sample_by_class(train: Split, size: SampleSize = _SAMPLE) -> NDArray[np.intp
     _, first_of_each_group = np.unique(train.get_group_ids()[order], return_index=True)
     repeats_group = np.ones(len(train), bool)
     repeats_group[first_of_each_group] = False
+    # One image of each group comes first, and all further ones after those.
     order = order[np.argsort(repeats_group, kind="stable")]
     classes = np.unique(train.labels)
     count = min(max(size.images // len(classes), size.fewest_of_a_class), size.most_of_a_class)
@@ -116,6 +117,7 @@ def may_mirror(
         class_shifts = shifts[labels == label]
         squared_sum = np.square(class_shifts.sum(0)).sum()
         limit = _MAX_ALIGNMENT * np.square(class_shifts).sum()
+        # Mirroring does harm if the shifts are aligned, and are not negligibly small.
         if squared_sum > limit > _NEGLIGIBLE_SHIFT * len(class_shifts):
             return False
     return True
@@ -133,6 +135,7 @@ def may_crop(train: Split, features: NDArray[Any], compute_features: SplitFeatur
     crop_features = compute_features(_build_views(train, items, flip=None))
     both_versions = np.stack([features[items], crop_features])
     classes = np.unique(train.labels[items])
+    # Renumber the sampled classes from 0. Images of other classes are not used below.
     labels = np.searchsorted(classes, train.labels)
     groups = train.get_group_ids()
     # A fold is drawn for each group, and each image gets that of its group.

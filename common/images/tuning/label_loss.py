@@ -51,6 +51,7 @@ def find_unsafe(train: Split, candidates: Sequence[Candidate]) -> dict[str, str]
     before = probe.find_hits(fitted, plain)
     reasons = {}
     for candidate, features in zip(candidates, augmented, strict=True):
+        # A probe that only guesses can judge nothing. Flips are then given up, unless approved.
         if not probe.is_above_chance(before):
             if candidate.is_flip and not candidate.is_approved:
                 reasons[candidate.setting] = "a quick probe cannot show that it keeps the classes"

@@ -65,7 +65,8 @@ def fit(
     # Each image's weight in the loss, as a column that sums to 1.
     shares = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     shares = (shares / shares.sum()).astype(np.float32)[:, None]
-    # The bias's input is as large as the main component, so that one step size suits both.
+    # The bias is the weight of one more, constant input. That is as large as the features' first
+    # principal component, so that one step size suits both.
     bias_input = np.sqrt(_estimate_largest_eigenvalue(inputs, shares)) or 1
     inputs = np.column_stack([inputs, np.full(len(labels), bias_input, np.float32)])
     weights = _minimise_loss(inputs, labels, shares, classes)
@@ -119,6 +120,7 @@ def gather_features(
     if group.is_main:
         _, first_values = parts[0]
         main_width = first_values.shape[1]
+    # A sum broadcasts the number, since the other ranks add 0.
     width = int(group.all_reduce_sum(np.array([main_width]))[0])
     features = np.zeros((len(split), width))
     for items, values in parts:

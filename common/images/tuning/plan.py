@@ -71,6 +71,7 @@ def offer_plan(config: TuningConfig, images: int, resumed: Mapping[str, Any]) ->
 
 def describe_views(config: ClassifierConfig) -> str:
     """Return words such as "with crops and without flips", on a training's augmentation."""
+    # `crop_scale[0]` is the least share of an image's area that a crop covers.
     crops = "with" if config.crop_scale[0] < 1 else "without"
     return f"{crops} crops and {'with' if config.flip else 'without'} flips"
 

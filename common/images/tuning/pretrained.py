@@ -31,6 +31,7 @@ def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
             if tensor["dtype"] == "BF16":  # NumPy lacks it; it is the upper half of a float32
                 values = (values.astype(np.uint32) << 16).view(np.float32)
             arrays[key] = values
+    # Prefixes such as `module.` are found by where the first convolution's name begins.
     return weight_names.unwrap(arrays, weight_names.RESNET_STEM)
 
 

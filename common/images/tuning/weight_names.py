@@ -32,7 +32,10 @@ def unwrap(tensors: Mapping[str, Tensor], known: Collection[str]) -> dict[str, T
 
 
 def _list_spellings(names: list[str]) -> Iterator[list[str]]:
-    """Yield the names without wrappers, each time with one more part of their shared prefix cut."""
+    """Yield the names without wrappers, each time with one more part of their shared prefix cut.
+
+    All of that is done twice: with "module" dropped as a wrapper, and with it kept as a layer.
+    """
     for dropped in (_WRAPPERS | {_DATA_PARALLEL}, _WRAPPERS):
         paths = [[part for part in name.split(".") if part not in dropped] for name in names]
         for start in range(_count_shared_parts(paths) + 1):
