@@ -106,6 +106,7 @@ def test_the_demo_reports_to_nobody(demo):
 
 
 @needs_a_namespace
+@pytest.mark.slow
 def test_predictions_report_to_nobody(driver, demo, tmp_path):
     wrapper = sealed_network.wrapper(tmp_path)
     example = driver.app.kind.files(driver.data, "val")[0]

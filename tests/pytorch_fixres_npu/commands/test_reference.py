@@ -16,6 +16,7 @@ from pytorch_fixres_npu.modeling import networks
 from tests.contract.driver import free_master, summary
 
 
+@pytest.mark.slow
 def test_the_five_scripts_chain_with_their_flags_files_and_lines(run, sample):
     common = f"--imnet_path {sample} --batch 4 --device cpu --job-id 7 --shared_folder_path cache"
     small = "--architecture ResNet8 --input_size 16 --learning_rate 0.02 --epochs 2"
@@ -69,6 +70,7 @@ def test_a_failure_exits_with_its_cause(run, line, message):
     assert message in printed and printed.endswith("Job failed\n")
 
 
+@pytest.mark.slow
 def test_the_trainer_works_under_the_references_name(sample, tmp_path):
     program = f"""
 from imnet_resnet50_scratch import ClusterConfig, Trainer, TrainerConfig
@@ -127,7 +129,7 @@ sys.exit(status)
         assert status == 0 and "gloo" not in text.split("threads:")[1], text
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_rank_started_twice_by_hand_ends_them_all(tiny, tmp_path):
     results = by_hand(tiny, tmp_path, 3, ["", "--global_rank 1", "--global_rank 1"])
     assert all(status and "Traceback" not in text for text, status in results), results
@@ -179,6 +181,7 @@ def test_the_published_recipes(recipe, size, epochs, top1):
     assert (config.replicas, config.batch_size, config.expected.metrics) == (8, 64, {"top1": top1})
 
 
+@pytest.mark.slow
 def test_a_vendors_checkpoint_is_held_against_its_recipes_figure(run, sample):
     tensors = networks.create("ResNet8", 4).state_dict()
     torch.save({"model": {f"module.{name}": t for name, t in tensors.items()}}, "theirs.pth")

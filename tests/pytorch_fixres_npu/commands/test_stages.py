@@ -24,6 +24,7 @@ from tests.contract.driver import summary
 from tests.pictures import list_images
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_its_runs_data_sweeps_and_resumes(run, tiny, sample):
     shutil.copytree(sample / "train", "photos")
     run(f"train {tiny} --data photos --seed 4 --out first")
@@ -101,6 +102,7 @@ def test_the_pretrained_resnet50_gets_the_known_answers(real_data, run):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_the_benchmark_times_the_baseline_and_leaves_no_process(run, workers):
     flags = f"--architecture ResNet8 --input-size 16 --batch 4 --device cpu --workers {workers}"
     assert "times the baseline" in run(f"benchmark --baseline --benchmark-steps 1 {flags}")

@@ -103,7 +103,7 @@ def test_absls_spellings_and_epls_variables(monkeypatch):
         arguments.read(["--amp-loss-scale", "8"], "resnet_dp.py")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_worker_of_tf_config_does_not_wait_for_ever(shell):
     cluster = {"cluster": {"worker": [free_master(), free_master()]}}
     described = json.dumps(cluster | {"task": {"type": "worker", "index": 0}})

@@ -58,6 +58,7 @@ def test_the_cases_hold_every_pair_of_switches():
 
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, workers):
     keys = CASES[case]
     is_summed = "communication.gradients_reduce_method" in keys
@@ -78,6 +79,7 @@ def test_each_strategy_gives_the_plain_loops_weights_and_scores(folders, case, w
 
 
 @pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.slow
 def test_an_overflow_on_one_worker_skips_the_step_on_all(folders, workers):
     for result in results(folders, workers, "together with amp"):
         assert (result["amp/skipped_steps"], result["after/amp/skipped_steps"]) == (0, 1)
@@ -88,6 +90,7 @@ def test_an_overflow_on_one_worker_skips_the_step_on_all(folders, workers):
 
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("level", ["v0", "v1"])
+@pytest.mark.slow
 def test_sharded_adam_is_adam_and_each_state_has_one_owner(folders, level, workers):
     expected, all_results = by_name(*plain_network()), results(folders, workers, f"adam {level}")
     trained = [name for name in expected if "moving" not in name]
@@ -104,6 +107,7 @@ def test_sharded_adam_is_adam_and_each_state_has_one_owner(folders, level, worke
         assert_holds(result, expected, worker, workers, EXACT)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_workers_is_read_by_three_and_by_tensorflow(folders):
     def joined(workers):
         all_results, whole = results(folders, workers, "checkpoint"), {}
@@ -121,5 +125,6 @@ def test_a_checkpoint_of_two_workers_is_read_by_three_and_by_tensorflow(folders)
         np.testing.assert_array_equal(reader.get_tensor(name), values, err_msg=name)
 
 
+@pytest.mark.slow
 def test_zero_uses_no_collective_that_nccl_keeps_within_one_process(folders):
     assert list(results(folders, 2, "collectives")[0]["kinds"]) == ["CollectiveReduceV2"]
