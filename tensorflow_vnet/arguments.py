@@ -88,6 +88,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
         named_command, words = command_line.split_command(argv, GROUPS)
         groups = GROUPS[named_command or "train"].split()
     command = named_command or "train"
+    # `flags` has only the settings that the command line gave, and `groups` limits which it may.
     flags, files = command_line.read_flags(Config, _HELP, words, script, command, groups)
     if script:
         command = _choose_script_command(script, flags)
@@ -104,6 +105,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     if command == "train":
         config = replace(config, out=command_line.choose_output_folder(config))
     elif config.predictions:
+        # Finished masks are scored, so there is no run, and a recipe's --out is not used.
         config = replace(config, out=flags.get("out"))
     elif command not in ("benchmark", "doctor"):
         config = command_line.resolve_weights(command, config, flags)
@@ -137,6 +139,7 @@ def _drop_overridden(
 
     `groups` names the groups of settings that the command has flags for.
     """
+    # Only main.py's own flags may set these two.
     dropped = ["exec_mode", "benchmark"]
     if "engine" not in groups:
         dropped.append("engine")
@@ -156,6 +159,8 @@ def configure(**offers: dict[str, Any]) -> Config:
     Each keyword is an origin, such as `flags` or `recipe`, and holds the values from that origin.
     """
     config = command_line.configure(Config, **offers)
+    # `origins` lists the settings that somebody gave. A window this high expects CT with 1024
+    # added, so that offset must not be subtracted.
     if "ct_window" in config.origins and sum(config.ct_window) / 2 > _OFFSET_WINDOW_CENTRE:
         config = settings.resolve(config, implied={"correct_ct": False})
     return config
@@ -164,6 +169,7 @@ def configure(**offers: dict[str, Any]) -> Config:
 def _describe_unused(config: Config, flags: dict[str, Any], script: str | None) -> list[str]:
     """Return a line for each flag that is accepted, as in the reference, but has no effect."""
     reasons = {}
+    # `script` is "main.py" or "export.py" if the user started one of those, and else None.
     if script == "export.py":
         reasons = dict.fromkeys(("data", "use_amp", "use_xla"), "an export is plain float32")
     elif script and not config.benchmark:

@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     """
     words = sys.argv[1:] if argv is None else argv
     status = watchdog.run_as_rank(lambda: _start(words, script), launch.read_rank())
+    # A failed rank skips Python's clean-up, which would wait for the other ranks.
     if status and launch.is_launched():
         watchdog.exit_at_once(status)
     return status
@@ -40,12 +41,14 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if fetch.is_asked_for(argv):
         from tensorflow_vnet.dataloading import sample
 
+        # The first word is "fetch". The rest is read as a training's flags, which name the data.
         config = launch.resolve_engine(arguments.read(argv[1:]).config, argv)
         return fetch.run(config, sample.locate)
     request = arguments.read(argv, script)
     if request.command == "doctor":
         return doctor.run(request.config)
     if request.command == "train" and request.config.seeds:
+        # --seeds repeats the training with several seeds.
         return seeds.run(FOLDER, request.config, argv, script)
     try:
         _launch_or_run(request, argv, script)
@@ -63,6 +66,7 @@ def _launch_or_run(request: Request, argv: Sequence[str], script: str | None) ->
             config, saved, launch.count_gpus, is_rank=launch.is_launched()
         )
     if command not in ("export", "predict") and not launch.is_launched():
+        # The cluster's size is the number of processes that are wanted, over all machines.
         cluster = find_cluster(config)
         if cluster.size > 1:
             if config.dataset and command != "benchmark":

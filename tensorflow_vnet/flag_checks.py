@@ -110,9 +110,11 @@ def _find_settings_of_other_fit(config: Config, flags: Mapping[str, Any]) -> Ite
             if name in flags:
                 yield f"{flag(name)} is not for --fit patch, which has --widths"
         return
+    # `origins` lists the settings that somebody gave.
     if config.checkpoint and "fit" not in config.origins:
         return  # the weights may yet turn out to be for patches
     for name, rule in settings.get_rules(Config).items():
+        # These groups of settings are for patches only. The class attribute is the default.
         if rule.group in ("plan", "schedule") and getattr(config, name) != getattr(Config, name):
             yield f"{flag(name)} is for --recipe auto, or --fit patch"
 

@@ -37,6 +37,7 @@ def _restore_settings(config: Config, saved: dict[str, Any]) -> Config:
     config = resuming.restore_settings(config, saved, ["fit"])
     names = (*config.stored_network, *config.stored_preprocessing)
     config = resuming.restore_settings(config, saved, names)
+    # Whether 1024 is subtracted from CT stays as the run began, whatever the flags imply now.
     config = settings.overrule(config, checkpoint=settings.pick(saved, ["correct_ct"]))
     # The run may have turned off flips that would confuse its labels. They stay off.
     for name, value in settings.pick(saved, flips.list_open_settings(config)).items():
@@ -57,6 +58,7 @@ def resolve_training(
     if config.checkpoint and not saved:
         source = weight_loader.load(config, group.info)
         config = stored_settings.adopt(config, source, for_training=True)
+    # Each process is one replica of the network, so a run must resume with as many as it had.
     config = sizing.resolve_replicas(config, saved, group.size, accumulates=False)
     selection = splits.select_cases(config, group, source.manifest if source else None)
     config, data = _resolve_from_data(config, selection, group)
@@ -132,6 +134,7 @@ def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, lis
         if not run_settings:
             raise UsageError("these weights come with no run, so give --data DIR.")
         config = settings.resolve(config, parent=settings.pick(run_settings, PLACES))
+    # The loss that is reported is the one that the weights were trained with.
     loss = {"loss": sources[0].record.loss}
     return settings.overrule(locate_dataset(config), weights=loss), sources
 

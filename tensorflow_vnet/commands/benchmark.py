@@ -50,6 +50,7 @@ def _wait_for_device() -> None:
 
 def run(request: Config, group: ProcessGroup) -> None:
     """Time the input pipeline alone, the training step alone, and both together."""
+    # `request` has the flags and the recipe. `split` has all of the task's cases, loaded.
     config, task, split = resolve.resolve_benchmark(request, group)
     log = group.open_log(config.report_file)
     log.info(
@@ -70,6 +71,7 @@ def run(request: Config, group: ProcessGroup) -> None:
         benchmark_steps=config.warmup_steps, benchmark_warmup_steps=_UNTIMED_STEPS
     )
     seconds = timing.time_interleaved(loops, counts, _wait_for_device)
+    # The volumes that the input pipeline loads in a second of CPU time.
     per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
     if config.profile:
         timing.profile(log, loops["whole"], _wait_for_device, tracing.trace, is_main=group.is_main)

@@ -34,6 +34,7 @@ def _read_test_shapes(task: Task, problems: list[str]) -> dict[str, tuple[int, .
 
 def _show_split(config: Config, task: Task) -> None:
     """Print how a training would split the cases, or why it could not."""
+    # Of a cross-validation, only the first fold is shown.
     if config.fold == "all":
         config = replace(config, fold=0)
     try:
@@ -47,6 +48,7 @@ def _show_split(config: Config, task: Task) -> None:
 
 def check(config: Config, gpu: Gpu | None) -> list[str]:
     """Print what the data holds, its split and its plan for `gpu`; return its problems."""
+    # List the cases, read the labels and channels from their files, and hash each case.
     task = cases.add_digests(discovery.complete_task(layouts.read(config), regions=config.regions))
     counts = f"{len(task.cases)} cases and {len(task.tests)} test scans"
     show(f"{task.name}: {counts} of {', '.join(task.modalities)}, labels {task.labels}")
@@ -56,6 +58,7 @@ def check(config: Config, gpu: Gpu | None) -> list[str]:
     problems = []
     measures = []
     shapes: dict[str, Sequence[int]] = {}
+    # Each result is a case's measures (its shape, spacing, labels and intensities), or an error.
     results = cases.map_cases(
         lambda case: survey.measure(task, case), task.cases, show_progress=True, max_threads=2
     )

@@ -51,6 +51,7 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
             stack.enter_context(run_folder.record_failure_of_parts(home, APP))
         for fold, out in enumerate(runs):
             group.info(f"\nFold {fold} of 0 to {count - 1}")
+            # The score that the recipe expects is compared with the pooled result, not a fold's.
             train.train(replace(config, fold=fold, out=out, expected=None), group)
         if group.is_main:
             _write_pooled_result(config, group, runs)
@@ -58,10 +59,12 @@ def cross_validate(request: Config, group: ProcessGroup) -> None:
 
 def _require_unseen(config: Config) -> None:
     """Refuse starting weights that have trained on any of the cases, since all are scored."""
+    # The record is stored with the starting weights, and lists the cases that trained them.
     record = find_seen_record(config, resumes=False)
     if not record:
         return
     task = cases.add_digests(discovery.complete_task(layouts.read(config)))
+    # Copies of those cases, and other scans of their patients, count as seen too.
     count = relations.relate(task, config.group_by, record).find_seen(record).sum()
     if count:
         raise UsageError(
@@ -89,6 +92,7 @@ def _pool_cases(runs: list[Path], folds: list[Summary]) -> tuple[list[str], Segm
         fold_names, fold_meter = case_table.read(run, labels, fold.examples)
         names += fold_names
         meters.append(fold_meter)
+    # Start with no cases. Both arrays have a row for each case: its Dice, and its surface scores.
     pooled = SegmentationMetrics(0, labels)
     pooled.table = np.concatenate([meter.table for meter in meters])
     pooled.surfaces = np.concatenate([meter.surfaces for meter in meters])
@@ -99,9 +103,11 @@ def _summarise_folds(
     config: Config, group: ProcessGroup, folds: list[Summary], meter: SegmentationMetrics
 ) -> Summary:
     """Return the summary of all folds. `meter` has the scores of their held-out cases."""
+    # The keys that only this app writes, from the first fold's summary.
     first = folds[0].read_part(VNetSummary)
     assert first.surfaces, "every fold holds cases out"
     metrics = rename_for_scribbles(meter.compute_scores(), are_scribbles=_has_scribbles(folds[0]))
+    # A surface score joins the metrics only if the recipe expects a value for it.
     metrics |= verdict.pick_stated(config.expected, meter.compute_surface_scores())
     summary = summaries.summarise(
         config,

@@ -29,6 +29,7 @@ def run(
     `files` are the scans to predict. `script` is "main.py" or "export.py" if the user started one
     of these scripts, which behave as those of the reference, NVIDIA's V-Net.
     """
+    # An export runs on the CPU, so that no GPU's rounding enters its check.
     placement = replace(config, device="cpu") if command == "export" else config
     with process_group.init(placement) as group:
         for note in notes:
@@ -46,6 +47,7 @@ def _run_on_every_rank(
         cross_validate.cross_validate(config, group)
     elif command == "train":
         train.train(config, group)
+    # --predictions names finished masks, which are scored in place of a network.
     elif command == "eval" and config.predictions:
         score_masks.score_masks(config, group)
     elif command == "eval":

@@ -25,6 +25,7 @@ def run(config: Config) -> None:
     """Check the packages, the device, and any weights and data; then list every problem."""
     has_horovod = config.engine == "horovod" or machine.find_version("horovod")
     requirements = FOLDER / ("requirements-horovod.txt" if has_horovod else "requirements.txt")
+    # The package tensorflow-cpu will do in place of tensorflow.
     problems = doctor.check_packages([requirements], {"tensorflow": "tensorflow-cpu"})
     if config.engine == "horovod":
         problems += launch.find_gloo_problems()
@@ -38,6 +39,7 @@ def run(config: Config) -> None:
         if config.checkpoint:
             from tensorflow_vnet import resolve
 
+            # Open the weights as an export would. Each warning about them counts as a problem.
             config, source = resolve.resolve_export(config, problems.append)
             show(f"{source.folder}: a V-Net for {source.modalities}, labels {source.labels}")
     except UsageError as error:

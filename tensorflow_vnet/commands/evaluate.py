@@ -58,6 +58,7 @@ def _load_cases(
     if misfits:
         skipped = val.skipped + len(misfits)
         fitting = [case for case in val.cases if case not in misfits]
+        # Load the split again without the misfits.
         val = splits.load_split(config, task, fitting, group)
         val = replace(val, skipped=skipped)
     warnings = warnings[:_MOST_WARNINGS]
@@ -69,6 +70,7 @@ def _load_cases(
 def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score a network, or an ensemble, on the cases that did not train it."""
     run = EvaluationRun(APP, PACKAGES, group)
+    # `sources` has the stored weights of each network. An ensemble's share labels and channels.
     config, sources = resolve.resolve_evaluation(request, group)
     source = sources[0]
     task = cases.add_digests(weight_loader.match_task(source, layouts.read(config)))
@@ -78,6 +80,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     run.warnings += (*warnings, *scored.warnings)
     if not all(record and relations.knows_training(record) for record in records):
         run.warnings += (NO_RECORD,)
+    # How many cases the weights have trained on, and whether those are scored or left out.
     run.overlap = scored.overlap
     # NVIDIA's program wrote these weights, so they come with no run of this app.
     if source.record.original:
@@ -106,6 +109,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         metrics = scores.rename_for_scribbles(
             meter.compute_scores(), are_scribbles=splits.has_scribbles(val)
         )
+        # A surface score joins the metrics only if the recipe expects a value for it.
         metrics |= verdict.pick_stated(config.expected, asdict(surface_scores))
         result = run.finish(metrics, len(val), digest, sections, details)
     log.info(

@@ -13,6 +13,7 @@ from tensorflow_vnet.deploy import inference, predictions, review
 def predict(request: Config, places: Sequence[Path], folder: Path, log: Log) -> None:
     """Write a mask into `folder` for each scan in `places`, which are files or folders."""
     require_writable(folder / review.TABLE)
+    # `request` has the flags. The stored weights of each network, `sources`, add their settings.
     config, sources = resolve.resolve_inference(request, log.info)
     predictor = inference.load_predictor(config, sources, log.info)
     predictions.write(predictor, sources[0], places, folder, log)

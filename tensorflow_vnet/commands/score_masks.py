@@ -37,6 +37,7 @@ def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
         if len(chosen) > 1:
             raise UsageError(f"{place} is one mask, for {len(chosen)} cases. Give a folder.")
         return {chosen[0]: place}
+    # Masks in NIfTI, NRRD or MHA are matched by name. Without any, DICOM files are matched by UID.
     if files := layouts.index_by_stem(place):
         finder = layouts.MaskFinder(place, files, are_predictions=True)
         paths = {case: finder.find(case.name) for case in chosen}
@@ -55,6 +56,7 @@ def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) ->
     """
     labels = task.labels
     if not labels:
+        # Each prediction poses as the mask of a further case, so that its values are read too.
         as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
         labels = discovery.find_labels([*predicted, *as_cases]).separate_ignore_label()
     # No network reads the scans, so a placeholder will do for their modality.
@@ -100,6 +102,7 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     chosen = task.cases
     # A flag that chooses a split limits the scoring to that split's held-out cases.
     if settings.get_given_names(config) & {*SPLIT, "group_by"}:
+        # The empty `Seen` says that no earlier weights have trained on any case.
         chosen = hold_out.divide_for_training(config, cases.add_digests(task), Seen()).val
     predicted = _find_predictions(config.predictions, chosen)
     lost = [case.name for case in chosen if case not in predicted]

@@ -62,12 +62,14 @@ def _read_weights(checkpoint: Checkpoint) -> Weights:
     """Return the trained variables, whose names are network/.../NAME/.ATTRIBUTES/VARIABLE_VALUE."""
     reader = device.load().train.load_checkpoint(str(checkpoint.file(".index").with_suffix("")))
     names = [name for name in reader.get_variable_to_shape_map() if name.startswith("network/")]
+    # NAME is third from the end. Batch normalisation's moving statistics are not trained.
     trained = [name for name in names if name.split("/")[-3] not in ("mean", "variance")]
     return {name: reader.get_tensor(name) for name in trained}
 
 
 def run(argv: Sequence[str]) -> None:
     """Run `doctor --self-test`, which compares short trainings under each of `_SWITCHES`."""
+    # The empty text is the flags for plain float32, which is this app's default.
     plan = Plan(
         FOLDER, PACKAGES, _FLAGS, "", _SWITCHES, _read_weights, _write_task, accumulates=False
     )

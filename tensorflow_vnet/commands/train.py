@@ -47,7 +47,9 @@ def train(request: Config, group: ProcessGroup) -> None:
         group.info(
             f"The recipe is for {request.replicas} processes, and this run has {group.size}."
         )
+    # `source` is the stored weights to start from, or None for a random start or a resumed run.
     config, data, source = resolve.resolve_training(request, group)
+    # The files and folders that this app writes into --out, beside those of every run.
     reserved = (CHECKPOINTS, LATEST, case_table.FILE)
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState(), reserved) as run:
         if not run.is_finished():
@@ -63,6 +65,7 @@ def _build_predictor(run: TrainingRun, state: State) -> Predictor:
     dtype = choose_dtype(replace(state.config, use_amp=False))
     forward = inference.compile_forward(state.step.network, dtype)
     whole_labels: tuple[int, ...] = ()
+    # A run that resumes may have chosen those labels already.
     if run.checkpoint:
         whole_labels = Weights(run.checkpoint.folder, run.checkpoint.manifest).whole_labels
     return Predictor(state.config, state.data.task.labels, [forward], whole_labels)
@@ -99,6 +102,7 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         record = {
             name: str(value) for name, value in run.progress.build_history_entry(**results).items()
         }
+        # The record is filed under the epoch's last step, counted from the start of the training.
         run.log.record([(epoch + 1) * step_count - 1], record)
         run.end_epoch(step_count * global_batch_size, results, save)
     if len(data.val):
@@ -125,6 +129,8 @@ def _start(
     details: dict[str, object] = {"engine": group.engine}
     if config.uses_patches:
         details |= {"plan": planning.to_json(config), "precision": choose_dtype(config).name}
+    # Write the settings, open the log, and check that the final export would replace no user's
+    # file.
     run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
     run.log.info(_describe_training(state))
@@ -170,6 +176,7 @@ def _finish(
         metrics = scores.rename_for_scribbles(
             meter.compute_scores(), are_scribbles=data.has_scribbles
         )
+        # A surface score joins the metrics only if the recipe expects a value for it.
         metrics |= verdict.pick_stated(config.expected, surface_scores)
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)

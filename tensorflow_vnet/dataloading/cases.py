@@ -43,6 +43,7 @@ def digest_names(cases: Iterable[Case], *more: object) -> str:
 
 def _list_files(task: Task, case: Case) -> list[Path]:
     """Return every file that a case is read from, the scan's first."""
+    # A scan is DICOM slices, a listed file for each channel, or nnU-Net's numbered files.
     if case.slices:
         scan_places = [*case.slices, *case.channels]
     elif case.channels:
@@ -52,9 +53,11 @@ def _list_files(task: Task, case: Case) -> list[Path]:
     files: list[Path] = []
     for place in (*scan_places, *case.masks):
         if place.is_dir():
+            # All files below the folder, but for those whose names start with a dot.
             files += filter(Path.is_file, sorted(place.rglob("[!.]*")))
         else:
             files.append(place)
+    # An .mhd or .nhdr file is only a header, and names another file that has the voxels.
     detached_data = [data for header in files for data in itk_files.find_data_files(header)]
     return files + detached_data
 

@@ -42,6 +42,7 @@ class Copies(NamedTuple):
 def _read_first_channel(case: Case) -> Voxels | None:
     """Return a scan's first channel as (x, y, z, 1), or None if it cannot be read."""
     try:
+        # `is_literal` skips the checks of the header's geometry, since only the voxels matter.
         return np.ascontiguousarray(case.source.read(is_literal=True).voxels[..., :1])
     except BadFileError:
         return None  # it is reported where it is used
@@ -63,12 +64,14 @@ def _measure_noise_agreement(first: Voxels, second: Voxels) -> float:
     powers = [float(noise @ noise) for noise in (first_noise, second_noise)]
     if max(powers) <= _MIN_NOISE_POWER * len(first_noise):
         return 0.0
+    # Like a correlation, but it also falls if one scan's noise is stronger than the other's.
     return 2 * float(first_noise @ second_noise) / sum(powers)
 
 
 def is_near_copy(first: Voxels, second: Voxels) -> bool:
     """Return whether two scans agree everywhere, and also in their noise."""
     shape = np.minimum(first.shape[:3], second.shape[:3]).clip(max=_MAX_COMPARED_SIDE).tolist()
+    # Shrink both to one small grid. The result has the channels first, and there is only one.
     first = perceptual_hashes.average_onto(first, shape)[0]
     second = perceptual_hashes.average_onto(second, shape)[0]
     if np.abs(first - second).max() > _MAX_DIFFERENCE * max(np.ptp(first), np.ptp(second)):
@@ -132,6 +135,7 @@ def digest_later_channels(task: Task, contents: Sequence[str]) -> list[list[str]
             voxels = reading.read_scan(task.cases[item].source, task.modalities, rules).voxels
         except BadFileError:
             return digests.UNREADABLE
+        # The voxels are (x, y, z, channel). A blank channel has a range, `np.ptp`, of 0.
         later = [np.ascontiguousarray(voxels[..., [n]]) for n in range(1, voxels.shape[3])]
         return json.dumps([perceptual_hashes.digest_values(one) for one in later if np.ptp(one)])
 
@@ -159,6 +163,7 @@ def find_copies(cases: Sequence[Case], contents: Sequence[str], *, only_exact: b
         look_alikes = {item for pair in is_copy if not is_copy[pair] for item in pair}
         return json.dumps([near_pairs, sorted(look_alikes)])
 
+    # The whole comparison is one entry of the cache, under a key made from all cases.
     key = digests.hash_text(*contents)
     (text,) = digests.compute_cached("comparing scans", cases[0].image.parent, [key], compare)
     return Copies(voxel_digests, hashes, *json.loads(text))

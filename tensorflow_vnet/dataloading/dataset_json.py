@@ -57,6 +57,7 @@ def _list_cases(index_path: Path, entries: list[Any]) -> list[Case]:
         entries, images, reading.list_relative_names(images), strict=True
     ):
         fields = _lower_keys(entry)
+        # "image" is one path, or a list with a path for each channel.
         later_channels = fields["image"][1:] if isinstance(fields["image"], list) else []
         channels = tuple(_locate_scan(folder, listed) for listed in later_channels)
         cases.append(
@@ -111,6 +112,7 @@ def _add_folder_cases(task: Task, folder: Path) -> Task:
     """Return the task with the files in nnU-Net's folders, which its index does not list."""
     channels = len(task.modalities)
     cases, notes = pairing.pair_folders(folder / "imagesTr", folder / "labelsTr", channels)
+    # nnU-Net ends each file's name with its channel's number, from _0000 on.
     cases = [case._replace(name=case.name.removesuffix(FIRST_CHANNEL)) for case in cases]
     test_folder = folder / "imagesTs"
     test_files = pairing.index_by_stem(test_folder) if test_folder.is_dir() else {}
@@ -132,6 +134,7 @@ def _parse_index(path: Path, *, is_literal: bool) -> Task:
         cases=[],
         tests=[_locate_scan(folder, entry) for entry in index.get("test") or ()],
     )
+    # Only nnU-Net's layouts lack this list. In any other, the KeyError below reports it.
     if "training" not in index:
         if "dataset" in index:
             return replace(task, cases=_list_named_cases(path, index["dataset"]))

@@ -41,6 +41,7 @@ def match_structure_sets(cases: Sequence[Case], files: Sequence[Path]) -> dict[C
         raise UsageError(f"{problems[0].path}: {problems[0].cause}.")
     matches: dict[Case, Path | None] = dict.fromkeys(case_by_slice.values())
     for series in tree.series:
+        # Any slice tells which case a series is.
         case = case_by_slice.get(series.files[0])
         if case is None or not series.structure_sets:
             continue
@@ -96,7 +97,9 @@ def read(config: Config, name: str, files: Sequence[Path]) -> Task:
             "as a scan of one. Name one modality, or convert the series and list each case's "
             f"channels in a {INDEX}."
         )
+    # The tree has the series, each with its structure sets, and lists of the unusable files.
     tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
+    # A structure set that fits several series is treated as a damaged file.
     tree.damaged += tree.ambiguous
     labels = task.parse_labels(config.labels)
     # --modality chooses among the series if some have it, and else only names the channel.

@@ -54,6 +54,7 @@ def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]
             spellings[fold_name(name)] = name
             value_name_pairs.add((value, fold_name(name)))
     values = {value for value, _ in value_name_pairs if value}
+    # The three counts agree only if names and values pair up one to one.
     if len(value_name_pairs) == len(spellings) == len(values):
         pairs = [(value, spellings[name]) for value, name in value_name_pairs]
         return Labels.from_pairs(pairs, origin)
@@ -91,6 +92,7 @@ def find_labels(cases: Sequence[Case]) -> Labels:
 def describe_labels(task: Task) -> list[str]:
     """Say which structures no label stands for, and which labels some cases have not drawn."""
     labels = task.labels
+    # A structure called "ignore" marks unlabelled voxels, and needs no label.
     known = {*map(fold_name, labels.names), IGNORE}
     unlabelled: set[str] = set()
     undrawn: Counter[str] = Counter()
@@ -142,6 +144,7 @@ def _measure_overlaps(task: Task) -> tuple[NDArray[Any], NDArray[Any]]:
     sample = sample_evenly(task.cases, _MAX_SEARCHED_CASES)
     results = map_cases(count_voxels, sample, max_threads=2)
     counts = [result for result in results if not isinstance(result, BadFileError)]
+    # By case, by the two counts (all voxels, shared voxels), and by label.
     table = np.reshape(counts, (-1, 2, foreground_count))
     return table[:, 0], table[:, 1]
 
@@ -168,6 +171,7 @@ def _decide_on_regions(task: Task, *, wanted: bool | None) -> Labels:
     if not (wanted or do_overlap):
         return labels
     mean_sizes = sizes.sum(0) / np.maximum(np.count_nonzero(sizes, axis=0), 1)
+    # The 1 turns a column into its label's index, since the background has no column.
     largest_first = np.argsort(-mean_sizes, kind="stable") + 1
     return replace(labels, order=tuple(largest_first.tolist()))
 
@@ -193,6 +197,7 @@ def complete_task(task: Task, *, regions: bool | None = None) -> Task:
     """
     if not task.labels:
         labels = find_labels(task.cases)
+        # A label called "ignore" marks unlabelled voxels, and is taken out of the list.
         task = replace(
             task, labels=labels if task.rules.is_literal else labels.separate_ignore_label()
         )
@@ -213,6 +218,7 @@ def check_presence(labels: Labels, presence: Sequence[Sequence[int]]) -> list[st
     is_present = (np.array(presence) == INSIDE).any(0)
     if not is_present[1:].any():
         raise UsageError(NO_FOREGROUND)
+    # With an "ignore" value, unlabelled voxels are not background, so there may be none at all.
     if labels.ignore is not None and not is_present[0]:
         raise UsageError(
             "no mask to train on labels any background, so the network would find structures "

@@ -26,9 +26,11 @@ def list_open_settings(config: Config) -> list[str]:
     """
     is_from_main_py = bool(config.exec_mode)  # which has the reference's command line
     is_published_recipe = config.expected and config.expected.kind == "published"
+    # A training on patches plans its own flips, and --dataset names data whose flips are known.
     if config.uses_patches or config.dataset or is_from_main_py or is_published_recipe:
         return []
     # A recipe with an expected score was made for the data that has that score.
+    # `config.origins` says where each setting came from, and these origins count as a choice.
     chosen = ("flags",) if config.expected else ("flags", "recipe")
     return [name for name in ("flip_axes", "mirror") if config.origins.get(name) not in chosen]
 

@@ -30,9 +30,11 @@ class Assignment(NamedTuple):
 def find_listed_folds(config: Config, task: Task) -> list[Fold]:
     """Return the folds that the task itself lists, or none if this app is to make the split.
 
-    The app makes it if a flag, a recipe's figure or an early release's rules ask for a share of the
-    cases, or if --group-by regroups them. A listed validation set counts as a single fold.
+    Without --fold, the app makes the split if a flag sets it, if the recipe has a figure, or if the
+    run is of an early release. A listed validation set counts as a single fold. Listed folds are
+    not used if --group-by regroups the cases.
     """
+    # The settings of the split that a flag gave, or that are main.py's own defaults ("fallback").
     flagged = {name for name in SPLIT if config.origins.get(name) in ("flags", "fallback")}
     wants_share = config.fold is None and (flagged or config.expected or task.rules.is_literal)
     if wants_share:
@@ -55,6 +57,7 @@ def is_fixed(config: Config, task: Task) -> bool:
     That holds with --score-seen. It also holds for the data on which a recipe's figure was
     measured, since the figure is valid for one split only.
     """
+    # The data is taken for the recipe's if it has as many cases as the recipe's splits together.
     has_figure = config.expected and sum(config.expected.examples.values()) == len(task.cases)
     return bool(config.score_seen or has_figure)
 
@@ -94,6 +97,8 @@ def _name_clusters(config: Config, task: Task, relations: Relations) -> list[str
         names = [name.removesuffix(FIRST_CHANNEL) for name in names]  # nnU-Net sorts without it
     if relations.rule:
         names = [key or name for key, name in zip(relations.groups.keys, names, strict=True)]
+    # A fixed split keeps only the groups of --group-by together, and any other also the guessed
+    # ones and the copies. Each case's entry is the index of the first case of its cluster.
     clusters = relations.rule_clusters if is_fixed(config, task) else relations.likely_clusters
     return [names[first] for first in clusters]
 
@@ -115,6 +120,7 @@ def _make_split(config: Config, task: Task, relations: Relations) -> Assignment:
 
 def _follow_fold(config: Config, task: Task, fold: Fold) -> Assignment:
     """Return the split of a fold that the task lists, and refuse one that is unsound."""
+    # A fold lists names without a file's extension or a channel's number.
     names = [strip_case_name(case.name) for case in task.cases]
     if in_both := sorted(fold.train & fold.val):
         raise UsageError(f"the task has {in_both[0]} in both splits of fold {config.fold or 0}.")

@@ -23,7 +23,7 @@ Column = Sequence[str]
 
 
 def _read_columns(path: Path) -> list[Column]:
-    """Return the columns of a table that are not empty. Its commonest delimiter is used."""
+    """Return a table's columns, without the empty ones. Its commonest delimiter is used."""
     text = read_text(path)
     delimiter = max(",;\t", key=text.count)
     rows = csv.reader(io.StringIO(text), delimiter=delimiter)
@@ -60,6 +60,7 @@ def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str
     groups, if the user has given one.
     """
     columns = _read_columns(path)
+    # `index.find` gives the position in `names` of the case that a cell names, or else None.
     index = FileIndex(names, with_extensions=False)
 
     def count_named_cases(column: Column) -> int:

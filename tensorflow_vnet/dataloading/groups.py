@@ -81,6 +81,7 @@ def count_groups(keys: Sequence[str]) -> int:
 
 def _joins_cases(keys: Sequence[str]) -> bool:
     """Return whether any two cases share a key."""
+    # If so, there are fewer distinct keys than cases that have one.
     return count_groups(keys) < sum(map(bool, keys))
 
 
@@ -177,6 +178,7 @@ def find_groups(
     if rule:
         groups = _apply_rule(rule, names, patient_ids)
         ungrouped = [name for name, key in zip(names, groups.keys, strict=True) if not key]
+        # Some DICOM series may lack a PatientID. A table or a pattern must cover every case.
         may_have_gaps = groups.source == _DICOM_SOURCE and any(groups.keys)
         if ungrouped and not may_have_gaps:
             raise UsageError(

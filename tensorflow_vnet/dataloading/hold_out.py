@@ -81,6 +81,7 @@ def _adapt_to_weights(
     is_used = split.train | split.val
     val = split.val
     held_out = relations.with_likely_relatives(relations.find_held_out(record))
+    # The mean of a selection is its share of all cases.
     if inherit_val and held_out.mean() <= max(_MAX_INHERITED_SHARE, val.mean() + _INHERITED_MARGIN):
         val = val | (held_out & is_used)
     val = val & ~relations.with_likely_relatives(relations.find_seen(record))
@@ -135,6 +136,7 @@ def divide_for_training(
     seen = relations.find_seen(record)
     leaks = split.val & (seen | relations.with_proven_relatives(split.train))
     if keeps_whole:
+        # An `Overlap` counts the leaks, as either scored or left out.
         overlap = Overlap(scored=int(leaks.sum()))
     else:
         overlap = Overlap(left_out=int(leaks.sum()))
@@ -179,6 +181,7 @@ def select_for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -
     is_data_of_leaky_run = has_own_split and (held_out & seen).any() and (seen | held_out).all()
     if has_own_split and not knows_training(records[0]):
         seen = ~held_out  # this is their run's data, so any other case may have trained them
+    # The user has asked for a split, as with --fold or --train-split.
     if settings.get_given_names(config) & set(SPLIT) and config.fold != "all":
         chosen = folds.assign(config, task, relations).val
     elif is_data_of_leaky_run and not config.score_seen:

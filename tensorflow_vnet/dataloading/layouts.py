@@ -30,6 +30,7 @@ def read(config: Config) -> Task:
     else:
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
     rules = Rules.from_config(config)
+    # A label called "ignore" marks unlabelled voxels, and is taken out of the list.
     labels = task.labels if rules.is_literal else task.labels.separate_ignore_label()
     return replace(task, labels=labels, rules=rules)
 
@@ -61,6 +62,7 @@ def _read_data_folder(config: Config, data: Path) -> Task:
     for path in children:
         if path.name.lower() == INDEX:
             return dataset_json.read(path, is_literal=is_literal)
+    # In TotalSegmentator's layout, each case's folder has a subfolder of masks, ORGANS.
     case_folders = [folder for folder in (data, *children) if (folder / ORGANS).is_dir()]
     if case_folders:
         return _read_organ_folders(config, data.name, case_folders)
@@ -85,6 +87,8 @@ def _pair_by_name(config: Config, images: Path, masks: Path) -> Task:
         cases = [Case(volumes.strip_extension(images.name), images, masks)]
     else:
         cases, notes = pairing.pair_folders(images, masks, len(modalities))
+    # This counts nnU-Net's numbered files. Channels that --modality does not name are taken for
+    # MRI.
     channels = len(pairing.find_channel_files(cases[0]))
     are_assumed = channels > 1 and not modalities
     return Task(

@@ -84,6 +84,7 @@ class MaskFinder:
 
         self._folder = folder
         self._are_predictions = are_predictions
+        # Names that several masks have once their endings are cut off, and that none has exactly.
         self._ambiguous_names = {name for name, n in mask_counts.items() if n > 1} - set(files)
         self._mask_by_name = _index_by_folder(files) | without_endings | dict(files)  # last wins
         self._names = list(self._mask_by_name)
@@ -119,6 +120,7 @@ def find_channel_files(case: Case, max_channels: int = _MAX_CHANNELS) -> list[Pa
 
 def _describe_unpaired(title: str, files: Mapping[str, Path], paired: set[Path]) -> list[str]:
     """Return a note under `title` on the files that belong to no case, if there are any."""
+    # A file is also in use if its folder is, as a case's folder with a mask for each organ.
     names = [path.name for path in files.values() if paired.isdisjoint({path, path.parent})]
     return [f"{title}, left out ({len(names)}): {', '.join(names)}"] if names else []
 
@@ -137,6 +139,7 @@ def pair_folders(
         other_files.clear()  # the slices were counted as files of unknown types
     masks = index_by_stem(mask_folder, other_files)
     named_as_masks = {stem: file for stem, file in masks.items() if _MASK_ENDING.search(stem)}
+    # In a folder with both, an ending such as _seg tells the masks from the scans.
     if image_folder == mask_folder and 0 < len(named_as_masks) < len(masks):
         masks = named_as_masks
         images = {stem: file for stem, file in images.items() if stem not in masks}

@@ -86,6 +86,7 @@ class Relations:
     @cached_property
     def likely_clusters(self) -> Clusters:
         """The cases that stay together in a split that this app makes."""
+        # Linking each case to the first of its proven cluster keeps those clusters whole.
         pairs = [*enumerate(self._proven_clusters.tolist()), *self.copies.near_pairs]
         return _cluster(len(self.contents), [*pairs, *_pair_equal_keys(self.groups.keys)])
 
@@ -133,6 +134,7 @@ class Relations:
         Without `with_guesses`, they tell only of the groups that ids prove.
         """
         lines = [(self.groups if with_guesses else self.groups.without_guesses()).describe()]
+        # Each cluster of copies has one original, and the other cases repeat it.
         count = len(self.contents) - len(np.unique(self._copy_clusters))
         if count and with_guesses:
             lines.append(f"Copies: {count}, each in the split of the scan that it repeats")
@@ -143,6 +145,7 @@ class Relations:
         # Only the perceptual hashes of distinct scans are recorded. One that resembles another scan
         # without being its copy would raise false alarms later.
         has_look_alike = np.isin(self._copy_clusters, self._copy_clusters[self.copies.look_alikes])
+        # A hash of zeros belongs to a scan that was not hashed.
         is_distinct = trained & self.copies.hashes.any(1) & ~has_look_alike
         if is_distinct.sum() < (1 - _MAX_LOOK_ALIKE_SHARE) * trained.sum():
             is_distinct[:] = False

@@ -93,6 +93,7 @@ def _restore_split(task: Task, manifest: Manifest, original_files: FileList) -> 
     sizes.
     """
     names = [case.name for case in task.cases]
+    # Some case that the run began with is no longer in the task.
     if set().union(*original_files.values()) - set(names):
         is_val = np.array([name in original_files["val"] for name in names])
         return Assignment(~is_val, is_val)
@@ -135,6 +136,8 @@ def _accept_missing_cases(
     data: Data, original_files: FileList, identity: Mapping[str, Any]
 ) -> Data:
     """Give the data a run's stored `identity` if cases have gone and nothing else has changed."""
+    # Only the names enter the digest, so the paths are left empty. An equal digest shows that the
+    # labels and the channels are unchanged.
     original_cases = [Case(name, Path(), Path()) for name in original_files["train"]]
     digest = cases.digest_names(original_cases, data.task.labels, data.task.modalities)
     if digest != identity["sha256"]:
@@ -236,6 +239,7 @@ def _choose_cases(
     if not record and parent:
         record = record_from_names(task, parent.held_out or {})
     parent_split = settings.pick(parent.settings, SPLIT) if parent else {}
+    # The parent's held-out cases are held out again only if the settings of the split are its own.
     is_same_split = all(getattr(config, name) == value for name, value in parent_split.items())
     resumed = _restore_split(task, manifest, original_files) if manifest else None
     return hold_out.divide_for_training(

@@ -42,6 +42,7 @@ class Targets:
             self._shared_codes.append(merge(table))
             self._mirrored_codes.append(merge(table[:, mirrored_labels]))
             is_never_drawn &= (table == UNKNOWN).all(0)
+        # A label also counts as drawn if its twin is, since mirror images then train it.
         self._is_never_drawn = is_never_drawn & is_never_drawn[mirrored_labels]
 
         self._dtype = np.uint8 if len(code_by_row) <= 256 else np.int32

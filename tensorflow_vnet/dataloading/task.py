@@ -101,6 +101,7 @@ def _parse_regions(
             f'{path} has {len(regions)} regions, so "regions_class_order" must list the value that '
             "each of them is painted with."
         )
+    # For each region, the mask values that it covers: checked, sorted and without the background.
     members = [
         create_numbered_labels(map(int, values), path).values[1:] for values in regions.values()
     ]

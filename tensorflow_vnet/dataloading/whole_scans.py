@@ -170,6 +170,7 @@ def load_training_batches(
     `world` is the number of ranks.
     """
     flippable_axes = config.flipped_axes if config.augment else []
+    # `world` is given twice: as the number of the network's replicas, and as that of the ranks.
     batches = order.draw_training_batches(
         len(cases), config.batch_size, world, config.seed, epoch, rank, world, first=first
     )
@@ -177,6 +178,8 @@ def load_training_batches(
         scans = []
         masks = []
         for sample in samples:
+            # A sample has its case's index, `item`, and random numbers of its own. Each axis gets a
+            # coin toss.
             is_flipped = sample.generator().random(3) < 0.5
             axes = tuple(axis for axis in flippable_axes if is_flipped[axis])
             codes = cases.targets.translate_codes(sample.item, cases.masks[sample.item])

@@ -65,6 +65,7 @@ def _write_and_check(config: Config, source: Weights, folder: Path) -> None:
     if config.to != "savedmodel":
         reloaded[ONNX] = _write_onnx(serve, signature, folder)
     # Sides that differ show swapped axes, and small ones keep the check quick on any grid.
+    # The batch has two volumes. Each side must be a multiple of the network's total stride.
     shape = (2, *np.multiply(config.multiples, (2, 3, 1)), channels)
     volumes = np.random.default_rng(0).standard_normal(shape, np.float32)
     expected = network(tf.constant(volumes)).numpy()
@@ -76,6 +77,7 @@ def _write_and_check(config: Config, source: Weights, folder: Path) -> None:
 
 def _build_manifest(config: Config, source: Weights, whole_labels: Sequence[int]) -> dict[str, Any]:
     """Return what an export keeps of its source's manifest, with `config`'s preprocessing."""
+    # `record` has the manifest's keys that only V-Net writes.
     record = source.record
     manifest: dict[str, Any] = {
         "app": source.manifest.app,

@@ -45,6 +45,7 @@ def load_network(config: Config, source: Weights) -> Network:
         original.restore(network, Path(source.prefix))
         return network
     status = tf.train.Checkpoint(network=network).read(source.prefix)
+    # A checkpoint's optimiser state is left unread, but each variable of the network must be found.
     status.expect_partial().assert_existing_objects_matched()
     return network
 
@@ -69,6 +70,7 @@ def _load_forward(config: Config, source: Weights, info: Callable[[str], None]) 
     if not source.has_variables:
         info(f"{source.folder} holds ONNX alone, so onnxruntime runs it, in float32 on the CPU.")
         return onnx_engine.load(source.file(".onnx"))
+    # The networks of an ensemble may differ, so each is built by its own stored settings.
     network = load_network(stored_settings.force_network(config, source), source)
     return compile_forward(network, choose_dtype(config), use_xla=config.use_xla)
 

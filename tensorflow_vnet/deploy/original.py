@@ -33,6 +33,7 @@ def _format_name(kind: str, number: int, variable: str) -> str:
 
 def _map_names(stored_names: Collection[str]) -> dict[str, str]:
     """Map the original's names to the stored ones, which may all lie in a scope such as tower_0."""
+    # The scope is whatever precedes the first kernel's name. Of several, the shortest is taken.
     firsts = [name for name in stored_names if f"/{name}".endswith(f"/{_FIRST}")]
     if not firsts:
         return {}
@@ -76,6 +77,7 @@ def infer_manifest(prefix: Path) -> Manifest:
     stretches = [len(list(layers)) for _, layers in itertools.groupby(widths)]
     levels = len(_list_shapes(values, "conv3d_transpose", "bias"))
     kernel_size, _, _, channels, base_width = values[_FIRST].shape
+    # The last convolution has a bias for each label.
     (labels,) = _list_shapes(values, "conv3d", "bias")[-1]
     digest = hashlib.sha256(b"".join(values[name].tobytes() for name in sorted(values)))
     stored = {
@@ -123,6 +125,7 @@ def restore(network: VNet, prefix: Path) -> None:
         layers_done[kind] += 1
 
     def assign_convolution(layer: Convolution) -> None:
+        # A layer that enlarges its input is a transposed convolution.
         kind = "conv3d_transpose" if layer.scale > 1 else "conv3d"
         assign(kind, layer, _CONVOLUTION_NAMES)
 

@@ -56,6 +56,7 @@ class _Outputs:
 
 def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
     """Return the files to write for each scan, its mask first."""
+    # Only a DICOM series has `slices`.
     if config.dicom_seg and not any(source.slices for source in scans.values()):
         raise UsageError("--dicom-seg is for DICOM series, and none of the scans is one.")
     all_names = []
@@ -124,6 +125,7 @@ def write(
 
     outputs = _Outputs(folder)
     entries = []
+    # For main.py's pickle: each mask at the network's input shape, or None for a skipped scan.
     on_grid: list[NDArray[Any] | None] = [None] * len(scans)
     with log.progress("predicting", len(scans)):
         for index, (source, names) in enumerate(zip(scans.values(), all_names, strict=True)):

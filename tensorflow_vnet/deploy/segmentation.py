@@ -38,16 +38,19 @@ class Segmentation:
     @property
     def mask(self) -> NDArray[np.unsignedinteger[Any]]:
         """The labels' values at each voxel. Of regions that overlap, it shows the innermost."""
+        # `paint` gives each voxel its label's value, and `as_stored` turns that to the file's axes.
         return self.scan.as_stored(self.labels.paint(self.prediction.mask))
 
     @property
     def affine(self) -> NDArray[np.float64]:
         """The matrix from the mask's indices to RAS in mm, as in nibabel."""
+        # `placement` leads from the file's indices to its own unit of length, which is `unit` mm.
         return np.diag([*[self.scan.unit] * 3, 1]) @ self.scan.placement
 
     @property
     def volumes_ml(self) -> dict[str, float]:
         """The predicted volume of each foreground label in millilitres, by its name."""
+        # The affine's determinant is the volume of one voxel in cubic millimetres.
         sizes = (
             self.prediction.mask.count_voxels_by_label()[1:]
             * abs(np.linalg.det(self.affine))
@@ -97,6 +100,7 @@ class Segmentation:
         if not name.lower().endswith(_MASK_SUFFIXES):
             raise UsageError(f"{name}: a mask's name ends in {', '.join(_MASK_SUFFIXES)}.")
         if name.lower().endswith(".dcm"):
+            # `images` has the headers of a DICOM series, and is empty for any other scan.
             if not self.scan.images:
                 raise UsageError(f"a DICOM SEG refers to a series, and {self.scan.path} is none.")
             return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)

@@ -23,6 +23,8 @@ def adopt(config: Config, source: Weights, *, for_training: bool = False) -> Con
     """
     network = source.manifest.network
     stored = {**network, **source.manifest.preprocessing}
+    # --fit comes first, since it decides which settings describe the network. The keyword names the
+    # values' origin, and `resolve` lets the flags and the recipe win over it.
     config = settings.resolve(config, weights=settings.pick(stored, ["fit"]))
     stored_fit = stored.get("fit", "resize")
     if config.uses_patches != (stored_fit == "patch"):

@@ -86,6 +86,7 @@ class Weights(Checkpoint):
     def check_fit(self, config: Config, path: Path, profile: Profile) -> list[str]:
         """Refuse, or return warnings about, a scan unlike those that this network trained on."""
         ranges = dict(self.record.trained_on or {})
+        # A window other than the training's suggests that the user knows the scan's values differ.
         if config.ct_window != self.record.preprocessing.ct_window:
             ranges.pop("intensities", None)  # the user has allowed for them
         return profiles.check_fit(config, path, profile, self.modalities, ranges)
@@ -140,6 +141,7 @@ def match_task(source: Weights, task: Task) -> Task:
     if task.modalities:
         order = channels.find_order(source.modalities, task.modalities)
         rules = rules._replace(channel_order=order)
+    # `order` is that in which overlapping labels are painted, and is empty if they cannot overlap.
     labels = replace(task.labels or source.labels, order=source.labels.order)
     return replace(task, labels=labels, modalities=source.modalities, rules=rules)
 
@@ -150,6 +152,7 @@ def _has_same_channels(first: Weights, second: Weights) -> bool:
         order = channels.find_order(first.modalities, second.modalities)
     except UsageError:
         return False
+    # `order` has the second network's index for each channel of the first.
     return order == tuple(sorted(order))
 
 

@@ -83,6 +83,7 @@ def launch(config: Config, cluster: Cluster, words: Sequence[str]) -> None:
 
     `words` are a rank's script and its arguments.
     """
+    # This machine's address and network interface towards the first machine, or else loopback.
     address, interface = find_route(cluster.master)
     if config.engine == "horovod":
         if cluster.nnodes > 1:
@@ -95,4 +96,6 @@ def launch(config: Config, cluster: Cluster, words: Sequence[str]) -> None:
         command = spawn.build_command(address, cluster, words)
     # Ranks arrive seconds apart, and Gloo would wait only 30.
     environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(round(config.rank_timeout)), **os.environ}
+    # The supervisor ends the ranks if one fails or none makes progress. It offers the command a
+    # scratch folder, which neither launcher needs.
     supervisor.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

@@ -165,6 +165,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
     """Select the device and join the process group."""
     with silence_output():
         group = _join_horovod(config) if config.engine == "horovod" else _join_strategy(config)
+        # If all ranks are on one machine, bind this rank's listening sockets to loopback.
         loopback.confine_this_process()
         group.barrier()
     if group.device == "cpu":

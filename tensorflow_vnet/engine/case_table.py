@@ -28,6 +28,7 @@ def _to_cell(score: float) -> Cell:
 
 def _build_rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[Cell]]:
     """Yield a row for each case and label. A score that has no meaning there is empty."""
+    # `meter.dice` is by case and foreground label. `meter.surfaces` has a row of scores for each.
     for name, by_label, others in zip(names, meter.dice, meter.surfaces, strict=True):
         for label, dice, values in zip(meter.labels[1:], by_label, others, strict=True):
             yield [name, label, *map(_to_cell, (dice, *values))]
@@ -84,6 +85,7 @@ def read(
     if len(by_case) != case_count:
         raise refusal
     meter = SegmentationMetrics(case_count, labels)
+    # `values` has a row for each foreground label: its Dice, and then its surface scores.
     for item, values in enumerate(np.array(list(by_case.values()))):
         dice = np.insert(values[:, 0], 0, 0)  # with a column for the background
         # The meter keeps Dice as a fraction. Here that is dice / 1, or 0 / 0 for an empty cell.

@@ -53,6 +53,7 @@ class State:
 
     @property
     def steps_per_epoch(self) -> int:
+        # A training on patches has a set number. Otherwise an epoch is one pass over the cases.
         if self.config.epoch_steps:
             return self.config.epoch_steps
         return count_steps_per_epoch(len(self.data.train), self.config.batch_size, self.group.size)
@@ -119,6 +120,8 @@ def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]
     manifest = inference.build_manifest(config, data.task, state.step.network, whole_labels)
     manifest["held_out"] = {"cases": [digests.hash_text(case.name) for case in data.val.cases]}
     manifest |= state.progress.to_manifest(config, data)
+    # Prediction compares a new scan's spacing and intensities with these ranges, and doubts a mask
+    # that lacks a label which nearly all training cases had.
     manifest["trained_on"] = profiles.summarise_ranges(config, data.train.profiles)
     manifest["usual_labels"] = discovery.find_usual_labels(data.train.presence)
     if config.uses_patches:
@@ -148,6 +151,7 @@ def save_checkpoint(state: State, whole_labels: Sequence[int]) -> None:
             raise inference.to_os_error(error) from error
 
     manifest = _build_manifest(state, whole_labels)
+    # The epochs that --save-interval names are kept, beside the newest checkpoints and the best.
     keep = keep_every(state.config.save_interval)
     saved = progress.save(out / CHECKPOINTS, write, manifest, keep, score="val.mean_dice")
     if progress.step == 0:  # an epoch has just ended

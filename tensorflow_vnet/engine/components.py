@@ -79,6 +79,7 @@ def find_whole_labels(predictor: Predictor, data: Data, group: ProcessGroup) -> 
     case_count = np.clip(_TOTAL_VOXELS / median_voxels, _MIN_CASES, _MAX_CASES)
     trial_cases = train.cases[:: max(1, round(len(train) / case_count))]
     names = data.task.labels.names
+    # By case and label. Each rank fills in its own cases' rows, so the sum below gathers them all.
     gains = np.zeros((len(trial_cases), len(names)))
     for index in range(group.rank, len(trial_cases), group.size):
         with watchdog.suspend_timeout():

@@ -16,7 +16,7 @@ from tensorflow_vnet.engine.optimizers import compute_learning_rate
 
 
 def train_one_epoch(state: State, steps: Steps, save: Callable[[], None]) -> dict[str, float]:
-    """Do the steps that are left of the epoch; return the mean loss of all, and the speed.
+    """Do the epoch's remaining steps; return its mean "loss", and volumes a second as "ips".
 
     `steps` times the steps and says when a checkpoint is due, which `save` then writes.
     """
@@ -43,6 +43,7 @@ def train_one_epoch(state: State, steps: Steps, save: Callable[[], None]) -> dic
         if is_log_due or is_save_due or is_last or state.group.device == "cpu":
             losses += [_read_loss(state, unread, global_step) for unread in unread_losses]
             unread_losses.clear()
+            # This shows the loss beside the progress bar, and moves the bar by no samples.
             steps.log.advance(0, losses[-1])
         if is_log_due:
             steps.log.record([global_step], {"total_loss": str(losses[-1])})

@@ -56,6 +56,8 @@ def _predict_on_grid(
     for batch in order.list_evaluation_batches(len(val), config.batch_size, group.rank, group.size):
         items = [sample.item for sample in batch]
         logits, probabilities = predictor(val.scans[items])
+        # Each case numbers its combinations of labels in its own way. The losses need one
+        # numbering, that of `targets.table`.
         masks = np.stack([val.targets.translate_codes(item, val.masks[item]) for item in items])
         soft_dice = np.asarray(
             losses.compute_soft_dice(logits, masks, val.targets.table), np.float64
@@ -112,6 +114,7 @@ def evaluate(
                 meter.packed_masks[item] = predicted.pack()
             log.advance(group.size)
             watchdog.heartbeat()
+    # The rows of other ranks' cases are zero here, so the sums gather all cases.
     meter.table = group.all_reduce_sum(meter.table)
     meter.surfaces = group.all_reduce_sum(meter.surfaces)
     return meter

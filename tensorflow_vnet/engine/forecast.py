@@ -30,6 +30,7 @@ def _time_one_step(state: State) -> float:
         watchdog.heartbeat()
     for variable, value in zip(variables, values_before, strict=True):
         variable.assign(value)
+    # The timed steps start where the last warm-up step ends.
     return float(np.median(np.diff(end_times[_WARM_UP_STEPS - 1 :])))
 
 
@@ -46,6 +47,7 @@ def _count_windows(state: State) -> int:
         total += windows.count(
             resampling.compute_planned_shape(config, shape, spacing), config.input_shape
         )
+    # With --mirror, each window also runs as its mirror image.
     return 2 * total if config.mirror else total
 
 

@@ -69,6 +69,7 @@ class AdamW(tf.Module):
         updates = tf.cast(self.updates.assign_add(1), tf.float32)
         powers = {"beta1_power": _ADAM_BETA1**updates, "beta2_power": _ADAM_BETA2**updates}
         for index, (variable, gradient) in enumerate(zip(variables, gradients, strict=True)):
+            # Only kernels have several axes.
             if self.decay and variable.shape.rank > 1:
                 variable.assign(variable * (1 - rate * self.decay))
             tf.raw_ops.ResourceApplyAdam(

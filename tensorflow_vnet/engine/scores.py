@@ -35,6 +35,7 @@ def count_overlaps(predicted: LabelMap, truth: LabelMap) -> NDArray[Any]:
     true_code_count = len(truth.table)
     is_nonzero = (predicted.codes > 0) | (truth.codes > 0)
     predicted_codes = predicted.codes[is_nonzero].astype(np.int32)
+    # One number stands for each pair of codes. Division and remainder take it apart again below.
     voxel_pairs = predicted_codes * true_code_count + truth.codes[is_nonzero]
     pairs, counts = np.unique(voxel_pairs, return_counts=True)
     # Most voxels have code 0 in both masks. They are counted without being sorted.
@@ -66,6 +67,7 @@ class SegmentationMetrics:
 
     def add(self, item: int, loss: float, soft: NDArray[Any], overlap: NDArray[Any]) -> None:
         """Record a case's loss, its soft Dice by label, and the result of `count_overlaps`."""
+        # The rows are those of `_ROWS`, with a column for each label. The loss fills its whole row.
         self.table[item] += [np.ones_like(soft), np.full_like(soft, loss), soft, *overlap]
 
     def add_mask(self, item: int, overlap: NDArray[Any]) -> None:

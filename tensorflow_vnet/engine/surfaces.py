@@ -22,6 +22,7 @@ def _encode_corners(mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
     """Return a code for each corner between voxels: a bit for each of the eight that meet there."""
     padded = np.pad(mask, 1).view(np.uint8)
     codes = np.zeros(np.add(mask.shape, 1), np.uint8)
+    # Each of the eight shifted views has, for every corner, one of the voxels that meet there.
     for x, y, z in itertools.product((slice(None, -1), slice(1, None)), repeat=3):
         codes <<= 1
         codes |= padded[x, y, z]
@@ -38,6 +39,7 @@ def _measure_distances(
     image = SimpleITK.GetImageFromArray(np.pad(end, 1).view(np.uint8))
     image.SetSpacing([float(side) for side in spacing[::-1]])
     field = SimpleITK.SignedMaurerDistanceMap(image, squaredDistance=False, useImageSpacing=True)
+    # Cut off the padding. The distances are negative inside `end`, where they count as 0.
     return np.asarray(SimpleITK.GetArrayViewFromImage(field)[1:-1, 1:-1, 1:-1][start].clip(0))
 
 
@@ -85,6 +87,7 @@ def score_labels(
     ):
         row = rows[label - 1]
         box = find_enclosing_box(boxes)
+        # If neither mask has the label, the empty tuple selects the whole scan.
         if truth.is_unknown(label, box or ()).any():
             row[TRUE_ML] = np.nan
         elif box and all(boxes):  # both masks have the label

@@ -27,6 +27,7 @@ class Doubt:
         """Add a plane of probabilities (y, z, output) to the sums, and return it unchanged."""
         foreground = plane[..., self._first_output :]
         places = np.nonzero(foreground > _MIN_PROBABILITY)
+        # The last axis is the label, so this has the label of each probability that counts.
         labels = places[-1]
         probabilities = foreground[places]
         mask = (probabilities > 0.5).astype(probabilities.dtype)

@@ -73,6 +73,7 @@ def check_fit(config: Config, shapes: dict[str, Shape]) -> None:
     if not too_large:
         return
     largest = np.max([config.input_shape, *shapes.values()], axis=0)
+    # Each side is rounded up to a multiple of the factor by which the network shrinks its input.
     needed = " ".join(str(math.ceil(size / config.stride) * config.stride) for size in largest)
     example = too_large[0]
     raise UsageError(

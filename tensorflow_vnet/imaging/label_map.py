@@ -102,6 +102,7 @@ class LabelMap:
         """
         counts = self.count_voxels_by_code()
         used_rows = self.table[counts > 0]
+        # UNKNOWN is below OUTSIDE, so the minimum is UNKNOWN if any row has it.
         states = np.where((used_rows == INSIDE).any(0), INSIDE, used_rows.min(0))
         background_state = INSIDE if counts[0] else OUTSIDE
         return [background_state, *states[1:].tolist()]

@@ -32,6 +32,7 @@ def fold_name(name: str) -> str:
     Separators between digits become a space, since they tell 1.2 from 12.
     """
     spaced = re.sub(r"[\s_.-]+", " ", name.casefold())
+    # Remove each space that does not stand between two digits.
     return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
 
 

@@ -101,6 +101,7 @@ def render_overlay(
     for axis in range(3):
         index = _choose_slice(foreground[view], axis)
         spacing = np.delete(scan.spacing, axis)
+        # Only the scan's first channel is shown.
         grey = _to_grey_levels(np.moveaxis(scan.voxels[view], axis, 0)[index, ..., 0])
         grey = _fit_into_square(grey, spacing, Image.Resampling.BILINEAR)
         image = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)

@@ -80,6 +80,7 @@ class Predictor:
         """Turn the probabilities on the network's grid into the mask of a scan of `shape`."""
         whole_plane = ()  # as a box
         doubt = Doubt(self.labels)
+        # `doubt.add` sums up each plane as it passes, and returns it unchanged.
         grid_planes = ((whole_plane, doubt.add(plane)) for plane in probabilities)
         mask_on_grid = self.labels.decode(grid_planes, probabilities.shape[:3])
         scan_planes = grid.restore_planes_from_grid(self.config, probabilities, shape)

@@ -57,6 +57,7 @@ METHOD = [
 def compute_planned_shape(config: Config, shape: Sequence[float], spacing: Any) -> tuple[int, ...]:
     """Return the shape that a scan has once it is resampled to the plan's spacing."""
     factors = np.divide(spacing, config.spacing)
+    # The axis along which the plan has thick slices, or None if it has none.
     axis = config.slice_axis
     if axis is not None:
         # A slice that is blended from two distant ones shows anatomy that is in neither.

@@ -123,6 +123,7 @@ class _Accumulator:
 
         The last result is kept, and is used again for the next window of the same value.
         """
+        # Any voxel stands for the whole window. Its channels are rounded to `_BLANK_TOLERANCE`.
         key = values[0, 0, 0].round(3).tobytes()
         if key not in self._blank_logits:
             is_mirrored = False
@@ -201,6 +202,7 @@ def _slide(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Flo
     z_indices = range(len(starts[2]))
     next_x_starts = [*starts[0][1:], len(scan)]  # no later window reaches the planes before these
 
+    # Go through the cover's layers along x. The -1 stands before the first window.
     for previous_x_index, x_index in itertools.pairwise([-1, *x_cover]):
         cover = list(itertools.product([x_index], y_cover, z_cover))
         accumulator.add(cover, leave_hints=True)

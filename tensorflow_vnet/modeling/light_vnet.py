@@ -93,6 +93,7 @@ class LightVNet(tf.Module):
         random = np.random.default_rng([WEIGHT_STREAM, config.seed])
         widths = config.widths
         # Thick slices go first: oneDNN is over twice as fast when the last axis is a long one.
+        # `config.multiples` has each axis's total stride, which is smallest across thick slices.
         self.axes = tuple(np.argsort(config.multiples, kind="stable").tolist())
         strides = [self._parse_sizes(digits) for digits in config.strides]
         kernels = [self._parse_sizes(digits) for digits in config.kernels]
@@ -133,4 +134,5 @@ class LightVNet(tf.Module):
             x = level(x, skips.pop(), training=training)
         x = self.enlarge(x, training=training) + skips.pop()
         logits = self.output(self.last(x, training=training))
+        # Undo the first transposition.
         return tf.transpose(logits, np.argsort(order).tolist())

@@ -44,12 +44,14 @@ def _compute_batch_dice_ce(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     # With the labels first, each operation runs along the voxels, which is much faster on a CPU.
     scores = tf.transpose(tf.reshape(logits, [-1, labels]))
     truth = tf.one_hot(tf.reshape(masks, [-1]), labels, axis=0)
+    # A softmax over the labels, spelt out so that the cross-entropy can share its totals.
     scores -= tf.stop_gradient(tf.reduce_max(scores, 0))
     powers = tf.exp(scores)
     totals = tf.reduce_sum(powers, 0)
     predicted = powers * tf.math.reciprocal(totals)
     cross_entropy = tf.reduce_mean(tf.math.log(totals) - tf.reduce_sum(truth * scores, 0))
     sizes = tf.reduce_sum(predicted, 1) + tf.reduce_sum(truth, 1)
+    # The ones smooth the ratio, so that a label which the batch lacks does not give 0 / 0.
     dice = (2 * tf.reduce_sum(predicted * truth, 1) + 1) / (sizes + 1)
     return cross_entropy + 1 - tf.reduce_mean(dice[1:])
 
@@ -60,6 +62,7 @@ def _combine_terms(kind: str, terms: partial_losses.Terms) -> tf.Tensor:
     A label that is nowhere known has Dice 1, and so adds no loss.
     """
     if kind == "batch_dice_ce":
+        # Each term has the cases on its last axis. They are pooled, and all get the batch's loss.
         batch = partial_losses.Terms(*(tf.reduce_sum(term, -1) for term in terms))
         dice = (2 * batch.intersection + 1) / (batch.sizes + 1)
         mean_cross_entropy = batch.cross_entropy / tf.maximum(batch.labelled, 1)

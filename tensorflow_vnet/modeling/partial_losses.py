@@ -56,6 +56,7 @@ def compute_terms(logits: tf.Tensor, masks: tf.Tensor, table: NDArray[Any]) -> T
 
     truth = look_up(table == INSIDE)
     known = look_up(table != UNKNOWN)
+    # The table has a column for the background, for which a network for regions has no output.
     are_regions = logits.shape[-1] < table.shape[1]
     if are_regions:
         binary_cross_entropy = tf.nn.softplus(scores) - scores * truth[1:]
@@ -94,6 +95,8 @@ def compute_roughness(
     scores = _put_labels_first(logits)
     probabilities = tf.sigmoid(scores) if are_regions else _softmax(scores)[0]
     probabilities = tf.reshape(probabilities, tf.concat([[-1], shape], 0))  # label, case, x, y, z
+    # For each voxel, these sum over its pairs: the probabilities of the neighbours before it, each
+    # times its similarity, and the similarities to the neighbours on both sides.
     neighbour_probabilities = 0.0
     weights = 0.0
     for axis in axes:

@@ -57,8 +57,10 @@ def draw_pose(config: Config, random: np.random.Generator) -> Pose:
     degrees = random.uniform(-_MAX_DEGREES, _MAX_DEGREES, 3)
     axis = config.slice_axis
     if axis is not None:
+        # A rotation by any angle can swap left and right, so it needs flips along x to be allowed.
         takes_any_angle = "x" in config.flip_axes and random.random() < _ANY_ANGLE_PROBABILITY
         max_degrees = 180 if takes_any_angle else _MAX_IN_PLANE_DEGREES
+        # The rotation vector points along the slices' axis, so the other two angles are 0.
         degrees = np.eye(3)[axis] * random.uniform(-max_degrees, max_degrees)
         scales = scales**_IN_PLANE_SCALE_POWER
         scales[axis] = 1
@@ -88,6 +90,7 @@ def vary_intensities(
     """
     strength = _CT_STRENGTH if is_ct else 1.0
     if random.random() < _BLUR_PROBABILITY:
+        # The blur is equally wide in mm along all axes. `config.spacing` is a voxel's size in mm.
         sigmas = random.uniform(*_BLUR_SIGMAS) * min(config.spacing) / np.array(config.spacing)
         values = ndimage.gaussian_filter(values, sigmas, truncate=_BLUR_RADIUS)
     if random.random() < _GAMMA_PROBABILITY and np.ptp(values) > 0:

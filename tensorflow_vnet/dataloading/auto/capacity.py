@@ -37,12 +37,14 @@ def estimate(gpu_bytes: int, label_count: int, *, is_16_bit: bool = True) -> Cap
     fixed so that training takes a bearable time. `is_16_bit` says that activations take two bytes.
     """
     label_factor = math.sqrt(max(1, label_count / _FEW_LABELS))
+    # Rounded to hundreds.
     steps = int(round(STEPS * label_factor, -2))
     if not gpu_bytes:
         first_width = _CPU_FIRST_WIDTH
         if label_count > first_width:  # fewer channels than labels cannot tell them apart
             first_width *= 2
         widths = (first_width, *_CPU_LATER_WIDTHS)
+        # Here and on a GPU, a batch has room for two patches of the largest size.
         return Capacity(_CPU_PATCH_VOXELS, 2 * _CPU_PATCH_VOXELS, widths, steps)
 
     bytes_per_channel = _BYTES_PER_CHANNEL if is_16_bit else 2 * _BYTES_PER_CHANNEL

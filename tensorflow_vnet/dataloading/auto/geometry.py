@@ -54,6 +54,7 @@ def find_typical_scan(measures: Sequence[Measures]) -> TypicalScan:
     shape_rows = []
     for case in measures:
         case_axis = volumes.slice_axis(case.spacing)
+        # Put each case's own slice axis where most cases have theirs, if both exist.
         spacing_rows.append(profiles.swap_axes(case.spacing, case_axis, thick_axis))
         shape_rows.append(profiles.swap_axes(case.shape, case_axis, thick_axis))
     spacings = np.array(spacing_rows)
@@ -79,6 +80,7 @@ def choose_spacing(
     max_spacing = min(np.nanmedian(figures[:, THICKNESS]) for figures in labels) / 2
     spacing = scan.spacing
     finest = scan.spacing.min()
+    # Go on while the share of a scan that a patch should cover has more voxels than a patch may.
     while (scan.extent / spacing).prod() * _MIN_SEEN_SHARE > patch_voxels:
         finest = finest * _COARSENING_FACTOR
         if finest > max_spacing:
@@ -106,6 +108,7 @@ def choose_patch(
     patch: Floats = np.maximum(np.rint(scan.extent / config.spacing), 1)
     voxel_lengths = np.array(config.spacing)
     if config.slice_axis is not None:
+        # The slices count as thicker than they are, so that this axis is cut the most.
         voxel_lengths[config.slice_axis] *= _THICK_PATCH_FLATNESS
         max_voxels //= 2
     elif patch.prod() > max_voxels:  # small structures learn faster from more and smaller patches

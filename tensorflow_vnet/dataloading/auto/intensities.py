@@ -35,6 +35,7 @@ def infer_modalities(task: Task, measures: Sequence[Measures], info: Callable[[s
     if not task.are_modalities_assumed:
         return task
     names = []
+    # For each channel, a case's `intensities` has a low, the median and a high percentile.
     for channel_of_each_case in zip(*(case.intensities for case in measures), strict=True):
         ct_share = np.mean([profiles.looks_like_ct(channel) for channel in channel_of_each_case])
         names.append("CT" if ct_share > 0.5 else "MRI")
@@ -47,6 +48,7 @@ def _pool_labelled_values(measures: Sequence[Measures], channels: list[int]) -> 
     values = []
     for case in measures:
         for channel in channels:
+            # For each channel, `foreground` is a list of values sampled from the labelled voxels.
             values += case.foreground[channel]
     return np.array(values)
 
@@ -57,6 +59,7 @@ def _measure_typical_label(
     """Return the median label's intensity, and its spread: the interquartile range."""
     quartiles = []
     for case in measures:
+        # A case has the three quartiles of the intensities by label, and then by channel.
         for label_quartiles in case.quartiles:
             quartiles += [label_quartiles[channel] for channel in channels]
     lower, median, upper = np.array(quartiles).T
@@ -81,6 +84,7 @@ def choose_normalization(task: Task, measures: Sequence[Measures]) -> tuple[str,
     """Return the name of each channel's normalisation scheme."""
     ct_channels = [index for index, name in enumerate(task.modalities) if profiles.is_ct(name)]
     ct_scheme = _choose_ct_scheme(measures, ct_channels)
+    # `filled` is the share of a scan that lies in the box around its voxels that are not 0.
     is_mostly_zeros = np.median([case.filled for case in measures]) < _MIN_FILLED_SHARE
     other_scheme = "nonzero" if is_mostly_zeros else "zscore"
     return tuple(ct_scheme if profiles.is_ct(name) else other_scheme for name in task.modalities)
@@ -103,6 +107,7 @@ def choose_ct_settings(config: Config, measures: Sequence[Measures]) -> dict[str
         window = _AIR_TO_BONE_HU
         centre, scale = _measure_typical_label(measures, channels)
     else:
+        # `origins` lists the settings that do not have their defaults.
         is_given = "ct_window" in config.origins
         window = config.ct_window if is_given else _choose_window(values)
         clipped = values.clip(*window)

@@ -37,6 +37,7 @@ def _draw_centre(
     """
     patch = np.array(config.input_shape)
     scan_centre = (np.array(shape) - 1) / 2
+    # Offsets are in voxels, from the scan's centre to the patch's.
     max_offset = np.abs(shape - patch) / 2 + patch // 16
     offset = random.uniform(-1, 1, 3) * (max_offset + 0.5)
 
@@ -49,6 +50,7 @@ def _draw_centre(
     if len(voxels):
         voxel = random.choice(voxels)
         jitter = random.uniform(-1, 1, 3) * patch / 4
+        # Move towards the voxel only along the axes where the scan is longer than the patch.
         offset = np.where(shape > patch, voxel - scan_centre + jitter, offset)
 
     # The patch's voxels fall on the scan's, so that without a rotation nothing is interpolated.
@@ -77,6 +79,7 @@ def read_patch(
 ) -> Batch:
     """Cut a random, augmented patch from the case `item`, and return its voxels and its codes."""
     assert train.targets
+    # The scan is (x, y, z, channel). `points` has voxels of each label to centre a patch on.
     scan, mask, points = prepared_cases.open_case(train.folders[item])
     shape = config.input_shape
     centre = _draw_centre(config, mask.shape, points, random)

@@ -90,6 +90,7 @@ def _propose(config: Config, **values: Any) -> Config:
 
 def _choose_schedule(config: Config, planned_steps: int) -> dict[str, Any]:
     """Divide the steps that --budget allows into epochs of equal length."""
+    # With --epochs given, the budget does not apply.
     if "epochs" in config.origins:
         return {"epoch_steps": EPOCH_STEPS}
     steps = max(1, round(planned_steps * config.budget))
@@ -110,6 +111,7 @@ def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity
         patch = geometry.choose_patch(config, scan, measures, limits.patch_voxels)
     config = _propose(config, strides=topology.choose_strides(config, patch, len(limits.widths)))
 
+    # `config.multiples` has the product of all strides along each axis.
     input_shape = tuple(  # rounded up, so that the strides divide it
         math.ceil(side / multiple) * multiple
         for side, multiple in zip(patch, config.multiples, strict=True)
@@ -130,6 +132,7 @@ def _plan_mirroring(config: Config, task: Task, measures: Sequence[Measures]) ->
     # `twins` is None if a mirror image would mislead, and empty if no labels need to swap.
     can_mirror = twins is not None or bool(config.twins)
     config = _propose(config, flip_axes=("x",) if can_mirror else ("none",))
+    # Twins swap only in a flip along x, axis 0. The setting holds their values in a mask file.
     if twins and config.flipped_axes == [0]:
         config = _propose(config, twins=[task.labels.values[index] for index in twins])
     task.labels.swap_twins(config.twins)  # refuses a wrong --twins

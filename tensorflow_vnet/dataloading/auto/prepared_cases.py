@@ -33,6 +33,7 @@ def _sample_points(mask: LabelMap) -> NDArray[np.int32]:
 
     random = np.random.default_rng(0)
     rows = [np.zeros((0, 4))]
+    # A box is the slices around a label's voxels, or None where no points are to be drawn.
     for label, box in enumerate([background_box, *mask.find_boxes()]):
         if box is None:
             continue

@@ -107,6 +107,7 @@ def _measure_label(inside: NDArray[np.bool_], box: Box, spacing: Any) -> list[fl
     box_sides = inside.shape * spacing
 
     parts, _ = ndimage.label(inside, FULL_CONNECTIVITY)
+    # The voxel counts of the two largest connected parts. With a single part, the second is 0.
     second_size, largest_size = np.sort(np.bincount(parts[inside], minlength=2))[-2:]
     second_part = second_size / largest_size if second_size > _MAX_SPECK_VOXELS else 0
     thickness = volume_mm3 / surface_mm2
@@ -205,6 +206,7 @@ def measure(task: Task, case: Case) -> Measures:
 
 def _make_cache_key(task: Task, case: Case) -> list[object]:
     """Return a case's key in the cache: every value that affects the result of reading it."""
+    # A mask may be a folder with a file for each organ. The digest lacks those files' names.
     organ_names = list(masks.find_organ_files(case.mask)) if case.mask.is_dir() else []
     corrects_ct = [task.rules.correct_ct and profiles.is_ct(name) for name in task.modalities]
     return [_CACHE_VERSION, case.digest, *organ_names, repr(task.labels), task.rules, *corrects_ct]
@@ -222,6 +224,7 @@ def _measure_with_cache(task: Task, case: Case) -> Measures:
 
 def _count_threads(measures: Sequence[Measures]) -> int:
     """Return how many cases like the largest of these fit in memory at once; 1 if there is none."""
+    # `intensities` has an entry for each channel, so this counts the voxels of all channels.
     voxels = [math.prod(case.shape) * len(case.intensities) for case in measures]
     return max(1, _VOXELS_AT_ONCE // max(voxels, default=_VOXELS_AT_ONCE))
 
@@ -267,6 +270,7 @@ def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
     def write_case(folder: Path) -> None:
         scan, mask = cases.read_case(task, case)
         turned = volumes.turn_slices_along(scan, config.slice_axis)
+        # A `turn` says how a volume's axes lie against its file's. The mask follows its scan's.
         mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
         prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
 

@@ -37,6 +37,7 @@ def _are_side_by_side(first: Figures, second: Figures, factors: Sequence[float],
     `factors` has the largest allowed ratio for each figure of `_FORM`. A case counts for an order
     only if the labels are further apart along the axis than across it.
     """
+    # The sum is NaN in a case that lacks either label.
     has_both = ~np.isnan(first[:, VOLUME] + second[:, VOLUME])
     if not has_both.any():
         return False
@@ -60,6 +61,7 @@ def _find_side(figures: Figures, offsets: NDArray[np.float64], axis: int) -> int
     is_present = ~np.isnan(figures[:, VOLUME])
     if is_present.sum() < _MIN_CASES:
         return 0
+    # In units of the label's own width, so beyond a half it lies wholly on one side.
     offsets_in_widths = offsets[is_present] / figures[is_present, BOX_SIDES.start + axis]
     is_clear_of_middle = np.abs(offsets_in_widths) > 0.5
     mean_side = np.mean(np.where(is_clear_of_middle, np.sign(offsets_in_widths), 0))
@@ -94,6 +96,8 @@ def find_twins(
         if are_opposite and _are_side_by_side(figures[first], figures[second], _TWIN_FACTORS, axis):
             twins += [first, second]
 
+    # Mirroring is safe if each sided label is in exactly one pair of twins. Similar labels in a
+    # fixed order are sided too, unless one of them has a twin.
     sided = {label for label, side in side_of.items() if side}
     for pair in similar_pairs:
         if set(twins).isdisjoint(pair):

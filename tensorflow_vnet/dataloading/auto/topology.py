@@ -29,6 +29,7 @@ def choose_strides(config: Config, patch: NDArray[np.float64], max_levels: int) 
     Each stride halves the axes that are long enough and whose voxels are about the finest. Levels
     are added until too few axes can be halved, unless the given widths or kernels fix their number.
     """
+    # This is 0 unless the user has given --widths or --kernels, which have a value for each level.
     given_levels = len(config.widths or config.kernels)
     is_patch_given = "input_shape" in config.origins
     spacing = np.array(config.spacing)

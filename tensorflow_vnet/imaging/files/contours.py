@@ -23,6 +23,7 @@ _OUTSIDE = "its contours lie outside the scan"
 
 def to_voxels(scan: Volume) -> Floats:
     """Return the matrix from DICOM's patient coordinates to the scan's indices."""
+    # The affine leads from indices to RAS. FLIP negates x and y, which gives DICOM's LPS.
     return np.linalg.inv(itk_files.FLIP @ scan.affine)
 
 
@@ -93,6 +94,7 @@ def rasterise(
     if not any(map(len, outlines)):
         raise ValueError("a structure's contours have no points")
     axis = _find_slice_axis(outlines, scan)
+    # The polygons by their slice's index, and by whether they are to be combined by XOR.
     by_slice: dict[tuple[int, bool], list[Polygon]] = defaultdict(list)
     for contour, corners in zip(contours, outlines, strict=True):
         if not len(corners):

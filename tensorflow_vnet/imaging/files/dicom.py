@@ -37,6 +37,8 @@ def is_dicom(path: Path) -> bool:
         return False
     if start[_PREAMBLE_BYTES:].startswith(b"DICM"):
         return True
+    # A tag is two little-endian numbers of two bytes. The second is below 256 in a file's first
+    # tag.
     starts_with_tag = start[:2] in _FIRST_GROUPS and start[3:4] == b"\0"
     return starts_with_tag and _UID_ROOT in start
 

@@ -79,6 +79,7 @@ def _find_additions(series: Sequence[Image], batch: Sequence[Image]) -> list[Ima
     by_position = {image.position: image for image in series if image.position}
     additions = []
     for image in batch:
+        # The series' image at the same position or, failing that, with the same UID.
         rival = by_position.get(image.position) or by_uid.get(image.uid)
         if rival is None:
             additions.append(image)

@@ -55,6 +55,7 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     # `pixels` is (slice, row, column). Labels that may overlap need a last axis, with 0 or 1 for
     # each.
     if labels.are_regions:
+        # Each voxel's code is a row of `table`, which is above 0 for the labels that it is in.
         pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T]
     else:
         pixels = scan.as_stored(mask.find_topmost_labels(range(len(labels)))).T

@@ -101,6 +101,7 @@ def _assign_places(all_series: list[Series]) -> None:
         titles = Counter(series.title for series in sharing)
         uses = Counter[str]()
         for series in sharing:
+            # Series with one title get the end of their UIDs and, if that is not enough, a counter.
             ending = f"_{series.uid[-12:]}" if titles[series.title] > 1 else ""
             name = re.sub(r"[^\w-]+", "-", series.title + ending)
             uses[name] += 1

@@ -118,6 +118,7 @@ def _read_voxels(
     voxels = np.asarray(SimpleITK.GetArrayFromImage(image), np.float32)
     if len(size) == 4:
         voxels = np.moveaxis(voxels, 0, 3)
+    # From SimpleITK's (z, y, x, channel) to (x, y, z, channel).
     voxels = voxels.reshape(z, y, x, -1).transpose(2, 1, 0, 3)
     return voxels, _make_header(header_class, _get_affine(image), shape)
 

@@ -49,6 +49,7 @@ def require_integer_values(mask: Volume) -> NDArray[np.uint16]:
     if mask.voxels.shape[3] > 1:
         raise BadFileError(mask.path, f"a mask has one channel, not {mask.voxels.shape[3]}")
     tolerance = _ROUNDING
+    # NIfTI multiplies each stored number by this slope.
     step = abs(float(mask.header["scl_slope"]))
     if mask.header.get_data_dtype().kind != "f" and step < _MAX_SCALE_STEP:
         tolerance = max(tolerance, step)  # scaled integers hit a label only to within their step
@@ -210,6 +211,7 @@ def _join_structures(
 def _decode_values(mask: Volume, labels: Labels) -> LabelMap:
     """Turn a file of the labels' values into a label map, and refuse any other value."""
     values = require_integer_values(mask)
+    # The values that a file may hold, and a row of the table for each. Any other gets the code -1.
     declared_values, table = labels.build_table()
     code_by_value = np.full(MAX_VALUE + 1, -1, np.int16)
     code_by_value[declared_values] = range(len(declared_values))
@@ -231,6 +233,8 @@ def read(
     mended: Counter[str] = Counter()
     names = read_structure_names(*paths)
     wanted = set(map(fold_name, labels.names[1:]))
+    # If any structure is named after a label, one called "ignore" is read too, as unlabelled
+    # voxels.
     if wanted & set(map(fold_name, names)):
         if not rules.is_literal:
             wanted.add(IGNORE)

@@ -98,6 +98,8 @@ def choose_affine(header: Any) -> NDArray[np.float64]:
     1 counts. If neither is 1, or the two forms are mirror images, nothing tells which is right.
     """
     affine = np.asarray(header.get_best_affine())
+    # The sform and the qform are NIfTI's two affines, each with a code that is 0 if it is unset.
+    # pixdim states the voxel size once more.
     if not header["sform_code"]:
         return affine
     has_qform = bool(header["qform_code"])

@@ -16,6 +16,7 @@ def _do_headers_agree(mask: Volume, scan: Volume) -> bool:
 
     Where one of them lacks an sform, it is enough that their qforms agree.
     """
+    # `placement` is the affine that reading chose, in the file's own axes and unit of length.
     affine_pairs = [(mask.placement, scan.placement)]
     both_have_qform = mask.header["qform_code"] and scan.header["qform_code"]
     both_have_sform = mask.header["sform_code"] and scan.header["sform_code"]
@@ -35,6 +36,7 @@ def _undo_crop(mask: Volume, scan: Volume) -> Volume | None:
 
     A crop lies on the scan's grid and wholly inside the scan.
     """
+    # The margins that the crop has cut off before and after the mask, along each axis.
     before = np.rint(np.linalg.solve(scan.affine, mask.affine)[:3, 3]).astype(int)  # in voxels
     after = np.subtract(scan.shape, mask.shape) - before
     shift = np.eye(4)
@@ -58,6 +60,7 @@ def _describe_mismatch(mask: Volume, scan: Volume) -> str:
     has_same_stored_shape = mask.stored_shape == scan.stored_shape
     if not has_same_stored_shape and mask.shape != scan.shape:
         return f"its shape is {mask.stored_shape}, and its scan's {scan.stored_shape}"
+    # A code of 0 says that NIfTI's affine of that name is not set.
     is_unset = not (mask.header["sform_code"] or mask.header["qform_code"])
     if is_unset or np.allclose(np.abs(mask.header.get_best_affine()), np.eye(4)):
         cause = "it has no geometry of its own"
@@ -73,6 +76,7 @@ def place_on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
     With the `geometry` "scan", the mask's own is passed over, and only the shapes must agree.
     """
     if geometry == "scan":
+        # Swap and flip the axes of the mask's file just as those of the scan's file were.
         mask = mask.reorient(scan.turn)
         if mask.shape == scan.shape:
             return mask

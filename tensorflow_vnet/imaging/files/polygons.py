@@ -146,7 +146,10 @@ def _find_surrounding(by_area: Sequence[Polygon]) -> list[list[int]]:
 
 
 def fill_union(polygons: Sequence[Polygon], shape: tuple[int, ...]) -> Pixels:
-    """Return the contours' pixels. One inside another is a hole, one inside a hole an island."""
+    """Return the pixels that the contours enclose, in an image of `shape`.
+
+    A contour inside another is a hole, and a contour inside a hole is an island.
+    """
     by_area = sorted(polygons, key=lambda polygon: -abs(polygon.signed_area))
     nesting_depths: list[int] = []  # 0 for an outermost contour, 1 for its holes, and so on
     solids: dict[int, Pixels] = {}  # by the index of their contour

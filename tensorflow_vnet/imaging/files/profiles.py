@@ -186,6 +186,7 @@ def _find_intensity_problems(
 
     A z-score allows for any scale of a modality that is not CT, but not for a CT in its place.
     """
+    # `trained["intensities"]` is two lists by channel: the least and the greatest percentiles.
     channels = zip(modalities, profile.intensities, *trained["intensities"], strict=True)
     for modality, *percentiles in channels:
         scan, least, most = (_Percentiles(*values) for values in percentiles)

@@ -31,6 +31,7 @@ def _list_candidates(folder: Path, others: Counter[str]) -> Iterator[Path]:
 def _has_channels(file: Path) -> bool:
     """Return whether a file holds several channels by itself."""
     try:
+        # The voxels are (x, y, z, channel). `is_literal` skips the checks of the geometry.
         return bool(volumes.read(file, is_literal=True).voxels.shape[3] > 1)
     except BadFileError:
         return False  # reading its scan reports it

@@ -64,6 +64,7 @@ def _find_skipped(
     drawn = np.flatnonzero(slices.any((1, 2))).tolist()
     gaps = _find_short_gaps(drawn, thickness_mm)
     gaps = [gap for gap in gaps if (slices[gap.below] & slices[gap.above]).any()]
+    # The number of pairs of drawn slices with no gap between them.
     neighbours = int((np.diff(drawn) == 1).sum())
     if neighbours > len(gaps):
         return _select_regular_gaps(gaps, _MIN_SERIES_IF_DENSE)

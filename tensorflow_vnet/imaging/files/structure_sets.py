@@ -109,6 +109,7 @@ def _place_frames(seg: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
         )
         exact = (to_voxels @ to_patient)[:3]
         rounded = np.rint(exact).astype(np.intp)
+        # The next row, and the next column, must each be exactly one voxel away along one axis.
         steps_by_one_voxel = np.abs(rounded[:, :2]).sum(0).tolist() == [1, 1]
         worst_error = np.abs((exact - rounded) @ corners.T).max()
         if not steps_by_one_voxel or worst_error > contours.OFF_GRID:
@@ -132,6 +133,7 @@ def _read_segments(
     owners = dicom.list_frame_values(
         seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber"
     )
+    # A pixel belongs to its frame's segment if it is over half of the largest possible value.
     threshold = (seg.get("MaximumFractionalValue") or 1) / 2
     is_label_map = seg.SegmentationType == "LABELMAP"
     for number in numbers:

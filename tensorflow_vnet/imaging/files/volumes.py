@@ -68,6 +68,7 @@ class Volume:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         """The sizes of the file's first three axes."""
+        # A file with fewer axes gets the size 1 along the missing ones.
         return (*self.header.get_data_shape(), 1, 1)[:3]
 
     def reorient_affine(self, stored_affine: NDArray[Any]) -> NDArray[np.float64]:
@@ -81,6 +82,7 @@ class Volume:
 
     def as_stored(self, values: NDArray[Any]) -> NDArray[Any]:
         """Turn values on the grid of `voxels` to the file's axes."""
+        # As a turn, `_RAS` moves no axis.
         return turn_between(values, self.turn, _RAS)
 
     def reorient(self, turn: NDArray[Any]) -> "Volume":
