@@ -121,7 +121,8 @@ def _get_reference_defaults(given: dict[str, Any], argv: Sequence[str]) -> dict[
         defaults["report_file"] = Path("train.json").absolute()
         defaults["inference_dir"] = Path("inference").absolute()
     if "image_size" in given or "image_shape" in given:
-        defaults["resize_short"] = Config.resize_short  # there it does not follow the crop
+        # In the reference it stays at its default, whatever the crop's size.
+        defaults["resize_short"] = Config.resize_short
     return defaults
 
 
@@ -131,6 +132,7 @@ def configure(**values_by_origin: dict[str, Any]) -> Config:
     If --image-size or --image-shape is given, the sizes that were left open are derived from it.
     """
     config = command_line.configure(Config, **values_by_origin)
+    # `origins` has a key for each setting that did not just keep its default.
     given = config.origins.keys()
     if "image_size" in given or "image_shape" in given:
         size = config.image_size if "image_size" in given else config.image_shape[1]
@@ -140,6 +142,7 @@ def configure(**values_by_origin: dict[str, Any]) -> Config:
             "resize_short": round(size * Config.resize_short / Config.image_size),
         }
         open_sizes = {name: value for name, value in sizes.items() if name not in given}
+        # "implied" is the origin under which these derived values are recorded.
         config = settings.resolve(config, implied=open_sizes)
     return options.resolve_pretrained(config)
 
@@ -158,6 +161,7 @@ def _choose_command_and_paths(
             raise UsageError("--benchmark needs --run-scope train_only or eval_only.")
         return "time_scope", dataclasses.replace(config, out=None)
     if command == "train" and config.run_scope == "eval_only":
+        # If no flag names weights, those of the run in the output folder are evaluated.
         checkpoint = config.checkpoint if settings.get_starting_weights(config) else run_folder
         export_folder = flags.get("inference_dir")  # it exports only if a flag asks for that
         return "eval", dataclasses.replace(
@@ -211,6 +215,7 @@ def _find_image_problems(config: Config) -> list[str]:
 def _find_weight_problems(config: Config, command: str) -> list[str]:
     """Return a message for each fault in how the starting weights are named, or left out."""
     problems = []
+    # Those of --checkpoint, --pretrained and --from-checkpoint that were given.
     weight_flags = settings.get_starting_weights(config)
     if len(weight_flags) > 1:
         problems.append(f"{' and '.join(weight_flags)} exclude each other. Give one")
@@ -236,7 +241,10 @@ def _find_weight_problems(config: Config, command: str) -> list[str]:
 
 
 def _find_training_problems(config: Config, flags: dict[str, Any]) -> list[str]:
-    """Return a message for each pair of training methods that cannot be combined."""
+    """Return a message for each pair of training methods that cannot be combined.
+
+    --qat is quantisation-aware training, and --asp trains with 2:4 sparse weights.
+    """
     problems = []
     is_adamw = config.optimizer == "AdamW"
     if config.use_pure_fp16 and config.qat:

@@ -53,6 +53,7 @@ def _dispatch(argv: Sequence[str], *, reference: bool) -> None:
     if compare.is_asked_for(argv):
         return compare.run(argv)
     if fetch.is_asked_for(argv):
+        # Without the word "fetch", the flags are read as those of a training.
         return _fetch(arguments.read(argv[1:]).config)
     if not reference and list(argv[:1]) == ["inference"]:
         return _run_inference(inference_config.read(argv[1:]))
@@ -60,10 +61,12 @@ def _dispatch(argv: Sequence[str], *, reference: bool) -> None:
     command, config, files = arguments.read(argv, reference=reference)
     if command == "doctor":
         return doctor.run(config)
+    # --seeds N repeats the training with N seeds.
     if command == "train" and config.seeds:
         return seeds.run(FOLDER, config, argv, reference)
     if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    # For train and eval, the images are indexed once here, before any rank starts.
     with early_start.prepare_index(command, config, scoring=config.is_evaluated):
         _launch_or_run(command, config, files, argv, reference=reference)
 
@@ -72,6 +75,7 @@ def _fetch(config: Config) -> None:
     """Install and download now all that the config's run would need."""
     if config.loader == "dali":
         devices.require_loader(config, "cuda")
+    # Checks the images and caches the results, so that the run need not.
     early_start.read_ahead(config)
     fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
 
@@ -91,10 +95,12 @@ def _launch_or_run(
     is_rank = launch.is_launched()
     if command == "train":
         saved = resuming.read_saved_settings(config, APP)
+        # Decides --nproc from the GPUs and from `saved`, the settings of a run that resumes.
         config = sizing.resolve_nproc(config, saved, devices.count_gpus_for, is_rank=is_rank)
     if command not in _SINGLE_PROCESS_COMMANDS and not is_rank:
         cluster = find_cluster(config)
         if cluster.size > 1:
+            # "time_scope" is the reference's --benchmark, and `dataset` names data to download.
             if config.dataset and command == "time_scope":
                 sets.locate(config.dataset)  # here, where a download can show its progress
             return launch.launch(config, cluster, argv, reference=reference)

@@ -2,6 +2,8 @@
 
 Names and defaults are those of NVIDIA's reference, where it has them.
 `reuse` declares a setting whose help and limits are the same in all the image classifiers.
+`setting` defines one by its default, its help and its group of flags; `trains` says that it affects
+the trained weights.
 """
 
 from collections.abc import Mapping
@@ -218,6 +220,7 @@ class Config:
         """The resize, crop and normalisation of an image that is not trained on."""
         mean = to_pixel_scale(self.normalize_mean, self.normalize_scale)
         std = to_pixel_scale(self.normalize_std, self.normalize_scale)
+        # "rounded_box" names the rule that places the centre crop.
         crop = Transform(self.image_size, "rounded_box", self.resize_short, mean, std)
         return crop.to_whole_image() if self.whole_picture else crop
 
@@ -227,7 +230,10 @@ class Config:
 
     @property
     def gradient_epochs(self) -> range:
-        """The epochs that use the optimiser. With --fit-classifier, epoch 0 is a linear probe."""
+        """The epochs that use the optimiser.
+
+        With --fit-classifier, epoch 0 is not among them, since it fits the classifier alone.
+        """
         first = 1 if self.fit_classifier else 0
         return range(first, max(first, self.epochs))
 

@@ -3,6 +3,10 @@
 arguments.py gives the values of flags and recipe. The functions here add the other origins, and
 return a config that no longer changes. `settings.resolve` takes offers by their origin, and
 `settings.ORIGINS` has the order in which origins win. `settings.overrule` wins regardless.
+A function named `offer_...` returns such offers: values for settings, keyed by their origin.
+
+`saved` has the stored settings of a run that resumes, and is empty for a new run. A `source` is
+weights that a flag names. It has a `manifest`, with their settings, only if this app wrote it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -58,6 +62,7 @@ def resolve_training(config: Config, group: ProcessGroup) -> Training:
     """Add the settings of the resumed run or of the starting weights, and then of the data."""
     saved = resuming.read_saved_settings(config, APP)  # empty unless the run resumes
     config = _apply_cpu_defaults(config, group)
+    # A resumed run does not read its starting weights again, so it restores their settings too.
     config = resuming.restore_settings(config, saved, (*NETWORK, *PREPROCESSING))
 
     source = None if saved else weight_loader.load(config, group.info)
@@ -94,7 +99,8 @@ def _plan_fine_tuning(
 ) -> tuple[Config, ImageData]:
     """Inherit from the starting weights' run, and fit epochs, crops and flips to the data.
 
-    The data comes back with a calibration split, if the plan needs one.
+    Some training images may come back held out, to tell later whether the fine-tuning has beaten
+    a classifier that was fitted alone.
 
     `saved` has the stored settings of a run that resumes, and is empty for a new run. `source` is a
     new run's starting weights, if it has any.
@@ -110,10 +116,13 @@ def _plan_fine_tuning(
     config = settings.resolve(config, **inherited)
     config = settings.resolve(config, **plan.offer_plan(config, len(data.train), saved))
 
+    # --budget has the settings planned from the data.
     has_budget = config.budget is not None
     if (has_budget or is_transfer) and settings.get_starting_weights(config):
+        # If crops do harm, a planned run trains at the full image size.
         if_uncropped = {"train_size": config.image_size} if has_budget else {}
         create_extractor = partial(_create_extractor, group, source)
+        # The starting weights' features show which flips and crops keep the images' classes.
         offers, data = views.offer_views(config, group, data, saved, create_extractor, if_uncropped)
         config = settings.resolve(config, **offers)
     return config, probe_guard.hold_out_if_needed(config, data)
@@ -137,6 +146,7 @@ def _drop_harmful_augmentations(
     """Switch off mirroring or cropping if it would turn images of one class into another's."""
     candidates = [augmentation_check.MIRROR, augmentation_check.build_crop_candidate(config)]
     harmful = augmentation_check.find_harmful(config, group, data.train, saved, candidates)
+    # `offers` yield to values from stronger origins, and `overrides` replace any value.
     config = settings.resolve(config, **harmful.offers)
     return settings.overrule(config, **harmful.overrides)
 
@@ -181,8 +191,12 @@ def resolve_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Con
 
 
 def resolve_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, WeightSource | None]:
-    """Settle --benchmark, which times one --run-scope with one batch per rank in each step."""
+    """Return the config and any named weights for --benchmark, which times training or evaluation.
+
+    Each rank is one replica there, so a step is one batch on each rank.
+    """
     source = weight_loader.load(config, group.info)
+    # A training may choose --qat itself, but an evaluation takes it from the weights.
     if source and config.run_scope == "train_only":
         config = _adopt_network_settings(config, source)
     elif source:
@@ -242,7 +256,10 @@ def _adopt_network_settings(config: ConfigT, source: WeightSource) -> ConfigT:
 
 
 def _adopt_trained_form(config: Config, source: WeightSource) -> Config:
-    """Add the weights' network and preprocessing, and set --qat as they were trained."""
+    """Add the weights' network and preprocessing, and set --qat as they were trained.
+
+    Only weights from quantisation-aware training (--qat) have `weight_bits`.
+    """
     if config.qat and not source.weight_bits:
         raise UsageError(f"{source.path} was not trained with --qat. Give a run that was.")
     config = _adopt_network_settings(config, source)

@@ -22,14 +22,20 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a manifest of that format version, with the rules that its run began with."""
+    """Return a manifest of format `version` in today's format.
+
+    What format 1 did not store gets the value that was then in force.
+    """
     if version > 1:
         return stored
     return upgrade.upgrade_classifier(stored, _derive_inference)
 
 
 def _derive_inference(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `inference` entry of a manifest that has only its `preprocessing`."""
+    """Return the `inference` entry of a manifest that has only its `preprocessing`.
+
+    That entry names the ONNX file to run, and says how to prepare an image for it.
+    """
     preprocessing = manifest["preprocessing"]
     network = manifest["network"]
     scale = preprocessing["normalize_scale"]
@@ -43,6 +49,7 @@ def _derive_inference(manifest: Mapping[str, Any]) -> dict[str, Any]:
         "resize_to": preprocessing["resize_short"],
         "layout": network["data_layout"],
         "channels": network["image_shape"][0],
+        # Without this option, onnxruntime can overflow with 8-bit weights on some x86 CPUs.
         "session_options": {"session.x64quantprecision": "1"} if weight_bits == 8 else {},
         "mean": upgrade.to_pixel_scale(preprocessing["normalize_mean"], scale),
         "std": upgrade.to_pixel_scale(preprocessing["normalize_std"], scale),

@@ -95,6 +95,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Request:
     config = configure(
         flags=flags,
         recipe=recipe,
+        # The group "switches" has the settings that EPL_* variables can give.
         environment=_read_epl_variables() if "switches" in groups else {},
         implied={"split": True} if script == "resnet_split.py" else {},
     )
@@ -214,7 +215,7 @@ def _find_general_problems(config: Config, command: str, flags: Mapping[str, Any
 
 def _find_pipeline_problems(config: Config) -> list[str]:
     """Return a message for each setting that does not go with a pipeline of several stages."""
-    if config.stages == 1:
+    if config.stages == 1:  # no pipeline
         return []
     problems = []
     if not config.auto_auto_parallel:
@@ -223,6 +224,7 @@ def _find_pipeline_problems(config: Config) -> list[str]:
         problems.append("a pipeline's stages cannot be combined with --split")
     if config.zero_level:
         problems.append("a pipeline's stages cannot be combined with --zero")
+    # --rows chooses among the switches that benchmark --compare measures.
     if config.rows:
         problems.append(
             "--rows are switches, and --compare of a pipeline has its schedules instead"

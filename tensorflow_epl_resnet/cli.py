@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     rank = int(os.getenv("RANK") or 0)
     status = watchdog.run_as_rank(lambda: _dispatch(words, script), rank)
     if status and launch.is_worker():
+        # A failed worker skips Python's clean-up, which could wait for the other workers.
         watchdog.exit_at_once(status)
     return status
 
@@ -45,8 +46,9 @@ def _dispatch(argv: Sequence[str], script: str | None) -> None:
     elif compare.is_asked_for(argv):
         compare.run(argv)
     elif fetch.is_asked_for(argv):
+        # Without the word "fetch", the flags are read as those of a training.
         _, config, _ = arguments.read(argv[1:])
-        early_start.read_ahead(config)
+        early_start.read_ahead(config)  # checks the images, and caches the results
         fetch.run(config, sets.locate, fetch_pretrained, config.pretrained)
     else:
         _run_with_settings(argv, script)
@@ -90,6 +92,7 @@ def _launch_or_run(
         if cluster.size > 1:
             launch.run_workers(config, cluster, argv, script)
             return
+    # This does nothing outside benchmark --compare.
     comparison.pin_row_worker_to_its_cores()
     devices.import_tensorflow()
     _run_in_this_process(command, config, files)

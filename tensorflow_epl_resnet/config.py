@@ -242,6 +242,7 @@ class Config:
     @property
     def test_transform(self) -> Transform:
         """How an image is resized and cropped for scoring. The network normalises it itself."""
+        # The shorter side is resized so that the centre crop takes `crop_fraction` of it.
         resized_side = self.image_size / self.crop_fraction
         no_shift = [0.0, 0.0, 0.0]
         no_scaling = [1.0, 1.0, 1.0]

@@ -70,6 +70,7 @@ def _create_bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop
         trained_part.parameters(),
         multi_precision=config.use_pure_fp16,
     )
+    # After mixup or CutMix an image has two labels, of which this loop takes the first.
     labels = batch.labels.first if isinstance(batch.labels, MixedLabels) else batch.labels
 
     def train_forever() -> Iterator[None]:
@@ -110,6 +111,7 @@ def run(request: Config, group: ProcessGroup) -> None:
             samples = _draw_samples_forever(config, group, data.train, augment=True)
             return loader.load_batches(data.train, samples)
 
+        # With no `source` of weights, the network starts from random ones.
         trainer = checkpointing.start(
             config, group, source=None, classes=data.classes, progress=TrainingState()
         )
@@ -178,7 +180,7 @@ def _time_steps(
     config: Config, group: ProcessGroup, steps: Iterator[object], range_name: str
 ) -> list[float]:
     """Warm up, and return the seconds of each later step. Nsight shows them as `range_name`."""
-    profiler = Profiler(on_gpu=group.has_gpu)
+    profiler = Profiler(on_gpu=group.has_gpu)  # marks steps only if ENABLE_PROFILE is set
 
     def mark_steps() -> Iterator[None]:
         for step in itertools.count():
@@ -187,5 +189,6 @@ def _time_steps(
             yield
 
     marked_steps = mark_steps()
+    # The times of the warm-up are discarded.
     timing.time_steps(marked_steps, config.benchmark_warmup_steps, group.wait_for_device)
     return timing.time_steps(marked_steps, config.benchmark_steps, group.wait_for_device)

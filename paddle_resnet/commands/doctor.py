@@ -9,6 +9,7 @@ from paddle_resnet import FOLDER
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import devices
 
+# For a pinned package, the one that may be installed in its place.
 _GPU_BUILDS = {"paddlepaddle": "paddlepaddle-gpu", "onnxruntime": "onnxruntime-gpu"}
 _DALI_FOR_CUDA_12 = "nvidia-dali-cuda120"
 

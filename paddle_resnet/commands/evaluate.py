@@ -18,8 +18,8 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score the named weights on the validation split, and export them if a folder is named."""
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.resolve_evaluation(request, group)
-    run.note(data)
-    is_from_elsewhere = source.manifest is None
+    run.note(data)  # keeps the data's warnings for the summary
+    is_from_elsewhere = source.manifest is None  # weights that this app wrote have a manifest
     if config.expected and is_from_elsewhere:
         # The recipe states a result (`expected`), which is compared only on the same data.
         run.compare_with_recipe(data.val.list_files(), data.used_classes)

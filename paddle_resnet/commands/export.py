@@ -12,6 +12,7 @@ from paddle_resnet.deploy import exporting
 def export(request: Config) -> None:
     """Export the named weights. With --int8, also add a file that is quantised after training."""
     config, source = resolve.resolve_export(request, warn=print)
+    # Quantisation-aware training (--qat) gives the export an INT8 file of its own.
     if config.int8 and config.qat:
         raise UsageError(f"{source.path} was trained with --qat, so it needs no --int8.")
     folder = config.inference_dir
@@ -25,4 +26,5 @@ def export(request: Config) -> None:
     exporting.export(config, source, classes, folder)
     show(f"Exported {source.path} to {folder}, and checked it in Paddle and onnxruntime.")
     if int8_splits:
+        # Calibrates the INT8 file on one split of the images, and scores it on the other.
         int8.add_to_export(folder, *int8_splits)

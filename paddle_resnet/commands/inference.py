@@ -1,4 +1,9 @@
-"""The inference command: an export's speed in each engine, and its accuracy."""
+"""The inference command: an export's speed in each engine, and its accuracy.
+
+An `export` is a `WeightSource` whose `path` is the export's folder, and whose `architecture`, such
+as ResNet50, is the stem of its files' names. It has `weight_bits`, and an INT8 file, only if it was
+trained with --qat. A `Predictor` is a function from a batch of images to their logits.
+"""
 
 import dataclasses
 import statistics
@@ -126,6 +131,7 @@ def _check_image_size(config: ServingConfig, export: WeightSource) -> None:
     """Refuse a crop of another size than the export's input."""
     _, height, width = config.image_shape
     size = config.image_size
+    # `image_shape` is the export's, and `image_size` and `resize_short` may come from flags.
     if (height, width) != (size, size) or config.resize_short < size:
         raise UsageError(
             f"{export.path} takes {height} px: --image-size must be that, and "
@@ -213,6 +219,7 @@ def build_tensorrt_options(
     """
 
     def format_input_shape(batch_size: int) -> str:
+        # Such as "data:16x4x224x224", where "data" is the name of the model's input.
         return "data:" + "x".join(map(str, config.batch_shape(batch_size)))
 
     largest_batch = max(config.batch_sizes)
@@ -228,6 +235,7 @@ def build_tensorrt_options(
         "trt_profile_opt_shapes": format_input_shape(largest_batch),
         "trt_profile_max_shapes": format_input_shape(largest_batch),
     }
+    # --use-static caches the built engines between runs.
     if config.use_static:
         # The key has the digest, since onnxruntime would reuse the engine of other weights.
         key = (weights_digest, precision, largest_batch)
@@ -254,6 +262,7 @@ def _time_on_random_images(
         str(backend): partial(_predict_forever, config, batch_size, predict)
         for backend, predict in predictors.items()
     }
+    # A predictor returns only when its result is there, so there is no device to wait for.
     seconds_by_loop = timing.time_interleaved(loops, config, wait=lambda: None)
     measurements = []
     for backend in predictors:

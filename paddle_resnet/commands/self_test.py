@@ -20,6 +20,7 @@ _AMP_FLAGS = "--amp --scale-loss 128 --use-dynamic-loss-scaling"
 
 def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
     """Return a checkpoint's weights and biases, without BN's statistics or INT8's ranges."""
+    # Paddle must be set up before any module that imports it.
     devices.import_paddle(Config(device="cpu"))
     from paddle_resnet.deploy import weight_loader
 

@@ -1,4 +1,9 @@
-"""The train command: resume or start, run the epochs, then export and report."""
+"""The train command: resume or start, run the epochs, then export and report.
+
+With --fit-classifier, epoch 0 is a linear probe: it fits the classifier and nothing else. The other
+epochs, `config.gradient_epochs`, use the optimiser on `data.finetune_split`, which is the training
+images less any that are held out to compare the result with the probe's.
+"""
 
 from dataclasses import asdict
 from functools import partial
@@ -36,7 +41,7 @@ _REAL_DATA_COMMAND = "train --recipe own-data --data CLASS_FOLDERS"  # suggested
 def train(request: Config, group: ProcessGroup) -> None:
     """Train the run that the command line asks for, unless it has already finished."""
     config, data, source = resolve.resolve_training(request, group)
-    is_planned = config.budget is not None  # --budget has the settings chosen from the data
+    is_planned = config.budget is not None  # --budget plans the settings from the data
     if is_planned:
         group.info(plan.describe(config, len(data.train)))
     progress = TrainingState()
@@ -74,8 +79,8 @@ def _open_run(run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageDat
     config = trainer.config
     run.start(
         export_files=exporting.list_file_names(config),
-        details={},
-        checkpoint_folder=config.model,
+        details={},  # this app adds nothing to the summary at the start
+        checkpoint_folder=config.model,  # named after the model, as in NVIDIA's reference
         log_file=config.report_file,
     )
     log_settings(run.log, config, run.progress.next_epoch)
@@ -104,12 +109,14 @@ def _run_epochs(
             else:
                 scores = {"train": probe.fit_classifier(trainer, loader, data, epoch, run.log)}
         _return_to_probe_if_better(run, trainer, loader, data, epoch)
+        # A record's first argument is its position in the run: [epoch], or [epoch, step].
         run.log.record([epoch], format_for_log("train", scores["train"]))
 
         is_last_epoch = epoch == config.epochs - 1
         if config.is_evaluated and (epoch % config.eval_interval == 0 or is_last_epoch):
             val_meter, scores["val"] = _evaluate(trainer, loader, data.val, run.log, epoch)
         history = {split: drop_epoch_time(values) for split, values in scores.items()}
+        # Adds the scores to the run's history, and calls `save` for a checkpoint.
         run.end_epoch(steps_per_epoch * trainer.images_per_step, history, save)
 
     if not scores:  # no epoch was left: the run had stopped after its last checkpoint
@@ -122,6 +129,7 @@ def _run_epochs(
 
 
 def _count_steps_per_epoch(trainer: Trainer, data: ImageData) -> int:
+    # `images_per_step` already counts the batches of all replicas.
     return order.count_steps_per_epoch(
         len(data.finetune_split), trainer.images_per_step, replicas=1
     )
@@ -146,12 +154,12 @@ def _train_with_gradients(
         order.draw_training_batches,
         len(split),
         config.batch_size,
-        trainer.batches_per_step * trainer.group.size,
+        trainer.batches_per_step * trainer.group.size,  # the batches of a step, on all ranks
         config.seed,
         epoch,
         trainer.group.rank,
         trainer.group.size,
-        split.labels if config.class_balanced else None,
+        split.labels if config.class_balanced else None,  # to draw each class equally often
     )
     steps_per_epoch = _count_steps_per_epoch(trainer, data)
     # `draw_samples` takes the step to begin at, which is not 0 if the run resumes in the epoch.
@@ -169,13 +177,17 @@ def _train_with_gradients(
 def _return_to_probe_if_better(
     run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData, epoch: int
 ) -> None:
-    """After the last epoch, undo a fine-tuning that scores worse than epoch 0's linear probe."""
+    """After the last epoch, undo a fine-tuning that scores worse than epoch 0's linear probe.
+
+    The network gets the weights of the probe's checkpoint, and the classifier is fitted anew.
+    """
 
     def score(split: Split) -> ClassificationMetrics:
         meter, _ = _evaluate(trainer, loader, split, Log(active=False))
         return meter
 
     last_epoch = trainer.config.epochs - 1
+    # This is None before the last epoch, and if the fine-tuning is no worse.
     probe_checkpoint = probe_guard.find_better_probe(run, data, last_epoch, score)
     if probe_checkpoint:
         weights = weight_loader.read_stored(probe_checkpoint).weights
@@ -215,6 +227,7 @@ def _export_and_report(
         details |= asdict(Int8Summary(int8_name, val_meter.scores(), sizes))
         val_meter = _evaluate_int8_file(trainer, data, run.export_folder)
     sections = {"Curves": report.draw_history(run.progress.history, "top1")}
+    # Writes the report with these `sections`, and the summary with the further keys `details`.
     diagnosis.finish(run, config, data, val_meter, sections, **details)
 
 

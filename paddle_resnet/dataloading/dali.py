@@ -2,7 +2,8 @@
 
 A crop depends on the image's size. For the training split, the size of each intact JPEG is known
 beforehand, so DALI reads those files itself. Python reads all other images, and hands over their
-bytes.
+bytes. An `item` is an image's index in its split, and a `Sample` is an item with the seed of its
+random crop.
 """
 
 import io
@@ -63,7 +64,7 @@ def _build_pipeline(config: Config, gpu: int | None) -> Any:
         is_read_by_dali = fn.external_source(name="is_read_by_dali")
         if is_read_by_dali:  # DALI decides this for each image
             encoded = fn.io.file.read(path, dont_use_mmap=True)
-        device = "cpu" if gpu is None else "mixed"
+        device = "cpu" if gpu is None else "mixed"  # DALI's name for decoding onto the GPU
         decoded = fn.decoders.image(encoded, device=device, output_type=types.RGB)
         resized = fn.resize(
             decoded,
@@ -79,8 +80,8 @@ def _build_pipeline(config: Config, gpu: int | None) -> Any:
             mean=config.test_transform.mean,
             std=config.test_transform.std,
             dtype=types.FLOAT16 if config.dali_output_fp16 else types.FLOAT,
-            output_layout=config.data_layout.removeprefix("N"),
-            pad_output=config.channels == 4,
+            output_layout=config.data_layout.removeprefix("N"),  # of one image: CHW or HWC
+            pad_output=config.channels == 4,  # adds a fourth channel of zeros
         )
 
     pipeline = define_graph(
@@ -92,7 +93,7 @@ def _build_pipeline(config: Config, gpu: int | None) -> Any:
 
 def _get_jpeg_sizes(split: Split) -> NDArray[np.int32]:
     """Return the width and height of each intact JPEG, and zeros for other files."""
-    facts = split.file_facts
+    facts = split.file_facts  # what the index of the images knows of each file, by column
     sizes = np.column_stack([facts["width"], facts["height"]])
     return np.where(facts["is_whole_jpeg"][:, None], sizes, 0).astype(np.int32)
 
@@ -120,8 +121,9 @@ def _read_image(split: Split, item: int, known_size: _Size) -> _EncodedImage:
 
 def _encode_paths(split: Split, items: list[int]) -> NDArray[np.uint8]:
     """Return each image's path as a row of bytes, padded with zeros as C ends a string."""
-    root = os.path.join(split.root, "")
+    root = os.path.join(split.root, "")  # ends with a separator
     paths = np.array([os.fsencode(root + split.files[item]) for item in items])
+    # NumPy has padded all paths to the longest, so the same memory is a matrix of bytes.
     return paths.view(np.uint8).reshape(len(items), -1)
 
 
@@ -168,7 +170,8 @@ class DaliDecoder:
         """Return the pipeline's inputs for a batch, and the CPU time that other threads took."""
         items = [sample.item for sample in samples]
         sizes = self._get_known_sizes(split, items)
-        is_in_archives = bool(split.members)  # DALI reads only whole files
+        # `members` locates images that lie inside archives, and DALI reads only whole files.
+        is_in_archives = bool(split.members)
         is_read_by_dali = np.array([size != _UNKNOWN_SIZE and not is_in_archives for size in sizes])
 
         contents = [_NO_CONTENT] * len(samples)
@@ -206,7 +209,7 @@ class DaliDecoder:
             seconds = reading_seconds + time.thread_time() - started
             self.python_seconds = [*self.python_seconds, seconds / len(samples)][-_TIMED_BATCHES:]
             try:
-                return self._pipeline.run()[0]
+                return self._pipeline.run()[0]  # the pipeline's only output
             except RuntimeError as error:
                 # DALI does not say which file it was. If one is damaged, this raises with its name.
                 for sample in samples:

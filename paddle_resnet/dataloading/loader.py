@@ -62,7 +62,7 @@ class Loader:
         pending: deque[tuple[list[Sample], Future[Any]]] = deque()
         try:
             for samples in sample_lists:
-                is_training = samples[0].draw is not None  # the seed of a random crop
+                is_training = samples[0].draw is not None  # only those have a random seed
                 if is_training:
                     self.decoder.prepare(split)
                 decoding = self._batch_pool.submit(self.decoder.decode, split, samples)
@@ -77,11 +77,11 @@ class Loader:
 
     def _finish_batch(self, split: Split, samples: list[Sample], decoding: Future[Any]) -> Batch:
         """Wait for the decoded images, and add their labels."""
-        watchdog.heartbeat()
+        watchdog.heartbeat()  # shows that this process does not hang
         images = self.decoder.to_tensor(decoding.result())
         items = [sample.item for sample in samples]
         labels = split.labels[items]
-        mixed_labels = self._augmentation.targets(labels, samples)
+        mixed_labels = self._augmentation.targets(labels, samples)  # None without mixup or CutMix
         if mixed_labels:
             return Batch(items, images, MixedLabels(*map(paddle.to_tensor, mixed_labels)))
         return Batch(items, images, paddle.to_tensor(labels))

@@ -33,7 +33,7 @@ class PlainDecoder:
     def decode(self, split: Split, samples: Sequence[Sample]) -> NDArray[Any]:
         """Return the samples as one cropped, augmented and normalised array."""
         config = self._config
-        is_training = samples[0].draw is not None  # the seed of a random crop
+        is_training = samples[0].draw is not None  # only training samples have a random seed
         size = config.training_image_size if is_training else config.image_size
         augmentation = Augmentation(config, size)
 
@@ -46,7 +46,7 @@ class PlainDecoder:
             return augmentation.apply(pixels, sample)
 
         images = np.stack(list(self._pool.map(load, samples)))
-        images = augmentation.mix(images, samples)
+        images = augmentation.mix(images, samples)  # mixup or CutMix, if one is on
 
         dtype = np.float16 if config.dali_output_fp16 else np.float32
         batch = np.zeros(config.batch_shape(len(samples), size), dtype)

@@ -16,7 +16,7 @@ class Crop(NamedTuple):
 
 def choose_crop(config: Config, sample: Sample, width: int, height: int) -> Crop:
     """Return a random crop for a training sample, and the test transform's crop for any other."""
-    is_training = sample.draw is not None
+    is_training = sample.draw is not None  # `draw` is the seed of the sample's augmentation
     if not is_training:
         return Crop(config.test_transform.compute_box(width, height), mirror=False)
     random = sample.generator()

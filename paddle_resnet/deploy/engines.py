@@ -35,6 +35,7 @@ def open_in_paddle(prefix: Path, gpu: int | None = None) -> Predictor:
         predictor = paddle.inference.create_predictor(options)
 
     def predict(images: NDArray[Any]) -> NDArray[Any]:
+        # "data" is the name of an export's input.
         predictor.get_input_handle("data").copy_from_cpu(images)
         predictor.run()
         output = predictor.get_output_handle(predictor.get_output_names()[0])

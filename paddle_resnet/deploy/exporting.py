@@ -1,6 +1,7 @@
 """Export to Paddle's inference format and ONNX, each checked in its runtime.
 
 A `prefix` is the path of an export's files without their suffixes, such as export/ResNet50.
+`config.qat` says that the network was trained to be quantised, so that it also gets an INT8 file.
 """
 
 import errno
@@ -61,6 +62,7 @@ class _Exported(paddle.nn.Layer):
 def _save_static_graph(config: Config, network: _Exported, prefix: Path) -> None:
     """Write Paddle's inference format, for batches of any size."""
     network.eval()
+    # The batch size -1 stands for any, and "data" is the input's name.
     input_spec = paddle.static.InputSpec(config.batch_shape(-1), "float32", "data")
     static = paddle.jit.to_static(network, [input_spec], full_graph=True, backend=None)
     paddle.jit.save(static, str(prefix))
@@ -72,6 +74,7 @@ def create_cpu_predictor(config: Config, weights: resnet.StateDict, *, features:
     With `features`, the predictor returns the pooled features instead of the logits.
     """
     with scratch_folder() as scratch, silence_output():
+        # The classifier, "fc", has one bias for each class.
         network = _Exported(config, len(weights["fc.bias"]), weights, features=features)
         prefix = Path(scratch, "network")
         _save_static_graph(config, network, prefix)
@@ -134,10 +137,12 @@ def export(config: Config, source: WeightSource, classes: list[str], folder: Pat
         seen.carry(source.path, staging)  # copies the record of the images that were trained on
 
     manifest = weight_loader.describe_weights(config, classes, source.weights)
+    # The export also records how the run's images were split and read.
     manifest |= pick_data_details(source.manifest)
     previous_device = paddle.get_device()
     paddle.set_device("cpu")
     try:
+        # `write_files` fills a staging folder, whose files reach `folder` only if all went well.
         exports.save(folder, write_files, manifest)
     finally:
         paddle.set_device(previous_device)

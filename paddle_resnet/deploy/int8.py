@@ -2,7 +2,8 @@
 
 Each operation stands between DequantizeLinear and QuantizeLinear nodes with the learned scales,
 the form in which onnxruntime and TensorRT replace it with an integer kernel. The graph follows
-`modeling/resnet.py` layer by layer.
+`modeling/resnet.py` layer by layer. There, each layer named `round...` quantises an activation, and
+its weight `range` is the largest magnitude that it has learned to expect.
 """
 
 from collections.abc import Mapping
@@ -84,6 +85,7 @@ class _Int8Graph(Graph):
         and sign, so it adds no error. An integer kernel adds the bias to the sum of the products,
         so the bias's scale is that of the weight times that of the input `x`.
         """
+        # One row, and so one scale, for each output channel.
         rows = weight.reshape(len(weight), -1)
         largest = np.maximum(np.abs(rows).max(axis=1), SMALLEST_RANGE)
         trained_scale = largest / np.float32(self.largest_weight_integer)
@@ -103,6 +105,7 @@ class _Int8Graph(Graph):
     def add_conv_bn(self, x: _Activation, conv: str, bn: str, stride: int = 1) -> str:
         """Add a convolution with its BN folded in."""
         weight = self.weights[f"{conv}.weight"]
+        # With fixed statistics, BN is `gain * x + bias` for each channel.
         gain = self.weights[f"{bn}.weight"] / np.sqrt(self.weights[f"{bn}._variance"] + BN_EPSILON)
         bias = self.weights[f"{bn}.bias"] - gain * self.weights[f"{bn}._mean"]
         parameters = self.add_weight_and_bias(conv, x, weight, gain, bias)
@@ -157,6 +160,7 @@ def build(config: Config, weights: Mapping[str, NDArray[Any]]) -> onnx.ModelProt
     no_gain = np.ones_like(bias)
     parameters = graph.add_weight_and_bias("fc", x, weights["fc.weight"].T, no_gain, bias)
     graph.node("Gemm", x.name, *parameters, name="logits", transB=1)
+    # The model's input is "data", with the shape of one image after an axis for the batch.
     return graph.classifier("data", config.batch_shape(1)[1:], len(bias))
 
 

@@ -85,6 +85,7 @@ def _has_backbone_of(architecture: str, arrays: Arrays) -> bool:
     expected = set()
     for conv, bn in ARCHITECTURES[architecture].list_conv_bn_names():
         expected.add(f"{conv}.weight")
+        # A BN layer has all four: weight, bias, _mean and _variance.
         expected.update(f"{bn}.{parameter}" for parameter in _PARAMETER_NAMES.values())
     names = {name for name in arrays if not name.endswith(".range")}
     return names - {"fc.weight", "fc.bias"} == expected
@@ -95,6 +96,7 @@ def _recognise_architecture(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
     generated_convs = [name for name in arrays if _GENERATED_CONV_WEIGHT.fullmatch(name)]
     for architecture in ARCHITECTURES:
         weights = arrays
+        # A file with generated names can be renamed only if it has as many convolutions.
         if len(generated_convs) == len(ARCHITECTURES[architecture].list_conv_bn_names()):
             weights = _rename_generated(arrays, architecture)
         if not _has_backbone_of(architecture, weights):
@@ -112,6 +114,7 @@ def _recognise_architecture(arrays: Arrays, path: Path) -> tuple[str, Arrays]:
 
 def read_params(path: Path) -> tuple[str, Arrays]:
     """Return the architecture and the weights in a .pdparams file, ours or the reference's."""
+    # Drops a prefix that a wrapper has put before all names, such as "module.".
     arrays = weight_names.unwrap(read_pickle(path), weight_names.RESNET_STEM)
     return _recognise_architecture(arrays, path)
 

@@ -45,6 +45,7 @@ class WeightSource:
         """The number of classes, or 0 for weights without a classifier."""
         if self.classes:
             return len(self.classes)
+        # The classifier, "fc", has one bias for each class.
         return len(self.weights.get("fc.bias", ()))
 
     @property
@@ -61,6 +62,7 @@ class WeightSource:
 
 def describe_weights(config: Config, classes: list[str], weights: Arrays) -> dict[str, Any]:
     """Return the manifest's keys that make saved weights usable without their run."""
+    # It begins with the values of the settings that `NETWORK` and `PREPROCESSING` name.
     manifest = start_manifest(APP, config, NETWORK, PREPROCESSING)
     manifest |= {"weights_sha256": weights_sha256(weights), "classes": classes}
     onnx_usage: dict[str, Any] = {
@@ -72,6 +74,7 @@ def describe_weights(config: Config, classes: list[str], weights: Arrays) -> dic
     if config.qat:
         manifest |= asdict(QuantisationPart(config.weight_bits))
         onnx_usage["file"] = config.model + inference.INT8_SUFFIX
+        # On some x86 CPUs, onnxruntime is exact with 8-bit weights only under these options.
         uses_all_bits = config.weight_bits == 8
         onnx_usage["session_options"] = inference.FULL_RANGE_OPTIONS if uses_all_bits else {}
     return manifest | inference.to_manifest(config.test_transform, **onnx_usage)
@@ -97,7 +100,7 @@ def _find_params_file(config: Config, place: Path) -> Path:
     needs_optimizer = not config.checkpoint  # then --from-checkpoint has named the place
     folders = [
         *checkpoints.list_newest_first(place),
-        *checkpoints.list_newest_first(place / "ResNet50"),
+        *checkpoints.list_newest_first(place / "ResNet50"),  # the reference's folder of epochs
         place,
     ]
     candidates = [place, *(folder / file_name for folder in folders)]
@@ -137,6 +140,7 @@ def fit_input_channels(config: Config, arrays: Arrays) -> Arrays:
     """Add or drop the stem's weights for a fourth input channel, which only ever holds zeros."""
     if "conv1.weight" not in arrays:
         return arrays
+    # The first convolution's weight is [outputs, input channels, height, width].
     stem = arrays["conv1.weight"][:, : config.channels]
     missing_channels = config.channels - stem.shape[1]
     padding = [(0, 0), (0, missing_channels), (0, 0), (0, 0)]

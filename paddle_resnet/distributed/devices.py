@@ -57,6 +57,7 @@ def import_paddle(config: Config) -> str:
         warnings.filterwarnings("ignore", module=r"paddle|nvidia")
         logging.disable(logging.WARNING)
     paddle.disable_signal_handler()  # it answers SIGTERM with a C++ stack dump
+    # Our own handlers take the place of Paddle's.
     stop_on_signals()
     return choose_device(config)
 
@@ -113,6 +114,7 @@ def choose_device(config: Config) -> str:
 
 def require_loader(config: Config, device: str) -> str:
     """Return the name of the loader to use, "plain" or "dali", and install DALI if need be."""
+    # DALI's pipeline has one image size, and no augmentation but the crop and the mirror.
     needs_pillow = config.train_size or Augmentation(config, config.image_size).is_on
     if config.loader == "plain":
         return "plain"

@@ -22,10 +22,12 @@ def install(requirements: Path, purpose: str) -> None:
 
     `purpose` names what needs the packages, for the error messages.
     """
+    # run.sh sets this variable if the environment is its own.
     if not os.environ.get("REPRISE_VENV"):
         raise UsageError(f"{purpose} needs more packages: pip install -r {requirements}")
     script = Path(common.__file__).with_name("setup.sh")
     command = ["bash", str(script), str(requirements.parent), requirements.name]
+    # PYTHON is cleared, since it would tell setup.sh that the user provides the environment.
     status = subprocess.call(command, env={**os.environ, "PYTHON": ""}, stdout=subprocess.DEVNULL)
     if status != 0:
         raise UsageError(f"{purpose} needs {requirements}, which could not be installed.")

@@ -30,6 +30,7 @@ def launch(config: Config, cluster: Cluster, argv: Sequence[str], *, reference: 
     if config.pretrained:
         fetch_pretrained(config.pretrained)
 
+    # The address and the network interface by which this machine reaches the master.
     address, interface = find_route(cluster.master)
     environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     environment.pop("CUDA_PATH", None)  # Paddle's compiler might take another CUDA's headers

@@ -57,8 +57,8 @@ class ProcessGroup:
     def barrier(self) -> None:
         """Wait until every rank has called this."""
         if self.size > 1 and not self.has_gpu:
-            _wait_in_store(self.size)
-        self.all_reduce_sum(np.zeros(1))
+            _wait_in_store(self.size)  # a CPU's collective would time out on a long wait
+        self.all_reduce_sum(np.zeros(1))  # a sum ends only when every rank has given its part
 
     def wait_for_device(self) -> None:
         if self.has_gpu:
@@ -104,6 +104,7 @@ def init(config: Config) -> ProcessGroup:
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
     size = int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
     if devices.choose_device(config) == "cuda":
+        # Paddle's launcher names each rank's GPU in this variable.
         gpu = int(os.environ.get("FLAGS_selected_gpus", "0").split(",")[0])
         _set_gpu_flags(amp=config.amp)
         paddle.set_device(f"gpu:{gpu}")
@@ -121,6 +122,7 @@ def init(config: Config) -> ProcessGroup:
     if size > 1:
         with silence_output():
             fleet.init(is_collective=True, strategy=_create_strategy())
+    # If all ranks are on this machine, other machines must not reach Paddle's ports.
     loopback.confine_this_process()
     _report_unused_flags(config, group)
     return group
@@ -130,6 +132,7 @@ def _report_unused_flags(config: Config, group: ProcessGroup) -> None:
     """Tell the user about flags of NVIDIA's reference that have no effect in this run."""
     if config.fuse_resunit:
         group.info("Unused: --fuse-resunit. Paddle 3 leaves fusion to its compiler.")
+    # The flag is on by default, so only the words of the command line show that it was given.
     is_affinity_on_command_line = any("affinity" in word for word in config.command)
     if is_affinity_on_command_line and not group.has_gpu:
         group.info("Unused: --enable-cpu-affinity, which places a rank near its GPU.")
@@ -157,6 +160,7 @@ def _pin_to_cores_near(gpu: int, group: ProcessGroup) -> None:
     try:
         bus_id = subprocess.check_output(query, text=True).strip().lower()
         pci_device = Path("/sys/bus/pci/devices", bus_id[-_PCI_ADDRESS_LENGTH:])
+        # The file has a bit for each core, as in "0000ffff,0000ffff".
         hexadecimal = (pci_device / "local_cpus").read_text().replace(",", "")
         core_mask = int(hexadecimal, 16)
         if sys.platform == "linux":

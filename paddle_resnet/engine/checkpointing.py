@@ -1,4 +1,8 @@
-"""Starting a training from scratch or from weights, saving it, and resuming it."""
+"""Starting a training from scratch or from weights, saving it, and resuming it.
+
+The optimiser's state is a .pdopt file. With Momentum it has each weight's velocity and, for float16
+weights, their float32 master copies. With --asp, masks say which weights the 2:4 sparsity keeps.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +38,7 @@ def _restore_optimizer(trainer: Trainer, source: WeightSource) -> None:
         state = {
             name: paddle.to_tensor(array) for name, array in weight_files.read_pickle(path).items()
         }
-        if state:  # it is empty after a linear probe
+        if state:  # it is empty if only the classifier has been fitted, with no optimiser step
             trainer.optimizer.set_state_dict(state)
         return
     velocities, masters = weight_files.read_optimizer(path, source.architecture)
@@ -51,6 +55,7 @@ def resume(
     network = resnet.create(config, source.output_count, source.weights)
     trainer = program.build(config, network, group)
     _restore_optimizer(trainer, source)
+    # The manifest holds the state of mixed precision's loss scaler.
     trainer.scaler.restore(checkpoint.manifest.read_part(AmpPart).amp)
     if trainer.average and _TRAINED_WEIGHTS_FILE in checkpoint.manifest.files:
         # As between epochs, the network now holds the average, and `shadow` the trained weights.
@@ -79,7 +84,7 @@ def start(
     if source and config.from_checkpoint:
         _restore_optimizer(trainer, source)
         progress.next_epoch = _find_last_epoch(config, source) + 1
-    pruning.set_up_sparsity(trainer, source)
+    pruning.set_up_sparsity(trainer, source)  # prunes only with --asp
     return trainer
 
 
@@ -104,6 +109,7 @@ def _select_starting_weights(
 
 def _read_epoch(source: WeightSource) -> int:
     """Return a checkpoint's epoch. NVIDIA's reference states it only as the folder's name."""
+    # Only a checkpoint of this app stores its run's settings and position.
     if source.manifest and source.manifest.has_settings:
         return source.manifest.training.epoch
     folder_name = source.path.parent.name
@@ -151,4 +157,5 @@ def save_checkpoint(trainer: Trainer, data: ImageData, progress: TrainingState) 
     manifest |= data.to_manifest()
     manifest |= asdict(AmpPart(trainer.scaler.get_state()))
     manifest |= progress.to_manifest(config, data)
+    # `score` names the metric by which the best checkpoint is chosen.
     progress.save(config.out / config.model, write_files, manifest, is_periodic, score="val.top1")

@@ -28,6 +28,9 @@ def train_one_epoch(
     """Train the steps that are left of the epoch. Return its mean loss and accuracies, and speed.
 
     `tracker` knows the position in the run, and says when to `save` a checkpoint between two steps.
+
+    With --ema-decay, the network holds the moving average of the weights between epochs. So the
+    trained weights are swapped in before the first step, and out again after the last.
     """
     config = trainer.config
     epoch = tracker.progress.next_epoch
@@ -46,6 +49,7 @@ def train_one_epoch(
         metric_sums = paddle.to_tensor(saved["total"], "float32")
         updates = int(saved["updates"][0])
 
+    # The schedule counts only epochs that use the optimiser, which are the `gradient_epochs`.
     steps_before = (epoch - config.gradient_epochs.start) * steps_per_epoch
     remaining_steps = tracker.begin(profiler.limit_steps(steps_per_epoch), images_per_step)
     for step in remaining_steps:
@@ -57,7 +61,7 @@ def train_one_epoch(
             if trainer.average:
                 trainer.average.update(weight_average.compute_decay(config, steps_before + step))
 
-        if metrics is not None:
+        if metrics is not None:  # None if the step overflowed in float16 and was skipped
             metric_sums = metric_sums + metrics
             updates += 1
             if (step + 1) % config.print_interval == 0:  # reading the metrics makes a GPU wait
@@ -65,6 +69,7 @@ def train_one_epoch(
                 values["lr"] = lr
                 values |= timer.end_lap(step + 1, images_per_step)
                 tracker.log.record([epoch, step + 1], format_for_log("train", values))
+                # Shows the loss beside the progress bar, and moves the bar by 0 images.
                 tracker.log.advance(0, values["loss"])
 
         loss = np.nan if metrics is None else metrics[METRIC_NAMES.index("loss")]

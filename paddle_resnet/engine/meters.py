@@ -69,11 +69,13 @@ def drop_epoch_time(values: Mapping[str, float]) -> dict[str, float]:
 def log_settings(log: Log, config: Config, start_epoch: int) -> None:
     """Write the PARAMETER record: every setting, also in the reference's name and form."""
     values = settings.to_dict(config)
+    # A setting's aliases are the other names of its flag, the reference's among them.
     for name, rule in settings.get_rules(config).items():
         for alias in rule.aliases:
             values[alias] = values[name]
+    # --lr is for one replica, and the reference logs the rate of all together.
     values["lr"] = config.lr * (config.replicas or 1)
-    values["image_shape"] = list(config.batch_shape(1)[1:])
+    values["image_shape"] = list(config.batch_shape(1)[1:])  # of one image, in the layout used
     values["image_channel"] = config.channels
     values["start_epoch"] = start_epoch
     printed_line = None if config.show_config else ""  # None prints the record, and "" nothing

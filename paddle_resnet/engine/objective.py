@@ -45,8 +45,10 @@ class Objective(paddle.nn.Layer):
             first_part = (1 - second_fraction) * label_log_prob[:, 0]
             target_log_prob = first_part + second_fraction * second_log_prob
         smoothing = self.label_smoothing
+        # Label smoothing moves that share of the target evenly onto all classes.
         loss = -(1 - smoothing) * target_log_prob.mean() - smoothing * log_probs.mean()
 
+        # A label is among the top k if fewer than k classes score higher.
         classes_above_label = (log_probs > label_log_prob).astype("float32").sum(1)
         top1 = (classes_above_label < 1).astype("float32").mean()
         top5 = (classes_above_label < 5).astype("float32").mean()

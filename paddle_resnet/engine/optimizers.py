@@ -12,11 +12,12 @@ from paddle_resnet.modeling.resnet import ResNet, StateDict
 def compute_learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
     """Return the rate at a step: a linear warm-up, then a cosine to zero.
 
-    `step` counts from the first epoch that uses the optimiser, so not from a linear probe's.
+    `step` counts from the first epoch that uses the optimiser, and `config.gradient_epochs` are
+    all such epochs. An earlier one may have fitted the classifier alone.
     """
     peak = config.lr
     if config.optimizer != "AdamW":
-        peak *= config.replicas or 1
+        peak *= config.replicas or 1  # the linear scaling rule: --lr is for one replica's batch
     epochs = len(config.gradient_epochs)
     warmup_steps = min(config.warmup_epochs, epochs) * steps_per_epoch
     if step < warmup_steps:
@@ -76,8 +77,9 @@ def restore_momentum(
     """
     state: dict[str, Any] = {"master_weights": {}}
     for name, parameter in network.named_parameters():
-        if parameter.stop_gradient:
+        if parameter.stop_gradient:  # it is not trained
             continue
+        # The tensor that the optimiser updates: the parameter itself, or its master copy.
         updated = parameter
         if parameter.dtype == paddle.float16:
             updated = paddle.to_tensor(masters.get(name, parameter)).astype("float32")

@@ -18,6 +18,7 @@ def cast_network(config: Config, network: paddle.nn.Layer) -> None:
 
 def autocast(config: Config) -> AbstractContextManager[Any]:
     """Return the context in which a forward pass uses float16, if --amp is on."""
+    # O2 computes nearly all in float16, and O1 only the operators that are safe in it.
     level: Any = "O2" if config.use_pure_fp16 else "O1"
     return paddle.amp.auto_cast(enable=config.amp, level=level, dtype="float16")
 

@@ -43,7 +43,10 @@ def create_extractor(
 def fit_classifier(
     trainer: Trainer, loader: Loader, data: ImageData, epoch: int, log: Log
 ) -> dict[str, float]:
-    """Fit the network's last layer under the test transform, and return its training scores."""
+    """Fit the network's last layer to the backbone's features, and return its training scores.
+
+    The features are of the training images, cropped as for an evaluation and not augmented.
+    """
     extractor = create_extractor(trainer.config, trainer.group, trainer.network, loader, log)
     probe = linear_probe.fit_to_data(trainer.config, trainer.group, data, extractor, epoch)
     layer = trainer.network.fc

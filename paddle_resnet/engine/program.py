@@ -2,6 +2,7 @@
 
 A *replica* is one device of the recipe. With fewer ranks than replicas, each rank runs several
 batches in a step and accumulates their gradients, so the result does not depend on the ranks.
+*Statistics* are the running means and variances of batch normalisation (BN).
 """
 
 import itertools
@@ -41,9 +42,9 @@ class Trainer:
     objective: Any  # an `Objective`: static unless --eager, and data parallel with several ranks
     optimizer: Any
     scaler: precision.LossScaler
-    range_updater: RangeUpdater | None = None  # with --qat
+    range_updater: RangeUpdater | None = None  # with --qat: learns the activations' ranges
     average: MovingAverage | None = None  # with --ema-decay
-    masks: Masks = field(default_factory=dict)  # with --asp
+    masks: Masks = field(default_factory=dict)  # with --asp: by name, True where a weight stays
     _weights_and_masks: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
 
     @property
@@ -74,7 +75,7 @@ class Trainer:
             norm.eval()
 
     def prune(self, masks: Masks) -> None:
-        """Zero the weights outside `masks`, now and after each step."""
+        """Zero the weights where their mask is False, now and after each step."""
         self.masks = masks
         self._weights_and_masks = []
         weights = self.network.state_dict()
@@ -142,13 +143,17 @@ class Trainer:
         zeros = paddle.zeros_like(paddle.concat(statistics))
 
         def update_from_zero(batch: Batch) -> Any:
-            """Return the running statistics after one batch, when they start from zero."""
+            """Return one batch's statistics times (1 - BN_DECAY), as one vector.
+
+            That is what a single update leaves in running statistics that start from zero.
+            """
             _assign_parts(zeros, statistics)
             with paddle.no_grad(), precision.autocast(self.config):
                 self.network(batch.images)
             return paddle.concat(statistics).numpy()
 
         self.set_training_mode()
+        # This divides that factor out, and averages over the batches of all ranks.
         mean = average_statistics(batches, update_from_zero, BN_DECAY, self.group)
         _assign_parts(paddle.to_tensor(mean), statistics)
 
@@ -174,9 +179,11 @@ class Trainer:
 
     def set_rank_statistics(self, rows: NDArray[Any]) -> None:
         """Restore what `get_rank_statistics` returned."""
+        # The second row, that of the moving average, is there only with --ema-decay.
         statistics, *averaged_statistics = paddle.to_tensor(rows.astype(np.float32))
         _assign_parts(statistics, self.network.get_bn_statistics())
         if self.average and self.average.shadow is not None:
+            # `shadow` is one vector, of the averaged weights and then the averaged statistics.
             averaged_weights = self.average.shadow[: -len(statistics)]
             self.average.shadow = paddle.concat([averaged_weights, *averaged_statistics])
 
@@ -208,7 +215,7 @@ def _distribute(objective: Any, optimizer: Any, group: ProcessGroup) -> tuple[An
 def freeze_backbone(network: ResNet) -> None:
     """Leave only the classifier trainable."""
     for name, parameter in network.named_parameters():
-        parameter.trainable = name.startswith("fc.")
+        parameter.trainable = name.startswith("fc.")  # "fc" is the classifier
 
 
 def _find_frozen_norms(config: Config, network: ResNet) -> list[paddle.nn.Layer]:

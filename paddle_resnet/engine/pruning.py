@@ -1,4 +1,8 @@
-"""Choosing the 2:4 masks with which a training starts."""
+"""Choosing the 2:4 masks with which a training starts.
+
+In 2:4 sparsity, which --asp trains with, two of each four consecutive weights are zero. A mask is
+True where a weight stays.
+"""
 
 from common.errors import UsageError
 from paddle_resnet.deploy.weight_loader import WeightSource
@@ -34,6 +38,7 @@ def set_up_sparsity(trainer: Trainer, source: WeightSource | None) -> None:
         masks = {name: sparsity.compute_mask(trained[name], config.mask_algo) for name in trained}
     elif sparsity.has_pattern(trained):
         stored_masks = _load_stored_masks(source)
+        # Without a stored mask, the weights that are not zero stay.
         masks = {name: stored_masks.get(name, weight != 0) for name, weight in trained.items()}
     else:
         raise UsageError(

@@ -23,6 +23,7 @@ def trace(folder: Path, run_steps: Callable[[], None]) -> list[tuple[str, float]
     calls = [event for event in events if event.get("cat") == "Kernel"]
     if not calls:
         calls = [event for event in events if event.get("cat") == "Operator"]
+    # A call's name may end with details in brackets, which are cut off.
     return [
         (call["name"].partition("[")[0], call["dur"] / _MICROSECONDS_PER_SECOND)
         for call in calls

@@ -21,6 +21,7 @@ class Architecture(NamedTuple):
                 block = f"layer{stage + 1}.{index}"
                 for number in range(1, convs_per_block + 1):
                     names.append((f"{block}.conv{number}", f"{block}.bn{number}"))
+                # The shortcut then needs a convolution. Basic blocks keep the shape in stage 0.
                 changes_shape = index == 0 and (stage > 0 or self.bottleneck)
                 if changes_shape:
                     names.append((f"{block}.downsample.0", f"{block}.downsample.1"))

@@ -79,6 +79,7 @@ class Activation(nn.Layer):
         values = x.astype("float32")
         limit = self.range
         if self.training:
+            # An unsigned input follows a ReLU, so it has no negative values.
             magnitudes = values.detach().abs() if self.signed else values.detach()
             peak = magnitudes.max().reshape([1]).clip(min=SMALLEST_RANGE)
             paddle.assign(peak, self.peak)

@@ -39,6 +39,7 @@ def _mask_greedily(blocks: NDArray[Any]) -> Mask:
     row_counts = np.zeros((count, _GROUP), np.int8)
     column_counts = np.zeros((count, _GROUP), np.int8)
     smallest_first = np.argsort(blocks.reshape(count, _GROUP**2), kind="stable")
+    # Each turn has one position, from 0 to 15, for each block: that of its next largest weight.
     for positions in smallest_first.T[::-1]:
         rows, columns = np.divmod(positions, _GROUP)
         row_has_room = row_counts[each_block, rows] < _NONZERO
@@ -52,6 +53,7 @@ def _mask_greedily(blocks: NDArray[Any]) -> Mask:
 
 def _mask_exhaustively(blocks: NDArray[Any]) -> Mask:
     """Of the 90 patterns with two weights in each row and column, take the one with most weight."""
+    # The six rows that keep two of four weights. Patterns are [pattern, row, column].
     possible_rows = sorted(set(itertools.permutations((False, False, True, True))))
     patterns = np.array(list(itertools.product(possible_rows, repeat=_GROUP)))
     column_counts = patterns.sum(axis=1)
@@ -73,8 +75,10 @@ def compute_mask(weight: NDArray[Any], algorithm: str) -> Mask:
     outputs, inputs, height, width = weight.shape
     grouped_shape = (outputs // _GROUP, _GROUP, inputs // _GROUP, _GROUP, height * width)
     magnitudes = np.abs(weight).reshape(grouped_shape)
-    blocks = magnitudes.transpose(0, 2, 4, 1, 3)  # the two axes of four come last
+    # To [output group, input group, kernel position, 4 outputs, 4 inputs].
+    blocks = magnitudes.transpose(0, 2, 4, 1, 3)
     mask = ALGORITHMS[algorithm](blocks.reshape(-1, _GROUP, _GROUP))
+    # The inverse of that transposition gives the weight's own order.
     return mask.reshape(blocks.shape).transpose(0, 3, 1, 4, 2).reshape(weight.shape)
 
 

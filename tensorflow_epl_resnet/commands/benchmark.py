@@ -1,4 +1,8 @@
-"""The benchmark command: it times the input, the model and the whole step, and touches no run."""
+"""The benchmark command: it times the input, the model and the whole step, and touches no run.
+
+A copy is one data-parallel instance of the network: a worker, or a pipeline of workers. Each copy
+has batches of its own.
+"""
 
 import itertools
 from collections.abc import Iterator

@@ -3,7 +3,8 @@
 Each row gets new workers, so that its peak memory is its own. They run the same command line with
 the row's flags added, measure in `comparison_row`, and hand their figures back in a file.
 
-A switch is one of --zero, --gc, --amp and --split.
+A switch is one of --zero, --gc, --amp and --split. `config.stages` is the number of a pipeline's
+stages, each on a worker of its own, and 1 means no pipeline.
 """
 
 import json
@@ -85,6 +86,7 @@ def pin_row_worker_to_its_cores() -> None:
 
 def _measure_row(config: Config, argv: Sequence[str], name: str, workers: int) -> RowFigures:
     """Run the command line `argv` in that many new workers, and return the row's figures."""
+    # A pipeline's table has rows with fewer workers, which must not get more cores each.
     cores_per_worker = machine.count_cores() // config.nproc if config.stages > 1 else 0
     cluster = Cluster(nproc=workers, nnodes=1, node_rank=0, master=None)
     with scratch_folder() as scratch:
@@ -137,7 +139,7 @@ def _compare_schedules(config: Config, argv: Sequence[str]) -> None:
     """Print a row for gradient accumulation without stages, and then one for each schedule."""
     if "pipeline_strategy" in settings.get_given_names(config):
         raise UsageError("--compare measures each --pipeline-strategy. Leave that flag out.")
-    copies = max(1, config.nproc // config.stages)
+    copies = max(1, config.nproc // config.stages)  # of the whole network, each with its own batch
     titles = "".join(f"{title:>12}" for title in _SCHEDULE_COLUMNS)
     print(
         f"{config.model} at {config.image_size} px on mock data, {copies} x {config.batch_size} "

@@ -27,7 +27,7 @@ def measure(requested: Config, group: ProcessGroup) -> None:
     loops = {"trainer": timed_loops.make_loop(trainer.step, batch)}
     if comparison.is_bare_row():
         loops["bare"] = timed_loops.make_bare_loop(config, class_count, batch)
-    # With settle=0, later turns begin without untimed steps.
+    # The loops take turns. `settle` untimed steps before each turn would only serve a loader.
     seconds = timing.time_interleaved(loops, config, timed_loops.wait_for_device, settle=0)
 
     figures = comparison.RowFigures(
@@ -36,6 +36,7 @@ def measure(requested: Config, group: ProcessGroup) -> None:
         peak_mb=group.read_peak_memory_mb() - idle_mb,
         optimizer_mb=_count_megabytes(trainer.optimizer.variables),
         classifier_mb=_count_megabytes(_list_classifier_state(trainer)),
+        # Those whose activations a stage holds at once, between their two passes.
         micro_batches_in_flight=trainer.step.pipeline.most_in_flight if config.stages > 1 else 1,
     )
     # Each worker fills its own row, so the sum over the workers gathers all their figures.
@@ -53,6 +54,6 @@ def _count_megabytes(variables: Sequence[Any]) -> float:
 
 def _list_classifier_state(trainer: parallel.Trainer) -> list[Any]:
     """Return this worker's weights of the classifier, and their state in the optimiser."""
-    entries = shards.collect_entries(trainer)
+    entries = shards.collect_entries(trainer)  # all variables, by their names in a checkpoint
     classifier = trainer.loss  # one layer holds its weights and computes the loss
     return [entry.variable for name, entry in entries.items() if f"/{classifier.name}/" in name]

@@ -15,6 +15,7 @@ _REQUIREMENTS = FOLDER / "requirements.txt"
 
 def run(config: Config) -> None:
     """Check the packages, the device, and any weights and data, and report all problems."""
+    # tensorflow-cpu may be installed in the place of tensorflow.
     problems = doctor.check_packages([_REQUIREMENTS], {"tensorflow": "tensorflow-cpu"})
     problems += _check_device(config)
     if config.checkpoint:

@@ -21,8 +21,9 @@ def evaluate(requested: Config, group: ProcessGroup) -> None:
     """Score a checkpoint or an export on the validation images, and write the result."""
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.resolve_evaluation(requested, group)
-    run.note(data)
+    run.note(data)  # keeps the data's warnings for the summary
     with run.open(config) as log:
+        # The settings go into the log file, and the empty `line` prints nothing.
         log.record("PARAMETER", settings.to_dict(config), line="")
         log.info(f"Evaluating {source.folder} on {len(data.val)} images of {data.val.root}")
         step = _load_evaluation_step(config, source)
@@ -37,10 +38,12 @@ def evaluate(requested: Config, group: ProcessGroup) -> None:
 def _load_evaluation_step(config: Config, source: Checkpoint) -> evaluation.EvaluationStep:
     """Load an export or a checkpoint, and return the function that scores a batch with it."""
     if source.manifest.is_export:
+        # --split divides the classifier's classes between the workers.
         if config.split:
             raise UsageError("--split has no effect on an export, which is whole. Leave it out.")
         return evaluation.make_logits_step(exporting.open_export(source.folder))
     backbone, classifier = resnet.create(config, len(source.manifest.classes))
+    # The variables to fill, by their names in the checkpoint.
     entries = shards.collect_weight_entries(backbone, classifier)
     shards.restore(weight_loader.get_prefix(source), entries)
     return evaluation.make_network_step(backbone, classifier)

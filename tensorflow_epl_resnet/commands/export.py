@@ -21,4 +21,5 @@ def export(requested: Config, group: ProcessGroup) -> None:
     exporting.export(config, source, folder)
     show(f"Exported {source.folder} to {folder}, and checked it in TensorFlow and onnxruntime.")
     if int8_splits:
+        # Calibrates the INT8 file on one split of the images, and scores it on the other.
         int8.add_to_export(folder, *int8_splits)

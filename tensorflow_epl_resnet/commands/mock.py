@@ -51,9 +51,10 @@ def train(config: Config, group: ProcessGroup) -> None:
     for iteration, (pixels, labels) in enumerate(batches):
         started = time.perf_counter()
         loss = float(trainer.step(pixels, labels))
-        watchdog.heartbeat()
+        watchdog.heartbeat()  # shows that this process does not hang
         group.info(format_iteration_line(iteration, time.perf_counter() - started))
         group.info(f"loss {loss:.4f}")
+        # In float16 an overflow is expected now and then, and only skips its step.
         if not math.isfinite(loss) and not trainer.may_overflow:
             raise RunError("the loss is not finite. Lower --lr.")
     if trainer.may_overflow:

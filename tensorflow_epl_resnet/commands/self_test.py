@@ -35,6 +35,7 @@ def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
     """Return the network's weights by name, without batch normalisation's statistics."""
     tf = devices.import_tensorflow()
     reader = tf.train.load_checkpoint(str(weight_loader.get_prefix(checkpoint)))
+    # The optimiser's state has other prefixes, and "moving_" marks the statistics.
     return {
         name: reader.get_tensor(name)
         for name in reader.get_variable_to_shape_map()
@@ -43,7 +44,10 @@ def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
 
 
 def run(argv: Sequence[str]) -> None:
-    """Run the self-test, which compares a training under each switch with a plain training."""
+    """Run the self-test, which compares a training under each switch with a plain training.
+
+    A `Switch` is a named set of flags under test. Its `shared_flags` go to the plain run as well.
+    """
     plan = Plan(
         FOLDER,
         PACKAGES,

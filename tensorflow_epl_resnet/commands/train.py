@@ -36,7 +36,7 @@ def train(requested: Config, group: ProcessGroup) -> None:
     config, data, initial_weights = resolve.resolve_training(
         requested, group, probing.make_extractor_from_weights
     )
-    is_planned = config.budget is not None  # --budget has the settings chosen from the data
+    is_planned = config.budget is not None  # --budget plans the settings from the data
     if is_planned:
         group.info(plan.describe(config, len(data.train)))
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState()) as run:
@@ -70,7 +70,9 @@ def _start_training(
         group.info(f"Starting from {config.pretrained}, with a new classifier")
 
     switches = strategies.describe(config)
+    # Takes the names of the export's files, and further keys for the summary.
     run.start(exporting.FILES, asdict(StrategiesPart(switches)))
+    # The settings go into the log file, and the empty `line` prints nothing.
     run.log.record("PARAMETER", settings.to_dict(config), line="")
     data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     run.log.info(
@@ -115,6 +117,7 @@ def _run_epochs(run: TrainingRun, training: Training) -> ClassificationMetrics:
                 metrics = evaluator.evaluate(training.data.val)
                 scores["val"] = metrics.scores()
         run.log.record([epoch], flatten_scores(scores))
+        # A sharded checkpoint is written by all workers together, each with its own variables.
         run.end_epoch(samples_per_epoch, scores, save_checkpoint, is_sharded=True)
 
     if metrics is None:  # the run resumed with no epoch left
@@ -126,7 +129,7 @@ def _run_epochs(run: TrainingRun, training: Training) -> ClassificationMetrics:
 def _needs_recalibration(training: Training, steps_per_epoch: int) -> bool:
     """Tell whether batch normalisation's statistics are to be measured anew after this epoch."""
     config = training.config
-    if not training.trainer.model.list_moving_statistics():
+    if not training.trainer.model.list_moving_statistics():  # all are frozen
         return False
     return training.progress.needs_recalibration(config, steps_per_epoch, config.bn_decay)
 
@@ -139,6 +142,7 @@ def _return_to_probe_if_better(
     The backbone gets the weights of the probe's checkpoint, and the classifier is fitted anew.
     """
     last_epoch = training.config.epochs - 1
+    # The probe's checkpoint. It is None before the last epoch, and if the fine-tuning is no worse.
     probe = probe_guard.find_better_probe(run, training.data, last_epoch, evaluator.evaluate)
     if probe:
         checkpointing.load_weights(training, probe, with_classifier=False)
@@ -155,4 +159,5 @@ def _export_and_report(
     details = {}
     if training.trainer.may_overflow:  # under AMP or with float16 transfer, steps may be skipped
         details = asdict(OverflowPart(int(training.trainer.loss_scale.skipped_steps)))
+    # Writes the report with these `sections`, and the summary with the further keys `details`.
     diagnosis.finish(run, training.config, training.data, metrics, sections, **details)

@@ -75,12 +75,12 @@ def load_batches(
     labels = split.labels[[sample.item for sample in samples]]
     dataset = tf.data.Dataset.from_tensor_slices((np.arange(len(samples)), labels))
     dataset = dataset.map(load_example, tf.data.AUTOTUNE)
-    if is_training and augmentation.mixes:
+    if is_training and augmentation.mixes:  # by mixup or CutMix
         dataset = _mix_images(dataset, samples, augmentation, config.batch_size)
     dataset = dataset.batch(batch_size, drop_remainder=True).prefetch(_PREFETCHED_BATCHES)
     try:
         for batch in dataset:
-            watchdog.heartbeat()
+            watchdog.heartbeat()  # shows that this process does not hang
             yield batch
     except tf.errors.OpError:
         if read_errors:  # TensorFlow has buried that message in a traceback
@@ -136,6 +136,7 @@ def load_evaluation_batches(
     """
     batch_size = min(config.batch_size, len(split))
     real_batches = order.list_evaluation_batches(len(split), batch_size, group.rank, group.size)
+    # A worker whose share has ended early gets empty batches, which become all padding.
     while len(real_batches) < order.count_steps_per_epoch(len(split), batch_size, group.size):
         real_batches.append([])
 

@@ -1,4 +1,7 @@
-"""Export to a SavedModel and ONNX, each checked. Only here is a split classifier joined."""
+"""Export to a SavedModel and ONNX, each checked.
+
+A classifier whose classes were split between the workers in training is whole here.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -38,6 +41,7 @@ class _Network(NamedTuple):
         return self.classifier.compute_logits(self.backbone(images))
 
     def list_variables(self) -> list[tf.Variable]:
+        # Each entry has a Keras variable, whose `value` is TensorFlow's.
         entries = shards.collect_weight_entries(self.backbone, self.classifier)
         return [entry.variable.value for entry in entries.values()]
 
@@ -74,10 +78,12 @@ def export(config: Config, source: Checkpoint, folder: Path) -> None:
     if manifest.is_export:
         raise UsageError(f"{source.folder} is an export already. Give its run or a checkpoint.")
     exports.check_folder(folder, FILES)
+    # The export's manifest: how to use the weights, and how the run's images were split and read.
     details = weight_loader.describe_weights(config) | pick_data_details(manifest)
     details["weights_sha256"] = manifest.weights_sha256
     details["classes"] = predicting.find_output_names(config, manifest, len(manifest.classes))
     with silence_output(), tf.device("CPU"):
+        # The files are written into a staging folder, and reach `folder` only if all went well.
         exports.save(folder, lambda staging: _write_and_check(config, source, staging), details)
 
 
@@ -101,10 +107,12 @@ def _write_and_check(config: Config, source: Checkpoint, folder: Path) -> None:
     exports.check_outputs("the SavedModel", open_export(folder)(images), expected, _TOLERANCE)
 
     weight_count = sum(variable.shape.num_elements() for variable in network.list_variables())
+    # A network that is too large for ONNX's format gets only the SavedModel.
     if weight_count * tf.float32.size < _MAX_ONNX_WEIGHT_BYTES:
         path = folder / ONNX_FILE
         path.write_bytes(onnx_file.build(network.backbone, network.classifier, config.image_size))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        # The ONNX file takes NCHW.
         (logits,) = session.run(None, {"images": images.numpy().transpose(0, 3, 1, 2)})
         exports.check_outputs("the ONNX file", logits, expected, _TOLERANCE)
     # The export takes along the record of the images that its weights were trained on.

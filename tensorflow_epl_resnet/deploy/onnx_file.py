@@ -15,6 +15,7 @@ from tensorflow_epl_resnet.modeling import resnet
 def build(backbone: resnet.Backbone, classifier: parallel.Classifier, image_size: int) -> bytes:
     """Return the contents of the ONNX file, for square images of that size."""
     graph = Graph()
+    # `node` takes an operator and the names of its inputs. The graph's input is "images".
     x = graph.node("Sub", "images", graph.constant(np.reshape(resnet.PIXEL_MEAN, (3, 1, 1))))
     x = graph.node("Div", x, graph.constant(np.reshape(resnet.PIXEL_STD, (3, 1, 1))))
     x = _add_stem(graph, x, backbone.stem, image_size)
@@ -46,6 +47,7 @@ def _add_stem(graph: Graph, x: str, stem: resnet.Stem, image_size: int) -> str:
         return x
     pads = [1, 1, 1, 1]  # top, left, bottom, right
     pooling_input_size = math.ceil(image_size / stem.conv.stride)
+    # `is_slim` means TF-slim's form of the ResNet, and not torchvision's.
     if stem.is_slim and pooling_input_size % 2 == 0:
         pads = [0, 0, 1, 1]  # TensorFlow's SAME pads an even size at its end alone
     return graph.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=pads)

@@ -23,6 +23,7 @@ def read(path: Path) -> tuple[str, StateDict]:
     if not all(np.isfinite(values).all() for values in state_dict.values()):
         raise UsageError(f"{path} holds values that are not finite. Give other weights.")
     unit_counts = _count_units(state_dict)
+    # Only a bottleneck block has a third convolution.
     is_bottleneck = "layer1.0.conv3.weight" in state_dict
     for model, architecture in ARCHITECTURES.items():
         if architecture.units == unit_counts and architecture.is_bottleneck == is_bottleneck:
@@ -49,6 +50,7 @@ def name_variables(backbone: "Backbone") -> dict[str, Any]:
     variables = _name_layer_variables(backbone.stem.conv, "conv1", "bn1")
     for unit in backbone.units:
         stage, number = unit.name.removeprefix("block").split("_unit")  # as in block2_unit1
+        # Our residual blocks, the units, count from 1, and torchvision's from 0.
         prefix = f"layer{stage}.{int(number) - 1}"
         for index, conv in enumerate(unit.convs, start=1):
             variables |= _name_layer_variables(conv, f"{prefix}.conv{index}", f"{prefix}.bn{index}")

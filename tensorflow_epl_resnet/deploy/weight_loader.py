@@ -35,4 +35,5 @@ def find_weights(config: Config, warn: Callable[[str], None]) -> Checkpoint:
 def describe_weights(config: Config) -> dict[str, Any]:
     """Return the manifest's keys that say how to use the weights."""
     manifest = start_manifest(APP, config, NETWORK_SETTINGS, PREPROCESSING_SETTINGS)
+    # The further key says how to prepare an image for the exported network.
     return manifest | inference.to_manifest(config.test_transform)

@@ -37,6 +37,7 @@ def describe_build() -> accelerators.Build:
 
 
 def count_gpus(_config: Config) -> int:
+    """Return the number of visible GPUs. It is a callback, whose caller passes a config."""
     return len(import_tensorflow().config.list_physical_devices("GPU"))
 
 

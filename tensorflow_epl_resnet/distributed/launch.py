@@ -27,8 +27,9 @@ def run_workers(
     if config.pretrained:
         # Downloaded before the workers start: only once, and outside their time limit.
         fetch_pretrained(config.pretrained)
-    host, _ = find_route(cluster.master)
+    host, _ = find_route(cluster.master)  # this machine's address on the way to the master
     entry_script = FOLDER / (script or "__main__.py")
     command = spawn.build_command(host, cluster, [str(entry_script), *argv])
     environment = {**os.environ, **(extra_environment or {})}
+    # The supervisor offers a scratch folder for building the command, which needs none.
     supervisor.supervise(lambda _: command, environment, cluster, config.rank_timeout, config.out)

@@ -44,7 +44,7 @@ class ProcessGroup:
 
     def barrier(self) -> None:
         """Wait until every worker has arrived here."""
-        self.all_reduce_sum(np.zeros(1))
+        self.all_reduce_sum(np.zeros(1))  # a sum ends only when every worker has given its part
 
     def info(self, text: str) -> None:
         """Print on the main rank only."""
@@ -78,6 +78,7 @@ def init(config: Config) -> Iterator[ProcessGroup]:
         warnings = accelerators.warn_if_unused(config.device, devices.describe_build())
     # Only a trainer turns AMP on, whatever EPL_AMP_LEVEL says.
     parallel.init(parallel.Config({"amp.level": ""}), config.rank_timeout + _EXTRA_TIMEOUT_SECONDS)
+    # If all workers are on this machine, other machines must not reach TensorFlow's ports.
     loopback.confine_this_process()
     signals.stop_on_signals()  # again, since tf.distribute takes SIGTERM for itself
     group = ProcessGroup(device, warnings)

@@ -1,4 +1,8 @@
-"""Saving a training, resuming it, and starting it from the weights of another."""
+"""Saving a training, resuming it, and starting it from the weights of another.
+
+`entries` are the variables to save or restore, by their names in a checkpoint. A `prefix` is the
+path by which TensorFlow opens a checkpoint: the common start of its files' names.
+"""
 
 import hashlib
 import shutil
@@ -19,6 +23,7 @@ from tensorflow_epl_resnet.parallel import shards
 
 def resume(training: Training, checkpoint: Checkpoint) -> None:
     """Restore the weights, the optimiser and the position from the run's own checkpoint."""
+    # `average_entries` are the variables of --ema-decay's moving average, if it is on.
     entries = shards.collect_entries(training.trainer) | training.average_entries
     shards.restore(weight_loader.get_prefix(checkpoint), entries)
     training.progress.resume(checkpoint, training.config, training.group)
@@ -90,7 +95,8 @@ def _commit_shards(training: Training, shard_folder: Path) -> None:
         **training.data.to_manifest(),
         **training.progress.to_manifest(config, training.data),
     }
-    keep = keep_every(config.save_interval)
+    keep = keep_every(config.save_interval)  # tells which epochs' checkpoints stay
+    # `score` names the metric by which the best checkpoint is chosen.
     training.progress.save(shard_folder.parent, move_files, manifest, keep, score="val.top1")
     shard_folder.rmdir()
 

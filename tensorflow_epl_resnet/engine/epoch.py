@@ -1,4 +1,8 @@
-"""Passes over the training data: an epoch of updates, and measuring BN's statistics anew."""
+"""Passes over the training data: an epoch of updates, and measuring BN's statistics anew.
+
+A copy is one data-parallel instance of the network: a worker, or a pipeline with a worker for each
+stage. A replica is one batch of --batch-size in each step, and a copy may stand for several.
+"""
 
 import itertools
 import math
@@ -44,19 +48,21 @@ def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> d
         epoch,
         batch_size=config.global_batch_size // trainer.num_copies,
         first_step=training.progress.step,
-        with_pixels=trainer.stage_index == 0,
+        with_pixels=trainer.stage_index == 0,  # a pipeline's later stages need only the labels
     )
-    if average and earlier_updates + training.progress.step == 0:
+    if average and earlier_updates + training.progress.step == 0:  # the run's very first step
         average.start_from_network()
     elif average:
         average.swap()  # the network held the average, and now gets the trained weights
+    # Says under which index, and of how many, a checkpoint inside the epoch stores this copy's
+    # state.
     steps.replica = (trainer.copy_index, trainer.num_copies)
     losses = _resume_inside_epoch(training, steps)
 
     remaining_steps = steps.begin(steps_per_epoch, config.global_batch_size)
     for step, (pixels, labels) in zip(remaining_steps, steps.time_batches(batches), strict=True):
-        iteration = epoch * steps_per_epoch + step
-        update = earlier_updates + step
+        iteration = epoch * steps_per_epoch + step  # as the log counts
+        update = earlier_updates + step  # as the schedule and the average count
         started = time.perf_counter()
         loss = float(trainer.step(pixels, labels))
         if average:
@@ -112,6 +118,7 @@ def recalibrate_statistics(training: Training, epoch: int) -> None:
 
     micro_batch_size = config.batch_size // config.pipeline_num_micro_batch
     batches = _load_epoch(training, epoch, micro_batch_size)
+    # This divides that factor out, and averages over the batches of all workers.
     means = average_statistics(batches, measure_batch, config.bn_decay, training.group)
     sizes = [variable.shape[0] for variable in statistics]
     for variable, values in zip(statistics, tf.split(means, sizes), strict=True):

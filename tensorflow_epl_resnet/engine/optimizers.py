@@ -11,6 +11,7 @@ _SGD_MOMENTUM = 0.9
 
 def create_schedule(config: Config, steps_per_epoch: int) -> Any:
     """Return the learning rate as a function of the step: a linear warm-up, then --schedule."""
+    # An epoch that fits the classifier alone is not among the `gradient_epochs`.
     total_steps = max(1, len(config.gradient_epochs)) * steps_per_epoch
     warmup_steps = min(round(config.warmup_epochs * steps_per_epoch), total_steps - 1)
     # The constant schedule is a cosine that ends as high as it starts.
@@ -32,5 +33,6 @@ def create_optimizer(config: Config, steps_per_epoch: int | None = None) -> Any:
         optimizer = keras.optimizers.SGD(learning_rate, _SGD_MOMENTUM, weight_decay=weight_decay)
     else:  # Keras's weight decay is decoupled, so with it Adam is AdamW
         optimizer = keras.optimizers.Adam(learning_rate, weight_decay=weight_decay)
+    # gamma and beta are batch normalisation's scale and shift.
     optimizer.exclude_from_weight_decay(var_names=["gamma", "beta", "bias"])
     return optimizer

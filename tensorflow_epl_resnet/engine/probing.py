@@ -60,6 +60,6 @@ def _make_extractor(
             for batch in loader.load_evaluation_batches(config, group, split):
                 log.advance(len(batch.indices) * group.size)
                 features = traced_backbone(batch.pixels).numpy()
-                yield batch.indices, features[: len(batch.indices)]
+                yield batch.indices, features[: len(batch.indices)]  # without the batch's padding
 
     return extract_features

@@ -15,6 +15,7 @@ def build_trainer(
     network than that, each copy takes several of those batches, as further micro-batches.
     """
     worker_count = parallel.Env.get().cluster.worker_num
+    # A copy of the network takes one worker for each of the pipeline's stages.
     copy_count = max(1, worker_count // config.stages)
     replicas_per_copy = config.replicas // copy_count if config.replicas else 1
     epl_values = config.to_epl_values()

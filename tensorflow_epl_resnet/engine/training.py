@@ -34,6 +34,7 @@ class Training:
 
 
 def count_steps_per_epoch(config: Config, data: ImageData) -> int:
+    """Return the steps of one pass over the training images, less any that are held out."""
     return order.count_steps_per_epoch(
         len(data.finetune_split), config.batch_size, config.replicas or 1
     )

@@ -17,10 +17,12 @@ class WeightAverage:
     """
 
     def __init__(self, trainer: parallel.Trainer) -> None:
+        # The trained weights, whether every worker has them or only a slice, and BN's statistics.
         changing = (*trainer.replicated_variables, *trainer.split_variables, *trainer.statistics)
         changing_ids = {id(variable) for variable in changing}
         self.entries: dict[str, shards.Entry] = {}  # the shadows, for a checkpoint
         self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
+        # An entry is a Keras variable, whose `value` is TensorFlow's, and how it is saved.
         for name, entry in shards.collect_local_weight_entries(trainer).items():
             if id(entry.variable) in changing_ids:
                 shadow = tf.Variable(entry.variable.value, trainable=False)

@@ -143,6 +143,7 @@ class Unit(keras.layers.Layer):
         if self.shortcut is not None:
             x = self.shortcut(x, training=training)
         elif self.stride > 1:
+            # With no convolution in the shortcut, subsampling gives it the branch's size.
             x = x[:, :: self.stride, :: self.stride]
         branch = self.convs[-1](branch, training=training)
         return tf.nn.relu(x + branch)
@@ -167,6 +168,7 @@ class Backbone(keras.Model):
         # These two are layers, so that the network can be traced and cut for a pipeline.
         self.normalisation = Normalisation()
         self.pooling = Pooling()
+        # Gradient checkpointing, if it is on, recomputes marked layers in the backward pass.
         self.stem = parallel.mark_for_recomputation(Stem(config))
 
         self.units = []
@@ -233,6 +235,7 @@ def create(config: Config, classes: int) -> tuple[Backbone, parallel.Classifier]
     """Create the backbone and the classifier, with initial weights that depend only on the seed."""
     keras.utils.set_random_seed(config.seed)
     backbone = Backbone(config)
+    # Under `split`, each worker creates only its own slice of the classes.
     with parallel.split() if config.split else nullcontext():
         classifier = parallel.Classifier(
             backbone.features, classes, config.seed, smoothing=config.label_smoothing

@@ -44,6 +44,8 @@ class Classifier(keras.layers.Layer):
         self.cluster = Env.get().cluster
         workers = self.cluster.worker_num
 
+        # That of the innermost `with replicate()` or `with split()`. A split checks that it is
+        # used.
         strategy = Env.get().current_strategy
         strategy.has_classifier = True
         self.is_split = strategy.is_split and workers > 1
@@ -106,6 +108,7 @@ class Classifier(keras.layers.Layer):
             if self.is_split:
                 second_weights = self.cluster.gather(second_weights)
             second_losses = self._compute_training_losses(logits, second_labels)
+            # The same as (1 - weight) * first loss + weight * second loss.
             losses += second_weights * (second_losses - losses)
         return tf.reduce_mean(losses)
 

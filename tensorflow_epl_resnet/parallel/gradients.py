@@ -83,7 +83,7 @@ class GradientReducer:
         if not self.zero_level:
             return
         values = [variable.value for variable in self.owned_variables]
-        local_row = buffers.pack(values, self._row_length)[None]
+        local_row = buffers.pack(values, self._row_length)[None]  # a matrix of one row
         chunks = [self._group.gather(chunk) for chunk in self._split_columns(local_row)]
         rows = tf.concat(chunks, 1)
         for owner, indices in enumerate(self.indices_by_owner):
@@ -115,6 +115,7 @@ class GradientReducer:
 
     def _split_columns(self, rows: tf.Tensor) -> list[tf.Tensor]:
         """Cut a matrix into chunks of about equal width, each of which one collective carries."""
+        # The key communication.max_splits limits the number of collectives.
         count = min(self._config["communication.max_splits"], self._row_length)
         borders = [self._row_length * number // count for number in range(count + 1)]
         return list(tf.split(rows, np.diff(borders).tolist(), axis=1))

@@ -6,6 +6,7 @@ from typing import Any
 
 def find_functional_model(model: Any) -> Any | None:
     """Return the model if it is functional, the one inside a Sequential, and otherwise None."""
+    # Keras has no public test: a Sequential has `_functional`, and a functional model its nodes.
     candidate = getattr(model, "_functional", None) or model
     return candidate if hasattr(candidate, "_nodes_by_depth") else None
 

@@ -28,4 +28,4 @@ class LossScale:
         scale_if_finite = tf.where(should_double, self.scale * 2, self.scale)
         scale_after_overflow = tf.maximum(self.scale / 2, 1.0)
         self.scale.assign(tf.where(is_finite, scale_if_finite, scale_after_overflow))
-        self.clean_steps.assign(clean_steps % _CLEAN_STEPS_TO_DOUBLE)
+        self.clean_steps.assign(clean_steps % _CLEAN_STEPS_TO_DOUBLE)  # back to 0 after a doubling

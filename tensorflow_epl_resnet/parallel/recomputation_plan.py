@@ -157,5 +157,6 @@ def _cut_into_segments(model: Any) -> list[Any]:
     """
     cut_tensors = keras_graph.find_cut_tensors(model)
     stride = max(1, round(math.sqrt(len(cut_tensors))))
+    # Every `stride`-th of the tensors is a border between two segments.
     borders = [model.input, *cut_tensors[stride - 1 :: stride], model.output]
     return [keras.Model(start, end) for start, end in itertools.pairwise(borders)]

@@ -1,4 +1,8 @@
-"""A trainer's state in TensorFlow's own sharded checkpoint, readable by any number of workers."""
+"""A trainer's state in TensorFlow's own sharded checkpoint, readable by any number of workers.
+
+A `prefix` is the path by which TensorFlow opens a checkpoint: the common start of its files' names.
+A copy is one data-parallel instance of the model: a worker, or a pipeline with one for each stage.
+"""
 
 import enum
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,8 +86,9 @@ def _collect_optimizer_entries(trainer: Trainer, weights: Mapping[str, Entry]) -
     Keras has no way to ask for a weight's slots. Its optimisers hold each kind in a list that is
     in the order of the weights, and name a slot `<path of the weight>_<kind>`.
     """
-    owned_weights = trainer.owned_variables
+    owned_weights = trainer.owned_variables  # those that this worker's optimiser updates
     name_by_id = {id(entry.variable): name for name, entry in weights.items()}
+    # The optimiser's variables that have not yet been recognised as a weight's slot.
     unnamed = {id(variable): variable for variable in trainer.optimizer.variables}
     entries = {}
     for attribute in vars(trainer.optimizer).values():
@@ -97,7 +102,7 @@ def _collect_optimizer_entries(trainer: Trainer, weights: Mapping[str, Entry]) -
             kind = slot.name.removeprefix(slot_prefix)
             weight_name = name_by_id[id(weight)]
             entry = weights[weight_name]._replace(variable=slot)
-            if trainer.reducer.zero_level:
+            if trainer.reducer.zero_level:  # under ZeRO, only a weight's owner has its slots
                 entry = entry._replace(holders=Holders.ONE_WORKER)
             entries[f"optimizer/{kind}/{weight_name}"] = entry
     for variable in unnamed.values():  # such as the count of steps

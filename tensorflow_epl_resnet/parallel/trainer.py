@@ -2,6 +2,8 @@
 
 A copy is one whole data-parallel instance of the model: a worker, or a pipeline of workers.
 Statistics are the moving means and variances of batch normalisation (BN).
+A replicated variable is the same in every copy. A split one is this worker's slice of a classifier.
+Under ZeRO, each replicated variable is updated by only one worker, its owner.
 """
 
 from collections.abc import Sequence
@@ -132,8 +134,10 @@ class Trainer:
         Before the last stage, that loss consists of the layers' penalties alone.
         """
         outputs = inputs
+        # The segments are this worker's model or stage, in one piece or cut for recomputation.
         for segment in self.recomputation_plan.segments:
             outputs = segment(outputs, training=True)
+        # Keras collects what layers add to the loss, such as regularisers, in `losses`.
         penalty = sum(tf.cast(term, tf.float32) for term in self._local_model.losses)
         if self.stage_index + 1 < self.num_stages:
             return keras.tree.flatten(outputs), tf.zeros(()) + penalty
@@ -167,6 +171,7 @@ class Trainer:
         else:
             self.optimizer.apply(owned_gradients, self.owned_variables)
         self.reducer.share_updated_variables()
+        # The collective takes a vector. In a pipeline, the stages' shares add up to a copy's loss.
         return self.cluster.sum(loss[None])[0] / self.num_copies
 
     def _step_without_stages(self, inputs: Any, labels: Any) -> tf.Tensor:

@@ -34,6 +34,7 @@ def estimate_node_cost(node: Any) -> int:
     """Return the cost of one call in a functional model, by tracing it on one example."""
 
     def call(tensors: list[tf.Tensor]) -> None:
+        # Keras's `fill_in` gives the call's arguments, with these in place of the symbolic tensors.
         value_by_id = dict(zip(map(id, node.input_tensors), tensors, strict=True))
         args, kwargs = node.arguments.fill_in(value_by_id)
         node.operation(*args, **kwargs)
@@ -63,6 +64,7 @@ def balance_stages(costs: Sequence[float], stage_count: int) -> list[int]:
                 candidates.append(_Cut(slowest, [*best[start].stage_starts, start]))
             best_with_new_stage[end] = min(candidates)
         best = best_with_new_stage
+    # A part's stage is the number of later stages that start at it or before it.
     stage_of_part = np.searchsorted(best[part_count].stage_starts, range(part_count), side="right")
     return [int(stage) for stage in stage_of_part]
 

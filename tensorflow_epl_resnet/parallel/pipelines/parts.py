@@ -33,6 +33,7 @@ class Part(keras.layers.Layer):
         for symbolic, value in zip(graph.inputs, keras.tree.flatten(inputs), strict=True):
             value_by_id[id(symbolic)] = keras.ops.cast(value, symbolic.dtype)
         for node in graph.nodes:
+            # The node's arguments, with the values in place of the symbolic tensors.
             args, kwargs = node.arguments.fill_in(value_by_id)
             if "training" in kwargs:
                 kwargs = kwargs | {"training": training}

@@ -98,7 +98,7 @@ class Pipeline:
                 in_flight.append(self._run_forward(inputs, labels))
                 self.most_in_flight = max(self.most_in_flight, len(in_flight))
             else:
-                is_first = not losses
+                is_first = not losses  # the step's first backward pass
                 losses.append(in_flight[0].loss)
                 self._run_backward(in_flight.popleft(), loss_scale / count, is_first=is_first)
         for link in (self._previous_link, self._next_link):

@@ -33,6 +33,7 @@ class StageWeights:
         for stage, variables in enumerate(variables_by_stage):
             if stage != self._local_stage:
                 self._remote_variables.extend(variables)
+        # A variable that this stage shares with another one counts as local.
         local_ids = {id(variable) for variable in variables_by_stage[self._local_stage]}
         self._remote_ids = {id(variable) for variable in self._remote_variables} - local_ids
         self._free_remote_variables()

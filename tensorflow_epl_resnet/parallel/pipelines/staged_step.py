@@ -19,6 +19,7 @@ class StagedStep:
         """`trainer` is the `parallel.Trainer` whose step this is."""
         self._trainer = trainer
         self._micro_batch_count = trainer.config["pipeline.num_micro_batch"]
+        # This stage's trained weights, as TensorFlow's variables and not Keras's wrappers.
         variables = [variable.value for variable in trainer.replicated_variables]
         self.pipeline = Pipeline(trainer.cluster, trainer.stages, self._forward, variables)
         statistics = trainer.read_statistics()
@@ -51,6 +52,7 @@ class StagedStep:
         if trainer.stage_index == 0:  # or the backward pass would compute the images' gradient
             inputs = tf.nest.map_structure(tf.stop_gradient, inputs)
         trainer.set_statistics(self._statistics_before)
+        # Gradient checkpointing: these blocks, if any, run again in the backward pass.
         with recomputation.recompute(trainer.recomputation_plan.blocks):
             outputs, loss = trainer.forward(inputs, labels)
         for mean, value in zip(self._mean_statistics, trainer.read_statistics(), strict=True):
@@ -61,6 +63,7 @@ class StagedStep:
         """Store the mean statistics, apply the gradients, and return the mean loss."""
         trainer = self._trainer
         trainer.set_statistics(self._mean_statistics)
+        # Mixed precision has scaled the loss, so that small gradients do not vanish in float16.
         if trainer.config["amp.level"]:
             gradients = [gradient / trainer.loss_scale.scale for gradient in scaled_gradients]
         else:
