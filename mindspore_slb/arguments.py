@@ -72,6 +72,7 @@ def read(argv: Sequence[str], script: str | None = None) -> Arguments:
     raise_problems(options.find_calibration_problems(command, Config(), flags))
     if command == "train" and ("pretrained" in flags or "teacher" in flags):
         flags.setdefault("recipe", "own-data")  # the reference's defaults would wreck the weights
+    # A command line that names no command, recipe or data trains the demo.
     if not named_command and "recipe" not in flags and "data" not in flags:
         flags["recipe"] = "demo"
     flags = reference_files.translate_dataset(flags)
@@ -94,15 +95,19 @@ def configure(**values_by_origin: dict[str, Any]) -> Config:
         for origin, values in values_by_origin.items()
     }
     config = command_line.configure(Config, **translated)
+    # `origins` lists the settings that a flag or the recipe has given. `settings.resolve` sets an
+    # `implied` value only where they have given none.
     if "image_size" in config.origins:
         config = settings.resolve(config, implied={"eval_image_size": config.image_size})
+    # --run-distribute with --device-num is the reference's way to say --nproc.
     if config.run_distribute:
         config = settings.resolve(config, implied={"nproc": config.device_num})
     config = replace(config, checkpoint_path=os.path.normpath(config.checkpoint_path))
     if config.pretrained and not config.teacher:
         path = Path(config.pretrained).expanduser()
         if _is_export_of_other_architecture(path):
-            # It teaches one of this app's networks, which starts from the hub's weights.
+            # This app cannot load that network, so it becomes the teacher. The student starts from
+            # the hub's weights for --model, which is what "auto" names.
             config = settings.overrule(config, implied={"teacher": path, "pretrained": "auto"})
     config = options.resolve_pretrained(config)
     return settings.resolve(config, fallback=choose_search_defaults(config))
@@ -136,9 +141,11 @@ def _is_export_of_other_architecture(path: Path) -> bool:
             f"{path} is of an earlier release of {manifest.app}, whose folder is not beside "
             "common/. Put it there, or export the run again with that app."
         )
-    if manifest.read_part(ClassifierPart).has_heads:  # its backbone alone gives other answers
+    # Heads are further classifiers on top of the backbone, which a plain ResNet cannot reproduce.
+    if manifest.read_part(ClassifierPart).has_heads:
         return True
     architecture = ARCHITECTURES.get(manifest.network["model"].lower())
+    # Of this app's networks, just those three have ImageNet's large stem.
     return architecture is None or not architecture.has_large_stem
 
 

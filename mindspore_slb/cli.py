@@ -88,7 +88,11 @@ def _dispatch_with_config(argv: Sequence[str], script: str | None) -> None:
 
 
 def _launch_or_run(parsed: Arguments, argv: Sequence[str], script: str | None) -> None:
-    """Start msrun if the command needs several processes, and otherwise run it in this one."""
+    """Start msrun if the command needs several processes, and otherwise run it in this one.
+
+    A training's --nproc is settled first, since it may depend on the run that is resumed and on the
+    number of accelerators.
+    """
     is_rank = launch.is_under_msrun()
     if parsed.command == "train":
         saved_settings = resuming.read_saved_settings(parsed.config, APP)

@@ -82,7 +82,11 @@ PREPROCESSING = ("transforms", "eval_image_size", "crop_fraction", "whole_pictur
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    """The settings. Each field is a flag and a recipe's key, apart from the last four."""
+    """The settings. Each field is a flag and a recipe's key, apart from the last four.
+
+    `reuse` takes a setting that all apps share, and `setting` defines one by its default, its help
+    and its group.
+    """
 
     name: str = reuse("name")
     out: Path | None = reuse("out", aliases=("output_path",))
@@ -326,6 +330,7 @@ class Config:
         mean = to_pixel_scale(NORMALISATIONS[self.transforms].mean)
         std = to_pixel_scale(NORMALISATIONS[self.transforms].std)
         if self.transforms == "cifar10":
+            # The arguments are the input's side, the way to crop, and the side to resize to first.
             return Transform(size, "fit", CIFAR_SIDE, mean, std)
         centre_crop = Transform(size, "centre_box", size / self.crop_fraction, mean, std)
         return centre_crop.to_whole_image() if self.whole_picture else centre_crop

@@ -50,6 +50,7 @@ def _find_folder_problems(config: Config) -> list[str]:
     is_plain_name = "/" not in name and not name.startswith(".")
     if not is_plain_name or name in (run_folder.EXPORT, "tensorboard"):
         return [f"--checkpoint-path is one folder's name, not {name}. Its place is --output-path"]
+    # Under --pretrained, the float fine-tuning before a search writes a subfolder of this name.
     if name == FLOAT_FOLDER and config.pretrained:
         return ["--checkpoint-path float is where the float stage goes. Choose another"]
     return []
@@ -90,6 +91,7 @@ def _find_training_problems(config: Config, command: str, flags: dict[str, Any])
         problems.append("--boost-mode takes neither AdamW nor --pretrained. Leave it out")
     # `origins` says where each setting that is not at its default came from.
     are_epochs_given = "epochs" in config.origins
+    # A budget plans the number of epochs, but only for a training under --pretrained.
     has_recipe_budget = config.origins.get("budget") == "recipe"
     has_length = bool(config.pretrained) or are_epochs_given  # planned by the budget, or given
     if command == "train" and has_recipe_budget and not has_length:

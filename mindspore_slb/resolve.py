@@ -52,9 +52,11 @@ def resolve_training(
     saved = resuming.read_saved_settings(config, APP)
     config = sources.resolve_data_folder(config, splits.locate)
     config, source = _resolve_starting_point(config, saved, group)
+    # A run that resumes keeps the name of its checkpoints' folder, whatever the flags say.
     config = settings.overrule(config, checkpoint=settings.pick(saved, ["checkpoint_path"]))
     config = _resolve_transforms(config)
     config = sizing.resolve_replicas(config, saved, group.size)
+    # `replicas` is the number of batches in a step. With fewer ranks, gradients are accumulated.
     if config.boost_mode != NO_BOOST and config.replicas != group.size:
         raise UsageError(
             f"--boost-mode cannot accumulate gradients. Pass --nproc {config.replicas}."
@@ -99,6 +101,7 @@ def resolve_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Con
 def resolve_float_stage(config: Config) -> Config:
     """Return the config of the fine-tuning that a search starts from, which is a run of its own."""
     assert config.out and config.float_epochs
+    # The settings of the search go back to their defaults, since a float network has none.
     search_defaults = {
         name: getattr(Config, name)
         for name, rule in settings.get_rules(Config).items()
@@ -152,6 +155,7 @@ def _resolve_starting_point(
     if settings.get_starting_weights(config) and not saved:
         source = weight_loader.load(config, group.info)
         return _resolve_warm_start(config, source), source
+    # A new run from scratch has nothing to restore. FROZEN names the settings that freeze layers.
     names = (*NETWORK, *PREPROCESSING, "search", *inheritance.FROZEN)
     config = resuming.restore_settings(config, saved, names)
     return settings.resolve(config, fallback=choose_search_defaults(config)), None
@@ -212,9 +216,10 @@ def _resolve_transforms(config: Config) -> Config:
     if config.transforms != "auto":
         return config
     choice = {"transforms": "cifar10" if cifar.has_cifar_files(config.data) else "imagenet"}
+    # `expected` is the score that the recipe promises, with the settings for which it holds.
     expected = config.expected
     if expected and expected.settings["transforms"] == "auto":
-        # The verdict must not count this choice as a departure from the recipe.
+        # Those settings get the choice too, or the run would seem to depart from its recipe.
         config = replace(config, expected=replace(expected, settings=expected.settings | choice))
     return settings.overrule(config, plan=choice)
 
@@ -242,6 +247,9 @@ def _resolve_plan(config: Config, data: ImageData, saved: dict[str, Any]) -> Con
     """Plan a training under --pretrained from the size of the data.
 
     Without --budget, only the float epochs are planned. A run that resumes keeps its first plan.
+
+    --budget is a factor on the usual number of epochs. The *float epochs* are those of the
+    fine-tuning that comes before the search for low-bit weights.
     """
     budget = 1 if config.budget is None else config.budget
     usual = plan.choose_for_size(len(data.train), config.eval_image_size, budget)
@@ -249,11 +257,13 @@ def _resolve_plan(config: Config, data: ImageData, saved: dict[str, Any]) -> Con
     if config.budget is not None:
         side = config.eval_image_size
         if config.transforms == "imagenet":  # only random crops make up for a smaller size
+            # `train_size` is the side of training crops that are smaller than the test's, for
+            # speed.
             side = max(usual["train_size"], min(side, _MIN_REDUCED_SIDE))
         planned |= settings.pick(usual, ("epochs", "eval_interval", "batch_size", "keep_probe"))
         planned["frozen_stages"] = min(usual["frozen_stages"], _MAX_FROZEN_STAGES)
         planned["image_size"] = side
-        planned["crop_fraction"] = 1
+        planned["crop_fraction"] = 1  # the test crop spans the image's whole shorter side
     return settings.resolve(config, checkpoint=settings.pick(saved, planned), plan=planned)
 
 
@@ -264,6 +274,7 @@ def _check_classifier_can_be_fitted(config: Config, source: SavedWeights, data: 
     limit = linear_probe.MAX_CLASSES
     if len(data.classes) > limit:
         raise UsageError(f"--pretrained has a limit of {limit} new classes: {len(data.classes)}.")
+    # An export may have batch normalisation folded into its convolutions, without statistics.
     if source.is_bn_folded and not config.freeze_bn:
         raise UsageError(f"{source.path} has no statistics of its own to train. Pass --freeze-bn.")
 
@@ -283,6 +294,7 @@ def _resolve_views(
     if config.budget is None or config.transforms != "imagenet":
         return config, data
     build_extractor = partial(transfer.build_feature_extractor, group=group, weights=source.arrays)
+    # If random crops turn out to do harm, training takes the size of the test.
     without_crops = {"image_size": config.eval_image_size}
     offers, data = views.offer_views(config, group, data, saved, build_extractor, without_crops)
     return settings.resolve(config, **offers), data
@@ -297,6 +309,7 @@ def _resolve_augmentation(
         saved = resuming.read_saved_settings(replace(config, out=config.out / FLOAT_FOLDER), APP)
     candidates = _list_augmentations(config)
     harmful = augmentation_check.find_harmful(config, group, data.train, saved, candidates)
+    # Both are keyed by origin. `offers` give way to stronger origins, and `overrides` do not.
     config = settings.resolve(config, **harmful.offers)
     return settings.overrule(config, **harmful.overrides)
 

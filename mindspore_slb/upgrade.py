@@ -42,6 +42,7 @@ def _derive_inference(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """
     preprocessing = manifest["preprocessing"]
     size = preprocessing["eval_image_size"]
+    # An export with the activations' ranges has an integer ONNX file, which was then the default.
     suffix = ".int8.onnx" if "activation_ranges" in manifest else ".onnx"
     inference = {
         "file": manifest["network"]["model"] + suffix,

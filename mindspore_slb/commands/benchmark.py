@@ -54,6 +54,7 @@ def _time_training(config: Config, group: ProcessGroup, data: ImageData, log: Lo
 
     first_batch = next(load_batches())
     loops = {
+        # Each loop is a function that starts an endless iterator, whose items are timed.
         "input": load_batches,
         "model": lambda: (take_step(*batch) for batch in itertools.repeat(first_batch)),
         "whole": lambda: (take_step(*batch) for batch in load_batches()),

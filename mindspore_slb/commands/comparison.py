@@ -114,6 +114,8 @@ def _measure(config: Config, variant: Variant) -> _Measurement:
 
 def _build_loop(request: Config, variant: Variant) -> timing.Loop:
     """Return a function that starts endless steps of the variant, all on one random batch."""
+    # The published search trains a score for each level of each weight. The latent search trains
+    # one number for each weight, and needs AdamW.
     is_latent = variant.method == _LATENT_SEARCH
     config = replace(
         request,
@@ -128,6 +130,7 @@ def _build_loop(request: Config, variant: Variant) -> timing.Loop:
         network = _build_with_golden_stick(config, classes)
     else:
         network = networks.build_for_training(config, classes)
+    # Only a type with 8-bit activations, such as W4A8, is affected.
     slb.quantise_activations(network)
     if variant.method == _AFTER_SEARCH:
         slb.end_search(network)

@@ -16,11 +16,13 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score saved weights on the validation split, and write a summary and a report if asked to."""
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.resolve_evaluation(request, group)
-    run.note(data)
-    if config.expected and not source.manifest:  # a lone .ckpt file, given with its recipe
+    run.note(data)  # keeps the data's warnings for the summary
+    # `expected` is the score that a recipe promises. A lone .ckpt file, which has no manifest, is
+    # checked against it here. This app's own runs were checked when their training ended.
+    if config.expected and not source.manifest:
         run.compare_with_recipe(data.val.list_files(), data.used_classes)
     with run.open(config) as log:
-        log.record("PARAMETER", settings.to_dict(config), line="")
+        log.record("PARAMETER", settings.to_dict(config), line="")  # to the log file alone
         log.info(f"Evaluating {source.path} on {len(data.val)} images of {data.val.root}")
         metrics = Evaluator(config, source.inference_weights).score(data.val, group, log)
         scores = metrics.scores()

@@ -38,7 +38,7 @@ def export(request: Config, group: ProcessGroup) -> None:
     sizes = packing.measure_sizes(folder / f"{config.model}{slb_file.SUFFIX}")
     show(f"Exported {source.path} to {folder}, and checked it in MindSpore and onnxruntime.")
     show(f"The packed file has {packing.describe_size(sizes)}.")
-    if config.file_name:
+    if config.file_name:  # --file-name asks for a copy of one of the files
         suffix = exporting.SUFFIXES[config.file_format]
         destination = Path(str(config.file_name).removesuffix(suffix) + suffix)
         _copy_without_loss(folder / f"{config.model}{suffix}", destination)

@@ -44,6 +44,7 @@ def run(request: Config, log: Log) -> None:
     for batch_size in sorted({1, config.batch_size}):
         images = noise[:batch_size]
         loops = {name: partial(_run_forever, session, images) for name, session in sessions.items()}
+        # The last argument waits for the device, which on a CPU is not needed.
         seconds_by_row = timing.time_interleaved(loops, config, lambda: None)
         float_median = statistics.median(seconds_by_row[_FLOAT_ROW])
         for name, seconds in seconds_by_row.items():

@@ -31,6 +31,7 @@ def run(argv: Sequence[str]) -> None:
         folder=FOLDER,
         packages=PACKAGES,
         flags=_FLAGS,
+        # The flags of the plain training.
         plain="--data-sink false",
         switches=_SWITCHES,
         read_weights=_read_trained_weights,

@@ -67,7 +67,9 @@ def _set_up(
     source: SavedWeights | None,
 ) -> Training:
     """Build the network from the run's checkpoint, from `source` or from scratch. Open the log."""
+    # These are the training images, less any that were held out for --keep-probe.
     image_count = len(data.finetune_split)
+    # `replicas` is the number of batches that make one step, on all ranks together.
     steps_per_epoch = order.count_steps_per_epoch(
         image_count, config.batch_size, config.replicas or 1
     )
@@ -77,6 +79,7 @@ def _set_up(
     training = Training(
         config, group, data, schedule, network, run.progress, first_epoch=schedule.fitting_epochs
     )
+    # A low-bit network is fitted to these float weights in its first epoch.
     if source and config.pretrained and not config.is_float:
         training.float_weights = _obtain_float_weights(run, training, source)
 
@@ -92,7 +95,7 @@ def _set_up(
     run.start(
         exporting.list_file_names(config), summary_details, checkpoint_folder=config.checkpoint_path
     )
-    run.log.record("PARAMETER", settings.to_dict(config), line="")
+    run.log.record("PARAMETER", settings.to_dict(config), line="")  # to the log file alone
     run.log.info(_describe_training(config, group, data))
     return training
 
@@ -165,7 +168,11 @@ def _end_epoch(
 
 
 def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> str:
-    """Return the first lines of the log: the network, the data, the devices and the batch."""
+    """Return the first lines of the log: the network, the data, the devices and the batch.
+
+    The second line reads as in "2 x cpu, GRAPH mode, batches of 8 x 32": two processes, and eight
+    batches of 32 images in each step.
+    """
     data_name = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     lines = [
         f"Training {config.model} ({config.quant_type}) on {data_name}: {len(data.train)} "

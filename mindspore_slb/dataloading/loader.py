@@ -119,6 +119,7 @@ def create_training_sampler(
 
     A run that resumes inside an epoch gives `first_step`, the step at which the first epoch begins.
     """
+    # The number of batches that make one step, on all ranks together.
     replicas = config.replicas or group.size
 
     def sample_batches() -> Iterator[list[Sample]]:

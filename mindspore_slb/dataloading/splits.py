@@ -110,6 +110,7 @@ def _load_cifar(
         config.data, training=needs_train_split, skip_bad_files=config.skip_bad_files
     )
     if not training:
+        # A `Seen` records the images that weights have been trained on. An empty one excludes none.
         data = unseen.select_for_scoring(
             config, data, find_seen_record(config, resumes=False) or Seen()
         )
@@ -134,9 +135,11 @@ def _choose_validation_images(config: Config, run_folder: Path, data: ImageData)
     A run that resumes is scored only on the images that it began with.
     """
     resumes = checkpoints.find_manifest(run_folder) is not None
+    # The run's list of its images' names by split, which it wrote when it began.
     first_files = fingerprints.read_file_list(run_folder) if resumes else None
     if first_files:
         was_scored = np.isin(data.val.files, list(first_files["val"]))
         data = replace(data, val=data.val.subset(was_scored))
+    # A `Seen` records the images that weights have been trained on. An empty one excludes none.
     seen = find_seen_record(config, resumes=resumes) or Seen()
     return unseen.exclude_seen_from_validation(config, data, seen, resumes=resumes)

@@ -72,6 +72,7 @@ def export(
     default_name = _find_earlier_default(folder, source, ranges) or float_name
     manifest_entries = {
         **describe_weights(config, classes, source.inference_weights),
+        # How the run's images were split and decoded.
         **pick_data_details(source.manifest),
         **records.to_entries(ExportPart(activation_ranges=ranges)),
         **inference.to_manifest(config.test_transform, file=default_name),
@@ -93,8 +94,9 @@ def export(
             best_name = int8.choose_default_file(integer_name, float_top1, integer_top1)
             # `exports.save` writes the manifest after the files, so it gets this change.
             manifest_entries.update(inference.to_manifest(config.test_transform, file=best_name))
-        seen.carry(source.path, staging)
+        seen.carry(source.path, staging)  # copies the record of the images that were trained on
 
+    # `write_files` fills a temporary folder, so that a failure leaves `folder` as it was.
     exports.save(folder, write_files, manifest_entries)
     return integer_top1
 

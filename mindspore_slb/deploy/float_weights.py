@@ -31,7 +31,11 @@ _TOLERANCE = 1e-3  # of the largest logit
 
 
 def read_torchvision_file(path: Path) -> Arrays:
-    """Return the weights in a safetensors file that has torchvision's names."""
+    """Return the weights in a safetensors file that has torchvision's names.
+
+    They are renamed for this app. The blocks are numbered through all stages, so ResNet-18's
+    "layer2.0.bn1.weight" becomes "blocks.2.bn1.gamma". The classifier "fc" becomes "end_point".
+    """
     arrays = read_safetensors(path)
     blocks = _list_torchvision_blocks(arrays)
     renamed = {}
@@ -101,7 +105,7 @@ class _OnnxReader:
                 self._read_convolution(node, constants)
             elif node.op_type == "BatchNormalization":
                 self._read_batch_norm(constants)
-            elif node.op_type == "Add" and not constants:
+            elif node.op_type == "Add" and not constants:  # the sum that ends a block
                 self.block_index += 1
                 self.convolutions_in_branch = 0
             elif node.op_type in ("Gemm", "MatMul", "Add"):
@@ -117,6 +121,7 @@ class _OnnxReader:
         kernel = constants[0]
         bias = constants[1] if len(constants) > 1 else np.zeros(len(kernel))
         block = f"blocks.{self.block_index}"
+        # The first convolution is the stem.
         if "conv1.weight" not in self.arrays:
             layer = ConvBn("conv1", "bn1")
             kernel = kernel[:, :3]  # an app may pad its input with a fourth channel of zeros
@@ -138,6 +143,7 @@ class _OnnxReader:
 
     def _read_classifier(self, node: onnx.NodeProto, constants: list[NDArray[Any]]) -> None:
         """Read a Gemm node, or one of the MatMul and the Add that stand for it."""
+        # MatMul holds the weight as [features, classes], and this app as [classes, features].
         for values in constants:
             parameter = "weight" if values.ndim == 2 else "bias"
             self.arrays[f"end_point.{parameter}"] = values.T if node.op_type == "MatMul" else values
@@ -149,6 +155,7 @@ class _OnnxReader:
         """
 
         def rank_as_shortcut(node: onnx.NodeProto) -> tuple[int, int]:
+            """Return a sort key by which the likelier shortcut comes first."""
             kernel_shape = self.constants[node.input[1]].dims  # [outputs, inputs, height, width]
             return kernel_shape[-1], -kernel_shape[0]
 

@@ -58,6 +58,7 @@ def translate(arrays: Arrays, optimizer_prefix: str) -> Arrays:
         is_momentum = old_name.startswith(_MOMENTUM_PREFIX)
         parameter = old_name.removeprefix(_MOMENTUM_PREFIX)
         # Beside the scores, Golden Stick leaves the float weights behind, unused.
+        # `convolution_names` is empty for a float network, whose kernels are kept.
         is_replaced_kernel = bool(convolution_names) and values.ndim == _KERNEL_AXES
         if is_replaced_kernel or _is_internal_state(parameter):
             continue

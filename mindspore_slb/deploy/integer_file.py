@@ -3,6 +3,10 @@
 Each operation stands between DequantizeLinear and QuantizeLinear nodes, which the runtime fuses.
 An activation is named after the layer or the block that gives it, and is rounded over its *range*,
 from its lowest to its highest value.
+
+`weights` are a low-bit network's arrays by name, and `bits` the bits of a convolution's weight. A
+string `x` is the name of a value in the graph. `node` and `constant` add a value and return its
+name.
 """
 
 from collections.abc import Iterable
@@ -55,6 +59,8 @@ class _IntegerGraph(FloatGraph):
         weight_scale = np.maximum(np.abs(gain) / self.largest_weight, smallest_scale)
         weight_scale = weight_scale.astype(np.float32)
         # The kernel is [outputs, inputs, height, width], with one gain and scale for each output.
+        # Its values are levels from -1 to 1, so this product is an odd integer, except in a channel
+        # whose scale was raised above.
         integer_weight = layer.get_kernel(self.weights) * (gain / weight_scale)[:, None, None, None]
         bias_scale = weight_scale * input_scale
         return self.add_convolution(

@@ -1,4 +1,7 @@
-"""Writing the packed file, in which a weight takes 1, 2 or 4 bits. The README has the format."""
+"""Writing the packed file, in which a weight takes 1, 2 or 4 bits. The README has the format.
+
+A weight's *levels* are the 2^bits evenly spaced values from -1 to 1 that it may take.
+"""
 
 import json
 from dataclasses import asdict
@@ -39,6 +42,7 @@ def write(path: Path, weights: Arrays, bits: int, manifest_entries: dict[str, An
 def _find_level_indices(name: str, weight: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """Return the index of each value's level, or refuse values that lie between the levels."""
     levels = list_levels(bits)
+    # Without the last level, no index lies beyond the end, even for a value above 1.
     indices = np.searchsorted(levels[:-1], weight).astype(np.uint8)
     if not np.array_equal(levels[indices], weight):
         raise UsageError(f"{name} is not on the {2**bits} levels, so packing would change it.")
@@ -59,6 +63,7 @@ def measure_sizes(path: Path) -> Sizes:
 
 
 def describe_size(sizes: Sizes) -> str:
+    """Return words such as "1,400 kB, 30.2 times smaller than in float32"."""
     ratio = sizes.float_network / sizes.packed_file
     return f"{sizes.packed_file / 1000:,.0f} kB, {ratio:.1f} times smaller than in float32"
 

@@ -37,6 +37,7 @@ class SavedWeights:
 
     @property
     def output_count(self) -> int:
+        """The number of outputs of the classifier, whose layer is named `end_point`."""
         return len(self.arrays["end_point.bias"])
 
     @property
@@ -46,10 +47,12 @@ class SavedWeights:
 
     @property
     def export_part(self) -> ExportPart:
+        """The manifest's keys that only an export has. Each is None if it is not stored."""
         return self.manifest.read_part(ExportPart) if self.manifest else ExportPart()
 
 
 def _is_for_training(name: str) -> bool:
+    """Return whether the array of this name is needed only to go on training."""
     return slb.is_search_state(name) or name.startswith(OPTIMIZER_PREFIX) or name in _COUNTERS
 
 

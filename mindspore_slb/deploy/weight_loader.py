@@ -91,6 +91,7 @@ def read_ckpt(path: Path) -> Arrays:
             arrays = {name: parameter.asnumpy() for name, parameter in parameters.items()}
     except (AttributeError, RuntimeError, ValueError) as error:
         raise UsageError(f"{path} is neither a .ckpt file nor a packed one.") from error
+    # Removes a prefix that a wrapping cell gave to all names. Every ResNet has this one array.
     arrays = weight_names.unwrap(arrays, ["end_point.bias"])
     if golden_stick.needs_translation(arrays):
         arrays = golden_stick.translate(arrays, OPTIMIZER_PREFIX)
@@ -104,6 +105,7 @@ def read_ckpt(path: Path) -> Arrays:
 def identify_network(source: SavedWeights) -> NetworkSettings:
     """Return the network that the manifest names, or else the one that the arrays show."""
     if source.manifest and source.manifest.network:
+        # The manifest stores both values under the names of these fields.
         return NetworkSettings(*(source.manifest.network[name] for name in NetworkSettings._fields))
     architecture = resnet.identify_architecture(source.arrays)
     if architecture is None:
@@ -150,8 +152,10 @@ def _load_export_of_other_app(folder: Path) -> SavedWeights:
         "transforms": "imagenet",
         "eval_image_size": transform.size,
         "whole_picture": transform.crop == WHOLE,
+        # The image is resized to `resize_to` pixels, of which the network sees the central `size`.
         "crop_fraction": min(transform.size / transform.resize_to, 1),
     }
+    # The export's entries on how its images were split and decoded, and its classes.
     details = pick_data_details(export.manifest) | {"classes": export.classes}
     source = _adopt_float_weights(export.file, arrays, preprocessing, details)
     float_weights.check_same_outputs(arrays, export)

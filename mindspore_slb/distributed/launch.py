@@ -22,6 +22,7 @@ _NODE_RANK_VARIABLE = "REPRISE_NODE_RANK"
 
 
 def is_under_msrun() -> bool:
+    """Return whether msrun started this process, as a rank or as the scheduler."""
     return bool(os.environ.get("MS_ROLE"))
 
 
@@ -43,6 +44,7 @@ def run_scheduler(config: Config) -> None:
 
 def launch(config: Config, cluster: Cluster, argv: Sequence[str], script: str) -> None:
     """Run the app's `script` with `argv` on this machine's ranks, and wait for them to end."""
+    # This machine's IP address towards --master, or the loopback address if there is no master.
     address, _ = find_route(cluster.master)
     master = cluster.master or f"{address}:{_find_free_port()}"
 

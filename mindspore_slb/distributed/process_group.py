@@ -103,7 +103,7 @@ def init(config: Config) -> ProcessGroup:
         group = ProcessGroup(rank, communication.get_group_size(), device, warnings)
     else:
         group = ProcessGroup(device=device, warnings=warnings)
-    if config.unused:
+    if config.unused:  # flags and recipe keys that were accepted and have no effect
         group.info(f"Unused: {', '.join(config.unused)}")
     return group
 
@@ -129,6 +129,7 @@ def _join_ranks() -> None:
             f"the ranks could not meet ({first_sentence[:_MAX_CAUSE_LENGTH]}). "
             "Each machine needs its own --node-rank."
         ) from error
+    # MindSpore listens on all interfaces. A run on one machine must be reachable from no other.
     loopback.confine_this_process()
     ms.set_auto_parallel_context(
         parallel_mode=ms.ParallelMode.DATA_PARALLEL,

@@ -2,6 +2,9 @@
 
 `ms.Model` runs `AccumulateGradients` on each batch, in place of a whole training step. The callback
 `AccumulationCallback` runs `ApplyGradients` after a step's last batch.
+
+The *running statistics* are the parameters that each batch updates without gradients: batch
+normalisation's means and variances, and the ranges of 8-bit activations.
 """
 
 from typing import Any

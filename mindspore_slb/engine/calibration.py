@@ -48,6 +48,7 @@ class Calibrator:
         split = self.training.data.finetune_split
         load_parameters(self.network, weights)
         statistics = [p for p in self.network.get_parameters() if is_bn_statistic(p.name)]
+        # The same batches that this epoch trained on.
         sampler = loader.create_training_sampler(config, group, len(split), range(epoch, epoch + 1))
         batches = list(sampler())
         means = {statistic.name: np.zeros(statistic.shape) for statistic in statistics}
@@ -55,4 +56,5 @@ class Calibrator:
             self.network(Tensor(pixels))
             for statistic in statistics:
                 means[statistic.name] += statistic.asnumpy().astype(np.float64) / len(batches)
+        # The means of all ranks are averaged as one vector, which is then cut up again.
         return unflatten_arrays(group.all_reduce_mean(flatten_arrays(means)), like=means)

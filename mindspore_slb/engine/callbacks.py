@@ -84,7 +84,8 @@ class Monitor(Callback):
     def _begin_epoch(self) -> None:
         """Start counting an epoch's steps. If the run resumes inside it, take its saved losses."""
         self.steps.begin(self.schedule.steps_per_epoch, self.samples_per_step)
-        saved_losses = self.steps.restore_replica_state().get("losses", ())  # if it resumes
+        # The state that this rank saved inside the epoch, which is {} unless the run resumes there.
+        saved_losses = self.steps.restore_replica_state().get("losses", ())
         self.step_losses = [float(loss) for loss in saved_losses]
         self.waiting_since = time.perf_counter()  # for the next batch
 
@@ -117,7 +118,8 @@ class Monitor(Callback):
         }
         line = f"epoch: {epoch + 1} step: {step_number}, loss is {loss:.6f}"
         self.steps.log.record([epoch, step_number], record, line)
-        self.steps.log.advance(0, loss)  # shows the loss; `steps.end` moves the bar
+        self.steps.log.advance(0, loss)  # shows the loss, and moves the progress bar by 0 images
+        # This counts the step, and moves the progress bar.
         is_save_due = self.steps.end(loss, learning_rate)
         if is_save_due:
             self.save_mid_epoch(self.step_losses)

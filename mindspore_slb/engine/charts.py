@@ -65,7 +65,10 @@ def _tabulate_sizes(sizes: Sizes) -> str:
 
 
 def _draw_temperature(schedule: Schedule) -> str:
-    """Return a chart of the temperature over the search's epochs, on a logarithmic scale."""
+    """Return a chart of the temperature over the search's epochs, on a logarithmic scale.
+
+    The *end flag* in its title is Huawei's word for the end of the search.
+    """
     last_step = schedule.search_epochs * schedule.steps_per_epoch - 1
     steps = np.linspace(0, last_step, _TEMPERATURE_POINTS).astype(int)
     epochs = ((steps + 1) / schedule.steps_per_epoch).tolist()

@@ -27,6 +27,8 @@ _READ_AND_WRITE = 0o666  # the permission bits that a file takes from its folder
 def resume(training: Training, checkpoint: Checkpoint) -> None:
     """Restore the network, the optimiser's state and the position from the run's checkpoint."""
     stored = checkpoint.manifest.read_part(CheckpointPart)
+    # Under --pretrained, `teacher_sha256` is the digest of the float weights that the run began
+    # with.
     if training.float_weights and stored.teacher_sha256 != weights_sha256(training.float_weights):
         raise UsageError(
             f"the float weights that {training.config.out} started from have changed. Restore "
@@ -46,6 +48,7 @@ def start_from(training: Training, source: SavedWeights) -> None:
     """
     config = training.config
     classes = training.data.classes
+    # A packed file has only the final low-bit weights, and not the scores that a search trains.
     if source.is_packed and not config.is_float:
         raise UsageError(
             f"{source.path} has no scores. Training starts from a run or a checkpoint."
@@ -63,6 +66,7 @@ def start_from(training: Training, source: SavedWeights) -> None:
     else:
         arrays = _drop_classifier(source.arrays)
         classifier = f"a new classifier for {len(classes)} classes"
+    # The freshly initialised classifier, `end_point`, stays unless `arrays` has one to replace it.
     new_classifier = read_parameters(training.network.end_point)
     load_parameters(training.network, new_classifier | arrays)
     training.group.info(f"Starting from {source.path}, with {classifier}")
@@ -77,6 +81,7 @@ def _drop_classifier(arrays: Arrays) -> Arrays:
 
 def _continue_at_epoch(training: Training, arrays: Arrays, path: Path) -> None:
     """Take the epoch and the momentum of the file that --pre-trained names."""
+    # A .ckpt file may store its number of finished epochs. Otherwise --has-trained-epoch gives it.
     epochs_done = int(arrays.get("epoch_num", training.config.has_trained_epoch))
     if epochs_done >= training.config.epochs:
         raise UsageError(f"{path} has had {epochs_done} epochs. Raise --epoch-size to go on.")
@@ -123,8 +128,8 @@ def save_checkpoint(training: Training, weights: Arrays) -> None:
         lambda folder: _write_ckpt(folder / file_name, arrays, counters),
         _build_manifest(training, weights),
         keep=lambda epoch: epoch in periodic_epochs,
-        score="val.top1",
-        is_lasting=False,
+        score="val.top1",  # the best checkpoint by this score stays too
+        is_lasting=False,  # a periodic checkpoint goes once `keep` no longer accepts it
     )
     if not steps_into_epoch:
         _link_at_reference_path(training, checkpoint.folder / file_name)

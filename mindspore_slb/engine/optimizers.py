@@ -23,6 +23,7 @@ def build_optimizer(config: Config, network: nn.Cell, rates: LearningRates) -> n
     parameters = network.trainable_params()
     if config.optimizer == "AdamW":  # it needs no loss scale, since Adam normalises the gradients
         return _build_adamw(config, parameters, rates)
+    # "order_params" makes MindSpore keep the network's order of parameters, and not the groups'.
     groups = [*_group_by_weight_decay(config, parameters), {"order_params": parameters}]
     return nn.Momentum(groups, rates, config.momentum, loss_scale=config.loss_scale)
 

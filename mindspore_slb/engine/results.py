@@ -1,4 +1,9 @@
-"""The end of a training: export, evaluate the files as they are read back, and report."""
+"""The end of a training: export, evaluate the files as they are read back, and report.
+
+The *packed file* is the export's .slb file, with each convolution's weight in a few bits. The
+*integer file* is its ONNX file with 8-bit activations. The *search* is the training of the low-bit
+weights.
+"""
 
 from dataclasses import replace
 
@@ -42,6 +47,7 @@ def describe(summary: Summary) -> str:
     """Return the lines that follow a training's result on the console."""
     result = summary.read_part(SummaryPart)
     text = f"\nPacked:       {result.scored_from}, {packing.describe_size(result.bytes)}"
+    # The top-1 of each network to compare with that was scored, by names such as "float".
     others = records.to_entries(result.top1_of) if result.top1_of else {}
     if others:
         listed = ", ".join(f"{name.replace('_', ' ')} {top1:.4f}" for name, top1 in others.items())
@@ -82,6 +88,7 @@ def _report(
             comparison = charts.compare_accuracy_and_size(scores["top1"], others, sizes)
             sections = {"Accuracy against size": comparison, **sections}
     details = records.to_entries(SummaryPart(packed.path.name, sizes, others))
+    # This writes both files, and adds what all classifier apps report.
     diagnosis.finish(run, training.config, training.data, metrics, sections, **details)
 
 
@@ -104,6 +111,9 @@ def _list_warnings(top1: float, image_count: int, others: OtherTop1) -> list[str
     """Return warnings if the final `top1` is below the search's start, or far below float.
 
     `image_count` is the size of the validation split, by which a real gap is told from chance.
+
+    `others.fitted` is the top-1 of the low-bit weights that the search started from, and
+    `others.float` that of the float network. Each is None if there was no such network.
     """
     warnings = []
     if others.fitted is not None and is_clearly_below(top1, image_count, others.fitted):

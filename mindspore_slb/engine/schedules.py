@@ -80,7 +80,9 @@ class Schedule:
         config = self.config
         gradient_steps = self.gradient_epochs * self.steps_per_epoch
         fitting_steps = self.total_steps - gradient_steps
-        step = np.arange(-fitting_steps, gradient_steps).clip(0)  # stays 0 in a fitting epoch
+        # For each step of the run, the number of gradient steps before it: 0 all through a fitting
+        # epoch, and then 0, 1, 2 and so on.
+        step = np.arange(-fitting_steps, gradient_steps).clip(0)
         warmup_steps = min(round(config.warmup_epochs * self.steps_per_epoch), gradient_steps)
         rising = config.lr_init + (config.lr - config.lr_init) * step / max(warmup_steps, 1)
         decaying = self._decay_learning_rate(step, warmup_steps, gradient_steps)
@@ -115,6 +117,7 @@ class Schedule:
         """
         config = self.config
         epochs_until_end_time = self.fitting_epochs + int(self.gradient_epochs * config.t_end_time)
+        # The number of epochs so far, this one included, in which the temperature has risen.
         rises = max(0, min(epoch + 1, epochs_until_end_time) - self.cold_epochs)
         return config.t_start_val * config.t_factor**rises
 

@@ -28,6 +28,8 @@ def build_model(
     With several batches in a step, it must be trained with an `AccumulationCallback`.
 
     `boost_level` is that of MindSpore Boost, which speeds training up by freezing layers in turn.
+
+    `rates` is one learning rate for all steps, or a list with one for each.
     """
     smoothing = config.label_smooth_factor if config.use_label_smooth else 0.0
     label_loss = SmoothedCrossEntropy(smoothing)
@@ -43,6 +45,7 @@ def build_model(
         step = AccumulateGradients(with_loss, optimizer, config.loss_scale, batches_per_step)
         model = ms.Model(step)
     else:
+        # With drop_overflow_update off, no step is skipped, and the optimiser undoes the scale.
         scale = ms.amp.FixedLossScaleManager(config.loss_scale, drop_overflow_update=False)
         model = ms.Model(
             cell,

@@ -3,6 +3,9 @@
 The search trains *soft* weights, which lie between the levels. When it ends, each convolution is
 fixed at its *hard* weights, the best levels, and the second phase trains only the other layers.
 Scores and checkpoints are always of the hard weights.
+
+Under --pretrained, a *fitting* epoch comes first, which sets the weights without gradient steps.
+*Boost* is MindSpore's way to train faster, by freezing layers in turn.
 """
 
 from functools import partial
@@ -58,6 +61,7 @@ class Trainer:
         `end_epoch` is called after each epoch, with its training loss and speed.
         """
         first_epoch = self.training.first_epoch
+        # A run that continues from --pre-trained may begin after the search has ended.
         search_end = max(self.schedule.search_epochs, first_epoch)
         epochs_done = self.progress.next_epoch + self.progress.step / self.schedule.steps_per_epoch
         samples_done = int(epochs_done * self.samples_per_epoch)
@@ -99,6 +103,7 @@ class Trainer:
             earlier_state = self.training.optimizer_state
             self.training.optimizer_state = optimizers.keep_only_momentum(earlier_state)
         optimizers.restore_state(model, self.training.optimizer_state)
+        # What `_save_mid_epoch` stored for this rank, or {} unless the run resumes inside an epoch.
         mid_epoch_state = self.steps.restore_replica_state()
         if mid_epoch_state:
             self._write_statistics(mid_epoch_state["statistics"])
@@ -140,6 +145,7 @@ class Trainer:
         teacher = Teacher(config.teacher, self.training.data.classes) if config.teacher else None
         with loader.open_dataset(config, split, sampler, batch_count, teacher) as dataset:
             if self.group.device == "cpu" or config.data_sink is False:
+                # To MindSpore, the whole dataset is one epoch.
                 model.train(1, dataset, hooks, dataset_sink_mode=False)
             else:
                 # With sinking, callbacks run only after each `sink_size` batches, which MindSpore
@@ -208,6 +214,8 @@ class Trainer:
         if self.config.has_frozen_statistics or epoch < self.schedule.fitting_epochs:
             return False
         steps_per_epoch = self.schedule.steps_per_epoch
+        # True after the last epoch, if the run had too few steps for averages that decay by
+        # BN_DECAY, or if --recalibrate-bn asks for it.
         return self.progress.needs_recalibration(self.config, steps_per_epoch, BN_DECAY)
 
     def score(

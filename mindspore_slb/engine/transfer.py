@@ -44,7 +44,7 @@ class _FeatureNetwork(nn.Cell):
 
     def construct(self, images: Tensor) -> Any:
         last_stage = self.network.run_stages(images)[-1]
-        return self.network.mean(last_stage, (2, 3))
+        return self.network.mean(last_stage, (2, 3))  # over height and width
 
 
 def build_feature_extractor(
@@ -57,7 +57,11 @@ def build_feature_extractor(
 
 
 def fit_classifier(training: Training) -> dict[str, float]:
-    """Give the network the classifier of a linear probe, and return its training scores."""
+    """Give the network the classifier of a linear probe, and return its training scores.
+
+    The probe is a linear classifier that is fitted to the network's features, which stay fixed.
+    `end_point` is the network's last layer.
+    """
     config = training.config
     network = training.network
     extractor = build_feature_extractor(config, training.group, slb.hard_weights(network))
@@ -84,7 +88,7 @@ def fit_levels(training: Training, log: Log) -> dict[str, dict[str, float]]:
     )
     weights = _convert_on_main_rank(training, layerwise.fit, crops)
     slb.start_search_at(training.network, weights)
-    if config.has_a8:
+    if config.has_a8:  # the activations are rounded to 8 bits
         _measure_activation_ranges(training.network, crops[: config.batch_size])
     return baselines
 

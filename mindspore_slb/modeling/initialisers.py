@@ -45,6 +45,7 @@ def draw_normal_scores(random: np.random.Generator, shape: Shape) -> NDArray[np.
     """Draw SLB's scores as published: normal values whose variance is 2 / fan-out."""
     scores = random.standard_normal(shape, dtype=np.float32)
     inputs = shape[1]
+    # The fan-out is the product of all axes but the inputs', so this is sqrt(2 / fan-out).
     scores *= math.sqrt(2 * inputs / math.prod(shape))
     return scores
 

@@ -98,6 +98,8 @@ class _BetweenLevels(nn.Cell):
 
     def __init__(self, bits: int) -> None:
         super().__init__()
+        # A latent number lies between a lower level and the next, so the top level is never the
+        # lower.
         self.last_lower_index = 2.0**bits - 2
         self.level_spacing = 2 / (2**bits - 1)
 
@@ -275,6 +277,7 @@ class SlbConv2d(SearchingConv2d):
 
     def compute_soft_weight(self) -> Any:
         flat_scores = self.scores.reshape(-1, self.level_count)
+        # The cell returns a tuple, whose first item is the weights.
         flat_weights = self.mean_of_levels(flat_scores, self.temperature)[0]
         return flat_weights.reshape(self.weight.shape)
 
@@ -306,6 +309,7 @@ class LatentConv2d(SearchingConv2d):
     def compute_soft_weight(self) -> Any:
         # On a CPU, a factor with an axis is many times slower.
         temperature = self.temperature.squeeze(0)
+        # The cell returns a tuple, whose first item is the weights.
         return self.between_levels(self.latent, temperature)[0]
 
     def compute_hard_weight(self) -> Any:

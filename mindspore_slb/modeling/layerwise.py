@@ -63,6 +63,7 @@ class _Conversion:
     def run(self, images: Array) -> Arrays:
         """Convert all layers on `images`, [N, height, width, 3], and return the low-bit weights."""
         stem, blocks = list_layers(self.float_weights)
+        # Only ImageNet's stem has a stride, and only it is followed by max pooling.
         after_stem = _relu_and_pool if stem.stride > 1 else _relu
         x = self._convert_layer(stem, _Activations(images, images), after_stem)
         for block in blocks:

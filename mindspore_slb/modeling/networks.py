@@ -1,4 +1,7 @@
-"""Building the ResNet that a config describes: to train, to teach, to run or to export."""
+"""Building the ResNet that a config describes: to train, to teach, to run or to export.
+
+`weights` are arrays by parameter name. `end_point` is the classifier, the network's last layer.
+"""
 
 from typing import Any
 
@@ -23,6 +26,8 @@ def build_for_training(config: Config, classes: int) -> Any:
         _freeze_stages(network, config.frozen_stages)
         if config.freeze_bn:
             _freeze_statistics(network)
+    # A low-bit convolution trains a score for each level that a weight can take. `draw_scores`
+    # gives the scores their first values. For a float network, `apply` changes nothing.
     draw_scores: initialisers.Initialiser = initialisers.draw_normal_scores
     if config.score_init == "conv_init":
         draw_scores = initialisers.CONV_INITIALISERS[config.conv_init]
@@ -41,6 +46,7 @@ def build_for_inference(config: Config, weights: Arrays, bn_momentum: float = BN
 def build_teacher(architecture: str, weights: Arrays) -> Any:
     """Create a frozen float network, whose parameters' names do not clash with its student's."""
     network = build_for_inference(Config(model=architecture, quant_type=FLOAT), weights)
+    # `stage_ends` has an entry for each stage, so all are frozen.
     _freeze_stages(network, len(network.stage_ends))
     _freeze_statistics(network)
     network.update_parameters_name("teacher.")

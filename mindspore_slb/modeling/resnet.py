@@ -133,7 +133,7 @@ class ResNet(nn.Cell):
 
     def classify(self, last_stage: Tensor) -> Any:
         """Return the logits for the last stage's output."""
-        return self.end_point(self.mean(last_stage, (2, 3)))
+        return self.end_point(self.mean(last_stage, (2, 3)))  # the mean over height and width
 
     def construct(self, images: Tensor) -> Any:
         # It repeats the two methods above, since Golden Stick finds no layer that a method calls.
@@ -150,6 +150,7 @@ def identify_architecture(weights: Arrays) -> str | None:
     for name, architecture in ARCHITECTURES.items():
         if sum(architecture.depths) != len(block_numbers):
             continue
+        # Any number of classes will do, since the classifier is not compared.
         if _has_all_layers(weights, ResNet(name, classes=2)):
             return name
     return None

@@ -56,6 +56,8 @@ def fit_levels(covariance: Matrix, cross_covariance: Matrix, bits: int) -> Matri
     # The rounding needs an upper factor, which is the lower factor of the reversed matrix.
     reversed_factor = linalg.cholesky(covariance[::-1, ::-1], lower=True)
     upper_factor = reversed_factor[::-1, ::-1]
+    # Solves covariance @ ideal = cross_covariance in the reversed order. True says that the factor
+    # is a lower one.
     ideal = linalg.cho_solve((reversed_factor, True), cross_covariance[::-1])[::-1]
 
     scaled = ideal / _choose_steps(ideal.T, limit).T
@@ -114,6 +116,7 @@ def _round_with_error_feedback(values: Matrix, upper_factor: Matrix, limit: floa
         for row, corrected in enumerate(values[block] + from_earlier_blocks, start):
             from_this_block = feedback[row, start:row] @ errors[start:row]
             errors[row] = values[row] - _round(corrected + from_this_block, limit)
+    # `values - errors` are the levels that were chosen, up to floating-point error.
     return _round(values - errors, limit)
 
 

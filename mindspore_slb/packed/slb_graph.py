@@ -31,6 +31,7 @@ class FloatGraph(Graph):
         stem, blocks = list_layers(self.weights)
         x = self.mark_activation("images", layer="images")  # the input counts as a layer's output
         x = self._add_conv_bn_relu(x, stem)
+        # Only ImageNet's stem has a stride, and only it is followed by max pooling.
         if stem.stride > 1:
             x = self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
             x = self.mark_activation(x, stem.conv)
@@ -43,6 +44,7 @@ class FloatGraph(Graph):
         weight = self.weights["end_point.weight"]
         bias = self.weights["end_point.bias"]
         self.node("Gemm", x, self.constant(weight), self.constant(bias), name="logits", transB=1)
+        # Wraps the nodes in a model, given its input's name and shape and its number of classes.
         return self.classifier("images", (3, "height", "width"), len(bias))
 
     def mark_activation(self, x: str, layer: str) -> str:
