@@ -1,6 +1,9 @@
 """From a command line to a checked configuration: flags over the recipe over the defaults.
 
 The *reference* is the published FixRes code for Ascend, whose entry scripts this app keeps.
+
+`settings.resolve` takes values under the name of their origin, such as `implied=`, and leaves a
+setting alone if its origin is stronger. `settings.overrule` sets it in any case.
 """
 
 import os
@@ -123,10 +126,13 @@ def read(argv: Sequence[str], script: str | None = None) -> Arguments:
 def _find_script_defaults(script: _Script, given: dict[str, Any]) -> dict[str, Any]:
     """Return a script's defaults, of which some depend on the `given` flags and recipe."""
     defaults = dict(script.defaults)
+    # A named data set takes the place of the script's default folder.
     if given.get("dataset"):
         defaults.pop("data", None)
     if script.command not in flag_checks.TRAINING_COMMANDS:
         return defaults
+    # As in the reference, a run goes into SHARED_FOLDER_PATH/JOB_ID, with finetune/ between them
+    # for a fine-tuning.
     parent_folder = given.get("shared_folder_path", Path("train_cache").absolute())
     if script.command == "finetune":
         parent_folder = parent_folder / "finetune"

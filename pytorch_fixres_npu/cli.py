@@ -39,7 +39,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     """Run a command line, and raise if it fails. Commands that need no PyTorch come first."""
     if asks_for_self_test(argv):
         return self_test.run(argv)
-    if program.is_asked_for(argv):
+    if program.is_asked_for(argv):  # prepare
         return program.run(argv, Config.seed)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
@@ -47,6 +47,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
         return compare.run(argv)
     if fetch.is_asked_for(argv):
         config = arguments.read(argv[1:]).config
+        # This indexes the images too. `takes_several` accepts several labels for an image.
         early_start.read_ahead(config, takes_several=True)
         return fetch.run(config, sets.locate, original_networks.fetch_weights, config.pretrained)
     command, config, files = arguments.read(argv, script)

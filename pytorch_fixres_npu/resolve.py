@@ -5,6 +5,10 @@ return a config that no longer changes. `settings.ORIGINS` has the order in whic
 
 With --budget, a training is *planned*: its settings are chosen from the data. The *heads* are two
 small classifiers on the backbone's features, which modeling/heads.py describes.
+
+`settings.resolve` takes values under the name of their origin, such as `plan=` or `weights=`, and
+leaves a setting alone if its origin is stronger. `settings.overrule` sets it in any case.
+`saved_settings` are those of the run that resumes, or {}, and `source` the weights to start from.
 """
 
 import math
@@ -75,10 +79,13 @@ def resolve_training(config: Config, group: ProcessGroup) -> TrainingInputs:
         config = settings.resolve(config, weights=networks.find_preprocessing(config.model))
 
     config = _resolve_data(config, saved_settings, source)
+    # `takes_several` accepts images with several labels.
     data = classification.load_for_training(config, group, parent_manifest, takes_several=True)
     config = _resolve_classifier(config, data, saved_settings, source)
     check_class_limit(config, len(data.classes))
     config = _resolve_target_recall(config, data, source)
+    # A training inherits settings from the run that wrote its starting weights. FixRes's
+    # fine-tuning has crops of its own, so it inherits none of those.
     crop_settings = () if config.is_finetune else _CROP_SETTINGS
     inherited = inheritance.offer_inherited(config, saved_settings, parent_manifest, crop_settings)
     config = settings.resolve(config, **inherited)
@@ -98,7 +105,10 @@ def resolve_training(config: Config, group: ProcessGroup) -> TrainingInputs:
 
 
 def _resolve_starting_weights(config: Config, source: Weights, device_kind: str) -> Config:
-    """Take the architecture and the preprocessing of the weights that a training starts from."""
+    """Take the architecture and the preprocessing of the weights that a training starts from.
+
+    Under --budget, the image size that timm states for them is capped, to bound the time.
+    """
     offered = _find_timm_preprocessing(source)
     if config.budget is not None and "image_size" in offered:
         largest = _LARGEST_ON_A_CPU if device_kind == "cpu" else _LARGEST_ON_AN_ACCELERATOR
@@ -138,7 +148,12 @@ def _resolve_data(config: Config, saved_settings: dict[str, Any], source: Weight
 def _resolve_classifier(
     config: Config, data: ImageData, saved_settings: dict[str, Any], source: Weights | None
 ) -> Config:
-    """Decide whether an image may have several labels, and how the classifier is fitted."""
+    """Decide whether an image may have several labels, and how the classifier is fitted.
+
+    --fit-classifier begins the run with a fit of the classifier alone, and --adapt ends it with
+    one. --calibrate cross-validates those fits, to give probabilities that can be trusted. Weights
+    that were calibrated have a `confidence`.
+    """
     if saved_settings:
         names = ("multi_label", "calibrate", "adapt")
         return settings.resolve(config, checkpoint=settings.pick(saved_settings, names))
@@ -165,6 +180,7 @@ def _resolve_classifier(
 
 def _find_target_recall(source: Weights) -> str | None:
     """Return the --target-recall that the weights' thresholds were chosen for, if any."""
+    # Only calibrated weights have a `confidence`, which holds their thresholds.
     if not (source.confidence and source.manifest):
         return None
     return target_recall.format_targets(source.confidence, source.manifest.classes)
@@ -214,6 +230,7 @@ def _turn_off_harmful_augmentation(
     config: Config, group: ProcessGroup, data: ImageData, saved_settings: dict[str, Any]
 ) -> Config:
     """Turn off the flips, crops or jitter that would destroy this data's labels."""
+    # Its `offers` give way to settings of a stronger origin, and its `overrides` do not.
     harmful = augmentation_check.find_harmful(
         config, group, data.train, saved_settings, candidates.list_candidates(config)
     )
@@ -226,6 +243,7 @@ def _check_input_shape(config: Config) -> None:
     if config.aspect_ratio == 1:
         return
     if config.budget is not None:
+        # The plan will make this choice later, and the check must allow for it.
         config = settings.resolve(config, plan={"whole_picture": not asks_for_centre_crop(config)})
     needs = planning.list_needs_for_a_square(config)
     flag_checks.refuse_if_any(
@@ -235,6 +253,7 @@ def _check_input_shape(config: Config) -> None:
 
 def _check_training(config: Config, data: ImageData) -> None:
     """Refuse the conflicts that show only once the weights and the data are known."""
+    # `data.source` is the table of images and labels that the data was read from.
     if data.source and not config.multi_label:
         classification.require_one_label(data.source)
     problems = []

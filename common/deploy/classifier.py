@@ -1,4 +1,9 @@
-"""Any classifier app's export, in onnxruntime on the CPU."""
+"""Any classifier app's export, in onnxruntime on the CPU.
+
+An export is a folder of ONNX files with a *manifest*, which describes them. A *calibrated* export
+also gives probabilities that match its accuracy, and says if an image is *unknown*: like no
+training image.
+"""
 
 import itertools
 import os
@@ -60,6 +65,8 @@ def read_manifest(path: Path) -> Manifest:
     manifest: Manifest = (
         reader.read_manifest(path) if reader else checkpoints.open_export(path).manifest
     )
+    # An old manifest is converted by its app's code. Without that code, it looks like no
+    # classifier's.
     if not is_classifier(manifest) and upgrade.lacks_rules_for(manifest.stored):
         raise UsageError(
             f"this export is of an earlier release of {manifest.app}, whose folder is not beside "
@@ -130,11 +137,14 @@ class Session:
         """Refuse a file whose input has a fixed size that the test transform does not give."""
         model_input = self._session.get_inputs()[0]
         if self._inference.layout == "NCHW" and not self._takes_raw_pixels:
+            # [images, channels, height, width]
             lengths = model_input.shape[2:]
         else:
+            # [images, height, width, channels]
             lengths = model_input.shape[1:3]
         height, width = self._inference.shape
         pairs = zip(lengths, (height, width), strict=True)
+        # An axis of free length has a name or None in place of a number.
         if any(isinstance(length, int) and length != side for length, side in pairs):
             raise UsageError(
                 f"{path} takes {lengths[0]} x {lengths[1]} pixels, and its preprocessing gives "
@@ -144,6 +154,7 @@ class Session:
     def run(self, images: Iterable[Image.Image]) -> Iterator[Outputs]:
         """Yield each image's outputs. Only one batch of images is in memory at a time."""
         for feed in self._make_batches(images):
+            # The session gives an array for each output. `rows` has one image's row of each.
             for rows in zip(*self._session.run(None, feed), strict=True):
                 yield dict(zip(self.output_names, rows, strict=True))
 
@@ -185,6 +196,7 @@ class Classifier:
         self._recall_thresholds = part.confidence.recall_thresholds if part.confidence else None
         self.file = path if _find_reader(path) else self._choose_file(path, int8=int8)
         self.classes: list[str] = list(self.manifest.classes)
+        # How the training decoded its images: their transparency, and pixels of over 8 bits.
         self.reading = pixels.get_stored_reading(self.manifest)
         # `confidence` describes a second ONNX file, which gives calibrated probabilities.
         predicting_file = self.file
@@ -192,10 +204,11 @@ class Classifier:
         if part.confidence and not self.file.name.endswith(INT8_SUFFIX):
             stored = checkpoints.open_export(path)
             calibrated_file = checkpoints.verify_file(stored, part.confidence.file)
-            if part.confidence.holds_weights:
+            if part.confidence.holds_weights:  # the float file reads its weights from that one
                 weights_file = calibrated_file
             else:  # then no other file has the probabilities
                 predicting_file = calibrated_file
+        # Each file is opened once. `logits` may need another file than `predict`.
         self._open_session = cache(
             lambda file: Session(
                 file, self.inference, threads, quick_start=quick_start, weights_file=weights_file
@@ -256,6 +269,7 @@ class Classifier:
 
     def _to_prediction(self, outputs: Outputs) -> Prediction:
         """Turn one image's outputs into its prediction, by the rules of predictions.jsonl."""
+        # These functions take a batch with its files' names, so they get a batch of one, unnamed.
         if self.is_calibrated:
             probabilities = outputs[PROBABILITIES][None]
             unknown = outputs[UNKNOWN][None]

@@ -28,4 +28,5 @@ class ClassifierPart:
 
 
 def is_classifier(manifest: Manifest) -> bool:
+    """Return whether the manifest is a classifier's, since only those store `inference`."""
     return "inference" in manifest.stored

@@ -31,6 +31,7 @@ class Inference(Transform):
 
     def tensor(self, image: Image.Image) -> NDArray[np.float32]:
         """Return one row of the input, from an upright RGB image."""
+        # `view` gives the resized and cropped pixels, [height, width, 3], from 0 to 255.
         pixels = (self.view(image) - np.array(self.mean)) / np.array(self.std)
         padded = np.pad(pixels.astype(np.float32), [(0, 0), (0, 0), (0, self.channels - 3)])
         return padded.transpose(2, 0, 1) if self.layout == "NCHW" else padded

@@ -84,6 +84,9 @@ def _write_candidates(
     Each method overwrites the file and then yields how to run it, so the caller can stop at one
     that is accurate enough. Nodes whose names contain one of the `float_scopes` are the heads,
     which stay in float.
+
+    A network of mostly linear layers has one method. A convolutional one is tried with 7-bit
+    weights, which are fast on every CPU, and then with 8-bit ones.
     """
     import onnx
 
@@ -122,7 +125,12 @@ def choose_default_file(name: str, float_top1: float, int8_top1: float) -> str:
 def _describe_for_manifest(
     result: _Int8File, in_float: Answers, in_int8: Answers, train: Split
 ) -> dict[str, Any]:
-    """Return the manifest's `int8` entry: how the file was made, and both files' scores."""
+    """Return the manifest's `int8` entry: how the file was made, and both files' scores.
+
+    `in_float` and `in_int8` are the two files' answers on the validation images. If the export has
+    calibrated outputs, the entry also says how far the probabilities have moved, and which share of
+    the images each file calls unknown.
+    """
     entry = {
         "weight_bits": result.weight_bits,
         "metrics": in_int8.meter.scores(),
@@ -176,13 +184,16 @@ def add_to_export(
             _require_accuracy(folder, in_float, in_int8)
         default_file = choose_default_file(target.name, in_float.top1, in_int8.top1)
 
+        # The manifest's entries, which are saved again with the new default file and the scores.
         details = export.details
         inference = dataclasses.replace(result.inference, file=default_file)
         details["inference"] = details["inference"] | dataclasses.asdict(inference)
         details["int8"] = _describe_for_manifest(result, in_float, in_int8, train)
         _rewrite_export(export, folder, scratch, details)
 
-    float_file = folder / part.confidence.file if part.confidence else source  # with the weights
+    # To compare sizes, take the float file that holds the weights. If the export has a second file
+    # for calibrated probabilities, which `confidence` names, it is that one.
+    float_file = folder / part.confidence.file if part.confidence else source
     show(_describe_files(float_file, target, result.weight_bits))
     show(int8_loss.describe(in_float, in_int8))
     if default_file != target.name:

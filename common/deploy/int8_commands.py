@@ -28,6 +28,7 @@ def is_for_int8_file(command: str, config: Any) -> bool:
     manifest = checkpoints.find_manifest(place)
     if manifest is None or not is_classifier(manifest):
         return False
+    # `int8` has the scores that export --int8 has measured, so it is None without that.
     has_int8 = manifest.read_part(ClassifierPart).int8 is not None
     return has_int8 and _choose_file(place, manifest).endswith(INT8_SUFFIX)
 
@@ -97,7 +98,7 @@ def run(
     group = SingleProcess()
     config, data = load(config, group, file.path, manifest, len(manifest.classes))
     evaluation = EvaluationRun(app, ("onnxruntime", "numpy"), group)
-    evaluation.note(data)
+    evaluation.note(data)  # keeps the data's warnings for the summary
     with evaluation.open(config):
         meter = int8.score(file.path, file.inference, data.val)
         sections = partial(class_report.build_sections, meter, data.val, data.classes)

@@ -118,6 +118,7 @@ def _compute_smoothing(weights: Floats, largest_inputs: Floats) -> Floats:
 
 def round_weights(weights: Floats) -> tuple[NDArray[np.int8], Floats]:
     """Return weights [inputs, outputs] as integers that cannot saturate, and each output's step."""
+    # The sums of inputs 0 and 1, 2 and 3 and so on, which the CPU adds in 16 bits.
     neighbour_sums = weights[:-1:2] + weights[1::2]
     largest = np.abs(np.concatenate([weights, neighbour_sums])).max(0)
     steps = largest.clip(min=_TINY) / _LARGEST_INTEGER
@@ -127,9 +128,13 @@ def round_weights(weights: Floats) -> tuple[NDArray[np.int8], Floats]:
 def _add_integer_layer(
     graph: Graph, source: str, target: str, weights: Floats, bias: Floats, inputs: _InputStatistics
 ) -> None:
-    """Add nodes for `target = source @ weights + bias`, in the form that onnxruntime fuses."""
+    """Add nodes for `target = source @ weights + bias`, in the form that onnxruntime fuses.
+
+    `source` and `target` are names of values in the graph. `inputs` has the statistics of `source`.
+    """
     smoothing = _compute_smoothing(weights, inputs.largest)
     integers, steps = round_weights(weights * smoothing[:, None])
+    # For the mean input: the output with the rounded weights, less that with the exact ones.
     mean_error = (inputs.mean / smoothing) @ (integers * steps) - inputs.mean @ weights
 
     smoothed = graph.node("Mul", source, graph.constant(1 / smoothing))
@@ -213,6 +218,8 @@ def _loop_over_images(model: onnx.ModelProto, body: Graph) -> onnx.ModelProto:
     one_image = onnx.compose.add_prefix_graph(one_image, prefix, inplace=True)
 
     graph = Graph()
+    # Scan takes one entry of the first axis at a time. With an axis added after it, each entry is a
+    # batch of one image. That axis is removed again from the outputs.
     second_axis = graph.constant([1], np.int64)
     batches_of_one = graph.node("Unsqueeze", images.name, second_axis)
     stacks = [f"stacked_{output.name}" for output in outputs]

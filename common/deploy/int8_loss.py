@@ -1,4 +1,8 @@
-"""Running an ONNX file on labelled images, and telling what its INT8 form has lost."""
+"""Running an ONNX file on labelled images, and telling what its INT8 form has lost.
+
+A *calibrated* file has two outputs besides its logits: probabilities, and whether the image is
+*unknown*, which means like no training image.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -108,6 +112,7 @@ def find_faults(in_float: Answers, in_int8: Answers) -> list[str]:
 
 def measure_probability_shift(in_float: Answers, in_int8: Answers) -> float:
     """Return the share of an image's probability that has gone to other classes, on average."""
+    # What leaves one class arrives at another, so the sum over the classes counts it twice.
     return float(np.abs(in_float.probabilities - in_int8.probabilities).sum(1).mean() / 2)
 
 

@@ -29,6 +29,7 @@ def _fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
         # Opening the session writes that file.
         onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         folded = onnx.load(folded_file)
+    # ONNX's own operators have the empty domain.
     (standard_opset,) = (entry for entry in folded.opset_import if not entry.domain)
     if standard_opset.version < _PER_CHANNEL_OPSET:
         folded = onnx.version_converter.convert_version(folded, _PER_CHANNEL_OPSET)
@@ -65,9 +66,10 @@ def quantise(
     """
     folded = _fold_constants(model)
     feeds = ({model.graph.input[0].name: image[None]} for image in images)
+    # onnxruntime calls `get_next` for each calibration input, until it gets None.
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     float_nodes = _list_nodes_after_convolutions(folded) if keep_heads_in_float else []
-    level = logging.root.manager.disable
+    previous_level = logging.root.manager.disable
     logging.disable(logging.WARNING)  # onnxruntime would advise the folding done above
     try:
         quantization.quantize_static(
@@ -75,9 +77,9 @@ def quantise(
             target,
             reader,
             per_channel=True,
-            reduce_range=bits == FAST_BITS,
+            reduce_range=bits == FAST_BITS,  # onnxruntime's word for 7-bit weights
             activation_type=quantization.QuantType.QUInt8,
             nodes_to_exclude=float_nodes,
         )
     finally:
-        logging.disable(level)
+        logging.disable(previous_level)

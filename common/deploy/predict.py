@@ -56,6 +56,7 @@ def predict(
     except ModuleNotFoundError as error:
         raise UsageError(f'{error}: pip install "reprise[predict]"') from error
     manifest = read_manifest(config.checkpoint)
+    # Refuse now, and not after the work, if the results cannot go there.
     prediction_file.check_place(config.out)
     split = predicting.list_inputs(config, SingleProcess(), places, manifest)
     overlays = OverlayFiles(config.out, split) if heat_maps else None

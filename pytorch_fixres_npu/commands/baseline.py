@@ -73,7 +73,7 @@ def _build_loop(config: Config, data: ImageData, place: torch.device, workers: i
 def _start_child(config: Config, data: ImageData, workers: int, threads: int) -> None:
     """Set up the baseline's loop in its process. `_step_in_child` then runs it a step at a time."""
     global _steps_in_child
-    loader.start_worker(0)
+    loader.start_worker(0)  # so that it ends with its parent; the worker's number is unused
     torch.set_num_threads(threads)
     _steps_in_child = _build_loop(config, data, torch.device("cpu"), workers)()
 

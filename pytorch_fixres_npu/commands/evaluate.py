@@ -19,12 +19,14 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     """Score weights at their test size and at --sizes, and print the result."""
     run = EvaluationRun(APP, PACKAGES, group)
     config, data, source = resolve.resolve_evaluation(request, group)
-    run.note(data)
+    run.note(data)  # keeps the data's warnings for the summary
+    # `expected` is the score that a recipe promises. Weights from elsewhere, which have no
+    # manifest, are checked against it here. This app's own were checked when their training ended.
     if config.expected and not source.manifest:
         run.compare_with_recipe(data.val.list_files(), data.used_classes)
     with run.open(config, config.report_file) as log:
         check_place(run.out)
-        log.record("PARAMETER", settings.to_dict(config), line="")
+        log.record("PARAMETER", settings.to_dict(config), line="")  # to the log file alone
         log.info(
             f"Evaluating {config.pretrained or source.path} at {config.image_size} px "
             f"on {len(data.val)} images of {data.val.root}"
@@ -49,6 +51,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
             return size_sweep.render_section(sweep) | assessment.render_sections(draw_overlay)
 
         details = {"input_size": config.image_size, **asdict(SummaryPart(sizes=sweep))}
+        # Each score of the sweep took one pass over the images.
         passes_in_sweep = sum(len(scores_at_size) for scores_at_size in sweep.values())
         result = run.finish(
             meter.scores(),

@@ -42,6 +42,7 @@ def extract(request: Config, group: ProcessGroup) -> None:
     _check_places(paths, val.labels)
     network = group.device.place_network(source.build_network(config.image_size))
     classifiers = networks.get_classifiers(config.model, network)
+    # The features are the inputs of the classifier, or of both if a distilled model has two.
     feature_count = sum(classifier.weight[0].numel() for classifier in classifiers)
 
     # Each rank fills the rows of its images, so the sum over the ranks has them all.

@@ -42,12 +42,13 @@ def evaluate(request: Config, file: OpenedFile) -> None:
     class_count = len(manifest.classes)
     group = SingleProcess()
     config, data = sources.load_for_evaluation(request, group, file.path, manifest, class_count)
+    # The thresholds of a calibrated network, or None.
     confidence = Confidence.load(file.export)
     # Only --target-recall needs every class's probability for each image.
     probability_columns = class_count if confidence and confidence.recall_targets else 0
     make_meter = partial(SingleLabelMeter, probability_columns=probability_columns)
     run = EvaluationRun(APP, ("onnxruntime", "numpy"), group)
-    run.note(data)
+    run.note(data)  # keeps the data's warnings for the summary
     with run.open(config):
         check_place(run.out)
         meter = int8.score(file.path, file.inference, data.val, make_meter)

@@ -76,6 +76,7 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
         records = _list_predictions(files, recorder.latest, classes, source.confidence)
         if overlays:
             for item, record, maps in zip(items, records, recorder.latest[HEAT_MAP], strict=True):
+                # The map of the likeliest class, which the record lists first.
                 heat_map = maps[classes.index(record["classes"][0])]
                 record.update(overlays.write(item, heat_map, config.test_transform))
         predictions += records

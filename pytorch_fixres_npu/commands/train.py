@@ -57,6 +57,7 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
     is_planned = config.budget is not None  # --budget has the settings chosen from the data
     if is_planned:
         group.info(planning.describe(config, len(data.train)))
+    # The last argument has the names that this app writes in the run's folder.
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
         if run.checkpoint:
             checkpointing.check_precision(config, group, run.checkpoint)
@@ -71,9 +72,11 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
             top1 = _finish(run, state, meter)
     findings = _describe_findings(run, config) if group.is_main else ""
     if is_last_stage:
+        # After a run on the generated sample, it suggests this command. An empty one is not shown.
         run.print_result(_REAL_DATA_COMMAND, before=findings)
     else:
         run.print_result(real_data="", before=findings, after="\n")
+    # The line of the original FixRes code, printed only when the output is no terminal.
     run.log.info_on_pipe(f"Validation accuracy: {top1}")
     return top1
 
@@ -100,14 +103,17 @@ def _start(
         state = checkpointing.start(config, group, data, source, run.progress)
     details = {"input_size": config.image_size, "precision": group.device.precision(config)}
     if config.calibrate and group.is_main and not run.checkpoint:
-        suspects.check_place(run.out)  # a run that resumes writes beside an edited table
+        # Refuse now if the table of suspects would replace a file of the user's. A run that resumes
+        # is not refused, since it writes beside an edited table.
+        suspects.check_place(run.out)
     run.start(exporting.FILES, details, log_file=config.report_file)
-    run.log.record("PARAMETER", settings.to_dict(config), line="")
+    run.log.record("PARAMETER", settings.to_dict(config), line="")  # to the log file alone
     run.log.info(_describe_training(config, group, data))
     return state
 
 
 def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> str:
+    """Return the log's first lines: the network and the data, then the devices and the batch."""
     activity = "Fine-tuning" if config.is_finetune else "Training"
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
     return (
@@ -172,6 +178,8 @@ def _validate(state: State, loader: Loader, log: Log) -> evaluation.Evaluation:
     trainer = state.trainer
     config = trainer.config
     network = trainer.network
+    # `gradient_epochs` are the epochs that train the backbone. `classifier_weight` is the share of
+    # the backbone's own classifier in the logits, which is 0 once the heads are fitted.
     is_backbone_frozen = config.heads and not config.gradient_epochs
     if is_backbone_frozen and trainer.group.size == 1 and not network.heads.classifier_weight:
         return evaluation.evaluate_heads(config, trainer.group, network, loader.split, log)
@@ -182,6 +190,9 @@ def _choose_recall_thresholds(state: State) -> None:
     """With --target-recall, choose each class's threshold and add it to the state's confidence.
 
     They are chosen on the last fit's out-of-fold probabilities, which only the main rank has.
+
+    The *confidence* holds what a calibrated network needs besides its weights, such as thresholds.
+    An *out-of-fold* probability comes from a classifier that was not fitted to that image.
     """
     text = state.trainer.config.target_recall
     if text and state.confidence and state.out_of_fold:
@@ -223,6 +234,7 @@ def _run_gradient_epoch(
         return loader.batches(samples)
 
     if config.heads:  # the heads and their calibration no longer fit once the backbone changes
+        # Until they are fitted again, the backbone's own classifier gives the logits.
         trainer.network.heads.defer_to_classifier()
         state.confidence = None
         state.out_of_fold = None
@@ -318,12 +330,14 @@ def _write_results(run: TrainingRun, state: State, meter: Meter, sweep: Sweep) -
         diagnosis.add_warnings(run, config, data, meter)
 
     sections = report_sections.render_plan(state.plan) | size_sweep.render_section(sweep)
+    # The score that suits this data best, such as balanced accuracy, is drawn beside top-1.
     lead = name_validation_lead(config, data.val)
     sections["Curves"] = report.draw_history(run.progress.history, lead, "top1")
+    # A drawer lays the network's heat map over an image of the report.
     make_drawer = partial(overlays.make_drawer, config, trainer.group, trainer.network)
     sections |= assessment.render_sections(make_drawer(data.val, meter.heat_maps))
     if config.calibrate and config.fit_classifier:
-        if state.suspects is None:
+        if state.suspects is None:  # fine-tuning has replaced the network that listed them
             run.log.info(suspects.WITHHELD)
         else:
             suggestions = suspects.index_suggestions(data, state.suspects)

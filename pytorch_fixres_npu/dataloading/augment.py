@@ -66,6 +66,7 @@ class Augment(torch.nn.Module):
         # Channels first, since on a CPU arithmetic along an axis of three does not vectorise.
         images = pixels.permute(0, 3, 1, 2).contiguous().float() / 255
         if draws is not None:
+            # Each column of `draws` becomes [N, 1, 1, 1], to broadcast over its image.
             flip, *weights = draws[:, :, None, None, None].unbind(1)
             images = torch.where(flip > 0, images.flip(3), images)
             for start in range(0, len(weights), _WEIGHTS_PER_STEP):

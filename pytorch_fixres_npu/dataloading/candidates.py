@@ -16,6 +16,7 @@ def list_candidates(config: Config) -> list[Candidate]:
     """Return the augmentations of this training, each with the settings that turn it off."""
     if not config.gradient_epochs:
         return []
+    # FixRes's fine-tuning flips images only with --transform v2, and has no random crops to check.
     if config.is_finetune:
         return [augmentation_check.MIRROR] if config.transform == "v2" else []
 

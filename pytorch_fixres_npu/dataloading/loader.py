@@ -1,4 +1,8 @@
-"""Batches of 8-bit crops, made in worker processes and sent to the device as they are."""
+"""Batches of 8-bit crops, made in worker processes and sent to the device as they are.
+
+A `Sample` names an image by its position in the split, `item`. In training it also has a `draw`,
+the seed, epoch and position from which its augmentation is drawn.
+"""
 
 import os
 import shutil
@@ -65,6 +69,7 @@ class _Batches(Dataset[Batch | str]):
         label_sets = self.split.label_sets  # None unless an image may have several labels
         labels = self.split.labels[items] if label_sets is None else label_sets[items]
         targets: torch.Tensor | MixedLabels = torch.from_numpy(labels)
+        # With mixup or CutMix: each image's label, its partner's label, and the partner's weight.
         if mixed_targets := augmentation.targets(labels, samples):
             targets = MixedLabels(*map(torch.from_numpy, mixed_targets))
         return Batch(
@@ -167,7 +172,7 @@ class Loader:
         warnings.filterwarnings("ignore", "This DataLoader will create")
         self._loader = DataLoader(
             _Batches(config, split, cache),
-            batch_size=None,
+            batch_size=None,  # each item of the dataset is a whole batch already
             sampler=self._sampler,
             num_workers=workers,
             pin_memory=group.device.kind != "cpu",

@@ -10,7 +10,10 @@ from pytorch_fixres_npu.config import Config
 
 
 def count_steps(config: Config, image_count: int) -> int:
-    """Return the number of optimiser steps in an epoch."""
+    """Return the number of optimiser steps in an epoch.
+
+    Outside fine-tuning, an epoch counts each image --repeats times, up to --max-epoch-samples.
+    """
     if config.is_finetune:
         samples = image_count
     else:

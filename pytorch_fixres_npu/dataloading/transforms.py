@@ -45,6 +45,7 @@ def random_crop(
     left, top, right, bottom = draw_crop_box(
         random, width, height, config.crop_scale, is_whole=config.whole_picture
     )
+    # With --start-size, the side grows over the epochs.
     shape = config.compute_input_shape(config.crop_side(epoch))
     crop = resize(pixels[top:bottom, left:right], *shape, config.interpolation)
     if config.flip_vertical and random.random() < 0.5:

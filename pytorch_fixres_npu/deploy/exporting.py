@@ -1,4 +1,8 @@
-"""Export to ONNX and safetensors, each checked by loading it again."""
+"""Export to ONNX and safetensors, each checked by loading it again.
+
+A *calibrated* network, whose weights have a `confidence`, also gets classifier.onnx. That file
+stands alone: it goes from raw pixels to probabilities, and says if an image is unknown.
+"""
 
 import io
 import json
@@ -103,7 +107,7 @@ def _write_onnx(
         model = onnx.load_from_string(content)
         standalone_content = standalone.assemble(model, config, classes, source.confidence)
         (folder / standalone.FILE).write_bytes(standalone_content)
-        standalone.share_weights(model, standalone_content)
+        standalone.share_weights(model, standalone_content)  # model.onnx reads them from there
         content = model.SerializeToString()
     (folder / ONNX).write_bytes(content)
 
@@ -143,6 +147,6 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
         _write_onnx(config, source, outputs, classes, staging)
         if confidence:
             confidence.save(staging)
-        seen.carry(source.path, staging)
+        seen.carry(source.path, staging)  # copies the record of the images that were trained on
 
     exports.save(folder, write, manifest | pick_data_details(source.manifest))

@@ -50,6 +50,7 @@ def find(config: Config) -> OriginalNetwork | None:
 @watchdog.suspend_timeout()
 def fetch_weights(name: str) -> Path:
     """Return the file of --pretrained, which is downloaded on first use."""
+    # All weights but those of the widest ResNeXt are on the hub, or are a local file.
     if name != WIDEST:
         return fetch_pretrained(name)
     from torch.hub import download_url_to_file

@@ -50,6 +50,7 @@ def _build_preprocessing_graph(transform: Transform, output: str) -> Graph:
     # The empty names leave out the optional inputs `roi` and `scales`.
     resized = node("Resize", channels_first, "", "", new_shape, mode=mode, **_AS_PILLOW)
 
+    # Cut out the centre: half of the excess goes on each side of the axes 2 and 3.
     excess = node("Sub", new_sides, add_integers(*input_shape))
     excess = node("Cast", excess, to=onnx.TensorProto.FLOAT)
     margins = node("Round", node("Div", excess, graph.constant(2)))

@@ -152,6 +152,7 @@ def _recognise(
     Prefixes of wrappers, such as `module.`, are removed. A ResNet is recognised by its tensors. One
     of timm's models must be given as `model_name`, and is then checked.
     """
+    # `ARCHITECTURES` are the ResNets, so any other name is one of timm's models.
     named = architecture_of(model_name)
     if named and named not in ARCHITECTURES:
         tensor_names = networks.list_backbone_tensors(named)

@@ -48,6 +48,7 @@ def find_position(config: Config) -> Position:
     if config.global_rank and not config.num_tasks:
         raise UsageError("--global-rank needs --num-tasks, the number of ranks.")
     world_size = config.num_tasks or 1
+    # Without --global-rank, a rank has the number of its device.
     rank = (config.global_rank or config.local_rank) if world_size > 1 else 0
     host, _port = _read_main_address(config)
     if host in ("127.0.0.1", "localhost"):
@@ -59,12 +60,15 @@ def find_position(config: Config) -> Position:
 
 def meet(config: Config, position: Position) -> dict[str, Any]:
     """Open the store that the ranks share, and return the options of `init_process_group`."""
+    # Under our own launcher the timeout is long, since its supervisor notices a rank that hangs.
     seconds = watchdog.PATIENCE_SECONDS if watchdog.is_supervised() else config.rank_timeout
     options: dict[str, Any] = {
         "rank": position.rank,
         "world_size": position.world_size,
         "timeout": timedelta(seconds=seconds),
     }
+    # Ranks that were started by hand meet over TCP. Launched ones use a file if the launcher names
+    # one, and otherwise torchrun's own store.
     if not launch.is_launched():
         store = _open_tcp_store(config, position.rank)
         _wait_for_all_ranks(config, position, store)

@@ -1,4 +1,9 @@
-"""What a training and eval both say about the scored images, besides their scores."""
+"""What a training and eval both say about the scored images, besides their scores.
+
+A *meter* holds each scored image's result. A calibrated network has a `Confidence`, with its
+thresholds. Under --target-recall, an image is *flagged* for a class if its probability reaches that
+class's threshold, and an `Outcome` is the recall and the false alarms that this gives.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -92,6 +97,7 @@ class Assessment:
         else:
             columns |= self._list_single_label_columns(meter)
         if self._recall_targets:
+            # A class without a target is never flagged.
             thresholds = np.full(len(self._classes), np.inf)
             for index, target in self._recall_targets.items():
                 thresholds[index] = target.threshold

@@ -1,4 +1,8 @@
-"""Starting a training from scratch or from weights, saving it, and resuming it."""
+"""Starting a training from scratch or from weights, saving it, and resuming it.
+
+*Heads* are small classifiers on the backbone's features. *Suspects* are training images whose
+labels are probably wrong. The *reference* is the original FixRes code.
+"""
 
 import io
 from dataclasses import asdict, dataclass, field, replace
@@ -79,6 +83,7 @@ def start(
         network = heads.restore_heads(config.model, network, weights)
     elif config.heads:
         network = heads.add_heads(config.model, network, config.image_size)
+        # Until the new heads are fitted, the backbone's own classifier gives the logits.
         network.heads.defer_to_classifier()
     state = State(Trainer(config, group, network), data, progress)
     if source and config.is_finetune:
@@ -97,6 +102,7 @@ def check_precision(config: Config, group: ProcessGroup, last: Checkpoint) -> No
     asked_before = run_settings.get("precision", "auto")
     # Checkpoints of earlier releases do not say which precision auto had chosen.
     stored = last.manifest.read_part(CheckpointPart).precision or asked_before
+    # `precision` turns auto into what this device uses.
     used_before = group.device.precision(replace(config, precision=stored))
     used_now = group.device.precision(config)
     if used_before == used_now:
@@ -120,6 +126,7 @@ def resume(
     trainer = Trainer(config, group, source.build_network(config.image_size))
     optimizers.restore(trainer.optimizer, content["optimizer"]["state"])
     if trainer.average:  # the network was saved with the average, and the trained weights apart
+        # `spare` is whichever of the two is not in the network.
         trainer.average.spare = [tensor.to(group.device.place) for tensor in content["trained"]]
     if content["scaler"]:
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | content["scaler"])
@@ -232,6 +239,7 @@ def _name_ranking_score(state: State) -> str:
 
     That is the score that suits the data, unless an earlier release recorded epochs without it.
     """
+    # Such as "val.balanced_accuracy", for unequal classes.
     lead = "val." + scores.name_validation_lead(state.trainer.config, state.data.val)
     evaluations = [entry for entry in state.progress.history if "val.top1" in entry]
     return lead if all(lead in entry for entry in evaluations) else "val.top1"

@@ -82,6 +82,7 @@ def compute_centres(features: Floats, split: Split) -> Floats:
     """
     directions = functional.normalize(torch.from_numpy(features)).numpy()
     is_in_small_class = np.bincount(split.labels)[split.labels] < _FEWEST_IMAGES
+    # All small classes get the id -1, and so share a centre.
     centre_ids = np.where(is_in_small_class, -1, split.labels)
     # Sort the images by their centre, and cut the list wherever the centre changes.
     order = np.argsort(centre_ids, kind="stable")
@@ -162,6 +163,7 @@ def _find_look_alikes(split: Split, features: Floats) -> list[_Pair]:
     pairs: list[_Pair] = []
     for label in np.unique(split.labels):
         class_images = np.flatnonzero(split.labels == label)
+        # Each row is an image of the block, and the columns are its nearest images in the class.
         for block in np.array_split(class_images, 1 + len(class_images) // _IMAGES_PER_BLOCK):
             all_cosines = directions[block] @ directions[class_images].T
             nearest = all_cosines.topk(min(_NEIGHBOURS, len(class_images)))
@@ -219,6 +221,7 @@ def _choose_threshold(probabilities: Floats, is_positive: Mask) -> float:
     # F1 is 2 TP / (selected + positives), here for each number of the likeliest images selected.
     half_f1 = true_positives / (selected + positives)
     last_selected = int(half_f1[:-1].argmax())
+    # Half-way between the last selected image and the first that is not selected.
     return float(probabilities[order[last_selected : last_selected + 2]].mean())
 
 
@@ -232,6 +235,7 @@ def fit_confidence(
     distances = np.sort(held_out.distances)
     radius = np.inf
     if len(distances) >= _FEWEST_IMAGES and centres.any():
+        # The radius is the distance within which `_KNOWN_FRACTION` of the held-out images lie.
         quantile_index = int(_KNOWN_FRACTION * (len(distances) + 1))
         radius = distances[min(quantile_index, len(distances) - 1)]
     thresholds = []

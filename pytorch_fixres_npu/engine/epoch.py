@@ -1,4 +1,8 @@
-"""An epoch of training steps."""
+"""An epoch of training steps.
+
+With --ema-decay, the trainer keeps a moving average of the weights. Between epochs the network
+holds that average, and during the steps the trained weights.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -34,6 +38,7 @@ def train_one_epoch(
     step_scores: list[torch.Tensor] = []  # [loss, top-1] of each step, left on the device
     trainer.set_training()
     trainer.swap_average()  # now the network has the trained weights
+    # If the run resumes inside this epoch, this is the `rank_state` that is saved below.
     if rank_state := steps.restore_replica_state():
         trainer.restore_rank_statistics(rank_state["statistics"])
         earlier_scores = torch.from_numpy(rank_state["results"]).float()
@@ -83,7 +88,7 @@ class _ProgressPrinter:
         values = {"train.loss": loss, "train.lr": lr, "train.ips": speed}
         line = f"[{self._epoch:02}, {steps_done - 1:05}] loss: {loss:.3f} time: {step_seconds:.3f}"
         self._log.record([self._epoch, steps_done], values, line)
-        self._log.advance(0, loss)
+        self._log.advance(0, loss)  # shows the loss, and moves the progress bar by 0 images
         self._last_step = steps_done
         self._last_time = time.perf_counter()
 
@@ -107,7 +112,7 @@ def _average_scores(
     step_scores: list[torch.Tensor], trainer: Trainer, epoch: int
 ) -> dict[str, float]:
     """Return the mean loss and top-1 of these steps over all ranks. Every rank must call it."""
-    rows = torch.stack(step_scores).cpu().numpy()
+    rows = torch.stack(step_scores).cpu().numpy()  # [steps, 2]: the loss and the top-1
     if trainer.scaler.is_enabled():  # the scaler skipped, and counted, the steps that overflowed
         rows = rows[np.isfinite(rows[:, 0])]
     sums_and_count = np.array([*rows.sum(axis=0), len(rows)])

@@ -61,6 +61,7 @@ def evaluate(
     started = time.perf_counter()
     split = loader.split
     meter = create_meter(config, split, networks.count_classes(config.model, network))
+    # `pick_heat_maps` gives the latest batch's heat maps for the report, if the network has any.
     with record_heat_maps(network) as pick_heat_maps:
         for items, logits in compute_logits(config, group, network, loader, log):
             meter.add(items, logits)

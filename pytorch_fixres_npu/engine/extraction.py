@@ -52,6 +52,7 @@ def draw_sample(train: Split, limit: int, seed: int) -> Split:
     quotas = guaranteed + beyond * max(0, limit - guaranteed.sum()) // max(1, beyond.sum())
     # Ranking the images by their content keeps most of a sample, and so its cached features,
     # when labels change or images are added.
+    # XOR with a seeded mask makes that ranking depend on the seed too.
     contents = np.array([int(digest or "0", 16) for digest in train.file_digests()], np.uint64)
     mask = np.random.default_rng([_SAMPLE_STREAM, seed]).integers(2**64, dtype=np.uint64)
     ranking = np.argsort(contents ^ mask, kind="stable")
@@ -119,6 +120,7 @@ class Extractor:
         """Yield the features of each shard, in the split's order and on the CPU."""
         batches = self._compute(split)
         for first in batches:
+            # A shard is this batch and as many of the next as fit. They are joined field by field.
             others = itertools.islice(batches, max(0, _IMAGES_PER_SHARD // len(first.last) - 1))
             yield Features(*map(torch.cat, zip(first, *others, strict=True)))
 
@@ -128,6 +130,7 @@ class Extractor:
 
     def draw_affordable_sample(self, train: Split) -> Split:
         """Return all the images or, if their features would take too much memory, a sample."""
+        # The first image's features show how much memory each image needs.
         (features,) = self._compute(train.take(np.arange(1)))
         limit = min(_MOST_IMAGES, _MOST_BYTES // _count_bytes(features))
         return draw_sample(train, limit, self._config.seed)
@@ -138,6 +141,8 @@ class Extractor:
         digests = split.file_digests()
         is_missing = np.ones(len(split), bool)
         store = None
+        # The cache knows an image by its file's digest. Its key is all else that shapes the
+        # features.
         if self._uses_cache and all(digests):
             arithmetic = (self._group.device.kind, self._uses_bfloat16, torch.__version__)
             view = (config.test_transform, split.reading)

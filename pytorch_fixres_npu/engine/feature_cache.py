@@ -30,6 +30,7 @@ class FeatureCache:
         self._new_shards: dict[str, list[str]] = {}
 
     def _read_catalogue(self) -> dict[str, list[str]]:
+        """Return the digests of each shard's images, by the shard's name."""
         return dict(json.loads(cache.read(_CATALOGUE, self._key) or "{}"))
 
     def read(self, digests: Sequence[str]) -> Iterator[tuple[list[int], Features]]:
@@ -52,6 +53,7 @@ class FeatureCache:
                 for position in positions_of.pop(digest, ()):
                     positions.append(position)
                     rows.append(row)
+            # `add` has saved one array for each field, one after the other.
             stream = io.BytesIO(content)
             arrays = [np.load(stream)[rows] for _ in Features._fields]
             yield positions, Features(*map(torch.from_numpy, arrays))

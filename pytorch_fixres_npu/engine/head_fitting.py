@@ -2,6 +2,9 @@
 
 The pooled head's outputs are near 1 for an image's classes and near 0 for the others. The patch
 head's logits are brought to that range, so that the two can be added.
+
+The *pooled head* is a ridge regression on features of the whole image. The *patch head* is a small
+network that reads each patch, and is the mean of several *members*, one from each fold.
 """
 
 from dataclasses import dataclass
@@ -158,6 +161,6 @@ def set_heads(config: Config, heads: Heads, trial: Trial, scaling: calibration.S
             "patch_output.weight": trial.patch_head.output_weight,
             "patch_output.bias": trial.patch_head.output_bias,
             "patch_weight": torch.tensor(trial.mix.patches * scaling.scale),
-            "classifier_weight": torch.zeros(()),
+            "classifier_weight": torch.zeros(()),  # the backbone's own classifier no longer counts
         }
     )

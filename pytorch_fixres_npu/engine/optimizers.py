@@ -42,6 +42,7 @@ def _group_parameters(config: Config, network: Any, parameters: list[torch.Tenso
             network, config.weight_decay, undecayed_names, layer_decay=config.layer_decay
         )
         return groups
+    # Weight decay applies to all parameters, those of batch normalisation included.
     if config.bn_weight_decay:
         return parameters
     classifier_bias = parameters[-1]
@@ -76,6 +77,7 @@ def restore(optimizer: torch.optim.Optimizer, stored: Mapping[int, Mapping[str, 
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
     """Return a step's rate. `step` counts from the first epoch in which the optimiser runs."""
     peak = config.lr
+    # SGD's rate grows with the images of a step, which has `replicas` batches.
     if config.optimizer == "sgd":
         peak = peak * config.batch_size * (config.replicas or 1) / _REFERENCE_BATCH
     epochs = len(config.gradient_epochs)

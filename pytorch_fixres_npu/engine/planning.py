@@ -7,6 +7,9 @@ classifier, so it is unlikely to gain where the patch head has beaten pooling, a
 
 The *heads* are two small classifiers on the backbone: one reads pooled features, and one reads each
 patch. A *trial* is their cross-validation at one size, and their *error* is 1 minus its score.
+
+`settings.resolve(config, plan=...)` sets only values that the user has left open.
+`config.gradient_epochs` are the epochs that fine-tune the backbone, and may be none.
 """
 
 import math
@@ -124,6 +127,9 @@ def choose_effort(
     """Return the epochs, the frozen stages and the batch size that suit the heads' `error`.
 
     `is_local` says that the patch head alone did best, so that small details decide the class.
+
+    A larger budget fine-tunes for longer, and at a smaller error. With --fit-classifier an epoch
+    that fits only the classifier comes first, and with --adapt another one follows the fine-tuning.
     """
     budget = _scale_budget(config, has_accelerator=has_accelerator)
     is_far = error > _FAR_ERROR
@@ -156,7 +162,10 @@ def choose_effort(
 
 
 def list_sizes(image_side: float) -> list[int]:
-    """Return the sizes that may be tried on images with the area of a square of that side."""
+    """Return the sizes that may be tried on images with the area of a square of that side.
+
+    They are multiples of SIDE_STEP pixels, in rising order. Only the first may enlarge the images.
+    """
 
     def round_to_step(side: float) -> int:
         return SIDE_STEP * round(side / SIDE_STEP)
@@ -175,6 +184,7 @@ def choose_aspect_ratio(widths: Any, heights: Any) -> float:
     ratio = math.exp(np.median(np.log(widths / heights)))
     if 1 / _LONG_RATIO <= ratio <= _LONG_RATIO:
         return 1
+    # The result must lie within the limits of --aspect-ratio.
     rule = settings.get_rules(Config)["aspect_ratio"]
     return min(max(round(ratio, 3), rule.low), rule.high)
 
@@ -199,7 +209,7 @@ def _plan_view(config: Config, group: ProcessGroup, train: Split, outcome: Plan)
     if not list_needs_for_a_square(config):
         ratio = choose_aspect_ratio(train.file_facts["width"], train.file_facts["height"])
         config = settings.resolve(config, plan={"aspect_ratio": ratio})
-        if config.aspect_ratio == ratio != 1:
+        if config.aspect_ratio == ratio != 1:  # no flag has set another, and it is no square
             outcome.note(
                 group,
                 f"The images are long, with a width of {ratio:g} times their height, so the "
@@ -280,6 +290,8 @@ class _Search:
         """Return which flips and crops keep the labels. What the user has chosen is not tested."""
         config = self._config
         given = settings.get_given_names(config)
+        # The images, their features in the backbone's last layer, and a function that computes
+        # those features for altered images.
         inputs = (
             trial.sample,
             trial.features.last.numpy(),
@@ -293,6 +305,8 @@ class _Search:
             upside_down = Transpose.FLIP_TOP_BOTTOM
             results["may_flip_vertically"] = invariance.may_mirror(*inputs, flip=upside_down)
         if "crop_scale" in given:
+            # The user's smallest crop, as a share of the image's area, says whether there are
+            # crops.
             results["may_crop"] = config.crop_scale[0] < 1
         elif not config.multi_label:  # a crop could cut one of several labelled things away
             results["may_crop"] = invariance.may_crop(*inputs)
@@ -369,6 +383,7 @@ def apply_plan(
     sizes = [config.image_size]
     if is_size_open:
         facts = data.train.file_facts
+        # The side of a square with the median image's area.
         sizes = list_sizes(np.median(np.sqrt(facts["width"].astype(float) * facts["height"])))
     findings = _Findings()
     with watchdog.suspend_timeout():
@@ -392,6 +407,8 @@ def apply_plan(
 def _group_look_alikes(group: ProcessGroup, data: ImageData, trial: Trial | None) -> ImageData:
     """Put repeated shots into one group, so that the calibration split takes all or none."""
     group_ids = np.zeros(len(data.train), np.intp)  # on the other ranks, for the sum
+    # Only the main rank has a trial. If that took just a sample of the images, the others have no
+    # features to compare, so the groups stay as they are.
     if trial and trial.sample is data.train:
         group_ids = cross_validation.group_look_alikes(data.train, trial.features.last.numpy())
     elif trial:

@@ -3,6 +3,10 @@
 A network without heads gets a linear classifier: the logistic regression that the apps share or,
 with --calibrate, a ridge regression that is cross-validated. The calibration split is a part of
 the training images that gets no gradient steps, so it can still judge a fine-tuned backbone.
+
+The *heads* are two small classifiers on the backbone's features. *Held-out* outputs come from a
+classifier that was not fitted to those images, and a *scaling* turns them into calibrated logits.
+*Suspects* are training images whose labels are probably wrong.
 """
 
 import time
@@ -101,6 +105,7 @@ def _fit_on_main_rank(state: State, epoch: int, log: Log) -> dict[str, float]:
         fitted_modules.append(trainer.network.heads)
     for module in fitted_modules:
         group.broadcast_from_main(module.state_dict().values())
+    # The other ranks add 0, so the sum hands on the main rank's score.
     check_score = group.all_reduce_sum(np.array([scores.get("check_score", 0.0)]))[0]
     speed = len(sample) / (time.perf_counter() - started)
     return scores | {"check_score": float(check_score), "ips": speed}
@@ -174,6 +179,8 @@ def _try_heads(state: State, epoch: int, log: Log) -> Trial:
     trainer = state.trainer
     config = trainer.config
     data = state.data
+    # Whether this run has fine-tuned the backbone by now. The weights of --checkpoint may have been
+    # fine-tuned by an earlier run.
     is_tuned = epoch >= config.gradient_epochs.stop and bool(config.gradient_epochs)
     has_learnt_images = data.calibration_split is not None and (is_tuned or bool(config.checkpoint))
     planned_trial = state.trial
@@ -194,6 +201,7 @@ def _fit_heads(state: State, epoch: int, log: Log) -> dict[str, float]:
     classes = len(data.classes)
     trial = _try_heads(state, epoch, log)
     sample = trial.sample
+    # [images, features], the input of the backbone's own classifier.
     last = trial.features.last.numpy()
     scaling = _keep_calibration(state, sample, last, trial.held_out)
     head_fitting.set_heads(config, state.trainer.network.heads, trial, scaling)
@@ -244,6 +252,7 @@ def _fit_ridge(
     targets = sample.targets(classes)[is_fitted]
     classifier = ridge.fit(inputs, targets, balanced=cross_validation.is_balanced(config))
     if is_last_fit:
+        # A scale of 1 and a shift: this adds to each class's output the bonus for rare classes.
         classifier = classifier.rescale(1, held_out.logit_adjustment)
         scaling = _keep_calibration(state, sample, features, held_out)
     else:

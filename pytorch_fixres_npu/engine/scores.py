@@ -108,6 +108,7 @@ class SingleLabelMeter(ClassificationMetrics):
     def __init__(self, labels: NDArray[np.int64], probability_columns: int = 0) -> None:
         """`probability_columns` is the number of classes if all probabilities are to be kept."""
         super().__init__(labels)
+        # A row for each image: the base class's results, and then any probabilities.
         self.table = np.zeros((len(labels), METER_COLUMNS + probability_columns))
         self.heat_maps: HeatMaps = {}
 
@@ -169,6 +170,7 @@ class MultiLabelMeter(ClassificationMetrics):
         logits = self.table
         targets = self.targets
         is_likeliest_right = targets[np.arange(len(logits)), logits.argmax(1)]
+        # -log(sigmoid(logit)) for an image's labels, and -log(1 - sigmoid(logit)) for the others.
         cross_entropies = np.logaddexp(0, np.where(targets, -logits, logits))
         return {
             "mean_ap": compute_lead_score(self.config, targets, logits),

@@ -1,4 +1,8 @@
-"""Top-1 accuracy at several test sizes, which shows the effect that FixRes corrects."""
+"""Top-1 accuracy at several test sizes, which shows the effect that FixRes corrects.
+
+A `Sweep` has an entry for each size, with its "top1" and, after a fine-tuning, the "top1_before"
+that the network had without it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

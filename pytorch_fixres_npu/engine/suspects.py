@@ -32,7 +32,12 @@ class Suspect(NamedTuple):
 def find(
     config: Config, train: Split, out_of_fold: OutOfFold, classes: Sequence[str]
 ) -> list[Suspect]:
-    """Return the images whose label the model has good reason to doubt, the likeliest first."""
+    """Return the images whose label the model has good reason to doubt, the likeliest first.
+
+    `out_of_fold` has the probabilities from classifiers that were not fitted to those images, and
+    their labels as a mask `targets`, both [images, classes]. Its `items` are the images' positions
+    in `train`.
+    """
     probabilities = out_of_fold.probabilities.astype(float)
     targets = out_of_fold.targets
     # Each image's probability of its given label, and of the model's own answer.

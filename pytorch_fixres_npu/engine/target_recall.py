@@ -2,6 +2,9 @@
 
 An image is *flagged* for a class if its probability of that class reaches the class's threshold.
 A *false alarm* is a flagged image that is not of that class.
+
+*Out-of-fold* probabilities come from classifiers that were not fitted to those training images. A
+calibrated network's `Confidence` stores its thresholds.
 """
 
 import math
@@ -177,6 +180,7 @@ def check_training_examples(
     for index, (recall, _threshold) in confidence.recall_targets.items():
         examples = int(out_of_fold.targets[:, index].sum())
         if _count_allowed_misses(examples, recall) < 0:
+            # The fewest examples n with n / (n + 1) >= recall.
             needed = math.ceil(round(recall / (1 - recall), 9))
             warnings.append(
                 f"the threshold of {classes[index]} rests on {examples} training images that the "
@@ -189,6 +193,7 @@ def check_training_examples(
 def check_outcome(name: str, outcome: Outcome) -> list[str]:
     """Return a warning if the scored images refute the target, or are too few to confirm it."""
     recall = outcome.recall
+    # Even the upper end of the 95% interval is below the target.
     if recall.interval and recall.interval[1] < outcome.target:
         return [
             f"the recall of {name} is {recall.describe()}, clearly below the target of "

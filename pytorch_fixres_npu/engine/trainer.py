@@ -54,6 +54,7 @@ class Trainer:
             self.network.requires_grad_(requires_grad=False)
             for name in fine_tuning.list_trained_modules(config.model):
                 self.backbone.get_submodule(name).requires_grad_(requires_grad=True)
+        # The modules that --frozen-stages keeps as they are.
         self._frozen = networks.get_first_stages(config.model, self.backbone, config.frozen_stages)
         for module in self._frozen:
             module.requires_grad_(requires_grad=False)
@@ -102,6 +103,7 @@ class Trainer:
 
     def step(self, batches: Iterator[Batch], lr: float) -> torch.Tensor:
         """Do one optimiser step on the next micro-batches, and return its [loss, top-1]."""
+        # With --layer-decay, a group of earlier layers has an `lr_scale` below 1.
         for parameter_group in self.optimizer.param_groups:
             parameter_group["lr"] = lr * parameter_group.get("lr_scale", 1)
         count = self.micro_batches
@@ -113,6 +115,7 @@ class Trainer:
             # The ranks exchange gradients only in the last backward pass of a step.
             defers_all_reduce = self.group.size > 1 and number < count
             with self.objective.no_sync() if defers_all_reduce else nullcontext():
+                # `draws` are the random numbers for the batch's augmentation on the device.
                 loss, batch_scores = self.objective(batch.pixels, batch.labels, batch.draws)
                 scores.append(batch_scores.detach() / count)  # a copy: the graph reuses its output
                 self.scaler.scale(loss / count).backward()
@@ -189,7 +192,8 @@ class Trainer:
         """Return what differs by rank inside an epoch: the statistics and their moving average."""
         buffers = [buffer for buffer in self.backbone.buffers() if buffer.is_floating_point()]
         if self.average and buffers:
-            return buffers + self.average.spare[-len(buffers) :]  # they follow the parameters
+            # `spare` has a second copy of the parameters, and after those one of these buffers.
+            return buffers + self.average.spare[-len(buffers) :]
         return buffers
 
     def pack_rank_statistics(self) -> NDArray[np.float64]:

@@ -36,6 +36,7 @@ def choose_default_scaling(classes: int, *, multi_label: bool) -> Scaling:
     """Return a scaling that gives an output of 1 a probability of about 0.9."""
     if multi_label:
         return Scaling(4.4, -2.2)  # sigmoid(2.2) is 0.9
+    # That logit weighs 9 x classes in the softmax, against about `classes` for the outputs of 0.
     return Scaling(math.log(9 * classes), 0.0)
 
 
@@ -75,6 +76,7 @@ def fit_scaling(outputs: Floats, targets: Mask, *, multi_label: bool) -> Scaling
 
     def compute_loss(logits: Tensor, shift: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         if multi_label:
+            # A 1 becomes 1 - smoothing, and a 0 becomes smoothing.
             smoothed = labels * (1 - 2 * smoothing) + smoothing
             return functional.binary_cross_entropy_with_logits(logits + shift, smoothed)
         return functional.cross_entropy(logits + shift, labels, label_smoothing=smoothing)
@@ -98,7 +100,7 @@ def fit_logit_adjustment(outputs: Floats, targets: Mask, training_targets: Mask)
         losses = functional.cross_entropy(
             adjusted, labels, reduction="none", label_smoothing=smoothing
         )
-        image_weights = 1 / labels.sum(0)[labels.argmax(1)]
+        image_weights = 1 / labels.sum(0)[labels.argmax(1)]  # one over the size of its class
         return losses @ image_weights / image_weights.sum()
 
     start = choose_default_scaling(len(rarity), multi_label=False)

@@ -22,6 +22,7 @@ FILE = "confidence.npz"
 def distances_to_nearest_centre(features: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
     """Scale each row of features to length 1; return its squared distance to the nearest centre."""
     products = functional.normalize(features) @ centres.T
+    # |f - c|^2 = |f|^2 - 2 f.c + |c|^2, where |f| is 1.
     squared_distances = 1 - 2 * products + centres.square().sum(1)
     return squared_distances.amin(1)
 

@@ -34,7 +34,10 @@ def list_modules_in_training_mode(architecture: str, network: nn.Module) -> tupl
 
 
 def copy_changing_tensors(architecture: str, network: nn.Module) -> dict[str, torch.Tensor]:
-    """Return a copy of the tensors that fine-tuning changes."""
+    """Return a copy of the tensors that fine-tuning changes.
+
+    Those are the trained modules', any heads', and the last BatchNorm's running statistics.
+    """
     prefixes = [f"{name}." for name in list_trained_modules(architecture)]
     prefixes.append(networks.HEADS_PREFIX)
     if last_norm := find_last_batch_norm(heads.get_backbone(network)):

@@ -3,6 +3,9 @@
 The pooled head is linear, and reads the last feature with the statistics of every stage. The patch
 head gives each patch a logit for each class, so its output is a heat map. The backbone keeps its
 own classifier, through which it is fine-tuned and with which it also works alone.
+
+Of the backbone's `Features`, `last` is the input of its own classifier, `statistics` has each
+stage's means and deviations, and `patches` is a feature map, [images, rows, columns, channels].
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""torchvision's ResNets and ResNeXts, a small one for the demo, and any of timm's models."""
+"""torchvision's ResNets and ResNeXts, a small one for the demo, and any of timm's models.
+
+`ARCHITECTURES` lists the ResNets and ResNeXts; any other architecture is timm's. In one of timm's
+names, a *tag* after the dot names weights, as in resnet50.a1_in1k. The *reference* is the original
+FixRes code.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -167,6 +172,8 @@ def create(
     tensors = random_tensors | dict(weights or {})
     try:
         if has_fixed_size(architecture) and _shapes(tensors) != _shapes(random_tensors):
+            # These weights are for another input size, so timm loads them as if they were
+            # pretrained.
             source = {"state_dict": tensors, "num_classes": classes, "custom_load": False}
             # timm resamples the embeddings of the positions as it loads them.
             return _build(
@@ -219,6 +226,7 @@ def get_first_stages(architecture: str, network: Any, count: int) -> list[nn.Mod
         return [module for name, module in network.named_children() if name in names]
     import timm
 
+    # timm groups the modules' names by depth: the stem, each block or stage, and then the head.
     names_by_depth = timm.models.group_modules(network, network.group_matcher(coarse=True))
     stem, *blocks, _head = (names_by_depth[depth] for depth in sorted(names_by_depth))
     first_blocks = blocks[: round(len(blocks) * count / 4)]

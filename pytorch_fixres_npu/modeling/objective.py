@@ -22,6 +22,7 @@ def compute_loss_and_top1(
         loss = functional.binary_cross_entropy_with_logits(logits, targets)
     else:
         loss = functional.cross_entropy(logits, targets, label_smoothing=smoothing)
+    # With a row of weights, a prediction earns the weight of its class.
     hits = predicted == targets if targets.ndim == 1 else targets.gather(1, predicted[:, None])
     return loss, hits.float().mean()
 

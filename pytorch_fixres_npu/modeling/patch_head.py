@@ -62,9 +62,11 @@ def _find_projection(patches: Tensor) -> tuple[Tensor, Tensor]:
     mean = sample.mean(0)
     deviation = sample.std(0, correction=0)
     deviation += deviation.median() / 100 + _EPSILON  # a nearly dead channel must stay small
+    # A small grid is quick enough with all its channels, which are then only standardised.
     if patches[0].numel() <= _MOST_PLAIN_VALUES:
         return mean, torch.diag(1 / deviation)
     standardised = (sample - mean) / deviation
+    # They come in rising order of variance, so the main components are the last.
     variances, directions = torch.linalg.eigh(standardised.T @ standardised / len(sample))
     variances = variances[-_COMPONENTS:].clamp(min=0) + _EPSILON
     gains = variances**-_WHITENING_POWER
@@ -94,6 +96,7 @@ class Fitter:
         Images that `is_fitted` does not mark have none.
         """
         class_sizes = self.targets[is_fitted].sum(0).clip(min=1)
+        # One over the size of the image's rarest class. Images without a label count as one class.
         chances = (self.targets / class_sizes).max(1)
         has_no_label = ~self.targets.any(1)
         chances[has_no_label] = 1 / max(1, (has_no_label & is_fitted).sum())
@@ -162,6 +165,8 @@ class Fitter:
 
         It has room for PATCH_HEAD_MEMBERS, and the units of missing ones stay zero.
         """
+        # The members' hidden units stand side by side, and their outputs are averaged. The
+        # projection and the subtraction of the mean are folded into the first layer.
         spare_units = (PATCH_HEAD_MEMBERS - len(members)) * MEMBER_UNITS
         hidden_weight = torch.cat([member.hidden_weight for member in members]) @ self._projection.T
         hidden_bias = torch.cat([member.hidden_bias for member in members])

@@ -85,6 +85,7 @@ def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
     # A feature that varies by little more than its rounding must not be blown up.
     scale = (deviation + _ROUNDING_SHARE * np.abs(mean) + _SMALLEST_DEVIATION) * math.sqrt(width)
 
+    # Least squares weighs a row by the square of its factor.
     row_weights = np.sqrt(image_weights * image_count)[:, None]
     inputs = features - mean
     inputs /= scale
@@ -117,6 +118,7 @@ def draw_folds(
     if group_count <= 1:
         return
     shuffle_keys = np.random.default_rng([_FOLD_STREAM, seed]).random(group_count)
+    # lexsort sorts by its last key first. The argsort of that order is each group's place in it.
     dealing_order = np.lexsort((shuffle_keys, labels[first_images]))
     fold_of_group = np.argsort(dealing_order) % count
     fold_of_image = fold_of_group[group_of_image]

@@ -75,6 +75,7 @@ def summarise(last: Tensor, stages: Sequence[Tensor]) -> Features:
         mean = stage.mean((2, 3), keepdim=True)
         variance = (stage - mean).square().mean((2, 3))
         statistics += [mean.flatten(1), (variance + _EPSILON).sqrt()]
+    # The patches come from the two stages before the last, both on the coarser one's grid.
     middle = stages[-3:-1] if len(stages) > 2 else stages
     coarsest = middle[-1]
     patches = torch.cat([_pool_to_grid(stage, coarsest) for stage in middle], dim=1)
