@@ -61,7 +61,7 @@ _ERROR_FOR_FINE_TUNING = 0.1
 _FAR_ERROR = 0.2  # above which the images are far from what the backbone knows
 _WORST_ERROR = 1  # assumed where no heads have been tried
 _BUDGET_TO_FINE_TUNE_IF_LOCAL = 2
-_LEAST_GAIN = 0.1  # the share of the error that a larger size must remove, to be taken
+_LEAST_GAIN = 0.1  # the share of the error that a larger size must remove, for the next to be tried
 # Fine-tuning sees about this many images, within the limits on the epochs, for each unit of budget.
 _SAMPLES_IF_NEAR = 2500
 _SAMPLES_IF_FAR = 3500
@@ -278,11 +278,15 @@ class _Search:
                 break
             note("The error is still high and the images have the pixels for a larger size.")
             larger_trial = self._try_size(larger_size)
-            if 1 - larger_trial.score >= (1 - _LEAST_GAIN) * error:
-                note(f"The larger size gains too little, so the run keeps {size} px.")
+            gain = larger_trial.score - trial.score
+            if gain <= 0:
+                note(f"The larger size gains nothing, so the run keeps {size} px.")
                 break
             size = larger_size
             trial = larger_trial
+            if gain < _LEAST_GAIN * error:
+                note("The gain is too small to try a still larger size.")
+                break
         note(f"At {size} px, the probabilities are best with {trial.mix.name}.")
         return size, trial
 
