@@ -1,6 +1,8 @@
 """Every setting of the app. Names and defaults are the reference's, from its CIFAR-10 file.
 
 "The reference" is the SLB example in MindSpore's models, which this app reproduces.
+
+The *search* is the training that chooses a level for each low-bit weight.
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,8 @@
 """Refusing settings that contradict each other, and flags that would have no effect.
 
 `flags` are the settings that the command line gave. A problem is a message without its full stop.
+
+The *search* is the training that chooses a level for each low-bit weight.
 """
 
 from typing import Any

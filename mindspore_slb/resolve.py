@@ -7,6 +7,8 @@ origin, and keeps a setting's value if its origin is stronger; `settings.ORIGINS
 
 `saved` are the settings of the run in --out, or {} if it is new. `source` are the weights that a
 flag names.
+
+The *search* is the training that chooses a level for each low-bit weight.
 """
 
 from collections.abc import Callable, Iterator

@@ -28,7 +28,7 @@ ARCHITECTURES = {
 
 PIPELINE_SCHEDULES = ("PreferBackward", "PreferForward", "PreferBackwardOptimizer")
 
-# Each of these keys of EPL's is also a setting.
+# Each of these EPL keys is also a setting.
 EPL_KEYS = (
     "gradient_checkpoint.type",
     "zero.level",

@@ -294,6 +294,7 @@ class Config:
 
     @property
     def channel_names(self) -> list[str]:
+        """The names that --modality gives, or [] without it, which leaves them to the caller."""
         return self.modality.split(",") if self.modality else []
 
     @property
@@ -317,7 +318,7 @@ class Config:
         """The axis along which the planned voxels are far longer than along the others, if any."""
         if not self.spacing:
             return None
-        second_longest = sorted(self.spacing)[1]  # of three
+        second_longest = sorted(self.spacing)[1]  # there are three axes
         if max(self.spacing) <= THICK * second_longest:
             return None
         return self.spacing.index(max(self.spacing))

@@ -36,7 +36,10 @@ def _has_dataset_json(data: Path) -> bool:
 
 
 def _needs_names(config: Config, command: str) -> bool:
-    """Whether the data comes without a dataset.json that names its labels and channels."""
+    """Whether the data comes without a dataset.json that names its labels and channels.
+
+    That is always so for --masks, and for predict unless main.py has started it.
+    """
     if config.masks:
         return True
     if config.data and not _has_dataset_json(config.data):

@@ -127,9 +127,9 @@ def _describe_for_manifest(
 ) -> dict[str, Any]:
     """Return the manifest's `int8` entry: how the file was made, and both files' scores.
 
-    `in_float` and `in_int8` are the two files' answers on the validation images. If the export has
-    calibrated outputs, the entry also says how far the probabilities have moved, and which share of
-    the images each file calls unknown.
+    `in_float` and `in_int8` are the two files' answers on the validation images. If the export also
+    outputs probabilities and flags unknown images, the entry says how far the probabilities have
+    moved, and which share of the images each file calls unknown.
     """
     entry = {
         "weight_bits": result.weight_bits,

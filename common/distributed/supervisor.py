@@ -83,6 +83,7 @@ class _Supervisor:
         """Pass the signal `number` on to the ranks, so that they save a checkpoint and stop.
 
         Return False, and send nothing, unless every rank has reported that it is ready to save.
+        On False, `defer_signals` stops the command at once.
         """
         # A rank reports "saves" while it would answer a signal by saving a checkpoint.
         saving_ranks = [rank for rank in self.ranks if rank.reports.get("saves")]

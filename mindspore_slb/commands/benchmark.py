@@ -1,4 +1,7 @@
-"""The benchmark command, which times the input, the training step and both. It touches no run."""
+"""The benchmark command, which times the input, the training step and both. It touches no run.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 import itertools
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""The doctor command. Each check prints what it finds, and returns the problems as messages."""
+"""The doctor command. Each check prints what it finds, and returns the problems as messages.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 from pathlib import Path
 

@@ -1,6 +1,8 @@
 """The export command.
 
 The *integer file* is the export's ONNX file with 8-bit activations, which needs their ranges.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 from pathlib import Path

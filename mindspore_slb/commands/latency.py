@@ -1,4 +1,7 @@
-"""benchmark --checkpoint: the size and speed of the integer ONNX file, beside the float one's."""
+"""benchmark --checkpoint: the size and speed of the integer ONNX file, beside the float one's.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 import itertools
 import statistics

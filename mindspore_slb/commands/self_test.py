@@ -1,4 +1,7 @@
-"""What `doctor --self-test` trains: a tiny network, once with each of the app's switches."""
+"""What `doctor --self-test` trains: a tiny network, once with each of the app's switches.
+
+The *search* is the training that chooses a level for each low-bit weight.
+"""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,8 @@
 
 Under --pretrained, the search for low-bit weights starts from float weights for the data's classes.
 If the given ones are for other classes, a *float stage* first fine-tunes them, as a run of its own.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 from functools import partial

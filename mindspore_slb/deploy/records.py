@@ -1,4 +1,7 @@
-"""This app's own keys in a manifest and in a summary, as `read_part` of either returns them."""
+"""This app's own keys in a manifest and in a summary, as `read_part` of either returns them.
+
+The *search* is the training that chooses a level for each low-bit weight.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any

@@ -1,4 +1,7 @@
-"""Weights that were read from a file, and the description that is stored beside them."""
+"""Weights that were read from a file, and the description that is stored beside them.
+
+The *search* is the training that chooses a level for each low-bit weight.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

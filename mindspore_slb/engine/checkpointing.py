@@ -1,4 +1,7 @@
-"""Saving a training, resuming it, and starting one from another run's weights."""
+"""Saving a training, resuming it, and starting one from another run's weights.
+
+The *search* is the training that chooses a level for each low-bit weight.
+"""
 
 import os
 import re

@@ -96,7 +96,7 @@ class Schedule:
             return config.lr * (1 - progress) ** 2
         if config.schedule == "linear":
             return config.lr + (config.lr_end - config.lr) * progress
-        if config.schedule == "cosine":  # the reference's is also multiplied by a linear decay
+        if config.schedule == "cosine":  # the reference multiplies its cosine by a linear decay
             cosine = 1 + np.cos(_COSINE_SHARE_OF_HALF_TURN * np.pi * progress)
             return config.lr * ((1 - progress) * cosine / 2 + _COSINE_FLOOR)
         milestones = [share * total_steps for share in _STEP_MILESTONES]

@@ -1,4 +1,7 @@
-"""What the parts of the engine share during one training."""
+"""What the parts of the engine share during one training.
+
+The *search* is the training that chooses a level for each low-bit weight.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,6 +1,8 @@
 """Building the ResNet that a config describes: to train, to teach, to run or to export.
 
 `weights` are arrays by parameter name. `end_point` is the classifier, the network's last layer.
+
+The *search* is the training that chooses a level for each low-bit weight.
 """
 
 from typing import Any
@@ -36,7 +38,10 @@ def build_for_training(config: Config, classes: int) -> Any:
 
 
 def build_for_inference(config: Config, weights: Arrays, bn_momentum: float = BN_DECAY) -> Any:
-    """Create the network with these weights and no search, in evaluation mode."""
+    """Create the network in evaluation mode, with convolutions that use `weights` as they are.
+
+    `bn_momentum` matters only to a caller that goes on to measure new batch statistics with it.
+    """
     network = ResNet(config.model, len(weights["end_point.bias"]), bn_momentum)
     network = slb.create_slb(config.quant_type).apply_for_inference(network)
     load_parameters(network, weights)

@@ -1,6 +1,8 @@
 """Timing: the benchmark command, and the --benchmark flag of NVIDIA's reference.
 
 Neither touches a run. What is timed is an endless iterator that does one step for each item.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 import itertools
@@ -122,7 +124,7 @@ def run(request: Config, group: ProcessGroup) -> None:
         }
         seconds = timing.time_interleaved(loops, config, group.wait_for_device)
         rate_per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
-        python_seconds = getattr(loader.decoder, "python_seconds", None)  # only DALI's has them
+        python_seconds = getattr(loader.decoder, "python_seconds", None)  # only with DALI
         if python_seconds:
             milliseconds = statistics.median(python_seconds) * 1000
             log.info(f"Python's share of a DALI batch is {milliseconds:.3f} ms an image.")

@@ -1,4 +1,7 @@
-"""The eval command."""
+"""The eval command.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 from functools import partial
 

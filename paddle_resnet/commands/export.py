@@ -1,4 +1,7 @@
-"""The export command."""
+"""The export command.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 from common.cli import command_line
 from common.deploy import int8
@@ -21,6 +24,7 @@ def export(request: Config) -> None:
     classes = predicting.name_outputs(config, source.manifest, source.output_count)
     int8_splits = None
     if config.int8:  # loaded first, so that missing images are refused before anything is written
+        # These are two splits: the images to calibrate on, and those to score.
         int8_splits = int8.load_splits(config, source.path, source.manifest, source.output_count)
 
     exporting.export(config, source, classes, folder)

@@ -3,6 +3,8 @@
 An `export` is a `WeightSource` whose `path` is the export's folder, and whose `architecture`, such
 as ResNet50, is the stem of its files' names. It has `weight_bits`, and an INT8 file, only if it was
 trained with --qat. A `Predictor` is a function from a batch of images to their logits.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 import dataclasses

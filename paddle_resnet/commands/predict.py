@@ -1,4 +1,7 @@
-"""The predict command."""
+"""The predict command.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 from pathlib import Path
 

@@ -3,6 +3,8 @@
 With --fit-classifier, epoch 0 is a linear probe: it fits the classifier and nothing else. The other
 epochs, `config.gradient_epochs`, use the optimiser on `data.finetune_split`, which is the training
 images less any that are held out to compare the result with the probe's.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 from dataclasses import asdict

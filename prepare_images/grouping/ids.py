@@ -83,7 +83,7 @@ def _read_table(path: Path, title: str | None, names: Names) -> list[str | None]
     positions = [files.find(cells[table.file_column]) for cells in lines]
     first_row = next((row for row, position in enumerate(positions) if position is not None), 0)
     header = table.header
-    if not header and first_row:  # the line above the first image's has the titles
+    if not header and first_row:  # the titles are just above the first image's line
         header = lines[first_row - 1]
     columns = {}
     for number in range(max(map(len, lines), default=0)):

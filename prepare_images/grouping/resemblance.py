@@ -90,6 +90,7 @@ def _turn_each_way(images: Floats) -> Iterator[Floats]:
 
 def _measure_texture(spectra: NDArray[np.complex64]) -> Floats:
     """Return each spectrum's root mean square in rings, from the lowest frequencies outwards."""
+    # Each row's frequency, in the FFT's order: 0, 1, 2, ..., -2, -1.
     frequencies = np.fft.fftfreq(_PADDED_SIDE, 1 / _PADDED_SIDE)
     radii = np.hypot(frequencies[:, None], frequencies[: spectra.shape[2]]).ravel()
     # [frequencies, rings], which is 1 where a frequency lies in a ring.
@@ -112,6 +113,8 @@ def _describe_without_position(facts: Facts, spectra: NDArray[np.complex64]) -> 
 
 def _describe_spectrum(spectra: NDArray[np.complex64]) -> Floats:
     """Return the amplitudes of the low frequencies, which no shift or exposure changes."""
+    # The FFT puts the negative vertical frequencies in the last rows. A real image's transform
+    # needs no negative horizontal ones.
     positive = spectra[:, :_LOW_FREQUENCIES, :_LOW_FREQUENCIES]
     negative = spectra[:, 1 - _LOW_FREQUENCIES :, :_LOW_FREQUENCIES]
     amplitudes = np.abs(np.concatenate([positive, negative], axis=1))
@@ -140,6 +143,7 @@ def _weigh_shifts() -> Floats:
     Shifted images overlap less, which lowers their correlation. The factor is one over the square
     root of the overlap, so it makes up for a part of that.
     """
+    # The size of each shift in pixels, in the FFT's order: 0, 1, 2, ..., 2, 1.
     shifts = np.abs(np.fft.fftfreq(_PADDED_SIDE, 1 / _PADDED_SIDE))
     overlap = np.maximum(THUMBNAIL_SIDE - shifts, THUMBNAIL_SIDE / 2) / THUMBNAIL_SIDE
     return np.asarray(1 / np.sqrt(np.outer(overlap, overlap)), np.float32)

@@ -116,7 +116,10 @@ def _number_repeated_names(classes: list[str]) -> list[str]:
 
 
 def read(shard: Path, label_column: str | None) -> Shard:
-    """List a shard. A label of -1 or null stands for none."""
+    """Return a shard's images with their labels. A label of -1 or null stands for none.
+
+    `label_column` is the value of --label-column. With None, the column is guessed.
+    """
     with _open(shard) as file:
         schema = file.schema_arrow
         titles = [field.name for field in schema if not _is_image(field.type)]

@@ -101,7 +101,10 @@ def find_shards(root: Path) -> dict[str, list[str]]:
 
 
 def read_shard(shard: Path, label_column: str | None) -> Shard:
-    """Return a tar or Parquet file's images with their labels."""
+    """Return a tar or Parquet file's images with their labels.
+
+    `label_column` names the labels' column in Parquet, or their key in a tar's JSON files.
+    """
     if shard.suffix.lower() != ".parquet":
         return tar.read(shard, label_column)
     from prepare_images.shards import parquet  # pyarrow is slow to import

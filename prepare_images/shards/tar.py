@@ -111,13 +111,17 @@ def _find_label_file(members: dict[str, Extent], stems: tuple[str, ...]) -> Exte
 
 
 def read(shard: Path, label_column: str | None) -> Shard:
-    """List a shard. An image with no label file has the name of its folder for a label."""
+    """Return a shard's images. One with no label file has the name of its folder for a label.
+
+    `label_column` is the label's key in a JSON label file. With None, a usual key is looked for.
+    """
     members = _list_members(shard)
     images = []
     image_of_label_file: dict[Extent, Extent] = {}
     for name in filter(_is_image, members):
         folder, base = posixpath.split(name)
-        key = posixpath.join(folder, base.partition(".")[0])  # WebDataset's ends at the first dot
+        # A sample's files share a key, which is their path up to the first dot of the file's name.
+        key = posixpath.join(folder, base.partition(".")[0])
         label_file = _find_label_file(members, (posixpath.splitext(name)[0], key))
         label = posixpath.basename(folder) or None
         columns: dict[str, str] = {}

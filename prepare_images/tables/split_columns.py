@@ -39,7 +39,11 @@ def _are_yes_or_no(values: set[str]) -> bool:
 
 
 def may_hold_splits(title: str, cells: Sequence[str]) -> bool:
-    """Whether a column has a usual title, or holds nothing but the names of splits."""
+    """Whether a column's title or cells suggest that it gives splits.
+
+    Under a title such as "train" or "is_valid", the cells must say yes or no. Any other column
+    needs a title such as "split" or "fold", or cells that all name splits: train and another.
+    """
     values = set(cells) - {""}
     if is_bare_word(title) or _SWITCH.fullmatch(fold_name(title)):
         return _are_yes_or_no(values)

@@ -1,4 +1,7 @@
-"""The benchmark command. It touches no run."""
+"""The benchmark command. It touches no run.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 import itertools
 from collections.abc import Generator, Iterator

@@ -1,4 +1,7 @@
-"""The reference's extraction of labels, features and softmax outputs."""
+"""The reference's extraction of labels, features and softmax outputs.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 import io
 from pathlib import Path

@@ -2,6 +2,8 @@
 
 A *probe* is an epoch that fits only the classifier, or the *heads* that sit on the backbone, to
 fixed features. *Suspects* are training images whose labels are probably wrong.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 from collections.abc import Iterator

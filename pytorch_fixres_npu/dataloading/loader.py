@@ -94,7 +94,7 @@ class _Batches(Dataset[Batch | str]):
         draw = augment.draw(random, jitter, may_flip=config.flip)
         if config.is_finetune:
             return transforms.centre_crop(config, image, shift=random.uniform(-1, 1)), draw
-        epoch = sample.draw[1]  # of the seed, the epoch and the position
+        epoch = sample.draw[1]  # `sample.draw` is (seed, epoch, position)
         return transforms.random_crop(config, image, random, epoch), draw
 
 

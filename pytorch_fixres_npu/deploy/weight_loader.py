@@ -40,7 +40,7 @@ class Weights:
     content: dict[str, Any]  # the rest of a .pth file, such as the optimiser's state
     manifest: Manifest | None = None  # None for files from elsewhere
     timm_name: str = ""  # of such a file, if known; it says how its images were prepared
-    confidence: Confidence | None = None
+    confidence: Confidence | None = None  # calibrates probabilities and flags unknown images
 
     @property
     def description(self) -> WeightsPart:

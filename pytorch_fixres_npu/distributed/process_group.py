@@ -122,7 +122,7 @@ def init(config: Config, title: str) -> Iterator[ProcessGroup]:
             raise RunError(f"lost contact with another rank; see its output. {cause}") from error
         raise
     if group.size > 1:
-        # Gloo's threads end with the last reference to the group, and DDP's is in a cycle.
+        # Gloo's threads end with the last reference to the group, and DDP holds one in a cycle.
         # A thread that is left can abort the process while Python exits.
         gc.collect()
         dist.destroy_process_group()

@@ -114,6 +114,7 @@ class Assessment:
             "predicted": [self._classes[index] for index in meter.predicted],
             "correct": (meter.predicted == meter.labels).tolist(),
             "score": meter.confidences.round(_DECIMALS).tolist(),
+            # The loss is -log of the label's probability.
             "label_score": np.exp(-meter.losses).round(_DECIMALS).tolist(),
         }
 

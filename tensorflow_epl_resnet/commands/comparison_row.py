@@ -1,4 +1,7 @@
-"""What a worker of benchmark --compare does: it measures one row of the table, on mock data."""
+"""What a worker of benchmark --compare does: it measures one row of the table, on mock data.
+
+`requested` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 import statistics
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""The export command."""
+"""The export command.
+
+`requested` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 from common.cli import command_line
 from common.deploy import int8
@@ -17,6 +20,7 @@ def export(requested: Config, group: ProcessGroup) -> None:
     folder = command_line.choose_export_folder(config, weights_path, manifest)
     int8_splits = None
     if config.int8:  # loaded first, so that wrong data is refused before anything is written
+        # These are two splits: the images to calibrate on, and those to score.
         int8_splits = int8.load_splits(config, weights_path, manifest, len(manifest.classes))
     exporting.export(config, source, folder)
     show(f"Exported {source.folder} to {folder}, and checked it in TensorFlow and onnxruntime.")

@@ -1,6 +1,8 @@
 """The train command: resume or start, run the epochs, then export and report.
 
 With --fit-classifier, the first epoch is a linear probe: it fits the classifier and nothing else.
+
+`requested` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
 from dataclasses import asdict

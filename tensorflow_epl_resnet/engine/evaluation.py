@@ -39,7 +39,8 @@ def make_network_step(backbone: resnet.Backbone, classifier: parallel.Classifier
         top_classes, losses = classifier.compute_top_k_and_losses(features, labels, _TOP_K)
         # With logits that are NaN, an index beyond the classes can come first.
         predicted = tf.minimum(top_classes[:, 0], classifier.classes - 1)
-        # No worker holds all of a split classifier's logits, but exp(-loss) is a probability.
+        # No worker holds all of a split classifier's logits, so there is no softmax to read. With
+        # the predicted class as the label, the loss is -log of that class's probability.
         _, losses_of_predicted = classifier.compute_top_k_and_losses(features, predicted, k=1)
         return BatchResult(top_classes, losses, confidences=tf.exp(-losses_of_predicted))
 

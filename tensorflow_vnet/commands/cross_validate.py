@@ -1,4 +1,7 @@
-"""train --fold all: a run for each fold, then their held-out cases pooled."""
+"""train --fold all: a run for each fold, then their held-out cases pooled.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 import shlex
 from contextlib import ExitStack

@@ -1,4 +1,7 @@
-"""The export command."""
+"""The export command.
+
+`whole_labels` are the labels of which a prediction keeps only the largest connected component.
+"""
 
 import io
 import tarfile

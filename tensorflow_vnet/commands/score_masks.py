@@ -1,4 +1,7 @@
-"""eval --predictions: scoring the masks of any program, with no network."""
+"""eval --predictions: scoring the masks of any program, with no network.
+
+`request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
+"""
 
 from collections import Counter
 from dataclasses import asdict, replace

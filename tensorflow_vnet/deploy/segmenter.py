@@ -1,6 +1,8 @@
 """Segmenting scans with an export, on onnxruntime. Nothing here needs TensorFlow.
 
 Label 0 is the background, so the labels from 1 on are the foreground.
+
+`whole_labels` are the labels of which a prediction keeps only the largest connected component.
 """
 
 import os

@@ -30,7 +30,7 @@ def build_sections(
     figures = ["<p>Solid outlines are the data's mask, and dotted ones are predicted.</p>"]
     for title, item in chosen.items():
         scan, truth = cases.read_case(task, val.cases[item])
-        # The meter has kept this rank's predictions, compressed. Another rank's is predicted again.
+        # The meter has this rank's predictions, compressed. Another rank's case is predicted again.
         if packed := meter.packed_masks.get(item):
             predicted = packed.unpack()
         else:

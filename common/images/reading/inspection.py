@@ -83,7 +83,10 @@ def _measure(files: Iterable[ImageFile]) -> _Values | None:
 
 
 def _suits(values: _Values, pixel_range: tuple[float, float] | None) -> bool:
-    """Whether the values are neither far darker nor far wider than the range (black, white)."""
+    """Whether the values are neither far darker nor far wider than the range (black, white).
+
+    Without a range, the answer is False.
+    """
     if not pixel_range:
         return False
     black, white = pixel_range

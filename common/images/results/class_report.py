@@ -44,6 +44,7 @@ def build_sections(
         "Scores by class": _format_class_scores(pairs, classes),
         "Confusion matrix": _format_confusion_matrix(pairs, classes),
     }
+    # The loss is -log of the label's probability.
     label_probabilities = np.exp(-meter.losses)
     # The images whose labels the network doubts, by position, with the most doubted first.
     margins = wrong_labels.find_suspects(label_probabilities, meter.confidences)
@@ -164,4 +165,5 @@ def _describe_image(
     if predicted != label:
         share = "" if math.isnan(confidence) else f" {confidence:.0%}"
         objection = f"taken for {classes[predicted]}{share}"
+    # The loss is -log of the label's probability.
     return gallery.Figure(item, f"{classes[label]} {math.exp(-meter.losses[item]):.0%}", objection)

@@ -42,13 +42,16 @@ def _count_colours(pixels: NDArray[np.uint8]) -> Floats:
 
 
 def _measure_edges(grey: Floats) -> Floats:
-    """Return how steeply the brightness rises in each direction, at each pixel."""
+    """Return the strength of each pixel's edge in each direction, as [height, width, directions].
+
+    An edge counts only for the one or two directions nearest to that of its steepest rise.
+    """
     down, right = np.asarray(np.gradient(grey))
     angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False, dtype=np.float32)
     slopes = right[..., None] * np.cos(angles) + down[..., None] * np.sin(angles)
-    # Without the subtraction, an edge would also count for directions far from its own.
     steepest = np.hypot(down, right)[..., None]
     angle_between_directions = angles[1]
+    # A direction that is a whole step or more from the steepest has at most the subtracted slope.
     return np.asarray(np.maximum(slopes - steepest * np.cos(angle_between_directions), 0))
 
 

@@ -66,12 +66,14 @@ class Polygon:
         return float(x @ self.edges[:, 1] - y @ self.edges[:, 0]) / 2
 
     def draw_border(self, shape: tuple[int, ...]) -> Pixels:
-        """Return the pixels that a traced contour runs through, and none for another."""
+        """Return an image of the pixels whose centres lie on the contour. Untraced, it is blank."""
         pixels = np.zeros(shape, bool)
         if not self.is_traced:
             return pixels
-        counts = np.gcd(*self.edges.astype(np.intp).T).clip(min=1)  # of centres on each edge
-        # For each of those centres: its edge, and its number along that edge.
+        # An edge that spans r rows and c columns meets gcd(r, c) evenly spaced pixel centres,
+        # counting its start and not its end.
+        counts = np.gcd(*self.edges.astype(np.intp).T).clip(min=1)
+        # For each of those centres: its edge, and its number along that edge, from 0.
         edge = np.repeat(np.arange(len(counts)), counts)
         steps = np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge]
         points = self.corners[edge] + self.edges[edge] / counts[edge, None] * steps[:, None]
