@@ -38,10 +38,10 @@ from pytorch_fixres_npu import APP, flag_checks
 from pytorch_fixres_npu.config import PREPROCESSING, Config
 from pytorch_fixres_npu.dataloading import candidates, sampler
 from pytorch_fixres_npu.deploy import weight_loader
-from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
+from pytorch_fixres_npu.deploy.stored_parts import BackbonePart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import planning, target_recall
+from pytorch_fixres_npu.engine import planning, scores, target_recall
 from pytorch_fixres_npu.modeling import networks
 
 _CROP_SETTINGS = ("train_size", "crop_scale", "jitter", "flip_vertical")
@@ -155,13 +155,17 @@ def _resolve_classifier(
     that were calibrated have a `confidence`.
     """
     if saved_settings:
-        names = ("multi_label", "calibrate", "adapt")
+        names = ["multi_label", "calibrate", "adapt"]
+        if config.is_finetune:
+            names.append("class_balanced")
         return settings.resolve(config, checkpoint=settings.pick(saved_settings, names))
     if data.source and data.source.description.is_multi_label:
         config = settings.resolve(config, plan={"multi_label": True})
     was_calibrated = False
     if source and config.is_finetune:
         was_calibrated = source.confidence is not None
+        if was_calibrated:
+            config = _resolve_class_balance(config, data, source)
         if not source.has_classifier_for(data.classes):
             # A few steps at fine-tuning's rate would leave a new classifier at chance.
             config = settings.resolve(config, plan={"fit_classifier": True})
@@ -176,6 +180,15 @@ def _resolve_classifier(
     if config.calibrate and wants_heads:
         return settings.overrule(config, plan={"heads": True})
     return settings.overrule(config, default={"heads": False})
+
+
+def _resolve_class_balance(config: Config, data: ImageData, source: Weights) -> Config:
+    """Weigh the classes as the starting weights' run did or, if it is unknown, as a plan would."""
+    if source.manifest and source.manifest.has_settings:
+        inherited = settings.pick(source.manifest.settings, ["class_balanced"])
+        return settings.resolve(config, parent=inherited)
+    is_unequal = scores.has_unequal_classes(data.train.labels) and not config.multi_label
+    return settings.resolve(config, plan={"class_balanced": is_unequal})
 
 
 def _find_target_recall(source: Weights) -> str | None:
@@ -282,13 +295,10 @@ def _choose_calibration_split(
     is_backbone_untrained = not (config.gradient_epochs or config.checkpoint)
     if is_backbone_untrained:  # on these images, so cross-validation can use them all
         return data
-    listed_digests = manifest.read_part(CheckpointPart).set_aside if manifest else []
-    # Fine-tuning under heads always keeps images out, so without any the backbone is as it came.
-    had_heads = manifest is not None and manifest.has_settings and manifest.settings.get("heads")
-    was_never_fine_tuned = had_heads and not listed_digests
-    if was_never_fine_tuned and not config.gradient_epochs:
+    backbone = manifest.read_part(BackbonePart) if manifest else BackbonePart()
+    if backbone.never_fine_tuned and not config.gradient_epochs:
         return data
-    is_listed = np.isin(data.train.file_digests(), listed_digests)
+    is_listed = np.isin(data.train.file_digests(), backbone.set_aside)
     if is_listed.any() and not is_listed.all():
         return replace(data, is_calibration=is_listed)
     return calibration_split.hold_out(config, data)

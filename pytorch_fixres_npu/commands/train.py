@@ -344,7 +344,10 @@ def _write_results(run: TrainingRun, state: State, meter: Meter, sweep: Sweep) -
         else:
             suggestions = suspects.index_suggestions(data, state.suspects)
             draw_overlay = make_drawer(data.train, shown_classes=suggestions)
-            sections |= suspects.publish(run.out, data.train, state.suspects, draw_overlay)
+            caveat = suspects.describe_unchecked(data.train, state.out_of_fold)
+            if caveat:
+                run.log.info(caveat)
+            sections |= suspects.publish(run.out, data.train, state.suspects, draw_overlay, caveat)
 
     details: dict[str, Any] = asdict(SummaryPart(sizes=sweep, plan=state.plan))
     details |= assessment.to_summary()

@@ -7,6 +7,7 @@ stands alone: it goes from raw pixels to probabilities, and says if an image is 
 import io
 import json
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from pytorch_fixres_npu.config import ARCHITECTURES, Config
 from pytorch_fixres_npu.dataloading.augment import Augment
 from pytorch_fixres_npu.deploy import standalone, weight_loader
 from pytorch_fixres_npu.deploy.outputs import NetworkOutputs
+from pytorch_fixres_npu.deploy.stored_parts import BackbonePart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.modeling import networks
 from pytorch_fixres_npu.modeling.networks import StateDict
@@ -140,6 +142,8 @@ def export(config: Config, source: Weights, classes: list[str], folder: Path) ->
             "recall_thresholds": confidence.list_recall_thresholds(len(classes)),
             "holds_weights": True,
         }
+    if confidence and source.manifest:
+        manifest |= asdict(source.manifest.read_part(BackbonePart))
 
     @torch.no_grad()
     def write(staging: Path) -> None:

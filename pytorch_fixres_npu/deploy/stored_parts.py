@@ -26,11 +26,18 @@ class WeightsPart:
 
 
 @dataclass(frozen=True)
+class BackbonePart:
+    """Which training images the backbone has not learnt, so that a warm start can judge on them."""
+
+    set_aside: list[str] = field(default_factory=list)  # digests of the calibration split's files
+    never_fine_tuned: bool = False  # then it has learnt none of them
+
+
+@dataclass(frozen=True)
 class CheckpointPart:
     """What only a checkpoint's manifest has."""
 
     trained_at: int | None = None  # in fine-tuning, the image size of the weights it began with
-    set_aside: list[str] = field(default_factory=list)  # digests of the calibration split's files
     precision: str | None = None  # that the training computed in; never auto
     plan: list[str] = field(default_factory=list)  # its decisions and their reasons, as sentences
 

@@ -19,7 +19,7 @@ from common.run.training_state import TrainingState, keep_every
 from pytorch_fixres_npu import APP
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import weight_loader
-from pytorch_fixres_npu.deploy.stored_parts import CheckpointPart
+from pytorch_fixres_npu.deploy.stored_parts import BackbonePart, CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers, scores
@@ -195,14 +195,19 @@ def _build_manifest(state: State, weights: StateDict) -> dict[str, Any]:
     """Return a checkpoint's manifest: the network, its data and the training's progress."""
     config = state.trainer.config
     calibration_split = state.data.calibration_split
+    backbone_part = BackbonePart(
+        set_aside=calibration_split.file_digests() if calibration_split else [],
+        # A run from a fine-tuned backbone has a calibration split, even without gradient steps.
+        never_fine_tuned=config.heads and not config.gradient_epochs and not calibration_split,
+    )
     checkpoint_part = CheckpointPart(
         trained_at=state.size_before_finetuning,
-        set_aside=calibration_split.file_digests() if calibration_split else [],
         precision=state.trainer.group.device.precision(config),
         plan=state.plan,
     )
     manifest = weight_loader.describe(config, state.data.classes, weights)
     manifest |= state.data.to_manifest()
+    manifest |= asdict(backbone_part)
     manifest |= asdict(checkpoint_part)
     manifest |= state.progress.to_manifest(config, state.data)
     return manifest

@@ -67,6 +67,12 @@ def _count_bytes(features: Features) -> int:
     return sum(tensor.nbytes for tensor in features)
 
 
+def can_grow(features: Features, classes: int, area_ratio: float) -> bool:
+    """Return whether the smallest sample still fits in memory if the images' area grows so much."""
+    bytes_per_image = area_ratio * _count_bytes(features) / len(features.last)
+    return _FEWEST_OF_A_CLASS * classes * bytes_per_image <= _MOST_BYTES
+
+
 class Extractor:
     """A backbone's features under the test transform. Patches come in float16, to save room."""
 

@@ -23,13 +23,13 @@ from torch import nn
 
 from common import settings, watchdog
 from common.images.splits import ImageData, Split
-from common.images.tuning import invariance, plan
+from common.images.tuning import calibration_split, invariance, plan
 from common.images.tuning.views import asks_for_centre_crop
 from common.logging import Log
 from pytorch_fixres_npu.config import SIDE_STEP, Config
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import cross_validation, head_fitting, scores
-from pytorch_fixres_npu.engine.extraction import Extractor
+from pytorch_fixres_npu.engine.extraction import Extractor, can_grow
 from pytorch_fixres_npu.engine.head_fitting import Trial
 from pytorch_fixres_npu.modeling import fine_tuning, networks
 
@@ -97,9 +97,15 @@ class _Findings(NamedTuple):
     size: float = 0
     error: float = 0
     is_local: float = 0  # whether the patch head has beaten the pooled head
+    can_spare_images: float = 0  # whether some can be kept out of fine-tuning, to judge it by
     may_flip: float = 0
     may_flip_vertically: float = 0
     may_crop: float = 0
+
+    @property
+    def error_to_mend(self) -> float:
+        """The error that fine-tuning may go after. It is not tried where it cannot be judged."""
+        return self.error if self.can_spare_images else 0
 
 
 def _scale_budget(config: Config, *, has_accelerator: bool) -> float:
@@ -276,6 +282,9 @@ class _Search:
             if error * budget <= _ERROR_FOR_LARGER_SIZE:
                 note("That leaves little for a larger size to gain.")
                 break
+            if not can_grow(trial.features, len(self._data.classes), (larger_size / size) ** 2):
+                note("With so many classes, the features of a larger size would not fit in memory.")
+                break
             note("The error is still high and the images have the pixels for a larger size.")
             larger_trial = self._try_size(larger_size)
             gain = larger_trial.score - trial.score
@@ -321,11 +330,12 @@ class _Search:
         size, trial = self._choose_size(sizes)
         self._outcome.trial = trial
         is_local = trial.scores.get(head_fitting.PATCHES, 0) > trial.scores[head_fitting.POOLED]
-        findings = _Findings(size, 1 - trial.score, is_local)
+        spared = calibration_split.hold_out(self._config, self._data).is_calibration
+        findings = _Findings(size, 1 - trial.score, is_local, can_spare_images=spared is not None)
         effort = choose_effort(
             self._config,
             len(self._data.train),
-            findings.error,
+            findings.error_to_mend,
             has_accelerator=self._has_accelerator,
             is_local=is_local,
         )
@@ -358,6 +368,8 @@ def _explain_effort(config: Config, findings: _Findings) -> str:
     if not config.gradient_epochs:
         if not config.budget:
             return "--budget 0 leaves the backbone as it is."
+        if not findings.can_spare_images:
+            return "The images are too few to judge a fine-tuning, so the backbone stays as it is."
         if findings.is_local and findings.error > _ERROR_FOR_FINE_TUNING:
             return (
                 "Small details decide, on which fine-tuning seldom beats the patch head, so the "
@@ -399,7 +411,7 @@ def apply_plan(
 
     if is_size_open:
         config = settings.overrule(config, plan={"image_size": round(findings.size)})
-    effort = choose(findings.error, is_local=bool(findings.is_local))
+    effort = choose(findings.error_to_mend, is_local=bool(findings.is_local))
     config = settings.resolve(config, plan=effort | _choose_rates(backbone))
     outcome.note(group, _explain_effort(config, findings))
     if config.gradient_epochs:

@@ -64,6 +64,16 @@ def find(
     ]
 
 
+def describe_unchecked(train: Split, out_of_fold: OutOfFold | None) -> str:
+    """Return a sentence if only some of the training labels were judged, and otherwise ""."""
+    if out_of_fold is None or len(out_of_fold.items) >= len(train):
+        return ""
+    return (
+        f"Only {len(out_of_fold.items)} of the {len(train)} training labels were checked. The "
+        "starting weights may have learnt the others, or the heads have read only a sample."
+    )
+
+
 def check_place(out: Path) -> None:
     """Refuse a run's folder in which the table would replace a file that the user has edited."""
     editable_files.check([out / FILE])
@@ -81,9 +91,16 @@ def index_suggestions(data: ImageData, suspects: Sequence[Suspect]) -> dict[int,
 
 
 def publish(
-    out: Path, train: Split, suspects: Sequence[Suspect], draw_overlay: gallery.DrawOverlay | None
+    out: Path,
+    train: Split,
+    suspects: Sequence[Suspect],
+    draw_overlay: gallery.DrawOverlay | None,
+    caveat: str,
 ) -> dict[str, str]:
-    """Write the table, and return the report's section as HTML under its title."""
+    """Write the table, and return the report's section as HTML under its title.
+
+    The section ends with the `caveat` of `describe_unchecked`.
+    """
     table = editable_files.write_or_divert(out / FILE, csv_files.encode(Suspect._fields, suspects))
     item_of_file = {file: item for item, file in enumerate(train.files)}
     figures = [
@@ -97,6 +114,7 @@ def publish(
     ]
     text = f"{table.name} lists {len(suspects)} of the training images, the likeliest first."
     if not suspects:
-        text = "The model has no good reason to doubt any training label."
+        text = "The model has no good reason to doubt any label that it has checked."
+    text = f"{text} {caveat}".strip()
     images = gallery.format_gallery(train, figures, draw_overlay)
     return {"Suspect training labels": f"<p>{escape(text)}</p>{images}"}

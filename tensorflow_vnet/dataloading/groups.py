@@ -105,8 +105,15 @@ def _search_each(pattern: re.Pattern[str], texts: Sequence[str]) -> list[str]:
 
     That is its first capturing group, or the whole match if no group took part.
     """
-    matches = map(pattern.search, texts)
-    return [(match[1 if match.lastindex else 0] or "") if match else "" for match in matches]
+    keys = []
+    for match in map(pattern.search, texts):
+        if match is None:
+            keys.append("")
+        elif match.lastindex:
+            keys.append(match.group(1) or "")
+        else:
+            keys.append(match.group())
+    return keys
 
 
 def _apply_rule(rule: str, names: Sequence[str], patient_ids: Sequence[str]) -> Groups:

@@ -71,6 +71,27 @@ def test_a_good_probe_is_kept_and_names_the_wrong_label(home):
     assert stored.mean == pytest.approx(np.multiply(timm_config.mean, 255))
 
 
+def test_a_warm_start_from_a_frozen_export_checks_every_label(run, home):
+    run(f"train {FLAGS} --checkpoint {home}/run/export --data {home}/photos --budget 0 --out run")
+    assert checkpoints.find_manifest(Path("run")).stored["set_aside"] == []
+    assert table("run/suspect-labels.csv")[0]["file"] == "green/wrong.png"
+    assert "training labels were checked" not in Path("run/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_too_few_images_are_not_fine_tuned_and_finetune_keeps_the_balance(run, home):
+    for number, name in enumerate(["a"] * 4 + ["b"]):
+        for split, seed in (("train", number), ("val", 10 + number)):
+            draw(Path(f"few/{split}/{name}/{number}.png"), seed, (120, 120, 120))
+    start = f"--model test_convnext --pretrained {home}/test_convnext.safetensors"
+    run(f"train {FLAGS} {start} --data few --budget 2 --out run")
+    assert any("too few" in reason for reason in summary(Path("run"))["plan"])
+    assert checkpoints.find_manifest(Path("run")).training.epoch == 0
+    for number, weights in enumerate(["run", "run/export"]):
+        run(f"finetune --checkpoint {weights} --data few --image-size 40 --out tuned{number}")
+        assert checkpoints.find_manifest(Path(f"tuned{number}")).settings["class_balanced"]
+
+
 def test_every_way_to_predict_agrees_and_tells_a_foreign_image(run, home, capfd):
     shutil.copytree(home / "photos/val/=red", "new")
     Image.new("RGB", (300, 90), "yellow").save("new/z.png")
@@ -124,6 +145,8 @@ def test_fine_tuning_that_does_harm_is_undone(run, home):
     assert "undoes it" in undone["plan"][-1] and undone["metrics"]["top1"] == 1
     assert table("run/suspect-labels.csv")[0]["file"] == "green/wrong.png"
     assert Classifier("run").is_calibrated
+    exported = json.loads(Path("run/export/manifest.json").read_text())
+    assert exported["set_aside"] == checkpoints.find_manifest(Path("run")).stored["set_aside"] != []
 
 
 @pytest.mark.slow

@@ -141,6 +141,12 @@ def test_features_are_cached_by_the_content_of_images_and_weights(tmp_path, monk
     assert extract(split)[1] == 4
 
 
+def test_thousands_of_classes_do_not_grow_past_the_memory_bound():
+    at_160_px = Features(torch.zeros(1, 768), torch.zeros(1, 2880), torch.zeros(1, 10, 10, 576))
+    assert extraction.can_grow(at_160_px, classes=100, area_ratio=2.56)
+    assert not extraction.can_grow(at_160_px, classes=5000, area_ratio=2.56)
+
+
 def test_a_large_sets_sample_is_bounded_keeps_rare_classes_and_outlasts_new_labels():
     labels = np.repeat([0, 1, 2, 3], [150_000, 49_900, 96, 4])
     facts = np.zeros(len(labels), survey.FACTS)
