@@ -11,6 +11,7 @@ from tests.devices import DEVICE
 ABSENT = "cuda" if DEVICE == "npu" else "npu"
 
 
+@pytest.mark.slow
 def test_an_export_alone_predicts_as_its_checkpoint(driver, unbroken, copy, tmp_path):
     driver.start("export", "--checkpoint", copy, "--out", tmp_path).finish()
     shutil.rmtree(copy)

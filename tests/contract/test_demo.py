@@ -89,6 +89,7 @@ def assert_nothing_is_reported(watch_folder):
     assert [f for f in files if not any(fnmatch(f, name) for name in HARMLESS_FILES)] == []
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver, demo):
     assert demo.errors == ""
     assert summary(demo.run)["metrics"][driver.app.kind.score] >= driver.app.demo_score
@@ -101,6 +102,7 @@ def test_the_demo_learns_and_shows_a_bar_on_a_terminal(driver, demo):
 
 
 @needs_a_namespace
+@pytest.mark.slow
 def test_the_demo_reports_to_nobody(demo):
     assert_nothing_is_reported(demo.watch_folder)
 

@@ -73,6 +73,7 @@ def test_a_run_of_two_processes_resumes(driver, unbroken, on_two_machines, tmp_p
     ("processes", "batch"), [pytest.param(1, 1, marks=pytest.mark.release), (2, 5)]
 )
 @pytest.mark.slow
+@pytest.mark.in_one_app
 def test_scores_are_the_checkpoints_at_any_batch_size_and_count(
     driver, unbroken, tmp_path, processes, batch
 ):

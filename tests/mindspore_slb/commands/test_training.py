@@ -105,6 +105,7 @@ def test_ranks_end_with_equal_weights_and_take_mean_gradients(sample, tmp_path):
     assert first["weight_after_one_step"] == second["weight_after_one_step"] == pytest.approx(-1.5)
 
 
+@pytest.mark.slow
 def test_a_rank_that_finds_no_scheduler_names_the_remedy(shell, sample, monkeypatch):
     host, port = free_master().split(":")
     from_msrun = {"ROLE": "MS_WORKER", "NODE_ID": 0, "WORKER_NUM": 2, "WORKER_IP": host}

@@ -70,6 +70,7 @@ def test_a_float_export_is_quantised_as_it_is_and_on_its_own_split(driver, tmp_p
     assert "plain rounding" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_float_stage_keeps_its_frozen_layers_and_all_statistics(driver, searched):
     runs = (driver.home / "float", searched / "float")
     before, after = (read_arrays(checkpoints(run)[-1]) for run in runs)
@@ -81,6 +82,7 @@ def test_the_float_stage_keeps_its_frozen_layers_and_all_statistics(driver, sear
 
 
 @pytest.mark.parametrize("in_float_stage", [False, pytest.param(True, marks=pytest.mark.release)])
+@pytest.mark.slow
 def test_resuming_is_exact_in_both_stages(driver, searched, tmp_path, in_float_stage):
     run = shutil.copytree(searched, tmp_path / "run", symlinks=True)
     stage = run / "float" if in_float_stage else run
@@ -101,6 +103,7 @@ def test_two_ranks_fit_the_levels_that_one_does(driver, tmp_path):
     np.testing.assert_array_equal(one["blocks.2.conv2.weight"], two["blocks.2.conv2.weight"])
 
 
+@pytest.mark.slow
 def test_a_warm_start_takes_the_latent_search_and_pretrained_refuses_it(driver, searched, tmp_path):
     flags = ("--data", driver.data, "--epochs", 1, "--train-image-size", 16, "--out", tmp_path)
     driver.start("train", "--pretrained", searched, *flags).refused("W2", "float weights")
@@ -113,6 +116,7 @@ def test_a_warm_start_takes_the_latent_search_and_pretrained_refuses_it(driver, 
     )
 
 
+@pytest.mark.slow
 def test_a_lone_packed_file_predicts_without_mindspore_and_gives_the_integer_file(
     driver, searched, tmp_path
 ):

@@ -61,6 +61,7 @@ def test_all_folds_are_pooled_case_by_case_and_resume(run, folded):
     assert "holds a run with --fold all" in run(f"{line} --fold 0", status=2)
 
 
+@pytest.mark.slow
 def test_predicted_masks_score_as_the_training_said(run, folded, task_folder, tmp_path):
     fold = folded[0] / "fold-0"
     scans = " ".join(map(str, sorted((task_folder / "imagesTr").iterdir())[:7]))
@@ -71,6 +72,7 @@ def test_predicted_masks_score_as_the_training_said(run, folded, task_folder, tm
     assert table(tmp_path / "again") == table(fold)
 
 
+@pytest.mark.slow
 def test_an_ensemble_is_its_members_in_any_order(run, folded, trained, task_folder, tmp_path):
     out, scans = folded[0], task_folder / "imagesTs"
     first, second = (f"--checkpoint {out}/fold-{fold}" for fold in (0, 1))
@@ -105,6 +107,7 @@ def test_finer_copies_of_a_task_are_recognised_and_resampled_or_refused(
     assert "trained on 1 x 1 x 1.25 mm" in text
 
 
+@pytest.mark.slow
 def test_label_names_must_agree_but_for_their_case(run, trained, task_folder, tiny, tmp_path):
     own = shutil.copytree(task_folder, tmp_path / "own")
     index = json.loads((own / "dataset.json").read_text())
@@ -120,6 +123,7 @@ def test_label_names_must_agree_but_for_their_case(run, trained, task_folder, ti
     assert "new last layer" not in run(f"{line} --out same")
 
 
+@pytest.mark.slow
 def test_ct_is_known_by_its_values_and_a_stopped_run_ends_the_same(
     run, task_folder, tmp_path, monkeypatch
 ):

@@ -60,6 +60,7 @@ def test_nested_contours_are_learned_and_their_masks_score_the_same(run, clinic,
     assert rows(tmp_path / "of-segs" / "cases.csv") == scored
 
 
+@pytest.mark.slow
 def test_whole_scans_train_on_regions_too(run, clinic, tiny, tmp_path):
     schedule = "--epochs 30 --eval-interval 30 --train-split 0.6"
     run(f"train --data {clinic}/dicom {tiny} {schedule} --out o")

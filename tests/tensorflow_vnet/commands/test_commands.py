@@ -70,6 +70,7 @@ def test_main_trains_evaluates_and_predicts_with_the_references_keys(
     assert [mask.shape for mask in on_grid] == [(16, 16, 16)] * 3
 
 
+@pytest.mark.slow
 def test_main_trains_on_every_case_then_predicts_with_amp_and_xla(run, task_folder, tiny, tmp_path):
     mode = "--exec_mode train_and_predict --amp --xla --batch_size 7"
     assert "14 training" in run(f"main.py {mode} --data_dir {task_folder} --model_dir m {tiny}")
@@ -147,6 +148,7 @@ def test_every_recipe_reads(recipe):
     assert config.name == recipe and (config.expected or recipe in ("demo", "auto"))
 
 
+@pytest.mark.slow
 def test_the_reports_legend_is_text_in_any_script(run, task_folder, tiny, tmp_path):
     pairs = f"--images {task_folder}/imagesTr --masks {task_folder}/labelsTr"
     text = run(f"train {pairs} --labels '\u809d\u81d3,<b>' {tiny} --epochs 1 --out a")

@@ -85,6 +85,7 @@ def test_the_channels_number_does_not_change_the_order_of_folds():
         assert split(Config(fold=fold), named(f"{n}_0000" for n in plain))[1] == named(wanted)
 
 
+@pytest.mark.slow
 def test_a_tasks_own_folds_are_used_but_a_begun_run_keeps_its_own(run, task_folder, tiny, tmp_path):
     root = as_nnunet(task_folder, tmp_path / "task")
     line, names = f"train --data {root} --fold 0 {tiny}", [f"sample_{n:03}" for n in range(14)]

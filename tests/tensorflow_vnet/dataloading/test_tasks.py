@@ -81,6 +81,7 @@ def test_the_doctor_names_every_bad_mask_and_lets_rounding_pass(run, own):
         assert str(mask) in line and cause in line
 
 
+@pytest.mark.slow
 def test_paired_folders_with_channels_ct_and_label_values_of_their_own(run, own, tiny, tmp_path):
     scans, masks = (sorted((own / name).iterdir()) for name in ("imagesTr", "labelsTr"))
     for scan, mask in zip(scans, masks, strict=True):
