@@ -29,6 +29,7 @@ def test_a_given_python_is_used_as_it_is(tmp_path):
     assert not (tmp_path / ".venv").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_install_is_finished_by_the_next_call(tmp_path):
     failed = set_up(tmp_path, "# size: 1 MB\n./absent.whl\n")
     assert failed.returncode == 2 and "run the command again" in failed.stderr
@@ -49,6 +50,7 @@ def test_a_folder_that_it_did_not_make_is_left_alone(tmp_path, files):
     assert contents(mine) == before
 
 
+@pytest.mark.slow
 def test_only_changed_requirements_rebuild_an_environment_and_other_files_stay(tmp_path):
     set_up(tmp_path, "# size: 1 MB\npip\n")
     notes, package = tmp_path / ".venv/notes.txt", tmp_path / ".venv/lib/package"
@@ -73,6 +75,7 @@ def test_the_lock_is_a_plain_file_open_for_writing_as_nfs_needs(tmp_path):
     assert (tmp_path / "locked").exists()
 
 
+@pytest.mark.slow
 def test_two_calls_at_once_install_once(tmp_path):
     (tmp_path / "requirements.txt").write_text("pip\n")
     with ThreadPoolExecutor() as pool:

@@ -190,7 +190,8 @@ def test_only_images_that_are_long_in_one_direction_keep_their_shape():
 )
 def test_the_size_grows_while_the_error_is_high_and_falls(monkeypatch, scores, tried, size):
     mix = head_fitting.POOLED
-    trials = [head_fitting.Trial(None, None, None, mix, None, {mix: score}) for score in scores]
+    features = Features(torch.zeros(1, 8), torch.zeros(1, 8), torch.zeros(1, 2, 2, 8))
+    trials = [head_fitting.Trial(None, features, None, mix, None, {mix: score}) for score in scores]
     asked = []
     monkeypatch.setattr(
         planning._Search, "_try_size", lambda _, size: asked.append(size) or trials[len(asked) - 1]

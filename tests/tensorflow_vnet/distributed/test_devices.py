@@ -7,6 +7,7 @@ from tensorflow_vnet.distributed import process_group
 from tests import tensorflow_wheels
 
 
+@pytest.mark.slow
 def test_cusolver_is_loaded_for_tensorflow(tmp_path):
     tensorflow_wheels.check_preload(
         tmp_path, "from tensorflow_vnet.distributed.device import load; load()"
