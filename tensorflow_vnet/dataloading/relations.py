@@ -179,6 +179,39 @@ def _read_patient_ids(cases: Sequence[Case], record: Seen) -> list[str]:
     return [""] * len(cases)
 
 
+def _find_groups(cases: Sequence[Case], rule: str | None, record: Seen) -> tuple[Groups, str]:
+    """Return the cases' groups, and the --group-by that holds: `rule`, or else the record's."""
+    inherited_rule = record.group_by
+    contents = [case.digest for case in cases]
+    if groups.means_no_groups(inherited_rule) and not record.has_trained_on(contents).any():
+        inherited_rule = ""  # it was said of other data
+    names = [strip_case_name(case.name) for case in cases]
+    case_groups = groups.find_groups(names, _read_patient_ids(cases, record), rule, inherited_rule)
+    return case_groups, rule or inherited_rule
+
+
+def name_patients(names: Sequence[str], case_groups: Groups) -> dict[str, str]:
+    """Return each case's patient by the case's name.
+
+    A patient is named after their first case, so that no id from DICOM gets into a table.
+    """
+    first_cases = _cluster(len(names), _pair_equal_keys(case_groups.keys))
+    return {name: names[first] for name, first in zip(names, first_cases, strict=True)}
+
+
+@watchdog.suspend_timeout()
+def find_patients(
+    cases: Sequence[Case], rule: str | None, record: Seen | None = None
+) -> dict[str, str]:
+    """Return each case's patient by the case's name, without reading any voxels.
+
+    Give all cases of the task, since a pattern in the names may not show in a part of them. `rule`
+    and `record` are as for `relate`.
+    """
+    case_groups, _ = _find_groups(cases, rule, record or Seen())
+    return name_patients([case.name for case in cases], case_groups)
+
+
 @watchdog.suspend_timeout()
 def relate(task: Task, rule: str | None, record: Seen) -> Relations:
     """Find the groups and the copies among a task's cases, which must have their digests.
@@ -187,12 +220,7 @@ def relate(task: Task, rule: str | None, record: Seen) -> Relations:
     """
     cases = task.cases
     contents = ["" if digests.UNREADABLE in case.digest else case.digest for case in cases]
-    inherited_rule = record.group_by
-    if groups.means_no_groups(inherited_rule) and not record.has_trained_on(contents).any():
-        inherited_rule = ""  # it was said of other data
-    names = [strip_case_name(case.name) for case in cases]
-    case_groups = groups.find_groups(names, _read_patient_ids(cases, record), rule, inherited_rule)
-    rule = rule or inherited_rule
+    case_groups, rule = _find_groups(cases, rule, record)
     case_copies = copies.find_copies(cases, contents, only_exact=groups.means_no_groups(rule))
     later_channels = []
     is_known = record.has_trained_on(contents) | record.has_held_out(contents)
