@@ -45,6 +45,7 @@ HIPPOCAMPUS = datasets.Archive(
     "Task04_Hippocampus",
 )
 INDEX = "dataset.json"
+PROBABILITIES = ".probabilities"  # ends the name of the folder with a scan's probability maps
 ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
 # The settings that say where a run's cases are, and which of them it held out.
@@ -243,6 +244,8 @@ class Config:
         None, "folder of masks from any program, to score instead of a network", "predictions")
     dicom_seg: bool = setting(
         False, "also write the mask of a DICOM series as a DICOM SEG that refers to it", "masks")
+    probabilities: bool = setting(
+        False, "also write each label's probabilities on the scan's grid", "masks")
     surface_tolerance: float = setting(
         2.0, "distance in mm within which two surfaces agree, for the surface Dice", "scores",
         metavar="MM", low=0)

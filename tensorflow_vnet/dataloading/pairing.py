@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from common.data.folders import ANY_SUFFIX, describe_others, walk
+from common.data.folders import ANY_SUFFIX, describe_others, is_clutter, walk
 from common.data.names import NameIndex
 from common.errors import UsageError
-from tensorflow_vnet.config import ORGANS
+from tensorflow_vnet.config import ORGANS, PROBABILITIES
 from tensorflow_vnet.dataloading.task import Case
 from tensorflow_vnet.imaging.files import dicom, reading, volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
@@ -20,6 +20,11 @@ _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
 _PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
 _MAX_CHANNELS = 10  # that are looked for, if their number is not known
+
+
+def _is_skipped(name: str) -> bool:
+    """Return whether a name is that of clutter, or of a folder of predicted probabilities."""
+    return is_clutter(name) or name.endswith(PROBABILITIES)
 
 
 def index_by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, Path]:
@@ -32,7 +37,7 @@ def index_by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict
     if other_files is None:
         other_files = Counter()
     files: dict[str, Path] = {}
-    for name in walk(folder, volumes.SUFFIXES, other_files):
+    for name in walk(folder, volumes.SUFFIXES, other_files, skips=_is_skipped):
         stem = volumes.strip_extension(name)
         if volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem):
             stem += "_seg"  # Slicer saves CASE.seg.nrrd beside CASE.nrrd

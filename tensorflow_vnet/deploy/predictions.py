@@ -5,6 +5,7 @@ The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this a
 
 import itertools
 import pickle
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from common import editable_files, watchdog
 from common.errors import UsageError
 from common.logging import Log
 from common.run import summaries
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import PROBABILITIES, Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import reading, search, volumes
@@ -28,6 +29,7 @@ from tensorflow_vnet.imaging.predictor import Predictor
 FOLDER = "predictions"
 PICKLE = "predictions.pkl"  # the reference's file, which main.py writes
 EARLIER = "earlier"
+_UNSAFE_IN_FILE_NAMES = re.compile(r'^\.|[\x00-\x1f%/\\:*?"<>|]')  # on any system
 
 
 @dataclass
@@ -70,6 +72,22 @@ def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) 
             names.append(f"{name}.seg.dcm")
         all_names.append(names)
     return all_names
+
+
+def _name_maps(config: Config, labels: Labels, mask_name: str) -> dict[int, str]:
+    """Return the file of each label's probabilities, by the label's index, if they are asked for.
+
+    A character of a label's name that does not suit a file's is escaped as in a URL.
+    """
+    if not config.probabilities:
+        return {}
+    stem = volumes.strip_extension(mask_name)
+    suffix = mask_name.removeprefix(stem)
+    names = {}
+    for label, title in enumerate(labels.names[1:], start=1):
+        safe_title = _UNSAFE_IN_FILE_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", title)
+        names[label] = f"{stem}{PROBABILITIES}/{safe_title}{suffix}"
+    return names
 
 
 def _check_places(folder: Path, all_names: list[list[str]], scans: Sequence[Path]) -> None:
@@ -120,7 +138,10 @@ def write(
         skip_or_raise(config, error, log.info)
     all_names = _list_file_names(config, labels, scans)
     if all_names:
-        _check_places(folder, all_names, list(scans))
+        with_maps = [
+            [*names, *_name_maps(config, labels, names[0]).values()] for names in all_names
+        ]
+        _check_places(folder, with_maps, list(scans))
     rules = _choose_reading_rules(config, weights, list(scans.values()), log)
 
     outputs = _Outputs(folder)
@@ -139,6 +160,8 @@ def write(
                 continue
             for name, content in zip(names, contents, strict=True):
                 outputs.write(name, content)
+            for label, name in _name_maps(config, labels, names[0]).items():
+                outputs.write(name, result.encode_map(label, name))
             for text in result.warnings:
                 log.info(f"Warning: {text}")
             entries.append(review.build_entry(volumes.strip_extension(names[0]), result))

@@ -69,12 +69,32 @@ class Segmentation:
         """The mean of `doubts`."""
         return float(np.mean(list(self.doubts.values()) or [0]))
 
-    def structure(self, name: str) -> NDArray[np.bool_]:
-        """Return all voxels of one label, also those that `mask` shows as another region's."""
+    def _find_label(self, name: str) -> int:
+        """Return the index of the label with that name, or refuse the name."""
         names = list(map(fold_name, self.labels.names))
         if fold_name(name) not in names:
             raise UsageError(f"there is no {name}. The labels are {', '.join(self.labels.names)}.")
-        return self.scan.as_stored(self.prediction.mask.is_inside(names.index(fold_name(name))))
+        return names.index(fold_name(name))
+
+    def structure(self, name: str) -> NDArray[np.bool_]:
+        """Return all voxels of one label, also those that `mask` shows as another region's."""
+        return self.scan.as_stored(self.prediction.mask.is_inside(self._find_label(name)))
+
+    def _build_map(self, label: int) -> NDArray[np.float32]:
+        """Return a foreground label's probabilities on the axes of `scan.voxels`."""
+        if not self.prediction.build_map:
+            raise UsageError("the probabilities were not kept. Predict with probabilities=True.")
+        if label == 0:
+            raise UsageError("the background has no map of probabilities. Name another label.")
+        return self.prediction.build_map(label - 1 + self.labels.first_foreground_output)
+
+    def probability(self, name: str) -> NDArray[np.float32]:
+        """Return each voxel's probability of one label, before any stray parts were erased."""
+        return self.scan.as_stored(self._build_map(self._find_label(name)))
+
+    def encode_map(self, label: int, name: str) -> bytes:
+        """Return a label's probabilities as a file's content, in the format of `name`."""
+        return volumes.encode_mask_as(name, self._build_map(label), self.scan)
 
     def _encode_for_slicer(self, name: str) -> bytes:
         """Return a .seg.nrrd file. Each label goes into the first layer where it overlaps none.

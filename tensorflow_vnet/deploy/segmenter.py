@@ -8,6 +8,7 @@ Label 0 is the background, so the labels from 1 on are the foreground.
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -111,16 +112,20 @@ class Segmenter:
         affine: ArrayLike | None = None,
         *,
         channels: Sequence[str] = (),
+        probabilities: bool = False,
     ) -> Segmentation:
         """Segment a file, a folder with one DICOM series, or an array (x, y, z[, channel]).
 
         An array needs its `affine`: the 4 x 4 matrix from indices to RAS in mm, as in nibabel.
         `channels` names the scan's channels, if they are in another order than the network's.
+        With `probabilities`, the result can give each label's map of them.
         """
+        config = replace(self._predictor.config, probabilities=probabilities)
+        predictor = replace(self._predictor, config=config)
         modalities = self._weights.modalities
         names = channels.split(",") if isinstance(channels, str) else channels
         path = None if isinstance(scan, np.ndarray) else Path(scan)
-        rules = self._weights.choose_reading_rules(self._predictor.config, names, path)
+        rules = self._weights.choose_reading_rules(config, names, path)
         is_array = isinstance(scan, np.ndarray)
         has_affine = affine is not None
         if is_array != has_affine:
@@ -131,6 +136,6 @@ class Segmenter:
                 volume = reading.conform_to_modalities(volume, modalities, rules)
             else:
                 volume = reading.read_scan(Source(Path(scan)), modalities, rules)
-            return segment(self._predictor, self._weights, volume)
+            return segment(predictor, self._weights, volume)
         except volumes.BadFileError as error:  # its remedy is a flag, which a program does not have
             raise UsageError(f"{error.path}: {error.cause}.") from error

@@ -19,7 +19,7 @@ class Doubt:
     """Sums the expected Dice of each label but the background over the planes of one scan."""
 
     def __init__(self, labels: Labels) -> None:
-        self._first_output = 0 if labels.are_regions else 1  # regions have no background output
+        self._first_output = labels.first_foreground_output
         self._numerators = np.zeros(len(labels) - 1)
         self._denominators = np.zeros(len(labels) - 1)
 

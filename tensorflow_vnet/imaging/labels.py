@@ -111,6 +111,11 @@ class Labels:
         return len(self) - 1 if self.are_regions else len(self)
 
     @property
+    def first_foreground_output(self) -> int:
+        """The network's output for label 1. Regions have none for the background."""
+        return 0 if self.are_regions else 1
+
+    @property
     def are_unnamed(self) -> bool:
         """Whether the foreground labels have only numbers for names, such as "label 1"."""
         return are_numbers(self.names[1:])

@@ -6,6 +6,7 @@ own probabilities expect. *Regions* are labels that may overlap.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorflow_vnet.imaging.doubt import Doubt
 from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, turn_slices_along
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.probabilities import SparseProbabilities
 
 Floats = NDArray[np.float32]
 Forward = Callable[[Floats], Any]  # from volumes to logits
@@ -28,6 +30,8 @@ class Prediction(NamedTuple):
     mask: LabelMap
     doubt: NDArray[np.float64]  # for each label but the background; NaN if there is no sign of it
     on_grid: LabelMap | None = None  # on the network's grid, if that holds the whole scan
+    # From an output of the network to its probabilities on the scan's grid, if those were kept.
+    build_map: Callable[[int], Floats] | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,17 @@ class Predictor:
         mask_on_grid = self.labels.decode(grid_planes, probabilities.shape[:3])
         scan_planes = grid.restore_planes_from_grid(self.config, probabilities, shape)
         mask = self.labels.decode(((whole_plane, plane) for plane in scan_planes), shape)
-        return Prediction(mask, doubt.compute_by_label(), mask_on_grid)
+
+        def build_map(output: int) -> Floats:
+            planes = grid.restore_planes_from_grid(self.config, probabilities[..., output], shape)
+            return np.stack(list(planes))
+
+        return Prediction(
+            mask,
+            doubt.compute_by_label(),
+            mask_on_grid,
+            build_map if self.config.probabilities else None,
+        )
 
     def _wrap_for_windows(self) -> windows.Network:
         """Return the networks in the form that sliding-window inference calls."""
@@ -125,10 +139,15 @@ class Predictor:
         # Resampled logits would move each border towards the less certain of its two labels.
         doubt = Doubt(self.labels)
         probabilities = (doubt.add(self.labels.to_probabilities(plane)) for plane in logits)
+        build_map = None
+        if self.config.probabilities:
+            stored = SparseProbabilities(self.labels.first_foreground_output)
+            probabilities = (stored.add(plane) for plane in probabilities)
+            build_map = partial(stored.build_map, shape=scan.shape)
         planes = resampling.restore_planes(probabilities, len(prepared), scan.shape, is_foreground)
         mask = self.labels.decode(planes, scan.shape)
         remaining_shares = self._erase_stray_parts(mask)
-        return Prediction(mask, doubt.compute_by_label(remaining_shares))
+        return Prediction(mask, doubt.compute_by_label(remaining_shares), build_map=build_map)
 
     def segment(self, scan: Volume, modalities: Sequence[str]) -> Prediction:
         """Return a scan's mask, by one pass or by sliding windows, as the network was trained."""
@@ -142,5 +161,8 @@ class Predictor:
         # Rotate the scan so that its thick slices lie as in training, and the mask back afterwards.
         turned = turn_slices_along(scan, config.slice_axis)
         prediction = self._segment_by_windows(turned)
-        prediction.mask.codes = turn_between(prediction.mask.codes, turned.turn, scan.turn)
+        turn_back = partial(turn_between, old=turned.turn, new=scan.turn)
+        prediction.mask.codes = turn_back(prediction.mask.codes)
+        if build_turned_map := prediction.build_map:
+            return prediction._replace(build_map=lambda output: turn_back(build_turned_map(output)))
         return prediction

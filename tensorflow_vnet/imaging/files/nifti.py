@@ -133,7 +133,7 @@ def encode_mask(
     header = scan_header.copy()
     header.extensions.clear()
     header.set_data_dtype(mask.dtype)
-    header.set_intent("label")
+    header.set_intent("none" if mask.dtype.kind == "f" else "label")  # floats are probabilities
     header["descrip"] = description
     for name in ("cal_min", "cal_max", "vox_offset"):
         header[name] = 0
