@@ -244,6 +244,8 @@ class Config:
         None, "folder of masks from any program, to score instead of a network", "predictions")
     dicom_seg: bool = setting(
         False, "also write the mask of a DICOM series as a DICOM SEG that refers to it", "masks")
+    dicom_rtstruct: bool = setting(
+        False, "also write the mask of a DICOM series as contours for a planning system", "masks")
     probabilities: bool = setting(
         False, "also write each label's probabilities on the scan's grid", "masks")
     surface_tolerance: float = setting(

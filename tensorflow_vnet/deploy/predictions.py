@@ -19,6 +19,7 @@ from common.logging import Log
 from common.run import summaries
 from tensorflow_vnet.config import PROBABILITIES, Config
 from tensorflow_vnet.deploy import review, segmenter
+from tensorflow_vnet.deploy.segmentation import RTSTRUCT_ENDING
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Rules, Source
@@ -59,8 +60,10 @@ class _Outputs:
 def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) -> list[list[str]]:
     """Return the files to write for each scan, its mask first."""
     # Only a DICOM series has `slices`.
-    if config.dicom_seg and not any(source.slices for source in scans.values()):
-        raise UsageError("--dicom-seg is for DICOM series, and none of the scans is one.")
+    has_series = any(source.slices for source in scans.values())
+    if (config.dicom_seg or config.dicom_rtstruct) and not has_series:
+        flag = "--dicom-seg" if config.dicom_seg else "--dicom-rtstruct"
+        raise UsageError(f"{flag} is for DICOM series, and none of the scans is one.")
     all_names = []
     for name, source in zip(reading.list_relative_names(list(scans)), scans.values(), strict=True):
         names = [volumes.name_mask(name)]
@@ -70,6 +73,8 @@ def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) 
             names.append(f"{volumes.strip_extension(name)}.seg.nrrd")
         if config.dicom_seg and source.slices:
             names.append(f"{name}.seg.dcm")
+        if config.dicom_rtstruct and source.slices:
+            names.append(f"{name}.{RTSTRUCT_ENDING}")
         all_names.append(names)
     return all_names
 

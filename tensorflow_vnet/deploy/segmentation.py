@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 
 from common import editable_files
 from common.errors import UsageError
-from tensorflow_vnet.imaging.files import dicom_seg, volumes
+from tensorflow_vnet.imaging import colours
+from tensorflow_vnet.imaging.files import dicom_rtstruct, dicom_seg, volumes
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import INSIDE
 from tensorflow_vnet.imaging.labels import Labels, fold_name
 from tensorflow_vnet.imaging.predictor import Prediction
 
+RTSTRUCT_ENDING = "rtstruct.dcm"  # any other .dcm is a SEG
 _MM3_PER_ML = 1000
 _MASK_SUFFIXES = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
 
@@ -111,6 +113,7 @@ class Segmentation:
             layer = int(is_layer_taken.argmin())
             layers[is_inside[:, label], layer] = label
             segment = {"ID": f"Segment_{label}", "Name": title, "Layer": layer, "LabelValue": label}
+            segment["Color"] = " ".join(f"{part / 255:.6g}" for part in colours.choose_rgb(label))
             header |= {f"Segment{label - 1}_{key}": str(value) for key, value in segment.items()}
         layer_count = max(1, layers.any(0).sum())
         return volumes.encode_mask_as(name, layers[:, :layer_count][mask.codes], self.scan, header)
@@ -122,16 +125,22 @@ class Segmentation:
         if name.lower().endswith(".dcm"):
             # `images` has the headers of a DICOM series, and is empty for any other scan.
             if not self.scan.images:
-                raise UsageError(f"a DICOM SEG refers to a series, and {self.scan.path} is none.")
-            return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)
+                raise UsageError(f"a DICOM mask refers to a series, and {self.scan.path} is none.")
+            writer = dicom_rtstruct if name.lower().endswith(RTSTRUCT_ENDING) else dicom_seg
+            return writer.encode(self.prediction.mask, self.labels, self.scan)
         if volumes.is_segmentation(Path(name)):
             return self._encode_for_slicer(name)
         return volumes.encode_mask_as(name, self.labels.paint(self.prediction.mask), self.scan)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or a DICOM SEG (.dcm), by the name.
+        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or DICOM, by the name.
 
-        An existing file is replaced only if it was saved like this and has not changed since.
+        A name that ends in rtstruct.dcm gives an RTSTRUCT, and any other .dcm a SEG. An existing
+        file is replaced only if it was saved like this and has not changed since.
         """
         path = Path(path)
-        editable_files.write(path, self.encode(path.name), flag="path")
+        try:
+            content = self.encode(path.name)
+        except volumes.BadFileError as error:  # its remedy is a flag, which a program does not have
+            raise UsageError(f"{error.path}: {error.cause}.") from error
+        editable_files.write(path, content, flag="path")

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageColor
+from PIL import Image
 from scipy import ndimage
 
 from common.run import report
+from tensorflow_vnet.imaging import colours
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import Box, LabelMap
 
-_COLOURS = ("#ffd400", "#00e5ff", "#ff5cf0", "#6cff5c", "#ff8a3d", "#9aa7ff", "#ff4d4d", "#4d8bff")
 _SIDE = 320  # of each slice's image, in pixels
 _DOT_SIDE = 3  # in pixels
 _DOTTED_WIDTH = 2  # in pixels; a solid outline has 1
@@ -65,10 +65,6 @@ def _choose_slice(foreground: NDArray[np.bool_], axis: int) -> int:
     return int(areas.argmax()) if areas.any() else len(areas) // 2
 
 
-def _get_colour(label: int) -> str:
-    return _COLOURS[(label - 1) % len(_COLOURS)]
-
-
 def _draw_outlines(image: NDArray[np.uint8], plane: LabelMap, *, dotted: bool) -> list[int]:
     """Draw the outline of each label of a plane onto an RGB image, and return those labels."""
     labels: list[int] = (np.flatnonzero(plane.count_voxels_by_label()[1:]) + 1).tolist()
@@ -79,7 +75,7 @@ def _draw_outlines(image: NDArray[np.uint8], plane: LabelMap, *, dotted: bool) -
         if dotted:
             chessboard = (np.indices(outline.shape) // _DOT_SIDE).sum(0) % 2 == 0
             outline &= chessboard
-        image[outline] = ImageColor.getrgb(_get_colour(label))
+        image[outline] = colours.choose_rgb(label)
     return labels
 
 
@@ -115,7 +111,7 @@ def render_overlay(
     content = io.BytesIO()
     Image.fromarray(np.hstack(images)).save(content, "jpeg", quality=_JPEG_QUALITY, subsampling=0)
     legend = [
-        f'<span style="color:{_get_colour(label)}">\u25a0</span> {escape(names[label])}'
+        f'<span style="color:{colours.choose_css(label)}">\u25a0</span> {escape(names[label])}'
         for label in dict.fromkeys(drawn_labels)
     ]
     image_tag = report.embed_image(

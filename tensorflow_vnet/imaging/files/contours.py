@@ -27,13 +27,17 @@ def to_voxels(scan: Volume) -> Floats:
     return np.linalg.inv(itk_files.FLIP @ scan.affine)
 
 
-def _get_coordinates(contour: Any) -> Any:
-    """Return a contour's flat list of x, y and z.
+def read_points(contour: Any) -> Floats:
+    """Return a contour's points, with a row of x, y and z for each.
 
-    In Explicit VR, a value of over 64 kB is stored as UN, which pydicom leaves as bytes.
+    The file's bytes are parsed here, which is many times quicker than pydicom's decimal strings.
+    pydicom also leaves a value of over 64 kB as bytes, since Explicit VR stores that as UN.
     """
-    numbers = contour.ContourData
-    return numbers.strip(b"\0 ").split(b"\\") if isinstance(numbers, bytes) else numbers
+    numbers = contour.get_item("ContourData").value
+    if isinstance(numbers, bytes):
+        text = numbers.strip(b"\0 ")
+        numbers = text.split(b"\\") if text else ()
+    return np.array(numbers or (), float).reshape(-1, 3)
 
 
 def _to_corners(numbers: Any, matrix: Floats) -> Floats:
@@ -44,7 +48,7 @@ def _to_corners(numbers: Any, matrix: Floats) -> Floats:
 def _read_corners(contours: Sequence[Any], scan: Volume) -> list[Floats]:
     """Return each contour's corners, as fractional indices into the scan."""
     matrix = to_voxels(scan)
-    return [_to_corners(_get_coordinates(contour) or (), matrix) for contour in contours]
+    return [_to_corners(read_points(contour), matrix) for contour in contours]
 
 
 def _measure_extents(outlines: Sequence[Floats]) -> Floats:
@@ -83,12 +87,18 @@ def _find_slice(corners: Floats, axis: int, shape: tuple[int, ...]) -> int | Non
 
 
 def rasterise(
-    contours: Sequence[Any], contours_of_file: Sequence[Any], scan: Volume, mended: Counter[str]
+    contours: Sequence[Any],
+    contours_of_file: Sequence[Any],
+    scan: Volume,
+    mended: Counter[str],
+    *,
+    is_complete: bool = False,
 ) -> NDArray[np.bool_]:
     """Return which voxels of the scan lie in the structure that `contours` outline.
 
     Slices that were skipped in drawing are interpolated. `contours_of_file` has the contours of all
-    structures in the file, which show whether slices were skipped as a rule.
+    structures in the file, which show whether slices were skipped as a rule. A structure that
+    `is_complete`, as a prediction is, has no skipped slices.
     """
     outlines = _read_corners(contours, scan)
     if not any(map(len, outlines)):
@@ -113,6 +123,8 @@ def rasterise(
     for (index, is_xor), members in by_slice.items():
         fill = polygons.fill_xor if is_xor else polygons.fill_union
         slices[index] |= fill(members, slices.shape[1:])
+    if is_complete:
+        return voxels
 
     def list_slices_of_file() -> set[int]:
         """Return the slices on which any structure of the file has a contour."""

@@ -4,31 +4,35 @@ Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 import copy
-import io
 from typing import Any
 
 import numpy as np
 
 from common import __version__
-from tensorflow_vnet.imaging.files import dicom, silence
-from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError, Volume
+from tensorflow_vnet.imaging import colours
+from tensorflow_vnet.imaging.files import dicom, dicom_provenance, dicom_references, silence
+from tensorflow_vnet.imaging.files.volumes import MARK, Volume
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 
-# A SEG copies these from its series. They may be empty, but anonymisers remove them.
-_MAY_BE_EMPTY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName", "SliceThickness"),
-)
 _SERIES_NUMBER = 900  # after the scanner's own
-_LONGEST_NAME = 64
 
 
-def _add_missing_fields(header: Any) -> Any:
-    """Return a copy of a header with an empty value for each required field that it lacks."""
+def _add_missing_fields(header: Any, slice_distance: float) -> Any:
+    """Return a copy of a header with each field that a SEG takes from it and must have."""
     header = copy.deepcopy(header)
-    for name in _MAY_BE_EMPTY:
+    for name in dicom_references.PATIENT_AND_STUDY:
         header.setdefault(name, None)
+    measures = header
+    if dicom.has_frames(header):
+        # highdicom looks only in the shared group. All frames of a scan have one size of pixel.
+        shared = header.SharedFunctionalGroupsSequence[0]
+        first_frame = header.PerFrameFunctionalGroupsSequence[0]
+        for group in ("PixelMeasuresSequence", "PlaneOrientationSequence"):
+            shared.setdefault(group, first_frame.get(group))
+        measures = shared.PixelMeasuresSequence[0]
+    if not measures.get("SliceThickness"):
+        measures.SliceThickness = f"{slice_distance:.6g}"
     return header
 
 
@@ -39,11 +43,19 @@ def _describe_segments(labels: Labels) -> list[Any]:
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")  # the names have no codes
     learned = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
     algorithm = highdicom.AlgorithmIdentificationSequence("Reprise V-Net", learned, __version__)
-    names = (name.replace("\\", "/")[:_LONGEST_NAME] for name in labels.names[1:])
-    return [
-        highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
-        for number, name in enumerate(names, start=1)
-    ]
+    segments = []
+    for number, name in enumerate(dicom_references.list_names(labels), start=1):
+        segment = highdicom.seg.SegmentDescription(
+            segment_number=number,
+            segment_label=name,
+            segmented_property_category=tissue,
+            segmented_property_type=tissue,
+            algorithm_type=dicom_provenance.AUTOMATIC,
+            algorithm_identification=algorithm,
+            display_color=highdicom.color.CIELabColor.from_rgb(*colours.choose_rgb(number)),
+        )
+        segments.append(segment)
+    return segments
 
 
 def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
@@ -51,38 +63,38 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     import highdicom  # slow to import
 
     silence.wrap_library("highdicom")
-    headers = list(map(_add_missing_fields, scan.images.values()))
+    slice_distance = float(np.linalg.norm(scan.placement[:3, 2]))
+    headers = [_add_missing_fields(header, slice_distance) for header in scan.images.values()]
+    planes = [image.index for image in dicom_references.list_slices(scan)]
     # `pixels` is (slice, row, column). Labels that may overlap need a last axis, with 0 or 1 for
     # each.
     if labels.are_regions:
         # Each voxel's code is a row of `table`, which is above 0 for the labels that it is in.
-        pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T]
+        pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T[planes]]
     else:
-        pixels = scan.as_stored(mask.find_topmost_labels(range(len(labels)))).T
-    return highdicom.seg.Segmentation(
+        pixels = scan.as_stored(mask.find_topmost_labels(range(len(labels)))).T[planes]
+    seg = highdicom.seg.Segmentation(
         source_images=headers,
-        pixel_array=pixels[np.argsort(dicom.stack_of(headers).order)],  # in the headers' order
+        pixel_array=pixels,
         segmentation_type="BINARY",
         segment_descriptions=_describe_segments(labels),
         series_instance_uid=highdicom.UID(),
         series_number=_SERIES_NUMBER,
         sop_instance_uid=highdicom.UID(),
         instance_number=1,
-        manufacturer="Reprise",
+        manufacturer=dicom_references.MANUFACTURER,
         manufacturer_model_name=MARK,
         software_versions=__version__,
         device_serial_number="none",
-        series_description="Automatic segmentation",
-        specific_character_set="ISO_IR 192",
+        series_description=dicom_references.DESCRIPTION,
+        specific_character_set=dicom_references.UTF_8,
     )
+    seg.ContentDescription = dicom_provenance.sign_segments(seg)
+    return seg
 
 
 def encode(mask: LabelMap, labels: Labels, scan: Volume) -> bytes:
     """Return the content of a SEG file for the mask of a scan that was read from DICOM."""
-    content = io.BytesIO()
-    try:
-        with silence.silence_libraries():  # remarks on the series' own fields
-            _build_segmentation(mask, labels, scan).save_as(content)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise BadFileError(scan.path, f"no DICOM SEG can refer to it ({error})") from error
-    return content.getvalue()
+    return dicom_references.encode_file(
+        "SEG", scan, lambda: _build_segmentation(mask, labels, scan)
+    )

@@ -13,10 +13,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import watchdog
-from tensorflow_vnet.imaging.files import dicom, dicom_copies, silence, structure_sets
+from tensorflow_vnet.imaging.files import (
+    dicom,
+    dicom_copies,
+    dicom_provenance,
+    silence,
+    structure_sets,
+)
 from tensorflow_vnet.imaging.files.dicom_copies import Image
 from tensorflow_vnet.imaging.files.reading import Source
-from tensorflow_vnet.imaging.files.volumes import MARK, BadFileError
+from tensorflow_vnet.imaging.files.volumes import BadFileError
 
 _MODALITIES = {"MR": "MRI", "PT": "PET"}
 
@@ -191,8 +197,8 @@ def sort_out(
     """Sort DICOM files into series and their structure sets, by their headers.
 
     Folders only matter where different series share UIDs. With `trust_uids`, as for runs of earlier
-    releases, equal UIDs mean equal files. The masks that this app has predicted are left out,
-    unless `with_predictions`.
+    releases, equal UIDs mean equal files. The masks that this app has predicted and nobody
+    has corrected are left out, unless `with_predictions`.
     """
     tree = Tree()
     images_by_series: dict[str, list[Image]] = defaultdict(list)
@@ -204,7 +210,7 @@ def sort_out(
             header = dicom.read_header(path)
             series_uid = str(header.SeriesInstanceUID)
             modality = str(header.get("Modality") or "DICOM")
-            if header.get("ManufacturerModelName") == MARK and not with_predictions:
+            if not with_predictions and dicom_provenance.is_untouched_prediction(path, header):
                 tree.others["predicted masks"] += 1
             elif modality in structure_sets.KINDS:
                 all_structure_sets.append(_StructureSet.from_header(path, header))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.imaging.files import contours, dicom, silence
+from tensorflow_vnet.imaging.files import contours, dicom, dicom_provenance, silence
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import MAX_FILE_BYTES, BadFileError, Volume
 
@@ -47,19 +47,21 @@ def list_frames_of_reference(header: Any) -> set[str]:
     return {str(item.FrameOfReferenceUID) for item in items if item.get("FrameOfReferenceUID")}
 
 
-def _list_structures(header: Any) -> list[tuple[str, list[Any]]]:
-    """Return the name and the closed contours of each structure that an RTSTRUCT has drawn.
+def _list_structures(header: Any) -> list[tuple[str, int, list[Any]]]:
+    """Return the name, the number and the closed contours of each structure of an RTSTRUCT.
 
-    Templates also leave structures that nobody drew.
+    Templates leave structures that nobody drew, which are not listed. One that this app predicted
+    is listed without contours too, since that says that it is absent.
     """
     names = {int(roi.ROINumber): str(roi.ROIName).strip() for roi in header.StructureSetROISequence}
+    predicted = dicom_provenance.find_predicted_rois(header)
     structures = []
     for roi in header.get("ROIContourSequence") or ():
         drawn = roi.get("ContourSequence") or ()
         closed = [contour for contour in drawn if contour.ContourGeometricType.startswith("CLOSED")]
-        if closed:
+        if closed or roi.get("ReferencedROINumber") in predicted:
             number = int(roi.ReferencedROINumber)
-            structures.append((names.get(number) or f"label {number}", closed))
+            structures.append((names.get(number) or f"label {number}", number, closed))
     return structures
 
 
@@ -83,7 +85,7 @@ def read_structure_names(path: Path) -> dict[str, int | None]:
             raise ValueError("it is neither an RTSTRUCT nor a SEG")
         if header.Modality == "SEG":
             return dict(_list_segments(header))
-        return dict.fromkeys(name for name, _ in _list_structures(header))
+        return dict.fromkeys(name for name, _, _ in _list_structures(header))
 
 
 def _place_frames(seg: Any, to_voxels: Floats) -> list[NDArray[np.intp]]:
@@ -181,11 +183,18 @@ def read(
             yield from zip((name for name, _ in chosen), parts, strict=True)
             return
         structures = _list_structures(data)
-        all_contours = [contour for _, drawn in structures for contour in drawn]
-        for name, drawn in structures:
+        all_contours = [contour for _, _, drawn in structures for contour in drawn]
+        untouched = dicom_provenance.find_untouched_rois(data)
+        for name, number, drawn in structures:
             if name not in names:
                 continue
-            if rules.has_basic_dicom:
+            if not drawn:
+                yield name, np.zeros(scan.shape, bool)
+            elif rules.has_basic_dicom:
                 yield name, contours.rasterise_by_basic_rules(drawn, scan)
             else:
-                yield name, contours.rasterise(drawn, all_contours, scan, mended)
+                is_complete = number in untouched
+                voxels = contours.rasterise(
+                    drawn, all_contours, scan, mended, is_complete=is_complete
+                )
+                yield name, voxels

@@ -1,0 +1,74 @@
+"""What a written RTSTRUCT or SEG takes from its series: the patient, the study and the slices."""
+
+import io
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorflow_vnet.imaging.files import dicom, itk_files, silence
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.labels import Labels
+
+# A file must have these, though they may be empty. Anonymisers remove them from a series.
+PATIENT_AND_STUDY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
+)
+MANUFACTURER = "Reprise"
+DESCRIPTION = "Automatic segmentation"
+UTF_8 = "ISO_IR 192"
+_LONGEST_NAME = 64
+
+
+class Slice(NamedTuple):
+    """An image of a series, or a frame of one."""
+
+    header: Any
+    frame_number: int | None  # from 1, in a file of several frames
+    position: NDArray[np.float64]  # of its first pixel, in LPS
+    index: int  # of the scan's nearest plane, along the last of the file's axes
+
+
+def compute_affine_to_patient(scan: Volume) -> NDArray[np.float64]:
+    """Return the matrix from a series' column, row and slice to DICOM's coordinates, LPS."""
+    return np.asarray(itk_files.FLIP @ scan.placement)
+
+
+def list_slices(scan: Volume) -> list[Slice]:
+    """Return the slices of a scan's series, in the order of its headers and their frames.
+
+    Each has the position that its header gives, which may differ a little from the scan's even
+    grid. Planning systems take only contours that lie on a slice.
+    """
+    to_patient = compute_affine_to_patient(scan)
+    to_indices = np.linalg.inv(to_patient)
+    slices = []
+    for header in scan.images.values():
+        frame_count = int(header.get("NumberOfFrames") or 1)
+        positions = dicom.list_frame_values(header, "PlanePositionSequence", "ImagePositionPatient")
+        if len(positions) < frame_count:  # a classic file of many frames places only the first
+            positions = [(to_patient @ (0, 0, index, 1))[:3] for index in range(frame_count)]
+        for number, position in enumerate(np.array(positions, float), start=1):
+            index = round(to_indices[2] @ (*position, 1))
+            slices.append(Slice(header, number if frame_count > 1 else None, position, index))
+    return slices
+
+
+def list_names(labels: Labels) -> list[str]:
+    """Return the foreground labels' names, without what a DICOM field cannot hold."""
+    names = (re.sub(r"[\x00-\x1f]", " ", name).replace("\\", "/") for name in labels.names[1:])
+    return [name[:_LONGEST_NAME] for name in names]
+
+
+def encode_file(kind: str, scan: Volume, build: Callable[[], Any]) -> bytes:
+    """Return the content of the dataset that `build` makes. An error names the series."""
+    content = io.BytesIO()
+    try:
+        with silence.silence_libraries():  # remarks on the series' own fields
+            build().save_as(content, enforce_file_format=True)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadFileError(scan.path, f"no DICOM {kind} can refer to it ({error})") from error
+    return content.getvalue()
