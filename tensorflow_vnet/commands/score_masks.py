@@ -18,7 +18,7 @@ from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, dicom_task, discovery, hold_out, layouts
+from tensorflow_vnet.dataloading import cases, dicom_task, discovery, hold_out, layouts, uncorrected
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, scores, surfaces
@@ -107,6 +107,8 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     if settings.get_given_names(config) & {*SPLIT, "group_by"}:
         # The empty `Seen` says that no earlier weights have trained on any case.
         chosen = hold_out.divide_for_training(config, cases.add_digests(task), Seen()).val
+    chosen, left_out = uncorrected.leave_out(chosen)
+    run.warnings += tuple(left_out)
     predicted = _find_predictions(config.predictions, chosen)
     lost = [case.name for case in chosen if case not in predicted]
     if lost:

@@ -4,6 +4,7 @@ A *cluster* is a set of related cases, such as one patient's, that stays in one 
 *figure* is the score that it is expected to reach, in `config.expected`.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -103,17 +104,20 @@ def _name_clusters(config: Config, task: Task, relations: Relations) -> list[str
     return [names[first] for first in clusters]
 
 
-def _make_split(config: Config, task: Task, relations: Relations) -> Assignment:
+def _make_split(
+    config: Config, task: Task, relations: Relations, is_predicted: Selection
+) -> Assignment:
     """Divide the cases that the task lists for training into two splits, keeping clusters whole.
 
     The new validation split takes the place of any that the task lists, so the cases of that one go
-    into neither split. They are at the end of `task.cases`.
+    into neither split. They are at the end of `task.cases`. A cluster whose masks are all
+    uncorrected predictions has nothing to score, so it always trains.
     """
     cluster_by_case = _name_clusters(config, task, relations)
     candidate_count = len(task.cases) - len(task.validation)
-    candidate_clusters = list(dict.fromkeys(cluster_by_case[:candidate_count]))
-    val_clusters = _choose_validation(config, candidate_clusters)
     is_candidate = np.arange(len(cluster_by_case)) < candidate_count
+    scorable_clusters = dict.fromkeys(compress(cluster_by_case, is_candidate & ~is_predicted))
+    val_clusters = _choose_validation(config, list(scorable_clusters))
     is_val = np.array([cluster in val_clusters for cluster in cluster_by_case])
     return Assignment(train=is_candidate & ~is_val, val=is_candidate & is_val)
 
@@ -136,8 +140,11 @@ def _follow_fold(config: Config, task: Task, fold: Fold) -> Assignment:
     )
 
 
-def assign(config: Config, task: Task, relations: Relations) -> Assignment:
-    """Return the training and the validation cases as the task or the settings have them."""
+def assign(config: Config, task: Task, relations: Relations, is_predicted: Selection) -> Assignment:
+    """Return the training and the validation cases as the task or the settings have them.
+
+    `is_predicted` marks the cases whose masks are uncorrected predictions.
+    """
     if folds := find_listed_folds(config, task):
         return _follow_fold(config, task, folds[_fold_number(config, len(folds))])
-    return _make_split(config, task, relations)
+    return _make_split(config, task, relations, is_predicted)

@@ -18,7 +18,7 @@ from common import settings
 from common.data.seen import Overlap, Seen
 from common.errors import UsageError
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import folds
+from tensorflow_vnet.dataloading import folds, uncorrected
 from tensorflow_vnet.dataloading.folds import Assignment
 from tensorflow_vnet.dataloading.relations import Relations, Selection, knows_training, relate
 from tensorflow_vnet.dataloading.task import Case, Task
@@ -129,9 +129,12 @@ def divide_for_training(
     relations = relate(task, config.group_by, record)
     is_listed = bool(folds.find_listed_folds(config, task))
     keeps_whole = resumed is not None or folds.is_fixed(config, task)
-    split = resumed or folds.assign(config, task, relations)
+    is_predicted = uncorrected.find(task.cases)
+    split = resumed or folds.assign(config, task, relations, is_predicted)
     if not (keeps_whole or is_listed) and split.val.any():
         split = _adapt_to_weights(config, split, relations, record, inherit_val=inherit_val)
+    if resumed is None:
+        split = Assignment(split.train, split.val & ~is_predicted)
 
     seen = relations.find_seen(record)
     leaks = split.val & (seen | relations.with_proven_relatives(split.train))
@@ -142,6 +145,7 @@ def divide_for_training(
         overlap = Overlap(left_out=int(leaks.sum()))
         split = Assignment(split.train, split.val & ~leaks)
     notes = relations.describe(with_guesses=not is_listed)
+    notes += uncorrected.describe(task.cases, is_predicted & ~split.val)
     _require_both_splits(config, split, seen, notes)
 
     suspects = relations.find_suspects(record) | relations.with_likely_relatives(split.train)
@@ -174,6 +178,7 @@ def select_for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -
     seen = np.any([relations.find_seen(record) for record in records], axis=0)
     held_out = np.all([relations.find_held_out(record) for record in records], axis=0)
     unfamiliar = _select(task, ~held_out)
+    is_predicted = uncorrected.find(task.cases)
     # A run that scored related cases, as an old one or a vendor's may have, keeps its own split.
     has_own_split = held_out.any() and records[0].has_held_out_exactly(
         list(compress(relations.contents, held_out))
@@ -183,15 +188,20 @@ def select_for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -
         seen = ~held_out  # this is their run's data, so any other case may have trained them
     # The user has asked for a split, as with --fold or --train-split.
     if settings.get_given_names(config) & set(SPLIT) and config.fold != "all":
-        chosen = folds.assign(config, task, relations).val
+        chosen = folds.assign(config, task, relations, is_predicted).val
     elif is_data_of_leaky_run and not config.score_seen:
         chosen = held_out
     else:
         chosen = np.ones(len(task.cases), bool)
 
+    repeats_leaky_run = is_data_of_leaky_run and np.array_equal(chosen, held_out)
+    notes = uncorrected.describe(task.cases, chosen & is_predicted)
+    chosen = chosen & ~is_predicted
+    if is_predicted.any() and not chosen.any():
+        raise UsageError(uncorrected.NOTHING_TO_SCORE)
     seen_count = int((chosen & seen).sum())
-    if config.score_seen or (is_data_of_leaky_run and np.array_equal(chosen, held_out)):
-        return ScoredCases(_select(task, chosen), unfamiliar, Overlap(scored=seen_count))
+    if config.score_seen or repeats_leaky_run:
+        return ScoredCases(_select(task, chosen), unfamiliar, Overlap(scored=seen_count), notes)
     scored = chosen & ~seen
     if not scored.any():
         raise _refuse_all_seen(seen_count, is_ensemble=len(records) > 1)
@@ -201,6 +211,6 @@ def select_for_evaluation(config: Config, task: Task, records: Sequence[Seen]) -
         _select(task, scored),
         unfamiliar,
         Overlap(left_out=seen_count),
-        notes=_describe_suspects(task, scored & suspects & ~look_alikes),
+        notes=notes + _describe_suspects(task, scored & suspects & ~look_alikes),
         warnings=_describe_look_alikes(task, scored & look_alikes),
     )

@@ -4,6 +4,7 @@ In memory, axes run left to right, back to front and down to up (RAS). A *turn* 
 in nibabel's sense: for each axis of the file, the axis that it becomes and whether it is flipped.
 """
 
+import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ NIFTI = nifti.SUFFIXES
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
 MAX_FILE_BYTES = 8 << 30
 MARK = "reprise V-Net mask"  # in the header of each mask that this app writes
+_SIGNATURE_DIGITS = 16
 _RAS = orientations.axcodes2ornt("RAS")
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
 _MIN_SLICE_RATIO = 1.5  # of a slice's thickness to the next longest side of a voxel
@@ -209,10 +211,22 @@ def measure_grid_distance(first: Volume, second: Volume) -> float:
     return measure_corner_offset(first.affine, second.affine, first.shape)
 
 
+def sign_mask(values: NDArray[Any]) -> str:
+    """Return the text for a predicted mask's header: `MARK`, and a digest of its voxels.
+
+    `values` have the axes of the mask's file. Their type does not enter the digest.
+    """
+    is_labelled = values != 0
+    digest = hashlib.sha256(np.packbits(is_labelled).tobytes())
+    digest.update(values[is_labelled].astype("<f4").tobytes())
+    return f"{MARK} {digest.hexdigest()[:_SIGNATURE_DIGITS]}"
+
+
 @silence.silence_libraries()
 def encode_mask(mask: NDArray[Any], scan: Volume, *, compressed: bool) -> bytes:
     """Return a NIfTI file of a mask on the scan's grid, with the axes of the scan's file."""
-    return nifti.encode_mask(scan.as_stored(mask), scan.header, MARK, compressed=compressed)
+    stored = scan.as_stored(mask)
+    return nifti.encode_mask(stored, scan.header, sign_mask(stored), compressed=compressed)
 
 
 def name_mask(scan_name: str) -> str:
@@ -235,19 +249,25 @@ def encode_mask_as(
     units_line = b""
     if scan.unit != 1:
         _, units_line = itk_files.read_unit(scan.path)
-    fields = {**(fields or {}), itk_files.WRITER: MARK}
+    stored = scan.as_stored(mask)
+    fields = {**(fields or {}), itk_files.WRITER: sign_mask(stored)}
     suffix = Path(name).suffix.lower()
-    return itk_files.encode(scan.as_stored(mask), scan.header, suffix, fields, units_line)
+    return itk_files.encode(stored, scan.header, suffix, fields, units_line)
 
 
 @silence.silence_libraries()
-def is_predicted_mask(path: Path) -> bool:
-    """Return whether a file's header says that this app wrote it."""
+def read_signature(path: Path) -> str:
+    """Return the text of the header's field in which this app signs its masks, or ""."""
     try:
         if dicom.is_dicom(path):
-            return bool(dicom.read_header(path).get("ManufacturerModelName") == MARK)
+            return str(dicom.read_header(path).get("ManufacturerModelName", ""))
         if path.name.lower().endswith(itk_files.SUFFIXES):
-            return itk_files.read_header_fields(path).get(itk_files.WRITER) == MARK
-        return nifti.read_description(path) == MARK.encode()
+            return itk_files.read_header_fields(path).get(itk_files.WRITER, "")
+        return nifti.read_description(path).decode()
     except Exception:  # whatever it is, this app did not write it
-        return False
+        return ""
+
+
+def is_predicted_mask(path: Path) -> bool:
+    """Return whether a file's header says that this app wrote it."""
+    return read_signature(path).startswith(MARK)

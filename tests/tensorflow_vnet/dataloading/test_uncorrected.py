@@ -1,0 +1,91 @@
+"""A prediction that nobody has corrected is never scored as truth."""
+
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK
+
+from common import editable_files
+from common.data.seen import Seen
+from common.errors import UsageError
+from tensorflow_vnet.dataloading import uncorrected
+from tensorflow_vnet.imaging.files import nifti, volumes
+from tests.tensorflow_vnet.dataloading.test_hold_out import read_task, scored, sides
+from tests.tensorflow_vnet.scans import save, write_cases
+
+TURNED = np.array([[0, -1, 0, 9], [0, 0, 2, 0], [-1, 0, 0, 5], [0, 0, 0, 1.0]])
+
+
+def predict(scan_path, mask_path):
+    scan = volumes.read(scan_path)
+    mask = (scan.voxels[..., 0] > 550).astype(np.uint8)
+    editable_files.write(mask_path, volumes.encode_mask_as(mask_path.name, mask, scan))
+    return mask_path
+
+
+@pytest.fixture
+def scan(tmp_path):
+    voxels = np.random.default_rng(0).integers(0, 1000, (5, 6, 7), np.int16)
+    return save(tmp_path / "scan.nii.gz", voxels, TURNED)
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz", ".nrrd", ".mha"])
+def test_a_copy_is_known_until_one_voxel_is_edited(scan, tmp_path, suffix):
+    predicted = predict(scan, tmp_path / "predictions" / f"mask{suffix}")
+    copy = shutil.copy(predicted, tmp_path / f"renamed{suffix}")
+    assert uncorrected.is_uncorrected(copy)
+    assert uncorrected.is_uncorrected(predicted.parent)  # as a folder of organs
+
+    image = SimpleITK.Cast(SimpleITK.ReadImage(copy), SimpleITK.sitkInt16)
+    image.SetMetaData("written_by", volumes.read_signature(copy))
+    image.SetMetaData("ITK_FileNotes", volumes.read_signature(copy))
+    SimpleITK.WriteImage(image, copy)
+    assert uncorrected.is_uncorrected(copy)  # saved again, in another type
+
+    image[1, 2, 3] = 1 - image[1, 2, 3]
+    SimpleITK.WriteImage(image, copy)
+    assert volumes.is_predicted_mask(copy) and not uncorrected.is_uncorrected(copy)
+
+
+def test_drawn_masks_are_truth_and_old_predictions_are_known_in_their_folder(scan, tmp_path):
+    assert not uncorrected.is_uncorrected(scan)
+    old = tmp_path / "old.nii"
+    mask = np.ones((5, 6, 7), np.uint8)
+    header = nibabel.load(scan).header
+    editable_files.write(old, nifti.encode_mask(mask, header, volumes.MARK, compressed=False))
+    assert uncorrected.is_uncorrected(old)
+    old.write_bytes(nifti.encode_mask(2 * mask, header, volumes.MARK, compressed=False))
+    assert not uncorrected.is_uncorrected(old)
+
+
+def write_round(root, drawn_count, predicted_count):
+    names = [f"{root.name}{number:02}" for number in range(drawn_count + predicted_count)]
+    flags = write_cases(root, names)
+    for name in names[drawn_count:]:
+        (root / "masks" / f"{name}.nii.gz").unlink()
+        predict(root / "scans" / f"{name}.nii.gz", root / "masks" / f"{name}.nii.gz")
+    return flags, set(names[:drawn_count]), set(names[drawn_count:])
+
+
+def test_the_folds_score_each_drawn_mask_once_and_train_on_the_predicted(tmp_path):
+    flags, drawn, predicted = write_round(tmp_path / "case", 5, 7)
+    held_out = []
+    for fold in range(5):
+        train, val, chosen = sides(f"{flags} --fold {fold}")
+        assert predicted <= train
+        held_out += val
+    assert sorted(held_out) == sorted(drawn)
+    assert any("7 masks are predictions" in note for note in chosen.notes)
+    assert {case.name for case in scored(flags, Seen()).cases} == drawn
+
+
+def test_predictions_alone_cannot_be_scored(tmp_path):
+    flags, _, _ = write_round(tmp_path / "case", 0, 3)
+    with pytest.raises(UsageError, match="nobody has corrected"):
+        sides(flags)
+    with pytest.raises(UsageError, match="nobody has corrected"):
+        scored(f"{flags} --score-seen", Seen())
+    with pytest.raises(UsageError, match="nobody has corrected"):
+        uncorrected.leave_out(read_task(f"train {flags}")[1].cases)
