@@ -49,7 +49,10 @@ PROBABILITIES = ".probabilities"  # ends the name of the folder with a scan's pr
 ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
 # The settings that say where a run's cases are, and which of them it held out.
-PLACES = ("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry", "group_by")
+PLACES = (
+    *("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry", "group_by"),
+    "assume_aligned",
+)
 SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
 
 
@@ -83,6 +86,9 @@ class Config:
     modality: str | None = setting(
         None, "name of each channel, as in CT or FLAIR,T1c; a trained network matches them to its "
         "own (default: MRI, or the network's)", "channels", metavar="NAMES")
+    assume_aligned: bool = setting(
+        False, "trust the coordinates of a scan's channels, even if their frames of reference "
+        "differ or they look out of register", "channels")
     train_split: float = setting(
         0.9, "share of the cases to train on; the rest are for validation (main.py: 1)", "split",
         metavar="FRACTION", trains=True, low=0.001, high=1)

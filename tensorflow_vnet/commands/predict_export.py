@@ -27,7 +27,10 @@ def main(argv: Sequence[str]) -> None:
         "--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)"
     )
     parser.add_argument("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
-    switches = ("dicom_seg", "dicom_rtstruct", "probabilities", "allow_misfits", "skip_bad_files")
+    switches = (
+        *("dicom_seg", "dicom_rtstruct", "probabilities"),
+        *("allow_misfits", "assume_aligned", "skip_bad_files"),
+    )
     for name in switches:
         parser.add_argument(
             settings.flag(name), action="store_true", help=settings.get_rules(Config)[name].help

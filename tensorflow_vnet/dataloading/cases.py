@@ -45,7 +45,8 @@ def _list_files(task: Task, case: Case) -> list[Path]:
     """Return every file that a case is read from, the scan's first."""
     # A scan is DICOM slices, a listed file for each channel, or nnU-Net's numbered files.
     if case.slices:
-        scan_places = [*case.slices, *case.channels]
+        other_series = dict.fromkeys([*case.later_series, *dict(case.drawn_on).values()])
+        scan_places = [*case.slices, *case.channels, *itertools.chain(*other_series)]
     elif case.channels:
         scan_places = [case.image, *case.channels]
     else:

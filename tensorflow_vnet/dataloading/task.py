@@ -25,10 +25,12 @@ class Case(NamedTuple):
     digest: str = ""  # of all its files, once they have been hashed
     slices: tuple[Path, ...] = ()  # a DICOM series' files, where a tree has been sorted out
     more_masks: tuple[Path, ...] = ()  # further structure sets of that series
+    later_series: tuple[tuple[Path, ...], ...] = ()  # the files of each later channel's series
+    drawn_on: tuple[tuple[Path, tuple[Path, ...]], ...] = ()  # as in `Source`
 
     @property
     def source(self) -> Source:
-        return Source(self.image, self.channels, self.slices)
+        return Source(self.image, self.channels, self.slices, self.later_series, self.drawn_on)
 
     @property
     def masks(self) -> tuple[Path, ...]:

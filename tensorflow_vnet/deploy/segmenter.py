@@ -40,9 +40,8 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
     profile = profiles.measure_scan(scan)  # its spacing and intensities
     # A large difference from the training scans raises here, and a small one gives a remark.
     remarks = weights.check_fit(predictor.config, scan.path, profile)
-    # `mended` counts reading's repairs. A scan's only one is to subtract the number OFFSET, which
-    # some scanners add to the values of a CT.
-    if scan.mended:
+    # `mended` counts reading's repairs. Some scanners add the number OFFSET to a CT's values.
+    if "offset" in scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
     prediction = predictor.segment(scan, weights.modalities)
     usual_labels = weights.record.usual_labels  # those that nearly all training scans had

@@ -29,8 +29,11 @@ def position(index, sides=AXIAL):
     return (ORIGIN + (np.array(index) * STEPS) @ [*axes, np.cross(*axes)]).round(4).tolist()
 
 
-def write_series(folder, voxels, patient="p", modality="MR", sides=AXIAL):
-    """Write (column, row, slice) under names in no order, and return a slice's header."""
+def write_series(folder, voxels, patient="p", modality="MR", sides=AXIAL, levels=None, **fields):
+    """Write (column, row, slice) under names in no order, and return a slice's header.
+
+    `levels` has each slice's place in steps, and `fields` go into every header.
+    """
     shared = {
         f"{name}UID": uid.generate_uid()
         for name in ("SeriesInstance", "StudyInstance", "FrameOfReference")
@@ -39,13 +42,13 @@ def write_series(folder, voxels, patient="p", modality="MR", sides=AXIAL):
     shared |= {"Columns": voxels.shape[0], "Rows": voxels.shape[1], "SamplesPerPixel": 1}
     shared |= {"BitsAllocated": 16, "BitsStored": 16, "HighBit": 15, "PixelRepresentation": 1}
     shared |= {"PhotometricInterpretation": "MONOCHROME2", "PixelSpacing": [STEPS[1], STEPS[0]]}
+    shared |= fields
     kind = uid.CTImageStorage if modality == "CT" else uid.MRImageStorage
     for z in range(voxels.shape[2]):
         path = folder / f"{z * 7 % 101}-{shared['SeriesInstanceUID'][-9:]}"
         own = {"PixelData": voxels[:, :, z].T.astype("<i2").tobytes()}
-        header = _write(
-            path, kind, ImagePositionPatient=position((0, 0, z), sides), **own, **shared
-        )
+        corner = position((0, 0, levels[z] if levels else z), sides)
+        header = _write(path, kind, ImagePositionPatient=corner, **own, **shared)
     return header
 
 

@@ -1,4 +1,4 @@
-"""Which DICOM files make a scan, and where its slices lie. What has no even grid is refused."""
+"""Which DICOM files make a scan, and where its slices lie. What has no regular grid is refused."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data.folders import list_entries
-from tensorflow_vnet.imaging.files import silence
+from tensorflow_vnet.imaging.files import dicom_pixels, silence, slice_gaps
 
 Floats = NDArray[np.float64]
 _NO_SCANS = ("RTSTRUCT", "RTPLAN", "RTDOSE", "RTRECORD", "RTIMAGE", "SEG", "SR", "PR", "KO", "REG")
@@ -17,13 +17,19 @@ _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")  # with which a file without a preamb
 _PREAMBLE_BYTES = 128  # before the letters DICM
 _UID_ROOT = b"1.2.840.10008"  # of the standard's own UIDs
 _TOLERANCE = 1e-3  # of directions, of pixel sizes as a share, and of positions in mm
-_MAX_GAP_DEVIATION = 0.1  # between slices, as a share of the median gap
 _MAX_TILT_DEGREES = 0.5
 
 
 class Stack(NamedTuple):
+    """A series' even grid. With several slice distances, it has other planes than the slices."""
+
     order: list[int]  # of the slices, along their normal
-    affine: Floats  # from column, row and slice to LPS
+    affine: Floats  # from column, row and plane to LPS
+    levels: Floats  # each sorted slice's fractional index among the planes
+
+    @property
+    def is_even(self) -> bool:
+        return np.array_equal(self.levels, np.arange(len(self.levels)))
 
 
 def is_dicom(path: Path) -> bool:
@@ -168,7 +174,7 @@ def _collect_numbers(headers: list[Any], group: str, name: str) -> Floats:
 
 
 def stack_of(headers: list[Any]) -> Stack:
-    """Sort a series' slices along their normal, and refuse those that form no even grid."""
+    """Sort a series' slices along their normal, and refuse those that form no regular grid."""
     positions = _collect_numbers(headers, "PlanePositionSequence", "ImagePositionPatient")
     orientations = _collect_numbers(headers, "PlaneOrientationSequence", "ImageOrientationPatient")
     pixel_sizes = _collect_numbers(headers, "PixelMeasuresSequence", "PixelSpacing")
@@ -181,20 +187,20 @@ def stack_of(headers: list[Any]) -> Stack:
     along_row, along_column = orientations[0].reshape(2, 3)
     normal = np.cross(along_row, along_column)
     order = np.argsort(positions @ normal, kind="stable")
-    gap = _measure_even_gap(np.diff(positions[order], axis=0), normal)
+    gap, levels = slice_gaps.lay_out(_measure_gaps(np.diff(positions[order], axis=0), normal))
     row_spacing, column_spacing = pixel_sizes[0]
     affine = np.eye(4)
     affine[:3, 0] = along_row * column_spacing
     affine[:3, 1] = along_column * row_spacing
     affine[:3, 2] = normal * gap
-    affine[:3, 3] = positions[order[0]]
-    return Stack(order.tolist(), affine)
+    affine[:3, 3] = positions[order[0]] - levels[0] * affine[:3, 2]
+    return Stack(order.tolist(), affine, levels)
 
 
-def _measure_even_gap(steps: Floats, normal: Floats) -> float:
-    """Return the distance between slices in mm, given the vector from each to the next.
+def _measure_gaps(steps: Floats, normal: Floats) -> Floats:
+    """Return the distances between slices in mm, given the vector from each to the next.
 
-    Slices that coincide, are unevenly spaced or are tilted against their `normal` are refused.
+    Slices that coincide or are tilted against their `normal` are refused.
     """
     gaps = steps @ normal
     if not len(gaps):
@@ -204,14 +210,20 @@ def _measure_even_gap(steps: Floats, normal: Floats) -> float:
             "two slices lie at one position, as with a duplicate, two echoes or a time series; "
             "dcm2niix sorts those out"
         )
-    if np.abs(gaps - np.median(gaps)).max() > _MAX_GAP_DEVIATION * np.median(gaps):
-        apart = f"{gaps.min():.3g} to {gaps.max():.3g} mm apart"
-        raise ValueError(f"its slices are {apart}, as when one is missing")
     cosine_of_tilt = min(1, gaps.sum() / np.linalg.norm(steps.sum(0)))
     tilt = np.degrees(np.arccos(cosine_of_tilt))
     if tilt > _MAX_TILT_DEGREES:
         raise ValueError(f"it has a gantry tilt of {tilt:.0f} degrees, which dcm2niix can undo")
-    return float(gaps.mean())
+    return gaps
+
+
+def has_uneven_slices(headers: list[Any]) -> bool:
+    """Return whether a series that has been read has several slice distances."""
+    is_stack = len(headers) > 1 or any(map(has_frames, headers))
+    try:
+        return is_stack and not stack_of(headers).is_even
+    except ValueError:  # a lone file that was read as it is, for a run of an early release
+        return False
 
 
 def read_frames(images: dict[Path, Any], order: list[int]) -> NDArray[np.float32]:
@@ -221,7 +233,7 @@ def read_frames(images: dict[Path, Any], order: list[int]) -> NDArray[np.float32
     """
     frames = []
     for path, header in images.items():
-        stored = read_dataset(path).pixel_array.reshape(-1, header.Rows, header.Columns)
+        stored = dicom_pixels.decode(read_dataset(path))
         group = "PixelValueTransformationSequence"
         slopes = list_frame_values(header, group, "RescaleSlope", default=1)
         intercepts = list_frame_values(header, group, "RescaleIntercept", default=0)

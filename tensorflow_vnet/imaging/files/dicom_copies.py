@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import watchdog
-from tensorflow_vnet.imaging.files import dicom
+from tensorflow_vnet.imaging.files import dicom, dicom_pixels
 
 _GEOMETRY = ("ImagePositionPatient", "ImageOrientationPatient")
 _MEANING = (*_GEOMETRY, "PixelSpacing", "Rows", "Columns", "RescaleSlope", "RescaleIntercept")
@@ -52,7 +52,7 @@ def _has_same_pixels(first: Path, second: Path) -> bool:
             return False
         if one.file_meta.get("TransferSyntaxUID") == other.file_meta.get("TransferSyntaxUID"):
             return bool(one.PixelData == other.PixelData)
-        return np.array_equal(one.pixel_array, other.pixel_array)
+        return np.array_equal(dicom_pixels.decode(one), dicom_pixels.decode(other))
     except Exception:  # nothing proves them equal, and reading each says what is wrong with it
         return False
 

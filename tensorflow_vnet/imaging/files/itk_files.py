@@ -12,7 +12,7 @@ import SimpleITK
 from numpy.typing import NDArray
 
 from common.scratch import scratch_folder
-from tensorflow_vnet.imaging.files import dicom, silence
+from tensorflow_vnet.imaging.files import dicom, silence, slice_gaps
 
 SUFFIXES = (".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd")
 WRITER = "written_by"  # a field of the masks that this app writes
@@ -137,16 +137,24 @@ def _read_series(images: dict[Path, Any], check: Check, *, is_literal: bool) -> 
         reader = _open_reader(paths[0], _GDCM)
         return _read_voxels(reader, reader, reader.GetSize(), header_class, check)
 
-    order, affine = dicom.stack_of(headers)
-    size = (headers[0].Columns, headers[0].Rows, len(order))
+    stack = dicom.stack_of(headers)
+    slice_size = (headers[0].Columns, headers[0].Rows)
+    shape = (*slice_size, slice_gaps.count_planes(stack.levels), 1)
+    stack_header = _make_header(header_class, stack.affine, shape)
+    check(stack_header)
     if is_enhanced:
-        header = _make_header(header_class, affine, (*size, 1))
-        check(header)
-        return dicom.read_frames(images, order).T[..., None], header
-    reader = SimpleITK.ImageSeriesReader()
-    reader.SetFileNames([str(paths[index]) for index in order])
-    reader.SetImageIO(_GDCM)
-    return _read_voxels(reader, _open_reader(paths[order[0]], _GDCM), size, header_class, check)
+        voxels = dicom.read_frames(images, stack.order).T[..., None]
+        header = stack_header
+    else:
+        reader = SimpleITK.ImageSeriesReader()
+        reader.SetFileNames([str(paths[index]) for index in stack.order])
+        reader.SetImageIO(_GDCM)
+        first_file = _open_reader(paths[stack.order[0]], _GDCM)
+        size = (*slice_size, len(stack.order))
+        voxels, header = _read_voxels(reader, first_file, size, header_class, check)
+    if stack.is_even:
+        return voxels, header
+    return slice_gaps.interpolate_planes(voxels, stack.levels), stack_header
 
 
 def read(path: Path, images: dict[Path, Any], check: Check, *, is_literal: bool = False) -> Read:

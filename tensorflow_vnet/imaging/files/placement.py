@@ -55,19 +55,42 @@ def _undo_crop(mask: Volume, scan: Volume) -> Volume | None:
     return replace(mask, voxels=np.pad(mask.voxels, margins))
 
 
+def lacks_geometry(volume: Volume) -> bool:
+    """Return whether a file's header does not say where it lies, or has only the default."""
+    # A code of 0 says that NIfTI's affine of that name is not set.
+    is_unset = not (volume.header["sform_code"] or volume.header["qform_code"])
+    return is_unset or np.allclose(np.abs(volume.header.get_best_affine()), np.eye(4))
+
+
 def _describe_mismatch(mask: Volume, scan: Volume) -> str:
     """Return why a mask does not lie on its scan's grid, with a remedy if there is one."""
     has_same_stored_shape = mask.stored_shape == scan.stored_shape
     if not has_same_stored_shape and mask.shape != scan.shape:
         return f"its shape is {mask.stored_shape}, and its scan's {scan.stored_shape}"
-    # A code of 0 says that NIfTI's affine of that name is not set.
-    is_unset = not (mask.header["sform_code"] or mask.header["qform_code"])
-    if is_unset or np.allclose(np.abs(mask.header.get_best_affine()), np.eye(4)):
+    if lacks_geometry(mask):
         cause = "it has no geometry of its own"
     else:
         distance_mm = volumes.measure_grid_distance(scan, mask)
         cause = f"its geometry is up to {distance_mm:.3g} mm from its scan's"
     return f"{cause}. {_TAKE_SCANS}" if has_same_stored_shape else cause
+
+
+def _turn_like(mask: Volume, scan: Volume) -> Volume:
+    """Return a mask with its axes nearest to its scan's.
+
+    Near 45 degrees, the scan's axes need not be those of RAS that are nearest to the mask's.
+    """
+    mask_to_scan = np.linalg.solve(scan.affine, mask.placement)
+    return mask.reorient(orientations.io_orientation(mask_to_scan))
+
+
+def find_on_grid(mask: Volume, scan: Volume) -> Volume | None:
+    """Return a mask on its scan's axes if their headers describe one grid, and else None."""
+    mask = _turn_like(mask, scan)
+    if mask.shape != scan.shape:
+        return None
+    is_same = volumes.measure_grid_distance(scan, mask) == 0 or _do_headers_agree(mask, scan)
+    return mask if is_same else None
 
 
 def place_on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
@@ -80,13 +103,10 @@ def place_on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
         mask = mask.reorient(scan.turn)
         if mask.shape == scan.shape:
             return mask
+    elif on_grid := find_on_grid(mask, scan):
+        return on_grid
     else:
-        # Near 45 degrees, the scan's axes need not be those of RAS that are nearest to the mask's.
-        mask_to_scan = np.linalg.solve(scan.affine, mask.placement)
-        mask = mask.reorient(orientations.io_orientation(mask_to_scan))
-        if mask.shape == scan.shape:
-            if volumes.measure_grid_distance(scan, mask) == 0 or _do_headers_agree(mask, scan):
-                return mask
-        elif uncropped := _undo_crop(mask, scan):
+        mask = _turn_like(mask, scan)
+        if mask.shape != scan.shape and (uncropped := _undo_crop(mask, scan)):
             return uncropped
     raise BadFileError(mask.path, _describe_mismatch(mask, scan))

@@ -39,6 +39,14 @@ _NO_AIR = -300  # the low percentile of a scan without Hounsfield units is above
 _MENDING_NOTES = {
     "overlap": "{total} voxels of {cases} cases lie in several structures and went to the smallest",
     "offset": f"{{cases}} CT scans had {OFFSET} added to their values, which is subtracted",
+    volumes.UNEVEN_SLICES: (
+        "{cases} scans have several slice distances, and are interpolated to their narrowest"
+    ),
+    "resampled channels": "In {cases} cases, channels on other grids are resampled to the first",
+    "drawn on another series": (
+        "In {cases} cases, structures are drawn on another series than the first channel, and are "
+        "resampled to it"
+    ),
     "skipped slices": (
         "In {cases} cases, structures are drawn on only some of their slices. The {total} slices "
         "between them are interpolated"

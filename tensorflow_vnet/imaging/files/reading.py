@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.imaging.files import placement, profiles, volumes
+from tensorflow_vnet.imaging.files import alignment, placement, profiles, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 FIRST_CHANNEL = "_0000"  # nnU-Net keeps each channel in a numbered file
@@ -23,6 +23,7 @@ class Rules(NamedTuple):
     correct_ct: bool = True  # subtract 1024 from a CT that has it added
     has_basic_dicom: bool = False  # for runs of earlier releases: their rules for DICOM
     channel_order: tuple[int, ...] = ()  # for each of the network's channels, the scan's
+    assume_aligned: bool = False  # trust the coordinates of channels on other grids
 
     @property
     def reorders_channels(self) -> bool:
@@ -35,6 +36,7 @@ class Rules(NamedTuple):
             is_literal=config.case_rules == "literal",
             correct_ct=config.correct_ct,
             has_basic_dicom=config.dicom_rules == "basic",
+            assume_aligned=config.assume_aligned,
         )
 
 
@@ -42,10 +44,15 @@ class Source(NamedTuple):
     path: Path  # a file, the first channel's file, or a DICOM series' folder or one of its files
     channels: tuple[Path, ...] = ()  # the later channels' files, unless they are numbered
     slices: tuple[Path, ...] = ()  # a DICOM series' files, if they are known
+    later_series: tuple[tuple[Path, ...], ...] = ()  # the files of each later channel's series
+    # Each structure set that was drawn on another series than the first, with that series' files.
+    drawn_on: tuple[tuple[Path, tuple[Path, ...]], ...] = ()
+    channel_names: tuple[str, ...] = ()  # if the channels were found by their names
 
     def read(self, *, is_literal: bool = False) -> Volume:
         """Read the first file or series. With `is_literal`, its geometry is taken unchecked."""
-        return volumes.read(self.path, is_literal=is_literal, slices=self.slices)
+        volume = volumes.read(self.path, is_literal=is_literal, slices=self.slices)
+        return replace(volume, drawn_on=dict(self.drawn_on))
 
 
 def list_relative_names(paths: Sequence[Path]) -> list[str]:
@@ -69,16 +76,31 @@ def find_channel_files(first: Path, channels: int) -> list[Path]:
     return [first, *later] if any(file.exists() for file in later) else [first]
 
 
+def _list_later_channels(source: Source, channels: int) -> list[Source]:
+    """Return the series or the files of a scan's channels after the first."""
+    if source.later_series:
+        return [Source(files[0], slices=files) for files in source.later_series]
+    return list(map(Source, source.channels or find_channel_files(source.path, channels)[1:]))
+
+
+def _add_channel(scan: Volume, channel: Volume, rules: Rules) -> Volume:
+    """Return the scan with one more channel, which is brought onto its grid."""
+    if rules.has_basic_dicom:
+        channel = placement.place_on_grid(channel, scan)
+    else:
+        channel = alignment.align(channel, scan, assume_aligned=rules.assume_aligned)
+    voxels = np.concatenate([scan.voxels, channel.voxels], axis=3)
+    return replace(scan, voxels=voxels, mended={**scan.mended, **channel.mended})
+
+
 def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules()) -> Volume:
-    """Read a scan whose channels lie on a fourth axis, in listed files or in numbered ones."""
+    """Read a scan whose channels lie on a fourth axis, or in several files or series."""
     scan = source.read(is_literal=rules.is_literal)
-    later_files = source.channels or find_channel_files(source.path, len(modalities))[1:]
-    if scan.voxels.shape[3] == 1 and later_files:
-        channels = [scan.voxels]
-        for file in later_files:
-            channel = volumes.read(file, is_literal=rules.is_literal)
-            channels.append(placement.place_on_grid(channel, scan).voxels)
-        scan = replace(scan, voxels=np.concatenate(channels, axis=3))
+    if rules.has_basic_dicom and volumes.UNEVEN_SLICES in scan.mended:
+        raise BadFileError(scan.path, "it has several slice distances, which only a new run reads")
+    if scan.voxels.shape[3] == 1:
+        for later in _list_later_channels(source, len(modalities)):
+            scan = _add_channel(scan, later.read(is_literal=rules.is_literal), rules)
     return conform_to_modalities(scan, modalities, rules)
 
 
@@ -97,5 +119,5 @@ def conform_to_modalities(scan: Volume, modalities: Sequence[str], rules: Rules)
         if profiles.is_ct(modality) and profiles.has_offset(scan.voxels[..., channel]):
             offsets[channel] = profiles.OFFSET
     if offsets.any():
-        scan = replace(scan, voxels=scan.voxels - offsets, mended={"offset": 1})
+        scan = replace(scan, voxels=scan.voxels - offsets, mended={**scan.mended, "offset": 1})
     return scan

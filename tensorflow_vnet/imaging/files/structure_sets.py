@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.imaging.files import contours, dicom, dicom_provenance, silence
+from tensorflow_vnet.imaging.files import (
+    alignment,
+    contours,
+    dicom,
+    dicom_pixels,
+    dicom_provenance,
+    silence,
+    uneven_series,
+    volumes,
+)
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import MAX_FILE_BYTES, BadFileError, Volume
 
@@ -130,7 +139,7 @@ def _read_segments(
     matrices = _place_frames(seg, to_voxels)
     if len(matrices) * seg.Rows * seg.Columns > MAX_FILE_BYTES:
         raise ValueError(f"its frames are larger than the limit of {MAX_FILE_BYTES >> 30} GB")
-    frames = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
+    frames = dicom_pixels.decode(seg)
     # For each frame, the number of the segment that it holds.
     owners = dicom.list_frame_values(
         seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber"
@@ -166,6 +175,39 @@ def _check_reference(data: Any, scan: Volume) -> None:
         raise ValueError(f"it was drawn on another series than {scan.path}")
 
 
+def _rasterise(
+    data: Any,
+    scan: Volume,
+    names: Collection[str],
+    untouched: Collection[int],
+    rules: Rules,
+    mended: Counter[str],
+) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+    """Yield the structures in `names` of pydicom's dataset, on the grid that they were drawn on.
+
+    `untouched` has the ROI numbers of those that are still as this app predicted them.
+    """
+    if data.Modality == "SEG":
+        chosen = [(name, number) for name, number in _list_segments(data) if name in names]
+        numbers = [number for _, number in chosen]
+        parts = _read_segments(data, numbers, contours.to_voxels(scan), scan.shape)
+        yield from zip((name for name, _ in chosen), parts, strict=True)
+        return
+    structures = _list_structures(data)
+    all_contours = [contour for _, _, drawn in structures for contour in drawn]
+    for name, number, drawn in structures:
+        if name not in names:
+            continue
+        if not drawn:
+            yield name, np.zeros(scan.shape, bool)
+        elif rules.has_basic_dicom:
+            yield name, contours.rasterise_by_basic_rules(drawn, scan)
+        else:
+            is_complete = number in untouched
+            voxels = contours.rasterise(drawn, all_contours, scan, mended, is_complete=is_complete)
+            yield name, voxels
+
+
 def read(
     path: Path, scan: Volume, names: Collection[str], rules: Rules, mended: Counter[str]
 ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
@@ -173,28 +215,19 @@ def read(
 
     Faults that are repaired on the way, such as skipped slices, are counted by kind in `mended`.
     """
+    series = scan
+    if files := scan.drawn_on.get(path):
+        series = volumes.read(files[0], slices=files)
+        mended["drawn on another series"] += 1
     with _name_file_in_errors(path):
         data = dicom.read_dataset(path)
-        _check_reference(data, scan)
-        if data.Modality == "SEG":
-            chosen = [(name, number) for name, number in _list_segments(data) if name in names]
-            numbers = [number for _, number in chosen]
-            parts = _read_segments(data, numbers, contours.to_voxels(scan), scan.shape)
-            yield from zip((name for name, _ in chosen), parts, strict=True)
-            return
-        structures = _list_structures(data)
-        all_contours = [contour for _, _, drawn in structures for contour in drawn]
-        untouched = dicom_provenance.find_untouched_rois(data)
-        for name, number, drawn in structures:
-            if name not in names:
-                continue
-            if not drawn:
-                yield name, np.zeros(scan.shape, bool)
-            elif rules.has_basic_dicom:
-                yield name, contours.rasterise_by_basic_rules(drawn, scan)
-            else:
-                is_complete = number in untouched
-                voxels = contours.rasterise(
-                    drawn, all_contours, scan, mended, is_complete=is_complete
-                )
-                yield name, voxels
+        _check_reference(data, series)
+        untouched = dicom_provenance.find_untouched_rois(data)  # before any contour is moved
+        is_uneven = dicom.has_uneven_slices(list(series.images.values()))
+        canvas = uneven_series.create_stand_in(data, series) if is_uneven else series
+        for name, voxels in _rasterise(data, canvas, names, untouched, rules, mended):
+            if is_uneven:
+                voxels = uneven_series.spread_over_planes(voxels, canvas, series)
+            if series is not scan:
+                voxels = alignment.resample_structure(voxels, series, scan)
+            yield name, voxels

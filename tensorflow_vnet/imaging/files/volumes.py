@@ -25,6 +25,7 @@ SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
 MAX_FILE_BYTES = 8 << 30
 MARK = "reprise V-Net mask"  # in the header of each mask that this app writes
 _SIGNATURE_DIGITS = 16
+UNEVEN_SLICES = "uneven slices"  # in `mended`, of a series with several slice distances
 _RAS = orientations.axcodes2ornt("RAS")
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
 _MIN_SLICE_RATIO = 1.5  # of a slice's thickness to the next longest side of a voxel
@@ -57,6 +58,8 @@ class Volume:
     unit: float = 1.0  # in mm
     mended: Mapping[str, int] = field(default_factory=dict)  # reading's repairs, counted by kind
     images: Mapping[Path, Any] = field(default_factory=dict)  # the headers of a DICOM series
+    # For each structure set that was drawn on another series of the study, that series' files.
+    drawn_on: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -170,7 +173,9 @@ def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -
     except Exception as error:  # nibabel, gzip and zlib share no base class
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".")
         raise BadFileError(path, f"cannot be read ({cause})") from error
-    return replace(_turn_to_ras(path, voxels, header, placement), unit=unit, images=images)
+    mended = {UNEVEN_SLICES: 1} if dicom.has_uneven_slices(list(images.values())) else {}
+    volume = _turn_to_ras(path, voxels, header, placement)
+    return replace(volume, unit=unit, images=images, mended=mended)
 
 
 def _turn_to_ras(path: Path, voxels: NDArray[np.float32], header: Any, placement: Any) -> Volume:
