@@ -35,7 +35,9 @@ def _start(argv: Sequence[str], script: str | None) -> None:
     if asks_for_self_test(argv):
         return self_test.run(argv)
     if compare.is_asked_for(argv):
-        return compare.run(argv)
+        from tensorflow_vnet.commands.compare import pair_runs
+
+        return compare.run(argv, pair_runs)
     if clear_cache.is_asked_for(argv):
         return clear_cache.run(argv)
     if fetch.is_asked_for(argv):

@@ -1,8 +1,9 @@
 """The compare command: runs side by side, read from their folders without a framework."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,12 +40,25 @@ class Run(NamedTuple):
     history: list[dict[str, float]]
 
 
+class Pairing(NamedTuple):
+    """An app's own comparison of two runs, made from their scores of single examples."""
+
+    title: str
+    rows: list[Row]  # the header first; none if the runs cannot be paired
+    note: str
+
+
 def is_asked_for(argv: Sequence[str]) -> bool:
     return list(argv[:1]) == ["compare"]
 
 
-def run(argv: Sequence[str]) -> None:
-    """Compare the runs that the command line names, on the console and in a page."""
+def run(
+    argv: Sequence[str], pair_runs: Callable[[Mapping[str, Run]], list[Pairing]] | None = None
+) -> None:
+    """Compare the runs that the command line names, on the console and in a page.
+
+    An app that stores scores of single examples gives `pair_runs`, which takes the runs by name.
+    """
     program = summaries.find_program_name()
     usage = f"{program} compare RUN... [flags]"
     flags, folders = parse_flags(Options, argv[1:], usage, _ABOUT.format(program), ["compare"])
@@ -62,8 +76,11 @@ def run(argv: Sequence[str]) -> None:
     scores = _tabulate_scores(list(runs.values()))
     differences = _tabulate_differences(list(runs.values()))
     warnings = _collect_warnings(runs)
+    pairings = pair_runs(runs) if pair_runs else []
 
-    sections = {"Scores": report.format_table(header, scores), "Curves": _draw_charts(runs)}
+    sections = {"Scores": report.format_table(header, scores)}
+    sections |= {pairing.title: _format_pairing(pairing) for pairing in pairings}
+    sections["Curves"] = _draw_charts(runs)
     rows = [header, *scores]
     if differences:
         sections["Settings that differ"] = report.format_table(header, differences)
@@ -73,6 +90,9 @@ def run(argv: Sequence[str]) -> None:
     report.write_page(page, _TITLE, opening, sections)
 
     lines = [*_align_columns(legend), "", *_align_columns(rows), ""]
+    for pairing in pairings:
+        note = escape_control_characters(pairing.note)
+        lines += [pairing.title, *_align_columns(pairing.rows), note, ""]
     lines += [f"Warning: {warning}" for warning in warnings]
     lines.append(f"Report: {summaries.shorten_path(page)}")
     show("\n".join(lines))
@@ -173,6 +193,14 @@ def _draw_charts(runs: Mapping[str, Run]) -> str:
         if curves:
             charts.append(report.draw_chart(score, "epoch", curves))
     return "".join(charts)
+
+
+def _format_pairing(pairing: Pairing) -> str:
+    note = f"<p>{escape(pairing.note)}</p>"
+    if not pairing.rows:
+        return note
+    header, *rows = pairing.rows
+    return report.format_table(header, rows) + note
 
 
 def _format_cell(value: Any) -> str:

@@ -5,7 +5,7 @@
 
 import shlex
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from common import checkpoints
 from common.errors import UsageError
-from common.run import report, run_folder, summaries, verdict
+from common.run import report, run_folder, summaries
 from common.run.summary_record import Summary
 from common.run.weights import find_seen_record
 from tensorflow_vnet import APP, PACKAGES, resolve
@@ -22,14 +22,11 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, relations
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
-from tensorflow_vnet.engine import case_table, figures
-from tensorflow_vnet.engine.scores import SegmentationMetrics, rename_for_scribbles
-from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
-
-
-def _has_scribbles(summary: Summary) -> bool:
-    """Return whether a run was scored on scribbles: masks that label only some strokes."""
-    return "mean_scribble_dice" in summary.metrics
+from tensorflow_vnet.engine import case_table, figures, never_found
+from tensorflow_vnet.engine.case_table import CaseTable
+from tensorflow_vnet.engine.result import Result, summarise
+from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.engine.summary import VNetSummary, has_scribbles
 
 
 def cross_validate(request: Config, group: ProcessGroup) -> None:
@@ -83,48 +80,67 @@ def _read_labels(run: Path) -> list[str]:
     return manifest.classes
 
 
-def _pool_cases(runs: list[Path], folds: list[Summary]) -> tuple[list[str], SegmentationMetrics]:
-    """Return the names and the scores of all folds' held-out cases, from their tables.
+def _pool_cases(config: Config, runs: list[Path], folds: list[Summary]) -> CaseTable:
+    """Return the scores of all folds' held-out cases, from their tables.
 
     `runs` has each fold's folder, and `folds` its summary.
     """
     labels = _read_labels(runs[0])
-    names = []
-    meters = []
-    for run, fold in zip(runs, folds, strict=True):
-        fold_names, fold_meter = case_table.read(run, labels, fold.examples)
-        names += fold_names
-        meters.append(fold_meter)
-    # Start with no cases. Both arrays have a row for each case: its Dice, and its surface scores.
+    tables = [
+        case_table.read(run, fold.examples, labels) for run, fold in zip(runs, folds, strict=True)
+    ]
+    # Start with no cases. Each of the arrays has a row for each case.
     pooled = SegmentationMetrics(0, labels)
-    pooled.table = np.concatenate([meter.table for meter in meters])
-    pooled.surfaces = np.concatenate([meter.surfaces for meter in meters])
-    return names, pooled
+    pooled.table = np.concatenate([table.meter.table for table in tables])
+    pooled.surfaces = np.concatenate([table.meter.surfaces for table in tables])
+    pooled.lesions = np.concatenate([table.meter.lesions for table in tables])
+    names = [name for table in tables for name in table.names]
+    patients = {name: patient for table in tables for name, patient in table.patients.items()}
+    # An earlier release has finished some fold, whose table has no patients and no lesion counts.
+    if not all(table.patients for table in tables):
+        patients = relations.find_patients(layouts.read(config).cases, config.group_by)
+        pooled.lesions[:] = np.nan  # those of the other folds would pass for all cases'
+    return CaseTable(names, patients, pooled)
+
+
+def _pool_causes(folds: list[Summary], meter: SegmentationMetrics) -> dict[str, str]:
+    """Return the likely causes by label, for the labels that no fold has found."""
+    causes = never_found.explain_evaluation(meter)
+    for fold in reversed(folds):  # a training knows more of the cause, and the first one is quoted
+        fold_causes = fold.read_part(VNetSummary).never_found
+        causes |= {label: cause for label, cause in fold_causes.items() if label in causes}
+    return causes
+
+
+def _pool_warnings(folds: list[Summary]) -> list[str]:
+    """Return each of the folds' warnings once, without those on labels that one has not found."""
+    warnings = []
+    for fold in folds:
+        of_this_fold = never_found.describe(fold.read_part(VNetSummary).never_found)
+        warnings += [text for text in fold.warnings if text not in of_this_fold]
+    return list(dict.fromkeys(warnings))
 
 
 def _summarise_folds(
-    config: Config, group: ProcessGroup, folds: list[Summary], meter: SegmentationMetrics
+    config: Config, group: ProcessGroup, folds: list[Summary], result: Result
 ) -> Summary:
-    """Return the summary of all folds. `meter` has the scores of their held-out cases."""
+    """Return the summary of all folds. `result` has the scores of their held-out cases."""
     # The keys that only this app writes, from the first fold's summary.
     first = folds[0].read_part(VNetSummary)
-    assert first.surfaces, "every fold holds cases out"
-    metrics = rename_for_scribbles(meter.compute_scores(), are_scribbles=_has_scribbles(folds[0]))
-    # A surface score joins the metrics only if the recipe expects a value for it.
-    metrics |= verdict.pick_stated(config.expected, meter.compute_surface_scores())
+    causes = _pool_causes(folds, result.table.meter)
     summary = summaries.summarise(
         config,
         APP,
         PACKAGES,
         device=group.device_name,
         processes=group.size,
-        sizes={"val": len(meter.table)},
-        metrics=metrics,
+        sizes={"val": len(result.table.names)},
+        metrics=result.metrics,
         samples=sum(round(fold.throughput * fold.seconds) for fold in folds),
         seconds=sum(fold.seconds for fold in folds),
         weights_sha256=None,
         identity=first.data_identity,  # fold 0 has every case, in one split or the other
-        warnings=list(dict.fromkeys(text for fold in folds for text in fold.warnings)),
+        warnings=[*_pool_warnings(folds), *never_found.describe(causes)],
     )
     # A summary's `seen` counts the held-out cases that overlap with training data.
     seen_by_fold = [fold.seen or {} for fold in folds]
@@ -133,7 +149,8 @@ def _summarise_folds(
     # These are the same in every fold.
     alike = {"engine": first.engine, "plan": first.plan, "precision": first.precision}
     details |= {key: value for key, value in alike.items() if value is not None}
-    details["surfaces"] = asdict(SurfaceScores.from_metrics(meter, first.surfaces.tolerance_mm))
+    details |= result.details
+    details["never_found"] = causes
     details["folds"] = [
         {
             "metrics": fold.metrics,
@@ -150,23 +167,28 @@ def _write_pooled_result(config: Config, group: ProcessGroup, runs: list[Path]) 
     """Write and print the summary, the table of cases and the report of all finished folds."""
     assert config.out
     folds = [run_folder.require_summary(run) for run in runs]
-    names, meter = _pool_cases(runs, folds)
-    summary = _summarise_folds(config, group, folds, meter)
-    score = "mean_scribble_dice" if _has_scribbles(summary) else "mean_dice"
+    surface_scores = folds[0].read_part(VNetSummary).surfaces
+    assert surface_scores, "every fold holds cases out"
+    are_scribbles = has_scribbles(folds[0])
+    table = _pool_cases(config, runs, folds)
+    result = summarise(
+        table, surface_scores.tolerance_mm, config.expected, are_scribbles=are_scribbles
+    )
+    summary = _summarise_folds(config, group, folds, result)
+    score = "mean_scribble_dice" if are_scribbles else "mean_dice"
     rows = [
         (run.name, fold.examples, f"{fold.metrics.get(score, np.nan):.4f}")
         for run, fold in zip(runs, folds, strict=True)
     ]
     sections = {"Folds": report.format_table(("run", "cases", score), rows)}
-    sections |= figures.build_tables(names, meter)
+    sections |= figures.build_tables(result)
     run_folder.write_settings(config, APP, "train")
-    case_table.write(config.out, names, meter)
+    case_table.write(config.out, table)
     run_folder.write_result(config.out, summary, config.expected, sections)
     out = summaries.shorten_path(config.out)
-    legend = case_table.describe(summary.read_part(VNetSummary).surfaces, summary.metrics)
     group.info(
         f"\nAll {len(runs)} folds, each case scored by the network that did not train on it\n"
-        f"{legend}\n{summaries.describe(summary)}\n"
+        f"{result.describe()}\n{summaries.describe(summary)}\n"
         f"Report:       {out / run_folder.REPORT}\n"
         f"Ensemble:     {summaries.find_program_name()} predict FILES "
         f"--checkpoint {shlex.quote(str(out))}"

@@ -3,7 +3,7 @@
 `request` is the config as the flags and any recipe give it, before `resolve` fills in the rest.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from common.data import seen
 from common.data.seen import NO_RECORD, Seen
 from common.errors import UsageError
 from common.logging import SUMMARY_STEP
-from common.run import verdict
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
@@ -20,8 +19,9 @@ from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
-from tensorflow_vnet.engine import case_table, evaluation, figures, scores
-from tensorflow_vnet.engine.summary import SurfaceScores
+from tensorflow_vnet.engine import case_table, evaluation, figures, never_found, scores
+from tensorflow_vnet.engine.case_table import CaseTable
+from tensorflow_vnet.engine.result import summarise
 from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 
@@ -95,6 +95,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         *profiles.describe_reading(val.profiles, task.modalities),
     ):
         group.info(note)
+    patients = relations.find_patients(task.cases, config.group_by, records[0])
     case_table.check_place(config.out)
     with run.open(config, config.report_file, **LOG_STYLE) as log:
         log.info(f"Evaluating {source.folder} on {len(val)} cases of {task.name}")
@@ -104,17 +105,14 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
         details: dict[str, Any] = {"engine": group.engine}
         if config.skip_bad_files:
             details["skipped_files"] = val.skipped
-        surface_scores = SurfaceScores.from_metrics(meter, config.surface_tolerance)
-        details["surfaces"] = asdict(surface_scores)
-        table_note = case_table.write_if_asked(run.out, [case.name for case in val.cases], meter)
-        sections = partial(figures.build_sections, predictor, task, val, meter)
-        digest = "+".join(member.manifest.weights_sha256 for member in sources)
-        metrics = scores.rename_for_scribbles(
-            meter.compute_scores(), are_scribbles=splits.has_scribbles(val)
+        table = CaseTable([case.name for case in val.cases], patients, meter)
+        are_scribbles = splits.has_scribbles(val)
+        result = summarise(
+            table, config.surface_tolerance, config.expected, are_scribbles=are_scribbles
         )
-        # A surface score joins the metrics only if the recipe expects a value for it.
-        metrics |= verdict.pick_stated(config.expected, asdict(surface_scores))
-        result = run.finish(metrics, len(val), digest, sections, details)
-    log.info(
-        f"{table_note}\n{case_table.describe(surface_scores, meter.compute_scores())}\n{result}"
-    )
+        run.warnings += tuple(never_found.describe(never_found.explain_evaluation(meter)))
+        table_note = case_table.write_if_asked(run.out, table)
+        sections = partial(figures.build_sections, predictor, task, val, result)
+        digest = "+".join(member.manifest.weights_sha256 for member in sources)
+        text = run.finish(result.metrics, len(val), digest, sections, details | result.details)
+    log.info(f"{table_note}\n{result.describe()}\n{text}")

@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,20 +18,32 @@ from common.errors import UsageError
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import SPLIT, Config
-from tensorflow_vnet.dataloading import cases, dicom_task, discovery, hold_out, layouts, uncorrected
+from tensorflow_vnet.dataloading import (
+    cases,
+    dicom_task,
+    discovery,
+    hold_out,
+    layouts,
+    relations,
+    uncorrected,
+)
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
-from tensorflow_vnet.engine import case_table, figures, scores, surfaces
+from tensorflow_vnet.engine import case_table, figures, lesions, never_found, scores, surfaces
+from tensorflow_vnet.engine.case_table import CaseTable
+from tensorflow_vnet.engine.result import summarise
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.engine.summary import SurfaceScores
 from tensorflow_vnet.imaging.files import masks, profiles
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.label_map import LabelMap
 
 
 class _CaseScores(NamedTuple):
     overlaps: NDArray[Any]
     surfaces: NDArray[np.float64]
+    lesions: NDArray[np.float64]
     repairs: Counter[str]  # what had to be mended to read the two masks
+    has_prediction: bool
 
 
 def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
@@ -51,49 +63,89 @@ def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
     return {case: path for case, path in paths.items() if path}
 
 
-def _complete_labels(config: Config, task: Task, predicted: dict[Case, Path]) -> Task:
+def _complete_labels(
+    config: Config, task: Task, chosen: list[Case], predicted: dict[Case, Path]
+) -> Task:
     """Return the task with its labels filled in.
 
     If the task names no labels, they are collected from both the true and the predicted masks.
-    `predicted` has the file of each case's predicted mask.
+    `predicted` has the file of the predicted mask, for those of the `chosen` cases that have one.
     """
     labels = task.labels
     if not labels:
         # Each prediction poses as the mask of a further case, so that its values are read too.
         as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
-        labels = discovery.find_labels([*predicted, *as_cases]).separate_ignore_label()
+        labels = discovery.find_labels([*chosen, *as_cases]).separate_ignore_label()
     # No network reads the scans, so a placeholder will do for their modality.
     return discovery.complete_task(
         replace(task, labels=labels, modalities=["any"]), regions=config.regions
     )
 
 
-def _score_case(config: Config, task: Task, predicted: dict[Case, Path], case: Case) -> _CaseScores:
-    """Read a case's predicted and true masks onto its scan's grid, and compare them."""
+def _score_case(
+    config: Config, task: Task, predicted: dict[Case, Path], group: ProcessGroup, case: Case
+) -> _CaseScores:
+    """Read a case's predicted and true masks onto its scan's grid, and compare them.
+
+    A prediction that is missing, or that --skip-bad-files passes over, counts as an empty mask.
+    Otherwise a program would gain from failing on the hard cases.
+    """
     # `is_literal` takes the header's geometry unchecked, as early releases did.
     scan = case.source.read(is_literal=task.rules.is_literal)
-    prediction, prediction_repairs = masks.read([predicted[case]], scan, task.labels, task.rules)
-    truth, truth_repairs = masks.read(case.masks, scan, task.labels, task.rules)
-    distances = surfaces.score_labels(prediction, truth, scan.spacing, config.surface_tolerance)
-    overlaps = scores.count_overlaps(prediction, truth)
-    return _CaseScores(overlaps, distances, prediction_repairs + truth_repairs)
+    truth, repairs = masks.read(case.masks, scan, task.labels, task.rules)
+    prediction = LabelMap.from_indices(np.zeros(scan.shape, np.uint8), len(task.labels))
+    has_prediction = case in predicted
+    if has_prediction:
+        try:
+            prediction, more_repairs = masks.read([predicted[case]], scan, task.labels, task.rules)
+            repairs += more_repairs
+        except BadFileError as error:
+            skip_or_raise(config, error, group.info)
+            has_prediction = False
+    return _CaseScores(
+        scores.count_overlaps(prediction, truth),
+        surfaces.score_labels(prediction, truth, scan.spacing, config.surface_tolerance),
+        lesions.count(prediction, truth),
+        repairs,
+        has_prediction,
+    )
 
 
 def _score_cases(
-    config: Config, task: Task, predicted: dict[Case, Path], group: ProcessGroup
+    config: Config, task: Task, chosen: list[Case], predicted: dict[Case, Path], group: ProcessGroup
 ) -> dict[str, _CaseScores]:
-    """Return the scores by case name, without the cases that --skip-bad-files leaves out."""
-    score = partial(_score_case, config, task, predicted)
-    outcomes = cases.map_cases(score, list(predicted), show_progress=True, max_threads=2)
-    results = {}
-    for case, outcome in zip(predicted, outcomes, strict=True):
+    """Return the scores by case name. --skip-bad-files leaves out a bad scan or true mask."""
+    score = partial(_score_case, config, task, predicted, group)
+    outcomes = cases.map_cases(score, chosen, show_progress=True, max_threads=2)
+    scores_by_name = {}
+    for case, outcome in zip(chosen, outcomes, strict=True):
         if isinstance(outcome, BadFileError):
             skip_or_raise(config, outcome, group.info)
         else:
-            results[case.name] = outcome
-    if not results:
+            scores_by_name[case.name] = outcome
+    if not any(case_scores.has_prediction for case_scores in scores_by_name.values()):
         raise UsageError(f"none of the {len(predicted)} predictions could be scored.")
-    return results
+    return scores_by_name
+
+
+def _fill_meter(task: Task, all_scores: list[_CaseScores]) -> SegmentationMetrics:
+    meter = SegmentationMetrics(len(all_scores), task.labels.names)
+    for item, case_scores in enumerate(all_scores):
+        meter.add_mask(item, case_scores.overlaps)
+        meter.surfaces[item] = case_scores.surfaces
+        meter.lesions[item] = case_scores.lesions
+    return meter
+
+
+def _describe_missing(scores_by_name: dict[str, _CaseScores]) -> list[str]:
+    """Return a warning about the cases that have no prediction, if there are any."""
+    missing = [name for name, case in scores_by_name.items() if not case.has_prediction]
+    if not missing:
+        return []
+    return [
+        f"{len(missing)} cases have no prediction and count as missed, such as {missing[0]}. To "
+        "score only held-out cases, give the training's --fold or --train-split."
+    ]
 
 
 def score_masks(request: Config, group: ProcessGroup) -> None:
@@ -104,39 +156,35 @@ def score_masks(request: Config, group: ProcessGroup) -> None:
     task = layouts.read(config)
     chosen = task.cases
     # A flag that chooses a split limits the scoring to that split's held-out cases.
-    if settings.get_given_names(config) & {*SPLIT, "group_by"}:
+    if settings.get_given_names(config) & set(SPLIT):
         # The empty `Seen` says that no earlier weights have trained on any case.
         chosen = hold_out.divide_for_training(config, cases.add_digests(task), Seen()).val
     chosen, left_out = uncorrected.leave_out(chosen)
     run.warnings += tuple(left_out)
     predicted = _find_predictions(config.predictions, chosen)
-    lost = [case.name for case in chosen if case not in predicted]
-    if lost:
-        run.warnings += (f"{len(lost)} cases have no prediction and are left out, as {lost[0]}.",)
     same = [case.name for case, path in predicted.items() if path.resolve() == case.mask.resolve()]
     if same:
         run.warnings += (f"{len(same)} predictions are the true masks themselves, as {same[0]}.",)
 
-    task = _complete_labels(config, task, predicted)
-    results = _score_cases(config, task, predicted, group)
-    meter = SegmentationMetrics(len(results), task.labels.names)
-    for item, result in enumerate(results.values()):
-        meter.add_mask(item, result.overlaps)
-        meter.surfaces[item] = result.surfaces
-    surface_scores = SurfaceScores.from_metrics(meter, config.surface_tolerance)
+    patients = relations.find_patients(task.cases, config.group_by)
+    task = _complete_labels(config, task, chosen, predicted)
+    scores_by_name = _score_cases(config, task, chosen, predicted, group)
+    meter = _fill_meter(task, list(scores_by_name.values()))
+    table = CaseTable(list(scores_by_name), patients, meter)
+    result = summarise(table, config.surface_tolerance)
+    run.warnings += tuple(_describe_missing(scores_by_name))
+    run.warnings += tuple(never_found.describe(never_found.explain_evaluation(meter)))
 
     case_table.check_place(config.out)
     with run.open(config, **LOG_STYLE) as log:
-        table_note = case_table.write_if_asked(run.out, list(results), meter)
-        sections = partial(figures.build_tables, list(results), meter)
-        details = {"surfaces": asdict(surface_scores)}
+        table_note = case_table.write_if_asked(run.out, table)
         text = run.finish(
-            meter.compute_scores(),
-            examples=len(results),
+            result.metrics,
+            examples=len(table.names),
             weights_sha256="",
-            sections=sections,
-            details=details,
+            sections=partial(figures.build_tables, result),
+            details=result.details,
         )
-    repairs = profiles.describe_mending([result.repairs for result in results.values()])
+    repairs = profiles.describe_mending([case.repairs for case in scores_by_name.values()])
     notes = [*task.notes, *discovery.describe_labels(task), *repairs]
-    log.info("\n".join([*notes, table_note, case_table.describe(surface_scores, metrics={}), text]))
+    log.info("\n".join([*notes, table_note, result.describe(), text]))

@@ -3,18 +3,19 @@
 `whole_labels` are the labels of which a prediction keeps only the largest connected component.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from common.data import datasets
 from common.errors import UsageError
 from common.logging import SUMMARY_STEP
-from common.run import report, run_folder, verdict
+from common.run import report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import relations
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.splits import Data
 from tensorflow_vnet.deploy import exporting, inference
@@ -27,12 +28,15 @@ from tensorflow_vnet.engine import (
     evaluation,
     figures,
     forecast,
+    never_found,
     scores,
 )
+from tensorflow_vnet.engine.case_table import CaseTable
 from tensorflow_vnet.engine.checkpointing import CHECKPOINTS, LATEST, State
 from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
+from tensorflow_vnet.engine.result import summarise
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.engine.summary import SurfaceScores, VNetSummary
+from tensorflow_vnet.engine.summary import VNetSummary
 from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling.networks import choose_dtype
 
@@ -56,7 +60,7 @@ def train(request: Config, group: ProcessGroup) -> None:
             _run_epochs(run, _start(run, config, group, data, source))
     if not group.is_main:
         return
-    legend = case_table.describe(run.summary.read_part(VNetSummary).surfaces, run.summary.metrics)
+    legend = run.summary.read_part(VNetSummary).describe(run.summary.metrics)
     run.print_result(_REAL_DATA_COMMAND, before=f"\n{legend}" if legend else "")
 
 
@@ -169,15 +173,18 @@ def _finish(
     metrics: dict[str, Any] = {}
     details: dict[str, Any] = {}
     if meter:
-        sections |= figures.build_sections(predictor, data.task, data.val, meter)
-        case_table.write(run.out, [case.name for case in data.val.cases], meter)
-        surface_scores = asdict(SurfaceScores.from_metrics(meter, config.surface_tolerance))
-        details["surfaces"] = surface_scores
-        metrics = scores.rename_for_scribbles(
-            meter.compute_scores(), are_scribbles=data.has_scribbles
+        patients = relations.find_patients(data.task.cases, config.group_by, data.record)
+        table = CaseTable([case.name for case in data.val.cases], patients, meter)
+        result = summarise(
+            table, config.surface_tolerance, config.expected, are_scribbles=data.has_scribbles
         )
-        # A surface score joins the metrics only if the recipe expects a value for it.
-        metrics |= verdict.pick_stated(config.expected, surface_scores)
+        sections |= figures.build_sections(predictor, data.task, data.val, result)
+        case_table.write(run.out, table)
+        metrics = result.metrics
+        details |= result.details
+        steps = config.epochs * state.steps_per_epoch
+        details["never_found"] = never_found.explain_training(config, data.train, meter, steps)
+        run.warnings += never_found.describe(details["never_found"])
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
     run.finish(metrics, sections, **details)

@@ -1,11 +1,11 @@
-"""cases.csv, with a row of scores for each case and label, and their means for the console.
+"""cases.csv, with a row of scores for each case and label.
 
 Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,30 +13,60 @@ from common import csv_files, editable_files
 from common.csv_files import Cell
 from common.errors import UsageError
 from common.run import summaries
-from tensorflow_vnet.engine import scores, surfaces
+from tensorflow_vnet.engine import lesions, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
-from tensorflow_vnet.engine.summary import SurfaceScores
 
 FILE = "cases.csv"
 _SCORES = ("dice", *surfaces.COLUMNS)
-HEADER = ("case", "label", *_SCORES)
+_LESION_SCORES = ("lesion_recall", "lesion_precision")
+HEADER = ("case", "label", *_SCORES, *lesions.COLUMNS, *_LESION_SCORES, "patient")
+
+
+class CaseTable(NamedTuple):
+    names: list[str]  # of the cases, in the order of the meter's rows
+    patients: Mapping[str, str]  # by the case's name; a case that is absent is its own patient
+    meter: SegmentationMetrics
+
+    def list_patients(self) -> list[str]:
+        return [self.patients.get(name, name) for name in self.names]
+
+    def select(self, names: Sequence[str], foreground: Sequence[str]) -> "CaseTable":
+        """Return a copy with only these cases and these foreground labels, in the given order."""
+        item_by_name = {name: item for item, name in enumerate(self.names)}
+        meter = self.meter.select([item_by_name[name] for name in names], foreground)
+        return CaseTable(list(names), self.patients, meter)
 
 
 def _to_cell(score: float) -> Cell:
     return None if np.isnan(score) else float(f"{score:.8g}")
 
 
-def _build_rows(names: Sequence[str], meter: SegmentationMetrics) -> Iterator[list[Cell]]:
+def _build_rows(table: CaseTable) -> Iterator[list[Cell]]:
     """Yield a row for each case and label. A score that has no meaning there is empty."""
-    # `meter.dice` is by case and foreground label. `meter.surfaces` has a row of scores for each.
-    for name, by_label, others in zip(names, meter.dice, meter.surfaces, strict=True):
-        for label, dice, values in zip(meter.labels[1:], by_label, others, strict=True):
-            yield [name, label, *map(_to_cell, (dice, *values))]
+    meter = table.meter
+    dice = meter.dice
+    for item, (name, patient) in enumerate(zip(table.names, table.list_patients(), strict=True)):
+        for column, label in enumerate(meter.labels[1:]):
+            scores = (dice[item, column], *meter.surfaces[item, column])
+            counts = meter.lesions[item, column]
+            count_cells = [None if np.isnan(count) else int(count) for count in counts]
+            shares = (
+                float(lesions.compute_recall(counts)),
+                float(lesions.compute_precision(counts)),
+            )
+            yield [
+                name,
+                label,
+                *map(_to_cell, scores),
+                *count_cells,
+                *map(_to_cell, shares),
+                patient,
+            ]
 
 
-def write(folder: Path, names: Sequence[str], meter: SegmentationMetrics) -> Path:
+def write(folder: Path, table: CaseTable) -> Path:
     """Write cases.csv and return its path. If the user has edited it, write a file beside it."""
-    content = csv_files.encode(HEADER, _build_rows(names, meter))
+    content = csv_files.encode(HEADER, _build_rows(table))
     return editable_files.write_or_divert(folder / FILE, content)
 
 
@@ -46,14 +76,14 @@ def check_place(out: Path | None) -> None:
         editable_files.check([out / FILE])
 
 
-def write_if_asked(out: Path | None, names: Sequence[str], meter: SegmentationMetrics) -> str:
+def write_if_asked(out: Path | None, table: CaseTable) -> str:
     """Write the table if there is an `out` folder, and return a line for the console.
 
     The line says where the table is or, without a folder, how to get it.
     """
     if not out:
         return f"With --out DIR, {FILE} has the scores of each case."
-    return f"The scores of each case are in {summaries.shorten_path(write(out, names, meter))}"
+    return f"The scores of each case are in {summaries.shorten_path(write(out, table))}"
 
 
 def _parse_score(text: str) -> float:
@@ -61,42 +91,39 @@ def _parse_score(text: str) -> float:
     return float(text.replace(",", ".")) if text else np.nan
 
 
-def _read_scores(path: Path, labels: Sequence[str]) -> dict[str, list[list[float]]]:
-    """Return each case's scores by label. A user may have sorted the rows, or added columns."""
-    header, *body = csv_files.read(path)
-    rows = [dict(zip(header, cells, strict=False)) for cells in body]
+def _parse_table(rows: Sequence[Mapping[str, str]], labels: Sequence[str]) -> CaseTable:
+    """Return the scores in the rows, which a user may have sorted or given more columns."""
     row_of = {(row["case"], row["label"]): row for row in rows}
-    by_case: dict[str, list[list[float]]] = {row["case"]: [] for row in rows}
-    for name, by_label in by_case.items():
-        for label in labels:
-            by_label.append([_parse_score(row_of[name, label][title]) for title in _SCORES])
-    return by_case
-
-
-def read(
-    folder: Path, labels: Sequence[str], case_count: int
-) -> tuple[list[str], SegmentationMetrics]:
-    """Return the case names and the scores in a run's cases.csv, which has no soft Dice or loss."""
-    refusal = UsageError(f"{folder / FILE} has lost some of its scores. Undo the edit.")
-    try:
-        by_case = _read_scores(folder / FILE, labels[1:])
-    except (KeyError, ValueError) as error:
-        raise refusal from error
-    if len(by_case) != case_count:
-        raise refusal
-    meter = SegmentationMetrics(case_count, labels)
-    # `values` has a row for each foreground label: its Dice, and then its surface scores.
-    for item, values in enumerate(np.array(list(by_case.values()))):
-        dice = np.insert(values[:, 0], 0, 0)  # with a column for the background
+    names = list(dict.fromkeys(row["case"] for row in rows))
+    labels = labels or ["background", *dict.fromkeys(row["label"] for row in rows)]
+    meter = SegmentationMetrics(len(names), labels)
+    for item, name in enumerate(names):
+        dice = np.zeros(len(labels))  # with a column for the background
+        for column, label in enumerate(labels[1:]):
+            row = row_of[name, label]
+            dice[column + 1] = _parse_score(row["dice"])
+            meter.surfaces[item, column] = [_parse_score(row[key]) for key in surfaces.COLUMNS]
+            meter.lesions[item, column] = [
+                _parse_score(row.get(key, "")) for key in lesions.COLUMNS
+            ]
         # The meter keeps Dice as a fraction. Here that is dice / 1, or 0 / 0 for an empty cell.
         meter.add_mask(item, np.stack([np.nan_to_num(dice), ~np.isnan(dice)]))
-        meter.surfaces[item] = values[:, 1:]
-    return list(by_case), meter
+    patients = {row["case"]: row["patient"] for row in rows if row.get("patient")}
+    return CaseTable(names, patients, meter)
 
 
-def describe(surface_scores: SurfaceScores | None, metrics: Mapping[str, Any]) -> str:
-    """Return the text that precedes the Dice scores: the surface scores, and a legend if needed."""
-    lines = surface_scores.describe() if surface_scores else []
-    if "soft_dice" in metrics:
-        lines.append(scores.LEGEND)
-    return "\n".join(lines)
+def read(folder: Path, case_count: int, labels: Sequence[str] = ()) -> CaseTable:
+    """Return the scores in a run's cases.csv, which has no soft Dice or loss.
+
+    `labels` has the background first. Without them, those of the table are taken. The table of an
+    earlier release has no patients and no lesion counts.
+    """
+    refusal = UsageError(f"{folder / FILE} has lost some of its scores. Undo the edit.")
+    try:
+        header, *body = csv_files.read(folder / FILE)
+        table = _parse_table([dict(zip(header, cells, strict=False)) for cells in body], labels)
+    except (KeyError, ValueError) as error:
+        raise refusal from error
+    if len(table.names) != case_count:
+        raise refusal
+    return table

@@ -19,7 +19,7 @@ from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
-from tensorflow_vnet.engine import scores, surfaces
+from tensorflow_vnet.engine import lesions, scores, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.predictor import Predictor
@@ -93,7 +93,8 @@ def evaluate(
 ) -> SegmentationMetrics:
     """Return the scores of all cases, which the ranks share out. Every rank calls this.
 
-    `with_surfaces` adds the slower surface scores, and keeps this rank's masks for the report.
+    `with_surfaces` adds the slower surface scores and lesion counts, and keeps this rank's masks
+    for the report.
     """
     meter = SegmentationMetrics(len(val), task.labels.names)
     tolerance = predictor.config.surface_tolerance
@@ -111,12 +112,14 @@ def evaluate(
             if with_surfaces:
                 spacing = val.profiles[item].spacing
                 meter.surfaces[item] = surfaces.score_labels(predicted, truth, spacing, tolerance)
+                meter.lesions[item] = lesions.count(predicted, truth)
                 meter.packed_masks[item] = predicted.pack()
             log.advance(group.size)
             watchdog.heartbeat()
     # The rows of other ranks' cases are zero here, so the sums gather all cases.
     meter.table = group.all_reduce_sum(meter.table)
     meter.surfaces = group.all_reduce_sum(meter.surfaces)
+    meter.lesions = group.all_reduce_sum(meter.lesions)
     return meter
 
 

@@ -3,27 +3,53 @@
 Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from html import escape
 
 import numpy as np
 
 from common import watchdog
+from common.metrics import flatten_scores
 from common.run import report
 from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.engine import case_table, scores
-from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.engine import case_table, intervals, lesions, scores
+from tensorflow_vnet.engine.intervals import Estimate
+from tensorflow_vnet.engine.result import Result
 from tensorflow_vnet.imaging import overlays
 from tensorflow_vnet.imaging.predictor import Predictor
 
+_SCORES_HEADER = (
+    "score",
+    "mean",
+    "95% interval",
+    "standard deviation",
+    "median",
+    "quartiles",
+    "cases",
+    "patients",
+)
+_LESIONS_HEADER = (
+    "case",
+    "true",
+    "detected",
+    "predicted",
+    "false positives",
+    "recall",
+    "precision",
+)
+_LESION_RULE = (
+    "A lesion is a connected piece of any size. It is detected if any of its voxels is predicted, "
+    "and a predicted one is false if it holds no true voxel. The mean recall and precision are "
+    "of all scans' lesions together."
+)
+
 
 @watchdog.suspend_timeout()
-def build_sections(
-    predictor: Predictor, task: Task, val: Split, meter: SegmentationMetrics
-) -> dict[str, str]:
+def build_sections(predictor: Predictor, task: Task, val: Split, result: Result) -> dict[str, str]:
     """Return the tables of scores, and overlays of the best, the median and the worst case."""
+    meter = result.table.meter
     case_dice = meter.case_dice
     ranked = np.argsort(case_dice, kind="stable").tolist()
     chosen = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
@@ -38,39 +64,85 @@ def build_sections(
         caption = f"{title}: {escape(val.cases[item].name)}, Dice {case_dice[item]:.3f}"
         overlay = overlays.render_overlay(scan, meter.labels, truth, predicted)
         figures.append(f'<figure class="wide"><h3>{caption}</h3>{overlay}</figure>')
-    return build_tables([case.name for case in val.cases], meter, "".join(figures))
+    return build_tables(result, "".join(figures))
 
 
-def _format_score(value: float) -> str:
-    return "" if np.isnan(value) else f"{value:.4f}"
+def _format_score(value: float | None) -> str:
+    return "" if value is None or np.isnan(value) else f"{value:.4f}"
 
 
-def build_tables(
-    case_names: Sequence[str], meter: SegmentationMetrics, figures: str = ""
-) -> dict[str, str]:
+def _format_tiles(result: Result) -> str:
+    """Return the large numbers that open the report, each with its interval."""
+    tiles = []
+    for name, value in flatten_scores(result.metrics).items():
+        estimate = result.intervals.get(name)
+        note = f"95%: {estimate.format_interval()}" if estimate and estimate.interval else ""
+        tiles.append(report.format_tile(name, _format_score(value), note))
+    return "".join(tiles)
+
+
+def _format_estimates(estimates: Mapping[str, Estimate]) -> str:
+    """Return the table of every score's mean, interval and spread, under a paragraph on them."""
+    rows = []
+    for name, estimate in estimates.items():
+        rows.append(
+            [
+                name,
+                _format_score(estimate.mean),
+                estimate.format_interval(),
+                _format_score(estimate.std),
+                _format_score(estimate.median),
+                " to ".join(map(_format_score, estimate.quartiles)),
+                estimate.cases,
+                estimate.patients,
+            ]
+        )
+    patient_count = max((estimate.patients for estimate in estimates.values()), default=0)
+    sentences = [
+        intervals.describe_method(patient_count),
+        "The standard deviation, the median and the quartiles are of the single cases.",
+        "A label that is in neither mask of a case, or was not drawn, is left out of its scores.",
+        f"{case_table.FILE} has every score of every case.",
+    ]
+    if any(name.startswith("soft_") for name in estimates):
+        sentences.append(scores.LEGEND)
+    return f"<p>{escape(' '.join(sentences))}</p>{report.format_table(_SCORES_HEADER, rows)}"
+
+
+def _format_lesions(result: Result) -> str:
+    """Return a table of each scan's lesions for each label that comes in several pieces."""
+    if not result.lesions:
+        return ""
+    meter = result.table.meter
+    parts = [f"<p>{escape(_LESION_RULE)}</p>"]
+    for label, totals in result.lesions.items():
+        counts = meter.lesions[:, meter.labels[1:].index(label)]
+        recall = lesions.compute_recall(counts)
+        precision = lesions.compute_precision(counts)
+        rows = []
+        for item in np.argsort(recall, kind="stable"):
+            if np.isfinite(counts[item]).all():
+                shares = [_format_score(recall[item]), _format_score(precision[item])]
+                rows.append([result.table.names[item], *counts[item].astype(int), *shares])
+        parts.append(f"<h3>{escape(label)}: {escape(totals.describe())}</h3>")
+        parts.append(report.format_table(_LESIONS_HEADER, rows))
+    return "".join(parts)
+
+
+def build_tables(result: Result, figures: str = "") -> dict[str, str]:
     """Return the report's sections as HTML, by their titles.
 
-    They are the scores by label, the given HTML of `figures`, and the Dice of each case.
+    They are the scores, the lesions, the given HTML of `figures`, and the Dice of each case.
     """
-    means = meter.compute_scores() | meter.compute_surface_scores()
-    has_soft_dice = "soft_dice" in means
-    columns = [name for name in ("dice", "soft_dice", "hd95_mm", "surface_dice") if name in means]
-    labels = meter.labels if has_soft_dice else meter.labels[1:]  # only it scores the background
-    by_label = []
-    for label in labels:
-        cells = [_format_score(means[column].get(label, np.nan)) for column in columns]
-        by_label.append((label, *cells))
+    names = result.table.names
+    meter = result.table.meter
     dice = meter.dice
     worst_first = np.argsort(meter.case_dice, kind="stable")
-    by_case = [(case_names[item], *map(_format_score, dice[item])) for item in worst_first]
-    rule = (
-        "A label that is in neither mask of a case, or was not drawn, is left out of its scores. "
-        f"{case_table.FILE} has every score of every case."
-    )
-    legend = scores.LEGEND if has_soft_dice else ""
+    by_case = [(names[item], *map(_format_score, dice[item])) for item in worst_first]
     return {
-        "Scores by label": f"<p>{escape(legend)} {escape(rule)}</p>"
-        + report.format_table(("label", *columns), by_label),
+        report.SCORE_TILES: _format_tiles(result),
+        "Scores": _format_estimates(result.intervals),
+        "Lesions by case, the lowest recall first": _format_lesions(result),
         "Cases": figures,
         "Dice by case, the worst first": report.format_table(("case", *meter.labels[1:]), by_case),
     }

@@ -21,6 +21,17 @@ RESAMPLES = 10_000
 _BLOCKS = 20  # the resamples are worked through in this many parts, to bound the memory
 _INTERVAL_PERCENTILES = (2.5, 97.5)
 _MIN_PATIENTS = 2  # a single one is the same in every resample
+_FEW_PATIENTS = 10  # with fewer, the resamples vary clearly less than new patients would
+
+
+def describe_method(patient_count: int) -> str:
+    """Return a sentence or two on how the intervals were made, and how far they hold."""
+    if patient_count < _MIN_PATIENTS:
+        return "An interval needs the scores of several patients."
+    text = f"The 95% intervals are from {RESAMPLES:,} resamples of the {patient_count} patients."
+    if patient_count < _FEW_PATIENTS:
+        text += " With so few, they are too narrow."
+    return text
 
 
 def _format_interval(interval: tuple[float, float] | None, number_format: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.engine import surfaces
+from tensorflow_vnet.engine import lesions, surfaces
 from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap, PackedMap
 
 LEGEND = (
@@ -63,6 +63,7 @@ class SegmentationMetrics:
         self.labels = list(labels)
         self.table = np.zeros((cases, len(_ROWS), len(labels)))
         self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
+        self.lesions = np.zeros((cases, len(labels) - 1, len(lesions.COLUMNS)))
         self.packed_masks: dict[int, PackedMap] = {}  # this rank's predictions, for the report
 
     def add(self, item: int, loss: float, soft: NDArray[Any], overlap: NDArray[Any]) -> None:
@@ -73,6 +74,15 @@ class SegmentationMetrics:
     def add_mask(self, item: int, overlap: NDArray[Any]) -> None:
         """Record a case that has only the result of `count_overlaps`, and no loss or soft Dice."""
         self.add(item, np.nan, np.full(len(self.labels), np.nan), overlap)
+
+    def select(self, items: Sequence[int], foreground: Sequence[str]) -> "SegmentationMetrics":
+        """Return a copy with only these cases and these foreground labels, in the given order."""
+        columns = [self.labels[1:].index(label) for label in foreground]
+        selected = SegmentationMetrics(0, [self.labels[0], *foreground])
+        selected.table = self.table[list(items)][..., [0, *(column + 1 for column in columns)]]
+        selected.surfaces = self.surfaces[np.ix_(items, columns)]
+        selected.lesions = self.lesions[np.ix_(items, columns)]
+        return selected
 
     def _average_by_label(self, by_case: NDArray[np.float64]) -> dict[str, float]:
         """Return each foreground label's mean over the cases, if it has a score in any."""
@@ -100,6 +110,16 @@ class SegmentationMetrics:
             return np.asarray(self.table[:, _TWICE_INTERSECTION, 1:] / self.table[:, _SIZES, 1:])
 
     @property
+    def soft_dice(self) -> NDArray[np.float64]:
+        """By case and label, with the background; NaN for a case that has only a mask."""
+        return self.table[:, _SOFT_DICE]
+
+    @property
+    def losses(self) -> NDArray[np.float64]:
+        """By case; NaN for a case that has only a mask."""
+        return self.table[:, _LOSS, 0]
+
+    @property
     def case_dice(self) -> NDArray[np.float64]:
         """Each case's mean Dice, which is 1 where both masks are empty."""
         return np.nan_to_num([_average_finite(row) for row in self.dice], nan=1.0)
@@ -112,10 +132,10 @@ class SegmentationMetrics:
         if dice:
             means["mean_dice"] = float(np.mean(list(dice.values())))
         means["dice"] = dice
-        if not np.isnan(self.table[:, _LOSS]).all():
-            soft = zip(self.labels, map(_average_finite, self.table[:, _SOFT_DICE].T), strict=True)
+        if not np.isnan(self.losses).all():
+            soft = zip(self.labels, map(_average_finite, self.soft_dice.T), strict=True)
             means["soft_dice"] = {label: mean for label, mean in soft if not np.isnan(mean)}
-            means["loss"] = float(self.table[:, _LOSS, 0].mean())
+            means["loss"] = float(self.losses.mean())
         return means
 
 

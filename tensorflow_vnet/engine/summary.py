@@ -1,10 +1,30 @@
 """V-Net's own keys in summary.json."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from common.run.summary_record import Summary
+from tensorflow_vnet.engine import case_scores, scores
+from tensorflow_vnet.engine.intervals import Estimate, describe_method
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+
+# The console gives the intervals of these scores. The summary and the report have those of all.
+_MAIN_SCORES = (
+    "mean_dice",
+    "dice",
+    "mean_scribble_dice",
+    "scribble_dice",
+    case_scores.RECALL,
+    case_scores.PRECISION,
+    case_scores.FALSE_POSITIVES,
+)
+
+
+def has_scribbles(summary: Summary) -> bool:
+    """Return whether a run was scored on scribbles: masks that label only some strokes."""
+    return "mean_scribble_dice" in summary.metrics
 
 
 @dataclass(frozen=True)
@@ -34,9 +54,52 @@ class SurfaceScores:
 
 
 @dataclass(frozen=True)
+class LesionCounts:
+    """One label's lesions in all scans in which they could be counted."""
+
+    true: int
+    detected: int
+    predicted: int
+    false_positives: int
+    scans: int
+
+    def describe(self) -> str:
+        return (
+            f"{self.detected} of {self.true} lesions are detected in {self.scans} scans, and "
+            f"{self.false_positives} of {self.predicted} predicted ones are false"
+        )
+
+
+def _describe_intervals(estimates: Mapping[str, Estimate]) -> list[str]:
+    """Return a line for each main score that has an interval, under one that gives the method."""
+    lines = []
+    for name, estimate in estimates.items():
+        if estimate.interval and name.partition(".")[0] in _MAIN_SCORES:
+            lines.append(
+                f"  {name}: {estimate.mean:.4f} ({estimate.format_interval()}), "
+                f"standard deviation {estimate.std:.4f}"
+            )
+    if not lines:
+        return []
+    return [describe_method(max(estimate.patients for estimate in estimates.values())), *lines]
+
+
+@dataclass(frozen=True)
 class VNetSummary:
     engine: str | None = None
     plan: dict[str, Any] | None = None  # only a training on patches has this and `precision`
     precision: str | None = None
     surfaces: SurfaceScores | None = None  # None if no case was held out
     data_identity: dict[str, Any] | None = None
+    intervals: dict[str, Estimate] = field(default_factory=dict)  # by the score's name
+    lesions: dict[str, LesionCounts] = field(default_factory=dict)  # by label
+    never_found: dict[str, str] = field(default_factory=dict)  # the likely causes, by label
+
+    def describe(self, metrics: Mapping[str, Any]) -> str:
+        """Return the text that precedes the summary's `metrics` on the console."""
+        lines = self.surfaces.describe() if self.surfaces else []
+        lines += [f"{label}: {counts.describe()}" for label, counts in self.lesions.items()]
+        lines += _describe_intervals(self.intervals)
+        if "soft_dice" in metrics:
+            lines.append(scores.LEGEND)
+        return "\n".join(lines)

@@ -3,6 +3,9 @@
 If a voxel is in the true structure with probability p, the expected overlap is the sum of p inside
 the mask, and the expected true size is the sum of p everywhere. The probabilities are means over
 windows, mirror images and networks, so disagreement among those raises the doubt too.
+
+An empty mask overlaps nothing, and yet it is right if the structure is absent. So its doubt is the
+chance that the structure is there, for which the label's highest probability stands.
 """
 
 from typing import Any
@@ -22,6 +25,9 @@ class Doubt:
         self._first_output = labels.first_foreground_output
         self._numerators = np.zeros(len(labels) - 1)
         self._denominators = np.zeros(len(labels) - 1)
+        self._are_regions = labels.are_regions
+        self._peaks = np.zeros(len(labels) - 1, np.float32)  # each label's highest probability
+        self._is_in_mask = np.zeros(len(labels) - 1, bool)
 
     def add(self, plane: NDArray[np.float32]) -> NDArray[np.float32]:
         """Add a plane of probabilities (y, z, output) to the sums, and return it unchanged."""
@@ -34,6 +40,13 @@ class Doubt:
         label_count = len(self._numerators)
         self._numerators += np.bincount(labels, 2 * probabilities * mask, label_count)
         self._denominators += np.bincount(labels, probabilities + mask, label_count)
+        np.maximum.at(self._peaks, labels, probabilities)
+        self._is_in_mask |= self._peaks > 0.5
+        if not self._are_regions:  # the likeliest of several labels may have less than a half
+            is_open = ~self._is_in_mask[labels]
+            rivals = plane[tuple(axis[is_open] for axis in places[:-1])]
+            is_likeliest = probabilities[is_open] == rivals.max(-1)
+            self._is_in_mask[labels[is_open][is_likeliest]] = True
         return plane
 
     def compute_by_label(self, remaining_shares: NDArray[Any] | None = None) -> NDArray[np.float64]:
@@ -48,4 +61,5 @@ class Doubt:
             shares = remaining_shares[1:]
             # The Dice of a mask with a part of it that has this share of its voxels.
             dice = dice * 2 * shares / (1 + shares)
-        return np.asarray(1 - dice)
+        is_only_suspected = (self._peaks > 0) & ~self._is_in_mask
+        return np.where(is_only_suspected, self._peaks, 1 - dice)

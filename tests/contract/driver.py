@@ -119,7 +119,7 @@ def checkpoints(run):
 
 def other_warnings(run):
     """Those that are not about the score, which is a poor one in these tiny trainings."""
-    return [w for w in summary(run)["warnings"] if "top-1" not in w]
+    return [w for w in summary(run)["warnings"] if "top-1" not in w and "never found" not in w]
 
 
 def summary(run):

@@ -52,6 +52,9 @@ def test_all_folds_are_pooled_case_by_case_and_resume(run, folded):
     assert rows == table(out / "fold-0") + table(out / "fold-1")
     for key, means in {"dice": pooled["metrics"], "hd95_mm": pooled["surfaces"]}.items():
         assert means[key]["ball"] == pytest.approx(np.mean([float(r[key]) for r in rows[::2]]))
+    ball = pooled["intervals"]["dice.ball"]
+    assert ball["interval"][0] < pooled["metrics"]["dice"]["ball"] < ball["interval"][1]
+    assert (ball["patients"], summary(out / "fold-0")["intervals"]["dice.ball"]["cases"]) == (14, 7)
     manifest = json.loads((out / "fold-0" / "export" / "manifest.json").read_text())
     assert manifest["plan"] == pooled["plan"]
     assert manifest["preprocessing"]["spacing"] == [1, 1, 1.25]
@@ -67,7 +70,9 @@ def test_predicted_masks_score_as_the_training_said(run, folded, task_folder, tm
     scans = " ".join(map(str, sorted((task_folder / "imagesTr").iterdir())[:7]))
     run(f"predict {scans} --checkpoint {fold}/export")
     text = run(f"eval --predictions predictions --data {task_folder} --out scored")
-    assert "7 cases have no prediction" in text and table(tmp_path / "scored") == table(fold)
+    scored = table(tmp_path / "scored")
+    assert "7 cases have no prediction" in text and scored[:14] == table(fold)
+    assert [row["dice"] for row in scored[14:]] == ["0.0"] * 14
     run(f"eval --checkpoint {fold} --out again")
     assert table(tmp_path / "again") == table(fold)
 
