@@ -29,7 +29,7 @@ class Slice(NamedTuple):
     header: Any
     frame_number: int | None  # from 1, in a file of several frames
     position: NDArray[np.float64]  # of its first pixel, in LPS
-    index: int  # of the scan's nearest plane, along the last of the file's axes
+    plane: int  # the index of the scan's nearest plane, along the last of the file's axes
 
 
 def compute_affine_to_patient(scan: Volume) -> NDArray[np.float64]:
@@ -52,8 +52,8 @@ def list_slices(scan: Volume) -> list[Slice]:
         if len(positions) < frame_count:  # a classic file of many frames places only the first
             positions = [(to_patient @ (0, 0, index, 1))[:3] for index in range(frame_count)]
         for number, position in enumerate(np.array(positions, float), start=1):
-            index = round(to_indices[2] @ (*position, 1))
-            slices.append(Slice(header, number if frame_count > 1 else None, position, index))
+            plane = round(to_indices[2] @ (*position, 1))
+            slices.append(Slice(header, number if frame_count > 1 else None, position, plane))
     return slices
 
 

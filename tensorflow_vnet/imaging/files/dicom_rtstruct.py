@@ -75,7 +75,7 @@ def _refer_to_series(headers: Sequence[Any]) -> Any:
 def _trace_labels(mask: LabelMap, scan: Volume) -> Iterator[list[_Contour]]:
     """Yield the contours of each foreground label, from the first slice to the last."""
     stored = LabelMap(scan.as_stored(mask.codes), mask.table)  # column, row, slice
-    slices = sorted(dicom_references.list_slices(scan), key=lambda image: image.index)
+    slices = sorted(dicom_references.list_slices(scan), key=lambda image: image.plane)
     references = list(map(_refer_to_slice, slices))
     # The vectors from a pixel to the next column's and to the next row's.
     pixel_steps = dicom_references.compute_affine_to_patient(scan)[:3, :2].T
@@ -85,8 +85,8 @@ def _trace_labels(mask: LabelMap, scan: Volume) -> Iterator[list[_Contour]]:
         box_start = np.array([columns.start, rows.start])
         inside = stored.is_inside(label, box)
         for image, reference in zip(slices, references, strict=True):
-            if planes.start <= image.index < planes.stop:
-                for corners in tracing.trace_outlines(inside[..., image.index - planes.start]):
+            if planes.start <= image.plane < planes.stop:
+                for corners in tracing.trace_outlines(inside[..., image.plane - planes.start]):
                     points = image.position + (corners + box_start) @ pixel_steps
                     yield _Contour(reference, points.round(dicom_provenance.DECIMALS))
 

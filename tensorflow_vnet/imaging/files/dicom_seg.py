@@ -65,7 +65,7 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     silence.wrap_library("highdicom")
     slice_distance = float(np.linalg.norm(scan.placement[:3, 2]))
     headers = [_add_missing_fields(header, slice_distance) for header in scan.images.values()]
-    planes = [image.index for image in dicom_references.list_slices(scan)]
+    planes = [image.plane for image in dicom_references.list_slices(scan)]
     # `pixels` is (slice, row, column). Labels that may overlap need a last axis, with 0 or 1 for
     # each.
     if labels.are_regions:
