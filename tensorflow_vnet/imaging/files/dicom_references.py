@@ -57,6 +57,16 @@ def list_slices(scan: Volume) -> list[Slice]:
     return slices
 
 
+def arrange_as_images(values: NDArray[Any], scan: Volume) -> NDArray[Any]:
+    """Return values on the scan's grid as (plane, row, column), each plane whole in memory."""
+    stored = scan.as_stored(values).T
+    images = np.empty(stored.shape, stored.dtype)
+    # A row of all planes fits into the CPU's cache, so this is much quicker than a single copy.
+    for row in range(stored.shape[1]):
+        images[:, row] = stored[:, row]
+    return images
+
+
 def list_names(labels: Labels) -> list[str]:
     """Return the foreground labels' names, without what a DICOM field cannot hold."""
     names = (re.sub(r"[\x00-\x1f]", " ", name).replace("\\", "/") for name in labels.names[1:])

@@ -5,19 +5,23 @@ another, which planning systems know better than the standard's newer CLOSEDPLAN
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from common import __version__
 from tensorflow_vnet.imaging import colours
-from tensorflow_vnet.imaging.files import dicom_provenance, dicom_references, tracing
-from tensorflow_vnet.imaging.files.dicom_references import Slice
-from tensorflow_vnet.imaging.files.polygons import Floats
+from tensorflow_vnet.imaging.files import (
+    contour_sequence,
+    dicom_provenance,
+    dicom_references,
+    tracing,
+)
+from tensorflow_vnet.imaging.files.contour_sequence import Contour
+from tensorflow_vnet.imaging.files.dicom_provenance import DECIMALS
 from tensorflow_vnet.imaging.files.volumes import MARK, Volume
-from tensorflow_vnet.imaging.label_map import Box, LabelMap
+from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 
 _SERIES_NUMBER = 901  # after the scanner's own and the SEG's
@@ -26,11 +30,6 @@ _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management, as planni
 _OPTIONAL_FIELDS = ("IssuerOfPatientID", "StudyDescription")
 _LATIN_1 = "ISO_IR 100"
 _TARGET = re.compile(r"[GCP]TV")  # with which the names of target volumes start
-
-
-class _Contour(NamedTuple):
-    image: Any  # the reference to its slice
-    points: Floats  # a row of x, y and z in LPS for each corner
 
 
 def _make_item(**fields: Any) -> Any:
@@ -46,13 +45,6 @@ def _refer_to_image(header: Any) -> Any:
     return _make_item(
         ReferencedSOPClassUID=header.SOPClassUID, ReferencedSOPInstanceUID=header.SOPInstanceUID
     )
-
-
-def _refer_to_slice(image: Slice) -> Any:
-    reference = _refer_to_image(image.header)
-    if image.frame_number:
-        reference.ReferencedFrameNumber = image.frame_number
-    return reference
 
 
 def _refer_to_series(headers: Sequence[Any]) -> Any:
@@ -72,45 +64,25 @@ def _refer_to_series(headers: Sequence[Any]) -> Any:
     )
 
 
-def _trace_labels(mask: LabelMap, scan: Volume) -> Iterator[list[_Contour]]:
-    """Yield the contours of each foreground label, from the first slice to the last."""
-    stored = LabelMap(scan.as_stored(mask.codes), mask.table)  # column, row, slice
-    slices = sorted(dicom_references.list_slices(scan), key=lambda image: image.plane)
-    references = list(map(_refer_to_slice, slices))
-    # The vectors from a pixel to the next column's and to the next row's.
-    pixel_steps = dicom_references.compute_affine_to_patient(scan)[:3, :2].T
-
-    def trace(label: int, box: Box) -> Iterator[_Contour]:
-        columns, rows, planes = box
-        box_start = np.array([columns.start, rows.start])
-        inside = stored.is_inside(label, box)
-        for image, reference in zip(slices, references, strict=True):
-            if planes.start <= image.plane < planes.stop:
-                for corners in tracing.trace_outlines(inside[..., image.plane - planes.start]):
-                    points = image.position + (corners + box_start) @ pixel_steps
-                    yield _Contour(reference, points.round(dicom_provenance.DECIMALS))
-
-    for label, box in enumerate(stored.find_boxes(), start=1):
-        yield list(trace(label, box)) if box else []
+def _trace_labels(mask: LabelMap, scan: Volume) -> dict[int, list[Contour]]:
+    """Return the contours of each foreground label, from the first slice to the last."""
+    codes = dicom_references.arrange_as_images(mask.codes, scan)
+    # The vectors from a pixel to the next row's and to the next column's.
+    pixel_steps = dicom_references.compute_affine_to_patient(scan)[:3, [1, 0]].T
+    contours_by_label = defaultdict(list)
+    for image in sorted(dicom_references.list_slices(scan), key=lambda image: image.plane):
+        plane = LabelMap(codes[image.plane], mask.table)
+        for label, box in enumerate(plane.find_boxes(), start=1):
+            if box is None:
+                continue
+            box_start = [span.start for span in box]
+            for corners in tracing.trace_outlines(plane.is_inside(label, box)):
+                points = image.position + (corners + box_start) @ pixel_steps
+                contours_by_label[label].append(Contour(image, points.round(DECIMALS)))
+    return contours_by_label
 
 
-def _describe_contour(contour: _Contour) -> Any:
-    """Return the item of a contour, for a file in Implicit VR."""
-    item = _make_item(
-        ContourImageSequence=[contour.image],
-        ContourGeometricType="CLOSED_PLANAR",
-        NumberOfContourPoints=len(contour.points),
-    )
-    # A fixed count of decimals keeps each number within the 16 characters of a decimal string.
-    template = b"\\".join([b"%%.%df" % dicom_provenance.DECIMALS] * contour.points.size)
-    text = template % tuple(contour.points.ravel().tolist())
-    padding = b" " * (len(text) % 2)
-    # The file stores no VR, and bytes spare pydicom an object for each of a million numbers.
-    item.add_new("ContourData", "OB", text + padding)
-    return item
-
-
-def _add_structure(rtstruct: Any, number: int, name: str, contours: Sequence[_Contour]) -> None:
+def _add_structure(rtstruct: Any, number: int, name: str, contours: Sequence[Contour]) -> None:
     """Enter a structure in the file's three lists. One that is absent has no contours."""
     roi = _make_item(
         ROINumber=number,
@@ -124,7 +96,8 @@ def _add_structure(rtstruct: Any, number: int, name: str, contours: Sequence[_Co
     colour = list(colours.choose_rgb(number))
     drawing = _make_item(ReferencedROINumber=number, ROIDisplayColor=colour)
     if contours:
-        drawing.ContourSequence = list(map(_describe_contour, contours))
+        # Implicit VR stores no type, so a reader takes these bytes for the sequence that they are.
+        drawing.add_new("ContourSequence", "OB", contour_sequence.encode(contours))
     rtstruct.ROIContourSequence.append(drawing)
 
     target = _TARGET.match(name.upper())
@@ -190,9 +163,9 @@ def _start_file(headers: Sequence[Any], names: Sequence[str]) -> Any:
 def _build_structure_set(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     names = dicom_references.list_names(labels)
     rtstruct = _start_file(list(scan.images.values()), names)
-    structures = zip(names, _trace_labels(mask, scan), strict=True)
-    for number, (name, contours) in enumerate(structures, start=1):
-        _add_structure(rtstruct, number, name, contours)
+    contours_by_label = _trace_labels(mask, scan)
+    for label, name in enumerate(names, start=1):
+        _add_structure(rtstruct, label, name, contours_by_label.get(label, []))
     return rtstruct
 
 

@@ -33,6 +33,8 @@ def _add_missing_fields(header: Any, slice_distance: float) -> Any:
         measures = shared.PixelMeasuresSequence[0]
     if not measures.get("SliceThickness"):
         measures.SliceThickness = f"{slice_distance:.6g}"
+    # A scanner's value may be negative or wrong. Without one, highdicom measures the distance.
+    measures.pop("SpacingBetweenSlices", None)
     return header
 
 
@@ -69,10 +71,12 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     # `pixels` is (slice, row, column). Labels that may overlap need a last axis, with 0 or 1 for
     # each.
     if labels.are_regions:
+        codes = dicom_references.arrange_as_images(mask.codes, scan)[planes]
         # Each voxel's code is a row of `table`, which is above 0 for the labels that it is in.
-        pixels = (mask.table[:, 1:] > 0).view(np.uint8)[scan.as_stored(mask.codes).T[planes]]
+        pixels = (mask.table[:, 1:] > 0).view(np.uint8)[codes]
     else:
-        pixels = scan.as_stored(mask.find_topmost_labels(range(len(labels)))).T[planes]
+        indices = mask.find_topmost_labels(range(len(labels)))
+        pixels = dicom_references.arrange_as_images(indices, scan)[planes]
     seg = highdicom.seg.Segmentation(
         source_images=headers,
         pixel_array=pixels,

@@ -237,9 +237,20 @@ def list_errors(path):
     return [line for line in lines if "Error" in line]
 
 
-def test_a_seg_has_a_slice_thickness_where_its_series_has_none(tmp_path, series):
+def test_a_seg_measures_its_slices_where_the_series_does_not(tmp_path, series):
+    edit_series(tmp_path / "series", lambda image: image.update({"SpacingBetweenSlices": -9}))
     seg = pydicom.dcmread(write_prediction(tmp_path, dicom_seg)[0])
-    assert seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SliceThickness == STEPS[2]
+    (measures,) = seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence
+    assert measures.SliceThickness == measures.SpacingBetweenSlices == STEPS[2]
+
+
+@WRITERS
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_what_an_anonymiser_wrote_about_the_patient_is_copied(tmp_path, series, writer):
+    fields = {"PatientSex": "ANON", "PatientBirthDate": "00000000", "StudyTime": "12:30"}
+    edit_series(tmp_path / "series", lambda image: image.update(fields))
+    written = pydicom.dcmread(write_prediction(tmp_path, writer)[0])
+    assert {name: written.get(name) for name in fields} == fields
 
 
 def test_a_series_without_a_frame_of_reference_is_refused(tmp_path, series):
