@@ -15,7 +15,7 @@ from common import editable_files
 from common.errors import UsageError
 from tensorflow_vnet.dataloading.cases import map_cases
 from tensorflow_vnet.dataloading.task import Case
-from tensorflow_vnet.imaging.files import dicom, masks, volumes
+from tensorflow_vnet.imaging.files import dicom, dicom_provenance, masks, volumes
 
 NOTHING_TO_SCORE = (
     "the masks to score against are all predictions that nobody has corrected. Correct them, or "
@@ -27,8 +27,8 @@ def is_uncorrected(path: Path) -> bool:
     """Return whether a mask, or any file of a folder of organs, is still as it was predicted."""
     if path.is_dir():
         return any(map(is_uncorrected, masks.find_organ_files(path).values()))
-    if dicom.is_dicom(path):  # dicom_tree leaves such structure sets out of a task
-        return False
+    if dicom.is_dicom(path):
+        return dicom_provenance.is_untouched_prediction(path)
     signature = volumes.read_signature(path)
     if not signature.startswith(volumes.MARK):
         return False

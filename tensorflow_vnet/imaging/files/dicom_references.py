@@ -32,6 +32,12 @@ class Slice(NamedTuple):
     plane: int  # the index of the scan's nearest plane, along the last of the file's axes
 
 
+def get_patient_and_study(scan: Volume) -> dict[str, Any]:
+    """Return the fields of `PATIENT_AND_STUDY` as the series has them, or else as None."""
+    first = next(iter(scan.images.values()))
+    return {field: first.get(field) for field in PATIENT_AND_STUDY}
+
+
 def compute_affine_to_patient(scan: Volume) -> NDArray[np.float64]:
     """Return the matrix from a series' column, row and slice to DICOM's coordinates, LPS."""
     return np.asarray(itk_files.FLIP @ scan.placement)

@@ -119,12 +119,13 @@ def _choose_character_set(texts: Sequence[str]) -> str:
     return _LATIN_1
 
 
-def _start_file(headers: Sequence[Any], names: Sequence[str]) -> Any:
-    """Return an RTSTRUCT without structures, of the patient and the study that `headers` have."""
+def _start_file(scan: Volume, names: Sequence[str]) -> Any:
+    """Return an RTSTRUCT without structures, of the scan's patient and study."""
     from pydicom import FileMetaDataset, uid
 
+    headers = list(scan.images.values())
     first = headers[0]
-    copied = {field: first.get(field) for field in dicom_references.PATIENT_AND_STUDY}
+    copied = dicom_references.get_patient_and_study(scan)
     copied |= {field: first.get(field) for field in _OPTIONAL_FIELDS if field in first}
     now = datetime.now()
     rtstruct = _make_item(
@@ -162,7 +163,7 @@ def _start_file(headers: Sequence[Any], names: Sequence[str]) -> Any:
 
 def _build_structure_set(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     names = dicom_references.list_names(labels)
-    rtstruct = _start_file(list(scan.images.values()), names)
+    rtstruct = _start_file(scan, names)
     contours_by_label = _trace_labels(mask, scan)
     for label, name in enumerate(names, start=1):
         _add_structure(rtstruct, label, name, contours_by_label.get(label, []))

@@ -19,10 +19,13 @@ _SERIES_NUMBER = 900  # after the scanner's own
 
 
 def _add_missing_fields(header: Any, slice_distance: float) -> Any:
-    """Return a copy of a header with each field that a SEG takes from it and must have."""
+    """Return a copy of a header with each field that a SEG takes from it and must have.
+
+    Those of the patient and the study are empty, since highdicom refuses what some anonymisers
+    write there, such as the date 00000000.
+    """
     header = copy.deepcopy(header)
-    for name in dicom_references.PATIENT_AND_STUDY:
-        header.setdefault(name, None)
+    header.update(dict.fromkeys(dicom_references.PATIENT_AND_STUDY))
     measures = header
     if dicom.has_frames(header):
         # highdicom looks only in the shared group. All frames of a scan have one size of pixel.
@@ -93,6 +96,7 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
         series_description=dicom_references.DESCRIPTION,
         specific_character_set=dicom_references.UTF_8,
     )
+    seg.update(dicom_references.get_patient_and_study(scan))
     seg.ContentDescription = dicom_provenance.sign_segments(seg)
     return seg
 

@@ -1,4 +1,4 @@
-"""From DICOM with contours to masks, volumes and a DICOM SEG, with and without TensorFlow."""
+"""From DICOM with contours to masks, volumes and DICOM again, with and without TensorFlow."""
 
 import csv
 import json
@@ -10,6 +10,7 @@ import tomllib
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 
 from common.errors import UsageError
@@ -39,7 +40,7 @@ def clinic(tmp_path_factory):
 
 def test_nested_contours_are_learned_and_their_masks_score_the_same(run, clinic, tmp_path):
     assert min(summary(clinic / "run")["metrics"]["dice"].values()) > 0.85
-    run(f"predict {clinic}/dicom --checkpoint {clinic}/run --dicom-seg --out p")
+    run(f"predict {clinic}/dicom --checkpoint {clinic}/run --dicom-seg --dicom-rtstruct --out p")
     run(f"eval --predictions p --data {clinic}/dicom --out scored")
     scored = rows(tmp_path / "scored" / "cases.csv")
     dice = {(row["case"], row["label"]): row["dice"] for row in scored}
@@ -53,11 +54,24 @@ def test_nested_contours_are_learned_and_their_masks_score_the_same(run, clinic,
     assert volumes == pytest.approx(
         {(r["case"], r["label"]): float(r["predicted_ml"]) for r in scored}, rel=1e-4
     )
-    (tmp_path / "segs").mkdir()
-    for number, file in enumerate(tmp_path.glob("p/*.dcm")):
-        file.rename(tmp_path / "segs" / str(number))
-    run(f"eval --predictions segs --data {clinic}/dicom --out of-segs")
-    assert rows(tmp_path / "of-segs" / "cases.csv") == scored
+    for kind in ("seg", "rtstruct"):
+        (tmp_path / kind).mkdir()
+        for number, file in enumerate(tmp_path.glob(f"p/*.{kind}.dcm")):
+            file.rename(tmp_path / kind / str(number))
+        run(f"eval --predictions {kind} --data {clinic}/dicom --out of-{kind}")
+        assert rows(tmp_path / f"of-{kind}" / "cases.csv") == scored
+
+
+def test_corrected_contours_are_never_replaced(run, clinic, tmp_path):
+    series = clinic / "dicom" / "scan 1"
+    path = tmp_path / "predictions" / "scan 1.rtstruct.dcm"
+    Segmenter(clinic / "run").predict(series).save(path)
+    contours = pydicom.dcmread(path)
+    del contours.ROIContourSequence[0].ContourSequence[0]
+    contours.save_as(path)
+    line = f"predict '{series}' --checkpoint {clinic}/run --dicom-rtstruct"
+    assert "may hold your work" in run(line, status=2)
+    assert pydicom.dcmread(path) == contours
 
 
 @pytest.mark.slow
@@ -134,12 +148,13 @@ def test_reprise_predict_finds_the_app_and_needs_no_tensorflow(clinic, tmp_path)
     absent = json.dumps(dict.fromkeys(["tensorflow", "matplotlib", "onnx", "pooch", "psutil"], 0))
     program = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     program += "; from common.deploy.predict import main; sys.exit(main())"
-    words = [clinic / "dicom" / "scan 1", "--checkpoint", clinic / "run", "--dicom-seg"]
+    words = [clinic / "dicom" / "scan 1", "--checkpoint", clinic / "run"]
+    words += ["--dicom-seg", "--dicom-rtstruct"]
     env = os.environ | {"PYTHONPATH": f"{ROOT}:{about.parent}"}
     subprocess.run([sys.executable, "-c", program, *words], cwd=tmp_path, env=env, check=True)
     assert sorted(path.name for path in tmp_path.glob("predictions/[!.]*")) == [
         "review.html",
-        *(f"scan 1.{suffix}" for suffix in ("nii.gz", "seg.dcm", "seg.nrrd")),
+        *(f"scan 1.{suffix}" for suffix in ("nii.gz", "rtstruct.dcm", "seg.dcm", "seg.nrrd")),
         "volumes.csv",
     ]
 

@@ -11,6 +11,7 @@ from matplotlib.path import Path as Polygon
 from scipy.spatial.transform import Rotation
 
 from common.errors import UsageError
+from tensorflow_vnet.dataloading import uncorrected
 from tensorflow_vnet.imaging import colours, overlays
 from tensorflow_vnet.imaging.files import dicom_rtstruct, dicom_seg, dicom_tree, masks, volumes
 from tensorflow_vnet.imaging.files.dicom_provenance import is_untouched_prediction
@@ -317,6 +318,6 @@ def test_only_a_corrected_prediction_is_a_structure_set_to_train_on(
     file = pydicom.dcmread(path)
     change(file)
     pydicom.dcmwrite(path, file, enforce_file_format=True)
-    assert is_untouched_prediction(path) == is_untouched
+    assert is_untouched_prediction(path) == uncorrected.is_uncorrected(path) == is_untouched
     (sorted_series,) = dicom_tree.sort_out([path, *(tmp_path / "series").iterdir()]).series
     assert sorted_series.structure_sets == ([] if is_untouched else [path])
