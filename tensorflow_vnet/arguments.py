@@ -145,6 +145,8 @@ def _drop_overridden(
         dropped.append("engine")
     if any(name in flags for name in _DATA_SETTINGS):
         dropped += _DATA_SETTINGS
+    if "labels" in flags or "names_file" in flags:
+        dropped += ["labels", "names_file"]
     # Only eval has --predictions. Weights trained on patches know which cases they held out.
     is_evaluation = "predictions" in groups
     run_knows_split = is_evaluation and recipe.get("fit") == "patch"

@@ -83,6 +83,9 @@ class Config:
     labels: str | None = setting(
         None, "names of the masks' values, as in liver,tumour or 1=liver,4=tumour (default: the "
         "values found)", "pairs", metavar="NAMES")
+    names_file: Path | None = setting(
+        None, "YAML file that lists the names, patterns and mask values of each label; doctor "
+        "writes one where a structure has several spellings", "pairs", metavar="FILE")
     modality: str | None = setting(
         None, "name of each channel, as in CT or FLAIR,T1c; a trained network matches them to its "
         "own (default: MRI, or the network's)", "channels", metavar="NAMES")
@@ -240,6 +243,10 @@ class Config:
         "full", "how DICOM is read: basic takes the XOR of a slice's contours, fills in no slice, "
         "and takes files with equal UIDs for copies", STORED, trains=True, kept_on_resume=True,
         choices=("full", "basic"))
+    structure_rules: str = setting(
+        "full", "how named structures are chosen: basic takes each spelling for a structure of its "
+        "own, and leaves out a series with two versions of its contours", STORED, trains=True,
+        kept_on_resume=True, choices=("full", "basic"))
     mask_geometry: str = setting(
         "own", "where a mask lies: where its own header says, or voxel for voxel on its scan",
         "data", choices=("own", "scan"))

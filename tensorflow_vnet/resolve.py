@@ -105,7 +105,8 @@ def resolve_all_folds(config: Config) -> Config:
     if begun_folds:  # all folds read the masks alike
         manifest = checkpoints.find_manifest(begun_folds[0])
         first = manifest.settings if manifest else {}
-        config = settings.resolve(config, checkpoint=settings.pick(first, ["dicom_rules"]))
+        reading_rules = settings.pick(first, ["dicom_rules", "structure_rules"])
+        config = settings.resolve(config, checkpoint=reading_rules)
     return config
 
 
@@ -134,6 +135,8 @@ def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, lis
         if not run_settings:
             raise UsageError("these weights come with no run, so give --data DIR.")
         config = settings.resolve(config, parent=settings.pick(run_settings, PLACES))
+        stored_rules = settings.pick(sources[0].manifest.settings, ["structure_rules"])
+        config = settings.resolve(config, parent=stored_rules)
     # The loss that is reported is the one that the weights were trained with.
     loss = {"loss": sources[0].record.loss}
     return settings.overrule(locate_dataset(config), weights=loss), sources

@@ -42,8 +42,13 @@ def read_recipe(schema: type, path: Path) -> dict[str, Any]:
     return convert_settings(schema, read_yaml(path), path)
 
 
-def read_yaml(path: Path, *, first_of_several: bool = False) -> dict[str, Any]:
-    """Return a YAML file's mapping. With `first_of_several`, later documents in it are ignored."""
+def read_yaml(
+    path: Path, *, first_of_several: bool = False, example: str = "epochs: 10"
+) -> dict[str, Any]:
+    """Return a YAML file's mapping. With `first_of_several`, later documents in it are ignored.
+
+    `example` is a line that such a file may hold, for messages.
+    """
     try:
         # Text that was copied from a web page has no-break spaces in its indents and after keys.
         text = _INDENT_AND_KEY.sub(lambda start: start[0].replace("\xa0", " "), read_settings(path))
@@ -56,9 +61,9 @@ def read_yaml(path: Path, *, first_of_several: bool = False) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not written:
-        raise UsageError(f"{path} is empty. Write lines such as 'epochs: 10' in it.")
+        raise UsageError(f"{path} is empty. Write lines such as {example!r} in it.")
     if not isinstance(written, dict):
-        raise UsageError(f"{path} must hold lines such as 'epochs: 10'.")
+        raise UsageError(f"{path} must hold lines such as {example!r}.")
     return written
 
 

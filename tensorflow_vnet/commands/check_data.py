@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from shlex import quote
 
 from common.data.seen import Seen
 from common.errors import UsageError, show
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts
+from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, spellings
 from tensorflow_vnet.dataloading.auto import intensities, planning, survey
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.distributed.device import Gpu
@@ -46,16 +47,45 @@ def _show_split(config: Config, task: Task) -> None:
         show(f"Warning: this cannot be trained on, since {error}")
 
 
+def _read_task(config: Config, problems: list[str]) -> Task:
+    """List the task. If its names are unsettled, write a file of names, and list it by that.
+
+    The file's check by the user is added to `problems`. A --names-file that does not exist yet says
+    where to write one.
+    """
+    is_file_wanted = bool(config.names_file and not config.names_file.exists())
+    task = layouts.read(replace(config, names_file=None) if is_file_wanted else config)
+    occurrences = spellings.read_occurrences(task.cases)
+    spellings.check_sides(task.labels, occurrences)
+    unsettled = spellings.find_unsettled(task.labels, occurrences)
+    if not (unsettled or is_file_wanted):
+        return task
+    labels = task.labels
+    if not (labels or occurrences):  # the masks hold only values
+        labels = discovery.find_labels(task.cases)
+    lines = spellings.propose(labels, occurrences)
+    path = spellings.write_proposal(lines, config.names_file or spellings.DEFAULT_FILE)
+    advice = f"Check {path}, which is written now, and train with --names-file {quote(str(path))}"
+    advice += " instead of --labels." if config.labels else "."
+    if unsettled:
+        problems.append(spellings.describe_unsettled(unsettled) + f"  {advice}")
+    else:
+        show(advice)
+    show(f"The data is read by the names in {path}.")
+    return layouts.read(replace(config, labels=None, names_file=path))
+
+
 def check(config: Config, gpu: Gpu | None) -> list[str]:
     """Print what the data holds, its split and its plan for `gpu`; return its problems."""
     # List the cases, read the labels and channels from their files, and hash each case.
-    task = cases.add_digests(discovery.complete_task(layouts.read(config), regions=config.regions))
+    problems: list[str] = []
+    task = _read_task(config, problems)
+    task = cases.add_digests(discovery.complete_task(task, regions=config.regions))
     counts = f"{len(task.cases)} cases and {len(task.tests)} test scans"
     show(f"{task.name}: {counts} of {', '.join(task.modalities)}, labels {task.labels}")
     for note in (*task.notes, *discovery.describe_labels(task)):
         show(note)
 
-    problems = []
     measures = []
     shapes: dict[str, Sequence[int]] = {}
     # Each result is a case's measures (its shape, spacing, labels and intensities), or an error.

@@ -14,7 +14,15 @@ from common.logging import SUMMARY_STEP
 from common.run.evaluation_run import EvaluationRun
 from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, relations, splits
+from tensorflow_vnet.dataloading import (
+    cases,
+    discovery,
+    hold_out,
+    layouts,
+    relations,
+    spellings,
+    splits,
+)
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference, weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights
@@ -76,7 +84,9 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     # `sources` has the stored weights of each network. An ensemble's share labels and channels.
     config, sources = resolve.resolve_evaluation(request, group)
     source = sources[0]
-    task = cases.add_digests(weight_loader.match_task(source, layouts.read(config)))
+    task = weight_loader.match_task(source, layouts.read(config, source.labels))
+    spellings.require_settled(config, task.labels, task.cases, spellings.ASK_FOR_FILE)
+    task = cases.add_digests(task)
     records = [_find_seen_record(member, task) for member in sources]
     scored = hold_out.select_for_evaluation(config, task, [record or Seen() for record in records])
     val, warnings = _load_cases(config, source, task, scored, group)

@@ -25,6 +25,7 @@ from tensorflow_vnet.dataloading import (
     hold_out,
     layouts,
     relations,
+    spellings,
     uncorrected,
 )
 from tensorflow_vnet.dataloading.task import Case, Task
@@ -72,9 +73,10 @@ def _complete_labels(
     `predicted` has the file of the predicted mask, for those of the `chosen` cases that have one.
     """
     labels = task.labels
+    # Each prediction poses as the mask of a further case, so that its labels are read too.
+    as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
+    spellings.require_settled(config, labels, [*chosen, *as_cases], spellings.ASK_FOR_FILE)
     if not labels:
-        # Each prediction poses as the mask of a further case, so that its values are read too.
-        as_cases = [case._replace(mask=path, more_masks=()) for case, path in predicted.items()]
         labels = discovery.find_labels([*chosen, *as_cases]).separate_ignore_label()
     # No network reads the scans, so a placeholder will do for their modality.
     return discovery.complete_task(

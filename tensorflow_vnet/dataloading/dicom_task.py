@@ -1,9 +1,4 @@
-"""A task from folders of DICOM series with structure sets, which are RTSTRUCT or SEG files.
-
-Names are compared *folded*: without letter case and separators.
-
-Label 0 is the background, so the labels from 1 on are the foreground.
-"""
+"""A task from folders of DICOM series with structure sets, which are RTSTRUCT or SEG files."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,12 +7,12 @@ from pathlib import Path
 from common.data.folders import ANY_SUFFIX, describe_others, walk
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX, Config
-from tensorflow_vnet.dataloading import task
+from tensorflow_vnet.dataloading import structure_choice
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading, structure_sets
-from tensorflow_vnet.imaging.files.dicom_tree import Series, Tree
+from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading
+from tensorflow_vnet.imaging.files.dicom_tree import Tree
 from tensorflow_vnet.imaging.files.volumes import BadFileError
-from tensorflow_vnet.imaging.labels import Labels, fold_name
+from tensorflow_vnet.imaging.labels import Labels
 
 
 def list_files(place: Path) -> list[Path]:
@@ -52,31 +47,6 @@ def match_structure_sets(cases: Sequence[Case], files: Sequence[Path]) -> dict[C
     return matches
 
 
-def _choose_structure_sets(series: Series, labels: Labels) -> tuple[list[Path], str]:
-    """Return a series' structure sets that draw any label, and a cause for leaving it out.
-
-    The cause is "" if the series is usable, and otherwise the list is empty. While the labels are
-    not known, every structure counts as a label.
-    """
-    if not series.structure_sets:
-        return [], "Series with no RTSTRUCT or SEG"
-    wanted = set(map(fold_name, labels.names[1:]))
-    useful = []
-    times_drawn: Counter[str] = Counter()
-    for path in series.structure_sets:
-        names = set(map(fold_name, structure_sets.read_structure_names(path)))
-        if wanted:
-            names &= wanted
-        if names:
-            useful.append(path)
-            times_drawn.update(names)
-    if not useful:
-        return [], "Series on which no label is drawn"
-    if max(times_drawn.values()) > 1:
-        return [], "Series with a structure that two of their RTSTRUCT or SEG files draw"
-    return useful, ""
-
-
 def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> list[str]:
     """Return notes on the damaged files, the files of other kinds and the unused series."""
     notes = [f"Skipped {error.path}: {error.cause}" for error in tree.damaged]
@@ -87,7 +57,7 @@ def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> l
     return notes
 
 
-def read(config: Config, name: str, files: Sequence[Path]) -> Task:
+def read(config: Config, name: str, files: Sequence[Path], labels: Labels) -> Task:
     """Return a task with a case for each series among the files on which a label is drawn."""
     # Runs of earlier releases keep their simpler rules for DICOM.
     has_basic_rules = config.dicom_rules == "basic"
@@ -101,18 +71,20 @@ def read(config: Config, name: str, files: Sequence[Path]) -> Task:
     tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
     # A structure set that fits several series is treated as a damaged file.
     tree.damaged += tree.ambiguous
-    labels = task.parse_labels(config.labels)
     # --modality chooses among the series if some have it, and else only names the channel.
     wanted_modality = (config.modality or "").upper()
     chooses_modality = any(series.modality == wanted_modality for series in tree.series)
 
     cases = []
+    choices = []  # a note for each series that has several versions of its contours
     modalities: Counter[str] = Counter()
     left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}
     case_names = reading.list_relative_names([series.place for series in tree.series])
     for case_name, series in zip(case_names, tree.series, strict=True):
         try:
-            masks, cause = _choose_structure_sets(series, labels)
+            masks, cause, choice = structure_choice.choose(
+                series.structure_sets, labels, has_basic_rules=config.structure_rules == "basic"
+            )
         except BadFileError as error:
             tree.damaged.append(error)
             continue
@@ -124,10 +96,12 @@ def read(config: Config, name: str, files: Sequence[Path]) -> Task:
         case = Case(case_name, series.source.path, masks[0], slices=series.files)
         cases.append(case._replace(more_masks=tuple(masks[1:])))
         modalities[series.modality] += 1
+        if choice:
+            choices.append(f"{case_name} has several structure sets: {choice}.")
 
     if tree.damaged and not config.skip_bad_files:
         raise tree.damaged[0]
-    notes = _describe_left_out(tree, left_out)
+    notes = _describe_left_out(tree, left_out) + choices
     if not cases:
         raise UsageError("\n".join(["no DICOM series has structures to use.", *notes]))
     if len(modalities) > 1:

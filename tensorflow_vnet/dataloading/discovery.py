@@ -9,7 +9,7 @@ label, the background first, and says whether the voxel is inside that label, ou
 unknown.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ from tensorflow_vnet.dataloading.task import Case, Task, create_numbered_labels
 from tensorflow_vnet.imaging.files import masks, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE
-from tensorflow_vnet.imaging.labels import IGNORE, Labels, fold_name
+from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 _MAX_SEARCHED_CASES = 16  # for overlaps
 _MIN_OVERLAP_SHARE = 0.02  # of a structure: contours that only touch overlap by less
@@ -32,7 +32,7 @@ _USUAL_SHARE = 0.9  # of the cases, which a usual label is in
 Structures = dict[str, int | None]  # the names in a case's masks, with their values if any
 
 
-def _read_structures(case: Case) -> Structures:
+def read_structures(case: Case) -> Structures:
     """Return the structures that a case's masks name, or none if they cannot be read."""
     try:
         return masks.read_structure_names(*case.masks)
@@ -73,7 +73,7 @@ def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]
 
 def find_labels(cases: Sequence[Case]) -> Labels:
     """Return the labels that the masks name or, if they name none, the values that they hold."""
-    structures_by_case = [_read_structures(case) for case in cases]
+    structures_by_case = [read_structures(case) for case in cases]
     if any(structures_by_case):
         return _name_labels(cases, structures_by_case)
 
@@ -92,18 +92,21 @@ def find_labels(cases: Sequence[Case]) -> Labels:
 def describe_labels(task: Task) -> list[str]:
     """Say which structures no label stands for, and which labels some cases have not drawn."""
     labels = task.labels
-    # A structure called "ignore" marks unlabelled voxels, and needs no label.
-    known = {*map(fold_name, labels.names), IGNORE}
     unlabelled: set[str] = set()
     undrawn: Counter[str] = Counter()
+    joined: dict[str, set[str]] = defaultdict(set)  # the other names that each label was read from
     for case in task.cases:
-        structures = _read_structures(case)
-        unlabelled.update(name for name in structures if fold_name(name) not in known)
-        drawn = set(map(fold_name, structures))
-        if drawn & known:  # else the mask is read by its values
+        structures = read_structures(case)
+        unlabelled.update(name for name in structures if not labels.knows(name))
+        drawn = set(map(labels.synonyms.fold, structures))
+        if any(map(labels.knows, structures)):  # else the mask is read by its values
             undrawn.update(name for name in labels.names[1:] if fold_name(name) not in drawn)
+        for name in structures:
+            label = labels.synonyms.find_label(name)
+            if label and fold_name(label) != fold_name(name):
+                joined[label].add(name)
 
-    lines = []
+    lines = [f"Read as {label}: {', '.join(sorted(joined[label]))}" for label in sorted(joined)]
     if unlabelled:
         lines.append(f"Structures with no label of their name: {', '.join(sorted(unlabelled))}")
     if undrawn and not task.rules.is_literal:
@@ -116,7 +119,7 @@ def describe_labels(task: Task) -> list[str]:
 
 def _may_overlap(case: Case) -> bool:
     """Return whether a mask's format can hold overlaps: named structures, or several channels."""
-    if _read_structures(case):
+    if read_structures(case):
         return True
     try:
         return bool(volumes.read(case.mask, is_literal=True).voxels.shape[3] > 1)

@@ -12,30 +12,42 @@ from common import watchdog
 from common.data.folders import list_entries, walk
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX, ORGANS, Config
-from tensorflow_vnet.dataloading import dataset_json, dicom_task, pairing
+from tensorflow_vnet.dataloading import dataset_json, dicom_task, names_file, pairing
 from tensorflow_vnet.dataloading.pairing import MaskFinder as MaskFinder
 from tensorflow_vnet.dataloading.pairing import index_by_stem as index_by_stem
 from tensorflow_vnet.dataloading.task import Case, Task, parse_labels
 from tensorflow_vnet.imaging.files import dicom, volumes
 from tensorflow_vnet.imaging.files.reading import Rules
+from tensorflow_vnet.imaging.labels import NO_LABELS, Labels
 
 
 @watchdog.suspend_timeout()
-def read(config: Config) -> Task:
-    """List the task that --images and --masks, or else --data, name. No voxels are read."""
+def read(config: Config, trained: Labels = NO_LABELS) -> Task:
+    """List the task that --images and --masks, or else --data, name. No voxels are read.
+
+    `trained` are the labels of the network that is to be scored on the task, if there is one.
+    """
+    wanted = names_file.choose_labels(config, trained)
     if config.masks:
-        task = _read_images_and_masks(config, config.masks)
+        task = _read_images_and_masks(config, config.masks, wanted)
     elif config.data:
-        task = _read_data_folder(config, config.data)
+        task = _read_data_folder(config, config.data, wanted)
     else:
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
     rules = Rules.from_config(config)
+    labels = task.labels
+    is_from_dataset_json = labels not in (NO_LABELS, wanted, parse_labels(config.labels))
+    if wanted.synonyms and is_from_dataset_json:
+        labels = names_file.merge_listed(wanted, labels, keep_values=bool(trained))
+    elif wanted.synonyms:
+        labels = wanted
     # A label called "ignore" marks unlabelled voxels, and is taken out of the list.
-    labels = task.labels if rules.is_literal else task.labels.separate_ignore_label()
+    if not rules.is_literal:
+        labels = labels.separate_ignore_label()
     return replace(task, labels=labels, rules=rules)
 
 
-def _read_images_and_masks(config: Config, masks: Path) -> Task:
+def _read_images_and_masks(config: Config, masks: Path, labels: Labels) -> Task:
     """List DICOM series with their structure sets, or else scans with masks of their names.
 
     Without --images, the masks stand in for the scans, which is enough to score predictions.
@@ -49,11 +61,11 @@ def _read_images_and_masks(config: Config, masks: Path) -> Task:
         slices = dicom_task.list_files(config.images)
         if slices:
             files = list(dict.fromkeys(slices + structure_sets))
-            return dicom_task.read(config, config.images.name, files)
+            return dicom_task.read(config, config.images.name, files, labels)
     return _pair_by_name(config, config.images, masks)
 
 
-def _read_data_folder(config: Config, data: Path) -> Task:
+def _read_data_folder(config: Config, data: Path, labels: Labels) -> Task:
     """List a task by its dataset.json, else as TotalSegmentator's folders, else as DICOM."""
     is_literal = Rules.from_config(config).is_literal
     if data.is_file():
@@ -68,7 +80,7 @@ def _read_data_folder(config: Config, data: Path) -> Task:
         return _read_organ_folders(config, data.name, case_folders)
     dicom_files = dicom_task.list_files(data) if data.is_dir() else []
     if dicom_files:
-        return dicom_task.read(config, data.name, dicom_files)
+        return dicom_task.read(config, data.name, dicom_files, labels)
     cause = f"has no {INDEX} and no DICOM files" if data.exists() else "does not exist"
     raise UsageError(f"{data} {cause}. Give a task's folder, or --images DIR --masks DIR.")
 

@@ -26,6 +26,7 @@ from tensorflow_vnet.dataloading import (
     discovery,
     hold_out,
     layouts,
+    spellings,
     whole_scans,
 )
 from tensorflow_vnet.dataloading.auto import intensities, patches, planning, survey
@@ -264,6 +265,10 @@ def select_cases(config: Config, group: ProcessGroup, parent: Manifest | None) -
     if config.exec_mode == "train_and_predict":
         require_tests(task)
     manifest = checkpoints.find_manifest(config.out) if config.out else None
+    if config.out and manifest:
+        spellings.require_unchanged(task.labels.synonyms, manifest, config.out)
+    else:
+        spellings.require_settled(config, task.labels, task.cases, spellings.ASK_DOCTOR)
     original_files: FileList = {}
     if config.out and manifest and config.skip_bad_files:
         original_files = fingerprints.read_file_list(config.out)

@@ -20,6 +20,7 @@ from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.imaging.files.profiles import Profile
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.synonyms import StoredSynonyms, Synonyms
 
 FOLD = "fold-"  # a run of all folds has a run in each fold-N
 # An ensemble's networks share these. The first network's other settings suit the rest too.
@@ -46,7 +47,10 @@ class Weights(Checkpoint):
     def labels(self) -> Labels:
         names = tuple(self.manifest.classes)
         regions = self.record.regions
-        return Labels(names, self.record.label_values, regions.order, regions.members)
+        synonyms = Synonyms(self.manifest.read_part(StoredSynonyms).synonyms)
+        return Labels(
+            names, self.record.label_values, regions.order, regions.members, synonyms=synonyms
+        )
 
     @property
     def modalities(self) -> list[str]:

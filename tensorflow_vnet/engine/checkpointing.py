@@ -124,6 +124,8 @@ def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]
     # that lacks a label which nearly all training cases had.
     manifest["trained_on"] = profiles.summarise_ranges(config, data.train.profiles)
     manifest["usual_labels"] = discovery.find_usual_labels(data.train.presence)
+    if data.task.labels.synonyms:  # an export leaves them out, since they may name people
+        manifest["synonyms"] = data.task.labels.synonyms.entries
     if config.uses_patches:
         manifest["plan"] = planning.to_json(config)
     return manifest

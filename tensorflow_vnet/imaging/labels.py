@@ -17,23 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
+from tensorflow_vnet.imaging import lookalikes
 from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE, UNKNOWN, Box, LabelMap
+from tensorflow_vnet.imaging.synonyms import BACKGROUND, WILDCARD, Synonyms
+from tensorflow_vnet.imaging.synonyms import IGNORE as IGNORE
+from tensorflow_vnet.imaging.synonyms import fold_name as fold_name
 
 Floats = NDArray[np.float32]
 MAX_LABELS = 256  # with the background, so that an index fits into a byte
 MAX_VALUE = 65535  # in a mask file
-IGNORE = "ignore"  # nnU-Net's name for the voxels that nobody has labelled
 _NUMBERED = re.compile(r"(label|segment|class)?[ _]?\d+", re.IGNORECASE)
-
-
-def fold_name(name: str) -> str:
-    """Return a name without letter case and separators, for comparing names.
-
-    Separators between digits become a space, since they tell 1.2 from 12.
-    """
-    spaced = re.sub(r"[\s_.-]+", " ", name.casefold())
-    # Remove each space that does not stand between two digits.
-    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)
 
 
 def are_numbers(names: Iterable[str]) -> bool:
@@ -53,6 +46,7 @@ class Labels:
     order: tuple[int, ...] = ()  # for regions: their indices, as they are painted into one mask
     members: tuple[tuple[int, ...], ...] = ()  # for nnU-Net's regions: the values that each covers
     ignore: int | None = None  # the value of voxels that nobody has labelled
+    synonyms: Synonyms = Synonyms()  # what else stands for each label in a user's masks
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[Any, Any]], origin: object) -> "Labels":
@@ -71,7 +65,7 @@ class Labels:
             if int(value) in name_by_value:
                 raise UsageError(f"{origin}: the value {value} has two names. Keep one.")
             name_by_value[int(value)] = str(name).strip()
-        name_by_value.setdefault(0, "background")
+        name_by_value.setdefault(0, BACKGROUND)
         values = tuple(sorted(name_by_value))
         names = tuple(name_by_value[value] for value in values)
 
@@ -119,6 +113,26 @@ class Labels:
     def are_unnamed(self) -> bool:
         """Whether the foreground labels have only numbers for names, such as "label 1"."""
         return are_numbers(self.names[1:])
+
+    def knows(self, structure: str) -> bool:
+        """Return whether a structure's name stands for a label, the background or "ignore"."""
+        return self.synonyms.fold(structure) in {*map(fold_name, self.names), BACKGROUND, IGNORE}
+
+    def find_lookalikes(self, structure: str) -> list[str]:
+        """Return the labels with a name or synonym that `structure` looks like a spelling of."""
+        without_dose = lookalikes.remove_dose(structure)
+        alike = {
+            label
+            for entry, label in self.synonyms.entries
+            if WILDCARD not in entry and lookalikes.look_alike(structure, entry)
+        }
+        return [
+            label
+            for label in self.names[1:]
+            if label in alike
+            or lookalikes.look_alike(structure, label)
+            or lookalikes.look_alike(without_dose, label)
+        ]
 
     def separate_ignore_label(self) -> "Labels":
         """Return the labels with one called "ignore" taken out, and its value put into `ignore`.
@@ -213,3 +227,6 @@ class Labels:
         order = self.order if self.are_regions else range(len(self))
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
         return np.asarray(values[mask.find_topmost_labels(order)])
+
+
+NO_LABELS = Labels()  # of a task whose labels are not known yet

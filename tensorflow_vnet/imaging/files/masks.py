@@ -27,6 +27,7 @@ from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.label_map import INSIDE, UNKNOWN, LabelMap
 from tensorflow_vnet.imaging.labels import IGNORE, MAX_VALUE, Labels, are_numbers, fold_name
+from tensorflow_vnet.imaging.synonyms import BACKGROUND
 
 Structure = tuple[str, NDArray[np.bool_]]  # its name and its voxels
 
@@ -142,9 +143,9 @@ def list_values(mask: Volume) -> list[int]:
 def _read_structures(
     paths: Sequence[Path], scan: Volume, wanted: set[str], rules: Rules, mended: Counter[str]
 ) -> Iterator[Structure]:
-    """Yield, one at a time, the structures whose folded names are `wanted`."""
+    """Yield, one at a time, the structures whose names are `wanted`."""
     for path in paths:
-        names = [name for name in read_structure_names(path) if fold_name(name) in wanted]
+        names = [name for name in read_structure_names(path) if name in wanted]
         if path.is_dir():
             files = find_organ_files(path)
             for name in names:
@@ -183,7 +184,7 @@ def _join_structures(
     undrawn_labels = set(range(1, len(labels)))
     ignored_areas = []
     for name, voxels in structures:
-        label = label_by_name.get(fold_name(name))
+        label = label_by_name.get(labels.synonyms.fold(name))
         if label is None:
             ignored_areas.append(voxels)
         else:
@@ -206,6 +207,55 @@ def _join_structures(
     for voxels in ignored_areas:
         _mark_unlabelled(mask, voxels)
     return mask
+
+
+def _find_merged_label(value: int, labels: Labels) -> str | None:
+    """Return the name of the label that a mask's value stands for, where values are merged."""
+    label_by_value = labels.synonyms.label_by_value
+    if value == 0:
+        return labels.names[0]
+    if value in label_by_value:
+        return label_by_value[value]
+    # A label that lists no value has its own.
+    for label_value, name in zip(labels.values, labels.names, strict=True):
+        if value == label_value and name not in label_by_value.values():
+            return name
+    return IGNORE if value == labels.ignore else labels.synonyms.label_for_the_rest
+
+
+def _merge_values(mask: Volume, labels: Labels) -> LabelMap:
+    """Turn a file into a label map by the values that --names-file merges, and refuse any other."""
+    values = require_integer_values(mask)
+    index_by_name = {fold_name(name): index for index, name in enumerate(labels.names)}
+    index_by_value = np.zeros(MAX_VALUE + 1, np.uint8)
+    ignored_values = []
+    for value in np.unique(values).tolist():
+        name = _find_merged_label(value, labels)
+        if name is None:
+            cause = (
+                f"it holds {value}, which --names-file lists under no label, nor under background"
+            )
+            raise BadFileError(mask.path, cause)
+        if name == IGNORE:
+            ignored_values.append(value)
+        elif name != BACKGROUND:
+            index_by_value[value] = index_by_name[fold_name(name)]
+    merged = LabelMap.from_indices(index_by_value[values], len(labels))
+    if ignored_values:
+        _mark_unlabelled(merged, np.isin(values, ignored_values))
+    return merged
+
+
+def _name_merged_channels(
+    channels: Sequence[NDArray[np.bool_]], labels: Labels, path: Path
+) -> Iterator[Structure]:
+    """Yield the channels of a one-hot mask, which count as the values from 1, with their labels."""
+    for value, voxels in enumerate(channels, start=1):
+        name = _find_merged_label(value, labels)
+        if name is None:
+            raise BadFileError(path, f"--names-file lists its channel {value} under no label")
+        if name != BACKGROUND:
+            yield name, voxels
 
 
 def _decode_values(mask: Volume, labels: Labels) -> LabelMap:
@@ -232,12 +282,13 @@ def read(
     """
     mended: Counter[str] = Counter()
     names = read_structure_names(*paths)
-    wanted = set(map(fold_name, labels.names[1:]))
+    label_names = set(map(fold_name, labels.names[1:]))
     # If any structure is named after a label, one called "ignore" is read too, as unlabelled
     # voxels.
-    if wanted & set(map(fold_name, names)):
+    if label_names & set(map(labels.synonyms.fold, names)):
         if not rules.is_literal:
-            wanted.add(IGNORE)
+            label_names.add(IGNORE)
+        wanted = {name for name in names if labels.synonyms.fold(name) in label_names}
         structures = _read_structures(paths, scan, wanted, rules, mended)
         return _join_structures(structures, scan, labels, rules, mended), mended
 
@@ -251,8 +302,12 @@ def read(
 
     mask = _read_on_grid(path, scan, rules)
     if mask.voxels.shape[3] == 1:
-        return _decode_values(mask, labels), mended
+        decode = _merge_values if labels.synonyms.merges_values else _decode_values
+        return decode(mask, labels), mended
     channels = _split_one_hot(mask)
+    if labels.synonyms.merges_values:
+        merged_channels = _name_merged_channels(channels, labels, path)
+        return _join_structures(merged_channels, scan, labels, rules, mended), mended
     if len(channels) != len(labels) - 1:
         cause = f"it is one-hot for {len(channels)} structures, and there are {len(labels) - 1}"
         raise BadFileError(path, cause)
