@@ -126,8 +126,9 @@ class Segmentation:
             # `images` has the headers of a DICOM series, and is empty for any other scan.
             if not self.scan.images:
                 raise UsageError(f"a DICOM mask refers to a series, and {self.scan.path} is none.")
-            writer = dicom_rtstruct if name.lower().endswith(RTSTRUCT_ENDING) else dicom_seg
-            return writer.encode(self.prediction.mask, self.labels, self.scan)
+            if name.lower().endswith(RTSTRUCT_ENDING):
+                return dicom_rtstruct.encode(self.prediction.mask, self.labels, self.scan)
+            return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)
         if volumes.is_segmentation(Path(name)):
             return self._encode_for_slicer(name)
         return volumes.encode_mask_as(name, self.labels.paint(self.prediction.mask), self.scan)

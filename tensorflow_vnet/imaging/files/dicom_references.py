@@ -43,23 +43,32 @@ def compute_affine_to_patient(scan: Volume) -> NDArray[np.float64]:
     return np.asarray(itk_files.FLIP @ scan.placement)
 
 
+def _list_classic_frames(header: Any, scan: Volume) -> list[Slice]:
+    """Return the frames of a lone file that is not enhanced DICOM, and so places only its first."""
+    to_patient = compute_affine_to_patient(scan)
+    return [
+        Slice(header, plane + 1, to_patient[:3] @ (0, 0, plane, 1), plane)
+        for plane in range(scan.stored_shape[2])
+    ]
+
+
 def list_slices(scan: Volume) -> list[Slice]:
     """Return the slices of a scan's series, in the order of its headers and their frames.
 
     Each has the position that its header gives, which may differ a little from the scan's even
     grid. Planning systems take only contours that lie on a slice.
     """
-    to_patient = compute_affine_to_patient(scan)
-    to_indices = np.linalg.inv(to_patient)
-    slices = []
-    for header in scan.images.values():
-        frame_count = int(header.get("NumberOfFrames") or 1)
+    headers = list(scan.images.values())
+    if len(headers) == 1 and not dicom.has_frames(headers[0]):
+        return _list_classic_frames(headers[0], scan)
+    stack = dicom.stack_of(headers)
+    plane_by_index = dict(zip(stack.order, map(round, stack.levels), strict=True))
+    slices: list[Slice] = []
+    for header in headers:
         positions = dicom.list_frame_values(header, "PlanePositionSequence", "ImagePositionPatient")
-        if len(positions) < frame_count:  # a classic file of many frames places only the first
-            positions = [(to_patient @ (0, 0, index, 1))[:3] for index in range(frame_count)]
         for number, position in enumerate(np.array(positions, float), start=1):
-            plane = round(to_indices[2] @ (*position, 1))
-            slices.append(Slice(header, number if frame_count > 1 else None, position, plane))
+            frame_number = number if len(positions) > 1 else None
+            slices.append(Slice(header, frame_number, position, plane_by_index[len(slices)]))
     return slices
 
 

@@ -36,7 +36,7 @@ def _make_item(**fields: Any) -> Any:
     """Return pydicom's dataset with these fields."""
     import pydicom  # slow to import
 
-    item = pydicom.Dataset()
+    item: Any = pydicom.Dataset()  # whose `update` takes keywords, though its types deny that
     item.update(fields)
     return item
 

@@ -80,7 +80,7 @@ def _build_segmentation(mask: LabelMap, labels: Labels, scan: Volume) -> Any:
     else:
         indices = mask.find_topmost_labels(range(len(labels)))
         pixels = dicom_references.arrange_as_images(indices, scan)[planes]
-    seg = highdicom.seg.Segmentation(
+    seg: Any = highdicom.seg.Segmentation(
         source_images=headers,
         pixel_array=pixels,
         segmentation_type="BINARY",

@@ -13,7 +13,14 @@ from scipy.spatial.transform import Rotation
 from common.errors import UsageError
 from tensorflow_vnet.dataloading import uncorrected
 from tensorflow_vnet.imaging import colours, overlays
-from tensorflow_vnet.imaging.files import dicom_rtstruct, dicom_seg, dicom_tree, masks, volumes
+from tensorflow_vnet.imaging.files import (
+    dicom,
+    dicom_rtstruct,
+    dicom_seg,
+    dicom_tree,
+    masks,
+    volumes,
+)
 from tensorflow_vnet.imaging.files.dicom_provenance import is_untouched_prediction
 from tensorflow_vnet.imaging.label_map import INSIDE, LabelMap
 from tensorflow_vnet.imaging.labels import MAX_LABELS, Labels
@@ -22,6 +29,8 @@ from tests.tensorflow_vnet.dicom_files import AXIAL, CORONAL, STEPS, item, posit
 SHAPE = (13, 11, 8)
 OBLIQUE = tuple(Rotation.from_euler("xyz", (25, -35, 50), True).as_matrix()[:2].ravel().round(8))
 REVERSED = (-1, 0, 0, 0, 1, 0)  # its slices run from head to foot
+# The slice at one end lies midway between two planes of the scan's even grid.
+TWO_DISTANCES = [(0, 1, 2, 3, 4.5, 6, 7.5), (0, 1.5, 3, 4.5, 5.5, 6.5, 7.5)]
 WRITERS = pytest.mark.parametrize("writer", [dicom_rtstruct, dicom_seg], ids=["RTSTRUCT", "SEG"])
 
 
@@ -152,6 +161,30 @@ def test_an_enhanced_file_is_referred_to_by_its_frames(tmp_path, series, writer)
         assert_points_in_polygons(path, [position((0, 0, z)) for z in range(SHAPE[2])])
 
 
+@pytest.mark.parametrize("sides", [AXIAL, OBLIQUE], ids=["axial", "oblique"])
+@pytest.mark.parametrize("levels", TWO_DISTANCES, ids=["wide last", "wide first"])
+def test_with_two_slice_distances_each_slice_gets_its_nearest_plane(tmp_path, levels, sides):
+    write_series(tmp_path / "series", np.zeros((*SHAPE[:2], 7)), sides=sides, levels=levels)
+    stack = dicom.stack_of(list(volumes.read(tmp_path / "series").images.values()))
+    planes = np.rint(stack.levels).astype(int)
+    noise = np.random.default_rng(0).random((*SHAPE[:2], planes[-1] + 1)) < 0.5
+    path, _, _ = write_prediction(tmp_path, dicom_rtstruct, {"noise": noise})
+    positions = [position((0, 0, level), sides) for level in levels]
+    assert_points_in_polygons(path, positions, {"noise": noise[..., planes]})
+
+
+def test_a_classic_file_of_many_frames_gets_contours(tmp_path, series):
+    shutil.rmtree(tmp_path / "series")
+    (tmp_path / "series").mkdir()
+    series.update({"NumberOfFrames": SHAPE[2], "SpacingBetweenSlices": 2})
+    series.PixelData *= SHAPE[2]
+    series.save_as(tmp_path / "series" / "volume.dcm")
+    path, scan, labels = write_prediction(tmp_path, dicom_rtstruct)
+    assert_read_back(path, scan, labels)
+    contours = pydicom.dcmread(path).ROIContourSequence[4].ContourSequence
+    assert [one.ContourImageSequence[0].ReferencedFrameNumber for one in contours] == [1, 3, 5, 7]
+
+
 def test_a_long_contour_stays_whole_and_its_numbers_short(tmp_path):
     column, row, z = np.indices((90, 90, 2))
     comb = {
@@ -205,14 +238,18 @@ def test_the_patient_keeps_a_name_in_any_script(
 
 @WRITERS
 @pytest.mark.skipif(not shutil.which("dciodvfy"), reason="needs dicom3tools")
-@pytest.mark.parametrize("kind", ["oblique", "frames", "empty"])
+@pytest.mark.parametrize("kind", ["oblique", "frames", "empty", "two distances"])
 def test_dciodvfy_finds_no_error(tmp_path, writer, kind):
-    write_series(
-        tmp_path / "series", np.zeros(SHAPE), sides=OBLIQUE if kind == "oblique" else AXIAL
-    )
+    if kind == "two distances":
+        levels = (0, 2, 4, 6, 7, 8, 9)
+        write_series(tmp_path / "series", np.zeros((*SHAPE[:2], 7)), levels=levels)
+        structures = {"all": np.ones((*SHAPE[:2], 10), bool)}
+    else:
+        sides = OBLIQUE if kind == "oblique" else AXIAL
+        write_series(tmp_path / "series", np.zeros(SHAPE), sides=sides)
+        structures = {"absent": STRUCTURES["absent"]} if kind == "empty" else STRUCTURES
     if kind == "frames":
         join_into_frames(tmp_path / "series")
-    structures = {"absent": STRUCTURES["absent"]} if kind == "empty" else STRUCTURES
     assert not list_errors(write_prediction(tmp_path, writer, structures)[0])
 
 
