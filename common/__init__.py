@@ -16,12 +16,13 @@ def _switch_on(variable: str) -> bool:
 
 
 def _disable_telemetry() -> None:
-    """Stop onnxruntime and Hugging Face's client from reporting to their makers.
+    """Stop OpenVINO, onnxruntime and Hugging Face's client from reporting to their makers.
 
     Each reads its variable once, when it is imported, so every app imports this package first. If a
     program has imported one of them before this package, the variable comes too late, and the
     telemetry is switched off in the library itself.
     """
+    _switch_on("OPENVINO_TELEMETRY_OPTOUT")  # this one is also read before each event
     onnxruntime = sys.modules.get("onnxruntime")
     if _switch_on("ORT_DISABLE_TELEMETRY") and onnxruntime:
         onnxruntime.disable_telemetry_events()

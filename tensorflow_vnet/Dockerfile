@@ -25,7 +25,7 @@ RUN chmod -R a+rX /reprise
 ENV PYTHON=/opt/venv/bin/python USER=reprise HOME=/tmp \
     REPRISE_CACHE=/work/.cache/reprise HF_HOME=/work/.cache/huggingface
 # Also for a program that imports these libraries without Reprise.
-ENV ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
+ENV ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 OPENVINO_TELEMETRY_OPTOUT=1
 USER 1000:1000
 WORKDIR /work
 ENTRYPOINT ["bash", "/reprise/tensorflow_vnet/run.sh"]

@@ -76,6 +76,11 @@ def _launch_or_run(request: Request, argv: Sequence[str], script: str | None) ->
 
                 sample.locate(config.dataset)  # here, where a download can show its progress
             return launch.launch(config, cluster, [str(FOLDER / (script or "__main__.py")), *argv])
+    if command == "predict" and not (script or launch.is_launched()):
+        from tensorflow_vnet.commands import predict_on_cpu
+
+        if predict_on_cpu.try_to_predict(config, request.files):
+            return None
     device.load()
     # This imports TensorFlow, which takes seconds that --help and a wrong flag should not wait for.
     from tensorflow_vnet.commands import dispatch

@@ -16,7 +16,7 @@ from typing import Any
 from common import checkpoints, settings
 from common.distributed import sizing
 from common.errors import UsageError
-from common.run import resuming, run_folder, summaries
+from common.run import resuming, run_folder
 from common.run.weights import find_run_settings
 from common.scratch import scratch_folder
 from tensorflow_vnet import APP
@@ -116,20 +116,9 @@ def resolve_export(config: Config, warn: Callable[[str], None]) -> tuple[Config,
     return stored_settings.adopt(config, source), source
 
 
-def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, list[Weights]]:
-    """Return the config and the networks: that of --checkpoint, or those of an ensemble."""
-    assert config.checkpoint
-    places = weight_loader.list_ensemble([config.checkpoint, *config.ensemble], warn)
-    sources = [weight_loader.load(replace(config, checkpoint=place), warn) for place in places]
-    if places != [config.checkpoint]:
-        folders = ", ".join(str(summaries.shorten_path(source.folder)) for source in sources)
-        warn(f"An ensemble of {folders}")
-    return stored_settings.adopt_from_ensemble(config, sources), sources
-
-
 def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, list[Weights]]:
-    """Like `resolve_inference`. Where no data is named, that of the weights' run is scored."""
-    config, sources = resolve_inference(config, group.info)
+    """Return the config and the networks. Where no data is named, their run's is scored."""
+    config, sources = stored_settings.resolve_inference(config, group.info)
     if not (config.data or config.images or config.dataset):
         run_settings = find_run_settings(sources[0].folder / checkpoints.MANIFEST, APP)
         if not run_settings:

@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> None:
     """Read reprise-predict's command line, and write a mask for each scan that it names."""
     parser = argparse.ArgumentParser(
         prog="reprise-predict",
-        description="Segment scans with a V-Net's export, on onnxruntime.",
+        description="Segment scans with a V-Net's export, without TensorFlow.",
         allow_abbrev=False,
     )
     parser.add_argument("scans", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
@@ -27,6 +27,13 @@ def main(argv: Sequence[str]) -> None:
         "--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)"
     )
     parser.add_argument("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, or auto for a GPU if onnxruntime can use one"
+    )
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="threads for the network (default: one per core)"
+    )
+    parser.add_argument("--float", action="store_true", help="never compute in bfloat16")
     switches = (
         *("dicom_seg", "dicom_rtstruct", "probabilities"),
         *("allow_misfits", "assume_aligned", "skip_bad_files"),
@@ -38,10 +45,16 @@ def main(argv: Sequence[str]) -> None:
     flags = parser.parse_intermixed_args(argv)
     try:
         from common.logging import Log
-        from tensorflow_vnet.deploy import predictions, segmenter
+        from tensorflow_vnet.deploy import onnx_engine, predictions, segmenter
 
-        config = Config(modality=flags.modality, **settings.pick(vars(flags), switches))
-        predictor, weights = segmenter.load(config, flags.checkpoint, show)
+        config = Config(
+            modality=flags.modality,
+            bfloat16=not flags.float,
+            **settings.pick(vars(flags), switches),
+        )
+        engine = onnx_engine.choose(flags.device, flags.threads)
+        predictor, weights = segmenter.load(config, flags.checkpoint, engine, show)
+        show(f"Using {engine}")
         folder = (flags.out or Path(predictions.FOLDER)).absolute()
         predictions.write(predictor, weights, flags.scans, folder, Log(unit="vol"))
     except ModuleNotFoundError as error:

@@ -48,7 +48,7 @@ def _write_onnx(serve: Any, signature: list[tf.TensorSpec], folder: Path) -> For
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     model, _ = tf2onnx.convert.from_function(serve, signature, opset=_ONNX_OPSET)
     (folder / ONNX).write_bytes(model.SerializeToString())
-    return onnx_engine.load(folder / ONNX)
+    return onnx_engine.load_in_onnxruntime(folder / ONNX)
 
 
 def _write_and_check(config: Config, source: Weights, folder: Path) -> None:

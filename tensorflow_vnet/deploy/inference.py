@@ -65,11 +65,12 @@ def compile_forward(network: Network, dtype: tf.DType, *, use_xla: bool = False)
 def _load_forward(config: Config, source: Weights, info: Callable[[str], None]) -> Forward:
     """Return the function from volumes to logits of one stored network.
 
-    `info` prints a note if onnxruntime has to run it.
+    `info` prints a note if TensorFlow cannot run it.
     """
     if not source.has_variables:
-        info(f"{source.folder} holds ONNX alone, so onnxruntime runs it, in float32 on the CPU.")
-        return onnx_engine.load(source.file(".onnx"))
+        engine = onnx_engine.choose(config.device)
+        info(f"{source.folder} holds ONNX alone, so it runs in float32, in {engine}.")
+        return onnx_engine.load(source.file(".onnx"), engine)
     # The networks of an ensemble may differ, so each is built by its own stored settings.
     network = load_network(stored_settings.force_network(config, source), source)
     return compile_forward(network, choose_dtype(config), use_xla=config.use_xla)

@@ -1,4 +1,4 @@
-"""Segmenting scans with an export, on onnxruntime. Nothing here needs TensorFlow.
+"""Segmenting scans with an export's ONNX file. Nothing here needs TensorFlow.
 
 Label 0 is the background, so the labels from 1 on are the foreground.
 
@@ -20,6 +20,7 @@ from common.errors import UsageError
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import onnx_engine, stored_settings, weight_loader
+from tensorflow_vnet.deploy.onnx_engine import Engine
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import profiles, reading, volumes
@@ -44,6 +45,7 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
     if "offset" in scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
     prediction = predictor.segment(scan, weights.modalities)
+    remarks += [f"{scan.path.name}: {text}." for text in prediction.remarks]
     usual_labels = weights.record.usual_labels  # those that nearly all training scans had
     if usual_labels is None:  # not recorded, so all but the background count
         usual_labels = list(range(1, len(predictor.labels)))
@@ -66,8 +68,20 @@ def _open_export(place: Path) -> Weights:
     return Weights(stored.folder, stored.manifest)
 
 
+def build_predictor(
+    config: Config, first: Weights, files: Sequence[Path], engine: Engine
+) -> Predictor:
+    """Return a predictor that averages the networks in ONNX `files`, with the labels of `first`."""
+    networks = [onnx_engine.load(file, engine) for file in files]
+    bfloat16_networks = []
+    if engine.has_bfloat16 and config.uses_patches and config.bfloat16 is not False:
+        bfloat16_networks = [onnx_engine.load(file, engine, bfloat16=True) for file in files]
+    whole_labels = first.choose_whole_labels(config)
+    return Predictor(config, first.labels, networks, whole_labels, bfloat16_networks)
+
+
 def load(
-    config: Config, exports: Sequence[Path], warn: Callable[[str], None]
+    config: Config, exports: Sequence[Path], engine: Engine, warn: Callable[[str], None]
 ) -> tuple[Predictor, Weights]:
     """Return a predictor that averages the exports' ONNX networks, and the first export.
 
@@ -75,9 +89,8 @@ def load(
     """
     sources = [_open_export(place) for place in weight_loader.list_ensemble(exports, warn)]
     config = stored_settings.adopt_from_ensemble(config, sources)
-    networks = [onnx_engine.load(source.folder / onnx_engine.FILE) for source in sources]
-    first = sources[0]
-    return Predictor(config, first.labels, networks, first.choose_whole_labels(config)), first
+    files = [source.folder / onnx_engine.FILE for source in sources]
+    return build_predictor(config, sources[0], files, engine), sources[0]
 
 
 class Segmenter:
@@ -85,14 +98,32 @@ class Segmenter:
 
     Several of them, or a run of all folds, form an ensemble. A scan that is far from those of the
     training raises `UsageError`, unless `allow_misfits` is set.
+
+    The network runs on `threads`, by default one for each core. The `device` "auto" is a GPU if
+    onnxruntime can use one. `bfloat16` allows that precision where it is quicker and does no harm.
     """
 
-    def __init__(self, export: Place | Sequence[Place], *, allow_misfits: bool = False) -> None:
+    def __init__(
+        self,
+        export: Place | Sequence[Place],
+        *,
+        allow_misfits: bool = False,
+        threads: int | None = None,
+        device: str = "auto",
+        bfloat16: bool = True,
+    ) -> None:
         places = [export] if isinstance(export, str | os.PathLike) else export
         if not places:
             raise UsageError("give at least one export.")
-        config = Config(allow_misfits=allow_misfits)
-        self._predictor, self._weights = load(config, list(map(Path, places)), warnings.warn)
+        config = Config(allow_misfits=allow_misfits, bfloat16=bfloat16)
+        self._engine = onnx_engine.choose(device, threads)
+        exports = list(map(Path, places))
+        self._predictor, self._weights = load(config, exports, self._engine, warnings.warn)
+
+    @property
+    def engine(self) -> str:
+        """The library and the device that run the network."""
+        return str(self._engine)
 
     @property
     def labels(self) -> dict[str, int]:

@@ -3,11 +3,14 @@
 This is the part of resolve.py that `Segmenter` needs too, so it imports no TensorFlow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from common import settings
 from common.errors import UsageError
+from common.run import summaries
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.weight_loader import Weights, check_ensemble
 
 _READING_RULES = ("case_rules", "correct_ct")  # a new run reads its cases by today's
@@ -55,6 +58,17 @@ def adopt_from_ensemble(config: Config, sources: Sequence[Weights]) -> Config:
     configs = [adopt(config, source) for source in sources]
     check_ensemble(sources, configs)
     return configs[0]
+
+
+def resolve_inference(config: Config, warn: Callable[[str], None]) -> tuple[Config, list[Weights]]:
+    """Return the config and the networks: that of --checkpoint, or those of an ensemble."""
+    assert config.checkpoint
+    places = weight_loader.list_ensemble([config.checkpoint, *config.ensemble], warn)
+    sources = [weight_loader.load(replace(config, checkpoint=place), warn) for place in places]
+    if places != [config.checkpoint]:
+        folders = ", ".join(str(summaries.shorten_path(source.folder)) for source in sources)
+        warn(f"An ensemble of {folders}")
+    return adopt_from_ensemble(config, sources), sources
 
 
 def force_network(config: Config, source: Weights) -> Config:

@@ -72,15 +72,21 @@ def describe_gpu() -> Gpu | None:
     return Gpu(cuda.read_total_memory(index), capability >= _TENSOR_CORE_CAPABILITY)
 
 
+def count_threads(local_size: int = 1) -> int:
+    """Return OMP_NUM_THREADS, or else an equal share of the cores for `local_size` processes."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdecimal() and int(threads):
+        return int(threads)
+    return max(1, machine.count_cores() // local_size)
+
+
 def select_device(wanted: str, local_rank: int, local_size: int) -> str:
     """Show TensorFlow this rank's GPU alone, or none, and return the device's name.
 
     `wanted` is --device. The `local_size` ranks of this machine share its cores equally.
     """
     tf = load()
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    share = int(threads) if threads.isdecimal() else max(1, machine.count_cores() // local_size)
-    tf.config.threading.set_intra_op_parallelism_threads(share)
+    tf.config.threading.set_intra_op_parallelism_threads(count_threads(local_size))
     gpus = [] if wanted == "cpu" else tf.config.list_physical_devices("GPU")
     if wanted == "cuda" and not gpus:
         raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(describe_build())}")

@@ -5,9 +5,9 @@ own probabilities expect. *Regions* are labels that may overlap.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 from common import watchdog
 from common.errors import RunError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.imaging import grid, resampling, windows
+from tensorflow_vnet.imaging import grid, precision, resampling, windows
 from tensorflow_vnet.imaging.doubt import Doubt
 from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, turn_slices_along
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.precision import Forward
 from tensorflow_vnet.imaging.probabilities import SparseProbabilities
 
 Floats = NDArray[np.float32]
-Forward = Callable[[Floats], Any]  # from volumes to logits
 
 
 class Prediction(NamedTuple):
@@ -32,6 +32,7 @@ class Prediction(NamedTuple):
     on_grid: LabelMap | None = None  # on the network's grid, if that holds the whole scan
     # From an output of the network to its probabilities on the scan's grid, if those were kept.
     build_map: Callable[[int], Floats] | None = None
+    remarks: tuple[str, ...] = ()  # for the user
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Predictor:
     networks: Sequence[Forward]  # those of an ensemble share the preprocessing in `config`
     # The labels that keep only their largest connected component; 0 is the whole foreground.
     whole_labels: tuple[int, ...] = ()
+    # The same networks in bfloat16, if that is quicker. They are tried on each large scan.
+    bfloat16_networks: Sequence[Forward] = ()
 
     def _compute_logits(self, volumes: Floats) -> Floats:
         """Return the mean of the networks' logits for a batch."""
@@ -114,6 +117,18 @@ class Predictor:
 
         return windows.Network(forward, foreground, self.config.batch_size, self.config.mirror)
 
+    def _choose_precision(self, prepared: Floats) -> tuple["Predictor", tuple[str, ...]]:
+        """Return the predictor to run a scan's windows with, and a remark if bfloat16 fails."""
+        patch = self.config.input_shape
+        is_large = windows.count(prepared.shape[:3], patch) >= precision.MIN_WINDOWS
+        if not (self.bfloat16_networks and is_large):
+            return self, ()
+        samples = windows.sample(prepared, patch, precision.TRIAL_WINDOWS)
+        pairs = zip(self.networks, self.bfloat16_networks, strict=True)
+        if all(precision.agree(self.labels, *pair, samples) for pair in pairs):
+            return replace(self, networks=self.bfloat16_networks), ()
+        return self, ("bfloat16 would change this mask, so it was computed in float32",)
+
     def _erase_stray_parts(self, mask: LabelMap) -> NDArray[np.float64]:
         """Keep only the largest parts, as the settings ask. Return each label's remaining share."""
         sizes_before = mask.count_voxels_by_label()
@@ -129,8 +144,9 @@ class Predictor:
         """Resample a scan, slide windows over it, and resample their result back, by planes."""
         with watchdog.suspend_timeout():
             prepared = resampling.prepare_scan(self.config, scan.voxels, scan.spacing)
+        chosen, remarks = self._choose_precision(prepared)
         logits = windows.predict_logit_planes(
-            self._wrap_for_windows(), prepared, self.config.input_shape
+            chosen._wrap_for_windows(), prepared, self.config.input_shape
         )
 
         def is_foreground(probabilities: Floats) -> NDArray[np.bool_]:
@@ -147,7 +163,8 @@ class Predictor:
         planes = resampling.restore_planes(probabilities, len(prepared), scan.shape, is_foreground)
         mask = self.labels.decode(planes, scan.shape)
         remaining_shares = self._erase_stray_parts(mask)
-        return Prediction(mask, doubt.compute_by_label(remaining_shares), build_map=build_map)
+        doubts = doubt.compute_by_label(remaining_shares)
+        return Prediction(mask, doubts, build_map=build_map, remarks=remarks)
 
     def segment(self, scan: Volume, modalities: Sequence[str]) -> Prediction:
         """Return a scan's mask, by one pass or by sliding windows, as the network was trained."""

@@ -96,6 +96,11 @@ def _find_cover(starts: list[int], side: int) -> list[int]:
     return cover
 
 
+def _is_blank(values: Floats) -> bool:
+    """Return whether a window has one value throughout, as in the air around a patient."""
+    return bool(np.abs(values - values[0, 0, 0]).max() <= _BLANK_TOLERANCE)
+
+
 class _Accumulator:
     """Runs windows, and sums their logits for the planes along x that are not yet finished."""
 
@@ -139,7 +144,7 @@ class _Accumulator:
         remaining = []
         for window in windows:
             values = self._scan[self._get_box(window)]
-            if mirrored or np.abs(values - values[0, 0, 0]).max() > _BLANK_TOLERANCE:
+            if mirrored or not _is_blank(values):
                 remaining.append(window)
             else:
                 yield window, self._run_blank(values)
@@ -217,16 +222,32 @@ def _slide(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Flo
         yield from accumulator.finish_planes(next_x_starts[x_index])
 
 
+def _pad_to_window(scan: Floats, patch: Sequence[int]) -> tuple[Floats, tuple[slice, ...]]:
+    """Centre a scan among zeros where it is smaller than a window. Also return its box in those."""
+    padding = np.maximum(np.subtract(patch, scan.shape[:3]), 0)
+    before = padding // 2
+    after = padding - before
+    box = tuple(map(slice, before, before + scan.shape[:3]))
+    if padding.any():
+        scan = np.pad(scan, [*zip(before, after, strict=True), (0, 0)])
+    return scan, box
+
+
+def sample(scan: Floats, patch: Sequence[int], size: int) -> list[Floats]:
+    """Return `size` windows of a prepared scan, blank ones only if there are too few others."""
+    scan, _ = _pad_to_window(scan, patch)
+    corners = np.array(list(itertools.product(*_find_starts(scan.shape[:3], patch))))
+    np.random.default_rng(0).shuffle(corners)
+    candidates = [scan[tuple(map(slice, corner, corner + patch))] for corner in corners]
+    filled = itertools.filterfalse(_is_blank, candidates)
+    return list(itertools.islice(itertools.chain(filled, candidates), size))
+
+
 def predict_logit_planes(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
     """Yield the logits (y, z, output) of each plane of a prepared scan (x, y, z, channel).
 
     A scan that is smaller than a window is centred among zeros, which are cut off again.
     """
-    padding = np.maximum(np.subtract(patch, scan.shape[:3]), 0)
-    before = padding // 2
-    after = padding - before
-    xs, ys, zs = map(slice, before, before + scan.shape[:3])
-    if padding.any():
-        scan = np.pad(scan, [*zip(before, after, strict=True), (0, 0)])
+    scan, (xs, ys, zs) = _pad_to_window(scan, patch)
     planes = _slide(network, scan, patch)
     return (plane[ys, zs] for plane in itertools.islice(planes, xs.start, xs.stop))

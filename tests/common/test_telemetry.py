@@ -1,5 +1,6 @@
 """The libraries' telemetry is off however Reprise is entered, and the watch on it can fail."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -87,6 +88,13 @@ def test_the_hubs_client_makes_no_request_of_its_own(tmp_path, imports, reports)
     program = f"import {imports}; huggingface_hub.utils.build_hf_headers()"
     run_sealed(tmp_path, program, "HF_ENDPOINT=http://192.0.2.1")
     assert bool(sealed_network.attempts(tmp_path)) == reports
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs openvino")
+def test_openvino_neither_reports_nor_writes_into_the_home(tmp_path):
+    run_sealed(tmp_path, "import common, openvino")
+    assert sealed_network.home_files(tmp_path) == []
+    assert sealed_network.attempts(tmp_path) == []
 
 
 def test_examples_that_import_onnxruntime_turn_its_telemetry_off(tmp_path):

@@ -1,0 +1,52 @@
+"""An exported network in OpenVINO, on the CPU."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+
+class OpenVinoNetwork:
+    """From a batch of volumes to their logits.
+
+    The network is compiled for one volume of the shape that it is given, which is quicker than for
+    any shape, and takes less memory than for a batch.
+    """
+
+    def __init__(self, file: Path, threads: int, *, bfloat16: bool = False) -> None:
+        self._core = openvino.Core()
+        self._model = self._core.read_model(file.read_bytes())
+        self._properties = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            # Left to itself, OpenVINO takes the lowest precision that the CPU has.
+            "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
+            "ENABLE_CPU_PINNING": False,  # other processes may share the cores
+        }
+        self._lock = threading.Lock()  # a request serves one caller at a time
+        self._request: Any = None
+        self._shape: tuple[int, ...] = ()  # of the volumes that `_request` takes
+
+    def _compile(self, shape: tuple[int, ...]) -> None:
+        """Prepare `_request` for one volume (x, y, z, channel) of that shape."""
+        model = self._model.clone()
+        model.reshape([1, *shape])
+        compiled = self._core.compile_model(model, "CPU", self._properties)
+        self._request = compiled.create_infer_request()
+        self._shape = shape
+
+    def __call__(self, batch: Floats) -> Floats:
+        with self._lock:
+            if batch.shape[1:] != self._shape:
+                self._compile(batch.shape[1:])
+            _, *logits_shape = self._request.get_output_tensor().shape
+            logits = np.empty((len(batch), *logits_shape), np.float32)
+            for index, volume in enumerate(batch):
+                outputs = self._request.infer(volume[None], share_outputs=True)
+                logits[index] = outputs[0][0]  # of the only output, and of the only volume
+            return logits
