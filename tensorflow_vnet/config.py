@@ -51,7 +51,7 @@ THICK = 3  # slices are thick if they lie this many times as far apart as the vo
 # The settings that say where a run's cases are, and which of them it held out.
 PLACES = (
     *("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry", "group_by"),
-    "assume_aligned",
+    *("assume_aligned", "mask_name"),
 )
 SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
 
@@ -73,13 +73,16 @@ class Config:
         "checkpoint", aliases=("checkpoint_dir", "savedmodel_dir"), overflows_to="ensemble")
 
     data: Path | None = reuse(
-        "data", help="folder of a Decathlon or nnU-Net task, or of DICOM series with contours",
-        aliases=("data_dir",))
+        "data", help="folder of a Decathlon or nnU-Net task, of DICOM series with contours, or "
+        "with a folder for each case", aliases=("data_dir",))
     dataset: str | None = reuse("dataset", choices=(datasets.SAMPLE, "hippocampus"))
     images: Path | None = setting(
         None, "folder of scans, for data without a dataset.json", "pairs")
     masks: Path | None = setting(
         None, "folder of those scans' masks, under the same names", "pairs")
+    mask_name: str | None = setting(
+        None, "words of the mask's file name, where --data has a folder for each case (default: a "
+        "name that ends in seg, mask, label or the like)", "pairs", metavar="WORDS")
     labels: str | None = setting(
         None, "names of the masks' values, as in liver,tumour or 1=liver,4=tumour (default: the "
         "values found)", "pairs", metavar="NAMES")
@@ -87,8 +90,9 @@ class Config:
         None, "YAML file that lists the names, patterns and mask values of each label; doctor "
         "writes one where a structure has several spellings", "pairs", metavar="FILE")
     modality: str | None = setting(
-        None, "name of each channel, as in CT or FLAIR,T1c; a trained network matches them to its "
-        "own (default: MRI, or the network's)", "channels", metavar="NAMES")
+        None, "name of each channel, as in CT,PET or FLAIR,T1c, which also chooses among a study's "
+        "series or a case's files; NAME=WORDS chooses by words of their description (default: the "
+        "network's, or what the data says)", "channels", metavar="NAMES")
     assume_aligned: bool = setting(
         False, "trust the coordinates of a scan's channels, even if their frames of reference "
         "differ or they look out of register", "channels")
@@ -311,9 +315,14 @@ class Config:
         return name_data(self.dataset, self.data or self.images or self.masks)
 
     @property
+    def channel_entries(self) -> list[str]:
+        """The entries of --modality, each NAME or NAME=WORDS."""
+        return self.modality.split(",") if self.modality else []
+
+    @property
     def channel_names(self) -> list[str]:
         """The names that --modality gives, or [] without it, which leaves them to the caller."""
-        return self.modality.split(",") if self.modality else []
+        return [entry.partition("=")[0] for entry in self.channel_entries]
 
     @property
     def uses_patches(self) -> bool:

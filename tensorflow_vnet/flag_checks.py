@@ -66,7 +66,7 @@ def _find_data_problems(config: Config, command: str, flags: Mapping[str, Any]) 
         yield "--regions has no effect on a trained network, whose labels are fixed"
     if config.labels and config.names_file:
         yield "--labels and --names-file exclude each other. List the labels in the file"
-    for name in ("labels", "modality"):
+    for name in ("labels", "modality", "mask_name"):
         if name in flags and not _needs_names(config, command):
             yield f"{flag(name)} is for --images; a dataset.json has its own"
 

@@ -123,7 +123,7 @@ def resolve_evaluation(config: Config, group: ProcessGroup) -> tuple[Config, lis
         run_settings = find_run_settings(sources[0].folder / checkpoints.MANIFEST, APP)
         if not run_settings:
             raise UsageError("these weights come with no run, so give --data DIR.")
-        config = settings.resolve(config, parent=settings.pick(run_settings, PLACES))
+        config = settings.resolve(config, parent=settings.pick(run_settings, (*PLACES, "modality")))
         stored_rules = settings.pick(sources[0].manifest.settings, ["structure_rules"])
         config = settings.resolve(config, parent=stored_rules)
     # The loss that is reported is the one that the weights were trained with.

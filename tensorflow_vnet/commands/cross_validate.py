@@ -20,6 +20,7 @@ from tensorflow_vnet import APP, PACKAGES, resolve
 from tensorflow_vnet.commands import train
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, relations
+from tensorflow_vnet.deploy import weight_loader
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.engine import case_table, figures, never_found
@@ -63,7 +64,9 @@ def _require_unseen(config: Config) -> None:
     record = find_seen_record(config, resumes=False)
     if not record:
         return
-    task = cases.add_digests(discovery.complete_task(layouts.read(config)))
+    channels = weight_loader.load(config, warn=lambda _: None).modalities  # each fold warns
+    task = layouts.read(config, network_channels=channels)
+    task = cases.add_digests(discovery.complete_task(task))
     # Copies of those cases, and other scans of their patients, count as seen too.
     count = relations.relate(task, config.group_by, record).find_seen(record).sum()
     if count:

@@ -26,7 +26,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="folder for the results (default: predictions)"
     )
-    parser.add_argument("--modality", metavar="NAMES", help="name of each channel, as in FLAIR,T1c")
+    parser.add_argument(
+        "--modality", metavar="NAMES", help=settings.get_rules(Config)["modality"].help
+    )
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda, or auto for a GPU if onnxruntime can use one"
     )

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from common.data.folders import ANY_SUFFIX, describe_others, walk
 from common.errors import UsageError
-from tensorflow_vnet.config import INDEX, Config
-from tensorflow_vnet.dataloading import structure_choice
+from tensorflow_vnet.config import Config
+from tensorflow_vnet.dataloading import structure_choice, study_cases
 from tensorflow_vnet.dataloading.task import Case, Task
+from tensorflow_vnet.imaging import sequences
 from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading
 from tensorflow_vnet.imaging.files.dicom_tree import Tree
 from tensorflow_vnet.imaging.files.volumes import BadFileError
@@ -57,27 +58,30 @@ def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> l
     return notes
 
 
-def read(config: Config, name: str, files: Sequence[Path], labels: Labels) -> Task:
-    """Return a task with a case for each series among the files on which a label is drawn."""
+def read(
+    config: Config,
+    name: str,
+    files: Sequence[Path],
+    labels: Labels,
+    network_channels: Sequence[str],
+) -> Task:
+    """Return a task with a case for each scan among the files on which a label is drawn.
+
+    A scan is one series, or a study's series for each channel of --modality or else of a network.
+    """
     # Runs of earlier releases keep their simpler rules for DICOM.
     has_basic_rules = config.dicom_rules == "basic"
-    if "," in (config.modality or "") and not has_basic_rules:
-        raise UsageError(
-            f"--modality {config.modality} names several channels, and each DICOM series is read "
-            "as a scan of one. Name one modality, or convert the series and list each case's "
-            f"channels in a {INDEX}."
-        )
     # The tree has the series, each with its structure sets, and lists of the unusable files.
     tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
     # A structure set that fits several series is treated as a damaged file.
     tree.damaged += tree.ambiguous
-    # --modality chooses among the series if some have it, and else only names the channel.
+    # Under those rules, --modality chooses by nothing but DICOM's modality.
     wanted_modality = (config.modality or "").upper()
-    chooses_modality = any(series.modality == wanted_modality for series in tree.series)
+    modalities = {series.modality for series in tree.series}
+    chooses_modality = has_basic_rules and wanted_modality in modalities
 
-    cases = []
+    drawings = {}
     choices = []  # a note for each series that has several versions of its contours
-    modalities: Counter[str] = Counter()
     left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}
     case_names = reading.list_relative_names([series.place for series in tree.series])
     for case_name, series in zip(case_names, tree.series, strict=True):
@@ -94,18 +98,29 @@ def read(config: Config, name: str, files: Sequence[Path], labels: Labels) -> Ta
             left_out.setdefault(cause, []).append(case_name)
             continue
         case = Case(case_name, series.source.path, masks[0], slices=series.files)
-        cases.append(case._replace(more_masks=tuple(masks[1:])))
-        modalities[series.modality] += 1
+        drawings[series.place] = case._replace(more_masks=tuple(masks[1:]))
         if choice:
             choices.append(f"{case_name} has several structure sets: {choice}.")
 
+    channels = []
+    if not has_basic_rules:
+        given = sequences.parse_channels(config.channel_entries)
+        channels = study_cases.choose_channels(tree.series, drawings, given, network_channels)
+    names = {series.place: name for series, name in zip(tree.series, case_names, strict=True)}
+    assembly = study_cases.assemble(tree.series, names, drawings, channels)
+    tree.damaged += assembly.errors
     if tree.damaged and not config.skip_bad_files:
         raise tree.damaged[0]
+    left_out["Series with structures that are no channel"] = [names[place] for place in drawings]
+    used = {names[place] for place in assembly.used}
+    left_out = {cause: [one for one in some if one not in used] for cause, some in left_out.items()}
     notes = _describe_left_out(tree, left_out) + choices
-    if not cases:
+    if not assembly.cases:
         raise UsageError("\n".join(["no DICOM series has structures to use.", *notes]))
-    if len(modalities) > 1:
-        counts = " and ".join(f"{count} {kind}" for kind, count in modalities.items())
-        raise UsageError(f"structures are drawn on {counts} series. Choose one with --modality.")
-    (modality,) = modalities
-    return Task(name, labels, [config.modality or modality], cases, notes=notes)
+    if channels:
+        channel_names = study_cases.name_channels(assembly, channels)
+    else:
+        kind = study_cases.name_only_channel(assembly, by_sequence=not has_basic_rules)
+        channel_names = [config.modality or kind]
+    notes += study_cases.describe_channels(assembly, channel_names, tree.series)
+    return Task(name, labels, channel_names, assembly.cases, notes=notes)

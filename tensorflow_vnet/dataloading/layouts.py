@@ -5,6 +5,7 @@ and corrections.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from common import watchdog
 from common.data.folders import list_entries, walk
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX, ORGANS, Config
-from tensorflow_vnet.dataloading import dataset_json, dicom_task, names_file, pairing
+from tensorflow_vnet.dataloading import case_folders, dataset_json, dicom_task, names_file, pairing
 from tensorflow_vnet.dataloading.pairing import MaskFinder as MaskFinder
 from tensorflow_vnet.dataloading.pairing import index_by_stem as index_by_stem
 from tensorflow_vnet.dataloading.task import Case, Task, parse_labels
@@ -22,16 +23,19 @@ from tensorflow_vnet.imaging.labels import NO_LABELS, Labels
 
 
 @watchdog.suspend_timeout()
-def read(config: Config, trained: Labels = NO_LABELS) -> Task:
+def read(config: Config, trained: Labels = NO_LABELS, network_channels: Sequence[str] = ()) -> Task:
     """List the task that --images and --masks, or else --data, name. No voxels are read.
 
     `trained` are the labels of the network that is to be scored on the task, if there is one.
+    Without --modality, `network_channels` choose among a study's series or a case's files.
     """
     wanted = names_file.choose_labels(config, trained)
-    if config.masks:
-        task = _read_images_and_masks(config, config.masks, wanted)
+    if folders := _find_named_masks(config):
+        task = case_folders.read(config, folders, network_channels)
+    elif config.masks:
+        task = _read_images_and_masks(config, config.masks, wanted, network_channels)
     elif config.data:
-        task = _read_data_folder(config, config.data, wanted)
+        task = _read_data_folder(config, config.data, wanted, network_channels)
     else:
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
     rules = Rules.from_config(config)
@@ -47,7 +51,26 @@ def read(config: Config, trained: Labels = NO_LABELS) -> Task:
     return replace(task, labels=labels, rules=rules)
 
 
-def _read_images_and_masks(config: Config, masks: Path, labels: Labels) -> Task:
+def _find_named_masks(config: Config) -> list[case_folders.CaseFolder]:
+    """Return the cases' folders if --mask-name is given, and refuse it for any other layout."""
+    if not config.mask_name:
+        return []
+    top = config.data or config.masks
+    is_one_folder = config.images == config.masks
+    folders = (
+        case_folders.find(top, config.mask_name) if top and top.is_dir() and is_one_folder else []
+    )
+    if not folders:
+        raise UsageError(
+            f"--mask-name is for --data with a folder for each case, and no folder in {top} has a "
+            f"scan beside a file called {config.mask_name}."
+        )
+    return folders
+
+
+def _read_images_and_masks(
+    config: Config, masks: Path, labels: Labels, network_channels: Sequence[str]
+) -> Task:
     """List DICOM series with their structure sets, or else scans with masks of their names.
 
     Without --images, the masks stand in for the scans, which is enough to score predictions.
@@ -61,12 +84,19 @@ def _read_images_and_masks(config: Config, masks: Path, labels: Labels) -> Task:
         slices = dicom_task.list_files(config.images)
         if slices:
             files = list(dict.fromkeys(slices + structure_sets))
-            return dicom_task.read(config, config.images.name, files, labels)
+            return dicom_task.read(config, config.images.name, files, labels, network_channels)
+    if config.images == masks and masks.is_dir():
+        folders = case_folders.find(masks)
+        is_paired_by_name = any(folder.has_masks_named_after_scans for folder in folders)
+        if len(folders) > 1 and not is_paired_by_name:
+            return case_folders.read(config, folders, network_channels)
     return _pair_by_name(config, config.images, masks)
 
 
-def _read_data_folder(config: Config, data: Path, labels: Labels) -> Task:
-    """List a task by its dataset.json, else as TotalSegmentator's folders, else as DICOM."""
+def _read_data_folder(
+    config: Config, data: Path, labels: Labels, network_channels: Sequence[str]
+) -> Task:
+    """List a task by its dataset.json, as TotalSegmentator's folders, as DICOM or by folder."""
     is_literal = Rules.from_config(config).is_literal
     if data.is_file():
         return dataset_json.read(data, is_literal=is_literal)
@@ -75,14 +105,21 @@ def _read_data_folder(config: Config, data: Path, labels: Labels) -> Task:
         if path.name.lower() == INDEX:
             return dataset_json.read(path, is_literal=is_literal)
     # In TotalSegmentator's layout, each case's folder has a subfolder of masks, ORGANS.
-    case_folders = [folder for folder in (data, *children) if (folder / ORGANS).is_dir()]
-    if case_folders:
-        return _read_organ_folders(config, data.name, case_folders)
+    organ_cases = [folder for folder in (data, *children) if (folder / ORGANS).is_dir()]
+    if organ_cases:
+        return _read_organ_folders(config, data.name, organ_cases)
     dicom_files = dicom_task.list_files(data) if data.is_dir() else []
     if dicom_files:
-        return dicom_task.read(config, data.name, dicom_files, labels)
-    cause = f"has no {INDEX} and no DICOM files" if data.exists() else "does not exist"
-    raise UsageError(f"{data} {cause}. Give a task's folder, or --images DIR --masks DIR.")
+        return dicom_task.read(config, data.name, dicom_files, labels, network_channels)
+    if not data.exists():
+        raise UsageError(f"{data} does not exist. Give a task's folder.")
+    if folders := case_folders.find(data):
+        return case_folders.read(config, folders, network_channels)
+    raise UsageError(
+        f"{data} has no {INDEX}, no DICOM files and no folders with a scan and its mask. Give a "
+        "task's folder, or --images DIR --masks DIR. If each case has a folder, --mask-name says "
+        "which of its files is the mask."
+    )
 
 
 def _find_structure_sets(masks: Path) -> list[Path]:
@@ -126,12 +163,12 @@ def _find_only_scan(folder: Path) -> Path:
     return scans[0]
 
 
-def _read_organ_folders(config: Config, name: str, case_folders: list[Path]) -> Task:
+def _read_organ_folders(config: Config, name: str, folders: list[Path]) -> Task:
     """List a task in TotalSegmentator's layout.
 
     Each case is a folder with its scan, and with a subfolder that has a mask for each organ.
     """
-    cases = [Case(path.name, _find_only_scan(path), path / ORGANS) for path in case_folders]
+    cases = [Case(path.name, _find_only_scan(path), path / ORGANS) for path in folders]
     modalities = config.channel_names
     if not modalities and all(
         volumes.strip_extension(case.image.name).lower() == "ct" for case in cases

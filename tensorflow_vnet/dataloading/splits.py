@@ -259,12 +259,14 @@ class Selection(NamedTuple):
 
 def select_cases(config: Config, group: ProcessGroup, parent: Manifest | None) -> Selection:
     """List the task and divide it. `parent` is the manifest of the starting weights."""
-    task = layouts.read(config)
+    manifest = checkpoints.find_manifest(config.out) if config.out else None
+    network = manifest or parent
+    channels = network.preprocessing["modalities"] if network else ()
+    task = layouts.read(config, network_channels=channels)
     for note in task.notes:
         group.info(note)
     if config.exec_mode == "train_and_predict":
         require_tests(task)
-    manifest = checkpoints.find_manifest(config.out) if config.out else None
     if config.out and manifest:
         spellings.require_unchanged(task.labels.synonyms, manifest, config.out)
     else:

@@ -117,7 +117,9 @@ def _choose_reading_rules(
 ) -> dict[Source, Rules]:
     """Return the rules to read each scan by, and say if any has its channels reordered."""
     rules = {
-        source: weights.choose_reading_rules(config, config.channel_names, source.path)
+        source: weights.choose_reading_rules(
+            config, source.channel_names or config.channel_names, source.path
+        )
         for source in sources
     }
     reordered = sum(rule.reorders_channels for rule in rules.values())
@@ -136,7 +138,8 @@ def write(
     """
     config = predictor.config
     labels = predictor.labels
-    scans, notes, damaged = search.find_scans(places, len(weights.modalities))
+    channels = weights.list_wanted_channels(config.channel_entries)
+    scans, notes, damaged = search.find_scans(places, channels)
     for note in notes:
         log.info(note)
     for error in damaged:

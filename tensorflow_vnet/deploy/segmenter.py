@@ -23,10 +23,11 @@ from tensorflow_vnet.deploy import onnx_engine, stored_settings, weight_loader
 from tensorflow_vnet.deploy.onnx_engine import Engine
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.imaging.files import profiles, reading, volumes
+from tensorflow_vnet.imaging.files import profiles, reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.predictor import Predictor
+from tensorflow_vnet.imaging.sequences import Channel
 
 Place = str | os.PathLike[str]
 
@@ -93,11 +94,31 @@ def load(
     return build_predictor(config, sources[0], files, engine), sources[0]
 
 
+def _locate_scan(scan: Place | Sequence[Place], channels: Sequence[Channel]) -> Source:
+    """Return the source of a file, of the one scan in a folder, or of a path for each channel."""
+    if not isinstance(scan, str | os.PathLike):
+        if len(scan) != len(channels):
+            raise UsageError(f"give a path for each of {len(channels)} channels, not {len(scan)}.")
+        first, *later = map(Path, scan)
+        names = tuple(channel.name for channel in channels)
+        return Source(first, tuple(later), channel_names=names)
+    if not Path(scan).is_dir():
+        return Source(Path(scan))
+    scans, _, errors = search.find_scans([Path(scan)], channels)
+    if errors:
+        raise errors[0]
+    if len(scans) > 1:
+        raise UsageError(f"{scan} holds {len(scans)} scans. Give one, such as {next(iter(scans))}.")
+    (source,) = scans.values()
+    return source
+
+
 class Segmenter:
     """Segments scans with an export, or with a finished run's.
 
     Several of them, or a run of all folds, form an ensemble. A scan that is far from those of the
-    training raises `UsageError`, unless `allow_misfits` is set.
+    training raises `UsageError`, unless `allow_misfits` is set. So does one whose channels do not
+    seem to be aligned, unless `assume_aligned` is set.
 
     The network runs on `threads`, by default one for each core. The `device` "auto" is a GPU if
     onnxruntime can use one. `bfloat16` allows that precision where it is quicker and does no harm.
@@ -111,11 +132,14 @@ class Segmenter:
         threads: int | None = None,
         device: str = "auto",
         bfloat16: bool = True,
+        assume_aligned: bool = False,
     ) -> None:
         places = [export] if isinstance(export, str | os.PathLike) else export
         if not places:
             raise UsageError("give at least one export.")
-        config = Config(allow_misfits=allow_misfits, bfloat16=bfloat16)
+        config = Config(
+            allow_misfits=allow_misfits, assume_aligned=assume_aligned, bfloat16=bfloat16
+        )
         self._engine = onnx_engine.choose(device, threads)
         exports = list(map(Path, places))
         self._predictor, self._weights = load(config, exports, self._engine, warnings.warn)
@@ -138,34 +162,43 @@ class Segmenter:
 
     def predict(
         self,
-        scan: Place | NDArray[Any],
+        scan: Place | Sequence[Place] | NDArray[Any],
         affine: ArrayLike | None = None,
         *,
         channels: Sequence[str] = (),
         probabilities: bool = False,
     ) -> Segmentation:
-        """Segment a file, a folder with one DICOM series, or an array (x, y, z[, channel]).
+        """Segment a file, a folder with one scan, a path for each channel, or an array.
 
-        An array needs its `affine`: the 4 x 4 matrix from indices to RAS in mm, as in nibabel.
-        `channels` names the scan's channels, if they are in another order than the network's.
+        A folder holds a DICOM series or study, or a file for each channel. An array is (x, y, z) or
+        (x, y, z, channel), and needs its `affine`: the 4 x 4 matrix from indices to RAS in mm, as
+        in nibabel.
+        `channels` names the scan's channels as --modality does, if they are not the network's.
         With `probabilities`, the result can give each label's map of them.
         """
         config = replace(self._predictor.config, probabilities=probabilities)
         predictor = replace(self._predictor, config=config)
         modalities = self._weights.modalities
-        names = channels.split(",") if isinstance(channels, str) else channels
-        path = None if isinstance(scan, np.ndarray) else Path(scan)
-        rules = self._weights.choose_reading_rules(config, names, path)
+        entries = channels.split(",") if isinstance(channels, str) else channels
+        wanted = self._weights.list_wanted_channels(entries)
+        names = [channel.name for channel in wanted] if entries else []
         is_array = isinstance(scan, np.ndarray)
         has_affine = affine is not None
         if is_array != has_affine:
             raise UsageError("give a path alone, or an array with its affine.")
         try:
             if isinstance(scan, np.ndarray):
+                rules = self._weights.choose_reading_rules(config, names)
                 volume = volumes.create_from_array(scan, np.asarray(affine, np.float64))
                 volume = reading.conform_to_modalities(volume, modalities, rules)
             else:
-                volume = reading.read_scan(Source(Path(scan)), modalities, rules)
+                source = _locate_scan(scan, wanted)
+                rules = self._weights.choose_reading_rules(
+                    config, source.channel_names or names, source.path
+                )
+                volume = reading.read_scan(source, modalities, rules)
             return segment(predictor, self._weights, volume)
         except volumes.BadFileError as error:  # its remedy is a flag, which a program does not have
-            raise UsageError(f"{error.path}: {error.cause}.") from error
+            cause = error.cause.replace("--assume-aligned", "assume_aligned=True")
+            cause = cause.replace("--modality", "`channels`")
+            raise UsageError(f"{error.path}: {cause}.") from error

@@ -15,11 +15,12 @@ from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy.records import VNetManifest
-from tensorflow_vnet.imaging import channels
+from tensorflow_vnet.imaging import channels, sequences
 from tensorflow_vnet.imaging.files import profiles
 from tensorflow_vnet.imaging.files.profiles import Profile
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.sequences import Channel
 from tensorflow_vnet.imaging.synonyms import StoredSynonyms, Synonyms
 
 FOLD = "fold-"  # a run of all folds has a run in each fold-N
@@ -94,6 +95,14 @@ class Weights(Checkpoint):
         if config.ct_window != self.record.preprocessing.ct_window:
             ranges.pop("intensities", None)  # the user has allowed for them
         return profiles.check_fit(config, path, profile, self.modalities, ranges)
+
+    def list_wanted_channels(self, entries: Sequence[str]) -> list[Channel]:
+        """Return the channels to look for: the user's `entries` of --modality, or the network's."""
+        if not entries:
+            return [Channel(name) for name in self.modalities]
+        wanted = sequences.parse_channels(entries)
+        channels.find_order(self.modalities, [channel.name for channel in wanted])  # or refuse them
+        return wanted
 
     def choose_reading_rules(
         self, config: Config, names: Sequence[str], scan: Path | None = None

@@ -1,6 +1,6 @@
 """Matching the channels of some data to those of a network, by their names.
 
-Names are compared *folded*: without letter case and separators.
+Names are compared *folded*: without letter case, separators and synonyms such as T1ce for T1c.
 """
 
 import json
@@ -13,6 +13,7 @@ from common.errors import UsageError
 from common.files import read_text
 from tensorflow_vnet.config import INDEX
 from tensorflow_vnet.imaging.labels import fold_name
+from tensorflow_vnet.imaging.sequences import fold_channel_name
 
 # These do not tell one channel from another: this app's default, nnU-Net's normalisations, numbers.
 _GENERIC = re.compile(r"mri?|zscore|nonorm|rescaleto\w+|rgbto\w+|(channel)?\d*")
@@ -52,7 +53,10 @@ def align(wanted: Sequence[str], given: Sequence[str]) -> tuple[int, ...]:
     unused = list(range(len(given)))
     matches = {}
     for position, name in enumerate(wanted):
-        namesakes = [index for index in unused if fold_name(given[index]) == fold_name(name)]
+        folded = fold_channel_name(name)
+        namesakes = [index for index in unused if fold_channel_name(given[index]) == folded]
+        # A network may take both PET and SUV, so an exact name comes before a synonym.
+        namesakes.sort(key=lambda index: fold_name(given[index]) != fold_name(name))
         if namesakes and not _is_generic(name):
             matches[position] = namesakes[0]
             unused.remove(namesakes[0])
@@ -74,6 +78,7 @@ def find_order(network: Sequence[str], data: Sequence[str]) -> tuple[int, ...]:
     order = align(network, data)
     for name, index in zip(network, order, strict=True):
         is_unnamed = _is_generic(name) or _is_generic(data[index])
-        if len(network) > 1 and not is_unnamed and fold_name(name) != fold_name(data[index]):
+        is_same = fold_channel_name(name) == fold_channel_name(data[index])
+        if len(network) > 1 and not is_unnamed and not is_same:
             raise UsageError(f"{description} If they mean the same, give them the network's names.")
     return order

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.imaging.sequences import is_ct
 
 Shape = Sequence[int]
 
@@ -101,7 +102,7 @@ def fit_scan_to_grid(
     channels = []
     for values, modality in zip(np.moveaxis(voxels, 3, 0), modalities, strict=True):
         is_finite = np.isfinite(values)
-        if modality.strip().upper() == "CT":
+        if is_ct(modality):
             values = values.clip(*config.ct_window)
         if not is_finite.all():
             mean = values[is_finite].mean(dtype=np.float64) if is_finite.any() else 0

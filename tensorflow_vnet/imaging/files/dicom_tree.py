@@ -23,8 +23,30 @@ from tensorflow_vnet.imaging.files import (
 from tensorflow_vnet.imaging.files.dicom_copies import Image
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError
+from tensorflow_vnet.imaging.sequences import Description
 
 _MODALITIES = {"MR": "MRI", "PT": "PET"}
+
+
+class ChannelFacts(NamedTuple):
+    """What a header says about the channel that its series may be."""
+
+    study: str
+    description: str
+    has_contrast_agent: bool
+    is_derived: bool
+    is_attenuation_corrected: bool
+
+    @classmethod
+    def from_header(cls, header: Any) -> "ChannelFacts":
+        agent = str(header.get("ContrastBolusAgent") or "").strip().lower()
+        return cls(
+            study=str(header.get("StudyInstanceUID") or ""),
+            description=str(header.get("SeriesDescription") or header.get("ProtocolName") or ""),
+            has_contrast_agent=agent not in ("", "no", "none"),
+            is_derived="DERIVED" in (header.get("ImageType") or ()),
+            is_attenuation_corrected="ATTN" in (header.get("CorrectedImage") or ()),
+        )
 
 
 class _ImageFacts(NamedTuple):
@@ -35,6 +57,7 @@ class _ImageFacts(NamedTuple):
     frames_of_reference: set[str]
     frame_count: int
     is_localiser: bool
+    channel: ChannelFacts
 
     @classmethod
     def from_header(cls, header: Any) -> "_ImageFacts":
@@ -45,6 +68,7 @@ class _ImageFacts(NamedTuple):
             frames_of_reference=structure_sets.list_frames_of_reference(header),
             frame_count=int(header.get("NumberOfFrames") or 1),
             is_localiser=dicom.is_localiser(header),
+            channel=ChannelFacts.from_header(header),
         )
 
 
@@ -73,12 +97,26 @@ class Series:
     title: str  # tells it from the other series in its folder
     frames_of_reference: set[str]
     images: list[Image]
+    facts: ChannelFacts
     structure_sets: list[Path] = field(default_factory=list)
     place: Path = Path()  # its folder or, if it shares that, a name in it
 
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(image.path for image in self.images)
+
+    @property
+    def patient(self) -> str:
+        return self.images[0].patient
+
+    @property
+    def description(self) -> Description:
+        """What the series is, by its headers' description or else by the name of its place."""
+        return Description.of_series(
+            self.facts.description or self.place.name,
+            self.modality,
+            has_contrast_agent=self.facts.has_contrast_agent,
+        )
 
     @property
     def source(self) -> Source:
@@ -139,7 +177,7 @@ def _find_series(
     def rank_match(series: Series) -> tuple[bool, bool, int]:
         """Return a sort key: the same patient, then shared images, then the nearest folder."""
         return (
-            series.images[0].patient == structure_set.patient,
+            series.patient == structure_set.patient,
             series.has_any_image(structure_set.references),
             dicom_copies.count_shared_folders(series.images[0].path, structure_set.path),
         )
@@ -227,7 +265,14 @@ def sort_out(
         for images in split_into_series(namesakes):
             if _is_volume([facts[image.path] for image in images]):
                 first = facts[images[0].path]
-                series = Series(uid, first.modality, first.title, first.frames_of_reference, images)
+                series = Series(
+                    uid,
+                    first.modality,
+                    first.title,
+                    first.frames_of_reference,
+                    images,
+                    first.channel,
+                )
                 tree.series.append(series)
             else:
                 tree.others["localisers and single images"] += len(images)

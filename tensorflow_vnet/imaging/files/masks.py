@@ -12,7 +12,7 @@ checks and corrections.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -141,9 +141,17 @@ def list_values(mask: Volume) -> list[int]:
 
 
 def _read_structures(
-    paths: Sequence[Path], scan: Volume, wanted: set[str], rules: Rules, mended: Counter[str]
+    paths: Sequence[Path],
+    scan: Volume,
+    wanted: Mapping[str, str],
+    rules: Rules,
+    mended: Counter[str],
 ) -> Iterator[Structure]:
-    """Yield, one at a time, the structures whose names are `wanted`."""
+    """Yield, one at a time, the structures whose names are `wanted`, which has their labels.
+
+    A label that is drawn on several series of a study is taken from the first of them.
+    """
+    origins: dict[str, Sequence[Path] | None] = {}  # by label
     for path in paths:
         names = [name for name in read_structure_names(path) if name in wanted]
         if path.is_dir():
@@ -151,6 +159,8 @@ def _read_structures(
             for name in names:
                 yield name, _to_binary(_read_on_grid(files[name], scan, rules))
         elif dicom.is_dicom(path):
+            series = scan.drawn_on.get(path)
+            names = [name for name in names if origins.setdefault(wanted[name], series) == series]
             yield from structure_sets.read(path, scan, names, rules, mended)
         else:
             mask = _read_on_grid(path, scan, rules)
@@ -288,7 +298,8 @@ def read(
     if label_names & set(map(labels.synonyms.fold, names)):
         if not rules.is_literal:
             label_names.add(IGNORE)
-        wanted = {name for name in names if labels.synonyms.fold(name) in label_names}
+        label_by_name = {name: labels.synonyms.fold(name) for name in names}
+        wanted = {name: label for name, label in label_by_name.items() if label in label_names}
         structures = _read_structures(paths, scan, wanted, rules, mended)
         return _join_structures(structures, scan, labels, rules, mended), mended
 

@@ -14,6 +14,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging.files import volumes
 from tensorflow_vnet.imaging.files.nifti import format_spacing
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
+from tensorflow_vnet.imaging.sequences import is_ct as is_ct
 
 PLANES = ("sagittal", "coronal", "axial")
 OFFSET = 1024  # that scanners add to Hounsfield units, to store them unsigned
@@ -62,10 +63,6 @@ class Profile(NamedTuple):
     spacing: list[float]
     intensities: list[list[float]]  # each channel's percentiles 0.5, 50 and 99.5
     mended: Mapping[str, int] = {}  # as in its volume
-
-
-def is_ct(modality: str) -> bool:
-    return modality.strip().upper() == "CT"
 
 
 def _thin_out(voxels: Any) -> Any:

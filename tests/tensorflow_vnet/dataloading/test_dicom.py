@@ -14,6 +14,7 @@ from tensorflow_vnet.dataloading import cases, discovery, layouts
 from tensorflow_vnet.imaging.files import dicom_seg, masks, polygons, search, volumes
 from tensorflow_vnet.imaging.label_map import INSIDE
 from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.sequences import Channel
 from tests.tensorflow_vnet.dicom_files import (
     AXIAL,
     CORONAL,
@@ -86,8 +87,8 @@ def test_a_tree_is_sorted_out_by_references_and_says_what_is_left(tmp_path):
     notes = "\n".join(found.notes)
     for words in ("no RTSTRUCT or SEG, left out (1): p2_0", "draw, left out (1): p3_0", "rt/5"):
         assert words in notes
-    assert bare.PatientID == "p2" and len(search.find_scans([tmp_path], 1)[0]) == 4
-    (one,) = search.find_scans([found.cases[0].image], 1)[0].values()
+    assert bare.PatientID == "p2" and len(search.find_scans([tmp_path], [Channel("MRI")])[0]) == 4
+    (one,) = search.find_scans([found.cases[0].image], [Channel("MRI")])[0].values()
     assert set(one.slices) == set(found.cases[0].slices)
     write_rtstruct(
         tmp_path / "rt" / "ct", write_series(tmp_path / "ct", SCAN, modality="CT"), GLAND

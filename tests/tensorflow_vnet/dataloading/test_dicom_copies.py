@@ -10,6 +10,7 @@ from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import dicom_task, layouts
 from tensorflow_vnet.imaging.files import search
+from tensorflow_vnet.imaging.sequences import Channel
 from tests.tensorflow_vnet.dicom_files import box, write_rtstruct, write_series
 
 VOXELS = np.random.default_rng(0).integers(0, 900, (9, 7, 5))
@@ -29,7 +30,7 @@ def copy_series(source, target, factor=1, has_new_image_uids=False, **fields):
 
 
 def sums_of_scans(folder):
-    sources = search.find_scans([folder], 1)[0].values()
+    sources = search.find_scans([folder], [Channel("MRI")])[0].values()
     return sorted(source.read().voxels.sum() / VOXELS.sum() for source in sources)
 
 
@@ -74,7 +75,7 @@ def test_contours_go_to_the_series_beside_them_or_are_refused(tmp_path):
 
 def test_one_series_is_not_named_as_several_channels(tmp_path):
     write_rtstruct(tmp_path / "rt", write_series(tmp_path / "series", VOXELS), GLAND)
-    with pytest.raises(UsageError, match="names several channels"):
+    with pytest.raises(UsageError, match="none of the series is FLAIR"):
         layouts.read(Config(data=tmp_path, modality="FLAIR,T1c"))
 
 

@@ -1,0 +1,167 @@
+"""Choosing, among the DICOM series of each study, the one for each channel of a network."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensorflow_vnet.imaging import sequences
+from tensorflow_vnet.imaging.files.dicom_tree import Series
+from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.files.volumes import BadFileError
+from tensorflow_vnet.imaging.sequences import Channel, prefer
+
+Study = list[Series]
+
+
+@dataclass
+class Choice:
+    scans: list[list[Series]] = field(default_factory=list)  # each with a series for each channel
+    errors: list[BadFileError] = field(default_factory=list)  # of studies with no clear choice
+
+
+def group_by_study(all_series: Iterable[Series]) -> list[Study]:
+    """Return the series of each study. Those that name none are grouped by their coordinates."""
+    studies = defaultdict(list)
+    for series in all_series:
+        key = series.facts.study or frozenset(series.frames_of_reference) or series.place
+        studies[series.patient, key].append(series)
+    return list(studies.values())
+
+
+def share_frame(first: Series, second: Series) -> bool:
+    return bool(first.frames_of_reference & second.frames_of_reference)
+
+
+def list_matches(channel: Channel, study: Study) -> list[Series]:
+    return [series for series in study if channel.matches(series.description)]
+
+
+def is_complete(study: Study, channels: Sequence[Channel]) -> bool:
+    """Return whether a study has enough series, and some for each channel."""
+    return len(study) >= len(channels) and all(list_matches(one, study) for one in channels)
+
+
+def _prefer_acquired(channel: Channel, candidates: list[Series]) -> list[Series]:
+    """Return the candidates that a reader would take for the channel.
+
+    Scanners add PET without attenuation correction, reformats and projections to a study.
+    """
+    candidates = prefer(candidates, lambda series: channel.is_called(series.description))
+    candidates = prefer(candidates, lambda series: series.facts.is_attenuation_corrected)
+    return prefer(candidates, lambda series: not series.facts.is_derived)
+
+
+def _refuse(channel: Channel, matches: Sequence[Series], study: Study) -> BadFileError:
+    """Return the error for a study in which no series, or more than one, is the channel."""
+
+    def list_titles(some: Sequence[Series]) -> list[str]:
+        return [f"{one.modality} '{one.description.text}'" for one in some]
+
+    cause = sequences.describe_mismatch(channel, list_titles(matches), list_titles(study), "series")
+    return BadFileError((matches or study)[0].place, f"in its study, {cause}")
+
+
+def choose_series(
+    study: Study, channels: Sequence[Channel], drawn_on: Collection[Path] = ()
+) -> list[Series]:
+    """Return a study's series for each channel, and refuse a study with none or several for one.
+
+    The series at the places `drawn_on`, which have structures, come before others.
+    """
+    matches = [list_matches(channel, study) for channel in channels]
+
+    def shares_frame_with_all(series: Series) -> bool:
+        return all(any(share_frame(series, other) for other in some) for some in matches)
+
+    narrowed = []
+    for channel, candidates in zip(channels, sequences.drop_taken(matches), strict=True):
+        candidates = prefer(candidates, lambda series: series.place in drawn_on)
+        candidates = prefer(candidates, shares_frame_with_all)
+        narrowed.append(_prefer_acquired(channel, candidates))
+    chosen = []
+    for channel, candidates in zip(channels, sequences.drop_taken(narrowed), strict=True):
+        if len(candidates) != 1:
+            raise _refuse(channel, candidates, study)
+        chosen += candidates
+    return chosen
+
+
+def _choose_single_scans(study: Study, channel: Channel) -> list[Series]:
+    """Return the series of a study that a network of one channel is to segment.
+
+    There are several if the user's words fit several, or if they are versions of one series.
+    """
+    candidates = list_matches(channel, study)
+    if channel.patterns:
+        return prefer(candidates, lambda series: channel.is_called(series.description))
+    candidates = candidates or [series for series in study if channel.may_be(series.description)]
+    return _keep_versions_of_one(channel, candidates, study)
+
+
+def _keep_versions_of_one(channel: Channel, candidates: list[Series], study: Study) -> list[Series]:
+    """Return the best candidates if they share their UID or their description, or else refuse."""
+
+    def are_versions(some: list[Series]) -> bool:
+        uids = {series.uid for series in some}
+        descriptions = {(series.facts.description, series.description.kind) for series in some}
+        return len(uids) <= 1 or len(descriptions) == 1
+
+    if not are_versions(candidates):
+        candidates = _prefer_acquired(channel, candidates)
+    if not are_versions(candidates):
+        raise _refuse(channel, candidates, study)
+    return candidates
+
+
+def _choose_for_one_channel(studies: Sequence[Study], channel: Channel) -> Choice:
+    """Return the scans for a network of one channel, whose name need not be any series'."""
+    descriptions = [series.description for study in studies for series in study]
+    is_name_of_use = bool(channel.patterns) or any(map(channel.matches, descriptions))
+    has_modality = any(map(channel.allows_modality, descriptions))
+    choice = Choice()
+    for study in studies:
+        try:
+            if is_name_of_use:
+                chosen = _choose_single_scans(study, channel)
+            else:
+                candidates = [one for one in study if channel.allows_modality(one.description)]
+                chosen = _keep_versions_of_one(
+                    channel, candidates if has_modality else study, study
+                )
+        except BadFileError as error:
+            choice.errors.append(error)
+            continue
+        choice.scans += [[series] for series in chosen]
+    if studies and not (choice.scans or choice.errors):
+        choice.errors.append(_refuse(channel, [], studies[0]))
+    return choice
+
+
+def choose_scans(all_series: Iterable[Series], channels: Sequence[Channel]) -> Choice:
+    """Return the scans that a network with these channels is to segment.
+
+    A study that lacks a channel is an error, unless its patient has another that is complete.
+    """
+    studies = group_by_study(all_series)
+    if len(channels) == 1:
+        return _choose_for_one_channel(studies, channels[0])
+    served_patients = {study[0].patient for study in studies if is_complete(study, channels)} - {""}
+    choice = Choice()
+    for study in studies:
+        if study[0].patient in served_patients and not is_complete(study, channels):
+            continue
+        try:
+            choice.scans.append(choose_series(study, channels))
+        except BadFileError as error:
+            choice.errors.append(error)
+    return choice
+
+
+def create_source(scan: Sequence[Series], channels: Sequence[Channel]) -> Source:
+    """Return the source of a scan, given its series for each channel."""
+    first, *later = scan
+    return first.source._replace(
+        later_series=tuple(series.files for series in later),
+        channel_names=tuple(channel.name for channel in channels),
+    )
