@@ -145,8 +145,9 @@ def _describe_missing(scores_by_name: dict[str, _CaseScores]) -> list[str]:
     if not missing:
         return []
     return [
-        f"{len(missing)} cases have no prediction and count as missed, such as {missing[0]}. To "
-        "score only held-out cases, give the training's --fold or --train-split."
+        f"There is no prediction for {len(missing)} of {len(scores_by_name)} cases, such as "
+        f"{missing[0]}. Each counts as a miss. To score only held-out cases, give the training's "
+        "--fold or --train-split."
     ]
 
 

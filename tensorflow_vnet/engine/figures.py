@@ -20,16 +20,7 @@ from tensorflow_vnet.engine.result import Result
 from tensorflow_vnet.imaging import overlays
 from tensorflow_vnet.imaging.predictor import Predictor
 
-_SCORES_HEADER = (
-    "score",
-    "mean",
-    "95% interval",
-    "standard deviation",
-    "median",
-    "quartiles",
-    "cases",
-    "patients",
-)
+_SCORES_HEADER = ("score", "mean", "95% interval", "SD", "median", "quartiles", "cases")
 _LESIONS_HEADER = (
     "case",
     "true",
@@ -52,6 +43,9 @@ def build_sections(predictor: Predictor, task: Task, val: Split, result: Result)
     meter = result.table.meter
     case_dice = meter.case_dice
     ranked = np.argsort(case_dice, kind="stable").tolist()
+    # A case in which both masks are empty has nothing to show.
+    has_dice = np.isfinite(meter.dice).any(1)
+    ranked = [item for item in ranked if has_dice[item]] or ranked
     chosen = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
     figures = ["<p>Solid outlines are the data's mask, and dotted ones are predicted.</p>"]
     for title, item in chosen.items():
@@ -94,13 +88,12 @@ def _format_estimates(estimates: Mapping[str, Estimate]) -> str:
                 _format_score(estimate.median),
                 " to ".join(map(_format_score, estimate.quartiles)),
                 estimate.cases,
-                estimate.patients,
             ]
         )
     patient_count = max((estimate.patients for estimate in estimates.values()), default=0)
     sentences = [
         intervals.describe_method(patient_count),
-        "The standard deviation, the median and the quartiles are of the single cases.",
+        "The standard deviation (SD), the median and the quartiles are of the single cases.",
         "A label that is in neither mask of a case, or was not drawn, is left out of its scores.",
         f"{case_table.FILE} has every score of every case.",
     ]

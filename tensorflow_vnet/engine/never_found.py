@@ -71,7 +71,7 @@ def _explain(config: Config, train: Split, label: int, steps: int) -> str:
         causes.append(f"It is too thin for voxels of {spacing} mm: give a finer --spacing.")
     elif voxels < _FEW_VOXELS:
         remedy = "try a finer --spacing" if config.uses_patches else "try --recipe auto"
-        causes.append(f"The network sees only about {voxels:.0f} voxels of it in a case: {remedy}.")
+        causes.append(f"It is tiny, with a median voxel count of {voxels:.0f}: {remedy}.")
     if steps < _FEW_STEPS:
         flag = "--budget" if config.origins.get("epochs") == "plan" else "--epochs"
         causes.append(f"The training had only {steps} steps: raise {flag}.")

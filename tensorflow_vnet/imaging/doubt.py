@@ -5,7 +5,8 @@ the mask, and the expected true size is the sum of p everywhere. The probabiliti
 windows, mirror images and networks, so disagreement among those raises the doubt too.
 
 An empty mask overlaps nothing, and yet it is right if the structure is absent. So its doubt is the
-chance that the structure is there, for which the label's highest probability stands.
+chance that the structure is there, for which the label's highest probability stands. A few faint
+voxels are noise and no structure, so that chance is scaled down where the expected size is tiny.
 """
 
 from typing import Any
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from tensorflow_vnet.imaging.labels import Labels
 
 _MIN_PROBABILITY = 0.02  # smaller ones add up over a large scan, and mean nothing
+_SMALL_STRUCTURE_VOXELS = 27  # at this expected size, half of the highest probability counts
 
 
 class Doubt:
@@ -62,4 +64,6 @@ class Doubt:
             # The Dice of a mask with a part of it that has this share of its voxels.
             dice = dice * 2 * shares / (1 + shares)
         is_only_suspected = (self._peaks > 0) & ~self._is_in_mask
-        return np.where(is_only_suspected, self._peaks, 1 - dice)
+        # Without a mask, the denominator is only the expected size.
+        size_factors = self._denominators / (self._denominators + _SMALL_STRUCTURE_VOXELS)
+        return np.where(is_only_suspected, self._peaks * size_factors, 1 - dice)

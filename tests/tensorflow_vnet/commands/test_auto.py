@@ -71,7 +71,7 @@ def test_predicted_masks_score_as_the_training_said(run, folded, task_folder, tm
     run(f"predict {scans} --checkpoint {fold}/export")
     text = run(f"eval --predictions predictions --data {task_folder} --out scored")
     scored = table(tmp_path / "scored")
-    assert "7 cases have no prediction" in text and scored[:14] == table(fold)
+    assert "no prediction for 7 of 14" in text and scored[:14] == table(fold)
     assert [row["dice"] for row in scored[14:]] == ["0.0"] * 14
     run(f"eval --checkpoint {fold} --out again")
     assert table(tmp_path / "again") == table(fold)

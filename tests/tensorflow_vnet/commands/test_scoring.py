@@ -60,7 +60,7 @@ def test_group_by_names_the_patients_and_all_cases_are_scored(score):
 def test_a_missing_or_unreadable_prediction_is_a_miss(score):
     Path("good", f"{NAMES[0]}.nii").unlink()
     Path("good", f"{NAMES[1]}.nii").write_text("cut short")
-    assert "2 cases have no prediction" in score("good", "--labels lesion --skip-bad-files")
+    assert "no prediction for 2 of 8" in score("good", "--labels lesion --skip-bad-files")
     result = summary(Path("runs/good"))
     assert (result["examples"], result["metrics"]["mean_dice"]) == (8, 0.75)
     assert result["lesions"]["lesion"]["detected"] == 24

@@ -15,13 +15,16 @@ def measure(*voxels):
     return doubt.compute_by_label()
 
 
-def test_a_faint_sign_is_less_doubtful_than_a_structure_with_an_unsure_border():
-    faint, unseen = measure(*[(0.05, 0)] * 100)
-    structure, _ = measure(*[(0.95, 0)] * 8, *[(0.45, 0)] * 4)
-    nearly, _ = measure((0.49, 0), (0.1, 0))
+def test_faint_signs_are_less_doubtful_than_a_sure_structure_and_a_near_miss_is_more():
+    haze, unseen = measure(*[(0.03, 0)] * 900)
+    spot, _ = measure((0.3, 0), *[(0.1, 0)] * 6)
+    structure, _ = measure(*[(0.95, 0)] * 8, *[(0.2, 0)] * 4)
+    near_miss, _ = measure(*[(0.45, 0)] * 60)
     assert np.isnan(unseen)
-    assert [faint, structure, nearly] == pytest.approx([0.05, 1 - 15.2 / 17.4, 0.49])
+    assert spot < haze < structure < near_miss
+    assert [haze, structure, near_miss] == pytest.approx([0.015, 1 - 15.2 / 16.4, 0.225])
 
 
 def test_a_mask_that_wins_with_less_than_a_half_is_not_taken_for_empty():
-    assert measure((0.4, 0.3)) == pytest.approx([1, 0.3])
+    winner, loser = measure((0.4, 0.3))
+    assert winner == 1 and loser < 0.01

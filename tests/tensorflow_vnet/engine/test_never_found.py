@@ -13,7 +13,7 @@ from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tests.tensorflow_vnet.scans import save
 
 LABELS = ["background", "organ", "sheet", "speck", "rare"]
-CAUSES = ("too thin", "voxels of it", "training cases", "steps", "visible")
+CAUSES = ("too thin", "tiny", "training cases", "steps", "visible")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def score(dice, true_ml):
     [
         ("sheet", 2, 2500, "too thin"),
         ("sheet", 1, 2500, "visible"),
-        ("speck", 1, 2500, "voxels of it"),
+        ("speck", 1, 2500, "tiny"),
         ("rare", 1, 2500, "training cases"),
         ("organ", 2, 100, "steps"),
     ],
