@@ -20,6 +20,7 @@ from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.engine.summary import VNetSummary, has_scribbles
 
 _HEADER = ("score", "difference", "95% interval", "cases", "patients")
+_DICE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the cells
 _VOLUME_TOLERANCE = 1e-3  # relative; formats store a spacing with different precision
 
 
@@ -50,6 +51,10 @@ def _read_scores(name: str, run: Run) -> _ScoredRun:
     if not (run.folder / case_table.FILE).is_file():
         raise UsageError(f"{name} has no {case_table.FILE}.")
     table = case_table.read(run.folder, summary.examples)
+    # An edited table is never replaced, so it may be that of an earlier evaluation.
+    stated_dice = summary.metrics.get("mean_dice", summary.metrics.get("mean_scribble_dice", 0))
+    if abs(table.meter.compute_scores().get("mean_dice", 0) - stated_dice) > _DICE_TOLERANCE:
+        raise UsageError(f"the {case_table.FILE} of {name} has other scores than its summary.")
     if not table.patients:
         table = table._replace(patients=_guess_patients(run, table.names))
     surface_scores = summary.read_part(VNetSummary).surfaces

@@ -93,8 +93,10 @@ def test_compare_pairs_the_cases_also_of_an_earlier_release(run, score):
     assert earlier["mean_dice"] == rows["mean_dice"] and "lesion_recall.lesion" not in earlier
 
 
-def test_equal_names_with_other_true_masks_are_not_paired(run, score):
+def test_other_true_masks_and_a_stale_table_are_not_paired(run, score):
     score("good")
     shutil.copy(f"masks/{NAMES[7]}.nii", f"masks/{NAMES[0]}.nii")
     score("poor")
     assert "the true masks of 1 cases differ" in run("compare runs/good runs/poor")
+    shutil.copy("runs/good/cases.csv", "runs/poor")
+    assert "other scores than its summary" in run("compare runs/good runs/poor")
