@@ -44,8 +44,8 @@ def build_sections(predictor: Predictor, task: Task, val: Split, result: Result)
     case_dice = meter.case_dice
     ranked = np.argsort(case_dice, kind="stable").tolist()
     # A case in which both masks are empty has nothing to show.
-    has_dice = np.isfinite(meter.dice).any(1)
-    ranked = [item for item in ranked if has_dice[item]] or ranked
+    dice = meter.dice
+    ranked = [item for item in ranked if np.isfinite(dice[item]).any()] or ranked
     chosen = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
     figures = ["<p>Solid outlines are the data's mask, and dotted ones are predicted.</p>"]
     for title, item in chosen.items():
