@@ -101,22 +101,28 @@ def group_names(occurrences: Occurrences) -> Spellings:
 
 def _find_strays(labels: Labels, occurrences: Occurrences) -> Spellings:
     """Return, for each label, the structures without a label that look like spellings of it."""
-    groups = group_names(occurrences)
+    unknown = [name for name in occurrences if not labels.knows(name)]
+    if not unknown:
+        return {}
+    names_by_label = defaultdict(list)  # by the label's folded name
+    for name in occurrences:
+        names_by_label[labels.synonyms.fold(name)].append(name)
+    # What the data alone would join with each name, such as a target's other doses.
+    relatives = {}
+    for label, others in group_names(occurrences).items():
+        relatives |= dict.fromkeys([label, *others], (label, *others))
+
     strays: Spellings = {}
-    for label in labels.names[1:]:
-        members = [name for name in occurrences if labels.synonyms.fold(name) == fold_name(label)]
-        drawn_in = set().union(*(occurrences[name] for name in members))
-        # The names that the data itself would join with this label, such as its other doses.
-        relatives = set()
-        for first, others in groups.items():
-            if fold_name(first) == fold_name(label) or {first, *others}.intersection(members):
-                relatives.update(others, [first])
-        for name, cases in occurrences.items():
-            if labels.knows(name) or not drawn_in.isdisjoint(cases):
+    for name in unknown:
+        likely = {*map(fold_name, labels.find_lookalikes(name))}
+        likely.update(map(labels.synonyms.fold, relatives.get(name, ())))
+        for label in labels.names[1:]:
+            if fold_name(label) not in likely:
                 continue
-            is_taken = any(name in names for names in strays.values())
-            if not is_taken and (name in relatives or label in labels.find_lookalikes(name)):
+            drawn = names_by_label[fold_name(label)]
+            if all(occurrences[name].isdisjoint(occurrences[other]) for other in drawn):
                 strays.setdefault(label, []).append(name)
+                break
     return strays
 
 
@@ -187,9 +193,10 @@ def propose(labels: Labels, occurrences: Occurrences) -> Spellings:
     if labels.ignore is not None:
         lines.setdefault(IGNORE, [])
         value_by_label[IGNORE] = labels.ignore
-    # Without values, a file's labels count from 1.
+    # Without values, a file's labels count from 1. Masks without names show theirs anyway.
     is_counted = list(value_by_label.values()) == list(range(1, len(value_by_label) + 1))
-    if not (is_counted or labels.synonyms.label_by_value):
+    needs_values = not (is_counted and occurrences)
+    if needs_values and not labels.synonyms.label_by_value:
         for label, value in value_by_label.items():
             lines[label].append(str(value))
     for label, names in _find_strays(labels, occurrences).items():

@@ -4,6 +4,7 @@ Sets that draw different structures complete each other. Sets that draw the same
 of which the approved one is used, or else the latest.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from tensorflow_vnet.imaging.synonyms import fold_name
 
 _DATED_EVENTS = ("StructureSet", "Content", "InstanceCreation", "Series")  # the most telling first
 _TIME_DIGITS = 12  # HHMMSS, and six for the fraction of a second
-_UNDECIDED = "Series with a structure that two of their RTSTRUCT or SEG files draw"
+_UNDECIDED = "Series with a structure that two RTSTRUCT or SEG files of equal approval and age draw"
 
 
 class Choice(NamedTuple):
@@ -27,7 +28,8 @@ class Choice(NamedTuple):
 
 class _Candidate(NamedTuple):
     path: Path
-    names: list[str]  # of its structures that count
+    structures: list[str]
+    labels: set[str]  # the folded names of those that it draws
     approval: str
     date: str  # as digits, like the time; empty if unknown
     time: str
@@ -46,38 +48,42 @@ def _read_moment(header: Any) -> tuple[str, str]:
     return "", ""
 
 
-def _list_relevant_names(path: Path, labels: Labels, *, guess: bool) -> list[str]:
-    """Return the labels that a structure set draws or, while there are none, all its structures.
+def _find_drawn_labels(structures: Sequence[str], labels: Labels, *, guess: bool) -> set[str]:
+    """Return the folded names of the labels that the structures stand for.
 
-    With `guess`, a structure that only looks like a label counts as that label. So its series stays
-    in the task, where the user is asked about the name.
+    While the labels are not known, each structure is one. With `guess`, a structure that only looks
+    like a label counts as that label. So its series stays in the task, and the user is asked.
     """
-    structures = list(structure_sets.read_structure_names(path))
-    if not labels:
-        return structures
     drawn = set(map(labels.synonyms.fold, structures))
-    names = [name for name in labels.names[1:] if fold_name(name) in drawn]
+    if not labels:
+        return drawn
     if guess:
         for structure in structures:
             if not labels.knows(structure):
-                names += labels.find_lookalikes(structure)
-    return names
+                drawn.update(map(fold_name, labels.find_lookalikes(structure)))
+    return drawn.intersection(map(fold_name, labels.names[1:]))
 
 
 @silence.silence_libraries()
 def _read_candidate(path: Path, labels: Labels, *, guess: bool) -> _Candidate:
-    names = _list_relevant_names(path, labels, guess=guess)
+    structures = list(structure_sets.read_structure_names(path))
+    drawn = _find_drawn_labels(structures, labels, guess=guess)
     header = dicom.read_header(path)
     approval = str(header.get("ApprovalStatus") or "").strip().upper()
-    return _Candidate(path, names, approval, *_read_moment(header))
+    return _Candidate(path, structures, drawn, approval, *_read_moment(header))
 
 
-def _share_name(first: _Candidate, second: _Candidate) -> bool:
-    return not set(map(fold_name, first.names)).isdisjoint(map(fold_name, second.names))
+def _are_versions(first: _Candidate, second: _Candidate, labels: Labels) -> bool:
+    """Return whether two sets are versions of one piece of work.
 
-
-def _share_lookalike(first: _Candidate, second: _Candidate) -> bool:
-    return any(lookalikes.look_alike(one, other) for one in first.names for other in second.names)
+    Sharing a label is not enough, since a label may join parts that have a file each, as ribs do.
+    """
+    pairs = itertools.product(first.structures, second.structures)
+    share_structure = any(itertools.starmap(lookalikes.look_alike, pairs))
+    if not labels:
+        return share_structure
+    share_label = bool(first.labels & second.labels)
+    return share_label and (share_structure or first.is_approved != second.is_approved)
 
 
 def _explain_preference(chosen: _Candidate, other: _Candidate) -> str:
@@ -99,25 +105,27 @@ def choose(paths: Sequence[Path], labels: Labels, *, has_basic_rules: bool) -> C
     if not paths:
         return Choice([], "Series with no RTSTRUCT or SEG")
     candidates = [_read_candidate(path, labels, guess=not has_basic_rules) for path in paths]
-    candidates = [candidate for candidate in candidates if candidate.names]
+    candidates = [candidate for candidate in candidates if candidate.labels]
     if not candidates:
         return Choice([], "Series on which no label is drawn")
-    if not has_basic_rules:
-        candidates = [candidate for candidate in candidates if candidate.approval != "REJECTED"]
+    if has_basic_rules:
+        if any(one.labels & other.labels for one, other in itertools.combinations(candidates, 2)):
+            return Choice([], _UNDECIDED)
+        return Choice([candidate.path for candidate in candidates])
+    candidates = [candidate for candidate in candidates if candidate.approval != "REJECTED"]
     if not candidates:
         return Choice([], "Series whose contours are marked as rejected")
 
-    are_versions = _share_name if labels or has_basic_rules else _share_lookalike
     candidates.sort(key=lambda one: (one.is_approved, one.date, one.time), reverse=True)
     chosen: list[_Candidate] = []
     notes = []
     for candidate in candidates:
-        rival = next((one for one in chosen if are_versions(one, candidate)), None)
+        rival = next((one for one in chosen if _are_versions(one, candidate, labels)), None)
         if rival is None:
             chosen.append(candidate)
             continue
         reason = _explain_preference(rival, candidate)
-        if has_basic_rules or not reason:
+        if not reason:
             return Choice([], _UNDECIDED)
         notes.append(f"the {reason} {rival.path.name} is used, and not {candidate.path.name}")
     chosen_paths = {candidate.path for candidate in chosen}

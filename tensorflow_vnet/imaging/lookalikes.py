@@ -75,6 +75,7 @@ class _Parts(NamedTuple):
     dose: float | None
 
 
+@functools.cache
 def remove_dose(name: str) -> str:
     """Return a target's name without its dose, as PTV for PTV_7000."""
     return _DOSE.sub("", name, count=1)

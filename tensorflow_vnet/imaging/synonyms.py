@@ -25,6 +25,7 @@ _WORD_BOUNDARY = re.compile(
 )
 
 
+@functools.cache
 def fold_name(name: str) -> str:
     """Return a name without letter case and separators, for comparing names.
 

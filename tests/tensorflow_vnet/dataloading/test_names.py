@@ -165,6 +165,14 @@ def test_a_label_that_is_asked_for_loses_no_case_to_another_spelling(tmp_path):
     assert count_voxels(Config(data=data, names_file=path))[1] == [[4]]
 
 
+def test_a_new_dose_is_asked_about_unless_it_meets_its_target(tmp_path):
+    labels = names_file.read(write_names(tmp_path, "Target: [PTV_6000]"))
+    apart = spellings.list_occurrences([["PTV_6000"], ["PTV54"]])
+    assert spellings.find_unsettled(labels, apart) == {"Target": ["PTV54"]}
+    together = spellings.list_occurrences([["PTV_6000", "PTV54"], ["PTV54"]])
+    assert spellings.find_unsettled(labels, together) == {}
+
+
 def test_a_network_takes_a_file_in_any_order_and_under_other_names(tmp_path):
     data = write_planners(tmp_path, ("Eye", "Lt Lung"))
     path = write_names(tmp_path, "Heart:\nLt Lung: [Lung_L]\nEye:")
@@ -248,8 +256,16 @@ def test_the_approved_or_else_the_latest_structure_set_is_used(tmp_path, headers
         assert counts == [[18]] and f"{reason} is used, and not rt1" in task.notes[-1]
 
 
+def test_parts_of_a_label_in_a_file_each_are_no_versions(tmp_path):
+    series = write_series(tmp_path / "series", SCAN)
+    for name, contours in {"PTV56": SMALL, "PTV70": LARGE}.items():
+        write_rtstruct(tmp_path / name, series, {name: contours})
+    config = Config(data=tmp_path, names_file=write_names(tmp_path, "PTV: PTV_*"))
+    assert count_voxels(config)[1] == [[22]]
+
+
 def test_versions_that_nothing_orders_and_rejected_contours_are_left_out(tmp_path):
-    with pytest.raises(UsageError, match="two of their"):
+    with pytest.raises(UsageError, match="equal approval and age"):
         layouts.read(Config(data=write_versions(tmp_path / "a", NEW, {})))
     with pytest.raises(UsageError, match="rejected"):
         layouts.read(Config(data=write_versions(tmp_path / "b", {"ApprovalStatus": "REJECTED"})))
